@@ -1,0 +1,41 @@
+"""Turn an AI agent's production failures into regression tests.
+
+Production agents import this package for `tool`, so the other names load on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from afterrun.errors import AfterrunError, ToolError, Unknown
+from afterrun.wrapping import in_trial, tool
+
+if TYPE_CHECKING:
+    from afterrun.graders.custom import grader
+    from afterrun.model.grading import Episode, Grade
+    from afterrun.replay.task import load_task
+
+__all__ = [
+    "AfterrunError",
+    "Episode",
+    "Grade",
+    "ToolError",
+    "Unknown",
+    "grader",
+    "in_trial",
+    "load_task",
+    "tool",
+]
+
+_LAZY = {
+    "Episode": "afterrun.model.grading",
+    "Grade": "afterrun.model.grading",
+    "grader": "afterrun.graders.custom",
+    "load_task": "afterrun.replay.task",
+}
+
+if not TYPE_CHECKING:  # hidden from type checkers, which would otherwise accept any name
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'afterrun' has no attribute {name!r}")
+        return getattr(import_module(_LAZY[name]), name)

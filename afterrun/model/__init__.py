@@ -1,0 +1,1 @@
+"""The plain data that every part shares. Nothing here does I/O."""

@@ -1,0 +1,74 @@
+"""What a grader sees, and what it gives back."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Literal, get_args
+
+from afterrun.errors import Unknown
+from afterrun.model.outcome import Outcome
+from afterrun.model.transcript import ToolCall, Transcript
+
+Verdict = Literal["pass", "fail", "unknown", "error"]
+
+
+class Episode:
+    """A transcript with its outcome, live or from a trial.
+
+    The properties raise Unknown where the evidence is missing; `transcript` is the plain data.
+    """
+
+    def __init__(self, transcript: Transcript, work_out_outcome: Callable[[], Outcome]) -> None:
+        self.transcript = transcript
+        self._work_out_outcome = work_out_outcome
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        return self._work_out_outcome()
+
+    @property
+    def input(self) -> str:
+        if self.transcript.input is None:
+            raise Unknown("the trace does not hold the user's message")
+        return self.transcript.input
+
+    @property
+    def final_message(self) -> str:
+        if self.transcript.final_message is None:
+            raise Unknown("the trace holds no answer")
+        return self.transcript.final_message
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        if not self.transcript.calls_known:
+            raise Unknown("the trace does not show which tools were called")
+        return self.transcript.tool_calls
+
+    @property
+    def history_calls(self) -> list[ToolCall]:
+        return self.transcript.history_calls
+
+
+@dataclass(frozen=True, slots=True)
+class Grade:
+    verdict: Verdict
+    reason: str = ""
+    _: KW_ONLY
+    step: int | None = None
+    """The tool call to blame, counted from 0."""
+    grader: str = ""
+    version: str = ""
+
+    def __post_init__(self) -> None:
+        if self.verdict not in get_args(Verdict):
+            raise ValueError(f"a verdict is one of {get_args(Verdict)}, not {self.verdict!r}")
+
+    @property
+    def score(self) -> float | None:
+        return {"pass": 1.0, "fail": 0.0}.get(self.verdict)
+
+
+@dataclass(slots=True)
+class Graded:
+    transcript: Transcript
+    grades: list[Grade]

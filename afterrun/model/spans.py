@@ -1,0 +1,62 @@
+"""Raw telemetry as it was sent: the truth from which everything else is derived."""
+
+from dataclasses import dataclass, field
+
+from afterrun.model.values import Json
+
+Attributes = dict[str, Json]
+
+STATUS_ERROR = 2
+_REMOTE_PARENT = 0x300
+
+# Set on the resource of every trial's process, so that its spans are never taken for live ones.
+TRIAL_MARK = "afterrun.trial"
+
+
+@dataclass(slots=True)
+class Event:
+    name: str
+    time_ns: int = 0
+    attributes: Attributes = field(default_factory=dict)
+    body: Json = None
+
+
+@dataclass(slots=True)
+class Span:
+    trace_id: str
+    span_id: str
+    parent_span_id: str | None
+    name: str
+    start_ns: int
+    end_ns: int
+    attributes: Attributes = field(default_factory=dict)
+    resource: Attributes = field(default_factory=dict)
+    scope: str = ""
+    kind: int = 0
+    flags: int = 0
+    status_code: int = 0
+    status_message: str = ""
+    events: list[Event] = field(default_factory=list)
+    links: list[Attributes] = field(default_factory=list)
+    dropped_attributes: int = 0
+    dropped_events: int = 0
+
+    @property
+    def service(self) -> str | None:
+        return service_of(self.resource)
+
+    @property
+    def has_remote_parent(self) -> bool:
+        return self.flags & _REMOTE_PARENT == _REMOTE_PARENT
+
+
+@dataclass(slots=True)
+class Batch:
+    """What one request, one piece of a file or one stored trace holds."""
+
+    spans: list[Span] = field(default_factory=list)
+
+
+def service_of(resource: Attributes) -> str | None:
+    name = resource.get("service.name")
+    return str(name) if name else None

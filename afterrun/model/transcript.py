@@ -1,0 +1,89 @@
+"""What an agent said and did in one trace or one trial."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal
+
+from afterrun.model.values import Json
+
+Source = Literal["live", "trial"]
+
+
+@dataclass(slots=True)
+class ToolCall:
+    name: str
+    arguments: Json = None
+    """An object; the raw text if that did not parse; None if it was not captured."""
+    result: Json = None
+    error: str | None = None
+    answered: bool = False
+    """Whether a result or an error was seen. It tells a null result from a missing one."""
+    id: str | None = None
+
+
+@dataclass(slots=True)
+class Message:
+    role: str
+    content: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning: str | None = None
+    agent: str | None = None
+    nested: bool = False
+    """Part of a sub-agent's work, not of the exchange with the user."""
+
+
+@dataclass(slots=True)
+class ToolDefinition:
+    name: str
+    description: str | None = None
+    parameters: Json = None
+
+
+@dataclass(slots=True)
+class Transcript:
+    """Whatever is not known is None."""
+
+    id: str
+    source: Source = "live"
+    service: str | None = None
+    session_id: str | None = None
+    user_id: str | None = None
+    attributes: dict[str, Json] = field(default_factory=dict)
+    started_at: datetime | None = None
+    duration_ms: float | None = None
+    model: str | None = None
+    harness: str | None = None
+    system_prompt: str | None = None
+    tools: list[ToolDefinition] = field(default_factory=list)
+    history: list[Message] = field(default_factory=list)
+    """Earlier turns of the conversation."""
+    messages: list[Message] = field(default_factory=list)
+    input: str | None = None
+    final_message: str | None = None
+    llm_calls: int | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cost_usd: float | None = None
+    calls_known: bool = True
+    """False when the agent may have called tools that the trace does not show."""
+    history_known: bool = True
+    """False when the conversation may have earlier turns that the trace does not show."""
+    complete: bool = True
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return calls_in(self.messages)
+
+    @property
+    def history_calls(self) -> list[ToolCall]:
+        return calls_in(self.history)
+
+    @property
+    def tool_names(self) -> list[str]:
+        """Every tool that the agent declared or called."""
+        return sorted({tool.name for tool in self.tools} | {c.name for c in self.tool_calls})
+
+
+def calls_in(messages: list[Message]) -> list[ToolCall]:
+    return [call for message in messages for call in message.tool_calls]

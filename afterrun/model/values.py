@@ -1,0 +1,92 @@
+"""JSON values: reading them from untrusted text, comparing them and addressing their parts."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+Json = Any
+MAX_DEPTH = 150
+
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def parse_json(text: str) -> Json:
+    """Raises ValueError. What comes back can be written again as valid JSON and UTF-8."""
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError:
+        raise ValueError(f"nested deeper than {MAX_DEPTH} levels") from None
+    if text.count("[") + text.count("{") > MAX_DEPTH and _depth(value) > MAX_DEPTH:
+        raise ValueError(f"nested deeper than {MAX_DEPTH} levels")
+    if _SURROGATE_ESCAPE.search(text):
+        return _DECODER.decode(encodable(dump_json(value)))
+    return value
+
+
+def decoded(value: Json) -> Json:
+    """The value that a string spells in JSON; anything else as it is."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_json(value)
+    except ValueError:
+        return value
+
+
+def dump_json(value: Json) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def as_text(value: Json) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def quoted(value: Json, width: int = 200) -> str:
+    """A value as it appears inside a one-line message."""
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= width else f"{text[: width - 1]}…"
+
+
+def encodable(text: str) -> str:
+    """Replaces half surrogate pairs, which UTF-8 cannot hold."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def same(left: Json, right: Json) -> bool:
+    """JSON equality: 1 equals 1.0, but unlike in Python it does not equal true."""
+    if isinstance(left, dict) and isinstance(right, dict):
+        return left.keys() == right.keys() and all(same(left[key], right[key]) for key in left)
+    if isinstance(left, list) and isinstance(right, list):
+        return len(left) == len(right) and all(map(same, left, right))
+    return isinstance(left, bool) == isinstance(right, bool) and bool(left == right)
+
+
+def leaves(value: Json) -> Iterator[Json]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def split_path(path: str | Sequence[str | int]) -> list[str]:
+    """A path is dotted, or a list where keys hold dots."""
+    return path.split(".") if isinstance(path, str) else [str(part) for part in path]
+
+
+def _finite(literal: str) -> float | str:
+    number = float(literal)
+    return number if math.isfinite(number) else literal
+
+
+def _depth(value: Json) -> int:
+    depth, level = 0, [value]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        depth += 1
+        level = [kid for item in level for kid in (item.values() if type(item) is dict else item)]
+    return depth
+
+
+_DECODER = json.JSONDecoder(parse_constant=str, parse_float=_finite, strict=False)

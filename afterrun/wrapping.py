@@ -1,0 +1,101 @@
+"""`@afterrun.tool`. This runs in production, so it imports next to nothing until a trial."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from afterrun.errors import ToolError
+
+TRIAL_URL = "AFTERRUN_TRIAL_URL"
+_MODEL_MARKS = ("__dataclass_fields__", "model_fields")
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+wrapped_names: set[str] = set()
+
+
+def in_trial() -> bool:
+    """Whether this process is a trial, so that code which must not run in one can stand aside."""
+    return TRIAL_URL in os.environ
+
+
+def tool(function: Function) -> Function:
+    """Marks a tool. In production it runs as written; in a trial the environment answers."""
+    if not inspect.isroutine(function):
+        raise TypeError(
+            f"@afterrun.tool takes a function, not {type(function).__name__}: "
+            "put it directly above the def, below the framework's decorator"
+        )
+    wrapped_names.add(function.__name__)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if in_trial():
+            return _answer(function, args, kwargs)
+        return function(*args, **kwargs)
+
+    @functools.wraps(function)
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        if in_trial():
+            import asyncio
+
+            return await asyncio.to_thread(_answer, function, args, kwargs)
+        return await function(*args, **kwargs)
+
+    return cast(Function, call_async if inspect.iscoroutinefunction(function) else call)
+
+
+def ask_environment(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The trial's answer to one call: `result`, `error`, `source` and `estimated`."""
+    import json
+    from urllib.request import ProxyHandler, Request, build_opener
+
+    from pydantic_core import to_json
+
+    body = to_json({"name": name, "arguments": arguments}, fallback=str)
+    request = Request(f"{os.environ[TRIAL_URL]}/call", body, {"Content-Type": "application/json"})
+    with build_opener(ProxyHandler({})).open(request) as reply:
+        return cast(dict[str, Any], json.load(reply))
+
+
+def _answer(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    answer = ask_environment(function.__name__, _arguments(function, args, kwargs))
+    if answer["error"] is not None:
+        raise ToolError(answer["error"])
+    return _as_declared(function, answer["result"])
+
+
+def _arguments(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """The arguments as a model would have sent them."""
+    signature = inspect.signature(function)
+    arguments: dict[str, Any] = {}
+    for name, value in signature.bind(*args, **kwargs).arguments.items():
+        parameter = signature.parameters[name]
+        left_out = value is None and parameter.default is None
+        if parameter.kind is parameter.VAR_KEYWORD:
+            arguments.update(value)
+        elif name not in ("self", "cls") and not left_out:
+            arguments[name] = value
+    return arguments
+
+
+def _as_declared(function: Callable[..., Any], result: Any) -> Any:
+    """A trace holds results as JSON; the agent's code expects what the function returns."""
+    import json
+    from typing import get_type_hints
+
+    try:
+        declared: Any = get_type_hints(function).get("return")
+    except NameError:  # an annotation that only a type checker can resolve
+        return result
+    if declared is str and not isinstance(result, str):
+        return json.dumps(result, ensure_ascii=False)
+    if isinstance(result, dict) and any(hasattr(declared, name) for name in _MODEL_MARKS):
+        from pydantic import TypeAdapter
+
+        return TypeAdapter(declared).validate_python(result)
+    return result

@@ -1,0 +1,189 @@
+"""Reading and writing the YAML files that people edit."""
+
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.representer import RoundTripRepresenter
+
+from afterrun.errors import AfterrunError, suggest
+from afterrun.model.values import MAX_DEPTH, Json, as_text, encodable
+
+FORMAT = 1
+MAX_VALUES = 1_000_000
+
+Location = Sequence[str | int]
+
+
+class Section(BaseModel):
+    """A mapping in a user's file. A key that is not known is a mistake, never skipped."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+SectionT = TypeVar("SectionT", bound=Section)
+
+
+@dataclass(frozen=True)
+class YamlFile:
+    path: Path
+    data: Json
+    _tree: Node | None = None
+
+    @classmethod
+    def read(cls, path: Path) -> "YamlFile":
+        yaml = YAML(typ="safe", pure=True)
+        yaml.Constructor = _JsonConstructor
+        try:
+            tree = yaml.compose(path.read_bytes())
+            _check_size(tree)
+            data = None if tree is None else yaml.constructor.construct_document(tree)
+            return cls(path, _as_json(data), tree)
+        except OSError as error:
+            message = f"cannot read {shown(path)}: {error.strerror}. Check the path."
+        except MarkedYAMLError as error:
+            mark = error.problem_mark or error.context_mark
+            start = error.context_mark if error.context else None
+            context = f" ({error.context}, from line {start.line + 1})" if start else ""
+            message = (
+                f"{shown(path)}:{mark.line + 1}: not valid YAML: {error.problem}{context}. "
+                "Check the indentation (spaces, not tabs), brackets and quotes there."
+            )
+        except YAMLError as error:
+            message = f"{shown(path)}: {' '.join(str(error).split())}. Save it as UTF-8 text."
+        except (ValueError, TypeError, RecursionError) as error:
+            cause = "nested too deeply" if isinstance(error, RecursionError) else error
+            message = f"{shown(path)}: {cause}. Use plain text, numbers, lists and mappings."
+        raise AfterrunError(message)
+
+    def parse(self, section: type[SectionT]) -> SectionT:
+        data = {} if self.data is None else self.data
+        if not isinstance(data, dict):
+            keys = ", ".join(section.model_fields)
+            raise self.error((), f"expected `key: value` lines. The keys are: {keys}.")
+        if isinstance(version := data.get("format"), int) and version > FORMAT:
+            raise self.error(
+                ["format"], f"{version} is newer than this Afterrun reads. Upgrade Afterrun."
+            )
+        try:
+            return section.model_validate({k: v for k, v in data.items() if v is not None})
+        except ValidationError as error:
+            raise self.error(*explain(error, section)) from None
+
+    def error(self, location: Location, problem: str) -> AfterrunError:
+        """An error that names the file, the line and the keys that lead to it."""
+        line, node = 1, self._tree
+        for part in location:
+            if isinstance(node, MappingNode):
+                pairs = [pair for pair in node.value if pair[0].value == str(part)]
+                if pairs:
+                    line, node = pairs[0][0].start_mark.line + 1, pairs[0][1]
+            elif isinstance(node, SequenceNode) and isinstance(part, int):
+                node = node.value[part]
+                line = node.start_mark.line + 1
+        keys = ".".join(part for part in location if isinstance(part, str))
+        return AfterrunError(f"{shown(self.path)}:{line}: {f'{keys}: ' if keys else ''}{problem}")
+
+
+def explain(error: ValidationError, section: type[BaseModel]) -> tuple[Location, str]:
+    """The first problem in plain words. A mistyped key goes first, as it causes the others."""
+    problem = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
+    location = problem["loc"]
+    if problem["type"] == "extra_forbidden":
+        schema = section.model_json_schema()
+        nested = [key for part in schema.get("$defs", {}).values() for key in part["properties"]]
+        known = schema["properties"] if len(location) == 1 else nested
+        return location, f"not a known key. {suggest(str(location[-1]), known)}".strip()
+    if problem["type"] == "missing":
+        return location, "missing. Add it."
+    if problem["type"] == "value_error":
+        return location, str(problem["ctx"]["error"])
+    wanted = re.sub(r"^Input should be (a valid )?|,.*unable.*| or instance.*", "", problem["msg"])
+    advice = "Put it in quotes" if problem["type"] == "string_type" else "Correct it"
+    found = as_text(problem["input"])[:60]
+    return location, f"expected {wanted.replace('dictionary', 'mapping')}, found {found}. {advice}."
+
+
+def editor() -> YAML:
+    """Writes YAML that any reader takes the same way, and keeps the comments of what it loads."""
+    yaml = YAML(pure=True)
+    yaml.Representer = _UnambiguousRepresenter
+    yaml.preserve_quotes = True
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.width = 4096
+    return yaml
+
+
+def write(path: Path, document: Json, header: str = "") -> None:
+    """Replaces the file in one step, so that a reader never sees half of it."""
+    text = io.StringIO()
+    editor().dump(document, text)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.new")
+    draft.write_text(header + text.getvalue(), encoding="utf-8")
+    draft.replace(path)
+
+
+def shown(path: Path) -> str:
+    """A path as short as the working directory allows."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+class _JsonConstructor(SafeConstructor):
+    """Reads only what JSON has: dates and codes such as 01234 stay text."""
+
+    def number(self, node: ScalarNode) -> Json:
+        if not re.fullmatch(r"-?(0|[1-9]\d*)(\.\d*)?([eE][-+]?\d+)?|-?\.\d+", node.value):
+            return node.value
+        return int(node.value) if str(node.tag).endswith("int") else float(node.value)
+
+
+_JsonConstructor.add_constructor("tag:yaml.org,2002:int", _JsonConstructor.number)
+_JsonConstructor.add_constructor("tag:yaml.org,2002:float", _JsonConstructor.number)
+_JsonConstructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+_JsonConstructor.add_constructor("tag:yaml.org,2002:value", SafeConstructor.construct_yaml_str)
+
+
+class _UnambiguousRepresenter(RoundTripRepresenter):
+    def ignore_aliases(self, data: Any) -> bool:
+        return not hasattr(data, "anchor") or super().ignore_aliases(data)
+
+    def text(self, data: str) -> ScalarNode:
+        # YAML 1.1 readers take `no` for false and `12:30` for a number.
+        misread = re.fullmatch(r"[-+.\d][-+:._\w]*|y|n|yes|no|on|off", data, re.IGNORECASE)
+        style = '"' if misread or not data.isprintable() else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style=style)
+
+
+_UnambiguousRepresenter.add_representer(str, _UnambiguousRepresenter.text)
+
+
+def _check_size(tree: Node | None) -> None:
+    """Counts aliases as often as they are used, since a few lines can expand without bound."""
+    level, count = [tree], 0
+    for _ in range(MAX_DEPTH + 10):
+        groups = [node.value for node in level if isinstance(node, MappingNode | SequenceNode)]
+        count += sum(map(len, groups))
+        if count > MAX_VALUES:
+            raise ValueError(f"holds over {MAX_VALUES:,} values")
+        level = [item[1] if isinstance(item, tuple) else item for g in groups for item in g]
+    if level:
+        raise ValueError("nested too deeply")
+
+
+def _as_json(value: Any) -> Json:
+    if isinstance(value, dict):
+        return {as_text(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_json(item) for item in value]
+    if value is not None and not isinstance(value, str | int | float):
+        raise ValueError(f"holds a value of type {type(value).__name__}")
+    return encodable(value) if isinstance(value, str) else value

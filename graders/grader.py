@@ -1,0 +1,39 @@
+"""One configured grader, and the rule that keeps its breakage apart from the agent's failure."""
+
+import inspect
+from dataclasses import dataclass, replace
+
+from afterrun.errors import Unknown, describe
+from afterrun.graders.custom import Check
+from afterrun.model.grading import Episode, Grade
+from afterrun.model.values import Json, encodable
+
+
+@dataclass(frozen=True)
+class Grader:
+    name: str
+    version: str
+    check: Check
+    settings: dict[str, Json]
+    project_root: str
+
+    def __call__(self, episode: Episode) -> Grade:
+        try:
+            grade = self._as_grade(self.check(episode, **self.settings))
+        except Unknown as missing:
+            grade = Grade("unknown", str(missing))
+        except (Exception, SystemExit) as error:
+            grade = Grade("error", f"the grader raised {describe(error, self.project_root)}")
+        reason = encodable(str(grade.reason))
+        return replace(grade, reason=reason, grader=self.name, version=self.version)
+
+    def _as_grade(self, returned: object) -> Grade:
+        if isinstance(returned, Grade):
+            return returned
+        if not isinstance(returned, bool):
+            kind = "None" if returned is None else type(returned).__name__
+            return Grade("error", f"the grader returned {kind}, not True, False or a Grade")
+        claim = (inspect.getdoc(self.check) or "").partition("\n")[0]
+        if not claim:
+            return Grade("pass" if returned else "fail", f"the grader returned {returned}")
+        return Grade("pass", claim) if returned else Grade("fail", f"does not hold: {claim}")
