@@ -1,0 +1,1 @@
+"""OTLP and files in, transcripts out."""

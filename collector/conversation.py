@@ -1,0 +1,173 @@
+"""A trace's steps as one conversation: what came before it, what was said and done, the answer."""
+
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from afterrun.collector.messages import CUT
+from afterrun.collector.pairing import (
+    OpenCalls,
+    as_messages,
+    identity,
+    pairs,
+    settle,
+    settle_from_run,
+)
+from afterrun.collector.steps import AgentRun, ModelCall, Said, ToolRun
+from afterrun.collector.timeline import Placed, Timeline
+from afterrun.model.transcript import Message, ToolCall
+from afterrun.model.values import as_text
+
+# JSON, or a Python object's repr: an application's plumbing rather than words for a person.
+_NOT_PROSE = re.compile(r"\s*([\[{<]|[\w.]+\(|\w+=)")
+
+
+@dataclass
+class Conversation:
+    main_call: ModelCall | None = None
+    """The agent's own first call, as opposed to a guard's or a sub-agent's."""
+    system_prompt: str | None = None
+    history: list[Message] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    input: str | None = None
+    final_message: str | None = None
+
+
+def is_answer_tool(name: str) -> bool:
+    """pydantic-ai and smolagents have the model give its answer by calling a tool."""
+    return name == "final_answer" or name.startswith("final_result")
+
+
+def read_conversation(timeline: Timeline) -> Conversation:
+    conversation = Conversation(main_call=_main_call(timeline))
+    if conversation.main_call:
+        _read_opening(conversation, conversation.main_call.inputs)
+    writer = _Writer(conversation)
+    for placed in timeline.steps:
+        if isinstance(placed.step, ModelCall):
+            writer.add_model_call(placed, placed.step)
+        elif isinstance(placed.step, ToolRun) and not is_answer_tool(placed.step.name):
+            writer.add_tool_run(placed, placed.step)
+    _read_outermost(conversation, timeline)
+    return conversation
+
+
+def _main_call(timeline: Timeline) -> ModelCall | None:
+    def rank(placed: Placed, call: ModelCall) -> tuple[bool, bool]:
+        uses_tools = bool(call.tools or (call.reply and call.reply.calls))
+        return placed.within_tool is not None, not uses_tools
+
+    calls = [(rank(p, p.step), p.step) for p in timeline.steps if isinstance(p.step, ModelCall)]
+    return min(calls, key=lambda ranked: ranked[0])[1] if calls else None
+
+
+def _read_opening(conversation: Conversation, inputs: list[Said]) -> None:
+    system = [said.text for said in inputs if said.role == "system" and said.text]
+    conversation.system_prompt = "\n\n".join(system) or None
+    earlier = conversation.history = as_messages(inputs)
+    if any(said.role == CUT for said in inputs):
+        return  # the last user message that came through may be an old one
+    asked = [message for message in earlier if message.role == "user"]
+    conversation.input = asked[-1].content if asked else None
+    # Otherwise the trace resumes a turn that an earlier one began.
+    if asked and earlier[-1] is asked[-1]:
+        conversation.messages.append(earlier.pop())
+
+
+def _read_outermost(conversation: Conversation, timeline: Timeline) -> None:
+    """The span around the whole run knows what the application really asked and answered."""
+    runs = [p.step for p in timeline.steps if p.outermost and isinstance(p.step, AgentRun)]
+    if not runs:
+        return
+    asked, answered = runs[0].input, runs[-1].output
+    if conversation.input is None and asked and not _NOT_PROSE.match(asked):
+        conversation.input = asked
+        conversation.messages.insert(0, Message("user", asked))
+    last_reply = (conversation.final_message or "").strip()
+    if answered and answered.strip() != last_reply and not _NOT_PROSE.match(answered):
+        conversation.final_message = answered
+        conversation.messages.append(Message("assistant", answered, agent=runs[-1].name))
+
+
+class _Writer:
+    """Adds steps to a conversation in the order in which they began."""
+
+    def __init__(self, conversation: Conversation) -> None:
+        self._conversation = conversation
+        self._not_run = OpenCalls()
+        self._not_shown: dict[Hashable, list[ToolCall]] = {}
+        self._latest_by_id: dict[str | None, ToolCall] = {}
+        self._prompts = {conversation.input}
+
+    def add_model_call(self, placed: Placed, call: ModelCall) -> None:
+        nested = placed.within_tool is not None
+        self._take_results(call.inputs)
+        if call is not self._conversation.main_call:
+            self._add_new_prompt(placed, call.inputs)
+        reply = call.reply or Said("assistant")
+        answers = [_answer_in(made) for made in reply.calls if is_answer_tool(made.name)]
+        calls = [made for made in reply.calls if not is_answer_tool(made.name)]
+        content = answers[0] if answers else reply.text
+        if content or calls or reply.reasoning:
+            message = Message("assistant", content, calls, reply.reasoning, placed.agent, nested)
+            self._conversation.messages.append(message)
+        self._not_run.add(calls)
+        for made in calls:
+            self._not_shown[identity(made)] = [*self._twins(made, calls), made]
+            self._latest_by_id[made.id] = made
+        self._take_results([reply])  # tools that the provider ran
+        if not nested:
+            finished = answers or all(made.answered for made in calls)
+            self._conversation.final_message = content if finished else None
+
+    def add_tool_run(self, placed: Placed, run: ToolRun) -> None:
+        call = self._not_run.take(run.call_id, run.name, run.arguments)
+        if call is None:
+            call = self._latest_by_id[run.call_id] = ToolCall(run.name, id=run.call_id)
+            nested = placed.within_tool is not None
+            message = Message("assistant", None, [call], agent=placed.agent, nested=nested)
+            self._conversation.messages.append(message)
+        settle_from_run(call, run)
+
+    def _twins(self, call: ToolCall, reply: list[ToolCall]) -> list[ToolCall]:
+        """Calls of the same reply that nothing tells apart from this one."""
+        alike = self._not_shown.get(identity(call), [])
+        return alike if alike and any(alike[0] is other for other in reply) else []
+
+    def _take_results(self, inputs: list[Said]) -> None:
+        # Backwards, because an older call may look the same as the one that is waiting.
+        for copy, result in reversed(list(pairs(inputs))):
+            waiting = self._not_shown.get(identity(copy)) if copy else None
+            call = waiting.pop() if waiting else None
+            if call is None and waiting is None and result.call_id:
+                call = self._latest_by_id.get(result.call_id)
+                call = call if call and (copy is None or copy.name == call.name) else None
+                call = call if call and (copy is None or _may_be(copy, call)) else None
+            if call and (not call.answered or (result.failed and call.error is None)):
+                settle(call, result)
+
+    def _add_new_prompt(self, placed: Placed, inputs: list[Said]) -> None:
+        """A later turn of the user's in the same trace, or the brief of a sub-agent or helper."""
+        spoken = [said for said in inputs if said.role != "system"]
+        if not spoken or spoken[-1].role != "user" or not spoken[-1].text or spoken[-1].results:
+            return
+        prompt = spoken[-1].text
+        replies = [said.text for said in spoken if said.role == "assistant"]
+        answer = self._conversation.final_message
+        continues = bool(answer and replies and replies[-1] == answer and not placed.within_tool)
+        if continues or prompt not in self._prompts:
+            self._prompts.add(prompt)
+            message = Message("user", prompt, agent=placed.agent, nested=not continues)
+            self._conversation.messages.append(message)
+
+
+def _may_be(copy: ToolCall, call: ToolCall) -> bool:
+    both_known = isinstance(copy.arguments, dict) and isinstance(call.arguments, dict)
+    return not both_known or bool(copy.arguments == call.arguments)
+
+
+def _answer_in(call: ToolCall) -> str | None:
+    arguments = call.arguments
+    if isinstance(arguments, dict) and arguments.keys() in ({"answer"}, {"response"}):
+        [arguments] = arguments.values()
+    return None if arguments is None else as_text(arguments)

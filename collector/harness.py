@@ -1,0 +1,45 @@
+"""The id of what surrounds the model: system prompt, tool definitions, settings and version."""
+
+import hashlib
+import json
+import re
+from functools import lru_cache
+
+from afterrun.model.transcript import ToolDefinition
+from afterrun.model.values import Json
+
+# What a prompt template fills in differs on every request without being another harness.
+# Short numbers stay, since "refund up to 50" is a different rule from "refund up to 500".
+_CAPITALISED = r"[A-ZÀ-ÖØ-Þ][a-zß-öø-ÿĀ-ž][\w'’-]*"  # noqa: RUF001
+_FILLED_IN = re.compile(
+    "|".join(
+        [
+            r"(?<![\w.+-])[\w.+-]+@[\w.-]+",
+            r"\b\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}(T[\d:.+Z-]+)?",
+            r"\b\d{1,2}:\d{2}[\d:.+Z-]*( ?[AaPp][Mm]\b)?",
+            r"\b\d{1,2}(st|nd|rd|th)? (of |de )?\w+,? (de )?\d{4}\b",
+            rf"\b{_CAPITALISED} \d{{1,2}}(st|nd|rd|th)?,? \d{{4}}\b",
+            r"(?<![\w-])(?=[\w-]*\d)((?=[\w-]*[^\W\d])[\w-]{4,}|[\d-]{5,})",
+            r"(?i:(?<=\bid)( is|[:=#])? ?\S*\d\S*)",
+            rf"(?<=[^\s.!?#*>-] ){_CAPITALISED}( (d[aeo]s? |van |von )?{_CAPITALISED})*",
+        ]
+    )
+)
+
+
+def harness_id(
+    system_prompt: str | None,
+    tools: list[ToolDefinition],
+    settings: dict[str, Json],
+    version: str | None,
+) -> str | None:
+    if not (system_prompt or tools or settings or version):
+        return None
+    definitions = {tool.name: [tool.description, tool.parameters] for tool in tools}
+    parts = [_template(system_prompt or ""), definitions, settings, version]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]
+
+
+@lru_cache(maxsize=64)
+def _template(prompt: str) -> str:
+    return _FILLED_IN.sub("_", prompt).strip()

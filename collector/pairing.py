@@ -1,0 +1,97 @@
+"""Joins each tool call that a model asked for with what came of it."""
+
+import json
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+
+from afterrun.collector.messages import is_cut
+from afterrun.collector.steps import Said, ToolResult, ToolRun
+from afterrun.model.transcript import Message, ToolCall
+from afterrun.model.values import Json, as_text
+
+
+def settle(call: ToolCall, result: ToolResult) -> None:
+    """Whatever text the model was shown for it, a failed call has no result."""
+    if result.failed:
+        call.result, call.error, call.answered = None, as_text(result.value), True
+    else:
+        call.result, call.answered = result.value, not is_cut(result.value)
+
+
+def settle_from_run(call: ToolCall, run: ToolRun) -> None:
+    if not isinstance(call.arguments, dict) and (
+        call.arguments is None or isinstance(run.arguments, dict)
+    ):
+        call.arguments = run.arguments
+    if run.error is not None:
+        settle(call, ToolResult(run.error, failed=True))
+    elif run.result is not None:
+        settle(call, run.result)
+
+
+def pairs(conversation: list[Said]) -> Iterator[tuple[ToolCall | None, ToolResult]]:
+    """Each result with its call. Ids can repeat or be missing, so order decides among equals."""
+    waiting = OpenCalls()
+    for said in conversation:
+        waiting.add(said.calls)
+        for result in said.results:
+            yield waiting.take(result.call_id, result.name), result
+
+
+def as_messages(conversation: list[Said]) -> list[Message]:
+    """With the results moved into their calls, and the system prompt left out."""
+    copies = [replace(said, calls=[replace(call) for call in said.calls]) for said in conversation]
+    for call, result in pairs(copies):
+        if call:
+            settle(call, result)
+    return [
+        Message(said.role, said.text, said.calls, said.reasoning)
+        for said in copies
+        if said.role != "system" and (said.text or said.calls)
+    ]
+
+
+class OpenCalls:
+    """Calls that wait for an answer. The latest reply's go first, in the order it made them."""
+
+    def __init__(self) -> None:
+        self._queues: dict[Hashable, deque[ToolCall]] = defaultdict(deque)
+        self._taken: set[int] = set()
+
+    def add(self, calls: list[ToolCall]) -> None:
+        for call in reversed(calls):
+            by_arguments = (call.name, _canonical(call.arguments))
+            for key in (("id", call.id), by_arguments, ("name", call.name), None):
+                self._queues[key].appendleft(call)
+            if isinstance(call.arguments, dict) and len(call.arguments) == 1:
+                # Some tool spans hold a lone argument's bare value.
+                [bare] = call.arguments.values()
+                self._queues[call.name, _canonical(bare)].appendleft(call)
+
+    def take(
+        self, call_id: str | None, name: str | None, arguments: Json = None
+    ) -> ToolCall | None:
+        keys: list[Hashable] = [("id", call_id)] if call_id else []
+        if name:
+            keys += [(name, _canonical(arguments))] if arguments is not None else []
+            keys.append(("name", name))
+        for key in keys or [None]:
+            queue = self._queues[key]
+            while queue and id(queue[0]) in self._taken:
+                queue.popleft()
+            if queue:
+                self._taken.add(id(queue[0]))
+                return queue[0]
+        return None
+
+
+def identity(call: ToolCall) -> Hashable:
+    """The same for a call and for its copies in the model's later inputs."""
+    return call.id, call.name, _canonical(call.arguments)
+
+
+def _canonical(arguments: Json) -> str:
+    if isinstance(arguments, dict | list):
+        return json.dumps(arguments, sort_keys=True)
+    return as_text(arguments)

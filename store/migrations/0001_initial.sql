@@ -1,0 +1,98 @@
+-- No table has a key or an index: both slow appends down more and more as the table grows.
+
+CREATE TABLE internal.spans (
+    batch BIGINT NOT NULL,
+    received_at DOUBLE NOT NULL,
+    trace_id VARCHAR NOT NULL,
+    span_id VARCHAR NOT NULL,
+    parent_span_id VARCHAR,
+    service VARCHAR,
+    name VARCHAR NOT NULL,
+    start_ns UBIGINT NOT NULL,
+    end_ns UBIGINT NOT NULL,
+    attributes JSON NOT NULL USING COMPRESSION zstd,
+    resource JSON NOT NULL,
+    scope VARCHAR NOT NULL,
+    kind BIGINT NOT NULL,
+    flags BIGINT NOT NULL,
+    status_code BIGINT NOT NULL,
+    status_message VARCHAR NOT NULL,
+    events JSON NOT NULL USING COMPRESSION zstd,
+    links JSON NOT NULL,
+    dropped_attributes BIGINT NOT NULL,
+    dropped_events BIGINT NOT NULL
+);
+
+-- Every trace with a span in a batch up to the highest of these has been assembled and graded.
+CREATE TABLE internal.settled (batch BIGINT NOT NULL);
+
+-- `document` is the whole transcript. The other columns, and the two tables below, are for queries.
+CREATE TABLE internal.transcripts (
+    id VARCHAR NOT NULL,
+    source VARCHAR NOT NULL,
+    service VARCHAR,
+    session_id VARCHAR,
+    user_id VARCHAR,
+    attributes JSON NOT NULL,
+    started_at TIMESTAMPTZ,
+    duration_ms DOUBLE,
+    model VARCHAR,
+    harness VARCHAR,
+    system_prompt VARCHAR USING COMPRESSION zstd,
+    input VARCHAR USING COMPRESSION zstd,
+    final_message VARCHAR USING COMPRESSION zstd,
+    llm_calls BIGINT,
+    input_tokens BIGINT,
+    output_tokens BIGINT,
+    cost_usd DOUBLE,
+    complete BOOLEAN NOT NULL,
+    warnings VARCHAR[] NOT NULL,
+    tool_names VARCHAR[] NOT NULL,
+    document JSON NOT NULL USING COMPRESSION zstd
+);
+
+CREATE TABLE internal.messages (
+    transcript_id VARCHAR NOT NULL,
+    seq INTEGER NOT NULL,
+    role VARCHAR NOT NULL,
+    content VARCHAR USING COMPRESSION zstd,
+    reasoning VARCHAR USING COMPRESSION zstd,
+    agent VARCHAR
+);
+
+CREATE TABLE internal.tool_calls (
+    transcript_id VARCHAR NOT NULL,
+    seq INTEGER NOT NULL,
+    name VARCHAR NOT NULL,
+    arguments JSON USING COMPRESSION zstd,
+    result JSON USING COMPRESSION zstd,
+    error VARCHAR,
+    agent VARCHAR
+);
+
+-- It repeats four of the transcript's columns, so that trends need no join.
+CREATE TABLE internal.grades (
+    transcript_id VARCHAR NOT NULL,
+    source VARCHAR NOT NULL,
+    service VARCHAR,
+    started_at TIMESTAMPTZ,
+    harness VARCHAR,
+    seq INTEGER NOT NULL,
+    grader VARCHAR NOT NULL,
+    grader_version VARCHAR NOT NULL,
+    verdict VARCHAR NOT NULL,
+    score DOUBLE,
+    reason VARCHAR NOT NULL,
+    step BIGINT
+);
+
+CREATE TABLE internal.trials (
+    run_id VARCHAR NOT NULL,
+    task_id VARCHAR NOT NULL,
+    trial BIGINT NOT NULL,
+    transcript_id VARCHAR NOT NULL,
+    status VARCHAR NOT NULL,
+    score DOUBLE,
+    reason VARCHAR,
+    outcome JSON
+);

@@ -1,0 +1,79 @@
+"""A graded transcript as rows of the tables that hold it."""
+
+from collections.abc import Iterator
+
+from pydantic import TypeAdapter
+
+from afterrun.model.grading import Graded
+from afterrun.model.transcript import Transcript
+from afterrun.model.values import as_text, dump_json
+from afterrun.store.database import Row
+
+DOCUMENT = TypeAdapter(Transcript)
+
+_PLAIN_COLUMNS = [
+    *("id", "source", "service", "session_id", "user_id", "started_at", "duration_ms", "model"),
+    *("harness", "system_prompt", "input", "final_message", "llm_calls", "input_tokens"),
+    *("output_tokens", "cost_usd", "complete", "warnings", "tool_names"),
+]
+
+
+def transcript_row(transcript: Transcript) -> Row:
+    return {name: getattr(transcript, name) for name in _PLAIN_COLUMNS} | {
+        "attributes": dump_json(transcript.attributes),
+        "document": DOCUMENT.dump_json(transcript, exclude_defaults=True).decode(),
+    }
+
+
+def message_rows(transcript: Transcript) -> Iterator[Row]:
+    spoken = []
+    for message in transcript.messages:
+        spoken.append((message.role, message.content, message.reasoning, message.agent))
+        spoken += [
+            ("tool", as_text(call.error or call.result), None, message.agent)
+            for call in message.tool_calls
+            if call.answered
+        ]
+    for seq, (role, content, reasoning, agent) in enumerate(spoken):
+        yield {
+            "transcript_id": transcript.id,
+            "seq": seq,
+            "role": role,
+            "content": content,
+            "reasoning": reasoning,
+            "agent": agent,
+        }
+
+
+def tool_call_rows(transcript: Transcript) -> Iterator[Row]:
+    calls = [(call, said.agent) for said in transcript.messages for call in said.tool_calls]
+    for seq, (call, agent) in enumerate(calls):
+        returned = call.result is not None or (call.answered and call.error is None)
+        yield {
+            "transcript_id": transcript.id,
+            "seq": seq,
+            "name": call.name,
+            "arguments": None if call.arguments is None else dump_json(call.arguments),
+            "result": dump_json(call.result) if returned else None,
+            "error": call.error,
+            "agent": agent,
+        }
+
+
+def grade_rows(graded: Graded) -> Iterator[Row]:
+    transcript = graded.transcript
+    for seq, grade in enumerate(graded.grades):
+        yield {
+            "transcript_id": transcript.id,
+            "source": transcript.source,
+            "service": transcript.service,
+            "started_at": transcript.started_at,
+            "harness": transcript.harness,
+            "seq": seq,
+            "grader": grade.grader,
+            "grader_version": grade.version,
+            "verdict": grade.verdict,
+            "score": grade.score,
+            "reason": grade.reason,
+            "step": grade.step,
+        }

@@ -1,0 +1,102 @@
+"""Users' own queries: one SELECT over the views, within limits."""
+
+import json
+import re
+import threading
+from collections.abc import Iterator
+
+import duckdb
+import pyarrow
+
+from afterrun.errors import AfterrunError
+from afterrun.model.values import Json
+from afterrun.store.database import MEMORY_LIMIT, Cursor, Database
+
+MAX_SECONDS = 60
+MAX_ROWS = 1_000_000
+MAX_BYTES = 256 * 1024 * 1024
+JSON_COLUMN = {b"afterrun.type": b"JSON"}
+
+# Switching external access off still lets a query open the database's own files, so table
+# functions are allowed by name.
+_TABLE_FUNCTIONS = {"range", "generate_series", "unnest", "json_each", "json_tree", "repeat"}
+_VIEWS = "spans, transcripts, messages, tool_calls, grades, trials, pass_k and grade_trends"
+
+
+def run_query(database: Database, query: str) -> pyarrow.Table:
+    """Columns that hold JSON carry the metadata JSON_COLUMN."""
+    with database.cursor() as cursor:
+        deadline = threading.Timer(MAX_SECONDS, cursor.interrupt)
+        deadline.start()
+        try:
+            _check(cursor, query)
+            cursor.execute("BEGIN TRANSACTION READ ONLY")
+            return _read(cursor.sql(query))
+        except (duckdb.Error, pyarrow.ArrowException, OSError) as error:
+            raise AfterrunError(_explain(error, timed_out=deadline.finished.is_set())) from None
+        finally:
+            deadline.cancel()
+
+
+def _check(cursor: Cursor, query: str) -> None:
+    # A read-only transaction is not enough, since `commit; delete ...` leaves it.
+    [(text,)] = cursor.execute("SELECT json_serialize_sql(?::VARCHAR)", [query]).fetchall()
+    try:
+        parsed = json.loads(text)
+    except RecursionError:
+        raise AfterrunError("the query is nested too deeply. Split it up with WITH.") from None
+    if parsed.get("error_type") == "parser":
+        raise AfterrunError(f"{parsed['error_message']}. Correct the query.")
+    if parsed["error"] or len(parsed["statements"]) != 1:
+        raise AfterrunError(
+            "SQL here is read-only: send exactly one SELECT, DESCRIBE, SUMMARIZE or SHOW."
+        )
+    for node in _nodes(parsed):
+        if node.get("type") == "TABLE_FUNCTION":
+            name = node["function"].get("function_name", "")
+            if name.lower() not in _TABLE_FUNCTIONS:
+                raise AfterrunError(f"{name}() is not available here. Query {_VIEWS}.")
+        parts = [node.get(key) for key in ("catalog_name", "schema_name", "table_name")]
+        if node.get("type") == "BASE_TABLE" and re.search(r"[./\\*]", "".join(filter(None, parts))):
+            raise AfterrunError(f"SQL here cannot read files. Query {_VIEWS}.")
+
+
+def _nodes(tree: Json) -> Iterator[dict[str, Json]]:
+    stack = [tree]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, dict):
+            yield node
+        if isinstance(node, dict | list):
+            stack += node.values() if isinstance(node, dict) else node
+
+
+def _read(relation: duckdb.DuckDBPyRelation) -> pyarrow.Table:
+    types = [str(kind) for kind in relation.types]
+    reader = relation.to_arrow_reader(2048)
+    batches, rows, size = [], 0, 0
+    for batch in reader:
+        batches.append(batch)
+        rows, size = rows + batch.num_rows, size + batch.nbytes
+        if rows > MAX_ROWS or size > MAX_BYTES:
+            raise AfterrunError(
+                f"the result is over {MAX_ROWS:,} rows or {MAX_BYTES // 2**20} MiB. "
+                "Add a LIMIT or a WHERE, or aggregate."
+            )
+    fields = [
+        field.with_metadata(JSON_COLUMN) if kind == "JSON" else field
+        for field, kind in zip(reader.schema, types, strict=True)
+    ]
+    columns = pyarrow.Table.from_batches(batches, reader.schema).columns
+    return pyarrow.Table.from_arrays(columns, schema=pyarrow.schema(fields))
+
+
+def _explain(error: Exception, timed_out: bool) -> str:
+    cause = " ".join(str(error).partition("\n\nLINE")[0].split())
+    if timed_out or "interrupt" in cause[:30].lower():
+        return f"the query ran for over {MAX_SECONDS} seconds. Narrow it with a WHERE."
+    if "Out of Memory" in cause:
+        return f"the query needs over {MEMORY_LIMIT} of memory. Narrow it with a WHERE."
+    if cause.startswith("Catalog Error: Table"):
+        return f"{cause.partition('!')[0]}. The views are {_VIEWS}."
+    return f"{cause.rstrip('.')}. Correct the query; `DESCRIBE view` lists a view's columns."

@@ -1,0 +1,75 @@
+-- What users query. Columns may be added at the end; none is renamed, retyped or removed.
+
+CREATE OR REPLACE VIEW spans AS
+SELECT
+    trace_id, span_id, parent_span_id, service, name,
+    make_timestamptz(nullif(start_ns // 1000, 0)::BIGINT) AS started_at,
+    make_timestamptz(nullif(end_ns // 1000, 0)::BIGINT) AS ended_at,
+    attributes
+FROM internal.spans;
+
+CREATE OR REPLACE VIEW transcripts AS
+SELECT
+    id, source, service, session_id, user_id, attributes, started_at, duration_ms, model, harness,
+    system_prompt, input, final_message, llm_calls, input_tokens, output_tokens, cost_usd,
+    complete, warnings
+FROM internal.transcripts;
+
+CREATE OR REPLACE VIEW messages AS
+SELECT transcript_id, seq, role, content, reasoning, agent FROM internal.messages;
+
+CREATE OR REPLACE VIEW tool_calls AS
+SELECT transcript_id, seq, name, arguments, result, error, agent FROM internal.tool_calls;
+
+CREATE OR REPLACE VIEW grades AS
+SELECT transcript_id, source, service, started_at, grader, grader_version, verdict, score, reason
+FROM internal.grades;
+
+CREATE OR REPLACE VIEW trials AS
+SELECT run_id, task_id, trial, transcript_id, status, score, reason FROM internal.trials;
+
+-- A task counts at each k up to its decided trials. The running products are the chances that k
+-- trials drawn without replacement all fail, and all pass.
+CREATE OR REPLACE VIEW pass_k AS
+WITH tasks AS (
+    SELECT run_id, task_id, count(*) AS decided, count(*) FILTER (status = 'pass') AS passed
+    FROM internal.trials
+    WHERE status IN ('pass', 'fail')
+    GROUP BY ALL
+), draws AS (
+    SELECT
+        run_id, k,
+        1 - product(greatest(decided - passed - k + 1, 0) / (decided - k + 1)) OVER up_to_k AS any_pass,
+        product(greatest(passed - k + 1, 0) / (decided - k + 1)) OVER up_to_k AS all_pass
+    FROM (SELECT *, unnest(generate_series(1, decided)) AS k FROM tasks)
+    WINDOW up_to_k AS (PARTITION BY run_id, task_id ORDER BY k)
+)
+SELECT run_id, k, count(*) AS tasks, avg(any_pass) AS pass_at_k, avg(all_pass) AS pass_hat_k
+FROM draws
+GROUP BY ALL;
+
+-- `low` and `high` are the 95% Wilson score interval.
+CREATE OR REPLACE VIEW grade_trends AS
+WITH counts AS (
+    SELECT
+        (started_at AT TIME ZONE 'UTC')::DATE AS day, source, service, harness, grader,
+        grader_version,
+        count(*) FILTER (verdict IN ('pass', 'fail')) AS graded,
+        count(*) FILTER (verdict = 'pass') AS passed,
+        count(*) FILTER (verdict = 'unknown') AS unknown,
+        count(*) FILTER (verdict = 'error') AS errors
+    FROM internal.grades
+    GROUP BY ALL
+), terms AS (
+    SELECT
+        *, 1.959963984540054::DOUBLE AS z, passed / nullif(graded, 0) AS pass_rate,
+        (passed + z * z / 2) / (graded + z * z) AS centre,
+        z * sqrt(passed * (1 - pass_rate) + z * z / 4) / (graded + z * z) AS spread
+    FROM counts
+)
+SELECT
+    day, source, service, harness, grader, grader_version, graded, passed, unknown, pass_rate,
+    CASE WHEN pass_rate = 0 THEN 0 ELSE centre - spread END AS low,
+    CASE WHEN pass_rate = 1 THEN 1 ELSE centre + spread END AS high,
+    errors
+FROM terms;
