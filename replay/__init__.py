@@ -1,0 +1,1 @@
+"""Tasks, tool rules, environments and trials. Handed transcripts; never opens the database."""

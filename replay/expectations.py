@@ -1,0 +1,62 @@
+"""`--unchanged` and `--expect PATH=VALUE` to graders' entries."""
+
+from collections.abc import Sequence
+
+from afterrun.errors import AfterrunError, suggest
+from afterrun.model.values import Json, decoded, same, split_path
+from afterrun.replay.rules import Rules
+from afterrun.replay.seed import Seed
+
+
+def expected_entries(
+    unchanged: bool, expectations: Sequence[str], seed: Seed, rules: Rules
+) -> list[Json]:
+    states = [{"state": _state(text, unchanged, seed, rules)} for text in expectations]
+    return ["unchanged", *states] if unchanged else [*states]
+
+
+def _state(expectation: str, unchanged: bool, seed: Seed, rules: Rules) -> dict[str, Json]:
+    written, equals, value = expectation.partition("=")
+    parts = _parts(written.strip(), seed)
+    if not equals or len(parts) < 3 or not all(parts):
+        raise AfterrunError(
+            f"--expect {expectation!r} is not of the form TABLE.KEY.FIELD=VALUE. "
+            'Write it like --expect "orders.A-100.status=pending".'
+        )
+    table, key, field, *inner = parts
+    if table not in seed.tables:
+        hint = suggest(table, seed.tables) or "See `afterrun show` and evals/tools.yaml."
+        raise AfterrunError(f"--expect: the conversation saw no table {table}. {hint}")
+    if key not in seed.tables[table]:
+        hint = suggest(key, seed.tables[table])
+        raise AfterrunError(f"--expect: the conversation saw no record {table}.{key}. {hint}")
+    record = seed.tables[table][key]
+    fields = {*record}.union(*(rule.sets for rule in rules.values() if rule.updates == table))
+    if field not in fields:
+        raise AfterrunError(f"--expect: {table} has no field {field}. {suggest(field, fields)}")
+
+    current = record.get(field)
+    for part in inner:
+        current = current.get(part) if isinstance(current, dict) else None
+    # A postcode stays text if it was text, however much it looks like a number.
+    expected = decoded(value.strip())
+    if isinstance(current, str) and expected is not None and not isinstance(expected, str):
+        expected = value.strip()
+    if unchanged and current is not None and not same(current, expected):
+        raise AfterrunError(
+            f"--expect asks for {written} to change and --unchanged forbids it, so no agent could "
+            "pass. Drop one of them."
+        )
+    path = parts if any("." in part for part in parts) else ".".join(parts)
+    return {"path": path, "equals": expected}
+
+
+def _parts(written: str, seed: Seed) -> list[str]:
+    """The seed tells where a key that holds dots ends."""
+    if isinstance(listed := decoded(written), list):
+        return split_path(listed)
+    for table, records in seed.tables.items():
+        for key in sorted(records, key=len, reverse=True):
+            if written.startswith(prefix := f"{table}.{key}."):
+                return [table, key, *split_path(written.removeprefix(prefix))]
+    return split_path(written)

@@ -1,0 +1,52 @@
+"""Runs k trials of each task, in parallel."""
+
+import time
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+from afterrun.graders.catalog import Catalog
+from afterrun.model.trials import Trial
+from afterrun.replay.attempt import Attempt, Ending
+from afterrun.replay.launcher import Launcher
+from afterrun.replay.preflight import check_agent
+from afterrun.replay.task import Task
+from afterrun.replay.trial_server import TrialServer
+from afterrun.replay.verdict import judge
+
+
+def run_trials(
+    tasks: list[Task],
+    catalog: Catalog,
+    launcher: Launcher,
+    *,
+    known_tools: set[str],
+    k: int,
+    concurrency: int,
+) -> Generator[Trial, None, None]:
+    """Yields trials as they finish. Closing the iterator ends those that are still running."""
+    graders = {task.id: catalog.build(task.file, "graders") for task in tasks}
+    with TrialServer.start() as server, ThreadPoolExecutor(concurrency, "trial") as pool:
+        check_agent(launcher, server.url, known_tools)
+        try:
+            numbers = {
+                pool.submit(_attempt, task, server, launcher): number
+                for task in tasks
+                for number in range(k)
+            }
+            for future in as_completed(numbers):
+                attempt, ending = future.result()
+                yield judge(attempt, ending, graders[attempt.task.id], numbers.pop(future))
+        finally:
+            launcher.cancelled.set()
+            pool.shutdown(cancel_futures=True)
+
+
+def _attempt(task: Task, server: TrialServer, launcher: Launcher) -> tuple[Attempt, Ending]:
+    attempt = Attempt(task)
+    # The agent learns nothing of the seed, the graders or the reference.
+    given = task.spec.model_dump(mode="json", include={"input", "history", "context", "now"})
+    started = time.monotonic()
+    with server.hosting(attempt) as url:
+        report = launcher.launch(url, given)
+    attempt.duration_ms = (time.monotonic() - started) * 1000
+    return attempt, Ending(**report)

@@ -1,0 +1,158 @@
+"""Task files: one test each, as plain data."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, model_validator
+
+from afterrun.collector.messages import read_messages
+from afterrun.collector.pairing import as_messages
+from afterrun.errors import AfterrunError, suggest
+from afterrun.model.transcript import Message, ToolCall
+from afterrun.model.values import Json, as_text
+from afterrun.project import Project
+from afterrun.replay.environment import Environment
+from afterrun.replay.rules import Rules, load_rules
+from afterrun.replay.seed import Seed
+from afterrun.yaml_files import Section, YamlFile, shown
+
+_SUFFIXES = (".yaml", ".yml")
+
+
+def _iso_time(text: Json) -> datetime:
+    try:
+        moment = datetime.fromisoformat(as_text(text))
+    except ValueError:
+        raise ValueError(f"write {text} year first, as in 2026-03-01T14:30:00Z.") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _one_call(entry: dict[str, Json]) -> dict[str, Json]:
+    if len(entry) != 1:
+        raise ValueError("write each call as `- tool_name: {argument: value}`.")
+    return entry
+
+
+class Reference(Section):
+    """One way to solve the task."""
+
+    calls: list[Annotated[dict[str, Json], AfterValidator(_one_call)]] = []
+    answer: str | None = None
+
+
+class RecordedCall(Section):
+    """With neither `result` nor `error`, the trace did not show what came of it."""
+
+    tool: str
+    arguments: Json = None
+    result: Json = None
+    error: str | None = None
+
+    def as_call(self) -> ToolCall:
+        answered = self.error is not None or "result" in self.model_fields_set
+        return ToolCall(self.tool, self.arguments, self.result, self.error, answered)
+
+
+class Recorded(Section):
+    """What the agent did in the transcript that the task was made from."""
+
+    transcript: str | None = None
+    calls: list[RecordedCall] = []
+    answer: str | None = None
+
+
+class TaskFile(Section):
+    format: Literal[1] = 1
+    suite: Literal["regression", "capability"] = "regression"
+    description: str | None = None
+    history: list[dict[str, Json]] = []
+    input: str
+    context: dict[str, Json] = {}
+    now: Annotated[datetime, BeforeValidator(_iso_time)] | None = None
+    seed: dict[str, dict[str, dict[str, Json]]] = {}
+    partial: dict[str, list[Annotated[str, BeforeValidator(as_text)]]] = {}
+    """The keys, by table, of seed records that were seen only in part."""
+    graders: list[Json] = []
+    reference: Reference | None = None
+    recorded: Recorded = Recorded()
+
+    @model_validator(mode="after")
+    def _partial_records_are_seeded(self) -> Self:
+        for table, keys in self.partial.items():
+            if stray := [key for key in keys if key not in self.seed.get(table, {})]:
+                raise ValueError(f"`partial` lists {table}.{stray[0]}. Add it to `seed`.")
+        return self
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    spec: TaskFile
+    file: YamlFile
+    rules: Rules
+
+    @classmethod
+    def of(cls, file: YamlFile, rules: Rules) -> "Task":
+        return cls(file.path.stem, file.parse(TaskFile), file, rules)
+
+    def environment(self) -> Environment:
+        """A fresh one each time."""
+        spec = self.spec
+        partial = {(table, key) for table, keys in spec.partial.items() for key in keys}
+        said = [spec.input, spec.history, spec.context]
+        return Environment(Seed(spec.seed, partial), self.rules, self.recorded_calls, said)
+
+    @property
+    def recorded_calls(self) -> list[ToolCall]:
+        return [call.as_call() for call in self.spec.recorded.calls]
+
+    @property
+    def history(self) -> list[Message]:
+        return as_messages(read_messages(self.spec.history))
+
+    @property
+    def tool_names(self) -> set[str]:
+        reference = self.spec.reference.calls if self.spec.reference else []
+        return {call.name for call in self.recorded_calls}.union(self.rules, *reference)
+
+
+def load_task(path: str | os.PathLike[str]) -> Task:
+    """Reads a task file, with the tool rules of its project. It needs no database."""
+    file = YamlFile.read(Path(path).resolve())
+    rule_files = [Project(folder).rules_path for folder in file.path.parents]
+    nearest = next(filter(Path.exists, rule_files), Project.find().rules_path)
+    return Task.of(file, load_rules(nearest))
+
+
+def find_tasks(project: Project, wanted: Sequence[str]) -> list[Task]:
+    """By name, file or folder; with nothing asked for, all of the project's."""
+    paths: dict[str, Path] = {}
+    for path in [p for name in wanted for p in _paths(project, name)] or _paths(project, None):
+        if paths.setdefault(path.stem, path) != path:
+            raise AfterrunError(
+                f"{shown(paths[path.stem])} and {shown(path)} have the same name. Rename one."
+            )
+    rules = load_rules(project.rules_path)
+    return [Task.of(YamlFile.read(path), rules) for path in paths.values()]
+
+
+def _paths(project: Project, name: str | None) -> list[Path]:
+    own = _files_in(project.tasks_dir)
+    if name is not None and (named := [path for path in own if name in (path.stem, path.name)]):
+        return named
+    place = project.tasks_dir if name is None else Path(name).resolve()
+    if found := [place] if place.is_file() else _files_in(place):
+        return found
+    if name is None or place.is_dir() or not own:
+        folder = shown(place if place.is_dir() else project.tasks_dir)
+        raise AfterrunError(f"there are no tasks in {folder}. Make one with `afterrun promote ID`.")
+    raise AfterrunError(f"there is no task {name}. {suggest(name, [p.stem for p in own])}")
+
+
+def _files_in(folder: Path) -> list[Path]:
+    files = (path for path in folder.rglob("*") if not path.name.startswith("."))
+    return sorted(path for path in files if path.suffix.lower() in _SUFFIXES)

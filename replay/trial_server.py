@@ -1,0 +1,61 @@
+"""Where trials reach their environments and send their spans: a secret path each, on loopback."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from afterrun import webserver
+from afterrun.collector import http
+from afterrun.model.values import parse_json
+from afterrun.replay.attempt import Attempt
+
+
+class TrialServer:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._attempts: dict[str, Attempt] = {}
+
+    @classmethod
+    @contextmanager
+    def start(cls) -> Iterator["TrialServer"]:
+        with webserver.listen("127.0.0.1", 0) as listener:
+            server = cls(f"http://{webserver.address_of(listener)}")
+            routes = [
+                Route("/{secret}/call", server._call, methods=["POST"]),
+                Route("/{secret}/v1/traces", server._traces, methods=["POST"]),
+            ]
+            with webserver.serving(Starlette(routes=routes), listener):
+                yield server
+
+    @contextmanager
+    def hosting(self, attempt: Attempt) -> Iterator[str]:
+        secret = secrets.token_hex(16)
+        self._attempts[secret] = attempt
+        try:
+            yield f"{self.url}/{secret}"
+        finally:
+            del self._attempts[secret]
+
+    def _attempt(self, request: Request) -> Attempt:
+        if attempt := self._attempts.get(request.path_params["secret"]):
+            return attempt
+        raise HTTPException(404, "no trial is running here")
+
+    async def _call(self, request: Request) -> Response:
+        attempt = self._attempt(request)
+        try:
+            call = parse_json((await request.body()).decode())
+            name, arguments = str(call["name"]), dict(call["arguments"])
+        except (ValueError, KeyError, TypeError):
+            raise HTTPException(400, 'send {"name": ..., "arguments": {...}}') from None
+        return JSONResponse(asdict(attempt.call(name, arguments)))
+
+    async def _traces(self, request: Request) -> Response:
+        return await http.receive(request, self._attempt(request).take_telemetry)
