@@ -1,0 +1,118 @@
+"""Printing. Trace text is untrusted, so nothing here reads markup or passes control codes on."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import click
+from pydantic_core import to_json
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+VERDICT_STYLES = {
+    "pass": "green",
+    "fail": "red",
+    "unknown": "yellow",
+    "inconclusive": "yellow",
+    "error": "magenta",
+}
+
+# Control codes, and the marks that reorder text on screen.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+STDOUT = sys.stdout
+
+
+def format_option(*others: str) -> Callable[[Command], Command]:
+    choices = click.Choice(["table", "json", *others], case_sensitive=False)
+    return click.option("--format", "form", type=choices, default="table", help="Output format.")
+
+
+def divert_prints() -> None:
+    """From here on, what the user's graders print cannot get into the command's output."""
+    sys.stdout = sys.stderr
+
+
+def safe(text: str) -> str:
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def one_line(text: str, width: int = 10_000) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= width else f"{text[: width - 1]}…"
+
+
+def styled(text: str, style: str = "") -> Text:
+    return Text(safe(text), style)
+
+
+def verdict(word: str) -> Text:
+    return styled(word, VERDICT_STYLES.get(word, ""))
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def say(*parts: str | Text) -> None:
+    line = Text.assemble(*(safe(part) if isinstance(part, str) else part for part in parts))
+    _console().print(line, soft_wrap=True)
+
+
+def note(text: str) -> None:
+    """A line for the person, kept out of the data."""
+    print(safe(" ".join(text.splitlines())), file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(safe(to_json(value, indent=2).decode()), file=STDOUT)
+
+
+def print_table(headers: Sequence[str] | None, rows: Iterable[Sequence[str | Text]]) -> None:
+    table = Table(
+        box=box.SIMPLE_HEAD if headers else None,
+        show_header=bool(headers),
+        show_edge=False,
+        pad_edge=False,
+    )
+    cells = [[styled(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    for header in headers or [""] * max(map(len, cells), default=0):
+        table.add_column(styled(header), overflow="fold")
+    for row in cells:
+        table.add_row(*row)
+    console = _console()
+    with console.capture() as captured:
+        console.print(table)
+    print(
+        *(line.rstrip() for line in captured.get().splitlines()), sep="\n", file=STDOUT, flush=True
+    )
+
+
+@contextmanager
+def progress_bars() -> Iterator[Callable[[str], Callable[[int, int], None]]]:
+    """Gives a maker of bars. They show only on a terminal, and vanish when the work is done."""
+    console = Console(stderr=True)
+    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bars:
+
+        def bar(label: str) -> Callable[[int, int], None]:
+            task = bars.add_task(label, visible=False)
+            return lambda done, total: bars.update(task, completed=done, total=total, visible=True)
+
+        yield bar
+
+
+def _console() -> Console:
+    return Console(file=STDOUT, width=None if STDOUT.isatty() else 1000, highlight=False)

@@ -1,0 +1,99 @@
+"""Reaching a project's store. DuckDB lets one process hold the file, so the others ask that one."""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import cast
+
+from filelock import FileLock, Timeout
+
+from afterrun.errors import AfterrunError
+from afterrun.project import Project
+from afterrun.service.operations import Service
+from afterrun.service.remote import RemoteService, Unreachable
+from afterrun.store.database import Database
+
+WAIT_SECONDS = 600
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def connect(project: Project) -> Iterator[Service]:
+    """The running server's service if there is one, and otherwise the file's."""
+    with open_or_find(project) as found:
+        if isinstance(found, Service):
+            try:  # a server that was killed may have left traces ungraded
+                found.pipeline.settle_due(time.time())
+            except AfterrunError as error:
+                log.warning("the newest traces are not graded yet, because %s", error)
+        yield cast(Service, found)
+
+
+@contextmanager
+def open_or_find(project: Project) -> Iterator[Service | RemoteService]:
+    _make_data_dir(project.data_dir)
+    lock = FileLock(project.data_dir / "lock")
+    if server := _lock_or_find_server(project, lock):
+        yield server
+        return
+    try:
+        _server_file(project).unlink(missing_ok=True)
+        database = Database(database_path(project))
+        try:
+            yield Service(project, database)
+        finally:
+            database.close()
+    finally:
+        lock.release()
+
+
+@contextmanager
+def announcing(project: Project, url: str, token: str) -> Iterator[None]:
+    """Tells commands where the server is. Only this user can read the token."""
+    path = _server_file(project)
+    with open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        json.dump({"url": url, "token": token}, file)
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def database_path(project: Project) -> Path:
+    return project.data_dir / "afterrun.duckdb"
+
+
+def _server_file(project: Project) -> Path:
+    return project.data_dir / "server.json"
+
+
+def _make_data_dir(folder: Path) -> None:
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if not (ignore := folder / ".gitignore").exists():
+        ignore.write_text("*\n")
+
+
+def _lock_or_find_server(project: Project, lock: FileLock) -> RemoteService | None:
+    started, told = time.monotonic(), False
+    while (waited := time.monotonic() - started) < WAIT_SECONDS:
+        with suppress(Timeout):
+            lock.acquire(blocking=False)
+            return None
+        # The holder may be a command, or a server that is starting or stopping.
+        with suppress(FileNotFoundError, ValueError, Unreachable):
+            server = RemoteService(**json.loads(_server_file(project).read_text()))
+            server.ping()
+            return server
+        if waited > 3 and not told:
+            log.warning("waiting for another afterrun command to finish with the database")
+            told = True
+        time.sleep(0.05)
+    raise AfterrunError(
+        f"another afterrun command has held the database for {WAIT_SECONDS // 60} minutes. "
+        "Stop it, or start `afterrun serve` first so that commands run side by side."
+    )

@@ -1,0 +1,53 @@
+"""The traces that have spans which no transcript reflects yet."""
+
+import threading
+from collections.abc import Iterable
+from dataclasses import replace
+
+from afterrun.store.spans import Arrival
+
+QUIET_SECONDS = 1.0
+ROOT_WAIT_SECONDS = 60.0
+
+
+class Backlog:
+    def __init__(self, arrivals: Iterable[Arrival]) -> None:
+        self._lock = threading.Lock()
+        self._open: dict[str, Arrival] = {}
+        self._waiting_for_root: set[str] = set()
+        self.add(arrivals)
+
+    def add(self, arrivals: Iterable[Arrival]) -> None:
+        with self._lock:
+            for arrival in arrivals:
+                first = self._open.get(arrival.trace_id, arrival).first_batch
+                self._open[arrival.trace_id] = replace(arrival, first_batch=first)
+                self._waiting_for_root.discard(arrival.trace_id)
+
+    def due(self, now: float) -> list[Arrival]:
+        with self._lock:
+            return [
+                arrival
+                for trace_id, arrival in self._open.items()
+                if abs(now - arrival.received_at)  # the clock can be set back
+                >= (ROOT_WAIT_SECONDS if trace_id in self._waiting_for_root else QUIET_SECONDS)
+            ]
+
+    def among(self, trace_ids: Iterable[str]) -> list[Arrival]:
+        with self._lock:
+            return [self._open[trace_id] for trace_id in trace_ids if trace_id in self._open]
+
+    def settle(self, arrival: Arrival, graded: bool) -> None:
+        """Does nothing if more of the trace has arrived since."""
+        with self._lock:
+            if self._open.get(arrival.trace_id) != arrival:
+                return
+            if graded:
+                del self._open[arrival.trace_id]
+                self._waiting_for_root.discard(arrival.trace_id)
+            else:
+                self._waiting_for_root.add(arrival.trace_id)
+
+    def oldest_batch(self) -> int | None:
+        with self._lock:
+            return min((arrival.first_batch for arrival in self._open.values()), default=None)

@@ -1,0 +1,75 @@
+"""A query's result as JSON values."""
+
+import base64
+import json
+import math
+from collections.abc import Iterator
+from datetime import date, time
+from decimal import Decimal
+
+import pyarrow
+
+from afterrun.model.values import Json, parse_json
+from afterrun.store.user_sql import JSON_COLUMN
+
+
+def column_names(table: pyarrow.Table) -> list[str]:
+    """A join can give two columns one name, and an object would keep only the last."""
+    names: list[str] = []
+    for name in table.column_names:
+        unique, repeat = name, 0
+        while unique in names:
+            repeat += 1
+            unique = f"{name}_{repeat}"
+        names.append(unique)
+    return names
+
+
+def json_rows(table: pyarrow.Table) -> Iterator[dict[str, Json]]:
+    names = column_names(table)
+    for batch in table.to_batches(2048):
+        columns = [
+            [_parsed(cell) if field.metadata == JSON_COLUMN else _cell(cell) for cell in column]
+            for field, column in zip(table.schema, batch.columns, strict=True)
+        ]
+        for row in zip(*columns, strict=True):
+            yield dict(zip(names, row, strict=True))
+
+
+def as_json(table: pyarrow.Table) -> str:
+    rows = (json.dumps(row, ensure_ascii=False) for row in json_rows(table))
+    return "[" + ",\n ".join(rows) + "]"
+
+
+def _parsed(cell: pyarrow.Scalar) -> Json:
+    text = cell.as_py()
+    try:
+        return None if text is None else parse_json(text)
+    except ValueError:
+        return text
+
+
+def _cell(cell: pyarrow.Scalar) -> Json:
+    try:
+        return _plain(cell.as_py())
+    except (OverflowError, ValueError):  # such as the timestamp 'infinity'
+        return cell.cast(pyarrow.string()).as_py()
+
+
+def _plain(value: object) -> Json:
+    match value:
+        case pyarrow.MonthDayNano(months=months, days=days, nanoseconds=nanoseconds):
+            return f"P{months}M{days}DT{nanoseconds / 1e9:g}S"
+        case dict():
+            return {key: _plain(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_plain(item) for item in value]
+        case Decimal():
+            return int(value) if value.as_tuple().exponent == 0 else float(value)
+        case float() if not math.isfinite(value):
+            return json.dumps(value)
+        case date() | time():
+            return value.isoformat()
+        case bytes():
+            return base64.b64encode(value).decode()
+    return value

@@ -1,0 +1,1 @@
+"""Example projects. They install with the package, for `afterrun demo`."""

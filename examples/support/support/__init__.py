@@ -1,0 +1,1 @@
+"""A support agent that may change a delivery address only before dispatch."""
