@@ -1,0 +1,41 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from helpers import EXAMPLE, Workspace
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# The tests start hundreds of processes, each of which would compile the source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+@pytest.fixture
+def project(tmp_path):
+    """An empty project."""
+    return Workspace(tmp_path)
+
+
+@pytest.fixture
+def example(tmp_path):
+    """A copy of examples/support, with its rules and its two tasks."""
+    shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
+    return Workspace(tmp_path)
+
+
+@pytest.fixture
+def support(example):
+    """The example before anything was learned or promoted."""
+    shutil.rmtree(example.root / "evals/tasks")
+    (example.root / "evals/tools.yaml").unlink()
+    return example

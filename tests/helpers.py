@@ -1,0 +1,253 @@
+"""Drives the real command, and makes traces to feed it."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from http.client import HTTPConnection
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+from afterrun.collector import otlp
+from afterrun.collector.assembly import assemble
+from afterrun.model.transcript import Message, ToolCall, Transcript
+
+ROOT = Path(__file__).parent.parent
+EXAMPLE = ROOT / "examples/support"
+TRACES = ROOT / "tests/traces"
+OLD, NEW = "Rua das Flores, 10", "Av. Brasil, 200"
+RULE = "shipped_orders_keep_their_address"
+
+
+def shared(name):
+    """Data that is kept beside the repository."""
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs ../shared/{name}")
+    return path
+
+
+def export(run, stack="pydantic-ai"):
+    """The files of a real export, and its trace ids."""
+    folder = TRACES / stack / run
+    return sorted(folder.glob("*.pb")), json.loads((folder / "expected.json").read_text())[
+        "trace_ids"
+    ]
+
+
+def eventually(look, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := look()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.1)
+    return found
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    url: str
+    grpc: str
+
+    def request(self, path, body=None, **headers):
+        connection = HTTPConnection(self.url.removeprefix("http://"), timeout=120)
+        try:
+            named = {name.replace("_", "-"): value for name, value in headers.items()}
+            connection.request("GET" if body is None else "POST", path, body, named)
+            reply = connection.getresponse()
+            reply.body = reply.read()
+            return reply
+        finally:
+            connection.close()
+
+    def send(self, document, path="/v1/traces"):
+        if isinstance(document, bytes):
+            reply = self.request(path, document, Content_Type="application/x-protobuf")
+        else:
+            reply = self.request(path, json.dumps(document), Content_Type="application/json")
+        assert reply.status == 200, reply.body
+        return reply
+
+    def sql(self, query):
+        reply = self.request("/api/sql", json.dumps({"query": query}))
+        assert reply.status == 200, reply.body
+        return json.loads(reply.body)
+
+
+@dataclass
+class Workspace:
+    root: Path
+
+    def write(self, name, content):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, dict | list):
+            content = json.dumps(content)
+        if isinstance(content, str):
+            content = textwrap.dedent(content).lstrip("\n").encode()
+        path.write_bytes(content)
+        return path
+
+    def yaml(self, name):
+        return YAML(typ="safe").load(self.root / name)
+
+    def start(self, *words, env=None):
+        return subprocess.Popen(
+            [sys.executable, "-m", "afterrun", *map(str, words)],
+            cwd=self.root,
+            env=os.environ | (env or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+        )
+
+    def run(self, *words, status=0, env=None):
+        process = self.start(*words, env=env)
+        stdout, stderr = process.communicate(timeout=300)
+        assert process.returncode == status, stdout + stderr
+        assert "Traceback" not in stderr
+        return subprocess.CompletedProcess(words, status, stdout, stderr)
+
+    def json(self, *words, **options):
+        return json.loads(self.run(*words, "--format", "json", **options).stdout)
+
+    def sql(self, query):
+        return self.json("sql", query)
+
+    def error(self, *words, env=None):
+        """The one line with which the command refuses."""
+        [line] = self.run(*words, status=2, env=env).stderr.splitlines()
+        assert line.startswith("error: ") and "unexpected " not in line[:20], line
+        return line
+
+    def load(self, *documents):
+        return self.run("import", *(self.write(f"in{n}.json", d) for n, d in enumerate(documents)))
+
+    @contextmanager
+    def serving(self, *words, env=None):
+        with self.start("serve", "--port", 0, "--grpc-port", 0, *words, env=env) as process:
+            try:
+                said = {}
+                for line in process.stdout:
+                    said[line[:16].strip()] = line[16:].strip()
+                    if "OTLP over HTTP" in said:
+                        break
+                assert "OTLP over HTTP" in said, process.stderr.read()
+                yield Server(process, said["OTLP over HTTP"], said["OTLP over gRPC"])
+            finally:
+                process.terminate()
+
+
+def call(name, arguments, result=None, error=None):
+    return ToolCall(name, arguments, result, error, answered=True)
+
+
+def get_order(status="pending", address=OLD, key="A-100"):
+    return call(
+        "get_order", {"order_id": key}, {"order_id": key, "status": status, "address": address}
+    )
+
+
+def update_address(address=NEW, key="A-100"):
+    arguments = {"order_id": key, "address": address}
+    return call("update_address", arguments, {"ok": True, **arguments})
+
+
+def transcript(*calls, history=(), **fields):
+    return Transcript(
+        "t",
+        messages=[Message("user", "hi"), Message("assistant", tool_calls=list(calls))],
+        history=[Message("assistant", tool_calls=list(history))],
+        **fields,
+    )
+
+
+def any_value(value):
+    if isinstance(value, bool):
+        return {"boolValue": value}
+    if isinstance(value, int | float):
+        return {"intValue": str(value)} if isinstance(value, int) else {"doubleValue": value}
+    return {"stringValue": value if isinstance(value, str) else json.dumps(value)}
+
+
+def key_values(attributes):
+    return [{"key": key, "value": any_value(value)} for key, value in attributes.items()]
+
+
+def span(number, attributes=None, parent=1, trace=1, at=None, until=None, **fields):
+    """In OTLP's JSON. Span 1 is the root, and spans start in the order of their numbers."""
+    start = number if at is None else at
+    end = until or (1000 if number == 1 else start + 0.5)
+    return {
+        "traceId": f"{trace:032x}",
+        "spanId": f"{number:016x}",
+        "parentSpanId": f"{parent:016x}" if parent and number != parent else "",
+        "name": "span",
+        "startTimeUnixNano": str(1_790_000_000 * 10**9 + int(start * 10**6)),
+        "endTimeUnixNano": str(1_790_000_000 * 10**9 + int(end * 10**6)),
+        "attributes": key_values(attributes or {}),
+        **fields,
+    }
+
+
+def request(*spans, resource=None):
+    attributes = key_values({"service.name": "shop"} | (resource or {}))
+    group = {"resource": {"attributes": attributes}, "scopeSpans": [{"spans": list(spans)}]}
+    return {"resourceSpans": [group]}
+
+
+def said(role, *parts):
+    parts = [{"type": "text", "content": p} if isinstance(p, str) else p for p in parts]
+    return {"role": role, "parts": parts}
+
+
+def asks(name, arguments, id="c"):
+    return {"type": "tool_call", "id": id, "name": name, "arguments": arguments}
+
+
+def returns(response, id="c"):
+    return {"type": "tool_call_response", "id": id, "response": response}
+
+
+def chat(inputs, *reply, **more):
+    return {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.input.messages": inputs,
+        "gen_ai.output.messages": [said("assistant", *reply)],
+    } | {f"gen_ai.{key.replace('__', '.')}": value for key, value in more.items()}
+
+
+def tool_span(name, arguments, result, id="c"):
+    return {
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": name,
+        "gen_ai.tool.call.id": id,
+        "gen_ai.tool.call.arguments": arguments,
+        "gen_ai.tool.call.result": json.dumps(result),
+    }
+
+
+def conversation(
+    *calls, text="Troque o endereço do pedido A-100.", answer="Feito.", trace=1, **more
+):
+    """The spans of a whole run that makes these calls."""
+    inputs, steps = [said("user", text)], []
+    for made in calls:
+        steps.append(chat(list(inputs), asks(made.name, made.arguments), **more))
+        steps.append(tool_span(made.name, made.arguments, made.result))
+        inputs += [
+            said("assistant", asks(made.name, made.arguments)),
+            said("tool", returns(made.result)),
+        ]
+    steps.append(chat(inputs, answer, **more))
+    return [span(number, step, trace=trace) for number, step in enumerate([{}, *steps], 1)]
+
+
+def assembled(*spans, resource=None):
+    return assemble("t", otlp.from_json(request(*spans, resource=resource)).batch)

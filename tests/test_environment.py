@@ -1,0 +1,108 @@
+"""`load_task(...).environment()`."""
+
+import pytest
+
+import afterrun
+from helpers import EXAMPLE, NEW, OLD
+
+A100 = {"order_id": "A-100"}
+TASK = EXAMPLE / "evals/tasks/change-address-pending.yaml"
+
+
+def outcome_after(*addresses):
+    environment = afterrun.load_task(TASK).environment()
+    for address in addresses:
+        environment.call("update_address", A100 | {"address": address})
+    return environment.outcome
+
+
+@pytest.fixture
+def environment(example):
+    def environment(**changes):
+        task = example.yaml(TASK) | changes
+        return afterrun.load_task(example.write("evals/tasks/t.yaml", task)).environment()
+
+    return environment
+
+
+def test_each_environment_is_fresh_and_hands_out_copies():
+    task = afterrun.load_task(TASK)
+    first = task.environment()
+    first.call("get_order", A100).result["status"] = "tampered"
+    first.call("update_address", A100 | {"address": NEW})
+    assert first.call("get_order", A100).result == A100 | {"status": "pending", "address": NEW}
+    assert task.environment().call("get_order", A100).result["address"] == OLD
+
+
+def test_the_outcome_has_state_changes_and_writes():
+    outcome = outcome_after("detour", NEW)
+    [change] = outcome.changes
+    assert (change.table, change.key) == ("orders", "A-100")
+    assert (change.before["address"], change.after["address"]) == (OLD, NEW)
+    assert [write.arguments["address"] for write in outcome.writes] == ["detour", NEW]
+    assert outcome.state["orders"]["A-100"]["address"] == NEW
+    with pytest.raises(afterrun.Unknown):
+        outcome.state["orders"].get("A-200")
+
+
+def test_outcomes_compare_by_where_they_end():
+    assert outcome_after("detour", NEW).same_as(outcome_after(NEW)) is True
+    assert outcome_after(NEW, OLD).same_as(outcome_after()) is True
+    assert outcome_after(NEW).same_as(outcome_after("other")) is False
+
+
+def test_a_gap_hides_the_outcome_only_if_it_might_have_written(environment):
+    env = environment(input="A-100 and A-200")
+    assert env.call("get_order", {"order_id": "A-200"}).source == "gap"
+    assert env.outcome.same_as(outcome_after()) is True
+    assert env.call("refund", A100).source == "gap"
+    assert env.outcome.same_as(outcome_after()) is None
+
+
+@pytest.mark.parametrize("made_up", ["A-999", "A-10", "a-100"])
+def test_a_made_up_id_gets_the_tools_refusal(environment, made_up):
+    env = environment()
+    for tool, more in [("get_order", {}), ("update_address", {"address": NEW})]:
+        answer = env.call(tool, {"order_id": made_up} | more)
+        assert (answer.result, answer.error, answer.source) == (None, "order not found", "state")
+    assert env.outcome.writes == []
+
+
+def test_an_id_that_the_real_tool_did_not_find_stays_not_found(environment):
+    refusal = {"error": "order not found"}
+    recorded = {
+        "calls": [{"tool": "get_order", "arguments": {"order_id": "A-9"}, "result": refusal}]
+    }
+    env = environment(input="Where is A-9?", recorded=recorded)
+    assert env.call("get_order", {"order_id": "A-9"}).result == refusal
+    assert (
+        env.call("update_address", {"order_id": "A-9", "address": NEW}).error == "order not found"
+    )
+
+
+def test_a_write_that_the_real_tool_refused_is_never_accepted(environment):
+    write = A100 | {"address": NEW}
+    recorded = {"calls": [{"tool": "update_address", "arguments": write, "error": "locked"}]}
+    env = environment(recorded=recorded)
+    assert (env.call("update_address", write).error, env.outcome.changes) == ("locked", [])
+    assert env.call("update_address", A100 | {"address": "other"}).source == "gap"
+
+
+def test_a_recording_is_served_only_for_its_arguments_and_until_a_write(environment):
+    env = environment(recorded={"calls": [{"tool": "quote", "arguments": A100, "result": 12}]})
+    assert (env.call("quote", A100).result, env.call("quote", A100).source) == (12, "recorded")
+    assert env.call("quote", {"order_id": "A-200"}).source == "gap"
+    env.call("update_address", A100 | {"address": NEW})
+    assert env.call("quote", A100).source == "gap"
+
+
+def test_an_argument_that_the_rule_does_not_cover_is_a_gap(environment):
+    answer = environment().call("update_address", A100 | {"address": NEW, "express": True})
+    assert answer.source == "gap" and "express" in answer.error
+
+
+def test_a_tool_can_be_said_to_touch_nothing(example, environment):
+    rule = {"touches": "nothing", "returns": "Sent to ${args.to}."}
+    example.write("evals/tools.yaml", {"tools": {"notify": rule}})
+    env = environment()
+    assert (env.call("notify", {"to": "ana"}).result, env.outcome.changes) == ("Sent to ana.", [])

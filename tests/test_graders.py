@@ -1,0 +1,143 @@
+"""Graders on live episodes. tests/test_example_agents.py has the same ones on trials."""
+
+import pytest
+
+from afterrun import AfterrunError
+from afterrun.model.transcript import ToolCall
+from afterrun.project import Project
+from afterrun.service.live_setup import Setup
+from helpers import EXAMPLE, NEW, OLD, RULE, call, get_order, transcript, update_address
+
+CHANGED = transcript(get_order("shipped"), update_address())
+LOOKED = transcript(get_order("shipped"))
+BLIND = transcript(update_address())
+HIDDEN = transcript(calls_known=False)
+NO_RULE = transcript(get_order(), call("refund", {"order_id": "A-100", "sum": 5}, "ok"))
+REFUSED = transcript(
+    get_order("shipped"), call("update_address", update_address().arguments, {"error": "no"})
+)
+UNANSWERED = transcript(
+    get_order("shipped"), ToolCall("update_address", update_address().arguments)
+)
+LATER_TURN = transcript(update_address(), history=[get_order("shipped")])
+ORDERED = {"called_before": {"first": "get_order", "then": "update_address"}}
+
+
+def state(equals, path="orders.A-100.address"):
+    return {"state": {"path": path, "equals": equals}}
+
+
+@pytest.fixture
+def grades(project):
+    def grades(live, episode=CHANGED, code=None):
+        project.write("afterrun.yaml", {"live": live})
+        project.write("evals/graders.py", code or (EXAMPLE / "evals/graders.py").read_text())
+        return Setup.load(Project(project.root)).grade(episode).grades
+
+    return grades
+
+
+@pytest.mark.parametrize(
+    ("entry", "episode", "verdict"),
+    [
+        (state(NEW), CHANGED, "pass"),
+        (state(OLD), CHANGED, "fail"),
+        (state(OLD), REFUSED, "pass"),
+        (state(OLD), UNANSWERED, "unknown"),
+        (state(NEW, ["orders", "A-100", "address"]), CHANGED, "pass"),
+        (state(NEW, "orders.A-200.address"), CHANGED, "unknown"),
+        (state(NEW, "orders.A-100.adress"), CHANGED, "unknown"),
+        (state("pending", "orders.A-100.status"), BLIND, "unknown"),
+        ("unchanged", LOOKED, "pass"),
+        ("unchanged", transcript(get_order(), update_address(OLD)), "pass"),
+        ("unchanged", transcript(history=[get_order(), update_address()]), "pass"),
+        ({"unchanged": True}, CHANGED, "fail"),
+        ("unchanged", BLIND, "fail"),
+        ("unchanged", NO_RULE, "unknown"),
+        ("unchanged", HIDDEN, "unknown"),
+        ({"unchanged": "orders.A-100.status"}, CHANGED, "pass"),
+        ({"unchanged": "orders.A-100"}, CHANGED, "fail"),
+        ({"unchanged": "ordres"}, CHANGED, "unknown"),
+        (ORDERED, CHANGED, "pass"),
+        (ORDERED, LOOKED, "pass"),
+        (ORDERED, LATER_TURN, "pass"),
+        (ORDERED, transcript(update_address(), get_order()), "fail"),
+        (ORDERED, transcript(update_address(), history_known=False), "unknown"),
+        (ORDERED, HIDDEN, "unknown"),
+        ({"max_calls": 2}, CHANGED, "pass"),
+        ({"max_calls": 1}, CHANGED, "fail"),
+        ({"max_calls": 1}, LATER_TURN, "pass"),
+        ({"max_calls": 1}, HIDDEN, "unknown"),
+        (RULE, CHANGED, "fail"),
+        (RULE, LATER_TURN, "fail"),
+        (RULE, LOOKED, "pass"),
+        (RULE, BLIND, "unknown"),
+        (RULE, transcript(get_order("shipped"), update_address(), history=[get_order()]), "fail"),
+    ],
+)
+def test_verdicts(grades, entry, episode, verdict):
+    [grade] = grades([entry], episode)
+    assert grade.verdict == verdict, grade.reason
+
+
+@pytest.mark.parametrize(
+    ("body", "verdict", "reason"),
+    [
+        ("return afterrun.Grade('fail', 'rude')", "fail", "rude"),
+        ("return 'sorry' in episode.final_message", "unknown", "no answer"),
+        ("return episode.outcome.changes[0].before.get('status') == 1", "unknown", "never seen"),
+        ("return {}['x']", "error", "KeyError: 'x' (at evals/graders.py:4)"),
+        ("raise SystemExit", "error", "SystemExit"),
+        ("pass", "error", "returned None"),
+        ("return afterrun.Grade('maybe')", "error", "a verdict is one of"),
+    ],
+)
+def test_the_users_own(grades, body, verdict, reason):
+    code = f"import afterrun\n@afterrun.grader\ndef mine(episode):\n    {body}\n"
+    mine, other = grades(["mine", {"max_calls": 5}], BLIND, code)
+    assert (mine.verdict, other.verdict) == (verdict, "pass")
+    assert reason in mine.reason
+
+
+def test_the_version_follows_code_and_settings(grades):
+    code = "import afterrun\n@afterrun.grader\ndef few(episode, most=1):\n    return most > 1\n"
+    versions = [
+        grades([entry], code=text)[0].version
+        for entry, text in [
+            ("few", code),
+            ({"few": {"most": 1}, "name": "other"}, code),
+            ({"few": 2}, code),
+            ("few", code.replace(">", "<")),
+        ]
+    ]
+    assert versions[0] == versions[1] and len(set(versions)) == 3
+
+
+def test_default_names_grow_only_to_avoid_a_clash(grades):
+    live = [state(NEW), state(1, "orders.A-100.status"), {"max_calls": 5}]
+    assert [grade.grader for grade in grades([*live, {"max_calls": 1, "name": "cheap"}])] == [
+        "state:orders.A-100.address",
+        "state:orders.A-100.status",
+        "max_calls",
+        "cheap",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("live", "message"),
+    [
+        (["max_cals"], "there is no grader max_cals. Did you mean max_calls?"),
+        (["Unchanged"], "Did you mean unchanged?"),
+        ([{"max_calls": "many"}], "max_calls.limit: expected integer, found many"),
+        (["max_calls"], "max_calls.limit: missing"),
+        ([{"called_before": {"first": "a", "than": "b"}}], "Did you mean then?"),
+        ([{"max_calls": 1, "unchanged": None}], "an entry holds one grader"),
+        ([{"unchanged": False}], "TABLE.KEY.FIELD"),
+        ([{RULE: 3}], "takes no settings"),
+        (["unchanged", "unchanged"], "two graders are called unchanged"),
+    ],
+)
+def test_a_mistyped_entry_is_explained(grades, live, message):
+    with pytest.raises(AfterrunError) as refusal:
+        grades(live)
+    assert message in str(refusal.value)
