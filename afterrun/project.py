@@ -1,15 +1,44 @@
 """A user's project: where its files are, and its afterrun.yaml."""
 
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, NonNegativeFloat
 
 from afterrun.model.values import Json
 from afterrun.yaml_files import Section, YamlFile
 
 CONFIG_NAME = "afterrun.yaml"
+
+
+def _pattern(text: str) -> str:
+    try:
+        if re.fullmatch(text, ""):
+            raise ValueError(f"{text} matches empty text. Make it match at least one character.")
+    except re.error as error:
+        raise ValueError(f"{text} is not a regular expression: {error}. Correct it.") from None
+    return text
+
+
+class Redaction(Section):
+    api_keys: bool = True
+    cards: bool = True
+    emails: bool = False
+    phones: bool = False
+    fields: list[str] = []
+    patterns: list[Annotated[str, AfterValidator(_pattern)]] = []
+
+
+class Price(Section):
+    """US dollars for a million tokens. Cached tokens cost as much as `input` unless priced."""
+
+    input: NonNegativeFloat
+    output: NonNegativeFloat
+    cache_read: NonNegativeFloat | None = None
+    cache_write: NonNegativeFloat | None = None
 
 
 class Config(Section):
@@ -24,6 +53,13 @@ class Config(Section):
     """Known tools that need no `@afterrun.tool`."""
     timeout: float = Field(default=120, gt=0)
     """Seconds for one trial."""
+    grader_timeout: float = Field(default=10, gt=0, le=3600)
+    """Seconds for one of the user's graders on one live trace."""
+    redact: Redaction = Redaction()
+    prices: dict[str, Price] = {}
+    retention_days: float | None = Field(default=None, gt=0)
+    min_free_mb: NonNegativeFloat | None = None
+    """Below this much free disk, exporters are told to try again."""
 
 
 @dataclass(frozen=True)
@@ -63,3 +99,8 @@ class Project:
 
     def config(self) -> Config:
         return self.config_file().parse(Config)
+
+
+def owner_only(path: str, flags: int) -> int:
+    """An `opener` for files that hold secrets or customers' data."""
+    return os.open(path, flags, 0o600)

@@ -13,7 +13,8 @@ _MODEL_MARKS = ("__dataclass_fields__", "model_fields")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-wrapped_names: set[str] = set()
+# Filled only in a trial: in production, tools made for each request would pile up here.
+wrapped: dict[str, list[object]] = {}
 
 
 def in_trial() -> bool:
@@ -28,7 +29,8 @@ def tool(function: Function) -> Function:
             f"@afterrun.tool takes a function, not {type(function).__name__}: "
             "put it directly above the def, below the framework's decorator"
         )
-    wrapped_names.add(function.__name__)
+    if in_trial():
+        wrapped.setdefault(function.__name__, []).append(inspect.unwrap(function))
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -86,7 +88,7 @@ def _arguments(
 def _as_declared(function: Callable[..., Any], result: Any) -> Any:
     """A trace holds results as JSON; the agent's code expects what the function returns."""
     import json
-    from typing import get_type_hints
+    from typing import get_args, get_type_hints
 
     try:
         declared: Any = get_type_hints(function).get("return")
@@ -94,7 +96,9 @@ def _as_declared(function: Callable[..., Any], result: Any) -> Any:
         return result
     if declared is str and not isinstance(result, str):
         return json.dumps(result, ensure_ascii=False)
-    if isinstance(result, dict) and any(hasattr(declared, name) for name in _MODEL_MARKS):
+    if isinstance(result, dict | list) and any(
+        hasattr(kind, mark) for kind in (declared, *get_args(declared)) for mark in _MODEL_MARKS
+    ):
         from pydantic import TypeAdapter
 
         return TypeAdapter(declared).validate_python(result)

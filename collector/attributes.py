@@ -1,8 +1,9 @@
 """Helpers for reading span attributes, whose types cannot be trusted."""
 
+import re
 from collections.abc import Mapping
+from functools import lru_cache
 
-from afterrun.collector.steps import Usage
 from afterrun.model.spans import STATUS_ERROR, Span
 from afterrun.model.values import MAX_DEPTH, Json, as_text, decoded
 
@@ -20,7 +21,10 @@ _SETTINGS = (
 
 
 def first(values: Mapping[str, Json], *keys: str) -> Json:
-    return next((values[key] for key in keys if values.get(key) is not None), None)
+    for key in keys:
+        if (value := values.get(key)) is not None:
+            return value
+    return None
 
 
 def text(values: Mapping[str, Json], *keys: str) -> str | None:
@@ -29,7 +33,7 @@ def text(values: Mapping[str, Json], *keys: str) -> str | None:
 
 
 def number(values: Mapping[str, Json], *keys: str) -> float | None:
-    value = decoded(first(values, *keys))
+    value = decoded(first(values, *keys))  # some senders write numbers as text
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     return value if is_number and 0 <= value < 1e12 else None
 
@@ -54,25 +58,15 @@ def settings(values: Mapping[str, Json], prefix: str = "") -> dict[str, Json]:
     return {name: value for name in _SETTINGS if (value := values.get(prefix + name)) is not None}
 
 
-def usage(
-    input: int | None,
-    output: int | None,
-    cache_read: int | None = None,
-    cache_write: int | None = None,
-    reasoning: int | None = None,
-    total: int | None = None,
-) -> Usage | None:
-    """Some senders count cache and reasoning tokens inside input and output, others apart."""
-    if input is None or output is None:
-        return None if input is None and output is None else Usage(input, output)
-    cached, reasoning = (cache_read or 0) + (cache_write or 0), reasoning or 0
-    beyond = None if total is None else total - input - output
-    both_apart = beyond == cached + reasoning
-    if cached > input or both_apart or beyond == cached:
-        input += cached
-    if reasoning > output or both_apart or (beyond == reasoning != cached):
-        output += reasoning
-    return Usage(input, output, cache_read, cache_write)
+def under(attributes: Mapping[str, Json], *prefixes: str) -> dict[str, Json]:
+    """The attributes that start with one of the prefixes, without it."""
+    return {
+        key.removeprefix(prefix): value
+        for key, value in attributes.items()
+        if key.startswith(prefixes)
+        for prefix in prefixes
+        if key.startswith(prefix)
+    }
 
 
 def unflattened(attributes: Mapping[str, Json], prefix: str) -> list[Json]:
@@ -104,12 +98,24 @@ def _is_index(key: str) -> bool:
 
 def error_of(span: Span, shown_to_model: Json = None) -> str | None:
     """Why a span failed, in the words closest to the tool's own."""
-    if span.status_code != STATUS_ERROR and "error.type" not in span.attributes:
+    kind = text(span.attributes, "error.type")
+    if span.status_code != STATUS_ERROR and not kind:
         return None
     raised = [event.attributes for event in span.events if event.name == "exception"]
-    message = text(raised[-1], "exception.message") if raised else None
-    message = message or span.status_message
+    message = (text(raised[-1], "exception.message") if raised else None) or span.status_message
     message = message.partition("Traceback (most recent call last)")[0].strip()
-    if not message and shown_to_model is not None:
-        return as_text(shown_to_model)
-    return message or text(span.attributes, "error.type") or "error"
+    if inside_repr := re.fullmatch(r"\w+\((['\"])(.*)\1\)", message):
+        message = inside_repr[2]
+    if message in ("", kind) and shown_to_model not in (None, "", {}):
+        return error_text(shown_to_model)
+    return message or kind or "error"
+
+
+def error_text(result: Json) -> str:
+    only_error = isinstance(result, dict) and result.keys() == {"error"}
+    return as_text(result["error"] if only_error else result)
+
+
+@lru_cache(maxsize=1024)
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()

@@ -1,8 +1,8 @@
 """What a trace lacks, and the setting that would supply it."""
 
 from afterrun.collector.messages import is_cut
-from afterrun.collector.steps import ModelCall, ToolRun
-from afterrun.collector.timeline import Placed, Timeline
+from afterrun.collector.steps import ModelCall, Placed, ToolRun
+from afterrun.collector.timeline import Timeline
 from afterrun.model.spans import Span
 from afterrun.model.transcript import Transcript
 
@@ -12,11 +12,15 @@ def has_root(spans: list[Span]) -> bool:
 
 
 def note_what_is_missing(transcript: Transcript, timeline: Timeline) -> None:
-    calls = [(p, p.step) for p in timeline.steps if isinstance(p.step, ModelCall) and not p.failed]
-    unheard = [p for p, call in calls if not any(s.text or s.results for s in call.inputs)]
-    silent = [p for p, call in calls if call.reply is None]
+    calls = [(placed, call) for placed, call in timeline.of_kind(ModelCall) if not placed.failed]
+    heard = any(said.text for _, call in calls for said in call.inputs)
+    silent = [placed for placed, call in calls if call.reply is None]
     dropped = [p for p in timeline.steps if p.span.dropped_attributes or p.span.dropped_events]
     cut = any(map(_has_cut_text, timeline.steps))
+    tool_runs = timeline.of_kind(ToolRun)
+    blank = silent + [placed for placed, _ in calls if not heard and transcript.input is None]
+    if any(call.arguments is None for call in transcript.tool_calls):
+        blank += [placed for placed, _ in [*calls, *tool_runs]]
 
     missing = []
     if dropped:
@@ -27,17 +31,22 @@ def note_what_is_missing(transcript: Transcript, timeline: Timeline) -> None:
     if cut:
         missing.append("text was cut short: raise or unset OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT")
     if timeline.hidden_by:
-        missing.append(f"the sender hid some text: {timeline.hidden_by.CAPTURE}")
-    if not missing and (blank := unheard + silent):
-        missing.append(f"messages were not captured: {blank[0].dialect.CAPTURE}")
+        missing.append(f"the sender hid some text: {timeline.hidden_by.capture}")
+    if not missing and blank:
+        missing.append(f"messages were not captured: {blank[0].dialect.capture}")
     if not has_root(timeline.spans) and not timeline.spans[0].has_remote_parent:
         missing.append(
             "the root span never arrived, so steps may be missing: shut the tracer provider down "
             "before the process exits, and export every service's spans here"
         )
     transcript.complete = not missing
-    transcript.calls_known = bool(timeline.of_kind(ToolRun)) or not (silent or dropped)
-    transcript.history_known = not (unheard or dropped or (cut and transcript.input is None))
+    transcript.calls_known = bool(tool_runs) or (
+        bool(transcript.llm_calls) and not (silent or dropped)
+    )
+    # A session's earlier turns are traces too, so they are known even if this one hides them.
+    transcript.history_known = not (dropped or (cut and transcript.input is None)) and (
+        heard or not calls or transcript.session_id is not None
+    )
     transcript.warnings += missing + [
         f"the arguments of {call.name} are not a JSON object and were kept as they came"
         for call in transcript.tool_calls
@@ -47,8 +56,9 @@ def note_what_is_missing(transcript: Transcript, timeline: Timeline) -> None:
 
 def _has_cut_text(placed: Placed) -> bool:
     """A model's own broken arguments look the same, and are reported as such instead."""
-    return any(
+    attributes = placed.span.attributes
+    return attributes.get("body_truncated") in (True, "true") or any(
         isinstance(value, str) and not value.endswith(("}", "]")) and is_cut(value)
-        for key, value in placed.span.attributes.items()
+        for key, value in attributes.items()
         if not key.endswith("arguments")
     )

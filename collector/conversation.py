@@ -2,24 +2,27 @@
 
 import re
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from afterrun.collector.messages import CUT
 from afterrun.collector.pairing import (
     OpenCalls,
+    as_message,
     as_messages,
     identity,
+    is_answer_tool,
     pairs,
     settle,
     settle_from_run,
 )
-from afterrun.collector.steps import AgentRun, ModelCall, Said, ToolRun
-from afterrun.collector.timeline import Placed, Timeline
+from afterrun.collector.steps import AgentRun, ModelCall, Placed, Retrieval, Said, ToolRun
+from afterrun.collector.timeline import Timeline
 from afterrun.model.transcript import Message, ToolCall
 from afterrun.model.values import as_text
 
 # JSON, or a Python object's repr: an application's plumbing rather than words for a person.
 _NOT_PROSE = re.compile(r"\s*([\[{<]|[\w.]+\(|\w+=)")
+_BARE_CODE = re.compile(r"[A-Z_]+|error|tool_error")
 
 
 @dataclass
@@ -33,11 +36,6 @@ class Conversation:
     final_message: str | None = None
 
 
-def is_answer_tool(name: str) -> bool:
-    """pydantic-ai and smolagents have the model give its answer by calling a tool."""
-    return name == "final_answer" or name.startswith("final_result")
-
-
 def read_conversation(timeline: Timeline) -> Conversation:
     conversation = Conversation(main_call=_main_call(timeline))
     if conversation.main_call:
@@ -48,6 +46,11 @@ def read_conversation(timeline: Timeline) -> Conversation:
             writer.add_model_call(placed, placed.step)
         elif isinstance(placed.step, ToolRun) and not is_answer_tool(placed.step.name):
             writer.add_tool_run(placed, placed.step)
+        elif isinstance(placed.step, Retrieval):
+            found = as_text({"query": placed.step.query, "documents": placed.step.documents})
+            conversation.messages.append(
+                Message("retrieval", found, agent=placed.agent, nested=True)
+            )
     _read_outermost(conversation, timeline)
     return conversation
 
@@ -57,8 +60,10 @@ def _main_call(timeline: Timeline) -> ModelCall | None:
         uses_tools = bool(call.tools or (call.reply and call.reply.calls))
         return placed.within_tool is not None, not uses_tools
 
-    calls = [(rank(p, p.step), p.step) for p in timeline.steps if isinstance(p.step, ModelCall)]
-    return min(calls, key=lambda ranked: ranked[0])[1] if calls else None
+    calls = [(rank(placed, call), call) for placed, call in timeline.of_kind(ModelCall)]
+    if calls:
+        return min(calls, key=lambda ranked: ranked[0])[1]
+    return next((run.opaque for _, run in timeline.of_kind(AgentRun) if run.opaque), None)
 
 
 def _read_opening(conversation: Conversation, inputs: list[Said]) -> None:
@@ -76,13 +81,16 @@ def _read_opening(conversation: Conversation, inputs: list[Said]) -> None:
 
 def _read_outermost(conversation: Conversation, timeline: Timeline) -> None:
     """The span around the whole run knows what the application really asked and answered."""
-    runs = [p.step for p in timeline.steps if p.outermost and isinstance(p.step, AgentRun)]
+    runs = [run for placed, run in timeline.of_kind(AgentRun) if placed.outermost]
     if not runs:
         return
     asked, answered = runs[0].input, runs[-1].output
-    if conversation.input is None and asked and not _NOT_PROSE.match(asked):
-        conversation.input = asked
-        conversation.messages.insert(0, Message("user", asked))
+    if asked and not _NOT_PROSE.match(asked):
+        if conversation.input is None:
+            conversation.input = asked
+            conversation.messages.insert(0, Message("user", asked))
+        elif asked in conversation.input:  # the model got it inside a template
+            conversation.input = asked
     last_reply = (conversation.final_message or "").strip()
     if answered and answered.strip() != last_reply and not _NOT_PROSE.match(answered):
         conversation.final_message = answered
@@ -105,11 +113,9 @@ class _Writer:
         if call is not self._conversation.main_call:
             self._add_new_prompt(placed, call.inputs)
         reply = call.reply or Said("assistant")
-        answers = [_answer_in(made) for made in reply.calls if is_answer_tool(made.name)]
-        calls = [made for made in reply.calls if not is_answer_tool(made.name)]
-        content = answers[0] if answers else reply.text
-        if content or calls or reply.reasoning:
-            message = Message("assistant", content, calls, reply.reasoning, placed.agent, nested)
+        message = replace(as_message(reply), agent=placed.agent, nested=nested)
+        calls = message.tool_calls
+        if message.content or calls or message.reasoning:
             self._conversation.messages.append(message)
         self._not_run.add(calls)
         for made in calls:
@@ -117,8 +123,8 @@ class _Writer:
             self._latest_by_id[made.id] = made
         self._take_results([reply])  # tools that the provider ran
         if not nested:
-            finished = answers or all(made.answered for made in calls)
-            self._conversation.final_message = content if finished else None
+            finished = all(made.answered for made in calls) or len(calls) < len(reply.calls)
+            self._conversation.final_message = message.content if finished else None
 
     def add_tool_run(self, placed: Placed, run: ToolRun) -> None:
         call = self._not_run.take(run.call_id, run.name, run.arguments)
@@ -137,14 +143,21 @@ class _Writer:
     def _take_results(self, inputs: list[Said]) -> None:
         # Backwards, because an older call may look the same as the one that is waiting.
         for copy, result in reversed(list(pairs(inputs))):
-            waiting = self._not_shown.get(identity(copy)) if copy else None
-            call = waiting.pop() if waiting else None
-            if call is None and waiting is None and result.call_id:
-                call = self._latest_by_id.get(result.call_id)
-                call = call if call and (copy is None or copy.name == call.name) else None
-                call = call if call and (copy is None or _may_be(copy, call)) else None
-            if call and (not call.answered or (result.failed and call.error is None)):
+            call = self._original_of(copy, result.call_id)
+            if call is None:
+                continue
+            if call.arguments is None and copy:
+                call.arguments = copy.arguments
+            if call.error is not None and _BARE_CODE.fullmatch(call.error):
+                settle(call, replace(result, failed=True))  # the model was told more than the span
+            elif not call.answered or (result.failed and call.error is None):
                 settle(call, result)
+
+    def _original_of(self, copy: ToolCall | None, call_id: str | None) -> ToolCall | None:
+        if copy and (waiting := self._not_shown.get(identity(copy))) is not None:
+            return waiting.pop() if waiting else None
+        call = self._latest_by_id.get(call_id) if call_id else None
+        return call if call and (copy is None or _may_be(copy, call)) else None
 
     def _add_new_prompt(self, placed: Placed, inputs: list[Said]) -> None:
         """A later turn of the user's in the same trace, or the brief of a sub-agent or helper."""
@@ -163,11 +176,4 @@ class _Writer:
 
 def _may_be(copy: ToolCall, call: ToolCall) -> bool:
     both_known = isinstance(copy.arguments, dict) and isinstance(call.arguments, dict)
-    return not both_known or bool(copy.arguments == call.arguments)
-
-
-def _answer_in(call: ToolCall) -> str | None:
-    arguments = call.arguments
-    if isinstance(arguments, dict) and arguments.keys() in ({"answer"}, {"response"}):
-        [arguments] = arguments.values()
-    return None if arguments is None else as_text(arguments)
+    return copy.name == call.name and (not both_known or copy.arguments == call.arguments)

@@ -1,47 +1,83 @@
 """OTLP over gRPC."""
 
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import grpc
+from google.rpc.error_details_pb2 import RetryInfo
+from google.rpc.status_pb2 import Status
 
-from afterrun.collector import otlp
-from afterrun.collector.receiver import Sink, TryAgain, accept
+from afterrun.collector.otlp import MAX_REQUEST_BYTES, from_protobuf
+from afterrun.collector.receiver import RETRY_SECONDS, Receiver, Refused, Route
 
-_SERVICE = "opentelemetry.proto.collector.trace.v1.TraceService"
+_SERVICES: dict[Route, str] = {
+    "traces": "opentelemetry.proto.collector.trace.v1.TraceService",
+    "logs": "opentelemetry.proto.collector.logs.v1.LogsService",
+    "metrics": "opentelemetry.proto.collector.metrics.v1.MetricsService",
+}
+_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    403: grpc.StatusCode.PERMISSION_DENIED,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
 
 
 @contextmanager
-def serving(address: str, sink: Sink) -> Iterator[int]:
-    """Yields the port. Raises OSError if the address is taken."""
-
-    def export(body: bytes, context: grpc.ServicerContext) -> bytes:
-        try:
-            return accept(otlp.from_protobuf(body), sink).SerializeToString()
-        except otlp.Undecodable as error:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        except TryAgain as error:
-            context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
-
-    methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
-        "Export": grpc.unary_unary_rpc_method_handler(export)
-    }
+def serving(address: str, receiver: Receiver) -> Iterator[None]:
+    """Raises OSError if the address is taken."""
+    services = [
+        grpc.method_handlers_generic_handler(
+            name, {"Export": grpc.unary_unary_rpc_method_handler(partial(_export, receiver, route))}
+        )
+        for route, name in _SERVICES.items()
+    ]
+    # A call's message is read only once it has a thread, so the pool also bounds memory.
     server = grpc.server(
         ThreadPoolExecutor(8, "grpc"),
-        [grpc.method_handlers_generic_handler(_SERVICE, methods)],
+        services,
         options=[
-            ("grpc.max_receive_message_length", otlp.MAX_REQUEST_BYTES),
+            ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
             # By default a second server shares a busy port, and gets half of its traffic.
             ("grpc.so_reuseport", 0),
         ],
     )
     try:
-        port = server.add_insecure_port(address)
+        server.add_insecure_port(address)
     except RuntimeError as error:
-        raise OSError("Address already in use") from error
+        raise OSError(f"cannot listen on {address}") from error
     server.start()
     try:
-        yield port
+        yield
     finally:
         server.stop(grace=5).wait()
+
+
+def _export(receiver: Receiver, route: Route, body: bytes, context: grpc.ServicerContext) -> bytes:
+    headers = {key: value for key, value in context.invocation_metadata() if isinstance(value, str)}
+    try:
+        receiver.check_sender(headers)
+        with receiver.holding() as take:
+            take(len(body))
+            decode = partial(from_protobuf, body, None if route == "metrics" else route)
+            return receiver.export(decode, route, time.monotonic()).SerializeToString()
+    except Refused as refusal:
+        receiver.note_refusal(str(refusal), 1)
+        code = _CODES[refusal.status]
+        if code is grpc.StatusCode.UNAVAILABLE:
+            context.set_trailing_metadata(_retry_hint(str(refusal)))
+        context.abort(code, str(refusal))
+
+
+def _retry_hint(message: str) -> tuple[tuple[str, bytes], ...]:
+    """The specification has it in the status's details; Python's exporter reads its own key."""
+    hint = RetryInfo(retry_delay={"seconds": RETRY_SECONDS})
+    status = Status(code=grpc.StatusCode.UNAVAILABLE.value[0], message=message)
+    status.details.add().Pack(hint)
+    return (
+        ("grpc-status-details-bin", status.SerializeToString()),
+        ("google.rpc.retryinfo-bin", hint.SerializeToString()),
+    )

@@ -1,8 +1,12 @@
 """OTLP over HTTP."""
 
+import asyncio
 import gzip
 import io
+import time
 import zlib
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 
 from google.protobuf import json_format
 from google.protobuf.message import Message
@@ -11,58 +15,95 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from afterrun.collector import otlp
-from afterrun.collector.otlp import MAX_REQUEST_BYTES, Undecodable
-from afterrun.collector.receiver import RETRY_SECONDS, Sink, TryAgain, accept
+from afterrun.collector.otlp import MAX_REQUEST_BYTES, Decoded, Undecodable, from_protobuf
+from afterrun.collector.otlp_json import from_json
+from afterrun.collector.receiver import RETRY_SECONDS, Receiver, Refused, Route, too_large
 from afterrun.model.values import parse_json
 
-_PROTOBUF = "application/x-protobuf"
+UPLOAD_SECONDS = 60
+
+_PROTOBUF = ("application/x-protobuf", "application/protobuf")
 _JSON = "application/json"
+# What a request costs besides its body, so that tiny ones cannot pile up without bound.
+_REQUEST_OVERHEAD = 64 * 1024
+# The standard base, then Langfuse's, LangSmith's and Braintrust's, and Opik's.
+_BASES = (
+    "",
+    "/api/public/otel",
+    "/otel",
+    "/api/v1/otel",
+    "/api/v1/private/otel",
+    "/opik/api/v1/private/otel",
+)
+_ROUTES: tuple[Route, ...] = ("traces", "logs", "metrics")
+
+PATHS: dict[str, Route | None] = {
+    # An exporter that is given a whole URL appends nothing to it.
+    **dict.fromkeys(_BASES),
+    **{f"{base}/v1/{route}": route for base in _BASES for route in _ROUTES},
+}
 
 
-class _Refused(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-async def receive(request: Request, sink: Sink) -> Response:
+async def receive(request: Request, receiver: Receiver, path: str) -> Response:
+    chunks = request.stream()
     try:
-        if _media_type(request) not in (_PROTOBUF, _JSON):
-            raise _Refused(415, f"send Content-Type: {_PROTOBUF} or {_JSON}")
-        body = await _read_body(request)
-        return _reply(request, 200, await run_in_threadpool(_export, request, body, sink))
-    except _Refused as refusal:
-        return refuse(request, refusal.status, str(refusal))
-    except (Undecodable, ClientDisconnect) as error:
-        return refuse(request, 400, str(error))
-    except TryAgain as error:
-        response = refuse(request, 503, str(error))
-        response.headers["Retry-After"] = str(RETRY_SECONDS)
-        return response
+        receiver.check_sender(request.headers)
+        if (path := path.rstrip("/").replace("//", "/")) not in PATHS:
+            raise Refused(404, f"nothing takes a POST at {path[:80]}: send OTLP to /v1/traces")
+        if _media_type(request) not in (*_PROTOBUF, _JSON):
+            raise Refused(415, f"the Content-Type is neither {_PROTOBUF[0]} nor {_JSON}")
+        route = PATHS[path]
+        with receiver.holding() as take:
+            body = await _read_body(request, chunks, take)
+            response = await run_in_threadpool(
+                receiver.export, lambda: _decode(request, body, route), route, time.monotonic()
+            )
+        return _reply(request, 200, response)
+    except Refused as refusal:
+        receiver.note_refusal(str(refusal), 1)
+        await _discard(chunks)
+        reply = _reply(request, refusal.status, Status(message=str(refusal)[:1000]))
+        if refusal.status == 503:
+            reply.headers["Retry-After"] = str(RETRY_SECONDS)
+        return reply
 
 
-def refuse(request: Request, status: int, message: str) -> Response:
-    return _reply(request, status, Status(message=message[:1000]))
+async def _read_body(
+    request: Request, chunks: AsyncIterator[bytes], take: Callable[[int], None]
+) -> bytes:
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > MAX_REQUEST_BYTES:
+        raise too_large()
+    take(_REQUEST_OVERHEAD)
+    body = io.BytesIO()
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            async for chunk in chunks:
+                if body.tell() + len(chunk) > MAX_REQUEST_BYTES:
+                    raise too_large()
+                take(len(chunk))
+                body.write(chunk)
+    except (TimeoutError, ClientDisconnect):
+        raise Refused(503, "a request's body did not arrive whole") from None
+    return body.getvalue()
 
 
-def _export(request: Request, body: bytes, sink: Sink) -> Message:
+async def _discard(chunks: AsyncIterator[bytes]) -> None:
+    """A sender that is cut off in mid-upload sees a reset connection, and not our answer."""
+    with suppress(TimeoutError, ClientDisconnect):
+        async with asyncio.timeout(1):
+            async for _ in chunks:
+                pass
+
+
+def _decode(request: Request, body: bytes, route: Route | None) -> Decoded:
     body = _decompress(body, request.headers.get("content-encoding", "").strip().lower())
-    if _media_type(request) == _PROTOBUF:
-        return accept(otlp.from_protobuf(body), sink)
+    if _media_type(request) in _PROTOBUF:
+        return from_protobuf(body, None if route == "metrics" else route)
     try:
-        document = parse_json(body.decode("utf-8-sig", "replace") or "{}")
+        return from_json(parse_json(body.decode("utf-8-sig", "replace") or "{}", any_depth=True))
     except ValueError as error:
-        raise Undecodable(f"not valid JSON: {error}") from None
-    return accept(otlp.from_json(document), sink)
-
-
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        _check_size(len(body))
-    return bytes(body)
+        raise Undecodable(f"not valid JSON: {getattr(error, 'msg', error)}") from None
 
 
 def _decompress(body: bytes, encoding: str) -> bytes:
@@ -75,17 +116,12 @@ def _decompress(body: bytes, encoding: str) -> bytes:
             if not stream.eof and len(body) <= MAX_REQUEST_BYTES:
                 raise EOFError
         elif encoding not in ("", "identity", "none"):
-            raise _Refused(415, "send Content-Encoding: gzip or deflate, or none")
+            raise Refused(415, "the Content-Encoding is not gzip, deflate or none")
     except (OSError, EOFError, zlib.error):
         raise Undecodable(f"the body is not valid {encoding}") from None
-    _check_size(len(body))
+    if len(body) > MAX_REQUEST_BYTES:
+        raise too_large()
     return body
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_REQUEST_BYTES:
-        limit = f"{MAX_REQUEST_BYTES // 2**20} MiB"
-        raise _Refused(413, f"over {limit} uncompressed; lower OTEL_BSP_MAX_EXPORT_BATCH_SIZE")
 
 
 def _media_type(request: Request) -> str:
@@ -93,6 +129,6 @@ def _media_type(request: Request) -> str:
 
 
 def _reply(request: Request, status: int, message: Message) -> Response:
-    if _media_type(request) == _PROTOBUF:
-        return Response(message.SerializeToString(), status, media_type=_PROTOBUF)
+    if (media_type := _media_type(request)) in _PROTOBUF:
+        return Response(message.SerializeToString(), status, media_type=media_type)
     return Response(json_format.MessageToJson(message, indent=None), status, media_type=_JSON)

@@ -1,18 +1,17 @@
-"""Messages in the shapes that model providers and frameworks use.
+"""Messages and tool definitions, in the shapes that model providers and frameworks use.
 
 Dialects differ in where they put messages much more than in how messages look, so they share this.
 """
 
-import ast
-import warnings
 from contextlib import suppress
 
 from pydantic_core import from_json
 
 from afterrun.collector.attributes import first, mapping, sequence, text
-from afterrun.collector.steps import Said, ToolResult
-from afterrun.model.transcript import ToolCall, ToolDefinition
-from afterrun.model.values import Json, as_text, decoded, dump_json, encodable, parse_json
+from afterrun.collector.parts import add_part, is_part, is_result, joined, read_call, read_result
+from afterrun.collector.steps import Said
+from afterrun.model.transcript import ToolDefinition
+from afterrun.model.values import Json, as_text, decoded, dump_json
 
 # The role of the mark left where a length limit cut a list of messages.
 CUT = "<cut>"
@@ -20,16 +19,12 @@ CUT = "<cut>"
 _ROLES = {
     "human": "user",
     "ai": "assistant",
+    "aimessagechunk": "assistant",
     "model": "assistant",
     "developer": "system",
     "function": "tool",
 }
-_TEXT = {"text", "input_text", "output_text", "refusal"}
-_REASONING = {"reasoning", "thinking", "redacted_thinking"}
-_CALL = {"tool_call", "tool_use", "function_call", "server_tool_call"}
-_RESULT = {"tool_call_response", "tool_result", "function_call_output", "server_tool_call_response"}
-_MEDIA = {"blob", "uri", "file", "image", "image_url", "input_image", "audio", "input_audio"}
-_MAX_REPR = 200_000
+_LANGCHAIN_TYPES = ("human", "ai", "AIMessageChunk", "system", "tool")
 
 
 def read_messages(value: Json, role: str = "user") -> list[Said]:
@@ -37,15 +32,14 @@ def read_messages(value: Json, role: str = "user") -> list[Said]:
     if isinstance(value, str):
         parsed = decoded(value)
         if is_cut(parsed):
-            return [*read_messages(_whole_items(value), role), Said(CUT)]
-        return (
-            read_messages(parsed, role) if isinstance(parsed, dict | list) else [Said(role, value)]
-        )
+            return [*read_messages(readable_start(value)[:-1], role), Said(CUT)]
+        if isinstance(parsed, dict | list):
+            return read_messages(parsed, role)
     if isinstance(value, list):
         return [said for item in value for said in read_messages(item, role)]
     if isinstance(value, dict):
         return [read_message(value, role)]
-    return [] if value is None else [Said(role, as_text(value))]
+    return [] if value is None else [Said(role, joined(None, as_text(value)))]
 
 
 def read_reply(messages: list[Said]) -> Said | None:
@@ -54,57 +48,52 @@ def read_reply(messages: list[Said]) -> Said | None:
         return None
     reply = Said("assistant")
     for said in messages:
-        reply.text = _joined(reply.text, said.text)
-        reply.reasoning = _joined(reply.reasoning, said.reasoning)
+        reply.text = joined(reply.text, said.text)
+        reply.reasoning = joined(reply.reasoning, said.reasoning)
         reply.calls += said.calls
         reply.results += said.results
     return reply
 
 
 def read_message(message: dict[str, Json], role: str) -> Said:
+    message = _unwrapped(message)
     named = (text(message, "role") or role).lower()
     said = Said(_ROLES.get(named, named))
     content = first(message, "parts", "content", "refusal")
     if not message.keys() & {"role", "parts", "tool_calls"} and (
-        "type" in message or (message and "content" not in message)
+        is_part(message) or "type" in message or (message and "content" not in message)
     ):
-        _add_part(said, message)
+        add_part(said, message)
         said.role = "assistant" if said.calls or said.reasoning else said.role
-    elif said.role == "tool" and not _holds_results(content):
-        call_id, name = text(message, "tool_call_id", "id"), text(message, "name")
-        failed = message.get("status") == "error"
-        if content is not None:
-            said.results.append(ToolResult(result_value(content), call_id, name, failed))
+    elif said.role == "tool" and not any(map(is_result, sequence(content))):
+        if result := read_result(content):
+            result.call_id, result.name = text(message, "tool_call_id", "id"), text(message, "name")
+            result.failed = result.failed or message.get("status") == "error"
+            said.results.append(result)
     else:
-        for part in content if isinstance(content, list) else [content]:
-            _add_part(said, part)
-    listed = [_call(call) for call in sequence(message.get("tool_calls")) if isinstance(call, dict)]
-    if listed:  # some senders repeat the same calls among the parts
-        said.calls = listed
+        for part in _parts(content):
+            add_part(said, part)
+    listed = sequence(message.get("tool_calls")) or [message.get("function_call")]
+    # Some senders repeat the listed calls among the parts.
+    if calls := [read_call(call) for call in listed if isinstance(call, dict)]:
+        said.calls = calls if "role" in message or "tool_calls" in message else said.calls
+    said.reasoning = said.reasoning or text(message, "reasoning_content")
     return said
 
 
 def read_definitions(value: Json) -> list[ToolDefinition]:
     definitions = []
     for item in map(decoded, sequence(value)):
-        tool = mapping(item.get("function")) or item if isinstance(item, dict) else {"name": item}
+        fields = item if isinstance(item, dict) else {"name": item}
+        definitions += read_definitions(
+            first(fields, "function_declarations", "functionDeclarations")
+        )
+        tool = mapping(first(fields, "function", "toolSpec")) or fields
         schema = first(tool, "parameters", "input_schema", "inputSchema", "parameters_json_schema")
+        schema = mapping(schema).get("json") or decoded(schema)
         if name := text(tool, "name"):
-            definitions.append(ToolDefinition(name, text(tool, "description"), decoded(schema)))
+            definitions.append(ToolDefinition(name, text(tool, "description"), schema))
     return definitions
-
-
-def result_value(value: Json) -> Json:
-    """What a tool returned, out of the layers of text that it was passed on in."""
-    blocks = value if isinstance(value, list) else []
-    if blocks and all(isinstance(b, dict) and b.get("type") in ("text",) for b in blocks):
-        value = "\n".join(text(block, "text", "content") or "" for block in blocks)
-    value = decoded(value)
-    if not isinstance(value, str):
-        return value
-    if value.startswith(("{", "[")):
-        return decoded(value) if not value.startswith(("{'", "[{'", "['")) else _from_repr(value)
-    return value
 
 
 def is_cut(value: Json) -> bool:
@@ -118,65 +107,31 @@ def is_cut(value: Json) -> bool:
     return False
 
 
-def _whole_items(cut: str) -> list[Json]:
+def readable_start(cut: str) -> list[Json]:
+    """The items of a cut list, or of a cut request's `messages`. The last may be incomplete."""
     with suppress(ValueError):
-        return sequence(dump_json(from_json(cut, allow_partial=True)))[:-1]
+        start = decoded(dump_json(from_json(cut, allow_partial=True)))
+        return sequence(start.get("messages") if isinstance(start, dict) else start)
     return []
 
 
-def _from_repr(value: str) -> Json:
-    """`str(result)` is a common way to pass a Python tool's result to the model."""
-    if len(value) <= _MAX_REPR:
-        failures = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
-        with suppress(*failures), warnings.catch_warnings(action="ignore"):
-            return parse_json(encodable(dump_json(ast.literal_eval(value))))
-    return value
+def _unwrapped(message: dict[str, Json]) -> dict[str, Json]:
+    """LangChain wraps a message when it serialises one, and calls the role its type."""
+    if isinstance(inner := message.get("content"), dict) and "parts" in inner:
+        return inner
+    if "lc" in message or message.keys() == {"type", "data"}:
+        kind = as_text((sequence(message.get("id")) or [""])[-1]).partition("Message")[0].lower()
+        message = {"type": message.get("type") if "data" in message else kind} | mapping(
+            first(message, "kwargs", "data")
+        )
+    if "role" not in message and "content" in message and message.get("type") in _LANGCHAIN_TYPES:
+        return message | {"role": message["type"]}
+    return message
 
 
-def _kind(part: Json) -> str:
-    return (text(part, "type") or "").replace("-", "_") if isinstance(part, dict) else ""
-
-
-def _holds_results(content: Json) -> bool:
-    return isinstance(content, list) and any(_kind(part) in _RESULT for part in content)
-
-
-def _add_part(said: Said, part: Json) -> None:
-    kind = _kind(part)
-    if part is None:
-        return
-    if kind in _TEXT:
-        said.text = _joined(said.text, text(part, "content", "text", "refusal"))
-    elif kind in _REASONING:
-        said.reasoning = _joined(said.reasoning, text(part, "content", "text", "thinking"))
-    elif kind in _CALL:
-        said.calls.append(_call(part))
-    elif kind in _RESULT:
-        said.results += _result(part)
-    elif kind in _MEDIA:
-        said.text = _joined(said.text, f"[{text(part, 'modality') or kind}]")
-    else:
-        said.text = _joined(said.text, as_text(part))
-
-
-def _call(call: dict[str, Json]) -> ToolCall:
-    function = mapping(call.get("function")) or call
-    arguments = first(function, "arguments", "args", "input", "server_tool_call")
-    return ToolCall(
-        name=text(function, "name") or "",
-        arguments={} if arguments == "" else decoded(arguments),
-        id=text(call, "call_id", "id"),
-    )
-
-
-def _result(part: dict[str, Json]) -> list[ToolResult]:
-    keys = ("response", "result", "output", "content", "server_tool_call_response")
-    if not part.keys() & keys:
-        return []
-    call_id = text(part, "call_id", "tool_use_id", "id")
-    value = result_value(first(part, *keys))
-    return [ToolResult(value, call_id, text(part, "name"), part.get("is_error") is True)]
-
-
-def _joined(before: str | None, more: str | None) -> str | None:
-    return f"{before}\n{more}" if before and more else before or more or None
+def _parts(content: Json) -> list[Json]:
+    """Flat attributes can hold a list of parts only as JSON text."""
+    if isinstance(content, str) and content.startswith("[{"):
+        parts = sequence(content)
+        return parts if parts and all(map(is_part, parts)) else [content]
+    return content if isinstance(content, list) else [content]

@@ -1,22 +1,35 @@
-"""OTLP export requests, in protobuf or JSON, to spans."""
+"""OTLP export requests in protobuf to spans and log records."""
 
 import base64
+import hashlib
 import math
+from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-from google.protobuf import json_format
 from google.protobuf.message import DecodeError
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 
-from afterrun.model.spans import Attributes, Batch, Event, Span
+from afterrun.collector.salvage import salvage
+from afterrun.model.spans import Attributes, Batch, Event, LogRecord, Span
 from afterrun.model.values import Json
 
-MAX_REQUEST_BYTES = 64 * 1024 * 1024
+Signal = Literal["traces", "logs"]
 
-_ID_KEYS = ("traceId", "spanId", "parentSpanId")
+MAX_REQUEST_BYTES = 64 * 1024 * 1024
+UNREADABLE = "a record is malformed, or has a value nested over 30 levels deep"
+REQUESTS: dict[Signal, Any] = {
+    "traces": ExportTraceServiceRequest,
+    "logs": ExportLogsServiceRequest,
+}
+
+_BAD_IDS = "a span needs a 16-byte trace id and an 8-byte span id"
+# JSON cannot spell these, so they are kept as OTLP's own JSON does.
+_NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
 class Undecodable(Exception):
@@ -26,57 +39,50 @@ class Undecodable(Exception):
 @dataclass
 class Decoded:
     batch: Batch = field(default_factory=Batch)
-    rejected: list[str] = field(default_factory=list)
-    """One reason for each span that was left out."""
+    rejected: Counter[str] = field(default_factory=Counter)
+    """How many records were left out, by reason."""
 
 
-def from_protobuf(body: bytes) -> Decoded:
+def from_protobuf(body: bytes, signal: Signal | None = None) -> Decoded:
+    """With no signal, whichever the bytes hold: nothing in them says so."""
+    if signal is None:
+        return _either_signal(body)
+    decoded, unreadable = Decoded(), 0
     try:
-        return _from_request(ExportTraceServiceRequest.FromString(body))
+        request = REQUESTS[signal].FromString(body)
     except DecodeError:
-        raise Undecodable("not an OTLP trace export in protobuf") from None
+        try:
+            request, unreadable = salvage(body, REQUESTS[signal])
+        except DecodeError:
+            raise Undecodable(f"not an OTLP export of {signal} in protobuf") from None
+    decoded.rejected += Counter({UNREADABLE: unreadable})
+    add_request(decoded, request)
+    return decoded
 
 
-def from_json(document: Json) -> Decoded:
-    if not isinstance(document, dict):
-        raise Undecodable("not an OTLP export: expected a JSON object")
-    request = ExportTraceServiceRequest()
-    try:
-        json_format.ParseDict(_with_base64_ids(document), request, ignore_unknown_fields=True)
-    except (json_format.ParseError, TypeError) as error:
-        raise Undecodable(f"not an OTLP trace export: {error}") from None
-    return _from_request(request)
-
-
-def _with_base64_ids(value: Json) -> Json:
-    """OTLP writes ids in hex, which protobuf's parser would silently read as base64."""
-    if isinstance(value, list):
-        return [_with_base64_ids(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    converted = {}
-    for key, item in value.items():
-        if key in _ID_KEYS:
-            try:
-                converted[key] = base64.b64encode(bytes.fromhex(item)).decode()
-            except (ValueError, TypeError):
-                converted[key] = ""
-        else:
-            converted[key] = item if key == "attributes" else _with_base64_ids(item)
-    return converted
-
-
-def _from_request(request: ExportTraceServiceRequest) -> Decoded:
-    decoded = Decoded()
-    for group in request.resource_spans:
+def add_request(decoded: Decoded, request: Any) -> None:
+    for group in getattr(request, "resource_spans", ()):
         resource = _attributes(group.resource.attributes)
         for scoped in group.scope_spans:
             for span in scoped.spans:
                 if _id(span.trace_id, 16) and _id(span.span_id, 8):
                     decoded.batch.spans.append(_span(span, resource, scoped.scope.name))
                 else:
-                    decoded.rejected.append("a span needs a 16-byte trace id and an 8-byte span id")
-    return decoded
+                    decoded.rejected[_BAD_IDS] += 1
+    for group in getattr(request, "resource_logs", ()):
+        resource = _attributes(group.resource.attributes)
+        for scoped in group.scope_logs:
+            decoded.batch.logs += [_log(record, resource) for record in scoped.log_records]
+
+
+def _either_signal(body: bytes) -> Decoded:
+    traces = from_protobuf(body, "traces")
+    if not traces.batch.spans:
+        with suppress(Undecodable):
+            logs = from_protobuf(body, "logs")
+            if any(log.event.time_ns or log.trace_id for log in logs.batch.logs):
+                return logs
+    return traces
 
 
 def _span(span: Any, resource: Attributes, scope: str) -> Span:
@@ -105,6 +111,19 @@ def _span(span: Any, resource: Attributes, scope: str) -> Span:
         ],
         dropped_attributes=span.dropped_attributes_count,
         dropped_events=span.dropped_events_count,
+    )
+
+
+def _log(record: Any, resource: Attributes) -> LogRecord:
+    attributes = _attributes(record.attributes)
+    name = record.event_name or attributes.get("event.name")
+    time_ns = record.time_unix_nano or record.observed_time_unix_nano
+    return LogRecord(
+        digest=hashlib.sha256(record.SerializeToString(deterministic=True)).hexdigest()[:32],
+        trace_id=_id(record.trace_id, 16),
+        span_id=_id(record.span_id, 8),
+        event=Event(str(name or ""), time_ns, attributes, _value(record.body)),
+        resource=resource,
     )
 
 
@@ -137,7 +156,3 @@ def _value(value: AnyValue) -> Json:
             except UnicodeDecodeError:
                 return base64.b64encode(value.bytes_value).decode()
     return None
-
-
-# JSON cannot spell these, so they are kept as OTLP's own JSON does.
-_NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}

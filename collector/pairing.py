@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
+from afterrun.collector.attributes import error_text
 from afterrun.collector.messages import is_cut
 from afterrun.collector.steps import Said, ToolResult, ToolRun
 from afterrun.model.transcript import Message, ToolCall
@@ -14,7 +15,7 @@ from afterrun.model.values import Json, as_text
 def settle(call: ToolCall, result: ToolResult) -> None:
     """Whatever text the model was shown for it, a failed call has no result."""
     if result.failed:
-        call.result, call.error, call.answered = None, as_text(result.value), True
+        call.result, call.error, call.answered = None, error_text(result.value), True
     else:
         call.result, call.answered = result.value, not is_cut(result.value)
 
@@ -45,11 +46,26 @@ def as_messages(conversation: list[Said]) -> list[Message]:
     for call, result in pairs(copies):
         if call:
             settle(call, result)
-    return [
-        Message(said.role, said.text, said.calls, said.reasoning)
-        for said in copies
-        if said.role != "system" and (said.text or said.calls)
-    ]
+    messages = [as_message(said) for said in copies if said.role != "system"]
+    return [m for m in messages if m.content or m.tool_calls or m.reasoning]
+
+
+def as_message(said: Said) -> Message:
+    answers = [_answer_in(call) for call in said.calls if is_answer_tool(call.name)]
+    calls = [call for call in said.calls if not is_answer_tool(call.name)]
+    return Message(said.role, answers[0] if answers else said.text, calls, said.reasoning)
+
+
+def is_answer_tool(name: str) -> bool:
+    """pydantic-ai and smolagents have the model give its answer by calling a tool."""
+    return name == "final_answer" or name.startswith("final_result")
+
+
+def _answer_in(call: ToolCall) -> str | None:
+    arguments = call.arguments
+    if isinstance(arguments, dict) and arguments.keys() in ({"answer"}, {"response"}):
+        [arguments] = arguments.values()
+    return None if arguments is None else as_text(arguments)
 
 
 class OpenCalls:

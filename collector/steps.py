@@ -1,8 +1,11 @@
 """What a span means, in terms that are the same for every dialect."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import TypeVar
 
+from afterrun.collector.attributes import error_of
+from afterrun.model.spans import Batch, Span
 from afterrun.model.transcript import ToolCall, ToolDefinition
 from afterrun.model.values import Json
 
@@ -34,6 +37,7 @@ class Usage:
     output: int | None = None
     cache_read: int | None = None
     cache_write: int | None = None
+    reasoning: int | None = None
 
 
 @dataclass(slots=True)
@@ -56,6 +60,8 @@ class ToolRun:
     arguments: Json = None
     result: ToolResult | None = None
     error: str | None = None
+    request_id: str | None = None
+    """An id that the spans at both ends of a remote call share."""
     tools: list[ToolDefinition] = field(default_factory=list)
 
 
@@ -67,10 +73,51 @@ class AgentRun:
     input: str | None = None
     output: str | None = None
     tools: list[ToolDefinition] = field(default_factory=list)
+    opaque: ModelCall | None = None
+    """The run's own account of its model use, for when no span inside it gives one."""
 
 
-Step = ModelCall | ToolRun | AgentRun
+@dataclass(slots=True)
+class Retrieval:
+    query: str | None = None
+    documents: Json = None
+
+
+Step = ModelCall | ToolRun | AgentRun | Retrieval
 StepT = TypeVar("StepT", bound=Step)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    read: Callable[[Span], Step | None]
+    capture: str
+    """What to set so that its sender includes the text of messages."""
+    prefixes: tuple[str, ...]
+    """How its attributes start. All others are the application's own."""
+    metadata: tuple[str, ...] = ()
+    """The attributes under which it passes on the application's own."""
+    bare_attributes: bool = False
+    """Its attributes have no prefix, so none of its spans' are taken for the application's."""
+    prepare: Callable[[Batch], Batch] | None = None
+    """Rewrites a whole trace before its spans are read."""
+
+
+@dataclass(slots=True, eq=False)
+class Placed:
+    """A step, and where in the trace it stands."""
+
+    span: Span
+    step: Step
+    dialect: Dialect
+    agent: str | None = None
+    within_tool: "Placed | None" = None
+    within_model_call: "Placed | None" = None
+    outermost: bool = False
+
+    @property
+    def failed(self) -> bool:
+        return error_of(self.span) is not None or self.span.attributes.get("success") is False
 
 
 def fill_in(step: StepT, other: StepT) -> None:
@@ -78,3 +125,9 @@ def fill_in(step: StepT, other: StepT) -> None:
     for name in (item.name for item in fields(step)):
         if getattr(step, name) in (None, [], {}) and getattr(other, name) is not None:
             setattr(step, name, getattr(other, name))
+
+
+def merged(call: ModelCall, *others: ModelCall) -> ModelCall:
+    for other in others:
+        fill_in(call, other)
+    return call

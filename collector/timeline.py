@@ -3,29 +3,12 @@
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from afterrun.collector.attributes import error_of, text
-from afterrun.collector.dialects import DIALECTS, Dialect
-from afterrun.collector.steps import AgentRun, ModelCall, Step, ToolRun, fill_in
-from afterrun.model.spans import Span
-
-_PLACEHOLDERS = ("__REDACTED__", "<REDACTED>", "[REDACTED]")
-
-
-@dataclass(slots=True, eq=False)
-class Placed:
-    """A step, and where in the trace it stands."""
-
-    span: Span
-    step: Step
-    dialect: Dialect
-    agent: str | None = None
-    within_tool: "Placed | None" = None
-    within_model_call: "Placed | None" = None
-    outermost: bool = False
-
-    @property
-    def failed(self) -> bool:
-        return error_of(self.span) is not None
+from afterrun.collector.attributes import text
+from afterrun.collector.dialects import DIALECTS
+from afterrun.collector.duplicates import once_each
+from afterrun.collector.parts import PLACEHOLDERS
+from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Placed, StepT, ToolRun, fill_in
+from afterrun.model.spans import Batch, Span
 
 
 @dataclass
@@ -36,12 +19,12 @@ class Timeline:
     hidden_by: Dialect | None = None
     """The dialect whose sender put placeholders where text would be."""
 
-    def of_kind(self, kind: type[Step]) -> list[Placed]:
-        return [placed for placed in self.steps if isinstance(placed.step, kind)]
+    def of_kind(self, kind: type[StepT]) -> list[tuple[Placed, StepT]]:
+        return [(placed, placed.step) for placed in self.steps if isinstance(placed.step, kind)]
 
 
-def read_timeline(spans: list[Span]) -> Timeline:
-    timeline = Timeline(_in_tree_order(spans))
+def read_timeline(trace: Batch) -> Timeline:
+    timeline = Timeline(_in_tree_order(_with_their_logs(trace)))
     nearest: dict[str | None, Placed | None] = {}
     for span in timeline.spans:
         above = nearest.get(span.parent_span_id)
@@ -53,13 +36,28 @@ def read_timeline(spans: list[Span]) -> Timeline:
             timeline.steps.append(placed)
             if visible is not span:
                 timeline.hidden_by = placed.dialect
-    # The sort is stable, so the tree's order settles the ties that coarse clocks make.
-    timeline.steps = sorted(_once_each(timeline.steps), key=lambda placed: placed.span.start_ns)
+    timeline.steps = once_each(timeline.steps)
     return timeline
 
 
+def _with_their_logs(trace: Batch) -> list[Span]:
+    """A log record about a span is one more of its events."""
+    once = {log.digest: log for log in trace.logs}.values()
+    spans = list({span.span_id: span for span in trace.spans}.values())
+    trace = Batch(spans, sorted(once, key=lambda log: log.event.time_ns))
+    for dialect in DIALECTS:
+        trace = dialect.prepare(trace) if dialect.prepare else trace
+    logged = defaultdict(list)
+    for log in trace.logs:
+        logged[log.span_id].append(log.event)
+    return [
+        replace(span, events=span.events + logged[span.span_id]) if span.span_id in logged else span
+        for span in trace.spans
+    ]
+
+
 def _in_tree_order(spans: list[Span]) -> list[Span]:
-    """Also takes what is not a tree: repeated spans, missing parents and cycles."""
+    """Also takes what is not a tree: missing parents and cycles."""
     by_time = sorted(spans, key=lambda span: (span.start_ns, span.end_ns, span.span_id))
     waiting = {span.span_id: span for span in by_time}
     children = defaultdict(list)
@@ -75,7 +73,7 @@ def _in_tree_order(spans: list[Span]) -> list[Span]:
 
 
 def _without_placeholders(span: Span) -> Span:
-    kept = {key: value for key, value in span.attributes.items() if value not in _PLACEHOLDERS}
+    kept = {key: value for key, value in span.attributes.items() if value not in PLACEHOLDERS}
     return span if len(kept) == len(span.attributes) else replace(span, attributes=kept)
 
 
@@ -93,7 +91,7 @@ def _read(span: Span) -> Placed | None:
 
 def _place(placed: Placed, above: Placed | None) -> None:
     own_name = placed.step.name if isinstance(placed.step, AgentRun) else None
-    placed.agent = own_name or text(placed.span.attributes, "gen_ai.agent.name")
+    placed.agent = own_name or text(placed.span.attributes, "gen_ai.agent.name", "agent_id")
     placed.outermost = above is None
     if above is None:
         return
@@ -103,42 +101,3 @@ def _place(placed: Placed, above: Placed | None) -> None:
         placed.within_model_call = above
     elif not isinstance(above.step, ToolRun):
         placed.within_model_call = above.within_model_call
-
-
-def _once_each(steps: list[Placed]) -> list[Placed]:
-    """A framework and the client library under it often both report the same call."""
-    dropped: set[Placed] = set()
-    by_response: dict[str, Placed] = {}
-    inner_calls: dict[Placed, list[Placed]] = defaultdict(list)
-    for placed in reversed(steps):  # children first
-        step, tool = placed.step, placed.within_tool
-        if isinstance(step, ModelCall):
-            if inner := inner_calls[placed]:
-                dropped.add(placed)
-                if len(inner) == 1:
-                    fill_in(inner[0].step, step)
-            elif (twin := by_response.get(step.response_id or "")) and _overlap(twin, placed):
-                dropped.add(placed)
-                fill_in(twin.step, step)
-            else:
-                inner = [placed]
-                if step.response_id:
-                    by_response[step.response_id] = placed
-            if placed.within_model_call:
-                inner_calls[placed.within_model_call] += inner[:2]
-        elif isinstance(step, ToolRun) and tool and _same_call(step, tool.step):
-            dropped.add(placed)
-            fill_in(tool.step, step)
-    return [placed for placed in steps if placed not in dropped]
-
-
-def _overlap(one: Placed, other: Placed) -> bool:
-    """Local and scripted models give every reply the same id, so that alone proves nothing."""
-    return one.span.start_ns < other.span.end_ns and other.span.start_ns < one.span.end_ns
-
-
-def _same_call(inner: ToolRun, outer: Step) -> bool:
-    if not isinstance(outer, ToolRun) or inner.name != outer.name:
-        return False
-    both_known = isinstance(inner.arguments, dict) and isinstance(outer.arguments, dict)
-    return not both_known or bool(inner.arguments == outer.arguments)

@@ -43,9 +43,10 @@ class _Entry:
 class Catalog:
     """The built-in graders and a project's own. The project's win a clash of names."""
 
-    def __init__(self, project: Project) -> None:
+    def __init__(self, project: Project, source: bytes | None = None) -> None:
+        """`source` stands in for what evals/graders.py holds now."""
         self._root = str(project.root)
-        self._functions = load_functions(project)
+        self._functions = load_functions(project, source)
         self._own = {name: f for name, f in self._functions.items() if is_grader(f)}
         self._checks = BUILT_IN | self._own
 
@@ -63,7 +64,14 @@ class Catalog:
                 problem = f"two graders are called {name}. Remove one, or give it a `name`."
                 raise file.error([key, index], problem)
         return [
-            Grader(name, self._version(entry), self._checks[entry.kind], entry.settings, self._root)
+            Grader(
+                name,
+                self._version(entry),
+                self._checks[entry.kind],
+                entry.settings,
+                self._root,
+                entry.kind in self._own,
+            )
             for name, entry in zip(names, entries, strict=True)
         ]
 

@@ -1,8 +1,11 @@
 """The user's own graders, from evals/graders.py."""
 
 import linecache
+import os
 import sys
 from collections.abc import Callable
+from importlib.util import decode_source
+from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
 
@@ -27,20 +30,39 @@ def is_grader(value: object) -> bool:
     return getattr(value, _MARK, False) is True
 
 
-def load_functions(project: Project) -> dict[str, Check]:
-    """Every function of the file as it is now, marked or not."""
+def load_functions(project: Project, source: bytes | None = None) -> dict[str, Check]:
+    """Every function of the file, marked or not."""
     path = project.graders_path
-    if not path.exists():
+    if source is None:
+        source = path.read_bytes() if path.exists() else b""
+    if not source:
         return {}
     # Graders may import the project's code, and helpers beside them.
     sys.path += [str(f) for f in (project.root, path.parent) if str(f) not in sys.path]
     module = sys.modules["afterrun_project_graders"] = ModuleType("afterrun_project_graders")
     module.__file__ = str(path)
-    linecache.cache.pop(str(path), None)
     try:
+        # A grader's version is a hash of its source, which `inspect` looks up here.
+        linecache.cache[str(path)] = (0, None, decode_source(source).splitlines(True), str(path))
         # Not imported: cached bytecode can miss an edit made within the same second.
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        exec(compile(source, path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         cause = describe(error, str(project.root))
         raise AfterrunError(f"{shown(path)} does not load: {cause}. Fix that first.") from error
     return {name: value for name, value in vars(module).items() if callable(value)}
+
+
+def imported_files(project: Project) -> list[Path]:
+    """The project's own modules that graders have imported."""
+    root = f"{project.root}{os.sep}"
+    named = [
+        (name, getattr(m, "__dict__", {}).get("__file__")) for name, m in list(sys.modules.items())
+    ]
+    return [
+        Path(file)
+        for name, file in named
+        if file
+        and file.startswith(root)
+        and "site-packages" not in file
+        and name.partition(".")[0] != "afterrun"
+    ]

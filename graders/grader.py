@@ -1,12 +1,15 @@
 """One configured grader, and the rule that keeps its breakage apart from the agent's failure."""
 
 import inspect
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 from afterrun.errors import Unknown, describe
 from afterrun.graders.custom import Check
 from afterrun.model.grading import Episode, Grade
 from afterrun.model.values import Json, encodable
+
+_LONGEST_REASON = 10_000
 
 
 @dataclass(frozen=True)
@@ -16,16 +19,24 @@ class Grader:
     check: Check
     settings: dict[str, Json]
     project_root: str
+    is_own: bool
+    """From the user's code, which may do anything, also to the episode."""
 
     def __call__(self, episode: Episode) -> Grade:
         try:
-            grade = self._as_grade(self.check(episode, **self.settings))
+            grade = self._as_grade(
+                self.check(deepcopy(episode) if self.is_own else episode, **self.settings)
+            )
         except Unknown as missing:
             grade = Grade("unknown", str(missing))
         except (Exception, SystemExit) as error:
             grade = Grade("error", f"the grader raised {describe(error, self.project_root)}")
-        reason = encodable(str(grade.reason))
-        return replace(grade, reason=reason, grader=self.name, version=self.version)
+        return self.signed(grade)
+
+    def signed(self, grade: Grade) -> Grade:
+        step = grade.step if type(grade.step) is int and 0 <= grade.step < 1e9 else None
+        reason = encodable(str(grade.reason)[:_LONGEST_REASON])
+        return replace(grade, reason=reason, step=step, grader=self.name, version=self.version)
 
     def _as_grade(self, returned: object) -> Grade:
         if isinstance(returned, Grade):

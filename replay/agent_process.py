@@ -20,7 +20,10 @@ from afterrun.errors import describe
 
 OPTIONAL_PARAMETERS = ("history", "context", "now", "env")
 
-_NO_CONNECTION = {"APIConnectionError", "ConnectError", "ConnectTimeout", "EndpointConnectionError"}
+_NO_CONNECTION = {
+    *("APIConnectionError", "ConnectError", "ConnectTimeout", "EndpointConnectionError"),
+    *("ConnectionRefusedError", "ConnectionResetError", "gaierror"),
+}
 
 
 def main() -> None:
@@ -45,6 +48,12 @@ def _import(name: str) -> Any:
 
 def _inspect(agent: Any, root: str) -> dict[str, Any]:
     try:
+        if (
+            inspect.isclass(agent)
+            or inspect.isasyncgenfunction(agent)
+            or inspect.isgeneratorfunction(agent)
+        ):
+            raise TypeError("a class or a generator returns no answer")
         extras = _extras_taken(agent)
         inspect.signature(agent).bind("", **dict.fromkeys(extras))
     except (TypeError, ValueError) as error:
@@ -54,10 +63,16 @@ def _inspect(agent: Any, root: str) -> dict[str, Any]:
     files = [vars(module).get("__file__") for module in list(sys.modules.values()) if module]
     return {
         "kind": "inspected",
-        "wrapped": sorted(wrapping.wrapped_names),
+        "wrapped": sorted(name for name in wrapping.wrapped if not _is_shadowed(name, agent)),
         "takes_env": "env" in extras,
         "files": [f for f in files if f and f.startswith(root) and "site-packages" not in f],
     }
+
+
+def _is_shadowed(name: str, agent: Any) -> bool:
+    """Whether the agent's own module has another function of this name, which is not wrapped."""
+    found = getattr(sys.modules.get(getattr(agent, "__module__", "")), name, None)
+    return inspect.isfunction(found) and inspect.unwrap(found) not in wrapping.wrapped[name]
 
 
 def _extras_taken(agent: Callable[..., Any]) -> list[str]:
@@ -116,7 +131,8 @@ def _causes(error: object) -> Iterator[BaseException]:
     if isinstance(error, BaseException):
         yield error
         members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-        for inner in (error.__cause__, getattr(error, "reason", None), *members):
+        handling = None if error.__suppress_context__ else error.__context__
+        for inner in (error.__cause__ or handling, getattr(error, "reason", None), *members):
             yield from _causes(inner)
 
 
@@ -129,7 +145,7 @@ def _is_outage(error: BaseException) -> bool:
     if any(isinstance(status, int) and (status == 429 or status >= 500) for status in statuses):
         return True
     names = {kind.__name__ for kind in type(error).__mro__}
-    return bool(names & {*_NO_CONNECTION, "ConnectionError", "gaierror"})
+    return bool(names & _NO_CONNECTION) or type(error).__name__ == "ConnectionError"
 
 
 if __name__ == "__main__":

@@ -8,9 +8,11 @@ from datetime import UTC, datetime
 from typing import Literal
 
 from afterrun.collector.assembly import assemble
+from afterrun.collector.attributes import text
+from afterrun.collector.prices import Prices
 from afterrun.model.grading import Episode
 from afterrun.model.spans import Batch
-from afterrun.model.transcript import Message, ToolCall, Transcript
+from afterrun.model.transcript import Message, ToolCall, ToolDefinition, Transcript
 from afterrun.model.values import Json
 from afterrun.replay.environment import Answer
 from afterrun.replay.task import Task
@@ -26,7 +28,7 @@ class Ending:
 
 
 class Attempt:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, prices: Prices | None = None) -> None:
         self.task = task
         self.id = os.urandom(16).hex()  # an agent that seeds `random` repeats its trace ids
         self.started_at = datetime.now(UTC)
@@ -35,6 +37,7 @@ class Attempt:
         self.calls: list[ToolCall] = []
         self.first_gap: int | None = None
         self.telemetry = Batch()
+        self._prices = prices
         self._lock = threading.Lock()
 
     def call(self, name: str, arguments: dict[str, Json]) -> Answer:
@@ -46,7 +49,7 @@ class Attempt:
             return answer
 
     def take_telemetry(self, batch: Batch) -> None:
-        self.telemetry.spans.extend(batch.spans)
+        self.telemetry.extend(batch)
 
     def rewound_to(self, step: int) -> "Attempt":
         """The same attempt, stopped before one of its calls."""
@@ -60,7 +63,7 @@ class Attempt:
         return Episode(self._transcript(answer), lambda: outcome)
 
     def _transcript(self, answer: str | None) -> Transcript:
-        traced = assemble(self.id, self.telemetry) or Transcript(self.id)
+        traced = assemble(self.id, self.telemetry, self._prices) or Transcript(self.id)
         messages = traced.messages
         if not self._tells_the_same_calls(traced):
             steps = [Message("assistant", tool_calls=[call]) for call in self.calls]
@@ -75,12 +78,14 @@ class Attempt:
             source="trial",
             started_at=self.started_at,
             duration_ms=traced.duration_ms or self.duration_ms,
+            tools=traced.tools or [ToolDefinition(name) for name in self.task.rules],
             history=self.task.history,
             messages=messages,
             input=self.task.spec.input,
             final_message=answer,
             calls_known=True,
             history_known=True,
+            user_id=traced.user_id or text(self.task.spec.context, "user_id"),
         )
 
     def _tells_the_same_calls(self, traced: Transcript) -> bool:

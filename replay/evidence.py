@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, dump_json, leaves
 from afterrun.replay.refusals import found_nothing, is_accepted, is_refusal, says_not_found
-from afterrun.replay.rules import Refusal, Rule, Rules
+from afterrun.replay.rules import Refusal, Rule, Rules, given
 from afterrun.replay.templates import RECORD, generalise
 
 
@@ -54,9 +54,15 @@ class Evidence:
             return None
 
         return [
-            Sample(call.arguments, call.result, read_at(call, -1), read_at(call, 1))
+            Sample(given(call.arguments, key), call.result, read_at(call, -1), read_at(call, 1))
             for call in self.accepted(tool)
         ]
+
+    def opens_the_work(self, tool: str, key: str) -> bool:
+        """Whether the tool mostly comes first for its key, and other calls then use that key."""
+        places = [self._neighbours[id(c), as_text(c.arguments[key])] for c in self.accepted(tool)]
+        firsts = [thread for thread, at in places if at == 0]
+        return 2 * len(firsts) >= len(places) and any(len(thread) > 1 for thread in firsts)
 
     def not_found(self, tool: str, reads: bool) -> Refusal | None:
         """The tool's usual words for a record that does not exist."""

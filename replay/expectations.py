@@ -1,11 +1,13 @@
 """`--unchanged` and `--expect PATH=VALUE` to graders' entries."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
-from afterrun.errors import AfterrunError, suggest
+from afterrun.errors import AfterrunError, Unknown, suggest
 from afterrun.model.values import Json, decoded, same, split_path
 from afterrun.replay.rules import Rules
 from afterrun.replay.seed import Seed
+from afterrun.replay.task import Task
 
 
 def expected_entries(
@@ -60,3 +62,20 @@ def _parts(written: str, seed: Seed) -> list[str]:
             if written.startswith(prefix := f"{table}.{key}."):
                 return [table, key, *split_path(written.removeprefix(prefix))]
     return split_path(written)
+
+
+def out_of_reach(task: Task) -> list[str]:
+    """Warnings of expected values that no agent could bring about in this environment."""
+    idle, warnings = task.environment().outcome, []
+    for entry in task.spec.graders:
+        wanted = entry.get("state") if isinstance(entry, dict) else None
+        if not isinstance(wanted, dict) or len(path := split_path(wanted["path"])) < 3:
+            continue
+        settable = any(r.updates == path[0] and path[2] in r.sets for r in task.rules.values())
+        with suppress(Unknown):
+            if not settable and not same(idle.value(path), wanted["equals"]):
+                warnings.append(
+                    f"no tool rule sets {path[2]} in {path[0]}, so no agent can pass yet: add it "
+                    "under a tool's `sets` in evals/tools.yaml"
+                )
+    return warnings

@@ -20,18 +20,24 @@ def likeliest_readers(tools: list[str], evidence: Evidence) -> list[str]:
         results = [c.result for c in evidence.accepted(tool) if isinstance(c.result, dict)]
         return not naming.says_it_reads(tool), -max(map(len, results), default=0)
 
-    # A lone `cancel_order(id)` that returns the order looks just like a read.
-    return sorted(
-        (t for t in tools if not naming.says_it_acts(t) and not naming.says_it_lists(t)), key=rank
-    )
+    return sorted((tool for tool in tools if not naming.says_it_lists(tool)), key=rank)
 
 
 def learn_read(tool: str, evidence: Evidence, rules: Rules) -> Rule | None:
     calls = [call for call in evidence.accepted(tool) if not found_nothing(call)]
-    if not calls or not all(isinstance(c.result, dict) and len(c.arguments) == 1 for c in calls):
+    if not calls or not all(isinstance(call.result, dict) for call in calls):
         return None
-    key = next(iter(always_passed(calls)), None)
-    if key is None:
+    keys = always_passed(evidence.accepted(tool))
+    if len(keys) != 1 or not _is_reader(tool, keys[0], evidence):
+        return None
+    [key] = keys
+    # Switches such as `verbose` are fine. Any other argument may select something else.
+    switches = {
+        name: value for call in calls for name, value in call.arguments.items() if name != key
+    }
+    if not all(isinstance(value, bool | None) for value in switches.values()):
+        return None
+    if switches and not naming.says_it_reads(tool):
         return None
     fields = [name for name in calls[0].result if all(name in call.result for call in calls)]
     echoes = [f for f in fields if all(_spells(c.result[f], c.arguments[key]) for c in calls)]
@@ -51,9 +57,20 @@ def learn_read(tool: str, evidence: Evidence, rules: Rules) -> Rule | None:
             return None
         elif set(fields) != set(main.fields):
             shape = {"returns": {name: reference("record", name) for name in fields}}
+    if switches:
+        shape["ignores"] = list(switches)
     if refusal := evidence.not_found(tool, reads=True):
         shape["not_found"] = refusal
     return Rule(reads=table, key=key, **shape, learned_from=len(evidence.calls[tool]))
+
+
+def _is_reader(tool: str, key: str, evidence: Evidence) -> bool:
+    """A lone `void_invoice(id)` that returns the invoice looks just like a read."""
+    if naming.says_it_reads(tool):
+        return True
+    if naming.says_it_acts(tool, key):
+        return False
+    return naming.is_bare_noun(tool, key) or evidence.opens_the_work(tool, key)
 
 
 def _spells(value: Json, key: Json) -> bool:

@@ -21,16 +21,20 @@ def learn_update(tool: str, evidence: Evidence, rules: Rules) -> Rule | None:
             *(read for sample in samples for read in (sample.before, sample.after) if read)
         )
         passed = list(dict.fromkeys(n for sample in samples for n in sample.arguments if n != key))
-        sets = {} if naming.says_it_reads(tool) else _set_by_name(passed, fields)
-        seen, unexplained = _seen_changes(samples, fields, trust_replies=not sets)
+        # `refund(id, amount)` does not set the amount, whatever the argument is called.
+        does_else = naming.says_it_reads(tool) or naming.says_it_acts(tool, key)
+        sets = _set_by_name(passed, fields) if naming.says_it_updates(tool) or not does_else else {}
+        seen, unexplained = _seen_changes(samples, key, fields, trust_replies=not sets)
         used = set(referenced(seen, "args"))
         sets = {f: t for f, t in sets.items() if used.isdisjoint(referenced(t, "args"))} | seen
-        ignores = [name for name in passed if name not in set(referenced(sets, "args"))]
-        # An argument of unknown use beside a change of unknown cause is a write we do not grasp.
-        if not sets or (ignores and unexplained - sets.keys()):
+        unused = [name for name in passed if name not in set(referenced(sets, "args"))]
+        ignores = [name for name in unused if _makes_no_difference(name, samples, fields, sets)]
+        # A call with an argument that is neither used nor ignored gets no answer from the rule.
+        covered = [s for s in samples if s.arguments.keys().isdisjoint({*unused} - {*ignores})]
+        if not sets or not covered:
             continue
         rule = Rule(updates=table, key=key, sets=sets)
-        if not all(_agrees(rule, sample) for sample in samples):
+        if not all(_agrees(rule, sample, fields) for sample in samples):
             continue
         returns, varying = _returns(rule, samples, fields)
         optional: dict[str, Json] = {
@@ -53,14 +57,52 @@ def _targets(tool: str, evidence: Evidence, rules: Rules) -> Iterator[tuple[str,
     """The arguments that may be the key, each with its table, the likeliest first."""
     keys = always_passed(evidence.accepted(tool))
     tables = list(dict.fromkeys(rule.table for rule in rules.values() if rule.table))
+    about_tool = naming.table_name(naming.subject(tool)[:1])
     for key in keys:
-        for table in tables:
-            if any(s.before or s.after for s in evidence.samples(tool, key, table, rules)):
-                yield key, table
-    for key in filter(naming.is_id, keys):
-        table = naming.table_name(naming.subject(key) or naming.subject(tool)[:1])
-        if reader_of(rules, table) or naming.says_it_updates(tool):
-            yield key, table
+        about = naming.subject(key) if naming.is_id(key) else []
+        named = naming.table_name(about) if about else about_tool
+        # Ids of different tables can be equal, so names go first and shared values second.
+        keyed_alike = [
+            r.table
+            for r in rules.values()
+            if about and r.table and naming.subject(r.key or "") == about
+        ]
+        if naming.is_id(key) and (keyed_alike or named in tables):
+            yield key, named if named in tables else keyed_alike[0]
+            continue
+        support = {
+            table: sum(bool(s.before or s.after) for s in evidence.samples(tool, key, table, rules))
+            for table in tables
+            if not about or not _names_another(reader_of(rules, table), about)
+        }
+        if any(support.values()):
+            yield key, max(support, key=lambda table: support[table])
+        elif naming.is_id(key) and naming.says_it_updates(tool):
+            yield key, named
+
+
+def _names_another(reader: Rule | None, about: list[str]) -> bool:
+    key = reader.key if reader and reader.key else ""
+    return naming.is_id(key) and naming.subject(key) not in ([], about)
+
+
+def _makes_no_difference(
+    argument: str, samples: list[Sample], fields: set[str], sets: dict[str, Json]
+) -> bool:
+    if naming.is_comment(argument):
+        return True
+    witnessed = [s for s in samples if argument in s.arguments and s.before and _after(s, fields)]
+    values = {as_text(sample.arguments[argument]) for sample in witnessed}
+    # With one value seen, a constant may be what this very argument chose.
+    enough = 1 if all(map(_uses_arguments, sets.values())) else 2
+    numeric = any(type(sample.arguments[argument]) in (int, float) for sample in witnessed)
+    return len(values) >= enough and values.isdisjoint(fields) and not numeric
+
+
+def _after(sample: Sample, fields: set[str]) -> dict[str, Json] | None:
+    """The whole record after the call, if a later read or the reply showed it."""
+    is_record = isinstance(sample.result, dict) and fields and fields <= sample.result.keys()
+    return sample.after or (sample.result if is_record else None)
 
 
 def _set_by_name(passed: list[str], fields: set[str]) -> dict[str, Json]:
@@ -77,15 +119,16 @@ def _set_by_name(passed: list[str], fields: set[str]) -> dict[str, Json]:
 
 
 def _seen_changes(
-    samples: list[Sample], fields: set[str], trust_replies: bool
+    samples: list[Sample], key: str, fields: set[str], trust_replies: bool
 ) -> tuple[dict[str, Json], set[str]]:
     """The fields seen to change: those that the arguments or a constant explain, and the rest."""
     templates: dict[str, list[Json]] = {}
     for sample in samples:
         reply = sample.result if isinstance(sample.result, dict) else {}
-        whole = sample.after is not None or fields <= reply.keys()
+        whole = _after(sample, fields) is not None
+        arguments = {name: value for name, value in sample.arguments.items() if name != key}
         for field, value in (sample.after or reply).items():
-            template = generalise(value, sample.arguments, field)
+            template = generalise(value, arguments, field)
             if sample.before is None or same(sample.before.get(field), value):
                 continue
             about_the_call = sample.after is None and (
@@ -94,6 +137,13 @@ def _seen_changes(
             if not about_the_call and (whole or trust_replies or _uses_arguments(template)):
                 templates.setdefault(field, []).append(template)
     explained = {f: found[0] for f, found in templates.items() if _is_steady(found)}
+    if any(map(_uses_arguments, explained.values())):
+        # Beside `country`, a new `currency` depends on it. A new status rarely does.
+        explained = {
+            field: template
+            for field, template in explained.items()
+            if _uses_arguments(template) or naming.is_status(field) or len(templates[field]) > 2
+        }
     return explained, templates.keys() - explained.keys()
 
 
@@ -106,12 +156,15 @@ def _is_steady(templates: list[Json]) -> bool:
     literal = re.sub(r"\$\{?args\.\w+", "", " ".join(map(as_text, leaves(templates[0]))))
     if re.search(r"\d", literal) or isinstance(templates[0], list):
         return False
+    if isinstance(templates[0], dict) and not all(map(_uses_arguments, leaves(templates[0]))):
+        return False  # the rest of it is one record's own values
     return all(same(template, templates[0]) for template in templates)
 
 
-def _agrees(rule: Rule, sample: Sample) -> bool:
+def _agrees(rule: Rule, sample: Sample, fields: set[str]) -> bool:
     values = rule.values_set(sample.arguments, sample.before or {})
-    return sample.after is None or all(same(sample.after.get(f), v) for f, v in values.items())
+    after = _after(sample, fields)
+    return after is None or all(same(after.get(field), value) for field, value in values.items())
 
 
 def _returns(rule: Rule, samples: list[Sample], fields: set[str]) -> tuple[Json, set[str]]:
@@ -130,7 +183,7 @@ def _returns(rule: Rule, samples: list[Sample], fields: set[str]) -> tuple[Json,
 
 
 def _is_known(template: Json) -> bool:
-    return any(referenced(template, "record")) or _is_steady([template])
+    return any(referenced(template, "record")) or all(_is_steady([v]) for v in leaves(template))
 
 
 def _reply_template(rule: Rule, sample: Sample, fields: set[str]) -> Json:

@@ -13,11 +13,12 @@ _READING = _set(
 )
 _LISTING = _set("list search listar pesquisar")
 _UPDATING = _set(
-    "update set change modify edit patch rename atualizar actualizar alterar trocar mudar cambiar"
+    "update set change modify edit patch rename alter correct assign reassign move mark save "
+    "reschedule atualizar actualizar alterar trocar mudar cambiar"
 )
 _ACTING = _UPDATING | _set(
-    "cancel delete remove create add close reopen send book refund approve reject mark archive "
-    "ship pay reset submit confirm assign resolve escalate activate deactivate enable disable "
+    "cancel delete remove create add close reopen send book refund approve reject archive "
+    "ship pay reset submit confirm resolve escalate activate deactivate enable disable "
     "lock unlock block freeze suspend return exchange transfer renew complete issue apply start "
     "stop restart revoke publish notify charge release reserve dispatch upgrade downgrade "
     "cancelar excluir remover criar crear eliminar enviar fechar cerrar aprovar confirmar"
@@ -26,6 +27,9 @@ _IDENTIFYING = _set(
     "id key code number no num nr ref reference sku uuid guid slug isbn email username handle "
     "codigo numero"
 )
+_DESCRIBING = _set("details detail info information status summary profile record")
+_COMMENTING = _set("reason why note notes comment memo message justification motivo notify")
+_STATUS = _set("status state stage estado situacao")
 _FILLER = _set("by up details detail info information record data for of the new do da de")
 
 
@@ -35,8 +39,26 @@ def words(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", spaced.lower())
 
 
-def _verb(tool: str) -> str | None:
-    return next((word for word in words(tool) if word in _READING | _LISTING | _ACTING), None)
+_VERBS = _READING | _LISTING | _ACTING
+
+
+def _verb(tool: str, key: str = "") -> str | None:
+    """`issue` is no verb in `issue_details(issue_id)`."""
+    return next((w for w in words(tool) if w in _VERBS and w not in words(key)), None)
+
+
+def is_bare_noun(tool: str, key: str) -> bool:
+    """As in `order(order_id)` or `ticket_info(id)`, where no word can be an unknown verb."""
+    named = words(tool)
+    return len(named) < 2 or named[-1] in _DESCRIBING or set(named) <= {*words(key), *_FILLER}
+
+
+def is_comment(argument: str) -> bool:
+    return not _COMMENTING.isdisjoint(words(argument))
+
+
+def is_status(field: str) -> bool:
+    return not _STATUS.isdisjoint(words(field))
 
 
 def says_it_reads(tool: str) -> bool:
@@ -47,8 +69,8 @@ def says_it_lists(tool: str) -> bool:
     return _verb(tool) in _LISTING
 
 
-def says_it_acts(tool: str) -> bool:
-    return _verb(tool) in _ACTING
+def says_it_acts(tool: str, key: str = "") -> bool:
+    return _verb(tool, key) in _ACTING
 
 
 def says_it_updates(tool: str) -> bool:

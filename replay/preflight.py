@@ -2,7 +2,8 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from afterrun.errors import AfterrunError
@@ -26,14 +27,18 @@ def check_agent(launcher: Launcher, url: str, known_tools: set[str]) -> None:
             "afterrun.yaml and the model's keys."
         )
     missing = known_tools - set(report["wrapped"])
-    definitions = list(_definitions(report["files"], missing)) if missing else []
+    loaded = [Path(file) for file in report["files"] if file.endswith(".py")]
     fixes = []
     for tool in sorted(missing):
-        found = [(path, node) for path, node in definitions if node.name == tool]
-        if any(_is_wrapped(node) for _, node in found):
-            continue  # inside a function, so it is wrapped only once that runs
-        if found:
-            path, node = found[0]
+        # A tool that is defined or imported inside a function is wrapped only once that runs.
+        found = _definitions(loaded, tool) or _definitions(
+            _imported_later(loaded, launcher.root), tool
+        )
+        bare = [(path, node) for path, node in found if not _is_wrapped(node)]
+        if found and not bare:
+            continue
+        if bare:
+            path, node = bare[0]
             fixes.append(f"add @afterrun.tool above `def {tool}` at {shown(path)}:{node.lineno}")
         elif not report["takes_env"]:
             fixes.append(
@@ -47,11 +52,30 @@ def check_agent(launcher: Launcher, url: str, known_tools: set[str]) -> None:
         )
 
 
-def _definitions(files: list[str], names: set[str]) -> Iterator[tuple[Path, Definition]]:
-    for path in (Path(file) for file in files if file.endswith(".py")):
+def _imported_later(files: list[Path], root: Path) -> Iterator[Path]:
+    """The project's modules that these files import, though loading the agent did not."""
+    for path in files:
         for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, Definition) and node.name in names:
-                yield path, node
+            if isinstance(node, ast.Import):
+                modules = [root / alias.name.replace(".", "/") for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                base = path.parents[node.level - 1] if node.level else root
+                package = base / (node.module or "").replace(".", "/")
+                modules = [package, *(package / alias.name for alias in node.names)]
+            else:
+                continue
+            candidates = (f for m in modules for f in (Path(f"{m}.py"), m / "__init__.py"))
+            yield from filter(Path.is_file, candidates)
+
+
+def _definitions(files: Iterable[Path], name: str) -> list[tuple[Path, Definition]]:
+    found = []
+    for path in files:
+        with suppress(SyntaxError, ValueError, OSError):
+            if f"def {name}".encode() in (source := path.read_bytes()):
+                nodes = ast.walk(ast.parse(source))
+                found += [(path, n) for n in nodes if isinstance(n, Definition) and n.name == name]
+    return found
 
 
 def _is_wrapped(definition: Definition) -> bool:

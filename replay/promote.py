@@ -13,7 +13,7 @@ from afterrun.model.transcript import Message, ToolCall, Transcript, calls_in
 from afterrun.model.values import Json, as_text, same
 from afterrun.project import Project
 from afterrun.replay.attempt import Attempt, Ending
-from afterrun.replay.expectations import expected_entries
+from afterrun.replay.expectations import expected_entries, out_of_reach
 from afterrun.replay.rules import Rule, Rules
 from afterrun.replay.seed import recover_seed
 from afterrun.replay.state import no_rule
@@ -58,6 +58,7 @@ def draft_task(project: Project, source: Graded, rules: Rules, wishes: Wishes) -
 
     recorded = {
         "transcript": transcript.id,
+        "session": transcript.session_id,
         "calls": list(map(_recorded_call, calls)),
         "answer": transcript.final_message,
     }
@@ -65,7 +66,7 @@ def draft_task(project: Project, source: Graded, rules: Rules, wishes: Wishes) -
         "format": yaml_files.FORMAT,
         "suite": "regression",
         "history": _as_chat(history, transcript),
-        "input": turn[0].content,
+        "input": _message_asked(turn[0], transcript),
         "context": {"user_id": transcript.user_id} if transcript.user_id else None,
         "now": transcript.started_at and transcript.started_at.isoformat(timespec="seconds"),
         "seed": seed.tables,
@@ -94,11 +95,13 @@ def write_and_prove(task: Task, catalog: Catalog) -> Promotion:
         if trial.status == "pass" or not trial.grades:
             cause = "the recorded behaviour does not fail this task, so it would not catch it"
         paths = [change.path for change in trial.outcome.changes or []]
+        also = "" if "unchanged" in task.spec.graders else "--unchanged or "
         warnings.append(
             f"{cause}. Say what should have happened: promote again with --name {task.id} --force "
-            f"and --unchanged or --expect {paths[0] if paths else 'TABLE.KEY.FIELD'}=VALUE, "
+            f"and {also}--expect {paths[0] if paths else 'TABLE.KEY.FIELD'}=VALUE, "
             "or add a grader to the file."
         )
+    warnings += out_of_reach(task)
     used = dict.fromkeys(call.name for call in task.recorded_calls)
     warnings += [no_rule(tool) for tool in used if task.rules.get(tool, Rule()).is_empty]
     warnings += [
@@ -129,6 +132,12 @@ def _split_at_last_turn(transcript: Transcript) -> tuple[list[Message], list[Mes
             f"become a task: {why}."
         )
     return messages[: starts[-1]], messages[starts[-1] :]
+
+
+def _message_asked(opening: Message, transcript: Transcript) -> str | None:
+    """As the agent got it, which may not be as its model did."""
+    own = next((m for m in transcript.messages if m.role == "user" and not m.nested), None)
+    return transcript.input if opening is own else opening.content
 
 
 def _recorded_call(call: ToolCall) -> dict[str, Json]:

@@ -7,7 +7,7 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from afterrun import yaml_files
-from afterrun.model.values import Json, as_text
+from afterrun.model.values import Json, as_text, same
 from afterrun.replay.templates import RECORD, NotThere, referenced, render, whole_reference
 from afterrun.yaml_files import Section, YamlFile
 
@@ -80,7 +80,7 @@ class Rule(Section):
         if self.key_in(arguments) is None:
             return f"its rule takes the key from the argument {self.key}, which was not passed"
         covered = {self.key, *self.ignores, *referenced(self.sets, "args")}
-        if extra := [name for name in arguments if name not in covered]:
+        if extra := [name for name in given(arguments, self.key) if name not in covered]:
             return (
                 f"its rule does not cover the argument {extra[0]}: use it under `sets`, or list "
                 "it under `ignores`, in evals/tools.yaml"
@@ -92,8 +92,19 @@ class Rule(Section):
         values = {}
         for field, template in self.sets.items():
             with suppress(NotThere):
-                values[field] = render(template, arguments, record)
+                values[field] = render(template, given(arguments, self.key), record)
         return values
+
+    def contradicted_by(self, result: Json, values: dict[str, Json]) -> bool:
+        """Whether a write's reply is not that of a call which set these values."""
+        expected = self.returns if isinstance(self.returns, dict) else {}
+        if not isinstance(result, dict):
+            return bool(expected)
+        if expected and expected.keys().isdisjoint(result):
+            return True
+        is_record = self.returns == RECORD and "returns" in self.model_fields_set
+        echoed = [f for f in values if is_record or expected.get(f) == self.sets[f]]
+        return any(f in result and not same(result[f], values[f]) for f in echoed)
 
     def fields_shown(self, result: Json) -> dict[str, Json]:
         """What a result tells of the record, apart from what this very call wrote."""
@@ -110,6 +121,12 @@ class Rule(Section):
 
 
 Rules = dict[str, Rule]
+
+
+def given(arguments: dict[str, Json], key: str | None) -> dict[str, Json]:
+    """Models send null for the optional arguments that they skip. A lone null clears a field."""
+    passed = {name: value for name, value in arguments.items() if value is not None}
+    return arguments if len(arguments.keys() - {key}) == 1 else passed
 
 
 class _RulesFile(Section):

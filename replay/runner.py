@@ -4,6 +4,7 @@ import time
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
+from afterrun.collector.prices import Prices
 from afterrun.graders.catalog import Catalog
 from afterrun.model.trials import Trial
 from afterrun.replay.attempt import Attempt, Ending
@@ -20,6 +21,7 @@ def run_trials(
     launcher: Launcher,
     *,
     known_tools: set[str],
+    prices: Prices,
     k: int,
     concurrency: int,
 ) -> Generator[Trial, None, None]:
@@ -29,7 +31,7 @@ def run_trials(
         check_agent(launcher, server.url, known_tools)
         try:
             numbers = {
-                pool.submit(_attempt, task, server, launcher): number
+                pool.submit(_attempt, task, prices, server, launcher): number
                 for task in tasks
                 for number in range(k)
             }
@@ -41,8 +43,10 @@ def run_trials(
             pool.shutdown(cancel_futures=True)
 
 
-def _attempt(task: Task, server: TrialServer, launcher: Launcher) -> tuple[Attempt, Ending]:
-    attempt = Attempt(task)
+def _attempt(
+    task: Task, prices: Prices, server: TrialServer, launcher: Launcher
+) -> tuple[Attempt, Ending]:
+    attempt = Attempt(task, prices)
     # The agent learns nothing of the seed, the graders or the reference.
     given = task.spec.model_dump(mode="json", include={"input", "history", "context", "now"})
     started = time.monotonic()

@@ -37,6 +37,12 @@ def _one_call(entry: dict[str, Json]) -> dict[str, Json]:
     return entry
 
 
+def _chat_message(message: dict[str, Json]) -> dict[str, Json]:
+    if "role" not in message or not message.keys() & {"content", "tool_calls"}:
+        raise ValueError("give each message a `role`, and `content` or `tool_calls`.")
+    return message
+
+
 class Reference(Section):
     """One way to solve the task."""
 
@@ -61,6 +67,7 @@ class Recorded(Section):
     """What the agent did in the transcript that the task was made from."""
 
     transcript: str | None = None
+    session: str | None = None
     calls: list[RecordedCall] = []
     answer: str | None = None
 
@@ -69,7 +76,7 @@ class TaskFile(Section):
     format: Literal[1] = 1
     suite: Literal["regression", "capability"] = "regression"
     description: str | None = None
-    history: list[dict[str, Json]] = []
+    history: list[Annotated[dict[str, Json], AfterValidator(_chat_message)]] = []
     input: str
     context: dict[str, Json] = {}
     now: Annotated[datetime, BeforeValidator(_iso_time)] | None = None
@@ -141,11 +148,11 @@ def find_tasks(project: Project, wanted: Sequence[str]) -> list[Task]:
 
 
 def _paths(project: Project, name: str | None) -> list[Path]:
-    own = _files_in(project.tasks_dir)
+    own = files_in(project.tasks_dir)
     if name is not None and (named := [path for path in own if name in (path.stem, path.name)]):
         return named
     place = project.tasks_dir if name is None else Path(name).resolve()
-    if found := [place] if place.is_file() else _files_in(place):
+    if found := [place] if place.is_file() else files_in(place):
         return found
     if name is None or place.is_dir() or not own:
         folder = shown(place if place.is_dir() else project.tasks_dir)
@@ -153,6 +160,6 @@ def _paths(project: Project, name: str | None) -> list[Path]:
     raise AfterrunError(f"there is no task {name}. {suggest(name, [p.stem for p in own])}")
 
 
-def _files_in(folder: Path) -> list[Path]:
+def files_in(folder: Path) -> list[Path]:
     files = (path for path in folder.rglob("*") if not path.name.startswith("."))
     return sorted(path for path in files if path.suffix.lower() in _SUFFIXES)

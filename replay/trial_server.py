@@ -13,6 +13,7 @@ from starlette.routing import Route
 
 from afterrun import webserver
 from afterrun.collector import http
+from afterrun.collector.receiver import Receiver
 from afterrun.model.values import parse_json
 from afterrun.replay.attempt import Attempt
 
@@ -29,7 +30,7 @@ class TrialServer:
             server = cls(f"http://{webserver.address_of(listener)}")
             routes = [
                 Route("/{secret}/call", server._call, methods=["POST"]),
-                Route("/{secret}/v1/traces", server._traces, methods=["POST"]),
+                Route("/{secret}{path:path}", server._telemetry, methods=["POST"]),
             ]
             with webserver.serving(Starlette(routes=routes), listener):
                 yield server
@@ -57,5 +58,6 @@ class TrialServer:
             raise HTTPException(400, 'send {"name": ..., "arguments": {...}}') from None
         return JSONResponse(asdict(attempt.call(name, arguments)))
 
-    async def _traces(self, request: Request) -> Response:
-        return await http.receive(request, self._attempt(request).take_telemetry)
+    async def _telemetry(self, request: Request) -> Response:
+        receiver = Receiver(self._attempt(request).take_telemetry)
+        return await http.receive(request, receiver, request.path_params["path"])

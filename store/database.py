@@ -1,6 +1,8 @@
 """Opening the file, bringing it up to date, and the one way to write to it."""
 
 import hashlib
+import os
+import shutil
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,24 +18,32 @@ from afterrun.errors import AfterrunError
 Cursor = duckdb.DuckDBPyConnection
 Row = dict[str, Any]
 
+# Faults of the disk or the memory, after which the same write may succeed.
+STORAGE_FAULTS = (
+    OSError,
+    duckdb.IOException,
+    duckdb.OutOfMemoryException,
+    duckdb.TransactionException,
+    duckdb.FatalException,
+)
 MEMORY_LIMIT = "1GB"
+SPILL_LIMIT = "2GB"
+# Small row groups keep checkpoints short. The file does not remember the size.
+_ROW_GROUP = 8192
 
 
 class Database:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.copies = path.with_name("copies")
+        """The one folder where DuckDB may open other files."""
         self._write_lock = threading.RLock()
-        self._connection = duckdb.connect(
-            config={
-                "memory_limit": MEMORY_LIMIT,
-                "temp_directory": str(path.with_name("spill")),
-                "autoinstall_known_extensions": False,
-                "autoload_known_extensions": False,
-                "python_enable_replacements": False,
-            }
-        )
+        self._in_use = threading.Condition()
+        self._cursors = 0
+        self._replacing = False
+        shutil.rmtree(self.copies, ignore_errors=True)  # left by a copy that was cut short
+        self._connection = _connect(path, self.copies)
         try:
-            self._attach()
             self._migrate()
         except BaseException:
             self._connection.close()
@@ -45,9 +55,17 @@ class Database:
 
     @contextmanager
     def cursor(self) -> Iterator[Cursor]:
-        with self._connection.cursor() as cursor:
-            cursor.execute("USE afterrun")
-            yield cursor
+        with self._in_use:
+            self._in_use.wait_for(lambda: not self._replacing)
+            self._cursors += 1
+        try:
+            with self._connection.cursor() as cursor:
+                cursor.execute("USE afterrun")
+                yield cursor
+        finally:
+            with self._in_use:
+                self._cursors -= 1
+                self._in_use.notify_all()
 
     @contextmanager
     def writing(self) -> Iterator[Cursor]:
@@ -61,23 +79,42 @@ class Database:
         with self.cursor() as cursor:
             return fetch(cursor, query, *parameters)
 
-    def _attach(self) -> None:
-        literal = str(self.path).replace("'", "''")
-        try:
-            # Small row groups keep checkpoints short. The file does not remember the size.
-            self._connection.execute(f"ATTACH '{literal}' AS afterrun (ROW_GROUP_SIZE 8192)")
-        except duckdb.Error as error:
-            cause = " ".join(str(error).split())
-            advice = (
-                "Close the other program that has it open"
-                if "lock" in cause.lower().split()
-                else "Restore it from a backup, or move it away to start afresh"
-            )
-            raise AfterrunError(f"cannot open the database: {cause}. {advice}.") from None
-        self._connection.execute(
-            "SET GLOBAL TimeZone = 'UTC'; SET enable_external_access = false;"
-            "SET lock_configuration = true"
-        )
+    def copy(self) -> Path:
+        """A new file with all that is committed now. Writes go on meanwhile."""
+        self.copies.mkdir(exist_ok=True)
+        name = f"copy_{os.urandom(8).hex()}"
+        target = self.copies / name
+        if shutil.disk_usage(self.copies).free < 1.2 * self.path.stat().st_size:
+            raise AfterrunError(f"the disk has no room for a copy of {self.path}. Free some.")
+        with self.cursor() as cursor:
+            cursor.execute(f"ATTACH {_literal(target)} AS {name} (ROW_GROUP_SIZE {_ROW_GROUP})")
+            try:
+                cursor.execute(f"BEGIN; COPY FROM DATABASE afterrun TO {name}; COMMIT")
+            finally:
+                with (
+                    self._connection.cursor() as other
+                ):  # a failure leaves this one mid-transaction
+                    other.execute(f"DETACH {name}")
+        return target
+
+    def rewrite(self) -> None:
+        """DELETE leaves the bytes in the file. A copy holds only what is still there."""
+        with self._write_lock:
+            fresh = self.copy()
+            with self._in_use:
+                self._replacing = True
+                try:
+                    self._in_use.wait_for(lambda: not self._cursors)
+                    # The old file's log must be empty: it would be replayed into the new one.
+                    self._connection.execute("FORCE CHECKPOINT afterrun")
+                    self._connection.close()
+                    try:
+                        fresh.replace(self.path)
+                    finally:
+                        self._connection = _connect(self.path, self.copies)
+                finally:
+                    self._replacing = False
+                    self._in_use.notify_all()
 
     def _migrate(self) -> None:
         package = files("afterrun.store")
@@ -103,6 +140,40 @@ class Database:
                 " SELECT $version AS version, $views AS views",
                 wanted,
             )
+
+
+def _connect(path: Path, copies: Path) -> Cursor:
+    connection = duckdb.connect(
+        config={
+            "memory_limit": MEMORY_LIMIT,
+            "temp_directory": str(path.with_name("spill")),
+            "max_temp_directory_size": SPILL_LIMIT,
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "python_enable_replacements": False,
+        }
+    )
+    try:
+        connection.execute(f"ATTACH {_literal(path)} AS afterrun (ROW_GROUP_SIZE {_ROW_GROUP})")
+    except duckdb.Error as error:
+        connection.close()
+        cause = " ".join(str(error).split())
+        advice = "Restore it from a backup, or move it away to start afresh"
+        if "lock" in cause.lower().split():
+            advice = "Close the other program that has it open"
+        elif "newer version" in cause:
+            advice = "Upgrade Afterrun and DuckDB; the file was not touched"
+        raise AfterrunError(f"cannot open the database: {cause}. {advice}.") from None
+    connection.execute(
+        f"SET GLOBAL TimeZone = 'UTC'; SET allowed_directories = [{_literal(copies)}];"
+        "SET allowed_configs = ['operator_memory_limit'];"
+        "SET enable_external_access = false; SET lock_configuration = true"
+    )
+    return connection
+
+
+def _literal(path: Path) -> str:
+    return "'" + str(path).replace("'", "''") + "'"
 
 
 def fetch(cursor: Cursor, query: str, *parameters: object) -> list[Row]:

@@ -6,6 +6,7 @@ from pydantic import TypeAdapter
 
 from afterrun.model.grading import Graded
 from afterrun.model.transcript import Transcript
+from afterrun.model.trials import TrialResult
 from afterrun.model.values import as_text, dump_json
 from afterrun.store.database import Row
 
@@ -14,12 +15,14 @@ DOCUMENT = TypeAdapter(Transcript)
 _PLAIN_COLUMNS = [
     *("id", "source", "service", "session_id", "user_id", "started_at", "duration_ms", "model"),
     *("harness", "system_prompt", "input", "final_message", "llm_calls", "input_tokens"),
-    *("output_tokens", "cost_usd", "complete", "warnings", "tool_names"),
+    *("output_tokens", "cost_usd", "complete", "warnings", "tool_names", "dialects"),
+    *("cache_read_tokens", "cache_write_tokens", "reasoning_tokens"),
 ]
 
 
-def transcript_row(transcript: Transcript) -> Row:
+def transcript_row(transcript: Transcript, recorded: bool) -> Row:
     return {name: getattr(transcript, name) for name in _PLAIN_COLUMNS} | {
+        "recorded": recorded,
         "attributes": dump_json(transcript.attributes),
         "document": DOCUMENT.dump_json(transcript, exclude_defaults=True).decode(),
     }
@@ -77,3 +80,15 @@ def grade_rows(graded: Graded) -> Iterator[Row]:
             "reason": grade.reason,
             "step": grade.step,
         }
+
+
+def imported_trial_row(transcript_id: str, result: TrialResult) -> Row:
+    status = "inconclusive" if result.reward is None else "pass" if result.reward == 1 else "fail"
+    return {
+        "run_id": result.run_id,
+        "task_id": result.task_id,
+        "trial": result.number,
+        "transcript_id": transcript_id,
+        "status": status,
+        "score": result.reward,
+    }

@@ -1,5 +1,6 @@
 """Transcripts with their grades, and trials."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -9,9 +10,9 @@ from afterrun.errors import AfterrunError
 from afterrun.model.grading import Grade, Graded
 from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.transcript import Transcript
-from afterrun.model.trials import Trial
+from afterrun.model.trials import Trial, TrialResult
 from afterrun.store import rows
-from afterrun.store.database import ANY_OF, Cursor, Database, fetch, insert
+from afterrun.store.database import ANY_OF, Cursor, Database, Row, fetch, insert
 
 _OUTCOME = TypeAdapter(OutcomeSummary)
 
@@ -42,10 +43,14 @@ class TranscriptStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def save(self, graded: list[Graded]) -> None:
-        """Replaces what was stored under the same ids."""
+    def save(
+        self, graded: list[Graded], results: Mapping[str, TrialResult], obsolete: list[str]
+    ) -> None:
+        """Replaces what was stored under the same ids, and removes the obsolete ones."""
+        trial_rows = [rows.imported_trial_row(*result) for result in results.items()]
         with self._database.writing() as cursor:
-            _save(cursor, graded)
+            _delete(cursor, obsolete)
+            _save(cursor, graded, trial_rows, recorded=True)
 
     def save_trials(self, run_id: str, trials: list[Trial]) -> None:
         trial_rows = [
@@ -58,14 +63,52 @@ class TranscriptStore:
                 "score": trial.score,
                 "reason": trial.reason,
                 "outcome": _OUTCOME.dump_json(trial.outcome).decode(),
+                "origin": trial.origin,
             }
             for trial in trials
         ]
-        ids = [trial.transcript.id for trial in trials]
+        graded = [Graded(trial.transcript, trial.grades) for trial in trials]
         with self._database.writing() as cursor:
-            _save(cursor, [Graded(trial.transcript, trial.grades) for trial in trials])
-            cursor.execute(f"DELETE FROM internal.trials WHERE transcript_id {ANY_OF}", [ids])
-            insert(cursor, "trials", trial_rows)
+            _save(cursor, graded, trial_rows, recorded=False)
+
+    def conversation(self, spellings: list[str], limit: int) -> list[str]:
+        """The latest ids of a session, or else of a user, oldest first."""
+        found = self._database.rows(
+            "SELECT id FROM internal.transcripts"
+            f" WHERE recorded AND (session_id {ANY_OF} OR user_id {ANY_OF})"
+            f" AND NOT EXISTS (FROM internal.transcripts WHERE id {ANY_OF})"
+            " ORDER BY started_at DESC, id LIMIT ?",
+            *[spellings] * 3,
+            limit,
+        )
+        return [row["id"] for row in reversed(found)]
+
+    def neighbours(self, turns: list[Transcript], reach: int) -> list[Transcript]:
+        """The live transcripts of these turns' sessions that lie within `reach` turns of one."""
+        found = self._database.rows(
+            """
+            WITH fresh AS (
+                SELECT unnest($1) AS id, unnest($2::VARCHAR[]) AS service, unnest($3) AS session_id,
+                    unnest($4)::TIMESTAMPTZ AS started_at, true AS is_fresh
+            ), everyone AS (
+                FROM fresh UNION ALL
+                SELECT id, service, session_id, started_at, false FROM internal.transcripts
+                WHERE source = 'live' AND started_at IS NOT NULL
+                    AND session_id IN (SELECT session_id FROM fresh)
+                    AND id NOT IN (SELECT id FROM fresh)
+            )
+            SELECT document FROM internal.transcripts WHERE id IN (
+                SELECT id FROM everyone QUALIFY NOT is_fresh AND bool_or(is_fresh) OVER (
+                    PARTITION BY service, session_id ORDER BY started_at, id
+                    ROWS BETWEEN $5 PRECEDING AND $5 FOLLOWING))
+            """,
+            [turn.id for turn in turns],
+            [turn.service for turn in turns],
+            [turn.session_id for turn in turns],
+            [str(turn.started_at) for turn in turns],
+            reach,
+        )
+        return [rows.DOCUMENT.validate_json(row["document"]) for row in found]
 
     def resolve(self, prefix: str) -> str:
         """The one id that starts this way."""
@@ -101,22 +144,24 @@ class TranscriptStore:
             )
         return Graded(rows.DOCUMENT.validate_json(found["document"]), [Grade(**g) for g in grades])
 
-    def trial(self, transcript_id: str) -> tuple[TrialRecord, OutcomeSummary] | None:
-        query = "SELECT * EXCLUDE transcript_id FROM internal.trials WHERE transcript_id = ?"
+    def trial(self, transcript_id: str) -> tuple[TrialRecord, OutcomeSummary | None] | None:
+        query = (
+            "SELECT * EXCLUDE (transcript_id, origin) FROM internal.trials WHERE transcript_id = ?"
+        )
         for row in self._database.rows(query, transcript_id):
-            outcome = _OUTCOME.validate_json(row.pop("outcome"))
-            return TrialRecord(**row), outcome
+            outcome = row.pop("outcome")
+            return TrialRecord(**row), _OUTCOME.validate_json(outcome) if outcome else None
         return None
 
     def latest_using_each_tool(self, service: str | None, limit: int) -> list[Transcript]:
-        """Live transcripts, chosen by tool so that a rare tool is not crowded out."""
+        """Transcripts with real tools, chosen by tool so that a rare tool is not crowded out."""
         found = self._database.rows(
             "WITH chosen AS ("
             "  SELECT DISTINCT unnest(ids) AS id FROM ("
             "    SELECT max_by(id, (started_at, id), $2) AS ids"
             "    FROM internal.transcripts JOIN ("
             "      SELECT DISTINCT transcript_id AS id, name FROM internal.tool_calls) USING (id)"
-            "    WHERE source = 'live' AND ($1::VARCHAR IS NULL OR service = $1) GROUP BY name))"
+            "    WHERE recorded AND ($1::VARCHAR IS NULL OR service = $1) GROUP BY name))"
             " SELECT document FROM internal.transcripts WHERE id IN (FROM chosen)"
             " ORDER BY started_at, id",
             service,
@@ -128,7 +173,7 @@ class TranscriptStore:
         found = self._database.rows(
             "SELECT service, list(DISTINCT name ORDER BY name) AS names FROM ("
             "  SELECT service, unnest(tool_names) AS name FROM internal.transcripts"
-            "  WHERE source = 'live') GROUP BY service ORDER BY service"
+            "  WHERE recorded) GROUP BY service ORDER BY service"
         )
         return [(row["service"], row["names"]) for row in found]
 
@@ -143,28 +188,32 @@ class TranscriptStore:
         )
         return [FailureGroup(**row) for row in found]
 
-    def live_counts(self, ids: list[str] | None = None) -> dict[str, int]:
-        """How many live transcripts there are, and how many of their grades have each verdict."""
-        chosen = "IS NOT NULL" if ids is None else ANY_OF
+    def counts(self, ids: list[str] | None = None) -> dict[str, int]:
+        """How many transcripts, these or the live ones, and how many grades of each verdict."""
+        chosen = "source = 'live'" if ids is None else f"{{}} {ANY_OF}"
         found = self._database.rows(
             "SELECT verdict, count(*) AS count FROM internal.grades"
-            f" WHERE source = 'live' AND transcript_id {chosen} GROUP BY ALL"
+            f" WHERE {chosen.format('transcript_id')} GROUP BY ALL"
             " UNION ALL SELECT 'transcripts', count(*) FROM internal.transcripts"
-            f" WHERE source = 'live' AND id {chosen}",
+            f" WHERE {chosen.format('id')}",
             *([] if ids is None else [ids, ids]),
         )
         return {row["verdict"]: row["count"] for row in found}
 
 
-def _save(cursor: Cursor, graded: list[Graded]) -> None:
-    transcripts = [item.transcript for item in graded]
-    ids = [transcript.id for transcript in transcripts]
-    # DELETE and INSERT rather than UPDATE, beside which a long query makes checkpoints fail.
+def _delete(cursor: Cursor, ids: list[str]) -> None:
     query = f"DELETE FROM internal.transcripts WHERE id {ANY_OF}"
-    if cursor.execute(query, [ids]).fetchone() != (0,):
-        for table in ("messages", "tool_calls", "grades"):
+    if ids and cursor.execute(query, [ids]).fetchone() != (0,):
+        for table in ("messages", "tool_calls", "grades", "trials"):
             cursor.execute(f"DELETE FROM internal.{table} WHERE transcript_id {ANY_OF}", [ids])
-    insert(cursor, "transcripts", [rows.transcript_row(t) for t in transcripts])
+
+
+def _save(cursor: Cursor, graded: list[Graded], trial_rows: list[Row], recorded: bool) -> None:
+    transcripts = [item.transcript for item in graded]
+    # DELETE and INSERT rather than UPDATE, beside which a long query makes checkpoints fail.
+    _delete(cursor, [transcript.id for transcript in transcripts])
+    insert(cursor, "transcripts", [rows.transcript_row(t, recorded) for t in transcripts])
+    insert(cursor, "trials", trial_rows)
     insert(cursor, "messages", [row for t in transcripts for row in rows.message_rows(t)])
     insert(cursor, "tool_calls", [row for t in transcripts for row in rows.tool_call_rows(t)])
     insert(cursor, "grades", [row for item in graded for row in rows.grade_rows(item)])

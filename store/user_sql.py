@@ -10,12 +10,16 @@ import pyarrow
 
 from afterrun.errors import AfterrunError
 from afterrun.model.values import Json
-from afterrun.store.database import MEMORY_LIMIT, Cursor, Database
+from afterrun.store.database import Cursor, Database
 
 MAX_SECONDS = 60
+QUERY_MEMORY = "256MB"
 MAX_ROWS = 1_000_000
 MAX_BYTES = 256 * 1024 * 1024
 JSON_COLUMN = {b"afterrun.type": b"JSON"}
+
+# With more at once, queries could take all of the memory that ingest shares with them.
+_turns = threading.Semaphore(2)
 
 # Switching external access off still lets a query open the database's own files, so table
 # functions are allowed by name.
@@ -25,7 +29,8 @@ _VIEWS = "spans, transcripts, messages, tool_calls, grades, trials, pass_k and g
 
 def run_query(database: Database, query: str) -> pyarrow.Table:
     """Columns that hold JSON carry the metadata JSON_COLUMN."""
-    with database.cursor() as cursor:
+    with _turns, database.cursor() as cursor:
+        cursor.execute(f"SET operator_memory_limit = '{QUERY_MEMORY}'")
         deadline = threading.Timer(MAX_SECONDS, cursor.interrupt)
         deadline.start()
         try:
@@ -96,7 +101,7 @@ def _explain(error: Exception, timed_out: bool) -> str:
     if timed_out or "interrupt" in cause[:30].lower():
         return f"the query ran for over {MAX_SECONDS} seconds. Narrow it with a WHERE."
     if "Out of Memory" in cause:
-        return f"the query needs over {MEMORY_LIMIT} of memory. Narrow it with a WHERE."
+        return "the query needs more memory than it may have. Narrow it with a WHERE."
     if cause.startswith("Catalog Error: Table"):
         return f"{cause.partition('!')[0]}. The views are {_VIEWS}."
     return f"{cause.rstrip('.')}. Correct the query; `DESCRIBE view` lists a view's columns."

@@ -12,7 +12,7 @@ CREATE OR REPLACE VIEW transcripts AS
 SELECT
     id, source, service, session_id, user_id, attributes, started_at, duration_ms, model, harness,
     system_prompt, input, final_message, llm_calls, input_tokens, output_tokens, cost_usd,
-    complete, warnings
+    complete, warnings, cache_read_tokens, cache_write_tokens, reasoning_tokens
 FROM internal.transcripts;
 
 CREATE OR REPLACE VIEW messages AS
@@ -73,3 +73,12 @@ SELECT
     CASE WHEN pass_rate = 1 THEN 1 ELSE centre + spread END AS high,
     errors
 FROM terms;
+
+-- Spans and log records together, for Afterrun's own queries. A sender's clock can be wrong.
+CREATE OR REPLACE VIEW internal.records AS
+SELECT * EXCLUDE time_ns, least(nullif(time_ns, 0) / 1e9, received_at) AS happened_at FROM (
+    SELECT batch, received_at, trace_id, service, true AS is_span, start_ns AS time_ns
+    FROM internal.spans
+    UNION ALL
+    SELECT batch, received_at, trace_id, service, false, time_ns FROM internal.logs
+);

@@ -8,9 +8,10 @@ import sys
 
 import click
 
-from afterrun.cli import demo, reading, replaying, serving, storing
+from afterrun.cli import demo, reading, replaying, serving, status, storing
 from afterrun.cli.output import note
 from afterrun.errors import AfterrunError, describe
+from afterrun.model.values import encodable
 
 BAD_INPUT = 2
 INTERRUPTED = 130
@@ -27,6 +28,7 @@ def cli() -> None:
 
 for command in (
     *(demo.demo, serving.init, serving.serve, storing.import_, storing.grade),
+    *(storing.forget, storing.backup, status.status),
     *(reading.failures, reading.show, reading.sql),
     *(replaying.promote, replaying.tools, replaying.run),
 ):
@@ -49,6 +51,8 @@ def main() -> None:
 
 def _exit_status() -> int:
     try:
+        if any(word != encodable(word) for word in sys.argv):
+            raise AfterrunError("an argument is not valid text. Type it again, in UTF-8.")
         return int(cli.main(prog_name="afterrun", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()

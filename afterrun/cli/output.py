@@ -10,7 +10,7 @@ import click
 from pydantic_core import to_json
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -102,14 +102,14 @@ def print_table(headers: Sequence[str] | None, rows: Iterable[Sequence[str | Tex
 def progress_bars() -> Iterator[Callable[[str], Callable[[int, int], None]]]:
     """Gives a maker of bars. They show only on a terminal, and vanish when the work is done."""
     console = Console(stderr=True)
-    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    columns = ("{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bars:
 
         def bar(label: str) -> Callable[[int, int], None]:
-            task = bars.add_task(label, visible=False)
-            return lambda done, total: bars.update(task, completed=done, total=total, visible=True)
+            task = bars.add_task(label, total=None)
+            return lambda done, total: bars.update(task, completed=done, total=total)
 
         yield bar
 

@@ -1,11 +1,18 @@
 """`failures`, `show` and `sql`."""
 
-from dataclasses import asdict
-
 import click
 
 from afterrun.cli.command import Command
-from afterrun.cli.output import STDOUT, counted, format_option, one_line, print_json, say, styled
+from afterrun.cli.output import (
+    STDOUT,
+    counted,
+    format_option,
+    note,
+    one_line,
+    print_json,
+    say,
+    styled,
+)
 from afterrun.errors import AfterrunError
 
 SHORT_ID = 12
@@ -48,7 +55,7 @@ def _advice(counts: dict[str, int]) -> str:
     if counts.get("fail"):
         return "Read one with `afterrun show ID`, and make it a task with `afterrun promote ID`."
     if not counts["transcripts"]:
-        return "No transcripts yet. Send traces to `afterrun serve`, or use `afterrun import FILE`."
+        return "No live transcripts yet. `afterrun status` says why."
     if len(counts) == 1:
         return f"{transcripts}, none graded. List graders under `live`, then run `afterrun grade`."
     return f"No failures in {transcripts}."
@@ -58,19 +65,26 @@ def _advice(counts: dict[str, int]) -> str:
 @click.argument("prefix", metavar="ID")
 @format_option()
 def show(prefix: str, form: str) -> None:
-    """Show one transcript with its outcome and grades. The start of its id is enough."""
-    from afterrun.cli.transcript_view import print_explanation
+    """Show a transcript with its outcome and grades, or those of a session or a user.
+
+    ID is the start of a transcript's id, or a whole session id or user id.
+    """
+    from afterrun.cli.transcript_view import as_data, print_explanation
     from afterrun.project import Project
     from afterrun.service.access import connect
+    from afterrun.service.operations import TURNS_SHOWN
 
     with connect(Project.find()) as service:
-        found = service.explain(prefix)
+        turns = service.conversation(prefix)
+        found = [service.explain(one) for one in turns or [prefix]]
     if form == "json":
-        calls = {"tool_calls": found.transcript.tool_calls}
-        rest = {"outcome": found.outcome, "grades": found.grades, "trial": found.trial}
-        print_json(asdict(found.transcript) | calls | rest)
-    else:
-        print_explanation(found)
+        print_json(list(map(as_data, found)) if turns else as_data(found[0]))
+    for at, one in enumerate(found if form != "json" else []):
+        if at:
+            say("\n", styled("-" * 60, "dim"))
+        print_explanation(one, with_history=at == 0)
+    if len(turns) == TURNS_SHOWN:
+        note(f"These are the latest {TURNS_SHOWN} turns. `afterrun sql` has any earlier ones.")
 
 
 @click.command(cls=Command, context_settings={"ignore_unknown_options": True})

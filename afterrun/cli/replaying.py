@@ -89,14 +89,14 @@ def learn(service: str | None, form: str) -> None:
     show_default=True,
     help="Trials at once.",
 )
-@click.option("--timeout", type=click.FloatRange(0, min_open=True), help="Seconds for one trial.")
+@click.option("--timeout", type=click.IntRange(1), help="Seconds for one trial.")
 @format_option()
 def run(
     tasks: tuple[str, ...],
     k: int,
     agent: str | None,
     concurrency: int,
-    timeout: float | None,
+    timeout: int | None,
     form: str,
 ) -> int:
     """Run the agent on tasks, named or all.

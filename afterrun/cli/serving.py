@@ -35,7 +35,28 @@ OpenTelemetry's own instrumentations leave message text out unless you also set:
   export OTEL_SEMCONV_STABILITY_OPT_IN=gen_ai_latest_experimental
   export OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=SPAN_ONLY
 
-`afterrun failures` then lists the runs that failed a grader."""
+If your traces already go somewhere else, add Afterrun as a second exporter instead.
+
+In Python:
+
+  from opentelemetry import trace
+  from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+  from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+  exporter = OTLPSpanExporter("http://127.0.0.1:4318/v1/traces")
+  trace.get_tracer_provider().add_span_processor(BatchSpanProcessor(exporter))
+
+In Node, in the spanProcessors of your NodeSDK or NodeTracerProvider:
+
+  new BatchSpanProcessor(new OTLPTraceExporter({ url: "http://127.0.0.1:4318/v1/traces" }))
+
+In an OpenTelemetry Collector, add this exporter and list it in the traces and logs pipelines:
+
+  exporters:
+    otlphttp/afterrun:
+      endpoint: http://127.0.0.1:4318
+
+`afterrun status` then says what has arrived, and `afterrun failures` what failed a grader."""
 
 _PORT = click.IntRange(0, 65535)
 
@@ -57,7 +78,7 @@ def init() -> None:
 @click.option("--port", default=4318, type=_PORT, show_default=True, help="HTTP; 0 picks one.")
 @click.option("--grpc-port", default=4317, type=_PORT, show_default=True, help="gRPC; 0 picks one.")
 def serve(host: str, port: int, grpc_port: int) -> None:
-    """Take OTLP traces, store them and grade them."""
+    """Take OTLP traces and logs, store them and grade them."""
     from afterrun.project import Project
     from afterrun.service.server import serving
 

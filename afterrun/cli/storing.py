@@ -1,4 +1,4 @@
-"""`import` and `grade`."""
+"""`import`, `grade`, `forget` and `backup`."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -10,6 +10,7 @@ from afterrun.cli.command import Command
 from afterrun.cli.output import counted, format_option, note, print_json, progress_bars, say
 
 if TYPE_CHECKING:
+    from afterrun.service.forgetting import Subject
     from afterrun.service.importing import Grading
 
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 @click.option("--service", metavar="NAME", help="Store everything under this service's name.")
 @format_option()
 def import_(files: tuple[Path, ...], service: str | None, form: str) -> int:
-    """Store and grade trace files: .pb, .json or .jsonl, gzipped or not."""
+    """Store and grade OTLP, Jaeger or Tempo exports and chat logs, gzipped or not."""
     from afterrun.project import Project
     from afterrun.service.importing import import_files
 
@@ -26,8 +27,8 @@ def import_(files: tuple[Path, ...], service: str | None, form: str) -> int:
         read, grading = import_files(Project.find(), files, service, bar("Reading"), bar("Grading"))
     if form == "json":
         print_json(asdict(read) | asdict(grading))
-    elif read.spans:
-        say(f"Read {counted(read.spans, 'span')}, {read.new_spans:,} of them new.")
+    elif read.records:
+        say(f"Read {counted(read.records, 'record')}, {read.new_records:,} of them new.")
         _print_grading(grading)
     for problem in read.problems:
         note(f"error: {problem}")
@@ -49,10 +50,62 @@ def grade(form: str) -> None:
         _print_grading(grading)
 
 
+@click.command(cls=Command)
+@click.option("--user", metavar="ID", help="Delete this user's conversations.")
+@click.option("--session", metavar="ID", help="Delete this conversation.")
+@click.option("--older-than", metavar="DAYS", type=click.IntRange(0), help="Delete by age.")
+@click.option("--dry-run", is_flag=True, help="Only say what would be deleted.")
+@format_option()
+def forget(
+    user: str | None, session: str | None, older_than: int | None, dry_run: bool, form: str
+) -> None:
+    """Delete traces for good, and list the task files that came from them."""
+    from afterrun.project import Project
+    from afterrun.service import custody
+    from afterrun.service.access import connect
+
+    if sum([bool(user), bool(session), older_than is not None]) != 1:
+        raise click.UsageError("Give one of --user, --session and --older-than.")
+    with progress_bars() as bar:
+        bar("Deleting")
+        if older_than is None:
+            subject: Subject = "user" if user else "session"
+            erased = custody.forget(Project.find(), subject, user or session or "", dry_run)
+        else:
+            with connect(Project.find()) as service:
+                erased = custody.Erased(service.expire(older_than, dry_run), [])
+    if form == "json":
+        print_json(erased)
+        return
+    say(f"{'Would delete' if dry_run else 'Deleted'} {erased.traces:,} traces and trials.")
+    if not erased.traces and older_than is None:
+        say("Nothing stored has that id. `afterrun show ID` finds the same ones.")
+    if erased.task_files:
+        say("These task files came from them. Remove them, also from git's history:")
+    for path in erased.task_files:
+        say(f"  {path}")
+
+
+@click.command(cls=Command)
+@click.argument("file", type=Path)
+@format_option()
+def backup(file: Path, form: str) -> None:
+    """Copy the database to a new file. The server can keep running."""
+    from afterrun.project import Project
+    from afterrun.service.custody import back_up
+
+    with progress_bars() as bar:
+        size = back_up(Project.find(), file, bar("Copying"))
+    if form == "json":
+        print_json({"path": str(file), "bytes": size})
+    else:
+        say(f"Wrote {file} ({size / 2**20:,.1f} MB).")
+
+
 def _print_grading(grading: "Grading") -> None:
     transcripts = counted(grading.transcripts, "transcript")
     if not grading.transcripts:
-        say("No transcripts: no trace shows a model or a tool call in a dialect that is read.")
+        say("No transcripts: no trace shows a model or a tool call. See `afterrun status`.")
     elif not grading.graders:
         say(f"{transcripts}. To grade them, list graders under `live` in afterrun.yaml.")
     else:

@@ -1,6 +1,7 @@
 """One transcript, for a person to read."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 
 from rich.text import Text
 
@@ -14,7 +15,12 @@ from afterrun.service.operations import Explanation
 _LONGEST_VALUE = 1000
 
 
-def print_explanation(found: Explanation) -> None:
+def as_data(found: Explanation) -> dict[str, object]:
+    rest = {"outcome": found.outcome, "grades": found.grades, "trial": found.trial}
+    return asdict(found.transcript) | {"tool_calls": found.transcript.tool_calls} | rest
+
+
+def print_explanation(found: Explanation, with_history: bool) -> None:
     transcript = found.transcript
     say(styled(transcript.id, "bold"))
     say(styled(one_line(", ".join(_facts(transcript))), "dim"))
@@ -24,7 +30,7 @@ def print_explanation(found: Explanation) -> None:
         )
         if trial.reason:
             say(f"  {one_line(trial.reason)}")
-    if transcript.history:
+    if transcript.history and with_history:
         _heading("Earlier turns")
         print_table(None, _rows(transcript.history, []))
     _heading("Conversation")
@@ -75,6 +81,9 @@ def _rows(messages: list[Message], grades: list[Grade]) -> Iterator[tuple[str, s
     step = 0
     for message in messages:
         inside = f"  {one_line(message.agent or 'helper', 30)}: " if message.nested else ""
+        if message.role == "retrieval":
+            yield message.role, styled(one_line(message.content or "", _LONGEST_VALUE), "dim")
+            continue
         if message.reasoning:
             yield f"{inside}thinks", styled(one_line(message.reasoning, _LONGEST_VALUE), "dim")
         if message.content:

@@ -1,6 +1,7 @@
 """What a grader sees, and what it gives back."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Literal, get_args
@@ -25,6 +26,10 @@ class Episode:
     @cached_property
     def outcome(self) -> Outcome:
         return self._work_out_outcome()
+
+    def __deepcopy__(self, memo: object) -> "Episode":
+        """An outcome hands out only copies, so it is shared."""
+        return Episode(deepcopy(self.transcript), lambda: self.outcome)
 
     @property
     def input(self) -> str:

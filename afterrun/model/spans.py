@@ -1,5 +1,6 @@
 """Raw telemetry as it was sent: the truth from which everything else is derived."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from afterrun.model.values import Json
@@ -51,10 +52,45 @@ class Span:
 
 
 @dataclass(slots=True)
+class LogRecord:
+    digest: str
+    """The same each time that the record is sent. Unlike a span, it has no id."""
+    trace_id: str | None
+    span_id: str | None
+    event: Event
+    resource: Attributes = field(default_factory=dict)
+
+    @property
+    def service(self) -> str | None:
+        return service_of(self.resource)
+
+
+@dataclass(slots=True)
 class Batch:
     """What one request, one piece of a file or one stored trace holds."""
 
     spans: list[Span] = field(default_factory=list)
+    logs: list[LogRecord] = field(default_factory=list)
+
+    @property
+    def records(self) -> list[Span | LogRecord]:
+        return [*self.spans, *self.logs]
+
+    def extend(self, more: "Batch") -> None:
+        self.spans += more.spans
+        self.logs += more.logs
+
+    def keeping(self, wanted: Callable[[Span | LogRecord], bool]) -> "Batch":
+        return Batch(list(filter(wanted, self.spans)), list(filter(wanted, self.logs)))
+
+
+@dataclass(frozen=True, slots=True)
+class Join:
+    """Log records sent with no trace id are `loose`. They belong to a trace with the same key."""
+
+    trace_id: str
+    key: str
+    loose: bool
 
 
 def service_of(resource: Attributes) -> str | None:

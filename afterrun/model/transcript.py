@@ -29,7 +29,7 @@ class Message:
     reasoning: str | None = None
     agent: str | None = None
     nested: bool = False
-    """Part of a sub-agent's work, not of the exchange with the user."""
+    """A sub-agent's work or a retrieval, not part of the exchange with the user."""
 
 
 @dataclass(slots=True)
@@ -63,7 +63,13 @@ class Transcript:
     llm_calls: int | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
+    cache_read_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
     cost_usd: float | None = None
+    dialects: list[str] = field(default_factory=list)
+    history_borrowed: bool = False
+    """The history is from the session's other traces, since this one showed less of it."""
     calls_known: bool = True
     """False when the agent may have called tools that the trace does not show."""
     history_known: bool = True

@@ -21,3 +21,15 @@ class Trial:
     transcript: Transcript
     grades: list[Grade]
     outcome: OutcomeSummary
+    origin: str | None = None
+    """The transcript that its task was promoted from, whose data it repeats."""
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    """A trial that was run elsewhere, as a chat log reports it."""
+
+    run_id: str
+    task_id: str
+    number: int
+    reward: float | None

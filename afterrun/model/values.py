@@ -12,13 +12,13 @@ MAX_DEPTH = 150
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-def parse_json(text: str) -> Json:
+def parse_json(text: str, any_depth: bool = False) -> Json:
     """Raises ValueError. What comes back can be written again as valid JSON and UTF-8."""
     try:
         value = _DECODER.decode(text)
     except RecursionError:
         raise ValueError(f"nested deeper than {MAX_DEPTH} levels") from None
-    if text.count("[") + text.count("{") > MAX_DEPTH and _depth(value) > MAX_DEPTH:
+    if not any_depth and text.count("[") + text.count("{") > MAX_DEPTH and is_too_deep(value):
         raise ValueError(f"nested deeper than {MAX_DEPTH} levels")
     if _SURROGATE_ESCAPE.search(text):
         return _DECODER.decode(encodable(dump_json(value)))
@@ -81,12 +81,12 @@ def _finite(literal: str) -> float | str:
     return number if math.isfinite(number) else literal
 
 
-def _depth(value: Json) -> int:
+def is_too_deep(value: Json) -> bool:
     depth, level = 0, [value]
     while level := [item for item in level if isinstance(item, dict | list)]:
         depth += 1
         level = [kid for item in level for kid in (item.values() if type(item) is dict else item)]
-    return depth
+    return depth > MAX_DEPTH
 
 
 _DECODER = json.JSONDecoder(parse_constant=str, parse_float=_finite, strict=False)

@@ -3,20 +3,23 @@
 import json
 import logging
 import os
+import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import cast
 
 from filelock import FileLock, Timeout
 
 from afterrun.errors import AfterrunError
-from afterrun.project import Project
+from afterrun.project import Project, owner_only
+from afterrun.service.guard import READ_TOKEN
 from afterrun.service.operations import Service
 from afterrun.service.remote import RemoteService, Unreachable
 from afterrun.store.database import Database
 
+SERVER_URL = "AFTERRUN_URL"
 WAIT_SECONDS = 600
 
 log = logging.getLogger(__name__)
@@ -25,6 +28,9 @@ log = logging.getLogger(__name__)
 @contextmanager
 def connect(project: Project) -> Iterator[Service]:
     """The running server's service if there is one, and otherwise the file's."""
+    if url := os.environ.get(SERVER_URL):
+        yield cast(Service, _named_server(url.strip().rstrip("/")))
+        return
     with open_or_find(project) as found:
         if isinstance(found, Service):
             try:  # a server that was killed may have left traces ungraded
@@ -43,9 +49,11 @@ def open_or_find(project: Project) -> Iterator[Service | RemoteService]:
         return
     try:
         _server_file(project).unlink(missing_ok=True)
-        database = Database(database_path(project))
+        database = Database(_database_path(project))
         try:
-            yield Service(project, database)
+            service = Service(project, database)
+            with closing(service.setup):
+                yield service
         finally:
             database.close()
     finally:
@@ -56,7 +64,7 @@ def open_or_find(project: Project) -> Iterator[Service | RemoteService]:
 def announcing(project: Project, url: str, token: str) -> Iterator[None]:
     """Tells commands where the server is. Only this user can read the token."""
     path = _server_file(project)
-    with open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    with open(path, "w", opener=owner_only) as file:
         json.dump({"url": url, "token": token}, file)
     try:
         yield
@@ -64,7 +72,24 @@ def announcing(project: Project, url: str, token: str) -> Iterator[None]:
         path.unlink(missing_ok=True)
 
 
-def database_path(project: Project) -> Path:
+def has_store(project: Project) -> bool:
+    return bool(os.environ.get(SERVER_URL)) or _database_path(project).exists()
+
+
+def _named_server(url: str) -> RemoteService:
+    if not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", url):
+        raise AfterrunError(
+            f"{SERVER_URL} is not a URL. Write it like https://afterrun.example.com."
+        )
+    token = os.environ.get(READ_TOKEN, "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise AfterrunError(f"{READ_TOKEN} holds characters that no token has. Copy it again.")
+    server = RemoteService(url, token)
+    server.ping()
+    return server
+
+
+def _database_path(project: Project) -> Path:
     return project.data_dir / "afterrun.duckdb"
 
 

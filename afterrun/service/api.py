@@ -1,74 +1,74 @@
 """The server's HTTP routes."""
 
-import hmac
 import json
-from functools import partial
-from urllib.parse import urlsplit
 
+from anyio import CapacityLimiter, to_thread
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from afterrun.collector import http
+from afterrun.collector.receiver import Receiver, Refused
 from afterrun.errors import AfterrunError
+from afterrun.model.values import parse_json
 from afterrun.service import remote
+from afterrun.service.guard import Guard
 from afterrun.service.operations import Service
 from afterrun.service.results import as_json
 from afterrun.store.user_sql import run_query
 
-_LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
+MAX_QUERY_BYTES = 2**20
 
 
-def make_app(service: Service, token: str) -> Starlette:
+def make_app(service: Service, receiver: Receiver, guard: Guard) -> Starlette:
+    # Threads of their own, so that slow queries cannot use up those of the exporters.
+    threads = CapacityLimiter(32)
+
     async def health(request: Request) -> Response:
         return JSONResponse({"status": "ok"})
 
     async def sql(request: Request) -> Response:
-        _refuse_other_sites(request)
-        try:
-            query = json.loads(await request.body())["query"]
-        except (ValueError, KeyError, TypeError, RecursionError):
-            query = None
-        if not isinstance(query, str):
-            raise HTTPException(400, 'send a JSON object such as {"query": "select 1"}.')
-        rows = await run_in_threadpool(lambda: as_json(run_query(service.database, query)))
+        guard.check_reader(request.headers)
+        query = await _query_in(request)
+        rows = await to_thread.run_sync(
+            lambda: as_json(run_query(service.database, query)), limiter=threads
+        )
         return Response(rows, media_type="application/json")
 
-    async def internal(request: Request) -> Response:
-        sent = request.headers.get("authorization", "").encode()
-        if not hmac.compare_digest(sent, f"Bearer {token}".encode()):
-            raise HTTPException(401, "this route is for the afterrun command. Use /api/sql.")
+    async def command(request: Request) -> Response:
+        guard.check_command(request.headers)
         operation, body = request.path_params["operation"], await request.body()
-        try:
-            if operation not in remote.OPERATIONS:
-                raise ValueError(operation)
-            answer = await run_in_threadpool(remote.perform, service, operation, body)
-        except ValueError:
-            raise HTTPException(400, "the server runs another release. Restart it.") from None
+        answer = await to_thread.run_sync(remote.perform, service, operation, body, limiter=threads)
         return Response(answer, media_type="application/json")
+
+    async def telemetry(request: Request) -> Response:
+        return await http.receive(request, receiver, request.scope["path"])
 
     return Starlette(
         routes=[
             Route("/healthz", health),
-            Route("/v1/traces", partial(http.receive, sink=service.ingest), methods=["POST"]),
             Route("/api/sql", sql, methods=["POST"]),
-            Route(f"{remote.ROUTE}/{{operation}}", internal, methods=["POST"]),
+            Route(f"{remote.ROUTE}/{{operation}}", command, methods=["POST"]),
+            Route("/{path:path}", telemetry, methods=["POST"]),
         ],
-        exception_handlers={AfterrunError: _refusal, HTTPException: _refusal},
+        exception_handlers={AfterrunError: _refusal, Refused: _refusal},
     )
 
 
-def _refuse_other_sites(request: Request) -> None:
-    """A web page can send requests to loopback, and can point its own host name there."""
-    host, origin = request.headers.get("host", ""), request.headers.get("origin")
-    if request.url.hostname not in _LOOPBACK_NAMES or (origin and urlsplit(origin).netloc != host):
-        raise HTTPException(403, "requests from other sites are refused. Use localhost.")
+async def _query_in(request: Request) -> str:
+    body = b""
+    async for chunk in request.stream():
+        if len(body := body + chunk) > MAX_QUERY_BYTES:
+            raise Refused(413, "the query is over 1 MiB. Shorten it.")
+    try:
+        query = parse_json(body.decode("utf-8-sig"))["query"]
+    except (ValueError, KeyError, TypeError):
+        query = None
+    if not isinstance(query, str):
+        raise Refused(400, f"send a JSON object such as {json.dumps({'query': 'select 1'})}.")
+    return query
 
 
 def _refusal(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        return JSONResponse({"error": error.detail}, error.status_code, error.headers)
-    return JSONResponse({"error": str(error)}, 400)
+    return JSONResponse({"error": str(error)}, error.status if isinstance(error, Refused) else 400)

@@ -1,4 +1,4 @@
-"""The traces that have spans which no transcript reflects yet."""
+"""The traces that have records which no transcript reflects yet."""
 
 import threading
 from collections.abc import Iterable
@@ -17,11 +17,16 @@ class Backlog:
         self._waiting_for_root: set[str] = set()
         self.add(arrivals)
 
+    def __len__(self) -> int:
+        return len(self._open)
+
     def add(self, arrivals: Iterable[Arrival]) -> None:
         with self._lock:
             for arrival in arrivals:
-                first = self._open.get(arrival.trace_id, arrival).first_batch
-                self._open[arrival.trace_id] = replace(arrival, first_batch=first)
+                if earlier := self._open.get(arrival.trace_id):
+                    records = earlier.records + arrival.records
+                    arrival = replace(arrival, first_batch=earlier.first_batch, records=records)
+                self._open[arrival.trace_id] = arrival
                 self._waiting_for_root.discard(arrival.trace_id)
 
     def due(self, now: float) -> list[Arrival]:

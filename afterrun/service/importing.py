@@ -1,12 +1,12 @@
 """Bringing files in, and grading what is stored."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from afterrun.collector.files import Problem, read_file
-from afterrun.model.spans import Batch
+from afterrun.collector.files import read_file
+from afterrun.model.spans import Batch, Span
 from afterrun.project import Project
 from afterrun.service.access import connect
 from afterrun.service.operations import Service
@@ -14,6 +14,7 @@ from afterrun.service.pipeline import TRACES_AT_ONCE
 from afterrun.service.workflows import Progress
 
 SPANS_AT_ONCE = 2000
+PROBLEMS_A_FILE = 20
 
 
 @dataclass
@@ -25,8 +26,9 @@ class Grading:
 
 @dataclass
 class Imported:
-    spans: int = 0
-    new_spans: int = 0
+    records: int = 0
+    """Spans, log records and lines of chat logs."""
+    new_records: int = 0
     problems: list[str] = field(default_factory=list)
 
 
@@ -37,28 +39,52 @@ def import_files(
     reading: Progress,
     grading: Progress,
 ) -> tuple[Imported, Grading]:
-    imported, waiting = Imported(), Batch()
+    imported = Imported()
     trace_ids: dict[str, None] = {}
     with connect(project) as service:
         service.check_setup()
-        for done, path in enumerate(paths):
-            reading(done, len(paths))
-            for piece in read_file(path):
-                if isinstance(piece, Problem):
-                    imported.problems.append(piece.message)
-                    continue
-                for span in piece.spans:
-                    if service_name:
-                        span.resource["service.name"] = service_name
-                    trace_ids[span.trace_id] = None
-                    imported.spans += 1
-                    waiting.spans.append(span)
-                    if len(waiting.spans) == SPANS_AT_ONCE:
-                        imported.new_spans += service.ingest(waiting)
-                        waiting = Batch()
-        imported.new_spans += service.ingest(waiting)
-        reading(len(paths), len(paths))
+        for batch in _in_batches(_read(paths, imported.problems, reading)):
+            for record in batch.records if service_name else ():
+                record.resource["service.name"] = service_name
+            ingested = service.ingest(batch)
+            imported.records += len(batch.records)
+            imported.new_records += ingested.new_records
+            imported.problems += [
+                f"left out {count:,} records, because {reason}."
+                for reason, count in ingested.rejected.items()
+            ]
+            trace_ids |= dict.fromkeys(ingested.trace_ids)
         return imported, _finish(service, list(trace_ids), False, grading)
+
+
+def _read(paths: Sequence[Path], problems: list[str], progress: Progress) -> Iterator[Batch]:
+    sizes = [path.stat().st_size if path.is_file() else 0 for path in paths]
+    total, done = sum(sizes), 0
+    for path, size in zip(paths, sizes, strict=True):
+        found = 0
+        for piece, position in read_file(path):
+            progress(done + position, total)
+            if isinstance(piece, Batch):
+                yield piece
+            elif (found := found + 1) <= PROBLEMS_A_FILE:
+                problems.append(piece.message)
+        if found > PROBLEMS_A_FILE:
+            problems.append(f"{path}: {found - PROBLEMS_A_FILE:,} more lines like these.")
+        done += size
+
+
+def _in_batches(pieces: Iterable[Batch]) -> Iterator[Batch]:
+    batch, weight = Batch(), 0
+    for record in (record for piece in pieces for record in piece.records):
+        if isinstance(record, Span):
+            batch.spans.append(record)
+        else:
+            batch.logs.append(record)
+        weight += 1 if isinstance(record, Span) else 10  # one may be a whole conversation
+        if weight >= SPANS_AT_ONCE:
+            yield batch
+            batch, weight = Batch(), 0
+    yield batch
 
 
 def grade_again(project: Project, progress: Progress) -> Grading:

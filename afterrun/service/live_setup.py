@@ -1,36 +1,44 @@
-"""The live graders and the tool rules, as the project's files have them now."""
+"""The live graders, the tool rules and the settings, as the project's files have them now."""
 
 import logging
+import os
 import threading
-from dataclasses import dataclass
+from pathlib import Path
 
+from afterrun.collector.redaction import Redactor
 from afterrun.errors import AfterrunError
-from afterrun.graders.catalog import Catalog
-from afterrun.graders.grader import Grader
+from afterrun.graders.custom import imported_files
 from afterrun.model.grading import Graded
 from afterrun.model.transcript import Transcript
-from afterrun.project import Config, Project
+from afterrun.project import Config, Project, Redaction, owner_only
 from afterrun.replay.live import live_episode
-from afterrun.replay.rules import Rules, load_rules
+from afterrun.replay.rules import load_rules
+from afterrun.service.grader_process import GraderProcess, Snapshot
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
 class Setup:
-    config: Config
-    graders: list[Grader]
-    rules: Rules
-
-    @classmethod
-    def load(cls, project: Project) -> "Setup":
+    def __init__(self, project: Project) -> None:
         file = project.config_file()
-        config = file.parse(Config)
-        return cls(config, Catalog(project).build(file, "live"), load_rules(project.rules_path))
+        self.config = file.parse(Config)
+        self.rules = load_rules(project.rules_path)
+        source = _contents(project.graders_path) or b""
+        timeout = self.config.grader_timeout
+        snapshot = Snapshot(project, file, source, self.rules, timeout)
+        self.graders = snapshot.graders()
+        self._process = GraderProcess(snapshot)
+        self._lock = threading.Lock()
 
     def grade(self, transcript: Transcript) -> Graded:
+        with self._lock:
+            own = self._process.grade(transcript, [g for g in self.graders if g.is_own])
         episode = live_episode(transcript, self.rules)
-        return Graded(transcript, [grader(episode) for grader in self.graders])
+        return Graded(transcript, [own.get(g.name) or g(episode) for g in self.graders])
+
+    def close(self) -> None:
+        with self._lock:
+            self._process.close()
 
 
 class LiveSetup:
@@ -39,8 +47,9 @@ class LiveSetup:
     def __init__(self, project: Project) -> None:
         self._project = project
         self._lock = threading.Lock()
-        self._contents: list[bytes | None] | None = None
+        self._files: dict[Path, bytes | None] | None = None
         self._setup: Setup | None = None
+        self._redactor: tuple[Redaction, Redactor] | None = None
         self._problem: str | None = None
 
     def current(self) -> Setup:
@@ -52,18 +61,56 @@ class LiveSetup:
 
     def last_good(self) -> Setup:
         """A half-finished edit must not stop live grading."""
-        project = self._project
-        paths = [project.config_path, project.graders_path, project.rules_path]
         with self._lock:
-            contents = [path.read_bytes() if path.is_file() else None for path in paths]
-            if contents != self._contents:
-                self._contents = contents
-                try:
-                    self._setup, self._problem = Setup.load(project), None
-                except AfterrunError as error:
-                    self._problem = str(error)
-                    if self._setup:
-                        log.warning("still using the earlier settings, because %s", error)
+            if self._files is None or self._files != {p: _contents(p) for p in self._files}:
+                self._load()
             if self._setup is None:
                 raise AfterrunError(self._problem)
             return self._setup
+
+    def config(self) -> Config:
+        """For work that needs no graders, and so goes on even if they never loaded."""
+        try:
+            return self.last_good().config
+        except AfterrunError:
+            return self._project.config()
+
+    def redactor(self) -> Redactor:
+        """It outlives edits to other settings, since it remembers values of traces under way."""
+        settings = self.config().redact
+        with self._lock:
+            if self._redactor is None or self._redactor[0] != settings:
+                self._redactor = settings, Redactor(settings, _key(self._project))
+            return self._redactor[1]
+
+    def close(self) -> None:
+        if self._setup:
+            self._setup.close()
+
+    def _load(self) -> None:
+        project = self._project
+        paths = [project.config_path, project.graders_path, project.rules_path]
+        self._files = {path: _contents(path) for path in paths}
+        try:
+            # The old grader process ends by itself once nothing holds its pipe.
+            self._setup, self._problem = Setup(project), None
+        except AfterrunError as error:
+            self._problem = str(error)
+            if self._setup:
+                log.warning("still using the earlier settings, because %s", error)
+        self._files = {path: _contents(path) for path in imported_files(project)} | self._files
+
+
+def _contents(path: Path) -> bytes | None:
+    return path.read_bytes() if path.is_file() else None
+
+
+def _key(project: Project) -> bytes:
+    """Kept out of the database, or whoever may query could work out what stand-ins stand for."""
+    path = project.data_dir / "key"
+    if not _contents(path):
+        with open(path, "wb", opener=owner_only) as file:
+            file.write(os.urandom(32).hex().encode())
+            file.flush()
+            os.fsync(file.fileno())
+    return path.read_bytes().strip()

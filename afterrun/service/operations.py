@@ -1,10 +1,13 @@
 """Everything that a command can ask of the store, whichever process holds the file."""
 
 import base64
+import time
 from dataclasses import dataclass
 
 import pyarrow
 
+from afterrun.collector.receiver import Refused
+from afterrun.errors import AfterrunError
 from afterrun.model.grading import Grade, Graded
 from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.spans import Batch
@@ -13,12 +16,22 @@ from afterrun.model.trials import Trial
 from afterrun.project import Project
 from afterrun.replay.learn import CONVERSATIONS_PER_TOOL
 from afterrun.replay.live import live_outcome
+from afterrun.replay.rules import load_rules
+from afterrun.service.backlog import Backlog
+from afterrun.service.forgetting import Subject, find_holdings
+from afterrun.service.intake import Ingested, Intake
 from afterrun.service.live_setup import LiveSetup
 from afterrun.service.pipeline import Pipeline
+from afterrun.service.redacted_trials import redacted_trial
+from afterrun.service.status import RefusalLog, Status
+from afterrun.store import erasure, overview
 from afterrun.store.database import Database
 from afterrun.store.spans import SpanStore
 from afterrun.store.transcripts import FailureGroup, TranscriptStore, TrialRecord
 from afterrun.store.user_sql import run_query
+
+TURNS_SHOWN = 50
+_BACKUP_PIECE = 16 * 2**20
 
 
 @dataclass
@@ -29,15 +42,29 @@ class Explanation:
     trial: TrialRecord | None
 
 
+@dataclass
+class Forgotten:
+    ids: list[str]
+    """Of the traces and trials."""
+    spellings: list[str]
+
+
 class Service:
     """A server offers each public method to commands, as JSON shaped by its annotations."""
 
     def __init__(self, project: Project, database: Database) -> None:
+        self._project = project
+        self.url: str | None = None
         self.database = database
         self.setup = LiveSetup(project)
+        self.refusals = RefusalLog(database)
         self._spans = SpanStore(database)
         self._transcripts = TranscriptStore(database)
-        self.pipeline = Pipeline(self._spans, self._transcripts, self.setup)
+        self._backlog = Backlog(self._spans.unsettled())
+        self.intake = Intake(self._spans, self._backlog, self.setup, project.data_dir)
+        self.pipeline = Pipeline(
+            self._spans, self._transcripts, self._backlog, self.setup, self.intake.mark_progress
+        )
 
     def ping(self) -> None:
         pass
@@ -46,8 +73,11 @@ class Service:
         """The names of the live graders. Raises if the project's files are broken."""
         return [grader.name for grader in self.setup.current().graders]
 
-    def ingest(self, batch: Batch) -> int:
-        return self.pipeline.ingest(batch)
+    def ingest(self, batch: Batch) -> Ingested:
+        try:
+            return self.intake.ingest(batch)
+        except Refused as refusal:
+            raise AfterrunError(f"{refusal}.") from None
 
     def finish(self, trace_ids: list[str], again: bool = False) -> dict[str, int]:
         return self.pipeline.finish(trace_ids, again)
@@ -59,16 +89,22 @@ class Service:
         return self._transcripts.failures(limit)
 
     def live_counts(self) -> dict[str, int]:
-        return self._transcripts.live_counts()
+        return self._transcripts.counts()
 
     def find(self, prefix: str) -> Graded:
         return self._transcripts.load(self._transcripts.resolve(prefix))
+
+    def conversation(self, name: str) -> list[str]:
+        """The transcripts of the session or the user with this id, unless a transcript has it."""
+        return self._transcripts.conversation(self._spellings(name), TURNS_SHOWN)
 
     def explain(self, prefix: str) -> Explanation:
         found = self.find(prefix)
         trial, outcome = self._transcripts.trial(found.transcript.id) or (None, None)
         if outcome is None:
-            outcome = OutcomeSummary.of(live_outcome(found.transcript, self.setup.current().rules))
+            outcome = OutcomeSummary.of(
+                live_outcome(found.transcript, load_rules(self._project.rules_path))
+            )
         return Explanation(found.transcript, outcome, found.grades, trial)
 
     def evidence(self, service: str | None) -> list[Transcript]:
@@ -79,7 +115,8 @@ class Service:
         return self._transcripts.tools_by_service()
 
     def save_trials(self, run_id: str, trials: list[Trial]) -> None:
-        self._transcripts.save_trials(run_id, trials)
+        redactor = self.setup.redactor()
+        self._transcripts.save_trials(run_id, [redacted_trial(t, redactor) for t in trials])
 
     def query(self, sql: str) -> str:
         """Arrow's stream format in base64, which keeps the columns' types. See `as_table`."""
@@ -88,6 +125,66 @@ class Service:
         with pyarrow.ipc.new_stream(stream, table.schema) as writer:
             writer.write_table(table)
         return base64.b64encode(stream.getvalue()).decode()
+
+    def status(self) -> Status:
+        graders: list[str] = []
+        problems: list[str] = []
+        try:
+            graders = self.check_setup()
+            problems += filter(None, [self.intake.disk_problem()])
+            self.refusals.write(self.setup.redactor().value)
+        except AfterrunError as error:
+            problems.append(str(error))
+        return Status(
+            server=self.url,
+            graders=graders,
+            problems=problems,
+            waiting_traces=len(self._backlog),
+            services=overview.services(self.database),
+            refusals=overview.refusals(self.database),
+            undecided_grades=overview.undecided_grades(self.database),
+        )
+
+    def forget(self, subject: Subject, name: str, dry_run: bool) -> Forgotten:
+        spellings = self._spellings(name)
+        # If the rewrite is cut short, asking again finds nothing more, and must still rewrite.
+        unfinished = self.database.path.with_name("rewrite-pending")
+        with self.pipeline.settling:
+            found = find_holdings(self.database, self._spans, subject, spellings)
+            if not dry_run and (found.ids or found.log_digests or unfinished.exists()):
+                unfinished.touch()
+                erasure.erase(self.database, sorted(found.ids), sorted(found.log_digests))
+                self.database.rewrite()
+                unfinished.unlink()
+        return Forgotten(sorted(found.ids), spellings)
+
+    def expire(self, days: float, dry_run: bool = False) -> int:
+        """Deletes the traces and trials that are older, and gives their count."""
+        with self.pipeline.settling:
+            ids, log_digests = erasure.older_than(self.database, time.time() - days * 86400)
+            if not dry_run:
+                erasure.erase(self.database, ids, log_digests)
+        return len(ids)
+
+    def start_backup(self) -> tuple[str, int]:
+        """Makes a copy for `backup_piece` to hand out. Gives its name and its size."""
+        copy = self.database.copy()
+        return copy.name, copy.stat().st_size
+
+    def backup_piece(self, name: str, offset: int) -> str:
+        """In base64. The copy is removed once its end is asked for."""
+        copy = next((path for path in self.database.copies.glob("*") if path.name == name), None)
+        if copy is None:
+            raise AfterrunError("the server no longer has this backup. Start it again.")
+        with copy.open("rb") as file:
+            file.seek(offset)
+            piece = file.read(_BACKUP_PIECE)
+        if not piece:
+            copy.unlink()
+        return base64.b64encode(piece).decode()
+
+    def _spellings(self, name: str) -> list[str]:
+        return self.setup.redactor().spellings(name)
 
 
 def as_table(answer: str) -> pyarrow.Table:

@@ -7,11 +7,12 @@ from functools import cache
 from http.client import HTTPException
 from typing import Any, get_type_hints
 from urllib.error import HTTPError
+from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
-from afterrun.errors import AfterrunError
+from afterrun.errors import AfterrunError, describe
 from afterrun.service.operations import Service
 
 ROUTE = "/api/internal"
@@ -29,14 +30,20 @@ def _adapters(operation: str) -> dict[str, TypeAdapter[Any]]:
 
 
 def perform(service: Service, operation: str, body: bytes) -> bytes:
-    """The server's half. Raises ValueError for a body that does not fit the operation."""
-    adapters = _adapters(operation)
+    """The server's half."""
     try:
+        adapters = _adapters(operation) if operation in OPERATIONS else {}
         arguments = {k: adapters[k].validate_python(v) for k, v in json.loads(body).items()}
         inspect.signature(getattr(service, operation)).bind(**arguments)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise ValueError(str(error)) from None
-    return adapters["return"].dump_json(getattr(service, operation)(**arguments))
+        answer = adapters["return"]
+    except (KeyError, TypeError, AttributeError, ValueError):
+        raise AfterrunError("the server runs another release of Afterrun. Match them.") from None
+    try:
+        return answer.dump_json(getattr(service, operation)(**arguments))
+    except AfterrunError:
+        raise
+    except Exception as error:
+        raise AfterrunError(f"unexpected {describe(error)}, in the server.") from error
 
 
 class RemoteService:
@@ -44,8 +51,9 @@ class RemoteService:
 
     def __init__(self, url: str, token: str) -> None:
         self.url = url
-        self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
-        self._opener = build_opener(ProxyHandler({}))
+        self._token = token
+        is_local = urlsplit(url).hostname in ("127.0.0.1", "::1", "localhost")
+        self._opener = build_opener(ProxyHandler({} if is_local else None))
 
     def __getattr__(self, operation: str) -> Callable[..., Any]:
         adapters = _adapters(operation)
@@ -55,21 +63,30 @@ class RemoteService:
             given = signature.bind(self, *args, **kwargs).arguments
             del given["self"]
             body = {k: adapters[k].dump_python(v, mode="json") for k, v in given.items()}
-            return adapters["return"].validate_json(self._post(operation, body))
+            try:
+                return adapters["return"].validate_json(self._post(operation, body))
+            except ValidationError:
+                raise AfterrunError(
+                    f"{self.url} does not answer as this release of Afterrun does. Check the URL."
+                ) from None
 
         return call
 
     def _post(self, operation: str, body: dict[str, Any]) -> bytes:
-        url = f"{self.url}{ROUTE}/{operation}"
+        request = Request(f"{self.url}{ROUTE}/{operation}", json.dumps(body).encode())
+        request.add_header("Content-Type", "application/json")
+        request.add_unredirected_header("Authorization", f"Bearer {self._token}")
         try:
-            with self._opener.open(Request(url, json.dumps(body).encode(), self._headers)) as reply:
+            with self._opener.open(request, timeout=10 if operation == "ping" else None) as reply:
                 return bytes(reply.read())
         except HTTPError as refusal:
             try:
                 message = json.load(refusal)["error"]
             except (ValueError, KeyError, TypeError):
-                message = f"{self.url} answered {refusal.code}. Restart `afterrun serve` there."
+                message = f"{self.url} answered {refusal.code}. Is `afterrun serve` there?"
             raise AfterrunError(message) from None
         except (OSError, HTTPException) as error:
             cause = getattr(error, "reason", error)
-            raise Unreachable(f"no answer from {self.url}: {cause}. Try again.") from None
+            raise Unreachable(
+                f"no answer from {self.url}: {cause}. Is `afterrun serve` there?"
+            ) from None

@@ -3,22 +3,24 @@
 import ipaddress
 import logging
 import os
-import secrets
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from afterrun import webserver
 from afterrun.collector import grpc
+from afterrun.collector.receiver import Receiver
 from afterrun.errors import AfterrunError, describe
 from afterrun.project import Project
 from afterrun.service.access import announcing, open_or_find
 from afterrun.service.api import make_app
+from afterrun.service.guard import Guard
 from afterrun.service.operations import Service
-from afterrun.service.pipeline import Pipeline
+
+RETENTION_SECONDS = 3600
 
 log = logging.getLogger(__name__)
 
@@ -40,19 +42,17 @@ def serving(project: Project, host: str, port: int, grpc_port: int) -> Iterator[
             )
         graders = service.check_setup()
         listener = stack.enter_context(_listen(host, port, "--port"))
-        if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            raise AfterrunError(
-                f"--host {host} would open your traces to the network with no password. "
-                "Listen on 127.0.0.1, behind a proxy that checks who is asking."
-            )
+        guard = Guard(ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
         # gRPC reports a busy port in a page of its own logging, so try the port first.
         with _listen(host, grpc_port, "--grpc-port") as probe:
             grpc_address = webserver.address_of(probe)
-        stack.enter_context(_grading(service.pipeline))
-        stack.enter_context(grpc.serving(grpc_address, service.ingest))
-        url, token = f"http://{webserver.address_of(listener)}", secrets.token_hex(24)
-        stack.enter_context(webserver.serving(make_app(service, token), listener))
-        stack.enter_context(announcing(project, url, token))
+        receiver = Receiver(service.intake.from_exporter, guard.check_sender, service.refusals.note)
+        stack.enter_context(_upkeep(service))
+        stack.enter_context(grpc.serving(grpc_address, receiver))
+        url = service.url = f"http://{webserver.address_of(listener)}"
+        stack.enter_context(webserver.serving(make_app(service, receiver, guard), listener))
+        local_url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+        stack.enter_context(announcing(project, local_url, guard.local_token))
         yield Running(url, grpc_address, graders)
 
 
@@ -69,21 +69,38 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
 
 
 @contextmanager
-def _grading(pipeline: Pipeline) -> Iterator[None]:
+def _upkeep(service: Service) -> Iterator[None]:
     stop = threading.Event()
 
-    def keep_up() -> None:
-        while not stop.wait(0.2):
-            try:
-                pipeline.settle_due(time.time(), stop)
-            except Exception as error:  # the spans are safe, and stay in the backlog
-                log.warning("grading failed and will be tried again: %s", describe(error))
-                stop.wait(5)
+    def note_refusals() -> None:
+        service.refusals.write(service.setup.redactor().value)
 
-    thread = threading.Thread(target=keep_up, name="grading")
-    thread.start()
+    def expire() -> None:
+        if days := service.setup.config().retention_days:
+            service.expire(days)
+
+    def repeat(name: str, chore: Callable[[], None], seconds: float) -> None:
+        while True:
+            try:
+                chore()
+            except Exception as error:  # what was acknowledged is safe, and stays in the backlog
+                log.warning("%s failed and will be tried again: %s", name, describe(error))
+                stop.wait(5)
+            if stop.wait(seconds):
+                return
+
+    chores = [
+        ("grading", lambda: service.pipeline.settle_due(time.time(), stop), 0.2),
+        ("noting refusals", note_refusals, 10),
+        ("retention", expire, RETENTION_SECONDS),
+    ]
+    threads = [threading.Thread(target=repeat, args=chore, name=chore[0]) for chore in chores]
+    for thread in threads:
+        thread.start()
     try:
         yield
     finally:
         stop.set()
-        thread.join()
+        for thread in threads:
+            thread.join()
+        note_refusals()

@@ -1,21 +1,25 @@
 """One module for each way of writing agent activity into spans. To add one, list it below."""
 
-from typing import Protocol
+from afterrun.collector.dialects import (
+    adk,
+    any_agent,
+    claude_code,
+    genai,
+    genai_events,
+    langfuse,
+    langsmith,
+    mcp,
+    mlflow,
+    openinference,
+    openllmetry,
+    vercel,
+)
 
-from afterrun.collector.dialects import genai, openinference
-from afterrun.collector.steps import Step
-from afterrun.model.spans import Span
-
-
-class Dialect(Protocol):
-    NAME: str
-    PREFIXES: tuple[str, ...]
-    """How its attributes start. The rest are the application's own."""
-    CAPTURE: str
-    """What to set so that it sends the text of messages."""
-
-    def read(self, span: Span) -> Step | None: ...
-
-
-# Where two read the same span, the earlier wins and the later fills in what it lacks.
-DIALECTS: list[Dialect] = [openinference, genai]
+# Where several read the same span, the earliest wins and the others fill in what it lacks.
+DIALECTS = [
+    module.DIALECT
+    for module in (
+        *(claude_code, openinference, langsmith, langfuse, mlflow, vercel, adk, any_agent, mcp),
+        *(openllmetry, genai_events, genai),
+    )
+]

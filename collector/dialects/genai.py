@@ -1,30 +1,57 @@
-"""OpenTelemetry's GenAI semantic conventions."""
+"""OpenTelemetry's GenAI conventions from 1.37 on: messages with parts."""
 
-from afterrun.collector.attributes import count, error_of, number, sequence, settings, text, usage
-from afterrun.collector.messages import read_definitions, read_messages, read_reply, result_value
-from afterrun.collector.steps import AgentRun, ModelCall, Step, ToolResult, ToolRun, Usage
+from afterrun.collector.attributes import error_of, first, number, sequence, settings, text, under
+from afterrun.collector.bodies import answered_in, asked_in
+from afterrun.collector.messages import read_definitions, read_messages, read_reply
+from afterrun.collector.parts import read_arguments, read_result
+from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Retrieval, Step, ToolRun
+from afterrun.collector.tokens import read_usage
 from afterrun.model.spans import Attributes, Span
+from afterrun.model.transcript import ToolDefinition
 from afterrun.model.values import decoded
 
-NAME = "genai"
-PREFIXES: tuple[str, ...] = ("gen_ai.", "pydantic_ai.", "logfire.", "operation.cost")
 CAPTURE = (
     "set OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=SPAN_ONLY and "
-    "OTEL_SEMCONV_STABILITY_OPT_IN=gen_ai_latest_experimental"
+    "OTEL_SEMCONV_STABILITY_OPT_IN=gen_ai_latest_experimental (older instrumentations take "
+    "`true` for the first, and need their logs exported too)"
 )
+
+_MODEL_OPERATIONS = ("chat", "generate_content", "text_completion")
+_DETAILS = "gen_ai.client.inference.operation.details"
+# Google's ADK adds a span that only sums up parallel calls.
+_PHANTOM_TOOL = "(merged tools)"
+
+
+def operation(span: Span) -> str | None:
+    """Senders older than the attribute show what a span is by its other ones."""
+    attributes = span.attributes
+    if named := text(attributes, "gen_ai.operation.name"):
+        return "chat" if named in _MODEL_OPERATIONS else named
+    if "gen_ai.tool.name" in attributes:
+        return "execute_tool"
+    if "embed" in f"{span.name} {attributes.get('llm.request.type')}".lower():
+        return "embeddings"
+    is_call = attributes.get("llm.request.type") in ("chat", "completion") or any(
+        key in attributes for key in ("gen_ai.request.model", "gen_ai.input.messages")
+    )
+    return "chat" if is_call else None
 
 
 def read(span: Span) -> Step | None:
-    match text(span.attributes, "gen_ai.operation.name"):
-        case "chat" | "generate_content" | "text_completion":
-            return _model_call(span.attributes)
-        case "execute_tool":
+    attributes = span.attributes
+    for event in span.events:
+        if event.name == _DETAILS:
+            attributes = attributes | event.attributes
+    match operation(span):
+        case "chat":
+            return _model_call(attributes)
+        case "execute_tool" if attributes.get("gen_ai.tool.name") != _PHANTOM_TOOL:
             return _tool_run(span)
         case "invoke_agent" | "invoke_workflow":
-            return AgentRun(
-                name=text(span.attributes, "gen_ai.agent.name"),
-                tools=read_definitions(span.attributes.get("gen_ai.tool.definitions")),
-            )
+            return _agent_run(attributes)
+        case "retrieval":
+            documents = decoded(attributes.get("gen_ai.retrieval.documents"))
+            return Retrieval(text(attributes, "gen_ai.retrieval.query.text"), documents)
     return None
 
 
@@ -40,34 +67,47 @@ def _model_call(attributes: Attributes) -> ModelCall:
         ],
         # Further output messages are alternatives to the first, not more of the reply.
         reply=read_reply(read_messages(sequence(outputs)[:1] or outputs, "assistant")),
-        tools=read_definitions(attributes.get("gen_ai.tool.definitions")),
+        tools=read_definitions(first(attributes, "gen_ai.tool.definitions", "gen_ai.agent.tools")),
         settings=settings(attributes, "gen_ai.request."),
-        usage=_usage(attributes),
+        usage=read_usage(under(attributes, "llm.usage.", "gen_ai.usage.")),
         cost_usd=number(attributes, "gen_ai.usage.cost", "operation.cost"),
     )
 
 
-def _usage(attributes: Attributes) -> Usage | None:
-    def tokens(*names: str) -> int | None:
-        return count(attributes, *(f"gen_ai.usage.{name}" for name in names))
-
-    return usage(
-        input=tokens("input_tokens", "prompt_tokens"),
-        output=tokens("output_tokens", "completion_tokens"),
-        cache_read=tokens("cache_read.input_tokens", "cache_read_input_tokens"),
-        cache_write=tokens("cache_write.input_tokens", "cache_creation.input_tokens"),
-        reasoning=tokens("reasoning.output_tokens", "reasoning_tokens"),
-        total=tokens("total_tokens"),
+def _agent_run(attributes: Attributes) -> AgentRun:
+    own_account = _model_call(attributes)
+    return AgentRun(
+        name=text(attributes, "gen_ai.agent.name"),
+        input=asked_in(attributes.get("gen_ai.input.messages")),
+        output=answered_in(attributes.get("gen_ai.output.messages")),
+        tools=own_account.tools,
+        opaque=own_account if own_account.reply else None,
     )
 
 
 def _tool_run(span: Span) -> ToolRun:
     attributes = span.attributes
-    result = attributes.get("gen_ai.tool.call.result")
+    name = text(attributes, "gen_ai.tool.name") or span.name.removeprefix("execute_tool ")
+    result = read_result(first(attributes, "gen_ai.tool.call.result", "tool_response"))
+    schema = decoded(attributes.get("gen_ai.tool.json_schema"))
+    description = text(attributes, "gen_ai.tool.description")
     return ToolRun(
-        name=text(attributes, "gen_ai.tool.name") or span.name.removeprefix("execute_tool "),
-        call_id=text(attributes, "gen_ai.tool.call.id"),
-        arguments=decoded(attributes.get("gen_ai.tool.call.arguments")),
-        result=None if result is None else ToolResult(result_value(result)),
-        error=error_of(span, result),
+        name=name,
+        call_id=text(attributes, "gen_ai.tool.call.id", "gen_ai.tool.call_id"),
+        arguments=read_arguments(first(attributes, "gen_ai.tool.call.arguments", "tool_arguments")),
+        result=result,
+        error=error_of(span, result and result.value),
+        tools=[ToolDefinition(name, description, schema)] if schema else [],
     )
+
+
+DIALECT = Dialect(
+    "genai",
+    read,
+    CAPTURE,
+    prefixes=(
+        *("gen_ai.", "openai.", "event_loop.", "operation.cost", "pydantic_ai.", "logfire."),
+        *("model_request_parameters", "final_result", "tool_arguments", "tool_response"),
+        *("model_name", "agent_name"),
+    ),
+)

@@ -1,34 +1,22 @@
 """OpenInference, as Arize Phoenix's instrumentors send it."""
 
 from afterrun.collector.attributes import (
-    count,
     error_of,
     mapping,
     number,
     sequence,
     settings,
     text,
+    under,
     unflattened,
-    usage,
 )
-from afterrun.collector.messages import read_definitions, read_messages, read_reply, result_value
-from afterrun.collector.steps import AgentRun, ModelCall, Said, Step, ToolResult, ToolRun
+from afterrun.collector.bodies import answered_in, asked_in
+from afterrun.collector.messages import read_definitions, read_messages, read_reply
+from afterrun.collector.parts import read_arguments, read_call, read_result
+from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Retrieval, Said, Step, ToolRun
+from afterrun.collector.tokens import read_usage
 from afterrun.model.spans import Attributes, Span
-from afterrun.model.values import Json, decoded
-
-NAME = "openinference"
-PREFIXES: tuple[str, ...] = (
-    "openinference.",
-    "llm.",
-    "tool.",
-    "input.",
-    "output.",
-    "graph.",
-    "agent.",
-    "retrieval.",
-    "metadata",
-)
-CAPTURE = "unset the OPENINFERENCE_HIDE_* variables"
+from afterrun.model.values import Json
 
 
 def read(span: Span) -> Step | None:
@@ -38,42 +26,44 @@ def read(span: Span) -> Step | None:
             return _model_call(attributes)
         case "TOOL":
             return _tool_run(span)
+        case "RETRIEVER":
+            found = [
+                mapping(d).get("document") for d in unflattened(attributes, "retrieval.documents")
+            ]
+            return Retrieval(text(attributes, "input.value"), found)
         case "AGENT" | "CHAIN":
             return AgentRun(
-                name=text(attributes, "agent.name"),
-                input=text(attributes, "input.value"),
-                output=text(attributes, "output.value"),
+                name=text(attributes, "agent.name", "graph.node.id"),
+                input=asked_in(attributes.get("input.value")),
+                output=answered_in(attributes.get("output.value")),
             )
     return None
 
 
 def _model_call(attributes: Attributes) -> ModelCall:
-    def tokens(name: str) -> int | None:
-        return count(attributes, f"llm.token_count.{name}")
-
     tools = [mapping(item).get("tool") for item in unflattened(attributes, "llm.tools")]
+    prompt = text(attributes, "llm.prompts.0.prompt.text") or sequence(
+        attributes.get("llm.prompts")
+    )
+    completion = text(attributes, "llm.choices.0.completion.text")
+    outputs = _messages(attributes, "llm.output_messages", "assistant")
     return ModelCall(
-        model=text(attributes, "llm.model_name", "llm.request.model_name"),
+        model=text(
+            attributes, "llm.model_name", "llm.response.model_name", "llm.request.model_name"
+        ),
         provider=text(attributes, "llm.provider", "llm.system"),
-        inputs=_messages(attributes, "llm.input_messages", "user"),
-        reply=read_reply(_messages(attributes, "llm.output_messages", "assistant")),
+        inputs=_messages(attributes, "llm.input_messages", "user") or read_messages(prompt),
+        reply=read_reply(outputs or read_messages(completion, "assistant")),
         tools=read_definitions([mapping(tool).get("json_schema") or {} for tool in tools]),
         settings=settings(mapping(attributes.get("llm.invocation_parameters"))),
-        usage=usage(
-            input=tokens("prompt"),
-            output=tokens("completion"),
-            cache_read=tokens("prompt_details.cache_read"),
-            cache_write=tokens("prompt_details.cache_write"),
-            reasoning=tokens("completion_details.reasoning"),
-            total=tokens("total"),
-        ),
+        usage=read_usage(under(attributes, "llm.token_count.")),
         cost_usd=number(attributes, "llm.cost.total"),
     )
 
 
 def _messages(attributes: Attributes, prefix: str, role: str) -> list[Said]:
     flat = [mapping(mapping(item).get("message")) for item in unflattened(attributes, prefix)]
-    return read_messages([_message(message, role) for message in flat], role)
+    return _from_smolagents(read_messages([_message(message, role) for message in flat], role))
 
 
 def _message(message: dict[str, Json], role: str) -> dict[str, Json]:
@@ -95,20 +85,45 @@ def _message(message: dict[str, Json], role: str) -> dict[str, Json]:
     }
 
 
+def _from_smolagents(messages: list[Said]) -> list[Said]:
+    """smolagents tells its model of earlier calls in prose."""
+    lone_call = False
+    for said in messages:
+        words = said.text or ""
+        if said.role == "tool-call":
+            calls = sequence(read_arguments(words.removeprefix("Calling tools:\n")))
+            said.role, said.text = "assistant", None
+            said.calls = [read_call(mapping(call)) for call in calls]
+        elif said.role == "tool-response":
+            # The results of parallel calls are run together, and only their spans tell them apart.
+            result = read_result(words.removeprefix("Observation:\n"))
+            said.role, said.text = "tool", None
+            said.results = [result] if result and lone_call and words.startswith("Obs") else []
+        elif said.role == "user" and said.text:
+            said.text = words.removeprefix("New task:\n")
+        lone_call = len(said.calls) == 1
+    return messages
+
+
 def _tool_run(span: Span) -> ToolRun:
     attributes = span.attributes
-    output = decoded(attributes.get("output.value"))
-    call_id, failed = text(attributes, "tool.id", "tool_call.id"), False
-    # LangChain records the message that carries the result, not the result.
-    envelope = mapping(output) if mapping(output).get("type") == "tool" else {}
-    if "tool_call_id" in (message := mapping(envelope.get("data")) or envelope):
-        output, call_id = message.get("content"), text(message, "tool_call_id")
-        failed = message.get("status") == "error"
-    answered = "output.value" in attributes
+    result = read_result(attributes.get("output.value"))
     return ToolRun(
         name=text(attributes, "tool.name") or span.name,
-        call_id=call_id,
-        arguments=decoded(attributes.get("input.value")),
-        result=ToolResult(result_value(output), failed=failed) if answered else None,
-        error=error_of(span, output),
+        call_id=text(attributes, "tool.id", "tool_call.id") or (result.call_id if result else None),
+        arguments=read_arguments(attributes.get("input.value")),
+        result=result,
+        error=error_of(span, result and result.value),
     )
+
+
+DIALECT = Dialect(
+    "openinference",
+    read,
+    "unset the OPENINFERENCE_HIDE_* variables",
+    prefixes=(
+        *("openinference.", "llm.", "tool.", "input.", "output.", "graph.", "agent."),
+        *("retrieval.", "metadata", "smolagents."),
+    ),
+    metadata=("metadata",),
+)

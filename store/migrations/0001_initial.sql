@@ -23,13 +23,34 @@ CREATE TABLE internal.spans (
     dropped_events BIGINT NOT NULL
 );
 
--- Every trace with a span in a batch up to the highest of these has been assembled and graded.
+CREATE TABLE internal.logs (
+    batch BIGINT NOT NULL,
+    received_at DOUBLE NOT NULL,
+    seq INTEGER NOT NULL,
+    digest VARCHAR NOT NULL,
+    trace_id VARCHAR,
+    span_id VARCHAR,
+    service VARCHAR,
+    name VARCHAR NOT NULL,
+    time_ns UBIGINT NOT NULL,
+    attributes JSON NOT NULL USING COMPRESSION zstd,
+    body JSON NOT NULL USING COMPRESSION zstd,
+    resource JSON NOT NULL
+);
+
+-- Log records that came with no trace id are `loose`, and belong to the trace with the same key.
+CREATE TABLE internal.joins (trace_id VARCHAR NOT NULL, key VARCHAR NOT NULL, loose BOOLEAN NOT NULL);
+
+CREATE TABLE internal.refusals (noted_at DOUBLE NOT NULL, reason VARCHAR NOT NULL, count BIGINT NOT NULL);
+
+-- Every trace with a record in a batch up to the highest of these has been assembled and graded.
 CREATE TABLE internal.settled (batch BIGINT NOT NULL);
 
 -- `document` is the whole transcript. The other columns, and the two tables below, are for queries.
 CREATE TABLE internal.transcripts (
     id VARCHAR NOT NULL,
     source VARCHAR NOT NULL,
+    recorded BOOLEAN NOT NULL,  -- its tools were real: it was not answered by an environment here
     service VARCHAR,
     session_id VARCHAR,
     user_id VARCHAR,
@@ -44,7 +65,11 @@ CREATE TABLE internal.transcripts (
     llm_calls BIGINT,
     input_tokens BIGINT,
     output_tokens BIGINT,
+    cache_read_tokens BIGINT,
+    cache_write_tokens BIGINT,
+    reasoning_tokens BIGINT,
     cost_usd DOUBLE,
+    dialects VARCHAR[] NOT NULL,
     complete BOOLEAN NOT NULL,
     warnings VARCHAR[] NOT NULL,
     tool_names VARCHAR[] NOT NULL,
@@ -94,5 +119,6 @@ CREATE TABLE internal.trials (
     status VARCHAR NOT NULL,
     score DOUBLE,
     reason VARCHAR,
-    outcome JSON
+    outcome JSON,
+    origin VARCHAR
 );

@@ -1,0 +1,106 @@
+"""`status`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import click
+
+from afterrun.cli.command import Command
+from afterrun.cli.output import (
+    counted,
+    format_option,
+    one_line,
+    print_json,
+    print_table,
+    say,
+    styled,
+)
+
+if TYPE_CHECKING:
+    from afterrun.service.status import Status
+
+
+@click.command(cls=Command)
+@format_option()
+def status(form: str) -> None:
+    """Say what has arrived, what was refused, and what is missing."""
+    from afterrun.project import Project
+    from afterrun.service.access import connect
+
+    with connect(Project.find()) as service:
+        found = service.status()
+    advice = list(_advice(found))
+    if form == "json":
+        print_json(vars(found) | {"advice": advice})
+        return
+    say(f"Server        {found.server or 'not running'}")
+    say(f"Live graders  {', '.join(found.graders) or 'none'}")
+    if found.services:
+        say()
+        headers = [
+            "service",
+            "spans",
+            "log records",
+            "transcripts",
+            "dialects",
+            "last arrival (UTC)",
+        ]
+        print_table(
+            headers,
+            [
+                (
+                    one_line(s.service or "(no name)", 60),
+                    *(f"{n:,}" for n in (s.spans, s.log_records, s.transcripts)),
+                    ", ".join(s.dialects) or "none",
+                    f"{s.last_received:%Y-%m-%d %H:%M:%S}",
+                )
+                for s in found.services
+            ],
+        )
+    refused = [f"{r.count:,}, last at {r.last_at:%m-%d %H:%M}: {r.reason}" for r in found.refusals]
+    missing = [
+        f"{s.service or '(no name)'}, {counted(warning.count, 'transcript')}: {warning.what}"
+        for s in found.services
+        for warning in s.warnings
+    ]
+    _section("Refused in the last week", refused)
+    _section("Missing from traces", missing)
+    _section("Grades with no verdict", [f"{g.count:,}: {g.what}" for g in found.undecided_grades])
+    _section("Next", advice)
+
+
+def _section(heading: str, lines: list[str]) -> None:
+    if lines:
+        say("\n", styled(heading, "bold"))
+    for line in lines:
+        say(f"  {one_line(line, 600)}")
+
+
+def _advice(found: "Status") -> Iterator[str]:
+    yield from found.problems
+    if not found.services and not found.server:
+        yield "Nothing has arrived. Start `afterrun serve`, or use `afterrun import FILE`."
+    elif not found.services:
+        yield (
+            f"Nothing has arrived. Set OTEL_EXPORTER_OTLP_ENDPOINT={found.server} and "
+            "OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf for the agent. A short script must shut "
+            "its tracer provider down before it exits."
+        )
+    for service in found.services:
+        name = service.service or "a service with no name"
+        if not service.transcripts and not service.spans:
+            yield f"{name} sends only log records. Set OTEL_TRACES_EXPORTER=otlp for it too."
+        elif not service.transcripts:
+            yield (
+                f"No span from {name} is a model or tool call in a dialect that is read. If it "
+                "runs an agent, instrument its model client or its framework."
+            )
+        if (service.service or "").startswith("unknown_service"):
+            yield f"To give {name} a name, set OTEL_SERVICE_NAME."
+    if found.waiting_traces:
+        yield (
+            f"{counted(found.waiting_traces, 'trace')} not graded yet. One that lacks its root "
+            "span waits a minute for it."
+        )
+    if not found.graders and not found.problems:
+        yield "Nothing is graded until graders are listed under `live` in afterrun.yaml."

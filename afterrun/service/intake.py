@@ -1,0 +1,92 @@
+"""What happens to a batch before it is acknowledged: limits, redaction and the commit."""
+
+import shutil
+import threading
+import time
+from collections import Counter, OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+
+from afterrun.collector.joins import place_loose_logs
+from afterrun.collector.receiver import Refused, overloaded
+from afterrun.model.spans import TRIAL_MARK, Batch, LogRecord, Span
+from afterrun.service.backlog import Backlog
+from afterrun.service.live_setup import LiveSetup
+from afterrun.store.spans import SpanStore
+
+MAX_RECORDS_A_TRACE = 50_000
+MAX_BACKLOG = 200_000
+_COUNTED_TRACES = 100_000
+_DEFAULT_MIN_FREE = 256 * 2**20
+_TOO_LONG = f"a trace has over {MAX_RECORDS_A_TRACE:,} spans and log records: start one a turn"
+
+
+@dataclass
+class Ingested:
+    new_records: int
+    trace_ids: list[str]
+    rejected: dict[str, int]
+
+
+class Intake:
+    def __init__(self, spans: SpanStore, backlog: Backlog, setup: LiveSetup, folder: Path) -> None:
+        self._spans = spans
+        self._backlog = backlog
+        self._setup = setup
+        self._folder = folder
+        self._sizes: OrderedDict[str, int] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def from_exporter(self, batch: Batch) -> dict[str, int]:
+        if len(self._backlog) > MAX_BACKLOG:
+            raise overloaded()
+        return self.ingest(batch).rejected
+
+    def ingest(self, batch: Batch) -> Ingested:
+        if problem := self.disk_problem():
+            raise Refused(503, problem)
+        live = batch.keeping(lambda record: TRIAL_MARK not in record.resource)
+        joins = place_loose_logs(live)
+        with self._lock:
+            kept = self._within_limit(live)
+            redacted = self._setup.redactor().batch(kept)
+            count, arrivals = self._spans.append(redacted, joins, time.time())
+            self._backlog.add(arrivals)
+            for arrival in arrivals:
+                self._sizes[arrival.trace_id] = (
+                    self._sizes.pop(arrival.trace_id, 0) + arrival.records
+                )
+            while len(self._sizes) > _COUNTED_TRACES:
+                self._sizes.popitem(last=False)
+        trace_ids = dict.fromkeys(record.trace_id for record in kept.records if record.trace_id)
+        over = len(live.records) - len(kept.records)
+        return Ingested(count, list(trace_ids), {_TOO_LONG: over} if over else {})
+
+    def mark_progress(self) -> None:
+        """Under the lock, so that no batch is committed and not yet in the backlog."""
+        with self._lock:
+            oldest = self._backlog.oldest_batch()
+            self._spans.mark_settled(self._spans.latest_batch if oldest is None else oldest - 1)
+
+    def disk_problem(self) -> str | None:
+        """What is left is for the transcripts and the checkpoint of what was acknowledged."""
+        disk, wanted = shutil.disk_usage(self._folder), self._setup.config().min_free_mb
+        reserve = min(_DEFAULT_MIN_FREE, disk.total / 2) if wanted is None else wanted * 2**20
+        if disk.free >= reserve:
+            return None
+        return (
+            f"the disk has under {reserve / 2**20:,.0f} MB free (`min_free_mb`): free some, or set "
+            "`retention_days`"
+        )
+
+    def _within_limit(self, batch: Batch) -> Batch:
+        added: Counter[str] = Counter()
+
+        def fits(record: Span | LogRecord) -> bool:
+            if record.trace_id is None:
+                return True
+            added[record.trace_id] += 1
+            size = self._sizes.get(record.trace_id, 0) + added[record.trace_id]
+            return size <= MAX_RECORDS_A_TRACE
+
+        return batch.keeping(fits)

@@ -1,0 +1,95 @@
+"""Chat logs: one conversation a line, in OpenAI's chat form.
+
+A line is stored as a log record, so it is redacted, graded again and forgotten like any trace.
+"""
+
+import hashlib
+import json
+from collections import Counter
+
+from afterrun.collector.attributes import text
+from afterrun.collector.harness import harness_id
+from afterrun.collector.messages import read_definitions, read_messages
+from afterrun.collector.otlp import Undecodable
+from afterrun.collector.pairing import as_messages
+from afterrun.model.spans import Batch, Event, LogRecord
+from afterrun.model.transcript import Transcript
+from afterrun.model.trials import TrialResult
+from afterrun.model.values import Json, as_text, decoded
+
+_EVENT = "afterrun.chat_log"
+_READ_KEYS = ("id", "messages", "tools", "model", "session_id", "user_id")
+
+
+class ChatLogReader:
+    """For one file. Reading it again, or after lines were added, gives the same ids."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._run_id: str | None = None
+        self._seen: Counter[str] = Counter()
+
+    def record(self, line: dict[str, Json]) -> LogRecord:
+        messages = line["messages"]
+        if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
+            raise Undecodable("`messages` is not a list of objects with `role` and `content`")
+        if not messages:
+            raise Undecodable("`messages` is empty")
+        content = json.dumps(line, sort_keys=True)
+        self._run_id = self._run_id or f"{self._name}-{_digest(content)[:6]}"
+        run = {"run_id": self._run_id} if _trial_in(line, self._run_id) else {}
+        self._seen[_digest(content)] += 1  # two customers can have the very same conversation
+        digest = _digest(f"{run} {self._seen[_digest(content)]} {content}")
+        return LogRecord(digest, text(line, "id") or digest, None, Event(_EVENT, 0, run, line))
+
+
+def line_in(trace: Batch) -> LogRecord | None:
+    """The latest, if an id was imported again with other content."""
+    lines = [log for log in trace.logs if log.event.name == _EVENT]
+    return next((log for log in reversed(lines) if isinstance(log.event.body, dict)), None)
+
+
+def trial_of(trace: Batch) -> TrialResult | None:
+    line = line_in(trace)
+    run_id = line and text(line.event.attributes, "run_id")
+    return _trial_in(line.event.body, run_id) if line and run_id else None
+
+
+def transcript_of(record: LogRecord) -> Transcript:
+    line = record.event.body
+    said = read_messages(line.get("messages"))
+    messages, tools = as_messages(said), read_definitions(line.get("tools"))
+    system = "\n\n".join(s.text for s in said if s.role == "system" and s.text) or None
+    replies = [message for message in messages if message.role == "assistant"]
+    return Transcript(
+        id=record.trace_id or record.digest,
+        source="trial" if "run_id" in record.event.attributes else "live",
+        service=record.service,
+        session_id=text(line, "session_id"),
+        user_id=text(line, "user_id"),
+        attributes={key: value for key, value in line.items() if key not in _READ_KEYS},
+        model=text(line, "model"),
+        harness=harness_id(system, tools, {}, None),
+        system_prompt=system,
+        tools=tools,
+        messages=messages,
+        input=next((m.content for m in messages if m.role == "user"), None),
+        final_message=next((m.content for m in reversed(replies) if not m.tool_calls), None),
+        llm_calls=len(replies) or None,
+        dialects=["chat-log"],
+    )
+
+
+def _trial_in(line: dict[str, Json], run_id: str) -> TrialResult | None:
+    if line.get("task_id") is None or not {"trial", "reward"} <= line.keys():
+        return None
+    number, reward = decoded(line["trial"]), decoded(line["reward"])
+    if not isinstance(number, int | float) or not 0 <= number < 1e9 or number % 1:
+        raise Undecodable("`trial` is not a whole number")
+    if reward is not None and (not isinstance(reward, int | float) or not 0 <= reward <= 1):
+        raise Undecodable("`reward` is not a number from 0 to 1, or null")
+    return TrialResult(run_id, as_text(line["task_id"]), int(number), reward and float(reward))
+
+
+def _digest(content: str) -> str:
+    return hashlib.sha256(content.encode()).hexdigest()[:32]

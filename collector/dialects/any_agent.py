@@ -1,0 +1,35 @@
+"""Mozilla's any-agent, which bends the GenAI conventions: `call_llm`, and one `gen_ai.output`."""
+
+from afterrun.collector.attributes import error_of, mapping, number, sequence, text, under
+from afterrun.collector.messages import read_messages
+from afterrun.collector.parts import read_arguments, read_call, read_result
+from afterrun.collector.steps import Dialect, ModelCall, Said, Step, ToolRun
+from afterrun.collector.tokens import read_usage
+from afterrun.model.spans import Span
+
+
+def read(span: Span) -> Step | None:
+    attributes = span.attributes
+    output = text(attributes, "gen_ai.output")
+    if "gen_ai.tool.args" in attributes:
+        return ToolRun(
+            name=text(attributes, "gen_ai.tool.name") or span.name,
+            arguments=read_arguments(attributes["gen_ai.tool.args"]),
+            result=read_result(output),
+            error=error_of(span, output),
+        )
+    if attributes.get("gen_ai.operation.name") != "call_llm":
+        return None
+    calls = [read_call(call) for call in map(mapping, sequence(output)) if "tool.name" in call]
+    counts = under(attributes, "gen_ai.usage.")
+    paid_in, paid_out = number(counts, "input_cost"), number(counts, "output_cost")
+    return ModelCall(
+        model=text(attributes, "gen_ai.request.model"),
+        inputs=read_messages(attributes.get("gen_ai.input.messages")),
+        reply=Said("assistant", None if calls else output, calls=calls) if output else None,
+        usage=read_usage(counts),
+        cost_usd=None if paid_in is None or paid_out is None else paid_in + paid_out,
+    )
+
+
+DIALECT = Dialect("any-agent", read, "keep its default callbacks", ("any_agent.",))

@@ -1,0 +1,26 @@
+"""The Model Context Protocol's spans. A client's and a server's can describe the same call."""
+
+from afterrun.collector.attributes import error_of, text
+from afterrun.collector.dialects.genai import CAPTURE
+from afterrun.collector.parts import read_arguments, read_result
+from afterrun.collector.steps import Dialect, Step, ToolRun
+from afterrun.model.spans import Span
+
+
+def read(span: Span) -> Step | None:
+    attributes = span.attributes
+    if attributes.get("mcp.method.name") != "tools/call":
+        return None
+    name = text(attributes, "gen_ai.tool.name") or span.name.removeprefix("tools/call ")
+    result = read_result(attributes.get("gen_ai.tool.call.result"))
+    request = text(attributes, "jsonrpc.request.id")
+    return ToolRun(
+        name=name,
+        arguments=read_arguments(attributes.get("gen_ai.tool.call.arguments")),
+        result=result,
+        error=error_of(span, result and result.value),
+        request_id=request and f"{name} {request}",
+    )
+
+
+DIALECT = Dialect("mcp", read, CAPTURE, prefixes=("mcp.", "jsonrpc.", "rpc."))

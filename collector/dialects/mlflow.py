@@ -1,0 +1,65 @@
+"""MLflow's spans."""
+
+from dataclasses import replace
+
+from afterrun.collector.attributes import error_of, mapping, number, text
+from afterrun.collector.bodies import answered_in, asked_in, read_request, read_response
+from afterrun.collector.messages import read_definitions
+from afterrun.collector.parts import read_arguments, read_result
+from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Retrieval, Step, ToolRun, merged
+from afterrun.collector.tokens import read_usage
+from afterrun.model.spans import Batch, Span
+from afterrun.model.values import decoded
+
+_TYPE = "mlflow.spanType"
+_MODEL_CALLS = ("LLM", "CHAT_MODEL")
+
+
+def prepare(trace: Batch) -> Batch:
+    """MLflow writes every attribute as JSON, the application's own too."""
+    return Batch(list(map(_decoded, trace.spans)), trace.logs)
+
+
+def _decoded(span: Span) -> Span:
+    if not text(span.attributes, _TYPE, "mlflow.traceRequestId"):
+        return span
+    attributes = {key: decoded(value) for key, value in span.attributes.items()}
+    if attributes.get(_TYPE) in _MODEL_CALLS:  # these repeat the request's options, unprefixed
+        options = mapping(attributes.get("mlflow.spanInputs"))
+        attributes = {key: value for key, value in attributes.items() if key not in options}
+    return replace(span, attributes=attributes)
+
+
+def read(span: Span) -> Step | None:
+    attributes = span.attributes
+    given, returned = attributes.get("mlflow.spanInputs"), attributes.get("mlflow.spanOutputs")
+    match kind := attributes.get(_TYPE):
+        case _ if kind in _MODEL_CALLS:
+            stated = ModelCall(
+                model=text(attributes, "mlflow.llm.model"),
+                provider=text(attributes, "mlflow.llm.provider"),
+                tools=read_definitions(attributes.get("mlflow.chat.tools")),
+                cost_usd=number(mapping(attributes.get("mlflow.llm.cost")), "total_cost"),
+            )
+            # The provider's own counts go first: MLflow's copy of them drops the reasoning.
+            summed = ModelCall(usage=read_usage(attributes.get("mlflow.chat.tokenUsage")))
+            return merged(stated, read_response(returned), read_request(given), summed)
+        case "TOOL":
+            arguments, result = read_arguments(given), read_result(returned)
+            return ToolRun(span.name, None, arguments, result, error_of(span))
+        case "RETRIEVER":
+            return Retrieval(asked_in(given), returned)
+        case "AGENT" | "CHAIN" | "WORKFLOW" | "UNKNOWN":
+            name = span.name if kind == "AGENT" else None
+            return AgentRun(name, asked_in(given), answered_in(returned))
+    return None
+
+
+DIALECT = Dialect(
+    "mlflow",
+    read,
+    "call the provider's autolog(), or set each span's inputs and outputs",
+    prefixes=("mlflow.",),
+    metadata=("mlflow.traceTag",),
+    prepare=prepare,
+)

@@ -1,0 +1,52 @@
+"""OpenLLMetry: Traceloop's decorators, and the indexed `gen_ai.prompt.N` form of messages."""
+
+from afterrun.collector.attributes import error_of, text, unflattened
+from afterrun.collector.bodies import answered_in, asked_in
+from afterrun.collector.dialects.genai import operation
+from afterrun.collector.messages import read_definitions, read_messages, read_reply
+from afterrun.collector.parts import read_arguments, read_result
+from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Step, ToolRun
+from afterrun.model.spans import Span
+
+
+def read(span: Span) -> Step | None:
+    attributes = span.attributes
+    name = text(attributes, "traceloop.entity.name")
+    given, returned = (attributes.get(f"traceloop.entity.{end}") for end in ("input", "output"))
+    match kind := attributes.get("traceloop.span.kind"):
+        case "tool":
+            return ToolRun(
+                name=name or span.name.removesuffix(".tool"),
+                arguments=read_arguments(given),
+                result=read_result(returned),
+                error=error_of(span),
+            )
+        case "agent" | "workflow":
+            return AgentRun(
+                name if kind == "agent" else None, asked_in(given), answered_in(returned)
+            )
+    prompts = unflattened(attributes, "gen_ai.prompt")
+    completions = unflattened(attributes, "gen_ai.completion")
+    is_chat = attributes.get("llm.request.type") in ("chat", "completion")
+    if operation(span) not in ("chat", None) or not (prompts or completions or is_chat):
+        return None
+    # Anthropic's thinking comes as a completion of its own; other later ones are alternatives.
+    replies = read_messages(completions, "assistant")
+    thinking = [said.text or "" for said in replies if said.role == "thinking"]
+    reply = read_reply([said for said in replies if said.role != "thinking"][:1])
+    if reply and thinking:
+        reply.reasoning = "\n".join(thinking)
+    return ModelCall(
+        inputs=read_messages(prompts),
+        reply=reply,
+        tools=read_definitions(unflattened(attributes, "llm.request.functions")),
+    )
+
+
+DIALECT = Dialect(
+    "openllmetry",
+    read,
+    "set TRACELOOP_TRACE_CONTENT=true",
+    prefixes=("traceloop.",),
+    metadata=("traceloop.association.properties",),
+)

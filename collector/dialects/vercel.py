@@ -1,0 +1,59 @@
+"""Vercel's AI SDK up to version 6. Later ones use the GenAI conventions."""
+
+from afterrun.collector.attributes import error_of, first, mapping, sequence, settings, text, under
+from afterrun.collector.bodies import asked_in
+from afterrun.collector.messages import read_definitions, read_messages
+from afterrun.collector.parts import read_arguments, read_call, read_result
+from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Said, Step, ToolRun
+from afterrun.collector.tokens import read_usage
+from afterrun.model.spans import Attributes, Span
+
+_RUNS = ("ai.generateText", "ai.streamText", "ai.generateObject", "ai.streamObject")
+
+
+def read(span: Span) -> Step | None:
+    attributes = span.attributes
+    operation = text(attributes, "ai.operationId") or span.name
+    if operation == "ai.toolCall":
+        return ToolRun(
+            name=text(attributes, "ai.toolCall.name") or span.name,
+            call_id=text(attributes, "ai.toolCall.id"),
+            arguments=read_arguments(first(attributes, "ai.toolCall.args", "ai.toolCall.input")),
+            result=read_result(first(attributes, "ai.toolCall.result", "ai.toolCall.output")),
+            error=error_of(span),
+        )
+    if operation in _RUNS:
+        name = text(attributes, "ai.telemetry.functionId")
+        return AgentRun(name, input=asked_in(attributes.get("ai.prompt")))
+    if operation.startswith(_RUNS):
+        return _model_call(attributes)
+    return None
+
+
+def _model_call(attributes: Attributes) -> ModelCall:
+    calls = sequence(attributes.get("ai.response.toolCalls"))
+    reply = Said(
+        "assistant",
+        text(attributes, "ai.response.text", "ai.response.object"),
+        text(attributes, "ai.response.reasoning"),
+        [read_call(mapping(call)) for call in calls],
+    )
+    return ModelCall(
+        model=text(attributes, "ai.response.model", "ai.model.id"),
+        provider=(text(attributes, "ai.model.provider") or "").partition(".")[0] or None,
+        response_id=text(attributes, "ai.response.id"),
+        inputs=read_messages(attributes.get("ai.prompt.messages")),
+        reply=reply if reply.text or reply.calls else None,
+        tools=read_definitions(attributes.get("ai.prompt.tools")),
+        settings=settings(attributes, "ai.settings."),
+        usage=read_usage(under(attributes, "ai.usage.")),
+    )
+
+
+DIALECT = Dialect(
+    "vercel-ai",
+    read,
+    "leave recordInputs and recordOutputs on in the telemetry settings",
+    prefixes=("ai.", "operation.name", "resource.name"),
+    metadata=("ai.telemetry.metadata", "ai.settings.context"),
+)

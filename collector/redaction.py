@@ -1,0 +1,188 @@
+"""Replaces sensitive values with keyed stand-ins, the same one wherever a value appears."""
+
+import hmac
+import re
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TypeVar
+
+from afterrun.collector import sensitive
+from afterrun.collector.named_fields import NamedFields
+from afterrun.collector.sensitive import STAND_IN_START, Finder
+from afterrun.model.spans import Attributes, Batch, Event, LogRecord, Span
+from afterrun.model.values import Json, as_text, decoded, dump_json
+from afterrun.project import Redaction
+
+REMEMBERED_TRACES = 10_000
+# Shorter values, replaced in all of a trace's text, would hit unrelated words and numbers.
+SHORTEST_SPREAD = 4
+
+_KEY_NAME = re.compile(rf"{sensitive.KEY_NAME}$", re.IGNORECASE)
+_PLAIN_KEY = re.compile(r"[a-zA-Z_.]+(\d{1,4}[a-zA-Z_.]+)*")
+_STAND_IN = re.compile(rf"{STAND_IN_START}\w+-[a-z]{{12}}(@example\.invalid)?")
+
+Record = TypeVar("Record", Span, LogRecord)
+
+
+class Redactor:
+    def __init__(self, settings: Redaction, key: bytes) -> None:
+        self._key = key
+        self._hides_keys = settings.api_keys
+        self._finders = [
+            *sensitive.API_KEYS * settings.api_keys,
+            *[sensitive.CARDS] * settings.cards,
+            *[sensitive.EMAILS] * settings.emails,
+            *[sensitive.PHONES] * settings.phones,
+            *(Finder("value", re.compile(pattern), bool) for pattern in settings.patterns),
+        ]
+        self._fields = NamedFields(settings.fields)
+        self._values_by_trace: OrderedDict[str | None, set[str]] = OrderedDict()
+
+    def batch(self, batch: Batch) -> Batch:
+        """Not for two threads at once."""
+        if not self._finders and not self._fields:
+            return batch
+        known = self._named_values(batch) if self._fields else {}
+        resources: dict[int, Attributes] = {}
+        for record in batch.records:
+            if id(record.resource) not in resources:
+                resources[id(record.resource)] = self._attributes(record.resource, self._finders)
+
+        def redacted(record: Record) -> Record:
+            finders = known.get(record.trace_id, self._finders)
+            return replace(self._record(record, finders), resource=resources[id(record.resource)])
+
+        return Batch(list(map(redacted, batch.spans)), list(map(redacted, batch.logs)))
+
+    def value(self, value: Json) -> Json:
+        """For what did not come as telemetry, such as a trial's transcript."""
+        return self._value(value, self._finders_with(set(self._fields.values_in(value))))
+
+    def spellings(self, text: str) -> list[str]:
+        """How an id that someone types may have been stored."""
+        return list(dict.fromkeys([text, self._text(text, self._finders), self._whole(text)]))
+
+    def _named_values(self, batch: Batch) -> dict[str | None, list[Finder]]:
+        """A named field's value also stands in prose, in this batch or in a later one."""
+        remembered = self._values_by_trace
+        for record in batch.records:
+            values = remembered.setdefault(record.trace_id, set())
+            remembered.move_to_end(record.trace_id)
+            for attributes, body in _contents(record):
+                values.update(
+                    self._fields.values_in_attributes(attributes), self._fields.values_in(body)
+                )
+        traces = {record.trace_id for record in batch.records}
+        finders = {trace: self._finders_with(remembered[trace]) for trace in traces}
+        remembered.pop(None, None)
+        while len(remembered) > REMEMBERED_TRACES:
+            remembered.popitem(last=False)
+        return finders
+
+    def _finders_with(self, values: set[str]) -> list[Finder]:
+        spread = sorted((v for v in values if len(v) >= SHORTEST_SPREAD), key=len, reverse=True)
+        if not spread:
+            return self._finders
+        pattern = re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, spread))})(?!\w)")
+        return [*self._finders, Finder("value", pattern, bool)]
+
+    def _record(self, record: Record, finders: list[Finder]) -> Record:
+        if isinstance(record, LogRecord):
+            return replace(record, event=self._event(record.event, finders))
+        return replace(
+            record,
+            name=self._text(record.name, finders),
+            attributes=self._attributes(record.attributes, finders),
+            status_message=self._text(record.status_message, finders),
+            events=[self._event(event, finders) for event in record.events],
+            links=[
+                link | {"attributes": self._value(link.get("attributes"), finders)}
+                for link in record.links
+            ],
+        )
+
+    def _event(self, event: Event, finders: list[Finder]) -> Event:
+        attributes, body = (
+            self._attributes(event.attributes, finders),
+            self._value(event.body, finders),
+        )
+        return Event(self._text(event.name, finders), event.time_ns, attributes, body)
+
+    def _attributes(self, attributes: Attributes, finders: list[Finder]) -> Attributes:
+        named = (
+            {key for key in attributes if self._fields.names_attribute(key)} if self._fields else ()
+        )
+        return {
+            self._text(key, finders) if not _PLAIN_KEY.fullmatch(key) else key: (
+                self._hidden(value) if key in named else self._under(key, value, finders)
+            )
+            for key, value in attributes.items()
+        }
+
+    def _under(self, key: str, value: Json, finders: list[Finder]) -> Json:
+        is_secret = isinstance(value, str) and len(value) >= 16 and self._hides_keys
+        if is_secret and _KEY_NAME.search(key[-24:]) and STAND_IN_START not in value:
+            return self._stand_in("key", value)
+        return self._value(value, finders)
+
+    def _value(self, value: Json, finders: list[Finder]) -> Json:
+        if isinstance(value, str):
+            return self._text(value, finders)
+        if isinstance(value, list):
+            return [self._value(item, finders) for item in value]
+        if isinstance(value, dict):
+            named = self._fields.keys_in(value)
+            return {
+                self._text(key, finders): (
+                    self._hidden(item) if key in named else self._under(key, item, finders)
+                )
+                for key, item in value.items()
+            }
+        if type(value) is int and value > 10**12:
+            replaced = self._text(str(value), finders)
+            return value if replaced == str(value) else replaced
+        return value
+
+    def _text(self, text: str, finders: list[Finder]) -> str:
+        likely = [finder for finder in finders if finder.may_be_in(text)]
+        if not likely and not self._fields:
+            return text
+        # Replacing inside JSON's own text would miss escaped values, and break it around numbers.
+        if text.lstrip()[:1] in ("{", "[", '"') and (parsed := decoded(text)) is not text:
+            cleaned = self._value(parsed, finders)
+            return text if cleaned == parsed else dump_json(cleaned)
+        for finder in likely:
+            pieces, done = [], 0
+            for start, end, value in finder.find(text):
+                pieces += [text[done:start], self._stand_in(finder.kind, value)]
+                done = end
+            text = "".join([*pieces, text[done:]])
+        return text
+
+    def _hidden(self, value: Json) -> Json:
+        if isinstance(value, dict):
+            return {key: self._hidden(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._hidden(item) for item in value]
+        return (
+            value if isinstance(value, bool) or value in (None, "") else self._whole(as_text(value))
+        )
+
+    def _whole(self, text: str) -> str:
+        """An email in a named field gets the stand-in that it has everywhere else."""
+        found = self._text(text, self._finders)
+        return found if _STAND_IN.fullmatch(found) else self._stand_in("value", text)
+
+    def _stand_in(self, kind: str, value: str) -> str:
+        digest = hmac.digest(self._key, value.encode(), "sha256")
+        # Letters only, so that no pattern for numbers finds something in a stand-in.
+        code = "".join(chr(ord("a") + byte % 26) for byte in digest[:12])
+        return f"{STAND_IN_START}{kind}-{code}" + "@example.invalid" * (kind == "email")
+
+
+def _contents(record: Span | LogRecord) -> Iterator[tuple[Attributes, Json]]:
+    if isinstance(record, Span):
+        yield record.attributes, None
+    for event in record.events if isinstance(record, Span) else [record.event]:
+        yield event.attributes, event.body

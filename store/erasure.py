@@ -1,0 +1,70 @@
+"""Deleting whole conversations: by age, or because someone asked to be forgotten."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from afterrun.model.spans import Attributes
+from afterrun.model.values import dump_json
+from afterrun.store.database import ANY_OF, Database
+
+_AT_ONCE = 20_000
+_ID_COLUMNS = {
+    **dict.fromkeys(("spans", "logs", "joins"), "trace_id"),
+    **dict.fromkeys(("messages", "tool_calls", "grades", "trials"), "transcript_id"),
+    "transcripts": "id",
+}
+
+
+def erase(database: Database, ids: list[str], log_digests: list[str] | None = None) -> None:
+    """Ids are of traces or of transcripts. In pieces, so that exporters get their turn."""
+    for start in range(0, len(ids), _AT_ONCE):
+        with database.writing() as cursor:
+            for table, column in _ID_COLUMNS.items():
+                query = f"DELETE FROM internal.{table} WHERE {column} {ANY_OF}"
+                cursor.execute(query, [ids[start : start + _AT_ONCE]])
+    if log_digests:
+        with database.writing() as cursor:
+            cursor.execute(f"DELETE FROM internal.logs WHERE digest {ANY_OF}", [log_digests])
+
+
+def older_than(database: Database, cutoff: float) -> tuple[list[str], list[str]]:
+    """The traces and trials with nothing newer, and the log records that are in no trace."""
+    ids = database.rows(
+        "SELECT trace_id AS id FROM internal.records WHERE trace_id IS NOT NULL"
+        " GROUP BY ALL HAVING max(happened_at) < $1"
+        " UNION SELECT id FROM internal.transcripts WHERE NOT recorded AND epoch(started_at) < $1",
+        cutoff,
+    )
+    query = "SELECT digest FROM internal.logs WHERE trace_id IS NULL AND received_at < ?"
+    return [row["id"] for row in ids], [row["digest"] for row in database.rows(query, cutoff)]
+
+
+def records_mentioning(
+    database: Database, texts: list[str]
+) -> Iterator[tuple[str | None, str | None, list[Attributes]]]:
+    """Each one's trace id, its digest if it is a log record, and its attributes and resource."""
+    rows = database.rows(
+        "SELECT trace_id, digest, attributes, resource FROM ("
+        "  SELECT trace_id, NULL AS digest, attributes, resource FROM internal.spans UNION ALL"
+        "  SELECT trace_id, digest, attributes, resource FROM internal.logs)"
+        " WHERE regexp_matches(attributes::VARCHAR, $1) OR regexp_matches(resource::VARCHAR, $1)",
+        # A whole JSON value, perhaps in JSON text: a short id is part of a great many others.
+        rf"""[":] ?({"|".join(re.escape(dump_json(text)[1:-1]) for text in texts)})[\\",}}]""",
+    )
+    for row in rows:
+        places = [json.loads(row["attributes"]), json.loads(row["resource"])]
+        yield row["trace_id"], row["digest"], places
+
+
+def transcripts_of(
+    database: Database, column: str, values: list[str]
+) -> list[tuple[str, str | None, str | None]]:
+    """With their sessions and users."""
+    query = f"SELECT id, session_id, user_id FROM internal.transcripts WHERE {column} {ANY_OF}"
+    return [(row["id"], row["session_id"], row["user_id"]) for row in database.rows(query, values)]
+
+
+def trials_made_from(database: Database, ids: list[str]) -> list[str]:
+    query = f"SELECT transcript_id FROM internal.trials WHERE origin {ANY_OF}"
+    return [row["transcript_id"] for row in database.rows(query, ids)]
