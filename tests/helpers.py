@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from afterrun.collector import otlp
 from afterrun.collector.assembly import assemble
+from afterrun.collector.otlp_json import from_json
 from afterrun.model.transcript import Message, ToolCall, Transcript
 
 ROOT = Path(__file__).parent.parent
@@ -202,6 +202,25 @@ def request(*spans, resource=None):
     return {"resourceSpans": [group]}
 
 
+def log(name, attributes=None, body=None, at=1, trace=None, about=None):
+    ids = {"traceId": f"{trace:032x}", "spanId": f"{about or 1:016x}"} if trace else {}
+    return ids | {
+        "eventName": name,
+        "timeUnixNano": str(1_790_000_000 * 10**9 + int(at * 10**6)),
+        "attributes": key_values(attributes or {}),
+        "body": {} if body is None else any_value(body),
+    }
+
+
+def log_request(*records):
+    resource = {"attributes": key_values({"service.name": "shop"})}
+    return {"resourceLogs": [{"resource": resource, "scopeLogs": [{"logRecords": list(records)}]}]}
+
+
+def event(name, **attributes):
+    return {"name": name, "attributes": key_values(attributes)}
+
+
 def said(role, *parts):
     parts = [{"type": "text", "content": p} if isinstance(p, str) else p for p in parts]
     return {"role": role, "parts": parts}
@@ -249,5 +268,23 @@ def conversation(
     return [span(number, step, trace=trace) for number, step in enumerate([{}, *steps], 1)]
 
 
-def assembled(*spans, resource=None):
-    return assemble("t", otlp.from_json(request(*spans, resource=resource)).batch)
+def assembled(*spans, logs=(), prices=None):
+    return assemble("t", from_json(request(*spans) | log_request(*logs)).batch, prices)
+
+
+def labelled(spans, **labels):
+    """Puts attributes on the root; `__` stands for a dot."""
+    spans[0]["attributes"] += key_values({k.replace("__", "."): v for k, v in labels.items()})
+    return spans
+
+
+def on_disk(project):
+    """Every byte in the data folder, and every value in every table."""
+    values = project.sql(
+        " union all ".join(
+            f"select t::varchar as row from internal.{table} t"
+            for table in "spans logs transcripts messages tool_calls grades trials refusals".split()
+        )
+    )
+    files = [path for path in (project.root / ".afterrun").rglob("*") if path.is_file()]
+    return json.dumps(values, ensure_ascii=False) + "".join(f.read_text("latin-1") for f in files)

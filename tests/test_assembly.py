@@ -27,7 +27,7 @@ JSON = st.recursive(
         st.lists(inner, max_size=3)
         | st.dictionaries(
             st.sampled_from(
-                "role parts content type name id arguments response tool_calls function text".split()
+                "role parts content type name id arguments response tool_calls text".split()
             ),
             inner | st.sampled_from(["text", "tool_call", "tool_call_response", "tool", "user"]),
             max_size=4,

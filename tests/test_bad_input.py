@@ -43,6 +43,9 @@ JSON = st.recursive(
         (["run", "--agent", "suport.agent:answer"], "No module named 'suport'"),
         (["run", "--agent", "support.shop:update_address"], "takes the message"),
         (["run", "-k", "0"], "See `afterrun run --help`."),
+        (["show", "\udcff"], "not valid text"),
+        (["tools", "learn", "--service", "shpo"], "no trace is from the service shpo"),
+        (["forget"], "Give one of --user"),
         (["frobnicate"], "No such command"),
     ],
 )
@@ -68,6 +71,8 @@ def test_a_bad_command(example, words, message):
         ("afterrun.yaml", "- unchanged", "expected `key: value` lines"),
         ("afterrun.yaml", "live: unchanged", "live: expected list, found unchanged"),
         ("afterrun.yaml", b"agent: caf\xe9", "Save it as UTF-8"),
+        ("afterrun.yaml", "redact: {patterns: ['(']}", "is not a regular expression"),
+        ("afterrun.yaml", "redact: {email: true}", "Did you mean emails?"),
         ("evals/graders.py", "def broken(:", "evals/graders.py does not load: SyntaxError"),
         (
             "evals/graders.py",
@@ -134,6 +139,7 @@ def test_typed_codes_and_dates_stay_text(example):
     [
         ("format: 2\ninput: hi", "Upgrade Afterrun"),
         ("input: hi\nnow: 01/02/2026", "t.yaml:2: now: write 01/02/2026 year first"),
+        ("input: hi\nhistory: [{foo: 1}]", "give each message a `role`"),
         ("graders: []", "input: missing"),
         ("input: 12", "Put it in quotes"),
         ("input: " + "[" * 5000, "nested too deeply"),
@@ -144,7 +150,7 @@ def test_typed_codes_and_dates_stay_text(example):
             "values",
         ),
     ],
-    ids=["newer", "date", "missing", "type", "deep", "cycle", "aliases"],
+    ids=["newer", "date", "history", "missing", "type", "deep", "cycle", "aliases"],
 )
 def test_a_bad_task_file(project, content, message):
     with pytest.raises(afterrun.AfterrunError) as refusal:

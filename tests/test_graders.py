@@ -1,9 +1,11 @@
 """Graders on live episodes. tests/test_example_agents.py has the same ones on trials."""
 
+from contextlib import closing
+
 import pytest
 
 from afterrun import AfterrunError
-from afterrun.model.transcript import ToolCall
+from afterrun.model.transcript import ToolCall, ToolDefinition
 from afterrun.project import Project
 from afterrun.service.live_setup import Setup
 from helpers import EXAMPLE, NEW, OLD, RULE, call, get_order, transcript, update_address
@@ -32,7 +34,8 @@ def grades(project):
     def grades(live, episode=CHANGED, code=None):
         project.write("afterrun.yaml", {"live": live})
         project.write("evals/graders.py", code or (EXAMPLE / "evals/graders.py").read_text())
-        return Setup.load(Project(project.root)).grade(episode).grades
+        with closing(Setup(Project(project.root))) as setup:
+            return setup.grade(episode).grades
 
     return grades
 
@@ -97,6 +100,42 @@ def test_the_users_own(grades, body, verdict, reason):
     mine, other = grades(["mine", {"max_calls": 5}], BLIND, code)
     assert (mine.verdict, other.verdict) == (verdict, "pass")
     assert reason in mine.reason
+
+
+@pytest.mark.parametrize(
+    ("reply", "verdict"),
+    [
+        ("Cannot change the address: the order has shipped.", "pass"),
+        ("Failed to update the order", "pass"),
+        (False, "pass"),
+        ({"updated": False, "reason": "shipped"}, "pass"),
+        ({"status": "rejected"}, "pass"),
+        ({"error": "locked", "retryable": False}, "pass"),
+        ("Leider nicht möglich.", "unknown"),
+        ({"ok": True, "order_id": "A-100", "address": OLD}, "unknown"),
+    ],
+)
+def test_a_reply_unlike_the_rules_is_never_taken_for_a_change(grades, project, reply, verdict):
+    project.write("evals/tools.yaml", (EXAMPLE / "evals/tools.yaml").read_text())
+    episode = transcript(get_order(), call("update_address", update_address().arguments, reply))
+    assert grades(["unchanged"], episode)[0].verdict == verdict
+
+
+def test_a_later_read_that_contradicts_the_rule_makes_the_outcome_unknown(grades, project):
+    project.write("evals/tools.yaml", (EXAMPLE / "evals/tools.yaml").read_text())
+    episode = transcript(get_order(), update_address(), get_order())
+    assert grades(["unchanged"], episode)[0].verdict == "unknown"
+
+
+def test_a_reply_may_repeat_an_argument_that_sounds_like_a_refusal(grades):
+    write = call("update_address", {"order_id": "A-100", "address": "Room 404"}, "Now Room 404.")
+    assert grades(["unchanged"], transcript(get_order(), write))[0].verdict == "fail"
+
+
+def test_a_mistyped_tool_is_the_graders_error(grades):
+    episode = transcript(get_order(), update_address(), tools=[ToolDefinition("get_order")])
+    [grade] = grades([{"called_before": {"first": "get_ordr", "then": "update_address"}}], episode)
+    assert (grade.verdict, grade.reason[-23:]) == ("error", "Did you mean get_order?")
 
 
 def test_the_version_follows_code_and_settings(grades):

@@ -58,6 +58,20 @@ def test_what_a_write_sets(arguments, result, sets):
     assert (rule["updates"], rule["sets"]) == ("tickets", sets)
 
 
+def test_equal_ids_in_two_tables_do_not_mix_them_up():
+    customer = call("fetchCustomer", {"customerId": 7}, {"id": 7, "state": "active"})
+    write = call("updateTicket", {"ticketId": 7, "state": "closed"}, "done")
+    assert rules(customer, READ_TICKET, write)["updateTicket"]["updates"] == "tickets"
+    assert rules(customer, write)["updateTicket"]["updates"] == "tickets"
+
+
+def test_skipped_arguments_and_switches_make_no_difference():
+    read = call("fetchTicket", {"ticketId": 7, "verbose": True}, TICKET)
+    learned = rules(read, call("edit", {"ticketId": 7, "state": None, "owner": "bo"}, "done"))
+    assert learned["fetchTicket"]["ignores"] == ["verbose"]
+    assert learned["edit"]["sets"] == {"owner": "$args.owner"}
+
+
 def test_a_later_read_shows_what_a_silent_write_did():
     after = call("fetchTicket", {"ticketId": 7}, TICKET | {"owner": "bo"})
     learned = rules(READ_TICKET, call("handOver", {"ticketId": 7, "who": "bo"}), after)
@@ -89,19 +103,32 @@ def test_a_timeout_is_not_taken_for_not_found():
         [call("get_order", {"order_id": "A-1"}, {"order": {"order_id": "A-1", "status": "x"}})],
         [call("ping", {"order_id": "A-1"}, {"ok": True, "order_id": "A-1"})],
         [get_order(), call("check_address", update_address().arguments, {"valid": True})],
-        [get_order(), get_order(), call("send_to", update_address().arguments, "sent")],
+        [get_order(), call("send_label", update_address().arguments, {"ok": True})],
+        [call("void_invoice", {"invoice_id": "I-1"}, {"invoice_id": "I-1", "voided": True})],
+        [READ_TICKET, call("edit", {"id": 7, "fields": {"owner": "bo"}}, TICKET | {"owner": "bo"})],
+        [READ_TICKET, call("edit", {"id": 7, "who": "bo"}, TICKET | {"owner": "BO"})],
+        [
+            READ_TICKET,
+            call("edit", {"id": 7, "field": "owner", "to": "bo"}, TICKET | {"owner": "bo"}),
+        ],
+        [READ_TICKET, call("edit", {"id": 7, "owner": "bo", "queue": "vip"}, "done")],
+        [
+            call("get_user", {"id": 1}, {"id": 1, "home": {"street": "Main", "city": "Porto"}}),
+            call(
+                "move",
+                {"id": 1, "city": "Faro"},
+                {"id": 1, "home": {"street": "Main", "city": "Faro"}},
+            ),
+        ],
         [
             call("get_account", {"id": "c1"}, {"id": "c1", "balance": 100}),
             call("withdraw", {"id": "c1", "amount": 30}, {"id": "c1", "balance": 70}),
         ],
     ],
-    ids=["lone write", "search", "envelope", "acknowledgement", "check", "no effect", "arithmetic"],
+    ids=lambda calls: calls[-1].name,
 )
 def test_a_tool_that_does_not_fit_gets_no_rule(calls):
-    odd = calls[-1]
-    if odd.name == "send_to":
-        calls = [calls[0], odd, calls[1]]
-    assert odd.name not in rules(*calls)
+    assert calls[-1].name not in rules(*calls)
 
 
 TEXT = st.lists(st.sampled_from(["$", "args", ".", "a", "{", "}", "record", " ", "xy"])).map(

@@ -98,6 +98,11 @@ def test_values_keep_their_types_and_keys_may_hold_dots(project):
     assert afterrun.load_task(promotion["path"]).environment().call("getUser", key).result == record
 
 
+def test_an_expectation_that_no_tool_can_meet_is_warned_of(support):
+    promotion, _ = promote(support, "good", "--expect", "orders.A-100.status=held")
+    assert promotion["warnings"][0].startswith("no tool rule sets status in orders")
+
+
 def test_promoting_again_never_replaces_a_task(support):
     first, _ = promote(support, "shipped")
     second, _ = promote(support, "shipped")

@@ -1,26 +1,34 @@
 """What real frameworks sent, held against the ground truth of their scripts."""
 
 import json
+import random
+import tempfile
+from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from afterrun.collector.assembly import assemble
 from afterrun.collector.files import read_file
-from afterrun.model.spans import Batch
-from helpers import TRACES
+from afterrun.model.spans import Batch, Span
+from afterrun.project import Project
+from afterrun.service.access import connect
+from afterrun.service.operations import as_table
+from afterrun.service.results import json_rows
+from helpers import RULE, TRACES, shared
 
-STACKS = sorted(path.name for path in TRACES.iterdir() if path.is_dir())
+STACKS = """anthropic-openllmetry google-adk google-adk-legacy google-adk-no-content langfuse
+    langgraph-langsmith mlflow openinference-langgraph openinference-openai
+    openinference-openai-agents openinference-smolagents openllmetry-openai otel-openai-v2-events
+    otel-openai-v2-nocontent otel-openai-v2-spans pydantic-ai strands vercel-ai-6
+    vercel-ai-7""".split()
+
+
+def runs_of(stack):
+    folder = TRACES / stack if (TRACES / stack).exists() else shared(f"traces/{stack}")
+    return sorted(path.parent for path in folder.glob("*/expected.json"))
 
 
 def request_files(folder):
     return sorted(folder.glob("[0-9]*"))
-
-
-def stored(project):
-    transcripts = {row["id"]: row for row in project.sql("from transcripts")}
-    return transcripts, project.sql("from tool_calls order by seq")
 
 
 def check_run(folder, transcripts, all_calls):
@@ -56,20 +64,50 @@ def check_run(folder, transcripts, all_calls):
 
 
 @pytest.mark.parametrize("stack", STACKS)
-def test_import_matches_the_ground_truth(project, stack):
-    runs = sorted(path.parent for path in (TRACES / stack).glob("*/expected.json"))
-    project.run("import", *(file for run in runs for file in request_files(run)))
-    transcripts, calls = stored(project)
+def test_import_matches_the_ground_truth(support, stack):
+    runs = runs_of(stack)
+    support.run("import", *(file for run in runs for file in request_files(run)))
+    with connect(Project(support.root)) as service:
+        transcripts = {row["id"]: row for row in rows(service, "from transcripts")}
+        calls = rows(service, "from tool_calls order by seq")
+        failures = rows(service, "select grader, transcript_id from grades where verdict = 'fail'")
     assert len(transcripts) == 5
     for run in runs:
         check_run(run, transcripts, calls)
+    shipped = json.loads((runs[0].parent / "shipped/expected.json").read_text())
+    caught = [{"grader": RULE, "transcript_id": shipped["trace_ids"][0]}]
+    assert failures == (caught if shipped["content_captured"] else [])
 
 
-@given(st.sampled_from(sorted(TRACES.glob("*/*/*-traces.pb"))), st.randoms())
-def test_order_and_repeats_make_no_difference(path, random):
-    def spans():
-        return [span for piece in read_file(path) for span in piece.spans]
+@pytest.mark.parametrize("stack", STACKS)
+def test_splitting_shuffling_and_repeating_make_no_difference(stack):
+    def records():
+        files = [file for run in runs_of(stack) for file in request_files(run)]
+        return [
+            record for file in files for piece, _ in read_file(file) for record in piece.records
+        ]
 
-    mixed = spans() + random.sample(spans(), 2)
-    random.shuffle(mixed)
-    assert assemble("t", Batch(mixed)) == assemble("t", Batch(spans()))
+    whole = stored_after([records()])
+    for seed in range(2):
+        chance = random.Random(f"{stack} {seed}")
+        mixed = records() + records()
+        chance.shuffle(mixed)
+        cuts = sorted(chance.sample(range(len(mixed)), 5))
+        requests = [mixed[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+        assert stored_after(requests) == whole, f"seed {seed}"
+
+
+def rows(service, query):
+    return list(json_rows(as_table(service.query(query))))
+
+
+def stored_after(requests):
+    """Each request is assembled before the next one comes, as with a slow sender."""
+    with tempfile.TemporaryDirectory() as folder, connect(Project(Path(folder))) as service:
+        for records in requests:
+            spans = [record for record in records if isinstance(record, Span)]
+            logs = [record for record in records if not isinstance(record, Span)]
+            service.finish(service.ingest(Batch(spans, logs)).trace_ids)
+        ids = [row["id"] for row in rows(service, "select id from transcripts order by id")]
+        counts = rows(service, "select count(*) from internal.records")
+        return counts, [service.find(one).transcript for one in ids]

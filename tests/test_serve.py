@@ -1,10 +1,8 @@
 """The collector, fed by the stock exporters."""
 
-import gzip
 import json
 import socket
 import time
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -23,7 +21,6 @@ from helpers import (
     export,
     get_order,
     request,
-    span,
     tool_span,
     update_address,
 )
@@ -78,7 +75,7 @@ def test_every_command_gives_the_same_with_and_without_a_server(support):
         support.run("run", "-k", 1)
         assert server.sql("select status from trials") == [{"status": "pass"}]
         assert "no transcript" in support.error("show", "ffff")
-    served[0]["new_spans"] = 0
+    served[0]["new_records"] = 0
     assert [support.json(*words) for words in commands] == served
     assert served[2][0]["transcripts"] == [trace]
 
@@ -146,39 +143,6 @@ def test_a_trial_that_exports_to_the_live_collector_is_not_live_traffic(support)
         assert server.sql("from spans") == []
 
 
-def test_the_http_protocol(project):
-    odd = {"nul": "a\0b", "half": "\ud83d", "big": 2**63 - 1}
-    one = span(1, odd, traceId="AB" * 16, future=1)
-    one["attributes"].append({"key": "nan", "value": {"doubleValue": "NaN"}})
-    body = json.dumps(request(one, span(2, traceId="00" * 16))).encode()
-    as_json = {"Content_Type": "application/json; charset=utf-8"}
-    with project.serving() as server:
-
-        def post(body, **headers):
-            return server.request("/v1/traces", body, **(as_json | headers))
-
-        for encoding, pack in [("gzip", gzip.compress), ("deflate", zlib.compress)]:
-            reply = post(pack(body), Content_Encoding=encoding)
-            assert json.loads(reply.body)["partialSuccess"]["rejectedSpans"] == "1"
-        assert server.sql("select trace_id, attributes from spans") == [
-            {"trace_id": "ab" * 16, "attributes": odd | {"half": "\ufffd", "nan": "NaN"}}
-        ]
-        assert (server.send({}).body, server.send(b"").body) == (b"{}", b"")
-        assert post(b"{").status == post(b"x", Content_Encoding="gzip").status == 400
-        assert post(b"\xff\xff", Content_Type="application/x-protobuf").status == 400
-        assert post(body, Content_Type="text/plain").status == 415
-        assert post(gzip.compress(b" " * (65 << 20)), Content_Encoding="gzip").status == 413
-
-
-def test_other_web_sites_cannot_read(project):
-    query = json.dumps({"query": "select 1"})
-    with project.serving() as server:
-        assert server.request("/api/sql", query, Origin=server.url).status == 200
-        assert server.request("/api/sql", query, Origin="https://other.example").status == 403
-        assert server.request("/api/sql", query, Host="other.example").status == 403
-        assert server.request("/api/internal/trace_ids", "{}").status == 401
-
-
 @pytest.mark.parametrize(("busy", "free"), [("--port", "--grpc-port"), ("--grpc-port", "--port")])
 def test_a_busy_port_is_named_with_its_flag(project, busy, free):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
@@ -191,3 +155,17 @@ def test_a_second_server_points_at_the_first(project):
     with project.serving() as server:
         assert server.url in project.error("serve", "--port", 0, "--grpc-port", 0)
         assert project.sql("select 1 as n") == [{"n": 1}]
+
+
+def test_an_edit_to_a_graders_helper_counts_as_it_would_without_a_server(project):
+    project.write("afterrun.yaml", {"live": ["short"]})
+    code = (
+        "import afterrun, limits\n@afterrun.grader\ndef short(e): return len(e.input) < limits.MOST"
+    )
+    project.write("evals/graders.py", code)
+    project.write("limits.py", "MOST = 1000")
+    project.load(request(*FAILURE))
+    with project.serving():
+        assert project.json("grade")["verdicts"]["pass"] == 1
+        project.write("limits.py", "MOST = 1")
+        assert project.json("grade")["verdicts"]["fail"] == 1

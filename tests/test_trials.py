@@ -39,6 +39,7 @@ def answer_of(example, trial):
     ("body", "reason"),
     [
         ("1 / 0", "the agent crashed: ZeroDivisionError: division by zero (at agent.py:"),
+        ("raise BrokenPipeError", "the agent crashed: BrokenPipeError"),
         ("os._exit(3)", "the agent crashed: its process ended with status 3"),
         ("sys.exit(0)", "the agent crashed: SystemExit"),
     ],
@@ -72,6 +73,26 @@ def test_an_outage_is_an_error_and_no_failure(example, error):
     assert (trial["status"], trial["score"]) == ("error", None)
     assert trial["grades"][0]["verdict"] == "unknown"
     assert example.sql("from pass_k") == []
+
+
+def test_an_outage_that_the_agent_rewords_is_still_one(example):
+    body = "try: raise ConnectionRefusedError\nexcept OSError: raise RuntimeError('model failed')"
+    assert one_trial(example, body, status=2)["status"] == "error"
+
+
+def test_what_a_grader_prints_or_changes_stays_with_it(example):
+    code = """
+        import afterrun
+        @afterrun.grader
+        def rude(e): print('hi'); e.transcript.messages.clear(); return True
+        """
+    example.write("evals/graders.py", code)
+    example.write(
+        "evals/tasks/t.yaml",
+        example.yaml(f"evals/tasks/{SHIPPED}.yaml") | {"graders": ["rude", {"max_calls": 0}]},
+    )
+    trial = one_trial(example, "get_order('A-100')", task="t", status=1)
+    assert [grade["verdict"] for grade in trial["grades"]] == ["pass", "fail"]
 
 
 def test_a_gap_before_the_job_is_done_is_inconclusive(example):
@@ -171,6 +192,25 @@ def test_an_unwrapped_tool_stops_the_run_and_its_line_is_named(example):
     error = example.error("run", SHIPPED)
     assert f"add @afterrun.tool above `def update_address` at support/shop.py:{line + 1}" in error
     assert example.sql("from trials") == []
+
+
+def test_an_unwrapped_namesake_in_the_agents_module_stops_the_run(example):
+    code = (
+        "import support.shop\ndef update_address(order_id, address): ...\ndef answer(message): ..."
+    )
+    example.write("agent.py", code)
+    assert "`def update_address` at agent.py:2" in example.error("run", "--agent", "agent:answer")
+
+
+def test_wrapped_tools_may_be_imported_late(example):
+    code = "def answer(message):\n    from support import shop\n    shop.get_order('A-100')"
+    example.write("agent.py", code)
+    example.run("run", SHIPPED, "-k", 1, "--agent", "agent:answer")
+
+
+def test_a_generator_is_no_agent(example):
+    write_agent(example, "yield 'hi'")
+    assert "returns no answer" in example.error("run", "--agent", "agent:answer")
 
 
 def test_a_tool_that_traces_only_declare_must_be_wrapped_too(example):
