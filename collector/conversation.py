@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 from afterrun.collector.messages import CUT
 from afterrun.collector.pairing import (
     OpenCalls,
+    adopt_calls,
     as_message,
     as_messages,
     identity,
     is_answer_tool,
+    may_be,
     pairs,
     settle,
     settle_from_run,
@@ -37,6 +39,7 @@ class Conversation:
 
 
 def read_conversation(timeline: Timeline) -> Conversation:
+    adopt_calls([call for _, call in timeline.of_kind(ModelCall)])
     conversation = Conversation(main_call=_main_call(timeline))
     if conversation.main_call:
         _read_opening(conversation, conversation.main_call.inputs)
@@ -157,7 +160,7 @@ class _Writer:
         if copy and (waiting := self._not_shown.get(identity(copy))) is not None:
             return waiting.pop() if waiting else None
         call = self._latest_by_id.get(call_id) if call_id else None
-        return call if call and (copy is None or _may_be(copy, call)) else None
+        return call if call and (copy is None or may_be(copy, call)) else None
 
     def _add_new_prompt(self, placed: Placed, inputs: list[Said]) -> None:
         """A later turn of the user's in the same trace, or the brief of a sub-agent or helper."""
@@ -172,8 +175,3 @@ class _Writer:
             self._prompts.add(prompt)
             message = Message("user", prompt, agent=placed.agent, nested=not continues)
             self._conversation.messages.append(message)
-
-
-def _may_be(copy: ToolCall, call: ToolCall) -> bool:
-    both_known = isinstance(copy.arguments, dict) and isinstance(call.arguments, dict)
-    return copy.name == call.name and (not both_known or copy.arguments == call.arguments)

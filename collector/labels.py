@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from afterrun.collector.attributes import mapping, text, under
 from afterrun.collector.dialects import DIALECTS
+from afterrun.collector.steps import ModelCall
 from afterrun.collector.timeline import Timeline
-from afterrun.model.spans import Attributes
+from afterrun.model.spans import Attributes, Span
 
 SESSION_KEYS = (
     *("gen_ai.conversation.id", "session.id", "langfuse.session.id", "conversation.id"),
@@ -23,8 +24,10 @@ _NOT_CUSTOM = (
     *SESSION_KEYS,
     *USER_KEYS,
     *("telemetry.", "server.", "service.name", "service.instance.id", "otel.", "error.type"),
-    *("ls_", "lc_", "langgraph_", "checkpoint_", "LANGSMITH_", "LANGCHAIN_"),
+    *("ls_", "lc_", "LANGSMITH_", "LANGCHAIN_"),
 )
+# On a model call's span these describe the request to the provider, not the application's.
+_TRANSPORT = ("http.", "url.", "network.", "user_agent.")
 
 
 def session_in(places: list[Attributes]) -> str | None:
@@ -46,15 +49,22 @@ def places_in(timeline: Timeline) -> list[Attributes]:
 
 
 def custom_attributes(timeline: Timeline, resource: Attributes) -> Attributes:
+    model_calls = {placed.span.span_id for placed, _ in timeline.of_kind(ModelCall)}
+
+    def of(span: Span) -> Attributes:
+        if span.span_id not in model_calls:
+            return span.attributes
+        return {k: v for k, v in span.attributes.items() if not k.startswith(_TRANSPORT)}
+
     def weakest_first() -> Iterator[Attributes]:
         yield resource
         bare = {p.span.span_id for p in timeline.steps if p.dialect.bare_attributes}
         for placed in reversed(timeline.steps):
             if not placed.dialect.bare_attributes:
                 # Frameworks add metadata of their own to the steps inside.
-                yield _own(placed.span.attributes) if placed.outermost else placed.span.attributes
+                yield _own(of(placed.span)) if placed.outermost else of(placed.span)
         if timeline.spans[0].span_id not in bare:
-            yield _own(timeline.spans[0].attributes)
+            yield _own(of(timeline.spans[0]))
 
     merged = {key: value for place in weakest_first() for key, value in place.items()}
     return {key: value for key, value in merged.items() if not key.startswith(_NOT_CUSTOM)}
@@ -62,7 +72,8 @@ def custom_attributes(timeline: Timeline, resource: Attributes) -> Attributes:
 
 def _own(attributes: Attributes) -> Attributes:
     """With what a framework passed on as metadata under its plain names."""
-    passed_on = under(attributes, *_METADATA_PREFIXES)
+    # LiteLLM writes every field that it knows of, most of them empty.
+    passed_on = {k: v for k, v in under(attributes, *_METADATA_PREFIXES).items() if v != ""}
     for key in _METADATA:
         passed_on |= mapping(attributes.get(key))
     return passed_on | attributes if passed_on else attributes

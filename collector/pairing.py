@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from afterrun.collector.attributes import error_text
 from afterrun.collector.messages import is_cut
-from afterrun.collector.steps import Said, ToolResult, ToolRun
+from afterrun.collector.steps import ModelCall, Said, ToolResult, ToolRun
 from afterrun.model.transcript import Message, ToolCall
 from afterrun.model.values import Json, as_text
 
@@ -38,6 +38,27 @@ def pairs(conversation: list[Said]) -> Iterator[tuple[ToolCall | None, ToolResul
         waiting.add(said.calls)
         for result in said.results:
             yield waiting.take(result.call_id, result.name), result
+
+
+def adopt_calls(model_calls: list[ModelCall]) -> None:
+    """A streamed reply may be recorded with only some of its calls. The next input has them all."""
+    made: dict[str | None, tuple[ToolCall, list[ToolCall]]] = {}
+    for model_call in model_calls:
+        shown = next((said.calls for said in reversed(model_call.inputs) if said.calls), [])
+        places = {copy.id: at for at, copy in enumerate(shown) if copy.id}
+        known = [c for c in shown if c.id and c.id in made and may_be(c, made[c.id][0])]
+        missing = [replace(copy) for copy in shown if copy.id and copy.id not in made]
+        if known and missing:
+            _, reply = made[known[0].id]
+            reply[:] = sorted(reply + missing, key=lambda call: places.get(call.id or "", 0))
+            made |= {call.id: (call, reply) for call in missing}
+        if model_call.reply:
+            made |= {call.id: (call, model_call.reply.calls) for call in model_call.reply.calls}
+
+
+def may_be(copy: ToolCall, call: ToolCall) -> bool:
+    both_known = isinstance(copy.arguments, dict) and isinstance(call.arguments, dict)
+    return copy.name == call.name and (not both_known or copy.arguments == call.arguments)
 
 
 def as_messages(conversation: list[Said]) -> list[Message]:

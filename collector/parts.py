@@ -78,8 +78,10 @@ def read_call(call: dict[str, Json]) -> ToolCall:
 
 
 def read_arguments(value: Json) -> Json:
-    """Decorators record a Python call as `args` and `kwargs`."""
+    """Decorators record a Python call as `args` and `kwargs`, and callbacks all that they got."""
     value = unwrapped(value)
+    if isinstance(value, dict) and {"input_str", "kwargs"} <= value.keys():
+        return unwrapped(first(value, "inputs", "input_str"))
     if isinstance(value, dict) and {"args", "kwargs"} <= value.keys():
         positional, named = sequence(value["args"]), mapping(value["kwargs"])
         if not positional:
@@ -94,6 +96,8 @@ def read_result(value: Json) -> ToolResult | None:
         return None
     result = ToolResult(unwrapped(value))
     fields = result.value if isinstance(result.value, dict) else {}
+    if fields.keys() == {"output", "kwargs"}:  # all that a LangChain callback got
+        return read_result(fields["output"]) or ToolResult(None)
     # LangChain records the message that carries the result.
     message = mapping(first(fields, "data", "kwargs", "output")) if len(fields) <= 4 else {}
     message = fields if "tool_call_id" in fields else message

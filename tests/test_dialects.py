@@ -391,3 +391,21 @@ def test_claudes_raw_bodies_give_the_system_prompt_and_its_placeholders_are_no_t
     assert (found.system_prompt, found.input, found.input_tokens) == ("be kind", "hello", 100)
     without = assembled(hidden, CLAUDE_SPANS[1])
     assert without.input is None and "OTEL_LOG_USER_PROMPTS" in without.warnings[0]
+
+
+def test_a_call_that_only_the_next_input_lists_is_paired_with_its_own_span():
+    one, two = asks("look", {"id": 1}, "a"), asks("look", {"id": 2}, "b")
+    found = assembled(
+        span(1),
+        span(2, chat(HELLO, two)),
+        span(3, tool_span("look", {"id": 1}, "one", id="")),
+        span(4, tool_span("look", {"id": 2}, "two", id="")),
+        span(5, chat([*HELLO, said("assistant", one, two)], "done")),
+    )
+    assert calls(found) == [("look", {"id": 1}, "one", None), ("look", {"id": 2}, "two", None)]
+
+
+def test_http_attributes_are_the_applications_only_outside_model_calls():
+    call = chat(HELLO, "hi") | {"url.path": "/v1/messages", "afterrun.outcome": "refunded"}
+    found = assembled(span(1, {"http.route": "/chat"}), span(2, call))
+    assert found.attributes == {"http.route": "/chat", "afterrun.outcome": "refunded"}

@@ -7,7 +7,9 @@ from afterrun.collector.dialects import (
     genai,
     genai_events,
     langfuse,
+    langgraph,
     langsmith,
+    litellm,
     mcp,
     mlflow,
     openinference,
@@ -20,6 +22,6 @@ DIALECTS = [
     module.DIALECT
     for module in (
         *(claude_code, openinference, langsmith, langfuse, mlflow, vercel, adk, any_agent, mcp),
-        *(openllmetry, genai_events, genai),
+        *(litellm, openllmetry, genai_events, genai, langgraph),
     )
 ]

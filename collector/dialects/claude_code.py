@@ -5,7 +5,7 @@ Its spans are optional, so `prepare` makes one for each log event that has none.
 
 from dataclasses import replace
 
-from afterrun.collector.attributes import error_of, first, number, text
+from afterrun.collector.attributes import error_of, first, mapping, number, text
 from afterrun.collector.bodies import read_request, read_response
 from afterrun.collector.parts import joined, read_arguments, read_result
 from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Said, Step, ToolRun, merged
@@ -105,7 +105,10 @@ class _Homes:
     def _made_up(self, name: str, log: LogRecord) -> Span:
         at, parent = log.event.time_ns, self._turn.span_id if self._turn else None
         span_id = f"{len(self._spans):016x}"
-        span = Span(log.trace_id or "", span_id, parent, name, at, at, resource=log.resource)
+        # A request is logged when its stream ends, which can be after its first tool has begun.
+        took = number(log.event.attributes, "duration_ms") if name == _REQUEST else None
+        start = max(at - int((took or 0) * 1e6), 0)
+        span = Span(log.trace_id or "", span_id, parent, name, start, at, resource=log.resource)
         self._spans.append(span)
         return span
 
@@ -122,12 +125,19 @@ def read(span: Span) -> Step | None:
     result = read_result(first(outputs[0], "output", "content", "diff")) if outputs else None
     failed = attributes.get("success") in (False, "false") or attributes.get("decision") == "reject"
     return ToolRun(
-        name=text(attributes, "tool_name") or span.name,
+        name=_tool_name(attributes) or span.name,
         call_id=text(attributes, "tool_use_id"),
         arguments=read_arguments(attributes.get("tool_input")),
         result=result,
         error=text(attributes, "error") or ("rejected or failed" if failed else error_of(span)),
     )
+
+
+def _tool_name(attributes: Attributes) -> str | None:
+    """As the model knows it. Log events call every MCP server's tool `mcp_tool`."""
+    name, details = text(attributes, "tool_name"), mapping(attributes.get("tool_parameters"))
+    server, tool = text(details, "mcp_server_name"), text(details, "mcp_tool_name")
+    return f"mcp__{server}__{tool}" if name == "mcp_tool" and server and tool else name
 
 
 def _model_call(attributes: Attributes) -> ModelCall:

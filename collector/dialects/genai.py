@@ -34,7 +34,10 @@ def operation(span: Span) -> str | None:
     is_call = attributes.get("llm.request.type") in ("chat", "completion") or any(
         key in attributes for key in ("gen_ai.request.model", "gen_ai.input.messages")
     )
-    return "chat" if is_call else None
+    if is_call:
+        return "chat"
+    # As early pydantic-ai marks an agent's run.
+    return "invoke_agent" if {"agent_name", "model_name"} <= attributes.keys() else None
 
 
 def read(span: Span) -> Step | None:
@@ -77,7 +80,7 @@ def _model_call(attributes: Attributes) -> ModelCall:
 def _agent_run(attributes: Attributes) -> AgentRun:
     own_account = _model_call(attributes)
     return AgentRun(
-        name=text(attributes, "gen_ai.agent.name"),
+        name=text(attributes, "gen_ai.agent.name", "agent_name"),
         input=asked_in(attributes.get("gen_ai.input.messages")),
         output=answered_in(attributes.get("gen_ai.output.messages")),
         tools=own_account.tools,
@@ -108,6 +111,6 @@ DIALECT = Dialect(
     prefixes=(
         *("gen_ai.", "openai.", "event_loop.", "operation.cost", "pydantic_ai.", "logfire."),
         *("model_request_parameters", "final_result", "tool_arguments", "tool_response"),
-        *("model_name", "agent_name"),
+        *("model_name", "agent_name", "anthropic."),
     ),
 )

@@ -11,7 +11,8 @@ def read(span: Span) -> Step | None:
     attributes = span.attributes
     if attributes.get("mcp.method.name") != "tools/call":
         return None
-    name = text(attributes, "gen_ai.tool.name") or span.name.removeprefix("tools/call ")
+    # The convention names a span `tools/call NAME`, and SDKs put words of their own before that.
+    name = text(attributes, "gen_ai.tool.name") or span.name.rpartition("tools/call ")[2]
     result = read_result(attributes.get("gen_ai.tool.call.result"))
     request = text(attributes, "jsonrpc.request.id")
     return ToolRun(

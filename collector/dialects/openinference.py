@@ -10,7 +10,7 @@ from afterrun.collector.attributes import (
     under,
     unflattened,
 )
-from afterrun.collector.bodies import answered_in, asked_in
+from afterrun.collector.bodies import answered_in, asked_in, read_request, read_response
 from afterrun.collector.messages import read_definitions, read_messages, read_reply
 from afterrun.collector.parts import read_arguments, read_call, read_result
 from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Retrieval, Said, Step, ToolRun
@@ -24,6 +24,8 @@ def read(span: Span) -> Step | None:
     match (text(attributes, "openinference.span.kind") or "").upper():
         case "LLM":
             return _model_call(attributes)
+        case "TOOL" if "tool.name" not in attributes and span.name.startswith("handoff"):
+            return None  # the model's own call to `transfer_to_…` already stands for it
         case "TOOL":
             return _tool_run(span)
         case "RETRIEVER":
@@ -47,11 +49,12 @@ def _model_call(attributes: Attributes) -> ModelCall:
     )
     completion = text(attributes, "llm.choices.0.completion.text")
     outputs = _messages(attributes, "llm.output_messages", "assistant")
-    return ModelCall(
+    call = ModelCall(
         model=text(
             attributes, "llm.model_name", "llm.response.model_name", "llm.request.model_name"
         ),
         provider=text(attributes, "llm.provider", "llm.system"),
+        response_id=text(mapping(attributes.get("output.value")), "id"),
         inputs=_messages(attributes, "llm.input_messages", "user") or read_messages(prompt),
         reply=read_reply(outputs or read_messages(completion, "assistant")),
         tools=read_definitions([mapping(tool).get("json_schema") or {} for tool in tools]),
@@ -59,6 +62,23 @@ def _model_call(attributes: Attributes) -> ModelCall:
         usage=read_usage(under(attributes, "llm.token_count.")),
         cost_usd=number(attributes, "llm.cost.total"),
     )
+    _add_from_bodies(call, attributes)
+    return call
+
+
+def _add_from_bodies(call: ModelCall, attributes: Attributes) -> None:
+    """The flat attributes leave out arguments that are `{}`, and Anthropic's `is_error`."""
+    bare = [made for made in call.reply.calls if made.arguments is None] if call.reply else []
+    if bare and (reply := read_response(attributes.get("output.value")).reply):
+        arguments = {(made.id, made.name): made.arguments for made in reply.calls}
+        for made in bare:
+            made.arguments = arguments.get((made.id, made.name))
+    request = text(attributes, "input.value") or ""
+    if "is_error" in request:
+        sent = read_request(request).inputs
+        failed = {result.call_id: result.failed for said in sent for result in said.results}
+        for result in (result for said in call.inputs for result in said.results):
+            result.failed = result.failed or failed.get(result.call_id, False)
 
 
 def _messages(attributes: Attributes, prefix: str, role: str) -> list[Said]:

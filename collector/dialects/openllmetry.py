@@ -1,12 +1,13 @@
 """OpenLLMetry: Traceloop's decorators, and the indexed `gen_ai.prompt.N` form of messages."""
 
-from afterrun.collector.attributes import error_of, text, unflattened
+from afterrun.collector.attributes import error_of, mapping, text, unflattened
 from afterrun.collector.bodies import answered_in, asked_in
 from afterrun.collector.dialects.genai import operation
 from afterrun.collector.messages import read_definitions, read_messages, read_reply
 from afterrun.collector.parts import read_arguments, read_result
 from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Step, ToolRun
-from afterrun.model.spans import Span
+from afterrun.model.spans import Attributes, Span
+from afterrun.model.values import Json
 
 
 def read(span: Span) -> Step | None:
@@ -17,6 +18,7 @@ def read(span: Span) -> Step | None:
         case "tool":
             return ToolRun(
                 name=name or span.name.removesuffix(".tool"),
+                call_id=text(mapping(mapping(given).get("kwargs")), "tool_call_id"),
                 arguments=read_arguments(given),
                 result=read_result(returned),
                 error=error_of(span),
@@ -25,8 +27,8 @@ def read(span: Span) -> Step | None:
             return AgentRun(
                 name if kind == "agent" else None, asked_in(given), answered_in(returned)
             )
-    prompts = unflattened(attributes, "gen_ai.prompt")
-    completions = unflattened(attributes, "gen_ai.completion")
+    prompts = _indexed(attributes, "gen_ai.prompt", "gen_ai.input.messages")
+    completions = _indexed(attributes, "gen_ai.completion", "gen_ai.output.messages")
     is_chat = attributes.get("llm.request.type") in ("chat", "completion")
     if operation(span) not in ("chat", None) or not (prompts or completions or is_chat):
         return None
@@ -41,6 +43,15 @@ def read(span: Span) -> Step | None:
         reply=reply,
         tools=read_definitions(unflattened(attributes, "llm.request.functions")),
     )
+
+
+def _indexed(attributes: Attributes, prefix: str, newer_form: str) -> list[Json]:
+    """Beside the newer form, these keys are partial or left over from an earlier call."""
+    if newer_form in attributes:
+        return []
+    messages = map(mapping, unflattened(attributes, prefix))
+    # Some releases write an empty text as JSON.
+    return [m | {"content": ""} if m.get("content") == '""' else m for m in messages]
 
 
 DIALECT = Dialect(

@@ -1,0 +1,33 @@
+"""LiteLLM's `otel` callback, which keeps a provider's request and response in a span of their own.
+
+It writes its GenAI attributes onto the application's span, where each call overwrites the last.
+"""
+
+from afterrun.collector.attributes import under
+from afterrun.collector.bodies import read_request, read_response
+from afterrun.collector.parts import unwrapped
+from afterrun.collector.steps import Dialect, Step, merged
+from afterrun.model.spans import Span
+
+_REPLY_KEYS = ("choices", "candidates", "content", "output")
+
+
+def read(span: Span) -> Step | None:
+    if span.name != "raw_gen_ai_request":
+        return None
+    # The keys are `llm.PROVIDER.FIELD`, and the values are Python's reprs.
+    fields = under(span.attributes, "llm.")
+    body = {key.partition(".")[2]: unwrapped(value) for key, value in fields.items()}
+    if not any(isinstance(body.get(key), dict | list) for key in _REPLY_KEYS):
+        return None
+    # Anthropic's response has a role, with which the request would be taken for one message.
+    request = {key: value for key, value in body.items() if key != "role"}
+    return merged(read_response(body), read_request(request))
+
+
+DIALECT = Dialect(
+    "litellm",
+    read,
+    "leave litellm.turn_off_message_logging unset",
+    prefixes=("litellm.", "hidden_params", "user_api_key_", "usage_object", "applied_guardrails"),
+)
