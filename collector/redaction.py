@@ -19,6 +19,10 @@ REMEMBERED_TRACES = 10_000
 SHORTEST_SPREAD = 4
 
 _KEY_NAME = re.compile(rf"{sensitive.KEY_NAME}$", re.IGNORECASE)
+_SECRET_NAME = re.compile(rf"({sensitive.KEY_NAME}|authorization)$", re.IGNORECASE)
+# As a header is spelled. A payment's `authorization` is another thing, and has no scheme.
+_HEADER_NAME = re.compile(r"(Authorization|headers?\.(proxy[-_])?authorization)$")
+_SCHEME = re.compile(r"(basic|bearer|token|apikey) (?=\S{8,}$)", re.IGNORECASE)
 _PLAIN_KEY = re.compile(r"[a-zA-Z_.]+(\d{1,4}[a-zA-Z_.]+)*")
 _STAND_IN = re.compile(rf"{STAND_IN_START}\w+-[a-z]{{12}}(@example\.invalid)?")
 
@@ -121,9 +125,16 @@ class Redactor:
         }
 
     def _under(self, key: str, value: Json, finders: list[Finder]) -> Json:
-        is_secret = isinstance(value, str) and len(value) >= 16 and self._hides_keys
-        if is_secret and _KEY_NAME.search(key[-24:]) and STAND_IN_START not in value:
-            return self._stand_in("key", value)
+        if not self._hides_keys or not _SECRET_NAME.search(key[-24:]):
+            return self._value(value, finders)
+        if isinstance(value, list):  # OpenTelemetry records a header as a list of its values
+            return [self._under(key, item, finders) for item in value]
+        if isinstance(value, str) and STAND_IN_START not in value:
+            if scheme := _SCHEME.match(value):
+                return scheme[0] + self._stand_in("key", value[scheme.end() :])
+            is_named = _KEY_NAME.search(key[-24:]) or _HEADER_NAME.search(key)
+            if is_named and len(value) >= 16 and not sensitive.names_a_key(value):
+                return self._stand_in("key", value)
         return self._value(value, finders)
 
     def _value(self, value: Json, finders: list[Finder]) -> Json:

@@ -39,9 +39,21 @@ def _phone_digits(text: str) -> str | None:
     return digits if 9 <= len(digits) <= 15 else None
 
 
-def _with_a_digit(text: str) -> str | None:
-    """Keys are random, unlike words such as `sk-learn-compatible-estimators`."""
-    return text if re.search(r"\d|[a-z][A-Z]|[A-Z]{8}", text) else None
+def names_a_key(text: str) -> bool:
+    """As `ANTHROPIC_API_KEY` and `settings.openaiApiKey` do: code that refers to a key."""
+    return re.fullmatch(r"[a-z_.]*(key|token|secret)", text, re.IGNORECASE) is not None
+
+
+def _random(text: str) -> str | None:
+    looks_random = re.search(r"\d|[a-z][A-Z]|[A-Z]{8}", text)
+    return text if looks_random and not names_a_key(text) else None
+
+
+def _not_a_slug(text: str) -> str | None:
+    """Names such as `sk-2024-blue-large-0001` begin as keys do, but are all words and numbers."""
+    pieces = re.split("[-_]", text)
+    is_slug = all(re.fullmatch(r"[a-z]{1,12}|v?\d{1,6}", piece) for piece in pieces)
+    return None if is_slug else _random(text)
 
 
 def _has_any(*hints: str) -> Callable[[str], bool]:
@@ -49,23 +61,32 @@ def _has_any(*hints: str) -> Callable[[str], bool]:
 
 
 # The networks' prefixes and lengths keep timestamps and most other long numbers out.
+# Visa's old 13 digits are left out, since a tenth of the barcodes that start with 4 would pass.
 _ISSUED = re.compile(
-    r"4\d{12}(\d{3}){0,2}|(5[0-8]|2[2-7])\d{14}|3[47]\d{13}|3[0689]\d{12}(\d{2})?|35\d{14}|6\d{15,18}"
+    r"4\d{15}(\d{3})?|(5[0-8]|2[2-7])\d{14}|3[47]\d{13}|3[0689]\d{12}(\d{2})?|35\d{14}|6\d{15,18}"
 )
 _KEY_SHAPES = [
     r"(sk|gsk|xai|pplx|tvly|glpat|lsv2|xox[abprs])[-_][\w-]{16,}",
     r"(rk_live|rk_test|whsec|gh[pousr]|github_pat|hf)_\w{16,}",
     r"(AKIA|ASIA)[A-Z0-9]{16}\b",
     r"AIza[\w-]{30,}",
+    r"ya29\.[\w.-]{20,}[\w-]",
+    r"(npm|r8)_[A-Za-z0-9]{30,}",
+    r"SG\.[\w-]{16,}\.[\w-]{16,}",
     r"eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]+",
     r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[A-Za-z0-9+/=\s\\]+(-----END [A-Z ]{0,20}KEY-----)?",
 ]
 KEY_NAME = (
     r"(api[-_ ]?key|secret[-_]?(access[-_]?)?key|client[-_]?secret|(access|auth|refresh)[-_]?token)"
 )
-_AFTER_KEY_NAME = r"""['"]?\s{0,3}[:=]\s{0,3}['"]?"""
-# A backslash escape such as \n, in text that was not parsed, is no part of the next word.
-_START = r"(?:(?<![\w-])|(?<=\\[nrt]))"
+_AFTER_KEY_NAME = r"""\\*['"]?\s{0,3}(?:[:=]|%3[ad])\s{0,3}\[?\\*['"]?"""
+# An escape such as \n or %3D, in text that was not parsed, is no part of the next word.
+_AFTER_ESCAPE = r"(?<=\\[nrt])|(?<=%[0-7][0-9a-fA-F])"
+_START = rf"(?:(?<![\w-])|{_AFTER_ESCAPE})"
+_CARD_GROUPS = "|".join(
+    rf"[2-6]\d{{3}}{gap}(?:\d{{4}}{gap}\d{{4}}{gap}\d{{4}}|\d{{6}}{gap}\d{{4,5}})"
+    for gap in (r"[ \xa0\u2009\u202f]{1,2}", r"\.", r" ?[\u2010-\u2015-] ?")
+)
 
 API_KEYS = [
     Finder(
@@ -74,20 +95,21 @@ API_KEYS = [
         _has_any(
             *("sk-", "sk_", "xai-", "pplx-", "tvly-", "glpat-", "lsv2_", "xox", "rk_", "whsec_"),
             *("ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat", "hf_", "akia", "asia", "aiza"),
-            *("eyj", "private key"),
+            *("eyj", "private key", "ya29.", "npm_", "r8_", "sg."),
         ),
-        _with_a_digit,
+        _not_a_slug,
     ),
     Finder(
         "key",
         re.compile(
-            rf"(?:\bbearer |{KEY_NAME}{_AFTER_KEY_NAME}|authorization{_AFTER_KEY_NAME}basic )"
+            rf"(?:(?:\b|{_AFTER_ESCAPE})bearer(?: |%20)|{KEY_NAME}{_AFTER_KEY_NAME}"
+            rf"|authorization{_AFTER_KEY_NAME}basic )"
             r"(?P<value>[\w~+/=-][\w.~+/=-]{14,}[\w~+/=-])",
             re.IGNORECASE | re.ASCII,
         ),
         _has_any(
             "bearer",
-            "basic ",
+            "authorization",
             "apikey",
             "api_key",
             "api-key",
@@ -101,18 +123,18 @@ API_KEYS = [
             "auth-token",
             "refresh",
         ),
-        _with_a_digit,
+        _random,
     ),
 ]
 CARDS = Finder(
     "card",
     re.compile(
-        r"(?:(?<![\w])|(?<=\\[nrt]))(?<!\d\.)(?<![0-9a-f]-)"
-        r"(?:[2-6]\d{12,18}|[2-6]\d{3}(?P<gap>[ .\xa0-])"
-        r"(?:\d{4}(?P=gap)\d{4}(?P=gap)\d{4}|\d{6}(?P=gap)\d{4,5}))(?!\w|\.\d)",
+        # A word may label it, as in `card-4111…`. After a number or hex it is part of an id.
+        rf"(?:(?<!\w)(?<!\d\.)(?<![0-9a-f]-)|(?<![A-Za-z0-9])[A-Za-z]+[-_]|{_AFTER_ESCAPE})"
+        rf"(?P<value>[2-6]\d{{13,18}}|{_CARD_GROUPS})(?!\w|\.\d)",
         re.ASCII,
     ),
-    re.compile(r"\d{4}(?:[ .\xa0-]|\\u00a0)?\d{4}").search,
+    re.compile(r"\d{4}(?:\W|\\u\w{4}){0,3}\d{4}").search,
     _card_digits,
 )
 EMAILS = Finder(

@@ -263,3 +263,52 @@ def test_a_backup_under_load_restores_all_that_was_acknowledged(support, tmp_pat
     eventually(lambda: not restored.json("status")["waiting_traces"])
     assert set(before) <= set(restored.json("failures", "--limit", 10_000)[0]["transcripts"])
     assert "exists" in support.error("backup", "afterrun.yaml")
+
+
+RANDOM = "abcDEF1234567890abcdef"
+
+
+@pytest.mark.parametrize(
+    ("before", "secret"),
+    [
+        *((label, CARD) for label in ("card-", "cc_", "my_visa_", "card%3D")),
+        *(("", gap.join(["4111", "1111", "1111", "1111"])) for gap in ("\u2013", "\u202f", " - ")),
+        ("", "4111  1111 1111 1111"),
+        ("key%3D", KEY),
+        ("Bearer%20", RANDOM),
+        ("{'x-api-key': ['", RANDOM),
+        *(("", key) for key in (f"ya29.{RANDOM}", f"npm_{RANDOM * 2}", f"SG.{RANDOM}.{RANDOM}")),
+    ],
+)
+def test_a_secret_is_found_after_a_label_and_in_any_spacing(before, secret):
+    for spell in (str, json.dumps):
+        assert EVERYTHING.value(spell(before + secret)).strip('"').startswith(f"{before}redacted-")
+
+
+def test_a_header_hides_its_key_with_the_stand_in_that_it_has_in_text():
+    stand_in = EVERYTHING.value(f"Bearer {RANDOM}").removeprefix("Bearer ")
+
+    def headers(key):
+        return {
+            "http.request.header.x-api-key": [key],
+            "http.request.header.authorization": [f"Basic {key}"],
+            "sent": json.dumps({"Authorization": f"Basic {key}"}, separators=(",", ":")),
+            "bare": {"Authorization": key},
+        }
+
+    assert EVERYTHING.value(headers(RANDOM)) == headers(stand_in)
+
+
+@pytest.mark.parametrize(
+    "harmless",
+    [
+        "barcode 4222222222222",
+        "sk-2024-blue-large-0001",
+        "api_key=ANTHROPIC_API_KEY",
+        "api_key = settings.openaiApiKey",
+        {"api_key": "ANTHROPIC_API_KEY"},
+        {"authorization": "AUTH-2026-000123456"},
+    ],
+)
+def test_barcodes_slugs_and_the_names_of_keys_are_kept(harmless):
+    assert EVERYTHING.value(harmless) == harmless
