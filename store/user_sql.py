@@ -11,6 +11,7 @@ import pyarrow
 from afterrun.errors import AfterrunError
 from afterrun.model.values import Json
 from afterrun.store.database import Cursor, Database
+from afterrun.store.large_values import check_expression
 
 MAX_SECONDS = 60
 QUERY_MEMORY = "256MB"
@@ -57,8 +58,10 @@ def _check(cursor: Cursor, query: str) -> None:
             "SQL here is read-only: send exactly one SELECT, DESCRIBE, SUMMARIZE or SHOW."
         )
     for node in _nodes(parsed):
+        check_expression(node)
         if node.get("type") == "TABLE_FUNCTION":
-            name = node["function"].get("function_name", "")
+            # It streams its rows, so it must not be taken for the scalar function of that name.
+            name = node["function"].pop("function_name", "")
             if name.lower() not in _TABLE_FUNCTIONS:
                 raise AfterrunError(f"{name}() is not available here. Query {_VIEWS}.")
         parts = [node.get(key) for key in ("catalog_name", "schema_name", "table_name")]
