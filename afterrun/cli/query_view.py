@@ -1,6 +1,7 @@
 """A query's result in each of the formats of `sql`."""
 
 import csv
+import io
 from itertools import islice
 
 import pyarrow
@@ -14,6 +15,8 @@ TABLE_CELL = 200
 
 
 def print_result(table: pyarrow.Table, form: str) -> None:
+    if form != "table" and isinstance(STDOUT, io.TextIOWrapper) and not STDOUT.isatty():
+        STDOUT.reconfigure(encoding="utf-8", errors=STDOUT.errors)  # a file outlives the locale
     if form == "json":
         print(safe(as_json(table)), file=STDOUT)
     elif form == "csv":
