@@ -1,5 +1,6 @@
 """Opening the file, bringing it up to date, and the one way to write to it."""
 
+import errno
 import hashlib
 import os
 import shutil
@@ -18,8 +19,13 @@ from afterrun.errors import AfterrunError
 Cursor = duckdb.DuckDBPyConnection
 Row = dict[str, Any]
 
-# Faults of the disk or the memory, after which the same write may succeed.
+
+class StorageFault(AfterrunError):
+    """The fault is the machine's and not the data's, so the same call may succeed later."""
+
+
 STORAGE_FAULTS = (
+    StorageFault,
     OSError,
     duckdb.IOException,
     duckdb.OutOfMemoryException,
@@ -30,6 +36,8 @@ MEMORY_LIMIT = "1GB"
 SPILL_LIMIT = "2GB"
 # Small row groups keep checkpoints short. The file does not remember the size.
 _ROW_GROUP = 8192
+_REOPEN_WAIT_SECONDS = 3
+_DISK_FULL = os.strerror(errno.ENOSPC)
 
 
 class Database:
@@ -41,6 +49,7 @@ class Database:
         self._in_use = threading.Condition()
         self._cursors = 0
         self._replacing = False
+        self._closed = False
         shutil.rmtree(self.copies, ignore_errors=True)  # left by a copy that was cut short
         self._connection = _connect(path, self.copies)
         try:
@@ -51,16 +60,17 @@ class Database:
 
     def close(self) -> None:
         with self._write_lock:
+            self._closed = True
             self._connection.close()
 
     @contextmanager
     def cursor(self) -> Iterator[Cursor]:
         with self._in_use:
             self._in_use.wait_for(lambda: not self._replacing)
+            cursor = self._working_cursor()
             self._cursors += 1
         try:
-            with self._connection.cursor() as cursor:
-                cursor.execute("USE afterrun")
+            with cursor:
                 yield cursor
         finally:
             with self._in_use:
@@ -71,9 +81,15 @@ class Database:
     def writing(self) -> Iterator[Cursor]:
         """One transaction at a time, so that none can conflict. It is on disk when this exits."""
         with self._write_lock, self.cursor() as cursor:  # closing the cursor rolls back
-            cursor.begin()
-            yield cursor
-            cursor.commit()
+            try:
+                cursor.begin()
+                yield cursor
+                cursor.commit()
+            except STORAGE_FAULTS as error:
+                # Then only the checkpoint after it failed. A caller that took the write for
+                # lost would find its records stored when it tried again, and never grade them.
+                if "COMMIT succeeded" not in str(error):
+                    raise self._fault(error) from error
 
     def rows(self, query: str, *parameters: object) -> list[Row]:
         with self.cursor() as cursor:
@@ -101,20 +117,47 @@ class Database:
         """DELETE leaves the bytes in the file. A copy holds only what is still there."""
         with self._write_lock:
             fresh = self.copy()
-            with self._in_use:
-                self._replacing = True
+            with self._holding_cursors_back():
+                self._in_use.wait_for(lambda: not self._cursors)
+                # The old file's log must be empty: it would be replayed into the new one.
+                self._connection.execute("FORCE CHECKPOINT afterrun")
+                self._connection.close()
                 try:
-                    self._in_use.wait_for(lambda: not self._cursors)
-                    # The old file's log must be empty: it would be replayed into the new one.
-                    self._connection.execute("FORCE CHECKPOINT afterrun")
-                    self._connection.close()
-                    try:
-                        fresh.replace(self.path)
-                    finally:
-                        self._connection = _connect(self.path, self.copies)
+                    fresh.replace(self.path)
                 finally:
-                    self._replacing = False
-                    self._in_use.notify_all()
+                    self._connection = _connect(self.path, self.copies)
+
+    @contextmanager
+    def _holding_cursors_back(self) -> Iterator[None]:
+        with self._in_use:
+            self._in_use.wait_for(lambda: not self._replacing)
+            self._replacing = True
+            try:
+                yield
+            finally:
+                self._replacing = False
+                self._in_use.notify_all()
+
+    def _working_cursor(self) -> Cursor:
+        """After a failed checkpoint, DuckDB refuses even reads until the file is opened again."""
+        try:
+            return self._connection.cursor().execute("USE afterrun")
+        except duckdb.Error as error:
+            if self._closed:
+                raise
+            with self._holding_cursors_back():
+                # Not for ever: this very thread may hold another cursor.
+                if not self._in_use.wait_for(lambda: not self._cursors, _REOPEN_WAIT_SECONDS):
+                    raise self._fault(error) from error
+                self._connection.close()
+                self._connection = _connect(self.path, self.copies)
+        return self._connection.cursor().execute("USE afterrun")
+
+    def _fault(self, error: Exception) -> StorageFault:
+        if _DISK_FULL in str(error):
+            return StorageFault(f"the disk that holds {self.path} is full. Free some of it.")
+        cause = " ".join(str(error).split()).rstrip(".")
+        return StorageFault(f"cannot write to the database: {cause}. Check the disk and memory.")
 
     def _migrate(self) -> None:
         package = files("afterrun.store")
@@ -161,9 +204,11 @@ def _connect(path: Path, copies: Path) -> Cursor:
         advice = "Restore it from a backup, or move it away to start afresh"
         if "lock" in cause.lower().split():
             advice = "Close the other program that has it open"
+        elif _DISK_FULL in cause:
+            advice = "Free some of the disk"
         elif "newer version" in cause:
             advice = "Upgrade Afterrun and DuckDB; the file was not touched"
-        raise AfterrunError(f"cannot open the database: {cause}. {advice}.") from None
+        raise StorageFault(f"cannot open the database: {cause}. {advice}.") from None
     connection.execute(
         f"SET GLOBAL TimeZone = 'UTC'; SET allowed_directories = [{_literal(copies)}];"
         "SET allowed_configs = ['operator_memory_limit'];"

@@ -64,8 +64,13 @@ def open_or_find(project: Project) -> Iterator[Service | RemoteService]:
 def announcing(project: Project, url: str, token: str) -> Iterator[None]:
     """Tells commands where the server is. Only this user can read the token."""
     path = _server_file(project)
-    with open(path, "w", opener=owner_only) as file:
-        json.dump({"url": url, "token": token}, file)
+    try:
+        with open(path, "w", opener=owner_only) as file:
+            json.dump({"url": url, "token": token}, file)
+    except OSError as error:
+        raise AfterrunError(
+            f"cannot write {path}: {error.strerror}. Free some of the disk, and start again."
+        ) from None
     try:
         yield
     finally:

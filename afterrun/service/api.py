@@ -16,6 +16,7 @@ from afterrun.service import remote
 from afterrun.service.guard import Guard
 from afterrun.service.operations import Service
 from afterrun.service.results import as_json
+from afterrun.store.database import StorageFault
 from afterrun.store.user_sql import run_query
 
 MAX_QUERY_BYTES = 2**20
@@ -31,9 +32,12 @@ def make_app(service: Service, receiver: Receiver, guard: Guard) -> Starlette:
     async def sql(request: Request) -> Response:
         guard.check_reader(request.headers)
         query = await _query_in(request)
-        rows = await to_thread.run_sync(
-            lambda: as_json(run_query(service.database, query)), limiter=threads
-        )
+        try:
+            rows = await to_thread.run_sync(
+                lambda: as_json(run_query(service.database, query)), limiter=threads
+            )
+        except StorageFault as fault:
+            raise Refused(503, str(fault)) from None
         return Response(rows, media_type="application/json")
 
     async def command(request: Request) -> Response:

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from afterrun import webserver
@@ -19,6 +19,7 @@ from afterrun.service.access import announcing, open_or_find
 from afterrun.service.api import make_app
 from afterrun.service.guard import Guard
 from afterrun.service.operations import Service
+from afterrun.store.database import StorageFault
 
 RETENTION_SECONDS = 3600
 
@@ -103,4 +104,5 @@ def _upkeep(service: Service) -> Iterator[None]:
         stop.set()
         for thread in threads:
             thread.join()
-        note_refusals()
+        with suppress(StorageFault):  # a full disk is no reason for stopping to fail
+            note_refusals()
