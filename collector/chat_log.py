@@ -33,7 +33,8 @@ class ChatLogReader:
         messages = line["messages"]
         if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
             raise Undecodable("`messages` is not a list of objects with `role` and `content`")
-        if not messages:
+        # A trial that crashed before its first message still counts towards its task's score.
+        if not messages and not _trial_in(line, self._name):
             raise Undecodable("`messages` is empty")
         content = json.dumps(line, sort_keys=True)
         self._run_id = self._run_id or f"{self._name}-{_digest(content)[:6]}"
@@ -77,6 +78,9 @@ def transcript_of(record: LogRecord) -> Transcript:
         final_message=next((m.content for m in reversed(replies) if not m.tool_calls), None),
         llm_calls=len(replies) or None,
         dialects=["chat-log"],
+        calls_known=bool(said),
+        complete=bool(said),
+        warnings=[] if said else ["the log holds this trial's reward, but none of its messages"],
     )
 
 

@@ -214,3 +214,11 @@ def test_status_says_why_nothing_shows(support):
         "No span from web is a model or tool call",
     ]:
         assert line in text
+
+
+def test_a_trial_with_no_messages_counts_but_an_empty_chat_does_not(project):
+    crashed = {"task_id": 1, "trial": 0, "reward": 0, "messages": []}
+    project.write("runs.jsonl", lines(crashed, {"messages": []}))
+    assert "runs.jsonl:2: `messages` is empty" in project.error("import", "runs.jsonl")
+    query = "select status, complete from trials join transcripts on id = transcript_id"
+    assert project.sql(query) == [{"status": "fail", "complete": False}]
