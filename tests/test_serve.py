@@ -12,6 +12,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
+from afterrun.collector.otlp_json import from_json
 from afterrun.project import Project
 from afterrun.service.access import connect
 from helpers import (
@@ -21,6 +22,7 @@ from helpers import (
     export,
     get_order,
     request,
+    span,
     tool_span,
     update_address,
 )
@@ -169,3 +171,19 @@ def test_an_edit_to_a_graders_helper_counts_as_it_would_without_a_server(project
         assert project.json("grade")["verdicts"]["pass"] == 1
         project.write("limits.py", "MOST = 1")
         assert project.json("grade")["verdicts"]["fail"] == 1
+
+
+def test_a_huge_growing_trace_is_assembled_less_often(tmp_path):
+    def send(*spans):
+        service.ingest(from_json(request(*spans)).batch)
+
+    def waiting_after(seconds):
+        service.pipeline.settle_due(start + seconds)
+        return service.status().waiting_traces
+
+    with connect(Project(tmp_path)) as service:
+        send(*map(span, range(1, 10_001)))
+        start = time.time() + 100
+        assert waiting_after(0) == 0
+        send(span(10_001), span(1, trace=2))
+        assert (waiting_after(5), waiting_after(11)) == (1, 0)

@@ -8,6 +8,8 @@ from afterrun.store.spans import Arrival
 
 QUIET_SECONDS = 1.0
 ROOT_WAIT_SECONDS = 60.0
+# A trace is assembled whole each time, so a huge one that keeps growing would starve the others.
+REST_SECONDS_A_RECORD = 0.001
 
 
 class Backlog:
@@ -15,6 +17,7 @@ class Backlog:
         self._lock = threading.Lock()
         self._open: dict[str, Arrival] = {}
         self._waiting_for_root: set[str] = set()
+        self._rests: dict[str, tuple[float, float]] = {}
         self.add(arrivals)
 
     def __len__(self) -> int:
@@ -31,12 +34,24 @@ class Backlog:
 
     def due(self, now: float) -> list[Arrival]:
         with self._lock:
+            self._rests = {
+                trace_id: (since, seconds)
+                for trace_id, (since, seconds) in self._rests.items()
+                if abs(now - since) < seconds
+            }
             return [
                 arrival
                 for trace_id, arrival in self._open.items()
-                if abs(now - arrival.received_at)  # the clock can be set back
+                if trace_id not in self._rests
+                and abs(now - arrival.received_at)  # the clock can be set back
                 >= (ROOT_WAIT_SECONDS if trace_id in self._waiting_for_root else QUIET_SECONDS)
             ]
+
+    def rest(self, trace_id: str, records: int, now: float) -> None:
+        """Keeps a trace that was just assembled from being due again soon, if it is large."""
+        if (seconds := records * REST_SECONDS_A_RECORD) > QUIET_SECONDS:
+            with self._lock:
+                self._rests[trace_id] = now, seconds
 
     def among(self, trace_ids: Iterable[str]) -> list[Arrival]:
         with self._lock:

@@ -77,6 +77,9 @@ class Pipeline:
             self._save_each(traces, waiting, list(owners), setup)
             for arrival in arrivals:
                 self._backlog.settle(arrival, graded=arrival.trace_id not in waiting)
+            if now is not None:
+                for trace_id, trace in traces.items():
+                    self._backlog.rest(trace_id, len(trace.records), now)
             self._mark_progress()
 
     def _save_each(
