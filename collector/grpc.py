@@ -10,7 +10,7 @@ import grpc
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 
-from afterrun.collector.otlp import MAX_REQUEST_BYTES, from_protobuf
+from afterrun.collector.otlp import MAX_REQUEST_BYTES, MAX_REQUEST_RECORDS, from_protobuf
 from afterrun.collector.receiver import RETRY_SECONDS, Receiver, Refused, Route
 
 _SERVICES: dict[Route, str] = {
@@ -22,6 +22,7 @@ _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
     403: grpc.StatusCode.PERMISSION_DENIED,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
 
@@ -62,7 +63,8 @@ def _export(receiver: Receiver, route: Route, body: bytes, context: grpc.Service
         receiver.check_sender(headers)
         with receiver.holding() as take:
             take(len(body))
-            decode = partial(from_protobuf, body, None if route == "metrics" else route)
+            signal = None if route == "metrics" else route
+            decode = partial(from_protobuf, body, signal, MAX_REQUEST_RECORDS)
             return receiver.export(decode, route, time.monotonic()).SerializeToString()
     except Refused as refusal:
         receiver.note_refusal(str(refusal), 1)

@@ -15,7 +15,13 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from afterrun.collector.otlp import MAX_REQUEST_BYTES, Decoded, Undecodable, from_protobuf
+from afterrun.collector.otlp import (
+    MAX_REQUEST_BYTES,
+    MAX_REQUEST_RECORDS,
+    Decoded,
+    Undecodable,
+    from_protobuf,
+)
 from afterrun.collector.otlp_json import from_json
 from afterrun.collector.receiver import RETRY_SECONDS, Receiver, Refused, Route, too_large
 from afterrun.model.values import parse_json
@@ -99,9 +105,10 @@ async def _discard(chunks: AsyncIterator[bytes]) -> None:
 def _decode(request: Request, body: bytes, route: Route | None) -> Decoded:
     body = _decompress(body, request.headers.get("content-encoding", "").strip().lower())
     if _media_type(request) in _PROTOBUF:
-        return from_protobuf(body, None if route == "metrics" else route)
+        return from_protobuf(body, None if route == "metrics" else route, MAX_REQUEST_RECORDS)
     try:
-        return from_json(parse_json(body.decode("utf-8-sig", "replace") or "{}", any_depth=True))
+        document = parse_json(body.decode("utf-8-sig", "replace") or "{}", any_depth=True)
+        return from_json(document, limit=MAX_REQUEST_RECORDS)
     except ValueError as error:
         raise Undecodable(f"not valid JSON: {getattr(error, 'msg', error)}") from None
 

@@ -14,13 +14,14 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 
-from afterrun.collector.salvage import salvage
+from afterrun.collector.salvage import has_more_records, salvage
 from afterrun.model.spans import Attributes, Batch, Event, LogRecord, Span
 from afterrun.model.values import Json
 
 Signal = Literal["traces", "logs"]
 
 MAX_REQUEST_BYTES = 64 * 1024 * 1024
+MAX_REQUEST_RECORDS = 100_000
 UNREADABLE = "a record is malformed, or has a value nested over 30 levels deep"
 REQUESTS: dict[Signal, Any] = {
     "traces": ExportTraceServiceRequest,
@@ -36,6 +37,10 @@ class Undecodable(Exception):
     """Sending the same bytes again cannot help."""
 
 
+class TooManyRecords(Exception):
+    pass
+
+
 @dataclass
 class Decoded:
     batch: Batch = field(default_factory=Batch)
@@ -43,8 +48,11 @@ class Decoded:
     """How many records were left out, by reason."""
 
 
-def from_protobuf(body: bytes, signal: Signal | None = None) -> Decoded:
+def from_protobuf(body: bytes, signal: Signal | None = None, limit: float = math.inf) -> Decoded:
     """With no signal, whichever the bytes hold: nothing in them says so."""
+    # Traces and logs are laid out alike down to their records, and a record takes two bytes.
+    if len(body) > 2 * limit and has_more_records(body, ExportTraceServiceRequest, limit):
+        raise TooManyRecords
     if signal is None:
         return _either_signal(body)
     decoded, unreadable = Decoded(), 0

@@ -1,13 +1,24 @@
 """OTLP in JSON, also as Tempo and protobuf's own JSON printer write it."""
 
 import base64
+import math
 import re
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 from google.protobuf import json_format
 
 from afterrun.collector.attributes import first
-from afterrun.collector.otlp import REQUESTS, UNREADABLE, Decoded, Signal, Undecodable, add_request
+from afterrun.collector.otlp import (
+    REQUESTS,
+    UNREADABLE,
+    Decoded,
+    Signal,
+    TooManyRecords,
+    Undecodable,
+    add_request,
+)
 from afterrun.model.values import Json
 
 # For each signal: the keys of its groups, of their scopes, and of the records.
@@ -28,10 +39,12 @@ _ID_BYTES |= {"trace_id": 16, "span_id": 8, "parent_span_id": 8}
 _FAILURES = (json_format.ParseError, TypeError, ValueError, AttributeError, RecursionError)
 
 
-def from_json(document: Json, decimal_ids: bool = False) -> Decoded:
+def from_json(document: Json, decimal_ids: bool = False, limit: float = math.inf) -> Decoded:
     """`decimal_ids` is for files, some of which hold Python's integers in place of hex."""
     if not isinstance(document, dict):
         raise Undecodable("not an OTLP export: expected a JSON object")
+    if any(total > limit for total in accumulate(_sizes(document))):
+        raise TooManyRecords
     decoded = Decoded()
     for signal, (groups, scopes, records) in _LAYOUTS.items():
         request = REQUESTS[signal]()
@@ -46,6 +59,14 @@ def from_json(document: Json, decimal_ids: bool = False) -> Decoded:
                         decoded.rejected[UNREADABLE] += 1
         add_request(decoded, request)
     return decoded
+
+
+def _sizes(document: dict[str, Json]) -> Iterator[int]:
+    """How many records each scope has. An empty resource or scope counts as one."""
+    for groups, scopes, records in _LAYOUTS.values():
+        for group in _objects(document, groups):
+            for scope in _objects(group, scopes) or [{}]:
+                yield len(_list(scope, records)) or 1
 
 
 def _list(parent: dict[str, Json], keys: tuple[str, ...]) -> list[Json]:

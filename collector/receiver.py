@@ -13,7 +13,13 @@ from google.protobuf.message import Message
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from afterrun.collector.otlp import MAX_REQUEST_BYTES, Decoded, Undecodable
+from afterrun.collector.otlp import (
+    MAX_REQUEST_BYTES,
+    MAX_REQUEST_RECORDS,
+    Decoded,
+    TooManyRecords,
+    Undecodable,
+)
 from afterrun.errors import describe
 from afterrun.model.spans import Batch
 
@@ -39,8 +45,7 @@ class Refused(Exception):
         self.status = status
 
 
-def too_large() -> Refused:
-    limit = f"{MAX_REQUEST_BYTES // 2**20} MiB"
+def too_large(limit: str = f"{MAX_REQUEST_BYTES // 2**20} MiB") -> Refused:
     return Refused(413, f"a request is over {limit}: lower OTEL_BSP_MAX_EXPORT_BATCH_SIZE")
 
 
@@ -92,6 +97,8 @@ class Receiver:
             rejected = decoded.rejected + Counter(self._sink(decoded.batch))
         except Undecodable as error:
             raise Refused(400, str(error)) from None
+        except TooManyRecords:
+            raise too_large(f"{MAX_REQUEST_RECORDS:,} spans or log records") from None
         except Refused:
             raise
         except Exception as error:  # exporters drop the batch on the 500 that this would give

@@ -1,6 +1,10 @@
-"""Rescues a protobuf request that one string of invalid UTF-8, or one bad record, spoils whole."""
+"""Reads a protobuf request without parsing its records: to count them, or to rescue the good ones.
+
+One string of invalid UTF-8, or one bad record, spoils a whole request for the usual parser.
+"""
 
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -14,6 +18,17 @@ def salvage(body: bytes, request_type: Any) -> tuple[Any, int]:
     """The request, and how many of its records were beyond repair. Raises DecodeError."""
     request = request_type()
     return request, _copy(_lenient(request.DESCRIPTOR).FromString(body), request)
+
+
+def has_more_records(body: bytes, request_type: Any, limit: float) -> bool:
+    """An empty resource or scope counts as one. Bytes that are no request hold none."""
+    try:
+        groups = _lenient(request_type.DESCRIPTOR).FromString(body).resource_spans
+    except DecodeError:
+        return False
+    scopes = (scope for group in groups for scope in group.scope_spans or [None])
+    sizes = (len(scope.spans) or 1 if scope else 1 for scope in scopes)
+    return any(total > limit for total in accumulate(sizes))
 
 
 def _copy(source: Any, target: Any) -> int:

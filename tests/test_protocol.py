@@ -9,13 +9,14 @@ import zlib
 
 import grpc
 import pytest
+from google.protobuf.json_format import ParseDict
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 from hypothesis import given
 from hypothesis import strategies as st
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as traces
 
-from afterrun.collector.otlp import Undecodable, from_protobuf
+from afterrun.collector.otlp import MAX_REQUEST_RECORDS, Undecodable, from_protobuf
 from afterrun.collector.otlp_json import from_json
 from afterrun.service.intake import MAX_RECORDS_A_TRACE
 from helpers import TRACES, Workspace, eventually, export, request, span
@@ -243,3 +244,15 @@ def test_a_json_span_with_any_field_wrong_costs_only_itself(key, value):
     decoded = from_json(request(span(1), span(2) | {key: value}))
     assert decoded.batch.spans[0].span_id == f"{1:016x}"
     assert len(decoded.batch.spans) + decoded.rejected.total() == 2
+
+
+def test_a_request_of_too_many_records_is_refused_before_they_are_read(server):
+    many = [{}] * (MAX_REQUEST_RECORDS + 1)
+    for groups in ([{"scopeSpans": [{"spans": many}]}], many):
+        document = {"resourceSpans": groups}
+        body = ParseDict(document, traces.ExportTraceServiceRequest()).SerializeToString()
+        reply = server.request("/v1/traces", json.dumps(document), **JSON)
+        assert (reply.status, b"100,000 spans" in reply.body) == (413, True)
+        assert server.request("/v1/logs", body, **PROTOBUF).status == 413
+        with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
+            call(server, "trace.v1.TraceService", body)
