@@ -56,6 +56,8 @@ class Config(Section):
     grader_timeout: float = Field(default=10, gt=0, le=3600)
     """Seconds for one of the user's graders on one live trace."""
     redact: Redaction = Redaction()
+    personal: list[str] = []
+    """Fields whose values `promote` replaces."""
     prices: dict[str, Price] = {}
     retention_days: float | None = Field(default=None, gt=0)
     min_free_mb: NonNegativeFloat | None = None
@@ -99,6 +101,24 @@ class Project:
 
     def config(self) -> Config:
         return self.config_file().parse(Config)
+
+
+def secret_key(project: Project) -> bytes:
+    """Kept out of the database, or whoever may query could work out what stand-ins stand for."""
+    make_data_dir(project)
+    path = project.data_dir / "key"
+    if not (path.is_file() and path.read_bytes()):
+        with open(path, "wb", opener=owner_only) as file:
+            file.write(os.urandom(32).hex().encode())
+            file.flush()
+            os.fsync(file.fileno())
+    return path.read_bytes().strip()
+
+
+def make_data_dir(project: Project) -> None:
+    project.data_dir.mkdir(mode=0o700, exist_ok=True)
+    if not (ignore := project.data_dir / ".gitignore").exists():
+        ignore.write_text("*\n")
 
 
 def owner_only(path: str, flags: int) -> int:

@@ -34,39 +34,68 @@ def tool(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if in_trial():
-            return _answer(function, args, kwargs)
-        return function(*args, **kwargs)
+        if not in_trial():
+            return function(*args, **kwargs)
+        asked = _Call(function, args, kwargs)
+        if not asked.may_run():
+            return asked.answer()
+        with asked:
+            asked.result = function(*args, **kwargs)
+        return asked.result
 
     @functools.wraps(function)
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        if in_trial():
-            import asyncio
+        if not in_trial():
+            return await function(*args, **kwargs)
+        import asyncio
 
-            return await asyncio.to_thread(_answer, function, args, kwargs)
-        return await function(*args, **kwargs)
+        asked = _Call(function, args, kwargs)
+        if not await asyncio.to_thread(asked.may_run):
+            return asked.answer()
+        with asked:
+            asked.result = await function(*args, **kwargs)
+        return asked.result
 
     return cast(Function, call_async if inspect.iscoroutinefunction(function) else call)
 
 
-def ask_environment(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The trial's answer to one call: `result`, `error`, `source` and `estimated`."""
+def tell_runner(route: str, message: dict[str, Any]) -> dict[str, Any]:
     import json
     from urllib.request import ProxyHandler, Request, build_opener
 
     from pydantic_core import to_json
 
-    body = to_json({"name": name, "arguments": arguments}, fallback=str)
-    request = Request(f"{os.environ[TRIAL_URL]}/call", body, {"Content-Type": "application/json"})
+    body, url = to_json(message, fallback=str), f"{os.environ[TRIAL_URL]}/{route}"
+    request = Request(url, body, {"Content-Type": "application/json"})
     with build_opener(ProxyHandler({})).open(request) as reply:
         return cast(dict[str, Any], json.load(reply))
 
 
-def _answer(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    answer = ask_environment(function.__name__, _arguments(function, args, kwargs))
-    if answer["error"] is not None:
-        raise ToolError(answer["error"])
-    return _as_declared(function, answer["result"])
+class _Call:
+    """One call in a trial. As a context, it reports what came of a tool that ran for real."""
+
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self._function = function
+        self._call = {"name": function.__name__, "arguments": _arguments(function, args, kwargs)}
+        self.result: Any = None
+
+    def may_run(self) -> bool:
+        self._answer = tell_runner("call", self._call | {"can_run": True})
+        return "run" in self._answer
+
+    def answer(self) -> Any:
+        if self._answer["error"] is not None:
+            raise ToolError(self._answer["error"])
+        return _as_declared(self._function, self._answer["result"])
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        ran = {"error": str(error) or repr(error)} if error else {"result": self.result}
+        tell_runner("call", self._call | {"ran": ran})
 
 
 def _arguments(

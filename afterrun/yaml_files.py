@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
-from ruamel.yaml.representer import RoundTripRepresenter
+from ruamel.yaml.representer import RoundTripRepresenter, SafeRepresenter
 
 from afterrun.errors import AfterrunError, suggest
 from afterrun.model.values import MAX_DEPTH, Json, as_text, encodable
@@ -118,8 +119,23 @@ def editor() -> YAML:
     yaml.Representer = _UnambiguousRepresenter
     yaml.preserve_quotes = True
     yaml.indent(mapping=2, sequence=4, offset=2)
-    yaml.width = 4096
+    yaml.width = 2**20
     return yaml
+
+
+def compact(value: Json, width: int = 88, levels: int = MAX_DEPTH) -> Any:
+    """Puts on one line each part that fits one, and all that lies deeper than `levels`."""
+    if not isinstance(value, dict | list):
+        return value
+    made: Any = (
+        CommentedMap({key: compact(item, width, levels - 1) for key, item in value.items()})
+        if isinstance(value, dict)
+        else CommentedSeq(compact(item, width, levels - 1) for item in value)
+    )
+    is_words = isinstance(value, list) and all(isinstance(v, str) and " " not in v for v in value)
+    if levels <= 0 or is_words or len(as_text(value)) <= width:
+        made.fa.set_flow_style()
+    return made
 
 
 def write(path: Path, document: Json, header: str = "") -> None:
@@ -164,6 +180,7 @@ class _UnambiguousRepresenter(RoundTripRepresenter):
 
 
 _UnambiguousRepresenter.add_representer(str, _UnambiguousRepresenter.text)
+_UnambiguousRepresenter.add_representer(type(None), SafeRepresenter.represent_none)
 
 
 def _check_size(tree: Node | None) -> None:

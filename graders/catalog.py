@@ -19,6 +19,7 @@ from afterrun.yaml_files import Section, YamlFile, explain
 BUILT_IN: dict[str, Check] = {
     "state": outcome.state,
     "unchanged": outcome.unchanged,
+    "same_outcome": outcome.same_outcome,
     "called_before": trajectory.called_before,
     "max_calls": trajectory.max_calls,
 }

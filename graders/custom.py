@@ -1,18 +1,14 @@
 """The user's own graders, from evals/graders.py."""
 
-import linecache
 import os
 import sys
 from collections.abc import Callable
-from importlib.util import decode_source
 from pathlib import Path
-from types import ModuleType
 from typing import TypeVar
 
-from afterrun.errors import AfterrunError, describe
 from afterrun.model.grading import Grade
 from afterrun.project import Project
-from afterrun.yaml_files import shown
+from afterrun.user_code import load_module
 
 Check = Callable[..., bool | Grade]
 CheckT = TypeVar("CheckT", bound=Check)
@@ -37,18 +33,7 @@ def load_functions(project: Project, source: bytes | None = None) -> dict[str, C
         source = path.read_bytes() if path.exists() else b""
     if not source:
         return {}
-    # Graders may import the project's code, and helpers beside them.
-    sys.path += [str(f) for f in (project.root, path.parent) if str(f) not in sys.path]
-    module = sys.modules["afterrun_project_graders"] = ModuleType("afterrun_project_graders")
-    module.__file__ = str(path)
-    try:
-        # A grader's version is a hash of its source, which `inspect` looks up here.
-        linecache.cache[str(path)] = (0, None, decode_source(source).splitlines(True), str(path))
-        # Not imported: cached bytecode can miss an edit made within the same second.
-        exec(compile(source, path, "exec"), vars(module))
-    except (Exception, SystemExit) as error:
-        cause = describe(error, str(project.root))
-        raise AfterrunError(f"{shown(path)} does not load: {cause}. Fix that first.") from error
+    module = load_module(path, source)
     return {name: value for name, value in vars(module).items() if callable(value)}
 
 

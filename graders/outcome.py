@@ -4,8 +4,10 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
+from afterrun.errors import Unknown
+from afterrun.model.differences import Difference, OutcomeSummary, differences
 from afterrun.model.grading import Episode, Grade
-from afterrun.model.outcome import FieldChange, Outcome, field_changes
+from afterrun.model.outcome import overlap
 from afterrun.model.values import Json, quoted, same, split_path
 
 
@@ -23,47 +25,47 @@ def state(episode: Episode, path: Path, equals: Json) -> Grade:
     seen = f"{'.'.join(path)} is {quoted(found)}"
     if same(found, equals):
         return Grade("pass", seen)
-    blamed = _last_write(episode.outcome, path)
+    blamed = episode.outcome.last_write_to(path)
     return Grade("fail", f"{seen}, expected {quoted(equals)}", step=blamed)
 
 
 def unchanged(episode: Episode, path: Path | None = None) -> Grade:
-    scope = path or []
-    for change in episode.outcome.changes:
-        for name, difference in zip(change.fields, field_changes(change), strict=True):
-            changed = [change.table, change.key, name]
-            if _overlap(changed, scope) and _differs_at(difference, scope[3:]):
-                blamed = _last_write(episode.outcome, changed)
-                return Grade("fail", _describe(difference), step=blamed)
+    scope, outcome = path or [], episode.outcome
+    for change in outcome.changes:
+        whole = change.before is None or change.after is None
+        for name, found in zip([""] if whole else change.fields, differences(change), strict=True):
+            changed = [change.table, change.key, *([] if whole else [name])]
+            if not overlap(changed, scope):
+                continue
+            if len(scope) > 2 and not found.after_known:
+                raise Unknown(str(found))  # the record was written, but perhaps not this part
+            if whole or _differs_at(found, scope[3:]):
+                return Grade("fail", str(found), step=outcome.last_write_to(changed))
     if not scope:
         return Grade("pass", "nothing changed")
-    episode.outcome.value(scope)  # a mistyped path must not pass for ever
+    outcome.value(scope)  # a mistyped path must not pass for ever
     return Grade("pass", f"{'.'.join(scope)} did not change")
 
 
-def _differs_at(change: FieldChange, inner: list[str]) -> bool:
+def same_outcome(episode: Episode) -> Grade:
+    verdict = episode.outcome.same_as(episode.reference_outcome)
+    if verdict:
+        return Grade("pass", "the outcome is the reference's")
+    mine, wanted = (OutcomeSummary.of(o) for o in (episode.outcome, episode.reference_outcome))
+    if verdict is None:
+        reason = "the same writes came in another order, and their effect is only partly known"
+        raise Unknown(mine.unknown or wanted.unknown or reason)
+    made, expected = mine.changes or [], wanted.changes or []
+    extra = [str(found) for found in made if found not in expected]
+    lacking = [f"not so in this run: {found}" for found in expected if found not in made]
+    other_calls = "a write had other arguments than the reference's"
+    return Grade("fail", "; ".join(extra[:2] + lacking[:2]) or other_calls)
+
+
+def _differs_at(change: Difference, inner: list[str]) -> bool:
     before, after = change.before, change.after
     for part in inner:
         if not isinstance(before, dict) or not isinstance(after, dict):
             break
         before, after = before.get(part), after.get(part)
-    return not change.before_seen or not same(before, after)
-
-
-def _describe(change: FieldChange) -> str:
-    if not change.before_seen:
-        return f"{change.path} was set to {quoted(change.after)}"
-    return f"{change.path} changed from {quoted(change.before)} to {quoted(change.after)}"
-
-
-def _last_write(outcome: Outcome, path: list[str]) -> int | None:
-    steps = [
-        write.step
-        for write in outcome.writes
-        if any(_overlap([write.table, write.key, name], path) for name in write.values)
-    ]
-    return max(steps, default=None)
-
-
-def _overlap(one: list[str], other: list[str]) -> bool:
-    return all(left == right for left, right in zip(one, other, strict=False))
+    return not (change.before_seen and change.after_known and same(before, after))

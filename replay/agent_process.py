@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
-from functools import reduce
+from functools import cache, reduce
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -90,25 +90,41 @@ def _run(agent: Callable[..., Any], job: dict[str, Any]) -> dict[str, Any]:
         "env": SimpleNamespace(call=_call_environment),
     }
     try:
-        answer = agent(task["input"], **{name: offered[name] for name in _extras_taken(agent)})
-        if inspect.iscoroutine(answer):
-            import asyncio
-
-            answer = asyncio.run(answer)
+        answer = _ask(agent, task["input"], offered)
+        for _ in range(task["later_turns"]):
+            turn = wrapping.tell_runner("turn", {"answer": answer})
+            answer = _ask(agent, turn["input"], offered | {"history": turn["history"]})
     except (Exception, SystemExit) as error:
         text = describe(error, job["root"])
         if any(map(_is_outage, _causes(error))):
             return {"kind": "outage", "text": f"a provider was not available: {text}"}
         return {"kind": "crashed", "text": text}
-    if answer is not None and not isinstance(answer, str):
-        from pydantic_core import to_json
-
-        answer = to_json(answer, fallback=str).decode()
     return {"kind": "answered", "text": answer}
 
 
+def _ask(agent: Callable[..., Any], message: str, offered: dict[str, Any]) -> str | None:
+    answer = agent(message, **{name: offered[name] for name in _extras_taken(agent)})
+    if inspect.iscoroutine(answer):
+        answer = _event_loop().run(answer)
+    if answer is None or isinstance(answer, str):
+        return answer
+    from pydantic_core import to_json
+
+    return to_json(answer, fallback=str).decode()
+
+
+@cache
+def _event_loop() -> Any:
+    """One for all turns, since async clients belong to the loop that first used them."""
+    import asyncio
+
+    return asyncio.Runner()
+
+
 def _call_environment(name: str, arguments: dict[str, Any] | None = None) -> SimpleNamespace:
-    return SimpleNamespace(**wrapping.ask_environment(name, arguments or {}))
+    return SimpleNamespace(
+        **wrapping.tell_runner("call", {"name": name, "arguments": arguments or {}})
+    )
 
 
 def _collect_spans() -> None:

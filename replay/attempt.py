@@ -14,6 +14,7 @@ from afterrun.model.grading import Episode
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition, Transcript
 from afterrun.model.values import Json
+from afterrun.replay.chat import as_chat
 from afterrun.replay.environment import Answer
 from afterrun.replay.task import Task
 
@@ -39,14 +40,33 @@ class Attempt:
         self.telemetry = Batch()
         self._prices = prices
         self._lock = threading.Lock()
+        self._messages = [Message("user", task.spec.input)]
+        self._later_turns = iter(task.spec.turns)
 
     def call(self, name: str, arguments: dict[str, Json]) -> Answer:
         with self._lock:
             answer = self.environment.call(name, arguments)
             if answer.source == "gap" and self.first_gap is None:
                 self.first_gap = len(self.calls)
-            self.calls.append(ToolCall(name, arguments, answer.result, answer.error, True))
+            self._add(ToolCall(name, arguments, answer.result, answer.error, True))
             return answer
+
+    def ran_for_real(self, call: ToolCall) -> None:
+        with self._lock:
+            self.environment._note(call)
+            self._add(call)
+
+    def next_turn(self, answer: str | None) -> dict[str, Json]:
+        """What the agent is called with after this answer."""
+        with self._lock:
+            self._messages.append(Message("assistant", answer))
+            history = self.task.spec.history + as_chat(self._messages)
+            self._messages.append(Message("user", next(self._later_turns, "")))
+            return {"history": history, "input": self._messages[-1].content}
+
+    def _add(self, call: ToolCall) -> None:
+        self.calls.append(call)
+        self._messages.append(Message("assistant", tool_calls=[call]))
 
     def take_telemetry(self, batch: Batch) -> None:
         self.telemetry.extend(batch)
@@ -55,19 +75,22 @@ class Attempt:
         """The same attempt, stopped before one of its calls."""
         earlier = Attempt(self.task)
         for call in self.calls[:step]:
-            earlier.call(call.name, call.arguments)
+            if self.task.rules[call.name].real:
+                earlier.ran_for_real(call)
+            else:
+                earlier.call(call.name, call.arguments)
+        earlier.environment.close()
         return earlier
 
     def episode(self, answer: str | None) -> Episode:
         outcome = self.environment.outcome
-        return Episode(self._transcript(answer), lambda: outcome)
+        return Episode(self._transcript(answer), lambda: outcome, self.task.reference_outcome)
 
     def _transcript(self, answer: str | None) -> Transcript:
         traced = assemble(self.id, self.telemetry, self._prices) or Transcript(self.id)
         messages = traced.messages
-        if not self._tells_the_same_calls(traced):
-            steps = [Message("assistant", tool_calls=[call]) for call in self.calls]
-            messages = [Message("user", self.task.spec.input), *steps]
+        if self.task.spec.turns or not self._tells_the_same_calls(traced):
+            messages = self._messages
         if answer is not None and (messages[-1].role, messages[-1].content) != (
             "assistant",
             answer,
@@ -78,7 +101,7 @@ class Attempt:
             source="trial",
             started_at=self.started_at,
             duration_ms=traced.duration_ms or self.duration_ms,
-            tools=traced.tools or [ToolDefinition(name) for name in self.task.rules],
+            tools=traced.tools or [ToolDefinition(name) for name in self.task.rules.tools],
             history=self.task.history,
             messages=messages,
             input=self.task.spec.input,

@@ -1,14 +1,25 @@
-"""A live trace's outcome: the tool rules, applied to its recorded calls."""
+"""A live trace's outcome: as the application reported it, or else from its recorded calls."""
 
+from dataclasses import replace
+
+from afterrun.errors import Unknown
 from afterrun.model.grading import Episode
 from afterrun.model.outcome import Outcome
 from afterrun.model.transcript import ToolCall, Transcript
-from afterrun.model.values import same
-from afterrun.replay.learn import conversation_calls, learn
-from afterrun.replay.refusals import is_refusal
-from afterrun.replay.rules import Rule, Rules
-from afterrun.replay.seed import recover_seed
-from afterrun.replay.state import State, no_rule
+from afterrun.model.values import as_text, leaves
+from afterrun.replay.learning.evidence import Conversation
+from afterrun.replay.learning.learn import learn
+from afterrun.replay.refusals import is_accepted
+from afterrun.replay.reported import ReportedChange, reported_changes
+from afterrun.replay.rules import EVERY_FIELD, Rule, Rules
+from afterrun.replay.templates import UNKNOWN
+from afterrun.replay.world.diffing import edit_of
+from afterrun.replay.world.following import follow
+from afterrun.replay.world.gaps import Gap
+from afterrun.replay.world.own_code import NoSuchKey, OwnCode
+from afterrun.replay.world.scope import Setting
+from afterrun.replay.world.seed import recover_seed
+from afterrun.replay.world.state import Seed, State
 
 
 def live_episode(transcript: Transcript, rules: Rules) -> Episode:
@@ -16,39 +27,79 @@ def live_episode(transcript: Transcript, rules: Rules) -> Episode:
 
 
 def live_outcome(transcript: Transcript, rules: Rules) -> Outcome:
-    calls = conversation_calls(transcript)
-    if any(rules.get(call.name, Rule()).is_empty for call in calls):
-        # So outcomes work from the very first trace, and never depend on what came before it.
-        rules = learn([calls], rules)
-    state = State(recover_seed(transcript.history_calls, transcript.tool_calls, rules), rules)
+    conversation, code = Conversation.of(transcript), OwnCode(rules)
+    if any(rules[call.name].is_empty and is_accepted(call) for call in conversation.calls):
+        rules = _with_evident_rules(conversation, rules)
+    seed = recover_seed(
+        transcript.history_calls, transcript.tool_calls, rules, conversation.setting
+    )
+    try:
+        if (changes := reported_changes(transcript)) is not None:
+            return _as_reported(changes, seed, transcript)
+    except Unknown as problem:
+        return Outcome(_hidden_by=str(problem), _comparable=False)
+    state = State(seed, rules, conversation.setting, adopts=True)
     if not transcript.calls_known:
         state.lose_track("the trace does not show which tools were called")
     for step, call in enumerate(transcript.tool_calls):
-        if not is_refusal(call) and (doubt := _apply(call, step, rules, state)):
-            state.lose_track(doubt)
+        if code.function(call.name) and is_accepted(call) and isinstance(call.arguments, dict):
+            _run_code(code, call, step, state)
+        else:
+            follow(state, call, step)
     return state.outcome
 
 
-def _apply(call: ToolCall, step: int, rules: Rules, state: State) -> str | None:
-    """Gives the reason, if the call leaves the outcome in doubt."""
-    rule = rules.get(call.name, Rule())
-    key = rule.key_in(call.arguments) or ""
-    if rule.reads:
-        shown = rule.fields_shown(call.result)
-        writes = [write for write in state.writes if (write.table, write.key) == (rule.reads, key)]
-        written = {field: (w.tool, value) for w in writes for field, value in w.values.items()}
-        for field, (tool, value) in written.items():
-            if field in shown and not same(shown[field], value):
-                return f"a later read shows that {tool} did not set {field} as its rule says"
-    if rule.reads or rule.touches:
-        return None
-    if not call.answered:
-        return f"the trace does not show what came of {call.name}"
-    if not rule.updates:
-        return no_rule(call.name)
-    if misfit := rule.misfit(call.arguments):
-        return f"the effect of {call.name} is not known, as {misfit}"
-    state.write(call.name, call.arguments, rule.updates, key, step)
-    if rule.contradicted_by(call.result, state.writes[-1].values):
-        return f"{call.name} did not reply as its rule says, so it may have done something else"
-    return None
+def _with_evident_rules(conversation: Conversation, rules: Rules) -> Rules:
+    """So outcomes work from the very first trace. Nobody has seen these rules, so a write whose
+    effect the conversation does not show gets none."""
+
+    def is_evident(rule: Rule) -> bool:
+        is_log = rule.creates and EVERY_FIELD in rule.sets
+        return not is_log and not (rule.sets and all(t == UNKNOWN for t in rule.sets.values()))
+
+    learned = learn([conversation], rules)
+    return replace(
+        learned, tools={t: r for t, r in learned.tools.items() if r is rules[t] or is_evident(r)}
+    )
+
+
+def _run_code(code: OwnCode, call: ToolCall, step: int, state: State) -> None:
+    try:
+        response = code.respond(call, state, lambda table, key: False)
+    except (Gap, NoSuchKey) as problem:
+        return state.lose_track(f"the effect of {call.name} is not known, as {problem}")
+    if response.refused:
+        return state.lose_track(f"evals/tools.py refuses a call that {call.name} accepted")
+    return state.commit(call, step, response.edits) if response.edits else None
+
+
+def with_reported(seed: Seed, changes: list[ReportedChange]) -> Seed:
+    """The seed, corrected by what the application says was there before."""
+    tables = {table: dict(rows) for table, rows in seed.tables.items()}
+    partial = set(seed.partial)
+    for change in reversed(changes):
+        rows, key = tables.setdefault(change.table, {}), str(change.key)
+        if change.before is None:
+            rows.pop(key, None)
+            partial.discard((change.table, key))
+        else:
+            partial |= set() if key in rows else {(change.table, key)}
+            rows[key] = rows.get(key, {}) | change.before
+    return Seed(tables, partial)
+
+
+def _as_reported(changes: list[ReportedChange], seed: Seed, transcript: Transcript) -> Outcome:
+    state = State(with_reported(seed, changes), Rules(), Setting())
+    passed = {as_text(v) for call in transcript.tool_calls for v in leaves(call.arguments)}
+    for change in changes:
+        key, held = str(change.key), state.get(change.table, str(change.key))
+        after = change.after and (change.before or {}) | change.after
+        edit = edit_of(change.table, key, change.before, after, held, passed)
+        blamed = [
+            (step, call)
+            for step, call in enumerate(transcript.tool_calls)
+            if key in map(as_text, leaves(call.arguments))
+        ]
+        step, call = blamed[-1] if blamed else (None, ToolCall("the application", {}))
+        state.commit(call, step, [edit])
+    return state.outcome

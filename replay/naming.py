@@ -1,72 +1,73 @@
 """What names hint at. Recorded calls decide where they can; names fill in where they cannot."""
 
 import re
+from functools import lru_cache
+
+from afterrun.model.values import Json, as_text
 
 
-def _set(words: str) -> frozenset[str]:
+def word_set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-_READING = _set(
-    "get read fetch find lookup look show view retrieve check describe load inspect query "
-    "consultar consulta buscar busca obter obtener ler"
+_READING = word_set(
+    "get read fetch find lookup look show view retrieve check describe load inspect query is has "
+    "can validate verify compute calculate estimate count consultar consulta buscar busca obter "
+    "obtener ler verificar validar calcular"
 )
-_LISTING = _set("list search listar pesquisar")
-_UPDATING = _set(
+_LISTING = word_set("list search listar pesquisar")
+_UPDATING = word_set(
     "update set change modify edit patch rename alter correct assign reassign move mark save "
     "reschedule atualizar actualizar alterar trocar mudar cambiar"
 )
-_ACTING = _UPDATING | _set(
-    "cancel delete remove create add close reopen send book refund approve reject archive "
-    "ship pay reset submit confirm resolve escalate activate deactivate enable disable "
-    "lock unlock block freeze suspend return exchange transfer renew complete issue apply start "
-    "stop restart revoke publish notify charge release reserve dispatch upgrade downgrade "
-    "cancelar excluir remover criar crear eliminar enviar fechar cerrar aprovar confirmar"
+_CREATING = word_set(
+    "create add new open insert book place register submit schedule reserve issue file post log "
+    "write store record criar crear abrir adicionar agendar registrar reservar"
 )
-_IDENTIFYING = _set(
-    "id key code number no num nr ref reference sku uuid guid slug isbn email username handle "
+_SENDING = word_set("send forward reply notify publish print enviar notificar responder")
+_DELETING = word_set(
+    "delete remove destroy erase drop purge excluir remover eliminar apagar borrar"
+)
+_OTHERWISE_ACTING = word_set(
+    "cancel close reopen refund approve reject archive ship pay reset confirm resolve escalate "
+    "activate deactivate enable disable lock unlock block freeze suspend return exchange transfer "
+    "renew complete apply start stop restart revoke charge release dispatch upgrade downgrade "
+    "withdraw deposit void clear toggle adjust cancelar fechar cerrar aprovar confirmar"
+)
+_ACTING = _UPDATING | _CREATING | _SENDING | _DELETING | _OTHERWISE_ACTING
+_VERBS = _READING | _LISTING | _ACTING
+
+_IDENTIFYING = word_set(
+    "id ids key code number no num nr ref reference sku uuid guid slug isbn email username handle "
     "codigo numero"
 )
-_DESCRIBING = _set("details detail info information status summary profile record")
-_COMMENTING = _set("reason why note notes comment memo message justification motivo notify")
-_STATUS = _set("status state stage estado situacao")
-_FILLER = _set("by up details detail info information record data for of the new do da de")
+_DESCRIBING = word_set("details detail info information status summary profile record")
+_COMMENTING = word_set("reason why note notes comment memo justification rationale motivo")
+_STATUS = word_set("status state stage phase estado situacao")
+_FILLER = word_set(
+    "by up details detail info information record data for of the new all my do da de"
+)
+
+_TIME = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d[\d.:+Z-]*)?")
 
 
-def words(name: str) -> list[str]:
+@lru_cache(maxsize=4096)
+def words(name: str) -> tuple[str, ...]:
     """Of snake_case, camelCase, kebab-case and dotted names alike."""
     spaced = re.sub(r"(?<=[a-z\d])(?=[A-Z])", " ", name)
-    return re.findall(r"[^\W_]+", spaced.lower())
-
-
-_VERBS = _READING | _LISTING | _ACTING
+    return tuple(re.findall(r"[^\W_]+", spaced.lower()))
 
 
 def _verb(tool: str, key: str = "") -> str | None:
-    """`issue` is no verb in `issue_details(issue_id)`."""
-    return next((w for w in words(tool) if w in _VERBS and w not in words(key)), None)
-
-
-def is_bare_noun(tool: str, key: str) -> bool:
-    """As in `order(order_id)` or `ticket_info(id)`, where no word can be an unknown verb."""
-    named = words(tool)
-    return len(named) < 2 or named[-1] in _DESCRIBING or set(named) <= {*words(key), *_FILLER}
-
-
-def is_comment(argument: str) -> bool:
-    return not _COMMENTING.isdisjoint(words(argument))
-
-
-def is_status(field: str) -> bool:
-    return not _STATUS.isdisjoint(words(field))
+    """`issue` is no verb in `issue_details(issue_id)`, nor in `issues.get`."""
+    own = words(re.split(r"[./:]|__", tool)[-1])
+    verbs = [word for word in own if word in _VERBS and word not in words(key)]
+    is_noun_first = len(verbs) > 1 and verbs[0] in _CREATING and own[-1] in _READING | _LISTING
+    return (verbs[-1] if is_noun_first and own[-1] != "list" else verbs[0]) if verbs else None
 
 
 def says_it_reads(tool: str) -> bool:
     return _verb(tool) in _READING | _LISTING
-
-
-def says_it_lists(tool: str) -> bool:
-    return _verb(tool) in _LISTING
 
 
 def says_it_acts(tool: str, key: str = "") -> bool:
@@ -77,19 +78,59 @@ def says_it_updates(tool: str) -> bool:
     return _verb(tool) in _UPDATING
 
 
+def says_it_creates(tool: str) -> bool:
+    return _verb(tool) in _CREATING
+
+
+def says_it_sends(tool: str) -> bool:
+    return _verb(tool) in _SENDING
+
+
+def says_it_deletes(tool: str) -> bool:
+    return _verb(tool) in _DELETING
+
+
+def is_bare_noun(tool: str, key: str) -> bool:
+    """As in `order(order_id)` or `ticket_info(id)`, where no word can be an unknown verb."""
+    named = words(tool)
+    return not named or named[-1] in _DESCRIBING or set(named) <= {*words(key), *_FILLER}
+
+
+def is_comment(argument: str) -> bool:
+    return not _COMMENTING.isdisjoint(words(argument))
+
+
+def is_status(field: str) -> bool:
+    return not _STATUS.isdisjoint(words(field))
+
+
 def is_id(name: str) -> bool:
     parts = words(name)
     return bool(parts) and (parts[-1] in _IDENTIFYING or parts[0] in ("id", "codigo", "numero"))
 
 
-def subject(name: str) -> list[str]:
-    """`order_id`, `get_order_details` and `newOrder` are all about an order."""
-    verb = _verb(name) if not is_id(name) else None
-    return [word for word in words(name) if word not in _IDENTIFYING | _FILLER and word != verb]
+def subject(field: str) -> list[str]:
+    """`order_id` and `newOrders` are about an order."""
+    return [_singular(word) for word in words(field) if word not in _FILLER | _IDENTIFYING]
+
+
+def tool_subject(tool: str) -> list[str]:
+    """So are `get_order_details`, `orders.get` and `find_orders_by_user`."""
+    *spaces, name = re.split(r"[./:]|__", tool)
+    own = words(name)
+    own = own[: own.index("by")] if "by" in own[1:] else own
+    about = [word for word in own if word not in _FILLER and word != _verb(tool)]
+    return subject("_".join(about)) or list(map(_singular, about)) or subject("".join(spaces[-1:]))
+
+
+def mentions(text: str, name: str) -> bool:
+    """Whether the text has every word of what the name is about."""
+    about = {_singular(w) for w in words(name) if w not in _FILLER} - {"id"}
+    return bool(about) and about <= set(map(_singular, words(text[:500])))
 
 
 def same_field(argument: str, field: str) -> bool:
-    return [word for word in words(argument) if word != "new"] == words(field)
+    return [word for word in words(argument) if word != "new"] == list(words(field))
 
 
 def table_name(about: list[str]) -> str:
@@ -99,3 +140,39 @@ def table_name(about: list[str]) -> str:
     if re.search(r"[^aeiou]y$", name):
         return f"{name[:-1]}ies"
     return name if name.endswith("s") else f"{name}s"
+
+
+def _singular(word: str) -> str:
+    return re.sub(
+        r"ies$", "y", re.sub(r"(?<=ss|us|ch|sh)es$|(?<=x)es$|(?<=[^suie])s$|(?<=[^i]e)s$", "", word)
+    )
+
+
+def is_code(value: Json) -> bool:
+    """Whether a value looks like an id, as opposed to a word, an amount or a date."""
+    if type(value) is int:
+        return value > 999
+    is_token = isinstance(value, str) and re.fullmatch(r"(?=.*[\d@])\S{2,200}", value)
+    return (
+        bool(is_token)
+        and not is_date(value)
+        and not re.fullmatch(r"-?(\d{1,2}|\d+[.:][\d:]+)", value)
+    )
+
+
+def is_date(value: Json) -> bool:
+    return isinstance(value, str) and bool(_TIME.fullmatch(value))
+
+
+def is_time(value: Json) -> bool:
+    return is_date(value) and len(value) > 10
+
+
+def is_word(value: Json) -> bool:
+    """One of a tool's few fixed values, such as a status."""
+    is_short = isinstance(value, str) and len(value) <= 40 and len(value.split()) <= 4
+    return isinstance(value, bool | None) or (is_short and not re.search(r"[\d@]", value))
+
+
+def is_prose(value: Json) -> bool:
+    return isinstance(value, str) and len(as_text(value).split(None, 4)) > 3

@@ -17,6 +17,7 @@ _NOT_FOUND = re.compile(
 )
 _REFUSING = re.compile(
     r"\b(cannot|can't|could ?n[o']t|unable|failed|denied|invalid|not (allowed|permitted|possible)"
+    r"|not (valid|available|eligible)|must|is required|insufficient|already|exceeds|^missing|^only"
     r"|n[aã]o (pode|[eé] poss[ií]vel|foi)|no se (puede|pudo))\b",
     re.IGNORECASE,
 )
@@ -32,7 +33,8 @@ def is_refusal(call: ToolCall) -> bool:
         if re.match(r"\W*erro?r?\b", result, re.IGNORECASE):
             return True
         words = _own_words(call) if len(result) < 300 else ""
-        return bool(_NOT_FOUND.search(words) or (not reads and _REFUSING.search(words)))
+        may_refuse = not reads and not re.search(r"\bsuccess", words, re.IGNORECASE)
+        return bool(_NOT_FOUND.search(words) or (may_refuse and _REFUSING.search(words)))
     if not isinstance(result, dict):
         return result is False and not reads
     passed = list(leaves(call.arguments))

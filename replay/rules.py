@@ -1,160 +1,224 @@
-"""evals/tools.yaml: what each tool does to state."""
+"""What each tool does to state: the contents of evals/tools.yaml."""
 
-from contextlib import suppress
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import AfterValidator, BeforeValidator, PositiveInt, model_validator
 
-from afterrun import yaml_files
-from afterrun.model.values import Json, as_text, same
-from afterrun.replay.templates import RECORD, NotThere, referenced, render, whole_reference
-from afterrun.yaml_files import Section, YamlFile
+from afterrun.model.values import Json
+from afterrun.replay.expressions import compiled, names_under
+from afterrun.replay.templates import RECORD, RECORDS, formulas_in, referenced
+from afterrun.yaml_files import Section
 
-_HEADER = """\
-# What each tool does to state, learned from recorded calls. Correct whatever is wrong: learning
-# again fills in new and empty entries, and leaves the others as they are.
-"""
+EVERY_FIELD = "*"
 
 
-class Refusal(Section):
+def _template(template: Json) -> Json:
+    for formula in formulas_in(template):
+        compiled(formula)
+    return template
+
+
+def _condition(text: str) -> str:
+    compiled(text)
+    return text
+
+
+def _listed(value: Json) -> Json:
+    return [value] if isinstance(value, str | dict) else value
+
+
+Template = Annotated[Json, AfterValidator(_template)]
+Condition = Annotated[str, AfterValidator(_condition)]
+Names = Annotated[list[str], BeforeValidator(_listed)]
+Conditions = Annotated[list[Condition], BeforeValidator(_listed)]
+
+
+class Reply(Section):
     """A tool refuses by raising `error`, or by returning `result`."""
 
-    error: str | None = None
-    result: Json = None
+    error: Template = None
+    result: Template = None
 
 
-class Rule(Section):
-    """With none of `reads`, `updates` and `touches`, only the tool's name is known."""
+class Refusal(Reply):
+    when: Condition
+    calls: int | None = None
+    """How many recorded refusals it explains."""
+
+
+class ItemEdit(Section):
+    where: Condition
+    sets: dict[str, Template]
+
+
+class Writing(Section):
+    """What a call does to one record."""
+
+    updates: str | None = None
+    creates: str | None = None
+    deletes: str | None = None
+    key: Names = []
+    """The arguments, or else the templates, that give the record's key."""
+    where: Conditions = []
+    sets: dict[str, Template] = {}
+    appends: dict[str, Template] = {}
+    removes: dict[str, Condition] = {}
+    edits: dict[str, ItemEdit] = {}
+
+    @property
+    def written_table(self) -> str | None:
+        return self.updates or self.creates or self.deletes
+
+    @property
+    def fields_written(self) -> set[str]:
+        return {*self.sets, *self.appends, *self.removes, *self.edits}
+
+    def arguments_shown(self) -> set[str]:
+        """Those whose values the record then reflects."""
+        edits = self.edits.values()
+        templates = [self.sets, self.appends, *(edit.sets for edit in edits), self.key]
+        conditions = [*self.where, *self.removes.values(), *(edit.where for edit in edits)]
+        return {
+            *referenced(templates, "args"),
+            *(name for condition in conditions for name in names_under(condition, "args")),
+            *(name for name in self.key if not name.startswith("$")),
+        }
+
+    @model_validator(mode="after")
+    def _can_find_its_record(self) -> Self:
+        _template([self.key, *self.sets])
+        if (self.updates or self.deletes) and not (self.key or self.where):
+            raise ValueError("add `key`: the argument that holds the record's key.")
+        if self.fields_written and not (self.updates or self.creates):
+            raise ValueError("add `updates` or `creates`, with the table that it writes to.")
+        return self
+
+
+class Learned(Section):
+    calls: int = 0
+    conversations: int = 0
+    digest: Annotated[str, BeforeValidator(str)] = ""
+    """Of the rule as it was learned. A rule that no longer has it was edited."""
+
+
+class Rule(Writing):
+    """With no verb, only the tool's name is known."""
 
     reads: str | None = None
-    updates: str | None = None
+    finds: str | None = None
+    lists: str | None = None
     touches: Literal["nothing"] | None = None
-    key: str | None = None
-    """The argument that holds the record's key."""
-    fields: list[str] = []
-    """What a read always returned."""
-    sets: dict[str, Json] = {}
-    ignores: list[str] = []
-    """Arguments that make no difference to the state."""
-    returns: Json = RECORD
-    estimated: list[str] = []
-    not_found: Refusal | None = None
-    learned_from: int | None = None
-    """How many calls."""
+    real: bool = False
+    implied: dict[str, Template] = {}
+    """Fields that its records have by this call's arguments, though it does not show them."""
+    searches: str | None = None
+    sorted_by: str | None = None
+    limit: PositiveInt | None = None
+    limit_argument: str | None = None
+    fields: Names = []
+    """The only ones that it shows."""
+    each: Template = RECORD
+    per_user: bool = False
+    also: Annotated[list[Writing], BeforeValidator(_listed)] = []
+    ignores: Names = []
+    unexplained: Names = []
+    refuses: Annotated[list[Refusal], BeforeValidator(_listed)] = []
+    untested: Conditions = []
+    not_found: Reply | None = None
+    returns: Template = None
+    learned: Learned | None = None
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if sum(map(bool, (self.reads, self.updates, self.touches))) > 1:
-            raise ValueError("keep only one of `reads`, `updates` and `touches`.")
-        if self.table and not self.key:
+        verbs = [verb for verb in VERBS if getattr(self, verb)]
+        if len(verbs) > 1:
+            raise ValueError(f"keep only one of `{verbs[0]}` and `{verbs[1]}`.")
+        if self.reads and not self.key:
             raise ValueError("add `key`: the argument that holds the record's key.")
-        if bool(self.updates) != bool(self.sets):
+        if self.real and self.written_table:
+            raise ValueError("a tool that writes must not run for real. Remove `real`.")
+        if self.updates and not (self.fields_written or self.unexplained or self.also):
             raise ValueError("`updates` and `sets` go together. Add the one that is missing.")
         return self
 
     @property
+    def verb(self) -> str | None:
+        return next((verb for verb in VERBS if getattr(self, verb)), None)
+
+    @property
     def table(self) -> str | None:
-        return self.reads or self.updates
+        return self.written_table or self.reads or self.finds or self.lists
 
     @property
     def is_empty(self) -> bool:
-        return not (self.table or self.touches)
+        return not (self.table or self.touches or self.real)
 
     @property
-    def summary(self) -> str:
-        if self.updates:
-            return f"sets {', '.join(self.sets)} in {self.updates}, by {self.key}"
-        if self.reads:
-            return f"reads {self.reads}, by {self.key}"
-        return "touches nothing" if self.touches else "no rule fits its calls; write one by hand"
+    def has_reply(self) -> bool:
+        return "returns" in self.model_fields_set
 
-    def key_in(self, arguments: Json) -> str | None:
-        value = arguments.get(self.key) if isinstance(arguments, dict) else None
-        return as_text(value) if isinstance(value, str | int) else None
+    @property
+    def reply(self) -> Json:
+        if self.has_reply or self.deletes or not self.table:
+            return self.returns
+        return RECORDS if self.lists else RECORD
 
-    def misfit(self, arguments: Json) -> str | None:
-        """Why the rule cannot say what a call with these arguments does."""
-        if not isinstance(arguments, dict):
-            return "its arguments are not known"
-        if self.key_in(arguments) is None:
-            return f"its rule takes the key from the argument {self.key}, which was not passed"
-        covered = {self.key, *self.ignores, *referenced(self.sets, "args")}
-        if extra := [name for name in given(arguments, self.key) if name not in covered]:
-            return (
-                f"its rule does not cover the argument {extra[0]}: use it under `sets`, or list "
-                "it under `ignores`, in evals/tools.yaml"
-            )
-        return None
+    @cached_property
+    def lookups(self) -> list[tuple[str, str]]:
+        """The tables in which its refusals look records up, each with the argument for the key."""
+        conditions = " ".join(refusal.when for refusal in self.refuses)
+        return re.findall(r"""lookup\(['"](\w+)['"], *args\.(\w+)\)""", conditions)
 
-    def values_set(self, arguments: dict[str, Json], record: dict[str, Json]) -> dict[str, Json]:
-        """A field whose argument was left out stays as it is."""
-        values = {}
-        for field, template in self.sets.items():
-            with suppress(NotThere):
-                values[field] = render(template, given(arguments, self.key), record)
-        return values
-
-    def contradicted_by(self, result: Json, values: dict[str, Json]) -> bool:
-        """Whether a write's reply is not that of a call which set these values."""
-        expected = self.returns if isinstance(self.returns, dict) else {}
-        if not isinstance(result, dict):
-            return bool(expected)
-        if expected and expected.keys().isdisjoint(result):
-            return True
-        is_record = self.returns == RECORD and "returns" in self.model_fields_set
-        echoed = [f for f in values if is_record or expected.get(f) == self.sets[f]]
-        return any(f in result and not same(result[f], values[f]) for f in echoed)
-
-    def fields_shown(self, result: Json) -> dict[str, Json]:
-        """What a result tells of the record, apart from what this very call wrote."""
-        if not isinstance(result, dict):
-            result = {}
-        shown = result if self.returns == RECORD else {}
-        for name, template in self.returns.items() if isinstance(self.returns, dict) else ():
-            source, _, field = (whole_reference(template) or "").partition(".")
-            if source == "record" and name in result:
-                whole = result[name] if isinstance(result[name], dict) else {}
-                shown |= {field: result[name]} if field else whole
-        written = {*self.sets, *self.estimated}
-        return {field: value for field, value in shown.items() if field not in written}
+    @cached_property
+    def arguments_known(self) -> set[str]:
+        shown = self.arguments_shown().union(*(other.arguments_shown() for other in self.also))
+        conditions = [*self.untested, *(refusal.when for refusal in self.refuses)]
+        return shown.union(
+            self.ignores,
+            self.unexplained,
+            referenced([self.implied, self.returns], "args") if not self.written_table else (),
+            filter(None, [self.searches, self.limit_argument]),
+            *(names_under(condition, "args") for condition in conditions),
+        )
 
 
-Rules = dict[str, Rule]
+VERBS = ("reads", "finds", "lists", "updates", "creates", "deletes", "touches")
+NO_RULE = Rule()
 
 
-def given(arguments: dict[str, Json], key: str | None) -> dict[str, Json]:
-    """Models send null for the optional arguments that they skip. A lone null clears a field."""
-    passed = {name: value for name, value in arguments.items() if value is not None}
-    return arguments if len(arguments.keys() - {key}) == 1 else passed
+class Table(Section):
+    key: Names = []
+    """With none, a record's key is made from its content."""
+    fields: Names = []
+    """Those that a whole record has."""
+    links: dict[str, str] = {}
+    """The paths that hold keys of other tables."""
+    per_user: bool = False
+    """The same key is another record for another user."""
+    learned: Learned | None = None
 
 
-class _RulesFile(Section):
-    format: Literal[1] = 1
-    tools: dict[str, Rule | None] = {}
+@dataclass(frozen=True)
+class Rules:
+    tools: dict[str, Rule] = field(default_factory=dict)
+    tables: dict[str, Table] = field(default_factory=dict)
+    code: tuple[Path, bytes] | None = None
+    """evals/tools.py, with its source."""
 
+    def __getitem__(self, tool: str) -> Rule:
+        return self.tools.get(tool, NO_RULE)
 
-def load_rules(path: Path) -> Rules:
-    if not path.exists():
-        return {}
-    tools = YamlFile.read(path).parse(_RulesFile).tools
-    return {name: rule or Rule() for name, rule in tools.items()}
+    @property
+    def table_names(self) -> set[str]:
+        return {*self.tables, *(rule.table for rule in self.tools.values() if rule.table)}
 
-
-def add_rules(path: Path, rules: Rules) -> None:
-    """The rest of the file stays as its editor left it, comments included."""
-    if not rules:
-        return
-    existing = yaml_files.editor().load(path.read_bytes()) if path.exists() else None
-    document = existing or {"format": yaml_files.FORMAT}
-    if not document.get("tools"):
-        document["tools"] = {}
-    for name, rule in rules.items():
-        document["tools"][name] = rule.model_dump(exclude_unset=True)
-    yaml_files.write(path, document, "" if existing else _HEADER)
-
-
-def reader_of(rules: Rules, table: str | None) -> Rule | None:
-    """The rule that reads a table's records whole."""
-    readers = (r for r in rules.values() if r.reads and r.reads == table and r.returns == RECORD)
-    return next(readers, None)
+    def table(self, name: str | None) -> Table:
+        """One that is not listed is keyed as its reader's arguments are named."""
+        if name in self.tables:
+            return self.tables[name]
+        readers = (rule for rule in self.tools.values() if name and rule.reads == name)
+        return Table.model_construct(key=next((rule.key for rule in readers), []))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
 
 from afterrun.collector.prices import Prices
 from afterrun.graders.catalog import Catalog
@@ -49,8 +50,9 @@ def _attempt(
     attempt = Attempt(task, prices)
     # The agent learns nothing of the seed, the graders or the reference.
     given = task.spec.model_dump(mode="json", include={"input", "history", "context", "now"})
+    given["later_turns"] = len(task.spec.turns)
     started = time.monotonic()
-    with server.hosting(attempt) as url:
+    with closing(attempt.environment), server.hosting(attempt) as url:
         report = launcher.launch(url, given)
     attempt.duration_ms = (time.monotonic() - started) * 1000
     return attempt, Ending(**report)

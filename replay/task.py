@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,13 +12,17 @@ from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from afterrun.collector.messages import read_messages
 from afterrun.collector.pairing import as_messages
-from afterrun.errors import AfterrunError, suggest
+from afterrun.errors import AfterrunError, Unknown, suggest
+from afterrun.model.outcome import Outcome
 from afterrun.model.transcript import Message, ToolCall
 from afterrun.model.values import Json, as_text
 from afterrun.project import Project
 from afterrun.replay.environment import Environment
-from afterrun.replay.rules import Rules, load_rules
-from afterrun.replay.seed import Seed
+from afterrun.replay.rules import Rules
+from afterrun.replay.rules_file import load_rules
+from afterrun.replay.world.recordings import Recording
+from afterrun.replay.world.scope import Setting
+from afterrun.replay.world.state import Seed
 from afterrun.yaml_files import Section, YamlFile, shown
 
 _SUFFIXES = (".yaml", ".yml")
@@ -32,7 +37,7 @@ def _iso_time(text: Json) -> datetime:
 
 
 def _one_call(entry: dict[str, Json]) -> dict[str, Json]:
-    if len(entry) != 1:
+    if len(entry) != 1 or not isinstance(next(iter(entry.values())), dict | None):
         raise ValueError("write each call as `- tool_name: {argument: value}`.")
     return entry
 
@@ -43,6 +48,9 @@ def _chat_message(message: dict[str, Json]) -> dict[str, Json]:
     return message
 
 
+Key = Annotated[str, BeforeValidator(as_text)]
+
+
 class Reference(Section):
     """One way to solve the task."""
 
@@ -51,12 +59,15 @@ class Reference(Section):
 
 
 class RecordedCall(Section):
-    """With neither `result` nor `error`, the trace did not show what came of it."""
+    """With neither `result` nor `error`, the tool's rule gives what came of it."""
 
     tool: str
     arguments: Json = None
     result: Json = None
     error: str | None = None
+    found: list[Key] | None = None
+    """The keys of the records that it listed."""
+    refused: bool = False
 
     def as_call(self) -> ToolCall:
         answered = self.error is not None or "result" in self.model_fields_set
@@ -66,8 +77,10 @@ class RecordedCall(Section):
 class Recorded(Section):
     """What the agent did in the transcript that the task was made from."""
 
-    transcript: str | None = None
-    session: str | None = None
+    transcript: Key | None = None
+    session: Key | None = None
+    failed: list[str] = []
+    """The live graders that it failed."""
     calls: list[RecordedCall] = []
     answer: str | None = None
 
@@ -78,11 +91,17 @@ class TaskFile(Section):
     description: str | None = None
     history: list[Annotated[dict[str, Json], AfterValidator(_chat_message)]] = []
     input: str
+    turns: list[str] = []
+    """The user's later messages."""
     context: dict[str, Json] = {}
     now: Annotated[datetime, BeforeValidator(_iso_time)] | None = None
     seed: dict[str, dict[str, dict[str, Json]]] = {}
-    partial: dict[str, list[Annotated[str, BeforeValidator(as_text)]]] = {}
+    partial: dict[str, list[Key]] = {}
     """The keys, by table, of seed records that were seen only in part."""
+    borrowed: dict[str, list[str]] = {}
+    """By where they came from, the records that the conversation itself did not show."""
+    recordings: list[RecordedCall] = []
+    """Further answers of the real tools, each given while the state was the seed."""
     graders: list[Json] = []
     reference: Reference | None = None
     recorded: Recorded = Recorded()
@@ -110,8 +129,21 @@ class Task:
         """A fresh one each time."""
         spec = self.spec
         partial = {(table, key) for table, keys in spec.partial.items() for key in keys}
-        said = [spec.input, spec.history, spec.context]
-        return Environment(Seed(spec.seed, partial), self.rules, self.recorded_calls, said)
+        said = [spec.input, spec.turns, spec.history]
+        runs = [
+            [Recording(call.as_call(), call.found) for call in run if not call.refused]
+            for run in (spec.recorded.calls, *([call] for call in spec.recordings))
+        ]
+        setting = Setting(spec.context, spec.now)
+        return Environment(Seed(spec.seed, partial), self.rules, setting, said, runs)
+
+    def reference_outcome(self) -> Outcome:
+        if self.spec.reference is None:
+            raise Unknown("the task has no `reference` to compare with")
+        with closing(self.environment()) as environment:
+            for call in self.spec.reference.calls:
+                environment.call(*next(iter(call.items())))
+            return environment.outcome
 
     @property
     def recorded_calls(self) -> list[ToolCall]:
@@ -124,7 +156,7 @@ class Task:
     @property
     def tool_names(self) -> set[str]:
         reference = self.spec.reference.calls if self.spec.reference else []
-        return {call.name for call in self.recorded_calls}.union(self.rules, *reference)
+        return {call.name for call in self.recorded_calls}.union(self.rules.tools, *reference)
 
 
 def load_task(path: str | os.PathLike[str]) -> Task:

@@ -1,87 +1,114 @@
-"""Values in a tool rule that stand for a call's arguments or for its record."""
+"""Values in a tool rule, with `$args.name` or `${formula}` standing for what a call supplies."""
 
 import re
 from collections.abc import Iterator
-from copy import deepcopy
+from functools import lru_cache
 
-from afterrun.model.values import Json, as_text, leaves, same
+from afterrun.model.unsure import Unsure, is_known, plain, unsure_in
+from afterrun.model.values import Json, as_text
+from afterrun.replay.expressions import (
+    NAMES,
+    LeftOut,
+    NotThere,
+    Scope,
+    evaluate,
+    names_under,
+    spelled,
+)
 
-RECORD = "$record"
+RECORD, RECORDS, UNKNOWN = "$record", "$records", "$unknown"
+EACH, GUESS = "$each", "$guess"
 
-_REFERENCE = re.compile(
-    r"\$(?:\{(?P<braced>(?:args|record)\.[^}]+)\}|(?P<bare>args\.\w+|record(?:\.\w+)?\b)|\$)"
+_PLACEHOLDER = re.compile(
+    r"""\$(?:\{(?P<formula>(?:[^}"']|"[^"]*"|'[^']*')+)\}"""
+    rf"|(?P<path>(?:{'|'.join(NAMES)})\b(?:\.\w+)*)|\$)"
 )
 
 
-class NotThere(LookupError):
-    """A template refers to an argument that was not passed, or a field that was not seen."""
+class Hole(str):
+    """The formula that stands at one place in a template's text."""
 
 
-def reference(source: str, name: str, in_text: bool = False) -> str:
-    plain = re.fullmatch(r"\w+", name) and not in_text
-    return f"${source}.{name}" if plain else f"${{{source}.{name}}}"
+@lru_cache(maxsize=8192)
+def pieces(text: str) -> tuple[str, ...]:
+    found: list[str] = []
+    done = 0
+    for match in _PLACEHOLDER.finditer(text):
+        root, *path = (match["path"] or "").split(".")
+        formula = match["formula"] or spelled(root, path)
+        found += [text[done : match.start()], Hole(formula) if formula else "$"]
+        done = match.end()
+    return tuple(piece for piece in [*found, text[done:]] if piece)
 
 
-def referenced(template: Json, source: str) -> Iterator[str]:
-    """The names that a template takes from `args` or from `record`."""
-    for text in leaves(template):
-        for match in _REFERENCE.finditer(text) if isinstance(text, str) else ():
-            origin, _, name = _target(match).partition(".")
-            if origin == source and name:
-                yield name
+def whole_formula(template: Json) -> str | None:
+    """The formula, if the template is that and nothing else."""
+    found = pieces(template) if isinstance(template, str) else ()
+    return str(found[0]) if len(found) == 1 and isinstance(found[0], Hole) else None
 
 
-def whole_reference(template: Json) -> str | None:
-    """`record.status` if the template is that reference and nothing else."""
-    match = _REFERENCE.fullmatch(template) if isinstance(template, str) else None
-    return _target(match) or None if match else None
+def placeholder(formula: str, in_text: bool = False) -> str:
+    is_path = re.fullmatch(rf"({'|'.join(NAMES)})(\.\w+)*", formula)
+    return f"${formula}" if is_path and not in_text else f"${{{formula}}}"
 
 
-def render(template: Json, arguments: dict[str, Json], record: dict[str, Json]) -> Json:
-    def look_up(target: str) -> Json:
-        source, _, name = target.partition(".")
-        values = arguments if source == "args" else record
-        if name and name not in values:
-            raise NotThere(target)
-        return deepcopy(values[name] if name else values)
+def literal(text: str) -> str:
+    """The template that gives just this text, wherever in a longer one it stands."""
+    return re.sub(rf"\$(?=[${{]|$|{'|'.join(NAMES)}|each|guess)", "$$", text)
 
-    if isinstance(template, dict):
-        return {key: render(item, arguments, record) for key, item in template.items()}
+
+def formulas_in(template: Json) -> Iterator[str]:
+    if isinstance(template, str):
+        yield from (piece for piece in pieces(template) if isinstance(piece, Hole))
+    elif isinstance(template, list):
+        for item in template:
+            yield from formulas_in(item)
+    elif isinstance(template, dict):
+        for key, item in template.items():
+            yield from [as_text(item)] if key == EACH else formulas_in([key, item])
+
+
+def referenced(template: Json, root: str) -> set[str]:
+    """The names that a template takes from `args`, say."""
+    return {name for formula in formulas_in(template) for name in names_under(formula, root)}
+
+
+def render(template: Json, scope: Scope) -> Json:
+    """What cannot be worked out is Unsure. In a mapping, what needs a left-out argument is left
+    out too; anywhere else that raises LeftOut."""
+    try:
+        return _render(template, scope)
+    except LeftOut:
+        raise
+    except NotThere:
+        return Unsure()
+
+
+def _render(template: Json, scope: Scope) -> Json:
     if isinstance(template, list):
-        return [render(item, arguments, record) for item in template]
-    if not isinstance(template, str):
-        return template
-    if target := whole_reference(template):
-        return look_up(target)
-    return _REFERENCE.sub(lambda m: as_text(look_up(_target(m))) if _target(m) else "$", template)
+        return [render(item, scope) for item in template]
+    if isinstance(template, dict) and EACH in template:
+        items = evaluate(as_text(template[EACH]), scope)
+        if not isinstance(items, list):
+            raise NotThere
+        return [render(template.get("as"), {**scope, "item": item}) for item in items]
+    if isinstance(template, dict) and GUESS in template:
+        return Unsure(plain(render(template[GUESS], scope)))
+    if isinstance(template, dict):
+        rendered = {}
+        for key, item in template.items():
+            try:
+                rendered[as_text(plain(_render(key, scope)))] = render(item, scope)
+            except LeftOut:
+                continue
+        return rendered
+    if formula := whole_formula(template):
+        return evaluate(formula, scope)
+    return _text(template, scope) if isinstance(template, str) else template
 
 
-def generalise(value: Json, arguments: dict[str, Json], field: str = "") -> Json:
-    """The template that gives this value for these arguments. `field` is where the value stood."""
-    # True, 0 and the like equal an argument by chance too often to count without the same name.
-    telling = not isinstance(value, bool) and value not in (None, "", 0, 1, [], {})
-    for name in sorted(arguments, key=lambda name: name != field):
-        if same(arguments[name], value) and (telling or name == field):
-            return reference("args", name)
-    if isinstance(value, dict):
-        return {key: generalise(item, arguments, key) for key, item in value.items()}
-    if isinstance(value, list):
-        return [generalise(item, arguments) for item in value]
-    return _generalise_text(value, arguments) if isinstance(value, str) else value
-
-
-def _generalise_text(text: str, arguments: dict[str, Json]) -> str:
-    names = {
-        as_text(value): name
-        for name, value in arguments.items()
-        if isinstance(value, str | int) and len(as_text(value)) > 1 and "}" not in name
-    }
-    spelled = [rf"(?<!\w){re.escape(value)}(?!\w)" for value in sorted(names, key=len)[::-1]]
-    pattern = "|".join([*spelled, r"\$(?=[${]|args|record)"])
-    return re.sub(
-        pattern, lambda m: reference("args", names[m[0]], True) if m[0] in names else "$$", text
-    )
-
-
-def _target(match: re.Match[str]) -> str:
-    return match["braced"] or match["bare"] or ""
+def _text(template: str, scope: Scope) -> Json:
+    values = [render(f"${{{p}}}", scope) if isinstance(p, Hole) else p for p in pieces(template)]
+    text = "".join("?" if value == Unsure() else as_text(plain(value)) for value in values)
+    unsure = [found for _, found in unsure_in(values)]
+    return Unsure(text, is_known(values), all(found.seen for found in unsure)) if unsure else text

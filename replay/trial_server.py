@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 
 from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -13,8 +14,10 @@ from starlette.routing import Route
 
 from afterrun import webserver
 from afterrun.collector import http
+from afterrun.collector.attributes import mapping, text
 from afterrun.collector.receiver import Receiver
-from afterrun.model.values import parse_json
+from afterrun.model.transcript import ToolCall
+from afterrun.model.values import decoded, parse_json
 from afterrun.replay.attempt import Attempt
 
 
@@ -30,6 +33,7 @@ class TrialServer:
             server = cls(f"http://{webserver.address_of(listener)}")
             routes = [
                 Route("/{secret}/call", server._call, methods=["POST"]),
+                Route("/{secret}/turn", server._turn, methods=["POST"]),
                 Route("/{secret}{path:path}", server._telemetry, methods=["POST"]),
             ]
             with webserver.serving(Starlette(routes=routes), listener):
@@ -56,7 +60,20 @@ class TrialServer:
             name, arguments = str(call["name"]), dict(call["arguments"])
         except (ValueError, KeyError, TypeError):
             raise HTTPException(400, 'send {"name": ..., "arguments": {...}}') from None
-        return JSONResponse(asdict(attempt.call(name, arguments)))
+        if not attempt.task.rules[name].real:
+            return JSONResponse(asdict(await run_in_threadpool(attempt.call, name, arguments)))
+        if "ran" in call:
+            ran = mapping(call["ran"])
+            attempt.ran_for_real(
+                ToolCall(name, arguments, ran.get("result"), text(ran, "error"), True)
+            )
+        elif not call.get("can_run"):
+            return JSONResponse(asdict(attempt.call(name, arguments)))
+        return JSONResponse({"run": True})
+
+    async def _turn(self, request: Request) -> Response:
+        answer = decoded((await request.body()).decode())
+        return JSONResponse(self._attempt(request).next_turn(text(mapping(answer), "answer")))
 
     async def _telemetry(self, request: Request) -> Response:
         receiver = Receiver(self._attempt(request).take_telemetry)

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from afterrun.graders.grader import Grader
+from afterrun.model.differences import OutcomeSummary
 from afterrun.model.grading import Grade
-from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.trials import Status, Trial
 from afterrun.replay.attempt import Attempt, Ending
 

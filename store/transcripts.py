@@ -7,8 +7,8 @@ from datetime import datetime
 from pydantic import TypeAdapter
 
 from afterrun.errors import AfterrunError
+from afterrun.model.differences import OutcomeSummary
 from afterrun.model.grading import Grade, Graded
-from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.transcript import Transcript
 from afterrun.model.trials import Trial, TrialResult
 from afterrun.store import rows

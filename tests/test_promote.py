@@ -74,7 +74,7 @@ def test_a_write_never_seeds_what_it_set(support):
     answer = (
         afterrun.load_task(promotion["path"]).environment().call("get_order", {"order_id": "A-100"})
     )
-    assert answer.source == "gap" and "add address to the task's seed" in answer.error
+    assert answer.source == "gap" and '"A-100": {address: VALUE}' in answer.error
 
 
 def test_values_keep_their_types_and_keys_may_hold_dots(project):
@@ -90,7 +90,7 @@ def test_values_keep_their_types_and_keys_may_hold_dots(project):
     key = {"email": "a.b@x.io"}
     calls = call("getUser", key, record), call("setZip", key | {"zip": "999"}, "saved")
     project.load(request(*conversation(*calls)))
-    [promotion] = project.json("promote", FIRST, "--expect", "users.a.b@x.io.zip=1234")
+    [promotion] = project.json("promote", FIRST, "--expect", "users.a.b@x.io.zip=1234", "--raw")
     assert promotion["reproduced"]
     assert project.yaml(promotion["path"])["graders"] == [
         {"state": {"path": ["users", "a.b@x.io", "zip"], "equals": "1234"}}
@@ -124,18 +124,3 @@ def test_a_bad_wish_writes_no_task(support, words, message):
     support.load(request(*conversation(get_order(), update_address())))
     assert message in support.error("promote", FIRST, *words)
     assert not (support.root / "evals/tasks").exists()
-
-
-def test_learning_again_keeps_edits_and_lists_tools_with_no_rule(support):
-    edited = "# mine\ntools:\n  get_order: {reads: pedidos, key: order_id}  # renamed\n"
-    support.write("evals/tools.yaml", edited)
-    declared = [{"name": "refund"}]
-    support.load(request(*conversation(get_order(), update_address(), tool__definitions=declared)))
-    assert [entry["tool"] for entry in support.json("tools", "learn")] == [
-        "update_address",
-        "refund",
-    ]
-    assert (support.root / "evals/tools.yaml").read_text().startswith(edited)
-    tools = support.yaml("evals/tools.yaml")["tools"]
-    assert (tools["update_address"]["updates"], tools["refund"]) == ("pedidos", {})
-    assert support.json("tools", "learn") == []

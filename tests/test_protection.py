@@ -85,7 +85,9 @@ def test_a_laptop_works_against_a_server_and_keeps_its_tasks(support, tmp_path_f
         assert "cannot read" in support.error("failures", env=laptop | {"AFTERRUN_TOKEN": INGEST})
     assert "no answer from" in support.error("failures", env=laptop)
     assert remote.sql("select task_id from trials") == [{"task_id": "t"}]
-    assert (support.root / "copy.duckdb").exists() and not (support.root / ".afterrun").exists()
+    assert (support.root / "copy.duckdb").exists() and not any(
+        support.root.glob(".afterrun/*.duckdb")
+    )
     assert not (remote.root / "evals/tasks").exists()
 
 

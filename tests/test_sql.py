@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from afterrun import AfterrunError, Grade
-from afterrun.model.outcome import OutcomeSummary
+from afterrun.model.differences import OutcomeSummary
 from afterrun.model.transcript import Transcript
 from afterrun.model.trials import Trial
 from afterrun.project import Project

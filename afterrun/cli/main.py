@@ -8,7 +8,7 @@ import sys
 
 import click
 
-from afterrun.cli import demo, reading, replaying, serving, status, storing
+from afterrun.cli import demo, promoting, reading, running, serving, status, storing, tools
 from afterrun.cli.output import note
 from afterrun.errors import AfterrunError, describe
 from afterrun.model.values import encodable
@@ -30,7 +30,7 @@ for command in (
     *(demo.demo, serving.init, serving.serve, storing.import_, storing.grade),
     *(storing.forget, storing.backup, status.status),
     *(reading.failures, reading.show, reading.sql),
-    *(replaying.promote, replaying.tools, replaying.run),
+    *(promoting.promote, tools.tools, running.run),
 ):
     cli.add_command(command)
 

@@ -49,9 +49,12 @@ def _print_task(task: TaskReport) -> None:
     for (status, reason), count in Counter((t.status, t.reason) for t in unpassed).most_common(3):
         example = next(trial for trial in unpassed if trial.reason == reason)
         in_table = any(reason == f"{grade.grader}: {grade.reason}" for grade in example.grades)
-        cause = "" if in_table else f": {one_line(reason or '', 600)}"
+        headline, *fix = (reason or "").splitlines() or [""]
+        cause = "" if in_table else f": {one_line(headline, 600)}"
         see = f"afterrun show {example.transcript[:SHORT_ID]}"
         say(f"  {status} in {counted(count, 'trial')} ({see}){cause}")
+        for line in fix[:12] if status == "inconclusive" else ():
+            say(f"    {line[:600]}")
     say()
 
 

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from rich.text import Text
 
 from afterrun.cli.output import counted, one_line, print_table, say, styled, verdict
+from afterrun.model.differences import OutcomeSummary
 from afterrun.model.grading import Grade
-from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.transcript import Message, ToolCall, Transcript
 from afterrun.model.values import as_text, quoted
 from afterrun.service.operations import Explanation
@@ -28,8 +28,8 @@ def print_explanation(found: Explanation, with_history: bool) -> None:
         say(
             f"Trial {trial.trial} of {trial.task_id} in run {trial.run_id}: ", verdict(trial.status)
         )
-        if trial.reason:
-            say(f"  {one_line(trial.reason)}")
+        for line in (trial.reason or "").splitlines():
+            say(f"  {line}")
     if transcript.history and with_history:
         _heading("Earlier turns")
         print_table(None, _rows(transcript.history, []))
@@ -109,8 +109,4 @@ def _result(call: ToolCall) -> Text:
 def _outcome_lines(outcome: OutcomeSummary) -> list[str]:
     if outcome.changes is None:
         return [f"unknown: {outcome.unknown}"]
-    return [
-        f"{change.path}: {quoted(change.before) if change.before_seen else '(never seen)'}"
-        f" -> {quoted(change.after)}"
-        for change in outcome.changes
-    ] or ["nothing changed"]
+    return list(map(str, outcome.changes)) or ["nothing changed"]

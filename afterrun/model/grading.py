@@ -19,17 +19,29 @@ class Episode:
     The properties raise Unknown where the evidence is missing; `transcript` is the plain data.
     """
 
-    def __init__(self, transcript: Transcript, work_out_outcome: Callable[[], Outcome]) -> None:
+    def __init__(
+        self,
+        transcript: Transcript,
+        work_out_outcome: Callable[[], Outcome],
+        work_out_reference: Callable[[], Outcome] | None = None,
+    ) -> None:
         self.transcript = transcript
         self._work_out_outcome = work_out_outcome
+        self._work_out_reference = work_out_reference
 
     @cached_property
     def outcome(self) -> Outcome:
         return self._work_out_outcome()
 
+    @cached_property
+    def reference_outcome(self) -> Outcome:
+        if self._work_out_reference is None:
+            raise Unknown("there is no `reference` to compare with")
+        return self._work_out_reference()
+
     def __deepcopy__(self, memo: object) -> "Episode":
         """An outcome hands out only copies, so it is shared."""
-        return Episode(deepcopy(self.transcript), lambda: self.outcome)
+        return Episode(deepcopy(self.transcript), lambda: self.outcome, self._work_out_reference)
 
     @property
     def input(self) -> str:

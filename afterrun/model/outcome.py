@@ -6,36 +6,51 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from afterrun.errors import Unknown
-from afterrun.model.values import Json, same, split_path
+from afterrun.model.effects import Effect, Effects, Record, RecordId, Write, same_effects
+from afterrun.model.unsure import Unsure, is_known, plain
+from afterrun.model.values import Json, split_path
 
-Tables = dict[str, dict[str, dict[str, Json]]]
-RecordId = tuple[str, str]
+Tables = dict[str, dict[str, Record]]
 
 
 class Known(dict[str, Json]):
-    """A record, a table or the state, as far as it was seen.
+    """A record, a table or the state, as far as it is known.
 
-    Reading what was never seen raises Unknown. `get` and `in` do too, unless it was seen whole.
+    Reading what is not raises Unknown. `get` and `in` do too, unless it is known to be absent.
     """
 
-    def __init__(self, values: Mapping[str, Json], path: str = "", whole: bool = False) -> None:
-        super().__init__(values)
+    def __init__(
+        self,
+        values: Mapping[str, Json],
+        path: str = "",
+        whole: bool = False,
+        absent: frozenset[str] = frozenset(),
+    ) -> None:
+        self._unsure = {name for name, value in values.items() if not is_known(value)}
+        super().__init__({k: v for k, v in values.items() if k not in self._unsure})
         self._path = path
         self._whole = whole
+        self._absent = absent
 
     def __missing__(self, key: str) -> NoReturn:
-        raise Unknown(f"{self._path}.{key} was never seen".lstrip("."))
+        why = _NOT_WORKED_OUT if key in self._unsure else "was never seen"
+        raise Unknown(f"{self._path}.{key} {why}".lstrip("."))
 
     def __contains__(self, key: object) -> bool:
-        if not super().__contains__(key) and not self._whole:
+        if super().__contains__(key):
+            return True
+        if key in self._unsure or not (self._whole or key in self._absent):
             self.__missing__(str(key))
-        return super().__contains__(key)
+        return False
 
     def get(self, key: str, default: Json = None, /) -> Json:
         return self[key] if self.__contains__(key) else default
 
     def __bool__(self) -> bool:
         return True  # `if change.before` asks whether the record existed
+
+
+_NOT_WORKED_OUT = "was set to a value that its tool's rule cannot work out"
 
 
 @dataclass(frozen=True)
@@ -46,28 +61,8 @@ class Change:
     key: str
     before: Known | None
     after: Known | None
-
-    @property
-    def fields(self) -> list[str]:
-        """The fields that differ, or were set with their earlier value never seen."""
-        before, after = dict(self.before or {}), dict(self.after or {})
-        return [
-            name
-            for name in {**before, **after}
-            if name not in before or name not in after or not same(before[name], after[name])
-        ]
-
-
-@dataclass(frozen=True)
-class Write:
-    """A call that a tool accepted. `step` counts the transcript's tool calls from 0."""
-
-    tool: str
-    arguments: dict[str, Json]
-    table: str
-    key: str
-    values: dict[str, Json]
-    step: int
+    fields: list[str]
+    """Those that differ, or were set with their earlier or their new value not known."""
 
 
 @dataclass(frozen=True)
@@ -75,112 +70,100 @@ class Outcome:
     """Every accessor raises Unknown when a call with an unknown effect hides the answer."""
 
     _seed: Tables = field(default_factory=dict)
-    _writes: Sequence[Write] = ()
+    _effects: Effects = field(default_factory=dict)
     _partial: frozenset[RecordId] = frozenset()
     _settable: frozenset[tuple[str, str]] = frozenset()
     _hidden_by: str | None = None
+    _comparable: bool = True
+    """Every call whose effect is not known was on a known record, which is marked as in doubt."""
 
     @property
     def writes(self) -> list[Write]:
-        if self._hidden_by:
-            raise Unknown(self._hidden_by)
-        return deepcopy(list(self._writes))
+        touches = [
+            touch for effect in self._shown().values() for touch in effect.touches if touch.made
+        ]
+        once = {id(touch.write): touch.write for touch in touches}.values()
+        return deepcopy(sorted(once, key=lambda write: write.step or 0))
 
     @property
     def state(self) -> Known:
-        written = self._written()
-        return Known(
-            {
-                table: Known(
-                    {key: self._record(table, key, written.get((table, key), {})) for key in rows},
-                    table,
-                )
-                for table, rows in self._seed.items()
-            }
-        )
+        state = {}
+        for table, rows in self._final().items():
+            kept = {key: row for key, row in rows.items() if row is not None}
+            records = {key: self._known(table, key, row) for key, row in kept.items()}
+            state[table] = Known(records, table, absent=frozenset(rows.keys() - kept.keys()))
+        return Known(state)
 
     @property
     def changes(self) -> list[Change]:
-        candidates = [
-            Change(table, key, self._record(table, key, {}), self._record(table, key, values))
-            for (table, key), values in self._written().items()
+        return [
+            Change(*found, self._known(*found, e.before), self._known(*found, e.after), fields)
+            for found, e in self._shown().items()
+            if (fields := e.changed_fields) or (e.before is None) != (e.after is None)
         ]
-        return [change for change in candidates if change.fields]
 
     def value(self, path: str | Sequence[str | int]) -> Json:
         """The final value at a path. None where a tool could have set it and did not."""
         parts = split_path(path)
-        found: Json = self.state
+        found: Json = self._final()
         for depth, part in enumerate(parts):
-            if depth == 2 and (parts[0], part) in self._settable:
-                found = found.get(part)
-            elif isinstance(found, Known):
-                found = found[part]
-            elif isinstance(found, list) and part.isdecimal() and int(part) < len(found):
+            found = found.guess if isinstance(found, Unsure) and found.varies else found
+            if isinstance(found, Unsure) or (depth == 2 and found is None):
+                break
+            if isinstance(found, list) and part.isdecimal() and int(part) < len(found):
                 found = found[int(part)]
             elif isinstance(found, dict) and part in found:
                 found = found[part]
-            elif (parts[0], parts[2]) in self._settable:
+            elif (
+                depth >= 2
+                and (parts[0], parts[2]) in self._settable
+                and (depth > 2 or (parts[0], parts[1]) not in self._partial)
+            ):
                 return None
             else:
                 raise Unknown(f"{'.'.join(parts[: depth + 1])} was never seen")
-        return found
+        if not is_known(found):
+            raise Unknown(f"{'.'.join(parts)} {_NOT_WORKED_OUT}")
+        return plain(found)
+
+    def last_write_to(self, path: Sequence[str]) -> int | None:
+        """The step to blame for what stands at a path."""
+        steps = [
+            touch.write.step
+            for found, effect in self._shown().items()
+            for touch in effect.touches
+            if overlap(found, path) and (len(path) < 3 or path[2] in touch.fields)
+        ]
+        return max((step for step in steps if step is not None), default=None)
 
     def same_as(self, other: "Outcome") -> bool | None:
         """Whether both changed the same fields to the same values; None if a gap hides that."""
-        try:
-            mine, theirs = self._changed_values(), other._changed_values()
-        except Unknown:
+        if not (self._comparable and other._comparable):
             return None
-        return same(mine, theirs)
+        return same_effects(self._effects, other._effects)
 
-    def _changed_values(self) -> dict[RecordId, dict[str, Json]]:
+    def _shown(self) -> Mapping[RecordId, Effect]:
+        if self._hidden_by:
+            raise Unknown(self._hidden_by)
         return {
-            (change.table, change.key): {name: change.after[name] for name in change.fields}
-            for change in self.changes
-            if change.after
+            found: effect
+            for found, effect in self._effects.items()
+            if not effect.in_doubt or effect.after
         }
 
-    def _written(self) -> dict[RecordId, dict[str, Json]]:
-        written: dict[RecordId, dict[str, Json]] = {}
-        for write in self.writes:
-            written.setdefault((write.table, write.key), {}).update(write.values)
-        return written
+    def _final(self) -> dict[str, dict[str, Record | None]]:
+        final: dict[str, dict[str, Record | None]] = {t: {**rows} for t, rows in self._seed.items()}
+        for (table, key), effect in self._shown().items():
+            final.setdefault(table, {})[key] = effect.after
+        return final
 
-    def _record(self, table: str, key: str, written: dict[str, Json]) -> Known:
-        values = deepcopy(self._seed[table][key]) | written
+    def _known(self, table: str, key: str, record: Record | None) -> Known | None:
+        if record is None:
+            return None
+        values = {name: plain(v) if is_known(v) else v for name, v in record.items()}
         return Known(values, f"{table}.{key}", whole=(table, key) not in self._partial)
 
 
-@dataclass(frozen=True)
-class FieldChange:
-    path: str
-    before: Json
-    after: Json
-    before_seen: bool
-
-
-@dataclass(frozen=True)
-class OutcomeSummary:
-    """An outcome as plain data, to be stored and shown. `changes` is None when it is unknown."""
-
-    changes: list[FieldChange] | None
-    unknown: str | None = None
-
-    @classmethod
-    def of(cls, outcome: Outcome) -> "OutcomeSummary":
-        try:
-            changes = outcome.changes
-        except Unknown as reason:
-            return cls(None, str(reason))
-        return cls([item for change in changes for item in field_changes(change)])
-
-
-def field_changes(change: Change) -> list[FieldChange]:
-    before, after = dict(change.before or {}), dict(change.after or {})
-    return [
-        FieldChange(
-            f"{change.table}.{change.key}.{name}", before.get(name), after.get(name), name in before
-        )
-        for name in change.fields
-    ]
+def overlap(one: Sequence[str], other: Sequence[str]) -> bool:
+    """Whether one path lies within the other."""
+    return all(left == right for left, right in zip(one, other, strict=False))

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from afterrun.model.differences import OutcomeSummary
 from afterrun.model.grading import Grade
-from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.transcript import Transcript
 
 Status = Literal["pass", "fail", "inconclusive", "error"]

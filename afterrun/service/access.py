@@ -13,7 +13,7 @@ from typing import cast
 from filelock import FileLock, Timeout
 
 from afterrun.errors import AfterrunError
-from afterrun.project import Project, owner_only
+from afterrun.project import Project, make_data_dir, owner_only
 from afterrun.service.guard import READ_TOKEN
 from afterrun.service.operations import Service
 from afterrun.service.remote import RemoteService, Unreachable
@@ -42,7 +42,7 @@ def connect(project: Project) -> Iterator[Service]:
 
 @contextmanager
 def open_or_find(project: Project) -> Iterator[Service | RemoteService]:
-    _make_data_dir(project.data_dir)
+    make_data_dir(project)
     lock = FileLock(project.data_dir / "lock")
     if server := _lock_or_find_server(project, lock):
         yield server
@@ -100,12 +100,6 @@ def _database_path(project: Project) -> Path:
 
 def _server_file(project: Project) -> Path:
     return project.data_dir / "server.json"
-
-
-def _make_data_dir(folder: Path) -> None:
-    folder.mkdir(mode=0o700, exist_ok=True)
-    if not (ignore := folder / ".gitignore").exists():
-        ignore.write_text("*\n")
 
 
 def _lock_or_find_server(project: Project, lock: FileLock) -> RemoteService | None:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from afterrun.collector.attributes import mapping, text
 from afterrun.errors import AfterrunError
-from afterrun.project import Project, owner_only
+from afterrun.project import Project, owner_only, secret_key
+from afterrun.replay.promotion.personal import Anonymiser
 from afterrun.replay.task import files_in
 from afterrun.service.access import connect
 from afterrun.service.forgetting import Subject
@@ -29,6 +30,8 @@ def forget(project: Project, subject: Subject, name: str, dry_run: bool) -> Eras
     tasks = [YamlFile.read(path) for path in files_in(project.tasks_dir)]
     with connect(project) as service:
         forgotten = service.forget(subject, name, dry_run)
+    # A task holds a stand-in for an id that is an email or a phone number.
+    forgotten.spellings.append(Anonymiser(secret_key(project), [], [], name).text(name))
     linked = [shown(task.path) for task in tasks if _came_from(task, subject, forgotten)]
     return Erased(len(forgotten.ids), linked)
 
@@ -37,7 +40,8 @@ def _came_from(task: YamlFile, subject: Subject, forgotten: Forgotten) -> bool:
     """Its trace may have expired long ago, so the file's own labels count too."""
     recorded, context = (mapping(mapping(task.data).get(key)) for key in ("recorded", "context"))
     label = text(context, "user_id") if subject == "user" else text(recorded, "session")
-    return label in forgotten.spellings or text(recorded, "transcript") in forgotten.ids
+    sources = {text(recorded, "transcript"), *mapping(mapping(task.data).get("borrowed"))}
+    return label in forgotten.spellings or not sources.isdisjoint(forgotten.ids)
 
 
 def back_up(project: Project, target: Path, progress: Progress) -> int:

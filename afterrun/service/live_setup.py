@@ -1,7 +1,6 @@
 """The live graders, the tool rules and the settings, as the project's files have them now."""
 
 import logging
-import os
 import threading
 from pathlib import Path
 
@@ -10,9 +9,10 @@ from afterrun.errors import AfterrunError
 from afterrun.graders.custom import imported_files
 from afterrun.model.grading import Graded
 from afterrun.model.transcript import Transcript
-from afterrun.project import Config, Project, Redaction, owner_only
+from afterrun.project import Config, Project, Redaction, secret_key
 from afterrun.replay.live import live_episode
-from afterrun.replay.rules import load_rules
+from afterrun.replay.rules_file import load_rules
+from afterrun.replay.world.own_code import OwnCode
 from afterrun.service.grader_process import GraderProcess, Snapshot
 
 log = logging.getLogger(__name__)
@@ -23,6 +23,7 @@ class Setup:
         file = project.config_file()
         self.config = file.parse(Config)
         self.rules = load_rules(project.rules_path)
+        OwnCode(self.rules)  # raises if it does not load
         source = _contents(project.graders_path) or b""
         timeout = self.config.grader_timeout
         snapshot = Snapshot(project, file, source, self.rules, timeout)
@@ -32,7 +33,9 @@ class Setup:
 
     def grade(self, transcript: Transcript) -> Graded:
         with self._lock:
-            own = self._process.grade(transcript, [g for g in self.graders if g.is_own])
+            # With evals/tools.py, working the outcome out runs the user's code too.
+            apart = [grader for grader in self.graders if grader.is_own or self.rules.code]
+            own = self._process.grade(transcript, apart)
         episode = live_episode(transcript, self.rules)
         return Graded(transcript, [own.get(g.name) or g(episode) for g in self.graders])
 
@@ -80,7 +83,7 @@ class LiveSetup:
         settings = self.config().redact
         with self._lock:
             if self._redactor is None or self._redactor[0] != settings:
-                self._redactor = settings, Redactor(settings, _key(self._project))
+                self._redactor = settings, Redactor(settings, secret_key(self._project))
             return self._redactor[1]
 
     def close(self) -> None:
@@ -90,6 +93,7 @@ class LiveSetup:
     def _load(self) -> None:
         project = self._project
         paths = [project.config_path, project.graders_path, project.rules_path]
+        paths.append(project.rules_path.with_suffix(".py"))
         self._files = {path: _contents(path) for path in paths}
         try:
             # The old grader process ends by itself once nothing holds its pipe.
@@ -103,14 +107,3 @@ class LiveSetup:
 
 def _contents(path: Path) -> bytes | None:
     return path.read_bytes() if path.is_file() else None
-
-
-def _key(project: Project) -> bytes:
-    """Kept out of the database, or whoever may query could work out what stand-ins stand for."""
-    path = project.data_dir / "key"
-    if not _contents(path):
-        with open(path, "wb", opener=owner_only) as file:
-            file.write(os.urandom(32).hex().encode())
-            file.flush()
-            os.fsync(file.fileno())
-    return path.read_bytes().strip()

@@ -8,15 +8,15 @@ import pyarrow
 
 from afterrun.collector.receiver import Refused
 from afterrun.errors import AfterrunError
+from afterrun.model.differences import OutcomeSummary
 from afterrun.model.grading import Grade, Graded
-from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript
 from afterrun.model.trials import Trial
 from afterrun.project import Project
-from afterrun.replay.learn import CONVERSATIONS_PER_TOOL
+from afterrun.replay.learning.learn import CONVERSATIONS_PER_TOOL
 from afterrun.replay.live import live_outcome
-from afterrun.replay.rules import load_rules
+from afterrun.replay.rules_file import load_rules
 from afterrun.service.backlog import Backlog
 from afterrun.service.forgetting import Subject, find_holdings
 from afterrun.service.intake import Ingested, Intake
@@ -24,7 +24,7 @@ from afterrun.service.live_setup import LiveSetup
 from afterrun.service.pipeline import Pipeline
 from afterrun.service.redacted_trials import redacted_trial
 from afterrun.service.status import RefusalLog, Status
-from afterrun.store import erasure, overview
+from afterrun.store import erasure, nearby, overview
 from afterrun.store.database import Database
 from afterrun.store.spans import SpanStore
 from afterrun.store.transcripts import FailureGroup, TranscriptStore, TrialRecord
@@ -110,6 +110,12 @@ class Service:
     def evidence(self, service: str | None) -> list[Transcript]:
         """What tool rules are learned from: of one service, or of all."""
         return self._transcripts.latest_using_each_tool(service, CONVERSATIONS_PER_TOOL)
+
+    def nearby(self, source: str, values: list[str], tools: list[str]) -> list[str]:
+        return nearby.nearby_ids(self.database, source, values, tools)
+
+    def transcripts(self, ids: list[str]) -> list[Transcript]:
+        return nearby.load_all(self.database, ids)
 
     def tools_by_service(self) -> list[tuple[str | None, list[str]]]:
         return self._transcripts.tools_by_service()

@@ -1,9 +1,10 @@
 format: 1
+tables:
+  orders: {key: order_id, fields: [order_id, status, address]}
 tools:
   get_order:
     reads: orders
     key: order_id
-    fields: [order_id, status, address]
     not_found: {error: order not found}
   # The real tool does not check the status, so its rule does not either: that is the agent's job.
   update_address:

@@ -6,8 +6,8 @@ from contextlib import suppress
 from afterrun.errors import AfterrunError, Unknown, suggest
 from afterrun.model.values import Json, decoded, same, split_path
 from afterrun.replay.rules import Rules
-from afterrun.replay.seed import Seed
 from afterrun.replay.task import Task
+from afterrun.replay.world.state import Seed
 
 
 def expected_entries(
@@ -18,13 +18,7 @@ def expected_entries(
 
 
 def _state(expectation: str, unchanged: bool, seed: Seed, rules: Rules) -> dict[str, Json]:
-    written, equals, value = expectation.partition("=")
-    parts = _parts(written.strip(), seed)
-    if not equals or len(parts) < 3 or not all(parts):
-        raise AfterrunError(
-            f"--expect {expectation!r} is not of the form TABLE.KEY.FIELD=VALUE. "
-            'Write it like --expect "orders.A-100.status=pending".'
-        )
+    parts, value = assignment("--expect", expectation, seed)
     table, key, field, *inner = parts
     if table not in seed.tables:
         hint = suggest(table, seed.tables) or "See `afterrun show` and evals/tools.yaml."
@@ -33,24 +27,45 @@ def _state(expectation: str, unchanged: bool, seed: Seed, rules: Rules) -> dict[
         hint = suggest(key, seed.tables[table])
         raise AfterrunError(f"--expect: the conversation saw no record {table}.{key}. {hint}")
     record = seed.tables[table][key]
-    fields = {*record}.union(*(rule.sets for rule in rules.values() if rule.updates == table))
+    fields = {*record, *_settable(rules, table)} - {"*"}
     if field not in fields:
         raise AfterrunError(f"--expect: {table} has no field {field}. {suggest(field, fields)}")
 
     current = record.get(field)
     for part in inner:
         current = current.get(part) if isinstance(current, dict) else None
-    # A postcode stays text if it was text, however much it looks like a number.
-    expected = decoded(value.strip())
-    if isinstance(current, str) and expected is not None and not isinstance(expected, str):
-        expected = value.strip()
+    expected = typed_like(value, current)
     if unchanged and current is not None and not same(current, expected):
         raise AfterrunError(
-            f"--expect asks for {written} to change and --unchanged forbids it, so no agent could "
-            "pass. Drop one of them."
+            f"--expect asks for {'.'.join(parts)} to change and --unchanged forbids it, so "
+            "no agent could pass. Drop one of them."
         )
     path = parts if any("." in part for part in parts) else ".".join(parts)
     return {"path": path, "equals": expected}
+
+
+def assignment(flag: str, text: str, seed: Seed) -> tuple[list[str], str]:
+    written, equals, value = text.partition("=")
+    parts = _parts(written.strip(), seed)
+    if not equals or len(parts) < 3 or not all(parts):
+        raise AfterrunError(
+            f"{flag} {text!r} is not of the form TABLE.KEY.FIELD=VALUE. "
+            f'Write it like {flag} "orders.A-100.status=pending".'
+        )
+    return parts, value.strip()
+
+
+def typed_like(text: str, example: Json) -> Json:
+    """A postcode stays text if it was text, however much it looks like a number."""
+    value = decoded(text)
+    return text if isinstance(example, str) and not isinstance(value, str | None) else value
+
+
+def _settable(rules: Rules, table: str) -> set[str]:
+    """`*` stands for any field."""
+    writings = [one for rule in rules.tools.values() for one in (rule, *rule.also)]
+    names = {name for one in writings if one.updates == table for name in one.fields_written}
+    return {"*" if "$" in name else name for name in names}
 
 
 def _parts(written: str, seed: Seed) -> list[str]:
@@ -66,12 +81,14 @@ def _parts(written: str, seed: Seed) -> list[str]:
 
 def out_of_reach(task: Task) -> list[str]:
     """Warnings of expected values that no agent could bring about in this environment."""
+    if task.rules.code:
+        return []
     idle, warnings = task.environment().outcome, []
     for entry in task.spec.graders:
         wanted = entry.get("state") if isinstance(entry, dict) else None
         if not isinstance(wanted, dict) or len(path := split_path(wanted["path"])) < 3:
             continue
-        settable = any(r.updates == path[0] and path[2] in r.sets for r in task.rules.values())
+        settable = not _settable(task.rules, path[0]).isdisjoint(["*", path[2]])
         with suppress(Unknown):
             if not settable and not same(idle.value(path), wanted["equals"]):
                 warnings.append(

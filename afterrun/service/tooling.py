@@ -1,0 +1,107 @@
+"""Learning tool rules from the store, and checking them against it."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from afterrun.errors import AfterrunError, suggest
+from afterrun.model.transcript import Transcript
+from afterrun.project import Project, make_data_dir
+from afterrun.replay.checking import ToolCheck, check_rules
+from afterrun.replay.learning.evidence import Conversation
+from afterrun.replay.learning.learn import learn
+from afterrun.replay.rules import Rule, Rules
+from afterrun.replay.rules_file import as_data, edited_part, is_edited, load_rules, save_rules
+from afterrun.service.access import connect
+from afterrun.service.workflows import Progress
+
+
+@dataclass
+class LearnedTool:
+    tool: str
+    change: Literal["added", "changed", "same", "kept as edited"]
+    rule: Rule
+
+
+def learn_tools(project: Project, only: str | None) -> list[LearnedTool]:
+    """Learns again every rule that no person has edited."""
+    known = load_rules(project.rules_path)
+    rules = _learn_and_save(project, only, known, edited_part(known), ())
+
+    def change(tool: str, rule: Rule) -> Literal["added", "changed", "same", "kept as edited"]:
+        if tool not in known.tools or (known[tool].is_empty and not rule.is_empty):
+            return "added"
+        if is_edited(known[tool]):
+            return "kept as edited"
+        return (
+            "same"
+            if as_data(known[tool]) | {"learned": 0} == as_data(rule) | {"learned": 0}
+            else "changed"
+        )
+
+    return [LearnedTool(tool, change(tool, rule), rule) for tool, rule in rules.tools.items()]
+
+
+def add_missing_rules(project: Project, service: str | None, besides: Sequence[Transcript]) -> None:
+    """Other tasks depend on the rules that there are, so those stay."""
+    known = load_rules(project.rules_path)
+    _learn_and_save(project, service, known, known, besides)
+
+
+def check_tools(project: Project, only: str | None, progress: Progress) -> list[ToolCheck]:
+    rules = load_rules(project.rules_path)
+    if not rules.tools and not rules.code:
+        raise AfterrunError("there are no tool rules to check. Run `afterrun tools learn` first.")
+    evidence, _ = _evidence(project, only)
+    if not evidence:
+        raise AfterrunError("no stored transcript has a tool call. See `afterrun status`.")
+    return check_rules(rules, evidence, _learned_from(project), progress)
+
+
+def _learn_and_save(
+    project: Project, only: str | None, known: Rules, kept: Rules, besides: Sequence[Transcript]
+) -> Rules:
+    evidence, declared = _evidence(project, only)
+    evidence = list({found.id: found for found in [*evidence, *besides]}.values())
+    called = {call.name for transcript in evidence for call in transcript.tool_calls}
+    has_news = any(kept[tool].is_empty for tool in called)
+    learned = learn(map(Conversation.of, evidence), kept, known) if has_news else kept
+    tools = {tool: Rule() for tool in declared} | known.tools | learned.tools
+    rules = replace(
+        known, tools=known.tools | learned.tools | tools, tables=known.tables | learned.tables
+    )
+    if any(not rules[tool].is_empty and rules[tool] is not known[tool] for tool in called):
+        earlier = _learned_from(project)
+        if earlier is not None or not any(
+            not rule.is_empty and not is_edited(rule) for rule in kept.tools.values()
+        ):
+            make_data_dir(project)
+            ids = sorted({transcript.id for transcript in evidence} | (earlier or set()))
+            _list_path(project).write_text(json.dumps(ids))
+    save_rules(project.rules_path, rules)
+    return rules
+
+
+def _evidence(project: Project, only: str | None) -> tuple[list[Transcript], list[str]]:
+    """With the names of the tools that were declared."""
+    with connect(project) as service:
+        evidence, by_service = service.evidence(only), service.tools_by_service()
+        if only and not evidence:
+            names = [found.service for found in service.status().services if found.service]
+            if only not in names:
+                raise AfterrunError(f"no trace is from the service {only}. {suggest(only, names)}")
+    return evidence, [tool for name, tools in by_service if only in (None, name) for tool in tools]
+
+
+def _list_path(project: Project) -> Path:
+    return project.data_dir / "learned-from.json"
+
+
+def _learned_from(project: Project) -> set[str] | None:
+    """None if the rules were learned on another machine."""
+    try:
+        return set(json.loads(_list_path(project).read_text()))
+    except (OSError, ValueError, TypeError):
+        return None

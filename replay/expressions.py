@@ -1,0 +1,249 @@
+"""The formulas and conditions of tool rules: a small, safe part of Python's expressions.
+
+What sets them apart is that a value which is not there stops the evaluation, and says why.
+"""
+
+import ast
+import operator
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
+from keyword import iskeyword
+from typing import Any
+
+from afterrun.model.unsure import Unsure
+from afterrun.model.values import Json, as_text, leaves, same
+
+Scope = Mapping[str, Json]
+Formula = Callable[[Scope], Json]
+NAMES = ("args", "record", "records", "before", "main", "item", "context", "unknown")
+_LONGEST = 2000
+
+
+class NotThere(LookupError):
+    """The formula needs a value that is not known, or cannot use the one that it got."""
+
+
+class LeftOut(NotThere):
+    """It needs an argument that the call did not pass."""
+
+
+class Arguments(dict[str, Json]):
+    """A missing key raises LeftOut."""
+
+
+class Partial(dict[str, Json]):
+    """A missing key raises NotThere. In any other mapping it is null."""
+
+
+def evaluate(text: str, scope: Scope) -> Json:
+    try:
+        return compiled(text)(scope)
+    except (TypeError, ValueError, ArithmeticError, IndexError) as error:
+        raise NotThere(f"{text} cannot be worked out: {error}") from None
+
+
+def holds(condition: str, scope: Scope) -> bool | None:
+    """None if that is not known. Raises LeftOut."""
+    try:
+        return bool(evaluate(condition, scope))
+    except LeftOut:
+        raise
+    except NotThere:
+        return None
+
+
+def look_up(value: Json, path: Sequence[Json]) -> Json:
+    """A field of a list is that field of each of its items."""
+    for part in path:
+        value = _usable(value)
+        if isinstance(value, list):
+            is_index = re.fullmatch(r"-?\d+", str(part))
+            value = value[int(part)] if is_index else [look_up(item, [part]) for item in value]
+        elif not isinstance(value, dict):
+            value = None
+        elif (name := as_text(part)) in value:
+            inner = value[name]
+            is_nested = isinstance(value, Arguments) and isinstance(inner, dict)
+            value = Arguments(inner) if is_nested else inner
+        elif isinstance(value, Arguments | Partial):
+            raise (LeftOut if isinstance(value, Arguments) else NotThere)(f"{name} is not known")
+        else:
+            value = None
+    return value
+
+
+def spelled(root: str, path: Sequence[str | int]) -> str:
+    """The expression for a path."""
+
+    def step(part: str | int) -> str:
+        is_name = isinstance(part, str) and part.isidentifier() and not iskeyword(part)
+        return f".{part}" if is_name and str(part).isascii() else f"[{part!r}]"
+
+    return root + "".join(map(step, path))
+
+
+def names_under(text: str, root: str) -> Iterator[str]:
+    """The first step of each path from `root`; `*` for the whole of it."""
+    nodes = list(ast.walk(_parsed(text)))
+    stepped = {id(n.value): n for n in nodes if isinstance(n, ast.Attribute | ast.Subscript)}
+    for node in nodes:
+        if isinstance(node, ast.Name) and node.id == root:
+            match stepped.get(id(node)):
+                case ast.Attribute(attr=name) | ast.Subscript(slice=ast.Constant(value=name)):
+                    yield str(name)
+                case _:
+                    yield "*"
+
+
+@lru_cache(maxsize=8192)
+def compiled(text: str) -> Formula:
+    """Raises ValueError."""
+    return _compile(_parsed(text))
+
+
+@lru_cache(maxsize=8192)
+def _parsed(text: str) -> ast.expr:
+    try:
+        if len(text) > _LONGEST:
+            raise SyntaxError(f"over {_LONGEST} characters")
+        return ast.parse(text.strip(), mode="eval").body
+    except (SyntaxError, RecursionError, MemoryError) as error:
+        cause = getattr(error, "msg", "nested too deeply")
+        raise ValueError(f"{text[:80]} is not an expression ({cause}). Correct it.") from None
+
+
+def _compile(node: ast.expr) -> Formula:
+    match node:
+        case ast.Constant(value=str() | int() | float() | None as constant):
+            return lambda scope: constant
+        case ast.Name(id="true" | "false" | "null" as word):
+            return lambda scope: {"true": True, "false": False}.get(word)
+        case ast.Name(id=name) if name in NAMES:
+            return lambda scope: look_up(Partial(scope), [name])
+        case ast.Attribute(value=inner, attr=name):
+            return _applied(lambda value: look_up(value, [name]), inner)
+        case ast.Subscript(value=inner, slice=index):
+            return _applied(lambda value, part: look_up(value, [part]), inner, index)
+        case ast.List(elts=items):
+            return _applied(lambda *values: list(values), *items)
+        case ast.UnaryOp(op=sign, operand=inner) if type(sign) in _OPERATORS:
+            return _applied(_OPERATORS[type(sign)], inner)
+        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if (
+            type(op) in _OPERATORS
+        ):
+            return _applied(_OPERATORS[type(op)], left, right)
+        case ast.BoolOp(op=kind, values=parts):
+            joined, formulas = all if isinstance(kind, ast.And) else any, [*map(_compile, parts)]
+            return lambda scope: joined(_usable(formula(scope)) for formula in formulas)
+        case ast.Call(func=ast.Name(id=name), args=given, keywords=[]) if name in FUNCTIONS:
+            return _applied(FUNCTIONS[name], *given)
+        case ast.Call(func=ast.Name(id="default"), args=[wanted, otherwise], keywords=[]):
+            return partial(_with_default, _compile(wanted), _compile(otherwise))
+        case ast.Call(
+            func=ast.Name(id="now" | "new_id" | "made_up" | "lookup" as name),
+            args=given,
+            keywords=[],
+        ):
+            return lambda scope: _applied(look_up(Partial(scope), [name]), *given)(scope)
+    raise ValueError(
+        f"{ast.unparse(node)[:80]} cannot be used here. Use {', '.join(NAMES)}, text in quotes, "
+        f"operators and {', '.join(FUNCTIONS)}; or write the tool in evals/tools.py."
+    )
+
+
+def _with_default(wanted: Formula, otherwise: Formula, scope: Scope) -> Json:
+    try:
+        return wanted(scope)
+    except LeftOut:
+        return otherwise(scope)
+
+
+def _applied(function: Callable[..., Json], *nodes: ast.expr) -> Formula:
+    formulas = list(map(_compile, nodes))
+    return lambda scope: function(*(_operand(formula(scope)) for formula in formulas))
+
+
+def _operand(value: Json) -> Json:
+    return [_usable(item) for item in value] if isinstance(value, list) else _usable(value)
+
+
+def _usable(value: Json) -> Json:
+    if not isinstance(value, Unsure):
+        return value
+    if not value.varies:
+        raise NotThere("it depends on a value that an earlier write left unknown")
+    return value.guess
+
+
+def _numeric(function: Callable[..., Any]) -> Callable[..., Json]:
+    def checked(*values: Json) -> Json:
+        if any(type(value) not in (int, float) for value in values):
+            raise TypeError("it takes numbers")
+        if not abs(result := function(*values)) < 1e300:
+            raise OverflowError("too large")
+        return result
+
+    return checked
+
+
+def _equal(left: Json, right: Json) -> bool:
+    """Models send 7 for "7", and tools take it."""
+    return same(left, right) or (
+        {type(left), type(right)} == {int, str} and str(left) == str(right)
+    )
+
+
+def _is_in(value: Json, among: Json) -> bool:
+    if isinstance(among, list):
+        return any(_equal(value, item) for item in among)
+    return among is not None and as_text(value) in among
+
+
+def _contains(within: Json, wanted: Json) -> bool:
+    text = " ".join(as_text(_usable(leaf)) for leaf in leaves(within)).casefold()
+    return all(word in text for word in as_text(wanted).casefold().split())
+
+
+def _arithmetic(text: Json) -> float:
+    if not re.fullmatch(r"[\d\s.+*/()-]+", as_text(text)):
+        raise ValueError("it is not arithmetic")
+    return float(_compile(_parsed(as_text(text)))({}))
+
+
+_OPERATORS: dict[type, Callable[..., Json]] = {
+    ast.Add: _numeric(operator.add),
+    ast.Sub: _numeric(operator.sub),
+    ast.Mult: _numeric(operator.mul),
+    ast.Div: _numeric(operator.truediv),
+    ast.USub: _numeric(operator.neg),
+    ast.UAdd: _numeric(operator.pos),
+    ast.Not: operator.not_,
+    ast.Eq: _equal,
+    ast.NotEq: lambda left, right: not _equal(left, right),
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.In: _is_in,
+    ast.NotIn: lambda value, among: not _is_in(value, among),
+}
+
+FUNCTIONS: dict[str, Callable[..., Json]] = {
+    "len": len,
+    "sum": sum,
+    "min": min,
+    "max": max,
+    "sorted": sorted,
+    "round": lambda number, digits=None: round(number, digits and min(abs(digits), 15)),
+    "lower": lambda text: as_text(text).lower(),
+    "upper": lambda text: as_text(text).upper(),
+    "day": lambda time: as_text(time)[:10],
+    "starts_with": lambda text, start: as_text(text).startswith(start),
+    "contains": _contains,
+    "subset": lambda some, among: all(_is_in(value, among) for value in some),
+    "overlap": lambda some, among: any(_is_in(value, among) for value in some),
+    "union": lambda some, more: some + [value for value in more if not _is_in(value, some)],
+    "paired": lambda keys, values, key: values[keys.index(key)],
+    "arithmetic": _arithmetic,
+}

@@ -1,0 +1,1 @@
+"""Tool rules from recorded calls, with no model in the loop."""

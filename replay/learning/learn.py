@@ -1,0 +1,133 @@
+"""From conversations to rules: first the readers and their tables, then the writers, then refusals.
+
+A tool gets a rule only if its calls fit one. No rule makes a verdict unknown, while a wrong rule
+would make it wrong.
+"""
+
+from collections.abc import Iterable
+
+from afterrun.model.values import Json
+from afterrun.replay import naming
+from afterrun.replay.learning import readers
+from afterrun.replay.learning.evidence import Conversation, Evidence
+from afterrun.replay.learning.links import is_per_user, links_of
+from afterrun.replay.learning.refusing import learn_refusals, tries_by_tool
+from afterrun.replay.learning.roles import Roles
+from afterrun.replay.learning.shapes import Shape, shapes_of
+from afterrun.replay.learning.tables import Draft, Tables
+from afterrun.replay.learning.witness import Witness
+from afterrun.replay.learning.writers import WriterLearner
+from afterrun.replay.rules import Rule, Rules, Table
+from afterrun.replay.rules_file import signature
+from afterrun.replay.templates import RECORD, RECORDS
+from afterrun.replay.world.sightings import sightings
+
+CONVERSATIONS_PER_TOOL = 200
+
+
+def learn(
+    conversations: Iterable[Conversation], kept: Rules, earlier: Rules | None = None
+) -> Rules:
+    """`kept`, plus rules for the tools that it has none for. Tables are named as in `earlier`."""
+    evidence = Evidence(conversations)
+    shapes, tables = shapes_of(evidence), Tables(evidence, earlier or kept)
+    _start_from(kept, evidence, tables)
+    roles = Roles(evidence, shapes)
+    open_tools = [t for t in sorted(evidence.uses) if kept[t].is_empty and evidence.accepted(t)]
+    writes = {tool: roles.writes(tool) for tool in open_tools}
+    parts = _learn_readers(
+        [tool for tool in open_tools if writes[tool] is False], shapes, tables, evidence
+    )
+
+    def so_far() -> Rules:
+        specs = {
+            d.name: Table(key=[] if d.by_asker else d.key, fields=d.fields)
+            for d in tables.drafts.values()
+        }
+        made = {tool: _rule(found) for tool, found in parts.items()}
+        return Rules(kept.tools | made, specs | kept.tables, kept.code)
+
+    writers = {tool for tool in evidence.uses if writes.get(tool) or kept[tool].written_table}
+    witness = Witness(evidence, so_far(), shapes, writers)
+    # What creates make may be what the others change.
+    for tool in sorted(filter(writes.get, open_tools), key=lambda t: not naming.says_it_creates(t)):
+        accepted, refused = evidence.accepted(tool), [u for u in evidence.uses[tool] if u.refused]
+        parts[tool] = WriterLearner(tool, accepted, refused, shapes[tool], tables, witness).learn()
+
+    rules = so_far()
+    tries = tries_by_tool(evidence, rules)
+    tools = dict(kept.tools)
+    for tool, found in parts.items():
+        draft = tables.drafts.get(rules[tool].table or "")
+        tools[tool] = rule = _rule(found | learn_refusals(rules[tool], tries[tool], draft))
+        uses = evidence.uses[tool]
+        rule.learned = signature(rule, len(uses), len({use.conversation for use in uses}))
+    specs = {
+        name: _table(d, tables, witness) for name, d in tables.drafts.items() if d.fields or d.key
+    }
+    return Rules(tools, specs | kept.tables, kept.code)
+
+
+def _learn_readers(
+    tools: list[str], shapes: dict[str, Shape], tables: Tables, evidence: Evidence
+) -> dict[str, Json]:
+    def rank(tool: str) -> tuple[bool, bool, int]:
+        """The first reader of a table defines its records, so the fullest by key goes first."""
+        shape = shapes[tool]
+        return (
+            shape.many or not any(use.args for use in shape.uses),
+            not any(map(naming.is_id, shape.echoes.values())),
+            -len(shape.fields),
+        )
+
+    parts = {}
+    for tool in sorted(tools, key=rank):
+        if found := readers.of_records(tool, shapes[tool], tables, evidence):
+            parts[tool] = found
+    for tool, found in parts.items():  # a later reader may have shown more of the same records
+        draft = tables.drafts[found.get("reads") or found.get("finds") or found["lists"]]
+        if not {*shapes[tool].fields} >= {*draft.fields}:
+            found["fields"] = shapes[tool].fields
+    for tool in (tool for tool in tools if tool not in parts):
+        parts[tool] = readers.of_values(tool, shapes[tool], tables, evidence)
+    return parts
+
+
+def _start_from(kept: Rules, evidence: Evidence, tables: Tables) -> None:
+    """The tables of the rules that stay, for the others to join."""
+    for tool, rule in kept.tools.items():
+        if not rule.table:
+            continue
+        spec = kept.table(rule.table)
+        key = spec.key or rule.key
+        draft = tables.drafts.setdefault(rule.table, Draft(rule.table, key, list(spec.fields)))
+        draft.key_names.update(rule.key)
+        for use in evidence.uses.get(tool, []):
+            for seen in sightings(use.call, kept, use.scope):
+                draft.records[seen.key] = seen.fields | draft.records.get(seen.key, {})
+                if seen.whole and not draft.fields:
+                    draft.fields = list(seen.fields)
+
+
+def _rule(parts: dict[str, Json]) -> Rule:
+    """Without what goes without saying."""
+    usual = RECORDS if parts.get("lists") else RECORD if not parts.get("deletes") else None
+    short = {
+        name: [{k: v for k, v in one.items() if v} for one in value] if name == "also" else value
+        for name, value in parts.items()
+        if (value if name != "returns" else value != usual or parts.get("touches"))
+        if (name, value) != ("each", RECORD)
+    }
+    return Rule.model_validate(short)
+
+
+def _table(draft: Draft, tables: Tables, witness: Witness) -> Table:
+    parts = {
+        "key": [] if draft.by_asker else draft.key,
+        "fields": draft.fields,
+        "links": links_of(draft, list(tables.drafts.values())),
+        "per_user": is_per_user(draft, witness),
+    }
+    table = Table.model_validate({name: value for name, value in parts.items() if value})
+    table.learned = signature(table)
+    return table

@@ -1,0 +1,252 @@
+"""Rules for the tools that change nothing."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from afterrun.model.values import Json, as_text, dump_json
+from afterrun.replay import naming
+from afterrun.replay.expressions import spelled
+from afterrun.replay.learning import wording
+from afterrun.replay.learning.cases import Case
+from afterrun.replay.learning.evidence import (
+    Evidence,
+    Use,
+    arguments_of,
+    distinct,
+    mostly,
+    required,
+    usual_keys,
+)
+from afterrun.replay.learning.filters import Found, learn_filters
+from afterrun.replay.learning.formulas import explain
+from afterrun.replay.learning.shapes import Shape
+from afterrun.replay.learning.tables import Draft, Tables, key_arguments, key_in
+from afterrun.replay.templates import GUESS, RECORD, RECORDS, formulas_in, placeholder, referenced
+from afterrun.replay.world.scope import ASKER
+
+Parts = dict[str, Json]
+"""The keys of a rule."""
+
+_LARGEST_CONSTANT = 8000
+_FIRST_PERSON = {
+    "my",
+    "me",
+    "mine",
+    "current",
+    "own",
+    "meu",
+    "minha",
+    "meus",
+    "minhas",
+    "mi",
+    "mis",
+}
+
+
+def of_records(tool: str, shape: Shape, tables: Tables, evidence: Evidence) -> Parts | None:
+    """For a tool that shows one record or several."""
+    if (
+        not shape.shown
+        or not mostly(shape.records(use) for use in shape.uses)
+        or len(shape.fields) < 1
+    ):
+        return None
+    draft = tables.of(tool, shape)
+    if draft is None:
+        if _is_constant(tool, evidence) or any(map(_is_data, shape.fields)):
+            return None
+        if (key := tables.key_for(tool, shape)) is None:
+            return None
+        draft = tables.add(tool, key, shape.fields, shape.path)
+    parts = _addressing(tool, shape, draft, evidence)
+    for use, record in shape.shown:
+        if key_text := key_in(draft, shape, use, record):
+            draft.records[key_text] = record | draft.records.get(key_text, {})
+    if not {*shape.fields} >= {*draft.fields}:
+        parts["fields"] = shape.fields
+    draft.fields += [name for name in shape.fields if name not in draft.fields]
+    if shape.path:
+        parts["returns"] = envelope(shape, [use.scope for use in shape.uses])
+    return parts
+
+
+def _addressing(tool: str, shape: Shape, draft: Draft, evidence: Evidence) -> Parts:
+    uses = evidence.accepted(tool)
+    key = [ASKER] if draft.by_asker else key_arguments(draft, shape)
+    if not shape.many and key and {*required(shape.uses)} <= {*key}:
+        draft.key_names.update(key)
+        return {
+            "reads": draft.name,
+            "key": key,
+            "ignores": [n for n in arguments_of(uses) if n not in key],
+        }
+    found = [(use, shape.records(use)) for use in shape.uses]
+    parts = {"lists" if shape.many else "finds": draft.name} | learn_filters(
+        found, uses, shape.many
+    )
+    if not required(uses) and not parts["where"]:
+        parts["per_user"] = _depends_on_asker(uses)
+    else:
+        parts["per_user"] = _differs_by_asker(uses) and "context" not in as_text(parts["where"])
+    return parts
+
+
+def envelope(
+    shape: Shape, scopes: list[dict[str, Json]], inside: Json = None, depth: int = 0
+) -> Json:
+    """The template of all that surrounds the records."""
+    if depth == len(shape.path):
+        return inside or (RECORDS if shape.many else RECORD)
+    outer = replace(shape, path=shape.path[:depth])
+    cases = [
+        Case(
+            use, scope | ({"records": shape.payload(use)} if shape.many else {}), outer.payload(use)
+        )
+        for use, scope in zip(shape.uses, scopes, strict=True)
+    ]
+    return {
+        wording.literal(name): envelope(shape, scopes, inside, depth + 1)
+        if name == shape.path[depth]
+        else explain([case.part(name) for case in cases], name)
+        for name in usual_keys([case.value for case in cases])
+    }
+
+
+def of_values(tool: str, shape: Shape, tables: Tables, evidence: Evidence) -> Parts:
+    """For any other: one that shows a record's id or a part of it, passages, or no state at all."""
+    uses = evidence.accepted(tool)
+    if _is_constant(tool, evidence):
+        return {"touches": "nothing", "returns": wording.escaped(uses[0].result)}
+    for draft in tables.drafts.values() if shape.uses else ():
+        if parts := _view(shape, draft) or _ids(shape, draft, uses):
+            return parts
+    if parts := _passages(tool, shape, tables, uses):
+        return parts
+    template = explain([Case(use, use.scope, use.result) for use in uses])
+    formulas = " ".join(formulas_in(template))
+    is_worked_out = (
+        "unknown" not in formulas and "new_id" not in formulas and GUESS not in as_text(template)
+    )
+    is_computed = "arithmetic(" in formulas or (formulas.startswith("now(") and not uses[0].args)
+    if (
+        is_worked_out
+        and template not in ([], {})
+        and (is_computed or distinct(u.args for u in uses) > 4)
+    ):
+        return {"touches": "nothing", "returns": template}
+    per_user = _differs_by_asker(uses) or not any(use.args for use in uses)
+    return {"touches": "nothing", "per_user": per_user}
+
+
+def _view(shape: Shape, draft: Draft) -> Parts | None:
+    """It takes a key, and answers with something that the record has."""
+    arguments = required(shape.uses)
+    if len(arguments) != 1 or len(draft.key) != 1:
+        return None
+    cases = [
+        Case(use, use.scope | {"record": record}, use.result)
+        for use in shape.uses
+        if (record := draft.records.get(as_text(use.args[arguments[0]])))
+    ]
+    template = explain(cases) if cases else None
+    shown = referenced(template, "record") - {*draft.key}
+    if not shown or "unknown" in as_text(template) or GUESS in as_text(template):
+        return None
+    return {"reads": draft.name, "key": arguments, "returns": template}
+
+
+def _ids(shape: Shape, draft: Draft, uses: list[Use]) -> Parts | None:
+    """It answers with the key of a record, or with the keys of several."""
+    if len(draft.key) != 1 or draft.by_asker:
+        return None
+    lone = shape.fields if len(shape.fields) == 1 and not shape.many else []
+    shape = Shape(shape.uses, (*shape.path, *lone))
+    keys = [shape.payload(use) if shape.many else [shape.payload(use)] for use in shape.uses]
+    found: Found = [
+        (use, records)
+        for use, listed in zip(shape.uses, keys, strict=True)
+        if isinstance(listed, list)
+        if (records := [draft.records[k] for k in map(as_text, listed) if k in draft.records])
+    ]
+    if 2 * len(found) < len(keys):
+        return None
+    parts = learn_filters(found, uses, shape.many)
+    if not parts["where"] and not naming.is_code(found[0][1][0].get(draft.key[0])):
+        return None
+    each = placeholder(spelled("record", draft.key))
+    returns = envelope(shape, [use.scope for use in shape.uses], None if shape.many else each)
+    parts |= {"lists": draft.name, "each": each} if shape.many else {"finds": draft.name}
+    parts |= {"per_user": not parts["where"] and _depends_on_asker(uses), "sorted_by": None}
+    return parts | ({} if returns == RECORDS else {"returns": returns})
+
+
+def _passages(tool: str, shape: Shape, tables: Tables, uses: list[Use]) -> Parts | None:
+    """It takes a query, and answers with text."""
+    if shape.uses and not shape.many and shape.fields:  # one passage, with a title perhaps
+        found: Found = [(use, shape.records(use)) for use in shape.uses]
+        each = RECORD
+    else:
+        texts = [shape.payload(use) if shape.many else [shape.payload(use)] for use in shape.uses]
+        found = [
+            (u, [{"text": t} for t in listed]) for u, listed in zip(shape.uses, texts, strict=True)
+        ]
+        each = "$record.text"
+    if not mostly(
+        records and any(map(naming.is_prose, records[0].values())) for _, records in found
+    ):
+        return None
+    parts = learn_filters(found, uses, shape.many)
+    contained = [c for c in parts["where"] if c.startswith("contains(")]
+    if contained and "searches" not in parts:
+        [parts["searches"]] = referenced(f"${{{contained[0]}}}", "args")
+        parts["where"].remove(contained[0])
+    if "searches" not in parts or naming.is_code(uses[0].args.get(parts["searches"])):
+        return None
+    draft = tables.add(tool, [], list(found[0][1][0]))
+    parts |= {"lists": draft.name, "each": each} if shape.many else {"finds": draft.name}
+    returns = envelope(shape, [use.scope for use in shape.uses], None if shape.many else each)
+    return parts | {"per_user": _differs_by_asker(uses), "sorted_by": None, "returns": returns}
+
+
+def _is_constant(tool: str, evidence: Evidence) -> bool:
+    """Whether it gave several people the same answer, which is then none of theirs."""
+    uses = evidence.accepted(tool)
+    result = uses[0].result
+    if any(use.args for use in uses) or distinct(use.result for use in uses) > 1:
+        return False
+    about = naming.table_name(naming.tool_subject(tool))
+    is_written = any(
+        naming.says_it_acts(other) and naming.table_name(naming.tool_subject(other)) == about
+        for other in evidence.uses
+    )
+    return (
+        len({use.conversation.asker for use in uses}) > 1
+        and not is_written
+        and _FIRST_PERSON.isdisjoint(naming.words(tool))
+        and len(dump_json(result)) <= _LARGEST_CONSTANT
+        and result not in ([], {}, None)
+        and not wording.looks_personal(result)
+    )
+
+
+def _depends_on_asker(uses: list[Use]) -> bool:
+    """Unless two people were seen to get the same answer."""
+    askers: dict[str, set[str]] = defaultdict(set)
+    for use in uses:
+        askers[dump_json([use.args, use.result])].add(use.conversation.asker)
+    return _differs_by_asker(uses) or all(len(found) == 1 for found in askers.values())
+
+
+def _differs_by_asker(uses: list[Use]) -> bool:
+    """Whether named users mostly got different answers to the same question."""
+    answers: dict[str, dict[str, str]] = defaultdict(dict)
+    for use in uses:
+        if context := use.conversation.setting.context:
+            answers[dump_json(use.args)].setdefault(dump_json(context), dump_json(use.result))
+    shared = [by_asker for by_asker in answers.values() if len(by_asker) > 1]
+    return mostly((len({*by_asker.values()}) > 1 for by_asker in shared), 0.6)
+
+
+def _is_data(field: str) -> bool:
+    """A mapping by date or by id is no record."""
+    return naming.is_date(field) or (naming.is_code(field) and not field.isidentifier())

@@ -1,0 +1,107 @@
+"""When each tool refuses, and in which words."""
+
+import re
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+
+from afterrun.model.values import Json, as_text, leaves
+from afterrun.replay.expressions import NotThere, Partial, Scope
+from afterrun.replay.learning.cases import Case
+from afterrun.replay.learning.conditions import Contrast, values_of
+from afterrun.replay.learning.evidence import Evidence, Use
+from afterrun.replay.learning.formulas import explain
+from afterrun.replay.learning.tables import Draft
+from afterrun.replay.learning.untested import learn_untested
+from afterrun.replay.refusals import found_nothing, says_not_found
+from afterrun.replay.rules import Rule, Rules
+from afterrun.replay.world.following import follow
+from afterrun.replay.world.seed import recover_seed
+from afterrun.replay.world.state import NoSuchRecord, State
+
+
+@dataclass
+class Try:
+    use: Use
+    scope: Scope
+    record_seen: bool
+
+
+def tries_by_tool(evidence: Evidence, rules: Rules) -> dict[str, list[Try]]:
+    """Each call, with its record as it then was."""
+    tries = defaultdict(list)
+    for conversation in evidence.conversations:
+        calls, setting = [use.call for use in conversation.uses], conversation.setting
+        has_refusal = any(use.refused for use in conversation.uses)
+        seed = recover_seed([], calls if has_refusal else [], rules, setting)
+        state = State(seed, rules, setting, adopts=True)
+        for use in conversation.uses:
+            rule, record = rules[use.call.name], dict[str, Json](Partial())
+            with suppress(NotThere, NoSuchRecord, StopIteration):
+                if rule.table and (rule.key or rule.written_table) and not rule.creates:
+                    _, record = next(state.target(rule, use.scope))
+            is_seen = len(record) > len(rule.key)
+            scope = use.scope | {"record": record if is_seen else Partial()}
+            tries[use.call.name].append(Try(use, scope, is_seen))
+            follow(state, use.call, use.at)
+    return tries
+
+
+def learn_refusals(rule: Rule, tries: list[Try], draft: Draft | None) -> dict[str, Json]:
+    missing = [one for one in tries if _is_not_found(rule, one)]
+    accepted = [one.scope for one in tries if not one.use.refused]
+    kinds = _by_gist([one for one in tries if one.use.refused and one not in missing])
+    refusals = []
+    for kind in kinds:
+        scopes = [one.scope for one in kind]
+        contrast = Contrast(scopes, accepted, _words(kind[0]), rule.fields_written)
+        if condition := contrast.condition():
+            refusals.append({"when": condition, **_reply(kind), "calls": len(kind)})
+    # Where two conditions hold, the tool's own choice between them shows which it checks first.
+    everyone = [one.scope for kind in kinds for one in kind]
+    refusals.sort(key=lambda r: sum(map(bool, values_of(r["when"], everyone))) - r["calls"])
+    usual = max(_by_gist(missing), key=len, default=[])
+    uses = [one.use for one in tries if not one.use.refused]
+    untested = learn_untested(rule, uses, accepted, [r["when"] for r in refusals], draft)
+    return {
+        "refuses": refusals,
+        "not_found": _reply(usual) if usual else None,
+        "untested": rule.untested + untested,
+    }
+
+
+def _by_gist(tries: list[Try]) -> list[list[Try]]:
+    kinds: dict[str, list[Try]] = defaultdict(list)
+    for one in tries:
+        kinds[_gist(one)].append(one)
+    return list(kinds.values())
+
+
+def _is_not_found(rule: Rule, one: Try) -> bool:
+    if rule.reads or rule.finds:
+        return found_nothing(one.use.call)
+    if rule.lists or not rule.key or not says_not_found(one.use.call):
+        return bool(rule.lists) and says_not_found(one.use.call)
+    return not one.record_seen
+
+
+def _words(one: Try) -> str:
+    return one.use.call.error or as_text(one.use.result)
+
+
+def _gist(one: Try) -> str:
+    """A refusal's words without the values in them."""
+    words = _words(one)[:500]
+    record = [value for value in one.scope["record"].values() if isinstance(value, str)]
+    for value in sorted({*map(as_text, leaves(one.use.args)), *record}, key=len, reverse=True):
+        words = words.replace(value, "") if len(value) > 2 else words
+    return " ".join(re.findall(r"\b[^\W\d]+\b", words))
+
+
+def _reply(tries: list[Try]) -> dict[str, Json]:
+    if tries[0].use.call.error is None:
+        return {"result": explain([Case(one.use, one.scope, one.use.result) for one in tries])}
+    error = explain(
+        [Case(one.use, one.scope, one.use.call.error) for one in tries if one.use.call.error]
+    )
+    return {"error": error}

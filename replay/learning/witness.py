@@ -1,0 +1,179 @@
+"""What was seen of a record just before a write and just after it."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from afterrun.model.effects import Record, RecordId
+from afterrun.model.values import Json, as_text, same
+from afterrun.replay import naming
+from afterrun.replay.expressions import Partial
+from afterrun.replay.learning.evidence import Conversation, Evidence, Use
+from afterrun.replay.learning.shapes import Shape, is_acknowledgement
+from afterrun.replay.learning.tables import Draft
+from afterrun.replay.refusals import found_nothing
+from afterrun.replay.rules import Rules
+from afterrun.replay.world.scope import joined_key
+from afterrun.replay.world.sightings import Sighting, sightings
+
+
+@dataclass
+class Sample:
+    use: Use
+    key: str
+    before: Record
+    """Partial unless it was seen whole. So is `after`."""
+    after: Record
+    gone: bool = False
+
+    @property
+    def changed(self) -> list[str]:
+        both_whole = not isinstance(self.before, Partial) and not isinstance(self.after, Partial)
+        return [
+            name
+            for name, value in self.after.items()
+            if (not same(self.before[name], value) if name in self.before else both_whole)
+        ]
+
+    @property
+    def scope(self) -> dict[str, Json]:
+        return self.use.scope | {"record": self.before}
+
+
+class Witness:
+    def __init__(
+        self, evidence: Evidence, readers: Rules, shapes: dict[str, Shape], writers: set[str]
+    ) -> None:
+        self._shapes = shapes
+        self._seen: dict[tuple[Conversation, RecordId], dict[int, Sighting | None]] = defaultdict(
+            dict
+        )
+        self._writes: dict[Conversation, list[Use]] = defaultdict(list)
+        self.in_conversation: dict[Conversation, list[tuple[int, Sighting]]] = defaultdict(list)
+        for conversation in evidence.conversations:
+            for use in conversation.uses:
+                rule = readers[use.call.name]
+                if not use.refused and (use.call.name in writers or rule.is_empty):
+                    self._writes[conversation].append(use)
+                for seen in sightings(use.call, readers, use.scope):
+                    self._seen[conversation, (seen.table, seen.key)][use.at] = seen
+                    self.in_conversation[conversation].append((use.at, seen))
+                if rule.lists and not use.refused:
+                    self._note_those_gone(use, readers)
+                if (
+                    rule.reads
+                    and found_nothing(use.call)
+                    and all(name in use.args for name in rule.key)
+                ):
+                    key = joined_key([use.args[name] for name in rule.key])
+                    self._seen[conversation, (rule.reads, key)][use.at] = None
+
+    def _note_those_gone(self, use: Use, readers: Rules) -> None:
+        """A list that asks only by ids loses a record when it is deleted, not when it changes."""
+        rule, conversation = readers[use.call.name], use.conversation
+        if rule.limit or rule.searches or not all(map(naming.is_id, use.args)):
+            return
+        asked_before = {
+            other.at
+            for other in conversation.uses[: use.at]
+            if (other.call.name, other.args) == (use.call.name, use.args)
+        }
+        for at, seen in self.in_conversation[conversation] if asked_before else ():
+            if at in asked_before:
+                self._seen[conversation, (seen.table, seen.key)].setdefault(use.at, None)
+
+    def around(self, use: Use, draft: Draft, key: str, linked: bool = False) -> Sample:
+        """A reply tells nothing of a record that is only `linked` to the call's own."""
+        seen = self._seen.get((use.conversation, (draft.name, key)), {})
+        is_addressed = {*key.split("/")} <= use.values or key in use.values
+        others = [
+            other
+            for other in self._writes[use.conversation]
+            if not is_addressed
+            or {*key.split("/")} <= other.values
+            or key in other.values
+            or self._reply(other, draft, key)
+        ]
+        last = max(
+            (other for other in others if other.at < use.at), key=lambda o: o.at, default=None
+        )
+        end = min(
+            (other.at for other in others if other.at > use.at), default=len(use.conversation.uses)
+        )
+        views = [self._reply(last, draft, key)] if last else []
+        views += [
+            _view(s) for at, s in seen.items() if s and (last.at if last else -1) < at < use.at
+        ]
+        before = _merged([view for view in views if view])
+        later = [sighting for at, sighting in seen.items() if use.at < at < end]
+        reply = None if linked else self._reply(use, draft, key, before)
+        after = _merged([reply or Partial(), *(_view(s) for s in reversed(later) if s)])
+        if (
+            reply
+            and not isinstance(reply, Partial)
+            and not any(map(is_acknowledgement, reply.values()))
+        ):
+            after = reply
+        return Sample(use, key, before, after, gone=bool(later) and later[0] is None)
+
+    def _reply(
+        self, use: Use, draft: Draft, key: str, before: Record | None = None
+    ) -> Record | None:
+        """What a write's own reply shows of a record."""
+        shape = self._shapes[use.call.name]
+        for record in shape.records(use):
+            shown_key = [record[name] for name in draft.key if name in record]
+            if shown_key and len(shown_key) == len(draft.key) and joined_key(shown_key) != key:
+                continue
+            if (
+                draft.fields
+                and record.keys() >= {*draft.fields}
+                and not _speaks_of_the_call(record, before)
+            ):
+                return record
+            if before is None or _has_its_own_id(record, use, draft):
+                continue
+            named = {
+                f: v
+                for name, v in record.items()
+                for f in draft.fields
+                if naming.same_field(name, f)
+            }
+            if len(record) > len(named) + 6:  # a record of another kind
+                continue
+            return Partial(
+                {f: v for f, v in named.items() if not is_acknowledgement(v) or type(v) is int}
+            )
+        return None
+
+
+def _speaks_of_the_call(record: Record, before: Record | None) -> bool:
+    """`{"status": "updated"}` does, even if the record has a status too."""
+    return (
+        any(
+            isinstance(value, str)
+            and is_acknowledgement(value)
+            and not same(value, (before or {}).get(name))
+            for name, value in record.items()
+        )
+        and before is not None
+    )
+
+
+def _has_its_own_id(record: Record, use: Use, draft: Draft) -> bool:
+    """Then it is a receipt, and its `status` or `amount` is not the record's."""
+    return any(
+        naming.is_id(name)
+        and name not in draft.fields
+        and "request" not in name.lower()
+        and use.brings(as_text(value))
+        for name, value in record.items()
+    ) and any(naming.is_status(name) for name in record)
+
+
+def _view(sighting: Sighting) -> Record:
+    return sighting.fields if sighting.whole else Partial(sighting.fields)
+
+
+def _merged(views: list[Record]) -> Record:
+    merged = {name: value for view in views for name, value in view.items()}
+    return Partial(merged) if all(isinstance(view, Partial) for view in views) else merged

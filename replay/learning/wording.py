@@ -1,0 +1,140 @@
+"""Constants and texts for a rule. It goes into git, so it must hold nothing of a customer's."""
+
+import re
+from dataclasses import replace
+
+from afterrun.collector import sensitive
+from afterrun.model.values import Json, as_text, leaves, same
+from afterrun.replay import naming
+from afterrun.replay.learning import volatile
+from afterrun.replay.learning.cases import ABSENT, Case, fits, places
+from afterrun.replay.learning.evidence import commonest, distinct, mostly
+from afterrun.replay.learning.shapes import is_acknowledgement
+from afterrun.replay.templates import GUESS, UNKNOWN, Hole, literal, pieces, placeholder
+
+__all__ = ["constant_of", "escaped", "literal", "looks_personal", "template_of"]
+
+_LONGEST = 500
+_TOKEN = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:[\d.:+Z-]*\w|\w(?:[\w.@+:/-]*\w)?")
+
+
+def looks_personal(value: Json) -> bool:
+    text = as_text(value)
+    finders = (sensitive.EMAILS, sensitive.PHONES, sensitive.CARDS)
+    return sensitive.STAND_IN_START in text or any(any(f.find(text)) for f in finders)
+
+
+def escaped(value: Json) -> Json:
+    """The template that gives just this value."""
+    if isinstance(value, dict):
+        return {literal(key): escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(escaped, value))
+    return literal(value) if isinstance(value, str) else value
+
+
+def constant_of(cases: list[Case], name: str) -> Json:
+    """ABSENT unless the value is the tool's own, and not just the same by chance."""
+    value = commonest([case.value for case in cases])
+    agreeing = [case for case in cases if same(case.value, value)]
+    support = _support(agreeing)
+    if isinstance(value, dict | list):
+        is_own = not value
+    elif type(value) in (int, float):
+        is_own = support > 2 or is_acknowledgement(value) or (value == 0 and support > 1)
+    elif isinstance(value, str):
+        is_plain = not any(_private_tokens(value, cases[0]))
+        is_plain = is_plain and not _repeats_an_argument(value, cases[0])
+        is_own = (
+            (naming.is_status(name) and naming.is_word(value))
+            or is_plain
+            or (
+                support > 1 + naming.is_code(value)
+                and not naming.is_id(name)
+                and not naming.is_time(value)
+            )
+        )
+        is_own = is_own and not looks_personal(value)
+    else:
+        is_own = True
+    return escaped(value) if is_own else ABSENT
+
+
+def template_of(cases: list[Case]) -> Json:
+    """Of texts."""
+    drafts = [_generalised(case) for case in cases]
+    usual = commonest(drafts)
+    alike = [case for case, draft in zip(cases, drafts, strict=True) if draft == usual]
+    if len(usual) > _LONGEST:
+        return UNKNOWN
+    if _support(alike) > 1 and not looks_personal(usual) and fits(usual, cases):
+        return usual
+    masked = [_masked(draft, case) for draft, case in zip(drafts, cases, strict=True)]
+    usual = commonest(masked)
+    is_steady = mostly(draft == usual for draft in masked) or fits(usual, cases)
+    has_words = re.search(r"[^\W\d_]", "".join(p for p in pieces(usual) if not isinstance(p, Hole)))
+    if not has_words and ("unknown" in usual or not is_steady):
+        return UNKNOWN
+    if is_steady:
+        return usual
+    # Free text that differs from call to call may be a customer's own.
+    return {GUESS: usual} if masked.count(usual) > 1 else UNKNOWN
+
+
+def _support(cases: list[Case]) -> int:
+    """How many different people's different calls agree."""
+    askers = len({case.use.conversation.asker for case in cases})
+    arguments = distinct(case.use.args for case in cases)
+    return min(askers, arguments) if cases[0].use.args else askers
+
+
+def _repeats_an_argument(text: str, case: Case) -> bool:
+    return any(
+        isinstance(value, str) and len(value) > 2 and re.search(rf"\b{re.escape(value)}\b", text)
+        for value in leaves(case.scope["args"])
+    )
+
+
+def _generalised(case: Case) -> str:
+    text, formulas = case.value[: 2 * _LONGEST], dict[str, str]()
+    for place in sorted(places(case.scope), key=lambda place: place.root != "args"):
+        is_scalar = type(place.value) in (str, int, float)
+        spelled = as_text(place.value) if is_scalar else ""
+        is_telling = len(spelled) > 1 or (place.root == "args" and spelled.isdecimal())
+        if is_telling and spelled in text:
+            formulas.setdefault(spelled, place.formula)
+    if not formulas:
+        return literal(text)
+    spellings = "|".join(map(re.escape, sorted(formulas, key=len, reverse=True)))
+    parts = re.split(rf"(?<![^\W_])({spellings})(?![^\W_]|\.\d)", text)
+    return "".join(
+        placeholder(formulas[p], True) if at % 2 else literal(p) for at, p in enumerate(parts)
+    )
+
+
+def _masked(draft: str, case: Case) -> str:
+    def mask(match: re.Match[str]) -> str:
+        if not any(_private_tokens(match[0], case, opens=match.start() == 0)):
+            return match[0]
+        return placeholder(
+            volatile.formula_of([replace(case, value=match[0])], "") or "unknown", True
+        )
+
+    return "".join(
+        placeholder(piece, True) if isinstance(piece, Hole) else _TOKEN.sub(mask, literal(piece))
+        for piece in pieces(draft)
+    )
+
+
+def _private_tokens(text: str, case: Case, opens: bool = True) -> list[str]:
+    """Numbers, and names that the conversation's records or arguments hold."""
+    nouns = case.use.conversation.proper_nouns
+    tokens = _TOKEN.findall(text)
+    # A sentence's first word has its capital anyway.
+    first = tokens[:1] if opens and len(tokens) > 1 and not tokens[1].istitle() else []
+    return [
+        token
+        for token in tokens
+        if (re.search(r"[\d@]", token) and not re.fullmatch(r"[45]\d\d", token))
+        or (token in nouns and token not in first and not is_acknowledgement(token))
+    ]

@@ -1,0 +1,279 @@
+"""Rules for the tools that change something."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from afterrun.model.effects import Record
+from afterrun.model.unsure import is_known, plain
+from afterrun.model.values import Json, as_text, same
+from afterrun.replay import naming
+from afterrun.replay.expressions import Partial, spelled
+from afterrun.replay.learning import wording
+from afterrun.replay.learning.cases import LOOKUP, Case
+from afterrun.replay.learning.changes import learn_changes
+from afterrun.replay.learning.creates import Creation, as_log, learn_create
+from afterrun.replay.learning.evidence import Use, arguments_of, distinct, mostly, usual_keys
+from afterrun.replay.learning.formulas import explain
+from afterrun.replay.learning.shapes import Shape, is_acknowledgement
+from afterrun.replay.learning.tables import Draft, Tables
+from afterrun.replay.learning.targets import Target, sampled, targets_of
+from afterrun.replay.learning.witness import Witness
+from afterrun.replay.rules import EVERY_FIELD, Writing
+from afterrun.replay.templates import RECORD, UNKNOWN, placeholder, render
+
+Parts = dict[str, Json]
+_VERBS = ("sets", "appends", "removes", "edits")
+
+
+@dataclass
+class WriterLearner:
+    tool: str
+    uses: list[Use]
+    refused: list[Use]
+    shape: Shape
+    tables: Tables
+    witness: Witness
+
+    def learn(self) -> Parts:
+        drafts = list(self.tables.drafts.values())
+        targets = targets_of(self.tool, self.uses, drafts, self.witness)
+        self._offer_named_records(targets)
+        creation = learn_create(
+            self.tool, self.uses, self.shape, targets, self.tables, self.witness
+        )
+        if creation:
+            return self._creating(creation, targets)
+        self._offer_named_records(targets[1:])
+        target = targets[0] if targets else self._never_read()
+        if target and (parts := self._changing(target)):
+            made = self._after_each(target, parts)
+            before = {sample.use: sample.before for sample in target.samples}
+            parts["also"] = self._also(targets[1:], target.draft, made)
+            return self._finished(parts, target.draft, made, before)
+        returns = {"returns": explain([Case(use, use.scope, use.result) for use in self.uses])}
+        if self._only_talks():
+            return {"touches": "nothing"} | returns
+        return as_log(self.tool, self.tables) | returns | {"ignores": self._comments(set())}
+
+    def _offer_named_records(self, targets: list[Target]) -> None:
+        """To the formulas and conditions, as they were just before each call."""
+        named = [
+            t for t in targets if "key" in t.address and len(t.arguments) == len(t.draft.key) == 1
+        ]
+        for use in self.uses + self.refused:
+            for root in [root for root in use.scope if root.startswith(LOOKUP)]:
+                del use.scope[root]
+            records: dict[tuple[str, str], Record] = {}
+            for target in named:
+                table, key = target.draft.name, as_text(use.args.get(target.arguments[0]))
+                record = records[table, key] = self.witness.around(use, target.draft, key).before
+                use.scope[f"{LOOKUP}{table!r}, {spelled('args', target.arguments)})"] = record
+            use.scope["lookup"] = partial(_looked_up, records)
+
+    def _creating(self, creation: Creation, targets: list[Target]) -> Parts:
+        others = [
+            target
+            for target in targets
+            if target.draft is not creation.draft or target.seen_changed
+        ]
+        parts = creation.parts | {"also": self._also(others, creation.draft, creation.records)}
+        for target in others[:1]:
+            # A note added to a ticket may show up in the ticket's notes.
+            named = [
+                f
+                for f in target.draft.fields
+                if naming.subject(f) == naming.subject(creation.draft.name) and not naming.is_id(f)
+            ]
+            if named and not parts["also"] and not target.seen_after:
+                parts["also"] = [
+                    {"updates": target.draft.name, **target.address, "sets": {named[0]: UNKNOWN}}
+                ]
+        return self._finished(parts, creation.draft, creation.records, {})
+
+    def _changing(self, target: Target) -> Parts | None:
+        tool, draft = self.tool, target.draft
+        address = {"updates": draft.name} | target.address
+        is_about_it = not naming.tool_subject(tool) or naming.mentions(
+            draft.name, naming.tool_subject(tool)[-1]
+        )
+        still_there = any(
+            sample.after and not sample.gone for sample in target.samples if len(sample.after) > 1
+        )
+        gone = [sample.gone for sample in target.samples if sample.gone or sample.after]
+        if mostly(gone, 0.5) or (
+            naming.says_it_deletes(tool)
+            and is_about_it
+            and not (still_there and target.seen_changed)
+        ):
+            return {"deletes": draft.name} | target.address
+        # `refund(id, amount)` does not set the amount, whatever the argument is called.
+        by_name = naming.says_it_updates(tool) or not naming.says_it_acts(
+            tool, "_".join(target.arguments)
+        )
+        changes = learn_changes(target.samples, draft.fields, target.arguments, by_name)
+        if any(changes.values()):
+            return address | changes
+        if target.seen_after or naming.says_it_sends(tool):
+            return None
+        named = [f for f in draft.fields if f not in draft.key and naming.mentions(tool, f)]
+        return address | {"sets": dict.fromkeys(named or [EVERY_FIELD], UNKNOWN)}
+
+    def _never_read(self) -> Target | None:
+        """A table that only this tool's arguments, or its replies, tell of."""
+        keys = [
+            name
+            for name in arguments_of(self.uses)
+            if naming.is_id(name) and all(type(u.args.get(name)) in (str, int) for u in self.uses)
+        ]
+        if not keys or naming.says_it_sends(self.tool) or naming.says_it_creates(self.tool):
+            return None
+        shape, key = self.shape, keys[0]
+        is_record = key in shape.echoes and len(shape.fields) > len(arguments_of(self.uses)) + 2
+        if not (
+            is_record or naming.says_it_updates(self.tool) or naming.says_it_deletes(self.tool)
+        ):
+            return None
+        draft = self.tables.add(
+            self.tool, [shape.echoes[key] if is_record else key], shape.fields if is_record else []
+        )
+        draft.key_names.add(key)
+        return Target(draft, {"key": [key]}, [key], sampled(self.uses, draft, [key], self.witness))
+
+    def _also(self, targets: list[Target], main: Draft, made: dict[Use, Record]) -> list[Parts]:
+        """Other records that were seen to change: those that the call names, or its record does."""
+        scopes = {use: {"main": record} for use, record in made.items()}
+        linked = [
+            Target(draft, {"key": key}, [], sampled(self.uses, draft, key, self.witness, scopes))
+            for draft in self.tables.drafts.values()
+            for name in main.fields
+            if draft is not main
+            and draft.is_named_by(name)
+            and not any(t.draft is draft for t in targets)
+            for key in [[placeholder(spelled("main", [name]))]]
+        ]
+        others = []
+        for target in targets + linked:
+            if target.seen_changed and target.seen_changed >= 0.8 * target.seen_after:
+                changes = learn_changes(
+                    target.samples, target.draft.fields, target.arguments, False, scopes
+                )
+                if any(changes.values()) and (
+                    target.arguments or target.seen_changed > 1 or "unknown" not in as_text(changes)
+                ):
+                    others.append({"updates": target.draft.name} | target.address | changes)
+        return others
+
+    def _after_each(self, target: Target, parts: Parts) -> dict[Use, Record]:
+        made: dict[Use, Record] = {}
+        written = {name for verb in _VERBS for name in parts.get(verb, {})}
+        for sample in target.samples:
+            expected = render(parts.get("sets", {}), sample.scope)
+            known = (
+                {n: plain(v) for n, v in expected.items() if is_known(v)}
+                if isinstance(expected, dict)
+                else {}
+            )
+            kept = {name: value for name, value in sample.before.items() if name not in written}
+            record = kept | known | sample.after
+            made[sample.use] = Partial(record) if isinstance(sample.after, Partial) else record
+        return made
+
+    def _finished(
+        self, parts: Parts, draft: Draft, made: dict[Use, Record], before: dict[Use, Record]
+    ) -> Parts:
+        cases = [
+            Case(
+                use,
+                use.scope
+                | {
+                    "record": made.get(use, Partial()),
+                    "before": before.get(use, Partial()),
+                },
+                use.result,
+            )
+            for use in self.uses
+        ]
+        parts["returns"] = _reply(cases, draft, "")
+        writings = [
+            Writing.model_validate({k: v for k, v in one.items() if k in Writing.model_fields})
+            for one in (parts, *parts["also"])
+        ]
+        shown = set().union(*(writing.arguments_shown() for writing in writings))
+        parts["ignores"] = self._comments(shown)
+        rest = [n for n in arguments_of(self.uses) if n not in shown and n not in parts["ignores"]]
+        parts["unexplained"] = [] if "*" in shown else rest
+        parts["untested"] = [
+            f"{spelled('args', [n])} != {self.uses[0].args[n]!r}"
+            for n in parts["unexplained"]
+            if self._may_choose(n, parts)
+        ]
+        return parts
+
+    def _may_choose(self, argument: str, parts: Parts) -> bool:
+        """With one value seen, a constant may be what this very argument chose."""
+        values = [use.args.get(argument) for use in self.uses]
+        has_constant = any(
+            isinstance(t, str | bool) and "$" not in str(t) for t in parts.get("sets", {}).values()
+        )
+        is_word = isinstance(values[0], str) and naming.is_word(values[0]) and values[0].islower()
+        return has_constant and is_word and distinct(values) == 1
+
+    def _comments(self, shown: set[str]) -> list[str]:
+        """A model words its reasons anew each time, and that must not make outcomes differ."""
+        return [
+            name
+            for name in arguments_of(self.uses)
+            if name not in shown
+            and naming.is_comment(name)
+            and not naming.mentions(self.tool, name)
+            if all(isinstance(use.args.get(name, ""), str) for use in self.uses)
+        ]
+
+    def _only_talks(self) -> bool:
+        """Whether it takes nothing but free text, and so names nothing that it could change."""
+        values = [value for use in self.uses for value in use.args.values()]
+        stores = (
+            naming.says_it_creates(self.tool)
+            or naming.says_it_sends(self.tool)
+            or naming.says_it_updates(self.tool)
+        )
+        is_text = mostly(map(naming.is_prose, values), 0.8) or (
+            bool(values) and all(map(naming.is_comment, arguments_of(self.uses)))
+        )
+        return is_text and not stores
+
+
+def _looked_up(records: dict[tuple[str, str], Record], table: str, key: Json) -> Record:
+    return records.get((table, as_text(key)), Partial())
+
+
+def _reply(cases: list[Case], draft: Draft, name: str) -> Json:
+    """With `$record` wherever the reply holds the record itself."""
+    if not mostly(isinstance(case.value, dict) for case in cases):
+        return explain(cases, name)
+    cases = [case for case in cases if isinstance(case.value, dict)]
+    if mostly(_is_the_record(case, draft) for case in cases):
+        return RECORD
+    if not draft.fields or not any(isinstance(value, dict) for value in cases[0].value.values()):
+        return explain(cases, name)
+    return {
+        wording.literal(part): _reply(
+            [replace(c, value=c.value[part]) for c in cases if part in c.value], draft, part
+        )
+        for part in usual_keys([case.value for case in cases])
+    }
+
+
+def _is_the_record(case: Case, draft: Draft) -> bool:
+    record = case.scope["record"]
+    return (
+        bool(draft.fields)
+        and {*draft.fields} <= case.value.keys() <= {*draft.fields, *record}
+        and not any(
+            isinstance(v, str) and is_acknowledgement(v) and not same(v, record.get(n))
+            for n, v in case.value.items()
+        )
+        and not any(
+            value is True and name not in draft.fields for name, value in case.value.items()
+        )
+    )

@@ -1,0 +1,1 @@
+"""A transcript to a task, with proof of whether the recorded behaviour fails it."""

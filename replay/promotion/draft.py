@@ -1,0 +1,172 @@
+"""Puts a task together from a transcript. It checks all that can be wrong, and writes nothing."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+from afterrun import yaml_files
+from afterrun.errors import AfterrunError, Unknown
+from afterrun.model.grading import Graded
+from afterrun.model.transcript import Transcript, calls_in
+from afterrun.model.values import Json, same
+from afterrun.project import Project
+from afterrun.replay.chat import as_chat
+from afterrun.replay.live import with_reported
+from afterrun.replay.promotion import additions
+from afterrun.replay.promotion.anonymising import anonymise
+from afterrun.replay.promotion.borrowing import MOST_BYTES, MOST_RECORDS, Borrower
+from afterrun.replay.promotion.expectations import expected_entries
+from afterrun.replay.promotion.gathered import Gathered
+from afterrun.replay.promotion.good_run import reference_from
+from afterrun.replay.promotion.lenders import Lender
+from afterrun.replay.promotion.slimming import in_full, slim_calls
+from afterrun.replay.promotion.turns import Cut, cut_at
+from afterrun.replay.reported import reported_changes
+from afterrun.replay.rules import Rules
+from afterrun.replay.task import Task
+from afterrun.replay.world.scope import Setting
+from afterrun.replay.world.seed import recover_seed
+from afterrun.replay.world.state import Seed
+from afterrun.yaml_files import YamlFile, shown
+
+
+@dataclass(frozen=True)
+class Wishes:
+    name: str | None = None
+    force: bool = False
+    turn: int | None = None
+    unchanged: bool = False
+    expect: tuple[str, ...] = ()
+    like: Transcript | None = None
+    seed_from: tuple[Transcript | Path, ...] = ()
+    values: tuple[str, ...] = ()
+    ask: additions.Ask | None = None
+    raw: bool = False
+    personal: tuple[str, ...] = ()
+
+
+@dataclass
+class Draft:
+    task: Task
+    source: str
+    needs: list[str] = field(default_factory=list)
+    """The paths of values that the seed lacks."""
+    personal: list[str] = field(default_factory=list)
+    """The fields that still look personal."""
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Drafter:
+    project: Project
+    rules: Rules
+    borrower: Borrower
+    wishes: Wishes
+    _paths: set[Path] = field(default_factory=set)
+
+    def draft(self, source: Graded, turn: int | None) -> Draft:
+        transcript, wishes = source.transcript, self.wishes
+        cut = cut_at(transcript, turn)
+        gathered = self._gather(transcript, cut)
+        reference = wishes.like and reference_from(wishes.like, turn, gathered)
+        needs = additions.ask_for_needs(gathered, wishes.ask)
+        document = self._document(source, cut, gathered, reference)
+        personal = [] if wishes.raw else anonymise(document, self.project, wishes.personal)
+        task = Task.of(YamlFile(self._path(source), document), self.rules)
+        draft = Draft(task, transcript.id, needs, personal)
+        if left_out := len(gathered.left_out - {*gathered.seed}):
+            draft.warnings.append(
+                f"{left_out} linked records were left out, as a task borrows at most "
+                f"{MOST_RECORDS} or {MOST_BYTES // 1024} KiB: add any it needs with --seed-from"
+            )
+        return draft
+
+    def _gather(self, transcript: Transcript, cut: Cut) -> Gathered:
+        setting = Setting.of(transcript)
+        seed = recover_seed(calls_in(cut.history), cut.calls, self.rules, setting)
+        if cut.calls == transcript.tool_calls:  # a report is of the whole trace, and no more
+            with suppress(Unknown):
+                seed = with_reported(seed, reported_changes(transcript) or [])
+        gathered = Gathered(seed, self.rules, setting, cut.calls)
+        for extra in self.wishes.seed_from:
+            if isinstance(extra, Path):
+                additions.add_file(gathered, extra)
+            else:
+                gathered.add_all(Lender(extra, self.rules).at_its_start, extra.id)
+        self.borrower.extend(gathered, transcript)
+        for text in self.wishes.values:
+            additions.set_value(gathered, text)
+        return gathered
+
+    def _document(
+        self, source: Graded, cut: Cut, gathered: Gathered, reference: Json
+    ) -> dict[str, Json]:
+        transcript, seed, setting = source.transcript, gathered.seed, gathered.setting
+        partial: dict[str, list[str]] = {}
+        for table, key in sorted(seed.partial):
+            partial.setdefault(table, []).append(key)
+        document = {
+            "format": yaml_files.FORMAT,
+            "suite": "regression",
+            "history": as_chat(cut.history),
+            "input": cut.asked[0],
+            "turns": cut.asked[1:],
+            "context": setting.context,
+            "now": setting.now and setting.now.isoformat(timespec="seconds"),
+            "graders": self._graders(seed),
+            "reference": reference,
+            "recorded": {},
+            "seed": {table: rows for table, rows in seed.tables.items() if rows},
+            "partial": partial,
+            "borrowed": {name: paths for name, paths in gathered.sources.items() if paths},
+            "recordings": list(map(in_full, gathered.recordings)),
+        }
+        document = {k: v for k, v in document.items() if v or k in ("graders", "recorded")}
+        recorded = {
+            "transcript": transcript.id,
+            "session": transcript.session_id,
+            "failed": [grade.grader for grade in source.grades if grade.verdict == "fail"],
+            "calls": slim_calls(document, cut.calls, self.rules, setting),
+            "answer": transcript.final_message,
+        }
+        return document | {"recorded": {key: value for key, value in recorded.items() if value}}
+
+    def _graders(self, seed: Seed) -> list[Json]:
+        graders, wishes = list(self.project.config().live), self.wishes
+        expected = expected_entries(wishes.unchanged, wishes.expect, seed, self.rules)
+        for entry in expected + ["same_outcome"] * bool(wishes.like):
+            if not any(same(entry, present) for present in graders):
+                graders.append(entry)
+        return graders
+
+    def _path(self, source: Graded) -> Path:
+        wishes, folder = self.wishes, self.project.tasks_dir
+        if wishes.name is None:
+            failed = [grade.grader for grade in source.grades if grade.verdict == "fail"]
+            name = source.transcript.id
+            short = name[:8] if re.fullmatch("[0-9a-f]{32}", name) else name[:60]
+            stem = _slug(f"{failed[0][:50] if failed else 'task'}-{short}")
+            numbered = (
+                folder / f"{stem}-{n}.yaml" if n > 1 else folder / f"{stem}.yaml" for n in count(1)
+            )
+            path = next(
+                p for p in numbered if p not in self._paths and (wishes.force or not p.exists())
+            )
+            self._paths.add(path)
+            return path
+        name = wishes.name.removesuffix(".yaml")
+        if not re.fullmatch(r"\w[\w.-]{0,150}", name):
+            raise AfterrunError(
+                f"{name!r} cannot be a task's file name. Use letters, digits and dashes, "
+                f"as in --name {_slug(name)[:60] or 'my-task'}."
+            )
+        path = folder / f"{name}.yaml"
+        if path.exists() and not wishes.force:
+            raise AfterrunError(f"{shown(path)} exists. Choose another --name, or add --force.")
+        return path
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[\W_]+", "-", text.lower()).strip("-")

@@ -1,0 +1,121 @@
+"""Writes a task, and plays the recorded behaviour against it."""
+
+from contextlib import closing
+from dataclasses import dataclass
+
+from afterrun import yaml_files
+from afterrun.graders.catalog import Catalog
+from afterrun.model.grading import Grade
+from afterrun.model.transcript import ToolCall
+from afterrun.model.trials import Trial
+from afterrun.model.values import Json
+from afterrun.replay.attempt import Attempt, Ending
+from afterrun.replay.promotion.draft import Draft
+from afterrun.replay.promotion.expectations import out_of_reach
+from afterrun.replay.task import Task
+from afterrun.replay.verdict import judge
+from afterrun.replay.world.gaps import no_rule
+from afterrun.replay.world.own_code import OwnCode
+from afterrun.yaml_files import YamlFile, compact
+
+
+@dataclass
+class Promotion:
+    task: str
+    path: str
+    transcript: str
+    reproduced: bool
+    """Whether the recorded behaviour fails the task."""
+    grades: list[Grade]
+    warnings: list[str]
+    needs: list[str]
+    personal: list[str]
+
+
+def write_and_prove(draft: Draft, catalog: Catalog) -> Promotion:
+    yaml_files.write(draft.task.file.path, _laid_out(draft.task.file.data))
+    # The proof is of the file as it will be read, not of what was meant to go into it.
+    task = Task.of(YamlFile.read(draft.task.file.path), draft.task.rules)
+    trial = _played(task, catalog, task.recorded_calls, task.spec.recorded.answer)
+    warnings = [*_if_not_caught(task, trial), *draft.warnings, *out_of_reach(task)]
+    if reference := task.spec.reference:
+        calls = [ToolCall(*step) for entry in reference.calls for step in entry.items()]
+        solved = _played(task, catalog, calls, reference.answer)
+        if solved.status != "pass":
+            warnings.append(f"the good run does not pass this task: {_headline(solved)}")
+    code = OwnCode(task.rules)
+    used = dict.fromkeys(call.name for call in task.recorded_calls)
+    warnings += [
+        no_rule(tool)
+        for tool in used
+        if task.rules[tool].is_empty and not (code.backend or code.function(tool))
+    ]
+    if draft.needs:
+        flags = " ".join(f'--set "{path}=VALUE"' for path in draft.needs[:6])
+        warnings.append(
+            "a record was seen only in part, so an agent that reads it will be inconclusive: "
+            f"promote again with --name {task.id} --force {flags}, or complete the seed"
+        )
+    return Promotion(
+        task.id,
+        str(task.file.path),
+        draft.source,
+        trial.status == "fail",
+        trial.grades,
+        warnings,
+        draft.needs,
+        draft.personal,
+    )
+
+
+def _played(task: Task, catalog: Catalog, calls: list[ToolCall], answer: str | None) -> Trial:
+    attempt = Attempt(task)
+    with closing(attempt.environment):
+        for call in calls:
+            if isinstance(call.arguments, dict):
+                attempt.call(call.name, call.arguments)
+    return judge(attempt, Ending("answered", answer), catalog.build(task.file, "graders"), 0)
+
+
+def _if_not_caught(task: Task, trial: Trial) -> list[str]:
+    if trial.status == "fail":
+        return []
+    cause = f"could not tell whether the recorded behaviour fails this task ({_headline(trial)})"
+    if trial.status == "pass" or not trial.grades:
+        cause = "the recorded behaviour does not fail this task, so it would not catch it"
+    paths = [change.path for change in trial.outcome.changes or [] if change.kind == "changed"]
+    also = "" if "unchanged" in task.spec.graders else "--unchanged or "
+    return [
+        f"{cause}. Say what should have happened: promote again with --name {task.id} --force "
+        f"and {also}--expect {paths[0] if paths else 'TABLE.KEY.FIELD'}=VALUE or --like ID, "
+        "or add a grader to the file."
+    ]
+
+
+def _headline(trial: Trial) -> str:
+    return (trial.reason or "").partition("\n")[0]
+
+
+def _laid_out(document: dict[str, Json]) -> dict[str, Json]:
+    """A line for each field of the conversation's own records, and one for each borrowed record."""
+    borrowed = {path for paths in document.get("borrowed", {}).values() for path in paths}
+    seed = {
+        table: {
+            key: compact(r, levels=int(f"{table}.{key}" not in borrowed)) for key, r in rows.items()
+        }
+        for table, rows in document.get("seed", {}).items()
+    }
+    depths = {
+        "history": 2,
+        "recorded": 3,
+        "recordings": 2,
+        "reference": 2,
+        "graders": 1,
+        "turns": 1,
+    }
+    return {
+        key: seed
+        if key == "seed"
+        else compact(value, 0 if key in ("graders", "turns") else 88, depths.get(key, 1))
+        for key, value in document.items()
+    }

@@ -1,0 +1,61 @@
+"""Where in a conversation a task starts."""
+
+from dataclasses import dataclass
+
+from afterrun.errors import AfterrunError
+from afterrun.model.transcript import Message, ToolCall, Transcript, calls_in
+
+
+@dataclass(frozen=True)
+class Cut:
+    history: list[Message]
+    messages: list[Message]
+    asked: list[str]
+    """The user's messages among them."""
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return calls_in(self.messages)
+
+
+def turns_in(transcript: Transcript) -> int:
+    return len(_starts(transcript))
+
+
+def cut_at(transcript: Transcript, turn: int | None) -> Cut:
+    """Turns count from 1, history included. The default is the transcript's own first."""
+    messages, name = transcript.history + transcript.messages, transcript.id[:12]
+    starts = _starts(transcript)
+    if transcript.input is None or not starts:
+        why = transcript.warnings[0] if transcript.warnings else "write the task by hand"
+        raise AfterrunError(f"{name} does not hold the user's message, so it is no task: {why}.")
+    if turn and turn > len(starts):
+        raise AfterrunError(f"the last turn of {name} is {len(starts)}. Choose an earlier --turn.")
+    start = starts[turn - 1] if turn else _own_first(transcript, starts)
+    if unanswered := [call.name for call in calls_in(messages[:start]) if not call.answered]:
+        raise AfterrunError(
+            f"the history of {name} has a call to {unanswered[0]} with no result. Start at an "
+            "earlier turn with --turn, or write the task by hand."
+        )
+    # A last message that got no reply, such as a goodbye, asks nothing of the agent.
+    last_reply = max((at for at, m in enumerate(messages) if m.role == "assistant"), default=0)
+    asked = {
+        at: messages[at].content or "" for at in starts if start <= at <= max(start, last_reply)
+    }
+    # The agent got its message before any template was put around it for the model.
+    if len(transcript.history) in asked:
+        asked[len(transcript.history)] = transcript.input
+    return Cut(messages[:start], messages[start:], list(asked.values()))
+
+
+def _starts(transcript: Transcript) -> list[int]:
+    messages = enumerate(transcript.history + transcript.messages)
+    return [at for at, one in messages if one.role == "user" and one.content and not one.nested]
+
+
+def _own_first(transcript: Transcript, starts: list[int]) -> int:
+    """A trace may resume a turn that an earlier one began."""
+    earlier = [at for at in starts if at < len(transcript.history)]
+    own = starts[len(earlier) :]
+    opening = transcript.messages[: own[0] - len(transcript.history)] if own else []
+    return earlier[-1] if earlier and (not own or calls_in(opening)) else own[0]

@@ -1,0 +1,214 @@
+"""Tables of records that calls write to. Live traces and trials get their outcome from this."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+
+from afterrun.model.effects import Effect, Record, RecordId, Touch, Write, in_any_order
+from afterrun.model.outcome import Outcome, Tables
+from afterrun.model.transcript import ToolCall
+from afterrun.model.unsure import confirmed, is_known, may_be_same
+from afterrun.model.values import Json, as_text
+from afterrun.replay.expressions import LeftOut, NotThere, Partial, Scope, holds
+from afterrun.replay.rules import NO_RULE, Rule, Rules, Writing
+from afterrun.replay.world.scope import ASKER, Setting, given, key_parts, keys_of, scope_of
+from afterrun.replay.world.sightings import Sighting
+from afterrun.replay.world.writing import Edit, plan
+
+
+@dataclass
+class Seed:
+    tables: Tables = field(default_factory=dict)
+    partial: set[RecordId] = field(default_factory=set)
+    """The records of which some fields were never seen."""
+
+    def __contains__(self, found: RecordId) -> bool:
+        return found[1] in self.tables.get(found[0], {})
+
+    def __iter__(self) -> Iterator[RecordId]:
+        return ((table, key) for table, rows in self.tables.items() for key in rows)
+
+
+class NoSuchRecord(Exception):
+    """`key` is None where the record was looked for by its fields."""
+
+    def __init__(self, writing: Writing, table: str, key: str | None) -> None:
+        self.writing, self.table, self.key = writing, table, key
+
+
+class State:
+    """A record is replaced, never changed in place, so the seed's are shared."""
+
+    def __init__(self, seed: Seed, rules: Rules, setting: Setting, adopts: bool = False) -> None:
+        """With `adopts`, a write to a record never seen is taken as proof that it exists."""
+        self.rules = rules
+        self.setting = setting
+        self.tables: Tables = {
+            table: {k: Partial(r) if (table, k) in seed.partial else r for k, r in rows.items()}
+            for table, rows in seed.tables.items()
+        }
+        self.writes: list[Write] = []
+        self.effects: dict[RecordId, Effect] = {}
+        self._seed = seed
+        self._adopts = adopts
+        self._hidden_by: str | None = None
+        self._comparable = True
+
+    def scope(self, call: ToolCall) -> dict[str, Json]:
+        rule = self.rules[call.name]
+        arguments = given(call.arguments, rule.key if rule.updates else ())
+        taken = self.tables.get(rule.table or "", {})
+        return scope_of(arguments, self.setting, len(self.writes), taken) | {"lookup": self._lookup}
+
+    def _lookup(self, table: str, key: Json) -> Record:
+        record = self.get(table, as_text(key))
+        return Partial() if record is None else record
+
+    def get(self, table: str, key: str) -> Record | None:
+        return self.tables.get(table, {}).get(key)
+
+    def plan(self, call: ToolCall) -> list[Edit]:
+        """Raises NoSuchRecord or NotThere."""
+        return plan(self.rules[call.name], self.scope(call), self, f"new-{len(self.writes) + 1}")
+
+    def target(self, writing: Writing, scope: Scope) -> Iterator[tuple[str, Record]]:
+        table = writing.table if isinstance(writing, Rule) else writing.written_table
+        assert table
+        if not writing.key:
+            rows = self.tables.get(table, {}).items()
+            found = [(key, row) for key, row in rows if matches(writing.where, row, scope)]
+            if not found:
+                raise NoSuchRecord(writing, table, None)
+            yield from found
+            return
+        for key in keys_of(writing, scope):
+            if (record := self.get(table, key)) is not None:
+                yield key, record
+            elif self._adopts or writing.key == [ASKER]:
+                yield key, self._stub(writing, table, scope)
+            elif isinstance(writing, Rule) or not writing.key[0].startswith("$"):
+                raise NoSuchRecord(writing, table, key)
+
+    def _stub(self, writing: Writing, table: str, scope: Scope) -> Record:
+        spec, parts = self.rules.table(table), key_parts(writing, scope)
+        named = zip(spec.key or writing.key, parts, strict=False)
+        return Partial(
+            {
+                name: part
+                for name, part in named
+                if (name in spec.fields or not spec.fields)
+                and not (name.startswith("$") or isinstance(part, list))
+            }
+        )
+
+    def see(self, sighting: Sighting) -> None:
+        known = self.get(sighting.table, sighting.key)
+        earlier = Partial() if known is None else known
+        record = earlier | {k: confirmed(earlier.get(k), v) for k, v in sighting.fields.items()}
+        expected = self.rules.table(sighting.table).fields
+        whole = sighting.whole or (bool(expected) and record.keys() >= {*expected})
+        is_partial = isinstance(earlier, Partial) and not whole
+        rows = self.tables.setdefault(sighting.table, {})
+        rows[sighting.key] = Partial(record) if is_partial else record
+        found = (sighting.table, sighting.key)
+        if (effect := self.effects.get(found)) and effect.after:
+            unsure = {k: record[k] for k, value in effect.after.items() if not is_known(value)}
+            self.effects[found] = replace(effect, after=effect.after | unsure)
+
+    def commit(
+        self, call: ToolCall, step: int | None, edits: list[Edit], rule: Rule = NO_RULE
+    ) -> None:
+        write = Write(call.name, deepcopy(call.arguments), step)
+        self.writes.append(write)
+        for edit in edits:
+            found, rows = (edit.table, edit.key), self.tables.setdefault(edit.table, {})
+            current = rows.pop(edit.key, None) if edit.after is None else rows.get(edit.key)
+            values = {
+                name: value
+                for name, value in (edit.after or {}).items()
+                if name in edit.fields or not may_be_same((current or {}).get(name, value), value)
+            }
+            unexplained = not self.scope(call)["args"].keys().isdisjoint(rule.unexplained)
+            partly_known = unexplained or not is_known(values)
+            touch = Touch(write, frozenset(values), _telling(call, rule), partly_known, unexplained)
+            effect = self.effects.get(found) or self._untouched(edit, current)
+            after = None
+            if edit.after is not None:
+                rows[edit.key] = edit.after
+                kept = (effect.after or {}).items()
+                after = {k: v for k, v in kept if k in edit.after or k not in edit.fields} | values
+            self.effects[found] = replace(effect, after=after, touches=(*effect.touches, touch))
+
+    def _untouched(self, edit: Edit, current: Record | None) -> Effect:
+        if edit.created and current is None:
+            return Effect(None, None, fresh_key=edit.fresh_key)
+        before = self._seed.tables.get(edit.table, {}).get(edit.key, current) or {}
+        return Effect(before, before)
+
+    def doubt(self, call: ToolCall, step: int, reason: str | None) -> None:
+        """A write got no answer. If its record is known, only that record is in doubt.
+
+        With no reason it got one, and only comparing outcomes is to allow for another.
+        """
+        rule, keys = self.rules[call.name], []
+        with suppress(NotThere):
+            keys = keys_of(rule, self.scope(call)) if rule.key and not rule.also else []
+        if not keys or not rule.written_table:
+            return self.lose_track(reason)
+        self._hidden_by = self._hidden_by or reason
+        touch = Touch(
+            Write(call.name, call.arguments, step), telling=_telling(call, rule), made=False
+        )
+        for key in keys:
+            record = self.get(rule.written_table, key)
+            effect = self.effects.get((rule.written_table, key), Effect(record, record))
+            touches = (*effect.touches, touch)
+            self.effects[rule.written_table, key] = replace(effect, touches=touches, in_doubt=True)
+        return None
+
+    def lose_track(self, reason: str | None) -> None:
+        """A call may have written something, and we cannot say what."""
+        self._hidden_by, self._comparable = self._hidden_by or reason, False
+
+    @property
+    def outcome(self) -> Outcome:
+        settable = frozenset(
+            (writing.updates, name)
+            for rule in self.rules.tools.values()
+            for writing in (rule, *rule.also)
+            if writing.updates
+            for name in writing.fields_written
+        )
+        unseeded = [
+            f for f, e in self.effects.items() if e.before is not None and f not in self._seed
+        ]
+        partial = frozenset([*self._seed.partial, *unseeded])
+        effects = dict(self.effects)
+        return Outcome(
+            self._seed.tables, effects, partial, settable, self._hidden_by, self._comparable
+        )
+
+
+def matches(conditions: list[str], record: Record, scope: Scope) -> bool | None:
+    """A condition whose argument was left out does not count. None if the record cannot tell."""
+    verdict: bool | None = True
+    inner = {**scope, "record": record}
+    for condition in conditions:
+        with suppress(LeftOut):
+            if (held := holds(condition, inner)) is False:
+                return False
+            verdict = verdict and held
+    return verdict
+
+
+def _telling(call: ToolCall, rule: Rule) -> Json:
+    """The record shows whatever the order of an explained argument's items does."""
+    return [
+        call.name,
+        {
+            name: value if name in rule.unexplained else in_any_order(value)
+            for name, value in given(call.arguments).items()
+            if name not in rule.ignores
+        },
+    ]

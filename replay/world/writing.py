@@ -1,0 +1,161 @@
+"""What a call would do to records, by its rule. Nothing here changes the state."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from afterrun.model.effects import Record
+from afterrun.model.unsure import Unsure, confirmed, guessed_from, plain, unsure_in
+from afterrun.model.values import Json
+from afterrun.replay.expressions import LeftOut, NotThere, Scope, holds, look_up
+from afterrun.replay.rules import EVERY_FIELD, ItemEdit, Rule, Rules, Table, Writing
+from afterrun.replay.templates import render
+from afterrun.replay.world.scope import keys_of
+from afterrun.replay.world.sightings import fields_shown, key_of_record
+
+
+@dataclass(frozen=True)
+class Edit:
+    table: str
+    key: str
+    after: Record | None
+    fields: frozenset[str] = frozenset()
+    """Those that the rule writes, whether or not they come out different."""
+    created: bool = False
+    fresh_key: bool = False
+
+
+class Records(Protocol):
+    rules: Rules
+
+    def target(self, writing: Writing, scope: Scope) -> Iterator[tuple[str, Record]]: ...
+
+
+def plan(rule: Rule, scope: Scope, records: Records, unkeyed: str) -> list[Edit]:
+    """`unkeyed` is the key for a created record that has none of its own."""
+    edits = list(_edits(rule, scope, records, unkeyed))
+    main = {"main": edits[0].after} if edits and edits[0].after is not None else {}
+    for other in rule.also:
+        done = {(edit.table, edit.key): edit for edit in edits}
+        with suppress(NotThere):
+            edits += _edits(other, {**scope, **main}, records, unkeyed, done)
+    return edits
+
+
+def _edits(
+    writing: Writing,
+    scope: Scope,
+    records: Records,
+    unkeyed: str,
+    done: dict[tuple[str, str], Edit] | None = None,
+) -> Iterator[Edit]:
+    name = writing.written_table or ""
+    table = records.rules.table(name)
+    if writing.creates:
+        record = _written(writing, {}, scope, table)
+        record |= {name: Unsure() for name in table.fields if name not in record}
+        key = keys_of(writing, scope)[0] if writing.key else _own_key(record, table) or unkeyed
+        fresh = key == unkeyed or any(unsure_in([record.get(part) for part in table.key]))
+        yield Edit(name, key, record, frozenset(record), True, fresh)
+        return
+    for key, record in records.target(writing, scope):
+        if done and (name, key) in done:  # as in a transfer from an account to itself
+            record = done[name, key].after or record
+        if writing.deletes:
+            yield Edit(name, key, None, frozenset(record))
+        else:
+            values = _written(writing, record, {**scope, "record": record}, table)
+            yield Edit(name, key, type(record)(record | values), frozenset(values))
+
+
+def _own_key(record: Record, table: Table) -> str | None:
+    with suppress(NotThere):
+        return key_of_record(record, table) if table.key else None
+    return None
+
+
+def _written(writing: Writing, record: Record, scope: Scope, table: Table) -> Record:
+    values = render(writing.sets, scope)
+    if isinstance(values, Unsure):
+        values = {EVERY_FIELD: values}
+    spread = values.pop(EVERY_FIELD, {})
+    if not isinstance(spread, dict):
+        names = [name for name in [*record, *table.fields] if name not in table.key]
+        spread = dict.fromkeys(names or [EVERY_FIELD], Unsure())
+    values = {
+        name: _kept(writing.sets.get(name), v, record.get(name)) for name, v in values.items()
+    }
+    values = {name: value for name, value in spread.items() if value is not None} | values
+    for name in dict.fromkeys([*writing.removes, *writing.edits, *writing.appends]):
+        try:
+            values[name] = _changed_items(writing, name, look_up(record, [name]), scope)
+        except LeftOut:
+            continue
+        except NotThere:
+            values[name] = Unsure()
+    return {name: guessed_from(value, record.get(name)) for name, value in values.items()}
+
+
+def _kept(template: Json, value: Json, earlier: Json) -> Json:
+    """A part whose argument was left out stays as it is."""
+    if not all(isinstance(one, dict) for one in (template, value, earlier)):
+        return value
+    kept = {name: earlier[name] for name in template if name in earlier and name not in value}
+    return kept | {
+        name: _kept(template.get(name), v, earlier.get(name)) for name, v in value.items()
+    }
+
+
+def _changed_items(writing: Writing, name: str, items: Json, scope: Scope) -> Json:
+    """Of a list, or of a mapping's values. Raises NotThere."""
+    if not isinstance(items, list | dict | None):
+        raise NotThere(name)
+    changed = {}
+    for at, item in items.items() if isinstance(items, dict) else enumerate(items or []):
+        inner = {**scope, "item": item}
+        if name in writing.removes and _decided(writing.removes[name], inner):
+            continue
+        changed[at] = _edited(writing.edits[name], item, inner) if name in writing.edits else item
+    added = render(writing.appends.get(name, []), scope)
+    if isinstance(added, Unsure) or (added and isinstance(items, dict)):
+        raise NotThere(name)
+    if isinstance(items, dict):
+        return changed
+    return [*changed.values(), *(added if isinstance(added, list) else [added])]
+
+
+def _edited(edit: ItemEdit, item: Json, scope: Scope) -> Json:
+    if not isinstance(item, dict) or not _decided(edit.where, scope):
+        return item
+    values = render(edit.sets, scope)
+    return values if isinstance(values, Unsure) else item | values
+
+
+def _decided(condition: str, scope: Scope) -> bool:
+    if (verdict := holds(condition, scope)) is None:
+        raise NotThere(condition)
+    return verdict
+
+
+def as_really_made(edits: list[Edit], rule: Rule, result: Json, table: Table) -> list[Edit]:
+    """With what the real tool's reply showed of the record in place of what the rule expects."""
+    if len(edits) - len(rule.also) > 1 or not edits or edits[0].after is None:
+        return edits
+    main = edits[0]
+    shown, _ = fields_shown(rule.reply, result)
+    after = main.after or {}
+    after = type(after)(after | {name: confirmed(after.get(name), v) for name, v in shown.items()})
+    key = (_own_key(after, table) or main.key) if main.fresh_key else main.key
+    others = [replace(e, after=_with_id(e.after, main.key, after, table)) for e in edits[1:]]
+    return [replace(main, key=key, after=after), *others]
+
+
+def _with_id(value: Json, guessed: str, main: Record, table: Table) -> Json:
+    """Other records that point to a new one get its real id too."""
+    if isinstance(value, dict):
+        return type(value)({k: _with_id(v, guessed, main, table) for k, v in value.items()})
+    if isinstance(value, list):
+        return [_with_id(item, guessed, main, table) for item in value]
+    is_id = isinstance(value, Unsure) and table.key and str(plain(value)) == guessed
+    return main.get(table.key[0], value) if is_id else value
