@@ -1,0 +1,196 @@
+"""How well promoted environments answer runs that they never saw.
+
+    python benchmarks/fidelity.py FOLDER
+
+FOLDER holds the chat logs that docs/fidelity.md names.
+"""
+
+import argparse
+import gzip
+import json
+import subprocess
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import afterrun
+from afterrun.collector.messages import read_messages
+from afterrun.collector.pairing import as_messages
+from afterrun.model.transcript import calls_in
+from afterrun.model.values import same
+from afterrun.replay.fidelity import FIDELITIES, differences, fidelity
+from afterrun.replay.refusals import is_refusal
+
+DOMAINS = {
+    "retail": ("tau2-retail-gpt-4.1-mini.jsonl.gz", "tau2-retail-*.jsonl.gz"),
+    "airline": ("tau1-airline-gpt-4o.jsonl.gz", "tau1-airline-*.jsonl.gz"),
+}
+
+
+def read_runs(path):
+    with gzip.open(path, "rt", encoding="utf-8") as file:
+        return [json.loads(line) for line in file]
+
+
+def calls_of(run):
+    calls = calls_in(as_messages(read_messages(run["messages"])))
+    return [call for call in calls if call.answered and isinstance(call.arguments, dict)]
+
+
+def command(project, *words):
+    done = subprocess.run(
+        [sys.executable, "-m", "afterrun", *words, "--format", "json"],
+        cwd=project,
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        sys.exit(done.stderr)
+    return json.loads(done.stdout)
+
+
+def store(project, runs):
+    """Only the messages, so the learner has nothing of the gold actions or the verdicts."""
+    lines = [{"id": f"task-{run['task_id']}.", "messages": run["messages"]} for run in runs]
+    (project / "runs.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    command(project, "import", "runs.jsonl")
+    command(project, "tools", "learn")
+    return [line["id"] for line in lines]
+
+
+class Scores:
+    def __init__(self):
+        self.answers, self.verdicts, self.clean_runs = Counter(), Counter(), 0
+        self.causes = defaultdict(Counter)
+
+    def add(self, kinds, verdict, db_match):
+        db_match = bool(db_match)  # null where the run broke off, which its source scores as 0
+        self.answers.update(kinds)
+        self.clean_runs += not {"gap", "wrong"} & set(kinds)
+        self.verdicts[
+            "undecided" if verdict is None else "agrees" if verdict == db_match else "disagrees"
+        ] += 1
+
+    def column(self):
+        runs, answers = self.verdicts.total(), self.answers.total()
+        return {
+            **{
+                f"verdict {k}": self.verdicts[k] / runs
+                for k in ("agrees", "disagrees", "undecided")
+            },
+            **{f"answers {kind}": self.answers[kind] / answers for kind in FIDELITIES},
+            "runs with no gap and no wrong answer": self.clean_runs / runs,
+        }
+
+
+def score_environment(scores, task, run):
+    environment, gold, kinds = task.environment(), task.environment(), []
+    for call in calls_of(run):
+        answer = environment.call(call.name, call.arguments)
+        kinds.append(fidelity(answer, call))
+        if kinds[-1] in ("gap", "wrong"):
+            scores.causes[kinds[-1]][f"{call.name}: {cause_of(answer, call)}"] += 1
+    for action in run["gold_actions"]:
+        gold.call(action["name"], action["kwargs"])
+    scores.add(kinds, environment.outcome.same_as(gold.outcome), run["db_match"])
+
+
+def cause_of(answer, call):
+    if answer.source == "gap":
+        reason = answer.error.partition("\n")[0].rpartition("): ")[2]
+        return reason.partition(" ")[2][:60] if " was " in reason[:40] else reason[:60]
+    if not differences(answer, call):
+        return "too much estimated"
+    if is_refusal(call):
+        return f"really refused: {str(call.result)[7:45]}"
+    return (
+        f"refused: {answer.result}"[:50]
+        if str(answer.result).startswith("Error")
+        else "a field differs"
+    )
+
+
+def score_recordings(scores, recorded, run, writers):
+    """The baseline: the first answer to the same call, the task's own if it has one, and a
+    verdict from the accepted writes."""
+
+    def replayed(name, arguments):
+        return next((c for c in recorded if c.name == name and same(c.arguments, arguments)), None)
+
+    def writes(calls):
+        found = [replayed(*call) for call in calls if call[0] in writers]
+        return None if None in found else {id(call) for call in found if not is_refusal(call)}
+
+    calls = calls_of(run)
+    found = [replayed(call.name, call.arguments) for call in calls]
+    kinds = [
+        "gap" if not old else "exact" if same(old.result, call.result) else "wrong"
+        for old, call in zip(found, calls, strict=True)
+    ]
+    mine = writes((call.name, call.arguments) for call in calls)
+    gold = writes((action["name"], action["kwargs"]) for action in run["gold_actions"])
+    scores.add(kinds, None if None in (mine, gold) else mine == gold, run["db_match"])
+
+
+def measure(folder, domain, project):
+    stored_file, pattern = DOMAINS[domain]
+    stored, others = {}, []
+    for path in sorted(folder.glob(pattern)):
+        for run in read_runs(path):
+            if path.name == stored_file and run["trial"] == 0:
+                stored[run["task_id"]] = run
+            else:
+                others.append(run)
+    ids = store(project, stored.values())
+    promoted = command(project, "promote", *ids, "--raw", "--keep-duplicates")
+    tasks = {
+        key: afterrun.load_task(one["path"]) for key, one in zip(stored, promoted, strict=True)
+    }
+    rules = next(iter(tasks.values())).rules
+    writers = {name for name, rule in rules.tools.items() if rule.written_table}
+    recorded = {key: calls_of(run) for key, run in stored.items()}
+    pool = [call for calls in recorded.values() for call in calls]
+    baseline, ours = Scores(), Scores()
+    for run in others:
+        score_recordings(baseline, recorded[run["task_id"]] + pool, run, writers)
+        score_environment(ours, tasks[run["task_id"]], run)
+    sizes = sorted(Path(one["path"]).stat().st_size // 1024 for one in promoted)
+    print(f"\n{domain}: {len(others)} runs, {ours.answers.total()} answers")
+    print(f"task files: median {sizes[len(sizes) // 2]} KiB, largest {sizes[-1]} KiB")
+    print(f"{'':38} recordings  afterrun")
+    for name, share in ours.column().items():
+        print(f"{name:38} {baseline.column()[name]:10.1%} {share:9.1%}")
+    for kind, causes in ours.causes.items():
+        print(
+            f"commonest causes of {kind}:",
+            *(f"{n:5} {c}" for c, n in causes.most_common(12)),
+            sep="\n",
+        )
+
+
+def check_workbench(folder, project):
+    store(project, read_runs(folder / "workbench-gpt-4.jsonl.gz"))
+    print("\nWorkBench, through `tools check`", flush=True)
+    subprocess.run([sys.executable, "-m", "afterrun", "tools", "check"], cwd=project, check=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", choices=[*DOMAINS, "workbench"])
+    parser.add_argument("--keep", type=Path, help="a folder to leave the projects in")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in [options.only] if options.only else [*DOMAINS, "workbench"]:
+            project = (options.keep or Path(scratch)) / name
+            project.mkdir(parents=True)
+            (project / "afterrun.yaml").touch()
+            if name in DOMAINS:
+                measure(options.folder, name, project)
+            else:
+                check_workbench(options.folder, project)
+
+
+if __name__ == "__main__":
+    main()
