@@ -253,19 +253,37 @@ def tool_span(name, arguments, result, id="c"):
 
 
 def conversation(
-    *calls, text="Troque o endereço do pedido A-100.", answer="Feito.", trace=1, **more
+    *calls, text="Troque o endereço do pedido A-100.", answer="Feito.", trace=1, after=(), **more
 ):
-    """The spans of a whole run that makes these calls."""
-    inputs, steps = [said("user", text)], []
+    """The spans of a whole run that makes these calls. A higher `trace` is a minute later.
+
+    `after` holds earlier turns, each as its text and then its calls.
+    """
+    inputs, steps = [], [({}, {})]
+    for earlier_text, *earlier_calls in after:
+        inputs += [said("user", earlier_text), *(m for c in earlier_calls for m in _exchange(c))]
+        inputs.append(said("assistant", "Certo."))
+    inputs.append(said("user", text))
     for made in calls:
-        steps.append(chat(list(inputs), asks(made.name, made.arguments), **more))
-        steps.append(tool_span(made.name, made.arguments, made.result))
-        inputs += [
-            said("assistant", asks(made.name, made.arguments)),
-            said("tool", returns(made.result)),
-        ]
-    steps.append(chat(inputs, answer, **more))
-    return [span(number, step, trace=trace) for number, step in enumerate([{}, *steps], 1)]
+        status = {"status": {"code": 2, "message": made.error}} if made.error else {}
+        steps.append((chat(list(inputs), asks(made.name, made.arguments), **more), {}))
+        steps.append((tool_span(made.name, made.arguments, made.result), status))
+        inputs += _exchange(made)
+    steps.append((chat(inputs, answer, **more), {}))
+    start = (trace - 1) % 10**6 * 60_000
+    return [
+        span(n, step, trace=trace, at=start + n, until=(start + 1000) * (n == 1), **status)
+        for n, (step, status) in enumerate(steps, 1)
+    ]
+
+
+def _exchange(made):
+    shown = made.error or made.result
+    return [said("assistant", asks(made.name, made.arguments)), said("tool", returns(shown))]
+
+
+def trace_id(number):
+    return f"{number:032x}"
 
 
 def assembled(*spans, logs=(), prices=None):

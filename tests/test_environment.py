@@ -106,3 +106,73 @@ def test_a_tool_can_be_said_to_touch_nothing(example, environment):
     example.write("evals/tools.yaml", {"tools": {"notify": rule}})
     env = environment()
     assert (env.call("notify", {"to": "ana"}).result, env.outcome.changes) == ("Sent to ana.", [])
+
+
+def test_a_gap_gives_the_call_the_nearest_recording_and_lines_that_close_it(example, environment):
+    rule = {"quote": {"touches": "nothing"}}
+    example.write("evals/tools.yaml", {"tools": rule})
+    calls = [{"tool": "quote", "arguments": {"to": to}, "result": 9} for to in ("Lyon", "Porto")]
+    message = environment(recorded={"calls": calls}).call("quote", {"to": "Oporto"}).error
+    headline, _, nearest, *_ = message.splitlines()
+    assert 'quote({"to": "Oporto"})' in headline and nearest == '  quote({"to": "Porto"}) gave 9'
+    lines = example.write("lines.yaml", message.partition("the task:\n")[2].replace("RESULT", "7"))
+    assert environment(**example.yaml(lines)).call("quote", {"to": "Oporto"}).result == 7
+
+
+WRITERS = {
+    "open_claim": {
+        "creates": "claims",
+        "sets": {"id": "${new_id('C-', '9999')}", "why": "$args.why", "at": "${now()}"},
+    },
+    "close_claim": {"updates": "claims", "key": "id", "sets": {"closed": True}},
+    "reprice": {
+        "updates": "orders",
+        "key": "order_id",
+        "sets": {"total": "$unknown"},
+        "unexplained": ["coupon"],
+        "returns": {"order_id": "$args.order_id", "total": "$record.total"},
+    },
+}
+
+
+@pytest.fixture
+def writers(example, environment):
+    example.write("evals/tools.yaml", {"tables": {"claims": {"key": "id"}}, "tools": WRITERS})
+    return environment
+
+
+def test_fresh_ids_and_times_never_make_equal_outcomes_differ(writers):
+    def outcome(reasons, closing, now):
+        env = writers(now=now)
+        ids = {why: env.call("open_claim", {"why": why}).result["id"] for why in reasons}
+        assert len(set(ids.values())) == len(reasons)
+        env.call("close_claim", {"id": ids[closing]})
+        return env.outcome
+
+    one = outcome(["late", "broken"], "late", "2026-01-01")
+    assert one.same_as(outcome(["broken", "late"], "late", "2026-06-01")) is True
+    assert one.same_as(outcome(["late", "broken"], "broken", "2026-01-01")) is False
+    assert one.same_as(outcome(["late"], "late", "2026-01-01")) is False
+
+
+def test_a_partly_known_write_counts_by_its_arguments(writers):
+    def outcome(coupon):
+        env = writers()
+        assert env.call("reprice", A100 | {"coupon": coupon}).estimated == ["total"]
+        return env.outcome
+
+    assert outcome("TEN").same_as(outcome("TEN")) is True
+    assert outcome("TEN").same_as(outcome("HALF")) is False
+    assert outcome("TEN").same_as(writers().outcome) is False
+    with pytest.raises(afterrun.Unknown):
+        outcome("TEN").state["orders"]["A-100"]["total"]
+
+
+@pytest.mark.parametrize(
+    "formula", ["__import__('os')", "args.a.upper()", "[x for x in args]", "9 ** 9", "1 +"]
+)
+def test_a_formula_is_no_python(example, formula):
+    rule = {"touches": "nothing", "returns": f"${{{formula}}}"}
+    example.write("evals/tools.yaml", {"tools": {"t": rule}})
+    with pytest.raises(afterrun.AfterrunError, match=r"tools\.yaml"):
+        afterrun.load_task(example.root / "evals/tasks" / TASK.name)

@@ -5,6 +5,7 @@ The learner sees only their calls. Their own data is the truth that environments
 
 import copy
 import random
+import zlib
 from datetime import UTC, datetime, timedelta
 
 from afterrun.model.transcript import Message, ToolCall, Transcript
@@ -91,7 +92,8 @@ class Library(World):
         return {"members": members, "books": books, "loans": {}}
 
     def _ok(self, data):
-        return {"success": True, "data": data, "requestId": f"req_{self.chance.getrandbits(40):x}"}
+        digest = zlib.crc32(repr(data).encode())
+        return {"success": True, "data": data, "requestId": f"req_{digest:08x}"}
 
     def _no(self, why):
         return {"success": False, "error": why}
@@ -146,8 +148,8 @@ class Library(World):
         return {"weekdays": "9:00-18:00", "saturday": "10:00-14:00"}
 
     def visit(self, chance, person):
-        member, book = person + 1, chance.randint(1, 20)
-        yield f"I am reader{member}@mail.test, member {member}."
+        member, book = person + 1, person + chance.choice([3, 7])
+        yield f"I am reader{member}@mail.test, member {member}. Book {person + 3} or {person + 7}?"
         if chance.random() < 0.5:
             yield "findMemberByEmail", {"email": f"reader{member}@mail.test"}
         else:
@@ -414,7 +416,7 @@ class Helpdesk(World):
                 "where are invoices downloaded from",
             ]
         )
-        yield f"About {ticket['ticket_id']}: {question}?"
+        yield f"About T-{500 + person * 5} or T-{501 + person * 5}: {question}?"
         if chance.random() < 0.4:
             yield "search_articles", {"query": question}
         tags = (yield "get_ticket", ticket)["tags"]
