@@ -17,10 +17,10 @@ from pathlib import Path
 import afterrun
 from afterrun.collector.messages import read_messages
 from afterrun.collector.pairing import as_messages
+from afterrun.model.refusals import is_refusal
 from afterrun.model.transcript import calls_in
 from afterrun.model.values import same
 from afterrun.replay.fidelity import FIDELITIES, differences, fidelity
-from afterrun.replay.refusals import is_refusal
 
 DOMAINS = {
     "retail": ("tau2-retail-gpt-4.1-mini.jsonl.gz", "tau2-retail-*.jsonl.gz"),

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from afterrun.model.outcome import Outcome
+from afterrun.model.refusals import is_refusal
 from afterrun.model.transcript import ToolCall
 from afterrun.model.unsure import Unsure, may_be_same, plain, unsure_in
 from afterrun.model.values import Json
-from afterrun.replay.refusals import is_refusal
 from afterrun.replay.rules import NO_RULE, Rules, Writing
 from afterrun.replay.world.answering import ByRule, Response
 from afterrun.replay.world.following import follow

@@ -5,11 +5,11 @@ from dataclasses import replace
 from afterrun.errors import Unknown
 from afterrun.model.grading import Episode
 from afterrun.model.outcome import Outcome
+from afterrun.model.refusals import is_accepted
 from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.values import as_text, leaves
 from afterrun.replay.learning.evidence import Conversation
 from afterrun.replay.learning.learn import learn
-from afterrun.replay.refusals import is_accepted
 from afterrun.replay.reported import ReportedChange, reported_changes
 from afterrun.replay.rules import EVERY_FIELD, Rule, Rules
 from afterrun.replay.templates import UNKNOWN

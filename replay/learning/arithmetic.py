@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from itertools import permutations, product
 
+from afterrun.model import naming
 from afterrun.model.values import Json
-from afterrun.replay import naming
 from afterrun.replay.learning.cases import Case, Place, places
 from afterrun.replay.learning.evidence import distinct
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
+from afterrun.model.naming import is_code
 from afterrun.model.unsure import unsure_in
 from afterrun.model.values import Json, same
 from afterrun.replay.expressions import LeftOut, Scope, spelled
 from afterrun.replay.learning.evidence import Use
-from afterrun.replay.naming import is_code
 from afterrun.replay.templates import render
 
 ROOTS = ("args", "item", "main", "record", "before", "context")

@@ -4,8 +4,8 @@ import operator
 from collections.abc import Iterator
 from contextlib import suppress
 
+from afterrun.model import naming
 from afterrun.model.values import Json, as_text, same
-from afterrun.replay import naming
 from afterrun.replay.expressions import LeftOut, Partial, holds, spelled
 from afterrun.replay.learning import wording
 from afterrun.replay.learning.cases import ABSENT, Case, fits, misses, places

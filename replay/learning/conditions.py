@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import combinations, product
 
+from afterrun.model import naming
 from afterrun.model.values import Json, as_text, leaves
-from afterrun.replay import naming
 from afterrun.replay.expressions import NotThere, Scope, evaluate
 from afterrun.replay.learning.cases import Place, places
 from afterrun.replay.learning.evidence import mostly

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
+from afterrun.model import naming
 from afterrun.model.effects import Record
 from afterrun.model.values import Json, as_text, leaves
-from afterrun.replay import naming
 from afterrun.replay.expressions import Partial, spelled
 from afterrun.replay.learning import volatile, wording
 from afterrun.replay.learning.cases import Case, places

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from afterrun.model.refusals import found_nothing, is_refusal
 from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.values import Json, as_text, dump_json, leaves
 from afterrun.replay.expressions import Arguments
-from afterrun.replay.refusals import found_nothing, is_refusal
 from afterrun.replay.world.mentions import Mentions
 from afterrun.replay.world.scope import Setting, given, scope_of
 

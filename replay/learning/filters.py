@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 
+from afterrun.model import naming
 from afterrun.model.effects import Record
 from afterrun.model.values import Json
-from afterrun.replay import naming
 from afterrun.replay.expressions import LeftOut, holds, spelled
 from afterrun.replay.learning.cases import places
 from afterrun.replay.learning.evidence import Use, arguments_of, distinct, mostly

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from afterrun.model import naming
 from afterrun.model.values import Json, as_text, same
-from afterrun.replay import naming
 from afterrun.replay.learning import arithmetic, volatile, wording
 from afterrun.replay.learning.cases import ABSENT, Case, Place, misses, places
 from afterrun.replay.learning.evidence import commonest, distinct, usual_keys

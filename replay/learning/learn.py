@@ -6,8 +6,8 @@ would make it wrong.
 
 from collections.abc import Iterable
 
+from afterrun.model import naming
 from afterrun.model.values import Json
-from afterrun.replay import naming
 from afterrun.replay.learning import readers
 from afterrun.replay.learning.evidence import Conversation, Evidence
 from afterrun.replay.learning.links import is_per_user, links_of

@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from afterrun.model import naming
 from afterrun.model.values import Json, as_text, dump_json, same
-from afterrun.replay import naming
 from afterrun.replay.learning.evidence import mostly
 from afterrun.replay.learning.tables import Draft
 from afterrun.replay.learning.witness import Witness

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from afterrun.model import naming
 from afterrun.model.values import Json, as_text, dump_json
-from afterrun.replay import naming
 from afterrun.replay.expressions import spelled
 from afterrun.replay.learning import wording
 from afterrun.replay.learning.cases import Case

@@ -5,6 +5,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 
+from afterrun.model.refusals import found_nothing, says_not_found
 from afterrun.model.values import Json, as_text, leaves
 from afterrun.replay.expressions import NotThere, Partial, Scope
 from afterrun.replay.learning.cases import Case
@@ -13,7 +14,6 @@ from afterrun.replay.learning.evidence import Evidence, Use
 from afterrun.replay.learning.formulas import explain
 from afterrun.replay.learning.tables import Draft
 from afterrun.replay.learning.untested import learn_untested
-from afterrun.replay.refusals import found_nothing, says_not_found
 from afterrun.replay.rules import Rule, Rules
 from afterrun.replay.world.following import follow
 from afterrun.replay.world.seed import recover_seed

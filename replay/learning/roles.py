@@ -3,12 +3,12 @@
 from collections import Counter, defaultdict
 from itertools import pairwise
 
+from afterrun.model import naming
 from afterrun.model.effects import Record
+from afterrun.model.refusals import found_nothing, says_not_found
 from afterrun.model.values import Json, as_text, dump_json, leaves, same
-from afterrun.replay import naming
 from afterrun.replay.learning.evidence import Evidence, Use, commonest, distinct, mostly, required
 from afterrun.replay.learning.shapes import Shape, is_acknowledgement
-from afterrun.replay.refusals import found_nothing, says_not_found
 
 Step = tuple[Use, Record | None]
 _GONE: Record = {}

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
+from afterrun.model import naming
 from afterrun.model.effects import Record
 from afterrun.model.values import Json, as_text, leaves
-from afterrun.replay import naming
 from afterrun.replay.learning.evidence import Evidence, Use, mostly, required, usual_keys
 
 _ACKNOWLEDGEMENT = re.compile(

@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import combinations, count
 
+from afterrun.model import naming
 from afterrun.model.effects import Record
 from afterrun.model.values import Json, as_text, same
-from afterrun.replay import naming
 from afterrun.replay.learning.evidence import Evidence, Use, distinct, mostly, required
 from afterrun.replay.learning.shapes import Shape
 from afterrun.replay.rules import Rules

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import permutations
 
+from afterrun.model import naming
 from afterrun.model.values import Json, as_text
-from afterrun.replay import naming
 from afterrun.replay.expressions import NotThere, Partial, spelled
 from afterrun.replay.learning.evidence import Use, arguments_of, mostly
 from afterrun.replay.learning.tables import Draft

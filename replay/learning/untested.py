@@ -6,8 +6,8 @@ Accepting one would be a guess that changes the outcome, so it is a gap instead.
 from collections.abc import Iterator
 from itertools import combinations
 
+from afterrun.model import naming
 from afterrun.model.values import Json, as_text, leaves
-from afterrun.replay import naming
 from afterrun.replay.expressions import Scope, spelled
 from afterrun.replay.learning.conditions import among, values_of
 from afterrun.replay.learning.evidence import Use, arguments_of

@@ -3,8 +3,8 @@
 import re
 from datetime import datetime, timedelta
 
+from afterrun.model import naming
 from afterrun.model.values import Json
-from afterrun.replay import naming
 from afterrun.replay.learning.cases import Case
 from afterrun.replay.learning.evidence import distinct, mostly
 from afterrun.replay.templates import placeholder

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from afterrun.model import naming
 from afterrun.model.effects import Record, RecordId
+from afterrun.model.refusals import found_nothing
 from afterrun.model.values import Json, as_text, same
-from afterrun.replay import naming
 from afterrun.replay.expressions import Partial
 from afterrun.replay.learning.evidence import Conversation, Evidence, Use
 from afterrun.replay.learning.shapes import Shape, is_acknowledgement
 from afterrun.replay.learning.tables import Draft
-from afterrun.replay.refusals import found_nothing
 from afterrun.replay.rules import Rules
 from afterrun.replay.world.scope import joined_key
 from afterrun.replay.world.sightings import Sighting, sightings

@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 
 from afterrun.collector import sensitive
+from afterrun.model import naming
 from afterrun.model.values import Json, as_text, leaves, same
-from afterrun.replay import naming
 from afterrun.replay.learning import volatile
 from afterrun.replay.learning.cases import ABSENT, Case, fits, places
 from afterrun.replay.learning.evidence import commonest, distinct, mostly

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
+from afterrun.model import naming
 from afterrun.model.effects import Record
 from afterrun.model.unsure import is_known, plain
 from afterrun.model.values import Json, as_text, same
-from afterrun.replay import naming
 from afterrun.replay.expressions import Partial, spelled
 from afterrun.replay.learning import wording
 from afterrun.replay.learning.cases import LOOKUP, Case

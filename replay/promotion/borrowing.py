@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from afterrun.model.effects import Record, RecordId
+from afterrun.model.refusals import is_accepted
 from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.unsure import may_be_same
 from afterrun.model.values import as_text, dump_json, leaves, same
@@ -10,7 +11,6 @@ from afterrun.replay.learning.evidence import Conversation
 from afterrun.replay.promotion.gathered import Gathered
 from afterrun.replay.promotion.lenders import Lender, nearest_first
 from afterrun.replay.promotion.references import References
-from afterrun.replay.refusals import is_accepted
 from afterrun.replay.rules import Rules
 from afterrun.replay.world.ranking import best_first
 from afterrun.replay.world.scope import given, scope_of

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
+from afterrun.model import naming
+from afterrun.model.refusals import is_refusal
 from afterrun.model.values import as_text, leaves
-from afterrun.replay import naming
-from afterrun.replay.refusals import is_refusal
 from afterrun.replay.task import TaskFile
 
 _SHARED_WORDS = 0.6

@@ -1,11 +1,11 @@
 """`--like`: a good run of the same request, whose outcome a task then expects."""
 
 from afterrun.errors import AfterrunError
+from afterrun.model.refusals import is_accepted
 from afterrun.model.transcript import Transcript, calls_in
 from afterrun.model.values import Json
 from afterrun.replay.promotion.gathered import Gathered
 from afterrun.replay.promotion.turns import cut_at, turns_in
-from afterrun.replay.refusals import is_accepted
 from afterrun.replay.world.scope import Setting
 from afterrun.replay.world.seed import recover_seed
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from afterrun.collector import sensitive
+from afterrun.model import naming
 from afterrun.model.values import Json, as_text, decoded, leaves
-from afterrun.replay import naming
 from afterrun.replay.promotion.stand_ins import StandIns
 
 _PHONE_FIELDS = ("phone", "phone_number", "mobile", "telephone", "tel", "telefone", "celular")

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
+from afterrun.model import naming
 from afterrun.model.effects import Record, RecordId
 from afterrun.model.values import Json, as_text, leaves
-from afterrun.replay import naming
 from afterrun.replay.expressions import NotThere
 from afterrun.replay.promotion.gathered import Gathered
 from afterrun.replay.world.mentions import bare

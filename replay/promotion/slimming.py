@@ -7,9 +7,9 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from afterrun.model.refusals import is_refusal
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, same
-from afterrun.replay.refusals import is_refusal
 from afterrun.replay.rules import Rules
 from afterrun.replay.task import Task
 from afterrun.replay.world.scope import Setting, given, scope_of

@@ -3,11 +3,11 @@
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from afterrun.model import naming
 from afterrun.model.effects import Record
 from afterrun.model.transcript import ToolCall
 from afterrun.model.unsure import Unsure, may_be_same, plain
 from afterrun.model.values import Json, as_text, leaves
-from afterrun.replay import naming
 from afterrun.replay.expressions import Arguments, LeftOut, NotThere, Partial, Scope, holds
 from afterrun.replay.rules import NO_RULE, Reply, Rule, Writing
 from afterrun.replay.templates import RECORD, referenced, render

@@ -1,10 +1,10 @@
 """Applies calls that really happened to a state, believing their results over the rules."""
 
+from afterrun.model.refusals import is_refusal
 from afterrun.model.transcript import ToolCall
 from afterrun.model.unsure import may_be_same
 from afterrun.model.values import same
 from afterrun.replay.expressions import NotThere
-from afterrun.replay.refusals import is_refusal
 from afterrun.replay.rules import Rule
 from afterrun.replay.templates import RECORD
 from afterrun.replay.world.gaps import misfit, no_rule

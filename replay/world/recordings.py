@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from afterrun.model import naming
 from afterrun.model.effects import Record, Write
+from afterrun.model.refusals import found_nothing, is_refusal, says_not_found
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, leaves, same
-from afterrun.replay import naming
 from afterrun.replay.expressions import NotThere
-from afterrun.replay.refusals import found_nothing, is_refusal, says_not_found
 from afterrun.replay.rules import Rule, Rules
 from afterrun.replay.world.scope import Setting, given, keys_of, scope_of
 from afterrun.replay.world.sightings import fields_shown, sightings

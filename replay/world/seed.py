@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from afterrun.model.effects import RecordId
+from afterrun.model.refusals import is_accepted
 from afterrun.model.transcript import ToolCall
 from afterrun.model.unsure import is_known, plain
 from afterrun.model.values import as_text, leaves
 from afterrun.replay.expressions import Partial
-from afterrun.replay.refusals import is_accepted
 from afterrun.replay.rules import EVERY_FIELD, Rules
 from afterrun.replay.world.following import follow
 from afterrun.replay.world.scope import Setting

@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from afterrun.model.effects import Record
+from afterrun.model.refusals import found_nothing, is_accepted
 from afterrun.model.transcript import ToolCall
 from afterrun.model.unsure import is_known, plain
 from afterrun.model.values import Json, as_text, decoded, dump_json
 from afterrun.replay.expressions import NotThere, Scope, names_under, spelled
-from afterrun.replay.refusals import found_nothing, is_accepted
 from afterrun.replay.rules import Rules, Table
 from afterrun.replay.templates import RECORDS, Hole, pieces, render, whole_formula
 from afterrun.replay.world.scope import joined_key, keys_of

@@ -2,9 +2,9 @@
 
 import re
 
+from afterrun.model import naming
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, leaves, same
-from afterrun.replay import naming
 
 _ABOUT_THE_ERROR = {"error", "errors", "message", "detail", "details", "code", "reason", "type"}
 _VERDICT_KEYS = ("ok", "success", "succeeded")
