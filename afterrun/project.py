@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeFloat
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt
 
 from afterrun.model.values import Json
 from afterrun.yaml_files import Section, YamlFile
 
 CONFIG_NAME = "afterrun.yaml"
+DEFAULTS = "defaults"
 
 
 def _pattern(text: str) -> str:
@@ -41,12 +42,55 @@ class Price(Section):
     cache_write: NonNegativeFloat | None = None
 
 
+def _url(text: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/@]+(/[!-~]*)?", text):
+        raise ValueError("write it as a URL that starts with http:// or https://.")
+    return text
+
+
+Url = Annotated[str, AfterValidator(_url)]
+
+
+class JudgeSettings(Section):
+    model: str | None = None
+    base_url: Url | None = None
+    """Of an OpenAI-compatible server."""
+    daily_usd: NonNegativeFloat = 5
+    daily_calls: NonNegativeInt = 10_000
+    concurrency: int = Field(default=4, ge=1, le=64)
+    timeout: float = Field(default=60, gt=0, le=3600)
+    max_chars: int = Field(default=60_000, ge=2000)
+
+
+class Scale(Section):
+    """The scores of a kind of feedback that count as a pass."""
+
+    at_least: float | None = None
+    at_most: float | None = None
+
+
+class Alerts(Section):
+    webhook: Url | None = None
+    link: Url | None = None
+    """To a transcript, with `{id}` for its id."""
+
+
+class Forwarding(Section):
+    endpoint: Url | None = None
+    reasons: bool = False
+
+
 class Config(Section):
     format: Literal[1] = 1
     agent: str | None = None
     """MODULE:FUNCTION."""
-    live: list[Json] = []
+    live: list[Json] = [DEFAULTS]
     """The graders of live traces."""
+    synonyms: list[list[str]] = []
+    judges: JudgeSettings = JudgeSettings()
+    feedback: dict[str, Scale] = {}
+    alerts: Alerts = Alerts()
+    send_grades: Forwarding = Forwarding()
     env: list[str] = []
     """Environment variables, or patterns of them, that trials get besides the model's keys."""
     unwrapped: list[str] = []

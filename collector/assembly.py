@@ -8,7 +8,7 @@ from typing import TypeVar
 from afterrun.collector import chat_log, labels
 from afterrun.collector.completeness import note_what_is_missing
 from afterrun.collector.conversation import read_conversation
-from afterrun.collector.harness import harness_id
+from afterrun.collector.harness import harness_id, harness_parts
 from afterrun.collector.pairing import is_answer_tool
 from afterrun.collector.prices import Prices, cost_of
 from afterrun.collector.steps import AgentRun, ModelCall, Retrieval, Step, ToolRun, Usage
@@ -30,6 +30,7 @@ def assemble(transcript_id: str, trace: Batch, prices: Prices | None = None) -> 
     conversation, places = read_conversation(timeline), labels.places_in(timeline)
     main = conversation.main_call or ModelCall()
     version = labels.first_in(places, ("gen_ai.agent.version", "service.version"))
+    parts = harness_parts(conversation.system_prompt, main.tools, main.settings, version)
     transcript = Transcript(
         id=transcript_id,
         service=active[0].span.service,
@@ -37,14 +38,15 @@ def assemble(transcript_id: str, trace: Batch, prices: Prices | None = None) -> 
         user_id=labels.user_in(places),
         attributes=labels.custom_attributes(timeline, active[0].span.resource),
         model=main.model or _commonest_model(timeline),
-        harness=labels.first_in(places, ("afterrun.harness",))
-        or harness_id(conversation.system_prompt, main.tools, main.settings, version),
+        harness=labels.first_in(places, ("afterrun.harness",)) or harness_id(parts),
+        harness_parts=parts,
         system_prompt=conversation.system_prompt,
         tools=_declared_tools(timeline),
         history=conversation.history,
         messages=conversation.messages,
         input=conversation.input,
         final_message=conversation.final_message,
+        response_ids=[c.response_id for _, c in timeline.of_kind(ModelCall) if c.response_id],
         llm_calls=len(timeline.of_kind(ModelCall)) or None,
         dialects=sorted({placed.dialect.name for placed in active}),
     )

@@ -8,7 +8,7 @@ import json
 from collections import Counter
 
 from afterrun.collector.attributes import text
-from afterrun.collector.harness import harness_id
+from afterrun.collector.harness import harness_id, harness_parts
 from afterrun.collector.messages import read_definitions, read_messages
 from afterrun.collector.otlp import Undecodable
 from afterrun.collector.pairing import as_messages
@@ -61,6 +61,7 @@ def transcript_of(record: LogRecord) -> Transcript:
     said = read_messages(line.get("messages"))
     messages, tools = as_messages(said), read_definitions(line.get("tools"))
     system = "\n\n".join(s.text for s in said if s.role == "system" and s.text) or None
+    parts = harness_parts(system, tools, {}, None)
     replies = [message for message in messages if message.role == "assistant"]
     return Transcript(
         id=record.trace_id or record.digest,
@@ -70,7 +71,8 @@ def transcript_of(record: LogRecord) -> Transcript:
         user_id=text(line, "user_id"),
         attributes={key: value for key, value in line.items() if key not in _READ_KEYS},
         model=text(line, "model"),
-        harness=harness_id(system, tools, {}, None),
+        harness=harness_id(parts),
+        harness_parts=parts,
         system_prompt=system,
         tools=tools,
         messages=messages,

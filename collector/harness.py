@@ -27,17 +27,24 @@ _FILLED_IN = re.compile(
 )
 
 
-def harness_id(
+def harness_parts(
     system_prompt: str | None,
     tools: list[ToolDefinition],
     settings: dict[str, Json],
     version: str | None,
-) -> str | None:
-    if not (system_prompt or tools or settings or version):
-        return None
-    definitions = {tool.name: [tool.description, tool.parameters] for tool in tools}
-    parts = [_template(system_prompt or ""), definitions, settings, version]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]
+) -> dict[str, str]:
+    parts = {"system prompt": _digest(_template(system_prompt))} if system_prompt else {}
+    parts |= {f"tool {tool.name}": _digest([tool.description, tool.parameters]) for tool in tools}
+    parts |= {f"setting {name}": json.dumps(v, sort_keys=True) for name, v in settings.items()}
+    return dict(sorted((parts | ({"version": version} if version else {})).items()))
+
+
+def harness_id(parts: dict[str, str]) -> str | None:
+    return _digest(parts) if parts else None
+
+
+def _digest(value: Json) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
 
 
 @lru_cache(maxsize=64)

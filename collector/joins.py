@@ -4,6 +4,7 @@ import hashlib
 
 from afterrun.collector.attributes import text
 from afterrun.collector.dialects.claude_code import join_keys
+from afterrun.collector.evaluations import is_evaluation
 from afterrun.model.spans import Batch, Join
 
 
@@ -15,6 +16,8 @@ def place_loose_logs(batch: Batch) -> list[Join]:
         if loose and (turn := text(log.event.attributes, "prompt.id")):
             session = text(log.event.attributes, "session.id")
             log.trace_id = hashlib.sha256(f"{session} {turn}".encode()).hexdigest()[:32]
+        elif loose and is_evaluation(log):  # it names its target by a response's id
+            log.trace_id = hashlib.sha256(log.digest.encode()).hexdigest()[:32]
         if log.trace_id:
             joins.update(Join(log.trace_id, key, loose) for key in join_keys(log))
     return list(joins)

@@ -2,128 +2,124 @@
 
 import hashlib
 import inspect
-from collections import Counter
-from dataclasses import dataclass
-from typing import Any, get_type_hints
-
-from pydantic import ValidationError, create_model
+import re
+from functools import cache
+from pathlib import Path
 
 from afterrun.errors import suggest
-from afterrun.graders import outcome, trajectory
+from afterrun.graders.built_in import BUILT_IN, DEFAULT_SET, LAYERS, MAY_STALL
 from afterrun.graders.custom import Check, is_grader, load_functions
+from afterrun.graders.entries import Entry, names_of, settings_for, split_entry
 from afterrun.graders.grader import Grader
-from afterrun.model.values import Json, as_text, dump_json
-from afterrun.project import Project
-from afterrun.yaml_files import Section, YamlFile, explain
+from afterrun.graders.judging.judge import JUDGE_KINDS, Judge, judge_entries
+from afterrun.graders.versions import code_of
+from afterrun.model.grading import Layer
+from afterrun.model.values import Json, dump_json
+from afterrun.project import DEFAULTS, Config, Project
+from afterrun.yaml_files import YamlFile
 
-BUILT_IN: dict[str, Check] = {
-    "state": outcome.state,
-    "unchanged": outcome.unchanged,
-    "same_outcome": outcome.same_outcome,
-    "called_before": trajectory.called_before,
-    "max_calls": trajectory.max_calls,
-}
-
-
-@dataclass(frozen=True)
-class _Entry:
-    kind: str
-    name: str | None
-    settings: dict[str, Json]
-
-    def default_names(self) -> list[str]:
-        """From the shortest to the most specific."""
-        values = [
-            ".".join(map(str, value)) if isinstance(value, list) else as_text(value)
-            for value in self.settings.values()
-            if value is not None
-        ]
-        return [":".join([self.kind, *values[:count]]) for count in range(len(values) + 1)]
+_READS_OUTCOME = re.compile(r"\.(reference_)?outcome\b")
 
 
 class Catalog:
     """The built-in graders and a project's own. The project's win a clash of names."""
 
-    def __init__(self, project: Project, source: bytes | None = None) -> None:
-        """`source` stands in for what evals/graders.py holds now."""
+    def __init__(
+        self,
+        project: Project,
+        rules_version: str = "",
+        config: Config | None = None,
+        source: bytes | None = None,
+    ) -> None:
+        """`config` and `source` stand in for what afterrun.yaml and evals/graders.py hold now."""
         self._root = str(project.root)
+        self._rules_version = rules_version
+        self._config = config or project.config()
         self._functions = load_functions(project, source)
         self._own = {name: f for name, f in self._functions.items() if is_grader(f)}
+        self._own_code = {name: code_of(check, self._root) for name, check in self._own.items()}
         self._checks = BUILT_IN | self._own
 
     def build(self, file: YamlFile, key: str) -> list[Grader]:
         """The graders listed under `key` in a file that has been parsed."""
-        entries = []
-        for index, written in enumerate((file.data or {}).get(key) or []):
+        listed = self._config.live if key == "live" else (file.data or {}).get(key) or []
+        entries: list[tuple[int, Entry]] = []
+        for index, written in enumerate(listed):
             try:
-                entries.append(self._read(written))
+                entries += [(index, entry) for entry in self._read(written, listed)]
             except ValueError as error:
                 raise file.error([key, index], str(error)) from None
-        names = _names(entries)
-        for index, name in enumerate(names):
-            if name in names[:index]:
+        graders: dict[str, Grader] = {}
+        for (index, entry), name in zip(entries, names_of([e for _, e in entries]), strict=True):
+            if name in graders:
                 problem = f"two graders are called {name}. Remove one, or give it a `name`."
                 raise file.error([key, index], problem)
-        return [
-            Grader(
-                name,
-                self._version(entry),
-                self._checks[entry.kind],
-                entry.settings,
-                self._root,
-                entry.kind in self._own,
-            )
-            for name, entry in zip(names, entries, strict=True)
-        ]
+            if name.partition(":")[0] in ("label", "feedback"):
+                raise file.error([key, index], f"{name} is kept for people's verdicts. Rename it.")
+            graders[name] = self._grader(name, entry)
+        return list(graders.values())
 
-    def _read(self, written: Json) -> _Entry:
-        fields = dict(written) if isinstance(written, dict) else {as_text(written): None}
-        name = fields.pop("name", None)
-        if len(fields) != 1:
-            raise ValueError(
-                f"an entry holds one grader, and this has {', '.join(fields) or 'none'}. "
-                "Start each grader with a dash, and indent its settings under it."
-            )
-        [(kind, given)] = fields.items()
+    def _read(self, written: Json, listed: list[Json]) -> list[Entry]:
+        kind, given, options = split_entry(written)
+        if kind == DEFAULTS and kind not in self._own:
+            if given not in (None, True) or options.name:
+                raise ValueError("`defaults` takes no settings and no name. List its graders.")
+            beside = [k for one in listed for k in (one if isinstance(one, dict) else [one])]
+            return [
+                Entry(name, settings_for(name, self._checks[name], None, True), options)
+                for name in DEFAULT_SET
+                if name not in beside
+            ]
+        if kind in JUDGE_KINDS and kind not in self._own:
+            return judge_entries(kind, given, options, self._config)
         if kind not in self._checks:
             if kind in self._functions:
                 raise ValueError(f"put @afterrun.grader above `def {kind}` in evals/graders.py.")
-            raise ValueError(f"there is no grader {kind}. {suggest(kind, self._checks)}")
+            hint = suggest(kind, [*self._checks, *JUDGE_KINDS, DEFAULTS])
+            raise ValueError(f"there is no grader {kind}. {hint}")
         if inspect.iscoroutinefunction(self._checks[kind]):
             raise ValueError(f"{kind} is async. Make it a plain function.")
-        return _Entry(kind, None if name is None else as_text(name), self._settings(kind, given))
+        settings = settings_for(kind, self._checks[kind], given, typed=kind not in self._own)
+        if "synonyms" in settings and kind not in self._own:
+            settings["synonyms"] = [*settings["synonyms"], *self._config.synonyms]
+        return [Entry(kind, settings, options)]
 
-    def _settings(self, kind: str, given: Json) -> dict[str, Json]:
-        """A grader's settings are its function's parameters after the episode."""
-        check = self._checks[kind]
-        rest = list(inspect.signature(check).parameters.values())[1:]
-        parameters = [p for p in rest if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        if not isinstance(given, dict):
-            required = any(p.default is p.empty for p in parameters)
-            bare = given is None or (given is True and not required)  # as in `unchanged: true`
-            if not bare and not parameters:
-                raise ValueError(f"{kind} takes no settings. Write only its name.")
-            given = {} if bare else {parameters[0].name: given}
-        hints = {} if kind in self._own else get_type_hints(check, include_extras=True)
-        fields: dict[str, Any] = {
-            p.name: (hints.get(p.name, Any), ... if p.default is p.empty else p.default)
-            for p in parameters
-        }
-        section = create_model(kind, __base__=Section, **fields)
-        try:
-            return dict(section.model_validate(given))
-        except ValidationError as error:
-            location, problem = explain(error, section)
-            raise ValueError(f"{kind}.{location[0]}: {problem}") from None
-
-    def _version(self, entry: _Entry) -> str:
-        code = inspect.getsource(self._own[entry.kind]) if entry.kind in self._own else ""
-        settings = {name: repr(value) for name, value in entry.settings.items()}
-        return hashlib.sha256(dump_json([entry.kind, code, settings]).encode()).hexdigest()[:8]
+    def _grader(self, name: str, entry: Entry) -> Grader:
+        kind, settings = entry.kind, entry.settings
+        if kind in self._own:
+            check, code = self._own[kind], self._own_code[kind]
+            layer = _layer_of(code)
+        elif kind in BUILT_IN:
+            check, code, layer = BUILT_IN[kind], _built_in_code(BUILT_IN[kind]), LAYERS[kind]
+        else:
+            check = Judge(settings["assertion"], settings["model"], self._config)
+            code, layer, settings = check.fingerprint, "reasoning", {}
+        # `no_false_claim` looks at the outcome only as a last resort.
+        uses_rules = _READS_OUTCOME.search(code) and (kind in self._own or layer == "outcome")
+        parts = [kind, code, {k: repr(v) for k, v in settings.items()}, entry.options.only]
+        version = dump_json([*parts, self._rules_version if uses_rules else ""])
+        options = entry.options.model_copy(update={"layer": entry.options.layer or layer})
+        return Grader(
+            name,
+            hashlib.sha256(version.encode()).hexdigest()[:8],
+            check,
+            settings,
+            options,
+            own_root=self._root if kind in self._own else "",
+            may_stall=kind in self._own or kind in MAY_STALL,
+        )
 
 
-def _names(entries: list[_Entry]) -> list[str]:
-    """An entry's default name is its kind, plus as many of its settings as tell it apart."""
-    options = [[entry.name] if entry.name else entry.default_names() for entry in entries]
-    uses = Counter(name for names in options for name in names)
-    return [next((name for name in names if uses[name] == 1), names[-1]) for names in options]
+@cache
+def _built_in_code(check: Check) -> str:
+    return code_of(check, str(Path(inspect.getfile(check)).parent))
+
+
+def _layer_of(code: str) -> Layer:
+    """A guess from what the user's grader reads."""
+    if not _READS_OUTCOME.search(code):
+        if re.search(r"\.(tool|history)_calls\b", code):
+            return "action"
+        if re.search(r"\.(\w+_tokens|cost_usd|duration_ms|llm_calls)\b", code):
+            return "cost"
+    return "outcome"

@@ -1,8 +1,11 @@
 """The user's own graders, from evals/graders.py."""
 
+import importlib
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from importlib.util import cache_from_source
 from pathlib import Path
 from typing import TypeVar
 
@@ -38,16 +41,30 @@ def load_functions(project: Project, source: bytes | None = None) -> dict[str, C
 
 
 def imported_files(project: Project) -> list[Path]:
+    return list(_imported(project).values())
+
+
+def forget_imports(project: Project) -> None:
+    """So that the next load sees the edits to them."""
+    for name, file in _imported(project).items():
+        del sys.modules[name]
+        # Cached bytecode can miss an edit made within the same second.
+        with suppress(OSError):
+            os.unlink(cache_from_source(file))
+    importlib.invalidate_caches()
+
+
+def _imported(project: Project) -> dict[str, Path]:
     """The project's own modules that graders have imported."""
     root = f"{project.root}{os.sep}"
     named = [
         (name, getattr(m, "__dict__", {}).get("__file__")) for name, m in list(sys.modules.items())
     ]
-    return [
-        Path(file)
+    return {
+        name: Path(file)
         for name, file in named
         if file
         and file.startswith(root)
         and "site-packages" not in file
-        and name.partition(".")[0] != "afterrun"
-    ]
+        and name.partition(".")[0] not in ("afterrun", "__main__")
+    }

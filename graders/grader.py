@@ -2,10 +2,11 @@
 
 import inspect
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from afterrun.errors import Unknown, describe
 from afterrun.graders.custom import Check
+from afterrun.graders.entries import Options
 from afterrun.model.grading import Episode, Grade
 from afterrun.model.values import Json, encodable
 
@@ -18,25 +19,35 @@ class Grader:
     version: str
     check: Check
     settings: dict[str, Json]
-    project_root: str
-    is_own: bool
-    """From the user's code, which may do anything, also to the episode."""
+    options: Options
+    own_root: str = ""
+    """The project's folder, if this is the user's code, which may even alter the episode."""
+    may_stall: bool = False
 
     def __call__(self, episode: Episode) -> Grade:
         try:
             grade = self._as_grade(
-                self.check(deepcopy(episode) if self.is_own else episode, **self.settings)
+                self.check(deepcopy(episode) if self.own_root else episode, **self.settings)
             )
         except Unknown as missing:
             grade = Grade("unknown", str(missing))
         except (Exception, SystemExit) as error:
-            grade = Grade("error", f"the grader raised {describe(error, self.project_root)}")
+            grade = Grade("error", f"the grader raised {describe(error, self.own_root)}")
         return self.signed(grade)
 
     def signed(self, grade: Grade) -> Grade:
         step = grade.step if type(grade.step) is int and 0 <= grade.step < 1e9 else None
         reason = encodable(str(grade.reason)[:_LONGEST_REASON])
-        return replace(grade, reason=reason, step=step, grader=self.name, version=self.version)
+        return Grade(
+            grade.verdict,
+            reason,
+            step=step,
+            grader=self.name,
+            version=self.version,
+            layer=self.options.layer,
+            weight=self.options.weight,
+            gates=self.options.gates,
+        )
 
     def _as_grade(self, returned: object) -> Grade:
         if isinstance(returned, Grade):

@@ -1,65 +1,89 @@
 """Graders of what happened to the state."""
 
-from typing import Annotated
-
-from pydantic import BeforeValidator
+from collections.abc import Iterator
 
 from afterrun.errors import Unknown
+from afterrun.graders.comparison import NEAR_MISS, Comparison, Synonyms
+from afterrun.graders.settings import Path, Paths
 from afterrun.model.differences import Difference, OutcomeSummary, differences
 from afterrun.model.grading import Episode, Grade
-from afterrun.model.outcome import overlap
-from afterrun.model.values import Json, quoted, same, split_path
+from afterrun.model.outcome import Outcome, overlap
+from afterrun.model.values import Json, quoted, same
 
 
-def _parts(path: Json) -> list[str]:
-    if not isinstance(path, str | list) or not all(parts := split_path(path)):
-        raise ValueError("write it as TABLE.KEY.FIELD, or as a list where keys hold dots.")
-    return parts
-
-
-Path = Annotated[list[str], BeforeValidator(_parts)]
-
-
-def state(episode: Episode, path: Path, equals: Json) -> Grade:
-    found = episode.outcome.value(path)
+def state(
+    episode: Episode, path: Path, equals: Json, exact: bool = False, synonyms: Synonyms = ()
+) -> Grade:
+    found, comparison = episode.outcome.value(path), Comparison(exact, synonyms)
     seen = f"{'.'.join(path)} is {quoted(found)}"
-    if same(found, equals):
+    if comparison.equal(found, equals):
         return Grade("pass", seen)
     blamed = episode.outcome.last_write_to(path)
-    return Grade("fail", f"{seen}, expected {quoted(equals)}", step=blamed)
+    # A value that the agent never wrote is no attempt, however alike it looks.
+    doubt = f". {NEAR_MISS}" * (blamed is not None and comparison.is_near(found, equals))
+    return Grade("fail", f"{seen}, expected {quoted(equals)}{doubt}", step=blamed)
 
 
 def unchanged(episode: Episode, path: Path | None = None) -> Grade:
     scope, outcome = path or [], episode.outcome
-    for change in outcome.changes:
-        whole = change.before is None or change.after is None
-        for name, found in zip([""] if whole else change.fields, differences(change), strict=True):
-            changed = [change.table, change.key, *([] if whole else [name])]
-            if not overlap(changed, scope):
-                continue
-            if len(scope) > 2 and not found.after_known:
-                raise Unknown(str(found))  # the record was written, but perhaps not this part
-            if whole or _differs_at(found, scope[3:]):
-                return Grade("fail", str(found), step=outcome.last_write_to(changed))
+    for changed, found in _changed_paths(outcome):
+        if not overlap(changed, scope):
+            continue
+        if len(scope) > 2 and not found.after_known:
+            raise Unknown(str(found))  # the record was written, but perhaps not this part
+        if len(changed) == 2 or _differs_at(found, scope[3:]):
+            return Grade("fail", str(found), step=outcome.last_write_to(changed))
     if not scope:
         return Grade("pass", "nothing changed")
     outcome.value(scope)  # a mistyped path must not pass for ever
     return Grade("pass", f"{'.'.join(scope)} did not change")
 
 
-def same_outcome(episode: Episode) -> Grade:
-    verdict = episode.outcome.same_as(episode.reference_outcome)
+def only_changed(episode: Episode, paths: Paths) -> Grade:
+    outcome, allowed = episode.outcome, []
+    for changed, found in _changed_paths(outcome):
+        fitting = [p for p in paths if all(a in ("*", b) for a, b in zip(p, changed, strict=False))]
+        if not any(len(path) <= len(changed) for path in fitting):
+            if fitting and not (found.before_seen and found.after_known):
+                raise Unknown(str(found))
+            inner = [path[3:] for path in fitting if len(changed) == 3]
+            if not inner or not same(_without(found.before, inner), _without(found.after, inner)):
+                reason = f"{found}, which is not among the allowed changes"
+                return Grade("fail", reason, step=outcome.last_write_to(changed))
+        allowed.append(".".join(changed))
+    return Grade("pass", f"only {', '.join(allowed[:9])} changed" if allowed else "nothing changed")
+
+
+def same_outcome(episode: Episode, exact: bool = False, synonyms: Synonyms = ()) -> Grade:
+    comparison, reference = Comparison(exact, synonyms), episode.reference_outcome
+    verdict = episode.outcome.same_as(reference)
+    if verdict is not True and not exact:
+        verdict = episode.outcome._spelled_as(reference, comparison.equal).same_as(reference)
     if verdict:
         return Grade("pass", "the outcome is the reference's")
-    mine, wanted = (OutcomeSummary.of(o) for o in (episode.outcome, episode.reference_outcome))
+    mine, wanted = (OutcomeSummary.of(outcome) for outcome in (episode.outcome, reference))
     if verdict is None:
         reason = "the same writes came in another order, and their effect is only partly known"
         raise Unknown(mine.unknown or wanted.unknown or reason)
     made, expected = mine.changes or [], wanted.changes or []
-    extra = [str(found) for found in made if found not in expected]
-    lacking = [f"not so in this run: {found}" for found in expected if found not in made]
-    other_calls = "a write had other arguments than the reference's"
-    return Grade("fail", "; ".join(extra[:2] + lacking[:2]) or other_calls)
+    extra = [found for found in made if found not in expected]
+    lacking = [found for found in expected if found not in made]
+    told = [*map(str, extra[:2]), *(f"not so in this run: {found}" for found in lacking[:2])]
+    is_near = 0 < len(extra) == len(lacking) and all(
+        any(a.path == b.path and comparison.is_near(a.after, b.after) for b in lacking)
+        for a in extra
+    )
+    reason = "; ".join(told) or "a write had other arguments than the reference's"
+    return Grade("fail", reason + f". {NEAR_MISS}" * is_near)
+
+
+def _changed_paths(outcome: Outcome) -> Iterator[tuple[list[str], Difference]]:
+    """Of a record that was created or deleted, and of each field of the others."""
+    for change in outcome.changes:
+        whole = change.before is None or change.after is None
+        fields = [[]] if whole else [[name] for name in change.fields]
+        for field, found in zip(fields, differences(change), strict=True):
+            yield [change.table, change.key, *field], found
 
 
 def _differs_at(change: Difference, inner: list[str]) -> bool:
@@ -69,3 +93,11 @@ def _differs_at(change: Difference, inner: list[str]) -> bool:
             break
         before, after = before.get(part), after.get(part)
     return not (change.before_seen and change.after_known and same(before, after))
+
+
+def _without(value: Json, paths: list[list[str]]) -> Json:
+    if not isinstance(value, dict | list):
+        return value
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    inner = [(k, v, [p[1:] for p in paths if p[0] in ("*", str(k))]) for k, v in items]
+    return {key: _without(item, rest) for key, item, rest in inner if [] not in rest}

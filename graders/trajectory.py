@@ -1,42 +1,112 @@
-"""Graders of the calls that the agent made."""
+"""Business rules about the calls that the agent made."""
 
 from difflib import get_close_matches
-from typing import Annotated
-
-from pydantic import Field
 
 from afterrun.errors import Unknown
+from afterrun.graders.comparison import NEAR_MISS, Comparison, Synonyms
 from afterrun.model.grading import Episode, Grade
+from afterrun.model.transcript import ToolCall
+from afterrun.model.values import Json, leaves, quoted
+
+_EARLIER_TURN = "may have been called in a turn that the trace does not show"
 
 
-def called_before(episode: Episode, first: str, then: str) -> Grade:
-    names = [call.name for call in episode.tool_calls]
-    if typo := _mistyped(first, episode) or _mistyped(then, episode):
-        return Grade("error", typo)
-    if then not in names:
-        return Grade("pass", f"{then} was not called")
-    step = names.index(then)
-    if first in names[:step]:
-        return Grade("pass", f"{first} was called before {then}")
-    if any(call.name == first for call in episode.history_calls):
-        return Grade("pass", f"{first} was called in an earlier turn")
+def called(
+    episode: Episode,
+    tool: str,
+    arguments: dict[str, Json] | None = None,
+    exact: bool = False,
+    synonyms: Synonyms = (),
+) -> Grade:
+    if typo := mistyped(episode, tool):
+        return typo
+    comparison, own = Comparison(exact, synonyms), episode.transcript.tool_calls
+    if (step := _first_match(own + episode.history_calls, tool, arguments, comparison)) is not None:
+        when = " in an earlier turn" * (step >= len(own))
+        return Grade("pass", f"{shown([*own, *episode.history_calls][step])} was called{when}")
     if not episode.transcript.history_known:
-        raise Unknown(f"{first} may have been called in a turn that the trace does not show")
-    return Grade("fail", f"{then} was called with no {first} before it", step=step)
+        raise Unknown(f"{tool} {_EARLIER_TURN}")
+    others = [call for call in episode.tool_calls if call.name == tool]
+    if not others or not arguments:
+        names = ", ".join(dict.fromkeys(call.name for call in own)) or "no tool"
+        return Grade("fail", f"{tool} was not called; the agent called {names}")
+    passed = others[-1].arguments if isinstance(others[-1].arguments, dict) else {}
+    is_near = all(comparison.is_near(passed.get(name), v) for name, v in arguments.items())
+    reason = f"{shown(others[-1])} was called, but not with {quoted(arguments)}"
+    return Grade("fail", reason + f". {NEAR_MISS}" * is_near)
 
 
-def _mistyped(name: str, episode: Episode) -> str | None:
+def not_called(
+    episode: Episode,
+    tool: str,
+    arguments: dict[str, Json] | None = None,
+    exact: bool = False,
+    synonyms: Synonyms = (),
+) -> Grade:
+    if typo := mistyped(episode, tool):
+        return typo
+    own = episode.transcript.tool_calls
+    if (step := _first_match(own, tool, arguments, Comparison(exact, synonyms))) is not None:
+        return Grade("fail", f"{shown(own[step])} was called", step=step)
+    which = f"{tool} with {quoted(arguments)}" if arguments else tool
+    return Grade("pass", f"{which} is not among the {len(episode.tool_calls)} tool calls")
+
+
+def _first_match(
+    calls: list[ToolCall], tool: str, arguments: dict[str, Json] | None, comparison: Comparison
+) -> int | None:
+    for step, call in enumerate(calls):
+        if call.name == tool and (not arguments or comparison.covers(call.arguments, arguments)):
+            return step
+    if any(call.name == tool and call.arguments is None for call in calls):
+        raise Unknown(f"the trace does not hold the arguments of {tool}")
+    return None
+
+
+def called_before(episode: Episode, first: str, then: str, same: str | None = None) -> Grade:
+    calls = episode.tool_calls
+    if typo := mistyped(episode, first) or mistyped(episode, then):
+        return typo
+    earlier = [call for call in episode.history_calls if call.name == first]
+    in_history, last = len(earlier), None
+    for step, call in enumerate(calls):
+        if call.name == then:
+            if not (_covers(earlier, call, same) if same else earlier):
+                if not episode.transcript.history_known:
+                    raise Unknown(f"{first} {_EARLIER_TURN}")
+                which = f" for that {same}" if same else ""
+                reason = f"{shown(call)} was called with no {first}{which} before it"
+                return Grade("fail", reason, step=step)
+            last = "in an earlier turn" if len(earlier) == in_history else f"before {then}"
+        if call.name == first:
+            earlier.append(call)
+    return Grade("pass", f"{first} was called {last}" if last else f"{then} was not called")
+
+
+def _covers(earlier: list[ToolCall], call: ToolCall, argument: str) -> bool:
+    """An earlier call may take the id under another name, or give it, as a search does."""
+    if not isinstance(call.arguments, dict) or call.arguments.get(argument) is None:
+        raise Unknown(f"the trace shows no {argument} among the arguments of {call.name}")
+    known = set()
+    for other in earlier:
+        named = isinstance(other.arguments, dict) and argument in other.arguments
+        values = other.arguments[argument] if named else [other.arguments, other.result]
+        known |= set(map(str, leaves(values)))
+    is_covered = known >= set(map(str, leaves(call.arguments[argument])))
+    if not is_covered and any(other.arguments is None for other in earlier):
+        raise Unknown(f"the trace does not hold the arguments of {earlier[0].name}")
+    return is_covered and bool(earlier)
+
+
+def mistyped(episode: Episode, name: str) -> Grade | None:
     """A name far from all of this agent's tools may be another service's, and is left alone."""
     known = episode.transcript.tool_names
     if name in known or not episode.transcript.tools:
         return None
     close = get_close_matches(name, known, n=1, cutoff=0.9)
-    return f"the agent has no tool {name}. Did you mean {close[0]}?" if close else None
+    hint = f"the agent has no tool {name}. Did you mean {close[0]}?" if close else None
+    return Grade("error", hint) if hint else None
 
 
-def max_calls(episode: Episode, limit: Annotated[int, Field(ge=0, strict=True)]) -> Grade:
-    # Too many calls is a failure even when the trace may hide more.
-    count = len(episode.transcript.tool_calls)
-    if count > limit:
-        return Grade("fail", f"{count} tool calls, over the limit of {limit}", step=limit)
-    return Grade("pass", f"{len(episode.tool_calls)} of {limit} allowed tool calls")
+def shown(call: ToolCall) -> str:
+    return call.name if call.arguments is None else f"{call.name}({quoted(call.arguments, 160)})"

@@ -101,7 +101,7 @@ class Attempt:
             source="trial",
             started_at=self.started_at,
             duration_ms=traced.duration_ms or self.duration_ms,
-            tools=traced.tools or [ToolDefinition(name) for name in self.task.rules.tools],
+            tools=traced.tools or self._known_tools(),
             history=self.task.history,
             messages=messages,
             input=self.task.spec.input,
@@ -110,6 +110,10 @@ class Attempt:
             history_known=True,
             user_id=traced.user_id or text(self.task.spec.context, "user_id"),
         )
+
+    def _known_tools(self) -> list[ToolDefinition]:
+        named = {name: ToolDefinition(name) for name in self.task.rules.tools}
+        return list((named | {tool.name: tool for tool in self.task.spec.tools}).values())
 
     def _tells_the_same_calls(self, traced: Transcript) -> bool:
         """Spans may be missing or lack content, and then the environment's own record is better."""

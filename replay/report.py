@@ -8,7 +8,7 @@ from typing import Literal
 from afterrun.model.grading import Grade
 from afterrun.model.trials import Status, Trial
 from afterrun.replay.task import Task
-from afterrun.stats import pass_at_k, pass_hat_k
+from afterrun.stats.rates import pass_at_k, pass_hat_k
 
 Gate = Literal["holds", "failed", "undecided"]
 

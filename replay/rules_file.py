@@ -50,6 +50,14 @@ def edited_part(rules: Rules) -> Rules:
     return Rules(tools, tables, rules.code)
 
 
+def rules_version(rules: Rules) -> str:
+    """Of all that can change an outcome. How much evidence a rule has cannot."""
+    tools = {name: _digest(rule) for name, rule in rules.tools.items() if not rule.is_empty}
+    parts = [tools, {name: _digest(table) for name, table in rules.tables.items()}]
+    code = rules.code[1].replace(b"\r", b"") if rules.code else b""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode() + code).hexdigest()[:8]
+
+
 def signature(entry: Rule | Table, calls: int = 0, conversations: int = 0) -> Learned:
     counts = {"calls": calls, "conversations": conversations} if calls else {}
     return Learned(**counts, digest=_digest(entry))

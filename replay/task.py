@@ -1,5 +1,6 @@
 """Task files: one test each, as plain data."""
 
+import logging
 import os
 from collections.abc import Sequence
 from contextlib import closing
@@ -14,7 +15,7 @@ from afterrun.collector.messages import read_messages
 from afterrun.collector.pairing import as_messages
 from afterrun.errors import AfterrunError, Unknown, suggest
 from afterrun.model.outcome import Outcome
-from afterrun.model.transcript import Message, ToolCall
+from afterrun.model.transcript import Message, ToolCall, ToolDefinition
 from afterrun.model.values import Json, as_text
 from afterrun.project import Project
 from afterrun.replay.environment import Environment
@@ -26,6 +27,8 @@ from afterrun.replay.world.state import Seed
 from afterrun.yaml_files import Section, YamlFile, shown
 
 _SUFFIXES = (".yaml", ".yml")
+
+log = logging.getLogger(__name__)
 
 
 def _iso_time(text: Json) -> datetime:
@@ -81,6 +84,8 @@ class Recorded(Section):
     session: Key | None = None
     failed: list[str] = []
     """The live graders that it failed."""
+    causes: list[Key] = []
+    """The groups in `afterrun failures` that this task stands for."""
     calls: list[RecordedCall] = []
     answer: str | None = None
 
@@ -94,6 +99,8 @@ class TaskFile(Section):
     turns: list[str] = []
     """The user's later messages."""
     context: dict[str, Json] = {}
+    tools: list[ToolDefinition] = []
+    """For `valid_arguments`, where the agent's own spans do not declare them."""
     now: Annotated[datetime, BeforeValidator(_iso_time)] | None = None
     seed: dict[str, dict[str, dict[str, Json]]] = {}
     partial: dict[str, list[Key]] = {}
@@ -177,6 +184,17 @@ def find_tasks(project: Project, wanted: Sequence[str]) -> list[Task]:
             )
     rules = load_rules(project.rules_path)
     return [Task.of(YamlFile.read(path), rules) for path in paths.values()]
+
+
+def tasks_by_cause(project: Project) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for path in files_in(project.tasks_dir):
+        try:
+            for cause in YamlFile.read(path).parse(TaskFile).recorded.causes:
+                found.setdefault(cause, []).append(path.stem)
+        except AfterrunError as problem:
+            log.warning("a task was passed over: %s", problem)
+    return found
 
 
 def _paths(project: Project, name: str | None) -> list[Path]:

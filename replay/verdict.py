@@ -17,19 +17,23 @@ def judge(attempt: Attempt, ending: Ending, graders: list[Grader], number: int) 
         cut_at = len(attempt.calls)
     if cut_at is not None:
         grades = _on_evidence_before(cut_at, attempt, graders, grades)
-    status, reason = _status(attempt, ending, grades)
-    decided = [grade.score for grade in grades if grade.score is not None]
+    status, reason = _status(attempt, ending, [grade for grade in grades if grade.gates])
     return Trial(
         task_id=attempt.task.id,
         number=number,
         status=status,
-        score=sum(decided) / len(decided) if decided and status in ("pass", "fail") else None,
+        score=_score(grades) if status in ("pass", "fail") else None,
         reason=reason,
         transcript=episode.transcript,
         grades=grades,
         outcome=OutcomeSummary.of(episode.outcome),
         origin=attempt.task.spec.recorded.transcript,
     )
+
+
+def _score(grades: list[Grade]) -> float | None:
+    decided = sum(grade.weight for grade in grades if grade.score is not None)
+    return sum(g.weight for g in grades if g.verdict == "pass") / decided if decided else None
 
 
 def _on_evidence_before(
@@ -72,5 +76,5 @@ def _status(attempt: Attempt, ending: Ending, grades: list[Grade]) -> tuple[Stat
     if reason := gap or first("unknown"):
         return "inconclusive", reason
     if not grades:
-        return "inconclusive", "the task has no graders: add some under `graders`"
+        return "inconclusive", "the task has no graders that gate: add some under `graders`"
     return "pass", None

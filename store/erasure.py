@@ -12,7 +12,9 @@ _AT_ONCE = 20_000
 _ID_COLUMNS = {
     **dict.fromkeys(("spans", "logs", "joins"), "trace_id"),
     **dict.fromkeys(("messages", "tool_calls", "grades", "trials"), "transcript_id"),
+    **dict.fromkeys(("past_grades", "offers", "judge_queue", "judge_cache"), "transcript_id"),
     "transcripts": "id",
+    "feedback": "origin",
 }
 
 
@@ -23,6 +25,8 @@ def erase(database: Database, ids: list[str], log_digests: list[str] | None = No
             for table, column in _ID_COLUMNS.items():
                 query = f"DELETE FROM internal.{table} WHERE {column} {ANY_OF}"
                 cursor.execute(query, [ids[start : start + _AT_ONCE]])
+            query = f"DELETE FROM internal.feedback WHERE target {ANY_OF}"
+            cursor.execute(query, [ids[start : start + _AT_ONCE]])
     if log_digests:
         with database.writing() as cursor:
             cursor.execute(f"DELETE FROM internal.logs WHERE digest {ANY_OF}", [log_digests])
@@ -63,6 +67,17 @@ def transcripts_of(
     """With their sessions and users."""
     query = f"SELECT id, session_id, user_id FROM internal.transcripts WHERE {column} {ANY_OF}"
     return [(row["id"], row["session_id"], row["user_id"]) for row in database.rows(query, values)]
+
+
+def carriers_of_feedback(database: Database, ids: list[str]) -> list[str]:
+    """The traces that hold nothing but feedback on these transcripts."""
+    found = database.rows(
+        "SELECT DISTINCT origin FROM internal.feedback WHERE target IN ("
+        "  SELECT unnest(list_append(response_ids, id)) FROM internal.transcripts"
+        f" WHERE id {ANY_OF}) AND origin NOT IN (SELECT id FROM internal.transcripts)",
+        ids,
+    )
+    return [row["origin"] for row in found]
 
 
 def trials_made_from(database: Database, ids: list[str]) -> list[str]:

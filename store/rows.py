@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from pydantic import TypeAdapter
 
-from afterrun.model.grading import Graded
+from afterrun.model.causes import Cause
+from afterrun.model.grading import Grade
 from afterrun.model.transcript import Transcript
 from afterrun.model.trials import TrialResult
 from afterrun.model.values import as_text, dump_json
@@ -16,14 +17,17 @@ _PLAIN_COLUMNS = [
     *("id", "source", "service", "session_id", "user_id", "started_at", "duration_ms", "model"),
     *("harness", "system_prompt", "input", "final_message", "llm_calls", "input_tokens"),
     *("output_tokens", "cost_usd", "complete", "warnings", "tool_names", "dialects"),
-    *("cache_read_tokens", "cache_write_tokens", "reasoning_tokens"),
+    *("cache_read_tokens", "cache_write_tokens", "reasoning_tokens", "response_ids"),
 ]
+_REPEATED_COLUMNS = ("source", "service", "started_at", "harness")
+_GRADE_COLUMNS = ("grader", "verdict", "score", "reason", "step", "layer", "weight", "gates")
 
 
 def transcript_row(transcript: Transcript, recorded: bool) -> Row:
     return {name: getattr(transcript, name) for name in _PLAIN_COLUMNS} | {
         "recorded": recorded,
         "attributes": dump_json(transcript.attributes),
+        "harness_parts": dump_json(transcript.harness_parts),
         "document": DOCUMENT.dump_json(transcript, exclude_defaults=True).decode(),
     }
 
@@ -63,23 +67,17 @@ def tool_call_rows(transcript: Transcript) -> Iterator[Row]:
         }
 
 
-def grade_rows(graded: Graded) -> Iterator[Row]:
-    transcript = graded.transcript
-    for seq, grade in enumerate(graded.grades):
-        yield {
-            "transcript_id": transcript.id,
-            "source": transcript.source,
-            "service": transcript.service,
-            "started_at": transcript.started_at,
-            "harness": transcript.harness,
-            "seq": seq,
-            "grader": grade.grader,
-            "grader_version": grade.version,
-            "verdict": grade.verdict,
-            "score": grade.score,
-            "reason": grade.reason,
-            "step": grade.step,
-        }
+def grade_row(transcript: Transcript, grade: Grade, seq: int) -> Row:
+    cause = Cause.of(transcript, grade) if grade.verdict == "fail" else None
+    return {
+        "transcript_id": transcript.id,
+        **{name: getattr(transcript, name) for name in _REPEATED_COLUMNS},
+        "seq": seq,
+        "grader_version": grade.version,
+        **{name: getattr(grade, name) for name in _GRADE_COLUMNS},
+        "cause": cause and cause.id,
+        **{name: getattr(cause, name, None) for name in ("tool", "error", "path")},
+    }
 
 
 def imported_trial_row(transcript_id: str, result: TrialResult) -> Row:

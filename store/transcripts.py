@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime
 
 from pydantic import TypeAdapter
 
@@ -13,20 +12,9 @@ from afterrun.model.transcript import Transcript
 from afterrun.model.trials import Trial, TrialResult
 from afterrun.store import rows
 from afterrun.store.database import ANY_OF, Cursor, Database, Row, fetch, insert
+from afterrun.store.grades import GradeStore
 
 _OUTCOME = TypeAdapter(OutcomeSummary)
-
-
-@dataclass
-class FailureGroup:
-    service: str | None
-    grader: str
-    count: int
-    last_seen: datetime | None
-    reason: str
-    """Of the latest failure."""
-    transcripts: list[str]
-    """The latest first."""
 
 
 @dataclass
@@ -40,8 +28,9 @@ class TrialRecord:
 
 
 class TranscriptStore:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, grades: GradeStore) -> None:
         self._database = database
+        self._grades = grades
 
     def save(
         self, graded: list[Graded], results: Mapping[str, TrialResult], obsolete: list[str]
@@ -49,8 +38,8 @@ class TranscriptStore:
         """Replaces what was stored under the same ids, and removes the obsolete ones."""
         trial_rows = [rows.imported_trial_row(*result) for result in results.items()]
         with self._database.writing() as cursor:
-            _delete(cursor, obsolete)
-            _save(cursor, graded, trial_rows, recorded=True)
+            _delete(cursor, obsolete, "grades", "past_grades", "judge_queue")
+            self._save(cursor, graded, trial_rows, recorded=True)
 
     def save_trials(self, run_id: str, trials: list[Trial]) -> None:
         trial_rows = [
@@ -69,7 +58,7 @@ class TranscriptStore:
         ]
         graded = [Graded(trial.transcript, trial.grades) for trial in trials]
         with self._database.writing() as cursor:
-            _save(cursor, graded, trial_rows, recorded=False)
+            self._save(cursor, graded, trial_rows, recorded=False)
 
     def conversation(self, spellings: list[str], limit: int) -> list[str]:
         """The latest ids of a session, or else of a user, oldest first."""
@@ -138,8 +127,8 @@ class TranscriptStore:
             [found] = fetch(cursor, query, transcript_id)
             grades = fetch(
                 cursor,
-                "SELECT verdict, reason, step, grader, grader_version AS version"
-                " FROM internal.grades WHERE transcript_id = ? ORDER BY seq",
+                "SELECT verdict, reason, step, grader, grader_version AS version, layer, weight,"
+                " gates FROM internal.grades WHERE transcript_id = ? ORDER BY seq, grader",
                 transcript_id,
             )
         return Graded(rows.DOCUMENT.validate_json(found["document"]), [Grade(**g) for g in grades])
@@ -177,17 +166,6 @@ class TranscriptStore:
         )
         return [(row["service"], row["names"]) for row in found]
 
-    def failures(self, limit: int) -> list[FailureGroup]:
-        found = self._database.rows(
-            "SELECT service, grader, count(*) AS count, max(started_at) AS last_seen,"
-            " max_by(reason, (started_at, transcript_id)) AS reason,"
-            " max_by(transcript_id, (started_at, transcript_id), ?) AS transcripts"
-            " FROM internal.grades WHERE source = 'live' AND verdict = 'fail'"
-            " GROUP BY service, grader ORDER BY count DESC, last_seen DESC, grader",
-            limit,
-        )
-        return [FailureGroup(**row) for row in found]
-
     def counts(self, ids: list[str] | None = None) -> dict[str, int]:
         """How many transcripts, these or the live ones, and how many grades of each verdict."""
         chosen = "source = 'live'" if ids is None else f"{{}} {ANY_OF}"
@@ -200,20 +178,24 @@ class TranscriptStore:
         )
         return {row["verdict"]: row["count"] for row in found}
 
+    def _save(
+        self, cursor: Cursor, graded: list[Graded], trial_rows: list[Row], recorded: bool
+    ) -> None:
+        transcripts = [item.transcript for item in graded]
+        # DELETE and INSERT rather than UPDATE, beside which a long query makes checkpoints fail.
+        were_stored = _delete(cursor, [transcript.id for transcript in transcripts])
+        insert(cursor, "transcripts", [rows.transcript_row(t, recorded) for t in transcripts])
+        insert(cursor, "trials", trial_rows)
+        insert(cursor, "messages", [row for t in transcripts for row in rows.message_rows(t)])
+        insert(cursor, "tool_calls", [row for t in transcripts for row in rows.tool_call_rows(t)])
+        self._grades.replace_all(cursor, graded, were_stored)
 
-def _delete(cursor: Cursor, ids: list[str]) -> None:
+
+def _delete(cursor: Cursor, ids: list[str], *more_tables: str) -> bool:
+    """Says whether any was there."""
     query = f"DELETE FROM internal.transcripts WHERE id {ANY_OF}"
-    if ids and cursor.execute(query, [ids]).fetchone() != (0,):
-        for table in ("messages", "tool_calls", "grades", "trials"):
-            cursor.execute(f"DELETE FROM internal.{table} WHERE transcript_id {ANY_OF}", [ids])
-
-
-def _save(cursor: Cursor, graded: list[Graded], trial_rows: list[Row], recorded: bool) -> None:
-    transcripts = [item.transcript for item in graded]
-    # DELETE and INSERT rather than UPDATE, beside which a long query makes checkpoints fail.
-    _delete(cursor, [transcript.id for transcript in transcripts])
-    insert(cursor, "transcripts", [rows.transcript_row(t, recorded) for t in transcripts])
-    insert(cursor, "trials", trial_rows)
-    insert(cursor, "messages", [row for t in transcripts for row in rows.message_rows(t)])
-    insert(cursor, "tool_calls", [row for t in transcripts for row in rows.tool_call_rows(t)])
-    insert(cursor, "grades", [row for item in graded for row in rows.grade_rows(item)])
+    if not ids or cursor.execute(query, [ids]).fetchone() == (0,):
+        return False
+    for table in ("messages", "tool_calls", "trials", *more_tables):
+        cursor.execute(f"DELETE FROM internal.{table} WHERE transcript_id {ANY_OF}", [ids])
+    return True

@@ -22,8 +22,19 @@ CREATE OR REPLACE VIEW tool_calls AS
 SELECT transcript_id, seq, name, arguments, result, error, agent FROM internal.tool_calls;
 
 CREATE OR REPLACE VIEW grades AS
-SELECT transcript_id, source, service, started_at, grader, grader_version, verdict, score, reason
+SELECT
+    transcript_id, source, service, started_at, grader, grader_version, verdict, score, reason,
+    layer, weight, gates, step, cause, make_timestamptz((graded_ns // 1000)::BIGINT) AS graded_at
 FROM internal.grades;
+
+CREATE OR REPLACE VIEW grade_history AS
+SELECT
+    transcript_id, source, service, started_at, grader, grader_version, verdict, score, reason,
+    layer, make_timestamptz((graded_ns // 1000)::BIGINT) AS graded_at, is_current
+FROM (
+    SELECT *, true AS is_current FROM internal.grades
+    UNION ALL SELECT *, false FROM internal.past_grades
+);
 
 CREATE OR REPLACE VIEW trials AS
 SELECT run_id, task_id, trial, transcript_id, status, score, reason FROM internal.trials;
@@ -53,7 +64,7 @@ CREATE OR REPLACE VIEW grade_trends AS
 WITH counts AS (
     SELECT
         (started_at AT TIME ZONE 'UTC')::DATE AS day, source, service, harness, grader,
-        grader_version,
+        grader_version, any_value(layer) AS layer,
         count(*) FILTER (verdict IN ('pass', 'fail')) AS graded,
         count(*) FILTER (verdict = 'pass') AS passed,
         count(*) FILTER (verdict = 'unknown') AS unknown,
@@ -71,7 +82,7 @@ SELECT
     day, source, service, harness, grader, grader_version, graded, passed, unknown, pass_rate,
     CASE WHEN pass_rate = 0 THEN 0 ELSE centre - spread END AS low,
     CASE WHEN pass_rate = 1 THEN 1 ELSE centre + spread END AS high,
-    errors
+    errors, layer
 FROM terms;
 
 -- Spans and log records together, for Afterrun's own queries. A sender's clock can be wrong.

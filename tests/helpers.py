@@ -5,10 +5,12 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -78,6 +80,35 @@ class Server:
         reply = self.request("/api/sql", json.dumps({"query": query}))
         assert reply.status == 200, reply.body
         return json.loads(reply.body)
+
+
+@contextmanager
+def listening(answer):
+    """A loopback server. `answer` gets each POST, with its `body`, and gives the reply's status,
+    body and headers. The server's `posts` lists them."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.body, self.at = self.rfile.read(int(self.headers["Content-Length"])), time.time()
+            server.posts.append(self)
+            status, body, headers = answer(self)
+            with suppress(OSError):
+                self.send_response(status)
+                for name, value in {"Content-Type": "application/json", **headers}.items():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.posts, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
 
 
 @dataclass
@@ -280,6 +311,26 @@ def conversation(
 def _exchange(made):
     shown = made.error or made.result
     return [said("assistant", asks(made.name, made.arguments)), said("tool", returns(shown))]
+
+
+def moved_to(spans, seconds):
+    """The same spans, starting at this time."""
+    shift = int(seconds * 10**9) - int(spans[0]["startTimeUnixNano"])
+    for one in spans:
+        one |= {key: str(int(one[key]) + shift) for key in ("startTimeUnixNano", "endTimeUnixNano")}
+    return spans
+
+
+def chat_log(*answers):
+    """One line for each answer, with the ids c0, c1 and so on."""
+    lines = [
+        {
+            "id": f"c{n}",
+            "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": text}],
+        }
+        for n, text in enumerate(answers)
+    ]
+    return "\n".join(map(json.dumps, lines))
 
 
 def trace_id(number):

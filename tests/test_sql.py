@@ -21,7 +21,7 @@ from afterrun.model.trials import Trial
 from afterrun.project import Project
 from afterrun.service.access import connect
 from afterrun.service.operations import as_table
-from afterrun.stats import pass_at_k, pass_hat_k
+from afterrun.stats.rates import pass_at_k, pass_hat_k
 from afterrun.store import user_sql
 from helpers import conversation, export, get_order, request
 

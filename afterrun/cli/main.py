@@ -8,7 +8,19 @@ import sys
 
 import click
 
-from afterrun.cli import demo, promoting, reading, running, serving, status, storing, tools
+from afterrun.cli import (
+    demo,
+    failures,
+    labelling,
+    promoting,
+    reading,
+    running,
+    serving,
+    status,
+    storing,
+    tools,
+    trend,
+)
 from afterrun.cli.output import note
 from afterrun.errors import AfterrunError, describe
 from afterrun.model.values import encodable
@@ -29,7 +41,8 @@ def cli() -> None:
 for command in (
     *(demo.demo, serving.init, serving.serve, storing.import_, storing.grade),
     *(storing.forget, storing.backup, status.status),
-    *(reading.failures, reading.show, reading.sql),
+    *(failures.failures, reading.show, reading.sql),
+    *(trend.trend, labelling.label, labelling.calibrate),
     *(promoting.promote, tools.tools, running.run),
 ):
     cli.add_command(command)

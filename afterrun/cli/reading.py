@@ -1,14 +1,12 @@
-"""`failures`, `show` and `sql`."""
+"""`show` and `sql`."""
 
 import click
 
 from afterrun.cli.command import Command
 from afterrun.cli.output import (
     STDOUT,
-    counted,
     format_option,
     note,
-    one_line,
     print_json,
     say,
     styled,
@@ -19,49 +17,6 @@ SHORT_ID = 12
 
 
 @click.command(cls=Command)
-@click.option(
-    "--limit",
-    default=5,
-    type=click.IntRange(1, 100_000),
-    show_default=True,
-    help="How many ids to list in each group.",
-)
-@format_option()
-def failures(limit: int, form: str) -> None:
-    """List the live transcripts that failed, grouped by grader."""
-    from afterrun.project import Project
-    from afterrun.service.access import connect
-
-    with connect(Project.find()) as service:
-        groups, counts = service.failures(limit), service.live_counts()
-    if form == "json":
-        print_json(groups)
-        return
-    for group in groups:
-        where = f" in {group.service}" if group.service else ""
-        when = f", last at {group.last_seen:%Y-%m-%d %H:%M} UTC" if group.last_seen else ""
-        say(styled(group.grader, "bold red"), f"  {counted(group.count, 'failure')}{where}{when}")
-        say(f"  {one_line(group.reason, 300)}")
-        say("  ", styled("  ".join(found[:SHORT_ID] for found in group.transcripts), "cyan"), "\n")
-    say(_advice(counts))
-    for verdict, meaning in (("unknown", "could not tell"), ("error", "the grader broke")):
-        if count := counts.get(verdict):
-            query = f"select grader, reason, count(*) from grades where verdict = '{verdict}'"
-            say(f'{counted(count, "grade")}: {meaning}. See `afterrun sql "{query} group by all"`.')
-
-
-def _advice(counts: dict[str, int]) -> str:
-    transcripts = counted(counts["transcripts"], "transcript")
-    if counts.get("fail"):
-        return "Read one with `afterrun show ID`, and make it a task with `afterrun promote ID`."
-    if not counts["transcripts"]:
-        return "No live transcripts yet. `afterrun status` says why."
-    if len(counts) == 1:
-        return f"{transcripts}, none graded. List graders under `live`, then run `afterrun grade`."
-    return f"No failures in {transcripts}."
-
-
-@click.command(cls=Command)
 @click.argument("prefix", metavar="ID")
 @format_option()
 def show(prefix: str, form: str) -> None:
@@ -69,7 +24,7 @@ def show(prefix: str, form: str) -> None:
 
     ID is the start of a transcript's id, or a whole session id or user id.
     """
-    from afterrun.cli.transcript_view import as_data, print_explanation
+    from afterrun.cli.transcript_view import print_explanation
     from afterrun.project import Project
     from afterrun.service.access import connect
     from afterrun.service.operations import TURNS_SHOWN
@@ -78,7 +33,7 @@ def show(prefix: str, form: str) -> None:
         turns = service.conversation(prefix)
         found = [service.explain(one) for one in turns or [prefix]]
     if form == "json":
-        print_json(list(map(as_data, found)) if turns else as_data(found[0]))
+        print_json([one.as_data() for one in found] if turns else found[0].as_data())
     for at, one in enumerate(found if form != "json" else []):
         if at:
             say("\n", styled("-" * 60, "dim"))
@@ -93,7 +48,8 @@ def show(prefix: str, form: str) -> None:
 def sql(query: str, form: str) -> None:
     """Run one read-only query, or with - read it from standard input.
 
-    The views are spans, transcripts, messages, tool_calls, grades, trials, pass_k and grade_trends.
+    The views are spans, transcripts, messages, tool_calls, grades, grade_history, grade_trends,
+    trials and pass_k.
     """
     from afterrun.cli.query_view import print_result
     from afterrun.project import Project

@@ -6,6 +6,7 @@ from rich.text import Text
 
 from afterrun.cli.output import VERDICT_STYLES, counted, one_line, percent, print_table, say, styled
 from afterrun.cli.reading import SHORT_ID
+from afterrun.cli.transcript_view import tags
 from afterrun.replay.report import RunReport, TaskReport
 
 _GATE = {
@@ -42,7 +43,7 @@ def _print_task(task: TaskReport) -> None:
     for grades in zip(*(trial.grades for trial in task.trials), strict=True):
         telling = next((grade for grade in grades if grade.verdict != "pass"), grades[0])
         tally = _tally(Counter(grade.verdict for grade in grades))
-        rows.append((f"  {telling.grader}", tally, one_line(telling.reason, 300)))
+        rows.append((f"  {telling.grader}", tags(telling), tally, one_line(telling.reason, 300)))
     if rows:
         print_table(None, rows)
     unpassed = [trial for trial in task.trials if trial.status != "pass"]

@@ -35,6 +35,10 @@ def status(form: str) -> None:
         return
     say(f"Server        {found.server or 'not running'}")
     say(f"Live graders  {', '.join(found.graders) or 'none'}")
+    if (judges := found.judges).waiting or judges.calls_today:
+        today = f"{counted(judges.calls_today, 'call')} today"
+        cost = f", ${judges.usd_today:.2f}" if judges.usd_today > 1e-9 else ""
+        say(f"Judges        {today}{cost}; {judges.waiting:,} waiting")
     if found.services:
         say()
         headers = [
@@ -78,6 +82,8 @@ def _section(heading: str, lines: list[str]) -> None:
 
 def _advice(found: "Status") -> Iterator[str]:
     yield from found.problems
+    if found.judges.problem:
+        yield f"Judges are held up: {found.judges.problem}."
     if not found.services and not found.server:
         yield "Nothing has arrived. Start `afterrun serve`, or use `afterrun import FILE`."
     elif not found.services:

@@ -30,6 +30,7 @@ def import_(files: tuple[Path, ...], service: str | None, form: str) -> int:
     elif read.records:
         say(f"Read {counted(read.records, 'record')}, {read.new_records:,} of them new.")
         _print_grading(grading)
+    _warn_of_judges(grading)
     for problem in read.problems:
         note(f"error: {problem}")
     return 2 if read.problems else 0
@@ -48,6 +49,7 @@ def grade(form: str) -> None:
         print_json(grading)
     else:
         _print_grading(grading)
+    _warn_of_judges(grading)
 
 
 @click.command(cls=Command)
@@ -100,6 +102,15 @@ def backup(file: Path, form: str) -> None:
         print_json({"path": str(file), "bytes": size})
     else:
         say(f"Wrote {file} ({size / 2**20:,.1f} MB).")
+
+
+def _warn_of_judges(grading: "Grading") -> None:
+    if grading.waiting_for_judges:
+        note(
+            f"warning: {counted(grading.waiting_for_judges, 'grade')} still to come from judges: "
+            f"{grading.judge_problem or 'they are slow'}. `afterrun serve` or `afterrun grade` "
+            "takes them up."
+        )
 
 
 def _print_grading(grading: "Grading") -> None:

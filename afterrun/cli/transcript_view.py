@@ -1,7 +1,6 @@
 """One transcript, for a person to read."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
 
 from rich.text import Text
 
@@ -15,16 +14,11 @@ from afterrun.service.operations import Explanation
 _LONGEST_VALUE = 1000
 
 
-def as_data(found: Explanation) -> dict[str, object]:
-    rest = {"outcome": found.outcome, "grades": found.grades, "trial": found.trial}
-    return asdict(found.transcript) | {"tool_calls": found.transcript.tool_calls} | rest
-
-
-def print_explanation(found: Explanation, with_history: bool) -> None:
+def print_explanation(found: Explanation, with_history: bool, with_grades: bool = True) -> None:
     transcript = found.transcript
     say(styled(transcript.id, "bold"))
     say(styled(one_line(", ".join(_facts(transcript))), "dim"))
-    if trial := found.trial:
+    if (trial := found.trial) and with_grades:
         say(
             f"Trial {trial.trial} of {trial.task_id} in run {trial.run_id}: ", verdict(trial.status)
         )
@@ -37,15 +31,13 @@ def print_explanation(found: Explanation, with_history: bool) -> None:
     system = (
         [("system", one_line(transcript.system_prompt, 300))] if transcript.system_prompt else []
     )
-    print_table(None, [*system, *_rows(transcript.messages, found.grades)])
+    print_table(None, [*system, *_rows(transcript.messages, found.grades * with_grades)])
     _heading("Outcome")
     for line in _outcome_lines(found.outcome):
         say(one_line(line))
-    _heading("Grades")
-    if found.grades:
-        print_grades(found.grades)
-    else:
-        say("none")
+    if with_grades:
+        _heading("Grades")
+        print_grades(found.grades) if found.grades else say("none")
     if transcript.warnings:
         _heading("Warnings")
         for warning in transcript.warnings:
@@ -53,7 +45,12 @@ def print_explanation(found: Explanation, with_history: bool) -> None:
 
 
 def print_grades(grades: list[Grade]) -> None:
-    print_table(None, [(verdict(g.verdict), g.grader, one_line(g.reason)) for g in grades])
+    rows = [(verdict(g.verdict), g.grader, tags(g), one_line(g.reason)) for g in grades]
+    print_table(None, rows)
+
+
+def tags(grade: Grade) -> Text:
+    return styled(", ".join(filter(None, [grade.layer, "informs" * (not grade.gates)])), "dim")
 
 
 def _heading(text: str) -> None:

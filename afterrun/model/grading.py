@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Literal, get_args
 
@@ -11,6 +11,7 @@ from afterrun.model.outcome import Outcome
 from afterrun.model.transcript import ToolCall, Transcript
 
 Verdict = Literal["pass", "fail", "unknown", "error"]
+Layer = Literal["outcome", "reasoning", "action", "cost"]
 
 
 class Episode:
@@ -75,6 +76,9 @@ class Grade:
     """The tool call to blame, counted from 0."""
     grader: str = ""
     version: str = ""
+    layer: Layer | None = None
+    weight: float = 1
+    gates: bool = True
 
     def __post_init__(self) -> None:
         if self.verdict not in get_args(Verdict):
@@ -89,3 +93,5 @@ class Grade:
 class Graded:
     transcript: Transcript
     grades: list[Grade]
+    awaited: list[str] = field(default_factory=list)
+    """The judges whose grades are still to come."""

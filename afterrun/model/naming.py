@@ -96,6 +96,12 @@ def is_bare_noun(tool: str, key: str) -> bool:
     return not named or named[-1] in _DESCRIBING or set(named) <= {*words(key), *_FILLER}
 
 
+def purpose(tool: str) -> tuple[str, ...]:
+    """The name without how it goes about its job."""
+    named = words(tool)
+    return named[: named.index("by")] if "by" in named[1:] else named
+
+
 def is_comment(argument: str) -> bool:
     return not _COMMENTING.isdisjoint(words(argument))
 

@@ -1,8 +1,8 @@
 """The state of the environment after the agent acted."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 from afterrun.errors import Unknown
@@ -142,6 +142,21 @@ class Outcome:
             return None
         return same_effects(self._effects, other._effects)
 
+    def _spelled_as(self, other: "Outcome", equal: Callable[[Json, Json], bool]) -> "Outcome":
+        """With the other's spelling for each value that `equal` takes for one of its values."""
+        theirs: dict[str, list[Json]] = {}
+
+        def note(name: str, value: Json) -> Json:
+            theirs.setdefault(name, []).append(value)
+            return value
+
+        def respell(name: str, value: Json) -> Json:
+            known = theirs.get(name, [])
+            return value if value in known else next((v for v in known if equal(value, v)), value)
+
+        _mapped(other._effects, note)
+        return replace(self, _effects=_mapped(self._effects, respell))
+
     def _shown(self) -> Mapping[RecordId, Effect]:
         if self._hidden_by:
             raise Unknown(self._hidden_by)
@@ -162,6 +177,27 @@ class Outcome:
             return None
         values = {name: plain(v) if is_known(v) else v for name, v in record.items()}
         return Known(values, f"{table}.{key}", whole=(table, key) not in self._partial)
+
+
+def _mapped(effects: Effects, change: Callable[[str, Json], Json]) -> Effects:
+    """`change` gets each value with its field's name."""
+
+    def walk(value: Json, name: str = "") -> Json:
+        if isinstance(value, dict):
+            return {key: walk(item, key) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [walk(item, name) for item in value]
+        return value if value is None or isinstance(value, Unsure) else change(name, value)
+
+    return {
+        found: replace(
+            effect,
+            before=walk(effect.before),
+            after=walk(effect.after),
+            touches=tuple(replace(t, telling=walk(t.telling)) for t in effect.touches),
+        )
+        for found, effect in effects.items()
+    }
 
 
 def overlap(one: Sequence[str], other: Sequence[str]) -> bool:

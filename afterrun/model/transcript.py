@@ -53,6 +53,8 @@ class Transcript:
     duration_ms: float | None = None
     model: str | None = None
     harness: str | None = None
+    harness_parts: dict[str, str] = field(default_factory=dict)
+    """A short value for each part of the harness, to tell which of them changed."""
     system_prompt: str | None = None
     tools: list[ToolDefinition] = field(default_factory=list)
     history: list[Message] = field(default_factory=list)
@@ -60,6 +62,7 @@ class Transcript:
     messages: list[Message] = field(default_factory=list)
     input: str | None = None
     final_message: str | None = None
+    response_ids: list[str] = field(default_factory=list)
     llm_calls: int | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None

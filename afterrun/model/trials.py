@@ -16,7 +16,7 @@ class Trial:
     number: int
     status: Status
     score: float | None
-    """The share of decided graders that passed. None unless the trial passed or failed."""
+    """The weighted share of decided graders that passed. None unless the trial was decided."""
     reason: str | None
     transcript: Transcript
     grades: list[Grade]

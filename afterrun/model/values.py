@@ -35,6 +35,12 @@ def decoded(value: Json) -> Json:
         return value
 
 
+def unfenced(text: str) -> str:
+    """Without the Markdown fence that models put around JSON."""
+    fenced = re.fullmatch(r"```\w*\n(.*)```", text.strip(), re.DOTALL)
+    return (fenced[1] if fenced else text).strip()
+
+
 def dump_json(value: Json) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 

@@ -30,6 +30,7 @@ def find_holdings(
         _add(found, database, "session", sorted(found.sessions), but_for=spellings)
     found.ids.update(spans.owners(list(found.ids)))
     found.ids.update(erasure.trials_made_from(database, list(found.ids)))
+    found.ids.update(erasure.carriers_of_feedback(database, list(found.ids)))
     return found
 
 

@@ -17,9 +17,10 @@ from afterrun.graders.catalog import Catalog
 from afterrun.graders.grader import Grader
 from afterrun.model.grading import Grade
 from afterrun.model.transcript import Transcript
-from afterrun.project import Project
+from afterrun.project import Config, Project
 from afterrun.replay.live import live_episode
 from afterrun.replay.rules import Rules
+from afterrun.replay.rules_file import rules_version
 from afterrun.yaml_files import YamlFile
 
 STRIKES = 3
@@ -38,7 +39,8 @@ class Snapshot:
     timeout: float
 
     def graders(self) -> list[Grader]:
-        return Catalog(self.project, self.source).build(self.config, "live")
+        config, rules = self.config.parse(Config), rules_version(self.rules)
+        return Catalog(self.project, rules, config, self.source).build(self.config, "live")
 
 
 class GraderProcess:

@@ -9,6 +9,8 @@ from afterrun.collector.files import read_file
 from afterrun.model.spans import Batch, Span
 from afterrun.project import Project
 from afterrun.service.access import connect
+from afterrun.service.judge_desk import JudgeStatus
+from afterrun.service.judge_waiting import wait_for_judges
 from afterrun.service.operations import Service
 from afterrun.service.pipeline import TRACES_AT_ONCE
 from afterrun.service.workflows import Progress
@@ -22,6 +24,8 @@ class Grading:
     transcripts: int
     graders: list[str]
     verdicts: dict[str, int]
+    waiting_for_judges: int
+    judge_problem: str | None
 
 
 @dataclass
@@ -54,7 +58,8 @@ def import_files(
                 for reason, count in ingested.rejected.items()
             ]
             trace_ids |= dict.fromkeys(ingested.trace_ids)
-        return imported, _finish(service, list(trace_ids), False, grading)
+        _finish(service, list(trace_ids), False, grading)
+    return imported, _judged(project, list(trace_ids), grading)
 
 
 def _read(paths: Sequence[Path], problems: list[str], progress: Progress) -> Iterator[Batch]:
@@ -89,14 +94,29 @@ def _in_batches(pieces: Iterable[Batch]) -> Iterator[Batch]:
 
 def grade_again(project: Project, progress: Progress) -> Grading:
     with connect(project) as service:
-        return _finish(service, service.trace_ids(), True, progress)
+        _finish(service, trace_ids := service.trace_ids(), True, progress)
+    return _judged(project, trace_ids, progress)
 
 
-def _finish(service: Service, trace_ids: list[str], again: bool, progress: Progress) -> Grading:
-    graders = service.check_setup()
-    counts: Counter[str] = Counter()
+def _finish(service: Service, trace_ids: list[str], again: bool, progress: Progress) -> None:
+    service.check_setup()
     for start in range(0, len(trace_ids), TRACES_AT_ONCE):
         progress(start, len(trace_ids))
-        counts.update(service.finish(trace_ids[start : start + TRACES_AT_ONCE], again))
+        service.finish(trace_ids[start : start + TRACES_AT_ONCE], again)
+
+
+def _judged(project: Project, trace_ids: list[str], progress: Progress) -> Grading:
+    with connect(project) as service:
+        if not (judges := service.judging()).waiting:
+            return _grading(service, trace_ids, judges)
+    judges = wait_for_judges(project, judges, progress)
+    with connect(project) as service:
+        return _grading(service, trace_ids, judges)
+
+
+def _grading(service: Service, trace_ids: list[str], judges: JudgeStatus) -> Grading:
+    counts = Counter(service.counts(trace_ids))
     verdicts = {verdict: counts[verdict] for verdict in ("pass", "fail", "unknown", "error")}
-    return Grading(counts["transcripts"], graders, verdicts)
+    return Grading(
+        counts["transcripts"], service.check_setup(), verdicts, judges.waiting, judges.problem
+    )

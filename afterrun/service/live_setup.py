@@ -6,7 +6,8 @@ from pathlib import Path
 
 from afterrun.collector.redaction import Redactor
 from afterrun.errors import AfterrunError
-from afterrun.graders.custom import imported_files
+from afterrun.graders.custom import forget_imports, imported_files
+from afterrun.graders.judging.judge import Judge
 from afterrun.model.grading import Graded
 from afterrun.model.transcript import Transcript
 from afterrun.project import Config, Project, Redaction, secret_key
@@ -32,12 +33,18 @@ class Setup:
         self._lock = threading.Lock()
 
     def grade(self, transcript: Transcript) -> Graded:
+        chosen = [grader for grader in self.graders if grader.options.selects(transcript)]
+        in_code = [grader for grader in chosen if not isinstance(grader.check, Judge)]
         with self._lock:
             # With evals/tools.py, working the outcome out runs the user's code too.
-            apart = [grader for grader in self.graders if grader.is_own or self.rules.code]
+            apart = [grader for grader in in_code if grader.may_stall or self.rules.code]
             own = self._process.grade(transcript, apart)
         episode = live_episode(transcript, self.rules)
-        return Graded(transcript, [own.get(g.name) or g(episode) for g in self.graders])
+        return Graded(
+            transcript,
+            [own.get(grader.name) or grader(episode) for grader in in_code],
+            [grader.name for grader in chosen if isinstance(grader.check, Judge)],
+        )
 
     def close(self) -> None:
         with self._lock:
@@ -95,6 +102,8 @@ class LiveSetup:
         paths = [project.config_path, project.graders_path, project.rules_path]
         paths.append(project.rules_path.with_suffix(".py"))
         self._files = {path: _contents(path) for path in paths}
+        watched = imported_files(project)
+        forget_imports(project)
         try:
             # The old grader process ends by itself once nothing holds its pipe.
             self._setup, self._problem = Setup(project), None
@@ -102,7 +111,9 @@ class LiveSetup:
             self._problem = str(error)
             if self._setup:
                 log.warning("still using the earlier settings, because %s", error)
-        self._files = {path: _contents(path) for path in imported_files(project)} | self._files
+        self._files = {
+            path: _contents(path) for path in watched + imported_files(project)
+        } | self._files
 
 
 def _contents(path: Path) -> bytes | None:

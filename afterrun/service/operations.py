@@ -2,7 +2,7 @@
 
 import base64
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import pyarrow
 
@@ -19,6 +19,7 @@ from afterrun.replay.live import live_outcome
 from afterrun.replay.rules_file import load_rules
 from afterrun.service.backlog import Backlog
 from afterrun.service.forgetting import Subject, find_holdings
+from afterrun.service.grade_operations import GradeOperations
 from afterrun.service.intake import Ingested, Intake
 from afterrun.service.live_setup import LiveSetup
 from afterrun.service.pipeline import Pipeline
@@ -27,7 +28,7 @@ from afterrun.service.status import RefusalLog, Status
 from afterrun.store import erasure, nearby, overview
 from afterrun.store.database import Database
 from afterrun.store.spans import SpanStore
-from afterrun.store.transcripts import FailureGroup, TranscriptStore, TrialRecord
+from afterrun.store.transcripts import TranscriptStore, TrialRecord
 from afterrun.store.user_sql import run_query
 
 TURNS_SHOWN = 50
@@ -41,6 +42,10 @@ class Explanation:
     grades: list[Grade]
     trial: TrialRecord | None
 
+    def as_data(self) -> dict[str, object]:
+        rest = {"outcome": self.outcome, "grades": self.grades, "trial": self.trial}
+        return asdict(self.transcript) | {"tool_calls": self.transcript.tool_calls} | rest
+
 
 @dataclass
 class Forgotten:
@@ -49,21 +54,27 @@ class Forgotten:
     spellings: list[str]
 
 
-class Service:
+class Service(GradeOperations):
     """A server offers each public method to commands, as JSON shaped by its annotations."""
 
     def __init__(self, project: Project, database: Database) -> None:
+        super().__init__(database, LiveSetup(project))
         self._project = project
         self.url: str | None = None
-        self.database = database
-        self.setup = LiveSetup(project)
+        self.troubles: dict[str, str] = {}
+        """By name, the server's background chores that are failing."""
         self.refusals = RefusalLog(database)
         self._spans = SpanStore(database)
-        self._transcripts = TranscriptStore(database)
+        self._transcripts = TranscriptStore(database, self.grades)
         self._backlog = Backlog(self._spans.unsettled())
         self.intake = Intake(self._spans, self._backlog, self.setup, project.data_dir)
         self.pipeline = Pipeline(
-            self._spans, self._transcripts, self._backlog, self.setup, self.intake.mark_progress
+            self._spans,
+            self._transcripts,
+            self.grades,
+            self._backlog,
+            self.setup,
+            self.intake.mark_progress,
         )
 
     def ping(self) -> None:
@@ -79,14 +90,14 @@ class Service:
         except Refused as refusal:
             raise AfterrunError(f"{refusal}.") from None
 
-    def finish(self, trace_ids: list[str], again: bool = False) -> dict[str, int]:
-        return self.pipeline.finish(trace_ids, again)
+    def finish(self, trace_ids: list[str], again: bool = False) -> None:
+        self.pipeline.finish(trace_ids, again)
+
+    def counts(self, trace_ids: list[str]) -> dict[str, int]:
+        return self._transcripts.counts(trace_ids)
 
     def trace_ids(self) -> list[str]:
         return self._spans.trace_ids()
-
-    def failures(self, limit: int) -> list[FailureGroup]:
-        return self._transcripts.failures(limit)
 
     def live_counts(self) -> dict[str, int]:
         return self._transcripts.counts()
@@ -134,7 +145,7 @@ class Service:
 
     def status(self) -> Status:
         graders: list[str] = []
-        problems: list[str] = []
+        problems = list(self.troubles.values())
         try:
             graders = self.check_setup()
             problems += filter(None, [self.intake.disk_problem()])
@@ -149,6 +160,7 @@ class Service:
             services=overview.services(self.database),
             refusals=overview.refusals(self.database),
             undecided_grades=overview.undecided_grades(self.database),
+            judges=self.judging(),
         )
 
     def forget(self, subject: Subject, name: str, dry_run: bool) -> Forgotten:

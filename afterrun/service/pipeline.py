@@ -8,6 +8,7 @@ from collections.abc import Callable
 from afterrun.collector import chat_log
 from afterrun.collector.assembly import assemble
 from afterrun.collector.completeness import has_root
+from afterrun.collector.evaluations import feedback_in, is_evaluation
 from afterrun.errors import describe
 from afterrun.model.grading import Graded
 from afterrun.model.spans import Batch
@@ -16,6 +17,7 @@ from afterrun.service.backlog import ROOT_WAIT_SECONDS, Backlog
 from afterrun.service.live_setup import LiveSetup, Setup
 from afterrun.service.sessions import share_history
 from afterrun.store.database import STORAGE_FAULTS
+from afterrun.store.grades import GradeStore
 from afterrun.store.spans import SpanStore
 from afterrun.store.transcripts import TranscriptStore
 
@@ -29,12 +31,14 @@ class Pipeline:
         self,
         spans: SpanStore,
         transcripts: TranscriptStore,
+        grades: GradeStore,
         backlog: Backlog,
         setup: LiveSetup,
         mark_progress: Callable[[], None],
     ) -> None:
         self._spans = spans
         self._transcripts = transcripts
+        self._grades = grades
         self._backlog = backlog
         self._setup = setup
         self._mark_progress = mark_progress
@@ -49,11 +53,10 @@ class Pipeline:
                 return
             self._settle(due[start : start + TRACES_AT_ONCE], self._setup.last_good(), now)
 
-    def finish(self, trace_ids: list[str], again: bool = False) -> dict[str, int]:
+    def finish(self, trace_ids: list[str], again: bool = False) -> None:
         """Takes these traces as ended. With `again`, also grades those that were graded already."""
         # A trace that is still arriving is left to the backlog when all are graded again.
         self._settle(trace_ids, self._setup.current(), time.time() if again else None, again)
-        return self._transcripts.counts(trace_ids)
 
     def _settle(self, ids: list[str], setup: Setup, now: float | None, again: bool = False) -> None:
         """With no `now`, no trace waits for its root."""
@@ -73,6 +76,7 @@ class Pipeline:
                 and arrival.trace_id in traces
                 and abs(now - arrival.received_at) < ROOT_WAIT_SECONDS
                 and not has_root(traces[arrival.trace_id].spans)
+                and not all(map(is_evaluation, traces[arrival.trace_id].records))
             }
             self._save_each(traces, waiting, list(owners), setup)
             for arrival in arrivals:
@@ -116,6 +120,10 @@ class Pipeline:
         }
         if graded or obsolete:
             self._transcripts.save(graded, results, obsolete)
+        names, scales = {grader.name for grader in setup.graders}, setup.config.feedback
+        self._grades.add_feedback(
+            [one for key, trace in traces.items() for one in feedback_in(key, trace, scales, names)]
+        )
 
 
 def _unreadable(trace_id: str, trace: Batch, error: Exception) -> Transcript:

@@ -16,7 +16,7 @@ from afterrun.errors import AfterrunError, describe
 from afterrun.service.operations import Service
 
 ROUTE = "/api/internal"
-OPERATIONS = frozenset(name for name in vars(Service) if not name.startswith("_"))
+OPERATIONS = frozenset(name for name in dir(Service) if not name.startswith("_"))
 
 
 class Unreachable(AfterrunError):

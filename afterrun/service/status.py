@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from afterrun.service.judge_desk import JudgeStatus
 from afterrun.store import overview
 from afterrun.store.database import Database
 from afterrun.store.overview import Count, Refusal, ServiceOverview
@@ -23,6 +24,7 @@ class Status:
     services: list[ServiceOverview]
     refusals: list[Refusal]
     undecided_grades: list[Count]
+    judges: JudgeStatus
 
 
 class RefusalLog:

@@ -12,6 +12,7 @@ from afterrun.model.trials import Trial
 from afterrun.project import Project
 from afterrun.replay.launcher import Launcher
 from afterrun.replay.report import RunReport, report_run
+from afterrun.replay.rules_file import rules_version
 from afterrun.replay.runner import run_trials
 from afterrun.replay.task import Task, find_tasks
 from afterrun.service.access import connect, has_store
@@ -40,7 +41,7 @@ def run(
     run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{os.urandom(2).hex()}"
     running = run_trials(
         tasks,
-        Catalog(project),
+        Catalog(project, rules_version(tasks[0].rules), config),
         Launcher(project.root, agent, config.env, options.timeout or config.timeout),
         known_tools=_known_tools(project, tasks) - set(config.unwrapped),
         prices=config.prices,

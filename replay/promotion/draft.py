@@ -8,6 +8,8 @@ from pathlib import Path
 
 from afterrun import yaml_files
 from afterrun.errors import AfterrunError, Unknown
+from afterrun.graders.entries import split_entry
+from afterrun.model.causes import Cause
 from afterrun.model.grading import Graded
 from afterrun.model.transcript import Transcript, calls_in
 from afterrun.model.values import Json, same
@@ -20,6 +22,7 @@ from afterrun.replay.promotion.borrowing import MOST_BYTES, MOST_RECORDS, Borrow
 from afterrun.replay.promotion.expectations import expected_entries
 from afterrun.replay.promotion.gathered import Gathered
 from afterrun.replay.promotion.good_run import reference_from
+from afterrun.replay.promotion.inherited import inherited_entries
 from afterrun.replay.promotion.lenders import Lender
 from afterrun.replay.promotion.slimming import in_full, slim_calls
 from afterrun.replay.promotion.turns import Cut, cut_at
@@ -107,7 +110,7 @@ class Drafter:
         partial: dict[str, list[str]] = {}
         for table, key in sorted(seed.partial):
             partial.setdefault(table, []).append(key)
-        document = {
+        document: dict[str, Json] = {
             "format": yaml_files.FORMAT,
             "suite": "regression",
             "history": as_chat(cut.history),
@@ -115,7 +118,7 @@ class Drafter:
             "turns": cut.asked[1:],
             "context": setting.context,
             "now": setting.now and setting.now.isoformat(timespec="seconds"),
-            "graders": self._graders(seed),
+            "graders": self._graders(source, seed),
             "reference": reference,
             "recorded": {},
             "seed": {table: rows for table, rows in seed.tables.items() if rows},
@@ -123,18 +126,23 @@ class Drafter:
             "borrowed": {name: paths for name, paths in gathered.sources.items() if paths},
             "recordings": list(map(in_full, gathered.recordings)),
         }
+        if any(split_entry(entry)[0] == "valid_arguments" for entry in document["graders"]):
+            document["tools"] = [
+                {"name": tool.name, "parameters": tool.parameters} for tool in transcript.tools
+            ]
         document = {k: v for k, v in document.items() if v or k in ("graders", "recorded")}
         recorded = {
             "transcript": transcript.id,
             "session": transcript.session_id,
             "failed": [grade.grader for grade in source.grades if grade.verdict == "fail"],
+            "causes": [Cause.of(transcript, g).id for g in source.grades if g.verdict == "fail"],
             "calls": slim_calls(document, cut.calls, self.rules, setting),
             "answer": transcript.final_message,
         }
         return document | {"recorded": {key: value for key, value in recorded.items() if value}}
 
-    def _graders(self, seed: Seed) -> list[Json]:
-        graders, wishes = list(self.project.config().live), self.wishes
+    def _graders(self, source: Graded, seed: Seed) -> list[Json]:
+        graders, wishes = inherited_entries(self.project.config().live, source), self.wishes
         expected = expected_entries(wishes.unchanged, wishes.expect, seed, self.rules)
         for entry in expected + ["same_outcome"] * bool(wishes.like):
             if not any(same(entry, present) for present in graders):

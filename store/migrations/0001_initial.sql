@@ -73,6 +73,8 @@ CREATE TABLE internal.transcripts (
     complete BOOLEAN NOT NULL,
     warnings VARCHAR[] NOT NULL,
     tool_names VARCHAR[] NOT NULL,
+    response_ids VARCHAR[] NOT NULL,
+    harness_parts JSON NOT NULL,
     document JSON NOT NULL USING COMPRESSION zstd
 );
 
@@ -108,8 +110,52 @@ CREATE TABLE internal.grades (
     verdict VARCHAR NOT NULL,
     score DOUBLE,
     reason VARCHAR NOT NULL,
-    step BIGINT
+    step BIGINT,
+    layer VARCHAR,
+    weight DOUBLE NOT NULL,
+    gates BOOLEAN NOT NULL,
+    graded_ns UBIGINT NOT NULL,
+    cause VARCHAR,  -- of a failure, as are the next three
+    tool VARCHAR,
+    error VARCHAR,
+    path VARCHAR[]
 );
+
+CREATE TABLE internal.past_grades AS FROM internal.grades;
+
+-- Labels and evaluation results. The latest under each name is copied to its target's grades.
+CREATE TABLE internal.feedback (
+    target VARCHAR NOT NULL,
+    grader VARCHAR NOT NULL,
+    verdict VARCHAR NOT NULL,
+    reason VARCHAR NOT NULL,
+    given_ns UBIGINT NOT NULL,
+    score DOUBLE,
+    version VARCHAR NOT NULL,
+    origin VARCHAR
+);
+
+-- These were picked for labelling by a grader's verdict, and so are no plain sample.
+CREATE TABLE internal.offers (transcript_id VARCHAR NOT NULL, grader VARCHAR NOT NULL);
+
+CREATE TABLE internal.judge_queue (
+    transcript_id VARCHAR NOT NULL,
+    grader VARCHAR NOT NULL,
+    queued_ns UBIGINT NOT NULL,
+    attempts INTEGER NOT NULL DEFAULT 0
+);
+
+CREATE TABLE internal.judge_cache (
+    digest VARCHAR NOT NULL,
+    transcript_id VARCHAR NOT NULL,
+    verdict VARCHAR NOT NULL,
+    reason VARCHAR NOT NULL
+);
+
+-- A ledger: a call's highest cost is entered before it, and the difference after it.
+CREATE TABLE internal.judge_spending (day DATE NOT NULL, usd DOUBLE NOT NULL, calls BIGINT NOT NULL);
+
+CREATE TABLE internal.marks (name VARCHAR NOT NULL, value JSON NOT NULL);
 
 CREATE TABLE internal.trials (
     run_id VARCHAR NOT NULL,

@@ -1,0 +1,79 @@
+"""`failures`."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from afterrun.cli.command import Command
+from afterrun.cli.output import counted, format_option, one_line, print_json, say, styled
+from afterrun.cli.reading import SHORT_ID
+
+if TYPE_CHECKING:
+    from afterrun.store.failures import FailureGroup
+
+_GROUPS_SHOWN = 20
+
+
+@click.command(cls=Command)
+@click.option(
+    "--limit",
+    default=5,
+    type=click.IntRange(1, 100_000),
+    show_default=True,
+    help="How many ids to list in each group.",
+)
+@click.option("--all", "show_all", is_flag=True, help=f"Go on past {_GROUPS_SHOWN} groups.")
+@format_option()
+def failures(limit: int, show_all: bool, form: str) -> None:
+    """List the live transcripts that failed, grouped by cause."""
+    from afterrun.project import Project
+    from afterrun.replay.task import tasks_by_cause
+    from afterrun.service.access import connect
+
+    project = Project.find()
+    with connect(project) as service:
+        groups, counts = service.failures(limit, tasks_by_cause(project)), service.live_counts()
+    if form == "json":
+        print_json(groups)
+        return
+    shown = [g for at, g in enumerate(groups) if show_all or at < _GROUPS_SHOWN or g.came_back]
+    for group in shown:
+        _print_group(group)
+    if len(shown) < len(groups):
+        say(f"{counted(len(groups) - len(shown), 'smaller group')} more. --all lists them.")
+    say(_advice(counts))
+    for verdict, meaning in (("unknown", "could not tell"), ("error", "the grader broke")):
+        if count := counts.get(verdict):
+            query = f"select grader, reason, count(*) from grades where verdict = '{verdict}'"
+            say(f'{counted(count, "grade")}: {meaning}. See `afterrun sql "{query} group by all"`.')
+
+
+def _print_group(group: "FailureGroup") -> None:
+    where = f" in {one_line(group.service, 60)}" if group.service else ""
+    say(
+        styled(one_line(group.grader), "bold red"),
+        styled(f" ({group.layer})", "dim"),
+        f"  {counted(group.count, 'failure')}{where}, last at {group.last_seen:%Y-%m-%d %H:%M} UTC",
+    )
+    say(f"  {one_line(group.reason, 300)}")
+    error = f", which gave: {group.error}" if group.error else ""
+    say(f"  path: {one_line(' > '.join(group.path) + error, 300) or 'no tool calls'}")
+    tasks = ", ".join(group.tasks)
+    if group.fixed_at:
+        passed = f"{tasks} passed at {group.fixed_at:%Y-%m-%d %H:%M} UTC"
+        back = styled(f"came back after {passed}", "bold yellow")
+        say("  ", back if group.came_back else f"not seen since {passed}")
+    else:
+        say(f"  task: {tasks}" if tasks else f"  no task yet for cause {group.id}")
+    say("  ", styled("  ".join(found[:SHORT_ID] for found in group.transcripts), "cyan"), "\n")
+
+
+def _advice(counts: dict[str, int]) -> str:
+    transcripts = counted(counts["transcripts"], "transcript")
+    if counts.get("fail"):
+        return "Read one with `afterrun show ID`, and make it a task with `afterrun promote ID`."
+    if not counts["transcripts"]:
+        return "No live transcripts yet. `afterrun status` says why."
+    if len(counts) == 1:
+        return f"{transcripts}, none graded. List graders under `live`, then run `afterrun grade`."
+    return f"No failures in {transcripts}."

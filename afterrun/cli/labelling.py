@@ -1,0 +1,207 @@
+"""`label` and `calibrate`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from afterrun.cli.command import Command
+from afterrun.cli.output import (
+    counted,
+    format_option,
+    note,
+    one_line,
+    print_json,
+    print_table,
+    say,
+    styled,
+)
+from afterrun.cli.reading import SHORT_ID
+
+if TYPE_CHECKING:
+    from afterrun.service.calibration import Calibration
+    from afterrun.service.label_file import Label
+    from afterrun.stats.rates import Estimate
+
+_PROBLEMS_SHOWN = _DISAGREEMENTS_SHOWN = 20
+
+
+@click.command(cls=Command)
+@click.argument("prefix", metavar="[ID", required=False)
+@click.argument("word", metavar="VERDICT]", required=False)
+@click.option("--grader", metavar="NAME", help="Answer this grader's question, not the run's.")
+@click.option("--note", "text", default="", help="Why.")
+@click.option("--csv", "file", type=Path, help="Read labels: columns id, verdict, grader, note.")
+@click.option(
+    "--next",
+    "count",
+    type=click.IntRange(1, 10_000),
+    metavar="N",
+    help="Only list the next N to label.",
+)
+@format_option("csv")
+def label(
+    prefix: str | None,
+    word: str | None,
+    grader: str | None,
+    text: str,
+    file: Path | None,
+    count: int | None,
+    form: str,
+) -> int:
+    """Record a person's verdict: pass, fail or unknown.
+
+    With no ID, it offers the transcripts whose labels would tell most about a grader.
+    """
+    from afterrun.service.label_file import Label, read_labels, verdict_from
+
+    if sum(map(bool, (prefix, file, count))) > 1:
+        raise click.UsageError("Give only one of ID, --csv and --next.")
+    if prefix and not word:
+        raise click.UsageError("Add the verdict after the id, or name a file with --csv.")
+    if file:
+        return _record(*read_labels(file, grader), form)
+    if prefix and word:
+        return _record([Label(prefix, verdict_from(word), grader, text)], [], form)
+    if count or form != "table" or not (sys.stdin and sys.stdin.isatty()):
+        _list_next(grader, count or 10, form)
+    else:
+        _ask_each(grader)
+    return 0
+
+
+def _record(labels: "list[Label]", problems: list[str], form: str) -> int:
+    from afterrun.project import Project
+    from afterrun.service.access import connect
+
+    with connect(Project.find()) as service:
+        done = service.label(labels)
+    done.problems[:0] = problems
+    if form == "json":
+        print_json(done)
+    elif done.recorded or not done.problems:
+        say(f"Recorded {counted(done.recorded, 'label')}.")
+    for problem in done.problems[:_PROBLEMS_SHOWN]:
+        note(f"error: {problem}")
+    if len(done.problems) > _PROBLEMS_SHOWN:
+        note(f"error: {len(done.problems) - _PROBLEMS_SHOWN:,} more rows like these.")
+    return 2 if done.problems else 0
+
+
+def _list_next(grader: str | None, count: int, form: str) -> None:
+    import pyarrow
+
+    from afterrun.cli.query_view import print_result
+    from afterrun.project import Project
+    from afterrun.service.access import connect
+
+    with connect(Project.find()) as service:
+        ids = service.next_to_label(grader, count)
+        found = {transcript.id: transcript for transcript in service.transcripts(ids)}
+    blanks = {"verdict": None, "grader": grader, "note": None} if form == "csv" else {}
+    rows = [
+        {"id": one, **blanks, "input": found[one].input, "answer": found[one].final_message}
+        for one in ids
+    ]
+    if rows or form == "json":
+        print_result(pyarrow.Table.from_pylist(rows), form)
+    else:
+        note("Nothing is left to label.")
+
+
+def _ask_each(grader: str | None) -> None:
+    """Without the grades, which would sway the label."""
+    from afterrun.cli.transcript_view import print_explanation
+    from afterrun.project import Project
+    from afterrun.service.access import connect
+    from afterrun.service.label_file import Label, verdict_from
+
+    project, passed_over, recorded = Project.find(), set[str](), 0
+    question = f"Does it pass {grader}?" if grader else "Did the agent do its job?"
+    choices = click.Choice(list("pfusq"), case_sensitive=False)
+    while True:
+        with connect(project) as service:
+            # Several at once, or passes and failures would come in turn.
+            ids = service.next_to_label(grader, len(passed_over) + 10)
+            batch = [service.explain(one) for one in ids if one not in passed_over]
+        for found in batch:
+            say()
+            print_explanation(found, with_history=True, with_grades=False)
+            prompt = f"\n{question} [p]ass, [f]ail, [u]nknown, [s]kip, [q]uit"
+            key = click.prompt(prompt, type=choices, show_choices=False, err=True)
+            if key == "q":
+                batch = []
+                break
+            if key == "s":
+                passed_over.add(found.transcript.id)
+                continue
+            with connect(project) as service:
+                labels = [Label(found.transcript.id, verdict_from(key), grader)]
+                recorded += service.label(labels).recorded
+        if not batch:
+            say(f"Recorded {counted(recorded, 'label')}.")
+            return
+
+
+@click.command(cls=Command)
+@click.argument("grader")
+@click.option("--against", metavar="NAME", help="Take these grades as the truth, such as feedback.")
+@format_option()
+def calibrate(grader: str, against: str | None, form: str) -> None:
+    """Hold a judge, or any other grader, against people's labels."""
+    from afterrun.project import Project
+    from afterrun.service.access import connect
+
+    with connect(Project.find()) as service:
+        found = service.calibrate(grader, against)
+    if form == "json":
+        print_json(found)
+    else:
+        _print_calibration(found)
+
+
+def _print_calibration(found: "Calibration") -> None:
+    undecided = f", of which it decided all but {found.undecided:,}" * bool(found.undecided)
+    say(
+        styled(found.grader, "bold"),
+        f" (version {found.version}) against {found.against}, on "
+        f"{counted(found.labelled, 'transcript')}{undecided}\n",
+    )
+    counts = found.counts
+    print_table(
+        ["", "labelled pass", "labelled fail"],
+        [
+            ("graded pass", f"{counts.both_pass:,}", f"{counts.only_grader_passes:,}"),
+            ("graded fail", f"{counts.only_label_passes:,}", f"{counts.both_fail:,}"),
+        ],
+    )
+    say()
+    rows = [
+        _row("agreement", found.agreement),
+        _row("Cohen's kappa", found.kappa, ".2f"),
+        _row("true positive rate (good runs passed)", found.true_positive_rate),
+        _row("true negative rate (bad runs failed)", found.true_negative_rate),
+        _row("live pass rate, as graded", found.live_pass_rate),
+        _row("live pass rate, corrected", found.corrected_pass_rate),
+    ]
+    print_table(["", "estimate", "95% interval"], rows)
+    if found.weighted:
+        say("\nThe labels were picked by verdict, so they are weighted back to live traffic.")
+    if found.corrected_pass_rate is None and found.live_pass_rate:
+        say(
+            "\nA corrected rate needs labels of both kinds, and a grader that clearly beats chance."
+        )
+    if found.disagreements:
+        say("\n", styled(counted(len(found.disagreements), "disagreement"), "bold"))
+    for pair in found.disagreements[:_DISAGREEMENTS_SHOWN]:
+        say("  ", styled(pair.transcript[:SHORT_ID], "cyan"), f"  {one_line(pair.note, 200)}")
+        say(f"    graded {pair.verdict}: {one_line(pair.reason, 300)}")
+    if len(found.disagreements) > _DISAGREEMENTS_SHOWN:
+        say("  --format json has the rest.")
+
+
+def _row(name: str, figure: "Estimate | None", style: str = ".1%") -> tuple[str, str, str]:
+    if figure is None:
+        return name, "-", ""
+    return name, f"{figure.value:{style}}", f"{figure.low:{style}} to {figure.high:{style}}"

@@ -1,0 +1,55 @@
+"""What failures have in common when they are the same failure."""
+
+import hashlib
+import re
+from dataclasses import astuple, dataclass
+from itertools import groupby
+
+from afterrun.model.grading import Grade
+from afterrun.model.refusals import is_refusal
+from afterrun.model.transcript import ToolCall, Transcript
+from afterrun.model.values import as_text, dump_json, leaves
+
+PATH_STEPS = 3
+_PARTICULAR = re.compile(r"[^\s\"'{}]*[\d@][^\s\"',}]*")
+
+
+@dataclass(frozen=True)
+class Cause:
+    service: str | None
+    grader: str
+    tool: str | None
+    """The one that the grade blames, or else the last that gave an error."""
+    error: str | None
+    """That call's, without the values that differ from one customer to the next."""
+    path: list[str]
+    """The last few tools up to there, with repeats folded."""
+
+    @classmethod
+    def of(cls, transcript: Transcript, grade: Grade) -> "Cause":
+        calls, step = transcript.tool_calls, grade.step
+        if step is None or step >= len(calls):
+            step = next((at for at in reversed(range(len(calls))) if is_refusal(calls[at])), None)
+        blamed = None if step is None else calls[step]
+        taken = calls if step is None else calls[: step + 1]
+        return cls(
+            transcript.service,
+            grade.grader,
+            blamed.name if blamed else None,
+            _general_words(blamed) if blamed and is_refusal(blamed) else None,
+            [name for name, _ in groupby(call.name for call in taken)][-PATH_STEPS:],
+        )
+
+    @property
+    def id(self) -> str:
+        return hashlib.sha256(dump_json(astuple(self)).encode()).hexdigest()[:8]
+
+
+def _general_words(call: ToolCall) -> str:
+    words = (call.error or as_text(call.result))[:1000]
+    for given in leaves(call.arguments):
+        if isinstance(given, str) and len(given) > 2:
+            words = re.sub(rf"(?<!\w){re.escape(given[:1000])}(?!\w)", "_", words)
+    # An HTTP status is the kind of error, not a particular of it.
+    general = _PARTICULAR.sub(lambda m: m[0] if re.fullmatch(r"[45][02]\d:?", m[0]) else "_", words)
+    return " ".join(general.split())[:120]

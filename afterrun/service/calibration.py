@@ -1,0 +1,84 @@
+"""A grader held against labels, and which transcripts would tell most if labelled next."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass
+
+from afterrun.errors import AfterrunError, suggest
+from afterrun.model.feedback import LABEL, label_name
+from afterrun.stats.agreement import Agreement, Confusion, agreement_of, verdicts_to_label
+from afterrun.stats.rates import Estimate, wilson
+from afterrun.store import labels, trends
+from afterrun.store.database import Database
+from afterrun.store.labels import Pair
+
+
+@dataclass(frozen=True)
+class Calibration(Agreement):
+    grader: str
+    version: str
+    against: str
+    labelled: int
+    undecided: int
+    """Labelled transcripts on which the grader said `unknown` or broke. They are in no figure."""
+    counts: Confusion
+    weighted: bool
+    live_pass_rate: Estimate | None
+    disagreements: list[Pair]
+
+
+def calibrate(database: Database, grader: str, against: str | None) -> Calibration:
+    version = version_of(database, grader)
+    for name in [against] if against else [label_name(grader), LABEL]:
+        if pairs := labels.pairs(database, grader, version, name):
+            break
+    else:
+        raise AfterrunError(
+            f"no transcript that today's {grader} graded has a verdict from "
+            f"{against or 'a person'}. Add some with `afterrun label --grader {grader}`, or run "
+            "`afterrun grade` if the grader has changed since."
+        )
+    decided = [pair for pair in pairs if pair.verdict in ("pass", "fail")]
+    live = Counter(labels.verdict_counts(database, grader, version))
+    passed, graded = live["pass"], live["pass"] + live["fail"]
+    weighted = any(pair.offered for pair in decided) and 0 < passed < graded
+    return Calibration(
+        **vars(agreement_of(_confusion(decided), passed, graded, weighted)),
+        grader=grader,
+        version=version,
+        against=name,
+        labelled=len(pairs),
+        undecided=len(pairs) - len(decided),
+        counts=_confusion(decided),
+        weighted=weighted,
+        live_pass_rate=wilson(passed, graded),
+        disagreements=[pair for pair in decided if pair.verdict != pair.label],
+    )
+
+
+def next_to_label(database: Database, grader: str | None, count: int) -> list[str]:
+    name, seen = label_name(grader), Confusion()
+    if grader:
+        seen = _confusion(labels.pairs(database, grader, version_of(database, grader), name))
+    left, chosen = labels.unlabelled(database, grader, name, count), []
+    for verdict in verdicts_to_label(seen, count):
+        if among := left[verdict] or left["pass"] or left["fail"]:
+            chosen.append(among.pop(0))
+    for offered_for in [grader] if grader else trends.names(database, "grader"):
+        labels.note_offers(database, offered_for, chosen)
+    # In any other order, their places would give the grader's verdicts away.
+    return sorted(chosen, key=lambda one: hashlib.sha256(one.encode()).digest())
+
+
+def version_of(database: Database, grader: str) -> str:
+    if (version := labels.current_version(database, grader)) is None:
+        hint = suggest(grader, trends.names(database, "grader")) or "See `afterrun status`."
+        raise AfterrunError(f"nothing has a grade from {grader}. {hint}")
+    return version
+
+
+def _confusion(pairs: list[Pair]) -> Confusion:
+    counts = Counter((pair.verdict, pair.label) for pair in pairs)
+    return Confusion(
+        *(counts[ours, theirs] for ours in ("pass", "fail") for theirs in ("pass", "fail"))
+    )

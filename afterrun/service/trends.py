@@ -1,0 +1,158 @@
+"""Pass rates by period or by group, their significant changes, and what else changed then."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from itertools import groupby, pairwise
+
+from afterrun.errors import AfterrunError, suggest
+from afterrun.stats.changes import Count, change_points, differ, total
+from afterrun.stats.rates import wilson
+from afterrun.store import trends
+from afterrun.store.database import Database
+from afterrun.store.trends import COLUMNS, PERIODS, Makeup, Slice, Tally
+
+MOST_GROUPS = 50
+MOST_PERIODS = 1000
+_NEIGHBOURS = 2
+_LEAST_SHIFT = 0.25
+
+
+@dataclass
+class Point:
+    key: str | None
+    """The period's start, or the group's value."""
+    version: str
+    graded: int
+    passed: int
+    unknown: int
+    errors: int
+    pass_rate: float | None
+    low: float | None
+    high: float | None
+
+
+@dataclass(frozen=True)
+class Shift:
+    """In the model, a part of the harness, or the grader."""
+
+    what: str
+    before: str | None
+    after: str | None
+
+    def __str__(self) -> str:
+        if self.before is None or self.after is None:
+            return f"{self.what} ({'removed' if self.before else 'added'})"
+        if self.what == "grader":
+            return "the grader itself"
+        is_digest = self.what.startswith(("system prompt", "tool "))
+        return self.what if is_digest else f"{self.what} ({self.before} to {self.after})"
+
+
+@dataclass
+class Change:
+    at: str | None
+    """The key of the first point after it, or of the group that differs."""
+    version: str
+    against: str | None
+    before: float
+    after: float
+    also_changed: list[Shift]
+
+
+@dataclass
+class Trend:
+    service: str | None
+    grader: str
+    layer: str | None
+    by: str
+    points: list[Point]
+    changes: list[Change] = field(default_factory=list)
+    groups_left_out: int = 0
+
+
+def trends_of(database: Database, chosen: Slice) -> list[Trend]:
+    if chosen.days * {"hour": 24, "day": 1, "week": 1 / 7}.get(chosen.by, 0) > MOST_PERIODS:
+        raise AfterrunError(f"that is over {MOST_PERIODS:,} periods. Lower --days, or widen --by.")
+    tallies = trends.tallies(database, chosen)
+    for what, name in (("grader", chosen.grader), ("service", chosen.service)):
+        if name and not tallies and name not in (known := trends.names(database, what)):
+            raise AfterrunError(f"no live grade is of the {what} {name}. {suggest(name, known)}")
+    if tallies and chosen.by not in COLUMNS and all(tally.key is None for tally in tallies):
+        known = [*PERIODS, *COLUMNS, *trends.names(database, "attribute")]
+        raise AfterrunError(
+            f"no transcript has the attribute {chosen.by}. {suggest(chosen.by, known)}"
+        )
+    series = groupby(tallies, lambda tally: (tally.service, tally.grader))
+    return [_trend(database, chosen, list(own)) for _, own in series]
+
+
+def _trend(database: Database, chosen: Slice, tallies: list[Tally]) -> Trend:
+    first, left_out = tallies[0], 0
+    if chosen.by not in PERIODS:
+        left_out = max(0, len(tallies) - MOST_GROUPS)
+        tallies = sorted(tallies, key=lambda tally: -tally.graded)[:MOST_GROUPS]
+        tallies.sort(key=lambda tally: tally.version)
+    decided = [tally for tally in tallies if tally.graded]
+    changes = []
+    for before, after in (_levels if chosen.by in PERIODS else _outliers)(decided):
+        near = before[-_NEIGHBOURS:], after[:_NEIGHBOURS]
+        shifts = shifts_between(*(trends.makeup_of(database, chosen, side) for side in near))
+        rates = [passed / graded for passed, graded in map(_total, (before, after))]
+        changes.append(
+            Change(after[0].key, after[0].version, before[-1].key, rates[0], rates[1], shifts)
+        )
+    points = list(map(_point, tallies))
+    return Trend(first.service, first.grader, first.layer, chosen.by, points, changes, left_out)
+
+
+def _levels(tallies: list[Tally]) -> list[tuple[list[Tally], list[Tally]]]:
+    edges = [0, *change_points([_total([tally]) for tally in tallies]), len(tallies)]
+    return list(pairwise(tallies[start:end] for start, end in pairwise(edges)))
+
+
+def _outliers(tallies: list[Tally]) -> list[tuple[list[Tally], list[Tally]]]:
+    """Each group against the largest that was graded by the same version."""
+    versions = [list(same) for _, same in groupby(tallies, lambda tally: tally.version)]
+    return [
+        ([largest], [other])
+        for largest, *others in versions
+        for other in others
+        if differ(_total([largest]), _total([other]), len(others))
+    ]
+
+
+def _total(tallies: list[Tally]) -> Count:
+    return total([(tally.passed, tally.graded) for tally in tallies])
+
+
+def _point(t: Tally) -> Point:
+    rate = wilson(t.passed, t.graded)
+    figures = (rate.value, rate.low, rate.high) if rate else (None, None, None)
+    return Point(t.key, t.version, t.graded, t.passed, t.unknown, t.errors, *figures)
+
+
+def shifts_between(before: Makeup, after: Makeup) -> list[Shift]:
+    """Where one value became much more common, as in a release or a large canary."""
+    if not before or not after:
+        return []
+    (old, old_size), (new, new_size) = ((_by_part(side), side.total()) for side in (before, after))
+    shifts = []
+    for part in old | new:
+        for values, size in ((old[part], old_size), (new[part], new_size)):
+            values[None] += size - values.total()
+        gains = {
+            v: new[part][v] / new_size - old[part][v] / old_size for v in {*old[part], *new[part]}
+        }
+        rising, falling = (pick(gains, key=lambda v: (gains[v], v or "")) for pick in (max, min))
+        counts = (old[part][rising], old_size), (new[part][rising], new_size)
+        if gains[rising] >= _LEAST_SHIFT and differ(*counts):
+            shifts.append(Shift(part, falling, rising))
+    return shifts
+
+
+def _by_part(makeup: Makeup) -> defaultdict[str, Counter[str | None]]:
+    parts: defaultdict[str, Counter[str | None]] = defaultdict(Counter)
+    for combination, count in makeup.items():
+        for part, value in combination:
+            parts[part][value] += count
+    return parts

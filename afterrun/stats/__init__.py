@@ -1,0 +1,1 @@
+"""Statistics. Nothing here reads or writes anything."""

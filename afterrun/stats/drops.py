@@ -1,0 +1,130 @@
+"""Whether a pass rate has just dropped, given how much it wanders from hour to hour.
+
+The recent failures are held against a beta-binomial distribution whose mean and spread come from
+the week before. A plain binomial test would take ordinary wander for a drop.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import exp, lgamma, sqrt
+
+HOUR = 3600
+WEEK_HOURS = 168
+SHORTEST_WINDOW, LONGEST_WINDOW = 3, 24
+HOURS_NEEDED = WEEK_HOURS + LONGEST_WINDOW
+LEVEL = 2e-5
+_WANTED_IN_WINDOW = 50
+_FEWEST_IN_BASELINE, _FEWEST_BASELINE_HOURS = 50, 3
+# Until a few days have shown how much a rate wanders, it is taken to wander quite a lot.
+_PRIOR_CORRELATION, _PRIOR_HOURS = 0.02, 12
+
+
+@dataclass(frozen=True)
+class Hours:
+    """Counts for each hour back from now, the latest first."""
+
+    graded: Sequence[int]
+    failed: Sequence[int]
+
+    def rate(self, start: int, end: int) -> float | None:
+        graded = sum(self.graded[start:end])
+        return 1 - sum(self.failed[start:end]) / graded if graded else None
+
+
+@dataclass(frozen=True)
+class Incident:
+    opened_at: float
+    hours: int
+    """The length of the window that showed it."""
+    graded: int
+    rate: float
+    usual_rate: float
+    closed_at: float | None = None
+
+
+def watch(hours: Hours, now: float, incidents: list[Incident]) -> Incident | None:
+    """A new incident, the open one if it has just ended, or None."""
+    window = SHORTEST_WINDOW
+    while window < LONGEST_WINDOW and sum(hours.graded[:window]) < _WANTED_IN_WINDOW:
+        window += 1
+    if incidents and (latest := incidents[-1]).closed_at is None:
+        # Over twice the window, so that one lucky spell does not end it and let it start again.
+        rate = hours.rate(0, 2 * window) or 0
+        is_back = rate >= latest.usual_rate - (latest.usual_rate - latest.rate) / 4
+        has_shown = sum(hours.graded[: 2 * window]) * 2 >= latest.graded
+        is_over = (is_back and has_shown) or _is_the_new_level(latest, now)
+        return replace(latest, closed_at=now) if is_over else None
+    return _drop(_without(hours, incidents, now, window), window, now)
+
+
+def _is_the_new_level(incident: Incident, now: float) -> bool:
+    return now - incident.opened_at >= WEEK_HOURS * HOUR
+
+
+def _without(hours: Hours, incidents: list[Incident], now: float, window: int) -> Hours:
+    """An incident's hours would lower the usual rate and hide the next one."""
+    graded, failed = list(hours.graded), list(hours.failed)
+    for past in incidents:
+        if past.closed_at and not _is_the_new_level(past, past.closed_at):
+            first = max(window, int((now - past.closed_at) / HOUR) + past.hours)
+            last = min(len(graded), int((now - past.opened_at) / HOUR) + past.hours + 1)
+            graded[first:last] = failed[first:last] = [0] * (last - first)
+    return Hours(graded, failed)
+
+
+def _drop(hours: Hours, window: int, now: float) -> Incident | None:
+    recent, failures = hours.graded[:window], sum(hours.failed[:window])
+    graded, failed = (side[window : window + WEEK_HOURS] for side in (hours.graded, hours.failed))
+    size, usual_size = sum(recent), sum(graded)
+    if not size or usual_size < _FEWEST_IN_BASELINE:
+        return None
+    usual = (sum(failed) + 0.5) / (usual_size + 1)
+    if failures < size * usual + 2 * sqrt(size * usual * (1 - usual)):
+        return None
+    if (busy := sum(map(bool, graded))) < _FEWEST_BASELINE_HOURS:
+        return None
+    hourly = _correlation(graded, failed, usual) * busy + _PRIOR_CORRELATION * _PRIOR_HOURS
+    hourly /= busy + _PRIOR_HOURS
+    # Slow swings, such as day and night, show only in blocks as long as the window.
+    blocks = [
+        [sum(s[at : at + window]) for at in range(0, len(s), window)] for s in (graded, failed)
+    ]
+    own = max(hourly * _concentration(recent), _correlation(blocks[0], blocks[1], usual))
+    correlation = own + hourly * _concentration(graded) + 1 / usual_size
+    if _chance_of_at_least(failures, size, usual, min(correlation, 0.9)) >= LEVEL:
+        return None
+    return Incident(now, window, size, 1 - failures / size, 1 - sum(failed) / usual_size)
+
+
+def _correlation(graded: Sequence[int], failed: Sequence[int], rate: float) -> float:
+    """Between two verdicts of the same period, by the method of moments."""
+    periods = [(n, f) for n, f in zip(graded, failed, strict=True) if n]
+    spread = sum((f - n * rate) ** 2 / n for n, f in periods) / (rate * (1 - rate))
+    room = sum(graded) * (1 - _concentration(graded)) - (len(periods) - 1)
+    return max(0, (spread - len(periods) + 1) / room) if room > 0 else 0
+
+
+def _concentration(sizes: Sequence[int]) -> float:
+    return sum(size * size for size in sizes) / sum(sizes) ** 2
+
+
+def _chance_of_at_least(count: int, size: int, mean: float, correlation: float) -> float:
+    a, b = (share * (1 / correlation - 1) for share in (mean, 1 - mean))
+    term = exp(
+        lgamma(size + 1)
+        - lgamma(count + 1)
+        - lgamma(size - count + 1)
+        + _log_beta(count + a, size - count + b)
+        - _log_beta(a, b)
+    )
+    chance = term
+    for at in range(count, size):
+        term *= (size - at) * (at + a) / ((at + 1) * (size - at - 1 + b))
+        chance += term
+        if chance >= LEVEL or term * (size - at) < LEVEL * 1e-6:
+            break
+    return chance
+
+
+def _log_beta(a: float, b: float) -> float:
+    return lgamma(a) + lgamma(b) - lgamma(a + b)

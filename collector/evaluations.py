@@ -1,0 +1,94 @@
+"""Evaluation results in telemetry: the GenAI conventions' event, and OpenInference's attributes."""
+
+import hashlib
+from collections.abc import Container, Iterator, Mapping
+
+from afterrun.collector.attributes import first, mapping, text, under, unflattened
+from afterrun.model.feedback import Feedback, is_label, verdict_in
+from afterrun.model.grading import Verdict
+from afterrun.model.spans import Attributes, Batch, Event, LogRecord, Span
+from afterrun.model.values import decoded, dump_json
+from afterrun.project import Scale
+
+EVENT = "gen_ai.evaluation.result"
+PREFIX = "gen_ai.evaluation."
+OUR_VERSION = "afterrun.grader.version"
+"""On the grades that Afterrun sends on, which a collector may well route back here."""
+
+_RESPONSE = "gen_ai.response.id"
+_OPENINFERENCE = [
+    (f"{scope}{kind}s", kind) for scope in ("", "trace.") for kind in ("evaluation", "annotation")
+]
+_LONGEST_NAME = 200
+
+
+def is_evaluation(record: Span | LogRecord) -> bool:
+    return isinstance(record, LogRecord) and record.event.name == EVENT
+
+
+def as_record(transcript_id: str, attributes: Attributes, time_ns: int) -> LogRecord:
+    """Feedback from the API, as an exporter would have sent it."""
+    digest = hashlib.sha256(dump_json([transcript_id, attributes, time_ns]).encode()).hexdigest()
+    named = {PREFIX + name: value for name, value in attributes.items() if value is not None}
+    return LogRecord(digest[:32], transcript_id, None, Event(EVENT, time_ns, named))
+
+
+def feedback_in(
+    trace_id: str, trace: Batch, scales: Mapping[str, Scale], taken: Container[str]
+) -> Iterator[Feedback]:
+    """A name that is `taken` by a live grader, or kept for labels, gets a prefix."""
+    for target, time_ns, fields in _results(trace_id, trace):
+        if name := (text(fields, "name") or "")[:_LONGEST_NAME]:
+            raw = decoded(first(fields, "score.value", "score"))
+            score = float(raw) if isinstance(raw, int | float) and abs(raw) < 1e300 else None
+            scale = scales.get(name)
+            verdict, reason = _read(name, fields, score, scale)
+            yield Feedback(
+                target,
+                f"feedback:{name}" if name in taken or is_label(name) else name,
+                verdict,
+                reason[:10_000],
+                time_ns,
+                score,
+                f"{scale.at_least}..{scale.at_most}".replace("None", "") if scale else "none",
+                trace_id,
+            )
+
+
+def _results(trace_id: str, trace: Batch) -> Iterator[tuple[str, int, Attributes]]:
+    events = [(log.event, bool(log.span_id)) for log in trace.logs]
+    events += [(event, True) for span in trace.spans for event in span.events]
+    for event, names_a_span in events:
+        if event.name == EVENT and OUR_VERSION not in event.attributes:
+            target = trace_id if names_a_span else text(event.attributes, _RESPONSE) or trace_id
+            error = {"error": event.attributes.get("error.type")}
+            yield target, event.time_ns, under(event.attributes, PREFIX) | error
+    for span in trace.spans:
+        if not any(
+            key.startswith(("evaluations.", "annotations.", "trace.")) for key in span.attributes
+        ):
+            continue
+        # Later feedback rides on a span of its own, whose one link names the target.
+        target = span.links[0]["trace_id"] if len(span.links) == 1 else trace_id
+        for prefix, kind in _OPENINFERENCE:
+            for item in unflattened(span.attributes, prefix):
+                yield target, span.end_ns, mapping(mapping(item).get(kind))
+
+
+def _read(
+    name: str, fields: Attributes, score: float | None, scale: Scale | None
+) -> tuple[Verdict, str]:
+    label, explanation = text(fields, "score.label", "label"), text(fields, "explanation")
+    said = ", ".join(filter(None, [label, None if score is None else f"score {score:g}"]))
+    reason = ": ".join(filter(None, [said, explanation]))
+    if error := text(fields, "error"):
+        return "error", f"the evaluation failed with {error}"
+    if scale and score is not None:
+        too_low = scale.at_least is not None and score < scale.at_least
+        too_high = scale.at_most is not None and score > scale.at_most
+        return "fail" if too_low or too_high else "pass", reason
+    if verdict := verdict_in(label or ""):
+        return verdict, reason
+    # Scores have no fixed range or direction: 1 is a thumb up, the worst rating, or toxic.
+    advice = f"say which scores pass, as in `feedback: {{{name}: {{at_least: 1}}}}`"
+    return "unknown", f"{reason} ({'send the label pass or fail' if score is None else advice})"

@@ -1,0 +1,76 @@
+"""Graders of faults that any agent can have, whatever its job."""
+
+import json
+from collections import Counter
+from typing import Annotated
+
+from pydantic import Field
+
+from afterrun.errors import Unknown
+from afterrun.graders.schemas import problem_with_arguments
+from afterrun.graders.settings import Texts
+from afterrun.graders.trajectory import shown
+from afterrun.model import naming
+from afterrun.model.grading import Episode, Grade
+from afterrun.model.refusals import is_refusal
+from afterrun.model.values import quoted
+
+
+def no_loops(episode: Episode, repeats: Annotated[int, Field(ge=2, strict=True)] = 3) -> Grade:
+    """Polling is no loop while its answer changes, and the user may ask the same again."""
+    seen: Counter[str] = Counter()
+    step = 0
+    for message in episode.transcript.messages:
+        if message.role == "user" and not message.nested:
+            seen.clear()
+        for call in message.tool_calls:
+            story = [message.agent, call.name, call.arguments, call.result, call.error]
+            seen[key := json.dumps(story, sort_keys=True)] += 1
+            if seen[key] == repeats:
+                if call.arguments is None:
+                    raise Unknown(f"the trace does not hold the arguments of {call.name}")
+                reason = f"{shown(call)} was called {repeats} times, with the same result"
+                return Grade("fail", reason, step=step)
+            step += 1
+    return Grade("pass", f"none of {len(episode.tool_calls)} tool calls came {repeats} times")
+
+
+def valid_arguments(episode: Episode) -> Grade:
+    schemas = {tool.name: tool.parameters for tool in episode.transcript.tools}
+    unknown = None
+    for step, call in enumerate(episode.transcript.tool_calls):
+        try:
+            if problem := problem_with_arguments(call, schemas.get(call.name)):
+                return Grade("fail", f"{shown(call)}: {problem}", step=step)
+        except Unknown as missing:
+            unknown = unknown or missing
+    if unknown:
+        raise unknown
+    return Grade("pass", f"the arguments of {len(episode.tool_calls)} calls fit their schemas")
+
+
+def no_unrecovered_error(episode: Episode, ignore: Texts | None = None) -> Grade:
+    calls, errors = episode.transcript.tool_calls, 0
+    open_errors: dict[tuple[str, ...], int] = {}
+    unanswered = None
+    for step, call in enumerate(calls):
+        # find_user_by_name makes up for find_user_by_email.
+        purpose = naming.purpose(call.name)
+        if call.name in (ignore or ()):
+            continue
+        if not call.answered:
+            unanswered = call
+        elif is_refusal(call):
+            open_errors[purpose], errors = step, errors + 1
+        else:
+            open_errors.pop(purpose, None)
+    if unanswered:
+        raise Unknown(f"the trace does not show what came of {unanswered.name}")
+    if open_errors and episode.tool_calls:
+        step = min(open_errors.values())
+        words = quoted(calls[step].error or calls[step].result)
+        reason = f"{shown(calls[step])} gave {words}, and no later call to it succeeded"
+        return Grade("fail", reason, step=step)
+    if errors:
+        return Grade("pass", f"each of {errors} tool errors was followed by a success")
+    return Grade("pass", f"none of {len(episode.tool_calls)} tool calls gave an error")

@@ -1,0 +1,29 @@
+"""The types of built-in graders' settings."""
+
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from afterrun.model.values import Json, as_text, split_path
+
+
+def _parts(path: Json) -> list[str]:
+    if not isinstance(path, str | list) or not all(parts := split_path(path)):
+        raise ValueError("write it as TABLE.KEY.FIELD, or as a list where keys hold dots.")
+    return parts
+
+
+def _listed(value: Json) -> Json:
+    return value if isinstance(value, list) else [value]
+
+
+def _text(value: Json) -> Json:
+    return as_text(value) if type(value) in (int, float) else value
+
+
+Path = Annotated[list[str], BeforeValidator(_parts)]
+Paths = Annotated[list[Path], BeforeValidator(_listed)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Texts = Annotated[list[Text], Field(min_length=1), BeforeValidator(_listed)]
+Count = Annotated[int, Field(ge=0, strict=True)]
+Amount = Annotated[float, Field(ge=0, strict=True)]

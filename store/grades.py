@@ -1,0 +1,127 @@
+"""The current grades, those that they replaced, and the verdicts that were given elsewhere."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+
+from afterrun.model.feedback import Feedback
+from afterrun.model.grading import Grade, Graded
+from afterrun.model.transcript import Transcript
+from afterrun.store import rows
+from afterrun.store.database import ANY_OF, Cursor, Database, Row, fetch, insert
+
+_FEEDBACK_SEQ = 100_000
+
+
+class GradeStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._last_ns = 0
+
+    def replace_all(self, cursor: Cursor, graded: list[Graded], were_stored: bool) -> None:
+        """A judge's grade stays until its next one comes."""
+        transcripts = [item.transcript for item in graded]
+        awaited = [(item.transcript.id, name) for item in graded for name in item.awaited]
+        new = [
+            rows.grade_row(item.transcript, grade, seq)
+            for item in graded
+            for seq, grade in enumerate(item.grades)
+        ]
+        new += _feedback_rows(cursor, transcripts)
+        ids, kept = [transcript.id for transcript in transcripts] * were_stored, set(awaited)
+        self._put(cursor, ids, new, lambda key: key not in kept)
+        if were_stored:
+            cursor.execute(f"DELETE FROM internal.judge_queue WHERE transcript_id {ANY_OF}", [ids])
+        jobs = [
+            {"transcript_id": transcript_id, "grader": name, "queued_ns": self._stamp()}
+            for transcript_id, name in awaited
+        ]
+        insert(cursor, "judge_queue", jobs)
+
+    def replace_some(self, cursor: Cursor, grades: list[tuple[Transcript, Grade]]) -> None:
+        self._put_over(cursor, [rows.grade_row(t, grade, _FEEDBACK_SEQ - 1) for t, grade in grades])
+
+    def add_feedback(self, feedback: list[Feedback]) -> None:
+        """It replaces what its traces carried before, and waits for a transcript not yet here."""
+        if not feedback:
+            return
+        with self._database.writing() as cursor:
+            origins = list({one.origin for one in feedback if one.origin})
+            cursor.execute(f"DELETE FROM internal.feedback WHERE origin {ANY_OF}", [origins])
+            insert(cursor, "feedback", list(map(asdict, feedback)))
+            targets = list({one.target for one in feedback})
+            found = fetch(
+                cursor,
+                f"SELECT document FROM internal.transcripts WHERE id {ANY_OF} OR id IN ("
+                "  SELECT id FROM (SELECT id, unnest(response_ids) AS response"
+                f"   FROM internal.transcripts) WHERE response {ANY_OF})",
+                targets,
+                targets,
+            )
+            transcripts = [rows.DOCUMENT.validate_json(row["document"]) for row in found]
+            self._put_over(cursor, _feedback_rows(cursor, transcripts))
+
+    def since(self, graded_ns: int, limit: int) -> list[Row]:
+        """Live grades in the order that they were made, each with its trace's first span."""
+        return self._database.rows(
+            "WITH next AS (FROM internal.grades WHERE source = 'live' AND graded_ns > ?::UBIGINT"
+            "  AND seq < ? ORDER BY graded_ns LIMIT ?)"
+            " FROM next LEFT JOIN ("
+            "  SELECT trace_id AS transcript_id,"
+            "    min_by(span_id, (parent_span_id IS NOT NULL, start_ns)) AS span_id"
+            "  FROM internal.spans WHERE trace_id IN (SELECT transcript_id FROM next) GROUP BY ALL"
+            " ) USING (transcript_id) ORDER BY graded_ns",
+            graded_ns,
+            _FEEDBACK_SEQ,
+            limit,
+        )
+
+    def _put_over(self, cursor: Cursor, new: list[Row]) -> None:
+        keys = set(map(_key, new))
+        self._put(cursor, list({key[0] for key in keys}), new, keys.__contains__)
+
+    def _put(
+        self,
+        cursor: Cursor,
+        ids: list[str],
+        new: list[Row],
+        is_replaced: Callable[[tuple[str, str]], bool],
+    ) -> None:
+        """`ids` are of the transcripts that may have grades already."""
+        where = f"FROM internal.grades WHERE transcript_id {ANY_OF}"
+        old = fetch(cursor, where, ids) if ids else []
+        replaced = {_key(row): row for row in old if is_replaced(_key(row))}
+        for row in new:
+            before = replaced.get(_key(row))
+            if before and all(before[c] == row[c] for c in ("grader_version", "verdict")):
+                row["graded_ns"] = replaced.pop(_key(row))["graded_ns"]
+            else:
+                row["graded_ns"] = self._stamp()
+        if old:
+            cursor.execute(f"DELETE {where}", [ids])
+        insert(cursor, "past_grades", list(replaced.values()))
+        insert(cursor, "grades", new + [row for row in old if not is_replaced(_key(row))])
+
+    def _stamp(self) -> int:
+        """Under the write lock, so each is later than any that was committed before."""
+        self._last_ns = max(time.time_ns(), self._last_ns + 1)
+        return self._last_ns
+
+
+def _key(row: Row) -> tuple[str, str]:
+    return row["transcript_id"], row["grader"]
+
+
+def _feedback_rows(cursor: Cursor, transcripts: list[Transcript]) -> list[Row]:
+    """The latest under each name."""
+    targets = {target: t for t in transcripts for target in (*t.response_ids, t.id)}
+    query = f"FROM internal.feedback WHERE target {ANY_OF} ORDER BY given_ns, verdict"
+    latest = {}
+    for given in fetch(cursor, query, list(targets)) if targets else ():
+        name, version = given["grader"], given["version"]
+        grade = Grade(
+            given["verdict"], given["reason"], grader=name, version=version, layer="outcome"
+        )
+        row = rows.grade_row(targets[given["target"]], grade, _FEEDBACK_SEQ)
+        latest[_key(row)] = row | ({} if given["score"] is None else {"score": given["score"]})
+    return list(latest.values())

@@ -1,0 +1,106 @@
+"""The transcripts that wait for a judge, what judges have answered, and what that cost."""
+
+from dataclasses import dataclass
+from datetime import date
+
+from afterrun.model.grading import Grade
+from afterrun.model.transcript import Transcript
+from afterrun.store.database import ANY_OF, Cursor, Database, fetch, insert
+from afterrun.store.grades import GradeStore
+
+
+@dataclass(frozen=True)
+class Job:
+    transcript_id: str
+    grader: str
+    queued_ns: int
+    """Tells it from every other job."""
+    attempts: int
+
+
+@dataclass(frozen=True)
+class Spending:
+    usd: float = 0
+    """Of the calls that have a price."""
+    calls: int = 0
+
+    def __add__(self, more: "Spending") -> "Spending":
+        return Spending(self.usd + more.usd, self.calls + more.calls)
+
+
+@dataclass(frozen=True)
+class Finished:
+    job: Job
+    transcript: Transcript
+    grade: Grade
+    digest: str | None = None
+    """Of the question, if its answer is worth keeping."""
+
+
+class JudgeQueue:
+    def __init__(self, database: Database, grades: GradeStore) -> None:
+        self._database = database
+        self._grades = grades
+
+    def next(self, limit: int) -> list[Job]:
+        """The newest first, so that a backlog does not hide today."""
+        query = "FROM internal.judge_queue ORDER BY attempts, queued_ns DESC LIMIT ?"
+        return [Job(**row) for row in self._database.rows(query, limit)]
+
+    def waiting(self, until_ns: int | None) -> tuple[int, int]:
+        """How many of those queued by then are left, and when the latest was queued."""
+        [found] = self._database.rows(
+            "SELECT count(*) AS count, coalesce(max(queued_ns), 0) AS latest"
+            " FROM internal.judge_queue WHERE $1::UBIGINT IS NULL OR queued_ns <= $1",
+            until_ns,
+        )
+        return found["count"], found["latest"]
+
+    def answers(self, digests: list[str]) -> dict[str, Grade]:
+        found = self._database.rows(f"FROM internal.judge_cache WHERE digest {ANY_OF}", digests)
+        return {row["digest"]: Grade(row["verdict"], row["reason"]) for row in found}
+
+    def spent(self, day: date) -> Spending:
+        [found] = self._database.rows(
+            "SELECT coalesce(sum(usd), 0) AS usd, coalesce(sum(calls), 0)::BIGINT AS calls"
+            " FROM internal.judge_spending WHERE day = ?",
+            day,
+        )
+        return Spending(**found)
+
+    def update(
+        self,
+        finished: list[Finished],
+        failed: list[Job],
+        dropped: list[Job],
+        cost: Spending,
+        day: date,
+    ) -> None:
+        """A job that was queued again or forgotten meanwhile is left as it now is."""
+        with self._database.writing() as cursor:
+            taken = _take(cursor, [*(one.job for one in finished), *failed, *dropped])
+            finished = [one for one in finished if one.job.queued_ns in taken]
+            self._grades.replace_some(cursor, [(one.transcript, one.grade) for one in finished])
+            answers = [
+                {
+                    "digest": one.digest,
+                    "transcript_id": one.job.transcript_id,
+                    "verdict": one.grade.verdict,
+                    "reason": one.grade.reason,
+                }
+                for one in finished
+                if one.digest
+            ]
+            insert(cursor, "judge_cache", answers)
+            again = [vars(j) | {"attempts": j.attempts + 1} for j in failed if j.queued_ns in taken]
+            insert(cursor, "judge_queue", again)
+            if cost != Spending():
+                insert(cursor, "judge_spending", [{"day": day, **vars(cost)}])
+
+
+def _take(cursor: Cursor, jobs: list[Job]) -> set[int]:
+    where = "FROM internal.judge_queue WHERE queued_ns IN (SELECT unnest(?::UBIGINT[]))"
+    stamps = [job.queued_ns for job in jobs]
+    found = {row["queued_ns"] for row in fetch(cursor, where, stamps)}
+    cursor.execute(f"DELETE {where}", [stamps])
+    return found

@@ -1,0 +1,15 @@
+"""Small values that background work keeps across restarts."""
+
+from afterrun.model.values import Json, dump_json, parse_json
+from afterrun.store.database import Database
+
+
+def read_mark(database: Database, name: str) -> Json:
+    found = database.rows("SELECT value FROM internal.marks WHERE name = ?", name)
+    return parse_json(found[0]["value"]) if found else None
+
+
+def write_mark(database: Database, name: str, value: Json) -> None:
+    with database.writing() as cursor:
+        cursor.execute("DELETE FROM internal.marks WHERE name = ?", [name])
+        cursor.execute("INSERT INTO internal.marks VALUES (?, ?)", [name, dump_json(value)])

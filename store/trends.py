@@ -1,0 +1,150 @@
+"""Counts of live grades over time and by group, and the harnesses behind them."""
+
+from collections import Counter
+from dataclasses import dataclass
+from datetime import datetime
+
+from afterrun.model.values import parse_json
+from afterrun.store.database import Database, Row
+
+PERIODS = ("hour", "day", "week")
+COLUMNS = ("harness", "model", "service", "user_id", "session_id")
+
+_LIVE = (
+    "FROM internal.grades g JOIN (SELECT id, model, user_id, session_id, attributes, harness_parts"
+    " FROM internal.transcripts) t ON id = transcript_id WHERE source = 'live'"
+)
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Which grades count, and how they are split."""
+
+    by: str
+    days: float
+    """Back from the latest grade."""
+    service: str | None = None
+    grader: str | None = None
+
+    def rows(self) -> tuple[str, list[object]]:
+        """A query that gives the grades with their `key`, and its parameters."""
+        pointer = "/" + self.by.replace("~", "~0").replace("/", "~1")
+        key = self.by if self.by in COLUMNS else "json_extract_string(attributes, $4)"
+        if self.by in PERIODS:
+            key = f"strftime(date_trunc('{self.by}', started_at), '%Y-%m-%dT%H:%M:%SZ')"
+        chosen = "($2::VARCHAR IS NULL OR service = $2) AND ($3::VARCHAR IS NULL OR grader = $3)"
+        # One trace from a clock that is years ahead must not hide the rest.
+        latest = (
+            "SELECT max(started_at) FILTER (started_at < now() + INTERVAL 1 DAY)"
+            f" FROM internal.grades WHERE source = 'live' AND {chosen}"
+        )
+        query = (
+            f"SELECT *, {key} AS key {_LIVE} AND {chosen} AND coalesce("
+            f" started_at > ({latest}) - to_seconds($1 * 86400), {self.by not in PERIODS})"
+        )
+        return query, [self.days, self.service, self.grader, *[pointer] * ("$4" in key)]
+
+
+@dataclass
+class Tally:
+    service: str | None
+    grader: str
+    layer: str | None
+    version: str
+    key: str | None
+    graded: int
+    passed: int
+    unknown: int
+    errors: int
+
+
+def tallies(database: Database, chosen: Slice) -> list[Tally]:
+    """In the order of time, for periods."""
+    query, parameters = chosen.rows()
+    found = database.rows(
+        "SELECT service, grader, any_value(layer) AS layer, grader_version AS version, key,"
+        " count(*) FILTER (verdict IN ('pass', 'fail')) AS graded,"
+        " count(*) FILTER (verdict = 'pass') AS passed,"
+        " count(*) FILTER (verdict = 'unknown') AS unknown,"
+        " count(*) FILTER (verdict = 'error') AS errors"
+        f" FROM ({query}) GROUP BY ALL"
+        " ORDER BY service, grader, key, min(started_at), min(graded_ns)",
+        *parameters,
+    )
+    return [Tally(**row) for row in found]
+
+
+Makeup = Counter[tuple[tuple[str, str], ...]]
+"""How many transcripts had each combination of model and parts of the harness."""
+
+
+def makeup_of(database: Database, chosen: Slice, among: list[Tally]) -> Makeup:
+    query, parameters = chosen.rows()
+    at = len(parameters)
+    return _makeup(
+        database,
+        f"FROM ({query}) WHERE service IS NOT DISTINCT FROM ${at + 1} AND grader = ${at + 2}"
+        f" AND list_contains(${at + 3}::VARCHAR[], grader_version || ' ' || coalesce(key, ''))",
+        *parameters,
+        among[0].service,
+        among[0].grader,
+        [f"{tally.version} {tally.key or ''}" for tally in among],
+    )
+
+
+def makeup_between(
+    database: Database, service: str | None, grader: str, start: datetime, end: datetime
+) -> Makeup:
+    return _makeup(
+        database,
+        f"{_LIVE} AND service IS NOT DISTINCT FROM ? AND grader = ? AND started_at BETWEEN ? AND ?",
+        *(service, grader, start, end),
+    )
+
+
+def _makeup(database: Database, rows: str, *parameters: object) -> Makeup:
+    query = f"SELECT model, harness_parts, grader_version, count(*) AS count {rows} GROUP BY ALL"
+    makeup: Makeup = Counter()
+    for row in database.rows(query, *parameters):
+        parts = {"model": row["model"], **parse_json(row["harness_parts"])}
+        makeup[tuple((parts | {"grader": row["grader_version"]}).items())] += row["count"]
+    return makeup
+
+
+def hourly(database: Database, now: datetime, hours: int) -> list[Row]:
+    """For each service and grader, counts of its latest version by the hour back from now."""
+    return database.rows(
+        """
+        WITH counts AS (
+            SELECT service, grader, grader_version, any_value(layer) AS layer,
+                greatest(0, floor((epoch($1) - epoch(started_at)) / 3600))::INTEGER AS age,
+                count(*) AS graded, count(*) FILTER (verdict = 'fail') AS failed,
+                max(started_at) AS latest
+            FROM internal.grades
+            WHERE source = 'live' AND verdict IN ('pass', 'fail')
+                AND started_at > $1 - to_hours($2) AND started_at < $1 + INTERVAL 1 HOUR
+            GROUP BY ALL)
+        SELECT service, grader, any_value(layer) AS layer, list([age, graded, failed]) AS counts
+        FROM counts GROUP BY service, grader, grader_version
+        QUALIFY row_number() OVER (PARTITION BY service, grader ORDER BY max(latest) DESC) = 1
+        """,
+        now,
+        hours,
+    )
+
+
+def latest_failures(database: Database, service: str | None, grader: str, limit: int) -> list[str]:
+    found = database.rows(
+        "SELECT transcript_id FROM internal.grades WHERE source = 'live' AND verdict = 'fail'"
+        " AND service IS NOT DISTINCT FROM ? AND grader = ? ORDER BY started_at DESC LIMIT ?",
+        *(service, grader, limit),
+    )
+    return [row["transcript_id"] for row in found]
+
+
+def names(database: Database, what: str) -> list[str]:
+    """Of the live graders, services or attributes."""
+    query = f"SELECT DISTINCT {what} AS name FROM internal.grades WHERE source = 'live'"
+    if what == "attribute":
+        query = "SELECT DISTINCT unnest(json_keys(attributes)) AS name FROM internal.transcripts"
+    return [row["name"] for row in database.rows(f"{query} LIMIT 200") if row["name"]]

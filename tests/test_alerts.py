@@ -1,0 +1,83 @@
+"""Alerts, and grades that are sent on."""
+
+import json
+import random
+import runpy
+import time
+
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+
+from helpers import ROOT, conversation, eventually, listening, moved_to, request, trace_id
+
+SIMULATION = runpy.run_path(str(ROOT / "benchmarks/alerts.py"))
+KIND = [{"contains": "please", "name": "kind"}]
+
+
+def test_a_month_of_wander_gives_no_alert():
+    assert SIMULATION["false_alerts"](random.Random(0), 720) == 0
+
+
+def test_a_fall_is_caught_within_six_hours_nine_times_in_ten():
+    chance = random.Random(0)
+    assert sum(bool(SIMULATION["hours_to_catch"](chance, 168)) for _ in range(50)) >= 45
+
+
+def test_each_incident_is_told_once_however_long_it_lasts():
+    rates = [0.95] * 48 + [0.8] * 48 + [0.95] * 24 + [0.8] * 200
+    for seed in range(3):
+        first, second = SIMULATION["alerts"](random.Random(seed), rates)
+        assert 48 < first < 54 and 120 < second < 126
+
+
+def test_a_drop_is_posted_once_with_links_and_no_customer_text(project):
+    spans = []
+    for n in range(360):
+        age, is_bad = 12 - n / 30, n % 2 if n >= 270 else n % 20 == 0
+        more = {
+            "request__model": "tiny <!channel>" if n >= 270 else "small",
+            "text": "I am Zebulon",
+        }
+        trace = conversation(answer="No, Zebulon." if is_bad else "Please.", trace=n + 1, **more)
+        spans += moved_to(trace, time.time() - age * 3600)
+    statuses = [500]
+    with listening(lambda post: (statuses.pop() if statuses else 200, "ok", {})) as slack:
+        project.write("afterrun.yaml", {"live": KIND})
+        project.load(request(*spans))
+        webhook = {"AFTERRUN_WEBHOOK": f"{slack.url}/secret"}
+        with project.serving(env=webhook) as server:
+            eventually(lambda: len(slack.posts) == 2)
+            text = json.loads(slack.posts[1].body)["text"]
+            link = text.partition("Failures: <")[2].partition("|")[0]
+            assert json.loads(server.request(link.removeprefix(server.url)).body)["id"] == trace_id(
+                360
+            )
+        with project.serving(env=webhook):  # it checks at once, and stopping waits for that
+            project.run("status")
+    assert len(slack.posts) == 2 and slack.posts[0].body == slack.posts[1].body
+    assert text.startswith("Afterrun: `kind` (outcome) in `shop` passed 49% of 89 runs")
+    assert "model (small to tiny &lt;!channel&gt;)" in text and "Zebulon" not in text
+
+
+def test_grades_are_sent_on_as_evaluation_events_and_do_not_come_back(project):
+    statuses = [503]
+    with listening(lambda post: (statuses.pop() if statuses else 200, "", {})) as backend:
+        project.write("afterrun.yaml", {"live": KIND, "send_grades": {"endpoint": backend.url}})
+        with project.serving(env={"AFTERRUN_GRADES_HEADERS": "x-key=a%20b"}) as server:
+            server.send(request(*conversation(answer="No, Zebulon.")))
+            eventually(lambda: len(backend.posts) == 2)
+            server.send(backend.posts[1].body, "/v1/logs")
+            project.run("grade")
+            server.send(request(*conversation(answer="Please.", trace=2)))
+            eventually(lambda: len(backend.posts) == 3)
+            assert len(server.sql("from grades")) == 2
+    assert (backend.posts[1].path, backend.posts[1].headers["x-key"]) == ("/v1/logs", "a b")
+    sent = [ExportLogsServiceRequest.FromString(post.body) for post in backend.posts[1:]]
+    [failed], [passed] = (one.resource_logs[0].scope_logs[0].log_records for one in sent)
+    values = {pair.key: pair.value.string_value for pair in failed.attributes}
+    assert (failed.event_name, failed.span_id.hex()) == ("gen_ai.evaluation.result", f"{1:016x}")
+    assert (values["gen_ai.evaluation.name"], values["gen_ai.evaluation.score.label"]) == (
+        "kind",
+        "fail",
+    )
+    assert [failed.trace_id.hex(), passed.trace_id.hex()] == [trace_id(1), trace_id(2)]
+    assert b"Zebulon" not in backend.posts[1].body
