@@ -8,7 +8,7 @@ from typing import Literal
 from afterrun.model.outcome import Outcome
 from afterrun.model.transcript import ToolCall
 from afterrun.model.unsure import Unsure, may_be_same, plain, unsure_in
-from afterrun.model.values import Json
+from afterrun.model.values import Json, as_text, leaves
 from afterrun.replay.refusals import is_refusal
 from afterrun.replay.rules import NO_RULE, Rules, Writing
 from afterrun.replay.world.answering import ByRule, Response
@@ -76,6 +76,8 @@ class Environment:
         ):
             self._state.doubt(call, self._steps, None)
         self._finish(response)
+        if source != "code" and self._may_be_stale(call, response):
+            response = response.as_guess()
         return _as_answer(response, source)
 
     def close(self) -> None:
@@ -108,6 +110,11 @@ class Environment:
         """Whether too little is known to be sure that the real tool would refuse this id too."""
         knows_no_record = not self._state.tables.get(self._rules[tool].table or "")
         return self._mentions.has_holes or (knows_no_record and isinstance(refusal.error, Unsure))
+
+    def _may_be_stale(self, call: ToolCall, response: Response) -> bool:
+        doubted = self._state.doubted.get(self._state.rule_for(call).table or "")
+        told = leaves([call.arguments, plain(response.result)]) if doubted else ()
+        return any(as_text(value) in (doubted or ()) for value in told)
 
     def _has_code(self, tool: str) -> bool:
         return bool(self._backend or self._code.function(tool))

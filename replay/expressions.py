@@ -244,6 +244,8 @@ FUNCTIONS: dict[str, Callable[..., Json]] = {
     "subset": lambda some, among: all(_is_in(value, among) for value in some),
     "overlap": lambda some, among: any(_is_in(value, among) for value in some),
     "union": lambda some, more: some + [value for value in more if not _is_in(value, some)],
+    "joined": lambda some, more: [*some, *more],
+    "without": lambda some, others: [value for value in some if not _is_in(value, others)],
     "paired": lambda keys, values, key: values[keys.index(key)],
     "arithmetic": _arithmetic,
 }

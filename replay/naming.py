@@ -44,6 +44,13 @@ _IDENTIFYING = word_set(
 _DESCRIBING = word_set("details detail info information status summary profile record")
 _COMMENTING = word_set("reason why note notes comment memo justification rationale motivo")
 _STATUS = word_set("status state stage phase estado situacao")
+_FIRST_PAGE = {"page": 1, "pagenumber": 1, "offset": 0, "skip": 0, "startat": 0}
+_REMOVED = word_set("deleted archived removed trashed excluido arquivado")
+_PERSONAL = word_set(
+    "owner holder user username customer client patient member guest employee firstname lastname "
+    "fullname surname dob birth birthday balance iban salary cliente titular"
+)
+_BALANCE = word_set("balance stock remaining available saldo estoque")
 _FILLER = word_set(
     "by up details detail info information record data for of the new all my do da de"
 )
@@ -90,6 +97,10 @@ def says_it_deletes(tool: str) -> bool:
     return _verb(tool) in _DELETING
 
 
+def says_it_toggles(tool: str) -> bool:
+    return _verb(tool) == "toggle"
+
+
 def is_bare_noun(tool: str, key: str) -> bool:
     """As in `order(order_id)` or `ticket_info(id)`, where no word can be an unknown verb."""
     named = words(tool)
@@ -102,6 +113,25 @@ def is_comment(argument: str) -> bool:
 
 def is_status(field: str) -> bool:
     return not _STATUS.isdisjoint(words(field))
+
+
+def is_balance(field: str) -> bool:
+    return not _BALANCE.isdisjoint(words(field))
+
+
+def is_first_page(argument: str, value: Json) -> bool:
+    """Which is what a call gets that does not ask for one."""
+    start = _FIRST_PAGE.get("".join(words(argument)))
+    return start is not None and value == start
+
+
+def marks_as_removed(field: str, value: Json) -> bool:
+    named = words(value) if is_status(field) and isinstance(value, str) else words(field)
+    return bool(value) and not _REMOVED.isdisjoint(named)
+
+
+def is_about_a_person(field: str) -> bool:
+    return not _PERSONAL.isdisjoint([*words(field), "".join(words(field))])
 
 
 def is_id(name: str) -> bool:

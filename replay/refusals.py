@@ -6,10 +6,19 @@ from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, leaves, same
 from afterrun.replay import naming
 
-_ABOUT_THE_ERROR = {"error", "errors", "message", "detail", "details", "code", "reason", "type"}
-_VERDICT_KEYS = ("ok", "success", "succeeded")
+_ERROR = naming.word_set("error errors err exception fault erro erros")
+_ABOUT_THE_ERROR = _ERROR | naming.word_set(
+    "message msg detail details code reason type status title hint retryable request trace "
+    "timestamp meta extensions instance"
+)
+_ERROR_FIELD = re.compile(
+    rf"(is|has|user|validation)?({'|'.join(_ERROR)})(messages?|msg|code|description|text)?"
+)
+_VERDICT_KEYS = ("ok", "success", "succeeded", "issuccess", "successful", "sucesso")
 _EFFECT_KEYS = ("updated", "changed", "modified", "saved", "applied", "accepted", "allowed")
-_BAD_STATUSES = ("error", "failed", "failure", "rejected", "refused", "denied", "not_found")
+_STATUS_KEYS = ("status", "statuscode", "httpstatus")
+_FAILURES = ("error", "fail", "not_found")
+_BAD_STATUSES = (*_FAILURES, "failed", "failure", "rejected", "refused", "denied")
 _NOT_FOUND = re.compile(
     r"not.?found|no such|not exist|n't exist|^\W*(error\W*)?unknown|\b404\b|\bno \w+ (found|with)"
     r"|n[aã]?o encontrad|inexistente|n[aã]?o existe|introuvable|nicht gefunden",
@@ -37,18 +46,43 @@ def is_refusal(call: ToolCall) -> bool:
         return bool(_NOT_FOUND.search(words) or (may_refuse and _REFUSING.search(words)))
     if not isinstance(result, dict):
         return result is False and not reads
-    passed = list(leaves(call.arguments))
     named = call.arguments if isinstance(call.arguments, dict) else {}
-    own = {name: v for name, v in result.items() if not any(same(v, given) for given in passed)}
+    for depth in range(3):  # GraphQL puts the verdict under `data` and the operation's name
+        if _says_no(result, named, call.name) and (depth == 0 or _is_only_a_verdict(result)):
+            return True
+        if len(result) != 1 or not isinstance(result := next(iter(result.values())), dict):
+            break
+    return False
+
+
+def _says_no(result: dict[str, Json], arguments: dict[str, Json], tool: str) -> bool:
+    reads, passed = naming.says_it_reads(tool), list(leaves(arguments))
     flags = _VERDICT_KEYS if reads else _VERDICT_KEYS + _EFFECT_KEYS
-    if any(result.get(flag) is False and flag not in named for flag in flags):
+    if any(v is False and _plain(n) in flags and n not in arguments for n, v in result.items()):
         return True
-    if reads and not own.keys() <= {*_ABOUT_THE_ERROR, "status"}:
+    own = {n: v for n, v in result.items() if v and not any(same(v, given) for given in passed)}
+    if reads and not _is_only_a_verdict(own):
         return False
-    if reads and "status" in own:
-        return own["status"] in ("error", "not_found") or _is_http_error(own["status"])
-    has_error = any(own.get(name) for name in ("error", "errors", "isError", "is_error"))
-    return has_error or _is_bad_status(own.get("status"), call.name)
+    statuses = [value for name, value in own.items() if _plain(name) in _STATUS_KEYS]
+    if reads and statuses:
+        return any(as_text(s).lower() in _FAILURES or _is_http_error(s) for s in statuses)
+    has_error = any(
+        _ERROR_FIELD.fullmatch(_plain(name)) and as_text(value).lower() not in ("0", "ok", "none")
+        for name, value in own.items()
+    )
+    return has_error or any(_is_bad_status(status, tool) for status in statuses)
+
+
+def _is_only_a_verdict(result: dict[str, Json]) -> bool:
+    told = (name for name, value in result.items() if value)
+    return all(
+        _ERROR_FIELD.fullmatch(_plain(name)) or {*naming.words(name)} - {"id"} <= _ABOUT_THE_ERROR
+        for name in told
+    ) and not result.get("id")
+
+
+def _plain(name: str) -> str:
+    return "".join(naming.words(name))
 
 
 def is_accepted(call: ToolCall) -> bool:

@@ -105,10 +105,17 @@ class Learned(Section):
     """Of the rule as it was learned. A rule that no longer has it was edited."""
 
 
-class Rule(Writing):
-    """With no verb, only the tool's name is known."""
+class Access(Writing):
+    """What a call does to one record, or shows of it."""
 
     reads: str | None = None
+    fields: Names = []
+    """The only ones that it shows."""
+
+
+class Rule(Access):
+    """With no verb, only the tool's name is known."""
+
     finds: str | None = None
     lists: str | None = None
     touches: Literal["nothing"] | None = None
@@ -119,11 +126,10 @@ class Rule(Writing):
     sorted_by: str | None = None
     limit: PositiveInt | None = None
     limit_argument: str | None = None
-    fields: Names = []
-    """The only ones that it shows."""
     each: Template = RECORD
     per_user: bool = False
-    also: Annotated[list[Writing], BeforeValidator(_listed)] = []
+    also: Annotated[list[Access], BeforeValidator(_listed)] = []
+    """Other records that it writes, or other tables in which it looks for its key."""
     ignores: Names = []
     unexplained: Names = []
     refuses: Annotated[list[Refusal], BeforeValidator(_listed)] = []
@@ -139,6 +145,8 @@ class Rule(Writing):
             raise ValueError(f"keep only one of `{verbs[0]}` and `{verbs[1]}`.")
         if self.reads and not self.key:
             raise ValueError("add `key`: the argument that holds the record's key.")
+        if not self.reads and any(other.reads for other in self.also):
+            raise ValueError("only a rule with `reads` can have `reads` under `also`. Remove it.")
         if self.real and self.written_table:
             raise ValueError("a tool that writes must not run for real. Remove `real`.")
         if self.updates and not (self.fields_written or self.unexplained or self.also):
@@ -152,6 +160,15 @@ class Rule(Writing):
     @property
     def table(self) -> str | None:
         return self.written_table or self.reads or self.finds or self.lists
+
+    @property
+    def by_table(self) -> list["Rule"]:
+        """The rule as it is for each table that it reads."""
+        return [self] + [
+            self.model_copy(update={"reads": other.reads, "fields": other.fields})
+            for other in self.also
+            if other.reads
+        ]
 
     @property
     def is_empty(self) -> bool:
@@ -172,6 +189,15 @@ class Rule(Writing):
         """The tables in which its refusals look records up, each with the argument for the key."""
         conditions = " ".join(refusal.when for refusal in self.refuses)
         return re.findall(r"""lookup\(['"](\w+)['"], *args\.(\w+)\)""", conditions)
+
+    @cached_property
+    def parts_known(self) -> dict[str, set[str]]:
+        """For each argument that it writes only named parts of, those names."""
+        written = formulas_in([one.sets for one in (self, *self.also)])
+        parts: dict[str, set[str]] = {}
+        for name, part in re.findall(r"\bargs\b\.?(\w*)\.?(\w*)", " ".join(written)):
+            parts.setdefault(name, set()).add(part)
+        return {name: known for name, known in parts.items() if "" not in known and "" not in parts}
 
     @cached_property
     def arguments_known(self) -> set[str]:
@@ -214,7 +240,8 @@ class Rules:
 
     @property
     def table_names(self) -> set[str]:
-        return {*self.tables, *(rule.table for rule in self.tools.values() if rule.table)}
+        rules = (one for rule in self.tools.values() for one in rule.by_table)
+        return {*self.tables, *(rule.table for rule in rules if rule.table)}
 
     def table(self, name: str | None) -> Table:
         """One that is not listed is keyed as its reader's arguments are named."""

@@ -8,15 +8,14 @@ from afterrun.model.unsure import unsure_in
 from afterrun.model.values import Json, same
 from afterrun.replay.expressions import LeftOut, Scope, spelled
 from afterrun.replay.learning.evidence import Use
-from afterrun.replay.naming import is_code
+from afterrun.replay.naming import is_code, is_status, words
 from afterrun.replay.templates import render
 
 ROOTS = ("args", "item", "main", "record", "before", "context")
 LOOKUP = "lookup("
 """A scope also holds the other records that the arguments name, each under its formula."""
 ABSENT: Json = object()
-_DEEPEST = 4
-_WIDEST = 60
+WIDEST = 60
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,8 @@ class Case:
 
     def part(self, name: str) -> Self:
         earlier = self.earlier.get(name, ABSENT) if isinstance(self.earlier, dict) else ABSENT
-        return replace(self, value=self.value.get(name, ABSENT), earlier=earlier)
+        value = self.value.get(name, ABSENT) if isinstance(self.value, dict) else ABSENT
+        return replace(self, value=value, earlier=earlier)
 
 
 def fits(template: Json, cases: list[Case]) -> bool:
@@ -66,17 +66,32 @@ class Place:
         return spelled(self.root, self.path)
 
     @property
+    def is_status(self) -> bool:
+        """`status`, or `status.name`. The `state` of an address is none."""
+        steps = [step for step in self.path if isinstance(step, str)]
+        named = steps[-2:] if self.name.lower() in ("name", "code", "value") else steps[-1:]
+        is_region = isinstance(self.value, str) and len(self.value) == 2 and self.value.isupper()
+        is_region = is_region or any("address" in words(step) for step in steps)
+        return any(map(is_status, named)) and not is_region
+
+    @property
+    def is_plain(self) -> bool:
+        """Near the top of its record, and in no list."""
+        is_near = len(self.path) <= 2 + self.is_status
+        return is_near and all(isinstance(step, str) for step in self.path)
+
+    @property
     def name(self) -> str:
         return next((part for part in reversed(self.path) if isinstance(part, str)), "")
 
 
-def places(scope: Scope, *roots: str) -> Iterator[Place]:
+def places(scope: Scope, *roots: str, deepest: int = 4) -> Iterator[Place]:
     """The values that a formula could name, the shallowest first."""
     wanted = [*(roots or ROOTS)]
     if "record" in wanted:
         wanted += [root for root in scope if root.startswith(LOOKUP)]
     level = [Place(root, (), scope[root]) for root in wanted if root in scope]
-    for _ in range(_DEEPEST):
+    for _ in range(deepest):
         yield from (place for place in level if place.path or place.root == "item")
         level = [inner for place in level for inner in _inside(place)]
 
@@ -86,14 +101,14 @@ def _inside(place: Place) -> Iterator[Place]:
     if place.is_column:
         return
     if isinstance(value, dict):
-        for name in list(value)[:_WIDEST]:
+        for name in list(value)[:WIDEST]:
             if not (place.path and is_code(name) and not name.isidentifier()) and not _is_an_id(
                 name, value
             ):
                 yield Place(place.root, (*place.path, name), value[name])
     elif isinstance(value, list) and value:
         if all(isinstance(item, dict) for item in value):
-            for name in list(value[0])[:_WIDEST]:
+            for name in list(value[0])[:WIDEST]:
                 yield Place(
                     place.root, (*place.path, name), [item.get(name) for item in value], True
                 )

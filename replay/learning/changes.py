@@ -1,6 +1,7 @@
 """What a write does to the fields of its record."""
 
 import operator
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -8,8 +9,8 @@ from afterrun.model.values import Json, as_text, same
 from afterrun.replay import naming
 from afterrun.replay.expressions import LeftOut, Partial, holds, spelled
 from afterrun.replay.learning import wording
-from afterrun.replay.learning.cases import ABSENT, Case, fits, misses, places
-from afterrun.replay.learning.evidence import Use, arguments_of, mostly
+from afterrun.replay.learning.cases import ABSENT, WIDEST, Case, fits, misses, places
+from afterrun.replay.learning.evidence import Use, arguments_of, distinct, mostly
 from afterrun.replay.learning.formulas import explain
 from afterrun.replay.learning.witness import Sample
 from afterrun.replay.rules import EVERY_FIELD
@@ -112,8 +113,43 @@ def _inner_names(sample: Sample) -> set[str]:
     return {name for value in sample.use.args.values() if isinstance(value, dict) for name in value}
 
 
+def _merged_into(cases: list[Case]) -> Parts | None:
+    """As `update(id, attributes)` changes some parts of a field, whichever the call names."""
+    if not all(isinstance(one, dict) for case in cases for one in (case.earlier, case.value)):
+        return None
+    for name in arguments_of([case.use for case in cases]):
+        given = [(case, case.use.args.get(name, {})) for case in cases]
+        if not all(
+            isinstance(parts, dict)
+            and all(same(case.value.get(part), v) for part, v in parts.items() if v is not None)
+            for case, parts in given
+        ) or all(case.value.keys() <= parts.keys() for case, parts in given):
+            continue
+        others = dict.fromkeys(
+            part
+            for case, parts in given
+            for part, value in case.value.items()
+            if part not in parts and not same(value, case.earlier.get(part))
+        )
+        if len(others) > WIDEST:
+            return None
+        return {EVERY_FIELD: placeholder(spelled("args", [name]))} | {
+            wording.literal(part): explain([case.part(part) for case in cases], part)
+            for part in others
+        }
+    return None
+
+
 def _change_of(name: str, cases: list[Case]) -> tuple[str, Json]:
+    if merged := _merged_into(cases):
+        return "sets", merged
+    flips = f"${{not {spelled('record', [name])}}}"
+    may_flip = (
+        naming.says_it_toggles(cases[0].use.call.name) or distinct(c.value for c in cases) > 1
+    )
     template = explain(cases, name)
+    if may_flip and "args" not in as_text(template) and fits(flips, cases):
+        return "sets", flips
     if isinstance(template, dict) and GUESS in template:
         template = UNKNOWN
     seen = [
@@ -121,7 +157,8 @@ def _change_of(name: str, cases: list[Case]) -> tuple[str, Json]:
         for case in cases
         if isinstance(case.earlier, list | dict) and type(case.earlier) is type(case.value)
     ]
-    if not seen or (isinstance(template, str) and "args" in template):
+    is_own_list = bool(re.match(r"\$\{(joined|without)\(", str(template)))  # has a verb of its own
+    if not seen or (isinstance(template, str) and "args" in template and not is_own_list):
         return "sets", template
     if isinstance(seen[0].value, list):
         if added := _appended(name, seen):
@@ -131,7 +168,15 @@ def _change_of(name: str, cases: list[Case]) -> tuple[str, Json]:
     is_unexplained = "unknown" in as_text(template) or isinstance(template, list)
     if is_unexplained and (edit := _edited(seen)):
         return "edits", edit
-    return "sets", template
+    return "sets", _only_the_changes(template, spelled("record", [name]))
+
+
+def _only_the_changes(template: Json, own: str) -> Json:
+    """With one `*` for all the parts that stay as they are."""
+    if not isinstance(template, dict):
+        return template
+    changed = {n: t for n, t in template.items() if whole_formula(t) != spelled(own, [n])}
+    return template if changed == template else {EVERY_FIELD: placeholder(own)} | changed
 
 
 def _removed(cases: list[Case]) -> str | None:

@@ -1,14 +1,14 @@
 """Conditions that may be why a tool refused some calls and accepted the others."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import combinations, product
 
 from afterrun.model.values import Json, as_text, leaves
 from afterrun.replay import naming
-from afterrun.replay.expressions import NotThere, Scope, evaluate
+from afterrun.replay.expressions import NotThere, Scope, evaluate, names_under
 from afterrun.replay.learning.cases import Place, places
 from afterrun.replay.learning.evidence import mostly
 
@@ -38,8 +38,18 @@ class Contrast:
                     return condition
         return None
 
+    def unsettled(self, condition: str) -> list[str]:
+        """A threshold lies somewhere between the largest accepted and the smallest refused."""
+        if not (threshold := re.fullmatch(r"(\S+) >= [\d.]+", condition)):
+            return []
+        taken = [v for v in values_of(threshold[1], self.accepted) if type(v) in (int, float)]
+        return [f"{threshold[1]} > {max(taken)}"] if taken else []
+
     def _covers(self, condition: str) -> bool:
-        return mostly(values_of(condition, self.refused), 0.8)
+        """An argument that no accepted call had tells nothing apart."""
+        needed = {*names_under(condition, "args")}
+        is_tested = not self.accepted or any(needed <= s["args"].keys() for s in self.accepted)
+        return is_tested and mostly(values_of(condition, self.refused), 0.8)
 
     def _places(self, root: str) -> list[Place]:
         scope = max(self.refused, key=lambda scope: len(scope.get("record", ())))
@@ -48,7 +58,7 @@ class Contrast:
             found,
             key=lambda place: (
                 not self._names(place),
-                not naming.is_status(place.name),
+                not place.is_status,
                 place.name not in self.written,
             ),
         )
@@ -58,18 +68,18 @@ class Contrast:
 
     def _by_word(self) -> Iterator[str]:
         for place in self._places("record") + self._places("args"):
-            if len(place.path) > 2 or any(isinstance(step, int) for step in place.path):
+            if not place.is_plain:
                 continue
             bad, good = (
-                _once(values_of(place.formula, side)) for side in (self.refused, self.accepted)
+                once(values_of(place.formula, side)) for side in (self.refused, self.accepted)
             )
             said = [
                 v for v in bad + good if isinstance(v, str) and v and naming.mentions(self.words, v)
             ]
             is_state = (
                 place.root != "args"
-                and len(place.path) == 1
-                and (naming.is_status(place.name) or (isinstance(place.value, bool) and bool(good)))
+                and (place.is_status or (isinstance(place.value, bool) and bool(good)))
+                and (len(place.path) == 1 or (bool(good) and not isinstance(place.value, bool)))
             )
             recurs = len(self.refused) >= 3 * len(bad) and len(self.accepted) >= 3
             if not (is_state or recurs or ((said or self._names(place)) and good)):
@@ -163,7 +173,7 @@ class Contrast:
                         yield f"{place.formula} >= {min(values_of(place.formula, self.refused))}"
 
 
-def values_of(formula: str, scopes: list[Scope]) -> list[Json]:
+def values_of(formula: str, scopes: Iterable[Scope]) -> list[Json]:
     """Where it can be worked out."""
     found = []
     for scope in scopes:
@@ -179,7 +189,7 @@ def among(formula: str, values: list[Json], negated: bool = False) -> str:
     return f"{formula} {'not in' if negated else 'in'} [{', '.join(sorted(spelled))}]"
 
 
-def _once(values: list[Json]) -> list[Json]:
+def once(values: list[Json]) -> list[Json]:
     return list({repr(value): value for value in values}.values())
 
 

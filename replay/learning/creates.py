@@ -19,6 +19,8 @@ from afterrun.replay.rules import EVERY_FIELD
 from afterrun.replay.templates import GUESS, UNKNOWN, placeholder
 from afterrun.replay.world.scope import joined_key
 
+_TRACING = naming.word_set("request trace correlation status")
+
 
 @dataclass
 class Creation:
@@ -69,7 +71,12 @@ def learn_create(
             return _creation(
                 uses, draft, made, [one for one in ids if one is not None] or known[:20]
             )
-    if has_fresh and not any(target.seen_changed for target in targets):
+    # An id that shows up in the changed record is of a part of that record, not of one of its own.
+    changed = [
+        sample for target in targets for sample in target.samples if sample.changed or sample.gone
+    ]
+    is_a_part = any(v in fresh[s.use].values() for s in changed for v in leaves(s.after))
+    if has_fresh and (not changed or (naming.says_it_creates(tool) and not is_a_part)):
         return _first_of_its_kind(tool, uses, shape, fresh, tables)
     return None
 
@@ -82,23 +89,15 @@ def as_log(tool: str, tables: Tables) -> dict[str, Json]:
 
 def _fresh_ids(use: Use) -> dict[str, Json]:
     """By the name of the field that holds each."""
-    if isinstance(use.result, dict):
-        named = [
-            (p.name, p.value)
-            for p in places({"record": use.result})
-            if len(p.path) < 4 and all(isinstance(s, str) for s in p.path)
-        ]
-        ids = {
-            n: v
-            for n, v in reversed(named)
-            if naming.is_id(n) and type(v) in (str, int) and not volatile.is_personal(n)
-        }
-        ids = {
-            n: v
-            for n, v in reversed(ids.items())
-            if {"request", "trace", "status"}.isdisjoint(naming.words(n))
-            and not is_acknowledgement(v)
-        }
+    result = _without_tracing(use.result)
+    if isinstance(result, dict):
+        ids: dict[str, Json] = {}
+        for place in places({"record": result}):
+            name, value = place.name, place.value
+            is_near = len(place.path) < 4 and all(isinstance(step, str) for step in place.path)
+            is_id = naming.is_id(name) and type(value) in (str, int)
+            if is_near and is_id and not (volatile.is_personal(name) or is_acknowledgement(value)):
+                ids.setdefault(name, value)
         fresh = {
             n: v
             for n, v in ids.items()
@@ -109,7 +108,7 @@ def _fresh_ids(use: Use) -> dict[str, Json]:
             return fresh
     texts = [
         leaf
-        for leaf in leaves(use.result)
+        for leaf in leaves(result)
         if type(leaf) in (str, int) and not isinstance(use.result, list)
     ]
     tokens = [
@@ -121,7 +120,8 @@ def _fresh_ids(use: Use) -> dict[str, Json]:
     codes = [
         t
         for t in tokens
-        if naming.is_code(t) and use.brings(t) and t not in said and not re.match(r"\d{4}-\d\d-", t)
+        if naming.is_code(t) and use.brings(t) and not use.was_shown(t)
+        if t not in said and not re.match(r"\d{4}-\d\d-", t)
     ]
     if type(use.result) is int:
         codes = [use.result]
@@ -135,6 +135,17 @@ def _fresh_ids(use: Use) -> dict[str, Json]:
         )
         else {}
     )
+
+
+def _without_tracing(value: Json) -> Json:
+    """An id of the request is new each time too."""
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: _without_tracing(part)
+        for name, part in value.items()
+        if not (naming.is_id(name) and not _TRACING.isdisjoint(naming.words(name)))
+    }
 
 
 def _key_made(

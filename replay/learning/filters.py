@@ -9,7 +9,9 @@ from afterrun.model.values import Json
 from afterrun.replay import naming
 from afterrun.replay.expressions import LeftOut, holds, spelled
 from afterrun.replay.learning.cases import places
+from afterrun.replay.learning.conditions import among, once, values_of
 from afterrun.replay.learning.evidence import Use, arguments_of, distinct, mostly
+from afterrun.replay.learning.tries import Try
 from afterrun.replay.templates import placeholder
 
 Found = list[tuple[Use, list[Record]]]
@@ -37,6 +39,21 @@ def learn_filters(found: Found, all_uses: list[Use], many: bool) -> dict[str, Js
     if many and "searches" not in parts:
         parts |= {"sorted_by": _order(found), "limit": _cap(found, parts.get("limit_argument"))}
     return parts
+
+
+def hidden_records(tries: list[Try]) -> list[str]:
+    """A list may leave out records that are still there, such as the archived ones."""
+    left_out = [{"record": record} for one in tries for record in one.left_out]
+    listed = [{"record": record} for one in tries for record in one.listed]
+    fields = [p for p in places(left_out[0]) if p.is_plain] if left_out and listed else []
+    for place in sorted(fields, key=lambda place: not place.is_status):
+        hidden, shown = (once(values_of(place.formula, side)) for side in (left_out, listed))
+        if shown and all(value not in shown for value in hidden):
+            if shown in ([None], [False], [True]):
+                return [among(place.formula, shown)]
+            if place.is_status and all(map(naming.is_word, hidden)):
+                return [among(place.formula, hidden, negated=True)]
+    return []
 
 
 def _conditions(name: str, passed: Found) -> Iterator[str]:

@@ -1,14 +1,16 @@
 """Finds the template that gives each of several values from what was known at the time."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 from afterrun.model.values import Json, as_text, same
 from afterrun.replay import naming
 from afterrun.replay.learning import arithmetic, volatile, wording
-from afterrun.replay.learning.cases import ABSENT, Case, Place, misses, places
+from afterrun.replay.learning.cases import ABSENT, WIDEST, Case, Place, misses, places
 from afterrun.replay.learning.evidence import commonest, distinct, usual_keys
-from afterrun.replay.templates import EACH, GUESS, UNKNOWN, placeholder
+from afterrun.replay.templates import EACH, GUESS, UNKNOWN, placeholder, whole_formula
 
 _EXAMPLES = 3
 
@@ -42,7 +44,7 @@ def _mapping(cases: list[Case]) -> Json:
     names = usual_keys(values)
     is_data = any(naming.is_date(n) or (naming.is_code(n) and not n.isidentifier()) for n in names)
     is_data = is_data or any(isinstance(v, dict) and n in v.values() for n, v in values[0].items())
-    if is_data or len(names) < len(usual_keys(values, 0)) / 2:
+    if is_data or len(names) > WIDEST or len(names) < len(usual_keys(values, 0)) / 2:
         return UNKNOWN
     return {
         wording.literal(name): explain([case.part(name) for case in cases], name) for name in names
@@ -59,10 +61,12 @@ def explain_list(cases: list[Case], name: str) -> Json:
         if (items := _item_by_item(cases, place))
     ]
     if len(sizes) == 1 and max(sizes) <= 4:
-        fixed = [
+        fixed: Json = [
             explain([replace(c, value=c.value[at], earlier=ABSENT) for c in cases], name)
             for at in range(max(sizes))
         ]
+        if any(re.fullmatch(r"(?!args).*\[-?\d\]", whole_formula(item) or "") for item in fixed):
+            fixed = UNKNOWN  # it copies another list, which can have any length
         options = [o for o in options if "$item" in as_text(o) or "item." in as_text(o)]
         # One item from a list of one is the same thing, until the list is longer.
         return min([*options, fixed], key=lambda option: as_text(option).count("unknown"))
@@ -96,8 +100,14 @@ def _candidates(cases: list[Case], name: str) -> Iterator[Json]:
     given = [
         p for p in others if is_varied or naming.is_code(p.value) or p.root in ("args", "item")
     ]
+    is_kept = all(same(case.earlier, case.value) for case in cases)
     for place in sorted(
-        named + given, key=lambda place: (place.root not in ("args", "item"), place not in named)
+        named + given,
+        key=lambda p: (
+            p.root not in ("args", "item"),
+            p not in named,
+            is_kept and p.root == "main",
+        ),
     ):
         yield from _with_default(place, cases)
     if is_telling:
@@ -105,7 +115,10 @@ def _candidates(cases: list[Case], name: str) -> Iterator[Json]:
     yield from map(placeholder, arithmetic.likely(cases, name))
     if (constant := wording.constant_of(cases, name)) is not ABSENT:
         yield constant
-    yield from (placeholder(place.formula) for place in others)
+    is_round = type(values[0]) in (int, float) and values[0] in range(101)
+    for place in others:  # one round number equals some other by chance
+        if not is_round or not {*naming.words(name)}.isdisjoint(naming.words(place.name)):
+            yield placeholder(place.formula)
     yield from map(placeholder, arithmetic.less_likely(cases))
     yield from map(placeholder, _by_choice(cases))
 
@@ -113,7 +126,8 @@ def _candidates(cases: list[Case], name: str) -> Iterator[Json]:
 def _with_default(place: Place, cases: list[Case]) -> Iterator[str]:
     if place.root == "args" and len(place.path) == 1:
         skipped = [c for c in cases if place.name not in c.scope["args"] and c.earlier is ABSENT]
-        if skipped and wording.constant_of(skipped, place.name) is not ABSENT:
+        is_plain = all(type(c.value) is int and c.value in (0, 1) for c in skipped)
+        if skipped and (is_plain or wording.constant_of(skipped, place.name) is not ABSENT):
             yield placeholder(f"default({place.formula}, {skipped[0].value!r})")
     yield placeholder(place.formula)
 
@@ -126,6 +140,11 @@ def _reshaped(case: Case) -> Iterator[str]:
             yield from (f"{change}({place.formula})" for change in ("lower", "upper"))
     if isinstance(case.value, list):
         yield from (f"sorted({place.formula})" for place in lists)
+    if isinstance(case.value, list) and isinstance(case.earlier, list):
+        own = [p.formula for p in places(case.scope, "record") if p.value is case.earlier]
+        for mine, place in product(own[:1], given):
+            items = place.formula if isinstance(place.value, list) else f"[{place.formula}]"
+            yield from (f"{way}({mine}, {items})" for way in ("joined", "union", "without"))
     for item in places(case.scope, "item"):
         for keys in (place for place in lists if item.value in place.value):
             paired = (other for other in lists if other is not keys)

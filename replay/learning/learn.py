@@ -10,11 +10,14 @@ from afterrun.model.values import Json
 from afterrun.replay import naming
 from afterrun.replay.learning import readers
 from afterrun.replay.learning.evidence import Conversation, Evidence
+from afterrun.replay.learning.filters import hidden_records
 from afterrun.replay.learning.links import is_per_user, links_of
-from afterrun.replay.learning.refusing import learn_refusals, tries_by_tool
+from afterrun.replay.learning.refusing import learn_refusals
 from afterrun.replay.learning.roles import Roles
-from afterrun.replay.learning.shapes import Shape, shapes_of
+from afterrun.replay.learning.shapes import Shape, kinds_of, shapes_of
 from afterrun.replay.learning.tables import Draft, Tables
+from afterrun.replay.learning.tries import tries_by_tool
+from afterrun.replay.learning.untested import learn_untested
 from afterrun.replay.learning.witness import Witness
 from afterrun.replay.learning.writers import WriterLearner
 from afterrun.replay.rules import Rule, Rules, Table
@@ -56,10 +59,16 @@ def learn(
 
     rules = so_far()
     tries = tries_by_tool(evidence, rules)
-    tools = dict(kept.tools)
     for tool, found in parts.items():
-        draft = tables.drafts.get(rules[tool].table or "")
-        tools[tool] = rule = _rule(found | learn_refusals(rules[tool], tries[tool], draft))
+        found |= learn_refusals(rules[tool], tries[tool])
+        if rules[tool].lists:
+            found["where"] += hidden_records(tries[tool])
+    rules, tools = so_far(), dict(kept.tools)
+    for tool, found in parts.items():
+        found["untested"] = list(
+            dict.fromkeys(rules[tool].untested + learn_untested(rules[tool], tries[tool], rules))
+        )
+        tools[tool] = rule = _rule(found)
         uses = evidence.uses[tool]
         rule.learned = signature(rule, len(uses), len({use.conversation for use in uses}))
     specs = {
@@ -71,23 +80,27 @@ def learn(
 def _learn_readers(
     tools: list[str], shapes: dict[str, Shape], tables: Tables, evidence: Evidence
 ) -> dict[str, Json]:
-    def rank(tool: str) -> tuple[bool, bool, int]:
+    def rank(reader: tuple[str, Shape]) -> tuple[bool, bool, int]:
         """The first reader of a table defines its records, so the fullest by key goes first."""
-        shape = shapes[tool]
+        _, shape = reader
         return (
             shape.many or not any(use.args for use in shape.uses),
             not any(map(naming.is_id, shape.echoes.values())),
             -len(shape.fields),
         )
 
-    parts = {}
-    for tool in sorted(tools, key=rank):
-        if found := readers.of_records(tool, shapes[tool], tables, evidence):
-            parts[tool] = found
-    for tool, found in parts.items():  # a later reader may have shown more of the same records
+    kinds = sorted(((tool, kind) for tool in tools for kind in kinds_of(shapes[tool])), key=rank)
+    learned = [(t, kind, readers.of_records(t, kind, tables, evidence)) for t, kind in kinds]
+    parts: dict[str, Json] = {}
+    for tool, kind, found in learned:
+        if not found:
+            continue
+        # Only now are all the fields known: a later reader may have shown more of them.
         draft = tables.drafts[found.get("reads") or found.get("finds") or found["lists"]]
-        if not {*shapes[tool].fields} >= {*draft.fields}:
-            found["fields"] = shapes[tool].fields
+        found["fields"] = [] if {*kind.fields} >= {*draft.fields} else kind.fields
+        first = parts.setdefault(tool, found)
+        if first.get("reads", draft.name) != draft.name:
+            first.setdefault("also", []).append({"reads": draft.name, "fields": found["fields"]})
     for tool in (tool for tool in tools if tool not in parts):
         parts[tool] = readers.of_values(tool, shapes[tool], tables, evidence)
     return parts
@@ -96,14 +109,13 @@ def _learn_readers(
 def _start_from(kept: Rules, evidence: Evidence, tables: Tables) -> None:
     """The tables of the rules that stay, for the others to join."""
     for tool, rule in kept.tools.items():
-        if not rule.table:
-            continue
-        spec = kept.table(rule.table)
-        key = spec.key or rule.key
-        draft = tables.drafts.setdefault(rule.table, Draft(rule.table, key, list(spec.fields)))
-        draft.key_names.update(rule.key)
+        for name in filter(None, (one.table for one in rule.by_table)):
+            spec = kept.table(name)
+            tables.drafts.setdefault(name, Draft(name, spec.key or rule.key, list(spec.fields)))
+            tables.drafts[name].key_names.update(rule.key)
         for use in evidence.uses.get(tool, []):
             for seen in sightings(use.call, kept, use.scope):
+                draft = tables.drafts[seen.table]
                 draft.records[seen.key] = seen.fields | draft.records.get(seen.key, {})
                 if seen.whole and not draft.fields:
                     draft.fields = list(seen.fields)

@@ -1,13 +1,12 @@
 """Rules for the tools that change nothing."""
 
 from collections import defaultdict
-from dataclasses import replace
 
 from afterrun.model.values import Json, as_text, dump_json
 from afterrun.replay import naming
 from afterrun.replay.expressions import spelled
 from afterrun.replay.learning import wording
-from afterrun.replay.learning.cases import Case
+from afterrun.replay.learning.cases import Case, places
 from afterrun.replay.learning.evidence import (
     Evidence,
     Use,
@@ -15,10 +14,10 @@ from afterrun.replay.learning.evidence import (
     distinct,
     mostly,
     required,
-    usual_keys,
 )
 from afterrun.replay.learning.filters import Found, learn_filters
 from afterrun.replay.learning.formulas import explain
+from afterrun.replay.learning.replies import around_each, envelope
 from afterrun.replay.learning.shapes import Shape
 from afterrun.replay.learning.tables import Draft, Tables, key_arguments, key_in
 from afterrun.replay.templates import GUESS, RECORD, RECORDS, formulas_in, placeholder, referenced
@@ -28,19 +27,7 @@ Parts = dict[str, Json]
 """The keys of a rule."""
 
 _LARGEST_CONSTANT = 8000
-_FIRST_PERSON = {
-    "my",
-    "me",
-    "mine",
-    "current",
-    "own",
-    "meu",
-    "minha",
-    "meus",
-    "minhas",
-    "mi",
-    "mis",
-}
+_FIRST_PERSON = naming.word_set("my me mine current own meu minha meus minhas mi mis")
 
 
 def of_records(tool: str, shape: Shape, tables: Tables, evidence: Evidence) -> Parts | None:
@@ -62,8 +49,8 @@ def of_records(tool: str, shape: Shape, tables: Tables, evidence: Evidence) -> P
     for use, record in shape.shown:
         if key_text := key_in(draft, shape, use, record):
             draft.records[key_text] = record | draft.records.get(key_text, {})
-    if not {*shape.fields} >= {*draft.fields}:
-        parts["fields"] = shape.fields
+    if shape.node:
+        parts["each"] = around_each(shape)
     draft.fields += [name for name in shape.fields if name not in draft.fields]
     if shape.path:
         parts["returns"] = envelope(shape, [use.scope for use in shape.uses])
@@ -80,10 +67,12 @@ def _addressing(tool: str, shape: Shape, draft: Draft, evidence: Evidence) -> Pa
             "key": key,
             "ignores": [n for n in arguments_of(uses) if n not in key],
         }
-    found = [(use, shape.records(use)) for use in shape.uses]
+    found = [(use, shape.records(use)) for use in shape.uses if shape.records(use)]
     parts = {"lists" if shape.many else "finds": draft.name} | learn_filters(
         found, uses, shape.many
     )
+    if shape.many and not parts.get("limit") and "searches" not in parts:
+        parts["limit"] = _page_size(shape, parts.get("limit_argument"))
     if not required(uses) and not parts["where"]:
         parts["per_user"] = _depends_on_asker(uses)
     else:
@@ -91,25 +80,11 @@ def _addressing(tool: str, shape: Shape, draft: Draft, evidence: Evidence) -> Pa
     return parts
 
 
-def envelope(
-    shape: Shape, scopes: list[dict[str, Json]], inside: Json = None, depth: int = 0
-) -> Json:
-    """The template of all that surrounds the records."""
-    if depth == len(shape.path):
-        return inside or (RECORDS if shape.many else RECORD)
-    outer = replace(shape, path=shape.path[:depth])
-    cases = [
-        Case(
-            use, scope | ({"records": shape.payload(use)} if shape.many else {}), outer.payload(use)
-        )
-        for use, scope in zip(shape.uses, scopes, strict=True)
-    ]
-    return {
-        wording.literal(name): envelope(shape, scopes, inside, depth + 1)
-        if name == shape.path[depth]
-        else explain([case.part(name) for case in cases], name)
-        for name in usual_keys([case.value for case in cases])
-    }
+def _page_size(shape: Shape, argument: str | None) -> int | None:
+    """The size of the results that say that there is more, if none is longer."""
+    sizes = {use: len(shape.items(use)) for use in shape.uses if argument not in use.args}
+    cut = {size for use, size in sizes.items() if shape.has_more(use)}
+    return max(cut) if cut and max(cut) == max(sizes.values()) else None
 
 
 def of_values(tool: str, shape: Shape, tables: Tables, evidence: Evidence) -> Parts:
@@ -195,6 +170,7 @@ def _passages(tool: str, shape: Shape, tables: Tables, uses: list[Use]) -> Parts
         records and any(map(naming.is_prose, records[0].values())) for _, records in found
     ):
         return None
+    found = [(use, records) for use, records in found if records]
     parts = learn_filters(found, uses, shape.many)
     contained = [c for c in parts["where"] if c.startswith("contains(")]
     if contained and "searches" not in parts:
@@ -226,7 +202,18 @@ def _is_constant(tool: str, evidence: Evidence) -> bool:
         and len(dump_json(result)) <= _LARGEST_CONSTANT
         and result not in ([], {}, None)
         and not wording.looks_personal(result)
+        and not _may_be_one_persons(uses)
     )
+
+
+def _may_be_one_persons(uses: list[Use]) -> bool:
+    """Conversations that name no user may all be the same one's."""
+    if len({use.conversation.setting.context.get("user_id") for use in uses} - {None}) > 1:
+        return False
+    names = {place.name for place in places({"record": {"": uses[0].result}}, deepest=8)}
+    is_keyed = any(naming.words(name)[-1:] == ("id",) for name in names)
+    few = len({use.conversation for use in uses}) < 3
+    return any(map(naming.is_about_a_person, names)) or (is_keyed and few)
 
 
 def _depends_on_asker(uses: list[Use]) -> bool:

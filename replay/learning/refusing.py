@@ -2,71 +2,35 @@
 
 import re
 from collections import defaultdict
-from contextlib import suppress
-from dataclasses import dataclass
 
 from afterrun.model.values import Json, as_text, leaves
-from afterrun.replay.expressions import NotThere, Partial, Scope
 from afterrun.replay.learning.cases import Case
 from afterrun.replay.learning.conditions import Contrast, values_of
-from afterrun.replay.learning.evidence import Evidence, Use
 from afterrun.replay.learning.formulas import explain
-from afterrun.replay.learning.tables import Draft
-from afterrun.replay.learning.untested import learn_untested
+from afterrun.replay.learning.tries import Try
 from afterrun.replay.refusals import found_nothing, says_not_found
-from afterrun.replay.rules import Rule, Rules
-from afterrun.replay.world.following import follow
-from afterrun.replay.world.seed import recover_seed
-from afterrun.replay.world.state import NoSuchRecord, State
+from afterrun.replay.rules import Rule
 
 
-@dataclass
-class Try:
-    use: Use
-    scope: Scope
-    record_seen: bool
-
-
-def tries_by_tool(evidence: Evidence, rules: Rules) -> dict[str, list[Try]]:
-    """Each call, with its record as it then was."""
-    tries = defaultdict(list)
-    for conversation in evidence.conversations:
-        calls, setting = [use.call for use in conversation.uses], conversation.setting
-        has_refusal = any(use.refused for use in conversation.uses)
-        seed = recover_seed([], calls if has_refusal else [], rules, setting)
-        state = State(seed, rules, setting, adopts=True)
-        for use in conversation.uses:
-            rule, record = rules[use.call.name], dict[str, Json](Partial())
-            with suppress(NotThere, NoSuchRecord, StopIteration):
-                if rule.table and (rule.key or rule.written_table) and not rule.creates:
-                    _, record = next(state.target(rule, use.scope))
-            is_seen = len(record) > len(rule.key)
-            scope = use.scope | {"record": record if is_seen else Partial()}
-            tries[use.call.name].append(Try(use, scope, is_seen))
-            follow(state, use.call, use.at)
-    return tries
-
-
-def learn_refusals(rule: Rule, tries: list[Try], draft: Draft | None) -> dict[str, Json]:
+def learn_refusals(rule: Rule, tries: list[Try]) -> dict[str, Json]:
     missing = [one for one in tries if _is_not_found(rule, one)]
     accepted = [one.scope for one in tries if not one.use.refused]
     kinds = _by_gist([one for one in tries if one.use.refused and one not in missing])
-    refusals = []
+    refusals, guessed = [], []
     for kind in kinds:
         scopes = [one.scope for one in kind]
         contrast = Contrast(scopes, accepted, _words(kind[0]), rule.fields_written)
         if condition := contrast.condition():
             refusals.append({"when": condition, **_reply(kind), "calls": len(kind)})
+            guessed += contrast.unsettled(condition)
     # Where two conditions hold, the tool's own choice between them shows which it checks first.
     everyone = [one.scope for kind in kinds for one in kind]
     refusals.sort(key=lambda r: sum(map(bool, values_of(r["when"], everyone))) - r["calls"])
     usual = max(_by_gist(missing), key=len, default=[])
-    uses = [one.use for one in tries if not one.use.refused]
-    untested = learn_untested(rule, uses, accepted, [r["when"] for r in refusals], draft)
     return {
         "refuses": refusals,
         "not_found": _reply(usual) if usual else None,
-        "untested": rule.untested + untested,
+        "untested": rule.untested + guessed,
     }
 
 

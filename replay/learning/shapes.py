@@ -1,6 +1,7 @@
 """Where in a tool's result its records are: at the top, or inside an envelope."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,6 +19,9 @@ _ABOUT_THE_REPLY = naming.word_set(
     "page pages cursor next more offset limit count took latency elapsed request trace cached "
     "object version api"
 )
+_MOST_KINDS = 12
+_COUNTING = naming.word_set("total count size items results records")
+_ABOUT_THE_ITEM = naming.word_set("cursor score rank distance relevance similarity typename")
 
 
 def is_acknowledgement(value: Json) -> bool:
@@ -37,10 +41,34 @@ class Shape:
         return value
 
     def records(self, use: Use) -> list[Record]:
+        items = self.items(use)
+        if self.node:
+            return [item[self.node] for item in items if isinstance(item.get(self.node), dict)]
+        return items
+
+    @cached_property
+    def node(self) -> str | None:
+        """The field of each item that holds its record, as in `{cursor, node}`."""
+        items = [item for use in self.uses for item in self.items(use)] if self.many else []
+        names = {n for item in items for n in item if _ABOUT_THE_ITEM.isdisjoint(naming.words(n))}
+        name = names.pop() if len(names) == 1 else None
+        return name if all(isinstance(item.get(name or ""), dict) for item in items) else None
+
+    def items(self, use: Use) -> list[Record]:
         found = self.payload(use)
         return [
             one for one in (found if isinstance(found, list) else [found]) if isinstance(one, dict)
         ]
+
+    def has_more(self, use: Use) -> bool:
+        """Whether the envelope tells of records beyond those that it holds."""
+        size = len(self.items(use))
+        return any(
+            bool(value)
+            if {"more", "next", "truncated"} & {*naming.words(name)}
+            else type(value) is int and value > size and _is_total(name)
+            for name, value in _named_leaves(use.result)
+        )
 
     @cached_property
     def many(self) -> bool:
@@ -86,6 +114,37 @@ def shapes_of(evidence: Evidence) -> dict[str, Shape]:
             [use for use in uses if shape.payload(use) not in (None, [], {})], shape.path
         )
     return shapes
+
+
+def kinds_of(shape: Shape) -> list[Shape]:
+    """A tool that takes any id may answer with quite different records. The commonest first."""
+    kinds: list[tuple[set[str], list[Use]]] = []
+    arguments = required(shape.uses)
+    if shape.many or len(arguments) != 1 or len(shape.shown) != len(shape.uses):
+        return [shape]
+    for use, record in shape.shown:
+        names = {*record}
+        alike = (
+            uses for first, uses in kinds if 2 * len(first & names) > min(len(first), len(names))
+        )
+        if (uses := next(alike, None)) is not None:
+            uses.append(use)
+        elif len(kinds) == _MOST_KINDS:
+            return [shape]
+        else:
+            kinds.append((names, [use]))
+    found = [Shape(uses, shape.path) for _, uses in sorted(kinds, key=lambda k: -len(k[1]))]
+    are_records = all(kind.echoes and len(kind.fields) > 2 for kind in found)
+    return found if len(found) > 1 and are_records else [shape]
+
+
+def _named_leaves(value: Json) -> Iterator[tuple[str, Json]]:
+    for name, part in value.items() if isinstance(value, dict) else ():
+        yield from _named_leaves(part) if isinstance(part, dict | list) else [(name, part)]
+
+
+def _is_total(name: str) -> bool:
+    return "total" in naming.words(name) and {*naming.words(name)} <= _COUNTING
 
 
 def _top_keys(results: list[Json]) -> set[str]:

@@ -1,18 +1,16 @@
-"""Which tools show the same kind of record, and what its key is."""
+"""Which tools show the same kind of record."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import combinations, count
+from itertools import chain, count
 
 from afterrun.model.effects import Record
-from afterrun.model.values import Json, as_text, same
+from afterrun.model.values import same
 from afterrun.replay import naming
-from afterrun.replay.learning.evidence import Evidence, Use, distinct, mostly, required
+from afterrun.replay.learning.evidence import Evidence, Use, mostly, required
+from afterrun.replay.learning.keys import PLAIN_IDS, learn_key
 from afterrun.replay.learning.shapes import Shape
 from afterrun.replay.rules import Rules
 from afterrun.replay.world.scope import ASKER, joined_key
-
-_PLAIN_IDS = ("id", "uuid", "guid", "key", "pk")
 
 
 @dataclass
@@ -34,7 +32,7 @@ class Draft:
     def is_named_by(self, argument: str) -> bool:
         about = naming.subject(argument) if naming.is_id(argument) else []
         spellings = {naming.words(name) for name in [*self.key, *self.key_names]}
-        is_plain = len(naming.words(argument)) == 1 and argument.lower().strip("_") in _PLAIN_IDS
+        is_plain = len(naming.words(argument)) == 1 and argument.lower().strip("_") in PLAIN_IDS
         return naming.table_name(about) == self.name or (
             not is_plain and naming.words(argument) in spellings
         )
@@ -59,7 +57,7 @@ class Tables:
         path: tuple[str, ...] = (),
         preferred: str = "",
     ) -> Draft:
-        name = self._earlier[tool].table
+        name = self._earlier_table(tool, fields)
         asked = [one for one in required(self._evidence.accepted(tool)) if key] if fields else []
         if name is None or name in self.drafts:
             about = (
@@ -87,89 +85,21 @@ class Tables:
 
     def key_for(self, tool: str, shape: Shape) -> list[str] | None:
         """None if its results are not records that have one."""
-        arguments = [] if shape.many else required(shape.uses)
-        asked = [shape.echoes.get(name, name) for name in arguments]
-        earlier = self._earlier.tables.get(self._earlier[tool].table or "")
+        earlier = self._earlier.tables.get(self._earlier_table(tool, shape.fields) or "")
         if earlier and earlier.key and {*earlier.key} <= {*shape.fields, *required(shape.uses)}:
             return earlier.key
-        own = [f for f in shape.fields if _may_identify(f, shape)]
-        best = max(own, key=lambda name: self._key_score(tool, shape, name), default=None)
-        if shape.many:
-            return self._list_key(shape, best, own)
-        if not arguments:
-            return [ASKER]
-        by_its_arguments = self._are_ids(tool, shape, arguments)
-        if best and (
-            not by_its_arguments or (best not in asked and self._key_score(tool, shape, best) >= 5)
-        ):
-            return [best]
-        if (
-            best in asked
-            and len(asked) > 1
-            and self._key_score(tool, shape, best) >= 7
-            and _is_functional([best], shape)
-        ):
-            return [best]
-        return asked if by_its_arguments else None
+        return learn_key(tool, shape, self._evidence)
 
-    def _key_score(self, tool: str, shape: Shape, name: str) -> int:
-        about = naming.subject(name)
-        is_its_own = name.lower().strip("_") in _PLAIN_IDS or (
-            bool(about)
-            and about[-1]
-            in [*naming.tool_subject(tool)[-1:], *naming.subject("_".join(shape.path))]
-        )
-        is_asked = name in shape.echoes.values()
-        return 3 * is_its_own + 2 * is_asked + (name == shape.fields[0]) + naming.is_id(name)
-
-    def _are_ids(self, tool: str, shape: Shape, arguments: list[str]) -> bool:
-        """As opposed to a query, for which a new value must not mean "not found"."""
-        elsewhere = {
-            (name, as_text(value))
-            for other, uses in self._evidence.uses.items()
-            if other != tool and not naming.says_it_reads(other)
-            for use in uses
-            for name, value in use.args.items()
-        }
-        return any(
-            naming.is_id(name)
-            or naming.is_id(shape.echoes.get(name, ""))
-            or mostly(naming.is_code(use.args[name]) for use in shape.uses)
-            or (
-                name in shape.echoes
-                and any((name, as_text(u.args[name])) in elsewhere for u in shape.uses)
-            )
-            for name in arguments
-        ) and not any(naming.is_prose(shape.uses[0].args[name]) for name in arguments)
-
-    def _list_key(self, shape: Shape, best: str | None, own: list[str]) -> list[str]:
-        """Empty for passages and the like, which have none."""
-        if best is None:
-            coded = [
-                f
-                for f in shape.fields
-                if naming.is_id(f) or naming.is_date(shape.shown[0][1].get(f))
-            ]
-            pairs = (list(pair) for pair in combinations(coded[:6], 2))
-            return next(
-                (pair for pair in pairs if _is_unique(pair, shape) and _is_functional(pair, shape)),
-                [],
-            )
-        if _is_functional([best], shape):
-            return [best]
-        # The same id stands for another record under another date, say.
-        scalars = [
-            f
-            for f in shape.fields
-            if f != best and (naming.is_id(f) or naming.is_date(shape.shown[0][1].get(f)))
-        ]
-        options = [[best, other] for other in [*required(shape.uses), *scalars]] + [
-            [f] for f in own
-        ]
-        return next((key for key in options if _is_functional(key, shape)), [best])
+    def _earlier_table(self, tool: str, fields: list[str]) -> str | None:
+        """Unless it held records of another kind, as can be where a tool takes any id."""
+        for name in (rule.table for rule in self._earlier[tool].by_table):
+            known = {*self._earlier.table(name).fields}
+            if 2 * len(known & {*fields}) > min(len(known), len(fields)) or not (known and fields):
+                return name
+        return None
 
     def _belongs(self, tool: str, shape: Shape, draft: Draft) -> bool:
-        if self._earlier[tool].table == draft.name:
+        if self._earlier_table(tool, shape.fields) == draft.name:
             return True
         shared = [f for f in shape.fields if f in draft.fields and f not in draft.key]
         smaller = min(len(shape.fields), len(draft.fields)) - len(draft.key)
@@ -187,17 +117,28 @@ class Tables:
         ]
         is_named = naming.mentions(tool, draft.name) or any(map(draft.is_named_by, shape.echoes))
         is_alike = len(shared) + len(draft.key) >= 0.75 * max(len(shape.fields), len(draft.fields))
-        agrees = mostly(
-            (same(one.get(f), other.get(f)) for one, other in known for f in shared), 0.6
-        )
+        agreements = [_agreements(one, other, shared) for one, other in known]
+        agrees = mostly(chain.from_iterable(agreements), 0.6)
         if known:
-            return (agrees and (is_named or len(shared) > 1)) or (
+            return (agrees and (is_named or len(agreements[0]) > 1)) or (
                 is_named and {*shape.fields} == {*draft.fields}
             )
         is_specific = any(naming.subject(name) for name in draft.key)
         return (is_alike and (is_specific or len(shared) > 3)) or (
             is_named and {*shape.fields} <= {*draft.fields}
         )
+
+
+def _agreements(one: Record, other: Record, fields: list[str]) -> list[bool]:
+    """Part by part, since some records keep all that they have in one field."""
+    found = []
+    for name in fields:
+        mine, theirs = one.get(name), other.get(name)
+        if isinstance(mine, dict) and isinstance(theirs, dict) and len(fields) == 1:
+            found += [same(value, theirs.get(part)) for part, value in mine.items()]
+        else:
+            found.append(same(mine, theirs))
+    return found
 
 
 def key_arguments(draft: Draft, shape: Shape) -> list[str] | None:
@@ -223,42 +164,3 @@ def key_in(draft: Draft, shape: Shape, use: Use, record: Record) -> str | None:
     if None in parts and (arguments := key_arguments(draft, shape)):
         parts = [use.args[name] for name in arguments]
     return None if None in parts or not parts else joined_key(parts)
-
-
-def _may_identify(name: str, shape: Shape) -> bool:
-    values = [record.get(name) for _, record in shape.shown]
-    if not mostly(type(value) in (str, int) and not naming.is_prose(value) for value in values):
-        return False
-    is_first = name == shape.fields[0]
-    if not (naming.is_id(name) or (is_first and mostly(map(naming.is_code, values)))):
-        return False
-    if shape.many:
-        return _is_unique([name], shape)
-    return name in shape.echoes.values() or distinct(values) >= 0.7 * distinct(
-        u.args for u in shape.uses
-    )
-
-
-def _is_unique(key: list[str], shape: Shape) -> bool:
-    results = map(shape.records, shape.uses)
-    return mostly(
-        distinct([r.get(name) for name in key] for r in found) == len(found) for found in results
-    )
-
-
-def _is_functional(key: list[str], shape: Shape) -> bool:
-    """Whether a key means one record, whatever the call that showed it."""
-    seen: dict[str, list[tuple[Json, Record]]] = defaultdict(list)
-    for use, record in shape.shown:
-        seen[joined_key([record.get(n, use.args.get(n)) for n in key])].append((use.args, record))
-    verdicts = [
-        sum(
-            not same(first.get(f), record.get(f)) and not isinstance(record.get(f), float)
-            for f in record
-        )
-        <= 1
-        for (arguments, first), *others in seen.values()
-        for other_arguments, record in others
-        if other_arguments != arguments
-    ]
-    return not verdicts or mostly(verdicts, 0.7)

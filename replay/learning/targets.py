@@ -1,13 +1,16 @@
 """The records that a writing tool may be pointed at."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import permutations
 
+from afterrun.model.effects import Record
 from afterrun.model.values import Json, as_text
 from afterrun.replay import naming
 from afterrun.replay.expressions import NotThere, Partial, spelled
+from afterrun.replay.learning.conditions import values_of
 from afterrun.replay.learning.evidence import Use, arguments_of, mostly
 from afterrun.replay.learning.tables import Draft
 from afterrun.replay.learning.witness import Sample, Witness
@@ -29,7 +32,38 @@ class Target:
 
     @property
     def seen_after(self) -> int:
-        return sum(bool(s.before) and not isinstance(s.after, Partial) for s in self.samples)
+        most = 0.7 * len(self.draft.fields) or math.inf
+        return sum(
+            bool(s.before) and (not isinstance(s.after, Partial) or len(s.after) > max(most, 3))
+            for s in self.samples
+        )
+
+    def owns(self, other: "Target") -> bool:
+        return self.disowning(other) is not None
+
+    def disowning(self, other: "Target") -> str | None:
+        """If the other record always named this one or was listed in it, as a bill is with its
+        customer: the condition under which it does not."""
+        if other.draft is self.draft or not len(self.arguments) == len(other.arguments) == 1:
+            return None
+        mine, theirs = spelled("args", self.arguments), spelled("args", other.arguments)
+        seen = {s.use: Partial(self.draft.records.get(s.key, {}) | s.before) for s in self.samples}
+        lookup = f"lookup({self.draft.name!r}, {mine})"
+        conditions = [
+            f"{spelled('record', [name])} != {mine}"
+            for name in other.draft.fields
+            if self.draft.is_named_by(name)
+        ] + [
+            f"{theirs} not in {spelled(lookup, [name])}"
+            for name, value in max(seen.values(), key=len, default=Partial()).items()
+            if isinstance(value, list)
+        ]
+        scopes = [s.scope | {"lookup": _giving(seen.get(s.use, Partial()))} for s in other.samples]
+        return next((c for c in conditions if {*values_of(c, scopes)} == {False}), None)
+
+
+def _giving(record: Record) -> Callable[[str, Json], Record]:
+    return lambda table, key: record
 
 
 def targets_of(tool: str, uses: list[Use], drafts: list[Draft], witness: Witness) -> list[Target]:
@@ -43,11 +77,12 @@ def targets_of(tool: str, uses: list[Use], drafts: list[Draft], witness: Witness
             found += _by_another_field(uses, draft, witness)
     order = arguments_of(uses)
 
-    def rank(target: Target) -> tuple[bool, bool, bool, int]:
+    def rank(target: Target) -> tuple[int, ...]:
         is_shown = mostly(bool(sample.after) for sample in target.samples)
         position = min(map(order.index, target.arguments), default=len(order))
         return (
             not target.seen_changed,
+            not naming.mentions(tool, target.draft.name) and any(map(target.owns, found)),
             not is_shown,
             not naming.mentions(tool, target.draft.name),
             position,

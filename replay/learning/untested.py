@@ -3,49 +3,82 @@
 Accepting one would be a guess that changes the outcome, so it is a gap instead.
 """
 
+import re
 from collections.abc import Iterator
 from itertools import combinations
 
-from afterrun.model.values import Json, as_text, leaves
+from afterrun.model.values import Json, leaves
 from afterrun.replay import naming
-from afterrun.replay.expressions import Scope, spelled
-from afterrun.replay.learning.conditions import among, values_of
+from afterrun.replay.expressions import Scope, look_up, spelled
+from afterrun.replay.learning.cases import Place, places
+from afterrun.replay.learning.conditions import among, once, values_of
 from afterrun.replay.learning.evidence import Use, arguments_of
-from afterrun.replay.learning.tables import Draft
-from afterrun.replay.rules import Rule
+from afterrun.replay.learning.tries import Try
+from afterrun.replay.rules import Rule, Rules
+from afterrun.replay.templates import formulas_in
 
 # With fewer, that a tool was only ever used in one way says little.
 ENOUGH_TO_DOUBT = 8
+_ENOUGH_FOR_A_MOVE = 3
 
 
-def learn_untested(
-    rule: Rule, uses: list[Use], accepted: list[Scope], explained: list[str], draft: Draft | None
-) -> list[str]:
-    """`explained` are the conditions on which it is known to refuse."""
-    if not rule.written_table or len(accepted) < ENOUGH_TO_DOUBT:
+def learn_untested(rule: Rule, tries: list[Try], rules: Rules) -> list[str]:
+    accepted = [one for one in tries if not one.use.refused]
+    if not rule.written_table or not accepted:
         return []
-    known = " ".join(explained)
-    candidates = [*_other_statuses(rule, accepted, known, draft), *_other_arguments(rule, uses)]
-    return [
+    scopes, explained = [one.scope for one in accepted], [r.when for r in rule.refuses]
+    overdrafts = [
         condition
-        for condition in candidates
+        for condition in _overdrafts(rule)
+        if condition not in explained and not any(values_of(condition, scopes))
+    ]
+    return [*_other_states(rule, scopes, rules), *overdrafts] + [
+        condition
+        for condition in _other_arguments(rule, [one.use for one in accepted])
         if condition not in explained
-        if len(verdicts := values_of(condition, accepted)) >= ENOUGH_TO_DOUBT and not any(verdicts)
+        if len(verdicts := values_of(condition, scopes)) >= ENOUGH_TO_DOUBT and not any(verdicts)
     ]
 
 
-def _other_statuses(
-    rule: Rule, accepted: list[Scope], known: str, draft: Draft | None
-) -> Iterator[str]:
-    """A tool that moves a record to a new status may well check the old one."""
-    for name, value in rule.sets.items() if rule.updates and draft else ():
-        formula = spelled("record", [name])
-        tried = values_of(formula, accepted)[:1]
-        is_move = all(isinstance(one, str) and naming.is_word(one) for one in [value, *tried])
-        if tried and is_move and "$" not in value and formula not in known and draft:
-            statuses = {as_text(record.get(name)) for record in draft.records.values()}
-            if statuses - {*tried, value}:
-                yield among(formula, tried, negated=True)
+def _overdrafts(rule: Rule) -> Iterator[str]:
+    """Taking away more than there is."""
+    for writing in (rule, *rule.also):
+        for formula in formulas_in(writing.sets) if writing.updates else ():
+            if taken := re.search(r"\brecord([\w.]+) - (args[\w.]+)(\)|,|$)", formula):
+                if writing is rule:
+                    yield f"{taken[2]} > record{taken[1]}"
+                elif len(writing.key) == 1 and not writing.key[0].startswith("$"):
+                    key = spelled("args", writing.key)
+                    yield f"{taken[2]} > lookup({writing.updates!r}, {key}){taken[1]}"
+
+
+def _other_states(rule: Rule, accepted: list[Scope], rules: Rules) -> Iterator[str]:
+    """A tool may well check a status that it moves, or that the table's other tools check."""
+    checked = {
+        found[1]
+        for other in rules.tools.values()
+        if other.written_table == rule.written_table
+        for refusal in other.refuses
+        if (found := re.match(r"(record\S+) (==|!=|in|not in) ", refusal.when))
+    }
+    for place in places({"record": max((scope["record"] for scope in accepted), key=len)}):
+        if not place.is_plain:
+            continue
+        tried = values_of(place.formula, accepted)
+        is_checked = place.formula in checked and place.is_status
+        is_moved = _is_moved(rule, place) and len(tried) >= _ENOUGH_FOR_A_MOVE
+        if (is_checked or is_moved) and tried and all(map(naming.is_word, tried)):
+            condition = among(place.formula, once(tried), negated=True)
+            has_both = {*tried} == {True, False}
+            is_free = not is_checked and len({*tried}) > 2
+            if not (has_both or is_free or any(r.when == condition for r in rule.refuses)):
+                yield condition
+
+
+def _is_moved(rule: Rule, place: Place) -> bool:
+    value = look_up(rule.sets, place.path)
+    is_constant = isinstance(value, str | bool) and naming.is_word(value) and "$" not in str(value)
+    return is_constant and type(value) is type(place.value)
 
 
 def _other_arguments(rule: Rule, uses: list[Use]) -> Iterator[str]:

@@ -1,7 +1,8 @@
 """What was seen of a record just before a write and just after it."""
 
+from bisect import bisect_left
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from afterrun.model.effects import Record, RecordId
 from afterrun.model.values import Json, as_text, same
@@ -47,15 +48,22 @@ class Witness:
         self._seen: dict[tuple[Conversation, RecordId], dict[int, Sighting | None]] = defaultdict(
             dict
         )
-        self._writes: dict[Conversation, list[Use]] = defaultdict(list)
+        self._writes: dict[tuple[Conversation, str | None], list[Use]] = defaultdict(list)
+        """Under each value that may be the start of a key, and all of them under None."""
         self.in_conversation: dict[Conversation, list[tuple[int, Sighting]]] = defaultdict(list)
         for conversation in evidence.conversations:
             for use in conversation.uses:
                 rule = readers[use.call.name]
                 if not use.refused and (use.call.name in writers or rule.is_empty):
-                    self._writes[conversation].append(use)
+                    self._note_write(use)
                 for seen in sightings(use.call, readers, use.scope):
-                    self._seen[conversation, (seen.table, seen.key)][use.at] = seen
+                    own = readers.table(seen.table).fields
+                    fields = {
+                        n: v for n, v in seen.fields.items() if n in own or n not in rule.implied
+                    }
+                    self._seen[conversation, (seen.table, seen.key)][use.at] = replace(
+                        seen, fields=fields
+                    )
                     self.in_conversation[conversation].append((use.at, seen))
                 if rule.lists and not use.refused:
                     self._note_those_gone(use, readers)
@@ -66,6 +74,12 @@ class Witness:
                 ):
                     key = joined_key([use.args[name] for name in rule.key])
                     self._seen[conversation, (rule.reads, key)][use.at] = None
+
+    def _note_write(self, use: Use) -> None:
+        shown = [v for record in self._shapes[use.call.name].records(use) for v in record.values()]
+        values = use.values | {as_text(v) for v in shown if type(v) in (str, int)}
+        for start in {None, *(value.split("/")[0] for value in values)}:
+            self._writes[use.conversation, start].append(use)
 
     def _note_those_gone(self, use: Use, readers: Rules) -> None:
         """A list that asks only by ids loses a record when it is deleted, not when it changes."""
@@ -85,20 +99,16 @@ class Witness:
         """A reply tells nothing of a record that is only `linked` to the call's own."""
         seen = self._seen.get((use.conversation, (draft.name, key)), {})
         is_addressed = {*key.split("/")} <= use.values or key in use.values
-        others = [
-            other
-            for other in self._writes[use.conversation]
-            if not is_addressed
-            or {*key.split("/")} <= other.values
-            or key in other.values
-            or self._reply(other, draft, key)
-        ]
-        last = max(
-            (other for other in others if other.at < use.at), key=lambda o: o.at, default=None
-        )
-        end = min(
-            (other.at for other in others if other.at > use.at), default=len(use.conversation.uses)
-        )
+        writes = self._writes[use.conversation, key.split("/")[0] if is_addressed else None]
+
+        def is_about_it(other: Use) -> bool:
+            is_named = {*key.split("/")} <= other.values or key in other.values
+            return not is_addressed or is_named or bool(self._reply(other, draft, key))
+
+        at = bisect_left(writes, use.at, key=lambda other: other.at)
+        last = next(filter(is_about_it, reversed(writes[:at])), None)
+        following = (other.at for other in writes[at:] if other is not use and is_about_it(other))
+        end = next(following, len(use.conversation.uses))
         views = [self._reply(last, draft, key)] if last else []
         views += [
             _view(s) for at, s in seen.items() if s and (last.at if last else -1) < at < use.at
@@ -113,7 +123,7 @@ class Witness:
             and not any(map(is_acknowledgement, reply.values()))
         ):
             after = reply
-        return Sample(use, key, before, after, gone=bool(later) and later[0] is None)
+        return Sample(use, key, before, after, gone=bool(later) and not any(later))
 
     def _reply(
         self, use: Use, draft: Draft, key: str, before: Record | None = None
@@ -131,6 +141,8 @@ class Witness:
             ):
                 return record
             if before is None or _has_its_own_id(record, use, draft):
+                continue
+            if not shown_key and _is_of_another_argument(record, use, draft, key):
                 continue
             named = {
                 f: v
@@ -168,6 +180,13 @@ def _has_its_own_id(record: Record, use: Use, draft: Draft) -> bool:
         and use.brings(as_text(value))
         for name, value in record.items()
     ) and any(naming.is_status(name) for name in record)
+
+
+def _is_of_another_argument(record: Record, use: Use, draft: Draft, key: str) -> bool:
+    """As the line is, in the reply to `suspend_line(customer_id, line_id)`."""
+    name, value = next(iter(record.items()), ("", None))
+    is_other = naming.is_id(name) and name not in draft.fields and as_text(value) != key
+    return is_other and as_text(value) in use.values and len(record) > len(use.args) + 1
 
 
 def _view(sighting: Sighting) -> Record:

@@ -1,6 +1,7 @@
 """Constants and texts for a rule. It goes into git, so it must hold nothing of a customer's."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 
 from afterrun.collector import sensitive
@@ -67,7 +68,8 @@ def template_of(cases: list[Case]) -> Json:
     alike = [case for case, draft in zip(cases, drafts, strict=True) if draft == usual]
     if len(usual) > _LONGEST:
         return UNKNOWN
-    if _support(alike) > 1 and not looks_personal(usual) and fits(usual, cases):
+    has_amount = bool(re.search(r"\d\.\d", usual))  # two can be equal by chance
+    if _support(alike) > 1 + has_amount and not looks_personal(usual) and fits(usual, cases):
         return usual
     masked = [_masked(draft, case) for draft, case in zip(drafts, cases, strict=True)]
     usual = commonest(masked)
@@ -100,7 +102,9 @@ def _generalised(case: Case) -> str:
     for place in sorted(places(case.scope), key=lambda place: place.root != "args"):
         is_scalar = type(place.value) in (str, int, float)
         spelled = as_text(place.value) if is_scalar else ""
-        is_telling = len(spelled) > 1 or (place.root == "args" and spelled.isdecimal())
+        is_telling = len(spelled) > 1 or (
+            spelled.isdecimal() and (place.root == "args" or naming.mentions(text, place.name))
+        )
         if is_telling and spelled in text:
             formulas.setdefault(spelled, place.formula)
     if not formulas:
@@ -113,15 +117,17 @@ def _generalised(case: Case) -> str:
 
 
 def _masked(draft: str, case: Case) -> str:
-    def mask(match: re.Match[str]) -> str:
-        if not any(_private_tokens(match[0], case, opens=match.start() == 0)):
-            return match[0]
-        return placeholder(
-            volatile.formula_of([replace(case, value=match[0])], "") or "unknown", True
-        )
+    def masked(text: str) -> Iterator[str]:
+        done = 0
+        for token in _TOKEN.finditer(text):
+            if any(_private_tokens(token[0], case, opens=token.start() == 0)):
+                formula = volatile.formula_of([replace(case, value=token[0])], "")
+                yield literal(text[done : token.start()]) + placeholder(formula or "unknown", True)
+                done = token.end()
+        yield literal(text[done:])
 
     return "".join(
-        placeholder(piece, True) if isinstance(piece, Hole) else _TOKEN.sub(mask, literal(piece))
+        placeholder(piece, True) if isinstance(piece, Hole) else "".join(masked(piece))
         for piece in pieces(draft)
     )
 

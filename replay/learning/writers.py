@@ -1,25 +1,26 @@
 """Rules for the tools that change something."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from afterrun.model.effects import Record
 from afterrun.model.unsure import is_known, plain
-from afterrun.model.values import Json, as_text, same
+from afterrun.model.values import Json, as_text
 from afterrun.replay import naming
 from afterrun.replay.expressions import Partial, spelled
-from afterrun.replay.learning import wording
 from afterrun.replay.learning.cases import LOOKUP, Case
 from afterrun.replay.learning.changes import learn_changes
 from afterrun.replay.learning.creates import Creation, as_log, learn_create
-from afterrun.replay.learning.evidence import Use, arguments_of, distinct, mostly, usual_keys
+from afterrun.replay.learning.evidence import Use, arguments_of, distinct, mostly
 from afterrun.replay.learning.formulas import explain
-from afterrun.replay.learning.shapes import Shape, is_acknowledgement
+from afterrun.replay.learning.replies import reply_of_write
+from afterrun.replay.learning.shapes import Shape
 from afterrun.replay.learning.tables import Draft, Tables
 from afterrun.replay.learning.targets import Target, sampled, targets_of
 from afterrun.replay.learning.witness import Witness
 from afterrun.replay.rules import EVERY_FIELD, Writing
-from afterrun.replay.templates import RECORD, UNKNOWN, placeholder, render
+from afterrun.replay.templates import GUESS, UNKNOWN, placeholder, render
+from afterrun.replay.world.writing import merged
 
 Parts = dict[str, Json]
 _VERBS = ("sets", "appends", "removes", "edits")
@@ -49,10 +50,22 @@ class WriterLearner:
             made = self._after_each(target, parts)
             before = {sample.use: sample.before for sample in target.samples}
             parts["also"] = self._also(targets[1:], target.draft, made)
-            return self._finished(parts, target.draft, made, before)
+            parts = self._finished(parts, target.draft, made, before)
+            for owner in targets[1:]:  # naming the record's owner changes nothing
+                if (other := owner.disowning(target)) and owner.arguments[0] in parts[
+                    "unexplained"
+                ]:
+                    parts["unexplained"].remove(owner.arguments[0])
+                    parts["ignores"] += owner.arguments
+                    parts["untested"] += [other, f"made_up({spelled('args', owner.arguments)})"]
+            return parts
         returns = {"returns": explain([Case(use, use.scope, use.result) for use in self.uses])}
         if self._only_talks():
             return {"touches": "nothing"} | returns
+        if naming.says_it_toggles(self.tool) and GUESS not in as_text(returns):
+            returns = {
+                "returns": {GUESS: returns["returns"]}
+            }  # it tells where the switch now stands
         return as_log(self.tool, self.tables) | returns | {"ignores": self._comments(set())}
 
     def _offer_named_records(self, targets: list[Target]) -> None:
@@ -77,17 +90,23 @@ class WriterLearner:
             if target.draft is not creation.draft or target.seen_changed
         ]
         parts = creation.parts | {"also": self._also(others, creation.draft, creation.records)}
-        for target in others[:1]:
-            # A note added to a ticket may show up in the ticket's notes.
+        has_amount = any(
+            type(value) in (int, float) and not naming.is_id(name)
+            for name, value in self.uses[0].args.items()
+        )
+        for target in (one for one in others if not one.seen_after and not one.seen_changed):
+            # A new note may show up in its ticket's notes, and a payment in its account's balance.
             named = [
                 f
                 for f in target.draft.fields
-                if naming.subject(f) == naming.subject(creation.draft.name) and not naming.is_id(f)
+                if (
+                    naming.subject(f) == naming.subject(creation.draft.name) and not naming.is_id(f)
+                )
+                or (has_amount and naming.is_balance(f))
             ]
-            if named and not parts["also"] and not target.seen_after:
-                parts["also"] = [
-                    {"updates": target.draft.name, **target.address, "sets": {named[0]: UNKNOWN}}
-                ]
+            if named:
+                sets = dict.fromkeys(named, UNKNOWN)
+                parts["also"].append({"updates": target.draft.name, **target.address, "sets": sets})
         return self._finished(parts, creation.draft, creation.records, {})
 
     def _changing(self, target: Target) -> Parts | None:
@@ -100,10 +119,9 @@ class WriterLearner:
             sample.after and not sample.gone for sample in target.samples if len(sample.after) > 1
         )
         gone = [sample.gone for sample in target.samples if sample.gone or sample.after]
-        if mostly(gone, 0.5) or (
-            naming.says_it_deletes(tool)
-            and is_about_it
-            and not (still_there and target.seen_changed)
+        is_only_marked = still_there and any(sample.changed for sample in target.samples)
+        if not is_only_marked and (
+            mostly(gone, 0.5) or (naming.says_it_deletes(tool) and is_about_it)
         ):
             return {"deletes": draft.name} | target.address
         # `refund(id, amount)` does not set the amount, whatever the argument is called.
@@ -167,7 +185,8 @@ class WriterLearner:
         made: dict[Use, Record] = {}
         written = {name for verb in _VERBS for name in parts.get(verb, {})}
         for sample in target.samples:
-            expected = render(parts.get("sets", {}), sample.scope)
+            sets = {name: t for name, t in parts.get("sets", {}).items() if name != EVERY_FIELD}
+            expected = merged(sets, render(sets, sample.scope), sample.before)
             known = (
                 {n: plain(v) for n, v in expected.items() if is_known(v)}
                 if isinstance(expected, dict)
@@ -193,7 +212,7 @@ class WriterLearner:
             )
             for use in self.uses
         ]
-        parts["returns"] = _reply(cases, draft, "")
+        parts["returns"] = reply_of_write(cases, draft, "")
         writings = [
             Writing.model_validate({k: v for k, v in one.items() if k in Writing.model_fields})
             for one in (parts, *parts["also"])
@@ -245,35 +264,3 @@ class WriterLearner:
 
 def _looked_up(records: dict[tuple[str, str], Record], table: str, key: Json) -> Record:
     return records.get((table, as_text(key)), Partial())
-
-
-def _reply(cases: list[Case], draft: Draft, name: str) -> Json:
-    """With `$record` wherever the reply holds the record itself."""
-    if not mostly(isinstance(case.value, dict) for case in cases):
-        return explain(cases, name)
-    cases = [case for case in cases if isinstance(case.value, dict)]
-    if mostly(_is_the_record(case, draft) for case in cases):
-        return RECORD
-    if not draft.fields or not any(isinstance(value, dict) for value in cases[0].value.values()):
-        return explain(cases, name)
-    return {
-        wording.literal(part): _reply(
-            [replace(c, value=c.value[part]) for c in cases if part in c.value], draft, part
-        )
-        for part in usual_keys([case.value for case in cases])
-    }
-
-
-def _is_the_record(case: Case, draft: Draft) -> bool:
-    record = case.scope["record"]
-    return (
-        bool(draft.fields)
-        and {*draft.fields} <= case.value.keys() <= {*draft.fields, *record}
-        and not any(
-            isinstance(v, str) and is_acknowledgement(v) and not same(v, record.get(n))
-            for n, v in case.value.items()
-        )
-        and not any(
-            value is True and name not in draft.fields for name, value in case.value.items()
-        )
-    )

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from afterrun.model.effects import Record
 from afterrun.model.transcript import ToolCall
@@ -16,7 +17,7 @@ from afterrun.replay.world.gaps import Gap
 from afterrun.replay.world.mentions import Mentions, bare
 from afterrun.replay.world.queries import Query
 from afterrun.replay.world.recordings import Recordings
-from afterrun.replay.world.scope import key_parts
+from afterrun.replay.world.scope import given, key_parts
 from afterrun.replay.world.state import NoSuchRecord, State
 from afterrun.replay.world.writing import Edit, as_really_made
 
@@ -32,6 +33,11 @@ class Response:
     presumed: bool = False
     """It refuses an id only because nobody mentioned it."""
 
+    def as_guess(self) -> "Response":
+        if self.error is not None:
+            return replace(self, error=Unsure(plain(self.error)))
+        return replace(self, result=Unsure(plain(self.result)))
+
 
 class ByRule:
     def __init__(
@@ -41,7 +47,7 @@ class ByRule:
         self._state = state
         self._recordings = recordings
         self._mentions = mentions
-        self._rule = state.rules[call.name]
+        self._rule = state.rule_for(call)
         self._table = state.rules.table(self._rule.table)
         self._scope: dict[str, Json] = state.scope(call) | {
             "made_up": lambda ids: any(one not in mentions for one in leaves(ids))
@@ -77,7 +83,9 @@ class ByRule:
         raise gaps.unrecorded(self._call, cause)
 
     def _read(self, really_accepted: bool) -> Response:
-        [(key, record), *_] = self._state.target(self._rule, self._scope)
+        if any(isinstance(part, list | dict) for part in key_parts(self._rule, self._scope)):
+            raise gaps.unrecorded(self._call, "its rule reads one record, by a plain key")
+        [(key, record)] = self._state.target(self._rule, self._scope)
         refusal = self._refusal(self._scope | {"record": record}, really_accepted)
         return refusal or self._one_record(key, record)
 
@@ -110,6 +118,10 @@ class ByRule:
         shown = [self._rendered(rule.each, record) for record in records]
         listed = shown if hits.complete else Unsure(shown)
         result = render(rule.reply, self._scope | {"records": listed})
+        if (
+            hits.complete and hits.cut and rule.has_reply
+        ):  # its total, or its word on further pages, is not ours
+            return Response(_around(result, shown))
         if not hits.complete:  # a count beside the list is a guess too, but not a blank one
             result = _with_guesses(result, render(rule.reply, self._scope | {"records": shown}))
         return Response(result)
@@ -140,6 +152,10 @@ class ByRule:
 
     def _check(self, edits: list[Edit]) -> None:
         rule, fields = self._rule, self._table.fields
+        for name, known in rule.parts_known.items():
+            value = self._scope["args"].get(name)
+            if isinstance(value, dict) and (others := given(value).keys() - known):
+                raise gaps.untested(self._call, f"it is given {name}.{min(others)}")
         for edit in edits[:1]:
             current = self._state.get(edit.table, edit.key)
             if edit.created and current is not None and not edit.fresh_key:
@@ -232,18 +248,22 @@ class ByRule:
                 return _in_words(words, self._scope | {"args": named})
         return Response(error=Unsure("not found"), refused=True)
 
+    @cached_property
+    def _implied(self) -> set[str]:
+        rules = self._state.rules.tools.values()
+        return {name for rule in rules if rule.table == self._rule.table for name in rule.implied}
+
     def _rendered(self, template: Json, record: Record, before: Record | None = None) -> Json:
         rule, table = self._rule, self._table
-        implied = {
-            n for r in self._state.rules.tools.values() if r.table == rule.table for n in r.implied
-        }
+        implied = self._implied
         unseen = dict.fromkeys(table.fields if isinstance(record, Partial) else (), Unsure())
         shown = {
             name: value
             for name, value in (record | unseen | record).items()
             if (name in rule.fields if rule.fields else name in table.fields or name not in implied)
         }
-        scope = self._scope | {"record": shown if "*" in referenced(template, "record") else record}
+        is_whole = template == RECORD or "*" in referenced(template, "record")
+        scope = self._scope | {"record": shown if is_whole else record}
         try:
             return render(template, scope | ({"before": before} if before else {}))
         except LeftOut:
@@ -258,6 +278,14 @@ def _in_words(reply: Reply, scope: Scope) -> Response:
     if not isinstance(error, Unsure | None):
         error = as_text(error)
     return Response(result, error, refused=True)
+
+
+def _around(envelope: Json, records: list[Json]) -> Json:
+    """With all but the records marked as a guess."""
+    if isinstance(envelope, dict):
+        return {name: _around(part, records) for name, part in envelope.items()}
+    is_kept = isinstance(envelope, Unsure) or envelope == records
+    return envelope if is_kept else Unsure(envelope)
 
 
 def _with_guesses(value: Json, guesses: Json) -> Json:

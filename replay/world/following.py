@@ -8,6 +8,7 @@ from afterrun.replay.refusals import is_refusal
 from afterrun.replay.rules import Rule
 from afterrun.replay.templates import RECORD
 from afterrun.replay.world.gaps import misfit, no_rule
+from afterrun.replay.world.scope import given
 from afterrun.replay.world.sightings import sightings
 from afterrun.replay.world.state import NoSuchRecord, State
 from afterrun.replay.world.writing import Edit, as_really_made
@@ -66,7 +67,7 @@ def _is_foreign_reply(rule: Rule, call: ToolCall) -> bool:
         return True
     return any(
         name in result and not same(result[name], value)
-        for argument, value in call.arguments.items()
+        for argument, value in given(call.arguments).items()
         for name, template in expected.items()
-        if template == f"$args.{argument}" and template in rule.sets.values() and value is not None
+        if template == f"$args.{argument}" and template in rule.sets.values()
     )

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from afterrun.model.effects import Record
 from afterrun.model.transcript import ToolCall
-from afterrun.model.unsure import plain
+from afterrun.model.unsure import Unsure, plain
 from afterrun.model.values import Json, as_text, leaves, same
+from afterrun.replay import naming
 from afterrun.replay.expressions import Arguments, names_under, spelled
 from afterrun.replay.rules import Rule
 from afterrun.replay.templates import whole_formula
@@ -22,6 +23,8 @@ class Hits:
     keys: list[str]
     complete: bool
     """No record that was never seen can belong among them."""
+    cut: bool = False
+    """More records fit than the tool gives at once."""
 
 
 class Query:
@@ -40,7 +43,8 @@ class Query:
     def hits(self) -> Hits:
         for recording in sorted(self._recorded, key=lambda r: not self._is_same(r)):
             if self._covers(recording) and (keys := self._narrowed(recording)) is not None:
-                return Hits(self._arranged(keys), complete=True)
+                shown = self._arranged(keys)
+                return Hits(shown, complete=True, cut=len(shown) < len(keys))
         if self._rule.per_user and not self._conditions:
             return Hits([], complete=False)  # nothing tells the asker's records from others'
         keys = [key for key, row in self._rows.items() if self._matches(row)]
@@ -79,21 +83,31 @@ class Query:
         """None if a record cannot tell whether it belongs."""
         table, found = self._rule.table, recording.found or []
         written = [key for name, key in self._state.effects if name == table]
-        if any(self._state.rules[write.tool].table == table for write in recording.after):
+        if table in recording.tables_written:
             written += self._rows  # the recording is of another state than the seed's
         if written and self._rule.searches:
             written = [key for key in written if key in found]
-        keys = []
+        keys, is_same, changed = [], self._is_same(recording), {*written}
         for key in dict.fromkeys([*found, *written]):
             if key not in self._rows:
                 continue
-            as_recorded = key not in written and self._is_same(recording)
+            as_recorded = key not in changed and is_same
             belongs = as_recorded or self._matches(self._rows[key])
-            if belongs is None and not (key in found and self._is_same(recording)):
+            if belongs is None and not (is_same and key in found):
+                return None
+            if belongs and key in changed and self._may_be_hidden(key):
                 return None
             keys += [key] * (belongs is not False)
         was_cut = len(found) >= (self._limit(self._arguments) or len(found) + 1)
         return None if was_cut and len(keys) < len(found) else keys
+
+    def _may_be_hidden(self, key: str) -> bool:
+        """A write marked it as removed, and the rule does not say what the list makes of that."""
+        effect = self._state.effects.get((self._rule.table or "", key))
+        written = {name for touch in effect.touches for name in touch.fields} if effect else set()
+        marks = {n for n in written if naming.marks_as_removed(n, plain(self._rows[key].get(n)))}
+        checked = {name for one in self._conditions for name in names_under(one, "record")}
+        return bool(marks) and marks.isdisjoint(checked)
 
     def _limit(self, arguments: Arguments) -> int | None:
         asked = arguments.get(self._rule.limit_argument or "")
@@ -103,7 +117,7 @@ class Query:
         if order := self._rule.sorted_by:
             name = order.removeprefix("-")
             with suppress(TypeError, KeyError):
-                values = {key: plain(self._rows[key][name]) for key in keys}
+                values = {key: _in_order(self._rows[key][name]) for key in keys}
                 keys = sorted(keys, key=values.__getitem__, reverse=name != order)
         return keys[: self._limit(self._arguments)]
 
@@ -121,8 +135,15 @@ class Query:
         return ranked[: self._limit(self._arguments) or usual]
 
 
+def _in_order(value: Json) -> tuple[bool, Json]:
+    """A fresh id or time comes after all others, whatever stands in for it."""
+    is_fresh = isinstance(value, Unsure) and value.varies
+    return is_fresh, 0 if is_fresh else plain(value)
+
+
 def _filters(arguments: Json, rule: Rule) -> Arguments:
     """An empty text is how many models skip a filter."""
     skipped = (None, "") if rule.lists else (None,)
     named = arguments.items() if isinstance(arguments, dict) else ()
-    return Arguments({k: v for k, v in named if v not in skipped and k not in rule.ignores})
+    kept = {k: v for k, v in named if v not in skipped and k not in rule.ignores}
+    return Arguments({k: v for k, v in kept.items() if not naming.is_first_page(k, v)})

@@ -1,13 +1,16 @@
 """What the real tools answered, each with the writes that had come before it."""
 
-from collections import Counter
-from collections.abc import Sequence
+import json
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from afterrun.model.effects import Record, Write
 from afterrun.model.transcript import ToolCall
-from afterrun.model.values import Json, as_text, leaves, same
+from afterrun.model.values import Json, as_text, dump_json, leaves, same
 from afterrun.replay import naming
 from afterrun.replay.expressions import NotThere
 from afterrun.replay.refusals import found_nothing, is_refusal, says_not_found
@@ -23,7 +26,15 @@ class Recording:
     call: ToolCall
     found: list[str] | None = None
     """The keys of the records that it found or listed."""
-    after: list[Write] = field(default_factory=list)
+    writes: int = 0
+    """How many came before it in its run."""
+    tables_written: frozenset[str] = frozenset()
+
+
+class _Written(NamedTuple):
+    spelling: str
+    table: str
+    values: set[str]
 
 
 class Recordings:
@@ -31,22 +42,34 @@ class Recordings:
         """Each run starts from the seed."""
         self._rules = rules
         self._by_tool: dict[str, list[Recording]] = {}
+        self._refusals: dict[str, list[ToolCall]] = defaultdict(list)
+        self._answers: dict[str, list[ToolCall]] = defaultdict(list)
         self._served: Counter[int] = Counter()
         self._accepted: set[tuple[str, str]] = set()
         self.absent: set[tuple[str | None, str]] = set()
-        for run in runs:
-            writes: list[Write] = []
-            for recording in run:
-                call = recording.call
-                self._add(Recording(call, recording.found, list(writes)), setting)
-                rule = rules[call.name]
+        self._runs: list[list[_Written]] = [[] for _ in runs]
+        self._writes: list[_Written] = []
+        self._by_call: dict[str, dict[int, list[Recording]]] = {}
+        for at, (run, writes) in enumerate(zip(runs, self._runs, strict=True)):
+            tables: frozenset[str] = frozenset()
+            for recorded in run:
+                call, rule = recorded.call, rules[recorded.call.name]
+                recording = Recording(call, recorded.found, len(writes), tables)
+                self._add(recording, setting)
+                by_run = self._by_call.setdefault(_spelling(call.name, call.arguments), {})
+                by_run.setdefault(at, []).append(recording)
                 if (rule.written_table or rule.is_empty) and not is_refusal(call):
-                    writes.append(Write(call.name, call.arguments))
+                    writes.append(self._written(call.name, call.arguments))
+                    tables |= {writes[-1].table}
 
     def _add(self, recording: Recording, setting: Setting) -> None:
         call, rule = recording.call, self._rules[recording.call.name]
         scope = scope_of(given(call.arguments), setting)
         self._by_tool.setdefault(call.name, []).append(recording)
+        if is_refusal(call):
+            self._refusals[call.name].append(call)
+        elif call.answered:
+            self._answers[call.name].append(call)
         if (rule.lists or rule.finds) and call.answered and not is_refusal(call):
             recording.found = [seen.key for seen in sightings(call, self._rules, scope)]
         elif rule.lists and says_not_found(call):
@@ -63,13 +86,17 @@ class Recordings:
 
     def take(self, call: ToolCall, writes: list[Write]) -> Recording | None:
         """Repeats of a call get its recordings in order, and then the last one again."""
-        before = self._that_matter(call, writes)
-        valid = [
-            recording
-            for recording in self.of(call.name)
-            if same(given(recording.call.arguments), given(call.arguments))
-            and same(self._that_matter(call, recording.after), before)
-        ]
+        asked = _spelling(call.name, call.arguments)
+        if asked not in self._by_call:
+            return None
+        self._writes += [self._written(w.tool, w.arguments) for w in writes[len(self._writes) :]]
+        may_change = self._may_change(call)
+        before = [write.spelling for write in self._writes if may_change(write)]
+        valid = []
+        for run, recordings in self._by_call[asked].items():
+            matter = [at for at, write in enumerate(self._runs[run]) if may_change(write)]
+            if [self._runs[run][at].spelling for at in matter[: len(before)]] == before:
+                valid += [r for r in recordings if bisect_left(matter, r.writes) == len(before)]
         if not valid:
             return None
         self._served[id(valid[0])] += 1
@@ -78,10 +105,9 @@ class Recordings:
     def may_refuse(self, call: ToolCall, key: str) -> bool:
         """Whether the tool refused this record for a reason that may hold for this call too."""
         rule, never_accepted = self._rules[call.name], (call.name, key) not in self._accepted
-        refusals = [r.call for r in self.of(call.name) if is_refusal(r.call)]
         verdicts = [
             _has_same_fault(call, refusal, rule)
-            for refusal in refusals
+            for refusal in self._refusals[call.name]
             if {*key.split("/")} <= _values(refusal.arguments)
         ]
         return True in verdicts or (never_accepted and None in verdicts)
@@ -89,24 +115,38 @@ class Recordings:
     def created(self, call: ToolCall, writes: list[Write]) -> Record:
         """What the tool's create of the same rank showed. Later turns may name its id."""
         rank, rule = sum(write.tool == call.name for write in writes), self._rules[call.name]
-        made = [r.call for r in self.of(call.name) if r.call.answered and not is_refusal(r.call)]
+        made = self._answers[call.name]
         return fields_shown(rule.reply, made[rank].result)[0] if rank < len(made) else {}
 
-    def _that_matter(self, call: ToolCall, writes: Sequence[Write]) -> list[Json]:
-        rule = self._rules[call.name]
-        return [[w.tool, given(w.arguments)] for w in writes if self._may_change(w, call, rule)]
+    def _written(self, tool: str, arguments: Json) -> _Written:
+        return _Written(
+            _spelling(tool, arguments), self._rules[tool].table or "", _values(arguments)
+        )
 
-    def _may_change(self, write: Write, call: ToolCall, rule: Rule) -> bool:
-        arguments = given(call.arguments)
-        if rule.searches and self._rules[write.tool].table != rule.table:
-            return False
-        if rule.per_user or not arguments or (rule.table and not rule.written_table):
-            return True
+    def _may_change(self, call: ToolCall) -> Callable[[_Written], bool]:
+        """Whether a write may change what the call answers."""
+        rule, arguments = self._rules[call.name], given(call.arguments)
+        by_any = rule.per_user or not arguments or bool(rule.table and not rule.written_table)
         if rule.key and not rule.creates:
             arguments = given({name: arguments.get(name) for name in rule.key}) or arguments
-        table = self._rules[write.tool].table or ""
-        about_its_table = not rule.table and naming.mentions(call.name, table)
-        return about_its_table or not _values(arguments).isdisjoint(_values(write.arguments))
+        values = _values(arguments)
+        named = {
+            t for t in self._rules.table_names if not rule.table and naming.mentions(call.name, t)
+        }
+        return lambda write: (
+            (not rule.searches or write.table == rule.table)
+            and (by_any or write.table in named or not values.isdisjoint(write.values))
+        )
+
+
+def _spelling(tool: str, arguments: Json) -> str:
+    """The same for calls that are the same as JSON, in which 1 equals 1.0."""
+    whole = json.loads(dump_json(given(arguments)), parse_float=_whole_if_possible)
+    return json.dumps([tool, whole], sort_keys=True)
+
+
+def _whole_if_possible(number: str) -> float:
+    return int(value) if (value := float(number)).is_integer() else value
 
 
 def _values(arguments: Json) -> set[str]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from afterrun.model.effects import Record
 from afterrun.model.transcript import ToolCall
@@ -12,9 +13,9 @@ from afterrun.model.unsure import is_known, plain
 from afterrun.model.values import Json, as_text, decoded, dump_json
 from afterrun.replay.expressions import NotThere, Scope, names_under, spelled
 from afterrun.replay.refusals import found_nothing, is_accepted
-from afterrun.replay.rules import Rules, Table
+from afterrun.replay.rules import Rule, Rules, Table
 from afterrun.replay.templates import RECORDS, Hole, pieces, render, whole_formula
-from afterrun.replay.world.scope import joined_key, keys_of
+from afterrun.replay.world.scope import joined_key, key_parts
 
 _LONGEST_TEXT = 2000
 
@@ -36,13 +37,20 @@ def sightings(call: ToolCall, rules: Rules, scope: Scope) -> Iterator[Sighting]:
     template = rule.each if rule.lists else rule.reply
     for item in records_in(rule.reply, call.result) if rule.lists else [call.result]:
         fields, whole = fields_shown(template, item)
+        if rule.also:
+            rule = max(rule.by_table, key=partial(_likeness, fields, rules))
         with suppress(NotThere):
             if rule.reads:
-                key = keys_of(rule, scope)[0]
+                key = joined_key(key_parts(rule, scope))
             elif fields:
                 key = key_of_record(implied | fields, rules.table(rule.table))
             if fields:
-                yield Sighting(rule.table, key, implied | fields, whole and not rule.fields)
+                yield Sighting(rule.table or "", key, implied | fields, whole and not rule.fields)
+
+
+def _likeness(record: Record, rules: Rules, rule: Rule) -> float:
+    expected = {*(rule.fields or rules.table(rule.table).fields)}
+    return len(expected & record.keys()) / (len(expected | record.keys()) or 1)
 
 
 def key_of_record(record: Record, table: Table) -> str:

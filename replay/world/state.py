@@ -1,5 +1,6 @@
 """Tables of records that calls write to. Live traces and trials get their outcome from this."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
@@ -9,10 +10,19 @@ from afterrun.model.effects import Effect, Record, RecordId, Touch, Write, in_an
 from afterrun.model.outcome import Outcome, Tables
 from afterrun.model.transcript import ToolCall
 from afterrun.model.unsure import confirmed, is_known, may_be_same
-from afterrun.model.values import Json, as_text
+from afterrun.model.values import Json, as_text, leaves
+from afterrun.replay import naming
 from afterrun.replay.expressions import LeftOut, NotThere, Partial, Scope, holds
 from afterrun.replay.rules import NO_RULE, Rule, Rules, Writing
-from afterrun.replay.world.scope import ASKER, Setting, given, key_parts, keys_of, scope_of
+from afterrun.replay.world.scope import (
+    ASKER,
+    Setting,
+    given,
+    joined_key,
+    key_parts,
+    keys_of,
+    scope_of,
+)
 from afterrun.replay.world.sightings import Sighting
 from afterrun.replay.world.writing import Edit, plan
 
@@ -50,6 +60,8 @@ class State:
         }
         self.writes: list[Write] = []
         self.effects: dict[RecordId, Effect] = {}
+        self.doubted: dict[str, set[str]] = defaultdict(set)
+        """By table, the keys of the records that a call with no answer may have changed."""
         self._seed = seed
         self._adopts = adopts
         self._hidden_by: str | None = None
@@ -60,6 +72,16 @@ class State:
         arguments = given(call.arguments, rule.key if rule.updates else ())
         taken = self.tables.get(rule.table or "", {})
         return scope_of(arguments, self.setting, len(self.writes), taken) | {"lookup": self._lookup}
+
+    def rule_for(self, call: ToolCall) -> Rule:
+        """Of a tool that reads several tables, the rule for the one that has the record."""
+        rule = self.rules[call.name]
+        with suppress(NotThere):
+            for one in rule.by_table if rule.reads and rule.also else ():
+                table, key = one.table or "", joined_key(key_parts(rule, self.scope(call)))
+                if self.get(table, key) is not None or (table, key) in self.effects:
+                    return one
+        return rule
 
     def _lookup(self, table: str, key: Json) -> Record:
         record = self.get(table, as_text(key))
@@ -154,6 +176,12 @@ class State:
         rule, keys = self.rules[call.name], []
         with suppress(NotThere):
             keys = keys_of(rule, self.scope(call)) if rule.key and not rule.also else []
+        if reason and not naming.says_it_reads(call.name):
+            named = set(map(as_text, leaves(call.arguments)))
+            written = {one.written_table for one in (rule, *rule.also)}
+            for table, rows in self.tables.items():
+                if rule.is_empty or table in written:
+                    self.doubted[table].update(keys or named & rows.keys())
         if not keys or not rule.written_table:
             return self.lose_track(reason)
         self._hidden_by = self._hidden_by or reason

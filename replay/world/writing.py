@@ -11,7 +11,7 @@ from afterrun.model.values import Json
 from afterrun.replay.expressions import LeftOut, NotThere, Scope, holds, look_up
 from afterrun.replay.rules import EVERY_FIELD, ItemEdit, Rule, Rules, Table, Writing
 from afterrun.replay.templates import render
-from afterrun.replay.world.scope import keys_of
+from afterrun.replay.world.scope import joined_key, key_parts
 from afterrun.replay.world.sightings import fields_shown, key_of_record
 
 
@@ -54,8 +54,13 @@ def _edits(
     table = records.rules.table(name)
     if writing.creates:
         record = _written(writing, {}, scope, table)
+        record = {name: _in_full(writing.sets.get(name), v) for name, v in record.items()}
         record |= {name: Unsure() for name in table.fields if name not in record}
-        key = keys_of(writing, scope)[0] if writing.key else _own_key(record, table) or unkeyed
+        key = (
+            joined_key(key_parts(writing, scope))
+            if writing.key
+            else _own_key(record, table) or unkeyed
+        )
         fresh = key == unkeyed or any(unsure_in([record.get(part) for part in table.key]))
         yield Edit(name, key, record, frozenset(record), True, fresh)
         return
@@ -84,7 +89,7 @@ def _written(writing: Writing, record: Record, scope: Scope, table: Table) -> Re
         names = [name for name in [*record, *table.fields] if name not in table.key]
         spread = dict.fromkeys(names or [EVERY_FIELD], Unsure())
     values = {
-        name: _kept(writing.sets.get(name), v, record.get(name)) for name, v in values.items()
+        name: merged(writing.sets.get(name), v, record.get(name)) for name, v in values.items()
     }
     values = {name: value for name, value in spread.items() if value is not None} | values
     for name in dict.fromkeys([*writing.removes, *writing.edits, *writing.appends]):
@@ -97,14 +102,30 @@ def _written(writing: Writing, record: Record, scope: Scope, table: Table) -> Re
     return {name: guessed_from(value, record.get(name)) for name, value in values.items()}
 
 
-def _kept(template: Json, value: Json, earlier: Json) -> Json:
-    """A part whose argument was left out stays as it is."""
-    if not all(isinstance(one, dict) for one in (template, value, earlier)):
+def merged(template: Json, value: Json, earlier: Json) -> Json:
+    """A part whose argument was left out stays as it is. With `*`, so do all that are not set."""
+    if not isinstance(template, dict) or not isinstance(value, dict):
         return value
-    kept = {name: earlier[name] for name in template if name in earlier and name not in value}
+    spread = value.pop(EVERY_FIELD, {}) if EVERY_FIELD in template else None
+    if not isinstance(earlier, dict) or not isinstance(spread, dict | None):
+        return value if spread is None else Unsure()
+    if spread is None:
+        kept = {name: earlier[name] for name in template if name in earlier}
+    else:
+        kept = earlier | {name: v for name, v in spread.items() if v is not None}
     return kept | {
-        name: _kept(template.get(name), v, earlier.get(name)) for name, v in value.items()
+        name: merged(template.get(name), v, earlier.get(name)) for name, v in value.items()
     }
+
+
+def _in_full(template: Json, value: Json) -> Json:
+    """Where an argument was left out of something new, the tool may have put a default."""
+    if isinstance(template, list) and isinstance(value, list):
+        return list(map(_in_full, template, value))
+    if not isinstance(template, dict) or not isinstance(value, dict):
+        return value
+    named = [name for name in template if "$" not in name and name != EVERY_FIELD]
+    return value | {name: _in_full(template[name], value.get(name, Unsure())) for name in named}
 
 
 def _changed_items(writing: Writing, name: str, items: Json, scope: Scope) -> Json:
@@ -117,7 +138,8 @@ def _changed_items(writing: Writing, name: str, items: Json, scope: Scope) -> Js
         if name in writing.removes and _decided(writing.removes[name], inner):
             continue
         changed[at] = _edited(writing.edits[name], item, inner) if name in writing.edits else item
-    added = render(writing.appends.get(name, []), scope)
+    template = writing.appends.get(name, [])
+    added = _in_full(template, render(template, scope))
     if isinstance(added, Unsure) or (added and isinstance(items, dict)):
         raise NotThere(name)
     if isinstance(items, dict):
