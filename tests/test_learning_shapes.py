@@ -5,11 +5,11 @@ import time
 
 import pytest
 
+from afterrun.model.refusals import is_refusal
 from afterrun.model.transcript import ToolCall
 from afterrun.replay.environment import Environment
 from afterrun.replay.learning.evidence import Conversation
 from afterrun.replay.learning.learn import learn
-from afterrun.replay.refusals import is_refusal
 from afterrun.replay.rules import Rules
 from afterrun.replay.rules_file import as_data, load_rules, save_rules
 from afterrun.replay.world.recordings import Recording

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from itertools import combinations
 
+from afterrun.model import naming
 from afterrun.model.effects import Record
 from afterrun.model.values import Json, as_text, same
-from afterrun.replay import naming
 from afterrun.replay.learning.evidence import Evidence, distinct, mostly, required
 from afterrun.replay.learning.shapes import Shape
 from afterrun.replay.world.scope import ASKER, joined_key

@@ -3,12 +3,12 @@
 import re
 from collections import defaultdict
 
+from afterrun.model.refusals import found_nothing, says_not_found
 from afterrun.model.values import Json, as_text, leaves
 from afterrun.replay.learning.cases import Case
 from afterrun.replay.learning.conditions import Contrast, values_of
 from afterrun.replay.learning.formulas import explain
 from afterrun.replay.learning.tries import Try
-from afterrun.replay.refusals import found_nothing, says_not_found
 from afterrun.replay.rules import Rule
 
 

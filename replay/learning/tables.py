@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from itertools import chain, count
 
+from afterrun.model import naming
 from afterrun.model.effects import Record
 from afterrun.model.values import same
-from afterrun.replay import naming
 from afterrun.replay.learning.evidence import Evidence, Use, mostly, required
 from afterrun.replay.learning.keys import PLAIN_IDS, learn_key
 from afterrun.replay.learning.shapes import Shape

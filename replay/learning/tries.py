@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from afterrun.model.effects import Record
+from afterrun.model.naming import is_first_page
 from afterrun.model.values import same
 from afterrun.replay.expressions import NotThere, Partial, Scope
 from afterrun.replay.learning.evidence import Evidence, Use
-from afterrun.replay.naming import is_first_page
 from afterrun.replay.rules import Rules
 from afterrun.replay.world.following import follow
 from afterrun.replay.world.seed import recover_seed

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from itertools import combinations
 
+from afterrun.model import naming
 from afterrun.model.values import Json, leaves
-from afterrun.replay import naming
 from afterrun.replay.expressions import Scope, look_up, spelled
 from afterrun.replay.learning.cases import Place, places
 from afterrun.replay.learning.conditions import among, once, values_of

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from functools import partial
 
+from afterrun.model import naming
 from afterrun.model.effects import Record
 from afterrun.model.unsure import is_known, plain
 from afterrun.model.values import Json, as_text
-from afterrun.replay import naming
 from afterrun.replay.expressions import Partial, spelled
 from afterrun.replay.learning.cases import LOOKUP, Case
 from afterrun.replay.learning.changes import learn_changes

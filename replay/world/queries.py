@@ -3,11 +3,11 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
+from afterrun.model import naming
 from afterrun.model.effects import Record
 from afterrun.model.transcript import ToolCall
 from afterrun.model.unsure import Unsure, plain
 from afterrun.model.values import Json, as_text, leaves, same
-from afterrun.replay import naming
 from afterrun.replay.expressions import Arguments, names_under, spelled
 from afterrun.replay.rules import Rule
 from afterrun.replay.templates import whole_formula

@@ -6,12 +6,12 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
+from afterrun.model import naming
 from afterrun.model.effects import Effect, Record, RecordId, Touch, Write, in_any_order
 from afterrun.model.outcome import Outcome, Tables
 from afterrun.model.transcript import ToolCall
 from afterrun.model.unsure import confirmed, is_known, may_be_same
 from afterrun.model.values import Json, as_text, leaves
-from afterrun.replay import naming
 from afterrun.replay.expressions import LeftOut, NotThere, Partial, Scope, holds
 from afterrun.replay.rules import NO_RULE, Rule, Rules, Writing
 from afterrun.replay.world.scope import (

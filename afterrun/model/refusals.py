@@ -2,9 +2,9 @@
 
 import re
 
+from afterrun.model import naming
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, leaves, same
-from afterrun.replay import naming
 
 _ERROR = naming.word_set("error errors err exception fault erro erros")
 _ABOUT_THE_ERROR = _ERROR | naming.word_set(
