@@ -122,6 +122,17 @@ def test_records_that_keep_everything_in_one_field():
     assert exact(env.call("get_issue", {"issue_key": "OPS-8"})) == expected
 
 
+def test_a_part_of_a_new_time_is_no_fresh_id():
+    def labelling(n):
+        key, stamp = {"issue_key": f"OPS-{n}"}, {"at": f"2026-01-01T10:00:1{n}Z"}
+        return [
+            call("get_issue", issue(n, labels=[]) | {"at": None}, **key),
+            call("add_label", issue(n, labels=[f"b{n}"]) | stamp, **key, label=f"b{n}"),
+        ]
+
+    assert learned(labelling)["add_label"].updates == "issues"
+
+
 def test_a_refusal_by_a_nested_status():
     done = call("get_issue", issue(8, status={"name": "Done"}), issue_key="OPS-8")
     env = after(learned(tracker), done)

@@ -76,7 +76,8 @@ def learn_create(
         sample for target in targets for sample in target.samples if sample.changed or sample.gone
     ]
     is_a_part = any(v in fresh[s.use].values() for s in changed for v in leaves(s.after))
-    if has_fresh and (not changed or (naming.says_it_creates(tool) and not is_a_part)):
+    is_shown = mostly(not fresh[use].keys().isdisjoint(record) for use, record in shape.shown)
+    if has_fresh and (not changed or (naming.says_it_creates(tool) and is_shown and not is_a_part)):
         return _first_of_its_kind(tool, uses, shape, fresh, tables)
     return None
 
@@ -109,7 +110,7 @@ def _fresh_ids(use: Use) -> dict[str, Json]:
     texts = [
         leaf
         for leaf in leaves(result)
-        if type(leaf) in (str, int) and not isinstance(use.result, list)
+        if type(leaf) in (str, int) and not isinstance(result, list) and not naming.is_date(leaf)
     ]
     tokens = [
         t

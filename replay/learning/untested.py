@@ -55,7 +55,7 @@ def _overdrafts(rule: Rule) -> Iterator[str]:
 def _other_states(rule: Rule, accepted: list[Scope], rules: Rules) -> Iterator[str]:
     """A tool may well check a status that it moves, or that the table's other tools check."""
     checked = {
-        found[1]
+        (found[1], any(values_of(refusal.when, accepted)))
         for other in rules.tools.values()
         if other.written_table == rule.written_table
         for refusal in other.refuses
@@ -65,8 +65,10 @@ def _other_states(rule: Rule, accepted: list[Scope], rules: Rules) -> Iterator[s
         if not place.is_plain:
             continue
         tried = values_of(place.formula, accepted)
-        is_checked = place.formula in checked and place.is_status
-        is_moved = _is_moved(rule, place) and len(tried) >= _ENOUGH_FOR_A_MOVE
+        # One that took a record which another tool refuses does not share that check.
+        is_checked = (place.formula, False) in checked and place.is_status
+        is_telling = len(tried) >= _ENOUGH_FOR_A_MOVE or (place.formula, True) in checked
+        is_moved = is_telling and _is_moved(rule, place)
         if (is_checked or is_moved) and tried and all(map(naming.is_word, tried)):
             condition = among(place.formula, once(tried), negated=True)
             has_both = {*tried} == {True, False}
