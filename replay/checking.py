@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 
 from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.values import Json
@@ -13,6 +14,7 @@ from afterrun.replay.learning.evidence import Conversation
 from afterrun.replay.learning.learn import learn
 from afterrun.replay.rules import Rule, Rules
 from afterrun.replay.rules_file import edited_part
+from afterrun.replay.world.own_code import OwnCode
 from afterrun.replay.world.seed import recover_seed
 
 FOLDS = 5
@@ -58,6 +60,15 @@ def check_rules(
             if not rules[real.name].real:
                 tallies.setdefault(real.name, _Tally()).add(transcript, real, answer)
     return [tallies[tool].summary(tool) for tool in sorted(tallies)]
+
+
+def likely_mistakes(rules: Rules, tools: set[str]) -> Iterator[str]:
+    """Names that are valid, and so near another that they are probably mistyped."""
+    for tool, rule in rules.tools.items():
+        if rule.table and rule.table not in rules.tables:
+            for table in get_close_matches(rule.table, rules.tables, n=1, cutoff=0.8):
+                yield f"{tool} uses {rule.table}, which `tables` lacks. Did you mean {table}?"
+    yield from OwnCode(rules).mistakes({*tools, *rules.tools})
 
 
 def _with_rules(

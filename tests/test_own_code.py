@@ -145,3 +145,54 @@ def test_a_reported_outcome_wins(example, calls, report, verdict):
     example.write("afterrun.yaml", "live: [unchanged]")
     example.load(request(*labelled(conversation(get_order(), *calls), afterrun__outcome=report)))
     assert example.sql("select verdict from grades") == [{"verdict": verdict}]
+
+
+def environment_with(example, code):
+    example.write("evals/tools.py", code)
+    return afterrun.load_task(example.root / PENDING).environment()
+
+
+def test_the_state_is_an_ordinary_dictionary_and_a_function_may_be_async(example):
+    code = """
+        async def add(state):
+            state.setdefault("orders", {})["B-1"] = {"status": "new"}
+            return ["orders" in state, list(state.get("orders"))]
+        """
+    environment = environment_with(example, code)
+    assert environment.call("add", {}).result == [True, ["A-100", "B-1"]]
+    assert [(change.key, change.before) for change in environment.outcome.changes] == [
+        ("B-1", None)
+    ]
+
+
+@pytest.mark.parametrize("slip", ['state["orders"]["A-100"] = 3', 'state["orders"] = []'])
+def test_a_function_that_spoils_the_state_is_a_gap(example, slip):
+    environment = environment_with(example, f"def spoil(state): {slip}")
+    assert "must stay {table: {key: record}}" in environment.call("spoil", {}).error
+    assert environment.call("get_order", A100).result["address"] == OLD
+
+
+def test_a_backend_may_be_async_and_may_fail_to_close(example, caplog):
+    code = """
+        class Backend:
+            def __init__(self, seed): self.tables = seed
+            async def state(self): return self.tables
+            async def call(self, name, arguments): return self.tables["orders"].pop("A-100")
+            def close(self): raise OSError("busy")
+        """
+    environment = environment_with(example, code)
+    assert environment.call("take", {}).result["address"] == OLD
+    environment.close()
+    assert environment.outcome.changes[0].after is None
+    assert "close() raised OSError: busy (at evals/tools.py:5)" in caplog.text
+
+
+def test_check_names_functions_and_tables_that_look_mistyped(example):
+    example.write("evals/tools.py", "def get_order(db): ...\ndef update_adress(state): ...")
+    rules = example.yaml("evals/tools.yaml")
+    rules["tools"]["get_order"]["reads"] = "order"
+    example.write("evals/tools.yaml", rules)
+    example.load(request(*conversation(get_order())))
+    table, unused, mistyped = example.run("tools", "check").stderr.splitlines()
+    assert table.endswith("Did you mean orders?") and "first parameter `state`" in unused
+    assert mistyped.endswith("Did you mean update_address?")

@@ -1,6 +1,7 @@
 """Learning tool rules from the store, and checking them against it."""
 
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Literal
 from afterrun.errors import AfterrunError, suggest
 from afterrun.model.transcript import Transcript
 from afterrun.project import Project, make_data_dir
-from afterrun.replay.checking import ToolCheck, check_rules
+from afterrun.replay.checking import ToolCheck, check_rules, likely_mistakes
 from afterrun.replay.learning.evidence import Conversation
 from afterrun.replay.learning.learn import learn
 from afterrun.replay.rules import Rule, Rules
@@ -54,9 +55,12 @@ def check_tools(project: Project, only: str | None, progress: Progress) -> list[
     rules = load_rules(project.rules_path)
     if not rules.tools and not rules.code:
         raise AfterrunError("there are no tool rules to check. Run `afterrun tools learn` first.")
-    evidence, _ = _evidence(project, only)
+    evidence, declared = _evidence(project, only)
     if not evidence:
         raise AfterrunError("no stored transcript has a tool call. See `afterrun status`.")
+    called = {call.name for transcript in evidence for call in transcript.tool_calls}
+    for mistake in likely_mistakes(rules, {*declared, *called}):
+        logging.getLogger(__name__).warning(mistake)
     return check_rules(rules, evidence, _learned_from(project), progress)
 
 
@@ -91,7 +95,8 @@ def _evidence(project: Project, only: str | None) -> tuple[list[Transcript], lis
         if only and not evidence:
             names = [found.service for found in service.status().services if found.service]
             if only not in names:
-                raise AfterrunError(f"no trace is from the service {only}. {suggest(only, names)}")
+                hint = suggest(only, names) or "None names its service, so leave out --service."
+                raise AfterrunError(f"no trace is from the service {only}. {hint}")
     return evidence, [tool for name, tools in by_service if only in (None, name) for tool in tools]
 
 

@@ -1,10 +1,12 @@
 """evals/tools.py: functions that replace rules, or a backend that replaces them all."""
 
+import asyncio
 import inspect
+import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -24,6 +26,7 @@ from afterrun.replay.world.state import State
 from afterrun.user_code import load_module
 
 BACKEND = "Backend"
+_log = logging.getLogger(__name__)
 
 
 class NoSuchKey(KeyError):
@@ -46,6 +49,22 @@ class OwnCode:
             return None
         return found if list(inspect.signature(found).parameters)[:1] == ["state"] else None
 
+    def mistakes(self, tools: set[str]) -> Iterator[str]:
+        """Functions that look meant for a tool, and replace none."""
+        spelled = {re.sub(r"\W", "_", tool) for tool in tools}
+        for name, found in self._names.items():
+            if (
+                self.backend
+                or not inspect.isfunction(found)
+                or found.__globals__ is not self._names
+            ):
+                continue
+            if name in spelled and not self.function(name):
+                yield f"{name} in evals/tools.py is not used. Name its first parameter `state`."
+            elif name not in spelled and self.function(name):
+                for tool in get_close_matches(name, spelled, n=1, cutoff=0.9):
+                    yield f"{name} in evals/tools.py is named like no tool. Did you mean {tool}?"
+
     def respond(self, call: ToolCall, state: State, absent: Callable[[str, str], bool]) -> Response:
         """Raises Gap, or NoSuchKey for a record that the function took for granted."""
         function = self.function(call.name)
@@ -55,8 +74,11 @@ class OwnCode:
         taken = inspect.signature(function).parameters
         extras = {name: value for name, value in offered.items() if name in taken}
         try:
-            result = _as_json(function(tables, **(extras | plain(call.arguments))))
-            after = {name: _as_json(dict(rows)) for name, rows in tables.items()}
+            result = function(tables, **(extras | plain(call.arguments)))
+            if inspect.iscoroutine(result):
+                with ThreadPoolExecutor(1) as thread:  # this one may have a loop running
+                    result = thread.submit(asyncio.run, result).result()
+            result, after = _as_json(result), _as_tables(tables, "`state` must stay")
         except ToolError as refusal:
             return Response(error=str(refusal), refused=True)
         except NoSuchKey:
@@ -65,18 +87,20 @@ class OwnCode:
             raise Gap(f"{missing}: add it to the task's seed") from None
         except (Exception, SystemExit) as error:
             raise Gap(f"evals/tools.py raised {describe(error, self.root)}") from None
-        before = {name: _as_json(tables.as_given(name)) for name in after}
+        before = {name: _as_json(tables.as_given(name)) for name in [*state.tables, *after]}
+        after = {name: after.get(name, {}) for name in before}
         return Response(result, edits=edits_between(before, after, state.tables, call.arguments))
 
 
 class _Tables(dict[str, "_Rows"]):
-    """A table is copied when the function first asks for it."""
+    """A copy of the state, in which any table may be asked for."""
 
     def __init__(self, tables: Tables, absent: Callable[[str, str], bool]) -> None:
         self._tables, self._absent = tables, absent
+        super().__init__({name: _Rows(name, self.as_given(name), absent) for name in tables})
 
     def __missing__(self, name: str) -> "_Rows":
-        self[name] = _Rows(name, self.as_given(name), self._absent)
+        self[name] = _Rows(name, {}, self._absent)
         return self[name]
 
     def as_given(self, name: str) -> dict[str, Record]:
@@ -116,6 +140,16 @@ def _as_json(value: Json) -> Json:
     return to_jsonable_python(value, fallback=str, inf_nan_mode="strings")
 
 
+def _as_tables(value: Any, demand: str) -> Tables:
+    tables = _as_json(value)
+    if not isinstance(tables, dict) or not all(
+        isinstance(rows, dict) and all(isinstance(row, dict) for row in rows.values())
+        for rows in tables.values()
+    ):
+        raise TypeError(f"{demand} {{table: {{key: record}}}}")
+    return tables
+
+
 class Backend:
     """The user's own, always called from one thread, as SQLite's connections want."""
 
@@ -123,19 +157,21 @@ class Backend:
         assert code.backend
         self._root = code.root
         self._thread = ThreadPoolExecutor(1, "backend")
+        self._loop = asyncio.Runner()
+        self._is_stopped = False
         try:
-            self._real = self._thread.submit(code.backend, plain(seed)).result()
+            self._real = self._run(code.backend, plain(seed))
             self.tables = self._state()
         except (Exception, SystemExit) as error:
-            self._thread.shutdown()
+            self._stop()
             cause = describe(error, self._root)
             raise AfterrunError(f"the Backend in evals/tools.py did not start: {cause}.") from error
 
     def respond(self, call: ToolCall, state: State) -> Response:
         try:
             try:
-                result = self._thread.submit(self._real.call, call.name, plain(call.arguments))
-                response = Response(_as_json(result.result()))
+                result = self._run(self._real.call, call.name, plain(call.arguments))
+                response = Response(_as_json(result))
             except ToolError as refusal:
                 response = Response(error=str(refusal), refused=True)
             before, self.tables = self.tables, self._state()
@@ -145,14 +181,26 @@ class Backend:
         return Response(response.result, response.error, response.refused, edits)
 
     def close(self) -> None:
-        with self._thread, suppress(AttributeError, RuntimeError):
-            self._thread.submit(self._real.close).result()
+        if self._is_stopped:
+            return
+        try:
+            if hasattr(self._real, "close"):
+                self._run(self._real.close)
+        except (Exception, SystemExit) as error:  # the trial is over, and its result stands
+            _log.warning("the Backend's close() raised %s", describe(error, self._root))
+        finally:
+            self._stop()
 
     def _state(self) -> Tables:
-        tables = _as_json(self._thread.submit(self._real.state).result())
-        if not isinstance(tables, dict) or not all(
-            isinstance(rows, dict) and all(isinstance(row, dict) for row in rows.values())
-            for rows in tables.values()
-        ):
-            raise TypeError("state() must return {table: {key: record}}")
-        return tables
+        return _as_tables(self._run(self._real.state), "state() must return")
+
+    def _run(self, method: Callable[..., Any], *arguments: Json) -> Any:
+        result = self._thread.submit(method, *arguments).result()
+        if inspect.iscoroutine(result):
+            return self._thread.submit(self._loop.run, result).result()
+        return result
+
+    def _stop(self) -> None:
+        self._is_stopped = True
+        with self._thread:
+            self._thread.submit(self._loop.close)
