@@ -16,7 +16,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.representer import RoundTripRepresenter, SafeRepresenter
 
 from afterrun.errors import AfterrunError, suggest
-from afterrun.model.values import MAX_DEPTH, Json, as_text, encodable
+from afterrun.model.values import MAX_DEPTH, Json, as_text, encodable, quoted
 
 FORMAT = 1
 MAX_VALUES = 1_000_000
@@ -109,7 +109,7 @@ def explain(error: ValidationError, section: type[BaseModel]) -> tuple[Location,
         return location, str(problem["ctx"]["error"])
     wanted = re.sub(r"^Input should be (a valid )?|,.*unable.*| or instance.*", "", problem["msg"])
     advice = "Put it in quotes" if problem["type"] == "string_type" else "Correct it"
-    found = as_text(problem["input"])[:60]
+    found = quoted(problem["input"], 60)
     return location, f"expected {wanted.replace('dictionary', 'mapping')}, found {found}. {advice}."
 
 

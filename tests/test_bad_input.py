@@ -141,6 +141,7 @@ def test_typed_codes_and_dates_stay_text(example):
         ("input: hi\nnow: 01/02/2026", "t.yaml:2: now: write 01/02/2026 year first"),
         ("input: hi\nhistory: [{foo: 1}]", "give each message a `role`"),
         ("graders: []", "input: missing"),
+        ('format: "1"\ninput: hi', 'expected 1, found "1"'),
         ("input: 12", "Put it in quotes"),
         ("input: " + "[" * 5000, "nested too deeply"),
         ("a: &a [*a]", "nested too deeply"),
@@ -150,7 +151,7 @@ def test_typed_codes_and_dates_stay_text(example):
             "values",
         ),
     ],
-    ids=["newer", "date", "history", "missing", "type", "deep", "cycle", "aliases"],
+    ids=["newer", "date", "history", "missing", "quoted", "type", "deep", "cycle", "aliases"],
 )
 def test_a_bad_task_file(project, content, message):
     with pytest.raises(afterrun.AfterrunError) as refusal:
