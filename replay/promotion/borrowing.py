@@ -8,6 +8,7 @@ from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.unsure import may_be_same
 from afterrun.model.values import as_text, dump_json, leaves, same
 from afterrun.replay.learning.evidence import Conversation
+from afterrun.replay.promotion.fields import is_about_people
 from afterrun.replay.promotion.gathered import Gathered
 from afterrun.replay.promotion.lenders import Lender, nearest_first
 from afterrun.replay.promotion.references import References
@@ -101,7 +102,9 @@ class _Loan:
             rule.table for rule in rules.tools.values() if rule.searches and not rule.per_user
         }
         written = {rule.written_table for rule in rules.tools.values()}
-        for table in sorted(t for t in searched - written if t and not rules.table(t).links):
+        for table in sorted(filter(None, searched - written)):
+            if rules.table(table).links or is_about_people(table, rules.table(table).fields):
+                continue
             holders = {
                 key: one
                 for one in reversed(self._lenders)

@@ -31,6 +31,7 @@ class References:
             if naming.is_code(leaf) or (naming.is_id(name) and type(leaf) in (str, int))
         ]
         labelled += _NUMBER_AFTER_A_NOUN.findall(said)[:_MOST_TOKENS]
+        self._labelled = labelled
         user = list(filter(None, [gathered.setting.context.get("user_id")]))
         texts = [*tokens[:_MOST_TOKENS], *(text for _, text in labelled)]
         codes = [
@@ -57,18 +58,37 @@ class References:
             return False
         first, *rest = key.split("/")
         if found in self._own or (
-            self.is_own_id(first) and all(part in self._said for part in rest)
+            self.is_own_id(first)
+            and not self._is_for_another_table(first, spec.key)
+            and all(part in self._said for part in rest)
         ):
             return True
-        rules = [rule for rule in self._rules.tools.values() if rule.table == table]
-        conditions = " ".join(condition for rule in rules for condition in rule.where)
-        fields = {*re.findall(r"record\.(\w+)\)? == ", conditions)}.union(
-            *(r.implied for r in rules)
-        )
+        lookups = [
+            {*re.findall(r"record\.(\w+)\)? == ", " ".join(rule.where)), *rule.implied}
+            for rule in self._rules.tools.values()
+            if rule.table == table
+        ]
         return any(
-            self.is_own_id(record[name])
-            or (spec.links.get(name), as_text(record[name])) in self._own
+            (spec.links.get(name), as_text(record[name])) in self._own
+            or (self.is_own_id(record[name]) and self._singles_out(table, record, name, fields))
+            for fields in lookups
             for name in fields & record.keys()
+        )
+
+    def _is_for_another_table(self, value: str, key: list[str]) -> bool:
+        """Tables that number their records alike: event 62 has nothing to do with email 62."""
+        names = {name for name, text in self._labelled if bare(text) == bare(value)}
+        keys = {name for spec in self._rules.tables.values() for name in spec.key}
+        return bool(names) and names <= keys - {*key} and value not in self._said
+
+    def _singles_out(self, table: str, record: Record, name: str, fields: set[str]) -> bool:
+        """Strangers share a postcode or a coupon with the customer, but not an email."""
+        if naming.is_id(name) and naming.words(name)[-1] != "code":
+            return True
+        own = self._gathered.seed.tables.get(table, {}).values()
+        others = [as_text(record[other]) for other in (fields & record.keys()) - {name}]
+        return not any(row.get(name) == record[name] for row in own) and all(
+            self.is_own_id(value) or value.casefold() in self._said.casefold() for value in others
         )
 
     def linked_and_lacking(self) -> set[RecordId]:
