@@ -205,3 +205,108 @@ def test_stand_ins_depend_on_the_projects_key(personal):
     assert promote(personal, FIRST)[1]["seed"].keys() == first[1]["seed"].keys()
     assert promote(personal, FIRST)[1]["seed"]["users"].keys() != first[1]["seed"]["users"].keys()
     assert list(promote(personal, FIRST, "--raw")[1]["seed"]["users"]) == [EMAIL]
+
+
+def user(key, field="username"):
+    return call("get_user", {field: key}, {field: key, "plan": "free"})
+
+
+def test_a_named_key_is_replaced_in_the_seed_and_hints_use_the_real_one(project):
+    write = call("set_plan", {"username": "mariana", "plan": "pro"}, "saved")
+    store(project, conversation(user("mariana"), write, text="Sou mariana."))
+    promotion, task = promote(project, FIRST, "--personal", "username", "--personal", "adress")
+    [(key, record)] = task["seed"]["users"].items()
+    assert "mariana" not in str(task) and task["input"] == f"Sou {key}."
+    assert record == {"username": key, "plan": "free"}
+    hint, typo = promotion["warnings"]
+    assert "--expect users.mariana.plan=VALUE" in hint and "adress replaced nothing" in typo
+    words = "--personal", "username", "--expect", "users.mariana.plan=free"
+    promotion, task = promote(project, FIRST, *words)
+    assert promotion["reproduced"] and task["graders"][0]["state"]["path"] == f"users.{key}.plan"
+
+
+def test_a_key_too_short_to_follow_stays_and_is_listed(project):
+    store(project, conversation(user(42, "user_id"), text="I am 42."))
+    promotion, task = promote(project, FIRST, "--personal", "user_id")
+    assert task["seed"] == {"users": {"42": {"user_id": 42, "plan": "free"}}}
+    assert promotion["personal"] == ["user_id"]
+
+
+def test_an_email_in_a_transcripts_id_is_in_no_file_or_file_name(project):
+    line = {"id": f"{EMAIL}-1", "messages": [{"role": "user", "content": "Oi"}]}
+    project.run("import", project.write("chat.jsonl", line))
+    promotion, task = promote(project, EMAIL)
+    assert "souza" not in f"{promotion['task']} {task}" and promotion["transcript"] == line["id"]
+
+
+def test_stand_ins_that_change_an_answer_are_warned_of(project):
+    rule = "{reads: users, key: username, refuses: [{when: record.plan == 'free', error: pay}]}"
+    project.write("evals/tools.yaml", f"tools: {{get_user: {rule}}}")
+    project.write("more.yaml", "users: {ana: {plan: free}}")
+    store(project, conversation(call("get_user", {"username": "ana"}, error="pay")))
+    promotion, _ = promote(project, FIRST, "--seed-from", "more.yaml", "--personal", "plan")
+    assert "get_user answers differently" in promotion["warnings"][1]
+
+
+@pytest.mark.parametrize("tool", ["search_customers", "find_customer"])
+def test_a_search_or_a_shared_postcode_borrows_no_strangers(project, tool):
+    def visit(trace, name):
+        record = {"customer_id": f"C-{trace}0", "name": name, "postcode": "01310-100"}
+        record["bio"] = f"a customer of many years, number {trace}"
+        made = call(tool, {"name": name, "postcode": "01310-100"}, record)
+        if tool == "search_customers":
+            made = call(tool, {"query": f"the customer called {name}"}, [record])
+        return conversation(made, text=f"I am {name}, a customer at 01310-100.", trace=trace)
+
+    names = ["Ana Lima", "Bruno Costa", "Carla Dias", "Davi Melo", "Eva Rocha"]
+    store(project, *(visit(trace, name) for trace, name in enumerate(names, 1)))
+    assert list(promote(project, FIRST)[1]["seed"]["customers"]) == ["C-10"]
+
+
+def test_an_id_of_one_table_borrows_no_record_of_another(project):
+    def read(kind, trace):
+        made = call(f"get_{kind}", {f"{kind}_id": "000062"}, {f"{kind}_id": "000062", kind: "x"})
+        return conversation(made, text="What is next?", trace=trace)
+
+    store(project, read("event", 1), read("invoice", 2))
+    assert list(promote(project, FIRST)[1]["seed"]) == ["events"]
+
+
+def test_a_slip_in_an_added_record_is_named(support):
+    store(support, conversation(get_order()))
+    promotion, _ = promote(support, FIRST, "--set", "orders.A-10.status=held")
+    assert "orders.A-10 lacks address" in promotion["warnings"][-1]
+    support.write("more.yaml", "orders: {B-1: {order_id: B-2}}")
+    support.write("task.yaml", "seed: {orders: {}}\npartial: [B-1]")
+    for words, message in [
+        (["--set", "orders.A-100.adress=x"], "Did you mean address?"),
+        (["--seed-from", "more.yaml"], "more.yaml:1: orders.B-1: its order_id is B-2"),
+        (["--seed-from", "task.yaml"], "task.yaml:2: partial: expected keys by table"),
+    ]:
+        assert message in support.error("promote", FIRST, *words)
+
+
+def test_wishes_that_contradict_each_other_are_refused(support):
+    store(support, conversation(get_order()))
+    status = "orders.A-100.status"
+    for words, message in [
+        (["--raw", "--personal", "address"], "--raw replaces nothing"),
+        (["--like", FIRST], "the run that is being promoted"),
+        (["--expect", f"{status}=a", "--expect", f"{status}=b"], "two values"),
+        (["--expect", f"{status}.code=a"], f"{status} is one value"),
+    ]:
+        assert message in support.error("promote", FIRST, *words)
+
+
+def test_a_name_is_taken_by_a_task_in_any_folder(support):
+    store(support, conversation(get_order()))
+    moved = support.write("evals/tasks/orders/mine.yml", "input: Oi")
+    assert "orders/mine.yml exists" in support.error("promote", FIRST, "--name", "mine")
+    assert promote(support, FIRST, "--name", "mine", "--force")[0]["path"] == str(moved)
+
+
+def test_among_many_the_one_that_fails_is_named_and_the_rest_are_written(support):
+    store(support, conversation(get_order()), conversation(get_order(key="B-7"), text="B", trace=2))
+    words = "promote", FIRST, SECOND, "--expect", "orders.A-100.address=x"
+    done = support.run(*words, status=2)
+    assert f"{SECOND[:12]} was not promoted" in done.stderr and done.stdout.count("Wrote") == 1

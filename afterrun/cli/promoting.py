@@ -54,6 +54,8 @@ def promote(
 
     if not ids and not failures:
         raise click.UsageError("Name a transcript, or pass --failures.")
+    if wishes["raw"] and wishes["personal"]:
+        raise click.UsageError("--raw replaces nothing, so it cannot go with --personal.")
     selection = promoting.Selection(
         ids, _LATEST_FAILURES * failures, like, seed_from, keep_duplicates
     )

@@ -46,7 +46,7 @@ def promote(project: Project, selection: Selection, wishes: Wishes, progress: Pr
     catalog.build(config, "live")  # a mistake there is named at its own line, not the task's
     with connect(project) as service:
         sources = _sources(service, selection)
-        like = service.find(selection.like).transcript if selection.like else None
+        like = service.find(selection.like).transcript if selection.like is not None else None
         extras = tuple(_seed_source(service, name) for name in selection.seed_from)
     if wishes.name and len(sources) > 1:
         raise AfterrunError("--name names one task. Promote the transcripts one at a time.")
@@ -67,12 +67,13 @@ def promote(project: Project, selection: Selection, wishes: Wishes, progress: Pr
         for done, (source, is_session) in enumerate(sources):
             progress(done, 3 * len(sources))
             try:
-                drafts.append(drafter.draft(source, wishes.turn or (1 if is_session else None)))
-                catalog.build(drafts[-1].task.file, "graders")
+                draft = drafter.draft(source, wishes.turn or (1 if is_session else None))
+                catalog.build(draft.task.file, "graders")
+                drafts.append(draft)
             except AfterrunError as problem:
                 if not is_many:
                     raise
-                promoted.problems.append(str(problem))
+                promoted.problems.append(f"{source.transcript.id[:12]} was not promoted: {problem}")
     for done, draft in enumerate(drafts):
         progress(len(sources) + 2 * done, 3 * len(sources))
         if not selection.keep_duplicates and (twin := _twin(draft, kept)):

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from afterrun.errors import AfterrunError, suggest
-from afterrun.model.effects import RecordId
+from afterrun.model.effects import Record, RecordId
+from afterrun.model.values import as_text
 from afterrun.replay.expressions import NotThere
-from afterrun.replay.promotion.expectations import assignment, typed_like
+from afterrun.replay.promotion.expectations import assignment, settable, typed_like
 from afterrun.replay.promotion.gathered import Gathered
+from afterrun.replay.rules import Table
 from afterrun.replay.world.sightings import key_of_record
-from afterrun.yaml_files import YamlFile
+from afterrun.yaml_files import Location, YamlFile
 
 Ask = Callable[[str], str]
 """Asks a person for the value at a path. An empty answer leaves it unknown."""
@@ -27,6 +29,8 @@ def add_file(gathered: Gathered, path: Path) -> None:
             place, "expected tables of records, as in `orders: {A-100: {status: new}}`."
         )
     partial = (file.data.get("partial") or {}) if is_task else {}
+    if not isinstance(partial, dict) or not all(isinstance(v, list) for v in partial.values()):
+        raise file.error(["partial"], "expected keys by table, as in `orders: [A-100]`.")
     for table, rows in tables.items():
         known = rules.table_names
         if known and table not in known and not rules.code:
@@ -41,13 +45,25 @@ def add_file(gathered: Gathered, path: Path) -> None:
                 raise file.error(
                     [*place, table], "expected records, each with `field: value` lines."
                 )
-            try:
-                key = name if isinstance(name, str) else key_of_record(record, rules.table(table))
-            except NotThere:
-                missing = " and ".join(rules.table(table).key)
-                raise file.error([*place, table, name], f"add {missing} to this record.") from None
-            whole = not rules.table(table).fields and key not in partial.get(table, [])
+            key = _key(file, [*place, table, name], record, rules.table(table))
+            is_partial = key in map(as_text, partial.get(table, []))
+            whole = not rules.table(table).fields and not is_partial
             gathered.add((table, key), record, whole, path.name)
+            gathered.by_hand += [] if is_partial else [(table, key)]
+
+
+def _key(file: YamlFile, place: Location, record: Record, table: Table) -> str:
+    """The end of `place` is the key that the record stands under, or its position in a list."""
+    name = place[-1]
+    try:
+        own = key_of_record(record, table)
+    except NotThere:
+        if isinstance(name, str):
+            return name
+        raise file.error(place, f"add {' and '.join(table.key)} to this record.") from None
+    if isinstance(name, str) and table.key and own != name:
+        raise file.error(place, f"its {' and '.join(table.key)} is {own}. Make the two the same.")
+    return name if isinstance(name, str) else own
 
 
 def set_value(gathered: Gathered, text: str) -> None:
@@ -56,7 +72,28 @@ def set_value(gathered: Gathered, text: str) -> None:
         raise AfterrunError(f"--set: there is no table {table}. {suggest(table, known)}")
     if inner:
         raise AfterrunError(f"--set takes a whole field. Give {table}.{key}.{field} as JSON.")
+    rows, listed = gathered.seed.tables.get(table, {}), gathered.rules.table(table).fields
+    fields = {*listed, *settable(gathered.rules, table)}.union(*rows.values())
+    if listed and fields.isdisjoint([field, "*"]):
+        raise AfterrunError(f"--set: {table} has no field {field}. {suggest(field, fields)}")
     _fill(gathered, (table, key), field, value)
+    gathered.by_hand.append((table, key))
+
+
+def incomplete(gathered: Gathered, needs: list[str]) -> Iterator[str]:
+    """Warnings of added records that no agent could read, as after a slip in a key or a field."""
+    for table, key in dict.fromkeys(gathered.by_hand):
+        record = gathered.seed.tables[table][key]
+        lacking = [
+            name
+            for name in gathered.rules.table(table).fields
+            if name not in record and f"{table}.{key}.{name}" not in needs
+        ]
+        if lacking and (table, key) in gathered.seed.partial:
+            yield (
+                f"{table}.{key} lacks {', '.join(lacking)}, so an agent that reads it will be "
+                "inconclusive: check its key, and complete it"
+            )
 
 
 def ask_for_needs(gathered: Gathered, ask: Ask | None) -> list[str]:

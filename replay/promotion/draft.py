@@ -1,21 +1,23 @@
 """Puts a task together from a transcript. It checks all that can be wrong, and writes nothing."""
 
 import re
-from contextlib import suppress
-from dataclasses import dataclass, field
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
 from afterrun import yaml_files
 from afterrun.errors import AfterrunError, Unknown
+from afterrun.model.effects import RecordId
 from afterrun.model.grading import Graded
+from afterrun.model.refusals import is_refusal
 from afterrun.model.transcript import Transcript, calls_in
 from afterrun.model.values import Json, same
 from afterrun.project import Project
 from afterrun.replay.chat import as_chat
 from afterrun.replay.live import with_reported
 from afterrun.replay.promotion import additions
-from afterrun.replay.promotion.anonymising import anonymise
+from afterrun.replay.promotion.anonymising import Anonymised, anonymise
 from afterrun.replay.promotion.borrowing import MOST_BYTES, MOST_RECORDS, Borrower
 from afterrun.replay.promotion.expectations import expected_entries
 from afterrun.replay.promotion.gathered import Gathered
@@ -25,8 +27,8 @@ from afterrun.replay.promotion.slimming import in_full, slim_calls
 from afterrun.replay.promotion.turns import Cut, cut_at
 from afterrun.replay.reported import reported_changes
 from afterrun.replay.rules import Rules
-from afterrun.replay.task import Task
-from afterrun.replay.world.scope import Setting
+from afterrun.replay.task import Task, files_in
+from afterrun.replay.world.scope import Setting, given
 from afterrun.replay.world.seed import recover_seed
 from afterrun.replay.world.state import Seed
 from afterrun.yaml_files import YamlFile, shown
@@ -56,6 +58,8 @@ class Draft:
     personal: list[str] = field(default_factory=list)
     """The fields that still look personal."""
     warnings: list[str] = field(default_factory=list)
+    real_keys: dict[RecordId, str] = field(default_factory=dict)
+    """By its stand-in, the key that flags name a record by."""
 
 
 @dataclass
@@ -64,18 +68,30 @@ class Drafter:
     rules: Rules
     borrower: Borrower
     wishes: Wishes
-    _paths: set[Path] = field(default_factory=set)
+    _names: set[str] = field(default_factory=set)
 
     def draft(self, source: Graded, turn: int | None) -> Draft:
         transcript, wishes = source.transcript, self.wishes
+        if wishes.like and wishes.like.id == transcript.id:
+            raise AfterrunError("--like names the run that is being promoted. Name a good one.")
         cut = cut_at(transcript, turn)
         gathered = self._gather(transcript, cut)
         reference = wishes.like and reference_from(wishes.like, turn, gathered)
         needs = additions.ask_for_needs(gathered, wishes.ask)
         document = self._document(source, cut, gathered, reference)
-        personal = [] if wishes.raw else anonymise(document, self.project, wishes.personal)
-        task = Task.of(YamlFile(self._path(source), document), self.rules)
-        draft = Draft(task, transcript.id, needs, personal)
+        made = Anonymised(document)
+        if not wishes.raw:
+            made = anonymise(document, self.project, self.rules, wishes.personal)
+        path = self._path(made.document["recorded"])
+        task = Task.of(YamlFile(path, made.document), self.rules)
+        draft = Draft(task, transcript.id, needs, made.suspects, real_keys=made.real_keys)
+        draft.warnings += [
+            f"--personal {name} replaced nothing, as the task has no such field: check its spelling"
+            for name in made.unused
+        ]
+        if made.document != document:
+            draft.warnings += _if_changed(Task.of(YamlFile(path, document), self.rules), task)
+        draft.warnings += additions.incomplete(gathered, needs)
         if left_out := len(gathered.left_out - {*gathered.seed}):
             draft.warnings.append(
                 f"{left_out} linked records were left out, as a task borrows at most "
@@ -141,31 +157,50 @@ class Drafter:
                 graders.append(entry)
         return graders
 
-    def _path(self, source: Graded) -> Path:
+    def _path(self, recorded: dict[str, Json]) -> Path:
         wishes, folder = self.wishes, self.project.tasks_dir
+        # A name is taken wherever its file is, and whatever its suffix.
+        existing = {path.stem: path for path in files_in(folder)}
         if wishes.name is None:
-            failed = [grade.grader for grade in source.grades if grade.verdict == "fail"]
-            name = source.transcript.id
+            failed, name = recorded.get("failed"), recorded["transcript"]
             short = name[:8] if re.fullmatch("[0-9a-f]{32}", name) else name[:60]
             stem = _slug(f"{failed[0][:50] if failed else 'task'}-{short}")
-            numbered = (
-                folder / f"{stem}-{n}.yaml" if n > 1 else folder / f"{stem}.yaml" for n in count(1)
-            )
-            path = next(
-                p for p in numbered if p not in self._paths and (wishes.force or not p.exists())
-            )
-            self._paths.add(path)
-            return path
+            taken = self._names if wishes.force else self._names | existing.keys()
+            numbered = (f"{stem}-{n}" if n > 1 else stem for n in count(1))
+            name = next(one for one in numbered if one not in taken)
+            self._names.add(name)
+            return existing.get(name, folder / f"{name}.yaml")
         name = wishes.name.removesuffix(".yaml")
         if not re.fullmatch(r"\w[\w.-]{0,150}", name):
             raise AfterrunError(
                 f"{name!r} cannot be a task's file name. Use letters, digits and dashes, "
                 f"as in --name {_slug(name)[:60] or 'my-task'}."
             )
-        path = folder / f"{name}.yaml"
+        path = existing.get(name, folder / f"{name}.yaml")
         if path.exists() and not wishes.force:
             raise AfterrunError(f"{shown(path)} exists. Choose another --name, or add --force.")
         return path
+
+
+def _if_changed(raw: Task, anonymised: Task) -> list[str]:
+    """A rule may compare with a value, or compute from one, that now has a stand-in."""
+    steps = zip(raw.recorded_calls, _answers(raw), _answers(anonymised), strict=True)
+    return [
+        f"with stand-ins, {call.name} answers differently: see whether its rule depends on a "
+        "personal value, and name fewer fields or promote with --raw"
+        for call, before, after in steps
+        if before != after
+    ][:1]
+
+
+def _answers(task: Task) -> list[tuple[str, bool]]:
+    """The source of each recorded call's answer, and whether it is a refusal."""
+    with closing(replace(task, rules=replace(task.rules, code=None)).environment()) as environment:
+        answers = [(c, environment.call(c.name, given(c.arguments))) for c in task.recorded_calls]
+    return [
+        (answer.source, is_refusal(replace(call, result=answer.result, error=answer.error)))
+        for call, answer in answers
+    ]
 
 
 def _slug(text: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import combinations
 
 from afterrun.errors import AfterrunError, Unknown, suggest
 from afterrun.model.values import Json, decoded, same, split_path
@@ -13,7 +14,12 @@ from afterrun.replay.world.state import Seed
 def expected_entries(
     unchanged: bool, expectations: Sequence[str], seed: Seed, rules: Rules
 ) -> list[Json]:
-    states = [{"state": _state(text, unchanged, seed, rules)} for text in expectations]
+    wanted = [_state(text, unchanged, seed, rules) for text in expectations]
+    for one, other in combinations(wanted, 2):
+        if one["path"] == other["path"] and not same(one, other):
+            path = ".".join(split_path(one["path"]))
+            raise AfterrunError(f"--expect gives {path} two values. Drop one of them.")
+    states = [{"state": one} for one in wanted]
     return ["unchanged", *states] if unchanged else [*states]
 
 
@@ -27,21 +33,31 @@ def _state(expectation: str, unchanged: bool, seed: Seed, rules: Rules) -> dict[
         hint = suggest(key, seed.tables[table])
         raise AfterrunError(f"--expect: the conversation saw no record {table}.{key}. {hint}")
     record = seed.tables[table][key]
-    fields = {*record, *_settable(rules, table)} - {"*"}
+    fields = {*record, *settable(rules, table)} - {"*"}
     if field not in fields:
         raise AfterrunError(f"--expect: {table} has no field {field}. {suggest(field, fields)}")
 
     current = record.get(field)
-    for part in inner:
-        current = current.get(part) if isinstance(current, dict) else None
+    for depth, part in enumerate(inner, 3):
+        if isinstance(current, list):
+            current = {str(at): item for at, item in enumerate(current)}
+        if not isinstance(current, dict | None):
+            whole = ".".join(parts[:depth])
+            raise AfterrunError(
+                f"--expect: {whole} is one value, with no {part}. End the path there."
+            )
+        current = (current or {}).get(part)
     expected = typed_like(value, current)
     if unchanged and current is not None and not same(current, expected):
         raise AfterrunError(
             f"--expect asks for {'.'.join(parts)} to change and --unchanged forbids it, so "
             "no agent could pass. Drop one of them."
         )
-    path = parts if any("." in part for part in parts) else ".".join(parts)
-    return {"path": path, "equals": expected}
+    return {"path": path_entry(parts), "equals": expected}
+
+
+def path_entry(parts: list[str]) -> str | list[str]:
+    return parts if any("." in part for part in parts) else ".".join(parts)
 
 
 def assignment(flag: str, text: str, seed: Seed) -> tuple[list[str], str]:
@@ -61,7 +77,7 @@ def typed_like(text: str, example: Json) -> Json:
     return text if isinstance(example, str) and not isinstance(value, str | None) else value
 
 
-def _settable(rules: Rules, table: str) -> set[str]:
+def settable(rules: Rules, table: str) -> set[str]:
     """`*` stands for any field."""
     writings = [one for rule in rules.tools.values() for one in (rule, *rule.also)]
     names = {name for one in writings if one.updates == table for name in one.fields_written}
@@ -88,9 +104,9 @@ def out_of_reach(task: Task) -> list[str]:
         wanted = entry.get("state") if isinstance(entry, dict) else None
         if not isinstance(wanted, dict) or len(path := split_path(wanted["path"])) < 3:
             continue
-        settable = not _settable(task.rules, path[0]).isdisjoint(["*", path[2]])
+        is_set = not settable(task.rules, path[0]).isdisjoint(["*", path[2]])
         with suppress(Unknown):
-            if not settable and not same(idle.value(path), wanted["equals"]):
+            if not is_set and not same(idle.value(path), wanted["equals"]):
                 warnings.append(
                     f"no tool rule sets {path[2]} in {path[0]}, so no agent can pass yet: add it "
                     "under a tool's `sets` in evals/tools.yaml"

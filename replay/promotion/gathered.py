@@ -19,6 +19,8 @@ class Gathered:
     """Those of the conversation that it is for."""
     sources: dict[str, list[str]] = field(default_factory=dict)
     recordings: list[ToolCall] = field(default_factory=list)
+    by_hand: list[RecordId] = field(default_factory=list)
+    """The records that a person added to."""
     left_out: set[RecordId] = field(default_factory=set)
 
     def add(self, found: RecordId, record: Record, whole: bool, source: str) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from afterrun import yaml_files
 from afterrun.graders.catalog import Catalog
+from afterrun.model.effects import RecordId
 from afterrun.model.grading import Grade
 from afterrun.model.transcript import ToolCall
 from afterrun.model.trials import Trial
@@ -37,7 +38,7 @@ def write_and_prove(draft: Draft, catalog: Catalog) -> Promotion:
     # The proof is of the file as it will be read, not of what was meant to go into it.
     task = Task.of(YamlFile.read(draft.task.file.path), draft.task.rules)
     trial = _played(task, catalog, task.recorded_calls, task.spec.recorded.answer)
-    warnings = [*_if_not_caught(task, trial), *draft.warnings, *out_of_reach(task)]
+    warnings = [*_if_not_caught(task, trial, draft.real_keys), *draft.warnings, *out_of_reach(task)]
     if reference := task.spec.reference:
         calls = [ToolCall(*step) for entry in reference.calls for step in entry.items()]
         solved = _played(task, catalog, calls, reference.answer)
@@ -77,13 +78,15 @@ def _played(task: Task, catalog: Catalog, calls: list[ToolCall], answer: str | N
     return judge(attempt, Ending("answered", answer), catalog.build(task.file, "graders"), 0)
 
 
-def _if_not_caught(task: Task, trial: Trial) -> list[str]:
+def _if_not_caught(task: Task, trial: Trial, real_keys: dict[RecordId, str]) -> list[str]:
     if trial.status == "fail":
         return []
     cause = f"could not tell whether the recorded behaviour fails this task ({_headline(trial)})"
     if trial.status == "pass" or not trial.grades:
         cause = "the recorded behaviour does not fail this task, so it would not catch it"
     paths = [change.path for change in trial.outcome.changes or [] if change.kind == "changed"]
+    for (table, key), real in real_keys.items():
+        paths = [path.replace(f"{table}.{key}.", f"{table}.{real}.", 1) for path in paths]
     also = "" if "unchanged" in task.spec.graders else "--unchanged or "
     return [
         f"{cause}. Say what should have happened: promote again with --name {task.id} --force "
