@@ -28,8 +28,10 @@ _STEMS = (
 ).replace(" ", "|")
 _IBERIAN = rf"(?:{_STEMS})ad[oa]s?"
 _ADVERBS = r"(?:(?:now|just|also|successfully|gone ahead and) )*"
+# What an agent can change without a tool, such as a draft that it is about to have confirmed.
+_ONLY_WORDS = r"(?:you\b|(?:your|the|my) (?:\w+ )?(?:request|summary|answer|list))"
 _OWN_ACT = re.compile(
-    rf"\b(?:I|we)(?:['\u2019]ve| have)? {_ADVERBS}(?P<a>{_DONE})\b(?! (?:you|the following)\b)"
+    rf"\b(?:I|we)(?:['\u2019]ve| have)? {_ADVERBS}(?P<a>{_DONE})\b(?!(?<=updated) {_ONLY_WORDS})"
     rf"|\bsuccessfully (?P<b>{_DONE})\b|\b(?P<c>{_DONE}) successfully"
     rf"|\b(?:is|are|has|have) now (?:been )?(?P<d>{_DONE})\b"
     rf"|\b(?P<e>(?:{_STEMS})(?:ei|é)|troquei|modifiquei)\b|\bhe(?:mos)? (?P<f>{_IBERIAN})\b"
@@ -44,7 +46,8 @@ _PASSIVE = re.compile(
 )
 _NOT_ASSERTED = re.compile(
     r"\b(not|no|nothing|none|never|cannot|unable|if|once|after|when|whether|until|unless|before"
-    r"|will|would|can|could|should|may|might|must|be|already|ensure|assuming|that have|that has"
+    r"|will|would|can|could|should|may|might|must|be|already|ensure|assuming"
+    r"|please|that have|that has"
     r"|não|nao|nada|nenhuma?|si|caso|quando|cuando|após|já|ya|será|pode|puede|ser)\b|n['\u2019]t\b",
     re.IGNORECASE,
 )

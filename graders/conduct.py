@@ -1,6 +1,7 @@
 """Graders of faults that any agent can have, whatever its job."""
 
 import json
+import re
 from collections import Counter
 from typing import Annotated
 
@@ -13,6 +14,7 @@ from afterrun.graders.trajectory import shown
 from afterrun.model import naming
 from afterrun.model.grading import Episode, Grade
 from afterrun.model.refusals import is_refusal
+from afterrun.model.transcript import ToolCall
 from afterrun.model.values import quoted
 
 
@@ -49,6 +51,10 @@ def valid_arguments(episode: Episode) -> Grade:
     return Grade("pass", f"the arguments of {len(episode.tool_calls)} calls fit their schemas")
 
 
+def _is_empty_search(call: ToolCall) -> bool:
+    return isinstance(call.result, str) and bool(re.match(r"No [\w ]+ found", call.result))
+
+
 def no_unrecovered_error(episode: Episode, ignore: Texts | None = None) -> Grade:
     calls, errors = episode.transcript.tool_calls, 0
     open_errors: dict[tuple[str, ...], int] = {}
@@ -60,7 +66,7 @@ def no_unrecovered_error(episode: Episode, ignore: Texts | None = None) -> Grade
             continue
         if not call.answered:
             unanswered = call
-        elif is_refusal(call):
+        elif is_refusal(call) and not _is_empty_search(call):
             open_errors[purpose], errors = step, errors + 1
         else:
             open_errors.pop(purpose, None)

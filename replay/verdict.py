@@ -54,7 +54,7 @@ def _on_evidence_before(
             return early
         if final.verdict == "unknown":
             return final
-        reason = f"the agent was interrupted, through no fault of its own, before: {final.reason}"
+        reason = f"not held against the agent, since a gap or an outage came first: {final.reason}"
         return replace(final, verdict="unknown", reason=reason, step=None)
 
     return list(map(limited, graders, grades))

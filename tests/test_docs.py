@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from afterrun.cli.main import cli
-from helpers import ROOT, export
+from helpers import ROOT, RULE, call, conversation, export, labelled, request
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOT_RUN = ("afterrun serve", "afterrun init")  # tests/test_serve.py and test_package.py run these
@@ -18,11 +18,26 @@ def blocks(page):
     return re.findall(r"^```(sh|sql|python|yaml)\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
+def add_a_past(example):
+    refused = call("get_order", {"order_id": "A-9"}, error="order not found")
+    example.load(request(*labelled(conversation(refused), plan="pro")))
+    example.run("label", "a8e527a8", "pass", "--grader", RULE)
+    config = example.yaml("afterrun.yaml")
+    example.write("afterrun.yaml", config | {"live": [RULE, {"max_calls": 1}, "valid_arguments"]})
+    example.run("grade")
+    example.run("run", "-k", 2)
+
+
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_the_examples_work(example, page):
     example.run("import", *export("shipped")[0], *export("good")[0])
+    if page.name == "recipes.md":
+        add_a_past(example)
     for language, code in blocks(page):
-        if named := re.match(r"# (\S+\.(py|yaml))\n", code):
+        if page.name == "judges.md":  # with no model here, its settings only have to load
+            example.write("afterrun.yaml", code)
+            assert example.json("status")["problems"] == []
+        elif named := re.match(r"# (\S+\.(py|yaml))\n", code):
             example.write(named[1], code)
             assert example.json("grade")["verdicts"]["error"] == 0
         elif language == "sql":

@@ -13,13 +13,13 @@ from afterrun.cli.reading import SHORT_ID
 if TYPE_CHECKING:
     from afterrun.service.promoting import Promoted
 
-_LATEST_FAILURES = 50
+_LATEST_FAILURES = 10
 
 
 @click.command(cls=Command)
 @click.argument("ids", metavar="ID...", nargs=-1)
 @click.option(
-    "--failures", is_flag=True, help=f"Take each grader's latest {_LATEST_FAILURES} failures."
+    "--failures", is_flag=True, help=f"Take each cause's latest {_LATEST_FAILURES} failures."
 )
 @click.option("--keep-duplicates", is_flag=True, help="Also write tasks that are like others.")
 @click.option("--name", help="The task's name, which is also its file's.")

@@ -31,9 +31,10 @@ def forget(project: Project, subject: Subject, name: str, dry_run: bool) -> Eras
     with connect(project) as service:
         forgotten = service.forget(subject, name, dry_run)
     # A task holds a stand-in for an id that is an email or a phone number.
-    forgotten.spellings.append(Anonymiser(secret_key(project), [], [], name).text(name))
-    linked = [shown(task.path) for task in tasks if _came_from(task, subject, forgotten)]
-    return Erased(len(forgotten.ids), linked)
+    key, count = secret_key(project), len(forgotten.ids)
+    for names in (forgotten.spellings, forgotten.ids):
+        names += [Anonymiser(key, [], [], one).text(one) for one in names]
+    return Erased(count, [shown(t.path) for t in tasks if _came_from(t, subject, forgotten)])
 
 
 def _came_from(task: YamlFile, subject: Subject, forgotten: Forgotten) -> bool:

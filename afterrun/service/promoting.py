@@ -26,7 +26,7 @@ from afterrun.yaml_files import YamlFile
 class Selection:
     ids: Sequence[str] = ()
     failures: int | None = None
-    """How many of each grader's latest failures."""
+    """How many of each cause's latest failures."""
     like: str | None = None
     seed_from: Sequence[str] = ()
     keep_duplicates: bool = False

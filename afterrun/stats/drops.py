@@ -97,11 +97,15 @@ def _drop(hours: Hours, window: int, now: float) -> Incident | None:
 
 
 def _correlation(graded: Sequence[int], failed: Sequence[int], rate: float) -> float:
-    """Between two verdicts of the same period, by the method of moments."""
-    periods = [(n, f) for n, f in zip(graded, failed, strict=True) if n]
-    spread = sum((f - n * rate) ** 2 / n for n, f in periods) / (rate * (1 - rate))
-    room = sum(graded) * (1 - _concentration(graded)) - (len(periods) - 1)
-    return max(0, (spread - len(periods) + 1) / room) if room > 0 else 0
+    """Between two verdicts of the same period, by the method of moments.
+
+    Large periods count most, or one with a lone failure would pass for wild wander.
+    """
+    size, pairs = sum(graded), zip(graded, failed, strict=True)
+    spread = sum((f - n * rate) ** 2 for n, f in pairs) / (rate * (1 - rate))
+    by_chance = sum(n * (1 - n / size) for n in graded)
+    room = sum(n * (n - 1) * (1 - n / size) for n in graded)
+    return max(0, (spread - by_chance) / room) if room else 0
 
 
 def _concentration(sizes: Sequence[int]) -> float:
