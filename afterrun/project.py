@@ -93,6 +93,8 @@ class Config(Section):
     send_grades: Forwarding = Forwarding()
     env: list[str] = []
     """Environment variables, or patterns of them, that trials get besides the model's keys."""
+    hosts: list[str] = []
+    """Those that a trial may connect to, besides its model's provider."""
     unwrapped: list[str] = []
     """Known tools that need no `@afterrun.tool`."""
     timeout: float = Field(default=120, gt=0)

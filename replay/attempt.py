@@ -56,13 +56,21 @@ class Attempt:
             self.environment._note(call)
             self._add(call)
 
+    def briefing(self) -> dict[str, Json]:
+        """The agent learns nothing of the seed, the graders or the reference."""
+        return self.task.spec.model_dump(
+            mode="json", include={"input", "history", "context", "now"}
+        )
+
     def next_turn(self, answer: str | None) -> dict[str, Json]:
-        """What the agent is called with after this answer."""
+        """What the agent is called with after this answer. With no `input`, the trial is over."""
         with self._lock:
+            if (said := next(self._later_turns, None)) is None:
+                return {"input": None}
             self._messages.append(Message("assistant", answer))
             history = self.task.spec.history + as_chat(self._messages)
-            self._messages.append(Message("user", next(self._later_turns, "")))
-            return {"history": history, "input": self._messages[-1].content}
+            self._messages.append(Message("user", said))
+            return {"history": history, "input": said}
 
     def _add(self, call: ToolCall) -> None:
         self.calls.append(call)

@@ -8,9 +8,8 @@ from contextlib import closing
 from afterrun.collector.prices import Prices
 from afterrun.graders.catalog import Catalog
 from afterrun.model.trials import Trial
+from afterrun.replay.agents.agent import Agent
 from afterrun.replay.attempt import Attempt, Ending
-from afterrun.replay.launcher import Launcher
-from afterrun.replay.preflight import check_agent
 from afterrun.replay.task import Task
 from afterrun.replay.trial_server import TrialServer
 from afterrun.replay.verdict import judge
@@ -19,7 +18,7 @@ from afterrun.replay.verdict import judge
 def run_trials(
     tasks: list[Task],
     catalog: Catalog,
-    launcher: Launcher,
+    agent: Agent,
     *,
     known_tools: set[str],
     prices: Prices,
@@ -29,10 +28,10 @@ def run_trials(
     """Yields trials as they finish. Closing the iterator ends those that are still running."""
     graders = {task.id: catalog.build(task.file, "graders") for task in tasks}
     with TrialServer.start() as server, ThreadPoolExecutor(concurrency, "trial") as pool:
-        check_agent(launcher, server.url, known_tools)
+        agent.check(server.url, tasks, known_tools)
         try:
             numbers = {
-                pool.submit(_attempt, task, prices, server, launcher): number
+                pool.submit(_attempt, task, prices, server, agent): number
                 for task in tasks
                 for number in range(k)
             }
@@ -40,19 +39,16 @@ def run_trials(
                 attempt, ending = future.result()
                 yield judge(attempt, ending, graders[attempt.task.id], numbers.pop(future))
         finally:
-            launcher.cancelled.set()
+            agent.cancel()
             pool.shutdown(cancel_futures=True)
 
 
 def _attempt(
-    task: Task, prices: Prices, server: TrialServer, launcher: Launcher
+    task: Task, prices: Prices, server: TrialServer, agent: Agent
 ) -> tuple[Attempt, Ending]:
     attempt = Attempt(task, prices)
-    # The agent learns nothing of the seed, the graders or the reference.
-    given = task.spec.model_dump(mode="json", include={"input", "history", "context", "now"})
-    given["later_turns"] = len(task.spec.turns)
     started = time.monotonic()
     with closing(attempt.environment), server.hosting(attempt) as url:
-        report = launcher.launch(url, given)
+        ending = agent.play(attempt, url)
     attempt.duration_ms = (time.monotonic() - started) * 1000
-    return attempt, Ending(**report)
+    return attempt, ending

@@ -1,15 +1,18 @@
 """Task files: one test each, as plain data."""
 
+import hashlib
+import json
 import logging
 import os
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from afterrun.collector.messages import read_messages
 from afterrun.collector.pairing import as_messages
@@ -93,6 +96,7 @@ class Recorded(Section):
 class TaskFile(Section):
     format: Literal[1] = 1
     suite: Literal["regression", "capability"] = "regression"
+    expected_pass_rate: float = Field(default=0.95, gt=0, le=1)
     description: str | None = None
     history: list[Annotated[dict[str, Json], AfterValidator(_chat_message)]] = []
     input: str
@@ -131,6 +135,13 @@ class Task:
     @classmethod
     def of(cls, file: YamlFile, rules: Rules) -> "Task":
         return cls(file.path.stem, file.parse(TaskFile), file, rules)
+
+    @cached_property
+    def version(self) -> str:
+        """Of what a trial meets. Which suite it is in makes no difference to that."""
+        apart = {"suite", "expected_pass_rate", "description", "borrowed"}
+        content = self.spec.model_dump(mode="json", exclude=apart, exclude_defaults=True)
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:8]
 
     def environment(self) -> Environment:
         """A fresh one each time."""

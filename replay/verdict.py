@@ -28,6 +28,7 @@ def judge(attempt: Attempt, ending: Ending, graders: list[Grader], number: int) 
         grades=grades,
         outcome=OutcomeSummary.of(episode.outcome),
         origin=attempt.task.spec.recorded.transcript,
+        task_version=attempt.task.version,
     )
 
 

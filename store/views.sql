@@ -37,7 +37,8 @@ FROM (
 );
 
 CREATE OR REPLACE VIEW trials AS
-SELECT run_id, task_id, trial, transcript_id, status, score, reason FROM internal.trials;
+SELECT run_id, task_id, trial, transcript_id, status, score, reason, task_version
+FROM internal.trials;
 
 -- A task counts at each k up to its decided trials. The running products are the chances that k
 -- trials drawn without replacement all fail, and all pass.

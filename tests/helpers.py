@@ -19,6 +19,7 @@ from ruamel.yaml import YAML
 from afterrun.collector.assembly import assemble
 from afterrun.collector.otlp_json import from_json
 from afterrun.model.transcript import Message, ToolCall, Transcript
+from forking import run_command
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "examples/support"
@@ -139,9 +140,15 @@ class Workspace:
         )
 
     def run(self, *words, status=0, env=None):
-        process = self.start(*words, env=env)
-        stdout, stderr = process.communicate(timeout=300)
-        assert process.returncode == status, stdout + stderr
+        is_read_at_startup = any(name.startswith(("PYTHON", "LC_", "LANG")) for name in env or ())
+        if is_read_at_startup or threading.current_thread() is not threading.main_thread():
+            process = self.start(*words, env=env)
+            stdout, stderr = process.communicate(timeout=300)
+            ended = process.returncode
+        else:
+            variables = os.environ | (env or {})
+            ended, stdout, stderr = run_command(list(map(str, words)), self.root, variables)
+        assert ended == status, stdout + stderr
         assert "Traceback" not in stderr
         return subprocess.CompletedProcess(words, status, stdout, stderr)
 

@@ -69,7 +69,7 @@ def test_a_bad_command(example, words, message):
             "afterrun.yaml:2: not valid YAML: found duplicate key",
         ),
         ("afterrun.yaml", "- unchanged", "expected `key: value` lines"),
-        ("afterrun.yaml", "live: unchanged", "live: expected list, found unchanged"),
+        ("afterrun.yaml", "live: unchanged", 'live: expected list, found "unchanged"'),
         ("afterrun.yaml", b"agent: caf\xe9", "Save it as UTF-8"),
         ("afterrun.yaml", "redact: {patterns: ['(']}", "is not a regular expression"),
         ("afterrun.yaml", "redact: {email: true}", "Did you mean emails?"),

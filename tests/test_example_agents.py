@@ -117,9 +117,7 @@ def test_no_trial_sees_another(run, example, concurrency):
 def test_the_report_shows_each_grader_the_score_and_both_estimates(run, example):
     text = example.run("run", "-k", 2, "--agent", "agents:wrong_address", status=1).stdout
     lines = [" ".join(line.split()) for line in text.splitlines()]
-    assert (
-        'state 2 fail orders.A-100.address is "Av. Brasil, 20", expected "Av. Brasil, 200"' in lines
-    )
-    assert "max_calls 2 pass 2 of 5 allowed tool calls" in lines
+    assert lines[1].startswith('state outcome 2 fail orders.A-100.address is "Av. Brasil, 20", exp')
+    assert "max_calls cost 2 pass 2 of 5 allowed tool calls" in lines
     assert "task passed score pass@2 pass^2" in lines
     assert "change-address-pending 0/2 67% 0% 0%" in lines

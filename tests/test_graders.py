@@ -167,7 +167,7 @@ def test_default_names_grow_only_to_avoid_a_clash(grades):
     [
         (["max_cals"], "there is no grader max_cals. Did you mean max_calls?"),
         (["Unchanged"], "Did you mean unchanged?"),
-        ([{"max_calls": "many"}], "max_calls.limit: expected integer, found many"),
+        ([{"max_calls": "many"}], 'max_calls.limit: expected integer, found "many"'),
         (["max_calls"], "max_calls.limit: missing"),
         ([{"called_before": {"first": "a", "than": "b"}}], "Did you mean then?"),
         ([{"max_calls": 1, "unchanged": None}], "an entry holds one grader"),

@@ -47,7 +47,7 @@ def test_in_production_a_tool_is_just_its_function():
 
 def test_init_writes_a_working_config_and_never_replaces_one(project):
     assert "OTEL_EXPORTER_OTLP_ENDPOINT=http://127.0.0.1:4318" in project.run("init").stdout
-    assert project.json("grade")["graders"] == ["max_calls"]
+    assert project.json("grade")["graders"][-2:] == ["no_unrecovered_error", "max_calls"]
     assert (project.root / ".afterrun/.gitignore").read_text() == "*\n"
     project.write("afterrun.yaml", "# mine")
     project.run("init")

@@ -4,6 +4,7 @@ import json
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import ANY
 
 import pytest
 from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcExporter
@@ -64,11 +65,13 @@ def test_every_command_gives_the_same_with_and_without_a_server(support):
     files, [trace] = export("shipped")
     commands = [
         ("import", *files),
+        ("promote", trace, "--name", "t", "--force"),
+        ("tools", "learn"),
         ("grade",),
         ("failures",),
         ("show", trace[:6]),
-        ("promote", trace, "--name", "t", "--force"),
-        ("tools", "learn"),
+        ("trend",),
+        ("label", "--next", 1),
         ("sql", "from transcripts where source = 'live'"),
     ]
     with support.serving() as server:
@@ -77,9 +80,9 @@ def test_every_command_gives_the_same_with_and_without_a_server(support):
         support.run("run", "-k", 1)
         assert server.sql("select status from trials") == [{"status": "pass"}]
         assert "no transcript" in support.error("show", "ffff")
-    served[0]["new_records"] = 0
+    served[0]["new_records"], served[4][0]["fixed_at"] = 0, ANY
     assert [support.json(*words) for words in commands] == served
-    assert served[2][0]["transcripts"] == [trace]
+    assert served[4][0]["transcripts"] == [trace]
 
 
 def test_commands_without_a_server_take_turns(support):

@@ -1,7 +1,10 @@
 """`run`."""
 
+from typing import Any
+
 import click
 
+from afterrun.cli.agent_options import agent_options
 from afterrun.cli.command import Command
 from afterrun.cli.output import format_option, print_json, progress_bars
 
@@ -13,7 +16,7 @@ _EXIT_STATUS = {"holds": 0, "failed": 1, "undecided": 2}
 @click.option(
     "-k", default=3, type=click.IntRange(1, 10_000), show_default=True, help="Trials a task."
 )
-@click.option("--agent", metavar="MODULE:FUNCTION", help="In place of the one in afterrun.yaml.")
+@agent_options
 @click.option(
     "--concurrency",
     default=8,
@@ -21,15 +24,13 @@ _EXIT_STATUS = {"holds": 0, "failed": 1, "undecided": 2}
     show_default=True,
     help="Trials at once.",
 )
-@click.option("--timeout", type=click.IntRange(1), help="Seconds for one trial.")
 @format_option()
 def run(
     tasks: tuple[str, ...],
     k: int,
-    agent: str | None,
     concurrency: int,
-    timeout: int | None,
     form: str,
+    **choice: Any,
 ) -> int:
     """Run the agent on tasks, named or all.
 
@@ -37,9 +38,10 @@ def run(
     """
     from afterrun.cli.run_view import print_run
     from afterrun.project import Project
+    from afterrun.replay.agents.choice import AgentChoice
     from afterrun.service import workflows
 
-    options = workflows.RunOptions(agent, k, concurrency, timeout)
+    options = workflows.RunOptions(AgentChoice(**choice), k, concurrency)
     with progress_bars() as bar:
         report = workflows.run(Project.find(), tasks, options, bar("Trials"))
     if form == "json":

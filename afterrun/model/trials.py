@@ -23,6 +23,7 @@ class Trial:
     outcome: OutcomeSummary
     origin: str | None = None
     """The transcript that its task was promoted from, whose data it repeats."""
+    task_version: str | None = None
 
 
 @dataclass(frozen=True)

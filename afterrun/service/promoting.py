@@ -8,12 +8,12 @@ from afterrun.errors import AfterrunError
 from afterrun.graders.catalog import Catalog
 from afterrun.model.grading import Graded
 from afterrun.model.transcript import Transcript
-from afterrun.project import Config, Project
+from afterrun.project import Project
 from afterrun.replay.promotion.borrowing import Borrower
 from afterrun.replay.promotion.draft import Draft, Drafter, Wishes
 from afterrun.replay.promotion.duplicates import Likeness
 from afterrun.replay.promotion.proof import Promotion, write_and_prove
-from afterrun.replay.rules_file import load_rules
+from afterrun.replay.rules_file import load_rules, rules_version
 from afterrun.replay.task import TaskFile, files_in
 from afterrun.service.access import connect
 from afterrun.service.operations import Service
@@ -41,9 +41,8 @@ class Promoted:
 
 
 def promote(project: Project, selection: Selection, wishes: Wishes, progress: Progress) -> Promoted:
-    catalog, config = Catalog(project), project.config_file()
-    config.parse(Config)
-    catalog.build(config, "live")  # a mistake there is named at its own line, not the task's
+    # A mistake there is named at its own line, not the task's.
+    Catalog(project).build(project.config_file(), "live")
     with connect(project) as service:
         sources = _sources(service, selection)
         like = service.find(selection.like).transcript if selection.like is not None else None
@@ -56,6 +55,7 @@ def promote(project: Project, selection: Selection, wishes: Wishes, progress: Pr
             project, name, [t for t in [*transcripts, like] if t and t.service == name]
         )
     rules, promoted = load_rules(project.rules_path), Promoted()
+    catalog = Catalog(project, rules_version(rules))
     wishes = replace(wishes, like=like, seed_from=extras)
     is_many = len(sources) > 1 or bool(selection.failures)
     kept = (

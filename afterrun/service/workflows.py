@@ -6,11 +6,10 @@ from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from afterrun.errors import AfterrunError
 from afterrun.graders.catalog import Catalog
 from afterrun.model.trials import Trial
 from afterrun.project import Project
-from afterrun.replay.launcher import Launcher
+from afterrun.replay.agents.choice import AgentChoice, agent_for
 from afterrun.replay.report import RunReport, report_run
 from afterrun.replay.rules_file import rules_version
 from afterrun.replay.runner import run_trials
@@ -23,26 +22,22 @@ Progress = Callable[[int, int], None]
 
 @dataclass(frozen=True)
 class RunOptions:
-    agent: str | None
+    choice: AgentChoice
     k: int
     concurrency: int
-    timeout: float | None
 
 
 def run(
     project: Project, wanted: Sequence[str], options: RunOptions, progress: Progress
 ) -> RunReport:
     config = project.config()
-    if not (agent := options.agent or config.agent):
-        raise AfterrunError(
-            "no agent to run. Add `agent: MODULE:FUNCTION` to afterrun.yaml, or pass --agent."
-        )
+    agent = agent_for(project, config, options.choice)
     tasks = find_tasks(project, wanted)
     run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{os.urandom(2).hex()}"
     running = run_trials(
         tasks,
         Catalog(project, rules_version(tasks[0].rules), config),
-        Launcher(project.root, agent, config.env, options.timeout or config.timeout),
+        agent,
         known_tools=_known_tools(project, tasks) - set(config.unwrapped),
         prices=config.prices,
         k=options.k,
@@ -59,7 +54,7 @@ def run(
         if trials:  # also after Ctrl-C
             with connect(project) as service:
                 service.save_trials(run_id, trials)
-    return report_run(run_id, agent, options.k, tasks, trials)
+    return report_run(run_id, agent.name, options.k, tasks, trials)
 
 
 def _known_tools(project: Project, tasks: list[Task]) -> set[str]:

@@ -166,5 +166,6 @@ CREATE TABLE internal.trials (
     score DOUBLE,
     reason VARCHAR,
     outcome JSON,
-    origin VARCHAR
+    origin VARCHAR,
+    task_version VARCHAR
 );

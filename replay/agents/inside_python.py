@@ -91,8 +91,7 @@ def _run(agent: Callable[..., Any], job: dict[str, Any]) -> dict[str, Any]:
     }
     try:
         answer = _ask(agent, task["input"], offered)
-        for _ in range(task["later_turns"]):
-            turn = wrapping.tell_runner("turn", {"answer": answer})
+        while (turn := wrapping.tell_runner("turn", {"answer": answer}))["input"] is not None:
             answer = _ask(agent, turn["input"], offered | {"history": turn["history"]})
     except (Exception, SystemExit) as error:
         text = describe(error, job["root"])

@@ -7,23 +7,25 @@ from contextlib import suppress
 from pathlib import Path
 
 from afterrun.errors import AfterrunError
-from afterrun.replay.launcher import Launcher
+from afterrun.model.values import Json
 from afterrun.yaml_files import shown
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
 
-def check_agent(launcher: Launcher, url: str, known_tools: set[str]) -> None:
-    if not re.fullmatch(r"[\w.]+:[\w.]+", launcher.agent) or ".py:" in launcher.agent:
+def check_name(agent: str) -> None:
+    if not re.fullmatch(r"[\w.]+:[\w.]+", agent) or ".py:" in agent:
         raise AfterrunError(
-            f"the agent {launcher.agent!r} is not of the form MODULE:FUNCTION. "
+            f"the agent {agent!r} is not of the form MODULE:FUNCTION. "
             "Write it like support.agent:answer."
         )
-    report = launcher.launch(url)
+
+
+def check_report(report: dict[str, Json], agent: str, root: Path, known_tools: set[str]) -> None:
     if report["kind"] != "inspected":
         raise AfterrunError(
-            f"cannot load the agent {launcher.agent}: {report['text'].rstrip('.')}. It is imported "
-            f"from {launcher.root}, in an empty folder, with only the variables under `env` in "
+            f"cannot load the agent {agent}: {report['text'].rstrip('.')}. It is imported "
+            f"from {root}, in an empty folder, with only the variables under `env` in "
             "afterrun.yaml and the model's keys."
         )
     missing = known_tools - set(report["wrapped"])
@@ -31,9 +33,7 @@ def check_agent(launcher: Launcher, url: str, known_tools: set[str]) -> None:
     fixes = []
     for tool in sorted(missing):
         # A tool that is defined or imported inside a function is wrapped only once that runs.
-        found = _definitions(loaded, tool) or _definitions(
-            _imported_later(loaded, launcher.root), tool
-        )
+        found = _definitions(loaded, tool) or _definitions(_imported_later(loaded, root), tool)
         bare = [(path, node) for path, node in found if not _is_wrapped(node)]
         if found and not bare:
             continue

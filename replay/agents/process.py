@@ -1,6 +1,5 @@
 """Starts the agent in a fresh process, with its own folder and few environment variables."""
 
-import json
 import os
 import signal
 import subprocess
@@ -8,15 +7,17 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from afterrun.model.spans import TRIAL_MARK
-from afterrun.model.values import Json, parse_json
+from afterrun.replay.attempt import Ending
 from afterrun.wrapping import TRIAL_URL
 
+MOST_OUTPUT_BYTES = 2**20
 _FLUSH_SECONDS = 5
 _ALWAYS_PASSED = [
     *("PATH", "HOME", "LANG", "LC_*", "TZ", "SYSTEMROOT", "VIRTUAL_ENV", "PYTHON*"),
@@ -28,48 +29,59 @@ _ALWAYS_PASSED = [
 
 
 @dataclass(frozen=True)
+class Ended:
+    status: int | None
+    """None if it ran out of time."""
+    output: str
+    last_complaint: str
+    timeout: float
+
+    def as_failure(self) -> Ending:
+        if self.status is None:
+            return Ending("timed out", f"no answer in {self.timeout:g} seconds")
+        text = f"its process ended with status {self.status}. {self.last_complaint}"
+        return Ending("crashed", text.strip())
+
+
+@dataclass(frozen=True)
 class Launcher:
     root: Path
-    agent: str
     variables: list[str]
     timeout: float
     cancelled: threading.Event = field(default_factory=threading.Event)
 
-    def launch(self, trial_url: str, task: dict[str, Json] | None = None) -> dict[str, Json]:
-        """The process's report. With no task, it only imports the agent and describes it."""
+    def launch(
+        self, command: list[str], stdin: str, trial_url: str, is_done: Callable[[], bool] = bool
+    ) -> Ended:
+        """Once `is_done`, the process has a few seconds left to send its spans."""
         with tempfile.TemporaryDirectory(prefix="afterrun-", ignore_cleanup_errors=True) as scratch:
-            work, job, log, report = (Path(scratch, n) for n in ("work", "job", "log", "report"))
+            work, job, out, log = (Path(scratch, name) for name in ("work", "job", "out", "log"))
             work.mkdir()
-            order = {"root": str(self.root), "agent": self.agent, "report": str(report)}
-            job.write_text(json.dumps(order | ({"task": task} if task else {})))
-            with job.open("rb") as stdin, log.open("wb") as output:
+            job.write_text(stdin, "utf-8")
+            with job.open("rb") as given, out.open("wb") as output, log.open("wb") as complaints:
                 process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "afterrun.replay.agent_process"],
-                    stdin=stdin,
+                    command,
+                    stdin=given,
                     stdout=output,
-                    stderr=output,
+                    stderr=complaints,
                     cwd=work,
                     env=self._environment(trial_url, work),
                     start_new_session=True,
                 )
             try:
-                self._wait(process, report)
-                exited = process.poll() is not None
+                self._wait(process, is_done)
+                status = process.poll()
             finally:
                 _end_group(process)
-            if report.exists():
-                return dict(parse_json(report.read_text()))
-            if not exited:
-                return {"kind": "timed out", "text": f"no answer in {self.timeout:g} seconds"}
-            text = f"its process ended with status {process.returncode}. {_last_line(log)}"
-            return {"kind": "crashed", "text": text.strip()}
+            last_line = _tail(log, 300).strip().rpartition("\n")[2]
+            return Ended(status, _tail(out, MOST_OUTPUT_BYTES), last_line, self.timeout)
 
-    def _wait(self, process: subprocess.Popen[bytes], report: Path) -> None:
+    def _wait(self, process: subprocess.Popen[bytes], is_done: Callable[[], bool]) -> None:
         deadline, reported = time.monotonic() + self.timeout, False
         while process.poll() is None and time.monotonic() < deadline:
             if self.cancelled.wait(0.02):
                 return
-            if not reported and report.exists():
+            if not reported and is_done():
                 deadline, reported = time.monotonic() + _FLUSH_SECONDS, True
 
     def _environment(self, trial_url: str, work: Path) -> dict[str, str]:
@@ -103,7 +115,7 @@ def _end_group(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-def _last_line(log: Path) -> str:
-    with log.open("rb") as output:
-        output.seek(max(0, log.stat().st_size - 300))
-        return output.read().decode(errors="replace").strip().rpartition("\n")[2]
+def _tail(path: Path, most: int) -> str:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - most))
+        return file.read().decode(errors="replace")
