@@ -135,8 +135,10 @@ class TranscriptStore:
         return Graded(rows.DOCUMENT.validate_json(found["document"]), [Grade(**g) for g in grades])
 
     def trial(self, transcript_id: str) -> tuple[TrialRecord, OutcomeSummary | None] | None:
-        query = "SELECT run_id, task_id, trial, status, score, reason, outcome FROM internal.trials"
+        query = (
+            "SELECT run_id, task_id, trial, status, score, reason, outcome FROM internal.trials"
             " WHERE transcript_id = ?"
+        )
         for row in self._database.rows(query, transcript_id):
             outcome = row.pop("outcome")
             return TrialRecord(**row), _OUTCOME.validate_json(outcome) if outcome else None
