@@ -1,99 +1,132 @@
-"""What a run's trials add up to, and whether the gate holds."""
+"""What a run's trials add up to."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Literal
 
-from afterrun.model.grading import Grade
-from afterrun.model.trials import Status, Trial
-from afterrun.replay.task import Task
-from afterrun.stats.rates import pass_at_k, pass_hat_k
-
-Gate = Literal["holds", "failed", "undecided"]
+from afterrun.model.runs import Run, RunRecord, TrialReport, counted, planned
+from afterrun.replay.gate import verdict_of
+from afterrun.stats.gate import Standing
+from afterrun.stats.rates import Estimate, pass_at_k, pass_hat_k, wilson
+from afterrun.stats.suites import mean_of_tasks
 
 
 @dataclass
-class TrialReport:
-    trial: int
-    transcript: str
-    status: Status
-    score: float | None
-    reason: str | None
-    grades: list[Grade]
+class TaskAtK:
+    k: int
+    pass_at_k: float | None
+    pass_hat_k: float | None
 
 
 @dataclass
 class TaskReport:
+    """The counts are of all its trials, and the estimates of the planned ones."""
+
     task: str
     suite: str
+    gate: Standing | None
     passed: int
     failed: int
     inconclusive: int
     errors: int
+    pass_rate: Estimate | None
     score: float | None
-    pass_at_k: float | None
-    pass_hat_k: float | None
+    pass_k: list[TaskAtK]
     trials: list[TrialReport]
+
+
+@dataclass
+class SuiteAtK:
+    k: int
+    tasks: int
+    """Those with at least k decided trials."""
+    pass_at_k: Estimate | None
+    pass_hat_k: Estimate | None
+
+
+@dataclass
+class SuiteReport:
+    suite: str
+    tasks: int
+    pass_rate: Estimate | None
+    score: Estimate | None
+    pass_k: list[SuiteAtK]
 
 
 @dataclass
 class RunReport:
     run_id: str
-    agent: str
-    k: int
-    gate: Gate
-    pass_at_k: float | None
-    """The mean over the tasks for which it is defined."""
-    pass_hat_k: float | None
+    gate: Standing | None
+    """None for a run that was imported."""
+    reason: str
+    has_slipped: bool
+    models: list[str]
+    harnesses: list[str]
+    record: RunRecord
+    suites: list[SuiteReport]
     tasks: list[TaskReport]
 
 
-def report_run(
-    run_id: str, agent: str, k: int, tasks: list[Task], trials: list[Trial]
-) -> RunReport:
-    by_task: dict[str, list[Trial]] = {task.id: [] for task in tasks}
-    for trial in sorted(trials, key=lambda trial: trial.number):
-        by_task[trial.task_id].append(trial)
-    reports = [_report_task(task, by_task[task.id], k) for task in tasks]
+def report_run(run: Run) -> RunReport:
+    record, verdict, is_gated = run.record, verdict_of(run), run.record.agent is not None
+    tasks = [
+        _report_task(
+            task, record.tasks[task].suite, verdict.tasks.get(task) if is_gated else None, trials
+        )
+        for task, trials in run.by_task().items()
+    ]
+    suites = sorted({task.suite for task in tasks}, reverse=True)
     return RunReport(
-        run_id=run_id,
-        agent=agent,
-        k=k,
-        gate=_gate(reports, k),
-        pass_at_k=_mean([report.pass_at_k for report in reports]),
-        pass_hat_k=_mean([report.pass_hat_k for report in reports]),
-        tasks=reports,
+        run_id=record.id,
+        gate=verdict.gate if is_gated else None,
+        reason=verdict.reason * is_gated,
+        has_slipped=verdict.has_slipped and is_gated,
+        models=sorted({trial.model for trial in run.trials if trial.model}),
+        harnesses=sorted({trial.harness for trial in run.trials if trial.harness}),
+        record=record,
+        suites=[_report_suite(name, [t for t in tasks if t.suite == name]) for name in suites],
+        tasks=tasks,
     )
 
 
-def _report_task(task: Task, trials: list[Trial], k: int) -> TaskReport:
-    counts = Counter(trial.status for trial in trials)
-    decided = counts["pass"] + counts["fail"]
+def _report_task(
+    task: str, suite: str, gate: Standing | None, trials: list[TrialReport]
+) -> TaskReport:
+    counts, (passed, decided) = Counter(t.status for t in trials), counted(planned(trials))
+    scores = [trial.score for trial in planned(trials) if trial.score is not None]
     return TaskReport(
-        task=task.id,
-        suite=task.spec.suite,
+        task=task,
+        suite=suite,
+        gate=gate,
         passed=counts["pass"],
         failed=counts["fail"],
         inconclusive=counts["inconclusive"],
         errors=counts["error"],
-        score=_mean([trial.score for trial in trials]),
-        pass_at_k=pass_at_k(decided, counts["pass"], k),
-        pass_hat_k=pass_hat_k(decided, counts["pass"], k),
-        trials=[
-            TrialReport(t.number, t.transcript.id, t.status, t.score, t.reason, t.grades)
-            for t in trials
+        pass_rate=wilson(passed, decided),
+        score=fmean(scores) if scores else None,
+        pass_k=[
+            TaskAtK(k, pass_at_k(decided, passed, k), pass_hat_k(decided, passed, k))
+            for k in range(1, decided + 1)
         ],
+        trials=trials,
     )
 
 
-def _gate(reports: list[TaskReport], k: int) -> Gate:
-    gating = [report for report in reports if report.suite == "regression"]
-    if any(report.failed for report in gating):
-        return "failed"
-    return "undecided" if any(report.passed * 2 < k for report in gating) else "holds"
+def _report_suite(suite: str, tasks: list[TaskReport]) -> SuiteReport:
+    def mean(figure: Callable[[TaskReport], float | None], k: int = 1) -> Estimate | None:
+        known = [(figure(task), len(task.pass_k)) for task in tasks if len(task.pass_k) >= k]
+        shares = [share for share, _ in known if share is not None]
+        return mean_of_tasks(shares, sum(trials // k for _, trials in known))
 
+    def at(k: int) -> SuiteAtK:
+        return SuiteAtK(
+            k,
+            sum(len(task.pass_k) >= k for task in tasks),
+            mean(lambda task: task.pass_k[k - 1].pass_at_k, k),
+            mean(lambda task: task.pass_k[k - 1].pass_hat_k, k),
+        )
 
-def _mean(values: list[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None
+    pass_k = [at(k) for k in range(1, max(len(task.pass_k) for task in tasks) + 1)]
+    rate = pass_k[0].pass_hat_k if pass_k else None
+    return SuiteReport(suite, len(tasks), rate, mean(lambda task: task.score), pass_k)

@@ -54,6 +54,7 @@ class TranscriptStore:
                 "outcome": _OUTCOME.dump_json(trial.outcome).decode(),
                 "origin": trial.origin,
                 "task_version": trial.task_version,
+                "extra": trial.extra,
             }
             for trial in trials
         ]

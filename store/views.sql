@@ -37,8 +37,23 @@ FROM (
 );
 
 CREATE OR REPLACE VIEW trials AS
-SELECT run_id, task_id, trial, transcript_id, status, score, reason, task_version
+SELECT run_id, task_id, trial, transcript_id, status, score, reason, task_version, extra
 FROM internal.trials;
+
+CREATE OR REPLACE VIEW runs AS
+SELECT
+    run_id, (record->>'started_at')::TIMESTAMPTZ AS started_at, record->>'agent' AS agent, model,
+    harness, record->>'git_commit' AS git_commit, record->>'rules_version' AS rules_version,
+    tasks, trials, passed, decided, (record->>'cost_usd')::DOUBLE AS cost_usd,
+    coalesce((record->>'finished')::BOOLEAN, true) AS finished, record
+FROM (
+    SELECT
+        run_id, mode(model) AS model, mode(harness) AS harness, count(DISTINCT task_id) AS tasks,
+        count(*) AS trials, count(*) FILTER (status = 'pass') AS passed,
+        count(*) FILTER (status IN ('pass', 'fail')) AS decided
+    FROM internal.trials JOIN internal.transcripts ON id = transcript_id
+    GROUP BY run_id
+) LEFT JOIN internal.runs ON id = run_id;
 
 -- A task counts at each k up to its decided trials. The running products are the chances that k
 -- trials drawn without replacement all fail, and all pass.
@@ -46,7 +61,7 @@ CREATE OR REPLACE VIEW pass_k AS
 WITH tasks AS (
     SELECT run_id, task_id, count(*) AS decided, count(*) FILTER (status = 'pass') AS passed
     FROM internal.trials
-    WHERE status IN ('pass', 'fail')
+    WHERE status IN ('pass', 'fail') AND NOT extra
     GROUP BY ALL
 ), draws AS (
     SELECT

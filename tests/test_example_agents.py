@@ -119,5 +119,5 @@ def test_the_report_shows_each_grader_the_score_and_both_estimates(run, example)
     lines = [" ".join(line.split()) for line in text.splitlines()]
     assert lines[1].startswith('state outcome 2 fail orders.A-100.address is "Av. Brasil, 20", exp')
     assert "max_calls cost 2 pass 2 of 5 allowed tool calls" in lines
-    assert "task passed score pass@2 pass^2" in lines
-    assert "change-address-pending 0/2 67% 0% 0%" in lines
+    assert "task passed pass rate (95%) score pass@2 pass^2" in lines
+    assert "change-address-pending 0/2 0% (0% to 66%) 67% 0% 0%" in lines

@@ -16,6 +16,7 @@ from pyarrow import parquet
 
 from afterrun import AfterrunError, Grade
 from afterrun.model.differences import OutcomeSummary
+from afterrun.model.runs import RunRecord
 from afterrun.model.transcript import Transcript
 from afterrun.model.trials import Trial
 from afterrun.project import Project
@@ -72,7 +73,8 @@ STATUSES = st.sampled_from(["pass", "pass", "fail", "inconclusive", "error"])
 def test_pass_k_is_the_share_of_all_draws(service, tasks):
     run = str(hash(str(tasks)))
     service.save_trials(
-        run, [trial(run, str(t), n, s) for t, task in enumerate(tasks) for n, s in enumerate(task)]
+        RunRecord(run, {}),
+        [trial(run, str(t), n, s) for t, task in enumerate(tasks) for n, s in enumerate(task)],
     )
     found = rows(service, f"from pass_k where run_id = '{run}' order by k")
     decided = [[s == "pass" for s in task if s in ("pass", "fail")] for task in tasks]
@@ -101,7 +103,7 @@ def test_trends_have_wilson_intervals_over_decided_grades(service, passed, faile
     run = f"trend-{passed}-{failed}"
     verdicts = ["pass"] * passed + ["fail"] * failed + ["unknown", "error"]
     service.save_trials(
-        run, [trial(run, "t", n, "pass", [Grade(v)]) for n, v in enumerate(verdicts)]
+        RunRecord(run, {}), [trial(run, "t", n, "pass", [Grade(v)]) for n, v in enumerate(verdicts)]
     )
     [row] = rows(service, f"from grade_trends where service = '{run}'")
     assert (row["graded"], row["passed"], row["unknown"]) == (passed + failed, passed, 1)
@@ -128,7 +130,7 @@ def test_trends_have_wilson_intervals_over_decided_grades(service, passed, faile
     ],
 )
 def test_a_query_can_neither_write_nor_read_files(service, query):
-    service.save_trials("kept", [trial("kept", "t", 0, "pass")])
+    service.save_trials(RunRecord("kept", {}), [trial("kept", "t", 0, "pass")])
     with pytest.raises(AfterrunError):
         service.query(query.format(folder=service.database.path.parent))
     assert len(rows(service, "from trials where run_id = 'kept'")) == 1

@@ -43,7 +43,7 @@ for command in (
     *(storing.forget, storing.backup, status.status),
     *(failures.failures, reading.show, reading.sql),
     *(trend.trend, labelling.label, labelling.calibrate),
-    *(promoting.promote, tools.tools, running.run),
+    *(promoting.promote, tools.tools, running.run, running.runs, running.compare),
 ):
     cli.add_command(command)
 

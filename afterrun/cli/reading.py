@@ -49,7 +49,7 @@ def sql(query: str, form: str) -> None:
     """Run one read-only query, or with - read it from standard input.
 
     The views are spans, transcripts, messages, tool_calls, grades, grade_history, grade_trends,
-    trials and pass_k.
+    runs, trials and pass_k.
     """
     from afterrun.cli.query_view import print_result
     from afterrun.project import Project

@@ -7,40 +7,87 @@ from rich.text import Text
 from afterrun.cli.output import VERDICT_STYLES, counted, one_line, percent, print_table, say, styled
 from afterrun.cli.reading import SHORT_ID
 from afterrun.cli.transcript_view import tags
-from afterrun.replay.report import RunReport, TaskReport
+from afterrun.model import runs
+from afterrun.model.grading import Grade
+from afterrun.replay.ci_files import HEADLINES, with_interval
+from afterrun.replay.report import RunReport, SuiteReport, TaskAtK, TaskReport
+from afterrun.store.runs import RunLine
 
-_GATE = {
-    "holds": ("The gate holds.", "bold green"),
-    "failed": ("The agent failed the gate.", "bold red"),
-    "undecided": ("Could not tell: too few trials were decided.", "bold yellow"),
-}
+_STYLES = {"holds": "bold green", "failed": "bold red", "undecided": "bold yellow"}
+_KS_SHOWN = 10
 
 
 def print_run(report: RunReport) -> None:
-    for task in report.tasks:
+    for task in report.tasks if report.gate else ():
         _print_task(task)
-    k = report.k
+    k = max(len(task.pass_k) for task in report.tasks) or 1
+    headers = ["task", "passed", "pass rate (95%)", "score", f"pass@{k}", f"pass^{k}"]
+    print_table(headers, [_task_row(task, k) for task in report.tasks])
+    for suite in report.suites if len(report.tasks) > 1 else ():
+        _print_suite(suite)
+    record, cost = report.record, report.record.cost_usd
+    facts = [
+        f"Run {report.run_id}" + f" of {record.agent}" * bool(record.agent),
+        *report.models[:3],
+    ]
+    facts += [f"commit {record.git_commit[:8]}"] if record.git_commit else []
+    facts.append("cost not known" if cost is None else f"cost ${cost:.4f}")
+    say(f"\n{one_line(', '.join(facts))}.")
+    if report.gate:
+        say(styled(HEADLINES[report.gate], _STYLES[report.gate]), f" {report.reason}".rstrip())
+
+
+def print_runs(lines: list[RunLine]) -> None:
+    if not lines:
+        say("No runs yet. Start one with `afterrun run`.")
+        return
     rows = [
         (
-            task.task,
-            f"{task.passed}/{task.passed + task.failed}",
-            percent(task.score),
-            percent(task.pass_at_k),
-            percent(task.pass_hat_k),
+            one_line(run.run_id + " (unfinished)" * (not run.finished)),
+            *(one_line(text or "-", 40) for text in (run.agent, run.model)),
+            (run.git_commit or "-")[:8],
+            f"{run.tasks:,}",
+            f"{run.passed:,}/{run.decided:,}",
+            "-" if run.cost_usd is None else f"${run.cost_usd:.4f}",
         )
-        for task in report.tasks
+        for run in lines
+    ]
+    print_table(["run", "agent", "model", "commit", "tasks", "passed", "cost"], rows)
+
+
+def _task_row(task: TaskReport, k: int) -> list[str]:
+    first, extra = ([t for t in task.trials if t.extra == which] for which in (False, True))
+    passed = "{}/{}".format(*runs.counted(first))
+    passed += ", then {}/{}".format(*runs.counted(extra)) if extra else ""
+    at_k = task.pass_k[k - 1] if len(task.pass_k) >= k else TaskAtK(k, None, None)
+    shares = map(percent, (task.score, at_k.pass_at_k, at_k.pass_hat_k))
+    return [one_line(task.task), passed, with_interval(task.pass_rate), *shares]
+
+
+def _print_suite(suite: SuiteReport) -> None:
+    say(
+        "\n",
+        styled(f"{suite.suite} suite", "bold"),
+        f"  {counted(suite.tasks, 'task')}, pass rate {with_interval(suite.pass_rate)}, "
+        f"score {with_interval(suite.score)}",
+    )
+    rows = [
+        (str(at.k), str(at.tasks), with_interval(at.pass_at_k), with_interval(at.pass_hat_k))
+        for at in suite.pass_k
+        if at.k < _KS_SHOWN or at.k == len(suite.pass_k)
     ]
     if len(rows) > 1:
-        rows.append(("all tasks", "", "", percent(report.pass_at_k), percent(report.pass_hat_k)))
-    print_table(["task", "passed", "score", f"pass@{k}", f"pass^{k}"], rows)
-    say("\n", styled(*_GATE[report.gate]), f" Run {report.run_id} of {report.agent}.")
+        print_table(["k", "tasks", "pass@k", "pass^k"], rows)
 
 
 def _print_task(task: TaskReport) -> None:
     suite = " (capability: does not gate)" if task.suite == "capability" else ""
     say(styled(task.task, "bold"), suite, "  ", _tally(Counter(t.status for t in task.trials)))
     rows = []
-    for grades in zip(*(trial.grades for trial in task.trials), strict=True):
+    by_grader: dict[str, list[Grade]] = {}
+    for grade in (grade for trial in task.trials for grade in trial.grades):
+        by_grader.setdefault(grade.grader, []).append(grade)
+    for grades in by_grader.values():
         telling = next((grade for grade in grades if grade.verdict != "pass"), grades[0])
         tally = _tally(Counter(grade.verdict for grade in grades))
         rows.append((f"  {telling.grader}", tags(telling), tally, one_line(telling.reason, 300)))

@@ -1,5 +1,6 @@
-"""`run`."""
+"""`run`, `runs` and `compare`."""
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -8,13 +9,17 @@ from afterrun.cli.agent_options import agent_options
 from afterrun.cli.command import Command
 from afterrun.cli.output import format_option, print_json, progress_bars
 
-_EXIT_STATUS = {"holds": 0, "failed": 1, "undecided": 2}
+_EXIT_STATUS = {"holds": 0, "failed": 1}
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_RUNS_LISTED = 50
 
 
 @click.command(cls=Command)
 @click.argument("tasks", metavar="[TASK...]", nargs=-1)
 @click.option(
-    "-k", default=3, type=click.IntRange(1, 10_000), show_default=True, help="Trials a task."
+    "-k",
+    type=click.IntRange(1, 1000),
+    help="Trials a task.  [default: 3, and more for a task in doubt]",
 )
 @agent_options
 @click.option(
@@ -24,11 +29,24 @@ _EXIT_STATUS = {"holds": 0, "failed": 1, "undecided": 2}
     show_default=True,
     help="Trials at once.",
 )
+@click.option(
+    "--max-cost",
+    type=click.FloatRange(0, 1e9, min_open=True),
+    metavar="USD",
+    help="Start no trial that could take the run past this.",
+)
+@click.option("--resume", is_flag=True, help="Go on with the latest run, which was cut short.")
+@click.option("--junit", type=_FILE, help="Also write JUnit XML.")
+@click.option("--markdown", type=_FILE, help="Also write a summary for a pull request.")
 @format_option()
 def run(
     tasks: tuple[str, ...],
-    k: int,
+    k: int | None,
     concurrency: int,
+    max_cost: float | None,
+    resume: bool,
+    junit: Path | None,
+    markdown: Path | None,
     form: str,
     **choice: Any,
 ) -> int:
@@ -39,13 +57,67 @@ def run(
     from afterrun.cli.run_view import print_run
     from afterrun.project import Project
     from afterrun.replay.agents.choice import AgentChoice
-    from afterrun.service import workflows
+    from afterrun.replay.ci_files import as_junit, as_markdown
+    from afterrun.service import running
 
-    options = workflows.RunOptions(AgentChoice(**choice), k, concurrency)
+    if resume and (tasks or k or any(choice.values())):
+        raise click.UsageError("--resume takes the tasks, -k and the agent from the run itself.")
+    files = [(path, make) for path, make in ((junit, as_junit), (markdown, as_markdown)) if path]
+    for (
+        path,
+        _,
+    ) in files:  # a bad path should show before the trials, and no old report outlive them
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"")
+    project = Project.find()
+    options = running.RunOptions(AgentChoice(**choice), k, concurrency, max_cost)
     with progress_bars() as bar:
-        report = workflows.run(Project.find(), tasks, options, bar("Trials"))
+        if resume:
+            report = running.resume(project, options, bar("Trials"))
+        else:
+            report = running.run(project, tasks, options, bar("Trials"))
+    for path, make in files:
+        path.write_bytes(make(report))
     if form == "json":
         print_json(report)
     else:
         print_run(report)
-    return _EXIT_STATUS[report.gate]
+    return _EXIT_STATUS.get(report.gate or "", 2)
+
+
+@click.command(cls=Command)
+@click.argument("name", metavar="[RUN]", required=False)
+@format_option()
+def runs(name: str | None, form: str) -> None:
+    """List the latest runs, or report on one. RUN is any unique part of its id."""
+    from afterrun.cli.run_view import print_run, print_runs
+    from afterrun.project import Project
+    from afterrun.replay.report import report_run
+    from afterrun.service.access import connect
+
+    with connect(Project.find()) as service:
+        found = report_run(service.run(name)) if name else service.runs(_RUNS_LISTED)
+    if form == "json":
+        print_json(found)
+    elif isinstance(found, list):
+        print_runs(found)
+    else:
+        print_run(found)
+
+
+@click.command(cls=Command)
+@click.argument("before", required=False)
+@click.argument("after", required=False)
+@format_option()
+def compare(before: str | None, after: str | None, form: str) -> None:
+    """Compare two runs, task by task. The latest runs fill in for those not named."""
+    from afterrun.cli.comparison_view import print_comparison
+    from afterrun.project import Project
+    from afterrun.service.access import connect
+
+    with connect(Project.find()) as service:
+        found = service.compare([name for name in (before, after) if name])
+    if form == "json":
+        print_json(found)
+    else:
+        print_comparison(found)

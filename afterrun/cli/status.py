@@ -103,6 +103,12 @@ def _advice(found: "Status") -> Iterator[str]:
             )
         if (service.service or "").startswith("unknown_service"):
             yield f"To give {name} a name, set OTEL_SERVICE_NAME."
+    for unseen in found.unseen_harnesses:
+        yield (
+            f"{unseen.service or 'Production'} runs the harness {unseen.harness}, which the suite "
+            f"has not seen. It differs from the latest trial's in: {', '.join(unseen.differs_in)}. "
+            "Try that code with `afterrun run`."
+        )
     if found.waiting_traces:
         yield (
             f"{counted(found.waiting_traces, 'trace')} not graded yet. One that lacks its root "

@@ -24,6 +24,8 @@ class Trial:
     origin: str | None = None
     """The transcript that its task was promoted from, whose data it repeats."""
     task_version: str | None = None
+    extra: bool = False
+    """It was added because its task was in doubt."""
 
 
 @dataclass(frozen=True)

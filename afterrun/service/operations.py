@@ -10,6 +10,7 @@ from afterrun.collector.receiver import Refused
 from afterrun.errors import AfterrunError
 from afterrun.model.differences import OutcomeSummary
 from afterrun.model.grading import Grade, Graded
+from afterrun.model.runs import RunRecord
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript
 from afterrun.model.trials import Trial
@@ -24,8 +25,9 @@ from afterrun.service.intake import Ingested, Intake
 from afterrun.service.live_setup import LiveSetup
 from afterrun.service.pipeline import Pipeline
 from afterrun.service.redacted_trials import redacted_trial
+from afterrun.service.run_operations import RunOperations
 from afterrun.service.status import RefusalLog, Status
-from afterrun.store import erasure, nearby, overview
+from afterrun.store import erasure, nearby, overview, runs
 from afterrun.store.database import Database
 from afterrun.store.spans import SpanStore
 from afterrun.store.transcripts import TranscriptStore, TrialRecord
@@ -54,7 +56,7 @@ class Forgotten:
     spellings: list[str]
 
 
-class Service(GradeOperations):
+class Service(GradeOperations, RunOperations):
     """A server offers each public method to commands, as JSON shaped by its annotations."""
 
     def __init__(self, project: Project, database: Database) -> None:
@@ -131,9 +133,10 @@ class Service(GradeOperations):
     def tools_by_service(self) -> list[tuple[str | None, list[str]]]:
         return self._transcripts.tools_by_service()
 
-    def save_trials(self, run_id: str, trials: list[Trial]) -> None:
+    def save_trials(self, run: RunRecord, trials: list[Trial]) -> None:
         redactor = self.setup.redactor()
-        self._transcripts.save_trials(run_id, [redacted_trial(t, redactor) for t in trials])
+        runs.save_record(self.database, run)
+        self._transcripts.save_trials(run.id, [redacted_trial(t, redactor) for t in trials])
 
     def query(self, sql: str) -> str:
         """Arrow's stream format in base64, which keeps the columns' types. See `as_table`."""
@@ -161,6 +164,7 @@ class Service(GradeOperations):
             refusals=overview.refusals(self.database),
             undecided_grades=overview.undecided_grades(self.database),
             judges=self.judging(),
+            unseen_harnesses=runs.unseen_harnesses(self.database),
         )
 
     def forget(self, subject: Subject, name: str, dry_run: bool) -> Forgotten:

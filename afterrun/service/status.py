@@ -10,6 +10,7 @@ from afterrun.service.judge_desk import JudgeStatus
 from afterrun.store import overview
 from afterrun.store.database import Database
 from afterrun.store.overview import Count, Refusal, ServiceOverview
+from afterrun.store.runs import UnseenHarness
 
 _DISTINCT_REASONS = 50
 
@@ -25,6 +26,7 @@ class Status:
     refusals: list[Refusal]
     undecided_grades: list[Count]
     judges: JudgeStatus
+    unseen_harnesses: list[UnseenHarness]
 
 
 class RefusalLog:

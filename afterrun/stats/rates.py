@@ -29,7 +29,7 @@ class Estimate:
     high: float
 
 
-def wilson(passed: int, graded: int) -> Estimate | None:
+def wilson(passed: float, graded: float) -> Estimate | None:
     if not graded:
         return None
     rate, square = passed / graded, Z_95**2

@@ -167,5 +167,8 @@ CREATE TABLE internal.trials (
     reason VARCHAR,
     outcome JSON,
     origin VARCHAR,
-    task_version VARCHAR
+    task_version VARCHAR,
+    extra BOOLEAN NOT NULL DEFAULT false
 );
+
+CREATE TABLE internal.runs (id VARCHAR NOT NULL, record JSON NOT NULL);

@@ -1,0 +1,67 @@
+"""Two runs compared, for a person to read."""
+
+from afterrun.cli.output import counted, one_line, percent, print_table, say, styled
+from afterrun.replay.comparing import Comparison, Edit, Moved
+from afterrun.stats.suites import SMALLEST_DIFFERENCE
+
+_HEADLINES = {
+    "better": ("Better.", "bold green"),
+    "worse": ("Worse.", "bold red"),
+    "cannot tell": ("The data cannot tell which is better.", "bold yellow"),
+}
+_DIFF_LINES = 40
+
+
+def print_comparison(found: Comparison) -> None:
+    shift = found.difference
+    value, low, high = (f"{100 * share:+.1f}" for share in (shift.value, shift.low, shift.high))
+    say(f"{found.before} to {found.after}, on {counted(found.tasks, 'task')}")
+    say(
+        f"Pass rate {found.pass_rate_before:.1%} to {found.pass_rate_after:.1%}: "
+        f"{value} points (95% interval {low} to {high})."
+    )
+    say(styled(*_HEADLINES[found.verdict]), _what_would_tell(found))
+    costs = [
+        "not known" if c is None else f"${c:.4f}" for c in (found.cost_before, found.cost_after)
+    ]
+    say(f"Cost of a trial: {' to '.join(dict.fromkeys(costs))}.")
+    for heading, moved in (
+        ("Broken", found.broken),
+        ("Fixed", found.fixed),
+        ("Graders", found.graders),
+    ):
+        if moved:
+            say("\n", styled(heading, "bold"))
+            print_table(None, map(_row, moved))
+    say("\n", styled("What changed", "bold"))
+    for edit in found.changed:
+        _print_edit(edit)
+    if not found.changed:
+        say("  nothing that the runs record")
+    if found.unpaired:
+        say(f"\nLeft out, as not decided in both: {one_line(', '.join(found.unpaired), 600)}")
+
+
+def _what_would_tell(found: Comparison) -> str:
+    if found.more_trials is None:
+        return ""
+    points = 100 * max(abs(found.difference.value), SMALLEST_DIFFERENCE)
+    tasks = f", on about {found.more_tasks:,} more tasks," if found.more_tasks else ""
+    return (
+        f" Roughly {found.more_trials:,} more trials in each run{tasks} would show a difference "
+        f"of {points:.0f} points."
+    )
+
+
+def _row(one: Moved) -> tuple[str, str, str]:
+    doubt = "" if one.sure else "may be chance"
+    return f"  {one_line(one.name, 80)}", f"{percent(one.before)} to {percent(one.after)}", doubt
+
+
+def _print_edit(edit: Edit) -> None:
+    values = "" if edit.diff else f": {edit.before or 'none'} to {edit.after or 'none'}"
+    say(f"  {one_line(edit.what + values, 300)}")
+    for line in edit.diff[:_DIFF_LINES]:
+        say("    ", styled(line[:2000], {"+": "green", "-": "red"}.get(line[:1], "dim")))
+    if len(edit.diff) > _DIFF_LINES:
+        say("    --format json has the rest.")

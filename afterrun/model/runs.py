@@ -1,0 +1,86 @@
+"""What is kept of one execution of a set of tasks."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from afterrun.model.grading import Grade
+from afterrun.model.trials import Status, Trial
+from afterrun.model.values import Json
+
+
+@dataclass
+class TaskRecord:
+    suite: str = "regression"
+    expected_pass_rate: float = 0.95
+    version: str | None = None
+    graders: dict[str, str] = field(default_factory=dict)
+    """Their versions."""
+    path: str | None = None
+
+
+@dataclass
+class RunRecord:
+    """A run that was imported from a chat log has only its id and its tasks."""
+
+    id: str
+    tasks: dict[str, TaskRecord]
+    started_at: datetime | None = None
+    agent: str | None = None
+    choice: dict[str, Json] = field(default_factory=dict)
+    """The flags that chose the agent."""
+    limits: dict[str, Json] = field(default_factory=dict)
+    k: int | None = None
+    """None where doubtful tasks got more trials."""
+    git_commit: str | None = None
+    git_changes: str | None = None
+    """A digest of what was not committed."""
+    rules_version: str | None = None
+    cost_usd: float | None = None
+    """With attempts that were tried again, and simulated users."""
+    finished: bool = False
+
+
+@dataclass
+class TrialReport:
+    task: str
+    trial: int
+    transcript: str
+    status: Status
+    score: float | None
+    reason: str | None
+    grades: list[Grade]
+    cost_usd: float | None
+    model: str | None
+    harness: str | None
+    extra: bool
+    """It was added because its task was in doubt, so it counts for the gate and in no estimate."""
+
+    @classmethod
+    def of(cls, trial: Trial) -> "TrialReport":
+        made = trial.transcript
+        return cls(
+            *(trial.task_id, trial.number, made.id, trial.status, trial.score, trial.reason),
+            *(trial.grades, made.cost_usd, made.model, made.harness, trial.extra),
+        )
+
+
+@dataclass
+class Run:
+    record: RunRecord
+    trials: list[TrialReport]
+
+    def by_task(self) -> dict[str, list[TrialReport]]:
+        found: dict[str, list[TrialReport]] = {task: [] for task in self.record.tasks}
+        for trial in sorted(self.trials, key=lambda trial: trial.trial):
+            found[trial.task].append(trial)
+        return found
+
+
+def counted(trials: list[TrialReport]) -> tuple[int, int]:
+    """How many passed, and how many were decided."""
+    statuses = [trial.status for trial in trials]
+    return statuses.count("pass"), statuses.count("pass") + statuses.count("fail")
+
+
+def planned(trials: list[TrialReport]) -> list[TrialReport]:
+    return [trial for trial in trials if not trial.extra]

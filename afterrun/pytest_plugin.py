@@ -1,0 +1,99 @@
+"""Collects task files as tests. pytest loads this everywhere, so it imports little until needed."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from afterrun.errors import AfterrunError
+
+if TYPE_CHECKING:
+    from afterrun.replay.report import RunReport
+
+_REPORTS = pytest.StashKey[dict[tuple[Path, ...], "RunReport | AfterrunError"]]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("afterrun")
+    group.addoption("--afterrun", action="store_true", help="Run task files that were not named.")
+    group.addoption("--afterrun-k", type=int, metavar="N", help="Trials a task.")
+    group.addoption("--afterrun-agent", metavar="MODULE:FUNCTION", help="The agent to try.")
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> "TaskModule | None":
+    is_yaml = file_path.suffix.lower() in (".yaml", ".yml") and not file_path.name.startswith(".")
+    if is_yaml and _evals_folder(file_path):
+        return TaskModule.from_parent(parent, path=file_path)
+    return None
+
+
+def _evals_folder(path: Path) -> Path | None:
+    return next((f.parent for f in path.parents if f.parts[-2:] == ("evals", "tasks")), None)
+
+
+class TaskModule(pytest.File):
+    def collect(self) -> Iterator["TaskItem"]:
+        yield TaskItem.from_parent(self, name=self.path.stem)
+
+
+class TaskItem(pytest.Item):
+    """It fails only where the agent did. Where the run could not tell, it is an error."""
+
+    def setup(self) -> None:
+        from afterrun.replay.ci_files import reasons_of, summary_of
+
+        if not self._is_wanted():
+            pytest.skip("trials may cost money: name evals/tasks, or pass --afterrun")
+        if isinstance(report := self._report(), AfterrunError):
+            pytest.fail(str(report), pytrace=False)
+        [self._task] = [task for task in report.tasks if task.task == self.name]
+        self._has_slipped = report.has_slipped and self._task.failed > 0
+        pooled = [report.reason] * self._has_slipped
+        self._details = "\n".join([*pooled, summary_of(self._task), *reasons_of(self._task)])
+        if self._task.gate == "undecided":
+            pytest.fail(f"could not tell: {self._details}", pytrace=False)
+
+    def runtest(self) -> None:
+        task = self._task
+        if task.gate is None and task.passed < len(task.trials):
+            pytest.xfail(f"a capability task: {self._details}")
+        if task.gate == "failed" or (task.gate and self._has_slipped):
+            pytest.fail(self._details, pytrace=False)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name
+
+    def _is_wanted(self) -> bool:
+        start, evals = self.config.invocation_params.dir, _evals_folder(self.path) or self.path
+        named = [(start / word.partition("::")[0]).resolve() for word in self.config.args]
+        return self.config.getoption("afterrun") or any(
+            p.is_relative_to(evals.resolve()) for p in named
+        )
+
+    def _report(self) -> "RunReport | AfterrunError":
+        """One run for all of the project's selected tasks, since the gate weighs them together."""
+        from afterrun.project import Project
+        from afterrun.replay.agents.choice import AgentChoice
+        from afterrun.service.running import RunOptions, run
+
+        evals = _evals_folder(self.path) or self.path
+        # A worker of pytest-xdist cannot know which of the others will be its own.
+        items: list[Any] = [self] if hasattr(self.config, "workerinput") else self.session.items
+        paths = tuple(
+            item.path
+            for item in items
+            if isinstance(item, TaskItem) and _evals_folder(item.path) == evals
+        )
+        reports = self.config.stash.setdefault(_REPORTS, {})
+        if paths not in reports:
+            k, agent = (self.config.getoption(f"afterrun_{name}") for name in ("k", "agent"))
+            if k is not None and k < 1:
+                return AfterrunError("--afterrun-k must be 1 or more.")
+            options = RunOptions(AgentChoice(agent=agent), k)
+            try:
+                project = Project(evals.parent.resolve())
+                reports[paths] = run(project, list(map(str, paths)), options, lambda *_: None)
+            except AfterrunError as problem:
+                reports[paths] = problem
+        return reports[paths]

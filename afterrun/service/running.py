@@ -1,0 +1,143 @@
+"""`run`. It uses the store briefly, and the project's files for the rest."""
+
+import logging
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
+
+from afterrun.errors import AfterrunError
+from afterrun.graders.catalog import Catalog
+from afterrun.model.runs import Run, RunRecord, TaskRecord, TrialReport
+from afterrun.model.trials import Trial
+from afterrun.project import Project
+from afterrun.replay.agents.choice import AgentChoice, agent_for
+from afterrun.replay.budget import Budget
+from afterrun.replay.gate import slots_wanted
+from afterrun.replay.report import RunReport, report_run
+from afterrun.replay.rules_file import rules_version
+from afterrun.replay.runner import Runner
+from afterrun.replay.task import Task, find_tasks
+from afterrun.service.access import connect, has_store
+from afterrun.service.provenance import git_state
+from afterrun.service.workflows import Progress
+
+SAVE_SECONDS = 10
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    choice: AgentChoice = field(default_factory=AgentChoice)
+    k: int | None = None
+    concurrency: int = 8
+    max_cost: float | None = None
+
+
+def run(
+    project: Project, wanted: Sequence[str], options: RunOptions, progress: Progress
+) -> RunReport:
+    runner, record = _prepare(project, find_tasks(project, wanted), options)
+    return _play(project, runner, Run(record, []), progress)
+
+
+def resume(project: Project, options: RunOptions, progress: Progress) -> RunReport:
+    """Goes on with the latest run, as it was set up."""
+    with connect(project) as service:
+        latest = service.runs(1)
+        if not latest or latest[0].finished:
+            raise AfterrunError("the latest run is not unfinished, so none can be resumed.")
+        earlier = service.run(latest[0].run_id)
+    then = earlier.record
+    tasks = find_tasks(project, [str(project.root / (t.path or "")) for t in then.tasks.values()])
+    options = replace(options, choice=AgentChoice(**then.choice), k=then.k)
+    runner, now = _prepare(project, tasks, options)
+    for what, fields in (
+        ("the agent", ("agent", "limits")),
+        ("the tool rules", ("rules_version",)),
+        ("a task or a grader", ("tasks",)),
+        ("the code", ("git_commit", "git_changes")),
+    ):
+        if any(getattr(now, name) != getattr(then, name) for name in fields):
+            raise AfterrunError(f"{what} changed since {then.id} began. Start a new run.")
+    runner.budget.spent = then.cost_usd
+    return _play(project, runner, earlier, progress)
+
+
+def _prepare(project: Project, tasks: list[Task], options: RunOptions) -> tuple[Runner, RunRecord]:
+    config, rules, now = project.config(), rules_version(tasks[0].rules), datetime.now(UTC)
+    agent, catalog = agent_for(project, config, options.choice), Catalog(project, rules, config)
+    graders = {task.id: catalog.build(task.file, "graders") for task in tasks}
+    commit, changes = git_state(project.root)
+    record = RunRecord(
+        id=f"{now:%Y%m%d-%H%M%S}-{os.urandom(2).hex()}",
+        tasks={
+            task.id: TaskRecord(
+                task.spec.suite,
+                task.spec.expected_pass_rate,
+                task.version,
+                {grader.name: grader.version for grader in graders[task.id]},
+                os.path.relpath(task.file.path, project.root),
+            )
+            for task in tasks
+        },
+        started_at=now,
+        agent=agent.name,
+        choice={name: v for name, v in asdict(options.choice).items() if v is not None},
+        limits={"timeout": float(options.choice.timeout or config.timeout)},
+        k=options.k,
+        git_commit=commit,
+        git_changes=changes,
+        rules_version=rules,
+    )
+    by_id, budget = {task.id: task for task in tasks}, Budget(options.max_cost)
+    return Runner(by_id, graders, agent, config.prices, budget, options.concurrency), record
+
+
+def _play(project: Project, runner: Runner, run: Run, progress: Progress) -> RunReport:
+    unsaved: list[Trial] = []
+    saved_at = time.monotonic()
+
+    def save() -> None:
+        run.record.cost_usd = runner.budget.spent
+        if run.trials:
+            with connect(project) as service:
+                service.save_trials(run.record, unsaved)
+        unsaved.clear()
+
+    known = _known_tools(project, list(runner.tasks.values())) - set(project.config().unwrapped)
+    try:
+        with runner.started(known):
+            while slots := slots_wanted(run):
+                wanted = len(run.trials) + len(slots)
+                progress(len(run.trials), wanted)
+                for trial in runner.play(slots):
+                    unsaved.append(trial)
+                    run.trials.append(TrialReport.of(trial))
+                    progress(len(run.trials), wanted)
+                    if time.monotonic() - saved_at > SAVE_SECONDS:
+                        save()
+                        saved_at = time.monotonic()
+                if len(run.trials) < wanted:
+                    log.warning("the run stopped: %s", runner.budget.refusal)
+                    break
+            else:
+                run.record.finished = True
+    finally:
+        save()  # also after Ctrl-C
+        if run.trials and not run.record.finished:
+            log.warning("%s trials are kept. `afterrun run --resume` goes on.", len(run.trials))
+    return report_run(run)
+
+
+def _known_tools(project: Project, tasks: list[Task]) -> set[str]:
+    """Those in the project's files, and those that the same services have declared since."""
+    in_files = {tool for task in tasks for tool in task.tool_names}
+    if not has_store(project):
+        return in_files
+    with connect(project) as service:
+        by_service = [tools for _, tools in service.tools_by_service()]
+    only_one = len(by_service) == 1
+    return in_files.union(*(tools for tools in by_service if only_one or in_files & set(tools)))

@@ -1,0 +1,172 @@
+"""Two runs, paired by task."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from difflib import unified_diff
+from statistics import fmean
+from typing import Literal
+
+from afterrun.errors import AfterrunError
+from afterrun.model.runs import Run, TrialReport, counted, planned
+from afterrun.model.transcript import Transcript
+from afterrun.model.values import Json, as_text
+from afterrun.stats.rates import Estimate
+from afterrun.stats.suites import is_sure, paired
+
+ByTask = dict[str, list[TrialReport]]
+
+
+@dataclass
+class Moved:
+    """A task's or a grader's pass rate."""
+
+    name: str
+    before: float
+    after: float
+    sure: bool
+    """Whether chance alone would rarely give this."""
+
+
+@dataclass
+class Edit:
+    what: str
+    before: Json
+    after: Json
+    diff: list[str]
+
+
+@dataclass
+class Comparison:
+    before: str
+    after: str
+    verdict: Literal["better", "worse", "cannot tell"]
+    tasks: int
+    unpaired: list[str]
+    """Tasks that one of the runs lacks, or left undecided."""
+    pass_rate_before: float
+    pass_rate_after: float
+    difference: Estimate
+    more_trials: int | None
+    more_tasks: int | None
+    fixed: list[Moved]
+    broken: list[Moved]
+    graders: list[Moved]
+    cost_before: float | None
+    """The mean of a trial, in US dollars."""
+    cost_after: float | None
+    changed: list[Edit]
+
+
+def compare(
+    runs: tuple[Run, Run], samples: tuple[list[Transcript], list[Transcript]]
+) -> Comparison:
+    """`samples` has a transcript of each run's for each model and harness that it met."""
+    old, new = (run.by_task() for run in runs)
+    shared = [t for t in old if all(counted(planned(side.get(t, [])))[1] for side in (old, new))]
+    if not shared:
+        raise AfterrunError("the runs have no decided task in common. See `afterrun runs`.")
+    counts = [[counted(planned(side[task])) for task in shared] for side in (old, new)]
+    found = paired(*counts)
+    rates = [fmean(passed / decided for passed, decided in side) for side in counts]
+    turned = [one for task in shared if (one := _turned(task, old[task], new[task]))]
+    is_clear = found.more_trials is None
+    return Comparison(
+        before=runs[0].record.id,
+        after=runs[1].record.id,
+        verdict=("better" if rates[1] > rates[0] else "worse") if is_clear else "cannot tell",
+        tasks=len(shared),
+        unpaired=[task for task in old | new if task not in shared],
+        pass_rate_before=rates[0],
+        pass_rate_after=rates[1],
+        **vars(found),
+        fixed=[one for one in turned if one.after > one.before],
+        broken=[one for one in turned if one.after < one.before],
+        graders=sorted(_graders_moved(shared, old, new), key=lambda m: -abs(m.after - m.before)),
+        cost_before=_mean_cost(old, shared),
+        cost_after=_mean_cost(new, shared),
+        changed=[*_harness_edits(runs, samples, shared), *_setup_edits(runs, shared)],
+    )
+
+
+def _turned(task: str, old: list[TrialReport], new: list[TrialReport]) -> Moved | None:
+    before, after = (passed / decided for passed, decided in map(counted, (old, new)))
+    sure = is_sure(counted(old), counted(new))
+    return Moved(task, before, after, sure) if sure or abs(after - before) >= 0.5 else None
+
+
+def _graders_moved(shared: list[str], old: ByTask, new: ByTask) -> Iterator[Moved]:
+    def tallies(trials: list[TrialReport]) -> dict[str, tuple[int, int]]:
+        scores: dict[str, list[int]] = defaultdict(list)
+        for grade in (grade for trial in planned(trials) for grade in trial.grades):
+            scores[grade.grader] += [] if grade.score is None else [int(grade.score)]
+        return {name: (sum(own), len(own)) for name, own in scores.items() if own}
+
+    pairs = defaultdict(list)
+    for task in shared:
+        before, after = tallies(old[task]), tallies(new[task])
+        for name in before.keys() & after.keys():
+            pairs[name].append((before[name], after[name]))
+    for name, both in sorted(pairs.items()):
+        sides = [[pair[at] for pair in both] for at in (0, 1)]
+        rates = [fmean(passed / decided for passed, decided in side) for side in sides]
+        if abs(rates[1] - rates[0]) > 1e-9:
+            yield Moved(name, rates[0], rates[1], paired(*sides).more_trials is None)
+
+
+def _mean_cost(by_task: ByTask, shared: list[str]) -> float | None:
+    costs = [t.cost_usd for task in shared for t in planned(by_task[task]) if counted([t])[1]]
+    return None if None in costs else fmean(cost or 0 for cost in costs)
+
+
+def _harness_edits(
+    runs: tuple[Run, Run], samples: tuple[list[Transcript], list[Transcript]], shared: list[str]
+) -> Iterator[Edit]:
+    sides = []
+    for run, sample in zip(runs, samples, strict=True):
+        met = {(t.model, t.harness) for t in run.trials if t.task in shared}
+        parts: dict[str, dict[str, str]] = defaultdict(dict)
+        for one in (one for one in sample if (one.model, one.harness) in met):
+            for part, value in ({"model": one.model} | one.harness_parts).items():
+                parts[part] |= {value: _text_of(part, one)} if value else {}
+        sides.append({part: values for part, values in parts.items() if values})
+    for part in sides[0] | sides[1] if all(sides) else ():  # with no spans, nothing is known
+        old, new = (side.get(part, {}) for side in sides)
+        if old.keys() != new.keys():
+            texts = [
+                next((own[v] for v in own if v not in other), next(iter(own.values()), ""))
+                for own, other in ((old, new), (new, old))
+            ]
+            lines = unified_diff(texts[0].splitlines(), texts[1].splitlines(), n=1, lineterm="")
+            yield Edit(part, ", ".join(old) or None, ", ".join(new) or None, list(lines)[2:])
+
+
+def _text_of(part: str, transcript: Transcript) -> str:
+    for tool in transcript.tools:
+        if part == f"tool {tool.name}":
+            schema = json.dumps(tool.parameters, indent=1, sort_keys=True, ensure_ascii=False)
+            return f"{tool.description or ''}\n{schema}"
+    return (transcript.system_prompt or "") * (part == "system prompt")
+
+
+def _setup_edits(runs: tuple[Run, Run], shared: list[str]) -> Iterator[Edit]:
+    def setup(run: Run) -> dict[str, Json]:
+        record = run.record
+        commit = record.git_commit and record.git_commit[:12]
+        changes = f" with changes {record.git_changes}" if record.git_changes else ""
+        found = {"agent": record.agent, "commit": commit and commit + changes}
+        found |= {f"limit {name}": as_text(value) for name, value in record.limits.items()}
+        found |= {"tool rules": record.rules_version}
+        graders = defaultdict(set)
+        for task in shared:
+            found[f"task {task}"] = record.tasks[task].version
+            for name, version in record.tasks[task].graders.items():
+                graders[f"grader {name}"].add(version)
+        return found | {name: ", ".join(sorted(versions)) for name, versions in graders.items()}
+
+    if all(run.record.agent for run in runs):
+        old, new = map(setup, runs)
+        yield from (
+            Edit(k, old.get(k), new.get(k), []) for k in old | new if old.get(k) != new.get(k)
+        )

@@ -1,0 +1,97 @@
+"""Applies the gate to a run: which trials it still needs, and how it ends."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+from afterrun.model.runs import Run, TrialReport, counted, planned
+from afterrun.stats import gate
+from afterrun.stats.gate import FIRST_TRIALS, MORE_TRIALS, Standing, Tally
+
+
+@dataclass(frozen=True)
+class Slot:
+    task: str
+    number: int
+    extra: bool = False
+
+
+@dataclass(frozen=True)
+class Verdict:
+    gate: Standing
+    reason: str
+    tasks: dict[str, Standing]
+    """The regression tasks."""
+    has_slipped: bool
+
+
+def slots_wanted(run: Run) -> list[Slot]:
+    """The planned trials that are missing, or else more for the tasks in doubt."""
+    by_task, size = run.by_task(), run.record.k or FIRST_TRIALS
+    done = {(trial.task, trial.trial) for trial in run.trials}
+    # Every task's first trial comes first, so a run that is cut short has seen them all.
+    missing = [Slot(t, n) for n in range(size) for t in by_task if (t, n) not in done]
+    if missing or run.record.k:
+        return missing
+    tallies = _tallies(run)
+    doubtful = [task for task, tally in tallies.items() if gate.is_doubtful(tally, len(tallies))]
+    # Once the gate has failed, settling the other doubts would change nothing.
+    if not doubtful or _has_failed(run, tallies.keys() - doubtful):
+        return []
+    return [
+        Slot(task, by_task[task][-1].trial + 1 + n, extra=True)
+        for task in doubtful
+        for n in range(MORE_TRIALS)
+    ]
+
+
+def _has_failed(run: Run, settled: Container[str]) -> bool:
+    verdict = verdict_of(run)
+    failed = (task for task, standing in verdict.tasks.items() if standing == "failed")
+    return verdict.has_slipped or any(task in settled for task in failed)
+
+
+def verdict_of(run: Run) -> Verdict:
+    tallies, by_task = _tallies(run), run.by_task()
+    standings = {task: gate.standing(tally, len(tallies)) for task, tally in tallies.items()}
+    pool = [
+        _tally(planned(by_task[task]), tally.expected, 0)
+        for task, tally in tallies.items()
+        if standings[task] != "failed"
+    ]
+    has_slipped = gate.has_slipped(pool)
+
+    def named(standing: Standing) -> str:
+        names = [task for task in standings if standings[task] == standing]
+        return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+
+    def ended(standing: Standing, reason: str) -> Verdict:
+        return Verdict(standing, reason, standings, has_slipped)
+
+    if failed := named("failed"):
+        return ended("failed", f"Too many trials failed in {failed}.")
+    if has_slipped:
+        failures, decided = sum(t.failed for t in pool), sum(t.passed + t.failed for t in pool)
+        usual = sum((1 - t.expected) * (t.passed + t.failed) for t in pool)
+        reason = f"{failures} of {decided} trials failed, where about {usual:.1f} are expected."
+        return ended("failed", f"Over all tasks, {reason}")
+    if not run.record.finished:
+        return ended("undecided", "The run is not finished.")
+    if undecided := named("undecided"):
+        return ended("undecided", f"Under half of the trials were decided in {undecided}.")
+    if failures := sum(tally.failed for tally in tallies.values()):
+        return ended("holds", f"Chance can explain the failed trials ({failures}).")
+    return ended("holds", "" if tallies else "No task is in the regression suite.")
+
+
+def _tallies(run: Run) -> dict[str, Tally]:
+    fewest = 0 if run.record.finished else run.record.k or FIRST_TRIALS
+    return {
+        task: _tally(trials, run.record.tasks[task].expected_pass_rate, fewest)
+        for task, trials in run.by_task().items()
+        if run.record.tasks[task].suite == "regression"
+    }
+
+
+def _tally(trials: list[TrialReport], expected: float, fewest: int) -> Tally:
+    passed, decided = counted(trials)
+    return Tally(expected, max(fewest, len(trials)), passed, decided - passed)

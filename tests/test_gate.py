@@ -1,0 +1,136 @@
+"""The gate, and the statistics of suites."""
+
+import random
+import runpy
+from itertools import product
+from math import prod
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from afterrun.model.runs import Run, RunRecord, TaskRecord, TrialReport
+from afterrun.replay.gate import slots_wanted, verdict_of
+from afterrun.stats.gate import at_least
+from afterrun.stats.suites import is_sure, mean_of_tasks, paired, t_95
+from helpers import ROOT, shared
+
+SIMULATION = runpy.run_path(str(ROOT / "benchmarks/gate.py"))
+STATUSES = {"p": "pass", "f": "fail", "i": "inconclusive", "e": "error"}
+
+
+@pytest.mark.parametrize(
+    ("agent", "least", "most"),
+    [
+        ("unchanged, at 95%", 0, 0.05),
+        ("one task falls to 30%", 0.9, 1),
+        ("all fall to 80%", 0.9, 1),
+    ],
+)
+def test_the_gate_tolerates_noise_and_catches_a_fall(agent, least, most):
+    failed, trials = SIMULATION["measure"](random.Random(0), SIMULATION["AGENTS"][agent], 500)
+    assert least <= failed <= most and trials < 130
+
+
+def run_of(*tasks, k=None, finished=True, **first_task):
+    records = {str(at): TaskRecord(**first_task if at == 0 else {}) for at in range(len(tasks))}
+    trials = [
+        TrialReport(
+            str(at), n, "", STATUSES[mark], None, None, [], None, None, None, not k and n > 2
+        )
+        for at, marks in enumerate(tasks)
+        for n, mark in enumerate(marks)
+    ]
+    return Run(RunRecord("r", records, k=k, finished=finished), trials)
+
+
+@pytest.mark.parametrize(
+    ("run", "gate"),
+    [
+        (run_of("f", *"p" * 999, k=1), "failed"),
+        (run_of("fff", k=3, expected_pass_rate=0.1), "failed"),
+        (run_of("ppf", k=3), "holds"),
+        (run_of("ppf", k=3, expected_pass_rate=1), "failed"),
+        (run_of("pfpfpf", k=6), "failed"),
+        (run_of("pfpfpf", k=6, expected_pass_rate=0.6), "holds"),
+        (run_of(*["ppf"] * 8, k=3), "failed"),
+        (run_of("fff", "ppp", suite="capability"), "holds"),
+        (run_of("pie", "ppp"), "undecided"),
+        (run_of("fii", "ppp"), "undecided"),
+        (run_of("ppie", k=4), "holds"),
+        (run_of("iii", "fff"), "failed"),
+        (run_of("f", "p", finished=False), "undecided"),
+    ],
+)
+def test_how_a_run_ends(run, gate):
+    assert verdict_of(run).gate == gate
+
+
+def test_only_a_doubtful_regression_task_gets_more_trials():
+    slots = slots_wanted(run_of("pff", "ppp", "pfp", "iii", "ppfppp", suite="capability"))
+    assert [(slot.task, slot.number) for slot in slots] == [("2", 3), ("2", 4), ("2", 5)]
+    assert slots_wanted(run_of("pfp", k=3)) == slots_wanted(run_of("pfp", "fff")) == []
+
+
+@given(st.lists(st.sampled_from([0, 0.05, 0.5, 1]), max_size=7), st.integers(0, 8))
+def test_the_tail_is_what_counting_gives(chances, count):
+    counted = sum(
+        prod(p if hit else 1 - p for p, hit in zip(chances, hits, strict=True))
+        for hits in product((0, 1), repeat=len(chances))
+        if sum(hits) >= count
+    )
+    assert at_least(count, {p: chances.count(p) for p in chances}) == pytest.approx(
+        counted, abs=1e-9
+    )
+
+
+def sampled(chance, rates, k):
+    return [(sum(chance.random() < rate for _ in range(k)), k) for rate in rates]
+
+
+@pytest.mark.parametrize(("tasks", "k"), [(5, 20), (30, 3), (30, 30)])
+def test_a_suites_interval_covers_the_truth_where_tasks_differ(tasks, k):
+    chance, covered = random.Random(k), 0
+    for _ in range(300):
+        counts = sampled(chance, [chance.betavariate(0.8, 0.2) for _ in range(tasks)], k)
+        found = mean_of_tasks([passed / k for passed, _ in counts], tasks * k)
+        covered += found.low <= 0.8 <= found.high
+    assert covered >= 0.9 * 300
+
+
+@pytest.mark.parametrize("tasks", [1, 3, 30])
+def test_two_runs_of_one_agent_are_rarely_told_apart(tasks):
+    chance = random.Random(tasks)
+    rates = [chance.uniform(0.3, 1) for _ in range(tasks)]
+    runs = [paired(sampled(chance, rates, 5), sampled(chance, rates, 5)) for _ in range(300)]
+    assert sum(found.more_trials is None for found in runs) <= 0.09 * 300
+
+
+def test_the_trials_that_it_asks_for_would_mostly_tell():
+    asked = paired([(2, 4), (3, 4)] * 10, [(3, 4), (3, 4)] * 10)
+    assert asked.more_trials and asked.more_tasks is None
+    chance, k = random.Random(0), 4 + asked.more_trials // 20
+    runs = [
+        paired(sampled(chance, [0.625] * 20, k), sampled(chance, [0.75] * 20, k))
+        for _ in range(200)
+    ]
+    assert 0.6 * 200 <= sum(found.more_trials is None for found in runs) <= 0.95 * 200
+
+
+def test_known_values():
+    assert [round(t_95(freedom), 2) for freedom in (1, 5, 10, 29)] == [12.71, 2.57, 2.23, 2.05]
+    assert is_sure((3, 3), (0, 3)) and is_sure((1, 10), (7, 10)) and not is_sure((3, 3), (1, 3))
+
+
+def test_an_imported_run_gives_the_published_figures(project):
+    project.run("import", shared("public/runs/tau1-airline-gpt-4o.jsonl.gz"))
+    [suite] = project.json("runs", "airline")["suites"]
+    figures = [
+        [round(at[name]["value"], 3) for at in suite["pass_k"]]
+        for name in ("pass_hat_k", "pass_at_k")
+    ]
+    assert figures == [[0.42, 0.273, 0.22, 0.2], [0.42, 0.567, 0.66, 0.72]]
+    assert suite["pass_rate"]["high"] - suite["pass_rate"]["low"] > 0.19, (
+        "0.14 if trials were the unit"
+    )
+    assert "4   50      72% (" in project.run("runs", "airline").stdout
