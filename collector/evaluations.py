@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
 
 from afterrun.collector.attributes import first, mapping, text, under, unflattened
 from afterrun.model.feedback import Feedback, is_label, verdict_in
@@ -19,11 +20,37 @@ _RESPONSE = "gen_ai.response.id"
 _OPENINFERENCE = [
     (f"{scope}{kind}s", kind) for scope in ("", "trace.") for kind in ("evaluation", "annotation")
 ]
+_OPENINFERENCE_KEYS = tuple(f"{prefix}." for prefix, _ in _OPENINFERENCE)
 _LONGEST_NAME = 200
 
 
 def is_evaluation(record: Span | LogRecord) -> bool:
     return isinstance(record, LogRecord) and record.event.name == EVENT
+
+
+def without_feedback(trace: Batch) -> Batch:
+    """Whoever gave feedback is not the run's user, and the wait for it is not the run's time."""
+    if not any(map(_carries_feedback, trace.spans)) and not any(map(is_evaluation, trace.logs)):
+        return trace
+    ended = max((span.end_ns for span in trace.spans if span.parent_span_id is None), default=None)
+    parents = {span.parent_span_id for span in trace.spans}
+
+    def is_afterthought(span: Span) -> bool:
+        is_late = ended is not None and span.start_ns > ended
+        return is_late and span.span_id not in parents and _carries_feedback(span)
+
+    spans = [
+        replace(
+            span,
+            attributes={
+                k: v for k, v in span.attributes.items() if not k.startswith(_OPENINFERENCE_KEYS)
+            },
+            events=[event for event in span.events if event.name != EVENT],
+        )
+        for span in trace.spans
+        if not is_afterthought(span)
+    ]
+    return Batch(spans, [log for log in trace.logs if not is_evaluation(log)])
 
 
 def as_record(transcript_id: str, attributes: Attributes, time_ns: int) -> LogRecord:
@@ -55,23 +82,31 @@ def feedback_in(
             )
 
 
+def _carries_feedback(span: Span) -> bool:
+    return any(event.name == EVENT for event in span.events) or any(
+        key.startswith(_OPENINFERENCE_KEYS) for key in span.attributes
+    )
+
+
 def _results(trace_id: str, trace: Batch) -> Iterator[tuple[str, int, Attributes]]:
-    events = [(log.event, bool(log.span_id)) for log in trace.logs]
-    events += [(event, True) for span in trace.spans for event in span.events]
-    for event, names_a_span in events:
+    """In the order of their arrival, within a kind."""
+    carriers = list(filter(_carries_feedback, trace.spans))
+    events = [(event, span.end_ns, True) for span in carriers for event in span.events]
+    events += [(log.event, 0, bool(log.span_id)) for log in trace.logs]
+    latest = 0
+    for event, span_end, names_a_span in events:
         if event.name == EVENT and OUR_VERSION not in event.attributes:
             target = trace_id if names_a_span else text(event.attributes, _RESPONSE) or trace_id
             error = {"error": event.attributes.get("error.type")}
-            yield target, event.time_ns, under(event.attributes, PREFIX) | error
-    for span in trace.spans:
-        if not any(
-            key.startswith(("evaluations.", "annotations.", "trace.")) for key in span.attributes
-        ):
-            continue
+            time_ns = event.time_ns or span_end or latest
+            latest = max(latest, time_ns)
+            yield target, time_ns, under(event.attributes, PREFIX) | error
+    for span in carriers:
         # Later feedback rides on a span of its own, whose one link names the target.
-        target = span.links[0]["trace_id"] if len(span.links) == 1 else trace_id
+        linked = span.links[0]["trace_id"] if len(span.links) == 1 else ""
         for prefix, kind in _OPENINFERENCE:
             for item in unflattened(span.attributes, prefix):
+                target = linked if linked.strip("0") else trace_id
                 yield target, span.end_ns, mapping(mapping(item).get(kind))
 
 
@@ -91,4 +126,6 @@ def _read(
         return verdict, reason
     # Scores have no fixed range or direction: 1 is a thumb up, the worst rating, or toxic.
     advice = f"say which scores pass, as in `feedback: {{{name}: {{at_least: 1}}}}`"
-    return "unknown", f"{reason} ({'send the label pass or fail' if score is None else advice})"
+    if score is None:
+        advice = "send the label pass or fail, or a finite score"
+    return "unknown", f"{reason or 'no verdict'} ({advice})"

@@ -9,34 +9,40 @@ from afterrun.model.values import dump_json
 from afterrun.store.database import ANY_OF, Database
 
 _AT_ONCE = 20_000
-_ID_COLUMNS = {
-    **dict.fromkeys(("spans", "logs", "joins"), "trace_id"),
-    **dict.fromkeys(("messages", "tool_calls", "grades", "trials"), "transcript_id"),
-    **dict.fromkeys(("past_grades", "offers", "judge_queue", "judge_cache"), "transcript_id"),
-    "transcripts": "id",
-    "feedback": "origin",
-}
+_ID_COLUMNS = [
+    *((table, "trace_id") for table in ("spans", "logs", "joins")),
+    *((table, "transcript_id") for table in ("messages", "tool_calls", "grades", "trials")),
+    *(
+        (table, "transcript_id")
+        for table in ("past_grades", "offers", "judge_queue", "judge_cache")
+    ),
+    *((table, "origin") for table in ("feedback", "grades", "past_grades")),
+    ("feedback", "target"),
+    ("transcripts", "id"),
+]
+_TARGETS = (
+    f"SELECT unnest(list_append(response_ids, id)) FROM internal.transcripts WHERE id {ANY_OF}"
+)
 
 
 def erase(database: Database, ids: list[str], log_digests: list[str] | None = None) -> None:
     """Ids are of traces or of transcripts. In pieces, so that exporters get their turn."""
     for start in range(0, len(ids), _AT_ONCE):
         with database.writing() as cursor:
-            for table, column in _ID_COLUMNS.items():
-                query = f"DELETE FROM internal.{table} WHERE {column} {ANY_OF}"
-                cursor.execute(query, [ids[start : start + _AT_ONCE]])
-            query = f"DELETE FROM internal.feedback WHERE target {ANY_OF}"
-            cursor.execute(query, [ids[start : start + _AT_ONCE]])
+            piece = ids[start : start + _AT_ONCE]
+            cursor.execute(f"DELETE FROM internal.feedback WHERE target IN ({_TARGETS})", [piece])
+            for table, column in _ID_COLUMNS:
+                cursor.execute(f"DELETE FROM internal.{table} WHERE {column} {ANY_OF}", [piece])
     if log_digests:
         with database.writing() as cursor:
             cursor.execute(f"DELETE FROM internal.logs WHERE digest {ANY_OF}", [log_digests])
 
 
 def older_than(database: Database, cutoff: float) -> tuple[list[str], list[str]]:
-    """The traces and trials with nothing newer, and the log records that are in no trace."""
+    """The traces and trials with nothing newer but feedback, and the log records in no trace."""
     ids = database.rows(
-        "SELECT trace_id AS id FROM internal.records WHERE trace_id IS NOT NULL"
-        " GROUP BY ALL HAVING max(happened_at) < $1"
+        "SELECT trace_id AS id FROM internal.records WHERE trace_id IS NOT NULL GROUP BY ALL"
+        " HAVING coalesce(max(happened_at) FILTER (NOT is_feedback), max(happened_at)) < $1"
         " UNION SELECT id FROM internal.transcripts WHERE NOT recorded AND epoch(started_at) < $1",
         cutoff,
     )
@@ -72,9 +78,8 @@ def transcripts_of(
 def carriers_of_feedback(database: Database, ids: list[str]) -> list[str]:
     """The traces that hold nothing but feedback on these transcripts."""
     found = database.rows(
-        "SELECT DISTINCT origin FROM internal.feedback WHERE target IN ("
-        "  SELECT unnest(list_append(response_ids, id)) FROM internal.transcripts"
-        f" WHERE id {ANY_OF}) AND origin NOT IN (SELECT id FROM internal.transcripts)",
+        f"SELECT DISTINCT origin FROM internal.feedback WHERE target IN ({_TARGETS})"
+        " AND origin NOT IN (SELECT id FROM internal.transcripts)",
         ids,
     )
     return [row["origin"] for row in found]

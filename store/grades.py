@@ -27,9 +27,9 @@ class GradeStore:
             for item in graded
             for seq, grade in enumerate(item.grades)
         ]
-        new += _feedback_rows(cursor, transcripts)
+        new += _feedback_rows(cursor, transcripts, {*map(_key, new), *awaited})
         ids, kept = [transcript.id for transcript in transcripts] * were_stored, set(awaited)
-        self._put(cursor, ids, new, lambda key: key not in kept)
+        self._put(cursor, ids, new, lambda row: _key(row) not in kept)
         if were_stored:
             cursor.execute(f"DELETE FROM internal.judge_queue WHERE transcript_id {ANY_OF}", [ids])
         jobs = [
@@ -39,7 +39,9 @@ class GradeStore:
         insert(cursor, "judge_queue", jobs)
 
     def replace_some(self, cursor: Cursor, grades: list[tuple[Transcript, Grade]]) -> None:
-        self._put_over(cursor, [rows.grade_row(t, grade, _FEEDBACK_SEQ - 1) for t, grade in grades])
+        new = [rows.grade_row(transcript, grade, _FEEDBACK_SEQ - 1) for transcript, grade in grades]
+        keys = set(map(_key, new))
+        self._put(cursor, list({key[0] for key in keys}), new, lambda row: _key(row) in keys)
 
     def add_feedback(self, feedback: list[Feedback]) -> None:
         """It replaces what its traces carried before, and waits for a transcript not yet here."""
@@ -59,7 +61,24 @@ class GradeStore:
                 targets,
             )
             transcripts = [rows.DOCUMENT.validate_json(row["document"]) for row in found]
-            self._put_over(cursor, _feedback_rows(cursor, transcripts))
+            ids = [transcript.id for transcript in transcripts]
+            query = f"FROM internal.grades WHERE seq < ? AND transcript_id {ANY_OF}"
+            taken = set(map(_key, fetch(cursor, query, _FEEDBACK_SEQ, ids)))
+            new = _feedback_rows(cursor, transcripts, taken)
+            self._put(cursor, ids, new, lambda row: row["seq"] == _FEEDBACK_SEQ)
+
+    def with_only_new_feedback(self, first_batches: dict[str, int]) -> set[str]:
+        """The traces that have got nothing but evaluation events, each from its batch on."""
+        if not first_batches:
+            return set()
+        found = self._database.rows(
+            "SELECT trace_id, max(batch) AS batch FROM internal.records"
+            f" WHERE NOT is_feedback AND batch >= ? AND trace_id {ANY_OF} GROUP BY ALL",
+            *(min(first_batches.values()), list(first_batches)),
+        )
+        return first_batches.keys() - {
+            row["trace_id"] for row in found if row["batch"] >= first_batches[row["trace_id"]]
+        }
 
     def since(self, graded_ns: int, limit: int) -> list[Row]:
         """Live grades in the order that they were made, each with its trace's first span."""
@@ -76,21 +95,17 @@ class GradeStore:
             limit,
         )
 
-    def _put_over(self, cursor: Cursor, new: list[Row]) -> None:
-        keys = set(map(_key, new))
-        self._put(cursor, list({key[0] for key in keys}), new, keys.__contains__)
-
     def _put(
         self,
         cursor: Cursor,
         ids: list[str],
         new: list[Row],
-        is_replaced: Callable[[tuple[str, str]], bool],
+        is_replaced: Callable[[Row], bool],
     ) -> None:
         """`ids` are of the transcripts that may have grades already."""
         where = f"FROM internal.grades WHERE transcript_id {ANY_OF}"
         old = fetch(cursor, where, ids) if ids else []
-        replaced = {_key(row): row for row in old if is_replaced(_key(row))}
+        replaced = {_key(row): row for row in old if is_replaced(row)}
         for row in new:
             before = replaced.get(_key(row))
             if before and all(before[c] == row[c] for c in ("grader_version", "verdict")):
@@ -100,7 +115,7 @@ class GradeStore:
         if old:
             cursor.execute(f"DELETE {where}", [ids])
         insert(cursor, "past_grades", list(replaced.values()))
-        insert(cursor, "grades", new + [row for row in old if not is_replaced(_key(row))])
+        insert(cursor, "grades", new + [row for row in old if not is_replaced(row)])
 
     def _stamp(self) -> int:
         """Under the write lock, so each is later than any that was committed before."""
@@ -112,10 +127,12 @@ def _key(row: Row) -> tuple[str, str]:
     return row["transcript_id"], row["grader"]
 
 
-def _feedback_rows(cursor: Cursor, transcripts: list[Transcript]) -> list[Row]:
-    """The latest under each name."""
+def _feedback_rows(
+    cursor: Cursor, transcripts: list[Transcript], taken: set[tuple[str, str]]
+) -> list[Row]:
+    """The latest under each name that no grader has `taken`."""
     targets = {target: t for t in transcripts for target in (*t.response_ids, t.id)}
-    query = f"FROM internal.feedback WHERE target {ANY_OF} ORDER BY given_ns, verdict"
+    query = f"FROM internal.feedback WHERE target {ANY_OF} ORDER BY given_ns, rowid"
     latest = {}
     for given in fetch(cursor, query, list(targets)) if targets else ():
         name, version = given["grader"], given["version"]
@@ -123,5 +140,6 @@ def _feedback_rows(cursor: Cursor, transcripts: list[Transcript]) -> list[Row]:
             given["verdict"], given["reason"], grader=name, version=version, layer="outcome"
         )
         row = rows.grade_row(targets[given["target"]], grade, _FEEDBACK_SEQ)
-        latest[_key(row)] = row | ({} if given["score"] is None else {"score": given["score"]})
-    return list(latest.values())
+        score = row["score"] if given["score"] is None else given["score"]
+        latest[_key(row)] = row | {"score": score, "origin": given["origin"]}
+    return [row for key, row in latest.items() if key not in taken]

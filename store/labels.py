@@ -2,7 +2,14 @@
 
 from dataclasses import dataclass
 
+from afterrun.model.feedback import LABEL
+from afterrun.stats.agreement import Stratum
 from afterrun.store.database import Database, insert
+
+_FAILED_BY_ANY = (
+    "SELECT transcript_id FROM internal.grades"
+    f" WHERE verdict = 'fail' AND split_part(grader, ':', 1) <> '{LABEL}'"
+)
 
 
 @dataclass
@@ -38,7 +45,7 @@ def verdict_counts(database: Database, grader: str, version: str) -> dict[str, i
 def pairs(database: Database, grader: str, version: str, labels: str) -> list[Pair]:
     found = database.rows(
         "SELECT transcript_id AS transcript, verdict, reason, label, note, transcript_id IN ("
-        "  SELECT transcript_id FROM internal.offers WHERE grader = $1) AS offered"
+        "  SELECT transcript_id FROM internal.offers WHERE labels = $3) AS offered"
         " FROM internal.grades JOIN ("
         "  SELECT transcript_id, verdict AS label, reason AS note FROM internal.grades"
         "  WHERE grader = $3 AND verdict IN ('pass', 'fail')) USING (transcript_id)"
@@ -48,29 +55,60 @@ def pairs(database: Database, grader: str, version: str, labels: str) -> list[Pa
     return [Pair(**row) for row in found]
 
 
+def strata(database: Database, grader: str, version: str, labels: str) -> list[Stratum]:
+    """Live transcripts by the grader's verdict, and by whether they may have been picked for the
+    other one: an earlier version's, or for labels of whole runs, another grader's."""
+    found = database.rows(
+        f"""
+        WITH live AS (
+            SELECT verdict, label, EXISTS (
+                    FROM internal.past_grades past
+                    WHERE past.transcript_id = g.transcript_id AND past.grader = $1
+                        AND past.verdict <> g.verdict
+                ) OR ($3 = '{LABEL}' AND transcript_id IN ({_FAILED_BY_ANY})) AS apart
+            FROM internal.grades g LEFT JOIN (
+                SELECT transcript_id, verdict AS label FROM internal.grades
+                WHERE grader = $3 AND verdict IN ('pass', 'fail')) USING (transcript_id)
+            WHERE source = 'live' AND grader = $1 AND grader_version = $2
+                AND verdict IN ('pass', 'fail')),
+        -- A part with no label of its own has to go by those of the rest.
+        split AS (
+            SELECT verdict, count(DISTINCT apart) FILTER (label IS NOT NULL) = 2 AS is_split
+            FROM live GROUP BY verdict)
+        SELECT verdict = 'pass' AS grader_passes, count(*) AS live,
+            count(*) FILTER (label = 'pass') AS labelled_pass,
+            count(*) FILTER (label = 'fail') AS labelled_fail
+        FROM live JOIN split USING (verdict) GROUP BY verdict, is_split AND apart ORDER BY ALL
+        """,
+        *(grader, version, labels),
+    )
+    return [Stratum(**row) for row in found]
+
+
 def unlabelled(
-    database: Database, grader: str | None, labels: str, limit: int
+    database: Database, grader: str | None, version: str | None, labels: str, limit: int
 ) -> dict[str, list[str]]:
     """By the grader's verdict, or else by whether any failed. Within one, in a random order."""
     found = database.rows(
-        """
-        WITH verdicts AS (
-            SELECT transcript_id AS id, min(verdict) AS verdict FROM internal.grades
-            WHERE verdict IN ('pass', 'fail') AND ($1::VARCHAR IS NULL OR grader = $1) GROUP BY ALL)
-        SELECT coalesce(verdict, 'pass') AS verdict, min_by(id, md5(id), $3) AS ids
-        FROM internal.transcripts LEFT JOIN verdicts USING (id)
-        WHERE source = 'live' AND ($1::VARCHAR IS NULL OR verdict IS NOT NULL)
-            AND id NOT IN (SELECT transcript_id FROM internal.grades WHERE grader = $2)
+        f"""
+        SELECT verdict, min_by(id, md5(id), $4) AS ids FROM (
+            SELECT transcript_id AS id, source, verdict FROM internal.grades
+            WHERE grader = $1 AND grader_version = $2 AND verdict IN ('pass', 'fail')
+            UNION ALL
+            SELECT id, source, if(id IN ({_FAILED_BY_ANY}), 'fail', 'pass')
+            FROM internal.transcripts WHERE $1::VARCHAR IS NULL)
+        WHERE source = 'live'
+            AND id NOT IN (SELECT transcript_id FROM internal.grades WHERE grader = $3)
         GROUP BY ALL
         """,
-        *(grader, labels, limit),
+        *(grader, version, labels, limit),
     )
     return {"pass": [], "fail": []} | {row["verdict"]: row["ids"] for row in found}
 
 
-def note_offers(database: Database, grader: str, ids: list[str]) -> None:
+def note_offers(database: Database, labels: str, ids: list[str]) -> None:
     with database.writing() as cursor:
-        insert(cursor, "offers", [{"transcript_id": one, "grader": grader} for one in ids])
+        insert(cursor, "offers", [{"transcript_id": one, "labels": labels} for one in ids])
 
 
 def starting_with(database: Database, prefixes: list[str]) -> dict[str, list[str]]:

@@ -75,6 +75,7 @@ def grade_row(transcript: Transcript, grade: Grade, seq: int) -> Row:
         "seq": seq,
         "grader_version": grade.version,
         **{name: getattr(grade, name) for name in _GRADE_COLUMNS},
+        "origin": None,
         "cause": cause and cause.id,
         **{name: getattr(cause, name, None) for name in ("tool", "error", "path")},
     }

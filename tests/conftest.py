@@ -4,6 +4,8 @@ import shutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+from afterrun.project import Project
+from afterrun.service.access import connect
 from helpers import EXAMPLE, Workspace
 
 settings.register_profile(
@@ -24,6 +26,14 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 def project(tmp_path):
     """An empty project."""
     return Workspace(tmp_path)
+
+
+@pytest.fixture
+def store(project):
+    """The project's service in this process, with the grader `kind`, which passes a "please"."""
+    project.write("afterrun.yaml", {"live": [{"contains": "please", "name": "kind"}]})
+    with connect(Project(project.root)) as service:
+        yield service
 
 
 @pytest.fixture

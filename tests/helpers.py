@@ -175,6 +175,12 @@ class Workspace:
                 process.terminate()
 
 
+def take(store, *documents):
+    """Imports each in turn, in this process."""
+    for document in documents:
+        store.finish(store.ingest(from_json(document).batch).trace_ids)
+
+
 def call(name, arguments, result=None, error=None):
     return ToolCall(name, arguments, result, error, answered=True)
 

@@ -8,6 +8,7 @@ import pty
 import random
 import subprocess
 import sys
+import time
 
 import pytest
 from opentelemetry.exporter.otlp.proto.http._log_exporter import OTLPLogExporter
@@ -15,8 +16,23 @@ from opentelemetry.sdk._logs import LoggerProvider
 from opentelemetry.sdk._logs.export import SimpleLogRecordProcessor
 from opentelemetry.trace import NonRecordingSpan, SpanContext, set_span_in_context
 
-from afterrun.stats.agreement import Confusion, agreement_of
-from helpers import chat_log, conversation, eventually, log, log_request, request, span, trace_id
+from afterrun.service import pipeline
+from afterrun.service.label_file import Label
+from afterrun.stats.agreement import Confusion, Stratum, plain_agreement, weighted_agreement
+from helpers import (
+    chat_log,
+    conversation,
+    event,
+    eventually,
+    key_values,
+    log,
+    log_request,
+    moved_to,
+    request,
+    span,
+    take,
+    trace_id,
+)
 
 
 @pytest.fixture
@@ -134,16 +150,67 @@ def test_the_corrected_rates_interval_covers_the_truth(by_verdict):
         picked = picked[:60] + picked[-60:]
         seen = Confusion(*(picked.count((a, b)) for a in (True, False) for b in (True, False)))
         passed = sum(verdict for verdict, _ in runs)
-        rate = agreement_of(seen, passed, len(runs), by_verdict).corrected_pass_rate
+        strata = [
+            Stratum(True, passed, seen.both_pass, seen.only_grader_passes),
+            Stratum(False, len(runs) - passed, seen.only_label_passes, seen.both_fail),
+        ]
+        found = weighted_agreement(strata) if by_verdict else plain_agreement(seen, passed, 2000)
+        rate = found.corrected_pass_rate
         covered += rate.low <= 0.7 <= rate.high
         assert rate.high - rate.low < 0.4
     assert covered >= 35
 
 
 def test_a_grader_no_better_than_chance_gives_no_corrected_rate():
-    assert agreement_of(Confusion(20, 20, 5, 5), 80, 100, False).corrected_pass_rate is None
-    one_sided = agreement_of(Confusion(20, 0, 0, 0), 80, 100, False)
+    assert plain_agreement(Confusion(20, 20, 5, 5), 80, 100).corrected_pass_rate is None
+    one_sided = plain_agreement(Confusion(20, 0, 0, 0), 80, 100)
     assert (one_sided.kappa, one_sided.true_negative_rate) == (None, None)
+
+
+def answers(*texts):
+    return request(*(s for n, t in enumerate(texts, 1) for s in conversation(answer=t, trace=n)))
+
+
+def label_truly(store, ids, grader, good_up_to):
+    store.label(
+        [Label(one, "fail" if int(one, 16) > good_up_to else "pass", grader) for one in ids]
+    )
+
+
+def test_labels_that_were_picked_from_failures_can_be_weighted_too(store):
+    take(store, answers(*["Please."] * 90, *["No."] * 10))
+    label_truly(store, map(trace_id, range(81, 101)), "kind", good_up_to=95)
+    assert store.calibrate("kind", None).lopsided
+    found = store.calibrate("kind", None, by_verdict=True)
+    assert found.corrected_pass_rate.value == pytest.approx(0.95)
+    assert found.true_positive_rate.value == pytest.approx(90 / 95)
+
+
+def test_offers_stay_unbiased_after_the_grader_is_edited(project, store):
+    take(store, answers(*["Please."] * 80, *["Thanks."] * 10, *["No."] * 10))
+    label_truly(store, store.next_to_label("kind", 40), "kind", good_up_to=80)
+    project.write("afterrun.yaml", {"live": [{"not_contains": "no", "name": "kind"}]})
+    store.finish(store.trace_ids(), again=True)
+    found = store.calibrate("kind", None)
+    assert (found.live_pass_rate.value, found.corrected_pass_rate.value) == pytest.approx(
+        (0.9, 0.8)
+    )
+
+
+def test_offers_of_whole_runs_are_weighted_by_what_picked_them(project, store):
+    live = [{"contains": "please", "name": "kind"}, {"not_contains": "no", "name": "lax"}]
+    project.write("afterrun.yaml", {"live": live})
+    take(store, answers(*["Please."] * 80, *["Thanks."] * 10, *["No."] * 10))
+    label_truly(store, store.next_to_label(None, 40), None, good_up_to=80)
+    assert store.calibrate("lax", None).corrected_pass_rate.value == pytest.approx(0.8)
+    assert not store.calibrate("lax", "kind").weighted
+
+
+def test_only_what_todays_version_graded_is_offered(project, store):
+    take(store, answers("Please.", "No."))
+    project.write("afterrun.yaml", {"live": [{"not_contains": "no", "name": "kind"}]})
+    take(store, request(*conversation(trace=3)))
+    assert store.next_to_label("kind", 5) == [trace_id(3)]
 
 
 def evaluation(name, **fields):
@@ -188,6 +255,86 @@ def test_evaluation_events_become_grades_whichever_comes_first(project):
     assert project.json("calibrate", "no_loops", "--against", "thumbs")["agreement"]["value"] == 0
 
 
+def thumbs(word, trace=1, at=1, **more):
+    attributes = evaluation("thumbs", score_label=word) | more
+    return log("gen_ai.evaluation.result", attributes, trace=trace, at=at)
+
+
+def verdicts(store, view="grades"):
+    return sorted((row["grader"], row["verdict"]) for row in store.database.rows(f"from {view}"))
+
+
+def test_feedback_changes_neither_the_transcript_nor_its_grades(project, store):
+    take(store, answers("Please."))
+    before = store.find(trace_id(1)).transcript
+    project.write("afterrun.yaml", {"live": [{"contains": "no", "name": "kind"}]})
+    take(store, log_request(thumbs("down", **{"user.id": "reviewer", "session.id": "audit"})))
+    assert verdicts(store) == [("kind", "pass"), ("thumbs", "fail")]
+
+    note = {"annotations.0.annotation.name": "qa", "annotations.0.annotation.label": "bad"}
+    spans = conversation(answer="Please.", trace=2)
+    spans[0]["attributes"] += key_values(note)
+    spans[0]["events"] = [event("gen_ai.evaluation.result", **{"user.id": "reviewer"})]
+    take(store, request(span(9, note, at=3_600_000), *spans))
+    assert store.find(trace_id(1)).transcript == before
+    other = store.find(trace_id(2)).transcript
+    assert (other.attributes, other.user_id) == ({}, None)
+    assert verdicts(store).count(("qa", "fail")) == 2
+
+
+@pytest.mark.parametrize("time_ns", ["0", "1790000000001000000"])
+def test_of_feedback_with_the_same_time_or_none_the_last_to_arrive_counts(store, time_ns):
+    take(store, answers("Please."), log_request(thumbs("up")))
+    take(store, log_request(thumbs("down") | {"timeUnixNano": time_ns}))
+    assert ("thumbs", "fail") in verdicts(store)
+
+
+def test_odd_values_give_unknown_and_an_empty_link_means_the_own_trace(store):
+    scores = ["NaN", "1e999", 1e308, "9" * 400, [1], {"a": 1}]
+    odd = [evaluation(n, score_value=score) for n, score in enumerate(scores)]
+    logs = [log("gen_ai.evaluation.result", one, trace=1) for one in odd]
+    note = {"evaluations.0.evaluation.name": "qa", "evaluations.0.evaluation.label": "bad"}
+    carrier = span(9, note, links=[{"traceId": trace_id(0)}])
+    take(store, log_request(*logs), request(*conversation(answer="Please."), carrier))
+    unknown = [(str(n), "unknown") for n in range(len(scores))]
+    assert verdicts(store) == [*unknown, ("kind", "pass"), ("qa", "fail")]
+
+
+def test_feedback_that_breaks_its_reader_costs_nothing_else(store, monkeypatch):
+    read = pipeline.feedback_in
+    monkeypatch.setattr(
+        pipeline,
+        "feedback_in",
+        lambda key, *rest: 1 / 0 if key == trace_id(1) else read(key, *rest),
+    )
+    take(store, answers("Please.", "Please.") | log_request(thumbs("up"), thumbs("down", 2)))
+    assert verdicts(store) == [("kind", "pass"), ("kind", "pass"), ("thumbs", "fail")]
+
+
+def test_a_new_grader_takes_its_name_from_feedback(project, store):
+    take(store, answers("Please."), log_request(thumbs("down")))
+    project.write("afterrun.yaml", {"live": [{"contains": "please", "name": "thumbs"}]})
+    store.finish(store.trace_ids(), again=True)
+    assert verdicts(store) == [("feedback:thumbs", "fail"), ("thumbs", "pass")]
+
+
+def test_forgetting_who_gave_feedback_takes_it_from_the_grades(store):
+    by = {"gen_ai.response.id": "resp-1", "user.id": "ana"}
+    take(store, request(*conversation(answer="Please.", response__id="resp-1")))
+    take(store, *(log_request(thumbs(word, None, **by)) for word in ("up", "down")))
+    assert len(verdicts(store, "grade_history")) == 3
+    store.forget("user", "ana", dry_run=False)
+    assert verdicts(store, "grade_history") == [("kind", "pass")]
+
+
+def test_late_feedback_does_not_keep_a_trace_past_retention(store):
+    take(store, request(*moved_to(conversation(), time.time() - 40 * 86400)))
+    take(store, log_request(thumbs("down") | {"timeUnixNano": str(time.time_ns())}))
+    store.label([Label(trace_id(1), "fail")])
+    assert store.expire(30) == 1
+    assert verdicts(store, "grade_history") == store.database.rows("from internal.feedback") == []
+
+
 def test_a_server_takes_feedback_from_a_stock_exporter_and_through_the_api(project):
     project.write("afterrun.yaml", "live: []")
     with project.serving() as server:
@@ -197,6 +344,7 @@ def test_a_server_takes_feedback_from_a_stock_exporter_and_through_the_api(proje
                 "/api/feedback", json.dumps({"transcript_id": trace_id(1)} | body)
             )
 
+        assert post(name="csat", verdict=True).status == 200
         assert post(name="csat", verdict="down", reason="card 4111 1111 1111 1111").status == 200
         assert b"not a verdict" in post(verdict="meh").body and post().status == 400
         server.send(request(*conversation()))

@@ -58,6 +58,8 @@ def label(
 
     if sum(map(bool, (prefix, file, count))) > 1:
         raise click.UsageError("Give only one of ID, --csv and --next.")
+    if text and not prefix:
+        raise click.UsageError("--note goes with an ID. A CSV has the column note for that.")
     if prefix and not word:
         raise click.UsageError("Add the verdict after the id, or name a file with --csv.")
     if file:
@@ -147,14 +149,20 @@ def _ask_each(grader: str | None) -> None:
 @click.command(cls=Command)
 @click.argument("grader")
 @click.option("--against", metavar="NAME", help="Take these grades as the truth, such as feedback.")
+@click.option(
+    "--picked-by",
+    type=click.Choice(["verdict", "truth"], case_sensitive=False),
+    help="What decided which runs were labelled: the grader's verdict, as when you label from "
+    "`failures`, or how they really went.  [default: verdict if `label` offered any, else truth]",
+)
 @format_option()
-def calibrate(grader: str, against: str | None, form: str) -> None:
+def calibrate(grader: str, against: str | None, picked_by: str | None, form: str) -> None:
     """Hold a judge, or any other grader, against people's labels."""
     from afterrun.project import Project
     from afterrun.service.access import connect
 
     with connect(Project.find()) as service:
-        found = service.calibrate(grader, against)
+        found = service.calibrate(grader, against, picked_by == "verdict" if picked_by else None)
     if form == "json":
         print_json(found)
     else:
@@ -188,7 +196,14 @@ def _print_calibration(found: "Calibration") -> None:
     print_table(["", "estimate", "95% interval"], rows)
     if found.weighted:
         say("\nThe labels were picked by verdict, so they are weighted back to live traffic.")
-    if found.corrected_pass_rate is None and found.live_pass_rate:
+    elif found.lopsided:
+        say(
+            "\nThese labels are no random sample of live traffic. If you picked them by the "
+            "grader's verdict, as from `afterrun failures`, add --picked-by verdict."
+        )
+    if found.weighted and found.corrected_pass_rate is None:
+        say("That needs labels on live runs that it passed and that it failed. Add some.")
+    elif found.corrected_pass_rate is None and found.live_pass_rate:
         say(
             "\nA corrected rate needs labels of both kinds, and a grader that clearly beats chance."
         )

@@ -34,7 +34,7 @@ MAX_BODY_BYTES = 2**20
 class _Feedback(Section):
     transcript_id: str = Field(min_length=1, max_length=1000)
     name: str = Field(default="feedback", min_length=1, max_length=200)
-    verdict: str | None = None
+    verdict: str | bool | None = None
     score: float | None = Field(default=None, allow_inf_nan=False)
     reason: str | None = None
 
@@ -130,7 +130,7 @@ def _feedback_record(body: Json) -> LogRecord:
     if given.verdict is None and given.score is None:
         raise Refused(400, "feedback needs a `verdict` or a `score`. Add one.")
     fields = {"name": given.name, "explanation": given.reason, "score.value": given.score}
-    fields["score.label"] = given.verdict and verdict_from(given.verdict)
+    fields["score.label"] = None if given.verdict is None else verdict_from(str(given.verdict))
     is_trace_id = re.fullmatch("[0-9A-F]{32}", given.transcript_id)
     target = given.transcript_id.lower() if is_trace_id else given.transcript_id
     return evaluations.as_record(target, fields, time.time_ns())

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 
 from afterrun.errors import AfterrunError, suggest
 from afterrun.model.feedback import LABEL, label_name
-from afterrun.stats.agreement import Agreement, Confusion, agreement_of, verdicts_to_label
+from afterrun.stats.agreement import (
+    Agreement,
+    Confusion,
+    plain_agreement,
+    verdicts_to_label,
+    weighted_agreement,
+)
+from afterrun.stats.changes import differ
 from afterrun.stats.rates import Estimate, wilson
 from afterrun.store import labels, trends
 from afterrun.store.database import Database
@@ -23,12 +30,19 @@ class Calibration(Agreement):
     """Labelled transcripts on which the grader said `unknown` or broke. They are in no figure."""
     counts: Confusion
     weighted: bool
+    lopsided: bool
+    """The grader passes another share of the labelled transcripts than of live ones."""
     live_pass_rate: Estimate | None
     disagreements: list[Pair]
 
 
-def calibrate(database: Database, grader: str, against: str | None) -> Calibration:
+def calibrate(
+    database: Database, grader: str, against: str | None, by_verdict: bool | None
+) -> Calibration:
+    """Unless `by_verdict` says, labels were picked that way if `label` offered any of them."""
     version = version_of(database, grader)
+    if against:
+        version_of(database, against)
     for name in [against] if against else [label_name(grader), LABEL]:
         if pairs := labels.pairs(database, grader, version, name):
             break
@@ -41,31 +55,37 @@ def calibrate(database: Database, grader: str, against: str | None) -> Calibrati
     decided = [pair for pair in pairs if pair.verdict in ("pass", "fail")]
     live = Counter(labels.verdict_counts(database, grader, version))
     passed, graded = live["pass"], live["pass"] + live["fail"]
-    weighted = any(pair.offered for pair in decided) and 0 < passed < graded
+    seen = _confusion(decided)
+    weighted = any(pair.offered for pair in decided) if by_verdict is None else by_verdict
+    if weighted:
+        figures = weighted_agreement(labels.strata(database, grader, version, name))
+    else:
+        figures = plain_agreement(seen, passed, graded)
     return Calibration(
-        **vars(agreement_of(_confusion(decided), passed, graded, weighted)),
+        **vars(figures),
         grader=grader,
         version=version,
         against=name,
         labelled=len(pairs),
         undecided=len(pairs) - len(decided),
-        counts=_confusion(decided),
+        counts=seen,
         weighted=weighted,
+        lopsided=differ((seen.both_pass + seen.only_grader_passes, len(decided)), (passed, graded)),
         live_pass_rate=wilson(passed, graded),
         disagreements=[pair for pair in decided if pair.verdict != pair.label],
     )
 
 
 def next_to_label(database: Database, grader: str | None, count: int) -> list[str]:
-    name, seen = label_name(grader), Confusion()
+    name, seen, version = label_name(grader), Confusion(), None
     if grader:
-        seen = _confusion(labels.pairs(database, grader, version_of(database, grader), name))
-    left, chosen = labels.unlabelled(database, grader, name, count), []
+        version = version_of(database, grader)
+        seen = _confusion(labels.pairs(database, grader, version, name))
+    left, chosen = labels.unlabelled(database, grader, version, name, count), []
     for verdict in verdicts_to_label(seen, count):
         if among := left[verdict] or left["pass"] or left["fail"]:
             chosen.append(among.pop(0))
-    for offered_for in [grader] if grader else trends.names(database, "grader"):
-        labels.note_offers(database, offered_for, chosen)
+    labels.note_offers(database, name, chosen)
     # In any other order, their places would give the grader's verdicts away.
     return sorted(chosen, key=lambda one: hashlib.sha256(one.encode()).digest())
 

@@ -42,8 +42,10 @@ class GradeOperations:
     def judging(self, until_ns: int | None = None) -> JudgeStatus:
         return self.judge_desk.status(until_ns)
 
-    def calibrate(self, grader: str, against: str | None) -> Calibration:
-        return calibration.calibrate(self.database, grader, against)
+    def calibrate(
+        self, grader: str, against: str | None, by_verdict: bool | None = None
+    ) -> Calibration:
+        return calibration.calibrate(self.database, grader, against, by_verdict)
 
     def next_to_label(self, grader: str | None, count: int) -> list[str]:
         return calibration.next_to_label(self.database, grader, count)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from afterrun.collector import chat_log
 from afterrun.collector.assembly import assemble
 from afterrun.collector.completeness import has_root
-from afterrun.collector.evaluations import feedback_in, is_evaluation
+from afterrun.collector.evaluations import feedback_in, is_evaluation, without_feedback
 from afterrun.errors import describe
 from afterrun.model.grading import Graded
 from afterrun.model.spans import Batch
@@ -18,7 +18,7 @@ from afterrun.service.live_setup import LiveSetup, Setup
 from afterrun.service.sessions import share_history
 from afterrun.store.database import STORAGE_FAULTS
 from afterrun.store.grades import GradeStore
-from afterrun.store.spans import SpanStore
+from afterrun.store.spans import Arrival, SpanStore
 from afterrun.store.transcripts import TranscriptStore
 
 TRACES_AT_ONCE = 200
@@ -68,6 +68,10 @@ class Pipeline:
             traces = self._spans.load(ids)
             for loose, owner in owners.items():
                 traces.setdefault(owner, Batch()).extend(traces.pop(loose, Batch()))
+            self._save_feedback(traces, setup)
+            if not again:  # or late feedback would pick which old runs today's graders see
+                for trace_id in self._with_only_new_feedback(traces, arrivals) - {*owners.values()}:
+                    del traces[trace_id]
             # Half a trace fails graders falsely, so it is listed but not graded yet.
             waiting = {
                 arrival.trace_id
@@ -76,7 +80,6 @@ class Pipeline:
                 and arrival.trace_id in traces
                 and abs(now - arrival.received_at) < ROOT_WAIT_SECONDS
                 and not has_root(traces[arrival.trace_id].spans)
-                and not all(map(is_evaluation, traces[arrival.trace_id].records))
             }
             self._save_each(traces, waiting, list(owners), setup)
             for arrival in arrivals:
@@ -85,6 +88,30 @@ class Pipeline:
                 for trace_id, trace in traces.items():
                     self._backlog.rest(trace_id, len(trace.records), now)
             self._mark_progress()
+
+    def _save_feedback(self, traces: dict[str, Batch], setup: Setup) -> None:
+        """Feedback that we cannot read or store costs no transcript, and no other trace's."""
+        names, scales = {grader.name for grader in setup.graders}, setup.config.feedback
+        try:
+            self._grades.add_feedback(
+                [one for item in traces.items() for one in feedback_in(*item, scales, names)]
+            )
+        except STORAGE_FAULTS:
+            raise
+        except Exception as error:
+            for trace_id, trace in traces.items():
+                if len(traces) > 1:
+                    self._save_feedback({trace_id: trace}, setup)
+                else:
+                    log.warning("%s: its feedback was not read: %s", trace_id, describe(error))
+
+    def _with_only_new_feedback(self, traces: dict[str, Batch], new: list[Arrival]) -> set[str]:
+        first_batches = {
+            arrival.trace_id: arrival.first_batch
+            for arrival in new
+            if any(map(is_evaluation, traces.get(arrival.trace_id, Batch()).logs))
+        }
+        return self._grades.with_only_new_feedback(first_batches)
 
     def _save_each(
         self, traces: dict[str, Batch], waiting: set[str], obsolete: list[str], setup: Setup
@@ -106,7 +133,8 @@ class Pipeline:
         self, traces: dict[str, Batch], waiting: set[str], obsolete: list[str], setup: Setup
     ) -> None:
         made = [
-            assemble(trace_id, trace, setup.config.prices) for trace_id, trace in traces.items()
+            assemble(trace_id, without_feedback(trace), setup.config.prices)
+            for trace_id, trace in traces.items()
         ]
         fresh = [transcript for transcript in made if transcript]
         later = share_history(fresh, obsolete, self._transcripts)
@@ -120,10 +148,6 @@ class Pipeline:
         }
         if graded or obsolete:
             self._transcripts.save(graded, results, obsolete)
-        names, scales = {grader.name for grader in setup.graders}, setup.config.feedback
-        self._grades.add_feedback(
-            [one for key, trace in traces.items() for one in feedback_in(key, trace, scales, names)]
-        )
 
 
 def _unreadable(trace_id: str, trace: Batch, error: Exception) -> Transcript:

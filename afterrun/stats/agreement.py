@@ -1,13 +1,14 @@
 """A grader held against people's labels. A positive is a pass."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 
 from afterrun.stats.rates import Estimate, wilson
 
 _DRAWS = 4000
-Cells = tuple[float, float, float, float]
+Cells = Sequence[float]
+"""In the order of Confusion."""
 
 
 @dataclass(frozen=True)
@@ -29,63 +30,77 @@ class Agreement:
     corrected_pass_rate: Estimate | None
 
 
-def agreement_of(seen: Confusion, passed: int, graded: int, by_verdict: bool) -> Agreement:
-    """`passed` and `graded` are of live traffic.
+@dataclass(frozen=True)
+class Stratum:
+    """Live transcripts that were equally likely to be picked for labelling."""
 
-    Labels that were picked `by_verdict` over-represent the rarer one, so each is weighted back to
-    its live share. Others are taken as they come, and the rate is Rogan and Gladen's.
-    """
+    grader_passes: bool
+    live: int
+    labelled_pass: int
+    labelled_fail: int
+
+
+def plain_agreement(seen: Confusion, passed: int, graded: int) -> Agreement:
+    """For labels that were picked with no regard to the grader. The counts are of live traffic."""
     tp, fp, fn, tn = cells = astuple(seen)
     chance = random.Random(0)
-    # The intervals that have no closed form are the middle 95% of draws under Jeffreys' prior.
-    draws = [
-        (
-            tuple(chance.gammavariate(cell + 0.5, 1) for cell in cells),
-            chance.betavariate(passed + 0.5, graded - passed + 0.5),
-        )
-        for _ in range(_DRAWS)
-    ]
-
-    def estimate(figure: Callable[[Cells, float], float], floor: float = 0) -> Estimate | None:
-        def weighted(drawn: tuple[float, ...], live: float) -> float:
-            a, b, c, d = drawn
-            up, down = (live / (a + b), (1 - live) / (c + d)) if by_verdict else (1, 1)
-            return min(1, max(floor, figure((a * up, b * up, c * down, d * down), live)))
-
-        try:
-            value = weighted(cells, passed / graded if graded else 0)
-        except ZeroDivisionError:
-            return None
-        spread = sorted(weighted(*draw) for draw in draws)
-        low, high = spread[_DRAWS // 40], spread[-1 - _DRAWS // 40]
-        return Estimate(value, min(low, value), max(high, value))
-
-    if by_verdict:
-        return Agreement(
-            estimate(lambda c, _: c[0] + c[3]),
-            estimate(_kappa, -1),
-            estimate(lambda c, _: c[0] / (c[0] + c[2])),
-            estimate(lambda c, _: c[3] / (c[1] + c[3])),
-            estimate(lambda c, _: c[0] + c[2]),
-        )
-    kappa = estimate(_kappa, -1)
-    beats_chance = bool(graded and kappa and kappa.low > 0 and tp + fn and tn + fp)
+    draws = [[chance.gammavariate(cell + 0.5, 1) for cell in cells] for _ in range(_DRAWS)]
+    kappa, corrected = _estimate(_kappa, cells, draws, floor=-1), None
+    if graded and kappa and kappa.low > 0 and tp * tn > fp * fn:
+        for draw in draws:
+            draw.append(chance.betavariate(passed + 0.5, graded - passed + 0.5))
+        corrected = _estimate(_rogan_gladen, [*cells, passed / graded], draws)
     return Agreement(
-        wilson(tp + tn, sum(cells)),
-        kappa,
-        wilson(tp, tp + fn),
-        wilson(tn, tn + fp),
-        estimate(_rogan_gladen) if beats_chance else None,
+        wilson(tp + tn, sum(cells)), kappa, wilson(tp, tp + fn), wilson(tn, tn + fp), corrected
     )
 
 
-def _kappa(cells: Cells, live: float) -> float:
+def weighted_agreement(strata: Sequence[Stratum]) -> Agreement:
+    """For labels that were picked by verdict: each is weighted back to its share of traffic."""
+    if not strata or not all(one.labelled_pass + one.labelled_fail for one in strata):
+        return Agreement(None, None, None, None, None)
+    chance = random.Random(0)
+
+    def shares(count: Callable[[int], float]) -> Cells:
+        cells = [0.0] * 4
+        for one in strata:
+            live, good, bad = map(count, (one.live, one.labelled_pass, one.labelled_fail))
+            at = 0 if one.grader_passes else 2
+            cells[at] += live * good / (good + bad)
+            cells[at + 1] += live * bad / (good + bad)
+        return [cell / sum(cells) for cell in cells]
+
+    cells = shares(float)
+    draws = [shares(lambda n: chance.gammavariate(n + 0.5, 1)) for _ in range(_DRAWS)]
+    return Agreement(
+        _estimate(lambda c: c[0] + c[3], cells, draws),
+        _estimate(_kappa, cells, draws, floor=-1),
+        _estimate(lambda c: c[0] / (c[0] + c[2]), cells, draws),
+        _estimate(lambda c: c[3] / (c[1] + c[3]), cells, draws),
+        _estimate(lambda c: c[0] + c[2], cells, draws),
+    )
+
+
+def _estimate(
+    figure: Callable[[Cells], float], cells: Cells, draws: Sequence[Cells], floor: float = 0
+) -> Estimate | None:
+    """The interval is the middle 95% of the draws, which are under Jeffreys' prior."""
+    try:
+        value, *spread = (min(1, max(floor, figure(one))) for one in (cells, *draws))
+    except ZeroDivisionError:
+        return None
+    spread.sort()
+    low, high = spread[_DRAWS // 40], spread[-1 - _DRAWS // 40]
+    return Estimate(value, min(low, value), max(high, value))
+
+
+def _kappa(cells: Cells) -> float:
     tp, fp, fn, tn = cells
     return 2 * (tp * tn - fp * fn) / ((tp + fp) * (fp + tn) + (tp + fn) * (fn + tn))
 
 
-def _rogan_gladen(cells: Cells, live: float) -> float:
-    tp, fp, fn, tn = cells
+def _rogan_gladen(cells_and_live_rate: Cells) -> float:
+    tp, fp, fn, tn, live = cells_and_live_rate
     false_positive_rate = fp / (fp + tn)
     return (live - false_positive_rate) / (tp / (tp + fn) - false_positive_rate)
 

@@ -115,6 +115,7 @@ CREATE TABLE internal.grades (
     weight DOUBLE NOT NULL,
     gates BOOLEAN NOT NULL,
     graded_ns UBIGINT NOT NULL,
+    origin VARCHAR,  -- the trace that carried it, if it is feedback
     cause VARCHAR,  -- of a failure, as are the next three
     tool VARCHAR,
     error VARCHAR,
@@ -136,7 +137,7 @@ CREATE TABLE internal.feedback (
 );
 
 -- These were picked for labelling by a grader's verdict, and so are no plain sample.
-CREATE TABLE internal.offers (transcript_id VARCHAR NOT NULL, grader VARCHAR NOT NULL);
+CREATE TABLE internal.offers (transcript_id VARCHAR NOT NULL, labels VARCHAR NOT NULL);
 
 CREATE TABLE internal.judge_queue (
     transcript_id VARCHAR NOT NULL,
