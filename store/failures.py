@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 
 from afterrun.store.database import ANY_OF, Database
+
+_QUIET = timedelta(days=7)
 
 
 @dataclass
@@ -16,6 +18,7 @@ class FailureGroup:
     tool: str | None
     error: str | None
     path: list[str]
+    """The commonest."""
     count: int
     first_seen: datetime
     last_seen: datetime
@@ -24,8 +27,9 @@ class FailureGroup:
     transcripts: list[str]
     """The latest first."""
     tasks: list[str]
+    fixed_by: str | None = None
+    """The last of its tasks to start passing."""
     fixed_at: datetime | None = None
-    """When one of its tasks first passed all of a run's trials."""
     came_back: bool = False
 
 
@@ -35,34 +39,49 @@ def failure_groups(
     """`tasks` names those that were made for each cause."""
     found = database.rows(
         """
-        SELECT cause AS id, service, grader, any_value(layer) AS layer, tool, error, path,
+        WITH arrivals AS (
+            SELECT trace_id AS transcript_id, to_timestamp(min(received_at)) AS arrived
+            FROM internal.records WHERE trace_id IN (
+                SELECT transcript_id FROM internal.grades WHERE verdict = 'fail')
+            GROUP BY ALL),
+        -- A chat log has no time, and a sender's clock can be ahead.
+        failed AS (
+            SELECT *, least(started_at, arrived) AS seen
+            FROM internal.grades JOIN arrivals USING (transcript_id)
+            WHERE source = 'live' AND verdict = 'fail')
+        SELECT cause AS id, service, grader, any_value(layer) AS layer, tool, error,
+            mode(path ORDER BY seen DESC) AS path,
             count(*) AS count, min(seen) AS first_seen, max(seen) AS last_seen,
             max_by(reason, (seen, transcript_id)) AS reason,
             max_by(transcript_id, (seen, transcript_id), ?) AS transcripts
-        FROM (
-            SELECT *, coalesce(started_at, make_timestamptz((graded_ns // 1000)::BIGINT)) AS seen
-            FROM internal.grades WHERE source = 'live' AND verdict = 'fail')
-        GROUP BY ALL ORDER BY count DESC, last_seen DESC, grader, id
+        FROM failed GROUP BY ALL ORDER BY count DESC, last_seen DESC, grader, id
         """,
         limit,
     )
     groups = [FailureGroup(**row, tasks=tasks.get(row["id"], [])) for row in found]
-    passed = _first_passes(database, [task for group in groups for task in group.tasks])
+    since = _passing_since(database, [task for group in groups for task in group.tasks])
     for group in groups:
-        group.fixed_at = min((passed[task] for task in group.tasks if task in passed), default=None)
-        group.came_back = bool(group.fixed_at and group.last_seen > group.fixed_at)
+        if passing := [(since[task], task) for task in group.tasks if task in since]:
+            group.fixed_at, group.fixed_by = max(passing)
+            # A fix ships some time after its task passes, so this must be able to end by itself.
+            is_recent = datetime.now(UTC) - group.last_seen < _QUIET
+            group.came_back = group.last_seen > group.fixed_at and is_recent
     return groups
 
 
-def _first_passes(database: Database, tasks: list[str]) -> dict[str, datetime]:
+def _passing_since(database: Database, tasks: list[str]) -> dict[str, datetime]:
+    """When each task last went from failing to passing, or else first passed."""
     found = database.rows(
         f"""
-        SELECT task_id, min(ended) AS ended FROM (
-            SELECT task_id, max(started_at) AS ended
+        WITH runs AS (
+            SELECT task_id, max(started_at) AS ended, bool_and(status = 'pass') AS passed
             FROM internal.trials JOIN internal.transcripts ON id = transcript_id
             WHERE NOT recorded AND task_id {ANY_OF}
-            GROUP BY task_id, run_id HAVING bool_and(status = 'pass'))
-        GROUP BY task_id
+            GROUP BY task_id, run_id HAVING passed OR bool_or(status = 'fail')),
+        turns AS (
+            FROM runs QUALIFY passed
+                AND NOT lag(passed, 1, false) OVER (PARTITION BY task_id ORDER BY ended))
+        SELECT task_id, max(ended) AS ended FROM turns WHERE ended IS NOT NULL GROUP BY task_id
         """,
         tasks,
     )

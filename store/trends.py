@@ -2,14 +2,16 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
+from afterrun.model.feedback import LABEL
 from afterrun.model.values import parse_json
 from afterrun.store.database import Database, Row
 
 PERIODS = ("hour", "day", "week")
 COLUMNS = ("harness", "model", "service", "user_id", "session_id")
 
+_FEWEST_BEFORE = 100
 _LIVE = (
     "FROM internal.grades g JOIN (SELECT id, model, user_id, session_id, attributes, harness_parts"
     " FROM internal.transcripts) t ON id = transcript_id WHERE source = 'live'"
@@ -25,6 +27,7 @@ class Slice:
     """Back from the latest grade."""
     service: str | None = None
     grader: str | None = None
+    """With none, all but labels, which are no sample of traffic."""
 
     def rows(self) -> tuple[str, list[object]]:
         """A query that gives the grades with their `key`, and its parameters."""
@@ -32,15 +35,20 @@ class Slice:
         key = self.by if self.by in COLUMNS else "json_extract_string(attributes, $4)"
         if self.by in PERIODS:
             key = f"strftime(date_trunc('{self.by}', started_at), '%Y-%m-%dT%H:%M:%SZ')"
-        chosen = "($2::VARCHAR IS NULL OR service = $2) AND ($3::VARCHAR IS NULL OR grader = $3)"
+        chosen = (
+            "($2::VARCHAR IS NULL OR service = $2)"
+            f" AND coalesce(grader = $3::VARCHAR, split_part(grader, ':', 1) <> '{LABEL}')"
+        )
         # One trace from a clock that is years ahead must not hide the rest.
         latest = (
             "SELECT max(started_at) FILTER (started_at < now() + INTERVAL 1 DAY)"
             f" FROM internal.grades WHERE source = 'live' AND {chosen}"
         )
+        # Services can be compared only within one series.
+        columns = "* REPLACE (NULL::VARCHAR AS service)" if self.by == "service" else "*"
         query = (
-            f"SELECT *, {key} AS key {_LIVE} AND {chosen} AND coalesce("
-            f" started_at > ({latest}) - to_seconds($1 * 86400), {self.by not in PERIODS})"
+            f"SELECT {columns}, {key} AS key {_LIVE} AND {chosen} AND coalesce("
+            f" started_at > ({latest}) - to_seconds($1::DOUBLE * 86400), {self.by not in PERIODS})"
         )
         return query, [self.days, self.service, self.grader, *[pointer] * ("$4" in key)]
 
@@ -56,6 +64,7 @@ class Tally:
     passed: int
     unknown: int
     errors: int
+    first_graded_ns: int
 
 
 def tallies(database: Database, chosen: Slice) -> list[Tally]:
@@ -66,7 +75,7 @@ def tallies(database: Database, chosen: Slice) -> list[Tally]:
         " count(*) FILTER (verdict IN ('pass', 'fail')) AS graded,"
         " count(*) FILTER (verdict = 'pass') AS passed,"
         " count(*) FILTER (verdict = 'unknown') AS unknown,"
-        " count(*) FILTER (verdict = 'error') AS errors"
+        " count(*) FILTER (verdict = 'error') AS errors, min(graded_ns) AS first_graded_ns"
         f" FROM ({query}) GROUP BY ALL"
         " ORDER BY service, grader, key, min(started_at), min(graded_ns)",
         *parameters,
@@ -92,13 +101,26 @@ def makeup_of(database: Database, chosen: Slice, among: list[Tally]) -> Makeup:
     )
 
 
-def makeup_between(
-    database: Database, service: str | None, grader: str, start: datetime, end: datetime
-) -> Makeup:
-    return _makeup(
-        database,
-        f"{_LIVE} AND service IS NOT DISTINCT FROM ? AND grader = ? AND started_at BETWEEN ? AND ?",
-        *(service, grader, start, end),
+def makeup_around_drop(
+    database: Database, service: str | None, grader: str, now: datetime, window: timedelta
+) -> tuple[Makeup, Makeup]:
+    """Before the window, and since the middle one of its failures: a steep drop is seen while most
+    of the window is still from before it."""
+    own = f"{_LIVE} AND service IS NOT DISTINCT FROM $1 AND grader = $2"
+    given = service, grader, now - window, now + timedelta(hours=1)
+    middle = (
+        "SELECT quantile_disc(started_at, 0.5) FROM internal.grades WHERE source = 'live'"
+        " AND service IS NOT DISTINCT FROM $1 AND grader = $2 AND verdict = 'fail'"
+        " AND started_at BETWEEN $3 AND $4"
+    )
+    # After a quiet spell, the runs before the window can be long ago.
+    before = (
+        f"FROM (SELECT * {own} AND started_at < $3 QUALIFY started_at > $4"
+        f" OR row_number() OVER (ORDER BY started_at DESC) <= {_FEWEST_BEFORE})"
+    )
+    return (
+        _makeup(database, before, *given[:3], now - 3 * window),
+        _makeup(database, f"{own} AND started_at BETWEEN ({middle}) AND $4", *given),
     )
 
 

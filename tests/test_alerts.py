@@ -6,10 +6,13 @@ import re
 import runpy
 import time
 
+import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
+from afterrun.project import Alerts
+from afterrun.service.alerts import check_for_drops
 from afterrun.stats.drops import Hours, watch
-from helpers import ROOT, conversation, eventually, listening, moved_to, request, trace_id
+from helpers import ROOT, conversation, eventually, listening, moved_to, request, take, trace_id
 
 SIMULATION = runpy.run_path(str(ROOT / "benchmarks/alerts.py"))
 KIND = [{"contains": "please", "name": "kind"}]
@@ -29,6 +32,13 @@ def test_each_incident_is_told_once_however_long_it_lasts():
     for seed in range(3):
         first, second = SIMULATION["alerts"](random.Random(seed), rates)
         assert 48 < first < 54 and 120 < second < 126
+
+
+def test_a_good_burst_from_before_an_incident_does_not_end_it():
+    hours = Hours([3] * 20 + [600] * 3, [1] * 20 + [30] * 3)
+    incident = watch(hours, 0, [])
+    assert incident.rate == pytest.approx(2 / 3)
+    assert watch(hours, 60, [incident]) is None
 
 
 def test_an_hour_with_one_failed_trace_does_not_hide_a_drop():
@@ -62,6 +72,21 @@ def test_a_drop_is_posted_once_with_links_and_no_customer_text(project):
     assert len(slack.posts) == 2 and slack.posts[0].body == slack.posts[1].body
     assert re.match(r"Afterrun: `kind` \(outcome\) in `shop` passed (49|5\d)% of 8\d runs", text)
     assert "model (small to tiny &lt;!channel&gt;)" in text and "Zebulon" not in text
+
+
+@pytest.mark.parametrize("pause_hours", [0, 20])
+def test_a_steep_drop_names_the_release_of_minutes_ago(store, pause_hours):
+    now, spans = 1_780_012_800, []
+    ages = [pause_hours + 8 - n / 20 for n in range(100)] + [3 - n / 25 for n in range(72)]
+    for n, age in enumerate(ages + [0.1] * 20, 1):
+        answer, model = ("No.", "tiny") if age == 0.1 else ("Please.", "small")
+        trace = conversation(answer=answer, trace=n, request__model=model)
+        spans += moved_to(trace, now - age * 3600 + 1)
+    take(store, request(*spans))
+    with listening(lambda post: (200, "ok", {})) as slack:
+        check_for_drops(store.database, Alerts(webhook=slack.url), "", now)
+    [post] = slack.posts
+    assert b"to 2026-05-29 00:00 UTC" in post.body and b"model (small to tiny)" in post.body
 
 
 def test_grades_are_sent_on_as_evaluation_events_and_do_not_come_back(project):

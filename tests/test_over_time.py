@@ -1,22 +1,33 @@
 """Versions, `trend` and `failures`."""
 
+import json
 import random
 import time
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from afterrun.collector.chat_log import ChatLogReader
+from afterrun.model.spans import Batch
+from afterrun.model.transcript import Transcript
+from afterrun.service.label_file import Label
 from afterrun.stats.changes import change_points
+from afterrun.store.database import insert
+from afterrun.store.rows import transcript_row
+from afterrun.store.trends import Slice
 from helpers import (
     EXAMPLE,
     NEW,
     RULE,
     call,
+    chat_log,
     conversation,
     eventually,
     get_order,
     labelled,
     moved_to,
     request,
+    take,
     trace_id,
     update_address,
 )
@@ -134,6 +145,37 @@ def test_an_ab_test_is_one_flag_and_agrees_with_sql(kind):
     assert "Lower --days" in kind.error("trend", "--by", "hour", "--days", 400)
 
 
+def test_arms_are_held_against_each_other_and_not_against_runs_outside_the_test(store):
+    outside = [s for n in range(60) for s in conversation(answer="Please.", trace=9000 + n)]
+    take(store, request(*outside), traffic(0, 48, count=50), traffic(0, 20, arm="b"))
+    [trend] = store.trends(Slice("test.arm", 36_500))
+    assert [point.key for point in trend.points] == ["a", "b", None]
+    assert [(change.at, change.against) for change in trend.changes] == [("b", "a")]
+
+
+def test_services_are_compared_and_labels_are_drawn_only_on_request(store):
+    other = traffic(1, 10, request__model="tiny")
+    other["resourceSpans"][0]["resource"] = request(resource={"service.name": "app"})[
+        "resourceSpans"
+    ][0]["resource"]
+    take(store, traffic(0, 48, count=50), other)
+    store.label([Label(trace_id(1), "fail", "kind")])
+    [trend] = store.trends(Slice("service", 30))
+    [change] = trend.changes
+    assert (change.at, change.against, change.after) == ("app", "shop", 0.25)
+    assert list(map(str, change.also_changed)) == ["model (small to tiny)"]
+    assert store.trends(Slice("day", 30, grader="label:kind"))[0].points[0].graded == 1
+
+
+def test_groups_show_versions_in_the_order_that_they_were_made(project, store):
+    made = []
+    for day, word in enumerate(["one", "two", "three", "four"]):
+        project.write("afterrun.yaml", {"live": [{"contains": word, "name": "kind"}]})
+        take(store, traffic(day, 0, count=1))
+        made.append(store.find(trace_id(day * 1000 + 1)).grades[0].version)
+    assert [point.version for point in store.trends(Slice("model", 30))[0].points] == made
+
+
 def counts(chance, rates, size):
     return [
         (sum(chance.random() < rate for _ in range(size)), size)
@@ -145,6 +187,12 @@ def counts(chance, rates, size):
 def test_wander_is_rarely_taken_for_a_change(periods, size):
     chance = random.Random(periods)
     assert sum(bool(change_points(counts(chance, [0.95] * periods, size))) for _ in range(100)) <= 8
+
+
+def test_a_burst_is_no_change_unless_its_rate_is_far_off():
+    quiet = [(3, 3)] * 6 + [(2, 3)]
+    assert change_points([*quiet, (588, 600), *quiet, (550, 600), *quiet]) == []
+    assert change_points([*quiet, (588, 600), *quiet, (400, 600)]) != []
 
 
 def test_a_dip_is_found_with_its_start_and_its_end():
@@ -183,3 +231,60 @@ def test_failures_are_grouped_by_cause_and_followed_through_a_fix(support):
     assert "not seen since t passed" in support.run("failures").stdout
     support.load(request(*moved_to(shipped(8), time.time())))
     assert [group["came_back"] for group in support.json("failures")] == [True, *[False] * 3]
+
+
+def test_one_error_or_one_limit_is_one_cause_by_whatever_path(project, store):
+    project.write("afterrun.yaml", {"live": ["no_unrecovered_error", {"max_calls": 1}]})
+    refused = call("refund", {}, error="too late")
+    for number, first in enumerate(["search", "search", "think"], 1):
+        take(store, request(*conversation(call(first, {}, "ok"), refused, trace=number)))
+    assert [(g.grader, g.count, g.error, g.path) for g in store.failures(5)] == [
+        ("max_calls", 3, None, []),
+        ("no_unrecovered_error", 3, "too late", ["search", "refund"]),
+    ]
+
+
+def ran(store, task, status, days_ago):
+    at = datetime.now(UTC) - timedelta(days_ago)
+    name = f"{task} {days_ago}"
+    trial = {"run_id": name, "task_id": task, "trial": 0, "transcript_id": name, "status": status}
+    row = transcript_row(Transcript(name, source="trial", started_at=at), recorded=False)
+    with store.database.writing() as cursor:
+        insert(cursor, "trials", [trial])
+        insert(cursor, "transcripts", [row])
+
+
+def standing(store, *tasks):
+    [group] = store.failures(1, {store.failures(1)[0].id: list(tasks)})
+    return group.fixed_by, group.came_back
+
+
+def test_a_cause_that_came_back_is_cleared_by_another_fix_or_a_quiet_week(store):
+    def failed(days_ago):
+        spans = conversation(trace=days_ago)
+        take(store, request(*moved_to(spans, time.time() - days_ago * DAY)))
+
+    ran(store, "t", "pass", days_ago=10)
+    failed(days_ago=9)
+    assert standing(store, "t") == ("t", False)
+    failed(days_ago=6)
+    ran(store, "t", "inconclusive", days_ago=5)
+    ran(store, "t", "pass", days_ago=4)
+    assert standing(store, "t") == ("t", True), "the task never saw this one"
+    ran(store, "u", "pass", days_ago=3)
+    assert standing(store, "t", "u") == ("u", False)
+    ran(store, "t", "fail", days_ago=2)
+    assert standing(store, "t") == ("t", True)
+    ran(store, "t", "pass", days_ago=1)
+    assert standing(store, "t") == ("t", False)
+
+
+def test_neither_regrading_nor_a_fast_clock_brings_a_cause_back(project, store):
+    line = ChatLogReader("log").record(json.loads(chat_log("No.")))
+    line.resource = {"service.name": "shop"}
+    store.finish(store.ingest(Batch(logs=[line])).trace_ids)
+    take(store, request(*moved_to(conversation(), time.time() + 400 * DAY)))
+    ran(store, "t", "pass", days_ago=0)
+    project.write("afterrun.yaml", {"live": [{"contains": "thanks", "name": "kind"}]})
+    store.finish(store.trace_ids(), again=True)
+    assert (store.failures(1)[0].count, standing(store, "t")) == (2, ("t", False))

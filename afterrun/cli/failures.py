@@ -56,16 +56,24 @@ def _print_group(group: "FailureGroup") -> None:
         f"  {counted(group.count, 'failure')}{where}, last at {group.last_seen:%Y-%m-%d %H:%M} UTC",
     )
     say(f"  {one_line(group.reason, 300)}")
-    error = f", which gave: {group.error}" if group.error else ""
-    say(f"  path: {one_line(' > '.join(group.path) + error, 300) or 'no tool calls'}")
-    tasks = ", ".join(group.tasks)
-    if group.fixed_at:
-        passed = f"{tasks} passed at {group.fixed_at:%Y-%m-%d %H:%M} UTC"
-        back = styled(f"came back after {passed}", "bold yellow")
-        say("  ", back if group.came_back else f"not seen since {passed}")
-    else:
-        say(f"  task: {tasks}" if tasks else f"  no task yet for cause {group.id}")
+    if group.layer != "cost":
+        error = f", which gave: {group.error}" if group.error else ""
+        say(f"  path: {one_line(' > '.join(group.path) + error, 300) or 'no tool calls'}")
+    say("  ", styled(_standing(group), "bold yellow" * group.came_back))
     say("  ", styled("  ".join(found[:SHORT_ID] for found in group.transcripts), "cyan"), "\n")
+
+
+def _standing(group: "FailureGroup") -> str:
+    if not group.tasks:
+        return f"no task yet for cause {group.id}"
+    if not group.fixed_at:
+        return f"task: {', '.join(group.tasks)}"
+    passed = f"{group.fixed_by} passed at {group.fixed_at:%Y-%m-%d %H:%M} UTC"
+    if group.came_back:
+        return f"came back after {passed}"
+    if group.last_seen > group.fixed_at:
+        return f"not seen for a week; {passed}"
+    return f"not seen since {passed}"
 
 
 def _advice(counts: dict[str, int]) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from itertools import groupby
 
 from afterrun.model.grading import Grade
@@ -10,7 +10,7 @@ from afterrun.model.refusals import is_refusal
 from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.values import as_text, dump_json, leaves
 
-PATH_STEPS = 3
+PATH_STEPS = 2
 _PARTICULAR = re.compile(r"[^\s\"'{}]*[\d@][^\s\"',}]*")
 
 
@@ -23,10 +23,12 @@ class Cause:
     error: str | None
     """That call's, without the values that differ from one customer to the next."""
     path: list[str]
-    """The last few tools up to there, with repeats folded."""
+    """The last tools up to there, with repeats folded."""
 
     @classmethod
     def of(cls, transcript: Transcript, grade: Grade) -> "Cause":
+        if grade.layer == "cost":  # which call went over the limit is chance
+            return cls(transcript.service, grade.grader, None, None, [])
         calls, step = transcript.tool_calls, grade.step
         if step is None or step >= len(calls):
             step = next((at for at in reversed(range(len(calls))) if is_refusal(calls[at])), None)
@@ -42,7 +44,9 @@ class Cause:
 
     @property
     def id(self) -> str:
-        return hashlib.sha256(dump_json(astuple(self)).encode()).hexdigest()[:8]
+        # An error says what went wrong, and many paths lead to it.
+        parts = [self.service, self.grader, self.tool, self.error, [] if self.error else self.path]
+        return hashlib.sha256(dump_json(parts).encode()).hexdigest()[:8]
 
 
 def _general_words(call: ToolCall) -> str:

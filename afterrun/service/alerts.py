@@ -77,13 +77,12 @@ def _message(database: Database, series: Row, incident: Incident, link: str) -> 
     """Only names, figures and ids: a grade's reason quotes the customer."""
     service, grader = series["service"], series["grader"]
     now, window = datetime.fromtimestamp(incident.opened_at, UTC), timedelta(hours=incident.hours)
-    spans = [(now - 3 * window, now - window), (now - window / 2, now + window)]
-    shifts = shifts_between(*(trends.makeup_between(database, service, grader, *s) for s in spans))
+    shifts = shifts_between(*trends.makeup_around_drop(database, service, grader, now, window))
     where = f" in {_code(service)}" if service else ""
     lines = [
         f"Afterrun: {_code(grader)} ({series['layer']}){where} passed {incident.rate:.0%} of "
-        f"{incident.graded:,} runs in the last {incident.hours} hours, against "
-        f"{incident.usual_rate:.0%} before."
+        f"{incident.graded:,} runs in the {incident.hours} hours to {now:%Y-%m-%d %H:%M} UTC, "
+        f"against {incident.usual_rate:.0%} before."
     ]
     if shifts:
         lines.append(f"Also changed: {', '.join(_code(str(shift)) for shift in shifts[:8])}.")

@@ -90,8 +90,11 @@ def _trend(database: Database, chosen: Slice, tallies: list[Tally]) -> Trend:
     first, left_out = tallies[0], 0
     if chosen.by not in PERIODS:
         left_out = max(0, len(tallies) - MOST_GROUPS)
+        by_age = sorted(tallies, key=lambda tally: tally.first_graded_ns)
+        versions = list(dict.fromkeys(tally.version for tally in by_age))
         tallies = sorted(tallies, key=lambda tally: -tally.graded)[:MOST_GROUPS]
-        tallies.sort(key=lambda tally: tally.version)
+        # The runs outside an experiment are often the most, and are not its control.
+        tallies.sort(key=lambda tally: (versions.index(tally.version), tally.key is None))
     decided = [tally for tally in tallies if tally.graded]
     changes = []
     for before, after in (_levels if chosen.by in PERIODS else _outliers)(decided):
@@ -111,7 +114,7 @@ def _levels(tallies: list[Tally]) -> list[tuple[list[Tally], list[Tally]]]:
 
 
 def _outliers(tallies: list[Tally]) -> list[tuple[list[Tally], list[Tally]]]:
-    """Each group against the largest that was graded by the same version."""
+    """Each group against the first that was graded by the same version."""
     versions = [list(same) for _, same in groupby(tallies, lambda tally: tally.version)]
     return [
         ([largest], [other])

@@ -49,9 +49,11 @@ def watch(hours: Hours, now: float, incidents: list[Incident]) -> Incident | Non
         window += 1
     if incidents and (latest := incidents[-1]).closed_at is None:
         # Over twice the window, so that one lucky spell does not end it and let it start again.
-        rate = hours.rate(0, 2 * window) or 0
+        # Never from before it, where one good burst would outweigh all that has come since.
+        reach = min(2 * window, latest.hours + int((now - latest.opened_at) / HOUR))
+        rate = hours.rate(0, reach) or 0
         is_back = rate >= latest.usual_rate - (latest.usual_rate - latest.rate) / 4
-        has_shown = sum(hours.graded[: 2 * window]) * 2 >= latest.graded
+        has_shown = sum(hours.graded[:reach]) * 2 >= latest.graded
         is_over = (is_back and has_shown) or _is_the_new_level(latest, now)
         return replace(latest, closed_at=now) if is_over else None
     return _drop(_without(hours, incidents, now, window), window, now)
