@@ -8,6 +8,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from afterrun.collector.chat_log import ChatLogReader
+from afterrun.model.causes import Cause
+from afterrun.model.grading import Grade
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript
 from afterrun.service.label_file import Label
@@ -29,6 +31,7 @@ from helpers import (
     request,
     take,
     trace_id,
+    transcript,
     update_address,
 )
 
@@ -242,6 +245,19 @@ def test_one_error_or_one_limit_is_one_cause_by_whatever_path(project, store):
         ("max_calls", 3, None, []),
         ("no_unrecovered_error", 3, "too late", ["search", "refund"]),
     ]
+
+
+@pytest.mark.parametrize(
+    ("error", "general"),
+    [
+        ("the price is 500, but paid 420", "the price is _, but paid _"),
+        ("503 Service Unavailable", "503 Service Unavailable"),
+        ("HTTPError: 429 after 3 tries", "HTTPError: 429 after _ tries"),
+        ('{"status_code": 404}', '{"status_code": 404}'),
+    ],
+)
+def test_an_http_status_is_kept_and_an_amount_is_not(error, general):
+    assert Cause.of(transcript(call("pay", {}, error=error)), Grade("fail")).error == general
 
 
 def ran(store, task, status, days_ago):

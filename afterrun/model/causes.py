@@ -11,7 +11,11 @@ from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.values import as_text, dump_json, leaves
 
 PATH_STEPS = 2
-_PARTICULAR = re.compile(r"[^\s\"'{}]*[\d@][^\s\"',}]*")
+# An HTTP status is the kind of error, not a particular of it. A price can look like one.
+_STATUS_OR_PARTICULAR = re.compile(
+    r"(?P<status>(?:^|(?i:\b(?:http\w*|status\w*|code|\w*error))\W{1,3})[45][02]\d\b)"
+    r"|[^\s\"'{}]*[\d@][^\s\"',}]*"
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,5 @@ def _general_words(call: ToolCall) -> str:
     for given in leaves(call.arguments):
         if isinstance(given, str) and len(given) > 2:
             words = re.sub(rf"(?<!\w){re.escape(given[:1000])}(?!\w)", "_", words)
-    # An HTTP status is the kind of error, not a particular of it.
-    general = _PARTICULAR.sub(lambda m: m[0] if re.fullmatch(r"[45][02]\d:?", m[0]) else "_", words)
+    general = _STATUS_OR_PARTICULAR.sub(lambda found: found["status"] or "_", words)
     return " ".join(general.split())[:120]
