@@ -230,6 +230,7 @@ def test_failures_are_grouped_by_cause_and_followed_through_a_fix(support):
     support.run("run", "-k", 1, "--agent", "support.agent:careless", status=1)
     shown = support.run("failures").stdout
     assert "task: t" in shown and shown.count("no task yet") == 3
+    assert f"{trace_id(6)}  {trace_id(5)}" in shown, "their starts are the same"
     support.run("run", "-k", 1)
     assert "not seen since t passed" in support.run("failures").stdout
     support.load(request(*moved_to(shipped(8), time.time())))

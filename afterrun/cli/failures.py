@@ -1,5 +1,6 @@
 """`failures`."""
 
+import re
 from typing import TYPE_CHECKING
 
 import click
@@ -48,6 +49,11 @@ def failures(limit: int, show_all: bool, form: str) -> None:
             say(f'{counted(count, "grade")}: {meaning}. See `afterrun sql "{query} group by all"`.')
 
 
+def short_id(whole: str) -> str:
+    """Only a random id can be told by its start: not a name, nor 64 bits padded with zeros."""
+    return whole[:SHORT_ID] if re.fullmatch("(?!0000)[0-9a-f]{32}", whole) else one_line(whole)
+
+
 def _print_group(group: "FailureGroup") -> None:
     where = f" in {one_line(group.service, 60)}" if group.service else ""
     say(
@@ -60,7 +66,7 @@ def _print_group(group: "FailureGroup") -> None:
         error = f", which gave: {group.error}" if group.error else ""
         say(f"  path: {one_line(' > '.join(group.path) + error, 300) or 'no tool calls'}")
     say("  ", styled(_standing(group), "bold yellow" * group.came_back))
-    say("  ", styled("  ".join(found[:SHORT_ID] for found in group.transcripts), "cyan"), "\n")
+    say("  ", styled("  ".join(map(short_id, group.transcripts)), "cyan"), "\n")
 
 
 def _standing(group: "FailureGroup") -> str:

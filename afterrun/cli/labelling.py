@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from afterrun.cli.command import Command
+from afterrun.cli.failures import short_id
 from afterrun.cli.output import (
     counted,
     format_option,
@@ -17,7 +18,6 @@ from afterrun.cli.output import (
     say,
     styled,
 )
-from afterrun.cli.reading import SHORT_ID
 
 if TYPE_CHECKING:
     from afterrun.service.calibration import Calibration
@@ -210,7 +210,7 @@ def _print_calibration(found: "Calibration") -> None:
     if found.disagreements:
         say("\n", styled(counted(len(found.disagreements), "disagreement"), "bold"))
     for pair in found.disagreements[:_DISAGREEMENTS_SHOWN]:
-        say("  ", styled(pair.transcript[:SHORT_ID], "cyan"), f"  {one_line(pair.note, 200)}")
+        say("  ", styled(short_id(pair.transcript), "cyan"), f"  {one_line(pair.note, 200)}")
         say(f"    graded {pair.verdict}: {one_line(pair.reason, 300)}")
     if len(found.disagreements) > _DISAGREEMENTS_SHOWN:
         say("  --format json has the rest.")
