@@ -17,8 +17,7 @@ from urllib.request import ProxyHandler, build_opener
 import click
 
 from afterrun.cli.command import Command
-from afterrun.cli.output import say, styled
-from afterrun.cli.reading import SHORT_ID
+from afterrun.cli.output import say, short_id, styled
 from afterrun.errors import AfterrunError
 
 _CUSTOMERS = 12
@@ -51,7 +50,7 @@ def _play(url: str) -> None:
     _step("The live graders caught it changing orders that had shipped.")
     _afterrun("failures")
     failed = "select transcript_id from grades where verdict = 'fail' order by started_at"
-    failure = str(_query(url, failed)[0]["transcript_id"])[:SHORT_ID]
+    failure = short_id(str(_query(url, failed)[0]["transcript_id"]))
     _afterrun("show", failure)
     _step("One failure becomes a task, with the order as it was before the agent acted.")
     _afterrun("promote", failure, "--name", _TASK, "--unchanged", "--raw")

@@ -1,13 +1,11 @@
 """`failures`."""
 
-import re
 from typing import TYPE_CHECKING
 
 import click
 
 from afterrun.cli.command import Command
-from afterrun.cli.output import counted, format_option, one_line, print_json, say, styled
-from afterrun.cli.reading import SHORT_ID
+from afterrun.cli.output import counted, format_option, one_line, print_json, say, short_id, styled
 
 if TYPE_CHECKING:
     from afterrun.store.failures import FailureGroup
@@ -47,11 +45,6 @@ def failures(limit: int, show_all: bool, form: str) -> None:
         if count := counts.get(verdict):
             query = f"select grader, reason, count(*) from grades where verdict = '{verdict}'"
             say(f'{counted(count, "grade")}: {meaning}. See `afterrun sql "{query} group by all"`.')
-
-
-def short_id(whole: str) -> str:
-    """Only a random id can be told by its start: not a name, nor 64 bits padded with zeros."""
-    return whole[:SHORT_ID] if re.fullmatch("(?!0000)[0-9a-f]{32}", whole) else one_line(whole)
 
 
 def _print_group(group: "FailureGroup") -> None:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import click
 
 from afterrun.cli.command import Command
-from afterrun.cli.failures import short_id
 from afterrun.cli.output import (
     counted,
     format_option,
@@ -16,6 +15,7 @@ from afterrun.cli.output import (
     print_json,
     print_table,
     say,
+    short_id,
     styled,
 )
 

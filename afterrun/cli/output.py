@@ -48,6 +48,11 @@ def one_line(text: str, width: int = 10_000) -> str:
     return text if len(text) <= width else f"{text[: width - 1]}…"
 
 
+def short_id(whole: str) -> str:
+    """Only a random id can be told by its start: not a name, nor 64 bits padded with zeros."""
+    return whole[:12] if re.fullmatch("(?!0000)[0-9a-f]{32}", whole) else one_line(whole)
+
+
 def styled(text: str, style: str = "") -> Text:
     return Text(safe(text), style)
 

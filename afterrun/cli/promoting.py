@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from afterrun.cli.command import Command
-from afterrun.cli.output import format_option, note, print_json, progress_bars, safe, say
-from afterrun.cli.reading import SHORT_ID
+from afterrun.cli.output import format_option, note, print_json, progress_bars, safe, say, short_id
 
 if TYPE_CHECKING:
     from afterrun.service.promoting import Promoted
@@ -94,7 +93,7 @@ def _report(promoted: "Promoted", form: str) -> None:
             note(f"warning: {warning}")
     for transcript, task in promoted.duplicates.items():
         note(
-            f"Skipped {transcript[:SHORT_ID]}, a near-duplicate of {task}. "
+            f"Skipped {short_id(transcript)}, a near-duplicate of {task}. "
             "--keep-duplicates writes it."
         )
     if fields := dict.fromkeys(name for one in promoted.promotions for name in one.personal):

@@ -13,8 +13,6 @@ from afterrun.cli.output import (
 )
 from afterrun.errors import AfterrunError
 
-SHORT_ID = 12
-
 
 @click.command(cls=Command)
 @click.argument("prefix", metavar="ID")

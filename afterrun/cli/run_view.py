@@ -4,8 +4,16 @@ from collections import Counter
 
 from rich.text import Text
 
-from afterrun.cli.output import VERDICT_STYLES, counted, one_line, percent, print_table, say, styled
-from afterrun.cli.reading import SHORT_ID
+from afterrun.cli.output import (
+    VERDICT_STYLES,
+    counted,
+    one_line,
+    percent,
+    print_table,
+    say,
+    short_id,
+    styled,
+)
 from afterrun.cli.transcript_view import tags
 from afterrun.model import runs
 from afterrun.model.grading import Grade
@@ -99,7 +107,7 @@ def _print_task(task: TaskReport) -> None:
         in_table = any(reason == f"{grade.grader}: {grade.reason}" for grade in example.grades)
         headline, *fix = (reason or "").splitlines() or [""]
         cause = "" if in_table else f": {one_line(headline, 600)}"
-        see = f"afterrun show {example.transcript[:SHORT_ID]}"
+        see = f"afterrun show {short_id(example.transcript)}"
         say(f"  {status} in {counted(count, 'trial')} ({see}){cause}")
         for line in fix[:12] if status == "inconclusive" else ():
             say(f"    {line[:600]}")

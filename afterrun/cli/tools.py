@@ -14,9 +14,9 @@ from afterrun.cli.output import (
     print_table,
     progress_bars,
     say,
+    short_id,
     styled,
 )
-from afterrun.cli.reading import SHORT_ID
 from afterrun.model.values import quoted
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ def _print_checks(checks: "list[ToolCheck]") -> None:
         if one.examples or one.usual_gap:
             say("\n", styled(one.tool, "bold"))
         for wrong in one.examples:
-            say(f"  wrong in {wrong.transcript[:SHORT_ID]}, for {quoted(wrong.arguments, 120)}")
+            say(f"  wrong in {short_id(wrong.transcript)}, for {quoted(wrong.arguments, 120)}")
             place = one_line(wrong.path or "the answer", 80)
             say(f"    {place} was {quoted(wrong.answered, 100)}, really {quoted(wrong.real, 100)}")
         if one.usual_gap:

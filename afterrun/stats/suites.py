@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from math import ceil, comb, sqrt
 from statistics import fmean, variance
 
-from afterrun.stats.changes import Count
 from afterrun.stats.rates import Z_95, Estimate, wilson
+
+Count = tuple[int, int]
+"""How many trials passed, and how many were decided."""
 
 SMALLEST_DIFFERENCE = 0.05
 _Z_POWER = 0.842  # four chances in five of seeing a real difference
