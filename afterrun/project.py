@@ -4,15 +4,24 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 from afterrun.model.values import Json
 from afterrun.yaml_files import Section, YamlFile
 
 CONFIG_NAME = "afterrun.yaml"
 DEFAULTS = "defaults"
+_AGENT_FORMS = "write one of MODULE:FUNCTION, {command: [PROGRAM, ...]} and {rebuilt: {model: M}}."
 
 
 def _pattern(text: str) -> str:
@@ -80,10 +89,47 @@ class Forwarding(Section):
     reasons: bool = False
 
 
+class RebuiltSettings(Section):
+    model: str | None = None
+    base_url: Url | None = None
+    """Of an OpenAI-compatible server."""
+    system: str | None = None
+    """A file with the system prompt."""
+    max_steps: PositiveInt = 30
+    """Model calls for one answer."""
+
+
+class AgentSettings(Section):
+    command: list[str] | None = None
+    rebuilt: RebuiltSettings | None = None
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if bool(self.command) == bool(self.rebuilt):
+            raise ValueError(_AGENT_FORMS)
+        return self
+
+
+def _agent(value: Json) -> Json:
+    """Left to the union, a mistake would be reported once for each of its members."""
+    if not isinstance(value, str | dict):
+        raise ValueError(_AGENT_FORMS)
+    return value if isinstance(value, str) else AgentSettings.model_validate(value)
+
+
+class UserSettings(Section):
+    model: str | None = None
+    base_url: Url | None = None
+    """Of an OpenAI-compatible server."""
+    max_turns: PositiveInt = 20
+    """The user's messages in one trial, the first included."""
+
+
 class Config(Section):
     format: Literal[1] = 1
-    agent: str | None = None
-    """MODULE:FUNCTION."""
+    agent: Annotated[str | AgentSettings | None, BeforeValidator(_agent)] = None
+    """Text is MODULE:FUNCTION."""
+    simulated_user: UserSettings = UserSettings()
     live: list[Json] = [DEFAULTS]
     """The graders of live traces."""
     synonyms: list[list[str]] = []
@@ -136,6 +182,10 @@ class Project:
     @property
     def tasks_dir(self) -> Path:
         return self.root / "evals" / "tasks"
+
+    @property
+    def harnesses_dir(self) -> Path:
+        return self.root / "evals" / "harnesses"
 
     @property
     def data_dir(self) -> Path:

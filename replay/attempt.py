@@ -3,6 +3,7 @@
 import os
 import threading
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Literal
@@ -38,6 +39,14 @@ class Attempt:
         self.calls: list[ToolCall] = []
         self.first_gap: int | None = None
         self.telemetry = Batch()
+        self.user: Callable[[list[Message]], str | None] = self._recorded_user
+        """From the conversation so far to the user's next message. None ends it."""
+        self.user_cost_usd: float | None = 0.0
+        self.user_waits_ms: list[float] = []
+        """How long a simulated user took over each reply."""
+        self.fault: Ending | None = None
+        """Something of ours broke on the way, so the agent's own ending does not count."""
+        self.warnings: list[str] = []
         self._prices = prices
         self._lock = threading.Lock()
         self._messages = [Message("user", task.spec.input)]
@@ -56,6 +65,11 @@ class Attempt:
             self.environment._note(call)
             self._add(call)
 
+    def turned_down(self, call: ToolCall) -> None:
+        """Of a call that was too malformed to reach a tool."""
+        with self._lock:
+            self._messages.append(Message("assistant", tool_calls=[call]))
+
     def briefing(self) -> dict[str, Json]:
         """The agent learns nothing of the seed, the graders or the reference."""
         return self.task.spec.model_dump(
@@ -64,13 +78,20 @@ class Attempt:
 
     def next_turn(self, answer: str | None) -> dict[str, Json]:
         """What the agent is called with after this answer. With no `input`, the trial is over."""
+        reply = Message("assistant", answer)
+        said = self.user([*self._messages, reply])
         with self._lock:
-            if (said := next(self._later_turns, None)) is None:
+            if said is not None or self.fault:
+                self._messages.append(reply)
+            if said is None:
                 return {"input": None}
-            self._messages.append(Message("assistant", answer))
             history = self.task.spec.history + as_chat(self._messages)
             self._messages.append(Message("user", said))
+            self.environment._hear(said)
             return {"history": history, "input": said}
+
+    def _recorded_user(self, _: list[Message]) -> str | None:
+        return next(self._later_turns, None)
 
     def _add(self, call: ToolCall) -> None:
         self.calls.append(call)
@@ -97,7 +118,7 @@ class Attempt:
     def _transcript(self, answer: str | None) -> Transcript:
         traced = assemble(self.id, self.telemetry, self._prices) or Transcript(self.id)
         messages = traced.messages
-        if self.task.spec.turns or not self._tells_the_same_calls(traced):
+        if self.task.spec.turns or self.user_waits_ms or not self._tells_the_same_calls(traced):
             messages = self._messages
         if answer is not None and (messages[-1].role, messages[-1].content) != (
             "assistant",
@@ -108,7 +129,7 @@ class Attempt:
             traced,
             source="trial",
             started_at=self.started_at,
-            duration_ms=traced.duration_ms or self.duration_ms,
+            duration_ms=self._agents_time(traced),
             tools=traced.tools or self._known_tools(),
             history=self.task.history,
             messages=messages,
@@ -117,7 +138,14 @@ class Attempt:
             calls_known=True,
             history_known=True,
             user_id=traced.user_id or text(self.task.spec.context, "user_id"),
+            warnings=traced.warnings + self.warnings,
         )
+
+    def _agents_time(self, traced: Transcript) -> float | None:
+        # Spans end before the user's last reply.
+        if traced.duration_ms:
+            return max(0, traced.duration_ms - sum(self.user_waits_ms[:-1]))
+        return self.duration_ms and max(0, self.duration_ms - sum(self.user_waits_ms))
 
     def _known_tools(self) -> list[ToolDefinition]:
         named = {name: ToolDefinition(name) for name in self.task.rules.tools}

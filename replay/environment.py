@@ -101,6 +101,10 @@ class Environment:
         """Of a tool that ran for real."""
         self._finish(Response(call.result, refused=is_refusal(call)))
 
+    def _hear(self, said: str) -> None:
+        """Of a user's message that the task does not hold."""
+        self._mentions.add(said)
+
     def _finish(self, response: Response) -> None:
         self._steps += 1
         if not response.refused:  # a refusal repeats the id that it refuses

@@ -22,6 +22,7 @@ from afterrun.model.transcript import Message, ToolCall, ToolDefinition
 from afterrun.model.values import Json, as_text
 from afterrun.project import Project
 from afterrun.replay.environment import Environment
+from afterrun.replay.harness_file import Harness, read_harness
 from afterrun.replay.rules import Rules
 from afterrun.replay.rules_file import load_rules
 from afterrun.replay.world.recordings import Recording
@@ -85,12 +86,20 @@ class Recorded(Section):
 
     transcript: Key | None = None
     session: Key | None = None
+    model: Key | None = None
     failed: list[str] = []
     """The live graders that it failed."""
     causes: list[Key] = []
     """The groups in `afterrun failures` that this task stands for."""
     calls: list[RecordedCall] = []
     answer: str | None = None
+
+
+class User(Section):
+    """What a simulated user knows, besides the task's `input` and `turns`."""
+
+    goal: str | None = None
+    facts: list[str] = []
 
 
 class TaskFile(Section):
@@ -102,6 +111,12 @@ class TaskFile(Section):
     input: str
     turns: list[str] = []
     """The user's later messages."""
+    user: User | None = None
+    """With it, a model plays the user after `input`."""
+    harness: Key | None = None
+    """The name of the files in evals/harnesses that hold the prompt, tools and settings."""
+    prompt_values: dict[str, str] = {}
+    """By the text of the harness's prompt, what this task has in its place."""
     context: dict[str, Json] = {}
     tools: list[ToolDefinition] = []
     """For `valid_arguments`, where the agent's own spans do not declare them."""
@@ -143,11 +158,25 @@ class Task:
         content = self.spec.model_dump(mode="json", exclude=apart, exclude_defaults=True)
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:8]
 
+    @cached_property
+    def harness(self) -> Harness | None:
+        """Read only when asked for, since an agent with code of its own does without."""
+        if (name := self.spec.harness) is None:
+            return None
+        projects = [*map(Project, self.file.path.parents), Project.find()]
+        paths = (project.harnesses_dir / f"{name}.yaml" for project in projects)
+        if path := next(filter(Path.is_file, paths), None):
+            return read_harness(path)
+        raise self.file.error(
+            ["harness"], f"there is no evals/harnesses/{name}.yaml. Restore it, or promote again."
+        )
+
     def environment(self) -> Environment:
         """A fresh one each time."""
         spec = self.spec
         partial = {(table, key) for table, keys in spec.partial.items() for key in keys}
-        said = [spec.input, spec.turns, spec.history]
+        known_to_user = spec.user and [spec.user.goal, spec.user.facts]
+        said = [spec.input, spec.turns, spec.history, known_to_user or []]
         runs = [
             [Recording(call.as_call(), call.found) for call in run if not call.refused]
             for run in (spec.recorded.calls, *([call] for call in spec.recordings))

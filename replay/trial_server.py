@@ -11,14 +11,17 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from afterrun import webserver
 from afterrun.collector import http
 from afterrun.collector.attributes import mapping, text
 from afterrun.collector.receiver import Receiver
-from afterrun.model.transcript import ToolCall
+from afterrun.errors import AfterrunError
+from afterrun.model.transcript import ToolCall, ToolDefinition
 from afterrun.model.values import decoded, parse_json
-from afterrun.replay.attempt import Attempt
+from afterrun.replay.attempt import Attempt, Ending
+from afterrun.replay.offered_tools import offered_tools
 
 
 class TrialServer:
@@ -33,6 +36,8 @@ class TrialServer:
             server = cls(f"http://{webserver.address_of(listener)}")
             routes = [
                 Route("/{secret}/call", server._call, methods=["POST"]),
+                Route("/{secret}/tools", server._tools, methods=["GET"]),
+                Route("/{secret}/mcp", server._mcp, methods=["GET", "POST", "DELETE"]),
                 Route("/{secret}/turn", server._turn, methods=["POST"]),
                 Route("/{secret}{path:path}", server._telemetry, methods=["POST"]),
             ]
@@ -57,7 +62,7 @@ class TrialServer:
         attempt = self._attempt(request)
         try:
             call = parse_json((await request.body()).decode())
-            name, arguments = str(call["name"]), dict(call["arguments"])
+            name, arguments = str(call["name"]), dict(call.get("arguments") or {})
         except (ValueError, KeyError, TypeError):
             raise HTTPException(400, 'send {"name": ..., "arguments": {...}}') from None
         if not attempt.task.rules[name].real:
@@ -71,10 +76,33 @@ class TrialServer:
             return JSONResponse(asdict(attempt.call(name, arguments)))
         return JSONResponse({"run": True})
 
+    async def _tools(self, request: Request) -> Response:
+        return JSONResponse(list(map(asdict, _tools_of(self._attempt(request)))))
+
+    async def _mcp(self, request: Request) -> ASGIApp:
+        attempt = self._attempt(request)
+        try:
+            from afterrun.replay.agents.mcp_tools import over_http
+        except ImportError:
+            raise _our_fault(attempt, "the agent asked for MCP. Install afterrun[mcp].") from None
+        return over_http(_tools_of(attempt), lambda *call: asdict(attempt.call(*call)))
+
     async def _turn(self, request: Request) -> Response:
-        answer = decoded((await request.body()).decode())
-        return JSONResponse(self._attempt(request).next_turn(text(mapping(answer), "answer")))
+        answer = text(mapping(decoded((await request.body()).decode())), "answer")
+        return JSONResponse(await run_in_threadpool(self._attempt(request).next_turn, answer))
 
     async def _telemetry(self, request: Request) -> Response:
         receiver = Receiver(self._attempt(request).take_telemetry)
         return await http.receive(request, receiver, request.path_params["path"])
+
+
+def _tools_of(attempt: Attempt) -> list[ToolDefinition]:
+    try:
+        return offered_tools(attempt.task)
+    except AfterrunError as problem:
+        raise _our_fault(attempt, str(problem)) from None
+
+
+def _our_fault(attempt: Attempt, problem: str) -> HTTPException:
+    attempt.fault = Ending("broken", problem)
+    return HTTPException(500, problem)

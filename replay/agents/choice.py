@@ -2,11 +2,16 @@
 
 from dataclasses import dataclass
 
+from pydantic import ValidationError
+
 from afterrun.errors import AfterrunError
-from afterrun.project import Config, Project
+from afterrun.project import AgentSettings, Config, Project, RebuiltSettings
 from afterrun.replay.agents.agent import Agent
+from afterrun.replay.agents.command import CommandAgent
+from afterrun.replay.agents.conversation import Conversation
 from afterrun.replay.agents.process import Launcher
 from afterrun.replay.agents.python import PythonAgent
+from afterrun.replay.agents.rebuilt import RebuiltAgent
 
 
 @dataclass(frozen=True)
@@ -15,12 +20,51 @@ class AgentChoice:
 
     agent: str | None = None
     timeout: float | None = None
+    model: str | None = None
+    system: str | None = None
+    base_url: str | None = None
+    simulate_user: bool = False
 
 
 def agent_for(project: Project, config: Config, choice: AgentChoice) -> Agent:
-    if not (name := choice.agent or config.agent):
+    timeout = choice.timeout or config.timeout
+    launcher = Launcher(project.root, config.env, timeout)
+    agent: Agent
+    match _chosen(config, choice):
+        case str(name):
+            agent = PythonAgent(name, launcher, config)
+        case AgentSettings(command=list(command)) if command:
+            agent = CommandAgent(command, launcher)
+        case AgentSettings(rebuilt=RebuiltSettings() as settings):
+            agent = RebuiltAgent(settings, project.root, timeout)
+        case _:
+            raise AfterrunError(
+                "no agent to run. Add `agent: MODULE:FUNCTION` to afterrun.yaml, or pass --agent, "
+                "or pass --model to rebuild it from the trace."
+            )
+    return Conversation(
+        agent,
+        config,
+        timeout,
+        always_simulated=choice.simulate_user,
+        # Its one process lives through every turn, so its time runs on while the user thinks.
+        shares_clock=isinstance(agent, PythonAgent),
+    )
+
+
+def _chosen(config: Config, choice: AgentChoice) -> str | AgentSettings | None:
+    flags = {"model": choice.model, "system": choice.system, "base_url": choice.base_url}
+    if not (given := {name: value for name, value in flags.items() if value is not None}):
+        return choice.agent or config.agent
+    if choice.agent:
         raise AfterrunError(
-            "no agent to run. Add `agent: MODULE:FUNCTION` to afterrun.yaml, or pass --agent."
+            "--model, --system and --base-url are for the rebuilt agent, and --agent names "
+            "another. Leave out one or the other."
         )
-    launcher = Launcher(project.root, config.env, choice.timeout or config.timeout)
-    return PythonAgent(name, launcher, config)
+    configured = config.agent.rebuilt if isinstance(config.agent, AgentSettings) else None
+    try:
+        return AgentSettings(rebuilt=RebuiltSettings.model_validate(dict(configured or {}) | given))
+    except ValidationError:
+        raise AfterrunError(
+            f"--base-url {choice.base_url} is not a URL. Start it with http:// or https://."
+        ) from None

@@ -69,6 +69,18 @@ def _holders(document: dict[str, Json]) -> Iterator[tuple[dict[str, Json], Seque
         yield message, ("content",)
         yield from ((call["function"], ("arguments",)) for call in message.get("tool_calls", []))
     yield from ((entry, ("unchanged",)) for entry in document["graders"] if isinstance(entry, dict))
+    yield document["harness"], ("system_prompt",)
+    yield from _prose_in(document["harness"]["tools"])
+
+
+def _prose_in(schema: Json) -> Iterator[tuple[dict[str, Json], Sequence[str]]]:
+    """The parts of tool definitions that can hold a customer's values. The rest is structure."""
+    if isinstance(schema, dict):
+        keys = ("description", "default", "const", "enum", "examples")
+        yield schema, [key for key in keys if isinstance(schema.get(key), str | list)]
+    if isinstance(schema, dict | list):
+        for part in schema.values() if isinstance(schema, dict) else schema:
+            yield from _prose_in(part)
 
 
 def _replace_keys(document: dict[str, Json], anonymiser: Anonymiser) -> None:

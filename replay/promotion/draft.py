@@ -24,6 +24,7 @@ from afterrun.replay.promotion.borrowing import MOST_BYTES, MOST_RECORDS, Borrow
 from afterrun.replay.promotion.expectations import expected_entries
 from afterrun.replay.promotion.gathered import Gathered
 from afterrun.replay.promotion.good_run import reference_from
+from afterrun.replay.promotion.harnesses import TracedHarness, harness_in
 from afterrun.replay.promotion.inherited import inherited_entries
 from afterrun.replay.promotion.lenders import Lender
 from afterrun.replay.promotion.slimming import in_full, slim_calls
@@ -54,6 +55,7 @@ class Wishes:
 
 @dataclass
 class Draft:
+    project: Project
     task: Task
     source: str
     needs: list[str] = field(default_factory=list)
@@ -63,6 +65,7 @@ class Draft:
     warnings: list[str] = field(default_factory=list)
     real_keys: dict[RecordId, str] = field(default_factory=dict)
     """By its stand-in, the key that flags name a record by."""
+    harness: TracedHarness | None = None
 
 
 @dataclass
@@ -82,12 +85,15 @@ class Drafter:
         reference = wishes.like and reference_from(wishes.like, turn, gathered)
         needs = additions.ask_for_needs(gathered, wishes.ask)
         document = self._document(source, cut, gathered, reference)
-        made = Anonymised(document)
+        made = Anonymised(document | {"harness": harness_in(transcript)})
         if not wishes.raw:
-            made = anonymise(document, self.project, self.rules, wishes.personal)
+            made = anonymise(made.document, self.project, self.rules, wishes.personal)
+        hidden = None if wishes.raw else wishes.personal
+        harness = TracedHarness.of(made.document.pop("harness"), self.project, hidden)
         path = self._path(made.document["recorded"])
         task = Task.of(YamlFile(path, made.document), self.rules)
-        draft = Draft(task, transcript.id, needs, made.suspects, real_keys=made.real_keys)
+        draft = Draft(self.project, task, transcript.id, needs, made.suspects)
+        draft.real_keys, draft.harness = made.real_keys, harness
         draft.warnings += [
             f"--personal {name} replaced nothing, as the task has no such field: check its spelling"
             for name in made.unused
@@ -150,6 +156,7 @@ class Drafter:
         recorded = {
             "transcript": transcript.id,
             "session": transcript.session_id,
+            "model": transcript.model,
             "failed": [grade.grader for grade in source.grades if grade.verdict == "fail"],
             "causes": [Cause.of(transcript, g).id for g in source.grades if g.verdict == "fail"],
             "calls": slim_calls(document, cut.calls, self.rules, setting),

@@ -13,6 +13,7 @@ from afterrun.model.values import Json
 from afterrun.replay.attempt import Attempt, Ending
 from afterrun.replay.promotion.draft import Draft
 from afterrun.replay.promotion.expectations import out_of_reach
+from afterrun.replay.promotion.harnesses import harness_named_in, remove_if_unused
 from afterrun.replay.task import Task
 from afterrun.replay.verdict import judge
 from afterrun.replay.world.gaps import no_rule
@@ -34,9 +35,13 @@ class Promotion:
 
 
 def write_and_prove(draft: Draft, catalog: Catalog) -> Promotion:
-    yaml_files.write(draft.task.file.path, _laid_out(draft.task.file.data))
+    path, document = draft.task.file.path, draft.task.file.data
+    replaced = harness_named_in(path)
+    yaml_files.write(path, _laid_out(document | (draft.harness.keep() if draft.harness else {})))
+    if replaced:
+        remove_if_unused(replaced, draft.project)
     # The proof is of the file as it will be read, not of what was meant to go into it.
-    task = Task.of(YamlFile.read(draft.task.file.path), draft.task.rules)
+    task = Task.of(YamlFile.read(path), draft.task.rules)
     trial = _played(task, catalog, task.recorded_calls, task.spec.recorded.answer)
     warnings = [*_if_not_caught(task, trial, draft.real_keys), *draft.warnings, *out_of_reach(task)]
     if reference := task.spec.reference:

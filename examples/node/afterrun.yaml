@@ -1,0 +1,1 @@
+agent: {command: [node, agent.mjs]}

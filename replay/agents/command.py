@@ -1,0 +1,99 @@
+"""An agent that is a command, in any language. It is started once for each of the user's turns."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from afterrun.errors import AfterrunError
+from afterrun.model.values import Json
+from afterrun.replay.agents.process import Ended, Launcher
+from afterrun.replay.attempt import Attempt, Ending
+from afterrun.replay.task import Task
+from afterrun.wrapping import TRIAL_URL
+
+_OUTAGE = 75  # EX_TEMPFAIL
+_NOT_STARTED = (126, 127)  # as shells and `env` report a program that they cannot run
+_SCRIPT = re.compile(r"\.\.?/\S+|[\w./-]+\.([cm]?[jt]s|py|rb|sh|php|pl|jar|go|dll)")
+
+
+class CommandAgent:
+    def __init__(self, command: list[str], launcher: Launcher) -> None:
+        self.name = shlex.join(command)
+        self._launcher = launcher
+        self._program, *self._arguments = command
+
+    def check(self, url: str, tasks: list[Task], known_tools: set[str]) -> None:
+        root = self._launcher.root
+        self._located()
+        # Later arguments are the script's own business, and may be paths inside a container.
+        first = next((word for word in self._arguments if not word.startswith("-")), "")
+        if _SCRIPT.fullmatch(first) and not os.path.exists(root / first):
+            raise self._cannot_start(f"there is no {first} in {root}")
+
+    def play(self, attempt: Attempt, url: str) -> Ending:
+        job, time_left = attempt.briefing() | {"mcp": _mcp_servers(url)}, self._launcher.timeout
+        while True:
+            started, calls_before = time.monotonic(), len(attempt.calls)
+            ended = self._launch(job, url, time_left)
+            time_left -= time.monotonic() - started
+            if ended.status in _NOT_STARTED and len(attempt.calls) == calls_before:
+                raise self._cannot_start(ended.last_complaint or f"status {ended.status}")
+            if ended.status == _OUTAGE:
+                cause = ended.last_complaint or f"the agent exited with {_OUTAGE}"
+                return Ending("outage", f"a provider was not available: {cause}")
+            if ended.status != 0:
+                return replace(ended, timeout=self._launcher.timeout).as_failure()
+            answer = ended.output.strip() or None
+            job |= attempt.next_turn(answer)
+            if job["input"] is None:
+                return Ending("answered", answer)
+
+    def cancel(self) -> None:
+        self._launcher.cancelled.set()
+
+    def _launch(self, job: dict[str, Json], url: str, seconds: float) -> Ended:
+        program, root = self._located(), self._launcher.root
+        command = [program, *(_anchored(word, root) for word in self._arguments)]
+        try:
+            return replace(self._launcher, timeout=seconds).launch(command, json.dumps(job), url)
+        except OSError as error:
+            if error.filename != program:
+                raise
+            raise self._cannot_start(f"{error.strerror}, for it or for its #! line") from None
+
+    def _located(self) -> str:
+        own = self._launcher.root / self._program
+        on_path = None if os.path.dirname(self._program) else shutil.which(self._program)
+        if found := on_path or shutil.which(own):
+            return os.path.abspath(found)  # links stay, or a virtual environment would be lost
+        problem = "is not executable" if os.path.exists(own) else "is not in the project or on PATH"
+        raise self._cannot_start(f"{self._program} {problem}")
+
+    def _cannot_start(self, cause: str) -> AfterrunError:
+        return AfterrunError(
+            f"cannot start the agent `{self.name}`: {cause.rstrip('.')}. "
+            "Check `agent.command` in afterrun.yaml."
+        )
+
+
+def _anchored(word: str, root: Path) -> str:
+    """A trial runs in an empty folder, so a path in the project is made absolute."""
+    flag, equals, path = word.partition("=") if word.startswith("-") else ("", "", word)
+    # A bare word such as `test` in `npm run test` may be a folder's name only by chance.
+    is_folder = os.path.isdir(root / path) and ("/" in path or path in (".", ".."))
+    return f"{flag}{equals}{root / path}" if is_folder or os.path.isfile(root / path) else word
+
+
+def _mcp_servers(url: str) -> dict[str, Json]:
+    stdio = {
+        "command": sys.executable,
+        "args": ["-P", "-m", "afterrun.replay.agents.mcp_stdio"],
+        "env": {TRIAL_URL: url},  # MCP clients do not pass their own variables on
+    }
+    return {"http": {"url": f"{url}/mcp"}, "stdio": stdio}

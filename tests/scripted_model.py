@@ -1,0 +1,28 @@
+"""Replies of a scripted model, in the form of an OpenAI-compatible server."""
+
+import json
+
+PRICES = {"scripted": {"input": 10, "output": 10}}
+DOWN = (503, {"error": {"message": "overloaded"}}, {"retry-after-ms": "1"})
+
+
+def says(text, usage=True):
+    """It costs one cent at PRICES."""
+    return _completion({"content": text}, usage)
+
+
+def calls(name, arguments):
+    arguments = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    call = {"id": "c", "type": "function", "function": {"name": name, "arguments": arguments}}
+    return _completion({"content": None, "tool_calls": [call]}, True)
+
+
+def sent(post):
+    return json.loads(post.body)
+
+
+def _completion(message, usage):
+    choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant"} | message}
+    body = {"id": "r", "object": "chat.completion", "created": 1, "model": "scripted"}
+    used = {"prompt_tokens": 900, "completion_tokens": 100, "total_tokens": 1000}
+    return 200, body | {"choices": [choice]} | ({"usage": used} if usage else {}), {}
