@@ -55,8 +55,9 @@ class ModelClient:
                 "Install afterrun[llm] and the provider's SDK."
             ) from None
         except Exception as error:
+            cause = " ".join(str(error).split()).partition(". ")[0]  # the rest is for programmers
             raise AfterrunError(
-                f"{self.role} cannot use {self.name}: {' '.join(str(error).split()).rstrip('.')}. "
+                f"{self.role} cannot use {self.name}: {cause.rstrip('.')}. "
                 "Name the model as in openai:gpt-5, and set its provider's key."
             ) from None
 

@@ -37,7 +37,9 @@ class Promotion:
 def write_and_prove(draft: Draft, catalog: Catalog) -> Promotion:
     path, document = draft.task.file.path, draft.task.file.data
     replaced = harness_named_in(path)
-    yaml_files.write(path, _laid_out(document | (draft.harness.keep() if draft.harness else {})))
+    heading = {key: document[key] for key in ("format", "suite")}
+    harness_keys = draft.harness.keep() if draft.harness else {}
+    yaml_files.write(path, _laid_out(heading | harness_keys | document))
     if replaced:
         remove_if_unused(replaced, draft.project)
     # The proof is of the file as it will be read, not of what was meant to go into it.
