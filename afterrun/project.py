@@ -77,6 +77,12 @@ class Scale(Section):
     at_least: float | None = None
     at_most: float | None = None
 
+    @model_validator(mode="after")
+    def _has_a_bound(self) -> Self:
+        if self.at_least is None and self.at_most is None:
+            raise ValueError("say which scores pass, with `at_least` or `at_most`.")
+        return self
+
 
 class Alerts(Section):
     webhook: Url | None = None

@@ -71,7 +71,8 @@ class Runner:
                 slot, (attempt, ending) = running.pop(future), future.result()
                 trial = judge(attempt, ending, self.graders[slot.task], slot.number)
                 trial.extra = slot.extra
-                self.budget.add([trial.transcript.cost_usd], ending.kind == "answered")
+                costs = [trial.transcript.cost_usd, attempt.user_cost_usd]
+                self.budget.add(costs, is_whole=ending.kind == "answered")
                 yield slot, ending, trial
 
     def _attempt(self, task: Task) -> tuple[Attempt, Ending]:

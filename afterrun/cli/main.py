@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import warnings
 
 import click
 
@@ -58,6 +59,7 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     logging.getLogger("afterrun").addHandler(_NoteHandler())
+    warnings.showwarning = lambda message, *_: note(f"warning: {message}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(_exit_status())
 

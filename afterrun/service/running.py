@@ -12,7 +12,7 @@ from afterrun.graders.catalog import Catalog
 from afterrun.model.runs import Run, RunRecord, TaskRecord, TrialReport
 from afterrun.model.trials import Trial
 from afterrun.project import Project
-from afterrun.replay.agents.choice import AgentChoice, agent_for
+from afterrun.replay.agents.choice import AgentChoice, agent_for, limits_of
 from afterrun.replay.budget import Budget
 from afterrun.replay.gate import slots_wanted
 from afterrun.replay.report import RunReport, report_run
@@ -85,8 +85,8 @@ def _prepare(project: Project, tasks: list[Task], options: RunOptions) -> tuple[
         },
         started_at=now,
         agent=agent.name,
-        choice={name: v for name, v in asdict(options.choice).items() if v is not None},
-        limits={"timeout": float(options.choice.timeout or config.timeout)},
+        choice={name: value for name, value in asdict(options.choice).items() if value},
+        limits=limits_of(config, options.choice, tasks),
         k=options.k,
         git_commit=commit,
         git_changes=changes,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 
 from afterrun.errors import AfterrunError
+from afterrun.model.values import Json
 from afterrun.project import AgentSettings, Config, Project, RebuiltSettings
 from afterrun.replay.agents.agent import Agent
 from afterrun.replay.agents.command import CommandAgent
@@ -12,6 +13,7 @@ from afterrun.replay.agents.conversation import Conversation
 from afterrun.replay.agents.process import Launcher
 from afterrun.replay.agents.python import PythonAgent
 from afterrun.replay.agents.rebuilt import RebuiltAgent
+from afterrun.replay.task import Task
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,17 @@ def agent_for(project: Project, config: Config, choice: AgentChoice) -> Agent:
         # Its one process lives through every turn, so its time runs on while the user thinks.
         shares_clock=isinstance(agent, PythonAgent),
     )
+
+
+def limits_of(config: Config, choice: AgentChoice, tasks: list[Task]) -> dict[str, Json]:
+    """What bounds a trial, for the run's record."""
+    limits: dict[str, Json] = {"timeout": float(choice.timeout or config.timeout)}
+    if isinstance(chosen := _chosen(config, choice), AgentSettings) and chosen.rebuilt:
+        limits["max_steps"] = chosen.rebuilt.max_steps
+    if choice.simulate_user or any(task.spec.user for task in tasks):
+        user = config.simulated_user
+        limits |= {"max_turns": user.max_turns, "simulated_user": user.model}
+    return limits
 
 
 def _chosen(config: Config, choice: AgentChoice) -> str | AgentSettings | None:
