@@ -16,6 +16,7 @@ from afterrun.cli import (
     reading,
     running,
     serving,
+    soundness,
     status,
     storing,
     tools,
@@ -44,6 +45,7 @@ for command in (
     *(failures.failures, reading.show, reading.sql),
     *(trend.trend, labelling.label, labelling.calibrate),
     *(promoting.promote, tools.tools, running.run, running.runs, running.compare),
+    *(soundness.check, soundness.twin, soundness.graduate, soundness.schema),
 ):
     cli.add_command(command)
 

@@ -1,0 +1,58 @@
+"""Which tools a task wants the agent to use, and which to leave alone."""
+
+from dataclasses import dataclass, field
+
+from afterrun.graders import limits, outcome, trajectory
+from afterrun.graders.grader import Grader
+from afterrun.replay.soundness.playing import acts, play, reference_calls
+from afterrun.replay.soundness.writers import may_set, writers_of
+from afterrun.replay.task import Task
+
+
+@dataclass
+class Demands:
+    should: set[str] = field(default_factory=set)
+    should_not: set[str] = field(default_factory=set)
+    wants_change: bool = False
+    """Also where no rule tells which tool makes it."""
+
+
+def demands_of(task: Task, graders: list[Grader]) -> Demands:
+    rules, demands = task.rules, Demands()
+    solved = play(task, [], reference_calls(task))
+    demands.should = {call.name for call in solved.actions}
+    guarded: set[str] = set()
+    for grader in graders:
+        settings = grader.settings
+        match grader.check:
+            case trajectory.called if acts(rules, settings["tool"]):
+                demands.should.add(settings["tool"])
+            case trajectory.not_called:
+                demands.should_not.add(settings["tool"])
+            case limits.max_calls if settings["tool"] and not settings["limit"]:
+                demands.should_not.add(settings["tool"])
+            case outcome.unchanged if settings["path"]:
+                guarded.update(writers_of(rules, settings["path"]))
+            case outcome.unchanged | outcome.same_outcome if not solved.actions:
+                guarded.update(tool for t in task.spec.seed for tool in writers_of(rules, [t]))
+            case outcome.state:
+                path, value = settings["path"], settings["equals"]
+                writers = writers_of(rules, path)
+                if _holds_at_first(task, grader):
+                    guarded.update(writers)
+                else:
+                    demands.wants_change = True
+                    if not task.spec.reference:
+                        able = (t for t, w in writers.items() if may_set(w, path[-1], value))
+                        demands.should.update(able)
+    demands.wants_change |= bool(demands.should)
+    # What the failing agent did is the best sign of which tool the task is about.
+    tempting = {call.name for call in task.recorded_calls if acts(rules, call.name)}
+    if demands.wants_change and not task.spec.reference:
+        tempting &= guarded
+    demands.should_not |= (tempting or guarded) - demands.should
+    return demands
+
+
+def _holds_at_first(task: Task, state: Grader) -> bool:
+    return bool(play(task, [state], []).graded("pass"))

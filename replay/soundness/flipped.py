@@ -1,0 +1,90 @@
+"""A task's world after a flip, with nothing left in it that shows the old value."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+
+from afterrun.model.values import Json, as_text, decoded, same
+from afterrun.replay.rules import Rules
+from afterrun.replay.soundness.flips import Flip
+from afterrun.replay.soundness.playing import acts
+from afterrun.replay.task import RecordedCall, Task
+from afterrun.replay.world.mentions import Mentions
+
+
+@dataclass(frozen=True)
+class Flipped:
+    document: dict[str, Json]
+    """With no graders and no reference."""
+    stale: list[str]
+    """The tools of the recordings that were dropped."""
+    still_said: list[Flip]
+    """Those whose old value the conversation still names."""
+
+
+def flipped(task: Task, flips: list[Flip]) -> Flipped:
+    document = deepcopy(task.file.data)
+    for flip in flips:
+        document["seed"][flip.table][flip.key][flip.field] = flip.new
+        for message in document.get("history") or []:
+            if message["role"] == "tool":
+                _correct_message(message, flip)
+    kept, stale = _recordings(task, flips)
+    document |= {
+        "graders": [],
+        "reference": None,
+        "recordings": [call.model_dump(exclude_unset=True) for call in kept],
+        # The twin repeats that conversation's data, so `forget` has to find it too.
+        "recorded": task.spec.recorded.model_dump(
+            include={"transcript", "session"}, exclude_none=True
+        ),
+    }
+    history = [message.get("content") for message in document.get("history") or []]
+    words = [*history, task.spec.input, *task.spec.turns]
+    prose = Mentions([text for text in words if not isinstance(decoded(text), dict | list)])
+    said = [flip for flip in flips if isinstance(flip.old, str) and flip.old in prose]
+    return Flipped(document, [call.tool for call in stale], said)
+
+
+def _recordings(task: Task, flips: list[Flip]) -> tuple[list[RecordedCall], list[RecordedCall]]:
+    """Those that still hold, and the others. The recorded run's answers are recordings too."""
+    rules, kept, stale = task.rules, list[RecordedCall](), list[RecordedCall]()
+    for run in (task.spec.recorded.calls, *([call] for call in task.spec.recordings)):
+        has_written = False
+        for call in run:
+            if call.as_call().answered or call.found is not None:
+                is_after_a_write = has_written and bool(rules[call.tool].table)
+                is_stale = is_after_a_write or any(_shows(call, flip, rules) for flip in flips)
+                (stale if is_stale else kept).append(call)
+            has_written |= acts(rules, call.tool) and not call.refused
+    return kept, stale
+
+
+def _shows(call: RecordedCall, flip: Flip, rules: Rules) -> bool:
+    """Whether the real tool might have answered otherwise after the flip."""
+    rule, told = rules[call.tool], Mentions(call.arguments, call.result, call.error, call.found)
+    if flip.table in (rule.table, *(one.reads or one.written_table for one in rule.also)):
+        return flip.key in told or not rule.key
+    if rule.searches:
+        return False
+    if rule.table and not rule.written_table:
+        return flip.key in told and flip.old in told
+    return flip.key in told or (not call.arguments and flip.old in told)
+
+
+def _correct_message(message: dict[str, Json], flip: Flip) -> None:
+    content = message.get("content")
+    result = decoded(content)
+    corrected = _corrected(result, flip)
+    if not same(result, corrected):
+        message["content"] = as_text(corrected) if isinstance(content, str) else corrected
+
+
+def _corrected(value: Json, flip: Flip, under: str | None = None) -> Json:
+    if isinstance(value, list):
+        return [_corrected(item, flip) for item in value]
+    if not isinstance(value, dict):
+        return value
+    is_the_record = flip.key in (under, *map(as_text, value.values()))
+    if is_the_record and flip.field in value and same(value[flip.field], flip.old):
+        return value | {flip.field: flip.new}
+    return {name: _corrected(item, flip, name) for name, item in value.items()}

@@ -1,0 +1,137 @@
+"""Puts a task's counter-case together. It writes nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from afterrun.errors import AfterrunError
+from afterrun.graders.catalog import Catalog
+from afterrun.graders.entries import split_entry
+from afterrun.graders.judging.judge import JUDGE_KINDS
+from afterrun.model.transcript import ToolCall
+from afterrun.model.values import Json, quoted
+from afterrun.replay.promotion.expectations import expected_entries
+from afterrun.replay.soundness import solutions
+from afterrun.replay.soundness.checking import without_judges
+from afterrun.replay.soundness.demands import demands_of
+from afterrun.replay.soundness.flipped import flipped
+from afterrun.replay.soundness.flips import Flip
+from afterrun.replay.soundness.playing import Play, acts, play, reference_calls
+from afterrun.replay.task import Task
+from afterrun.replay.world.state import Seed
+from afterrun.yaml_files import YamlFile
+
+_OF_THE_STATE = ("state", "unchanged", "same_outcome")
+_OF_THE_ANSWER = ("contains", "not_contains", "matches", "number", *JUDGE_KINDS)
+
+
+@dataclass(frozen=True)
+class Twin:
+    task: Task
+    notes: list[str]
+    """What was assumed or left out, for a person to confirm."""
+
+
+@dataclass(frozen=True)
+class TwinMaker:
+    original: Task
+    catalog: Catalog
+    live: list[Json]
+    """The graders of live traces, which hold for every case."""
+    path: Path
+
+    def make(self, flips: list[Flip], unchanged: bool, expect: Sequence[str]) -> Twin:
+        original, world = self.original, flipped(self.original, flips)
+        description = f"The counter-case of {original.id}: {'; '.join(map(str, flips))}."
+        document = world.document | {"description": description}
+        bare, notes = self._task(document), []
+        expected = expected_entries(unchanged, expect, Seed(bare.spec.seed), bare.rules)
+        looks = solutions.looking(original, bare, flips)
+        recorded = solutions.answerable(bare, original.recorded_calls)
+        graders = self.catalog.build(original.file, "graders")
+
+        if unchanged or (not expect and demands_of(original, graders).wants_change):
+            if not unchanged:
+                expected = ["unchanged"]
+                notes.append("Assumed that nothing should change. If it should, pass --expect.")
+            if reader := solutions.only_reader(bare.rules, flips[0]):
+                expected.append({"called": reader})
+            holds_back, candidates = True, [looks]
+        else:
+            holds_back = False
+            actions = [call for call in recorded if acts(bare.rules, call.name)]
+            candidates = [recorded, looks + actions]
+            if expect:
+                candidates += [looks + solutions.writing(bare, expected), reference_calls(original)]
+            else:
+                expected = self._effect_of(play(bare, [], recorded))
+                notes.append(
+                    "Assumed that the recorded write is right here. If not, pass --expect."
+                )
+
+        kept, dropped = self._inherited(holds_back, expected)
+        document["graders"] = kept + expected
+        tasks = [self._with_reference(document, calls) for calls in candidates]
+        twin = next(filter(self._is_solved, tasks), None)
+        if twin is None:  # the check then says what is wrong, or that it has no reference
+            twin = self._task(document) if expect else tasks[0]
+        if self._is_solved(twin, reference_calls(original)) and original.spec.reference:
+            notes.append(
+                f"The reference of {original.id} passes here too, so the pair does not tell "
+                "two behaviours apart. Add `not_called` or another expectation."
+            )
+        if dropped:
+            notes.append(f"Left out the original's expectations: {', '.join(dropped)}.")
+        if world.stale:
+            tools = ", ".join(dict.fromkeys(world.stale))
+            notes.append(f"Dropped the recordings that may no longer hold, of {tools}.")
+        notes += [
+            f"The conversation still says {quoted(flip.old)}. Reword it if it means {flip.path}."
+            for flip in world.still_said
+        ]
+        return Twin(twin, notes)
+
+    def _effect_of(self, recorded: Play) -> list[Json]:
+        changes = recorded.trial.outcome.changes
+        if recorded.gap or not changes:
+            cause = recorded.gap or "it has no recorded write that changes anything there"
+            raise AfterrunError(
+                f"cannot tell what should happen in the twin of {self.original.id}: {cause}. "
+                "Say it with --expect TABLE.KEY.FIELD=VALUE or --unchanged."
+            )
+        if all(c.kind == "changed" and c.after_known and c.path.count(".") == 2 for c in changes):
+            return [{"state": {"path": c.path, "equals": c.after}} for c in changes]
+        return ["same_outcome"]
+
+    def _inherited(self, holds_back: bool, expected: list[Json]) -> tuple[list[Json], list[str]]:
+        """The entries that hold on both sides, and the kinds of those that do not."""
+        kept: list[Json] = []
+        dropped: dict[str, None] = {}
+        for entry in self.original.spec.graders:
+            kind, given, _ = split_entry(entry)
+            tool = given.get("tool") if isinstance(given, dict) else given
+            forbids = kind == "not_called" or (
+                kind == "max_calls" and isinstance(given, dict) and not given["limit"]
+            )
+            if kind == "called" and holds_back and acts(self.original.rules, tool):
+                kept.append({"not_called": tool})
+            elif kind in _OF_THE_STATE or (
+                entry not in self.live and (kind in _OF_THE_ANSWER or (forbids and not holds_back))
+            ):
+                dropped[kind] = None
+            else:
+                kept.append(entry)
+        unique = [entry for at, entry in enumerate(kept) if entry not in kept[:at] + expected]
+        return unique, list(dropped)
+
+    def _with_reference(self, document: dict[str, Json], calls: list[ToolCall]) -> Task:
+        entries = [{call.name: call.arguments} for call in calls]
+        return self._task(document | {"reference": {"calls": entries}})
+
+    def _is_solved(self, twin: Task, calls: list[ToolCall] | None = None) -> bool:
+        graders = without_judges(self.catalog.build(twin.file, "graders"))
+        return play(twin, graders, reference_calls(twin) if calls is None else calls, "").passes
+
+    def _task(self, document: dict[str, Json]) -> Task:
+        filled = {key: value for key, value in document.items() if value not in (None, [], {})}
+        return Task.of(YamlFile(self.path, filled), self.original.rules)
