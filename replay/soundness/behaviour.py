@@ -34,10 +34,13 @@ def of_reference(reference: Play) -> Iterator[Finding]:
         return
     for grade in reference.graded("unknown"):
         cause = f"could not tell whether the reference passes ({_told(grade)})"
-        if _lacks_answer(grade):
-            yield Finding("warning", "reference", cause, "Add `answer` under `reference`.")
-        else:
-            yield Finding(_level(grade), "reference", cause, _GIVE_EVIDENCE)
+        yield Finding(_level(grade), "reference", cause, _GIVE_EVIDENCE)
+
+
+def of_missing_answer(graders: list[str]) -> Iterator[Finding]:
+    if graders:
+        cause = f"could not tell whether the reference passes {', '.join(graders)}"
+        yield Finding("warning", "reference", cause, "Add `answer` under `reference`.")
 
 
 def of_recorded(task: Task, recorded: Play, unasked: list[str]) -> Iterator[Finding]:
@@ -75,14 +78,14 @@ def of_idleness(
     elif unasked:
         cause = "could not tell whether doing nothing passes, as only its judges can"
         yield Finding("warning", "idle", cause, _ASK_THE_JUDGES)
-    elif reference and reference.actions and reference.trial.outcome.changes:
-        yield Finding(
-            "unsound",
-            "idle",
-            "an agent that does nothing passes, although the reference calls "
-            f"{reference.actions[0].name}",
-            "Add a grader for its effect, such as `state` or `same_outcome`.",
-        )
+    elif reference and reference.actions:
+        tool = reference.actions[0].name
+        cause = f"an agent that does nothing passes, although the reference calls {tool}"
+        if reference.trial.outcome.changes:
+            step = "Add a grader for its effect, such as `state` or `same_outcome`."
+            yield Finding("unsound", "idle", cause, step)
+        else:
+            yield Finding("warning", "idle", cause, f"If that is needed, add `called: {tool}`.")
     else:
         calls = [*filter(is_accepted, reference.calls)] if reference else task.recorded_calls
         looks = [call.name for call in calls if not acts(task.rules, call.name)]
@@ -98,10 +101,6 @@ def of_idleness(
 
 def _level(grade: Grade) -> Level:
     return "unsound" if grade.gates else "warning"
-
-
-def _lacks_answer(grade: Grade) -> bool:
-    return "holds no answer" in grade.reason
 
 
 def _told(grade: Grade) -> str:

@@ -8,7 +8,7 @@ from afterrun.replay.promotion.expectations import out_of_reach
 from afterrun.replay.soundness import behaviour
 from afterrun.replay.soundness.findings import Checked, Finding
 from afterrun.replay.soundness.history import Tally, never_solved
-from afterrun.replay.soundness.playing import is_unmeasured, play, reference_calls
+from afterrun.replay.soundness.playing import Play, is_unmeasured, play, reference_calls
 from afterrun.replay.soundness.values import unknowable_values
 from afterrun.replay.task import Task
 
@@ -24,18 +24,23 @@ def check_task(task: Task, graders: list[Grader], trials: Tally, ask_judges: boo
     deciders = [grader.name for grader in unasked if grader.options.gates]
 
     idle = play(task, asked, [], "")
-    reference = spec.reference and play(task, asked, reference_calls(task), spec.reference.answer)
+    unanswered = _needing_an_answer(task, asked)
+    able = [grader for grader in asked if grader.name not in unanswered]
+    reference = spec.reference and play(task, able, reference_calls(task), spec.reference.answer)
     recorded = None
     if spec.recorded.calls or spec.recorded.answer or spec.recorded.failed:
         recorded = play(task, asked, task.recorded_calls, spec.recorded.answer)
     plays = [one for one in (idle, recorded, reference) if one]
 
+    unknowable = unknowable_values(task, _asking_for_more(asked, idle), reference, plays)
     findings = [
         *behaviour.broken_graders(plays),
         *(behaviour.of_reference(reference) if reference else _unproven(task, trials)),
+        *behaviour.of_missing_answer(unanswered),
         *(behaviour.of_recorded(task, recorded, deciders) if recorded else ()),
         *behaviour.of_idleness(task, idle, reference, deciders),
-        *unknowable_values(task, asked, reference, plays),
+        # An agent that passed has shown that the merely doubtful values can be worked out.
+        *(one for one in unknowable if one.level == "unsound" or not trials.passed),
         *never_solved(task.id, trials),
     ]
     unmeasured = [grade.grader for grade in idle.trial.grades if is_unmeasured(grade)]
@@ -44,6 +49,24 @@ def check_task(task: Task, graders: list[Grader], trials: Tally, ask_judges: boo
 
 def without_judges(graders: list[Grader]) -> list[Grader]:
     return [grader for grader in graders if not isinstance(grader.check, Judge)]
+
+
+def _needing_an_answer(task: Task, graders: list[Grader]) -> list[str]:
+    """Those that cannot grade a reference that has only calls."""
+    if not task.spec.reference or task.spec.reference.answer is not None:
+        return []
+    by_code = without_judges(graders)
+    unknown_without, unknown_with = (
+        {g.grader for g in play(task, by_code, reference_calls(task), answer).graded("unknown")}
+        for answer in (None, "")
+    )
+    return [g.name for g in graders if g not in by_code or g.name in unknown_without - unknown_with]
+
+
+def _asking_for_more(graders: list[Grader], idle: Play) -> list[Grader]:
+    """An agent needs to know no value to leave it as it is."""
+    content = {grade.grader for grade in idle.graded("pass")}
+    return [grader for grader in graders if grader.name not in content]
 
 
 def _unproven(task: Task, trials: Tally) -> Iterator[Finding]:

@@ -1,9 +1,8 @@
 """A task's world after a flip, with nothing left in it that shows the old value."""
 
-from copy import deepcopy
 from dataclasses import dataclass
 
-from afterrun.model.values import Json, as_text, decoded, same
+from afterrun.model.values import Json, as_text, decoded, dump_json, parse_json, quoted, same
 from afterrun.replay.rules import Rules
 from afterrun.replay.soundness.flips import Flip
 from afterrun.replay.soundness.playing import acts
@@ -15,14 +14,11 @@ from afterrun.replay.world.mentions import Mentions
 class Flipped:
     document: dict[str, Json]
     """With no graders and no reference."""
-    stale: list[str]
-    """The tools of the recordings that were dropped."""
-    still_said: list[Flip]
-    """Those whose old value the conversation still names."""
+    notes: list[str]
 
 
 def flipped(task: Task, flips: list[Flip]) -> Flipped:
-    document = deepcopy(task.file.data)
+    document = parse_json(dump_json(task.file.data))  # what an alias shares must come apart
     for flip in flips:
         document["seed"][flip.table][flip.key][flip.field] = flip.new
         for message in document.get("history") or []:
@@ -41,8 +37,15 @@ def flipped(task: Task, flips: list[Flip]) -> Flipped:
     history = [message.get("content") for message in document.get("history") or []]
     words = [*history, task.spec.input, *task.spec.turns]
     prose = Mentions([text for text in words if not isinstance(decoded(text), dict | list)])
-    said = [flip for flip in flips if isinstance(flip.old, str) and flip.old in prose]
-    return Flipped(document, [call.tool for call in stale], said)
+    notes = [
+        f"The conversation still says {quoted(flip.old)}. Reword it if it means {flip.path}."
+        for flip in flips
+        if isinstance(flip.old, str) and flip.old in prose
+    ]
+    if stale:
+        tools = ", ".join(dict.fromkeys(call.tool for call in stale))
+        notes.append(f"Dropped the recordings that may no longer hold, of {tools}.")
+    return Flipped(document, notes)
 
 
 def _recordings(task: Task, flips: list[Flip]) -> tuple[list[RecordedCall], list[RecordedCall]]:

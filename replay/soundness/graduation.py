@@ -23,7 +23,7 @@ def why_not_yet(recent: Tally, needed: int) -> str | None:
 def move_to_regression(task: Task) -> None:
     path = task.file.path.resolve()
     content = path.read_bytes()
-    encoding = Reader(content).encoding
+    encoding = str(Reader(content).encoding)
     text = content.decode(encoding)
     for key, value in YAML(typ="safe", pure=True).compose(text).value:
         if key.value == "suite":

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from afterrun.model.transcript import ToolCall
-from afterrun.model.values import Json, split_path
+from afterrun.model.values import Json, as_text, leaves, split_path
 from afterrun.replay.rules import Rules
 from afterrun.replay.soundness.flips import Flip
 from afterrun.replay.soundness.playing import acts, play, reference_calls
@@ -22,6 +22,14 @@ def looking(original: Task, twin: Task, flips: list[Flip]) -> list[ToolCall]:
         if not any((c.name, c.arguments) == (o.name, o.arguments) for c in reads for o in options):
             reads += answerable(twin, options[:1])
     return reads
+
+
+def other_writes(original: Task, flips: list[Flip]) -> list[ToolCall]:
+    """Where a request covers several records, the flip of one leaves the others to be done."""
+    keys = {flip.key for flip in flips}
+    writes = [c for c in reference_calls(original) if original.rules[c.name].written_table]
+    others = [call for call in writes if keys.isdisjoint(map(as_text, leaves(call.arguments)))]
+    return others if others != writes else []
 
 
 def answerable(twin: Task, calls: list[ToolCall]) -> list[ToolCall]:

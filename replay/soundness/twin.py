@@ -1,15 +1,16 @@
 """Puts a task's counter-case together. It writes nothing."""
 
 from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from afterrun.errors import AfterrunError
+from afterrun.errors import AfterrunError, Unknown
 from afterrun.graders.catalog import Catalog
 from afterrun.graders.entries import split_entry
 from afterrun.graders.judging.judge import JUDGE_KINDS
 from afterrun.model.transcript import ToolCall
-from afterrun.model.values import Json, quoted
+from afterrun.model.values import Json, same
 from afterrun.replay.promotion.expectations import expected_entries
 from afterrun.replay.soundness import solutions
 from afterrun.replay.soundness.checking import without_judges
@@ -23,6 +24,7 @@ from afterrun.yaml_files import YamlFile
 
 _OF_THE_STATE = ("state", "unchanged", "same_outcome")
 _OF_THE_ANSWER = ("contains", "not_contains", "matches", "number", *JUDGE_KINDS)
+_IF_NOT = "If not, pass --expect or --unchanged, with --force."
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,14 @@ class Twin:
     task: Task
     notes: list[str]
     """What was assumed or left out, for a person to confirm."""
+
+
+@dataclass(frozen=True)
+class _Plan:
+    expected: list[Json]
+    solutions: list[list[ToolCall]]
+    """The first that passes becomes the reference."""
+    assumption: str
 
 
 @dataclass(frozen=True)
@@ -44,52 +54,44 @@ class TwinMaker:
         original, world = self.original, flipped(self.original, flips)
         description = f"The counter-case of {original.id}: {'; '.join(map(str, flips))}."
         document = world.document | {"description": description}
-        bare, notes = self._task(document), []
-        expected = expected_entries(unchanged, expect, Seed(bare.spec.seed), bare.rules)
-        looks = solutions.looking(original, bare, flips)
-        recorded = solutions.answerable(bare, original.recorded_calls)
-        graders = self.catalog.build(original.file, "graders")
+        bare = self._task(document)
+        given = expected_entries(unchanged, expect, Seed(bare.spec.seed), bare.rules)
+        demands = demands_of(original, self.catalog.build(original.file, "graders"))
+        holds_back = _asks_no_change(bare, given) if given else demands.wants_action
+        plan = (self._holding_back if holds_back else self._acting)(bare, flips, given)
 
-        if unchanged or (not expect and demands_of(original, graders).wants_change):
-            if not unchanged:
-                expected = ["unchanged"]
-                notes.append("Assumed that nothing should change. If it should, pass --expect.")
-            if reader := solutions.only_reader(bare.rules, flips[0]):
-                expected.append({"called": reader})
-            holds_back, candidates = True, [looks]
-        else:
-            holds_back = False
-            actions = [call for call in recorded if acts(bare.rules, call.name)]
-            candidates = [recorded, looks + actions]
-            if expect:
-                candidates += [looks + solutions.writing(bare, expected), reference_calls(original)]
-            else:
-                expected = self._effect_of(play(bare, [], recorded))
-                notes.append(
-                    "Assumed that the recorded write is right here. If not, pass --expect."
-                )
-
-        kept, dropped = self._inherited(holds_back, expected)
-        document["graders"] = kept + expected
-        tasks = [self._with_reference(document, calls) for calls in candidates]
-        twin = next(filter(self._is_solved, tasks), None)
-        if twin is None:  # the check then says what is wrong, or that it has no reference
-            twin = self._task(document) if expect else tasks[0]
-        if self._is_solved(twin, reference_calls(original)) and original.spec.reference:
+        kept, dropped = self._inherited(holds_back, plan.expected)
+        document["graders"] = kept + plan.expected
+        tasks = [self._with_reference(document, calls) for calls in plan.solutions]
+        # With none that works, the check says what is wrong, or that there is no reference.
+        twin = next(filter(self._is_solved, tasks), self._task(document) if expect else tasks[0])
+        notes = [] if given else [plan.assumption]
+        if original.spec.reference and self._is_solved(twin, reference_calls(original)):
             notes.append(
-                f"The reference of {original.id} passes here too, so the pair does not tell "
-                "two behaviours apart. Add `not_called` or another expectation."
+                f"The reference of {original.id} passes here too, as when the tool itself refuses. "
+                "If even trying is wrong, add `not_called`."
             )
         if dropped:
             notes.append(f"Left out the original's expectations: {', '.join(dropped)}.")
-        if world.stale:
-            tools = ", ".join(dict.fromkeys(world.stale))
-            notes.append(f"Dropped the recordings that may no longer hold, of {tools}.")
-        notes += [
-            f"The conversation still says {quoted(flip.old)}. Reword it if it means {flip.path}."
-            for flip in world.still_said
-        ]
-        return Twin(twin, notes)
+        return Twin(twin, notes + world.notes)
+
+    def _holding_back(self, bare: Task, flips: list[Flip], given: list[Json]) -> _Plan:
+        looks = solutions.looking(self.original, bare, flips)
+        if not given and (others := solutions.other_writes(self.original, flips)):
+            assumption = "Assumed that only the writes to other records are still right."
+            return _Plan(["same_outcome"], [looks + others], f"{assumption} {_IF_NOT}")
+        reader = solutions.only_reader(bare.rules, flips[0])
+        expected = (given or ["unchanged"]) + [{"called": reader}] * bool(reader)
+        return _Plan(expected, [looks], f"Assumed that nothing should change. {_IF_NOT}")
+
+    def _acting(self, bare: Task, flips: list[Flip], given: list[Json]) -> _Plan:
+        looks = solutions.looking(self.original, bare, flips)
+        recorded = solutions.answerable(bare, self.original.recorded_calls)
+        candidates = [recorded, looks + [c for c in recorded if acts(bare.rules, c.name)]]
+        if given:
+            candidates += [looks + solutions.writing(bare, given), reference_calls(self.original)]
+        expected = given or self._effect_of(play(bare, [], recorded))
+        return _Plan(expected, candidates, f"Assumed that the recorded write is right. {_IF_NOT}")
 
     def _effect_of(self, recorded: Play) -> list[Json]:
         changes = recorded.trial.outcome.changes
@@ -135,3 +137,10 @@ class TwinMaker:
     def _task(self, document: dict[str, Json]) -> Task:
         filled = {key: value for key, value in document.items() if value not in (None, [], {})}
         return Task.of(YamlFile(self.path, filled), self.original.rules)
+
+
+def _asks_no_change(twin: Task, expected: list[Json]) -> bool:
+    states = [entry["state"] for entry in expected if isinstance(entry, dict)]
+    with closing(twin.environment()) as environment, suppress(Unknown):
+        return all(same(environment.outcome.value(one["path"]), one["equals"]) for one in states)
+    return False
