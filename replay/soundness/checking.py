@@ -26,8 +26,9 @@ def check_task(task: Task, graders: list[Grader], trials: Tally, ask_judges: boo
     idle = play(task, asked, [], "")
     unanswered = _needing_an_answer(task, asked)
     able = [grader for grader in asked if grader.name not in unanswered]
-    reference = spec.reference and play(task, able, reference_calls(task), spec.reference.answer)
-    recorded = None
+    reference = recorded = None
+    if spec.reference:
+        reference = play(task, able, reference_calls(task), spec.reference.answer)
     if spec.recorded.calls or spec.recorded.answer or spec.recorded.failed:
         recorded = play(task, asked, task.recorded_calls, spec.recorded.answer)
     plays = [one for one in (idle, recorded, reference) if one]

@@ -33,7 +33,9 @@ class Play:
 
     @property
     def passes(self) -> bool:
-        return not (self.gap or any(map(self.gating, ("fail", "unknown", "error"))))
+        return not (
+            self.gap or self.gating("fail") or self.gating("unknown") or self.gating("error")
+        )
 
 
 def play(

@@ -111,7 +111,7 @@ class TwinMaker:
         dropped: dict[str, None] = {}
         for entry in self.original.spec.graders:
             kind, given, _ = split_entry(entry)
-            tool = given.get("tool") if isinstance(given, dict) else given
+            tool: Json = given.get("tool") if isinstance(given, dict) else given
             forbids = kind == "not_called" or (
                 kind == "max_calls" and isinstance(given, dict) and not given["limit"]
             )
