@@ -43,7 +43,7 @@ def _expected(task: Task, grader: Grader, reference: Play | None) -> Json:
         case answer.contains:
             return settings["text"]
         case answer.number if settings["tolerance"] is None:
-            return float(settings["equals"])
+            return decoded(str(settings["equals"]))
         case outcome.state if _is_copied_from_an_argument(task, settings["path"]):
             return settings["equals"]
         case outcome.state:
