@@ -17,6 +17,7 @@ from afterrun.cli import (
     reading,
     running,
     serving,
+    soundness,
     status,
     storing,
     tools,
@@ -45,6 +46,7 @@ for command in (
     *(failures.failures, reading.show, reading.sql),
     *(trend.trend, labelling.label, labelling.calibrate),
     *(promoting.promote, tools.tools, running.run, running.runs, running.compare),
+    *(soundness.check, soundness.twin, soundness.graduate, soundness.schema),
 ):
     cli.add_command(command)
 
