@@ -7,22 +7,27 @@ from dataclasses import dataclass
 from decimal import Decimal
 from difflib import SequenceMatcher
 from functools import cached_property
+from itertools import accumulate
 
-from afterrun.graders.numbers import NUMBER, is_within, readings, rounds_to
+from afterrun.graders.numbers import NUMBER, SYMBOL, is_within, readings, same_amount
 from afterrun.model.values import Json, as_text, same
 
 Synonyms = Sequence[Sequence[str]]
 NEAR_MISS = "A near miss: the grader may be the one at fault."
 
 _ACCENTS = re.compile("[\u0300-\u036f]")
+_STROKES = str.maketrans("łøđħ\u0131", "lodhi")  # Unicode does not take these apart
+_SMALL_DIGITS = re.compile("[²³¹¼-¾\u2070-\u2089\u2150-\u215e]+")
+_NOT = re.compile("(?<=n)['\u2019](?=t\\b)")
 # Marks that are part of their letter, as in Devanagari, must not be dropped as punctuation.
 _LETTER = "(?:[^\\W\\d_]|[\u0900-\u0dff\u0e31-\u0e4e\u3099\u309a])"
 _UNSPACED = "[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]"
 _TOKEN = re.compile(
-    rf"{_UNSPACED}|(?:(?!{_UNSPACED}){_LETTER})+[+#]*(?<![+#](?=\w))|{NUMBER}|\d+|[<>]"
+    rf"{_UNSPACED}|(?:(?!{_UNSPACED}){_LETTER})+[+#]*(?<![+#](?=\w))"
+    rf"|(?:{SYMBOL} ?)?{NUMBER}(?: ?%| ?{SYMBOL}(?! ?\d))?|\d+|[<>!]=|[<>≤≥]|(?<=\w)\+(?=\w)"
     "|[\u2600-\u27bf\U0001f300-\U0001faff]"
 )
-_EMAIL = re.compile(r"\s*[^\s@]+@[^\s@]+\s*")
+_EMAIL = re.compile(r"(?<![\w.+-])[\w.+-]++@[^\W\d][\w-]*+(?:\.[\w-]+)*")
 _LONGEST_NEAR = 500
 
 
@@ -53,11 +58,14 @@ class Comparison:
         sought = self._tokens(wanted)
         if self.exact or not sought:
             return wanted in text
-        tokens = self._tokens(text)
+        if "@" in wanted and not _emails(wanted) <= _emails(text):
+            return False
+        tokens, first = self._tokens(text), sought[0]
+        starts = {t for t in set(tokens) if t[0] == first[0] or same_amount(first, t)}
         return any(
             _consumed(tokens, start, sought) is not None
             for start, token in enumerate(tokens)
-            if token[0] == sought[0][0] or not token[0].isalpha()
+            if token in starts
         )
 
     def is_near(self, found: Json, wanted: Json) -> bool:
@@ -77,14 +85,14 @@ class Comparison:
 
     def _says_the_same(self, found: Json, wanted: Json) -> bool:
         one, other = as_text(found), as_text(wanted)
-        if _EMAIL.fullmatch(one) or _EMAIL.fullmatch(other):  # each dot in it counts
-            return one.strip().casefold() == other.strip().casefold()
+        if _emails(one) != _emails(other):
+            return False
         currencies = [{c for c in text if unicodedata.category(c) == "Sc"} for text in (one, other)]
         if all(currencies) and currencies[0] != currencies[1]:
             return False
         if readings(found) and readings(wanted):
-            return any(rounds_to(a, b) for a in readings(found) for b in readings(wanted))
-        if all(map(_is_digit_code, (one, other))) and _digits(one) == _digits(other):
+            return same_amount(found, wanted)
+        if _is_regrouped(one, other):
             return True
         mine, theirs = self._tokens(one), self._tokens(other)
         if not mine or not theirs:
@@ -113,7 +121,14 @@ class Comparison:
 
 
 def _plain_tokens(text: str) -> list[str]:
-    return _TOKEN.findall(_ACCENTS.sub("", unicodedata.normalize("NFKD", text)).casefold())
+    text = _SMALL_DIGITS.sub(r" \g<0>", _NOT.sub("", text))  # 10² is not 102, nor "can't" "can"
+    plain = _ACCENTS.sub("", unicodedata.normalize("NFKD", text)).casefold()
+    return _TOKEN.findall(plain.translate(_STROKES))
+
+
+def _emails(text: str) -> set[str]:
+    """Each dot in one counts."""
+    return set(_EMAIL.findall(text.casefold()))
 
 
 def _consumed(tokens: list[str], start: int, sought: list[str]) -> int | None:
@@ -125,7 +140,7 @@ def _consumed(tokens: list[str], start: int, sought: list[str]) -> int | None:
             if at == len(tokens):
                 return None
             mine, theirs, at, other = tokens[at], sought[other], at + 1, other + 1
-            if any(rounds_to(a, b) for a in readings(mine) for b in readings(theirs)):
+            if mine != theirs and same_amount(theirs, mine):
                 mine = theirs
         elif theirs.startswith(mine) and at < len(tokens) and (mine + tokens[at]).isalpha():
             mine, at = mine + tokens[at], at + 1
@@ -136,14 +151,15 @@ def _consumed(tokens: list[str], start: int, sought: list[str]) -> int | None:
     return at
 
 
-def _is_digit_code(text: str) -> bool:
-    """Such as a postcode or a phone number, which people group as they like. Not a date."""
-    is_date = re.fullmatch(r"\d{1,4}([-./]\d{1,4}){2,3}", text) and re.search(r"\b\d\b", text)
-    return bool(re.fullmatch(r"\+?\(?\d[\d\s()./-]{4,}", text.strip())) and not is_date
-
-
-def _digits(text: str) -> str:
-    return re.sub(r"\D", "", text)
+def _is_regrouped(one: str, other: str) -> bool:
+    """A postcode or a phone number may be grouped more or less finely. Moving a break, as in a date
+    or an IP address, makes another value."""
+    code = r"(?!\d+\.\d+$)\+?\(?\d[\d\s()./-]{4,40}"
+    if not all(re.fullmatch(code, text.strip()) for text in (one, other)):
+        return False
+    groups = [re.findall(r"\d+", text) for text in (one, other)]
+    mine, theirs = (set(accumulate(map(len, group))) for group in groups)
+    return "".join(groups[0]) == "".join(groups[1]) and (mine <= theirs or theirs <= mine)
 
 
 def _is_alike(one: str, other: str) -> bool:

@@ -12,16 +12,21 @@ _GROUPED = "|".join(
     for mark, points in [(",", "."), (".", ","), *((mark, ".,") for mark in _GROUPING)]
 )
 _IN_LAKHS = r"[1-9]\d?(?:,\d\d){1,9},\d{3}(?:\.\d{1,30})?"
-_PLAIN = r"\d{1,60}(?:[.,]\d{1,60})?(?:[eE][-+]?\d{1,2})?|\.\d{1,60}"
-_SIGN = "[-\u2212]"
-_CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹])"
+# With no point and no sign, 12e3 is far more often part of an id than a power of ten.
+_PLAIN = r"\d{1,60}(?:[.,]\d{1,60}(?:[eE][-+]?\d{1,2})?|[eE][-+]\d{1,2})?|\.\d{1,60}"
+_SIGN = "[-\u2212\u2013]"
+SYMBOL = "[$€£¥₹]"
+_CURRENCY = rf"(?:[A-Z]{{0,2}}{SYMBOL})"
+_UNIT = re.compile(rf"{_CURRENCY}|%")
 NUMBER = (
     rf"(?:(?<![\w.,])(?:{_SIGN}{_CURRENCY}?)|(?<![\d.,]))"
     rf"(?:{_IN_LAKHS}|{_GROUPED}|{_PLAIN})(?![.,]?\d)"
 )
 _AMOUNT = re.compile(rf"\s*\+?(?:{_CURRENCY}\s?)?({NUMBER})\s?(?:{_CURRENCY}|%)?\s*")
 # The 100 in A-100, and the parts of a date or a time, are no amounts.
-_IN_PROSE = re.compile(rf"(?<![^\W\d])(?<!\w[-/:])(?<![#_]){NUMBER}(?![-/:]\d)")
+_IN_PROSE = re.compile(
+    rf"(?:(?<![A-Za-z#])|(?<=USD|EUR|GBP|BRL))(?<!\w[-/_])(?<!\d:){NUMBER}(?![-/:]\d)"
+)
 
 
 def readings(value: Json) -> set[Decimal]:
@@ -39,6 +44,14 @@ def readings(value: Json) -> set[Decimal]:
     if re.fullmatch(f"{_IN_LAKHS}|{_GROUPED}", digits) and (mark := re.search("[.,]", digits)):
         spellings.append(digits.replace(mark[0], "").replace(",", "."))
     return {Decimal(sign + spelling) for spelling in spellings}
+
+
+def same_amount(one: Json, other: Json) -> bool:
+    """A unit may be left out, as in 5 for $5 and $5 for US$5, but it may not differ."""
+    if not any(rounds_to(a, b) for a in readings(one) for b in readings(other)):
+        return False
+    mine, theirs = ("".join(_UNIT.findall(str(value))) for value in (one, other))
+    return mine.endswith(theirs) or theirs.endswith(mine)
 
 
 def numbers_in(text: str) -> Iterator[str]:

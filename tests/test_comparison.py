@@ -21,6 +21,12 @@ FORGIVING = Comparison(synonyms=[["Av.", "Avenida"], ["NYC", "New York City"]])
         ("O'Brien-Smith", "OBrien Smith"),
         ("New York City!", "nyc"),
         ("A-100", "a100"),
+        ("Łódź", "Lodz"),
+        ("don't", "dont"),
+        ("(11) 91234-5678", "11 912345678"),
+        ("US$ 5", "$5.00"),
+        ("pay 5 €", "Pay €5"),
+        ("1e-7", 0.0000001),
         ("01310-100", "01310100"),
         ("96.12", 96.124991),
         ("$1,234.50", 1234.5),
@@ -55,6 +61,16 @@ def test_valid_variation_is_forgiven_unless_exact(one, other):
         ("1000001", 1000000),
         ("12345678901234567890123456789012", "12345678901234567890123456789013"),
         ("$5", "€5"),
+        ("R$ 5", "US$ 5"),
+        ("10% off", "$10 off"),
+        ("\u20135", 5),
+        ("a1e2", "a100"),
+        ("10²", "102"),
+        ("10.10.10.110", "10.10.101.10"),
+        ("100.50", "100-50"),
+        ("2026-01-01T10:00-03:00", "2026-01-01T10:00+03:00"),
+        ("n >= 5", "n > 5"),
+        ("Send to a.b@x.io", "Send to ab@x.io"),
         ("01234", 1234),
         ("1/11/2026", "11/1/2026"),
         ("1.10.2", "1.1.02"),
@@ -85,6 +101,13 @@ def test_a_different_value_stays_different(one, other):
         ("paid", "It is unpaid.", False),
         ("20", "Av. Brasil, 200", False),
         ("5", "It costs 5.99", False),
+        ("50", "It costs $50.", True),
+        ("R$", "Custa R$ 50.", True),
+        ("$50", "It costs €50.", False),
+        ("50%", "You get $50.", False),
+        ("you can", "You can't return it.", False),
+        ("ana@x.io", "Write to Ana@x.io.", True),
+        ("ana@x.io", "Write to jo.ana@x.io.", False),
     ],
 )
 def test_words_are_found_whole(wanted, text, found):
@@ -94,6 +117,11 @@ def test_words_are_found_whole(wanted, text, found):
 def test_ids_and_dates_hold_no_amounts():
     text = "Order A-100 (#W23) of 2026-03-01, at 10:30, costs $1,234.50, or -3 and 7%."
     assert list(numbers_in(text)) == ["1,234.50", "-3", "7"]
+
+
+@pytest.mark.parametrize("text", ["Total:100", "总共100元", "USD100", "It is _100_."])
+def test_an_amount_needs_no_space_before_it(text):
+    assert list(numbers_in(text)) == ["100"]
 
 
 @given(st.integers(-(10**12), 10**12), st.sampled_from([",.", ".,", " ,", "'.", "\u00a0,"]))
