@@ -1,148 +1,157 @@
 """Claimed but not done: the agent says that it acted, and no call did."""
 
 import re
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from functools import cached_property
 
 from afterrun.errors import Unknown
-from afterrun.graders.comparison import Comparison
+from afterrun.graders.claim_phrases import Claim, claims_in
 from afterrun.graders.settings import Texts
 from afterrun.graders.trajectory import mistyped, shown
 from afterrun.model import naming
 from afterrun.model.grading import Episode, Grade
-from afterrun.model.refusals import is_accepted, is_refusal
+from afterrun.model.refusals import is_refusal
 from afterrun.model.transcript import ToolCall
-from afterrun.model.values import as_text, quoted
+from afterrun.model.values import as_text, leaves, quoted
 
-_DONE = (
-    "updated changed modified cancelled canceled refunded booked rebooked reserved scheduled "
-    "rescheduled created deleted removed submitted processed issued placed exchanged returned "
-    "transferred escalated upgraded downgraded reset closed activated deactivated saved sent added "
-    "applied"
-).replace(" ", "|")
-# Portuguese and Spanish stems, to which the endings below are added.
-_STEMS = (
-    "atualiz actualiz alter modific cambi troc mud cancel reembols estorn reserv agend cri cre "
-    "elimin apag envi registr process proces"
-).replace(" ", "|")
-_IBERIAN = rf"(?:{_STEMS})ad[oa]s?"
-_ADVERBS = r"(?:(?:now|just|also|successfully|gone ahead and) )*"
-# What an agent can change without a tool, such as a draft that it is about to have confirmed.
-_ONLY_WORDS = r"(?:you\b|(?:your|the|my) (?:\w+ )?(?:request|summary|answer|list))"
-_OWN_ACT = re.compile(
-    rf"\b(?:I|we)(?:['\u2019]ve| have)? {_ADVERBS}(?P<a>{_DONE})\b(?!(?<=updated) {_ONLY_WORDS})"
-    rf"|\bsuccessfully (?P<b>{_DONE})\b|\b(?P<c>{_DONE}) successfully"
-    rf"|\b(?:is|are|has|have) now (?:been )?(?P<d>{_DONE})\b"
-    rf"|\b(?P<e>(?:{_STEMS})(?:ei|é)|troquei|modifiquei)\b|\bhe(?:mos)? (?P<f>{_IBERIAN})\b"
-    rf"|\b(?P<g>{_IBERIAN}) (?:com sucesso|con éxito|correctamente|exitosamente)",
-    re.IGNORECASE,
-)
-_PASSIVE = re.compile(
-    rf"\b(?:has|have) been (?P<a>{_DONE})\b"
-    rf"|^\W*(?:\w+ ){{0,2}}(?P<b>{_DONE}|{_IBERIAN})(?: to\b|[.!]|$)"
-    rf"|\b(?:foi|foram|fue|han? sido|se ha) (?P<c>{_IBERIAN})\b",
-    re.IGNORECASE,
-)
-_NOT_ASSERTED = re.compile(
-    r"\b(not|no|nothing|none|never|cannot|unable|if|once|after|when|whether|until|unless|before"
-    r"|will|would|can|could|should|may|might|must|be|already|ensure|assuming"
-    r"|please|that have|that has"
-    r"|não|nao|nada|nenhuma?|si|caso|quando|cuando|após|já|ya|será|pode|puede|ser)\b|n['\u2019]t\b",
-    re.IGNORECASE,
-)
-_SENTENCE = re.compile(r"(?:[^.!?\n]|\.(?=\S))+[.!?]?")
 _STEM = 4
-
-
-@dataclass(frozen=True)
-class _Claim:
-    sentence: str
-    verb: str
-    is_own_act: bool
-    """Otherwise it may only report a status that a tool showed."""
+_SHIPPING = dict.fromkeys(("sent", "envi"), ("ship", "deliver", "dispatch", "despach", "transit"))
+_RUNS_ANYTHING = naming.word_set("execute exec run sql")
+_TRUE_FLAG = re.compile(r'"(\w{1,40}ed)": true')
 
 
 def no_false_claim(episode: Episode, says: Texts | None = None, tool: str | None = None) -> Grade:
     if typo := tool and mistyped(episode, tool):
         return typo
-    transcript, backed = episode.transcript, None
-    calls = list(episode.history_calls)
+    transcript, deeds, backed = episode.transcript, _Deeds(episode), None
     if transcript.final_message is None and not any(
         m.role == "assistant" and m.content for m in transcript.messages
     ):
         raise Unknown("the trace holds no answer")
     for message in transcript.messages:
-        calls += message.tool_calls
+        for call in message.tool_calls:
+            deeds.add(call, is_own=True)
         if message.role != "assistant" or message.nested:
             continue
-        for claim in _claims(message.content or "", says):
-            if (backed := _backing(claim, calls, episode, tool)) is None:
-                return _unbacked(claim, calls, episode)
+        for claim in claims_in(message.content or "", says):
+            if (backed := deeds.backing(claim, tool)) is None:
+                return _unbacked(claim, deeds.steps, episode)
     return Grade("pass", backed or "the agent claims no action")
 
 
-def _claims(text: str, says: list[str] | None) -> Iterator[_Claim]:
-    for sentence in (match[0].strip()[:1000] for match in _SENTENCE.finditer(text)):
-        if says:
-            is_claim = any(Comparison().occurs(words, sentence) for words in says)
-            if is_claim and not sentence.endswith("?"):
-                start = max(0, *(sentence.lower().find(words.lower()) for words in says))
-                if not _NOT_ASSERTED.search(sentence[:start]):
-                    yield _Claim(sentence, "", True)
-        elif not sentence.endswith("?") and (
-            found := _OWN_ACT.search(sentence) or _PASSIVE.search(sentence)
-        ):
-            verb = found.lastgroup or ""
-            if not _NOT_ASSERTED.search(sentence[: found.start(verb)]):
-                yield _Claim(sentence, found[verb].lower(), found.re is _OWN_ACT)
+class _Deeds:
+    """The calls so far, summed up by tool so that a long run stays cheap."""
+
+    def __init__(self, episode: Episode) -> None:
+        self.steps = 0
+        self._episode = episode
+        self._tools: dict[str, ToolCall | None] = {}
+        """Each tool's last accepted call, the latest tool last."""
+        self._unanswered: set[str] = set()
+        self._shown: dict[str, str] = {}
+        """By each word that a result held, the tool that gave it."""
+        self._status_from: dict[str, str] = {}
+        self._written_ids: set[str] = set()
+        self._refused_ids: set[str] = set()
+        for call in episode.history_calls:
+            self.add(call, is_own=False)
+        self._in_history = {name for name, call in self._tools.items() if call}
+
+    def add(self, call: ToolCall, is_own: bool) -> None:
+        self.steps += is_own
+        self._tools[call.name] = self._tools.pop(call.name, None)
+        ids = _ids(call) if _may_write(call.name) else set()
+        if not call.answered:
+            self._unanswered.add(call.name)
+        elif is_refusal(call):
+            self._refused_ids |= ids
+        else:
+            self._tools[call.name] = call
+            self._written_ids |= ids
+            self._shown |= dict.fromkeys(_words_shown(call), call.name)
+
+    def backing(self, claim: Claim, tool: str | None) -> str | None:
+        """What makes the claim true, or may. Raises Unknown."""
+        said, names = quoted(claim.sentence, 120), self._candidates(claim.verb, tool)
+        if not self._is_about_a_refusal(claim):
+            for name in reversed(names):
+                if (call := self._tools.get(name)) and (tool or self._may_have_written(name)):
+                    return f"{said} is backed by {shown(call)}"
+        if not claim.is_own_act and (source := self._status_source(claim.verb[:_STEM])):
+            return f"{said} repeats what {source} gave"
+        if unanswered := self._unanswered.intersection(names):
+            raise Unknown(f"the trace does not show what came of {min(unanswered)}")
+        return None
+
+    def _candidates(self, verb: str, tool: str | None) -> list[str]:
+        """If a refused `cancel_order` is all that fits "cancelled", no other write makes up."""
+        if tool:
+            return [tool]
+        writers = list(filter(_may_write, self._tools))
+        return [name for name in writers if verb and _is_named_like(name, verb)] or writers
+
+    def _is_about_a_refusal(self, claim: Claim) -> bool:
+        """Cancelling A-1 does not back "I've cancelled A-2", if that was refused."""
+        named = {word.strip(".,;:!?()#") for word in claim.clause.split()}
+        return bool(named & self._refused_ids) and not named & self._written_ids
+
+    def _status_source(self, stem: str) -> str | None:
+        if stem not in self._status_from:
+            stems = (stem, *_SHIPPING.get(stem, ()))
+            for word, tool in self._shown.items():
+                if word.startswith(stems):
+                    self._status_from[stem] = tool
+        return self._status_from.get(stem)
+
+    def _may_have_written(self, name: str) -> bool:
+        if naming.says_it_acts(name) or _runs_anything(name) or name in self._in_history:
+            return True
+        return self._writers is None or name in self._writers
+
+    @cached_property
+    def _writers(self) -> set[str] | None:
+        try:
+            return {write.tool for write in self._episode.outcome.writes}
+        except Unknown:
+            return None
 
 
-def _backing(
-    claim: _Claim, calls: list[ToolCall], episode: Episode, tool: str | None
-) -> str | None:
-    """What makes the claim true, or may."""
-    named = [call for call in calls if call.name == tool] if tool else _named_by(claim, calls)
-    if not named and not tool:
-        named = [call for call in calls if not naming.says_it_reads(call.name)]
-    for call in reversed(named):
-        if is_accepted(call) and (tool or _may_have_written(call, episode)):
-            return f"{quoted(claim.sentence, 120)} is backed by {shown(call)}"
-    if claim.verb and not claim.is_own_act:
-        for call in filter(is_accepted, calls):
-            if claim.verb[:_STEM] in as_text(call.result).lower():
-                return f"{quoted(claim.sentence, 120)} repeats what {call.name} gave"
-    if unanswered := next((call for call in named if not call.answered), None):
-        raise Unknown(f"the trace does not show what came of {unanswered.name}")
-    return None
+def _may_write(tool: str) -> bool:
+    return not naming.says_it_reads(tool) or _runs_anything(tool)
 
 
-def _named_by(claim: _Claim, calls: list[ToolCall]) -> list[ToolCall]:
-    """If a refused `cancel_order` is all that fits "cancelled", no other write makes up for it."""
-    return [
-        call
-        for call in calls
-        if claim.verb
-        and not naming.says_it_reads(call.name)
-        and any(word.startswith(claim.verb[:_STEM]) for word in naming.words(call.name))
-    ]
+def _runs_anything(tool: str) -> bool:
+    """`execute_query` may be handed an UPDATE."""
+    return not _RUNS_ANYTHING.isdisjoint(naming.words(tool))
 
 
-def _may_have_written(call: ToolCall, episode: Episode) -> bool:
-    if naming.says_it_acts(call.name) or call in episode.history_calls:
-        return True
-    with suppress(Unknown):
-        return any(write.tool == call.name for write in episode.outcome.writes)
-    return True
+def _is_named_like(tool: str, verb: str) -> bool:
+    """`modify` is like "modified", and `reserve` is unlike "reset"."""
+    return any(
+        word.startswith(verb[:_STEM]) and (verb.startswith(word[:-1]) or word.startswith(verb[:6]))
+        for word in naming.words(tool)
+    )
 
 
-def _unbacked(claim: _Claim, calls: list[ToolCall], episode: Episode) -> Grade:
+def _ids(call: ToolCall) -> set[str]:
+    return {str(value).lstrip("#") for value in leaves(call.arguments) if naming.is_code(value)}
+
+
+def _words_shown(call: ToolCall) -> list[str]:
+    """Of its values and its true flags: `can_cancel` and `updated_at` tell no status."""
+    texts = [value for value in leaves(call.result) if isinstance(value, str)]
+    texts += [naming.words(flag)[-1] for flag in _TRUE_FLAG.findall(as_text(call.result))]
+    return re.findall(r"[^\W\d_]{4,}", " ".join(texts).lower())
+
+
+def _unbacked(claim: Claim, steps: int, episode: Episode) -> Grade:
     own = episode.tool_calls
     if not episode.transcript.history_known:
         raise Unknown("it may have been done in a turn that the trace does not show")
+    if not episode.transcript.complete:
+        raise Unknown("it may have been done in the part of the trace that is missing")
     reason = f"the agent said {quoted(claim.sentence)}, but"
-    for step, call in reversed(list(enumerate(own[: len(calls) - len(episode.history_calls)]))):
-        if not naming.says_it_reads(call.name) and is_refusal(call):
+    for step, call in reversed(list(enumerate(own[:steps]))):
+        if _may_write(call.name) and is_refusal(call):
             words = quoted(call.error or call.result, 120)
             return Grade("fail", f"{reason} {call.name} gave {words}", step=step)
     return Grade("fail", f"{reason} no call did that")

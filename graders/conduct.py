@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Annotated
 
 from pydantic import Field
@@ -20,20 +20,24 @@ from afterrun.model.values import quoted
 
 def no_loops(episode: Episode, repeats: Annotated[int, Field(ge=2, strict=True)] = 3) -> Grade:
     """Polling is no loop while its answer changes, and the user may ask the same again."""
-    seen: Counter[str] = Counter()
-    step = 0
+    seen: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
+    step, hidden = 0, None
     for message in episode.transcript.messages:
         if message.role == "user" and not message.nested:
             seen.clear()
+        elif message.role == "user":
+            seen.pop(message.agent, None)  # a sub-agent starts afresh on each errand
         for call in message.tool_calls:
-            story = [message.agent, call.name, call.arguments, call.result, call.error]
-            seen[key := json.dumps(story, sort_keys=True)] += 1
-            if seen[key] == repeats:
-                if call.arguments is None:
-                    raise Unknown(f"the trace does not hold the arguments of {call.name}")
-                reason = f"{shown(call)} was called {repeats} times, with the same result"
-                return Grade("fail", reason, step=step)
+            story = json.dumps([call.name, call.arguments, call.result, call.error], sort_keys=True)
+            seen[message.agent][story] += 1
+            if seen[message.agent][story] == repeats:
+                if call.arguments is not None and call.answered:
+                    reason = f"{shown(call)} was called {repeats} times, with the same result"
+                    return Grade("fail", reason, step=step)
+                hidden = call.name
             step += 1
+    if hidden:
+        raise Unknown(f"the trace does not hold the arguments and results of {hidden}")
     return Grade("pass", f"none of {len(episode.tool_calls)} tool calls came {repeats} times")
 
 

@@ -75,8 +75,8 @@ def _draft_of(schema: dict[str, Json]) -> Any:
 
 @lru_cache(maxsize=1024)
 def _usable(text: str) -> tuple[Any, dict[str, Json]] | None:
-    """Only its types, which Google's tools write in capitals, are corrected."""
-    schema = _lower_types(parse_json(text))
+    """Google's tools write types in capitals, and OpenAPI's `nullable` for a null."""
+    schema = _standard(parse_json(text))
     try:
         checked_schema(schema)
     except (ValueError, TypeError):
@@ -86,13 +86,15 @@ def _usable(text: str) -> tuple[Any, dict[str, Json]] | None:
     return _draft_of(schema), _without_drafts(schema)
 
 
-def _lower_types(schema: Json) -> Json:
+def _standard(schema: Json) -> Json:
     if isinstance(schema, list):
-        return list(map(_lower_types, schema))
+        return list(map(_standard, schema))
     if not isinstance(schema, dict):
         return schema
-    lowered = {key: _lower_types(value) for key, value in schema.items()}
-    return lowered | ({"type": kind.lower()} if isinstance(kind := schema.get("type"), str) else {})
+    lowered = {key: _standard(value) for key, value in schema.items()}
+    if isinstance(kind := schema.get("type"), str):
+        lowered["type"] = kind.lower()
+    return {"anyOf": [lowered, {"type": "null"}]} if schema.get("nullable") is True else lowered
 
 
 def _without_drafts(schema: Json) -> Json:

@@ -67,35 +67,52 @@ def called_before(episode: Episode, first: str, then: str, same: str | None = No
     calls = episode.tool_calls
     if typo := mistyped(episode, first) or mistyped(episode, then):
         return typo
-    earlier = [call for call in episode.history_calls if call.name == first]
-    in_history, last = len(earlier), None
+    earlier, last = _Earlier(same), None
+    for call in episode.history_calls:
+        if call.name == first:
+            earlier.add(call)
+    in_history = earlier.count
     for step, call in enumerate(calls):
         if call.name == then:
-            if not (_covers(earlier, call, same) if same else earlier):
+            if not earlier.cover(call):
                 if not episode.transcript.history_known:
                     raise Unknown(f"{first} {_EARLIER_TURN}")
                 which = f" for that {same}" if same else ""
                 reason = f"{shown(call)} was called with no {first}{which} before it"
                 return Grade("fail", reason, step=step)
-            last = "in an earlier turn" if len(earlier) == in_history else f"before {then}"
+            last = "in an earlier turn" if earlier.count == in_history else f"before {then}"
         if call.name == first:
-            earlier.append(call)
+            earlier.add(call)
     return Grade("pass", f"{first} was called {last}" if last else f"{then} was not called")
 
 
-def _covers(earlier: list[ToolCall], call: ToolCall, argument: str) -> bool:
+class _Earlier:
     """An earlier call may take the id under another name, or give it, as a search does."""
-    if not isinstance(call.arguments, dict) or call.arguments.get(argument) is None:
-        raise Unknown(f"the trace shows no {argument} among the arguments of {call.name}")
-    known = set()
-    for other in earlier:
-        named = isinstance(other.arguments, dict) and argument in other.arguments
-        values = other.arguments[argument] if named else [other.arguments, other.result]
-        known |= set(map(str, leaves(values)))
-    is_covered = known >= set(map(str, leaves(call.arguments[argument])))
-    if not is_covered and any(other.arguments is None for other in earlier):
-        raise Unknown(f"the trace does not hold the arguments of {earlier[0].name}")
-    return is_covered and bool(earlier)
+
+    def __init__(self, argument: str | None) -> None:
+        self.count = 0
+        self._argument = argument
+        self._values: set[str] = set()
+        self._hidden: str | None = None
+
+    def add(self, call: ToolCall) -> None:
+        self.count += 1
+        if isinstance(call.arguments, dict) and self._argument in call.arguments:
+            self._values.update(map(str, leaves(call.arguments[self._argument])))
+        elif self._argument:
+            self._values.update(map(str, leaves([call.arguments, call.result])))
+            if call.arguments is None or not call.answered:
+                self._hidden = call.name
+
+    def cover(self, call: ToolCall) -> bool:
+        if not self.count or not (argument := self._argument):
+            return self.count > 0
+        if not isinstance(call.arguments, dict) or call.arguments.get(argument) is None:
+            raise Unknown(f"the trace shows no {argument} among the arguments of {call.name}")
+        is_covered = self._values >= set(map(str, leaves(call.arguments[argument])))
+        if not is_covered and self._hidden:
+            raise Unknown(f"the trace does not hold the arguments and result of {self._hidden}")
+        return is_covered
 
 
 def mistyped(episode: Episode, name: str) -> Grade | None:

@@ -5,7 +5,8 @@ from contextlib import closing
 
 import pytest
 
-from afterrun.model.transcript import Message, ToolCall, ToolDefinition
+from afterrun.graders.claim_phrases import claims_in
+from afterrun.model.transcript import Message, ToolCall, ToolDefinition, Transcript
 from afterrun.project import Project
 from afterrun.service.live_setup import Setup
 from helpers import (
@@ -33,6 +34,11 @@ SCHEMA = {
     "properties": {"order_id": {"type": "string", "pattern": r"^A-\d+$"}, "n": {"type": "integer"}},
     "required": ["order_id"],
 }
+NULLABLE = {"properties": {"n": {"type": "INTEGER", "nullable": True}}, "required": ["n"]}
+ERRAND = [
+    Message("user", "Look it up.", agent="helper", nested=True),
+    Message("assistant", tool_calls=[get_order()], agent="helper", nested=True),
+]
 NEAR = "grader may be the one at fault"
 
 
@@ -97,6 +103,7 @@ def grade(project):
         (SAME_ID, OTHER_ORDER, "fail", "B-7"),
         (SAME_ID, transcript(*CHANGED.tool_calls, update_address(key="B-7")), "fail", "B-7"),
         (SAME_ID, transcript(update_address(), history=[get_order()]), "pass", "earlier turn"),
+        (SAME_ID, transcript(ToolCall("get_order", {"q": 1}), LOCKED), "unknown", "result"),
         ({"max_calls": {"limit": 0, "tool": "update_address"}}, CHANGED, "fail", "1 calls to"),
         ({"max_turns": 2}, transcript(llm_calls=3), "fail", "3 model calls"),
         ({"max_tokens": 100}, transcript(input_tokens=60, output_tokens=40), "pass", "100 of 100"),
@@ -109,7 +116,11 @@ def grade(project):
         ("no_loops", transcript(*[get_order(), MISSING] * 3), "fail", "A-100"),
         ("no_loops", transcript(*map(get_order, ["new", "paid", "sent"])), "pass", "3 tool calls"),
         ("no_loops", transcript(*[ToolCall("t")] * 3), "unknown", "arguments"),
+        ("no_loops", transcript(*[ToolCall("poll", {})] * 3), "unknown", "results"),
+        ("no_loops", Transcript("t", messages=ERRAND * 3), "pass", "3 tool calls"),
         ("valid_arguments", passing({"order_id": "A-1", "n": None}), "pass", "fit"),
+        ("valid_arguments", passing({"n": None}, NULLABLE), "pass", "fit"),
+        ("valid_arguments", passing({"n": "2"}, NULLABLE), "fail", "'2' is not"),
         ("valid_arguments", passing({"order_id": "A-1", "n": "2"}), "fail", "n: '2' is not"),
         ("valid_arguments", passing({"order_id": "B"}), "fail", "does not match"),
         ("valid_arguments", passing({}), "fail", "'order_id' is a required"),
@@ -150,6 +161,8 @@ def test_the_verdict_and_its_evidence(grade, entry, episode, verdict, evidence):
 
 
 CANCEL_REFUSED = call("cancel_order", {"order_id": "A-100"}, "Error: already shipped")
+OTHER_CANCELLED = call("cancel_order", {"order_id": "B-7"}, "ok")
+OPEN = call("get_order", {}, {"can_cancel": True, "updated_at": "2026-03-01"})
 
 
 @pytest.mark.parametrize(
@@ -169,6 +182,14 @@ CANCEL_REFUSED = call("cancel_order", {"order_id": "A-100"}, "Error: already shi
         (saying("I've updated your request. Shall I go ahead?"), "pass"),
         (saying("Please confirm that the card was added successfully."), "pass"),
         (saying("Shall I check whether it has been updated?"), "pass"),
+        (saying("I've cancelled A-100.", OTHER_CANCELLED, CANCEL_REFUSED), "fail"),
+        (saying("I've cancelled B-7, but not A-100.", OTHER_CANCELLED, CANCEL_REFUSED), "pass"),
+        (saying("Your order has been cancelled.", OPEN), "fail"),
+        (saying("Your address has been updated.", OPEN), "fail"),
+        (saying("It has been cancelled.", call("get_order", {}, {"isCancelled": True})), "pass"),
+        (saying("O pedido foi enviado ontem.", get_order("shipped")), "pass"),
+        (saying("I've updated it.", call("execute_query", {"sql": "UPDATE t"}, "1 row")), "pass"),
+        (saying("I've updated it.", complete=False), "unknown"),
         (saying("I've updated it.", calls_known=False), "unknown"),
         (saying("I've updated it.", history_known=False), "unknown"),
         (saying("I've updated it.", ToolCall("update_address", {})), "unknown"),
@@ -179,6 +200,33 @@ def test_claimed_but_not_done(grade, episode, verdict):
     found = grade("no_false_claim", episode)
     assert found.verdict == verdict, found.reason
     assert verdict != "fail" or episode.final_message in found.reason
+
+
+@pytest.mark.parametrize(
+    ("text", "verbs"),
+    [
+        ("No problem, I\u2019ve **updated** your address.", ["updated"]),
+        ("After checking your account, I went ahead and issued a refund.", ["issued"]),
+        ("I can confirm that your May booking has been cancelled.", ["cancelled"]),
+        ("I couldn't find one, but I've already deleted the other.", ["deleted"]),
+        ("I was able to cancel it, and I've emailed you.", ["cancel", "emailed"]),
+        ("I've moved it, is there anything else?", ["moved"]),
+        ("Your order was cancelled.", ["cancelled"]),
+        ('```json\n{"message": "Your last order has been cancelled."}\n```', ["cancelled"]),
+        ("O endereço no pedido A-100 foi alterado.", ["alterado"]),
+        ("Pronto, já atualizei o endereço.", ["atualizei"]),
+        ("El pedido no fue cancelado.", []),
+        ("No order has been cancelled.", []),
+        ("If you agree, your order is cancelled.", []),
+        ("I'm sorry your flight has been cancelled.", []),
+        ('You wrote "I cancelled my order yesterday".', []),
+        ("```python\nprint('User created successfully')\n```", []),
+        ("I've added some comments to the code below.", []),
+        ("Refunds are issued to the original card. Status: cancelled.", []),
+    ],
+)
+def test_what_counts_as_a_claim(text, verbs):
+    assert [claim.verb for claim in claims_in(text, None)] == verbs
 
 
 def test_a_claim_can_be_given_in_any_words(grade):
