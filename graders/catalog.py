@@ -12,7 +12,7 @@ from afterrun.graders.custom import Check, is_grader, load_functions
 from afterrun.graders.entries import Entry, names_of, settings_for, split_entry
 from afterrun.graders.grader import Grader
 from afterrun.graders.judging.judge import JUDGE_KINDS, Judge, judge_entries
-from afterrun.graders.versions import code_of
+from afterrun.graders.versions import code_of, stable
 from afterrun.model.grading import Layer
 from afterrun.model.values import Json, dump_json
 from afterrun.project import DEFAULTS, Config, Project
@@ -96,7 +96,9 @@ class Catalog:
             code, layer, settings = check.fingerprint, "reasoning", {}
         # `no_false_claim` looks at the outcome only as a last resort.
         uses_rules = _READS_OUTCOME.search(code) and (kind in self._own or layer == "outcome")
-        parts = [kind, code, {k: repr(v) for k, v in settings.items()}, entry.options.only]
+        # A default in the user's code may be any object, and is in that code anyway.
+        spell = stable if kind in self._own else repr
+        parts = [kind, code, {k: spell(v) for k, v in settings.items()}, entry.options.only]
         version = dump_json([*parts, self._rules_version if uses_rules else ""])
         options = entry.options.model_copy(update={"layer": entry.options.layer or layer})
         return Grader(

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from afterrun.model.values import Json, as_text, split_path
 
@@ -10,6 +10,14 @@ from afterrun.model.values import Json, as_text, split_path
 def _parts(path: Json) -> list[str]:
     if not isinstance(path, str | list) or not all(parts := split_path(path)):
         raise ValueError("write it as TABLE.KEY.FIELD, or as a list where keys hold dots.")
+    return parts
+
+
+def _one_place(parts: list[str]) -> list[str]:
+    if "*" in parts:
+        raise ValueError(
+            "`*` works only in `only_changed`. Name the key, or end the path before it."
+        )
     return parts
 
 
@@ -21,8 +29,9 @@ def _text(value: Json) -> Json:
     return as_text(value) if type(value) in (int, float) else value
 
 
-Path = Annotated[list[str], BeforeValidator(_parts)]
-Paths = Annotated[list[Path], BeforeValidator(_listed)]
+_Parts = Annotated[list[str], BeforeValidator(_parts)]
+Path = Annotated[_Parts, AfterValidator(_one_place)]
+Paths = Annotated[list[_Parts], BeforeValidator(_listed)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 Texts = Annotated[list[Text], Field(min_length=1), BeforeValidator(_listed)]
 Count = Annotated[int, Field(ge=0, strict=True)]

@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 
 from afterrun import AfterrunError
+from afterrun.graders.catalog import Catalog
 from afterrun.model.transcript import ToolCall, ToolDefinition
 from afterrun.project import Project
 from afterrun.service.live_setup import Setup
@@ -152,6 +153,30 @@ def test_the_version_follows_code_and_settings(grades):
     assert versions[0] == versions[1] and len(set(versions)) == 3
 
 
+@pytest.mark.parametrize(
+    ("lines", "edit"),
+    [
+        ("from decimal import Decimal\nUSED = Decimal('1')", ("'1'", "'2'")),
+        ("def one(): return 1\nUSED = {'a': one}", ("return 1", "return 2")),
+        ("class Rule:\n    most = 1\nUSED = Rule()", ("= 1", "= 2")),
+        ("import datetime as d\nUSED = d.datetime.now() - d.timedelta(1)", ("(1)", "(2)")),
+    ],
+)
+def test_the_version_follows_any_object_that_a_grader_uses_and_not_its_address(
+    project, lines, edit
+):
+    grader = "@afterrun.grader\ndef mine(episode, key=object()):\n    return bool(USED)"
+    project.write("afterrun.yaml", {"live": ["mine"]})
+    found = Project(project.root)
+    graders = [
+        Catalog(found, source=f"import afterrun\n{text}\n{grader}".encode()).build(
+            found.config_file(), "live"
+        )[0]
+        for text in (lines, f"{lines}\nOTHER = object()", lines.replace(*edit))
+    ]
+    assert graders[0].version == graders[1].version != graders[2].version
+
+
 def test_default_names_grow_only_to_avoid_a_clash(grades):
     live = [state(NEW), state(1, "orders.A-100.status"), {"max_calls": 5}]
     assert [grade.grader for grade in grades([*live, {"max_calls": 1, "name": "cheap"}])] == [
@@ -167,11 +192,12 @@ def test_default_names_grow_only_to_avoid_a_clash(grades):
     [
         (["max_cals"], "there is no grader max_cals. Did you mean max_calls?"),
         (["Unchanged"], "Did you mean unchanged?"),
-        ([{"max_calls": "many"}], "max_calls.limit: expected integer, found many"),
+        ([{"max_calls": "many"}], 'max_calls.limit: expected integer, found "many"'),
         (["max_calls"], "max_calls.limit: missing"),
         ([{"called_before": {"first": "a", "than": "b"}}], "Did you mean then?"),
         ([{"max_calls": 1, "unchanged": None}], "an entry holds one grader"),
         ([{"unchanged": False}], "TABLE.KEY.FIELD"),
+        ([{"unchanged": "orders.*.status"}], "`*` works only in `only_changed`"),
         ([{RULE: 3}], "takes no settings"),
         (["unchanged", "unchanged"], "two graders are called unchanged"),
     ],
