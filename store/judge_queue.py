@@ -43,18 +43,20 @@ class JudgeQueue:
         self._grades = grades
 
     def next(self, limit: int) -> list[Job]:
-        """The newest first, so that a backlog does not hide today."""
-        query = "FROM internal.judge_queue ORDER BY attempts, queued_ns DESC LIMIT ?"
-        return [Job(**row) for row in self._database.rows(query, limit)]
+        """So many of each grader's. The newest first, so that a backlog does not hide today."""
+        order = "ORDER BY attempts, queued_ns DESC"
+        query = f"FROM internal.judge_queue QUALIFY row_number() OVER (PARTITION BY grader {order})"
+        return [Job(**row) for row in self._database.rows(f"{query} <= ? {order}", limit)]
 
-    def waiting(self, until_ns: int | None) -> tuple[int, int]:
-        """How many of those queued by then are left, and when the latest was queued."""
-        [found] = self._database.rows(
-            "SELECT count(*) AS count, coalesce(max(queued_ns), 0) AS latest"
-            " FROM internal.judge_queue WHERE $1::UBIGINT IS NULL OR queued_ns <= $1",
+    def waiting(self, until_ns: int | None) -> tuple[dict[str, int], int]:
+        """How many of those queued by then are left for each grader, and when the latest was."""
+        found = self._database.rows(
+            "SELECT grader, count(*) AS count, max(queued_ns) AS latest FROM internal.judge_queue"
+            " WHERE $1::UBIGINT IS NULL OR queued_ns <= $1 GROUP BY grader ORDER BY grader",
             until_ns,
         )
-        return found["count"], found["latest"]
+        counts = {row["grader"]: row["count"] for row in found}
+        return counts, max((row["latest"] for row in found), default=0)
 
     def answers(self, digests: list[str]) -> dict[str, Grade]:
         found = self._database.rows(f"FROM internal.judge_cache WHERE digest {ANY_OF}", digests)

@@ -1,8 +1,11 @@
 """Hands out the judges' queue within the day's budget, and takes the answers back."""
 
 import time
+from collections import Counter
+from collections.abc import Set
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime
+from typing import NamedTuple
 
 from afterrun.collector.prices import cost_of
 from afterrun.collector.steps import ModelCall, Usage
@@ -30,7 +33,7 @@ MOST_ATTEMPTS = 10
 _ROUNDS_A_BATCH = 4
 _BYTES_A_TOKEN = 2  # too few for prose, so that what is set aside is enough
 _TOOL_TOKENS = 1000
-_TROUBLE = "judge trouble"
+_TROUBLES = "judge troubles"
 
 
 @dataclass
@@ -53,6 +56,12 @@ class JudgeBatch:
     settled: int = 0
     """How many jobs needed no call."""
 
+    def problems(self) -> dict[str, Unavailable | None]:
+        """Of each model that was tried, the one that asks for the longest wait."""
+        tried = [ask for ask in self.asks if ask.reply or ask.problem]
+        tried.sort(key=lambda ask: (ask.problem.retry_after or 0) if ask.problem else -1)
+        return {ask.question.model: ask.problem for ask in tried}
+
 
 @dataclass
 class JudgeStatus:
@@ -62,7 +71,13 @@ class JudgeStatus:
     calls_today: int
     problem: str | None
     resume_at: float | None
-    """When the provider is asked again. None if the problem needs a person, or another day."""
+    """When a provider is asked again. None if all that waits needs a person, or another day."""
+
+
+class _Trouble(NamedTuple):
+    model: str
+    problem: str
+    resume_at: float | None
 
 
 class Desk:
@@ -73,16 +88,23 @@ class Desk:
 
     def status(self, until_ns: int | None) -> JudgeStatus:
         waiting, latest = self._queue.waiting(until_ns)
-        spent = self._queue.spent(_today())
-        problem, resume_at = (waiting and read_mark(self._database, _TROUBLE)) or (None, None)
-        return JudgeStatus(waiting, latest, spent.usd, spent.calls, problem, resume_at)
+        spent, troubles = self._queue.spent(_today()), self._troubles()
+        problems = dict.fromkeys(troubles[name].problem for name in waiting if name in troubles)
+        times = [troubles[name].resume_at if name in troubles else time.time() for name in waiting]
+        return JudgeStatus(
+            sum(waiting.values()),
+            latest,
+            spent.usd,
+            spent.calls,
+            "; ".join(problems) or None,
+            min(filter(None, times), default=None),
+        )
 
-    def take(self) -> JudgeBatch:
+    def take(self, resting: Set[str]) -> JudgeBatch:
         """The most that each call can cost is booked before it is made, in case of a crash."""
         setup = self._setup.last_good()
         batch = JudgeBatch(setup.config.judges, _today())
-        jobs = self._queue.next(batch.settings.concurrency * _ROUNDS_A_BATCH)
-        if not jobs or (self.status(None).resume_at or 0) > time.time():
+        if not (jobs := self._due(batch.settings.concurrency * _ROUNDS_A_BATCH, resting)):
             return batch
         ids = list({job.transcript_id for job in jobs})
         transcripts = {one.id: one for one in nearby.load_all(self._database, ids)}
@@ -115,6 +137,7 @@ class Desk:
 
     def hand_in(self, batch: JudgeBatch) -> None:
         config, refund = self._setup.last_good().config, Spending()
+        answering = {ask.question.model for ask in batch.asks if ask.reply}
         finished, failed = [], []
         for ask in batch.asks:
             cost, grade = ask.reserved, ask.reply and ask.reply.grade
@@ -123,47 +146,88 @@ class Desk:
             elif not ask.sent or (ask.problem and not ask.problem.billed):
                 cost = Spending()
             refund += Spending(cost.usd - ask.reserved.usd, cost.calls - ask.reserved.calls)
-            if ask.problem and not isinstance(ask.problem, Misconfigured):
-                if ask.job.attempts + 1 < MOST_ATTEMPTS:
+            if isinstance(ask.problem, Misconfigured) and ask.question.model in answering:
+                grade = Grade("error", str(ask.problem))  # a filter refused this one transcript
+                ask.problem = None
+            elif ask.problem:
+                if isinstance(ask.problem, Misconfigured) or ask.job.attempts + 1 < MOST_ATTEMPTS:
                     failed.append(ask.job)
                 else:
-                    grade = Grade("error", f"after {MOST_ATTEMPTS} tries, {ask.problem}")
+                    grade = Grade("error", f"after {ask.job.attempts + 1} tries, {ask.problem}")
             if grade:
                 key = None if grade.verdict == "error" else digest(ask.question)
                 finished.append(Finished(ask.job, ask.transcript, ask.grader.signed(grade), key))
         self._queue.update(finished, failed, [], refund, batch.day)
-        problems = [ask.problem for ask in batch.asks if ask.problem]
-        worst = max(problems, key=lambda problem: problem.retry_after or 0, default=None)
-        if worst is None or isinstance(worst, Misconfigured):
-            self._note(str(worst) if worst else None, None)
-        else:
-            self._note(str(worst), time.time() + (worst.retry_after or 0))
+        for model, problem in batch.problems().items():
+            if problem is None or isinstance(problem, Misconfigured):
+                self._note(model, str(problem) if problem else None)
+            else:
+                self._note(model, str(problem), time.time() + (problem.retry_after or 0))
+
+    def _due(self, limit: int, resting: Set[str]) -> list[Job]:
+        """So many for each model, so that one that is held up keeps no other waiting."""
+        if not (jobs := self._queue.next(limit)):
+            return []
+        told = {t.model for t in self._troubles().values() if (t.resume_at or 0) > time.time()}
+        models, due = self._models(), []
+        counts: Counter[str | None] = Counter()
+        for job in jobs:
+            counts[model := models.get(job.grader)] += 1
+            if counts[model] <= limit and model not in told and model not in resting:
+                due.append(job)
+        return due
 
     def _affordable(self, asks: list[Ask], batch: JudgeBatch, config: Config) -> list[Ask]:
-        caps, spent = batch.settings, self._queue.spent(batch.day)
-        chosen: list[Ask] = []
+        spent, chosen = self._queue.spent(batch.day), []
+        problems: dict[str, str] = {}
         for ask in asks:
-            spent += ask.reserved
-            problem = None
-            if "daily_usd" in caps.model_fields_set and _price(ask.question, config, 1, 1) is None:
-                problem = f"`daily_usd` needs a price for {ask.question.model}. Add it to `prices`"
-            elif ask.reserved.usd and spent.usd > caps.daily_usd:
-                problem = f"today's cap of ${caps.daily_usd:g} (`judges.daily_usd`) is reached"
-            elif spent.calls > caps.daily_calls:
-                problem = (
-                    f"today's cap of {caps.daily_calls:,} calls (`judges.daily_calls`) is reached"
-                )
-            if problem:
-                if not chosen:
-                    self._note(problem, None)
-                break
-            chosen.append(ask)
+            if (model := ask.question.model) in problems:
+                continue
+            if problem := _over_budget(ask, spent + ask.reserved, config):
+                problems[model] = problem
+            else:
+                spent += ask.reserved
+                chosen.append(ask)
+        if not chosen:  # until then, what was set aside and is not spent may make room
+            for model, problem in problems.items():
+                self._note(model, problem)
+        outdated = {t.model for t in self._troubles().values() if t.resume_at is None}
+        for model in outdated & {ask.question.model for ask in chosen}:
+            self._note(model, None)
         return chosen
 
-    def _note(self, problem: str | None, resume_at: float | None) -> None:
-        trouble = problem and [self._setup.redactor().value(problem), resume_at]
-        if trouble != read_mark(self._database, _TROUBLE):
-            write_mark(self._database, _TROUBLE, trouble)
+    def _models(self) -> dict[str, str]:
+        """By the judge's name."""
+        graders = self._setup.last_good().graders
+        return {one.name: one.check.model for one in graders if isinstance(one.check, Judge)}
+
+    def _troubles(self) -> dict[str, _Trouble]:
+        """By the judge's name, which is all that the queue knows of it."""
+        stored = read_mark(self._database, _TROUBLES) or {}
+        return {name: _Trouble(*trouble) for name, trouble in stored.items()}
+
+    def _note(self, model: str, problem: str | None, resume_at: float | None = None) -> None:
+        before, models = self._troubles(), self._models()
+        after = {name: t for name, t in before.items() if models.get(name) == t.model != model}
+        if problem:
+            trouble = _Trouble(model, self._setup.redactor().value(problem), resume_at)
+            after |= {name: trouble for name in models if models[name] == model}
+        if after != before:
+            write_mark(self._database, _TROUBLES, after)
+
+
+def _over_budget(ask: Ask, spent: Spending, config: Config) -> str | None:
+    caps = config.judges
+    if "daily_usd" in caps.model_fields_set and _price(ask.question, config, 1, 1) is None:
+        return f"`daily_usd` needs a price for {ask.question.model}. Add it to `prices`"
+    if ask.reserved.usd > caps.daily_usd > 0:
+        most = f"one call may cost ${ask.reserved.usd:.2g}"
+        return f"{most}, over the cap of ${caps.daily_usd:g} (`judges.daily_usd`)"
+    if ask.reserved.usd and spent.usd > caps.daily_usd:
+        return f"today's cap of ${caps.daily_usd:g} (`judges.daily_usd`) is reached"
+    if spent.calls > caps.daily_calls:
+        return f"today's cap of {caps.daily_calls:,} calls (`judges.daily_calls`) is reached"
+    return None
 
 
 def _cost(question: Question, config: Config, reply: Reply | None = None) -> Spending:

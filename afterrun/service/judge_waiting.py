@@ -35,7 +35,7 @@ def wait_for_judges(project: Project, start: JudgeStatus, progress: Progress) ->
         if status.waiting < before.waiting:
             moved_at = time.time()
         elif status.problem:
-            resume_at = max(status.resume_at or 0, worker.resume_at if worker else 0, time.time())
+            resume_at = max(status.resume_at or 0, time.time())
             if status.resume_at is None or resume_at > moved_at + PATIENCE_SECONDS:
                 break
     return status

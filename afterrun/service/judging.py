@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from afterrun.graders.judging import provider
 from afterrun.graders.judging.provider import Misconfigured, Unavailable
 from afterrun.project import JudgeSettings
-from afterrun.service.judge_desk import Ask, Desk
+from afterrun.service.judge_desk import Ask, Desk, JudgeBatch
 
 LONGEST_BACKOFF = 300
 _MISCONFIGURED_WAIT = 30
@@ -26,18 +26,17 @@ class JudgeWorker:
     ) -> None:
         self._desk = desk
         self._lock = FileLock(folder / "judging.lock")
-        self._failures = 0
-        self.resume_at = 0.0
+        self._failures: dict[str, int] = {}
+        self._resume_at: dict[str, float] = {}
 
     def work(self, stop: threading.Event) -> bool:
         """One batch. Says whether the queue got shorter."""
-        if time.time() < self.resume_at:
-            return False
+        resting = {model for model, at in self._resume_at.items() if time.time() < at}
         with suppress(Timeout), self._lock.acquire(blocking=False):
             with self._desk() as desk:
                 if desk is None:
                     return False
-                batch = desk.take()
+                batch = desk.take(resting)
             if not batch.asks:
                 return batch.settled > 0
             try:
@@ -46,45 +45,43 @@ class JudgeWorker:
                 with self._desk() as desk:
                     if desk:
                         desk.hand_in(batch)
-            self._back_off(batch.asks)
+            self._back_off(batch)
             return any(ask.reply for ask in batch.asks)
         return False
 
-    def _back_off(self, asks: list[Ask]) -> None:
-        problems = [ask.problem for ask in asks if ask.problem]
-        has_answered = any(ask.reply for ask in asks)
-        self._failures = bool(problems) + (0 if has_answered else self._failures)
-        if any(isinstance(problem, Misconfigured) for problem in problems):
-            self.resume_at = time.time() + _MISCONFIGURED_WAIT
-        elif problems:
-            asked = max(problem.retry_after or 0 for problem in problems)
-            wait = min(2 ** min(self._failures - 1, 20), LONGEST_BACKOFF)
-            self.resume_at = time.time() + (asked or wait)
+    def _back_off(self, batch: JudgeBatch) -> None:
+        answering = {ask.question.model for ask in batch.asks if ask.reply}
+        for model, problem in batch.problems().items():
+            earlier = 0 if model in answering else self._failures.get(model, 0)
+            self._failures[model] = earlier + bool(problem)
+            if isinstance(problem, Misconfigured):
+                self._resume_at[model] = time.time() + _MISCONFIGURED_WAIT
+            elif problem:
+                wait = problem.retry_after or min(2**earlier, LONGEST_BACKOFF)
+                self._resume_at[model] = time.time() + wait
 
 
 async def _ask_all(asks: list[Ask], settings: JudgeSettings, stop: threading.Event) -> None:
-    """Once the provider has had trouble with one, no other is started."""
-    waiting = asks[::-1]
+    """Once a model has had trouble with one, no other of its questions is started."""
+    waiting, models, troubled = iter(asks), {}, set()
     async with AsyncExitStack() as stack:
-        try:
-            models = {
-                name: await stack.enter_async_context(provider.opened(name, settings))
-                for name in {ask.question.model for ask in asks}
-            }
-        except Misconfigured as problem:
-            asks[0].problem = problem
-            return
+        for name, ask in {ask.question.model: ask for ask in asks}.items():
+            try:
+                models[name] = await stack.enter_async_context(provider.opened(name, settings))
+            except Misconfigured as problem:
+                ask.problem = problem
+                troubled.add(name)
 
         async def work() -> None:
-            while waiting:
-                ask = waiting.pop()
+            for ask in waiting:
+                if (name := ask.question.model) in troubled:
+                    continue
                 ask.sent = True
                 try:
-                    model = models[ask.question.model]
-                    ask.reply = await provider.ask(model, ask.question, settings.timeout)
+                    ask.reply = await provider.ask(models[name], ask.question, settings.timeout)
                 except Unavailable as problem:
                     ask.problem = problem
-                    waiting.clear()
+                    troubled.add(name)
 
         workers = {asyncio.create_task(work()) for _ in range(settings.concurrency)}
         while workers and not stop.is_set():
