@@ -84,8 +84,7 @@ def split_entry(written: Json) -> tuple[str, Json, Options]:
 
 def settings_for(kind: str, check: Check, given: Json, typed: bool) -> dict[str, Json]:
     """A grader's settings are its function's parameters after the episode."""
-    rest = list(inspect.signature(check).parameters.values())[1:]
-    parameters = [p for p in rest if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    parameters = _parameters(check)
     is_bare_schema = typed and kind == "json_schema" and isinstance(given, dict)
     if not isinstance(given, dict) or (is_bare_schema and "schema" not in given):
         required = any(p.default is p.empty for p in parameters)
@@ -93,6 +92,11 @@ def settings_for(kind: str, check: Check, given: Json, typed: bool) -> dict[str,
         if not bare and not parameters:
             raise ValueError(f"{kind} takes no settings. Write only its name.")
         given = {} if bare else {parameters[0].name: given}
+    section = validated(kind, settings_model(kind, check, typed), given)
+    return {name.removesuffix("_"): value for name, value in section}
+
+
+def settings_model(kind: str, check: Check, typed: bool = True) -> type[Section]:
     hints = get_type_hints(check, include_extras=True) if typed else {}
     # By alias, since a setting may be called like one of pydantic's own attributes.
     fields: dict[str, Any] = {
@@ -100,10 +104,14 @@ def settings_for(kind: str, check: Check, given: Json, typed: bool) -> dict[str,
             hints.get(p.name, Any),
             Field(... if p.default is p.empty else p.default, alias=p.name),
         )
-        for p in parameters
+        for p in _parameters(check)
     }
-    section = validated(kind, create_model(kind, __base__=Section, **fields), given)
-    return {name.removesuffix("_"): value for name, value in section}
+    return create_model(kind, __base__=Section, **fields)
+
+
+def _parameters(check: Check) -> list[inspect.Parameter]:
+    rest = list(inspect.signature(check).parameters.values())[1:]
+    return [p for p in rest if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
 def validated(kind: str, section: type[SectionT], given: Json) -> SectionT:

@@ -26,6 +26,8 @@ def called(
         return Grade("pass", f"{shown([*own, *episode.history_calls][step])} was called{when}")
     if not episode.transcript.history_known:
         raise Unknown(f"{tool} {_EARLIER_TURN}")
+    if not episode.transcript.complete:
+        raise Unknown(f"{tool} may have been called in the part of the trace that is missing")
     others = [call for call in episode.tool_calls if call.name == tool]
     if not others or not arguments:
         names = ", ".join(dict.fromkeys(call.name for call in own)) or "no tool"

@@ -215,15 +215,20 @@ def load_task(path: str | os.PathLike[str]) -> Task:
 
 
 def find_tasks(project: Project, wanted: Sequence[str]) -> list[Task]:
-    """By name, file or folder; with nothing asked for, all of the project's."""
     paths: dict[str, Path] = {}
-    for path in [p for name in wanted for p in _paths(project, name)] or _paths(project, None):
+    for path in task_paths(project, wanted):
         if paths.setdefault(path.stem, path) != path:
             raise AfterrunError(
                 f"{shown(paths[path.stem])} and {shown(path)} have the same name. Rename one."
             )
     rules = load_rules(project.rules_path)
     return [Task.of(YamlFile.read(path), rules) for path in paths.values()]
+
+
+def task_paths(project: Project, wanted: Sequence[str]) -> list[Path]:
+    """By name, file or folder; with nothing asked for, all of the project's."""
+    named = [path for name in wanted for path in _paths(project, name)]
+    return list(dict.fromkeys(named or _paths(project, None)))
 
 
 def tasks_by_cause(project: Project) -> dict[str, list[str]]:

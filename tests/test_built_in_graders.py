@@ -92,6 +92,7 @@ def grade(project):
         ({"called": "get_order"}, CHANGED, "pass", "A-100"),
         ({"called": "get_order"}, transcript(history=[get_order()]), "pass", "earlier turn"),
         ({"called": "refund"}, CHANGED, "fail", "get_order, update_address"),
+        ({"called": "refund"}, transcript(get_order(), complete=False), "unknown", "missing"),
         ({"called": "refund"}, HIDDEN, "unknown", "does not show"),
         ({"called": updated(address="avenida brasil 200")}, CHANGED, "pass", NEW),
         ({"called": updated(address="Av. Brasil, 20")}, CHANGED, "fail", NEAR),

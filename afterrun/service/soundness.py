@@ -14,8 +14,7 @@ from afterrun.replay.soundness.checking import check_task
 from afterrun.replay.soundness.demands import demands_of
 from afterrun.replay.soundness.findings import Checked, Finding
 from afterrun.replay.soundness.history import Tally, latest
-from afterrun.replay.task import Task
-from afterrun.service.task_files import task_paths
+from afterrun.replay.task import Task, task_paths
 from afterrun.service.task_history import runs_by_task
 from afterrun.service.workflows import Progress
 from afterrun.yaml_files import YamlFile, shown

@@ -21,12 +21,12 @@ _TRIES = 4
 _LONGEST_WAIT = 60
 
 
-class _Assertion(Section):
+class Assertion(Section):
     assertion: Text
     model: Text | None = None
 
 
-class _Rubric(Section):
+class Rubric(Section):
     dimensions: dict[str, Text]
     model: Text | None = None
 
@@ -34,17 +34,15 @@ class _Rubric(Section):
 def judge_entries(kind: str, given: Json, options: Options, config: Config) -> list[Entry]:
     """One for each dimension of a rubric. Raises ValueError."""
     if kind == "judge":
-        one = validated(
-            kind, _Assertion, given if isinstance(given, dict) else {"assertion": given}
-        )
+        one = validated(kind, Assertion, given if isinstance(given, dict) else {"assertion": given})
         model, assertions = one.model, {options.name: one.assertion}
     else:
         is_bare = not (isinstance(given, dict) and "dimensions" in given)
-        rubric = validated(kind, _Rubric, {"dimensions": given} if is_bare else given)
+        rubric = validated(kind, Rubric, {"dimensions": given} if is_bare else given)
         model = rubric.model
         assertions = {f"{options.name or kind}:{k}": v for k, v in rubric.dimensions.items()}
     if not (model := model or config.judges.model):
-        raise ValueError("name its model, as in `judges: {model: openai:gpt-5-mini}`.")
+        raise ValueError("name its model, as in `judges: {model: openai:gpt-6-luna}`.")
     if not find_spec("pydantic_ai"):
         raise ValueError("a judge needs the extra `llm`. Install afterrun[llm].")
     return [

@@ -81,6 +81,7 @@ async def ask(model: Any, question: Question, timeout: float) -> Reply:
     from pydantic_ai import exceptions, messages
     from pydantic_ai.direct import model_request
     from pydantic_ai.models import ModelRequestParameters
+    from pydantic_ai.models.openai import OpenAIResponsesModel
     from pydantic_ai.tools import ToolDefinition
 
     request = messages.ModelRequest(
@@ -95,12 +96,15 @@ async def ask(model: Any, question: Question, timeout: float) -> Reply:
         parameters_json_schema=Ruling.model_json_schema(),
         kind="output",
     )
+    settings: Any = {"max_tokens": MOST_OUTPUT_TOKENS}
+    if isinstance(model, OpenAIResponsesModel):  # which keeps what it is sent, unless told not to
+        settings["openai_store"] = False
     try:
         async with asyncio.timeout(timeout):  # the SDKs' own timeouts let a trickle go on for ever
             response = await model_request(
                 model,
                 [request],
-                model_settings={"max_tokens": MOST_OUTPUT_TOKENS},
+                model_settings=settings,
                 model_request_parameters=ModelRequestParameters(
                     output_mode="tool", output_tools=[tool], allow_text_output=False
                 ),

@@ -74,7 +74,7 @@ class Conversation:
         if not (model := self._settings.model):
             raise AfterrunError(
                 f"the task {task.id} needs a model to play its user. "
-                "Add `simulated_user: {model: openai:gpt-5}` to afterrun.yaml."
+                "Add `simulated_user: {model: openai:gpt-6-luna}` to afterrun.yaml."
             )
         base_url = self._settings.base_url
         return ModelClient(model, base_url, KEY, "the simulated user", self._cancelled)

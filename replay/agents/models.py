@@ -58,7 +58,7 @@ class ModelClient:
             cause = " ".join(str(error).split()).partition(". ")[0]  # the rest is for programmers
             raise AfterrunError(
                 f"{self.role} cannot use {self.name}: {cause.rstrip('.')}. "
-                "Name the model as in openai:gpt-5, and set its provider's key."
+                "Name the model as in openai:gpt-6-luna, and set its provider's key."
             ) from None
 
     def ask(

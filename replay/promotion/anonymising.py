@@ -68,7 +68,11 @@ def _holders(document: dict[str, Json]) -> Iterator[tuple[dict[str, Json], Seque
     for message in document.get("history", []):
         yield message, ("content",)
         yield from ((call["function"], ("arguments",)) for call in message.get("tool_calls", []))
-    yield from ((entry, ("unchanged",)) for entry in document["graders"] if isinstance(entry, dict))
+    for entry in (entry for entry in document["graders"] if isinstance(entry, dict)):
+        yield entry, ("unchanged", "only_changed", "contains", "not_contains")
+        calls = [entry.get("called"), entry.get("not_called")]
+        yield from ((call, ("arguments",)) for call in calls if isinstance(call, dict))
+    yield from _prose_in(document.get("tools"))
     yield document["harness"], ("system_prompt",)
     yield from _prose_in(document["harness"]["tools"])
 

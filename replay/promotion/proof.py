@@ -1,21 +1,18 @@
 """Writes a task, and plays the recorded behaviour against it."""
 
-from contextlib import closing
 from dataclasses import dataclass
 
 from afterrun import yaml_files
 from afterrun.graders.catalog import Catalog
 from afterrun.model.effects import RecordId
 from afterrun.model.grading import Grade
-from afterrun.model.transcript import ToolCall
 from afterrun.model.trials import Trial
 from afterrun.model.values import Json
-from afterrun.replay.attempt import Attempt, Ending
 from afterrun.replay.promotion.draft import Draft
 from afterrun.replay.promotion.expectations import out_of_reach
 from afterrun.replay.promotion.harnesses import harness_named_in, remove_if_unused
+from afterrun.replay.soundness.playing import play, reference_calls
 from afterrun.replay.task import Task
-from afterrun.replay.verdict import judge
 from afterrun.replay.world.gaps import no_rule
 from afterrun.replay.world.own_code import OwnCode
 from afterrun.yaml_files import YamlFile, compact
@@ -44,11 +41,11 @@ def write_and_prove(draft: Draft, catalog: Catalog) -> Promotion:
         remove_if_unused(replaced, draft.project)
     # The proof is of the file as it will be read, not of what was meant to go into it.
     task = Task.of(YamlFile.read(path), draft.task.rules)
-    trial = _played(task, catalog, task.recorded_calls, task.spec.recorded.answer)
+    graders = catalog.build(task.file, "graders")
+    trial = play(task, graders, task.recorded_calls, task.spec.recorded.answer).trial
     warnings = [*_if_not_caught(task, trial, draft.real_keys), *draft.warnings, *out_of_reach(task)]
     if reference := task.spec.reference:
-        calls = [ToolCall(*step) for entry in reference.calls for step in entry.items()]
-        solved = _played(task, catalog, calls, reference.answer)
+        solved = play(task, graders, reference_calls(task), reference.answer).trial
         if solved.status != "pass":
             warnings.append(f"the good run does not pass this task: {_headline(solved)}")
     code = OwnCode(task.rules)
@@ -74,15 +71,6 @@ def write_and_prove(draft: Draft, catalog: Catalog) -> Promotion:
         draft.needs,
         draft.personal,
     )
-
-
-def _played(task: Task, catalog: Catalog, calls: list[ToolCall], answer: str | None) -> Trial:
-    attempt = Attempt(task)
-    with closing(attempt.environment):
-        for call in calls:
-            if isinstance(call.arguments, dict):
-                attempt.call(call.name, call.arguments)
-    return judge(attempt, Ending("answered", answer), catalog.build(task.file, "graders"), 0)
 
 
 def _if_not_caught(task: Task, trial: Trial, real_keys: dict[RecordId, str]) -> list[str]:

@@ -1,16 +1,14 @@
 """The JSON Schema of a task file, made from the models and signatures that read one."""
 
-import inspect
-from typing import Any, get_type_hints
+from typing import Any
 
-from pydantic import BaseModel, Field, create_model
+from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from afterrun.graders.built_in import BUILT_IN
-from afterrun.graders.custom import Check
-from afterrun.graders.entries import Options
-from afterrun.graders.judging.judge import _Assertion, _Rubric
+from afterrun.graders.entries import Options, settings_model
+from afterrun.graders.judging.judge import Assertion, Rubric
 from afterrun.project import DEFAULTS
 from afterrun.replay.task import TaskFile
 from afterrun.yaml_files import Section
@@ -50,8 +48,8 @@ def task_schema() -> JsonSchemaValue:
 
 
 def _entry() -> JsonSchemaValue:
-    models = {kind: _settings_model(kind, check) for kind, check in BUILT_IN.items()}
-    models |= {"judge": _Assertion, "rubric": _Rubric, DEFAULTS: Section}
+    models = {kind: settings_model(kind, check) for kind, check in BUILT_IN.items()}
+    models |= {"judge": Assertion, "rubric": Rubric, DEFAULTS: Section}
     settings = {kind: _of(model) for kind, model in models.items()}
     bare = [kind for kind, schema in settings.items() if "required" not in schema]
     options = _of_sparse(Options, name={"type": ["string", "number"]})["properties"]
@@ -80,18 +78,6 @@ def _given(settings: JsonSchemaValue) -> JsonSchemaValue:
     if "required" not in settings:
         forms.append({"enum": [None, True]})
     return {"anyOf": forms}
-
-
-def _settings_model(kind: str, check: Check) -> type[BaseModel]:
-    hints = get_type_hints(check, include_extras=True)
-    fields: dict[str, Any] = {
-        f"{p.name}_": (
-            hints[p.name],
-            Field(... if p.default is p.empty else p.default, alias=p.name),
-        )
-        for p in list(inspect.signature(check).parameters.values())[1:]
-    }
-    return create_model(kind, __base__=Section, **fields)
 
 
 def _of(model: type[BaseModel]) -> JsonSchemaValue:
