@@ -3,20 +3,27 @@
 It reads its job as JSON on standard input, and writes its report to the file that the job names.
 """
 
+import gc
 import importlib
 import inspect
 import json
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from functools import cache, reduce
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 from afterrun import wrapping
 from afterrun.errors import describe
+from afterrun.replay.agents.socket_guard import SocketGuard
+from afterrun.replay.agents.telemetry import collect_spans, keep_traces_here
+from afterrun.wrapping.objects import lineage
+from afterrun.wrapping.refusals import UntypedRefusal
+from afterrun.wrapping.trial import current
 
 OPTIONAL_PARAMETERS = ("history", "context", "now", "env")
 
@@ -26,19 +33,47 @@ _NO_CONNECTION = {
 }
 
 
+class _Reporter:
+    def __init__(self, path: str) -> None:
+        self.send_spans: Callable[[], object] = lambda: None
+        self._path = Path(path)
+        self._lock = threading.Lock()
+
+    def report(self, report: dict[str, Any]) -> None:
+        """The first one stands."""
+        with self._lock:
+            if self._path.exists():
+                return
+            # Now, since the agent's own exporters can use up the time that is left at exit.
+            self.send_spans()
+            draft = self._path.with_suffix(f".{os.getpid()}")
+            draft.write_text(json.dumps({"wrapped": sorted(current.wrapped)} | report))
+            draft.replace(self._path)
+
+    def give_up(self, reason: str) -> NoReturn:
+        """An agent would catch an exception, and then be graded on what that made it do."""
+        self.report({"kind": "broken", "text": reason, "gave_up": True})
+        os._exit(1)
+
+
 def main() -> None:
     job = json.loads(sys.stdin.buffer.read())
     sys.path.insert(0, job["root"])
+    reporter = _Reporter(job["report"])
+    current.give_up = reporter.give_up
+    current.known_arguments = job.get("known_arguments", {})
+    SocketGuard(job["hosts"], job["root"]).install()
+    keep_traces_here()
     try:
         agent = _import(job["agent"])
     except (Exception, SystemExit) as error:
-        report = {"kind": "broken", "text": describe(error, job["root"])}
+        reporter.report({"kind": "broken", "text": describe(error, job["root"])})
+        return
+    if "task" in job:
+        reporter.send_spans = collect_spans()
+        reporter.report(_run(agent, job))
     else:
-        report = _run(agent, job) if "task" in job else _inspect(agent, job["root"])
-    draft = Path(f"{job['report']}.new")
-    draft.write_text(json.dumps(report))
-    draft.replace(job["report"])
-    # Tracer providers flush their spans as the interpreter exits.
+        reporter.report(_inspect(agent, job["root"]))
 
 
 def _import(name: str) -> Any:
@@ -63,7 +98,8 @@ def _inspect(agent: Any, root: str) -> dict[str, Any]:
     files = [vars(module).get("__file__") for module in list(sys.modules.values()) if module]
     return {
         "kind": "inspected",
-        "wrapped": sorted(name for name in wrapping.wrapped if not _is_shadowed(name, agent)),
+        "wrapped": sorted(name for name in current.wrapped if not _is_shadowed(name, agent)),
+        "delegations": sorted(_delegations()),
         "takes_env": "env" in extras,
         "files": [f for f in files if f and f.startswith(root) and "site-packages" not in f],
     }
@@ -72,7 +108,20 @@ def _inspect(agent: Any, root: str) -> dict[str, Any]:
 def _is_shadowed(name: str, agent: Any) -> bool:
     """Whether the agent's own module has another function of this name, which is not wrapped."""
     found = getattr(sys.modules.get(getattr(agent, "__module__", "")), name, None)
-    return inspect.isfunction(found) and inspect.unwrap(found) not in wrapping.wrapped[name]
+    return inspect.isfunction(found) and inspect.unwrap(found) not in current.wrapped[name]
+
+
+def _delegations() -> Iterator[str]:
+    """The Agents SDK shows a model its handoffs and sub-agents as tools. They need no wrapping."""
+    sdk = sys.modules.get("agents")
+    if not isinstance(kind := getattr(sdk, "Agent", None), type):
+        return
+    if ("agents", "AgentBase") not in lineage(kind):  # the user's own agents.py
+        return
+    for agent in [found for found in gc.get_objects() if issubclass(type(found), kind)]:
+        yield from (tool.name for tool in agent.tools if getattr(tool, "_is_agent_tool", False))
+        for target in agent.handoffs:
+            yield getattr(target, "tool_name", None) or vars(sdk)["handoff"](target).tool_name
 
 
 def _extras_taken(agent: Callable[..., Any]) -> list[str]:
@@ -81,7 +130,6 @@ def _extras_taken(agent: Callable[..., Any]) -> list[str]:
 
 
 def _run(agent: Callable[..., Any], job: dict[str, Any]) -> dict[str, Any]:
-    _collect_spans()
     task = job["task"]
     offered = {
         "history": task["history"],
@@ -97,6 +145,8 @@ def _run(agent: Callable[..., Any], job: dict[str, Any]) -> dict[str, Any]:
         text = describe(error, job["root"])
         if any(map(_is_outage, _causes(error))):
             return {"kind": "outage", "text": f"a provider was not available: {text}"}
+        if untyped := [cause for cause in _causes(error) if isinstance(cause, UntypedRefusal)]:
+            return {"kind": "broken", "text": untyped[0].advice}
         return {"kind": "crashed", "text": text}
     return {"kind": "answered", "text": answer}
 
@@ -124,22 +174,6 @@ def _call_environment(name: str, arguments: dict[str, Any] | None = None) -> Sim
     return SimpleNamespace(
         **wrapping.tell_runner("call", {"name": name, "arguments": arguments or {}})
     )
-
-
-def _collect_spans() -> None:
-    """For an agent that is instrumented, but leaves it to its host to set an exporter up."""
-    if "opentelemetry.trace" not in sys.modules:
-        return
-    from opentelemetry import trace
-    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
-
-    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
-        trace.set_tracer_provider(TracerProvider())
-    if isinstance(provider := trace.get_tracer_provider(), TracerProvider):
-        exporter = OTLPSpanExporter(f"{os.environ[wrapping.TRIAL_URL]}/v1/traces")
-        provider.add_span_processor(BatchSpanProcessor(exporter))
 
 
 def _causes(error: object) -> Iterator[BaseException]:

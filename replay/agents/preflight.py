@@ -8,9 +8,10 @@ from pathlib import Path
 
 from afterrun.errors import AfterrunError
 from afterrun.model.values import Json
+from afterrun.replay.agents.wrapped_in_source import Definition, WrappedInSource
 from afterrun.yaml_files import shown
 
-Definition = ast.FunctionDef | ast.AsyncFunctionDef
+Sources = dict[Path, ast.Module]
 
 
 def check_name(agent: str) -> None:
@@ -22,28 +23,33 @@ def check_name(agent: str) -> None:
 
 
 def check_report(report: dict[str, Json], agent: str, root: Path, known_tools: set[str]) -> None:
+    if report.get("gave_up"):
+        raise AfterrunError(f"cannot load the agent {agent}: {report['text']}")
     if report["kind"] != "inspected":
         raise AfterrunError(
             f"cannot load the agent {agent}: {report['text'].rstrip('.')}. It is imported "
             f"from {root}, in an empty folder, with only the variables under `env` in "
             "afterrun.yaml and the model's keys."
         )
-    missing = known_tools - set(report["wrapped"])
-    loaded = [Path(file) for file in report["files"] if file.endswith(".py")]
+    missing = known_tools - {*report["wrapped"], *report["delegations"]}
+    if not missing:
+        return
+    loaded = _parsed(Path(file) for file in report["files"] if file.endswith(".py"))
+    later = _parsed(set(_imported_later(loaded, root)) - loaded.keys())
+    # A tool that is defined, imported or listed inside a function is wrapped only once that runs.
+    wrapped = WrappedInSource(loaded.values(), later.values())
     fixes = []
     for tool in sorted(missing):
-        # A tool that is defined or imported inside a function is wrapped only once that runs.
-        found = _definitions(loaded, tool) or _definitions(_imported_later(loaded, root), tool)
-        bare = [(path, node) for path, node in found if not _is_wrapped(node)]
-        if found and not bare:
-            continue
+        found = _definitions(loaded, tool) or _definitions(later, tool)
+        bare = [(path, node) for path, node in found if not wrapped.covers(node)]
         if bare:
             path, node = bare[0]
             fixes.append(f"add @afterrun.tool above `def {tool}` at {shown(path)}:{node.lineno}")
-        elif not report["takes_env"]:
+        elif not wrapped.has(tool) and not report["takes_env"]:
             fixes.append(
-                f"add @afterrun.tool above `def {tool}`, or list {tool} under `unwrapped` in "
-                "afterrun.yaml if the agent no longer has it"
+                f"add @afterrun.tool above `def {tool}`, pass its tool object to afterrun.tool "
+                f"as the module loads, or list {tool} under `unwrapped` in afterrun.yaml if the "
+                "agent no longer has it"
             )
     if fixes:
         raise AfterrunError(
@@ -52,10 +58,18 @@ def check_report(report: dict[str, Json], agent: str, root: Path, known_tools: s
         )
 
 
-def _imported_later(files: list[Path], root: Path) -> Iterator[Path]:
-    """The project's modules that these files import, though loading the agent did not."""
+def _parsed(files: Iterable[Path]) -> Sources:
+    sources = {}
     for path in files:
-        for node in ast.walk(ast.parse(path.read_bytes())):
+        with suppress(SyntaxError, ValueError, OSError):
+            sources[path] = ast.parse(path.read_bytes())
+    return sources
+
+
+def _imported_later(sources: Sources, root: Path) -> Iterator[Path]:
+    """The project's modules that these files import, though loading the agent did not."""
+    for path, tree in sources.items():
+        for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 modules = [root / alias.name.replace(".", "/") for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
@@ -68,15 +82,10 @@ def _imported_later(files: list[Path], root: Path) -> Iterator[Path]:
             yield from filter(Path.is_file, candidates)
 
 
-def _definitions(files: Iterable[Path], name: str) -> list[tuple[Path, Definition]]:
-    found = []
-    for path in files:
-        with suppress(SyntaxError, ValueError, OSError):
-            if f"def {name}".encode() in (source := path.read_bytes()):
-                nodes = ast.walk(ast.parse(source))
-                found += [(path, n) for n in nodes if isinstance(n, Definition) and n.name == name]
-    return found
-
-
-def _is_wrapped(definition: Definition) -> bool:
-    return any(ast.unparse(line) == "afterrun.tool" for line in definition.decorator_list)
+def _definitions(sources: Sources, name: str) -> list[tuple[Path, Definition]]:
+    return [
+        (path, node)
+        for path, tree in sources.items()
+        for node in ast.walk(tree)
+        if isinstance(node, Definition) and node.name == name
+    ]

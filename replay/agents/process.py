@@ -1,19 +1,18 @@
 """Starts the agent in a fresh process, with its own folder and few environment variables."""
 
 import os
-import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from afterrun.model.spans import TRIAL_MARK
+from afterrun.replay.agents.hosts import PROVIDER_VARIABLES
+from afterrun.replay.agents.process_tree import MARK, ProcessTree
 from afterrun.replay.attempt import Ending
 from afterrun.wrapping import TRIAL_URL
 
@@ -23,9 +22,14 @@ _ALWAYS_PASSED = [
     *("PATH", "HOME", "LANG", "LC_*", "TZ", "SYSTEMROOT", "VIRTUAL_ENV", "PYTHON*"),
     *("LD_LIBRARY_PATH", "SSL_CERT_*", "*_CA_BUNDLE", "HTTP*_PROXY", "http*_proxy"),
     *("OTEL_SERVICE_NAME", "OTEL_SEMCONV_*", "OTEL_INSTRUMENTATION_*", "OTEL_*_LIMIT"),
-    *("OPENAI_*", "AZURE_OPENAI_*", "ANTHROPIC_*", "GEMINI_*", "GOOGLE_API_KEY", "MISTRAL_*"),
-    *("GROQ_*", "COHERE_*", "CO_API_KEY", "DEEPSEEK_*", "OPENROUTER_*", "XAI_*", "OLLAMA_*"),
+    *PROVIDER_VARIABLES,
 ]
+_NO_UPLOADS = {
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+    "DO_NOT_TRACK": "1",
+    # LangSmith reads this one before its other switches, and a .env file does not replace it.
+    "LANGSMITH_TRACING_V2": "false",
+}
 
 
 @dataclass(frozen=True)
@@ -68,11 +72,12 @@ class Launcher:
                     env=self._environment(trial_url, work),
                     start_new_session=True,
                 )
+            tree = ProcessTree(process, str(work))
             try:
                 self._wait(process, is_done)
                 status = process.poll()
             finally:
-                _end_group(process)
+                tree.end()
             last_line = _tail(log, 300).strip().rpartition("\n")[2]
             return Ended(status, _tail(out, MOST_OUTPUT_BYTES), last_line, self.timeout)
 
@@ -95,7 +100,9 @@ class Launcher:
             passed["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
         unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
         return passed | {
+            **_NO_UPLOADS,
             TRIAL_URL: trial_url,
+            MARK: str(work),
             "OTEL_EXPORTER_OTLP_ENDPOINT": trial_url,
             "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{trial_url}/v1/traces",
             "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
@@ -103,16 +110,6 @@ class Launcher:
             **dict.fromkeys(("no_proxy", "NO_PROXY"), f"127.0.0.1,{unproxied}"),
             **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(work)),
         }
-
-
-def _end_group(process: subprocess.Popen[bytes]) -> None:
-    """Whatever the agent started goes with it."""
-    with suppress(ProcessLookupError, PermissionError):
-        if sys.platform == "win32":
-            process.kill()
-        else:
-            os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
 
 
 def _tail(path: Path, most: int) -> str:

@@ -1,0 +1,58 @@
+"""Ends everything that a trial started."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+
+MARK = "AFTERRUN_PROCESS_TREE"
+"""An environment variable. It finds a process that left both its parent and its session."""
+
+_MOST_SWEEPS = 100
+
+
+class ProcessTree:
+    def __init__(self, process: subprocess.Popen[bytes], mark: str) -> None:
+        self._process, self._mark = process, mark
+        self._root = psutil.Process(process.pid)
+        self._started = self._root.create_time()
+
+    def end(self) -> None:
+        members = self._stopped_members()
+        if sys.platform != "win32":
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        for member in members:
+            with suppress(psutil.Error):
+                member.kill()
+        self._process.wait()
+
+    def _stopped_members(self) -> set[psutil.Process]:
+        """Stopped before any is killed, so that none starts another or loses its parent."""
+        stopped: set[psutil.Process] = set()
+        for _ in range(_MOST_SWEEPS):
+            if not (running := self._members() - stopped):
+                break
+            for member in running:
+                with suppress(psutil.Error):
+                    member.suspend()
+            stopped |= running
+        return stopped
+
+    def _members(self) -> set[psutil.Process]:
+        members = set(filter(self._is_marked, psutil.process_iter()))
+        if self._process.returncode is None:
+            members.add(self._root)
+        for member in list(members):
+            with suppress(psutil.Error):
+                members.update(member.children(recursive=True))
+        return members
+
+    def _is_marked(self, process: psutil.Process) -> bool:
+        with suppress(psutil.Error, OSError):
+            is_new = process.create_time() >= self._started - 1  # the clock is coarse
+            return is_new and process.environ().get(MARK) == self._mark
+        return False
