@@ -1,0 +1,202 @@
+"""What keeps a trial from production. Every address here is a test's own server on loopback."""
+
+import socket
+
+import psutil
+import pytest
+
+import afterrun
+from afterrun.collector.otlp_json import from_json
+from afterrun.replay.agents.outside_tools import check_no_tool_ran_outside
+from afterrun.replay.attempt import Attempt
+from helpers import NEW, chat, eventually, listening, request, span, tool_span
+
+SHIPPED = "change-address-shipped"
+RUN = ("run", SHIPPED, "-k", 1, "--agent", "agent:answer")
+PRELUDE = """
+import afterrun, os, socket, sys, time
+from urllib.request import urlopen
+from support.shop import get_order, update_address
+"""
+
+
+def write_agent(example, body, before=""):
+    lines = "\n".join(f"    {line}" for line in body.split("\n"))
+    example.write("agent.py", f"{PRELUDE}{before}\ndef answer(message):\n{lines}\n")
+
+
+def one_trial(example, body, *words, status, before="", env=None):
+    write_agent(example, body, before)
+    return example.json(*RUN, *words, status=status, env=env)["tasks"][0]["trials"][0]
+
+
+@pytest.fixture
+def service():
+    with listening(lambda post: (200, {}, {})) as server:
+        yield server
+
+
+def test_a_refused_connection_is_no_failure_and_its_line_allows_it(example, service):
+    body = f"try: urlopen({service.url!r}, b'')\nexcept Exception: update_address('A-100', {NEW!r})"
+    trial = one_trial(example, body, status=2)
+    assert (trial["status"], service.posts) == ("error", [])
+    assert "was refused (at agent.py:6)" in trial["reason"]
+    example.write("afterrun.yaml", trial["reason"].split("`")[1])
+    assert one_trial(example, body, status=0)["status"] == "pass"
+    assert len(service.posts) == 1
+
+
+@pytest.mark.parametrize("kind", ["asyncio", "datagram", "unix"])
+def test_other_ways_to_connect_are_refused_as_the_agent_loads(example, kind, monkeypatch):
+    monkeypatch.chdir(example.root)  # a Unix socket's path must be short
+    family = socket.AF_UNIX if kind == "unix" else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as own:
+        own.bind("db" if kind == "unix" else ("127.0.0.1", 0))
+        address = own.getsockname()
+        code = {
+            "asyncio": "import asyncio; asyncio.run(asyncio.open_connection(*%r))",
+            "datagram": "socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', %r)",
+            "unix": f"os.chdir({str(example.root)!r}); socket.socket(socket.AF_UNIX).connect(%r)",
+        }[kind]
+        write_agent(example, "pass", before=code % (address,))
+        entry = example.root / "db" if kind == "unix" else f"localhost:{address[1]}"
+        assert f'add `hosts: ["{entry}"]`' in example.error(*RUN)
+
+
+def test_a_proxy_is_asked_only_for_allowed_hosts(example, service):
+    example.write("afterrun.yaml", {"hosts": ["*.shop.invalid"]})
+    before = "urlopen('http://docs.shop.invalid/a', b''); urlopen('http://db.invalid/b', b'')"
+    write_agent(example, "pass", before)
+    error = example.error(*RUN, env={"http_proxy": service.url})
+    assert 'add `hosts: ["db.invalid"]`' in error
+    assert [post.path for post in service.posts] == ["http://docs.shop.invalid/a"]
+
+
+def test_an_exporter_is_refused_and_the_trial_goes_on_with_its_own_server(example, service):
+    body = f"""from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+OTLPSpanExporter({service.url!r}, timeout=0.5).export([])
+server = socket.create_server(('127.0.0.1', 0))
+socket.create_connection(server.getsockname())"""
+    assert one_trial(example, body, status=0)["status"] == "pass"
+    assert service.posts == []
+
+
+def test_a_host_that_is_none_is_named(example):
+    example.write("afterrun.yaml", {"hosts": ["db:five"]})
+    assert "'db:five' under `hosts`" in example.error(*RUN)
+
+
+@pytest.mark.parametrize("ending", ["time.sleep(600)", "pass"])
+def test_children_that_left_the_session_end_with_the_trial(example, ending):
+    pids = example.root / "pids"
+    body = f"""import subprocess
+orphan = subprocess.check_output('sleep 600 >&- & echo $!', shell=True, start_new_session=True)
+pids = [int(orphan)]
+if {ending != "pass"}:
+    pids.append(subprocess.Popen(['/bin/sleep', '600'], env={{}}, start_new_session=True).pid)
+open({str(pids)!r}, 'w').write(' '.join(map(str, pids)))
+{ending}"""
+    words = ("--timeout", 8) if ending != "pass" else ()
+    one_trial(example, body, *words, status=int(ending != "pass"))
+
+    def has_gone(pid):
+        try:
+            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert eventually(lambda: all(has_gone(int(pid)) for pid in pids.read_text().split()))
+
+
+@pytest.mark.parametrize(
+    ("returns", "order_id", "reason"),
+    [
+        ("Order", "A-100", "does not fit Order (total: Field required). Complete the task's seed"),
+        ("dict", "Z-7", "Name it with @afterrun.tool(raises=...)"),
+    ],
+)
+def test_an_answer_that_cannot_take_its_type_is_no_failure(example, returns, order_id, reason):
+    before = f"""import dataclasses
+Order = dataclasses.make_dataclass('Order', [('total', int)])
+@afterrun.tool(name='get_order')
+def fetch(order_id) -> {returns}: ..."""
+    trial = one_trial(example, f"fetch({order_id!r})", status=2, before=before)
+    assert trial["status"] == "error"
+    assert reason in trial["reason"]
+
+
+def test_tools_that_are_wrapped_only_once_the_agent_runs_are_told_from_bare_ones(example):
+    tools = "aliased renamed listed in_object by_keyword as_method foreign discarded".split()
+    rules = {"tools": {name: {"touches": "nothing"} for name in tools}}
+    example.write("evals/tools.yaml", rules)
+    example.write("evals/tasks/t.yaml", {"input": "hi"})
+    code = """
+        import afterrun as ar
+        from afterrun import tool as wrapped
+
+        def listed(): ...
+        def in_object(): ...
+        def answer(message):
+            from framework import Tool, tool
+            @wrapped
+            def aliased(): ...
+            @ar.tool(name="renamed")
+            def discarded(): ...
+            @tool
+            def foreign(): ...
+            class Shop:
+                def as_method(self): ...
+            tools = [listed, Tool(in_object), Tool(print, name="by_keyword")]
+            ar.tool([*tools, Shop().as_method])
+        """
+    example.write("agent.py", code)
+    error = example.error("run", "t", "--agent", "agent:answer")
+    assert [name for name in tools if f"`def {name}`" in error] == ["foreign", "discarded"]
+
+
+def test_a_tool_that_ran_outside_the_environment_stops_the_run(example):
+    body = f"""with trace.get_tracer('t').start_span('t', attributes={tool_span("mail", "{}", 1)}):
+    pass"""
+    write_agent(example, body, before="from opentelemetry import trace")
+    assert f"mail ran outside the environment in a trial of {SHIPPED}" in example.error(*RUN)
+
+
+def ran(name, error=None):
+    status = {"status": {"code": 2, "message": error}} if error else {}
+    return span(2, tool_span(name, {}, "done"), **status)
+
+
+def agent_named(name):
+    return span(3, {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": name})
+
+
+@pytest.mark.parametrize(
+    ("spans", "is_outside"),
+    [
+        ([ran("get_order")], False),
+        ([ran("mcp__shop__get_order")], False),
+        ([ran("listed")], False),
+        ([ran("calculate")], False),
+        ([ran("final_result")], False),
+        ([ran("transfer_to_billing_agent"), agent_named("Billing Agent")], False),
+        ([ran("research"), span(3, chat([], "Found it."), parent=2)], False),
+        ([ran("mail", "1 validation error for mail")], False),
+        ([ran("wrapped", "Error running tool")], False),
+        ([ran("mail", "the mailbox is full")], True),
+        ([ran("transfer_to_savings"), agent_named("Billing Agent")], True),
+        ([ran("wrapped")], True),
+    ],
+)
+def test_which_spans_show_a_tool_outside(example, spans, is_outside):
+    rules = example.yaml("evals/tools.yaml")
+    rules["tools"]["calculate"] = {"real": True}
+    example.write("evals/tools.yaml", rules)
+    attempt = Attempt(afterrun.load_task(example.root / f"evals/tasks/{SHIPPED}.yaml"))
+    attempt.call("get_order", {"order_id": "A-100"})
+    attempt.take_telemetry(from_json(request(span(1), *spans)).batch)
+    try:
+        check_no_tool_ran_outside(attempt, unwrapped=["listed"], wrapped=["wrapped"])
+    except afterrun.AfterrunError as error:
+        assert is_outside, error
+    else:
+        assert not is_outside
