@@ -125,6 +125,15 @@ def fetch(order_id) -> {returns}: ..."""
     assert reason in trial["reason"]
 
 
+def test_a_lone_object_is_sent_as_its_fields_where_the_rule_names_those(example):
+    before = """import dataclasses
+Query = dataclasses.make_dataclass('Query', ['order_id'])
+@afterrun.tool(name='get_order')
+def fetch(query, verbose=False): ..."""
+    trial = one_trial(example, "fetch(Query('A-100'), verbose=False)", status=0, before=before)
+    assert trial["status"] == "pass"
+
+
 def test_tools_that_are_wrapped_only_once_the_agent_runs_are_told_from_bare_ones(example):
     tools = "aliased renamed listed in_object by_keyword as_method foreign discarded".split()
     rules = {"tools": {name: {"touches": "nothing"} for name in tools}}
@@ -166,6 +175,9 @@ def ran(name, error=None):
     return span(2, tool_span(name, {}, "done"), **status)
 
 
+OUTPUT_FUNCTION = {"logfire.msg": "running output function: wrap_up"}
+
+
 def agent_named(name):
     return span(3, {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": name})
 
@@ -178,6 +190,9 @@ def agent_named(name):
         ([ran("listed")], False),
         ([ran("calculate")], False),
         ([ran("final_result")], False),
+        ([span(2, tool_span("wrap_up", {}, "done") | OUTPUT_FUNCTION)], False),
+        ([span(2, tool_span("ask_billing", {}, {"update": None, "goto": "billing"}))], False),
+        ([span(2, tool_span("mail", {}, {"update": {"sent": 1}, "goto": []}))], True),
         ([ran("transfer_to_billing_agent"), agent_named("Billing Agent")], False),
         ([ran("research"), span(3, chat([], "Found it."), parent=2)], False),
         ([ran("mail", "1 validation error for mail")], False),

@@ -222,6 +222,21 @@ def test_langchain_tools(trial):
     assert calls(trial) == [("get_order", {"order_id": "A-1"})] * 3
 
 
+def test_an_envelope_of_a_frameworks_is_filled_or_refused(trial):
+    from langgraph.types import Command
+    from pydantic_ai import ToolReturn
+
+    def for_the_model(order_id) -> ToolReturn:
+        production()
+
+    def for_the_graph(order_id) -> Command:
+        production()
+
+    assert afterrun.tool(for_the_model, name="get_order")("A-1").return_value == ORDER
+    with pytest.raises(afterrun.ToolError, match="cannot be made into a Command"):
+        afterrun.tool(for_the_graph, name="get_order")("A-1")
+
+
 def test_an_agents_sdk_tool_that_was_made_by_hand(trial):
     from agents import FunctionTool
 

@@ -28,13 +28,13 @@ LOOPBACK = "localhost"
 
 class Host(NamedTuple):
     name: str
-    """It may hold `*`. A Unix socket's is its path."""
+    """It may hold `*`. A Unix socket's is its path, or @ and its abstract name."""
     port: int | None = None
 
     @classmethod
     def parse(cls, text: str) -> "Host":
         """From NAME, NAME:PORT, a URL or a path. Raises ValueError."""
-        if text.startswith("/") or is_ip(text):
+        if text.startswith(("/", "@")) or is_ip(text):
             return cls(canonical(text))
         url = urlsplit(text if "://" in text else f"//{text}")
         if not url.hostname or any(mark in url.hostname for mark in " ,"):
@@ -76,7 +76,9 @@ def _named_in(patterns: list[str], endings: tuple[str, ...]) -> Iterator[Host]:
         name = variable.upper()
         if name.endswith(endings) and any(fnmatchcase(name, pattern) for pattern in patterns):
             with suppress(ValueError):
-                yield Host.parse(value)
+                # OLLAMA_HOST=0.0.0.0 must not open every port of this machine.
+                if (host := Host.parse(value)) != Host(LOOPBACK):
+                    yield host
 
 
 def is_ip(name: str) -> bool:
@@ -86,7 +88,7 @@ def is_ip(name: str) -> bool:
 
 
 def canonical(name: str) -> str:
-    if name.startswith("/"):
+    if name.startswith(("/", "@")):
         return name
     if name in ("", "0.0.0.0", "127.0.0.1", "::", "::1"):
         return LOOPBACK

@@ -64,16 +64,20 @@ def main() -> None:
     current.known_arguments = job.get("known_arguments", {})
     SocketGuard(job["hosts"], job["root"]).install()
     keep_traces_here()
+    gc.disable()  # collecting while a framework is imported, and at exit, doubles a trial's CPU
     try:
         agent = _import(job["agent"])
     except (Exception, SystemExit) as error:
         reporter.report({"kind": "broken", "text": describe(error, job["root"])})
         return
-    if "task" in job:
-        reporter.send_spans = collect_spans()
-        reporter.report(_run(agent, job))
-    else:
+    if "task" not in job:
         reporter.report(_inspect(agent, job["root"]))
+        gc.freeze()
+        return
+    reporter.send_spans = collect_spans()
+    gc.freeze()
+    gc.enable()
+    reporter.report(_run(agent, job))
 
 
 def _import(name: str) -> Any:

@@ -10,6 +10,7 @@ from afterrun.errors import AfterrunError
 from afterrun.replay.attempt import Attempt
 
 _HANDOFF = re.compile(r"(?:transfer|hand_?off)(?:_back)?_to_(.+)", re.IGNORECASE)
+_GOES_TO_NODE = re.compile(r"\bgoto'?(: |=)\[?['A-Z]")  # in LangGraph's Command
 _REJECTED = re.compile(
     r"valid|pars(e|ing)|json|unknown tool|no such tool|unavailable tool|tool \S* ?not found",
     re.IGNORECASE,
@@ -33,7 +34,7 @@ def check_no_tool_ran_outside(
             run.name in unwrapped
             or attempt.task.rules[run.name].real
             or _is_answered(run.name, answered, attempt)
-            or is_answer_tool(run.name)
+            or _is_output_tool(placed, run)
             or placed in delegating
             or _is_handoff(run, timeline)
             or _may_not_have_started(placed, run, run.name in wrapped)
@@ -55,6 +56,12 @@ def _is_answered(name: str, answered: set[str], attempt: Attempt) -> bool:
     return name in answered or (may_have_prefix and name.endswith(endings))
 
 
+def _is_output_tool(placed: Placed, run: ToolRun) -> bool:
+    """pydantic-ai's can have any name, and only its span's message tells them from others."""
+    message = str(placed.span.attributes.get("logfire.msg"))
+    return is_answer_tool(run.name) or message.startswith("running output function")
+
+
 def _delegating(timeline: Timeline) -> set[Placed]:
     """The tools that are sub-agents."""
     return {
@@ -69,11 +76,11 @@ def _delegating(timeline: Timeline) -> set[Placed]:
 
 
 def _is_handoff(run: ToolRun, timeline: Timeline) -> bool:
-    """Only if its target then appears, since `transfer_to_savings` may move money."""
+    """A name counts only if its target then appears: `transfer_to_savings` may move money."""
+    if _GOES_TO_NODE.search(_what_came_of(run)):
+        return True
     if not (handoff := _HANDOFF.fullmatch(run.name)):
         return False
-    if "goto" in f"{run.error} {run.result}":  # LangGraph's, if the trial ended before the target
-        return True
     agents = {*(span.name for span in timeline.spans), *(p.agent for p in timeline.steps)}
     return _folded(handoff[1]) in {"agent", *(_folded(agent) for agent in agents if agent)}
 
@@ -87,4 +94,8 @@ def _may_not_have_started(placed: Placed, run: ToolRun, is_wrapped: bool) -> boo
     failed = placed.failed or run.error is not None or bool(run.result and run.result.failed)
     if is_wrapped:
         return failed or run.result is None
-    return failed and bool(_REJECTED.search(f"{run.error} {run.result and run.result.value}"))
+    return failed and bool(_REJECTED.search(_what_came_of(run)))
+
+
+def _what_came_of(run: ToolRun) -> str:
+    return f"{run.error} {run.result and run.result.value}"

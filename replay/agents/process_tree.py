@@ -18,7 +18,9 @@ class ProcessTree:
     def __init__(self, process: subprocess.Popen[bytes], mark: str) -> None:
         self._process, self._mark = process, mark
         self._root = psutil.Process(process.pid)
-        self._started = self._root.create_time()
+        self._started = 0.0
+        with suppress(psutil.Error):  # it may have ended already
+            self._started = self._root.create_time()
 
     def end(self) -> None:
         members = self._stopped_members()

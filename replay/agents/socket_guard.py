@@ -62,10 +62,13 @@ class SocketGuard:
 
     def _check_last_argument(self, sock: socket.socket, *args: Any) -> None:
         address = args[-1]
-        if isinstance(address, tuple):
+        if sock.family in (socket.AF_INET, socket.AF_INET6):
             host = Host(canonical(os.fsdecode(address[0])), address[1])
+        elif isinstance(address, tuple):  # such as netlink, which only asks the kernel
+            return
         else:
-            host = Host(os.path.abspath(os.fsdecode(address)))
+            path = os.fsdecode(address)
+            host = Host(f"@{path[1:]}" if path.startswith("\0") else os.path.abspath(path))
         self._check(host)
         if self._is_among(host, list(proxies())):
             self._to_proxy.add(sock)
