@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from itertools import groupby
 
 from afterrun.model.grading import Grade
@@ -10,8 +10,12 @@ from afterrun.model.refusals import is_refusal
 from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.values import as_text, dump_json, leaves
 
-PATH_STEPS = 3
-_PARTICULAR = re.compile(r"[^\s\"'{}]*[\d@][^\s\"',}]*")
+PATH_STEPS = 2
+# An HTTP status is the kind of error, not a particular of it. A price can look like one.
+_STATUS_OR_PARTICULAR = re.compile(
+    r"(?P<status>(?:^|(?i:\b(?:http\w*|status\w*|code|\w*error))\W{1,3})[45][02]\d\b)"
+    r"|[^\s\"'{}]*[\d@][^\s\"',}]*"
+)
 
 
 @dataclass(frozen=True)
@@ -23,10 +27,12 @@ class Cause:
     error: str | None
     """That call's, without the values that differ from one customer to the next."""
     path: list[str]
-    """The last few tools up to there, with repeats folded."""
+    """The last tools up to there, with repeats folded."""
 
     @classmethod
     def of(cls, transcript: Transcript, grade: Grade) -> "Cause":
+        if grade.layer == "cost":  # which call went over the limit is chance
+            return cls(transcript.service, grade.grader, None, None, [])
         calls, step = transcript.tool_calls, grade.step
         if step is None or step >= len(calls):
             step = next((at for at in reversed(range(len(calls))) if is_refusal(calls[at])), None)
@@ -42,7 +48,9 @@ class Cause:
 
     @property
     def id(self) -> str:
-        return hashlib.sha256(dump_json(astuple(self)).encode()).hexdigest()[:8]
+        # An error says what went wrong, and many paths lead to it.
+        parts = [self.service, self.grader, self.tool, self.error, [] if self.error else self.path]
+        return hashlib.sha256(dump_json(parts).encode()).hexdigest()[:8]
 
 
 def _general_words(call: ToolCall) -> str:
@@ -50,6 +58,5 @@ def _general_words(call: ToolCall) -> str:
     for given in leaves(call.arguments):
         if isinstance(given, str) and len(given) > 2:
             words = re.sub(rf"(?<!\w){re.escape(given[:1000])}(?!\w)", "_", words)
-    # An HTTP status is the kind of error, not a particular of it.
-    general = _PARTICULAR.sub(lambda m: m[0] if re.fullmatch(r"[45][02]\d:?", m[0]) else "_", words)
+    general = _STATUS_OR_PARTICULAR.sub(lambda found: found["status"] or "_", words)
     return " ".join(general.split())[:120]
