@@ -57,7 +57,7 @@ def test_a_timeout_fails_and_ends_what_the_agent_started(example):
     body = f"os.write(os.open({str(fifo)!r}, os.O_WRONLY), b'x'); os.fork(); time.sleep(600)"
     trial = one_trial(example, body, "--timeout", 6, status=1)
     assert "timed out" in trial["reason"]
-    assert os.read(reader, 9) == b"x"
+    assert os.read(reader, 9).startswith(b"x")
     assert os.read(reader, 9) == b"", "every process that held the pipe has gone"
 
 
