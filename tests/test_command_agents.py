@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from helpers import NEW, OLD, ROOT
+from helpers import NEW, OLD, ROOT, conversation, request, update_address
 
 PENDING = "change-address-pending"
 
@@ -150,3 +150,15 @@ def test_tools_that_we_cannot_list_are_not_the_agents_failure(example):
     example.write("evals/tasks/t.yaml", {"input": "Oi", "harness": "gone"})
     trial = trials(example, "t", status=2)["t"]
     assert trial["status"] == "error" and "no evals/harnesses/gone.yaml" in trial["reason"]
+
+
+def test_a_tool_that_its_spans_show_running_outside_stops_the_run(example):
+    spans = json.dumps(request(*conversation(update_address())))
+    code = f"""
+        import os, urllib.request as web
+        url = os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"]
+        web.urlopen(web.Request(url, {spans!r}.encode(), {{"Content-Type": "application/json"}}))
+        """
+    example.write("agent.py", code)
+    example.write("afterrun.yaml", {"agent": {"command": [sys.executable, "agent.py"]}})
+    assert "update_address ran outside" in example.error("run", "-k", 1)

@@ -36,7 +36,7 @@ def agent_for(project: Project, config: Config, choice: AgentChoice) -> Agent:
         case str(name):
             agent = PythonAgent(name, launcher, config)
         case AgentSettings(command=list(command)) if command:
-            agent = CommandAgent(command, launcher)
+            agent = CommandAgent(command, launcher, config.unwrapped)
         case AgentSettings(rebuilt=RebuiltSettings() as settings):
             agent = RebuiltAgent(settings, project.root, timeout)
         case _:

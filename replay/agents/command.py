@@ -12,6 +12,7 @@ from pathlib import Path
 
 from afterrun.errors import AfterrunError
 from afterrun.model.values import Json
+from afterrun.replay.agents.outside_tools import check_no_tool_ran_outside
 from afterrun.replay.agents.process import Ended, Launcher
 from afterrun.replay.attempt import Attempt, Ending
 from afterrun.replay.task import Task
@@ -23,7 +24,8 @@ _SCRIPT = re.compile(r"\.\.?/\S+|[\w./-]+\.([cm]?[jt]s|py|rb|sh|php|pl|jar|go|dl
 
 
 class CommandAgent:
-    def __init__(self, command: list[str], launcher: Launcher) -> None:
+    def __init__(self, command: list[str], launcher: Launcher, unwrapped: list[str]) -> None:
+        self._unwrapped = unwrapped
         self.name = shlex.join(command)
         self._launcher = launcher
         self._program, *self._arguments = command
@@ -37,6 +39,11 @@ class CommandAgent:
             raise self._cannot_start(f"there is no {first} in {root}")
 
     def play(self, attempt: Attempt, url: str) -> Ending:
+        ending = self._converse(attempt, url)
+        check_no_tool_ran_outside(attempt, self._unwrapped)
+        return ending
+
+    def _converse(self, attempt: Attempt, url: str) -> Ending:
         job, time_left = attempt.briefing() | {"mcp": _mcp_servers(url)}, self._launcher.timeout
         while True:
             started, calls_before = time.monotonic(), len(attempt.calls)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from functools import cache, reduce
 from pathlib import Path
+from traceback import walk_tb
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -149,10 +150,21 @@ def _run(agent: Callable[..., Any], job: dict[str, Any]) -> dict[str, Any]:
         text = describe(error, job["root"])
         if any(map(_is_outage, _causes(error))):
             return {"kind": "outage", "text": f"a provider was not available: {text}"}
-        if untyped := [cause for cause in _causes(error) if isinstance(cause, UntypedRefusal)]:
+        untyped = [cause for cause in _causes(error) if isinstance(cause, UntypedRefusal)]
+        if untyped and _passed_a_handler(error, job["root"]):
             return {"kind": "broken", "text": untyped[0].advice}
         return {"kind": "crashed", "text": text}
     return {"kind": "answered", "text": answer}
+
+
+def _passed_a_handler(error: BaseException, root: str) -> bool:
+    """If it passed none of the agent's, an exception of any class would have crashed it."""
+    frames = (frame for one in _causes(error) for frame, _ in walk_tb(one.__traceback__))
+    return any(
+        code.co_exceptiontable and code.co_filename.startswith(root)
+        for code in (frame.f_code for frame in frames)
+        if "site-packages" not in code.co_filename
+    )
 
 
 def _ask(agent: Callable[..., Any], message: str, offered: dict[str, Any]) -> str | None:
