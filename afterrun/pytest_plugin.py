@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
-from afterrun.errors import AfterrunError
+from afterrun.errors import AfterrunError, describe
 
 if TYPE_CHECKING:
     from afterrun.replay.report import RunReport
@@ -41,10 +41,12 @@ class TaskItem(pytest.Item):
     """It fails only where the agent did. Where the run could not tell, it is an error."""
 
     def setup(self) -> None:
-        from afterrun.replay.ci_files import reasons_of, summary_of
-
         if not self._is_wanted():
             pytest.skip("trials may cost money: name evals/tasks, or pass --afterrun")
+        if self.config.getoption("setuponly", False):
+            return
+        from afterrun.replay.ci_files import reasons_of, summary_of
+
         if isinstance(report := self._report(), AfterrunError):
             pytest.fail(str(report), pytrace=False)
         [self._task] = [task for task in report.tasks if task.task == self.name]
@@ -56,7 +58,7 @@ class TaskItem(pytest.Item):
 
     def runtest(self) -> None:
         task = self._task
-        if task.gate is None and task.passed < len(task.trials):
+        if task.gate is None and not task.is_solved:
             pytest.xfail(f"a capability task: {self._details}")
         if task.gate == "failed" or (task.gate and self._has_slipped):
             pytest.fail(self._details, pytrace=False)
@@ -68,7 +70,8 @@ class TaskItem(pytest.Item):
         start, evals = self.config.invocation_params.dir, _evals_folder(self.path) or self.path
         named = [(start / word.partition("::")[0]).resolve() for word in self.config.args]
         return self.config.getoption("afterrun") or any(
-            p.is_relative_to(evals.resolve()) for p in named
+            path.is_relative_to(evals.resolve()) and self.path.resolve().is_relative_to(path)
+            for path in named
         )
 
     def _report(self) -> "RunReport | AfterrunError":
@@ -79,11 +82,13 @@ class TaskItem(pytest.Item):
 
         evals = _evals_folder(self.path) or self.path
         # A worker of pytest-xdist cannot know which of the others will be its own.
-        items: list[Any] = [self] if hasattr(self.config, "workerinput") else self.session.items
+        items = [self] if hasattr(self.config, "workerinput") else self.session.items
         paths = tuple(
             item.path
             for item in items
-            if isinstance(item, TaskItem) and _evals_folder(item.path) == evals
+            if isinstance(item, TaskItem)
+            and _evals_folder(item.path) == evals
+            and item._is_wanted()
         )
         reports = self.config.stash.setdefault(_REPORTS, {})
         if paths not in reports:
@@ -96,4 +101,6 @@ class TaskItem(pytest.Item):
                 reports[paths] = run(project, list(map(str, paths)), options, lambda *_: None)
             except AfterrunError as problem:
                 reports[paths] = problem
+            except Exception as error:  # or each task would pay for the whole run again
+                reports[paths] = AfterrunError(f"unexpected {describe(error)}. Try `afterrun run`.")
         return reports[paths]

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from xml.etree import ElementTree
 
+from afterrun.model.runs import RunRecord
 from afterrun.replay.report import RunReport, TaskReport
 from afterrun.stats.rates import Estimate
 
@@ -17,9 +18,28 @@ _NOT_XML = re.compile("[^\t\n\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010f
 
 
 def summary_of(task: TaskReport) -> str:
-    others = [(task.inconclusive, "inconclusive"), (task.errors, "broke")]
-    rest = "".join(f", {count} {word}" for count, word in others if count)
-    return f"{task.passed} of {task.passed + task.failed} decided trials passed{rest}"
+    passed = f"{task.passed} of {task.passed + task.failed} decided trials passed"
+    return ", ".join([passed, *_undecided([task])])
+
+
+def left_out_of(report: RunReport) -> str:
+    """Said beside the verdict, since a gate can hold while much went wrong."""
+    undecided = ", ".join(_undecided(report.tasks))
+    return undecided and f"Trials that are in no rate: {undecided}."
+
+
+def _undecided(tasks: list[TaskReport]) -> list[str]:
+    counts = {
+        "inconclusive": sum(task.inconclusive for task in tasks),
+        "broke": sum(task.errors for task in tasks),
+    }
+    return [f"{count} {word}" for word, count in counts.items() if count]
+
+
+def cost_of(record: RunRecord) -> str:
+    if record.cost_usd is None:
+        return "cost not known"
+    return f"cost {'at least ' if record.unpriced else ''}${record.cost_usd:.4f}"
 
 
 def reasons_of(task: TaskReport) -> list[str]:
@@ -50,7 +70,7 @@ def as_junit(report: RunReport) -> bytes:
 
     for task in report.tasks:
         marks = {"failed": "failure", "undecided": "error", "holds": None}
-        unsolved = "skipped" if task.passed < len(task.trials) else None
+        unsolved = None if task.is_solved else "skipped"
         mark = marks[task.gate] if task.gate else unsolved
         case(task.suite, task.task, mark, summary_of(task), reasons_of(task))
     if report.gate in ("failed", "undecided") and all(t.gate != report.gate for t in report.tasks):
@@ -68,26 +88,39 @@ def as_junit(report: RunReport) -> bytes:
     return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True))
 
 
+def no_run_as_junit(cause: str) -> bytes:
+    root = ElementTree.Element("testsuites", tests="1", failures="0", errors="1")
+    suite = ElementTree.SubElement(root, "testsuite", root.attrib, name="afterrun")
+    case = ElementTree.SubElement(suite, "testcase", name="the run", classname="afterrun")
+    ElementTree.SubElement(case, "error", message=_NOT_XML.sub("?", cause))
+    return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True))
+
+
+def no_run_as_markdown(cause: str) -> bytes:
+    return f"### Afterrun: {HEADLINES['undecided']}\n\n{_code(cause, 2000)}\n".encode()
+
+
 def as_markdown(report: RunReport) -> bytes:
     record = report.record
     facts = [f"Run {_code(report.run_id)} of {_code(record.agent or '')}"]
     facts += [f"model {_code(model)}" for model in report.models[:3]]
     facts += [f"commit {_code(record.git_commit[:12])}"] if record.git_commit else []
-    facts.append("cost not known" if record.cost_usd is None else f"cost ${record.cost_usd:.4f}")
+    facts.append(cost_of(record))
     lines = [f"### Afterrun: {HEADLINES[report.gate or 'undecided']}", ""]
     lines += [_code(report.reason), ""] if report.reason else []
+    lines += [left_out, ""] if (left_out := left_out_of(report)) else []
     lines += [f"{', '.join(facts)}.", "", *_head("Suite", "Tasks", "Pass rate (95%)", "Score")]
     lines += [
         _row(suite.suite, str(suite.tasks), *map(with_interval, (suite.pass_rate, suite.score)))
         for suite in report.suites
     ]
     order = ["failed", "undecided", "holds", None]
-    notable = [task for task in report.tasks if task.passed < len(task.trials) or not task.trials]
+    notable = [task for task in report.tasks if not task.is_solved or task.gate == "undecided"]
     notable.sort(key=lambda task: order.index(task.gate))
     lines += ["", *_head("Task", "Gate", "Trials", "Why")] if notable else []
     for task in notable[:_ROWS]:
-        why = [_code(reason) for reason in reasons_of(task)[:1]]
-        lines.append(_row(_code(task.task), task.gate or "reports", summary_of(task), *why))
+        why = next(map(_code, reasons_of(task)), "too few trials ran")
+        lines.append(_row(_code(task.task), task.gate or "reports", summary_of(task), why))
     lines += [f"\n{len(notable) - _ROWS} more tasks are left out."] * (len(notable) > _ROWS)
     lines.append(f"\n{len(report.tasks) - len(notable)} of the tasks passed every trial.\n")
     return "\n".join(lines).encode()
@@ -101,7 +134,7 @@ def _row(*cells: str) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def _code(text: str) -> str:
+def _code(text: str, most: int = 300) -> str:
     """In a code span, an agent's words make no link, image or mention."""
-    plain = " ".join(_NOT_XML.sub("?", text).split())[:300]
+    plain = " ".join(_NOT_XML.sub("?", text).split())[:most]
     return "` " + plain.replace("`", "'").replace("|", "\u00a6") + " `"

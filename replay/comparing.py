@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from difflib import unified_diff
+from itertools import product
 from statistics import fmean
 from typing import Literal
 
@@ -47,6 +48,9 @@ class Comparison:
     """Tasks that one of the runs lacks, or left undecided."""
     pass_rate_before: float
     pass_rate_after: float
+    undecided_before: int
+    """Trials that are in no rate. Failures that turn into these look like a gain."""
+    undecided_after: int
     difference: Estimate
     more_trials: int | None
     more_tasks: int | None
@@ -80,14 +84,27 @@ def compare(
         unpaired=[task for task in old | new if task not in shared],
         pass_rate_before=rates[0],
         pass_rate_after=rates[1],
-        **vars(found),
+        undecided_before=_undecided(old, new),
+        undecided_after=_undecided(new, old),
+        difference=found.difference,
+        more_trials=found.more_trials,
+        more_tasks=found.more_tasks,
         fixed=[one for one in turned if one.after > one.before],
         broken=[one for one in turned if one.after < one.before],
         graders=sorted(_graders_moved(shared, old, new), key=lambda m: -abs(m.after - m.before)),
         cost_before=_mean_cost(old, shared),
         cost_after=_mean_cost(new, shared),
-        changed=[*_harness_edits(runs, samples, shared), *_setup_edits(runs, shared)],
+        changed=[
+            *_harness_edits(runs, samples, shared),
+            *_prompt_value_edits(samples),
+            *_setup_edits(runs, shared),
+        ],
     )
+
+
+def _undecided(own: ByTask, other: ByTask) -> int:
+    trials = [trial for task in own.keys() & other.keys() for trial in planned(own[task])]
+    return len(trials) - counted(trials)[1]
 
 
 def _turned(task: str, old: list[TrialReport], new: list[TrialReport]) -> Moved | None:
@@ -138,8 +155,21 @@ def _harness_edits(
                 next((own[v] for v in own if v not in other), next(iter(own.values()), ""))
                 for own, other in ((old, new), (new, old))
             ]
-            lines = unified_diff(texts[0].splitlines(), texts[1].splitlines(), n=1, lineterm="")
-            yield Edit(part, ", ".join(old) or None, ", ".join(new) or None, list(lines)[2:])
+            yield Edit(part, ", ".join(old) or None, ", ".join(new) or None, _diff(*texts))
+
+
+def _prompt_value_edits(samples: tuple[list[Transcript], list[Transcript]]) -> list[Edit]:
+    """A harness's id ignores names, so "reply in English" has that of "reply in French"."""
+    for old, new in product(*samples):
+        digest, other = (one.harness_parts.get("system prompt") for one in (old, new))
+        diff = _diff(old.system_prompt or "", new.system_prompt or "")
+        if diff and digest == other and old.input == new.input:
+            return [Edit("system prompt's names, dates or ids", digest, other, diff)]
+    return []
+
+
+def _diff(old: str, new: str) -> list[str]:
+    return list(unified_diff(old.splitlines(), new.splitlines(), n=1, lineterm=""))[2:]
 
 
 def _text_of(part: str, transcript: Transcript) -> str:
@@ -147,7 +177,7 @@ def _text_of(part: str, transcript: Transcript) -> str:
         if part == f"tool {tool.name}":
             schema = json.dumps(tool.parameters, indent=1, sort_keys=True, ensure_ascii=False)
             return f"{tool.description or ''}\n{schema}"
-    return (transcript.system_prompt or "") * (part == "system prompt")
+    return (transcript.system_prompt or "") if part == "system prompt" else ""
 
 
 def _setup_edits(runs: tuple[Run, Run], shared: list[str]) -> Iterator[Edit]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
+from math import ceil
 
 from afterrun.model.runs import Run, TrialReport, counted, planned
 from afterrun.stats import gate
@@ -25,14 +26,10 @@ class Verdict:
 
 
 def slots_wanted(run: Run) -> list[Slot]:
-    """The planned trials that are missing, or else more for the tasks in doubt."""
-    by_task, size = run.by_task(), run.record.k or FIRST_TRIALS
-    done = {(trial.task, trial.trial) for trial in run.trials}
-    # Every task's first trial comes first, so a run that is cut short has seen them all.
-    missing = [Slot(t, n) for n in range(size) for t in by_task if (t, n) not in done]
-    if missing or run.record.k:
+    """The trials that are missing, or else more for the tasks in doubt."""
+    if (missing := _missing(run)) or run.record.k:
         return missing
-    tallies = _tallies(run)
+    tallies, by_task = _tallies(run), run.by_task()
     doubtful = [task for task, tally in tallies.items() if gate.is_doubtful(tally, len(tallies))]
     # Once the gate has failed, settling the other doubts would change nothing.
     if not doubtful or _has_failed(run, tallies.keys() - doubtful):
@@ -42,6 +39,17 @@ def slots_wanted(run: Run) -> list[Slot]:
         for task in doubtful
         for n in range(MORE_TRIALS)
     ]
+
+
+def _missing(run: Run) -> list[Slot]:
+    """A round of extra trials is finished too: those that end first are no fair sample."""
+    size, slots = run.record.k or FIRST_TRIALS, []
+    for task, trials in run.by_task().items():
+        done = {trial.trial for trial in trials}
+        rounds = ceil(max(0, max(done, default=0) + 1 - size) / MORE_TRIALS)
+        slots += [Slot(task, n, n >= size) for n in set(range(size + rounds * MORE_TRIALS)) - done]
+    # Every task's first trial comes first, so a run that is cut short has seen them all.
+    return sorted(slots, key=lambda slot: slot.number)
 
 
 def _has_failed(run: Run, settled: Container[str]) -> bool:
@@ -67,6 +75,8 @@ def verdict_of(run: Run) -> Verdict:
     def ended(standing: Standing, reason: str) -> Verdict:
         return Verdict(standing, reason, standings, has_slipped)
 
+    if run.record.finished and _missing(run):
+        return ended("undecided", "Some of its trials have since been deleted.")
     if failed := named("failed"):
         return ended("failed", f"Too many trials failed in {failed}.")
     if has_slipped:
@@ -84,7 +94,7 @@ def verdict_of(run: Run) -> Verdict:
 
 
 def _tallies(run: Run) -> dict[str, Tally]:
-    fewest = 0 if run.record.finished else run.record.k or FIRST_TRIALS
+    fewest = run.record.k or FIRST_TRIALS
     return {
         task: _tally(trials, run.record.tasks[task].expected_pass_rate, fewest)
         for task, trials in run.by_task().items()
@@ -94,4 +104,4 @@ def _tallies(run: Run) -> dict[str, Tally]:
 
 def _tally(trials: list[TrialReport], expected: float, fewest: int) -> Tally:
     passed, decided = counted(trials)
-    return Tally(expected, max(fewest, len(trials)), passed, decided - passed)
+    return Tally(expected, max(fewest, len(trials)), passed, decided - passed, len(trials) < fewest)

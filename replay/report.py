@@ -35,6 +35,10 @@ class TaskReport:
     pass_k: list[TaskAtK]
     trials: list[TrialReport]
 
+    @property
+    def is_solved(self) -> bool:
+        return 0 < self.passed == len(self.trials)
+
 
 @dataclass
 class SuiteAtK:
@@ -69,19 +73,19 @@ class RunReport:
 
 
 def report_run(run: Run) -> RunReport:
-    record, verdict, is_gated = run.record, verdict_of(run), run.record.agent is not None
+    record = run.record
+    verdict = verdict_of(run) if record.agent else None
+    standings = verdict.tasks if verdict else {}
     tasks = [
-        _report_task(
-            task, record.tasks[task].suite, verdict.tasks.get(task) if is_gated else None, trials
-        )
+        _report_task(task, record.tasks[task].suite, standings.get(task), trials)
         for task, trials in run.by_task().items()
     ]
     suites = sorted({task.suite for task in tasks}, reverse=True)
     return RunReport(
         run_id=record.id,
-        gate=verdict.gate if is_gated else None,
-        reason=verdict.reason * is_gated,
-        has_slipped=verdict.has_slipped and is_gated,
+        gate=verdict.gate if verdict else None,
+        reason=verdict.reason if verdict else "",
+        has_slipped=bool(verdict and verdict.has_slipped),
         models=sorted({trial.model for trial in run.trials if trial.model}),
         harnesses=sorted({trial.harness for trial in run.trials if trial.harness}),
         record=record,

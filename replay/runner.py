@@ -1,7 +1,8 @@
 """Plays trials in parallel, within a budget."""
 
+import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,10 @@ from afterrun.replay.task import Task
 from afterrun.replay.trial_server import TrialServer
 from afterrun.replay.verdict import judge
 
+_TICK_SECONDS = 1
+
+log = logging.getLogger(__name__)
+
 
 @dataclass
 class Runner:
@@ -28,13 +33,14 @@ class Runner:
     concurrency: int
 
     @contextmanager
-    def started(self, known_tools: set[str]) -> Iterator[None]:
-        """Leaving it ends the trials that are still running."""
+    def started(self, known_tools: set[str], tick: Callable[[], None]) -> Iterator[None]:
+        """`tick` is called often while trials run. Leaving ends those that are still running."""
+        self._tick = tick
+        self._too_slow: set[str] = set()
         with (
             TrialServer.start() as self._server,
             ThreadPoolExecutor(self.concurrency, "trial") as self._pool,
         ):
-            self._too_slow: set[str] = set()
             try:
                 self.agent.check(self._server.url, list(self.tasks.values()), known_tools)
                 yield
@@ -54,8 +60,10 @@ class Runner:
             if slot.task in self._too_slow:
                 yield trial
                 continue
+            log.warning("a trial of %s timed out, and is tried again alone", slot.task)
             for _, ending, again in self._play([slot], 1):
-                self._too_slow.update([slot.task] * (ending.kind == "timed out"))
+                if ending.kind == "timed out":
+                    self._too_slow.add(slot.task)
                 yield again
 
     def _play(self, slots: list[Slot], at_once: int) -> Iterator[tuple[Slot, Ending, Trial]]:
@@ -67,7 +75,8 @@ class Runner:
                 running[self._pool.submit(self._attempt, self.tasks[slot.task])] = slot
             if not running:
                 return
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
+            self._tick()
+            for future in wait(running, _TICK_SECONDS, FIRST_COMPLETED).done:
                 slot, (attempt, ending) = running.pop(future), future.result()
                 trial = judge(attempt, ending, self.graders[slot.task], slot.number)
                 trial.extra = slot.extra

@@ -20,6 +20,7 @@ _ID_COLUMNS = [
     ("feedback", "target"),
     ("transcripts", "id"),
 ]
+_EMPTIED_RUNS = "DELETE FROM internal.runs WHERE id NOT IN (SELECT run_id FROM internal.trials)"
 _TARGETS = (
     f"SELECT unnest(list_append(response_ids, id)) FROM internal.transcripts WHERE id {ANY_OF}"
 )
@@ -33,6 +34,7 @@ def erase(database: Database, ids: list[str], log_digests: list[str] | None = No
             cursor.execute(f"DELETE FROM internal.feedback WHERE target IN ({_TARGETS})", [piece])
             for table, column in _ID_COLUMNS:
                 cursor.execute(f"DELETE FROM internal.{table} WHERE {column} {ANY_OF}", [piece])
+            cursor.execute(_EMPTIED_RUNS)
     if log_digests:
         with database.writing() as cursor:
             cursor.execute(f"DELETE FROM internal.logs WHERE digest {ANY_OF}", [log_digests])

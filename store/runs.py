@@ -75,7 +75,7 @@ def load(database: Database, name: str) -> Run:
             FROM internal.grades
             WHERE transcript_id IN (SELECT transcript_id FROM internal.trials WHERE run_id = $1)
             GROUP BY ALL) USING (transcript_id)
-        WHERE run_id = $1 ORDER BY task, trial
+        WHERE run_id = $1 ORDER BY try_cast(task AS BIGINT), task, trial
         """,
         run_id,
     )

@@ -4,13 +4,20 @@ import random
 import runpy
 from itertools import product
 from math import prod
+from xml.etree import ElementTree
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from afterrun.collector.harness import harness_parts
 from afterrun.model.runs import Run, RunRecord, TaskRecord, TrialReport
-from afterrun.replay.gate import slots_wanted, verdict_of
+from afterrun.model.transcript import Transcript
+from afterrun.replay.budget import Budget
+from afterrun.replay.ci_files import as_junit, as_markdown, cost_of
+from afterrun.replay.comparing import compare
+from afterrun.replay.gate import Slot, slots_wanted, verdict_of
+from afterrun.replay.report import report_run
 from afterrun.stats.gate import at_least
 from afterrun.stats.suites import is_sure, mean_of_tasks, paired, t_95
 from helpers import ROOT, shared
@@ -41,7 +48,7 @@ def run_of(*tasks, k=None, finished=True, **first_task):
         for at, marks in enumerate(tasks)
         for n, mark in enumerate(marks)
     ]
-    return Run(RunRecord("r", records, k=k, finished=finished), trials)
+    return Run(RunRecord("r", records, agent="a", k=k, finished=finished), trials)
 
 
 @pytest.mark.parametrize(
@@ -60,6 +67,9 @@ def run_of(*tasks, k=None, finished=True, **first_task):
         (run_of("ppie", k=4), "holds"),
         (run_of("iii", "fff"), "failed"),
         (run_of("f", "p", finished=False), "undecided"),
+        (run_of("f", "p", k=2, finished=False), "undecided"),
+        (run_of("fff", "p", finished=False), "failed"),
+        (run_of("", "ppp"), "undecided"),  # its trials were forgotten
     ],
 )
 def test_how_a_run_ends(run, gate):
@@ -70,6 +80,57 @@ def test_only_a_doubtful_regression_task_gets_more_trials():
     slots = slots_wanted(run_of("pff", "ppp", "pfp", "iii", "ppfppp", suite="capability"))
     assert [(slot.task, slot.number) for slot in slots] == [("2", 3), ("2", 4), ("2", 5)]
     assert slots_wanted(run_of("pfp", k=3)) == slots_wanted(run_of("pfp", "fff")) == []
+
+
+def test_a_round_of_extra_trials_that_was_cut_short_is_finished():
+    run = run_of("ppfppp", finished=False)
+    del run.trials[3]
+    assert slots_wanted(run) == [Slot("0", 3, extra=True)]
+
+
+def test_reports_show_what_broke_or_never_ran_although_nothing_failed():
+    report = report_run(run_of("", "ppe", finished=False, suite="capability"))
+    junit = ElementTree.fromstring(as_junit(report))
+    assert {case.get("name"): case[0].tag for case in junit.iter("testcase")} == {
+        "0": "skipped",
+        "1": "system-out",
+        "all tasks together": "error",
+    }
+    assert b"in no rate: 1 broke." in as_markdown(report)
+
+
+def test_an_attempt_that_broke_off_is_not_taken_to_be_free():
+    budget = Budget(3.5)
+    budget.add([None, 0], is_whole=False)
+    assert budget.cost is None and budget.allows(0)
+    budget.add([1, 0], is_whole=True)
+    assert budget.allows(0) and not budget.allows(1)
+    record = RunRecord("r", {}, cost_usd=budget.cost, unpriced=budget.unpriced)
+    assert cost_of(record) == "cost at least $1.0000"
+
+
+def test_a_resumed_run_knows_what_a_trial_costs():
+    run, budget = run_of("pp", finished=False), Budget(2.5)
+    run.record.cost_usd, run.trials[0].cost_usd = 2, 1
+    budget.carry_over(run)
+    assert not budget.allows(0)
+
+
+def test_compare_shows_undecided_trials_and_a_prompt_that_differs_only_in_a_name():
+    samples = [
+        [Transcript("t", system_prompt=text, harness_parts=harness_parts(text, [], {}, None))]
+        for text in ("Reply in French.", "Reply in English.")
+    ]
+    found = compare((run_of("pff"), run_of("pii")), tuple(samples))
+    assert (found.undecided_before, found.undecided_after) == (0, 2)
+    assert [edit.diff[1:] for edit in found.changed] == [
+        ["-Reply in French.", "+Reply in English."]
+    ]
+
+
+def test_the_trials_that_it_asks_for_do_not_depend_on_which_run_came_first():
+    runs = [(2, 4), (3, 4)] * 10, [(1, 1), (0, 1), (1, 1), (1, 1)] * 5
+    assert paired(*runs).more_trials == paired(*runs[::-1]).more_trials > 0
 
 
 @given(st.lists(st.sampled_from([0, 0.05, 0.5, 1]), max_size=7), st.integers(0, 8))

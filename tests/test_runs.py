@@ -2,11 +2,19 @@
 
 import subprocess
 import sys
+from contextlib import suppress
 from xml.etree import ElementTree
 
+import psutil
 import pytest
 
-from helpers import conversation, export, request
+from afterrun.project import Config, Project
+from afterrun.replay import runner
+from afterrun.replay.agents.choice import AgentChoice, rebuilt_version
+from afterrun.replay.attempt import Ending
+from afterrun.service import run_keeper, running
+from afterrun.service.access import connect
+from helpers import conversation, eventually, export, request
 
 PENDING, SHIPPED = "change-address-pending", "change-address-shipped"
 COUNTING = """
@@ -87,6 +95,86 @@ def test_a_cost_that_is_not_known_is_never_taken_for_none(example):
     assert len(example.sql("from trials")) == 1
 
 
+class Stalling:
+    """An agent in this process. It answers its first trial at once, and then does `stall`."""
+
+    name = "stalling"
+
+    def __init__(self, stall):
+        self.endings = iter([lambda: None, stall])
+
+    def check(self, *_):
+        pass
+
+    cancel = check
+
+    def play(self, *_):
+        next(self.endings)()
+        return Ending("answered", "ok")
+
+
+def run_here(project, monkeypatch, stall):
+    project.write("evals/tasks/t.yaml", {"input": "Hi", "graders": [{"contains": "ok"}]})
+    monkeypatch.setattr(running, "agent_for", lambda *_: Stalling(stall))
+    options = running.RunOptions(k=2, concurrency=1)
+    return running.run(Project(project.root), [], options, lambda *_: None)
+
+
+def test_a_trial_is_stored_while_the_next_one_hangs_and_its_run_expires_with_it(
+    project, monkeypatch
+):
+    def stored():
+        with connect(Project(project.root)) as service:
+            return [line.trials for line in service.runs(1)]
+
+    def stall():
+        monkeypatch.setattr(run_keeper, "SAVE_SECONDS", 0)
+        assert eventually(stored) == [1]
+
+    monkeypatch.setattr(runner, "_TICK_SECONDS", 0.01)
+    assert run_here(project, monkeypatch, stall).gate == "holds"
+    with connect(Project(project.root)) as service:
+        assert service.expire(0) == 2
+        assert service.database.rows("FROM internal.runs") == []
+
+
+def test_a_store_that_fails_does_not_lose_the_verdict(project, monkeypatch, caplog):
+    project.write(".afterrun", "in the way")
+    assert run_here(project, monkeypatch, lambda: None).gate == "holds"
+    assert "not stored" in caplog.text
+
+
+def test_resume_can_tell_that_a_prompt_outside_git_was_edited(project):
+    def version(prompt):
+        choice = AgentChoice(system=str(project.write("prompt.txt", prompt)))
+        return rebuilt_version(Project(project.root), Config(), choice, [])
+
+    assert version("Be kind.") == version("Be kind.") != version("Be brief.")
+
+
+def test_ci_files_say_why_a_run_could_not_start(project):
+    project.error("run", "--junit", "junit.xml", "--markdown", "pr.md")
+    [error] = ElementTree.parse(project.root / "junit.xml").iter("error")
+    assert "there are no tasks" in error.get("message")
+    assert "there are no tasks" in (project.root / "pr.md").read_text()
+
+
+def test_an_agent_ends_when_its_runner_is_killed(project):
+    project.write("evals/tasks/t.yaml", {"input": "Hi", "graders": [{"contains": "ok"}]})
+    project.write("agent.py", "import time\nopen(__file__ + '.up', 'w')\ntime.sleep(90)")
+    with project.start("run", "--agent", "agent:answer") as process:
+        eventually((project.root / "agent.py.up").exists)
+        [agent] = psutil.Process(process.pid).children()
+        process.kill()
+
+    def has_ended():
+        with suppress(psutil.NoSuchProcess):
+            return agent.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    assert eventually(has_ended)
+
+
 def test_ci_files_keep_the_three_endings_apart_and_text_as_text(example):
     task = example.yaml(f"evals/tasks/{SHIPPED}.yaml")
     example.write("evals/tasks/unsure.yaml", task | {"graders": [{"max_cost": 1}]})
@@ -164,7 +252,7 @@ def test_pytest_runs_task_files_only_when_asked(example):
     task = example.yaml(f"evals/tasks/{SHIPPED}.yaml")
     example.write("evals/tasks/unsure.yaml", task | {"graders": [{"max_cost": 1}]})
     example.write("evals/tasks/hard.yaml", task | {"suite": "capability"})
-    assert "4 skipped" in pytest_says()
+    assert "3 skipped" in pytest_says(".", "evals/tasks/hard.yaml", "--setup-only")
     said = pytest_says("evals/tasks", "--afterrun-k=1", "--afterrun-agent=support.agent:careless")
     assert "1 failed, 1 passed, 1 xfailed, 1 error" in said and "orders.A-100.address" in said
     assert example.sql("select tasks from runs") == [{"tasks": 4}]

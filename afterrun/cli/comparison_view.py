@@ -21,6 +21,8 @@ def print_comparison(found: Comparison) -> None:
         f"{value} points (95% interval {low} to {high})."
     )
     say(styled(*_HEADLINES[found.verdict]), _what_would_tell(found))
+    if found.undecided_before or found.undecided_after:
+        say(f"Trials that are in no rate: {found.undecided_before} to {found.undecided_after}.")
     costs = [
         "not known" if c is None else f"${c:.4f}" for c in (found.cost_before, found.cost_after)
     ]

@@ -17,7 +17,7 @@ from afterrun.cli.output import (
 from afterrun.cli.transcript_view import tags
 from afterrun.model import runs
 from afterrun.model.grading import Grade
-from afterrun.replay.ci_files import HEADLINES, with_interval
+from afterrun.replay.ci_files import HEADLINES, cost_of, left_out_of, with_interval
 from afterrun.replay.report import RunReport, SuiteReport, TaskAtK, TaskReport
 from afterrun.store.runs import RunLine
 
@@ -33,14 +33,14 @@ def print_run(report: RunReport) -> None:
     print_table(headers, [_task_row(task, k) for task in report.tasks])
     for suite in report.suites if len(report.tasks) > 1 else ():
         _print_suite(suite)
-    record, cost = report.record, report.record.cost_usd
-    facts = [
-        f"Run {report.run_id}" + f" of {record.agent}" * bool(record.agent),
-        *report.models[:3],
-    ]
+    record = report.record
+    facts = [f"Run {record.id} of {record.agent}" if record.agent else f"Run {record.id}"]
+    facts += [f"model {model}" for model in report.models[:3]]
     facts += [f"commit {record.git_commit[:8]}"] if record.git_commit else []
-    facts.append("cost not known" if cost is None else f"cost ${cost:.4f}")
+    facts.append(cost_of(record))
     say(f"\n{one_line(', '.join(facts))}.")
+    if left_out := left_out_of(report):
+        say(left_out)
     if report.gate:
         say(styled(HEADLINES[report.gate], _STYLES[report.gate]), f" {report.reason}".rstrip())
 
@@ -90,7 +90,8 @@ def _print_suite(suite: SuiteReport) -> None:
 
 def _print_task(task: TaskReport) -> None:
     suite = " (capability: does not gate)" if task.suite == "capability" else ""
-    say(styled(task.task, "bold"), suite, "  ", _tally(Counter(t.status for t in task.trials)))
+    statuses = _tally(Counter(trial.status for trial in task.trials)) or "no trials"
+    say(styled(task.task, "bold"), suite, "  ", statuses)
     rows = []
     by_grader: dict[str, list[Grade]] = {}
     for grade in (grade for trial in task.trials for grade in trial.grades):

@@ -1,5 +1,6 @@
 """`run`, `runs` and `compare`."""
 
+import signal
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import click
 from afterrun.cli.agent_options import agent_options
 from afterrun.cli.command import Command
 from afterrun.cli.output import format_option, print_json, progress_bars
+from afterrun.errors import AfterrunError
 
 _EXIT_STATUS = {"holds": 0, "failed": 1}
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -56,28 +58,38 @@ def run(
     """
     from afterrun.cli.run_view import print_run
     from afterrun.project import Project
+    from afterrun.replay import ci_files
     from afterrun.replay.agents.choice import AgentChoice
-    from afterrun.replay.ci_files import as_junit, as_markdown
     from afterrun.service import running
 
     if resume and (tasks or k or any(choice.values())):
         raise click.UsageError("--resume takes the tasks, -k and the agent from the run itself.")
-    files = [(path, make) for path, make in ((junit, as_junit), (markdown, as_markdown)) if path]
-    for (
-        path,
-        _,
-    ) in files:  # a bad path should show before the trials, and no old report outlive them
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(b"")
-    project = Project.find()
+
+    def write(path: Path | None, content: bytes) -> None:
+        if path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+
+    def write_no_run(cause: str) -> None:
+        write(junit, ci_files.no_run_as_junit(cause))
+        write(markdown, ci_files.no_run_as_markdown(cause))
+
+    # A bad path should show before the trials, and no old report outlive a run that is killed.
+    write_no_run("The run was cut short. See its log.")
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)  # a closed terminal is a Ctrl-C
     options = running.RunOptions(AgentChoice(**choice), k, concurrency, max_cost)
-    with progress_bars() as bar:
-        if resume:
-            report = running.resume(project, options, bar("Trials"))
-        else:
-            report = running.run(project, tasks, options, bar("Trials"))
-    for path, make in files:
-        path.write_bytes(make(report))
+    try:
+        with progress_bars() as bar:
+            if resume:
+                report = running.resume(Project.find(), options, bar("Trials"))
+            else:
+                report = running.run(Project.find(), tasks, options, bar("Trials"))
+    except AfterrunError as problem:
+        write_no_run(str(problem))
+        raise
+    write(junit, ci_files.as_junit(report))
+    write(markdown, ci_files.as_markdown(report))
     if form == "json":
         print_json(report)
     else:

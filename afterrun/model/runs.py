@@ -37,6 +37,10 @@ class RunRecord:
     rules_version: str | None = None
     cost_usd: float | None = None
     """With attempts that were tried again, and simulated users."""
+    unpriced: int = 0
+    """Attempts that broke off without showing their cost, which `cost_usd` then lacks."""
+    rebuilt_version: str | None = None
+    """Of the prompts and harness files that the rebuilt agent read."""
     finished: bool = False
 
 

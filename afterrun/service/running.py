@@ -2,17 +2,15 @@
 
 import logging
 import os
-import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 
 from afterrun.errors import AfterrunError
 from afterrun.graders.catalog import Catalog
-from afterrun.model.runs import Run, RunRecord, TaskRecord, TrialReport
-from afterrun.model.trials import Trial
+from afterrun.model.runs import Run, RunRecord, TaskRecord
 from afterrun.project import Project
-from afterrun.replay.agents.choice import AgentChoice, agent_for, limits_of
+from afterrun.replay.agents.choice import AgentChoice, agent_for, limits_of, rebuilt_version
 from afterrun.replay.budget import Budget
 from afterrun.replay.gate import slots_wanted
 from afterrun.replay.report import RunReport, report_run
@@ -21,9 +19,8 @@ from afterrun.replay.runner import Runner
 from afterrun.replay.task import Task, find_tasks
 from afterrun.service.access import connect, has_store
 from afterrun.service.provenance import git_state
+from afterrun.service.run_keeper import RunKeeper
 from afterrun.service.workflows import Progress
-
-SAVE_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
@@ -48,21 +45,24 @@ def resume(project: Project, options: RunOptions, progress: Progress) -> RunRepo
     with connect(project) as service:
         latest = service.runs(1)
         if not latest or latest[0].finished:
-            raise AfterrunError("the latest run is not unfinished, so none can be resumed.")
+            cause = (
+                f"the latest run, {latest[0].run_id}, is finished" if latest else "no run is stored"
+            )
+            raise AfterrunError(f"{cause}, so none can be resumed. Start one with `afterrun run`.")
         earlier = service.run(latest[0].run_id)
     then = earlier.record
     tasks = find_tasks(project, [str(project.root / (t.path or "")) for t in then.tasks.values()])
     options = replace(options, choice=AgentChoice(**then.choice), k=then.k)
     runner, now = _prepare(project, tasks, options)
     for what, fields in (
-        ("the agent", ("agent", "limits")),
-        ("the tool rules", ("rules_version",)),
         ("a task or a grader", ("tasks",)),
+        ("the agent", ("agent", "limits", "rebuilt_version")),
+        ("the tool rules", ("rules_version",)),
         ("the code", ("git_commit", "git_changes")),
     ):
         if any(getattr(now, name) != getattr(then, name) for name in fields):
             raise AfterrunError(f"{what} changed since {then.id} began. Start a new run.")
-    runner.budget.spent = then.cost_usd
+    runner.budget.carry_over(earlier)
     return _play(project, runner, earlier, progress)
 
 
@@ -91,44 +91,30 @@ def _prepare(project: Project, tasks: list[Task], options: RunOptions) -> tuple[
         git_commit=commit,
         git_changes=changes,
         rules_version=rules,
+        rebuilt_version=rebuilt_version(project, config, options.choice, tasks),
     )
     by_id, budget = {task.id: task for task in tasks}, Budget(options.max_cost)
     return Runner(by_id, graders, agent, config.prices, budget, options.concurrency), record
 
 
 def _play(project: Project, runner: Runner, run: Run, progress: Progress) -> RunReport:
-    unsaved: list[Trial] = []
-    saved_at = time.monotonic()
-
-    def save() -> None:
-        run.record.cost_usd = runner.budget.spent
-        if run.trials:
-            with connect(project) as service:
-                service.save_trials(run.record, unsaved)
-        unsaved.clear()
-
+    keeper = RunKeeper(project, run, runner.budget)
     known = _known_tools(project, list(runner.tasks.values())) - set(project.config().unwrapped)
     try:
-        with runner.started(known):
+        with runner.started(known, keeper.save_if_due):
             while slots := slots_wanted(run):
                 wanted = len(run.trials) + len(slots)
                 progress(len(run.trials), wanted)
                 for trial in runner.play(slots):
-                    unsaved.append(trial)
-                    run.trials.append(TrialReport.of(trial))
+                    keeper.add(trial)
                     progress(len(run.trials), wanted)
-                    if time.monotonic() - saved_at > SAVE_SECONDS:
-                        save()
-                        saved_at = time.monotonic()
                 if len(run.trials) < wanted:
                     log.warning("the run stopped: %s", runner.budget.refusal)
                     break
             else:
                 run.record.finished = True
     finally:
-        save()  # also after Ctrl-C
-        if run.trials and not run.record.finished:
-            log.warning("%s trials are kept. `afterrun run --resume` goes on.", len(run.trials))
+        keeper.close()  # also after Ctrl-C
     return report_run(run)
 
 

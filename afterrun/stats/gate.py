@@ -28,6 +28,7 @@ class Tally:
     """With those that were not decided, or were planned and never ran."""
     passed: int
     failed: int
+    is_cut_short: bool = False
 
 
 def standing(tally: Tally, among: int) -> Standing:
@@ -36,7 +37,9 @@ def standing(tally: Tally, among: int) -> Standing:
         return "failed"
     if 2 * (tally.passed + tally.failed) < tally.trials:
         return "undecided"
-    return "holds" if tally.passed else "failed"
+    if tally.passed:
+        return "holds"
+    return "undecided" if tally.is_cut_short else "failed"
 
 
 def is_doubtful(tally: Tally, among: int) -> bool:

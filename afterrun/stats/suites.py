@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil, comb, sqrt
-from statistics import fmean, variance
+from statistics import fmean, harmonic_mean, variance
 
 from afterrun.stats.rates import Z_95, Estimate, wilson
 
@@ -51,7 +51,8 @@ def paired(before: Sequence[Count], after: Sequence[Count]) -> Paired:
     difference = Estimate(mean, max(-1, mean - margin), min(1, mean + margin))
     if margin < abs(mean):
         return Paired(difference, None, None)
-    sought, trials = max(abs(mean), SMALLEST_DIFFERENCE), sum(count[1] for count in after)
+    sought = max(abs(mean), SMALLEST_DIFFERENCE)
+    trials = sum(harmonic_mean([a[1], b[1]]) for a, b in zip(before, after, strict=True))
     # Trials shrink the noise, but not how much the tasks themselves disagree.
     point, disagreement = (t, scatter - noise) if scatter > noise else (Z_95, 0)
     if (room := tasks * (sought / (point + _Z_POWER)) ** 2 - disagreement) > 0:

@@ -1,5 +1,6 @@
 """From afterrun.yaml and the flags of `run` to an agent."""
 
+import hashlib
 from dataclasses import dataclass
 
 from pydantic import ValidationError
@@ -13,6 +14,7 @@ from afterrun.replay.agents.conversation import Conversation
 from afterrun.replay.agents.process import Launcher
 from afterrun.replay.agents.python import PythonAgent
 from afterrun.replay.agents.rebuilt import RebuiltAgent
+from afterrun.replay.harness_file import read_prompt
 from afterrun.replay.task import Task
 
 
@@ -63,6 +65,18 @@ def limits_of(config: Config, choice: AgentChoice, tasks: list[Task]) -> dict[st
         user = config.simulated_user
         limits |= {"max_turns": user.max_turns, "simulated_user": user.model}
     return limits
+
+
+def rebuilt_version(
+    project: Project, config: Config, choice: AgentChoice, tasks: list[Task]
+) -> str | None:
+    """A prompt that is being tried out is seldom in git, so the commit says nothing of it."""
+    chosen = _chosen(config, choice)
+    if not isinstance(chosen, AgentSettings) or not (settings := chosen.rebuilt):
+        return None
+    prompt = settings.system and read_prompt(project.root / settings.system)
+    read = [settings.base_url, prompt, *(task.harness for task in tasks)]
+    return hashlib.sha256(ascii(read).encode()).hexdigest()[:8]
 
 
 def _chosen(config: Config, choice: AgentChoice) -> str | AgentSettings | None:

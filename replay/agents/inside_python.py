@@ -8,8 +8,10 @@ import importlib
 import inspect
 import json
 import os
+import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from functools import cache, reduce
@@ -59,6 +61,8 @@ class _Reporter:
 
 def main() -> None:
     job = json.loads(sys.stdin.buffer.read())
+    if sys.platform != "win32":
+        threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
     sys.path.insert(0, job["root"])
     reporter = _Reporter(job["report"])
     current.give_up = reporter.give_up
@@ -79,6 +83,13 @@ def main() -> None:
     gc.freeze()
     gc.enable()
     reporter.report(_run(agent, job))
+
+
+def _end_with(runner: int) -> None:
+    """A runner that is killed enforces no timeout, and an agent in a loop would go on spending."""
+    while os.getppid() == runner:
+        time.sleep(0.5)
+    os.killpg(os.getpid(), signal.SIGKILL)  # it leads a group of its own
 
 
 def _import(name: str) -> Any:
