@@ -68,9 +68,10 @@ class TaskItem(pytest.Item):
 
     def _is_wanted(self) -> bool:
         start, evals = self.config.invocation_params.dir, _evals_folder(self.path) or self.path
+        tasks = (evals / "tasks").resolve()
         named = [(start / word.partition("::")[0]).resolve() for word in self.config.args]
         return self.config.getoption("afterrun") or any(
-            path.is_relative_to(evals.resolve()) and self.path.resolve().is_relative_to(path)
+            path.is_relative_to(tasks) and self.path.resolve().is_relative_to(path)
             for path in named
         )
 

@@ -37,6 +37,7 @@ class Runner:
         """`tick` is called often while trials run. Leaving ends those that are still running."""
         self._tick = tick
         self._too_slow: set[str] = set()
+        self._running: dict[Future[tuple[Attempt, Ending]], Slot] = {}
         with (
             TrialServer.start() as self._server,
             ThreadPoolExecutor(self.concurrency, "trial") as self._pool,
@@ -46,6 +47,7 @@ class Runner:
                 yield
             finally:
                 self.agent.cancel()
+                self.budget.unpriced += len(self._running)
 
     def play(self, slots: list[Slot]) -> Iterator[Trial]:
         """As they finish. Fewer than were asked for, if the budget runs out."""
@@ -67,8 +69,7 @@ class Runner:
                 yield again
 
     def _play(self, slots: list[Slot], at_once: int) -> Iterator[tuple[Slot, Ending, Trial]]:
-        waiting = slots[::-1]
-        running: dict[Future[tuple[Attempt, Ending]], Slot] = {}
+        waiting, running = slots[::-1], self._running
         while True:
             while waiting and len(running) < at_once and self.budget.allows(len(running)):
                 slot = waiting.pop()

@@ -1,5 +1,6 @@
 """Whole runs: more trials on doubt, timeouts, cost, resuming, CI files, `compare` and pytest."""
 
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -159,6 +160,14 @@ def test_ci_files_say_why_a_run_could_not_start(project):
     assert "there are no tasks" in (project.root / "pr.md").read_text()
 
 
+@pytest.mark.skipif(signal.getsignal(signal.SIGHUP) == signal.SIG_IGN, reason="under nohup")
+def test_a_closed_terminal_interrupts_a_run(project):
+    project.write("evals/tasks/t.yaml", {"input": "Hi", "graders": [{"contains": "ok"}]})
+    project.write("afterrun.yaml", {"agent": {"command": ["sh", "-c", "kill -HUP $PPID; sleep 9"]}})
+    project.run("run", "-k", 1, "--markdown", "pr.md", status=130)
+    assert "cut short" in (project.root / "pr.md").read_text()
+
+
 def test_an_agent_ends_when_its_runner_is_killed(project):
     project.write("evals/tasks/t.yaml", {"input": "Hi", "graders": [{"contains": "ok"}]})
     project.write("agent.py", "import time\nopen(__file__ + '.up', 'w')\ntime.sleep(90)")
@@ -252,7 +261,7 @@ def test_pytest_runs_task_files_only_when_asked(example):
     task = example.yaml(f"evals/tasks/{SHIPPED}.yaml")
     example.write("evals/tasks/unsure.yaml", task | {"graders": [{"max_cost": 1}]})
     example.write("evals/tasks/hard.yaml", task | {"suite": "capability"})
-    assert "3 skipped" in pytest_says(".", "evals/tasks/hard.yaml", "--setup-only")
+    assert "3 skipped" in pytest_says("evals", "evals/tasks/hard.yaml", "--setup-only")
     said = pytest_says("evals/tasks", "--afterrun-k=1", "--afterrun-agent=support.agent:careless")
     assert "1 failed, 1 passed, 1 xfailed, 1 error" in said and "orders.A-100.address" in said
     assert example.sql("select tasks from runs") == [{"tasks": 4}]

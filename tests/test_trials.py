@@ -233,4 +233,5 @@ def test_interrupting_keeps_the_finished_trials(example):
         eventually(second.exists)
         process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 130
-    assert example.sql("select status from trials") == [{"status": "pass"}]
+    kept = example.sql("select status, (record->>'unpriced')::int as unpriced from trials, runs")
+    assert kept == [{"status": "pass", "unpriced": 1}]
