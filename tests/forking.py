@@ -33,11 +33,15 @@ def _parent():
 def _serve():
     import gc
 
+    import genai_prices  # noqa: F401
     import jsonschema  # noqa: F401
+    import pydantic_ai.direct
+    import pydantic_ai.models.openai  # noqa: F401
 
     import afterrun.cli.query_view
     import afterrun.service.importing
-    import afterrun.service.promoting  # noqa: F401
+    import afterrun.service.promoting
+    import afterrun.service.running  # noqa: F401
     from afterrun.cli.main import main
 
     gc.freeze()

@@ -120,9 +120,17 @@ def test_an_answer_that_cannot_take_its_type_is_no_failure(example, returns, ord
 Order = dataclasses.make_dataclass('Order', [('total', int)])
 @afterrun.tool(name='get_order')
 def fetch(order_id) -> {returns}: ..."""
-    trial = one_trial(example, f"fetch({order_id!r})", status=2, before=before)
+    body = f"try: fetch({order_id!r})\nexcept LookupError: pass"
+    trial = one_trial(example, body, status=2, before=before)
     assert trial["status"] == "error"
     assert reason in trial["reason"]
+
+
+def test_a_refusal_that_nothing_would_catch_is_the_agents_crash(example):
+    before = "@afterrun.tool(name='get_order')\ndef fetch(order_id): ..."
+    assert (
+        "order not found" in one_trial(example, "fetch('Z-7')", status=1, before=before)["reason"]
+    )
 
 
 def test_a_lone_object_is_sent_as_its_fields_where_the_rule_names_those(example):

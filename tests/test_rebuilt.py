@@ -182,7 +182,7 @@ def test_bad_usage_gets_one_line(example):
         (("--system", "latin.txt"), "Save it as UTF-8"),
         (("--model", "m", "--agent", "a:b"), "Leave out one"),
         (("--base-url", "localhost"), "is not a URL"),
-        ((*system, "--model", "nonsense"), "as in openai:gpt-5"),
+        ((*system, "--model", "nonsense"), "as in openai:"),
     ]:
         assert problem in example.error("run", *words)
     with listening(lambda post: (401, {"error": {"message": "who?"}}, {})) as server:

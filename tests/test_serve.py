@@ -80,7 +80,8 @@ def test_every_command_gives_the_same_with_and_without_a_server(support):
         support.run("run", "-k", 1)
         assert server.sql("select status from trials") == [{"status": "pass"}]
         assert "no transcript" in support.error("show", "ffff")
-    served[0]["new_records"], served[4][0]["fixed_at"] = 0, ANY
+    served[0]["new_records"] = 0
+    served[4][0] |= {"fixed_by": "t", "fixed_at": ANY}
     assert [support.json(*words) for words in commands] == served
     assert served[4][0]["transcripts"] == [trace]
 

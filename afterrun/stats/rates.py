@@ -35,4 +35,4 @@ def wilson(passed: float, graded: float) -> Estimate | None:
     rate, square = passed / graded, Z_95**2
     centre = (passed + square / 2) / (graded + square)
     spread = Z_95 * sqrt(passed * (1 - rate) + square / 4) / (graded + square)
-    return Estimate(rate, centre - spread if passed else 0, centre + spread if rate < 1 else 1)
+    return Estimate(rate, centre - spread if passed else 0.0, centre + spread if rate < 1 else 1.0)
