@@ -1,6 +1,7 @@
 """Two runs compared, for a person to read."""
 
-from afterrun.cli.output import counted, one_line, percent, print_table, say, styled
+from afterrun.cli.output import print_table, say, styled
+from afterrun.model.words import counted, one_line, percent
 from afterrun.replay.comparing import Comparison, Edit, Moved
 from afterrun.stats.suites import SMALLEST_DIFFERENCE
 

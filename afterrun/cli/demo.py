@@ -17,8 +17,9 @@ from urllib.request import ProxyHandler, build_opener
 import click
 
 from afterrun.cli.command import Command
-from afterrun.cli.output import say, short_id, styled
+from afterrun.cli.output import say, styled
 from afterrun.errors import AfterrunError
+from afterrun.model.words import short_id
 
 _CUSTOMERS = 12
 _RULE = "shipped_orders_keep_their_address"

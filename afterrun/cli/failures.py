@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 import click
 
 from afterrun.cli.command import Command
-from afterrun.cli.output import counted, format_option, one_line, print_json, say, short_id, styled
+from afterrun.cli.output import format_option, print_json, say, styled
+from afterrun.model.words import counted, one_line, short_id
 
 if TYPE_CHECKING:
     from afterrun.store.failures import FailureGroup

@@ -7,17 +7,8 @@ from typing import TYPE_CHECKING
 import click
 
 from afterrun.cli.command import Command
-from afterrun.cli.output import (
-    counted,
-    format_option,
-    note,
-    one_line,
-    print_json,
-    print_table,
-    say,
-    short_id,
-    styled,
-)
+from afterrun.cli.output import format_option, note, print_json, print_table, say, styled
+from afterrun.model.words import counted, one_line, short_id
 
 if TYPE_CHECKING:
     from afterrun.service.calibration import Calibration

@@ -1,6 +1,5 @@
 """Printing. Trace text is untrusted, so nothing here reads markup or passes control codes on."""
 
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +13,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedCo
 from rich.table import Table
 from rich.text import Text
 
+from afterrun.model.words import safe
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 VERDICT_STYLES = {
@@ -24,8 +25,6 @@ VERDICT_STYLES = {
     "error": "magenta",
 }
 
-# Control codes, and the marks that reorder text on screen.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 STDOUT = sys.stdout
 
 
@@ -39,34 +38,12 @@ def divert_prints() -> None:
     sys.stdout = sys.stderr
 
 
-def safe(text: str) -> str:
-    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
-
-
-def one_line(text: str, width: int = 10_000) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= width else f"{text[: width - 1]}…"
-
-
-def short_id(whole: str) -> str:
-    """Only a random id can be told by its start: not a name, nor 64 bits padded with zeros."""
-    return whole[:12] if re.fullmatch("(?!0000)[0-9a-f]{32}", whole) else one_line(whole)
-
-
 def styled(text: str, style: str = "") -> Text:
     return Text(safe(text), style)
 
 
 def verdict(word: str) -> Text:
     return styled(word, VERDICT_STYLES.get(word, ""))
-
-
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.0%}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def say(*parts: str | Text) -> None:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from afterrun.cli.command import Command
-from afterrun.cli.output import format_option, note, print_json, progress_bars, safe, say, short_id
+from afterrun.cli.output import format_option, note, print_json, progress_bars, say
+from afterrun.model.words import safe, short_id
 
 if TYPE_CHECKING:
     from afterrun.service.promoting import Promoted

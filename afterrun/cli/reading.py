@@ -3,14 +3,7 @@
 import click
 
 from afterrun.cli.command import Command
-from afterrun.cli.output import (
-    STDOUT,
-    format_option,
-    note,
-    print_json,
-    say,
-    styled,
-)
+from afterrun.cli.output import STDOUT, format_option, note, print_json, say, styled
 from afterrun.errors import AfterrunError
 
 

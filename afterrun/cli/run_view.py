@@ -4,19 +4,11 @@ from collections import Counter
 
 from rich.text import Text
 
-from afterrun.cli.output import (
-    VERDICT_STYLES,
-    counted,
-    one_line,
-    percent,
-    print_table,
-    say,
-    short_id,
-    styled,
-)
+from afterrun.cli.output import VERDICT_STYLES, print_table, say, styled
 from afterrun.cli.transcript_view import tags
 from afterrun.model import runs
 from afterrun.model.grading import Grade
+from afterrun.model.words import counted, one_line, percent, short_id
 from afterrun.replay.ci_files import HEADLINES, cost_of, left_out_of, with_interval
 from afterrun.replay.report import RunReport, SuiteReport, TaskAtK, TaskReport
 from afterrun.store.runs import RunLine

@@ -6,16 +6,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from afterrun.cli.command import Command
-from afterrun.cli.output import (
-    counted,
-    format_option,
-    note,
-    one_line,
-    print_json,
-    progress_bars,
-    say,
-    styled,
-)
+from afterrun.cli.output import format_option, note, print_json, progress_bars, say, styled
+from afterrun.model.words import counted, one_line
 
 if TYPE_CHECKING:
     from afterrun.replay.soundness.findings import Finding

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import click
 
 from afterrun.cli.command import Command
-from afterrun.cli.output import counted, format_option, note, print_json, progress_bars, say
+from afterrun.cli.output import format_option, note, print_json, progress_bars, say
+from afterrun.model.words import counted
 
 if TYPE_CHECKING:
     from afterrun.service.forgetting import Subject

@@ -5,19 +5,9 @@ from typing import TYPE_CHECKING
 import click
 
 from afterrun.cli.command import Command
-from afterrun.cli.output import (
-    counted,
-    format_option,
-    one_line,
-    percent,
-    print_json,
-    print_table,
-    progress_bars,
-    say,
-    short_id,
-    styled,
-)
+from afterrun.cli.output import format_option, print_json, print_table, progress_bars, say, styled
 from afterrun.model.values import quoted
+from afterrun.model.words import counted, one_line, percent, short_id
 
 if TYPE_CHECKING:
     from afterrun.replay.checking import ToolCheck

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from afterrun.cli.output import counted, one_line, print_table, say, styled, verdict
+from afterrun.cli.output import print_table, say, styled, verdict
 from afterrun.model.differences import OutcomeSummary
 from afterrun.model.grading import Grade
 from afterrun.model.transcript import Message, ToolCall, Transcript
 from afterrun.model.values import as_text, quoted
+from afterrun.model.words import counted, one_line
 from afterrun.service.operations import Explanation
 
 _LONGEST_VALUE = 1000

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 import click
 
 from afterrun.cli.command import Command
-from afterrun.cli.output import format_option, one_line, print_json, print_table, say, styled
+from afterrun.cli.output import format_option, print_json, print_table, say, styled
+from afterrun.model.words import one_line
 
 if TYPE_CHECKING:
     from afterrun.service.trends import Change, Point, Trend

@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from collections.abc import Sequence
 
 from anyio import CapacityLimiter, to_thread
 from pydantic import Field
@@ -10,7 +11,7 @@ from pydantic_core import to_json
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route
 
 from afterrun.collector import evaluations, http
 from afterrun.collector.attributes import mapping
@@ -39,7 +40,9 @@ class _Feedback(Section):
     reason: str | None = None
 
 
-def make_app(service: Service, receiver: Receiver, guard: Guard) -> Starlette:
+def make_app(
+    service: Service, receiver: Receiver, guard: Guard, pages: Sequence[BaseRoute]
+) -> Starlette:
     # Threads of their own, so that slow queries cannot use up those of the exporters.
     threads = CapacityLimiter(32)
 
@@ -97,6 +100,7 @@ def make_app(service: Service, receiver: Receiver, guard: Guard) -> Starlette:
             Route("/api/feedback", feedback, methods=["POST"]),
             Route("/api/transcripts/{id:path}", transcript),
             Route(f"{remote.ROUTE}/{{operation}}", command, methods=["POST"]),
+            *pages,
             Route("/{path:path}", telemetry, methods=["POST"]),
         ],
         exception_handlers={AfterrunError: _refusal, Refused: _refusal},

@@ -1,4 +1,4 @@
-"""A query's result as JSON values."""
+"""A query's result as JSON values, and as cells of text."""
 
 import base64
 import json
@@ -9,8 +9,12 @@ from decimal import Decimal
 
 import pyarrow
 
-from afterrun.model.values import Json, parse_json
+from afterrun.model.values import Json, as_text, parse_json
+from afterrun.model.words import one_line
 from afterrun.store.user_sql import JSON_COLUMN
+
+TABLE_ROWS = 1000
+TABLE_CELL = 200
 
 
 def column_names(table: pyarrow.Table) -> list[str]:
@@ -39,6 +43,26 @@ def json_rows(table: pyarrow.Table) -> Iterator[dict[str, Json]]:
 def as_json(table: pyarrow.Table) -> str:
     rows = (json.dumps(row, ensure_ascii=False) for row in json_rows(table))
     return "[" + ",\n ".join(rows) + "]"
+
+
+def csv_rows(table: pyarrow.Table) -> Iterator[list[str]]:
+    """The header first."""
+    yield list(map(_csv_cell, column_names(table)))
+    for row in json_rows(table):
+        yield list(map(_csv_cell, row.values()))
+
+
+def table_cell(value: Json) -> str:
+    if isinstance(value, float):
+        return f"{value:.3g}" if abs(value) < 1 else str(round(value, 3))
+    return "NULL" if value is None else one_line(as_text(value), TABLE_CELL)
+
+
+def _csv_cell(value: Json) -> str:
+    text = "" if value is None else as_text(value)
+    # A spreadsheet would run such text as a formula.
+    is_formula = text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{text}" if isinstance(value, str) and is_formula else text
 
 
 def _parsed(cell: pyarrow.Scalar) -> Json:

@@ -44,7 +44,7 @@ def serving(project: Project, host: str, port: int, grpc_port: int) -> Iterator[
         url = service.url = f"http://{webserver.address_of(listener)}"
         stack.enter_context(upkeep(service, project))
         stack.enter_context(grpc.serving(grpc_address, receiver))
-        stack.enter_context(webserver.serving(make_app(service, receiver, guard), listener))
+        stack.enter_context(webserver.serving(make_app(service, receiver, guard, []), listener))
         local_url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
         stack.enter_context(announcing(project, local_url, guard.local_token))
         yield Running(url, grpc_address, graders)
