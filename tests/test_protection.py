@@ -153,6 +153,17 @@ def test_named_fields_are_hidden_in_prose_too_and_the_failure_still_promotes(sup
     assert support.json("show", "ana@x.io")[0]["tool_calls"][0]["name"] == "get_user"
 
 
+def test_a_named_field_is_a_tools_and_never_a_transcripts_own(example):
+    fields = ["name", "role", "content", "id", "path", "depth", "effort", "address"]
+    example.write("afterrun.yaml", example.yaml("afterrun.yaml") | {"redact": {"fields": fields}})
+    example.run("run", "change-address-pending", "-k", 1)
+    calls = example.sql(
+        "select name, arguments->>'address' as address from tool_calls order by seq"
+    )
+    assert [call["name"] for call in calls] == ["get_order", "update_address"]
+    assert calls[1]["address"].startswith("redacted-") and "Brasil" not in on_disk(example)
+
+
 def test_a_trials_words_are_redacted_too(example):
     example.write(
         "agent.py", f"import support.shop\ndef answer(message): raise ValueError({KEY!r})"
