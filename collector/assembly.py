@@ -79,9 +79,8 @@ def _declared_tools(timeline: Timeline) -> list[ToolDefinition]:
 
 
 def _add_times(transcript: Transcript, timeline: Timeline) -> None:
-    starts = [span.start_ns for span in timeline.spans if span.start_ns]
-    if starts:
-        start, end = min(starts), max(span.end_ns for span in timeline.spans)
+    if start := timeline.start_ns:
+        end = max(span.end_ns for span in timeline.spans)
         epoch = datetime.fromtimestamp(0, UTC)
         transcript.started_at = epoch + timedelta(microseconds=start // 1000)
         transcript.duration_ms = (end - start) / 1e6 if end >= start else None

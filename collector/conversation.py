@@ -17,9 +17,10 @@ from afterrun.collector.pairing import (
     settle,
     settle_from_run,
 )
-from afterrun.collector.steps import AgentRun, ModelCall, Placed, Retrieval, Said, ToolRun
+from afterrun.collector.steps import AgentRun, ModelCall, Placed, Retrieval, Said, ToolRun, Usage
 from afterrun.collector.timeline import Timeline
-from afterrun.model.transcript import Message, ToolCall
+from afterrun.model.spans import Span
+from afterrun.model.transcript import Effort, Message, ToolCall
 from afterrun.model.values import as_text
 
 # JSON, or a Python object's repr: an application's plumbing rather than words for a person.
@@ -43,7 +44,7 @@ def read_conversation(timeline: Timeline) -> Conversation:
     conversation = Conversation(main_call=_main_call(timeline))
     if conversation.main_call:
         _read_opening(conversation, conversation.main_call.inputs)
-    writer = _Writer(conversation)
+    writer = _Writer(conversation, timeline.start_ns or 0)
     for placed in timeline.steps:
         if isinstance(placed.step, ModelCall):
             writer.add_model_call(placed, placed.step)
@@ -52,7 +53,7 @@ def read_conversation(timeline: Timeline) -> Conversation:
         elif isinstance(placed.step, Retrieval):
             found = as_text({"query": placed.step.query, "documents": placed.step.documents})
             conversation.messages.append(
-                Message("retrieval", found, agent=placed.agent, nested=True)
+                Message("retrieval", found, agent=placed.agent, nested=True, depth=placed.depth)
             )
     _read_outermost(conversation, timeline)
     return conversation
@@ -103,8 +104,9 @@ def _read_outermost(conversation: Conversation, timeline: Timeline) -> None:
 class _Writer:
     """Adds steps to a conversation in the order in which they began."""
 
-    def __init__(self, conversation: Conversation) -> None:
+    def __init__(self, conversation: Conversation, start_ns: int) -> None:
         self._conversation = conversation
+        self._start_ns = start_ns
         self._not_run = OpenCalls()
         self._not_shown: dict[Hashable, list[ToolCall]] = {}
         self._latest_by_id: dict[str | None, ToolCall] = {}
@@ -116,7 +118,9 @@ class _Writer:
         if call is not self._conversation.main_call:
             self._add_new_prompt(placed, call.inputs)
         reply = call.reply or Said("assistant")
-        message = replace(as_message(reply), agent=placed.agent, nested=nested)
+        message = as_message(reply)
+        message.agent, message.nested, message.depth = placed.agent, nested, placed.depth
+        message.effort = self._effort(placed.span, call.usage or Usage())
         calls = message.tool_calls
         if message.content or calls or message.reasoning:
             self._conversation.messages.append(message)
@@ -134,9 +138,16 @@ class _Writer:
         if call is None:
             call = self._latest_by_id[run.call_id] = ToolCall(run.name, id=run.call_id)
             nested = placed.within_tool is not None
-            message = Message("assistant", None, [call], agent=placed.agent, nested=nested)
+            message = Message("assistant", None, [call], None, placed.agent, nested, placed.depth)
             self._conversation.messages.append(message)
         settle_from_run(call, run)
+        call.effort = self._effort(placed.span, Usage())
+
+    def _effort(self, span: Span, usage: Usage) -> Effort:
+        if not 0 < span.start_ns <= span.end_ns:
+            return Effort(None, None, usage.input, usage.output)
+        start, duration = span.start_ns - self._start_ns, span.end_ns - span.start_ns
+        return Effort(round(start / 1e6, 1), round(duration / 1e6, 1), usage.input, usage.output)
 
     def _twins(self, call: ToolCall, reply: list[ToolCall]) -> list[ToolCall]:
         """Calls of the same reply that nothing tells apart from this one."""
@@ -174,4 +185,5 @@ class _Writer:
         if continues or prompt not in self._prompts:
             self._prompts.add(prompt)
             message = Message("user", prompt, agent=placed.agent, nested=not continues)
+            message.depth = placed.depth
             self._conversation.messages.append(message)

@@ -114,6 +114,8 @@ class Placed:
     within_tool: "Placed | None" = None
     within_model_call: "Placed | None" = None
     outermost: bool = False
+    depth: int = 0
+    """How many tool calls it ran inside of."""
 
     @property
     def failed(self) -> bool:

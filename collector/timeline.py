@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from afterrun.collector.attributes import text
 from afterrun.collector.dialects import DIALECTS
@@ -21,6 +22,10 @@ class Timeline:
 
     def of_kind(self, kind: type[StepT]) -> list[tuple[Placed, StepT]]:
         return [(placed, placed.step) for placed in self.steps if isinstance(placed.step, kind)]
+
+    @cached_property
+    def start_ns(self) -> int | None:
+        return min((span.start_ns for span in self.spans if span.start_ns), default=None)
 
 
 def read_timeline(trace: Batch) -> Timeline:
@@ -97,6 +102,7 @@ def _place(placed: Placed, above: Placed | None) -> None:
         return
     placed.agent = placed.agent or above.agent
     placed.within_tool = above if isinstance(above.step, ToolRun) else above.within_tool
+    placed.depth = above.depth + isinstance(above.step, ToolRun)
     if isinstance(above.step, ModelCall):
         placed.within_model_call = above
     elif not isinstance(above.step, ToolRun):

@@ -9,6 +9,17 @@ from afterrun.model.values import Json
 Source = Literal["live", "trial"]
 
 
+@dataclass(frozen=True, slots=True)
+class Effort:
+    """What one call to a model or a tool took."""
+
+    start_ms: float | None = None
+    """From the start of its trace."""
+    duration_ms: float | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+
+
 @dataclass(slots=True)
 class ToolCall:
     name: str
@@ -19,6 +30,7 @@ class ToolCall:
     answered: bool = False
     """Whether a result or an error was seen. It tells a null result from a missing one."""
     id: str | None = None
+    effort: Effort | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(slots=True)
@@ -30,6 +42,9 @@ class Message:
     agent: str | None = None
     nested: bool = False
     """A sub-agent's work or a retrieval, not part of the exchange with the user."""
+    depth: int = field(default=0, compare=False)
+    """How many tool calls it ran inside of."""
+    effort: Effort | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(slots=True)
