@@ -40,11 +40,12 @@ class YamlFile:
     _tree: Node | None = None
 
     @classmethod
-    def read(cls, path: Path) -> "YamlFile":
+    def read(cls, path: Path, unsaved: str | None = None) -> "YamlFile":
+        """`unsaved` stands in for the file's content."""
         yaml = YAML(typ="safe", pure=True)
         yaml.Constructor = _JsonConstructor
         try:
-            tree = yaml.compose(path.read_bytes())
+            tree = yaml.compose(path.read_bytes() if unsaved is None else unsaved)
             _check_size(tree)
             data = None if tree is None else yaml.constructor.construct_document(tree)
             return cls(path, _as_json(data), tree)
@@ -138,13 +139,17 @@ def compact(value: Json, width: int = 88, levels: int = MAX_DEPTH) -> Any:
     return made
 
 
-def write(path: Path, document: Json, header: str = "") -> None:
-    """Replaces the file in one step, so that a reader never sees half of it."""
+def dumped(document: Json) -> str:
     text = io.StringIO()
     editor().dump(document, text)
+    return text.getvalue()
+
+
+def write(path: Path, document: Json, header: str = "") -> None:
+    """Replaces the file in one step, so that a reader never sees half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.new")
-    draft.write_text(header + text.getvalue(), encoding="utf-8")
+    draft.write_text(header + dumped(document), encoding="utf-8")
     draft.replace(path)
 
 

@@ -34,6 +34,7 @@ _LATEST_FAILURES = 10
 @click.option("--set", "values", metavar="PATH=VALUE", multiple=True, help="A value of the seed.")
 @click.option("--personal", metavar="FIELD", multiple=True, help="Replace this field's values too.")
 @click.option("--raw", is_flag=True, help="Leave personal data as it is.")
+@click.option("--dry-run", is_flag=True, help="Show the task and its proof, and write nothing.")
 @format_option()
 def promote(
     ids: tuple[str, ...],
@@ -69,7 +70,7 @@ def promote(
             promoted = promoting.promote(
                 Project.find(), selection, Wishes(**wishes), bar("Promoting")
             )
-    _report(promoted, form)
+    _report(promoted, form, wishes["dry_run"])
     return 2 if promoted.problems else 0
 
 
@@ -78,7 +79,7 @@ def _ask(path: str) -> str:
     return str(click.prompt(question, default="", show_default=False, err=True))
 
 
-def _report(promoted: "Promoted", form: str) -> None:
+def _report(promoted: "Promoted", form: str, dry_run: bool) -> None:
     from afterrun.cli.transcript_view import print_grades
     from afterrun.yaml_files import shown
 
@@ -87,7 +88,9 @@ def _report(promoted: "Promoted", form: str) -> None:
     for promotion in promoted.promotions:
         if form != "json":
             proof = " The recorded behaviour fails it, as it should." * promotion.reproduced
-            say(f"Wrote {shown(Path(promotion.path))}.{proof}")
+            if dry_run:
+                say(promotion.text)
+            say(f"{'Would write' if dry_run else 'Wrote'} {shown(Path(promotion.path))}.{proof}")
             if promotion.grades:
                 print_grades(promotion.grades)
         for warning in promotion.warnings:

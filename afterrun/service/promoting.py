@@ -17,7 +17,7 @@ from afterrun.replay.rules_file import load_rules, rules_version
 from afterrun.replay.task import TaskFile, files_in
 from afterrun.service.access import connect
 from afterrun.service.operations import Service
-from afterrun.service.tooling import add_missing_rules
+from afterrun.service.tooling import with_missing_rules
 from afterrun.service.workflows import Progress
 from afterrun.yaml_files import YamlFile
 
@@ -50,11 +50,10 @@ def promote(project: Project, selection: Selection, wishes: Wishes, progress: Pr
     if wishes.name and len(sources) > 1:
         raise AfterrunError("--name names one task. Promote the transcripts one at a time.")
     transcripts = [source.transcript for source, _ in sources]
-    for name in dict.fromkeys(transcript.service for transcript in transcripts):
-        add_missing_rules(
-            project, name, [t for t in [*transcripts, like] if t and t.service == name]
-        )
     rules, promoted = load_rules(project.rules_path), Promoted()
+    for name in dict.fromkeys(transcript.service for transcript in transcripts):
+        besides = [t for t in [*transcripts, like] if t and t.service == name]
+        rules = with_missing_rules(project, rules, name, besides, save=not wishes.dry_run)
     catalog = Catalog(project, rules_version(rules))
     wishes = replace(wishes, like=like, seed_from=extras)
     is_many = len(sources) > 1 or bool(selection.failures)
@@ -79,7 +78,7 @@ def promote(project: Project, selection: Selection, wishes: Wishes, progress: Pr
         if not selection.keep_duplicates and (twin := _twin(draft, kept)):
             promoted.duplicates[draft.source] = twin
         else:
-            promoted.promotions.append(write_and_prove(draft, catalog))
+            promoted.promotions.append(write_and_prove(draft, catalog, wishes.dry_run))
     return promoted
 
 

@@ -29,7 +29,8 @@ class LearnedTool:
 def learn_tools(project: Project, only: str | None) -> list[LearnedTool]:
     """Learns again every rule that no person has edited."""
     known = load_rules(project.rules_path)
-    rules = _learn_and_save(project, only, known, edited_part(known), ())
+    rules, learned_from = _learn(project, only, known, edited_part(known), ())
+    _save(project, rules, learned_from)
 
     def change(tool: str, rule: Rule) -> Literal["added", "changed", "same", "kept as edited"]:
         if tool not in known.tools or (known[tool].is_empty and not rule.is_empty):
@@ -45,10 +46,15 @@ def learn_tools(project: Project, only: str | None) -> list[LearnedTool]:
     return [LearnedTool(tool, change(tool, rule), rule) for tool, rule in rules.tools.items()]
 
 
-def add_missing_rules(project: Project, service: str | None, besides: Sequence[Transcript]) -> None:
+def with_missing_rules(
+    project: Project, known: Rules, service: str | None, besides: Sequence[Transcript], save: bool
+) -> Rules:
     """Other tasks depend on the rules that there are, so those stay."""
-    known = load_rules(project.rules_path)
-    _learn_and_save(project, service, known, known, besides)
+    rules, learned_from = _learn(project, service, known, known, besides)
+    if not save:
+        return rules
+    _save(project, rules, learned_from)
+    return load_rules(project.rules_path)
 
 
 def check_tools(project: Project, only: str | None, progress: Progress) -> list[ToolCheck]:
@@ -64,9 +70,10 @@ def check_tools(project: Project, only: str | None, progress: Progress) -> list[
     return check_rules(rules, evidence, _learned_from(project), progress)
 
 
-def _learn_and_save(
+def _learn(
     project: Project, only: str | None, known: Rules, kept: Rules, besides: Sequence[Transcript]
-) -> Rules:
+) -> tuple[Rules, set[str] | None]:
+    """With all the transcripts that they were learned from, if that is new and known."""
     evidence, declared = _evidence(project, only)
     evidence = list({found.id: found for found in [*evidence, *besides]}.values())
     called = {call.name for transcript in evidence for call in transcript.tool_calls}
@@ -81,11 +88,15 @@ def _learn_and_save(
         if earlier is not None or not any(
             not rule.is_empty and not is_edited(rule) for rule in kept.tools.values()
         ):
-            make_data_dir(project)
-            ids = sorted({transcript.id for transcript in evidence} | (earlier or set()))
-            _list_path(project).write_text(json.dumps(ids))
+            return rules, {transcript.id for transcript in evidence} | (earlier or set())
+    return rules, None
+
+
+def _save(project: Project, rules: Rules, learned_from: set[str] | None) -> None:
+    if learned_from is not None:
+        make_data_dir(project)
+        _list_path(project).write_text(json.dumps(sorted(learned_from)))
     save_rules(project.rules_path, rules)
-    return rules
 
 
 def _evidence(project: Project, only: str | None) -> tuple[list[Transcript], list[str]]:

@@ -51,6 +51,7 @@ class Wishes:
     ask: additions.Ask | None = None
     raw: bool = False
     personal: tuple[str, ...] = ()
+    dry_run: bool = False
 
 
 @dataclass

@@ -47,11 +47,13 @@ class TracedHarness:
             parts["replaced"] = as_text(sorted(hidden))
         return cls(project.harnesses_dir / f"{harness_id(parts)}.yaml", harness)
 
-    def keep(self) -> dict[str, Json]:
-        """Writes it unless it is there, and gives the keys by which a task refers to it."""
-        kept = read_harness(self.path).system_prompt if self.path.exists() else None
+    def keep(self) -> None:
         if not self.path.exists():
             write_harness(self.path, self.harness)
+
+    def task_keys(self) -> dict[str, Json]:
+        """Those by which a task refers to it."""
+        kept = read_harness(self.path).system_prompt if self.path.exists() else None
         own = self.harness.system_prompt
         values = _differences(kept, own) if kept and own and kept != own else {}
         return {"harness": self.path.stem} | ({"prompt_values": values} if values else {})

@@ -29,18 +29,20 @@ class Promotion:
     warnings: list[str]
     needs: list[str]
     personal: list[str]
+    text: str
+    """Of the task file."""
 
 
-def write_and_prove(draft: Draft, catalog: Catalog) -> Promotion:
+def write_and_prove(draft: Draft, catalog: Catalog, dry_run: bool) -> Promotion:
     path, document = draft.task.file.path, draft.task.file.data
-    replaced = harness_named_in(path)
     heading = {key: document[key] for key in ("format", "suite")}
-    harness_keys = draft.harness.keep() if draft.harness else {}
-    yaml_files.write(path, _laid_out(heading | harness_keys | document))
-    if replaced:
-        remove_if_unused(replaced, draft.project)
+    harness_keys = draft.harness.task_keys() if draft.harness else {}
+    document = _laid_out(heading | harness_keys | document)
+    if not dry_run:
+        _write(draft, document)
     # The proof is of the file as it will be read, not of what was meant to go into it.
-    task = Task.of(YamlFile.read(path), draft.task.rules)
+    text = yaml_files.dumped(document)
+    task = Task.of(YamlFile.read(path, text), draft.task.rules)
     graders = catalog.build(task.file, "graders")
     trial = play(task, graders, task.recorded_calls, task.spec.recorded.answer).trial
     warnings = [*_if_not_caught(task, trial, draft.real_keys), *draft.warnings, *out_of_reach(task)]
@@ -70,7 +72,17 @@ def write_and_prove(draft: Draft, catalog: Catalog) -> Promotion:
         warnings,
         draft.needs,
         draft.personal,
+        text,
     )
+
+
+def _write(draft: Draft, document: dict[str, Json]) -> None:
+    replaced = harness_named_in(draft.task.file.path)
+    if draft.harness:
+        draft.harness.keep()
+    yaml_files.write(draft.task.file.path, document)
+    if replaced:
+        remove_if_unused(replaced, draft.project)
 
 
 def _if_not_caught(task: Task, trial: Trial, real_keys: dict[RecordId, str]) -> list[str]:

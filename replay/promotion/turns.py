@@ -18,8 +18,11 @@ class Cut:
         return calls_in(self.messages)
 
 
-def turns_in(transcript: Transcript) -> int:
-    return len(_starts(transcript))
+def turns_of(transcript: Transcript) -> tuple[list[str], int | None]:
+    """The user's messages, and the number of the one where a task starts by default."""
+    messages, starts = transcript.history + transcript.messages, _starts(transcript)
+    default = starts.index(_own_first(transcript, starts)) + 1 if starts else None
+    return [messages[at].content or "" for at in starts], default
 
 
 def cut_at(transcript: Transcript, turn: int | None) -> Cut:
