@@ -14,7 +14,7 @@ from afterrun.model.runs import Run, TrialReport, counted, planned
 from afterrun.model.transcript import Transcript
 from afterrun.model.values import Json, as_text
 from afterrun.stats.rates import Estimate
-from afterrun.stats.suites import is_sure, paired
+from afterrun.stats.suites import SMALLEST_DIFFERENCE, is_sure, paired
 
 ByTask = dict[str, list[TrialReport]]
 
@@ -99,6 +99,17 @@ def compare(
             *_prompt_value_edits(samples),
             *_setup_edits(runs, shared),
         ],
+    )
+
+
+def what_would_tell(found: Comparison) -> str:
+    if found.more_trials is None:
+        return ""
+    points = 100 * max(abs(found.difference.value), SMALLEST_DIFFERENCE)
+    tasks = f", on about {found.more_tasks:,} more tasks," if found.more_tasks else ""
+    return (
+        f" Roughly {found.more_trials:,} more trials in each run{tasks} would show a difference "
+        f"of {points:.0f} points."
     )
 
 

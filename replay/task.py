@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -235,11 +235,17 @@ def tasks_by_cause(project: Project) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for path in files_in(project.tasks_dir):
         try:
-            for cause in YamlFile.read(path).parse(TaskFile).recorded.causes:
+            for cause in _causes_in(path, path.stat().st_mtime_ns):
                 found.setdefault(cause, []).append(path.stem)
-        except AfterrunError as problem:
+        except (AfterrunError, OSError) as problem:
             log.warning("a task was passed over: %s", problem)
     return found
+
+
+@lru_cache(10_000)
+def _causes_in(path: Path, _changed_at: int) -> list[str]:
+    """A server is asked again and again, and YAML is slow to read."""
+    return YamlFile.read(path).parse(TaskFile).recorded.causes
 
 
 def _paths(project: Project, name: str | None) -> list[Path]:

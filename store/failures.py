@@ -34,34 +34,42 @@ class FailureGroup:
 
 
 def failure_groups(
-    database: Database, limit: int, tasks: Mapping[str, list[str]]
+    database: Database,
+    limit: int,
+    tasks: Mapping[str, list[str]],
+    service: str | None = None,
+    since: datetime | None = None,
 ) -> list[FailureGroup]:
     """`tasks` names those that were made for each cause."""
     found = database.rows(
         """
-        WITH arrivals AS (
+        WITH chosen AS (
+            FROM internal.grades WHERE source = 'live' AND verdict = 'fail'
+                AND ($2::VARCHAR IS NULL OR service = $2)
+                AND coalesce(started_at > $3::TIMESTAMPTZ, true)),
+        -- A chat log has no time, and a sender's clock can be ahead.
+        arrivals AS (
             SELECT trace_id AS transcript_id, to_timestamp(min(received_at)) AS arrived
             FROM internal.records WHERE trace_id IN (
-                SELECT transcript_id FROM internal.grades WHERE verdict = 'fail')
+                SELECT transcript_id FROM chosen
+                WHERE coalesce(epoch(started_at) > graded_ns / 1e9, true))
             GROUP BY ALL),
-        -- A chat log has no time, and a sender's clock can be ahead.
         failed AS (
             SELECT *, least(started_at, arrived) AS seen
-            FROM internal.grades JOIN arrivals USING (transcript_id)
-            WHERE source = 'live' AND verdict = 'fail')
+            FROM chosen LEFT JOIN arrivals USING (transcript_id))
         SELECT cause AS id, service, grader, any_value(layer) AS layer, tool, error,
             mode(path ORDER BY seen DESC) AS path,
             count(*) AS count, min(seen) AS first_seen, max(seen) AS last_seen,
             max_by(reason, (seen, transcript_id)) AS reason,
-            max_by(transcript_id, (seen, transcript_id), ?) AS transcripts
+            max_by(transcript_id, (seen, transcript_id), $1) AS transcripts
         FROM failed GROUP BY ALL ORDER BY count DESC, last_seen DESC, grader, id
         """,
-        limit,
+        *(limit, service, since),
     )
     groups = [FailureGroup(**row, tasks=tasks.get(row["id"], [])) for row in found]
-    since = _passing_since(database, [task for group in groups for task in group.tasks])
+    passes = _passing_since(database, [task for group in groups for task in group.tasks])
     for group in groups:
-        if passing := [(since[task], task) for task in group.tasks if task in since]:
+        if passing := [(passes[task], task) for task in group.tasks if task in passes]:
             group.fixed_at, group.fixed_by = max(passing)
             # A fix ships some time after its task passes, so this must be able to end by itself.
             is_recent = datetime.now(UTC) - group.last_seen < _QUIET
@@ -71,6 +79,8 @@ def failure_groups(
 
 def _passing_since(database: Database, tasks: list[str]) -> dict[str, datetime]:
     """When each task last went from failing to passing, or else first passed."""
+    if not tasks:
+        return {}
     found = database.rows(
         f"""
         WITH runs AS (

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from afterrun.model.feedback import LABEL
+from afterrun.model.feedback import LABEL, is_label, label_name
 from afterrun.stats.agreement import Stratum
 from afterrun.store.database import Database, insert
 
@@ -20,6 +20,28 @@ class Pair:
     label: str
     note: str
     offered: bool
+
+
+@dataclass
+class LabelCount:
+    grader: str
+    grades: int
+    labels: int
+    """For a grader, those that answer its own question."""
+
+
+def counts_by_grader(database: Database) -> list[LabelCount]:
+    """Labels of whole runs are under their own name."""
+    found = database.rows(
+        "SELECT grader, count(*) AS count FROM internal.grades WHERE source = 'live'"
+        " GROUP BY ALL ORDER BY ALL"
+    )
+    counts = {row["grader"]: row["count"] for row in found}
+    return [
+        LabelCount(name, count, count if name == LABEL else counts.get(label_name(name), 0))
+        for name, count in counts.items()
+        if name == LABEL or not is_label(name)
+    ]
 
 
 def current_version(database: Database, grader: str) -> str | None:

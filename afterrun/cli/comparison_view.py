@@ -2,8 +2,7 @@
 
 from afterrun.cli.output import print_table, say, styled
 from afterrun.model.words import counted, one_line, percent
-from afterrun.replay.comparing import Comparison, Edit, Moved
-from afterrun.stats.suites import SMALLEST_DIFFERENCE
+from afterrun.replay.comparing import Comparison, Edit, Moved, what_would_tell
 
 _HEADLINES = {
     "better": ("Better.", "bold green"),
@@ -21,7 +20,7 @@ def print_comparison(found: Comparison) -> None:
         f"Pass rate {found.pass_rate_before:.1%} to {found.pass_rate_after:.1%}: "
         f"{value} points (95% interval {low} to {high})."
     )
-    say(styled(*_HEADLINES[found.verdict]), _what_would_tell(found))
+    say(styled(*_HEADLINES[found.verdict]), what_would_tell(found))
     if found.undecided_before or found.undecided_after:
         say(f"Trials that are in no rate: {found.undecided_before} to {found.undecided_after}.")
     costs = [
@@ -43,17 +42,6 @@ def print_comparison(found: Comparison) -> None:
         say("  nothing that the runs record")
     if found.unpaired:
         say(f"\nLeft out, as not decided in both: {one_line(', '.join(found.unpaired), 600)}")
-
-
-def _what_would_tell(found: Comparison) -> str:
-    if found.more_trials is None:
-        return ""
-    points = 100 * max(abs(found.difference.value), SMALLEST_DIFFERENCE)
-    tasks = f", on about {found.more_tasks:,} more tasks," if found.more_tasks else ""
-    return (
-        f" Roughly {found.more_trials:,} more trials in each run{tasks} would show a difference "
-        f"of {points:.0f} points."
-    )
 
 
 def _row(one: Moved) -> tuple[str, str, str]:

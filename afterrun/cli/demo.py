@@ -31,7 +31,7 @@ _TREND = (
 
 
 @click.command(cls=Command)
-@click.option("--exit", "exit_after", is_flag=True, help="Stop the collector at the end.")
+@click.option("--exit", "exit_after", is_flag=True, help="Stop at the end, with no web page.")
 def demo(exit_after: bool) -> None:
     """Play the whole loop on an example agent, with no key and no network."""
     say("A support agent may change a delivery address only before dispatch.")
@@ -39,7 +39,7 @@ def demo(exit_after: bool) -> None:
     with _in_copy_of_example() as folder, _collector() as url:
         _play(url)
         if not exit_after:
-            say(f"\nThe collector is still up at {url}. Ctrl-C ends the demo. Until then, try")
+            say(f"\nThe web page is up at {url}. Ctrl-C ends the demo. Until then, also try")
             say(f"  cd {shlex.quote(str(folder))} && afterrun failures")
             with suppress(KeyboardInterrupt):
                 time.sleep(24 * 3600)

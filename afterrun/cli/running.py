@@ -1,6 +1,7 @@
 """`run`, `runs` and `compare`."""
 
 import signal
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ _RUNS_LISTED = 50
 @click.option("--resume", is_flag=True, help="Go on with the latest run, which was cut short.")
 @click.option("--junit", type=_FILE, help="Also write JUnit XML.")
 @click.option("--markdown", type=_FILE, help="Also write a summary for a pull request.")
+@click.option("--html", type=_FILE, help="Also write a self-contained page, with transcripts.")
 @format_option()
 def run(
     tasks: tuple[str, ...],
@@ -49,6 +51,7 @@ def run(
     resume: bool,
     junit: Path | None,
     markdown: Path | None,
+    html: Path | None,
     form: str,
     **choice: Any,
 ) -> int:
@@ -61,18 +64,15 @@ def run(
     from afterrun.replay import ci_files
     from afterrun.replay.agents.choice import AgentChoice
     from afterrun.service import running
+    from afterrun.web.report import as_html, no_run_as_html
 
     if resume and (tasks or k or any(choice.values())):
         raise click.UsageError("--resume takes the tasks, -k and the agent from the run itself.")
 
-    def write(path: Path | None, content: bytes) -> None:
-        if path:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
-
     def write_no_run(cause: str) -> None:
-        write(junit, ci_files.no_run_as_junit(cause))
-        write(markdown, ci_files.no_run_as_markdown(cause))
+        _write(junit, lambda: ci_files.no_run_as_junit(cause))
+        _write(markdown, lambda: ci_files.no_run_as_markdown(cause))
+        _write(html, lambda: no_run_as_html(cause))
 
     # A bad path should show before the trials, and no old report outlive a run that is killed.
     write_no_run("The run was cut short. See its log.")
@@ -88,8 +88,9 @@ def run(
     except AfterrunError as problem:
         write_no_run(str(problem))
         raise
-    write(junit, ci_files.as_junit(report))
-    write(markdown, ci_files.as_markdown(report))
+    _write(junit, lambda: ci_files.as_junit(report))
+    _write(markdown, lambda: ci_files.as_markdown(report))
+    _write(html, lambda: as_html(Project.find(), report))
     if form == "json":
         print_json(report)
     else:
@@ -97,18 +98,30 @@ def run(
     return _EXIT_STATUS.get(report.gate or "", 2)
 
 
+def _write(path: Path | None, make: Callable[[], bytes]) -> None:
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(make())
+
+
 @click.command(cls=Command)
 @click.argument("name", metavar="[RUN]", required=False)
+@click.option("--html", type=_FILE, help="Also write the run as a self-contained page.")
 @format_option()
-def runs(name: str | None, form: str) -> None:
+def runs(name: str | None, html: Path | None, form: str) -> None:
     """List the latest runs, or report on one. RUN is any unique part of its id."""
     from afterrun.cli.run_view import print_run, print_runs
     from afterrun.project import Project
     from afterrun.replay.report import report_run
     from afterrun.service.access import connect
+    from afterrun.web.report import as_html
 
+    if html and not name:
+        raise click.UsageError("--html writes one run. Name it.")
     with connect(Project.find()) as service:
         found = report_run(service.run(name)) if name else service.runs(_RUNS_LISTED)
+    if not isinstance(found, list):
+        _write(html, lambda: as_html(Project.find(), found))
     if form == "json":
         print_json(found)
     elif isinstance(found, list):

@@ -57,7 +57,8 @@ In an OpenTelemetry Collector, add this exporter and list it in the traces and l
     otlphttp/afterrun:
       endpoint: http://127.0.0.1:4318
 
-`afterrun status` then says what has arrived, and `afterrun failures` what failed a grader."""
+`afterrun status` then says what has arrived, and `afterrun failures` what failed a grader.
+The web page at http://127.0.0.1:4318 shows both, and has the lines for each framework."""
 
 _PORT = click.IntRange(0, 65535)
 
@@ -79,14 +80,16 @@ def init() -> None:
 @click.option("--port", default=4318, type=_PORT, show_default=True, help="HTTP; 0 picks one.")
 @click.option("--grpc-port", default=4317, type=_PORT, show_default=True, help="gRPC; 0 picks one.")
 def serve(host: str, port: int, grpc_port: int) -> None:
-    """Take OTLP traces and logs, store them and grade them."""
+    """Take OTLP traces and logs, store and grade them, and serve the web page."""
     from afterrun.project import Project
     from afterrun.service.server import serving
+    from afterrun.web.app import pages
 
     project = Project.find()
-    with suppress(KeyboardInterrupt), serving(project, host, port, grpc_port) as running:
+    with suppress(KeyboardInterrupt), serving(project, host, port, grpc_port, pages) as running:
         say(f"Project         {project.root}")
         say(f"Live graders    {', '.join(running.graders) or 'none; list some under `live`'}")
+        say(f"Web page        {running.url}")
         say(f"OTLP over gRPC  {running.grpc_address}")
         say(f"OTLP over HTTP  {running.url}")
         while True:

@@ -39,7 +39,7 @@ def check_for_drops(database: Database, settings: Alerts, server_url: str, now: 
     stored = read_mark(database, _MARK) or {}
     state, link = (
         _STATE.validate_python(stored),
-        settings.link or f"{server_url}/api/transcripts/{{id}}",
+        settings.link or f"{server_url}/transcripts/{{id}}",
     )
     for series in trends.hourly(database, datetime.fromtimestamp(now, UTC), HOURS_NEEDED):
         if is_label(series["grader"]):  # they are no sample of traffic

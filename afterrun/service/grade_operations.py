@@ -3,6 +3,7 @@
 import re
 import time
 from dataclasses import dataclass
+from datetime import datetime
 
 from afterrun.errors import AfterrunError
 from afterrun.model.feedback import Feedback, label_name
@@ -32,9 +33,15 @@ class GradeOperations:
         self.grades = GradeStore(database)
         self.judge_desk = Desk(database, self.grades, setup)
 
-    def failures(self, limit: int, tasks: dict[str, list[str]] | None = None) -> list[FailureGroup]:
+    def failures(
+        self,
+        limit: int,
+        tasks: dict[str, list[str]] | None = None,
+        service: str | None = None,
+        since: datetime | None = None,
+    ) -> list[FailureGroup]:
         """`tasks` names those that were made for each cause."""
-        return failure_groups(self.database, limit, tasks or {})
+        return failure_groups(self.database, limit, tasks or {}, service, since)
 
     def trends(self, chosen: Slice) -> list[Trend]:
         return trends_of(self.database, chosen)
@@ -46,6 +53,9 @@ class GradeOperations:
         self, grader: str, against: str | None, by_verdict: bool | None = None
     ) -> Calibration:
         return calibration.calibrate(self.database, grader, against, by_verdict)
+
+    def label_counts(self) -> list[labels.LabelCount]:
+        return labels.counts_by_grader(self.database)
 
     def next_to_label(self, grader: str | None, count: int) -> list[str]:
         return calibration.next_to_label(self.database, grader, count)

@@ -3,9 +3,11 @@
 import ipaddress
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+
+from starlette.routing import BaseRoute
 
 from afterrun import webserver
 from afterrun.collector import grpc
@@ -18,6 +20,8 @@ from afterrun.service.guard import Guard
 from afterrun.service.operations import Service
 from afterrun.service.upkeep import upkeep
 
+Pages = Callable[[Project, Service, Guard], Sequence[BaseRoute]]
+
 
 @dataclass(frozen=True)
 class Running:
@@ -27,7 +31,9 @@ class Running:
 
 
 @contextmanager
-def serving(project: Project, host: str, port: int, grpc_port: int) -> Iterator[Running]:
+def serving(
+    project: Project, host: str, port: int, grpc_port: int, pages: Pages
+) -> Iterator[Running]:
     with ExitStack() as stack:
         service = stack.enter_context(open_or_find(project))
         if not isinstance(service, Service):
@@ -44,7 +50,8 @@ def serving(project: Project, host: str, port: int, grpc_port: int) -> Iterator[
         url = service.url = f"http://{webserver.address_of(listener)}"
         stack.enter_context(upkeep(service, project))
         stack.enter_context(grpc.serving(grpc_address, receiver))
-        stack.enter_context(webserver.serving(make_app(service, receiver, guard, []), listener))
+        app = make_app(service, receiver, guard, pages(project, service, guard))
+        stack.enter_context(webserver.serving(app, listener))
         local_url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
         stack.enter_context(announcing(project, local_url, guard.local_token))
         yield Running(url, grpc_address, graders)

@@ -11,6 +11,7 @@ from afterrun.replay.world.scope import given
 _RULES = "evals/tools.yaml"
 _TASK = "the task"
 _NEAREST = 2
+_OPENING = "no answer for "
 
 
 class Gap(Exception):
@@ -20,7 +21,7 @@ class Gap(Exception):
         self._fix = [f"Add to {place}:", *(f"  {line}" for line in lines)] if place else []
 
     def headline(self, call: ToolCall) -> str:
-        return f"no answer for {call.name}({quoted(call.arguments)}): {self.cause}"
+        return f"{_OPENING}{call.name}({quoted(call.arguments)}): {self.cause}"
 
     def message(self, call: ToolCall, recordings: list[ToolCall]) -> str:
         def likeness(other: ToolCall) -> float:
@@ -34,6 +35,10 @@ class Gap(Exception):
         ]
         heading = "Nearest recordings:" if nearest else "The task has no recording of this tool."
         return "\n".join([self.headline(call), heading, *nearest, *self._fix])
+
+
+def is_gap_message(text: str) -> bool:
+    return text.startswith(_OPENING)
 
 
 def no_rule(tool: str) -> str:

@@ -1,0 +1,54 @@
+"""The state of production at a glance."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from afterrun.errors import AfterrunError
+from afterrun.service.operations import Service
+from afterrun.service.trends import Shift, Trend
+from afterrun.store import traffic
+from afterrun.store.traffic import Extent, Release, Volume
+from afterrun.store.trends import Slice
+
+PERIOD_OF_DAYS = {1: "hour", 7: "day", 30: "day", 90: "day", 365: "week"}
+
+
+@dataclass
+class Traffic:
+    extent: Extent
+    days: int
+    """Back from the latest transcript."""
+    period: str
+    since: datetime | None
+    volumes: list[Volume]
+    trends: list[Trend]
+    releases: list[tuple[Release, list[Shift]]]
+
+
+def traffic_of(store: Service, service: str | None, days: int | None) -> Traffic:
+    """With no `days`, a new project is shown by the hour."""
+    extent = traffic.extent(store.database, service)
+    age = extent.latest - extent.first if extent.first and extent.latest else timedelta()
+    days = days or (1 if age < timedelta(1) else 30)
+    if days not in PERIOD_OF_DAYS:
+        raise AfterrunError(f"days is one of {', '.join(map(str, PERIOD_OF_DAYS))}. Choose one.")
+    period, since = PERIOD_OF_DAYS[days], extent.latest and extent.latest - timedelta(days)
+    releases = traffic.releases(store.database, service, since)
+    return Traffic(
+        *(extent, days, period, since),
+        traffic.volumes(store.database, service, since, period),
+        _trends(store, Slice(period if since else "service", days, service)),
+        [(release, _shifts(release)) for release in releases],
+    )
+
+
+def _trends(store: Service, chosen: Slice) -> list[Trend]:
+    try:
+        return store.trends(chosen)
+    except AfterrunError:  # nothing of this service is graded yet
+        return []
+
+
+def _shifts(release: Release) -> list[Shift]:
+    old, new = release.before, release.after
+    return [Shift(p, old.get(p), new.get(p)) for p in old | new if old.get(p) != new.get(p)]

@@ -1,0 +1,34 @@
+"""Trades the server's token for a cookie that opens the web page alone."""
+
+import re
+
+from starlette.responses import Response
+
+from afterrun.collector.receiver import Refused
+from afterrun.service.guard import TICKET_SECONDS
+from afterrun.web.visit import Visit, redirect
+
+
+def form(visit: Visit, problem: str | None = None) -> Response:
+    scope = visit.request.scope
+    asked = scope["raw_path"] + b"?" * bool(scope["query_string"]) + scope["query_string"]
+    then = visit.text("then") if scope["method"] == "POST" else asked.decode("latin-1")
+    return visit.page("sign_in", 401, problem=problem, then=then or "/")
+
+
+def sign_in(visit: Visit) -> Response:
+    try:
+        ticket = visit.guard.ticket_for(visit.text("token") or "")
+    except Refused as refusal:
+        return form(visit, "That is not the token." if refusal.status == 401 else str(refusal))
+    then = visit.text("then") or ""
+    response = redirect(then if re.match(r"/\w|/\?", then) else "/")  # never to another host
+    is_secure = visit.request.headers.get("origin", "").startswith("https:")
+    response.set_cookie(visit.cookie_name, ticket, TICKET_SECONDS, secure=is_secure, httponly=True)
+    return response
+
+
+def sign_out(visit: Visit) -> Response:
+    response = redirect("/")
+    response.delete_cookie(visit.cookie_name)
+    return response

@@ -1,0 +1,120 @@
+// Keys and small comforts. Every page can be read, and every form sent, without this.
+"use strict";
+
+const root = document.documentElement;
+const all = (selector) => [...document.querySelectorAll(selector)];
+const isField = (element) => element.matches("input:not([type=radio], [type=checkbox]), textarea, select");
+
+if (localStorage.theme) root.dataset.theme = localStorage.theme;
+
+function switchTheme() {
+  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  root.dataset.theme = (root.dataset.theme ?? system) === "dark" ? "light" : "dark";
+  if (root.dataset.theme === system) delete localStorage.theme;
+  else localStorage.theme = root.dataset.theme;
+}
+
+function moveBy(step) {
+  const rows = all("[data-row]").filter((row) => row.checkVisibility());
+  const here = document.activeElement;
+  const side = step > 0 ? Node.DOCUMENT_POSITION_FOLLOWING : Node.DOCUMENT_POSITION_PRECEDING;
+  const beyond = (row) => here.compareDocumentPosition(row) & side;
+  (step > 0 ? rows.find(beyond) : rows.findLast(beyond))?.focus();
+}
+
+function unfold(button) {
+  const opens = button.textContent === "Unfold all";
+  for (const fold of all(".conversation details, details:has(.conversation)")) fold.open = opens;
+  button.textContent = opens ? "Fold all" : "Unfold all";
+}
+
+function showCall(id) {
+  const call = document.getElementById(id);
+  for (let fold = call; fold; fold = fold.parentElement.closest("details")) fold.open = true;
+  call?.querySelector("summary").focus({ preventScroll: true });
+  call?.scrollIntoView();
+}
+
+async function copy(button) {
+  const text = button.previousElementSibling;
+  getSelection().selectAllChildren(text);
+  if (!navigator.clipboard) return; // over plain HTTP, the selection is as far as a page may go
+  await navigator.clipboard.writeText(text.textContent);
+  button.textContent = "Copied";
+}
+
+async function fetchPart(id, options) {
+  const reply = await fetch(location.href, options);
+  const page = new DOMParser().parseFromString(await reply.text(), "text/html");
+  return page.getElementById(id);
+}
+
+let latestUpdate = 0;
+
+// Sends a form and replaces only its result, so that the focus stays where it is.
+async function update(form, submitter) {
+  const result = document.getElementById(form.dataset.updates);
+  const turn = ++latestUpdate;
+  const body = new URLSearchParams(new FormData(form, submitter));
+  result.ariaBusy = "true";
+  for (const save of all("[name=save]")) save.disabled = true; // it is for what was previewed
+  const fresh = await fetchPart(result.id, { method: "POST", body }).catch(() => null);
+  if (turn !== latestUpdate) return;
+  result.ariaBusy = "false";
+  result.replaceChildren(...(fresh?.childNodes ?? ["No answer from the server. Load the page again."]));
+}
+
+async function keepLive(part) {
+  const fresh = await fetchPart(part.id).catch(() => part);
+  if (!fresh) return location.reload();
+  if (!fresh.isEqualNode(part)) part.replaceChildren(...fresh.childNodes);
+  setTimeout(keepLive, 1500, part);
+}
+
+addEventListener("keydown", (event) => {
+  const { key, target } = event;
+  if (key === "Enter" && (event.ctrlKey || event.metaKey)) return target.form?.requestSubmit();
+  if (isField(target)) return key === "Escape" && target.type !== "search" ? target.blur() : undefined;
+  if ((event.ctrlKey || event.metaKey || event.altKey) && !event.getModifierState("AltGraph")) return;
+  if (key === "j" || key === "k") return moveBy(key === "j" ? 1 : -1);
+  const control = all("[data-key]").find((one) => one.dataset.key === key);
+  if (!control || event.repeat) return; // a key held down must not label a row of transcripts
+  event.preventDefault();
+  if (isField(control)) control.focus();
+  else control.click();
+});
+
+addEventListener("click", ({ target }) => {
+  if (target.matches("[data-theme-switch]")) switchTheme();
+  if (target.matches("[data-unfold]")) unfold(target);
+  if (target.matches("[data-copy]")) copy(target);
+  if (target.matches("a[href^='#'][href*='step-']")) setTimeout(showCall, 0, target.hash.slice(1));
+});
+
+addEventListener("change", ({ target }) => {
+  if (target.form?.dataset.updates) update(target.form);
+  else if (target.matches("[data-submit-on-change] select")) {
+    sessionStorage.focus = target.name;
+    target.form.requestSubmit();
+  }
+});
+
+addEventListener("submit", (event) => {
+  if (!event.target.dataset.updates) return;
+  event.preventDefault();
+  update(event.target, event.submitter);
+});
+
+// Keeps empty filters out of the address.
+addEventListener("formdata", ({ target, formData }) => {
+  if (target.method !== "get") return;
+  for (const [name, value] of [...formData]) if (!value) formData.delete(name);
+}, true);
+
+addEventListener("DOMContentLoaded", () => {
+  all("select").find((select) => select.name === sessionStorage.focus)?.focus();
+  delete sessionStorage.focus;
+  if (location.hash.includes("step-")) showCall(location.hash.slice(1));
+  for (const part of all("[data-live]")) setTimeout(keepLive, 1500, part);
+  if (all("[data-unfilled]").length) update(all("[data-updates]")[0]);
+});

@@ -1,0 +1,68 @@
+"""Finding transcripts, and reading one."""
+
+from dataclasses import fields
+from datetime import UTC, datetime
+from typing import Any
+
+from starlette.responses import Response
+
+from afterrun.errors import AfterrunError
+from afterrun.store import search
+from afterrun.store.search import Search
+from afterrun.web.conversation import arranged, room_for
+from afterrun.web.rendering import url
+from afterrun.web.visit import Visit, redirect
+
+PAGE_SIZE = 50
+
+
+def listing(visit: Visit) -> Response:
+    filters, database = _filters(visit), visit.store.database
+    times = {
+        name: _time(name, text) for name, text in filters.items() if name in ("since", "until")
+    }
+    wanted: dict[str, Any] = filters | times
+    place = visit.number("open")
+    skip = (max(visit.number("page") or 1, 1) - 1) * PAGE_SIZE
+    if place is not None:
+        skip = place
+    found = search.find(database, Search(**wanted), skip, PAGE_SIZE)
+    if place is not None:
+        if not found.transcripts:
+            return redirect(url("/transcripts", **filters))
+        return redirect(url("/transcripts", found.transcripts[0].id, **filters, at=place))
+    return visit.page(
+        "transcripts",
+        found=found,
+        filters=filters,
+        times=times,
+        skip=skip,
+        size=PAGE_SIZE,
+        choices={what: search.commonest(database, what) for what in search.CHOICES},
+    )
+
+
+def one(visit: Visit) -> Response:
+    found = visit.explanation(visit.id)
+    transcript = found.transcript
+    return visit.page(
+        "transcript",
+        found=found,
+        history=arranged(transcript.history),
+        conversation=arranged(transcript.messages, found.grades),
+        room=None if visit.text("whole") else room_for([transcript]),
+        filters=_filters(visit),
+        place=visit.number("at"),
+    )
+
+
+def _filters(visit: Visit) -> dict[str, str]:
+    return {field.name: text for field in fields(Search) if (text := visit.text(field.name))}
+
+
+def _time(name: str, text: str) -> datetime:
+    try:
+        time = datetime.fromisoformat(text)
+        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        raise AfterrunError(f"{name} is not a time. Write it like 2026-06-01T14:30.") from None

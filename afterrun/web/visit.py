@@ -1,0 +1,74 @@
+"""One request, as a page sees it."""
+
+from dataclasses import dataclass
+
+from starlette.datastructures import QueryParams
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+
+from afterrun.collector.receiver import Refused
+from afterrun.errors import AfterrunError
+from afterrun.project import Project
+from afterrun.service.guard import Guard
+from afterrun.service.operations import Explanation, Service
+from afterrun.store.database import StorageFault
+from afterrun.web.rendering import render
+
+
+@dataclass
+class Visit:
+    project: Project
+    store: Service
+    guard: Guard
+    request: Request
+    given: QueryParams
+    """The form of a POST, or else the URL's query."""
+
+    @property
+    def id(self) -> str:
+        return str(self.request.path_params["id"])
+
+    @property
+    def cookie_name(self) -> str:
+        """Browsers share a host's cookies among its ports."""
+        return f"afterrun{self.request.url.port or ''}"
+
+    @property
+    def ticket(self) -> str:
+        return self.request.cookies.get(self.cookie_name, "")
+
+    @property
+    def origin(self) -> str:
+        """As the browser knows this server, which may be behind a proxy."""
+        is_secure = self.request.headers.get("x-forwarded-proto") == "https"
+        return f"{'https' if is_secure else 'http'}://{self.request.url.netloc}"
+
+    def text(self, name: str) -> str | None:
+        return self.given.get(name, "").strip() or None
+
+    def number(self, name: str) -> int | None:
+        if (text := self.text(name)) is None:
+            return None
+        if not (text.isdecimal() and len(text) < 10):
+            raise AfterrunError(f"{name} is not a whole number. Correct the address.")
+        return int(text)
+
+    def explanation(self, prefix: str) -> Explanation:
+        try:
+            return self.store.explain(prefix)
+        except StorageFault:
+            raise
+        except AfterrunError as problem:
+            raise Refused(404, str(problem)) from None
+
+    def page(self, template: str, status: int = 200, **values: object) -> Response:
+        shared = {
+            "given": self.given,
+            "project": self.project.root.name,
+            "has_ticket": bool(self.ticket),
+        }
+        return HTMLResponse(render(template, **shared, **values), status)
+
+
+def redirect(address: str) -> Response:
+    return RedirectResponse(address, 303)

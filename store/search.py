@@ -1,0 +1,144 @@
+"""Finds transcripts by what they are, how they were graded and what was said in them."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime
+
+from afterrun.errors import AfterrunError
+from afterrun.store.database import Database
+
+MOST_WORDS = 10
+MOST_CHOICES = 200
+CHOICES = {
+    "service": ("transcripts", "service"),
+    "grader": ("grades", "grader"),
+    "tool": ("tool_calls", "name"),
+    "harness": ("transcripts", "harness"),
+}
+_SHOWN_CHARACTERS = 300
+
+
+@dataclass(frozen=True)
+class Search:
+    """Each part that is given has to hold. Grader, verdict and cause are of one grade."""
+
+    text: str | None = None
+    source: str | None = None
+    service: str | None = None
+    harness: str | None = None
+    tool: str | None = None
+    grader: str | None = None
+    verdict: str | None = None
+    cause: str | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+
+
+@dataclass
+class GradeLine:
+    grader: str
+    verdict: str
+    reason: str
+
+
+@dataclass
+class Listed:
+    id: str
+    source: str
+    service: str | None
+    started_at: datetime | None
+    duration_ms: float | None
+    cost_usd: float | None
+    input: str | None
+    final_message: str | None
+    grades: list[GradeLine]
+
+
+@dataclass
+class Found:
+    transcripts: list[Listed]
+    total: int
+
+
+def find(database: Database, search: Search, skip: int, limit: int) -> Found:
+    """The latest first."""
+    conditions = _conditions(search)
+    where = " AND ".join(["true", *conditions])
+    [found] = database.rows(
+        f"WITH hits AS MATERIALIZED (SELECT id, started_at FROM internal.transcripts WHERE {where})"
+        " SELECT (SELECT count(*) FROM hits) AS total, ARRAY(SELECT id FROM hits"
+        f"  ORDER BY started_at DESC NULLS LAST, id LIMIT {limit:d} OFFSET {skip:d}) AS ids",
+        *(value for values in conditions.values() for value in values),
+    )
+    return Found(_listed(database, found["ids"]), found["total"])
+
+
+def commonest(database: Database, what: str) -> list[str]:
+    """The values of one of the CHOICES, in alphabetical order."""
+    table, column = CHOICES[what]
+    rows = database.rows(
+        f"SELECT {column} AS value FROM internal.{table} WHERE value IS NOT NULL"
+        f" GROUP BY ALL ORDER BY count(*) DESC LIMIT {MOST_CHOICES}"
+    )
+    return sorted(row["value"] for row in rows)
+
+
+def _conditions(search: Search) -> dict[str, list[object]]:
+    """Each with its parameters."""
+    plain = {
+        "source = ?": search.source,
+        "service = ?": search.service,
+        "harness = ?": search.harness,
+        "started_at >= ?": search.since,
+        "started_at < ?": search.until,
+        "id IN (SELECT transcript_id FROM internal.tool_calls WHERE name = ?)": search.tool,
+    }
+    conditions: dict[str, list[object]] = {test: [value] for test, value in plain.items() if value}
+    of_grade = {name: getattr(search, name) for name in ("grader", "verdict", "cause")}
+    if given := {f"{name} = ?": value for name, value in of_grade.items() if value}:
+        graded = f"id IN (SELECT transcript_id FROM internal.grades WHERE {' AND '.join(given)})"
+        conditions[graded] = list(given.values())
+    return conditions | _text_condition(search.text or "")
+
+
+def _text_condition(text: str) -> dict[str, list[object]]:
+    words = [phrase or word for phrase, word in re.findall(r'"([^"]+)"|(\S+)', text)]
+    if not words:
+        return {}
+    if len(words) > MOST_WORDS:
+        raise AfterrunError(f"a search has at most {MOST_WORDS} words. Put a phrase in quotes.")
+    holds = ["contains(text, lower(?))"] * len(words)
+    said = (
+        "SELECT transcript_id FROM ("
+        "  SELECT transcript_id, lower(content) AS text FROM internal.messages UNION ALL"
+        "  SELECT transcript_id, lower(arguments::VARCHAR) FROM internal.tool_calls)"
+        f" WHERE {' OR '.join(holds)} GROUP BY ALL"
+        f" HAVING {' AND '.join(f'bool_or({one})' for one in holds)}"
+    )
+    # A short word such as "bad" is also the start of some ids.
+    named = "? IN (id, session_id, user_id) OR starts_with(id, nullif(?, ''))"
+    name = text.strip()
+    return {f"({named} OR id IN ({said}))": [name, name.lower() * (len(name) >= 8), *words * 2]}
+
+
+def _listed(database: Database, ids: list[str]) -> list[Listed]:
+    if not ids:
+        return []
+    # Written out, the list filters the scan itself, so other rows' text is never read.
+    among = f"IN ({', '.join('?' * len(ids))})"
+    rows = database.rows(
+        "SELECT id, source, service, started_at, duration_ms, cost_usd,"
+        f" left(input, {_SHOWN_CHARACTERS}) AS input,"
+        f" left(final_message, {_SHOWN_CHARACTERS}) AS final_message"
+        f" FROM internal.transcripts WHERE id {among}",
+        *ids,
+    )
+    listed = {row["id"]: Listed(**row, grades=[]) for row in rows}
+    for row in database.rows(
+        f"SELECT transcript_id, grader, verdict, left(reason, {_SHOWN_CHARACTERS}) AS reason"
+        f" FROM internal.grades WHERE transcript_id {among} ORDER BY seq, grader",
+        *ids,
+    ):
+        if owner := listed.get(row.pop("transcript_id")):
+            owner.grades.append(GradeLine(**row))
+    return [listed[one] for one in ids if one in listed]

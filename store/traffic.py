@@ -1,0 +1,129 @@
+"""How much live traffic there was, what it cost, and when its harness changed."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from afterrun.model.feedback import LABEL
+from afterrun.model.values import parse_json
+from afterrun.store.database import ANY_OF, Database, Row
+
+MOST_RELEASES = 12
+
+_CHOSEN = (
+    "source = 'live' AND ($1::VARCHAR IS NULL OR service = $1)"
+    " AND coalesce(started_at > $2::TIMESTAMPTZ, true)"
+)
+
+
+@dataclass
+class Extent:
+    live: int
+    trials: int
+    first: datetime | None
+    latest: datetime | None
+
+
+@dataclass
+class Volume:
+    start: datetime | None
+    """Of the period. None for transcripts with no time, such as those of chat logs."""
+    transcripts: int
+    decided: int
+    """Those that some grader passed or failed."""
+    failed: int
+    priced: int
+    cost_usd: float | None
+
+
+@dataclass
+class Release:
+    """A harness or a model that came into use, or came back."""
+
+    service: str | None
+    at: datetime
+    harness: str | None
+    before: dict[str, str]
+    after: dict[str, str]
+
+
+def extent(database: Database, service: str | None) -> Extent:
+    # One trace from a clock that is years ahead must not hide the rest.
+    timed = "FILTER (source = 'live' AND started_at < now() + INTERVAL 1 DAY)"
+    [row] = database.rows(
+        "SELECT count(*) FILTER (source = 'live') AS live,"
+        " count(*) FILTER (source = 'trial') AS trials,"
+        f" min(started_at) {timed} AS first, max(started_at) {timed} AS latest"
+        " FROM internal.transcripts WHERE $1::VARCHAR IS NULL OR service = $1",
+        service,
+    )
+    return Extent(**row)
+
+
+def volumes(
+    database: Database, service: str | None, since: datetime | None, period: str
+) -> list[Volume]:
+    rows = database.rows(
+        f"""
+        SELECT date_trunc($3, started_at::TIMESTAMP)::TIMESTAMPTZ AS start,
+            count(*) AS transcripts, count(has_failed) AS decided,
+            count(*) FILTER (has_failed) AS failed, count(cost_usd) AS priced,
+            sum(cost_usd) AS cost_usd
+        FROM internal.transcripts LEFT JOIN (
+            SELECT transcript_id AS id, bool_or(verdict = 'fail') AS has_failed
+            FROM internal.grades WHERE {_CHOSEN} AND verdict IN ('pass', 'fail')
+                AND split_part(grader, ':', 1) <> '{LABEL}'
+            GROUP BY ALL) USING (id)
+        WHERE {_CHOSEN} GROUP BY ALL ORDER BY start
+        """,
+        *(service, since, period),
+    )
+    return [Volume(**row) for row in rows]
+
+
+def releases(database: Database, service: str | None, since: datetime | None) -> list[Release]:
+    """A stint of a harness ends when 100 transcripts go by without it. It counts if it has a
+    quarter of the traffic, and began too late to have been there all along."""
+    rows = database.rows(
+        f"""
+        WITH numbered AS (
+            SELECT id, service, harness, model, started_at,
+                row_number() OVER in_order AS n, lag(id) OVER in_order AS previous
+            FROM internal.transcripts
+            WHERE {_CHOSEN} AND started_at IS NOT NULL AND harness IS NOT NULL
+            WINDOW in_order AS (PARTITION BY service ORDER BY started_at)
+        ), edges AS (
+            SELECT *, row_number() OVER own AS nth, max(n) OVER (PARTITION BY service) AS latest,
+                coalesce(n - lag(n) OVER own > 100, true) AS opens,
+                coalesce(lead(n) OVER own - n > 100, true) AS closes
+            FROM numbered WINDOW own AS (PARTITION BY service, harness, model ORDER BY n)
+            QUALIFY opens OR closes
+        ), stints AS (
+            SELECT *, if(closes, n, lead(n) OVER own) AS last,
+                if(closes, nth, lead(nth) OVER own) - nth + 1 AS size
+            FROM edges WINDOW own AS (PARTITION BY service, harness, model ORDER BY n)
+            QUALIFY opens
+        )
+        SELECT service, started_at AS at, harness, previous, id FROM stints
+        WHERE size / (last - n + 1) >= 0.25 AND n * size / (last - n + 1) > 5
+            AND (size >= 5 OR last = latest)
+        ORDER BY size DESC LIMIT {MOST_RELEASES}
+        """,
+        *(service, since),
+    )
+    parts = _parts_of(database, [row[side] for row in rows for side in ("previous", "id")])
+    return [
+        Release(
+            *(row["service"], row["at"], row["harness"]),
+            *(parts.get(row[side], {}) for side in ("previous", "id")),
+        )
+        for row in sorted(rows, key=lambda row: row["at"])
+    ]
+
+
+def _parts_of(database: Database, ids: list[str]) -> dict[str, dict[str, str]]:
+    def parts(row: Row) -> dict[str, str]:
+        model = {"model": row["model"]} if row["model"] else {}
+        return {**model, **parse_json(row["harness_parts"])}
+
+    query = f"SELECT id, model, harness_parts FROM internal.transcripts WHERE id {ANY_OF}"
+    return {row["id"]: parts(row) for row in database.rows(query, ids)} if ids else {}
