@@ -3,14 +3,16 @@
 import json
 import re
 import threading
+import traceback
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import duckdb
 import pyarrow
 
 from afterrun.errors import AfterrunError
 from afterrun.model.values import Json
-from afterrun.store.database import Cursor, Database
+from afterrun.store.database import Cursor, Database, StorageFault
 from afterrun.store.large_values import check_expression
 
 MAX_SECONDS = 60
@@ -18,6 +20,9 @@ QUERY_MEMORY = "256MB"
 MAX_ROWS = 1_000_000
 MAX_BYTES = 256 * 1024 * 1024
 JSON_COLUMN = {b"afterrun.type": b"JSON"}
+
+Params = list[Json] | dict[str, Json] | None
+"""The values of each `?`, or of each `$name`."""
 
 # With more at once, queries could take all of the memory that ingest shares with them.
 _turns = threading.Semaphore(2)
@@ -28,7 +33,7 @@ _TABLE_FUNCTIONS = {"range", "generate_series", "unnest", "json_each", "json_tre
 _VIEWS = "spans, transcripts, messages, tool_calls, grades, trials, pass_k and grade_trends"
 
 
-def run_query(database: Database, query: str) -> pyarrow.Table:
+def run_query(database: Database, query: str, params: Params = None) -> pyarrow.Table:
     """Columns that hold JSON carry the metadata JSON_COLUMN."""
     with _turns, database.cursor() as cursor:
         cursor.execute(f"SET operator_memory_limit = '{QUERY_MEMORY}'")
@@ -37,11 +42,28 @@ def run_query(database: Database, query: str) -> pyarrow.Table:
         try:
             _check(cursor, query)
             cursor.execute("BEGIN TRANSACTION READ ONLY")
-            return _read(cursor.sql(query))
+            with _letting_go():
+                return _read(cursor.sql(query, params=params))
         except (duckdb.Error, pyarrow.ArrowException, OSError) as error:
+            # Told by its words, since Arrow makes an OSError of whatever fails in mid-stream.
+            if str(error).startswith(("IO Error", "FATAL Error")):
+                cause = " ".join(str(error).split()).rstrip(".")
+                raise StorageFault(f"cannot read the database: {cause}. Check the disk.") from None
             raise AfterrunError(_explain(error, timed_out=deadline.finished.is_set())) from None
         finally:
             deadline.cancel()
+
+
+@contextmanager
+def _letting_go() -> Iterator[None]:
+    """A notebook keeps its last traceback, and a half-read result in it keeps the file open."""
+    try:
+        yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        if isinstance(error, RuntimeError) and str(error) == "Query interrupted":  # DuckDB's Ctrl-C
+            raise KeyboardInterrupt from None
+        raise
 
 
 def _check(cursor: Cursor, query: str) -> None:
@@ -107,4 +129,6 @@ def _explain(error: Exception, timed_out: bool) -> str:
         return "the query needs more memory than it may have. Narrow it with a WHERE."
     if cause.startswith("Catalog Error: Table"):
         return f"{cause.partition('!')[0]}. The views are {_VIEWS}."
+    if re.match(r"[\w ]+: (Values were not provided|Parameter.argument)", cause):
+        return f"{cause}. Give `params` a list with a value for each ?, or a value for each $name."
     return f"{cause.rstrip('.')}. Correct the query; `DESCRIBE view` lists a view's columns."
