@@ -29,22 +29,35 @@ log = logging.getLogger(__name__)
 def connect(project: Project) -> Iterator[Service]:
     """The running server's service if there is one, and otherwise the file's."""
     if url := os.environ.get(SERVER_URL):
-        yield cast(Service, _named_server(url.strip().rstrip("/")))
+        server = named_server(url, SERVER_URL)
+        server.ping()
+        yield cast(Service, server)
         return
     with open_or_find(project) as found:
         if isinstance(found, Service):
-            try:  # a server that was killed may have left traces ungraded
-                found.pipeline.settle_due(time.time())
-            except AfterrunError as error:
-                log.warning("the newest traces are not graded yet, because %s", error)
+            catch_up(found)
         yield cast(Service, found)
+
+
+def catch_up(service: Service) -> None:
+    """A server that was killed may have left traces ungraded."""
+    try:
+        service.pipeline.settle_due(time.time())
+    except AfterrunError as error:
+        log.warning("the newest traces are not graded yet, because %s", error)
 
 
 @contextmanager
 def open_or_find(project: Project) -> Iterator[Service | RemoteService]:
     make_data_dir(project)
     lock = FileLock(project.data_dir / "lock")
-    if server := _lock_or_find_server(project, lock):
+    # Held by whoever is next, or a notebook that queries in a loop would keep `serve` out.
+    turn = FileLock(project.data_dir / "next")
+    try:
+        server = _lock_or_find_server(project, lock, turn)
+    finally:
+        turn.release(force=True)
+    if server:
         yield server
         return
     try:
@@ -81,17 +94,21 @@ def has_store(project: Project) -> bool:
     return bool(os.environ.get(SERVER_URL)) or _database_path(project).exists()
 
 
-def _named_server(url: str) -> RemoteService:
-    if not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", url):
-        raise AfterrunError(
-            f"{SERVER_URL} is not a URL. Write it like https://afterrun.example.com."
-        )
-    token = os.environ.get(READ_TOKEN, "").strip()
+def is_project(project: Project) -> bool:
+    """False for a folder where Afterrun was never set up or run."""
+    return project.config_path.exists() or _database_path(project).exists()
+
+
+def named_server(url: str, given_as: str, token: str | None = None) -> RemoteService:
+    """Errors say `given_as` and not the URL, which may hold a password."""
+    url = url.strip().rstrip("/")
+    if not re.fullmatch(r"https?://(\[[\da-fA-F:.]+\]|[\w.-]+)(:\d{1,5})?(/[!-~]*)?", url):
+        raise AfterrunError(f"{given_as} is not a URL. Write it like https://afterrun.example.com.")
+    named = READ_TOKEN if token is None else "the token"
+    token = (os.environ.get(READ_TOKEN, "") if token is None else token).strip()
     if not (token.isascii() and token.isprintable()):
-        raise AfterrunError(f"{READ_TOKEN} holds characters that no token has. Copy it again.")
-    server = RemoteService(url, token)
-    server.ping()
-    return server
+        raise AfterrunError(f"{named} holds characters that no token has. Copy it again.")
+    return RemoteService(url, token)
 
 
 def _database_path(project: Project) -> Path:
@@ -102,10 +119,11 @@ def _server_file(project: Project) -> Path:
     return project.data_dir / "server.json"
 
 
-def _lock_or_find_server(project: Project, lock: FileLock) -> RemoteService | None:
+def _lock_or_find_server(project: Project, lock: FileLock, turn: FileLock) -> RemoteService | None:
     started, told = time.monotonic(), False
     while (waited := time.monotonic() - started) < WAIT_SECONDS:
         with suppress(Timeout):
+            turn.acquire(blocking=False)
             lock.acquire(blocking=False)
             return None
         # The holder may be a command, or a server that is starting or stopping.

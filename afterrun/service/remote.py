@@ -17,6 +17,7 @@ from afterrun.service.operations import Service
 
 ROUTE = "/api/internal"
 OPERATIONS = frozenset(name for name in dir(Service) if not name.startswith("_"))
+_JSON = "application/json"
 
 
 class Unreachable(AfterrunError):
@@ -73,11 +74,17 @@ class RemoteService:
         return call
 
     def _post(self, operation: str, body: dict[str, Any]) -> bytes:
-        request = Request(f"{self.url}{ROUTE}/{operation}", json.dumps(body).encode())
-        request.add_header("Content-Type", "application/json")
+        timeout = 10 if operation == "ping" else None
+        return self.request(f"{ROUTE}/{operation}", json.dumps(body).encode(), timeout)
+
+    def request(
+        self, path: str, body: bytes | None, timeout: float | None, accept: str = _JSON
+    ) -> bytes:
+        """With no body, a GET."""
+        request = Request(f"{self.url}{path}", body, {"Content-Type": _JSON, "Accept": accept})
         request.add_unredirected_header("Authorization", f"Bearer {self._token}")
         try:
-            with self._opener.open(request, timeout=10 if operation == "ping" else None) as reply:
+            with self._opener.open(request, timeout=timeout) as reply:
                 return bytes(reply.read())
         except HTTPError as refusal:
             try:
@@ -85,7 +92,7 @@ class RemoteService:
             except (ValueError, KeyError, TypeError):
                 message = f"{self.url} answered {refusal.code}. Is `afterrun serve` there?"
             raise AfterrunError(message) from None
-        except (OSError, HTTPException) as error:
+        except (OSError, HTTPException, UnicodeError) as error:
             cause = getattr(error, "reason", error)
             raise Unreachable(
                 f"no answer from {self.url}: {cause}. Is `afterrun serve` there?"
