@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from afterrun.graders.custom import grader
     from afterrun.model.grading import Episode, Grade
     from afterrun.replay.task import load_task
+    from afterrun.service.connection import connect
 
 __all__ = [
     "AfterrunError",
@@ -20,6 +21,7 @@ __all__ = [
     "Grade",
     "ToolError",
     "Unknown",
+    "connect",
     "grader",
     "in_trial",
     "load_task",
@@ -29,6 +31,7 @@ __all__ = [
 _LAZY = {
     "Episode": "afterrun.model.grading",
     "Grade": "afterrun.model.grading",
+    "connect": "afterrun.service.connection",
     "grader": "afterrun.graders.custom",
     "load_task": "afterrun.replay.task",
 }

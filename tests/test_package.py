@@ -11,8 +11,9 @@ import afterrun
 
 
 def test_the_public_names():
+    names = "AfterrunError Episode Grade ToolError Unknown connect grader in_trial load_task tool"
     assert {name: callable(getattr(afterrun, name)) for name in afterrun.__all__} == dict.fromkeys(
-        "AfterrunError Episode Grade ToolError Unknown grader in_trial load_task tool".split(), True
+        names.split(), True
     )
 
 

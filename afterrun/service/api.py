@@ -1,13 +1,15 @@
 """The server's HTTP routes."""
 
+import csv
+import io
 import json
 import re
 import time
 from collections.abc import Sequence
 
+import pyarrow
 from anyio import CapacityLimiter, to_thread
 from pydantic import Field
-from pydantic_core import to_json
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -21,15 +23,17 @@ from afterrun.graders.entries import validated
 from afterrun.model.spans import Batch, LogRecord
 from afterrun.model.values import Json, parse_json
 from afterrun.service import remote
+from afterrun.service.api_routes import best_type, refusal, route
 from afterrun.service.guard import Guard
 from afterrun.service.label_file import verdict_from
 from afterrun.service.operations import Service
-from afterrun.service.results import as_json
-from afterrun.store.database import StorageFault
-from afterrun.store.user_sql import run_query
+from afterrun.service.readers import ARROW, DEFAULT_IDS, StoreReader, checked_limit
+from afterrun.service.results import as_json, column_names, csv_rows
+from afterrun.store.user_sql import Params
 from afterrun.yaml_files import Section
 
 MAX_BODY_BYTES = 2**20
+_JSON, _CSV = "application/json", "text/csv"
 
 
 class _Feedback(Section):
@@ -45,65 +49,75 @@ def make_app(
 ) -> Starlette:
     # Threads of their own, so that slow queries cannot use up those of the exporters.
     threads = CapacityLimiter(32)
+    reader = StoreReader(service)
 
     async def health(request: Request) -> Response:
         return JSONResponse({"status": "ok"})
 
     async def sql(request: Request) -> Response:
         guard.check_reader(request.headers)
-        query = await _query_in(request)
-        try:
-            rows = await to_thread.run_sync(
-                lambda: as_json(run_query(service.database, query)), limiter=threads
-            )
-        except StorageFault as fault:
-            raise Refused(503, str(fault)) from None
-        return Response(rows, media_type="application/json")
+        query, params = await _query_in(request)
+        form = best_type(request, [_JSON, _CSV, ARROW])
+        body = await to_thread.run_sync(
+            lambda: _encoded(reader.sql(query, params), form), limiter=threads
+        )
+        return Response(body, media_type=form)
+
+    async def failures(request: Request) -> Response:
+        guard.check_reader(request.headers)
+        given = request.query_params.get("limit", str(DEFAULT_IDS))
+        limit = checked_limit(int(given) if re.fullmatch("[0-9]{1,9}", given) else given)
+        return JSONResponse(await to_thread.run_sync(reader.failures, limit, limiter=threads))
 
     async def feedback(request: Request) -> Response:
         guard.check_sender(request.headers)
         batch = Batch(logs=[_feedback_record(await _json_in(request, "feedback"))])
-        try:
-            rejected = await to_thread.run_sync(
-                service.intake.from_exporter, batch, limiter=threads
-            )
-        except StorageFault as fault:
-            raise Refused(503, str(fault)) from None
+        rejected = await to_thread.run_sync(service.intake.from_exporter, batch, limiter=threads)
         if rejected:
             raise Refused(400, next(iter(rejected)))
         return JSONResponse({"status": "stored"})
 
     async def transcript(request: Request) -> Response:
         guard.check_reader(request.headers)
-        try:
-            found = await to_thread.run_sync(
-                service.explain, request.path_params["id"], limiter=threads
-            )
-        except AfterrunError as problem:
-            raise Refused(404, str(problem)) from None
-        headers = {"X-Content-Type-Options": "nosniff"}
-        return Response(to_json(found.as_data(), indent=2), 200, headers, "application/json")
+        found = await to_thread.run_sync(reader.show, request.path_params["id"], limiter=threads)
+        # Indented, since alerts link people here.
+        return Response(json.dumps(found, ensure_ascii=False, indent=2), media_type=_JSON)
 
     async def command(request: Request) -> Response:
         guard.check_command(request.headers)
         operation, body = request.path_params["operation"], await request.body()
         answer = await to_thread.run_sync(remote.perform, service, operation, body, limiter=threads)
-        return Response(answer, media_type="application/json")
+        return Response(answer, media_type=_JSON)
 
     async def telemetry(request: Request) -> Response:
         return await http.receive(request, receiver, request.scope["path"])
 
+    async def unknown(request: Request) -> Response:
+        # Vendors' exporters post under /api too, and `status` tells of those that miss.
+        if request.method == "POST":
+            reply = await telemetry(request)
+            if request.scope["path"].rstrip("/").replace("//", "/") in http.PATHS:
+                return reply
+        raise Refused(
+            404,
+            f"there is no route {request.scope['path'][:80]}. Use /api/sql, /api/failures, "
+            "/api/transcripts/ID or /api/feedback, or send OTLP to /v1/traces.",
+        )
+
     return Starlette(
         routes=[
-            Route("/healthz", health),
-            Route("/api/sql", sql, methods=["POST"]),
-            Route("/api/feedback", feedback, methods=["POST"]),
-            Route("/api/transcripts/{id:path}", transcript),
-            Route(f"{remote.ROUTE}/{{operation}}", command, methods=["POST"]),
+            route("GET", "/healthz", health),
+            route("POST", "/api/sql", sql),
+            route("GET", "/api/failures", failures),
+            route("POST", "/api/feedback", feedback),
+            route("GET", "/api/transcripts/{id:path}", transcript),
+            route("POST", f"{remote.ROUTE}/{{operation}}", command),
+            route(None, "/api", unknown),
+            route(None, "/api/{path:path}", unknown),
             *pages,
             Route("/{path:path}", telemetry, methods=["POST"]),
         ],
-        exception_handlers={AfterrunError: _refusal, Refused: _refusal},
+        exception_handlers={AfterrunError: refusal, Refused: refusal},
     )
 
 
@@ -119,11 +133,28 @@ async def _json_in(request: Request, what: str) -> Json:
         return None
 
 
-async def _query_in(request: Request) -> str:
-    query = mapping(await _json_in(request, "query")).get("query")
+async def _query_in(request: Request) -> tuple[str, Params]:
+    body = mapping(await _json_in(request, "query"))
+    query, params = body.get("query"), body.get("params")
     if not isinstance(query, str):
         raise Refused(400, f"send a JSON object such as {json.dumps({'query': 'select 1'})}.")
-    return query
+    if not isinstance(params, list | dict | None):
+        raise Refused(400, "`params` is one value. Send an array for ?, or an object for $name.")
+    return query, params
+
+
+def _encoded(table: pyarrow.Table, form: str) -> str | bytes:
+    if form == _JSON:
+        return as_json(table)
+    if form == _CSV:
+        text = io.StringIO()
+        csv.writer(text).writerows(csv_rows(table))
+        return text.getvalue()
+    names, stream = column_names(table), io.BytesIO()
+    schema = pyarrow.schema(map(pyarrow.Field.with_name, table.schema, names))
+    with pyarrow.ipc.new_stream(stream, schema) as writer:
+        writer.write_table(pyarrow.Table.from_arrays(table.columns, schema=schema))
+    return stream.getvalue()
 
 
 def _feedback_record(body: Json) -> LogRecord:
@@ -138,7 +169,3 @@ def _feedback_record(body: Json) -> LogRecord:
     is_trace_id = re.fullmatch("[0-9A-F]{32}", given.transcript_id)
     target = given.transcript_id.lower() if is_trace_id else given.transcript_id
     return evaluations.as_record(target, fields, time.time_ns())
-
-
-def _refusal(request: Request, error: Exception) -> Response:
-    return JSONResponse({"error": str(error)}, error.status if isinstance(error, Refused) else 400)
