@@ -13,6 +13,7 @@ from afterrun.cli import (
     demo,
     failures,
     labelling,
+    mcp,
     promoting,
     reading,
     running,
@@ -43,7 +44,7 @@ def cli() -> None:
 for command in (
     *(demo.demo, serving.init, serving.serve, storing.import_, storing.grade),
     *(storing.forget, storing.backup, status.status),
-    *(failures.failures, reading.show, reading.sql),
+    *(failures.failures, reading.show, reading.sql, mcp.mcp),
     *(trend.trend, labelling.label, labelling.calibrate),
     *(promoting.promote, tools.tools, running.run, running.runs, running.compare),
     *(soundness.check, soundness.twin, soundness.graduate, soundness.schema),
