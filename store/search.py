@@ -52,6 +52,9 @@ class Listed:
     input: str | None
     final_message: str | None
     grades: list[GradeLine]
+    task: str | None = None
+    status: str | None = None
+    """Of a trial."""
 
 
 @dataclass
@@ -97,7 +100,10 @@ def _conditions(search: Search) -> dict[str, list[object]]:
     of_grade = {name: getattr(search, name) for name in ("grader", "verdict", "cause")}
     if given := {f"{name} = ?": value for name, value in of_grade.items() if value}:
         graded = f"id IN (SELECT transcript_id FROM internal.grades WHERE {' AND '.join(given)})"
-        conditions[graded] = list(given.values())
+        values: list[object] = list(given.values())
+        if search.verdict == "fail" and len(given) == 1:  # as by a crash, or an imported reward
+            graded += " OR id IN (SELECT transcript_id FROM internal.trials WHERE status = 'fail')"
+        conditions[f"({graded})"] = values
     return conditions | _text_condition(search.text or "")
 
 
@@ -141,4 +147,8 @@ def _listed(database: Database, ids: list[str]) -> list[Listed]:
     ):
         if owner := listed.get(row.pop("transcript_id")):
             owner.grades.append(GradeLine(**row))
+    query = f"SELECT transcript_id, task_id, status FROM trials WHERE transcript_id {among}"
+    for row in database.rows(query, *ids):
+        if owner := listed.get(row["transcript_id"]):
+            owner.task, owner.status = row["task_id"], row["status"]
     return [listed[one] for one in ids if one in listed]

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from afterrun.model.feedback import LABEL
 from afterrun.model.values import parse_json
-from afterrun.store.database import ANY_OF, Database, Row
+from afterrun.store.database import Database, Row
 
 MOST_RELEASES = 12
 
@@ -13,6 +13,10 @@ _CHOSEN = (
     "source = 'live' AND ($1::VARCHAR IS NULL OR service = $1)"
     " AND coalesce(started_at > $2::TIMESTAMPTZ, true)"
 )
+_JUDGED = f"""internal.transcripts LEFT JOIN (
+    SELECT transcript_id AS id, bool_or(verdict = 'fail') AS has_failed FROM internal.grades
+    WHERE {_CHOSEN} AND verdict IN ('pass', 'fail') AND split_part(grader, ':', 1) <> '{LABEL}'
+    GROUP BY ALL) USING (id)"""
 
 
 @dataclass
@@ -44,6 +48,9 @@ class Release:
     harness: str | None
     before: dict[str, str]
     after: dict[str, str]
+    failed_before: float | None
+    """Of all the transcripts of the one that it followed, the share that failed a grader."""
+    failed_after: float | None
 
 
 def extent(database: Database, service: str | None) -> Extent:
@@ -68,12 +75,7 @@ def volumes(
             count(*) AS transcripts, count(has_failed) AS decided,
             count(*) FILTER (has_failed) AS failed, count(cost_usd) AS priced,
             sum(cost_usd) AS cost_usd
-        FROM internal.transcripts LEFT JOIN (
-            SELECT transcript_id AS id, bool_or(verdict = 'fail') AS has_failed
-            FROM internal.grades WHERE {_CHOSEN} AND verdict IN ('pass', 'fail')
-                AND split_part(grader, ':', 1) <> '{LABEL}'
-            GROUP BY ALL) USING (id)
-        WHERE {_CHOSEN} GROUP BY ALL ORDER BY start
+        FROM {_JUDGED} WHERE {_CHOSEN} GROUP BY ALL ORDER BY start
         """,
         *(service, since, period),
     )
@@ -86,8 +88,8 @@ def releases(database: Database, service: str | None, since: datetime | None) ->
     rows = database.rows(
         f"""
         WITH numbered AS (
-            SELECT id, service, harness, model, started_at,
-                row_number() OVER in_order AS n, lag(id) OVER in_order AS previous
+            SELECT service, harness, hash(service, harness, model) AS setup, started_at,
+                row_number() OVER in_order AS n, lag(setup) OVER in_order AS previous
             FROM internal.transcripts
             WHERE {_CHOSEN} AND started_at IS NOT NULL AND harness IS NOT NULL
             WINDOW in_order AS (PARTITION BY service ORDER BY started_at)
@@ -95,35 +97,41 @@ def releases(database: Database, service: str | None, since: datetime | None) ->
             SELECT *, row_number() OVER own AS nth, max(n) OVER (PARTITION BY service) AS latest,
                 coalesce(n - lag(n) OVER own > 100, true) AS opens,
                 coalesce(lead(n) OVER own - n > 100, true) AS closes
-            FROM numbered WINDOW own AS (PARTITION BY service, harness, model ORDER BY n)
+            FROM numbered WINDOW own AS (PARTITION BY setup ORDER BY n)
             QUALIFY opens OR closes
         ), stints AS (
             SELECT *, if(closes, n, lead(n) OVER own) AS last,
                 if(closes, nth, lead(nth) OVER own) - nth + 1 AS size
-            FROM edges WINDOW own AS (PARTITION BY service, harness, model ORDER BY n)
+            FROM edges WINDOW own AS (PARTITION BY setup ORDER BY n)
             QUALIFY opens
         )
-        SELECT service, started_at AS at, harness, previous, id FROM stints
+        SELECT service, started_at AS at, harness, previous, setup FROM stints
         WHERE size / (last - n + 1) >= 0.25 AND n * size / (last - n + 1) > 5
             AND (size >= 5 OR last = latest)
         ORDER BY size DESC LIMIT {MOST_RELEASES}
         """,
         *(service, since),
     )
-    parts = _parts_of(database, [row[side] for row in rows for side in ("previous", "id")])
+    setups = _setups(database, service, since) if rows else {}
     return [
         Release(
             *(row["service"], row["at"], row["harness"]),
-            *(parts.get(row[side], {}) for side in ("previous", "id")),
+            *(_parts(old), _parts(new), old["failed"], new["failed"]),
         )
         for row in sorted(rows, key=lambda row: row["at"])
+        if (old := setups.get(row["previous"])) and (new := setups.get(row["setup"]))
     ]
 
 
-def _parts_of(database: Database, ids: list[str]) -> dict[str, dict[str, str]]:
-    def parts(row: Row) -> dict[str, str]:
-        model = {"model": row["model"]} if row["model"] else {}
-        return {**model, **parse_json(row["harness_parts"])}
+def _setups(database: Database, service: str | None, since: datetime | None) -> dict[int, Row]:
+    rows = database.rows(
+        "SELECT hash(service, harness, model) AS setup, any_value(model) AS model,"
+        " any_value(harness_parts) AS parts, avg(has_failed::INTEGER) AS failed"
+        f" FROM {_JUDGED} WHERE {_CHOSEN} GROUP BY ALL",
+        *(service, since),
+    )
+    return {row["setup"]: row for row in rows}
 
-    query = f"SELECT id, model, harness_parts FROM internal.transcripts WHERE id {ANY_OF}"
-    return {row["id"]: parts(row) for row in database.rows(query, ids)} if ids else {}
+
+def _parts(setup: Row) -> dict[str, str]:
+    return {**({"model": setup["model"]} if setup["model"] else {}), **parse_json(setup["parts"])}

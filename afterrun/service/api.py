@@ -80,7 +80,6 @@ def make_app(
     async def transcript(request: Request) -> Response:
         guard.check_reader(request.headers)
         found = await to_thread.run_sync(reader.show, request.path_params["id"], limiter=threads)
-        # Indented, since alerts link people here.
         return Response(json.dumps(found, ensure_ascii=False, indent=2), media_type=_JSON)
 
     async def command(request: Request) -> Response:

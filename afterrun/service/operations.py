@@ -61,7 +61,7 @@ class Service(GradeOperations, RunOperations):
 
     def __init__(self, project: Project, database: Database) -> None:
         super().__init__(database, LiveSetup(project))
-        self._project = project
+        self.project = project
         self.url: str | None = None
         self.troubles: dict[str, str] = {}
         """By name, the server's background chores that are failing."""
@@ -116,7 +116,7 @@ class Service(GradeOperations, RunOperations):
         trial, outcome = self._transcripts.trial(found.transcript.id) or (None, None)
         if outcome is None:
             outcome = OutcomeSummary.of(
-                live_outcome(found.transcript, load_rules(self._project.rules_path))
+                live_outcome(found.transcript, load_rules(self.project.rules_path))
             )
         return Explanation(found.transcript, outcome, found.grades, trial)
 

@@ -53,7 +53,7 @@ class StoreReader:
         return run_query(self._service.database, query, params)
 
     def failures(self, limit: int) -> list[dict[str, Json]]:
-        groups = self._service.failures(limit, tasks_by_cause(self._service._project))
+        groups = self._service.failures(limit, tasks_by_cause(self._service.project))
         return list(json.loads(to_json(groups)))
 
     def show(self, prefix: str) -> dict[str, Json]:

@@ -3,6 +3,7 @@ as safe."""
 
 import hashlib
 from datetime import UTC, datetime
+from difflib import unified_diff
 from functools import cache
 from pathlib import Path
 from urllib.parse import quote, urlencode
@@ -12,6 +13,7 @@ from markupsafe import Markup
 from pydantic_core import to_json
 
 from afterrun.model import words
+from afterrun.model.differences import Difference
 from afterrun.model.values import Json, decoded, quoted
 
 STATIC = Path(__file__).with_name("static")
@@ -34,6 +36,18 @@ def laid_out(value: Json) -> str:
     inner = decoded(value)
     value = inner if isinstance(inner, dict | list) else value
     return value if isinstance(value, str) else to_json(value, indent=2).decode()
+
+
+def diff_lines(change: Difference) -> list[str]:
+    """Of a large value, only the lines that differ and those around them."""
+
+    def lines(value: Json) -> list[str]:
+        return to_json(value, indent=1).decode().split("\n")
+
+    old = lines(change.before) if change.before_seen else ["(never seen)"]
+    new = lines(change.after) if change.after_known else ["(written; the result is not known)"]
+    old, new = old * (change.kind != "created"), new * (change.kind != "deleted")
+    return list(unified_diff(old, new, n=2, lineterm=""))[2:]
 
 
 def dollars(amount: float | None) -> str:
@@ -94,7 +108,7 @@ def _environment() -> Environment:
         auto_reload=False,
     )
     environment.globals |= {"url": url, "asset": _asset, "zip": zip}
-    own = (laid_out, dollars, duration, rate, moment, for_a_field, quoted)
+    own = (laid_out, diff_lines, dollars, duration, rate, moment, for_a_field, quoted)
     shared = (words.one_line, words.short_id, words.counted)
     environment.filters |= {one.__name__: one for one in (*own, *shared)}
     environment.filters |= {"sentence": _sentence, "commas": "{:,}".format}

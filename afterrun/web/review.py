@@ -84,5 +84,5 @@ def _settings_of(visit: Visit, grader: str | None) -> Json:
     for entry in visit.store.setup.last_good().config.live if grader else ():
         kind = split_entry(entry)[0]
         if isinstance(entry, dict) and entry.get("name", kind) == grader:
-            return entry[kind]
+            return entry[kind] if isinstance(entry[kind], str | dict) else {kind: entry[kind]}
     return None

@@ -57,7 +57,7 @@ async function update(form, submitter) {
   const turn = ++latestUpdate;
   const body = new URLSearchParams(new FormData(form, submitter));
   result.ariaBusy = "true";
-  for (const save of all("[name=save]")) save.disabled = true; // it is for what was previewed
+  if (submitter?.name === "save") submitter.disabled = true;
   const fresh = await fetchPart(result.id, { method: "POST", body }).catch(() => null);
   if (turn !== latestUpdate) return;
   result.ariaBusy = "false";
