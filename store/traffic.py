@@ -115,8 +115,13 @@ def releases(database: Database, service: str | None, since: datetime | None) ->
     setups = _setups(database, service, since) if rows else {}
     return [
         Release(
-            *(row["service"], row["at"], row["harness"]),
-            *(_parts(old), _parts(new), old["failed"], new["failed"]),
+            service=row["service"],
+            at=row["at"],
+            harness=row["harness"],
+            before=_parts(old),
+            after=_parts(new),
+            failed_before=old["failed"],
+            failed_after=new["failed"],
         )
         for row in sorted(rows, key=lambda row: row["at"])
         if (old := setups.get(row["previous"])) and (new := setups.get(row["setup"]))

@@ -41,7 +41,8 @@ def _serve():
     import afterrun.cli.query_view
     import afterrun.service.importing
     import afterrun.service.promoting
-    import afterrun.service.running  # noqa: F401
+    import afterrun.service.running
+    import afterrun.web.report  # noqa: F401
     from afterrun.cli.main import main
 
     gc.freeze()

@@ -1,0 +1,260 @@
+"""The web page's main paths, in real Chromium."""
+
+import csv
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from helpers import (
+    NEW,
+    OLD,
+    RULE,
+    call,
+    chat_log,
+    conversation,
+    export,
+    get_order,
+    labelled,
+    request,
+    trace_id,
+    update_address,
+)
+
+HOSTILE = "=1+1</textarea></title></pre>\"'><img src=x id=planted><script>planted=1</script>\u202e"
+SHIPPED = "change-address-shipped"
+
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (path := shutil.which("chromium") or shutil.which("google-chrome")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def page(browser):
+    """It also checks that no script broke, and that nothing was asked of a second host."""
+    with browser.new_context(viewport={"width": 1280, "height": 720}) as context:
+        page, problems, hosts = context.new_page(), [], set()
+        page.set_default_timeout(60_000)
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda said: "Security Policy" in said.text and problems.append(said))
+        page.on("request", lambda asked: hosts.add(asked.url.split("/")[2]))
+        yield page
+    assert problems == [] and len(hosts - {""}) <= 1
+
+
+def press(page, key):
+    """A key that leads to another page."""
+    with page.expect_navigation():
+        page.keyboard.press(key)
+
+
+def test_the_lines_on_the_empty_page_bring_a_trace_and_turn_it_live(project, page):
+    with project.serving() as server:
+        page.goto(server.url)
+        page.get_by_text("Pydantic AI").click()
+        lines = page.locator("details[open] pre").last.inner_text()
+        agent = "\nAgent('test').run_sync('Where is my order?')"
+        subprocess.run([sys.executable, "-c", lines + agent], check=True)
+        expect(page.locator("h1")).to_have_text("Overview")
+        press(page, "2")
+        expect(page.locator("tbody")).to_contain_text("Where is my order?")
+
+
+def test_a_failure_is_found_read_and_promoted_by_keyboard(support, page):
+    support.run("import", *export("good")[0], *export("shipped")[0])
+    support.run("tools", "learn")
+    support.run("grade")
+    rules = (support.root / "evals/tools.yaml").read_text()
+    with support.serving() as server:
+        page.goto(server.url)
+        page.keyboard.press("j")
+        press(page, "Enter")
+        assert f"grader={RULE}&verdict=fail" in page.url
+        page.keyboard.press("j")
+        press(page, "Enter")
+        assert OLD in page.inner_text(".diff del") and NEW in page.inner_text(".diff ins")
+        expect(page.locator("#step-0 pre").first).to_be_hidden()
+        page.keyboard.press("e")
+        expect(page.locator("#step-0")).to_contain_text('"status": "shipped"')
+        assert page.evaluate("document.documentElement.scrollWidth") <= 1280
+
+        press(page, "t")
+        page.get_by_label("Nothing should have changed").check()
+        page.get_by_label("Name --name").fill("keeps-address")
+        page.keyboard.press("Enter")
+        result = page.locator("#result[aria-busy=false]")
+        expect(result).to_contain_text("evals/tasks/keeps-address.yaml")
+        expect(result).to_contain_text("It reproduces the failure")
+        expect(result).to_contain_text("orders.A-100")
+        previewed = result.locator(".code pre").first.text_content()
+        assert not (support.root / "evals/tasks").exists()
+        page.get_by_role("button", name="Save").click()
+        expect(result).to_contain_text("Saved as")
+    assert (support.root / "evals/tasks/keeps-address.yaml").read_text() == previewed
+    assert "- unchanged" in previewed and (support.root / "evals/tools.yaml").read_text() == rules
+
+
+def test_filters_go_into_the_address_and_a_grade_leads_to_its_call(example, page):
+    reads = [get_order(key=f"B-{n}") for n in range(250)]
+    example.load(
+        request(*conversation(get_order(), update_address(), trace=1)),
+        request(*conversation(get_order(key="A-7"), update_address(key="A-7"), trace=2)),
+    )
+    messages = [{"role": "user", "content": "Olá"}]
+    for made in [*reads, call("refund", {}, error="no such card")]:
+        asked = {"id": "c", "function": {"name": made.name, "arguments": made.arguments}}
+        messages += [
+            {"role": "assistant", "tool_calls": [asked]},
+            {"role": "tool", "tool_call_id": "c", "content": made.result or "Error: no such card"},
+        ]
+    example.write("afterrun.yaml", {"live": ["no_unrecovered_error"]})
+    example.run("import", example.write("log.jsonl", {"id": "long/1", "messages": messages}))
+    with example.serving() as server:
+        page.goto(f"{server.url}/transcripts")
+        page.keyboard.press("/")
+        page.keyboard.type("a-7")
+        press(page, "Enter")
+        assert page.url.endswith("/transcripts?text=a-7")
+        expect(page.locator("tbody tr")).to_have_count(1)
+        page.get_by_text("Clear the filters").click()
+        with page.expect_navigation():
+            page.get_by_label("Tool").select_option("refund")
+        assert page.url.endswith("/transcripts?tool=refund")
+        page.locator("tbody a").click()
+        expect(page.locator("#step-250")).not_to_be_in_viewport()
+        page.keyboard.press("b")
+        expect(page.locator("#step-250.blamed")).to_be_in_viewport()
+
+
+def test_labels_are_given_by_key_with_the_grade_hidden_and_then_calibrate(project, page):
+    project.write("afterrun.yaml", {"live": [{"contains": "please", "name": "kind"}]})
+    project.run("import", project.write("log.jsonl", chat_log("please", "no", "go", "please go")))
+    reasons = [row["reason"] for row in project.sql("select reason from grades")]
+    with project.serving() as server:
+        page.goto(f"{server.url}/review")
+        page.keyboard.press("j")
+        press(page, "Enter")
+        assert not any(reason in page.text_content("body") for reason in reasons)
+        press(page, "s")
+        press(page, "f")
+        press(page, "[")  # a slip, to be corrected
+        page.keyboard.press("/")
+        page.keyboard.type("fine, pass")
+        page.keyboard.press("Enter")
+        page.keyboard.press("Escape")
+        for key in "ppp":
+            press(page, key)
+        labels = server.sql("select verdict, reason from grades where grader = 'label:kind'")
+        assert [label["verdict"] for label in labels] == ["pass"] * 3
+        assert [label["reason"] for label in labels].count("fine, pass") == 1
+        counts = project.json("calibrate", "kind")["counts"]
+    assert page.locator(".confusion td[class]").all_inner_texts() == [
+        str(counts[name])
+        for name in ("both_pass", "only_grader_passes", "only_label_passes", "both_fail")
+    ]
+
+
+def test_runs_are_compared_down_to_the_call_where_they_part(example, page):
+    example.run("run", "-k", 1)
+    example.write("evals/tasks/unseen.yaml", {"input": "Troque o endereço do pedido A-9 para X."})
+    example.run("run", "-k", 1, "--agent", "support.agent:careless", "--html", "r.html", status=1)
+    with example.serving() as server:
+        page.goto(f"{server.url}/runs")
+        page.locator("tbody a").first.click()
+        assert page.locator(".cell").all_inner_texts() == ["✕", "?", "✓"]
+        expect(page.locator(".obstacle")).to_contain_text('"A-9": {order_id: "A-9"')
+        page.go_back()
+        page.get_by_text("Compare the two").click()
+        expect(page.locator(".diff").first).to_contain_text("system prompt")
+        page.get_by_role("row", name=SHIPPED).get_by_text("Side by side").click()
+        expect(page.locator(".parting")).to_have_text("They part at call 2")
+        assert page.locator(".call:visible > summary b").all_inner_texts() == ["update_address"]
+
+    page.goto((example.root / "r.html").as_uri())
+    expect(page.locator(".notice").first).to_contain_text("The agent failed the gate.")
+    assert page.locator(".cell").first.evaluate("cell => getComputedStyle(cell).width") == "24px"
+    page.locator(".cell.fail").click()
+    expect(page.locator(".diff ins:visible")).to_contain_text(NEW)
+
+
+def test_sql_gives_a_table_a_chart_and_a_file(example, page):
+    example.load(request(*conversation(get_order("shipped"), update_address(), text=HOSTILE)))
+    with example.serving() as server:
+        page.goto(f"{server.url}/sql")
+        page.get_by_text("Pass rate over time").click()
+        expect(page.locator(".result tbody tr")).to_have_count(3)
+        with page.expect_navigation():
+            page.get_by_label("Show as").select_option("chart")
+        expect(page.locator(".chart circle")).to_have_count(3)
+        page.get_by_label("Query").fill("select input, -1 as n from transcripts")
+        press(page, "Control+Enter")
+        with page.expect_download() as download:
+            page.get_by_text("Download CSV").click()
+    with open(download.value.path(), encoding="utf-8-sig", newline="") as file:
+        assert list(csv.reader(file)) == [["input", "n"], [f"'{HOSTILE}", "-1"]]
+
+
+def test_trace_text_stays_text_on_every_page(project, page):
+    project.write("afterrun.yaml", {"live": [{"not_called": HOSTILE, "name": "g"}, "no_loops"]})
+    made = call(HOSTILE, {HOSTILE: HOSTILE}, error=HOSTILE)
+    spans = conversation(made, text=HOSTILE, answer=HOSTILE, request__model=HOSTILE)
+    labelled(spans, session__id=HOSTILE, afterrun__harness=HOSTILE, gen_ai__agent__name=HOSTILE)
+    project.load(request(*spans, resource={"service.name": HOSTILE}))
+    for name, reward in (("a", 0), ("b", 1)):
+        line = {"id": HOSTILE + name, "task_id": HOSTILE, "trial": 0, "reward": reward}
+        line |= {"model": HOSTILE + name, "messages": [{"role": "user", "content": HOSTILE + name}]}
+        project.run("import", project.write(f"{name}.jsonl", line))
+    project.run("runs", "a-", "--html", "r.html")
+    project.run("label", trace_id(1), "pass", "--grader", "g", "--note", HOSTILE)
+
+    def check(address=None):
+        assert address is None or page.goto(address).ok
+        text = page.text_content("body")
+        assert "<img src=x" in text and "\u202e" not in text
+        assert page.evaluate("window.planted") is None  # the element's id would show here too
+
+    with project.serving() as server:
+        for path in ("/", "/review?grader=g", "/sql?q=from+tool_calls", "/transcripts", "/runs"):
+            check(server.url + path)
+        for path in ("transcripts", "review", "promote"):
+            check(f"{server.url}/{path}/{trace_id(1)}")
+        expect(page.locator("#result[aria-busy=false]")).to_contain_text("<img src=x id=planted>")
+        check()
+        check(f"{server.url}/compare")
+        for link in ("text=Side by side", ".pinned a", "text=/^[ab]-/"):
+            with page.expect_navigation():
+                page.locator(link).first.click()
+            check()
+    check((project.root / "r.html").as_uri())
+
+
+def test_a_server_with_tokens_asks_for_one_and_the_theme_is_kept(project, page):
+    tokens = {"AFTERRUN_TOKEN": "r" * 20, "AFTERRUN_INGEST_TOKEN": "i" * 20}
+    with project.serving(env=tokens) as server:
+        assert page.goto(f"{server.url}/sql?q=select+41%2B1").status == 401
+        for token, answer in (("x", "not the token"), ("i" * 20, "cannot read"), ("r" * 20, "42")):
+            page.get_by_label("AFTERRUN_TOKEN").fill(token)
+            press(page, "Enter")
+            expect(page.locator("main")).to_contain_text(answer)
+        assert page.request.post(f"{server.url}/api/internal/ping", data="{}").status == 401
+
+        def background():
+            return page.evaluate("getComputedStyle(document.body).backgroundColor")
+
+        light = background()
+        page.emulate_media(color_scheme="dark")
+        assert background() != light
+        page.get_by_text("Theme").click()
+        page.reload()
+        assert background() == light
+        page.get_by_text("Sign out").click()
+        expect(page.locator("h1")).to_have_text("Sign in")

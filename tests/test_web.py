@@ -1,0 +1,214 @@
+"""What the pages find and work out, and how they answer what is wrong."""
+
+import html
+import random
+import re
+from datetime import UTC, datetime, timedelta
+from itertools import chain
+from urllib.parse import quote
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from afterrun.model.transcript import Message, Transcript
+from afterrun.service.traffic import traffic_of
+from afterrun.store.search import Search, find
+from afterrun.web.charts import number_axis, time_axis
+from afterrun.web.conversation import Nest, arranged, parting
+from afterrun.web.sql import recipes
+from helpers import (
+    ROOT,
+    assembled,
+    call,
+    chat,
+    chat_log,
+    conversation,
+    get_order,
+    labelled,
+    request,
+    said,
+    span,
+    take,
+    tool_span,
+    trace_id,
+    update_address,
+)
+
+START = datetime.fromtimestamp(1_790_000_000, UTC)
+
+
+def test_each_filter_narrows_the_list(store):
+    second = conversation(get_order(), text="CAFÉ com leite", answer="please", trace=2)
+    take(
+        store,
+        request(*conversation(update_address("Rua 100% Nova"), text="leite e café", trace=1)),
+        request(*labelled(second, user__id="ana", afterrun__harness="v2")),
+        request(*conversation(trace=3), resource={"service.name": "other"}),
+    )
+    [group] = store.failures(1, service="other")
+
+    def found(**filters):
+        hits = find(store.database, Search(**filters), 0, 10)
+        assert hits.total == len(hits.transcripts)
+        return [int(one.id, 16) for one in hits.transcripts]
+
+    assert found() == [3, 2, 1] and found(source="trial") == []
+    assert found(text="Leite café") == [2, 1] and found(text='"café com"') == [2]
+    assert found(text="100%") == [1] and found(text="r_a") == found(text="000") == []
+    assert found(text="ana") == found(text=trace_id(2)) == found(harness="v2") == [2]
+    assert found(verdict="fail") == [3, 1] and found(grader="kind", verdict="pass") == [2]
+    assert found(tool="get_order") == [2] and found(tool="get_order", verdict="fail") == []
+    assert found(service="other") == found(cause=group.id) == [3]
+    assert found(since=START + timedelta(minutes=1), until=START + timedelta(minutes=2)) == [2]
+
+
+def test_a_release_and_its_rollback_are_marked_and_a_standing_split_is_not(store):
+    rng = random.Random(1)
+    harnesses = ["old"] * 20 + ["new"] * 110 + ["old"] * 10
+    spans = [
+        labelled(
+            conversation(answer="please" * (name == "old") + ".", trace=n, request__model=name),
+            afterrun__harness=name,
+        )
+        for n, name in enumerate(harnesses, 1)
+    ]
+    split = [
+        labelled(conversation(trace=n), afterrun__harness=rng.choice("ab")) for n in range(200, 260)
+    ]
+    take(store, request(*chain(*spans)), request(*chain(*split), resource={"service.name": "ab"}))
+    traffic = traffic_of(store, None, None)
+    assert [
+        ((one.at - START) // timedelta(minutes=1), str(shift), one.failed_before, one.failed_after)
+        for one, [shift] in traffic.releases
+    ] == [(20, "model (old to new)", 0, 1), (130, "model (new to old)", 1, 0)]
+    totals = [(v.transcripts, v.failed) for v in traffic_of(store, "shop", 7).volumes]
+    assert totals == [(140, 110)] and traffic.volumes[0].cost_usd is None
+
+
+def test_steps_keep_their_time_and_tokens_and_sub_agents_nest():
+    def agent(name):
+        return {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": name}
+
+    def reply(text):
+        return chat([said("user", f"to {text}")], text, usage__input_tokens=7)
+
+    made = assembled(
+        span(1, agent("lead")),
+        span(2, reply("lead")),
+        span(3, tool_span("ask", {}, "x"), until=43),
+        span(4, agent("helper"), parent=3),
+        span(5, tool_span("ask_on", {}, "y", id="d"), parent=4),
+        span(6, agent("expert"), parent=5),
+        span(7, reply("expert"), parent=6),
+        span(8, reply("helper"), parent=4),
+    )
+
+    def shape(items):
+        return [{i.agent: shape(i.inside)} if isinstance(i, Nest) else 1 for i in items]
+
+    assert shape(arranged(made.messages)) == [1, 1, 1, {"helper": [1, {"expert": [1, 1]}, 1, 1]}]
+    thought, asked = made.messages[1].effort, made.tool_calls[0].effort
+    assert (thought.input_tokens, thought.output_tokens, thought.duration_ms) == (7, None, 0.5)
+    assert (asked.start_ms, asked.duration_ms) == (2, 40)
+
+
+MESSAGES = st.lists(
+    st.builds(
+        lambda text, names: Message("assistant", text, [call(name, {}) for name in names]),
+        st.sampled_from("ab"),
+        st.lists(st.sampled_from("xy"), max_size=2),
+    ),
+    max_size=5,
+)
+
+
+@given(MESSAGES, MESSAGES, MESSAGES)
+def test_no_call_that_differs_is_folded_away_as_shared(start, left, right):
+    sides = [Transcript("t", messages=start + own) for own in (left, right)]
+    split = parting(*sides)
+    names = [[made.name for made in side.tool_calls] for side in sides]
+    assert split.calls_differ == (names[0] != names[1])
+    assert names[0][: split.common_calls] == names[1][: split.common_calls]
+    for side, at in zip(sides, split.at, strict=True):
+        assert at >= len(start)
+        assert sum(len(one.tool_calls) for one in side.messages[:at]) <= split.common_calls
+
+
+@given(st.floats(-1e12, 1e12), st.floats(0, 1e12), st.integers(0, 10**9))
+def test_an_axis_holds_its_values_with_few_ticks(low, size, seconds):
+    low, size = round(low, 6), round(size, 6)
+    axis = number_axis(low, low + size, str)
+    assert axis.at(low) >= -0.1 and axis.at(low + size) <= 100.1 and len(axis.ticks) <= 7
+    assert 1 <= len(time_axis(START, START + timedelta(seconds=seconds)).ticks) <= 7
+
+
+def test_the_recipes_are_those_of_the_manual():
+    manual = re.findall(r"```sql\n(.*?)\n```", (ROOT / "docs/recipes.md").read_text(), re.S)
+    assert [recipe.query for recipe in recipes()] == manual
+
+
+def test_a_dry_run_writes_nothing_and_shows_what_would_be_written(support):
+    support.load(request(*conversation(get_order("shipped"), update_address())))
+    before = set(support.root.glob("evals/**/*.*"))
+    [preview] = support.json("promote", trace_id(1), "--unchanged", "--dry-run")
+    assert {p for p in support.root.glob("evals/**/*.*") if p.suffix != ".pyc"} <= before
+    assert preview["reproduced"] and [preview] == support.json(
+        "promote", trace_id(1), "--unchanged"
+    )
+
+
+def test_what_is_wrong_is_said_on_a_page(project):
+    project.run("import", project.write("log.jsonl", chat_log("a", "b")))
+    odd = "select unnest(['nan', 'inf', null, '1e308', '5']::double[]) as x, x as y"
+    dates = "select unnest(['infinity', null, '0001-01-01', '9999-12-31']::date[]) as day, 1 as n"
+    with project.serving() as server:
+
+        def answer(path, body=None, **headers):
+            reply = server.request(path, body, Accept="text/html", **headers)
+            assert "default-src 'none'" in reply.getheader("Content-Security-Policy")
+            return f"{reply.status} {html.unescape(reply.body.decode())}"
+
+        for path, body, status, words in [
+            ("/", None, 200, "have no times"),
+            ("/?service=none", None, 200, "Nothing here is graded"),
+            ("/?days=5", None, 400, "one of 1, 7"),
+            ("/nowhere", None, 404, "no such page"),
+            ("/transcripts?since=yesterday", None, 400, "not a time"),
+            ("/transcripts?page=-1", None, 400, "not a whole number"),
+            ("/transcripts?page=9", None, 200, "ends before this page"),
+            ("/transcripts/c", None, 404, "several ids"),
+            ("/compare", None, 400, "not two runs"),
+            ("/side-by-side?left=c0", None, 400, "needs two transcripts"),
+            ("/sql?q=delete+from+grades", None, 400, "read-only"),
+            (f"/sql?view=chart&q={quote(odd)}", None, 200, "y by x"),
+            (f"/sql?view=chart&q={quote(dates)}", None, 200, "n by day"),
+            ("/sql?view=chart&q=select+1", None, 200, "nothing to draw"),
+            ("/label/c0", "verdict=maybe", 400, "maybe"),
+            ("/promote/c0", "name=../x&save=1", 400, "cannot be a task's file name"),
+            ("/promote/c0", "name=" + "x" * 2**20, 413, "over 1 MiB"),
+        ]:
+            assert (got := answer(path, body)).startswith(str(status)) and words in got, path
+
+        elsewhere = {"Sec_Fetch_Site": "cross-site", "Sec_Fetch_Dest": "document"}
+        assert answer("/transcripts/c0", **elsewhere).startswith("200")
+        assert answer("/label/c0", "verdict=pass", **elsewhere).startswith("403")
+        assert answer("/label/c0", "verdict=pass", Origin="http://a.example").startswith("403")
+        assert answer("/", Host="rebound.example").startswith("403")
+        assert server.sql("from grades where grader = 'label'") == []
+    assert not (project.root / "evals").exists()
+
+
+def test_only_a_ticket_of_this_servers_opens_it_and_it_sends_nobody_elsewhere(project):
+    with project.serving(env={"AFTERRUN_TOKEN": "r" * 20}) as server:
+        for then in ("//a.example", "/\\a.example", "https://a.example"):
+            reply = server.request("/sign-in", f"token={'r' * 20}&then={quote(then)}")
+            assert reply.getheader("Location") == "/"
+        cookie = reply.getheader("Set-Cookie").partition(";")[0]
+        assert "r" * 20 not in cookie
+        later = re.sub(r"=\d", "=9", cookie)
+        assert [server.request("/", Cookie=one).status for one in (cookie, later)] == [200, 401]
+
+
+def test_the_report_says_why_there_was_no_run(project):
+    project.error("run", "--html", "report.html")
+    assert "There are no tasks" in (project.root / "report.html").read_text()
