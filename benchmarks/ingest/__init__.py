@@ -1,0 +1,1 @@
+"""Ingest, measured beside MLflow and Phoenix and on its own."""

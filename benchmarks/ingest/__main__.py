@@ -1,0 +1,34 @@
+"""Runs Afterrun, MLflow and Phoenix in turn on one seeded workload, and prints the table."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from benchmarks.ingest import contenders
+from benchmarks.ingest.race import race
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks.ingest", description=__doc__)
+    parser.add_argument("--peers", type=Path, default=".peers", help="Where they are installed.")
+    parser.add_argument("--alone", action="store_true", help="Leave the peers out.")
+    parser.add_argument("--requests", type=int, default=600, help="For Afterrun, of 510 spans.")
+    options = parser.parse_args()
+    peers = [] if options.alone else contenders.peers(options.peers.resolve())
+    for peer in peers:
+        contenders.install(peer)
+    _leave_the_network()
+    sizes = sorted({options.requests, *(peer.requests for peer in peers[:1])})
+    race(list(map(contenders.afterrun, sizes)), peers)
+
+
+def _leave_the_network():
+    """Phoenix listens on every interface, so all run where loopback is the only one up."""
+    if not os.environ.get("BENCHMARK_IN_NAMESPACE"):
+        inside = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh", *sys.orig_argv]
+        variables = os.environ | {"BENCHMARK_IN_NAMESPACE": "1"}
+        os.execvpe("unshare", ["unshare", "--map-root-user", "--net", *inside], variables)
+
+
+main()

@@ -1,0 +1,90 @@
+"""How each server is installed and started, and how to tell that it holds everything."""
+
+import sqlite3
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchmarks import served, workload
+
+PORT, GRPC_PORT = 4318, 4317  # free, in a network namespace of our own
+
+
+@dataclass
+class Contender:
+    name: str
+    requests: int
+    """How much of the workload it gets: what takes it about half a minute or more."""
+    command: list[str]
+    health: str
+    stored: Callable[[Path], int]
+    """How many spans can be queried, given its folder."""
+    variables: dict[str, str] = field(default_factory=dict)
+    headers: dict[str, str] = field(default_factory=dict)
+    packages: list[str] = field(default_factory=list)
+
+
+def afterrun(requests):
+    def stored(_):
+        return served.Served(None, PORT).graded() * workload.SPANS_PER_TRACE
+
+    return Contender("Afterrun", requests, served.command("serve"), "/healthz", stored)
+
+
+def peers(home):
+    return [
+        Contender(
+            "MLflow 3.18",
+            40,
+            [
+                *(str(home / "mlflow/bin/mlflow"), "server", "--workers", "1"),
+                *("--port", str(PORT), "--backend-store-uri", "sqlite:///data/mlflow.db"),
+            ],
+            "/health",
+            lambda folder: _count(folder / "data/mlflow.db"),
+            {
+                "MLFLOW_DISABLE_TELEMETRY": "true",
+                "MLFLOW_MODEL_CATALOG_URI": "",
+                # Its job runners take no part in ingest, and would count against its memory.
+                "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+            },
+            {"x-mlflow-experiment-id": "0"},
+            ["mlflow==3.18.*"],
+        ),
+        Contender(
+            "Phoenix 20.26",
+            8,
+            [str(home / "phoenix/bin/phoenix"), "serve"],
+            "/healthz",
+            lambda folder: _count(folder / "data/phoenix.db"),
+            {
+                "PHOENIX_TELEMETRY_ENABLED": "false",
+                "PHOENIX_ALLOW_EXTERNAL_RESOURCES": "false",
+                "PHOENIX_WORKING_DIR": "data",
+                "PHOENIX_HOST": "127.0.0.1",
+                "PHOENIX_PORT": str(PORT),
+                "PHOENIX_GRPC_PORT": str(GRPC_PORT),
+            },
+            packages=[
+                "arize-phoenix==20.26.*",
+                "opentelemetry-sdk==1.45.0",
+                "opentelemetry-instrumentation>=0.60b0",
+            ],
+        ),
+    ]
+
+
+def install(peer):
+    program = Path(peer.command[0])
+    if not program.exists():
+        print(f"Installing {peer.name} in {program.parents[1]}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", program.parents[1]], check=True)
+        subprocess.run([program.with_name("pip"), "install", "-q", *peer.packages], check=True)
+
+
+def _count(path):
+    with closing(sqlite3.connect(f"file:{path}?mode=ro", timeout=60, uri=True)) as database:
+        return database.execute("SELECT count(*) FROM spans").fetchone()[0]

@@ -1,0 +1,108 @@
+"""Each server in turn, on the same seeded workload."""
+
+import os
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from benchmarks import served, workload
+from benchmarks.ingest.contenders import PORT
+from benchmarks.ingest.watching import MB, family, size_of, watching_memory
+
+_PATIENCE_SECONDS = 900
+
+
+@dataclass
+class Result:
+    name: str
+    spans: int
+    rate: float
+    disk: float
+    memory: float
+    start: float
+
+
+def race(own, peers):
+    bodies = list(workload.requests(max(one.requests for one in [*own, *peers])))
+    print("| | Spans | Spans a second | Disk bytes a span | Peak memory | Start |")
+    print("|---|---|---|---|---|---|")
+    results = []
+    for contender in [*peers, *own]:
+        results.append(r := _measure(contender, bodies[: contender.requests]))
+        print(
+            f"| {r.name} | {r.spans:,} | {r.rate:,.0f} | {r.disk:,.0f} | {r.memory / MB:,.0f} MB "
+            f"| {r.start:.2f} s |",
+            flush=True,
+        )
+    if best := max(results[: len(peers)], key=lambda result: result.rate, default=None):
+        ours = results[-1]
+        print(
+            f"\nAgainst {best.name}: {ours.rate / best.rate:.1f} times the rate, "
+            f"1/{best.disk / ours.disk:.1f} of the disk, {ours.memory / best.memory:.0%} of the "
+            f"memory and 1/{best.start / ours.start:.1f} of the start time."
+        )
+
+
+def _measure(contender, bodies):
+    spans = len(bodies) * workload.TRACES_PER_REQUEST * workload.SPANS_PER_TRACE
+    # A first start compiles the program's modules, which is no part of anyone's start time.
+    with _folder() as folder:
+        with _started(contender, folder):
+            pass
+        empty = size_of(folder / "data", folder / ".afterrun")
+    with _folder() as folder:
+        with _started(contender, folder) as (pid, start), watching_memory(pid) as sizes:
+            began = time.perf_counter()
+            workload.send(PORT, bodies, headers=contender.headers)
+            _wait(lambda: contender.stored(folder) >= spans, 0.1)
+            rate = spans / (time.perf_counter() - began)
+        disk = size_of(folder / "data", folder / ".afterrun") - empty
+    return Result(contender.name, spans, rate, disk / spans, max(sizes), start)
+
+
+@contextmanager
+def _folder():
+    with tempfile.TemporaryDirectory() as scratch:
+        served.write_project(Path(scratch))
+        Path(scratch, "data").mkdir()
+        yield Path(scratch)
+
+
+@contextmanager
+def _started(contender, folder):
+    def is_up():
+        if process.poll() is not None:
+            raise RuntimeError((folder / "log").read_text()[-3000:])
+        with suppress(OSError):
+            return workload.call(PORT, contender.health)[0] == 200
+
+    variables = os.environ | contender.variables | {"HOME": str(folder)}
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)
+    began = time.perf_counter()
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(
+            contender.command, cwd=folder, env=variables, stdout=log, stderr=log
+        )
+    try:
+        _wait(is_up, 0.02)
+        yield process.pid, time.perf_counter() - began
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            processes = family(process.pid)
+            process.terminate()
+            for left in psutil.wait_procs(processes, 10)[1]:
+                left.terminate()
+            psutil.wait_procs(processes, 60)
+
+
+def _wait(is_done, pause):
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not is_done():
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        time.sleep(pause)
