@@ -58,7 +58,7 @@ def assemble(transcript_id: str, trace: Batch, prices: Prices | None = None) -> 
 
 
 def _is_activity(step: Step) -> bool:
-    return isinstance(step, ModelCall | ToolRun) or (
+    return isinstance(step, (ModelCall, ToolRun)) or (
         isinstance(step, AgentRun) and bool(step.opaque)
     )
 

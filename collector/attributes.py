@@ -28,14 +28,17 @@ def first(values: Mapping[str, Json], *keys: str) -> Json:
 
 
 def text(values: Mapping[str, Json], *keys: str) -> str | None:
-    value = first(values, *keys)
-    return None if value in (None, "") else as_text(value)
+    for key in keys:
+        if (value := values.get(key)) is not None:
+            return (value or None) if type(value) is str else as_text(value)
+    return None
 
 
 def number(values: Mapping[str, Json], *keys: str) -> float | None:
+    if values.keys().isdisjoint(keys):
+        return None
     value = decoded(first(values, *keys))  # some senders write numbers as text
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    return value if is_number and 0 <= value < 1e12 else None
+    return value if type(value) in (int, float) and 0 <= value < 1e12 else None
 
 
 def count(values: Mapping[str, Json], *keys: str) -> int | None:
@@ -44,18 +47,31 @@ def count(values: Mapping[str, Json], *keys: str) -> int | None:
 
 
 def mapping(value: Json) -> dict[str, Json]:
-    value = decoded(value)
+    value = decoded(value) if isinstance(value, str) else value
     return value if isinstance(value, dict) else {}
 
 
 def sequence(value: Json) -> list[Json]:
-    value = decoded(value)
+    value = decoded(value) if isinstance(value, str) else value
     return value if isinstance(value, list) else []
 
 
 def settings(values: Mapping[str, Json], prefix: str = "") -> dict[str, Json]:
     """The model's settings that belong to the harness."""
-    return {name: value for name in _SETTINGS if (value := values.get(prefix + name)) is not None}
+    keys = _setting_keys(prefix)
+    if values.keys().isdisjoint(keys):
+        return {}
+    return {name: value for key, name in keys.items() if (value := values.get(key)) is not None}
+
+
+@lru_cache
+def _setting_keys(prefix: str) -> dict[str, str]:
+    return {prefix + name: name for name in _SETTINGS}
+
+
+def mentions(attributes: Mapping[str, Json], word: str) -> bool:
+    """Whether any key holds it: a quick way to pass over the spans of other senders."""
+    return word in " ".join(attributes)
 
 
 def under(attributes: Mapping[str, Json], *prefixes: str) -> dict[str, Json]:
@@ -71,6 +87,8 @@ def under(attributes: Mapping[str, Json], *prefixes: str) -> dict[str, Json]:
 
 def unflattened(attributes: Mapping[str, Json], prefix: str) -> list[Json]:
     """The list that keys such as `prefix.0.role` spell, in the order of their numbers."""
+    if not mentions(attributes, f"{prefix}."):
+        return []
     tree: dict[str, Json] = {}
     for key, value in attributes.items():
         if key.startswith(f"{prefix}."):

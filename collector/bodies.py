@@ -82,7 +82,7 @@ def _reply_items(body: dict[str, Json]) -> list[Said]:
     output = body.get("output")
     if isinstance(output, dict):
         output = output.get("message", output)
-    if isinstance(output, dict | list | str) and "role" not in body:
+    if isinstance(output, (dict, list, str)) and "role" not in body:
         return read_messages(output, "assistant")
     if _is_message(body):
         return read_messages(body, "assistant")

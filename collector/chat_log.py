@@ -90,9 +90,9 @@ def _trial_in(line: dict[str, Json], run_id: str) -> TrialResult | None:
     if line.get("task_id") is None or not {"trial", "reward"} <= line.keys():
         return None
     number, reward = decoded(line["trial"]), decoded(line["reward"])
-    if not isinstance(number, int | float) or not 0 <= number < 1e9 or number % 1:
+    if not isinstance(number, (int, float)) or not 0 <= number < 1e9 or number % 1:
         raise Undecodable("`trial` is not a whole number")
-    if reward is not None and (not isinstance(reward, int | float) or not 0 <= reward <= 1):
+    if reward is not None and (not isinstance(reward, (int, float)) or not 0 <= reward <= 1):
         raise Undecodable("`reward` is not a number from 0 to 1, or null")
     return TrialResult(run_id, as_text(line["task_id"]), int(number), reward and float(reward))
 

@@ -57,8 +57,8 @@ def note_what_is_missing(transcript: Transcript, timeline: Timeline) -> None:
 def _has_cut_text(placed: Placed) -> bool:
     """A model's own broken arguments look the same, and are reported as such instead."""
     attributes = placed.span.attributes
-    return attributes.get("body_truncated") in (True, "true") or any(
-        isinstance(value, str) and not value.endswith(("}", "]")) and is_cut(value)
-        for key, value in attributes.items()
-        if not key.endswith("arguments")
-    )
+    for key, value in attributes.items():
+        is_open = type(value) is str and value[:1] in "{[" and value[-1:] not in "}]"
+        if is_open and not key.endswith("arguments") and is_cut(value):
+            return True
+    return attributes.get("body_truncated") in (True, "true")

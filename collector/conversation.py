@@ -126,9 +126,11 @@ class _Writer:
             self._conversation.messages.append(message)
         self._not_run.add(calls)
         for made in calls:
-            self._not_shown[identity(made)] = [*self._twins(made, calls), made]
+            key = identity(made)
+            self._not_shown[key] = [*self._twins(key, calls), made]
             self._latest_by_id[made.id] = made
-        self._take_results([reply])  # tools that the provider ran
+        if reply.results:  # tools that the provider ran
+            self._take_results([reply])
         if not nested:
             finished = all(made.answered for made in calls) or len(calls) < len(reply.calls)
             self._conversation.final_message = message.content if finished else None
@@ -149,12 +151,14 @@ class _Writer:
         start, duration = span.start_ns - self._start_ns, span.end_ns - span.start_ns
         return Effort(round(start / 1e6, 1), round(duration / 1e6, 1), usage.input, usage.output)
 
-    def _twins(self, call: ToolCall, reply: list[ToolCall]) -> list[ToolCall]:
-        """Calls of the same reply that nothing tells apart from this one."""
-        alike = self._not_shown.get(identity(call), [])
+    def _twins(self, key: Hashable, reply: list[ToolCall]) -> list[ToolCall]:
+        """Calls of the same reply that nothing tells apart from one with this identity."""
+        alike = self._not_shown.get(key, [])
         return alike if alike and any(alike[0] is other for other in reply) else []
 
     def _take_results(self, inputs: list[Said]) -> None:
+        if not any(said.results for said in inputs):
+            return
         # Backwards, because an older call may look the same as the one that is waiting.
         for copy, result in reversed(list(pairs(inputs))):
             call = self._original_of(copy, result.call_id)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
+from itertools import pairwise
 
 from afterrun.collector.steps import ModelCall, Placed, Step, ToolRun, fill_in
 from afterrun.model.values import dump_json
@@ -26,9 +27,13 @@ def once_each(steps: list[Placed]) -> list[Placed]:
             kept.append(placed)
 
     kept.reverse()
-    once = []
     # The sort is stable, so the tree's order settles the ties that coarse clocks make.
-    for placed in sorted(kept, key=lambda placed: placed.span.start_ns):
+    kept.sort(key=lambda placed: placed.span.start_ns)
+    calls = [placed.span for placed in kept if isinstance(placed.step, (ModelCall, ToolRun))]
+    if all(one.end_ns <= following.start_ns for one, following in pairwise(calls)):
+        return kept  # twins overlap in time
+    once = []
+    for placed in kept:
         marks = _marks(placed.step)
         twins = [by_mark[mark] for mark in marks if _is_twin(by_mark.get(mark), placed, mark)]
         if twins:

@@ -4,14 +4,14 @@ import hashlib
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 
-from afterrun.collector.attributes import first, mapping, text, under, unflattened
-from afterrun.model.feedback import Feedback, is_label, verdict_in
+from afterrun.collector.attributes import first, mapping, mentions, text, under, unflattened
+from afterrun.model.feedback import EVALUATION_EVENT, Feedback, is_label, verdict_in
 from afterrun.model.grading import Verdict
 from afterrun.model.spans import Attributes, Batch, Event, LogRecord, Span
 from afterrun.model.values import decoded, dump_json
 from afterrun.project import Scale
 
-EVENT = "gen_ai.evaluation.result"
+EVENT = EVALUATION_EVENT
 PREFIX = "gen_ai.evaluation."
 OUR_VERSION = "afterrun.grader.version"
 """On the grades that Afterrun sends on, which a collector may well route back here."""
@@ -28,9 +28,13 @@ def is_evaluation(record: Span | LogRecord) -> bool:
     return isinstance(record, LogRecord) and record.event.name == EVENT
 
 
+def has_feedback(trace: Batch) -> bool:
+    return any(map(_carries_feedback, trace.spans)) or any(map(is_evaluation, trace.logs))
+
+
 def without_feedback(trace: Batch) -> Batch:
     """Whoever gave feedback is not the run's user, and the wait for it is not the run's time."""
-    if not any(map(_carries_feedback, trace.spans)) and not any(map(is_evaluation, trace.logs)):
+    if not has_feedback(trace):
         return trace
     ended = max((span.end_ns for span in trace.spans if span.parent_span_id is None), default=None)
     parents = {span.parent_span_id for span in trace.spans}
@@ -67,7 +71,7 @@ def feedback_in(
     for target, time_ns, fields in _results(trace_id, trace):
         if name := (text(fields, "name") or "")[:_LONGEST_NAME]:
             raw = decoded(first(fields, "score.value", "score"))
-            score = float(raw) if isinstance(raw, int | float) and abs(raw) < 1e300 else None
+            score = float(raw) if isinstance(raw, (int, float)) and abs(raw) < 1e300 else None
             scale = scales.get(name)
             verdict, reason = _read(name, fields, score, scale)
             yield Feedback(
@@ -83,7 +87,9 @@ def feedback_in(
 
 
 def _carries_feedback(span: Span) -> bool:
-    return any(event.name == EVENT for event in span.events) or any(
+    if span.events and any(event.name == EVENT for event in span.events):
+        return True
+    return mentions(span.attributes, "ations.") and any(
         key.startswith(_OPENINFERENCE_KEYS) for key in span.attributes
     )
 

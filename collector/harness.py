@@ -5,6 +5,8 @@ import json
 import re
 from functools import lru_cache
 
+from msgspec.json import encode
+
 from afterrun.model.transcript import ToolDefinition
 from afterrun.model.values import Json
 
@@ -33,7 +35,7 @@ def harness_parts(
     settings: dict[str, Json],
     version: str | None,
 ) -> dict[str, str]:
-    parts = {"system prompt": _digest(_template(system_prompt))} if system_prompt else {}
+    parts = {"system prompt": _template_digest(system_prompt)} if system_prompt else {}
     parts |= {f"tool {tool.name}": _digest([tool.description, tool.parameters]) for tool in tools}
     parts |= {f"setting {name}": json.dumps(v, sort_keys=True) for name, v in settings.items()}
     return dict(sorted((parts | ({"version": version} if version else {})).items()))
@@ -44,9 +46,9 @@ def harness_id(parts: dict[str, str]) -> str | None:
 
 
 def _digest(value: Json) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+    return hashlib.sha256(encode(value, order="sorted")).hexdigest()[:8]
 
 
 @lru_cache(maxsize=64)
-def _template(prompt: str) -> str:
-    return _FILLED_IN.sub("_", prompt).strip()
+def _template_digest(prompt: str) -> str:
+    return _digest(_FILLED_IN.sub("_", prompt).strip())

@@ -7,6 +7,7 @@ import time
 import zlib
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from google.protobuf import json_format
 from google.protobuf.message import Message
@@ -108,7 +109,7 @@ def _decode(request: Request, body: bytes, route: Route | None) -> Decoded:
         return from_protobuf(body, None if route == "metrics" else route, MAX_REQUEST_RECORDS)
     try:
         document = parse_json(body.decode("utf-8-sig", "replace") or "{}", any_depth=True)
-        return from_json(document, limit=MAX_REQUEST_RECORDS)
+        return replace(from_json(document, limit=MAX_REQUEST_RECORDS), size=len(body))
     except ValueError as error:
         raise Undecodable(f"not valid JSON: {getattr(error, 'msg', error)}") from None
 

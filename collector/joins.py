@@ -3,14 +3,15 @@
 import hashlib
 
 from afterrun.collector.attributes import text
-from afterrun.collector.dialects.claude_code import join_keys
+from afterrun.collector.dialects.claude_code import SPAN_PREFIX, join_keys
 from afterrun.collector.evaluations import is_evaluation
 from afterrun.model.spans import Batch, Join
 
 
 def place_loose_logs(batch: Batch) -> list[Join]:
     """Gives the loose records of one user turn an id of their own, and says what they join on."""
-    joins = {Join(span.trace_id, key, False) for span in batch.spans for key in join_keys(span)}
+    spans = [span for span in batch.spans if span.name.startswith(SPAN_PREFIX)]
+    joins = {Join(span.trace_id, key, False) for span in spans for key in join_keys(span)}
     for log in batch.logs:
         loose = log.trace_id is None
         if loose and (turn := text(log.event.attributes, "prompt.id")):

@@ -1,6 +1,7 @@
 """Whose conversation a trace is, and the application's own attributes on it."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from afterrun.collector.attributes import mapping, text, under
 from afterrun.collector.dialects import DIALECTS
@@ -31,15 +32,23 @@ _TRANSPORT = ("http.", "url.", "network.", "user_agent.")
 
 
 def session_in(places: list[Attributes]) -> str | None:
-    return first_in(places, SESSION_KEYS) or first_in(list(map(_own, places)), _SESSION_NAMES)
+    return first_in(places, SESSION_KEYS) or _by_habit(places, _SESSION_NAMES)
 
 
 def user_in(places: list[Attributes]) -> str | None:
-    return first_in(places, USER_KEYS) or first_in(list(map(_own, places)), _USER_NAMES)
+    return first_in(places, USER_KEYS) or _by_habit(places, _USER_NAMES)
 
 
 def first_in(places: list[Attributes], keys: tuple[str, ...]) -> str | None:
-    return next((found for place in places if (found := text(place, *keys))), None)
+    for place in places:
+        if not place.keys().isdisjoint(keys) and (found := text(place, *keys)):
+            return found
+    return None
+
+
+def _by_habit(places: list[Attributes], names: tuple[str, ...]) -> str | None:
+    has_metadata = any(map(_is_metadata, set().union(*places)))
+    return first_in(list(map(_own, places)) if has_metadata else places, names)
 
 
 def places_in(timeline: Timeline) -> list[Attributes]:
@@ -49,6 +58,9 @@ def places_in(timeline: Timeline) -> list[Attributes]:
 
 
 def custom_attributes(timeline: Timeline, resource: Attributes) -> Attributes:
+    keys = set(resource).union(*(span.attributes for span in timeline.spans))
+    if not any(map(_is_custom, keys)) and not any(map(_is_metadata, keys)):
+        return {}
     model_calls = {placed.span.span_id for placed, _ in timeline.of_kind(ModelCall)}
 
     def of(span: Span) -> Attributes:
@@ -67,11 +79,23 @@ def custom_attributes(timeline: Timeline, resource: Attributes) -> Attributes:
             yield _own(of(timeline.spans[0]))
 
     merged = {key: value for place in weakest_first() for key, value in place.items()}
-    return {key: value for key, value in merged.items() if not key.startswith(_NOT_CUSTOM)}
+    return {key: value for key, value in merged.items() if _is_custom(key)}
+
+
+@lru_cache(maxsize=4096)
+def _is_custom(key: str) -> bool:
+    return not key.startswith(_NOT_CUSTOM)
+
+
+@lru_cache(maxsize=4096)
+def _is_metadata(key: str) -> bool:
+    return key in _METADATA or key.startswith(_METADATA_PREFIXES)
 
 
 def _own(attributes: Attributes) -> Attributes:
     """With what a framework passed on as metadata under its plain names."""
+    if not any(map(_is_metadata, attributes)):
+        return attributes
     # LiteLLM writes every field that it knows of, most of them empty.
     passed_on = {k: v for k, v in under(attributes, *_METADATA_PREFIXES).items() if v != ""}
     for key in _METADATA:

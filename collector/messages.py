@@ -4,14 +4,16 @@ Dialects differ in where they put messages much more than in how messages look, 
 """
 
 from contextlib import suppress
+from functools import cache
 
+import msgspec
 from pydantic_core import from_json
 
 from afterrun.collector.attributes import first, mapping, sequence, text
 from afterrun.collector.parts import add_part, is_part, is_result, joined, read_call, read_result
 from afterrun.collector.steps import Said
 from afterrun.model.transcript import ToolDefinition
-from afterrun.model.values import Json, as_text, decoded, dump_json
+from afterrun.model.values import Json, as_text, decoded, dump_json, parse_json
 
 # The role of the mark left where a length limit cut a list of messages.
 CUT = "<cut>"
@@ -24,22 +26,41 @@ _ROLES = {
     "developer": "system",
     "function": "tool",
 }
+_BARE_KEYS = {"role", "parts", "finish_reason"}
 _LANGCHAIN_TYPES = ("human", "ai", "AIMessageChunk", "system", "tool")
+_split = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
 def read_messages(value: Json, role: str = "user") -> list[Said]:
     """`role` is for messages that name none."""
+    if isinstance(value, dict):
+        return [read_message(value, role)]
     if isinstance(value, str):
         parsed = decoded(value)
         if is_cut(parsed):
             return [*read_messages(readable_start(value)[:-1], role), Said(CUT)]
-        if isinstance(parsed, dict | list):
+        if isinstance(parsed, (dict, list)):
             return read_messages(parsed, role)
     if isinstance(value, list):
         return [said for item in value for said in read_messages(item, role)]
-    if isinstance(value, dict):
-        return [read_message(value, role)]
     return [] if value is None else [Said(role, joined(None, as_text(value)))]
+
+
+def read_inputs(value: Json, role: str = "user") -> list[Said]:
+    """Each model call repeats the messages before it, and each is read only once. So these are
+    shared between calls, and must not be changed."""
+    if isinstance(value, str) and value.startswith("[{"):
+        with suppress(ValueError, RecursionError):
+            return [said for item in _split(value) for said in _read_input(bytes(item), role)]
+    return read_messages(value, role)
+
+
+@cache
+def _read_input(item: bytes, role: str) -> list[Said]:
+    return read_messages(parse_json(item.decode()), role)
+
+
+forget_inputs = _read_input.cache_clear
 
 
 def read_reply(messages: list[Said]) -> Said | None:
@@ -56,11 +77,12 @@ def read_reply(messages: list[Said]) -> Said | None:
 
 
 def read_message(message: dict[str, Json], role: str) -> Said:
-    message = _unwrapped(message)
+    is_bare = message.keys() <= _BARE_KEYS
+    message = message if is_bare else _unwrapped(message)
     named = (text(message, "role") or role).lower()
     said = Said(_ROLES.get(named, named))
     content = first(message, "parts", "content", "refusal")
-    if not message.keys() & {"role", "parts", "tool_calls"} and (
+    if message.keys().isdisjoint(("role", "parts", "tool_calls")) and (
         is_part(message) or "type" in message or (message and "content" not in message)
     ):
         add_part(said, message)
@@ -73,6 +95,8 @@ def read_message(message: dict[str, Json], role: str) -> Said:
     else:
         for part in _parts(content):
             add_part(said, part)
+    if is_bare:
+        return said
     listed = sequence(message.get("tool_calls")) or [message.get("function_call")]
     # Some senders repeat the listed calls among the parts.
     if calls := [read_call(call) for call in listed if isinstance(call, dict)]:
@@ -82,6 +106,8 @@ def read_message(message: dict[str, Json], role: str) -> Said:
 
 
 def read_definitions(value: Json) -> list[ToolDefinition]:
+    if value is None:
+        return []
     definitions = []
     for item in map(decoded, sequence(value)):
         fields = item if isinstance(item, dict) else {"name": item}

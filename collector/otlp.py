@@ -46,6 +46,8 @@ class Decoded:
     batch: Batch = field(default_factory=Batch)
     rejected: Counter[str] = field(default_factory=Counter)
     """How many records were left out, by reason."""
+    size: int = 0
+    """Of the request, uncompressed."""
 
 
 def from_protobuf(body: bytes, signal: Signal | None = None, limit: float = math.inf) -> Decoded:
@@ -55,7 +57,7 @@ def from_protobuf(body: bytes, signal: Signal | None = None, limit: float = math
         raise TooManyRecords
     if signal is None:
         return _either_signal(body)
-    decoded, unreadable = Decoded(), 0
+    decoded, unreadable = Decoded(size=len(body)), 0
     try:
         request = REQUESTS[signal].FromString(body)
     except DecodeError:
@@ -72,9 +74,10 @@ def add_request(decoded: Decoded, request: Any) -> None:
     for group in getattr(request, "resource_spans", ()):
         resource = _attributes(group.resource.attributes)
         for scoped in group.scope_spans:
+            scope = scoped.scope.name
             for span in scoped.spans:
                 if _id(span.trace_id, 16) and _id(span.span_id, 8):
-                    decoded.batch.spans.append(_span(span, resource, scoped.scope.name))
+                    decoded.batch.spans.append(_span(span, resource, scope))
                 else:
                     decoded.rejected[_BAD_IDS] += 1
     for group in getattr(request, "resource_logs", ()):
@@ -108,18 +111,20 @@ def _span(span: Any, resource: Attributes, scope: str) -> Span:
         flags=span.flags,
         status_code=span.status.code,
         status_message=span.status.message,
-        events=[Event(e.name, e.time_unix_nano, _attributes(e.attributes)) for e in span.events],
-        links=[
-            {
-                "trace_id": link.trace_id.hex(),
-                "span_id": link.span_id.hex(),
-                "attributes": _attributes(link.attributes),
-            }
-            for link in span.links
-        ],
+        events=list(map(_event, events)) if (events := span.events) else [],
+        links=list(map(_link, links)) if (links := span.links) else [],
         dropped_attributes=span.dropped_attributes_count,
         dropped_events=span.dropped_events_count,
     )
+
+
+def _event(event: Any) -> Event:
+    return Event(event.name, event.time_unix_nano, _attributes(event.attributes))
+
+
+def _link(link: Any) -> Attributes:
+    ids = {"trace_id": link.trace_id.hex(), "span_id": link.span_id.hex()}
+    return ids | {"attributes": _attributes(link.attributes)}
 
 
 def _log(record: Any, resource: Attributes) -> LogRecord:
@@ -140,7 +145,8 @@ def _id(raw: bytes, length: int) -> str | None:
 
 
 def _attributes(pairs: Iterable[KeyValue]) -> Attributes:
-    return {pair.key: _value(pair.value) for pair in pairs}
+    # Most values are text, and asking for that first saves asking what they are.
+    return {pair.key: (value := pair.value).string_value or _value(value) for pair in pairs}
 
 
 def _value(value: AnyValue) -> Json:

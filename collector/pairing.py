@@ -1,9 +1,10 @@
 """Joins each tool call that a model asked for with what came of it."""
 
-import json
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+
+from msgspec.json import encode
 
 from afterrun.collector.attributes import error_text
 from afterrun.collector.messages import is_cut
@@ -35,7 +36,8 @@ def pairs(conversation: list[Said]) -> Iterator[tuple[ToolCall | None, ToolResul
     """Each result with its call. Ids can repeat or be missing, so order decides among equals."""
     waiting = OpenCalls()
     for said in conversation:
-        waiting.add(said.calls)
+        if said.calls:
+            waiting.add(said.calls)
         for result in said.results:
             yield waiting.take(result.call_id, result.name), result
 
@@ -63,7 +65,10 @@ def may_be(copy: ToolCall, call: ToolCall) -> bool:
 
 def as_messages(conversation: list[Said]) -> list[Message]:
     """With the results moved into their calls, and the system prompt left out."""
-    copies = [replace(said, calls=[replace(call) for call in said.calls]) for said in conversation]
+    copies = [
+        replace(said, calls=[replace(call) for call in said.calls]) if said.calls else said
+        for said in conversation
+    ]
     for call, result in pairs(copies):
         if call:
             settle(call, result)
@@ -95,8 +100,15 @@ class OpenCalls:
     def __init__(self) -> None:
         self._queues: dict[Hashable, deque[ToolCall]] = defaultdict(deque)
         self._taken: set[int] = set()
+        self._latest: list[ToolCall] = []
 
     def add(self, calls: list[ToolCall]) -> None:
+        self._queue_latest()
+        self._latest = list(calls)
+
+    def _queue_latest(self) -> None:
+        """Most calls are answered by their id right after their reply, and need no queues."""
+        calls, self._latest = self._latest, []
         for call in reversed(calls):
             by_arguments = (call.name, _canonical(call.arguments))
             for key in (("id", call.id), by_arguments, ("name", call.name), None):
@@ -109,6 +121,9 @@ class OpenCalls:
     def take(
         self, call_id: str | None, name: str | None, arguments: Json = None
     ) -> ToolCall | None:
+        if call_id and self._latest and self._latest[0].id == call_id:
+            return self._latest.pop(0)
+        self._queue_latest()
         keys: list[Hashable] = [("id", call_id)] if call_id else []
         if name:
             keys += [(name, _canonical(arguments))] if arguments is not None else []
@@ -129,6 +144,6 @@ def identity(call: ToolCall) -> Hashable:
 
 
 def _canonical(arguments: Json) -> str:
-    if isinstance(arguments, dict | list):
-        return json.dumps(arguments, sort_keys=True)
+    if isinstance(arguments, (dict, list)):
+        return encode(arguments, order="sorted").decode()
     return as_text(arguments)

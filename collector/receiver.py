@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Literal
 
 from google.protobuf.json_format import ParseDict
@@ -33,6 +33,7 @@ RETRY_SECONDS = 1
 WAIT_SECONDS = 4
 MAX_HELD_BYTES = 2 * MAX_REQUEST_BYTES
 DECODED_AT_ONCE = 2
+_SMALL_BYTES = 256 * 1024
 
 log = logging.getLogger(__name__)
 
@@ -92,8 +93,12 @@ class Receiver:
         patience = arrived + WAIT_SECONDS - time.monotonic()
         if patience <= 0 or not self._decoding.acquire(timeout=patience):
             raise overloaded()
+        turn = ExitStack()
+        turn.callback(self._decoding.release)
         try:
             decoded = decode()
+            if decoded.size <= _SMALL_BYTES:  # these wait side by side, and so share a commit
+                turn.close()
             rejected = decoded.rejected + Counter(self._sink(decoded.batch))
         except Undecodable as error:
             raise Refused(400, str(error)) from None
@@ -105,7 +110,7 @@ class Receiver:
             log.warning("could not store a batch, so its sender will retry: %s", describe(error))
             raise Refused(503, "a batch could not be stored; see the server's output") from error
         finally:
-            self._decoding.release()
+            turn.close()
         for reason, count in rejected.items():
             self.note_refusal(reason, count)
         return _response(route, rejected)

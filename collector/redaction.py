@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypeVar
 
+from msgspec.json import encode
+
 from afterrun.collector import sensitive
 from afterrun.collector.named_fields import NamedFields
 from afterrun.collector.sensitive import STAND_IN_START, Finder
 from afterrun.model.spans import Attributes, Batch, Event, LogRecord, Span
-from afterrun.model.values import Json, as_text, decoded, dump_json
+from afterrun.model.values import Json, as_text, decoded, dump_json, encodable
 from afterrun.project import Redaction
 
 REMEMBERED_TRACES = 10_000
@@ -38,8 +40,9 @@ class Redactor:
             *[sensitive.CARDS] * settings.cards,
             *[sensitive.EMAILS] * settings.emails,
             *[sensitive.PHONES] * settings.phones,
-            *(Finder("value", re.compile(pattern), bool) for pattern in settings.patterns),
+            *(Finder("value", re.compile(pattern), "") for pattern in settings.patterns),
         ]
+        self._may_hold_any = sensitive.hinted(*(finder.hint for finder in self._finders))
         self._fields = NamedFields(settings.fields)
         self._values_by_trace: OrderedDict[str | None, set[str]] = OrderedDict()
 
@@ -54,8 +57,10 @@ class Redactor:
                 resources[id(record.resource)] = self._attributes(record.resource, self._finders)
 
         def redacted(record: Record) -> Record:
-            finders = known.get(record.trace_id, self._finders)
-            return replace(self._record(record, finders), resource=resources[id(record.resource)])
+            if self._fields or self._may_hold_any(encode(_texts(record))):
+                record = self._record(record, known.get(record.trace_id, self._finders))
+            resource = resources[id(record.resource)]
+            return record if resource == record.resource else replace(record, resource=resource)
 
         return Batch(list(map(redacted, batch.spans)), list(map(redacted, batch.logs)))
 
@@ -89,7 +94,7 @@ class Redactor:
         if not spread:
             return self._finders
         pattern = re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, spread))})(?!\w)")
-        return [*self._finders, Finder("value", pattern, bool)]
+        return [*self._finders, Finder("value", pattern, "")]
 
     def _record(self, record: Record, finders: list[Finder]) -> Record:
         if isinstance(record, LogRecord):
@@ -156,7 +161,7 @@ class Redactor:
         return value
 
     def _text(self, text: str, finders: list[Finder]) -> str:
-        likely = [finder for finder in finders if finder.may_be_in(text)]
+        likely = [finder for finder in finders if _may_be_in(finder, text)]
         if not likely and not self._fields:
             return text
         # Replacing inside JSON's own text would miss escaped values, and break it around numbers.
@@ -190,6 +195,19 @@ class Redactor:
         # Letters only, so that no pattern for numbers finds something in a stand-in.
         code = "".join(chr(ord("a") + byte % 26) for byte in digest[:12])
         return f"{STAND_IN_START}{kind}-{code}" + "@example.invalid" * (kind == "email")
+
+
+def _may_be_in(finder: Finder, text: str) -> bool:
+    return not finder.hint or sensitive.hinted(finder.hint)(encodable(text))
+
+
+def _texts(record: Span | LogRecord) -> Json:
+    """Without its ids and times, whose digits would look like a card's."""
+    events = record.events if isinstance(record, Span) else [record.event]
+    texts = [(event.name, event.attributes, event.body) for event in events]
+    if isinstance(record, Span):
+        texts.append((record.name, record.attributes, (record.status_message, record.links)))
+    return texts
 
 
 def _contents(record: Span | LogRecord) -> Iterator[tuple[Attributes, Json]]:

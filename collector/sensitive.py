@@ -3,6 +3,9 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
+
+from pydantic_core import SchemaValidator, core_schema
 
 STAND_IN_START = "redacted-"
 
@@ -12,8 +15,8 @@ class Finder:
     kind: str
     pattern: re.Pattern[str]
     """Its group `value`, if it has one, is the part to replace."""
-    may_be_in: Callable[[str], object]
-    """A quick test, which must also work on text that is still escaped as JSON."""
+    hint: str
+    """A simple pattern in any text that it could match, even while that is escaped as JSON."""
     canonical: Callable[[str], str | None] = str
     """One spelling for all the ways of writing a value; None if the match is no such value."""
 
@@ -56,8 +59,11 @@ def _not_a_slug(text: str) -> str | None:
     return None if is_slug else _random(text)
 
 
-def _has_any(*hints: str) -> Callable[[str], bool]:
-    return lambda text: any(map(text.lower().__contains__, hints))
+@lru_cache(maxsize=64)
+def hinted(*hints: str) -> Callable[[str | bytes], bool]:
+    """All trace text passes this test, and pydantic's engine is many times faster at it than re."""
+    schema = core_schema.str_schema(pattern=f"(?i){'|'.join(hints)}", regex_engine="rust-regex")
+    return SchemaValidator(schema).isinstance_python
 
 
 # The networks' prefixes and lengths keep timestamps and most other long numbers out.
@@ -92,11 +98,8 @@ API_KEYS = [
     Finder(
         "key",
         re.compile(rf"{_START}(?:{'|'.join(_KEY_SHAPES)})", re.ASCII),
-        _has_any(
-            *("sk-", "sk_", "xai-", "pplx-", "tvly-", "glpat-", "lsv2_", "xox", "rk_", "whsec_"),
-            *("ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat", "hf_", "akia", "asia", "aiza"),
-            *("eyj", "private key", "ya29.", "npm_", "r8_", "sg."),
-        ),
+        r"[rs]k[-_]|(xai|pplx|tvly|glpat|lsv2|xox.)[-_]|whsec_|gh[pousr]_|github_pat|hf_"
+        r"|(?-i:AKIA|ASIA|AIza|eyJ|SG\.)|private key|ya29\.|npm_|r8_",
         _not_a_slug,
     ),
     Finder(
@@ -107,22 +110,7 @@ API_KEYS = [
             r"(?P<value>[\w~+/=-][\w.~+/=-]{14,}[\w~+/=-])",
             re.IGNORECASE | re.ASCII,
         ),
-        _has_any(
-            "bearer",
-            "authorization",
-            "apikey",
-            "api_key",
-            "api-key",
-            "api key",
-            "secret",
-            "access_token",
-            "accesstoken",
-            "access-token",
-            "auth_token",
-            "authtoken",
-            "auth-token",
-            "refresh",
-        ),
+        f"bearer|authorization|{KEY_NAME}",
         _random,
     ),
 ]
@@ -134,13 +122,13 @@ CARDS = Finder(
         rf"(?P<value>[2-6]\d{{13,18}}|{_CARD_GROUPS})(?!\w|\.\d)",
         re.ASCII,
     ),
-    re.compile(r"\d{4}(?:\W|\\u\w{4}){0,3}\d{4}").search,
+    r"[0-9]{4}(?:(?:[^0-9a-z]|u[0-9a-f]{4}){0,12}[0-9]{4,6}){2}",
     _card_digits,
 )
 EMAILS = Finder(
     "email",
     re.compile(r"(?<![\w.+%-])[\w.+%-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63}){0,5}\.[^\W\d_]{2,24}"),
-    _has_any("@", "u0040"),
+    "@|u0040",
     str.lower,
 )
 PHONES = Finder(
@@ -151,6 +139,6 @@ PHONES = Finder(
         r"|\(\d{2,4}\) ?\d{3,5}[ .-]?\d{4}|\d{2,3}[ .-]\d{3,5}[ .-]\d{4})(?![\w-])",
         re.ASCII,
     ),
-    re.compile(r"\d\d").search,
+    "[0-9]{2}",
     _phone_digits,
 )

@@ -87,7 +87,7 @@ Step = ModelCall | ToolRun | AgentRun | Retrieval
 StepT = TypeVar("StepT", bound=Step)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Dialect:
     name: str
     read: Callable[[Span], Step | None]
@@ -101,6 +101,8 @@ class Dialect:
     """Its attributes have no prefix, so none of its spans' are taken for the application's."""
     prepare: Callable[[Batch], Batch] | None = None
     """Rewrites a whole trace before its spans are read."""
+    signs: tuple[str, ...] = ("",)
+    """A trace of bare spans is passed over unless a name or a key in it holds one of these."""
 
 
 @dataclass(slots=True, eq=False)

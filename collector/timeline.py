@@ -3,13 +3,17 @@
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from afterrun.collector.attributes import text
 from afterrun.collector.dialects import DIALECTS
 from afterrun.collector.duplicates import once_each
+from afterrun.collector.messages import forget_inputs
 from afterrun.collector.parts import PLACEHOLDERS
 from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Placed, StepT, ToolRun, fill_in
 from afterrun.model.spans import Batch, Span
+
+_SIGNS = [(sign, dialect) for dialect in DIALECTS for sign in dialect.signs]
 
 
 @dataclass
@@ -19,9 +23,12 @@ class Timeline:
     steps: list[Placed] = field(default_factory=list)
     hidden_by: Dialect | None = None
     """The dialect whose sender put placeholders where text would be."""
+    _by_kind: dict[type, list[tuple[Placed, Any]]] = field(default_factory=dict)
 
     def of_kind(self, kind: type[StepT]) -> list[tuple[Placed, StepT]]:
-        return [(placed, placed.step) for placed in self.steps if isinstance(placed.step, kind)]
+        if kind not in self._by_kind:
+            self._by_kind[kind] = [(p, p.step) for p in self.steps if isinstance(p.step, kind)]
+        return self._by_kind[kind]
 
     @cached_property
     def start_ns(self) -> int | None:
@@ -29,28 +36,43 @@ class Timeline:
 
 
 def read_timeline(trace: Batch) -> Timeline:
-    timeline = Timeline(_in_tree_order(_with_their_logs(trace)))
+    dialects = _likely_dialects(trace)
+    timeline = Timeline(_in_tree_order(_with_their_logs(trace, dialects)))
     nearest: dict[str | None, Placed | None] = {}
     for span in timeline.spans:
         above = nearest.get(span.parent_span_id)
         visible = _without_placeholders(span)
-        placed = _read(visible)
+        placed = _read(visible, dialects)
         nearest[span.span_id] = placed or above
         if placed:
             _place(placed, above)
             timeline.steps.append(placed)
             if visible is not span:
                 timeline.hidden_by = placed.dialect
+    forget_inputs()
     timeline.steps = once_each(timeline.steps)
     return timeline
 
 
-def _with_their_logs(trace: Batch) -> list[Span]:
+def _likely_dialects(trace: Batch) -> list[Dialect]:
+    """A sign may start or end with a space, as each name and key here does."""
+    if trace.logs or any(span.events for span in trace.spans):
+        return DIALECTS
+    words: set[str] = set()
+    for span in trace.spans:
+        words.update(span.attributes)
+        words.add(span.name)
+    text = f" {' '.join(words)} "
+    shown = [dialect for sign, dialect in _SIGNS if sign in text]
+    return list(dict.fromkeys(shown))
+
+
+def _with_their_logs(trace: Batch, dialects: list[Dialect]) -> list[Span]:
     """A log record about a span is one more of its events."""
     once = {log.digest: log for log in trace.logs}.values()
     spans = list({span.span_id: span for span in trace.spans}.values())
     trace = Batch(spans, sorted(once, key=lambda log: log.event.time_ns))
-    for dialect in DIALECTS:
+    for dialect in dialects:
         trace = dialect.prepare(trace) if dialect.prepare else trace
     logged = defaultdict(list)
     for log in trace.logs:
@@ -78,13 +100,15 @@ def _in_tree_order(spans: list[Span]) -> list[Span]:
 
 
 def _without_placeholders(span: Span) -> Span:
+    if not any(map(PLACEHOLDERS.__contains__, span.attributes.values())):
+        return span
     kept = {key: value for key, value in span.attributes.items() if value not in PLACEHOLDERS}
-    return span if len(kept) == len(span.attributes) else replace(span, attributes=kept)
+    return replace(span, attributes=kept)
 
 
-def _read(span: Span) -> Placed | None:
+def _read(span: Span, dialects: list[Dialect]) -> Placed | None:
     placed = None
-    for dialect in DIALECTS:
+    for dialect in dialects:
         if (step := dialect.read(span)) is None:
             continue
         if placed is None:

@@ -36,9 +36,10 @@ def read_usage(
 ) -> Usage | None:
     """The flags say what this sender usually means. A reported total overrules them."""
     flat = _flattened(mapping(counts))
-    input, output, total = (count(flat, *names) for names in (_INPUT, _OUTPUT, _TOTAL))
-    if input is None or output is None:
+    input, output = count(flat, *_INPUT), count(flat, *_OUTPUT)
+    if input is None or output is None or len(flat) == 2:
         return None if input is None and output is None else Usage(input, output)
+    total = count(flat, *_TOTAL)
     read, write, thought = (count(flat, *n) for n in (_CACHE_READ, _CACHE_WRITE, _REASONING))
     cached, reasoning = (read or 0) + (write or 0), thought or 0
 
@@ -55,6 +56,8 @@ def read_usage(
 def _flattened(counts: dict[str, Json]) -> dict[str, Json]:
     flat: dict[str, Json] = {}
     for key, value in counts.items():
-        inner = value.items() if isinstance(value, dict) else [(None, value)]
-        flat |= {snake_case(f"{key}.{name}" if name else key): item for name, item in inner}
+        if isinstance(value, dict):
+            flat |= {snake_case(f"{key}.{name}"): item for name, item in value.items()}
+        else:
+            flat[snake_case(key)] = value
     return flat

@@ -66,7 +66,7 @@ def look_up(value: Json, path: Sequence[Json]) -> Json:
             inner = value[name]
             is_nested = isinstance(value, Arguments) and isinstance(inner, dict)
             value = Arguments(inner) if is_nested else inner
-        elif isinstance(value, Arguments | Partial):
+        elif isinstance(value, (Arguments, Partial)):
             raise (LeftOut if isinstance(value, Arguments) else NotThere)(f"{name} is not known")
         else:
             value = None

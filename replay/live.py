@@ -27,21 +27,20 @@ def live_episode(transcript: Transcript, rules: Rules) -> Episode:
 
 
 def live_outcome(transcript: Transcript, rules: Rules) -> Outcome:
-    conversation, code = Conversation.of(transcript), OwnCode(rules)
-    if any(rules[call.name].is_empty and is_accepted(call) for call in conversation.calls):
-        rules = _with_evident_rules(conversation, rules)
-    seed = recover_seed(
-        transcript.history_calls, transcript.tool_calls, rules, conversation.setting
-    )
+    history, calls = transcript.history_calls, transcript.tool_calls
+    setting, code = Setting.of(transcript), OwnCode(rules)
+    if any(rules[call.name].is_empty and is_accepted(call) for call in history + calls):
+        rules = _with_evident_rules(Conversation.of(transcript), rules)
+    seed = recover_seed(history, calls, rules, setting)
     try:
         if (changes := reported_changes(transcript)) is not None:
             return _as_reported(changes, seed, transcript)
     except Unknown as problem:
         return Outcome(_hidden_by=str(problem), _comparable=False)
-    state = State(seed, rules, conversation.setting, adopts=True)
+    state = State(seed, rules, setting, adopts=True)
     if not transcript.calls_known:
         state.lose_track("the trace does not show which tools were called")
-    for step, call in enumerate(transcript.tool_calls):
+    for step, call in enumerate(calls):
         if code.function(call.name) and is_accepted(call) and isinstance(call.arguments, dict):
             _run_code(code, call, step, state)
         else:

@@ -5,19 +5,21 @@ import hashlib
 import os
 import shutil
 import threading
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.resources import files
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
 import duckdb
 import pyarrow
 
 from afterrun.errors import AfterrunError
+from afterrun.store.rows import Row as Row
+from afterrun.store.span_rows import Columns
 
 Cursor = duckdb.DuckDBPyConnection
-Row = dict[str, Any]
 
 
 class StorageFault(AfterrunError):
@@ -33,10 +35,12 @@ STORAGE_FAULTS = (
     duckdb.FatalException,
 )
 MEMORY_LIMIT = "1GB"
+RESTING_MEMORY = "96MB"
 SPILL_LIMIT = "2GB"
 # Small row groups keep checkpoints short. The file does not remember the size.
 _ROW_GROUP = 8192
 _REOPEN_WAIT_SECONDS = 3
+_TRIM_SECONDS = 1
 _DISK_FULL = os.strerror(errno.ENOSPC)
 
 
@@ -50,6 +54,7 @@ class Database:
         self._cursors = 0
         self._replacing = False
         self._closed = False
+        self._trimmed_at = time.monotonic()
         shutil.rmtree(self.copies, ignore_errors=True)  # left by a copy that was cut short
         self._connection = _connect(path, self.copies)
         try:
@@ -75,6 +80,8 @@ class Database:
         finally:
             with self._in_use:
                 self._cursors -= 1
+                if not self._cursors and time.monotonic() - self._trimmed_at > _TRIM_SECONDS:
+                    self._trim()
                 self._in_use.notify_all()
 
     @contextmanager
@@ -126,6 +133,14 @@ class Database:
                     fresh.replace(self.path)
                 finally:
                     self._connection = _connect(self.path, self.copies)
+
+    def _trim(self) -> None:
+        """DuckDB keeps the blocks that it has touched until it reaches its limit. Between
+        statements, the limit can be lowered for a moment at no risk to any."""
+        self._trimmed_at = time.monotonic()
+        for limit in (RESTING_MEMORY, MEMORY_LIMIT):
+            with suppress(duckdb.Error):
+                self._connection.execute(f"SET memory_limit = '{limit}'")
 
     @contextmanager
     def _holding_cursors_back(self) -> Iterator[None]:
@@ -211,7 +226,7 @@ def _connect(path: Path, copies: Path) -> Cursor:
         raise StorageFault(f"cannot open the database: {cause}. {advice}.") from None
     connection.execute(
         f"SET GLOBAL TimeZone = 'UTC'; SET allowed_directories = [{_literal(copies)}];"
-        "SET allowed_configs = ['operator_memory_limit'];"
+        "SET allowed_configs = ['operator_memory_limit', 'memory_limit'];"
         "SET enable_external_access = false; SET lock_configuration = true"
     )
     return connection
@@ -222,23 +237,38 @@ def _literal(path: Path) -> str:
 
 
 def fetch(cursor: Cursor, query: str, *parameters: object) -> list[Row]:
-    rows: list[Row] = cursor.sql(query, params=parameters).to_arrow_table().to_pylist()
+    rows: list[Row] = _table(cursor, query, parameters).to_pylist()
     return rows
 
 
+def columns(cursor: Cursor, query: str, *parameters: object) -> Columns:
+    found: Columns = _table(cursor, query, parameters).to_pydict()
+    return found
+
+
+def _table(cursor: Cursor, query: str, parameters: Sequence[object]) -> pyarrow.Table:
+    return cursor.sql(query, params=parameters).to_arrow_table()
+
+
 def insert(cursor: Cursor, table: str, rows: Sequence[Row]) -> None:
-    if not rows:
-        return
-    # Arrow would guess a signed type, which the largest nanosecond times do not fit.
-    columns = {
-        name: pyarrow.array(
-            [row[name] for row in rows], pyarrow.uint64() if name.endswith("_ns") else None
-        )
-        for name in rows[0]
-    }
-    cursor.register("incoming", pyarrow.table(columns))
-    cursor.execute(f"INSERT INTO internal.{table} BY NAME FROM incoming")
-    cursor.unregister("incoming")
+    if rows:
+        insert_columns(cursor, table, {name: list(map(itemgetter(name), rows)) for name in rows[0]})
+
+
+def insert_columns(cursor: Cursor, table: str, values: Columns, same: Row | None = None) -> None:
+    """`same` has the columns whose value is that of every row."""
+    if size := len(next(iter(values.values()))):
+        values = values | {name: [value] * size for name, value in (same or {}).items()}
+        arrays = {name: pyarrow.array(own, _type(name, own[0])) for name, own in values.items()}
+        cursor.register("incoming", pyarrow.table(arrays))
+        cursor.execute(f"INSERT INTO internal.{table} BY NAME FROM incoming")
+        cursor.unregister("incoming")
+
+
+def _type(column: str, first: object) -> pyarrow.DataType | None:
+    if column.endswith("_ns"):  # Arrow would guess a signed type, too small for the largest
+        return pyarrow.uint64()
+    return pyarrow.string() if isinstance(first, (bytes, str)) else None
 
 
 # Follows a column in a query, and takes a list as its parameter.

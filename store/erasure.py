@@ -8,9 +8,9 @@ from afterrun.model.spans import Attributes
 from afterrun.model.values import dump_json
 from afterrun.store.database import ANY_OF, Database
 
-_AT_ONCE = 20_000
+AT_ONCE = 20_000
 _ID_COLUMNS = [
-    *((table, "trace_id") for table in ("spans", "logs", "joins")),
+    *((table, "trace_id") for table in ("spans", "logs", "joins", "arrivals")),
     *((table, "transcript_id") for table in ("messages", "tool_calls", "grades", "trials")),
     *(
         (table, "transcript_id")
@@ -28,9 +28,9 @@ _TARGETS = (
 
 def erase(database: Database, ids: list[str], log_digests: list[str] | None = None) -> None:
     """Ids are of traces or of transcripts. In pieces, so that exporters get their turn."""
-    for start in range(0, len(ids), _AT_ONCE):
+    for start in range(0, len(ids), AT_ONCE):
         with database.writing() as cursor:
-            piece = ids[start : start + _AT_ONCE]
+            piece = ids[start : start + AT_ONCE]
             cursor.execute(f"DELETE FROM internal.feedback WHERE target IN ({_TARGETS})", [piece])
             for table, column in _ID_COLUMNS:
                 cursor.execute(f"DELETE FROM internal.{table} WHERE {column} {ANY_OF}", [piece])
@@ -40,16 +40,19 @@ def erase(database: Database, ids: list[str], log_digests: list[str] | None = No
             cursor.execute(f"DELETE FROM internal.logs WHERE digest {ANY_OF}", [log_digests])
 
 
-def older_than(database: Database, cutoff: float) -> tuple[list[str], list[str]]:
+def older_than(database: Database, cutoff: float, limit: int | None) -> tuple[list[str], list[str]]:
     """The traces and trials with nothing newer but feedback, and the log records in no trace."""
     ids = database.rows(
-        "SELECT trace_id AS id FROM internal.records WHERE trace_id IS NOT NULL GROUP BY ALL"
+        "SELECT trace_id AS id FROM internal.arrivals"
+        " WHERE key IN (SELECT key FROM internal.arrivals WHERE happened_at < $1) GROUP BY ALL"
         " HAVING coalesce(max(happened_at) FILTER (NOT is_feedback), max(happened_at)) < $1"
-        " UNION SELECT id FROM internal.transcripts WHERE NOT recorded AND epoch(started_at) < $1",
-        cutoff,
+        " UNION SELECT id FROM internal.transcripts WHERE NOT recorded AND epoch(started_at) < $1"
+        " LIMIT $2",
+        *(cutoff, limit),
     )
-    query = "SELECT digest FROM internal.logs WHERE trace_id IS NULL AND received_at < ?"
-    return [row["id"] for row in ids], [row["digest"] for row in database.rows(query, cutoff)]
+    query = "SELECT digest FROM internal.logs WHERE trace_id IS NULL AND received_at < ? LIMIT ?"
+    loose = database.rows(query, cutoff, limit)
+    return [row["id"] for row in ids], [row["digest"] for row in loose]
 
 
 def records_mentioning(

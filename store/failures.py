@@ -50,7 +50,7 @@ def failure_groups(
         -- A chat log has no time, and a sender's clock can be ahead.
         arrivals AS (
             SELECT trace_id AS transcript_id, to_timestamp(min(received_at)) AS arrived
-            FROM internal.records WHERE trace_id IN (
+            FROM internal.arrivals WHERE trace_id IN (
                 SELECT transcript_id FROM chosen
                 WHERE coalesce(epoch(started_at) > graded_ns / 1e9, true))
             GROUP BY ALL),

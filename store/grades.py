@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from afterrun.model.feedback import Feedback
-from afterrun.model.grading import Grade, Graded
+from afterrun.model.grading import Grade
 from afterrun.model.transcript import Transcript
 from afterrun.store import rows
 from afterrun.store.database import ANY_OF, Cursor, Database, Row, fetch, insert
+from afterrun.store.rows import Rows
 
 _FEEDBACK_SEQ = 100_000
 
@@ -18,17 +19,13 @@ class GradeStore:
         self._database = database
         self._last_ns = 0
 
-    def replace_all(self, cursor: Cursor, graded: list[Graded], were_stored: bool) -> None:
+    def replace_all(self, cursor: Cursor, made: list[Rows], were_stored: bool) -> None:
         """A judge's grade stays until its next one comes."""
-        transcripts = [item.transcript for item in graded]
-        awaited = [(item.transcript.id, name) for item in graded for name in item.awaited]
-        new = [
-            rows.grade_row(item.transcript, grade, seq)
-            for item in graded
-            for seq, grade in enumerate(item.grades)
-        ]
+        transcripts = [item.transcript for item in made]
+        awaited = [(item.transcript["id"], name) for item in made for name in item.awaited]
+        new = [row for item in made for row in item.grades]
         new += _feedback_rows(cursor, transcripts, {*map(_key, new), *awaited})
-        ids, kept = [transcript.id for transcript in transcripts] * were_stored, set(awaited)
+        ids, kept = [transcript["id"] for transcript in transcripts] * were_stored, set(awaited)
         self._put(cursor, ids, new, lambda row: _key(row) not in kept)
         if were_stored:
             cursor.execute(f"DELETE FROM internal.judge_queue WHERE transcript_id {ANY_OF}", [ids])
@@ -54,17 +51,17 @@ class GradeStore:
             targets = list({one.target for one in feedback})
             found = fetch(
                 cursor,
-                f"SELECT document FROM internal.transcripts WHERE id {ANY_OF} OR id IN ("
+                "SELECT id, response_ids, document FROM internal.transcripts"
+                f" WHERE id {ANY_OF} OR id IN ("
                 "  SELECT id FROM (SELECT id, unnest(response_ids) AS response"
                 f"   FROM internal.transcripts) WHERE response {ANY_OF})",
                 targets,
                 targets,
             )
-            transcripts = [rows.DOCUMENT.validate_json(row["document"]) for row in found]
-            ids = [transcript.id for transcript in transcripts]
+            ids = [row["id"] for row in found]
             query = f"FROM internal.grades WHERE seq < ? AND transcript_id {ANY_OF}"
             taken = set(map(_key, fetch(cursor, query, _FEEDBACK_SEQ, ids)))
-            new = _feedback_rows(cursor, transcripts, taken)
+            new = _feedback_rows(cursor, found, taken)
             self._put(cursor, ids, new, lambda row: row["seq"] == _FEEDBACK_SEQ)
 
     def with_only_new_feedback(self, first_batches: dict[str, int]) -> set[str]:
@@ -72,7 +69,7 @@ class GradeStore:
         if not first_batches:
             return set()
         found = self._database.rows(
-            "SELECT trace_id, max(batch) AS batch FROM internal.records"
+            "SELECT trace_id, max(batch) AS batch FROM internal.arrivals"
             f" WHERE NOT is_feedback AND batch >= ? AND trace_id {ANY_OF} GROUP BY ALL",
             *(min(first_batches.values()), list(first_batches)),
         )
@@ -128,10 +125,10 @@ def _key(row: Row) -> tuple[str, str]:
 
 
 def _feedback_rows(
-    cursor: Cursor, transcripts: list[Transcript], taken: set[tuple[str, str]]
+    cursor: Cursor, transcripts: list[Row], taken: set[tuple[str, str]]
 ) -> list[Row]:
     """The latest under each name that no grader has `taken`."""
-    targets = {target: t for t in transcripts for target in (*t.response_ids, t.id)}
+    targets = {target: t for t in transcripts for target in (*t["response_ids"], t["id"])}
     query = f"FROM internal.feedback WHERE target {ANY_OF} ORDER BY given_ns, rowid"
     latest = {}
     for given in fetch(cursor, query, list(targets)) if targets else ():
@@ -139,7 +136,8 @@ def _feedback_rows(
         grade = Grade(
             given["verdict"], given["reason"], grader=name, version=version, layer="outcome"
         )
-        row = rows.grade_row(targets[given["target"]], grade, _FEEDBACK_SEQ)
+        target = rows.DOCUMENT.validate_json(targets[given["target"]]["document"])
+        row = rows.grade_row(target, grade, _FEEDBACK_SEQ)
         score = row["score"] if given["score"] is None else given["score"]
         latest[_key(row)] = row | {"score": score, "origin": given["origin"]}
     return [row for key, row in latest.items() if key not in taken]

@@ -40,7 +40,9 @@ def services(database: Database) -> list[ServiceOverview]:
             SELECT service, count(*) FILTER (is_span) AS spans,
                 count(*) FILTER (NOT is_span) AS log_records,
                 to_timestamp(max(received_at)) AS last_received
-            FROM internal.records GROUP BY ALL
+            FROM (SELECT service, received_at, true AS is_span FROM internal.spans
+                  UNION ALL SELECT service, received_at, false FROM internal.logs)
+            GROUP BY ALL
         ), made AS (
             SELECT service, sum(count)::BIGINT AS transcripts,
                 list_sort(list_distinct(flatten(list(dialects)))) AS dialects

@@ -1,30 +1,39 @@
 """Raw spans and log records, and the mark up to which they have become graded transcripts."""
 
-import json
-from collections import Counter, defaultdict
-from dataclasses import asdict, dataclass, fields
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import asdict
+from hashlib import blake2b
+from typing import NamedTuple
 
-from afterrun.model.spans import Batch, Event, Join, LogRecord, Span
-from afterrun.model.values import dump_json
-from afterrun.store.database import ANY_OF, Cursor, Database, Row, fetch, insert
+from afterrun.model.feedback import EVALUATION_EVENT
+from afterrun.model.spans import Batch, Join, LogRecord, Span
+from afterrun.store.database import ANY_OF, Cursor, Database, columns, insert, insert_columns
+from afterrun.store.span_rows import (
+    LOG_COLUMNS,
+    SPAN_COLUMNS,
+    Columns,
+    Stored,
+    log_columns,
+    span_columns,
+)
 
-_SPAN_COLUMNS = [field.name for field in fields(Span)]
 
-
-@dataclass(frozen=True)
-class Arrival:
+class Arrival(NamedTuple):
     trace_id: str
     first_batch: int
     last_batch: int
     received_at: float
     records: int
+    is_new: bool = False
+    """The store had nothing of this trace before."""
 
 
 class SpanStore:
     def __init__(self, database: Database) -> None:
         self._database = database
         [marks] = database.rows(
-            "SELECT (SELECT coalesce(max(batch), 0) FROM internal.records) AS latest,"
+            "SELECT (SELECT coalesce(max(batch), 0) FROM internal.arrivals) AS latest,"
             "       (SELECT coalesce(max(batch), 0) FROM internal.settled) AS settled"
         )
         self._settled: int = marks["settled"]
@@ -34,32 +43,39 @@ class SpanStore:
         self, batch: Batch, joins: list[Join], received_at: float
     ) -> tuple[int, list[Arrival]]:
         """Commits the records that are not stored yet. Gives their count and their traces."""
-        if not batch.records:
+        if not batch.spans and not batch.logs:
             return 0, []
+        keys = _keys({record.trace_id for record in batch.records if record.trace_id})
         with self._database.writing() as cursor:
-            new = Batch(_new_spans(cursor, batch.spans), _new_logs(cursor, batch.logs))
+            known, batches = _earlier(cursor, keys)
+            new = Batch(
+                _new_spans(cursor, batch.spans, known, batches), _new_logs(cursor, batch.logs)
+            )
             number = self.latest_batch = self.latest_batch + 1
             stamp = {"batch": number, "received_at": received_at}
-            counts = Counter(record.trace_id for record in new.records)
-            insert(cursor, "spans", [_span_row(span) | stamp for span in new.spans])
-            insert(
-                cursor,
-                "logs",
-                [_log_row(log) | stamp | {"seq": n} for n, log in enumerate(new.logs)],
-            )
+            listed = _arrival_columns(new, keys, received_at)
+            insert_columns(cursor, "spans", span_columns(new.spans), stamp)
+            insert_columns(cursor, "logs", log_columns(new.logs), stamp)
+            insert_columns(cursor, "arrivals", listed, stamp)
+            counts = dict(zip(listed["trace_id"], listed["records"], strict=True))
             insert(cursor, "joins", [asdict(join) for join in joins if join.trace_id in counts])
-        arrivals = [Arrival(t, number, number, received_at, n) for t, n in counts.items() if t]
-        return counts.total(), arrivals
+        return len(new.records), [
+            Arrival(trace_id, number, number, received_at, count, trace_id not in known)
+            for trace_id, count in counts.items()
+        ]
 
     def load(self, trace_ids: list[str]) -> dict[str, Batch]:
-        traces: dict[str, Batch] = defaultdict(Batch)
-        query = f"SELECT {', '.join(_SPAN_COLUMNS)} FROM internal.spans WHERE trace_id {ANY_OF}"
-        for row in self._database.rows(query, trace_ids):
-            traces[row["trace_id"]].spans.append(_span(row))
-        query = f"FROM internal.logs WHERE trace_id {ANY_OF} ORDER BY batch, seq"
-        for row in self._database.rows(query, trace_ids):
-            traces[row["trace_id"]].logs.append(_log(row))
-        return dict(traces)
+        with self._database.cursor() as cursor:
+            cursor.begin()
+            _, batches = _earlier(cursor, _keys(trace_ids))
+            return _stored(cursor, trace_ids, _among("batch", batches)).traces()
+
+    def load_new(self, arrivals: list[Arrival]) -> Stored:
+        """For traces of which nothing came before these arrivals."""
+        first, last = min(a.first_batch for a in arrivals), max(a.last_batch for a in arrivals)
+        with self._database.cursor() as cursor:
+            trace_ids = [arrival.trace_id for arrival in arrivals]
+            return _stored(cursor, trace_ids, f"batch BETWEEN {first:d} AND {last:d}")
 
     def owners(self, trace_ids: list[str]) -> dict[str, str]:
         """For the groups of loose log records that touch these traces, the trace of each."""
@@ -78,16 +94,15 @@ class SpanStore:
 
     def trace_ids(self) -> list[str]:
         rows = self._database.rows(
-            "SELECT trace_id FROM internal.records WHERE trace_id IS NOT NULL"
-            " GROUP BY ALL ORDER BY min(batch), trace_id"
+            "SELECT trace_id FROM internal.arrivals GROUP BY ALL ORDER BY min(batch), trace_id"
         )
         return [row["trace_id"] for row in rows]
 
     def unsettled(self) -> list[Arrival]:
         rows = self._database.rows(
             "SELECT trace_id, min(batch) AS first_batch, max(batch) AS last_batch,"
-            " max(received_at) AS received_at, count(*) AS records FROM internal.records"
-            " WHERE batch > ? AND trace_id IS NOT NULL GROUP BY ALL ORDER BY first_batch",
+            " max(received_at) AS received_at, sum(records)::BIGINT AS records"
+            " FROM internal.arrivals WHERE batch > ? GROUP BY ALL ORDER BY first_batch",
             self._settled,
         )
         return [Arrival(**row) for row in rows]
@@ -99,22 +114,39 @@ class SpanStore:
             self._settled = batch
 
 
-def _new_spans(cursor: Cursor, spans: list[Span]) -> list[Span]:
-    if not spans:
-        return []
+def _keys(trace_ids: Iterable[str]) -> dict[str, int]:
+    return {one: int(blake2b(one.encode(), digest_size=7).hexdigest(), 16) for one in trace_ids}
+
+
+def _among(column: str, numbers: Collection[int]) -> str:
+    """Written out, they let DuckDB skip the row groups that hold none of them."""
+    return f"{column} IN ({','.join(map(str, numbers))})" if numbers else "false"
+
+
+def _earlier(cursor: Cursor, keys: dict[str, int]) -> tuple[set[str], set[int]]:
+    """Which of these traces are stored, and in which batches."""
+    query = "SELECT key, batch FROM internal.arrivals WHERE key IN (SELECT unnest(?::BIGINT[]))"
+    found = columns(cursor, query, str(list(keys.values())))
+    seen = set(found["key"])
+    return {one for one, key in keys.items() if key in seen}, set(found["batch"])
+
+
+def _stored(cursor: Cursor, trace_ids: list[str], in_batches: str) -> Stored:
+    where = f"WHERE {in_batches} AND trace_id {ANY_OF}"
+    spans = f"SELECT {', '.join(SPAN_COLUMNS)} FROM internal.spans {where}"
+    logs = f"SELECT {', '.join(LOG_COLUMNS)} FROM internal.logs {where} ORDER BY batch, seq"
+    return Stored(columns(cursor, spans, trace_ids), columns(cursor, logs, trace_ids))
+
+
+def _new_spans(cursor: Cursor, spans: list[Span], known: set[str], batches: set[int]) -> list[Span]:
     unseen = {(span.trace_id, span.span_id): span for span in spans}
-    # A repeat has the same start, and asking for that lets DuckDB skip older row groups.
-    # The second's margin is for files, which may round times that an exporter sent exactly.
-    starts = [span.start_ns for span in spans]
-    for row in fetch(
-        cursor,
-        "SELECT trace_id, span_id FROM internal.spans"
-        f" WHERE start_ns BETWEEN ?::UBIGINT AND ?::UBIGINT AND trace_id {ANY_OF}",
-        max(min(starts) - 10**9, 0),
-        min(max(starts) + 10**9, 2**64 - 1),
-        list({span.trace_id for span in spans}),
-    ):
-        unseen.pop((row["trace_id"], row["span_id"]), None)
+    if unseen and known:
+        query = (
+            "SELECT trace_id, span_id FROM internal.spans"
+            f" WHERE {_among('batch', batches)} AND trace_id {ANY_OF}"
+        )
+        for stored in zip(*columns(cursor, query, list(known)).values(), strict=True):
+            unseen.pop(stored, None)
     return list(unseen.values())
 
 
@@ -123,50 +155,31 @@ def _new_logs(cursor: Cursor, logs: list[LogRecord]) -> list[LogRecord]:
         return []
     unseen = {log.digest: log for log in logs}
     times = [log.event.time_ns for log in logs]
-    for row in fetch(
-        cursor,
+    query = (
         "SELECT digest FROM internal.logs"
-        f" WHERE time_ns BETWEEN ?::UBIGINT AND ?::UBIGINT AND digest {ANY_OF}",
-        min(times),
-        max(times),
-        list(unseen),
-    ):
-        unseen.pop(row["digest"], None)
+        f" WHERE time_ns BETWEEN ?::UBIGINT AND ?::UBIGINT AND digest {ANY_OF}"
+    )
+    for digest in columns(cursor, query, min(times), max(times), list(unseen))["digest"]:
+        unseen.pop(digest, None)
     return list(unseen.values())
 
 
-def _span_row(span: Span) -> Row:
-    return {name: getattr(span, name) for name in _SPAN_COLUMNS} | {
-        "service": span.service,
-        "attributes": dump_json(span.attributes),
-        "resource": dump_json(span.resource),
-        "events": dump_json([[e.name, e.time_ns, e.attributes, e.body] for e in span.events]),
-        "links": dump_json(span.links),
-    }
-
-
-def _span(row: Row) -> Span:
-    for name in ("attributes", "resource", "events", "links"):
-        row[name] = json.loads(row[name])
-    row["events"] = [Event(*event) for event in row["events"]]
-    return Span(**row)
-
-
-def _log_row(log: LogRecord) -> Row:
+def _arrival_columns(batch: Batch, keys: dict[str, int], received_at: float) -> Columns:
+    times: dict[str, list[int]] = defaultdict(list)
+    feedback: dict[str, list[int]] = defaultdict(list)
+    for span in batch.spans:
+        times[span.trace_id].append(span.start_ns)
+    for log in batch.logs:
+        if log.trace_id:
+            kind = feedback if log.event.name == EVALUATION_EVENT else times
+            kind[log.trace_id].append(log.event.time_ns)
+    latest = feedback | times
     return {
-        "digest": log.digest,
-        "trace_id": log.trace_id,
-        "span_id": log.span_id,
-        "service": log.service,
-        "name": log.event.name,
-        "time_ns": log.event.time_ns,
-        "attributes": dump_json(log.event.attributes),
-        "body": dump_json(log.event.body),
-        "resource": dump_json(log.resource),
+        "key": [keys[one] for one in latest],
+        "trace_id": list(latest),
+        "records": [len(times.get(one, ())) + len(feedback.get(one, ())) for one in latest],
+        "is_feedback": [one not in times for one in latest],
+        "happened_at": [
+            min(max(own) / 1e9, received_at) if all(own) else received_at for own in latest.values()
+        ],
     }
-
-
-def _log(row: Row) -> LogRecord:
-    attributes, body, resource = (json.loads(row[n]) for n in ("attributes", "body", "resource"))
-    event = Event(row["name"], row["time_ns"], attributes, body)
-    return LogRecord(row["digest"], row["trace_id"], row["span_id"], event, resource)

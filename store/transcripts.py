@@ -1,6 +1,6 @@
 """Transcripts with their grades, and trials."""
 
-from collections.abc import Mapping
+from collections import Counter
 from dataclasses import dataclass
 
 from pydantic import TypeAdapter
@@ -9,10 +9,11 @@ from afterrun.errors import AfterrunError
 from afterrun.model.differences import OutcomeSummary
 from afterrun.model.grading import Grade, Graded
 from afterrun.model.transcript import Transcript
-from afterrun.model.trials import Trial, TrialResult
+from afterrun.model.trials import Trial
 from afterrun.store import rows
-from afterrun.store.database import ANY_OF, Cursor, Database, Row, fetch, insert
+from afterrun.store.database import ANY_OF, Cursor, Database, columns, fetch, insert
 from afterrun.store.grades import GradeStore
+from afterrun.store.rows import Rows
 
 _OUTCOME = TypeAdapter(OutcomeSummary)
 
@@ -32,14 +33,24 @@ class TranscriptStore:
         self._database = database
         self._grades = grades
 
-    def save(
-        self, graded: list[Graded], results: Mapping[str, TrialResult], obsolete: list[str]
-    ) -> None:
+    def save(self, made: list[Rows], obsolete: list[str]) -> None:
         """Replaces what was stored under the same ids, and removes the obsolete ones."""
-        trial_rows = [rows.imported_trial_row(*result) for result in results.items()]
         with self._database.writing() as cursor:
             _delete(cursor, obsolete, "grades", "past_grades", "judge_queue")
-            self._save(cursor, graded, trial_rows, recorded=True)
+            self._replace(cursor, made)
+
+    def add_lone(self, made: list[Rows]) -> list[str]:
+        """For transcripts that were never stored. Takes those that are their session's only turn,
+        and gives their ids."""
+        turns = Counter(item.transcript["session_id"] for item in made)
+        with self._database.writing() as cursor:
+            if sessions := [session for session in turns if session]:
+                query = f"SELECT session_id FROM internal.transcripts WHERE session_id {ANY_OF}"
+                turns.update(columns(cursor, query, sessions)["session_id"])
+            turns[None] = 1
+            lone = [item for item in made if turns[item.transcript["session_id"]] == 1]
+            self._insert(cursor, lone, were_stored=False)
+        return [item.transcript["id"] for item in lone]
 
     def save_trials(self, run_id: str, trials: list[Trial]) -> None:
         trial_rows = [
@@ -58,9 +69,12 @@ class TranscriptStore:
             }
             for trial in trials
         ]
-        graded = [Graded(trial.transcript, trial.grades) for trial in trials]
+        made = [
+            Rows.of(Graded(trial.transcript, trial.grades), False, [row])
+            for trial, row in zip(trials, trial_rows, strict=True)
+        ]
         with self._database.writing() as cursor:
-            self._save(cursor, graded, trial_rows, recorded=False)
+            self._replace(cursor, made)
 
     def conversation(self, spellings: list[str], limit: int) -> list[str]:
         """The latest ids of a session, or else of a user, oldest first."""
@@ -181,17 +195,16 @@ class TranscriptStore:
         )
         return {row["verdict"]: row["count"] for row in found}
 
-    def _save(
-        self, cursor: Cursor, graded: list[Graded], trial_rows: list[Row], recorded: bool
-    ) -> None:
-        transcripts = [item.transcript for item in graded]
+    def _replace(self, cursor: Cursor, made: list[Rows]) -> None:
         # DELETE and INSERT rather than UPDATE, beside which a long query makes checkpoints fail.
-        were_stored = _delete(cursor, [transcript.id for transcript in transcripts])
-        insert(cursor, "transcripts", [rows.transcript_row(t, recorded) for t in transcripts])
-        insert(cursor, "trials", trial_rows)
-        insert(cursor, "messages", [row for t in transcripts for row in rows.message_rows(t)])
-        insert(cursor, "tool_calls", [row for t in transcripts for row in rows.tool_call_rows(t)])
-        self._grades.replace_all(cursor, graded, were_stored)
+        self._insert(cursor, made, _delete(cursor, [item.transcript["id"] for item in made]))
+
+    def _insert(self, cursor: Cursor, made: list[Rows], were_stored: bool) -> None:
+        insert(cursor, "transcripts", [item.transcript for item in made])
+        insert(cursor, "trials", [row for item in made for row in item.trials])
+        insert(cursor, "messages", [row for item in made for row in item.messages])
+        insert(cursor, "tool_calls", [row for item in made for row in item.tool_calls])
+        self._grades.replace_all(cursor, made, were_stored)
 
 
 def _delete(cursor: Cursor, ids: list[str], *more_tables: str) -> bool:

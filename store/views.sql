@@ -100,15 +100,3 @@ SELECT
     CASE WHEN pass_rate = 1 THEN 1 ELSE centre + spread END AS high,
     errors, layer
 FROM terms;
-
--- Spans and log records together, for Afterrun's own queries. A sender's clock can be wrong.
-CREATE OR REPLACE VIEW internal.records AS
-SELECT * EXCLUDE time_ns, least(nullif(time_ns, 0) / 1e9, received_at) AS happened_at FROM (
-    SELECT
-        batch, received_at, trace_id, service, true AS is_span, false AS is_feedback,
-        start_ns AS time_ns
-    FROM internal.spans
-    UNION ALL
-    SELECT batch, received_at, trace_id, service, false, name = 'gen_ai.evaluation.result', time_ns
-    FROM internal.logs
-);

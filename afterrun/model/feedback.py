@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from afterrun.model.grading import Verdict
 
 LABEL = "label"
+EVALUATION_EVENT = "gen_ai.evaluation.result"
 
 _PASSING = "pass passed passing ok yes y true good correct positive thumbs_up up success helpful"
 _FAILING = "fail failed failing no n false bad incorrect wrong negative thumbs_down down failure"

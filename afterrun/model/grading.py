@@ -1,7 +1,7 @@
 """What a grader sees, and what it gives back."""
 
+import pickle
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Literal, get_args
@@ -41,8 +41,7 @@ class Episode:
         return self._work_out_reference()
 
     def __deepcopy__(self, memo: object) -> "Episode":
-        """An outcome hands out only copies, so it is shared."""
-        return Episode(deepcopy(self.transcript), lambda: self.outcome, self._work_out_reference)
+        return _Copy(self)
 
     @property
     def input(self) -> str:
@@ -65,6 +64,21 @@ class Episode:
     @property
     def history_calls(self) -> list[ToolCall]:
         return self.transcript.history_calls
+
+
+class _Copy(Episode):
+    """Its transcript is copied on first use. An outcome hands out only copies, so it is shared."""
+
+    def __init__(self, original: Episode) -> None:
+        self._original = original
+        self._work_out_outcome = lambda: original.outcome
+        self._work_out_reference = original._work_out_reference
+
+    @cached_property
+    def transcript(self) -> Transcript:  # type: ignore[override]
+        # Several times faster than deepcopy.
+        copy: Transcript = pickle.loads(pickle.dumps(self._original.transcript))
+        return copy
 
 
 @dataclass(frozen=True, slots=True)

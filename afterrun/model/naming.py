@@ -65,6 +65,7 @@ def words(name: str) -> tuple[str, ...]:
     return tuple(re.findall(r"[^\W_]+", spaced.lower()))
 
 
+@lru_cache(maxsize=4096)
 def _verb(tool: str, key: str = "") -> str | None:
     """`issue` is no verb in `issue_details(issue_id)`, nor in `issues.get`."""
     own = words(re.split(r"[./:]|__", tool)[-1])
@@ -73,6 +74,7 @@ def _verb(tool: str, key: str = "") -> str | None:
     return (verbs[-1] if is_noun_first and own[-1] != "list" else verbs[0]) if verbs else None
 
 
+@lru_cache(maxsize=4096)
 def says_it_reads(tool: str) -> bool:
     return _verb(tool) in _READING | _LISTING
 

@@ -185,7 +185,7 @@ def _mapped(effects: Effects, change: Callable[[str, Json], Json]) -> Effects:
     def walk(value: Json, name: str = "") -> Json:
         if isinstance(value, dict):
             return {key: walk(item, key) for key, item in value.items()}
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return [walk(item, name) for item in value]
         return value if value is None or isinstance(value, Unsure) else change(name, value)
 

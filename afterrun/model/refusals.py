@@ -1,6 +1,7 @@
 """Telling a tool's refusals from its answers. Many tools refuse with an ordinary result."""
 
 import re
+from functools import lru_cache
 
 from afterrun.model import naming
 from afterrun.model.transcript import ToolCall
@@ -56,10 +57,16 @@ def is_refusal(call: ToolCall) -> bool:
 
 
 def _says_no(result: dict[str, Json], arguments: dict[str, Json], tool: str) -> bool:
-    reads, passed = naming.says_it_reads(tool), list(leaves(arguments))
+    reads = naming.says_it_reads(tool)
     flags = _VERDICT_KEYS if reads else _VERDICT_KEYS + _EFFECT_KEYS
-    if any(v is False and _plain(n) in flags and n not in arguments for n, v in result.items()):
-        return True
+    may_say_no = False
+    for name, value in result.items():
+        if value is False and _plain(name) in flags and name not in arguments:
+            return True
+        may_say_no = may_say_no or _may_say_no(name, value)
+    if not may_say_no:
+        return False
+    passed = list(leaves(arguments))
     own = {n: v for n, v in result.items() if v and not any(same(v, given) for given in passed)}
     if reads and not _is_only_a_verdict(own):
         return False
@@ -67,7 +74,7 @@ def _says_no(result: dict[str, Json], arguments: dict[str, Json], tool: str) -> 
     if reads and statuses:
         return any(as_text(s).lower() in _FAILURES or _is_http_error(s) for s in statuses)
     has_error = any(
-        _ERROR_FIELD.fullmatch(_plain(name)) and as_text(value).lower() not in ("0", "ok", "none")
+        _names_an_error(name) and as_text(value).lower() not in ("0", "ok", "none")
         for name, value in own.items()
     )
     return has_error or any(_is_bad_status(status, tool) for status in statuses)
@@ -76,11 +83,23 @@ def _says_no(result: dict[str, Json], arguments: dict[str, Json], tool: str) -> 
 def _is_only_a_verdict(result: dict[str, Json]) -> bool:
     told = (name for name, value in result.items() if value)
     return all(
-        _ERROR_FIELD.fullmatch(_plain(name)) or {*naming.words(name)} - {"id"} <= _ABOUT_THE_ERROR
-        for name in told
+        _names_an_error(name) or {*naming.words(name)} - {"id"} <= _ABOUT_THE_ERROR for name in told
     ) and not result.get("id")
 
 
+def _may_say_no(name: str, value: Json) -> bool:
+    """Most results have no field that names an error, and no bad status."""
+    if _plain(name) in _STATUS_KEYS:
+        return _is_bad_status(value, "")
+    return _names_an_error(name)
+
+
+@lru_cache(maxsize=4096)
+def _names_an_error(name: str) -> bool:
+    return _ERROR_FIELD.fullmatch(_plain(name)) is not None
+
+
+@lru_cache(maxsize=4096)
 def _plain(name: str) -> str:
     return "".join(naming.words(name))
 

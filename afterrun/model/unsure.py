@@ -28,15 +28,17 @@ def unsure_in(value: Json, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Un
     """Each with its dotted path."""
     if isinstance(value, Unsure):
         yield ".".join(path), value
-    elif isinstance(value, dict | list):
+    elif isinstance(value, (dict, list)):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(item, dict | list | Unsure):
+            if isinstance(item, (dict, list, Unsure)):
                 yield from unsure_in(item, (*path, str(key)))
 
 
 def is_known(value: Json) -> bool:
     """Whether it is known as far as an outcome goes."""
-    return all(found.varies for _, found in unsure_in(value))
+    if isinstance(value, (dict, list)):
+        return all(map(is_known, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, Unsure) or value.varies
 
 
 def may_be_same(left: Json, right: Json) -> bool:

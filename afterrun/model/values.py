@@ -6,28 +6,42 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import msgspec
+
 Json = Any
 MAX_DEPTH = 150
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_JSON_STARTS = frozenset('{["-0123456789tfnNI \t\r\n')
+_decode_strictly = msgspec.json.Decoder().decode
+_encode = json.JSONEncoder(ensure_ascii=False).encode
+_encode_tightly = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def parse_json(text: str, any_depth: bool = False) -> Json:
     """Raises ValueError. What comes back can be written again as valid JSON and UTF-8."""
     try:
-        value = _DECODER.decode(text)
+        try:
+            value = _decode_strictly(text)
+        except ValueError:
+            value = _decode_leniently(text)
     except RecursionError:
         raise ValueError(f"nested deeper than {MAX_DEPTH} levels") from None
-    if not any_depth and text.count("[") + text.count("{") > MAX_DEPTH and is_too_deep(value):
+    may_be_deep = len(text) > 2 * MAX_DEPTH and text.count("[") + text.count("{") > MAX_DEPTH
+    if may_be_deep and not any_depth and is_too_deep(value):
         raise ValueError(f"nested deeper than {MAX_DEPTH} levels")
-    if _SURROGATE_ESCAPE.search(text):
-        return _DECODER.decode(encodable(dump_json(value)))
     return value
+
+
+def _decode_leniently(text: str) -> Json:
+    """Senders also write NaN, raw line breaks and half surrogate pairs."""
+    value = _DECODER.decode(text)
+    return _DECODER.decode(encodable(dump_json(value))) if _SURROGATE_ESCAPE.search(text) else value
 
 
 def decoded(value: Json) -> Json:
     """The value that a string spells in JSON; anything else as it is."""
-    if not isinstance(value, str):
+    if not isinstance(value, str) or value[:1] not in _JSON_STARTS:
         return value
     try:
         return parse_json(value)
@@ -42,26 +56,30 @@ def unfenced(text: str) -> str:
 
 
 def dump_json(value: Json) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return _encode_tightly(value)
 
 
 def as_text(value: Json) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else _encode(value)
 
 
 def quoted(value: Json, width: int = 200) -> str:
     """A value as it appears inside a one-line message."""
-    text = json.dumps(value, ensure_ascii=False)
+    text = _encode(value)
     return text if len(text) <= width else f"{text[: width - 1]}…"
 
 
 def encodable(text: str) -> str:
     """Replaces half surrogate pairs, which UTF-8 cannot hold."""
+    if text.isascii():
+        return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def same(left: Json, right: Json) -> bool:
     """JSON equality: 1 equals 1.0, but unlike in Python it does not equal true."""
+    if type(left) is str:
+        return bool(left == right)
     if isinstance(left, dict) and isinstance(right, dict):
         return left.keys() == right.keys() and all(same(left[key], right[key]) for key in left)
     if isinstance(left, list) and isinstance(right, list):
@@ -70,7 +88,7 @@ def same(left: Json, right: Json) -> bool:
 
 
 def leaves(value: Json) -> Iterator[Json]:
-    if isinstance(value, dict | list):
+    if isinstance(value, (dict, list)):
         for item in value.values() if isinstance(value, dict) else value:
             yield from leaves(item)
     else:
@@ -89,7 +107,7 @@ def _finite(literal: str) -> float | str:
 
 def is_too_deep(value: Json) -> bool:
     depth, level = 0, [value]
-    while level := [item for item in level if isinstance(item, dict | list)]:
+    while level := [item for item in level if isinstance(item, (dict, list))]:
         depth += 1
         level = [kid for item in level for kid in (item.values() if type(item) is dict else item)]
     return depth > MAX_DEPTH

@@ -1,8 +1,7 @@
 """The traces that have records which no transcript reflects yet."""
 
 import threading
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Container, Iterable
 
 from afterrun.store.spans import Arrival
 
@@ -23,12 +22,19 @@ class Backlog:
     def __len__(self) -> int:
         return len(self._open)
 
-    def add(self, arrivals: Iterable[Arrival]) -> None:
+    def add(self, arrivals: Iterable[Arrival], joined: Container[str] = ()) -> None:
+        """Those that are `joined` may have records under another id."""
         with self._lock:
             for arrival in arrivals:
                 if earlier := self._open.get(arrival.trace_id):
                     records = earlier.records + arrival.records
-                    arrival = replace(arrival, first_batch=earlier.first_batch, records=records)
+                    arrival = earlier._replace(
+                        last_batch=arrival.last_batch,
+                        received_at=arrival.received_at,
+                        records=records,
+                    )
+                if arrival.trace_id in joined:
+                    arrival = arrival._replace(is_new=False)
                 self._open[arrival.trace_id] = arrival
                 self._waiting_for_root.discard(arrival.trace_id)
 
@@ -57,13 +63,20 @@ class Backlog:
         with self._lock:
             return [self._open[trace_id] for trace_id in trace_ids if trace_id in self._open]
 
+    def take(self, trace_ids: Iterable[str]) -> list[Arrival]:
+        """As they stand. From here on they may have a transcript, and so are no longer new."""
+        with self._lock:
+            found = [self._open[trace_id] for trace_id in trace_ids if trace_id in self._open]
+            self._open.update((one.trace_id, Arrival(*one[:-1])) for one in found if one.is_new)
+            return found
+
     def settle(self, arrival: Arrival, graded: bool) -> None:
         """Does nothing if more of the trace has arrived since."""
         with self._lock:
-            if self._open.get(arrival.trace_id) != arrival:
+            if self._open.get(arrival.trace_id, arrival).last_batch != arrival.last_batch:
                 return
             if graded:
-                del self._open[arrival.trace_id]
+                self._open.pop(arrival.trace_id, None)
                 self._waiting_for_root.discard(arrival.trace_id)
             else:
                 self._waiting_for_root.add(arrival.trace_id)

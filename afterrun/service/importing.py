@@ -12,11 +12,11 @@ from afterrun.service.access import connect
 from afterrun.service.judge_desk import JudgeStatus
 from afterrun.service.judge_waiting import wait_for_judges
 from afterrun.service.operations import Service
-from afterrun.service.pipeline import TRACES_AT_ONCE
 from afterrun.service.workflows import Progress
 
 SPANS_AT_ONCE = 2000
 PROBLEMS_A_FILE = 20
+_TRACES_A_STEP = 1000
 
 
 @dataclass
@@ -100,9 +100,9 @@ def grade_again(project: Project, progress: Progress) -> Grading:
 
 def _finish(service: Service, trace_ids: list[str], again: bool, progress: Progress) -> None:
     service.check_setup()
-    for start in range(0, len(trace_ids), TRACES_AT_ONCE):
+    for start in range(0, len(trace_ids), _TRACES_A_STEP):
         progress(start, len(trace_ids))
-        service.finish(trace_ids[start : start + TRACES_AT_ONCE], again)
+        service.finish(trace_ids[start : start + _TRACES_A_STEP], again)
 
 
 def _judged(project: Project, trace_ids: list[str], progress: Progress) -> Grading:

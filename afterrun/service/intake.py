@@ -12,11 +12,12 @@ from afterrun.collector.receiver import Refused, overloaded
 from afterrun.model.spans import TRIAL_MARK, Batch, LogRecord, Span
 from afterrun.service.backlog import Backlog
 from afterrun.service.live_setup import LiveSetup
+from afterrun.service.shared_commits import SharedCommits
 from afterrun.store.spans import SpanStore
 
 MAX_RECORDS_A_TRACE = 50_000
 MAX_BACKLOG = 200_000
-_COUNTED_TRACES = 100_000
+_COUNTED_TRACES = 50_000
 _DEFAULT_MIN_FREE = 256 * 2**20
 _TOO_LONG = f"a trace has over {MAX_RECORDS_A_TRACE:,} spans and log records: start one a turn"
 
@@ -36,31 +37,40 @@ class Intake:
         self._folder = folder
         self._sizes: OrderedDict[str, int] = OrderedDict()
         self._lock = threading.Lock()
+        self._commits = SharedCommits[Batch, dict[str, int]](lambda some: self._commit(some)[2])
 
     def from_exporter(self, batch: Batch) -> dict[str, int]:
         if len(self._backlog) > MAX_BACKLOG:
             raise overloaded()
-        return self.ingest(batch).rejected
+        return self._commits.submit(batch)
 
     def ingest(self, batch: Batch) -> Ingested:
+        count, kept, [rejected] = self._commit([batch])
+        trace_ids = dict.fromkeys(record.trace_id for record in kept.records if record.trace_id)
+        return Ingested(count, list(trace_ids), rejected)
+
+    def _commit(self, batches: list[Batch]) -> tuple[int, Batch, list[dict[str, int]]]:
+        """Gives how many records were new, all that were kept, and what each batch lost."""
         if problem := self.disk_problem():
             raise Refused(503, problem)
-        live = batch.keeping(lambda record: TRIAL_MARK not in record.resource)
-        joins = place_loose_logs(live)
+        kept, joins, rejected, added = Batch(), [], [], Counter[str]()
         with self._lock:
-            kept = self._within_limit(live)
+            for batch in batches:
+                live = batch.keeping(lambda record: TRIAL_MARK not in record.resource)
+                joins += place_loose_logs(live)
+                kept.extend(fitting := self._within_limit(live, added))
+                over = len(live.records) - len(fitting.records)
+                rejected.append({_TOO_LONG: over} if over else {})
             redacted = self._setup.redactor().batch(kept)
             count, arrivals = self._spans.append(redacted, joins, time.time())
-            self._backlog.add(arrivals)
+            self._backlog.add(arrivals, {join.trace_id for join in joins})
             for arrival in arrivals:
                 self._sizes[arrival.trace_id] = (
                     self._sizes.pop(arrival.trace_id, 0) + arrival.records
                 )
             while len(self._sizes) > _COUNTED_TRACES:
                 self._sizes.popitem(last=False)
-        trace_ids = dict.fromkeys(record.trace_id for record in kept.records if record.trace_id)
-        over = len(live.records) - len(kept.records)
-        return Ingested(count, list(trace_ids), {_TOO_LONG: over} if over else {})
+        return count, kept, rejected
 
     def mark_progress(self) -> None:
         """Under the lock, so that no batch is committed and not yet in the backlog."""
@@ -79,9 +89,7 @@ class Intake:
             "`retention_days`"
         )
 
-    def _within_limit(self, batch: Batch) -> Batch:
-        added: Counter[str] = Counter()
-
+    def _within_limit(self, batch: Batch, added: Counter[str]) -> Batch:
         def fits(record: Span | LogRecord) -> bool:
             if record.trace_id is None:
                 return True

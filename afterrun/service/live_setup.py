@@ -7,14 +7,14 @@ from pathlib import Path
 from afterrun.collector.redaction import Redactor
 from afterrun.errors import AfterrunError
 from afterrun.graders.custom import forget_imports, imported_files
-from afterrun.graders.judging.judge import Judge
 from afterrun.model.grading import Graded
 from afterrun.model.transcript import Transcript
 from afterrun.project import Config, Project, Redaction, secret_key
 from afterrun.replay.live import live_episode
 from afterrun.replay.rules_file import load_rules
 from afterrun.replay.world.own_code import OwnCode
-from afterrun.service.grader_process import GraderProcess, Snapshot
+from afterrun.service.inside_worker import Snapshot, chosen_for
+from afterrun.service.workers import Workers
 
 log = logging.getLogger(__name__)
 
@@ -29,26 +29,17 @@ class Setup:
         timeout = self.config.grader_timeout
         snapshot = Snapshot(project, file, source, self.rules, timeout)
         self.graders = snapshot.graders()
-        self._process = GraderProcess(snapshot)
-        self._lock = threading.Lock()
+        self._snapshot = snapshot
+        self.workers = Workers(snapshot)
 
     def grade(self, transcript: Transcript) -> Graded:
-        chosen = [grader for grader in self.graders if grader.options.selects(transcript)]
-        in_code = [grader for grader in chosen if not isinstance(grader.check, Judge)]
-        with self._lock:
-            # With evals/tools.py, working the outcome out runs the user's code too.
-            apart = [grader for grader in in_code if grader.may_stall or self.rules.code]
-            own = self._process.grade(transcript, apart)
+        in_code, judges = chosen_for(transcript, self.graders)
+        own = self.workers.grade(transcript, list(filter(self._snapshot.may_stall, in_code)))
         episode = live_episode(transcript, self.rules)
-        return Graded(
-            transcript,
-            [own.get(grader.name) or grader(episode) for grader in in_code],
-            [grader.name for grader in chosen if isinstance(grader.check, Judge)],
-        )
+        return Graded(transcript, [own.get(one.name) or one(episode) for one in in_code], judges)
 
     def close(self) -> None:
-        with self._lock:
-            self._process.close()
+        self.workers.close()
 
 
 class LiveSetup:
@@ -105,7 +96,7 @@ class LiveSetup:
         watched = imported_files(project)
         forget_imports(project)
         try:
-            # The old grader process ends by itself once nothing holds its pipe.
+            # The old workers end by themselves once nothing holds their pipes.
             self._setup, self._problem = Setup(project), None
         except AfterrunError as error:
             self._problem = str(error)

@@ -182,11 +182,16 @@ class Service(GradeOperations, RunOperations):
 
     def expire(self, days: float, dry_run: bool = False) -> int:
         """Deletes the traces and trials that are older, and gives their count."""
-        with self.pipeline.settling:
-            ids, log_digests = erasure.older_than(self.database, time.time() - days * 86400)
-            if not dry_run:
+        cutoff, count = time.time() - days * 86400, 0
+        if dry_run:
+            return len(erasure.older_than(self.database, cutoff, None)[0])
+        while True:  # in pieces, so that memory stays flat and grading gets its turn
+            with self.pipeline.settling:
+                ids, log_digests = erasure.older_than(self.database, cutoff, erasure.AT_ONCE)
                 erasure.erase(self.database, ids, log_digests)
-        return len(ids)
+            count += len(ids)
+            if max(len(ids), len(log_digests)) < erasure.AT_ONCE:
+                return count
 
     def start_backup(self) -> tuple[str, int]:
         """Makes a copy for `backup_piece` to hand out. Gives its name and its size."""

@@ -3,7 +3,11 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import accumulate, chain, groupby
+from math import ceil
 
 from afterrun.collector import chat_log
 from afterrun.collector.assembly import assemble
@@ -16,12 +20,16 @@ from afterrun.model.transcript import Transcript
 from afterrun.service.backlog import ROOT_WAIT_SECONDS, Backlog
 from afterrun.service.live_setup import LiveSetup, Setup
 from afterrun.service.sessions import share_history
+from afterrun.service.workers import WORTH_STARTING
 from afterrun.store.database import STORAGE_FAULTS
 from afterrun.store.grades import GradeStore
+from afterrun.store.rows import Rows
 from afterrun.store.spans import Arrival, SpanStore
 from afterrun.store.transcripts import TranscriptStore
 
 TRACES_AT_ONCE = 200
+TRACES_A_ROUND = 5000
+RECORDS_A_JOB = 2500
 
 log = logging.getLogger(__name__)
 
@@ -47,16 +55,52 @@ class Pipeline:
 
     def settle_due(self, now: float, stop: threading.Event | None = None) -> None:
         """Takes the traces that have been quiet for long enough."""
+        if len(self._backlog) >= WORTH_STARTING:  # while the first of them are not yet due
+            self._setup.last_good().workers.start_all()
         due = [arrival.trace_id for arrival in self._backlog.due(now)]
-        for start in range(0, len(due), TRACES_AT_ONCE):
+        for some in _pieces(due, TRACES_A_ROUND):
+            setup = self._setup.last_good()
+            for rest in _pieces(self._left_by_workers(some, setup), TRACES_AT_ONCE):
+                if stop and stop.is_set():
+                    return
+                self._settle(rest, setup, now)
             if stop and stop.is_set():
                 return
-            self._settle(due[start : start + TRACES_AT_ONCE], self._setup.last_good(), now)
 
     def finish(self, trace_ids: list[str], again: bool = False) -> None:
         """Takes these traces as ended. With `again`, also grades those that were graded already."""
-        # A trace that is still arriving is left to the backlog when all are graded again.
-        self._settle(trace_ids, self._setup.current(), time.time() if again else None, again)
+        setup = self._setup.current()
+        for rest in _pieces(self._left_by_workers(trace_ids, setup), TRACES_AT_ONCE):
+            # A trace that is still arriving is left to the backlog when all are graded again.
+            self._settle(rest, setup, time.time() if again else None, again)
+
+    def _left_by_workers(self, ids: list[str], setup: Setup) -> list[str]:
+        """Most traces are new and stand alone. Those are made side by side, in other processes."""
+        with self.settling:
+            new = [arrival.trace_id for arrival in self._backlog.among(ids) if arrival.is_new]
+            if not setup.workers.are_worth_it(len(new)):
+                return ids
+            arrivals = [arrival for arrival in self._backlog.take(new) if arrival.is_new]
+            # One thread more than there are workers, so that none waits while the store is used.
+            with ThreadPoolExecutor(setup.workers.count + 1, "making") as threads:
+                made = threads.map(partial(self._make, setup), _jobs(arrivals))
+                done = set(chain.from_iterable(made))
+            self._mark_progress()
+        return [one for one in ids if one not in done]
+
+    def _make(self, setup: Setup, arrivals: list[Arrival]) -> set[str]:
+        try:
+            made, empty = setup.workers.make(self._spans.load_new(arrivals))
+            done = {*self._transcripts.add_lone(made), *empty}
+        except STORAGE_FAULTS:
+            raise
+        except Exception:  # the careful way will find the trace that is to blame
+            return set()
+        for arrival in arrivals:
+            if arrival.trace_id in done:
+                self._backlog.settle(arrival, graded=True)
+                self._backlog.rest(arrival.trace_id, arrival.records, time.time())
+        return done
 
     def _settle(self, ids: list[str], setup: Setup, now: float | None, again: bool = False) -> None:
         """With no `now`, no trace waits for its root."""
@@ -64,7 +108,7 @@ class Pipeline:
             ids = ids if again else [arrival.trace_id for arrival in self._backlog.among(ids)]
             owners = self._spans.owners(ids)
             ids = list({*ids, *owners, *owners.values()})
-            arrivals = self._backlog.among(ids)
+            arrivals = self._backlog.take(ids)
             traces = self._spans.load(ids)
             for loose, owner in owners.items():
                 traces.setdefault(owner, Batch()).extend(traces.pop(loose, Batch()))
@@ -127,7 +171,7 @@ class Pipeline:
                     self._save_each({trace_id: trace}, waiting, obsolete, setup)
                 return
             stubs = [setup.grade(_unreadable(*trace, error)) for trace in traces.items()]
-            self._transcripts.save(stubs, {}, obsolete)
+            self._transcripts.save([Rows.of_recorded(stub, None) for stub in stubs], obsolete)
 
     def _save(
         self, traces: dict[str, Batch], waiting: set[str], obsolete: list[str], setup: Setup
@@ -143,11 +187,23 @@ class Pipeline:
             Graded(transcript, []) if transcript.id in waiting else setup.grade(transcript)
             for transcript in fresh + [turn for turn in later if turn.id not in under_way]
         ]
-        results = {
-            key: found for key, trace in traces.items() if (found := chat_log.trial_of(trace))
-        }
+        results = {key: chat_log.trial_of(trace) for key, trace in traces.items()}
         if graded or obsolete:
-            self._transcripts.save(graded, results, obsolete)
+            rows = [Rows.of_recorded(one, results.get(one.transcript.id)) for one in graded]
+            self._transcripts.save(rows, obsolete)
+
+
+def _pieces(ids: list[str], size: int) -> Iterator[list[str]]:
+    return (ids[start : start + size] for start in range(0, len(ids), size))
+
+
+def _jobs(arrivals: list[Arrival]) -> list[list[Arrival]]:
+    """Of about the same size, and at least two, so that a small round is shared too."""
+    records = sum(arrival.records for arrival in arrivals)
+    size = records / max(2, ceil(records / RECORDS_A_JOB))
+    before = accumulate((arrival.records for arrival in arrivals), initial=0)
+    places = groupby(zip(arrivals, before, strict=False), lambda pair: pair[1] // size)
+    return [[arrival for arrival, _ in pairs] for _, pairs in places]
 
 
 def _unreadable(trace_id: str, trace: Batch, error: Exception) -> Transcript:

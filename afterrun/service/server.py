@@ -17,6 +17,7 @@ from afterrun.project import Project
 from afterrun.service.access import announcing, open_or_find
 from afterrun.service.api import make_app
 from afterrun.service.guard import Guard
+from afterrun.service.inside_worker import collect_garbage_rarely
 from afterrun.service.operations import Service
 from afterrun.service.upkeep import upkeep
 
@@ -54,6 +55,7 @@ def serving(
         stack.enter_context(webserver.serving(app, listener))
         local_url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
         stack.enter_context(announcing(project, local_url, guard.local_token))
+        collect_garbage_rarely()
         yield Running(url, grpc_address, graders)
 
 

@@ -15,7 +15,7 @@ from afterrun.service.operations import Service
 from afterrun.service.outgoing import NotDelivered
 from afterrun.store.database import StorageFault
 
-RETENTION_SECONDS = 3600
+RETENTION_SECONDS = 60
 ALERT_SECONDS = 10
 _LONGEST_RETRY = 60
 

@@ -29,4 +29,10 @@ def read(span: Span) -> Step | None:
     return merged(read_response(attributes.get(f"{_KEY}llm_response")), read_request(request))
 
 
-DIALECT = Dialect("google-adk", read, "set ADK_CAPTURE_MESSAGE_CONTENT_IN_SPANS=true", (_KEY,))
+DIALECT = Dialect(
+    "google-adk",
+    read,
+    "set ADK_CAPTURE_MESSAGE_CONTENT_IN_SPANS=true",
+    (_KEY,),
+    signs=(_KEY,),
+)

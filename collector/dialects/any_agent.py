@@ -7,9 +7,13 @@ from afterrun.collector.steps import Dialect, ModelCall, Said, Step, ToolRun
 from afterrun.collector.tokens import read_usage
 from afterrun.model.spans import Span
 
+_OPERATION = "gen_ai.operation.name"
+
 
 def read(span: Span) -> Step | None:
     attributes = span.attributes
+    if "gen_ai.tool.args" not in attributes and attributes.get(_OPERATION) != "call_llm":
+        return None
     output = text(attributes, "gen_ai.output")
     if "gen_ai.tool.args" in attributes:
         return ToolRun(
@@ -18,8 +22,6 @@ def read(span: Span) -> Step | None:
             result=read_result(output),
             error=error_of(span, output),
         )
-    if attributes.get("gen_ai.operation.name") != "call_llm":
-        return None
     calls = [read_call(call) for call in map(mapping, sequence(output)) if "tool.name" in call]
     counts = under(attributes, "gen_ai.usage.")
     paid_in, paid_out = number(counts, "input_cost"), number(counts, "output_cost")

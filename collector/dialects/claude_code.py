@@ -12,7 +12,9 @@ from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Said, Step, T
 from afterrun.collector.tokens import read_usage
 from afterrun.model.spans import Attributes, Batch, LogRecord, Span
 
-_TURN, _REQUEST, _TOOL = (f"claude_code.{n}" for n in ("interaction", "llm_request", "tool"))
+SPAN_PREFIX = "claude_code."
+
+_TURN, _REQUEST, _TOOL = (SPAN_PREFIX + n for n in ("interaction", "llm_request", "tool"))
 _HOME_OF_EVENT = {
     "user_prompt": _TURN,
     **dict.fromkeys(("api_request", "api_error", "assistant_response"), _REQUEST),
@@ -31,7 +33,7 @@ def event_kind(log: LogRecord) -> str | None:
 def join_keys(record: Span | LogRecord) -> list[str]:
     """What ties log events that have no trace id to their spans."""
     is_ours = (
-        record.name.startswith("claude_code.") if isinstance(record, Span) else event_kind(record)
+        record.name.startswith(SPAN_PREFIX) if isinstance(record, Span) else event_kind(record)
     )
     attributes = record.attributes if isinstance(record, Span) else record.event.attributes
     names = ("prompt.id", *_ID_OF.values()) if is_ours else ()
@@ -163,4 +165,5 @@ DIALECT = Dialect(
     prefixes=("claude_code.",),
     prepare=prepare,
     bare_attributes=True,
+    signs=("claude_code.",),
 )

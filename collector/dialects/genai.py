@@ -2,7 +2,7 @@
 
 from afterrun.collector.attributes import error_of, first, number, sequence, settings, text, under
 from afterrun.collector.bodies import answered_in, asked_in
-from afterrun.collector.messages import read_definitions, read_messages, read_reply
+from afterrun.collector.messages import read_definitions, read_inputs, read_messages, read_reply
 from afterrun.collector.parts import read_arguments, read_result
 from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Retrieval, Step, ToolRun
 from afterrun.collector.tokens import read_usage
@@ -18,6 +18,10 @@ CAPTURE = (
 
 _MODEL_OPERATIONS = ("chat", "generate_content", "text_completion")
 _DETAILS = "gen_ai.client.inference.operation.details"
+_AGENTS_CONTENT = (
+    *("gen_ai.input.messages", "gen_ai.output.messages"),
+    *("gen_ai.tool.definitions", "gen_ai.agent.tools"),
+)
 # Google's ADK adds a span that only sums up parallel calls.
 _PHANTOM_TOOL = "(merged tools)"
 
@@ -65,8 +69,8 @@ def _model_call(attributes: Attributes) -> ModelCall:
         provider=text(attributes, "gen_ai.provider.name", "gen_ai.system"),
         response_id=text(attributes, "gen_ai.response.id"),
         inputs=[
-            *read_messages(attributes.get("gen_ai.system_instructions"), "system"),
-            *read_messages(attributes.get("gen_ai.input.messages")),
+            *read_inputs(attributes.get("gen_ai.system_instructions"), "system"),
+            *read_inputs(attributes.get("gen_ai.input.messages")),
         ],
         # Further output messages are alternatives to the first, not more of the reply.
         reply=read_reply(read_messages(sequence(outputs)[:1] or outputs, "assistant")),
@@ -78,9 +82,12 @@ def _model_call(attributes: Attributes) -> ModelCall:
 
 
 def _agent_run(attributes: Attributes) -> AgentRun:
+    name = text(attributes, "gen_ai.agent.name", "agent_name")
+    if attributes.keys().isdisjoint(_AGENTS_CONTENT):
+        return AgentRun(name)
     own_account = _model_call(attributes)
     return AgentRun(
-        name=text(attributes, "gen_ai.agent.name", "agent_name"),
+        name=name,
         input=asked_in(attributes.get("gen_ai.input.messages")),
         output=answered_in(attributes.get("gen_ai.output.messages")),
         tools=own_account.tools,

@@ -65,4 +65,10 @@ def _tool_run(span: Span, asked: dict[str, Json], choice: dict[str, Json]) -> To
     )
 
 
-DIALECT = Dialect("genai-events", read, CAPTURE, prefixes=("events", "all_messages_events"))
+DIALECT = Dialect(
+    "genai-events",
+    read,
+    CAPTURE,
+    prefixes=("events", "all_messages_events"),
+    signs=(" events ", "gen_ai.prompt", "gen_ai.completion"),
+)

@@ -49,4 +49,5 @@ DIALECT = Dialect(
     "leave capture_input and capture_output on, and LANGFUSE_OBSERVE_DECORATOR_IO_CAPTURE_ENABLED",
     prefixes=("langfuse.",),
     metadata=("langfuse.trace.metadata", "langfuse.observation.metadata"),
+    signs=("langfuse.",),
 )

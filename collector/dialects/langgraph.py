@@ -51,4 +51,5 @@ DIALECT = Dialect(
     "turn on the content in its instrumentation",
     prefixes=("langgraph_", "checkpoint_"),
     prepare=prepare,
+    signs=("langgraph", "metadata"),
 )

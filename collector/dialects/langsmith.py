@@ -47,4 +47,5 @@ DIALECT = Dialect(
     "unset LANGSMITH_HIDE_INPUTS and LANGSMITH_HIDE_OUTPUTS",
     prefixes=("langsmith.",),
     metadata=("langsmith.metadata",),
+    signs=("langsmith.",),
 )

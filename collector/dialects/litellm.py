@@ -30,4 +30,5 @@ DIALECT = Dialect(
     read,
     "leave litellm.turn_off_message_logging unset",
     prefixes=("litellm.", "hidden_params", "user_api_key_", "usage_object", "applied_guardrails"),
+    signs=("raw_gen_ai_request",),
 )

@@ -24,4 +24,10 @@ def read(span: Span) -> Step | None:
     )
 
 
-DIALECT = Dialect("mcp", read, CAPTURE, prefixes=("mcp.", "jsonrpc.", "rpc."))
+DIALECT = Dialect(
+    "mcp",
+    read,
+    CAPTURE,
+    prefixes=("mcp.", "jsonrpc.", "rpc."),
+    signs=("mcp.method.name",),
+)

@@ -62,4 +62,5 @@ DIALECT = Dialect(
     prefixes=("mlflow.",),
     metadata=("mlflow.traceTag",),
     prepare=prepare,
+    signs=("mlflow.",),
 )

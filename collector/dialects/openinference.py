@@ -146,4 +146,5 @@ DIALECT = Dialect(
         *("retrieval.", "metadata", "smolagents."),
     ),
     metadata=("metadata",),
+    signs=("openinference.",),
 )

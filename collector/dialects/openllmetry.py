@@ -60,4 +60,5 @@ DIALECT = Dialect(
     "set TRACELOOP_TRACE_CONTENT=true",
     prefixes=("traceloop.",),
     metadata=("traceloop.association.properties",),
+    signs=("traceloop.", "gen_ai.prompt", "gen_ai.completion", "llm.request."),
 )

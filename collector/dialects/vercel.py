@@ -56,4 +56,5 @@ DIALECT = Dialect(
     "leave recordInputs and recordOutputs on in the telemetry settings",
     prefixes=("ai.", "operation.name", "resource.name"),
     metadata=("ai.telemetry.metadata", "ai.settings.context"),
+    signs=(" ai.",),
 )

@@ -83,7 +83,7 @@ class ByRule:
         raise gaps.unrecorded(self._call, cause)
 
     def _read(self, really_accepted: bool) -> Response:
-        if any(isinstance(part, list | dict) for part in key_parts(self._rule, self._scope)):
+        if any(isinstance(part, (list, dict)) for part in key_parts(self._rule, self._scope)):
             raise gaps.unrecorded(self._call, "its rule reads one record, by a plain key")
         [(key, record)] = self._state.target(self._rule, self._scope)
         refusal = self._refusal(self._scope | {"record": record}, really_accepted)

@@ -26,7 +26,8 @@ def recover_seed(
     for step, call in enumerate(calls):
         for found in _at_risk(state, call):
             settled[found].add(EVERY_FIELD)
-        seen = list(sightings(call, rules, state.scope(call)))
+        is_write = rules[call.name].written_table
+        seen = [] if is_write else list(sightings(call, rules, state.scope(call)))
         for at, edit in enumerate(follow(state, call, step)):
             found = (edit.table, edit.key)
             settled[found] |= {EVERY_FIELD} if edit.created else edit.fields
@@ -70,7 +71,7 @@ def _after(calls: list[ToolCall], rules: Rules, setting: Setting) -> State:
 
 def _at_risk(state: State, call: ToolCall) -> Iterator[RecordId]:
     """A tool with no rule may have changed any record that it was pointed at."""
-    if is_accepted(call) and state.rules[call.name].is_empty:
+    if state.rules[call.name].is_empty and is_accepted(call):
         for key in set(map(as_text, leaves(call.arguments))):
             yield from [(table, key) for table, rows in state.tables.items() if key in rows]
 

@@ -3,14 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
 from afterrun.model import naming
 from afterrun.model.effects import Effect, Record, RecordId, Touch, Write, in_any_order
 from afterrun.model.outcome import Outcome, Tables
 from afterrun.model.transcript import ToolCall
-from afterrun.model.unsure import confirmed, is_known, may_be_same
+from afterrun.model.unsure import confirmed, is_known, may_be_same, plain
 from afterrun.model.values import Json, as_text, leaves
 from afterrun.replay.expressions import LeftOut, NotThere, Partial, Scope, holds
 from afterrun.replay.rules import NO_RULE, Rule, Rules, Writing
@@ -127,7 +126,10 @@ class State:
     def see(self, sighting: Sighting) -> None:
         known = self.get(sighting.table, sighting.key)
         earlier = Partial() if known is None else known
-        record = earlier | {k: confirmed(earlier.get(k), v) for k, v in sighting.fields.items()}
+        told = sighting.fields.items()
+        record = earlier | (
+            {k: confirmed(known.get(k), v) for k, v in told} if known else dict(told)
+        )
         expected = self.rules.table(sighting.table).fields
         whole = sighting.whole or (bool(expected) and record.keys() >= {*expected})
         is_partial = isinstance(earlier, Partial) and not whole
@@ -141,7 +143,7 @@ class State:
     def commit(
         self, call: ToolCall, step: int | None, edits: list[Edit], rule: Rule = NO_RULE
     ) -> None:
-        write = Write(call.name, deepcopy(call.arguments), step)
+        write = Write(call.name, plain(call.arguments), step)
         self.writes.append(write)
         for edit in edits:
             found, rows = (edit.table, edit.key), self.tables.setdefault(edit.table, {})
@@ -151,7 +153,7 @@ class State:
                 for name, value in (edit.after or {}).items()
                 if name in edit.fields or not may_be_same((current or {}).get(name, value), value)
             }
-            unexplained = not self.scope(call)["args"].keys().isdisjoint(rule.unexplained)
+            unexplained = any(name in self.scope(call)["args"] for name in rule.unexplained)
             partly_known = unexplained or not is_known(values)
             touch = Touch(write, frozenset(values), _telling(call, rule), partly_known, unexplained)
             effect = self.effects.get(found) or self._untouched(edit, current)

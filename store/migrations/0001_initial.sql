@@ -38,6 +38,18 @@ CREATE TABLE internal.logs (
     resource JSON NOT NULL
 );
 
+-- One row for each trace in each batch. It is the index to the two tables above: `key` is a hash of
+-- the id that is quick to scan, and a batch's number leads straight to its rows.
+CREATE TABLE internal.arrivals (
+    key BIGINT NOT NULL,
+    trace_id VARCHAR NOT NULL,
+    batch BIGINT NOT NULL,
+    received_at DOUBLE NOT NULL,
+    records BIGINT NOT NULL,
+    is_feedback BOOLEAN NOT NULL,  -- it brought evaluation events and nothing else
+    happened_at DOUBLE NOT NULL  -- its latest time, but not after it came: a clock can be wrong
+);
+
 -- Log records that came with no trace id are `loose`, and belong to the trace with the same key.
 CREATE TABLE internal.joins (trace_id VARCHAR NOT NULL, key VARCHAR NOT NULL, loose BOOLEAN NOT NULL);
 
