@@ -23,6 +23,7 @@ from helpers import (
     chat,
     chat_log,
     conversation,
+    eventually,
     get_order,
     labelled,
     request,
@@ -196,6 +197,26 @@ def test_what_is_wrong_is_said_on_a_page(project):
         assert answer("/", Host="rebound.example").startswith("403")
         assert server.sql("from grades where grader = 'label'") == []
     assert not (project.root / "evals").exists()
+
+
+def text_of(server, path):
+    page = server.request(path).body.decode()
+    return " ".join(html.unescape(re.sub("<.*?>", "", page)).split())
+
+
+def test_the_overview_counts_transcripts_with_no_time_and_a_graders_earlier_versions(project):
+    project.write("afterrun.yaml", {"live": [{"contains": "please", "name": "kind"}]})
+    project.run("import", project.write("log.jsonl", chat_log("no", "no", "please")), "--service=x")
+    with project.serving() as server:
+        for trace, word in enumerate(["sorry", "thanks"], 1):
+            project.write("afterrun.yaml", {"live": [{"contains": word, "name": "kind"}]})
+            server.send(request(*conversation(answer="thanks", trace=trace)))
+            eventually(lambda n=trace: len(server.sql("from grades")) == 3 + n)
+        shown = text_of(server, "/")
+        assert "3 transcripts with no time" in shown and "kind33.3% x" in shown
+        assert "1 passed Earlier versions failed 1 of 1" in shown
+        link = re.search('href="([^"]+)">3 failed a grader', server.request("/").body.decode())
+        assert "3 found" in text_of(server, html.unescape(link[1]))
 
 
 def test_only_a_ticket_of_this_servers_opens_it_and_it_sends_nobody_elsewhere(project):

@@ -21,7 +21,11 @@ class Traffic:
     period: str
     since: datetime | None
     volumes: list[Volume]
+    untimed: int
+    """Transcripts with no time, such as those of chat logs. They count in any stretch."""
     trends: list[Trend]
+    totals: list[Trend]
+    """To be summed. Unlike `trends`, they have the grades with no time too."""
     releases: list[tuple[Release, list[Shift]]]
 
 
@@ -34,10 +38,13 @@ def traffic_of(store: Service, service: str | None, days: int | None) -> Traffic
         raise AfterrunError(f"days is one of {', '.join(map(str, PERIOD_OF_DAYS))}. Choose one.")
     period, since = PERIOD_OF_DAYS[days], extent.latest and extent.latest - timedelta(days)
     releases = traffic.releases(store.database, service, since)
+    volumes = traffic.volumes(store.database, service, since, period)
+    untimed = sum(volume.transcripts for volume in volumes if not volume.start)
+    trends = _trends(store, Slice(period, days, service)) if since else []
     return Traffic(
-        *(extent, days, period, since),
-        traffic.volumes(store.database, service, since, period),
-        _trends(store, Slice(period if since else "service", days, service)),
+        *(extent, days, period, since, volumes, untimed, trends),
+        # Any split but one by time or by service would do.
+        _trends(store, Slice("model", days, service)) if untimed else trends,
         [(release, _shifts(release)) for release in releases],
     )
 

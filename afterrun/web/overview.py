@@ -10,7 +10,7 @@ from afterrun.errors import AfterrunError
 from afterrun.model.words import counted
 from afterrun.replay.task import tasks_by_cause
 from afterrun.service.traffic import PERIOD_OF_DAYS, Traffic, traffic_of
-from afterrun.service.trends import Point, Trend
+from afterrun.service.trends import Change, Point, Trend
 from afterrun.stats.rates import Estimate, wilson
 from afterrun.store import search
 from afterrun.store.traffic import Volume
@@ -28,11 +28,14 @@ class GraderCard:
 
     trend: Trend
     pass_rate: Estimate | None
+    passed: int
     failed: int
     unknown: int
     errors: int
-    has_older_versions: bool
+    older_graded: int
+    older_failed: int
     chart: Chart | None
+    changes: list[Change]
 
 
 def overview(visit: Visit) -> Response:
@@ -47,7 +50,9 @@ def overview(visit: Visit) -> Response:
             needs_token=visit.guard.needs_ingest_token,
         )
     plots = _Plots(traffic, service)
-    cards = sorted((_card(trend, plots) for trend in traffic.trends), key=lambda c: -c.failed)
+    timed = {(trend.service, trend.grader): trend for trend in traffic.trends}
+    cards = [_card(one, timed.get((one.service, one.grader)), plots) for one in traffic.totals]
+    cards.sort(key=lambda card: (-card.failed - card.older_failed, -card.errors))
     groups = visit.store.failures(1, tasks_by_cause(visit.project), service, traffic.since)
     return visit.page(
         "overview",
@@ -81,14 +86,16 @@ def _summed(volumes: list[Volume]) -> Volume:
     return Volume(None, **sums, cost_usd=sum(costs) if costs else None)
 
 
-def _card(trend: Trend, plots: "_Plots") -> GraderCard:
+def _card(trend: Trend, timed: Trend | None, plots: "_Plots") -> GraderCard:
     points = [point for point in trend.points if point.version == trend.points[-1].version]
+    older = [point for point in trend.points if point.version != trend.points[-1].version]
     passed, graded = sum(p.passed for p in points), sum(p.graded for p in points)
     return GraderCard(
-        *(trend, wilson(passed, graded), graded - passed),
+        *(trend, wilson(passed, graded), passed, graded - passed),
         *(sum(p.unknown for p in points), sum(p.errors for p in points)),
-        len(points) < len(trend.points),
-        plots.pass_rate(trend),
+        *(sum(p.graded for p in older), sum(p.graded - p.passed for p in older)),
+        plots.pass_rate(timed) if timed else None,
+        timed.changes if timed else [],
     )
 
 
