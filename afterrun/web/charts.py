@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from math import ceil, floor, log10
 
 _MOST_TICKS = 5
+_SIGN_WIDTH = 8
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,15 @@ class Chart:
     columns: list[Column] = field(default_factory=list)
     marks: list[tuple[float, str, str]] = field(default_factory=list)
     """Each with its place, its sign and its meaning."""
+
+    def crowds(self) -> list[list[tuple[float, str, str]]]:
+        """Marks whose signs would cover each other share one."""
+        crowds: list[list[tuple[float, str, str]]] = []
+        for mark in self.marks:
+            if not crowds or self.x.at(mark[0]) - self.x.at(crowds[-1][0][0]) >= _SIGN_WIDTH:
+                crowds.append([])
+            crowds[-1].append(mark)
+        return crowds
 
     def path(self, line: Sequence[Dot]) -> str:
         return self._points([(dot.x, dot.y) for dot in line])
