@@ -190,6 +190,12 @@ def test_what_is_wrong_is_said_on_a_page(project):
         ]:
             assert (got := answer(path, body)).startswith(str(status)) and words in got, path
 
+        project.write("evals/tools.yaml", "a: [")
+        for path in ("/", "/transcripts/c0", "/review/c0"):
+            assert (got := answer(path)).startswith("200") and ">evals/tools.yaml:1: not" in got
+        (project.root / "evals/tools.yaml").unlink()
+        (project.root / "evals").rmdir()
+
         elsewhere = {"Sec_Fetch_Site": "cross-site", "Sec_Fetch_Dest": "document"}
         assert answer("/transcripts/c0", **elsewhere).startswith("200")
         assert answer("/label/c0", "verdict=pass", **elsewhere).startswith("403")

@@ -2,6 +2,7 @@
 as safe."""
 
 import hashlib
+import re
 from datetime import UTC, datetime
 from difflib import unified_diff
 from functools import cache
@@ -80,7 +81,8 @@ def for_a_field(time: datetime | None) -> str | None:
 
 
 def _sentence(text: str) -> str:
-    return text[:1].upper() + text[1:]
+    """A path, an id or a tool's name keeps its letters."""
+    return text[:1].upper() + text[1:] if re.match(r"[a-z']+[,:]?(\s|$)", text) else text
 
 
 def _visible(value: object) -> object:

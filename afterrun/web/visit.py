@@ -8,6 +8,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from afterrun.collector.receiver import Refused
 from afterrun.errors import AfterrunError
+from afterrun.model.differences import OutcomeSummary
 from afterrun.project import Project
 from afterrun.service.guard import Guard
 from afterrun.service.operations import Explanation, Service
@@ -54,12 +55,20 @@ class Visit:
         return int(text)
 
     def explanation(self, prefix: str) -> Explanation:
+        """Tool rules that do not load hide the outcome, and not the conversation."""
         try:
             return self.store.explain(prefix)
         except StorageFault:
             raise
         except AfterrunError as problem:
+            unknown = OutcomeSummary(None, str(problem))
+        try:
+            found = self.store.find(prefix)
+        except StorageFault:
+            raise
+        except AfterrunError as problem:
             raise Refused(404, str(problem)) from None
+        return Explanation(found.transcript, unknown, found.grades, None)
 
     def page(self, template: str, status: int = 200, **values: object) -> Response:
         shared = {
