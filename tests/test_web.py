@@ -225,6 +225,17 @@ def test_the_overview_counts_transcripts_with_no_time_and_a_graders_earlier_vers
         assert "3 found" in text_of(server, html.unescape(link[1]))
 
 
+def test_review_asks_what_the_grader_was_asked(project):
+    project.run("import", project.write("log.jsonl", chat_log("a")))
+    live = [{"rubric": {"kind": "Is kind."}}, {"judge": "Is short."}, {"judge": "Is true."}]
+    project.write("afterrun.yaml", {"judges": {"model": "test"}, "live": [*live, {"max_calls": 0}]})
+    questions = {"rubric:kind": "Is kind.", "judge:Is true.": "Is true.", "max_calls": "limit: 0"}
+    with project.serving() as server:
+        for grader, question in questions.items():
+            shown = text_of(server, f"/review/c0?grader={quote(grader)}")
+            assert f"{grader}? {question} Pass" in shown
+
+
 def test_only_a_ticket_of_this_servers_opens_it_and_it_sends_nobody_elsewhere(project):
     with project.serving(env={"AFTERRUN_TOKEN": "r" * 20}) as server:
         for then in ("//a.example", "/\\a.example", "https://a.example"):

@@ -1,13 +1,16 @@
 """Labelling by keyboard, with the grades hidden, and how the graders hold up against labels."""
 
+import inspect
 from contextlib import suppress
 
 from starlette.responses import Response
 
 from afterrun.errors import AfterrunError
 from afterrun.graders.entries import split_entry
+from afterrun.graders.judging.judge import JUDGE_KINDS, Judge, judge_entries
 from afterrun.model.feedback import LABEL, label_name
-from afterrun.model.values import Json
+from afterrun.model.values import as_text
+from afterrun.project import Config
 from afterrun.service.label_file import Label, verdict_from
 from afterrun.web.conversation import arranged, room_for
 from afterrun.web.rendering import url
@@ -44,7 +47,7 @@ def ask(visit: Visit) -> Response:
         conversation=arranged(transcript.messages),
         room=None if visit.text("whole") else room_for([transcript]),
         grader=grader,
-        settings=_settings_of(visit, grader),
+        question=_question_of(visit, grader),
         last_label=next((g for g in earlier if g.grader == label_name(grader)), None),
         last_grade=next((g for g in earlier if g.grader == grader), None),
     )
@@ -79,10 +82,25 @@ def _record(visit: Visit, transcript: str) -> None:
         raise AfterrunError(problem)
 
 
-def _settings_of(visit: Visit, grader: str | None) -> Json:
-    """A judge's are the question that it was asked."""
-    for entry in visit.store.setup.last_good().config.live if grader else ():
-        kind = split_entry(entry)[0]
-        if isinstance(entry, dict) and entry.get("name", kind) == grader:
-            return entry[kind] if isinstance(entry[kind], str | dict) else {kind: entry[kind]}
+def _question_of(visit: Visit, name: str | None) -> str | None:
+    """What a judge was asked, or what a grader in code says of itself and was given."""
+    try:
+        setup = visit.store.setup.last_good()
+    except AfterrunError:
+        return None
+    grader = next((one for one in setup.graders if one.name == name), None)
+    if grader is None:
+        return None
+    if isinstance(grader.check, Judge):
+        return _assertion_of(grader.name, setup.config)
+    about = [inspect.getdoc(grader.check)] if grader.own_root else []
+    given = [f"{k}: {as_text(v)}" for k, v in grader.settings.items() if v not in (None, [])]
+    return "\n".join(filter(None, [*about, *given]))
+
+
+def _assertion_of(name: str, config: Config) -> str | None:
+    for kind, given, options in map(split_entry, config.live):
+        for entry in judge_entries(kind, given, options, config) if kind in JUDGE_KINDS else ():
+            if name in ([entry.options.name] if entry.options.name else entry.default_names()):
+                return str(entry.settings["assertion"])
     return None
