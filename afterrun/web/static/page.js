@@ -74,7 +74,11 @@ async function keepLive(part) {
 addEventListener("keydown", (event) => {
   const { key, target } = event;
   if (key === "Enter" && (event.ctrlKey || event.metaKey)) return target.form?.requestSubmit();
-  if (isField(target)) return key === "Escape" && target.type !== "search" ? target.blur() : undefined;
+  if (isField(target)) {
+    if (key !== "Escape") return;
+    event.preventDefault(); // or a search field would be emptied
+    return target.blur();
+  }
   if ((event.ctrlKey || event.metaKey || event.altKey) && !event.getModifierState("AltGraph")) return;
   if (key === "j" || key === "k") return moveBy(key === "j" ? 1 : -1);
   const control = all("[data-key]").find((one) => one.dataset.key === key);
