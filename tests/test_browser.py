@@ -119,6 +119,10 @@ def test_filters_go_into_the_address_and_a_grade_leads_to_its_call(example, page
     example.write("afterrun.yaml", {"live": ["no_unrecovered_error"]})
     example.run("import", example.write("log.jsonl", {"id": "long/1", "messages": messages}))
     with example.serving() as server:
+        page.goto(f"{server.url}/transcripts?text=A-7")
+        page.keyboard.press("/")
+        page.keyboard.press("Escape")
+        expect(page.locator("[name=text]:not(:focus)")).to_have_value("A-7")
         page.goto(f"{server.url}/transcripts")
         page.keyboard.press("/")
         page.keyboard.type("a-7")
