@@ -5,6 +5,7 @@ In a process of its own, the user's graders and the learning of rules cannot sta
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -88,6 +89,7 @@ def _run(folder: Path, words: list[str]) -> Json:
     except (OSError, ValueError) as error:
         raise AfterrunError(f"`promote` did not start: {error}. Check what you typed.") from None
     if ended.returncode or not ended.stdout:
-        said = ended.stderr.splitlines() or ["`promote` was cut short. Try it in a terminal."]
-        raise AfterrunError(said[-1].removeprefix("error: "))
+        # Warnings come before the errors, which may take several lines.
+        errors = re.split("(?m)^error: ", ended.stderr)[1:]
+        raise AfterrunError("".join(errors).strip() or "`promote` was cut short. Try a terminal.")
     return json.loads(ended.stdout)[0]
