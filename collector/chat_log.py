@@ -15,7 +15,7 @@ from afterrun.collector.pairing import as_messages
 from afterrun.model.spans import Batch, Event, LogRecord
 from afterrun.model.transcript import Transcript
 from afterrun.model.trials import TrialResult
-from afterrun.model.values import Json, as_text, decoded
+from afterrun.model.values import Json, as_text, decoded, quoted
 
 _EVENT = "afterrun.chat_log"
 _READ_KEYS = ("id", "messages", "tools", "model", "session_id", "user_id")
@@ -36,6 +36,9 @@ class ChatLogReader:
         # A trial that crashed before its first message still counts towards its task's score.
         if not messages and not _trial_in(line, self._name):
             raise Undecodable("`messages` is empty")
+        name = text(line, "id") or "x"
+        if not name.isprintable() or name in (".", ".."):  # no address could lead to it
+            raise Undecodable(f"`id` cannot be {quoted(name, 60)}: use a name on one line")
         content = json.dumps(line, sort_keys=True)
         self._run_id = self._run_id or f"{self._name}-{_digest(content)[:6]}"
         run = {"run_id": self._run_id} if _trial_in(line, self._run_id) else {}

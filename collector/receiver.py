@@ -33,7 +33,7 @@ RETRY_SECONDS = 1
 WAIT_SECONDS = 4
 MAX_HELD_BYTES = 2 * MAX_REQUEST_BYTES
 DECODED_AT_ONCE = 2
-_SMALL_BYTES = 256 * 1024
+MAX_WAITING_BYTES = 8 * 2**20
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +67,7 @@ class Receiver:
         self._decoding = threading.Semaphore(DECODED_AT_ONCE)
         self._lock = threading.Lock()
         self._held = 0
+        self._waiting = 0
 
     @contextmanager
     def holding(self) -> Iterator[Callable[[int], None]]:
@@ -97,9 +98,10 @@ class Receiver:
         turn.callback(self._decoding.release)
         try:
             decoded = decode()
-            if decoded.size <= _SMALL_BYTES:  # these wait side by side, and so share a commit
-                turn.close()
-            rejected = decoded.rejected + Counter(self._sink(decoded.batch))
+            with self._waiting_with_others(decoded.size) as has_room:
+                if has_room:
+                    turn.close()
+                rejected = decoded.rejected + Counter(self._sink(decoded.batch))
         except Undecodable as error:
             raise Refused(400, str(error)) from None
         except TooManyRecords:
@@ -114,6 +116,18 @@ class Receiver:
         for reason, count in rejected.items():
             self.note_refusal(reason, count)
         return _response(route, rejected)
+
+    @contextmanager
+    def _waiting_with_others(self, size: int) -> Iterator[bool]:
+        """Requests that wait for the sink together can share a commit. Decoded, they are large."""
+        with self._lock:
+            self._waiting += size
+            has_room = self._waiting <= MAX_WAITING_BYTES
+        try:
+            yield has_room
+        finally:
+            with self._lock:
+                self._waiting -= size
 
 
 def _response(route: Route | None, rejected: Counter[str]) -> Message:

@@ -30,6 +30,8 @@ class Options(Section):
 
     def selects(self, transcript: Transcript) -> bool:
         """The same transcripts each time, and for every grader with the same share."""
+        if self.sample == 1 and not self.only:
+            return True
         draw = int.from_bytes(hashlib.sha256(transcript.id.encode()).digest()[:6]) / 2**48
         return draw < self.sample and self.is_for(transcript)
 

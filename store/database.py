@@ -35,10 +35,12 @@ STORAGE_FAULTS = (
     duckdb.FatalException,
 )
 MEMORY_LIMIT = "1GB"
-RESTING_MEMORY = "96MB"
+RESTING_MEMORY = "112MB"
 SPILL_LIMIT = "2GB"
 # Small row groups keep checkpoints short. The file does not remember the size.
 _ROW_GROUP = 8192
+# Each checkpoint compresses the last row group of every table again.
+_LOG_SIZE = "64MB"
 _REOPEN_WAIT_SECONDS = 3
 _TRIM_SECONDS = 1
 _DISK_FULL = os.strerror(errno.ENOSPC)
@@ -204,6 +206,7 @@ def _connect(path: Path, copies: Path) -> Cursor:
     connection = duckdb.connect(
         config={
             "memory_limit": MEMORY_LIMIT,
+            "checkpoint_threshold": _LOG_SIZE,
             "temp_directory": str(path.with_name("spill")),
             "max_temp_directory_size": SPILL_LIMIT,
             "autoinstall_known_extensions": False,

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from afterrun.model.feedback import LABEL
 from afterrun.model.values import parse_json
 from afterrun.store.database import Database, Row
 
@@ -15,7 +14,7 @@ _CHOSEN = (
 )
 _JUDGED = f"""internal.transcripts LEFT JOIN (
     SELECT transcript_id AS id, bool_or(verdict = 'fail') AS has_failed FROM internal.grades
-    WHERE {_CHOSEN} AND verdict IN ('pass', 'fail') AND split_part(grader, ':', 1) <> '{LABEL}'
+    WHERE {_CHOSEN} AND verdict IN ('pass', 'fail')
     GROUP BY ALL) USING (id)"""
 
 
@@ -33,7 +32,7 @@ class Volume:
     """Of the period. None for transcripts with no time, such as those of chat logs."""
     transcripts: int
     decided: int
-    """Those that some grader passed or failed."""
+    """Those that a grader or a label passed or failed."""
     failed: int
     priced: int
     cost_usd: float | None

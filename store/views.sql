@@ -5,7 +5,7 @@ SELECT
     trace_id, span_id, parent_span_id, service, name,
     make_timestamptz(nullif(start_ns // 1000, 0)::BIGINT) AS started_at,
     make_timestamptz(nullif(end_ns // 1000, 0)::BIGINT) AS ended_at,
-    attributes
+    attributes::JSON AS attributes
 FROM internal.spans;
 
 CREATE OR REPLACE VIEW transcripts AS

@@ -109,5 +109,7 @@ def stored_after(requests):
             logs = [record for record in records if not isinstance(record, Span)]
             service.finish(service.ingest(Batch(spans, logs)).trace_ids)
         ids = [row["id"] for row in rows(service, "select id from transcripts order by id")]
-        counts = rows(service, "select (select count(*) from spans), (select count(*) from internal.logs)")
+        counts = rows(
+            service, "select (select count(*) from spans), (select count(*) from internal.logs)"
+        )
         return counts, [service.find(one).transcript for one in ids]

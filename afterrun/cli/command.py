@@ -1,5 +1,7 @@
 """What every command starts with."""
 
+import sys
+from datetime import UTC, datetime
 from typing import Any
 
 import click
@@ -12,4 +14,21 @@ class Command(click.Command):
 
     def invoke(self, context: click.Context) -> Any:
         divert_prints()
+        _keep_arrow_from_pandas()
         return super().invoke(context)
+
+
+def _keep_arrow_from_pandas() -> None:
+    """Arrow looks for pandas once, on first use. Finding it costs 50 MB and half a second."""
+    if "pandas" not in sys.modules:
+        import pyarrow
+
+        sys.meta_path.insert(0, finder := _NoPandas())
+        pyarrow.array([datetime.now(UTC)]).to_pylist()
+        sys.meta_path.remove(finder)
+
+
+class _NoPandas:
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)

@@ -13,6 +13,8 @@ from afterrun.model.transcript import ToolCall, Transcript
 Verdict = Literal["pass", "fail", "unknown", "error"]
 Layer = Literal["outcome", "reasoning", "action", "cost"]
 
+_VERDICTS = get_args(Verdict)
+
 
 class Episode:
     """A transcript with its outcome, live or from a trial.
@@ -95,8 +97,8 @@ class Grade:
     gates: bool = True
 
     def __post_init__(self) -> None:
-        if self.verdict not in get_args(Verdict):
-            raise ValueError(f"a verdict is one of {get_args(Verdict)}, not {self.verdict!r}")
+        if self.verdict not in _VERDICTS:
+            raise ValueError(f"a verdict is one of {_VERDICTS}, not {self.verdict!r}")
 
     @property
     def score(self) -> float | None:

@@ -63,7 +63,7 @@ def _says_no(result: dict[str, Json], arguments: dict[str, Json], tool: str) -> 
     for name, value in result.items():
         if value is False and _plain(name) in flags and name not in arguments:
             return True
-        may_say_no = may_say_no or _may_say_no(name, value)
+        may_say_no = may_say_no or (_may_tell(name) and _may_say_no(name, value))
     if not may_say_no:
         return False
     passed = list(leaves(arguments))
@@ -87,11 +87,14 @@ def _is_only_a_verdict(result: dict[str, Json]) -> bool:
     ) and not result.get("id")
 
 
+@lru_cache(maxsize=4096)
+def _may_tell(name: str) -> bool:
+    return _plain(name) in _STATUS_KEYS or _names_an_error(name)
+
+
 def _may_say_no(name: str, value: Json) -> bool:
     """Most results have no field that names an error, and no bad status."""
-    if _plain(name) in _STATUS_KEYS:
-        return _is_bad_status(value, "")
-    return _names_an_error(name)
+    return _names_an_error(name) or _is_bad_status(value, "")
 
 
 @lru_cache(maxsize=4096)

@@ -74,7 +74,7 @@ def _learn(
     project: Project, only: str | None, known: Rules, kept: Rules, besides: Sequence[Transcript]
 ) -> tuple[Rules, set[str] | None]:
     """With all the transcripts that they were learned from, if that is new and known."""
-    evidence, declared = _evidence(project, only)
+    evidence, declared = _evidence(project, only, kept)
     evidence = list({found.id: found for found in [*evidence, *besides]}.values())
     called = {call.name for transcript in evidence for call in transcript.tool_calls}
     has_news = any(kept[tool].is_empty for tool in called)
@@ -99,16 +99,22 @@ def _save(project: Project, rules: Rules, learned_from: set[str] | None) -> None
     save_rules(project.rules_path, rules)
 
 
-def _evidence(project: Project, only: str | None) -> tuple[list[Transcript], list[str]]:
-    """With the names of the tools that were declared."""
+def _evidence(
+    project: Project, only: str | None, kept: Rules | None = None
+) -> tuple[list[Transcript], list[str]]:
+    """With the names of the tools that were declared. None is needed if each has a `kept` rule."""
     with connect(project) as service:
-        evidence, by_service = service.evidence(only), service.tools_by_service()
+        by_service = service.tools_by_service()
+        declared = [tool for name, tools in by_service if only in (None, name) for tool in tools]
+        if kept and declared and not any(kept[tool].is_empty for tool in declared):
+            return [], declared
+        evidence = service.evidence(only)
         if only and not evidence:
             names = [found.service for found in service.status().services if found.service]
             if only not in names:
                 hint = suggest(only, names) or "None names its service, so leave out --service."
                 raise AfterrunError(f"no trace is from the service {only}. {hint}")
-    return evidence, [tool for name, tools in by_service if only in (None, name) for tool in tools]
+    return evidence, declared
 
 
 def _list_path(project: Project) -> Path:

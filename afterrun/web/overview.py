@@ -139,7 +139,7 @@ class _Plots:
         most = max(volume.transcripts for volume in self._volumes.values())
         chart = self._chart("Transcripts", 0, max(most, 4), short_number)
         for start, one in self._volumes.items():
-            told = f"{counted(one.transcripts, 'transcript')}, {one.failed:,} failed a grader"
+            told = f"{counted(one.transcripts, 'transcript')}, {one.failed:,} failed"
             chart.columns.append(self._column(start, told, {}, one.transcripts, one.failed))
         return self._mark_releases(chart, lambda _: True)
 

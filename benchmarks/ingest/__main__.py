@@ -5,8 +5,16 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks.ingest import contenders
+from benchmarks.ingest import contenders, growth, shapes
 from benchmarks.ingest.race import race
+
+_PARTS = {
+    "growth": growth.growth,
+    "retention": growth.retention,
+    "small": shapes.small_requests,
+    "delay": shapes.delay,
+    "long": shapes.long_traces,
+}
 
 
 def main():
@@ -14,13 +22,16 @@ def main():
     parser.add_argument("--peers", type=Path, default=".peers", help="Where they are installed.")
     parser.add_argument("--alone", action="store_true", help="Leave the peers out.")
     parser.add_argument("--requests", type=int, default=600, help="For Afterrun, of 510 spans.")
+    parser.add_argument("--part", choices=_PARTS, help="Measure this instead, on Afterrun alone.")
     options = parser.parse_args()
+    if options.part:
+        return _PARTS[options.part]()
     peers = [] if options.alone else contenders.peers(options.peers.resolve())
     for peer in peers:
         contenders.install(peer)
     _leave_the_network()
     sizes = sorted({options.requests, *(peer.requests for peer in peers[:1])})
-    race(list(map(contenders.afterrun, sizes)), peers)
+    return race(list(map(contenders.afterrun, sizes)), peers)
 
 
 def _leave_the_network():

@@ -17,10 +17,10 @@ from afterrun.replay.world.writing import Edit, as_really_made
 def follow(state: State, call: ToolCall, step: int) -> list[Edit]:
     """Gives what the rule says that the call wrote."""
     rule = state.rules[call.name]
-    if is_refusal(call) or rule.touches or rule.real:
-        return []
-    if rule.table and not rule.written_table:
+    if rule.table and not rule.written_table and not rule.real:
         _read(state, call)
+        return []
+    if rule.touches or rule.real or is_refusal(call):
         return []
     if rule.is_empty or not call.answered:
         unanswered = f"the trace does not show what came of {call.name}"

@@ -44,7 +44,7 @@ class OwnCode:
         self.backend: Callable[..., Any] | None = self._names.get(BACKEND)
 
     def function(self, tool: str) -> Callable[..., Any] | None:
-        found = self._names.get(re.sub(r"\W", "_", tool))
+        found = self._names.get(re.sub(r"\W", "_", tool)) if self._names else None
         if tool.startswith("_") or not inspect.isfunction(found):
             return None
         return found if list(inspect.signature(found).parameters)[:1] == ["state"] else None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from afterrun.model.effects import Record
-from afterrun.model.refusals import found_nothing, is_accepted
+from afterrun.model.refusals import is_accepted
 from afterrun.model.transcript import ToolCall
 from afterrun.model.unsure import is_known, plain
 from afterrun.model.values import Json, as_text, decoded, dump_json
@@ -31,9 +31,10 @@ class Sighting:
 def sightings(call: ToolCall, rules: Rules, scope: Scope) -> Iterator[Sighting]:
     """Of a call that reads, finds or lists."""
     rule = rules[call.name]
-    if not rule.table or rule.written_table or not is_accepted(call) or found_nothing(call):
+    if not rule.table or rule.written_table or call.result in (None, {}) or not is_accepted(call):
         return
-    implied = {k: plain(v) for k, v in render(rule.implied, scope).items() if is_known(v)}
+    rendered = render(rule.implied, scope) if rule.implied else {}
+    implied = {name: plain(value) for name, value in rendered.items() if is_known(value)}
     template = rule.each if rule.lists else rule.reply
     for item in records_in(rule.reply, call.result) if rule.lists else [call.result]:
         fields, whole = fields_shown(template, item)

@@ -35,6 +35,8 @@ class Records(Protocol):
 def plan(rule: Rule, scope: Scope, records: Records, unkeyed: str) -> list[Edit]:
     """`unkeyed` is the key for a created record that has none of its own."""
     edits = list(_edits(rule, scope, records, unkeyed))
+    if not rule.also:
+        return edits
     main = {"main": edits[0].after} if edits and edits[0].after is not None else {}
     for other in rule.also:
         done = {(edit.table, edit.key): edit for edit in edits}

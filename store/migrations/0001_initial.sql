@@ -1,5 +1,6 @@
 -- No table has a key or an index: both slow appends down more and more as the table grows.
 
+-- JSON is typed as text where there is much of it, or DuckDB would parse it at each insert.
 CREATE TABLE internal.spans (
     batch BIGINT NOT NULL,
     received_at DOUBLE NOT NULL,
@@ -10,15 +11,15 @@ CREATE TABLE internal.spans (
     name VARCHAR NOT NULL,
     start_ns UBIGINT NOT NULL,
     end_ns UBIGINT NOT NULL,
-    attributes JSON NOT NULL USING COMPRESSION zstd,
-    resource JSON NOT NULL,
+    attributes VARCHAR NOT NULL USING COMPRESSION zstd,
+    resource VARCHAR NOT NULL,
     scope VARCHAR NOT NULL,
     kind BIGINT NOT NULL,
     flags BIGINT NOT NULL,
     status_code BIGINT NOT NULL,
     status_message VARCHAR NOT NULL,
-    events JSON NOT NULL USING COMPRESSION zstd,
-    links JSON NOT NULL,
+    events VARCHAR NOT NULL USING COMPRESSION zstd,
+    links VARCHAR NOT NULL,
     dropped_attributes BIGINT NOT NULL,
     dropped_events BIGINT NOT NULL
 );
@@ -87,7 +88,7 @@ CREATE TABLE internal.transcripts (
     tool_names VARCHAR[] NOT NULL,
     response_ids VARCHAR[] NOT NULL,
     harness_parts JSON NOT NULL,
-    document JSON NOT NULL USING COMPRESSION zstd
+    document VARCHAR NOT NULL USING COMPRESSION zstd
 );
 
 CREATE TABLE internal.messages (

@@ -1,0 +1,113 @@
+"""One store as it grows to a million transcripts: rate, memory, and the time of reads."""
+
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import duckdb
+
+from benchmarks import served, workload
+from benchmarks.ingest.watching import MB, size_of, watching_memory
+
+_STRETCH = 600  # requests: 306,000 spans
+_UNSETTLED = (
+    "select (select max(batch) from internal.arrivals) > coalesce(max(batch), 0) as is_busy"
+    " from internal.settled"
+)
+_TRENDS = """
+SELECT (started_at AT TIME ZONE 'UTC')::DATE AS day, source, service, harness, grader,
+    grader_version, count(*) FILTER (verdict IN ('pass', 'fail')) AS graded,
+    count(*) FILTER (verdict = 'pass') AS passed, count(*) FILTER (verdict = 'unknown') AS unknown
+FROM grades GROUP BY ALL
+"""
+
+
+def growth(stretches=20):
+    """Twenty stretches make a million transcripts."""
+    print("| Spans stored | Spans a second | Peak memory | `show` | `promote` |")
+    print("|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        served.write_project(folder := Path(scratch))
+        with served.serving(folder) as server:
+            for number in range(1, stretches + 1):
+                traces = number * _STRETCH * workload.TRACES_PER_REQUEST
+                rate, memory = _stretch(server, number, lambda n=traces: server.wait_for(n))
+                if number in (1, 2, 5, 10, stretches):
+                    show, promote = _commands(server, folder)
+                    print(
+                        f"| {traces * workload.SPANS_PER_TRACE:,} | {rate:,.0f} | "
+                        f"{memory / MB:,.0f} MB | {show:.2f} s | {promote:.2f} s |",
+                        flush=True,
+                    )
+            _trends(server, folder, traces)
+
+
+def retention(stretches=8):
+    """Traces arrive when they are up to an hour old, and are kept for half of that."""
+    print("| Spans sent | Spans stored | Spans a second | Peak memory | Disk |")
+    print("|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        served.write_project(folder := Path(scratch), f"retention_days: {1 / 48}\n")
+        with served.serving(folder) as server:
+
+            def wait():
+                while server.sql(_UNSETTLED)[0]["is_busy"]:
+                    time.sleep(0.1)
+
+            for number in range(1, stretches + 1):
+                rate, memory = _stretch(server, number, wait)
+                sent = number * _STRETCH * workload.TRACES_PER_REQUEST * workload.SPANS_PER_TRACE
+                [stored] = server.sql("select count(*) as spans from spans")
+                print(
+                    f"| {sent:,} | {stored['spans']:,} | {rate:,.0f} | {memory / MB:,.0f} MB | "
+                    f"{size_of(folder / '.afterrun') / MB:,.0f} MB |",
+                    flush=True,
+                )
+
+
+def _stretch(server, seed, wait):
+    bodies = list(workload.requests(_STRETCH, seed=seed))
+    spans = len(bodies) * workload.TRACES_PER_REQUEST * workload.SPANS_PER_TRACE
+    with watching_memory(server.process.pid) as sizes:
+        began = time.perf_counter()
+        workload.send(server.port, bodies)
+        wait()
+        return spans / (time.perf_counter() - began), max(sizes)
+
+
+def _commands(server, folder):
+    [failure] = server.sql("select max(transcript_id) as id from grades where verdict = 'fail'")
+
+    def run(*words):
+        command = served.command(*words, failure["id"][:12])
+        return _seconds(
+            lambda: subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        )
+
+    return run("show"), run("promote", "--unchanged", "--dry-run")
+
+
+def _trends(server, folder, transcripts):
+    ours = _seconds(lambda: server.sql("from grade_trends"), 7)
+    subprocess.run(served.command("backup", "copy.duckdb"), cwd=folder, check=True, stdout=2)
+    with duckdb.connect(folder / "bare.duckdb") as bare:
+        bare.execute(
+            f"ATTACH '{folder / 'copy.duckdb'}' AS copy (READ_ONLY); CREATE TABLE grades AS"
+            " FROM copy.grades; DETACH copy; CHECKPOINT"
+        )
+        theirs = _seconds(lambda: bare.execute(_TRENDS).fetchall(), 7)
+    print(
+        f"\n`grade_trends` over {transcripts:,} transcripts: {1000 * ours:.0f} ms through the "
+        f"server, against {1000 * theirs:.0f} ms on a bare table ({ours / theirs:.2f} times)."
+    )
+
+
+def _seconds(work, times=3):
+    def once():
+        began = time.perf_counter()
+        work()
+        return time.perf_counter() - began
+
+    return statistics.median(once() for _ in range(times))
