@@ -221,7 +221,7 @@ def test_the_overview_counts_transcripts_with_no_time_and_a_graders_earlier_vers
         shown = text_of(server, "/")
         assert "3 transcripts with no time" in shown and "kind33.3% x" in shown
         assert "1 passed Earlier versions failed 1 of 1" in shown
-        link = re.search('href="([^"]+)">3 failed a grader', server.request("/").body.decode())
+        link = re.search('href="([^"]+)">3 failed', server.request("/").body.decode())
         assert "3 found" in text_of(server, html.unescape(link[1]))
 
 
