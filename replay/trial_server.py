@@ -1,12 +1,13 @@
 """Where trials reach their environments and send their spans: a secret path each, on loopback."""
 
+import math
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 
+from anyio import CapacityLimiter, to_thread
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -28,6 +29,8 @@ class TrialServer:
     def __init__(self, url: str) -> None:
         self.url = url
         self._attempts: dict[str, Attempt] = {}
+        # The default is 40 for all trials together, and a slow tool or user holds one throughout.
+        self._threads = CapacityLimiter(math.inf)
 
     @classmethod
     @contextmanager
@@ -66,7 +69,8 @@ class TrialServer:
         except (ValueError, KeyError, TypeError):
             raise HTTPException(400, 'send {"name": ..., "arguments": {...}}') from None
         if not attempt.task.rules[name].real:
-            return JSONResponse(asdict(await run_in_threadpool(attempt.call, name, arguments)))
+            answer = await to_thread.run_sync(attempt.call, name, arguments, limiter=self._threads)
+            return JSONResponse(asdict(answer))
         if "ran" in call:
             ran = mapping(call["ran"])
             attempt.ran_for_real(
@@ -89,7 +93,8 @@ class TrialServer:
 
     async def _turn(self, request: Request) -> Response:
         answer = text(mapping(decoded((await request.body()).decode())), "answer")
-        return JSONResponse(await run_in_threadpool(self._attempt(request).next_turn, answer))
+        next_turn = self._attempt(request).next_turn
+        return JSONResponse(await to_thread.run_sync(next_turn, answer, limiter=self._threads))
 
     async def _telemetry(self, request: Request) -> Response:
         receiver = Receiver(self._attempt(request).take_telemetry)

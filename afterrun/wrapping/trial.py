@@ -33,11 +33,18 @@ def in_trial() -> bool:
 
 def tell_runner(route: str, message: dict[str, Any]) -> dict[str, Any]:
     import json
-    from urllib.request import ProxyHandler, Request, build_opener
+    from urllib import request
 
     from pydantic_core import to_json
 
     body, url = to_json(message, fallback=str), f"{os.environ[TRIAL_URL]}/{route}"
-    request = Request(url, body, {"Content-Type": "application/json"})
-    with build_opener(ProxyHandler({})).open(request) as reply:
+    # Not `build_opener`, which since Python 3.12 loads every certificate each time.
+    opener = request.OpenerDirector()
+    for handler in (
+        request.HTTPHandler,
+        request.HTTPErrorProcessor,
+        request.HTTPDefaultErrorHandler,
+    ):
+        opener.add_handler(handler())
+    with opener.open(request.Request(url, body, {"Content-Type": "application/json"})) as reply:
         return cast(dict[str, Any], json.load(reply))
