@@ -40,6 +40,7 @@ class Runner:
         self._running: dict[Future[tuple[Attempt, Ending]], Slot] = {}
         with (
             TrialServer.start() as self._server,
+            closing(self.agent),
             ThreadPoolExecutor(self.concurrency, "trial") as self._pool,
         ):
             try:

@@ -107,7 +107,7 @@ class Stalling:
     def check(self, *_):
         pass
 
-    cancel = check
+    cancel = close = check
 
     def play(self, *_):
         next(self.endings)()

@@ -18,3 +18,6 @@ class Agent(Protocol):
 
     def cancel(self) -> None:
         """Ends the trials that are running."""
+
+    def close(self) -> None:
+        """Once no trial is running."""

@@ -64,6 +64,9 @@ class CommandAgent:
     def cancel(self) -> None:
         self._launcher.cancelled.set()
 
+    def close(self) -> None:
+        pass
+
     def _launch(self, job: dict[str, Json], url: str, seconds: float) -> Ended:
         program, root = self._located(), self._launcher.root
         command = [program, *(_anchored(word, root) for word in self._arguments)]

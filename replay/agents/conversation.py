@@ -67,6 +67,9 @@ class Conversation:
         self._cancelled.set()
         self._agent.cancel()
 
+    def close(self) -> None:
+        self._agent.close()
+
     def _is_simulated(self, task: Task) -> bool:
         return self._always_simulated or task.spec.user is not None
 

@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 
 from afterrun import wrapping
 from afterrun.errors import describe
+from afterrun.replay.agents.libraries import ImportSurvey
 from afterrun.replay.agents.socket_guard import SocketGuard
 from afterrun.replay.agents.telemetry import collect_spans, keep_traces_here
 from afterrun.wrapping.objects import lineage
@@ -61,33 +62,49 @@ class _Reporter:
 
 def main() -> None:
     job = json.loads(sys.stdin.buffer.read())
-    if sys.platform != "win32":
-        threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
+    survey = ImportSurvey(job["agent"])
+    play(job, prepare(job), os.getppid(), survey)
+    gc.freeze()
+
+
+def prepare(job: dict[str, Any]) -> SocketGuard:
+    """What is the same for every trial, and must come before any library is loaded."""
     sys.path.insert(0, job["root"])
+    guard = SocketGuard(job["hosts"], job["root"])
+    guard.install()
+    keep_traces_here()
+    gc.disable()  # collecting while a framework is imported, and at exit, doubles a trial's CPU
+    return guard
+
+
+def play(
+    job: dict[str, Any], guard: SocketGuard, parent: int, survey: ImportSurvey | None = None
+) -> None:
+    """A fork has no `survey`, since its libraries are loaded."""
+    if sys.platform != "win32":
+        threading.Thread(target=_end_with, args=[parent], daemon=True).start()
     reporter = _Reporter(job["report"])
     current.give_up = reporter.give_up
     current.known_arguments = job.get("known_arguments", {})
-    SocketGuard(job["hosts"], job["root"]).install()
-    keep_traces_here()
-    gc.disable()  # collecting while a framework is imported, and at exit, doubles a trial's CPU
+    guard.allow_own_trial()
     try:
         agent = _import(job["agent"])
     except (Exception, SystemExit) as error:
         reporter.report({"kind": "broken", "text": describe(error, job["root"])})
         return
-    if "task" not in job:
-        reporter.report(_inspect(agent, job["root"]))
-        gc.freeze()
+    if survey and "task" not in job:
+        reporter.report({"libraries": survey.result()} | _inspect(agent, job["root"]))
         return
     reporter.send_spans = collect_spans()
-    gc.freeze()
+    if survey:
+        gc.freeze()
     gc.enable()
     reporter.report(_run(agent, job))
 
 
-def _end_with(runner: int) -> None:
+def _end_with(parent: int) -> None:
     """A runner that is killed enforces no timeout, and an agent in a loop would go on spending."""
-    while os.getppid() == runner:
+    while os.getppid() == parent:
         time.sleep(0.5)
     os.killpg(os.getpid(), signal.SIGKILL)  # it leads a group of its own
 

@@ -1,23 +1,25 @@
-"""Starts the agent in a fresh process, with its own folder and few environment variables."""
+"""Starts the agent in a process of its own, with its own folder and few variables."""
 
 import os
 import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from afterrun.model.spans import TRIAL_MARK
 from afterrun.replay.agents.hosts import PROVIDER_VARIABLES
-from afterrun.replay.agents.process_tree import MARK, ProcessTree
+from afterrun.replay.agents.process_tree import MARK, Process, ProcessTree
 from afterrun.replay.attempt import Ending
 from afterrun.wrapping import TRIAL_URL
 
 MOST_OUTPUT_BYTES = 2**20
 _FLUSH_SECONDS = 5
+_LOOK_SECONDS = 0.1
 _ALWAYS_PASSED = [
     *("PATH", "HOME", "LANG", "LC_*", "TZ", "SYSTEMROOT", "VIRTUAL_ENV", "PYTHON*"),
     *("LD_LIBRARY_PATH", "SSL_CERT_*", "*_CA_BUNDLE", "HTTP*_PROXY", "http*_proxy"),
@@ -30,6 +32,9 @@ _NO_UPLOADS = {
     # LangSmith reads this one before its other switches, and a .env file does not replace it.
     "LANGSMITH_TRACING_V2": "false",
 }
+
+Forker = Callable[[Path, dict[str, str]], Process | None]
+"""From a scratch folder and a trial's own variables to its process, if it can make one."""
 
 
 @dataclass(frozen=True)
@@ -55,41 +60,37 @@ class Launcher:
     cancelled: threading.Event = field(default_factory=threading.Event)
 
     def launch(
-        self, command: list[str], stdin: str, trial_url: str, is_done: Callable[[], bool] = bool
+        self,
+        command: list[str],
+        stdin: str,
+        trial_url: str,
+        is_done: Callable[[], bool] = bool,
+        fork: Forker | None = None,
     ) -> Ended:
         """Once `is_done`, the process has a few seconds left to send its spans."""
-        with tempfile.TemporaryDirectory(prefix="afterrun-", ignore_cleanup_errors=True) as scratch:
-            work, job, out, log = (Path(scratch, name) for name in ("work", "job", "out", "log"))
-            work.mkdir()
-            job.write_text(stdin, "utf-8")
-            with job.open("rb") as given, out.open("wb") as output, log.open("wb") as complaints:
-                process = subprocess.Popen(
-                    command,
-                    stdin=given,
-                    stdout=output,
-                    stderr=complaints,
-                    cwd=work,
-                    env=self._environment(trial_url, work),
-                    start_new_session=True,
-                )
-            tree = ProcessTree(process, str(work))
+        with scratch_folder() as scratch:
+            (scratch / "job").write_text(stdin, "utf-8")
+            own = own_variables(trial_url, scratch)
+            forked = fork(scratch, own) if fork else None
+            process = forked or spawn(command, scratch, self.shared_variables() | own)
+            tree = ProcessTree(process, own[MARK])
             try:
-                self._wait(process, is_done)
-                status = process.poll()
+                status = self._wait(process, is_done)
             finally:
                 tree.end()
-            last_line = _tail(log, 300).strip().rpartition("\n")[2]
-            return Ended(status, _tail(out, MOST_OUTPUT_BYTES), last_line, self.timeout)
+            last_line = _tail(scratch / "log", 300).strip().rpartition("\n")[2]
+            return Ended(status, _tail(scratch / "out", MOST_OUTPUT_BYTES), last_line, self.timeout)
 
-    def _wait(self, process: subprocess.Popen[bytes], is_done: Callable[[], bool]) -> None:
+    def _wait(self, process: Process, is_done: Callable[[], bool]) -> int | None:
         deadline, reported = time.monotonic() + self.timeout, False
-        while process.poll() is None and time.monotonic() < deadline:
-            if self.cancelled.wait(0.02):
-                return
+        while (left := deadline - time.monotonic()) > 0 and not self.cancelled.is_set():
+            with suppress(subprocess.TimeoutExpired):
+                return process.wait(min(left, _LOOK_SECONDS))
             if not reported and is_done():
                 deadline, reported = time.monotonic() + _FLUSH_SECONDS, True
+        return None
 
-    def _environment(self, trial_url: str, work: Path) -> dict[str, str]:
+    def shared_variables(self) -> dict[str, str]:
         patterns = _ALWAYS_PASSED + self.variables
         passed = {
             name: value
@@ -101,15 +102,51 @@ class Launcher:
         unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
         return passed | {
             **_NO_UPLOADS,
-            TRIAL_URL: trial_url,
-            MARK: str(work),
-            "OTEL_EXPORTER_OTLP_ENDPOINT": trial_url,
-            "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{trial_url}/v1/traces",
             "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
             "OTEL_RESOURCE_ATTRIBUTES": f"{TRIAL_MARK}=true",
             **dict.fromkeys(("no_proxy", "NO_PROXY"), f"127.0.0.1,{unproxied}"),
-            **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(work)),
         }
+
+
+def own_variables(trial_url: str, scratch: Path) -> dict[str, str]:
+    """Those that differ from one trial to the next."""
+    return {
+        TRIAL_URL: trial_url,
+        MARK: os.urandom(16).hex(),
+        "OTEL_EXPORTER_OTLP_ENDPOINT": trial_url,
+        "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{trial_url}/v1/traces",
+        **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(scratch / "work")),
+    }
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """It holds a process's working folder, and its standard streams as `job`, `out` and `log`."""
+    with tempfile.TemporaryDirectory(prefix="afterrun-", ignore_cleanup_errors=True) as name:
+        Path(name, "work").mkdir()
+        Path(name, "out").write_bytes(b"")
+        Path(name, "log").write_bytes(b"")
+        yield Path(name)
+
+
+def spawn(
+    command: list[str], scratch: Path, variables: dict[str, str], descriptors: Sequence[int] = ()
+) -> Process:
+    with (
+        (scratch / "job").open("rb") as given,
+        (scratch / "out").open("wb") as output,
+        (scratch / "log").open("wb") as complaints,
+    ):
+        return subprocess.Popen(
+            command,
+            stdin=given,
+            stdout=output,
+            stderr=complaints,
+            cwd=scratch / "work",
+            env=variables,
+            start_new_session=True,
+            pass_fds=descriptors,
+        )
 
 
 def _tail(path: Path, most: int) -> str:

@@ -2,9 +2,9 @@
 
 import os
 import signal
-import subprocess
 import sys
 from contextlib import suppress
+from typing import Protocol
 
 import psutil
 
@@ -14,12 +14,22 @@ MARK = "AFTERRUN_PROCESS_TREE"
 _MOST_SWEEPS = 100
 
 
+class Process(Protocol):
+    """As much of `subprocess.Popen` as a fork offers too."""
+
+    pid: int
+    returncode: int | None
+
+    def wait(self, timeout: float | None = None) -> int: ...
+
+
 class ProcessTree:
-    def __init__(self, process: subprocess.Popen[bytes], mark: str) -> None:
+    def __init__(self, process: Process, mark: str) -> None:
         self._process, self._mark = process, mark
-        self._root = psutil.Process(process.pid)
+        self._root: psutil.Process | None = None
         self._started = 0.0
         with suppress(psutil.Error):  # it may have ended already
+            self._root = psutil.Process(process.pid)
             self._started = self._root.create_time()
 
     def end(self) -> None:
@@ -45,16 +55,23 @@ class ProcessTree:
         return stopped
 
     def _members(self) -> set[psutil.Process]:
-        members = set(filter(self._is_marked, psutil.process_iter()))
-        if self._process.returncode is None:
+        members = set()
+        for pid in filter(self._is_marked, psutil.pids()):
+            with suppress(psutil.Error):
+                members.add(psutil.Process(pid))
+        if self._root and self._process.returncode is None:
             members.add(self._root)
         for member in list(members):
             with suppress(psutil.Error):
                 members.update(member.children(recursive=True))
         return members
 
-    def _is_marked(self, process: psutil.Process) -> bool:
+    def _is_marked(self, pid: int) -> bool:
         with suppress(psutil.Error, OSError):
+            if sys.platform == "linux":  # every trial asks this of every process, so it is direct
+                with open(f"/proc/{pid}/environ", "rb", buffering=0) as variables:
+                    return f"{MARK}={self._mark}".encode() in variables.read()
+            process = psutil.Process(pid)
             is_new = process.create_time() >= self._started - 1  # the clock is coarse
             return is_new and process.environ().get(MARK) == self._mark
         return False

@@ -3,12 +3,14 @@
 import json
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 from afterrun.model.values import Json, parse_json
 from afterrun.project import Config
 from afterrun.replay.agents.hosts import check_hosts
 from afterrun.replay.agents.outside_tools import check_no_tool_ran_outside
+from afterrun.replay.agents.parent import LOST, Parent, parent_for
 from afterrun.replay.agents.preflight import check_name, check_report
 from afterrun.replay.agents.process import Launcher
 from afterrun.replay.attempt import Attempt, Ending
@@ -22,11 +24,21 @@ class PythonAgent:
         self._config = config
         self.name = name
         self._launcher = launcher
+        self._job: dict[str, Json] = {
+            "root": str(launcher.root),
+            "agent": name,
+            "hosts": config.hosts,
+        }
+        self._parent: Parent | None = None
+        self._open = ExitStack()
 
     def check(self, url: str, tasks: list[Task], known_tools: set[str]) -> None:
         check_name(self.name)
         check_hosts(self._config.hosts)
-        check_report(self._launch(url, {}), self.name, self._launcher.root, known_tools)
+        report = self._launch(url, {})
+        check_report(report, self.name, self._launcher.root, known_tools)
+        job = self._job | {"libraries": report["libraries"]}
+        self._parent = self._open.enter_context(parent_for(job, self._launcher, url))
 
     def play(self, attempt: Attempt, url: str) -> Ending:
         job = {"task": attempt.briefing(), "known_arguments": _known_arguments(attempt.task)}
@@ -37,15 +49,20 @@ class PythonAgent:
     def cancel(self) -> None:
         self._launcher.cancelled.set()
 
+    def close(self) -> None:
+        self._open.close()
+
     def _launch(self, url: str, job: dict[str, Json]) -> dict[str, Json]:
         """With no task, the process only imports the agent and describes it."""
         with tempfile.TemporaryDirectory(prefix="afterrun-") as scratch:
             report = Path(scratch, "report")
-            job |= {"root": str(self._launcher.root), "agent": self.name, "report": str(report)}
-            job["hosts"] = self._config.hosts
-            ended = self._launcher.launch(_COMMAND, json.dumps(job), url, is_done=report.exists)
+            stdin = json.dumps(job | self._job | {"report": str(report)})
+            fork = self._parent.fork if self._parent else None
+            ended = self._launcher.launch(_COMMAND, stdin, url, report.exists, fork)
             if report.exists():
                 return dict(parse_json(report.read_text()))
+        if ended.status == LOST:
+            return {"kind": "broken", "text": "the process that it was forked from ended"}
         return vars(ended.as_failure())
 
 

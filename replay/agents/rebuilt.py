@@ -39,6 +39,9 @@ class RebuiltAgent:
         client, harness = self._client(attempt.task), self._harness(attempt.task)
         return ToolLoop(attempt, client, harness, self._timeout).play(self._settings.max_steps)
 
+    def close(self) -> None:
+        pass
+
     def cancel(self) -> None:
         self._cancelled.set()
 

@@ -26,10 +26,13 @@ _PROXY_REQUEST = re.compile(rb"(?:CONNECT |[A-Z]+ (?=https?://))(\S+) HTTP/1")
 class SocketGuard:
     def __init__(self, hosts: list[str], root: str) -> None:
         self._root = root
-        own_folder = f"{os.environ.get('TMPDIR') or os.getcwd()}/*"
-        self._listed = list(map(Host.parse, [os.environ[trial.TRIAL_URL], own_folder, *hosts]))
+        self._listed = list(map(Host.parse, hosts))
         self._names_of: dict[str, set[str]] = defaultdict(set)
         self._to_proxy: WeakSet[socket.socket] = WeakSet()
+
+    def allow_own_trial(self) -> None:
+        own_folder = f"{os.environ.get('TMPDIR') or os.getcwd()}/*"
+        self._listed += map(Host.parse, [os.environ[trial.TRIAL_URL], own_folder])
 
     def install(self) -> None:
         for lookup in ("getaddrinfo", "gethostbyname"):
