@@ -43,7 +43,9 @@ def has_gone(pid):
 
 
 @pytest.mark.parametrize(("switch", "shared"), [("1", ["plain", "plain_too"]), ("0", [])])
-def test_only_libraries_that_are_safe_to_share_are_loaded_once(project, switch, shared):
+def test_only_libraries_that_are_safe_to_share_are_loaded_once(
+    project, monkeypatch, switch, shared
+):
     for name, code in LIBRARIES.items():
         project.write(f"site-packages/{name}.py", f"import os; pid = os.getpid()\n{code}")
     project.write("settings.py", "")
@@ -67,8 +69,8 @@ def test_only_libraries_that_are_safe_to_share_are_loaded_once(project, switch, 
             }}
         """
     project.write("agent.py", code)
-    env = {"PYTHONPATH": "site-packages", "SECRET": "x", "AFTERRUN_FORK": switch}
-    project.run(*RUN, "-k", 2, env=env)
+    monkeypatch.setenv("PYTHONPATH", str(project.root / "site-packages"))
+    project.run(*RUN, "-k", 2, env={"SECRET": "x", "AFTERRUN_FORK": switch})
     first, second = answers(project)
     assert first["shared"] == second["shared"] == shared
     assert not set(first["own"]) & set(second["own"])

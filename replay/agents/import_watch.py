@@ -67,6 +67,10 @@ class ImportWatch:
             if _held() != self._held:
                 self._refuse("it left a thread, a process, a connection or a file")
 
+    def leave_out(self, name: str) -> None:
+        """So that whatever imports it fails at once."""
+        self._own.add(name)
+
     def find_spec(self, name: str, *_: Any) -> None:
         if name in self._own or name in _NOT_FORK_SAFE:
             self._refuse(f"it imports {name}")

@@ -18,6 +18,7 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -31,6 +32,7 @@ from afterrun.replay.agents.process_tree import MARK
 
 _REAP_SECONDS = 0.01
 _MOST_ORDER_BYTES = 2**16
+_MOST_NAMED = 100  # they must fit in one message
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
@@ -47,7 +49,7 @@ def main() -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     gc.freeze()  # a collection would write to, and so copy, every page that the forks share
-    orders.send(json.dumps(left_out).encode())
+    orders.send(json.dumps(dict(islice(left_out.items(), _MOST_NAMED))).encode())
     parent = os.getpid()
     order = _serve(orders)
     status = 1

@@ -59,7 +59,8 @@ class ImportSurvey:
 
     def _is_patched(self, names: dict[str, Any]) -> bool:
         """It holds one of the user's functions, which it would lack had it been loaded earlier."""
-        homes = (value.__globals__ for value in names.values() if type(value) is FunctionType)
+        values = list(names.values())  # a thread of the agent may be adding to them
+        homes = (value.__globals__ for value in values if type(value) is FunctionType)
         return any(
             not self.is_library(str(home.get("__name__")), file)
             for home in homes

@@ -90,8 +90,8 @@ def _is_ready(orders: socket.socket, seconds: float) -> bool:
         return False
     orders.settimeout(None)
     if os.environ.get("AFTERRUN_DEBUG") and left_out:
-        for package, reason in json.loads(left_out).items():
-            log.warning("each trial imports %s itself: %s", package, reason)
+        for module, reason in json.loads(left_out).items():
+            log.warning("each trial imports %s itself: %s", module, reason)
     return bool(left_out)
 
 

@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import NoReturn
 
 from afterrun.replay.agents.import_watch import ImportWatch
@@ -27,15 +28,17 @@ _ON_FIRST_USE = {
     ],
     "anyio": ["anyio._backends._asyncio"],
     "httpx": ["httpcore"],
+    "httpx2": ["httpcore2", "truststore"],
     "openai": ["openai.resources.chat", "openai.resources.responses"],
 }
 
 
 def preload(seen: Iterable[str], watch: ImportWatch) -> dict[str, str]:
     """Returns the modules that were left out, with the reasons. It returns in a new process."""
-    waiting = list(seen)
-    waiting += [later for name in waiting for later in _ON_FIRST_USE.get(name, ())]
-    waiting += _FOR_EVERY_TRIAL
+    names = list(seen)
+    names += [later for name in names for later in _ON_FIRST_USE.get(name, ())]
+    # Each package before its modules, so that a failure is put down to the one that caused it.
+    waiting = list(dict.fromkeys(step for name in names + _FOR_EVERY_TRIAL for step in _path(name)))
     left_out: dict[str, str] = {}
     batch = waiting
     while waiting:
@@ -43,13 +46,17 @@ def preload(seen: Iterable[str], watch: ImportWatch) -> dict[str, str]:
             batch = waiting = waiting[len(batch) :]
             continue
         name, reason = failure
-        package = name.partition(".")[0]
-        left_out[package] = reason
+        left_out[name] = reason
+        watch.leave_out(name)
         # What came before it is loaded by itself, so that no later failure has to repeat it.
         at = batch.index(name)
-        rest = [other for other in waiting[at:] if other.partition(".")[0] != package]
+        rest = [other for other in waiting[at:] if name not in _path(other)]
         batch, waiting = waiting[:at] or rest, waiting[:at] + rest
     return left_out
+
+
+def _path(name: str) -> list[str]:
+    return list(accumulate(name.split("."), "{}.{}".format))
 
 
 def _attempt(names: list[str], watch: ImportWatch) -> tuple[str, str] | None:
