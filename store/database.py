@@ -5,9 +5,8 @@ import hashlib
 import os
 import shutil
 import threading
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.resources import files
 from operator import itemgetter
 from pathlib import Path
@@ -18,6 +17,7 @@ import pyarrow
 from afterrun.errors import AfterrunError
 from afterrun.store.rows import Row as Row
 from afterrun.store.span_rows import Columns
+from afterrun.store.thrift import MEMORY_LIMIT, Thrift
 
 Cursor = duckdb.DuckDBPyConnection
 
@@ -34,15 +34,13 @@ STORAGE_FAULTS = (
     duckdb.TransactionException,
     duckdb.FatalException,
 )
-MEMORY_LIMIT = "1GB"
-RESTING_MEMORY = "112MB"
 SPILL_LIMIT = "2GB"
-# Small row groups keep checkpoints short. The file does not remember the size.
-_ROW_GROUP = 8192
+# Small row groups keep checkpoints short, and the file does not remember their size. Small blocks
+# keep such groups from wasting a fifth of the file.
+_LAYOUT = "ROW_GROUP_SIZE 8192, BLOCK_SIZE 65536"
 # Each checkpoint compresses the last row group of every table again.
 _LOG_SIZE = "64MB"
 _REOPEN_WAIT_SECONDS = 3
-_TRIM_SECONDS = 1
 _DISK_FULL = os.strerror(errno.ENOSPC)
 
 
@@ -56,7 +54,7 @@ class Database:
         self._cursors = 0
         self._replacing = False
         self._closed = False
-        self._trimmed_at = time.monotonic()
+        self._thrift = Thrift()
         shutil.rmtree(self.copies, ignore_errors=True)  # left by a copy that was cut short
         self._connection = _connect(path, self.copies)
         try:
@@ -82,8 +80,8 @@ class Database:
         finally:
             with self._in_use:
                 self._cursors -= 1
-                if not self._cursors and time.monotonic() - self._trimmed_at > _TRIM_SECONDS:
-                    self._trim()
+                if not self._cursors:
+                    self._thrift.between_statements(self._connection)
                 self._in_use.notify_all()
 
     @contextmanager
@@ -94,6 +92,7 @@ class Database:
                 cursor.begin()
                 yield cursor
                 cursor.commit()
+                self._thrift.commits += 1
             except STORAGE_FAULTS as error:
                 # Then only the checkpoint after it failed. A caller that took the write for
                 # lost would find its records stored when it tried again, and never grade them.
@@ -112,7 +111,7 @@ class Database:
         if shutil.disk_usage(self.copies).free < 1.2 * self.path.stat().st_size:
             raise AfterrunError(f"the disk has no room for a copy of {self.path}. Free some.")
         with self.cursor() as cursor:
-            cursor.execute(f"ATTACH {_literal(target)} AS {name} (ROW_GROUP_SIZE {_ROW_GROUP})")
+            cursor.execute(f"ATTACH {_literal(target)} AS {name} ({_LAYOUT})")
             try:
                 cursor.execute(f"BEGIN; COPY FROM DATABASE afterrun TO {name}; COMMIT")
             finally:
@@ -135,14 +134,6 @@ class Database:
                     fresh.replace(self.path)
                 finally:
                     self._connection = _connect(self.path, self.copies)
-
-    def _trim(self) -> None:
-        """DuckDB keeps the blocks that it has touched until it reaches its limit. Between
-        statements, the limit can be lowered for a moment at no risk to any."""
-        self._trimmed_at = time.monotonic()
-        for limit in (RESTING_MEMORY, MEMORY_LIMIT):
-            with suppress(duckdb.Error):
-                self._connection.execute(f"SET memory_limit = '{limit}'")
 
     @contextmanager
     def _holding_cursors_back(self) -> Iterator[None]:
@@ -215,7 +206,7 @@ def _connect(path: Path, copies: Path) -> Cursor:
         }
     )
     try:
-        connection.execute(f"ATTACH {_literal(path)} AS afterrun (ROW_GROUP_SIZE {_ROW_GROUP})")
+        connection.execute(f"ATTACH {_literal(path)} AS afterrun ({_LAYOUT})")
     except duckdb.Error as error:
         connection.close()
         cause = " ".join(str(error).split())
@@ -229,7 +220,7 @@ def _connect(path: Path, copies: Path) -> Cursor:
         raise StorageFault(f"cannot open the database: {cause}. {advice}.") from None
     connection.execute(
         f"SET GLOBAL TimeZone = 'UTC'; SET allowed_directories = [{_literal(copies)}];"
-        "SET allowed_configs = ['operator_memory_limit', 'memory_limit'];"
+        "SET allowed_configs = ['operator_memory_limit', 'memory_limit', 'max_vacuum_tasks'];"
         "SET enable_external_access = false; SET lock_configuration = true"
     )
     return connection

@@ -11,7 +11,8 @@ FROM internal.spans;
 CREATE OR REPLACE VIEW transcripts AS
 SELECT
     id, source, service, session_id, user_id, attributes, started_at, duration_ms, model, harness,
-    system_prompt, input, final_message, llm_calls, input_tokens, output_tokens, cost_usd,
+    document->>'system_prompt' AS system_prompt,
+    input, final_message, llm_calls, input_tokens, output_tokens, cost_usd,
     complete, warnings, cache_read_tokens, cache_write_tokens, reasoning_tokens
 FROM internal.transcripts;
 

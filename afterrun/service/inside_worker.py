@@ -1,7 +1,6 @@
 """What a worker's process does. It never opens the store."""
 
 import faulthandler
-import gc
 import os
 import pickle
 import sys
@@ -23,6 +22,7 @@ from afterrun.project import Config, Project
 from afterrun.replay.live import live_episode
 from afterrun.replay.rules import Rules
 from afterrun.replay.rules_file import rules_version
+from afterrun.service.memory import collect_garbage_rarely
 from afterrun.store.rows import Rows
 from afterrun.store.span_rows import Stored
 from afterrun.yaml_files import YamlFile
@@ -140,12 +140,6 @@ def _serve_parent() -> None:
             with deadline.lifted_after():
                 answer = getattr(work, name)(*arguments)
             reply(answer)
-
-
-def collect_garbage_rarely() -> None:
-    """Traces are many small objects with few cycles, which would be scanned again and again."""
-    gc.freeze()
-    gc.set_threshold(100_000, 10, 10)
 
 
 if __name__ == "__main__":

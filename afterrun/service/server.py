@@ -17,7 +17,7 @@ from afterrun.project import Project
 from afterrun.service.access import announcing, open_or_find
 from afterrun.service.api import make_app
 from afterrun.service.guard import Guard
-from afterrun.service.inside_worker import collect_garbage_rarely
+from afterrun.service.memory import collect_garbage_rarely, share_one_heap
 from afterrun.service.operations import Service
 from afterrun.service.upkeep import upkeep
 
@@ -35,6 +35,7 @@ class Running:
 def serving(
     project: Project, host: str, port: int, grpc_port: int, pages: Pages
 ) -> Iterator[Running]:
+    share_one_heap()
     with ExitStack() as stack:
         service = stack.enter_context(open_or_find(project))
         if not isinstance(service, Service):

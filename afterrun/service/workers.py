@@ -47,6 +47,7 @@ class _Worker:
                     [sys.executable, "-P", "-m", inside_worker.__name__, *flags],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
+                    pipesize=2**20,
                     start_new_session=True,  # Ctrl-C is no fault of a grader's
                 )
             return self._process

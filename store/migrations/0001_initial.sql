@@ -72,7 +72,6 @@ CREATE TABLE internal.transcripts (
     duration_ms DOUBLE,
     model VARCHAR,
     harness VARCHAR,
-    system_prompt VARCHAR USING COMPRESSION zstd,
     input VARCHAR USING COMPRESSION zstd,
     final_message VARCHAR USING COMPRESSION zstd,
     llm_calls BIGINT,
