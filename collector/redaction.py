@@ -57,7 +57,7 @@ class Redactor:
                 resources[id(record.resource)] = self._attributes(record.resource, self._finders)
 
         def redacted(record: Record) -> Record:
-            if self._fields or self._may_hold_any(encode(_texts(record))):
+            if not self._is_clean(_texts(record)):
                 record = self._record(record, known.get(record.trace_id, self._finders))
             resource = resources[id(record.resource)]
             return record if resource == record.resource else replace(record, resource=resource)
@@ -71,6 +71,13 @@ class Redactor:
     def spellings(self, text: str) -> list[str]:
         """How an id that someone types may have been stored."""
         return list(dict.fromkeys([text, self._text(text, self._finders), self._whole(text)]))
+
+    def _is_clean(self, value: Json) -> bool:
+        """Nearly everything is, and one search of its JSON tells."""
+        try:
+            return not self._fields and not self._may_hold_any(encode(value))
+        except UnicodeError:
+            return False
 
     def _named_values(self, batch: Batch) -> dict[str | None, list[Finder]]:
         """A named field's value also stands in prose, in this batch or in a later one."""
@@ -145,6 +152,8 @@ class Redactor:
     def _value(self, value: Json, finders: list[Finder]) -> Json:
         if isinstance(value, str):
             return self._text(value, finders)
+        if self._is_clean(value):
+            return value
         if isinstance(value, list):
             return [self._value(item, finders) for item in value]
         if isinstance(value, dict):
@@ -161,6 +170,8 @@ class Redactor:
         return value
 
     def _text(self, text: str, finders: list[Finder]) -> str:
+        if self._is_clean(text):
+            return text
         likely = [finder for finder in finders if _may_be_in(finder, text)]
         if not likely and not self._fields:
             return text

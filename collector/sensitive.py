@@ -98,7 +98,7 @@ API_KEYS = [
     Finder(
         "key",
         re.compile(rf"{_START}(?:{'|'.join(_KEY_SHAPES)})", re.ASCII),
-        r"[rs]k[-_]|(xai|pplx|tvly|glpat|lsv2|xox.)[-_]|whsec_|gh[pousr]_|github_pat|hf_"
+        r"[rs]k[-_][a-z0-9_-]{16}|(xai|pplx|tvly|glpat|lsv2|xox.)[-_]|whsec_|gh[pousr]_|github_pat|hf_"
         r"|(?-i:AKIA|ASIA|AIza|eyJ|SG\.)|private key|ya29\.|npm_|r8_",
         _not_a_slug,
     ),
@@ -122,7 +122,7 @@ CARDS = Finder(
         rf"(?P<value>[2-6]\d{{13,18}}|{_CARD_GROUPS})(?!\w|\.\d)",
         re.ASCII,
     ),
-    r"[0-9]{4}(?:(?:[^0-9a-z]|u[0-9a-f]{4}){0,12}[0-9]{4,6}){2}",
+    r"[2-6][0-9]{13}|[2-6][0-9]{3}(?:(?:[^0-9a-z]|u[0-9a-f]{4}){1,12}[0-9]{4,6}){2}",
     _card_digits,
 )
 EMAILS = Finder(

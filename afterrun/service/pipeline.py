@@ -20,7 +20,6 @@ from afterrun.model.transcript import Transcript
 from afterrun.service.backlog import ROOT_WAIT_SECONDS, Backlog
 from afterrun.service.live_setup import LiveSetup, Setup
 from afterrun.service.sessions import share_history
-from afterrun.service.workers import WORTH_STARTING
 from afterrun.store.database import STORAGE_FAULTS
 from afterrun.store.grades import GradeStore
 from afterrun.store.rows import Rows
@@ -30,6 +29,7 @@ from afterrun.store.transcripts import TranscriptStore
 TRACES_AT_ONCE = 200
 TRACES_A_ROUND = 5000
 RECORDS_A_JOB = 2500
+_BUSY_TRACES = 300
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Pipeline:
 
     def settle_due(self, now: float, stop: threading.Event | None = None) -> None:
         """Takes the traces that have been quiet for long enough."""
-        if len(self._backlog) >= WORTH_STARTING:  # while the first of them are not yet due
+        if len(self._backlog) >= _BUSY_TRACES:  # while the first of them are not yet due
             self._setup.last_good().workers.start_all()
         due = [arrival.trace_id for arrival in self._backlog.due(now)]
         for some in _pieces(due, TRACES_A_ROUND):
@@ -77,10 +77,10 @@ class Pipeline:
     def _left_by_workers(self, ids: list[str], setup: Setup) -> list[str]:
         """Most traces are new and stand alone. Those are made side by side, in other processes."""
         with self.settling:
-            new = [arrival.trace_id for arrival in self._backlog.among(ids) if arrival.is_new]
-            if not setup.workers.are_worth_it(len(new)):
+            new = [arrival for arrival in self._backlog.among(ids) if arrival.is_new]
+            if not setup.workers.are_worth_it(sum(arrival.records for arrival in new)):
                 return ids
-            arrivals = [arrival for arrival in self._backlog.take(new) if arrival.is_new]
+            arrivals = [one for one in self._backlog.take(a.trace_id for a in new) if one.is_new]
             # One thread more than there are workers, so that none waits while the store is used.
             with ThreadPoolExecutor(setup.workers.count + 1, "making") as threads:
                 made = threads.map(partial(self._make, setup), _jobs(arrivals))

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from afterrun.collector.receiver import Refused
@@ -12,37 +13,50 @@ Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
 
+@dataclass
+class _Waiter(Generic[Item, Answer]):
+    item: Item
+    answer: Future[Answer] = field(default_factory=Future)
+    woken: threading.Event = field(default_factory=threading.Event)
+    """With its answer, or to commit for all who wait."""
+
+
 class SharedCommits(Generic[Item, Answer]):
     def __init__(self, commit: Callable[[list[Item]], list[Answer]]) -> None:
         self._commit = commit
-        self._waiting: list[tuple[Item, Future[Answer]]] = []
-        self._is_committing = False
-        self._turn = threading.Condition()
+        self._queue: list[_Waiter[Item, Answer]] = []
+        self._lock = threading.Lock()
 
     def submit(self, item: Item) -> Answer:
         """Returns once it is committed, by this thread or by another."""
-        answer = Future[Answer]()
-        with self._turn:
-            self._waiting.append((item, answer))
-            self._turn.wait_for(lambda: answer.done() or not self._is_committing)
-            if answer.done():
-                return answer.result()
-            group, self._waiting, self._is_committing = self._waiting, [], True
+        waiter = _Waiter[Item, Answer](item)
+        with self._lock:
+            self._queue.append(waiter)
+            is_first = len(self._queue) == 1
+        if not is_first:
+            waiter.woken.wait()
+        if not waiter.answer.done():
+            self._lead()
+        return waiter.answer.result()
+
+    def _lead(self) -> None:
+        with self._lock:
+            group = list(self._queue)
         try:
             self._settle(group)
         finally:
-            with self._turn:
-                self._is_committing = False
-                self._turn.notify_all()
-        return answer.result()
+            with self._lock:
+                del self._queue[: len(group)]
+                for waiter in group + self._queue[:1]:
+                    waiter.woken.set()
 
-    def _settle(self, group: list[tuple[Item, Future[Answer]]]) -> None:
+    def _settle(self, group: list[_Waiter[Item, Answer]]) -> None:
         try:
-            answers = self._commit([item for item, _ in group])
+            answers = self._commit([waiter.item for waiter in group])
         except Exception as error:
             may_be_ones_fault = len(group) > 1 and not isinstance(error, (Refused, *STORAGE_FAULTS))
-            for member in group:
-                self._settle([member]) if may_be_ones_fault else member[1].set_exception(error)
+            for waiter in group:
+                self._settle([waiter]) if may_be_ones_fault else waiter.answer.set_exception(error)
         else:
-            for (_, future), answer in zip(group, answers, strict=True):
-                future.set_result(answer)
+            for waiter, answer in zip(group, answers, strict=True):
+                waiter.answer.set_result(answer)

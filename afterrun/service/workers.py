@@ -24,8 +24,9 @@ from afterrun.store.span_rows import Stored
 STRIKES = 3
 PAUSE_SECONDS = 300
 MOST_WORKERS = 4  # one process feeds them all, and cannot keep more busy
-WORTH_STARTING = 300
-_WORTH_ASKING = 20
+# In records. Fewer are made sooner by the process that has them.
+WORTH_STARTING = 2000
+_WORTH_ASKING = 100
 _LOST = (EOFError, OSError, pickle.UnpicklingError)
 
 
@@ -108,10 +109,10 @@ class Workers:
                 for worker in self._all:
                     worker.start(inside_worker.WARM_UP)
 
-    def are_worth_it(self, traces: int) -> bool:
+    def are_worth_it(self, records: int) -> bool:
         """Not for a while after one was lost: only `grade` can tell which grader did it."""
         enough = _WORTH_ASKING if self._are_started else WORTH_STARTING
-        return traces >= enough and time.monotonic() >= self._careful_until
+        return records >= enough and time.monotonic() >= self._careful_until
 
     def make(self, stored: Stored) -> tuple[list[Rows], list[str]]:
         """Gives what could be made of the traces, and the ids of those that make no transcript."""
