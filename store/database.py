@@ -35,9 +35,10 @@ STORAGE_FAULTS = (
     duckdb.FatalException,
 )
 SPILL_LIMIT = "2GB"
-# Small row groups keep checkpoints short, and the file does not remember their size. Small blocks
-# keep such groups from wasting a fifth of the file.
-_LAYOUT = "ROW_GROUP_SIZE 8192, BLOCK_SIZE 65536"
+# Small row groups keep checkpoints short. The file does not remember the size.
+_ROW_GROUP = 8192
+# In DuckDB's usual blocks, such groups would waste a fifth of the file.
+_BLOCK_BYTES = 65536
 # Each checkpoint compresses the last row group of every table again.
 _LOG_SIZE = "64MB"
 _REOPEN_WAIT_SECONDS = 3
@@ -111,7 +112,7 @@ class Database:
         if shutil.disk_usage(self.copies).free < 1.2 * self.path.stat().st_size:
             raise AfterrunError(f"the disk has no room for a copy of {self.path}. Free some.")
         with self.cursor() as cursor:
-            cursor.execute(f"ATTACH {_literal(target)} AS {name} ({_LAYOUT})")
+            cursor.execute(f"ATTACH {_literal(target)} AS {name} (ROW_GROUP_SIZE {_ROW_GROUP})")
             try:
                 cursor.execute(f"BEGIN; COPY FROM DATABASE afterrun TO {name}; COMMIT")
             finally:
@@ -197,6 +198,7 @@ def _connect(path: Path, copies: Path) -> Cursor:
     connection = duckdb.connect(
         config={
             "memory_limit": MEMORY_LIMIT,
+            "default_block_size": _BLOCK_BYTES,
             "checkpoint_threshold": _LOG_SIZE,
             "temp_directory": str(path.with_name("spill")),
             "max_temp_directory_size": SPILL_LIMIT,
@@ -206,7 +208,7 @@ def _connect(path: Path, copies: Path) -> Cursor:
         }
     )
     try:
-        connection.execute(f"ATTACH {_literal(path)} AS afterrun ({_LAYOUT})")
+        connection.execute(f"ATTACH {_literal(path)} AS afterrun (ROW_GROUP_SIZE {_ROW_GROUP})")
     except duckdb.Error as error:
         connection.close()
         cause = " ".join(str(error).split())

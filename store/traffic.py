@@ -1,7 +1,7 @@
 """How much live traffic there was, what it cost, and when its harness changed."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 
 from afterrun.model.values import parse_json
 from afterrun.store.database import Database, Row
@@ -70,7 +70,7 @@ def volumes(
 ) -> list[Volume]:
     rows = database.rows(
         f"""
-        SELECT date_trunc($3, started_at::TIMESTAMP)::TIMESTAMPTZ AS start,
+        SELECT date_trunc($3, make_timestamp(epoch_us(started_at))) AS start,
             count(*) AS transcripts, count(has_failed) AS decided,
             count(*) FILTER (has_failed) AS failed, count(cost_usd) AS priced,
             sum(cost_usd) AS cost_usd
@@ -78,6 +78,8 @@ def volumes(
         """,
         *(service, since, period),
     )
+    for row in rows:
+        row["start"] = row["start"] and row["start"].replace(tzinfo=UTC)
     return [Volume(**row) for row in rows]
 
 

@@ -12,6 +12,7 @@ PERIODS = ("hour", "day", "week")
 COLUMNS = ("harness", "model", "service", "user_id", "session_id")
 
 _FEWEST_BEFORE = 100
+_LIVE_GRADES = "FROM internal.grades WHERE source = 'live'"
 _LIVE = (
     "FROM internal.grades g JOIN (SELECT id, model, user_id, session_id, attributes, harness_parts"
     " FROM internal.transcripts) t ON id = transcript_id WHERE source = 'live'"
@@ -29,15 +30,18 @@ class Slice:
     grader: str | None = None
     """With none, all but labels, which are no sample of traffic."""
 
-    def rows(self) -> tuple[str, list[object]]:
+    def rows(self, with_makeup: bool = True) -> tuple[str, list[object]]:
         """A query that gives the grades with their `key`, and its parameters."""
         pointer = "/" + self.by.replace("~", "~0").replace("/", "~1")
         key = self.by if self.by in COLUMNS else "json_extract_string(attributes, $4)"
         if self.by in PERIODS:
-            key = f"strftime(date_trunc('{self.by}', started_at), '%Y-%m-%dT%H:%M:%SZ')"
+            start = f"date_trunc('{self.by}', make_timestamp(epoch_us(started_at)))"
+            key = f"strftime({start}, '%Y-%m-%dT%H:%M:%SZ')"
+        live = _LIVE if with_makeup or self.by not in PERIODS else _LIVE_GRADES
         chosen = (
             "($2::VARCHAR IS NULL OR service = $2)"
-            f" AND coalesce(grader = $3::VARCHAR, split_part(grader, ':', 1) <> '{LABEL}')"
+            f" AND coalesce(grader = $3::VARCHAR, grader <> '{LABEL}'"
+            f" AND NOT starts_with(grader, '{LABEL}:'))"
         )
         # One trace from a clock that is years ahead must not hide the rest.
         latest = (
@@ -47,7 +51,7 @@ class Slice:
         # Services can be compared only within one series.
         columns = "* REPLACE (NULL::VARCHAR AS service)" if self.by == "service" else "*"
         query = (
-            f"SELECT {columns}, {key} AS key {_LIVE} AND {chosen} AND coalesce("
+            f"SELECT {columns}, {key} AS key {live} AND {chosen} AND coalesce("
             f" started_at > ({latest}) - to_seconds($1::DOUBLE * 86400), {self.by not in PERIODS})"
         )
         return query, [self.days, self.service, self.grader, *[pointer] * ("$4" in key)]
@@ -69,7 +73,7 @@ class Tally:
 
 def tallies(database: Database, chosen: Slice) -> list[Tally]:
     """In the order of time, for periods."""
-    query, parameters = chosen.rows()
+    query, parameters = chosen.rows(with_makeup=False)
     found = database.rows(
         "SELECT service, grader, any_value(layer) AS layer, grader_version AS version, key,"
         " count(*) FILTER (verdict IN ('pass', 'fail')) AS graded,"

@@ -76,11 +76,11 @@ SELECT run_id, k, count(*) AS tasks, avg(any_pass) AS pass_at_k, avg(all_pass) A
 FROM draws
 GROUP BY ALL;
 
--- `low` and `high` are the 95% Wilson score interval.
+-- `low` and `high` are the 95% Wilson score interval. The day is UTC's, by the quickest way.
 CREATE OR REPLACE VIEW grade_trends AS
 WITH counts AS (
     SELECT
-        (started_at AT TIME ZONE 'UTC')::DATE AS day, source, service, harness, grader,
+        make_timestamp(epoch_us(started_at))::DATE AS day, source, service, harness, grader,
         grader_version, any_value(layer) AS layer,
         count(*) FILTER (verdict IN ('pass', 'fail')) AS graded,
         count(*) FILTER (verdict = 'pass') AS passed,

@@ -57,6 +57,8 @@ def _play(url: str) -> None:
     _afterrun("promote", failure, "--name", _TASK, "--unchanged", "--raw")
     _prompt(f"cat evals/tasks/{_TASK}.yaml")
     say(Path(f"evals/tasks/{_TASK}.yaml").read_text(encoding="utf-8").rstrip())
+    _step("Promoting also learned the tools' rules, so the stored traces are graded with those.")
+    _afterrun("grade")
     _step("The broken agent fails the task.")
     _afterrun("run", "-k", "3", "--agent", "support.agent:careless", status=1)
     _step("The fixed agent, whose prompt states the rule, passes it.")

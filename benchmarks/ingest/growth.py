@@ -17,7 +17,7 @@ _UNSETTLED = (
     " from internal.settled"
 )
 _TRENDS = """
-SELECT (started_at AT TIME ZONE 'UTC')::DATE AS day, source, service, harness, grader,
+SELECT make_timestamp(epoch_us(started_at))::DATE AS day, source, service, harness, grader,
     grader_version, count(*) FILTER (verdict IN ('pass', 'fail')) AS graded,
     count(*) FILTER (verdict = 'pass') AS passed, count(*) FILTER (verdict = 'unknown') AS unknown
 FROM grades GROUP BY ALL
