@@ -120,7 +120,7 @@ def _compile(node: ast.expr) -> Formula:
         case ast.Name(id="true" | "false" | "null" as word):
             return lambda scope: {"true": True, "false": False}.get(word)
         case ast.Name(id=name) if name in NAMES:
-            return lambda scope: look_up(Partial(scope), [name])
+            return lambda scope: scope[name] if name in scope else look_up(Partial(), [name])
         case ast.Attribute(value=inner, attr=name):
             return _applied(lambda value: look_up(value, [name]), inner)
         case ast.Subscript(value=inner, slice=index):

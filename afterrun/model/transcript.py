@@ -9,7 +9,7 @@ from afterrun.model.values import Json
 Source = Literal["live", "trial"]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Effort:
     """What one call to a model or a tool took."""
 

@@ -38,7 +38,7 @@ class Setting:
 def given(arguments: Json, key: Container[str] = ()) -> Arguments:
     """Models send null for the optional arguments that they skip. A lone null clears a field."""
     named = arguments if isinstance(arguments, dict) else {}
-    if key and sum(name not in key for name in named) == 1:
+    if None not in named.values() or (key and sum(name not in key for name in named) == 1):
         return Arguments(named)
     return Arguments({name: value for name, value in named.items() if value is not None})
 

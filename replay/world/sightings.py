@@ -14,13 +14,13 @@ from afterrun.model.unsure import is_known, plain
 from afterrun.model.values import Json, as_text, decoded, dump_json
 from afterrun.replay.expressions import NotThere, Scope, names_under, spelled
 from afterrun.replay.rules import Rule, Rules, Table
-from afterrun.replay.templates import RECORDS, Hole, pieces, render, whole_formula
+from afterrun.replay.templates import RECORD, RECORDS, Hole, pieces, render, whole_formula
 from afterrun.replay.world.scope import joined_key, key_parts
 
 _LONGEST_TEXT = 2000
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Sighting:
     table: str
     key: str
@@ -72,6 +72,8 @@ def records_in(template: Json, result: Json) -> list[Json]:
 
 def fields_shown(template: Json, result: Json) -> tuple[Record, bool]:
     """Also says whether the result held the record itself, and not just some of its fields."""
+    if template == RECORD:
+        return (dict(result), True) if isinstance(result, dict) else ({}, False)
     fields: Record = {}
     whole = False
     for place, value in _aligned(template, result):

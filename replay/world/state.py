@@ -130,8 +130,7 @@ class State:
         record = earlier | (
             {k: confirmed(known.get(k), v) for k, v in told} if known else dict(told)
         )
-        expected = self.rules.table(sighting.table).fields
-        whole = sighting.whole or (bool(expected) and record.keys() >= {*expected})
+        whole = sighting.whole or _has_all(record, self.rules.table(sighting.table).fields)
         is_partial = isinstance(earlier, Partial) and not whole
         rows = self.tables.setdefault(sighting.table, {})
         rows[sighting.key] = Partial(record) if is_partial else record
@@ -218,6 +217,10 @@ class State:
         return Outcome(
             self._seed.tables, effects, partial, settable, self._hidden_by, self._comparable
         )
+
+
+def _has_all(record: Record, fields: list[str]) -> bool:
+    return bool(fields) and record.keys() >= {*fields}
 
 
 def matches(conditions: list[str], record: Record, scope: Scope) -> bool | None:

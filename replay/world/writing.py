@@ -15,7 +15,7 @@ from afterrun.replay.world.scope import joined_key, key_parts
 from afterrun.replay.world.sightings import fields_shown, key_of_record
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Edit:
     table: str
     key: str
@@ -168,6 +168,8 @@ def as_really_made(edits: list[Edit], rule: Rule, result: Json, table: Table) ->
         return edits
     main = edits[0]
     shown, _ = fields_shown(rule.reply, result)
+    if not shown and not main.fresh_key and not rule.also:
+        return edits
     after = main.after or {}
     after = type(after)(after | {name: confirmed(after.get(name), v) for name, v in shown.items()})
     key = (_own_key(after, table) or main.key) if main.fresh_key else main.key
