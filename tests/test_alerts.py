@@ -64,9 +64,8 @@ def test_a_drop_is_posted_once_with_links_and_no_customer_text(project):
             eventually(lambda: len(slack.posts) == 2)
             text = json.loads(slack.posts[1].body)["text"]
             link = text.partition("Failures: <")[2].partition("|")[0]
-            assert json.loads(server.request(link.removeprefix(server.url)).body)["id"] == trace_id(
-                360
-            )
+            assert link == f"{server.url}/transcripts/{trace_id(360)}"
+            assert b"No, Zebulon." in server.request(link.removeprefix(server.url)).body
         with project.serving(env=webhook):  # it checks at once, and stopping waits for that
             project.run("status")
     assert len(slack.posts) == 2 and slack.posts[0].body == slack.posts[1].body

@@ -214,7 +214,7 @@ def test_trace_text_stays_text_on_every_page(project, page):
     labelled(spans, session__id=HOSTILE, afterrun__harness=HOSTILE, gen_ai__agent__name=HOSTILE)
     project.load(request(*spans, resource={"service.name": HOSTILE}))
     for name, reward in (("a", 0), ("b", 1)):
-        line = {"id": HOSTILE + name, "task_id": HOSTILE, "trial": 0, "reward": reward}
+        line = {"id": HOSTILE[:-1] + name, "task_id": HOSTILE, "trial": 0, "reward": reward}
         line |= {"model": HOSTILE + name, "messages": [{"role": "user", "content": HOSTILE + name}]}
         project.run("import", project.write(f"{name}.jsonl", line))
     project.run("runs", "a-", "--html", "r.html")

@@ -50,7 +50,7 @@ def test_a_refused_write_is_a_clear_error_and_reads_go_on(database):
 
 
 def test_a_commit_whose_checkpoint_fails_counts_and_the_file_is_opened_again(database):
-    for _ in range(60):
+    for _ in range(150):
         add_a_megabyte(database)
     with database.cursor() as cursor:
         cursor.execute("CHECKPOINT")
@@ -59,11 +59,11 @@ def test_a_commit_whose_checkpoint_fails_counts_and_the_file_is_opened_again(dat
         with database.cursor() as earlier:
             added = 0
             with pytest.raises(StorageFault, match="invalidated"):
-                while added < 40:
+                while added < 100:
                     add_a_megabyte(database)
                     added += 1
             with pytest.raises(duckdb.Error, match="invalidated"):
                 earlier.execute("FROM t")
-        assert megabytes(database) == 60 + added
+        assert megabytes(database) == 150 + added
     add_a_megabyte(database)
-    assert megabytes(database) == 61 + added
+    assert megabytes(database) == 151 + added

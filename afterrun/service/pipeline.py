@@ -60,7 +60,7 @@ class Pipeline:
         due = [arrival.trace_id for arrival in self._backlog.due(now)]
         for some in _pieces(due, TRACES_A_ROUND):
             setup = self._setup.last_good()
-            for rest in _pieces(self._left_by_workers(some, setup), TRACES_AT_ONCE):
+            for rest in _pieces(self._left_by_workers(some, setup, now), TRACES_AT_ONCE):
                 if stop and stop.is_set():
                     return
                 self._settle(rest, setup, now)
@@ -70,11 +70,11 @@ class Pipeline:
     def finish(self, trace_ids: list[str], again: bool = False) -> None:
         """Takes these traces as ended. With `again`, also grades those that were graded already."""
         setup = self._setup.current()
-        for rest in _pieces(self._left_by_workers(trace_ids, setup), TRACES_AT_ONCE):
+        for rest in _pieces(self._left_by_workers(trace_ids, setup, time.time()), TRACES_AT_ONCE):
             # A trace that is still arriving is left to the backlog when all are graded again.
             self._settle(rest, setup, time.time() if again else None, again)
 
-    def _left_by_workers(self, ids: list[str], setup: Setup) -> list[str]:
+    def _left_by_workers(self, ids: list[str], setup: Setup, now: float) -> list[str]:
         """Most traces are new and stand alone. Those are made side by side, in other processes."""
         with self.settling:
             new = [arrival for arrival in self._backlog.among(ids) if arrival.is_new]
@@ -83,12 +83,12 @@ class Pipeline:
             arrivals = [one for one in self._backlog.take(a.trace_id for a in new) if one.is_new]
             # One thread more than there are workers, so that none waits while the store is used.
             with ThreadPoolExecutor(setup.workers.count + 1, "making") as threads:
-                made = threads.map(partial(self._make, setup), _jobs(arrivals))
+                made = threads.map(partial(self._make, setup, now), _jobs(arrivals))
                 done = set(chain.from_iterable(made))
             self._mark_progress()
         return [one for one in ids if one not in done]
 
-    def _make(self, setup: Setup, arrivals: list[Arrival]) -> set[str]:
+    def _make(self, setup: Setup, now: float, arrivals: list[Arrival]) -> set[str]:
         try:
             made, empty = setup.workers.make(self._spans.load_new(arrivals))
             done = {*self._transcripts.add_lone(made), *empty}
@@ -99,7 +99,7 @@ class Pipeline:
         for arrival in arrivals:
             if arrival.trace_id in done:
                 self._backlog.settle(arrival, graded=True)
-                self._backlog.rest(arrival.trace_id, arrival.records, time.time())
+                self._backlog.rest(arrival.trace_id, arrival.records, now)
         return done
 
     def _settle(self, ids: list[str], setup: Setup, now: float | None, again: bool = False) -> None:

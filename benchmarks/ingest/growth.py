@@ -1,4 +1,4 @@
-"""One store as it grows to a million transcripts: rate, memory, and the time of reads."""
+"""One store as it grows to three million spans: rate, memory, and the time of reads."""
 
 import statistics
 import subprocess
@@ -24,8 +24,7 @@ FROM grades GROUP BY ALL
 """
 
 
-def growth(stretches=20):
-    """Twenty stretches make a million transcripts."""
+def growth(stretches=10):
     print("| Spans stored | Spans a second | Peak memory | `show` | `promote` |")
     print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
@@ -34,17 +33,17 @@ def growth(stretches=20):
             for number in range(1, stretches + 1):
                 traces = number * _STRETCH * workload.TRACES_PER_REQUEST
                 rate, memory = _stretch(server, number, lambda n=traces: server.wait_for(n))
-                if number in (1, 2, 5, 10, stretches):
+                if number in (1, 2, 5, stretches):
                     show, promote = _commands(server, folder)
                     print(
                         f"| {traces * workload.SPANS_PER_TRACE:,} | {rate:,.0f} | "
                         f"{memory / MB:,.0f} MB | {show:.2f} s | {promote:.2f} s |",
                         flush=True,
                     )
-            _trends(server, folder, traces)
+        _trends(folder, traces)
 
 
-def retention(stretches=8):
+def retention(stretches=5):
     """Traces arrive when they are up to an hour old, and are kept for half of that."""
     print("| Spans sent | Spans stored | Spans a second | Peak memory | Disk |")
     print("|---|---|---|---|---|")
@@ -89,17 +88,20 @@ def _commands(server, folder):
     return run("show"), run("promote", "--unchanged", "--dry-run")
 
 
-def _trends(server, folder, transcripts):
-    ours = _seconds(lambda: server.sql("from grade_trends"), 7)
-    subprocess.run(served.command("backup", "copy.duckdb"), cwd=folder, check=True, stdout=2)
+def _trends(folder, transcripts):
+    """The grades are doubled first, to those of a million transcripts."""
     with duckdb.connect(folder / "bare.duckdb") as bare:
         bare.execute(
-            f"ATTACH '{folder / 'copy.duckdb'}' AS copy (READ_ONLY); CREATE TABLE grades AS"
-            " FROM copy.grades; DETACH copy; CHECKPOINT"
+            f"ATTACH '{folder / '.afterrun/afterrun.duckdb'}' AS store (ROW_GROUP_SIZE 8192);"
+            "INSERT INTO store.internal.grades SELECT * REPLACE (md5(transcript_id) AS"
+            " transcript_id) FROM store.internal.grades;"
+            "CREATE TABLE grades AS FROM store.internal.grades; DETACH store; CHECKPOINT"
         )
         theirs = _seconds(lambda: bare.execute(_TRENDS).fetchall(), 7)
+    with served.serving(folder) as server:
+        ours = _seconds(lambda: server.sql("from grade_trends"), 7)
     print(
-        f"\n`grade_trends` over {transcripts:,} transcripts: {1000 * ours:.0f} ms through the "
+        f"\n`grade_trends` over {2 * transcripts:,} transcripts: {1000 * ours:.0f} ms through the "
         f"server, against {1000 * theirs:.0f} ms on a bare table ({ours / theirs:.2f} times)."
     )
 
