@@ -22,11 +22,11 @@ WORDS = [
 PROMPT = " ".join(_seeded.choices(WORDS, k=220))
 
 
-def requests(count, traces_each=TRACES_PER_REQUEST, seed=1):
-    """Each trace starts at some time in the past hour."""
+def requests(count, traces_each=TRACES_PER_REQUEST, seed=1, seconds=3600):
+    """Each trace starts at some time within the past `seconds`."""
     rng, now = random.Random(seed), time.time_ns()
     for _ in range(count):
-        yield request(rng, [now - rng.randrange(3600 * 10**9) for _ in range(traces_each)])
+        yield request(rng, [now - rng.randrange(seconds * 10**9) for _ in range(traces_each)])
 
 
 def request(rng, starts_ns, prompt=PROMPT, rounds=1, with_history=True):

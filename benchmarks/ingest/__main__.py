@@ -11,6 +11,7 @@ from benchmarks.ingest.race import race
 _PARTS = {
     "growth": growth.growth,
     "retention": growth.retention,
+    "scattered": lambda: growth.retention(oldest=3600, kept=1800),
     "small": shapes.small_requests,
     "delay": shapes.delay,
     "long": shapes.long_traces,

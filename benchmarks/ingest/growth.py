@@ -43,12 +43,12 @@ def growth(stretches=10):
         _trends(folder, traces)
 
 
-def retention(stretches=5):
-    """Traces arrive when they are up to an hour old, and are kept for half of that."""
+def retention(oldest=1, kept=60, stretches=5):
+    """Traces are up to `oldest` seconds old when they are made, and are `kept` so many."""
     print("| Spans sent | Spans stored | Spans a second | Peak memory | Disk |")
     print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        served.write_project(folder := Path(scratch), f"retention_days: {1 / 48}\n")
+        served.write_project(folder := Path(scratch), f"retention_days: {kept / 86400}\n")
         with served.serving(folder) as server:
 
             def wait():
@@ -56,7 +56,7 @@ def retention(stretches=5):
                     time.sleep(0.1)
 
             for number in range(1, stretches + 1):
-                rate, memory = _stretch(server, number, wait)
+                rate, memory = _stretch(server, number, wait, oldest)
                 sent = number * _STRETCH * workload.TRACES_PER_REQUEST * workload.SPANS_PER_TRACE
                 [stored] = server.sql("select count(*) as spans from spans")
                 print(
@@ -66,8 +66,8 @@ def retention(stretches=5):
                 )
 
 
-def _stretch(server, seed, wait):
-    bodies = list(workload.requests(_STRETCH, seed=seed))
+def _stretch(server, seed, wait, oldest=3600):
+    bodies = list(workload.requests(_STRETCH, seed=seed, seconds=oldest))
     spans = len(bodies) * workload.TRACES_PER_REQUEST * workload.SPANS_PER_TRACE
     with watching_memory(server.process.pid) as sizes:
         began = time.perf_counter()
