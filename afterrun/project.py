@@ -16,11 +16,13 @@ from pydantic import (
     model_validator,
 )
 
+from afterrun.errors import AfterrunError
 from afterrun.model.values import Json
 from afterrun.yaml_files import Section, YamlFile
 
 CONFIG_NAME = "afterrun.yaml"
 DEFAULTS = "defaults"
+_LAKE_LINE = re.compile(rb"^[^#\n]*lake\W?\s*:", re.IGNORECASE | re.MULTILINE)
 _AGENT_FORMS = "write one of MODULE:FUNCTION, {command: [PROGRAM, ...]} and {rebuilt: {model: M}}."
 
 
@@ -58,6 +60,16 @@ def _url(text: str) -> str:
 
 
 Url = Annotated[str, AfterValidator(_url)]
+
+
+def _lake(text: str) -> str:
+    if bucket := re.fullmatch(r"s3a?://([a-z\d][-.\w]*(/[-.=\w]+)*)/*", text.strip(), re.I | re.A):
+        return f"s3://{bucket[1]}"
+    if not text.strip() or re.match(r"\s*\w{2,}:", text.removeprefix("file://")):
+        raise ValueError(
+            "write s3://BUCKET/PREFIX, in letters, digits and -_.=/, or the path of a folder."
+        )
+    return text.strip().removeprefix("file://")
 
 
 class JudgeSettings(Section):
@@ -160,6 +172,8 @@ class Config(Section):
     retention_days: float | None = Field(default=None, gt=0)
     min_free_mb: NonNegativeFloat | None = None
     """Below this much free disk, exporters are told to try again."""
+    lake: Annotated[str, AfterValidator(_lake)] | None = None
+    """Where Delta tables hold the store, in place of one file."""
 
 
 @dataclass(frozen=True)
@@ -196,6 +210,22 @@ class Project:
     @property
     def data_dir(self) -> Path:
         return self.root / ".afterrun"
+
+    @property
+    def database_path(self) -> Path:
+        return self.data_dir / "afterrun.duckdb"
+
+    def lake(self) -> str | None:
+        """Its URL or absolute path. A broken afterrun.yaml stops only a project that has one."""
+        try:
+            named = self.config().lake
+        except AfterrunError:
+            if self.config_path.is_file() and _LAKE_LINE.search(self.config_path.read_bytes()):
+                raise
+            return None
+        if named is None or named.startswith("s3://"):
+            return named
+        return os.path.abspath(self.root / os.path.expanduser(named))
 
     def config_file(self) -> YamlFile:
         path = self.config_path

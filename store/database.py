@@ -1,12 +1,8 @@
-"""Opening the file, bringing it up to date, and the one way to write to it."""
+"""What the rest of the store asks of its tables, whether one file holds them or a lake."""
 
-import errno
-import hashlib
-import os
-import shutil
-import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.resources import files
 from operator import itemgetter
 from pathlib import Path
@@ -17,7 +13,7 @@ import pyarrow
 from afterrun.errors import AfterrunError
 from afterrun.store.rows import Row as Row
 from afterrun.store.span_rows import Columns
-from afterrun.store.thrift import MEMORY_LIMIT, Thrift
+from afterrun.store.thrift import MEMORY_LIMIT
 
 Cursor = duckdb.DuckDBPyConnection
 
@@ -35,237 +31,122 @@ STORAGE_FAULTS = (
     duckdb.FatalException,
 )
 SPILL_LIMIT = "2GB"
-# Small row groups keep checkpoints short. The file does not remember the size.
-_ROW_GROUP = 8192
-# In DuckDB's usual blocks, such groups would waste a fifth of the file.
-_BLOCK_BYTES = 65536
-# Each checkpoint compresses the last row group of every table again.
-_LOG_SIZE = "64MB"
-_REOPEN_WAIT_SECONDS = 3
-_DISK_FULL = os.strerror(errno.ENOSPC)
+# Follows a column in a query, and takes a list as its parameter.
+ANY_OF = "IN (SELECT unnest(?::VARCHAR[]))"
+ANY_NUMBER = "IN (SELECT unnest(?::BIGINT[]))"
 
 
-class Database:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.copies = path.with_name("copies")
-        """The one folder where DuckDB may open other files."""
-        self._write_lock = threading.RLock()
-        self._in_use = threading.Condition()
-        self._cursors = 0
-        self._replacing = False
-        self._closed = False
-        self._thrift = Thrift()
-        shutil.rmtree(self.copies, ignore_errors=True)  # left by a copy that was cut short
-        self._connection = _connect(path, self.copies)
-        try:
-            self._migrate()
-        except BaseException:
-            self._connection.close()
-            raise
+class Transaction:
+    """It sees each table as it first found it, with its own changes."""
 
-    def close(self) -> None:
-        with self._write_lock:
-            self._closed = True
-            self._connection.close()
+    _schema = "internal"
 
-    @contextmanager
-    def cursor(self) -> Iterator[Cursor]:
-        with self._in_use:
-            self._in_use.wait_for(lambda: not self._replacing)
-            cursor = self._working_cursor()
-            self._cursors += 1
-        try:
-            with cursor:
-                yield cursor
-        finally:
-            with self._in_use:
-                self._cursors -= 1
-                if not self._cursors:
-                    self._thrift.between_statements(self._connection)
-                self._in_use.notify_all()
-
-    @contextmanager
-    def writing(self) -> Iterator[Cursor]:
-        """One transaction at a time, so that none can conflict. It is on disk when this exits."""
-        with self._write_lock, self.cursor() as cursor:  # closing the cursor rolls back
-            try:
-                cursor.begin()
-                yield cursor
-                cursor.commit()
-                self._thrift.commits += 1
-            except STORAGE_FAULTS as error:
-                # Then only the checkpoint after it failed. A caller that took the write for
-                # lost would find its records stored when it tried again, and never grade them.
-                if "COMMIT succeeded" not in str(error):
-                    raise self._fault(error) from error
+    def __init__(self, cursor: Cursor) -> None:
+        self.cursor = cursor
 
     def rows(self, query: str, *parameters: object) -> list[Row]:
-        with self.cursor() as cursor:
-            return fetch(cursor, query, *parameters)
+        rows: list[Row] = self._table(query, parameters).to_pylist()
+        return rows
 
-    def copy(self) -> Path:
-        """A new file with all that is committed now. Writes go on meanwhile."""
-        self.copies.mkdir(exist_ok=True)
-        name = f"copy_{os.urandom(8).hex()}"
-        target = self.copies / name
-        if shutil.disk_usage(self.copies).free < 1.2 * self.path.stat().st_size:
-            raise AfterrunError(f"the disk has no room for a copy of {self.path}. Free some.")
-        with self.cursor() as cursor:
-            cursor.execute(f"ATTACH {_literal(target)} AS {name} (ROW_GROUP_SIZE {_ROW_GROUP})")
-            try:
-                cursor.execute(f"BEGIN; COPY FROM DATABASE afterrun TO {name}; COMMIT")
-            finally:
-                with (
-                    self._connection.cursor() as other
-                ):  # a failure leaves this one mid-transaction
-                    other.execute(f"DETACH {name}")
-        return target
+    def columns(self, query: str, *parameters: object) -> Columns:
+        found: Columns = self._table(query, parameters).to_pydict()
+        return found
 
-    def rewrite(self) -> None:
-        """DELETE leaves the bytes in the file. A copy holds only what is still there."""
-        with self._write_lock:
-            fresh = self.copy()
-            with self._holding_cursors_back():
-                self._in_use.wait_for(lambda: not self._cursors)
-                # The old file's log must be empty: it would be replayed into the new one.
-                self._connection.execute("FORCE CHECKPOINT afterrun")
-                self._connection.close()
-                try:
-                    fresh.replace(self.path)
-                finally:
-                    self._connection = _connect(self.path, self.copies)
+    def insert(self, table: str, rows: Sequence[Row]) -> None:
+        if rows:
+            self.insert_columns(table, {key: list(map(itemgetter(key), rows)) for key in rows[0]})
+
+    def insert_columns(self, table: str, values: Columns, same: Row | None = None) -> None:
+        """`same` has the columns whose value is that of every row."""
+        if size := len(next(iter(values.values()))):
+            values = values | {name: [value] * size for name, value in (same or {}).items()}
+            arrays = {name: pyarrow.array(own, _type(name, own[0])) for name, own in values.items()}
+            self.cursor.register("incoming", pyarrow.table(arrays))
+            self.cursor.execute(f"INSERT INTO {self._schema}.{table} BY NAME FROM incoming")
+            self.cursor.unregister("incoming")
+
+    def delete(self, table: str, column: str, values: list[str] | list[int] | list[float]) -> bool:
+        """The rows that have one of these values. False if there surely was none."""
+        query = f"DELETE FROM internal.{table} WHERE {column} IN (SELECT unnest(?))"
+        return bool(values) and self.cursor.execute(query, [values]).fetchone() != (0,)
+
+    def _table(self, query: str, parameters: Sequence[object]) -> pyarrow.Table:
+        return self.cursor.sql(query, params=parameters).to_arrow_table()
+
+
+class Database(ABC):
+    """Its tables are in the schema `internal`, with the users' views over them."""
+
+    # How many conversations one transaction should write, and delete.
+    at_once, deleted_at_once = 200, 20_000
+    remedy = "Check the disk"
+    """For a read that failed."""
+
+    @abstractmethod
+    def cursor(self) -> AbstractContextManager[Cursor]: ...
+
+    @abstractmethod
+    def writing(self) -> AbstractContextManager[Transaction]:
+        """What it changes is stored when this exits."""
+
+    @abstractmethod
+    def purging(self) -> AbstractContextManager[None]:
+        """What is deleted within it leaves no bytes behind."""
+
+    @property
+    def needs_purging(self) -> bool:
+        """False only if no purge can have been cut short."""
+        return True
+
+    @abstractmethod
+    def close(self) -> None: ...
 
     @contextmanager
-    def _holding_cursors_back(self) -> Iterator[None]:
-        with self._in_use:
-            self._in_use.wait_for(lambda: not self._replacing)
-            self._replacing = True
-            try:
-                yield
-            finally:
-                self._replacing = False
-                self._in_use.notify_all()
+    def reading(self) -> Iterator[Transaction]:
+        with self.cursor() as cursor:
+            cursor.begin()
+            yield Transaction(cursor)
 
-    def _working_cursor(self) -> Cursor:
-        """After a failed checkpoint, DuckDB refuses even reads until the file is opened again."""
-        try:
-            return self._connection.cursor().execute("USE afterrun")
-        except duckdb.Error as error:
-            if self._closed:
-                raise
-            with self._holding_cursors_back():
-                # Not for ever: this very thread may hold another cursor.
-                if not self._in_use.wait_for(lambda: not self._cursors, _REOPEN_WAIT_SECONDS):
-                    raise self._fault(error) from error
-                self._connection.close()
-                self._connection = _connect(self.path, self.copies)
-        return self._connection.cursor().execute("USE afterrun")
-
-    def _fault(self, error: Exception) -> StorageFault:
-        if _DISK_FULL in str(error):
-            return StorageFault(f"the disk that holds {self.path} is full. Free some of it.")
-        cause = " ".join(str(error).split()).rstrip(".")
-        return StorageFault(f"cannot write to the database: {cause}. Check the disk and memory.")
-
-    def _migrate(self) -> None:
-        package = files("afterrun.store")
-        steps = sorted((package / "migrations").iterdir(), key=lambda step: step.name)
-        views = (package / "views.sql").read_text("utf-8")
-        wanted = {"version": len(steps), "views": hashlib.sha256(views.encode()).hexdigest()}
-        is_new = not self.rows("FROM duckdb_tables() WHERE table_name = 'format'")
-        [found] = [{"version": 0}] if is_new else self.rows("FROM internal.format")
-        if found["version"] > len(steps):
-            raise AfterrunError(
-                f"{self.path} has format {found['version']}, and this Afterrun reads up to "
-                f"{len(steps)}. Upgrade Afterrun; the file was not touched."
-            )
-        if found == wanted:
-            return
-        with self.writing() as cursor:
-            cursor.execute("CREATE SCHEMA IF NOT EXISTS internal")
-            for step in steps[found["version"] :]:
-                cursor.execute(step.read_text("utf-8"))
-            cursor.execute(views)
-            cursor.execute(
-                "CREATE OR REPLACE TABLE internal.format AS"
-                " SELECT $version AS version, $views AS views",
-                wanted,
-            )
+    def rows(self, query: str, *parameters: object) -> list[Row]:
+        with self.reading() as snapshot:
+            return snapshot.rows(query, *parameters)
 
 
-def _connect(path: Path, copies: Path) -> Cursor:
-    connection = duckdb.connect(
+def engine(spill: Path, **settings: str | int) -> Cursor:
+    return duckdb.connect(
         config={
             "memory_limit": MEMORY_LIMIT,
-            "default_block_size": _BLOCK_BYTES,
-            "checkpoint_threshold": _LOG_SIZE,
-            "temp_directory": str(path.with_name("spill")),
+            "temp_directory": str(spill),
             "max_temp_directory_size": SPILL_LIMIT,
             "autoinstall_known_extensions": False,
             "autoload_known_extensions": False,
             "python_enable_replacements": False,
+            **settings,
         }
     )
-    try:
-        connection.execute(f"ATTACH {_literal(path)} AS afterrun (ROW_GROUP_SIZE {_ROW_GROUP})")
-    except duckdb.Error as error:
-        connection.close()
-        cause = " ".join(str(error).split())
-        advice = "Restore it from a backup, or move it away to start afresh"
-        if "lock" in cause.lower().split():
-            advice = "Close the other program that has it open"
-        elif _DISK_FULL in cause:
-            advice = "Free some of the disk"
-        elif "newer version" in cause:
-            advice = "Upgrade Afterrun and DuckDB; the file was not touched"
-        raise StorageFault(f"cannot open the database: {cause}. {advice}.") from None
+
+
+def shut_in(connection: Cursor) -> None:
+    """From here on, no query can open a file or change a setting that matters."""
     connection.execute(
-        f"SET GLOBAL TimeZone = 'UTC'; SET allowed_directories = [{_literal(copies)}];"
+        "SET GLOBAL TimeZone = 'UTC';"
         "SET allowed_configs = ['operator_memory_limit', 'memory_limit', 'max_vacuum_tasks'];"
         "SET enable_external_access = false; SET lock_configuration = true"
     )
-    return connection
 
 
-def _literal(path: Path) -> str:
-    return "'" + str(path).replace("'", "''") + "'"
+def migrations() -> list[str]:
+    steps = (files("afterrun.store") / "migrations").iterdir()
+    return [step.read_text("utf-8") for step in sorted(steps, key=lambda step: step.name)]
 
 
-def fetch(cursor: Cursor, query: str, *parameters: object) -> list[Row]:
-    rows: list[Row] = _table(cursor, query, parameters).to_pylist()
-    return rows
-
-
-def columns(cursor: Cursor, query: str, *parameters: object) -> Columns:
-    found: Columns = _table(cursor, query, parameters).to_pydict()
-    return found
-
-
-def _table(cursor: Cursor, query: str, parameters: Sequence[object]) -> pyarrow.Table:
-    return cursor.sql(query, params=parameters).to_arrow_table()
-
-
-def insert(cursor: Cursor, table: str, rows: Sequence[Row]) -> None:
-    if rows:
-        insert_columns(cursor, table, {name: list(map(itemgetter(name), rows)) for name in rows[0]})
-
-
-def insert_columns(cursor: Cursor, table: str, values: Columns, same: Row | None = None) -> None:
-    """`same` has the columns whose value is that of every row."""
-    if size := len(next(iter(values.values()))):
-        values = values | {name: [value] * size for name, value in (same or {}).items()}
-        arrays = {name: pyarrow.array(own, _type(name, own[0])) for name, own in values.items()}
-        cursor.register("incoming", pyarrow.table(arrays))
-        cursor.execute(f"INSERT INTO internal.{table} BY NAME FROM incoming")
-        cursor.unregister("incoming")
+def views(own: str) -> str:
+    """`own` names the file with those that differ between a file and a lake."""
+    package = files("afterrun.store")
+    return "\n".join((package / name).read_text("utf-8") for name in (own, "views.sql"))
 
 
 def _type(column: str, first: object) -> pyarrow.DataType | None:
     if column.endswith("_ns"):  # Arrow would guess a signed type, too small for the largest
         return pyarrow.uint64()
     return pyarrow.string() if isinstance(first, (bytes, str)) else None
-
-
-# Follows a column in a query, and takes a list as its parameter.
-ANY_OF = "IN (SELECT unnest(?::VARCHAR[]))"

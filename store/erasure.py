@@ -8,7 +8,6 @@ from afterrun.model.spans import Attributes
 from afterrun.model.values import dump_json
 from afterrun.store.database import ANY_OF, Database
 
-AT_ONCE = 20_000
 _ID_COLUMNS = [
     *((table, "trace_id") for table in ("spans", "logs", "joins", "arrivals")),
     *((table, "transcript_id") for table in ("messages", "tool_calls", "grades", "trials")),
@@ -20,24 +19,25 @@ _ID_COLUMNS = [
     ("feedback", "target"),
     ("transcripts", "id"),
 ]
-_EMPTIED_RUNS = "DELETE FROM internal.runs WHERE id NOT IN (SELECT run_id FROM internal.trials)"
+_EMPTIED_RUNS = "SELECT id FROM internal.runs WHERE id NOT IN (SELECT run_id FROM internal.trials)"
 _TARGETS = (
-    f"SELECT unnest(list_append(response_ids, id)) FROM internal.transcripts WHERE id {ANY_OF}"
+    "SELECT unnest(list_append(response_ids, id)) AS target FROM internal.transcripts"
+    f" WHERE id {ANY_OF}"
 )
 
 
 def erase(database: Database, ids: list[str], log_digests: list[str] | None = None) -> None:
     """Ids are of traces or of transcripts. In pieces, so that exporters get their turn."""
-    for start in range(0, len(ids), AT_ONCE):
-        with database.writing() as cursor:
-            piece = ids[start : start + AT_ONCE]
-            cursor.execute(f"DELETE FROM internal.feedback WHERE target IN ({_TARGETS})", [piece])
+    for start in range(0, len(ids), database.deleted_at_once):
+        with database.writing() as tables:
+            piece = ids[start : start + database.deleted_at_once]
+            tables.delete("feedback", "target", tables.columns(_TARGETS, piece)["target"])
             for table, column in _ID_COLUMNS:
-                cursor.execute(f"DELETE FROM internal.{table} WHERE {column} {ANY_OF}", [piece])
-            cursor.execute(_EMPTIED_RUNS)
+                tables.delete(table, column, piece)
+            tables.delete("runs", "id", tables.columns(_EMPTIED_RUNS)["id"])
     if log_digests:
-        with database.writing() as cursor:
-            cursor.execute(f"DELETE FROM internal.logs WHERE digest {ANY_OF}", [log_digests])
+        with database.writing() as tables:
+            tables.delete("logs", "digest", log_digests)
 
 
 def older_than(database: Database, cutoff: float, limit: int | None) -> tuple[list[str], list[str]]:

@@ -46,7 +46,7 @@ def failure_groups(
         WITH chosen AS (
             FROM internal.grades WHERE source = 'live' AND verdict = 'fail'
                 AND ($2::VARCHAR IS NULL OR service = $2)
-                AND coalesce(started_at > $3::TIMESTAMPTZ, true)),
+                AND ($3::TIMESTAMPTZ IS NULL OR started_at IS NULL OR started_at > $3)),
         -- A chat log has no time, and a sender's clock can be ahead.
         arrivals AS (
             SELECT trace_id AS transcript_id, to_timestamp(min(received_at)) AS arrived

@@ -8,7 +8,7 @@ from afterrun.model.feedback import Feedback
 from afterrun.model.grading import Grade
 from afterrun.model.transcript import Transcript
 from afterrun.store import rows
-from afterrun.store.database import ANY_OF, Cursor, Database, Row, fetch, insert
+from afterrun.store.database import ANY_OF, Database, Row, Transaction
 from afterrun.store.rows import Rows
 
 _FEEDBACK_SEQ = 100_000
@@ -19,50 +19,49 @@ class GradeStore:
         self._database = database
         self._last_ns = 0
 
-    def replace_all(self, cursor: Cursor, made: list[Rows], were_stored: bool) -> None:
+    def replace_all(self, tables: Transaction, made: list[Rows], were_stored: bool) -> None:
         """A judge's grade stays until its next one comes."""
         transcripts = [item.transcript for item in made]
         awaited = [(item.transcript["id"], name) for item in made for name in item.awaited]
         new = [row for item in made for row in item.grades]
-        new += _feedback_rows(cursor, transcripts, {*map(_key, new), *awaited})
+        new += _feedback_rows(tables, transcripts, {*map(_key, new), *awaited})
         ids, kept = [transcript["id"] for transcript in transcripts] * were_stored, set(awaited)
-        self._put(cursor, ids, new, lambda row: _key(row) not in kept)
-        if were_stored:
-            cursor.execute(f"DELETE FROM internal.judge_queue WHERE transcript_id {ANY_OF}", [ids])
+        self._put(tables, ids, new, lambda row: _key(row) not in kept)
+        tables.delete("judge_queue", "transcript_id", ids)
         jobs = [
             {"transcript_id": transcript_id, "grader": name, "queued_ns": self._stamp()}
             for transcript_id, name in awaited
         ]
-        insert(cursor, "judge_queue", jobs)
+        tables.insert("judge_queue", jobs)
 
-    def replace_some(self, cursor: Cursor, grades: list[tuple[Transcript, Grade]]) -> None:
+    def replace_some(self, tables: Transaction, grades: list[tuple[Transcript, Grade]]) -> None:
         new = [rows.grade_row(transcript, grade, _FEEDBACK_SEQ - 1) for transcript, grade in grades]
         keys = set(map(_key, new))
-        self._put(cursor, list({key[0] for key in keys}), new, lambda row: _key(row) in keys)
+        self._put(tables, list({key[0] for key in keys}), new, lambda row: _key(row) in keys)
 
     def add_feedback(self, feedback: list[Feedback]) -> None:
         """It replaces what its traces carried before, and waits for a transcript not yet here."""
         if not feedback:
             return
-        with self._database.writing() as cursor:
+        with self._database.writing() as tables:
             origins = list({one.origin for one in feedback if one.origin})
-            cursor.execute(f"DELETE FROM internal.feedback WHERE origin {ANY_OF}", [origins])
-            insert(cursor, "feedback", list(map(asdict, feedback)))
+            tables.delete("feedback", "origin", origins)
+            tables.insert(
+                "feedback", [asdict(one) | {"stored_ns": self._stamp()} for one in feedback]
+            )
             targets = list({one.target for one in feedback})
-            found = fetch(
-                cursor,
-                "SELECT id, response_ids, document FROM internal.transcripts"
-                f" WHERE id {ANY_OF} OR id IN ("
-                "  SELECT id FROM (SELECT id, unnest(response_ids) AS response"
-                f"   FROM internal.transcripts) WHERE response {ANY_OF})",
-                targets,
+            answering = tables.columns(
+                "SELECT id FROM (SELECT id, unnest(response_ids) AS response"
+                f" FROM internal.transcripts) WHERE response {ANY_OF}",
                 targets,
             )
+            query = f"SELECT id, response_ids, document FROM internal.transcripts WHERE id {ANY_OF}"
+            found = tables.rows(query, targets + answering["id"])
             ids = [row["id"] for row in found]
             query = f"FROM internal.grades WHERE seq < ? AND transcript_id {ANY_OF}"
-            taken = set(map(_key, fetch(cursor, query, _FEEDBACK_SEQ, ids)))
-            new = _feedback_rows(cursor, found, taken)
-            self._put(cursor, ids, new, lambda row: row["seq"] == _FEEDBACK_SEQ)
+            taken = set(map(_key, tables.rows(query, _FEEDBACK_SEQ, ids)))
+            new = _feedback_rows(tables, found, taken)
+            self._put(tables, ids, new, lambda row: row["seq"] == _FEEDBACK_SEQ)
 
     def with_only_new_feedback(self, first_batches: dict[str, int]) -> set[str]:
         """The traces that have got nothing but evaluation events, each from its batch on."""
@@ -94,14 +93,13 @@ class GradeStore:
 
     def _put(
         self,
-        cursor: Cursor,
+        tables: Transaction,
         ids: list[str],
         new: list[Row],
         is_replaced: Callable[[Row], bool],
     ) -> None:
         """`ids` are of the transcripts that may have grades already."""
-        where = f"FROM internal.grades WHERE transcript_id {ANY_OF}"
-        old = fetch(cursor, where, ids) if ids else []
+        old = tables.rows(f"FROM internal.grades WHERE transcript_id {ANY_OF}", ids) if ids else []
         replaced = {_key(row): row for row in old if is_replaced(row)}
         for row in new:
             before = replaced.get(_key(row))
@@ -109,10 +107,11 @@ class GradeStore:
                 row["graded_ns"] = replaced.pop(_key(row))["graded_ns"]
             else:
                 row["graded_ns"] = self._stamp()
-        if old:
-            cursor.execute(f"DELETE {where}", [ids])
-        insert(cursor, "past_grades", list(replaced.values()))
-        insert(cursor, "grades", new + [row for row in old if not is_replaced(row)])
+        tables.delete("grades", "transcript_id", ids)
+        # In a lake, an earlier try may have been cut short between the two tables.
+        tables.delete("past_grades", "graded_ns", [row["graded_ns"] for row in replaced.values()])
+        tables.insert("past_grades", list(replaced.values()))
+        tables.insert("grades", new + [row for row in old if not is_replaced(row)])
 
     def _stamp(self) -> int:
         """Under the write lock, so each is later than any that was committed before."""
@@ -125,13 +124,13 @@ def _key(row: Row) -> tuple[str, str]:
 
 
 def _feedback_rows(
-    cursor: Cursor, transcripts: list[Row], taken: set[tuple[str, str]]
+    tables: Transaction, transcripts: list[Row], taken: set[tuple[str, str]]
 ) -> list[Row]:
     """The latest under each name that no grader has `taken`."""
     targets = {target: t for t in transcripts for target in (*t["response_ids"], t["id"])}
-    query = f"FROM internal.feedback WHERE target {ANY_OF} ORDER BY given_ns, rowid"
+    query = f"FROM internal.feedback WHERE target {ANY_OF} ORDER BY given_ns, stored_ns"
     latest = {}
-    for given in fetch(cursor, query, list(targets)) if targets else ():
+    for given in tables.rows(query, list(targets)) if targets else ():
         name, version = given["grader"], given["version"]
         grade = Grade(
             given["verdict"], given["reason"], grader=name, version=version, layer="outcome"

@@ -5,7 +5,7 @@ from datetime import date
 
 from afterrun.model.grading import Grade
 from afterrun.model.transcript import Transcript
-from afterrun.store.database import ANY_OF, Cursor, Database, fetch, insert
+from afterrun.store.database import ANY_NUMBER, ANY_OF, Database, Transaction
 from afterrun.store.grades import GradeStore
 
 
@@ -79,10 +79,10 @@ class JudgeQueue:
         day: date,
     ) -> None:
         """A job that was queued again or forgotten meanwhile is left as it now is."""
-        with self._database.writing() as cursor:
-            taken = _take(cursor, [*(one.job for one in finished), *failed, *dropped])
+        with self._database.writing() as tables:
+            taken = _take(tables, [*(one.job for one in finished), *failed, *dropped])
             finished = [one for one in finished if one.job.queued_ns in taken]
-            self._grades.replace_some(cursor, [(one.transcript, one.grade) for one in finished])
+            self._grades.replace_some(tables, [(one.transcript, one.grade) for one in finished])
             answers = [
                 {
                     "digest": one.digest,
@@ -93,16 +93,15 @@ class JudgeQueue:
                 for one in finished
                 if one.digest
             ]
-            insert(cursor, "judge_cache", answers)
+            tables.insert("judge_cache", answers)
             again = [vars(j) | {"attempts": j.attempts + 1} for j in failed if j.queued_ns in taken]
-            insert(cursor, "judge_queue", again)
+            tables.insert("judge_queue", again)
             if cost != Spending():
-                insert(cursor, "judge_spending", [{"day": day, **vars(cost)}])
+                tables.insert("judge_spending", [{"day": day, **vars(cost)}])
 
 
-def _take(cursor: Cursor, jobs: list[Job]) -> set[int]:
-    where = "FROM internal.judge_queue WHERE queued_ns IN (SELECT unnest(?::UBIGINT[]))"
-    stamps = [job.queued_ns for job in jobs]
-    found = {row["queued_ns"] for row in fetch(cursor, where, stamps)}
-    cursor.execute(f"DELETE {where}", [stamps])
-    return found
+def _take(tables: Transaction, jobs: list[Job]) -> set[int]:
+    query = f"SELECT queued_ns FROM internal.judge_queue WHERE queued_ns {ANY_NUMBER}"
+    found = tables.columns(query, [job.queued_ns for job in jobs])["queued_ns"]
+    tables.delete("judge_queue", "queued_ns", found)
+    return set(found)

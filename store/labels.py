@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from afterrun.model.feedback import LABEL, is_label, label_name
 from afterrun.stats.agreement import Stratum
-from afterrun.store.database import Database, insert
+from afterrun.store.database import Database
 
 _FAILED_BY_ANY = (
     "SELECT transcript_id FROM internal.grades"
@@ -129,8 +129,8 @@ def unlabelled(
 
 
 def note_offers(database: Database, labels: str, ids: list[str]) -> None:
-    with database.writing() as cursor:
-        insert(cursor, "offers", [{"transcript_id": one, "labels": labels} for one in ids])
+    with database.writing() as tables:
+        tables.insert("offers", [{"transcript_id": one, "labels": labels} for one in ids])
 
 
 def starting_with(database: Database, prefixes: list[str]) -> dict[str, list[str]]:

@@ -10,6 +10,6 @@ def read_mark(database: Database, name: str) -> Json:
 
 
 def write_mark(database: Database, name: str, value: Json) -> None:
-    with database.writing() as cursor:
-        cursor.execute("DELETE FROM internal.marks WHERE name = ?", [name])
-        cursor.execute("INSERT INTO internal.marks VALUES (?, ?)", [name, dump_json(value)])
+    with database.writing() as tables:
+        tables.delete("marks", "name", [name])
+        tables.insert("marks", [{"name": name, "value": dump_json(value)}])

@@ -49,5 +49,7 @@ def nearby_ids(database: Database, source: str, values: list[str], tools: list[s
 
 
 def load_all(database: Database, ids: list[str]) -> list[Transcript]:
-    found = database.rows(f"SELECT document FROM internal.transcripts WHERE id {ANY_OF}", ids)
-    return [rows.DOCUMENT.validate_json(row["document"]) for row in found]
+    """In this order. Given the ids, and not a query for them, a lake reads only their files."""
+    found = database.rows(f"SELECT id, document FROM internal.transcripts WHERE id {ANY_OF}", ids)
+    documents = {row["id"]: row["document"] for row in found}
+    return [rows.DOCUMENT.validate_json(documents[one]) for one in ids if one in documents]

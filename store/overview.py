@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from afterrun.store.database import Database, insert
+from afterrun.store.database import Database
 
 REFUSALS_SHOWN = 20
 
@@ -40,8 +40,9 @@ def services(database: Database) -> list[ServiceOverview]:
             SELECT service, count(*) FILTER (is_span) AS spans,
                 count(*) FILTER (NOT is_span) AS log_records,
                 to_timestamp(max(received_at)) AS last_received
-            FROM (SELECT service, received_at, true AS is_span FROM internal.spans
-                  UNION ALL SELECT service, received_at, false FROM internal.logs)
+            FROM (SELECT service, received_at, true AS is_span FROM internal.unique_spans
+                  UNION ALL SELECT service, min(received_at), false FROM internal.logs
+                  GROUP BY service, digest)
             GROUP BY ALL
         ), made AS (
             SELECT service, sum(count)::BIGINT AS transcripts,
@@ -89,7 +90,8 @@ def refusals(database: Database) -> list[Refusal]:
 
 
 def note_refusals(database: Database, counts: Mapping[str, int], now: float) -> None:
-    with database.writing() as cursor:
-        cursor.execute("DELETE FROM internal.refusals WHERE noted_at < ? - 7 * 86400", [now])
+    with database.writing() as tables:
+        old = "SELECT DISTINCT noted_at FROM internal.refusals WHERE noted_at < ? - 7 * 86400"
+        tables.delete("refusals", "noted_at", tables.columns(old, now)["noted_at"])
         rows = [{"noted_at": now, "reason": reason, "count": n} for reason, n in counts.items()]
-        insert(cursor, "refusals", rows)
+        tables.insert("refusals", rows)

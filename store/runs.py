@@ -9,8 +9,8 @@ from afterrun.errors import AfterrunError
 from afterrun.model.runs import Run, RunRecord, TaskRecord, TrialReport
 from afterrun.model.transcript import Transcript
 from afterrun.model.values import parse_json
-from afterrun.store import rows
-from afterrun.store.database import Database, insert
+from afterrun.store.database import Database
+from afterrun.store.nearby import load_all
 
 _RECORD = TypeAdapter(RunRecord)
 _TRIALS = TypeAdapter(list[TrialReport])
@@ -40,9 +40,9 @@ class UnseenHarness:
 
 
 def save_record(database: Database, record: RunRecord) -> None:
-    with database.writing() as cursor:
-        cursor.execute("DELETE FROM internal.runs WHERE id = ?", [record.id])
-        insert(cursor, "runs", [{"id": record.id, "record": _RECORD.dump_json(record).decode()}])
+    with database.writing() as tables:
+        tables.delete("runs", "id", [record.id])
+        tables.insert("runs", [{"id": record.id, "record": _RECORD.dump_json(record).decode()}])
 
 
 def latest(database: Database, limit: int) -> list[RunLine]:
@@ -87,13 +87,11 @@ def load(database: Database, name: str) -> Run:
 
 def one_of_each_harness(database: Database, run_id: str) -> list[Transcript]:
     found = database.rows(
-        "SELECT document FROM internal.transcripts WHERE id IN ("
-        "  SELECT min_by(id, (task_id, trial)) FROM internal.transcripts"
-        "  JOIN internal.trials ON id = transcript_id WHERE run_id = ? GROUP BY model, harness)"
-        " ORDER BY id",
+        "SELECT min_by(id, (task_id, trial)) AS id FROM internal.transcripts"
+        " JOIN internal.trials ON id = transcript_id WHERE run_id = ? GROUP BY model, harness",
         run_id,
     )
-    return [rows.DOCUMENT.validate_json(row["document"]) for row in found]
+    return load_all(database, sorted(row["id"] for row in found))
 
 
 def unseen_harnesses(database: Database) -> list[UnseenHarness]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from afterrun.errors import AfterrunError
-from afterrun.store.database import Cursor, Database, fetch
+from afterrun.store.database import Database, Transaction
 
 MOST_WORDS = 10
 MOST_CHOICES = 200
@@ -73,9 +73,8 @@ def find(database: Database, search: Search, skip: int, limit: int) -> Found:
         f"  ORDER BY started_at DESC NULLS LAST, id LIMIT {limit:d} OFFSET {skip:d}) AS ids",
         *(value for values in conditions.values() for value in values),
     )
-    with database.cursor() as cursor:
-        cursor.begin()
-        return Found(_listed(cursor, found["ids"]), found["total"])
+    with database.reading() as tables:
+        return Found(_listed(tables, found["ids"]), found["total"])
 
 
 def commonest(database: Database, what: str) -> list[str]:
@@ -129,15 +128,14 @@ def _text_condition(text: str) -> dict[str, list[object]]:
     return {f"({named} OR id IN ({said}))": [name, name.lower() * (len(name) >= 8), *words * 2]}
 
 
-def _listed(cursor: Cursor, ids: list[str]) -> list[Listed]:
+def _listed(tables: Transaction, ids: list[str]) -> list[Listed]:
     if not ids:
         return []
     among = f"IN ({', '.join('?' * len(ids))})"
     # By their places first, so that the text of other rows is never unpacked.
-    places = fetch(cursor, f"SELECT rowid FROM internal.transcripts WHERE id {among}", *ids)
+    places = tables.rows(f"SELECT rowid FROM internal.transcripts WHERE id {among}", *ids)
     nearby = ", ".join(str(row["rowid"]) for row in places) or "NULL"
-    rows = fetch(
-        cursor,
+    rows = tables.rows(
         "SELECT id, source, service, started_at, duration_ms, cost_usd,"
         f" left(input, {_SHOWN_CHARACTERS}) AS input,"
         f" left(final_message, {_SHOWN_CHARACTERS}) AS final_message"
@@ -145,8 +143,7 @@ def _listed(cursor: Cursor, ids: list[str]) -> list[Listed]:
         *ids,
     )
     listed = {row["id"]: Listed(**row, grades=[]) for row in rows}
-    for row in fetch(
-        cursor,
+    for row in tables.rows(
         f"SELECT transcript_id, grader, verdict, left(reason, {_SHOWN_CHARACTERS}) AS reason"
         f" FROM internal.grades WHERE transcript_id {among} ORDER BY seq, grader",
         *ids,
@@ -154,7 +151,7 @@ def _listed(cursor: Cursor, ids: list[str]) -> list[Listed]:
         if owner := listed.get(row.pop("transcript_id")):
             owner.grades.append(GradeLine(**row))
     query = f"SELECT transcript_id, task_id, status FROM trials WHERE transcript_id {among}"
-    for row in fetch(cursor, query, *ids):
+    for row in tables.rows(query, *ids):
         if owner := listed.get(row["transcript_id"]):
             owner.task, owner.status = row["task_id"], row["status"]
     return [listed[one] for one in ids if one in listed]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, fields
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from msgspec import json
@@ -23,6 +23,7 @@ class Stored:
     logs: Columns
 
     def traces(self) -> dict[str, Batch]:
+        """Of a record that is stored twice, the first copy counts."""
         traces: dict[str, Batch] = defaultdict(Batch)
         spans, logs = self.spans, self.logs
         resources = {text: json.decode(text) for text in {*spans["resource"], *logs["resource"]}}
@@ -32,10 +33,17 @@ class Stored:
             "events": [[] if text == "[]" else _events(text) for text in spans["events"]],
             "links": [[] if text == "[]" else json.decode(text) for text in spans["links"]],
         }
-        for span in map(Span, *(spans[name] for name in SPAN_COLUMNS)):
-            traces[span.trace_id].spans.append(span)
+        every = map(Span, *(spans[name] for name in SPAN_COLUMNS))
+        seen: set[object] = set()
+        for _, span in sorted(zip(spans["batch"], every, strict=True), key=itemgetter(0)):
+            if (ids := (span.trace_id, span.span_id)) not in seen:
+                seen.add(ids)
+                traces[span.trace_id].spans.append(span)
         for row in zip(*(logs[name] for name in LOG_COLUMNS), strict=True):
             digest, trace_id, span_id, name, time_ns, attributes, body, resource = row
+            if digest in seen:
+                continue
+            seen.add(digest)
             event = Event(name, time_ns, json.decode(attributes), json.decode(body))
             log = LogRecord(digest, trace_id, span_id, event, resources[resource])
             traces[trace_id].logs.append(log)

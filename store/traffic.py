@@ -10,7 +10,7 @@ MOST_RELEASES = 12
 
 _CHOSEN = (
     "source = 'live' AND ($1::VARCHAR IS NULL OR service = $1)"
-    " AND coalesce(started_at > $2::TIMESTAMPTZ, true)"
+    " AND ($2::TIMESTAMPTZ IS NULL OR started_at IS NULL OR started_at > $2)"
 )
 _JUDGED = f"""internal.transcripts LEFT JOIN (
     SELECT transcript_id AS id, bool_or(verdict = 'fail') AS has_failed FROM internal.grades

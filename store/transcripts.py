@@ -11,8 +11,9 @@ from afterrun.model.grading import Grade, Graded
 from afterrun.model.transcript import Transcript
 from afterrun.model.trials import Trial
 from afterrun.store import rows
-from afterrun.store.database import ANY_OF, Cursor, Database, columns, fetch, insert
+from afterrun.store.database import ANY_OF, Database, Transaction
 from afterrun.store.grades import GradeStore
+from afterrun.store.nearby import load_all
 from afterrun.store.rows import Rows
 
 _OUTCOME = TypeAdapter(OutcomeSummary)
@@ -35,21 +36,21 @@ class TranscriptStore:
 
     def save(self, made: list[Rows], obsolete: list[str]) -> None:
         """Replaces what was stored under the same ids, and removes the obsolete ones."""
-        with self._database.writing() as cursor:
-            _delete(cursor, obsolete, "grades", "past_grades", "judge_queue")
-            self._replace(cursor, made)
+        with self._database.writing() as tables:
+            _delete(tables, obsolete, "grades", "past_grades", "judge_queue")
+            self._replace(tables, made)
 
     def add_lone(self, made: list[Rows]) -> list[str]:
         """For transcripts that were never stored. Takes those that are their session's only turn,
         and gives their ids."""
         turns = Counter(item.transcript["session_id"] for item in made)
-        with self._database.writing() as cursor:
+        with self._database.writing() as tables:
             if sessions := [session for session in turns if session]:
                 query = f"SELECT session_id FROM internal.transcripts WHERE session_id {ANY_OF}"
-                turns.update(columns(cursor, query, sessions)["session_id"])
+                turns.update(tables.columns(query, sessions)["session_id"])
             turns[None] = 1
             lone = [item for item in made if turns[item.transcript["session_id"]] == 1]
-            self._insert(cursor, lone, were_stored=False)
+            self._insert(tables, lone, were_stored=False)
         return [item.transcript["id"] for item in lone]
 
     def save_trials(self, run_id: str, trials: list[Trial]) -> None:
@@ -73,8 +74,8 @@ class TranscriptStore:
             Rows.of(Graded(trial.transcript, trial.grades), False, [row])
             for trial, row in zip(trials, trial_rows, strict=True)
         ]
-        with self._database.writing() as cursor:
-            self._replace(cursor, made)
+        with self._database.writing() as tables:
+            self._replace(tables, made)
 
     def conversation(self, spellings: list[str], limit: int) -> list[str]:
         """The latest ids of a session, or else of a user, oldest first."""
@@ -99,13 +100,12 @@ class TranscriptStore:
                 FROM fresh UNION ALL
                 SELECT id, service, session_id, started_at, false FROM internal.transcripts
                 WHERE source = 'live' AND started_at IS NOT NULL
-                    AND session_id IN (SELECT session_id FROM fresh)
+                    AND list_contains($3::VARCHAR[], session_id)
                     AND id NOT IN (SELECT id FROM fresh)
             )
-            SELECT document FROM internal.transcripts WHERE id IN (
-                SELECT id FROM everyone QUALIFY NOT is_fresh AND bool_or(is_fresh) OVER (
-                    PARTITION BY service, session_id ORDER BY started_at, id
-                    ROWS BETWEEN $5 PRECEDING AND $5 FOLLOWING))
+            SELECT id FROM everyone QUALIFY NOT is_fresh AND bool_or(is_fresh) OVER (
+                PARTITION BY service, session_id ORDER BY started_at, id
+                ROWS BETWEEN $5 PRECEDING AND $5 FOLLOWING)
             """,
             [turn.id for turn in turns],
             [turn.service for turn in turns],
@@ -113,7 +113,7 @@ class TranscriptStore:
             [str(turn.started_at) for turn in turns],
             reach,
         )
-        return [rows.DOCUMENT.validate_json(row["document"]) for row in found]
+        return load_all(self._database, [row["id"] for row in found])
 
     def resolve(self, prefix: str) -> str:
         """The one id that starts this way."""
@@ -137,12 +137,10 @@ class TranscriptStore:
         return ids[0]
 
     def load(self, transcript_id: str) -> Graded:
-        with self._database.cursor() as cursor:
-            cursor.begin()
+        with self._database.reading() as tables:
             query = "SELECT document FROM internal.transcripts WHERE id = ?"
-            [found] = fetch(cursor, query, transcript_id)
-            grades = fetch(
-                cursor,
+            [found] = tables.rows(query, transcript_id)
+            grades = tables.rows(
                 "SELECT verdict, reason, step, grader, grader_version AS version, layer, weight,"
                 " gates FROM internal.grades WHERE transcript_id = ? ORDER BY seq, grader",
                 transcript_id,
@@ -168,12 +166,12 @@ class TranscriptStore:
             "    FROM internal.transcripts JOIN ("
             "      SELECT DISTINCT transcript_id AS id, name FROM internal.tool_calls) USING (id)"
             "    WHERE recorded AND ($1::VARCHAR IS NULL OR service = $1) GROUP BY name))"
-            " SELECT document FROM internal.transcripts WHERE id IN (FROM chosen)"
+            " SELECT id FROM internal.transcripts WHERE id IN (FROM chosen)"
             " ORDER BY started_at, id",
             service,
             limit,
         )
-        return [rows.DOCUMENT.validate_json(row["document"]) for row in found]
+        return load_all(self._database, [row["id"] for row in found])
 
     def tools_by_service(self) -> list[tuple[str | None, list[str]]]:
         found = self._database.rows(
@@ -195,23 +193,22 @@ class TranscriptStore:
         )
         return {row["verdict"]: row["count"] for row in found}
 
-    def _replace(self, cursor: Cursor, made: list[Rows]) -> None:
+    def _replace(self, tables: Transaction, made: list[Rows]) -> None:
         # DELETE and INSERT rather than UPDATE, beside which a long query makes checkpoints fail.
-        self._insert(cursor, made, _delete(cursor, [item.transcript["id"] for item in made]))
+        self._insert(tables, made, _delete(tables, [item.transcript["id"] for item in made]))
 
-    def _insert(self, cursor: Cursor, made: list[Rows], were_stored: bool) -> None:
-        insert(cursor, "transcripts", [item.transcript for item in made])
-        insert(cursor, "trials", [row for item in made for row in item.trials])
-        insert(cursor, "messages", [row for item in made for row in item.messages])
-        insert(cursor, "tool_calls", [row for item in made for row in item.tool_calls])
-        self._grades.replace_all(cursor, made, were_stored)
+    def _insert(self, tables: Transaction, made: list[Rows], were_stored: bool) -> None:
+        tables.insert("transcripts", [item.transcript for item in made])
+        tables.insert("trials", [row for item in made for row in item.trials])
+        tables.insert("messages", [row for item in made for row in item.messages])
+        tables.insert("tool_calls", [row for item in made for row in item.tool_calls])
+        self._grades.replace_all(tables, made, were_stored)
 
 
-def _delete(cursor: Cursor, ids: list[str], *more_tables: str) -> bool:
-    """Says whether any was there."""
-    query = f"DELETE FROM internal.transcripts WHERE id {ANY_OF}"
-    if not ids or cursor.execute(query, [ids]).fetchone() == (0,):
+def _delete(tables: Transaction, ids: list[str], *more_tables: str) -> bool:
+    """False if none was there."""
+    if not tables.delete("transcripts", "id", ids):
         return False
     for table in ("messages", "tool_calls", "trials", *more_tables):
-        cursor.execute(f"DELETE FROM internal.{table} WHERE transcript_id {ANY_OF}", [ids])
+        tables.delete(table, "transcript_id", ids)
     return True

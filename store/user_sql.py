@@ -30,6 +30,7 @@ _turns = threading.Semaphore(2)
 # Switching external access off still lets a query open the database's own files, so table
 # functions are allowed by name.
 _TABLE_FUNCTIONS = {"range", "generate_series", "unnest", "json_each", "json_tree", "repeat"}
+_STORE_FAILED = re.compile(r"IO Error|FATAL Error|[\w ]+: reading the stream registered as 'delta_")
 _VIEWS = "spans, transcripts, messages, tool_calls, grades, trials, pass_k and grade_trends"
 
 
@@ -46,9 +47,11 @@ def run_query(database: Database, query: str, params: Params = None) -> pyarrow.
                 return _read(cursor.sql(query, params=params))
         except (duckdb.Error, pyarrow.ArrowException, OSError) as error:
             # Told by its words, since Arrow makes an OSError of whatever fails in mid-stream.
-            if str(error).startswith(("IO Error", "FATAL Error")):
+            if _STORE_FAILED.match(str(error)):
                 cause = " ".join(str(error).split()).rstrip(".")
-                raise StorageFault(f"cannot read the database: {cause}. Check the disk.") from None
+                raise StorageFault(
+                    f"cannot read the database: {cause}. {database.remedy}."
+                ) from None
             raise AfterrunError(_explain(error, timed_out=deadline.finished.is_set())) from None
         finally:
             deadline.cancel()

@@ -2,11 +2,9 @@
 
 CREATE OR REPLACE VIEW spans AS
 SELECT
-    trace_id, span_id, parent_span_id, service, name,
-    make_timestamptz(nullif(start_ns // 1000, 0)::BIGINT) AS started_at,
-    make_timestamptz(nullif(end_ns // 1000, 0)::BIGINT) AS ended_at,
+    trace_id, span_id, parent_span_id, service, name, started_at, ended_at,
     attributes::JSON AS attributes
-FROM internal.spans;
+FROM internal.unique_spans;
 
 CREATE OR REPLACE VIEW transcripts AS
 SELECT
@@ -76,17 +74,16 @@ SELECT run_id, k, count(*) AS tasks, avg(any_pass) AS pass_at_k, avg(all_pass) A
 FROM draws
 GROUP BY ALL;
 
--- `low` and `high` are the 95% Wilson score interval. The day is UTC's, by the quickest way.
+-- `low` and `high` are the 95% Wilson score interval.
 CREATE OR REPLACE VIEW grade_trends AS
 WITH counts AS (
     SELECT
-        make_timestamp(epoch_us(started_at))::DATE AS day, source, service, harness, grader,
-        grader_version, any_value(layer) AS layer,
+        day, source, service, harness, grader, grader_version, any_value(layer) AS layer,
         count(*) FILTER (verdict IN ('pass', 'fail')) AS graded,
         count(*) FILTER (verdict = 'pass') AS passed,
         count(*) FILTER (verdict = 'unknown') AS unknown,
         count(*) FILTER (verdict = 'error') AS errors
-    FROM internal.grades
+    FROM internal.daily_grades
     GROUP BY ALL
 ), terms AS (
     SELECT

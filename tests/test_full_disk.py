@@ -6,7 +6,8 @@ from contextlib import contextmanager
 import duckdb
 import pytest
 
-from afterrun.store.database import Database, StorageFault
+from afterrun.store.database import StorageFault
+from afterrun.store.file import FileDatabase
 
 
 @contextmanager
@@ -21,16 +22,16 @@ def files_up_to(size):
 
 @pytest.fixture
 def database(tmp_path):
-    database = Database(tmp_path / "afterrun.duckdb")
-    with database.writing() as cursor:
-        cursor.execute("CREATE TABLE t (v VARCHAR)")
+    database = FileDatabase(tmp_path / "afterrun.duckdb")
+    with database.writing() as tables:
+        tables.cursor.execute("CREATE TABLE t (v VARCHAR)")
     yield database
     database.close()
 
 
 def add_a_megabyte(database):
-    with database.writing() as cursor:
-        cursor.execute(
+    with database.writing() as tables:
+        tables.cursor.execute(
             "INSERT INTO t SELECT string_agg(sha256(random()::VARCHAR), '') FROM range(16000)"
             " GROUP BY range % 100"
         )

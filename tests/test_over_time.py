@@ -14,7 +14,6 @@ from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript
 from afterrun.service.label_file import Label
 from afterrun.stats.changes import change_points
-from afterrun.store.database import insert
 from afterrun.store.rows import transcript_row
 from afterrun.store.trends import Slice
 from helpers import (
@@ -266,9 +265,9 @@ def ran(store, task, status, days_ago):
     name = f"{task} {days_ago}"
     trial = {"run_id": name, "task_id": task, "trial": 0, "transcript_id": name, "status": status}
     row = transcript_row(Transcript(name, source="trial", started_at=at), recorded=False)
-    with store.database.writing() as cursor:
-        insert(cursor, "trials", [trial])
-        insert(cursor, "transcripts", [row])
+    with store.database.writing() as tables:
+        tables.insert("trials", [trial])
+        tables.insert("transcripts", [row])
 
 
 def standing(store, *tasks):

@@ -116,7 +116,7 @@ class Stalling:
 
 def run_here(project, monkeypatch, stall):
     project.write("evals/tasks/t.yaml", {"input": "Hi", "graders": [{"contains": "ok"}]})
-    monkeypatch.setattr(running, "agent_for", lambda *_: Stalling(stall))
+    monkeypatch.setattr("afterrun.replay.stage.agent_for", lambda *_: Stalling(stall))
     options = running.RunOptions(k=2, concurrency=1)
     return running.run(Project(project.root), [], options, lambda *_: None)
 

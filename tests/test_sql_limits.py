@@ -3,13 +3,13 @@
 import pytest
 
 from afterrun.errors import AfterrunError
-from afterrun.store.database import Database
+from afterrun.store.file import FileDatabase
 from afterrun.store.user_sql import run_query
 
 
 @pytest.fixture(scope="module")
 def database(tmp_path_factory):
-    database = Database(tmp_path_factory.mktemp("store") / "afterrun.duckdb")
+    database = FileDatabase(tmp_path_factory.mktemp("store") / "afterrun.duckdb")
     yield database
     database.close()
 

@@ -38,6 +38,7 @@ _RUNS_LISTED = 50
     metavar="USD",
     help="Start no trial that could take the run past this.",
 )
+@click.option("--ray", metavar="ADDRESS", help="Spread the trials over this Ray cluster.")
 @click.option("--resume", is_flag=True, help="Go on with the latest run, which was cut short.")
 @click.option("--junit", type=_FILE, help="Also write JUnit XML.")
 @click.option("--markdown", type=_FILE, help="Also write a summary for a pull request.")
@@ -48,6 +49,7 @@ def run(
     k: int | None,
     concurrency: int,
     max_cost: float | None,
+    ray: str | None,
     resume: bool,
     junit: Path | None,
     markdown: Path | None,
@@ -78,7 +80,7 @@ def run(
     write_no_run("The run was cut short. See its log.")
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
         signal.signal(signal.SIGHUP, signal.default_int_handler)  # a closed terminal is a Ctrl-C
-    options = running.RunOptions(AgentChoice(**choice), k, concurrency, max_cost)
+    options = running.RunOptions(AgentChoice(**choice), k, concurrency, max_cost, ray)
     try:
         with progress_bars() as bar:
             if resume:

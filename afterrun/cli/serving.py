@@ -88,7 +88,10 @@ def serve(host: str, port: int, grpc_port: int) -> None:
     project = Project.find()
     with suppress(KeyboardInterrupt), serving(project, host, port, grpc_port, pages) as running:
         say(f"Project         {project.root}")
-        say(f"Live graders    {', '.join(running.graders) or 'none; list some under `live`'}")
+        if running.graders is None:
+            say(f"Lake            {project.lake()}, graded by `afterrun grade --watch`")
+        else:
+            say(f"Live graders    {', '.join(running.graders) or 'none; list some under `live`'}")
         say(f"Web page        {running.url}")
         say(f"OTLP over gRPC  {running.grpc_address}")
         say(f"OTLP over HTTP  {running.url}")

@@ -26,7 +26,10 @@ def status(form: str) -> None:
     if form == "json":
         print_json(vars(found) | {"advice": advice})
         return
-    say(f"Server        {found.server or 'not running'}")
+    if found.lake:  # which has no list of its servers
+        say(f"Lake          {found.lake}")
+    else:
+        say(f"Server        {found.server or 'not running'}")
     say(f"Live graders  {', '.join(found.graders) or 'none'}")
     if (judges := found.judges).waiting or judges.calls_today:
         today = f"{counted(judges.calls_today, 'call')} today"
@@ -106,6 +109,8 @@ def _advice(found: "Status") -> Iterator[str]:
         yield (
             f"{counted(found.waiting_traces, 'trace')} not graded yet. One that lacks its root "
             "span waits a minute for it."
+            + " `afterrun grade --watch` grades a lake."
+            * bool(found.lake)
         )
     if not found.graders and not found.problems:
         yield "Nothing is graded until graders are listed under `live` in afterrun.yaml."

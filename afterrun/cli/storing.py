@@ -1,5 +1,8 @@
-"""`import`, `grade`, `forget` and `backup`."""
+"""`import`, `grade`, `forget`, `backup` and `migrate`."""
 
+import os
+import time
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +14,7 @@ from afterrun.cli.output import format_option, note, print_json, progress_bars, 
 from afterrun.model.words import counted
 
 if TYPE_CHECKING:
+    from afterrun.project import Project
     from afterrun.service.forgetting import Subject
     from afterrun.service.importing import Grading
 
@@ -38,19 +42,48 @@ def import_(files: tuple[Path, ...], service: str | None, form: str) -> int:
 
 
 @click.command(cls=Command)
+@click.option("--ray", metavar="ADDRESS", help="Grade a lake's new traces on this Ray cluster.")
+@click.option("--watch", is_flag=True, help="Keep grading a lake's new traces.")
+@click.option("--all", "again", is_flag=True, help="With --ray, grade the old traces too.")
 @format_option()
-def grade(form: str) -> None:
+def grade(ray: str | None, watch: bool, again: bool, form: str) -> None:
     """Read the stored traces again, and grade them with today's graders."""
     from afterrun.project import Project
-    from afterrun.service.importing import grade_again
+    from afterrun.service.access import SERVER_URL, lake_for, needs_scale
+    from afterrun.service.importing import grade_again, grade_lake
 
+    if watch and again:
+        raise click.UsageError("--watch grades only what is new. Run --all before it.")
+    project, is_new_only = Project.find(), ray is not None and not again
+    is_for_lake = watch or ray is not None or (project.lake() and not os.environ.get(SERVER_URL))
+    if is_for_lake:
+        lake_for(project, "--watch" if ray is None else "--ray")
+    if ray is not None:
+        needs_scale("--ray", "ray")
+    if watch:
+        return _watch(project, ray)
     with progress_bars() as bar:
-        grading = grade_again(Project.find(), bar("Grading"))
+        if is_for_lake:
+            grading = grade_lake(project, ray, not is_new_only, bar("Grading"))
+        else:
+            grading = grade_again(project, bar("Grading"))
     if form == "json":
         print_json(grading)
+    elif is_new_only and not grading.transcripts:
+        say("No new transcripts. To grade the old ones again, add --all.")
     else:
         _print_grading(grading)
-    _warn_of_judges(grading)
+    return _warn_of_judges(grading)
+
+
+def _watch(project: "Project", ray: str | None) -> None:
+    from afterrun.service.lake_grading import watching
+
+    with suppress(KeyboardInterrupt), watching(project, ray) as graders:
+        say(f"Live graders  {', '.join(graders) or 'none; list some under `live`'}")
+        say(f"Watching      {project.lake()}")
+        while True:
+            time.sleep(3600)
 
 
 @click.command(cls=Command)
@@ -103,6 +136,26 @@ def backup(file: Path, form: str) -> None:
         print_json({"path": str(file), "bytes": size})
     else:
         say(f"Wrote {file} ({size / 2**20:,.1f} MB).")
+
+
+@click.command(cls=Command)
+@format_option()
+def migrate(form: str) -> None:
+    """Copy the database file, whole, to the lake that afterrun.yaml names."""
+    from afterrun.project import Project
+    from afterrun.service.access import lake_for
+
+    lake_for(project := Project.find(), "`migrate`")
+    from afterrun.service import migrating
+
+    with progress_bars() as bar:
+        done = migrating.migrate(project, bar("Copying"))
+    if form == "json":
+        print_json(done)
+        return
+    counts = ", ".join(counted(count, view.removesuffix("s")) for view, count in done.rows.items())
+    say(f"{done.lake} now has all that {done.file} has: {counts}.")
+    say("Delete the file once you have checked: `forget` and retention no longer reach it.")
 
 
 def _warn_of_judges(grading: "Grading") -> None:

@@ -7,17 +7,22 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from filelock import FileLock, Timeout
 
 from afterrun.errors import AfterrunError
 from afterrun.project import Project, make_data_dir, owner_only
+from afterrun.service.file_service import FileService
 from afterrun.service.guard import READ_TOKEN
 from afterrun.service.operations import Service
 from afterrun.service.remote import RemoteService, Unreachable
-from afterrun.store.database import Database
+from afterrun.store.file import FileDatabase
+
+if TYPE_CHECKING:
+    from afterrun.service.lake_service import LakeService
 
 SERVER_URL = "AFTERRUN_URL"
 WAIT_SECONDS = 600
@@ -27,14 +32,14 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def connect(project: Project) -> Iterator[Service]:
-    """The running server's service if there is one, and otherwise the file's."""
+    """The lake's service, or the running server's if there is one, or else the file's."""
     if url := os.environ.get(SERVER_URL):
         server = named_server(url, SERVER_URL)
         server.ping()
         yield cast(Service, server)
         return
     with open_or_find(project) as found:
-        if isinstance(found, Service):
+        if isinstance(found, FileService):
             catch_up(found)
         yield cast(Service, found)
 
@@ -49,6 +54,49 @@ def catch_up(service: Service) -> None:
 
 @contextmanager
 def open_or_find(project: Project) -> Iterator[Service | RemoteService]:
+    with open_lake(project) if project.lake() else open_file(project) as found:
+        yield found
+
+
+@contextmanager
+def open_lake(project: Project) -> Iterator["LakeService"]:
+    url = lake_for(project, "this")
+    from afterrun.service.lake_service import LakeService
+
+    make_data_dir(project)
+    service = LakeService(project, url)
+    with closing(service.database), closing(service.setup):
+        yield service
+
+
+def lake_for(project: Project, what: str) -> str:
+    if not (url := project.lake()):
+        raise AfterrunError(
+            f"{what} needs a lake. Add `lake: s3://BUCKET/PREFIX`, or a shared folder, to "
+            "afterrun.yaml."
+        )
+    needs_scale("`lake`", "deltalake")
+    return url
+
+
+@contextmanager
+def without_lake(project: Project, loss: str) -> Iterator[None]:
+    """For work that can do with no store. A lake is named in git, and so also in CI."""
+    try:
+        yield
+    except AfterrunError as problem:
+        if not project.lake():
+            raise
+        log.warning("%s, because %s", loss, problem)
+
+
+def needs_scale(what: str, module: str) -> None:
+    if not find_spec(module):
+        raise AfterrunError(f"{what} needs the extra `scale`. Run `pip install 'afterrun[scale]'`.")
+
+
+@contextmanager
+def open_file(project: Project) -> Iterator[FileService | RemoteService]:
     make_data_dir(project)
     lock = FileLock(project.data_dir / "lock")
     # Held by whoever is next, or a notebook that queries in a loop would keep `serve` out.
@@ -62,9 +110,9 @@ def open_or_find(project: Project) -> Iterator[Service | RemoteService]:
         return
     try:
         _server_file(project).unlink(missing_ok=True)
-        database = Database(_database_path(project))
+        database = FileDatabase(project.database_path)
         try:
-            service = Service(project, database)
+            service = FileService(project, database)
             with closing(service.setup):
                 yield service
         finally:
@@ -91,12 +139,12 @@ def announcing(project: Project, url: str, token: str) -> Iterator[None]:
 
 
 def has_store(project: Project) -> bool:
-    return bool(os.environ.get(SERVER_URL)) or _database_path(project).exists()
+    return bool(os.environ.get(SERVER_URL) or project.lake()) or project.database_path.exists()
 
 
 def is_project(project: Project) -> bool:
     """False for a folder where Afterrun was never set up or run."""
-    return project.config_path.exists() or _database_path(project).exists()
+    return project.config_path.exists() or project.database_path.exists()
 
 
 def named_server(url: str, given_as: str, token: str | None = None) -> RemoteService:
@@ -109,10 +157,6 @@ def named_server(url: str, given_as: str, token: str | None = None) -> RemoteSer
     if not (token.isascii() and token.isprintable()):
         raise AfterrunError(f"{named} holds characters that no token has. Copy it again.")
     return RemoteService(url, token)
-
-
-def _database_path(project: Project) -> Path:
-    return project.data_dir / "afterrun.duckdb"
 
 
 def _server_file(project: Project) -> Path:

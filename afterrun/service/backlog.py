@@ -22,6 +22,10 @@ class Backlog:
     def __len__(self) -> int:
         return len(self._open)
 
+    def count_new(self) -> int:
+        with self._lock:
+            return sum(arrival.is_new for arrival in self._open.values())
+
     def add(self, arrivals: Iterable[Arrival], joined: Container[str] = ()) -> None:
         """Those that are `joined` may have records under another id."""
         with self._lock:
@@ -29,6 +33,7 @@ class Backlog:
                 if earlier := self._open.get(arrival.trace_id):
                     records = earlier.records + arrival.records
                     arrival = earlier._replace(
+                        first_batch=min(earlier.first_batch, arrival.first_batch),
                         last_batch=arrival.last_batch,
                         received_at=arrival.received_at,
                         records=records,

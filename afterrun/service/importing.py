@@ -98,6 +98,12 @@ def grade_again(project: Project, progress: Progress) -> Grading:
     return _judged(project, trace_ids, progress)
 
 
+def grade_lake(project: Project, ray: str | None, again: bool, progress: Progress) -> Grading:
+    from afterrun.service.lake_grading import grade_once
+
+    return _judged(project, grade_once(project, ray, again, progress), progress)
+
+
 def _finish(service: Service, trace_ids: list[str], again: bool, progress: Progress) -> None:
     service.check_setup()
     for start in range(0, len(trace_ids), _TRACES_A_STEP):

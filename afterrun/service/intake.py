@@ -36,8 +36,9 @@ class Intake:
         self._setup = setup
         self._folder = folder
         self._sizes: OrderedDict[str, int] = OrderedDict()
-        self._lock = threading.Lock()
-        self._commits = SharedCommits[Batch, dict[str, int]](lambda some: self._commit(some)[2])
+        self.committing = threading.Lock()
+        """Held from before a batch is committed until it is in the backlog."""
+        self._commits = SharedCommits[Batch, dict[str, int]](lambda b: self._commit(b, True)[2])
 
     def from_exporter(self, batch: Batch) -> dict[str, int]:
         if len(self._backlog) > MAX_BACKLOG:
@@ -45,16 +46,18 @@ class Intake:
         return self._commits.submit(batch)
 
     def ingest(self, batch: Batch) -> Ingested:
-        count, kept, [rejected] = self._commit([batch])
+        count, kept, [rejected] = self._commit([batch], is_live=False)
         trace_ids = dict.fromkeys(record.trace_id for record in kept.records if record.trace_id)
         return Ingested(count, list(trace_ids), rejected)
 
-    def _commit(self, batches: list[Batch]) -> tuple[int, Batch, list[dict[str, int]]]:
+    def _commit(
+        self, batches: list[Batch], is_live: bool
+    ) -> tuple[int, Batch, list[dict[str, int]]]:
         """Gives how many records were new, all that were kept, and what each batch lost."""
         if problem := self.disk_problem():
             raise Refused(503, problem)
         kept, joins, rejected, added = Batch(), [], [], Counter[str]()
-        with self._lock:
+        with self.committing:
             for batch in batches:
                 live = batch.keeping(lambda record: TRIAL_MARK not in record.resource)
                 joins += place_loose_logs(live)
@@ -62,7 +65,7 @@ class Intake:
                 over = len(live.records) - len(fitting.records)
                 rejected.append({_TOO_LONG: over} if over else {})
             redacted = self._setup.redactor().batch(kept)
-            count, arrivals = self._spans.append(redacted, joins, time.time())
+            count, arrivals = self._spans.append(redacted, joins, time.time(), is_live)
             self._backlog.add(arrivals, {join.trace_id for join in joins})
             for arrival in arrivals:
                 self._sizes[arrival.trace_id] = (
@@ -71,12 +74,6 @@ class Intake:
             while len(self._sizes) > _COUNTED_TRACES:
                 self._sizes.popitem(last=False)
         return count, kept, rejected
-
-    def mark_progress(self) -> None:
-        """Under the lock, so that no batch is committed and not yet in the backlog."""
-        with self._lock:
-            oldest = self._backlog.oldest_batch()
-            self._spans.mark_settled(self._spans.latest_batch if oldest is None else oldest - 1)
 
     def disk_problem(self) -> str | None:
         """What is left is for the transcripts and the checkpoint of what was acknowledged."""

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from afterrun.collector.redaction import Redactor
@@ -9,7 +10,7 @@ from afterrun.errors import AfterrunError
 from afterrun.graders.custom import forget_imports, imported_files
 from afterrun.model.grading import Graded
 from afterrun.model.transcript import Transcript
-from afterrun.project import Config, Project, Redaction, secret_key
+from afterrun.project import Config, Project, Redaction
 from afterrun.replay.live import live_episode
 from afterrun.replay.rules_file import load_rules
 from afterrun.replay.world.own_code import OwnCode
@@ -45,8 +46,9 @@ class Setup:
 class LiveSetup:
     """Loads the files again when they change, so that a running server needs no restart."""
 
-    def __init__(self, project: Project) -> None:
+    def __init__(self, project: Project, key: Callable[[], bytes]) -> None:
         self._project = project
+        self._key = key
         self._lock = threading.Lock()
         self._files: dict[Path, bytes | None] | None = None
         self._setup: Setup | None = None
@@ -81,7 +83,7 @@ class LiveSetup:
         settings = self.config().redact
         with self._lock:
             if self._redactor is None or self._redactor[0] != settings:
-                self._redactor = settings, Redactor(settings, secret_key(self._project))
+                self._redactor = settings, Redactor(settings, self._key())
             return self._redactor[1]
 
     def close(self) -> None:

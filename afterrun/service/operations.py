@@ -2,6 +2,8 @@
 
 import base64
 import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 import pyarrow
@@ -23,6 +25,7 @@ from afterrun.service.forgetting import Subject, find_holdings
 from afterrun.service.grade_operations import GradeOperations
 from afterrun.service.intake import Ingested, Intake
 from afterrun.service.live_setup import LiveSetup
+from afterrun.service.making import LocalMaker
 from afterrun.service.pipeline import Pipeline
 from afterrun.service.redacted_trials import redacted_trial
 from afterrun.service.run_operations import RunOperations
@@ -34,7 +37,6 @@ from afterrun.store.transcripts import TranscriptStore, TrialRecord
 from afterrun.store.user_sql import run_query
 
 TURNS_SHOWN = 50
-_BACKUP_PIECE = 16 * 2**20
 
 
 @dataclass
@@ -56,28 +58,29 @@ class Forgotten:
     spellings: list[str]
 
 
-class Service(GradeOperations, RunOperations):
+class Service(GradeOperations, RunOperations, ABC):
     """A server offers each public method to commands, as JSON shaped by its annotations."""
 
-    def __init__(self, project: Project, database: Database) -> None:
-        super().__init__(database, LiveSetup(project))
+    def __init__(
+        self,
+        project: Project,
+        database: Database,
+        spans: SpanStore,
+        backlog: Backlog,
+        key: Callable[[], bytes],
+    ) -> None:
+        super().__init__(database, LiveSetup(project, key))
         self.project = project
         self.url: str | None = None
         self.troubles: dict[str, str] = {}
         """By name, the server's background chores that are failing."""
         self.refusals = RefusalLog(database)
-        self._spans = SpanStore(database)
+        self._spans = spans
         self._transcripts = TranscriptStore(database, self.grades)
-        self._backlog = Backlog(self._spans.unsettled())
+        self._backlog = backlog
         self.intake = Intake(self._spans, self._backlog, self.setup, project.data_dir)
-        self.pipeline = Pipeline(
-            self._spans,
-            self._transcripts,
-            self.grades,
-            self._backlog,
-            self.setup,
-            self.intake.mark_progress,
-        )
+        stores, maker = (spans, self._transcripts, self.grades), LocalMaker(spans, database.at_once)
+        self.pipeline = Pipeline(*stores, backlog, self.setup, maker, self._mark_progress)
 
     def ping(self) -> None:
         pass
@@ -169,46 +172,37 @@ class Service(GradeOperations, RunOperations):
 
     def forget(self, subject: Subject, name: str, dry_run: bool) -> Forgotten:
         spellings = self._spellings(name)
-        # If the rewrite is cut short, asking again finds nothing more, and must still rewrite.
-        unfinished = self.database.path.with_name("rewrite-pending")
         with self.pipeline.settling:
             found = find_holdings(self.database, self._spans, subject, spellings)
-            if not dry_run and (found.ids or found.log_digests or unfinished.exists()):
-                unfinished.touch()
-                erasure.erase(self.database, sorted(found.ids), sorted(found.log_digests))
-                self.database.rewrite()
-                unfinished.unlink()
+            if not dry_run and (found.ids or found.log_digests or self.database.needs_purging):
+                with self.database.purging():
+                    erasure.erase(self.database, sorted(found.ids), sorted(found.log_digests))
         return Forgotten(sorted(found.ids), spellings)
 
     def expire(self, days: float, dry_run: bool = False) -> int:
         """Deletes the traces and trials that are older, and gives their count."""
-        cutoff, count = time.time() - days * 86400, 0
+        cutoff, count, most = time.time() - days * 86400, 0, self.database.deleted_at_once
         if dry_run:
             return len(erasure.older_than(self.database, cutoff, None)[0])
         while True:  # in pieces, so that memory stays flat and grading gets its turn
             with self.pipeline.settling:
-                ids, log_digests = erasure.older_than(self.database, cutoff, erasure.AT_ONCE)
+                ids, log_digests = erasure.older_than(self.database, cutoff, most)
                 erasure.erase(self.database, ids, log_digests)
             count += len(ids)
-            if max(len(ids), len(log_digests)) < erasure.AT_ONCE:
+            if max(len(ids), len(log_digests)) < most:
                 return count
 
+    @abstractmethod
     def start_backup(self) -> tuple[str, int]:
         """Makes a copy for `backup_piece` to hand out. Gives its name and its size."""
-        copy = self.database.copy()
-        return copy.name, copy.stat().st_size
 
+    @abstractmethod
     def backup_piece(self, name: str, offset: int) -> str:
         """In base64. The copy is removed once its end is asked for."""
-        copy = next((path for path in self.database.copies.glob("*") if path.name == name), None)
-        if copy is None:
-            raise AfterrunError("the server no longer has this backup. Start it again.")
-        with copy.open("rb") as file:
-            file.seek(offset)
-            piece = file.read(_BACKUP_PIECE)
-        if not piece:
-            copy.unlink()
-        return base64.b64encode(piece).decode()
+
+    @abstractmethod
+    def _mark_progress(self) -> None:
+        """Notes which traces need no more work."""
 
     def _spellings(self, name: str) -> list[str]:
         return self.setup.redactor().spellings(name)

@@ -9,24 +9,16 @@ from functools import partial
 from itertools import accumulate, chain, groupby
 from math import ceil
 
-from afterrun.collector import chat_log
-from afterrun.collector.assembly import assemble
-from afterrun.collector.completeness import has_root
-from afterrun.collector.evaluations import feedback_in, is_evaluation, without_feedback
 from afterrun.errors import describe
-from afterrun.model.grading import Graded
-from afterrun.model.spans import Batch
-from afterrun.model.transcript import Transcript
 from afterrun.service.backlog import ROOT_WAIT_SECONDS, Backlog
 from afterrun.service.live_setup import LiveSetup, Setup
+from afterrun.service.making import Draft, Maker, Reading, unreadable
 from afterrun.service.sessions import share_history
 from afterrun.store.database import STORAGE_FAULTS
 from afterrun.store.grades import GradeStore
-from afterrun.store.rows import Rows
 from afterrun.store.spans import Arrival, SpanStore
 from afterrun.store.transcripts import TranscriptStore
 
-TRACES_AT_ONCE = 200
 TRACES_A_ROUND = 5000
 RECORDS_A_JOB = 2500
 _BUSY_TRACES = 300
@@ -42,6 +34,7 @@ class Pipeline:
         grades: GradeStore,
         backlog: Backlog,
         setup: LiveSetup,
+        maker: Maker,
         mark_progress: Callable[[], None],
     ) -> None:
         self._spans = spans
@@ -49,18 +42,19 @@ class Pipeline:
         self._grades = grades
         self._backlog = backlog
         self._setup = setup
+        self._maker = maker
         self._mark_progress = mark_progress
         self.settling = threading.Lock()
         """Held while transcripts are made, so that none is written for a trace being deleted."""
 
     def settle_due(self, now: float, stop: threading.Event | None = None) -> None:
         """Takes the traces that have been quiet for long enough."""
-        if len(self._backlog) >= _BUSY_TRACES:  # while the first of them are not yet due
+        if self._backlog.count_new() >= _BUSY_TRACES:  # while the first of them are not yet due
             self._setup.last_good().workers.start_all()
         due = [arrival.trace_id for arrival in self._backlog.due(now)]
-        for some in _pieces(due, TRACES_A_ROUND):
+        for some in _pieces(due, max(TRACES_A_ROUND, self._maker.at_once)):
             setup = self._setup.last_good()
-            for rest in _pieces(self._left_by_workers(some, setup, now), TRACES_AT_ONCE):
+            for rest in _pieces(self._left_by_workers(some, setup, now), self._maker.at_once):
                 if stop and stop.is_set():
                     return
                 self._settle(rest, setup, now)
@@ -70,7 +64,8 @@ class Pipeline:
     def finish(self, trace_ids: list[str], again: bool = False) -> None:
         """Takes these traces as ended. With `again`, also grades those that were graded already."""
         setup = self._setup.current()
-        for rest in _pieces(self._left_by_workers(trace_ids, setup, time.time()), TRACES_AT_ONCE):
+        left = self._left_by_workers(trace_ids, setup, time.time())
+        for rest in _pieces(left, self._maker.at_once):
             # A trace that is still arriving is left to the backlog when all are graded again.
             self._settle(rest, setup, time.time() if again else None, again)
 
@@ -107,12 +102,11 @@ class Pipeline:
         with self.settling:
             ids = ids if again else [arrival.trace_id for arrival in self._backlog.among(ids)]
             owners = self._spans.owners(ids)
-            ids = list({*ids, *owners, *owners.values()})
+            ids = list(dict.fromkeys([*ids, *owners, *owners.values()]))
             arrivals = self._backlog.take(ids)
-            traces = self._spans.load(ids)
-            for loose, owner in owners.items():
-                traces.setdefault(owner, Batch()).extend(traces.pop(loose, Batch()))
-            self._save_feedback(traces, setup)
+            read = self._maker.read(self._spans.locate(ids), owners, setup)
+            self._save_feedback([reading for reading in read if reading.feedback])
+            traces = {reading.trace_id: reading for reading in read}
             if not again:  # or late feedback would pick which old runs today's graders see
                 for trace_id in self._with_only_new_feedback(traces, arrivals) - {*owners.values()}:
                     del traces[trace_id]
@@ -123,74 +117,69 @@ class Pipeline:
                 if now is not None
                 and arrival.trace_id in traces
                 and abs(now - arrival.received_at) < ROOT_WAIT_SECONDS
-                and not has_root(traces[arrival.trace_id].spans)
+                and not traces[arrival.trace_id].has_root
             }
-            self._save_each(traces, waiting, list(owners), setup)
+            self._save_each(list(traces.values()), waiting, list(owners), setup)
             for arrival in arrivals:
                 self._backlog.settle(arrival, graded=arrival.trace_id not in waiting)
             if now is not None:
                 for trace_id, trace in traces.items():
-                    self._backlog.rest(trace_id, len(trace.records), now)
+                    self._backlog.rest(trace_id, trace.records, now)
             self._mark_progress()
 
-    def _save_feedback(self, traces: dict[str, Batch], setup: Setup) -> None:
-        """Feedback that we cannot read or store costs no transcript, and no other trace's."""
-        names, scales = {grader.name for grader in setup.graders}, setup.config.feedback
+    def _save_feedback(self, traces: list[Reading]) -> None:
+        """Feedback that we cannot store costs no transcript, and no other trace's."""
         try:
-            self._grades.add_feedback(
-                [one for item in traces.items() for one in feedback_in(*item, scales, names)]
-            )
+            self._grades.add_feedback([one for trace in traces for one in trace.feedback])
         except STORAGE_FAULTS:
             raise
         except Exception as error:
-            for trace_id, trace in traces.items():
-                if len(traces) > 1:
-                    self._save_feedback({trace_id: trace}, setup)
-                else:
-                    log.warning("%s: its feedback was not read: %s", trace_id, describe(error))
+            if len(traces) == 1:
+                log.warning("%s: its feedback was lost: %s", traces[0].trace_id, describe(error))
+            for half in _halves(traces):
+                self._save_feedback(half)
 
-    def _with_only_new_feedback(self, traces: dict[str, Batch], new: list[Arrival]) -> set[str]:
+    def _with_only_new_feedback(self, traces: dict[str, Reading], new: list[Arrival]) -> set[str]:
         first_batches = {
             arrival.trace_id: arrival.first_batch
             for arrival in new
-            if any(map(is_evaluation, traces.get(arrival.trace_id, Batch()).logs))
+            if arrival.trace_id in traces and traces[arrival.trace_id].has_evaluation
         }
         return self._grades.with_only_new_feedback(first_batches)
 
     def _save_each(
-        self, traces: dict[str, Batch], waiting: set[str], obsolete: list[str], setup: Setup
+        self, traces: list[Reading], waiting: set[str], obsolete: list[str], setup: Setup
     ) -> None:
-        """One trace that we cannot read or store must not hold up the others."""
+        """One trace that we cannot grade or store must not hold up the others."""
         try:
             self._save(traces, waiting, obsolete, setup)
         except STORAGE_FAULTS:
             raise
         except Exception as error:
-            if len(traces) > 1:
-                for trace_id, trace in traces.items():
-                    self._save_each({trace_id: trace}, waiting, obsolete, setup)
-                return
-            stubs = [setup.grade(_unreadable(*trace, error)) for trace in traces.items()]
-            self._transcripts.save([Rows.of_recorded(stub, None) for stub in stubs], obsolete)
+            if len(traces) == 1:
+                stub = unreadable(traces[0].trace_id, traces[0].service, error)
+                self._transcripts.save(self._maker.grade([Draft(stub)], setup), obsolete)
+            for half in _halves(traces):
+                self._save_each(half, waiting, obsolete, setup)
 
     def _save(
-        self, traces: dict[str, Batch], waiting: set[str], obsolete: list[str], setup: Setup
+        self, traces: list[Reading], waiting: set[str], obsolete: list[str], setup: Setup
     ) -> None:
-        made = [
-            assemble(trace_id, without_feedback(trace), setup.config.prices)
-            for trace_id, trace in traces.items()
+        drafts = [
+            Draft(trace.transcript, trace.result, trace.trace_id in waiting)
+            for trace in traces
+            if trace.transcript
         ]
-        fresh = [transcript for transcript in made if transcript]
-        later = share_history(fresh, obsolete, self._transcripts)
+        later = share_history([draft.transcript for draft in drafts], obsolete, self._transcripts)
         under_way = {arrival.trace_id for arrival in self._backlog.among(t.id for t in later)}
-        graded = [
-            Graded(transcript, []) if transcript.id in waiting else setup.grade(transcript)
-            for transcript in fresh + [turn for turn in later if turn.id not in under_way]
-        ]
-        results = {key: chat_log.trial_of(trace) for key, trace in traces.items()}
-        if graded or obsolete:
-            rows = [Rows.of_recorded(one, results.get(one.transcript.id)) for one in graded]
-            self._transcripts.save(rows, obsolete)
+        drafts += [Draft(turn) for turn in later if turn.id not in under_way]
+        if drafts or obsolete:
+            self._transcripts.save(self._maker.grade(drafts, setup), obsolete)
+
+
+def _halves(traces: list[Reading]) -> list[list[Reading]]:
+    middle = len(traces) // 2
+    return [traces[:middle], traces[middle:]] if middle else []
 
 
 def _pieces(ids: list[str], size: int) -> Iterator[list[str]]:
@@ -204,12 +193,3 @@ def _jobs(arrivals: list[Arrival]) -> list[list[Arrival]]:
     before = accumulate((arrival.records for arrival in arrivals), initial=0)
     places = groupby(zip(arrivals, before, strict=False), lambda pair: pair[1] // size)
     return [[arrival for arrival, _ in pairs] for _, pairs in places]
-
-
-def _unreadable(trace_id: str, trace: Batch, error: Exception) -> Transcript:
-    warning = f"Afterrun could not read this trace; please report it: {describe(error)[:300]}"
-    log.warning("%s: %s", trace_id, warning)
-    service = next((record.service for record in trace.records), None)
-    return Transcript(
-        trace_id, service=service, calls_known=False, complete=False, warnings=[warning]
-    )

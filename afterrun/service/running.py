@@ -7,17 +7,17 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 
 from afterrun.errors import AfterrunError
-from afterrun.graders.catalog import Catalog
 from afterrun.model.runs import Run, RunRecord, TaskRecord
 from afterrun.project import Project
-from afterrun.replay.agents.choice import AgentChoice, agent_for, limits_of, rebuilt_version
+from afterrun.replay.agents.choice import AgentChoice, limits_of, rebuilt_version
 from afterrun.replay.budget import Budget
 from afterrun.replay.gate import slots_wanted
 from afterrun.replay.report import RunReport, report_run
 from afterrun.replay.rules_file import rules_version
 from afterrun.replay.runner import Runner
+from afterrun.replay.stage import Stage, stage_for
 from afterrun.replay.task import Task, find_tasks
-from afterrun.service.access import connect, has_store
+from afterrun.service.access import connect, has_store, needs_scale, without_lake
 from afterrun.service.provenance import git_state
 from afterrun.service.run_keeper import RunKeeper
 from afterrun.service.workflows import Progress
@@ -31,13 +31,16 @@ class RunOptions:
     k: int | None = None
     concurrency: int = 8
     max_cost: float | None = None
+    ray: str | None = None
+    """The address of a cluster."""
 
 
 def run(
     project: Project, wanted: Sequence[str], options: RunOptions, progress: Progress
 ) -> RunReport:
-    runner, record = _prepare(project, find_tasks(project, wanted), options)
-    return _play(project, runner, Run(record, []), progress)
+    tasks = find_tasks(project, wanted)
+    runner, record = _prepare(project, tasks, options)
+    return _play(project, tasks, runner, Run(record, []), progress)
 
 
 def resume(project: Project, options: RunOptions, progress: Progress) -> RunReport:
@@ -63,13 +66,12 @@ def resume(project: Project, options: RunOptions, progress: Progress) -> RunRepo
         if any(getattr(now, name) != getattr(then, name) for name in fields):
             raise AfterrunError(f"{what} changed since {then.id} began. Start a new run.")
     runner.budget.carry_over(earlier)
-    return _play(project, runner, earlier, progress)
+    return _play(project, tasks, runner, earlier, progress)
 
 
 def _prepare(project: Project, tasks: list[Task], options: RunOptions) -> tuple[Runner, RunRecord]:
     config, rules, now = project.config(), rules_version(tasks[0].rules), datetime.now(UTC)
-    agent, catalog = agent_for(project, config, options.choice), Catalog(project, rules, config)
-    graders = {task.id: catalog.build(task.file, "graders") for task in tasks}
+    local = stage_for(project, tasks, options.choice)
     commit, changes = git_state(project.root)
     record = RunRecord(
         id=f"{now:%Y%m%d-%H%M%S}-{os.urandom(2).hex()}",
@@ -78,13 +80,13 @@ def _prepare(project: Project, tasks: list[Task], options: RunOptions) -> tuple[
                 task.spec.suite,
                 task.spec.expected_pass_rate,
                 task.version,
-                {grader.name: grader.version for grader in graders[task.id]},
+                {grader.name: grader.version for grader in local.graders[task.id]},
                 os.path.relpath(task.file.path, project.root),
             )
             for task in tasks
         },
         started_at=now,
-        agent=agent.name,
+        agent=local.agent.name,
         choice={name: value for name, value in asdict(options.choice).items() if value},
         limits=limits_of(config, options.choice, tasks),
         k=options.k,
@@ -93,13 +95,20 @@ def _prepare(project: Project, tasks: list[Task], options: RunOptions) -> tuple[
         rules_version=rules,
         rebuilt_version=rebuilt_version(project, config, options.choice, tasks),
     )
-    by_id, budget = {task.id: task for task in tasks}, Budget(options.max_cost)
-    return Runner(by_id, graders, agent, config.prices, budget, options.concurrency), record
+    stage: Stage = local
+    if options.ray is not None:
+        needs_scale("--ray", "ray")
+        from afterrun.service.cluster.trials import ClusterStage
+
+        stage = ClusterStage(options.ray, project, local, options.choice, options.concurrency)
+    return Runner(stage, Budget(options.max_cost), options.concurrency), record
 
 
-def _play(project: Project, runner: Runner, run: Run, progress: Progress) -> RunReport:
+def _play(
+    project: Project, tasks: list[Task], runner: Runner, run: Run, progress: Progress
+) -> RunReport:
     keeper = RunKeeper(project, run, runner.budget)
-    known = _known_tools(project, list(runner.tasks.values())) - set(project.config().unwrapped)
+    known = _known_tools(project, tasks) - set(project.config().unwrapped)
     try:
         with runner.started(known, keeper.save_if_due):
             while slots := slots_wanted(run):
@@ -123,7 +132,11 @@ def _known_tools(project: Project, tasks: list[Task]) -> set[str]:
     in_files = {tool for task in tasks for tool in task.tool_names}
     if not has_store(project):
         return in_files
-    with connect(project) as service:
+    by_service = []
+    with (
+        without_lake(project, "only the tasks' own tools are checked"),
+        connect(project) as service,
+    ):
         by_service = [tools for _, tools in service.tools_by_service()]
     only_one = len(by_service) == 1
     return in_files.union(*(tools for tools in by_service if only_one or in_files & set(tools)))

@@ -16,10 +16,11 @@ from afterrun.errors import AfterrunError
 from afterrun.project import Project
 from afterrun.service.access import announcing, open_or_find
 from afterrun.service.api import make_app
+from afterrun.service.file_service import FileService
 from afterrun.service.guard import Guard
 from afterrun.service.memory import collect_garbage_rarely, share_one_heap
 from afterrun.service.operations import Service
-from afterrun.service.upkeep import upkeep
+from afterrun.service.upkeep import upkeep_of_server
 
 Pages = Callable[[Project, Service, Guard], Sequence[BaseRoute]]
 
@@ -28,7 +29,8 @@ Pages = Callable[[Project, Service, Guard], Sequence[BaseRoute]]
 class Running:
     url: str
     grpc_address: str
-    graders: list[str]
+    graders: list[str] | None
+    """None if grading is left to `grade`."""
 
 
 @contextmanager
@@ -50,14 +52,15 @@ def serving(
             grpc_address = webserver.address_of(probe)
         receiver = Receiver(service.intake.from_exporter, guard.check_sender, service.refusals.note)
         url = service.url = f"http://{webserver.address_of(listener)}"
-        stack.enter_context(upkeep(service, project))
+        stack.enter_context(upkeep_of_server(service))
         stack.enter_context(grpc.serving(grpc_address, receiver))
         app = make_app(service, receiver, guard, pages(project, service, guard))
         stack.enter_context(webserver.serving(app, listener))
-        local_url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
-        stack.enter_context(announcing(project, local_url, guard.local_token))
+        if is_alone := isinstance(service, FileService):  # commands open a lake themselves
+            local_url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+            stack.enter_context(announcing(project, local_url, guard.local_token))
         collect_garbage_rarely()
-        yield Running(url, grpc_address, graders)
+        yield Running(url, grpc_address, graders if is_alone else None)
 
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:

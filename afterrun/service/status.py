@@ -27,6 +27,7 @@ class Status:
     undecided_grades: list[Count]
     judges: JudgeStatus
     unseen_harnesses: list[UnseenHarness]
+    lake: str | None = None
 
 
 class RefusalLog:

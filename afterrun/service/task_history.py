@@ -6,7 +6,7 @@ from afterrun.model.values import Json
 from afterrun.project import Project
 from afterrun.replay.rules import Rules
 from afterrun.replay.soundness.history import Tally
-from afterrun.service.access import connect, has_store
+from afterrun.service.access import connect, has_store, without_lake
 from afterrun.service.operations import as_table
 from afterrun.service.results import json_rows
 
@@ -46,5 +46,6 @@ def records_read(project: Project, rules: Rules, table: str) -> list[Json]:
 def _rows(project: Project, query: str) -> list[dict[str, Json]]:
     if not has_store(project):
         return []
-    with connect(project) as service:
+    with without_lake(project, "past runs and calls are left out"), connect(project) as service:
         return list(json_rows(as_table(service.query(query))))
+    return []

@@ -1,14 +1,15 @@
-"""The server's background chores. Each has a thread, so that a slow one holds up no other."""
+"""Background chores. Each has a thread, so that a slow one holds up no other."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from typing import NamedTuple
 
 from afterrun.errors import AfterrunError, describe
-from afterrun.project import Project
 from afterrun.service.alerts import check_for_drops
+from afterrun.service.file_service import FileService
 from afterrun.service.forwarding import Forwarder
 from afterrun.service.judging import JudgeWorker
 from afterrun.service.operations import Service
@@ -22,14 +23,35 @@ _LONGEST_RETRY = 60
 log = logging.getLogger(__name__)
 
 
-@contextmanager
-def upkeep(service: Service, project: Project) -> Iterator[None]:
-    stop, config = threading.Event(), service.setup.config
-    judges = JudgeWorker(lambda: nullcontext(service.judge_desk), project.data_dir)
-    forwarder = Forwarder(service.database, service.grades)
+class Chore(NamedTuple):
+    name: str
+    work: Callable[[], bool | None]
+    """True if it has more to do at once."""
+    seconds: float
 
+
+@contextmanager
+def upkeep_of_server(service: Service) -> Iterator[None]:
     def note_refusals() -> None:
         service.refusals.write(service.setup.redactor().value)
+
+    stop, chores = threading.Event(), [Chore("noting refusals", note_refusals, 10)]
+    if isinstance(service, FileService):  # in a lake, one `grade --watch` does these for all
+        grading = Chore("grading", lambda: service.pipeline.settle_due(time.time(), stop), 0.2)
+        chores += [grading, *chores_of_grading(service, stop, idle_seconds=0.5)]
+    try:
+        with upkeep(chores, stop, service.troubles):
+            yield
+    finally:
+        with suppress(StorageFault):  # a full disk is no reason for stopping to fail
+            note_refusals()
+
+
+def chores_of_grading(service: Service, stop: threading.Event, idle_seconds: float) -> list[Chore]:
+    """What follows from new grades, and must not be done by two processes."""
+    config = service.setup.config
+    judges = JudgeWorker(lambda: nullcontext(service.judge_desk), service.project.data_dir)
+    forwarder = Forwarder(service.database, service.grades)
 
     def expire() -> None:
         if days := config().retention_days:
@@ -40,16 +62,18 @@ def upkeep(service: Service, project: Project) -> Iterator[None]:
         check_for_drops(service.database, config().alerts, service.url or "", started)
         stop.wait(min(300, 20 * (time.time() - started)))  # a large store is asked less often
 
-    chores = [
-        ("grading", lambda: service.pipeline.settle_due(time.time(), stop), 0.2),
-        ("judging", lambda: judges.work(stop), 0.5),
-        ("sending grades on", lambda: forwarder.send(config().send_grades), 2),
-        ("alerting", alert, ALERT_SECONDS),
-        ("noting refusals", note_refusals, 10),
-        ("retention", expire, RETENTION_SECONDS),
+    return [
+        Chore("judging", lambda: judges.work(stop), idle_seconds),
+        Chore("sending grades on", lambda: forwarder.send(config().send_grades), 4 * idle_seconds),
+        Chore("alerting", alert, ALERT_SECONDS),
+        Chore("retention", expire, RETENTION_SECONDS),
     ]
+
+
+@contextmanager
+def upkeep(chores: list[Chore], stop: threading.Event, troubles: dict[str, str]) -> Iterator[None]:
     threads = [
-        threading.Thread(target=_repeat, args=(*chore, stop, service.troubles), name=chore[0])
+        threading.Thread(target=_repeat, args=(chore, stop, troubles), name=chore.name)
         for chore in chores
     ]
     for thread in threads:
@@ -60,27 +84,20 @@ def upkeep(service: Service, project: Project) -> Iterator[None]:
         stop.set()
         for thread in threads:
             thread.join()
-        with suppress(StorageFault):  # a full disk is no reason for stopping to fail
-            note_refusals()
 
 
-def _repeat(
-    name: str,
-    chore: Callable[[], bool | None],
-    seconds: float,
-    stop: threading.Event,
-    troubles: dict[str, str],
-) -> None:
-    """A chore that returns True has more to do at once."""
+def _repeat(chore: Chore, stop: threading.Event, troubles: dict[str, str]) -> None:
     retry = 0.0
     while not stop.is_set():
         try:
-            wait, retry = 0 if chore() else seconds, 0
-            troubles.pop(name, None)
+            wait, retry = 0 if chore.work() else chore.seconds, 0
+            troubles.pop(chore.name, None)
         except Exception as error:  # what was acknowledged is safe, and stays in the backlog
+            if stop.is_set():
+                return
             cause = str(error) if isinstance(error, AfterrunError) else describe(error)
-            troubles[name] = f"{name} failed and will be tried again: {cause}"
-            log.warning("%s", troubles[name])
+            troubles[chore.name] = f"{chore.name} failed and will be tried again: {cause}"
+            log.warning("%s", troubles[chore.name])
             wait = 5
             if isinstance(error, NotDelivered):
                 retry = min(2 * retry or 2, _LONGEST_RETRY)

@@ -20,11 +20,15 @@ from afterrun.wrapping import TRIAL_URL
 MOST_OUTPUT_BYTES = 2**20
 _FLUSH_SECONDS = 5
 _LOOK_SECONDS = 0.1
-_ALWAYS_PASSED = [
-    *("PATH", "HOME", "LANG", "LC_*", "TZ", "SYSTEMROOT", "VIRTUAL_ENV", "PYTHON*"),
-    *("LD_LIBRARY_PATH", "SSL_CERT_*", "*_CA_BUNDLE", "HTTP*_PROXY", "http*_proxy"),
-    *("OTEL_SERVICE_NAME", "OTEL_SEMCONV_*", "OTEL_INSTRUMENTATION_*", "OTEL_*_LIMIT"),
+PORTABLE_VARIABLES = [
+    *("TZ", "OTEL_SERVICE_NAME", "OTEL_SEMCONV_*", "OTEL_INSTRUMENTATION_*", "OTEL_*_LIMIT"),
     *PROVIDER_VARIABLES,
+]
+"""Of those that every trial gets, the ones that mean the same on another machine."""
+_ALWAYS_PASSED = [
+    *("PATH", "HOME", "LANG", "LC_*", "SYSTEMROOT", "VIRTUAL_ENV", "PYTHON*"),
+    *("LD_LIBRARY_PATH", "SSL_CERT_*", "*_CA_BUNDLE", "HTTP*_PROXY", "http*_proxy"),
+    *PORTABLE_VARIABLES,
 ]
 _NO_UPLOADS = {
     "PYDANTIC_AI_NO_VERSION_CHECK": "1",

@@ -56,7 +56,7 @@ CREATE TABLE internal.joins (trace_id VARCHAR NOT NULL, key VARCHAR NOT NULL, lo
 
 CREATE TABLE internal.refusals (noted_at DOUBLE NOT NULL, reason VARCHAR NOT NULL, count BIGINT NOT NULL);
 
--- Every trace with a record in a batch up to the highest of these has been assembled and graded.
+-- The batches whose traces have been assembled and graded. In a file, so have all before them.
 CREATE TABLE internal.settled (batch BIGINT NOT NULL);
 
 -- `document` is the whole transcript. The other columns, and the two tables below, are for queries.
@@ -145,7 +145,8 @@ CREATE TABLE internal.feedback (
     given_ns UBIGINT NOT NULL,
     score DOUBLE,
     version VARCHAR NOT NULL,
-    origin VARCHAR
+    origin VARCHAR,
+    stored_ns UBIGINT NOT NULL  -- of two that were given at the same time, the later to come counts
 );
 
 -- These were picked for labelling by a grader's verdict, and so are no plain sample.

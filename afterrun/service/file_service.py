@@ -1,0 +1,44 @@
+"""The service of the one process that holds the file. It grades what it takes in."""
+
+import base64
+
+from afterrun.errors import AfterrunError
+from afterrun.project import Project, secret_key
+from afterrun.service.backlog import Backlog
+from afterrun.service.operations import Service
+from afterrun.store.file import FileDatabase
+from afterrun.store.file_spans import FileSpans
+
+_BACKUP_PIECE = 16 * 2**20
+
+
+class FileService(Service):
+    database: FileDatabase
+    _spans: FileSpans
+
+    def __init__(self, project: Project, database: FileDatabase) -> None:
+        spans = FileSpans(database)
+        backlog = Backlog(spans.unsettled())
+        super().__init__(project, database, spans, backlog, lambda: secret_key(project))
+
+    def finish_all(self) -> None:
+        self.finish([arrival.trace_id for arrival in self._spans.unsettled()])
+
+    def start_backup(self) -> tuple[str, int]:
+        copy = self.database.copy()
+        return copy.name, copy.stat().st_size
+
+    def backup_piece(self, name: str, offset: int) -> str:
+        copy = next((path for path in self.database.copies.glob("*") if path.name == name), None)
+        if copy is None:
+            raise AfterrunError("the server no longer has this backup. Start it again.")
+        with copy.open("rb") as file:
+            file.seek(offset)
+            piece = file.read(_BACKUP_PIECE)
+        if not piece:
+            copy.unlink()
+        return base64.b64encode(piece).decode()
+
+    def _mark_progress(self) -> None:
+        with self.intake.committing:
+            self._spans.mark_settled(self._backlog.oldest_batch())

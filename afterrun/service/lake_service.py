@@ -1,0 +1,86 @@
+"""The service of any of the processes that share a lake. It leaves live traces to `grade`."""
+
+import time
+from collections.abc import Container, Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from afterrun.errors import AfterrunError
+from afterrun.project import Project, secret_key
+from afterrun.service.backlog import Backlog
+from afterrun.service.forgetting import Subject
+from afterrun.service.operations import Forgotten, Service
+from afterrun.service.status import Status
+from afterrun.store import erasure
+from afterrun.store.lake.database import LakeDatabase
+from afterrun.store.lake.spans import LakeSpans
+from afterrun.store.spans import Arrival
+from afterrun.yaml_files import shown
+
+_OVERDUE_SECONDS = 120
+_NO_BACKUP = "`backup` copies one file, and this store is a lake. Copy its folder or its bucket."
+
+
+class _NoBacklog(Backlog):
+    def add(self, arrivals: Iterable[Arrival], joined: Container[str] = ()) -> None:
+        """The lake itself lists them."""
+
+
+class LakeService(Service):
+    database: LakeDatabase
+    _spans: LakeSpans
+
+    def __init__(self, project: Project, url: str) -> None:
+        _make_folder(url)
+        lake = LakeDatabase(url, project.data_dir, lambda: secret_key(project))
+        super().__init__(project, lake, LakeSpans(lake), _NoBacklog([]), lambda: lake.key)
+
+    def finish(self, trace_ids: list[str], again: bool = False) -> None:
+        """Another process may have taken them in, so none is passed over as graded already."""
+        super().finish(trace_ids, again=True)
+
+    def status(self) -> Status:
+        status, (waiting, since) = super().status(), self._spans.waiting()
+        if since and time.time() - since > _OVERDUE_SECONDS:
+            status.problems.append(
+                f"Traces have waited for over {_OVERDUE_SECONDS // 60} minutes. Check that one "
+                "`afterrun grade --watch` is running, and keeps up."
+            )
+        if (file := self.project.database_path).exists():
+            status.problems.append(
+                f"{shown(file)} is not in use, and `forget` does not reach it. Copy it to the "
+                "lake with `afterrun migrate`, if you have not yet, and then delete it."
+            )
+        return replace(status, waiting_traces=waiting, lake=self.database.place.url)
+
+    def forget(self, subject: Subject, name: str, dry_run: bool) -> Forgotten:
+        forgotten = super().forget(subject, name, dry_run)
+        if forgotten.ids and not dry_run:  # a grader may have stored one of them meanwhile
+            with self.database.purging():
+                erasure.erase(self.database, forgotten.ids)
+        return forgotten
+
+    def expire(self, days: float, dry_run: bool = False) -> int:
+        if not dry_run:
+            cutoff = time.time() - max(days * 86400, _OVERDUE_SECONDS)
+            erasure.erase(self.database, self._spans.strays(cutoff))
+        return super().expire(days, dry_run)
+
+    def start_backup(self) -> tuple[str, int]:
+        raise AfterrunError(_NO_BACKUP)
+
+    def backup_piece(self, name: str, offset: int) -> str:
+        raise AfterrunError(_NO_BACKUP)
+
+    def _mark_progress(self) -> None:
+        """What it grades was never listed as waiting."""
+
+
+def _make_folder(url: str) -> None:
+    """Not its parent, which may be a share that is not mounted."""
+    if "://" in url or (folder := Path(url)).is_dir():
+        return
+    if not folder.parent.is_dir():
+        raise AfterrunError(f"there is no folder {folder.parent} for the lake. Mount or make it.")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    (folder / ".gitignore").write_text("*\n")

@@ -1,0 +1,1 @@
+"""The store as Delta tables that many processes share. It needs the extra `scale`."""

@@ -1,0 +1,54 @@
+"""What the tests of a lake share."""
+
+import os
+import shutil
+from importlib.util import find_spec
+
+import pytest
+
+from afterrun.project import Project
+from afterrun.service.access import connect
+from helpers import EXAMPLE, TRACES, Workspace
+
+VIEWS = {
+    **dict.fromkeys("spans transcripts messages tool_calls trials runs".split(), "*"),
+    **dict.fromkeys(("grade_trends", "pass_k"), "*"),
+    "grades": "* exclude (graded_at)",
+}
+
+
+def need(is_here, what):
+    if not is_here:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def need_scale(module):
+    need(find_spec(module), "the extra `scale`")
+
+
+def example_in(folder, lake=None):
+    shutil.copytree(EXAMPLE, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
+    return with_lake(Workspace(folder), lake) if lake else Workspace(folder)
+
+
+def with_lake(project, lake):
+    config = project.yaml("afterrun.yaml") if (project.root / "afterrun.yaml").exists() else {}
+    project.write("afterrun.yaml", config | {"lake": str(lake)})
+    return project
+
+
+def contents(project, views=VIEWS):
+    """Every row of every view, with the columns' types."""
+    with connect(Project(project.root)) as service:
+        return {
+            view: service.database.rows(f"select column_name, column_type from (describe {view})")
+            + service.database.rows(f"select {columns} from {view} order by all")
+            for view, columns in views.items()
+        }
+
+
+def real_requests():
+    """Of every stack: each one's route, its type and its body."""
+    for path in sorted(TRACES.glob("*/*/0*")):
+        kind = "application/json" if path.suffix == ".json" else "application/x-protobuf"
+        yield f"/v1/{path.stem.partition('-')[2]}", kind, path.read_bytes()
