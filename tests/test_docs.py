@@ -11,6 +11,7 @@ from afterrun.cli.main import cli
 from helpers import ROOT, RULE, call, conversation, export, labelled, request
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SCALE = ROOT / "docs/scale.md"  # tests/cluster runs its examples
 NOT_RUN = ("afterrun serve", "afterrun init")  # tests/test_serve.py and test_package.py run these
 
 
@@ -28,7 +29,9 @@ def add_a_past(example):
     example.run("run", "-k", 2)
 
 
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p) and p != SCALE], ids=lambda page: page.name
+)
 def test_the_examples_work(example, page):
     example.run("import", *export("shipped")[0], *export("good")[0])
     if page.name == "recipes.md":
