@@ -1,12 +1,11 @@
 """Runs Afterrun, MLflow and Phoenix in turn on one seeded workload, and prints the table."""
 
 import argparse
-import os
-import sys
 from pathlib import Path
 
 from benchmarks.ingest import contenders, growth, shapes
 from benchmarks.ingest.race import race
+from benchmarks.namespace import leave_the_network
 
 _PARTS = {
     "growth": growth.growth,
@@ -30,17 +29,9 @@ def main():
     peers = [] if options.alone else contenders.peers(options.peers.resolve())
     for peer in peers:
         contenders.install(peer)
-    _leave_the_network()
+    leave_the_network()
     sizes = sorted({options.requests, *(peer.requests for peer in peers[:1])})
     return race(list(map(contenders.afterrun, sizes)), peers)
-
-
-def _leave_the_network():
-    """Phoenix listens on every interface, so all run where loopback is the only one up."""
-    if not os.environ.get("BENCHMARK_IN_NAMESPACE"):
-        inside = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh", *sys.orig_argv]
-        variables = os.environ | {"BENCHMARK_IN_NAMESPACE": "1"}
-        os.execvpe("unshare", ["unshare", "--map-root-user", "--net", *inside], variables)
 
 
 main()
