@@ -14,6 +14,7 @@ from pyarrow import parquet
 from afterrun.collector.otlp_json import from_json
 from afterrun.project import Project
 from afterrun.service.access import connect
+from afterrun.service.importing import import_files
 from afterrun.store.database import StorageFault, migrations
 from afterrun.store.erasure import erase
 from helpers import (
@@ -300,6 +301,28 @@ def test_a_trace_that_is_forgotten_while_it_is_graded_stays_forgotten(lake, grad
     monkeypatch.setattr(LocalMaker, "grade", forget_then_grade)
     grade_new()
     assert lake.sql("from transcripts") == [] and "Zebulon" not in every_value(lake)
+
+
+@contextmanager
+def power_cut_before(table):
+    from afterrun.store.lake.table import Table
+
+    def commit_or_die(own, *arguments, commit=Table._commit):
+        if own.layout.name == table:
+            raise OSError("the power is cut")
+        commit(own, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(StorageFault):
+        patch.setattr(Table, "_commit", commit_or_die)
+        yield
+
+
+def test_an_import_of_log_records_that_was_cut_short_is_made_good(lake):
+    file = lake.write("chat.jsonl", chat_log("Hi", "Hello"))
+    with power_cut_before("arrivals"):
+        import_files(Project(lake.root), [file], None, lambda *_: None, lambda *_: None)
+    assert lake.json("import", file)["transcripts"] == 2
+    assert lake.json("import", file)["new_records"] == 0
 
 
 def test_collectors_in_other_folders_redact_alike(lake, tmp_path):

@@ -3,8 +3,8 @@
 import random
 import time
 
-from afterrun.model.spans import Batch
-from afterrun.store.database import ANY_NUMBER, Transaction
+from afterrun.model.spans import Batch, LogRecord
+from afterrun.store.database import ANY_NUMBER, ANY_OF, Transaction
 from afterrun.store.spans import Arrival, SpanStore
 
 _UNSETTLED = "SELECT batch FROM internal.arrivals EXCEPT SELECT batch FROM internal.settled"
@@ -53,7 +53,8 @@ class LakeSpans(SpanStore):
     def _unstored(self, tables: Transaction, batch: Batch, is_live: bool) -> tuple[Batch, set[str]]:
         """A search of the lake would hold exporters up. Their repeats are dropped on reading."""
         if not is_live:
-            return super()._unstored(tables, batch, is_live)
+            new, known = super()._unstored(tables, batch, is_live)
+            return Batch(new.spans, _unlisted(tables, batch.logs, new.logs)), known
         spans = {(span.trace_id, span.span_id): span for span in batch.spans}
         return Batch([*spans.values()], [*{log.digest: log for log in batch.logs}.values()]), set()
 
@@ -63,3 +64,16 @@ class LakeSpans(SpanStore):
         if not is_live:  # `import` grades what it brings, and knows where its traces end
             tables.insert("settled", [{"batch": self._latest}])
         return self._latest
+
+
+def _unlisted(tables: Transaction, logs: list[LogRecord], new: list[LogRecord]) -> list[LogRecord]:
+    """The new ones, and those stored by a process that died before it listed their batch."""
+    fresh, every = {log.digest for log in new}, {log.digest: log for log in logs}
+    if not (stored := [key for key, log in every.items() if log.trace_id and key not in fresh]):
+        return new
+    query = (
+        "SELECT digest FROM internal.logs SEMI JOIN internal.arrivals USING (trace_id, batch)"
+        f" WHERE digest {ANY_OF}"
+    )
+    fresh |= set(stored) - set(tables.columns(query, stored)["digest"])
+    return [log for digest, log in every.items() if digest in fresh]
