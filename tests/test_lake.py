@@ -325,6 +325,13 @@ def test_an_import_of_log_records_that_was_cut_short_is_made_good(lake):
     assert lake.json("import", file)["new_records"] == 0
 
 
+def test_forget_finds_a_users_session_before_it_is_graded(lake):
+    first, second = turn(1, user__id="Zebulon", session__id="s"), turn(2, session__id="s")
+    collect(lake, request(*first, *second, *turn(3, user__id="Quirina", session__id="s")))
+    assert lake.json("forget", "--user", "Zebulon")["traces"] == 2
+    assert lake.sql("select distinct trace_id from spans") == [{"trace_id": trace_id(3)}]
+
+
 def test_collectors_in_other_folders_redact_alike(lake, tmp_path):
     other = example_in(tmp_path / "other", folder_of(lake))
     for number, project in enumerate((lake, other), 1):

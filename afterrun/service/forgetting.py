@@ -1,9 +1,11 @@
 """Finds all that the store holds of a user or a session."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
 from afterrun.collector import labels
+from afterrun.collector.assembly import assemble
 from afterrun.model.values import decoded
 from afterrun.store import erasure
 from afterrun.store.database import Database
@@ -25,6 +27,8 @@ def find_holdings(
 ) -> Holdings:
     found = Holdings()
     _add(found, database, subject, spellings)
+    if subject == "user":
+        found.sessions.update(_sessions_not_graded(database, spans, found.ids))
     # A user's id may stand on only one of a session's traces, and the others repeat its words.
     if subject == "user" and found.sessions:
         _add(found, database, "session", sorted(found.sessions), but_for=spellings)
@@ -32,6 +36,17 @@ def find_holdings(
     found.ids.update(erasure.trials_made_from(database, list(found.ids)))
     found.ids.update(erasure.carriers_of_feedback(database, list(found.ids)))
     return found
+
+
+def _sessions_not_graded(database: Database, spans: SpanStore, ids: set[str]) -> set[str]:
+    """In a lake, a trace has no transcript to name its session until `grade` has run."""
+    graded = {row[0] for row in erasure.transcripts_of(database, "id", list(ids))}
+    sessions = set()
+    for trace_id, trace in spans.load(spans.locate(list(ids - graded))).items():
+        with suppress(Exception):  # one that cannot be read must still be forgotten
+            if (transcript := assemble(trace_id, trace, {})) and transcript.session_id:
+                sessions.add(transcript.session_id)
+    return sessions
 
 
 def _add(
