@@ -332,6 +332,21 @@ def test_forget_finds_a_users_session_before_it_is_graded(lake):
     assert lake.sql("select distinct trace_id from spans") == [{"trace_id": trace_id(3)}]
 
 
+def test_a_later_turn_that_is_forgotten_while_it_is_regraded_stays_so(lake, grade_new, monkeypatch):
+    from afterrun.service.making import LocalMaker
+
+    def forget_then_grade(*arguments, grade=LocalMaker.grade):
+        assert lake.json("forget", "--session", "s")["traces"] == 3
+        return grade(*arguments)
+
+    collect(lake, request(*session_of_three()[4:]))
+    grade_new()
+    collect(lake, request(*session_of_three()[:4]))
+    monkeypatch.setattr(LocalMaker, "grade", forget_then_grade)
+    grade_new()
+    assert lake.sql("select id from transcripts") == []
+
+
 def test_collectors_in_other_folders_redact_alike(lake, tmp_path):
     other = example_in(tmp_path / "other", folder_of(lake))
     for number, project in enumerate((lake, other), 1):

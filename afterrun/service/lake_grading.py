@@ -16,11 +16,24 @@ from afterrun.service.upkeep import Chore, chores_of_grading, upkeep
 from afterrun.service.workflows import Progress
 from afterrun.store import erasure
 from afterrun.store.lake.spans import LakeSpans
+from afterrun.store.rows import Rows
 from afterrun.store.transcripts import TranscriptStore
 
 LOOK_SECONDS = 1
 TIDY_SECONDS = 60
 _BATCHES_AT_ONCE = 1000
+
+
+class _NotingStore(TranscriptStore):
+    """A trace can bring others with it: its session's later turns, or the owner of its records."""
+
+    def __init__(self, service: LakeService) -> None:
+        super().__init__(service.database, service.grades)
+        self.saved: set[str] = set()
+
+    def save(self, made: list[Rows], obsolete: list[str]) -> None:
+        self.saved.update(item.transcript["id"] for item in made)
+        super().save(made, obsolete)
 
 
 class LakeGrader:
@@ -31,7 +44,8 @@ class LakeGrader:
         """The traces of the batches that are in the backlog."""
         self._taken: object = None
         """The list of arrivals as it was when all of it had been taken."""
-        stores = self._spans, TranscriptStore(self._lake, service.grades), service.grades
+        self._transcripts = _NotingStore(service)
+        stores = self._spans, self._transcripts, service.grades
         self._pipeline = Pipeline(*stores, self._backlog, service.setup, maker, self._mark_progress)
         self._pipeline.settling = service.pipeline.settling  # retention holds it too
 
@@ -50,7 +64,7 @@ class LakeGrader:
         for start in range(0, len(old), size):
             progress(start, len(old))
             self._pipeline.finish(some := old[start : start + size], again=True)
-            self._drop_forgotten(some - self._spans.locate(some).keys())
+            self._drop_forgotten(set(some), set(self._spans.locate(some)))
         return ids
 
     def keep_up(self, stop: threading.Event) -> bool:
@@ -73,14 +87,17 @@ class LakeGrader:
         self._pipeline.settle_due(now, stop)
         ids = [arrival.trace_id for arrival in due]
         left = self._spans.arrivals(list({arrival.last_batch for arrival in due}))
-        self._drop_forgotten(set(ids) - {arrival.trace_id for arrival in left})
+        self._drop_forgotten(set(ids), {arrival.trace_id for arrival in left})
         return ids
 
-    def _drop_forgotten(self, gone: set[str]) -> None:
+    def _drop_forgotten(self, taken: set[str], left: set[str]) -> None:
         """Another process may have deleted a trace between our reading it and our writing."""
-        if gone:
+        if others := self._transcripts.saved - taken:
+            taken, left = taken | others, left | self._spans.locate(list(others)).keys()
+        if gone := taken - left:
             with self._lake.purging():
                 erasure.erase(self._lake, sorted(gone))
+        self._transcripts.saved.clear()
 
     def _mark_progress(self) -> None:
         done = [batch for batch, ids in self._open.items() if not self._backlog.among(ids)]
