@@ -93,11 +93,6 @@ class Database(ABC):
     def purging(self) -> AbstractContextManager[None]:
         """What is deleted within it leaves no bytes behind."""
 
-    @property
-    def needs_purging(self) -> bool:
-        """False only if no purge can have been cut short."""
-        return True
-
     @abstractmethod
     def close(self) -> None: ...
 

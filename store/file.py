@@ -101,6 +101,7 @@ class FileDatabase(Database):
 
     @property
     def needs_purging(self) -> bool:
+        """A purge was cut short."""
         return self._pending.exists()
 
     def copy(self) -> Path:

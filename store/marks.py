@@ -13,3 +13,8 @@ def write_mark(database: Database, name: str, value: Json) -> None:
     with database.writing() as tables:
         tables.delete("marks", "name", [name])
         tables.insert("marks", [{"name": name, "value": dump_json(value)}])
+
+
+def drop_mark(database: Database, name: str) -> None:
+    with database.writing() as tables:
+        tables.delete("marks", "name", [name])

@@ -347,6 +347,23 @@ def test_a_later_turn_that_is_forgotten_while_it_is_regraded_stays_so(lake, grad
     assert lake.sql("select id from transcripts") == []
 
 
+@pytest.mark.parametrize("table", ["transcripts", "arrivals"])
+def test_a_forget_that_was_cut_short_is_finished_by_the_next(lake, table):
+    files, (failure, *_) = export("shipped")
+    lake.run("import", *files)
+    lake.run("promote", failure, "--unchanged")
+    lake.run("run", "-k", 1)
+    [own] = lake.sql(f"select session_id as id from transcripts where id = '{failure}'")
+    with connect(Project(lake.root)) as service:
+        ids = service.forget("session", own["id"], True).ids
+        with power_cut_before(table):
+            service.forget("session", own["id"], False)
+    assert "evals/tasks" in lake.run("forget", "--session", own["id"]).stdout
+    assert not any(one in every_value(lake) for one in ids)
+    left = {row["id"] for row in lake.sql("select id from transcripts")}
+    assert len(ids) > 1 and left and left.isdisjoint(ids)
+
+
 def test_collectors_in_other_folders_redact_alike(lake, tmp_path):
     other = example_in(tmp_path / "other", folder_of(lake))
     for number, project in enumerate((lake, other), 1):

@@ -1,19 +1,22 @@
 """The service of any of the processes that share a lake. It leaves live traces to `grade`."""
 
+import hmac
 import time
 from collections.abc import Container, Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from afterrun.collector.attributes import sequence
 from afterrun.errors import AfterrunError
 from afterrun.project import Project, secret_key
 from afterrun.service.backlog import Backlog
-from afterrun.service.forgetting import Subject
+from afterrun.service.forgetting import Subject, find_holdings
 from afterrun.service.operations import Forgotten, Service
 from afterrun.service.status import Status
 from afterrun.store import erasure
 from afterrun.store.lake.database import LakeDatabase
 from afterrun.store.lake.spans import LakeSpans
+from afterrun.store.marks import drop_mark, read_mark, write_mark
 from afterrun.store.spans import Arrival
 from afterrun.yaml_files import shown
 
@@ -54,11 +57,21 @@ class LakeService(Service):
         return replace(status, waiting_traces=waiting, lake=self.database.place.url)
 
     def forget(self, subject: Subject, name: str, dry_run: bool) -> Forgotten:
-        forgotten = super().forget(subject, name, dry_run)
-        if forgotten.ids and not dry_run:  # a grader may have stored one of them meanwhile
-            with self.database.purging():
-                erasure.erase(self.database, forgotten.ids)
-        return forgotten
+        """Tables are changed one by one, and what led to an id may go before the id's own rows.
+        So the ids are noted first, for a rerun to find."""
+        lake, spellings = self.database, self._spellings(name)
+        mark = "forgetting " + hmac.digest(lake.key, f"{subject} {name!a}".encode(), "sha256").hex()
+        with self.pipeline.settling:
+            found = find_holdings(lake, self._spans, subject, spellings)
+            ids = sorted(found.ids.union(map(str, sequence(read_mark(lake, mark)))))
+            if not dry_run:
+                write_mark(lake, mark, [*ids])
+                with lake.purging():
+                    erasure.erase(lake, ids, sorted(found.log_digests))
+                with lake.purging():  # a grader may have stored one of them meanwhile
+                    erasure.erase(lake, ids)
+                    drop_mark(lake, mark)
+        return Forgotten(ids, spellings)
 
     def expire(self, days: float, dry_run: bool = False) -> int:
         if not dry_run:

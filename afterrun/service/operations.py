@@ -21,7 +21,7 @@ from afterrun.replay.learning.learn import CONVERSATIONS_PER_TOOL
 from afterrun.replay.live import live_outcome
 from afterrun.replay.rules_file import load_rules
 from afterrun.service.backlog import Backlog
-from afterrun.service.forgetting import Subject, find_holdings
+from afterrun.service.forgetting import Subject
 from afterrun.service.grade_operations import GradeOperations
 from afterrun.service.intake import Ingested, Intake
 from afterrun.service.live_setup import LiveSetup
@@ -170,14 +170,9 @@ class Service(GradeOperations, RunOperations, ABC):
             unseen_harnesses=runs.unseen_harnesses(self.database),
         )
 
+    @abstractmethod
     def forget(self, subject: Subject, name: str, dry_run: bool) -> Forgotten:
-        spellings = self._spellings(name)
-        with self.pipeline.settling:
-            found = find_holdings(self.database, self._spans, subject, spellings)
-            if not dry_run and (found.ids or found.log_digests or self.database.needs_purging):
-                with self.database.purging():
-                    erasure.erase(self.database, sorted(found.ids), sorted(found.log_digests))
-        return Forgotten(sorted(found.ids), spellings)
+        """Leaves no bytes behind. If it is cut short, the same call finishes it."""
 
     def expire(self, days: float, dry_run: bool = False) -> int:
         """Deletes the traces and trials that are older, and gives their count."""
