@@ -52,6 +52,8 @@ def answer(message):
 def connect(message):
     socket.create_connection(("127.0.0.1", 8333))
 """
+VARIABLES = {"OPENAI_API_KEY": "from-the-command", "LISTED": "yes", "UNLISTED": "no"}
+VARIABLES |= parts.S3_VARIABLES
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +78,16 @@ def lake(url, tmp_path):
     return example_in(tmp_path / "project", url)
 
 
+@pytest.fixture
+def held(example, tmp_path_factory):
+    """The folder in which the nosy agent says where it runs. It waits while `hold` is there."""
+    folder = tmp_path_factory.mktemp("held")
+    (folder / "hold").touch()
+    example.write("nosy.py", NOSY_AGENT.format(folder=str(folder)))
+    example.write("afterrun.yaml", example.yaml("afterrun.yaml") | {"env": ["LISTED"]})
+    return folder
+
+
 def held_processes(command, folder, count):
     def look():
         assert command.poll() is None, command.communicate()
@@ -87,6 +99,17 @@ def held_processes(command, folder, count):
 
 def node_of(process):
     return next(parent.pid for parent in process.parents() if parent.name() == "raylet")
+
+
+def kill(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def kill_worker_of(trial):
+    worker = next(parent for parent in trial.parents() if parent.name().startswith("ray::"))
+    kill([worker, *worker.children(recursive=True)])
 
 
 def test_two_collectors_and_ray_give_what_one_file_gives(lake, url, cluster, tmp_path):
@@ -173,32 +196,16 @@ def test_a_killed_collector_or_worker_loses_and_doubles_nothing(lake, cluster, t
             assert counts(view, column) == [{"id": trace_id(n), "n": each} for n in [*ids, 121]]
 
 
-def test_trials_are_spread_isolated_and_outlive_a_node(example, cluster, tmp_path_factory):
-    def report(text):
-        return re.sub(r'"(id|run_id|transcript|started_at)": "[^"]*"', "", text)
-
-    folder = tmp_path_factory.mktemp("held")
-    example.write("nosy.py", NOSY_AGENT.format(folder=str(folder)))
-    example.write("afterrun.yaml", example.yaml("afterrun.yaml") | {"env": ["LISTED"]})
-    variables = {"OPENAI_API_KEY": "from-the-command", "LISTED": "yes", "UNLISTED": "no"}
-    variables |= parts.S3_VARIABLES
-    words = ["run", "--agent", "nosy:answer", "-k", 2, "--format", "json"]
-    (folder / "hold").touch()
-    with example.start(*words, "--ray", cluster.address, env=variables) as running:
-        trials = held_processes(running, folder, 4)
-        assert len(set(map(node_of, trials))) == 2
-        cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
-        (folder / "hold").unlink()
-        said, complaints = running.communicate(timeout=200)
-    parts.add_node(cluster)
-    assert running.returncode == 0 and not OUR_COMPLAINT.search(complaints), complaints
-    assert example.sql("select status, count(*) as n from trials group by 1") == [
-        {"status": "pass", "n": 4}
-    ]
-    assert report(said) == report(example.run(*words, env=variables).stdout)
+def test_a_trial_is_guarded_and_outlives_its_worker(example, cluster, held):
     on_ray = ["run", "-k", 1, "--ray", cluster.address, "--agent"]
     assert "localhost:8333 was refused" in example.run(*on_ray, "nosy:connect", status=2).stdout
     assert "error: cannot load the agent" in example.run(*on_ray, "gone:answer", status=2).stderr
+    with example.start(*on_ray, "nosy:answer", "--concurrency", 1, env=VARIABLES) as running:
+        [trial] = held_processes(running, held, 1)
+        kill_worker_of(trial)  # the only one, so there is none to turn to
+        (held / "hold").unlink()
+        _, complaints = running.communicate(timeout=200)
+    assert running.returncode == 0, complaints
 
 
 def test_the_manuals_examples_work(url, cluster, example):
@@ -218,3 +225,26 @@ def test_what_cannot_be_reached_is_named(lake, cluster):
     assert "Give HOST:PORT" in lake.error("run", "--ray", "http://127.0.0.1:8265")
     for variables in ({"AWS_ENDPOINT_URL": "http://127.0.0.1:6"}, {"AWS_SECRET_ACCESS_KEY": "no"}):
         assert "cannot use the lake at s3://" in lake.error("sql", "from spans", env=variables)
+
+
+def test_trials_are_spread_isolated_and_outlive_a_node(example, cluster, held):
+    """Keep it last: the cluster is left with a dead node."""
+
+    def report(text):
+        return re.sub(r'"(id|run_id|transcript|started_at)": "[^"]*"', "", text)
+
+    words = ["run", "--agent", "nosy:answer", "-k", 2, "--format", "json"]
+    with example.start(*words, "--ray", cluster.address, env=VARIABLES) as running:
+        assert len(set(map(node_of, held_processes(running, held, 4)))) == 2
+        [node] = cluster.worker_nodes
+        raylet = node.all_processes["raylet"][0].process.pid
+        processes = psutil.Process(raylet).children(recursive=True)
+        cluster.remove_node(node, allow_graceful=False)
+        kill(processes)  # or its trials might still finish
+        (held / "hold").unlink()
+        said, complaints = running.communicate(timeout=200)
+    assert running.returncode == 0 and not OUR_COMPLAINT.search(complaints), said + complaints
+    assert example.sql("select status, count(*) as n from trials group by 1") == [
+        {"status": "pass", "n": 4}
+    ]
+    assert report(said) == report(example.run(*words, env=VARIABLES).stdout)

@@ -75,12 +75,11 @@ def ray_cluster():
 
     cluster = Cluster()
     try:
-        cluster.add_node(num_cpus=1, include_dashboard=False, object_store_memory=300 * 2**20)
-        add_node(cluster)
+        size = {"num_cpus": 1, "object_store_memory": 300 * 2**20}
+        # Ray can take a minute to see that a node is dead. Here it never does, so no test races it.
+        unaware = {"health_check_failure_threshold": 10**6}
+        cluster.add_node(**size, include_dashboard=False, _system_config=unaware)
+        cluster.add_node(**size)
         yield cluster
     finally:
         cluster.shutdown()
-
-
-def add_node(cluster):
-    return cluster.add_node(num_cpus=1, object_store_memory=300 * 2**20)

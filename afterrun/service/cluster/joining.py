@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from afterrun.errors import AfterrunError
 from afterrun.project import Project
@@ -22,14 +22,23 @@ from afterrun.store.database import StorageFault
 
 RETRIES = 3
 """Of work whose process or node died."""
+PATIENCE_SECONDS = 30
+"""Before a wait is warned of."""
 _LEFT_BEHIND = [".afterrun", ".git", ".venv", "venv", "__pycache__"]
-_PATIENCE_SECONDS = 30
 
 log = logging.getLogger(__name__)
 
 
 class ClusterFault(StorageFault):
     """The work itself raised nothing: it was lost, or never began."""
+
+
+class WorkLost(ClusterFault):
+    """Its process or node failed, so another try may work."""
+
+
+class Unreachable(WorkLost):
+    """Its actor does not answer now, but may later."""
 
 
 def join(address: str, project: Project) -> int:
@@ -70,7 +79,7 @@ def results(jobs: list[Any], stop: threading.Event) -> list[Any]:
             done, left = ray.wait(left, num_returns=len(left), timeout=0.5)
             if done:
                 moved_at = time.monotonic()
-            elif time.monotonic() - moved_at > _PATIENCE_SECONDS and not _has_room():
+            elif time.monotonic() - moved_at > PATIENCE_SECONDS and not _has_room():
                 log.warning("still waiting for the Ray cluster, which has no free CPU")
                 moved_at = float("inf")
         return list(ray.get(jobs))
@@ -78,10 +87,12 @@ def results(jobs: list[Any], stop: threading.Event) -> list[Any]:
         if isinstance(error.cause, AfterrunError):
             raise error.cause from None
         if isinstance(error.cause, ImportError | RuntimeError | RayError):
-            raise _lost(error.cause) from None
+            raise ClusterFault(_trouble(error.cause)) from None
         raise error.cause from None
+    except ActorUnavailableError as error:
+        raise Unreachable(_trouble(error)) from None
     except RayError as error:
-        raise _lost(error) from None
+        raise WorkLost(_trouble(error)) from None
 
 
 class Luggage:
@@ -139,8 +150,8 @@ def _has_room() -> bool:
     return bool(ray.available_resources().get("CPU"))
 
 
-def _lost(error: BaseException) -> ClusterFault:
-    return ClusterFault(
+def _trouble(error: BaseException) -> str:
+    return (
         f"the Ray cluster could not do the work: {_last_words(error)}. Check that its nodes are "
         "up, have memory to spare, and have afterrun[scale] and the project's libraries."
     )

@@ -21,7 +21,8 @@ from afterrun.replay.attempt import Attempt, Ending
 from afterrun.replay.gate import Slot
 from afterrun.replay.stage import LocalStage, Played, stage_for
 from afterrun.replay.task import find_tasks
-from afterrun.service.cluster.joining import RETRIES, ClusterFault, Luggage, join, leave, results
+from afterrun.service.cluster.crew import Crew
+from afterrun.service.cluster.joining import ClusterFault, Luggage, join, leave
 from afterrun.yaml_files import shown
 
 # A trial mostly waits for its model, so grading on the same cluster keeps most of each CPU.
@@ -48,7 +49,7 @@ class ClusterStage:
         self._address, self._project, self._local = address, project, local
         self._choice, self._at_once = choice, at_once
         self._cancelled = threading.Event()
-        self._seats: Queue[ray.actor.ActorHandle] = Queue()
+        self._seats: Queue[int] = Queue()
 
     @contextmanager
     def opened(self, known_tools: set[str]) -> Iterator[None]:
@@ -68,27 +69,27 @@ class ClusterStage:
                 scheduling_strategy="SPREAD",
                 max_concurrency=self._at_once + 1,
                 max_restarts=-1,
-                max_task_retries=RETRIES,
             )(_Actor)
             actors = [actor.remote(order) for _ in range(count)]
             stack.callback(_close, actors)
-            said = results([one.open.remote() for one in actors], self._cancelled)
+            self._crew = Crew(actors, self._cancelled)
+            said = self._crew.ask_all(lambda one: one.open.remote())
             for warning in dict.fromkeys(line for lines in said for line in lines):
                 log.warning("%s", warning)
             for seat in range(self._at_once):
-                self._seats.put(actors[seat % count])
+                self._seats.put(seat % count)
             yield
 
     def play(self, slot: Slot) -> Callable[[], Played]:
-        actor = self._seats.get()
+        seat = self._seats.get()
         try:
-            [played] = results([actor.play.remote(slot)], self._cancelled)
+            played: Played = self._crew.ask(seat, lambda actor: actor.play.remote(slot))
             return lambda: played
         except ClusterFault as fault:  # it is not the agent's
             ending = Ending("broken", str(fault))
             return lambda: self._local.judged(slot, Attempt(self._local.tasks[slot.task]), ending)
         finally:
-            self._seats.put(actor)
+            self._seats.put(seat)
 
     def cancel(self) -> None:
         self._cancelled.set()
@@ -108,12 +109,13 @@ class _Actor:
         self._lock, self._open = threading.Lock(), ExitStack()
         self._idle = threading.Condition()
         self._playing = 0
+        self._warnings = BufferingHandler(1000)
+        logging.getLogger("afterrun").addHandler(self._warnings)
 
     def open(self) -> list[str]:
         """Gives what was warned of."""
-        logging.getLogger("afterrun").addHandler(warnings := BufferingHandler(1000))
         self._opened()
-        return [record.getMessage() for record in warnings.buffer]
+        return [record.getMessage() for record in self._warnings.buffer]
 
     def play(self, slot: Slot) -> Played:
         with self._idle:
