@@ -47,7 +47,7 @@ def imported_files(project: Project) -> list[Path]:
 def forget_imports(project: Project) -> None:
     """So that the next load sees the edits to them."""
     for name, file in _imported(project).items():
-        del sys.modules[name]
+        sys.modules.pop(name, None)  # another thread may have been first
         # Cached bytecode can miss an edit made within the same second.
         with suppress(OSError):
             os.unlink(cache_from_source(file))

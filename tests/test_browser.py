@@ -57,6 +57,12 @@ def press(page, key):
         page.keyboard.press(key)
 
 
+def follow(link):
+    """A click alone returns before the next page has its script, or all of its text."""
+    with link.page.expect_navigation():
+        link.click()
+
+
 def test_the_lines_on_the_empty_page_bring_a_trace_and_turn_it_live(project, page):
     with project.serving() as server:
         page.goto(server.url)
@@ -129,11 +135,11 @@ def test_filters_go_into_the_address_and_a_grade_leads_to_its_call(example, page
         press(page, "Enter")
         assert page.url.endswith("/transcripts?text=a-7")
         expect(page.locator("tbody tr")).to_have_count(1)
-        page.get_by_text("Clear the filters").click()
+        follow(page.get_by_text("Clear the filters"))
         with page.expect_navigation():
             page.get_by_label("Tool").select_option("refund")
         assert page.url.endswith("/transcripts?tool=refund")
-        page.locator("tbody a").click()
+        follow(page.locator("tbody a"))
         expect(page.locator("#step-250")).not_to_be_in_viewport()
         page.keyboard.press("b")
         expect(page.locator("#step-250.blamed")).to_be_in_viewport()
@@ -173,13 +179,13 @@ def test_runs_are_compared_down_to_the_call_where_they_part(example, page):
     example.run("run", "-k", 1, "--agent", "support.agent:careless", "--html", "r.html", status=1)
     with example.serving() as server:
         page.goto(f"{server.url}/runs")
-        page.locator("tbody a").first.click()
+        follow(page.locator("tbody a").first)
         assert page.locator(".cell").all_inner_texts() == ["✕", "?", "✓"]
         expect(page.locator(".obstacle")).to_contain_text('"A-9": {order_id: "A-9"')
         page.go_back()
-        page.get_by_text("Compare the two").click()
+        follow(page.get_by_text("Compare the two"))
         expect(page.locator(".diff").first).to_contain_text("system prompt")
-        page.get_by_role("row", name=SHIPPED).get_by_text("Side by side").click()
+        follow(page.get_by_role("row", name=SHIPPED).get_by_text("Side by side"))
         expect(page.locator(".parting")).to_have_text("They part at call 2")
         assert page.locator(".call:visible > summary b").all_inner_texts() == ["update_address"]
 
@@ -194,7 +200,7 @@ def test_sql_gives_a_table_a_chart_and_a_file(example, page):
     example.load(request(*conversation(get_order("shipped"), update_address(), text=HOSTILE)))
     with example.serving() as server:
         page.goto(f"{server.url}/sql")
-        page.get_by_text("Pass rate over time").click()
+        follow(page.get_by_text("Pass rate over time"))
         expect(page.locator(".result tbody tr")).to_have_count(3)
         with page.expect_navigation():
             page.get_by_label("Show as").select_option("chart")
@@ -235,8 +241,7 @@ def test_trace_text_stays_text_on_every_page(project, page):
         check()
         check(f"{server.url}/compare")
         for link in ("text=Side by side", ".pinned a", "text=/^[ab]-/"):
-            with page.expect_navigation():
-                page.locator(link).first.click()
+            follow(page.locator(link).first)
             check()
     check((project.root / "r.html").as_uri())
 
@@ -260,5 +265,5 @@ def test_a_server_with_tokens_asks_for_one_and_the_theme_is_kept(project, page):
         page.get_by_text("Theme").click()
         page.reload()
         assert background() == light
-        page.get_by_text("Sign out").click()
+        follow(page.get_by_text("Sign out"))
         expect(page.locator("h1")).to_have_text("Sign in")
