@@ -24,7 +24,8 @@ def files_up_to(size):
 def database(tmp_path):
     database = FileDatabase(tmp_path / "afterrun.duckdb")
     with database.writing() as tables:
-        tables.cursor.execute("CREATE TABLE t (v VARCHAR)")
+        # Compressing random text would take most of a minute.
+        tables.cursor.execute("CREATE TABLE t (v VARCHAR USING COMPRESSION uncompressed)")
     yield database
     database.close()
 
@@ -51,7 +52,7 @@ def test_a_refused_write_is_a_clear_error_and_reads_go_on(database):
 
 
 def test_a_commit_whose_checkpoint_fails_counts_and_the_file_is_opened_again(database):
-    for _ in range(150):
+    for _ in range(80):
         add_a_megabyte(database)
     with database.cursor() as cursor:
         cursor.execute("CHECKPOINT")
@@ -65,6 +66,6 @@ def test_a_commit_whose_checkpoint_fails_counts_and_the_file_is_opened_again(dat
                     added += 1
             with pytest.raises(duckdb.Error, match="invalidated"):
                 earlier.execute("FROM t")
-        assert megabytes(database) == 150 + added
+        assert megabytes(database) == 80 + added
     add_a_megabyte(database)
-    assert megabytes(database) == 151 + added
+    assert megabytes(database) == 81 + added
