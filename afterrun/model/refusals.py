@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 
 from afterrun.model import naming
-from afterrun.model.transcript import ToolCall
+from afterrun.model.transcript import CallStatus, ToolCall
 from afterrun.model.values import Json, as_text, leaves, same
 
 _ERROR = naming.word_set("error errors err exception fault erro erros")
@@ -31,6 +31,11 @@ _REFUSING = re.compile(
     r"|n[aã]o (pode|[eé] poss[ií]vel|foi)|no se (puede|pudo))\b",
     re.IGNORECASE,
 )
+
+
+def status_of(call: ToolCall) -> CallStatus:
+    """Whether the tool did what it was asked. It is unclear where the evidence does not say."""
+    return "refused" if is_refusal(call) else "ok" if call.answered else "unclear"
 
 
 def is_refusal(call: ToolCall) -> bool:

@@ -7,6 +7,7 @@ from typing import Literal
 from afterrun.model.values import Json
 
 Source = Literal["live", "trial"]
+CallStatus = Literal["ok", "refused", "unclear"]
 
 
 @dataclass(slots=True)
@@ -77,6 +78,8 @@ class Transcript:
     messages: list[Message] = field(default_factory=list)
     input: str | None = None
     final_message: str | None = None
+    error: str | None = None
+    """Why the agent crashed. None if it did not."""
     response_ids: list[str] = field(default_factory=list)
     llm_calls: int | None = None
     input_tokens: int | None = None
