@@ -3,11 +3,16 @@
 import hashlib
 import inspect
 import re
-from functools import cache
-from pathlib import Path
 
 from afterrun.errors import suggest
-from afterrun.graders.built_in import BUILT_IN, DEFAULT_SET, LAYERS, MAY_STALL
+from afterrun.graders.built_in import (
+    BUILT_IN,
+    DEFAULT_SET,
+    LAYERS,
+    MAY_STALL,
+    READS_STATE,
+    REVISIONS,
+)
 from afterrun.graders.custom import Check, is_grader, load_functions
 from afterrun.graders.entries import Entry, names_of, settings_for, split_entry
 from afterrun.graders.grader import Grader
@@ -87,23 +92,22 @@ class Catalog:
     def _grader(self, name: str, entry: Entry) -> Grader:
         kind, settings = entry.kind, entry.settings
         if kind in self._own:
-            check, code = self._own[kind], self._own_code[kind]
-            layer = _layer_of(code)
+            check, layer = self._own[kind], _layer_of(self._own_code[kind])
+            version = self._own_version(entry)
         elif kind in BUILT_IN:
-            check, code, layer = BUILT_IN[kind], _built_in_code(BUILT_IN[kind]), LAYERS[kind]
+            check, layer = BUILT_IN[kind], LAYERS[kind]
+            version = self._built_in_version(name, entry, _chosen(check, settings))
         else:
-            check = Judge(settings["assertion"], settings["model"], self._config)
-            code, layer, settings = check.fingerprint, "reasoning", {}
-        # `no_false_claim` looks at the outcome only as a last resort.
-        uses_rules = _READS_OUTCOME.search(code) and (kind in self._own or layer == "outcome")
-        # A default in the user's code may be any object, and is in that code anyway.
-        spell = stable if kind in self._own else repr
-        parts = [kind, code, {k: spell(v) for k, v in settings.items()}, entry.options.only]
-        version = dump_json([*parts, self._rules_version if uses_rules else ""])
+            check, layer = (
+                Judge(settings["assertion"], settings["model"], self._config),
+                "reasoning",
+            )
+            asked = settings | {"max_chars": self._config.judges.max_chars}
+            version, settings = self._built_in_version(name, entry, asked), {}
         options = entry.options.model_copy(update={"layer": entry.options.layer or layer})
         return Grader(
             name,
-            hashlib.sha256(version.encode()).hexdigest()[:8],
+            version,
             check,
             settings,
             options,
@@ -111,10 +115,34 @@ class Catalog:
             may_stall=kind in self._own or kind in MAY_STALL,
         )
 
+    def _own_version(self, entry: Entry) -> str:
+        code = self._own_code[entry.kind]
+        # A default in the user's code may be any object, and is in that code anyway.
+        settings = {name: stable(value) for name, value in entry.settings.items()}
+        rules = self._rules_version if _READS_OUTCOME.search(code) else ""
+        return _digest([entry.kind, code, settings, entry.options.only, rules])
 
-@cache
-def _built_in_code(check: Check) -> str:
-    return code_of(check, str(Path(inspect.getfile(check)).parent))
+    def _built_in_version(self, name: str, entry: Entry, settings: dict[str, Json]) -> str:
+        """The revision, followed by a hash of whatever the project adds to its meaning."""
+        rules = self._rules_version if entry.kind in READS_STATE else ""
+        added = [{k: repr(v) for k, v in sorted(settings.items())}, entry.options.only, rules]
+        if name == entry.kind and not any(added):
+            return REVISIONS[entry.kind]
+        return f"{REVISIONS[entry.kind]}-{_digest([entry.kind, *added])}"
+
+
+def _chosen(check: Check, settings: dict[str, Json]) -> dict[str, Json]:
+    """The settings that differ from their defaults, so that a new setting changes no version."""
+    parameters = inspect.signature(check).parameters
+    return {
+        name: value
+        for name, value in settings.items()
+        if (() if value == [] else value) != parameters[name].default
+    }
+
+
+def _digest(parts: list[Json]) -> str:
+    return hashlib.sha256(dump_json(parts).encode()).hexdigest()[:8]
 
 
 def _layer_of(code: str) -> Layer:

@@ -1,4 +1,4 @@
-"""The code that a grader depends on, from which its version is made."""
+"""The code that one of the user's graders depends on, from which its version is made."""
 
 import ast
 import inspect
