@@ -1,8 +1,9 @@
 """How well promoted environments answer runs that they never saw.
 
-    python benchmarks/fidelity.py FOLDER
+    python benchmarks/fidelity.py FOLDER...
 
-FOLDER holds the chat logs that docs/fidelity.md names.
+The folders hold the chat logs that docs/fidelity.md names. Any other `*.jsonl.gz` in them whose
+lines have `gold_actions` is measured as a set of its own.
 """
 
 import argparse
@@ -133,63 +134,71 @@ def score_recordings(scores, recorded, run, writers):
     scores.add(kinds, None if None in (mine, gold) else mine == gold, run["db_match"])
 
 
-def measure(folder, domain, project):
-    stored_file, pattern = DOMAINS[domain]
+def sets_in(folders):
+    """By each set's name, the file whose first trials are stored, and all of its files."""
+    paths = sorted(path for folder in folders for path in folder.glob("*.jsonl.gz"))
+    found = {}
+    for path in paths:
+        named = [name for name, (_, pattern) in DOMAINS.items() if path.match(pattern)]
+        name = named[0] if named else path.name.split(".")[0]
+        stored = path.with_name(DOMAINS[name][0]) if named else path
+        found.setdefault(name, (stored, []))[1].append(path)
+    return found
+
+
+def measure(name, stored_file, paths, project, with_causes):
     stored, others = {}, []
-    for path in sorted(folder.glob(pattern)):
+    for path in paths:
         for run in read_runs(path):
-            if path.name == stored_file and run["trial"] == 0:
+            if path == stored_file and run["trial"] == 0:
                 stored[run["task_id"]] = run
             else:
                 others.append(run)
     ids = store(project, stored.values())
+    if not others:
+        print(f"\n{name}, through `tools check`", flush=True)
+        check = [sys.executable, "-m", "afterrun", "tools", "check"]
+        subprocess.run(check, cwd=project, check=True)
+        return
     promoted = command(project, "promote", *ids, "--raw", "--keep-duplicates")
     tasks = {
         key: afterrun.load_task(one["path"]) for key, one in zip(stored, promoted, strict=True)
     }
     rules = next(iter(tasks.values())).rules
-    writers = {name for name, rule in rules.tools.items() if rule.written_table}
+    writers = {name for name, rule in rules.tools.items() if rule.written_table or rule.is_empty}
     recorded = {key: calls_of(run) for key, run in stored.items()}
     pool = [call for calls in recorded.values() for call in calls]
-    baseline, ours = Scores(), Scores()
+    baseline, ours, own = Scores(), Scores(), Scores()
     for run in others:
         score_recordings(baseline, recorded[run["task_id"]] + pool, run, writers)
         score_environment(ours, tasks[run["task_id"]], run)
+    for key, run in stored.items():
+        score_environment(own, tasks[key], run)
     sizes = sorted(Path(one["path"]).stat().st_size // 1024 for one in promoted)
-    print(f"\n{domain}: {len(others)} runs, {ours.answers.total()} answers")
+    print(f"\n{name}: {len(others)} runs, {ours.answers.total()} answers")
     print(f"task files: median {sizes[len(sizes) // 2]} KiB, largest {sizes[-1]} KiB")
-    print(f"{'':38} recordings  afterrun")
-    for name, share in ours.column().items():
-        print(f"{name:38} {baseline.column()[name]:10.1%} {share:9.1%}")
-    for kind, causes in ours.causes.items():
-        print(
-            f"commonest causes of {kind}:",
-            *(f"{n:5} {c}" for c, n in causes.most_common(12)),
-            sep="\n",
-        )
-
-
-def check_workbench(folder, project):
-    store(project, read_runs(folder / "workbench-gpt-4.jsonl.gz"))
-    print("\nWorkBench, through `tools check`", flush=True)
-    subprocess.run([sys.executable, "-m", "afterrun", "tools", "check"], cwd=project, check=True)
+    print(f"{'':38} recordings  afterrun  own runs")
+    for row in ours.column():
+        print(f"{row:38}", *(f"{one.column()[row]:9.1%}" for one in (baseline, ours, own)))
+    for kind, causes in ours.causes.items() if with_causes else ():
+        lines = (f"{n:5} {cause}" for cause, n in causes.most_common(12))
+        print(f"commonest causes of {kind}:", *lines, sep="\n")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", choices=[*DOMAINS, "workbench"])
+    parser.add_argument("folders", type=Path, nargs="+")
+    parser.add_argument("--only", nargs="+", metavar="SET")
+    parser.add_argument("--causes", action="store_true", help="list why answers were not right")
     parser.add_argument("--keep", type=Path, help="a folder to leave the projects in")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        for name in [options.only] if options.only else [*DOMAINS, "workbench"]:
+        sets = sets_in(options.folders)
+        for name in options.only or sets:
             project = (options.keep or Path(scratch)) / name
             project.mkdir(parents=True)
             (project / "afterrun.yaml").touch()
-            if name in DOMAINS:
-                measure(options.folder, name, project)
-            else:
-                check_workbench(options.folder, project)
+            measure(name, *sets[name], project, options.causes)
 
 
 if __name__ == "__main__":
