@@ -32,6 +32,8 @@ class ToolCall:
     """Whether a result or an error was seen. It tells a null result from a missing one."""
     id: str | None = None
     effort: Effort | None = field(default=None, compare=False, repr=False)
+    status: CallStatus | None = field(default=None, compare=False, repr=False)
+    """As the tool's rule, its other results or a trial's environment settled it."""
 
 
 @dataclass(slots=True)

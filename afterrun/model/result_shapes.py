@@ -1,0 +1,271 @@
+"""The status that a result shows by itself, through its flags, codes, error fields and text."""
+
+import re
+from collections import defaultdict
+from functools import lru_cache
+
+from afterrun.model import naming
+from afterrun.model import result_words as vocabulary
+from afterrun.model.languages import ENGLISH, is_readable
+from afterrun.model.result_texts import (
+    OK,
+    REFUSED,
+    SOUNDS_OK,
+    SOUNDS_REFUSED,
+    UNCLEAR,
+    Finding,
+    Request,
+    is_sentence,
+    plain,
+    status_of_text,
+)
+from afterrun.model.values import Json, as_text, decoded, leaves, same
+
+_DEEPEST = 4
+_MOST_ITEMS = 50
+
+_ERROR_FIELD = re.compile(
+    r"(?:is|has|user|validation|field|api|tool)?(?:{})"
+    r"(?:messages?|msg|code|description|text|details?|type|reason|meldung)?".format(
+        "|".join(vocabulary.ERROR)
+    )
+)
+_KINDS = {
+    "flag": " ".join(vocabulary.SUCCESS) + " issuccess issuccessful isok wassuccessful",
+    "error": "traceback stacktrace failed",
+    "exit": "exitcode returncode exitstatus rc",
+    "status": "status statuscode httpstatus httpstatuscode httpcode responsecode outcome state "
+    "estado situacao statut stato resultcode",
+    "message": "message msg detail reason mensagem mensaje motivo meldung nachricht grund "
+    "messaggio raison statustext stderr",
+    "payload": "data result results body response output content value json text stdout resultado "
+    "ergebnis resultat structuredcontent",
+    "about": "code type title hint details instance meta metadata extensions timestamp time "
+    "requestid traceid correlationid retryable retryafter headers url method path jsonrpc "
+    "documentationurl docurl responsemetadata elapsed duration durationms suggestion suggestions "
+    "command codigo",
+}
+_KIND_BY_NAME = {name: kind for kind, names in _KINDS.items() for name in names.split()}
+_EFFECTS = naming.word_set("updated changed modified saved applied accepted allowed sent done")
+_NO_ERROR = naming.word_set("0 ok none null false no success noerror")
+
+
+def status_of_result(result: Json, request: Request, depth: int = 0) -> Finding:
+    if isinstance(result, str):
+        inner = decoded(result) if depth and result.startswith(("{", "[")) else result
+        if isinstance(inner, str):
+            return status_of_text(result, request)
+        result = inner
+    if depth > _DEEPEST:
+        return OK
+    if isinstance(result, dict):
+        return _Object(result, request, depth).status()
+    if isinstance(result, list):
+        return _of_list(result, request, depth)
+    if result is False and request.role != "reads":
+        return SOUNDS_REFUSED if request.role == "acts" else UNCLEAR
+    return OK
+
+
+def _of_list(items: list[Json], request: Request, depth: int) -> Finding:
+    objects = [item for item in items[:_MOST_ITEMS] if isinstance(item, dict)]
+    if not objects:
+        is_lone_text = len(items) == 1 and isinstance(items[0], str)
+        return REFUSED if is_lone_text and status_of_text(items[0], request) == REFUSED else OK
+    if all(item.get("type") == "text" and "text" in item for item in objects):
+        text = "\n".join(as_text(item["text"]) for item in objects)
+        return status_of_result(text, request, depth + 1)
+    if _are_validation_errors(items):
+        return REFUSED
+    if request.role == "reads" and (len(items) > 1 or depth):
+        return OK
+    # A batch reports on each of its items.
+    verdicts = [item for item in objects if any(_kind(name) in ("error", "flag") for name in item)]
+    refused = sum(_Object(item, request, depth + 1, True).status() == REFUSED for item in verdicts)
+    return OK if not refused else REFUSED if refused == len(objects) else UNCLEAR
+
+
+def _are_validation_errors(value: Json) -> bool:
+    """As pydantic and FastAPI list them."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and {"loc", "msg"} <= first.keys()
+
+
+@lru_cache(maxsize=8192)
+def _squeezed(name: str) -> str:
+    return "".join(naming.words(plain(name)))
+
+
+@lru_cache(maxsize=8192)
+def _kind(name: str) -> str:
+    squeezed = _squeezed(name)
+    return _KIND_BY_NAME.get(squeezed) or ("error" if _ERROR_FIELD.fullmatch(squeezed) else "data")
+
+
+def _word(value: Json) -> str:
+    return _squeezed(value) if isinstance(value, str) and len(value) <= 40 else ""
+
+
+def _number(value: Json) -> int | None:
+    if isinstance(value, str) and (found := re.fullmatch(r"(-?[0-9]{1,5})(?: [A-Z].*)?", value)):
+        return int(found[1])
+    return value if type(value) is int else None
+
+
+def _is_empty(value: Json) -> bool:
+    return all(leaf is None or leaf == "" for leaf in leaves(value))
+
+
+class _Object:
+    """An object is a report on the call, or a record, whose `status` and `error` are its own."""
+
+    def __init__(
+        self, result: dict[str, Json], request: Request, depth: int, is_item: bool = False
+    ) -> None:
+        self._result, self._request, self._depth = result, request, depth
+        self._is_wrapped = depth > is_item
+        self._reads = request.role == "reads"
+        self._fields: defaultdict[str, dict[str, Json]] = defaultdict(dict)
+        named = request.arguments if isinstance(request.arguments, dict) else {}
+        for name, value in result.items():
+            if isinstance(value, str | int) and not isinstance(value, bool):
+                is_echo = value in request.given and (name in named or isinstance(value, str))
+                is_echo = is_echo or (value in request.given and _kind(name) == "data")
+            else:
+                is_echo = name in named and same(named[name], value)
+            self._fields["echo" if is_echo else _kind(name)][name] = value
+        if "jsonrpc" in result:
+            self._fields["data"].pop("id", None)
+        self._data = {n: v for n, v in self._fields["data"].items() if not _is_empty(v)}
+        self._has_id = any(map(naming.is_id, self._data))
+        self._is_record = self._has_id or len(self._data) + bool(self._fields["echo"]) > 2
+
+    def status(self) -> Finding:
+        if True in (self._result.get("isError"), self._result.get("is_error")):
+            return REFUSED
+        if _are_validation_errors(self._result.get("detail")):
+            return REFUSED
+        if self._is_record and (self._reads or self._is_wrapped) and not self._is_a_report():
+            # It may be a failed job that was looked up, or a failure that carries an id.
+            is_report = self._opens_with_verdict() or not self._has_id
+            return UNCLEAR if is_report and (self._has_error() or self._flag() is False) else OK
+        return self._by_code() or self._by_verdict() or self._by_content()
+
+    def _is_a_report(self) -> bool:
+        """It starts with a verdict that says no, and what follows are details of that."""
+        if self._has_id or not self._opens_with_verdict():
+            return False
+        return (self._by_code() or self._by_verdict()) == REFUSED
+
+    def _opens_with_verdict(self) -> bool:
+        return _kind(next(iter(self._result))) in ("error", "flag", "status")
+
+    def _flag(self) -> bool | None:
+        flags = {as_text(value).lower() for value in self._fields["flag"].values()}
+        return False if flags & {"false", "0"} else True if flags & {"true", "1"} else None
+
+    def _has_error(self) -> bool:
+        return any(
+            value and not _is_empty(value) and _word(value) not in _NO_ERROR
+            for value in self._fields["error"].values()
+        )
+
+    def _by_code(self) -> Finding | None:
+        for value in self._fields["exit"].values():
+            if (code := _number(value)) is not None:
+                # grep, diff and test runners answer with 1, and say nothing on stderr.
+                is_an_answer = code == 1 and self._result.get("stderr") == ""
+                return OK if code == 0 else UNCLEAR if is_an_answer else REFUSED
+        codes = list(self._fields["status"].values())
+        codes += [] if self._data else [self._result.get("code")]
+        for code in filter(None, map(_number, codes)):
+            if 400 <= code < 600 or -32768 <= code <= -32000:  # HTTP and JSON-RPC
+                return REFUSED
+            if 200 <= code < 300 and not self._has_error() and self._flag() is not False:
+                inner = self._of_payload()
+                return inner if inner == REFUSED and self._has_structure_inside() else OK
+        return None
+
+    def _has_structure_inside(self) -> bool:
+        return any(isinstance(decoded(v), dict) for v in self._fields["payload"].values())
+
+    def _by_verdict(self) -> Finding | None:
+        flag, request = self._flag(), self._request
+        if flag is False:
+            return REFUSED
+        statuses = [_word(value) for value in self._fields["status"].values()]
+        if _word(self._result.get("type")) == "error":
+            statuses.append("error")
+        if not vocabulary.CALL_FAILED.isdisjoint(statuses):
+            return REFUSED
+        # `reject_claim` has done its job when the status is `rejected`.
+        failed = [s for s in statuses if s in vocabulary.FAILED and not request.is_own_verb(s)]
+        if failed and self._reads:
+            return UNCLEAR if self._has_error() or not self._fields["echo"] else SOUNDS_OK
+        if self._is_record and not self._opens_with_verdict() and (failed or self._has_error()):
+            return REFUSED if request.role == "acts" and len(self._data) <= 2 else UNCLEAR
+        if self._has_error():
+            is_count = all(type(value) is int for value in self._fields["error"].values())
+            is_partial = flag or not vocabulary.SUCCESS.isdisjoint(statuses)
+            is_partial = is_partial or (is_count and self._data) or self._has_payload()
+            return UNCLEAR if is_partial and not failed else REFUSED
+        if failed:
+            return REFUSED
+        if not self._reads and not self._is_record:
+            for name, value in self._data.items():
+                is_effect = _squeezed(name) in _EFFECTS or request.is_own_verb(_squeezed(name))
+                if value is False and is_effect:
+                    undoes = request.role != "acts" or not _squeezed(name).endswith(("ed", "nt"))
+                    return UNCLEAR if undoes and _squeezed(name) not in _EFFECTS else REFUSED
+        return OK if flag or not vocabulary.SUCCESS.isdisjoint(statuses) else None
+
+    def _has_payload(self) -> bool:
+        payloads = self._fields["payload"].values()
+        return any(isinstance(value, dict | list) and not _is_empty(value) for value in payloads)
+
+    def _of_payload(self) -> Finding | None:
+        inside = [v for v in self._fields["payload"].values() if v is not None and v != ""]
+        if not inside and len(self._result) == 1:
+            # GraphQL puts its verdict under the operation's name.
+            inside = [value for value in self._data.values() if isinstance(value, dict)]
+        return status_of_result(inside[0], self._request, self._depth + 1) if inside else None
+
+    def _by_content(self) -> Finding:
+        """With no verdict to go by, it is the message or the data that tells."""
+        texts = [v for v in self._fields["message"].values() if isinstance(v, str) and v.strip()]
+        said = status_of_text(texts[0], self._request) if texts else None
+        if self._is_record:
+            return UNCLEAR if said and said.status == "refused" else OK
+        if said and said.status == "refused":
+            return UNCLEAR if self._has_payload() or self._result.get("stdout") else said
+        if inner := self._of_payload():
+            return OK if self._data and len(self._result) > 1 and inner != REFUSED else inner
+        if said and (said.status == "ok" or not self._fields["status"]):
+            return SOUNDS_OK if self._reads and self._data else said
+        if self._reads:
+            return SOUNDS_OK if all(map(self._is_plain_data, self._data.items())) else UNCLEAR
+        if not all(map(self._is_good_status, self._fields["status"].values())):
+            return UNCLEAR
+        return SOUNDS_OK if all(map(self._is_plain_data, self._data.items())) else UNCLEAR
+
+    def _is_good_status(self, value: Json) -> bool:
+        if not isinstance(value, str):
+            return value is not False
+        word = _word(value)
+        if word in vocabulary.GOING_WELL or self._request.is_own_verb(word):
+            return True
+        spaced = " ".join(naming.words(plain(value[:100])))
+        is_participle = re.search(r"(?:ed|ad[oa]|id[oa])\b", spaced)
+        return bool(is_participle) and not vocabulary.DOUBTING.search(spaced)
+
+    def _is_plain_data(self, field: tuple[str, Json]) -> bool:
+        """One or two fields of unknown names may say "failed" in a language that is not read."""
+        name, value = field
+        if not ENGLISH.isdisjoint(naming.words(name)) or is_readable(" ".join(naming.words(name))):
+            return True
+        if value is False:
+            return self._reads
+        if not is_sentence(value):
+            return True
+        is_a_name = value.isascii() and (value.istitle() or " " not in value)
+        return (self._reads and is_a_name) or is_readable(value)

@@ -1,0 +1,298 @@
+"""The status of a call whose result is text: a machine's error, a sentence, or content."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import islice
+from typing import Literal, NamedTuple
+
+from afterrun.model import naming
+from afterrun.model import result_words as vocabulary
+from afterrun.model.languages import is_readable, without_accents
+from afterrun.model.transcript import CallStatus
+from afterrun.model.values import Json, as_text, leaves
+
+Role = Literal["reads", "acts", "unknown"]
+
+
+class Finding(NamedTuple):
+    status: CallStatus
+    firm: bool = False
+    """It rests on structure and not on wording, so the tool's other results do not change it."""
+
+
+OK, REFUSED, UNCLEAR = Finding("ok", True), Finding("refused", True), Finding("unclear")
+SOUNDS_OK, SOUNDS_REFUSED = Finding("ok"), Finding("refused")
+
+HEAD = 600
+"""A status stands at the start or the end of a text, so only this much of each is read."""
+_SENTENCE = 300
+_MOST_ARGUMENTS = 200
+
+_ABOUT_ERRORS = naming.word_set("log logs error errors exception traceback stacktrace crash tail")
+_PASSES_TEXT_ON = _ABOUT_ERRORS | naming.word_set(
+    "file files cat grep doc docs document documents page article wiki kb web message messages "
+    "email emails comment comments note notes translate summarize summarise transcribe retrieve"
+)
+_RUNS_COMMANDS = naming.word_set("bash sh shell terminal cmd command exec execute run python repl")
+
+_ERRORS = "|".join(sorted(vocabulary.ERROR | {"fatal", "panic"}))
+_LABELLED = re.compile(
+    rf"(?!#)\W{{0,4}}(?:(?:\w+[ _]){{0,2}}?(?:{_ERRORS})[*\]]{{0,2}} ?(?:[:\uff1a!\]]|- |[.]?$)"
+    rf"|(?:mcp |http |api )?(?:{_ERRORS})(?: code\W*| )[(\[#]?-?[a-z]{{0,2}}\d+[)\]]?(?! means)"
+    r"(?:$|[:.,]| [-(]| at )"
+    r"|(?:error|erro|fehler|erreur|errore) (?:(?!handling|logging|reporting|tracking)\w+ing"
+    r"|while|when|during|occurred|from|in (?:tool|call|function)|al|ao|beim?|lors|durante)\b"
+    r"|(?:an? |the following )(?:\w+ )?(?:error|exception) (?:has )?(?:occurr?ed|was raised)"
+    r"|(?:there was|encountered) an (?:\w+ )?error|(?:ocorreu um|ocurrio un|se produjo un) erro"
+    r"|(?:es ist )?ein fehler ist|une erreur (?:est survenue|s'est produite)|エラーが発生)"
+)
+_MACHINE = re.compile(
+    r"\W{0,4}(?:Traceback \(most recent call last\)|<(?:tool_use_|tool_)?error>|error>"
+    r"|(?:Uncaught |Unhandled (?:exception\. )?)?(?:[\w$]+(?:\.|::|\\)){0,8}"
+    r"(?:[A-Z]\w{0,60}(?:Error|Exception|Violation|Timeout|NotFound|DoesNotExist|Denied)"
+    r"|Exception(?=\()|Errno::\w+)(?:$|[:(\n)]| \[)"
+    r"|Exception in thread |thread '[^'\n]{1,80}' panicked|goroutine \d+ \[|rpc error: "
+    r"|(?:PHP )?Fatal error|npm ERR!|Segmentation fault|Errno -?\d+\]|SQLSTATE\[|ORA-\d{5}"
+    r"|(?:\w+ )?E(?:NOENT|ACCES|PERM|EXIST|ISDIR|NOTDIR|NOTFOUND|TIMEDOUT|CONN[A-Z]+)\b"
+    r"|(?:StatusCode\.|\d{1,2} )?(?:NOT_FOUND|PERMISSION_DENIED|UNAUTHENTICATED|INVALID_ARGUMENT"
+    r"|UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|FAILED_PRECONDITION|ALREADY_EXISTS)\b"
+    r"|\d+ validation errors?\b|HTTPS?ConnectionPool\(|(?:Client|Server) error '[45]\d\d"
+    r"|(?:context deadline exceeded|dial tcp |socket hang up)"
+    r"|(?:Unknown tool|Tool \S{1,80} (?:not found|failed|does not exist))"
+    r"|\S{1,80} is not a valid tool)"
+)
+_REPR_OF_AN_ERROR = re.compile(r"\b(?:isError|is_error)=True\b|^content=.*\bstatus='error'")
+_HTTP_STATUS = re.compile(
+    r"\W{0,2}(?:(?:http(?:/[\d.]+)?|status|response)(?:[ _]?(?:status|code|error)){0,2}\W{1,3}"
+    r"([1-5]\d\d)\b|([1-5]\d\d)\W{1,3}(?:ok|created|accepted|no content|bad |unauthori|forbidden"
+    r"|not (?:found|allowed|acceptable|implemented)|method not|conflict|gone|unprocessable|too many"
+    r"|internal|service (?:\w+ )?unav|gateway time|request time|payment req|precondition|locked"
+    r"|payload too|unsupported|client error|server error))"
+)
+_ERROR_PAGE = re.compile(r"<title>\s*(?:error )?[45]\d\d\b[ :-]")
+EXIT_CODE = re.compile(
+    r"(?:^|[\n\[(<])(?:(?:process|command)\b[^\n]{0,200}? )?(?:exit(?:ed with)?|return)"
+    r"[ _]?(?:code|status)\W{1,3}?(-?\d{1,3})\b"
+)
+SHELL_ERROR = re.compile(
+    r"(?:^|\n)[\w./-]{1,40}: [^\n]{0,200}?(?:no such file or directory|permission denied"
+    r"|command not found|: not found|(?:is|not) a directory|directory not empty|file exists"
+    r"|operation not permitted|syntax error|read-only file system|(?:invalid|unrecognized) option"
+    r"|missing operand|no space left)|^curl: \(\d+\)"
+)
+_LOG_LINE = re.compile(
+    r"^\W{0,2}(?:\d{4}-\d\d-\d\d|\d\d:\d\d:\d\d|(?:INFO|DEBUG|WARN|WARNING|ERROR)\b)", re.MULTILINE
+)
+_FIELD_LINE = re.compile(r"^[ *-]{0,6}(\w[\w ]{0,30})\**:\**(?: (.*))?$", re.MULTILINE)
+_QUOTATION = re.compile(r"""(?<!\w)(?:"[^"\n]{1,200}"|'[^'\n]{1,200}')(?!\w)""")
+_CLAUSE_END = re.compile(r"[.;!,](?:\s|$)|\n|。| [-\u2013\u2014] ")
+_WORD = re.compile(r"[^\W\d_]+")
+
+
+@dataclass
+class Request:
+    """What was asked of a tool, as far as it helps to read the result."""
+
+    tool: str
+    arguments: Json
+    role: Role
+
+    @cached_property
+    def given(self) -> list[Json]:
+        return list(islice(leaves(self.arguments), _MOST_ARGUMENTS))
+
+    def is_named(self, words: frozenset[str]) -> bool:
+        return not words.isdisjoint(naming.words(self.tool))
+
+    def is_own_verb(self, word: str) -> bool:
+        """As "cancelled" is for `cancel_order`, and "removed" for `delete_user`."""
+        if word in ("deleted", "removed") and naming.says_it_deletes(self.tool):
+            return True
+        return word.startswith(_stems(self.tool))
+
+    def own_words(self, text: str) -> str:
+        """The start of a text, without the arguments that it repeats, which can hold any words."""
+        text = text[: 2 * HEAD]
+        spelled = {as_text(value) for value in self.given if type(value) in (str, int)}
+        for value in sorted(spelled, key=lambda value: (-len(value), value)):
+            if len(value) > 2 and value in text:
+                text = re.sub(rf"(?<![a-zA-Z\d]){re.escape(value)}(?![a-zA-Z\d])", "_", text)
+        return text[:HEAD]
+
+
+@lru_cache(maxsize=4096)
+def _stems(tool: str) -> tuple[str, ...]:
+    words = naming.words(tool)
+    return tuple(re.sub(r"(?<=\w{3})(?:[aei]r|en|e|y)$", "", w) for w in words if len(w) > 2)
+
+
+def role_by_name(tool: str) -> Role:
+    if naming.says_it_acts(tool):
+        return "acts"
+    return "reads" if naming.says_it_reads(tool) or naming.is_bare_noun(tool, "") else "unknown"
+
+
+def plain(text: str) -> str:
+    return without_accents(text.lower()).replace("\u2019", "'")
+
+
+def ends(text: str) -> str:
+    return text if len(text) <= 2 * HEAD else f"{text[:HEAD]}\n{text[-HEAD:]}"
+
+
+def is_sentence(value: Json) -> bool:
+    """Short prose, as opposed to an id, a document or a program's output."""
+    if not isinstance(value, str) or len(value) > _SENTENCE or "\n" in value.strip():
+        return False
+    return not _is_token(value.strip())
+
+
+def _is_token(text: str) -> bool:
+    """An id, a path, an amount or a date."""
+    if not _WORD.search(text) or naming.is_date(text):
+        return True
+    return text.isascii() and " " not in text and bool(re.search(r"[\d@/]|\w\.\w", text))
+
+
+def status_of_text(text: str, request: Request) -> Finding:
+    text = re.sub(r"\x1b\[[\d;]*m", "", ends(text)).strip() if "\x1b" in text else text.strip()
+    if not text:
+        return OK
+    if found := _by_format(text, request):
+        return found
+    if _is_token(text):
+        return OK
+    if len(fields := _FIELD_LINE.findall(text[:HEAD])) > 1 and _FIELD_LINE.match(text[:HEAD]):
+        return _of_fields(fields, request)
+    return _by_wording(text, request)
+
+
+def _by_format(text: str, request: Request) -> Finding | None:
+    """What programs and frameworks write, whatever the tool."""
+    head, both = text[:HEAD], ends(text)
+    lowered = plain(both)
+    has_lines = "\n" in text
+    is_content = request.is_named(_ABOUT_ERRORS) or any(
+        isinstance(value, str) and value.endswith(".log") for value in request.given
+    )
+    if len(_LOG_LINE.findall(head)) > 1 and (is_content or request.role == "reads"):
+        return SOUNDS_OK
+    may_quote = has_lines and request.role != "acts"
+    may_quote = may_quote and (is_content or request.is_named(_PASSES_TEXT_ON))
+    failure = UNCLEAR if may_quote else REFUSED
+    if not may_quote and (codes := EXIT_CODE.findall(lowered)):
+        return OK if int(codes[-1]) == 0 else REFUSED
+    if status := _HTTP_STATUS.match(lowered):
+        return failure if int(status[1] or status[2]) >= 400 else OK
+    first_line = vocabulary.NO_TROUBLE.sub("fine", lowered.partition("\n")[0])
+    if _LABELLED.match(first_line):
+        return UNCLEAR if is_content and not first_line.startswith("error: ") else failure
+    if _MACHINE.match(head) or _REPR_OF_AN_ERROR.search(both.replace("\n", " ")):
+        return UNCLEAR if is_content else failure
+    if lowered.startswith("<") and (_ERROR_PAGE.search(lowered) or ":fault>" in lowered):
+        return SOUNDS_REFUSED
+    if SHELL_ERROR.match(lowered):
+        return failure
+    if request.is_named(_RUNS_COMMANDS) and has_lines:
+        # Some output came first, so the command may have been showing a log.
+        last_line = both.rpartition("\n")[2]
+        if SHELL_ERROR.search(lowered) or _MACHINE.match(last_line) or "\nTraceback (" in both:
+            return UNCLEAR
+    return None
+
+
+def _of_fields(fields: list[tuple[str, str]], request: Request) -> Finding:
+    """A record written as lines of `name: value`."""
+    if request.role != "reads":
+        for name, value in ((plain(name), plain(value).strip("'\" ")) for name, value in fields):
+            if name in vocabulary.SUCCESS and value == "false":
+                return REFUSED
+            has_error = name in vocabulary.ERROR and value not in ("null", "none", "[]", "0", "")
+            is_bad = value in vocabulary.FAILED or value in vocabulary.CALL_FAILED
+            if has_error or (is_bad and (naming.is_status(name) or name == "result")):
+                return UNCLEAR
+    return OK
+
+
+def _by_wording(text: str, request: Request) -> Finding:
+    own = _QUOTATION.sub("_", request.own_words(text))
+    words = vocabulary.NO_TROUBLE.sub("fine", plain(own))
+    is_short = is_sentence(text)
+    passes_text_on = request.role != "acts" and request.is_named(_PASSES_TEXT_ON)
+    if vocabulary.OPENS_A_REFUSAL.match(words):
+        is_free = passes_text_on and (not is_short or request.role == "unknown")
+        return UNCLEAR if is_free else SOUNDS_REFUSED
+    lead, *others = _CLAUSE_END.split(words, maxsplit=1)
+    if is_short and (vocabulary.FOUND_NONE.match(lead) or _says_not_found(lead)):
+        return SOUNDS_REFUSED
+    if request.role != "reads" and _confirms(lead, request):
+        return UNCLEAR if vocabulary.PARTLY.search("".join(others)) else SOUNDS_OK
+    if request.role == "acts":
+        return _of_an_action(text, words, lead, request)
+    if not is_short:
+        is_brief = request.role == "unknown" and not request.is_named(_RUNS_COMMANDS)
+        is_brief = is_brief and not passes_text_on and text.count("\n") < 3 and len(text) < HEAD
+        return UNCLEAR if is_brief and (_has_doubt(lead) or not is_readable(own)) else SOUNDS_OK
+    if _has_doubt(words):
+        refusing = vocabulary.REFUSING.search(lead) if request.role == "unknown" else None
+        after = _WORD.findall(lead[refusing.start() :])[:3] if refusing else []
+        return SOUNDS_REFUSED if any(map(request.is_own_verb, after)) else UNCLEAR
+    if request.is_named(_RUNS_COMMANDS) and own.isascii():
+        return SOUNDS_OK
+    is_an_answer = request.role == "reads" or passes_text_on or re.search(r"\d", own)
+    return SOUNDS_OK if is_an_answer and is_readable(own) else UNCLEAR
+
+
+def _says_not_found(lead: str) -> bool:
+    """Only near the start, since a record's title may hold the words too."""
+    found = vocabulary.NOT_FOUND.search(lead)
+    before = lead[: found.start()] if found else ""
+    return found is not None and len(before.split()) <= 6 and ": " not in before
+
+
+def _has_doubt(words: str) -> bool:
+    patterns = (vocabulary.DOUBTING, vocabulary.REFUSING, vocabulary.NOT_FOUND)
+    return any(pattern.search(words) for pattern in patterns)
+
+
+def _confirms(lead: str, request: Request) -> bool:
+    """Whether the first clause says that the tool did its job."""
+    lead = lead.partition(": ")[0] if _has_a_deed(lead.partition(": ")[0], request) else lead
+    # To `lock_card`, "locked" is no obstacle.
+    others = _WORD.sub(lambda w: "" if _is_deed(w[0], request) else w[0], lead)
+    if _has_doubt(others):
+        return False
+    return bool(vocabulary.SUCCEEDING.search(lead)) or _has_a_deed(lead, request)
+
+
+def _has_a_deed(clause: str, request: Request) -> bool:
+    words = _WORD.findall(clause)
+    if any(_is_deed(word, request) for word in words):
+        return True
+    opens = words and words[0].endswith("ed") and len(words[0]) > 4 and not _has_doubt(words[0])
+    if opens and (request.role == "unknown" or len(words) > 1):
+        return True
+    written = vocabulary.WRITTEN.intersection(words)
+    return bool(written) and (max(map(len, written)) > 4 or is_readable(clause))
+
+
+def _is_deed(word: str, request: Request) -> bool:
+    is_participle = word.endswith(("ed", "ado", "ada", "ados", "adas", "ido", "ida"))
+    return is_participle and word != "failed" and request.is_own_verb(word)
+
+
+def _of_an_action(text: str, words: str, lead: str, request: Request) -> Finding:
+    """A tool that should change something gave text that does not start by confirming it."""
+    is_document = text.count("\n") > 2 or text.startswith(("#", "```", "|", "<"))
+    refusing = vocabulary.REFUSING.search(lead if is_document else words)
+    if refusing or (not is_document and vocabulary.NOT_FOUND.search(words)):
+        before = words[: refusing.start()] if refusing else ""
+        is_mixed = vocabulary.SUCCEEDING.search(before) or any(
+            _is_deed(word, request) or word in vocabulary.WRITTEN for word in _WORD.findall(before)
+        )
+        is_mixed = is_mixed or (refusing and refusing.start() > len(lead) and not _has_doubt(lead))
+        return UNCLEAR if is_mixed or is_document else SOUNDS_REFUSED
+    is_formatted = text.startswith(("#", "```", "|", "<", "- ", "diff "))
+    is_shown = is_document and not _has_doubt(lead) and (is_formatted or is_readable(text))
+    return SOUNDS_OK if is_shown else UNCLEAR
