@@ -207,7 +207,7 @@ class _Object:
         if self._has_error():
             is_count = all(type(value) is int for value in self._fields["error"].values())
             is_partial = flag or not vocabulary.SUCCESS.isdisjoint(statuses)
-            is_partial = is_partial or (is_count and self._data) or self._has_payload()
+            is_partial = is_partial or (is_count and bool(self._data)) or self._has_payload()
             return UNCLEAR if is_partial and not failed else REFUSED
         if failed:
             return REFUSED

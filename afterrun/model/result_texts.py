@@ -291,8 +291,8 @@ def _of_an_action(text: str, words: str, lead: str, request: Request) -> Finding
         is_mixed = vocabulary.SUCCEEDING.search(before) or any(
             _is_deed(word, request) or word in vocabulary.WRITTEN for word in _WORD.findall(before)
         )
-        is_mixed = is_mixed or (refusing and refusing.start() > len(lead) and not _has_doubt(lead))
-        return UNCLEAR if is_mixed or is_document else SOUNDS_REFUSED
+        is_an_aside = len(before) > len(lead) and not _has_doubt(lead)
+        return UNCLEAR if is_mixed or is_an_aside or is_document else SOUNDS_REFUSED
     is_formatted = text.startswith(("#", "```", "|", "<", "- ", "diff "))
     is_shown = is_document and not _has_doubt(lead) and (is_formatted or is_readable(text))
     return SOUNDS_OK if is_shown else UNCLEAR
