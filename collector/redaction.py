@@ -10,13 +10,16 @@ from typing import TypeVar
 from msgspec.json import encode
 
 from afterrun.collector import sensitive
+from afterrun.collector.id_labels import Label
 from afterrun.collector.named_fields import NamedFields
 from afterrun.collector.sensitive import STAND_IN_START, Finder
+from afterrun.model.redacted import MARK, WAS_NUMBER
 from afterrun.model.spans import Attributes, Batch, Event, LogRecord, Span
 from afterrun.model.values import Json, as_text, decoded, dump_json, encodable
 from afterrun.project import Redaction
 
 REMEMBERED_TRACES = 10_000
+REMEMBERED_LABELS = 100_000
 # Shorter values, replaced in all of a trace's text, would hit unrelated words and numbers.
 SHORTEST_SPREAD = 4
 
@@ -26,7 +29,6 @@ _SECRET_NAME = re.compile(rf"({sensitive.KEY_NAME}|authorization)$", re.IGNORECA
 _HEADER_NAME = re.compile(r"(Authorization|headers?\.(proxy[-_])?authorization)$")
 _SCHEME = re.compile(r"(basic|bearer|token|apikey) (?=\S{8,}$)", re.IGNORECASE)
 _PLAIN_KEY = re.compile(r"[a-zA-Z_.]+(\d{1,4}[a-zA-Z_.]+)*")
-_STAND_IN = re.compile(rf"{STAND_IN_START}\w+-[a-z]{{12}}(@example\.invalid)?")
 
 Record = TypeVar("Record", Span, LogRecord)
 
@@ -45,6 +47,10 @@ class Redactor:
         self._may_hold_any = sensitive.hinted(*(finder.hint for finder in self._finders))
         self._fields = NamedFields(settings.fields)
         self._values_by_trace: OrderedDict[str | None, set[str]] = OrderedDict()
+        # An order's number is labelled in a tool call, and bare in the next turn's prose.
+        self._labels: OrderedDict[str, Label] = OrderedDict()
+        self._numbers: set[str] = set()
+        """The stand-ins that replaced JSON numbers in the record at hand."""
 
     def batch(self, batch: Batch) -> Batch:
         """Not for two threads at once."""
@@ -56,9 +62,15 @@ class Redactor:
             if id(record.resource) not in resources:
                 resources[id(record.resource)] = self._attributes(record.resource, self._finders)
 
+        suspect = {id(r): texts for r in batch.records if not self._is_clean(texts := _texts(r))}
+        for texts in suspect.values():
+            self._note_labels(texts)
+
         def redacted(record: Record) -> Record:
-            if not self._is_clean(_texts(record)):
+            if id(record) in suspect:
+                self._numbers = set()
                 record = self._record(record, known.get(record.trace_id, self._finders))
+                record = _with_numbers_noted(record, self._numbers)
             resource = resources[id(record.resource)]
             return record if resource == record.resource else replace(record, resource=resource)
 
@@ -66,11 +78,25 @@ class Redactor:
 
     def value(self, value: Json) -> Json:
         """For what did not come as telemetry, such as a trial's transcript."""
+        self._note_labels(value)
         return self._value(value, self._finders_with(set(self._fields.values_in(value))))
 
     def spellings(self, text: str) -> list[str]:
         """How an id that someone types may have been stored."""
-        return list(dict.fromkeys([text, self._text(text, self._finders), self._whole(text)]))
+        # It was redacted or kept by its label, which is not at hand.
+        unlabelled = [replace(finder, odds=lambda _: "sure") for finder in self._finders]
+        found = (self._text(text, finders) for finders in (self._finders, unlabelled))
+        return list(dict.fromkeys([text, *found, self._whole(text)]))
+
+    def _note_labels(self, value: Json) -> None:
+        try:
+            text = encode(value).decode()
+        except UnicodeError:
+            return
+        for found, label in sensitive.labels_in(text):
+            self._labels[found] = sensitive.strongest(label, self._labels.pop(found, None)) or label
+        while len(self._labels) > REMEMBERED_LABELS:
+            self._labels.popitem(last=False)
 
     def _is_clean(self, value: Json) -> bool:
         """Nearly everything is, and one search of its JSON tells."""
@@ -166,7 +192,7 @@ class Redactor:
             }
         if type(value) is int and value > 10**12:
             replaced = self._text(str(value), finders)
-            return value if replaced == str(value) else replaced
+            return value if replaced == str(value) else self._for_number(replaced)
         return value
 
     def _text(self, text: str, finders: list[Finder]) -> str:
@@ -181,7 +207,7 @@ class Redactor:
             return text if cleaned == parsed else dump_json(cleaned)
         for finder in likely:
             pieces, done = [], 0
-            for start, end, value in finder.find(text):
+            for start, end, value in finder.find(text, self._labels):
                 pieces += [text[done:start], self._stand_in(finder.kind, value)]
                 done = end
             text = "".join([*pieces, text[done:]])
@@ -192,20 +218,35 @@ class Redactor:
             return {key: self._hidden(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self._hidden(item) for item in value]
-        return (
-            value if isinstance(value, bool) or value in (None, "") else self._whole(as_text(value))
-        )
+        if isinstance(value, bool) or value in (None, ""):
+            return value
+        stand_in = self._whole(as_text(value))
+        return stand_in if isinstance(value, str) else self._for_number(stand_in)
+
+    def _for_number(self, stand_in: str) -> str:
+        self._numbers.add(stand_in)
+        return stand_in
 
     def _whole(self, text: str) -> str:
         """An email in a named field gets the stand-in that it has everywhere else."""
         found = self._text(text, self._finders)
-        return found if _STAND_IN.fullmatch(found) else self._stand_in("value", text)
+        return found if MARK.fullmatch(found) else self._stand_in("value", text)
 
     def _stand_in(self, kind: str, value: str) -> str:
         digest = hmac.digest(self._key, value.encode(), "sha256")
         # Letters only, so that no pattern for numbers finds something in a stand-in.
         code = "".join(chr(ord("a") + byte % 26) for byte in digest[:12])
         return f"{STAND_IN_START}{kind}-{code}" + "@example.invalid" * (kind == "email")
+
+
+def _with_numbers_noted(record: Record, stand_ins: set[str]) -> Record:
+    """A stand-in is text, and graders need to know the type that its value had."""
+    notes = {f"{WAS_NUMBER}{one}": True for one in sorted(stand_ins) if MARK.fullmatch(one)}
+    if not notes:
+        return record
+    if isinstance(record, Span):
+        return replace(record, attributes=record.attributes | notes)
+    return replace(record, event=replace(record.event, attributes=record.event.attributes | notes))
 
 
 def _may_be_in(finder: Finder, text: str) -> bool:

@@ -1,13 +1,20 @@
 """Finds API keys, card numbers, emails and phone numbers in text."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Literal
 
 from pydantic_core import SchemaValidator, core_schema
 
-STAND_IN_START = "redacted-"
+from afterrun.collector.id_labels import Label, label_of
+from afterrun.model.redacted import MARK_START, with_check_digit
+
+STAND_IN_START = MARK_START
+
+Odds = Literal["sure", "likely", "unlikely"]
+"""Whether a value is a secret, going by its shape alone."""
 
 
 @dataclass(frozen=True)
@@ -19,8 +26,22 @@ class Finder:
     """A simple pattern in any text that it could match, even while that is escaped as JSON."""
     canonical: Callable[[str], str | None] = str
     """One spelling for all the ways of writing a value; None if the match is no such value."""
+    odds: Callable[[str], Odds] = lambda _: "sure"
 
-    def find(self, text: str) -> Iterator[tuple[int, int, str]]:
+    def find(
+        self, text: str, labels: Mapping[str, Label] | None = None
+    ) -> Iterator[tuple[int, int, str]]:
+        """`labels` holds what other texts call the values that may be ids."""
+        for start, end, value in self.candidates(text):
+            odds = self.odds(text[start:end])
+            if odds != "sure":
+                here = label_of(text, start, end, self.kind)
+                label = strongest(here, labels.get(value) if labels else None)
+                if label == "id" or (label is None and odds == "unlikely"):
+                    continue
+            yield start, end, value
+
+    def candidates(self, text: str) -> Iterator[tuple[int, int, str]]:
         position = 0
         while match := self.pattern.search(text, position):
             start, end = match.span("value" if "value" in self.pattern.groupindex else 0)
@@ -31,10 +52,42 @@ class Finder:
             position = end if value else match.start() + 1
 
 
+def strongest(*labels: Label | None) -> Label | None:
+    """A value that is called a card anywhere is one, whatever else it is called."""
+    order: tuple[Label, ...] = ("secret", "id", "near secret")
+    return next((label for label in order if label in labels), None)
+
+
+def labels_in(text: str) -> Iterator[tuple[str, Label]]:
+    """What a text calls the values in it whose shape leaves doubt."""
+    for match in _DOUBTFUL.finditer(text):
+        is_number = match[0].isdecimal()
+        if is_number and not _card_digits(match[0]):
+            continue
+        if label := label_of(text, *match.span(), "card" if is_number else "key"):
+            yield match[0], label
+
+
 def _card_digits(text: str) -> str | None:
     digits = re.sub(r"\D", "", text)
-    doubled = (sum(divmod(int(d) * (1 + at % 2), 10)) for at, d in enumerate(reversed(digits)))
-    return digits if _ISSUED.fullmatch(digits) and sum(doubled) % 10 == 0 else None
+    is_card = _ANY_NETWORK.fullmatch(digits) and with_check_digit(digits[:-1]) == digits
+    return digits if is_card else None
+
+
+def _card_odds(text: str) -> Odds:
+    """People group the digits of a card, and systems seldom group those of an id."""
+    return "sure" if not text.isdecimal() else "likely" if _ISSUED.fullmatch(text) else "unlikely"
+
+
+def _key_odds(text: str) -> Odds:
+    """Shops also begin their SKUs with `sk-`."""
+    if not text.startswith(("sk-", "sk_")) or _VENDORS_SK.match(text):
+        return "sure"
+    longest = max(map(len, re.findall("[A-Za-z0-9]+", text)))
+    if longest >= 32:
+        return "sure"
+    is_mixed = len(re.findall(r"[a-z]\d*[A-Z]", text)) > 1
+    return "likely" if is_mixed or (longest >= 20 and not text[3:].isdecimal()) else "unlikely"
 
 
 def _phone_digits(text: str) -> str | None:
@@ -66,11 +119,22 @@ def hinted(*hints: str) -> Callable[[str | bytes], bool]:
     return SchemaValidator(schema).isinstance_python
 
 
-# The networks' prefixes and lengths keep timestamps and most other long numbers out.
 # Visa's old 13 digits are left out, since a tenth of the barcodes that start with 4 would pass.
-_ISSUED = re.compile(
-    r"4\d{15}(\d{3})?|(5[0-8]|2[2-7])\d{14}|3[47]\d{13}|3[0689]\d{12}(\d{2})?|35\d{14}|6\d{15,18}"
+_ANY_NETWORK = re.compile(
+    r"4\d{15}(\d{3})?|(5[1-5]|2[2-7])\d{14}|3[47]\d{13}|3[0689]\d{12}(\d{2})?|35\d{14,17}"
+    r"|(5[0678]|6\d)\d{14,17}"
 )
+# The ranges and lengths in common use: Visa, Mastercard, Mir, American Express, Diners, JCB,
+# Discover with RuPay, UnionPay, and Maestro with Elo and Verve.
+_ISSUED = re.compile(
+    r"4\d{15}(\d{3})?|(5[1-5]\d\d|222[1-9]|22[3-9]\d|2[3-6]\d\d|27[01]\d|2720|220[0-4])\d{12}"
+    r"|3[47]\d{13}|3[0689]\d{12}|35(2[89]|[3-8]\d)\d{12}|(60\d|64[4-9]|65\d)\d{13}"
+    r"|62\d{14}(\d{3})?|(50(18|19|20|38|41|6[167]|78|8\d|9\d)|5893|63(04|6[23])|67(59|6[1-3]))\d{12}"
+)
+_VENDORS_SK = re.compile(
+    r"sk-(proj|svcacct|admin|ant|or-v1|None)-[\w-]{20}|sk-lf-[0-9a-f]{8}-|sk_(live|test)_[^\W_]{10}"
+)
+_DOUBTFUL = re.compile(r"[2-6](?<![0-9].)[0-9]{13,18}(?![0-9])|sk[-_][\w-]{16,}", re.ASCII)
 _KEY_SHAPES = [
     r"(sk|gsk|xai|pplx|tvly|glpat|lsv2|xox[abprs])[-_][\w-]{16,}",
     r"(rk_live|rk_test|whsec|gh[pousr]|github_pat|hf)_\w{16,}",
@@ -101,6 +165,7 @@ API_KEYS = [
         r"[rs]k[-_][a-z0-9_-]{16}|(xai|pplx|tvly|glpat|lsv2|xox.)[-_]|whsec_|gh[pousr]_|github_pat|hf_"
         r"|(?-i:AKIA|ASIA|AIza|eyJ|SG\.)|private key|ya29\.|npm_|r8_",
         _not_a_slug,
+        _key_odds,
     ),
     Finder(
         "key",
@@ -124,6 +189,7 @@ CARDS = Finder(
     ),
     r"[2-6][0-9]{13}|[2-6][0-9]{3}(?:(?:[^0-9a-z]|u[0-9a-f]{4}){1,12}[0-9]{4,6}){2}",
     _card_digits,
+    _card_odds,
 )
 EMAILS = Finder(
     "email",

@@ -5,6 +5,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 
 from afterrun.errors import Unknown, describe
+from afterrun.graders import redacted
 from afterrun.graders.custom import Check
 from afterrun.graders.entries import Options
 from afterrun.model.grading import Episode, Grade
@@ -25,15 +26,21 @@ class Grader:
     may_stall: bool = False
 
     def __call__(self, episode: Episode) -> Grade:
+        # A judge is told what a mark is, and costs too much to ask again.
+        if not redacted.marks_in(episode) or not inspect.isfunction(self.check):
+            return self.signed(self._grade(episode, self.settings))
+        code = self.check if self.own_root else None
+        return self.signed(redacted.grade(episode, self._grade, self.settings, code))
+
+    def _grade(self, episode: Episode, settings: dict[str, Json]) -> Grade:
         try:
-            grade = self._as_grade(
-                self.check(deepcopy(episode) if self.own_root else episode, **self.settings)
+            return self._as_grade(
+                self.check(deepcopy(episode) if self.own_root else episode, **settings)
             )
         except Unknown as missing:
-            grade = Grade("unknown", str(missing))
+            return Grade("unknown", str(missing))
         except (Exception, SystemExit) as error:
-            grade = Grade("error", f"the grader raised {describe(error, self.own_root)}")
-        return self.signed(grade)
+            return Grade("error", f"the grader raised {describe(error, self.own_root)}")
 
     def signed(self, grade: Grade) -> Grade:
         step = grade.step if type(grade.step) is int and 0 <= grade.step < 1e9 else None

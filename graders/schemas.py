@@ -8,6 +8,7 @@ from typing import Any
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from afterrun.errors import Unknown
+from afterrun.model.redacted import holds_mark
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, dump_json, parse_json
 
@@ -61,10 +62,23 @@ def problem_with_arguments(call: ToolCall, schema: Json) -> str | None:
 def _first_problem(validator: Any, value: Json) -> str | None:
     from jsonschema.exceptions import best_match
 
-    if (error := best_match(validator.iter_errors(value))) is None:
+    errors = list(validator.iter_errors(value))
+    if (error := best_match(e for e in errors if not _is_about_a_mark(e))) is None:
+        if errors:
+            raise Unknown(f"{errors[0].json_path} was redacted, so its schema cannot be checked")
         return None
     place = ".".join(map(str, error.absolute_path))
     return f"{place}: " * bool(place) + str(error.message)[:300]
+
+
+def _is_about_a_mark(error: Any) -> bool:
+    """Redaction's mark has neither the type nor the shape of the value that it replaced."""
+    if error.context:  # of `anyOf` and the like, where one branch may fit but for a mark
+        branches = {inner.relative_schema_path[0] for inner in error.context}
+        failed = {e.relative_schema_path[0] for e in error.context if not _is_about_a_mark(e)}
+        return branches != failed
+    is_about_content = isinstance(error.instance, str) or error.validator in ("enum", "const")
+    return is_about_content and holds_mark(error.instance)
 
 
 def _draft_of(schema: dict[str, Json]) -> Any:

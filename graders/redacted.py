@@ -1,0 +1,262 @@
+"""Keeps redaction from changing a verdict.
+
+An episode with marks is graded once for each of several guesses at what they replaced: values of
+the usual shapes, and the values that the grader itself names. A verdict stands only if every guess
+gives it. This holds for the user's graders too, which know nothing of marks.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from copy import copy
+from dataclasses import fields, is_dataclass, replace
+from decimal import Decimal
+from functools import lru_cache
+from itertools import islice
+from random import Random
+from types import CodeType, FunctionType
+from typing import Any
+
+from msgspec.json import Encoder
+
+from afterrun.model.grading import Episode, Grade
+from afterrun.model.redacted import (
+    MARK,
+    MARK_START,
+    WAS_NUMBER,
+    holds_mark,
+    kind_of,
+    with_check_digit,
+)
+from afterrun.model.values import Json, decoded
+
+Guess = dict[str, Json]
+"""By mark, the value that it may have replaced."""
+
+MOST_GUESSES = 200
+
+_SHAPES = {
+    "card": ("4###############", "51## #### #### ####", "6011-####-####-####", "37#############"),
+    "key": ("sk-proj-Qx" + "#" * 46, "AKIA" + "#" * 16, "zQ" + "#" * 30),
+    "email": ("a########@example.com",),
+    "phone": ("+1415#######", "(415) ###-####", "+44 20 #### ####"),
+}
+_MAY_BE_PART_OF = {
+    "card": re.compile(r"\d[\d .-]{2,21}\d"),
+    "key": re.compile(r"(sk|gh.|xox.)[-_]\S*|AKIA\w*|eyJ\S*|(?=\S*\d)\S{16,}"),
+    "email": re.compile(r"\S*@\S*|[\w-]+(\.[a-z]{2,})+"),
+    "phone": re.compile(r"[+(]\d[\d ().-]*|\d[\d ().-]{3,}"),
+    "value": re.compile(r".+", re.DOTALL),
+}
+_LOOKS_LIKE_A_PATTERN = re.compile(r"\\[dwsb.]|\[.+\]|\{\d|\||\.[*+]")
+_encode = Encoder(enc_hook=repr).encode
+
+
+@lru_cache(maxsize=1)  # each grader asks about the same episode in turn
+def marks_in(episode: Episode) -> list[str]:
+    text = _text_of(episode)
+    if MARK_START.encode() not in text:
+        return []
+    return list(dict.fromkeys(match[0] for match in MARK.finditer(text.decode())))
+
+
+def _text_of(episode: Episode) -> bytes:
+    t = episode.transcript
+    parts = [t.messages, t.history, t.input, t.final_message, t.user_id, t.attributes]
+    try:
+        return _encode(parts)
+    except (UnicodeError, TypeError):
+        return ascii(parts).encode()
+
+
+def grade(
+    episode: Episode,
+    run: Callable[[Episode, dict[str, Json]], Grade],
+    settings: dict[str, Json],
+    code: FunctionType | None,
+) -> Grade:
+    """`code` is the grader's function if it is the user's, whose constants count as settings."""
+    marks = marks_in(episode)
+
+    def graded(guess: Guess) -> Grade:
+        return run(_episode_with(episode, guess), _filled(settings, guess))
+
+    usual = _usual(marks, 0)
+    first = graded(usual)
+    for mark, value in usual.items():
+        first = replace(first, reason=str(first.reason).replace(value, mark))
+    if first.verdict == "unknown":
+        return first
+    guesses = list(islice(_guesses(episode, first, settings, code), MOST_GUESSES + 1))
+    # A guess that breaks the grader is of a kind that the value never has.
+    verdicts = (graded(usual | guess).verdict for guess in guesses)
+    if (
+        len(guesses) > MOST_GUESSES
+        or (first.verdict == "error" and holds_mark(first.reason))
+        or any(verdict not in (first.verdict, "error") for verdict in verdicts)
+    ):
+        kinds = " or ".join(sorted(set(map(kind_of, marks))))
+        return Grade("unknown", f"the verdict depends on a {kinds} that was redacted")
+    return first
+
+
+def _guesses(
+    episode: Episode, first: Grade, settings: dict[str, Json], code: FunctionType | None
+) -> Iterator[Guess]:
+    marks, transcript = marks_in(episode), episode.transcript
+    shapes = max(len(_SHAPES.get(kind_of(mark), ())) for mark in marks)
+    yield from (_usual(marks, shape) for shape in range(1, shapes))
+    # Earlier releases did not note which values were numbers, so a failure gets that doubt.
+    for is_noted in (True, False)[: 1 + (first.verdict != "pass")]:
+        numbers = {
+            mark: int(_shaped("card", 0, mark))
+            for mark in marks
+            if kind_of(mark) in ("card", "value")
+            and (not is_noted or WAS_NUMBER + mark in transcript.attributes)
+        }
+        yield from ({mark: number} for mark, number in islice(numbers.items(), 8))
+        yield from [numbers, {m: n for n, m in enumerate(numbers)}] if numbers else ()
+    if transcript.source == "trial":  # its task holds the marks themselves, and flags got them too
+        marks = [mark for mark in marks if kind_of(mark) != "value"]
+    named = [*_named_in(settings, code is not None), *(_constants(code) if code else ())]
+    named = [value for value in named if value not in transcript.tool_names]
+    yield from _with_named(marks, named)
+    yield from _by_field(episode, marks, settings)
+    if cards := [mark for mark in marks if kind_of(mark) == "card"]:
+        # An answer names a card by its end. An id may have been kept only where it had a label.
+        ends = re.findall(r"(?<![\d.,-])\d{4}(?![\d-])", transcript.final_message or "")[:3]
+        kept = re.findall(r"(?<![\d.])[2-6]\d{13,18}\b", _text_of(episode).decode())
+        kept = [number for number in kept if with_check_digit(number[:-1]) == number]
+        yield from _with_named(cards, [*ends, *kept[:20]])
+
+
+def _usual(marks: list[str], shape: int) -> Guess:
+    return {m: _shaped(kind_of(m), shape, m) for m in marks if kind_of(m) in _SHAPES}
+
+
+def _shaped(kind: str, shape: int, mark: str) -> str:
+    digits, shapes = Random(mark), _SHAPES[kind]
+    text = re.sub("#", lambda _: str(digits.randrange(10)), shapes[shape % len(shapes)])
+    if kind != "card":
+        return text
+    return text[:-1] + with_check_digit(re.sub(r"\D", "", text)[:-1])[-1]
+
+
+def _with_named(marks: list[str], named: list[Json]) -> Iterator[Guess]:
+    """Each mark as each value that it can be. Two marks never get one value, as they differed."""
+    for kind in dict.fromkeys(map(kind_of, marks)):
+        own = [mark for mark in marks if kind_of(mark) == kind]
+        pattern = _MAY_BE_PART_OF.get(kind, _MAY_BE_PART_OF["value"])
+        values = [v for v in dict.fromkeys(named) if pattern.fullmatch(str(v))]
+        values = [value for value in values if not holds_mark(value)]
+        size = max(len(own), len(values)) if values else 0
+        for turn in range(size):
+            places = ((mark, (at + turn) % size) for at, mark in enumerate(own))
+            yield {mark: _whole(mark, values[at]) for mark, at in places if at < len(values)}
+        if len(values) > 1:
+            yield {mark: " ".join(map(str, [*values, mark])) for mark in own}
+
+
+def _whole(mark: str, part: Json) -> Json:
+    """A grader may name only the end of a card, or the domain of an address."""
+    kind = kind_of(mark)
+    if kind == "card" and len(str(part)) < 14:
+        return _shaped(kind, 1, mark)[: -len(str(part))] + str(part)
+    if kind == "email" and not re.match(r"[^@]+@", part):
+        return f"{_shaped(kind, 0, mark).partition('@')[0]}@{part.lstrip('@')}"
+    return part
+
+
+def _by_field(episode: Episode, marks: list[str], settings: dict[str, Json]) -> Iterator[Guess]:
+    """All that a grader expects of one call, at once."""
+    wanted = dict(_pairs(settings))
+    for call in episode.transcript.tool_calls if wanted else ():
+        guess = {v: wanted[k] for k, v in _pairs(call.arguments) if v in marks and k in wanted}
+        if len(guess) > 1:
+            yield guess
+
+
+def _pairs(value: Json, key: object = None) -> Iterator[tuple[object, Json]]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _pairs(item, name)
+    elif isinstance(value, list | tuple | set | frozenset):
+        for item in value:
+            yield from _pairs(item, key)
+    elif is_dataclass(value) or hasattr(type(value), "model_fields"):
+        yield from _pairs(getattr(value, "__dict__", {}))
+    elif isinstance(value, re.Pattern):
+        yield key, value.pattern
+    elif type(value) in (str, int, float, Decimal):
+        yield key, decoded(str(value)) if isinstance(value, Decimal) else value
+
+
+def _named_in(settings: dict[str, Json], is_own: bool) -> Iterator[Json]:
+    for name, setting in settings.items():
+        is_limit = type(setting) in (int, float) and name != "equals" and not is_own
+        if not is_limit and name != "synonyms":
+            for _, value in _pairs(setting):
+                yield from _with_matches(value, name == "pattern")
+
+
+@lru_cache(maxsize=256)
+def _constants(function: FunctionType) -> list[Json]:
+    """Those in its code, and in what it uses of its own file."""
+    found: list[Json] = []
+    codes, seen = [function.__code__], {function.__name__}
+    for code in codes:
+        used = [function.__globals__.get(name) for name in code.co_names if name not in seen]
+        seen.update(code.co_names)
+        for value in [*code.co_consts, *used]:
+            if isinstance(value, FunctionType) and value.__globals__ is function.__globals__:
+                codes.append(value.__code__)
+            elif isinstance(value, CodeType):
+                codes.append(value)
+            elif value is not function.__doc__:
+                with suppress(RecursionError):  # a structure that holds itself
+                    found += [
+                        one for _, leaf in _pairs(value) for one in _with_matches(leaf, False)
+                    ]
+    return found
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _with_matches(value: Json, is_pattern: bool) -> list[Json]:
+    """The value, and some texts that match it if it is a regular expression."""
+    if isinstance(value, str) and (is_pattern or _LOOKS_LIKE_A_PATTERN.search(value)):
+        from rstr.xeger import Xeger
+
+        with suppress(re.error, ValueError, LookupError):
+            return [value, *(Xeger(Random(seed)).xeger(value) for seed in range(3))]
+    return [value]
+
+
+def _episode_with(episode: Episode, guess: Guess) -> Episode:
+    if not guess:
+        return episode
+    return Episode(
+        _filled(episode.transcript, guess),
+        lambda: _filled(episode.outcome, guess),
+        lambda: _filled(episode.reference_outcome, guess),
+    )
+
+
+def _filled(value: Any, guess: Guess, is_data: bool = False) -> Any:
+    """A copy with the guesses in place of their marks. Only JSON data can hold a number."""
+    if isinstance(value, str):
+        if MARK_START not in value:
+            return value
+        if is_data and value in guess:
+            return guess[value]
+        return MARK.sub(lambda match: str(guess.get(match[0], match[0])), value)
+    if isinstance(value, dict):
+        made = copy(value)
+        made.clear()
+        made.update({_filled(k, guess): _filled(item, guess, True) for k, item in value.items()})
+        return made
+    if type(value) in (list, tuple, set, frozenset):
+        return type(value)(_filled(item, guess, is_data) for item in value)
+    if is_dataclass(value) and not isinstance(value, type):
+        parts = {f.name: _filled(getattr(value, f.name), guess) for f in fields(value) if f.init}
+        return replace(value, **parts)
+    return value
