@@ -33,6 +33,12 @@ class Cause:
     def of(cls, transcript: Transcript, grade: Grade) -> "Cause":
         if grade.layer == "cost":  # which call went over the limit is chance
             return cls(transcript.service, grade.grader, None, None, [])
+        if grade.grader == "no_empty_answer":  # its reason tells a cut reply from a blank one
+            return cls(transcript.service, grade.grader, None, grade.reason, [])
+        if grade.grader == "no_crash" and transcript.error:
+            given = [call.arguments for call in transcript.tool_calls]
+            words = _general_words(ToolCall("", given, error=transcript.error))
+            return cls(transcript.service, grade.grader, None, words, [])
         calls, step = transcript.tool_calls, grade.step
         if step is None or step >= len(calls):
             step = next((at for at in reversed(range(len(calls))) if is_refusal(calls[at])), None)

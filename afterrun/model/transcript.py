@@ -8,6 +8,7 @@ from afterrun.model.values import Json
 
 Source = Literal["live", "trial"]
 CallStatus = Literal["ok", "refused", "unclear"]
+EndReason = Literal["paused", "cancelled", "outage", "length", "filtered", "unknown"]
 
 
 @dataclass(slots=True)
@@ -82,6 +83,8 @@ class Transcript:
     final_message: str | None = None
     error: str | None = None
     """Why the agent crashed. None if it did not."""
+    end_reason: EndReason | None = None
+    """Why the turn stopped short, or `unknown` if its end is not shown. None if it ran in full."""
     response_ids: list[str] = field(default_factory=list)
     llm_calls: int | None = None
     input_tokens: int | None = None
