@@ -60,6 +60,7 @@ class LakeGrader:
 
     def grade_all(self, progress: Progress) -> list[str]:
         new, ids = set(self.grade_new(progress)), self._spans.trace_ids()
+        new -= self._spans.with_feedback()  # feedback alone does not regrade a trace
         old, size = [one for one in ids if one not in new], self._maker.at_once
         for start in range(0, len(old), size):
             progress(start, len(old))

@@ -36,6 +36,11 @@ class LakeSpans(SpanStore):
         )
         return row["count"], row["since"]
 
+    def with_feedback(self) -> set[str]:
+        """The traces of which some batch brought nothing but feedback."""
+        query = "SELECT DISTINCT trace_id FROM internal.arrivals WHERE is_feedback"
+        return {row["trace_id"] for row in self._database.rows(query)}
+
     def mark_settled(self, batches: list[int]) -> None:
         with self._database.writing() as tables:
             tables.insert_columns("settled", {"batch": list(batches)})
