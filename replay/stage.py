@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from afterrun.collector.prices import Prices
+from afterrun.errors import AfterrunError
 from afterrun.graders.catalog import Catalog
 from afterrun.graders.grader import Grader
+from afterrun.graders.judging.judge import Judge
 from afterrun.model.trials import Trial
 from afterrun.project import Project
 from afterrun.replay.agents.agent import Agent
@@ -61,6 +63,9 @@ class LocalStage:
 
     def judged(self, slot: Slot, attempt: Attempt, ending: Ending) -> Played:
         trial = judge(attempt, ending, self.graders[slot.task], slot.number)
+        for grader in self.graders[slot.task]:
+            if isinstance(grader.check, Judge) and (problem := grader.check.misconfigured):
+                raise AfterrunError(f"the run was stopped, since {problem}.")
         trial.extra = slot.extra
         return Played(trial, ending, attempt.user_cost_usd)
 

@@ -1,9 +1,10 @@
 """Hands out the judges' queue within the day's budget, and takes the answers back."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
 from typing import NamedTuple
 
@@ -12,13 +13,8 @@ from afterrun.collector.steps import ModelCall, Usage
 from afterrun.errors import Unknown
 from afterrun.graders.grader import Grader
 from afterrun.graders.judging.judge import Judge, digest
-from afterrun.graders.judging.provider import (
-    MOST_OUTPUT_TOKENS,
-    Misconfigured,
-    Question,
-    Reply,
-    Unavailable,
-)
+from afterrun.graders.judging.provider import MOST_OUTPUT_TOKENS, Question, Reply
+from afterrun.llm import Misconfigured, Unavailable
 from afterrun.model.grading import Grade
 from afterrun.model.transcript import Transcript
 from afterrun.project import Config, JudgeSettings
@@ -59,7 +55,7 @@ class JudgeBatch:
     def problems(self) -> dict[str, Unavailable | None]:
         """Of each model that was tried, the one that asks for the longest wait."""
         tried = [ask for ask in self.asks if ask.reply or ask.problem]
-        tried.sort(key=lambda ask: (ask.problem.retry_after or 0) if ask.problem else -1)
+        tried.sort(key=lambda ask: _wait_for(ask.problem))
         return {ask.question.model: ask.problem for ask in tried}
 
 
@@ -146,11 +142,18 @@ class Desk:
             elif not ask.sent or (ask.problem and not ask.problem.billed):
                 cost = Spending()
             refund += Spending(cost.usd - ask.reserved.usd, cost.calls - ask.reserved.calls)
-            if isinstance(ask.problem, Misconfigured) and ask.question.model in answering:
-                grade = Grade("error", str(ask.problem))  # a filter refused this one transcript
-                ask.problem = None
-            elif ask.problem:
-                if isinstance(ask.problem, Misconfigured) or ask.job.attempts + 1 < MOST_ATTEMPTS:
+            if ask.problem and ask.problem.status == 403:
+                # Either the key is refused, or a firewall refuses this one text. It is the text
+                # if that happens a second time while others are answered.
+                if ask.question.model not in answering:
+                    failed.append(replace(ask.job, attempts=0))
+                elif ask.job.attempts:
+                    grade, ask.problem = Grade("error", str(ask.problem)), None
+                else:
+                    failed.append(ask.job)
+                    ask.problem = None
+            elif ask.problem and not isinstance(ask.problem, Misconfigured):
+                if ask.job.attempts + 1 < MOST_ATTEMPTS:
                     failed.append(ask.job)
                 else:
                     grade = Grade("error", f"after {ask.job.attempts + 1} tries, {ask.problem}")
@@ -214,6 +217,12 @@ class Desk:
             after |= {name: trouble for name in models if models[name] == model}
         if after != before:
             write_mark(self._database, _TROUBLES, after)
+
+
+def _wait_for(problem: Unavailable | None) -> float:
+    if isinstance(problem, Misconfigured):
+        return math.inf
+    return (problem.retry_after or 0) if problem else -1
 
 
 def _over_budget(ask: Ask, spent: Spending, config: Config) -> str | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from afterrun.graders.judging import provider
-from afterrun.graders.judging.provider import Misconfigured, Unavailable
+from afterrun.llm import Misconfigured, Unavailable
 from afterrun.project import JudgeSettings
 from afterrun.service.judge_desk import Ask, Desk, JudgeBatch
 
@@ -67,7 +67,8 @@ async def _ask_all(asks: list[Ask], settings: JudgeSettings, stop: threading.Eve
     async with AsyncExitStack() as stack:
         for name, ask in {ask.question.model: ask for ask in asks}.items():
             try:
-                models[name] = await stack.enter_async_context(provider.opened(name, settings))
+                client = provider.endpoint(name, settings).opened()
+                models[name] = await stack.enter_async_context(client)
             except Misconfigured as problem:
                 ask.problem = problem
                 troubled.add(name)

@@ -3,8 +3,6 @@
 import { json } from "node:stream/consumers";
 
 const TRIAL_URL = process.env.AFTERRUN_TRIAL_URL;
-const OUTAGE_STATUS = 75;
-const NO_CONNECTION = /^(ECONNREFUSED|ECONNRESET|ENOTFOUND|EAI_AGAIN|ETIMEDOUT|UND_ERR_CONNECT_TIMEOUT)$/;
 
 export const inTrial = Boolean(TRIAL_URL);
 
@@ -31,7 +29,7 @@ export async function trial(agent) {
     const answer = (await agent(input, rest)) ?? "";
     exit(process.stdout, typeof answer === "string" ? answer : JSON.stringify(answer), 0);
   } catch (error) {
-    exit(process.stderr, `\n${String(error).replaceAll("\n", " ")}`, isOutage(error) ? OUTAGE_STATUS : 1);
+    exit(process.stderr, `\n${described(error).replaceAll("\n", " ")}`, 1);
   }
 }
 
@@ -59,9 +57,15 @@ async function post(body) {
   return reply.json();
 }
 
-// 429, 5xx or no connection, as fetch and the common model clients report them.
-function isOutage(error) {
-  if (!error) return false;
-  const status = error.status ?? error.statusCode;
-  return status === 429 || status >= 500 || NO_CONNECTION.test(error.code) || isOutage(error.cause);
+// Afterrun reads this line to tell a provider's outage, or a bad key, from the agent's own bug.
+function described(error, depth = 0) {
+  if (Object(error) !== error) return String(error);
+  const name = error.name === "Error" ? error.constructor.name : error.name;
+  const facts = { status: error.status ?? error.statusCode, code: error.code, url: error.url };
+  const cause = error.cause ?? error.lastError ?? error.errors?.[0];
+  return [
+    [name, String(error.message ?? "").slice(0, 2000)].filter(Boolean).join(": "),
+    ...Object.entries(facts).flatMap(([key, value]) => (value ? `${key}: ${value}` : [])),
+    ...(cause && depth < 5 ? [`[cause]: ${described(cause, depth + 1)}`] : []),
+  ].filter(Boolean).join(", ");
 }

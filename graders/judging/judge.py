@@ -7,18 +7,18 @@ from importlib.util import find_spec
 from afterrun.errors import Unknown
 from afterrun.graders.entries import Entry, Options, validated
 from afterrun.graders.judging import provider
-from afterrun.graders.judging.prompt import INSTRUCTIONS, record_of
-from afterrun.graders.judging.provider import Misconfigured, Question, Unavailable
+from afterrun.graders.judging.prompt import INSTRUCTIONS, ON_REDACTION, record_of
+from afterrun.graders.judging.provider import Question
 from afterrun.graders.settings import Text
+from afterrun.llm import Misconfigured, Unavailable, retrying
 from afterrun.model.grading import Episode, Grade
+from afterrun.model.redacted import holds_mark
 from afterrun.model.transcript import Transcript
 from afterrun.model.values import Json, dump_json
 from afterrun.project import Config
 from afterrun.yaml_files import Section
 
 JUDGE_KINDS = ("judge", "rubric")
-_TRIES = 4
-_LONGEST_WAIT = 60
 
 
 class Assertion(Section):
@@ -58,40 +58,41 @@ class Judge:
         self.model = model
         self._instructions = INSTRUCTIONS.format(assertion=assertion)
         self._settings = config.judges
-        self.fingerprint = dump_json([model, self._instructions, self._settings.max_chars])
         self._answered: dict[str, Grade] = {}
+        self.misconfigured: Misconfigured | None = None
+        """Kept for a run to stop on, since a grader's exception only makes a grade."""
 
     def question(self, transcript: Transcript) -> Question:
-        """Raises Unknown."""
-        if not any(
-            m.content or any(c.arguments for c in m.tool_calls) for m in transcript.messages
-        ):
-            raise Unknown("the trace holds no text to judge")
+        """Raises Unknown. A model would readily pass an answer that it was never shown."""
+        if transcript.final_message is None:
+            raise Unknown("the trace holds no answer to judge")
+        if not transcript.final_message.strip():
+            raise Unknown("the agent's answer is empty, so there is none to judge")
         record = record_of(transcript, self._settings.max_chars)
-        return Question(self.model, self._instructions, record)
+        instructions = self._instructions + (ON_REDACTION if holds_mark(record.text) else "")
+        return Question(self.model, instructions, record)
 
     def __call__(self, episode: Episode) -> Grade:
         question = self.question(episode.transcript)
         if (grade := self._answered.get(key := digest(question))) is None:
+            if self.misconfigured:
+                return Grade("error", str(self.misconfigured))
             try:
                 grade = asyncio.run(self._ask(question))
             except Unavailable as problem:
+                # A 403 from a model that has answered may be a firewall's, for this one text.
+                is_for_one = problem.status == 403 and self._answered
+                if isinstance(problem, Misconfigured) and not is_for_one:
+                    self.misconfigured = problem
                 return Grade("error", str(problem))
             if grade.verdict != "error":
                 self._answered[key] = grade
         return grade
 
     async def _ask(self, question: Question) -> Grade:
-        async with provider.opened(self.model, self._settings) as model:
-            for attempt in range(_TRIES - 1):
-                try:
-                    return (await provider.ask(model, question, self._settings.timeout)).grade
-                except Unavailable as problem:
-                    wait = problem.retry_after or 2**attempt / 2
-                    if isinstance(problem, Misconfigured) or wait > _LONGEST_WAIT:
-                        raise
-                    await asyncio.sleep(wait)
-            return (await provider.ask(model, question, self._settings.timeout)).grade
+        async with provider.endpoint(self.model, self._settings).opened() as client:
+            reply = await retrying(lambda: provider.ask(client, question, self._settings.timeout))
+        return reply.grade
 
 
 def digest(question: Question) -> str:

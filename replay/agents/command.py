@@ -14,6 +14,7 @@ from afterrun.errors import AfterrunError
 from afterrun.model.values import Json
 from afterrun.replay.agents.outside_tools import check_no_tool_ran_outside
 from afterrun.replay.agents.process import Ended, Launcher
+from afterrun.replay.agents.provider_trouble import Shown, ending_after, in_standard_error
 from afterrun.replay.attempt import Attempt, Ending
 from afterrun.replay.task import Task
 from afterrun.wrapping import TRIAL_URL
@@ -39,11 +40,11 @@ class CommandAgent:
             raise self._cannot_start(f"there is no {first} in {root}")
 
     def play(self, attempt: Attempt, url: str) -> Ending:
-        ending = self._converse(attempt, url)
+        ending, shown = self._converse(attempt, url)
         check_no_tool_ran_outside(attempt, self._unwrapped)
-        return ending
+        return ending_after(ending, attempt, shown)
 
-    def _converse(self, attempt: Attempt, url: str) -> Ending:
+    def _converse(self, attempt: Attempt, url: str) -> tuple[Ending, Shown | None]:
         job, time_left = attempt.briefing() | {"mcp": _mcp_servers(url)}, self._launcher.timeout
         while True:
             started, calls_before = time.monotonic(), len(attempt.calls)
@@ -51,15 +52,15 @@ class CommandAgent:
             time_left -= time.monotonic() - started
             if ended.status in _NOT_STARTED and len(attempt.calls) == calls_before:
                 raise self._cannot_start(ended.last_complaint or f"status {ended.status}")
-            if ended.status == _OUTAGE:
-                cause = ended.last_complaint or f"the agent exited with {_OUTAGE}"
-                return Ending("outage", f"a provider was not available: {cause}")
             if ended.status != 0:
-                return replace(ended, timeout=self._launcher.timeout).as_failure()
+                shown = in_standard_error(ended.complaints, attempt) if ended.status else None
+                if ended.status == _OUTAGE and not shown:
+                    shown = "outage", ended.last_complaint or f"the agent exited with {_OUTAGE}"
+                return replace(ended, timeout=self._launcher.timeout).as_failure(), shown
             answer = ended.output.strip() or None
             job |= attempt.next_turn(answer)
             if job["input"] is None:
-                return Ending("answered", answer)
+                return Ending("answered", answer), None
 
     def cancel(self) -> None:
         self._launcher.cancelled.set()

@@ -22,7 +22,9 @@ from typing import Any, NoReturn
 
 from afterrun import wrapping
 from afterrun.errors import describe
+from afterrun.model.provider_errors import causes_of, trouble_in
 from afterrun.replay.agents.libraries import ImportSurvey
+from afterrun.replay.agents.model_watch import ModelWatch
 from afterrun.replay.agents.socket_guard import SocketGuard
 from afterrun.replay.agents.telemetry import collect_spans, keep_traces_here
 from afterrun.wrapping.objects import lineage
@@ -30,11 +32,6 @@ from afterrun.wrapping.refusals import UntypedRefusal
 from afterrun.wrapping.trial import current
 
 OPTIONAL_PARAMETERS = ("history", "context", "now", "env")
-
-_NO_CONNECTION = {
-    *("APIConnectionError", "ConnectError", "ConnectTimeout", "EndpointConnectionError"),
-    *("ConnectionRefusedError", "ConnectionResetError", "gaierror"),
-}
 
 
 class _Reporter:
@@ -87,6 +84,8 @@ def play(
     current.give_up = reporter.give_up
     current.known_arguments = job.get("known_arguments", {})
     guard.allow_own_trial()
+    if "task" in job:
+        ModelWatch(job["model_note"]).install()
     try:
         agent = _import(job["agent"])
     except (Exception, SystemExit) as error:
@@ -176,9 +175,11 @@ def _run(agent: Callable[..., Any], job: dict[str, Any]) -> dict[str, Any]:
             answer = _ask(agent, turn["input"], offered | {"history": turn["history"]})
     except (Exception, SystemExit) as error:
         text = describe(error, job["root"])
-        if any(map(_is_outage, _causes(error))):
-            return {"kind": "outage", "text": f"a provider was not available: {text}"}
-        untyped = [cause for cause in _causes(error) if isinstance(cause, UntypedRefusal)]
+        if found := trouble_in(error):
+            trouble, cause = found
+            behind = "" if str(cause) in text else f", from {describe(cause)}"
+            return {"kind": "crashed", "text": text, "trouble": [trouble, text + behind]}
+        untyped = [cause for cause in causes_of(error) if isinstance(cause, UntypedRefusal)]
         if untyped and _passed_a_handler(error, job["root"]):
             return {"kind": "broken", "text": untyped[0].advice}
         return {"kind": "crashed", "text": text}
@@ -187,7 +188,7 @@ def _run(agent: Callable[..., Any], job: dict[str, Any]) -> dict[str, Any]:
 
 def _passed_a_handler(error: BaseException, root: str) -> bool:
     """If it passed none of the agent's, an exception of any class would have crashed it."""
-    frames = (frame for one in _causes(error) for frame, _ in walk_tb(one.__traceback__))
+    frames = (frame for one in causes_of(error) for frame, _ in walk_tb(one.__traceback__))
     return any(
         code.co_exceptiontable and code.co_filename.startswith(root)
         for code in (frame.f_code for frame in frames)
@@ -218,27 +219,6 @@ def _call_environment(name: str, arguments: dict[str, Any] | None = None) -> Sim
     return SimpleNamespace(
         **wrapping.tell_runner("call", {"name": name, "arguments": arguments or {}})
     )
-
-
-def _causes(error: object) -> Iterator[BaseException]:
-    if isinstance(error, BaseException):
-        yield error
-        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-        handling = None if error.__suppress_context__ else error.__context__
-        for inner in (error.__cause__ or handling, getattr(error, "reason", None), *members):
-            yield from _causes(inner)
-
-
-def _is_outage(error: BaseException) -> bool:
-    """429, 5xx or no connection, as the common HTTP and model clients report them."""
-    holder = getattr(error, "response", None)
-    statuses = [
-        getattr(at, name, None) for at in (error, holder) for name in ("status_code", "status")
-    ]
-    if any(isinstance(status, int) and (status == 429 or status >= 500) for status in statuses):
-        return True
-    names = {kind.__name__ for kind in type(error).__mro__}
-    return bool(names & _NO_CONNECTION) or type(error).__name__ == "ConnectionError"
 
 
 if __name__ == "__main__":

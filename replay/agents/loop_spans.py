@@ -3,10 +3,13 @@
 import time
 from dataclasses import asdict
 
+from pydantic_ai.messages import ModelResponse
+
 from afterrun.collector.steps import Usage
 from afterrun.model.spans import STATUS_ERROR, Attributes, Batch, Span
 from afterrun.model.transcript import Message, ToolCall
 from afterrun.model.values import dump_json
+from afterrun.replay.agents.models import usage_of
 from afterrun.replay.attempt import Attempt
 from afterrun.replay.chat import as_chat
 from afterrun.replay.harness_file import Harness
@@ -23,13 +26,7 @@ class LoopSpans:
         self._count = 1
 
     def model_call(
-        self,
-        started: int,
-        inputs: list[Message],
-        reply: Message,
-        model: str | None,
-        provider: str | None,
-        usage: Usage | None,
+        self, started: int, inputs: list[Message], reply: Message, response: ModelResponse
     ) -> None:
         parts: list[Attributes] = [
             {"type": kind, "content": content}
@@ -40,11 +37,12 @@ class LoopSpans:
             {"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.arguments}
             for call in reply.tool_calls
         ]
-        used = usage or Usage()
+        used = usage_of(response) or Usage()
         answered = {
             "output.messages": dump_json([{"role": "assistant", "parts": parts}]),
-            "response.model": model,
-            "provider.name": provider,
+            "response.model": response.model_name,
+            "response.finish_reasons": response.finish_reason and [response.finish_reason],
+            "provider.name": response.provider_name,
             "usage.input_tokens": used.input,
             "usage.output_tokens": used.output,
             "usage.cache_read.input_tokens": used.cache_read,

@@ -18,6 +18,7 @@ from afterrun.replay.attempt import Ending
 from afterrun.wrapping import TRIAL_URL
 
 MOST_OUTPUT_BYTES = 2**20
+_MOST_LOG_BYTES = 2**15
 _FLUSH_SECONDS = 5
 _LOOK_SECONDS = 0.1
 PORTABLE_VARIABLES = [
@@ -46,8 +47,13 @@ class Ended:
     status: int | None
     """None if it ran out of time."""
     output: str
-    last_complaint: str
+    complaints: str
+    """The end of its standard error."""
     timeout: float
+
+    @property
+    def last_complaint(self) -> str:
+        return self.complaints.strip().rpartition("\n")[2][-300:]
 
     def as_failure(self) -> Ending:
         if self.status is None:
@@ -82,8 +88,8 @@ class Launcher:
                 status = self._wait(process, is_done)
             finally:
                 tree.end()
-            last_line = _tail(scratch / "log", 300).strip().rpartition("\n")[2]
-            return Ended(status, _tail(scratch / "out", MOST_OUTPUT_BYTES), last_line, self.timeout)
+            output = _tail(scratch / "out", MOST_OUTPUT_BYTES)
+            return Ended(status, output, _tail(scratch / "log", _MOST_LOG_BYTES), self.timeout)
 
     def _wait(self, process: Process, is_done: Callable[[], bool]) -> int | None:
         deadline, reported = time.monotonic() + self.timeout, False

@@ -3,6 +3,7 @@
 import json
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from afterrun.replay.agents.outside_tools import check_no_tool_ran_outside
 from afterrun.replay.agents.parent import LOST, Parent, parent_for
 from afterrun.replay.agents.preflight import check_name, check_report
 from afterrun.replay.agents.process import Launcher
+from afterrun.replay.agents.provider_trouble import ending_after
 from afterrun.replay.attempt import Attempt, Ending
 from afterrun.replay.task import Task
 
@@ -44,7 +46,7 @@ class PythonAgent:
         job = {"task": attempt.briefing(), "known_arguments": _known_arguments(attempt.task)}
         report = self._launch(url, job)
         check_no_tool_ran_outside(attempt, self._config.unwrapped, report.get("wrapped", ()))
-        return Ending(report["kind"], report["text"])
+        return ending_after(Ending(report["kind"], report["text"]), attempt, report.get("trouble"))
 
     def cancel(self) -> None:
         self._launcher.cancelled.set()
@@ -55,15 +57,19 @@ class PythonAgent:
     def _launch(self, url: str, job: dict[str, Json]) -> dict[str, Json]:
         """With no task, the process only imports the agent and describes it."""
         with tempfile.TemporaryDirectory(prefix="afterrun-") as scratch:
-            report = Path(scratch, "report")
-            stdin = json.dumps(job | self._job | {"report": str(report)})
+            report, note = Path(scratch, "report"), Path(scratch, "model")
+            stdin = json.dumps(job | self._job | {"report": str(report), "model_note": str(note)})
             fork = self._parent.fork if self._parent else None
             ended = self._launcher.launch(_COMMAND, stdin, url, report.exists, fork)
+            model = parse_json(note.read_text()) if note.exists() else {}
             if report.exists():
-                return dict(parse_json(report.read_text()))
+                return {"trouble": model.get("trouble"), **parse_json(report.read_text())}
         if ended.status == LOST:
             return {"kind": "broken", "text": "the process that it was forked from ended"}
-        return vars(ended.as_failure())
+        waited = time.time() - (model.get("asked_at") or time.time())
+        if ended.status is None and waited > ended.timeout / 2:
+            model["trouble"] = ["outage", f"one request had no answer for {waited:.0f} seconds"]
+        return vars(ended.as_failure()) | {"trouble": model.get("trouble")}
 
 
 def _known_arguments(task: Task) -> dict[str, list[str]]:

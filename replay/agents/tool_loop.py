@@ -1,17 +1,20 @@
 """One trial of the rebuilt agent: asks the model and answers its calls until it replies."""
 
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import count
 
 from pydantic_ai import messages as ai
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.tools import ToolDefinition
 
-from afterrun.model.transcript import Message, ToolCall
+from afterrun.llm import cut_by
+from afterrun.model.transcript import Message, ToolCall, calls_in
 from afterrun.model.values import Json, as_text, decoded
 from afterrun.replay.agents.loop_spans import LoopSpans
-from afterrun.replay.agents.models import ModelClient, NoReply, usage_of
+from afterrun.replay.agents.models import ModelClient, NoReply
 from afterrun.replay.attempt import Attempt, Ending
 from afterrun.replay.harness_file import Harness
 
@@ -20,6 +23,9 @@ _RENAMED = {
     "max_output_tokens": "max_tokens",
     "reasoning_effort": "thinking",
 }
+# What OpenAI, Anthropic, Google and Bedrock all accept.
+_LONGEST_NAME = 64
+_VALID_NAME = re.compile(rf"[A-Za-z_][A-Za-z0-9_-]{{0,{_LONGEST_NAME - 1}}}")
 
 
 class ToolLoop:
@@ -32,8 +38,13 @@ class ToolLoop:
         self._time_left = timeout
         self._spans = LoopSpans(attempt, client.bare_name, harness)
         self._said = attempt.task.history
+        names = [tool.name for tool in harness.tools] + [c.name for c in calls_in(self._said)]
+        self._sent_as = _valid_names(names)
+        self._own_name = {sent: name for name, sent in self._sent_as.items()}
         # The model's replies go back as they came, since providers sign their reasoning.
-        self._sent: list[ai.ModelMessage] = list(_opening(harness.system_prompt, self._said))
+        self._sent: list[ai.ModelMessage] = list(
+            _opening(harness.system_prompt, self._said, self._sent_as)
+        )
 
     def play(self, max_steps: int) -> Ending:
         asked = self._attempt.task.spec.input
@@ -55,14 +66,15 @@ class ToolLoop:
             if not reply.tool_calls:
                 return Ending("answered", reply.content)
             reply.tool_calls = [self._run(call) for call in reply.tool_calls]
-            self._sent.append(ai.ModelRequest([_returned(call) for call in reply.tool_calls]))
+            results = [_returned(call, self._sent_as) for call in reply.tool_calls]
+            self._sent.append(ai.ModelRequest(results))
         return Ending("crashed", f"no answer after {max_steps} model calls, the step limit")
 
     def _ask_model(self) -> Message:
         tools = [
             # Left open, `strict` is turned on where it can be, and the schema rewritten for it.
             ToolDefinition(
-                name=tool.name,
+                name=self._sent_as[tool.name],
                 description=tool.description,
                 parameters_json_schema=tool.parameters,
                 strict=False,
@@ -71,20 +83,28 @@ class ToolLoop:
         ]
         parameters = ModelRequestParameters(function_tools=tools)
         settings = _model_settings(self._harness.settings)
-        started = time.time_ns()
+        started, seconds = time.time_ns(), self._time_left
         try:
-            response = self._client.ask(self._sent, parameters, settings, self._time_left)
+            response = self._client.ask(
+                lambda client: client.request(self._sent, parameters, settings, seconds), seconds
+            )
         except NoReply as trouble:
             self._spans.failed_call(started, self._said, trouble.ending.text or "")
             raise
         self._time_left -= (time.time_ns() - started) / 1e9
-        calls = [
-            ToolCall(part.tool_name, decoded(part.args or {}), id=part.tool_call_id)
-            for part in response.tool_calls
-        ]
+        calls = []
+        for part in response.tool_calls:
+            name = self._own_name.get(part.tool_name, part.tool_name)
+            # The model may use the name that the prompt gives, or make one up.
+            self._sent_as = _valid_names([name], self._sent_as)
+            part.tool_name = self._sent_as[name]
+            calls.append(ToolCall(name, decoded(part.args or {}), id=part.tool_call_id))
         reply = Message("assistant", response.text, calls, response.thinking)
-        answered_by = response.model_name, response.provider_name
-        self._spans.model_call(started, self._said, reply, *answered_by, usage_of(response))
+        self._spans.model_call(started, self._said, reply, response)
+        # Only a limit that the traced agent set is its own doing, and is graded as in production.
+        is_own_limit = response.finish_reason == "length" and settings.get("max_tokens")
+        if (limit := cut_by(response)) and not is_own_limit:
+            raise NoReply(Ending("broken", f"the rebuilt agent's reply was cut by {limit}"), True)
         self._sent.append(response)
         self._said.append(reply)
         return reply
@@ -107,7 +127,23 @@ class ToolLoop:
         return None if isinstance(call.arguments, dict) else "the arguments are not a JSON object"
 
 
-def _opening(system_prompt: str | None, history: list[Message]) -> Iterator[ai.ModelMessage]:
+def _valid_names(names: Iterable[str], known: dict[str, str] | None = None) -> dict[str, str]:
+    """By each tool's own name, one that providers accept and that no other tool has."""
+    sent_as = dict(known or {})
+    for name in sorted(
+        set(names) - sent_as.keys(), key=lambda n: (not _VALID_NAME.fullmatch(n), n)
+    ):
+        stem = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+        stem = stem if _VALID_NAME.match(stem) else f"_{stem}"
+        endings = (f"_{number}" if number > 1 else "" for number in count(1))
+        choices = (stem[: _LONGEST_NAME - len(ending)] + ending for ending in endings)
+        sent_as[name] = next(choice for choice in choices if choice not in sent_as.values())
+    return sent_as
+
+
+def _opening(
+    system_prompt: str | None, history: list[Message], sent_as: dict[str, str]
+) -> Iterator[ai.ModelMessage]:
     if system_prompt:
         yield ai.ModelRequest([ai.SystemPromptPart(system_prompt)])
     for at, message in enumerate(history):
@@ -117,16 +153,18 @@ def _opening(system_prompt: str | None, history: list[Message]) -> Iterator[ai.M
         # Recorded ids may be missing, repeated, or in a form that another provider refuses.
         calls = [replace(c, id=f"call_{at}_{n}") for n, c in enumerate(message.tool_calls)]
         text = [ai.TextPart(message.content)] if message.content else []
-        asked = [ai.ToolCallPart(c.name, as_text(c.arguments or {}), c.id or "") for c in calls]
+        asked = [
+            ai.ToolCallPart(sent_as[c.name], as_text(c.arguments or {}), c.id or "") for c in calls
+        ]
         yield ai.ModelResponse([*text, *asked])
         if calls:
-            yield ai.ModelRequest([_returned(call) for call in calls])
+            yield ai.ModelRequest([_returned(call, sent_as) for call in calls])
 
 
-def _returned(call: ToolCall) -> ai.ToolReturnPart:
+def _returned(call: ToolCall, sent_as: dict[str, str]) -> ai.ToolReturnPart:
     if call.error is not None:
-        return ai.ToolReturnPart(call.name, call.error, call.id or "", outcome="failed")
-    return ai.ToolReturnPart(call.name, as_text(call.result), call.id or "")
+        return ai.ToolReturnPart(sent_as[call.name], call.error, call.id or "", outcome="failed")
+    return ai.ToolReturnPart(sent_as[call.name], as_text(call.result), call.id or "")
 
 
 def _model_settings(traced: dict[str, Json]) -> dict[str, Json]:

@@ -1,0 +1,283 @@
+"""The model client of judges, the rebuilt agent and the simulated user. It needs the extra `llm`.
+
+It uses pydantic-ai's direct interface: an `Agent` would print a banner and look for updates online.
+"""
+
+import asyncio
+import os
+import re
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from pydantic import BaseModel
+
+from afterrun.errors import describe
+from afterrun.model.provider_errors import advice, trouble_in
+from afterrun.model.values import Json, as_text, quoted
+
+if TYPE_CHECKING:
+    from pydantic_ai.messages import ModelMessage, ModelResponse
+    from pydantic_ai.models import Model, ModelRequestParameters
+
+T = TypeVar("T")
+
+LONGEST_RETRY_AFTER = 3600
+_TRIES = 4
+_LONGEST_WAIT = 60
+_SMALLEST_CONTEXT = 1024
+_NAMES_TOOLS = re.compile(r"tool|function.?call", re.IGNORECASE)
+_WORD = re.compile(r"[^\W_]+")
+_CUT_BY = {"length": "its limit on tokens", "content_filter": "the provider's content filter"}
+
+# What each model has refused, so that this process does not send it again.
+_refused: dict[tuple[str, str | None], set[str]] = defaultdict(set)
+
+
+class ModelError(Exception):
+    """A request got no usable reply. Unless a subclass says more, asking again would not help."""
+
+    def __init__(
+        self,
+        cause: str,
+        billed: bool = False,
+        retry_after: float | None = None,
+        status: int | None = None,
+    ) -> None:
+        super().__init__(cause)
+        self.billed = billed
+        """The provider may have charged for it all the same."""
+        self.retry_after = retry_after and min(retry_after, LONGEST_RETRY_AFTER)
+        self.status = status
+
+
+class Unavailable(ModelError):
+    """The same request may succeed later."""
+
+
+class Misconfigured(Unavailable):
+    """No request will succeed until a person acts."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    name: str
+    base_url: str | None
+    key_variable: str
+    """Holds the key for `base_url`. OPENAI_API_KEY is not that server's to see."""
+    role: str
+    """Whose model it is, for messages."""
+
+    @property
+    def bare_name(self) -> str:
+        """Without its provider. A server's own names may hold a colon, as in qwen3:8b."""
+        if self.base_url:
+            return self.name.removeprefix("openai:")
+        return self.name.partition(":")[2] or self.name
+
+    @asynccontextmanager
+    async def opened(self) -> "AsyncIterator[Client]":
+        """A client belongs to the event loop that first used it."""
+        async with self.model() as model:
+            yield Client(self, model)
+
+    def model(self) -> "Model":
+        """Raises Misconfigured, and sends nothing."""
+        try:
+            model = self._built()
+        except ImportError as error:
+            raise Misconfigured(
+                f"{self.role} cannot be set up: {describe(error)}. "
+                "Install afterrun[llm] and the provider's SDK"
+            ) from None
+        except Exception as error:
+            cause = " ".join(str(error).split()).partition(". ")[0]  # the rest is for programmers
+            raise Misconfigured(
+                f"{self.role} cannot use {self.name}: {cause.rstrip('.')}. "
+                "Name the model as in openai:gpt-6-luna, and set its provider's key"
+            ) from None
+        # The SDKs would retry every 429, also one that says that the credit is used up.
+        if hasattr(client := getattr(model, "client", None), "max_retries"):
+            client.max_retries = 0  # type: ignore[union-attr]
+        return model
+
+    def _built(self) -> "Model":
+        from pydantic_ai.models import infer_model
+
+        if self.base_url is None:
+            return infer_model(self.name)
+        from pydantic_ai.models.openai import OpenAIChatModel
+        from pydantic_ai.providers.openai import OpenAIProvider
+
+        provider = OpenAIProvider(self.base_url, os.environ.get(self.key_variable) or "none")
+        return OpenAIChatModel(self.bare_name, provider=provider)
+
+
+class Client:
+    """Its methods raise ModelError, and leave retrying to the caller."""
+
+    def __init__(self, endpoint: Endpoint, model: "Model") -> None:
+        self._endpoint = endpoint
+        self._model = model
+        self._refused = _refused[endpoint.name, endpoint.base_url]
+
+    async def request(
+        self,
+        messages: "list[ModelMessage]",
+        parameters: "ModelRequestParameters",
+        settings: dict[str, Json],
+        seconds: float,
+    ) -> "ModelResponse":
+        """Ollama reads only `max_tokens`, and OpenAI's newer models refuse that name."""
+        limit = settings.get("max_tokens")
+        if self._endpoint.base_url and limit and "max_tokens" not in self._refused:
+            others = {name: value for name, value in settings.items() if name != "max_tokens"}
+            older = others | {"extra_body": {"max_tokens": limit}}
+            try:
+                return await self._send(messages, parameters, older, seconds)
+            except ModelError as error:
+                if error.status not in (400, 422) or "max_completion_tokens" not in str(error):
+                    raise
+                self._refused.add("max_tokens")
+        return await self._send(messages, parameters, settings, seconds)
+
+    async def request_object(
+        self,
+        instructions: str,
+        text: str,
+        tool: tuple[str, type[BaseModel]],
+        settings: dict[str, Json],
+        seconds: float,
+    ) -> "ModelResponse":
+        """Asks for a call of the tool, or for its arguments as text where a call is refused.
+
+        Some servers also ignore the demand for a call, so the instructions have to name the fields.
+        """
+        from pydantic_ai.messages import ModelRequest, SystemPromptPart, UserPromptPart
+        from pydantic_ai.models import ModelRequestParameters
+        from pydantic_ai.models.openai import OpenAIResponsesModel
+        from pydantic_ai.tools import ToolDefinition
+
+        if isinstance(self._model, OpenAIResponsesModel):  # it keeps requests, unless told not to
+            settings = settings | {"openai_store": False}
+
+        async def ask(
+            form: ModelRequestParameters, more: str = "", **changed: Json
+        ) -> "ModelResponse":
+            request = ModelRequest([SystemPromptPart(instructions), UserPromptPart(text + more)])
+            return await self.request([request], form, settings | changed, seconds)
+
+        name, fields = tool
+        definition = ToolDefinition(
+            name=name,
+            description=fields.__doc__,
+            parameters_json_schema=fields.model_json_schema(),
+            kind="output",
+        )
+        form = plain = ModelRequestParameters()
+        if "tools" not in self._refused:
+            form = ModelRequestParameters(
+                output_mode="tool", output_tools=[definition], allow_text_output=False
+            )
+        response: ModelResponse | None = None
+        try:
+            response = await ask(form)
+        except ModelError as error:
+            may_be_refusal = error.status in (400, 404, 422, 500, 501)
+            if form is plain or not (may_be_refusal and _NAMES_TOOLS.search(str(error))):
+                raise
+        if response is None:
+            response = await ask(form := plain)
+            self._refused.add("tools")
+        # Ollama cuts a prompt that is longer than its context, and says nothing. If more words do
+        # not raise its count of tokens, it has done so.
+        read = response.usage.input_tokens
+        is_own_server = self._endpoint.base_url or self._model.system == "ollama"
+        if is_own_server and _may_be_cut(f"{instructions} {text}", read):
+            longer = (await ask(form, "\n" + "and so on " * 10, max_tokens=16)).usage
+            response.usage += longer
+            if longer.input_tokens == read:
+                raise ModelError(
+                    f"the server of {self._endpoint.role} cut the prompt to {read:,} tokens. Give "
+                    "the model a longer context: for Ollama, set OLLAMA_CONTEXT_LENGTH",
+                    billed=True,
+                )
+        return response
+
+    async def _send(
+        self,
+        messages: "list[ModelMessage]",
+        parameters: "ModelRequestParameters",
+        settings: Any,
+        seconds: float,
+    ) -> "ModelResponse":
+        from pydantic_ai.direct import model_request
+
+        try:
+            async with asyncio.timeout(seconds):  # the SDKs' own let a trickle go on for ever
+                return await model_request(
+                    self._model,
+                    messages,
+                    model_settings=settings,
+                    model_request_parameters=parameters,
+                    instrument=False,
+                )
+        except Exception as error:
+            raise self._explained(error) from None
+
+    def _explained(self, error: Exception) -> ModelError:
+        from pydantic_ai import exceptions
+
+        whose = f"the provider of {self._endpoint.role}"
+        trouble, _ = trouble_in(error) or (None, None)
+        status, wait = getattr(error, "status_code", None), getattr(error, "retry_after", None)
+        if status:
+            cause = f"{whose} answered {status}: {quoted(_message_in(error), 400)}"
+        elif isinstance(error, TimeoutError | exceptions.ModelTimeoutError):
+            return Unavailable(f"{whose} did not answer in time", billed=True)
+        elif isinstance(error, exceptions.ModelConnectionError):
+            cause = f"{whose} cannot be reached: {error}"
+        else:
+            cause = f"{whose} gave no usable reply: {describe(error)[:300]}"
+        if trouble == "outage":
+            return Unavailable(cause, retry_after=wait, status=status)
+        if trouble:
+            key = self._endpoint.key_variable if self._endpoint.base_url else None
+            return Misconfigured(advice(trouble, cause, key), status=status)
+        return ModelError(cause, billed=not status, status=status)
+
+
+async def retrying(request: Callable[[], Awaitable[T]]) -> T:
+    """Waits out a short outage, for callers that have no queue."""
+    for attempt in range(_TRIES - 1):
+        try:
+            return await request()
+        except Unavailable as problem:
+            wait = problem.retry_after or 2**attempt / 2
+            if isinstance(problem, Misconfigured) or wait > _LONGEST_WAIT:
+                raise
+            await asyncio.sleep(wait)
+    return await request()
+
+
+def cut_by(response: "ModelResponse") -> str | None:
+    """What ended the reply early, if anything did."""
+    return _CUT_BY.get(response.finish_reason or "")
+
+
+def _message_in(error: Exception) -> str:
+    """The provider's code and message, without the fields that only fill the line."""
+    body = getattr(error, "body", None)
+    body = body.get("error", body) if isinstance(body, dict) else body
+    if not isinstance(body, dict) or not body.get("message"):
+        return as_text(body or "")
+    code = next((body[k] for k in ("code", "type") if isinstance(body.get(k), str)), None)
+    return f"{code}: {body['message']}" if code else str(body["message"])
+
+
+def _may_be_cut(prompt: str, tokens: int) -> bool:
+    """A word takes a token at least, and a cut prompt is about as long as a round context."""
+    is_round = any((tokens + 1) % step <= 3 for step in (500, 512))
+    return tokens >= _SMALLEST_CONTEXT and (is_round or tokens < len(_WORD.findall(prompt)))
