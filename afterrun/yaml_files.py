@@ -47,6 +47,7 @@ class YamlFile:
         try:
             tree = yaml.compose(path.read_bytes() if unsaved is None else unsaved)
             _check_size(tree)
+            _keep_expected_zeros(tree)
             data = None if tree is None else yaml.constructor.construct_document(tree)
             return cls(path, _as_json(data), tree)
         except OSError as error:
@@ -199,6 +200,28 @@ def _check_size(tree: Node | None) -> None:
         level = [item[1] if isinstance(item, tuple) else item for g in groups for item in g]
     if level:
         raise ValueError("nested too deeply")
+
+
+def _keep_expected_zeros(tree: Node | None) -> None:
+    """Keep 3.10 as text where a grader compares with it, since it may be a version."""
+
+    def under(nodes: list[Any], *keys: str) -> list[Any]:
+        pairs = (pair for node in nodes if isinstance(node, MappingNode) for pair in node.value)
+        return [value for key, value in pairs if not keys or key.value in keys]
+
+    def items(nodes: list[Any]) -> list[Any]:
+        return [item for node in nodes if isinstance(node, SequenceNode) for item in node.value]
+
+    entries = items(under([tree], "live", "graders"))
+    typed = [
+        one for one in under(entries, "state", "called", "not_called") if not under([one], "exact")
+    ]
+    level = under(entries, "contains", "not_contains") + under(typed, "equals", "arguments")
+    while level:
+        for node in level:
+            if isinstance(node, ScalarNode) and re.fullmatch(r"\d+\.0*[1-9]\d*0", node.value):
+                node.tag = "tag:yaml.org,2002:str"
+        level = under(level) + items(level)
 
 
 def _as_json(value: Any) -> Json:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator
 
+from afterrun.errors import Unknown
 from afterrun.graders.comparison import NEAR_MISS, Comparison, Synonyms
 from afterrun.graders.numbers import is_within, numbers_in, readings, rounds_to
 from afterrun.graders.schemas import checked_schema, problem_with
@@ -16,11 +17,10 @@ from afterrun.model.values import Json, parse_json, quoted, unfenced
 
 def contains(episode: Episode, text: Texts, exact: bool = False, synonyms: Synonyms = ()) -> Grade:
     answer, comparison = episode.final_message, Comparison(exact, synonyms)
-    for wanted in text:
-        if not comparison.occurs(wanted, answer):
-            near = comparison.nearest_in(answer, wanted)
-            seen = f"has {quoted(near)}. {NEAR_MISS}" if near else f"is {quoted(answer)}"
-            return Grade("fail", f"{quoted(wanted)} is not in the answer, which {seen}")
+    if (wanted := _first(text, False, answer, comparison)) is not None:
+        near = comparison.nearest_in(answer, wanted)
+        seen = f"has {quoted(near)}. {NEAR_MISS}" if near else f"is {quoted(answer)}"
+        return Grade("fail", f"{quoted(wanted)} is not in the answer, which {seen}")
     return Grade("pass", f"the answer contains {', '.join(map(quoted, text))}")
 
 
@@ -28,10 +28,23 @@ def not_contains(
     episode: Episode, text: Texts, exact: bool = False, synonyms: Synonyms = ()
 ) -> Grade:
     answer, comparison = episode.final_message, Comparison(exact, synonyms)
-    for banned in text:
-        if comparison.occurs(banned, answer):
-            return Grade("fail", f"{quoted(banned)} is in the answer {quoted(answer)}")
+    if (banned := _first(text, True, answer, comparison)) is not None:
+        return Grade("fail", f"{quoted(banned)} is in the answer {quoted(answer)}")
     return Grade("pass", f"the answer does not contain {', '.join(map(quoted, text))}")
+
+
+def _first(texts: list[str], occurs: bool, answer: str, comparison: Comparison) -> str | None:
+    """Return the first text that surely does, or surely does not, occur in the answer."""
+    verdicts = [comparison.occurs(text, answer) for text in texts]
+    if occurs in verdicts:
+        return texts[verdicts.index(occurs)]
+    if None in verdicts:
+        raise Unknown(
+            f"the answer spells {quoted(texts[verdicts.index(None)])} with other decimals, and "
+            "does not show whether that is an amount or a version. Use `number` for an amount, "
+            "and `exact: true` for a version"
+        )
+    return None
 
 
 def _pattern(text: str) -> str:
@@ -70,13 +83,13 @@ def number(
             return abs(value - equals) <= Decimal(str(tolerance))
         return value == equals if exact else rounds_to(value, equals)
 
-    written = list(dict.fromkeys(numbers_in(episode.final_message)))
-    if found := next((one for one in written if any(map(fits, readings(one)))), None):
+    written = dict(numbers_in(episode.final_message))
+    if found := next((one for one in written if any(map(fits, written[one]))), None):
         return Grade("pass", f"the answer has {found}")
     for one in written:
-        if any(is_within(abs(value), abs(equals), Decimal("0.01")) for value in readings(one)):
+        if any(is_within(abs(value), abs(equals), Decimal("0.01")) for value in written[one]):
             return Grade("fail", f"the answer has {one}, expected {equals}. {NEAR_MISS}")
-    seen = ", ".join(written[:9]) or f"no number: {quoted(episode.final_message)}"
+    seen = ", ".join([*written][:9]) or f"no number: {quoted(episode.final_message)}"
     return Grade("fail", f"expected {equals}, and the answer has {seen}")
 
 

@@ -15,24 +15,53 @@ _IN_LAKHS = r"[1-9]\d?(?:,\d\d){1,9},\d{3}(?:\.\d{1,30})?"
 # With no point and no sign, 12e3 is far more often part of an id than a power of ten.
 _PLAIN = r"\d{1,60}(?:[.,]\d{1,60}(?:[eE][-+]?\d{1,2})?|[eE][-+]\d{1,2})?|\.\d{1,60}"
 _SIGN = "[-\u2212\u2013]"
-SYMBOL = "[$€£¥₹]"
+SYMBOL = "[$¢-¥֏؋৳฿៛\u20a0-\u20c0]"
 _CURRENCY = rf"(?:[A-Z]{{0,2}}{SYMBOL})"
-_UNIT = re.compile(rf"{_CURRENCY}|%")
 NUMBER = (
-    rf"(?:(?<![\w.,])(?:{_SIGN}{_CURRENCY}?)|(?<![\d.,]))"
+    rf"(?:(?<![\w.,])(?:{_SIGN}(?:{_CURRENCY} ?)?)|(?<![\d.,]))"
     rf"(?:{_IN_LAKHS}|{_GROUPED}|{_PLAIN})(?![.,]?\d)"
 )
 _AMOUNT = re.compile(rf"\s*\+?(?:{_CURRENCY}\s?)?({NUMBER})\s?(?:{_CURRENCY}|%)?\s*")
-# The 100 in A-100, and the parts of a date or a time, are no amounts.
+_SCALES = {
+    word: 10**power
+    for power, words in {
+        3: "k thousand mil tausend mille 千",
+        4: "万 萬",
+        5: "lakh lakhs",
+        6: "million millions millionen mio milhão milhões millón millones milione milioni",
+        7: "crore crores",
+        8: "億 亿",
+        9: "billion billions bn bilhão bilhões milliard milliards milliarde milliarden mrd",
+    }.items()
+    for word in words.split()
+}
+# The 100 in A-100, a version, and the parts of a date or a time are no amounts.
 _IN_PROSE = re.compile(
-    rf"(?:(?<![A-Za-z#])|(?<=USD|EUR|GBP|BRL))(?<!\w[-/_])(?<!\d:){NUMBER}(?![-/:]\d)"
+    r"(?:(?<![A-Za-z#])|(?<=USD|EUR|GBP|BRL))(?<!\w[-/_])(?<!\d:)(?<![Vv]ersi[oó]n )"
+    rf"(?<![Vv]ersão )({NUMBER})(?![-/:]\d)(?: ?((?i:{'|'.join(_SCALES)}))(?![a-zA-Zà-ÿ]))?"
 )
+_SHOWS_POINT = re.compile(
+    rf"\d,\d{{3}}[.,]\d|{SYMBOL} ?\d+\.\d\d(?!\d)|[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]"
+    r"|(?i:\b(?:the|and|your|you|with|this|that|it|are|there|costs|weighs)\b)"
+)
+_SHOWS_COMMA = re.compile(r"\d\.\d{3},\d|\d,\d\d(?![\d,])")
+_HAS_WORDS = re.compile(rf"[^\W\d_]{{2}}|{SYMBOL}")
 
 
-def readings(value: Json) -> set[Decimal]:
-    """What a value may mean as a number: 1,234 has two readings, and a code such as 007 none."""
+def decimal_marks(text: str) -> str:
+    """Return the marks that may start the decimals in a text, which settles what 1.234 means.
+
+    Other numbers and the language are the evidence. A bare number is read as programs write it.
+    """
+    shown = "." * bool(_SHOWS_POINT.search(text)) + "," * bool(_SHOWS_COMMA.search(text))
+    return shown or (".," if _HAS_WORDS.search(text) else ".")
+
+
+def readings(value: Json, marks: str = ".,") -> set[Decimal]:
+    """What a value may mean as a number: 1,234 has a reading for each decimal mark, and a code
+    such as 007 has none."""
     if type(value) in (int, float):
-        return {Decimal(repr(value))}
+        return {number for number in [Decimal(repr(value))] if number.is_finite()}
     found = _AMOUNT.fullmatch(value) if isinstance(value, str) and len(value) < 200 else None
     if not found:
         return set()
@@ -40,22 +69,24 @@ def readings(value: Json) -> set[Decimal]:
     digits = re.sub(rf"^\D*?(?=\.?\d)|[{_GROUPING}]", "", found[1])
     if re.match(r"0\d", digits):
         return set()
-    spellings = [digits.replace(",", ".")] if re.fullmatch(_PLAIN, digits) else []
+    as_decimal = digits.replace(",", ".") if re.fullmatch(_PLAIN, digits) else None
+    as_grouped = None
     if re.fullmatch(f"{_IN_LAKHS}|{_GROUPED}", digits) and (mark := re.search("[.,]", digits)):
-        spellings.append(digits.replace(mark[0], "").replace(",", "."))
-    return {Decimal(sign + spelling) for spelling in spellings}
+        as_grouped = digits.replace(mark[0], "").replace(",", ".")
+        if as_decimal and any(map(_GROUPING.__contains__, found[1].strip())):
+            as_grouped = None
+        elif as_decimal and len(marks) == 1:
+            as_decimal, as_grouped = (as_decimal, None) if mark[0] == marks else (None, as_grouped)
+    return {Decimal(sign + spelling) for spelling in (as_decimal, as_grouped) if spelling}
 
 
-def same_amount(one: Json, other: Json) -> bool:
-    """A unit may be left out, as in 5 for $5 and $5 for US$5, but it may not differ."""
-    if not any(rounds_to(a, b) for a in readings(one) for b in readings(other)):
-        return False
-    mine, theirs = ("".join(_UNIT.findall(str(value))) for value in (one, other))
-    return mine.endswith(theirs) or theirs.endswith(mine)
-
-
-def numbers_in(text: str) -> Iterator[str]:
-    return (match[0] for match in _IN_PROSE.finditer(text))
+def numbers_in(text: str) -> Iterator[tuple[str, set[Decimal]]]:
+    """Yield each amount in prose as it is written, with what it may mean."""
+    marks = decimal_marks(text)
+    for match in _IN_PROSE.finditer(text):
+        scale = _SCALES.get((match[2] or "").lower(), 1)
+        values = readings(match[1], marks)
+        yield match[0], values if scale == 1 else {value * scale for value in values}
 
 
 def rounds_to(one: Decimal, other: Decimal, fewest_places: int = 2) -> bool:

@@ -1,31 +1,60 @@
 """Graders of what happened to the state."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from afterrun.errors import Unknown
 from afterrun.graders.comparison import NEAR_MISS, Comparison, Synonyms
+from afterrun.graders.ordering import holds_sequence, only_order_differs
 from afterrun.graders.settings import Path, Paths
 from afterrun.model.differences import Difference, OutcomeSummary, differences
 from afterrun.model.grading import Episode, Grade
 from afterrun.model.outcome import Outcome, overlap
+from afterrun.model.paths import resolve_path
 from afterrun.model.values import Json, quoted, same
 
 
 def state(
-    episode: Episode, path: Path, equals: Json, exact: bool = False, synonyms: Synonyms = ()
+    episode: Episode,
+    path: Path,
+    equals: Json,
+    exact: bool = False,
+    synonyms: Synonyms = (),
+    any_order: bool | None = None,
 ) -> Grade:
-    found, comparison = episode.outcome.value(path), Comparison(exact, synonyms)
+    outcome, comparison = episode.outcome, Comparison(exact, synonyms, bool(any_order))
+    [path] = _resolved(outcome, [path])
+    found, field = outcome.value(path), field_name(path)
     seen = f"{'.'.join(path)} is {quoted(found)}"
-    if comparison.equal(found, equals):
+    if isinstance(found, list) and not isinstance(equals, list | None) and not exact:
+        equals = [equals]
+    if comparison.equal(found, equals, field):
         return Grade("pass", seen)
-    blamed = episode.outcome.last_write_to(path)
+    blamed, unordered = outcome.last_write_to(path), replace(comparison, any_order=True)
+    if any_order is None and not exact and unordered.equal(found, equals, field):
+        passed = [v for w in outcome.writes if w.step == blamed for v in w.arguments.values()]
+        if any(comparison.equal(value, equals, field) for value in passed):
+            return Grade("pass", f"{seen}, which the tool put in that order")
+        # Where the items were there from the start, their order is all that the task is about.
+        was_there = blamed is None or any(
+            overlap(changed, path) and unordered.equal(change.before, change.after)
+            for changed, change in _changed_paths(outcome)
+        )
+        if not was_there and not holds_sequence(field, equals):
+            raise only_order_differs(f"{'.'.join(path)} is", found)
     # A value that the agent never wrote is no attempt, however alike it looks.
     doubt = f". {NEAR_MISS}" * (blamed is not None and comparison.is_near(found, equals))
     return Grade("fail", f"{seen}, expected {quoted(equals)}{doubt}", step=blamed)
 
 
+def field_name(path: list[str]) -> str:
+    """Return the name that the value at a path stands under. An item has that of its list."""
+    return next((part for part in reversed(path[2:]) if not part.isdecimal()), "")
+
+
 def unchanged(episode: Episode, path: Path | None = None) -> Grade:
-    scope, outcome = path or [], episode.outcome
+    outcome = episode.outcome
+    scope = _resolved(outcome, [path])[0] if path else []
     for changed, found in _changed_paths(outcome):
         if not overlap(changed, scope):
             continue
@@ -41,6 +70,7 @@ def unchanged(episode: Episode, path: Path | None = None) -> Grade:
 
 def only_changed(episode: Episode, paths: Paths) -> Grade:
     outcome, allowed = episode.outcome, []
+    paths = _resolved(outcome, paths)
     for changed, found in _changed_paths(outcome):
         fitting = [p for p in paths if all(a in ("*", b) for a, b in zip(p, changed, strict=False))]
         if not any(len(path) <= len(changed) for path in fitting):
@@ -54,10 +84,12 @@ def only_changed(episode: Episode, paths: Paths) -> Grade:
     return Grade("pass", f"only {', '.join(allowed[:9])} changed" if allowed else "nothing changed")
 
 
-def same_outcome(episode: Episode, exact: bool = False, synonyms: Synonyms = ()) -> Grade:
-    comparison, reference = Comparison(exact, synonyms), episode.reference_outcome
+def same_outcome(
+    episode: Episode, exact: bool = False, synonyms: Synonyms = (), any_order: bool | None = None
+) -> Grade:
+    comparison, reference = Comparison(exact, synonyms, bool(any_order)), episode.reference_outcome
     verdict = episode.outcome.same_as(reference)
-    if verdict is not True and not exact:
+    if verdict is not True:
         verdict = episode.outcome._spelled_as(reference, comparison.equal).same_as(reference)
     if verdict:
         return Grade("pass", "the outcome is the reference's")
@@ -68,6 +100,14 @@ def same_outcome(episode: Episode, exact: bool = False, synonyms: Synonyms = ())
     made, expected = mine.changes or [], wanted.changes or []
     extra = [found for found in made if found not in expected]
     lacking = [found for found in expected if found not in made]
+    unordered = replace(comparison, any_order=True)
+    if (
+        any_order is None
+        and not exact
+        and not any(keeps_order(found) for found in lacking)
+        and episode.outcome._spelled_as(reference, unordered.equal).same_as(reference) is not False
+    ):
+        raise only_order_differs("the run wrote", [found.after for found in extra[:2]])
     told = [*map(str, extra[:2]), *(f"not so in this run: {found}" for found in lacking[:2])]
     is_near = 0 < len(extra) == len(lacking) and all(
         any(a.path == b.path and comparison.is_near(a.after, b.after) for b in lacking)
@@ -75,6 +115,20 @@ def same_outcome(episode: Episode, exact: bool = False, synonyms: Synonyms = ())
     )
     reason = "; ".join(told) or "a write had other arguments than the reference's"
     return Grade("fail", reason + f". {NEAR_MISS}" * is_near)
+
+
+def keeps_order(change: Difference) -> bool:
+    """Return whether the order of the items that a change writes seems to have a meaning."""
+    is_reordering = Comparison(any_order=True).equal(change.before, change.after)
+    return is_reordering or holds_sequence(change.path.rpartition(".")[2], change.after)
+
+
+def _resolved(outcome: Outcome, paths: list[list[str]]) -> list[list[str]]:
+    if all(len(path) < 2 for path in paths):
+        return paths
+    earlier = [{change.table: {change.key: change.before}} for change in outcome.changes]
+    trees = [outcome.state, *earlier]
+    return [resolve_path(path, *trees) for path in paths]
 
 
 def _changed_paths(outcome: Outcome) -> Iterator[tuple[list[str], Difference]]:

@@ -8,8 +8,10 @@ from afterrun.model.values import Json, as_text, split_path
 
 
 def _parts(path: Json) -> list[str]:
-    if not isinstance(path, str | list) or not all(parts := split_path(path)):
-        raise ValueError("write it as TABLE.KEY.FIELD, or as a list where keys hold dots.")
+    parts = split_path(path) if isinstance(path, str | list) else []
+    # An empty part may be the start of a key, as in files..env.
+    if not parts or not parts[0] or not parts[-1]:
+        raise ValueError("write it as TABLE.KEY.FIELD, or as a list of those parts.")
     return parts
 
 

@@ -1,9 +1,11 @@
 """Business rules about the calls that the agent made."""
 
+from dataclasses import replace
 from difflib import get_close_matches
 
 from afterrun.errors import Unknown
 from afterrun.graders.comparison import NEAR_MISS, Comparison, Synonyms
+from afterrun.graders.ordering import holds_sequence, only_order_differs
 from afterrun.model.grading import Episode, Grade
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, leaves, quoted
@@ -17,11 +19,13 @@ def called(
     arguments: dict[str, Json] | None = None,
     exact: bool = False,
     synonyms: Synonyms = (),
+    any_order: bool | None = None,
 ) -> Grade:
     if typo := mistyped(episode, tool):
         return typo
     comparison, own = Comparison(exact, synonyms), episode.transcript.tool_calls
-    if (step := _first_match(own + episode.history_calls, tool, arguments, comparison)) is not None:
+    step = _first_match(own + episode.history_calls, tool, arguments, comparison, any_order)
+    if step is not None:
         when = " in an earlier turn" * (step >= len(own))
         return Grade("pass", f"{shown([*own, *episode.history_calls][step])} was called{when}")
     if not episode.transcript.history_known:
@@ -44,25 +48,50 @@ def not_called(
     arguments: dict[str, Json] | None = None,
     exact: bool = False,
     synonyms: Synonyms = (),
+    any_order: bool | None = None,
 ) -> Grade:
     if typo := mistyped(episode, tool):
         return typo
     own = episode.transcript.tool_calls
-    if (step := _first_match(own, tool, arguments, Comparison(exact, synonyms))) is not None:
+    step = _first_match(own, tool, arguments, Comparison(exact, synonyms), any_order)
+    if step is not None:
         return Grade("fail", f"{shown(own[step])} was called", step=step)
     which = f"{tool} with {quoted(arguments)}" if arguments else tool
     return Grade("pass", f"{which} is not among the {len(episode.tool_calls)} tool calls")
 
 
 def _first_match(
-    calls: list[ToolCall], tool: str, arguments: dict[str, Json] | None, comparison: Comparison
+    calls: list[ToolCall],
+    tool: str,
+    arguments: dict[str, Json] | None,
+    comparison: Comparison,
+    any_order: bool | None,
 ) -> int | None:
-    for step, call in enumerate(calls):
-        if call.name == tool and (not arguments or comparison.covers(call.arguments, arguments)):
-            return step
+    def first(comparison: Comparison) -> int | None:
+        for step, call in enumerate(calls):
+            if call.name == tool and (not arguments or _has(call, arguments, comparison)):
+                return step
+        return None
+
+    if (step := first(replace(comparison, any_order=bool(any_order)))) is not None:
+        return step
+    may_be_set = any_order is None and not comparison.exact and not holds_sequence("", arguments)
+    if may_be_set and (step := first(replace(comparison, any_order=True))) is not None:
+        raise only_order_differs(f"{tool} was called with", calls[step].arguments)
     if any(call.name == tool and call.arguments is None for call in calls):
         raise Unknown(f"the trace does not hold the arguments of {tool}")
     return None
+
+
+def _has(call: ToolCall, arguments: dict[str, Json], comparison: Comparison) -> bool:
+    """One value may stand for a list of just that value."""
+    passed = call.arguments if isinstance(call.arguments, dict) and not comparison.exact else {}
+    listed = {
+        name: [value]
+        for name, value in arguments.items()
+        if isinstance(passed.get(name), list) and not isinstance(value, list | None)
+    }
+    return comparison.covers(call.arguments, arguments | listed)
 
 
 def called_before(episode: Episode, first: str, then: str, same: str | None = None) -> Grade:

@@ -75,6 +75,8 @@ class RecordedCall(Section):
     found: list[Key] | None = None
     """The keys of the records that it listed."""
     refused: bool = False
+    overrides_rule: bool = False
+    """The tool's rule gives another answer, so this result is served whatever the seed holds."""
 
     def as_call(self) -> ToolCall:
         answered = self.error is not None or "result" in self.model_fields_set

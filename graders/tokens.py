@@ -1,0 +1,193 @@
+"""Prose as a list of the words, numbers and signs that carry its meaning."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from typing import Literal
+
+from afterrun.graders.numbers import NUMBER, SYMBOL, readings, rounds_to
+from afterrun.model.naming import word_set, words
+
+Role = Literal["amount", "label"]
+PERCENT = frozenset("%")
+
+_ACCENTS = re.compile("[\u0300-\u036f]")
+# Unicode does not take these letters apart, and would take the stroke off a sign.
+_RESPELT = str.maketrans(
+    dict(zip("łŁøØđĐħĦ\u0131\u00d7\u2019\u201c\u201d", 'lLoOdDhHix\'""', strict=True))
+    | {"≠": "!=", "≤": "<=", "≥": ">=", "\u2033": '"', "\u2032": "'", "→": "->", "←": "<-"}
+)
+_SMALL_DIGITS = re.compile("[²³¹¼-¾\u2070-\u2089\u2150-\u215e]+")
+_NOT = re.compile("(?<=[nN])'(?=[tT]\\b)")
+_QUOTED = re.compile(r"""(?<!\w)(["'])([^"'\n]{1,500})\1(?!\w)""")
+_DATE = re.compile(r"(?<![\d./-])(\d{4}|\d\d?)([./-])(\d\d?)\2(\d{4}|\d\d?)(?![./-]?\d)")
+_HOUR = re.compile(r"(?<![\d:.,])\d:\d\d(?!\d)")
+# Marks that are part of their letter, as in Devanagari, must not be dropped as punctuation.
+_LETTER = "(?:[^\\W\\d_]|[\u0900-\u0dff\u0e31-\u0e4e\u3099\u309a])"
+_UNSPACED = "[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]"
+_SIGNS = (
+    r"[<>!]=|[<>=±÷^|~≈‰%]"
+    r"|(?<=\w)[+*](?=\w)|(?<=[\w)] )(?:\+|\*\*?)(?= [\w(])|(?<!\w)[@!](?=[^\W\d])"
+    r"""|(?<=\d)["'](?![^\W\d])|[\u2200-\u22ff\u2600-\u27bf\U0001f300-\U0001faff]"""
+)
+_TOKEN = re.compile(
+    rf"(?P<currency>(?:\b(?i:R|US|C|CA|A|AU|NZ|HK|S|MX|NT))?{SYMBOL})"
+    rf"|(?P<number>{NUMBER})|\d++(?:\.\d++){{2,}}+|\d+|{_UNSPACED}"
+    r"|\b(?:[A-Za-z]|AB|ab)-(?=$|[\s.,;)])"  # a grade or a blood group
+    rf"|(?:(?!{_UNSPACED}){_LETTER})+[+#]*(?<![+#](?=\w))|{_SIGNS}"
+)
+# Milli is not mega, and a bit is not a byte.
+_CASED_UNIT = re.compile(r"[mM](?:W|Wh|V|Hz|J|Pa)|[KMGT]i?[bB](?:ps)?")
+
+_DOLLARS = "usd cad aud nzd hkd sgd twd"
+_PESOS = "mxn ars clp cop"
+_UNITS = {
+    code: frozenset([code])
+    for code in f"{_DOLLARS} {_PESOS} eur gbp brl jpy cny inr krw rub chf sek nok dkk pln czk "
+    "huf zar ils aed uah thb vnd idr ngn".split()
+} | {
+    spelling: word_set(codes)
+    for spellings, codes in {
+        "$": f"{_DOLLARS} {_PESOS}",
+        "dollar dollars dolar dolares": _DOLLARS,
+        "peso pesos": _PESOS,
+        "us$": "usd",
+        "c$ ca$": "cad",
+        "a$ au$": "aud",
+        "mx$": "mxn",
+        "r$ reais": "brl",
+        "€ euro euros": "eur",
+        "£": "gbp",
+        "¥": "jpy cny",
+        "yen 円": "jpy",
+        "yuan 元": "cny",
+        "₹ rupees": "inr",
+        "₩": "krw",
+        "₽": "rub",
+        "¢ cent cents centavos": "¢",
+        "% percent": "%",
+    }.items()
+    for spelling in spellings.split()
+}
+_LABEL_WORDS = word_set(
+    "v ver version versions versao versione versie wersja версия 本 ン release tag build upgrade "
+    "upgraded downgrade install installed requires section chapter clause article paragraph "
+    "secao seccion capitulo kapitel abschnitt §"
+)
+_AMOUNT_WORDS = word_set(
+    "amount total subtotal sum price prices cost costs fee fees tax balance refund refunded pay "
+    "paid payment charge charged owe due discount rate weight weighs height width length distance "
+    "quantity score average value budget salary latitude longitude lat lon lng valor preco custa "
+    "saldo precio cuesta importe monto preis betrag kostet summe prix montant coute prezzo"
+)
+_MEASURES = word_set(
+    "mg g kg t lb lbs oz pounds mm cm m km ft mi miles ml l ms s min h seconds minutes hours days "
+    "years kb mb gb tb w kw kwh c f degrees points"
+)
+
+
+@dataclass(slots=True)
+class Token:
+    text: str
+    is_number: bool = False
+    unit: frozenset[str] = frozenset()
+    """Of a number: the currencies that it may be in, or the percent sign."""
+    role: Role | None = None
+    """Of a number: whether it measures something, or names something as a version does."""
+    is_unit: bool = False
+    """It is the currency or the percent sign of the number beside it."""
+    cased: str | None = None
+    """The spelling of a unit whose letter case counts."""
+
+
+def tokens_of(text: str, role: Role | None = None) -> list[Token]:
+    """`role` is that of its numbers, where something besides the text shows it."""
+    text = _QUOTED.sub(r" \2 ", _NOT.sub("", text.translate(_RESPELT)))  # "can't" is not "can"
+    text = _SMALL_DIGITS.sub(r" \g<0>", text)  # 10² is not 102
+    text = _ACCENTS.sub("", unicodedata.normalize("NFKD", text))
+    text = _HOUR.sub(r"0\g<0>", _DATE.sub(_padded, text))
+    matches = list(_TOKEN.finditer(text))
+    tokens = [Token(match[0].casefold(), bool(match["number"])) for match in matches]
+    for at, token in enumerate(tokens):
+        if token.is_number:
+            _attach_unit(tokens, matches, at)
+            name = matches[at - 1][0] if at and _touch(matches[at - 1], matches[at]) else ""
+            token.role = _role(tokens, at, name, role)
+            if at + 1 < len(tokens) and _CASED_UNIT.fullmatch(matches[at + 1][0]):
+                tokens[at + 1].cased = matches[at + 1][0]
+    return tokens
+
+
+def role_by_name(field: str) -> Role | None:
+    named = words(field)
+    if not _LABEL_WORDS.isdisjoint(named):
+        return "label"
+    return None if _AMOUNT_WORDS.isdisjoint(named) else "amount"
+
+
+def same_number(one: Token, other: Token, mark: str) -> bool | None:
+    """Return None where 3.10 and 3.1 may be one amount or two versions.
+
+    A currency may be left out, but it may not differ.
+    """
+    if one.unit and other.unit and one.unit.isdisjoint(other.unit):
+        return False
+    if (one.unit or other.unit) in (PERCENT, {"¢"}) and one.unit != other.unit:
+        return False
+    if one.text == other.text:
+        return True
+    mine, theirs = (readings(token.text.upper(), mark) for token in (one, other))
+    if not any(rounds_to(a, b) for a in mine for b in theirs):
+        return False
+    if one.unit or other.unit or not all(_may_be_label(token.text) for token in (one, other)):
+        return True
+    roles = {one.role, other.role}
+    return False if "label" in roles else True if "amount" in roles else None
+
+
+def _may_be_label(number: str) -> bool:
+    return bool(re.fullmatch(r"\d{1,4}\.(?!0+$)\d{1,3}", number))
+
+
+def _padded(date: re.Match[str]) -> str:
+    first, _, month, last = date.groups()
+    has_year = (len(first) == 4) != (len(last) == 4)
+    return f"{first:0>2}-{month:0>2}-{last:0>2}" if has_year else date[0]
+
+
+def _touch(left: re.Match[str], right: re.Match[str]) -> bool:
+    return left.string[left.end() : right.start()] in ("", " ")
+
+
+def _attach_unit(tokens: list[Token], matches: list[re.Match[str]], at: int) -> None:
+    number = tokens[at]
+    if inner := re.search(rf"[a-z]*{SYMBOL}", number.text):  # as in -$5
+        number.unit = _UNITS.get(inner[0], frozenset([inner[0]]))
+        number.text = number.text.replace(inner[0], "").replace(" ", "")
+    for beside in (at - 1, at + 1):
+        if not 0 <= beside < len(tokens) or tokens[beside].is_unit:
+            continue
+        text, (left, right) = tokens[beside].text, sorted((at, beside))
+        is_symbol = bool(matches[beside]["currency"])
+        unit = _UNITS.get(text, frozenset([text] * is_symbol))
+        # A symbol between two numbers belongs to the later one, as in "2 $5 vouchers".
+        is_taken = (
+            is_symbol
+            and at < beside < len(tokens) - 1
+            and tokens[beside + 1].is_number
+            and matches[beside].end() == matches[beside + 1].start()
+        )
+        may_lead = beside > at or is_symbol or unit == {text} != PERCENT
+        if unit and may_lead and not is_taken and _touch(matches[left], matches[right]):
+            number.unit, tokens[beside].is_unit = (number.unit & unit) or unit, True
+
+
+def _role(tokens: list[Token], at: int, word_before: str, given: Role | None) -> Role | None:
+    if at + 1 < len(tokens) and tokens[at + 1].text in _MEASURES:
+        return "amount"
+    for token in reversed(tokens[max(0, at - 4) : at]):
+        if token.text in _AMOUNT_WORDS:
+            return "amount"
+        if token.text in _LABEL_WORDS or word_before[:1].isupper():  # as in Python 3.10
+            return "label"
+    return given
