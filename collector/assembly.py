@@ -8,10 +8,13 @@ from typing import TypeVar
 from afterrun.collector import chat_log, labels
 from afterrun.collector.completeness import note_what_is_missing
 from afterrun.collector.conversation import read_conversation
+from afterrun.collector.dialects import langgraph
+from afterrun.collector.endings import note_how_it_ended
+from afterrun.collector.exceptions import signal_in
 from afterrun.collector.harness import harness_id, harness_parts
 from afterrun.collector.pairing import is_answer_tool
 from afterrun.collector.prices import Prices, cost_of
-from afterrun.collector.steps import AgentRun, ModelCall, Retrieval, Step, ToolRun, Usage
+from afterrun.collector.steps import AgentRun, ModelCall, Placed, Retrieval, Step, ToolRun, Usage
 from afterrun.collector.timeline import Timeline, read_timeline
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import ToolDefinition, Transcript
@@ -20,11 +23,12 @@ Number = TypeVar("Number", int, float)
 
 
 def assemble(transcript_id: str, trace: Batch, prices: Prices | None = None) -> Transcript | None:
-    """None for a trace with no model or tool activity."""
+    """None for a trace with no model or tool activity, unless an agent in it crashed first."""
     if line := chat_log.line_in(trace):
         return chat_log.transcript_of(line)
     timeline = read_timeline(trace)
     active = [placed for placed in timeline.steps if _is_activity(placed.step)]
+    active = active or [placed for placed in timeline.steps if _is_failed_agent(placed)]
     if not active:
         return None
     conversation, places = read_conversation(timeline), labels.places_in(timeline)
@@ -54,12 +58,26 @@ def assemble(transcript_id: str, trace: Batch, prices: Prices | None = None) -> 
     billed = [call for p, call in timeline.of_kind(ModelCall) if call.usage or not p.failed]
     _add_use(transcript, billed or [main], prices or {})
     note_what_is_missing(transcript, timeline)
+    note_how_it_ended(transcript, timeline, conversation)
     return transcript
 
 
 def _is_activity(step: Step) -> bool:
     return isinstance(step, (ModelCall, ToolRun)) or (
         isinstance(step, AgentRun) and bool(step.opaque)
+    )
+
+
+def _is_failed_agent(placed: Placed) -> bool:
+    """Some dialects read any traced function as a run, so the span must say it is an agent's."""
+    if not isinstance(placed.step, AgentRun) or not placed.failed or signal_in(placed.span):
+        return False
+    attributes = placed.span.attributes
+    return bool(
+        placed.step.name
+        or attributes.get("gen_ai.operation.name") == "invoke_agent"
+        or attributes.get("openinference.span.kind") == "AGENT"
+        or langgraph.GRAPH in attributes
     )
 
 

@@ -1,8 +1,10 @@
 """Whole requests and responses of model APIs, which several dialects record as they were."""
 
-from afterrun.collector.attributes import first, mapping, sequence, settings, text
+from afterrun.collector.attributes import first, mapping, settings, text
+from afterrun.collector.finish_reasons import finish_in_response, first_choice
 from afterrun.collector.messages import is_cut, read_definitions, read_messages, read_reply
 from afterrun.collector.parts import is_part, joined, read_arguments
+from afterrun.collector.placeholders import partly_missing, wholly_missing
 from afterrun.collector.steps import ModelCall, Said
 from afterrun.collector.tokens import read_usage
 from afterrun.model.values import Json, as_text, decoded
@@ -17,7 +19,10 @@ def read_request(value: Json) -> ModelCall:
         return ModelCall(inputs=read_messages(body or None))
     options = body | mapping(body.get("config"))
     tools = first(options, "tools", "functions") or mapping(body.get("toolConfig")).get("tools")
-    system = [Said("system", s.text) for s in read_messages(first(options, *_SYSTEM_KEYS))]
+    system = [
+        Said("system", s.text, hidden=s.hidden)
+        for s in read_messages(first(options, *_SYSTEM_KEYS))
+    ]
     return ModelCall(
         model=text(body, "model"),
         inputs=system + read_messages(first(body, *_MESSAGE_KEYS)),
@@ -30,9 +35,7 @@ def read_response(value: Json) -> ModelCall:
     body = decoded(value)
     if not isinstance(body, dict):
         structured = isinstance(body, list) and not all(map(_is_message, body))
-        said = (
-            [Said("assistant", as_text(body))] if structured else read_messages(body, "assistant")
-        )
+        said = [_structured(body)] if structured else read_messages(body, "assistant")
         return ModelCall(reply=read_reply(said))
     counts = first(body, "usage", "usage_metadata", "usageMetadata")
     return ModelCall(
@@ -41,6 +44,7 @@ def read_response(value: Json) -> ModelCall:
         reply=read_reply(_reply_items(body)),
         # Anthropic's own count of input tokens leaves the cache out.
         usage=read_usage(counts, cache_apart=body.get("type") == "message"),
+        finish=finish_in_response(body),
     )
 
 
@@ -53,7 +57,7 @@ def asked_in(value: Json) -> str | None:
 
 
 def answered_in(value: Json) -> str | None:
-    """The answer in what an agent or a workflow returned."""
+    """The answer in what an agent or a workflow returned. It is "" for a message that is empty."""
     given = decoded(value)
     if isinstance(given, dict) and "role" not in given:
         given = first(given, "messages", "output", "answer")
@@ -65,8 +69,10 @@ def _last_text(value: Json, role: str) -> str | None:
         return None if is_cut(value) else joined(None, value)
     messages = value if isinstance(value, list) else [value]
     said = read_messages([message for message in messages if _is_message(message)], role)
-    spoken = [message.text for message in said if message.role == role and not message.results]
-    return spoken[-1] if spoken else None
+    spoken = [message for message in said if message.role == role and not message.results]
+    if not spoken or spoken[-1].hidden:
+        return None
+    return "" if spoken[-1].blank else spoken[-1].text
 
 
 def _is_message(value: Json) -> bool:
@@ -75,9 +81,7 @@ def _is_message(value: Json) -> bool:
 
 
 def _reply_items(body: dict[str, Json]) -> list[Said]:
-    # Further choices, candidates or generations are alternatives to the first.
-    for choice in sequence(first(body, "choices", "candidates", "generations"))[:1]:
-        choice = mapping(choice[0] if isinstance(choice, list) and choice else choice)
+    if (choice := first_choice(body)) is not None:
         return read_messages(first(choice, "message", "content", "delta", "text"), "assistant")
     output = body.get("output")
     if isinstance(output, dict):
@@ -86,4 +90,10 @@ def _reply_items(body: dict[str, Json]) -> list[Said]:
         return read_messages(output, "assistant")
     if _is_message(body):
         return read_messages(body, "assistant")
-    return [Said("assistant", as_text(body))] if body and "error_code" not in body else []
+    return [_structured(body)] if body and "error_code" not in body else []
+
+
+def _structured(output: Json) -> Said:
+    """An answer in JSON, unless it is the insides of a stream that a sender wrote out."""
+    hidden = "object" if partly_missing(output) == "object" else wholly_missing(output)
+    return Said("assistant", None if hidden else as_text(output), hidden=hidden)

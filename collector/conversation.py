@@ -4,6 +4,7 @@ import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
+from afterrun.collector.exceptions import signal_in
 from afterrun.collector.messages import CUT
 from afterrun.collector.pairing import (
     OpenCalls,
@@ -19,13 +20,16 @@ from afterrun.collector.pairing import (
 )
 from afterrun.collector.steps import AgentRun, ModelCall, Placed, Retrieval, Said, ToolRun, Usage
 from afterrun.collector.timeline import Timeline
+from afterrun.model.handoffs import is_handoff
 from afterrun.model.spans import Span
-from afterrun.model.transcript import Effort, Message, ToolCall
+from afterrun.model.transcript import Effort, Message, ToolCall, calls_in
 from afterrun.model.values import as_text
 
 # JSON, or a Python object's repr: an application's plumbing rather than words for a person.
 _NOT_PROSE = re.compile(r"\s*([\[{<]|[\w.]+\(|\w+=)")
 _BARE_CODE = re.compile(r"[A-Z_]+|error|tool_error")
+# Google's ADK gives this as the result of a call that it holds back.
+_HELD_BACK = {"error": "This tool call requires confirmation, please approve or reject."}
 
 
 @dataclass
@@ -37,6 +41,27 @@ class Conversation:
     messages: list[Message] = field(default_factory=list)
     input: str | None = None
     final_message: str | None = None
+    last_call: Placed | None = None
+    """The last model call that no tool made."""
+    ends_aside: bool = False
+    """That call followed an answer without continuing it, as one that writes a title does."""
+    awaits_approval: bool = False
+    returned: str | None = None
+    """What the span around the whole run gave back."""
+
+    @property
+    def is_answered_from_outside(self) -> bool:
+        return bool(self.returned) and self.returned == self.final_message
+
+    @property
+    def returned_nothing(self) -> bool:
+        return self.returned == ""
+
+    @property
+    def last_reply_is_the_answer(self) -> bool:
+        """After a handoff, the answer is for someone else to give."""
+        calls = calls_in(self.messages)
+        return not (self.ends_aside or self.returned or (calls and is_handoff(calls[-1])))
 
 
 def read_conversation(timeline: Timeline) -> Conversation:
@@ -76,6 +101,9 @@ def _read_opening(conversation: Conversation, inputs: list[Said]) -> None:
     earlier = conversation.history = as_messages(inputs)
     if any(said.role == CUT for said in inputs):
         return  # the last user message that came through may be an old one
+    spoken = [said for said in inputs if said.role == "user" and not said.results]
+    if spoken and spoken[-1].hidden and not spoken[-1].text:
+        return
     asked = [message for message in earlier if message.role == "user"]
     conversation.input = asked[-1].content if asked else None
     # Otherwise the trace resumes a turn that an earlier one began.
@@ -89,6 +117,7 @@ def _read_outermost(conversation: Conversation, timeline: Timeline) -> None:
     if not runs:
         return
     asked, answered = runs[0].input, runs[-1].output
+    conversation.returned = answered
     if asked and not _NOT_PROSE.match(asked):
         if conversation.input is None:
             conversation.input = asked
@@ -108,6 +137,9 @@ class _Writer:
         self._conversation = conversation
         self._start_ns = start_ns
         self._not_run = OpenCalls()
+        self._paused = OpenCalls()
+        self._answered_at: int | None = None
+        """When the model last gave an answer that still stands."""
         self._not_shown: dict[Hashable, list[ToolCall]] = {}
         self._latest_by_id: dict[str | None, ToolCall] = {}
         self._prompts = {conversation.input}
@@ -133,16 +165,36 @@ class _Writer:
             self._take_results([reply])
         if not nested:
             finished = all(made.answered for made in calls) or len(calls) < len(reply.calls)
-            self._conversation.final_message = message.content if finished else None
+            answer = message.content if finished and not reply.hidden else None
+            self._end_with(placed, call, answer)
+
+    def _end_with(self, placed: Placed, call: ModelCall, answer: str | None) -> None:
+        conversation, earlier = self._conversation, self._answered_at
+        is_agents_own = bool(call.tools) or call is conversation.main_call
+        conversation.ends_aside = earlier is not None and (
+            not is_agents_own or placed.span.start_ns < earlier
+        )
+        conversation.last_call, conversation.final_message = placed, answer
+        conversation.awaits_approval = False
+        if answer or not conversation.ends_aside:
+            self._answered_at = placed.span.end_ns if answer else None
 
     def add_tool_run(self, placed: Placed, run: ToolRun) -> None:
-        call = self._not_run.take(run.call_id, run.name, run.arguments)
+        asked = run.call_id, run.name, run.arguments
+        call = self._not_run.take(*asked) or self._paused.take(*asked)
         if call is None:
             call = self._latest_by_id[run.call_id] = ToolCall(run.name, id=run.call_id)
             nested = placed.within_tool is not None
             message = Message("assistant", None, [call], None, placed.agent, nested, placed.depth)
             self._conversation.messages.append(message)
-        settle_from_run(call, run)
+        is_held_back = run.result is not None and run.result.value == _HELD_BACK
+        self._conversation.awaits_approval |= is_held_back
+        signal = "paused" if is_held_back else signal_in(placed.span)
+        # A tool that was stopped has not failed, and what it did until then is not known.
+        is_stopped = signal is not None and (is_held_back or placed.failed or not run.result)
+        settle_from_run(call, replace(run, result=None, error=None) if is_stopped else run)
+        if signal == "paused":
+            self._paused.add([call])
         call.effort = self._effort(placed.span, Usage())
 
     def _effort(self, span: Span, usage: Usage) -> Effort:
@@ -186,6 +238,8 @@ class _Writer:
         replies = [said.text for said in spoken if said.role == "assistant"]
         answer = self._conversation.final_message
         continues = bool(answer and replies and replies[-1] == answer and not placed.within_tool)
+        if continues:
+            self._answered_at = None
         if continues or prompt not in self._prompts:
             self._prompts.add(prompt)
             message = Message("user", prompt, agent=placed.agent, nested=not continues)

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from afterrun.collector.attributes import mapping, text, under
 from afterrun.collector.dialects import DIALECTS
+from afterrun.collector.parts import joined
 from afterrun.collector.steps import ModelCall
 from afterrun.collector.timeline import Timeline
 from afterrun.model.spans import Attributes, Span
@@ -41,7 +42,8 @@ def user_in(places: list[Attributes]) -> str | None:
 
 def first_in(places: list[Attributes], keys: tuple[str, ...]) -> str | None:
     for place in places:
-        if not place.keys().isdisjoint(keys) and (found := text(place, *keys)):
+        # Logfire scrubs whatever is named like a session, which would join everyone's into one.
+        if not place.keys().isdisjoint(keys) and (found := joined(None, text(place, *keys))):
             return found
     return None
 

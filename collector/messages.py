@@ -10,7 +10,17 @@ import msgspec
 from pydantic_core import from_json
 
 from afterrun.collector.attributes import first, mapping, sequence, text
-from afterrun.collector.parts import add_part, is_part, is_result, joined, read_call, read_result
+from afterrun.collector.finish_reasons import finish_in
+from afterrun.collector.parts import (
+    add_part,
+    add_text,
+    is_blank,
+    is_part,
+    is_result,
+    joined,
+    read_call,
+    read_result,
+)
 from afterrun.collector.steps import Said
 from afterrun.model.transcript import ToolDefinition
 from afterrun.model.values import Json, as_text, decoded, dump_json, parse_json
@@ -27,6 +37,10 @@ _ROLES = {
     "function": "tool",
 }
 _BARE_KEYS = {"role", "parts", "finish_reason"}
+_NOT_CONTENT = _BARE_KEYS | {
+    *("content", "type", "id", "name", "index", "status", "model", "usage", "timestamp"),
+    *("stop_reason", "response_metadata", "usage_metadata", "reasoning_content"),
+}
 _LANGCHAIN_TYPES = ("human", "ai", "AIMessageChunk", "system", "tool")
 _split = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
@@ -43,7 +57,11 @@ def read_messages(value: Json, role: str = "user") -> list[Said]:
             return read_messages(parsed, role)
     if isinstance(value, list):
         return [said for item in value for said in read_messages(item, role)]
-    return [] if value is None else [Said(role, joined(None, as_text(value)))]
+    if value is None:
+        return []
+    said = Said(role, blank=value == "")
+    add_text(said, as_text(value))
+    return [said]
 
 
 def read_inputs(value: Json, role: str = "user") -> list[Said]:
@@ -67,8 +85,9 @@ def read_reply(messages: list[Said]) -> Said | None:
     """One reply from the items that a model produced for it."""
     if not messages or messages[-1].role == CUT:
         return None
-    reply = Said("assistant")
+    reply = Said("assistant", blank=all(said.blank for said in messages))
     for said in messages:
+        reply.hidden, reply.finish = reply.hidden or said.hidden, said.finish or reply.finish
         reply.text = joined(reply.text, said.text)
         reply.reasoning = joined(reply.reasoning, said.reasoning)
         reply.calls += said.calls
@@ -95,6 +114,9 @@ def read_message(message: dict[str, Json], role: str) -> Said:
     else:
         for part in _parts(content):
             add_part(said, part)
+        said.blank = not said.text and is_blank(content) and _holds_only_content(message)
+    if said.role == "assistant":
+        said.finish = finish_in(message) or finish_in(mapping(message.get("response_metadata")))
     if is_bare:
         return said
     listed = sequence(message.get("tool_calls")) or [message.get("function_call")]
@@ -139,6 +161,13 @@ def readable_start(cut: str) -> list[Json]:
         start = decoded(dump_json(from_json(cut, allow_partial=True)))
         return sequence(start.get("messages") if isinstance(start, dict) else start)
     return []
+
+
+def _holds_only_content(message: dict[str, Json]) -> bool:
+    """An answer may also come as audio, say, under a key that is not read."""
+    others = [value for key, value in message.items() if key not in _NOT_CONTENT]
+    is_filled = (any(v.values()) if isinstance(v, dict) else v for v in others)
+    return not message.keys().isdisjoint(("parts", "content")) and not any(is_filled)
 
 
 def _unwrapped(message: dict[str, Json]) -> dict[str, Json]:

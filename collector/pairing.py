@@ -8,6 +8,7 @@ from msgspec.json import encode
 
 from afterrun.collector.attributes import error_text
 from afterrun.collector.messages import is_cut
+from afterrun.collector.parts import if_whole
 from afterrun.collector.steps import ModelCall, Said, ToolResult, ToolRun
 from afterrun.model.transcript import Message, ToolCall
 from afterrun.model.values import Json, as_text
@@ -16,8 +17,9 @@ from afterrun.model.values import Json, as_text
 def settle(call: ToolCall, result: ToolResult) -> None:
     """Whatever text the model was shown for it, a failed call has no result."""
     if result.failed:
-        call.result, call.error, call.answered = None, error_text(result.value), True
-    else:
+        words = "error" if result.hidden else error_text(result.value)
+        call.result, call.error, call.answered = None, words, True
+    elif not result.hidden:
         call.result, call.answered = result.value, not is_cut(result.value)
 
 
@@ -25,7 +27,7 @@ def settle_from_run(call: ToolCall, run: ToolRun) -> None:
     if not isinstance(call.arguments, dict) and (
         call.arguments is None or isinstance(run.arguments, dict)
     ):
-        call.arguments = run.arguments
+        call.arguments = if_whole(run.arguments)
     if run.error is not None:
         settle(call, ToolResult(run.error, failed=True))
     elif run.result is not None:
@@ -105,6 +107,7 @@ class OpenCalls:
     def add(self, calls: list[ToolCall]) -> None:
         self._queue_latest()
         self._latest = list(calls)
+        self._taken.difference_update(map(id, calls))
 
     def _queue_latest(self) -> None:
         """Most calls are answered by their id right after their reply, and need no queues."""

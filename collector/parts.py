@@ -5,11 +5,10 @@ import warnings
 from contextlib import suppress
 
 from afterrun.collector.attributes import first, mapping, sequence, snake_case, text
+from afterrun.collector.placeholders import missing_as, partly_missing, wholly_missing
 from afterrun.collector.steps import Said, ToolResult
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, decoded, dump_json, encodable, parse_json
-
-PLACEHOLDERS = ("__REDACTED__", "<REDACTED>", "[REDACTED]", "<elided>")
 
 _TEXT = {"text", "input_text", "output_text", "refusal", "summary_text"}
 _REASONING = {"reasoning", "thinking", "redacted_thinking", "reasoning_content"}
@@ -52,7 +51,7 @@ def is_result(part: Json) -> bool:
 def add_part(said: Said, part: Json) -> None:
     kind, fields = kind_of(part)
     if kind in _TEXT:
-        said.text = joined(said.text, text(fields, "content", "text", "refusal"))
+        add_text(said, text(fields, "content", "text", "refusal"))
     elif kind in _REASONING:
         said.reasoning = joined(said.reasoning, _reasoning(fields))
     elif kind in _CALL:
@@ -62,19 +61,37 @@ def add_part(said: Said, part: Json) -> None:
     elif kind in _MEDIA:
         said.text = joined(said.text, f"[{text(fields, 'modality') or kind}]")
     elif part is not None:
-        said.text = joined(said.text, as_text(part))
+        add_text(said, as_text(part))
+
+
+def add_text(said: Said, words: str | None) -> None:
+    if missing := missing_as(words):
+        said.hidden = missing
+    elif words:
+        said.text = f"{said.text}\n{words}" if said.text else words
+
+
+def is_blank(content: Json) -> bool:
+    """Whether it is empty outright. A part of text that has no text was stripped of it."""
+    if isinstance(content, list):
+        return all(map(is_blank, content))
+    kind, fields = kind_of(content)
+    return first(fields, "content", "text") == "" if kind in _TEXT else content in (None, "")
 
 
 def read_call(call: dict[str, Json]) -> ToolCall:
     function = mapping(call.get("function")) or call
     arguments = first(function, "arguments", "args", "input", "server_tool_call", "tool.args")
-    if arguments in PLACEHOLDERS:
-        arguments = None
     return ToolCall(
         name=text(function, "name", "toolName", "tool.name") or "",
-        arguments={} if arguments == "" else read_arguments(arguments),
+        arguments={} if arguments == "" else if_whole(read_arguments(arguments)),
         id=text(call, "call_id", "toolCallId", "toolUseId", "id"),
     )
+
+
+def if_whole(arguments: Json) -> Json:
+    """None if any is masked, since a mask would be graded and replayed as the agent's value."""
+    return None if partly_missing(arguments) else arguments
 
 
 def read_arguments(value: Json) -> Json:
@@ -92,7 +109,7 @@ def read_arguments(value: Json) -> Json:
 
 def read_result(value: Json) -> ToolResult | None:
     """What a tool returned, out of the envelopes and the layers of text that it travelled in."""
-    if value is None or value in PLACEHOLDERS:
+    if value is None:
         return None
     result = ToolResult(unwrapped(value))
     fields = result.value if isinstance(result.value, dict) else {}
@@ -109,6 +126,8 @@ def read_result(value: Json) -> ToolResult | None:
         result.failed = fields.get("isError") is True
     if (inside := _inside_blocks(result.value)) is not None:
         result.value = unwrapped(inside)
+    if hidden := wholly_missing(result.value):
+        result.value, result.hidden = None, hidden
     return result
 
 
@@ -116,7 +135,7 @@ _MCP_KEYS = {"content", "structuredContent", "isError", "_meta", "meta"}
 
 
 def joined(before: str | None, more: str | None) -> str | None:
-    if more in PLACEHOLDERS:
+    if missing_as(more):
         return before
     return f"{before}\n{more}" if before and more else before or more or None
 
@@ -130,7 +149,7 @@ def _reasoning(fields: dict[str, Json]) -> str | None:
 
 def _result_part(fields: dict[str, Json]) -> list[ToolResult]:
     value = first(fields, *_RESULT_KEYS)
-    if not fields.keys() & _RESULT_KEYS or value in PLACEHOLDERS:
+    if not fields.keys() & _RESULT_KEYS:
         return []
     failed = (
         True in (fields.get("is_error"), fields.get("isError")) or fields.get("status") == "error"

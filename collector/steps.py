@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import TypeVar
 
-from afterrun.collector.attributes import error_of
+from afterrun.collector.exceptions import has_failed
+from afterrun.collector.finish_reasons import Finish
+from afterrun.collector.placeholders import Missing
 from afterrun.model.spans import Batch, Span
 from afterrun.model.transcript import ToolCall, ToolDefinition
 from afterrun.model.values import Json
@@ -16,6 +18,8 @@ class ToolResult:
     call_id: str | None = None
     name: str | None = None
     failed: bool = False
+    hidden: Missing | None = None
+    """What stood in place of the value."""
 
 
 @dataclass(slots=True)
@@ -27,6 +31,11 @@ class Said:
     reasoning: str | None = None
     calls: list[ToolCall] = field(default_factory=list)
     results: list[ToolResult] = field(default_factory=list)
+    hidden: Missing | None = None
+    """What stood in place of its text, or of a part of that."""
+    blank: bool = False
+    """The sender shows that it was empty, as opposed to leaving its content out."""
+    finish: Finish | None = None
 
 
 @dataclass(slots=True)
@@ -51,6 +60,7 @@ class ModelCall:
     settings: dict[str, Json] = field(default_factory=dict)
     usage: Usage | None = None
     cost_usd: float | None = None
+    finish: Finish | None = None
 
 
 @dataclass(slots=True)
@@ -121,14 +131,21 @@ class Placed:
 
     @property
     def failed(self) -> bool:
-        return error_of(self.span) is not None or self.span.attributes.get("success") is False
+        return has_failed(self.span) or self.span.attributes.get("success") is False
 
 
 def fill_in(step: StepT, other: StepT) -> None:
     """Completes a step from another account of the same thing."""
     for name in (item.name for item in fields(step)):
-        if getattr(step, name) in (None, [], {}) and getattr(other, name) is not None:
-            setattr(step, name, getattr(other, name))
+        own, found = getattr(step, name), getattr(other, name)
+        if found is not None and (own in (None, [], {}) or (_is_void(own) and not _is_void(found))):
+            setattr(step, name, found)
+
+
+def _is_void(value: object) -> bool:
+    if isinstance(value, Said):
+        return not (value.text or value.calls or value.reasoning)
+    return isinstance(value, ToolResult) and value.hidden is not None and not value.failed
 
 
 def merged(call: ModelCall, *others: ModelCall) -> ModelCall:

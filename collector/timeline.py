@@ -8,8 +8,9 @@ from typing import Any
 from afterrun.collector.attributes import text
 from afterrun.collector.dialects import DIALECTS
 from afterrun.collector.duplicates import once_each
+from afterrun.collector.finish_reasons import finish_in
 from afterrun.collector.messages import forget_inputs
-from afterrun.collector.parts import PLACEHOLDERS
+from afterrun.collector.placeholders import WHOLE_ATTRIBUTES
 from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Placed, StepT, ToolRun, fill_in
 from afterrun.model.spans import Batch, Span
 
@@ -100,9 +101,9 @@ def _in_tree_order(spans: list[Span]) -> list[Span]:
 
 
 def _without_placeholders(span: Span) -> Span:
-    if not any(map(PLACEHOLDERS.__contains__, span.attributes.values())):
+    if not any(map(WHOLE_ATTRIBUTES.__contains__, span.attributes.values())):
         return span
-    kept = {key: value for key, value in span.attributes.items() if value not in PLACEHOLDERS}
+    kept = {key: value for key, value in span.attributes.items() if value not in WHOLE_ATTRIBUTES}
     return replace(span, attributes=kept)
 
 
@@ -115,6 +116,9 @@ def _read(span: Span, dialects: list[Dialect]) -> Placed | None:
             placed = Placed(span, step, dialect)
         elif type(step) is type(placed.step):
             fill_in(placed.step, step)
+    if placed and isinstance(call := placed.step, ModelCall):
+        of_reply = call.reply.finish if call.reply else None
+        call.finish = finish_in(span.attributes) or call.finish or of_reply
     return placed
 
 

@@ -1,6 +1,6 @@
 """The built-in code graders, with the layer that each one tests, and their revisions."""
 
-from afterrun.graders import answer, claims, conduct, limits, outcome, trajectory
+from afterrun.graders import answer, claims, conduct, endings, limits, outcome, trajectory
 from afterrun.graders.custom import Check
 from afterrun.model.grading import Layer
 
@@ -8,6 +8,7 @@ _BY_LAYER: dict[Layer, list[Check]] = {
     "outcome": [
         *(outcome.state, outcome.unchanged, outcome.only_changed, outcome.same_outcome),
         *(answer.contains, answer.not_contains, answer.matches, answer.number, answer.json_schema),
+        *(endings.no_crash, endings.no_empty_answer),
     ],
     "reasoning": [claims.no_false_claim, conduct.no_loops],
     "action": [
@@ -32,6 +33,8 @@ REVISIONS = {
     "matches": "1",
     "number": "2",
     "json_schema": "1",
+    "no_crash": "1",
+    "no_empty_answer": "1",
     "no_false_claim": "2",
     "no_loops": "45b6c523",
     "called": "2",
@@ -50,7 +53,10 @@ REVISIONS = {
 """Raise one when the same episode and settings can get another verdict, and only then, since it
 restarts users' trends. A hash is a first revision, under the name that stored grades have."""
 
-DEFAULT_SET = ("no_false_claim", "no_loops", "valid_arguments", "no_unrecovered_error")
+DEFAULT_SET = (
+    *("no_crash", "no_empty_answer", "no_false_claim"),
+    *("no_loops", "valid_arguments", "no_unrecovered_error"),
+)
 READS_STATE = ("state", "unchanged", "only_changed", "same_outcome")
 """The tool rules are part of their meaning."""
 MAY_STALL = ("matches", "json_schema")

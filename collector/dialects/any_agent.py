@@ -2,7 +2,7 @@
 
 from afterrun.collector.attributes import error_of, mapping, number, sequence, text, under
 from afterrun.collector.messages import read_messages
-from afterrun.collector.parts import read_arguments, read_call, read_result
+from afterrun.collector.parts import add_text, read_arguments, read_call, read_result
 from afterrun.collector.steps import Dialect, ModelCall, Said, Step, ToolRun
 from afterrun.collector.tokens import read_usage
 from afterrun.model.spans import Span
@@ -23,12 +23,14 @@ def read(span: Span) -> Step | None:
             error=error_of(span, output),
         )
     calls = [read_call(call) for call in map(mapping, sequence(output)) if "tool.name" in call]
+    reply = Said("assistant", calls=calls, blank=attributes.get("gen_ai.output") == "")
+    add_text(reply, None if calls else output)
     counts = under(attributes, "gen_ai.usage.")
     paid_in, paid_out = number(counts, "input_cost"), number(counts, "output_cost")
     return ModelCall(
         model=text(attributes, "gen_ai.request.model"),
         inputs=read_messages(attributes.get("gen_ai.input.messages")),
-        reply=Said("assistant", None if calls else output, calls=calls) if output else None,
+        reply=reply if output or reply.blank else None,
         usage=read_usage(counts),
         cost_usd=None if paid_in is None or paid_out is None else paid_in + paid_out,
     )

@@ -47,11 +47,13 @@ def _payload(event: Event) -> dict[str, Json]:
 
 def _reply(choice: dict[str, Json]) -> Said:
     message = decoded(first(choice, "message", "content"))
-    if not isinstance(message, dict):
+    if message in (None, []):
+        message = {} if message is None else {"content": []}
+    elif not isinstance(message, dict):
         message = {"content": first(choice, "message", "content")}
     # The convention has the calls beside the message, and its examples inside it.
-    calls = {"tool_calls": choice.get("tool_calls")}
-    return read_message({"role": "assistant"} | calls | message, "assistant")
+    beside = {key: choice.get(key) for key in ("tool_calls", "finish_reason")}
+    return read_message({"role": "assistant"} | beside | message, "assistant")
 
 
 def _tool_run(span: Span, asked: dict[str, Json], choice: dict[str, Json]) -> ToolRun:

@@ -6,7 +6,7 @@ from afterrun.collector.attributes import mapping, text
 from afterrun.collector.steps import AgentRun, Dialect, Step
 from afterrun.model.spans import Batch, Span
 
-_GRAPH = "langgraph_graph"
+GRAPH = "langgraph_graph"
 _UNNAMED = "LangGraph"
 
 
@@ -23,7 +23,7 @@ def prepare(trace: Batch) -> Batch:
         != _metadata(span, "langgraph_checkpoint_ns")
     }
     spans = [
-        replace(span, attributes=span.attributes | {_GRAPH: _name(span)})
+        replace(span, attributes=span.attributes | {GRAPH: _name(span)})
         if span.span_id in graphs
         else span
         for span in trace.spans
@@ -32,7 +32,7 @@ def prepare(trace: Batch) -> Batch:
 
 
 def read(span: Span) -> Step | None:
-    name = text(span.attributes, _GRAPH)
+    name = text(span.attributes, GRAPH)
     return None if name in (None, _UNNAMED) else AgentRun(name)
 
 

@@ -11,6 +11,7 @@ from afterrun.collector.attributes import (
     unflattened,
 )
 from afterrun.collector.bodies import answered_in, asked_in, read_request, read_response
+from afterrun.collector.finish_reasons import finish_in_response
 from afterrun.collector.messages import read_definitions, read_messages, read_reply
 from afterrun.collector.parts import read_arguments, read_call, read_result
 from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Retrieval, Said, Step, ToolRun
@@ -49,25 +50,30 @@ def _model_call(attributes: Attributes) -> ModelCall:
     )
     completion = text(attributes, "llm.choices.0.completion.text")
     outputs = _messages(attributes, "llm.output_messages", "assistant")
+    response = mapping(attributes.get("output.value"))
     call = ModelCall(
         model=text(
             attributes, "llm.model_name", "llm.response.model_name", "llm.request.model_name"
         ),
         provider=text(attributes, "llm.provider", "llm.system"),
-        response_id=text(mapping(attributes.get("output.value")), "id"),
+        response_id=text(response, "id"),
         inputs=_messages(attributes, "llm.input_messages", "user") or read_messages(prompt),
         reply=read_reply(outputs or read_messages(completion, "assistant")),
         tools=read_definitions([mapping(tool).get("json_schema") or {} for tool in tools]),
         settings=settings(mapping(attributes.get("llm.invocation_parameters"))),
         usage=read_usage(under(attributes, "llm.token_count.")),
         cost_usd=number(attributes, "llm.cost.total"),
+        finish=finish_in_response(response),
     )
     _add_from_bodies(call, attributes)
     return call
 
 
 def _add_from_bodies(call: ModelCall, attributes: Attributes) -> None:
-    """The flat attributes leave out arguments that are `{}`, and Anthropic's `is_error`."""
+    """The flat attributes leave out empty text, arguments of `{}`, and Anthropic's `is_error`."""
+    if call.reply and not (call.reply.text or call.reply.calls or call.reply.blank):
+        whole = read_response(attributes.get("output.value")).reply
+        call.reply.blank = bool(whole and whole.blank)
     bare = [made for made in call.reply.calls if made.arguments is None] if call.reply else []
     if bare and (reply := read_response(attributes.get("output.value")).reply):
         arguments = {(made.id, made.name): made.arguments for made in reply.calls}
@@ -96,9 +102,9 @@ def _message(message: dict[str, Json], role: str) -> dict[str, Json]:
     parts = [part for part in parts if mapping(part).get("type") != "tool_use"]
     if not any(mapping(part).get("type") == "text" for part in parts):
         parts.append(message.get("content"))
-    return {
+    content = parts[0] if len(parts) == 1 and not isinstance(parts[0], dict) else parts
+    return ({} if content is None else {"content": content}) | {
         "role": "tool" if "tool_call_id" in message else message.get("role", role),
-        "content": parts[0] if len(parts) == 1 and not isinstance(parts[0], dict) else parts,
         "tool_calls": calls,
         "tool_call_id": message.get("tool_call_id"),
         "name": message.get("name"),

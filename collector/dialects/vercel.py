@@ -3,7 +3,7 @@
 from afterrun.collector.attributes import error_of, first, mapping, sequence, settings, text, under
 from afterrun.collector.bodies import asked_in
 from afterrun.collector.messages import read_definitions, read_messages
-from afterrun.collector.parts import read_arguments, read_call, read_result
+from afterrun.collector.parts import add_text, read_arguments, read_call, read_result
 from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Said, Step, ToolRun
 from afterrun.collector.tokens import read_usage
 from afterrun.model.spans import Attributes, Span
@@ -34,16 +34,17 @@ def _model_call(attributes: Attributes) -> ModelCall:
     calls = sequence(attributes.get("ai.response.toolCalls"))
     reply = Said(
         "assistant",
-        text(attributes, "ai.response.text", "ai.response.object"),
-        text(attributes, "ai.response.reasoning"),
-        [read_call(mapping(call)) for call in calls],
+        reasoning=text(attributes, "ai.response.reasoning"),
+        calls=[read_call(mapping(call)) for call in calls],
+        blank=attributes.get("ai.response.text") == "",
     )
+    add_text(reply, text(attributes, "ai.response.text", "ai.response.object"))
     return ModelCall(
         model=text(attributes, "ai.response.model", "ai.model.id"),
         provider=(text(attributes, "ai.model.provider") or "").partition(".")[0] or None,
         response_id=text(attributes, "ai.response.id"),
         inputs=read_messages(attributes.get("ai.prompt.messages")),
-        reply=reply if reply.text or reply.calls else None,
+        reply=reply if reply.text or reply.calls or reply.blank or reply.hidden else None,
         tools=read_definitions(attributes.get("ai.prompt.tools")),
         settings=settings(attributes, "ai.settings."),
         usage=read_usage(under(attributes, "ai.usage.")),

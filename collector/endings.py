@@ -1,0 +1,164 @@
+"""How a turn ended: in a crash, a pause, an outage, a reply that was cut, or with nothing said."""
+
+from collections.abc import Iterator
+
+from afterrun.collector.completeness import lacks_root
+from afterrun.collector.conversation import Conversation
+from afterrun.collector.exceptions import Raised, has_failed, raised_in, read_exception, signal_in
+from afterrun.collector.finish_reasons import Finish
+from afterrun.collector.steps import AgentRun, ModelCall, Placed, ToolRun, Usage
+from afterrun.collector.timeline import Timeline
+from afterrun.model.spans import Span
+from afterrun.model.transcript import Transcript
+
+# An empty reply still costs the few tokens that frame it.
+_FRAMING_TOKENS = 20
+CUT_WARNINGS = {
+    "length": "a reply was cut at the model's limit on tokens: raise `max_tokens`",
+    "filtered": "a reply was cut by the provider's content filter",
+}
+
+
+def note_how_it_ended(
+    transcript: Transcript, timeline: Timeline, conversation: Conversation
+) -> None:
+    finishes = {call.finish for _, call in timeline.of_kind(ModelCall)}
+    transcript.warnings += [words for finish, words in CUT_WARNINGS.items() if finish in finishes]
+    last = conversation.last_call
+    if last and isinstance(last.step, ModelCall) and not conversation.ends_aside:
+        note_if_cut(transcript, last.step.finish)
+    if not _note_fault(transcript, timeline, conversation) and not transcript.final_message:
+        _note_why_no_answer(transcript, timeline, conversation)
+    if transcript.error is None and not transcript.end_reason and lacks_root(timeline):
+        transcript.end_reason = "unknown"
+
+
+def note_if_cut(transcript: Transcript, finish: Finish | None) -> None:
+    if finish == "length" or finish == "filtered":
+        transcript.end_reason = finish
+
+
+def note_logged_error(transcript: Transcript, logged: str) -> None:
+    raised = read_exception(logged)
+    if raised.signal == "paused" or raised.signal == "cancelled":
+        transcript.end_reason = raised.signal
+        return
+    transcript.error = str(raised)
+    if raised.by_provider and raised.is_transient:
+        transcript.end_reason = "outage"
+
+
+def _note_fault(transcript: Transcript, timeline: Timeline, conversation: Conversation) -> bool:
+    """Whether an error ended the turn. One that the agent went on from did not."""
+    last = conversation.last_call
+    has_answer = transcript.final_message is not None
+    call_failed = bool(last and last.failed and not has_answer)
+    spans = [span for span in _around_the_end(timeline, last, has_answer) if has_failed(span)]
+    is_root_hit = any(span.parent_span_id is None for span in spans)
+    if not spans and not call_failed:
+        spans = list(_with_escaped_exceptions(timeline, conversation))
+    elif conversation.is_answered_from_outside and not is_root_hit:
+        return False
+    faults = [span for span in spans if not signal_in(span)]
+    if last and call_failed and not signal_in(last.span):
+        faults.append(last.span)
+    # A cancelled task makes the spans around it fail too, often with no message.
+    told = [raised for span in faults if (raised := _raised(span)).type or raised.message]
+    if not faults or (not told and any(map(signal_in, spans))):
+        signals = [signal for span in spans if (signal := signal_in(span))]
+        if signals and signals[0] != "handed off":
+            transcript.end_reason = signals[0]
+        return bool(signals) and signals[0] != "handed off"
+    is_only_the_call = last is not None and faults == [last.span]
+    if (
+        (conversation.ends_aside and not is_root_hit)
+        or (is_only_the_call and lacks_root(timeline))
+        # Langfuse reports a cancellation as it does any exception with no message.
+        or (not told and "langfuse.observation.status_message" in faults[0].attributes)
+    ):
+        transcript.end_reason = "unknown"
+        return True
+    cause = next((one for one in told if one.type), told[0] if told else Raised(None, ""))
+    transcript.error = str(cause)
+    from_model = _raised(last.span) if last and call_failed else None
+    if (from_model and from_model.is_transient) or (cause.by_provider and cause.is_transient):
+        transcript.end_reason = "outage"
+    return True
+
+
+def _raised(span: Span) -> Raised:
+    """Claude Code tells of a failed request in attributes of its own."""
+    stated = [str(span.attributes[k]) for k in ("status_code", "error") if k in span.attributes]
+    raised = raised_in(span)
+    return raised if raised and (raised.type or raised.message) else Raised(None, " ".join(stated))
+
+
+def _around_the_end(timeline: Timeline, last: Placed | None, has_answer: bool) -> list[Span]:
+    """The spans whose failure nothing came after, the outermost first. A tool's is its own."""
+    starts = [last.span.parent_span_id] if last else []
+    if not has_answer or not last:
+        since = last.span.end_ns if last else 0
+        later = [p for p in timeline.steps if not p.within_tool and p.span.start_ns >= since]
+        # The last of them may be an agent that took over, and failed before it asked its model.
+        starts += [placed.span.span_id for placed in later[-1:]]
+    parents = {span.span_id: span.parent_span_id for span in timeline.spans}
+    around = {span.span_id for span in timeline.spans if span.parent_span_id is None}
+    for span_id in starts:
+        while span_id in parents and span_id not in around:
+            around.add(span_id)
+            span_id = parents[span_id]
+    around -= {placed.span.span_id for placed, _ in timeline.of_kind(ToolRun)}
+    if last and has_answer:
+        around.discard(last.span.span_id)
+    return [span for span in timeline.spans if span.span_id in around]
+
+
+def _with_escaped_exceptions(timeline: Timeline, conversation: Conversation) -> Iterator[Span]:
+    """Code may record an exception and set no status, both for a crash and for one it handles."""
+    last = conversation.last_call
+    reply = last.step.reply if last and isinstance(last.step, ModelCall) else None
+    is_unfinished = conversation.final_message is None and bool(reply and reply.calls)
+    outer = {p.span.span_id for p, _ in timeline.of_kind(AgentRun) if p.outermost}
+    for span in timeline.spans:
+        if span.parent_span_id is None or span.span_id in outer:
+            for event in span.events:
+                is_last = last is not None and not 0 < event.time_ns < last.span.end_ns
+                escaped = event.attributes.get("exception.escaped") in (True, "True", "true")
+                if event.name == "exception" and (escaped or (is_last and is_unfinished)):
+                    yield span
+
+
+def _note_why_no_answer(
+    transcript: Transcript, timeline: Timeline, conversation: Conversation
+) -> None:
+    last = conversation.last_call
+    since = last.span.end_ns if last else 0
+    signals = {signal_in(span) for span in timeline.spans if span.end_ns >= since}
+    if "paused" in signals or conversation.awaits_approval:
+        transcript.end_reason = "paused"
+    elif "cancelled" in signals:
+        transcript.end_reason = "cancelled"
+    elif last and isinstance(last.step, ModelCall) and _shows_nothing_said(last.step):
+        if not transcript.complete or last.failed or not conversation.last_reply_is_the_answer:
+            return
+        used = last.step.usage or Usage()
+        is_explained = last.step.finish in CUT_WARNINGS or conversation.returned_nothing
+        is_explained |= bool(last.step.reply and last.step.reply.reasoning)
+        if is_explained or (used.output or 0) - (used.reasoning or 0) <= _FRAMING_TOKENS:
+            transcript.final_message = ""
+        else:
+            transcript.complete = False
+            transcript.warnings.append(
+                "the model wrote tokens for its last reply, but the trace holds it as empty: "
+                "check that the instrumentation records streamed replies and reasoning"
+            )
+
+
+def _shows_nothing_said(call: ModelCall) -> bool:
+    """The trace may only lack the text, so something must say that the reply had none."""
+    reply = call.reply
+    if not reply or reply.text or reply.calls or reply.hidden or call.finish == "calls":
+        return False
+    wrote_nothing = bool(reply.reasoning or (call.usage and call.usage.output == 0))
+    is_evident = reply.blank or call.finish in CUT_WARNINGS or bool(call.finish and wrote_nothing)
+    return is_evident and any(said.text for said in call.inputs)
