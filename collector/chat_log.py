@@ -16,6 +16,7 @@ from afterrun.collector.otlp import Undecodable
 from afterrun.collector.pairing import as_message, as_messages
 from afterrun.collector.steps import Said
 from afterrun.model.handoffs import is_handoff
+from afterrun.model.redacted import WAS_NUMBER
 from afterrun.model.spans import Batch, Event, LogRecord
 from afterrun.model.transcript import Transcript, calls_in
 from afterrun.model.trials import TrialResult
@@ -77,7 +78,8 @@ def transcript_of(record: LogRecord) -> Transcript:
         service=record.service,
         session_id=text(line, "session_id"),
         user_id=text(line, "user_id"),
-        attributes={key: value for key, value in line.items() if key not in _READ_KEYS},
+        attributes={key: value for key, value in line.items() if key not in _READ_KEYS}
+        | {k: v for k, v in record.event.attributes.items() if k.startswith(WAS_NUMBER)},
         model=text(line, "model"),
         harness=harness_id(parts),
         harness_parts=parts,

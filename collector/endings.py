@@ -44,45 +44,37 @@ def note_logged_error(transcript: Transcript, logged: str) -> None:
         transcript.end_reason = raised.signal
         return
     transcript.error = str(raised)
-    if raised.by_provider and raised.is_transient:
+    if raised.is_outage:
         transcript.end_reason = "outage"
 
 
 def _note_fault(transcript: Transcript, timeline: Timeline, conversation: Conversation) -> bool:
-    """Whether an error ended the turn. One that the agent went on from did not."""
-    last = conversation.last_call
-    has_answer = transcript.final_message is not None
-    call_failed = bool(last and last.failed and not has_answer)
+    """Returns whether an exception ended the turn. One that the agent went on from did not."""
+    last, has_answer = conversation.last_call, transcript.final_message is not None
     spans = [span for span in _around_the_end(timeline, last, has_answer) if has_failed(span)]
-    is_root_hit = any(span.parent_span_id is None for span in spans)
-    if not spans and not call_failed:
-        spans = list(_with_escaped_exceptions(timeline, conversation))
-    elif conversation.is_answered_from_outside and not is_root_hit:
+    failed_call = last.span if last and last.failed and not has_answer else None
+    if failed_call and failed_call not in spans:
+        spans.append(failed_call)
+    spans = spans or list(_with_escaped_exceptions(timeline, conversation))
+    reached_root = any(span.parent_span_id is None for span in spans)
+    if not spans or (conversation.is_answered_from_outside and not reached_root):
         return False
-    faults = [span for span in spans if not signal_in(span)]
-    if last and call_failed and not signal_in(last.span):
-        faults.append(last.span)
-    # A cancelled task makes the spans around it fail too, often with no message.
-    told = [raised for span in faults if (raised := _raised(span)).type or raised.message]
-    if not faults or (not told and any(map(signal_in, spans))):
-        signals = [signal for span in spans if (signal := signal_in(span))]
-        if signals and signals[0] != "handed off":
-            transcript.end_reason = signals[0]
-        return bool(signals) and signals[0] != "handed off"
-    is_only_the_call = last is not None and faults == [last.span]
-    if (
-        (conversation.ends_aside and not is_root_hit)
-        or (is_only_the_call and lacks_root(timeline))
-        # Langfuse reports a cancellation as it does any exception with no message.
-        or (not told and "langfuse.observation.status_message" in faults[0].attributes)
+    signals = [signal for span in spans if (signal := signal_in(span))]
+    faults = [_raised(span) for span in spans if not signal_in(span)]
+    cause = min(faults, key=lambda raised: (not raised.type, not raised.message), default=None)
+    # A signal makes the spans around it fail too, often with no message.
+    if cause is None or (signals and not (cause.type or cause.message)):
+        if signals[0] == "handed off":
+            return False
+        transcript.end_reason = signals[0]
+    elif not reached_root and (
+        conversation.ends_aside or (spans == [failed_call] and lacks_root(timeline))
     ):
         transcript.end_reason = "unknown"
-        return True
-    cause = next((one for one in told if one.type), told[0] if told else Raised(None, ""))
-    transcript.error = str(cause)
-    from_model = _raised(last.span) if last and call_failed else None
-    if (from_model and from_model.is_transient) or (cause.by_provider and cause.is_transient):
-        transcript.end_reason = "outage"
+    else:
+        transcript.error = str(cause)
+        if cause.is_outage or (failed_call and _raised(failed_call).is_transient):
+            transcript.end_reason = "outage"
     return True
 
 

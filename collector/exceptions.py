@@ -7,11 +7,15 @@ from typing import Literal
 from afterrun.collector.attributes import text
 from afterrun.model.spans import STATUS_ERROR, Span
 
-Signal = Literal["paused", "cancelled", "handed off"]
+Signal = Literal["paused", "cancelled", "handed off", "unknown"]
+"""Why a span stopped, where that is no fault, or may be none."""
 
 _LONGEST = 1000
 _TRACEBACK = "Traceback (most recent call last)"
 _REPR = re.compile(r"([A-Z]\w*)\((.*)\)", re.DOTALL)
+_QUOTED = re.compile(r"(['\"])(.*)\1", re.DOTALL)
+# The OpenAI Agents SDK's instrumentation puts words of its own around the message.
+_WRAPPED = re.compile(r"Error [a-z ]+: \{'error': (['\"])(.*)\1\}", re.DOTALL)
 _NAMED = re.compile(r"(?:\w+\.)*([A-Z][a-z]*[A-Z]\w*)(?:: (.*))?", re.DOTALL)
 
 _SIGNALS: dict[Signal, str] = {
@@ -61,6 +65,10 @@ class Raised:
         return _BY_TYPE.get(self.type or "") or next(by_opening, None)
 
     @property
+    def is_outage(self) -> bool:
+        return self.by_provider and self.is_transient
+
+    @property
     def is_transient(self) -> bool:
         """A throttle, a timeout or a server's fault. A bad key or an unpaid bill is none."""
         return bool(_OUTAGE.search(str(self))) and not _OWN_FAULT.search(str(self))
@@ -93,6 +101,10 @@ def read_exception(message: str, full_type: str = "") -> Raised:
     named = _REPR.fullmatch(message) or _NAMED.fullmatch(message)
     if named and name in (None, "Exception", "Error", "_OTHER", named[1]):
         name, message = named[1], named[2] or ""
+        if named.re is _REPR and name != "KeyError" and (inside := _QUOTED.fullmatch(message)):
+            message = inside[2]
+    elif wrapped := _WRAPPED.fullmatch(message):
+        message = wrapped[2]
     return Raised(name, message, by_provider)
 
 
@@ -106,6 +118,9 @@ def signal_in(span: Span) -> Signal | None:
         return "paused"  # Strands
     if attributes.get("http.response.status_code") == 499:  # the client closed the request
         return "cancelled"
+    if attributes.get("langfuse.observation.status_message") == "" and not span.events:
+        # Langfuse gives only an exception's message, and a cancellation has none.
+        return "unknown" if has_failed(span) else None
     raised = raised_in(span)
     return raised.signal if raised else None
 

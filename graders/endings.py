@@ -26,9 +26,9 @@ def no_empty_answer(episode: Episode) -> Grade:
             return Grade("pass", "the turn is paused, so no answer is due yet")
         # A crash is `no_crash`'s failure, and is not counted twice.
         raise Unknown(_why_no_answer(episode))
-    cut = f": the reply was cut by {CUT_BY[reason]}" if reason in CUT_BY else ""
+    cut = f", and was cut by {CUT_BY[reason]}" if reason in CUT_BY else ""
     if _VISIBLE.search(transcript.final_message):
-        return Grade("pass", f"the answer has text{cut and ', but' + cut[1:]}")
+        return Grade("pass", f"the answer has text{cut}")
     return Grade("fail", f"the answer is empty{cut}")
 
 

@@ -15,7 +15,7 @@ _STARTING_CONFIG = """\
 
 # The graders of every live trace. `afterrun promote` copies them into each new task.
 live:
-  - defaults    # false claims, loops, invalid arguments and unrecovered tool errors
+  - defaults    # crashes, empty answers, false claims, loops, invalid arguments, tool errors
   - max_calls: 20
   # - called_before: {first: get_order, then: update_address}
   # - my_own_grader    # a function in evals/graders.py, marked with @afterrun.grader

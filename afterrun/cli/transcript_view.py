@@ -6,6 +6,7 @@ from rich.text import Text
 
 from afterrun.cli.output import print_table, say, styled, verdict
 from afterrun.model.differences import OutcomeSummary
+from afterrun.model.endings import how_it_ended
 from afterrun.model.grading import Grade
 from afterrun.model.transcript import Message, ToolCall, Transcript
 from afterrun.model.values import as_text, quoted
@@ -33,6 +34,8 @@ def print_explanation(found: Explanation, with_history: bool, with_grades: bool 
         [("system", one_line(transcript.system_prompt, 300))] if transcript.system_prompt else []
     )
     print_table(None, [*system, *_rows(transcript.messages, found.grades * with_grades)])
+    if ending := how_it_ended(transcript):
+        say("\n", styled(one_line(ending, _LONGEST_VALUE), "yellow"))
     _heading("Outcome")
     for line in _outcome_lines(found.outcome):
         say(one_line(line))

@@ -10,6 +10,9 @@ from afterrun.project import DEFAULTS
 def inherited_entries(live: list[Json], source: Graded) -> list[Json]:
     """Of the default set only those that failed: nobody chose the others to gate a release."""
     failed = {grade.grader for grade in source.grades if grade.verdict == "fail"}
+    if "no_crash" in failed:
+        # The tool still gives its error in a trial, and an agent that survives that is fixed.
+        failed.discard("no_unrecovered_error")
     listed = {split_entry(entry)[0] for entry in live}
     entries: list[Json] = []
     for entry in live:
