@@ -16,7 +16,7 @@ _REPR = re.compile(r"([A-Z]\w*)\((.*)\)", re.DOTALL)
 _QUOTED = re.compile(r"(['\"])(.*)\1", re.DOTALL)
 # The OpenAI Agents SDK's instrumentation puts words of its own around the message.
 _WRAPPED = re.compile(r"Error [a-z ]+: \{'error': (['\"])(.*)\1\}", re.DOTALL)
-_NAMED = re.compile(r"(?:\w+\.)*([A-Z][a-z]*[A-Z]\w*)(?:: (.*))?", re.DOTALL)
+_NAMED = re.compile(r"(?:\w+\.)*([A-Z][a-z]*[A-Z]\w*)(?::(?: |$)(.*))?", re.DOTALL)
 
 _SIGNALS: dict[Signal, str] = {
     "paused": "GraphInterrupt NodeInterrupt GraphDrained ApprovalRequired CallDeferred "

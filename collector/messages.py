@@ -15,6 +15,7 @@ from afterrun.collector.parts import (
     add_part,
     add_text,
     is_blank,
+    is_marked_failed,
     is_part,
     is_result,
     joined,
@@ -109,7 +110,7 @@ def read_message(message: dict[str, Json], role: str) -> Said:
     elif said.role == "tool" and not any(map(is_result, sequence(content))):
         if result := read_result(content):
             result.call_id, result.name = text(message, "tool_call_id", "id"), text(message, "name")
-            result.failed = result.failed or message.get("status") == "error"
+            result.failed = result.failed or is_marked_failed(message)
             said.results.append(result)
     else:
         for part in _parts(content):

@@ -15,7 +15,7 @@ _REASONING = {"reasoning", "thinking", "redacted_thinking", "reasoning_content"}
 _CALL = {"tool_call", "tool_use", "function_call", "server_tool_call", "server_tool_use"}
 _RESULT = {
     *("tool_call_response", "tool_result", "function_call_output", "function_response"),
-    *("server_tool_call_response", "web_search_tool_result"),
+    *("server_tool_call_response", "web_search_tool_result", "tool_error"),
 }
 _MEDIA = {
     *("blob", "uri", "file", "image", "image_url", "input_image", "audio", "input_audio"),
@@ -57,7 +57,8 @@ def add_part(said: Said, part: Json) -> None:
     elif kind in _CALL:
         said.calls.append(read_call(fields))
     elif kind in _RESULT:
-        said.results += _result_part(fields)
+        failure = {"result": fields.get("error"), "is_error": True} if kind == "tool_error" else {}
+        said.results += _result_part(fields | failure if failure else fields)
     elif kind in _MEDIA:
         said.text = joined(said.text, f"[{text(fields, 'modality') or kind}]")
     elif part is not None:
@@ -122,8 +123,8 @@ def read_result(value: Json) -> ToolResult | None:
         result.value, result.call_id = unwrapped(message["content"]), text(message, "tool_call_id")
         result.failed = message.get("status") == "error"
     elif isinstance(fields.get("content"), list) and fields.keys() <= _MCP_KEYS:
-        result.value = first(fields, "structuredContent", "content")
-        result.failed = fields.get("isError") is True
+        result.value = first(fields, "structuredContent", "structured_content", "content")
+        result.failed = is_marked_failed(fields)
     if (inside := _inside_blocks(result.value)) is not None:
         result.value = unwrapped(inside)
     if hidden := wholly_missing(result.value):
@@ -131,7 +132,16 @@ def read_result(value: Json) -> ToolResult | None:
     return result
 
 
-_MCP_KEYS = {"content", "structuredContent", "isError", "_meta", "meta"}
+_MCP_KEYS = {
+    *("content", "structuredContent", "isError", "resultType", "_meta", "meta"),
+    *("structured_content", "is_error", "result_type"),
+}
+
+
+def is_marked_failed(fields: dict[str, Json]) -> bool:
+    return (
+        True in (fields.get("is_error"), fields.get("isError")) or fields.get("status") == "error"
+    )
 
 
 def joined(before: str | None, more: str | None) -> str | None:
@@ -151,9 +161,9 @@ def _result_part(fields: dict[str, Json]) -> list[ToolResult]:
     value = first(fields, *_RESULT_KEYS)
     if not fields.keys() & _RESULT_KEYS:
         return []
-    failed = (
-        True in (fields.get("is_error"), fields.get("isError")) or fields.get("status") == "error"
-    )
+    failed = is_marked_failed(fields)
+    if isinstance(value, dict) and value.get("type") == "execution-denied":  # Vercel's
+        value, failed = text(value, "reason") or "execution denied", True
     if "toolCallId" in fields and isinstance(value, dict) and {"type", "value"} <= value.keys():
         value, failed = value["value"], as_text(value["type"]).startswith("error")
     result = read_result(value) or ToolResult(None)

@@ -6,12 +6,17 @@ import click
 
 from afterrun.cli.command import Command
 from afterrun.cli.output import format_option, print_json, say, styled
+from afterrun.model.endings import OUTAGE
 from afterrun.model.words import counted, one_line, short_id
 
 if TYPE_CHECKING:
     from afterrun.store.failures import FailureGroup
 
 _GROUPS_SHOWN = 20
+_OUTAGES = (
+    "select count(distinct transcript_id) as turns, max_by(reason, started_at) as latest"
+    " from grades where source = 'live' and verdict = 'unknown' and starts_with(reason, '{}: ')"
+).format(OUTAGE.replace("'", "''"))
 
 
 @click.command(cls=Command)
@@ -29,10 +34,12 @@ def failures(limit: int, show_all: bool, form: str) -> None:
     from afterrun.project import Project
     from afterrun.replay.task import tasks_by_cause
     from afterrun.service.access import connect
+    from afterrun.service.operations import as_table
 
     project = Project.find()
     with connect(project) as service:
         groups, counts = service.failures(limit, tasks_by_cause(project)), service.live_counts()
+        [outages] = as_table(service.query(_OUTAGES)).to_pylist()
     if form == "json":
         print_json(groups)
         return
@@ -41,7 +48,12 @@ def failures(limit: int, show_all: bool, form: str) -> None:
         _print_group(group)
     if len(shown) < len(groups):
         say(f"{counted(len(groups) - len(shown), 'smaller group')} more. --all lists them.")
-    say(_advice(counts))
+    if outages["turns"]:
+        # No grader holds them against the agent, but their users got no answer.
+        turns = counted(outages["turns"], "turn")
+        say(styled("outage", "bold yellow"), f"  {turns} ended because the model's provider failed")
+        say(f"  {one_line((outages['latest'] or '').removeprefix(f'{OUTAGE}: '), 300)}\n")
+    say(_advice(counts, bool(outages["turns"])))
     for verdict, meaning in (("unknown", "could not tell"), ("error", "the grader broke")):
         if count := counts.get(verdict):
             query = f"select grader, reason, count(*) from grades where verdict = '{verdict}'"
@@ -56,7 +68,7 @@ def _print_group(group: "FailureGroup") -> None:
         f"  {counted(group.count, 'failure')}{where}, last at {group.last_seen:%Y-%m-%d %H:%M} UTC",
     )
     say(f"  {one_line(group.reason, 300)}")
-    if group.layer != "cost":
+    if group.layer != "cost" and (group.tool or not group.error):
         error = f", which gave: {group.error}" if group.error else ""
         say(f"  path: {one_line(' > '.join(group.path) + error, 300) or 'no tool calls'}")
     say("  ", styled(_standing(group), "bold yellow" * group.came_back))
@@ -76,7 +88,7 @@ def _standing(group: "FailureGroup") -> str:
     return f"not seen since {passed}"
 
 
-def _advice(counts: dict[str, int]) -> str:
+def _advice(counts: dict[str, int], has_outages: bool) -> str:
     transcripts = counted(counts["transcripts"], "transcript")
     if counts.get("fail"):
         return "Read one with `afterrun show ID`, and make it a task with `afterrun promote ID`."
@@ -84,4 +96,4 @@ def _advice(counts: dict[str, int]) -> str:
         return "No live transcripts yet. `afterrun status` says why."
     if len(counts) == 1:
         return f"{transcripts}, none graded. List graders under `live`, then run `afterrun grade`."
-    return f"No failures in {transcripts}."
+    return f"No failures {'of the agent itself ' * has_outages}in {transcripts}."

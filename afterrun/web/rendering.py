@@ -15,6 +15,7 @@ from pydantic_core import to_json
 
 from afterrun.model import words
 from afterrun.model.differences import Difference
+from afterrun.model.endings import how_it_ended
 from afterrun.model.values import Json, decoded, quoted
 
 STATIC = Path(__file__).with_name("static")
@@ -111,7 +112,7 @@ def _environment() -> Environment:
     )
     environment.globals |= {"url": url, "asset": _asset, "zip": zip}
     own = (laid_out, diff_lines, dollars, duration, rate, moment, for_a_field, quoted)
-    shared = (words.one_line, words.short_id, words.counted)
+    shared = (words.one_line, words.short_id, words.counted, how_it_ended)
     environment.filters |= {one.__name__: one for one in (*own, *shared)}
     environment.filters |= {"sentence": _sentence, "commas": "{:,}".format}
     return environment
