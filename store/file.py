@@ -24,6 +24,7 @@ from afterrun.store.database import (
     views,
 )
 from afterrun.store.thrift import Thrift
+from afterrun.store.upgrades import refuse_newer, upgrade_rows
 
 # Small row groups keep checkpoints short. The file does not remember the size.
 _ROW_GROUP = 8192
@@ -173,17 +174,14 @@ class FileDatabase(Database):
         wanted = {"version": len(steps), "views": hashlib.sha256(script.encode()).hexdigest()}
         is_new = not self.rows("FROM duckdb_tables() WHERE table_name = 'format'")
         [found] = [{"version": 0}] if is_new else self.rows("FROM internal.format")
-        if found["version"] > len(steps):
-            raise AfterrunError(
-                f"{self.path} has format {found['version']}, and this Afterrun reads up to "
-                f"{len(steps)}. Upgrade Afterrun; the file was not touched."
-            )
+        refuse_newer(found["version"], str(self.path))
         if found == wanted:
             return
         with self.writing() as change:
             change.cursor.execute("CREATE SCHEMA IF NOT EXISTS internal")
             for step in [*steps[found["version"] :], script]:
                 change.cursor.execute(step)
+            upgrade_rows(change, found["version"])
             change.cursor.execute(
                 "CREATE OR REPLACE TABLE internal.format AS"
                 " SELECT $version AS version, $views AS views",

@@ -1,7 +1,7 @@
 """Small values that background work keeps across restarts."""
 
 from afterrun.model.values import Json, dump_json, parse_json
-from afterrun.store.database import Database
+from afterrun.store.database import Database, Transaction
 
 
 def read_mark(database: Database, name: str) -> Json:
@@ -11,8 +11,12 @@ def read_mark(database: Database, name: str) -> Json:
 
 def write_mark(database: Database, name: str, value: Json) -> None:
     with database.writing() as tables:
-        tables.delete("marks", "name", [name])
-        tables.insert("marks", [{"name": name, "value": dump_json(value)}])
+        put_mark(tables, name, value)
+
+
+def put_mark(tables: Transaction, name: str, value: Json) -> None:
+    tables.delete("marks", "name", [name])
+    tables.insert("marks", [{"name": name, "value": dump_json(value)}])
 
 
 def drop_mark(database: Database, name: str) -> None:

@@ -20,7 +20,7 @@ DOCUMENT = TypeAdapter(Transcript)
 
 _PLAIN_COLUMNS = [
     *("id", "source", "service", "session_id", "user_id", "started_at", "duration_ms", "model"),
-    *("harness", "input", "final_message", "llm_calls", "input_tokens"),
+    *("harness", "input", "final_message", "error", "llm_calls", "input_tokens"),
     *("output_tokens", "cost_usd", "complete", "warnings", "tool_names", "dialects"),
     *("cache_read_tokens", "cache_write_tokens", "reasoning_tokens", "response_ids"),
 ]

@@ -57,4 +57,10 @@ def assert_has_every_row(project, printed):
         for view, rows in printed["views"].items():
             query = f"select {', '.join(rows[0])} from {view}"
             found = json.loads(as_json(as_table(service.query(query))))
-            assert in_order(found) == in_order(rows), view
+            wanted = [as_migrated(row) for row in rows] if view == "trials" else rows
+            assert in_order(found) == in_order(wanted), view
+
+
+def as_migrated(trial):
+    """The first release let a trial keep its score when the agent crashed."""
+    return trial | {"score": 0.0} if "the agent crashed" in (trial["reason"] or "") else trial

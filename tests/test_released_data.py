@@ -8,7 +8,7 @@ from pydantic_core import to_json
 from afterrun.project import Project
 from afterrun.service.access import connect
 from helpers import RULE, conversation, export, get_order, labelled, request, trace_id
-from stored import KINDS, RELEASES, assert_has_every_row, unpack, with_judge
+from stored import KINDS, RELEASES, as_migrated, assert_has_every_row, unpack, with_judge
 
 [SHIPPED] = export("shipped")[1]
 
@@ -36,6 +36,8 @@ def test_every_row_and_every_transcript_is_there(old):
             assert found["n"] == count or (table == "marks" and found["n"] > count), table
         for id, then in old.printed["shown"].items():
             now = json.loads(to_json(service.explain(id).as_data()))
+            if then["trial"]:
+                then["trial"] = as_migrated(then["trial"])
             # A live outcome is worked out anew each time, and so is not stored data.
             stored = [key for key in then if key != "outcome" or then["trial"]]
             assert [key for key in stored if not holds(now[key], then[key])] == [], id

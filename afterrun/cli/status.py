@@ -20,7 +20,7 @@ def status(form: str) -> None:
     from afterrun.project import Project
     from afterrun.service.access import connect
 
-    with connect(Project.find()) as service:
+    with connect(Project.find(), warn=False) as service:
         found = service.status()
     advice = list(_advice(found))
     if form == "json":

@@ -28,11 +28,25 @@ SERVER_URL = "AFTERRUN_URL"
 WAIT_SECONDS = 600
 
 log = logging.getLogger(__name__)
+_connected: set[Project] = set()
 
 
 @contextmanager
-def connect(project: Project) -> Iterator[Service]:
-    """The lake's service, or the running server's if there is one, or else the file's."""
+def connect(project: Project, warn: bool = True) -> Iterator[Service]:
+    """The lake's service, or the running server's if there is one, or else the file's.
+
+    With `warn`, a process says once if an upgrade has left the user something to do.
+    """
+    with _connect(project) as service:
+        if project not in _connected:
+            _connected.add(project)
+            if warn and (step := service.upgrade_step()):
+                log.warning("%s", step)
+        yield service
+
+
+@contextmanager
+def _connect(project: Project) -> Iterator[Service]:
     if url := os.environ.get(SERVER_URL):
         server = named_server(url, SERVER_URL)
         server.ping()

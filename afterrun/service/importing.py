@@ -93,8 +93,9 @@ def _in_batches(pieces: Iterable[Batch]) -> Iterator[Batch]:
 
 
 def grade_again(project: Project, progress: Progress) -> Grading:
-    with connect(project) as service:
+    with connect(project, warn=False) as service:
         _finish(service, trace_ids := service.trace_ids(), True, progress)
+        service.note_all_graded()
     return _judged(project, trace_ids, progress)
 
 

@@ -66,6 +66,7 @@ class LakeGrader:
             progress(start, len(old))
             self._pipeline.finish(some := old[start : start + size], again=True)
             self._drop_forgotten(set(some), set(self._spans.locate(some)))
+        self._service.note_all_graded()
         return ids
 
     def keep_up(self, stop: threading.Event) -> bool:

@@ -29,7 +29,7 @@ grades. It shows up to {MAX_ITEMS} rows, so aggregate, and select only the colum
 Views:
 transcripts(id, source, service, session_id, user_id, attributes, started_at, duration_ms, model, \
 harness, system_prompt, input, final_message, llm_calls, input_tokens, output_tokens, cost_usd, \
-complete, warnings, cache_read_tokens, cache_write_tokens, reasoning_tokens)
+complete, warnings, cache_read_tokens, cache_write_tokens, reasoning_tokens, error)
 messages(transcript_id, seq, role, content, reasoning, agent)
 tool_calls(transcript_id, seq, name, arguments, result, error, agent)
 grades(transcript_id, source, service, started_at, grader, grader_version, verdict, score, reason, \
@@ -42,7 +42,8 @@ runs(run_id, started_at, agent, model, harness, git_commit, rules_version, tasks
 decided, cost_usd, finished, record)
 trials(run_id, task_id, trial, transcript_id, status, score, reason, task_version, extra)
 pass_k(run_id, k, tasks, pass_at_k, pass_hat_k)
-spans(trace_id, span_id, parent_span_id, service, name, started_at, ended_at, attributes)
+spans(trace_id, span_id, parent_span_id, service, name, started_at, ended_at, attributes, status, \
+status_message)
 
 source is 'live' (production) or 'trial' (a test). verdict is 'pass', 'fail', 'unknown' (no \
 evidence) or 'error' (the grader broke); status is 'pass', 'fail', 'inconclusive' or 'error'. \

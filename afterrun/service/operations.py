@@ -30,13 +30,17 @@ from afterrun.service.pipeline import Pipeline
 from afterrun.service.redacted_trials import redacted_trial
 from afterrun.service.run_operations import RunOperations
 from afterrun.service.status import RefusalLog, Status
-from afterrun.store import erasure, nearby, overview, runs
+from afterrun.store import erasure, nearby, overview, runs, upgrades
 from afterrun.store.database import Database
 from afterrun.store.spans import SpanStore
 from afterrun.store.transcripts import TranscriptStore, TrialRecord
 from afterrun.store.user_sql import run_query
 
 TURNS_SHOWN = 50
+_NEEDS_GRADING = (
+    "an earlier release read the older traces, so their crashes are not in `error` yet and their "
+    "grades may be wrong. Run `afterrun grade` once."
+)
 
 
 @dataclass
@@ -84,6 +88,13 @@ class Service(GradeOperations, RunOperations, ABC):
 
     def ping(self) -> None:
         pass
+
+    def upgrade_step(self) -> str | None:
+        """What the user still has to do after the store was migrated."""
+        return _NEEDS_GRADING if upgrades.needs_grading(self.database) else None
+
+    def note_all_graded(self) -> None:
+        upgrades.note_all_graded(self.database)
 
     def check_setup(self) -> list[str]:
         """The names of the live graders. Raises if the project's files are broken."""
@@ -151,7 +162,7 @@ class Service(GradeOperations, RunOperations, ABC):
 
     def status(self) -> Status:
         graders: list[str] = []
-        problems = list(self.troubles.values())
+        problems = [*self.troubles.values(), *filter(None, [self.upgrade_step()])]
         try:
             graders = self.check_setup()
             problems += filter(None, [self.intake.disk_problem()])

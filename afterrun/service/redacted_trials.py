@@ -6,7 +6,9 @@ from afterrun.collector.redaction import Redactor
 from afterrun.model.trials import Trial
 
 _TRIAL = TypeAdapter(Trial)
-_HOLD_TEXT = ("session_id", "user_id", "attributes", "system_prompt", "input", "final_message")
+_HOLD_TEXT = (
+    *("session_id", "user_id", "attributes", "system_prompt", "input", "final_message", "error"),
+)
 
 
 def redacted_trial(trial: Trial, redactor: Redactor) -> Trial:

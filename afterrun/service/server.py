@@ -1,6 +1,7 @@
 """`afterrun serve`: holds the store, takes OTLP and grades in the background."""
 
 import ipaddress
+import logging
 import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,8 @@ from afterrun.service.upkeep import upkeep_of_server
 
 Pages = Callable[[Project, Service, Guard], Sequence[BaseRoute]]
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Running:
@@ -45,6 +48,8 @@ def serving(
                 f"this project is already served at {service.url}. Use that, or stop it first."
             )
         graders = service.check_setup()
+        if step := service.upgrade_step():
+            log.warning("%s", step)
         listener = stack.enter_context(_listen(host, port, "--port"))
         guard = Guard(ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
         # gRPC reports a busy port in a page of its own logging, so try the port first.

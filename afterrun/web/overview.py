@@ -76,7 +76,7 @@ def _problems(visit: Visit) -> list[str]:
         visit.store.check_setup()
     except AfterrunError as problem:
         return [str(problem)]
-    return list(visit.store.troubles.values())
+    return [*visit.store.troubles.values(), *filter(None, [visit.store.upgrade_step()])]
 
 
 def _summed(volumes: list[Volume]) -> Volume:

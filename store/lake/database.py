@@ -11,7 +11,6 @@ import pyarrow
 from deltalake.exceptions import TableNotFoundError
 from pyarrow import compute
 
-from afterrun.errors import AfterrunError
 from afterrun.store.database import (
     ANY_NUMBER,
     ANY_OF,
@@ -28,8 +27,9 @@ from afterrun.store.database import (
 from afterrun.store.lake.layout import layouts
 from afterrun.store.lake.place import Place
 from afterrun.store.lake.scan import Scan
-from afterrun.store.lake.table import Table, create, open_table
+from afterrun.store.lake.table import ONLY_IF_NEXT, Table, create, open_table, persist
 from afterrun.store.span_rows import Columns
+from afterrun.store.upgrades import refuse_newer, upgrade_rows
 
 # The migrations' tables. They hold a transaction's new rows until it ends, and never any others.
 _PENDING = "pending.internal"
@@ -100,11 +100,9 @@ class LakeDatabase(Database):
             own = "".join(layout.view(_PENDING) for layout in found)
             cursor.execute(f"CREATE SCHEMA internal; {own} {views('lake_views.sql')}")
         about = self._about(first_key)
-        if int(about[_FORMAT]) > len(migrations()):
-            raise AfterrunError(
-                f"the lake at {url} has format {about[_FORMAT]}, and this Afterrun reads up to "
-                f"{len(migrations())}. Upgrade Afterrun; the lake was not touched."
-            )
+        refuse_newer(found_format := int(about[_FORMAT]), f"the lake at {url}")
+        if found_format < len(migrations()):
+            self._migrate(found_format)
         self.key = about[_KEY].encode()
         """Of stand-ins, which have to be the same at every collector."""
 
@@ -141,6 +139,29 @@ class LakeDatabase(Database):
     def close(self) -> None:
         self._connection.close()
 
+    def _migrate(self, found: int) -> None:
+        """Each step can be repeated, and the format is raised last. So any number of processes
+        may do this at once, and the next one finishes what an interrupted one began."""
+
+        def raise_format() -> None:
+            about, wanted = open_table(self.place, _ABOUT), len(migrations())
+            if int(about.metadata().configuration[_FORMAT]) < wanted:
+                about.alter.set_table_properties(
+                    {_FORMAT: str(wanted)}, False, commit_properties=ONLY_IF_NEXT
+                )
+
+        try:
+            with self.place.reached():
+                for table in self.tables.values():
+                    table.create_or_extend()
+            with self.writing() as tables:
+                upgrade_rows(tables, found)
+            persist(self.place, raise_format)
+        except StorageFault as fault:
+            raise StorageFault(
+                f"{fault} It has an earlier format, so the first command needs to write to it."
+            ) from fault
+
     def _about(self, first_key: Callable[[], bytes] | None) -> dict[str, str]:
         with self.place.reached():
             try:
@@ -149,7 +170,7 @@ class LakeDatabase(Database):
                 if first_key is None:
                     raise StorageFault(f"there is no lake at {self.place.url}.") from None
             for table in self.tables.values():
-                table.create()
+                table.create_or_extend()
             about = {_FORMAT: str(len(migrations())), _KEY: first_key().decode()}
             create(self.place, _ABOUT, pyarrow.schema({"nothing": pyarrow.bool_()}), about, [])
         return self._about(None)

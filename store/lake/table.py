@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import pyarrow
-from deltalake import CommitProperties, DeltaTable, WriterProperties
+from deltalake import CommitProperties, DeltaTable, Schema, WriterProperties
 from deltalake.exceptions import CommitFailedError
 from deltalake.transaction import AddAction, RemoveAction
 from pyarrow import compute, dataset
@@ -26,7 +26,7 @@ _SETTINGS = {
     "delta.logRetentionDuration": f"interval {KEPT_HOURS} hours",
     "delta.checkpointInterval": "20",
 }
-_ONLY_IF_NEXT = CommitProperties(max_commit_retries=0)
+ONLY_IF_NEXT = CommitProperties(max_commit_retries=0)
 
 
 class Table:
@@ -37,10 +37,20 @@ class Table:
         self._handles: dict[str, DeltaTable] = {}
         self._snapshot: tuple[int, dataset.FileSystemDataset] | None = None
 
-    def create(self) -> None:
+    def create_or_extend(self) -> None:
+        """Gives it the layout's columns. The files that it has read as NULL in the new ones."""
+
+        def add_columns() -> None:
+            delta = self._open()
+            present = {field.name for field in delta.schema().fields}
+            if new := [field for field in layout.schema if field.name not in present]:
+                fields = Schema.from_arrow(pyarrow.schema(new)).fields
+                delta.alter.add_columns(fields, commit_properties=ONLY_IF_NEXT)
+
         skipping = {"delta.dataSkippingStatsColumns": ",".join(self.layout.statistics)}
         layout = self.layout
         create(self._place, layout.name, layout.schema, _SETTINGS | skipping, layout.partitions)
+        persist(self._place, add_columns)
 
     def snapshot(self) -> dataset.FileSystemDataset:
         """The files that it has now."""
@@ -54,7 +64,7 @@ class Table:
         if added := [file for rows in pieces for file in self._write(rows)]:
             # Should it land twice, it names the same files, and so adds no more rows.
             with self._writing:
-                self._persist(lambda: self._commit(self._latest("writer"), added, None))
+                persist(self._place, lambda: self._commit(self._latest("writer"), added, None))
 
     def replace(self, doomed: compute.Expression, rows: pyarrow.Table) -> None:
         """Deletes the rows that pass this test, and adds the others."""
@@ -74,10 +84,10 @@ class Table:
             removed = [RemoveAction(path, True, int(time.time() * 1000)) for path in hit]
             if actions := [*added, *removed, *(file for rest in hit.values() for file in rest)]:
                 # A row that came in between could be one to replace, unless it is a collector's.
-                self._commit(delta, actions, None if self.layout.is_busy else _ONLY_IF_NEXT)
+                self._commit(delta, actions, None if self.layout.is_busy else ONLY_IF_NEXT)
 
         with self._writing:
-            self._persist(attempt)
+            persist(self._place, attempt)
 
     def compact(self) -> None:
         """It gives way to a process that changes the same files meanwhile."""
@@ -96,7 +106,7 @@ class Table:
             if at_once:
                 self._open().vacuum(0, dry_run=False, enforce_retention_duration=False)
 
-        self._persist(attempt)
+        persist(self._place, attempt)
 
     def _write(self, rows: pyarrow.Table) -> list[AddAction]:
         with self._place.reached():
@@ -106,17 +116,6 @@ class Table:
         delta.create_write_transaction(
             actions, "append", self.layout.schema, self.layout.partitions, commit_properties=terms
         )
-
-    def _persist(self, attempt: Callable[[], None]) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        with self._place.reached():
-            while True:
-                try:
-                    return attempt()
-                except CommitFailedError:
-                    if time.monotonic() > deadline:
-                        raise
-                    time.sleep(random.uniform(0, 0.1))
 
     def _files(self, delta: DeltaTable) -> dataset.FileSystemDataset:
         own = self._place.files_of(self.layout.name)
@@ -132,6 +131,19 @@ class Table:
 
     def _open(self) -> DeltaTable:
         return open_table(self._place, self.layout.name)
+
+
+def persist(place: Place, attempt: Callable[[], None]) -> None:
+    """Tries again for as long as other processes commit first."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    with place.reached():
+        while True:
+            try:
+                return attempt()
+            except CommitFailedError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(random.uniform(0, 0.1))
 
 
 def open_table(place: Place, name: str) -> DeltaTable:
@@ -150,6 +162,6 @@ def create(
             partition_by=by,
             configuration=settings,
             storage_options=place.options,
-            commit_properties=_ONLY_IF_NEXT,
+            commit_properties=ONLY_IF_NEXT,
             raise_if_key_not_exists=False,
         )
