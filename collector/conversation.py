@@ -45,9 +45,15 @@ class Conversation:
     """The last model call that no tool made."""
     ends_aside: bool = False
     """That call followed an answer without continuing it, as one that writes a title does."""
+    may_have_answered: bool = False
+    """That call succeeded and no tool ran after it, but the trace lacks its words."""
     awaits_approval: bool = False
     returned: str | None = None
     """What the span around the whole run gave back."""
+
+    @property
+    def has_answer(self) -> bool:
+        return self.final_message is not None or self.may_have_answered
 
     @property
     def is_answered_from_outside(self) -> bool:
@@ -113,11 +119,12 @@ def _read_opening(conversation: Conversation, inputs: list[Said]) -> None:
 
 def _read_outermost(conversation: Conversation, timeline: Timeline) -> None:
     """The span around the whole run knows what the application really asked and answered."""
-    runs = [run for placed, run in timeline.of_kind(AgentRun) if placed.outermost]
+    outermost = [(placed, run) for placed, run in timeline.of_kind(AgentRun) if placed.outermost]
+    runs = [run for _, run in outermost]
     if not runs:
         return
     asked, answered = runs[0].input, runs[-1].output
-    conversation.returned = answered
+    conversation.returned = None if outermost[-1][0].failed else answered
     if asked and not _NOT_PROSE.match(asked):
         if conversation.input is None:
             conversation.input = asked
@@ -176,10 +183,16 @@ class _Writer:
         )
         conversation.last_call, conversation.final_message = placed, answer
         conversation.awaits_approval = False
-        if answer or not conversation.ends_aside:
-            self._answered_at = placed.span.end_ns if answer else None
+        reply = call.reply or Said("assistant")
+        conversation.may_have_answered = answer is None and not (
+            reply.calls or reply.blank or call.finish == "calls" or placed.failed
+        )
+        if conversation.has_answer or not conversation.ends_aside:
+            self._answered_at = placed.span.end_ns if conversation.has_answer else None
 
     def add_tool_run(self, placed: Placed, run: ToolRun) -> None:
+        if self._conversation.may_have_answered:
+            self._conversation.may_have_answered, self._answered_at = False, None
         asked = run.call_id, run.name, run.arguments
         call = self._not_run.take(*asked) or self._paused.take(*asked)
         if call is None:

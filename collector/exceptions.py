@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from afterrun.collector.attributes import text
+from afterrun.model.provider_errors import trouble_in_text
 from afterrun.model.spans import STATUS_ERROR, Span
 
 Signal = Literal["paused", "cancelled", "handed off", "unknown"]
@@ -33,17 +34,10 @@ _BY_OPENING: dict[Signal, tuple[str, ...]] = {
     "cancelled": ("Function span cancelled", "Guardrail tripwire triggered", "context canceled"),
 }
 
-_OUTAGE = re.compile(
-    r"rate.?limit|throttl|overloaded|too many requests|resource.?exhausted|unavailable"
-    r"|time.?out|timed out|deadline.?exceeded|connect(ion)?.?(error|reset|refused)"
-    r"|server.?(error|exception)|bad gateway|remoteprotocolerror|ECONNRESET|fetch failed"
-    r"|(^|(code|status|http|error)\W{1,3})(408|429|5\d\d)\b",
-    re.IGNORECASE,
-)
-_OWN_FAULT = re.compile(
-    r"insufficient_quota|exceeded your current quota|QuotaExceeded|credit balance"
-    r"|(^|(code|status|http|error)\W{1,3})4(0[0-4]|13|22)\b",
-    re.IGNORECASE,
+# What is left of an outage where a sender drops the exception's type, or its message.
+_BARE_OUTAGE = re.compile(
+    r"Request timed out|Connection error|(?i:overloaded|timeout)$|(408|429|5\d\d)\b|TimeoutError"
+    r"|(ModelOverloaded|ServiceUnavailable|Timeout)(Error)?(:|$)"
 )
 _PROVIDERS = ("openai.", "anthropic.", "litellm.", "google.genai.", "pydantic_ai.exceptions.Model")
 
@@ -70,8 +64,9 @@ class Raised:
 
     @property
     def is_transient(self) -> bool:
-        """A throttle, a timeout or a server's fault. A bad key or an unpaid bill is none."""
-        return bool(_OUTAGE.search(str(self))) and not _OWN_FAULT.search(str(self))
+        """Of a model call: a throttle, a timeout or a server's fault, but no bad key or bill."""
+        trouble = trouble_in_text(str(self), is_from_model=True)
+        return trouble == "outage" if trouble else bool(_BARE_OUTAGE.match(str(self)))
 
 
 def has_failed(span: Span) -> bool:

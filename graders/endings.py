@@ -1,13 +1,9 @@
 """Graders of how a turn ended."""
 
-import re
-
 from afterrun.errors import Unknown
 from afterrun.model.endings import CUT_BY, OUTAGE, how_it_ended
 from afterrun.model.grading import Episode, Grade
-
-# Spaces, and the characters that take up none.
-_VISIBLE = re.compile(r"[^\s\u200b-\u200f\u2060\ufeff\x00]")
+from afterrun.model.replies import visible
 
 
 def no_crash(episode: Episode) -> Grade:
@@ -27,7 +23,7 @@ def no_empty_answer(episode: Episode) -> Grade:
         # A crash is `no_crash`'s failure, and is not counted twice.
         raise Unknown(_why_no_answer(episode))
     cut = f", and was cut by {CUT_BY[reason]}" if reason in CUT_BY else ""
-    if _VISIBLE.search(transcript.final_message):
+    if visible(transcript.final_message):
         return Grade("pass", f"the answer has text{cut}")
     return Grade("fail", f"the answer is empty{cut}")
 

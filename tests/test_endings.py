@@ -66,6 +66,7 @@ def finished(reason, *parts, tokens=0):
     return chat(ASKED, *parts, response__finish_reasons=[reason], usage__output_tokens=tokens)
 
 
+APOLOGY = AGENT | {"gen_ai.output.messages": [said("assistant", "Sorry, try again.")]}
 TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\nValueError: no plan'
 CRASHES = {
     "after its answer": ([span(1, **failed("'plan'", "KeyError")), span(2, ANSWERED)], "KeyError"),
@@ -81,6 +82,10 @@ CRASHES = {
     ),
     "in the agent that took over": (
         [span(1), span(2, CALLING), span(3, AGENT, **failed("x", "TypeError"))],
+        "TypeError",
+    ),
+    "with its error as its output": (
+        [span(1), span(2, APOLOGY, **failed("x", "TypeError")), span(3, CALLING, 2)],
         "TypeError",
     ),
     "in its last model call": (
@@ -122,7 +127,6 @@ def test_a_crash_is_named_and_fails(how):
     assert verdicts(made) == "fail unknown"
 
 
-APOLOGY = AGENT | {"gen_ai.output.messages": [said("assistant", "Sorry, try again.")]}
 RECOVERIES = {
     "a retry": [span(1), span(2, UNANSWERED, **failed("500")), span(3, ANSWERED)],
     "a second run": [
@@ -152,18 +156,27 @@ def test_an_error_that_the_agent_went_on_from_is_no_crash(how):
     [
         ([span(1), span(2, UNANSWERED, **failed("Error code: 529"))], "outage"),
         ([span(1), span(2, UNANSWERED, **failed("", "httpx.ReadTimeout"))], "outage"),
+        ([span(1), span(2, UNANSWERED, **failed("Request timed out."))], "outage"),
+        ([span(1), span(2, UNANSWERED | {"error.type": "503"})], "outage"),
+        ([span(1), span(2, UNANSWERED, **failed("", "ModelOverloadedError"))], "outage"),
         ([span(1, **failed("slow", "openai.RateLimitError")), span(2, CALLING)], "outage"),
         ([span(1, **failed("", "asyncio.CancelledError")), span(2, CALLING)], "cancelled"),
         ([span(1, **failed()), span(2, UNANSWERED, **failed("x", "AbortError"))], "cancelled"),
         ([span(1, **failed("Guardrail tripwire triggered: {}")), span(2, CALLING)], "cancelled"),
         ([span(2, UNANSWERED, **failed("x"))], "unknown"),
         ([span(1), span(2, ANSWERED), span(3, TITLING, **failed("x"))], "unknown"),
+        ([span(1), span(2, UNANSWERED), span(3, TITLING, **failed("x"))], "unknown"),
     ],
 )
 def test_what_is_not_shown_to_be_the_agents_fault_is_not_held_against_it(spans, reason):
     made = assembled(*spans)
     assert (made.end_reason, verdicts(made)) == (reason, "unknown unknown")
     assert (made.error is not None) == (reason == "outage")
+
+
+def test_a_handled_error_after_an_answer_that_was_not_captured_is_no_crash():
+    saving = span(3, {"langfuse.observation.type": "span"}, **failed("x"))
+    assert verdicts(assembled(span(1), span(2, UNANSWERED), saving)) == "pass unknown"
 
 
 def test_a_failed_trace_of_something_else_makes_no_transcript():
@@ -173,12 +186,12 @@ def test_a_failed_trace_of_something_else_makes_no_transcript():
 HELD = {"error": "This tool call requires confirmation, please approve or reject."}
 PAUSES = [
     span(3, REFUNDING, **failed("(Interrupt(value='OK?'),)", "langgraph.errors.GraphInterrupt")),
-    span(3, REFUNDING, **failed("NodeInterrupt('OK?')Traceback (most recent call last)", "Exception")),
+    span(3, REFUNDING, **failed("NodeInterrupt('OK?')" + TRACEBACK, "Exception")),
     span(3, REFUNDING, **failed("", "pydantic_ai.exceptions.ApprovalRequired")),
     span(3, REFUNDING, **failed("CallDeferred: ")),
     span(3, REFUNDING, **failed("(Interrupt(value='OK?'),)")),
     span(3, tool_span("refund", {}, HELD)),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize("pause", PAUSES)
@@ -221,9 +234,12 @@ HANDED_OFF = [*ASKED, said("assistant", asks("transfer_to_human", {})), said("to
         (finished("MAX_TOKENS", tokens=900), "length"),
         (finished("SAFETY"), "filtered"),
         (openai_reply({"content": None, "refusal": None}, "content_filter"), "filtered"),
-        (VERCEL | {"ai.response.text": "", "ai.response.finishReason": "content-filter"}, "filtered"),
+        (
+            VERCEL | {"ai.response.text": "", "ai.response.finishReason": "content-filter"},
+            "filtered",
+        ),
     ],
-)  # fmt: skip
+)
 def test_an_empty_answer_fails_and_says_if_it_was_cut(call, reason):
     made = assembled(span(1), span(2, call))
     grade = BUILT_IN["no_empty_answer"](Episode(made, None))

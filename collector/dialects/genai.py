@@ -2,6 +2,7 @@
 
 from afterrun.collector.attributes import error_of, first, number, sequence, settings, text, under
 from afterrun.collector.bodies import answered_in, asked_in
+from afterrun.collector.exceptions import has_failed
 from afterrun.collector.messages import read_definitions, read_inputs, read_messages, read_reply
 from afterrun.collector.parts import read_arguments, read_result
 from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Retrieval, Step, ToolRun
@@ -18,6 +19,7 @@ CAPTURE = (
 
 _MODEL_OPERATIONS = ("chat", "generate_content", "text_completion")
 _DETAILS = "gen_ai.client.inference.operation.details"
+_ALL_MESSAGES = "pydantic_ai.all_messages"
 _AGENTS_CONTENT = (
     *("gen_ai.input.messages", "gen_ai.output.messages"),
     *("gen_ai.tool.definitions", "gen_ai.agent.tools"),
@@ -55,7 +57,7 @@ def read(span: Span) -> Step | None:
         case "execute_tool" if attributes.get("gen_ai.tool.name") != _PHANTOM_TOOL:
             return _tool_run(span)
         case "invoke_agent" | "invoke_workflow":
-            return _agent_run(attributes)
+            return _agent_run(attributes, has_failed(span))
         case "retrieval":
             documents = decoded(attributes.get("gen_ai.retrieval.documents"))
             return Retrieval(text(attributes, "gen_ai.retrieval.query.text"), documents)
@@ -81,10 +83,11 @@ def _model_call(attributes: Attributes) -> ModelCall:
     )
 
 
-def _agent_run(attributes: Attributes) -> AgentRun:
+def _agent_run(attributes: Attributes, failed: bool) -> AgentRun:
     name = text(attributes, "gen_ai.agent.name", "agent_name")
     if attributes.keys().isdisjoint(_AGENTS_CONTENT):
-        return AgentRun(name)
+        # pydantic-ai leaves the messages off a model call that fails.
+        return AgentRun(name, asked_in(attributes.get(_ALL_MESSAGES)) if failed else None)
     own_account = _model_call(attributes)
     return AgentRun(
         name=name,
