@@ -51,6 +51,8 @@ def note_logged_error(transcript: Transcript, logged: str) -> None:
 def _note_fault(transcript: Transcript, timeline: Timeline, conversation: Conversation) -> bool:
     """Returns whether an exception ended the turn. One that the agent went on from did not."""
     last, has_answer = conversation.last_call, conversation.has_answer
+    if not (last and last.failed) and not any(s.events or has_failed(s) for s in timeline.spans):
+        return False
     spans = [span for span in _around_the_end(timeline, last, has_answer) if has_failed(span)]
     failed_call = last.span if last and last.failed and not has_answer else None
     if failed_call and failed_call not in spans:

@@ -1,6 +1,7 @@
 """Why a model stopped writing, in each provider's words."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Literal
 
 from afterrun.collector.attributes import first, mapping, sequence, snake_case
@@ -25,12 +26,23 @@ _MEANINGS = {word: meaning for meaning, words in _WORDS.items() for word in word
 
 def finish_in(fields: Mapping[str, Json]) -> Finish | None:
     """From a span's attributes, a message or a choice. Later reasons are of other choices."""
+    if fields.keys().isdisjoint(_KEYS):
+        return None
     stated = first(fields, *_KEYS)
-    word = (sequence(stated) or [stated])[0]
-    return _MEANINGS.get(snake_case(word[:60]).rpartition(".")[2]) if type(word) is str else None
+    word = stated[0] if stated and isinstance(stated, list) else stated
+    return _meaning(word[:100]) if type(word) is str else None
+
+
+@lru_cache(maxsize=256)
+def _meaning(stated: str) -> Finish | None:
+    """It may be a list in JSON, or an enum's name such as `FinishReason.MAX_TOKENS`."""
+    word = str((sequence(stated) or [stated])[0])
+    return _MEANINGS.get(snake_case(word).rpartition(".")[2])
 
 
 def finish_in_response(body: dict[str, Json]) -> Finish | None:
+    if not body:
+        return None
     if incomplete := mapping(body.get("incomplete_details")):
         return finish_in({"finish_reason": incomplete.get("reason")})
     choice = first_choice(body) or body

@@ -117,7 +117,8 @@ def read_message(message: dict[str, Json], role: str) -> Said:
             add_part(said, part)
         said.blank = not said.text and is_blank(content) and _holds_only_content(message)
     if said.role == "assistant":
-        said.finish = finish_in(message) or finish_in(mapping(message.get("response_metadata")))
+        notes = message.get("response_metadata")
+        said.finish = finish_in(notes if notes and isinstance(notes, dict) else message)
     if is_bare:
         return said
     listed = sequence(message.get("tool_calls")) or [message.get("function_call")]
