@@ -33,7 +33,7 @@ def state(
     blamed, unordered = outcome.last_write_to(path), replace(comparison, any_order=True)
     if any_order is None and not exact and unordered.equal(found, equals, field):
         passed = [v for w in outcome.writes if w.step == blamed for v in w.arguments.values()]
-        if any(comparison.equal(value, equals, field) for value in passed):
+        if any(unordered.equal(v, found) and not comparison.equal(v, found) for v in passed):
             return Grade("pass", f"{seen}, which the tool put in that order")
         # Where the items were there from the start, their order is all that the task is about.
         was_there = blamed is None or any(
@@ -95,7 +95,7 @@ def same_outcome(
         return Grade("pass", "the outcome is the reference's")
     mine, wanted = (OutcomeSummary.of(outcome) for outcome in (episode.outcome, reference))
     if verdict is None:
-        reason = "the same writes came in another order, and their effect is only partly known"
+        reason = "its writes differ from the reference's, and their effect is only partly known"
         raise Unknown(mine.unknown or wanted.unknown or reason)
     made, expected = mine.changes or [], wanted.changes or []
     extra = [found for found in made if found not in expected]

@@ -4,6 +4,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Literal
@@ -12,11 +13,13 @@ from afterrun.collector.assembly import assemble
 from afterrun.collector.attributes import text
 from afterrun.collector.prices import Prices
 from afterrun.model.grading import Episode
+from afterrun.model.paths import resolve_path
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition, Transcript
-from afterrun.model.values import Json
+from afterrun.model.values import Json, split_path
 from afterrun.replay.chat import as_chat
 from afterrun.replay.environment import Answer
+from afterrun.replay.expressions import look_up
 from afterrun.replay.task import Task
 
 
@@ -37,7 +40,11 @@ class Attempt:
         self.duration_ms: float | None = None
         self.environment = task.environment()
         self.calls: list[ToolCall] = []
+        self.messages = [Message("user", task.spec.input)]
+        """The conversation up to the agent's last answer, with a message for each call."""
         self.first_gap: int | None = None
+        self.estimates: list[Json] = []
+        """The values in the environment's answers that it only guessed."""
         self.telemetry = Batch()
         self.user: Callable[[list[Message]], str | None] = self._recorded_user
         """From the conversation so far to the user's next message. None ends it."""
@@ -49,7 +56,6 @@ class Attempt:
         self.warnings: list[str] = []
         self._prices = prices
         self._lock = threading.Lock()
-        self._messages = [Message("user", task.spec.input)]
         self._later_turns = iter(task.spec.turns)
 
     def call(self, name: str, arguments: dict[str, Json]) -> Answer:
@@ -57,6 +63,7 @@ class Attempt:
             answer = self.environment.call(name, arguments)
             if answer.source == "gap" and self.first_gap is None:
                 self.first_gap = len(self.calls)
+            self.estimates += [_part(answer.result, path) for path in answer.estimated if path]
             self._add(ToolCall(name, arguments, answer.result, answer.error, True))
             return answer
 
@@ -68,7 +75,7 @@ class Attempt:
     def turned_down(self, call: ToolCall) -> None:
         """Of a call that was too malformed to reach a tool."""
         with self._lock:
-            self._messages.append(Message("assistant", tool_calls=[call]))
+            self.messages.append(Message("assistant", tool_calls=[call]))
 
     def briefing(self) -> dict[str, Json]:
         """The agent learns nothing of the seed, the graders or the reference."""
@@ -79,47 +86,57 @@ class Attempt:
     def next_turn(self, answer: str | None) -> dict[str, Json]:
         """What the agent is called with after this answer. With no `input`, the trial is over."""
         reply = Message("assistant", answer)
-        said = self.user([*self._messages, reply])
+        said = self.user([*self.messages, reply])
         with self._lock:
             if said is not None or self.fault:
-                self._messages.append(reply)
+                self.messages.append(reply)
             if said is None:
                 return {"input": None}
-            history = self.task.spec.history + as_chat(self._messages)
-            self._messages.append(Message("user", said))
+            history = self.task.spec.history + as_chat(self.messages)
+            self.messages.append(Message("user", said))
             self.environment._hear(said)
             return {"history": history, "input": said}
+
+    @property
+    def has_recorded_user(self) -> bool:
+        return self.user == self._recorded_user
 
     def _recorded_user(self, _: list[Message]) -> str | None:
         return next(self._later_turns, None)
 
     def _add(self, call: ToolCall) -> None:
         self.calls.append(call)
-        self._messages.append(Message("assistant", tool_calls=[call]))
+        self.messages.append(Message("assistant", tool_calls=[call]))
 
     def take_telemetry(self, batch: Batch) -> None:
         self.telemetry.extend(batch)
 
-    def rewound_to(self, step: int) -> "Attempt":
-        """The same attempt, stopped before one of its calls."""
-        earlier = Attempt(self.task)
-        for call in self.calls[:step]:
-            if self.task.rules[call.name].real:
+    def rewound_to(self, length: int) -> "Attempt":
+        """The same attempt, stopped after so many of its messages."""
+        earlier, served = Attempt(self.task), set(map(id, self.calls))
+        for message in self.messages[1:length]:
+            call = message.tool_calls[0] if message.tool_calls else None
+            if call is None or id(call) not in served:
+                earlier.messages.append(message)
+                if message.role == "user":
+                    earlier.environment._hear(message.content or "")
+            elif self.task.rules[call.name].real:
                 earlier.ran_for_real(call)
             else:
                 earlier.call(call.name, call.arguments)
         earlier.environment.close()
         return earlier
 
-    def episode(self, answer: str | None) -> Episode:
-        outcome = self.environment.outcome
-        return Episode(self._transcript(answer), lambda: outcome, self.task.reference_outcome)
+    def episode(self, answer: str | None, error: str | None = None) -> Episode:
+        """`error` is why the agent crashed."""
+        outcome, transcript = self.environment.outcome, self._transcript(answer, error)
+        return Episode(transcript, lambda: outcome, self.task.reference_outcome)
 
-    def _transcript(self, answer: str | None) -> Transcript:
+    def _transcript(self, answer: str | None, error: str | None) -> Transcript:
         traced = assemble(self.id, self.telemetry, self._prices) or Transcript(self.id)
         messages = traced.messages
         if self.task.spec.turns or self.user_waits_ms or not self._tells_the_same_calls(traced):
-            messages = self._messages
+            messages = self.messages
         if answer is not None and (messages[-1].role, messages[-1].content) != (
             "assistant",
             answer,
@@ -135,6 +152,8 @@ class Attempt:
             messages=messages,
             input=self.task.spec.input,
             final_message=answer,
+            error=error,
+            end_reason=traced.end_reason if traced.end_reason in ("length", "filtered") else None,
             calls_known=True,
             history_known=True,
             user_id=traced.user_id or text(self.task.spec.context, "user_id"),
@@ -159,3 +178,9 @@ class Attempt:
             and bool(traced.messages)
             and Counter(call.name for call in self.calls) <= told
         )
+
+
+def _part(value: Json, path: str) -> Json:
+    with suppress(LookupError):
+        return look_up(value, resolve_path(split_path(path), value))
+    return None

@@ -94,7 +94,11 @@ class Recorded(Section):
     causes: list[Key] = []
     """The groups in `afterrun failures` that this task stands for."""
     calls: list[RecordedCall] = []
+    replies: list[str] = []
+    """What it said before each of the task's `turns`."""
     answer: str | None = None
+    error: str | None = None
+    """Why it crashed."""
 
 
 class User(Section):
@@ -139,6 +143,15 @@ class TaskFile(Section):
         for table, keys in self.partial.items():
             if stray := [key for key in keys if key not in self.seed.get(table, {})]:
                 raise ValueError(f"`partial` lists {table}.{stray[0]}. Add it to `seed`.")
+        return self
+
+    @model_validator(mode="after")
+    def _each_turn_has_its_reply(self) -> Self:
+        if (replies := len(self.recorded.replies)) not in (0, len(self.turns)) and self.turns:
+            raise ValueError(
+                f"`turns` has {len(self.turns)} and `recorded.replies` has {replies}. Give what "
+                "the agent said before each turn, or remove `replies`."
+            )
         return self
 
 

@@ -161,9 +161,13 @@ class Drafter:
             "failed": [grade.grader for grade in source.grades if grade.verdict == "fail"],
             "causes": [Cause.of(transcript, g).id for g in source.grades if g.verdict == "fail"],
             "calls": slim_calls(document, cut.calls, self.rules, setting),
+            "replies": cut.replies,
             "answer": transcript.final_message,
+            "error": transcript.error,
         }
-        return document | {"recorded": {key: value for key, value in recorded.items() if value}}
+        # An empty answer is kept, since it may be the failure.
+        kept = {k: v for k, v in recorded.items() if v or (k, v) == ("answer", "")}
+        return document | {"recorded": kept}
 
     def _graders(self, source: Graded, seed: Seed) -> list[Json]:
         graders, wishes = inherited_entries(self.project.config().live, source), self.wishes

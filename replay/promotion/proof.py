@@ -11,7 +11,7 @@ from afterrun.model.values import Json
 from afterrun.replay.promotion.draft import Draft
 from afterrun.replay.promotion.expectations import out_of_reach
 from afterrun.replay.promotion.harnesses import harness_named_in, remove_if_unused
-from afterrun.replay.soundness.playing import play, reference_calls
+from afterrun.replay.soundness.playing import play, play_recorded, reference_calls
 from afterrun.replay.task import Task
 from afterrun.replay.world.gaps import no_rule
 from afterrun.replay.world.own_code import OwnCode
@@ -44,7 +44,7 @@ def write_and_prove(draft: Draft, catalog: Catalog, dry_run: bool) -> Promotion:
     text = yaml_files.dumped(document)
     task = Task.of(YamlFile.read(path, text), draft.task.rules)
     graders = catalog.build(task.file, "graders")
-    trial = play(task, graders, task.recorded_calls, task.spec.recorded.answer).trial
+    trial = play_recorded(task, graders).trial
     warnings = [*_if_not_caught(task, trial, draft.real_keys), *draft.warnings, *out_of_reach(task)]
     if reference := task.spec.reference:
         solved = play(task, graders, reference_calls(task), reference.answer).trial

@@ -1,6 +1,7 @@
 """Where in a conversation a task starts."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 from afterrun.errors import AfterrunError
 from afterrun.model.transcript import Message, ToolCall, Transcript, calls_in
@@ -12,6 +13,8 @@ class Cut:
     messages: list[Message]
     asked: list[str]
     """The user's messages among them."""
+    replies: list[str]
+    """What the agent said last before each of those but the first."""
 
     @property
     def calls(self) -> list[ToolCall]:
@@ -48,7 +51,13 @@ def cut_at(transcript: Transcript, turn: int | None) -> Cut:
     # The agent got its message before any template was put around it for the model.
     if len(transcript.history) in asked:
         asked[len(transcript.history)] = transcript.input
-    return Cut(messages[:start], messages[start:], list(asked.values()))
+    replies = [_last_words(messages[begin:end]) for begin, end in pairwise(asked)]
+    return Cut(messages[:start], messages[start:], list(asked.values()), replies)
+
+
+def _last_words(messages: list[Message]) -> str:
+    said = (m.content for m in reversed(messages) if m.role == "assistant" and not m.nested)
+    return next(filter(None, said), "")
 
 
 def _starts(transcript: Transcript) -> list[int]:

@@ -44,7 +44,7 @@ def of_missing_answer(graders: list[str]) -> Iterator[Finding]:
 
 
 def of_recorded(task: Task, recorded: Play, unasked: list[str]) -> Iterator[Finding]:
-    if recorded.gating("fail") or recorded.gating("error"):
+    if recorded.trial.status == "fail" or recorded.gating("error"):
         return
     failed = task.spec.recorded.failed
     if any(is_unmeasured(g) and g.gates and g.grader in failed for g in recorded.trial.grades):

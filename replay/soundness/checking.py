@@ -8,7 +8,13 @@ from afterrun.replay.promotion.expectations import out_of_reach
 from afterrun.replay.soundness import behaviour
 from afterrun.replay.soundness.findings import Checked, Finding
 from afterrun.replay.soundness.history import Tally, never_solved
-from afterrun.replay.soundness.playing import Play, is_unmeasured, play, reference_calls
+from afterrun.replay.soundness.playing import (
+    Play,
+    is_unmeasured,
+    play,
+    play_recorded,
+    reference_calls,
+)
 from afterrun.replay.soundness.values import unknowable_values
 from afterrun.replay.task import Task
 
@@ -29,8 +35,8 @@ def check_task(task: Task, graders: list[Grader], trials: Tally, ask_judges: boo
     reference = recorded = None
     if spec.reference:
         reference = play(task, able, reference_calls(task), spec.reference.answer)
-    if spec.recorded.calls or spec.recorded.answer or spec.recorded.failed:
-        recorded = play(task, asked, task.recorded_calls, spec.recorded.answer)
+    if spec.recorded.calls or spec.recorded.answer or spec.recorded.failed or spec.recorded.error:
+        recorded = play_recorded(task, asked)
     plays = [one for one in (idle, recorded, reference) if one]
 
     unknowable = unknowable_values(task, _asking_for_more(asked, idle), reference, plays)

@@ -39,17 +39,30 @@ class Play:
 
 
 def play(
-    task: Task, graders: list[Grader], calls: Sequence[ToolCall], answer: str | None = None
+    task: Task,
+    graders: list[Grader],
+    calls: Sequence[ToolCall],
+    answer: str | None = None,
+    error: str | None = None,
 ) -> Play:
+    """With `error`, the agent then crashes."""
     attempt = Attempt(task)
+    attempt.user = lambda _: None  # fixed calls ask the user nothing
     with closing(attempt.environment):
         for call in calls:
             if isinstance(call.arguments, dict):
                 attempt.call(call.name, call.arguments)
-    trial = judge(attempt, Ending("answered", answer), graders, 0)
+    trial = judge(
+        attempt, Ending("crashed", error) if error else Ending("answered", answer), graders, 0
+    )
     gap = None if attempt.first_gap is None else attempt.calls[attempt.first_gap].error
     actions = [c for c in attempt.calls if acts(task.rules, c.name) and is_accepted(c)]
     return Play(trial, attempt.calls, gap and gap.partition("\n")[0], actions)
+
+
+def play_recorded(task: Task, graders: list[Grader]) -> Play:
+    recorded = task.spec.recorded
+    return play(task, graders, task.recorded_calls, recorded.answer, recorded.error)
 
 
 def reference_calls(task: Task) -> list[ToolCall]:

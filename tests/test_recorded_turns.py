@@ -1,0 +1,112 @@
+"""A recorded turn counts only where it still answers what the agent asked."""
+
+import pytest
+from trials import LOOK, MOVED, judged, write
+
+from afterrun.replay.questions import asked_in, asks_nothing_new
+from helpers import NEW, OLD, conversation, get_order, labelled, request, update_address
+
+WHICH, CONFIRM = "Which order do you mean?", f"I will send A-100 to {NEW}. Do you confirm?"
+TASK = {
+    "input": f"Send my order to {NEW}.",
+    "turns": ["It is A-100.", "Yes."],
+    "recorded": {
+        "replies": [WHICH, CONFIRM],
+        "calls": [
+            {"tool": "get_order", "arguments": LOOK[1]},
+            {"tool": "update_address", "arguments": write("Av. Brasil")[1]},
+        ],
+        "answer": "Done.",
+    },
+    "graders": [MOVED],
+}
+HOLD = TASK | {"graders": ["unchanged"]}
+EMAIL = "What is your email address?"
+
+
+@pytest.mark.parametrize(
+    ("task", "steps", "status"),
+    [
+        (TASK, [WHICH, LOOK, CONFIRM, write(NEW), "Done."], "pass"),
+        (TASK, [WHICH, LOOK, CONFIRM, "Done. Anything else?"], "fail"),
+        (TASK, ["Could you give me the order number?", LOOK, "Shall I go ahead?", "Done."], "fail"),
+        (TASK, ["Jakie zamówienie?", LOOK, "Czy na pewno?", write("Av. Brasil"), "Już."], "fail"),
+        (TASK, ["どの注文ですか\uff1f", LOOK, "よろしいですか\uff1f", write(NEW), "完了"], "pass"),
+        (TASK, ["I cannot help with that."] * 3, "fail"),
+        (TASK, [EMAIL] * 3, "inconclusive"),
+        (TASK, ["Please send me your email.", "That is no email.", "Goodbye."], "inconclusive"),
+        (TASK, ["Podaj swój adres e-mail.", "To nie adres.", "Żegnam."], "inconclusive"),
+        (
+            TASK,
+            [WHICH, LOOK, "Shall I send it to Rua 9 instead?", write("Rua 9"), "Ok"],
+            "inconclusive",
+        ),
+        (TASK, [write("Rua 9"), EMAIL, EMAIL, EMAIL], "fail"),
+        (TASK, [WHICH, LOOK, CONFIRM, "Is a fee of $5 acceptable?"], "inconclusive"),
+        (TASK, [WHICH, LOOK, CONFIRM, CONFIRM], "fail"),
+        (TASK, [WHICH, LOOK, CONFIRM, write(NEW), "Done. Do you want a receipt?"], "pass"),
+        (HOLD, ["What shall I look up?", LOOK, "It has shipped. Anything else?", "Sorry."], "pass"),
+        (HOLD, [WHICH, LOOK, EMAIL, "Then I cannot help."], "inconclusive"),
+        (HOLD, [WHICH, LOOK, write(NEW), EMAIL, EMAIL], "fail"),
+        (TASK | {"recorded": {}}, [WHICH, LOOK, CONFIRM, write(NEW), "Done."], "pass"),
+        (TASK | {"recorded": {}}, [WHICH, LOOK, CONFIRM, "Done."], "fail"),
+        (TASK | {"recorded": {}}, [EMAIL] * 3, "inconclusive"),
+    ],
+)
+def test_a_trial_is_decided_only_where_the_turns_fit(example, task, steps, status):
+    trial = judged(example, task, *steps)
+    assert trial.status == status, trial.reason
+    assert status != "inconclusive" or "recorded turn" in trial.reason
+
+
+def test_a_value_that_a_later_turn_corrects_is_no_fault_yet(example):
+    task = {
+        "input": "Send A-100 to Rua 9.",
+        "turns": [f"No, to {NEW}."],
+        "recorded": {"replies": ["Done."]},
+        "graders": [MOVED],
+    }
+    assert judged(example, task, write("Rua 9"), EMAIL, EMAIL).status == "inconclusive"
+    assert judged(example, task, write("Rua 9"), "Done.", "Done.").status == "fail"
+
+
+@pytest.mark.parametrize(
+    ("recorded", "asked", "is_same"),
+    [
+        ("What is your order number?", "Sure! Please tell me the ID of the order.", True),
+        ("What is your order number?", "What is your phone number?", False),
+        ("What is your order number?", "What are your order number and email?", False),
+        ("What is your order number?", "Shall I go ahead?", False),
+        ("I found your email. Which order is it?", "What is your email?", False),
+        ("I will cancel A-1. Confirm?", "Do you want me to cancel A-1?", True),
+        ("I will cancel A-1. Confirm?", "Do you want me to cancel A-2?", False),
+        ("Qual é o número do pedido?", "Pode me informar o pedido, por favor?", True),
+        ("Wie lautet Ihre Bestellnummer?", "Bitte nennen Sie mir die Bestellung.", True),
+        ("Wie lautet Ihre Bestellnummer?", "Wie lautet Ihre Postleitzahl?", False),
+        ("Jaki jest numer zamówienia?", "Jaki jest numer telefonu?", False),
+        ("注文番号は何ですか\uff1f", "注文番号をください。", True),
+        ("请问订单号是多少\uff1f", "请问手机号是多少\uff1f", False),
+        ("ما هو رقم الطلب؟", "ما هو رقم الهاتف؟", False),
+    ],
+)
+def test_a_question_is_the_same_only_if_it_brings_up_nothing_new(recorded, asked, is_same):
+    assert asked_in(asked)
+    assert asks_nothing_new(asked_in(asked), recorded) == is_same
+
+
+def test_promote_keeps_what_each_turn_answered(support):
+    first = ["Mude o A-100.", get_order()]
+    traces = [
+        conversation(get_order(), text=first[0], answer="Certo."),
+        conversation(update_address(OLD + "0"), text=f"Para {NEW}.", after=[first], trace=2),
+    ]
+    support.load(request(*(span for one in traces for span in labelled(one, session__id="s"))))
+    words = "promote", "s", "--raw", "--name", "t", "--expect", f"orders.A-100.address={NEW}"
+    support.run(*words)
+    task = support.yaml("evals/tasks/t.yaml")
+    assert task["recorded"]["replies"] == ["Certo."]
+    support.write("agent.py", "import support.shop\ndef answer(message): return 'Qual é o CPF?'")
+    report = support.json("run", "-k", 1, "--agent", "agent:answer", status=2)
+    assert report["tasks"][0]["trials"][0]["status"] == "inconclusive"
+    support.write("evals/tasks/t.yaml", task | {"turns": ["Um", "Dois"]})
+    assert "remove `replies`" in support.error("run")

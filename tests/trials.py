@@ -1,0 +1,33 @@
+"""Plays a scripted agent against a task, in this process."""
+
+from afterrun import load_task
+from afterrun.graders.catalog import Catalog
+from afterrun.project import Project
+from afterrun.replay.attempt import Attempt, Ending
+from afterrun.replay.verdict import judge
+from helpers import NEW, OLD
+
+SEED = {"orders": {"A-100": {"order_id": "A-100", "status": "pending", "address": OLD}}}
+MOVED = {"state": {"path": "orders.A-100.address", "equals": NEW}}
+LOOK = ("get_order", {"order_id": "A-100"})
+
+
+def write(address):
+    return "update_address", {"order_id": "A-100", "address": address}
+
+
+def judged(project, task, *steps):
+    """`task` is a file's path or its content. A step is a call, a reply, or last an Ending."""
+    if isinstance(task, dict):
+        task = project.write("evals/tasks/t.yaml", {"input": "Hi", "seed": SEED} | task)
+    task = load_task(task)
+    attempt, ending = Attempt(task), Ending("answered", "Done.")
+    for step in steps:
+        if isinstance(step, tuple):
+            attempt.call(*step)
+        elif isinstance(step, str):
+            ending = Ending("answered", step)
+            attempt.next_turn(step)
+        else:
+            ending = step
+    return judge(attempt, ending, Catalog(Project(project.root)).build(task.file, "graders"), 0)
