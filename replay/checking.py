@@ -1,24 +1,30 @@
-"""`tools check`: the rules against recorded conversations that they were not learned from."""
+"""`tools check`: what trials serve, against conversations that the rules were not learned from."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 
 from afterrun.model.transcript import ToolCall, Transcript
-from afterrun.model.values import Json
-from afterrun.replay.environment import Answer, Environment
+from afterrun.model.values import Json, dump_json
+from afterrun.replay.environment import Answer
 from afterrun.replay.fidelity import differences, fidelity, is_equal
 from afterrun.replay.learning.evidence import Conversation
 from afterrun.replay.learning.learn import learn
+from afterrun.replay.promotion.borrowing import borrow_recordings
+from afterrun.replay.promotion.gathered import Gathered
+from afterrun.replay.promotion.lenders import Lender
+from afterrun.replay.rehearsal import rehearsed
 from afterrun.replay.rules import Rule, Rules
 from afterrun.replay.rules_file import edited_part
+from afterrun.replay.statuses import mark_statuses
 from afterrun.replay.world.own_code import OwnCode
+from afterrun.replay.world.scope import Setting
 from afterrun.replay.world.seed import recover_seed
 
 FOLDS = 5
 EXAMPLES = 3
+LENDERS = 3
 
 
 @dataclass
@@ -54,9 +60,11 @@ def check_rules(
 ) -> list[ToolCheck]:
     """With `learned_from` not known, any of the transcripts may have been."""
     tallies: dict[str, _Tally] = {}
+    lenders = _lenders(transcripts)
     for done, (transcript, held_out) in enumerate(_with_rules(rules, transcripts, learned_from)):
         progress(done, len(transcripts))
-        for real, answer in _rehearsed(transcript, held_out):
+        near = [Lender(one, held_out) for one in lenders[transcript.id]]
+        for real, answer in _rehearsed(transcript, held_out, near):
             if not rules[real.name].real:
                 tallies.setdefault(real.name, _Tally()).add(transcript, real, answer)
     return [tallies[tool].summary(tool) for tool in sorted(tallies)]
@@ -91,16 +99,36 @@ def _with_rules(
         yield from ((t, held_out) for t in seen if fold_of[t.session_id or t.id] == fold)
 
 
-def _rehearsed(transcript: Transcript, rules: Rules) -> Iterator[tuple[ToolCall, Answer]]:
-    """The environment has the conversation's seed and none of its recordings."""
-    setting = Conversation.of(transcript).setting
-    seed = recover_seed(transcript.history_calls, transcript.tool_calls, rules, setting)
+def _rehearsed(
+    transcript: Transcript, rules: Rules, lenders: list[Lender]
+) -> Iterator[tuple[ToolCall, Answer]]:
+    setting, history = Setting.of(transcript), transcript.history_calls
+    mark_statuses([history + transcript.tool_calls], rules)
+    seed = recover_seed(history, transcript.tool_calls, rules, setting)
     said = [m.content for m in transcript.history + transcript.messages if m.role == "user"]
-    told = [call.result for call in transcript.history_calls]
-    with closing(Environment(seed, rules, setting, [said, told], [])) as environment:
-        for call in transcript.tool_calls:
-            if call.answered and isinstance(call.arguments, dict):
-                yield call, environment._rehearse(call)
+    gathered = Gathered(seed, rules, setting, transcript.tool_calls)
+    borrow_recordings(gathered, transcript, lenders)
+    told = [said, [call.result for call in history]]
+    return rehearsed(transcript.tool_calls, seed, rules, setting, told, gathered.recordings)
+
+
+def _lenders(transcripts: list[Transcript]) -> dict[str, list[Transcript]]:
+    """Return for each transcript a few others that made one of its calls too."""
+    callers: dict[str, list[Transcript]] = defaultdict(list)
+    for transcript in transcripts:
+        for asked in _calls_spelled(transcript):
+            callers[asked].append(transcript)
+    found = {}
+    for transcript in transcripts:
+        # The rarest calls come first, since they are about the same customer.
+        groups = sorted((callers[asked] for asked in _calls_spelled(transcript)), key=len)
+        others = (one for group in groups for one in group[: LENDERS + 1] if one is not transcript)
+        found[transcript.id] = list({one.id: one for one in others}.values())[:LENDERS]
+    return found
+
+
+def _calls_spelled(transcript: Transcript) -> list[str]:
+    return list(dict.fromkeys(dump_json([c.name, c.arguments]) for c in transcript.tool_calls))
 
 
 class _Tally:

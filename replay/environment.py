@@ -2,22 +2,31 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from afterrun.model.handoffs import is_handoff
 from afterrun.model.outcome import Outcome
-from afterrun.model.refusals import is_refusal
+from afterrun.model.refusals import is_accepted, is_refusal
 from afterrun.model.transcript import ToolCall
 from afterrun.model.unsure import Unsure, may_be_same, plain, unsure_in
 from afterrun.model.values import Json, as_text, leaves
 from afterrun.replay.rules import NO_RULE, Rules, Writing
+from afterrun.replay.statuses import mark_statuses
+from afterrun.replay.world import gaps
 from afterrun.replay.world.answering import ByRule, Response
-from afterrun.replay.world.following import follow
+from afterrun.replay.world.clock import Clock, is_fleeting
+from afterrun.replay.world.following import (
+    follow,
+    has_unknown_effect,
+    may_have_written,
+    why_unknown,
+)
 from afterrun.replay.world.gaps import Gap
 from afterrun.replay.world.mentions import Mentions
 from afterrun.replay.world.own_code import Backend, NoSuchKey, OwnCode
-from afterrun.replay.world.recordings import Recording, Recordings
-from afterrun.replay.world.scope import Setting
+from afterrun.replay.world.recordings import PossibleWrite, Recording, Recordings
+from afterrun.replay.world.scope import Setting, given
 from afterrun.replay.world.state import Seed, State
 
 Source = Literal["state", "recorded", "code", "gap"]
@@ -31,6 +40,8 @@ class Answer:
     source: Source = "state"
     estimated: list[str] = field(default_factory=list)
     """Dotted paths into the result. The empty one is the whole answer."""
+    refused: bool = False
+    """The tool refused, by its `error` or by a result that says so."""
 
 
 class Environment:
@@ -39,46 +50,52 @@ class Environment:
     ) -> None:
         """`said` is what the agent is told: the user's turns and the history."""
         self._rules = rules
+        mark_statuses([[recording.call for recording in run] for run in runs], rules)
         self._code = OwnCode(rules)
         self._backend = Backend(self._code, seed.tables) if self._code.backend else None
         if self._backend:
             seed = Seed(self._backend.tables)
         self._state = State(seed, rules, setting)
         self._recordings = Recordings(runs, rules, setting)
-        self._mentions = Mentions(said, setting.context, seed.tables)
+        # An id that a real tool gave exists, even if this agent has not been told of it.
+        shown = [one.call.result for run in runs for one in run if is_accepted(one.call)]
+        self._mentions = Mentions(said, setting.context, seed.tables, shown)
+        self._clock = Clock(setting.now, said, seed.tables)
         self._steps = 0
+        self._writes: list[PossibleWrite] = []
+        self._is_simulated = True
+        """No tool with an unknown effect has run for real."""
+        self._is_stale = False
+        """A call with an unknown effect came, so the state may no longer be the true one."""
+        self._unnoticed: str | None = None
+        """Why, if a recording answered that call, so that no gap has told of it yet."""
 
     @property
     def outcome(self) -> Outcome:
-        return self._state.outcome
+        calls = tuple(write.spelling for write in self._writes) if self._is_simulated else None
+        return replace(self._state.outcome, _calls=calls)
 
     def call(self, name: str, arguments: Mapping[str, Json] | None = None) -> Answer:
         call = ToolCall(name, deepcopy(dict(arguments or {})))
         try:
-            response, source = self._respond(call)
+            response, source, real = self._respond(call)
         except Gap as gap:
-            rule = self._rules[name]
-            if self._has_code(name):
-                self._state.lose_track(gap.headline(call))
-            elif rule.written_table or rule.is_empty:
-                self._state.doubt(call, self._steps, gap.headline(call))
-            self._mentions.has_holes |= not rule.written_table
-            self._steps += 1
-            recorded = [recording.call for recording in self._recordings.of(name)]
-            return Answer(error=gap.message(call, recorded), source="gap")
-        if source == "recorded":
-            follow(self._state, _answered(call, response), self._steps)
-        elif response.edits:
+            return self._leave_open(call, gap)
+        answer = self._as_answer(call, response, source)
+        if real:
+            self._observe(real)
+            return answer
+        if response.edits:
             rule = NO_RULE if source == "code" else self._rules[name]
             self._state.commit(call, self._steps, response.edits, rule)
+            self._writes.append(PossibleWrite.of(call, self._rules))
         elif (
             response.presumed and self._rules[name].written_table and self._is_blind(response, name)
         ):
             self._state.doubt(call, self._steps, None)
+            self._writes.append(PossibleWrite.of(call, self._rules))
         self._finish(response)
-        if source != "code" and self._may_be_stale(call, response):
-            response = response.as_guess()
-        return _as_answer(response, source)
+        return answer
 
     def close(self) -> None:
         """Needed only with a backend of the user's."""
@@ -86,20 +103,48 @@ class Environment:
             self._backend.close()
 
     def _rehearse(self, real: ToolCall) -> Answer:
-        """Answers a recorded call, and then goes on from what the real tool answered."""
+        """Answer a recorded call, and then go on from what the real tool answered."""
         if self._has_code(real.name):
             return self.call(real.name, real.arguments)
+        call = ToolCall(real.name, real.arguments)
         try:
-            answer = _as_answer(*self._respond(ToolCall(real.name, real.arguments)))
+            answer = self._as_answer(call, *self._respond(call)[:2])
         except Gap as gap:
             answer = Answer(error=gap.headline(real), source="gap")
-        follow(self._state, real, self._steps)
-        self._finish(Response(real.result, refused=is_refusal(real)))
+        self._observe(real)
+        self._recordings.append(Recording(real))
         return answer
 
     def _note(self, call: ToolCall) -> None:
-        """Of a tool that ran for real."""
+        """Record a real tool's result, so that its ids count as known. Nobody saw what it did."""
+        if not self._rules.understands(call):
+            self._state.lose_track(gaps.no_rule(call.name, self._rules[call.name]))
+            self._writes.append(PossibleWrite.of(call, self._rules))
+            self._is_simulated, self._is_stale = False, True
         self._finish(Response(call.result, refused=is_refusal(call)))
+
+    def _observe(self, real: ToolCall) -> None:
+        follow(self._state, real, self._steps)
+        if may_have_written(real, self._rules):
+            self._writes.append(PossibleWrite.of(real, self._rules))
+        if has_unknown_effect(real, self._rules):
+            self._is_stale = True
+            self._unnoticed = self._unnoticed or why_unknown(real, self._rules)
+        self._finish(Response(real.result, refused=is_refusal(real)))
+
+    def _leave_open(self, call: ToolCall, gap: Gap) -> Answer:
+        """Answer with a gap, and allow for whatever the real tool might have done."""
+        if self._has_code(call.name) or not self._rules.understands(call):
+            self._state.lose_track(gap.headline(call))
+            self._is_stale |= not self._has_code(call.name)
+        elif self._rules[call.name].written_table:
+            self._state.doubt(call, self._steps, gap.headline(call))
+        if self._has_code(call.name) or self._rules.may_write(call):
+            self._writes.append(PossibleWrite.of(call, self._rules))
+        self._mentions.has_holes |= not self._rules[call.name].written_table
+        self._steps += 1
+        recorded = [recording.call for recording in self._recordings.of(call.name)]
+        return Answer(error=gap.message(call, recorded), source="gap")
 
     def _hear(self, said: str) -> None:
         """Of a user's message that the task does not hold."""
@@ -115,7 +160,17 @@ class Environment:
         knows_no_record = not self._state.tables.get(self._rules[tool].table or "")
         return self._mentions.has_holes or (knows_no_record and isinstance(refusal.error, Unsure))
 
+    def _uses_state(self, call: ToolCall) -> bool:
+        """A fixed answer that was learned may be a view of state that no rule models."""
+        rule = self._rules[call.name]
+        is_fixed = rule.touches and rule.learned and not given(call.arguments)
+        return self._rules.understands(call) and bool(
+            rule.table or (is_fixed and not is_handoff(call))
+        )
+
     def _may_be_stale(self, call: ToolCall, response: Response) -> bool:
+        if self._is_stale and self._uses_state(call):
+            return True
         doubted = self._state.doubted.get(self._state.rule_for(call).table or "")
         told = leaves([call.arguments, plain(response.result)]) if doubted else ()
         return any(as_text(value) in (doubted or ()) for value in told)
@@ -123,42 +178,58 @@ class Environment:
     def _has_code(self, tool: str) -> bool:
         return bool(self._backend or self._code.function(tool))
 
-    def _respond(self, call: ToolCall) -> tuple[Response, Source]:
+    def _respond(self, call: ToolCall) -> tuple[Response, Source, ToolCall | None]:
+        """Return the response, with the real call if it is a recording. Raises Gap."""
         by_rule = ByRule(call, self._state, self._recordings, self._mentions)
         if self._backend:
-            return self._backend.respond(call, self._state), "code"
+            return self._backend.respond(call, self._state), "code", None
         if self._code.function(call.name):
             try:
-                return self._code.respond(call, self._state, by_rule.is_absent), "code"
+                return self._code.respond(call, self._state, by_rule.is_absent), "code", None
             except NoSuchKey as missing:
                 asked = Writing.model_construct(updates=missing.table, key=[])
-                return by_rule.not_found(asked, missing.key), "code"
-        recording = self._recordings.take(call, self._state.writes)
-        real = recording.call if recording and recording.call.answered else None
-        if real is None:
-            return by_rule.respond(really_accepted=recording is not None), "state"
-        as_recorded = Response(real.result, real.error, is_refusal(real))
-        if as_recorded.refused or not self._rules[call.name].table:
-            return as_recorded, "recorded"
+                return by_rule.not_found(asked, missing.key), "code", None
+        recording = self._recordings.take(call, self._writes)
+        if recording and recording.call.answered:
+            real = recording.call
+            is_final = recording.overrides_rule or self._is_stale
+            if not is_final and (newer := self._outdating(real, by_rule)):
+                return newer, "state", None
+            return Response(real.result, real.error, is_refusal(real)), "recorded", real
+        if self._unnoticed and self._uses_state(call):
+            raise gaps.after_unknown(call, self._unnoticed)
+        return by_rule.respond(really_accepted=recording is not None), "state", None
+
+    def _outdating(self, real: ToolCall, by_rule: ByRule) -> Response | None:
+        """Return the rule's response, if it shows that the seed was edited after the recording.
+
+        A task keeps a result for the parts that the rule cannot work out, or because the world
+        moved between two reads. Only in the first case does a clash mean an edit.
+        """
+        if not is_accepted(real) or not self._rules[real.name].table:
+            return None
         try:
             response = by_rule.respond(really_accepted=True)
         except Gap:
-            return as_recorded, "recorded"
-        # A task keeps a result for the parts that the rule cannot work out, or because the world
-        # moved between two reads. In the first case, a clash means that the seed was edited.
+            return None
         is_for_parts = response.edits or any(unsure_in(response.result))
         is_outdated = is_for_parts and not may_be_same(response.result, real.result)
-        return (response, "state") if response.refused or is_outdated else (as_recorded, "recorded")
+        return response if response.refused or is_outdated else None
 
-
-def _answered(call: ToolCall, response: Response) -> ToolCall:
-    return ToolCall(call.name, call.arguments, response.result, response.error, answered=True)
-
-
-def _as_answer(response: Response, source: Source) -> Answer:
-    result = plain(response.result)
-    value = response.error if isinstance(response.error, Unsure) else response.result
-    estimated = [path for path, unsure in unsure_in(value) if not unsure.seen]
-    if estimated == [""] and result and isinstance(result, dict | list):
-        estimated = list(map(str, result if isinstance(result, dict) else range(len(result))))
-    return Answer(result, plain(response.error), source, estimated)
+    def _as_answer(self, call: ToolCall, response: Response, source: Source) -> Answer:
+        if source == "recorded":
+            is_late = bool(self._writes) or self._rules.may_write(call)
+            result = self._clock.marked(response.result, call.arguments, is_late)
+            response = replace(response, result=result)
+        elif source == "state" and self._may_be_stale(call, response):
+            response = response.as_guess()
+        result = plain(response.result)
+        value = response.error if isinstance(response.error, Unsure) else response.result
+        estimated = [
+            path
+            for path, unsure in unsure_in(value)
+            if not unsure.seen or is_fleeting(unsure.guess)
+        ]
+        if estimated == [""] and result and isinstance(result, dict | list):
+            estimated = list(map(str, result if isinstance(result, dict) else range(len(result))))
+        return Answer(result, plain(response.error), source, estimated, response.refused)

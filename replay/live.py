@@ -11,7 +11,8 @@ from afterrun.model.values import as_text, leaves
 from afterrun.replay.learning.evidence import Conversation
 from afterrun.replay.learning.learn import learn
 from afterrun.replay.reported import ReportedChange, reported_changes
-from afterrun.replay.rules import EVERY_FIELD, Rule, Rules
+from afterrun.replay.rules import Rule, Rules
+from afterrun.replay.statuses import mark_statuses
 from afterrun.replay.templates import UNKNOWN
 from afterrun.replay.world.diffing import edit_of
 from afterrun.replay.world.following import follow
@@ -23,13 +24,14 @@ from afterrun.replay.world.state import Seed, State
 
 
 def live_episode(transcript: Transcript, rules: Rules) -> Episode:
+    mark_statuses([transcript.history_calls + transcript.tool_calls], rules)
     return Episode(transcript, lambda: live_outcome(transcript, rules))
 
 
 def live_outcome(transcript: Transcript, rules: Rules) -> Outcome:
     history, calls = transcript.history_calls, transcript.tool_calls
     setting, code = Setting.of(transcript), OwnCode(rules)
-    if any(rules[call.name].is_empty and is_accepted(call) for call in history + calls):
+    if any(_is_new(rules[call.name]) and is_accepted(call) for call in history + calls):
         rules = _with_evident_rules(Conversation.of(transcript), rules)
     seed = recover_seed(history, calls, rules, setting)
     try:
@@ -48,18 +50,24 @@ def live_outcome(transcript: Transcript, rules: Rules) -> Outcome:
     return state.outcome
 
 
+def _is_new(rule: Rule) -> bool:
+    """A tool that many conversations left unexplained is not explained by one."""
+    return rule.is_empty and rule.learned is None
+
+
 def _with_evident_rules(conversation: Conversation, rules: Rules) -> Rules:
-    """So outcomes work from the very first trace. Nobody has seen these rules, so a write whose
-    effect the conversation does not show gets none."""
+    """Learn from one conversation, so that outcomes work from the very first trace.
 
-    def is_evident(rule: Rule) -> bool:
-        is_log = rule.creates and EVERY_FIELD in rule.sets
-        return not is_log and not (rule.sets and all(t == UNKNOWN for t in rule.sets.values()))
-
+    Nobody has seen these rules, so a write whose effect the conversation does not show gets none.
+    """
     learned = learn([conversation], rules)
-    return replace(
-        learned, tools={t: r for t, r in learned.tools.items() if r is rules[t] or is_evident(r)}
-    )
+    evident = {
+        tool: rule
+        for tool, rule in learned.tools.items()
+        if _is_new(rules[tool])
+        and not (rule.sets and all(t == UNKNOWN for t in rule.sets.values()))
+    }
+    return replace(learned, tools=rules.tools | evident)
 
 
 def _run_code(code: OwnCode, call: ToolCall, step: int, state: State) -> None:

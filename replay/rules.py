@@ -8,7 +8,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, PositiveInt, model_validator
 
-from afterrun.model.values import Json
+from afterrun.model import naming
+from afterrun.model.handoffs import is_handoff
+from afterrun.model.programs import holds_a_program, holds_a_write
+from afterrun.model.transcript import ToolCall
+from afterrun.model.values import Json, leaves
 from afterrun.replay.expressions import compiled, names_under
 from afterrun.replay.templates import RECORD, RECORDS, formulas_in, referenced
 from afterrun.yaml_files import Section
@@ -45,7 +49,8 @@ class Reply(Section):
 
 
 class Refusal(Reply):
-    when: Condition
+    when: Condition = "false"
+    """Without it, the entry only tells how a refusal is worded."""
     calls: int | None = None
     """How many recorded refusals it explains."""
 
@@ -114,7 +119,7 @@ class Access(Writing):
 
 
 class Rule(Access):
-    """With no verb, only the tool's name is known."""
+    """With no verb, the tool is not understood, and the effect of its calls is unknown."""
 
     finds: str | None = None
     lists: str | None = None
@@ -173,6 +178,11 @@ class Rule(Access):
     @property
     def is_empty(self) -> bool:
         return not (self.table or self.touches or self.real)
+
+    @property
+    def only_logs(self) -> bool:
+        """Return whether the record that it creates is just the call's arguments."""
+        return bool(self.creates) and self.sets == {EVERY_FIELD: "$args"}
 
     @property
     def has_reply(self) -> bool:
@@ -238,6 +248,22 @@ class Rules:
     def __getitem__(self, tool: str) -> Rule:
         return self.tools.get(tool, NO_RULE)
 
+    def understands(self, call: ToolCall) -> bool:
+        """Return whether the effect of a call follows from its tool's rule.
+
+        A person's rule is believed unless the call plainly does otherwise. A learned one holds
+        only for calls of the kind that it can be learned from.
+        """
+        rule = self[call.name]
+        if rule.verb is None:
+            return is_handoff(call)
+        if rule.learned is None:
+            return bool(rule.written_table) or not holds_a_write(call.arguments)
+        return is_message(call) if rule.only_logs else not holds_a_program(call.arguments)
+
+    def may_write(self, call: ToolCall) -> bool:
+        return bool(self[call.name].written_table) or not self.understands(call)
+
     @property
     def table_names(self) -> set[str]:
         rules = (one for rule in self.tools.values() for one in rule.by_table)
@@ -249,3 +275,13 @@ class Rules:
             return self.tables[name]
         readers = (rule for rule in self.tools.values() if name and rule.reads == name)
         return Table.model_construct(key=next((rule.key for rule in readers), []))
+
+
+def is_message(call: ToolCall) -> bool:
+    """Return whether a call sends a text, so that its arguments are all that it does."""
+    values = list(leaves(call.arguments))
+    has_text = any(isinstance(value, str) for value in values)
+    has_address = any(isinstance(v, str) and re.fullmatch(r"[^@\s]+@\S+", v) for v in values)
+    has_amount = any(type(value) in (int, float) for value in values)
+    is_addressed = naming.says_it_sends(call.name) and has_address and not has_amount
+    return has_text and (naming.says_it_messages(call.name) or is_addressed)

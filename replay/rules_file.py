@@ -39,7 +39,7 @@ def load_rules(path: Path) -> Rules:
 
 
 def is_edited(entry: Rule | Table) -> bool:
-    if isinstance(entry, Rule) and entry.is_empty:
+    if isinstance(entry, Rule) and entry.model_fields_set <= {"learned"}:
         return False
     return entry.learned is None or entry.learned.digest != _digest(entry)
 
@@ -52,7 +52,7 @@ def edited_part(rules: Rules) -> Rules:
 
 def rules_version(rules: Rules) -> str:
     """Of all that can change an outcome. How much evidence a rule has cannot."""
-    tools = {name: _digest(rule) for name, rule in rules.tools.items() if not rule.is_empty}
+    tools = {name: _digest(rule) for name, rule in rules.tools.items() if rule.model_fields_set}
     parts = [tools, {name: _digest(table) for name, table in rules.tables.items()}]
     code = rules.code[1].replace(b"\r", b"") if rules.code else b""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode() + code).hexdigest()[:8]

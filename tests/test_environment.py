@@ -88,7 +88,10 @@ def test_a_write_that_the_real_tool_refused_is_never_accepted(environment):
     assert env.call("update_address", A100 | {"address": "other"}).source == "gap"
 
 
-def test_a_recording_is_served_only_for_its_arguments_and_until_a_write(environment):
+def test_a_recording_is_served_only_for_its_arguments_and_until_a_write(example, environment):
+    rules = example.yaml("evals/tools.yaml")
+    rules["tools"]["quote"] = {"touches": "nothing"}
+    example.write("evals/tools.yaml", rules)
     env = environment(recorded={"calls": [{"tool": "quote", "arguments": A100, "result": 12}]})
     assert (env.call("quote", A100).result, env.call("quote", A100).source) == (12, "recorded")
     assert env.call("quote", {"order_id": "A-200"}).source == "gap"
@@ -155,14 +158,14 @@ def test_fresh_ids_and_times_never_make_equal_outcomes_differ(writers):
     assert one.same_as(outcome(["late"], "late", "2026-01-01")) is False
 
 
-def test_a_partly_known_write_counts_by_its_arguments(writers):
+def test_partly_known_writes_are_the_same_only_with_the_same_arguments(writers):
     def outcome(coupon):
         env = writers()
         assert env.call("reprice", A100 | {"coupon": coupon}).estimated == ["total"]
         return env.outcome
 
     assert outcome("TEN").same_as(outcome("TEN")) is True
-    assert outcome("TEN").same_as(outcome("HALF")) is False
+    assert outcome("TEN").same_as(outcome("HALF")) is None
     assert outcome("TEN").same_as(writers().outcome) is False
     with pytest.raises(afterrun.Unknown):
         outcome("TEN").state["orders"]["A-100"]["total"]

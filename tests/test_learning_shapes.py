@@ -242,8 +242,8 @@ def shop(n):
     return [
         call("get_cart", cart(n), **key),
         call("add_item", {"request_id": f"rq-{n}99", "cart": cart(n, item)}, **key, **item),
-        call("tip", f"Charged ${n + 3}.25 to {key['cart_id']}", **key, percent=n + 20),
-        call("tip", "Error: too much", **key, percent=90 + n),
+        call("pay_tip", f"Charged ${n + 3}.25 to {key['cart_id']}", **key, percent=n + 20),
+        call("pay_tip", "Error: too much", **key, percent=90 + n),
     ]
 
 
@@ -255,14 +255,14 @@ def test_a_left_out_argument_may_have_a_default_and_a_request_id_is_no_record():
 
 
 def test_a_dollar_sign_before_an_unknown_amount():
-    answer = after(learned(shop), shop(7)[0]).call("tip", {"cart_id": "K70", "percent": 21})
+    answer = after(learned(shop), shop(7)[0]).call("pay_tip", {"cart_id": "K70", "percent": 21})
     assert (answer.result, answer.estimated) == ("Charged $? to K70", [""])
 
 
 def test_between_the_accepted_and_the_refused_amounts_is_a_gap():
     env = after(learned(shop), shop(7)[0])
-    assert env.call("tip", {"cart_id": "K70", "percent": 95}).result == "Error: too much"
-    assert env.call("tip", {"cart_id": "K70", "percent": 50}).source == "gap"
+    assert env.call("pay_tip", {"cart_id": "K70", "percent": 95}).result == "Error: too much"
+    assert env.call("pay_tip", {"cart_id": "K70", "percent": 50}).source == "gap"
 
 
 def test_a_part_of_an_argument_that_was_never_seen_is_a_gap():

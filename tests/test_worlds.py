@@ -7,7 +7,7 @@ from itertools import combinations
 import pytest
 
 import afterrun
-from afterrun.replay.fidelity import fidelity
+from afterrun.replay.fidelity import fidelity, is_equal
 from helpers import conversation, labelled, request, trace_id
 from worlds import PEOPLE, WORLDS
 
@@ -59,12 +59,12 @@ def test_a_task_answers_conversations_that_it_never_saw(project, kind, names):
             for real in world.converse(other, number % 12, rename).tool_calls:
                 answer = environment.call(real.name, real.arguments)
                 kinds.append(fidelity(answer, real))
+                assert other != number or is_equal(answer, real), "its own conversation"
                 if kinds[-1] == "wrong" or answer.source == "gap":
                     break  # an agent would not have gone on as this one did
             else:
                 endings.append((environment.outcome, truth(world, snapshot)))
             answers.update(kinds)
-            assert other != number or set(kinds) == {"exact"}, "its own conversation"
         for (one, true_one), (other, true_other) in combinations(endings, 2):
             verdicts[one.same_as(other), true_one == true_other] += 1
 

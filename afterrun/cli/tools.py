@@ -66,7 +66,7 @@ def _summary(rule: "Rule") -> str:
         return "runs for real"
     if not rule.table:
         stateless = "has a fixed answer" if rule.has_reply else "answers as recorded"
-        return stateless if rule.touches else "none fits its calls; write one by hand"
+        return stateless if rule.touches else "not understood: its effect is unknown"
     fields = f": {', '.join(sorted(rule.fields_written))}" if rule.updates else ""
     refusals = f"; {counted(len(rule.refuses), 'refusal')}" if rule.refuses else ""
     return (

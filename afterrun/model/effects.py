@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from afterrun.model.unsure import Unsure, is_known, may_be_same
-from afterrun.model.values import Json, as_text, same
+from afterrun.model.values import Json, as_text
 
 Record = dict[str, Json]
 RecordId = tuple[str, str]
@@ -44,6 +44,8 @@ class Effect:
     fresh_key: bool = False
     in_doubt: bool = False
     """One of its calls got no answer, and so may or may not have been accepted."""
+    is_partial: bool = False
+    """Some fields of `before` were never seen."""
 
     @property
     def changed_fields(self) -> list[str]:
@@ -89,31 +91,24 @@ def _same_effect(one: Effect | None, other: Effect | None) -> bool | None:
         return True if may_be_same(*calls) else None
     if one.after is None or other.after is None:
         return one.after is other.after
+    # A field that only one side set may have had that value before, or have it by default.
+    is_open = one.after.keys() != other.after.keys() and (some.before is None or some.is_partial)
     for name in {*one.changed_fields, *other.changed_fields}:
         if name not in one.after or name not in other.after:
-            if is_known(one.after.get(name, other.after.get(name))):
+            if is_known(one.after.get(name, other.after.get(name))) and not is_open:
                 return False
         elif not may_be_same(one.after[name], other.after[name]):
             return False
+    if is_open:
+        return None
     unexplained = any(touch.unexplained for touch in one.touches + other.touches)
     if not unexplained and is_known(one.after) and is_known(other.after):
         return True
     calls = [[t.telling for t in effect.touches if t.partly_known] for effect in (one, other)]
     if may_be_same(*calls):
         return True
-    # Whether order matters, or details that only one of them gave, is just what is not known.
-    return None if _alike(in_any_order(calls[0]), in_any_order(calls[1]), 0) else False
-
-
-def _alike(one: Json, other: Json, depth: int) -> bool:
-    if isinstance(one, list) and isinstance(other, list):
-        pairs = zip(one, other, strict=False)
-        return len(one) == len(other) and all(_alike(a, b, depth) for a, b in pairs)
-    if not isinstance(one, dict) or not isinstance(other, dict):
-        return same(one, other)
-    fewer, more = sorted((one, other), key=len)
-    fits = fewer.keys() <= more.keys() if depth else one.keys() == other.keys()
-    return fits and all(_alike(one[name], other[name], depth + 1) for name in fewer)
+    # Two different calls may end alike in the parts that are not known.
+    return None if one.touches and other.touches else False
 
 
 def in_any_order(value: Json) -> Json:

@@ -1,7 +1,8 @@
-"""What names hint at. Recorded calls decide where they can; names fill in where they cannot."""
+"""What names hint at. A hint counts only together with recorded calls that agree with it."""
 
 import re
 from functools import lru_cache
+from itertools import pairwise
 
 from afterrun.model.values import Json, as_text
 
@@ -18,7 +19,8 @@ _READING = word_set(
 _LISTING = word_set("list search listar pesquisar")
 _UPDATING = word_set(
     "update set change modify edit patch rename alter correct assign reassign move mark save "
-    "reschedule atualizar actualizar alterar trocar mudar cambiar"
+    "reschedule append replace put upsert overwrite "
+    "atualizar actualizar alterar trocar mudar cambiar"
 )
 _CREATING = word_set(
     "create add new open insert book place register submit schedule reserve issue file post log "
@@ -32,10 +34,19 @@ _OTHERWISE_ACTING = word_set(
     "cancel close reopen refund approve reject archive ship pay reset confirm resolve escalate "
     "activate deactivate enable disable lock unlock block freeze suspend return exchange transfer "
     "renew complete apply start stop restart revoke charge release dispatch upgrade downgrade "
+    "upload share merge copy push commit deploy subscribe unsubscribe invite kill restore "
     "withdraw deposit void clear toggle adjust cancelar fechar cerrar aprovar confirmar"
 )
 _ACTING = _UPDATING | _CREATING | _SENDING | _DELETING | _OTHERWISE_ACTING
 _VERBS = _READING | _LISTING | _ACTING
+_ALSO_READING = word_set("open abrir confirm confirmar resolve print log file record")
+_ALSO_ACTING = {verb: f"{verb.removesuffix('e')}ed" for verb in ("validate", "list", "load")}
+_ALSO_ACTING |= {"verify": "verified", "check": "checked"}
+_CONJUNCTIONS = ("and", "or", "then")
+_THINKING = word_set("think thinking thought reflect scratchpad sequentialthinking pensar")
+_MESSAGING = word_set(
+    "email mail message sms notification notify reply slack mensagem mensaje correo notificar"
+)
 
 _IDENTIFYING = word_set(
     "id ids key code number no num nr ref reference sku uuid guid slug isbn email username handle "
@@ -50,6 +61,7 @@ _PERSONAL = word_set(
     "owner holder user username customer client patient member guest employee firstname lastname "
     "fullname surname dob birth birthday balance iban salary cliente titular"
 )
+_FIRST_PERSON = word_set("my me mine current own meu minha meus minhas mi mis")
 _BALANCE = word_set("balance stock remaining available saldo estoque")
 _FILLER = word_set(
     "by up details detail info information record data for of the new all my do da de"
@@ -74,9 +86,55 @@ def _verb(tool: str, key: str = "") -> str | None:
     return (verbs[-1] if is_noun_first and own[-1] != "list" else verbs[0]) if verbs else None
 
 
+def has_verb(name: str) -> bool:
+    return _verb(name) is not None
+
+
 @lru_cache(maxsize=4096)
 def says_it_reads(tool: str) -> bool:
     return _verb(tool) in _READING | _LISTING
+
+
+@lru_cache(maxsize=4096)
+def says_it_only_reads(tool: str) -> bool:
+    """`check_in`, `get_or_create_user` and `fetch_next_job` start like reads, and say more."""
+    verb, pairs = _verb(tool), list(pairwise(words(tool)))
+    return says_it_reads(tool) and not any(
+        (one == "check" and other in ("in", "out", "off"))
+        or (one == verb and other in (*_CONJUNCTIONS, "next", "new", "unread"))
+        or (one in _CONJUNCTIONS and other in _ACTING)
+        for one, other in pairs
+    )
+
+
+def is_said_to_be_done(tool: str, reply: str) -> bool:
+    """Return whether a reply such as "verified" reports an act by a verb that can also read."""
+    done = _ALSO_ACTING.get(_verb(tool) or "")
+    return done is not None and done in words(reply)
+
+
+def tells_of_an_act(tool: str, reply: str) -> bool:
+    """Return whether a reply has the tool's verb, or another that acts, in its past form."""
+    stems = {verb.removesuffix("e").removesuffix("ar") for verb in _ACTING}
+    own = (_verb(tool) or "\0")[:5]
+    return any(
+        (done := re.fullmatch(r"(\w+?)(?:l?ed|ad[oa]s?|id[oa]s?)", word))
+        and (done[1] in stems or word.startswith(own))
+        for word in words(reply)
+    )
+
+
+def says_it_surely_acts(tool: str, key: str = "") -> bool:
+    """`open_ticket` may only show the ticket, and `confirm_identity` only compare."""
+    return says_it_acts(tool, key) and _verb(tool, key) not in _ALSO_READING
+
+
+def says_it_thinks(tool: str) -> bool:
+    return not _THINKING.isdisjoint(words(tool)) and not has_verb(tool)
+
+
+def says_it_messages(tool: str) -> bool:
+    return says_it_sends(tool) and not _MESSAGING.isdisjoint(words(tool))
 
 
 def says_it_acts(tool: str, key: str = "") -> bool:
@@ -107,6 +165,10 @@ def is_bare_noun(tool: str, key: str) -> bool:
     """As in `order(order_id)` or `ticket_info(id)`, where no word can be an unknown verb."""
     named = words(tool)
     return not named or named[-1] in _DESCRIBING or set(named) <= {*words(key), *_FILLER}
+
+
+def is_first_person(tool: str) -> bool:
+    return not _FIRST_PERSON.isdisjoint(words(tool))
 
 
 def purpose(tool: str) -> tuple[str, ...]:
@@ -204,6 +266,12 @@ def is_date(value: Json) -> bool:
 
 def is_time(value: Json) -> bool:
     return is_date(value) and len(value) > 10
+
+
+def is_epoch(name: str, value: Json) -> bool:
+    """Return whether a field holds a time in seconds or milliseconds since 1970."""
+    is_named = bool({"at", "time", "timestamp", "ts", "created", "updated"} & {*words(name)})
+    return type(value) in (int, float) and is_named and (1e9 < value < 4e9 or 1e12 < value < 4e12)
 
 
 def is_word(value: Json) -> bool:

@@ -76,6 +76,8 @@ class Outcome:
     _hidden_by: str | None = None
     _comparable: bool = True
     """Every call whose effect is not known was on a known record, which is marked as in doubt."""
+    _calls: tuple[str, ...] | None = None
+    """The calls that may have written, in order. None unless they all began from the seed."""
 
     @property
     def writes(self) -> list[Write]:
@@ -139,7 +141,9 @@ class Outcome:
     def same_as(self, other: "Outcome") -> bool | None:
         """Whether both changed the same fields to the same values; None if a gap hides that."""
         if not (self._comparable and other._comparable):
-            return None
+            # The same calls do the same to the same seed, whatever that is.
+            is_repeat = self._calls is not None and self._calls == other._calls
+            return True if is_repeat and self._seed == other._seed else None
         return same_effects(self._effects, other._effects)
 
     def _spelled_as(self, other: "Outcome", equal: Callable[[Json, Json], bool]) -> "Outcome":

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 from afterrun.model import naming
 from afterrun.model.effects import Record
-from afterrun.model.values import Json, as_text, leaves
+from afterrun.model.values import Json, as_text, dump_json, leaves
 from afterrun.replay.expressions import Partial, spelled
 from afterrun.replay.learning import volatile, wording
 from afterrun.replay.learning.cases import Case, places
 from afterrun.replay.learning.evidence import Use, arguments_of, mostly, usual_keys
 from afterrun.replay.learning.formulas import explain
-from afterrun.replay.learning.shapes import Shape, is_acknowledgement
+from afterrun.replay.learning.shapes import Shape, is_acknowledgement, reports_an_act
 from afterrun.replay.learning.tables import Draft, Tables
 from afterrun.replay.learning.targets import Target
 from afterrun.replay.learning.witness import Witness
 from afterrun.replay.rules import EVERY_FIELD
-from afterrun.replay.templates import GUESS, UNKNOWN, placeholder
+from afterrun.replay.templates import UNKNOWN, placeholder
 from afterrun.replay.world.scope import joined_key
 
 _TRACING = naming.word_set("request trace correlation status")
@@ -77,15 +77,33 @@ def learn_create(
     ]
     is_a_part = any(v in fresh[s.use].values() for s in changed for v in leaves(s.after))
     is_shown = mostly(not fresh[use].keys().isdisjoint(record) for use, record in shape.shown)
+    if naming.says_it_deletes(tool) or not (changed or _makes_what_it_shows(uses, fresh)):
+        return None
     if has_fresh and (not changed or (naming.says_it_creates(tool) and is_shown and not is_a_part)):
         return _first_of_its_kind(tool, uses, shape, fresh, tables)
     return None
 
 
-def as_log(tool: str, tables: Tables) -> dict[str, Json]:
-    """For a write to nothing that can be read: the call is its own record."""
-    draft = tables.add(tool, [], [], preferred=f"{'_'.join(naming.words(tool))}_calls")
+def as_message(tool: str, tables: Tables) -> dict[str, Json]:
+    """Return the rule of a tool that sends a text. The message is its record."""
+    about = naming.tool_subject(tool) if naming.mentions(tool, "send") else []
+    draft = tables.add(tool, [], [], preferred=naming.table_name(["sent", *(about or ["message"])]))
     return {"creates": draft.name, "sets": {EVERY_FIELD: "$args"}}
+
+
+def _makes_what_it_shows(uses: list[Use], fresh: dict[Use, dict[str, Json]]) -> bool:
+    """A lookup gives an id too, but the same one again, or with much that it was not told."""
+    ids = [dump_json([use.args, fresh[use]]) for use in uses if fresh[use]]
+
+    def is_receipt(use: Use) -> bool:
+        told = [
+            v for v in leaves(use.result) if v not in (None, True, "") and not naming.is_date(v)
+        ]
+        echoed = sum(as_text(value) in use.values for value in told)
+        is_text = isinstance(use.result, str) and " " in use.result
+        return reports_an_act(use) or (not is_text and len(told) - echoed <= max(echoed, 2) + 1)
+
+    return len({*ids}) > len(ids) / 2 and mostly(map(is_receipt, uses))
 
 
 def _fresh_ids(use: Use) -> dict[str, Json]:
@@ -190,9 +208,7 @@ def _creation(
         template = explain(cases, name) if cases else next(iter(named), UNKNOWN)
         if ids and name == draft.key[0] and "args" not in as_text(template):
             template = placeholder(volatile.new_id(ids) or "unknown")
-        sets[wording.literal(name)] = (
-            UNKNOWN if isinstance(template, dict) and GUESS in template else template
-        )
+        sets[wording.literal(name)] = template
     return Creation({"creates": draft.name, "sets": sets}, draft, made)
 
 

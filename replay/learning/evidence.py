@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
-from afterrun.model.refusals import found_nothing, is_refusal
+from afterrun.model.refusals import found_nothing, is_accepted, is_refusal
 from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.values import Json, as_text, dump_json, leaves
 from afterrun.replay.expressions import Arguments
@@ -21,13 +22,22 @@ class Conversation:
     session: str | None = None
     said: str = ""
     """The user's messages."""
+    delegating: list[ToolCall] = field(default_factory=list)
+    """The calls inside which a sub-agent ran."""
 
     @classmethod
     def of(cls, transcript: Transcript) -> "Conversation":
         calls = transcript.history_calls + transcript.tool_calls
         messages = transcript.history + transcript.messages
         said = "\n".join(m.content or "" for m in messages if m.role == "user")
-        return cls(calls, Setting.of(transcript), transcript.session_id, said)
+        delegating = [
+            call
+            for message, inner in pairwise(messages)
+            if inner.depth > message.depth and inner.role in ("user", "assistant")
+            for call in message.tool_calls
+        ]
+        whose = dump_json([transcript.service, transcript.user_id, transcript.session_id])
+        return cls(calls, Setting.of(transcript), transcript.session_id and whose, said, delegating)
 
     @property
     def asker(self) -> str:
@@ -100,6 +110,11 @@ class Use:
         return is_refusal(self.call)
 
     @cached_property
+    def accepted(self) -> bool:
+        """A call whose reply is unclear is neither accepted nor refused."""
+        return is_accepted(self.call)
+
+    @cached_property
     def scope(self) -> dict[str, Json]:
         return scope_of(self.args, self.conversation.setting) | {"made_up": self._made_up}
 
@@ -124,7 +139,7 @@ class Evidence:
                 self.uses[use.call.name].append(use)
 
     def accepted(self, tool: str) -> list[Use]:
-        return [use for use in self.uses[tool] if not use.refused]
+        return [use for use in self.uses[tool] if use.accepted]
 
     def fruitful(self, tool: str) -> list[Use]:
         return [u for u in self.accepted(tool) if not found_nothing(u.call) and u.result != []]

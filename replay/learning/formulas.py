@@ -6,13 +6,14 @@ from dataclasses import replace
 from itertools import product
 
 from afterrun.model import naming
-from afterrun.model.values import Json, as_text, same
+from afterrun.model.values import Json, as_text, leaves, same
 from afterrun.replay.learning import arithmetic, volatile, wording
 from afterrun.replay.learning.cases import ABSENT, WIDEST, Case, Place, misses, places
 from afterrun.replay.learning.evidence import commonest, distinct, usual_keys
-from afterrun.replay.templates import EACH, GUESS, UNKNOWN, placeholder, whole_formula
+from afterrun.replay.templates import EACH, GUESS, UNKNOWN, formulas_in, placeholder, whole_formula
 
 _EXAMPLES = 3
+_LONGEST_COMPUTED = 200
 
 
 def explain(cases: list[Case], name: str = "") -> Json:
@@ -23,10 +24,12 @@ def explain(cases: list[Case], name: str = "") -> Json:
     nearly = []
     for template in _candidates(cases, name):
         if (wrong := misses(template, cases)) == 0:
-            return template
+            return wording.hedged(template, cases, name)
         nearly += [(wrong, template)] if wrong else []
     if nearly:
-        return min(nearly, key=lambda found: found[0])[1]
+        wrong, template = min(nearly, key=lambda found: found[0])
+        # A fixed value that some calls did not give is a guess, however many others did.
+        return template if any(formulas_in(template)) else {GUESS: template}
     values = [case.value for case in cases]
     if all(isinstance(value, dict) for value in values):
         return _mapping(cases)
@@ -37,6 +40,18 @@ def explain(cases: list[Case], name: str = "") -> Json:
     if all(isinstance(value, str) for value in values):
         return wording.template_of(cases)
     return {GUESS: commonest(values)} if all(isinstance(v, bool) for v in values) else UNKNOWN
+
+
+def is_computed(cases: list[Case]) -> bool:
+    """Return whether the values are a calculator's or a clock's."""
+    if any(len(as_text(case.value)) > _LONGEST_COMPUTED for case in cases):
+        return False
+    template = explain(cases)
+    formulas = " ".join(formulas_in(template))
+    if "unknown" in formulas or "new_id" in formulas or GUESS in as_text(template):
+        return False
+    is_clock = formulas.startswith("now(") and not cases[0].use.args
+    return "arithmetic(" in formulas or (is_clock and len([*leaves(template)]) == 1)
 
 
 def _mapping(cases: list[Case]) -> Json:

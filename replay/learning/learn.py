@@ -1,7 +1,7 @@
 """From conversations to rules: first the readers and their tables, then the writers, then refusals.
 
-A tool gets a rule only if its calls fit one. No rule makes a verdict unknown, while a wrong rule
-would make it wrong.
+A tool keeps a rule only if that reproduces its calls. No rule makes a verdict unknown, while a
+wrong rule would make it wrong.
 """
 
 from collections.abc import Iterable
@@ -13,15 +13,17 @@ from afterrun.replay.learning.evidence import Conversation, Evidence
 from afterrun.replay.learning.filters import hidden_records
 from afterrun.replay.learning.links import is_per_user, links_of
 from afterrun.replay.learning.refusing import learn_refusals
-from afterrun.replay.learning.roles import Roles
+from afterrun.replay.learning.roles import Roles, is_only_talk
 from afterrun.replay.learning.shapes import Shape, kinds_of, shapes_of
 from afterrun.replay.learning.tables import Draft, Tables
 from afterrun.replay.learning.tries import tries_by_tool
 from afterrun.replay.learning.untested import learn_untested
+from afterrun.replay.learning.verifying import failing
 from afterrun.replay.learning.witness import Witness
 from afterrun.replay.learning.writers import WriterLearner
 from afterrun.replay.rules import Rule, Rules, Table
-from afterrun.replay.rules_file import signature
+from afterrun.replay.rules_file import as_data, is_edited, signature
+from afterrun.replay.statuses import mark_statuses
 from afterrun.replay.templates import RECORD, RECORDS
 from afterrun.replay.world.sightings import sightings
 
@@ -31,12 +33,37 @@ CONVERSATIONS_PER_TOOL = 200
 def learn(
     conversations: Iterable[Conversation], kept: Rules, earlier: Rules | None = None
 ) -> Rules:
-    """`kept`, plus rules for the tools that it has none for. Tables are named as in `earlier`."""
+    """Return `kept`, plus rules for the tools that it has none for.
+
+    Tables are named as in `earlier`. A tool whose calls fit no rule gets an empty one.
+    """
+    conversations = list(conversations)
+    mark_statuses([conversation.calls for conversation in conversations], kept)
     evidence = Evidence(conversations)
+    open_tools = [t for t in sorted(evidence.uses) if kept[t].is_empty and evidence.accepted(t)]
+    rejected: set[str] = set()
+    while True:  # the other rules may have leaned on one that is rejected
+        rules = _proposed(evidence, [t for t in open_tools if t not in rejected], kept, earlier)
+        ruled = {tool for tool in open_tools if rules[tool].verb}
+        if not (failed := ruled and failing(rules, ruled, evidence)):
+            break
+        rejected |= failed
+    for tool in open_tools:
+        rule, uses = rules[tool] if tool in ruled else Rule(), evidence.uses[tool]
+        if is_edited(kept[tool]):  # it holds a person's wording of the tool's replies
+            rules.tools[tool] = Rule.model_validate(as_data(rule) | as_data(kept[tool]))
+            continue
+        rule.learned = signature(rule, len(uses), len({use.conversation for use in uses}))
+        rules.tools[tool] = rule
+    return rules
+
+
+def _proposed(
+    evidence: Evidence, open_tools: list[str], kept: Rules, earlier: Rules | None
+) -> Rules:
     shapes, tables = shapes_of(evidence), Tables(evidence, earlier or kept)
     _start_from(kept, evidence, tables)
     roles = Roles(evidence, shapes)
-    open_tools = [t for t in sorted(evidence.uses) if kept[t].is_empty and evidence.accepted(t)]
     writes = {tool: roles.writes(tool) for tool in open_tools}
     parts = _learn_readers(
         [tool for tool in open_tools if writes[tool] is False], shapes, tables, evidence
@@ -55,7 +82,8 @@ def learn(
     # What creates make may be what the others change.
     for tool in sorted(filter(writes.get, open_tools), key=lambda t: not naming.says_it_creates(t)):
         accepted, refused = evidence.accepted(tool), [u for u in evidence.uses[tool] if u.refused]
-        parts[tool] = WriterLearner(tool, accepted, refused, shapes[tool], tables, witness).learn()
+        if found := WriterLearner(tool, accepted, refused, shapes[tool], tables, witness).learn():
+            parts[tool] = found
 
     rules = so_far()
     tries = tries_by_tool(evidence, rules)
@@ -68,9 +96,7 @@ def learn(
         found["untested"] = list(
             dict.fromkeys(rules[tool].untested + learn_untested(rules[tool], tries[tool], rules))
         )
-        tools[tool] = rule = _rule(found)
-        uses = evidence.uses[tool]
-        rule.learned = signature(rule, len(uses), len({use.conversation for use in uses}))
+        tools[tool] = _rule(found)
     specs = {
         name: _table(d, tables, witness) for name, d in tables.drafts.items() if d.fields or d.key
     }
@@ -89,7 +115,8 @@ def _learn_readers(
             -len(shape.fields),
         )
 
-    kinds = sorted(((tool, kind) for tool in tools for kind in kinds_of(shapes[tool])), key=rank)
+    showing = [tool for tool in tools if not all(map(is_only_talk, evidence.accepted(tool)))]
+    kinds = sorted(((tool, kind) for tool in showing for kind in kinds_of(shapes[tool])), key=rank)
     learned = [(t, kind, readers.of_records(t, kind, tables, evidence)) for t, kind in kinds]
     parts: dict[str, Json] = {}
     for tool, kind, found in learned:

@@ -16,18 +16,18 @@ from afterrun.replay.learning.evidence import (
     required,
 )
 from afterrun.replay.learning.filters import Found, learn_filters
-from afterrun.replay.learning.formulas import explain
+from afterrun.replay.learning.formulas import explain, is_computed
 from afterrun.replay.learning.replies import around_each, envelope
+from afterrun.replay.learning.roles import is_only_talk
 from afterrun.replay.learning.shapes import Shape
 from afterrun.replay.learning.tables import Draft, Tables, key_arguments, key_in
-from afterrun.replay.templates import GUESS, RECORD, RECORDS, formulas_in, placeholder, referenced
+from afterrun.replay.templates import GUESS, RECORD, RECORDS, placeholder, referenced
 from afterrun.replay.world.scope import ASKER
 
 Parts = dict[str, Json]
 """The keys of a rule."""
 
 _LARGEST_CONSTANT = 8000
-_FIRST_PERSON = naming.word_set("my me mine current own meu minha meus minhas mi mis")
 
 
 def of_records(tool: str, shape: Shape, tables: Tables, evidence: Evidence) -> Parts | None:
@@ -90,27 +90,29 @@ def _page_size(shape: Shape, argument: str | None) -> int | None:
 def of_values(tool: str, shape: Shape, tables: Tables, evidence: Evidence) -> Parts:
     """For any other: one that shows a record's id or a part of it, passages, or no state at all."""
     uses = evidence.accepted(tool)
+    if all(map(is_only_talk, uses)):
+        return _of_talk(uses)
     if _is_constant(tool, evidence):
-        return {"touches": "nothing", "returns": wording.escaped(uses[0].result)}
+        is_sure = len({use.conversation.asker for use in uses}) >= wording.ENOUGH_FOR_A_CONSTANT
+        constant = wording.escaped(uses[0].result)
+        return {"touches": "nothing", "returns": constant if is_sure else {GUESS: constant}}
     for draft in tables.drafts.values() if shape.uses else ():
         if parts := _view(shape, draft) or _ids(shape, draft, uses):
             return parts
     if parts := _passages(tool, shape, tables, uses):
         return parts
-    template = explain([Case(use, use.scope, use.result) for use in uses])
-    formulas = " ".join(formulas_in(template))
-    is_worked_out = (
-        "unknown" not in formulas and "new_id" not in formulas and GUESS not in as_text(template)
-    )
-    is_computed = "arithmetic(" in formulas or (formulas.startswith("now(") and not uses[0].args)
-    if (
-        is_worked_out
-        and template not in ([], {})
-        and (is_computed or distinct(u.args for u in uses) > 4)
-    ):
-        return {"touches": "nothing", "returns": template}
+    cases = [Case(use, use.scope, use.result) for use in uses]
+    if is_computed(cases):
+        return {"touches": "nothing", "returns": explain(cases)}
     per_user = _differs_by_asker(uses) or not any(use.args for use in uses)
     return {"touches": "nothing", "per_user": per_user}
+
+
+def _of_talk(uses: list[Use]) -> Parts:
+    """A sub-agent's answer is its own, but the reply to a thought or a handoff is fixed."""
+    if any(use.call in use.conversation.delegating for use in uses):
+        return {"touches": "nothing"}
+    return {"touches": "nothing", "returns": explain([Case(u, u.scope, u.result) for u in uses])}
 
 
 def _view(shape: Shape, draft: Draft) -> Parts | None:
@@ -176,7 +178,9 @@ def _passages(tool: str, shape: Shape, tables: Tables, uses: list[Use]) -> Parts
     if contained and "searches" not in parts:
         [parts["searches"]] = referenced(f"${{{contained[0]}}}", "args")
         parts["where"].remove(contained[0])
-    if "searches" not in parts or naming.is_code(uses[0].args.get(parts["searches"])):
+    asked = [use.args.get(parts.get("searches", "")) for use in uses]
+    # Another path, id or date gets another text, not the nearest one.
+    if not mostly(map(_is_free_text, asked), 0.5):
         return None
     draft = tables.add(tool, [], list(found[0][1][0]))
     parts |= {"lists": draft.name, "each": each} if shape.many else {"finds": draft.name}
@@ -198,7 +202,7 @@ def _is_constant(tool: str, evidence: Evidence) -> bool:
     return (
         len({use.conversation.asker for use in uses}) > 1
         and not is_written
-        and _FIRST_PERSON.isdisjoint(naming.words(tool))
+        and not naming.is_first_person(tool)
         and len(dump_json(result)) <= _LARGEST_CONSTANT
         and result not in ([], {}, None)
         and not wording.looks_personal(result)
@@ -232,6 +236,15 @@ def _differs_by_asker(uses: list[Use]) -> bool:
             answers[dump_json(use.args)].setdefault(dump_json(context), dump_json(use.result))
     shared = [by_asker for by_asker in answers.values() if len(by_asker) > 1]
     return mostly((len({*by_asker.values()}) > 1 for by_asker in shared), 0.6)
+
+
+def _is_free_text(value: Json) -> bool:
+    """Return whether it has several words, or is in a script that puts no spaces between them."""
+    return (
+        isinstance(value, str)
+        and not (naming.is_date(value) or "/" in value)
+        and (" " in value.strip() or any(ord(letter) > 0xE00 for letter in value))
+    )
 
 
 def _is_data(field: str) -> bool:

@@ -14,7 +14,7 @@ from afterrun.replay.rules import Rule
 
 def learn_refusals(rule: Rule, tries: list[Try]) -> dict[str, Json]:
     missing = [one for one in tries if _is_not_found(rule, one)]
-    accepted = [one.scope for one in tries if not one.use.refused]
+    accepted = [one.scope for one in tries if one.use.accepted]
     kinds = _by_gist([one for one in tries if one.use.refused and one not in missing])
     refusals, guessed = [], []
     for kind in kinds:

@@ -1,47 +1,89 @@
-"""Tells the tools that write from those that only read."""
+"""Tells the tools that write from those that only read, where their calls show it."""
 
 from collections import Counter, defaultdict
 from itertools import pairwise
 
 from afterrun.model import naming
 from afterrun.model.effects import Record
+from afterrun.model.handoffs import is_handoff
+from afterrun.model.programs import chooses_the_operation, holds_a_program
 from afterrun.model.refusals import found_nothing, says_not_found
 from afterrun.model.values import Json, as_text, dump_json, leaves, same
+from afterrun.replay.learning.cases import Case
 from afterrun.replay.learning.evidence import Evidence, Use, commonest, distinct, mostly, required
-from afterrun.replay.learning.shapes import Shape, is_acknowledgement
+from afterrun.replay.learning.formulas import is_computed
+from afterrun.replay.learning.repeats import Repeats
+from afterrun.replay.learning.shapes import Shape, is_acknowledgement, is_bare_acknowledgement
 
 Step = tuple[Use, Record | None]
 _GONE: Record = {}
+_SHORT_REPLY = 200
 
 
 class Roles:
     def __init__(self, evidence: Evidence, shapes: dict[str, Shape]) -> None:
         self._evidence = evidence
         self._shapes = shapes
+        self._repeats = Repeats(evidence)
         self._changed: Counter[str] = Counter()
         self._unchanged: Counter[str] = Counter()
+        self._moved: Counter[str] = Counter()
+        """The changes that a read cannot owe to another view, a poll or another call's write."""
         self._opens: Counter[str] = Counter()
         for conversation in evidence.conversations:
             for thread in self._threads(conversation.uses).values():
                 self._tally(thread)
 
     def writes(self, tool: str) -> bool | None:
-        """None where the calls and the name leave it open."""
-        uses, shape = self._evidence.accepted(tool), self._shapes[tool]
-        keys = [n for n in required(uses) if naming.is_id(n) or naming.is_code(uses[0].args[n])]
-        changed, unchanged = self._changed[tool], self._unchanged[tool]
-        if naming.says_it_reads(tool):
+        """Return None where the calls leave it open. True only says to look for a write."""
+        uses = self._evidence.accepted(tool)
+        if any(holds_a_program(use.args) for use in self._evidence.uses[tool]):
+            return None
+        if all(map(is_only_talk, uses)):
             return False
+        verdict = self._by_name_and_calls(tool, uses)
+        is_switch = any(chooses_the_operation(*one) for use in uses for one in use.args.items())
+        if verdict is False and (is_switch or self._repeats.suspects(tool)):
+            return None
+        return verdict
+
+    def _by_name_and_calls(self, tool: str, uses: list[Use]) -> bool | None:
+        keys = [n for n in required(uses) if naming.is_id(n) or naming.is_code(uses[0].args[n])]
+        changed, unchanged, moved = self._changed[tool], self._unchanged[tool], self._moved[tool]
+        if self._answers_like_a_read(tool, uses):
+            if moved > 1 and moved >= 4 * unchanged:
+                return True
+            return None if moved > unchanged or 10 * (moved - 1) > unchanged else False
         if 2 * changed > unchanged or naming.says_it_acts(tool, keys[0] if keys else ""):
             return True
-        if shape.many or any(use.result == [] for use in uses):
+        shape = self._shapes[tool]
+        is_list = shape.many or any(use.result == [] for use in uses)
+        if not is_list and is_computed([Case(use, use.scope, use.result) for use in uses]):
             return False
-        if self._only_acknowledges(uses) or self._stores_its_arguments(shape):
+        if not is_list and (self._only_acknowledges(uses) or self._stores_its_arguments(shape)):
             return not self._looks_up(tool)
-        if unchanged or not keys or naming.is_bare_noun(tool, keys[0]):
-            return False
         is_rich = len(shape.fields) > 3 + len(required(uses)) and not changed
-        return False if 2 * self._opens[tool] >= len(uses) or (is_rich and len(uses) > 2) else None
+        is_view = bool(keys and shape.fields) and (
+            naming.is_bare_noun(tool, keys[0]) or (is_rich and len(uses) > 2)
+        )
+        # Agents look before they act, so what comes first on a record is likely a read.
+        is_first = bool(shape.fields) and 2 * self._opens[tool] >= len(uses)
+        is_mine = bool(shape.fields) and naming.is_first_person(tool) and not required(uses)
+        is_likely = is_view or is_first or is_mine or self._repeats.is_steady(tool)
+        # A name that starts like a read's gets here only if it, or its replies, tell of more.
+        return False if unchanged or (is_likely and not naming.says_it_reads(tool)) else None
+
+    def _answers_like_a_read(self, tool: str, uses: list[Use]) -> bool:
+        """Return whether its name says that it reads, and its replies tell something."""
+        replies = (as_text(use.result) for use in uses)
+        return (
+            naming.says_it_only_reads(tool)
+            and not all(use.result and is_bare_acknowledgement(use) for use in uses)
+            and not any(
+                len(reply) < _SHORT_REPLY and naming.is_said_to_be_done(tool, reply)
+                for reply in replies
+            )
+        )
 
     def _threads(self, uses: list[Use]) -> dict[str, list[Step]]:
         """For each id, the calls that took it or listed it, each with the record that it showed."""
@@ -67,15 +109,20 @@ class Roles:
     def _tally(self, thread: list[Step]) -> None:
         if len({use.call.name for use, _ in thread}) > 1:
             self._opens[thread[0][0].call.name] += 1
-        for at, ((_, before), (use, shown)) in enumerate(pairwise(thread), 1):
-            later = thread[at + 1][1] if at + 1 < len(thread) else None
+        for at, ((first, before), (use, shown)) in enumerate(pairwise(thread), 1):
+            following, later = thread[at + 1] if at + 1 < len(thread) else (use, None)
             if not before or shown is _GONE:
                 continue
-            verdict = _differs(before, shown)
+            verdict, last, after = _differs(before, shown), use, shown
             if not verdict and later is not None and not (shown and shown.keys() >= before.keys()):
-                verdict = later is _GONE or _differs(before, later)
+                verdict, last, after = later is _GONE or _differs(before, later), following, later
             if verdict is not None:
                 (self._changed if verdict else self._unchanged)[use.call.name] += 1
+            if verdict and use.call.name != first.call.name:
+                between = use.conversation.uses[first.at + 1 : last.at]
+                is_alone = all(o is use or naming.says_it_only_reads(o.call.name) for o in between)
+                is_same_view = last.call.name == first.call.name
+                self._moved[use.call.name] += is_alone and (is_same_view or _moves(before, after))
 
     def _only_acknowledges(self, uses: list[Use]) -> bool:
         """Whether its replies tell nothing that the caller did not know, but for times and ids."""
@@ -123,6 +170,26 @@ class Roles:
         is_steady = len(pairs) < len(uses) and distinct(use.result for use in uses) > len(pairs) / 2
         by_one_value = all(len(use.args) == 1 and not isinstance(use.result, dict) for use in uses)
         return is_steady or (by_one_value and not naming.is_prose(uses[0].result))
+
+
+def is_only_talk(use: Use) -> bool:
+    """Return whether a call only hands over, asks a sub-agent or notes down a thought."""
+    if is_handoff(use.call):
+        return True
+    if not use.args or naming.says_it_acts(use.call.name):
+        return False
+    if use.call in use.conversation.delegating:  # the sub-agent's own calls are in the trace
+        return all(map(naming.is_prose, use.args.values()))
+    return naming.says_it_thinks(use.call.name) and not any(map(naming.is_id, use.args))
+
+
+def _moves(before: Record, after: Record | None) -> bool:
+    """Return whether a status or a flag differs. Two tools may just spell other fields apart."""
+    return after is _GONE or any(
+        type(old := before.get(name)) is type(new) and str(old).lower() != str(new).lower()
+        for name, new in (after or {}).items()
+        if isinstance(new, bool) or (naming.is_status(name) and not is_acknowledgement(new))
+    )
 
 
 def _differs(before: Record, after: Record | None) -> bool | None:

@@ -20,12 +20,42 @@ _ABOUT_THE_REPLY = naming.word_set(
     "object version api"
 )
 _MOST_KINDS = 12
+_LONGEST_RECEIPT = 500
 _COUNTING = naming.word_set("total count size items results records")
 _ABOUT_THE_ITEM = naming.word_set("cursor score rank distance relevance similarity typename")
 
 
 def is_acknowledgement(value: Json) -> bool:
     return isinstance(value, str | int) and bool(_ACKNOWLEDGEMENT.fullmatch(str(value)[-100:]))
+
+
+def is_bare_acknowledgement(use: Use) -> bool:
+    """Return whether a reply only says that the call went through, and repeats its arguments."""
+
+    def is_bare(name: str, value: Json) -> bool:
+        if isinstance(value, dict):
+            return all(is_bare(*part) for part in value.items())
+        return (
+            value in (None, "")
+            or as_text(value) in use.values
+            or value in use.args.values()
+            or (is_acknowledgement(value) and len(str(value)) < 100)
+            or (value is True and is_acknowledgement(name))
+            or naming.is_time(value)
+            or (isinstance(value, str) and "message" in naming.words(name))
+        )
+
+    return is_bare("ok", use.result)
+
+
+def reports_an_act(use: Use) -> bool:
+    """Return whether a reply is a mere receipt, or has the tool's own verb as a thing done."""
+    reply = as_text(use.result)
+    if reply.count("\n") > 2:  # a page of text can hold any word
+        return False
+    return is_bare_acknowledgement(use) or (
+        len(reply) < _LONGEST_RECEIPT and naming.tells_of_an_act(use.call.name, reply)
+    )
 
 
 @dataclass

@@ -23,7 +23,7 @@ _ENOUGH_FOR_A_MOVE = 3
 
 
 def learn_untested(rule: Rule, tries: list[Try], rules: Rules) -> list[str]:
-    accepted = [one for one in tries if not one.use.refused]
+    accepted = [one for one in tries if one.use.accepted]
     if not rule.written_table or not accepted:
         return []
     scopes, explained = [one.scope for one in accepted], [r.when for r in rule.refuses]
@@ -32,12 +32,23 @@ def learn_untested(rule: Rule, tries: list[Try], rules: Rules) -> list[str]:
         for condition in _overdrafts(rule)
         if condition not in explained and not any(values_of(condition, scopes))
     ]
-    return [*_other_states(rule, scopes, rules), *overdrafts] + [
+    return [*_other_states(rule, scopes, rules), *overdrafts, *_other_texts(rule, scopes)] + [
         condition
         for condition in _other_arguments(rule, [one.use for one in accepted])
         if condition not in explained
         if len(verdicts := values_of(condition, scopes)) >= ENOUGH_TO_DOUBT and not any(verdicts)
     ]
+
+
+def _other_texts(rule: Rule, accepted: list[Scope]) -> Iterator[str]:
+    """An argument that was always a part of the record's text, as the old text of an edit is."""
+    for name in rule.unexplained:
+        for field in rule.fields_written:
+            argument, text = spelled("args", [name]), spelled("record", [field])
+            both = [*values_of(argument, accepted), *values_of(text, accepted)]
+            if all(isinstance(value, str) for value in both):
+                verdicts = values_of(condition := f"{argument} not in {text}", accepted)
+                yield from [condition] if verdicts and not any(verdicts) else ()
 
 
 def _overdrafts(rule: Rule) -> Iterator[str]:

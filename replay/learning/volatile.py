@@ -9,8 +9,6 @@ from afterrun.replay.learning.cases import Case
 from afterrun.replay.learning.evidence import distinct, mostly
 from afterrun.replay.templates import placeholder
 
-_EPOCHS = {"seconds": 1, "ms": 1000}
-
 
 def template_of(cases: list[Case], name: str) -> str | None:
     formula = formula_of(cases, name)
@@ -57,10 +55,7 @@ def new_id(values: list[Json]) -> str | None:
 def _is_now(case: Case, name: str) -> bool:
     value, now = case.value, case.use.conversation.setting.now
     if type(value) in (int, float):
-        is_named = bool(
-            {"at", "time", "timestamp", "ts", "created", "updated"} & {*naming.words(name)}
-        )
-        return is_named and any(1e9 < value / unit < 4e9 for unit in _EPOCHS.values())
+        return naming.is_epoch(name, value)
     if not naming.is_date(value):
         return False
     if naming.is_time(value):

@@ -11,10 +11,21 @@ from afterrun.replay.learning import volatile
 from afterrun.replay.learning.cases import ABSENT, Case, fits, places
 from afterrun.replay.learning.evidence import commonest, distinct, mostly
 from afterrun.replay.learning.shapes import is_acknowledgement
-from afterrun.replay.templates import GUESS, UNKNOWN, Hole, literal, pieces, placeholder
+from afterrun.replay.templates import (
+    GUESS,
+    UNKNOWN,
+    Hole,
+    formulas_in,
+    literal,
+    pieces,
+    placeholder,
+)
 
-__all__ = ["constant_of", "escaped", "literal", "looks_personal", "template_of"]
+__all__ = ["constant_of", "escaped", "hedged", "literal", "looks_personal", "template_of"]
 
+# How many people's different calls must agree before a value counts as fixed.
+ENOUGH_FOR_A_CONSTANT = 8
+ENOUGH_FOR_A_NUMBER = 50
 _LONGEST = 500
 _TOKEN = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:[\d.:+Z-]*\w|\w(?:[\w.@+:/-]*\w)?")
 
@@ -61,6 +72,32 @@ def constant_of(cases: list[Case], name: str) -> Json:
     return escaped(value) if is_own else ABSENT
 
 
+def hedged(template: Json, cases: list[Case], name: str) -> Json:
+    """Return a fixed value as a guess, if a few calls may have shared it by chance."""
+    case = cases[0]
+    if any(formulas_in(template)) or case.use.refused or _is_wording(template, case, name):
+        return template
+    has_number = any(re.search(r"\d", as_text(leaf)) for leaf in leaves(template) if leaf != 0)
+    needed = ENOUGH_FOR_A_NUMBER if has_number else ENOUGH_FOR_A_CONSTANT
+    return template if _support(cases) >= needed else {GUESS: template}
+
+
+def _is_wording(value: Json, case: Case, name: str) -> bool:
+    """Return whether a value is how the tool says what it did, as opposed to data."""
+    is_flag = isinstance(value, bool) and (
+        is_acknowledgement(name)
+        or case.earlier is (not value)
+        or "more" in naming.words(name)
+        or (value and name.lower()[:4] in case.use.call.name.lower())
+    )
+    is_text = isinstance(value, str) and not re.search(r"\d", value)
+    is_named = is_text and value.lower()[:5] in case.use.call.name.lower()
+    is_message = is_text and (naming.is_prose(value) or name.lower() in ("", "message", "result"))
+    is_status = naming.is_status(name) and (naming.is_word(value) or is_acknowledgement(value))
+    is_done = isinstance(value, str) and is_acknowledgement(value) and is_text
+    return value in (None, [], {}) or is_flag or is_named or is_message or is_status or is_done
+
+
 def template_of(cases: list[Case]) -> Json:
     """Of texts."""
     drafts = [_generalised(case) for case in cases]
@@ -70,7 +107,9 @@ def template_of(cases: list[Case]) -> Json:
         return UNKNOWN
     has_amount = bool(re.search(r"\d\.\d", usual))  # two can be equal by chance
     if _support(alike) > 1 + has_amount and not looks_personal(usual) and fits(usual, cases):
-        return usual
+        own = "".join(piece for piece in pieces(usual) if not isinstance(piece, Hole))
+        is_data = bool(_private_tokens(own, alike[0])) and not alike[0].use.refused
+        return {GUESS: usual} if is_data and _support(alike) < ENOUGH_FOR_A_NUMBER else usual
     masked = [_masked(draft, case) for draft, case in zip(drafts, cases, strict=True)]
     usual = commonest(masked)
     is_steady = mostly(draft == usual for draft in masked) or fits(usual, cases)

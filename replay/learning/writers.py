@@ -10,16 +10,16 @@ from afterrun.model.values import Json, as_text
 from afterrun.replay.expressions import Partial, spelled
 from afterrun.replay.learning.cases import LOOKUP, Case
 from afterrun.replay.learning.changes import learn_changes
-from afterrun.replay.learning.creates import Creation, as_log, learn_create
+from afterrun.replay.learning.creates import Creation, as_message, learn_create
 from afterrun.replay.learning.evidence import Use, arguments_of, distinct, mostly
 from afterrun.replay.learning.formulas import explain
 from afterrun.replay.learning.replies import reply_of_write
-from afterrun.replay.learning.shapes import Shape
+from afterrun.replay.learning.shapes import Shape, is_bare_acknowledgement, reports_an_act
 from afterrun.replay.learning.tables import Draft, Tables
 from afterrun.replay.learning.targets import Target, sampled, targets_of
 from afterrun.replay.learning.witness import Witness
-from afterrun.replay.rules import EVERY_FIELD, Writing
-from afterrun.replay.templates import GUESS, UNKNOWN, placeholder, render
+from afterrun.replay.rules import EVERY_FIELD, Writing, is_message
+from afterrun.replay.templates import UNKNOWN, placeholder, render
 from afterrun.replay.world.writing import merged
 
 Parts = dict[str, Json]
@@ -35,7 +35,8 @@ class WriterLearner:
     tables: Tables
     witness: Witness
 
-    def learn(self) -> Parts:
+    def learn(self) -> Parts | None:
+        """Return None if the calls do not show what the tool does."""
         drafts = list(self.tables.drafts.values())
         targets = targets_of(self.tool, self.uses, drafts, self.witness)
         self._offer_named_records(targets)
@@ -43,7 +44,8 @@ class WriterLearner:
             self.tool, self.uses, self.shape, targets, self.tables, self.witness
         )
         if creation:
-            return self._creating(creation, targets)
+            is_blank = all(template == UNKNOWN for template in creation.parts["sets"].values())
+            return None if is_blank else self._creating(creation, targets)
         self._offer_named_records(targets[1:])
         target = targets[0] if targets else self._never_read()
         if target and (parts := self._changing(target)):
@@ -59,14 +61,12 @@ class WriterLearner:
                     parts["ignores"] += owner.arguments
                     parts["untested"] += [other, f"made_up({spelled('args', owner.arguments)})"]
             return parts
-        returns = {"returns": explain([Case(use, use.scope, use.result) for use in self.uses])}
-        if self._only_talks():
-            return {"touches": "nothing"} | returns
-        if naming.says_it_toggles(self.tool) and GUESS not in as_text(returns):
-            returns = {
-                "returns": {GUESS: returns["returns"]}
-            }  # it tells where the switch now stands
-        return as_log(self.tool, self.tables) | returns | {"ignores": self._comments(set())}
+        if not all(is_message(use.call) for use in self.uses) or any(
+            t.seen_changed for t in targets
+        ):
+            return None
+        returns = explain([Case(use, use.scope, use.result) for use in self.uses])
+        return as_message(self.tool, self.tables) | {"returns": returns}
 
     def _offer_named_records(self, targets: list[Target]) -> None:
         """To the formulas and conditions, as they were just before each call."""
@@ -120,10 +120,17 @@ class WriterLearner:
         )
         gone = [sample.gone for sample in target.samples if sample.gone or sample.after]
         is_only_marked = still_there and any(sample.changed for sample in target.samples)
+        # With nothing seen to change, the name and the reply must both speak of an act.
+        is_announced = naming.says_it_surely_acts(tool, "_".join(target.arguments)) and mostly(
+            reports_an_act(use) for use in self.uses
+        )
         if not is_only_marked and (
-            mostly(gone, 0.5) or (naming.says_it_deletes(tool) and is_about_it)
+            mostly(gone, 0.5) or (naming.says_it_deletes(tool) and is_about_it and is_announced)
         ):
             return {"deletes": draft.name} | target.address
+        is_shown = any(sample.changed or sample.after for sample in target.samples)
+        if not (is_shown or is_announced or self._takes_new_values()):
+            return None
         # `refund(id, amount)` does not set the amount, whatever the argument is called.
         by_name = naming.says_it_updates(tool) or not naming.says_it_acts(
             tool, "_".join(target.arguments)
@@ -131,10 +138,16 @@ class WriterLearner:
         changes = learn_changes(target.samples, draft.fields, target.arguments, by_name)
         if any(changes.values()):
             return address | changes
-        if target.seen_after or naming.says_it_sends(tool):
+        if target.seen_after or naming.says_it_sends(tool) or not is_announced:
             return None
         named = [f for f in draft.fields if f not in draft.key and naming.mentions(tool, f)]
         return address | {"sets": dict.fromkeys(named or [EVERY_FIELD], UNKNOWN)}
+
+    def _takes_new_values(self) -> bool:
+        """Return whether it has nothing to tell, and so is called for what it does with them."""
+        if naming.says_it_reads(self.tool) or naming.says_it_acts(self.tool):
+            return naming.says_it_updates(self.tool)
+        return all(map(is_bare_acknowledgement, self.uses))
 
     def _never_read(self) -> Target | None:
         """A table that only this tool's arguments, or its replies, tell of."""
@@ -147,9 +160,8 @@ class WriterLearner:
             return None
         shape, key = self.shape, keys[0]
         is_record = key in shape.echoes and len(shape.fields) > len(arguments_of(self.uses)) + 2
-        if not (
-            is_record or naming.says_it_updates(self.tool) or naming.says_it_deletes(self.tool)
-        ):
+        is_named = naming.says_it_updates(self.tool) or naming.says_it_deletes(self.tool)
+        if not (is_record or (is_named and mostly(map(reports_an_act, self.uses)))):
             return None
         draft = self.tables.add(
             self.tool, [shape.echoes[key] if is_record else key], shape.fields if is_record else []
@@ -247,19 +259,6 @@ class WriterLearner:
             and not naming.mentions(self.tool, name)
             if all(isinstance(use.args.get(name, ""), str) for use in self.uses)
         ]
-
-    def _only_talks(self) -> bool:
-        """Whether it takes nothing but free text, and so names nothing that it could change."""
-        values = [value for use in self.uses for value in use.args.values()]
-        stores = (
-            naming.says_it_creates(self.tool)
-            or naming.says_it_sends(self.tool)
-            or naming.says_it_updates(self.tool)
-        )
-        is_text = mostly(map(naming.is_prose, values), 0.8) or (
-            bool(values) and all(map(naming.is_comment, arguments_of(self.uses)))
-        )
-        return is_text and not stores
 
 
 def _looked_up(records: dict[tuple[str, str], Record], table: str, key: Json) -> Record:

@@ -13,7 +13,9 @@ from afterrun.replay.promotion.gathered import Gathered
 from afterrun.replay.promotion.lenders import Lender, nearest_first
 from afterrun.replay.promotion.references import References
 from afterrun.replay.rules import Rules
+from afterrun.replay.world.following import has_unknown_effect, may_have_written
 from afterrun.replay.world.ranking import best_first
+from afterrun.replay.world.recordings import PossibleWrite
 from afterrun.replay.world.scope import given, scope_of
 from afterrun.replay.world.sightings import sightings
 from afterrun.replay.world.state import Seed
@@ -60,6 +62,13 @@ class Borrower:
         return [self._lenders.setdefault(one.id, Lender(one, self._rules)) for one in found]
 
 
+def borrow_recordings(gathered: Gathered, source: Transcript, lenders: list[Lender]) -> None:
+    """Add the recordings that a task would borrow, had its conversation not made those calls."""
+    loan = _Loan(gathered, source)
+    loan.meet(lenders)
+    loan.take_recordings(besides=[])
+
+
 class _Loan:
     def __init__(self, gathered: Gathered, source: Transcript) -> None:
         self._gathered, self._source, self._rules = gathered, source, gathered.rules
@@ -71,7 +80,11 @@ class _Loan:
 
     def meet(self, lenders: list[Lender]) -> None:
         once = {one.transcript.id: one for one in self._lenders + lenders}
-        self._lenders = nearest_first(once.values(), self._source)
+        # What a later trace saw may be the doing of a call of ours whose effect is unknown.
+        is_opaque = any(has_unknown_effect(call, self._rules) for call in self._gathered.calls)
+        later = {name for name, one in once.items() if (one.seconds_after(self._source) or 0) > 0}
+        usable = [one for name, one in once.items() if not (is_opaque and name in later)]
+        self._lenders = nearest_first(usable, self._source)
 
     def take(self, is_wanted: Callable[..., bool]) -> None:
         gone = {found for found, effect in self._effects.items() if effect.before is None}
@@ -84,12 +97,14 @@ class _Loan:
 
     def take_named(self) -> None:
         self.take(self.references.names)
+        self.take_recordings(besides=self._gathered.calls)
+
+    def take_recordings(self, besides: list[ToolCall]) -> None:
         for lender in self._lenders:
             for call in lender.conversation.calls:
-                rule = self._rules[call.name]
-                if rule.written_table or rule.is_empty:
+                if self._rules.may_write(call):
                     break  # what follows is of another state
-                if self._fits_here(call, lender):
+                if self._fits_here(call, lender, besides + self._gathered.recordings):
                     self._borrow_recording(call, lender)
 
     def take_passages(self) -> None:
@@ -147,13 +162,12 @@ class _Loan:
             if name not in written or (is_timeless and not may_be_same(after.get(name), value))
         }
 
-    def _fits_here(self, call: ToolCall, lender: Lender) -> bool:
+    def _fits_here(self, call: ToolCall, lender: Lender, known: list[ToolCall]) -> bool:
         """Whether it asks about this conversation's own ids or user, and no rule can answer it."""
         rule, values = self._rules[call.name], list(leaves(given(call.arguments)))
         if rule.reads or (rule.touches and rule.has_reply) or not is_accepted(call):
             return False
         is_for_anyone = bool(values) and not rule.per_user
-        known = self._gathered.calls + self._gathered.recordings
         return (
             all(map(self.references.is_own_id, values))
             and (is_for_anyone or lender.has_user_of(self._source))
@@ -166,8 +180,10 @@ class _Loan:
             lender.conversation.calls if lender.is_before(self._source) else self._gathered.calls
         )
         table = self._rules[call.name].table
-        written = {self._rules[other.name].written_table for other in first if is_accepted(other)}
-        if table in written - {None} or (table is None and any(written)):
+        writes = [
+            PossibleWrite.of(c, self._rules) for c in first if may_have_written(c, self._rules)
+        ]
+        if any(table is None or {None, table} & {w.table, *w.other_tables} for w in writes):
             return
         seed, _ = lender.as_seen_from(self._source)
         shown = sightings(

@@ -10,6 +10,7 @@ from afterrun.model.transcript import Transcript
 from afterrun.model.values import Json
 from afterrun.replay.learning.evidence import Conversation
 from afterrun.replay.rules import Rules
+from afterrun.replay.statuses import mark_statuses
 from afterrun.replay.world.scope import Setting
 from afterrun.replay.world.seed import final_records, recover_seed
 from afterrun.replay.world.state import Seed
@@ -22,7 +23,9 @@ class Lender:
 
     @cached_property
     def conversation(self) -> Conversation:
-        return Conversation.of(self.transcript)
+        conversation = Conversation.of(self.transcript)
+        mark_statuses([conversation.calls], self.rules)
+        return conversation
 
     @cached_property
     def at_its_start(self) -> Seed:

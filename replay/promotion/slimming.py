@@ -9,14 +9,17 @@ from pathlib import Path
 
 from afterrun.model.refusals import is_refusal
 from afterrun.model.transcript import ToolCall
-from afterrun.model.values import Json, same
+from afterrun.model.values import Json
+from afterrun.replay.environment import Answer
+from afterrun.replay.fidelity import differences, is_equal
 from afterrun.replay.rules import Rules
 from afterrun.replay.task import Task
+from afterrun.replay.world.following import has_unknown_effect
 from afterrun.replay.world.scope import Setting, given, scope_of
 from afterrun.replay.world.sightings import sightings
 from afterrun.yaml_files import YamlFile
 
-_ROUNDS = 5
+_ROUNDS = 8
 
 
 def in_full(call: ToolCall) -> dict[str, Json]:
@@ -29,30 +32,37 @@ def in_full(call: ToolCall) -> dict[str, Json]:
 def slim_calls(
     document: dict[str, Json], calls: list[ToolCall], rules: Rules, setting: Setting
 ) -> list[Json]:
-    """The entries for `recorded.calls`."""
+    """Return the entries for `recorded.calls`, such that each call gets its real answer again."""
     rules = replace(rules, code=None)  # the task should outlast the user's code
     entries = [_in_short(call, rules, setting) for call in calls]
     for _ in range(_ROUNDS):  # putting one result back can change the answers after it
-        task = Task.of(YamlFile(Path(), document | {"recorded": {"calls": entries}}), rules)
         earlier = list(entries)
-        with closing(task.environment()) as environment:
-            for at, call in enumerate(calls):
-                if isinstance(call.arguments, dict):
-                    answer = environment.call(call.name, call.arguments)
-                    if (
-                        answer.estimated
-                        or answer.error != call.error
-                        or not same(answer.result, call.result)
-                    ):
-                        entries[at] = in_full(call)
+        for at, answer in _answers(document, entries, calls, rules):
+            call, is_kept = calls[at], entries[at].keys() & {"result", "error"}
+            if is_kept and answer.source != "recorded" and differences(answer, call):
+                entries[at] = in_full(call) | {"overrides_rule": True}
+            elif not is_kept and (answer.estimated or not is_equal(answer, call)):
+                entries[at] = in_full(call)
         if entries == earlier:
             return entries
-    return list(map(in_full, calls))
+    return [in_full(call) | {"overrides_rule": True} for call in calls]
+
+
+def _answers(
+    document: dict[str, Json], entries: list[Json], calls: list[ToolCall], rules: Rules
+) -> list[tuple[int, Answer]]:
+    task = Task.of(YamlFile(Path(), document | {"recorded": {"calls": entries}}), rules)
+    with closing(task.environment()) as environment:
+        return [
+            (at, environment.call(call.name, call.arguments))
+            for at, call in enumerate(calls)
+            if isinstance(call.arguments, dict)
+        ]
 
 
 def _in_short(call: ToolCall, rules: Rules, setting: Setting) -> dict[str, Json]:
     entry, rule = {"tool": call.name, "arguments": call.arguments}, rules[call.name]
-    if not call.answered or not isinstance(call.arguments, dict):
+    if not call.answered or has_unknown_effect(call, rules) or not isinstance(call.arguments, dict):
         return in_full(call)
     if is_refusal(call):
         return entry | {"refused": True}

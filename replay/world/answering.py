@@ -56,8 +56,8 @@ class ByRule:
     def respond(self, really_accepted: bool) -> Response:
         """Raises Gap. `really_accepted` says that the real tool took this very call."""
         rule = self._rule
-        if rule.is_empty:
-            raise gaps.without_rule(self._call)
+        if not self._state.rules.understands(self._call):
+            raise gaps.without_rule(self._call, rule)
         if not rule.table:
             return self._refusal(self._scope, really_accepted) or self._from_no_state()
         if problem := gaps.misfit(rule, self._call.arguments):

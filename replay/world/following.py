@@ -1,11 +1,12 @@
 """Applies calls that really happened to a state, believing their results over the rules."""
 
-from afterrun.model.refusals import is_refusal
+from afterrun.model.programs import holds_a_program
+from afterrun.model.refusals import is_accepted, may_have_acted
 from afterrun.model.transcript import ToolCall
 from afterrun.model.unsure import may_be_same
-from afterrun.model.values import same
+from afterrun.model.values import quoted, same
 from afterrun.replay.expressions import NotThere
-from afterrun.replay.rules import Rule
+from afterrun.replay.rules import Rule, Rules
 from afterrun.replay.templates import RECORD
 from afterrun.replay.world.gaps import misfit, no_rule
 from afterrun.replay.world.scope import given
@@ -17,15 +18,13 @@ from afterrun.replay.world.writing import Edit, as_really_made
 def follow(state: State, call: ToolCall, step: int) -> list[Edit]:
     """Gives what the rule says that the call wrote."""
     rule = state.rules[call.name]
-    if rule.table and not rule.written_table and not rule.real:
-        _read(state, call)
+    if has_unknown_effect(call, state.rules):
+        state.lose_track(why_unknown(call, state.rules))
         return []
-    if rule.touches or rule.real or is_refusal(call):
+    if not rule.written_table or not is_accepted(call):
+        _read(state, call, step)
         return []
-    if rule.is_empty or not call.answered:
-        unanswered = f"the trace does not show what came of {call.name}"
-        state.lose_track(no_rule(call.name) if call.answered else unanswered)
-        return []
+    state.note_named(call, step)
     if problem := misfit(rule, call.arguments):
         state.lose_track(f"the effect of {call.name} is not known, as {problem.cause}")
     try:
@@ -42,7 +41,28 @@ def follow(state: State, call: ToolCall, step: int) -> list[Edit]:
     return made
 
 
-def _read(state: State, call: ToolCall) -> None:
+def has_unknown_effect(call: ToolCall, rules: Rules) -> bool:
+    """Return whether a call that really happened may have written, and no rule says what."""
+    if not rules.may_write(call) or (call.answered and not may_have_acted(call)):
+        # A program that fails may have run in part.
+        return rules.may_write(call) and holds_a_program(call.arguments)
+    return not (rules.understands(call) and is_accepted(call))
+
+
+def may_have_written(call: ToolCall, rules: Rules) -> bool:
+    return has_unknown_effect(call, rules) or (rules.may_write(call) and is_accepted(call))
+
+
+def why_unknown(call: ToolCall, rules: Rules) -> str:
+    if not call.answered:
+        return f"the trace does not show what came of {call.name}"
+    if not rules.understands(call):
+        return no_rule(call.name, rules[call.name])
+    reply = quoted(call.error or call.result, 120)
+    return f"{call.name} gave {reply}, which does not tell whether it wrote"
+
+
+def _read(state: State, call: ToolCall, step: int) -> None:
     for sighting in sightings(call, state.rules, state.scope(call)):
         effect = state.effects.get((sighting.table, sighting.key))
         # A create's rule may be from names alone, so a read knows its fields better.
@@ -56,7 +76,13 @@ def _read(state: State, call: ToolCall) -> None:
                         f"a later read shows that {touch.write.tool} did not set {name} as its "
                         "rule says"
                     )
+        if suspect := state.unexplained_change(call, step, sighting):
+            state.lose_track(
+                f"a later read shows that {sighting.table}.{sighting.key} changed after "
+                f"{suspect}, whose rule does not say so"
+            )
         state.see(sighting)
+    state.note_named(call, step)
 
 
 def _is_foreign_reply(rule: Rule, call: ToolCall) -> bool:

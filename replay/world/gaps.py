@@ -5,7 +5,7 @@ from difflib import SequenceMatcher
 
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, quoted
-from afterrun.replay.rules import Rule, Table
+from afterrun.replay.rules import NO_RULE, Rule, Table
 from afterrun.replay.world.scope import given
 
 _RULES = "evals/tools.yaml"
@@ -41,15 +41,34 @@ def is_gap_message(text: str) -> bool:
     return text.startswith(_OPENING)
 
 
-def no_rule(tool: str) -> str:
+def no_rule(tool: str, rule: Rule = NO_RULE) -> str:
+    """Return why the effect of a call is unknown, and how to make it known."""
+    if rule.verb:
+        return (
+            f"the rule of {tool} does not say what this call does: "
+            "write the tool as a function in evals/tools.py"
+        )
+    if rule.real:
+        return (
+            f"{tool} runs for real, and what it does is not observed: if it changes nothing, "
+            f"add `touches: nothing` to its rule in {_RULES}"
+        )
+    if rule.learned:
+        return f"{tool} has no rule, as its calls do not show what it does: write one in {_RULES}"
     return f"{tool} has no rule: run `afterrun tools learn`, or write one in {_RULES}"
 
 
-def without_rule(call: ToolCall) -> Gap:
+def after_unknown(call: ToolCall, reason: str) -> Gap:
+    return unrecorded(call, f"an earlier call may have changed the answer, since {reason}")
+
+
+def without_rule(call: ToolCall, rule: Rule) -> Gap:
+    if rule.verb or rule.real:
+        return unrecorded(call, no_rule(call.name, rule))
     arguments = list(given(call.arguments))
     key = f"key: {_name(arguments[0])}" if arguments else "key: $context.user_id"
     return Gap(
-        no_rule(call.name),
+        no_rule(call.name, rule),
         f"{_RULES}, under `tools`, one of",
         f"{_name(call.name)}: {{reads: TABLE, {key}}}",
         f"{_name(call.name)}: {{updates: TABLE, {key}, sets: {{FIELD: VALUE}}, returns: RESULT}}",

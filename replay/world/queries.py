@@ -44,7 +44,11 @@ class Query:
         for recording in sorted(self._recorded, key=lambda r: not self._is_same(r)):
             if self._covers(recording) and (keys := self._narrowed(recording)) is not None:
                 shown = self._arranged(keys)
-                return Hits(shown, complete=True, cut=len(shown) < len(keys))
+                # No rule ties a passage to the records that it may be made from.
+                is_sure = (
+                    bool(self._state.rules.table(self._rule.table).key) or not self._state.writes
+                )
+                return Hits(shown, complete=is_sure, cut=len(shown) < len(keys))
         if self._rule.per_user and not self._conditions:
             return Hits([], complete=False)  # nothing tells the asker's records from others'
         keys = [key for key, row in self._rows.items() if self._matches(row)]

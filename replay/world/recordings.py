@@ -5,16 +5,18 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from afterrun.model import naming
 from afterrun.model.effects import Record, Write
+from afterrun.model.handoffs import is_handoff
 from afterrun.model.refusals import found_nothing, is_refusal, says_not_found
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, dump_json, leaves, same
 from afterrun.replay.expressions import NotThere
 from afterrun.replay.rules import Rule, Rules
+from afterrun.replay.world.following import may_have_written
 from afterrun.replay.world.scope import Setting, given, keys_of, scope_of
 from afterrun.replay.world.sightings import fields_shown, sightings
 
@@ -26,45 +28,65 @@ class Recording:
     call: ToolCall
     found: list[str] | None = None
     """The keys of the records that it found or listed."""
+    overrides_rule: bool = False
     writes: int = 0
-    """How many came before it in its run."""
+    """How many calls that may have written came before it in its run."""
     tables_written: frozenset[str] = frozenset()
 
 
-class _Written(NamedTuple):
+class PossibleWrite(NamedTuple):
     spelling: str
-    table: str
+    table: str | None
+    """None if its effect is unknown."""
+    other_tables: frozenset[str]
     values: set[str]
+
+    @classmethod
+    def of(cls, call: ToolCall, rules: Rules) -> "PossibleWrite":
+        rule = rules[call.name]
+        return cls(
+            _spelling(call.name, call.arguments),
+            rule.table if rules.understands(call) else None,
+            frozenset(other.written_table or "" for other in rule.also),
+            _values(call.arguments),
+        )
+
+
+@dataclass
+class _Run:
+    writes: list[PossibleWrite] = field(default_factory=list)
+    tables: frozenset[str] = frozenset()
 
 
 class Recordings:
     def __init__(self, runs: list[list[Recording]], rules: Rules, setting: Setting) -> None:
         """Each run starts from the seed."""
-        self._rules = rules
+        self._rules, self._setting = rules, setting
         self._by_tool: dict[str, list[Recording]] = {}
         self._refusals: dict[str, list[ToolCall]] = defaultdict(list)
         self._answers: dict[str, list[ToolCall]] = defaultdict(list)
         self._served: Counter[int] = Counter()
         self._accepted: set[tuple[str, str]] = set()
         self.absent: set[tuple[str | None, str]] = set()
-        self._runs: list[list[_Written]] = [[] for _ in runs]
-        self._writes: list[_Written] = []
+        self._runs: dict[int, _Run] = defaultdict(_Run)
         self._by_call: dict[str, dict[int, list[Recording]]] = {}
-        for at, (run, writes) in enumerate(zip(runs, self._runs, strict=True)):
-            tables: frozenset[str] = frozenset()
+        for at, run in enumerate(runs):
             for recorded in run:
-                call, rule = recorded.call, rules[recorded.call.name]
-                recording = Recording(call, recorded.found, len(writes), tables)
-                self._add(recording, setting)
-                by_run = self._by_call.setdefault(_spelling(call.name, call.arguments), {})
-                by_run.setdefault(at, []).append(recording)
-                if (rule.written_table or rule.is_empty) and not is_refusal(call):
-                    writes.append(self._written(call.name, call.arguments))
-                    tables |= {writes[-1].table}
+                self.append(recorded, at)
 
-    def _add(self, recording: Recording, setting: Setting) -> None:
+    def append(self, recorded: Recording, to_run: int = 0) -> None:
+        call, run = recorded.call, self._runs[to_run]
+        recording = replace(recorded, writes=len(run.writes), tables_written=run.tables)
+        self._add(recording)
+        by_run = self._by_call.setdefault(_spelling(call.name, call.arguments), {})
+        by_run.setdefault(to_run, []).append(recording)
+        if may_have_written(call, self._rules):
+            run.writes.append(PossibleWrite.of(call, self._rules))
+            run.tables |= {run.writes[-1].table or ""}
+
+    def _add(self, recording: Recording) -> None:
         call, rule = recording.call, self._rules[recording.call.name]
-        scope = scope_of(given(call.arguments), setting)
+        scope = scope_of(given(call.arguments), self._setting)
         self._by_tool.setdefault(call.name, []).append(recording)
         if is_refusal(call):
             self._refusals[call.name].append(call)
@@ -84,18 +106,21 @@ class Recordings:
     def of(self, tool: str) -> list[Recording]:
         return self._by_tool.get(tool, [])
 
-    def take(self, call: ToolCall, writes: list[Write]) -> Recording | None:
-        """Repeats of a call get its recordings in order, and then the last one again."""
+    def take(self, call: ToolCall, writes: list[PossibleWrite]) -> Recording | None:
+        """Return a recording of the same call after the same possible writes.
+
+        Repeats of a call get its recordings in order, and then the last one again.
+        """
         asked = _spelling(call.name, call.arguments)
         if asked not in self._by_call:
             return None
-        self._writes += [self._written(w.tool, w.arguments) for w in writes[len(self._writes) :]]
         may_change = self._may_change(call)
-        before = [write.spelling for write in self._writes if may_change(write)]
+        before = [write.spelling for write in writes if may_change(write)]
         valid = []
         for run, recordings in self._by_call[asked].items():
-            matter = [at for at, write in enumerate(self._runs[run]) if may_change(write)]
-            if [self._runs[run][at].spelling for at in matter[: len(before)]] == before:
+            recorded = self._runs[run].writes
+            matter = [at for at, write in enumerate(recorded) if may_change(write)]
+            if [recorded[at].spelling for at in matter[: len(before)]] == before:
                 valid += [r for r in recordings if bisect_left(matter, r.writes) == len(before)]
         if not valid:
             return None
@@ -118,24 +143,24 @@ class Recordings:
         made = self._answers[call.name]
         return fields_shown(rule.reply, made[rank].result)[0] if rank < len(made) else {}
 
-    def _written(self, tool: str, arguments: Json) -> _Written:
-        return _Written(
-            _spelling(tool, arguments), self._rules[tool].table or "", _values(arguments)
-        )
-
-    def _may_change(self, call: ToolCall) -> Callable[[_Written], bool]:
-        """Whether a write may change what the call answers."""
+    def _may_change(self, call: ToolCall) -> Callable[[PossibleWrite], bool]:
+        """Any write may change an answer, unless both rules show that the two are apart."""
         rule, arguments = self._rules[call.name], given(call.arguments)
-        by_any = rule.per_user or not arguments or bool(rule.table and not rule.written_table)
+        if not rule.table and is_handoff(call):
+            return lambda write: False
+        is_apart = rule.written_table and arguments and not rule.per_user
+        if not is_apart or not self._rules.understands(call):
+            return lambda write: True
         if rule.key and not rule.creates:
             arguments = given({name: arguments.get(name) for name in rule.key}) or arguments
-        values = _values(arguments)
-        named = {
-            t for t in self._rules.table_names if not rule.table and naming.mentions(call.name, t)
-        }
+        values, mine = _values(arguments), PossibleWrite.of(call, self._rules)
+        # These reach records that their arguments do not name.
+        reached = mine.other_tables | ({rule.table} if rule.creates or not rule.key else set())
         return lambda write: (
-            (not rule.searches or write.table == rule.table)
-            and (by_any or write.table in named or not values.isdisjoint(write.values))
+            write.table is None
+            or write.table in reached
+            or rule.table in write.other_tables
+            or not values.isdisjoint(write.values)
         )
 
 

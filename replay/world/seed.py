@@ -1,16 +1,13 @@
 """The state before the agent acted, recovered from what its calls showed."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 from afterrun.model.effects import RecordId
-from afterrun.model.refusals import is_accepted
 from afterrun.model.transcript import ToolCall
 from afterrun.model.unsure import is_known, plain
-from afterrun.model.values import as_text, leaves
 from afterrun.replay.expressions import Partial
 from afterrun.replay.rules import EVERY_FIELD, Rules
-from afterrun.replay.world.following import follow
+from afterrun.replay.world.following import follow, has_unknown_effect
 from afterrun.replay.world.scope import Setting
 from afterrun.replay.world.sightings import Sighting, fields_shown, sightings
 from afterrun.replay.world.state import Seed, State
@@ -24,8 +21,8 @@ def recover_seed(
     # A field's first sight in these calls wins over earlier turns: the world moves between them.
     settled: dict[RecordId, set[str]] = defaultdict(set)
     for step, call in enumerate(calls):
-        for found in _at_risk(state, call):
-            settled[found].add(EVERY_FIELD)
+        if has_unknown_effect(call, rules):
+            break  # what is seen from here on may be this call's doing
         is_write = rules[call.name].written_table
         seen = [] if is_write else list(sightings(call, rules, state.scope(call)))
         for at, edit in enumerate(follow(state, call, step)):
@@ -62,18 +59,11 @@ def final_records(
 def _after(calls: list[ToolCall], rules: Rules, setting: Setting) -> State:
     state = State(Seed(), rules, setting, adopts=True)
     for step, call in enumerate(calls):
-        for table, key in _at_risk(state, call):
-            record = state.tables[table][key]
-            state.tables[table][key] = Partial({f: v for f, v in record.items() if v == key})
-        follow(state, call, step)
+        if has_unknown_effect(call, rules):  # all that was seen before it may be out of date
+            state = State(Seed(), rules, setting, adopts=True)
+        else:
+            follow(state, call, step)
     return state
-
-
-def _at_risk(state: State, call: ToolCall) -> Iterator[RecordId]:
-    """A tool with no rule may have changed any record that it was pointed at."""
-    if state.rules[call.name].is_empty and is_accepted(call):
-        for key in set(map(as_text, leaves(call.arguments))):
-            yield from [(table, key) for table, rows in state.tables.items() if key in rows]
 
 
 def _as_seed(state: State) -> Seed:

@@ -10,7 +10,7 @@ from afterrun.model.effects import Effect, Record, RecordId, Touch, Write, in_an
 from afterrun.model.outcome import Outcome, Tables
 from afterrun.model.transcript import ToolCall
 from afterrun.model.unsure import confirmed, is_known, may_be_same, plain
-from afterrun.model.values import Json, as_text, leaves
+from afterrun.model.values import Json, as_text, leaves, same
 from afterrun.replay.expressions import LeftOut, NotThere, Partial, Scope, holds
 from afterrun.replay.rules import NO_RULE, Rule, Rules, Writing
 from afterrun.replay.world.scope import (
@@ -65,6 +65,8 @@ class State:
         self._adopts = adopts
         self._hidden_by: str | None = None
         self._comparable = True
+        self._last_shown: dict[tuple[str, str, str], tuple[int, Record]] = {}
+        self._last_named: dict[str, dict[str, int]] = defaultdict(dict)
 
     def scope(self, call: ToolCall) -> dict[str, Json]:
         rule = self.rules[call.name]
@@ -139,6 +141,28 @@ class State:
             unsure = {k: record[k] for k, value in effect.after.items() if not is_known(value)}
             self.effects[found] = replace(effect, after=effect.after | unsure)
 
+    def note_named(self, call: ToolCall, step: int) -> None:
+        for value in leaves(call.arguments):
+            self._last_named[as_text(value)][call.name] = step
+
+    def unexplained_change(self, read: ToolCall, step: int, sighting: Sighting) -> str | None:
+        """Return the tool to suspect, if a record differs from when this reader last showed it.
+
+        With no other call on the record in between, it changed by itself.
+        """
+        place = (read.name, sighting.table, sighting.key)
+        since, earlier = self._last_shown.get(place, (step, {}))
+        self._last_shown[place] = (step, sighting.fields)
+        effect = self.effects.get((sighting.table, sighting.key))
+        written = {name for touch in effect.touches for name in touch.fields} if effect else set()
+        is_changed = any(
+            name in earlier and name not in written and not same(earlier[name], value)
+            for name, value in sighting.fields.items()
+            if not (naming.is_time(value) or naming.is_epoch(name, value))
+        )
+        named = self._last_named[sighting.key].items() if is_changed else ()
+        return next((tool for tool, at in named if at > since and tool != read.name), None)
+
     def commit(
         self, call: ToolCall, step: int | None, edits: list[Edit], rule: Rule = NO_RULE
     ) -> None:
@@ -167,7 +191,7 @@ class State:
         if edit.created and current is None:
             return Effect(None, None, fresh_key=edit.fresh_key)
         before = self._seed.tables.get(edit.table, {}).get(edit.key, current) or {}
-        return Effect(before, before)
+        return Effect(before, before, is_partial=current is None or isinstance(current, Partial))
 
     def doubt(self, call: ToolCall, step: int, reason: str | None) -> None:
         """A write got no answer. If its record is known, only that record is in doubt.
@@ -177,11 +201,11 @@ class State:
         rule, keys = self.rules[call.name], []
         with suppress(NotThere):
             keys = keys_of(rule, self.scope(call)) if rule.key and not rule.also else []
-        if reason and not naming.says_it_reads(call.name):
+        if reason:
             named = set(map(as_text, leaves(call.arguments)))
             written = {one.written_table for one in (rule, *rule.also)}
             for table, rows in self.tables.items():
-                if rule.is_empty or table in written:
+                if table in written:
                     self.doubted[table].update(keys or named & rows.keys())
         if not keys or not rule.written_table:
             return self.lose_track(reason)
