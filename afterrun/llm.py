@@ -16,6 +16,7 @@ from pydantic import BaseModel
 
 from afterrun.errors import describe
 from afterrun.model.provider_errors import advice, trouble_in
+from afterrun.model.replies import objects_in
 from afterrun.model.values import Json, as_text, quoted
 
 if TYPE_CHECKING:
@@ -28,7 +29,10 @@ LONGEST_RETRY_AFTER = 3600
 _TRIES = 4
 _LONGEST_WAIT = 60
 _SMALLEST_CONTEXT = 1024
-_NAMES_TOOLS = re.compile(r"tool|function.?call", re.IGNORECASE)
+_NAMES_FORM = {
+    "call": re.compile(r"tool|function.?call", re.IGNORECASE),
+    "schema": re.compile(r"format|schema|json|grammar|structured", re.IGNORECASE),
+}
 _WORD = re.compile(r"[^\W_]+")
 _CUT_BY = {"length": "its limit on tokens", "content_filter": "the provider's content filter"}
 
@@ -122,6 +126,9 @@ class Client:
         self._endpoint = endpoint
         self._model = model
         self._refused = _refused[endpoint.name, endpoint.base_url]
+        self._is_own_server = bool(endpoint.base_url) or model.system == "ollama"
+        if not self._is_own_server:
+            self._refused.add("schema")  # each maker's API has its own way to ask for one
 
     async def request(
         self,
@@ -134,7 +141,7 @@ class Client:
         limit = settings.get("max_tokens")
         if self._endpoint.base_url and limit and "max_tokens" not in self._refused:
             others = {name: value for name, value in settings.items() if name != "max_tokens"}
-            older = others | {"extra_body": {"max_tokens": limit}}
+            older = others | {"extra_body": settings.get("extra_body", {}) | {"max_tokens": limit}}
             try:
                 return await self._send(messages, parameters, older, seconds)
             except ModelError as error:
@@ -151,51 +158,36 @@ class Client:
         settings: dict[str, Json],
         seconds: float,
     ) -> "ModelResponse":
-        """Asks for a call of the tool, or for its arguments as text where a call is refused.
+        """Asks for the tool's arguments: as a call, as text held to a schema, or as plain text.
 
-        Some servers also ignore the demand for a call, so the instructions have to name the fields.
+        It takes the first form that the model has not refused. The instructions have to name the
+        fields, since some servers ignore what they are asked for.
         """
         from pydantic_ai.messages import ModelRequest, SystemPromptPart, UserPromptPart
-        from pydantic_ai.models import ModelRequestParameters
-        from pydantic_ai.models.openai import OpenAIResponsesModel
-        from pydantic_ai.tools import ToolDefinition
 
-        if isinstance(self._model, OpenAIResponsesModel):  # it keeps requests, unless told not to
-            settings = settings | {"openai_store": False}
-
-        async def ask(
-            form: ModelRequestParameters, more: str = "", **changed: Json
-        ) -> "ModelResponse":
+        async def ask(form: str, more: str = "", **changed: Json) -> "ModelResponse":
             request = ModelRequest([SystemPromptPart(instructions), UserPromptPart(text + more)])
-            return await self.request([request], form, settings | changed, seconds)
+            parameters, own = self._asking_for(form, *tool)
+            return await self.request([request], parameters, settings | own | changed, seconds)
 
-        name, fields = tool
-        definition = ToolDefinition(
-            name=name,
-            description=fields.__doc__,
-            parameters_json_schema=fields.model_json_schema(),
-            kind="output",
-        )
-        form = plain = ModelRequestParameters()
-        if "tools" not in self._refused:
-            form = ModelRequestParameters(
-                output_mode="tool", output_tools=[definition], allow_text_output=False
-            )
-        response: ModelResponse | None = None
-        try:
-            response = await ask(form)
-        except ModelError as error:
-            may_be_refusal = error.status in (400, 404, 422, 500, 501)
-            if form is plain or not (may_be_refusal and _NAMES_TOOLS.search(str(error))):
-                raise
-        if response is None:
-            response = await ask(form := plain)
-            self._refused.add("tools")
+        forms = [form for form in ("call", "schema", "text") if form not in self._refused]
+        for form in forms:
+            try:
+                response = await ask(form)
+                break
+            except ModelError as error:
+                may_be_refusal = form != "text" and error.status in (400, 404, 422, 500, 501)
+                if not (may_be_refusal and _NAMES_FORM[form].search(str(error))):
+                    raise
+        self._refused.update(forms[: forms.index(form)])
+        # Ollama takes the demand for a call, and llama.cpp too, and then lets the model talk.
+        talked = not response.tool_calls and not any(objects_in(response.text or ""))
+        if talked and self._is_own_server:
+            self._refused.add("call")
         # Ollama cuts a prompt that is longer than its context, and says nothing. If more words do
         # not raise its count of tokens, it has done so.
         read = response.usage.input_tokens
-        is_own_server = self._endpoint.base_url or self._model.system == "ollama"
-        if is_own_server and _may_be_cut(f"{instructions} {text}", read):
+        if self._is_own_server and _may_be_cut(f"{instructions} {text}", read):
             longer = (await ask(form, "\n" + "and so on " * 10, max_tokens=16)).usage
             response.usage += longer
             if longer.input_tokens == read:
@@ -205,6 +197,29 @@ class Client:
                     billed=True,
                 )
         return response
+
+    def _asking_for(
+        self, form: str, name: str, fields: type[BaseModel]
+    ) -> "tuple[ModelRequestParameters, dict[str, Json]]":
+        from pydantic_ai.models import ModelRequestParameters
+        from pydantic_ai.models.openai import OpenAIResponsesModel
+        from pydantic_ai.tools import ToolDefinition
+
+        schema, settings = fields.model_json_schema(), dict[str, Json]()
+        if isinstance(self._model, OpenAIResponsesModel):  # it keeps requests, unless told not to
+            settings["openai_store"] = False
+        if form == "schema":
+            wanted = {"type": "json_schema", "json_schema": {"name": name, "schema": schema}}
+            settings["extra_body"] = {"response_format": wanted}
+        if form != "call":
+            return ModelRequestParameters(), settings
+        tool = ToolDefinition(
+            name=name, description=fields.__doc__, parameters_json_schema=schema, kind="output"
+        )
+        forced = ModelRequestParameters(
+            output_mode="tool", output_tools=[tool], allow_text_output=False
+        )
+        return forced, settings
 
     async def _send(
         self,

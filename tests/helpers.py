@@ -98,7 +98,8 @@ def listening(answer):
                 for name, value in {"Content-Type": "application/json", **headers}.items():
                     self.send_header(name, value)
                 self.end_headers()
-                self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
+                body = body if isinstance(body, str | bytes) else json.dumps(body)
+                self.wfile.write(body.encode() if isinstance(body, str) else body)
 
         def log_message(self, *_):
             pass

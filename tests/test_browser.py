@@ -173,6 +173,50 @@ def test_labels_are_given_by_key_with_the_grade_hidden_and_then_calibrate(projec
     ]
 
 
+def test_a_label_is_corrected_for_the_question_that_led_to_it(project, page):
+    graders = [{"contains": "please", "name": "kind"}, {"contains": "go", "name": "brisk"}]
+    project.write("afterrun.yaml", {"live": graders})
+    project.run("import", project.write("log.jsonl", chat_log("please", "no")))
+    project.run("label", "c0", "fail", "--grader", "kind")
+    project.run("label", "c1", "pass")
+    assert "VERDICT --grader kind`" in project.run("calibrate", "kind").stdout
+    assert "VERDICT`" in project.run("calibrate", "brisk").stdout
+
+    def give(verdict):
+        follow(page.get_by_role("button", name=verdict, exact=True))
+        rows = server.sql("from grades where grader like 'label%'")
+        return {(row["transcript_id"], row["grader"]): row["verdict"] for row in rows}
+
+    with project.serving() as server:
+        page.goto(f"{server.url}/review?grader=kind")
+        follow(page.locator("a.cover"))
+        labels = {("c0", "label:kind"): "pass", ("c1", "label"): "pass"}
+        assert give("Pass") == labels
+        assert give("Fail") == labels | {("c0", "label:kind"): "fail"}, "the question stays"
+
+        page.goto(f"{server.url}/transcripts?grader=label:kind")
+        page.keyboard.press("j")
+        press(page, "Enter")
+        assert give("Pass") == labels
+
+        page.goto(f"{server.url}/review?grader=brisk")  # it is held against labels of whole runs
+        follow(page.locator("a.cover"))
+        labels[("c1", "label")] = "fail"
+        assert give("Fail") == labels
+
+        page.goto(f"{server.url}/transcripts?grader=kind&verdict=fail&open=0")
+        labels[("c1", "label:kind")] = "fail"
+        assert give("Fail") == labels
+
+        page.goto(f"{server.url}/review?grader=kind")
+        follow(page.get_by_role("button", name="Label whole runs"))
+        press(page, "p")
+        assert server.sql("select verdict from grades where grader = 'label' order by 1") == [
+            {"verdict": "fail"},
+            {"verdict": "pass"},
+        ]
+
+
 def test_runs_are_compared_down_to_the_call_where_they_part(example, page):
     example.run("run", "-k", 1)
     example.write("evals/tasks/unseen.yaml", {"input": "Troque o endereço do pedido A-9 para X."})

@@ -1,5 +1,6 @@
 """`label` and `calibrate`."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,6 +9,7 @@ import click
 
 from afterrun.cli.command import Command
 from afterrun.cli.output import format_option, note, print_json, print_table, say, styled
+from afterrun.model.feedback import LABEL, is_label
 from afterrun.model.words import counted, one_line, short_id
 
 if TYPE_CHECKING:
@@ -205,6 +207,9 @@ def _print_calibration(found: "Calibration") -> None:
         say(f"    graded {pair.verdict}: {one_line(pair.reason, 300)}")
     if len(found.disagreements) > _DISAGREEMENTS_SHOWN:
         say("  --format json has the rest.")
+    if found.disagreements and is_label(found.against):
+        which = f" --grader {shlex.quote(found.grader)}" * (found.against != LABEL)
+        say(f"\nCorrect a label with `afterrun label ID VERDICT{which}`.")
 
 
 def _row(name: str, figure: "Estimate | None", style: str = ".1%") -> tuple[str, str, str]:

@@ -63,7 +63,7 @@ _CODES: dict[Trouble, re.Pattern[str]] = {
         r"|credit balance is too low|reached your specified [\w ]{0,20}API usage limits"
         r"|ServiceQuotaExceededException|quotaId\W{1,8}\w{0,60}PerDay|enable billing on your"
         # Gemini words a limit for each minute in the same way.
-        r"|exceeded your current quota(?!.{0,400}(gemini|google))",
+        r"|\A(?!.*(RESOURCE_EXHAUSTED|[Gg]emini|google)).*exceeded your current quota",
         re.DOTALL,
     ),
     "key": re.compile(
@@ -80,6 +80,7 @@ _CODES: dict[Trouble, re.Pattern[str]] = {
         r"|(?i:(throttling|tooManyRequests|serviceUnavailable|internalServer"
         r"|model(Stream)?Error|modelTimeout|modelNotReady)Exception)"
         r"|\b(ECONNREFUSED|ECONNRESET|ENOTFOUND|EAI_AGAIN|ETIMEDOUT|UND_ERR_(\w+_TIMEOUT|SOCKET))\b"
+        r"|\[Errno -?\d+\] (Connection (refused|reset)|Name or service not known)"
         r"|TimeoutError: (The read operation )?timed out$"  # a socket's, and not asyncio's
     ),
 }
@@ -111,8 +112,8 @@ class _Evidence:
     """A 401 or 404 from any other service may be the agent's own mistake."""
 
 
-def trouble_in(error: BaseException) -> tuple[Trouble, BaseException] | None:
-    """The trouble behind an exception, with the one among its causes that shows it."""
+def trouble_in(error: BaseException) -> tuple[Trouble, str] | None:
+    """The trouble behind an exception, and the words of the cause that shows it."""
     causes = list(causes_of(error))
     if any(isinstance(one, ToolError) for one in causes):
         # A refusal comes from the environment, though it may have the class and words of an outage.
@@ -122,7 +123,12 @@ def trouble_in(error: BaseException) -> tuple[Trouble, BaseException] | None:
     lasting = [pair for pair in found if pair[0] != "outage"]
     if not lasting and any(_is_bug(member) for group in groups for member in group.exceptions):
         return None
-    return next(iter(lasting or found), None)
+    for trouble, cause in lasting or found:
+        words, code = describe(cause)[:1000], _attribute(cause, "code")
+        return trouble, f"{words} ({code})" if isinstance(
+            code, str
+        ) and code not in words else words
+    return None
 
 
 def trouble_in_text(text: str, is_from_model: bool = False, status: int = 0) -> Trouble | None:
@@ -180,7 +186,8 @@ def _classify(seen: _Evidence) -> Trouble | None:
             return "credit"
         if status == 404 and _NO_SUCH_MODEL.search(text):
             return "model"
-        if status == 409 or "InternalServerError" in seen.classes:
+        is_overloaded = not status and "overloaded" in text.casefold()
+        if is_overloaded or status == 409 or "InternalServerError" in seen.classes:
             return "outage"
     if seen.classes & _CLASSES["outage"] or _CODES["outage"].search(text):
         return "outage"

@@ -7,6 +7,7 @@ from typing import Any
 from starlette.responses import Response
 
 from afterrun.errors import AfterrunError
+from afterrun.model.feedback import LABEL, is_label
 from afterrun.store import search
 from afterrun.store.search import Search
 from afterrun.web.conversation import arranged, room_for
@@ -45,12 +46,17 @@ def listing(visit: Visit) -> Response:
 def one(visit: Visit) -> Response:
     found = visit.explanation(visit.id)
     transcript = found.transcript
+    # Whoever came here by a grader, or by its labels, means that grader's question.
+    asked = (visit.text("grader") or "").removeprefix(f"{LABEL}:")
+    graders = [*(grade.grader for grade in found.grades), asked]
     return visit.page(
         "transcript",
         found=found,
         history=arranged(transcript.history),
         conversation=arranged(transcript.messages, found.grades),
         room=None if visit.text("whole") else room_for([transcript]),
+        asked=asked,
+        questions=[name for name in dict.fromkeys(graders) if name and not is_label(name)],
         filters=_filters(visit),
         place=visit.number("at"),
     )

@@ -1,5 +1,6 @@
 """Reads a judge's reply. A ragged one counts where it can mean only one verdict."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -31,7 +32,8 @@ _STATEMENT = re.compile(
 _ALONE = re.compile(
     rf"(?:\A{_MARKS}{_WORD}{_MARKS}(?:[.!\n]|\Z)|\n{_MARKS}{_WORD}\W{{0,8}}\Z)", re.I
 )
-_KEY = re.compile(rf'(?<!\\)"verdict"\s*:\s*"\W{{0,8}}{_WORD}', re.IGNORECASE)
+_DENIAL = re.compile(rf"(?:not|n\Wt) (?:a )?{_WORD}", re.IGNORECASE)
+_KEY = re.compile(r'(?<!\\)"verdict"\s*:\s*("[^"]{0,40}")', re.IGNORECASE)
 _REASONS = ("reasoning", "reason", "explanation", "rationale")
 _LONGEST_PROSE = 1000
 
@@ -70,11 +72,11 @@ def _read(reply: str, record: Record) -> tuple[Verdict, dict[str, Json]]:
     whole = decoded(unfenced(reply))
     rulings = [fields for one in objects_in(reply) for fields in _rulings_in(one)]
     given = {_verdict_of(fields["verdict"]) for fields in rulings}
-    # JSON keeps only the last of two equal keys.
-    if len(given | _verdicts(_KEY, reply)) > 1 and None not in given:
-        raise _Unreadable("gives more than one verdict")
     if None in given:
         raise _Unreadable("gives no verdict of pass, fail or unknown")
+    # JSON keeps only the last of two equal keys.
+    if len(given | {_verdict_of(decoded(word)) for word in _KEY.findall(reply)}) > 1:
+        raise _Unreadable("gives more than one verdict")
     if rulings and isinstance(whole, dict | list):
         if any(_bare(as_text(fields)) in _bare(record.text) for fields in rulings):
             raise _Unreadable("repeats a verdict that stands in the transcript")
@@ -85,19 +87,19 @@ def _read(reply: str, record: Record) -> tuple[Verdict, dict[str, Json]]:
 
 def _verdict_in_prose(reply: str, in_json: Verdict | None, record: Record) -> Verdict:
     """Prose may quote the transcript, so it cannot give a verdict that the transcript offers."""
-    stated = {in_json} if in_json else _verdicts(_STATEMENT, reply)
-    if stated:
-        offered, claims = _verdicts(_ANY_CLAIM, visible(record.text)), _verdicts(_ANY_CLAIM, reply)
+    offered = _verdicts(_ANY_CLAIM, visible(record.text).replace("\\n", "\n"))
+    if stated := {in_json} if in_json else _verdicts(_STATEMENT, reply):
         last = max((found.end() for found in _ANY_CLAIM.finditer(reply)), default=0)
         afterthought = reply[reply.rfind("}") if in_json else last :]
-        stated |= claims | _verdicts(_ANY_WORD, afterthought)
+        stated |= _verdicts(_ANY_CLAIM, reply) | _verdicts(_ALONE, reply)
+        stated |= _verdicts(_ANY_WORD, afterthought)
     elif stated := _verdicts(_ALONE, reply):
-        offered = _verdicts(_ANY_CLAIM, visible(record.text))
-        offered |= stated if f'"{reply}"'.casefold() in record.text.casefold() else set()
+        if json.dumps(reply, ensure_ascii=False).casefold() in record.text.casefold():
+            offered |= stated
         stated |= _verdicts(_ANY_WORD, reply)
     else:
         raise _Unreadable("gives no verdict of pass, fail or unknown")
-    if len(stated) > 1:
+    if len(stated) > 1 or stated & _verdicts(_DENIAL, reply):
         raise _Unreadable("gives more than one verdict")
     if stated & offered:
         raise _Unreadable("repeats a verdict that stands in the transcript")

@@ -176,9 +176,7 @@ def _run(agent: Callable[..., Any], job: dict[str, Any]) -> dict[str, Any]:
     except (Exception, SystemExit) as error:
         text = describe(error, job["root"])
         if found := trouble_in(error):
-            trouble, cause = found
-            behind = "" if str(cause) in text else f", from {describe(cause)}"
-            return {"kind": "crashed", "text": text, "trouble": [trouble, text + behind]}
+            return {"kind": "crashed", "text": text, "trouble": found}
         untyped = [cause for cause in causes_of(error) if isinstance(cause, UntypedRefusal)]
         if untyped and _passed_a_handler(error, job["root"]):
             return {"kind": "broken", "text": untyped[0].advice}

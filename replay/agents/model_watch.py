@@ -16,7 +16,6 @@ from typing import Any
 
 from wrapt import register_post_import_hook
 
-from afterrun.errors import describe
 from afterrun.model.provider_errors import MODEL_URL, Trouble, trouble_in, trouble_in_text
 
 
@@ -115,7 +114,7 @@ class ModelWatch:
 
     def _failed(self, error: BaseException) -> None:
         if found := trouble_in(error):
-            self._trouble = found[0], describe(found[1])[:1000]
+            self._trouble = found
             self._write()
 
     def _write(self) -> None:

@@ -1,0 +1,171 @@
+"""A user's own agent meets a provider in trouble. The SDKs are real, and the model is scripted."""
+
+import json
+import shutil
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+from providers import BAD_KEY, NO_CREDIT, anthropic_error, aws_error, in_stream, openai_error
+
+from helpers import ROOT, chat, listening, request, said, span
+from scripted_model import DOWN, says
+
+AGENT = """
+    import os, time
+    import anthropic, openai
+    from providers import *
+
+    URL = os.environ["OPENAI_BASE_URL"]
+
+    def apologising(ask):
+        try:
+            return ask()
+        except Exception:
+            return "Sorry."
+
+    def answer(message):
+        return eval(message)
+    """
+REPLIES = {
+    "up": says("Hi."),
+    "down": DOWN,
+    "rejects": openai_error(400, "invalid_value"),
+    "broke": NO_CREDIT,
+    "stream": in_stream(anthropic_error(0, "overloaded_error")),
+    "aws": aws_error(429, "ThrottlingException"),
+}
+
+
+@pytest.fixture
+def provider(project):
+    released = threading.Event()
+    shutil.copy(Path(__file__).with_name("providers.py"), project.root)
+    project.write("agent.py", AGENT)
+    project.write("afterrun.yaml", {"agent": "agent:answer"})
+
+    def answer(post):
+        return REPLIES.get(post.path.split("/")[1]) or (released.wait(), DOWN)[1]
+
+    with listening(answer) as server:
+        server.env = {"OPENAI_BASE_URL": server.url}
+        yield server
+        released.set()
+
+
+def write_tasks(project, inputs):
+    for name, text in inputs.items():
+        project.write(f"evals/tasks/{name}.yaml", {"input": text, "graders": [{"max_calls": 0}]})
+
+
+def ended(project, inputs, *words, status, env=None):
+    write_tasks(project, inputs)
+    report = project.json("run", *inputs, "-k", 1, *words, status=status, env=env)
+    return {task["task"]: task["trials"][0] for task in report["tasks"]}
+
+
+def test_an_outage_is_an_error_whether_the_agent_crashes_or_apologises(project, provider):
+    up, down, rejects = (f"with_openai(URL + '/{path}')" for path in ("up", "down", "rejects"))
+    expected = {
+        "throttled": ("with_bedrock(URL + '/aws')", "error"),
+        "sorry": (f"apologising(lambda: {down})", "error"),
+        "sorry-aws": ("apologising(lambda: with_bedrock(URL + '/aws'))", "error"),
+        "sorry-stream": ("apologising(lambda: with_anthropic(URL + '/stream', True))", "error"),
+        "recovers": (f"apologising(lambda: {down}) and {up}", "pass"),
+        "then-a-bug": (f"apologising(lambda: {down}) and {up} and 1 / 0", "fail"),
+        "bad-request": (rejects, "fail"),
+    }
+    inputs = {name: text for name, (text, _) in expected.items()}
+    trials = ended(project, inputs, status=1, env=provider.env)
+    assert {n: t["status"] for n, t in trials.items()} == {n: s for n, (_, s) in expected.items()}
+    assert "overloaded_error" in trials["sorry-stream"]["reason"]
+
+
+def test_time_that_went_on_a_provider_is_not_the_agents(project, provider):
+    agent = """
+        import os, time, requests
+        def answer(path):
+            while not requests.post(f"{os.environ['OPENAI_BASE_URL']}/{path}/completions").ok:
+                time.sleep(600)
+        """
+    project.write("agent.py", agent)
+    inputs = {"stalled": "silent", "retrying": "down"}
+    trials = ended(project, inputs, "--timeout", 10, status=2, env=provider.env)
+    assert "one request had no answer" in trials["stalled"]["reason"]
+    assert [trial["status"] for trial in trials.values()] == ["error", "error"]
+
+
+def test_no_credit_stops_the_run_at_the_first_trial(project, provider):
+    write_tasks(project, {"t": "apologising(lambda: with_openai(URL + '/broke'))"})
+    line = project.error("run", "-k", 5, "--concurrency", 1, env=provider.env)
+    assert "insufficient_quota" in line and "Add credit" in line and len(provider.posts) == 1
+
+
+COMMAND = """
+    import json, os, sys, urllib.request
+    spans, complaints, status = json.loads(json.load(sys.stdin)["input"])
+    if spans:
+        url = os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"]
+        headers = {"Content-Type": "application/json"}
+        urllib.request.urlopen(urllib.request.Request(url, json.dumps(spans).encode(), headers))
+    print("Sorry.")
+    print(complaints, file=sys.stderr)
+    sys.exit(status)
+    """
+
+
+def command(project, **cases):
+    project.write("agent.py", COMMAND)
+    project.write("afterrun.yaml", {"agent": {"command": [sys.executable, "agent.py"]}})
+    return {name: json.dumps(case) for name, case in cases.items()}
+
+
+def model_calls(*errors):
+    asked = chat([said("user", "Hi")], "Hello.")
+    failed = [{"status": {"code": 2, "message": error}} if error else {} for error in errors]
+    return request(span(1), *(span(n, asked, **how) for n, how in enumerate(failed, 2)))
+
+
+def test_a_command_is_known_by_its_last_error_and_its_last_model_call(project):
+    limited = "openai.RateLimitError: Error code: 429 - slow down"
+    node = "TypeError: fetch failed {\n  [cause]: Error: connect ECONNREFUSED\n}\n\nNode.js v22"
+    inputs = command(
+        project,
+        traceback=[None, f"Traceback (most recent call last):\n  File x\n{limited}", 1],
+        node=[None, node, 1],
+        spans=[model_calls(None, "529 Overloaded"), "", 0],
+        logged=[None, f"{limited}\nKeyError: 'total'", 1],
+        retried=[model_calls("503 busy", None), limited, 0],
+    )
+    statuses = {name: trial["status"] for name, trial in ended(project, inputs, status=1).items()}
+    assert statuses == dict.fromkeys(["traceback", "node", "spans"], "error") | {
+        "logged": "fail",
+        "retried": "pass",
+    }
+    inputs = command(
+        project,
+        key=[model_calls("401 Unauthorized"), "", 0],
+        credit=[None, "Error: 429 You exceeded your current quota", 75],
+    )
+    write_tasks(project, inputs)
+    assert "Check the key" in project.error("run", "key")
+    assert "Add credit" in project.error("run", "credit")
+
+
+@pytest.mark.skipif(not shutil.which("node"), reason="needs node on the PATH")
+def test_the_node_wrapper_passes_on_what_shows_a_bad_key(project):
+    shutil.copy(ROOT / "examples/node/afterrun.mjs", project.root)
+    agent = """
+        import { trial } from "./afterrun.mjs";
+        await trial(async (url) => {
+          const reply = await fetch(url, { method: "POST", body: "{}" });
+          throw Object.assign(new Error("no answer"), { statusCode: reply.status, url });
+        });
+        """
+    project.write("agent.mjs", agent)
+    project.write("afterrun.yaml", {"agent": {"command": ["node", "agent.mjs"]}})
+    with listening(lambda post: BAD_KEY) as server:
+        write_tasks(project, {"t": f"{server.url}/v1/chat/completions"})
+        assert "status: 401" in project.error("run")
+    assert ended(project, {"t": server.url}, status=2)["t"]["status"] == "error"
