@@ -4,13 +4,13 @@ import json
 import re
 
 import pytest
-from providers import BAD_KEY, NO_CREDIT, anthropic_error, google_error, openai_error
 
 from afterrun.graders.judging.judge import Judge
 from afterrun.model.grading import Episode
 from afterrun.model.transcript import Message, Transcript
 from afterrun.project import Config
 from helpers import chat_log, listening
+from providers import BAD_KEY, NO_CREDIT, anthropic_error, google_error, openai_error
 from scripted_model import calls, says, sent
 
 RULING = {"reasoning": "Rude.", "verdict": "fail"}

@@ -9,6 +9,11 @@ import httpx
 import httpx2
 import pytest
 import requests
+from starlette.exceptions import HTTPException
+
+from afterrun.errors import ToolError
+from afterrun.model.provider_errors import advice, trouble_in, trouble_in_text
+from helpers import listening
 from providers import (
     BAD_KEY,
     NO_CREDIT,
@@ -24,11 +29,6 @@ from providers import (
     with_langchain,
     with_openai,
 )
-from starlette.exceptions import HTTPException
-
-from afterrun.errors import ToolError
-from afterrun.model.provider_errors import advice, trouble_in, trouble_in_text
-from helpers import listening
 
 QUOTA = "You exceeded your current quota, please check your plan and billing details."
 OPENAI_STREAM, ANTHROPIC_STREAM, BEDROCK_STREAM = (

@@ -7,9 +7,9 @@ import threading
 from pathlib import Path
 
 import pytest
-from providers import BAD_KEY, NO_CREDIT, anthropic_error, aws_error, in_stream, openai_error
 
 from helpers import ROOT, chat, listening, request, said, span
+from providers import BAD_KEY, NO_CREDIT, anthropic_error, aws_error, in_stream, openai_error
 from scripted_model import DOWN, says
 
 AGENT = """
