@@ -170,6 +170,8 @@ class Config(Section):
     """Fields whose values `promote` replaces."""
     prices: dict[str, Price] = {}
     retention_days: float | None = Field(default=None, gt=0)
+    retention_keeps: list[Literal["labels", "trials"]] = ["labels", "trials"]
+    """What outlives `retention_days`."""
     min_free_mb: NonNegativeFloat | None = None
     """Below this much free disk, exporters are told to try again."""
     lake: Annotated[str, AfterValidator(_lake)] | None = None

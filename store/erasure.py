@@ -1,8 +1,9 @@
-"""Deleting whole conversations: by age, or because someone asked to be forgotten."""
+"""Deleting whole conversations, and finding all that belongs to one."""
 
 import json
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from afterrun.model.spans import Attributes
 from afterrun.model.values import dump_json
@@ -26,6 +27,17 @@ _TARGETS = (
 )
 
 
+class Owner(NamedTuple):
+    """Whose a transcript is."""
+
+    id: str
+    service: str | None
+    session_id: str | None
+    user_id: str | None
+    recorded: bool
+    is_expired: bool
+
+
 def erase(database: Database, ids: list[str], log_digests: list[str] | None = None) -> None:
     """Ids are of traces or of transcripts. In pieces, so that exporters get their turn."""
     for start in range(0, len(ids), database.deleted_at_once):
@@ -40,19 +52,10 @@ def erase(database: Database, ids: list[str], log_digests: list[str] | None = No
             tables.delete("logs", "digest", log_digests)
 
 
-def older_than(database: Database, cutoff: float, limit: int | None) -> tuple[list[str], list[str]]:
-    """The traces and trials with nothing newer but feedback, and the log records in no trace."""
-    ids = database.rows(
-        "SELECT trace_id AS id FROM internal.arrivals"
-        " WHERE key IN (SELECT key FROM internal.arrivals WHERE happened_at < $1) GROUP BY ALL"
-        " HAVING coalesce(max(happened_at) FILTER (NOT is_feedback), max(happened_at)) < $1"
-        " UNION SELECT id FROM internal.transcripts WHERE NOT recorded AND epoch(started_at) < $1"
-        " LIMIT $2",
-        *(cutoff, limit),
-    )
-    query = "SELECT digest FROM internal.logs WHERE trace_id IS NULL AND received_at < ? LIMIT ?"
-    loose = database.rows(query, cutoff, limit)
-    return [row["id"] for row in ids], [row["digest"] for row in loose]
+def erase_owners(database: Database, ids: list[str]) -> None:
+    """What retention noted of these transcripts when it deleted them."""
+    with database.writing() as tables:
+        tables.delete("expired", "id", ids)
 
 
 def records_mentioning(
@@ -72,12 +75,16 @@ def records_mentioning(
         yield row["trace_id"], row["digest"], places
 
 
-def transcripts_of(
-    database: Database, column: str, values: list[str]
-) -> list[tuple[str, str | None, str | None]]:
-    """With their sessions and users."""
-    query = f"SELECT id, session_id, user_id FROM internal.transcripts WHERE {column} {ANY_OF}"
-    return [(row["id"], row["session_id"], row["user_id"]) for row in database.rows(query, values)]
+def transcripts_of(database: Database, column: str, values: list[str]) -> list[Owner]:
+    """Also those that have expired, but of which something was kept."""
+    where = f"WHERE {column} {ANY_OF}"
+    found = database.rows(
+        "SELECT id, service, session_id, user_id, recorded, false AS is_expired"
+        f" FROM internal.transcripts {where} UNION ALL"
+        f" SELECT id, service, session_id, user_id, true, true FROM internal.expired {where}",
+        *(values, values),
+    )
+    return [Owner(**row) for row in found]
 
 
 def carriers_of_feedback(database: Database, ids: list[str]) -> list[str]:

@@ -16,6 +16,9 @@ from afterrun.store.grades import GradeStore
 from afterrun.store.nearby import load_all
 from afterrun.store.rows import Rows
 
+HISTORY_TURNS = 50
+"""How many of a conversation's earlier traces make up a turn's history."""
+
 _OUTCOME = TypeAdapter(OutcomeSummary)
 
 
@@ -89,29 +92,42 @@ class TranscriptStore:
         )
         return [row["id"] for row in reversed(found)]
 
-    def neighbours(self, turns: list[Transcript], reach: int) -> list[Transcript]:
-        """The live transcripts of these turns' sessions that lie within `reach` turns of one."""
+    def neighbours(self, turns: list[Transcript]) -> list[Transcript]:
+        """The live transcripts near these turns, in their session or in their user's part of it."""
         found = self._database.rows(
             """
             WITH fresh AS (
                 SELECT unnest($1) AS id, unnest($2::VARCHAR[]) AS service, unnest($3) AS session_id,
-                    unnest($4)::TIMESTAMPTZ AS started_at, true AS is_fresh
+                    unnest($4)::TIMESTAMPTZ AS started_at, unnest($6::VARCHAR[]) AS user_id,
+                    true AS is_fresh
             ), everyone AS (
                 FROM fresh UNION ALL
-                SELECT id, service, session_id, started_at, false FROM internal.transcripts
+                SELECT id, service, session_id, started_at, user_id, false FROM internal.transcripts
                 WHERE source = 'live' AND started_at IS NOT NULL
                     AND list_contains($3::VARCHAR[], session_id)
                     AND id NOT IN (SELECT id FROM fresh)
             )
-            SELECT id FROM everyone QUALIFY NOT is_fresh AND bool_or(is_fresh) OVER (
-                PARTITION BY service, session_id ORDER BY started_at, id
-                ROWS BETWEEN $5 PRECEDING AND $5 FOLLOWING)
+            SELECT id FROM everyone WINDOW session AS (PARTITION BY service, session_id)
+            QUALIFY NOT is_fresh AND (
+                bool_or(is_fresh) OVER (
+                    PARTITION BY service, session_id ORDER BY started_at, id
+                    ROWS BETWEEN $5 PRECEDING AND $5 FOLLOWING)
+                OR user_id IS NOT NULL AND bool_or(is_fresh) OVER (
+                    PARTITION BY service, session_id, user_id ORDER BY started_at, id
+                    ROWS BETWEEN $5 PRECEDING AND $5 FOLLOWING)
+                -- The first and the last user by name show whether the session has several.
+                OR user_id IS NOT NULL AND (
+                    row_number() OVER (PARTITION BY service, session_id ORDER BY user_id, id) = 1
+                    OR row_number() OVER (
+                        PARTITION BY service, session_id ORDER BY user_id DESC, id) = 1)
+                    AND min(user_id) OVER session <> max(user_id) OVER session)
             """,
             [turn.id for turn in turns],
             [turn.service for turn in turns],
             [turn.session_id for turn in turns],
             [str(turn.started_at) for turn in turns],
-            reach,
+            HISTORY_TURNS,
+            [turn.user_id for turn in turns],
         )
         return load_all(self._database, [row["id"] for row in found])
 

@@ -330,7 +330,6 @@ def test_forgetting_who_gave_feedback_takes_it_from_the_grades(store):
 def test_late_feedback_does_not_keep_a_trace_past_retention(store):
     take(store, request(*moved_to(conversation(), time.time() - 40 * 86400)))
     take(store, log_request(thumbs("down") | {"timeUnixNano": str(time.time_ns())}))
-    store.label([Label(trace_id(1), "fail")])
     assert store.expire(30) == 1
     assert verdicts(store, "grade_history") == store.database.rows("from internal.feedback") == []
 

@@ -19,6 +19,7 @@ def show(prefix: str, form: str) -> None:
     from afterrun.project import Project
     from afterrun.service.access import connect
     from afterrun.service.operations import TURNS_SHOWN
+    from afterrun.service.sessions import is_shared
 
     with connect(Project.find()) as service:
         turns = service.conversation(prefix)
@@ -29,6 +30,8 @@ def show(prefix: str, form: str) -> None:
         if at:
             say("\n", styled("-" * 60, "dim"))
         print_explanation(one, with_history=at == 0)
+    if is_shared([one.transcript for one in found]):
+        note("These turns are of several users or services, which share no history.")
     if len(turns) == TURNS_SHOWN:
         note(f"These are the latest {TURNS_SHOWN} turns. `afterrun sql` has any earlier ones.")
 

@@ -31,6 +31,8 @@ def status(form: str) -> None:
     else:
         say(f"Server        {found.server or 'not running'}")
     say(f"Live graders  {', '.join(found.graders) or 'none'}")
+    if found.retention:
+        say(f"Retention     {found.retention}")
     if (judges := found.judges).waiting or judges.calls_today:
         today = f"{counted(judges.calls_today, 'call')} today"
         cost = f", ${judges.usd_today:.2f}" if judges.usd_today > 1e-9 else ""

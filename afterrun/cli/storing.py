@@ -15,7 +15,6 @@ from afterrun.model.words import counted
 
 if TYPE_CHECKING:
     from afterrun.project import Project
-    from afterrun.service.forgetting import Subject
     from afterrun.service.importing import Grading
 
 
@@ -90,31 +89,50 @@ def _watch(project: "Project", ray: str | None) -> None:
 @click.option("--user", metavar="ID", help="Delete this user's conversations.")
 @click.option("--session", metavar="ID", help="Delete this conversation.")
 @click.option("--older-than", metavar="DAYS", type=click.IntRange(0), help="Delete by age.")
+@click.option(
+    "--all",
+    "everything",
+    is_flag=True,
+    help="With --older-than, labels and trials too. With --session, every user who shares it.",
+)
 @click.option("--dry-run", is_flag=True, help="Only say what would be deleted.")
 @format_option()
 def forget(
-    user: str | None, session: str | None, older_than: int | None, dry_run: bool, form: str
+    user: str | None,
+    session: str | None,
+    older_than: int | None,
+    everything: bool,
+    dry_run: bool,
+    form: str,
 ) -> None:
     """Delete traces for good, and list the task files that came from them."""
     from afterrun.project import Project
     from afterrun.service import custody
-    from afterrun.service.access import connect
+    from afterrun.service.forgetting import Scope
 
-    if sum([bool(user), bool(session), older_than is not None]) != 1:
+    if bool(user or session) == (older_than is not None):
         raise click.UsageError("Give one of --user, --session and --older-than.")
+    if user and everything:
+        raise click.UsageError("--all goes with --older-than, or with --session alone.")
+    project, deleted = Project.find(), "Would delete" if dry_run else "Deleted"
     with progress_bars() as bar:
         bar("Deleting")
-        if older_than is None:
-            subject: Subject = "user" if user else "session"
-            erased = custody.forget(Project.find(), subject, user or session or "", dry_run)
+        if session:
+            erased = custody.forget(project, "session", session, dry_run, Scope(user, everything))
+        elif user:
+            erased = custody.forget(project, "user", user, dry_run, Scope())
         else:
-            with connect(Project.find()) as service:
-                erased = custody.Erased(service.expire(older_than, dry_run), [])
+            erased = custody.expire(project, older_than or 0, dry_run, everything)
     if form == "json":
         print_json(erased)
         return
-    say(f"{'Would delete' if dry_run else 'Deleted'} {erased.traces:,} traces and trials.")
-    if not erased.traces and older_than is None:
+    say(f"{deleted} {erased.traces:,} traces and trials.")
+    if isinstance(erased, custody.Expired):
+        if erased.deleted:
+            say(f"Among them: {erased.deleted}.")
+        if erased.kept:
+            say(f"Kept, though as old: {erased.kept}. --all deletes those too.")
+    elif not erased.traces:
         say("Nothing stored has that id. `afterrun show ID` finds the same ones.")
     if erased.task_files:
         say("These task files came from them. Remove them, also from git's history:")

@@ -2,7 +2,7 @@
 
 import base64
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from afterrun.collector.attributes import mapping, text
@@ -11,9 +11,9 @@ from afterrun.project import Project, owner_only, secret_key
 from afterrun.replay.promotion.personal import Anonymiser
 from afterrun.replay.task import files_in
 from afterrun.service.access import connect
-from afterrun.service.forgetting import Subject
-from afterrun.service.operations import Forgotten
+from afterrun.service.forgetting import Scope, Subject
 from afterrun.service.workflows import Progress
+from afterrun.store.retention import Results
 from afterrun.yaml_files import YamlFile, shown
 
 
@@ -25,24 +25,51 @@ class Erased:
     """Those that came from them. They are in git, so removing them is left to the user."""
 
 
-def forget(project: Project, subject: Subject, name: str, dry_run: bool) -> Erased:
+@dataclass
+class Expired(Erased):
+    deleted: Results
+    kept: Results
+
+
+def forget(project: Project, subject: Subject, name: str, dry_run: bool, scope: Scope) -> Erased:
     # Read first: after the deletion, a task that does not load could no longer be traced.
     tasks = [YamlFile.read(path) for path in files_in(project.tasks_dir)]
     with connect(project) as service:
-        forgotten = service.forget(subject, name, dry_run)
+        forgotten = service.forget(subject, name, dry_run, scope)
     # A task holds a stand-in for an id that is an email or a phone number.
-    key, count = secret_key(project), len(forgotten.ids)
-    for names in (forgotten.spellings, forgotten.ids):
-        names += [Anonymiser(key, [], [], one).text(one) for one in names]
-    return Erased(count, [shown(t.path) for t in tasks if _came_from(t, subject, forgotten)])
+    key = secret_key(project)
+    names, ids = (
+        {*own, *(Anonymiser(key, [], [], one).text(one) for one in own)}
+        for own in (forgotten.spellings, forgotten.ids)
+    )
+    # Their traces may have expired long ago, so the files' own labels count too.
+    named = [task for task in tasks if not scope.user and _label(task, subject) in names]
+    count = forgotten.count
+    if origins := [one for task in named if (one := _origin(task)) and one not in ids]:
+        with connect(project) as service:  # retention keeps the trials of such tasks
+            more = service.forget(subject, name, dry_run, replace(scope, origins=origins)).count
+        count = more if dry_run else count + more
+    came = [task for task in tasks if task in named or not ids.isdisjoint(_sources(task))]
+    return Erased(count, [shown(task.path) for task in came])
 
 
-def _came_from(task: YamlFile, subject: Subject, forgotten: Forgotten) -> bool:
-    """Its trace may have expired long ago, so the file's own labels count too."""
-    recorded, context = (mapping(mapping(task.data).get(key)) for key in ("recorded", "context"))
-    label = text(context, "user_id") if subject == "user" else text(recorded, "session")
-    sources = {text(recorded, "transcript"), *mapping(mapping(task.data).get("borrowed"))}
-    return label in forgotten.spellings or not sources.isdisjoint(forgotten.ids)
+def expire(project: Project, days: int, dry_run: bool, everything: bool) -> Expired:
+    with connect(project) as service:
+        deleted, kept = service.old_results(days, everything)
+        return Expired(service.expire(days, dry_run, everything), [], deleted, kept)
+
+
+def _label(task: YamlFile, subject: Subject) -> str | None:
+    section, key = ("context", "user_id") if subject == "user" else ("recorded", "session")
+    return text(mapping(mapping(task.data).get(section)), key)
+
+
+def _origin(task: YamlFile) -> str | None:
+    return text(mapping(mapping(task.data).get("recorded")), "transcript")
+
+
+def _sources(task: YamlFile) -> set[str | None]:
+    return {_origin(task), *mapping(mapping(task.data).get("borrowed"))}
 
 
 def back_up(project: Project, target: Path, progress: Progress) -> int:

@@ -5,8 +5,8 @@ import base64
 from afterrun.errors import AfterrunError
 from afterrun.project import Project, secret_key
 from afterrun.service.backlog import Backlog
-from afterrun.service.forgetting import Subject, find_holdings
-from afterrun.service.operations import Forgotten, Service
+from afterrun.service.forgetting import Holdings
+from afterrun.service.operations import Service
 from afterrun.store import erasure
 from afterrun.store.file import FileDatabase
 from afterrun.store.file_spans import FileSpans
@@ -26,15 +26,6 @@ class FileService(Service):
     def finish_all(self) -> None:
         self.finish([arrival.trace_id for arrival in self._spans.unsettled()])
 
-    def forget(self, subject: Subject, name: str, dry_run: bool) -> Forgotten:
-        spellings = self._spellings(name)
-        with self.pipeline.settling:
-            found = find_holdings(self.database, self._spans, subject, spellings)
-            if not dry_run and (found.ids or found.log_digests or self.database.needs_purging):
-                with self.database.purging():
-                    erasure.erase(self.database, sorted(found.ids), sorted(found.log_digests))
-        return Forgotten(sorted(found.ids), spellings)
-
     def start_backup(self) -> tuple[str, int]:
         copy = self.database.copy()
         return copy.name, copy.stat().st_size
@@ -49,6 +40,14 @@ class FileService(Service):
         if not piece:
             copy.unlink()
         return base64.b64encode(piece).decode()
+
+    def _erase(self, found: Holdings, request: str, dry_run: bool) -> list[str]:
+        ids = sorted(found.ids)
+        if not dry_run and (ids or found.log_digests or self.database.needs_purging):
+            with self.database.purging():
+                erasure.erase(self.database, ids, sorted(found.log_digests))
+                erasure.erase_owners(self.database, ids)
+        return ids
 
     def _mark_progress(self) -> None:
         with self.intake.committing:

@@ -10,8 +10,8 @@ from afterrun.collector.attributes import sequence
 from afterrun.errors import AfterrunError
 from afterrun.project import Project, secret_key
 from afterrun.service.backlog import Backlog
-from afterrun.service.forgetting import Subject, find_holdings
-from afterrun.service.operations import Forgotten, Service
+from afterrun.service.forgetting import Holdings
+from afterrun.service.operations import Service
 from afterrun.service.status import Status
 from afterrun.store import erasure
 from afterrun.store.lake.database import LakeDatabase
@@ -56,34 +56,33 @@ class LakeService(Service):
             )
         return replace(status, waiting_traces=waiting, lake=self.database.place.url)
 
-    def forget(self, subject: Subject, name: str, dry_run: bool) -> Forgotten:
-        """Tables are changed one by one, and what led to an id may go before the id's own rows.
-        So the ids are noted first, for a rerun to find."""
-        lake, spellings = self.database, self._spellings(name)
-        mark = "forgetting " + hmac.digest(lake.key, f"{subject} {name!a}".encode(), "sha256").hex()
-        with self.pipeline.settling:
-            found = find_holdings(lake, self._spans, subject, spellings)
-            ids = sorted(found.ids.union(map(str, sequence(read_mark(lake, mark)))))
-            if not dry_run:
-                write_mark(lake, mark, [*ids])
-                with lake.purging():
-                    erasure.erase(lake, ids, sorted(found.log_digests))
-                with lake.purging():  # a grader may have stored one of them meanwhile
-                    erasure.erase(lake, ids)
-                    drop_mark(lake, mark)
-        return Forgotten(ids, spellings)
-
-    def expire(self, days: float, dry_run: bool = False) -> int:
+    def expire(self, days: float, dry_run: bool = False, everything: bool = False) -> int:
         if not dry_run:
             cutoff = time.time() - max(days * 86400, _OVERDUE_SECONDS)
             erasure.erase(self.database, self._spans.strays(cutoff))
-        return super().expire(days, dry_run)
+        return super().expire(days, dry_run, everything)
 
     def start_backup(self) -> tuple[str, int]:
         raise AfterrunError(_NO_BACKUP)
 
     def backup_piece(self, name: str, offset: int) -> str:
         raise AfterrunError(_NO_BACKUP)
+
+    def _erase(self, found: Holdings, request: str, dry_run: bool) -> list[str]:
+        """Tables are changed one by one, and what led to an id may go before the id's own rows.
+        So the ids are noted first, for a rerun to find."""
+        lake = self.database
+        mark = "forgetting " + hmac.digest(lake.key, request.encode(), "sha256").hex()
+        ids = sorted(found.ids.union(map(str, sequence(read_mark(lake, mark)))))
+        if not dry_run:
+            write_mark(lake, mark, [*ids])
+            with lake.purging():
+                erasure.erase(lake, ids, sorted(found.log_digests))
+                erasure.erase_owners(lake, ids)
+            with lake.purging():  # a grader may have stored one of them meanwhile
+                erasure.erase(lake, ids)
+                drop_mark(lake, mark)
+        return ids
 
     def _mark_progress(self) -> None:
         """What it grades was never listed as waiting."""

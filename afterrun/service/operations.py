@@ -1,6 +1,7 @@
 """Everything that a command can ask of the store, whichever process holds the file."""
 
 import base64
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -21,7 +22,13 @@ from afterrun.replay.learning.learn import CONVERSATIONS_PER_TOOL
 from afterrun.replay.live import live_outcome
 from afterrun.replay.rules_file import load_rules
 from afterrun.service.backlog import Backlog
-from afterrun.service.forgetting import Subject
+from afterrun.service.forgetting import (
+    Holdings,
+    Scope,
+    Subject,
+    find_holdings,
+    refuse_shared_session,
+)
 from afterrun.service.grade_operations import GradeOperations
 from afterrun.service.intake import Ingested, Intake
 from afterrun.service.live_setup import LiveSetup
@@ -29,9 +36,10 @@ from afterrun.service.making import LocalMaker
 from afterrun.service.pipeline import Pipeline
 from afterrun.service.redacted_trials import redacted_trial
 from afterrun.service.run_operations import RunOperations
-from afterrun.service.status import RefusalLog, Status
-from afterrun.store import erasure, nearby, overview, runs, upgrades
+from afterrun.service.status import RefusalLog, Status, describe_retention
+from afterrun.store import nearby, overview, runs, upgrades
 from afterrun.store.database import Database
+from afterrun.store.retention import Results, Retention
 from afterrun.store.spans import SpanStore
 from afterrun.store.transcripts import TranscriptStore, TrialRecord
 from afterrun.store.user_sql import run_query
@@ -41,6 +49,8 @@ _NEEDS_GRADING = (
     "an earlier release read the older traces, so their crashes are not in `error` yet and their "
     "grades may be wrong. Run `afterrun grade` once."
 )
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -60,6 +70,8 @@ class Forgotten:
     ids: list[str]
     """Of the traces and trials."""
     spellings: list[str]
+    count: int
+    """Of those ids, without the ones that had expired already."""
 
 
 class Service(GradeOperations, RunOperations, ABC):
@@ -162,9 +174,12 @@ class Service(GradeOperations, RunOperations, ABC):
 
     def status(self) -> Status:
         graders: list[str] = []
+        policy = None
         problems = [*self.troubles.values(), *filter(None, [self.upgrade_step()])]
         try:
             graders = self.check_setup()
+            config = self.setup.config()
+            policy = describe_retention(config.retention_days, config.retention_keeps)
             problems += filter(None, [self.intake.disk_problem()])
             self.refusals.write(self.setup.redactor().value)
         except AfterrunError as error:
@@ -179,24 +194,54 @@ class Service(GradeOperations, RunOperations, ABC):
             undecided_grades=overview.undecided_grades(self.database),
             judges=self.judging(),
             unseen_harnesses=runs.unseen_harnesses(self.database),
+            retention=policy,
         )
 
-    @abstractmethod
-    def forget(self, subject: Subject, name: str, dry_run: bool) -> Forgotten:
+    def forget(
+        self, subject: Subject, name: str, dry_run: bool, scope: Scope | None = None
+    ) -> Forgotten:
         """Leaves no bytes behind. If it is cut short, the same call finishes it."""
+        scope, spellings = scope or Scope(), self._spellings(name)
+        users = self._spellings(scope.user) if scope.user else None
+        if subject == "session" and not (users or scope.everyone):
+            refuse_shared_session(self.database, spellings)
 
-    def expire(self, days: float, dry_run: bool = False) -> int:
-        """Deletes the traces and trials that are older, and gives their count."""
-        cutoff, count, most = time.time() - days * 86400, 0, self.database.deleted_at_once
+        def find() -> Holdings:
+            return find_holdings(
+                self.database, self._spans, subject, spellings, users, scope.origins
+            )
+
+        if not dry_run and upgrades.needs_grading(self.database) and (others := find().others):
+            # The first release copied a user's turns into the history of all in their session.
+            self.finish(sorted(others), again=True)
+        with self.pipeline.settling:
+            found = find()
+            ids = self._erase(found, f"{subject} {name!a}" + f" {users!a}" * bool(users), dry_run)
+        return Forgotten(ids, spellings, len(set(ids) - found.absent))
+
+    def expire(self, days: float, dry_run: bool = False, everything: bool = False) -> int:
+        """Deletes the traces and trials that are older, and gives their count. Unless it is to
+        take `everything`, it leaves what `retention_keeps` names."""
+        retention, count = self._retention(days, everything), 0
         if dry_run:
-            return len(erasure.older_than(self.database, cutoff, None)[0])
+            return len(retention.expired(None)[0])
         while True:  # in pieces, so that memory stays flat and grading gets its turn
             with self.pipeline.settling:
-                ids, log_digests = erasure.older_than(self.database, cutoff, most)
-                erasure.erase(self.database, ids, log_digests)
+                ids, log_digests = retention.expired(most := self.database.deleted_at_once)
+                lost = retention.delete(ids, log_digests)
+            if lost and not everything:
+                log.warning("retention deleted %s, as `retention_keeps` allows.", lost)
             count += len(ids)
             if max(len(ids), len(log_digests)) < most:
                 return count
+
+    def old_results(self, days: float, everything: bool) -> tuple[Results, Results]:
+        """Those that `expire` would delete, and those that it would keep."""
+        return self._retention(days, everything).old_results()
+
+    @abstractmethod
+    def _erase(self, found: Holdings, request: str, dry_run: bool) -> list[str]:
+        """Gives the ids. `request` is the same when `forget` is asked the same again."""
 
     @abstractmethod
     def start_backup(self) -> tuple[str, int]:
@@ -209,6 +254,10 @@ class Service(GradeOperations, RunOperations, ABC):
     @abstractmethod
     def _mark_progress(self) -> None:
         """Notes which traces need no more work."""
+
+    def _retention(self, days: float, everything: bool) -> Retention:
+        keeps = [] if everything else self.setup.config().retention_keeps
+        return Retention(self.database, self._spans, time.time() - days * 86400, keeps)
 
     def _spellings(self, name: str) -> list[str]:
         return self.setup.redactor().spellings(name)

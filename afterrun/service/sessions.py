@@ -1,38 +1,64 @@
-"""History from a session's other traces, for a turn whose model was shown less of it."""
+"""History from a session's other traces, for a turn whose model was shown less of it.
+
+A session id alone does not make a conversation: applications send "default", or count from 1 for
+each user. So turns share history only within a service, and never between two users.
+"""
 
 from collections import defaultdict
 
 from afterrun.model.transcript import Message, Transcript, calls_in
-from afterrun.store.transcripts import TranscriptStore
-
-TURNS = 50
+from afterrun.store.transcripts import HISTORY_TURNS, TranscriptStore
 
 
 def share_history(
     fresh: list[Transcript], obsolete: list[str], store: TranscriptStore
 ) -> list[Transcript]:
-    """Completes the fresh ones. Gives the stored turns after them whose history has grown."""
+    """Completes the fresh ones. Gives the stored turns whose history has changed."""
     turns = [t for t in fresh if t.session_id and t.started_at and t.source == "live"]
     if not turns:
         return []
     sessions: dict[tuple[str | None, str | None], list[Transcript]] = defaultdict(list)
-    stored = [turn for turn in store.neighbours(turns, TURNS) if turn.id not in obsolete]
+    stored = [turn for turn in store.neighbours(turns) if turn.id not in obsolete]
     for turn in sorted(turns + stored, key=lambda t: (t.started_at, t.id)):
         sessions[turn.service, turn.session_id].append(turn)
-    fresh_ids, grown = {turn.id for turn in turns}, []
-    for session in sessions.values():
-        for at, turn in enumerate(session):
-            earlier = session[max(0, at - TURNS) : at]
-            if turn.id in fresh_ids:
-                _borrow(turn, earlier)
-            elif any(other.id in fresh_ids for other in earlier) and _borrow(turn, earlier):
-                grown.append(turn)
-    return grown
+    fresh_ids = {turn.id for turn in turns}
+    return [turn for session in sessions.values() for turn in _share(session, fresh_ids)]
 
 
-def _borrow(turn: Transcript, earlier: list[Transcript]) -> bool:
+def is_shared(turns: list[Transcript]) -> bool:
+    """Whether they are of more than one user or service."""
+    users = {turn.user_id for turn in turns if turn.user_id}
+    return len(users) > 1 or len({turn.service for turn in turns}) > 1
+
+
+def _share(session: list[Transcript], fresh_ids: set[str]) -> list[Transcript]:
+    shared = is_shared(session)
+    became_shared = shared and not is_shared([t for t in session if t.id not in fresh_ids])
+    by_user: dict[str | None, list[Transcript]] = defaultdict(list)
+    changed = []
+    for at, turn in enumerate(session):
+        earlier = before = session[max(0, at - HISTORY_TURNS) : at]
+        is_whole = True
+        if shared:
+            # A turn that names no user may be anyone's, so it neither lends nor borrows.
+            earlier = by_user[turn.user_id][-HISTORY_TURNS:] if turn.user_id else []
+            is_whole = all(turn.user_id and other.user_id for other in before)
+            by_user[turn.user_id].append(turn)
+        if turn.id in fresh_ids:
+            _borrow(turn, earlier, is_whole)
+            continue
+        is_affected = any(other.id in fresh_ids for other in earlier) or (
+            not is_whole
+            and (became_shared or any(t.id in fresh_ids and not t.user_id for t in before))
+        )
+        if is_affected and _borrow(turn, earlier, is_whole):
+            changed.append(turn)
+    return changed
+
+
+def _borrow(turn: Transcript, earlier: list[Transcript], is_whole: bool) -> bool:
     history = [message for other in earlier for message in other.messages if not message.nested]
-    known = turn.history_known and all(other.calls_known for other in earlier)
+    known = turn.history_known and is_whole and all(other.calls_known for other in earlier)
     if not (turn.history_borrowed or _tells_more(history, turn.history)):
         # The model's own input settles what came before, if the trace holds that.
         known = known or (turn.history_known and bool(turn.history))

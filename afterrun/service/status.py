@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from afterrun.service.judge_desk import JudgeStatus
@@ -13,6 +13,7 @@ from afterrun.store.overview import Count, Refusal, ServiceOverview
 from afterrun.store.runs import UnseenHarness
 
 _DISTINCT_REASONS = 50
+_RESULTS = ("labels", "trials")
 
 
 @dataclass
@@ -28,6 +29,14 @@ class Status:
     judges: JudgeStatus
     unseen_harnesses: list[UnseenHarness]
     lake: str | None = None
+    retention: str | None = None
+
+
+def describe_retention(days: float | None, keeps: Container[str]) -> str | None:
+    if days is None:
+        return None
+    fates = [f"{what} are {'kept' if what in keeps else 'deleted too'}" for what in _RESULTS]
+    return f"traces are deleted after {days:g} days; {', '.join(fates)}"
 
 
 class RefusalLog:
