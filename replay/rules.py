@@ -177,7 +177,7 @@ class Rule(Access):
 
     @property
     def is_empty(self) -> bool:
-        return not (self.table or self.touches or self.real)
+        return self.verb is None
 
     @property
     def only_logs(self) -> bool:
@@ -255,7 +255,7 @@ class Rules:
         only for calls of the kind that it can be learned from.
         """
         rule = self[call.name]
-        if rule.verb is None:
+        if rule.is_empty:
             return is_handoff(call)
         if rule.learned is None:
             return bool(rule.written_table) or not holds_a_write(call.arguments)

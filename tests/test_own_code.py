@@ -120,8 +120,13 @@ def test_only_a_tool_marked_real_runs_in_a_trial(example):
     rules = example.yaml("evals/tools.yaml")
     rules["tools"]["add"] = {"real": True}
     example.write("evals/tools.yaml", rules)
-    [trial] = example.json(*words)["tasks"][0]["trials"]
+    [trial] = example.json(*words, status=2)["tasks"][0]["trials"]
     assert example.json("show", trial["transcript"])["final_message"] == "42"
+    assert trial["status"] == "inconclusive" and "add `touches: nothing`" in trial["reason"]
+
+    rules["tools"]["add"]["touches"] = "nothing"
+    example.write("evals/tools.yaml", rules)
+    assert example.json(*words)["tasks"][0]["trials"][0]["status"] == "pass"
 
     rules["tools"]["update_address"]["real"] = True
     example.write("evals/tools.yaml", rules)

@@ -92,7 +92,9 @@ def _same_effect(one: Effect | None, other: Effect | None) -> bool | None:
     if one.after is None or other.after is None:
         return one.after is other.after
     # A field that only one side set may have had that value before, or have it by default.
-    is_open = one.after.keys() != other.after.keys() and (some.before is None or some.is_partial)
+    lopsided = one.after.keys() ^ other.after.keys()
+    given = {name for effect in (one, other) for t in effect.touches[:1] for name in t.fields}
+    is_open = bool(lopsided) and (some.is_partial or (some.before is None and lopsided <= given))
     for name in {*one.changed_fields, *other.changed_fields}:
         if name not in one.after or name not in other.after:
             if is_known(one.after.get(name, other.after.get(name))) and not is_open:

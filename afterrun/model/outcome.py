@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from afterrun.errors import Unknown
 from afterrun.model.effects import Effect, Effects, Record, RecordId, Write, same_effects
+from afterrun.model.paths import resolve_path
 from afterrun.model.unsure import Unsure, is_known, plain
 from afterrun.model.values import Json, split_path
 
@@ -106,8 +107,8 @@ class Outcome:
 
     def value(self, path: str | Sequence[str | int]) -> Json:
         """The final value at a path. None where a tool could have set it and did not."""
-        parts = split_path(path)
         found: Json = self._final()
+        parts = resolve_path(split_path(path), found, self._seed)
         for depth, part in enumerate(parts):
             found = found.guess if isinstance(found, Unsure) and found.varies else found
             if isinstance(found, Unsure) or (depth == 2 and found is None):
@@ -146,7 +147,7 @@ class Outcome:
             return True if is_repeat and self._seed == other._seed else None
         return same_effects(self._effects, other._effects)
 
-    def _spelled_as(self, other: "Outcome", equal: Callable[[Json, Json], bool]) -> "Outcome":
+    def _spelled_as(self, other: "Outcome", equal: Callable[[Json, Json, str], bool]) -> "Outcome":
         """With the other's spelling for each value that `equal` takes for one of its values."""
         theirs: dict[str, list[Json]] = {}
 
@@ -156,7 +157,11 @@ class Outcome:
 
         def respell(name: str, value: Json) -> Json:
             known = theirs.get(name, [])
-            return value if value in known else next((v for v in known if equal(value, v)), value)
+            return (
+                value
+                if value in known
+                else next((v for v in known if equal(value, v, name)), value)
+            )
 
         _mapped(other._effects, note)
         return replace(self, _effects=_mapped(self._effects, respell))
@@ -186,11 +191,12 @@ class Outcome:
 def _mapped(effects: Effects, change: Callable[[str, Json], Json]) -> Effects:
     """`change` gets each value with its field's name."""
 
-    def walk(value: Json, name: str = "") -> Json:
+    def walk(value: Json, name: str = "", lists: bool = True) -> Json:
         if isinstance(value, dict):
-            return {key: walk(item, key) for key, item in value.items()}
+            return {key: walk(item, key, lists) for key, item in value.items()}
         if isinstance(value, (list, tuple)):
-            return [walk(item, name) for item in value]
+            items = [walk(item, name, lists) for item in value]
+            return change(name, items) if lists and is_known(items) else items
         return value if value is None or isinstance(value, Unsure) else change(name, value)
 
     return {
@@ -198,7 +204,7 @@ def _mapped(effects: Effects, change: Callable[[str, Json], Json]) -> Effects:
             effect,
             before=walk(effect.before),
             after=walk(effect.after),
-            touches=tuple(replace(t, telling=walk(t.telling)) for t in effect.touches),
+            touches=tuple(replace(t, telling=walk(t.telling, lists=False)) for t in effect.touches),
         )
         for found, effect in effects.items()
     }

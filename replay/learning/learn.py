@@ -50,8 +50,9 @@ def learn(
         rejected |= failed
     for tool in open_tools:
         rule, uses = rules[tool] if tool in ruled else Rule(), evidence.uses[tool]
-        if is_edited(kept[tool]):  # it holds a person's wording of the tool's replies
-            rules.tools[tool] = Rule.model_validate(as_data(rule) | as_data(kept[tool]))
+        if is_edited(kept[tool]):  # a person gave it `real`, or the wording of its replies
+            learned = {} if kept[tool].real and rule.written_table else as_data(rule)
+            rules.tools[tool] = Rule.model_validate(learned | as_data(kept[tool]))
             continue
         rule.learned = signature(rule, len(uses), len({use.conversation for use in uses}))
         rules.tools[tool] = rule

@@ -57,7 +57,7 @@ def why_unknown(call: ToolCall, rules: Rules) -> str:
     if not call.answered:
         return f"the trace does not show what came of {call.name}"
     if not rules.understands(call):
-        return no_rule(call.name, rules[call.name])
+        return no_rule(call.name, rules[call.name], call.arguments)
     reply = quoted(call.error or call.result, 120)
     return f"{call.name} gave {reply}, which does not tell whether it wrote"
 

@@ -3,6 +3,7 @@
 import re
 from difflib import SequenceMatcher
 
+from afterrun.model.programs import holds_a_program
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, quoted
 from afterrun.replay.rules import NO_RULE, Rule, Table
@@ -41,12 +42,12 @@ def is_gap_message(text: str) -> bool:
     return text.startswith(_OPENING)
 
 
-def no_rule(tool: str, rule: Rule = NO_RULE) -> str:
+def no_rule(tool: str, rule: Rule = NO_RULE, arguments: Json = None) -> str:
     """Return why the effect of a call is unknown, and how to make it known."""
-    if rule.verb:
+    if rule.verb or (holds_a_program(arguments) and not rule.real):
         return (
-            f"the rule of {tool} does not say what this call does: "
-            "write the tool as a function in evals/tools.py"
+            f"no rule can say what this call of {tool} does: write the tool as a function or a "
+            "Backend in evals/tools.py"
         )
     if rule.real:
         return (
@@ -63,8 +64,8 @@ def after_unknown(call: ToolCall, reason: str) -> Gap:
 
 
 def without_rule(call: ToolCall, rule: Rule) -> Gap:
-    if rule.verb or rule.real:
-        return unrecorded(call, no_rule(call.name, rule))
+    if rule.verb or rule.real or holds_a_program(call.arguments):
+        return unrecorded(call, no_rule(call.name, rule, call.arguments))
     arguments = list(given(call.arguments))
     key = f"key: {_name(arguments[0])}" if arguments else "key: $context.user_id"
     return Gap(
