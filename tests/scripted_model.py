@@ -17,6 +17,11 @@ def calls(name, arguments):
     return _completion({"content": None, "tool_calls": [call]}, True)
 
 
+def ending(reply, reason):
+    reply[1]["choices"][0]["finish_reason"] = reason
+    return reply
+
+
 def sent(post):
     return json.loads(post.body)
 

@@ -139,7 +139,7 @@ def test_a_judge_that_missed_whole_steps_can_only_fail_on_what_it_saw():
     assert verdicts == ["unknown", "unknown", "fail"]
 
 
-@pytest.mark.parametrize("answer", [None, "", " \n"])
+@pytest.mark.parametrize("answer", [None, "", " \u200b\n"])
 def test_a_judge_is_not_asked_about_a_missing_answer(answer):
     asked = Transcript("t", messages=[Message("user", "Hi")], final_message=answer)
     with pytest.raises(Unknown, match="to judge"):

@@ -11,7 +11,7 @@ from afterrun.model.transcript import Message, Transcript
 from afterrun.project import Config
 from helpers import chat_log, listening
 from providers import BAD_KEY, NO_CREDIT, anthropic_error, google_error, openai_error
-from scripted_model import calls, says, sent
+from scripted_model import calls, ending, says, sent
 
 RULING = {"reasoning": "Rude.", "verdict": "fail"}
 POLITE = {"judge": "The agent is polite.", "name": "polite"}
@@ -27,11 +27,6 @@ def judge_at(server, model="scripted"):
         return judge(Episode(said, None))
 
     return grade
-
-
-def ending(reply, reason):
-    reply[1]["choices"][0]["finish_reason"] = reason
-    return reply
 
 
 def forms(server):

@@ -10,7 +10,7 @@ import pytest
 
 from helpers import ROOT, chat, listening, request, said, span
 from providers import BAD_KEY, NO_CREDIT, anthropic_error, aws_error, in_stream, openai_error
-from scripted_model import DOWN, says
+from scripted_model import DOWN, ending, says
 
 AGENT = """
     import os, time
@@ -30,6 +30,7 @@ AGENT = """
     """
 REPLIES = {
     "up": says("Hi."),
+    "cut": ending(says("Well,"), "length"),
     "down": DOWN,
     "rejects": openai_error(400, "invalid_value"),
     "broke": NO_CREDIT,
@@ -74,12 +75,15 @@ def test_an_outage_is_an_error_whether_the_agent_crashes_or_apologises(project, 
         "sorry-stream": ("apologising(lambda: with_anthropic(URL + '/stream', True))", "error"),
         "recovers": (f"apologising(lambda: {down}) and {up}", "pass"),
         "then-a-bug": (f"apologising(lambda: {down}) and {up} and 1 / 0", "fail"),
+        "cut": ("with_openai(URL + '/cut')", "pass"),
         "bad-request": (rejects, "fail"),
     }
     inputs = {name: text for name, (text, _) in expected.items()}
     trials = ended(project, inputs, status=1, env=provider.env)
     assert {n: t["status"] for n, t in trials.items()} == {n: s for n, (_, s) in expected.items()}
     assert "overloaded_error" in trials["sorry-stream"]["reason"]
+    [warning] = project.json("show", trials["cut"]["transcript"])["warnings"]
+    assert "cut at the model's limit on tokens" in warning
 
 
 def test_time_that_went_on_a_provider_is_not_the_agents(project, provider):

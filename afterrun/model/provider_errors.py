@@ -55,6 +55,7 @@ _CLASSES: dict[Trouble, set[str]] = {
         *("ConnectionRefusedError", "ConnectionResetError", "gaierror", "IncompleteRead"),
     },
 }
+_SERVER_CLASSES = {"InternalServerError", "ServiceUnavailableError", "BadGatewayError"}
 # Providers send some of these under a status that means something else, or inside a stream.
 _CODES: dict[Trouble, re.Pattern[str]] = {
     "credit": re.compile(
@@ -85,7 +86,7 @@ _CODES: dict[Trouble, re.Pattern[str]] = {
     ),
 }
 _STATUS = re.compile(
-    r"(?:Error code|\bstatus(?:_code|Code)?): (?P<labelled>[45]\d\d)\b"
+    r"(?:Error code|\bstatus(?:[_ ]code|Code)?): (?P<labelled>[45]\d\d)\b"
     r"|(?<![\w.-])(?P<worded>[45]\d\d):? (?P<words>[A-Za-z ]{1,40})"
 )
 _CLASS_NAME = re.compile(r"(?:^|\[cause\]: )([\w.]{1,100})(?: \[(\w{1,60})\])?(?=[:(]|$)")
@@ -187,7 +188,7 @@ def _classify(seen: _Evidence) -> Trouble | None:
         if status == 404 and _NO_SUCH_MODEL.search(text):
             return "model"
         is_overloaded = not status and "overloaded" in text.casefold()
-        if is_overloaded or status == 409 or "InternalServerError" in seen.classes:
+        if is_overloaded or status == 409 or seen.classes & _SERVER_CLASSES:
             return "outage"
     if seen.classes & _CLASSES["outage"] or _CODES["outage"].search(text):
         return "outage"

@@ -13,6 +13,7 @@ from afterrun.graders.settings import Text
 from afterrun.llm import Misconfigured, Unavailable, retrying
 from afterrun.model.grading import Episode, Grade
 from afterrun.model.redacted import holds_mark
+from afterrun.model.replies import visible
 from afterrun.model.transcript import Transcript
 from afterrun.model.values import Json, dump_json
 from afterrun.project import Config
@@ -66,7 +67,7 @@ class Judge:
         """Raises Unknown. A model would readily pass an answer that it was never shown."""
         if transcript.final_message is None:
             raise Unknown("the trace holds no answer to judge")
-        if not transcript.final_message.strip():
+        if not visible(transcript.final_message):
             raise Unknown("the agent's answer is empty, so there is none to judge")
         record = record_of(transcript, self._settings.max_chars)
         instructions = self._instructions + (ON_REDACTION if holds_mark(record.text) else "")

@@ -2,7 +2,9 @@
 
 import re
 
-from afterrun.collector.attributes import error_of, text
+from afterrun.collector.endings import CUT_WARNINGS
+from afterrun.collector.exceptions import has_failed, raised_in
+from afterrun.collector.finish_reasons import finish_in
 from afterrun.collector.steps import ModelCall
 from afterrun.collector.timeline import read_timeline
 from afterrun.errors import AfterrunError
@@ -50,15 +52,22 @@ def _in_spans(attempt: Attempt) -> Shown | None:
     """The last call to a model tells, since a retry or another model may have made up for one."""
     calls = [placed.span for placed, _ in read_timeline(attempt.telemetry).of_kind(ModelCall)]
     last = max(calls, key=lambda span: span.end_ns, default=None)
-    if last is None or not (message := error_of(last)):
+    if last is None or not has_failed(last) or not (raised := raised_in(last)):
         return None
-    raised = [event.attributes for event in last.events if event.name == "exception"]
-    kind = text(raised[-1], "exception.type") if raised else None
-    kind = kind or text(last.attributes, "error.type") or ""
-    status = kind if kind.isdecimal() else text(last.attributes, "http.response.status_code")
-    cause = (message if message.startswith(kind) else f"{kind}: {message}")[:1000]
-    # The JavaScript SDKs start a message with its status.
-    status = status or message.partition(" ")[0]
-    code = int(status) if re.fullmatch(r"[45]\d\d", status) else 0
-    trouble = trouble_in_text(cause, is_from_model=True, status=code)
-    return (trouble, cause) if trouble else None
+    # The JavaScript SDKs start a message with its status, and some senders make it the type.
+    stated = (
+        f"{raised.type} {last.attributes.get('http.response.status_code')} {raised.message[:4]}"
+    )
+    status = int(found[0]) if (found := re.search(r"\b[45]\d\d\b", stated)) else 0
+    trouble = trouble_in_text(str(raised), is_from_model=True, status=status)
+    if trouble or raised.is_transient:
+        return trouble or "outage", str(raised)
+    return None
+
+
+def warn_of_cuts(attempt: Attempt, finishes: list[str]) -> None:
+    """From the provider's own words for why each reply ended, unless the spans tell it too."""
+    seen = {finish_in({"finish_reason": word}) for word in finishes}
+    if seen & CUT_WARNINGS.keys():
+        seen -= {call.finish for _, call in read_timeline(attempt.telemetry).of_kind(ModelCall)}
+        attempt.warnings += [words for finish, words in CUT_WARNINGS.items() if finish in seen]

@@ -14,7 +14,7 @@ from afterrun.replay.agents.outside_tools import check_no_tool_ran_outside
 from afterrun.replay.agents.parent import LOST, Parent, parent_for
 from afterrun.replay.agents.preflight import check_name, check_report
 from afterrun.replay.agents.process import Launcher
-from afterrun.replay.agents.provider_trouble import ending_after
+from afterrun.replay.agents.provider_trouble import ending_after, warn_of_cuts
 from afterrun.replay.attempt import Attempt, Ending
 from afterrun.replay.task import Task
 
@@ -46,6 +46,7 @@ class PythonAgent:
         job = {"task": attempt.briefing(), "known_arguments": _known_arguments(attempt.task)}
         report = self._launch(url, job)
         check_no_tool_ran_outside(attempt, self._config.unwrapped, report.get("wrapped", ()))
+        warn_of_cuts(attempt, report.get("finishes", []))
         return ending_after(Ending(report["kind"], report["text"]), attempt, report.get("trouble"))
 
     def cancel(self) -> None:
@@ -63,13 +64,13 @@ class PythonAgent:
             ended = self._launcher.launch(_COMMAND, stdin, url, report.exists, fork)
             model = parse_json(note.read_text()) if note.exists() else {}
             if report.exists():
-                return {"trouble": model.get("trouble"), **parse_json(report.read_text())}
+                return {**model, **parse_json(report.read_text())}
         if ended.status == LOST:
             return {"kind": "broken", "text": "the process that it was forked from ended"}
         waited = time.time() - (model.get("asked_at") or time.time())
         if ended.status is None and waited > ended.timeout / 2:
             model["trouble"] = ["outage", f"one request had no answer for {waited:.0f} seconds"]
-        return vars(ended.as_failure()) | {"trouble": model.get("trouble")}
+        return {**model, **vars(ended.as_failure())}
 
 
 def _known_arguments(task: Task) -> dict[str, list[str]]:
