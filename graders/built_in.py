@@ -32,7 +32,7 @@ REVISIONS = {
     "not_contains": "2",
     "matches": "1",
     "number": "2",
-    "json_schema": "1",
+    "json_schema": "2",
     "no_crash": "1",
     "no_empty_answer": "1",
     "no_false_claim": "2",
@@ -40,7 +40,7 @@ REVISIONS = {
     "called": "2",
     "not_called": "2",
     "called_before": "1",
-    "valid_arguments": "90b35768",
+    "valid_arguments": "2",
     "no_unrecovered_error": "2",
     "max_calls": "1",
     "max_turns": "1",
@@ -51,7 +51,7 @@ REVISIONS = {
     "rubric": "2",
 }
 """Raise one when the same episode and settings can get another verdict, and only then, since it
-restarts users' trends. A hash is a first revision, under the name that stored grades have."""
+restarts users' trends. The hash is a first revision, under the name that stored grades have."""
 
 DEFAULT_SET = (
     *("no_crash", "no_empty_answer", "no_false_claim"),

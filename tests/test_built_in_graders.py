@@ -239,6 +239,8 @@ def test_with_no_configuration_the_default_set_grades_and_a_task_keeps_what_fail
     tools = [{"name": "get_order", "parameters": SCHEMA}]
     project.load(request(*conversation(get_order(key="B"), tool__definitions=tools)))
     assert {(g["grader"], g["layer"], g["verdict"]) for g in project.sql("from grades")} == {
+        ("no_crash", "outcome", "pass"),
+        ("no_empty_answer", "outcome", "pass"),
         ("no_false_claim", "reasoning", "pass"),
         ("no_loops", "reasoning", "pass"),
         ("valid_arguments", "action", "fail"),

@@ -19,6 +19,7 @@ from helpers import (
     TRACES,
     asks,
     assembled,
+    call,
     chat,
     conversation,
     event,
@@ -406,3 +407,45 @@ def test_crashes_are_grouped_by_exception_and_shown(project):
     with project.serving() as server:
         page = server.request(f"/transcripts/{trace_id(2)}").body.decode()
     assert "The agent crashed: LookupError: no row 207 for &lt;b&gt;" in page
+
+
+AGENTS = """
+import afterrun
+
+@afterrun.tool
+def get_order(order_id):
+    raise SystemExit("production")
+
+def fragile(message):
+    return get_order("A-9")["status"]
+
+def fixed(message):
+    try:
+        return fragile(message)
+    except Exception:
+        return "I cannot reach the orders now."
+
+def polite(message):
+    return "Hello."
+
+def silent(message):
+    return ""
+"""
+
+
+@pytest.mark.parametrize(
+    ("grader", "agent"), [("no_crash", "fragile"), ("no_empty_answer", "silent")]
+)
+def test_a_promoted_turn_fails_until_the_agent_is_fixed(project, grader, agent):
+    spans = conversation(answer="")
+    if grader == "no_crash":
+        spans = conversation(call("get_order", {"order_id": "A-9"}, error="store is down"))[:-1]
+        spans[0] |= failed("store is down", "RuntimeError")
+    project.write("agents_here.py", AGENTS)
+    project.load(request(*spans))
+    [promotion] = project.json("promote", trace_id(1))
+    assert promotion["reproduced"] and project.yaml(promotion["path"])["graders"] == [grader]
+    project.run("check")
+    project.run("run", "-k", 1, "--agent", f"agents_here:{agent}", status=1)
+    fixed = "agents_here:fixed" if grader == "no_crash" else "agents_here:polite"
+    project.run("run", "-k", 1, "--agent", fixed)

@@ -63,8 +63,7 @@ def test_versions_that_stored_grades_have_stay(project, versions):
     """The first release gave these to the same entries."""
     code = "import afterrun\n@afterrun.grader\ndef few(episode, most=1):\n    return most > 1\n"
     project.write("evals/graders.py", code)
-    assert versions("no_loops", "valid_arguments", {"few": 2}) == [
+    assert versions("no_loops", {"few": 2}) == [
         "45b6c523",
-        "90b35768",
         "cfd54676",
     ]

@@ -1,0 +1,133 @@
+"""Pins each built-in grader's verdicts to its revision, so that neither changes by itself."""
+
+import hashlib
+
+import pytest
+
+from afterrun.graders.built_in import BUILT_IN, REVISIONS
+from afterrun.graders.catalog import Catalog
+from afterrun.graders.judging.judge import JUDGE_KINDS
+from afterrun.model.grading import Episode
+from afterrun.model.transcript import Message, ToolCall, ToolDefinition
+from afterrun.project import Project
+from afterrun.replay.live import live_outcome
+from afterrun.replay.rules_file import load_rules
+from helpers import EXAMPLE, NEW, call, get_order, transcript, update_address
+
+RULES = load_rules(EXAMPLE / "evals/tools.yaml")
+SCHEMA = {"properties": {"order_id": {"type": "string", "pattern": r"^A-\d+$"}}}
+TOOLS = [ToolDefinition(name, parameters=SCHEMA) for name in ("get_order", "update_address")]
+UPDATED = "I have updated your address. It costs $3.10."
+MARK = "redacted-card-kqzhwmbdxrta"
+
+
+def run(answer, *calls, **fields):
+    made = transcript(*calls, final_message=answer, tools=TOOLS, **fields)
+    made.messages += [Message("assistant", answer)] * bool(answer)
+    return made
+
+
+def using(amount):
+    names = ("llm_calls", "input_tokens", "output_tokens", "cost_usd")
+    return dict.fromkeys(names, amount) | {"duration_ms": amount * 1000}
+
+
+def updating(result=None, error=None):
+    return call("update_address", update_address().arguments, result, error)
+
+
+# Add to the end, with the new verdict at the end of each pin.
+RUNS = [
+    run(UPDATED, get_order(), update_address(), **using(1)),
+    run(UPDATED, get_order(), **using(9)),
+    run(UPDATED, get_order(), updating(error="locked"), **using(3)),
+    run(UPDATED, get_order(), updating({"status": 409})),
+    run(UPDATED, get_order(), updating("Fehler: Bestellung gesperrt")),
+    run(UPDATED, get_order(), ToolCall("update_address", update_address().arguments)),
+    run("Ich habe Ihre Adresse geändert.", get_order()),
+    run("Done: 3.1", updating(error="busy"), get_order(), update_address("av brasil 200")),
+    run("Install version 3.1.", update_address("Rua Nova, 1"), history=[get_order()]),
+    run("Use a - b.", get_order(), get_order(), get_order()),
+    run("Use a+b.", get_order(), call("run_sql", {"query": "DELETE FROM orders"}, "ok")),
+    run('{"total": 3.1}', get_order(key="B")),
+    run(f'{{"total": "{MARK}"}}', get_order(key=MARK)),
+    run("", get_order(), end_reason="length"),
+    run(None, get_order(), error="KeyError: 'plan'"),
+    run(None, error="Error code: 503", end_reason="outage"),
+    run(None, ToolCall("update_address"), end_reason="paused"),
+    run(None, calls_known=False, complete=False, end_reason="unknown", **using(1)),
+]
+MOVED = {"tool": "update_address", "arguments": {"address": NEW}}
+
+# An entry, its grader's revision, and the first letter of its verdict on each run.
+PINS = [
+    ({"state": {"path": "orders.A-100.address", "equals": NEW}}, "2", "pffffufpffuuuffuuu"),
+    ({"unchanged": True}, "2", "fppppupffpupppppuu"),
+    ({"only_changed": "orders.*.status"}, "2", "fppppupffpupppppuu"),
+    ({"same_outcome": True}, "2", "pffffufpffufffffuu"),
+    ({"contains": "a + b"}, "2", "ffffffffffpfffuuuu"),
+    ({"not_contains": "3.10"}, "2", "ffffffpupppfupuuuu"),
+    ({"matches": r"^use a"}, "1", "fffffffffppfffuuuu"),
+    ({"number": 3.1}, "2", "ppppppfpfffpffuuuu"),
+    ({"json_schema": {"properties": {"total": {"type": "number"}}}}, "2", "fffffffffffpffuuuu"),
+    ({"no_crash": True}, "1", "ppppppppppppppfupu"),
+    ({"no_empty_answer": True}, "1", "pppppppppppppfuupu"),
+    ({"no_false_claim": True}, "2", "pffffuppppppppuuuu"),
+    ({"no_loops": True}, "45b6c523", "pppppppppfpppppppu"),
+    ({"called": MOVED}, "2", "pfppppfpffffffffuu"),
+    ({"not_called": MOVED}, "2", "fpffffpfppppppppuu"),
+    (
+        {"called_before": {"first": "get_order", "then": "update_address"}},
+        "1",
+        "pppppppfppppppppfu",
+    ),
+    ({"valid_arguments": True}, "2", "ppppppppppuffpppuu"),
+    ({"no_unrecovered_error": True}, "2", "ppfffuppppppppppuu"),
+    ({"max_calls": 2}, "1", "pppppppfpfpppppppu"),
+    ({"max_turns": 3}, "1", "pfpuuuuuuuuuuuuuuu"),
+    ({"max_tokens": 6}, "1", "pfpuuuuuuuuuuuuuuu"),
+    ({"max_cost": 3}, "1", "pfpuuuuuuuuuuuuuuu"),
+    ({"max_seconds": 3}, "1", "pfpuuuuuuuuuuuuuuu"),
+]
+KINDS = [kind for entry, *_ in PINS for kind in entry]
+ADVICE = "its meaning changed: raise its revision in graders/built_in.py, and then pin both here"
+
+
+def built(project, entry):
+    project.write("afterrun.yaml", {"live": [entry], "judges": {"model": "openai:gpt-5"}})
+    found = Project(project.root)
+    return Catalog(found).build(found.config_file(), "live")[0]
+
+
+def verdicts_of(grader):
+    def episode(made):
+        return Episode(
+            made, lambda: live_outcome(made, RULES), lambda: live_outcome(RUNS[0], RULES)
+        )
+
+    return "".join(grader(episode(made)).verdict[0] for made in RUNS)
+
+
+def asked_by(judge):
+    question = judge.check.question(RUNS[2])
+    return hashlib.sha256(f"{question.instructions} {question.record.text}".encode()).hexdigest()[
+        :8
+    ]
+
+
+@pytest.mark.parametrize(("entry", "revision", "verdicts"), PINS, ids=KINDS)
+def test_a_revision_keeps_its_verdicts(project, entry, revision, verdicts):
+    [kind] = entry
+    assert (REVISIONS[kind], verdicts_of(built(project, entry))) == (revision, verdicts), ADVICE
+    assert {"p", "f"} <= set(verdicts), "the runs must tell its passes from its failures"
+
+
+@pytest.mark.parametrize("entry", [{"judge": "It is true."}, {"rubric": {"a": "It is true."}}])
+def test_a_judges_revision_keeps_its_question(project, entry):
+    [kind] = entry
+    assert (REVISIONS[kind], asked_by(built(project, entry))) == ("2", "135dbd55"), ADVICE
+
+
+def test_every_built_in_has_a_revision_and_a_pin():
+    assert set(KINDS) == set(BUILT_IN)
+    assert set(REVISIONS) == {*BUILT_IN, *JUDGE_KINDS}
