@@ -27,13 +27,13 @@ from afterrun.store.thrift import Thrift
 from afterrun.store.upgrades import refuse_newer, upgrade_rows
 
 # Small row groups keep checkpoints short. The file does not remember the size.
-_ROW_GROUP = 8192
+ROW_GROUP = 8192
 # In DuckDB's usual blocks, such groups would waste a fifth of the file.
-_BLOCK_BYTES = 65536
+BLOCK_BYTES = 65536
 # Each checkpoint compresses the last row group of every table again.
 _LOG_SIZE = "64MB"
 _REOPEN_WAIT_SECONDS = 3
-_DISK_FULL = os.strerror(errno.ENOSPC)
+DISK_FULL = os.strerror(errno.ENOSPC)
 
 
 class FileDatabase(Database):
@@ -105,6 +105,14 @@ class FileDatabase(Database):
         """A purge was cut short."""
         return self._pending.exists()
 
+    def checkpoint(self) -> None:
+        """Puts all that is committed into the file itself. Closing tries that too, but silently."""
+        with self.cursor() as cursor:
+            try:
+                cursor.execute("CHECKPOINT")
+            except STORAGE_FAULTS as error:
+                raise self._fault(error) from error
+
     def copy(self) -> Path:
         """A new file with all that is committed now. Writes go on meanwhile."""
         self.copies.mkdir(exist_ok=True)
@@ -113,7 +121,7 @@ class FileDatabase(Database):
         if shutil.disk_usage(self.copies).free < 1.2 * self.path.stat().st_size:
             raise AfterrunError(f"the disk has no room for a copy of {self.path}. Free some.")
         with self.cursor() as cursor:
-            cursor.execute(f"ATTACH {_literal(target)} AS {name} (ROW_GROUP_SIZE {_ROW_GROUP})")
+            cursor.execute(f"ATTACH {literal(target)} AS {name} (ROW_GROUP_SIZE {ROW_GROUP})")
             try:
                 cursor.execute(f"BEGIN; COPY FROM DATABASE afterrun TO {name}; COMMIT")
             finally:
@@ -164,7 +172,7 @@ class FileDatabase(Database):
         return self._connection.cursor().execute("USE afterrun")
 
     def _fault(self, error: Exception) -> StorageFault:
-        if _DISK_FULL in str(error):
+        if DISK_FULL in str(error):
             return StorageFault(f"the disk that holds {self.path} is full. Free some of it.")
         cause = " ".join(str(error).split()).rstrip(".")
         return StorageFault(f"cannot write to the database: {cause}. Check the disk and memory.")
@@ -191,24 +199,24 @@ class FileDatabase(Database):
 
 def _connect(path: Path, copies: Path) -> Cursor:
     spill = path.with_name("spill")
-    connection = engine(spill, default_block_size=_BLOCK_BYTES, checkpoint_threshold=_LOG_SIZE)
+    connection = engine(spill, default_block_size=BLOCK_BYTES, checkpoint_threshold=_LOG_SIZE)
     try:
-        connection.execute(f"ATTACH {_literal(path)} AS afterrun (ROW_GROUP_SIZE {_ROW_GROUP})")
+        connection.execute(f"ATTACH {literal(path)} AS afterrun (ROW_GROUP_SIZE {ROW_GROUP})")
     except duckdb.Error as error:
         connection.close()
         cause = " ".join(str(error).split())
-        advice = "Restore it from a backup, or move it away to start afresh"
+        advice = "Run `afterrun restore --replace BACKUP`, or move it away to start afresh"
         if "lock" in cause.lower().split():
             advice = "Close the other program that has it open"
-        elif _DISK_FULL in cause:
+        elif DISK_FULL in cause:
             advice = "Free some of the disk"
         elif "newer version" in cause:
             advice = "Upgrade Afterrun and DuckDB; the file was not touched"
         raise StorageFault(f"cannot open the database: {cause}. {advice}.") from None
-    connection.execute(f"SET allowed_directories = [{_literal(copies)}]")
+    connection.execute(f"SET allowed_directories = [{literal(copies)}]")
     shut_in(connection)
     return connection
 
 
-def _literal(path: Path) -> str:
+def literal(path: Path) -> str:
     return "'" + str(path).replace("'", "''") + "'"

@@ -78,6 +78,12 @@ def undecided_grades(database: Database) -> list[Count]:
     return [Count(**row) for row in rows]
 
 
+def row_counts(database: Database) -> dict[str, int]:
+    """Of the main views."""
+    views = ("spans", "transcripts", "grades", "trials")
+    return {view: database.rows(f"SELECT count(*) AS n FROM {view}")[0]["n"] for view in views}
+
+
 def refusals(database: Database) -> list[Refusal]:
     """Of the last week."""
     rows = database.rows(

@@ -43,7 +43,7 @@ def cli() -> None:
 
 for command in (
     *(demo.demo, serving.init, serving.serve, storing.import_, storing.grade),
-    *(storing.forget, storing.backup, storing.migrate, status.status),
+    *(storing.forget, storing.backup, storing.restore, storing.migrate, status.status),
     *(failures.failures, reading.show, reading.sql, mcp.mcp),
     *(trend.trend, labelling.label, labelling.calibrate),
     *(promoting.promote, tools.tools, running.run, running.runs, running.compare),

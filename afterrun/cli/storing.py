@@ -1,4 +1,4 @@
-"""`import`, `grade`, `forget`, `backup` and `migrate`."""
+"""`import`, `grade`, `forget`, `backup`, `restore` and `migrate`."""
 
 import os
 import time
@@ -144,16 +144,45 @@ def forget(
 @click.argument("file", type=Path)
 @format_option()
 def backup(file: Path, form: str) -> None:
-    """Copy the database to a new file. The server can keep running."""
+    """Copy the database and its key to a new file. The server can keep running."""
     from afterrun.project import Project
-    from afterrun.service.custody import back_up
+    from afterrun.service.backups import back_up
 
     with progress_bars() as bar:
         size = back_up(Project.find(), file, bar("Copying"))
     if form == "json":
         print_json({"path": str(file), "bytes": size})
     else:
-        say(f"Wrote {file} ({size / 2**20:,.1f} MB).")
+        say(f"Wrote {file} ({size / 2**20:,.1f} MB), with the key. Keep it private.")
+
+
+@click.command(cls=Command)
+@click.argument("file", type=Path)
+@click.option("--replace", is_flag=True, help="Set aside the store that is here.")
+@click.option("--key", metavar="FILE", type=Path, help="The key, for a backup that holds none.")
+@format_option()
+def restore(file: Path, replace: bool, key: Path | None, form: str) -> None:
+    """Make a backup this project's store. Stop the server first."""
+    from afterrun.project import Project
+    from afterrun.service import backups
+
+    with progress_bars() as bar:
+        bar("Checking and copying")
+        done = backups.restore(Project.find(), file, key, replace)
+    if form == "json":
+        print_json(done)
+    else:
+        say(f"Restored {_counts(done.rows)}{', and the key' * done.has_key}.")
+        if done.replaced:
+            say(f"The earlier store is in {done.replaced}. Delete that once you have checked.")
+        if done.needs_grading:
+            say("An earlier release read these traces. Run `afterrun grade` once.")
+    if not done.has_key:
+        note(
+            "warning: this backup holds no key. Unless .afterrun/key is the one that it was made "
+            "with, redacted values get new stand-ins, and `forget` misses people whose ids were "
+            "redacted. Copy that key there if you still have it."
+        )
 
 
 @click.command(cls=Command)
@@ -171,9 +200,12 @@ def migrate(form: str) -> None:
     if form == "json":
         print_json(done)
         return
-    counts = ", ".join(counted(count, view.removesuffix("s")) for view, count in done.rows.items())
-    say(f"{done.lake} now has all that {done.file} has: {counts}.")
+    say(f"{done.lake} now has all that {done.file} has: {_counts(done.rows)}.")
     say("Delete the file once you have checked: `forget` and retention no longer reach it.")
+
+
+def _counts(rows: dict[str, int]) -> str:
+    return ", ".join(counted(count, view.removesuffix("s")) for view, count in rows.items())
 
 
 def _warn_of_judges(grading: "Grading") -> None:

@@ -111,6 +111,19 @@ def needs_scale(what: str, module: str) -> None:
 
 @contextmanager
 def open_file(project: Project) -> Iterator[FileService | RemoteService]:
+    with holding_file(project) as server:
+        if server:
+            yield server
+            return
+        with closing(FileDatabase(project.database_path)) as database:
+            service = FileService(project, database)
+            with closing(service.setup):
+                yield service
+
+
+@contextmanager
+def holding_file(project: Project) -> Iterator[RemoteService | None]:
+    """Keeps other processes from the database file, or else gives the server that holds it."""
     make_data_dir(project)
     lock = FileLock(project.data_dir / "lock")
     # Held by whoever is next, or a notebook that queries in a loop would keep `serve` out.
@@ -124,13 +137,7 @@ def open_file(project: Project) -> Iterator[FileService | RemoteService]:
         return
     try:
         _server_file(project).unlink(missing_ok=True)
-        database = FileDatabase(project.database_path)
-        try:
-            service = FileService(project, database)
-            with closing(service.setup):
-                yield service
-        finally:
-            database.close()
+        yield None
     finally:
         lock.release()
 

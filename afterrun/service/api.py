@@ -48,10 +48,12 @@ def make_app(
     service: Service, receiver: Receiver, guard: Guard, pages: Sequence[BaseRoute]
 ) -> Starlette:
     # Threads of their own, so that slow queries cannot use up those of the exporters.
-    threads = CapacityLimiter(32)
+    threads, health_threads = CapacityLimiter(32), CapacityLimiter(2)
     reader = StoreReader(service)
 
     async def health(request: Request) -> Response:
+        if problem := await to_thread.run_sync(service.health.problem, limiter=health_threads):
+            raise Refused(503, f"{problem.brief}. See `afterrun status`.")
         return JSONResponse({"status": "ok"})
 
     async def sql(request: Request) -> Response:

@@ -1,20 +1,18 @@
-"""Forgetting people, and backing the store up."""
+"""`forget`: deletes from the store, and names the task files that are left to the user."""
 
-import base64
-import os
+import logging
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from afterrun.collector.attributes import mapping, text
-from afterrun.errors import AfterrunError
-from afterrun.project import Project, owner_only, secret_key
+from afterrun.project import Project, secret_key
 from afterrun.replay.promotion.personal import Anonymiser
 from afterrun.replay.task import files_in
 from afterrun.service.access import connect
 from afterrun.service.forgetting import Scope, Subject
-from afterrun.service.workflows import Progress
 from afterrun.store.retention import Results
 from afterrun.yaml_files import YamlFile, shown
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -36,6 +34,12 @@ def forget(project: Project, subject: Subject, name: str, dry_run: bool, scope: 
     tasks = [YamlFile.read(path) for path in files_in(project.tasks_dir)]
     with connect(project) as service:
         forgotten = service.forget(subject, name, dry_run, scope)
+    if forgotten.may_lack_key:
+        log.warning(
+            "this store came from a backup without its key, so an id that was redacted is found "
+            "only if .afterrun/key is the one of that time. Put that key in place, or give the "
+            "stand-in that `afterrun sql` shows."
+        )
     # A task holds a stand-in for an id that is an email or a phone number.
     key = secret_key(project)
     names, ids = (
@@ -70,27 +74,3 @@ def _origin(task: YamlFile) -> str | None:
 
 def _sources(task: YamlFile) -> set[str | None]:
     return {_origin(task), *mapping(mapping(task.data).get("borrowed"))}
-
-
-def back_up(project: Project, target: Path, progress: Progress) -> int:
-    """Gives the size. The file appears only once it is whole."""
-    if target.exists():
-        raise AfterrunError(f"{target} exists. Name a new file, such as backup-2.duckdb.")
-    if not target.absolute().parent.is_dir():
-        raise AfterrunError(f"there is no folder {target.parent}. Make it first.")
-    draft = target.with_name(f".{target.name}.new")
-    try:
-        with (
-            open(draft, "wb", opener=owner_only) as file,
-            connect(project) as service,
-        ):
-            name, size = service.start_backup()
-            while piece := service.backup_piece(name, file.tell()):
-                file.write(base64.b64decode(piece))
-                progress(file.tell(), size)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
-    return size

@@ -6,11 +6,16 @@ from afterrun.errors import AfterrunError
 from afterrun.project import Project, secret_key
 from afterrun.service.backlog import Backlog
 from afterrun.service.forgetting import Holdings
+from afterrun.service.keys import adopt_key
 from afterrun.service.operations import Service
-from afterrun.store import erasure
+from afterrun.service.status import Status
+from afterrun.store import backups, erasure
 from afterrun.store.file import FileDatabase
 from afterrun.store.file_spans import FileSpans
+from afterrun.yaml_files import shown
 
+REPLACED = "replaced-"
+"""The start of the name of a folder with a store that `restore` set aside."""
 _BACKUP_PIECE = 16 * 2**20
 
 
@@ -19,6 +24,7 @@ class FileService(Service):
     _spans: FileSpans
 
     def __init__(self, project: Project, database: FileDatabase) -> None:
+        adopt_key(project, database)
         spans = FileSpans(database)
         backlog = Backlog(spans.unsettled())
         super().__init__(project, database, spans, backlog, lambda: secret_key(project))
@@ -26,8 +32,18 @@ class FileService(Service):
     def finish_all(self) -> None:
         self.finish([arrival.trace_id for arrival in self._spans.unsettled()])
 
+    def status(self) -> Status:
+        status = super().status()
+        status.problems += [
+            f"{shown(folder)} holds the store that `restore` replaced, and `forget` does not "
+            "reach it. Delete it once you have checked."
+            for folder in sorted(self.project.data_dir.glob(f"{REPLACED}*"))
+        ]
+        return status
+
     def start_backup(self) -> tuple[str, int]:
         copy = self.database.copy()
+        backups.add_key(copy, self.key())
         return copy.name, copy.stat().st_size
 
     def backup_piece(self, name: str, offset: int) -> str:

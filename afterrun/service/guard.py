@@ -5,7 +5,6 @@ import hmac
 import ipaddress
 import os
 import secrets
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from urllib.parse import urlsplit
@@ -16,7 +15,6 @@ from afterrun.errors import AfterrunError
 READ_TOKEN = "AFTERRUN_TOKEN"
 INGEST_TOKEN = "AFTERRUN_INGEST_TOKEN"
 SHORTEST_TOKEN = 16
-TICKET_SECONDS = 14 * 86400
 
 # Docker Desktop passes a container's requests for this name on to the host's loopback.
 _LOCAL_NAMES = ("localhost", "host.docker.internal")
@@ -46,6 +44,10 @@ class Guard:
     def needs_ingest_token(self) -> bool:
         return bool(self._ingest)
 
+    @property
+    def needs_read_token(self) -> bool:
+        return bool(self._read)
+
     def check_sender(self, headers: Mapping[str, str]) -> None:
         if not self._ingest:
             _refuse_other_sites(headers)
@@ -62,23 +64,9 @@ class Guard:
         else:
             _refuse_other_sites(headers)
 
-    def check_browser(self, headers: Mapping[str, str], ticket: str) -> None:
-        """A ticket opens the web page and nothing else."""
-        if not (self._read and self._is_current(ticket)):
-            self.check_reader(headers)
-
-    def ticket_for(self, token: str) -> str:
-        self.check_command({"x-api-key": token.strip()})
-        return self._ticket(str(int(time.time()) + TICKET_SECONDS))
-
-    def _ticket(self, expiry: str) -> str:
-        signature = hmac.digest(self._read.encode(), f"web page {expiry}".encode(), "sha256")
-        return f"{expiry}.{signature.hex()}"
-
-    def _is_current(self, ticket: str) -> bool:
-        expiry = ticket.partition(".")[0]
-        is_ours = hmac.compare_digest(ticket.encode(), self._ticket(expiry).encode())
-        return is_ours and int(expiry) > time.time()
+    def secret_with(self, key: bytes) -> bytes:
+        """For signing tickets. They end with the token, and open no store but the key's."""
+        return hmac.digest(key, self._read.encode(), "sha256")
 
     def check_command(self, headers: Mapping[str, str]) -> None:
         if _presents(headers, self._read, self.local_token):

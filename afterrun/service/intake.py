@@ -1,16 +1,16 @@
 """What happens to a batch before it is acknowledged: limits, redaction and the commit."""
 
-import shutil
 import threading
 import time
 from collections import Counter, OrderedDict
+from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 
 from afterrun.collector.joins import place_loose_logs
 from afterrun.collector.receiver import Refused, overloaded
 from afterrun.model.spans import TRIAL_MARK, Batch, LogRecord, Span
 from afterrun.service.backlog import Backlog
+from afterrun.service.health import StorageHealth
 from afterrun.service.live_setup import LiveSetup
 from afterrun.service.shared_commits import SharedCommits
 from afterrun.store.spans import SpanStore
@@ -18,7 +18,6 @@ from afterrun.store.spans import SpanStore
 MAX_RECORDS_A_TRACE = 50_000
 MAX_BACKLOG = 200_000
 _COUNTED_TRACES = 50_000
-_DEFAULT_MIN_FREE = 256 * 2**20
 _TOO_LONG = f"a trace has over {MAX_RECORDS_A_TRACE:,} spans and log records: start one a turn"
 
 
@@ -30,11 +29,13 @@ class Ingested:
 
 
 class Intake:
-    def __init__(self, spans: SpanStore, backlog: Backlog, setup: LiveSetup, folder: Path) -> None:
+    def __init__(
+        self, spans: SpanStore, backlog: Backlog, setup: LiveSetup, health: StorageHealth
+    ) -> None:
         self._spans = spans
         self._backlog = backlog
         self._setup = setup
-        self._folder = folder
+        self._health = health
         self._sizes: OrderedDict[str, int] = OrderedDict()
         self.committing = threading.Lock()
         """Held from before a batch is committed until it is in the backlog."""
@@ -54,7 +55,7 @@ class Intake:
         self, batches: list[Batch], is_live: bool
     ) -> tuple[int, Batch, list[dict[str, int]]]:
         """Gives how many records were new, all that were kept, and what each batch lost."""
-        if problem := self.disk_problem():
+        if problem := self._health.lack_of_room():
             raise Refused(503, problem)
         kept, joins, rejected, added = Batch(), [], [], Counter[str]()
         with self.committing:
@@ -65,7 +66,8 @@ class Intake:
                 over = len(live.records) - len(fitting.records)
                 rejected.append({_TOO_LONG: over} if over else {})
             redacted = self._setup.redactor().batch(kept)
-            count, arrivals = self._spans.append(redacted, joins, time.time(), is_live)
+            with self._health.noting_faults() if kept.records else nullcontext():
+                count, arrivals = self._spans.append(redacted, joins, time.time(), is_live)
             self._backlog.add(arrivals, {join.trace_id for join in joins})
             for arrival in arrivals:
                 self._sizes[arrival.trace_id] = (
@@ -74,17 +76,6 @@ class Intake:
             while len(self._sizes) > _COUNTED_TRACES:
                 self._sizes.popitem(last=False)
         return count, kept, rejected
-
-    def disk_problem(self) -> str | None:
-        """What is left is for the transcripts and the checkpoint of what was acknowledged."""
-        disk, wanted = shutil.disk_usage(self._folder), self._setup.config().min_free_mb
-        reserve = min(_DEFAULT_MIN_FREE, disk.total / 2) if wanted is None else wanted * 2**20
-        if disk.free >= reserve:
-            return None
-        return (
-            f"the disk has under {reserve / 2**20:,.0f} MB free (`min_free_mb`): free some, or set "
-            "`retention_days`"
-        )
 
     def _within_limit(self, batch: Batch, added: Counter[str]) -> Batch:
         def fits(record: Span | LogRecord) -> bool:

@@ -21,7 +21,10 @@ from afterrun.store.spans import Arrival
 from afterrun.yaml_files import shown
 
 _OVERDUE_SECONDS = 120
-_NO_BACKUP = "`backup` copies one file, and this store is a lake. Copy its folder or its bucket."
+_NO_BACKUP = (
+    "`backup` copies one file, and this store is a lake. Stop what writes to it, and copy its "
+    "whole folder or prefix, where private/ holds the key. To restore, name the copy under `lake`."
+)
 
 
 class _NoBacklog(Backlog):
@@ -37,6 +40,8 @@ class LakeService(Service):
         _make_folder(url)
         lake = LakeDatabase(url, project.data_dir, lambda: secret_key(project))
         super().__init__(project, lake, LakeSpans(lake), _NoBacklog([]), lambda: lake.key)
+        if lake.place.is_folder:
+            self.health.folders.append(Path(url))
 
     def finish(self, trace_ids: list[str], again: bool = False) -> None:
         """Another process may have taken them in, so none is passed over as graded already."""

@@ -9,9 +9,8 @@ from afterrun.service.access import open_file, open_lake
 from afterrun.service.file_service import FileService
 from afterrun.service.workflows import Progress
 from afterrun.store.lake import moving
+from afterrun.store.overview import row_counts
 from afterrun.yaml_files import shown
-
-_COUNTED = ("spans", "transcripts", "grades", "trials")
 
 log = logging.getLogger(__name__)
 
@@ -40,5 +39,5 @@ def migrate(project: Project, progress: Progress) -> Migrated:
                     "another project made this lake, so a redacted value has one stand-in in the "
                     "copied traces and another in new ones. To `forget` a person, give both."
                 )
-        rows = {view: file.rows(f"SELECT count(*) AS n FROM {view}")[0]["n"] for view in _COUNTED}
+        rows = row_counts(file)
     return Migrated(shown(path), lake.place.url, rows)

@@ -30,7 +30,9 @@ from afterrun.service.forgetting import (
     refuse_shared_session,
 )
 from afterrun.service.grade_operations import GradeOperations
+from afterrun.service.health import StorageHealth
 from afterrun.service.intake import Ingested, Intake
+from afterrun.service.keys import may_lack_key
 from afterrun.service.live_setup import LiveSetup
 from afterrun.service.making import LocalMaker
 from afterrun.service.pipeline import Pipeline
@@ -72,6 +74,7 @@ class Forgotten:
     spellings: list[str]
     count: int
     """Of those ids, without the ones that had expired already."""
+    may_lack_key: bool
 
 
 class Service(GradeOperations, RunOperations, ABC):
@@ -87,6 +90,7 @@ class Service(GradeOperations, RunOperations, ABC):
     ) -> None:
         super().__init__(database, LiveSetup(project, key))
         self.project = project
+        self.key = key
         self.url: str | None = None
         self.troubles: dict[str, str] = {}
         """By name, the server's background chores that are failing."""
@@ -94,7 +98,8 @@ class Service(GradeOperations, RunOperations, ABC):
         self._spans = spans
         self._transcripts = TranscriptStore(database, self.grades)
         self._backlog = backlog
-        self.intake = Intake(self._spans, self._backlog, self.setup, project.data_dir)
+        self.health = StorageHealth(database, self.setup, project.data_dir)
+        self.intake = Intake(self._spans, self._backlog, self.setup, self.health)
         stores, maker = (spans, self._transcripts, self.grades), LocalMaker(spans, database.at_once)
         self.pipeline = Pipeline(*stores, backlog, self.setup, maker, self._mark_progress)
 
@@ -177,10 +182,11 @@ class Service(GradeOperations, RunOperations, ABC):
         policy = None
         problems = [*self.troubles.values(), *filter(None, [self.upgrade_step()])]
         try:
+            if problem := self.health.problem():
+                problems.insert(0, problem.detail)
             graders = self.check_setup()
             config = self.setup.config()
             policy = describe_retention(config.retention_days, config.retention_keeps)
-            problems += filter(None, [self.intake.disk_problem()])
             self.refusals.write(self.setup.redactor().value)
         except AfterrunError as error:
             problems.append(str(error))
@@ -217,7 +223,8 @@ class Service(GradeOperations, RunOperations, ABC):
         with self.pipeline.settling:
             found = find()
             ids = self._erase(found, f"{subject} {name!a}" + f" {users!a}" * bool(users), dry_run)
-        return Forgotten(ids, spellings, len(set(ids) - found.absent))
+        count = len(set(ids) - found.absent)
+        return Forgotten(ids, spellings, count, may_lack_key(self.database, self.key()))
 
     def expire(self, days: float, dry_run: bool = False, everything: bool = False) -> int:
         """Deletes the traces and trials that are older, and gives their count. Unless it is to

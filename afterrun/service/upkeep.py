@@ -18,6 +18,7 @@ from afterrun.store.database import StorageFault
 
 RETENTION_SECONDS = 60
 ALERT_SECONDS = 10
+PROBE_SECONDS = 2
 _LONGEST_RETRY = 60
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ def upkeep_of_server(service: Service) -> Iterator[None]:
         service.refusals.write(service.setup.redactor().value)
 
     stop, chores = threading.Event(), [Chore("noting refusals", note_refusals, 10)]
+    chores.append(Chore("trying to write", service.health.probe, PROBE_SECONDS))
     if isinstance(service, FileService):  # in a lake, one `grade --watch` does these for all
         grading = Chore("grading", lambda: service.pipeline.settle_due(time.time(), stop), 0.2)
         chores += [grading, *chores_of_grading(service, stop, idle_seconds=0.5)]

@@ -16,6 +16,7 @@ from afterrun.errors import AfterrunError, describe
 from afterrun.project import Project
 from afterrun.service.guard import Guard
 from afterrun.service.operations import Service
+from afterrun.service.tickets import Tickets
 from afterrun.store.database import StorageFault
 from afterrun.web import overview, promoting, review, runs, signing_in, sql, transcripts
 from afterrun.web.rendering import STATIC
@@ -61,14 +62,15 @@ log = logging.getLogger(__name__)
 def pages(project: Project, service: Service, guard: Guard) -> list[BaseRoute]:
     # Threads of their own, so that slow pages cannot use up those of the exporters.
     threads = CapacityLimiter(16)
+    tickets = Tickets(service.database, lambda: guard.secret_with(service.key()))
 
     def route(line: str, page: Page) -> Route:
         async def endpoint(request: Request) -> Response:
-            visit = Visit(project, service, guard, request, request.query_params)
+            visit = Visit(project, service, guard, tickets, request, request.query_params)
             try:
                 _refuse_other_sites(request.method, request.headers)
                 if page not in (signing_in.sign_in, signing_in.sign_out):
-                    guard.check_browser(request.headers, visit.ticket)
+                    await to_thread.run_sync(visit.check_access, limiter=threads)
                 if request.method == "POST":
                     visit.given = await _form_in(request)
                 response = await to_thread.run_sync(page, visit, limiter=threads)

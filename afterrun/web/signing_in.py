@@ -5,7 +5,7 @@ import re
 from starlette.responses import Response
 
 from afterrun.collector.receiver import Refused
-from afterrun.service.guard import TICKET_SECONDS
+from afterrun.service.tickets import TICKET_SECONDS
 from afterrun.web.visit import Visit, redirect
 
 
@@ -18,17 +18,19 @@ def form(visit: Visit, problem: str | None = None) -> Response:
 
 def sign_in(visit: Visit) -> Response:
     try:
-        ticket = visit.guard.ticket_for(visit.text("token") or "")
+        visit.guard.check_command({"x-api-key": visit.text("token") or ""})
     except Refused as refusal:
         return form(visit, "That is not the token." if refusal.status == 401 else str(refusal))
     then = visit.text("then") or ""
     response = redirect(then if re.match(r"/\w|/\?", then) else "/")  # never to another host
     is_secure = visit.request.headers.get("origin", "").startswith("https:")
+    ticket = visit.tickets.issue()
     response.set_cookie(visit.cookie_name, ticket, TICKET_SECONDS, secure=is_secure, httponly=True)
     return response
 
 
 def sign_out(visit: Visit) -> Response:
+    visit.tickets.end(visit.ticket)
     response = redirect("/")
     response.delete_cookie(visit.cookie_name)
     return response

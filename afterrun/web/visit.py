@@ -12,6 +12,7 @@ from afterrun.model.differences import OutcomeSummary
 from afterrun.project import Project
 from afterrun.service.guard import Guard
 from afterrun.service.operations import Explanation, Service
+from afterrun.service.tickets import Tickets
 from afterrun.store.database import StorageFault
 from afterrun.web.rendering import render
 
@@ -21,6 +22,7 @@ class Visit:
     project: Project
     store: Service
     guard: Guard
+    tickets: Tickets
     request: Request
     given: QueryParams
     """The form of a POST, or else the URL's query."""
@@ -43,6 +45,11 @@ class Visit:
         """As the browser knows this server, which may be behind a proxy."""
         is_secure = self.request.headers.get("x-forwarded-proto") == "https"
         return f"{'https' if is_secure else 'http'}://{self.request.url.netloc}"
+
+    def check_access(self) -> None:
+        """A ticket opens the web page and nothing else."""
+        if not (self.guard.needs_read_token and self.tickets.is_valid(self.ticket)):
+            self.guard.check_reader(self.request.headers)
 
     def text(self, name: str) -> str | None:
         return self.given.get(name, "").strip() or None
@@ -71,7 +78,10 @@ class Visit:
         return Explanation(found.transcript, unknown, found.grades, None)
 
     def page(self, template: str, status: int = 200, **values: object) -> Response:
+        # Other statuses may be answers to someone who has not signed in.
+        problem = self.store.health.problem() if status == 200 else None
         shared = {
+            "storage_problem": problem and problem.detail,
             "given": self.given,
             "project": self.project.root.name,
             "has_ticket": bool(self.ticket),

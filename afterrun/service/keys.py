@@ -1,0 +1,52 @@
+"""The key of stand-ins after a restore. It travels in a backup, and lives outside the store."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from afterrun.collector.sensitive import STAND_IN_START
+from afterrun.project import Project, owner_only
+from afterrun.store import backups
+from afterrun.store.database import Database
+from afterrun.store.marks import read_mark, write_mark
+
+_MISSING = "restored without key"
+
+
+def adopt_key(project: Project, database: Database) -> None:
+    """Moves the key out of a file that came from a backup, by `restore` or by hand."""
+    if not (key := backups.key_in(database)):
+        return
+    path = project.data_dir / "key"
+    if path.is_file() and (earlier := path.read_bytes().strip()) not in (key, b""):
+        write_key(path.with_name(f"key-{_digest(earlier)[:8]}"), earlier)  # tasks may be under it
+    write_key(path, key)
+    backups.drop_key(database)
+
+
+def write_key(path: Path, key: bytes) -> None:
+    draft = path.with_name(f"{path.name}.new")
+    with open(draft, "wb", opener=owner_only) as file:
+        file.write(key)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def note_key_missing(database: Database, key_in_use: bytes) -> None:
+    """Notes it only if people or sessions are stored under stand-ins."""
+    query = (
+        "SELECT id FROM internal.transcripts"
+        " WHERE contains(user_id, $1) OR contains(session_id, $1) LIMIT 1"
+    )
+    if database.rows(query, STAND_IN_START):
+        write_mark(database, _MISSING, _digest(key_in_use))
+
+
+def may_lack_key(database: Database, key_in_use: bytes) -> bool:
+    """It is false again once the user has put another key in place."""
+    return bool(read_mark(database, _MISSING) == _digest(key_in_use))
+
+
+def _digest(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()
