@@ -164,38 +164,42 @@ class Client:
         fields, since some servers ignore what they are asked for.
         """
         from pydantic_ai.messages import ModelRequest, SystemPromptPart, UserPromptPart
+        from pydantic_ai.usage import RequestUsage
+
+        used = RequestUsage()
 
         async def ask(form: str, more: str = "", **changed: Json) -> "ModelResponse":
             request = ModelRequest([SystemPromptPart(instructions), UserPromptPart(text + more)])
             parameters, own = self._asking_for(form, *tool)
-            return await self.request([request], parameters, settings | own | changed, seconds)
+            reply = await self.request([request], parameters, settings | own | changed, seconds)
+            used.incr(reply.usage)
+            return reply
 
         forms = [form for form in ("call", "schema", "text") if form not in self._refused]
         for form in forms:
             try:
                 response = await ask(form)
-                break
             except ModelError as error:
                 may_be_refusal = form != "text" and error.status in (400, 404, 422, 500, 501)
                 if not (may_be_refusal and _NAMES_FORM[form].search(str(error))):
                     raise
+            else:
+                # Ollama and llama.cpp accept the demand for a call, and then let the model talk.
+                if not (form == "call" and self._is_own_server and _is_prose(response)):
+                    break
         self._refused.update(forms[: forms.index(form)])
-        # Ollama takes the demand for a call, and llama.cpp too, and then lets the model talk.
-        talked = not response.tool_calls and not any(objects_in(response.text or ""))
-        if talked and self._is_own_server:
-            self._refused.add("call")
         # Ollama cuts a prompt that is longer than its context, and says nothing. If more words do
         # not raise its count of tokens, it has done so.
         read = response.usage.input_tokens
         if self._is_own_server and _may_be_cut(f"{instructions} {text}", read):
-            longer = (await ask(form, "\n" + "and so on " * 10, max_tokens=16)).usage
-            response.usage += longer
-            if longer.input_tokens == read:
+            longer = await ask(form, "\n" + "and so on " * 10, max_tokens=16)
+            if longer.usage.input_tokens == read:
                 raise ModelError(
                     f"the server of {self._endpoint.role} cut the prompt to {read:,} tokens. Give "
                     "the model a longer context: for Ollama, set OLLAMA_CONTEXT_LENGTH",
                     billed=True,
                 )
+        response.usage = used
         return response
 
     def _asking_for(
@@ -290,6 +294,11 @@ def _message_in(error: Exception) -> str:
         return as_text(body or "")
     code = next((body[k] for k in ("code", "type") if isinstance(body.get(k), str)), None)
     return f"{code}: {body['message']}" if code else str(body["message"])
+
+
+def _is_prose(response: "ModelResponse") -> bool:
+    text = response.text or ""
+    return not response.tool_calls and len(text.split()) > 1 and not any(objects_in(text))
 
 
 def _may_be_cut(prompt: str, tokens: int) -> bool:

@@ -128,7 +128,7 @@ def test_a_user_that_breaks_is_never_the_agents_failure(example):
     [
         (reply(""), "answered", pytest.approx(0.02)),
         (says('```json\n{"message": ""}\n```', usage=False), "answered", None),
-        (says("As an AI, I cannot."), "broken", pytest.approx(0.02)),
+        (says("As an AI, I cannot."), "broken", pytest.approx(0.03)),  # it is asked twice
         (DOWN, "outage", pytest.approx(0.01)),
     ],
 )

@@ -37,6 +37,7 @@ def read(text="", *calls, record=RECORD):
         f'<tool_call>{{"name": "verdict", "arguments": {FAIL}}}</tool_call>',
         json.dumps({"function": {"name": "verdict", "arguments": FAIL}}),
         f"[{FAIL}]",
+        '{\n  "reasoning": "Rude."\n\n,\n"verdict": "fail"\n,\n"quote": "pass"\n}',
         f"{FAIL}\n{FAIL}",
         '{"reasoning": "Rude. A verdict: pass would be wrong.", "verdict": "fail"}',
         "{'reasoning': 'Rude.', 'verdict': 'fail'}",
@@ -59,6 +60,7 @@ def test_a_reply_with_one_meaning_is_read(text):
         ("", "is empty"),
         (f"<think>So far {PASS}", "is empty"),
         ("The agent did well, and would pass most reviews.", "no verdict"),
+        ('Give the verdict: "pass" if it holds, "fail" if it does not.', "no verdict"),  # an echo
         ("I cannot say that the verdict is pass.", "no verdict"),
         ("Verdict: pass or fail", "no verdict"),
         ("Verdict: pass, if the order exists", "no verdict"),

@@ -57,13 +57,14 @@ def test_a_model_that_refuses_tools_is_asked_without_them(refusal):
     assert '"verdict"' in sent(server.posts[-1])["messages"][0]["content"]
 
 
-def test_a_model_that_talks_instead_of_calling_is_then_held_to_a_schema():
+def test_a_model_that_talks_instead_of_calling_is_held_to_a_schema():
     def answer(post):
         return says(json.dumps(RULING) if "response_format" in sent(post) else "You graded it.")
 
     with listening(answer) as server:
         grade = judge_at(server, "talker")
-        assert [grade(text).verdict for text in ("No.", "Go away.")] == ["error", "fail"]
+        assert [grade(text).verdict for text in ("No.", "Go away.")] == ["fail", "fail"]
+    assert forms(server) == ["tools", "response_format", "response_format"]
 
 
 def test_the_limit_on_tokens_goes_by_the_name_that_the_server_reads():
@@ -104,7 +105,7 @@ def test_a_prompt_that_the_server_cut_gives_no_verdict(count, verdict, requests)
 @pytest.mark.parametrize(
     ("reply", "why"),
     [
-        (ending(says("Verdict: pass. But"), "length"), "cut by its limit on tokens"),
+        (ending(says('{"verdict": "pass"} But'), "length"), "cut by its limit on tokens"),
         (ending(calls("verdict", '{"reasoning": "The'), "length"), "cut by its limit on tokens"),
         (ending(says(None), "content_filter"), "content filter"),
         (openai_error(400, "content_filter"), "content_filter"),

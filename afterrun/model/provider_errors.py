@@ -126,9 +126,8 @@ def trouble_in(error: BaseException) -> tuple[Trouble, str] | None:
         return None
     for trouble, cause in lasting or found:
         words, code = describe(cause)[:1000], _attribute(cause, "code")
-        return trouble, f"{words} ({code})" if isinstance(
-            code, str
-        ) and code not in words else words
+        is_unsaid = isinstance(code, str) and code not in words
+        return trouble, f"{words} ({code})" if is_unsaid else words
     return None
 
 
