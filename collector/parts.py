@@ -5,7 +5,12 @@ import warnings
 from contextlib import suppress
 
 from afterrun.collector.attributes import first, mapping, sequence, snake_case, text
-from afterrun.collector.placeholders import missing_as, partly_missing, wholly_missing
+from afterrun.collector.placeholders import (
+    missing_as,
+    missing_from_message,
+    partly_missing,
+    wholly_missing,
+)
 from afterrun.collector.steps import Said, ToolResult
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, decoded, dump_json, encodable, parse_json
@@ -66,7 +71,7 @@ def add_part(said: Said, part: Json) -> None:
 
 
 def add_text(said: Said, words: str | None) -> None:
-    if missing := missing_as(words):
+    if missing := missing_from_message(words):
         said.hidden = missing
     elif words:
         said.text = f"{said.text}\n{words}" if said.text else words

@@ -26,6 +26,7 @@ _MASK = re.compile(
 )
 _OBJECT = re.compile(
     r"""<(?:[\w.<>\[\]]+[ ]object|function|bound[ ]method)[ ](?:\S+[ ])?at[ ]0x[0-9a-fA-F]+>
+    | <[\w.]+[ ]object>
     | <(?:Task|Future)[ ](?:pending|finished|at[ ]0x).*>
     # Langfuse writes only the name of the type.
     | <(?:(?:async_)?generator|coroutine|\w+_iterator
@@ -38,6 +39,11 @@ _OBJECT = re.compile(
     """,
     re.VERBOSE,
 )
+_RESPONSE = re.compile(
+    r"<\w*Response \[\d{3}[^\]]{0,40}\].{0,200}>"
+    r"|(?:ChatCompletion|ModelResponse|Response|Message)(?:Chunk|Stream)?\(id='.*\)"
+    r"|(?:AIMessage(?:Chunk)?|RunResult(?:Streaming)?|StreamedRunResult)\(\w+=.*\)"
+)
 
 
 def missing_as(value: Json) -> Missing | None:
@@ -47,6 +53,11 @@ def missing_as(value: Json) -> Missing | None:
     if _MASK.fullmatch(value):
         return "masked"
     return "object" if _OBJECT.fullmatch(value) else None
+
+
+def missing_from_message(words: str | None) -> Missing | None:
+    """A response's repr is nobody's words, though from a tool it is a result with a status."""
+    return missing_as(words) or ("object" if words and _RESPONSE.fullmatch(words) else None)
 
 
 def wholly_missing(value: Json) -> Missing | None:

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from afterrun.collector.chat_log import ChatLogReader, transcript_of
-from afterrun.collector.placeholders import missing_as
+from afterrun.collector.placeholders import missing_from_message
 from helpers import asks, assembled, chat, returns, said, span, tool_span
 
 
@@ -34,6 +34,7 @@ OBJECTS = [
     *(repr(reply()), coroutine_repr(), repr(n for n in ()), repr(io.BytesIO()), repr(Future())),
     *(repr(map(str, ())), repr(coroutine_repr), "<async_generator>", "<AsyncStream>"),
     *("[object Object]", "[object Object],[object Object]", "[object ReadableStream]"),
+    *("<openai.Stream object>", "<Response [200 OK]>", "ChatCompletion(id='c', choices=[])"),
     *("Promise { <pending> }", "reactor.core.publisher.FluxMap@5f3a4b1c"),
 ]
 CONTENT = [
@@ -76,8 +77,8 @@ def test_an_answer_that_is_only_like_one_stays(text):
 
 @given(st.sampled_from(MASKS + OBJECTS), st.from_regex(r"[A-Za-z]{1,9}", fullmatch=True))
 def test_only_a_whole_value_is_a_placeholder(text, word):
-    assert missing_as(f" {text}\n")
-    assert not missing_as(f"{word} {text}") and not missing_as(f"{text} {word}")
+    assert missing_from_message(text)
+    assert not any(map(missing_from_message, [f"{word} {text}", f"{text} {word}"]))
 
 
 @pytest.mark.parametrize("text", EITHER, ids=lambda text: text[:12])
@@ -100,7 +101,8 @@ def test_hidden_arguments_and_results_are_not_known(text):
         assert calls(hidden, "ok") == [(None, True, False)] * 3
     for hidden in (text, {"result": text}, [{"type": "text", "text": text}]):
         assert calls({}, hidden) == [({}, False, False)] * 3
-    assert calls({}, {"id": 7, "ssn": text}) == [({}, True, True)] * 3
+    for kept in ({"id": 7, "ssn": text}, "<Response [404]>"):
+        assert calls({}, kept) == [({}, True, True)] * 3
 
 
 STREAM = "<openai.Stream object at 0x10a2f>"
