@@ -79,7 +79,7 @@ def grade(
     marks = marks_in(episode)
 
     def graded(guess: Guess) -> Grade:
-        return run(_episode_with(episode, guess), _filled(settings, guess))
+        return run(_episode_with(episode, guess), filled(settings, guess))
 
     usual = _usual(marks, 0)
     first = graded(usual)
@@ -235,13 +235,13 @@ def _episode_with(episode: Episode, guess: Guess) -> Episode:
     if not guess:
         return episode
     return Episode(
-        _filled(episode.transcript, guess),
-        lambda: _filled(episode.outcome, guess),
-        lambda: _filled(episode.reference_outcome, guess),
+        filled(episode.transcript, guess),
+        lambda: filled(episode.outcome, guess),
+        lambda: filled(episode.reference_outcome, guess),
     )
 
 
-def _filled(value: Any, guess: Guess, is_data: bool = False) -> Any:
+def filled(value: Any, guess: Guess, is_data: bool = False) -> Any:
     """A copy with the guesses in place of their marks. Only JSON data can hold a number."""
     if isinstance(value, str):
         if MARK_START not in value:
@@ -252,11 +252,11 @@ def _filled(value: Any, guess: Guess, is_data: bool = False) -> Any:
     if isinstance(value, dict):
         made = copy(value)
         made.clear()
-        made.update({_filled(k, guess): _filled(item, guess, True) for k, item in value.items()})
+        made.update({filled(k, guess): filled(item, guess, True) for k, item in value.items()})
         return made
     if type(value) in (list, tuple, set, frozenset):
-        return type(value)(_filled(item, guess, is_data) for item in value)
+        return type(value)(filled(item, guess, is_data) for item in value)
     if is_dataclass(value) and not isinstance(value, type):
-        parts = {f.name: _filled(getattr(value, f.name), guess) for f in fields(value) if f.init}
+        parts = {f.name: filled(getattr(value, f.name), guess) for f in fields(value) if f.init}
         return replace(value, **parts)
     return value

@@ -47,7 +47,7 @@ def test_spellings_of_one_value_get_spellings_of_one_stand_in():
 
 def test_a_name_is_found_where_no_space_sets_it_apart():
     made = anonymised({"name": "王小明", "text": "我是王小明。"}, "name")
-    assert made["text"] == f"我是{made['name']}。" and made["name"].isascii()
+    assert made["text"] == f"我是{made['name']}。" and re.fullmatch("[^王小明a-z]{3}", made["name"])
 
 
 def test_a_named_field_is_found_in_a_repr_and_by_its_parent():

@@ -4,15 +4,27 @@ import re
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from datetime import date
 
+from afterrun.graders.entries import Options
 from afterrun.model.effects import RecordId
 from afterrun.model.values import Json, dump_json, split_path
 from afterrun.project import Project, secret_key
 from afterrun.replay.promotion.expectations import path_entry
-from afterrun.replay.promotion.fields import Named, values_in
+from afterrun.replay.promotion.fields import About
 from afterrun.replay.promotion.personal import Anonymiser
 from afterrun.replay.rules import Rules
 from afterrun.replay.rules_file import as_data
+
+Holder = tuple[dict[str, Json], Sequence[str], str]
+"""A mapping, those of its keys whose values are replaced, and the table or tool that it is of."""
+
+# All else is replaced, so that a new part of the format leaks nothing.
+_OUR_OWN = {"format", "suite", "now", "tool", "model", "failed", "causes", "role", "schema"}
+_HANDLED_APART = {
+    *("history", "graders", "reference", "recorded", "recordings", "seed", "partial", "borrowed"),
+    *("tools", "harness", "calls", "tool_calls", "tool_call_id", "state", "name", "first", "then"),
+}
 
 
 @dataclass
@@ -29,11 +41,15 @@ def anonymise(
     document: dict[str, Json], project: Project, rules: Rules, fields: Sequence[str]
 ) -> Anonymised:
     document, config = deepcopy(document), project.config()
-    places = [(holder, key) for holder, keys in _holders(document) for key in keys if key in holder]
+    places = [(h, key, of) for h, keys, of in _holders(document) for key in keys if key in h]
     expectations, seed = _expectations(document), document.get("seed", {})
     # An expected value is as personal as the field that it is expected in.
-    expected = [_nested(split_path(e["path"])[2:], e.get("equals")) for e in expectations]
-    data = [[holder[key] for holder, key in places], expected, [[*r] for r in seed.values()]]
+    paths = [(split_path(entry["path"]), entry.get("equals")) for entry in expectations]
+    data = [
+        *(About(of, holder[key]) for holder, key, of in places),
+        *(About(path[0], _nested(path[2:], value)) for path, value in paths),
+        *(About(table, [*rows]) for table, rows in seed.items()),
+    ]
     anonymiser = Anonymiser(
         secret_key(project),
         [*config.personal, *config.redact.fields, *fields],
@@ -41,40 +57,52 @@ def anonymise(
         data,
         {key for rows in seed.values() for key in rows},
         _words_of(rules),
+        date.fromisoformat(document["now"][:10]) if "now" in document else None,
     )
-    for holder, key in places:
+    for holder, key, _ in places:
         holder[key] = anonymiser.value(holder[key])
+    # `such as John` there would give away the stand-in of a customer called John.
+    for holder, keys in _prose_in([document.get("tools"), document["harness"]["tools"]]):
+        for key in keys:
+            is_shared = key == "description" and isinstance(holder[key], str)
+            holder[key] = (
+                anonymiser.shared(holder[key]) if is_shared else anonymiser.value(holder[key])
+            )
     for entry in expectations:
         _replace_expectation(entry, anonymiser)
     real_keys = {(table, anonymiser.text(key)): key for table in seed for key in seed[table]}
     _replace_keys(document, anonymiser)
-    seen = {place for place, _ in values_in(data)}
-    unused = [name for name in fields if not any(map(Named([name]).__contains__, seen))]
-    return Anonymised(document, anonymiser.suspects(), unused, real_keys)
+    return Anonymised(document, anonymiser.suspects(), anonymiser.unused(fields), real_keys)
 
 
-def _holders(document: dict[str, Json]) -> Iterator[tuple[dict[str, Json], Sequence[str]]]:
+def _holders(document: dict[str, Json]) -> Iterator[Holder]:
     """Only values are replaced: a field that the user names may be called like one of our keys."""
+
+    def rest_of(holder: dict[str, Json], source: str = "") -> Holder:
+        return holder, [key for key in holder if key not in _OUR_OWN | _HANDLED_APART], source
+
     recorded, reference = document["recorded"], document.get("reference", {})
-    yield document, ("input", "turns", "context")
-    for holder in [*document.get("seed", {}).values(), document.get("partial", {})]:
-        yield holder, list(holder)
-    yield recorded, ("answer", "session", "transcript")
-    yield reference, ("answer",)
+    yield from map(rest_of, (document, recorded, reference))
+    for table, rows in document.get("seed", {}).items():
+        yield rows, list(rows), table
+    yield document.get("partial", {}), list(document.get("partial", {})), ""
     for call in [*recorded.get("calls", []), *document.get("recordings", [])]:
-        yield call, ("arguments", "result", "error", "found")
+        yield rest_of(call, call["tool"])
     for call in reference.get("calls", []):
-        yield call, list(call)
+        yield from ((call, [tool], tool) for tool in call)
+    tools = {}
     for message in document.get("history", []):
-        yield message, ("content",)
-        yield from ((call["function"], ("arguments",)) for call in message.get("tool_calls", []))
+        for call in message.get("tool_calls", []):
+            tools[call.get("id")] = call["function"]["name"]
+            yield call["function"], ("arguments",), call["function"]["name"]
+        yield rest_of(message, tools.get(message.get("tool_call_id"), ""))
     for entry in (entry for entry in document["graders"] if isinstance(entry, dict)):
-        yield entry, ("unchanged", "only_changed", "contains", "not_contains")
-        calls = [entry.get("called"), entry.get("not_called")]
-        yield from ((call, ("arguments",)) for call in calls if isinstance(call, dict))
-    yield from _prose_in(document.get("tools"))
-    yield document["harness"], ("system_prompt",)
-    yield from _prose_in(document["harness"]["tools"])
+        for kind in (kind for kind in entry if kind not in ("state", *Options.model_fields)):
+            if isinstance(entry[kind], dict) and kind != "json_schema":
+                yield rest_of(entry[kind], str(entry[kind].get("tool", "")))
+            elif kind not in ("called", "not_called", "json_schema"):
+                yield entry, (kind,), ""
+    yield document["harness"], ("system_prompt",), ""
 
 
 def _prose_in(schema: Json) -> Iterator[tuple[dict[str, Json], Sequence[str]]]:

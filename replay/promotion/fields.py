@@ -1,17 +1,43 @@
-"""Which fields hold personal data, going by their names."""
+"""Which fields hold personal data, going by their names and by the records that they are in."""
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal, NamedTuple
 
 from afterrun.model import naming
 from afterrun.model.values import Json, as_text, decoded
+from afterrun.replay.promotion import birthdays, identifiers, prose, text_fields
+from afterrun.replay.promotion.lexicon import WORD, folded, is_unspaced, lexicon
 
 Place = tuple[str, ...]
 """The keys that lead to a value."""
+Kind = Literal["name", "address", "house", "postcode", "birthday", "identifier", "thing"]
+"""A `thing` is the name of a product or a place, which stays."""
 
-_PHONE = naming.word_set("phone phones mobile telephone tel cell fax whatsapp telefone celular")
+_PHONE = naming.word_set(
+    "phone phones mobile telephone tel cell fax whatsapp telefone celular telefono telefon handy "
+    "telefonnummer phonenumber телефон 电话 電話番号"
+)
 _EMAIL = naming.word_set("email emails mail")
-_NAME = naming.word_set("name names surname firstname lastname fullname nome sobrenome nombre")
+_NAME = naming.word_set("name names nome nombre nom naam namn navn 名前 名字 이름")
+_NAME_PART = re.compile(
+    r"(^|_)((first|last|middle|given|family|maiden|sur|fore|full|nick|[fl])_?names?|(vor|nach|zu"
+    r"|familien|geburts)name|prenoms?|nom_(de_famille|complet)|sobrenome|apellidos?(_\w+)?|cognome"
+    r"|(nome|nombre)_completo|(voor|achter)naam|imie|nazwisko|(for|efter|etter)na[mv]n|soyad"
+    r"|имя|фамилия|отчество|фио|姓名?|名|氏名|성명|name_(first|last|middle|given|family|full))$"
+)
+_STREET = re.compile(
+    r"(^|_)(street(_?name|_?address)?|addr(ess(es)?)?(_?lines?|_full|_formatted)?|stra(ss|ß)e"
+    r"|\w*anschrift|\w*adresse|rua|logradouro|endereco(_\w+)?|morada|direccion|calle|domicilio|rue"
+    r"|indirizzo|straat|adres|ulica|адрес|улица|住所|地址|주소)$"
+)
+_NO_STREET = naming.word_set("ip mac email mail wallet server host web memory contract remote bind")
+_HOUSE = naming.word_set("number numero no nr hausnummer huisnummer apt apartment unit suite flat")
+_POSTCODE = re.compile(
+    r"(^|_)(zip(_?code)?|post(al)?_?code|postal|plz|postleitzahl|cep|邮编|郵便番号|индекс)$"
+)
 _PRIVATE = naming.word_set(
     "surname firstname lastname fullname address street endereco direccion zip zipcode postcode "
     "postal cep birth birthday birthdate dob ssn cpf cnpj nif passport iban ip license licence "
@@ -21,8 +47,42 @@ _PEOPLE = naming.word_set(
     "customer user client patient member employee contact person people guest passenger student "
     "candidate lead sender recipient requester cliente usuario paciente"
 )
+_ROLES = _PEOPLE | naming.word_set(
+    "holder cardholder owner author assignee reporter manager buyer payee payer beneficiary "
+    "applicant tenant driver traveler traveller attendee participant subscriber spouse guardian "
+    "dependent parent child doctor physician insured policyholder profile staff titular kunde "
+    "kunden mitarbeiter inhaber kontoinhaber empfanger utilisateur passageiro pasajero klant "
+    "destinatario клиент 客户"
+)
+_THINGS = naming.word_set(
+    "product item sku variant article catalog inventory plan brand store shop hotel restaurant "
+    "warehouse branch venue office airport company business merchant organization organisation "
+    "produto producto produit produkt artikel loja tienda"
+)
+_FOR_SALE = naming.word_set("price sku stock brand preco precio prix preis cuisine rating")
+_WHERE = naming.word_set("city town state province country cidade ciudad ville stadt ort brand")
+_WRAPPERS = naming.word_set(
+    "data body result results row rows record records response content value values node nodes "
+    "edge edges attributes fields properties payload json details info entities"
+)
+_WHICH_NAME = naming.word_set("display new old real legal preferred billing shipping on card")
 _KIND = naming.word_set("color colour cor status type kind category material size style")
-_QUOTED_PAIR = re.compile(r"""(\w{1,64})\\*['"]?\s?[:=]\s?\\*(['"])(.{1,500}?)\\*\2""")
+
+
+@dataclass(frozen=True)
+class About:
+    """Data, with the table or the tool that it is from."""
+
+    source: str
+    data: Json
+
+
+class Field(NamedTuple):
+    place: Place
+    text: str
+    record: dict[str, Json]
+    source: str
+    is_in_text: bool = False
 
 
 class Named:
@@ -43,23 +103,152 @@ class Named:
         return bool(place) and self._known[place]
 
 
-def values_in(data: Json, place: Place = ()) -> Iterator[tuple[Place, str]]:
-    """Also those inside JSON text, and the quoted ones of a `repr` or of JSON that was cut."""
+def fields_in(
+    data: Json, place: Place = (), record: dict[str, Json] | None = None, source: str = ""
+) -> Iterator[Field]:
+    """Every value, also those inside JSON text and those that other text names."""
     data = unpacked(data)
-    if isinstance(data, dict):
+    if isinstance(data, About):
+        yield from fields_in(data.data, place, None, data.source)
+    elif isinstance(data, dict):
         for name, value in data.items():
-            yield from values_in(value, (*place, name))
+            yield from fields_in(value, (*place, name), data, source)
+        for row in _rows_of(data):
+            yield from fields_in(row, place, None, source)
     elif isinstance(data, list):
         for item in data:
-            yield from values_in(item, place)
+            yield from fields_in(item, place, record, source)
     elif not isinstance(data, bool | None) and (text := as_text(data)):
-        yield place, text
-        for name, _, value in _QUOTED_PAIR.findall(text) if "'" in text or '"' in text else ():
-            yield (*place, name), as_text(decoded(f'"{value}"')).strip('"')
+        yield Field(place, text, record or {}, source)
+        for holder, pairs in text_fields.records_in(text) if len(text) > 5 else ():
+            inner = dict(pairs[: text_fields.MOST_PAIRS])
+            for name, value in pairs:
+                value = as_text(decoded(f'"{value}"')).strip('"')
+                yield Field((*place, *filter(None, [holder]), name), value, inner, source, True)
+
+
+def _rows_of(table: dict[str, Json]) -> Iterator[dict[str, Json]]:
+    """Of a result that lists its columns once."""
+    columns, rows = table.get("columns"), table.get("rows") or table.get("data")
+    if isinstance(columns, list) and isinstance(rows, list):
+        names = [as_text(one.get("name") if isinstance(one, dict) else one) for one in columns]
+        yield from (dict(zip(names, row, strict=False)) for row in rows if isinstance(row, list))
 
 
 def unpacked(value: Json) -> Json:
     return decoded(value) if isinstance(value, str) and value[:1] in ("{", "[") else value
+
+
+def kind_of(field: Field) -> Kind | None:
+    place, text = field.place, field.text.strip()
+    if not place or not text or len(text) > 300:
+        return None
+    own, both = _words(place[-1]), "_".join(_words(*place[-2:]))
+    name = "_".join(own)
+    if birthdays.BIRTH.search(name) and any(birthdays.dates_in(text)):
+        return "birthday"
+    if identifiers.VALUE.fullmatch(text) and not naming.is_date(text):
+        label = identifiers.LABEL.search(both)
+        # Not `passport_expiry`, but `passport.number`.
+        is_number = label and set(both[label.end() :].split("_")) <= {"", "num", "id", *_HOUSE}
+        if is_number or name in ("sin", "nir"):
+            return "identifier"
+    if not _WHERE.isdisjoint(own[-1:]):
+        return "thing"
+    if kind := _address_part(field, own, text):
+        return "thing" if _holder(field, skipping_addresses=True) in _THINGS else kind
+    return _whose_name(field, own, text)
+
+
+def _address_part(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
+    name, has_digit = "_".join(own), any(map(str.isdecimal, text))
+    if _POSTCODE.search(name) and has_digit and re.fullmatch(r"[A-Za-z0-9 -]{3,10}", text):
+        return "postcode"
+    if name in ("line", "lines", "formatted") or not _HOUSE.isdisjoint(own[-1:]):
+        keys = [*field.place[-2:-1], *field.record]
+        if not any(_STREET.search("_".join(_words(key))) or _POSTCODE.search(key) for key in keys):
+            return None
+        if own[-1] in _HOUSE:
+            is_own = len(own) == 1 or own[0] in ("house", "street", "building", "apartment")
+            return "house" if is_own and has_digit and len(text) < 7 else None
+    elif not _STREET.search(name) or not _NO_STREET.isdisjoint(own):
+        return None
+    is_street = WORD.search(text) and not re.search(r"@|://|[{}<>]", text)
+    if field.is_in_text:  # where `address: please confirm it` is no address
+        return "address" if is_street and has_digit and len(text.split()) in range(2, 14) else None
+    has_words = " " in text or text.isalpha() or is_unspaced(text)
+    return "address" if is_street and has_words and (has_digit or not text.islower()) else None
+
+
+def _whose_name(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
+    is_name_like = prose.is_shaped_like_a_name(text) and (
+        not field.is_in_text or not text.islower()
+    )
+    if _NAME_PART.search("_".join(own)) or _NAME_PART.search("_".join(_words(*field.place[-2:]))):
+        return "name" if is_name_like else None
+    rest = [_singular(word) for word in own if word not in _NAME | _WHICH_NAME]
+    if _NAME.isdisjoint(own):
+        if rest[-1:] == ["title"] or not _THINGS.isdisjoint(rest[-1:]):
+            return "thing" if rest[-1] != "title" or _is_for_sale(field) else None
+        is_role = not _ROLES.isdisjoint(rest[-1:]) or rest[-1:] in (["by"], ["assigned", "to"])
+        return "name" if is_role and is_name_like and _may_be_someone(text) else None
+    holder = _holder(field)
+    if not _THINGS.isdisjoint(rest) or (not rest and _is_for_sale(field)):
+        return "thing"
+    if not is_name_like:
+        return None
+    is_person = not _ROLES.isdisjoint(rest) or (not rest and _has_personal_fields(field))
+    is_person = is_person and holder not in _THINGS
+    if own in (("user", "name"), ("username",)) and text.islower():  # a login
+        return None
+    if is_person or (not rest and holder in _ROLES):
+        return "name" if not _is_ordinary_phrase(text) else None
+    if holder in _THINGS - {"item"}:
+        return "thing"
+    return "name" if prose.reads_as_a_name(text) else None
+
+
+def _may_be_someone(text: str) -> bool:
+    """In a field such as `owner`, which may also hold a login, a team or a company."""
+    words = WORD.findall(folded(text))
+    if len(words) == 1:
+        return text.istitle() and lexicon().is_only_a_first_name(words[0])
+    is_capitalised = text[0].isupper() and " " in text
+    return is_capitalised and (prose.reads_as_a_name(text) or lexicon().words.isdisjoint(words))
+
+
+def _is_ordinary_phrase(text: str) -> bool:
+    known = lexicon()
+    return all(w in known.words and not known.is_name(w) for w in WORD.findall(folded(text)))
+
+
+def _holder(field: Field, skipping_addresses: bool = False) -> str:
+    """The noun for the record that holds the field."""
+    for key in reversed(field.place[:-1]):
+        words = _words(key)
+        is_address = skipping_addresses and _STREET.search("_".join(words))
+        if words and words[-1] not in _WRAPPERS and not naming.is_code(key) and not is_address:
+            return _singular(words[-1])
+    own = [word for word in _words(field.place[-1])[:1] if skipping_addresses and word in _THINGS]
+    return "".join(own or naming.tool_subject(field.source)[-1:])
+
+
+def _is_for_sale(field: Field) -> bool:
+    keys = {word for key in field.record for word in _words(key)}
+    return not _has_personal_fields(field) and bool(keys & (_FOR_SALE | {"product"}))
+
+
+def _has_personal_fields(field: Field) -> bool:
+    for key, value in field.record.items():
+        words = _words(key)
+        name = "_".join(words)
+        if birthdays.BIRTH.search(name) or identifiers.LABEL.search(name):
+            return True
+        if name in ("email", "e_mail", "email_address", "street", "address") or name in _PHONE:
+            return _FOR_SALE.isdisjoint(word for key in field.record for word in _words(key))
+        if words[-1:] in (("type",), ("kind",)) and as_text(value).lower() in _PEOPLE - {"user"}:
+            return True
+    return False
 
 
 def is_phone(place: Place, text: str) -> bool:
@@ -76,17 +265,27 @@ def is_email(place: Place, text: str) -> bool:
 
 
 def is_name(place: Place) -> bool:
-    return not _NAME.isdisjoint(_words(*place[-2:]))
+    return not _NAME.isdisjoint(words := _words(*place[-2:])) or bool(
+        _NAME_PART.search("_".join(words))
+    )
+
+
+def is_persons_id(place: Place) -> bool:
+    words = _words(*place[-1:])
+    return words[-1:] in (("id",), ("username",), ("login",)) and not {
+        *_ROLES,
+        "username",
+    }.isdisjoint(words)
 
 
 def is_ordinary(place: Place, text: str) -> bool:
     """A customer called Brown does not make `color: brown` personal, nor Mia `origin: MIA`."""
     is_kind = text.islower() and not _KIND.isdisjoint(_words(*place[-1:]))
-    return is_kind or bool(place and re.fullmatch("[A-Z]{2,3}", text))
+    return is_kind or bool(place and re.fullmatch("[A-Z]{2,3}", text) and not is_name(place))
 
 
 def looks_personal(field: str) -> bool:
-    return not (_PRIVATE | _NAME).isdisjoint(_words(field))
+    return not _PRIVATE.isdisjoint(_words(field))
 
 
 def is_about_people(table: str, fields: Sequence[str]) -> bool:
@@ -95,9 +294,15 @@ def is_about_people(table: str, fields: Sequence[str]) -> bool:
     return not words.isdisjoint(_PEOPLE | _PRIVATE | _PHONE | _EMAIL)
 
 
-def _words(*keys: str) -> list[str]:
-    return [re.sub(r"\d", "", word) for key in keys for word in naming.words(key)]
+@lru_cache(maxsize=8192)
+def _words(*keys: str) -> tuple[str, ...]:
+    found = (re.sub(r"\d", "", folded(word)) for key in keys for word in naming.words(key))
+    return tuple(filter(None, found))
+
+
+def _singular(word: str) -> str:
+    return word[:-1] if word[-1] == "s" and word[:-1] in _ROLES | _THINGS else word
 
 
 def _last_noun(key: str) -> list[str]:
-    return [word for word in _words(key) if word not in ("", "number", "numbers", "no")][-1:]
+    return [word for word in _words(key) if word not in ("number", "numbers", "no")][-1:]

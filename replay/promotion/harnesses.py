@@ -44,7 +44,7 @@ class TracedHarness:
             # A task must not share a file that was written when less was being replaced.
             config = project.config()
             hidden = {*personal, *config.personal, *config.redact.fields, *config.redact.patterns}
-            parts["replaced"] = as_text(sorted(hidden))
+            parts["replaced"] = as_text(["people", *sorted(hidden)])
         return cls(project.harnesses_dir / f"{harness_id(parts)}.yaml", harness)
 
     def keep(self) -> None:

@@ -1,19 +1,30 @@
-"""Replaces personal data with stand-ins of the same format, the same everywhere."""
+"""Replaces personal data with stand-ins of the same type and shape, the same everywhere."""
 
 import re
-from collections.abc import Collection, Container, Iterator, Sequence
-from urllib.parse import quote, unquote
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from datetime import date
+from itertools import islice, product
 
 from afterrun.collector import sensitive
+from afterrun.collector.id_labels import Label
 from afterrun.model import naming
+from afterrun.model.redacted import MARK
 from afterrun.model.values import Json, as_text, decoded
-from afterrun.replay.promotion import fields
-from afterrun.replay.promotion.fields import Named, Place
-from afterrun.replay.promotion.spellings import Span, Spellings, is_findable, is_long_number
-from afterrun.replay.promotion.stand_ins import StandIns, digits_of
+from afterrun.replay.promotion import birthdays, fields, identifiers, spellings
+from afterrun.replay.promotion.addresses import Streets
+from afterrun.replay.promotion.fields import Field, Named, Place
+from afterrun.replay.promotion.findings import findings_in
+from afterrun.replay.promotion.lexicon import WORD, folded, is_unspaced
+from afterrun.replay.promotion.spellings import Names, Unescaped, Values, digits_of, is_findable
+from afterrun.replay.promotion.stand_ins import StandIns, day_in
 
-_REDACTED = re.compile(rf"{sensitive.STAND_IN_START}[\w@.-]+")
-_EMAIL_IN_A_URL = re.compile(r"(?<![\w.%-])[\w.%-]{1,200}%40[\w-]{1,63}(?:\.[\w-]{1,63})+")
+Edit = tuple[int, int, str]
+"""The start and end of a piece of text, and what replaces it."""
+
+_TOKEN = re.compile(r"[^\W\d_]+|\d+")
+_LAST_FOUR = re.compile(
+    r"(?:end(?:s|ing)(?: in| with)?|last.?(?:four|4)\D{0,12}|final|[*•x]{2})\W{0,3}(\d{4})(?!\d)"
+)
 
 
 class Anonymiser:
@@ -25,26 +36,70 @@ class Anonymiser:
         data: Json,
         record_keys: Collection[str] = (),
         field_names: Container[str] = (),
+        today: date | None = None,
     ) -> None:
-        """`data` is all that will be replaced: a named field's value also stands in its prose."""
-        self._made, self._named, self._field_names = StandIns(key), Named(named), field_names
+        """`data` is all that will be replaced: a field's value also stands in its prose."""
+        self._named, self._field_names, self._record_keys = Named(named), field_names, record_keys
         self._patterns = [re.compile(pattern) for pattern in patterns]
-        self._found = [one for one in fields.values_in(data) if not _REDACTED.fullmatch(one[1])]
+        self._fields = [one for one in fields.fields_in(data) if not MARK.fullmatch(one.text)]
         # What refers to such a key cannot be told from other text, so it could not follow.
         self._kept = {key for key in record_keys if not is_findable(key)}
-        self._record_keys = record_keys
-        own = [(place, text) for place, text in self._found if self._is_named(place, text)]
-        texts = {text for _, text in self._found}
-        self._values = {text for _, text in own}
-        emails = {text for place, text in self._found if fields.is_email(place, text)}
+        texts = {Unescaped(one.text).text for one in self._fields}
+        present = {word for text in [*texts, *record_keys] for word in _TOKEN.findall(folded(text))}
+        self._made = StandIns(key, present, today)
+        self._found = findings_in(self._fields)
+        own = [one for one in self._fields if self._is_named(one.place, one.text)]
+        self._own_values = {one.text for one in own}
+        self._know_numbers(texts)
+        self._know_words(own, texts)
+        self._done: dict[tuple[str, bool, bool], str] = {}
+
+    def _know_numbers(self, texts: set[str]) -> None:
+        found, made = self._found, self._made
+        self._labels: dict[str, Label] = {}
+        for one in self._fields:
+            for value, label in sensitive.labels_in(f'{"_".join(one.place[-2:])}="{one.text}'):
+                self._labels[value] = sensitive.strongest(label, self._labels.get(value)) or label
+        self._in_phone_fields = {f.text for f in self._fields if fields.is_phone(f.place, f.text)}
         phones = {digits for text in texts for _, _, digits in sensitive.PHONES.find(text)}
-        in_phone_fields = {text for place, text in self._found if fields.is_phone(place, text)}
-        phones |= set(map(digits_of, in_phone_fields))
-        names = {text for place, text in own if fields.is_name(place)}
-        values = (self._values - in_phone_fields) | emails
-        ordinary = {text for place, text in self._found if fields.is_ordinary(place, text)}
-        self._spellings = Spellings(self._made, values, names, phones, ordinary)
-        self._done: dict[tuple[str, bool], str] = {}
+        self._phones = spellings.with_any_prefix(
+            phones | set(map(digits_of, self._in_phone_fields))
+        )
+        numbers = filter(spellings.is_long_number, self._own_values - self._in_phone_fields)
+        self._numbers = spellings.in_any_grouping(map(digits_of, numbers))
+        accounts = sorted(set(map(identifiers.compact, found.identifiers)))
+        self._identifiers = spellings.in_any_grouping(accounts)
+        cards = {card for text in texts for *_, card in sensitive.CARDS.find(text, self._labels)}
+        self._last_fours = {one[-4:]: made.identifier(one)[-4:] for one in accounts}
+        self._last_fours |= {card[-4:]: made.card(card)[-4:] for card in sorted(cards)}
+        days = found.birthdays | set(filter(None, map(day_in, self._own_values)))
+        self._days = {day: made.day(day) for day in sorted(days) if 2 < day.year < 9998}
+
+    def _know_words(self, own: list[Field], texts: set[str]) -> None:
+        found, made = self._found, self._made
+        names = found.names | {one.text for one in own if fields.is_name(one.place)}
+        ordinary = {one.text for one in self._fields if fields.is_ordinary(one.place, one.text)}
+        self._names = Names(names, ordinary | found.things)
+        self._streets = Streets(found.streets, found.houses)
+        unspaced = {word for name in names for word in WORD.findall(name) if is_unspaced(word)}
+        for word in sorted(self._names.words | self._streets.names | unspaced):
+            made.add_name(word)
+        for word, parts in self._names.joined.items():
+            made.add_joined(word, parts)
+        emails = {one.text for one in self._fields if fields.is_email(one.place, one.text)}
+        values = self._own_values - self._in_phone_fields - names
+        whole = values | emails | found.postcodes | set(filter(is_unspaced, found.streets))
+        self._values = Values(whole, values, ordinary)
+        domains = {m.partition("@")[2] for text in texts for *_, m in sensitive.EMAILS.find(text)}
+        self._domains = spellings.any_of(map(re.escape, domains))
+        # A person's whole name is replaced even where it is part of a thing's.
+        people = spellings.any_of(re.escape(folded(n)) for n in names if " " in n.strip())
+        things = {folded(thing) for thing in found.things - self._own_values if " " in thing}
+        self._things = spellings.any_of(
+            re.escape(t)
+            for t in things
+            if not people.search(t) and t not in map(folded, found.streets)
+        )
 
     def value(self, value: Json, place: Place = ()) -> Json:
         if isinstance(value, dict):
@@ -54,69 +109,152 @@ class Anonymiser:
         if isinstance(value, bool | None):
             return value
         if isinstance(inner := fields.unpacked(value), dict | list):
-            replaced = self.value(inner, place)
-            return value if replaced == inner else as_text(replaced)
+            if (replaced := self.value(inner, place)) == inner:
+                return value
+            # Its layout stays, if replacing in the text itself gives the same.
+            return text if decoded(text := self.text(value)) == replaced else as_text(replaced)
         text = as_text(value)
         is_named = self._is_named(place, text)
+        if text in self._last_fours and place and _LAST_FOUR.match(f"{place[-1].lower()} {text}"):
+            new = self._last_fours[text]
+            return new if isinstance(value, str) else int(new)
+        # A value too short or too ordinary to be found by its text is found by its field.
+        is_found = (
+            bool(place) and (place[-1], text) in self._found.fields and text not in self._kept
+        )
+        is_named = is_named or (is_found and self.text(text) == text)
         if isinstance(value, str):
             return self.text(text, is_named)
         # An amount may equal a postcode by chance.
         is_id = text in self._record_keys or any(map(naming.is_id, place[-1:]))
-        is_long = isinstance(value, int) and is_long_number(text)
-        return decoded(self.text(text, is_named)) if is_named or is_id or is_long else value
+        is_long = isinstance(value, int) and spellings.is_long_number(text)
+        is_personal = is_named or is_found or is_id or is_long
+        return decoded(self.text(text, is_named)) if is_personal else value
 
-    def text(self, text: str, is_named: bool = False) -> str:
-        if (text, is_named) not in self._done:
+    def text(self, text: str, is_named: bool = False, is_shared: bool = False) -> str:
+        """Text that `is_shared` by all customers holds a first name only as an example."""
+        if (text, is_named, is_shared) not in self._done:
             rest = self._made.anything if is_named else str
             pieces, position = [], 0
-            for start, end, stand_in in self._spans(text):
+            for start, end, stand_in in self._edits(text, is_shared):
                 pieces += [rest(text[position:start]), stand_in]
                 position = end
-            self._done[text, is_named] = "".join([*pieces, rest(text[position:])])
-        return self._done[text, is_named]
+            self._done[text, is_named, is_shared] = "".join([*pieces, rest(text[position:])])
+        return self._done[text, is_named, is_shared]
+
+    def shared(self, text: str) -> str:
+        return self.text(text, is_shared=True)
+
+    def key(self, key: str) -> str:
+        """Fields keep their names; a mapping may also be keyed by a customer's value."""
+        if key in self._field_names:
+            return key
+        is_word = re.fullmatch(r"[a-z_]+|[a-z][a-zA-Z]*", key) and key not in self._own_values
+        return self.text(key, is_shared=bool(is_word) and key not in self._record_keys)
 
     def suspects(self) -> list[str]:
         """The fields that still look personal."""
         found = {
-            name: None
-            for place, text in self._found
-            if not self._is_named(place, text) and not fields.is_email(place, text)
-            for name in place
-            if fields.looks_personal(name) or (name == place[-1] and place in self._named)
+            place[-1]: None
+            for place, text, _, _, is_in_text in self._fields
+            if place and not is_in_text and text not in self._found.things
+            if fields.looks_personal(place[-1]) or place in self._named
+            if self.value(text, place) == text
         }
         return list(found)
+
+    def unused(self, names: Sequence[str]) -> list[str]:
+        """Those that name no field."""
+        places = {one.place for one in self._fields}
+        return [name for name in names if not any(map(Named([name]).__contains__, places))]
 
     def _is_named(self, place: Place, text: str) -> bool:
         return place in self._named and text not in self._kept
 
-    def key(self, key: str) -> str:
-        """Fields keep their names; a mapping may also be keyed by a customer's value."""
-        is_word = re.fullmatch(r"[a-z_]+|[a-z][a-zA-Z]*", key) and key not in self._values
-        return key if is_word or key in self._field_names else self.text(key)
-
-    def _spans(self, text: str) -> list[Span]:
+    def _edits(self, text: str, is_shared: bool) -> list[Edit]:
         """Of two that overlap, the surer one counts."""
+        plain, candidates = Unescaped(text), list[Edit]()
+        if plain.text != text:
+            candidates += [plain.in_raw(*one) for one in self._candidates(plain.text, is_shared)]
         found, taken = [], bytearray(len(text))
-        for start, end, stand_in in self._candidates(text):
+        for start, end, stand_in in [*candidates, *self._candidates(text, is_shared)]:
             if end > start and not any(taken[start:end]):
                 found.append((start, end, stand_in))
                 taken[start:end] = b"\1" * (end - start)
         return sorted(found)
 
-    def _candidates(self, text: str) -> Iterator[Span]:
-        made = self._made
-        yield from ((*match.span(), match[0]) for match in _REDACTED.finditer(text))
-        for match in _EMAIL_IN_A_URL.finditer(text) if "%40" in text else ():
-            yield *match.span(), quote(self.text(unquote(match[0])))
-        for finder, make in ((sensitive.EMAILS, made.email), (sensitive.CARDS, made.card)):
-            yield from ((start, end, make(text[start:end])) for start, end, _ in finder.find(text))
-        # A tax number may be grouped like a phone's, of which only the end would change.
-        yield from self._spellings.numbers_in(text)
-        for start, end, _ in sensitive.PHONES.find(text):
-            yield start, end, made.phone(text[start:end])
-        yield from self._spellings.phones_in(text)
-        for pattern in self._patterns:
-            for match in pattern.finditer(text):
-                start, end = match.span("value" if "value" in pattern.groupindex else 0)
-                yield start, end, made.anything(text[start:end])
-        yield from self._spellings.values_in(text)
+    def _candidates(self, text: str, is_shared: bool) -> Iterator[Edit]:
+        made, plain = self._made, folded(text)
+        yield from ((*match.span(), match[0]) for match in MARK.finditer(text))
+        make: Callable[[str], str]
+        emails = sensitive.EMAILS.find(text) if "@" in text else ()
+        for spans, make in (
+            ((one[:2] for one in emails), made.email),
+            (
+                (m.span() for m in self._domains.finditer(plain) if plain[m.start() - 1] == "@"),
+                made.domain,
+            ),
+            (_spans(self._identifiers, plain), made.identifier),
+            ((one[:2] for one in sensitive.CARDS.find(text, self._labels)), made.card),
+        ):
+            yield from ((start, end, make(text[start:end])) for start, end in spans)
+        yield from self._birthdays_in(text)
+        for match in _LAST_FOUR.finditer(plain) if self._last_fours else ():
+            if match[1] in self._last_fours:
+                yield *match.span(1), self._last_fours[match[1]]
+        own = (
+            m.span("value" if "value" in p.groupindex else 0)
+            for p in self._patterns
+            for m in p.finditer(text)
+        )
+        for spans, make in (
+            # A tax number may be grouped like a phone's, of which only the end would change.
+            (_spans(self._numbers, plain), made.number),
+            ((one[:2] for one in sensitive.PHONES.find(text)), made.phone),
+            (_spans(self._phones, plain), made.phone),
+            (own, made.anything),
+            (_spans(self._things, plain), str),
+            (self._values.spans_in(text), self._in_any_spacing),
+            (self._streets.spans_in(text), made.anything),
+            (self._names.spans_in(text, alone=not is_shared), made.anything),
+        ):
+            yield from ((start, end, make(text[start:end])) for start, end in spans)
+
+    def _in_any_spacing(self, text: str) -> str:
+        is_grouped = re.fullmatch(r"\d{5}-\d{3}", text)
+        return self._made.number(text) if is_grouped else self._made.anything(text)
+
+    def _birthdays_in(self, text: str) -> Iterator[Edit]:
+        for written in birthdays.dates_in(text) if self._days else ():
+            # Without its year, it is as likely to be the day of a flight.
+            if written.year or birthdays.follows_birth(written):
+                for day in filter(written.is_, self._days):
+                    yield *written.match.span(), written.rewritten(text, self._days[day])
+
+
+def holds_personal_data(data: Json) -> bool:
+    """Whether it holds a name, an address, a date of birth, or an account's or id's number."""
+    return bool(findings_in(list(fields.fields_in(data))))
+
+
+def stand_ins_of_id(key: bytes, text: str) -> list[str]:
+    """What tasks may hold for a user's id. Which of its words are names depends on the task."""
+    made = StandIns(key)
+    name, at, domain = text.rpartition("@") if "@" in text else (text, "", "")
+    choices = [
+        [piece, made.anything(piece)]
+        + [
+            one.title() if piece.istitle() else one
+            for one in islice(made.names_for(folded(piece)), 3)
+        ]
+        if _TOKEN.fullmatch(piece)
+        else [piece]
+        for piece in re.split(f"({_TOKEN.pattern})", name)
+    ]
+    ending = at + made.domain(domain) if at else ""
+    spelled = ("".join(one) + ending for one in islice(product(*choices), 5000))
+    return [Anonymiser(key, [], [], text).text(text), *spelled]
+
+
+def _spans(pattern: re.Pattern[str], text: str) -> Iterator[tuple[int, int]]:
+    return (match.span() for match in pattern.finditer(text))

@@ -1,0 +1,116 @@
+"""Gathers the personal values of a task, from its fields and from its prose."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import date
+
+from afterrun.collector import sensitive
+from afterrun.model.redacted import MARK
+from afterrun.replay.promotion import addresses, birthdays, fields, identifiers, prose
+from afterrun.replay.promotion.fields import Field
+from afterrun.replay.promotion.lexicon import WORD, folded, is_unspaced, lexicon
+from afterrun.replay.promotion.spellings import Unescaped
+
+_IN_LOWER_CASE = re.compile(r"(?<= )[^\W\d_A-Z]+(?=[ ,.?!] ?)(?!\.\w)")
+
+
+@dataclass
+class Findings:
+    names: set[str] = field(default_factory=set)
+    streets: set[str] = field(default_factory=set)
+    houses: set[str] = field(default_factory=set)
+    postcodes: set[str] = field(default_factory=set)
+    birthdays: set[date] = field(default_factory=set)
+    identifiers: set[str] = field(default_factory=set)
+    things: set[str] = field(default_factory=set)
+    """The names of products and places."""
+    fields: set[tuple[str, str]] = field(default_factory=set)
+    """The name and the text of each field that is personal as a whole."""
+
+    def __bool__(self) -> bool:
+        return any([self.names, self.streets, self.postcodes, self.birthdays, self.identifiers])
+
+    def add_address(self, parts: Iterable[tuple[str, str]]) -> None:
+        for kind, text in parts:
+            (self.streets if kind == "street" else self.postcodes).add(text.strip())
+
+
+def findings_in(values: list[Field]) -> Findings:
+    found, born = Findings(), list[list[birthdays.Written]]()
+    values = [one for one in values if not MARK.fullmatch(one.text)]
+    for one in values:
+        kind, text = fields.kind_of(one), one.text.strip()
+        if kind == "thing":
+            found.things.add(text)
+        elif kind == "address":
+            found.add_address(addresses.parts_of(text))
+        elif kind == "birthday":
+            born += _by_place(birthdays.dates_in(text))[:1]
+        elif kind:
+            own = {"name": found.names, "house": found.houses, "postcode": found.postcodes}
+            own.get(kind, found.identifiers).add(text)
+            found.fields.add((one.place[-1], one.text))
+        elif fields.is_persons_id(one.place):
+            found.names.update(_names_in_a_handle(text))
+    texts = {MARK.sub("", Unescaped(one.text).text) for one in values if not one.is_in_text}
+    in_lower_case = {folded(word) for text in texts for word in _IN_LOWER_CASE.findall(text)}
+    in_prose = Findings()
+    for text in texts - found.things:
+        in_prose.names.update(prose.names_in(text, in_lower_case))
+        in_prose.add_address(addresses.streets_in(text))
+        found.identifiers.update(identifiers.identifiers_in(text))
+        if birthdays.BIRTH.search(folded(text)):
+            born += _by_place(filter(birthdays.follows_birth, birthdays.dates_in(text)))
+        for _, _, email in sensitive.EMAILS.find(text) if "@" in text else ():
+            found.names.update(_names_in_a_handle(email.partition("@")[0]))
+    # `Ralph Lauren` in prose is the product that a field names, and `Lincoln` the street.
+    others = "\n".join(map(folded, [*found.things, *found.streets, *in_prose.streets]))
+    found.names |= {name for name in in_prose.names if not _is_in(name, others)}
+    things = "\n".join(map(folded, found.things))
+    found.streets |= {
+        text for text in in_prose.streets if not _is_in(text.lstrip("0123456789 "), things)
+    }
+    found.postcodes |= in_prose.postcodes - found.things
+    # A date that can be read in two ways is the one that is also written plainly.
+    for readings in sorted(born, key=lambda r: (r[0].year is None, len(r), r[0].as_date())):
+        if not any(one.is_(day) for one in readings for day in found.birthdays):
+            found.birthdays.add(readings[0].as_date())
+    found.names |= _joined(found.names)
+    return found
+
+
+def _by_place(dates: Iterable[birthdays.Written]) -> list[list[birthdays.Written]]:
+    readings: dict[int, list[birthdays.Written]] = {}
+    for one in dates:
+        readings.setdefault(one.match.start(), []).append(one)
+    return list(readings.values())
+
+
+def _is_in(phrase: str, lines: str) -> bool:
+    return re.search(rf"\b{re.escape(folded(phrase))}\b", lines) is not None
+
+
+def _names_in_a_handle(handle: str) -> list[str]:
+    """As in `yuki.tanaka` and `mia_li_3668`, but not in `customer.service`."""
+    known, words = lexicon(), WORD.findall(folded(handle))
+    if len(words) > 3 or not words or len(words[0]) < 3:
+        return []
+    is_full = len(words) > 1 and (words[0] in known.usual_first or words[0] not in known.words)
+    if (
+        is_full
+        and words[1] in known.last
+        and (words[0] in known.first or words[1] not in known.words)
+    ):
+        return [" ".join(words[:2])]
+    if not known.is_only_a_first_name(words[0]) or (
+        len(words) == 1 and words[0] not in known.usual_first
+    ):
+        return []
+    return [" ".join(word for word in words[:2] if word not in known.words)]
+
+
+def _joined(names: set[str]) -> set[str]:
+    """A Chinese surname is one character, and so is found only beside its given name."""
+    short = [name for name in names if is_unspaced(name) and len(name) == 1]
+    return {last + first for last in short for first in names if is_unspaced(first)}

@@ -1,0 +1,166 @@
+"""Finds people's names in prose, by the words around them and by lists of names."""
+
+import re
+from collections.abc import Container, Iterator
+
+from afterrun.replay.promotion.lexicon import (
+    ORGANISATION,
+    PARTICLES,
+    TITLES,
+    UNSPACED,
+    WORD,
+    folded,
+    lexicon,
+)
+
+_MOST_WORDS = 4
+_INTRODUCED = re.compile(
+    r"\b((my|his|her|their|first|last|full|family|maiden|legal|'s) (sur)?name(?: is|'s| was|:)"
+    r"|under the name( of)?|(meu|seu) nome (completo )?e|me chamo|chamo-me|me llamo|mi nombre es"
+    r"|je m'appelle|mon nom est|ich hei(ss|ß)e|mein name ist|mi chiamo|il mio nome e|mijn naam is"
+    r"|ik heet|nazywam sie|jag heter|меня зовут)[ :*]{1,5}$"
+)
+_TITLED = re.compile(rf"\b({'|'.join(TITLES - {'ms', 'miss', 'jr'})}|(?<!\d )ms|miss)\.? $")
+_RELATED = re.compile(
+    r"\b(wife|husband|spouse|partner|son|daughter|mother|father|mom|mum|dad|sister|brother|aunt"
+    r"|uncle|cousin|niece|nephew|grand(mother|father|son|daughter)|friend|colleague|neighbou?r"
+    r"|landlord|roommate|boss|customer|client|patient|passenger|traveler|guest|employee|tenant"
+    r"|(talking|speaking|chatting) (to|with)|on behalf of|attn|cliente|irma|irmao|esposa|marido"
+    r"|filh[oa]|hij[oa]|herman[oa]|schwester|bruder|sohn|tochter|soeur|frere|fils|fille)"
+    r"( is| named| called)?[,:]? $"
+)
+_ADDRESSED = re.compile(
+    r"\b(i am|i'm|this is|it's|call me|named|sou [oa]|sou|soy|je suis|ich bin|sono|hi|hey|hello"
+    r"|dear|thanks|thank you|welcome|sorry|ola|oi|hola|bonjour|hallo|ciao|obrigad[oa]|gracias"
+    r"|merci|danke|liebe[r]?|regards|sincerely|best|cheers|morning|afternoon)[,!]?\s{1,4}$"
+)
+_NO_PERSON = re.compile(
+    r"\b(in|at|near|the|an?|via|san|santa|sao|saint|st|los|las|new|fort|you are)\.? $"
+)
+_THEN_BORN = re.compile(r",? \(?(born|dob|date of birth|nascid|nacid|geboren|nee? le)\b")
+_UNSPACED_NAME = re.compile(
+    rf"(?:我叫|我的名字[是叫]|姓名[是为]|名前は|이름은 ?)([{UNSPACED}]{{2,5}}?)"
+    rf"(?:です|と申|입니다|(?![{UNSPACED}]))"
+)
+_ENDS_OF_INTRODUCTIONS = (" is ", "'s ", ": ", " e ", "mo ", " es ", "lle ", "st ", "ße ", "sse ")
+_NOBODY = {"unknown", "none", "null", "n/a", "na", "me", "string", "text", "required", "optional"}
+_GAP = re.compile(r"[ -]|\. |['’]")  # noqa: RUF001
+_NAME_SHAPE = re.compile(r"[^\W\d_](?:[^\W\d_]|[ .,'\u2019\u0300-\u0dff-]){0,70}")
+_HANDLE = re.compile(r"(?<![^\W_])([a-z]{2,20})[._]([a-z]{2,20})(?=[._]?\d{2}|@)")
+
+
+def names_in(text: str, in_lower_case: Container[str]) -> Iterator[str]:
+    """`in_lower_case` holds the words that the task's prose uses as ordinary ones."""
+    yield from _UNSPACED_NAME.findall(text) if not text.isascii() else ()
+    plain = folded(text).replace("’", "'")  # noqa: RUF001
+    for first, last in _HANDLE.findall(plain):
+        if _is_full_name(first, last, ()):
+            yield f"{first} {last}"
+    words, done = list(WORD.finditer(text)), 0
+    for at, word in enumerate(words):
+        before = plain[max(word.start() - 30, 0) : word.start()]
+        is_capital = word[0][0].isupper()
+        if at < done or not (is_capital or before.endswith(_ENDS_OF_INTRODUCTIONS)):
+            continue
+        is_introduced = _INTRODUCED.search(before) is not None
+        if is_capital or is_introduced:
+            run = _run(text, words[at : at + 2 * _MOST_WORDS])
+            after = plain[run[-1].end() : run[-1].end() + 20]
+            size = _name_size([m[0] for m in run], before, after, is_introduced, in_lower_case)
+            if size:
+                yield text[word.start() : run[size - 1].end()]
+                done = at + size
+
+
+def is_shaped_like_a_name(text: str) -> bool:
+    if not _NAME_SHAPE.fullmatch(text):
+        return False
+    words = WORD.findall(folded(text))
+    is_organisation = len(words) > 1 and words[-1] in ORGANISATION - lexicon().last
+    return len(text.split()) <= 6 and not is_organisation and folded(text) not in _NOBODY
+
+
+def reads_as_a_name(text: str) -> bool:
+    """Going by the lists alone."""
+    words = [w for w in WORD.findall(folded(text)) if len(w) > 1 and w not in PARTICLES | TITLES]
+    if len(words) < 2 or folded(text) in lexicon().places:
+        return False
+    if "," in text:
+        words.reverse()
+    return _is_full_name(words[0], words[-1], ()) and all(map(_may_continue, words[1:]))
+
+
+def _run(text: str, words: list[re.Match[str]]) -> list[re.Match[str]]:
+    """The first word, and those after it that could belong to one name."""
+    run, is_lower = words[:1], words[0][0].islower()
+    for word in words[1:]:
+        gap = text[run[-1].end() : word.start()]
+        is_joined = _GAP.fullmatch(gap) and (gap[0] != "." or len(run[-1][0]) == 1)
+        is_code = text[word.end() : word.end() + 1].isdecimal()
+        if (
+            is_code
+            or not is_joined
+            or (word[0][0].islower() and not is_lower and word[0] not in PARTICLES)
+        ):
+            break
+        run.append(word)
+    while len(run) > 1 and (run[-1][0] in PARTICLES or len(run[-1][0]) == 1):
+        run.pop()
+    return run
+
+
+def _name_size(
+    run: list[str], before: str, after: str, is_introduced: bool, in_lower_case: Container[str]
+) -> int:
+    """How many of the words are a name."""
+    known, words = lexicon(), list(map(folded, run))
+    first, size = words[0], 1
+    while size < len(words) and _may_continue(words[size]):
+        if run[size].islower() and words[size] in known.words | {"s", "e", "y", "et"}:
+            break
+        size += 1
+    is_word = first in known.words
+    if first in TITLES or (len(first) < 2 and size == 1) or (is_word and not known.is_name(first)):
+        return 0
+    if is_introduced:
+        if run[0].islower():  # nothing but the lists shows where such a name ends
+            rest = [*(known.is_name(word) for word in words[2:size]), False]
+            return 0 if is_word and size == 1 else min(size, 2 + rest.index(False))
+        return size
+    if _TITLED.search(before):
+        return size
+    if size < len(words) and words[size] in ORGANISATION:
+        return 0
+    is_shouted = run[0].isupper() and len(first) > 1
+    is_new_name = size > 1 and not is_word and not is_shouted and first not in in_lower_case
+    if _THEN_BORN.match(after) and not is_word and size == len(words):
+        return size
+    if _RELATED.search(before) and size == len(words) and not is_shouted:
+        is_known = first in known.usual_first or (known.is_name(first) and not is_word)
+        return size if is_known or is_new_name or "my " in before[-16:] else 0
+    if _ADDRESSED.search(before) and size == len(words):
+        is_first_name = first in known.usual_first or known.is_only_a_first_name(first)
+        return size if is_first_name or is_new_name else 0
+    if _NO_PERSON.search(before) or " ".join(words[:size]) in known.places:
+        return 0
+    if size > 1:
+        is_full = _is_full_name(first, words[size - 1], in_lower_case)
+        return size if is_full and (not is_shouted or words[size - 1] in known.last) else 0
+    is_alone = len(words) == 1 and not is_shouted and first not in in_lower_case and len(first) > 2
+    return int(is_alone and first in known.usual_first and known.is_only_a_first_name(first))
+
+
+def _may_continue(word: str) -> bool:
+    known = lexicon()
+    is_surname = word in known.last and word not in ORGANISATION - {"park"}
+    return len(word) == 1 or word not in known.words or is_surname
+
+
+def _is_full_name(first: str, last: str, in_lower_case: Container[str]) -> bool:
+    known = lexicon()
+    is_plain_surname = last in known.last and last not in known.words
+    if first not in known.usual_first:
+        return known.is_only_a_first_name(first) and is_plain_surname and first not in in_lower_case
+    if known.is_only_a_first_name(first):
+        return last in known.last or (last not in known.words and last not in in_lower_case)
+    return is_plain_surname and last not in known.places
