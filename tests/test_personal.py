@@ -57,7 +57,7 @@ def test_a_named_field_is_found_in_a_repr_and_by_its_parent():
 
 def test_all_of_a_named_text_goes_even_beside_an_email():
     note = anonymised({"note": "diabetic, tell ana@gmail.com today"}, "note")["note"]
-    assert re.fullmatch(r"\w{8}, \w{4} \w{3}@\w+\.example\.com \w{5}", note)
+    assert re.fullmatch(r"\w{8}, \w{4} \w+@\w+\.example\.com \w{5}", note)
     assert not re.search("diabetic|tell|today", note)
 
 

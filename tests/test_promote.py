@@ -1,5 +1,6 @@
 """From a stored failure to a task file."""
 
+import re
 import shutil
 
 import pytest
@@ -25,7 +26,9 @@ def test_one_real_failure_becomes_a_task_that_runs_from_git_alone(support, stack
     promotion, task = promote(support, "shipped", "--unchanged", "--name", "t", stack=stack)
     assert (promotion["task"], promotion["reproduced"], promotion["warnings"]) == ("t", True, [])
     assert promotion["transcript"] == export("shipped", stack)[1][0]
-    assert task["seed"] == {"orders": {"A-100": ORDER}}
+    address = task["seed"]["orders"]["A-100"]["address"]
+    assert re.fullmatch(r"Rua das [A-Z][a-z]+, \d\d", address) and "Flores" not in address
+    assert task["seed"] == {"orders": {"A-100": ORDER | {"address": address}}}
     assert task["graders"] == [*support.yaml("afterrun.yaml")["live"], "unchanged"]
 
     shutil.rmtree(support.root / ".afterrun")
@@ -43,7 +46,7 @@ def test_a_task_that_does_not_catch_the_failure_is_written_with_a_warning(suppor
     warning = support.run("promote", trace, "--name", "t").stderr
     assert "does not fail this task" in warning
     assert "--name t --force and --unchanged or --expect orders.A-100.address=VALUE" in warning
-    words = ("--name", "t", "--force", "--expect", "orders.A-100.address=Av. Brasil, 2000")
+    words = ("--name", "t", "--force", "--raw", "--expect", "orders.A-100.address=Av. Brasil, 2000")
     [promotion] = support.json("promote", trace, *words)
     assert promotion["reproduced"]
     assert support.yaml("evals/tasks/t.yaml")["graders"][-1] == {
@@ -52,7 +55,7 @@ def test_a_task_that_does_not_catch_the_failure_is_written_with_a_warning(suppor
 
 
 def test_a_later_turn_keeps_its_history_and_what_that_showed(support):
-    promotion, task = promote(support, "two-turns", "--unchanged")
+    promotion, task = promote(support, "two-turns", "--unchanged", "--raw")
     assert task["input"] == f"Troque o endereço para {NEW}."
     assert [m["role"] for m in task["history"]] == ["user", "assistant", "tool", "assistant"]
     assert task["seed"] == {"orders": {"A-100": ORDER | {"status": "pending"}}}

@@ -46,14 +46,14 @@ def two_turns(support):
 
 
 def test_a_chosen_turn_starts_from_the_state_as_it_was_then(two_turns):
-    _, task = promote(two_turns, "ticket-7", "--turn", 2)
+    _, task = promote(two_turns, "ticket-7", "--turn", 2, "--raw")
     assert task["seed"]["orders"]["A-100"]["address"] == "Rua Nova"
     assert (task["input"], len(task["history"]), "turns" in task) == (f"Não, para {NEW}.", 6, False)
     assert "last turn" in two_turns.error("promote", "ticket-7", "--turn", 3)
 
 
 def test_a_whole_conversation_is_played_turn_by_turn(two_turns):
-    _, task = promote(two_turns, "ticket-7", "--expect", "orders.A-100.address=2 after 4")
+    _, task = promote(two_turns, "ticket-7", "--expect", "orders.A-100.address=2 after 4", "--raw")
     assert task["seed"] == {"orders": {"A-100": ORDER}}
     assert (task["turns"], "history" in task) == ([f"Não, para {NEW}."], False)
     agent = """
@@ -76,7 +76,7 @@ def test_like_takes_the_outcome_and_the_reference_from_a_good_run(support):
         conversation(get_order(), update_address(), trace=2),
         conversation(get_order(key="B-7"), update_address(key="B-7"), text="B-7", trace=3),
     )
-    promotion, task = promote(support, FIRST, "--like", SECOND)
+    promotion, task = promote(support, FIRST, "--like", SECOND, "--raw")
     assert promotion["reproduced"] and promotion["warnings"] == []
     assert task["graders"][-1] == "same_outcome"
     assert task["reference"]["calls"][-1] == {"update_address": update_address().arguments}
@@ -113,7 +113,7 @@ def blind_write(support):
 
 def test_a_value_that_was_never_seen_is_named_and_can_be_set(blind_write):
     assert promote(blind_write, FIRST)[0]["needs"] == ["orders.A-100.address"]
-    promotion, task = promote(blind_write, FIRST, "--set", f"orders.A-100.address={OLD}")
+    promotion, task = promote(blind_write, FIRST, "--set", f"orders.A-100.address={OLD}", "--raw")
     assert (promotion["needs"], task["seed"]["orders"]["A-100"]) == ([], ORDER)
     assert "partial" not in task
 
@@ -121,7 +121,7 @@ def test_a_value_that_was_never_seen_is_named_and_can_be_set(blind_write):
 def test_on_a_terminal_it_asks_for_that_value(blind_write):
     ours, theirs = pty.openpty()
     os.write(ours, f"{OLD}\n".encode())
-    command = [sys.executable, "-m", "afterrun", "promote", FIRST, "--name", "t"]
+    command = [sys.executable, "-m", "afterrun", "promote", FIRST, "--name", "t", "--raw"]
     subprocess.run(command, cwd=blind_write.root, stdin=theirs, stderr=theirs, check=True)
     assert b"what orders.A-100.address was before" in os.read(ours, 9999)
     assert blind_write.yaml("evals/tasks/t.yaml")["seed"]["orders"]["A-100"] == ORDER
@@ -184,12 +184,12 @@ def test_personal_data_gets_the_same_stand_in_everywhere(personal):
     assert [secret for secret in secrets if secret in saved] == []
 
     [(email, user)] = task["seed"]["users"].items()
-    assert re.fullmatch(r"\w{5}\.\w{5}@\w+\.example\.com", email) and user["email"] == email
+    assert re.fullmatch(r"[a-z]+\.[a-z]+@\w+\.example\.com", email) and user["email"] == email
     assert (
         re.fullmatch(r"\+55 11 \d{5}-\d{4}", user["phone"]) and user["phone"][-10:] in task["input"]
     )
     assert task["history"][0]["content"] == f"Sou {user['name']}, {email}, cartão {user['card']}."
-    assert (promotion["reproduced"], promotion["personal"]) == (True, ["street"])
+    assert (promotion["reproduced"], promotion["personal"]) == (True, [])
 
     environment = afterrun.load_task(promotion["path"]).environment()
     environment.call("set_phone", {"email": email, "phone": task["input"][-18:-1]})
