@@ -15,11 +15,12 @@ from afterrun.collector.prices import Prices
 from afterrun.model.grading import Episode
 from afterrun.model.paths import resolve_path
 from afterrun.model.spans import Batch
-from afterrun.model.transcript import Message, ToolCall, ToolDefinition, Transcript
+from afterrun.model.transcript import Message, ToolCall, ToolDefinition, Transcript, calls_in
 from afterrun.model.values import Json, split_path
 from afterrun.replay.chat import as_chat
 from afterrun.replay.environment import Answer
 from afterrun.replay.expressions import look_up
+from afterrun.replay.statuses import copy_statuses, mark_statuses
 from afterrun.replay.task import Task
 
 
@@ -64,7 +65,10 @@ class Attempt:
             if answer.source == "gap" and self.first_gap is None:
                 self.first_gap = len(self.calls)
             self.estimates += [_part(answer.result, path) for path in answer.estimated if path]
-            self._add(ToolCall(name, arguments, answer.result, answer.error, True))
+            call = ToolCall(name, arguments, answer.result, answer.error, True)
+            if answer.source in ("state", "code"):
+                call.status = "refused" if answer.refused else "ok"
+            self._add(call)
             return answer
 
     def ran_for_real(self, call: ToolCall) -> None:
@@ -137,6 +141,7 @@ class Attempt:
         messages = traced.messages
         if self.task.spec.turns or self.user_waits_ms or not self._tells_the_same_calls(traced):
             messages = self.messages
+        self._settle_statuses(calls_in(messages))
         if answer is not None and (messages[-1].role, messages[-1].content) != (
             "assistant",
             answer,
@@ -159,6 +164,14 @@ class Attempt:
             user_id=traced.user_id or text(self.task.spec.context, "user_id"),
             warnings=traced.warnings + self.warnings,
         )
+
+    def _settle_statuses(self, told: list[ToolCall]) -> None:
+        """The environment knows whether it refused. A recording is read as its trace was."""
+        known = [call.status for call in self.calls]
+        mark_statuses([self.calls], self.task.rules)
+        for call, status in zip(self.calls, known, strict=True):
+            call.status = status or call.status
+        copy_statuses(self.calls, told)
 
     def _agents_time(self, traced: Transcript) -> float | None:
         # Spans end before the user's last reply.

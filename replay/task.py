@@ -193,7 +193,11 @@ class Task:
         known_to_user = spec.user and [spec.user.goal, spec.user.facts]
         said = [spec.input, spec.turns, spec.history, known_to_user or []]
         runs = [
-            [Recording(call.as_call(), call.found) for call in run if not call.refused]
+            [
+                Recording(call.as_call(), call.found, overrides_rule=call.overrides_rule)
+                for call in run
+                if not call.refused
+            ]
             for run in (spec.recorded.calls, *([call] for call in spec.recordings))
         ]
         setting = Setting(spec.context, spec.now)

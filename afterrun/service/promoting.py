@@ -17,6 +17,7 @@ from afterrun.replay.rules_file import load_rules, rules_version
 from afterrun.replay.task import TaskFile, files_in
 from afterrun.service.access import connect
 from afterrun.service.operations import Service
+from afterrun.service.sessions import is_shared
 from afterrun.service.tooling import with_missing_rules
 from afterrun.service.workflows import Progress
 from afterrun.yaml_files import YamlFile
@@ -62,7 +63,7 @@ def promote(project: Project, selection: Selection, wishes: Wishes, progress: Pr
     )
     drafts = []
     with connect(project) as service:
-        drafter = Drafter(project, rules, Borrower(rules, _Nearby(service)), wishes)
+        drafter = Drafter(project, rules, Borrower(rules, _Nearby(service)), catalog, wishes)
         for done, (source, is_session) in enumerate(sources):
             progress(done, 3 * len(sources))
             try:
@@ -100,6 +101,11 @@ def _sources(service: Service, selection: Selection) -> list[tuple[Graded, bool]
     groups = service.failures(selection.failures) if selection.failures else []
     for name in [*selection.ids, *(one for group in groups for one in group.transcripts)]:
         turns = service.conversation(name)
+        if is_shared(service.transcripts(turns)):
+            raise AfterrunError(
+                f"{name} stands for conversations of several users or services. Name a "
+                f"transcript: `afterrun show {name}` lists them."
+            )
         source = service.find(turns[-1] if turns else name)
         if turns and service.find(turns[0]).transcript.session_id != source.transcript.session_id:
             raise AfterrunError(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from afterrun import yaml_files
 from afterrun.errors import AfterrunError, Unknown
+from afterrun.graders.catalog import Catalog
 from afterrun.graders.entries import split_entry
 from afterrun.model.causes import Cause
 from afterrun.model.effects import RecordId
@@ -21,12 +22,18 @@ from afterrun.replay.live import with_reported
 from afterrun.replay.promotion import additions
 from afterrun.replay.promotion.anonymising import Anonymised, anonymise
 from afterrun.replay.promotion.borrowing import MOST_BYTES, MOST_RECORDS, Borrower
-from afterrun.replay.promotion.expectations import expected_entries
+from afterrun.replay.promotion.expectations import expected_entries, within_seed
 from afterrun.replay.promotion.gathered import Gathered
-from afterrun.replay.promotion.good_run import reference_from
+from afterrun.replay.promotion.good_run import reference_from, same_outcome_entry
 from afterrun.replay.promotion.harnesses import TracedHarness, harness_in
 from afterrun.replay.promotion.inherited import inherited_entries
 from afterrun.replay.promotion.lenders import Lender
+from afterrun.replay.promotion.passable import (
+    StartsLate,
+    refuse_late_start,
+    refuse_unpassable,
+    with_order_settled,
+)
 from afterrun.replay.promotion.slimming import in_full, slim_calls
 from afterrun.replay.promotion.turns import Cut, cut_at
 from afterrun.replay.reported import reported_changes
@@ -74,18 +81,40 @@ class Drafter:
     project: Project
     rules: Rules
     borrower: Borrower
+    catalog: Catalog
     wishes: Wishes
     _names: set[str] = field(default_factory=set)
 
     def draft(self, source: Graded, turn: int | None) -> Draft:
+        """With no `turn`, the task starts with the transcript, or else where the mistake was."""
+        notes: list[str] = []
+        is_chosen = turn is not None
+        while True:
+            try:
+                return self._draft(source, turn, is_chosen, notes)
+            except StartsLate as late:
+                turn, what = late.mistake.turn, late.mistake.what
+                if is_chosen:
+                    raise AfterrunError(
+                        f"no fixed agent could pass, since the task would start after the "
+                        f"mistake: in turn {turn}, {what}. Start there with --turn {turn}."
+                    ) from None
+                notes = [f"the task starts at turn {turn}, where {what}: --turn chooses another"]
+
+    def _draft(self, source: Graded, turn: int | None, is_chosen: bool, notes: list[str]) -> Draft:
         transcript, wishes = source.transcript, self.wishes
         if wishes.like and wishes.like.id == transcript.id:
             raise AfterrunError("--like names the run that is being promoted. Name a good one.")
         cut = cut_at(transcript, turn)
         gathered = self._gather(transcript, cut)
-        reference = wishes.like and reference_from(wishes.like, turn, gathered)
+        reference = wishes.like and reference_from(wishes.like, cut, gathered)
+        if cut.history:
+            early = self._task(self._document(source, cut, gathered, reference, []))
+            refuse_late_start(early, self.catalog, wishes.unchanged and not is_chosen)
         needs = additions.ask_for_needs(gathered, wishes.ask)
-        document = self._document(source, cut, gathered, reference)
+        document = self._document(source, cut, gathered, reference, notes)
+        refuse_unpassable(self._task(document), self.catalog)
+        document["graders"] = with_order_settled(self._task(document), self.catalog)
         made = Anonymised(document | {"harness": harness_in(transcript)})
         if not wishes.raw:
             made = anonymise(made.document, self.project, self.rules, wishes.personal)
@@ -95,7 +124,7 @@ class Drafter:
         task = Task.of(YamlFile(path, made.document), self.rules)
         draft = Draft(self.project, task, transcript.id, needs, made.suspects)
         draft.real_keys, draft.harness = made.real_keys, harness
-        draft.warnings += [
+        draft.warnings += notes + [
             f"--personal {name} replaced nothing, as the task has no such field: check its spelling"
             for name in made.unused
         ]
@@ -108,6 +137,10 @@ class Drafter:
                 f"{MOST_RECORDS} or {MOST_BYTES // 1024} KiB: add any it needs with --seed-from"
             )
         return draft
+
+    def _task(self, document: dict[str, Json]) -> Task:
+        """Return a task to try out, which has the real values and no name yet."""
+        return Task.of(YamlFile(self.project.tasks_dir / "new.yaml", document), self.rules)
 
     def _gather(self, transcript: Transcript, cut: Cut) -> Gathered:
         setting = Setting.of(transcript)
@@ -127,7 +160,7 @@ class Drafter:
         return gathered
 
     def _document(
-        self, source: Graded, cut: Cut, gathered: Gathered, reference: Json
+        self, source: Graded, cut: Cut, gathered: Gathered, reference: Json, notes: list[str]
     ) -> dict[str, Json]:
         transcript, seed, setting = source.transcript, gathered.seed, gathered.setting
         partial: dict[str, list[str]] = {}
@@ -141,7 +174,7 @@ class Drafter:
             "turns": cut.asked[1:],
             "context": setting.context,
             "now": setting.now and setting.now.isoformat(timespec="seconds"),
-            "graders": self._graders(source, seed),
+            "graders": self._graders(source, seed, reference, notes),
             "reference": reference,
             "recorded": {},
             "seed": {table: rows for table, rows in seed.tables.items() if rows},
@@ -169,10 +202,19 @@ class Drafter:
         kept = {k: v for k, v in recorded.items() if v or (k, v) == ("answer", "")}
         return document | {"recorded": kept}
 
-    def _graders(self, source: Graded, seed: Seed) -> list[Json]:
-        graders, wishes = inherited_entries(self.project.config().live, source), self.wishes
-        expected = expected_entries(wishes.unchanged, wishes.expect, seed, self.rules)
-        for entry in expected + ["same_outcome"] * bool(wishes.like):
+    def _graders(self, source: Graded, seed: Seed, reference: Json, notes: list[str]) -> list[Json]:
+        transcript, wishes, rules = source.transcript, self.wishes, self.rules
+        inherited = inherited_entries(self.project.config().live, source)
+        graders, left_out = within_seed(inherited, seed, rules)
+        notes += [
+            f"the live grader of {path} was left out: the seed has no such record"
+            for path in left_out
+        ]
+        calls = transcript.history_calls + transcript.tool_calls
+        expected = expected_entries(
+            wishes.unchanged, wishes.expect, seed, rules, calls, transcript.tools
+        )
+        for entry in expected + ([same_outcome_entry(reference, rules)] if reference else []):
             if not any(same(entry, present) for present in graders):
                 graders.append(entry)
         return graders

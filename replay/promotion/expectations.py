@@ -1,20 +1,36 @@
 """`--unchanged` and `--expect PATH=VALUE` to graders' entries."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import combinations
 
-from afterrun.errors import AfterrunError, Unknown, suggest
-from afterrun.model.values import Json, decoded, same, split_path
+from afterrun.errors import AfterrunError, suggest
+from afterrun.graders.comparison import Comparison
+from afterrun.graders.entries import split_entry
+from afterrun.graders.ordering import holds_sequence
+from afterrun.graders.outcome import field_name
+from afterrun.model.paths import resolve_path
+from afterrun.model.transcript import ToolCall, ToolDefinition
+from afterrun.model.values import Json, as_text, decoded, same, split_path
+from afterrun.replay.promotion.lists import (
+    has_several_items,
+    is_written_as_list,
+    items_in,
+    only_grows,
+)
 from afterrun.replay.rules import Rules
-from afterrun.replay.task import Task
 from afterrun.replay.world.state import Seed
 
 
 def expected_entries(
-    unchanged: bool, expectations: Sequence[str], seed: Seed, rules: Rules
+    unchanged: bool,
+    expectations: Sequence[str],
+    seed: Seed,
+    rules: Rules,
+    calls: Sequence[ToolCall] = (),
+    tools: Sequence[ToolDefinition] = (),
 ) -> list[Json]:
-    wanted = [_state(text, unchanged, seed, rules) for text in expectations]
+    """`calls` and `tools` may show that a field which is empty in the seed holds a list."""
+    wanted = [_state(text, unchanged, seed, rules, calls, tools) for text in expectations]
     for one, other in combinations(wanted, 2):
         if one["path"] == other["path"] and not same(one, other):
             path = ".".join(split_path(one["path"]))
@@ -23,7 +39,14 @@ def expected_entries(
     return ["unchanged", *states] if unchanged else [*states]
 
 
-def _state(expectation: str, unchanged: bool, seed: Seed, rules: Rules) -> dict[str, Json]:
+def _state(
+    expectation: str,
+    unchanged: bool,
+    seed: Seed,
+    rules: Rules,
+    calls: Sequence[ToolCall],
+    tools: Sequence[ToolDefinition],
+) -> dict[str, Json]:
     parts, value = assignment("--expect", expectation, seed)
     table, key, field, *inner = parts
     if table not in seed.tables:
@@ -47,13 +70,65 @@ def _state(expectation: str, unchanged: bool, seed: Seed, rules: Rules) -> dict[
                 f"--expect: {whole} is one value, with no {part}. End the path there."
             )
         current = (current or {}).get(part)
-    expected = typed_like(value, current)
-    if unchanged and current is not None and not same(current, expected):
+    others = [] if inner else [row.get(field) for row in seed.tables[table].values()]
+    example = next((one for one in [current, *others] if one not in (None, [])), current)
+    expected = _as_typed(value, example)
+    is_list = isinstance(example, list) or (
+        not inner and example is None and is_written_as_list(rules, table, field, calls, tools)
+    )
+    if is_list and not isinstance(expected, list | None):
+        expected = [_as_typed(item, example[0] if example else "") for item in items_in(value)]
+        if current and not inner and only_grows(rules, table, field):
+            expected = [*current, *(item for item in expected if item not in current)]
+    if (
+        unchanged
+        and (current is not None or (field in record and not inner))
+        and not Comparison().equal(current, expected)
+    ):
         raise AfterrunError(
             f"--expect asks for {'.'.join(parts)} to change and --unchanged forbids it, so "
             "no agent could pass. Drop one of them."
         )
-    return {"path": path_entry(parts), "equals": expected}
+    entry = {"path": path_entry(parts), "equals": expected}
+    if has_several_items(expected):
+        is_reordering = not same(current, expected) and Comparison(any_order=True).equal(
+            current, expected
+        )
+        entry["any_order"] = not (is_reordering or holds_sequence(field_name(parts), expected))
+    return entry
+
+
+def _as_typed(text: str, example: Json) -> Json:
+    """With no example, 3.10 stays text, since it may be a version."""
+    value = typed_like(text, example)
+    return text if example is None and type(value) is float and as_text(value) != text else value
+
+
+def within_seed(entries: list[Json], seed: Seed, rules: Rules) -> tuple[list[Json], list[str]]:
+    """Return live graders' entries with their paths resolved, and the paths of those left out.
+
+    A grader of a record that the task lacks could only ever say unknown.
+    """
+    kept, left_out = [], []
+    created = {one.creates for rule in rules.tools.values() for one in (rule, *rule.also)}
+    for entry in entries:
+        kind, given, _ = split_entry(entry)
+        name = {"state": "path", "unchanged": "path", "only_changed": "paths"}.get(kind)
+        written = given.get(name) if isinstance(given, dict) else given
+        if not name or not isinstance(written, str | list):
+            kept.append(entry)
+            continue
+        paths = written if name == "paths" and isinstance(written, list) else [written]
+        resolved = [resolve_path(split_path(path), seed.tables) for path in paths]
+        record = tuple(resolved[0][:2]) if name == "path" and not rules.code else ()
+        if len(record) == 2 and (record[0], record[1]) not in seed and record[0] not in created:
+            left_out.append(".".join(resolved[0]))
+            continue
+        if resolved != list(map(split_path, paths)):
+            value = [*map(path_entry, resolved)] if name == "paths" else path_entry(resolved[0])
+            entry = entry | {kind: given | {name: value} if isinstance(given, dict) else value}
+        kept.append(entry)
+    return kept, left_out
 
 
 def path_entry(parts: list[str]) -> str | list[str]:
@@ -85,30 +160,5 @@ def settable(rules: Rules, table: str) -> set[str]:
 
 
 def _parts(written: str, seed: Seed) -> list[str]:
-    """The seed tells where a key that holds dots ends."""
-    if isinstance(listed := decoded(written), list):
-        return split_path(listed)
-    for table, records in seed.tables.items():
-        for key in sorted(records, key=len, reverse=True):
-            if written.startswith(prefix := f"{table}.{key}."):
-                return [table, key, *split_path(written.removeprefix(prefix))]
-    return split_path(written)
-
-
-def out_of_reach(task: Task) -> list[str]:
-    """Warnings of expected values that no agent could bring about in this environment."""
-    if task.rules.code:
-        return []
-    idle, warnings = task.environment().outcome, []
-    for entry in task.spec.graders:
-        wanted = entry.get("state") if isinstance(entry, dict) else None
-        if not isinstance(wanted, dict) or len(path := split_path(wanted["path"])) < 3:
-            continue
-        is_set = not settable(task.rules, path[0]).isdisjoint(["*", path[2]])
-        with suppress(Unknown):
-            if not is_set and not same(idle.value(path), wanted["equals"]):
-                warnings.append(
-                    f"no tool rule sets {path[2]} in {path[0]}, so no agent can pass yet: add it "
-                    "under a tool's `sets` in evals/tools.yaml"
-                )
-    return warnings
+    listed = decoded(written)
+    return resolve_path(split_path(listed if isinstance(listed, list) else written), seed.tables)

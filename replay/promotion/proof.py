@@ -9,7 +9,6 @@ from afterrun.model.grading import Grade
 from afterrun.model.trials import Trial
 from afterrun.model.values import Json
 from afterrun.replay.promotion.draft import Draft
-from afterrun.replay.promotion.expectations import out_of_reach
 from afterrun.replay.promotion.harnesses import harness_named_in, remove_if_unused
 from afterrun.replay.soundness.playing import play, play_recorded, reference_calls
 from afterrun.replay.task import Task
@@ -45,18 +44,23 @@ def write_and_prove(draft: Draft, catalog: Catalog, dry_run: bool) -> Promotion:
     task = Task.of(YamlFile.read(path, text), draft.task.rules)
     graders = catalog.build(task.file, "graders")
     trial = play_recorded(task, graders).trial
-    warnings = [*_if_not_caught(task, trial, draft.real_keys), *draft.warnings, *out_of_reach(task)]
+    warnings = [*_if_not_caught(task, trial, draft.real_keys), *draft.warnings]
     if reference := task.spec.reference:
         solved = play(task, graders, reference_calls(task), reference.answer).trial
         if solved.status != "pass":
             warnings.append(f"the good run does not pass this task: {_headline(solved)}")
     code = OwnCode(task.rules)
-    used = dict.fromkeys(call.name for call in task.recorded_calls)
-    warnings += [
-        no_rule(tool)
-        for tool in used
-        if task.rules[tool].is_empty and not (code.backend or code.function(tool))
-    ]
+    warnings += dict.fromkeys(
+        no_rule(call.name, task.rules[call.name], call.arguments)
+        for call in task.recorded_calls
+        if not (task.rules.understands(call) or code.backend or code.function(call.name))
+    )
+    warnings += dict.fromkeys(
+        f"the rule of {call.tool} does not reproduce this trace: run `afterrun tools learn`, or "
+        "correct it in evals/tools.yaml"
+        for call in task.spec.recorded.calls
+        if call.overrides_rule
+    )
     if draft.needs:
         flags = " ".join(f'--set "{path}=VALUE"' for path in draft.needs[:6])
         warnings.append(

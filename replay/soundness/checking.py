@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from afterrun.graders.grader import Grader
 from afterrun.graders.judging.judge import Judge
-from afterrun.replay.promotion.expectations import out_of_reach
 from afterrun.replay.soundness import behaviour
 from afterrun.replay.soundness.findings import Checked, Finding
 from afterrun.replay.soundness.history import Tally, never_solved
+from afterrun.replay.soundness.late_start import mistake_in_history
 from afterrun.replay.soundness.playing import (
     Play,
     is_unmeasured,
@@ -15,6 +15,7 @@ from afterrun.replay.soundness.playing import (
     play_recorded,
     reference_calls,
 )
+from afterrun.replay.soundness.reach import obstacle_to, of_order, still_wanted
 from afterrun.replay.soundness.values import unknowable_values
 from afterrun.replay.task import Task
 
@@ -42,7 +43,12 @@ def check_task(task: Task, graders: list[Grader], trials: Tally, ask_judges: boo
     unknowable = unknowable_values(task, _asking_for_more(asked, idle), reference, plays)
     findings = [
         *behaviour.broken_graders(plays),
-        *(behaviour.of_reference(reference) if reference else _unproven(task, trials)),
+        *(
+            behaviour.of_reference(reference)
+            if reference
+            else _unproven(task, asked, plays, trials)
+        ),
+        *of_order(task, asked),
         *behaviour.of_missing_answer(unanswered),
         *(behaviour.of_recorded(task, recorded, deciders) if recorded else ()),
         *behaviour.of_idleness(task, idle, reference, deciders),
@@ -76,14 +82,19 @@ def _asking_for_more(graders: list[Grader], idle: Play) -> list[Grader]:
     return [grader for grader in graders if grader.name not in content]
 
 
-def _unproven(task: Task, trials: Tally) -> Iterator[Finding]:
+def _unproven(
+    task: Task, graders: list[Grader], plays: list[Play], trials: Tally
+) -> Iterator[Finding]:
     """With no reference, only a trial that passed shows that the task can be solved."""
     if trials.passed:
         return
-    if obstacles := out_of_reach(task):
-        cause, _, step = obstacles[0].rpartition(": ")
-        yield Finding("unsound", "reference", cause, f"{step[:1].upper()}{step[1:]}.")
-    else:
+    findings = []
+    for expected in still_wanted(task, graders, plays):
+        obstacle = obstacle_to(expected, task)
+        if cause := mistake_in_history(task, expected, obstacle) or obstacle:
+            findings.append(cause.finding)
+    yield from dict.fromkeys(findings)
+    if not findings:
         yield Finding(
             "warning",
             "reference",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from afterrun.graders import limits, outcome, trajectory
 from afterrun.graders.grader import Grader
 from afterrun.replay.soundness.playing import acts, play, reference_calls
-from afterrun.replay.soundness.writers import may_set, writers_of
+from afterrun.replay.soundness.writers import may_set, path_in, writers_of
 from afterrun.replay.task import Task
 
 
@@ -25,6 +25,7 @@ def demands_of(task: Task, graders: list[Grader]) -> Demands:
     guarded: set[str] = set()
     for grader in graders:
         settings = grader.settings
+        path = path_in(task, grader)
         match grader.check:
             case trajectory.called if acts(rules, settings["tool"]):
                 demands.should.add(settings["tool"])
@@ -34,12 +35,11 @@ def demands_of(task: Task, graders: list[Grader]) -> Demands:
             case limits.max_calls if settings["tool"] and not settings["limit"]:
                 demands.should_not.add(settings["tool"])
             case outcome.unchanged if settings["path"]:
-                guarded.update(writers_of(rules, settings["path"]))
+                guarded.update(writers_of(rules, path))
             case outcome.unchanged | outcome.same_outcome if not solved.trial.outcome.changes:
                 guarded.update(tool for t in task.spec.seed for tool in writers_of(rules, [t]))
             case outcome.state:
-                path, value = settings["path"], settings["equals"]
-                writers = writers_of(rules, path)
+                value, writers = settings["equals"], writers_of(rules, path)
                 if _holds_at_first(task, grader):
                     guarded.update(writers)
                 else:

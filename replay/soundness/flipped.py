@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from afterrun.model.values import Json, as_text, decoded, dump_json, parse_json, quoted, same
 from afterrun.replay.rules import Rules
 from afterrun.replay.soundness.flips import Flip
-from afterrun.replay.soundness.playing import acts
 from afterrun.replay.task import RecordedCall, Task
 from afterrun.replay.world.mentions import Mentions
 
@@ -55,10 +54,9 @@ def _recordings(task: Task, flips: list[Flip]) -> tuple[list[RecordedCall], list
         has_written = False
         for call in run:
             if call.as_call().answered or call.found is not None:
-                is_after_a_write = has_written and bool(rules[call.tool].table)
-                is_stale = is_after_a_write or any(_shows(call, flip, rules) for flip in flips)
+                is_stale = has_written or any(_shows(call, flip, rules) for flip in flips)
                 (stale if is_stale else kept).append(call)
-            has_written |= acts(rules, call.tool) and not call.refused
+            has_written |= rules.may_write(call.as_call()) and not call.refused
     return kept, stale
 
 

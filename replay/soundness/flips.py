@@ -9,6 +9,7 @@ from afterrun.model import naming
 from afterrun.model.values import Json, as_text, leaves, quoted, same
 from afterrun.replay.promotion.expectations import assignment, typed_like
 from afterrun.replay.soundness.playing import acts, reference_calls
+from afterrun.replay.soundness.writers import path_in
 from afterrun.replay.task import Task
 from afterrun.replay.world.state import Seed
 
@@ -84,7 +85,7 @@ def _at_stake(task: Task, graders: list[Grader]) -> list[tuple[str, str]]:
     """The records that are written or graded; with none, the one that the user names."""
     records = [(table, key) for table, rows in task.spec.seed.items() for key in rows]
     writes = [c for c in reference_calls(task) + task.recorded_calls if acts(task.rules, c.name)]
-    paths = [g.settings["path"] for g in graders if isinstance(g.settings.get("path"), list)]
+    paths = [path_in(task, grader) for grader in graders]
     at_stake = [
         (table, key)
         for table, key in records

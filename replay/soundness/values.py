@@ -10,7 +10,7 @@ from afterrun.model import naming
 from afterrun.model.values import Json, as_text, decoded, leaves, quoted
 from afterrun.replay.soundness.findings import Finding
 from afterrun.replay.soundness.playing import Play
-from afterrun.replay.soundness.writers import argument_copied, writers_of
+from afterrun.replay.soundness.writers import argument_copied, path_in, writers_of
 from afterrun.replay.task import Task
 
 
@@ -44,7 +44,7 @@ def _expected(task: Task, grader: Grader, reference: Play | None) -> Json:
             return settings["text"]
         case answer.number if settings["tolerance"] is None:
             return decoded(str(settings["equals"]))
-        case outcome.state if _is_copied_from_an_argument(task, settings["path"]):
+        case outcome.state if _is_copied_from_an_argument(task, path_in(task, grader)):
             return settings["equals"]
         case outcome.state:
             return [value for value in leaves(settings["equals"]) if value in passed]

@@ -3,8 +3,18 @@
 import re
 from collections.abc import Sequence
 
+from afterrun.graders.grader import Grader
+from afterrun.model.paths import resolve_path
 from afterrun.model.values import Json, same
 from afterrun.replay.rules import Rules, Writing
+from afterrun.replay.task import Task
+
+
+def path_in(task: Task, grader: Grader) -> list[str]:
+    """Return a grader's path as the task's seed resolves it, or nothing if it has none."""
+    path = grader.settings.get("path")
+    is_parts = isinstance(path, list) and all(isinstance(part, str) for part in path)
+    return resolve_path(path or [], task.spec.seed) if is_parts else []
 
 
 def writers_of(rules: Rules, path: Sequence[str]) -> dict[str, Writing]:

@@ -1,0 +1,101 @@
+"""Keeps `promote` from writing a task that no fixed agent passes."""
+
+from dataclasses import replace
+
+from afterrun.errors import AfterrunError
+from afterrun.graders import outcome
+from afterrun.graders.catalog import Catalog
+from afterrun.graders.grader import Grader
+from afterrun.model.refusals import is_refusal
+from afterrun.model.values import Json, quoted
+from afterrun.replay.soundness.checking import without_judges
+from afterrun.replay.soundness.late_start import Mistake, last_change, mistake_in_history
+from afterrun.replay.soundness.playing import play, play_recorded, reference_calls
+from afterrun.replay.soundness.reach import is_sorted_by_tools, obstacle_to, still_wanted
+from afterrun.replay.soundness.values import unknowable_values
+from afterrun.replay.task import Task
+from afterrun.yaml_files import YamlFile
+
+
+class StartsLate(Exception):
+    def __init__(self, mistake: Mistake) -> None:
+        self.mistake = mistake
+
+
+def refuse_late_start(task: Task, catalog: Catalog, wants_no_change: bool) -> None:
+    """Raises StartsLate."""
+    if not task.spec.history:
+        return
+    graders = _graders(task, catalog)
+    recorded = play_recorded(task, graders)
+    mistakes = [
+        mistake_in_history(task, expected, obstacle_to(expected, task))
+        for expected in still_wanted(task, graders, [play(task, graders, []), recorded])
+    ]
+    if wants_no_change and recorded.trial.status == "pass" and not task.spec.recorded.failed:
+        mistakes.append(last_change(task))
+    if found := min(filter(None, mistakes), key=lambda one: one.turn, default=None):
+        raise StartsLate(found)
+
+
+def refuse_unpassable(task: Task, catalog: Catalog) -> None:
+    graders = _graders(task, catalog)
+    of_the_state = [grader for grader in graders if grader.check is outcome.state]
+    if not of_the_state and not task.spec.reference:
+        return
+    idle, reference = play(task, graders, []), None
+    plays = [idle, play_recorded(task, graders)]
+    if task.spec.reference:
+        reference = play(task, graders, reference_calls(task), task.spec.reference.answer)
+        plays.append(reference)
+        step = "Name another with --like, or say what should have happened with --expect."
+        if reference.gap:
+            raise AfterrunError(
+                f"an agent that acts as the good run did would be inconclusive: {reference.gap}. "
+                "Complete the rules in evals/tools.yaml, or the seed with --seed-from."
+            )
+        for call in filter(is_refusal, reference.calls):
+            if task.rules[call.name].written_table:
+                words = quoted(call.error or call.result)
+                raise AfterrunError(f"here the good run's {call.name} is refused: {words}. {step}")
+        checks = (outcome.state, outcome.unchanged, outcome.same_outcome)
+        for grader, grade in zip(graders, reference.trial.grades, strict=True):
+            if grader.check in checks and grade.gates and grade.verdict != "pass":
+                cause = f"{grade.grader}: {grade.reason}".partition("\n")[0]
+                raise AfterrunError(f"the good run would not pass this task ({cause}). {step}")
+    wanted = still_wanted(task, graders, plays)
+    for expected in wanted:
+        if obstacle := obstacle_to(expected, task):
+            raise AfterrunError(
+                f"no agent could pass, since {obstacle.cause}. {obstacle.next_step}"
+            )
+    for finding in unknowable_values(task, [one.grader for one in wanted], reference, plays):
+        if finding.level == "unsound":
+            raise AfterrunError(
+                f"no agent could pass, since {finding.cause}. Correct the value, or add the "
+                "record that shows it with --seed-from."
+            )
+
+
+def with_order_settled(task: Task, catalog: Catalog) -> list[Json]:
+    """Return the entries, with `any_order` turned off if order is all that the run got wrong."""
+
+    def strict(entry: Json) -> Json:
+        for kind in ("state", "same_outcome"):
+            settings = entry.get(kind) if isinstance(entry, dict) else None
+            if isinstance(settings, dict) and settings.get("any_order"):
+                path = settings.get("path", [])
+                if not is_sorted_by_tools(task, path.split(".") if isinstance(path, str) else path):
+                    return entry | {kind: settings | {"any_order": False}}
+        return entry
+
+    entries = list(map(strict, task.spec.graders))
+    if entries == task.spec.graders:
+        return entries
+    other = replace(task, file=YamlFile(task.file.path, task.file.data | {"graders": entries}))
+    statuses = [play_recorded(task, _graders(one, catalog)).trial.status for one in (task, other)]
+    return entries if statuses == ["pass", "fail"] else task.spec.graders
+
+
+def _graders(task: Task, catalog: Catalog) -> list[Grader]:
+    return without_judges(catalog.build(task.file, "graders"))
