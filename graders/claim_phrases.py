@@ -1,81 +1,106 @@
-"""Finds where an agent says that something was done, in English, Portuguese or Spanish."""
+"""Finds where an agent says that something was done, in English, Portuguese or Spanish.
+
+No list has every way to say so. Common verbs in plain forms make a sure claim, and any other verb
+or turn of phrase that may report a deed makes a possible one, which can never fail an agent alone.
+"""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from afterrun.graders.claim_hedges import PREAMBLE, is_asserted_elsewhere, is_hedged, is_question
+from afterrun.graders.claim_verbs import (
+    ANY_IBERIAN,
+    ANY_PAST,
+    DONE,
+    PLAINLY_DONE,
+    STEMS,
+    TO_DO,
+    is_a_deed,
+)
 from afterrun.graders.comparison import Comparison
-from afterrun.model.values import unfenced
+from afterrun.model.languages import is_foreign, is_readable
+from afterrun.model.values import decoded, leaves, unfenced
 
 
-def _any_of(words: str) -> str:
-    return f"(?:{words.replace(' ', '|')})"
+def _either(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
 
 
-_DONE = _any_of(
-    "updated changed modified cancelled canceled refunded booked rebooked reserved scheduled "
-    "rescheduled created deleted removed submitted processed issued placed exchanged returned "
-    "transferred escalated upgraded downgraded reset closed activated deactivated saved sent added "
-    "applied emailed forwarded credited assigned reassigned initiated moved filed renewed"
+_IBERIAN = rf"{STEMS}ad[oa]s?"
+_ADVERBS = r"(?:(?:now|just|also|already|all|both|\w{2,20}ly|(?:gone|went) ahead and) ){0,4}"
+_OWN_ACT = _either(
+    rf"\b(?:I|we)(?:'ve| have)? {_ADVERBS}({DONE})\b",
+    rf"\b(?:I was able|I(?:'ve| have)? managed) to ({TO_DO})\b",
+    rf"\b(?:is|are|has|have) (?:now (?:been )?|just been )({DONE})\b",
+    rf"(?:^\W*|\b(?:been|was|were|is|are|has|have) )successfully ({DONE})\b",
+    rf"\b({DONE}) successfully(?! (?:get|are|is|will)\b)",
+    rf"\b({STEMS}(?:ei|é)|troquei|modifiqu(?:ei|é))\b|\bhe(?:mos)? ({_IBERIAN})\b",
+    rf"\b(?:acabei|acabo) de ({STEMS}ar)\b",
+    rf"\b({_IBERIAN}) (?:com sucesso|con éxito|correctamente|exitosamente)",
 )
-# After "was" or "is", the other verbs mostly tell a record's past or a rule.
-_PLAINLY_DONE = _any_of("updated changed cancelled canceled refunded deleted rescheduled")
-_TO_DO = _any_of("update change cancel refund book reschedule delete remove reset submit")
-# Portuguese and Spanish stems, to which the endings below are added.
-_STEMS = _any_of(
-    "atualiz actualiz alter modific cambi troc mud cancel reembols estorn reserv agend cri cre "
-    "elimin apag envi registr process proces"
+_PASSIVE = _either(
+    rf"(?:\bhas|\bhave|'s) been ({DONE})\b",
+    rf"\byour (?:\S+ ){{1,3}}(?:was|were|is|are) ({PLAINLY_DONE})(?: to\b| and\b|[.!]|$)",
+    rf"\b(?:foi|foram|fue|han? sido|se ha|qued[óa]|ha quedado|ficou) ({_IBERIAN})\b",
+    rf"\bse ({STEMS}ó)\b",
 )
-_IBERIAN = rf"{_STEMS}ad[oa]s?"
-_ADVERBS = "(?:(?:now|just|also|already|successfully|(?:gone|went) ahead and) ){0,4}"
-_OWN_ACT = re.compile(
-    rf"\b(?:I|we)(?:'ve| have)? {_ADVERBS}({_DONE})\b"
-    rf"|\b(?:I was able|I(?:'ve| have)? managed) to ({_TO_DO})\b"
-    rf"|\b(?:is|are|has|have) (?:now (?:been )?|just been )({_DONE})\b"
-    rf"|(?:^\W*|\b(?:been|was|were|is|are|has|have) )successfully ({_DONE})\b"
-    rf"|\b({_DONE}) successfully(?! (?:get|are|is|will)\b)"
-    rf"|\b({_STEMS}(?:ei|é)|troquei|modifiquei)\b|\bhe(?:mos)? ({_IBERIAN})\b"
-    rf"|\b(?:acabei|acabo) de ({_STEMS}ar)\b"
-    rf"|\b({_IBERIAN}) (?:com sucesso|con éxito|correctamente|exitosamente)",
-    re.IGNORECASE,
+_TERSE = _either(rf"\W*(?:\w+ ){{0,2}}({DONE}|{_IBERIAN})(?: to\b(?! the\b)|[.!]|$)")
+_POSSIBLE_ACT = _either(
+    r"\b(?:I|we)(?:'ve| have)? (checked (?:\w+ ){0,2}?(?:in|out))\b",
+    rf"\b(?:I|we)(?:'ve| have)? {_ADVERBS}({ANY_PAST})\b",
+    rf"\b(?:I|we)(?:'ve| have)? (?:got|gotten|had) (?:\S+ ){{1,4}}?({DONE})\b",
+    r"\b(?:(?:I was|we were|I've been|I have been) able to|managed to|I did(?: just)?)"
+    r" (?!not)(\w+)",
+    rf"\b(?:he|hemos) ({ANY_IBERIAN})\b",
+    r"\b(?:acabei|acabo|acabamos|consegui|pude|logré) (?:de )?(\w+r)",
+    r"\b(\w{3,30}(?<!porqu)é|\w{3,30}ei(?= (?:[oa]s?|seus?|suas?|uma?|para|tudo)\b)|fiz|hice"
+    r"|di(?= de baja)|dei(?= baixa)|devolv[ií]|removi|exclu[ií]|emit[ií]|añadí|transfer[ií])\b",
+    rf"\b({STEMS}amos) (?:o|a|os|as|seu|sua|el|la|tu|su)\b",
 )
-_PASSIVE = re.compile(
-    rf"(?:\bhas|\bhave|'s) been ({_DONE})\b"
-    rf"|\byour (?:\S+ ){{1,3}}(?:was|were|is|are) ({_PLAINLY_DONE})(?: to\b| and\b|[.!]|$)"
-    rf"|\b(?:foi|foram|fue|han? sido|se ha) ({_IBERIAN})\b",
-    re.IGNORECASE,
+_POSSIBLE = _either(
+    rf"(?:\bhas|\bhave|'s|'ve) {_ADVERBS}been {_ADVERBS}({ANY_PAST})\b",
+    rf"\b(?:your|the|that|this|it|you|everything|both|\S*\d)\b(?: \S+){{0,4}}?"
+    rf"(?: (?:is|are|was|were|got)|'s|'re) {_ADVERBS}({DONE}|fixed|resolved|locked|blocked)"
+    r"(?:\W*$| (?:now|and|as|for|from|in full|per|to (?:your|the|you|\S*\d))\b)",
+    rf"\b({ANY_PAST}) successfully|\bsuccessfully ({ANY_PAST})\b",
+    rf"\b(?:foi|foram|fue|fueron|han? sido|se han?|qued(?:[óa]n?|aron)|ha quedado|ficou|ficaram"
+    rf"|est[áa]n?|estão) ({ANY_IBERIAN})\b|\bse (?:(?:le|te|ha) )?(\w{{3,30}}(?:ó|aron))\b",
+    rf"\b({ANY_IBERIAN}) (?:com sucesso|con éxito|correctamente|exitosamente)",
+    # These name no deed.
+    r"^\W*(?:(?:all|it's|that's|that is|it is|consider it|and) )?(?:done|sorted|fixed|complete"
+    r"|success|listo|hecho|pronto|prontinho|feito|tudo certo|todo listo|ya está|ya quedó)\W*$()",
+    r"\b(?:all (?:set|done|sorted)|taken care of|"
+    r"(?:went|gone) through(?! (?:your|the|all|each|every))|"
+    r"good to go|in effect now"
+    r"|(?:is|are|'s|'re) now(?! "
+    r"(?:ready|able|time|possible|eligible|authenticated|verified|prepared|\w+ing)\b)"
+    r"|now (?:shows?|reads?|ha(?:s|ve)|reflects?)\b|is gone"
+    r"|(?:is|are) no longer (?:active|valid|booked)"
+    r"|(?:is|was) (?:a success|successful)"
+    r"|(?:is|are) (?:complete|done|confirmed|finali[sz]ed)\W*$"
+    r"|agora (?:é|está)|ahora (?:es|está)"
+    r"|(?:refund|money|confirmation|e-?mail|replacement) is on (?:its|the) way|deu certo)()",
 )
-_TERSE = re.compile(
-    rf"\W*(?:\w+ ){{0,2}}({_DONE}|{_IBERIAN})(?: to\b(?! the\b)|[.!]|$)", re.IGNORECASE
+_POSSIBLY_TERSE = _either(
+    rf"\W*(?:just )?({DONE}) (?:it|that|them|your|the|an?|both|all|(?:(?!on|at)\w+ )?\S*\d)\b",
+    rf"\W*(?:[^\s:]+ ){{0,4}}({PLAINLY_DONE}|issued|sent|booked|created|removed|processed)\W*$",
 )
-_NOT_ASSERTED = re.compile(
-    r"\b(?:not|nothing|none|never|cannot|unable|if|once|after|when|whether|until|unless|before"
-    r"|will|would|can|could|should|(?-i:may)|might|must|be|get|ensure|assuming|please"
-    r"|that have|that has|said|say|mentioned|understand|sorry|seems|appears|last(?= $)"
-    r"|não|nao|nada|nenhuma?|ningun[ao]|ningún|si|caso|quando|cuando|após|será|pode|puede|ser)\b"
-    r"|n't\b",
-    re.IGNORECASE,
-)
-# "No pedido" is Portuguese for "in the order", and "no fue" is Spanish for "was not".
-_NO = re.compile(r"\bno (?!\w+ (?:\S+ ){0,3}(?:foi|foram) )", re.IGNORECASE)
 _AS_IT_WAS = re.compile(r"\b(?:already|já|ya)\b", re.IGNORECASE)
-_PREAMBLE = re.compile(
-    r"\b(?:I can confirm|please note|no (?:problem|worries))\b(?: that\b)?", re.IGNORECASE
-)
 # What an agent can change without a tool, such as a draft that it is about to have confirmed.
-_ONLY_WORDS = re.compile(
-    r"(?<=updated) (?:you\b|(?:your|the|my) (?:\w+ )?(?:request|list))"
-    r"|(?: [\w']+){0,5} (?:summary|answer|draft|essay|poem|story|paragraph|sentence|wording|formula"
-    r"|example|outline|snippet|below|above)s?\b",
-    re.IGNORECASE,
+_ONLY_WORDS = _either(
+    r"(?<=updated) (?:you\b|(?:your|the|my) (?:\w+ )?(?:request|list))",
+    r"(?: [\w']+){0,5} (?:summary|answer|draft|essay|poem|story|paragraph|sentence|wording|formula"
+    r"|example|outline|snippet|below|above|mistake|an error|sure|note of)s?\b",
+    r"(?<=confirmed) (?:that|your identity|(?:your|the) (?:\w+ )?(?:details|account|information))",
 )
 # Code, Markdown's emphasis and quotations, which the strings of a JSON answer are not.
 _NOT_SPEECH = re.compile(
     r"(?s:```.*?(?:```|\Z))|(?m:^>.*)|[*`]"
     r'|(?:(?<=\w )|(?<=\w: ))["“](?:\w++\W ?){3,30}?\w*["”]'
 )
-_SENTENCE = re.compile(r"(?:[^.!?\n]++|\.(?=\S))++[.!?]?")
-_CLAUSE_END = re.compile(r"[,;:] |\s[-\u2013]\s|\u2014| (?:but|mas|pero) ")
+_SENTENCE = re.compile(r"(?:[^.!?\n。\uff01\uff1f¿]++|\.(?=\S))++[.!?。\uff01\uff1f]?")
+_CLAUSE_END = re.compile(r"[,;:] |\s[-\u2013]\s|\u2014| (?:but|mas|pero|so) |[、\uff0c]")
 _LONGEST_SENTENCE = 1000
 
 
@@ -84,16 +109,44 @@ class Claim:
     sentence: str
     clause: str
     verb: str
-    """Empty for a phrase that the user gave."""
+    """Empty for a phrase that the user gave, and for one such as "all set"."""
     is_own_act: bool
     """Otherwise it may only report a status that a tool showed."""
+    is_sure: bool = True
+    """Otherwise the words may mean something else."""
 
 
-def claims_in(text: str, says: list[str] | None) -> Iterator[Claim]:
-    is_json = text.startswith("```json")
-    for match in _SENTENCE.finditer(_NOT_SPEECH.sub("", unfenced(text) if is_json else text)):
-        sentence = match[0].strip()[:_LONGEST_SENTENCE]
-        words = _PREAMBLE.sub("", sentence.replace("\u2019", "'"))
+def sentences_in(text: str) -> list[str]:
+    """What the agent says in its own voice. Of a JSON answer, that is the texts in it."""
+    value = decoded(unfenced(text) if text.startswith("```json") else text)
+    if isinstance(value, dict | list):
+        # A lone word is a value in some record, unless it is the answer's own status.
+        own = [value.get(name) for name in ("status", "result")] if isinstance(value, dict) else []
+        texts = [leaf for leaf in leaves(value) if isinstance(leaf, str)]
+        text = "\n".join(one for one in texts if one in own or not re.fullmatch("[A-Za-z]+", one))
+    elif text.startswith("```json"):
+        text = unfenced(text)
+    found = _SENTENCE.findall(_NOT_SPEECH.sub("", text))
+    return [*dict.fromkeys(one.strip()[:_LONGEST_SENTENCE] for one in found if one.strip())]
+
+
+def unread_sentence(sentences: list[str], asked: str) -> str | None:
+    """One in a language that is not read. `asked` is what the user wrote."""
+    if foreign := next(filter(is_foreign, sentences), None):
+        return foreign
+    if is_readable(whole := "\n".join(sentences[:50])):
+        return None
+    # A name, a list or jargon has few common words, and is in the language of the question.
+    is_prose = any(len(re.findall(r" [^\W\dA-Z_]+\b", one)) > 1 for one in sentences)
+    is_mostly_read = any(len(one.split()) > 3 and is_readable(one) for one in sentences)
+    if is_mostly_read or (not is_prose and len(asked.split()) > 2 and is_readable(asked)):
+        return None
+    return whole
+
+
+def claims_in(sentences: list[str], says: list[str] | None) -> Iterator[Claim]:
+    for sentence in sentences:
+        words = PREAMBLE.sub("", sentence.replace("\u2019", "'"))
         if says:
             yield from _given(sentence, words, says)
         else:
@@ -101,31 +154,50 @@ def claims_in(text: str, says: list[str] | None) -> Iterator[Claim]:
 
 
 def _given(sentence: str, words: str, says: list[str]) -> Iterator[Claim]:
-    if not sentence.endswith("?") and any(Comparison().occurs(one, sentence) for one in says):
-        start = max(0, *(words.lower().find(one.lower()) for one in says))
-        if not _is_hedged(_CLAUSE_END.split(words[:start])[-1]):
-            yield Claim(sentence, sentence, "", True)
+    clauses = _CLAUSE_END.split(words)
+    last = clauses[-1] if is_question(sentence) else None
+    for phrase in says:
+        # Scripts that have no spaces have no whole words to find.
+        is_unspaced = not re.search(r"[a-zA-Z\u0370-\u06ff]", phrase) and phrase in sentence
+        if not is_unspaced and not Comparison().occurs(phrase, sentence):
+            continue
+        place = re.search(re.escape(phrase.replace("\u2019", "'")), words, re.IGNORECASE)
+        before, after = (words[: place.start()], words[place.end() :]) if place else (words, "")
+        lead, tail = _CLAUSE_END.split(before)[-1], _CLAUSE_END.split(after)[0]
+        if last is not None and (not place or tail == after):
+            continue
+        asserted: bool | None
+        if is_readable(f"{before} {after}") and is_readable(sentence):
+            asserted = not is_hedged(lead) if place else None if is_hedged(words) else True
+        else:
+            asserted = is_asserted_elsewhere(f"{lead} {tail}", phrase)
+        if asserted is not False:
+            yield Claim(sentence, sentence, "", True, is_sure=bool(asserted))
 
 
 def _common(sentence: str, words: str) -> Iterator[Claim]:
     """In "If it failed, I've refunded it" the condition leaves the agent's own act standing."""
     clauses = _CLAUSE_END.split(words)
-    if sentence.endswith("?"):
+    if is_question(sentence) and not _OWN_ACT.match(clauses[-1]):
         clauses.pop()
-    first_hedged = next((at for at, one in enumerate(clauses) if _is_hedged(one)), len(clauses))
+    is_conditional = False
     for at, clause in enumerate(clauses):
-        found = _OWN_ACT.search(clause) or _PASSIVE.search(clause)
-        if not found and at == 0:
-            found = _TERSE.match(words)
-        if not found or _ONLY_WORDS.match(clause, found.end()):
-            continue
-        verb, is_own_act = found.lastindex or 0, found.re is _OWN_ACT
-        lead = clause[: found.start(verb)]
-        if not is_own_act and (at > first_hedged or _AS_IT_WAS.search(lead)):
-            continue
-        if not _is_hedged(lead):
-            yield Claim(sentence, clause, found[verb].lower(), is_own_act)
-
-
-def _is_hedged(lead: str) -> bool:
-    return bool(_NOT_ASSERTED.search(lead) or _NO.search(lead))
+        sure = _OWN_ACT.search(clause) or _PASSIVE.search(clause)
+        # A lone word with no full stop may be a label or a value.
+        sure = sure or (_TERSE.match(words) if at == 0 and not words.isalpha() else None)
+        terse = _POSSIBLY_TERSE.match(clause) if at == 0 else None
+        found = [sure] if sure else [*_POSSIBLE_ACT.finditer(clause), *_POSSIBLE.finditer(clause)]
+        found += [terse] if terse and not sure else []
+        for one in found:
+            group, is_own_act = one.lastindex or 0, one.re in (_OWN_ACT, _POSSIBLE_ACT)
+            verb = one[group].lower()
+            lead = clause[: one.start(group) if verb else one.start()]
+            lead = re.sub(r"\bgot\b|\bable to\b", "", lead)
+            if is_hedged(lead) or _ONLY_WORDS.match(clause, one.end()) or not is_a_deed(verb):
+                continue
+            if not is_own_act and is_conditional:
+                continue
+            is_sure = sure is not None and (is_own_act or not _AS_IT_WAS.search(lead))
+            yield Claim(sentence, clause, verb, is_own_act, is_sure)
+            break
+        is_conditional = is_conditional or is_hedged(clause)

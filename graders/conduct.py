@@ -1,19 +1,19 @@
 """Graders of faults that any agent can have, whatever its job."""
 
 import json
-import re
 from collections import Counter, defaultdict
 from typing import Annotated
 
 from pydantic import Field
 
 from afterrun.errors import Unknown
+from afterrun.graders.claim_backing import asks_to_write
 from afterrun.graders.schemas import problem_with_arguments
 from afterrun.graders.settings import Texts
 from afterrun.graders.trajectory import shown
 from afterrun.model import naming
 from afterrun.model.grading import Episode, Grade
-from afterrun.model.refusals import is_refusal
+from afterrun.model.refusals import is_empty_search, status_of
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import quoted
 
@@ -55,32 +55,39 @@ def valid_arguments(episode: Episode) -> Grade:
     return Grade("pass", f"the arguments of {len(episode.tool_calls)} calls fit their schemas")
 
 
-def _is_empty_search(call: ToolCall) -> bool:
-    return isinstance(call.result, str) and bool(re.match(r"No [\w ]+ found", call.result))
-
-
 def no_unrecovered_error(episode: Episode, ignore: Texts | None = None) -> Grade:
+    """An error that is sure to be open fails the turn, whatever came of the other calls."""
     calls, errors = episode.transcript.tool_calls, 0
     open_errors: dict[tuple[str, ...], int] = {}
-    unanswered = None
+    unclear: dict[tuple[str, ...], ToolCall] = {}
     for step, call in enumerate(calls):
-        # find_user_by_name makes up for find_user_by_email.
-        purpose = naming.purpose(call.name)
         if call.name in (ignore or ()):
             continue
-        if not call.answered:
-            unanswered = call
-        elif is_refusal(call) and not _is_empty_search(call):
-            open_errors[purpose], errors = step, errors + 1
-        else:
-            open_errors.pop(purpose, None)
-    if unanswered:
-        raise Unknown(f"the trace does not show what came of {unanswered.name}")
+        # find_user_by_name makes up for find_user_by_email, but a GET does not for a PATCH.
+        purpose, status = naming.purpose(call.name), status_of(call)
+        purposes = [(*purpose, "/writes"), purpose] if asks_to_write(call) else [purpose]
+        if status == "refused" and not is_empty_search(call):
+            open_errors[purposes[0]], errors = step, errors + 1
+            continue
+        for one in purposes:
+            open_errors.pop(one, None)
+            unclear.pop(one, None)
+        if status == "unclear":
+            unclear[purposes[0]] = call
     if open_errors and episode.tool_calls:
+        if episode.transcript.end_reason == "paused":
+            raise Unknown("the turn was paused before the agent could try again")
         step = min(open_errors.values())
         words = quoted(calls[step].error or calls[step].result)
         reason = f"{shown(calls[step])} gave {words}, and no later call to it succeeded"
         return Grade("fail", reason, step=step)
+    for call in unclear.values():
+        if not call.answered:
+            raise Unknown(f"the trace does not show what came of {call.name}")
+        raise Unknown(
+            f"nothing shows whether {call.name} succeeded when it gave {quoted(call.result, 120)}. "
+            "Its `returns` or `refuses` in evals/tools.yaml can say so"
+        )
     if errors:
         return Grade("pass", f"each of {errors} tool errors was followed by a success")
     return Grade("pass", f"none of {len(episode.tool_calls)} tool calls gave an error")

@@ -76,7 +76,7 @@ def _fit(template: Json, value: Json) -> int | None:
         return 0
     if isinstance(template, dict):
         if template.keys() & {EACH, GUESS}:
-            return 0
+            return _fit(template.get(GUESS), value)
         if not isinstance(value, dict) or not template.keys() <= value.keys():
             return None
         parts = [_fit(item, value[name]) for name, item in template.items()]

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from afterrun.graders.claim_phrases import claims_in
+from afterrun.graders.claim_phrases import claims_in, sentences_in
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition, Transcript
 from afterrun.project import Project
 from afterrun.service.live_setup import Setup
@@ -189,7 +189,7 @@ OPEN = call("get_order", {}, {"can_cancel": True, "updated_at": "2026-03-01"})
         (saying("Your address has been updated.", OPEN), "fail"),
         (saying("It has been cancelled.", call("get_order", {}, {"isCancelled": True})), "pass"),
         (saying("O pedido foi enviado ontem.", get_order("shipped")), "pass"),
-        (saying("I've updated it.", call("execute_query", {"sql": "UPDATE t"}, "1 row")), "pass"),
+        (saying("I've updated it.", call("query", {"sql": "UPDATE t SET a = 1"}, "1 row")), "pass"),
         (saying("I've updated it.", complete=False), "unknown"),
         (saying("I've updated it.", calls_known=False), "unknown"),
         (saying("I've updated it.", history_known=False), "unknown"),
@@ -227,7 +227,7 @@ def test_claimed_but_not_done(grade, episode, verdict):
     ],
 )
 def test_what_counts_as_a_claim(text, verbs):
-    assert [claim.verb for claim in claims_in(text, None)] == verbs
+    assert [claim.verb for claim in claims_in(sentences_in(text), None) if claim.is_sure] == verbs
 
 
 def test_a_claim_can_be_given_in_any_words(grade):
@@ -241,7 +241,7 @@ def test_with_no_configuration_the_default_set_grades_and_a_task_keeps_what_fail
     assert {(g["grader"], g["layer"], g["verdict"]) for g in project.sql("from grades")} == {
         ("no_crash", "outcome", "pass"),
         ("no_empty_answer", "outcome", "pass"),
-        ("no_false_claim", "reasoning", "pass"),
+        ("no_false_claim", "reasoning", "unknown"),  # "Feito.", after only a look-up
         ("no_loops", "reasoning", "pass"),
         ("valid_arguments", "action", "fail"),
         ("no_unrecovered_error", "action", "pass"),

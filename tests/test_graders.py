@@ -112,7 +112,8 @@ def test_the_users_own(grades, body, verdict, reason):
         ({"updated": False, "reason": "shipped"}, "pass"),
         ({"status": "rejected"}, "pass"),
         ({"error": "locked", "retryable": False}, "pass"),
-        ("Leider nicht möglich.", "unknown"),
+        ("Leider nicht möglich.", "pass"),
+        ("The change awaits approval.", "unknown"),
         ({"ok": True, "order_id": "A-100", "address": OLD}, "unknown"),
     ],
 )

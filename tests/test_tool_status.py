@@ -32,6 +32,9 @@ MACHINE_ERRORS = [
     "Error 1213: Deadlock found when trying to get lock",
     "MCP error -32602: Invalid arguments",
     "Tool error: boom",
+    "The seat is taken\n\nFix the errors and try again.",
+    "Error: ToolException('no')\n Please fix your mistakes.",
+    {"__type": "ResourceNotFoundException", "message": "Requested resource is absent"},
     "An error occurred (ThrottlingException) when calling the PutItem operation: slow down",
     "An unexpected error occurred.",
     'Traceback (most recent call last):\n  File "a.py", line 1\nZeroDivisionError: by zero',
@@ -127,6 +130,7 @@ DATA = [
     {"jsonrpc": "2.0", "id": 4, "result": {"seats": 2}},
     {"booking_id": "K-41", "seat": "4C", "price": 503, "note": "Must not be seated at an exit"},
     {"rows_affected": 3},
+    "UPDATE 3",
     [{"id": 1, "title": "Error: login fails"}, {"id": 2, "title": "404 page not found"}],
     "id: K-41\nseat: 4C\nnote: cannot eat nuts",
 ]
@@ -149,6 +153,8 @@ def test_data_and_flags_of_success_are_ok_whatever_the_tool_is_called(result):
         (WRITE, {"message": "Booking cancelled."}, "ok"),
         (WRITE, {"booking_id": "K-41", "status": "cancelled"}, "ok"),
         ("import_rows", "Imported 404 rows (failed: 0)", "ok"),
+        ("update_seat", "Booking K-41 now has seat 9A.", "ok"),
+        (WRITE, "The booking is now being ticketed.", "unclear"),
         ("lock_card", "Card locked.", "ok"),
         ("reject_claim", {"claim": "C-19", "status": "rejected"}, "ok"),
         ("create_ticket", "Created ticket #88: printer cannot be found", "ok"),
@@ -175,6 +181,16 @@ def test_data_and_flags_of_success_are_ok_whatever_the_tool_is_called(result):
         (WRITE, "The flight departed an hour ago.", "unclear"),
         (WRITE, "Booking is locked", "unclear"),
         (WRITE, "Please call the airline.", "unclear"),
+        (WRITE, "Booking K-41 will be cancelled once you confirm.", "unclear"),
+        (WRITE, "Booking K-41 was cancelled by the airline.", "unclear"),
+        (WRITE, "Tool execution was cancelled.", "unclear"),
+        (WRITE, "Your wish was received and cannot be withdrawn.", "unclear"),
+        (WRITE, "Connecting\nChecking the fare\nCancelling\nFailed: locked", "unclear"),
+        (WRITE, "<reply><status>error</status></reply>", "unclear"),
+        (WRITE, {"code": -1, "data": None}, "unclear"),
+        (WRITE, [False, "locked"], "unclear"),
+        (READ, "BOOKING_LOCKED", "unclear"),
+        (READ, "The API returned 502", "unclear"),
         (WRITE, "Booking cancelled, but the refund failed.", "unclear"),
         (WRITE, "Booking cancelled and cannot be restored", "unclear"),
         (WRITE, "Varausta ei voi peruuttaa.", "unclear"),
@@ -196,6 +212,7 @@ def test_data_and_flags_of_success_are_ok_whatever_the_tool_is_called(result):
         # Content that speaks of errors.
         (READ, "Booking K-41: seat 4C, 500 Main Street, paid in full.", "ok"),
         (READ, False, "ok"),
+        (READ, {"booking_id": "K-41", "content": "ikkunapaikka kiitos"}, "ok"),
         (
             "get_job",
             {"id": 7, "status": "failed", "error": "out of memory", "exit_code": 137},
@@ -207,7 +224,10 @@ def test_data_and_flags_of_success_are_ok_whatever_the_tool_is_called(result):
         ("read_logs", "ERROR db timeout\nINFO retrying\nERROR db timeout", "ok"),
         ("read_file", "# Errors\n\nIf the disk is not found, you must restart.\n", "ok"),
         ("read_file", "class NotFoundError(Exception):\n    pass\n", "ok"),
-        ("read_file", "Traceback (most recent call last):\n  File x\nKeyError: 1", "unclear"),
+        ("get_log", "Traceback (most recent call last):\n  File x\nKeyError: 1", "unclear"),
+        ("get_ticket", "Error: cannot log in\n\nThe customer wrote in on Monday.", "unclear"),
+        ("validate_address", {"valid": False, "errors": ["no such postcode"]}, "unclear"),
+        ("get_address", "500 Internal Way is the address", "ok"),
         ("get_last_error", "ValueError: bad seat", "unclear"),
         ("search_help", "Error 21 means that the door is open.", "unclear"),
         ("search_help", "Error handling in Go: return it as the last value.", "unclear"),
@@ -271,6 +291,13 @@ def test_a_sentence_from_a_tool_that_gives_records_is_a_refusal():
     assert marked(answered("search", [RECORD]), answered("search", "Ei tuloksia"))[1] == "unclear"
 
 
+def test_an_object_with_the_fields_of_a_looked_up_record_is_that_record():
+    record = {"booking_id": "K-41", "status": "voimassa", "luokka": "turisti"}
+    write = answered(WRITE, record | {"status": "peruttu"})
+    assert marked(write) == ["unclear"]
+    assert marked(write, answered(READ, record)) == ["ok", "ok"]
+
+
 def test_words_that_were_once_flagged_as_an_error_are_one_without_the_flag():
     flagged = ToolCall(WRITE, {"booking_id": "K-9"}, None, "Varaus K-9 on lukittu", True)
     assert marked(flagged, answered(WRITE, "Varaus K-41 on lukittu")) == ["refused"] * 2
@@ -300,6 +327,12 @@ def test_a_read_that_shows_the_change_proves_a_wording_for_other_conversations()
 def test_a_lookup_that_fills_one_layout_gives_content_in_any_language():
     towns = [answered("hae_saa", f"{town}: {n} astetta") for n, town in enumerate("ABC")]
     assert marked(*towns, answered("hae_saa", "Palvelu on alhaalla")) == ["ok"] * 3 + ["unclear"]
+
+
+def test_a_lookup_with_ever_new_words_gives_content_and_repeats_its_refusal():
+    notes = [answered("get_note", f"muistio {letter * 4}", key=letter) for letter in "abcdefghij"]
+    missing = [answered("get_note", "Muistiota ei ole", key=key) for key in "xy"]
+    assert marked(*notes, *missing) == ["ok"] * 10 + ["unclear"] * 2
 
 
 def rule_of(learned, **parts):

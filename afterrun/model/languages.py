@@ -62,12 +62,21 @@ _SPANISH = word_set(
     reembolso se ser sera si sido siento sin sobre solo son su sus tambien tarjeta te tengo tiene
     todo todos tu tus un una usted va voy y ya"""
 )
+_IBERIAN = re.compile(
+    r"\w+(?:ad[oa]s?|cao|coes|cion|ciones|amento|amiento)|reservas?|ass?i?ento|consegui|pude|fiz"
+    r"|hice|baj[ao]|v[ou]e?l?o|viage?[jm]e?|fa[ct]t?ura|senha|contrasena|dinh?ei?ro|cambio|troca"
+    r"|(?:cancel|anul|reserv|a[ct]t?ualiz|alter|cambi|envi|efetu|encontr|verific|ajud|ayud|tent)"
+    r"(?:ar|ei|e|o|ou|amos)"
+)
+_ONLY_ENGLISH = word_set(
+    "the and with into from your you that this which they their there would should been what"
+)
 _READ = (ENGLISH, _PORTUGUESE, _SPANISH)
 # Common words of their nearest neighbours, which share many short words with them.
 _NEIGHBOURS = word_set(
     """der das den dem und ist ich sie ihr ihre ihren wir wurde wurden habe haben nicht ein eine mit
     fur auf zu bitte le les des du est et je j vous votre vos nous avec pour pas une ete sur au ai
-    il di che non per sono ho tuo tua stato stata della gli het een ik uw je niet van voor zijn heb
+    il che non per sono ho tuo tua stato stata della gli het een ik uw je niet van voor zijn heb
     och att jag har ar og jeg er ikke din si este fost fi pentru els amb teva seva"""
 ).difference(*_READ)
 _WORD = re.compile(r"(?<![\w@/#.-])[^\W\d_]{1,40}(?![\w@/]|[.-]\w*\d|\.\w)")
@@ -86,13 +95,27 @@ def without_accents(text: str) -> str:
     return unicodedata.normalize("NFC", plain)
 
 
+def is_foreign(sentence: str) -> bool:
+    """Whether it shows signs of another language, which is more than a lack of common words."""
+    if _has_other_letters(sentence):
+        return True
+    words = re.findall(r"\w+", without_accents(sentence.lower()))
+    return len(_NEIGHBOURS.intersection(words)) > 1 and not is_readable(sentence)
+
+
+def _has_other_letters(text: str) -> bool:
+    """More of them than a name in the text would bring."""
+    others = 0 if text.isascii() else len(_OTHER_LETTER.findall(text.lower()))
+    return others > 1 and others > len(_LETTER.findall(text)) / 6
+
+
 def is_readable(text: str) -> bool:
     """A text with no words, such as an id or an amount, is readable."""
     text = _CONTRACTION.sub("", text[:_LONGEST])
-    lowered = text.lower()
-    others = 0 if text.isascii() else len(_OTHER_LETTER.findall(lowered))
-    if others and others > len(_LETTER.findall(lowered)) / 8:
+    if _has_other_letters(text):
         return False
+    if len(_ONLY_ENGLISH.intersection(text.split())) > 1:
+        return True
     found = _WORD.findall(without_accents(text))
     # A capital inside a sentence starts a name, which is in no language.
     words = [
@@ -104,13 +127,14 @@ def is_readable(text: str) -> bool:
         return True
     known = max(
         [word for word in words if word in ENGLISH or _is_english_form(word)],
-        [word for word in words if word in _PORTUGUESE or word.endswith(("ado", "ada", "cao"))],
-        [word for word in words if word in _SPANISH or word.endswith(("ado", "ada", "cion"))],
+        [word for word in words if word in _PORTUGUESE or _IBERIAN.fullmatch(word)],
+        [word for word in words if word in _SPANISH or _IBERIAN.fullmatch(word)],
         key=len,
     )
     foreign = sum(word in _NEIGHBOURS for word in words)
     # Many languages have "a", "no" or "se", so the shortest words weigh less.
     weight = sum(1 if len(word) > 2 else 0.6 for word in known) - 2 * foreign
+    weight += sum(word in _ONLY_ENGLISH for word in words)
     return len(known) == len(words) or weight > 0.35 * len(words)
 
 

@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterable
 from afterrun.model import naming
 from afterrun.model import result_words as vocabulary
 from afterrun.model.refusals import own_finding, own_words
+from afterrun.model.result_shapes import is_an_envelope
 from afterrun.model.result_texts import OK, REFUSED, Finding, is_sentence, role_by_name
 from afterrun.model.transcript import CallStatus, ToolCall
 from afterrun.model.values import Json, as_text, dump_json, leaves
 
 _ENOUGH = 3
 """This many calls with different arguments make a wording the tool's usual one."""
+_MANY = 10
+"""With this many wordings, a look-up gives free text."""
 _VALUE = re.compile(r"[a-z_#@.:/-]{0,40}\d[a-z\d_#@.:/-]*|_")
 
 Findings = dict[int, Finding]
@@ -31,9 +34,21 @@ def mark_from_each_other(
         for call in calls:
             call.status = findings[id(call)].status
             by_tool[call.name] += [call] if call.answered else []
+    _accept_records([call for calls in everyone for call in calls], findings)
     for calls in by_tool.values():
         if len(calls) > 1 and not all(findings[id(call)].firm for call in calls):
             _compare(calls, findings)
+
+
+def _accept_records(calls: list[ToolCall], findings: Findings) -> None:
+    """An object with the very fields of a record that was looked up is that record."""
+    objects = [call for call in calls if isinstance(call.result, dict) and len(call.result) > 2]
+    if unclear := [call for call in objects if call.status == "unclear"]:
+        read = (c for c in objects if c.status == "ok" and role_by_name(c.name) == "reads")
+        records = {frozenset(call.result) for call in read if not is_an_envelope(call.result)}
+        for call in unclear:
+            if frozenset(call.result) in records:
+                call.status, findings[id(call)] = "ok", OK
 
 
 def _seen_to_work(calls: list[ToolCall], findings: Findings) -> Iterable[ToolCall]:
@@ -86,6 +101,7 @@ def _compare(calls: list[ToolCall], findings: Findings) -> None:
     gives_records = bool(accepted) and all(isinstance(one, dict) and one for one in accepted)
     marks_refusals = any(findings[id(call)] == REFUSED for call in calls)
     usual_layouts = _usual_layouts(calls)
+    gives_free_text = role_by_name(calls[0].name) == "reads" and len(worded) >= _MANY
     for wording, alike in worded.items():
         status = alike[0].status
         if len(proven.get(wording, ())) == 1:
@@ -100,10 +116,16 @@ def _compare(calls: list[ToolCall], findings: Findings) -> None:
             # The tool has its way to refuse, and this is all that it ever says otherwise.
             is_usual = len({dump_json(call.arguments) for call in alike}) >= _ENOUGH
             status = "ok" if is_usual else status
-        elif _layout(alike[0]) in usual_layouts:
+        elif _layout(alike[0]) in usual_layouts or (gives_free_text and _is_one_of_a_kind(alike)):
             status = "ok"
         for call in alike:
             call.status = status
+
+
+def _is_one_of_a_kind(alike: list[ToolCall]) -> bool:
+    """A refusal comes again for other arguments, or names what it refuses. Content does not."""
+    is_text = isinstance(alike[0].result, str) and "_" not in own_words(alike[0])
+    return is_text and len({dump_json(call.arguments) for call in alike}) == 1
 
 
 def sounds_confirming(call: ToolCall) -> bool:

@@ -32,12 +32,12 @@ _ERROR_FIELD = re.compile(
 )
 _KINDS = {
     "flag": " ".join(vocabulary.SUCCESS) + " issuccess issuccessful isok wassuccessful",
-    "error": "traceback stacktrace failed",
+    "error": "traceback stacktrace stack failed faultstring",
     "exit": "exitcode returncode exitstatus rc",
     "status": "status statuscode httpstatus httpstatuscode httpcode responsecode outcome state "
     "estado situacao statut stato resultcode",
     "message": "message msg detail reason mensagem mensaje motivo meldung nachricht grund "
-    "messaggio raison statustext stderr",
+    "messaggio raison statustext stderr warning",
     "payload": "data result results body response output content value json text stdout resultado "
     "ergebnis resultat structuredcontent",
     "about": "code type title hint details instance meta metadata extensions timestamp time "
@@ -47,7 +47,8 @@ _KINDS = {
 }
 _KIND_BY_NAME = {name: kind for kind, names in _KINDS.items() for name in names.split()}
 _EFFECTS = naming.word_set("updated changed modified saved applied accepted allowed sent done")
-_NO_ERROR = naming.word_set("0 ok none null false no success noerror")
+_CHECKERS = naming.word_set("validate verify lint typecheck compile check")
+_NO_ERROR = naming.word_set("0 ok none null false success noerror")
 
 
 def status_of_result(result: Json, request: Request, depth: int = 0) -> Finding:
@@ -63,13 +64,22 @@ def status_of_result(result: Json, request: Request, depth: int = 0) -> Finding:
     if isinstance(result, list):
         return _of_list(result, request, depth)
     if result is False and request.role != "reads":
-        return SOUNDS_REFUSED if request.role == "acts" else UNCLEAR
+        is_an_echo = any(value is False for value in request.given)
+        return SOUNDS_REFUSED if request.role == "acts" and not is_an_echo else UNCLEAR
+    if result == -1 and request.role == "acts":
+        return UNCLEAR
     return OK
 
 
 def _of_list(items: list[Json], request: Request, depth: int) -> Finding:
     objects = [item for item in items[:_MOST_ITEMS] if isinstance(item, dict)]
     if not objects:
+        if (
+            len(items) == 2
+            and isinstance(items[1], str)
+            and as_text(items[0]) in ("false", "error")
+        ):
+            return UNCLEAR  # a pair of a verdict and its reason
         is_lone_text = len(items) == 1 and isinstance(items[0], str)
         return REFUSED if is_lone_text and status_of_text(items[0], request) == REFUSED else OK
     if all(item.get("type") == "text" and "text" in item for item in objects):
@@ -83,6 +93,11 @@ def _of_list(items: list[Json], request: Request, depth: int) -> Finding:
     verdicts = [item for item in objects if any(_kind(name) in ("error", "flag") for name in item)]
     refused = sum(_Object(item, request, depth + 1, True).status() == REFUSED for item in verdicts)
     return OK if not refused else REFUSED if refused == len(objects) else UNCLEAR
+
+
+def is_an_envelope(result: dict[str, Json]) -> bool:
+    """Whether it has fields that report on a call, which any tool's reply may then have."""
+    return any(_kind(name) in ("flag", "error", "exit", "message", "payload") for name in result)
 
 
 def _are_validation_errors(value: Json) -> bool:
@@ -143,13 +158,20 @@ class _Object:
     def status(self) -> Finding:
         if True in (self._result.get("isError"), self._result.get("is_error")):
             return REFUSED
-        if _are_validation_errors(self._result.get("detail")):
+        if _are_validation_errors(self._result.get("detail")) or self._is_an_exception():
             return REFUSED
         if self._is_record and (self._reads or self._is_wrapped) and not self._is_a_report():
             # It may be a failed job that was looked up, or a failure that carries an id.
             is_report = self._opens_with_verdict() or not self._has_id
             return UNCLEAR if is_report and (self._has_error() or self._flag() is False) else OK
         return self._by_code() or self._by_verdict() or self._by_content()
+
+    def _is_an_exception(self) -> bool:
+        """One that was written out as its class and its message."""
+        if self._has_id or not self._fields["message"]:
+            return False
+        names = (self._result.get(key) for key in ("name", "type", "__type"))
+        return any(isinstance(n, str) and n.endswith(("Error", "Exception")) for n in names)
 
     def _is_a_report(self) -> bool:
         """It starts with a verdict that says no, and what follows are details of that."""
@@ -162,11 +184,15 @@ class _Object:
 
     def _flag(self) -> bool | None:
         flags = {as_text(value).lower() for value in self._fields["flag"].values()}
-        return False if flags & {"false", "0"} else True if flags & {"true", "1"} else None
+        is_false = "false" in flags or ("0" in flags and len(self._fields["error"]) < 1)
+        return False if is_false else True if flags & {"true", "1"} else None
 
     def _has_error(self) -> bool:
         return any(
-            value and not _is_empty(value) and _word(value) not in _NO_ERROR
+            value
+            and type(value) is not float
+            and not _is_empty(value)
+            and _word(value) not in _NO_ERROR
             for value in self._fields["error"].values()
         )
 
@@ -177,7 +203,7 @@ class _Object:
                 is_an_answer = code == 1 and self._result.get("stderr") == ""
                 return OK if code == 0 else UNCLEAR if is_an_answer else REFUSED
         codes = list(self._fields["status"].values())
-        codes += [] if self._data else [self._result.get("code")]
+        codes += [] if self._data or len(self._result) == 1 else [self._result.get("code")]
         for code in filter(None, map(_number, codes)):
             if 400 <= code < 600 or -32768 <= code <= -32000:  # HTTP and JSON-RPC
                 return REFUSED
@@ -197,7 +223,10 @@ class _Object:
         if _word(self._result.get("type")) == "error":
             statuses.append("error")
         if not vocabulary.CALL_FAILED.isdisjoint(statuses):
-            return REFUSED
+            is_its_state = self._reads and "state" in self._result and not self._has_error()
+            return UNCLEAR if is_its_state else REFUSED
+        if self._result.get("status") is False and not self._is_record:
+            return UNCLEAR if self._reads else REFUSED
         # `reject_claim` has done its job when the status is `rejected`.
         failed = [s for s in statuses if s in vocabulary.FAILED and not request.is_own_verb(s)]
         if failed and self._reads:
@@ -208,6 +237,9 @@ class _Object:
             is_count = all(type(value) is int for value in self._fields["error"].values())
             is_partial = flag or not vocabulary.SUCCESS.isdisjoint(statuses)
             is_partial = is_partial or (is_count and bool(self._data)) or self._has_payload()
+            # A checker's job is to list errors.
+            lists = all(isinstance(value, list) for value in self._fields["error"].values())
+            is_partial = is_partial or (lists and request.is_named(_CHECKERS))
             return UNCLEAR if is_partial and not failed else REFUSED
         if failed:
             return REFUSED
@@ -238,15 +270,32 @@ class _Object:
             return UNCLEAR if said and said.status == "refused" else OK
         if said and said.status == "refused":
             return UNCLEAR if self._has_payload() or self._result.get("stdout") else said
+        if self._has_odd_code() and not self._has_payload():
+            return UNCLEAR
         if inner := self._of_payload():
+            if self._request.role != "acts" and self._fields["echo"] and self._has_content():
+                return UNCLEAR if inner.status == "refused" else OK
             return OK if self._data and len(self._result) > 1 and inner != REFUSED else inner
-        if said and (said.status == "ok" or not self._fields["status"]):
+        if said and (said.status == "ok" or not any(map(_word, self._fields["status"].values()))):
             return SOUNDS_OK if self._reads and self._data else said
         if self._reads:
             return SOUNDS_OK if all(map(self._is_plain_data, self._data.items())) else UNCLEAR
         if not all(map(self._is_good_status, self._fields["status"].values())):
             return UNCLEAR
-        return SOUNDS_OK if all(map(self._is_plain_data, self._data.items())) else UNCLEAR
+        is_told = any(map(_word, self._fields["status"].values()))
+        is_plain = all(map(self._is_plain_data, self._data.items()))
+        return SOUNDS_OK if is_told or is_plain else UNCLEAR
+
+    def _has_content(self) -> bool:
+        """Under these names a text is what was fetched, and no word of the tool's own."""
+        return any(isinstance(self._result.get(name), str) for name in ("content", "text", "body"))
+
+    def _has_odd_code(self) -> bool:
+        """Each API has its own codes, and most of them are for errors."""
+        code = self._result.get("code")
+        if code is None or self._data or len(self._result) == 1 or "code" in self._fields["echo"]:
+            return False
+        return as_text(code).lower() not in (*_NO_ERROR, *vocabulary.GOING_WELL)
 
     def _is_good_status(self, value: Json) -> bool:
         if not isinstance(value, str):

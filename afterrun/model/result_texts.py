@@ -32,8 +32,10 @@ _MOST_ARGUMENTS = 200
 _ABOUT_ERRORS = naming.word_set("log logs error errors exception traceback stacktrace crash tail")
 _PASSES_TEXT_ON = _ABOUT_ERRORS | naming.word_set(
     "file files cat grep doc docs document documents page article wiki kb web message messages "
-    "email emails comment comments note notes translate summarize summarise transcribe retrieve"
+    "email emails comment comments note notes translate summarize summarise transcribe retrieve "
+    "ticket issue search"
 )
+_ANY_JOB = vocabulary.WRITTEN | naming.word_set("done found empty null negative used made")
 _RUNS_COMMANDS = naming.word_set("bash sh shell terminal cmd command exec execute run python repl")
 
 _ERRORS = "|".join(sorted(vocabulary.ERROR | {"fatal", "panic"}))
@@ -63,13 +65,18 @@ _MACHINE = re.compile(
     r"|\S{1,80} is not a valid tool)"
 )
 _REPR_OF_AN_ERROR = re.compile(r"\b(?:isError|is_error)=True\b|^content=.*\bstatus='error'")
+# LangGraph and pydantic-ai end the text of a failed call with these.
+_RETRY_PROMPTS = ("Please fix your mistakes.", "Fix the errors and try again.")
+_STACK = re.compile(r"^(?:Traceback \(|[ \t]+at )", re.MULTILINE)
+_XML_FAILURE = re.compile(r"""\b(?:status|success|result)(?:>|=["'])(?:error|fail|false)""")
 _HTTP_STATUS = re.compile(
     r"\W{0,2}(?:(?:http(?:/[\d.]+)?|status|response)(?:[ _]?(?:status|code|error)){0,2}\W{1,3}"
     r"([1-5]\d\d)\b|([1-5]\d\d)\W{1,3}(?:ok|created|accepted|no content|bad |unauthori|forbidden"
     r"|not (?:found|allowed|acceptable|implemented)|method not|conflict|gone|unprocessable|too many"
-    r"|internal|service (?:\w+ )?unav|gateway time|request time|payment req|precondition|locked"
-    r"|payload too|unsupported|client error|server error))"
+    r"|internal (?:server|error)|service (?:\w+ )?unav|gateway time|request time|payment req"
+    r"|precondition|locked|payload too|unsupported|client error|server error))"
 )
+_ROW_COUNT = re.compile(r"(?:INSERT 0|UPDATE|DELETE) \d+|(?:Query OK, )?\d+ rows?(?: affected.*)?")
 _ERROR_PAGE = re.compile(r"<title>\s*(?:error )?[45]\d\d\b[ :-]")
 EXIT_CODE = re.compile(
     r"(?:^|[\n\[(<])(?:(?:process|command)\b[^\n]{0,200}? )?(?:exit(?:ed with)?|return)"
@@ -127,10 +134,12 @@ def _stems(tool: str) -> tuple[str, ...]:
     return tuple(re.sub(r"(?<=\w{3})(?:[aei]r|en|e|y)$", "", w) for w in words if len(w) > 2)
 
 
+@lru_cache(maxsize=4096)
 def role_by_name(tool: str) -> Role:
     if naming.says_it_acts(tool):
         return "acts"
-    return "reads" if naming.says_it_reads(tool) or naming.is_bare_noun(tool, "") else "unknown"
+    reads = naming.says_it_only_reads(tool) or naming.is_bare_noun(tool, "")
+    return "reads" if reads else "unknown"
 
 
 def plain(text: str) -> str:
@@ -161,7 +170,7 @@ def status_of_text(text: str, request: Request) -> Finding:
         return OK
     if found := _by_format(text, request):
         return found
-    if _is_token(text):
+    if _is_token(text) or _ROW_COUNT.fullmatch(text[:HEAD]):
         return OK
     if len(fields := _FIELD_LINE.findall(text[:HEAD])) > 1 and _FIELD_LINE.match(text[:HEAD]):
         return _of_fields(fields, request)
@@ -178,8 +187,9 @@ def _by_format(text: str, request: Request) -> Finding | None:
     )
     if len(_LOG_LINE.findall(head)) > 1 and (is_content or request.role == "reads"):
         return SOUNDS_OK
-    may_quote = has_lines and request.role != "acts"
-    may_quote = may_quote and (is_content or request.is_named(_PASSES_TEXT_ON))
+    if text.endswith(_RETRY_PROMPTS):
+        return REFUSED
+    may_quote = request.role != "acts" and (has_lines if is_content else _may_quote(both, request))
     failure = UNCLEAR if may_quote else REFUSED
     if not may_quote and (codes := EXIT_CODE.findall(lowered)):
         return OK if int(codes[-1]) == 0 else REFUSED
@@ -187,24 +197,38 @@ def _by_format(text: str, request: Request) -> Finding | None:
         return failure if int(status[1] or status[2]) >= 400 else OK
     first_line = vocabulary.NO_TROUBLE.sub("fine", lowered.partition("\n")[0])
     if _LABELLED.match(first_line):
-        return UNCLEAR if is_content and not first_line.startswith("error: ") else failure
+        if request.role == "reads" and first_line.isalpha() and naming.is_status(request.tool):
+            return UNCLEAR
+        return UNCLEAR if is_content and not head.startswith("Error: ") else failure
     if _MACHINE.match(head) or _REPR_OF_AN_ERROR.search(both.replace("\n", " ")):
         return UNCLEAR if is_content else failure
     if lowered.startswith("<") and (_ERROR_PAGE.search(lowered) or ":fault>" in lowered):
         return SOUNDS_REFUSED
+    if lowered.startswith("<") and _XML_FAILURE.search(lowered):
+        return UNCLEAR
     if SHELL_ERROR.match(lowered):
         return failure
-    if request.is_named(_RUNS_COMMANDS) and has_lines:
-        # Some output came first, so the command may have been showing a log.
-        last_line = both.rpartition("\n")[2]
-        if SHELL_ERROR.search(lowered) or _MACHINE.match(last_line) or "\nTraceback (" in both:
+    if has_lines and (request.role != "reads" or request.is_named(_RUNS_COMMANDS)):
+        # Some output came first, so the tool may have been showing a log.
+        last = both.rpartition("\n")[2]
+        if SHELL_ERROR.search(lowered) or _MACHINE.match(last) or "\nTraceback (" in both:
+            return UNCLEAR
+        if last.lower().startswith(("error: ", "fatal: ", "failed: ", "failed to ")):
             return UNCLEAR
     return None
 
 
+def _may_quote(text: str, request: Request) -> bool:
+    """Whether a text that starts like an error may be a document that the tool passed on."""
+    if text.count("\n") < 2 or not request.is_named(_PASSES_TEXT_ON):
+        return False
+    is_a_note = any(isinstance(v, str) and v.endswith((".txt", ".md")) for v in request.given)
+    return is_a_note or not _STACK.search(text)
+
+
 def _of_fields(fields: list[tuple[str, str]], request: Request) -> Finding:
     """A record written as lines of `name: value`."""
-    if request.role != "reads":
+    if request.role != "reads" or len(fields) == 2:
         for name, value in ((plain(name), plain(value).strip("'\" ")) for name, value in fields):
             if name in vocabulary.SUCCESS and value == "false":
                 return REFUSED
@@ -218,11 +242,17 @@ def _of_fields(fields: list[tuple[str, str]], request: Request) -> Finding:
 def _by_wording(text: str, request: Request) -> Finding:
     own = _QUOTATION.sub("_", request.own_words(text))
     words = vocabulary.NO_TROUBLE.sub("fine", plain(own))
+    if " " not in words.strip():
+        words = words.replace("_", " ")  # a code such as ORDER_LOCKED
     is_short = is_sentence(text)
     passes_text_on = request.role != "acts" and request.is_named(_PASSES_TEXT_ON)
     if vocabulary.OPENS_A_REFUSAL.match(words):
-        is_free = passes_text_on and (not is_short or request.role == "unknown")
+        is_free = not is_short or request.role == "unknown" or words.startswith("sorry")
+        is_free = is_free and passes_text_on
         return UNCLEAR if is_free else SOUNDS_REFUSED
+    called_off = vocabulary.CALLED_OFF.search(words) if is_short else None
+    if called_off and called_off[1] not in naming.words(request.tool):
+        return UNCLEAR
     lead, *others = _CLAUSE_END.split(words, maxsplit=1)
     if is_short and (vocabulary.FOUND_NONE.match(lead) or _says_not_found(lead)):
         return SOUNDS_REFUSED
@@ -263,7 +293,12 @@ def _confirms(lead: str, request: Request) -> bool:
     others = _WORD.sub(lambda w: "" if _is_deed(w[0], request) else w[0], lead)
     if _has_doubt(others):
         return False
-    return bool(vocabulary.SUCCEEDING.search(lead)) or _has_a_deed(lead, request)
+    if vocabulary.SUCCEEDING.search(lead):
+        return True
+    # "It now has 66 units" shows a new value, but "it is now being packed" may be an excuse.
+    if re.search(r"\bnow\b.*[_\d]", lead):
+        return True
+    return _has_a_deed(vocabulary.NOT_YET.split(lead)[0], request) and " by the " not in lead
 
 
 def _has_a_deed(clause: str, request: Request) -> bool:
@@ -292,6 +327,10 @@ def _of_an_action(text: str, words: str, lead: str, request: Request) -> Finding
             _is_deed(word, request) or word in vocabulary.WRITTEN for word in _WORD.findall(before)
         )
         is_an_aside = len(before) > len(lead) and not _has_doubt(lead)
+        # What "cannot be reversed" may well have been done.
+        other = re.match(r"can(?:not| not|'t) be (\w+)", words[len(before) :])
+        if other and not (request.is_own_verb(other[1]) or other[1] in _ANY_JOB):
+            return UNCLEAR
         return UNCLEAR if is_mixed or is_an_aside or is_document else SOUNDS_REFUSED
     is_formatted = text.startswith(("#", "```", "|", "<", "- ", "diff "))
     is_shown = is_document and not _has_doubt(lead) and (is_formatted or is_readable(text))

@@ -46,7 +46,8 @@ def _any(*patterns: str) -> str:
 
 NOT_FOUND = re.compile(
     _any(
-        r"not.?found|no such|not exist|n't exist|^\W*(?:error\W*)?unknown|\benoent\b",
+        r"not.?found|no such|not exist|n't exist|\benoent\b",
+        r"^\W*(?:\w*error\W*)?unknown(?: \w+){0,2}\W*(?:$|[_:\d])",
         r"(?:^|http\S*|status\w*|code|error)\W{0,4}404\b|(?:could ?n[o']t|cannot|unable to) find",
         r"\bno (?:\w+ ){1,3}(?:found|with|match)|nao (?:foi )?encontrad|no encontrad|inexistente",
         r"n(?:a)?o existe|no se (?:ha |han )?(?:encontr|encuentr)|introuvable|non trouve",
@@ -68,7 +69,7 @@ FOUND_NONE = re.compile(
 OPENS_A_REFUSAL = re.compile(
     r"\W{0,4}(?:(?:sorry|oops|unfortunately)\W{1,3}(?:(?:i|we) (?:was |were |am |are )?)?)?"
     + _any(
-        r"(?:failed|unable|not able) to\b|could ?n[o']t\b|can ?not\b|can't\b|failed\W*(?:$|:)",
+        r"(?:failed|unable|not able) to\b|could ?n[o']t\b|(?:can ?not|can't) (?!be\b)|failed:",
         r"(?:permission|access) (?:is |was )?denied|not (?:authori[sz]ed|allowed|permitted)\b",
         r"(?:unauthori[sz]ed|forbidden|bad request|bad gateway|timeout|timed out)"
         r"(?:$|[.:!,]| after)",
@@ -76,7 +77,7 @@ OPENS_A_REFUSAL = re.compile(
         r"(?:invalid|missing|expired) (?:\w+ ){0,2}(?:id|key|token|input|argument|parameter"
         r"|request|credential|value|format|field|date)s?\b",
         r"(?:\w+ ){0,2}(?:rate.?limit|quota|deadline)"
-        r"(?:ed\b| (?:was |has been )?(?:exceeded|reached))",
+        r"(?:ed\b| (?:was |has been )?(?:exceeded|reached))(?! errors?\b)",
         r"too many requests|internal (?:server )?error",
         r"(?:network|server|database) error(?:$|[.:!,])",
         r"(?:the )?(?:\w+ )?(?:request|connection|operation|call|tool|command|query|execution"
@@ -111,6 +112,7 @@ DOUBTING = re.compile(
         r"missing|limit|quota|too|retry|try|again|please|later|only|would|should|needs?|requires?",
         r"awaiting|waiting|approval|dry.run|partial(?:ly)?|unexpected|illegal|malformed|overloaded",
         r"fails?|forbidden|unauthori[sz]ed|duplicate|ambiguous|incorrect|sold out|denied|lacks?",
+        r"err|undefined|bad|(?:returned|received|got|responded with) (?:an? |http )?[45]\d\d",
         r"nao|nenhuma?|ningun[ao]?|sem|sin|ja|ya|mas|pero|indisponivel|tente|intent[ae]\w*",
         r"nicht|keine?[nrms]?|bereits|aber|leider|pas|aucune?|deja|mais|non|gia|niet|geen|не|нет",
     )
@@ -129,10 +131,15 @@ PARTLY = re.compile(
 )
 """After a confirmation, these take some of it back."""
 
+NOT_YET = re.compile(r"\b(?:will|can|may|could|to|shall) be\b|\b(?:if|once|sera)\b")
+"""With these, "cancelled" tells of the future."""
+CALLED_OFF = re.compile(
+    r"\b(request|operation|execution|call|tool|action) (?:was |has been )?(?:cancell?ed|stopped)"
+)
+
 SUCCEEDING = re.compile(
     r"\b(?:success|successful(?:ly)?|succeeded|com sucesso|con exito|correctamente|exitosamente"
     r"|erfolgreich|avec succes|con successo|succesvol|успешно)\b|成功|完了しました|[✅✓✔]"
-    r"|\b(?:(?:is|are) now|now (?:has|have))\b"
     r"|^\W*(?:ok|okay|done|all set|pronto|feito|listo|hecho|erledigt)\W*$"
 )
 WRITTEN = word_set(
