@@ -7,7 +7,7 @@ from typing import Literal
 
 from afterrun.model.handoffs import is_handoff
 from afterrun.model.outcome import Outcome
-from afterrun.model.refusals import is_accepted, is_refusal
+from afterrun.model.refusals import found_nothing, is_accepted, is_refusal
 from afterrun.model.transcript import ToolCall
 from afterrun.model.unsure import Unsure, may_be_same, plain, unsure_in
 from afterrun.model.values import Json, as_text, leaves
@@ -57,8 +57,12 @@ class Environment:
             seed = Seed(self._backend.tables)
         self._state = State(seed, rules, setting)
         self._recordings = Recordings(runs, rules, setting)
-        # An id that a real tool gave exists, even if this agent has not been told of it.
-        shown = [one.call.result for run in runs for one in run if is_accepted(one.call)]
+        # An id that a real tool gave or took exists, even if this agent has not been told of it.
+        shown = [
+            [call.arguments, call.result]
+            for call in (recording.call for run in runs for recording in run)
+            if is_accepted(call) and not found_nothing(call) and call.result != []
+        ]
         self._mentions = Mentions(said, setting.context, seed.tables, shown)
         self._clock = Clock(setting.now, said, seed.tables)
         self._steps = 0
@@ -89,9 +93,9 @@ class Environment:
             rule = NO_RULE if source == "code" else self._rules[name]
             self._state.commit(call, self._steps, response.edits, rule)
             self._writes.append(PossibleWrite.of(call, self._rules))
-        elif (
-            response.presumed and self._rules[name].written_table and self._is_blind(response, name)
-        ):
+            for edit in response.edits if response.in_doubt else ():
+                self._state.doubted[edit.table].add(edit.key)
+        elif response.presumed and self._rules[name].written_table and self._is_blind(response):
             self._state.doubt(call, self._steps, None)
             self._writes.append(PossibleWrite.of(call, self._rules))
         self._finish(response)
@@ -155,10 +159,9 @@ class Environment:
         if not response.refused:  # a refusal repeats the id that it refuses
             self._mentions.add(response.result)
 
-    def _is_blind(self, refusal: Response, tool: str) -> bool:
+    def _is_blind(self, refusal: Response) -> bool:
         """Whether too little is known to be sure that the real tool would refuse this id too."""
-        knows_no_record = not self._state.tables.get(self._rules[tool].table or "")
-        return self._mentions.has_holes or (knows_no_record and isinstance(refusal.error, Unsure))
+        return self._mentions.has_holes or isinstance(refusal.error, Unsure)
 
     def _uses_state(self, call: ToolCall) -> bool:
         """A fixed answer that was learned may be a view of state that no rule models."""
@@ -222,7 +225,7 @@ class Environment:
             result = self._clock.marked(response.result, call.arguments, is_late)
             response = replace(response, result=result)
         elif source == "state" and self._may_be_stale(call, response):
-            response = response.as_guess()
+            response = replace(response, in_doubt=True)
         result = plain(response.result)
         value = response.error if isinstance(response.error, Unsure) else response.result
         estimated = [
@@ -230,6 +233,14 @@ class Environment:
             for path, unsure in unsure_in(value)
             if not unsure.seen or is_fleeting(unsure.guess)
         ]
-        if estimated == [""] and result and isinstance(result, dict | list):
-            estimated = list(map(str, result if isinstance(result, dict) else range(len(result))))
+        if response.in_doubt:
+            estimated = ["", *_parts_of(result)]
+        elif estimated == [""]:
+            estimated = _parts_of(result) or estimated
         return Answer(result, plain(response.error), source, estimated, response.refused)
+
+
+def _parts_of(result: Json) -> list[str]:
+    if isinstance(result, list):
+        return list(map(str, range(len(result))))
+    return list(result) if isinstance(result, dict) else []

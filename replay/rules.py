@@ -138,6 +138,8 @@ class Rule(Access):
     ignores: Names = []
     unexplained: Names = []
     refuses: Annotated[list[Refusal], BeforeValidator(_listed)] = []
+    may_refuse: bool = False
+    """It also refuses for reasons that `refuses` does not state."""
     untested: Conditions = []
     not_found: Reply | None = None
     returns: Template = None

@@ -17,8 +17,9 @@ _HEADER = """\
 _ORDER = [
     *VERBS,
     *("real", "key", "where", "implied", "searches", "sorted_by", "limit", "limit_argument"),
-    *("per_user", "when", "refuses", "untested", "sets", "appends", "removes", "edits", "also"),
-    *("unexplained", "ignores", "fields", "links", "each", "returns", "not_found", "learned"),
+    *("per_user", "when", "refuses", "may_refuse", "untested", "sets", "appends", "removes"),
+    *("edits", "also", "unexplained", "ignores", "fields", "links", "each", "returns"),
+    *("not_found", "learned"),
 ]
 
 

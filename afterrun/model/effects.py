@@ -95,13 +95,17 @@ def _same_effect(one: Effect | None, other: Effect | None) -> bool | None:
     lopsided = one.after.keys() ^ other.after.keys()
     given = {name for effect in (one, other) for t in effect.touches[:1] for name in t.fields}
     is_open = bool(lopsided) and (some.is_partial or (some.before is None and lopsided <= given))
+    is_reordered = False
     for name in {*one.changed_fields, *other.changed_fields}:
         if name not in one.after or name not in other.after:
             if is_known(one.after.get(name, other.after.get(name))) and not is_open:
                 return False
         elif not may_be_same(one.after[name], other.after[name]):
-            return False
-    if is_open:
+            # Several calls added to a list, which the real tool may keep sorted.
+            if not (one.touches[1:] and _is_reordered(one.after[name], other.after[name])):
+                return False
+            is_reordered = True
+    if is_open or is_reordered:
         return None
     unexplained = any(touch.unexplained for touch in one.touches + other.touches)
     if not unexplained and is_known(one.after) and is_known(other.after):
@@ -111,6 +115,11 @@ def _same_effect(one: Effect | None, other: Effect | None) -> bool | None:
         return True
     # Two different calls may end alike in the parts that are not known.
     return None if one.touches and other.touches else False
+
+
+def _is_reordered(one: Json, other: Json) -> bool:
+    is_flat = isinstance(one, list) and all(isinstance(item, str | int) for item in one)
+    return is_flat and in_any_order(one) == in_any_order(other)
 
 
 def in_any_order(value: Json) -> Json:

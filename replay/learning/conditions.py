@@ -8,7 +8,7 @@ from itertools import combinations, product
 
 from afterrun.model import naming
 from afterrun.model.values import Json, as_text, leaves
-from afterrun.replay.expressions import NotThere, Scope, evaluate, names_under
+from afterrun.replay.expressions import NotThere, Scope, evaluate, names_under, spelled
 from afterrun.replay.learning.cases import Place, places
 from afterrun.replay.learning.evidence import mostly
 
@@ -98,6 +98,10 @@ class Contrast:
                     if only_good
                     else among(place.formula, bad)
                 )
+                if is_state and place.name in self.written and len(place.path) == 1:
+                    # A closed record may take only the call that opens it again.
+                    new = f"default({spelled('args', place.path)}, {place.formula})"
+                    yield f"{among(place.formula, bad)} and {among(new, bad)}"
             elif good == [None] and self._names(place):
                 yield f"{place.formula} != null"
 

@@ -18,7 +18,7 @@ from afterrun.replay.learning.shapes import Shape, kinds_of, shapes_of
 from afterrun.replay.learning.tables import Draft, Tables
 from afterrun.replay.learning.tries import tries_by_tool
 from afterrun.replay.learning.untested import learn_untested
-from afterrun.replay.learning.verifying import failing
+from afterrun.replay.learning.verifying import verify
 from afterrun.replay.learning.witness import Witness
 from afterrun.replay.learning.writers import WriterLearner
 from afterrun.replay.rules import Rule, Rules, Table
@@ -40,16 +40,23 @@ def learn(
     conversations = list(conversations)
     mark_statuses([conversation.calls for conversation in conversations], kept)
     evidence = Evidence(conversations)
-    open_tools = [t for t in sorted(evidence.uses) if kept[t].is_empty and evidence.accepted(t)]
+    open_tools = [
+        tool
+        for tool, uses in sorted(evidence.uses.items())
+        if kept[tool].is_empty and not all(use.refused for use in uses)
+    ]
     rejected: set[str] = set()
     while True:  # the other rules may have leaned on one that is rejected
         rules = _proposed(evidence, [t for t in open_tools if t not in rejected], kept, earlier)
         ruled = {tool for tool in open_tools if rules[tool].verb}
-        if not (failed := ruled and failing(rules, ruled, evidence)):
+        failures = verify(rules, ruled, evidence)
+        if not failures.rejected:
             break
-        rejected |= failed
+        rejected |= failures.rejected
     for tool in open_tools:
         rule, uses = rules[tool] if tool in ruled else Rule(), evidence.uses[tool]
+        if tool in failures.may_refuse:
+            rule.may_refuse = True
         if is_edited(kept[tool]):  # a person gave it `real`, or the wording of its replies
             learned = {} if kept[tool].real and rule.written_table else as_data(rule)
             rules.tools[tool] = Rule.model_validate(learned | as_data(kept[tool]))

@@ -90,6 +90,8 @@ def _page_size(shape: Shape, argument: str | None) -> int | None:
 def of_values(tool: str, shape: Shape, tables: Tables, evidence: Evidence) -> Parts:
     """For any other: one that shows a record's id or a part of it, passages, or no state at all."""
     uses = evidence.accepted(tool)
+    if not uses:  # its replies cannot be read, so only a recording can stand for one
+        return {"touches": "nothing", "per_user": True}
     if all(map(is_only_talk, uses)):
         return _of_talk(uses)
     if _is_constant(tool, evidence):

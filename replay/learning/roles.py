@@ -36,12 +36,16 @@ class Roles:
 
     def writes(self, tool: str) -> bool | None:
         """Return None where the calls leave it open. True only says to look for a write."""
-        uses = self._evidence.accepted(tool)
+        accepted = self._evidence.accepted(tool)
+        uses = accepted or [use for use in self._evidence.uses[tool] if not use.refused]
         if any(holds_a_program(use.args) for use in self._evidence.uses[tool]):
             return None
         if all(map(is_only_talk, uses)):
             return False
-        verdict = self._by_name_and_calls(tool, uses)
+        if accepted:
+            verdict = self._by_name_and_calls(tool, uses)
+        else:
+            verdict = False if self._answers_like_a_read(tool, uses) else None
         is_switch = any(chooses_the_operation(*one) for use in uses for one in use.args.items())
         if verdict is False and (is_switch or self._repeats.suspects(tool)):
             return None

@@ -1,7 +1,7 @@
 """Finds the learned rules that do not reproduce the calls that they were learned from."""
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from afterrun.model.refusals import is_accepted, is_refusal
 from afterrun.replay.fidelity import fidelity
@@ -15,8 +15,15 @@ MOST_MISSED = 0.1
 MOST_REFUSALS_MISSED = 0.5
 
 
-def failing(rules: Rules, tools: set[str], evidence: Evidence) -> set[str]:
-    """Return those of the tools whose rules answer too many of their own calls wrongly."""
+@dataclass
+class Failures:
+    rejected: set[str]
+    """The tools whose rules answer too many of their own calls wrongly."""
+    may_refuse: set[str]
+    """Those whose rules are right about what they do, and accept calls that were refused."""
+
+
+def verify(rules: Rules, tools: set[str], evidence: Evidence) -> Failures:
     rules = replace(rules, code=None)
     missed: Counter[str] = Counter()
     refusals_missed: Counter[str] = Counter()
@@ -40,12 +47,11 @@ def failing(rules: Rules, tools: set[str], evidence: Evidence) -> set[str]:
                 blamed.add(at)
             if rule.written_table and is_accepted(call):
                 writers.append(call.name)
-    return {
-        tool
-        for tool in tools
-        if missed[tool] > MOST_MISSED * len(evidence.accepted(tool))
-        or (
-            rules[tool].written_table
-            and refusals_missed[tool] > MOST_REFUSALS_MISSED * len(evidence.uses[tool])
-        )
+    refusing = {
+        t: refusals_missed[t] / len(evidence.uses[t]) for t in tools if rules[t].written_table
     }
+    return Failures(
+        {t for t in tools if missed[t] > MOST_MISSED * len(evidence.accepted(t))}
+        | {tool for tool, share in refusing.items() if share > MOST_REFUSALS_MISSED},
+        {tool for tool, share in refusing.items() if share > MOST_MISSED},
+    )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from afterrun.model import naming
 from afterrun.model.effects import Record, RecordId
+from afterrun.model.programs import holds_a_program
 from afterrun.model.refusals import found_nothing
 from afterrun.model.values import Json, as_text, same
 from afterrun.replay.expressions import Partial
@@ -25,6 +26,8 @@ class Sample:
     """Partial unless it was seen whole. So is `after`."""
     after: Record
     gone: bool = False
+    born: bool = False
+    """The record was seen to be missing before the call, and to be there after it."""
 
     @property
     def changed(self) -> list[str]:
@@ -50,6 +53,10 @@ class Witness:
         )
         self._writes: dict[tuple[Conversation, str | None], list[Use]] = defaultdict(list)
         """Under each value that may be the start of a key, and all of them under None."""
+        self._lacked: dict[tuple[Conversation, RecordId], list[tuple[int, int]]] = defaultdict(list)
+        """The places of two equal lists, of which only the second had the record."""
+        self._unaimed: dict[Conversation, list[Use]] = defaultdict(list)
+        """The writes that can be about any record, since their arguments name none."""
         self.in_conversation: dict[Conversation, list[tuple[int, Sighting]]] = defaultdict(list)
         for conversation in evidence.conversations:
             for use in conversation.uses:
@@ -80,11 +87,14 @@ class Witness:
         values = use.values | {as_text(v) for v in shown if type(v) in (str, int)}
         for start in {None, *(value.split("/")[0] for value in values)}:
             self._writes[use.conversation, start].append(use)
+        if not use.args or holds_a_program(use.args):
+            self._unaimed[use.conversation].append(use)
 
     def _note_those_gone(self, use: Use, readers: Rules) -> None:
         """A list that asks only by ids loses a record when it is deleted, not when it changes."""
         rule, conversation = readers[use.call.name], use.conversation
-        if rule.limit or rule.searches or not all(map(naming.is_id, use.args)):
+        by_ids = all(naming.is_id(name) or naming.is_code(v) for name, v in use.args.items())
+        if rule.limit or rule.searches or not by_ids:
             return
         asked_before = {
             other.at
@@ -94,15 +104,22 @@ class Witness:
         for at, seen in self.in_conversation[conversation] if asked_before else ():
             if at in asked_before:
                 self._seen[conversation, (seen.table, seen.key)].setdefault(use.at, None)
+            elif (
+                at == use.at
+                and max(asked_before) not in self._seen[conversation, (seen.table, seen.key)]
+            ):
+                self._lacked[conversation, (seen.table, seen.key)].append((max(asked_before), at))
 
     def around(self, use: Use, draft: Draft, key: str, linked: bool = False) -> Sample:
         """A reply tells nothing of a record that is only `linked` to the call's own."""
         seen = self._seen.get((use.conversation, (draft.name, key)), {})
         is_addressed = {*key.split("/")} <= use.values or key in use.values
         writes = self._writes[use.conversation, key.split("/")[0] if is_addressed else None]
+        if unaimed := self._unaimed[use.conversation]:
+            writes = sorted({*writes, *unaimed}, key=lambda other: other.at)
 
         def is_about_it(other: Use) -> bool:
-            is_named = {*key.split("/")} <= other.values or key in other.values
+            is_named = {*key.split("/")} <= other.values or key in other.values or other in unaimed
             return not is_addressed or is_named or bool(self._reply(other, draft, key))
 
         at = bisect_left(writes, use.at, key=lambda other: other.at)
@@ -123,7 +140,10 @@ class Witness:
             and not any(map(is_acknowledgement, reply.values()))
         ):
             after = reply
-        return Sample(use, key, before, after, gone=bool(later) and not any(later))
+        earlier = [sighting for at, sighting in seen.items() if at < use.at]
+        lacked = self._lacked.get((use.conversation, (draft.name, key)), [])
+        born = earlier[-1:] == [None] or any(one < use.at < other for one, other in lacked)
+        return Sample(use, key, before, after, bool(later) and not any(later), born and not before)
 
     def _reply(
         self, use: Use, draft: Draft, key: str, before: Record | None = None

@@ -53,6 +53,8 @@ class WriterLearner:
             before = {sample.use: sample.before for sample in target.samples}
             parts["also"] = self._also(targets[1:], target.draft, made)
             parts = self._finished(parts, target.draft, made, before)
+            if any(sample.born for sample in target.samples):  # it makes a record that is missing
+                parts["untested"] += [f"made_up({spelled('args', [n])})" for n in target.arguments]
             for owner in targets[1:]:  # naming the record's owner changes nothing
                 if (other := owner.disowning(target)) and owner.arguments[0] in parts[
                     "unexplained"

@@ -9,7 +9,7 @@ from afterrun.model.effects import Record
 from afterrun.model.transcript import ToolCall
 from afterrun.model.unsure import Unsure, may_be_same, plain
 from afterrun.model.values import Json, as_text, leaves
-from afterrun.replay.expressions import Arguments, LeftOut, NotThere, Partial, Scope, holds
+from afterrun.replay.expressions import Arguments, LeftOut, NotThere, Partial, Scope, holds, spelled
 from afterrun.replay.rules import NO_RULE, Reply, Rule, Writing
 from afterrun.replay.templates import RECORD, referenced, render
 from afterrun.replay.world import gaps
@@ -32,11 +32,8 @@ class Response:
     edits: list[Edit] = field(default_factory=list)
     presumed: bool = False
     """It refuses an id only because nobody mentioned it."""
-
-    def as_guess(self) -> "Response":
-        if self.error is not None:
-            return replace(self, error=Unsure(plain(self.error)))
-        return replace(self, result=Unsure(plain(self.result)))
+    in_doubt: bool = False
+    """All of it is a guess, and so is whether the tool accepts the call."""
 
 
 class ByRule:
@@ -148,7 +145,8 @@ class ByRule:
             edits = self._with_recorded_id(edits)
         before = targets[0][1] if targets else None
         after = edits[0].after if edits and edits[0].after is not None else before
-        return Response(self._rendered(rule.reply, after or Partial(), before), edits=edits)
+        result = self._rendered(rule.reply, after or Partial(), before)
+        return Response(result, edits=edits, in_doubt=rule.may_refuse and not really_accepted)
 
     def _check(self, edits: list[Edit]) -> None:
         rule, fields = self._rule, self._table.fields
@@ -204,6 +202,9 @@ class ByRule:
                 return self.not_found(writing)
             cause = f"the task holds only some of {table}, and none of them fits"
             raise gaps.unrecorded(self._call, cause)
+        for condition in (f"made_up({spelled('args', [name])})" for name in writing.key):
+            if condition in self._rule.untested:
+                raise gaps.untested(self._call, condition)
         if self.is_absent(table, key, writing):
             return replace(self.not_found(writing, key), presumed=not self._is_gone(table, key))
         raise gaps.unseen_record(table, key, spec, "was mentioned but never seen", spec.fields)
