@@ -34,6 +34,7 @@ from afterrun.replay.promotion.passable import (
     refuse_unpassable,
     with_order_settled,
 )
+from afterrun.replay.promotion.redacted import without_marks
 from afterrun.replay.promotion.slimming import in_full, slim_calls
 from afterrun.replay.promotion.turns import Cut, cut_at
 from afterrun.replay.reported import reported_changes
@@ -113,6 +114,7 @@ class Drafter:
             refuse_late_start(early, self.catalog, wishes.unchanged and not is_chosen)
         needs = additions.ask_for_needs(gathered, wishes.ask)
         document = self._document(source, cut, gathered, reference, notes)
+        document = without_marks(document, transcript, self.project)
         refuse_unpassable(self._task(document), self.catalog)
         document["graders"] = with_order_settled(self._task(document), self.catalog)
         made = Anonymised(document | {"harness": harness_in(transcript)})
@@ -196,7 +198,7 @@ class Drafter:
             "calls": slim_calls(document, cut.calls, self.rules, setting),
             "replies": cut.replies,
             "answer": transcript.final_message,
-            "error": transcript.error,
+            "error": None if transcript.end_reason == "outage" else transcript.error,
         }
         # An empty answer is kept, since it may be the failure.
         kept = {k: v for k, v in recorded.items() if v or (k, v) == ("answer", "")}
