@@ -18,6 +18,7 @@ _ID_COLUMNS = [
     ),
     *((table, "origin") for table in ("feedback", "grades", "past_grades")),
     ("feedback", "target"),
+    ("outlived", "id"),
     ("transcripts", "id"),
 ]
 _EMPTIED_RUNS = "SELECT id FROM internal.runs WHERE id NOT IN (SELECT run_id FROM internal.trials)"

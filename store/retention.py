@@ -58,7 +58,7 @@ class Retention:
 
     def expired(self, limit: int | None) -> tuple[list[str], list[str]]:
         """The ids of traces and trials, and the digests of the log records in no trace."""
-        kept = self._needed_by_labels() if "labels" in self.keeps else []
+        kept = self._needed_by_labels()
         no_trial = f"AND id NOT IN ({_TRIALS})" if "trials" in self.keeps else ""
         ids = self.database.rows(
             f"SELECT id FROM ({_OLD}) WHERE id NOT IN (SELECT unnest($2::VARCHAR[])) {no_trial}"
@@ -96,6 +96,17 @@ class Retention:
             erasure.erase_owners(self.database, [row["id"] for row in self.database.rows(query)])
         return lost
 
+    def leave_out_of_trends(self) -> None:
+        """People label failures above all, so what is kept would give its day a false rate."""
+        if kept := self._needed_by_labels():
+            with self.database.writing() as tables:
+                outlived = tables.rows(
+                    f"SELECT id FROM ({_OLD}) WHERE id IN (SELECT id FROM internal.traffic"
+                    " WHERE source = 'live' AND id IN (SELECT unnest($2::VARCHAR[])))",
+                    *(self.cutoff, kept),
+                )
+                tables.insert("outlived", outlived)
+
     def _results_among(self, ids: set[str]) -> Results:
         with self.database.reading() as tables:
             labelled, trials = tables.columns(_LABELS), tables.columns(_TRIALS)
@@ -104,7 +115,8 @@ class Retention:
     def _needed_by_labels(self) -> list[str]:
         """The labelled traces, with all that it takes to grade them again: their conversations'
         earlier turns, their loose log records and their feedback."""
-        if not (labelled := list({row["target"] for row in self.database.rows(_LABELS)})):
+        found = self.database.rows(_LABELS) if "labels" in self.keeps else []
+        if not (labelled := list({row["target"] for row in found})):
             return []
         turns = self.database.rows(
             f"""

@@ -12,7 +12,7 @@ _CHOSEN = (
     "source = 'live' AND ($1::VARCHAR IS NULL OR service = $1)"
     " AND ($2::TIMESTAMPTZ IS NULL OR started_at IS NULL OR started_at > $2)"
 )
-_JUDGED = f"""internal.transcripts LEFT JOIN (
+_JUDGED = f"""internal.traffic LEFT JOIN (
     SELECT transcript_id AS id, bool_or(verdict = 'fail') AS has_failed FROM internal.grades
     WHERE {_CHOSEN} AND verdict IN ('pass', 'fail')
     GROUP BY ALL) USING (id)"""
@@ -59,7 +59,7 @@ def extent(database: Database, service: str | None) -> Extent:
         "SELECT count(*) FILTER (source = 'live') AS live,"
         " count(*) FILTER (source = 'trial') AS trials,"
         f" min(started_at) {timed} AS first, max(started_at) {timed} AS latest"
-        " FROM internal.transcripts WHERE $1::VARCHAR IS NULL OR service = $1",
+        " FROM internal.traffic WHERE $1::VARCHAR IS NULL OR service = $1",
         service,
     )
     return Extent(**row)
@@ -91,7 +91,7 @@ def releases(database: Database, service: str | None, since: datetime | None) ->
         WITH numbered AS (
             SELECT service, harness, hash(service, harness, model) AS setup, started_at,
                 row_number() OVER in_order AS n, lag(setup) OVER in_order AS previous
-            FROM internal.transcripts
+            FROM internal.traffic
             WHERE {_CHOSEN} AND started_at IS NOT NULL AND harness IS NOT NULL
             WINDOW in_order AS (PARTITION BY service ORDER BY started_at)
         ), edges AS (

@@ -12,10 +12,11 @@ PERIODS = ("hour", "day", "week")
 COLUMNS = ("harness", "model", "service", "user_id", "session_id")
 
 _FEWEST_BEFORE = 100
-_LIVE_GRADES = "FROM internal.grades WHERE source = 'live'"
+_LIVE_GRADES = "FROM internal.traffic_grades WHERE source = 'live'"
 _LIVE = (
-    "FROM internal.grades g JOIN (SELECT id, model, user_id, session_id, attributes, harness_parts"
-    " FROM internal.transcripts) t ON id = transcript_id WHERE source = 'live'"
+    "FROM internal.traffic_grades g JOIN ("
+    " SELECT id, model, user_id, session_id, attributes, harness_parts FROM internal.transcripts"
+    ") t ON id = transcript_id WHERE source = 'live'"
 )
 
 
@@ -46,7 +47,7 @@ class Slice:
         # One trace from a clock that is years ahead must not hide the rest.
         latest = (
             "SELECT max(started_at) FILTER (started_at < now() + INTERVAL 1 DAY)"
-            f" FROM internal.grades WHERE source = 'live' AND {chosen}"
+            f" FROM internal.traffic_grades WHERE source = 'live' AND {chosen}"
         )
         # Services can be compared only within one series.
         columns = "* REPLACE (NULL::VARCHAR AS service)" if self.by == "service" else "*"
@@ -113,7 +114,7 @@ def makeup_around_drop(
     own = f"{_LIVE} AND service IS NOT DISTINCT FROM $1 AND grader = $2"
     given = service, grader, now - window, now + timedelta(hours=1)
     middle = (
-        "SELECT quantile_disc(started_at, 0.5) FROM internal.grades WHERE source = 'live'"
+        "SELECT quantile_disc(started_at, 0.5) FROM internal.traffic_grades WHERE source = 'live'"
         " AND service IS NOT DISTINCT FROM $1 AND grader = $2 AND verdict = 'fail'"
         " AND started_at BETWEEN $3 AND $4"
     )
@@ -146,7 +147,7 @@ def hourly(database: Database, now: datetime, hours: int) -> list[Row]:
                 greatest(0, floor((epoch($1) - epoch(started_at)) / 3600))::INTEGER AS age,
                 count(*) AS graded, count(*) FILTER (verdict = 'fail') AS failed,
                 max(started_at) AS latest
-            FROM internal.grades
+            FROM internal.traffic_grades
             WHERE source = 'live' AND verdict IN ('pass', 'fail')
                 AND started_at > $1 - to_hours($2) AND started_at < $1 + INTERVAL 1 HOUR
             GROUP BY ALL)

@@ -1,5 +1,12 @@
 -- What users query. Columns may be added at the end; none is renamed, retyped or removed.
 
+-- Rates over time are taken from these two. They are the store's own.
+CREATE OR REPLACE VIEW internal.traffic AS
+FROM internal.transcripts ANTI JOIN internal.outlived USING (id);
+
+CREATE OR REPLACE VIEW internal.traffic_grades AS
+FROM internal.grades g ANTI JOIN internal.outlived o ON o.id = g.transcript_id;
+
 CREATE OR REPLACE VIEW spans AS
 SELECT
     trace_id, span_id, parent_span_id, service, name, started_at, ended_at,
@@ -85,7 +92,7 @@ WITH counts AS (
         count(*) FILTER (verdict = 'pass') AS passed,
         count(*) FILTER (verdict = 'unknown') AS unknown,
         count(*) FILTER (verdict = 'error') AS errors
-    FROM internal.daily_grades
+    FROM internal.daily_grades g ANTI JOIN internal.outlived o ON o.id = g.transcript_id
     GROUP BY ALL
 ), terms AS (
     SELECT

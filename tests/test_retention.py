@@ -8,6 +8,8 @@ import pytest
 from afterrun.project import Project
 from afterrun.service.access import connect
 from afterrun.service.label_file import Label
+from afterrun.store.traffic import volumes
+from afterrun.store.trends import Slice, tallies
 from helpers import (
     TRACES,
     conversation,
@@ -63,6 +65,21 @@ def test_a_labelled_turn_stays_with_what_grading_it_again_needs(example):
         store.finish(store.trace_ids(), again=True)
         assert store.find(trace_id(2)) == before
         assert {"label", "stars", "called_before"} <= {grade.grader for grade in before.grades}
+
+
+def test_what_is_kept_gives_its_day_no_false_pass_rate(example):
+    recent = request(*moved_to(conversation(get_order(), trace=3), time.time()))
+    with connect(Project(example.root)) as store:
+        take(store, turn(1, update_address()), turn(2, get_order(), session="t"), recent)
+        store.label([Label(trace_id(1), "fail")])
+        assert store.expire(30) == 1
+        store.finish(store.trace_ids(), again=True)
+        own = "where grader = 'called_before'"
+        assert rows(store, f"select verdict from grades {own}") == [("fail",), ("pass",)]
+        assert rows(store, f"select graded, passed from grade_trends {own}") == [(1, 1)]
+        [tally] = tallies(store.database, Slice("day", 90, grader="called_before"))
+        assert (tally.graded, tally.passed) == (1, 1)
+        assert [day.transcripts for day in volumes(store.database, None, None, "day")] == [1]
 
 
 def test_a_labelled_trace_keeps_its_loose_log_records(example):

@@ -112,7 +112,9 @@ def test_a_lakes_migration_that_was_cut_short_is_finished_by_the_next_process(
     old = unpack(tmp_path, "lake")
     from afterrun.store.lake.table import Table
 
-    def fail(self, *arguments, work=getattr(Table, method)):
+    work = getattr(Table, method)
+
+    def fail(self, *arguments):
         if self.layout.name == table:
             raise StorageFault("the connection broke.")
         work(self, *arguments)

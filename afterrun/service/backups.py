@@ -43,7 +43,7 @@ def back_up(project: Project, target: Path, progress: Progress) -> int:
     try:
         with (
             open(draft, "wb", opener=owner_only) as file,
-            connect(project, warn=False) as service,
+            connect(project) as service,
         ):
             name, size = service.start_backup()
             while piece := service.backup_piece(name, file.tell()):

@@ -240,6 +240,7 @@ class Service(GradeOperations, RunOperations, ABC):
                 log.warning("retention deleted %s, as `retention_keeps` allows.", lost)
             count += len(ids)
             if max(len(ids), len(log_digests)) < most:
+                retention.leave_out_of_trends()
                 return count
 
     def old_results(self, days: float, everything: bool) -> tuple[Results, Results]:

@@ -9,5 +9,8 @@ CREATE TABLE internal.expired (
     user_id VARCHAR
 );
 
+-- The live transcripts that retention has kept for labels' sake. They are no sample of their time.
+CREATE TABLE internal.outlived (id VARCHAR NOT NULL);
+
 -- Sessions of the web page that ended early. With no ticket, a row ends all that expire by then.
 CREATE TABLE internal.sign_outs (ticket VARCHAR, expires_at DOUBLE NOT NULL);
