@@ -60,13 +60,14 @@ class StandIns:
         if day not in self._days:
             shifts = (int.from_bytes(self._noise(f"{day} {n}", 2)) % 729 - 364 for n in range(999))
             others = [day + timedelta(shift) for shift in shifts if abs(shift) > 2]
-            # `03/04` stays a date in both of its readings.
+            # `03/04` stays a date in both of its readings, and `03/03` the same one.
             fitting = (
                 other
                 for other in others
                 if self._age(other) == self._age(day)
                 and (other.day <= 12 or day.day > 12)
                 and other not in self._days.values()
+                and (other.day == other.month) == (day.day == day.month)
                 and other.day != day.day
             )
             self._days[day] = next(fitting, others[0])
@@ -143,7 +144,7 @@ class StandIns:
             # Two short ids with one stand-in would merge their records.
             made = value.removeprefix("#").lower()
             for made in options:
-                is_present = made in self._present and (len(made) > 2 or not made.isascii())
+                is_present = made in self._present and (len(made) > 2 or not made.isdecimal())
                 if made not in self._taken and not is_present and made != value:
                     break
             self._made[value] = made

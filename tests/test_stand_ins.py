@@ -1,0 +1,201 @@
+"""What `promote` replaces with no settings, and what it puts in its place."""
+
+import json
+import random
+import re
+from datetime import date
+
+import pytest
+from stdnum import iban, luhn
+from stdnum.br import cpf
+from stdnum.es import dni
+from stdnum.it import codicefiscale
+from stdnum.us import ssn
+
+import afterrun
+from afterrun.replay.promotion.lexicon import lexicon
+from afterrun.replay.promotion.personal import Anonymiser, stand_ins_of_id
+from helpers import call, conversation, request, trace_id
+
+TODAY = date(2026, 6, 15)
+
+
+def anonymised(data, key=b"key"):
+    return Anonymiser(key, [], [], data, today=TODAY).value(data)
+
+
+@pytest.mark.parametrize(
+    ("data", "personal"),
+    [
+        ({"Kunde": {"Name": "Zorbek Quill", "Straße": "Lindenweg 14"}}, "Zorbek Quill Linden 14"),
+        ({"name": "Zorbek Quill", "email": "z@x.io", "zipCode": 40213}, "Zorbek Quill 40213"),
+        ({"patient": {"name": {"given": ["Zorbek"], "family": "Quill"}}}, "Zorbek Quill"),
+        ({"accountHolder": "Zorbek Quill", "taxId": 536904399}, "Zorbek Quill 536904399"),
+        ({"to": {"address": {"line1": "Kestrel Row", "number": 71}}}, "Kestrel 71"),
+        ({"фамилия": "Петров", "姓名": "王小明", "地址": "建国路88号"}, "Петров 王小明 建国路"),
+        ({"columns": ["surname", "dob"], "rows": [["Quill", "1970-01-31"]]}, "Quill 01-31"),
+        ("| Name | Born |\n|---|---|\n| Zorbek Quill | 31.01.1970 |", "Zorbek Quill 31.01"),
+        ("## Patient\n- **Name:** Zorbek Quill\n- **Address:** 9 Kestrel", "Zorbek Quill Kestrel"),
+        ("- email: z@x.io\n  name: Zorbek Quill\n", "Zorbek Quill"),
+        ("id,last_name\n1,Quill\n", "Quill"),
+        ("INSERT INTO users (id, name) VALUES (1, 'Zorbek Quill')", "Zorbek Quill"),
+        ("select 1 from t where last_name like '%Quill%'", "Quill"),
+        ("[(1, 'Maria Garcia', '12 Oak Avenue', '536-90-4399')]", "Maria Garcia Oak 4399"),
+        ("GET /people?first_name=Jo%C3%A3o&last_name=Quill", "Jo%C3%A3o Quill"),
+        ("<FirstName>Zorbek</FirstName><BirthDate>19700131</BirthDate>", "Zorbek 19700131"),
+        ('body: "Plans\\nEmma Johnson\'s trip"', "Emma Johnson"),
+        ("my name is zorbek quill and i live at 12 elm street", "zorbek quill elm"),
+        ("Tell my brother Zorbek Quill, or Dr. Okonkwo, or Sarah.", "Zorbek Quill Okonkwo Sarah"),
+        ("I was born on 3 March 1985, and my SSN is 536 90 4399.", "3_March 4399"),
+        ("I live at 763 Kestrel, Suite 135, Dover, DE 19901.", "763 Kestrel 135 19901"),
+        ("Ich heiße Jörn Quill, geboren am 3. Mai 1985, Hauptstraße 12", "Jörn Quill 3._Mai Haupt"),
+        ("Me chamo Zuleide, CPF 123.456.789-09, Rua das Acácias, 10", "Zuleide 456.789 Acácias"),
+        ("Je m'appelle Zoé Quill, 12 rue de la Paix, 75002 Paris", "Zoé Quill Paix 75002"),
+        ("pay nl91 abna 0417 1643 00 or UK12345678901234567890", "1643 5678901234"),
+        ({"user_id": "mia_li_3668", "said": "Thank you, Mia."}, "mia_ _li_ Mia"),
+    ],
+)
+def test_a_personal_value_is_found(data, personal):
+    before, after = (json.dumps(one, ensure_ascii=False) for one in (data, anonymised(data)))
+    words = [word if word in before else word.replace("_", " ") for word in personal.split()]
+    assert all(word in before for word in words)
+    assert [word for word in words if word in after] == []
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"name": "Ralph Lauren Polo", "price": 80, "said": "I want the Ralph Lauren one"},
+        {"name": "Desk Lamp"},
+        {"product": {"name": "Emma Mattress"}},
+        {"name": "Cedar Foods", "entityType": "company"},
+        {"hotel": {"name": "Le Marais", "address": "12 Rue de Rivoli"}},
+        {"ip_address": "10.0.0.1", "full_name": "octo/hello", "owner": "platform team"},
+        {"passport_expiry": "2031-04-02", "birth_place": "Lyon", "created": "1985-03-03"},
+        {"order_id": 4539148803436467, "said": "It is 4539148803436467."},
+        "Fly from Austin to Los Angeles via Charlotte on May 20, 2024.",
+        "Mark as read. Max Retries, 2 Hard Drive, Customer Service, Guest List. Hi Team.",
+        "- name: build\n  run: make\n\nAddress: please confirm it",
+    ],
+)
+def test_what_is_not_personal_stays(data):
+    assert anonymised(data) == data
+
+
+def test_a_name_that_is_also_a_word_is_replaced_only_as_a_name():
+    person = {"first_name": "Will", "last_name": "Brown", "street": "Apple Street 1"}
+    bought = {"name": "Brown Leather Wallet", "price": 9, "color": "brown"}
+    said = "Will you send the Brown Leather Wallet to the Apple Store? I will pay. {} {}, {}_{}_7"
+    made = anonymised([person, bought, said.format("Will", "BROWN", "will", "brown")])
+    first, last = made[0]["first_name"], made[0]["last_name"]
+    assert made[1:] == [bought, said.format(first, last.upper(), first.lower(), last.lower())]
+    assert lexicon().is_name(first.lower()) and lexicon().is_name(last.lower())
+    assert {first, last}.isdisjoint(["Will", "Brown"]) and "Apple" not in made[0]["street"]
+
+
+def test_a_birthday_is_one_other_day_in_every_spelling_and_keeps_the_age():
+    forms = ["{0}", "{0.day} {0:%B %Y}", "{0:%b} {0.day}, {0.year}", "{0:%d/%m/%Y}", "{0:%m/%d/%y}"]
+    draw = random.Random(0)
+    for _ in range(40):
+        born = date(draw.randrange(1940, 2020), draw.choice([3, 4, 10, 11]), draw.randrange(1, 29))
+        made = anonymised({"dob": str(born), "said": [form.format(born) for form in forms]})
+        other = date.fromisoformat(made["dob"])
+        assert other != born and made["said"] == [form.format(other) for form in forms]
+        ages = [TODAY.year - d.year - ((d.month, d.day) > (6, 15)) for d in (born, other)]
+        assert ages[0] == ages[1]
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "scheme"),
+    [
+        *(("to", value, iban) for value in ("NL91ABNA0417164300", "ES9121000418450200051332")),
+        ("iban", "FR14 2004 1010 0505 0001 3M02 606", iban),
+        ("ssn", "536-90-4399", ssn),
+        ("cpf", "390.533.447-05", cpf),
+        ("dni", "54362315K", dni),
+        ("codice_fiscale", "RCCMNL83S18D969H", codicefiscale),
+    ],
+)
+def test_a_number_keeps_its_shape_and_a_right_checksum(field, value, scheme):
+    def shape(text):
+        return re.sub("[A-Z]", "A", re.sub(r"\d", "0", text))
+
+    bare = re.sub(r"\W", "", value)
+    for key in (b"a", b"b", b"c"):
+        made = anonymised({field: value, "said": f"it is {bare.lower()}"}, key)
+        assert made[field] != value and shape(made[field]) == shape(value)
+        assert scheme.is_valid(made[field])
+        assert made["said"] == "it is " + re.sub(r"\W", "", made[field]).lower()
+
+
+def test_a_mistyped_iban_stays_invalid():
+    made = anonymised({"iban": "NL92ABNA0417164300"})["iban"]
+    assert "7164" not in made and not iban.is_valid(made)
+
+
+def test_no_two_people_merge_and_none_gets_a_real_name_of_the_task():
+    names = sorted(name.title() for name in lexicon().pools["LATIN", "female"][:250])
+    made = [one["first_name"] for one in anonymised([{"first_name": name} for name in names])]
+    assert len(set(made)) == len(names) and set(made).isdisjoint(names)
+
+
+def test_stand_ins_depend_on_the_key():
+    person = {"last_name": "Quill", "dob": "1970-01-31", "ssn": 536904399}
+    made = [anonymised(person, bytes([key])) for key in range(8)]
+    assert all(len({one[field] for one in made}) > 4 for field in person)
+    assert {type(one["ssn"]) for one in made} == {int}
+
+
+@pytest.mark.parametrize("user", ["zorbek_quill_17", "zorbek.quill@gmail.com", "+1 415 555 0132"])
+def test_forget_can_tell_a_users_stand_in(user):
+    made = anonymised({"user_id": user, "first_name": "Zorbek", "last_name": "Quill"})
+    assert made["user_id"] != user and made["user_id"] in stand_ins_of_id(b"key", user)
+
+
+def test_nothing_personal_reaches_git_and_the_task_behaves_as_the_raw_one(project):
+    key = {"customer_id": "zorbek_quill_17"}
+    record = key | {"name": "Zorbek Quill", "street": "9 Kestrel Row", "born": "1970-01-31"}
+    read = call("get_customer", key, record)
+    write = call(
+        "set_street", key | {"street": "4 Plover Close"}, record | {"street": "4 Plover Close"}
+    )
+    tools = [{"name": "get_customer", "description": "Such as Zorbek.", "parameters": {}}]
+    spans = conversation(
+        write,
+        text="Move me to 14 Plover Close.",
+        answer="Done, ZORBEK.",
+        after=[["I am Zorbek, born on January 31st, 1970.", read]],
+        system_instructions="You are talking to Mr. Quill.",
+        tool__definitions=tools,
+    )
+    project.write("afterrun.yaml", {"live": [{"contains": "Zorbek", "name": "greets"}]})
+    project.load(request(*spans))
+    words = "promote", trace_id(1), "--expect", "customers.zorbek_quill_17.street=14 plover close"
+    [made] = project.json(*words)
+    written = "".join(path.read_text() for path in project.root.glob("evals/**/*.*"))
+    found = re.findall("(?i)zorbek|quill|kestrel|plover|01-31|january 31", written)
+    assert found == ["Zorbek"] and "Such as Zorbek." in written
+    [raw] = project.json(*words, "--raw")
+    assert [g["verdict"] for g in made["grades"]] == [g["verdict"] for g in raw["grades"]]
+    assert [g["verdict"] for g in made["grades"]] == ["pass", "fail"]
+    task = project.yaml(made["path"])
+    assert task["graders"][-1]["state"]["equals"] == task["input"][11:-1].lower()
+
+
+@pytest.mark.parametrize("flags", [[], ["--raw"]])
+def test_a_redacted_value_becomes_one_that_the_tool_takes(project, flags):
+    card = 4539148803436467
+    properties = {"card": {"type": "integer"}, "account": {"pattern": r"^ACC-\d{8}$"}}
+    tools = [{"name": "pay", "parameters": {"properties": properties}}]
+    live = [{"not_called": {"tool": "pay", "arguments": {"card": card}}}]
+    project.write("afterrun.yaml", {"live": live, "redact": {"patterns": [r"ACC-\d+"]}})
+    paid = call("pay", {"card": card, "account": "ACC-12345678"}, "ok")
+    text = f"Use card {card} for ACC-12345678"
+    project.load(request(*conversation(paid, text=text, tool__definitions=tools)))
+    [promotion] = project.json("promote", trace_id(1), *flags)
+    task = afterrun.load_task(promotion["path"])
+    arguments = task.recorded_calls[0].arguments
+    assert task.spec.input == "Use card {card} for {account}".format(**arguments)
+    assert type(arguments["card"]) is int and luhn.is_valid(str(arguments["card"]))
+    assert re.fullmatch(r"ACC-\d{8}", arguments["account"]) and promotion["reproduced"]
+    assert not re.search(f"{card}|12345678", promotion["text"])
