@@ -46,11 +46,11 @@ def test_a_task_that_does_not_catch_the_failure_is_written_with_a_warning(suppor
     warning = support.run("promote", trace, "--name", "t").stderr
     assert "does not fail this task" in warning
     assert "--name t --force and --unchanged or --expect orders.A-100.address=VALUE" in warning
-    words = ("--name", "t", "--force", "--raw", "--expect", "orders.A-100.address=Av. Brasil, 2000")
+    words = ("--name", "t", "--force", "--raw", "--expect", f"orders.A-100.address={OLD}")
     [promotion] = support.json("promote", trace, *words)
     assert promotion["reproduced"]
     assert support.yaml("evals/tasks/t.yaml")["graders"][-1] == {
-        "state": {"path": "orders.A-100.address", "equals": "Av. Brasil, 2000"}
+        "state": {"path": "orders.A-100.address", "equals": OLD}
     }
 
 
@@ -101,9 +101,11 @@ def test_values_keep_their_types_and_keys_may_hold_dots(project):
     assert afterrun.load_task(promotion["path"]).environment().call("getUser", key).result == record
 
 
-def test_an_expectation_that_no_tool_can_meet_is_warned_of(support):
-    promotion, _ = promote(support, "good", "--expect", "orders.A-100.status=held")
-    assert promotion["warnings"][0].startswith("no tool rule sets status in orders")
+def test_an_expectation_that_no_tool_can_meet_is_refused(support):
+    files, [trace] = export("good")
+    support.run("import", *files)
+    words = "promote", trace, "--expect", "orders.A-100.status=held"
+    assert "no tool rule sets status in orders" in support.error(*words)
 
 
 def test_promoting_again_never_replaces_a_task(support):

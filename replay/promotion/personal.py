@@ -212,13 +212,20 @@ class Anonymiser:
             (_spans(self._numbers, plain), made.number),
             ((one[:2] for one in sensitive.PHONES.find(text)), made.phone),
             (_spans(self._phones, plain), made.phone),
-            (own, made.anything),
+            (own, self._matching_still),
             (_spans(self._things, plain), str),
             (self._values.spans_in(text), self._in_any_spacing),
             (self._streets.spans_in(text), made.anything),
             (self._names.spans_in(text, alone=not is_shared), made.anything),
         ):
             yield from ((start, end, make(text[start:end])) for start, end in spans)
+
+    def _matching_still(self, text: str) -> str:
+        """The letters of `ACC-\\d{8}` are the pattern's, and a tool may need them."""
+        whole = self._made.anything(text)
+        digits = re.sub(r"\d+", lambda match: self._made.anything(match[0]), text)
+        fitting = (one for one in (whole, digits) for p in self._patterns if p.fullmatch(one))
+        return next((one for one in fitting if one != text), whole)
 
     def _in_any_spacing(self, text: str) -> str:
         is_grouped = re.fullmatch(r"\d{5}-\d{3}", text)

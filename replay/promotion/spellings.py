@@ -28,7 +28,7 @@ _RANDOM_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{1
 _BETWEEN_DIGITS = r"[ ().\xa0/-]{0,2}"
 _LONG_NUMBER = 7
 _ESCAPE = re.compile(
-    r"\\+(?:u(?![dD][89a-fA-F])([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|[nrt])"
+    r"\\{1,8}(?:u(?![dD][89a-fA-F])([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|[nrt])"
     r"|%[2-7][0-9A-F]|%[CD][0-9A-F]%[89AB][0-9A-F]|%E[0-9A-F](?:%[89AB][0-9A-F]){2}"
 )
 _BETWEEN_NAMES = re.compile(r"[\s\\]*|[._+-]|, | \w\.? ")
