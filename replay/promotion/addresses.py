@@ -33,7 +33,8 @@ def _one_of(words: str) -> str:
 
 
 _CAPITAL = r"[A-ZÀ-ÖØ-ÞĀ-ŽА-Я]"
-_NAME = rf"(?:{_CAPITAL}[^\W\d_]{{0,30}}+(?:['.-][^\W\d_]{{0,20}}+)?|\d{{1,3}}(?:st|nd|rd|th))"
+_SECOND_PART_OR_DOT = r"(?:['-][^\W\d_]{1,20}+|(?<![^\W\d]{4})\.)?"
+_NAME = rf"(?:{_CAPITAL}[^\W\d_]{{0,30}}+{_SECOND_PART_OR_DOT}|\d{{1,3}}(?:st|nd|rd|th))"
 _NAMES = rf"(?:(?:{_one_of(' '.join(PARTICLES))} |[ld]'){{0,2}}{_NAME} ?){{1,4}}"
 _NUMBER = r"\d{1,5}[A-Za-z]?(?![\w%]|[.:]\d)"
 _NUMBER_SIGN = r"n[º°o.]{1,2} ?|д\. ?"

@@ -32,6 +32,7 @@ _FORMS = [
     re.compile(rf"(?<!\d){form}(?!\d)")
     for form in (
         rf"{_YEAR}[-/.年년] ?(?P<m>\d\d?)[-/.月월] ?(?P<d>\d\d?)",
+        rf"(?<=\(){_YEAR}, (?P<m>\d\d?), (?P<d>\d\d?)",  # Python's repr
         rf"{_YEAR}(?P<m>\d\d)(?P<d>\d\d)",
         r"(?P<d>\d\d?)[-/.](?P<m>\d\d?)[-/.](?P<y>(?:19|20)?\d\d)",
         r"(?P<m>\d\d?)[-/](?P<d>\d\d?)[-/](?P<y>(?:19|20)?\d\d)",
@@ -66,7 +67,7 @@ class Written:
         match, parts = self.match, self.match.groupdict()
         is_numeric = parts["m"].isdecimal()
         is_padded = len(parts["d"]) == len(parts["m"]) == 2 if is_numeric else parts["d"][0] == "0"
-        width = 2 if is_padded else 1
+        width = 2 if is_padded and ", " not in match[0][: 6 * is_numeric] else 1
         month = f"{day.month:0{width}}" if is_numeric else self._month_name(day.month)
         new = {"d": f"{day.day:0{width}}", "m": month, "th": _ordinal(day.day)}
         new["y"] = str(day.year)[-len(parts["y"] or "") :]

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date, timedelta
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -13,15 +15,16 @@ from afterrun.replay.promotion.lexicon import WORD, folded, is_unspaced, lexicon
 
 Place = tuple[str, ...]
 """The keys that lead to a value."""
-Kind = Literal["name", "address", "house", "postcode", "birthday", "identifier", "thing"]
-"""A `thing` is the name of a product or a place, which stays."""
+Kind = Literal["name", "address", "short", "postcode", "birthday", "identifier", "thing"]
+"""A `thing` is the name of a product or a place, which stays. A `short` value, such as a
+house's number, cannot be found by its text alone."""
 
 _PHONE = naming.word_set(
     "phone phones mobile telephone tel cell fax whatsapp telefone celular telefono telefon handy "
     "telefonnummer phonenumber телефон 电话 電話番号"
 )
 _EMAIL = naming.word_set("email emails mail")
-_NAME = naming.word_set("name names nome nombre nom naam namn navn 名前 名字 이름")
+_NAME = naming.word_set("name names nm nome nombre nom naam namn navn 名前 名字 이름")
 _NAME_PART = re.compile(
     r"(^|_)((first|last|middle|given|family|maiden|sur|fore|full|nick|[fl])_?names?|(vor|nach|zu"
     r"|familien|geburts)name|prenoms?|nom_(de_famille|complet)|sobrenome|apellidos?(_\w+)?|cognome"
@@ -48,12 +51,14 @@ _PEOPLE = naming.word_set(
     "candidate lead sender recipient requester cliente usuario paciente"
 )
 _ROLES = _PEOPLE | naming.word_set(
-    "holder cardholder owner author assignee reporter manager buyer payee payer beneficiary "
+    "cust holder cardholder owner author assignee reporter manager buyer payee payer beneficiary "
     "applicant tenant driver traveler traveller attendee participant subscriber spouse guardian "
     "dependent parent child doctor physician insured policyholder profile staff titular kunde "
     "kunden mitarbeiter inhaber kontoinhaber empfanger utilisateur passageiro pasajero klant "
     "destinatario клиент 客户"
 )
+# Programs have these too.
+_MAYBE_NO_PERSON = naming.word_set("parent child driver tenant profile client user manager owner")
 _THINGS = naming.word_set(
     "product item sku variant article catalog inventory plan brand store shop hotel restaurant "
     "warehouse branch venue office airport company business merchant organization organisation "
@@ -113,11 +118,15 @@ def fields_in(
     elif isinstance(data, dict):
         for name, value in data.items():
             yield from fields_in(value, (*place, name), data, source)
+        if day := birthday_in_parts(data, place):
+            yield Field(place, str(day), data, source)
         for row in _rows_of(data):
             yield from fields_in(row, place, None, source)
     elif isinstance(data, list):
         for item in data:
             yield from fields_in(item, place, record, source)
+    elif day := birthday_in_parts(data, place):
+        yield Field(place, str(day), record or {}, source)
     elif not isinstance(data, bool | None) and (text := as_text(data)):
         yield Field(place, text, record or {}, source)
         for holder, pairs in text_fields.records_in(text) if len(text) > 5 else ():
@@ -125,6 +134,21 @@ def fields_in(
             for name, value in pairs:
                 value = as_text(decoded(f'"{value}"')).strip('"')
                 yield Field((*place, *filter(None, [holder]), name), value, inner, source, True)
+
+
+def birthday_in_parts(value: Json, place: Place) -> date | None:
+    """Of a `year`, a `month` and a `day`, or of seconds or milliseconds since 1970."""
+    if place and birthdays.BIRTH.search("_".join(_words(place[-1]))):
+        with suppress(KeyError, TypeError, ValueError, OverflowError):
+            if isinstance(value, dict):
+                return date(value["year"], value["month"], value["day"])
+            if type(value) is int and not 19_000_000 < value < 21_000_000 and abs(value) > 9999:
+                return date(1970, 1, 1) + timedelta(seconds=value // units_in_a_second(value))
+    return None
+
+
+def units_in_a_second(time: int) -> int:
+    return 1000 if abs(time) > 3e9 else 1
 
 
 def _rows_of(table: dict[str, Json]) -> Iterator[dict[str, Json]]:
@@ -147,6 +171,8 @@ def kind_of(field: Field) -> Kind | None:
     name = "_".join(own)
     if birthdays.BIRTH.search(name) and any(birthdays.dates_in(text)):
         return "birthday"
+    if own[-1:] == ("last",) and identifiers.LABEL.search(name):  # as in `ssn_last4`
+        return "short"
     if identifiers.VALUE.fullmatch(text) and not naming.is_date(text):
         label = identifiers.LABEL.search(both)
         # Not `passport_expiry`, but `passport.number`.
@@ -170,7 +196,7 @@ def _address_part(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
             return None
         if own[-1] in _HOUSE:
             is_own = len(own) == 1 or own[0] in ("house", "street", "building", "apartment")
-            return "house" if is_own and has_digit and len(text) < 7 else None
+            return "short" if is_own and has_digit and len(text) < 7 else None
     elif not _STREET.search(name) or not _NO_STREET.isdisjoint(own):
         return None
     is_street = WORD.search(text) and not re.search(r"@|://|[{}<>]", text)
@@ -193,8 +219,14 @@ def _whose_name(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
         is_role = not _ROLES.isdisjoint(rest[-1:]) or rest[-1:] in (["by"], ["assigned", "to"])
         return "name" if is_role and is_name_like and _may_be_someone(text) else None
     holder = _holder(field)
-    if not _THINGS.isdisjoint(rest) or (not rest and _is_for_sale(field)):
+    if not _THINGS.isdisjoint(rest):
         return "thing"
+    is_someones = is_name_like and (
+        prose.reads_as_a_name(text) or prose.could_be_nothing_else(text)
+    )
+    if not rest and _is_for_sale(field):  # an order may have both a price and its buyer's name
+        has_address = any(_STREET.search("_".join(_words(key))) for key in field.record)
+        return "name" if is_someones and has_address and holder not in _THINGS else "thing"
     if not is_name_like:
         return None
     is_person = not _ROLES.isdisjoint(rest) or (not rest and _has_personal_fields(field))
@@ -202,10 +234,13 @@ def _whose_name(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
     if own in (("user", "name"), ("username",)) and text.islower():  # a login
         return None
     if is_person or (not rest and holder in _ROLES):
-        return "name" if not _is_ordinary_phrase(text) else None
+        if not _MAYBE_NO_PERSON.isdisjoint(rest or [holder]) and not _has_personal_fields(field):
+            return "name" if _may_be_someone(text) else None
+        is_sure = any(map(_is_only_a_persons, field.record))
+        return "name" if is_sure or not _is_ordinary_phrase(text) else None
     if holder in _THINGS - {"item"}:
         return "thing"
-    return "name" if prose.reads_as_a_name(text) else None
+    return "name" if is_someones and (not rest or prose.reads_as_a_name(text)) else None
 
 
 def _may_be_someone(text: str) -> bool:
@@ -213,13 +248,22 @@ def _may_be_someone(text: str) -> bool:
     words = WORD.findall(folded(text))
     if len(words) == 1:
         return text.istitle() and lexicon().is_only_a_first_name(words[0])
-    is_capitalised = text[0].isupper() and " " in text
-    return is_capitalised and (prose.reads_as_a_name(text) or lexicon().words.isdisjoint(words))
+    known = lexicon()
+    is_unusual = known.words.isdisjoint(words) and not known.is_only_a_word(words[0])
+    return text[0].isupper() and " " in text and (prose.reads_as_a_name(text) or is_unusual)
 
 
 def _is_ordinary_phrase(text: str) -> bool:
-    known = lexicon()
-    return all(w in known.words and not known.is_name(w) for w in WORD.findall(folded(text)))
+    return all(map(lexicon().is_only_a_word, WORD.findall(folded(text))))
+
+
+def _is_of_an_address(name: str) -> bool:
+    return bool(_STREET.fullmatch(name) or _POSTCODE.fullmatch(name))
+
+
+def _is_only_a_persons(key: str) -> bool:
+    name = "_".join(_words(key))
+    return bool(birthdays.BIRTH.search(name) or identifiers.LABEL.search(name))
 
 
 def _holder(field: Field, skipping_addresses: bool = False) -> str:
@@ -242,9 +286,9 @@ def _has_personal_fields(field: Field) -> bool:
     for key, value in field.record.items():
         words = _words(key)
         name = "_".join(words)
-        if birthdays.BIRTH.search(name) or identifiers.LABEL.search(name):
+        if _is_only_a_persons(key):
             return True
-        if name in ("email", "e_mail", "email_address", "street", "address") or name in _PHONE:
+        if name in {"email", "e_mail", "email_address", *_PHONE} or _is_of_an_address(name):
             return _FOR_SALE.isdisjoint(word for key in field.record for word in _words(key))
         if words[-1:] in (("type",), ("kind",)) and as_text(value).lower() in _PEOPLE - {"user"}:
             return True

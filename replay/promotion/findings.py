@@ -12,6 +12,7 @@ from afterrun.replay.promotion.fields import Field
 from afterrun.replay.promotion.lexicon import WORD, folded, is_unspaced, lexicon
 from afterrun.replay.promotion.spellings import Unescaped
 
+_YEARS_AGO = 15
 _IN_LOWER_CASE = re.compile(r"(?<= )[^\W\d_A-Z]+(?=[ ,.?!] ?)(?!\.\w)")
 
 
@@ -48,7 +49,7 @@ def findings_in(values: list[Field]) -> Findings:
         elif kind == "birthday":
             born += _by_place(birthdays.dates_in(text))[:1]
         elif kind:
-            own = {"name": found.names, "house": found.houses, "postcode": found.postcodes}
+            own = {"name": found.names, "short": found.houses, "postcode": found.postcodes}
             own.get(kind, found.identifiers).add(text)
             found.fields.add((one.place[-1], one.text))
         elif fields.is_persons_id(one.place):
@@ -64,6 +65,14 @@ def findings_in(values: list[Field]) -> Findings:
             born += _by_place(filter(birthdays.follows_birth, birthdays.dates_in(text)))
         for _, _, email in sensitive.EMAILS.find(text) if "@" in text else ():
             found.names.update(_names_in_a_handle(email.partition("@")[0]))
+    # An answer such as `7 March 1984` stands in another message than its question.
+    said = [one.text for one in values if not one.place]
+    if any(birthdays.BIRTH.search(folded(text)) for text in said):
+        long_ago = date.today().year - _YEARS_AGO
+        for text in (text for text in said if len(text) < 300):
+            born += _by_place(
+                d for d in birthdays.dates_in(text) if (d.year or long_ago) < long_ago
+            )
     # `Ralph Lauren` in prose is the product that a field names, and `Lincoln` the street.
     others = "\n".join(map(folded, [*found.things, *found.streets, *in_prose.streets]))
     found.names |= {name for name in in_prose.names if not _is_in(name, others)}

@@ -11,7 +11,7 @@ LABEL = re.compile(
     r"(?<![a-z])(ssn|social.?security|nino|national.?(insurance|id)|tax.?(payer.?)?(id|number|no)"
     r"|i?tin|social.?insurance|cpf|rg|dni|nie|nif|curp|rut|codice.?fiscale|bsn|pesel|personnummer"
     r"|aadhaa?r|pass[ae]?porte?|reisepass|driv(er.{0,2}|ing).?licen[cs]e|steuer.?(id|nummer)"
-    r"|(sozial)?versicherungsnummer|securite.?sociale|seguridad.?social|nhs|mrn|medical.?record"
+    r"|(sozial)?versicherungsnummer|securite.?sociale|seguridad.?social|nss|nhs|mrn|medical.?record"
     r"|id.?card|iban|(account|acct).?(number|no|num)|bank.?account|kontonummer|clabe|снилс|паспорт"
     r")(?![a-z])|身份证号?码?|マイナンバー|주민등록번호"
 )

@@ -1,6 +1,6 @@
 """Which words are people's names, and which are also ordinary words or places.
 
-The long lists are Faker's, and load on first use.
+The long lists are Faker's and pyspellchecker's, and load on first use.
 """
 
 import pkgutil
@@ -27,6 +27,8 @@ ORGANISATION = word_set(
     "restaurant cafe beach city county park bay harbor island lake square bridge station support"
 )
 
+_RARE = 100
+"""Below this count, the dictionary holds more names than words."""
 _USUAL_LOCALES = ("en_US", "en_GB", "en_IN", "es_ES", "pt_BR", "fr_FR", "it_IT", "de_CH", "ru_RU")
 _STAND_IN_LOCALES = ("en_US", "en_GB")
 _ALSO_WORDS = word_set(
@@ -69,6 +71,13 @@ class Lexicon:
 
     def is_only_a_first_name(self, word: str) -> bool:
         return word in self.first and word not in self.words and word not in self.places
+
+    def is_only_a_word(self, word: str) -> bool:
+        """As `sofa` is. `Baker` is also a name, and `Zorbek` is in no list."""
+        if self.is_name(word) or len(word) < 2:
+            return False
+        counts = (_dictionary().get(one, 0) for one in (word, word.removesuffix("s")))
+        return word in self.words or max(counts) >= _RARE
 
     def pool_for(self, word: str) -> list[str]:
         is_first = word in self.usual_first or (word in self.first and word not in self.last)
@@ -119,6 +128,13 @@ def lexicon() -> Lexicon:
         _folded(places) | _ALSO_PLACES,
         pools,
     )
+
+
+@cache
+def _dictionary() -> dict[str, int]:
+    from spellchecker import SpellChecker
+
+    return SpellChecker().word_frequency.dictionary
 
 
 def folded(text: str) -> str:

@@ -102,6 +102,8 @@ class Anonymiser:
         )
 
     def value(self, value: Json, place: Place = ()) -> Json:
+        if (day := fields.birthday_in_parts(value, place)) in self._days:
+            return _moved(value, day, self._days[day])
         if isinstance(value, dict):
             return {self.key(k): self.value(v, (*place, k)) for k, v in value.items()}
         if isinstance(value, list):
@@ -261,6 +263,12 @@ def stand_ins_of_id(key: bytes, text: str) -> list[str]:
     ending = at + made.domain(domain) if at else ""
     spelled = ("".join(one) + ending for one in islice(product(*choices), 5000))
     return [Anonymiser(key, [], [], text).text(text), *spelled]
+
+
+def _moved(birthday: Json, old: date, new: date) -> Json:
+    if isinstance(birthday, dict):
+        return birthday | {"year": new.year, "month": new.month, "day": new.day}
+    return birthday + (new - old).days * 86_400 * fields.units_in_a_second(birthday)
 
 
 def _spans(pattern: re.Pattern[str], text: str) -> Iterator[tuple[int, int]]:

@@ -37,6 +37,8 @@ _ADDRESSED = re.compile(
 _NO_PERSON = re.compile(
     r"\b(in|at|near|the|an?|via|san|santa|sao|saint|st|los|las|new|fort|you are)\.? $"
 )
+_BEFORE_A_PARTY = re.compile(r"\b(to|for|from|with|and|by|pay|ask|tell|call|email|invite|add) $")
+_THEN_DETAILS = re.compile(r", (\d|iban\b)")
 _THEN_BORN = re.compile(r",? \(?(born|dob|date of birth|nascid|nacid|geboren|nee? le)\b")
 _UNSPACED_NAME = re.compile(
     rf"(?:我叫|我的名字[是叫]|姓名[是为]|名前は|이름은 ?)([{UNSPACED}]{{2,5}}?)"
@@ -90,6 +92,18 @@ def reads_as_a_name(text: str) -> bool:
     return _is_full_name(words[0], words[-1], ()) and all(map(_may_continue, words[1:]))
 
 
+def could_be_nothing_else(text: str) -> bool:
+    """Two or three capitalised words, none of which English uses for a thing or a place."""
+    known, words = lexicon(), [word for word in text.split() if word.lower() not in PARTICLES]
+    plain = WORD.findall(folded(" ".join(words)))
+    return (
+        len(words) in (2, 3)
+        and all(word.istitle() for word in words)
+        and folded(text) not in known.places
+        and not any(w in known.words or w in known.places or known.is_only_a_word(w) for w in plain)
+    )
+
+
 def _run(text: str, words: list[re.Match[str]]) -> list[re.Match[str]]:
     """The first word, and those after it that could belong to one name."""
     run, is_lower = words[:1], words[0][0].islower()
@@ -133,6 +147,7 @@ def _name_size(
         return 0
     is_shouted = run[0].isupper() and len(first) > 1
     is_new_name = size > 1 and not is_word and not is_shouted and first not in in_lower_case
+    is_new_name = is_new_name and not known.is_only_a_word(first)
     if _THEN_BORN.match(after) and not is_word and size == len(words):
         return size
     if _RELATED.search(before) and size == len(words) and not is_shouted:
@@ -145,6 +160,9 @@ def _name_size(
         return 0
     if size > 1:
         is_full = _is_full_name(first, words[size - 1], in_lower_case)
+        is_party = _BEFORE_A_PARTY.search(before) or _THEN_DETAILS.match(after)
+        if is_party and is_new_name and size == len(words) and could_be_nothing_else(" ".join(run)):
+            return size
         return size if is_full and (not is_shouted or words[size - 1] in known.last) else 0
     is_alone = len(words) == 1 and not is_shouted and first not in in_lower_case and len(first) > 2
     return int(is_alone and first in known.usual_first and known.is_only_a_first_name(first))
@@ -162,5 +180,5 @@ def _is_full_name(first: str, last: str, in_lower_case: Container[str]) -> bool:
     if first not in known.usual_first:
         return known.is_only_a_first_name(first) and is_plain_surname and first not in in_lower_case
     if known.is_only_a_first_name(first):
-        return last in known.last or (last not in known.words and last not in in_lower_case)
+        return last in known.last or not (last in in_lower_case or known.is_only_a_word(last))
     return is_plain_surname and last not in known.places

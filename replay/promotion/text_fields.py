@@ -49,6 +49,9 @@ def records_in(text: str) -> Iterator[tuple[str, Pairs]]:
     if "\n" in text:
         for separator in "|\t,;":
             yield from (("", row) for row in _rows(text, separator)) if separator in text else ()
+        if "  " in text:  # columns that are lined up with spaces
+            lined_up = "\n".join("\t".join(re.split("  +", s.strip())) for s in text.splitlines())
+            yield from (("", row) for row in _rows(lined_up, "\t"))
 
 
 def _lines(text: str) -> Iterator[tuple[str, Pairs]]:
