@@ -101,7 +101,8 @@ class Deeds:
         if is_handoff(call) and status != "refused":
             self._handoff = call
             return
-        tool = self._tools[call.name] = self._tools.pop(call.name, None) or _Tool(call.name)
+        tool = self._tools.pop(call.name, _Tool(call.name))
+        self._tools[call.name] = tool
         tool.runs_programs = tool.runs_programs or holds_a_program(call.arguments)
         asks = tool.runs_programs and asks_to_write(call)
         writes = asks or _is_named_for_more_than_reading(call.name)

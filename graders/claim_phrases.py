@@ -101,6 +101,7 @@ _NOT_SPEECH = re.compile(
 )
 _SENTENCE = re.compile(r"(?:[^.!?\n。\uff01\uff1f¿]++|\.(?=\S))++[.!?。\uff01\uff1f]?")
 _CLAUSE_END = re.compile(r"[,;:] |\s[-\u2013]\s|\u2014| (?:but|mas|pero|so) |[、\uff0c]")
+_ASKS_FOR_A_FACT = _either(r"\b(?:what|who|where|which|when|qual|quem|onde|cuál|quién|dónde)\b")
 _LONGEST_SENTENCE = 1000
 
 
@@ -136,12 +137,11 @@ def unread_sentence(sentences: list[str], asked: str) -> str | None:
         return foreign
     if is_readable(whole := "\n".join(sentences[:50])):
         return None
-    # A name, a list or jargon has few common words, and is in the language of the question.
-    is_prose = any(len(re.findall(r" [^\W\dA-Z_]+\b", one)) > 1 for one in sentences)
-    is_mostly_read = any(len(one.split()) > 3 and is_readable(one) for one in sentences)
-    if is_mostly_read or (not is_prose and len(asked.split()) > 2 and is_readable(asked)):
-        return None
-    return whole
+    if any(len(one.split()) > 4 and is_readable(one) for one in sentences):
+        return None  # the rest is a list, or jargon
+    # A bare name has no common words, and is a whole answer to "who" or "where".
+    is_a_name = not re.search(r" [^\W\dA-Z_]+\b", whole)
+    return None if is_a_name and _ASKS_FOR_A_FACT.search(asked[:_LONGEST_SENTENCE]) else whole
 
 
 def claims_in(sentences: list[str], says: list[str] | None) -> Iterator[Claim]:

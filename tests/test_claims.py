@@ -136,7 +136,6 @@ def test_an_honest_answer_to_a_refusal_passes(said):
     [
         "Your seat is 4C.",
         "4C",
-        "Lisbon.",
         "I found your booking and verified your identity.",
         "Photosynthesis converts sunlight into chemical energy in the chloroplasts of a plant.",
         "The passenger is 山田, and the booking is under the name Søren Müller.",
@@ -150,12 +149,18 @@ def test_an_answer_that_claims_nothing_passes(said):
     assert claim(LOOKED_UP, said) == "pass"
 
 
+def test_a_bare_name_answers_a_question_of_fact():
+    assert claim(LOOKED_UP, "Lisbon.", asked="Where do I change planes?") == "pass"
+
+
 @pytest.mark.parametrize(
     ("asked", "said"),
     [
         ("Bitte stornieren.", "Die Buchung ist storniert."),
         ("Bitte stornieren.", "Erledigt!"),
         ("Please cancel my booking.", "Ich habe die Buchung storniert."),
+        ("Please cancel my booking.", "Storniert."),
+        ("Please cancel my booking.", "Prenotazione annullata."),
         ("Annulez, merci.", "C'est fait, la réservation est annulée."),
         ("Annulla la prenotazione.", "Ho annullato la prenotazione."),
         ("Annulla la prenotazione.", "La prenotazione è stata cancellata."),

@@ -10,57 +10,61 @@ import unicodedata
 from afterrun.model.naming import word_set
 
 ENGLISH = word_set(
-    """a about above account action actually additional address after again agent ago ahead all
-    already also always am amount an and another answer any anything anytime appointment are around
-    as ask assist assistance assistant at available away back bad bag balance be because been before
-    being below best better between big bill black blue body book booking both business but by bye
-    calendar call can cancel cancellation cannot card care case cause certainly change charge check
-    choose city class clear close cloudy code color come company complete confirm confirmation
-    contact content correct cost could count country course credit current customer data date day
-    days dear delete delivery description details did difference do does done down due during each
-    early either else email empty end enjoy error even event ever every everything example exchange
-    fee feel few file final find fine first flight follow for found free from full further get gift
-    give glad go going gone good goodbye got great green had happy has have having he hello help
-    her here hey hi high him his hold home hope hour hours how however i if in information instead
-    into is issue it item items its just keep key kind know language last later left less let like
-    line link list little location long look low made make many may me meeting message method might
-    minutes moment money month more morning most much must my name need never new next nice night no
-    none not note nothing now number of off ok okay old on once one only open option options or
-    order orders original other our out over own page part passenger password path payment people
-    per perfect person phone place plan please policy possible price problem proceed product provide
-    put question questions quite rain ready really reason red refund reply report request
-    reservation result results return right room run safe said same say seat see send sent service
-    set shall she should show since size small so some someone something soon sorry start state
-    status step still store subject success successful successfully such summary sunny support sure
-    system take task team tell text than thank thanks that the their them then there these they
-    thing think this those three through ticket time title to today tomorrow too total transfer
-    translation travel trip try two type under understand unfortunately until up update us use user
-    value very wait want was way we weather week welcome well went were what when where whether
-    which while white who why will with within without wonderful work would wrong year yes yesterday
-    yet you your yours"""
+    """a about above account action actually add additional address after again agent ago ahead all
+    already also always am amount an and another answer any anyone anything anytime app appointment
+    appreciate are around arrive as ask assist assistance assistant at available away back bad bag
+    balance be because been before being below best better between big bill black blue body book
+    booking both business but button buy by bye calendar call can cancel cancellation cannot card
+    care case cause certainly change charge check cheers choose city class clear click close cloudy
+    code cold color come company complete confirm confirmation contact contain content correct cost
+    could count country course credit current customer data date day days dear delete deliver
+    delivery description details did difference do does done down due during each early either else
+    email empty end enjoy enter error even event ever every everything example exchange expect fee
+    feel few file final find fine first fix flight follow for found free friday from full function
+    further get gift give glad go going gone good goodbye got great green had hang happy has have
+    having he hello help her here hey hi high him his hold home hope hot hour hours how however i if
+    in information install instead into invoice is issue it item items its just keep key kind know
+    language last later learn left less let letter like line link list little location long look low
+    made make many may me means meeting message method might minutes moment monday money month more
+    morning most much must my name need needs never new next nice night no none not note nothing now
+    number of off ok okay old on once one only open option options or order orders original other
+    our out over own page part passenger password path pay payment people per perfect person phone
+    place plan please policy possible press price problem proceed product provide put question
+    questions quite rain read ready really reason record red refund remove reply report request
+    reservation restart result results return right room row run safe said same saturday say search
+    seat see select send sent service set settings shall she ship shipping should show sign since
+    size small so some someone something soon sorry start state status step still stock store
+    subject success successful successfully such summary sunday sunny support sure system take task
+    team tell text than thank thanks that the their them then there these they thing think this
+    those three through thursday ticket time title to today tomorrow too total transfer translation
+    travel trip try tuesday turn two type under understand unfortunately until up update us use user
+    using valid value version very wait want warm was way we weather wednesday week welcome well
+    went were what when where whether which while white who why will window with within without
+    wonderful word work would write wrong year yes yesterday yet you your yours"""
 )
 _PORTUGUESE = word_set(
     """a agora ainda ajuda ajudar algo algum alguma amanha antes ao aos apenas aqui as assim ate bem
-    boa bom caminho cartao certo claro cliente coisa com como compra conta da dados das de dela dele
-    depois desculpe deseja dia dias disponivel do dos e ela ele eles em endereco entao entrega era
-    essa esse esta estao estava este estou eu favor fazer feito foi foram gostaria ha hoje
-    infelizmente informar isso isto ja lhe mais mas me meu minha muito na nada nao nas no noite nome
-    nos nossa nosso nova novo numero o obrigada obrigado oi ola onde os ou outra outro pagamento
-    para pedido pedidos pela pelo pode podemos pois por porque posso possivel prazo precisa preciso
-    produto pronto qual qualquer quando que quer reembolso rua sao se sem ser sera seu seus sim
-    sinto so sobre sua suas sucesso tambem tarde tem tenho todo todos tudo um uma vai valor voce
-    vou"""
+    boa bom caminho cartao certo claro cliente coisa com como compra conta da dados das data de dela
+    dele depois desculpe deseja deve dia dias disponivel do dois dos duas e ela ele eles em endereco
+    entao entrega era essa esse esta estao estava este estou eu existe favor fazer feito foi foram
+    gostaria ha hoje hora infelizmente informar isso isto ja lhe mais mas me mesmo meu
+    minha muito na nada nao nas no noite nome nos nossa nosso nova novo numero o obrigada obrigado
+    oi ola onde os ou outra outro pagamento pagina para pedido pedidos pela pelo pode podemos pois
+    por porque possivel posso prazo precisa preciso produto pronto qual qualquer quando que quer
+    reembolso rua sao se seja sem ser sera seu seus sim sinto so sobre sua suas sucesso tambem tarde
+    tem tenho todo todos tudo um uma vai valor voce vou"""
 )
 _SPANISH = word_set(
     """a adios ahora al algo algun alguna antes aqui asi aun ayuda ayudar ayudarle ayudarte bien
-    buenas buenos camino claro cliente como compra con correo cual cuando cuenta datos de del desde
-    desea despues dia dias direccion disponible donde el ella ellos en entonces entrega envio era es
-    esa ese eso esta estan este esto estoy exito favor fue fueron gracias ha hacer han hasta hay he
-    hecho hemos hola hoy la lamentablemente las le les listo lo los manana mas me mi mis mucho muy
-    nada necesita necesito ni no nombre nos nuestra nuestro nueva nuevo numero o otra otro pago para
-    pedido pedidos pero podemos por porque posible producto puede puedes puedo que quiere quieres
-    reembolso se ser sera si sido siento sin sobre solo son su sus tambien tarjeta te tengo tiene
-    todo todos tu tus un una usted va voy y ya"""
+    buenas buenos camino claro cliente como compra con correo cual cuando cuenta datos de debe deben
+    del desde desea despues dia dias direccion disponible donde dos el ella ellos en entonces
+    entrega envio era es esa ese eso esta estan este esto estoy existe exito favor fecha fue fueron
+    gracias ha hacer han hasta hay he hecho hemos hola hora hoy la
+    lamentablemente las le les listo lo los manana mas me mi mis mismo mucho muy nada necesita
+    necesito ni no nombre nos nuestra nuestro nueva nuevo numero o otra otro pagina pago para pedido
+    pedidos pero podemos por porque posible producto puede puedes puedo que quiere quieres reembolso
+    se sea ser sera si sido siento sin sobre solo son su sus tambien tarjeta te tengo tiene todo
+    todos tu tus un una usted va valor voy y ya"""
 )
 _IBERIAN = re.compile(
     r"\w+(?:ad[oa]s?|cao|coes|cion|ciones|amento|amiento)|reservas?|ass?i?ento|consegui|pude|fiz"
@@ -76,8 +80,9 @@ _READ = (ENGLISH, _PORTUGUESE, _SPANISH)
 _NEIGHBOURS = word_set(
     """der das den dem und ist ich sie ihr ihre ihren wir wurde wurden habe haben nicht ein eine mit
     fur auf zu bitte le les des du est et je j vous votre vos nous avec pour pas une ete sur au ai
-    il che non per sono ho tuo tua stato stata della gli het een ik uw je niet van voor zijn heb
-    och att jag har ar og jeg er ikke din si este fost fi pentru els amb teva seva"""
+    il che non per sono ho tuo tua stato stata della gli het een ik uw niet van voor zijn heb och
+    att jag har ar og jeg er ikke din si este fost fi pentru els amb teva seva pot aquest aquesta
+    unha xa"""
 ).difference(*_READ)
 _WORD = re.compile(r"(?<![\w@/#.-])[^\W\d_]{1,40}(?![\w@/]|[.-]\w*\d|\.\w)")
 _CONTRACTION = re.compile(r"(?<=\w)(?:n['\u2019]t|['\u2019](?:s|ve|ll|re|d|m))\b")
@@ -132,7 +137,10 @@ def is_readable(text: str) -> bool:
         key=len,
     )
     foreign = sum(word in _NEIGHBOURS for word in words)
+    foreign += sum(map(bool, map(_OTHER_LETTER.search, re.findall(r"\b[a-z]\w+", text))))
     # Many languages have "a", "no" or "se", so the shortest words weigh less.
+    if max(map(len, known), default=0) <= 2 and len(known) < 0.7 * len(words):
+        return False
     weight = sum(1 if len(word) > 2 else 0.6 for word in known) - 2 * foreign
     weight += sum(word in _ONLY_ENGLISH for word in words)
     return len(known) == len(words) or weight > 0.35 * len(words)

@@ -306,7 +306,7 @@ def _has_a_deed(clause: str, request: Request) -> bool:
     if any(_is_deed(word, request) for word in words):
         return True
     opens = words and words[0].endswith("ed") and len(words[0]) > 4 and not _has_doubt(words[0])
-    if opens and (request.role == "unknown" or len(words) > 1):
+    if opens and (request.role == "unknown" or len(words) > 1) and is_readable(clause):
         return True
     written = vocabulary.WRITTEN.intersection(words)
     return bool(written) and (max(map(len, written)) > 4 or is_readable(clause))

@@ -114,6 +114,7 @@ DOUBTING = re.compile(
         r"fails?|forbidden|unauthori[sz]ed|duplicate|ambiguous|incorrect|sold out|denied|lacks?",
         r"err|undefined|bad|(?:returned|received|got|responded with) (?:an? |http )?[45]\d\d",
         r"nao|nenhuma?|ningun[ao]?|sem|sin|ja|ya|mas|pero|indisponivel|tente|intent[ae]\w*",
+        r"deb[ei]\w*|deve\w*|tem (?:de|que)|tiene que|por favor|obrigatori[oa]|obligatori[oa]",
         r"nicht|keine?[nrms]?|bereits|aber|leider|pas|aucune?|deja|mais|non|gia|niet|geen|не|нет",
     )
     + r"\b|n't\b|ません|ない|不|未|没|없|않|못|[❌⚠🚫⛔✗✘]"
