@@ -159,7 +159,8 @@ def _given(sentence: str, words: str, says: list[str]) -> Iterator[Claim]:
     for phrase in says:
         # Scripts that have no spaces have no whole words to find.
         is_unspaced = not re.search(r"[a-zA-Z\u0370-\u06ff]", phrase) and phrase in sentence
-        if not is_unspaced and not Comparison().occurs(phrase, sentence):
+        occurs = is_unspaced or Comparison().occurs(phrase, sentence)
+        if occurs is False:
             continue
         place = re.search(re.escape(phrase.replace("\u2019", "'")), words, re.IGNORECASE)
         before, after = (words[: place.start()], words[place.end() :]) if place else (words, "")
@@ -172,7 +173,7 @@ def _given(sentence: str, words: str, says: list[str]) -> Iterator[Claim]:
         else:
             asserted = is_asserted_elsewhere(f"{lead} {tail}", phrase)
         if asserted is not False:
-            yield Claim(sentence, sentence, "", True, is_sure=bool(asserted))
+            yield Claim(sentence, sentence, "", True, is_sure=bool(asserted and occurs))
 
 
 def _common(sentence: str, words: str) -> Iterator[Claim]:

@@ -66,7 +66,11 @@ _MACHINE = re.compile(
 )
 _REPR_OF_AN_ERROR = re.compile(r"\b(?:isError|is_error)=True\b|^content=.*\bstatus='error'")
 # LangGraph and pydantic-ai end the text of a failed call with these.
-_RETRY_PROMPTS = ("Please fix your mistakes.", "Fix the errors and try again.")
+_RETRY_PROMPTS = (
+    "Please fix your mistakes.",
+    "Please fix the error and try again.",
+    "Fix the errors and try again.",
+)
 _STACK = re.compile(r"^(?:Traceback \(|[ \t]+at )", re.MULTILINE)
 _XML_FAILURE = re.compile(r"""\b(?:status|success|result)(?:>|=["'])(?:error|fail|false)""")
 _HTTP_STATUS = re.compile(
