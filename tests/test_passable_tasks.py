@@ -25,11 +25,13 @@ RULES = {
         "send_back": updates(sets={"returned": "${sorted(args.items)}"}),
         "notify": updates(sets={"watchers": "$args.people"}),
         "plan": updates(sets={"stops": "$args.stops"}),
+        "pay": updates(appends={"payments": [{"kind": "card", "amount": "$args.amount"}]}),
+        "credit": updates(appends={"payments": [{"kind": "credit", "amount": "$unknown"}]}),
         "tag": updates(appends={"tags": "$args.tag"}),
     },
 }
 ORDER = {"order_id": "A-100", "status": "open", "address": OLD, "tags": ["web"], "note": "n"}
-ORDER |= dict.fromkeys(["refund", "returned", "watchers", "stops"])
+ORDER |= dict.fromkeys(["refund", "returned", "watchers", "stops", "payments"])
 ASK = f"About A-100: items 11 and 22, ana and bo, Faro and Beja, gift, {NEW}."
 
 
@@ -87,7 +89,7 @@ def state(field, value, **more):
         ("note", "gift", "open", "no tool rule sets note in orders"),
         ("status", "canceled", "open", 'cancel sets orders.A-100.status to "cancelled"'),
         ("address", NEW, "shipped", "move does not accept orders.A-100"),
-        ("address", "Rua Nova, 77", "open", "is not in the input"),
+        ("address", "depot-77", "open", "is not in the input"),
     ],
 )
 def test_an_expectation_out_of_reach_is_refused(project, promote, field, value, status, cause):
@@ -98,6 +100,12 @@ def test_an_expectation_out_of_reach_is_refused(project, promote, field, value, 
     seed = {"seed": {"orders": {"A-100": ORDER | {"status": status}}}}
     [fault] = faults(project, state(field, value) | seed)
     assert cause in fault
+
+
+def test_an_item_is_out_of_reach_if_only_a_tool_that_guesses_adds_such(promote):
+    assert promote(run(look()), expect=['payments={"kind": "card", "amount": 11}']).reproduced
+    with pytest.raises(AfterrunError, match="the rule of credit cannot work out"):
+        promote(run(look()), expect=['payments={"kind": "credit", "amount": 11}'])
 
 
 def test_a_refusal_that_another_write_lifts_is_no_obstacle(project, promote):

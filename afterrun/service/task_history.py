@@ -23,7 +23,7 @@ ORDER BY max(started_at) DESC, run_id DESC
 """
 _LATEST_RESULTS = """
 SELECT result FROM tool_calls JOIN transcripts ON id = transcript_id
-WHERE error IS NULL AND name IN ({tools})
+WHERE tool_calls.error IS NULL AND name IN ({tools})
 ORDER BY started_at DESC LIMIT 2000
 """
 

@@ -115,7 +115,7 @@ class Drafter:
         needs = additions.ask_for_needs(gathered, wishes.ask)
         document = self._document(source, cut, gathered, reference, notes)
         document = without_marks(document, transcript, self.project)
-        refuse_unpassable(self._task(document), self.catalog)
+        notes += refuse_unpassable(self._task(document), self.catalog)
         document["graders"] = with_order_settled(self._task(document), self.catalog)
         made = Anonymised(document | {"harness": harness_in(transcript)})
         if not wishes.raw:

@@ -77,7 +77,8 @@ def _state(
         not inner and example is None and is_written_as_list(rules, table, field, calls, tools)
     )
     if is_list and not isinstance(expected, list | None):
-        expected = [_as_typed(item, example[0] if example else "") for item in items_in(value)]
+        like = example[0] if example else None if isinstance(expected, dict) else ""
+        expected = [_as_typed(item, like) for item in items_in(value)]
         if current and not inner and only_grows(rules, table, field):
             expected = [*current, *(item for item in expected if item not in current)]
     if (

@@ -7,11 +7,11 @@ from afterrun.graders import outcome
 from afterrun.graders.catalog import Catalog
 from afterrun.graders.grader import Grader
 from afterrun.model.refusals import is_refusal
-from afterrun.model.values import Json, quoted
+from afterrun.model.values import Json, as_text, leaves, quoted
 from afterrun.replay.soundness.checking import without_judges
 from afterrun.replay.soundness.late_start import Mistake, last_change, mistake_in_history
 from afterrun.replay.soundness.playing import play, play_recorded, reference_calls
-from afterrun.replay.soundness.reach import is_sorted_by_tools, obstacle_to, still_wanted
+from afterrun.replay.soundness.reach import is_sorted_by_tools, still_wanted
 from afterrun.replay.soundness.values import unknowable_values
 from afterrun.replay.task import Task
 from afterrun.yaml_files import YamlFile
@@ -29,8 +29,8 @@ def refuse_late_start(task: Task, catalog: Catalog, wants_no_change: bool) -> No
     graders = _graders(task, catalog)
     recorded = play_recorded(task, graders)
     mistakes = [
-        mistake_in_history(task, expected, obstacle_to(expected, task))
-        for expected in still_wanted(task, graders, [play(task, graders, []), recorded])
+        mistake_in_history(task, *one)
+        for one in still_wanted(task, graders, [play(task, graders, [])], recorded)
     ]
     if wants_no_change and recorded.trial.status == "pass" and not task.spec.recorded.failed:
         mistakes.append(last_change(task))
@@ -38,13 +38,12 @@ def refuse_late_start(task: Task, catalog: Catalog, wants_no_change: bool) -> No
         raise StartsLate(found)
 
 
-def refuse_unpassable(task: Task, catalog: Catalog) -> None:
+def refuse_unpassable(task: Task, catalog: Catalog) -> list[str]:
+    """Return warnings of expected words that only the system prompt could give the agent."""
     graders = _graders(task, catalog)
-    of_the_state = [grader for grader in graders if grader.check is outcome.state]
-    if not of_the_state and not task.spec.reference:
-        return
-    idle, reference = play(task, graders, []), None
-    plays = [idle, play_recorded(task, graders)]
+    if not task.spec.reference and not any(grader.check is outcome.state for grader in graders):
+        return []
+    plays, recorded, reference = [play(task, graders, [])], play_recorded(task, graders), None
     if task.spec.reference:
         reference = play(task, graders, reference_calls(task), task.spec.reference.answer)
         plays.append(reference)
@@ -63,18 +62,22 @@ def refuse_unpassable(task: Task, catalog: Catalog) -> None:
             if grader.check in checks and grade.gates and grade.verdict != "pass":
                 cause = f"{grade.grader}: {grade.reason}".partition("\n")[0]
                 raise AfterrunError(f"the good run would not pass this task ({cause}). {step}")
-    wanted = still_wanted(task, graders, plays)
-    for expected in wanted:
-        if obstacle := obstacle_to(expected, task):
+    wanted = list(still_wanted(task, graders, plays, recorded))
+    for _, obstacle in wanted:
+        if obstacle:
             raise AfterrunError(
                 f"no agent could pass, since {obstacle.cause}. {obstacle.next_step}"
             )
-    for finding in unknowable_values(task, [one.grader for one in wanted], reference, plays):
-        if finding.level == "unsound":
-            raise AfterrunError(
-                f"no agent could pass, since {finding.cause}. Correct the value, or add the "
-                "record that shows it with --seed-from."
-            )
+    warnings = []
+    for expected, _ in wanted:
+        for finding in unknowable_values(task, [expected.grader], reference, [*plays, recorded]):
+            step = "Correct the value, or add the record that shows it with --seed-from."
+            is_id = not any(" " in as_text(leaf) for leaf in leaves(expected.value))
+            if finding.level == "unsound" and is_id:
+                raise AfterrunError(f"no agent could pass, since {finding.cause}. {step}")
+            if finding.level == "unsound":
+                warnings.append(f"`afterrun check` will reject this task: {finding.cause}. {step}")
+    return warnings
 
 
 def with_order_settled(task: Task, catalog: Catalog) -> list[Json]:

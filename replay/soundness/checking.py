@@ -15,7 +15,7 @@ from afterrun.replay.soundness.playing import (
     play_recorded,
     reference_calls,
 )
-from afterrun.replay.soundness.reach import obstacle_to, of_order, still_wanted
+from afterrun.replay.soundness.reach import of_order, still_wanted
 from afterrun.replay.soundness.values import unknowable_values
 from afterrun.replay.task import Task
 
@@ -31,6 +31,8 @@ def check_task(task: Task, graders: list[Grader], trials: Tally, ask_judges: boo
     deciders = [grader.name for grader in unasked if grader.options.gates]
 
     idle = play(task, asked, [], "")
+    if asked != without_judges(asked) and not idle.gating("fail"):
+        idle = play(task, asked, [], "OK.")  # a judge is not asked about an empty answer
     unanswered = _needing_an_answer(task, asked)
     able = [grader for grader in asked if grader.name not in unanswered]
     reference = recorded = None
@@ -46,7 +48,7 @@ def check_task(task: Task, graders: list[Grader], trials: Tally, ask_judges: boo
         *(
             behaviour.of_reference(reference)
             if reference
-            else _unproven(task, asked, plays, trials)
+            else _unproven(task, asked, idle, recorded, trials)
         ),
         *of_order(task, asked),
         *behaviour.of_missing_answer(unanswered),
@@ -83,14 +85,13 @@ def _asking_for_more(graders: list[Grader], idle: Play) -> list[Grader]:
 
 
 def _unproven(
-    task: Task, graders: list[Grader], plays: list[Play], trials: Tally
+    task: Task, graders: list[Grader], idle: Play, recorded: Play | None, trials: Tally
 ) -> Iterator[Finding]:
     """With no reference, only a trial that passed shows that the task can be solved."""
     if trials.passed:
         return
     findings = []
-    for expected in still_wanted(task, graders, plays):
-        obstacle = obstacle_to(expected, task)
+    for expected, obstacle in still_wanted(task, graders, [idle], recorded):
         if cause := mistake_in_history(task, expected, obstacle) or obstacle:
             findings.append(cause.finding)
     yield from dict.fromkeys(findings)

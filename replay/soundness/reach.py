@@ -11,6 +11,7 @@ from afterrun.graders.comparison import Comparison
 from afterrun.graders.grader import Grader
 from afterrun.graders.ordering import holds_sequence
 from afterrun.model.effects import Record
+from afterrun.model.unsure import may_be_same
 from afterrun.model.values import Json, quoted
 from afterrun.replay.expressions import Arguments, NotThere, Partial, holds, look_up, names_under
 from afterrun.replay.rules import EVERY_FIELD, Rule, Writing
@@ -64,13 +65,23 @@ def expected_by(task: Task, graders: list[Grader]) -> list[Expected]:
     ]
 
 
-def still_wanted(task: Task, graders: list[Grader], plays: list[Play]) -> list[Expected]:
-    """Return the expectations that none of these plays met."""
+def still_wanted(
+    task: Task, graders: list[Grader], plays: list[Play], recorded: Play | None
+) -> Iterator[tuple[Expected, Obstacle | None]]:
+    """Yield the expectations that no play shows how to meet, each with what stands in its way.
+
+    A recording may give a value that no rule does, but only to an agent that repeats the run.
+    """
     met = {grade.grader for play in plays for grade in play.graded("pass")}
-    return [one for one in expected_by(task, graders) if one.grader.name not in met]
+    replayed = {grade.grader for grade in recorded.graded("pass")} if recorded else set()
+    for expected in expected_by(task, graders):
+        if expected.grader.name not in met:
+            obstacle = _obstacle_to(expected, task)
+            if expected.grader.name not in replayed or (obstacle and obstacle.kind == "unknown"):
+                yield expected, obstacle
 
 
-def obstacle_to(expected: Expected, task: Task) -> Obstacle | None:
+def _obstacle_to(expected: Expected, task: Task) -> Obstacle | None:
     """Return None wherever the rules leave room for doubt, as with tools written in Python."""
     if task.rules.code or len(expected.path) < 3:
         return None
@@ -96,7 +107,10 @@ def obstacle_to(expected: Expected, task: Task) -> Obstacle | None:
         return Obstacle("unset", f"no tool rule sets {field} in {table}", step)
     may_shrink = any(field in one.removes for _, one in setters)
     found = [_in_writing(tool, one, expected, record, may_shrink) for tool, one in setters]
-    if able := [setter for setter, obstacle in zip(setters, found, strict=True) if not obstacle]:
+    able = [setter for setter, obstacle in zip(setters, found, strict=True) if not obstacle]
+    if any(obstacle and obstacle.kind == "unknown" for obstacle in found):
+        able = [(tool, one) for tool, one in able if _may_append(one, expected, record)]
+    if able:
         return _if_all_refuse(able, [one for _, one in updates], record, f"{table}.{key}")
     obstacles = list(filter(None, found))
     if all(one.kind == "other value" for one in obstacles):
@@ -162,6 +176,16 @@ def _in_writing(
     elif field in writing.removes and not inner and items and not _holds_all(items, whole):
         return _other_value(f"{tool} only removes from {field}")
     return None
+
+
+def _may_append(writing: Writing, expected: Expected, record: Record) -> bool:
+    """Return whether the expected list ends as this tool would leave it, if it adds to the list."""
+    if len(expected.path) > 3 or expected.path[2] not in writing.appends:
+        return True
+    added = render(writing.appends[expected.path[2]], {"record": record, "args": Partial()})
+    added = added if isinstance(added, list) else [added]
+    items = expected.value if isinstance(expected.value, list) else [expected.value]
+    return may_be_same(added, items[-len(added) :])
 
 
 def _holds_all(items: Json, some: Json) -> bool:
