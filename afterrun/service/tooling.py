@@ -13,6 +13,7 @@ from afterrun.project import Project, make_data_dir
 from afterrun.replay.checking import ToolCheck, check_rules, likely_mistakes
 from afterrun.replay.learning.evidence import Conversation
 from afterrun.replay.learning.learn import learn
+from afterrun.replay.promotion.rule_privacy import without_personal_data
 from afterrun.replay.rules import Rule, Rules
 from afterrun.replay.rules_file import as_data, edited_part, is_edited, load_rules, save_rules
 from afterrun.service.access import connect
@@ -79,6 +80,8 @@ def _learn(
     called = {call.name for transcript in evidence for call in transcript.tool_calls}
     has_news = any(kept[tool].is_empty for tool in called)
     learned = learn(map(Conversation.of, evidence), kept, known) if has_news else kept
+    new = {t: without_personal_data(r) for t, r in learned.tools.items() if r is not kept[t]}
+    learned = replace(learned, tools=learned.tools | new)
     tools = {tool: Rule() for tool in declared} | known.tools | learned.tools
     rules = replace(
         known, tools=known.tools | learned.tools | tools, tables=known.tables | learned.tables

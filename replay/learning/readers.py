@@ -36,6 +36,7 @@ def of_records(tool: str, shape: Shape, tables: Tables, evidence: Evidence) -> P
         not shape.shown
         or not mostly(shape.records(use) for use in shape.uses)
         or len(shape.fields) < 1
+        or _is_only_text(shape)
     ):
         return None
     draft = tables.of(tool, shape)
@@ -55,6 +56,13 @@ def of_records(tool: str, shape: Shape, tables: Tables, evidence: Evidence) -> P
     if shape.path:
         parts["returns"] = envelope(shape, [use.scope for use in shape.uses])
     return parts
+
+
+def _is_only_text(shape: Shape) -> bool:
+    """Return whether each result is a text in a wrapper, as `{"output": "..."}` is."""
+    values = [record.get(shape.fields[0]) for _, record in shape.shown]
+    is_text = all(isinstance(value, str) for value in values) and any(map(naming.is_prose, values))
+    return is_text and len(shape.fields) == 1 and not shape.many
 
 
 def _addressing(tool: str, shape: Shape, draft: Draft, evidence: Evidence) -> Parts:

@@ -55,6 +55,8 @@ class Repeats:
         is_repeated = mostly((len({*r}) < len(r) for r in answers.values() if len(r) > 1), 0.5)
         wordings = set(map(_own_words, uses))
         is_telling = len(wordings) > 1 if len(answers) > 1 else not uses[0].args
+        if mostly(map(_shows_what_it_was_given, uses), 0.5):
+            return False
         return (is_telling and is_repeated) or 2 * sum(map(_is_acted_on, uses)) > len(uses)
 
 
@@ -69,6 +71,13 @@ def _is_used_up(first: Use, again: Use) -> bool:
         own = next((name for name in one if naming.is_id(name)), "")
         return one.get(own) != other.get(own) and "request" not in naming.words(own)
     return bool(one) and not other
+
+
+def _shows_what_it_was_given(use: Use) -> bool:
+    """Return whether the reply holds several of the call's texts, as what it stored would."""
+    reply = " ".join(re.findall(r"\w+", as_text(use.result)))
+    given = (" ".join(re.findall(r"\w+", value)) for value in use.values)
+    return sum(bool(text) and text in reply for text in given) > 1
 
 
 def _own_words(use: Use) -> frozenset[str]:

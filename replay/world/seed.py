@@ -8,6 +8,7 @@ from afterrun.model.unsure import is_known, plain
 from afterrun.replay.expressions import Partial
 from afterrun.replay.rules import EVERY_FIELD, Rules
 from afterrun.replay.world.following import follow, has_unknown_effect
+from afterrun.replay.world.mentions import bare
 from afterrun.replay.world.scope import Setting
 from afterrun.replay.world.sightings import Sighting, fields_shown, sightings
 from afterrun.replay.world.state import Seed, State
@@ -35,6 +36,8 @@ def recover_seed(
                     start.see(Sighting(*found, plain(key_fields | unwritten), False))
             if at == 0 and edit.after is not None:
                 seen.append(Sighting(*found, *fields_shown(rules[call.name].reply, call.result)))
+            if edit.created:  # a reply may spell its id as #41, and a read as 41
+                settled[edit.table, bare(edit.key)].add(EVERY_FIELD)
             if edit.after is None:
                 settled[found].add(EVERY_FIELD)
         for sighting in seen:
