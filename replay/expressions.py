@@ -141,7 +141,7 @@ def _compile(node: ast.expr) -> Formula:
         case ast.Call(func=ast.Name(id="default"), args=[wanted, otherwise], keywords=[]):
             return partial(_with_default, _compile(wanted), _compile(otherwise))
         case ast.Call(
-            func=ast.Name(id="now" | "new_id" | "made_up" | "lookup" as name),
+            func=ast.Name(id="now" | "new_id" | "made_up" | "lookup" | "taken" as name),
             args=given,
             keywords=[],
         ):
@@ -198,6 +198,15 @@ def _is_in(value: Json, among: Json) -> bool:
     if isinstance(among, list):
         return any(_equal(value, item) for item in among)
     return among is not None and as_text(value) in among
+
+
+def is_taken(tables: Mapping[str, Mapping[str, Json]], table: str, *pairs: Json) -> bool:
+    """Return whether a known record has all of these fields, each followed by its value."""
+    wanted = list(zip(pairs[::2], pairs[1::2], strict=True))
+    return any(
+        all(name in record and _equal(record[name], value) for name, value in wanted)
+        for record in tables.get(table, {}).values()
+    )
 
 
 def _contains(within: Json, wanted: Json) -> bool:

@@ -45,7 +45,7 @@ class Interruption:
     @cached_property
     def idle(self) -> Episode:
         """An agent that calls nothing, and says something that means nothing."""
-        return self.attempt.rewound_to(1).episode("Hm.")
+        return self.attempt.rewound_to(1).episode("I see.")
 
     def limited(self, grader: Grader, final: Grade) -> Grade:
         """Let a failure stand only if something that the agent had already done caused it."""

@@ -150,7 +150,7 @@ def test_what_cannot_be_restored_here_is_refused_with_the_next_step(source, new)
 
 def test_a_copy_of_a_lake_is_a_lake_with_the_same_key(tmp_path, new):
     old = unpack(tmp_path / "old", "lake")
-    assert "private/ holds the key" in old.error("backup", "copy")
+    assert "private/ holds the key" in old.run("backup", "copy", status=2).stderr
     shutil.copytree(old.root / "lake", tmp_path / "copy")
     shutil.rmtree(old.root)
     new.write("afterrun.yaml", {"redact": {"emails": True}, "lake": "copy"})

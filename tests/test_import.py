@@ -186,7 +186,7 @@ def test_show_finds_a_conversation_by_session_or_user(project):
         return [int(found["id"], 16) for found in project.json("show", name)]
 
     assert (turns("s1"), turns("ana"), turns("0")) == ([1, 2], [1, 2, 3], [3])
-    assert project.run("show", "s1").stdout.count("Feito.") == 2
+    assert project.run("show", "s1").stdout.count("Conversation") == 2
 
 
 def test_status_says_why_nothing_shows(support):

@@ -306,7 +306,8 @@ def test_a_name_is_taken_by_a_task_in_any_folder(support):
 
 
 def test_among_many_the_one_that_fails_is_named_and_the_rest_are_written(support):
-    store(support, conversation(get_order()), conversation(get_order(key="B-7"), text="B", trace=2))
+    moved = conversation(get_order(), update_address())
+    store(support, moved, conversation(get_order(key="B-7"), text="B", trace=2))
     words = "promote", FIRST, SECOND, "--expect", "orders.A-100.address=x"
     done = support.run(*words, status=2)
     assert f"{SECOND[:12]} was not promoted" in done.stderr and done.stdout.count("Wrote") == 1

@@ -107,7 +107,7 @@ def test_a_page_of_another_site_can_neither_read_nor_write_on_loopback(project):
 def test_keys_and_cards_never_reach_the_disk_and_still_join_up(project):
     spaced = "4111 1111 1111 1111"
     read = call("get_card", {"card_number": CARD}, {"card_number": int(CARD), "state": "open"})
-    write = call("set_state", {"card_number": spaced, "state": "shut"}, f"shut:\n{CARD}")
+    write = call("set_state", {"card_number": spaced, "state": "shut"}, f"Updated:\n{CARD}")
     spans = conversation(read, write, text=f"Block {spaced}, key\n{KEY}")
     spans[0] |= {
         "name": f"GET /?k={KEY}",

@@ -33,7 +33,7 @@ def test_a_promoted_failure_is_retried_with_another_prompt_from_git_alone(suppor
     support.write("afterrun.yaml", {"prices": PRICES})
     files, [trace] = export("shipped")
     support.run("import", *files)
-    support.run("promote", trace, "--unchanged", "--name", "t")
+    support.run("promote", trace, "--unchanged", "--name", "t", "--raw")
     live = support.json("show", trace)
     shutil.rmtree(support.root / ".afterrun")
     shutil.rmtree(support.root / "support")
@@ -103,8 +103,8 @@ def test_promoting_again_to_hide_more_leaves_nothing_in_the_old_prompt(project):
         project.run("promote", trace_id(1), "--name", "t", "--force", *words)
         return "".join(path.read_text() for path in (project.root / "evals/harnesses").iterdir())
 
-    assert after().count("Maria Souza") == 3
-    hidden = after("--personal", "name")
+    assert after("--raw").count("Maria Souza") == 3
+    hidden = after()
     assert "Maria" not in hidden and "type: string" in hidden
 
 

@@ -135,7 +135,7 @@ def test_a_trial_is_stored_while_the_next_one_hangs_and_its_run_expires_with_it(
     monkeypatch.setattr(runner, "_TICK_SECONDS", 0.01)
     assert run_here(project, monkeypatch, stall).gate == "holds"
     with connect(Project(project.root)) as service:
-        assert service.expire(0) == 2
+        assert service.expire(0, everything=True) == 2
         assert service.database.rows("FROM internal.runs") == []
 
 

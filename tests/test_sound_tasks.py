@@ -145,8 +145,9 @@ def test_a_promoted_failure_gets_its_twin_and_back_with_no_flags(support):
     support.load(request(*failure, *conversation(get_order(key="A-101"), trace=2)))
     support.run("promote", f"{1:032x}", "--name", "move-shipped")
     twin = support.json("twin", "move-shipped")
+    stand_in = support.yaml("evals/tasks/move-shipped.yaml")["input"].partition(" para ")[2][:-1]
     assert (twin["task"], twin["flipped"]) == ("move-pending", {"orders.A-100.status": "pending"})
-    assert twin["graders"][-2:] == [RULE, {"state": {"path": ADDRESS, "equals": NEW}}]
+    assert twin["graders"][-2:] == [RULE, {"state": {"path": ADDRESS, "equals": stand_in}}]
     assert twin["findings"] == []
     back = support.json("twin", "move-pending", "--name", "back")
     assert (back["graders"][-2:], back["findings"]) == (["unchanged", {"called": "get_order"}], [])

@@ -4,6 +4,8 @@ import json
 from collections import Counter
 
 import pytest
+from backends import BACKENDS, play
+from test_learning_shapes import after, call
 
 import afterrun
 from afterrun.model.transcript import Message, ToolCall
@@ -12,9 +14,7 @@ from afterrun.replay.learning.evidence import Conversation
 from afterrun.replay.learning.learn import learn
 from afterrun.replay.live import live_episode
 from afterrun.replay.rules import Rule, Rules
-from backends import BACKENDS, play
 from helpers import transcript
-from test_learning_shapes import after, call
 
 ORDER = {"order_id": "A-100", "status": "paid", "total": 30}
 KEY = {"order_id": "A-100"}
@@ -223,7 +223,7 @@ def test_check_tests_the_recordings_that_trials_would_serve(project):
         return [(*show, "old"), ("edit", {"path": f"{n}.txt"}, {"ok": True}), (*show, "new")]
 
     load(project, {n: editing(n) for n in range(3)})
-    rules = dict.fromkeys(["show", "edit"], {"touches": "nothing"})
+    rules = {tool: {"touches": "nothing"} for tool in ("show", "edit")}
     project.write("evals/tools.yaml", {"tools": rules})
     assert {one["tool"]: one["wrong"] for one in project.json("tools", "check")} == {
         "edit": 0,

@@ -110,11 +110,16 @@ def _same_effect(one: Effect | None, other: Effect | None) -> bool | None:
     unexplained = any(touch.unexplained for touch in one.touches + other.touches)
     if not unexplained and is_known(one.after) and is_known(other.after):
         return True
-    calls = [[t.telling for t in effect.touches if t.partly_known] for effect in (one, other)]
-    if may_be_same(*calls):
+    if may_be_same(_behind_the_unknown(one), _behind_the_unknown(other)):
         return True
     # Two different calls may end alike in the parts that are not known.
     return None if one.touches and other.touches else False
+
+
+def _behind_the_unknown(effect: Effect) -> list[Json]:
+    """Return the calls that are only partly known, in order among the others on their fields."""
+    fields = {name for touch in effect.touches if touch.partly_known for name in touch.fields}
+    return [t.telling for t in effect.touches if t.partly_known or t.fields & fields]
 
 
 def _is_reordered(one: Json, other: Json) -> bool:

@@ -108,7 +108,7 @@ def _makes_what_it_shows(uses: list[Use], fresh: dict[Use, dict[str, Json]]) -> 
 
 def _fresh_ids(use: Use) -> dict[str, Json]:
     """By the name of the field that holds each."""
-    result = _without_tracing(use.result)
+    result, tool = _without_tracing(use.result), use.call.name
     if isinstance(result, dict):
         ids: dict[str, Json] = {}
         for place in places({"record": result}):
@@ -125,6 +125,8 @@ def _fresh_ids(use: Use) -> dict[str, Json]:
         }
         if fresh:
             return fresh
+        if ids and not (naming.says_it_creates(tool) or naming.says_it_surely_acts(tool)):
+            return {}  # it tells of a known record, such as a booking's seat
     texts = [
         leaf
         for leaf in leaves(result)
@@ -147,11 +149,7 @@ def _fresh_ids(use: Use) -> dict[str, Json]:
     return (
         {"id": codes[0]}
         if codes
-        and (
-            len(tokens) == 1
-            or not as_text(codes[0]).isdecimal()
-            or naming.says_it_creates(use.call.name)
-        )
+        and (len(tokens) == 1 or not as_text(codes[0]).isdecimal() or naming.says_it_creates(tool))
         else {}
     )
 

@@ -3,12 +3,13 @@
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 
 from afterrun.model.effects import Record
 from afterrun.model.naming import is_first_page
 from afterrun.model.values import same
-from afterrun.replay.expressions import NotThere, Partial, Scope
+from afterrun.replay.expressions import NotThere, Partial, Scope, is_taken
 from afterrun.replay.learning.evidence import Evidence, Use
 from afterrun.replay.rules import Rules
 from afterrun.replay.world.following import follow
@@ -44,6 +45,9 @@ def tries_by_tool(evidence: Evidence, rules: Rules) -> dict[str, list[Try]]:
                     _, record = next(state.target(rule, use.scope))
             is_seen = len(record) > len(rule.key)
             scope = use.scope | {"record": record if is_seen else Partial()}
+            if rule.creates:
+                rows = dict(state.tables.get(rule.creates, {}))
+                scope["taken"] = partial(is_taken, {rule.creates: rows})
             tries[use.call.name].append(one := Try(use, scope, is_seen))
             if rule.lists and not use.refused:
                 _compare_with_state(one, state)

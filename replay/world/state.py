@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from afterrun.model import naming
 from afterrun.model.effects import Effect, Record, RecordId, Touch, Write, in_any_order
@@ -11,7 +12,7 @@ from afterrun.model.outcome import Outcome, Tables
 from afterrun.model.transcript import ToolCall
 from afterrun.model.unsure import confirmed, is_known, may_be_same, plain
 from afterrun.model.values import Json, as_text, leaves, same
-from afterrun.replay.expressions import LeftOut, NotThere, Partial, Scope, holds
+from afterrun.replay.expressions import LeftOut, NotThere, Partial, Scope, holds, is_taken
 from afterrun.replay.rules import NO_RULE, Rule, Rules, Writing
 from afterrun.replay.world.scope import (
     ASKER,
@@ -72,7 +73,8 @@ class State:
         rule = self.rules[call.name]
         arguments = given(call.arguments, rule.key if rule.updates else ())
         taken = self.tables.get(rule.table or "", {})
-        return scope_of(arguments, self.setting, len(self.writes), taken) | {"lookup": self._lookup}
+        reading = {"lookup": self._lookup, "taken": partial(is_taken, self.tables)}
+        return scope_of(arguments, self.setting, len(self.writes), taken) | reading
 
     def rule_for(self, call: ToolCall) -> Rule:
         """Of a tool that reads several tables, the rule for the one that has the record."""
@@ -236,10 +238,10 @@ class State:
         unseeded = [
             f for f, e in self.effects.items() if e.before is not None and f not in self._seed
         ]
-        partial = frozenset([*self._seed.partial, *unseeded])
+        in_part = frozenset([*self._seed.partial, *unseeded])
         effects = dict(self.effects)
         return Outcome(
-            self._seed.tables, effects, partial, settable, self._hidden_by, self._comparable
+            self._seed.tables, effects, in_part, settable, self._hidden_by, self._comparable
         )
 
 
