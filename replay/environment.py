@@ -25,7 +25,7 @@ from afterrun.replay.world.following import (
 from afterrun.replay.world.gaps import Gap
 from afterrun.replay.world.mentions import Mentions
 from afterrun.replay.world.own_code import Backend, NoSuchKey, OwnCode
-from afterrun.replay.world.recordings import PossibleWrite, Recording, Recordings
+from afterrun.replay.world.recordings import PossibleWrite, Recording, Recordings, values_in
 from afterrun.replay.world.scope import Setting, given
 from afterrun.replay.world.state import Seed, State
 
@@ -95,7 +95,7 @@ class Environment:
             self._writes.append(PossibleWrite.of(call, self._rules))
             for edit in response.edits if response.in_doubt else ():
                 self._state.doubted[edit.table].add(edit.key)
-        elif response.presumed and self._rules[name].written_table and self._is_blind(response):
+        elif response.refused and self._rules[name].written_table and self._is_blind(response):
             self._state.doubt(call, self._steps, None)
             self._writes.append(PossibleWrite.of(call, self._rules))
         self._finish(response)
@@ -160,8 +160,9 @@ class Environment:
             self._mentions.add(response.result)
 
     def _is_blind(self, refusal: Response) -> bool:
-        """Whether too little is known to be sure that the real tool would refuse this id too."""
-        return self._mentions.has_holes or isinstance(refusal.error, Unsure)
+        """Whether too little is known to be sure that the real tool would refuse the call too."""
+        is_guess = refusal.in_doubt or isinstance(refusal.error, Unsure)
+        return is_guess or (refusal.presumed and self._mentions.has_holes)
 
     def _uses_state(self, call: ToolCall) -> bool:
         """A fixed answer that was learned may be a view of state that no rule models."""
@@ -174,9 +175,22 @@ class Environment:
     def _may_be_stale(self, call: ToolCall, response: Response) -> bool:
         if self._is_stale and self._uses_state(call):
             return True
-        doubted = self._state.doubted.get(self._state.rule_for(call).table or "")
+        rule = self._state.rule_for(call)
+        table = rule.table or ""
+        if self._state.doubted[table] and (rule.lists or rule.per_user):
+            return True  # a record in doubt may have joined the list
+        if not rule.written_table and any(
+            w.unexplained & values_in(call.arguments) for w in self._writes
+        ):
+            return True
+        if self._mentions.has_holes and rule.minds_other_records:
+            return True
+        twins = self._rules.twins_of(table) if self._writes else ()
+        doubted = self._state.doubted[table] | {
+            key.split("/")[0] for name, key in self._state.effects if name in twins
+        }
         told = leaves([call.arguments, plain(response.result)]) if doubted else ()
-        return any(as_text(value) in (doubted or ()) for value in told)
+        return any(as_text(value) in doubted for value in told)
 
     def _has_code(self, tool: str) -> bool:
         return bool(self._backend or self._code.function(tool))
@@ -197,11 +211,22 @@ class Environment:
             real = recording.call
             is_final = recording.overrides_rule or self._is_stale
             if not is_final and (newer := self._outdating(real, by_rule)):
-                return newer, "state", None
+                return self._hedged(call, newer), "state", None
             return Response(real.result, real.error, is_refusal(real)), "recorded", real
         if self._unnoticed and self._uses_state(call):
             raise gaps.after_unknown(call, self._unnoticed)
-        return by_rule.respond(really_accepted=recording is not None), "state", None
+        response = by_rule.respond(really_accepted=recording is not None)
+        if response.edits and not recording and self._repeats_the_unexplained(call):
+            raise gaps.unrecorded(call, "it repeats a call whose effect is known only in part")
+        return self._hedged(call, response), "state", None
+
+    def _repeats_the_unexplained(self, call: ToolCall) -> bool:
+        """Return whether the part that no rule follows may now stop the call, as it is done."""
+        write = PossibleWrite.of(call, self._rules)
+        return bool(write.unexplained) and write in self._writes
+
+    def _hedged(self, call: ToolCall, response: Response) -> Response:
+        return replace(response, in_doubt=True) if self._may_be_stale(call, response) else response
 
     def _outdating(self, real: ToolCall, by_rule: ByRule) -> Response | None:
         """Return the rule's response, if it shows that the seed was edited after the recording.
@@ -224,8 +249,6 @@ class Environment:
             is_late = bool(self._writes) or self._rules.may_write(call)
             result = self._clock.marked(response.result, call.arguments, is_late)
             response = replace(response, result=result)
-        elif source == "state" and self._may_be_stale(call, response):
-            response = replace(response, in_doubt=True)
         result = plain(response.result)
         value = response.error if isinstance(response.error, Unsure) else response.result
         estimated = [

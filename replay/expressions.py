@@ -6,12 +6,12 @@ What sets them apart is that a value which is not there stops the evaluation, an
 import ast
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from keyword import iskeyword
 from typing import Any
 
-from afterrun.model.unsure import Unsure
+from afterrun.model.unsure import Unsure, plain
 from afterrun.model.values import Json, as_text, leaves, same
 
 Scope = Mapping[str, Json]
@@ -141,7 +141,9 @@ def _compile(node: ast.expr) -> Formula:
         case ast.Call(func=ast.Name(id="default"), args=[wanted, otherwise], keywords=[]):
             return partial(_with_default, _compile(wanted), _compile(otherwise))
         case ast.Call(
-            func=ast.Name(id="now" | "new_id" | "made_up" | "lookup" | "taken" as name),
+            func=ast.Name(
+                id="now" | "new_id" | "made_up" | "lookup" | "taken" | "overlaps" as name
+            ),
             args=given,
             keywords=[],
         ):
@@ -200,13 +202,20 @@ def _is_in(value: Json, among: Json) -> bool:
     return among is not None and as_text(value) in among
 
 
-def is_taken(tables: Mapping[str, Mapping[str, Json]], table: str, *pairs: Json) -> bool:
-    """Return whether a known record has all of these fields, each followed by its value."""
-    wanted = list(zip(pairs[::2], pairs[1::2], strict=True))
-    return any(
-        all(name in record and _equal(record[name], value) for name, value in wanted)
-        for record in tables.get(table, {}).values()
-    )
+def about_others(rows: Callable[[str], Iterable[Json]]) -> dict[str, Callable[..., bool]]:
+    """Return the functions that ask about a table's records besides the call's own."""
+
+    def having(table: str, pairs: Sequence[Json]) -> Iterator[Json]:
+        wanted = list(zip(pairs[::2], pairs[1::2], strict=True))
+        for record in rows(table):
+            if all(name in record and _equal(record[name], value) for name, value in wanted):
+                yield record
+
+    def overlaps(table: str, first: str, start: Json, last: str, end: Json, *pairs: Json) -> bool:
+        spans = [(plain(one.get(first)), plain(one.get(last))) for one in having(table, pairs)]
+        return any(a == start or (a < end and start < b) for a, b in spans if None not in (a, b))
+
+    return {"taken": lambda table, *pairs: any(having(table, pairs)), "overlaps": overlaps}
 
 
 def _contains(within: Json, wanted: Json) -> bool:

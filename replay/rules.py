@@ -14,7 +14,7 @@ from afterrun.model.programs import holds_a_program, holds_a_write
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, leaves
 from afterrun.replay.expressions import compiled, names_under
-from afterrun.replay.templates import RECORD, RECORDS, formulas_in, referenced
+from afterrun.replay.templates import RECORD, RECORDS, UNKNOWN, formulas_in, referenced
 from afterrun.yaml_files import Section
 
 EVERY_FIELD = "*"
@@ -81,6 +81,17 @@ class Writing(Section):
     @property
     def fields_written(self) -> set[str]:
         return {*self.sets, *self.appends, *self.removes, *self.edits}
+
+    @property
+    def is_blind(self) -> bool:
+        """Return whether it says nothing of what becomes of its record, which may even be gone."""
+        return self.sets.get(EVERY_FIELD) == UNKNOWN
+
+    @property
+    def is_vague(self) -> bool:
+        """Return whether it says only which fields of its record may change."""
+        unknown = {name for name, template in self.sets.items() if template == UNKNOWN}
+        return bool(unknown) and unknown == self.fields_written and not self.is_blind
 
     def arguments_shown(self) -> set[str]:
         """Those whose values the record then reflects."""
@@ -203,6 +214,12 @@ class Rule(Access):
         return re.findall(r"""lookup\(['"](\w+)['"], *args\.(\w+)\)""", conditions)
 
     @cached_property
+    def minds_other_records(self) -> bool:
+        """Return whether a call may clash with a record that it does not name."""
+        conditions = " ".join([*self.untested, *(refusal.when for refusal in self.refuses)])
+        return bool(re.search(r"\b(taken|overlaps)\(", conditions))
+
+    @cached_property
     def parts_known(self) -> dict[str, set[str]]:
         """For each argument that it writes only named parts of, those names."""
         written = formulas_in([one.sets for one in (self, *self.also)])
@@ -265,6 +282,18 @@ class Rules:
 
     def may_write(self, call: ToolCall) -> bool:
         return bool(self[call.name].written_table) or not self.understands(call)
+
+    def twins_of(self, name: str) -> set[str]:
+        """Return the tables that may be other views of the same records, as cells are of sheets."""
+
+        def extends(one: Table, other: str) -> bool:
+            return bool(one.key) and one.links.get(one.key[0]) == other
+
+        return {
+            other
+            for other, table in self.tables.items()
+            if other != name and (extends(table, name) or extends(self.table(name), other))
+        }
 
     @property
     def table_names(self) -> set[str]:

@@ -3,7 +3,9 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import product
 
+from afterrun.model import naming
 from afterrun.model.unsure import Unsure, is_known, may_be_same
 from afterrun.model.values import Json, as_text
 
@@ -32,6 +34,10 @@ class Touch:
     unexplained: bool = False
     """It has arguments whose effect the record does not show."""
     made: bool = True
+    is_aside: bool = False
+    """The call was about another record."""
+    is_blind: bool = False
+    """Anything may have become of the record."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,19 @@ Effects = Mapping[RecordId, Effect]
 def same_effects(mine: Effects, theirs: Effects) -> bool | None:
     my_names, their_names = _pair_created(mine, theirs)
     left, right = my_names.applied(mine), their_names.applied(theirs)
-    return _all_of(_same_effect(left.get(one), right.get(one)) for one in left | right)
+    verdicts = {one: _same_effect(left.get(one), right.get(one)) for one in left | right}
+    differing = {one for one, verdict in verdicts.items() if not verdict}
+    for side, across in ((left, right), (right, left)):
+        for one, other in product(side.keys() - across.keys(), differing & across.keys()):
+            if _may_be_one_thing(one, other) and not all(t.is_aside for t in across[other].touches):
+                verdicts[one] = None
+    return _all_of(verdicts.values())
+
+
+def _may_be_one_thing(one: RecordId, other: RecordId) -> bool:
+    """Return whether two tables' keys start alike, as a sheet's and one of its cells' do."""
+    short, long = sorted((one[1], other[1]), key=len)
+    return one[0] != other[0] and not short.isdecimal() and f"{long}/".startswith(f"{short}/")
 
 
 def _all_of(verdicts: Iterable[bool | None]) -> bool | None:
@@ -90,7 +108,7 @@ def _same_effect(one: Effect | None, other: Effect | None) -> bool | None:
         calls = [[touch.telling for touch in effect.touches] for effect in (one, other)]
         return True if may_be_same(*calls) else None
     if one.after is None or other.after is None:
-        return one.after is other.after
+        return _same_removal(one, other)
     # A field that only one side set may have had that value before, or have it by default.
     lopsided = one.after.keys() ^ other.after.keys()
     given = {name for effect in (one, other) for t in effect.touches[:1] for name in t.fields}
@@ -113,7 +131,22 @@ def _same_effect(one: Effect | None, other: Effect | None) -> bool | None:
     if may_be_same(_behind_the_unknown(one), _behind_the_unknown(other)):
         return True
     # Two different calls may end alike in the parts that are not known.
-    return None if one.touches and other.touches else False
+    # Two may also undo each other, and one about another record may have left this one alone.
+    touches = one.touches + other.touches
+    return None if len(touches) > 1 or touches[0].is_aside else False
+
+
+def _same_removal(one: Effect, other: Effect) -> bool | None:
+    """A record that no list shows any more may only have been moved, and so to either place."""
+    if one.after is not other.after:
+        kept = other if one.after is None else one
+        return None if any(touch.is_blind for touch in kept.touches) else False
+    last = [touch for effect in (one, other) for touch in effect.touches[-1:]]
+    if one.before is None or may_be_same(last[0].telling, last[-1].telling):
+        return True
+    tools = {touch.write.tool for touch in last}
+    is_alike = len(tools) == 1 or all(map(naming.says_it_deletes, tools))
+    return True if is_alike and not any(touch.unexplained for touch in last) else None
 
 
 def _behind_the_unknown(effect: Effect) -> list[Json]:

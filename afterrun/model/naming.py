@@ -200,6 +200,17 @@ def marks_as_removed(field: str, value: Json) -> bool:
     return bool(value) and not _REMOVED.isdisjoint(named)
 
 
+def marks_of(tool: str, record: dict[str, Json]) -> list[str]:
+    """Return the flags and counts that a tool may move, as `read_mail` does `unread`."""
+    pattern = rf"(un)?{_verb(tool)}(ed|s)?"
+    return [
+        name
+        for name, value in record.items()
+        if isinstance(value, int) and any(re.fullmatch(pattern, word) for word in words(name))
+        if _verb(tool) in ("read", "open", "view")
+    ]
+
+
 def is_about_a_person(field: str) -> bool:
     return not _PERSONAL.isdisjoint([*words(field), "".join(words(field))])
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from afterrun.model import naming
-from afterrun.model.values import Json, as_text, same
+from afterrun.model.values import Json, as_text, leaves, same
 from afterrun.replay.expressions import LeftOut, Partial, holds, spelled
 from afterrun.replay.learning import wording
 from afterrun.replay.learning.cases import ABSENT, WIDEST, Case, fits, misses, places
@@ -34,6 +34,8 @@ def learn_changes(
         "removes": {},
         "edits": {},
     }
+    if parts["sets"] == {EVERY_FIELD: UNKNOWN}:
+        return parts
     open_ended = bool(parts["sets"])
     arguments = [name for name in arguments_of([s.use for s in samples]) if name not in key]
     named = _named_like_fields(arguments, fields) if by_name and not open_ended else {}
@@ -106,7 +108,15 @@ def _chosen_by_the_call(samples: list[Sample], fields: list[str], key: list[str]
         if len(arguments) == 2 and mostly(value in fields for value in given):
             [other] = (one for one in arguments if one != name)
             return {argument: placeholder(spelled("args", [other]))}
+        if mostly(_lists_fields(value, fields) for value in given):
+            return {EVERY_FIELD: UNKNOWN}
     return {}
+
+
+def _lists_fields(value: Json, fields: list[str]) -> bool:
+    """As in `[{"path": "/title", "value": "x"}]`, which no rule can follow."""
+    is_batch = isinstance(value, list) and all(isinstance(item, dict) for item in value)
+    return is_batch and any(as_text(leaf).strip("/") in fields for leaf in leaves(value))
 
 
 def _inner_names(sample: Sample) -> set[str]:

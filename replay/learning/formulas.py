@@ -7,6 +7,7 @@ from itertools import product
 
 from afterrun.model import naming
 from afterrun.model.values import Json, as_text, leaves, same
+from afterrun.replay.expressions import spelled
 from afterrun.replay.learning import arithmetic, volatile, wording
 from afterrun.replay.learning.cases import ABSENT, WIDEST, Case, Place, misses, places
 from afterrun.replay.learning.evidence import commonest, distinct, usual_keys
@@ -135,7 +136,7 @@ def _candidates(cases: list[Case], name: str) -> Iterator[Json]:
         if not is_round or not {*naming.words(name)}.isdisjoint(naming.words(place.name)):
             yield placeholder(place.formula)
     yield from map(placeholder, arithmetic.less_likely(cases))
-    yield from map(placeholder, _by_choice(cases))
+    yield from map(placeholder, _by_choice(cases, name))
 
 
 def _with_default(place: Place, cases: list[Case]) -> Iterator[str]:
@@ -168,11 +169,18 @@ def _reshaped(case: Case) -> Iterator[str]:
             )
 
 
-def _by_choice(cases: list[Case]) -> Iterator[str]:
+def _by_choice(cases: list[Case], field: str) -> Iterator[str]:
     """An argument that is one of a few words may choose one of a few others."""
     for name in cases[0].scope["args"]:
         pairs = [(case.scope["args"].get(name), case.value) for case in cases]
-        if all(isinstance(word, str) and naming.is_word(word) for pair in pairs for word in pair):
-            chosen = dict(pair for pair in pairs if isinstance(pair[0], str))
-            if 1 < len(chosen) <= min(8, len(cases) / 2):
-                yield f"paired({list(chosen)!r}, {list(chosen.values())!r}, args[{name!r}])"
+        if not all(isinstance(w, str) and naming.is_word(w) for pair in pairs for w in pair):
+            continue
+        chosen = {}
+        for word in dict.fromkeys(word for word, _ in pairs):
+            own = [case for case in cases if case.scope["args"][name] == word]
+            if not all(same(case.earlier, case.value) for case in own):
+                chosen[word] = repr(own[-1].value)
+            elif distinct(case.value for case in own) > 1:  # one value may be kept or set again
+                chosen[word] = spelled("record", [field])
+        if 1 < len(chosen) <= min(8, len(cases) / 2):
+            yield f"paired({list(chosen)!r}, [{', '.join(chosen.values())}], args[{name!r}])"

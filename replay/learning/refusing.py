@@ -5,8 +5,8 @@ from collections import defaultdict
 
 from afterrun.model.refusals import found_nothing, says_not_found
 from afterrun.model.values import Json, as_text, leaves
-from afterrun.replay.expressions import Scope
 from afterrun.replay.learning.cases import Case
+from afterrun.replay.learning.clashes import explaining_clash
 from afterrun.replay.learning.conditions import Contrast, values_of
 from afterrun.replay.learning.formulas import explain
 from afterrun.replay.learning.tries import Try
@@ -24,7 +24,7 @@ def learn_refusals(rule: Rule, tries: list[Try]) -> dict[str, Json]:
         if condition := contrast.condition():
             refusals.append({"when": condition, **_reply(kind), "calls": len(kind)})
             guessed += contrast.unsettled(condition)
-        elif clash := _clash(rule, scopes, accepted):
+        elif clash := explaining_clash(rule, kind, [one for one in tries if one.use.accepted]):
             refusals.append({"when": clash[0], **_reply(kind), "calls": len(kind)})
             guessed += clash[1:]
     # Where two conditions hold, the tool's own choice between them shows which it checks first.
@@ -36,34 +36,6 @@ def learn_refusals(rule: Rule, tries: list[Try]) -> dict[str, Json]:
         "not_found": _reply(usual) if usual else None,
         "untested": rule.untested + guessed,
     }
-
-
-def _clash(rule: Rule, refused: list[Scope], accepted: list[Scope]) -> list[str]:
-    """Return the condition under which a new record clashes with another, then the untested ones.
-
-    The condition names every field that the refused calls shared with some record. Fewer of them
-    may be enough for a clash, unless an accepted call shows otherwise.
-    """
-
-    def taken(*pairs: str) -> str:
-        return f"taken({rule.creates!r}, {', '.join(pairs)})"
-
-    def holds_for_all(condition: str) -> bool:
-        return sum(map(bool, values_of(condition, refused))) == len(refused)
-
-    def never_accepted(condition: str) -> bool:
-        return not any(values_of(condition, accepted))
-
-    given = [
-        f"{name!r}, {template[1:]}"
-        for name, template in rule.sets.items()
-        if rule.creates and isinstance(template, str) and re.fullmatch(r"\$args\.\w+", template)
-    ]
-    shared = [pair for pair in given if holds_for_all(taken(pair))]
-    if len(refused) < 2 or not shared or not holds_for_all(whole := taken(*shared)):
-        return []
-    fewer = [taken(pair) for pair in shared] if len(shared) > 1 else []
-    return [whole, *filter(never_accepted, fewer)] if never_accepted(whole) else []
 
 
 def _by_gist(tries: list[Try]) -> list[list[Try]]:

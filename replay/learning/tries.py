@@ -9,13 +9,13 @@ from itertools import islice
 from afterrun.model.effects import Record
 from afterrun.model.naming import is_first_page
 from afterrun.model.values import same
-from afterrun.replay.expressions import NotThere, Partial, Scope, is_taken
+from afterrun.replay.expressions import NotThere, Partial, Scope, about_others
 from afterrun.replay.learning.evidence import Evidence, Use
 from afterrun.replay.rules import Rules
 from afterrun.replay.world.following import follow
 from afterrun.replay.world.seed import recover_seed
 from afterrun.replay.world.sightings import sightings
-from afterrun.replay.world.state import NoSuchRecord, State, matches
+from afterrun.replay.world.state import NoSuchRecord, State, matches, other_records
 
 _LATEST_WRITTEN = 20
 
@@ -26,6 +26,7 @@ class Try:
     scope: Scope
     record_seen: bool
     listed: list[Record] = field(default_factory=list)
+    """What a list showed, or the known records of the table that a write is to."""
     left_out: list[Record] = field(default_factory=list)
     """Records written earlier that fit a list's arguments, and that it did not show."""
 
@@ -45,10 +46,11 @@ def tries_by_tool(evidence: Evidence, rules: Rules) -> dict[str, list[Try]]:
                     _, record = next(state.target(rule, use.scope))
             is_seen = len(record) > len(rule.key)
             scope = use.scope | {"record": record if is_seen else Partial()}
-            if rule.creates:
-                rows = dict(state.tables.get(rule.creates, {}))
-                scope["taken"] = partial(is_taken, {rule.creates: rows})
             tries[use.call.name].append(one := Try(use, scope, is_seen))
+            if rule.written_table:
+                tables = {name: dict(rows) for name, rows in state.tables.items()}
+                scope |= about_others(partial(other_records, tables, rule, use.scope))
+                one.listed = list(tables.get(rule.written_table, {}).values())
             if rule.lists and not use.refused:
                 _compare_with_state(one, state)
             follow(state, use.call, use.at)

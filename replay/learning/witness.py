@@ -28,6 +28,8 @@ class Sample:
     gone: bool = False
     born: bool = False
     """The record was seen to be missing before the call, and to be there after it."""
+    not_found: bool = False
+    """It was asked for by its key afterwards, and was not just missing from a list."""
 
     @property
     def changed(self) -> list[str]:
@@ -143,7 +145,10 @@ class Witness:
         earlier = [sighting for at, sighting in seen.items() if at < use.at]
         lacked = self._lacked.get((use.conversation, (draft.name, key)), [])
         born = earlier[-1:] == [None] or any(one < use.at < other for one, other in lacked)
-        return Sample(use, key, before, after, bool(later) and not any(later), born and not before)
+        gone = bool(later) and not any(later)
+        asked = [use.conversation.uses[at] for at in seen if use.at < at < end]
+        not_found = gone and any(key in read.values and found_nothing(read.call) for read in asked)
+        return Sample(use, key, before, after, gone, born and not before, not_found)
 
     def _reply(
         self, use: Use, draft: Draft, key: str, before: Record | None = None

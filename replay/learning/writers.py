@@ -5,21 +5,24 @@ from functools import partial
 
 from afterrun.model import naming
 from afterrun.model.effects import Record
+from afterrun.model.programs import chooses_the_operation
 from afterrun.model.unsure import is_known, plain
 from afterrun.model.values import Json, as_text
 from afterrun.replay.expressions import Partial, spelled
 from afterrun.replay.learning.cases import LOOKUP, Case
 from afterrun.replay.learning.changes import learn_changes
+from afterrun.replay.learning.conditions import among, once
 from afterrun.replay.learning.creates import Creation, as_message, learn_create
 from afterrun.replay.learning.evidence import Use, arguments_of, distinct, mostly
 from afterrun.replay.learning.formulas import explain
 from afterrun.replay.learning.replies import reply_of_write
 from afterrun.replay.learning.shapes import Shape, is_bare_acknowledgement, reports_an_act
+from afterrun.replay.learning.side_effects import SideEffects
 from afterrun.replay.learning.tables import Draft, Tables
 from afterrun.replay.learning.targets import Target, sampled, targets_of
 from afterrun.replay.learning.witness import Witness
 from afterrun.replay.rules import EVERY_FIELD, Writing, is_message
-from afterrun.replay.templates import UNKNOWN, placeholder, render
+from afterrun.replay.templates import UNKNOWN, render
 from afterrun.replay.world.writing import merged
 
 Parts = dict[str, Json]
@@ -51,8 +54,10 @@ class WriterLearner:
         if target and (parts := self._changing(target)):
             made = self._after_each(target, parts)
             before = {sample.use: sample.before for sample in target.samples}
-            parts["also"] = self._also(targets[1:], target.draft, made)
+            parts["also"] = self._also(parts, targets[1:], target.draft, made)
             parts = self._finished(parts, target.draft, made, before)
+            if any(_is_a_new_place(other, target, parts) for other in targets[1:]):
+                return None
             if any(sample.born for sample in target.samples):  # it makes a record that is missing
                 parts["untested"] += [f"made_up({spelled('args', [n])})" for n in target.arguments]
             for owner in targets[1:]:  # naming the record's owner changes nothing
@@ -91,24 +96,8 @@ class WriterLearner:
             for target in targets
             if target.draft is not creation.draft or target.seen_changed
         ]
-        parts = creation.parts | {"also": self._also(others, creation.draft, creation.records)}
-        has_amount = any(
-            type(value) in (int, float) and not naming.is_id(name)
-            for name, value in self.uses[0].args.items()
-        )
-        for target in (one for one in others if not one.seen_after and not one.seen_changed):
-            # A new note may show up in its ticket's notes, and a payment in its account's balance.
-            named = [
-                f
-                for f in target.draft.fields
-                if (
-                    naming.subject(f) == naming.subject(creation.draft.name) and not naming.is_id(f)
-                )
-                or (has_amount and naming.is_balance(f))
-            ]
-            if named:
-                sets = dict.fromkeys(named, UNKNOWN)
-                parts["also"].append({"updates": target.draft.name, **target.address, "sets": sets})
+        also = self._also(creation.parts, others, creation.draft, creation.records)
+        parts = creation.parts | {"also": also}
         return self._finished(parts, creation.draft, creation.records, {})
 
     def _changing(self, target: Target) -> Parts | None:
@@ -129,6 +118,8 @@ class WriterLearner:
         if not is_only_marked and (
             mostly(gone, 0.5) or (naming.says_it_deletes(tool) and is_about_it and is_announced)
         ):
+            if self._may_only_be_hidden(target):
+                return address | {"sets": {EVERY_FIELD: UNKNOWN}}
             return {"deletes": draft.name} | target.address
         is_shown = any(sample.changed or sample.after for sample in target.samples)
         if not (is_shown or is_announced or self._takes_new_values()):
@@ -144,6 +135,16 @@ class WriterLearner:
             return None
         named = [f for f in draft.fields if f not in draft.key and naming.mentions(tool, f)]
         return address | {"sets": dict.fromkeys(named or [EVERY_FIELD], UNKNOWN)}
+
+    def _may_only_be_hidden(self, target: Target) -> bool:
+        """Return whether a record that left a list may just have got another status or flag."""
+        has_state = any(
+            naming.is_status(name) or isinstance(value, bool)
+            for sample in target.samples
+            for name, value in sample.before.items()
+        )
+        is_proven = any(sample.not_found for sample in target.samples)
+        return has_state and not (is_proven or naming.says_it_deletes(self.tool))
 
     def _takes_new_values(self) -> bool:
         """Return whether it has nothing to tell, and so is called for what it does with them."""
@@ -171,29 +172,11 @@ class WriterLearner:
         draft.key_names.add(key)
         return Target(draft, {"key": [key]}, [key], sampled(self.uses, draft, [key], self.witness))
 
-    def _also(self, targets: list[Target], main: Draft, made: dict[Use, Record]) -> list[Parts]:
-        """Other records that were seen to change: those that the call names, or its record does."""
-        scopes = {use: {"main": record} for use, record in made.items()}
-        linked = [
-            Target(draft, {"key": key}, [], sampled(self.uses, draft, key, self.witness, scopes))
-            for draft in self.tables.drafts.values()
-            for name in main.fields
-            if draft is not main
-            and draft.is_named_by(name)
-            and not any(t.draft is draft for t in targets)
-            for key in [[placeholder(spelled("main", [name]))]]
-        ]
-        others = []
-        for target in targets + linked:
-            if target.seen_changed and target.seen_changed >= 0.8 * target.seen_after:
-                changes = learn_changes(
-                    target.samples, target.draft.fields, target.arguments, False, scopes
-                )
-                if any(changes.values()) and (
-                    target.arguments or target.seen_changed > 1 or "unknown" not in as_text(changes)
-                ):
-                    others.append({"updates": target.draft.name} | target.address | changes)
-        return others
+    def _also(
+        self, parts: Parts, targets: list[Target], main: Draft, made: dict[Use, Record]
+    ) -> list[Parts]:
+        drafts = list(self.tables.drafts.values())
+        return SideEffects(self.uses, parts, main, drafts, self.witness).learn(targets, made)
 
     def _after_each(self, target: Target, parts: Parts) -> dict[Use, Record]:
         made: dict[Use, Record] = {}
@@ -240,7 +223,19 @@ class WriterLearner:
             for n in parts["unexplained"]
             if self._may_choose(n, parts)
         ]
+        parts["untested"] += self._other_operations(parts)
         return parts
+
+    def _other_operations(self, parts: Parts) -> list[str]:
+        """Another word for what to do may do anything."""
+        conditions = []
+        for name in arguments_of(self.uses):
+            words = once([use.args[name] for use in self.uses if name in use.args])
+            is_choice = f"], args[{name!r}])" in as_text(parts.get("sets"))
+            is_switch = name in parts["unexplained"] and chooses_the_operation(name, words[0])
+            if (is_choice or is_switch) and all(map(naming.is_word, words)):
+                conditions.append(among(spelled("args", [name]), words, negated=True))
+        return conditions
 
     def _may_choose(self, argument: str, parts: Parts) -> bool:
         """With one value seen, a constant may be what this very argument chose."""
@@ -261,6 +256,12 @@ class WriterLearner:
             and not naming.mentions(self.tool, name)
             if all(isinstance(use.args.get(name, ""), str) for use in self.uses)
         ]
+
+
+def _is_a_new_place(other: Target, own: Target, parts: Parts) -> bool:
+    """Return whether the call names a record that need not exist yet, as a move does."""
+    blind = {"updates": own.draft.name, **other.address, "sets": {EVERY_FIELD: UNKNOWN}}
+    return blind in parts["also"] and not mostly((sample.before for sample in other.samples), 0.5)
 
 
 def _looked_up(records: dict[tuple[str, str], Record], table: str, key: Json) -> Record:

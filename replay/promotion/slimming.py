@@ -11,7 +11,7 @@ from afterrun.model.refusals import is_refusal
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json
 from afterrun.replay.environment import Answer
-from afterrun.replay.fidelity import differences, is_equal
+from afterrun.replay.fidelity import is_equal
 from afterrun.replay.rules import Rules
 from afterrun.replay.task import Task
 from afterrun.replay.world.following import has_unknown_effect
@@ -39,7 +39,7 @@ def slim_calls(
         earlier = list(entries)
         for at, answer in _answers(document, entries, calls, rules):
             call, is_kept = calls[at], entries[at].keys() & {"result", "error"}
-            if is_kept and answer.source != "recorded" and differences(answer, call):
+            if is_kept and answer.source != "recorded" and not is_equal(answer, call):
                 entries[at] = in_full(call) | {"overrides_rule": True}
             elif not is_kept and (answer.estimated or not is_equal(answer, call)):
                 entries[at] = in_full(call)

@@ -14,7 +14,7 @@ from afterrun.replay.rules import NO_RULE, Reply, Rule, Writing
 from afterrun.replay.templates import RECORD, referenced, render
 from afterrun.replay.world import gaps
 from afterrun.replay.world.gaps import Gap
-from afterrun.replay.world.mentions import Mentions, bare
+from afterrun.replay.world.mentions import Mentions, are_neighbours, bare
 from afterrun.replay.world.queries import Query
 from afterrun.replay.world.recordings import Recordings
 from afterrun.replay.world.scope import given, key_parts
@@ -205,6 +205,9 @@ class ByRule:
         for condition in (f"made_up({spelled('args', [name])})" for name in writing.key):
             if condition in self._rule.untested:
                 raise gaps.untested(self._call, condition)
+        if self._may_be_next_door(table, key):
+            cause = "was never seen, and is so near a known key that it may exist"
+            raise gaps.unseen_record(table, key, spec, cause, spec.fields)
         if self.is_absent(table, key, writing):
             return replace(self.not_found(writing, key), presumed=not self._is_gone(table, key))
         raise gaps.unseen_record(table, key, spec, "was mentioned but never seen", spec.fields)
@@ -217,6 +220,13 @@ class ByRule:
         parts = key_parts(writing, self._scope) if len(writing.key) > 1 else [key]
         ids = [part for name, part in zip(writing.key, parts, strict=False) if naming.is_id(name)]
         return any(part not in self._mentions for part in ids or parts[:1])
+
+    def _may_be_next_door(self, table: str, key: str) -> bool:
+        """Where ids are counted up, one that nobody mentioned is likely somebody else's."""
+        known = self._state.tables.get(table, {})
+        return not (self._is_gone(table, key) or key in self._mentions) and any(
+            are_neighbours(key, other) for other in known
+        )
 
     def _is_gone(self, table: str, key: str) -> bool:
         effect = self._state.effects.get((table, key))

@@ -5,6 +5,9 @@ import re
 from afterrun.model.unsure import plain
 from afterrun.model.values import Json, as_text, leaves
 
+_COUNTED = re.compile(r"(\D*)(\d{1,18})")
+_NEAR = 20
+
 
 class Mentions:
     def __init__(self, *said: Json) -> None:
@@ -34,3 +37,9 @@ def _spelled(value: Json) -> str:
 
 def bare(key: str) -> str:
     return re.sub(r"[\W_]+", "", key)
+
+
+def are_neighbours(key: str, other: str) -> bool:
+    """Return whether two ids differ only by a few steps of a counter."""
+    one, two = _COUNTED.fullmatch(key), _COUNTED.fullmatch(other)
+    return bool(one and two and one[1] == two[1] and 0 < abs(int(one[2]) - int(two[2])) <= _NEAR)

@@ -40,6 +40,8 @@ class PossibleWrite(NamedTuple):
     """None if its effect is unknown."""
     other_tables: frozenset[str]
     values: set[str]
+    unexplained: set[str]
+    """The ids and texts among them whose part in the write its rule does not follow."""
 
     @classmethod
     def of(cls, call: ToolCall, rules: Rules) -> "PossibleWrite":
@@ -48,7 +50,13 @@ class PossibleWrite(NamedTuple):
             _spelling(call.name, call.arguments),
             rule.table if rules.understands(call) else None,
             frozenset(other.written_table or "" for other in rule.also),
-            _values(call.arguments),
+            values_in(call.arguments),
+            {
+                as_text(leaf)
+                for name, value in given(call.arguments).items()
+                for leaf in (leaves(value) if name in rule.unexplained else ())
+                if isinstance(leaf, str) or naming.is_id(name)
+            },
         )
 
 
@@ -133,7 +141,7 @@ class Recordings:
         verdicts = [
             _has_same_fault(call, refusal, rule)
             for refusal in self._refusals[call.name]
-            if {*key.split("/")} <= _values(refusal.arguments)
+            if {*key.split("/")} <= values_in(refusal.arguments)
         ]
         return True in verdicts or (never_accepted and None in verdicts)
 
@@ -153,7 +161,7 @@ class Recordings:
             return lambda write: True
         if rule.key and not rule.creates:
             arguments = given({name: arguments.get(name) for name in rule.key}) or arguments
-        values, mine = _values(arguments), PossibleWrite.of(call, self._rules)
+        values, mine = values_in(arguments), PossibleWrite.of(call, self._rules)
         # These reach records that their arguments do not name.
         reached = mine.other_tables | ({rule.table} if rule.creates or not rule.key else set())
         return lambda write: (
@@ -174,7 +182,7 @@ def _whole_if_possible(number: str) -> float:
     return int(value) if (value := float(number)).is_integer() else value
 
 
-def _values(arguments: Json) -> set[str]:
+def values_in(arguments: Json) -> set[str]:
     return {as_text(leaf) for leaf in leaves(arguments) if not isinstance(leaf, bool | None)}
 
 
@@ -182,8 +190,8 @@ def _has_same_fault(call: ToolCall, refusal: ToolCall, rule: Rule) -> bool | Non
     """None if the refusal's words point to no argument."""
     words, now = refusal.error or as_text(refusal.result), given(call.arguments)
     others = {name: v for name, v in given(refusal.arguments).items() if name not in rule.key}
-    if quoted := {value for value in _values(others) if len(value) > 2 and value in words}:
-        return quoted <= _values(now)
+    if quoted := {value for value in values_in(others) if len(value) > 2 and value in words}:
+        return quoted <= values_in(now)
     is_mended = any(
         naming.mentions(words, n) and not same(v, now.get(n)) for n, v in others.items()
     )

@@ -12,7 +12,7 @@ from afterrun.model.outcome import Outcome, Tables
 from afterrun.model.transcript import ToolCall
 from afterrun.model.unsure import confirmed, is_known, may_be_same, plain
 from afterrun.model.values import Json, as_text, leaves, same
-from afterrun.replay.expressions import LeftOut, NotThere, Partial, Scope, holds, is_taken
+from afterrun.replay.expressions import LeftOut, NotThere, Partial, Scope, about_others, holds
 from afterrun.replay.rules import NO_RULE, Rule, Rules, Writing
 from afterrun.replay.world.scope import (
     ASKER,
@@ -61,7 +61,7 @@ class State:
         self.writes: list[Write] = []
         self.effects: dict[RecordId, Effect] = {}
         self.doubted: dict[str, set[str]] = defaultdict(set)
-        """By table, the keys of the records that a call with no answer may have changed."""
+        """By table, the keys of the records that a call may have changed in any way."""
         self._seed = seed
         self._adopts = adopts
         self._hidden_by: str | None = None
@@ -73,8 +73,9 @@ class State:
         rule = self.rules[call.name]
         arguments = given(call.arguments, rule.key if rule.updates else ())
         taken = self.tables.get(rule.table or "", {})
-        reading = {"lookup": self._lookup, "taken": partial(is_taken, self.tables)}
-        return scope_of(arguments, self.setting, len(self.writes), taken) | reading
+        scope = scope_of(arguments, self.setting, len(self.writes), taken)
+        others = about_others(partial(other_records, self.tables, rule, scope))
+        return scope | others | {"lookup": self._lookup}
 
     def rule_for(self, call: ToolCall) -> Rule:
         """Of a tool that reads several tables, the rule for the one that has the record."""
@@ -99,20 +100,21 @@ class State:
 
     def target(self, writing: Writing, scope: Scope) -> Iterator[tuple[str, Record]]:
         table = writing.table if isinstance(writing, Rule) else writing.written_table
+        is_aside = not isinstance(writing, Rule)
         assert table
         if not writing.key:
             rows = self.tables.get(table, {}).items()
             found = [(key, row) for key, row in rows if matches(writing.where, row, scope)]
-            if not found:
+            if not found and not (is_aside and writing.is_blind):
                 raise NoSuchRecord(writing, table, None)
             yield from found
             return
         for key in keys_of(writing, scope):
             if (record := self.get(table, key)) is not None:
                 yield key, record
-            elif self._adopts or writing.key == [ASKER]:
+            elif self._adopts or writing.key == [ASKER] or (is_aside and writing.is_vague):
                 yield key, self._stub(writing, table, scope)
-            elif isinstance(writing, Rule) or not writing.key[0].startswith("$"):
+            elif not is_aside or not writing.key[0].startswith("$"):
                 raise NoSuchRecord(writing, table, key)
 
     def _stub(self, writing: Writing, table: str, scope: Scope) -> Record:
@@ -139,6 +141,8 @@ class State:
         rows = self.tables.setdefault(sighting.table, {})
         rows[sighting.key] = Partial(record) if is_partial else record
         found = (sighting.table, sighting.key)
+        if sighting.whole:
+            self.doubted[sighting.table].discard(sighting.key)
         if (effect := self.effects.get(found)) and effect.after:
             unsure = {k: record[k] for k, value in effect.after.items() if not is_known(value)}
             self.effects[found] = replace(effect, after=effect.after | unsure)
@@ -181,6 +185,9 @@ class State:
             unexplained = any(name in self.scope(call)["args"] for name in rule.unexplained)
             partly_known = unexplained or not is_known(values)
             touch = Touch(write, frozenset(values), _telling(call, rule), partly_known, unexplained)
+            touch = replace(touch, is_aside=edit.is_aside, is_blind=edit.is_blind)
+            if edit.is_blind:
+                self.doubted[edit.table].add(edit.key)
             effect = self.effects.get(found) or self._untouched(edit, current)
             after = None
             if edit.after is not None:
@@ -206,9 +213,8 @@ class State:
         if reason:
             named = set(map(as_text, leaves(call.arguments)))
             written = {one.written_table for one in (rule, *rule.also)}
-            for table, rows in self.tables.items():
-                if table in written:
-                    self.doubted[table].update(keys or named & rows.keys())
+            for table in filter(None, written):
+                self.doubted[table].update(keys or named)
         if not keys or not rule.written_table:
             return self.lose_track(reason)
         self._hidden_by = self._hidden_by or reason
@@ -243,6 +249,12 @@ class State:
         return Outcome(
             self._seed.tables, effects, in_part, settable, self._hidden_by, self._comparable
         )
+
+
+def other_records(tables: Tables, rule: Rule, scope: Scope, table: str) -> list[Record]:
+    """Return a table's known records, without those that the call itself updates."""
+    own = keys_of(rule, scope) if rule.key and table == rule.updates else []
+    return [record for key, record in tables.get(table, {}).items() if key not in own]
 
 
 def _has_all(record: Record, fields: list[str]) -> bool:

@@ -24,6 +24,10 @@ class Edit:
     """Those that the rule writes, whether or not they come out different."""
     created: bool = False
     fresh_key: bool = False
+    is_aside: bool = False
+    """It is not to the rule's own record."""
+    is_blind: bool = False
+    """Anything may have become of the record."""
 
 
 class Records(Protocol):
@@ -41,7 +45,8 @@ def plan(rule: Rule, scope: Scope, records: Records, unkeyed: str) -> list[Edit]
     for other in rule.also:
         done = {(edit.table, edit.key): edit for edit in edits}
         with suppress(NotThere):
-            edits += _edits(other, {**scope, **main}, records, unkeyed, done)
+            more = _edits(other, {**scope, **main}, records, unkeyed, done)
+            edits += [replace(edit, is_aside=True) for edit in more]
     return edits
 
 
@@ -73,7 +78,8 @@ def _edits(
             yield Edit(name, key, None, frozenset(record))
         else:
             values = _written(writing, record, {**scope, "record": record}, table)
-            yield Edit(name, key, type(record)(record | values), frozenset(values))
+            after = type(record)(record | values)
+            yield Edit(name, key, after, frozenset(values), is_blind=writing.is_blind)
 
 
 def _own_key(record: Record, table: Table) -> str | None:
@@ -164,7 +170,7 @@ def _decided(condition: str, scope: Scope) -> bool:
 
 def as_really_made(edits: list[Edit], rule: Rule, result: Json, table: Table) -> list[Edit]:
     """With what the real tool's reply showed of the record in place of what the rule expects."""
-    if len(edits) - len(rule.also) > 1 or not edits or edits[0].after is None:
+    if sum(not edit.is_aside for edit in edits) != 1 or edits[0].after is None:
         return edits
     main = edits[0]
     shown, _ = fields_shown(rule.reply, result)
