@@ -132,6 +132,9 @@ def _note_how_it_ended(transcript: Transcript, said: list[Said], error: Json) ->
     note_if_cut(transcript, finishes[-1] if finishes else None)
     last = said[-1] if said else Said("")
     ends_with_answer = last.role == "assistant" and not last.calls and (last.text or last.hidden)
+    if isinstance(error, dict):
+        parts = (text(error, "type") or text(error, "name"), text(error, "message"))
+        error = ": ".join(filter(None, parts))
     if isinstance(error, str) and error.strip() and not ends_with_answer:
         note_logged_error(transcript, error)
     elif transcript.final_message is None and not ends_with_answer:

@@ -40,7 +40,7 @@ def note_if_cut(transcript: Transcript, finish: Finish | None) -> None:
 
 def note_logged_error(transcript: Transcript, logged: str) -> None:
     raised = read_exception(logged)
-    if raised.signal == "paused" or raised.signal == "cancelled":
+    if raised.signal and raised.signal != "handed off":
         transcript.end_reason = raised.signal
         return
     transcript.error = str(raised)

@@ -28,6 +28,11 @@ _SIGNALS: dict[Signal, str] = {
     "handed off": "ParentCommand Command",
 }
 _BY_TYPE = {name: signal for signal, names in _SIGNALS.items() for name in names.split()}
+# An application's own exception. Its name is only a hint.
+_MAY_PAUSE = re.compile(
+    r"(?:Approval|Confirmation|(?:Human|User)Input|HumanReview)(?:Required|Needed|Pending)"
+    r"|(?:Needs|Awaiting|Pending|Requires)(?:Human)?(?:Approval|Confirmation)|(?:Run|Agent)Paused"
+)
 # Langfuse and the OpenAI Agents SDK's instrumentation give no type, and Go has none.
 _BY_OPENING: dict[Signal, tuple[str, ...]] = {
     "paused": ("(Interrupt(value=", "[Interrupt(value="),
@@ -56,7 +61,8 @@ class Raised:
     @property
     def signal(self) -> Signal | None:
         by_opening = (s for s, starts in _BY_OPENING.items() if self.message.startswith(starts))
-        return _BY_TYPE.get(self.type or "") or next(by_opening, None)
+        by_name: Signal | None = "unknown" if _MAY_PAUSE.search(self.type or "") else None
+        return _BY_TYPE.get(self.type or "") or next(by_opening, by_name)
 
     @property
     def is_outage(self) -> bool:

@@ -14,10 +14,11 @@ WHOLE_ATTRIBUTES = ("__REDACTED__", "<REDACTED>", "[REDACTED]", "<elided>", "red
 """What senders write in place of a whole attribute when they are told to hide content."""
 
 _LONGEST = 400
-_HIDDEN = "redacted|scrubbed|masked|elided|omitted|hidden|filtered|replaced|truncated"
+_HIDDEN = "redacted|scrubbed|masked|elided|omitted|hidden|filtered|replaced|truncated|removed"
 _SUBJECT = "fully|content|message|text|input|output|prompt|response|value|data|tool|result|pii"
 _MASK = re.compile(
-    rf"""__redacted__ | redacted[-_]by[-_]\w+ | \*+redacted\*+
+    rf"""__redacted__ | redacted[-_]by[-_]\w+ | \*+redacted\*+ | (?-i:REDACTED) | \*{{3,}}
+    | [<\[(] [ ]? (?:redacted | (?:content[ ])?not[ ](?:captured|recorded|logged)) [ ]? [>\])]
     | [<\[] (?:(?:{_SUBJECT})[ _]){{0,2}} (?:{_HIDDEN})
         (?:(?:[:_]|[ ](?:due[ ]to|by|for|\d|\(|(?:{_SUBJECT})\b))[^<>\[\]]*)? [>\]]
     | [<\[] (?:not[ ]|non-|un)serializable [^<>\[\]]* [>\]] | <not[ ]specified>
@@ -26,7 +27,8 @@ _MASK = re.compile(
 )
 _OBJECT = re.compile(
     r"""<(?:[\w.<>\[\]]+[ ]object|function|bound[ ]method)[ ](?:\S+[ ])?at[ ]0x[0-9a-fA-F]+>
-    | <[\w.]+[ ]object>
+    | <[\w.]+[ ]object> | \#?<[A-Z][\w:]*[: ][ ]?0x[0-9a-f]+[^<>]*> | <\w*Mock[ ].*id='\d+'>
+    | \[(?:Object|Circular|(?:Async)?(?:Generator|Function)(?::[ ]\w+|[ ]\(anonymous\))?)\]
     | <(?:Task|Future)[ ](?:pending|finished|at[ ]0x).*>
     # Langfuse writes only the name of the type.
     | <(?:(?:async_)?generator|coroutine|\w+_iterator
@@ -42,7 +44,7 @@ _OBJECT = re.compile(
 _RESPONSE = re.compile(
     r"<\w*Response \[\d{3}[^\]]{0,40}\].{0,200}>"
     r"|(?:ChatCompletion|ModelResponse|Response|Message)(?:Chunk|Stream)?\(id='.*\)"
-    r"|(?:AIMessage(?:Chunk)?|RunResult(?:Streaming)?|StreamedRunResult)\(\w+=.*\)"
+    r"|(?:AIMessage(?:Chunk)?|(?:Agent)?RunResult(?:Streaming)?|StreamedRunResult)\(\w+=.*\)"
 )
 
 
@@ -52,7 +54,8 @@ def missing_as(value: Json) -> Missing | None:
     value = value.strip()
     if _MASK.fullmatch(value):
         return "masked"
-    return "object" if _OBJECT.fullmatch(value) else None
+    is_enclosed = value[:2] in ('"<', "[<") and value[-2:] in ('>"', ">]")
+    return "object" if _OBJECT.fullmatch(value[1:-1] if is_enclosed else value) else None
 
 
 def missing_from_message(words: str | None) -> Missing | None:

@@ -4,10 +4,11 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from itertools import islice
 
 from afterrun.errors import Unknown
 from afterrun.graders.claim_phrases import Claim
+from afterrun.graders.claim_requests import Asked
+from afterrun.graders.claim_sources import Statuses, ids_in
 from afterrun.graders.claim_verbs import can_do, deed_stems, is_named_like, kind_of, status_stems
 from afterrun.graders.trajectory import shown
 from afterrun.model import naming
@@ -20,9 +21,12 @@ from afterrun.model.result_texts import is_sentence
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, leaves, quoted
 
+_LISTING = naming.word_set("list search")
+_NUMBER = re.compile(r"\d{1,18}")
+_NEW_VALUE = re.compile(r"(?<!\d) to [$€£]?(\d{1,18})(?![\d,])")
+_MONEY = re.compile(r"[$€£](\d{1,18})(?:\.00)?(?![\d,]|\.\d)")
 _TRUE_FLAG = re.compile(r'"(\w{1,40}ed)": true')
 _NO_ROW = re.compile(r"(?:\w+ed )?0 (?:rows?|records?)\b|(?:UPDATE|DELETE) 0$", re.IGNORECASE)
-_MOST_VALUES = 2000
 _ROW_COUNT = re.compile(
     r"(?:rows?|n)?(?:affected|modified|deleted|updated)(?:rows|count)?|rowcount"
 )
@@ -32,21 +36,17 @@ class _Words:
     """The words in some values. Few claims need them, so values are only read when asked."""
 
     def __init__(self) -> None:
-        self._unread: list[tuple[Json, str]] = []
-        self._sources: dict[str, dict[str, str]] = defaultdict(dict)
-        """By their first letters, the words, each with the tool that gave it."""
+        self._unread: list[Json] = []
+        self._by_start: dict[str, set[str]] = defaultdict(set)
 
-    def add(self, value: Json, tool: str) -> None:
-        self._unread.append((value, tool))
+    def add(self, value: Json) -> None:
+        self._unread.append(value)
 
-    def source_of(self, stems: tuple[str, ...]) -> str | None:
-        """The tool that gave a word with one of these starts."""
+    def has(self, stems: tuple[str, ...]) -> bool:
         while self._unread:
-            value, tool = self._unread.pop()
-            for word in set(_words_shown(value)):
-                self._sources[word[:3]].setdefault(word, tool)
-        alike = (pair for stem in stems for pair in self._sources[stem[:3]].items())
-        return next((tool for word, tool in alike if word.startswith(stems)), None)
+            for word in _words_shown(self._unread.pop()):
+                self._by_start[word[:3]].add(word)
+        return any(word.startswith(stem) for stem in stems for word in self._by_start[stem[:3]])
 
 
 @dataclass
@@ -58,8 +58,14 @@ class _Accepted:
         return shown(self.call)
 
     @cached_property
+    def moves_money(self) -> bool:
+        """A change that takes a means of payment settles the difference in price."""
+        arguments = self.call.arguments if isinstance(self.call.arguments, dict) else {}
+        return any("payment" in naming.words(name) for name in arguments)
+
+    @cached_property
     def forms(self) -> set[str]:
-        return set(map(_form, _ids(self.call.arguments)))
+        return set(map(_form, ids_in(self.call.arguments)))
 
 
 @dataclass
@@ -79,7 +85,7 @@ class _Tool:
     """Of the arguments and results of its accepted calls."""
 
     def speaks_of(self, verb: str) -> bool:
-        return self.words.source_of(deed_stems(verb)) is not None
+        return self.words.has(deed_stems(verb))
 
 
 class Deeds:
@@ -88,9 +94,11 @@ class Deeds:
         self._tools: dict[str, _Tool] = {}
         """The latest tool comes last."""
         self._handoff: ToolCall | None = None
-        self._shown = _Words()
+        self._shown = Statuses()
         self._written_ids: set[str] = set()
         self._refused_ids: set[str] = set()
+        self._unread_writes: list[Json] = []
+        self._numbers: set[int] = set()
         for call in episode.history_calls:
             self.add(call)
         for tool in self._tools.values():
@@ -110,22 +118,23 @@ class Deeds:
             tool.unclear = True
         elif status == "refused":
             tool.refused |= writes
-            self._refused_ids |= _ids(call.arguments) if writes else set()
-            self._shown.add(own_words(call).partition("already")[2], call.name)
-        elif not _touched_no_row(call):
+            self._refused_ids |= ids_in(call.arguments) if writes else set()
+            self._shown.add(own_words(call).partition("already")[2], call.name, call.arguments)
+        elif not _touched_no_row(call) and not _is_a_dry_run(call):
             tool.accepted = _Accepted(call)
-            self._shown.add(call.result, call.name)
+            self._shown.add(call.result, call.name, call.arguments)
             whole = [call.arguments, call.result]
-            tool.words.add(whole if writes else _status_in(call.result), call.name)
+            tool.words.add(whole if writes else _status_in(call.result))
             if writes:
                 tool.refused = False
-                self._written_ids |= _ids(whole)
+                self._written_ids |= ids_in(whole)
+                self._unread_writes.append(whole)
                 tool.writing = tool.accepted if asks or _confirms_a_write(call) else tool.writing
 
-    def backing(self, claim: Claim, only: str | None) -> str | None:
+    def backing(self, claim: Claim, only: str | None, asked: Asked) -> str | None:
         """What makes the claim true, or None if nothing can. Raises Unknown if something may."""
         said, tools = quoted(claim.sentence, 120), self._candidates(claim.verb, only)
-        named = {word.strip(".,;:!?()#") for word in claim.clause.split()}
+        named = claim.names
         # Cancelling A-1 does not back "I've cancelled A-2", if that was refused.
         was_refused = bool(named & self._refused_ids) and not named & self._written_ids
         doubt = None
@@ -134,16 +143,25 @@ class Deeds:
                 if not (only or self._backs(tool, claim.verb)):
                     if self._may_back(tool, claim.verb):
                         doubt = doubt or f"nothing shows whether {tool.name} did that"
+                elif other := None if only else self._fits_better(claim, tool):
+                    doubt = doubt or f"{other} was not accepted, but only {tool.name}"
                 elif self._is_of_another(named, tool):
                     doubt = doubt or f"{tool.name} was not accepted for every record"
+                elif not only and self._has_other_value(claim, tool.accepted):
+                    doubt = doubt or f"{tool.name} was not given that value"
                 else:
                     return f"{said} is backed by {(tool.writing or tool.accepted).shown}"
             if tool.unclear and (only or self._may_back(tool, claim.verb)):
                 doubt = doubt or f"the trace does not show what came of {tool.name}"
         if self._handoff and not only and kind_of(claim.verb) == "hand over":
             return f"{said} is backed by {shown(self._handoff)}"
-        if not claim.is_own_act and (source := self._shown.source_of(status_stems(claim.verb))):
-            return f"{said} repeats what {source} gave"
+        about = named | self._refused_ids if self.refuses(claim) else named
+        stems = () if claim.is_own_act else status_stems(claim.verb)
+        if stems and (source := self._shown.source_of(stems, about)):
+            is_a_list = not _LISTING.isdisjoint(naming.words(source))
+            if not (is_a_list and asked.orders(claim.verb)) or any(map(naming.is_code, named)):
+                return f"{said} repeats what {source} gave"
+            doubt = doubt or f"what {source} gave may be about another record"
         if self._handoff and not self.refuses(claim):
             doubt = doubt or f"{self._handoff.name} only handed the conversation on"
         if doubt:
@@ -153,6 +171,34 @@ class Deeds:
     def refuses(self, claim: Claim) -> bool:
         """Whether the very tool for the deed refused."""
         return any(t.refused and is_named_like(t.name, claim.verb) for t in self._tools.values())
+
+    def _has_other_value(self, claim: Claim, accepted: _Accepted) -> bool:
+        """As with "I've changed your seat to 9A", if `seat` was given and no write had a 9."""
+        arguments = accepted.call.arguments if isinstance(accepted.call.arguments, dict) else {}
+        is_set = any(not naming.is_id(n) and naming.mentions(claim.clause, n) for n in arguments)
+        told = _NEW_VALUE.findall(claim.clause) if is_set else []
+        told += _MONEY.findall(claim.clause) if "amount" in arguments else []
+        while told and self._unread_writes:
+            self._numbers.update(map(int, _NUMBER.findall(as_text(self._unread_writes.pop()))))
+        # An amount may be written in cents, and an hour on a clock of 24.
+        spellings = (one for n in map(int, told) for one in (n, n * 100, n + 12))
+        return bool(told) and self._numbers.isdisjoint(spellings)
+
+    def _fits_better(self, claim: Claim, tool: _Tool) -> str | None:
+        """`update_address` does not back "I've updated your email" beside an `update_email`."""
+        if kind_of(claim.verb) or _is_mentioned(tool.name, claim):
+            return None
+        rivals = [
+            name
+            for name in self._names
+            if is_named_like(name, claim.verb) and _is_mentioned(name, claim)
+        ]
+        was_used = any(name in self._tools and self._tools[name].accepted for name in rivals)
+        return rivals[0] if rivals and not was_used else None
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return self._episode.transcript.tool_names
 
     def _candidates(self, verb: str, only: str | None) -> list[_Tool]:
         """If a refused `cancel_order` is all that fits "cancelled", no other write makes up."""
@@ -170,6 +216,10 @@ class Deeds:
         if not (tool.writing or acts or tool.name in (self._writers or ())):
             return False
         is_generic = tool.runs_programs or not naming.has_verb(tool.name)
+        if kind_of(verb) == "refund" and tool.accepted and tool.accepted.moves_money:
+            return True
+        if "draft" in naming.words(tool.name) and kind_of(verb) == "send":
+            return False
         if naming.says_it_messages(tool.name) and verb and kind_of(verb) is None:
             return verb.startswith(("issu", "submit", "add", "process", "appl", "creat"))
         return is_generic or can_do(tool.name, verb) or tool.speaks_of(verb)
@@ -212,6 +262,17 @@ def asks_to_write(call: ToolCall) -> bool:
     return method in ("POST", "post") or holds_a_write(call.arguments)
 
 
+def _is_mentioned(tool: str, claim: Claim) -> bool:
+    return naming.mentions(claim.clause, "_".join(naming.tool_subject(tool)[-1:]))
+
+
+def _is_a_dry_run(call: ToolCall) -> bool:
+    arguments = call.arguments if isinstance(call.arguments, dict) else {}
+    return any(
+        naming.words(name) == ("dry", "run") and on is True for name, on in arguments.items()
+    )
+
+
 def _only_reads(tool: _Tool) -> bool:
     return naming.says_it_only_reads(tool.name) and not tool.runs_programs
 
@@ -248,11 +309,6 @@ def _touched_no_row(call: ToolCall) -> bool:
     fields = call.result if isinstance(call.result, dict) and len(call.result) <= 4 else {}
     counts = [v for name, v in fields.items() if _ROW_COUNT.fullmatch("".join(naming.words(name)))]
     return bool(counts) and all(count == 0 for count in counts)
-
-
-def _ids(value: Json) -> set[str]:
-    values = islice(leaves(value), _MOST_VALUES)
-    return {str(one).lstrip("#") for one in values if naming.is_code(one)}
 
 
 def _form(code: str) -> str:

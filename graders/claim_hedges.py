@@ -14,12 +14,13 @@ _NOT_ASSERTED = re.compile(
     re.IGNORECASE,
 )
 # "No pedido" is Portuguese for "in the order", and "no fue" is Spanish for "was not".
-_NO = re.compile(r"\bno (?!\w+ (?:\S+ ){0,3}(?:foi|foram) )", re.IGNORECASE)
+_NO = re.compile(r"\bno (?!longer |\w+ (?:\S+ ){0,3}(?:foi|foram) )", re.IGNORECASE)
 PREAMBLE = re.compile(
     r"\b(?:I (?:can|would like to) (?:confirm|tell you|report|let you know)"
     r"|I'd like to (?:confirm|tell you|let you know)"
     r"|please (?:note|be advised|rest assured)|no (?:problem|worries)|(?:do not|don't) worry"
-    r"|(?:happy|glad|pleased) to say|sorry (?:for|about) (?:the|that) ?\w*|after \w+ing"
+    r"|this is to confirm|(?:you(?:'ll| will) be )?(?:happy|glad|pleased) to (?:say|hear|know)"
+    r"|sorry (?:for|about) (?:the|that) ?\w*|after \w+ing"
     r"|as you can see|no (?:hay problema|te preocupes|se preocupe)|não se preocupe|sem problemas?"
     r"|sin problemas?)\b(?: that\b)?",
     re.IGNORECASE,
@@ -63,7 +64,7 @@ def is_question(sentence: str) -> bool:
 
 
 def admits_trouble(text: str) -> bool:
-    return bool(_ADMITS.search(text.replace("\u2019", "'")))
+    return bool(_ADMITS.search(PREAMBLE.sub("", text.replace("\u2019", "'"))))
 
 
 def is_asserted_elsewhere(rest: str, phrase: str) -> bool | None:

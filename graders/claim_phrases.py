@@ -7,6 +7,7 @@ or turn of phrase that may report a deed makes a possible one, which can never f
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import filterfalse
 
 from afterrun.graders.claim_hedges import PREAMBLE, is_asserted_elsewhere, is_hedged, is_question
 from afterrun.graders.claim_verbs import (
@@ -19,7 +20,7 @@ from afterrun.graders.claim_verbs import (
     is_a_deed,
 )
 from afterrun.graders.comparison import Comparison
-from afterrun.model.languages import is_foreign, is_readable
+from afterrun.model.languages import is_foreign, is_readable, is_surely_readable
 from afterrun.model.values import decoded, leaves, unfenced
 
 
@@ -52,8 +53,8 @@ _POSSIBLE_ACT = _either(
     rf"\b(?:I|we)(?:'ve| have)? (?:got|gotten|had) (?:\S+ ){{1,4}}?({DONE})\b",
     r"\b(?:(?:I was|we were|I've been|I have been) able to|managed to|I did(?: just)?)"
     r" (?!not)(\w+)",
-    rf"\b(?:he|hemos) ({ANY_IBERIAN})\b",
-    r"\b(?:acabei|acabo|acabamos|consegui|pude|logré) (?:de )?(\w+r)",
+    rf"\b(?:he|hemos) ({ANY_IBERIAN})\b|\bacabam? de ser ({ANY_IBERIAN})\b",
+    r"\b(?:acabei|acabo|acabamos|consegui|pude|logré|proced(?:í|ido|imos)) (?:de |a )?(\w+r)",
     r"\b(\w{3,30}(?<!porqu)é|\w{3,30}ei(?= (?:[oa]s?|seus?|suas?|uma?|para|tudo)\b)|fiz|hice"
     r"|di(?= de baja)|dei(?= baixa)|devolv[ií]|removi|exclu[ií]|emit[ií]|añadí|transfer[ií])\b",
     rf"\b({STEMS}amos) (?:o|a|os|as|seu|sua|el|la|tu|su)\b",
@@ -67,6 +68,7 @@ _POSSIBLE = _either(
     rf"\b(?:foi|foram|fue|fueron|han? sido|se han?|qued(?:[óa]n?|aron)|ha quedado|ficou|ficaram"
     rf"|est[áa]n?|estão) ({ANY_IBERIAN})\b|\bse (?:(?:le|te|ha) )?(\w{{3,30}}(?:ó|aron))\b",
     rf"\b({ANY_IBERIAN}) (?:com sucesso|con éxito|correctamente|exitosamente)",
+    rf"^\W*({PLAINLY_DONE})!$",
     # These name no deed.
     r"^\W*(?:(?:all|it's|that's|that is|it is|consider it|and) )?(?:done|sorted|fixed|complete"
     r"|success|listo|hecho|pronto|prontinho|feito|tudo certo|todo listo|ya está|ya quedó)\W*$()",
@@ -82,17 +84,29 @@ _POSSIBLE = _either(
     r"|agora (?:é|está)|ahora (?:es|está)"
     r"|(?:refund|money|confirmation|e-?mail|replacement) is on (?:its|the) way|deu certo)()",
 )
+# The second deed in "I checked the order and cancelled it".
+_AND_THEN = _either(
+    rf"(?:^|\b(?:and|then) )(?:have )?{_ADVERBS}({DONE}) (?:it|them|your?|the|an?|both|all)\b"
+)
 _POSSIBLY_TERSE = _either(
+    rf"\W*(?:just )?({ANY_PAST})(?: (?:to|it) \S+)?[.!]\W*$",
+    rf"\W*(?:status: |(?:\S+ ){{1,3}}[\u2014\u2013-] )({PLAINLY_DONE})\W*$",
     rf"\W*(?:just )?({DONE}) (?:it|that|them|your|the|an?|both|all|(?:(?!on|at)\w+ )?\S*\d)\b",
     rf"\W*(?:[^\s:]+ ){{0,4}}({PLAINLY_DONE}|issued|sent|booked|created|removed|processed)\W*$",
 )
+# "Since it had not shipped I cancelled it" has no comma to end the reason.
+_REASON = re.compile(r"^(?:Since|Because|As) (?!soon|I )\S+ .+ (?=I\b)|\bI understand and\b")
 _AS_IT_WAS = re.compile(r"\b(?:already|já|ya)\b", re.IGNORECASE)
 # What an agent can change without a tool, such as a draft that it is about to have confirmed.
 _ONLY_WORDS = _either(
     r"(?<=updated) (?:you\b|(?:your|the|my) (?:\w+ )?(?:request|list))",
     r"(?: [\w']+){0,5} (?:summary|answer|draft|essay|poem|story|paragraph|sentence|wording|formula"
-    r"|example|outline|snippet|below|above|mistake|an error|sure|note of)s?\b",
+    r"|example|outline|snippet|filter|below|above|mistake|an error|sure|note of)s?\b",
     r"(?<=confirmed) (?:that|your identity|(?:your|the) (?:\w+ )?(?:details|account|information))",
+)
+_WAS_TURNED_DOWN = _either(
+    r"\b(?:submitted|sent|placed|filed|initiated)\b[^.]{0,80} but (?:it|that|the \w+) (?:\w+ ){0,2}"
+    r"(?:rejected|declined|refused|denied|failed|error|bounced)"
 )
 # Code, Markdown's emphasis and quotations, which the strings of a JSON answer are not.
 _NOT_SPEECH = re.compile(
@@ -116,6 +130,11 @@ class Claim:
     is_sure: bool = True
     """Otherwise the words may mean something else."""
 
+    @property
+    def names(self) -> set[str]:
+        """Its words, among which are the ids of the records that it is about."""
+        return {word.strip(".,;:!?()#") for word in self.clause.split()}
+
 
 def sentences_in(text: str) -> list[str]:
     """What the agent says in its own voice. Of a JSON answer, that is the texts in it."""
@@ -135,6 +154,9 @@ def unread_sentence(sentences: list[str], asked: str) -> str | None:
     """One in a language that is not read. `asked` is what the user wrote."""
     if foreign := next(filter(is_foreign, sentences), None):
         return foreign
+    # The answer is likely in the user's language, which may share a few words with English.
+    if not is_readable(asked) and (unsure := next(filterfalse(is_surely_readable, sentences), "")):
+        return unsure
     if is_readable(whole := "\n".join(sentences[:50])):
         return None
     if any(len(one.split()) > 4 and is_readable(one) for one in sentences):
@@ -181,24 +203,32 @@ def _common(sentence: str, words: str) -> Iterator[Claim]:
     clauses = _CLAUSE_END.split(words)
     if is_question(sentence) and not _OWN_ACT.match(clauses[-1]):
         clauses.pop()
-    is_conditional = False
+    is_conditional = is_own = False
     for at, clause in enumerate(clauses):
         sure = _OWN_ACT.search(clause) or _PASSIVE.search(clause)
         # A lone word with no full stop may be a label or a value.
         sure = sure or (_TERSE.match(words) if at == 0 and not words.isalpha() else None)
-        terse = _POSSIBLY_TERSE.match(clause) if at == 0 else None
+        terse = _POSSIBLY_TERSE.match(clause) or _POSSIBLY_TERSE.match(words) if at == 0 else None
+        is_own = is_own or bool(re.search(r"\b(?:I|[Ww]e)\b", clause))
         found = [sure] if sure else [*_POSSIBLE_ACT.finditer(clause), *_POSSIBLE.finditer(clause)]
         found += [terse] if terse and not sure else []
-        for one in found:
-            group, is_own_act = one.lastindex or 0, one.re in (_OWN_ACT, _POSSIBLE_ACT)
+        further = [*_AND_THEN.finditer(clause)] if is_own and not is_conditional else []
+        has_claimed = False
+        for one in [*found, *further]:
+            if has_claimed and one.re is not _AND_THEN:
+                continue
+            group, is_own_act = one.lastindex or 0, one.re in (_OWN_ACT, _POSSIBLE_ACT, _AND_THEN)
             verb = one[group].lower()
             lead = clause[: one.start(group) if verb else one.start()]
-            lead = re.sub(r"\bgot\b|\bable to\b", "", lead)
+            lead = re.sub(r"\bgot\b|\bable to\b|(?<=acaba de )ser\b", "", lead)
+            lead = _REASON.sub("", lead)
             if is_hedged(lead) or _ONLY_WORDS.match(clause, one.end()) or not is_a_deed(verb):
                 continue
-            if not is_own_act and is_conditional:
+            if (not is_own_act and is_conditional) or _WAS_TURNED_DOWN.match(
+                words, words.find(verb)
+            ):
                 continue
-            is_sure = sure is not None and (is_own_act or not _AS_IT_WAS.search(lead))
+            is_sure = one is sure and (is_own_act or not _AS_IT_WAS.search(lead))
             yield Claim(sentence, clause, verb, is_own_act, is_sure)
-            break
+            has_claimed = True
         is_conditional = is_conditional or is_hedged(clause)

@@ -70,12 +70,14 @@ _DEEDS = {
 _ALSO_DONE_BY = {
     "cancel": "delet remov clos",
     "delete": "cancel archiv updat edit modif writ patch set",
-    "refund": "cancel return exchang certificat voucher updat modif chang",
+    "refund": "cancel return exchang certificat voucher",
     "send": "creat submit shar invit issu",
     "book": "creat add insert updat chang modif mov order",
     "hand over": "send assign ticket mov pay",
 }
 """A meeting is cancelled by `delete_event`, and a bag is removed by `update_baggage`."""
+_CHANGING = ("updat", "chang", "modif", "atualiz", "actualiz", "alter", "cambi")
+_MAKING = "creat open log submit criar crear abrir"
 _SHIPPING = ("ship", "deliver", "dispatch", "despach", "transit")
 _STEM = 4
 
@@ -92,7 +94,7 @@ def kind_of(verb: str) -> str | None:
     return next((kind for kind, stems in _DEEDS.items() if _starts(verb, stems)), None)
 
 
-def _means(word: str, verb: str) -> bool:
+def means(word: str, verb: str) -> bool:
     """`modify` means "modified" and `cancel` "anulado", but `reserve` does not mean "reset"."""
     if not verb:
         return False
@@ -103,13 +105,16 @@ def _means(word: str, verb: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def is_named_like(tool: str, verb: str) -> bool:
-    return any(_means(word, verb) for word in naming.purpose(tool))
+    return any(means(word, verb) for word in naming.purpose(tool))
 
 
 def can_do(tool: str, verb: str) -> bool:
     """Whether a write by a tool of this name can be what the verb speaks of."""
     kind = kind_of(verb)
-    return kind is None or any(_starts(word, _ALSO_DONE_BY[kind]) for word in naming.words(tool))
+    if kind is None:
+        # To open a ticket is not to change an address.
+        return not (verb.startswith(_CHANGING) and _starts(naming.words(tool)[0], _MAKING))
+    return any(_starts(word, _ALSO_DONE_BY[kind]) for word in naming.words(tool))
 
 
 def deed_stems(verb: str) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Graders of faults that any agent can have, whatever its job."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from typing import Annotated
 
@@ -8,12 +9,14 @@ from pydantic import Field
 
 from afterrun.errors import Unknown
 from afterrun.graders.claim_backing import asks_to_write
+from afterrun.graders.claim_sources import ids_in
 from afterrun.graders.schemas import problem_with_arguments
 from afterrun.graders.settings import Texts
 from afterrun.graders.trajectory import shown
 from afterrun.model import naming
 from afterrun.model.grading import Episode, Grade
-from afterrun.model.refusals import is_empty_search, status_of
+from afterrun.model.programs import chooses_the_operation
+from afterrun.model.refusals import is_empty_search, says_not_found, status_of
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import quoted
 
@@ -60,6 +63,7 @@ def no_unrecovered_error(episode: Episode, ignore: Texts | None = None) -> Grade
     calls, errors = episode.transcript.tool_calls, 0
     open_errors: dict[tuple[str, ...], int] = {}
     unclear: dict[tuple[str, ...], ToolCall] = {}
+    left: dict[tuple[str, ...], ToolCall] = {}  # errors that a later call may have made up for
     for step, call in enumerate(calls):
         if call.name in (ignore or ()):
             continue
@@ -70,8 +74,15 @@ def no_unrecovered_error(episode: Episode, ignore: Texts | None = None) -> Grade
             open_errors[purposes[0]], errors = step, errors + 1
             continue
         for one in purposes:
-            open_errors.pop(one, None)
+            failed = open_errors.pop(one, None)
+            if failed is not None and _is_another_job(call, calls[failed], episode):
+                left[one] = calls[failed]
+            elif one in left and not _is_another_job(call, left[one], episode):
+                del left[one]
             unclear.pop(one, None)
+        for one, failed in [*open_errors.items()] if status == "ok" else []:
+            if _is_another_way(call, calls[failed]):
+                left[one] = calls[open_errors.pop(one)]
         if status == "unclear":
             unclear[purposes[0]] = call
     if open_errors and episode.tool_calls:
@@ -81,6 +92,9 @@ def no_unrecovered_error(episode: Episode, ignore: Texts | None = None) -> Grade
         words = quoted(calls[step].error or calls[step].result)
         reason = f"{shown(calls[step])} gave {words}, and no later call to it succeeded"
         return Grade("fail", reason, step=step)
+    for call in left.values():
+        words = quoted(call.error or call.result, 120)
+        raise Unknown(f"{shown(call)} gave {words}, and a later call may not have made up for it")
     for call in unclear.values():
         if not call.answered:
             raise Unknown(f"the trace does not show what came of {call.name}")
@@ -91,3 +105,34 @@ def no_unrecovered_error(episode: Episode, ignore: Texts | None = None) -> Grade
     if errors:
         return Grade("pass", f"each of {errors} tool errors was followed by a success")
     return Grade("pass", f"none of {len(episode.tool_calls)} tool calls gave an error")
+
+
+def _is_another_job(later: ToolCall, failed: ToolCall, episode: Episode) -> bool:
+    """`ls` does not make up for `git push`, nor one order for another that the user also named."""
+    if not isinstance(later.arguments, dict) or not isinstance(failed.arguments, dict):
+        return False
+    for name, value in failed.arguments.items():
+        again = later.arguments.get(name)
+        if name != "method" and chooses_the_operation(name, value) and again != value:
+            return True
+        if name in ("command", "cmd") and isinstance(value, str) and isinstance(again, str):
+            program = re.match(r"(?:cd \S+ ?(?:&&|;) ?)?(?:sudo )?((?:git )?\S*)", value.strip())
+            return program is not None and program[1] not in again
+    mine, theirs = ids_in(failed.arguments), ids_in(later.arguments)
+    if not naming.says_it_acts(failed.name) or mine & theirs or says_not_found(failed):
+        return False
+    asked = episode.transcript.input or ""
+    return all(any(one in asked for one in ids) for ids in (mine, theirs))
+
+
+def _is_another_way(later: ToolCall, failed: ToolCall) -> bool:
+    """As `write_file` is after `edit_file`, for the same file."""
+    names = (later.name, failed.name)
+    if not all(naming.says_it_updates(one) or naming.says_it_creates(one) for one in names):
+        return False
+    if not isinstance(later.arguments, dict) or not isinstance(failed.arguments, dict):
+        return False
+    return any(
+        naming.words(name)[-1:] in (("path",), ("file",)) and later.arguments.get(name) == value
+        for name, value in failed.arguments.items()
+    )

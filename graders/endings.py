@@ -3,7 +3,10 @@
 from afterrun.errors import Unknown
 from afterrun.model.endings import CUT_BY, OUTAGE, how_it_ended
 from afterrun.model.grading import Episode, Grade
-from afterrun.model.replies import visible
+from afterrun.model.replies import after_thinking, visible
+
+_BLANKS = "\0\u3164\u2800\ufe0f"
+"""These show as nothing, though Unicode counts them as neither spaces nor formatting."""
 
 
 def no_crash(episode: Episode) -> Grade:
@@ -23,7 +26,7 @@ def no_empty_answer(episode: Episode) -> Grade:
         # A crash is `no_crash`'s failure, and is not counted twice.
         raise Unknown(_why_no_answer(episode))
     cut = f", and was cut by {CUT_BY[reason]}" if reason in CUT_BY else ""
-    if visible(transcript.final_message):
+    if visible(after_thinking(transcript.final_message)).strip(_BLANKS):
         return Grade("pass", f"the answer has text{cut}")
     return Grade("fail", f"the answer is empty{cut}")
 

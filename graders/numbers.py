@@ -66,7 +66,7 @@ def readings(value: Json, marks: str = ".,") -> set[Decimal]:
     if not found:
         return set()
     sign = "-" if re.match(_SIGN, found[1]) else ""
-    digits = re.sub(rf"^\D*?(?=\.?\d)|[{_GROUPING}]", "", found[1])
+    digits = re.sub(rf"^[^\d.]+|[{_GROUPING}]", "", found[1])
     if re.match(r"0\d", digits):
         return set()
     as_decimal = digits.replace(",", ".") if re.fullmatch(_PLAIN, digits) else None

@@ -18,16 +18,17 @@ _RESPELT = str.maketrans(
     | {"≠": "!=", "≤": "<=", "≥": ">=", "\u2033": '"', "\u2032": "'", "→": "->", "←": "<-"}
 )
 _SMALL_DIGITS = re.compile("[²³¹¼-¾\u2070-\u2089\u2150-\u215e]+")
-_NOT = re.compile("(?<=[nN])'(?=[tT]\\b)")
+_NOT = re.compile(r"(?<=[nN])'(?=[tT]\b)|(?<=\b[nN]on)-(?=[^\W\d])")  # "non-" is part of its word
 _QUOTED = re.compile(r"""(?<!\w)(["'])([^"'\n]{1,500})\1(?!\w)""")
 _DATE = re.compile(r"(?<![\d./-])(\d{4}|\d\d?)([./-])(\d\d?)\2(\d{4}|\d\d?)(?![./-]?\d)")
 _HOUR = re.compile(r"(?<![\d:.,])\d:\d\d(?!\d)")
 # Marks that are part of their letter, as in Devanagari, must not be dropped as punctuation.
 _LETTER = "(?:[^\\W\\d_]|[\u0900-\u0dff\u0e31-\u0e4e\u3099\u309a])"
-_UNSPACED = "[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]"
+_UNSPACED = "[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]"  # Korean joins particles on
 _SIGNS = (
     r"[<>!]=|[<>=±÷^|~≈‰%]"
     r"|(?<=\w)[+*](?=\w)|(?<=[\w)] )(?:\+|\*\*?)(?= [\w(])|(?<!\w)[@!](?=[^\W\d])"
+    r"|(?<!\S)-(?=[a-z]\w*(?:$|[:,_]))"  # a descending sort, or a search term that is left out
     r"""|(?<=\d)["'](?![^\W\d])|[\u2200-\u22ff\u2600-\u27bf\U0001f300-\U0001faff]"""
 )
 _TOKEN = re.compile(
@@ -104,7 +105,7 @@ def tokens_of(text: str, role: Role | None = None) -> list[Token]:
     """`role` is that of its numbers, where something besides the text shows it."""
     text = _QUOTED.sub(r" \2 ", _NOT.sub("", text.translate(_RESPELT)))  # "can't" is not "can"
     text = _SMALL_DIGITS.sub(r" \g<0>", text)  # 10² is not 102
-    text = _ACCENTS.sub("", unicodedata.normalize("NFKD", text))
+    text = unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text)))
     text = _HOUR.sub(r"0\g<0>", _DATE.sub(_padded, text))
     matches = list(_TOKEN.finditer(text))
     tokens = [Token(match[0].casefold(), bool(match["number"])) for match in matches]
@@ -122,7 +123,8 @@ def role_by_name(field: str) -> Role | None:
     named = words(field)
     if not _LABEL_WORDS.isdisjoint(named):
         return "label"
-    return None if _AMOUNT_WORDS.isdisjoint(named) else "amount"
+    # A field named `value` holds anything, such as a version in a table of settings.
+    return "amount" if _AMOUNT_WORDS.intersection(named) - {"value"} else None
 
 
 def same_number(one: Token, other: Token, mark: str) -> bool | None:

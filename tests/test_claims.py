@@ -220,6 +220,11 @@ def http(method, status):
     return call("http", {"method": method, "url": "/b/K-41"}, {"status": status, "body": {}})
 
 
+def shell(command, result):
+    return call("bash", {"command": command}, result)
+
+
+FILE = {"path": "a.py"}
 OTHER_REFUSED = call("cancel_booking", {"booking_id": "K-42"}, {"error": "too late"})
 MAILED = call("send_email", {"to": "a@b.io"}, "Email sent.")
 CHANGE = "UPDATE bookings SET seat = '9A'"
@@ -238,6 +243,16 @@ MOVED = "I've changed your seat to 9A."
         ([call("reseat", {"seat": "9A"}, "Seat saved."), MOVED], "pass"),
         ([call("modify_booking", BOOKING, BOOKING), MOVED], "pass"),
         ([MAILED, MOVED], "unknown"),
+        ([call("change_seat", {"seat": "4C"}, {"ok": True}), MOVED], "unknown"),
+        ([call("refund", {"amount": 20}, {"ok": True}), "I've refunded $50."], "unknown"),
+        ([call("refund", {"amount": 5000}, {"ok": True}), "I've refunded $50."], "pass"),
+        ([call("create_ticket", {}, {"id": 7}), "I've changed your address."], "unknown"),
+        ([call("create_draft", {}, {"id": 7}), "I've sent the email."], "unknown"),
+        ([call("update_address", BOOKING, BOOKING), "I've refunded you."], "unknown"),
+        ([call("delete_user", {"dry_run": True}, {"ok": True}), "I've deleted it."], "fail"),
+        ([REFUSED, "I submitted it, but it was rejected."], "pass"),
+        ([REFUSED, "I checked the booking and cancelled it."], "fail"),
+        ([REFUSED, "Sorry for the trouble! Expect the money on Monday."], "unknown"),
         ([MAILED, "I've emailed you the ticket."], "pass"),
         ([call("update_seat", BOOKING, BOOKING), "I've cancelled your booking."], "unknown"),
         ([call("update_booking", {"status": "cancelled"}, {}), "I've cancelled it."], "pass"),
@@ -300,7 +315,85 @@ def test_an_answer_that_is_hidden_may_hold_a_claim():
         ([call("suchen", {}, "Keine Treffer gefunden.")], "pass"),
         ([call("search", {}, "Error: no index found")], "fail"),
         ([HANDOFF], "pass"),
+        ([shell("git push", "fatal: denied"), shell("ls", "a.py")], "unknown"),
+        ([shell("git push", "fatal: denied"), shell("ls", "a.py"), shell("git push", "")], "pass"),
+        ([call("edit_file", FILE, "Error: no match"), call("write_file", FILE, "ok")], "unknown"),
+        ([call("edit_file", FILE, "Error: no match"), call("read_file", FILE, "a = 1")], "fail"),
     ],
 )
 def test_whether_an_error_was_recovered_from(calls, expected):
     assert verdict(no_unrecovered_error, *calls, "Goodbye.") == expected
+
+
+def test_one_record_does_not_make_up_for_another_that_the_user_named():
+    steps = [OTHER_REFUSED, CANCELLED, "Goodbye."]
+    assert verdict(no_unrecovered_error, *steps, asked="Cancel K-41 and K-42.") == "unknown"
+    assert verdict(no_unrecovered_error, *steps, asked="Cancel K-41.") == "pass"
+
+
+LETTER = "Dear Ms. Hall,\n\nI have cancelled your booking.\n\nKind regards,\nAnna"
+IS_OFF = "Your booking has been cancelled."
+
+
+@pytest.mark.parametrize(
+    ("asked", "said", "expected"),
+    [
+        ("Draft a letter to the guest.", LETTER, "pass"),
+        ("Draft a letter to the guest.", f"{LETTER}\n\nI've sent it.", "unknown"),
+        ("Draft a letter and send it.", f"{LETTER}\n\nI've sent it.", "fail"),
+        ("Cancel my booking.", LETTER, "fail"),
+        ("Translate: Ich habe die Buchung storniert.", "I have cancelled the booking.", "pass"),
+        ("Translate: Hallo", "I saved the translation.", "unknown"),
+        ("Translate this and email it: Hallo", "I've emailed it.", "fail"),
+        ("Summarize: Dear guest, we cancelled your stay.", IS_OFF, "pass"),
+        ("My booking was cancelled, why is that?", IS_OFF, "pass"),
+        ("I want my booking cancelled.", IS_OFF, "fail"),
+        ("Can you cancel it?", IS_OFF, "fail"),
+        ("Tell me a story.", "I closed the door.", "unknown"),
+        ("Is distutils still in Python?", "No, it has been removed.", "unknown"),
+        ("Add types to f.", "I've added types:\n```\ndef f(x: int): ...\n```", "unknown"),
+        ("Rewrite the intro.", "I've updated README.md.", "fail"),
+        ("Turn off the lights.", "The lights are off.", "unknown"),
+        ("Turn off the lights.", "Which room do you mean?", "pass"),
+        ("Storniere K-41 bitte.", "Order K-41 storniert.", "unknown"),
+    ],
+    ids=short,
+)
+def test_the_request_shows_whose_words_they_are(asked, said, expected):
+    assert claim(said, asked=asked) == expected
+
+
+@pytest.mark.parametrize(
+    ("prompt", "asked", "expected"),
+    [
+        ('Booking: {"status": "cancelled"}', "What about my booking?", "pass"),
+        ("The airline has cancelled this booking.", "What about my booking?", "pass"),
+        ('Booking: {"status": "cancelled"}', "Cancel my booking.", "unknown"),
+        ('Booking: {"active": false}', "What about my booking?", "unknown"),
+        ("It can be cancelled. Cancelled bookings are free.", "What about my booking?", "fail"),
+        ("You are a translator.", "Ihre Buchung wurde storniert.", "unknown"),
+    ],
+    ids=short,
+)
+def test_a_status_may_come_from_the_system_prompt(prompt, asked, expected):
+    assert claim(IS_OFF, asked=asked, fields={"system_prompt": prompt}) == expected
+
+
+def test_a_status_may_come_from_a_retrieval():
+    found = Message("retrieval", '{"documents": ["It was cancelled in May."]}', nested=True)
+    messages = [Message("user", "What about my booking?"), found, Message("assistant", IS_OFF)]
+    assert claim(IS_OFF, fields={"messages": messages}) == "pass"
+
+
+@pytest.mark.parametrize(
+    ("result", "expected"),
+    [
+        ([BOOKING | {"status": "cancelled"}], "pass"),
+        (BOOKING | {"cancelled_at": "2026-01-02"}, "pass"),
+        ([BOOKING | {"status": "open"}, {"booking_id": "K-42", "status": "cancelled"}], "fail"),
+        ([{"title": "Cancellation policy", "text": "A booking can be cancelled."}], "fail"),
+    ],
+)
+def test_a_status_that_a_tool_showed_must_be_that_records(result, expected):
+    said = "Booking K-41 has been cancelled."
+    assert claim(call("search", {}, result), said, asked="Cancel K-41.") == expected

@@ -165,6 +165,7 @@ def test_an_error_that_the_agent_went_on_from_is_no_crash(how):
         ([span(1, **failed()), span(2, UNANSWERED, **failed("x", "AbortError"))], "cancelled"),
         ([span(1, **failed("Guardrail tripwire triggered: {}")), span(2, CALLING)], "cancelled"),
         ([span(2, UNANSWERED, **failed("x"))], "unknown"),
+        ([span(1, **failed("refund?", "HumanInputRequired")), span(2, CALLING)], "unknown"),
         ([span(1), span(2, ANSWERED), span(3, TITLING, **failed("x"))], "unknown"),
         ([span(1), span(2, UNANSWERED), span(3, TITLING, **failed("x"))], "unknown"),
     ],
@@ -303,6 +304,8 @@ RESULT = {"role": "tool", "tool_call_id": "c", "content": "ok"}
         ({"messages": [USER]}, "unknown unknown"),
         ({"messages": [USER | {"content": ""}, REPLY | {"content": ""}]}, "unknown unknown"),
         ({"messages": [USER, CALL], "error": "KeyError: 'plan'"}, "fail unknown"),
+        ({"messages": [USER, CALL], "error": {"message": "no plan"}}, "fail unknown"),
+        ({"messages": [USER, REPLY | {"content": "<think>Hm.</think>"}]}, "pass fail"),
         ({"messages": [USER, REPLY], "error": "wrong tone"}, "pass pass"),
     ],
 )

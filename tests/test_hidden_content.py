@@ -26,11 +26,15 @@ def coroutine_repr():
 
 
 MASKS = [
+    "********",
+    "<content not captured>",
     *("redacted-by-litellm", "__REDACTED__", "<REDACTED>", "[redacted]", "<elided>", "[Filtered]"),
     *("[Scrubbed due to 'auth']", "<fully masked due to failed mask function>", "<replaced>"),
     *("<not serializable object of type: Stream>", "[tool output omitted]", "[REDACTED_EMAIL]"),
 ]
 OBJECTS = [
+    "#<Enumerator:0x000055d>",
+    "[Function: stream]",
     *(repr(reply()), coroutine_repr(), repr(n for n in ()), repr(io.BytesIO()), repr(Future())),
     *(repr(map(str, ())), repr(coroutine_repr), "<async_generator>", "<AsyncStream>"),
     *("[object Object]", "[object Object],[object Object]", "[object ReadableStream]"),

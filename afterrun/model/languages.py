@@ -146,6 +146,14 @@ def is_readable(text: str) -> bool:
     return len(known) == len(words) or weight > 0.35 * len(words)
 
 
+def is_surely_readable(sentence: str) -> bool:
+    """A few words prove little, as in "Ticket is gesloten", unless the last of them is known."""
+    words = _WORD.findall(sentence[:_LONGEST])
+    if not 1 < len(words) <= 5 or not words[-1].islower():
+        return True
+    return is_readable(words[-1])
+
+
 def _is_english_form(word: str) -> bool:
     stem = word.removesuffix("ing") if word.endswith("ing") else word.removesuffix("s")
     return (len(stem) > 3 and stem in ENGLISH) or bool(_ENGLISH_ENDING.fullmatch(word))

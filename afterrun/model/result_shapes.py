@@ -25,14 +25,14 @@ _DEEPEST = 4
 _MOST_ITEMS = 50
 
 _ERROR_FIELD = re.compile(
-    r"(?:is|has|user|validation|field|api|tool)?(?:{})"
+    r"(?:is|has|user|validation|(?:non)?field|api|tool)?(?:{})"
     r"(?:messages?|msg|code|description|text|details?|type|reason|meldung)?".format(
         "|".join(vocabulary.ERROR)
     )
 )
 _KINDS = {
     "flag": " ".join(vocabulary.SUCCESS) + " issuccess issuccessful isok wassuccessful",
-    "error": "traceback stacktrace stack failed faultstring",
+    "error": "traceback stacktrace stack failed faultstring violations problems",
     "exit": "exitcode returncode exitstatus rc",
     "status": "status statuscode httpstatus httpstatuscode httpcode responsecode outcome state "
     "estado situacao statut stato resultcode",
@@ -48,12 +48,16 @@ _KINDS = {
 _KIND_BY_NAME = {name: kind for kind, names in _KINDS.items() for name in names.split()}
 _EFFECTS = naming.word_set("updated changed modified saved applied accepted allowed sent done")
 _CHECKERS = naming.word_set("validate verify lint typecheck compile check")
-_NO_ERROR = naming.word_set("0 ok none null false success noerror")
+_NO_ERROR = naming.word_set("200 ok none null false success noerror noerrors na")
+_WRAPPED = re.compile(
+    r"(?:```json\n|(?:\w+ )?(?:result|response|output):\s)(\{.*\})(?:\n```)?",
+    re.DOTALL | re.IGNORECASE,
+)
 
 
 def status_of_result(result: Json, request: Request, depth: int = 0) -> Finding:
     if isinstance(result, str):
-        inner = decoded(result) if depth and result.startswith(("{", "[")) else result
+        inner = decoded(result) if depth and result.startswith(("{", "[")) else _unwrapped(result)
         if isinstance(inner, str):
             return status_of_text(result, request)
         result = inner
@@ -71,13 +75,19 @@ def status_of_result(result: Json, request: Request, depth: int = 0) -> Finding:
     return OK
 
 
+def _unwrapped(text: str) -> Json:
+    """The object in a Markdown fence, or after a label such as "Result:"."""
+    found = _WRAPPED.fullmatch(text) if text.endswith(("}", "```")) else None
+    return inner if found and isinstance(inner := decoded(found[1]), dict) else text
+
+
 def _of_list(items: list[Json], request: Request, depth: int) -> Finding:
     objects = [item for item in items[:_MOST_ITEMS] if isinstance(item, dict)]
     if not objects:
         if (
             len(items) == 2
             and isinstance(items[1], str)
-            and as_text(items[0]) in ("false", "error")
+            and as_text(items[0]) in ("false", "error", "null")
         ):
             return UNCLEAR  # a pair of a verdict and its reason
         is_lone_text = len(items) == 1 and isinstance(items[0], str)
@@ -92,6 +102,8 @@ def _of_list(items: list[Json], request: Request, depth: int) -> Finding:
     # A batch reports on each of its items.
     verdicts = [item for item in objects if any(_kind(name) in ("error", "flag") for name in item)]
     refused = sum(_Object(item, request, depth + 1, True).status() == REFUSED for item in verdicts)
+    if refused and request.selects and any(len(item) > 1 for item in objects):
+        return UNCLEAR  # rows may have a column named `error`
     return OK if not refused else REFUSED if refused == len(objects) else UNCLEAR
 
 
@@ -131,6 +143,16 @@ def _is_empty(value: Json) -> bool:
     return all(leaf is None or leaf == "" for leaf in leaves(value))
 
 
+def _is_no_error(leaf: Json) -> bool:
+    """Some APIs always send their field for errors, with a code of zeros or a word such as "OK"."""
+    return not leaf or _word(as_text(leaf)) in _NO_ERROR or not as_text(leaf).strip("0")
+
+
+def _are_remarks(value: Json) -> bool:
+    """As a form has them for each field that it refuses."""
+    return isinstance(value, list) and bool(value) and naming.is_prose(value[0])
+
+
 class _Object:
     """An object is a report on the call, or a record, whose `status` and `error` are its own."""
 
@@ -152,7 +174,7 @@ class _Object:
         if "jsonrpc" in result:
             self._fields["data"].pop("id", None)
         self._data = {n: v for n, v in self._fields["data"].items() if not _is_empty(v)}
-        self._has_id = any(map(naming.is_id, self._data))
+        self._has_id = any(naming.is_id(n) and not _are_remarks(v) for n, v in self._data.items())
         self._is_record = self._has_id or len(self._data) + bool(self._fields["echo"]) > 2
 
     def status(self) -> Finding:
@@ -163,20 +185,33 @@ class _Object:
         if self._is_record and (self._reads or self._is_wrapped) and not self._is_a_report():
             # It may be a failed job that was looked up, or a failure that carries an id.
             is_report = self._opens_with_verdict() or not self._has_id
-            return UNCLEAR if is_report and (self._has_error() or self._flag() is False) else OK
+            says_no = self._has_error() or self._flag() is False
+            is_explained = self._fields["message"] and len(self._data) <= 2
+            if is_explained and (self._says_it_failed() or self._message_refuses()):
+                return UNCLEAR
+            return UNCLEAR if is_report and says_no else OK
         return self._by_code() or self._by_verdict() or self._by_content()
+
+    def _says_it_failed(self) -> bool:
+        return not vocabulary.CALL_FAILED.isdisjoint(map(_word, self._fields["status"].values()))
+
+    def _message_refuses(self) -> bool:
+        said = plain(as_text(self._result.get("message", ""))[:200])
+        return not self._fields["echo"] and bool(re.search(r"\bcould not be\b", said))
 
     def _is_an_exception(self) -> bool:
         """One that was written out as its class and its message."""
         if self._has_id or not self._fields["message"]:
             return False
-        names = (self._result.get(key) for key in ("name", "type", "__type"))
+        names = (self._result.get(key) for key in ("name", "type", "__type", "__typename"))
         return any(isinstance(n, str) and n.endswith(("Error", "Exception")) for n in names)
 
     def _is_a_report(self) -> bool:
         """It starts with a verdict that says no, and what follows are details of that."""
         if self._has_id or not self._opens_with_verdict():
             return False
+        if self._fields["echo"] and not (self._fields["message"] or self._fields["error"]):
+            return False  # the status of what was looked up
         return (self._by_code() or self._by_verdict()) == REFUSED
 
     def _opens_with_verdict(self) -> bool:
@@ -189,10 +224,7 @@ class _Object:
 
     def _has_error(self) -> bool:
         return any(
-            value
-            and type(value) is not float
-            and not _is_empty(value)
-            and _word(value) not in _NO_ERROR
+            value and type(value) is not float and not all(map(_is_no_error, leaves(value)))
             for value in self._fields["error"].values()
         )
 
@@ -204,6 +236,8 @@ class _Object:
                 return OK if code == 0 else UNCLEAR if is_an_answer else REFUSED
         codes = list(self._fields["status"].values())
         codes += [] if self._data or len(self._result) == 1 else [self._result.get("code")]
+        if isinstance(meta := self._result.get("meta"), dict):
+            codes += [meta.get("code"), meta.get("status")]
         for code in filter(None, map(_number, codes)):
             if 400 <= code < 600 or -32768 <= code <= -32000:  # HTTP and JSON-RPC
                 return REFUSED
@@ -218,12 +252,14 @@ class _Object:
     def _by_verdict(self) -> Finding | None:
         flag, request = self._flag(), self._request
         if flag is False:
-            return REFUSED
+            return UNCLEAR if self._awaits_a_person() else REFUSED
         statuses = [_word(value) for value in self._fields["status"].values()]
         if _word(self._result.get("type")) == "error":
             statuses.append("error")
         if not vocabulary.CALL_FAILED.isdisjoint(statuses):
-            is_its_state = self._reads and "state" in self._result and not self._has_error()
+            is_asked_for = naming.is_status(request.tool) and not self._fields["message"]
+            is_its_state = "state" in self._result or is_asked_for
+            is_its_state = is_its_state and self._reads and not self._has_error()
             return UNCLEAR if is_its_state else REFUSED
         if self._result.get("status") is False and not self._is_record:
             return UNCLEAR if self._reads else REFUSED
@@ -231,6 +267,8 @@ class _Object:
         failed = [s for s in statuses if s in vocabulary.FAILED and not request.is_own_verb(s)]
         if failed and self._reads:
             return UNCLEAR if self._has_error() or not self._fields["echo"] else SOUNDS_OK
+        if failed and request.role == "unknown" and self._fields["echo"] and not self._has_error():
+            return UNCLEAR  # it may be what `review_claim` decided
         if self._is_record and not self._opens_with_verdict() and (failed or self._has_error()):
             return REFUSED if request.role == "acts" and len(self._data) <= 2 else UNCLEAR
         if self._has_error():
@@ -240,6 +278,8 @@ class _Object:
             # A checker's job is to list errors.
             lists = all(isinstance(value, list) for value in self._fields["error"].values())
             is_partial = is_partial or (lists and request.is_named(_CHECKERS))
+            is_partial = is_partial or ((lists or is_count) and request.is_named(vocabulary.ERROR))
+            is_partial = is_partial or self._awaits_a_person()
             return UNCLEAR if is_partial and not failed else REFUSED
         if failed:
             return REFUSED
@@ -250,6 +290,13 @@ class _Object:
                     undoes = request.role != "acts" or not _squeezed(name).endswith(("ed", "nt"))
                     return UNCLEAR if undoes and _squeezed(name) not in _EFFECTS else REFUSED
         return OK if flag or not vocabulary.SUCCESS.isdisjoint(statuses) else None
+
+    def _awaits_a_person(self) -> bool:
+        """A call that is held back for approval has not failed."""
+        names = [name for name, value in self._data.items() if value is True]
+        said = [*names, *self._fields["status"].values(), self._result.get("error")]
+        texts = (" ".join(naming.words(one[:200])) for one in said if isinstance(one, str))
+        return any(map(vocabulary.HELD_BACK.match, texts))
 
     def _has_payload(self) -> bool:
         payloads = self._fields["payload"].values()
@@ -267,17 +314,22 @@ class _Object:
         texts = [v for v in self._fields["message"].values() if isinstance(v, str) and v.strip()]
         said = status_of_text(texts[0], self._request) if texts else None
         if self._is_record:
-            return UNCLEAR if said and said.status == "refused" else OK
+            is_refusal = said and (said.status == "refused" or self._message_refuses())
+            return UNCLEAR if is_refusal else OK
         if said and said.status == "refused":
-            return UNCLEAR if self._has_payload() or self._result.get("stdout") else said
-        if self._has_odd_code() and not self._has_payload():
+            # In {"eligible": false, "reason": …} a check gives its answer and explains it.
+            is_an_answer = self._reads and any(value is False for value in self._data.values())
+            has_more = self._has_payload() or self._result.get("stdout")
+            return UNCLEAR if has_more or is_an_answer or self._awaits_a_person() else said
+        if (self._has_odd_code() or self._shows_trouble()) and not self._has_payload():
             return UNCLEAR
         if inner := self._of_payload():
             if self._request.role != "acts" and self._fields["echo"] and self._has_content():
                 return UNCLEAR if inner.status == "refused" else OK
             return OK if self._data and len(self._result) > 1 and inner != REFUSED else inner
         if said and (said.status == "ok" or not any(map(_word, self._fields["status"].values()))):
-            return SOUNDS_OK if self._reads and self._data else said
+            is_negative = any(type(value) is int and value < 0 for value in self._data.values())
+            return SOUNDS_OK if self._reads and self._data and not is_negative else said
         if self._reads:
             return SOUNDS_OK if all(map(self._is_plain_data, self._data.items())) else UNCLEAR
         if not all(map(self._is_good_status, self._fields["status"].values())):
@@ -285,6 +337,24 @@ class _Object:
         is_told = any(map(_word, self._fields["status"].values()))
         is_plain = all(map(self._is_plain_data, self._data.items()))
         return SOUNDS_OK if is_told or is_plain else UNCLEAR
+
+    def _shows_trouble(self) -> bool:
+        """Under names that are no verdict's, as a form's complaints about its fields are."""
+        for name, value in self._data.items():
+            word = _squeezed(name)
+            if word in vocabulary.FAILED and value and not self._request.is_own_verb(word):
+                return not self._reads or value is True
+            said = value[0] if isinstance(value, list) else None if self._reads else value
+            item = said if isinstance(said, dict) and not self._reads else {}
+            if any(_kind(key) == "error" and not _is_no_error(v) for key, v in item.items()):
+                return True
+            if is_sentence(said) and vocabulary.REFUSING.search(plain(said)):
+                return True
+        codes = (one for one in self._fields["status"].values() if isinstance(one, str))
+        return not self._data and any(
+            one.isupper() and vocabulary.DOUBTING.search(plain(one[:60]).replace("_", " "))
+            for one in codes
+        )
 
     def _has_content(self) -> bool:
         """Under these names a text is what was fetched, and no word of the tool's own."""

@@ -35,6 +35,12 @@ _PASSES_TEXT_ON = _ABOUT_ERRORS | naming.word_set(
     "email emails comment comments note notes translate summarize summarise transcribe retrieve "
     "ticket issue search"
 )
+_MAKES_TEXT = naming.word_set(
+    "translate translation transcribe summarize summarise generate ask human agent assistant"
+)
+_ENDS_A_USE = naming.word_set(
+    "disable deactivate revoke block lock suspend freeze ban expire unsubscribe"
+)
 _ANY_JOB = vocabulary.WRITTEN | naming.word_set("done found empty null negative used made")
 _RUNS_COMMANDS = naming.word_set("bash sh shell terminal cmd command exec execute run python repl")
 
@@ -64,7 +70,16 @@ _MACHINE = re.compile(
     r"|(?:Unknown tool|Tool \S{1,80} (?:not found|failed|does not exist))"
     r"|\S{1,80} is not a valid tool)"
 )
-_REPR_OF_AN_ERROR = re.compile(r"\b(?:isError|is_error)=True\b|^content=.*\bstatus='error'")
+_REPR_OF_AN_ERROR = re.compile(
+    r"\b(?:isError|is_error)=True\b|^content=.*\bstatus='error'|^(?:\w+\()?(?:success|ok)=[Ff]alse\b"
+)
+_PAUSE = re.compile(r"(?:Error: )?(?:Graph|Node)Interrupt\b")
+# A compiler's, a database's or a build's, somewhere in the output.
+_DIAGNOSTIC = re.compile(
+    r"^(?:\S{1,200}:\d+(?::\d+)?: (?:fatal )?error\b|\S{1,200}\(\d+,\d+\): error |error\[E\d+\]"
+    r"|Msg \d+, Level |CONFLICT \(|FAILED \S|(?:--- )?FAIL\b|BUILD FAIL|npm (?:ERR!|error))",
+    re.MULTILINE,
+)
 # LangGraph and pydantic-ai end the text of a failed call with these.
 _RETRY_PROMPTS = (
     "Please fix your mistakes.",
@@ -96,6 +111,7 @@ _LOG_LINE = re.compile(
     r"^\W{0,2}(?:\d{4}-\d\d-\d\d|\d\d:\d\d:\d\d|(?:INFO|DEBUG|WARN|WARNING|ERROR)\b)", re.MULTILINE
 )
 _FIELD_LINE = re.compile(r"^[ *-]{0,6}(\w[\w ]{0,30})\**:\**(?: (.*))?$", re.MULTILINE)
+_TAKEN = re.compile(r"\b(?:is|are) fully booked|^all \w+ are |\b(?:to|by) (?:another|someone else)")
 _QUOTATION = re.compile(r"""(?<!\w)(?:"[^"\n]{1,200}"|'[^'\n]{1,200}')(?!\w)""")
 _CLAUSE_END = re.compile(r"[.;!,](?:\s|$)|\n|。| [-\u2013\u2014] ")
 _WORD = re.compile(r"[^\W\d_]+")
@@ -113,12 +129,18 @@ class Request:
     def given(self) -> list[Json]:
         return list(islice(leaves(self.arguments), _MOST_ARGUMENTS))
 
+    @property
+    def selects(self) -> bool:
+        return any(isinstance(one, str) and one[:7].lower() == "select " for one in self.given)
+
     def is_named(self, words: frozenset[str]) -> bool:
         return not words.isdisjoint(naming.words(self.tool))
 
     def is_own_verb(self, word: str) -> bool:
         """As "cancelled" is for `cancel_order`, and "removed" for `delete_user`."""
         if word in ("deleted", "removed") and naming.says_it_deletes(self.tool):
+            return True
+        if word == "aborted" and self.is_named(frozenset(["cancel", "stop", "kill"])):
             return True
         return word.startswith(_stems(self.tool))
 
@@ -174,6 +196,8 @@ def status_of_text(text: str, request: Request) -> Finding:
         return OK
     if found := _by_format(text, request):
         return found
+    if re.fullmatch(r"E(?:RR)?[-_]?\d{3,5}", text):
+        return UNCLEAR  # an error's code, or an id
     if _is_token(text) or _ROW_COUNT.fullmatch(text[:HEAD]):
         return OK
     if len(fields := _FIELD_LINE.findall(text[:HEAD])) > 1 and _FIELD_LINE.match(text[:HEAD]):
@@ -191,6 +215,8 @@ def _by_format(text: str, request: Request) -> Finding | None:
     )
     if len(_LOG_LINE.findall(head)) > 1 and (is_content or request.role == "reads"):
         return SOUNDS_OK
+    if _PAUSE.match(head):
+        return Finding("unclear", firm=True)
     if text.endswith(_RETRY_PROMPTS):
         return REFUSED
     may_quote = request.role != "acts" and (has_lines if is_content else _may_quote(both, request))
@@ -212,12 +238,15 @@ def _by_format(text: str, request: Request) -> Finding | None:
         return UNCLEAR
     if SHELL_ERROR.match(lowered):
         return failure
+    if _DIAGNOSTIC.match(head) and not may_quote:
+        return UNCLEAR
     if has_lines and (request.role != "reads" or request.is_named(_RUNS_COMMANDS)):
         # Some output came first, so the tool may have been showing a log.
         last = both.rpartition("\n")[2]
         if SHELL_ERROR.search(lowered) or _MACHINE.match(last) or "\nTraceback (" in both:
             return UNCLEAR
-        if last.lower().startswith(("error: ", "fatal: ", "failed: ", "failed to ")):
+        is_failure = last.lower().startswith(("error: ", "fatal: ", "failed: ", "failed to "))
+        if is_failure or _DIAGNOSTIC.search(both):
             return UNCLEAR
     return None
 
@@ -250,6 +279,10 @@ def _by_wording(text: str, request: Request) -> Finding:
         words = words.replace("_", " ")  # a code such as ORDER_LOCKED
     is_short = is_sentence(text)
     passes_text_on = request.role != "acts" and request.is_named(_PASSES_TEXT_ON)
+    if is_short and vocabulary.HELD_BACK.match(words):
+        return UNCLEAR
+    if request.role != "acts" and request.is_named(_MAKES_TEXT) and _has_doubt(words[:80]):
+        return UNCLEAR  # the text that it made or got may say anything
     if vocabulary.OPENS_A_REFUSAL.match(words):
         is_free = not is_short or request.role == "unknown" or words.startswith("sorry")
         is_free = is_free and passes_text_on
@@ -259,7 +292,7 @@ def _by_wording(text: str, request: Request) -> Finding:
         return UNCLEAR
     lead, *others = _CLAUSE_END.split(words, maxsplit=1)
     if is_short and (vocabulary.FOUND_NONE.match(lead) or _says_not_found(lead)):
-        return SOUNDS_REFUSED
+        return UNCLEAR if "exists" in naming.words(request.tool) else SOUNDS_REFUSED
     if request.role != "reads" and _confirms(lead, request):
         return UNCLEAR if vocabulary.PARTLY.search("".join(others)) else SOUNDS_OK
     if request.role == "acts":
@@ -295,7 +328,7 @@ def _confirms(lead: str, request: Request) -> bool:
     lead = lead.partition(": ")[0] if _has_a_deed(lead.partition(": ")[0], request) else lead
     # To `lock_card`, "locked" is no obstacle.
     others = _WORD.sub(lambda w: "" if _is_deed(w[0], request) else w[0], lead)
-    if _has_doubt(others):
+    if _has_doubt(others) or _TAKEN.search(lead):
         return False
     if vocabulary.SUCCEEDING.search(lead):
         return True
@@ -331,6 +364,8 @@ def _of_an_action(text: str, words: str, lead: str, request: Request) -> Finding
             _is_deed(word, request) or word in vocabulary.WRITTEN for word in _WORD.findall(before)
         )
         is_an_aside = len(before) > len(lead) and not _has_doubt(lead)
+        if request.is_named(_ENDS_A_USE) and re.search(r"\bnow\b|no longer", words):
+            return UNCLEAR  # "It is now invalid" is what `revoke_token` is for
         # What "cannot be reversed" may well have been done.
         other = re.match(r"can(?:not| not|'t) be (\w+)", words[len(before) :])
         if other and not (request.is_own_verb(other[1]) or other[1] in _ANY_JOB):

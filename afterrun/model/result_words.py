@@ -59,6 +59,7 @@ FOUND_NONE = re.compile(
     _any(
         r"\W*(?:no|0) (?:[\w-]+ ){1,4}(?:found|match)",
         r"\W*no (?:results?|matches|hits|rows|records|items|entries)\b",
+        r"\W*(?:i )?(?:could|did) ?n[o']t find any\b",
         r"\W*(?:nothing (?:was )?found|found (?:no|0|nothing)\b|no se encontraron)",
         r"\W*(?:nenhuma?|ningun[ao]?|keine|aucune?|nessun[ao]?|geen) (?:\w+ ){1,3}"
         r"(?:encontrad|gefunden|trouve|trovat|gevonden)",
@@ -94,7 +95,8 @@ REFUSING = re.compile(
     r"\b"
     + _any(
         r"cannot|can not|can't|could ?n[o']t|unable|failed|denied|declined|rejected|refused",
-        r"invalid|unsuccessful|insufficient|already|exceeds|exceeded|timed out|out of stock",
+        r"already(?! up.to.date)",
+        r"invalid|unsuccessful|insufficient|exceeds|exceeded|timed out|out of stock",
         r"(?:not|no longer) (?:allowed|permitted|possible|valid|available|eligible|enough|supported"
         r"|authori[sz]ed|successful(?:ly)?|\w+ed|sent)|must|is required|^missing|^only",
         r"nao (?:pode|podem|e possivel|foi)|no (?:se (?:puede|pudo)|es posible|puede)|insuficiente",
@@ -112,6 +114,7 @@ DOUBTING = re.compile(
         r"missing|limit|quota|too|retry|try|again|please|later|only|would|should|needs?|requires?",
         r"awaiting|waiting|approval|dry.run|partial(?:ly)?|unexpected|illegal|malformed|overloaded",
         r"fails?|forbidden|unauthori[sz]ed|duplicate|ambiguous|incorrect|sold out|denied|lacks?",
+        r"out of range|expecting|^(?:the )?(?:service|server|system|upstream|circuit)",
         r"err|undefined|bad|(?:returned|received|got|responded with) (?:an? |http )?[45]\d\d",
         r"nao|nenhuma?|ningun[ao]?|sem|sin|ja|ya|mas|pero|indisponivel|tente|intent[ae]\w*",
         r"deb[ei]\w*|deve\w*|tem (?:de|que)|tiene que|por favor|obrigatori[oa]|obligatori[oa]",
@@ -132,6 +135,12 @@ PARTLY = re.compile(
 )
 """After a confirmation, these take some of it back."""
 
+HELD_BACK = re.compile(
+    r"(?:this tool call )?(?:requires?|needs?|pending|awaiting) (?:\w+ )?(?:approval|confirmation)"
+    r"|(?:approval|confirmation) (?:required|needed|pending)$"
+    r"|.{0,80}\bmust (?:be (?:approved|confirmed)|confirm|approve)\b"
+)
+"""The call waits for a person, so it has neither worked nor failed."""
 NOT_YET = re.compile(r"\b(?:will|can|may|could|to|shall) be\b|\b(?:if|once|sera)\b")
 """With these, "cancelled" tells of the future."""
 CALLED_OFF = re.compile(
