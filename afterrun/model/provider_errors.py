@@ -4,6 +4,7 @@ It imports no SDK, since it also runs inside a trial's process. The names and co
 openai, anthropic, google-genai, botocore, litellm, pydantic-ai, LangChain and the HTTP clients.
 """
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -96,6 +97,7 @@ _NO_SUCH_MODEL = re.compile(
     r"\bmodels?\b.{0,120}(not found|not exist)|['\"]model: |end of its life"
 )
 _FILTERED = re.compile(r"flagged_input|content_filter|content_policy_violation")
+_BLAMES_REQUEST = re.compile(r"invalid|bad_?request|context.(length|window)|pars", re.IGNORECASE)
 _SECRET_VARIABLE = re.compile(r"KEY|TOKEN|SECRET")
 _NEXT_STEP: dict[Trouble, str] = {
     "key": "Check the key",
@@ -143,6 +145,14 @@ def trouble_in_text(text: str, is_from_model: bool = False, status: int = 0) -> 
     if "[cause]" in text:  # Node's fetch reports a failed connection as a TypeError
         classes -= _BUGS
     return _classify(_Evidence(classes, status or None, text, is_from_model))
+
+
+def trouble_in_error(error: object) -> Trouble | None:
+    """For an error that comes with a 200. It is the server's, unless it blames the request."""
+    text = json.dumps(error, default=str)
+    stated = re.search(r'"(?:code|status(?:_code)?)": "?([45]\d\d)\b', text)
+    status = int(stated[1]) if stated else 400 if _BLAMES_REQUEST.search(text) else 500
+    return trouble_in_text(text, is_from_model=True, status=status)
 
 
 def advice(trouble: Trouble, cause: str, key_variable: str | None = None) -> str:
@@ -202,6 +212,8 @@ def _evidence_in(error: BaseException) -> _Evidence:
     if type(error).__name__ == "ConnectionError":  # its subclass BrokenPipeError is local
         classes.add("ConnectError")
     packages = {kind.__module__.partition(".")[0] for kind in lineage}
+    if "urllib3" in packages and "ProtocolError" in classes:  # other libraries use the name too
+        classes.add("RemoteProtocolError")
     response, body = _attribute(error, "response"), _attribute(error, "body")
     statuses = [
         _attribute(at, key) for at in (error, response) for key in ("status_code", "status")

@@ -6,28 +6,26 @@ is a file, since the runner has to read it after it has killed the process.
 
 import json
 import os
-import re
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial, wraps
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from wrapt import register_post_import_hook
+from wrapt import register_post_import_hook, wrap_function_wrapper
 
-from afterrun.model.provider_errors import MODEL_URL, Trouble, trouble_in, trouble_in_text
+from afterrun.errors import describe
+from afterrun.model.provider_errors import MODEL_URL, Trouble, trouble_in
+from afterrun.replay.agents.reply_body import ReplyBody
 
+# These may read a stream in a way that the watch does not see.
 _STREAM_ERRORS = {
-    "botocore.exceptions": "EventStreamError",
     "litellm.exceptions": "MidStreamFallbackError",
-    "agents.exceptions": "ModelBehaviorError",
+    "google.genai.errors": "APIError",
 }
-_FINISH = re.compile(
-    rb'"(?:(?:finish|stop|done)_?reason|incomplete_details":\s*\{\s*"reason)":\s*"(\w{1,40})"',
-    re.IGNORECASE,
-)
+_END = object()
 
 
 class ModelWatch:
@@ -37,98 +35,159 @@ class ModelWatch:
         self._trouble: tuple[Trouble, str] | None = None
         self._finishes: set[str] = set()
         self._unanswered: list[float] = []
+        self._first_asked: float | None = None
+        self._abandoned: float | None = None
 
     def install(self) -> None:
-        """By inner modules, since a project may have an openai.py of its own."""
+        """By inner modules, since a project may have an httpx.py of its own."""
         for name in ("httpx", "httpx2"):
-            _on_import(f"{name}._client", "Client", self._watch_sending)
-            _on_import(f"{name}._client", "AsyncClient", self._watch_awaiting)
-        _on_import("requests.sessions", "Session", self._watch_sending)
-        _on_import("botocore.client", "BaseClient", self._watch_botocore)
-        for name in ("openai", "anthropic"):
-            _on_import(f"{name}._exceptions", "APIError", self._watch_raising)
+            _patch(f"{name}._client", "Client.send", self._sending(0, "iter_bytes"))
+            _patch(f"{name}._client", "AsyncClient.send", self._sending_async)
+        _patch("requests.sessions", "Session.send", self._sending(0, "iter_content"))
+        _patch("urllib.request", "AbstractHTTPHandler.do_open", self._sending(1, None))
+        _patch("aiohttp.client", "ClientSession._request", self._requesting_async)
+        _patch("botocore.client", "BaseClient._make_api_call", self._calling_aws)
+        _patch("aiobotocore.client", "AioBaseClient._make_api_call", self._calling_aws_async)
+        _patch("botocore.eventstream", "EventStream.__iter__", self._reading_aws)
         for module, name in _STREAM_ERRORS.items():
-            _on_import(module, name, partial(self._watch_raising, always=True))
+            _patch(module, f"{name}.__init__", self._raising)
 
-    def _watch_awaiting(self, client_class: Any) -> None:
-        send = client_class.send
+    def _sending(self, at: int, reader: str | None) -> Callable[..., Any]:
+        """The request is the argument at `at`, and `reader` the response's method for a stream."""
 
-        @wraps(send)
-        async def watched(client: Any, request: Any, **options: Any) -> Any:
-            if not _is_for_model(request):
-                return await send(client, request, **options)
+        def watched(send: Any, _: Any, args: Any, options: Any) -> Any:
+            request = args[at] if len(args) > at else options.get("request")
+            if not _is_for_model(*_aim_of(request)):
+                return send(*args, **options)
             with self._asking():
-                return self._answered(await send(client, request, **options), options)
+                response = send(*args, **options)
+                body = self._answered(response)
+                if reader is None:
+                    read = response.read
+                    response.read = lambda *size: self._whole(body, partial(read, *size))
+                elif options.get("stream"):
+                    chunks = getattr(response, reader)
+                    setattr(response, reader, lambda *a, **k: self._stream(body, chunks(*a, **k)))
+                else:
+                    self._take(body, response.content, is_last=True)
+                return response
 
-        client_class.send = watched
+        return watched
 
-    def _watch_sending(self, client_class: Any) -> None:
-        send = client_class.send
+    async def _sending_async(self, send: Any, _: Any, args: Any, options: Any) -> Any:
+        if not _is_for_model(*_aim_of(args[0] if args else options.get("request"))):
+            return await send(*args, **options)
+        with self._asking():
+            response = await send(*args, **options)
+            body = self._answered(response)
+            if options.get("stream"):
+                chunks = response.aiter_bytes
+                response.aiter_bytes = lambda *a, **k: self._stream_async(body, chunks(*a, **k))
+            else:
+                self._take(body, response.content, is_last=True)
+            return response
 
-        @wraps(send)
-        def watched(client: Any, request: Any, **options: Any) -> Any:
-            if not _is_for_model(request):
-                return send(client, request, **options)
+    async def _requesting_async(self, send: Any, _: Any, args: Any, options: Any) -> Any:
+        if len(args) < 2 or not _is_for_model(args[0], args[1]):
+            return await send(*args, **options)
+        with self._asking():
+            response = await send(*args, **options)
+            body, read = self._answered(response), response.read
+
+        async def watched() -> Any:
             with self._asking():
-                return self._answered(send(client, request, **options), options)
+                self._take(body, content := await read(), is_last=True)
+                return content
 
-        client_class.send = watched
+        response.read = watched
+        return response
 
-    def _watch_botocore(self, client_class: Any) -> None:
-        call = client_class._make_api_call
+    def _calling_aws(self, call: Any, client: Any, args: Any, options: Any) -> Any:
+        if not _is_bedrock(client):
+            return call(*args, **options)
+        with self._asking():
+            return self._answered_by_aws(call(*args, **options))
 
-        @wraps(call)
-        def watched(client: Any, *args: Any, **kwargs: Any) -> Any:
-            if not client.meta.service_model.service_name.startswith("bedrock"):
-                return call(client, *args, **kwargs)
+    async def _calling_aws_async(self, call: Any, client: Any, args: Any, options: Any) -> Any:
+        if not _is_bedrock(client):
+            return await call(*args, **options)
+        with self._asking():
+            return self._answered_by_aws(await call(*args, **options))
+
+    def _answered_by_aws(self, result: Any) -> Any:
+        self._trouble = self._abandoned = None
+        self._finishes.add(str(result.get("stopReason")))
+        for value in result.values():
+            if type(value).__name__ == "EventStream":
+                value.is_from_model = True
+        return result
+
+    def _reading_aws(self, events: Any, stream: Any, *_: Any) -> Any:
+        is_watched = getattr(stream, "is_from_model", False)
+        return self._stream(ReplyBody(200), events()) if is_watched else events()
+
+    def _raising(self, initialise: Any, error: Any, args: Any, options: Any) -> None:
+        initialise(*args, **options)
+        if found := trouble_in(error):
+            self._trouble = found
+            self._write()
+
+    def _answered(self, response: Any) -> ReplyBody:
+        body = ReplyBody(getattr(response, "status_code", None) or response.status)
+        self._trouble, self._abandoned = body.trouble, None
+        return body
+
+    def _whole(self, body: ReplyBody, read: Callable[[], Any]) -> Any:
+        with self._asking():
+            self._take(body, content := read(), is_last=True)
+            return content
+
+    def _stream(self, body: ReplyBody, chunks: Iterator[Any]) -> Iterator[Any]:
+        """An error inside a stream comes after a 200. Only the waits are the provider's time."""
+        while True:
             with self._asking():
-                result = call(client, *args, **kwargs)
-                self._trouble = None
-                self._finishes.add(str(result.get("stopReason")))
-                return result
+                chunk = next(chunks, _END)
+                self._take(body, b"" if chunk is _END else chunk, chunk is _END)
+            if chunk is _END:
+                return
+            yield chunk
 
-        client_class._make_api_call = watched
+    async def _stream_async(self, body: ReplyBody, chunks: Any) -> AsyncIterator[Any]:
+        async with aclosing(chunks):
+            while True:
+                with self._asking():
+                    chunk = await anext(chunks, _END)
+                    self._take(body, b"" if chunk is _END else chunk, chunk is _END)
+                if chunk is _END:
+                    return
+                yield chunk
 
-    def _watch_raising(self, kind: Any, always: bool = False) -> None:
-        """An error inside a stream comes after a 200, and only the SDK sees it."""
-        initialise = kind.__init__
-
-        @wraps(initialise)
-        def watched(error: Any, *args: Any, **kwargs: Any) -> None:
-            initialise(error, *args, **kwargs)
-            if always or _is_for_model(getattr(error, "request", None)):
-                self._failed(error)
-
-        kind.__init__ = watched
+    def _take(self, body: ReplyBody, chunk: object, is_last: bool) -> None:
+        before = body.trouble
+        body.add(chunk, is_last)
+        self._finishes |= body.finishes
+        if body.trouble != before:
+            self._trouble = body.trouble
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
         self._unanswered.append(started := time.time())
+        self._first_asked = self._first_asked or started
         self._write()
         try:
             yield
         except Exception as error:
-            self._failed(error)
+            if found := trouble_in(error):
+                self._trouble = found
+            elif isinstance(error, TimeoutError | ConnectionError):
+                self._trouble = "outage", describe(error)
+            raise
+        except BaseException:  # cancelled, as by the agent's own limit on time
+            if (waited := time.time() - started) > started - self._first_asked:
+                self._abandoned = waited
             raise
         finally:
             self._unanswered.remove(started)
-            self._write()
-
-    def _answered(self, response: Any, options: dict[str, Any]) -> Any:
-        self._trouble = None
-        if (status := response.status_code) >= 400:
-            body = ""
-            with suppress(Exception):  # the body of a stream is not read yet
-                body = response.text
-            if trouble := trouble_in_text(body, is_from_model=True, status=status):
-                self._trouble = trouble, f"{status} {' '.join(body[:1000].split())}".strip()
-        elif not options.get("stream") and (finish := _FINISH.search(response.content)):
-            self._finishes.add(finish[1].decode())
-        return response
-
-    def _failed(self, error: BaseException) -> None:
-        if found := trouble_in(error):
-            self._trouble = found
             self._write()
 
     def _write(self) -> None:
@@ -137,17 +196,32 @@ class ModelWatch:
                 "trouble": self._trouble,
                 "finishes": list(self._finishes),
                 "asked_at": min(self._unanswered, default=None),
+                "abandoned_after": self._abandoned,
             }
             draft = self._path.with_suffix(f".{os.getpid()}")
             draft.write_text(json.dumps(note))
             draft.replace(self._path)
 
 
-def _on_import(module: str, name: str, watch: Callable[[Any], None]) -> None:
-    """Another version of the library may lack the class, and must still load."""
-    register_post_import_hook(lambda m: watch(vars(m)[name]) if name in vars(m) else None, module)
+def _patch(module: str, method: str, wrapper: Callable[..., Any]) -> None:
+    """Another version of the library may lack the method, and must still load."""
+
+    def patch(loaded: Any) -> None:
+        with suppress(AttributeError):
+            wrap_function_wrapper(loaded, method, wrapper)
+
+    register_post_import_hook(patch, module)
 
 
-def _is_for_model(request: Any) -> bool:
-    path = str(getattr(request, "url", "")).partition("?")[0]
-    return getattr(request, "method", None) == "POST" and bool(MODEL_URL.search(path))
+def _aim_of(request: Any) -> tuple[object, object]:
+    if hasattr(request, "full_url"):  # urllib's
+        return request.get_method(), request.full_url
+    return getattr(request, "method", None), getattr(request, "url", "")
+
+
+def _is_for_model(method: object, url: object) -> bool:
+    return str(method).upper() == "POST" and bool(MODEL_URL.search(str(url).partition("?")[0]))
+
+
+def _is_bedrock(client: Any) -> bool:
+    return bool(client.meta.service_model.service_name.startswith("bedrock"))

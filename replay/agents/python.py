@@ -64,13 +64,21 @@ class PythonAgent:
             ended = self._launcher.launch(_COMMAND, stdin, url, report.exists, fork)
             model = parse_json(note.read_text()) if note.exists() else {}
             if report.exists():
-                return {**model, **parse_json(report.read_text())}
+                told = parse_json(report.read_text())
+                is_late = told["kind"] == "crashed" and told["text"].startswith("TimeoutError")
+                if is_late and (waited := model.get("abandoned_after")):
+                    model["trouble"] = _unanswered(waited)
+                return {**model, **told}
         if ended.status == LOST:
             return {"kind": "broken", "text": "the process that it was forked from ended"}
         waited = time.time() - (model.get("asked_at") or time.time())
         if ended.status is None and waited > ended.timeout / 2:
-            model["trouble"] = ["outage", f"one request had no answer for {waited:.0f} seconds"]
+            model["trouble"] = _unanswered(waited)
         return {**model, **vars(ended.as_failure())}
+
+
+def _unanswered(seconds: float) -> list[str]:
+    return ["outage", f"one request had no answer for {seconds:.0f} seconds"]
 
 
 def _known_arguments(task: Task) -> dict[str, list[str]]:
