@@ -1,17 +1,18 @@
 """Tells an id from a card or a key of the same shape, by the words that label it.
 
 A field's name, a URL's path, a column in SQL and a noun in prose all stand just before their
-value, so one reading of that text serves them all.
+value, so one reading of that text serves them all. A table's heading is read as a field's name.
 """
 
 import re
+from itertools import takewhile
 from typing import Literal
 
 from afterrun.model.naming import word_set, words
 
 Label = Literal["secret", "id", "near secret"]
 
-_BEFORE, _NEAR, _AFTER = 400, 60, 40
+_TABLE, _BEFORE, _NEAR, _AFTER = 20_000, 400, 60, 40
 _SECRETS = {
     "card": word_set(
         "card cards cardnumber cardno cardnum creditcard debitcard cc ccn ccnum ccnumber pan "
@@ -45,12 +46,16 @@ _MAY_HOLD_A_CARD = word_set("method instrument source wallet funding")
 _MAY_NUMBER_A_CARD = word_set("account acct payment billing primary full long new my the your")
 _ESCAPE = re.compile(r"\\+(?:u([0-9a-f]{4})|([nrt]))?|%[0-7][0-9A-F]")
 _TOKEN = re.compile(r"[^\W\d_]+|\d+|[.!?;}\]](?!\w)|,|(?<=[^\W\d])\n")
+_COLUMNS = re.compile(r'columns\\*": ?\[([^\[\]{}\n]{1,2000})\], ?\\*"(?:rows|data)')
+_PREFIX = re.compile(r"\b[A-Z]{2,5}-$")
 _CARD_DETAILS = re.compile(r"(?i)cv[vc]|exp(iry|iration|_?month|\W)|(?<![\d/])[01]\d/\d\d(?![\d/])")
 
 
 def label_of(text: str, start: int, end: int, kind: str) -> Label | None:
     """`kind` is what the value between `start` and `end` looks like: `card` or `key`."""
     before = _ESCAPE.sub(_unescaped, text[max(start - _BEFORE, 0) : start])
+    if column := _column_of(text, start, end):
+        before = f'"{column}": '
     label = [word for word in _label_in(before, end - start) if word not in _FILLER]
     noun = next((word for word in reversed(label) if word not in _IDS | _NUMBERED), "")
     secrets = _SECRETS[kind]
@@ -58,15 +63,40 @@ def label_of(text: str, start: int, end: int, kind: str) -> Label | None:
         return "secret"
     is_field = bool(re.search(r"""(["']\s?:|=)[\s\["']*$""", before))
     near = re.split(r"\d{4}", before[-_NEAR:])[-1]
-    is_near = not secrets.isdisjoint(words(near)) or (
-        kind == "card" and _CARD_DETAILS.search(text, end, end + _AFTER) is not None
-    )
-    if _names_an_id(label, noun, is_field) or _CJK_ID.search(before[-12:]):
+    details = _CARD_DETAILS.search(text, end, end + _AFTER) if kind == "card" else None
+    is_near = not secrets.isdisjoint(words(near)) or details is not None
+    if (
+        _names_an_id(label, noun, is_field)
+        or _CJK_ID.search(before[-12:])
+        or _PREFIX.search(before[-7:])
+    ):
         # A bare `id` beside a card's details is the card's, as is "the card on my order is …".
         is_specific = noun and (is_field or noun in _THINGS)
-        if not is_near or (is_specific and not re.search(r"\b(is|was)\W*$", near)):
+        is_the_cards = re.search(r"\b(is|was)\W*$|\b(for|on|of) \w+ \w+: $", near) or (
+            details and not is_field and not text[end : details.start()].strip(" ,")
+        )
+        if not is_near or (is_specific and not is_the_cards):
             return "id"
     return "near secret" if is_near else None
+
+
+def _column_of(text: str, start: int, end: int) -> str | None:
+    """The heading above a value that is a cell of a table."""
+    before, after = text[max(start - _TABLE, 0) : start], text[end : end + _BEFORE]
+    if columns := _COLUMNS.findall(before):  # JSON that names its columns once, above its rows
+        before = f"{columns[-1]}\n{before.rpartition('[')[2]}".replace("\\", "")
+        after = after.partition("]")[0].replace("\\", "")
+    *above, left = before.split("\n")
+    right = after.partition("\n")[0]
+    for separator in "|\t,;":
+        cells = f"{left}\0{right}".split(separator)
+        place = left.count(separator)
+        if (len(cells) > 1 or columns) and cells[place].strip(' "\r') == "\0":
+            rows = (line.split(separator) for line in reversed(above))
+            for row in takewhile(lambda row: len(row) == len(cells), rows):  # noqa: B023
+                if heading := re.fullmatch(r'[ "]*([^\W\d][^\d"]{1,40}?)[ "\r]*', row[place]):
+                    return heading[1]
+    return None
 
 
 def _names_an_id(label: list[str], noun: str, is_field: bool) -> bool:

@@ -81,11 +81,11 @@ def _card_odds(text: str) -> Odds:
 
 def _key_odds(text: str) -> Odds:
     """Shops also begin their SKUs with `sk-`."""
-    if not text.startswith(("sk-", "sk_")) or _VENDORS_SK.match(text):
-        return "sure"
     longest = max(map(len, re.findall("[A-Za-z0-9]+", text)))
-    if longest >= 32:
+    if not text.startswith(("sk-", "sk_")) or longest >= 32:
         return "sure"
+    if _VENDORS_SK.match(text):  # but `sk-ant-killer-spray-500ML` is words
+        return "sure" if longest >= 10 else "likely"
     is_mixed = len(re.findall(r"[a-z]\d*[A-Z]", text)) > 1
     return "likely" if is_mixed or (longest >= 20 and not text[3:].isdecimal()) else "unlikely"
 
@@ -193,7 +193,11 @@ CARDS = Finder(
 )
 EMAILS = Finder(
     "email",
-    re.compile(r"(?<![\w.+%-])[\w.+%-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63}){0,5}\.[^\W\d_]{2,24}"),
+    re.compile(
+        # Neither a repository, as `git@github.com` is, nor an image such as `logo@2x.png`.
+        r"(?<![\w.+%-])(?!git@)[\w.+%-]{1,64}@(?!\dx\.)[\w-]{1,63}(?:\.[\w-]{1,63}){0,5}"
+        r"\.[^\W\d_]{2,24}"
+    ),
     "@|u0040",
     str.lower,
 )

@@ -33,6 +33,12 @@ def card_like(size, count=60):
         *('{"paid_with": "card", "customer_id": N}', "{'imei': 'N'}", "GET /v2/invoices/N"),
         *("select * from t where ref = N", "- **Tracking number:** N", "tweet_ids:\n- N\n- N"),
         *("Refund order #N to my card.", "O número do pedido é N", "Bestellnummer N", "订单号N"),
+        *(
+            "status,order_id\nlate,7\nsent,N",
+            "| Ticket | State |\n|--|--|\n| N | open |",
+            "inv. AB-N",
+        ),
+        '{"columns": ["total", "order_id"], "rows": [[3, 7], [4, N]]}',
     ],
 )
 @pytest.mark.parametrize("size", [15, 16, 18, 19])
@@ -49,6 +55,7 @@ def test_a_number_that_is_called_an_id_is_kept(written, size):
         *('{"card": {"id": "N"}}', '{"id": "N", "cvv": "123"}', '{"payment_method_id": "N"}'),
         *("Pay the order with N", "The card on my order is N", "Thanks for the order. N"),
         *("About my order\nN", "order 1234, N", "For your reference: N", "meu cartão é N"),
+        *("card for this order: N", "order N 12/28 cvv 123", "order_id,card\n7,N", "CC-N"),
     ],
 )
 def test_a_card_is_hidden_unless_it_is_called_an_id(written):
@@ -74,6 +81,7 @@ def test_a_label_holds_for_the_bare_number_elsewhere():
         *("sk-TSHIRT-RED-XL-2024", "sk-8f3a9c2e1b7d4f60", "sk-12345678901234567890"),
         *("sk-airmax90-blk-eu42-w", "sk_A1B2C3D4E5F6G7H8", "sk-test-kit-covid19-25pk"),
         *({"sku": "sk-9F8E7D6C5B4A39281706F5E4"}, {"product_id": "sk-BlueWidgetXL-2024a"}),
+        {"sku": "sk-ant-killer-spray-500ML-3pack"},
     ],
 )
 def test_a_sku_is_no_key(sku):
