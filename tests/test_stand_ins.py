@@ -13,6 +13,7 @@ from stdnum.it import codicefiscale
 from stdnum.us import ssn
 
 import afterrun
+from afterrun.replay.promotion.fields import About
 from afterrun.replay.promotion.lexicon import lexicon
 from afterrun.replay.promotion.personal import Anonymiser, stand_ins_of_id
 from helpers import call, conversation, request, trace_id
@@ -60,6 +61,22 @@ def anonymised(data, key=b"key"):
         (["Your name and date of birth?", "Zorbek Vantol, 27 March 1984"], "Zorbek Vantol 27"),
         ("Send 50 to Zorbek Vantol and Nguyen Van Minh.", "Zorbek Vantol Nguyen Minh"),
         ({"user_id": "mia_li_3668", "said": "Thank you, Mia."}, "mia_ _li_ Mia"),
+        ({"balances": {"John Smith": 4, "536-90-4399": 2}}, "John Smith 4399"),
+        (
+            [{"label": "Date of birth", "value": "1977-08-25"}, {"SSN__c": "536904399"}],
+            "08-25 4399",
+        ),
+        ({"telecom": [{"system": "phone", "value": "6175550188"}]}, "5550188"),
+        ({"passenger": {"name": "QUILL/ZORBEK MR", "dob": "27MAR82"}}, "QUILL ZORBEK 27MAR"),
+        ({"given": "Zorbek", "surname": "Quill", "next": "Vantol Quill"}, "Zorbek Vantol"),
+        ({"landlord": "Zorbek Vantol", "bank": {"account": "43918265"}}, "Zorbek 43918265"),
+        ({"from": "Zorbek Vantol <zv@x.io>", "body": "Hi Ruaridh, see"}, "Zorbek Vantol Ruaridh"),
+        (["Your full name? And your SSN?", "Zorbek Vantol", "536904399"], "Zorbek Vantol 4399"),
+        ("hi its dana whitlock, my husband greg pays", "dana whitlock greg"),
+        ({"last_name": "Кузнецова", "said": "для Кузнецовой"}, "Кузнецов"),
+        ({"full_name": "山田太郎", "said": "山田様"}, "山田"),
+        ({"full_name": "राजेश शर्मा", "said": "धन्यवाद राजेश जी"}, "राजेश शर्मा"),
+        ("Via dei Condotti 22, C/ Gran Vía 45, ABCPS1234K", "Condotti Gran ABCPS"),
     ],
 )
 def test_a_personal_value_is_found(data, personal):
@@ -85,6 +102,12 @@ def test_a_personal_value_is_found(data, personal):
         "Fly from Austin to Los Angeles via Charlotte on May 20, 2024.",
         "Mark as read. Max Retries, 2 Hard Drive, Customer Service, Guest List. Hi Team.",
         "- name: build\n  run: make\n\nAddress: please confirm it",
+        "interface U {\n  firstName: string;\n}\nu = { firstName: form.firstName, a: 1 }",
+        'labels = { firstName: "First name", lastName: "Last Name" }; last_name = Column',
+        "git clone git@github.com:acme/api.git; cp logo@2x.png out",
+        {"name": "apollo", "address": "10.0.4.17:8443"},
+        "<Insured><Dob>?</Dob></Insured><Product><Name>Home Secure</Name></Product>",
+        {"books": [{"title": "Jane Eyre"}], "dishes": [{"name": "Bloody Mary"}]},
     ],
 )
 def test_what_is_not_personal_stays(data):
@@ -135,6 +158,38 @@ def test_a_number_keeps_its_shape_and_a_right_checksum(field, value, scheme):
         assert made[field] != value and shape(made[field]) == shape(value)
         assert scheme.is_valid(made[field])
         assert made["said"] == "it is " + re.sub(r"\W", "", made[field]).lower()
+
+
+@pytest.mark.parametrize("whole", [{}, {"ssn": "536-90-4399"}])
+def test_the_last_four_digits_agree_everywhere(whole):
+    said = ["The last four of my social are {}.", "{}", "***-**-{}"]
+    made = anonymised([whole | {"ssn_last4": "4399"}, *(one.format(4399) for one in said)])
+    end = made[0]["ssn_last4"]
+    assert end != "4399" and made[1:] == [one.format(end) for one in said]
+    assert made[0].get("ssn", end).endswith(end)
+
+
+def test_a_birthday_that_was_misread_is_misread_in_the_same_way():
+    made = anonymised([{"dob": "1988-11-02"}, {"dob": "1988-02-11"}, "I was born 11/02/1988."])
+    right, wrong = (date.fromisoformat(one["dob"]) for one in made[:2])
+    assert right != wrong and "11/02" not in made[2]
+    assert made[2] == f"I was born {right:%m/%d/%Y}." == f"I was born {wrong:%d/%m/%Y}."
+
+
+@pytest.mark.parametrize(
+    ("tool", "more", "stays"),
+    [
+        ("search_docs", "", True),
+        ("search_docs", " Call her on +1 415 555 0132.", False),
+        ("search_tickets", "", False),
+        ("wikipedia", " She was born on 7 November 1967.", True),
+    ],
+)
+def test_a_name_in_a_public_passage_stays(tool, more, stays):
+    passage, answer = f"Radium was first found by Marie Curie in 1898.{more}", "Marie Curie did."
+    anonymiser = Anonymiser(b"key", [], [], [About(tool, passage), answer])
+    assert (anonymiser.value([passage, answer]) == [passage, answer]) is stays
+    assert ("Curie" in anonymiser.value(answer)) is stays
 
 
 def test_a_mistyped_iban_stays_invalid():

@@ -6,11 +6,12 @@ from itertools import groupby
 from typing import NamedTuple
 
 from afterrun.model.naming import word_set
-from afterrun.replay.promotion.lexicon import PARTICLES, folded, is_unspaced
+from afterrun.replay.promotion.lexicon import PARTICLES, TOKEN, folded, is_unspaced
 
 _AFTER_NAME = (
     "street st avenue ave road rd boulevard blvd lane ln drive dr court ct way place pl terrace "
-    "close crescent circle parkway pkwy highway hwy trail square gardens grove mews row alley"
+    "close crescent circle parkway pkwy highway hwy trail square gardens grove mews row alley "
+    "loop bend"
 )
 _BEFORE_NAME = (
     "rua avenida av avda alameda travessa praça estrada calle paseo plaza carrera camino rue "
@@ -47,6 +48,7 @@ _STREET = re.compile(
             rf"\b(?:{_NAME} ){{1,2}}(?=[A-Z]){_one_of(_BEFORE_NUMBER)}\.? {_NUMBER}",
             rf"\b{_CAPITAL}[\w-]{{2,40}}{_one_of(_JOINED)}\.? ?{_NUMBER}",
             rf"\b(?!via ){_one_of(_BEFORE_NAME)}\.? {_NAMES},? ?(?:{_NUMBER_SIGN})?{_NUMBER}",
+            rf"(?<![\w/])[Cc]/ ?{_NAMES},? ?{_NUMBER}",
             rf"{_STARTS}{_NUMBER},? (?!via ){_one_of(_BEFORE_NAME)} {_NAMES}",
             rf"{_STARTS}{_NUMBER} {_NAMES}(?=,? {_one_of(_UNIT)}\b)",
             r"(?i:\bP\.? ?O\.? Box \d{1,6})",
@@ -68,7 +70,6 @@ _LABELLED_POSTCODE = re.compile(
     r"(?i:\b(?:zip|post(?:al)?|cep|plz|c[oó]d(?:e|igo) postal)(?:[ _]?code)?(?: is| é| es| ist)?)"
     rf"\W{{1,6}}({_POSTCODE}|\d{{4}})\b"
 )
-_TOKEN = re.compile(r"[^\W\d_]+|\d+")
 
 
 class Token(NamedTuple):
@@ -112,7 +113,7 @@ def parts_of(address: str) -> Iterator[tuple[str, str]]:
 
 
 def tokens_in(text: str) -> Iterator[Token]:
-    for match in _TOKEN.finditer(folded(text)):
+    for match in TOKEN.finditer(folded(text)):
         word, (start, end) = match[0], match.span()
         if word in _TYPES:
             yield Token(start, end, "", "type")

@@ -19,6 +19,9 @@ _MONTHS = {
     "it": "gennaio febbraio marzo aprile maggio giugno luglio agosto settembre ottobre novembre "
     "dicembre",
     "nl": "januari februari maart april mei juni juli augustus september oktober november december",
+    "pl": "stycznia lutego marca kwietnia maja czerwca lipca sierpnia września października "
+    "listopada grudnia",
+    "sv": "januari februari mars april maj juni juli augusti september oktober november december",
     "ru": "января февраля марта апреля мая июня июля августа сентября октября ноября декабря",
 }
 _NAMES = {language: names.split() for language, names in _MONTHS.items()}
@@ -36,13 +39,14 @@ _FORMS = [
         rf"{_YEAR}(?P<m>\d\d)(?P<d>\d\d)",
         r"(?P<d>\d\d?)[-/.](?P<m>\d\d?)[-/.](?P<y>(?:19|20)?\d\d)",
         r"(?P<m>\d\d?)[-/](?P<d>\d\d?)[-/](?P<y>(?:19|20)?\d\d)",
+        rf"{_DAY}(?P<gap>[-/]?){_MONTH}(?P=gap)(?P<y>(?:19|20)?\d\d)",  # as on a ticket
         rf"{_DAY}(?:er|º|\.)?[ -]?(?:of |de )?{_MONTH}(?:,?[ -]?(?:de |del |of )?{_YEAR})?",
         rf"{_MONTH} (?:the )?{_DAY}(?:,? (?:of )?{_YEAR})?",
     )
 ]
 BIRTH = re.compile(
     r"(?<![a-z])(born|birth|bday|d\.?o\.?b\b|nasc[ie]|naci[dmo]|naci\b|naissance|nee? le|nat[oa] il"
-    r"|gebor|gebur|geb\.|geboorte|urodz|рожд|родил)|出生|生日|生年月日|생년월일"
+    r"|gebor|gebur|geb[._]|geboorte|urodz|dogum|fodd|fodsel|fodelse|рожд|родил)|出生|生日|生年月日|생년월일"
 )
 
 
@@ -72,7 +76,7 @@ class Written:
         new = {"d": f"{day.day:0{width}}", "m": month, "th": _ordinal(day.day)}
         new["y"] = str(day.year)[-len(parts["y"] or "") :]
         pieces, done = [], match.start()
-        for name in sorted((name for name in parts if parts[name]), key=match.start):
+        for name in sorted((name for name in new if parts.get(name)), key=match.start):
             old = text[match.start(name) : match.end(name)]
             case = str.upper if old.isupper() else str.title if old.istitle() else str
             pieces += [text[done : match.start(name)], case(new[name])]

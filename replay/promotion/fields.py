@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from afterrun.model import naming
 from afterrun.model.values import Json, as_text, decoded
 from afterrun.replay.promotion import birthdays, identifiers, prose, text_fields
-from afterrun.replay.promotion.lexicon import WORD, folded, is_unspaced, lexicon
+from afterrun.replay.promotion.lexicon import PEOPLE, WORD, folded, is_unspaced, lexicon
 
 Place = tuple[str, ...]
 """The keys that lead to a value."""
@@ -29,7 +29,7 @@ _NAME_PART = re.compile(
     r"(^|_)((first|last|middle|given|family|maiden|sur|fore|full|nick|[fl])_?names?|(vor|nach|zu"
     r"|familien|geburts)name|prenoms?|nom_(de_famille|complet)|sobrenome|apellidos?(_\w+)?|cognome"
     r"|(nome|nombre)_completo|(voor|achter)naam|imie|nazwisko|(for|efter|etter)na[mv]n|soyad"
-    r"|имя|фамилия|отчество|фио|姓名?|名|氏名|성명|name_(first|last|middle|given|family|full))$"
+    r"|имя|фамилия|отчество|фио|姓名?|名|氏名|성명|고객명|name_(first|last|middle|given|family|full))$"
 )
 _STREET = re.compile(
     r"(^|_)(street(_?name|_?address)?|addr(ess(es)?)?(_?lines?|_full|_formatted)?|stra(ss|ß)e"
@@ -38,6 +38,8 @@ _STREET = re.compile(
 )
 _NO_STREET = naming.word_set("ip mac email mail wallet server host web memory contract remote bind")
 _HOUSE = naming.word_set("number numero no nr hausnummer huisnummer apt apartment unit suite flat")
+_ITS_NUMBER = {"", "num", "id", "value", "code", "full", "c", *_HOUSE}  # Salesforce appends `__c`
+_BANK = naming.word_set("bank sort routing bsb bic swift")
 _POSTCODE = re.compile(
     r"(^|_)(zip(_?code)?|post(al)?_?code|postal|plz|postleitzahl|cep|邮编|郵便番号|индекс)$"
 )
@@ -50,19 +52,22 @@ _PEOPLE = naming.word_set(
     "customer user client patient member employee contact person people guest passenger student "
     "candidate lead sender recipient requester cliente usuario paciente"
 )
-_ROLES = _PEOPLE | naming.word_set(
+_ROLES = naming.word_set(
     "cust holder cardholder owner author assignee reporter manager buyer payee payer beneficiary "
-    "applicant tenant driver traveler traveller attendee participant subscriber spouse guardian "
-    "dependent parent child doctor physician insured policyholder profile staff titular kunde "
-    "kunden mitarbeiter inhaber kontoinhaber empfanger utilisateur passageiro pasajero klant "
-    "destinatario клиент 客户"
-)
+    "applicant driver traveller attendee participant subscriber guardian dependent parent child "
+    "doctor physician insured policyholder profile staff titular kunde kunden mitarbeiter inhaber "
+    "kontoinhaber empfanger empfaenger utilisateur passageiro pasajero klant destinatario клиент "
+    "客户"
+).union(_PEOPLE, PEOPLE)
 # Programs have these too.
-_MAYBE_NO_PERSON = naming.word_set("parent child driver tenant profile client user manager owner")
+_MAYBE_NO_PERSON = naming.word_set(
+    "parent child driver tenant profile client user manager owner partner"
+)
 _THINGS = naming.word_set(
     "product item sku variant article catalog inventory plan brand store shop hotel restaurant "
     "warehouse branch venue office airport company business merchant organization organisation "
-    "produto producto produit produkt artikel loja tienda"
+    "medication drug model dish dishes menu recipe book track song album movie course "
+    "produto producto produit produkt artikel loja tienda catalogo plano abonnement"
 )
 _FOR_SALE = naming.word_set("price sku stock brand preco precio prix preis cuisine rating")
 _WHERE = naming.word_set("city town state province country cidade ciudad ville stadt ort brand")
@@ -70,7 +75,14 @@ _WRAPPERS = naming.word_set(
     "data body result results row rows record records response content value values node nodes "
     "edge edges attributes fields properties payload json details info entities"
 )
-_WHICH_NAME = naming.word_set("display new old real legal preferred billing shipping on card")
+_WHICH_NAME = naming.word_set(
+    "display new old real legal preferred billing shipping on card kana kanji local native en"
+)
+_BARE_PART = naming.word_set("first last middle given family ad")
+_LABELS = ("label", "name", "key", "field", "question", "system", "type")
+_FOR_EVERYONE = naming.word_set(
+    "kb knowledge wiki web faq help doc documentation manual article paper"
+)
 _KIND = naming.word_set("color colour cor status type kind category material size style")
 
 
@@ -118,9 +130,11 @@ def fields_in(
     elif isinstance(data, dict):
         for name, value in data.items():
             yield from fields_in(value, (*place, name), data, source)
+            if re.search(r"[ @]|\d\d", name):  # a mapping may be keyed by a person or an account
+                yield Field((), name, {}, source)
         if day := birthday_in_parts(data, place):
             yield Field(place, str(day), data, source)
-        for row in _rows_of(data):
+        for row in [*_rows_of(data), *_labelled(data)]:
             yield from fields_in(row, place, None, source)
     elif isinstance(data, list):
         for item in data:
@@ -159,6 +173,13 @@ def _rows_of(table: dict[str, Json]) -> Iterator[dict[str, Json]]:
         yield from (dict(zip(names, row, strict=False)) for row in rows if isinstance(row, list))
 
 
+def _labelled(entry: dict[str, Json]) -> Iterator[dict[str, Json]]:
+    """A form's answers and a record's custom fields give each name beside its value."""
+    for value in (entry[key] for key in ("value", "answer") if key in entry):
+        labels = (entry.get(key) for key in _LABELS)
+        yield from ({one: value} for one in labels if isinstance(one, str) and len(one) < 80)
+
+
 def unpacked(value: Json) -> Json:
     return decoded(value) if isinstance(value, str) and value[:1] in ("{", "[") else value
 
@@ -171,13 +192,14 @@ def kind_of(field: Field) -> Kind | None:
     name = "_".join(own)
     if birthdays.BIRTH.search(name) and any(birthdays.dates_in(text)):
         return "birthday"
-    if own[-1:] == ("last",) and identifiers.LABEL.search(name):  # as in `ssn_last4`
+    if "last" in own and identifiers.LABEL.search(name) and text.isdecimal():  # as in `ssn_last4`
         return "short"
     if identifiers.VALUE.fullmatch(text) and not naming.is_date(text):
         label = identifiers.LABEL.search(both)
         # Not `passport_expiry`, but `passport.number`.
-        is_number = label and set(both[label.end() :].split("_")) <= {"", "num", "id", *_HOUSE}
-        if is_number or name in ("sin", "nir"):
+        is_number = label and set(both[label.end() :].split("_")) <= _ITS_NUMBER
+        at_a_bank = name == "account" and not _BANK.isdisjoint(_words(*place, *field.record))
+        if is_number or at_a_bank or name in ("sin", "nir"):
             return "identifier"
     if not _WHERE.isdisjoint(own[-1:]):
         return "thing"
@@ -207,15 +229,16 @@ def _address_part(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
 
 
 def _whose_name(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
-    is_name_like = prose.is_shaped_like_a_name(text) and (
-        not field.is_in_text or not text.islower()
-    )
+    is_name_like = prose.is_shaped_like_a_name(text) and not (field.is_in_text and _is_code(text))
+    if len(own) == 1 and own[0] in _BARE_PART and _has_personal_fields(field):
+        return "name" if is_name_like and not _is_ordinary_phrase(text) else None
     if _NAME_PART.search("_".join(own)) or _NAME_PART.search("_".join(_words(*field.place[-2:]))):
         return "name" if is_name_like else None
     rest = [_singular(word) for word in own if word not in _NAME | _WHICH_NAME]
     if _NAME.isdisjoint(own):
         if rest[-1:] == ["title"] or not _THINGS.isdisjoint(rest[-1:]):
-            return "thing" if rest[-1] != "title" or _is_for_sale(field) else None
+            is_thing = rest[-1] != "title" or _is_for_sale(field) or _holder(field) in _THINGS
+            return "thing" if is_thing else None
         is_role = not _ROLES.isdisjoint(rest[-1:]) or rest[-1:] in (["by"], ["assigned", "to"])
         return "name" if is_role and is_name_like and _may_be_someone(text) else None
     holder = _holder(field)
@@ -240,7 +263,16 @@ def _whose_name(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
         return "name" if is_sure or not _is_ordinary_phrase(text) else None
     if holder in _THINGS - {"item"}:
         return "thing"
-    return "name" if is_someones and (not rest or prose.reads_as_a_name(text)) else None
+    is_likely = not rest or prose.reads_as_a_name(text) or _has_personal_fields(field)
+    return "name" if is_someones and is_likely else None
+
+
+def _is_code(text: str) -> bool:
+    """What follows `last_name:` in a program is a type, a variable or an attribute."""
+    if text.islower():
+        return not lexicon().is_name(text) or text in lexicon().words
+    is_identifier = " " not in text and (text[0].islower() or re.search(r"\w\w\.\w|Name", text))
+    return bool(is_identifier) or _is_ordinary_phrase(text)
 
 
 def _may_be_someone(text: str) -> bool:
@@ -286,8 +318,10 @@ def _has_personal_fields(field: Field) -> bool:
     for key, value in field.record.items():
         words = _words(key)
         name = "_".join(words)
-        if _is_only_a_persons(key):
+        if _is_only_a_persons(key) or (_NAME_PART.fullmatch(name) and "full" not in name):
             return True
+        if _STREET.fullmatch(name) and re.fullmatch(r"[!-~]*[\d/][!-~]*", as_text(value)):
+            continue  # of a server or a wallet
         if name in {"email", "e_mail", "email_address", *_PHONE} or _is_of_an_address(name):
             return _FOR_SALE.isdisjoint(word for key in field.record for word in _words(key))
         if words[-1:] in (("type",), ("kind",)) and as_text(value).lower() in _PEOPLE - {"user"}:
@@ -326,6 +360,18 @@ def is_ordinary(place: Place, text: str) -> bool:
     """A customer called Brown does not make `color: brown` personal, nor Mia `origin: MIA`."""
     is_kind = text.islower() and not _KIND.isdisjoint(_words(*place[-1:]))
     return is_kind or bool(place and re.fullmatch("[A-Z]{2,3}", text) and not is_name(place))
+
+
+def is_from_an_encyclopedia(field: Field) -> bool:
+    return any(word.rstrip("s").endswith("pedia") for word in _words(field.source))
+
+
+def is_for_everyone(field: Field) -> bool:
+    """Whether it comes from a manual, a wiki or the web, as opposed to a customer's records."""
+    words = [word.removesuffix("s") for word in _words(field.source)]
+    return not _FOR_EVERYONE.isdisjoint(words) and not is_about_people(
+        field.source, [*field.record]
+    )
 
 
 def looks_personal(field: str) -> bool:

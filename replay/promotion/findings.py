@@ -1,19 +1,20 @@
 """Gathers the personal values of a task, from its fields and from its prose."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import date
+from itertools import chain
 
 from afterrun.collector import sensitive
 from afterrun.model.redacted import MARK
 from afterrun.replay.promotion import addresses, birthdays, fields, identifiers, prose
 from afterrun.replay.promotion.fields import Field
 from afterrun.replay.promotion.lexicon import WORD, folded, is_unspaced, lexicon
-from afterrun.replay.promotion.spellings import Unescaped
+from afterrun.replay.promotion.spellings import Unescaped, is_long_number
 
 _YEARS_AGO = 15
-_IN_LOWER_CASE = re.compile(r"(?<= )[^\W\d_A-Z]+(?=[ ,.?!] ?)(?!\.\w)")
+_IN_PROSE = re.compile(r"(?<= )[^\W\d_]+(?=[ ,.?!] ?)(?!\.\w)")
 
 
 @dataclass
@@ -54,25 +55,26 @@ def findings_in(values: list[Field]) -> Findings:
             found.fields.add((one.place[-1], one.text))
         elif fields.is_persons_id(one.place):
             found.names.update(_names_in_a_handle(text))
-    texts = {MARK.sub("", Unescaped(one.text).text) for one in values if not one.is_in_text}
-    in_lower_case = {folded(word) for text in texts for word in _IN_LOWER_CASE.findall(text)}
-    in_prose = Findings()
+    passages = {one.text for one in values if _is_a_passage(one)}
+    texts = {one.text for one in values if not one.is_in_text} - passages
+    texts = {MARK.sub("", Unescaped(text).text) for text in texts}
+    in_lower_case = {folded(w) for text in texts for w in _IN_PROSE.findall(text) if w.islower()}
+    in_prose, listed = Findings(), set[str]()
     for text in texts - found.things:
-        in_prose.names.update(prose.names_in(text, in_lower_case))
+        for name, is_shown in prose.names_in(text, in_lower_case):
+            (in_prose.names if is_shown else listed).add(name)
         in_prose.add_address(addresses.streets_in(text))
         found.identifiers.update(identifiers.identifiers_in(text))
         if birthdays.BIRTH.search(folded(text)):
             born += _by_place(filter(birthdays.follows_birth, birthdays.dates_in(text)))
         for _, _, email in sensitive.EMAILS.find(text) if "@" in text else ():
             found.names.update(_names_in_a_handle(email.partition("@")[0]))
-    # An answer such as `7 March 1984` stands in another message than its question.
-    said = [one.text for one in values if not one.place]
-    if any(birthdays.BIRTH.search(folded(text)) for text in said):
-        long_ago = date.today().year - _YEARS_AGO
-        for text in (text for text in said if len(text) < 300):
-            born += _by_place(
-                d for d in birthdays.dates_in(text) if (d.year or long_ago) < long_ago
-            )
+    said = [one.text for one in values if not one.place and one.text not in passages]
+    born += _answered_birthdays(said)
+    _add_answers(said, found)
+    # A name that a manual or an encyclopedia gives is a subject, wherever else it stands.
+    public = "\n".join(map(folded, passages))
+    in_prose.names |= {name for name in listed if not _is_in(name, public)}
     # `Ralph Lauren` in prose is the product that a field names, and `Lincoln` the street.
     others = "\n".join(map(folded, [*found.things, *found.streets, *in_prose.streets]))
     found.names |= {name for name in in_prose.names if not _is_in(name, others)}
@@ -85,8 +87,46 @@ def findings_in(values: list[Field]) -> Findings:
     for readings in sorted(born, key=lambda r: (r[0].year is None, len(r), r[0].as_date())):
         if not any(one.is_(day) for one in readings for day in found.birthdays):
             found.birthdays.add(readings[0].as_date())
+    found.names |= {*prose.kin_of(found.names, texts - found.things, in_lower_case)}
     found.names |= _joined(found.names)
     return found
+
+
+def _is_a_passage(one: Field) -> bool:
+    """Text that is written for everyone, and holds no sign of a private person."""
+    text = one.text
+    if text.count(" ") < 6 or one.is_in_text:
+        return False
+    signs = chain(
+        sensitive.EMAILS.find(text),
+        sensitive.PHONES.find(text),
+        identifiers.identifiers_in(text),
+        addresses.streets_in(text),
+        filter(birthdays.follows_birth, birthdays.dates_in(text)),
+        (name for name, is_shown in prose.names_in(text, ()) if is_shown),
+    )
+    return fields.is_from_an_encyclopedia(one) or (fields.is_for_everyone(one) and not any(signs))
+
+
+def _answered_birthdays(said: list[str]) -> Iterator[list[birthdays.Written]]:
+    """An answer such as `7 March 1984` stands in another message than its question."""
+    if any(birthdays.BIRTH.search(folded(text)) for text in said):
+        long_ago = date.today().year - _YEARS_AGO
+        for text in (text for text in said if len(text) < 300):
+            dates = birthdays.dates_in(text)
+            yield from _by_place(one for one in dates if (one.year or long_ago) < long_ago)
+
+
+def _add_answers(said: list[str], found: Findings) -> None:
+    """So does a bare name or number."""
+    everything = folded("\n".join(said))
+    short = (text for text in said if len(text) < 100)
+    answers = {piece.strip(" .") for text in short for piece in re.split(r"[,;\n]", text)}
+    if re.search(r"\byour (\w+ )?name\b", everything):
+        found.names.update(filter(prose.could_be_nothing_else, answers - found.things))
+    if identifiers.LABEL.search(everything):
+        numbers = (one for one in answers if one in said and is_long_number(one))
+        found.identifiers.update(one for one in numbers if not any(birthdays.dates_in(one)))
 
 
 def _by_place(dates: Iterable[birthdays.Written]) -> list[list[birthdays.Written]]:

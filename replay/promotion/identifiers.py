@@ -13,6 +13,8 @@ LABEL = re.compile(
     r"|aadhaa?r|pass[ae]?porte?|reisepass|driv(er.{0,2}|ing).?licen[cs]e|steuer.?(id|nummer)"
     r"|(sozial)?versicherungsnummer|securite.?sociale|seguridad.?social|nss|nhs|mrn|medical.?record"
     r"|id.?card|iban|(account|acct).?(number|no|num)|bank.?account|kontonummer|clabe|снилс|паспорт"
+    r"|snils|nric|tfn|tax.?file|medicare|emirates.?id|identity.?(card|number)|cedula|kimlik"
+    r"|(id|licen[cs]e).?(number|no)|rekeningnummer"
     r")(?![a-z])|身份证号?码?|マイナンバー|주민등록번호"
 )
 VALUE = re.compile(r"(?=(?:[A-Za-z ./-]{0,8}\d){5})[A-Za-z0-9][A-Za-z0-9 ./-]{4,41}")
@@ -38,13 +40,18 @@ _SHAPES = {
         (r"[A-Z]{6}\d\d[A-Z]\d\d[A-Z]\d{3}[A-Z]", "it.codicefiscale"),
         (r"[A-Z]{4}\d{6}[HM][A-Z]{5}\w\d", "mx.curp"),
         (r"[12] \d\d \d\d \d\d \d{3} \d{3} \d\d", "fr.nir"),
+        (r"[A-Z]{3}P[A-Z]\d{4}[A-Z]", ""),  # an Indian person's tax number
+        (r"\d{6}(\d\d)?-\d{4}", "se.personnummer"),
+        (r"\d{6}[-A]\d{3}[\dA-Y]", "fi.hetu"),
+        (r"\d{6}-\d{7}", "kr.rrn"),
+        (r"\d{6}(19|20)\d{9}[\dX]", "cn.ric"),
     )
 }
 _SCHEMES = (
     *("us.ssn", "us.itin", "br.cpf", "es.dni", "es.nie", "ca.sin", "nl.bsn", "fr.nir", "ch.ssn"),
     *("it.codicefiscale", "se.personnummer", "pl.pesel", "in_.aadhaar", "de.idnr", "mx.curp"),
     *("cn.ric", "be.nn", "pt.nif", "fi.hetu", "no.fodselsnummer", "gb.nhs", "cl.rut"),
-    "gb.nino",
+    *("gb.nino", "kr.rrn", "za.idnr", "tr.tckimlik", "au.tfn"),
 )
 _NINO = re.compile(r"[A-CEGHJ-PR-TW-Z][A-CEGHJ-NPR-TW-Z]\d{6}[A-D]")
 

@@ -13,13 +13,26 @@ from importlib import import_module
 
 from afterrun.model.naming import word_set
 
-WORD = re.compile(r"[^\W\d_]+")
+# The scripts of South and Southeast Asia write vowels as marks, which `\w` does not match.
+MARKS = "".join(c for c in map(chr, range(0x900, 0xF00)) if unicodedata.category(c)[0] == "M")
+WORD = re.compile(rf"(?:[^\W\d_]|[{MARKS}])+")
+TOKEN = re.compile(rf"{WORD.pattern}|\d+")
 # Chinese, Japanese and Korean put no space beside a name.
 UNSPACED = r"\u3040-\u9fff\uac00-\ud7af"
 PARTICLES = word_set(
-    "de del della di da das do dos du des la le les los las el al van von der den ter bin ibn"
+    "de del della dei degli delle di da das do dos du des la le les los las el al van von der den "
+    "ter bin ibn"
 )
 TITLES = word_set("mr mrs ms miss mx dr prof sir herr herrn frau sr sra srta mme mlle jr")
+PEOPLE = word_set(
+    "wife husband spouse partner son daughter mother father mom mum dad sister brother aunt uncle "
+    "cousin niece nephew grandmother grandfather grandson granddaughter friend colleague neighbor "
+    "neighbour landlord roommate boss customer client patient passenger traveler guest employee "
+    "tenant nurse teacher tutor pupil student occupant resident borrower guarantor claimant kin "
+    "cliente irma irmao esposa marido filho filha hijo hija hermano hermana schwester bruder sohn "
+    "tochter soeur frere fils fille"
+)
+"""Nouns that show a name to be a person's, as a field's name or before it in prose."""
 ORGANISATION = word_set(
     "inc llc ltd ltda gmbh ag plc corp corporation company co group holdings bank hotel airport "
     "university college school hospital clinic center centre store shop market foods labs team "
@@ -99,7 +112,7 @@ def lexicon() -> Lexicon:
 
     def listed(names: Iterable[str], *attributes: str) -> set[str]:
         lists = (getattr(locales[name], one, ()) for name in names for one in attributes)
-        return {n for one in lists if isinstance(one, Iterable) for n in one if n.isalpha()}
+        return {n for one in lists if isinstance(one, Iterable) for n in one if WORD.fullmatch(n)}
 
     words = _folded(
         [*English.word_list, *(w for ws in English.parts_of_speech.values() for w in ws)]

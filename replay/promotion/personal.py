@@ -14,16 +14,16 @@ from afterrun.replay.promotion import birthdays, fields, identifiers, spellings
 from afterrun.replay.promotion.addresses import Streets
 from afterrun.replay.promotion.fields import Field, Named, Place
 from afterrun.replay.promotion.findings import findings_in
-from afterrun.replay.promotion.lexicon import WORD, folded, is_unspaced
+from afterrun.replay.promotion.lexicon import TOKEN, WORD, folded, is_unspaced
 from afterrun.replay.promotion.spellings import Names, Unescaped, Values, digits_of, is_findable
 from afterrun.replay.promotion.stand_ins import StandIns, day_in
 
 Edit = tuple[int, int, str]
 """The start and end of a piece of text, and what replaces it."""
 
-_TOKEN = re.compile(r"[^\W\d_]+|\d+")
 _LAST_FOUR = re.compile(
-    r"(?:end(?:s|ing)(?: in| with)?|last.?(?:four|4)\D{0,12}|final|[*•x]{2})\W{0,3}(\d{4})(?!\d)"
+    r"(?:end(?:s|ing)(?: in| with)?|last.?(?:four|4)\D{0,50}|final|suffix|[*•x]{2})"
+    r"\W{0,3}(\d{4})(?!\d)"
 )
 
 
@@ -45,7 +45,7 @@ class Anonymiser:
         # What refers to such a key cannot be told from other text, so it could not follow.
         self._kept = {key for key in record_keys if not is_findable(key)}
         texts = {Unescaped(one.text).text for one in self._fields}
-        present = {word for text in [*texts, *record_keys] for word in _TOKEN.findall(folded(text))}
+        present = {word for text in [*texts, *record_keys] for word in TOKEN.findall(folded(text))}
         self._made = StandIns(key, present, today)
         self._found = findings_in(self._fields)
         own = [one for one in self._fields if self._is_named(one.place, one.text)]
@@ -62,15 +62,18 @@ class Anonymiser:
                 self._labels[value] = sensitive.strongest(label, self._labels.get(value)) or label
         self._in_phone_fields = {f.text for f in self._fields if fields.is_phone(f.place, f.text)}
         phones = {digits for text in texts for _, _, digits in sensitive.PHONES.find(text)}
-        self._phones = spellings.with_any_prefix(
-            phones | set(map(digits_of, self._in_phone_fields))
-        )
+        phones |= set(map(digits_of, self._in_phone_fields))
+        self._phones = spellings.with_any_prefix(phones)
         numbers = filter(spellings.is_long_number, self._own_values - self._in_phone_fields)
         self._numbers = spellings.in_any_grouping(map(digits_of, numbers))
         accounts = sorted(set(map(identifiers.compact, found.identifiers)))
         self._identifiers = spellings.in_any_grouping(accounts)
         cards = {card for text in texts for *_, card in sensitive.CARDS.find(text, self._labels)}
-        self._last_fours = {one[-4:]: made.identifier(one)[-4:] for one in accounts}
+        ends = sorted(text for name, text in found.fields if _is_last_four(name, text))
+        self._asks_for_last_four = any(re.search(r"(?i)last (four|4)", text) for text in texts)
+        self._last_fours = {one: made.anything(one) for one in ends}
+        self._last_fours |= {one[-4:]: made.phone(one)[-4:] for one in sorted(phones)}
+        self._last_fours |= {one[-4:]: made.identifier(one)[-4:] for one in accounts}
         self._last_fours |= {card[-4:]: made.card(card)[-4:] for card in sorted(cards)}
         days = found.birthdays | set(filter(None, map(day_in, self._own_values)))
         self._days = {day: made.day(day) for day in sorted(days) if 2 < day.year < 9998}
@@ -117,7 +120,9 @@ class Anonymiser:
             return text if decoded(text := self.text(value)) == replaced else as_text(replaced)
         text = as_text(value)
         is_named = self._is_named(place, text)
-        if text in self._last_fours and place and _LAST_FOUR.match(f"{place[-1].lower()} {text}"):
+        if text in self._last_fours and (
+            _is_last_four("_".join(place[-2:]), text) if place else self._asks_for_last_four
+        ):
             new = self._last_fours[text]
             return new if isinstance(value, str) else int(new)
         # A value too short or too ordinary to be found by its text is found by its field.
@@ -256,13 +261,17 @@ def stand_ins_of_id(key: bytes, text: str) -> list[str]:
             one.title() if piece.istitle() else one
             for one in islice(made.names_for(folded(piece)), 3)
         ]
-        if _TOKEN.fullmatch(piece)
+        if TOKEN.fullmatch(piece)
         else [piece]
-        for piece in re.split(f"({_TOKEN.pattern})", name)
+        for piece in re.split(f"({TOKEN.pattern})", name)
     ]
     ending = at + made.domain(domain) if at else ""
     spelled = ("".join(one) + ending for one in islice(product(*choices), 5000))
     return [Anonymiser(key, [], [], text).text(text), *spelled]
+
+
+def _is_last_four(field: str, text: str) -> bool:
+    return any(match[1] == text for match in _LAST_FOUR.finditer(f"{field.lower()} {text}"))
 
 
 def _moved(birthday: Json, old: date, new: date) -> Json:

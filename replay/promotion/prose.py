@@ -1,15 +1,18 @@
 """Finds people's names in prose, by the words around them and by lists of names."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
+from itertools import pairwise
 
 from afterrun.replay.promotion.lexicon import (
     ORGANISATION,
     PARTICLES,
+    PEOPLE,
     TITLES,
     UNSPACED,
     WORD,
     folded,
+    is_unspaced,
     lexicon,
 )
 
@@ -22,18 +25,17 @@ _INTRODUCED = re.compile(
 )
 _TITLED = re.compile(rf"\b({'|'.join(TITLES - {'ms', 'miss', 'jr'})}|(?<!\d )ms|miss)\.? $")
 _RELATED = re.compile(
-    r"\b(wife|husband|spouse|partner|son|daughter|mother|father|mom|mum|dad|sister|brother|aunt"
-    r"|uncle|cousin|niece|nephew|grand(mother|father|son|daughter)|friend|colleague|neighbou?r"
-    r"|landlord|roommate|boss|customer|client|patient|passenger|traveler|guest|employee|tenant"
-    r"|(talking|speaking|chatting) (to|with)|on behalf of|attn|cliente|irma|irmao|esposa|marido"
-    r"|filh[oa]|hij[oa]|herman[oa]|schwester|bruder|sohn|tochter|soeur|frere|fils|fille)"
+    rf"\b({'|'.join(sorted(PEOPLE))}|(talking|speaking|chatting) (to|with)|on behalf of|attn)"
     r"( is| named| called)?[,:]? $"
 )
 _ADDRESSED = re.compile(
-    r"\b(i am|i'm|this is|it's|call me|named|sou [oa]|sou|soy|je suis|ich bin|sono|hi|hey|hello"
-    r"|dear|thanks|thank you|welcome|sorry|ola|oi|hola|bonjour|hallo|ciao|obrigad[oa]|gracias"
-    r"|merci|danke|liebe[r]?|regards|sincerely|best|cheers|morning|afternoon)[,!]?\s{1,4}$"
+    r"\b(i am|i'm|this is|it'?s|im|call me|named|sou [oa]|sou|soy|je suis|ich bin|ik ben|sono"
+    r"|hi|hey|hello|dear|thanks|thank you|welcome|sorry|ola|oi|hola|bonjour|hallo|ciao|obrigad[oa]"
+    r"|gracias|merci|danke|liebe[r]?|regards|sincerely|best|cheers|morning|afternoon)"
+    r"[,!]?\s{1,4}$"
 )
+_GREETED = re.compile(r"\b(hi|hey|hello|dear|thanks|thank you),? $")
+_THEN_MAILBOX = re.compile(r'"? <[\w.+-]+@')
 _NO_PERSON = re.compile(
     r"\b(in|at|near|the|an?|via|san|santa|sao|saint|st|los|las|new|fort|you are)\.? $"
 )
@@ -47,31 +49,83 @@ _UNSPACED_NAME = re.compile(
 _ENDS_OF_INTRODUCTIONS = (" is ", "'s ", ": ", " e ", "mo ", " es ", "lle ", "st ", "ße ", "sse ")
 _NOBODY = {"unknown", "none", "null", "n/a", "na", "me", "string", "text", "required", "optional"}
 _GAP = re.compile(r"[ -]|\. |['’]")  # noqa: RUF001
-_NAME_SHAPE = re.compile(r"[^\W\d_](?:[^\W\d_]|[ .,'\u2019\u0300-\u0dff-]){0,70}")
+_NAME_SHAPE = re.compile(
+    r"(?:[A-Z]{2,30}/(?=[A-Z]{2}))?"  # airlines write `GARCIA/LUCIA`
+    r"[^\W\d_](?:[^\W\d_]|[ .,'\u2019\u0300-\u0eff-]){0,70}"
+)
+_HONORIFIC = "(?=様|さん|さま|先生|女士|小姐|님|씨)"
 _HANDLE = re.compile(r"(?<![^\W_])([a-z]{2,20})[._]([a-z]{2,20})(?=[._]?\d{2}|@)")
 
 
-def names_in(text: str, in_lower_case: Container[str]) -> Iterator[str]:
-    """`in_lower_case` holds the words that the task's prose uses as ordinary ones."""
-    yield from _UNSPACED_NAME.findall(text) if not text.isascii() else ()
+def names_in(text: str, in_lower_case: Container[str]) -> Iterator[tuple[str, bool]]:
+    """Each with whether the words around it show a person, where others are only in the lists.
+
+    `in_lower_case` holds the words that the task's prose uses as ordinary ones.
+    """
+    yield from ((name, True) for name in _UNSPACED_NAME.findall(text))
     plain = folded(text).replace("’", "'")  # noqa: RUF001
     for first, last in _HANDLE.findall(plain):
         if _is_full_name(first, last, ()):
-            yield f"{first} {last}"
+            yield f"{first} {last}", True
     words, done = list(WORD.finditer(text)), 0
     for at, word in enumerate(words):
         before = plain[max(word.start() - 30, 0) : word.start()]
         is_capital = word[0][0].isupper()
-        if at < done or not (is_capital or before.endswith(_ENDS_OF_INTRODUCTIONS)):
+        if at < done:
+            continue
+        if not is_capital and (name := _uncapitalised_name(text, words[at : at + 2], before)):
+            yield name, True
+        if not (is_capital or before.endswith(_ENDS_OF_INTRODUCTIONS)):
             continue
         is_introduced = _INTRODUCED.search(before) is not None
         if is_capital or is_introduced:
             run = _run(text, words[at : at + 2 * _MOST_WORDS])
-            after = plain[run[-1].end() : run[-1].end() + 20]
+            after = plain[run[-1].end() : run[-1].end() + 70]
             size = _name_size([m[0] for m in run], before, after, is_introduced, in_lower_case)
             if size:
-                yield text[word.start() : run[size - 1].end()]
+                is_shown = is_introduced or _RELATED.search(before) or _TITLED.search(before)
+                yield text[word.start() : run[size - 1].end()], bool(is_shown)
                 done = at + size
+
+
+def kin_of(names: set[str], texts: Iterable[str], in_lower_case: Container[str]) -> Iterator[str]:
+    """Words that belong to known names: another name beside one, an inflection, or a short form."""
+    known = lexicon()
+    own = {word for name in names for word in WORD.findall(folded(name))} - PARTICLES - known.words
+    own = {word for word in own if len(word) > 2}
+    stems = {word[:-1] for word in own if len(word) > (6 if word.isascii() else 4)}
+    starts = {word[:size] for word in own if is_unspaced(word) for size in (1, 2, 3)}
+    short = re.compile(f"(?:{'|'.join(sorted(starts)) or '(?!)'}){_HONORIFIC}")
+
+    def is_unusual(word: str) -> bool:
+        is_taken = word in known.words or word in known.places or word in in_lower_case
+        return len(word) > 2 and not is_taken and not known.is_only_a_word(word)
+
+    for text in texts if own else ():
+        yield from short.findall(text)
+        words = [match for match in WORD.finditer(text) if match[0].istitle()]
+        for word in (folded(match[0]) for match in words):
+            if any(word[:-cut] in stems for cut in (1, 2, 3, 4)) and is_unusual(word):
+                yield word
+        # Other languages capitalise words that English does not know, so the lists must agree.
+        is_a_field = len(text.split()) == len(words) <= 4
+        for one, other in pairwise(words):
+            pair = {folded(one[0]), folded(other[0])}
+            if text[one.end() : other.start()] in (" ", "-") and pair & own:
+                yield from (w for w in pair if is_unusual(w) and (is_a_field or known.is_name(w)))
+
+
+def _uncapitalised_name(text: str, words: list[re.Match[str]], before: str) -> str | None:
+    """As typed in a hurry: a usual first name, with a surname or after words that show a person."""
+    known, first, last = lexicon(), folded(words[0][0]), folded(words[-1][0])
+    if first not in known.usual_first or len(first) < 4 or not known.is_only_a_first_name(first):
+        return None
+    is_shown = _ADDRESSED.search(before) or _RELATED.search(before)
+    if text[words[0].end() : words[-1].start()] == " " and last not in known.words:
+        is_rare = len(last) > 3 and not known.is_only_a_word(last)
+        if is_rare and (is_shown or (last in known.last and before[-1:] in ("", " "))):
+            return f"{first} {last}"
+    return first if is_shown else None
 
 
 def is_shaped_like_a_name(text: str) -> bool:
@@ -87,7 +141,7 @@ def reads_as_a_name(text: str) -> bool:
     words = [w for w in WORD.findall(folded(text)) if len(w) > 1 and w not in PARTICLES | TITLES]
     if len(words) < 2 or folded(text) in lexicon().places:
         return False
-    if "," in text:
+    if "," in text or "/" in text:
         words.reverse()
     return _is_full_name(words[0], words[-1], ()) and all(map(_may_continue, words[1:]))
 
@@ -150,6 +204,11 @@ def _name_size(
     is_new_name = is_new_name and not known.is_only_a_word(first)
     if _THEN_BORN.match(after) and not is_word and size == len(words):
         return size
+    is_unusual = not known.is_only_a_word(words[-1]) and words[-1] not in known.words
+    if size == len(words) and is_unusual and not is_shouted:
+        is_greeted = size == 1 and after[:1] in ",.!" and _GREETED.search(before)
+        if is_greeted or _THEN_MAILBOX.match(after):
+            return size
     if _RELATED.search(before) and size == len(words) and not is_shouted:
         is_known = first in known.usual_first or (known.is_name(first) and not is_word)
         return size if is_known or is_new_name or "my " in before[-16:] else 0

@@ -8,6 +8,7 @@ from urllib.parse import quote, unquote
 
 from afterrun.model import naming
 from afterrun.replay.promotion.lexicon import (
+    MARKS,
     PARTICLES,
     TITLES,
     UNSPACED,
@@ -19,7 +20,7 @@ from afterrun.replay.promotion.lexicon import (
 
 Span = tuple[int, int]
 
-_LETTER = rf"[^\W\d_{UNSPACED}]"
+_LETTER = rf"(?:[^\W\d_{UNSPACED}]|[{MARKS}])"
 _STARTS = rf"(?:(?<!{_LETTER})(?!(?<=\d)\d)(?!(?<=\d\.)\d)|(?=[{UNSPACED}]))"
 _ENDS = rf"(?:(?!{_LETTER})(?!(?<=\d)\.?\d)|(?<=[{UNSPACED}]))"
 _SPACED_WORD = re.compile(rf"{_LETTER}+")
@@ -186,10 +187,8 @@ class Names:
             return True
         if is_in_an_id:
             return re.match(r"[._]?\d", text[end : end + 2]) is not None
-        before = text[max(start - 4, 0) : start]
-        is_ordinary = _THEN_ORDINARY.match(folded(text[end : end + 8])) or re.search(
-            r"\d(th)? $", before
-        )
+        is_a_date = re.search(r"(\d(th)?|\bin) $", text[max(start - 4, 0) : start])
+        is_ordinary = _THEN_ORDINARY.match(folded(text[end : end + 8])) or is_a_date
         return not written.islower() and not is_ordinary
 
 

@@ -12,7 +12,7 @@ from random import Random
 
 from afterrun.model.redacted import with_check_digit
 from afterrun.replay.promotion import identifiers
-from afterrun.replay.promotion.lexicon import folded, is_unspaced, lexicon
+from afterrun.replay.promotion.lexicon import TOKEN, folded, is_unspaced, lexicon
 from afterrun.replay.promotion.spellings import digits_of
 
 _VOWELS = "aeiou"
@@ -53,17 +53,20 @@ class StandIns:
         with suppress(OverflowError):
             if day := day_in(text):
                 return f"{self.day(day)}{text[10:]}"
-        return re.sub(r"[^\W\d_]+|\d+", lambda match: self._word(match[0]), text)
+        return TOKEN.sub(lambda match: self._word(match[0]), text)
 
     def day(self, day: date) -> date:
-        """One that gives the same age, as a rule or a fare may depend on that."""
+        """One of the same age, and year if it can be: a rule or a fare may depend on those."""
+        # An agent that took `03/04` for the other date has made the same mistake in the task.
+        if day.day <= 12 and (twin := self._days.get(_swapped(day))) and twin.day <= 12:
+            self._days.setdefault(day, _swapped(twin))
         if day not in self._days:
             shifts = (int.from_bytes(self._noise(f"{day} {n}", 2)) % 729 - 364 for n in range(999))
             others = [day + timedelta(shift) for shift in shifts if abs(shift) > 2]
             # `03/04` stays a date in both of its readings, and `03/03` the same one.
             fitting = (
                 other
-                for other in others
+                for other in sorted(others, key=lambda other: other.year != day.year)
                 if self._age(other) == self._age(day)
                 and (other.day <= 12 or day.day > 12)
                 and other not in self._days.values()
@@ -167,6 +170,10 @@ def day_in(text: str) -> date | None:
         if re.fullmatch(r"\d{4}-\d\d-\d\d([T ]\d[\d.:+Z-]*)?", text):
             return date.fromisoformat(text[:10])
     return None
+
+
+def _swapped(day: date) -> date:
+    return date(day.year, day.day, day.month)
 
 
 def _walked(

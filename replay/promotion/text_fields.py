@@ -19,7 +19,7 @@ _INLINE = re.compile(
     r"(?<![\w/])([^\W\d][\w.]{0,40})(?:=|: )([^\s&,;|'\"(){}][^&,;|=:\n\"(){}]{0,100})"
     r"(?![^&,;|\n\"(){}])"
 )
-_ELEMENT = re.compile(r"<(?:\w{1,20}:)?(\w{1,64})[^<>]{0,200}>([^<>]{1,300})</")
+_TAG = re.compile(r"<(/?)(?:\w{1,20}:)?(\w{1,64})[^<>]{0,200}(?<!/)>([^<>]{0,300})")
 _INSERT = re.compile(r"(?i)\binto\s+\W?([\w.]{1,80})\W?\s*\(([^()]{1,2000})\)\s*values")
 _TUPLE = re.compile(r"\s*,?\s*\(((?:'[^']*'|[^()'])*+)\)")
 _RULE = re.compile(r"[\s|:+=-]*")
@@ -35,7 +35,7 @@ def records_in(text: str) -> Iterator[tuple[str, Pairs]]:
         for line in text.splitlines():
             yield "", [(k, v.replace("+", " ").strip()) for k, v in _INLINE.findall(line)]
     if "</" in text:
-        yield "", _ELEMENT.findall(text)
+        yield from _elements(text)
     for insert in _INSERT.finditer(text):
         names, position = re.findall(r"\w+", insert[2]), insert.end()
         while row := _TUPLE.match(text, position):
@@ -69,6 +69,21 @@ def _lines(text: str) -> Iterator[tuple[str, Pairs]]:
         elif name:
             pairs[name] = value
     yield holder, list(pairs.items())
+
+
+def _elements(text: str) -> Iterator[tuple[str, Pairs]]:
+    """The children of each element of XML."""
+    inside: list[tuple[str, str, Pairs]] = [("", "", [])]
+    for is_end, name, content in _TAG.findall(text):
+        if not is_end:
+            inside.append((name, content.strip(), []))
+        elif len(inside) > 1:
+            name, content, children = inside.pop()
+            if children:
+                yield name, children
+            elif content:
+                inside[-1][2].append((name, content))
+    yield from ((name, children) for name, _, children in inside)
 
 
 def _rows(text: str, separator: str) -> Iterator[Pairs]:
