@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from afterrun.errors import AfterrunError, describe
+from afterrun.model.spans import Batch
 from afterrun.service.live_setup import LiveSetup
 from afterrun.store.database import STORAGE_FAULTS, Database
 from afterrun.store.marks import drop_mark, write_mark
 
 _MB = 2**20
 _DEFAULT_MIN_FREE = 256 * _MB
+_LARGEST_PROBE = 16 * _MB
 _PROBE = "write probe"
 
 
@@ -31,6 +33,7 @@ class StorageHealth:
         """Those whose disks must have room."""
         self._fault: str | None = None
         """Of the latest write, if it failed."""
+        self._probe_size = _MB
 
     def problem(self) -> Problem | None:
         if lack := self.lack_of_room():
@@ -55,18 +58,20 @@ class StorageHealth:
         return None
 
     @contextmanager
-    def noting_faults(self) -> Iterator[None]:
+    def noting_faults(self, batch: Batch | None = None) -> Iterator[None]:
         try:
             yield
         except STORAGE_FAULTS as error:
             self._fault = str(error) if isinstance(error, AfterrunError) else describe(error)
+            if batch is not None:
+                self._probe_size = min(max(len(repr(batch)), _MB), _LARGEST_PROBE)
             raise
         self._fault = None
 
     def probe(self) -> None:
         """A load balancer sends nothing to an unhealthy server, so it has to try for itself. The
-        write is as large as a batch, since a small one may fit where none of those does."""
+        write is as large as the batch that failed, since a small one may fit where that does not."""
         if self._fault and not self.lack_of_room():
             with suppress(*STORAGE_FAULTS), self.noting_faults():
-                write_mark(self._database, _PROBE, os.urandom(_MB // 2).hex())
+                write_mark(self._database, _PROBE, os.urandom(self._probe_size // 2).hex())
                 drop_mark(self._database, _PROBE)

@@ -66,7 +66,7 @@ class Intake:
                 over = len(live.records) - len(fitting.records)
                 rejected.append({_TOO_LONG: over} if over else {})
             redacted = self._setup.redactor().batch(kept)
-            with self._health.noting_faults() if kept.records else nullcontext():
+            with self._health.noting_faults(redacted) if kept.records else nullcontext():
                 count, arrivals = self._spans.append(redacted, joins, time.time(), is_live)
             self._backlog.add(arrivals, {join.trace_id for join in joins})
             for arrival in arrivals:
