@@ -6,8 +6,8 @@ Production agents import this package for `tool`, so the other names load on fir
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from afterrun.errors import AfterrunError, ToolError, Unknown
-from afterrun.wrapping import in_trial, tool
+from afterrun.errors import AfterrunError, Unknown
+from afterrun.sdk import ToolError, in_trial, tool
 
 if TYPE_CHECKING:
     from afterrun.graders.custom import grader

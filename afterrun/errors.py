@@ -11,13 +11,6 @@ class Unknown(Exception):
     """The evidence is missing. A grader that lets this escape has the verdict `unknown`."""
 
 
-class ToolError(Exception):
-    """Raised by a wrapped tool in a trial when the environment refuses or cannot answer.
-
-    A refusal is also an instance of the exception that the real tool raises.
-    """
-
-
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The sentence that follows a mistyped name."""
     from difflib import get_close_matches
@@ -26,13 +19,6 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if close := get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.7):
         return f"Did you mean {by_folded[close[0]]}?"
     return f"Choose from: {', '.join(sorted(by_folded.values()))}." if by_folded else ""
-
-
-def is_library(file: str) -> bool:
-    """Whether this source file is Python's or an installed package's, and not the user's."""
-    import sysconfig
-
-    return "site-packages" in file or file.startswith((sysconfig.get_path("stdlib"), "<"))
 
 
 def describe(error: BaseException, within: str = "") -> str:

@@ -7,11 +7,13 @@ from pathlib import Path
 from types import ModuleType
 
 from afterrun.errors import AfterrunError, describe
+from afterrun.sdk.trial import answer_to_both_names
 from afterrun.yaml_files import shown
 
 
 def load_module(path: Path, source: bytes) -> ModuleType:
     """A fresh module each time. `path` is in the project's evals folder."""
+    answer_to_both_names()
     root = path.parent.parent
     # It may import the project's code, and helpers beside it.
     sys.path += [str(folder) for folder in (root, path.parent) if str(folder) not in sys.path]

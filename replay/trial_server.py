@@ -42,6 +42,7 @@ class TrialServer:
                 Route("/{secret}/tools", server._tools, methods=["GET"]),
                 Route("/{secret}/mcp", server._mcp, methods=["GET", "POST", "DELETE"]),
                 Route("/{secret}/turn", server._turn, methods=["POST"]),
+                Route("/{secret}/give-up", server._give_up, methods=["POST"]),
                 Route("/{secret}{path:path}", server._telemetry, methods=["POST"]),
             ]
             with webserver.serving(Starlette(routes=routes), listener):
@@ -95,6 +96,12 @@ class TrialServer:
         answer = text(mapping(decoded((await request.body()).decode())), "answer")
         next_turn = self._attempt(request).next_turn
         return JSONResponse(await to_thread.run_sync(next_turn, answer, limiter=self._threads))
+
+    async def _give_up(self, request: Request) -> Response:
+        """Make the trial an error, since a tool's mark could not do its part."""
+        reason = text(mapping(decoded((await request.body()).decode())), "reason")
+        self._attempt(request).fault = Ending("broken", reason)
+        return JSONResponse({})
 
     async def _telemetry(self, request: Request) -> Response:
         receiver = Receiver(self._attempt(request).take_telemetry)

@@ -11,8 +11,8 @@ import pytest
 import requests
 from starlette.exceptions import HTTPException
 
-from afterrun.errors import ToolError
 from afterrun.model.provider_errors import advice, trouble_in, trouble_in_text
+from afterrun.sdk import ToolError
 from helpers import listening
 from providers import (
     BAD_KEY,

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Literal
 
-from afterrun.errors import ToolError, describe
+from afterrun.errors import describe
+from afterrun.sdk import ToolError
 
 Trouble = Literal["outage", "key", "credit", "model"]
 """An outage passes. The others last until a person mends the key, the credit or a model's name."""

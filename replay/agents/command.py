@@ -17,7 +17,7 @@ from afterrun.replay.agents.process import Ended, Launcher
 from afterrun.replay.agents.provider_trouble import Shown, ending_after, in_standard_error
 from afterrun.replay.attempt import Attempt, Ending
 from afterrun.replay.task import Task
-from afterrun.wrapping import TRIAL_URL
+from afterrun.sdk.trial import TRIAL_URL
 
 _OUTAGE = 75  # EX_TEMPFAIL
 _NOT_STARTED = (126, 127)  # as shells and `env` report a program that they cannot run

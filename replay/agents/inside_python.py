@@ -20,18 +20,19 @@ from traceback import walk_tb
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from afterrun import wrapping
 from afterrun.errors import describe
 from afterrun.model.provider_errors import causes_of, trouble_in
 from afterrun.replay.agents.libraries import ImportSurvey
 from afterrun.replay.agents.model_watch import ModelWatch
 from afterrun.replay.agents.socket_guard import SocketGuard
 from afterrun.replay.agents.telemetry import collect_spans, keep_traces_here
-from afterrun.wrapping.objects import lineage
-from afterrun.wrapping.refusals import UntypedRefusal
-from afterrun.wrapping.trial import current
+from afterrun.sdk.functions import lineage
+from afterrun.sdk.refusals import UntypedRefusal
+from afterrun.sdk.trial import answer_to_both_names, current, tell_runner
 
 OPTIONAL_PARAMETERS = ("history", "context", "now", "env")
+
+answer_to_both_names()  # on import, so that it is not taken for a module that the agent loaded
 
 
 class _Reporter:
@@ -171,7 +172,7 @@ def _run(agent: Callable[..., Any], job: dict[str, Any]) -> dict[str, Any]:
     }
     try:
         answer = _ask(agent, task["input"], offered)
-        while (turn := wrapping.tell_runner("turn", {"answer": answer}))["input"] is not None:
+        while (turn := tell_runner("turn", {"answer": answer}))["input"] is not None:
             answer = _ask(agent, turn["input"], offered | {"history": turn["history"]})
     except (Exception, SystemExit) as error:
         text = describe(error, job["root"])
@@ -214,9 +215,7 @@ def _event_loop() -> Any:
 
 
 def _call_environment(name: str, arguments: dict[str, Any] | None = None) -> SimpleNamespace:
-    return SimpleNamespace(
-        **wrapping.tell_runner("call", {"name": name, "arguments": arguments or {}})
-    )
+    return SimpleNamespace(**tell_runner("call", {"name": name, "arguments": arguments or {}}))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import sys
 from types import FunctionType, ModuleType
 from typing import Any, TypedDict
 
-from afterrun.errors import is_library
+from afterrun.sdk.functions import is_library
 
 # They change the standard library, and must do so before anything else has seen it.
 _PATCHERS = ("gevent", "eventlet")

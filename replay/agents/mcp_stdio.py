@@ -9,7 +9,7 @@ from urllib.request import ProxyHandler, build_opener
 
 from afterrun.model.transcript import ToolDefinition
 from afterrun.model.values import Json
-from afterrun.wrapping import TRIAL_URL, in_trial, tell_runner
+from afterrun.sdk.trial import TRIAL_URL, in_trial, tell_runner
 
 
 def main() -> None:

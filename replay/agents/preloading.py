@@ -12,11 +12,11 @@ from itertools import accumulate
 from typing import NoReturn
 
 from afterrun.replay.agents.import_watch import ImportWatch
-from afterrun.wrapping.trial import current
+from afterrun.sdk.trial import current
 
 _LOADING = "it ended the process"  # the reason that stands if no other follows
 _FOR_EVERY_TRIAL = [
-    *("afterrun.wrapping.calls", "pydantic_core", "urllib.request", "encodings.idna"),
+    *("afterrun.sdk.calls", "pydantic.type_adapter", "urllib.request", "encodings.idna"),
     "concurrent.futures.thread",
 ]
 # What is imported only once the agent runs, so that the check of the agent cannot see it.

@@ -15,7 +15,7 @@ from afterrun.model.spans import TRIAL_MARK
 from afterrun.replay.agents.hosts import PROVIDER_VARIABLES
 from afterrun.replay.agents.process_tree import MARK, Process, ProcessTree
 from afterrun.replay.attempt import Ending
-from afterrun.wrapping import TRIAL_URL
+from afterrun.sdk.trial import TRIAL_URL
 
 MOST_OUTPUT_BYTES = 2**20
 _MOST_LOG_BYTES = 2**15

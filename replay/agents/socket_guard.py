@@ -10,9 +10,9 @@ from functools import wraps
 from typing import Any
 from weakref import WeakSet
 
-from afterrun.errors import is_library
 from afterrun.replay.agents.hosts import LOOPBACK, Host, canonical, is_ip, provider_hosts, proxies
-from afterrun.wrapping import trial
+from afterrun.sdk import trial
+from afterrun.sdk.functions import is_library
 
 # Nothing that the agent does depends on these, so refusing them need not end the trial.
 _TELEMETRY = (

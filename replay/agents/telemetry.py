@@ -7,7 +7,7 @@ from typing import Any
 
 from wrapt import register_post_import_hook
 
-from afterrun.wrapping import TRIAL_URL
+from afterrun.sdk.trial import TRIAL_URL
 
 
 def keep_traces_here() -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
+_PACKAGES = ("afterrun", "afterrun_sdk")
 _NAME_KEYWORDS = ("name", "name_override")
 
 
@@ -54,8 +55,8 @@ def _spellings(tree: ast.Module) -> Iterator[str]:
     """How this module writes `afterrun.tool`. Frameworks have a `tool` of their own."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (f"{a.asname or a.name}.tool" for a in node.names if a.name == "afterrun")
-        elif isinstance(node, ast.ImportFrom) and node.module == "afterrun":
+            yield from (f"{a.asname or a.name}.tool" for a in node.names if a.name in _PACKAGES)
+        elif isinstance(node, ast.ImportFrom) and node.module in _PACKAGES:
             yield from (a.asname or a.name for a in node.names if a.name == "tool")
 
 

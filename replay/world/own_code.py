@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from afterrun.errors import AfterrunError, ToolError, Unknown, describe
+from afterrun.errors import AfterrunError, Unknown, describe
 from afterrun.model.effects import Record
 from afterrun.model.outcome import Known, Tables
 from afterrun.model.transcript import ToolCall
@@ -23,6 +23,7 @@ from afterrun.replay.world.answering import Response
 from afterrun.replay.world.diffing import edits_between
 from afterrun.replay.world.gaps import Gap
 from afterrun.replay.world.state import State
+from afterrun.sdk import ToolError
 from afterrun.user_code import load_module
 
 BACKEND = "Backend"

@@ -1,15 +1,21 @@
-"""Reads, without running it, which exceptions a tool's source can raise."""
+"""Turns a refusal's words into the exception that the real tool raises.
+
+That exception is what the agent's own code catches. Its class is read from the tool's source,
+without running it, and it is made a `ToolError` as well.
+"""
 
 import ast
 import builtins
 import inspect
 import textwrap
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from typing import Any
 
-from afterrun.errors import is_library
-from afterrun.wrapping.annotations import names_seen_by
+from .functions import Tool, is_library, names_seen_by
+from .trial import ToolError
 
 UNKNOWN: Any = object()
 _MOST_CALLS_DEEP = 5
@@ -28,8 +34,96 @@ class Site:
     """The text that is written out in it."""
 
 
+class UntypedRefusal(ToolError):
+    """Nothing tells what the real tool raises, so the agent cannot be expected to catch this."""
+
+    tool: str
+
+    @property
+    def advice(self) -> str:
+        return (
+            f"{self.tool} refused ({self}), and its source does not tell which exception that is. "
+            "Name it with @afterrun.tool(raises=...)."
+        )
+
+
+def refusal(tool: Tool, name: str, arguments: dict[str, Any], words: str) -> Exception:
+    if isinstance(tool.raises, type):
+        sites = [
+            s for s in raise_sites(tool.function, arguments) if issubclass(s.kind, tool.raises)
+        ]
+        sites = sites or [Site(tool.raises, [UNKNOWN], {}, [])]
+    elif tool.raises:
+        return _as_tool_error(tool.raises(words))
+    else:
+        sites = raise_sites(tool.function, arguments)
+    if not sites:
+        untyped = UntypedRefusal(words)
+        untyped.tool = name
+        return untyped
+    site = max(sites, key=lambda site: _likeness(site, words))
+    if (exact := _as_written(site, words)) is not None:
+        return _as_tool_error(exact)
+    return _as_tool_error(_saying(site, words), words)
+
+
+def _likeness(site: Site, words: str) -> tuple[int, float]:
+    if (exact := _as_written(site, words)) is not None:
+        return 3, len(str(exact))
+    if site.kind.__name__ in words:
+        return 2, len(site.kind.__name__)
+    written = "".join(site.words)
+    if all(piece in words for piece in site.words):
+        return 1, len(written)
+    return 0, SequenceMatcher(None, written, words).ratio()
+
+
+def _as_written(site: Site, words: str) -> Exception | None:
+    """Return the very exception of this site, if the refusal repeats it.
+
+    A trace may hold it inside a framework's own words, which the framework will add again.
+    """
+    if any(value is UNKNOWN for value in (*site.args, *site.kwargs.values())):
+        return None
+    with suppress(Exception):  # the user's constructor
+        error = site.kind(*site.args, **site.kwargs)
+        if str(error) == words or (" " in str(error) and str(error) in words):
+            return error
+    return None
+
+
+def _saying(site: Site, words: str) -> Exception:
+    def filled(value: Any) -> Any:
+        return words if value is UNKNOWN or (type(value) is str and value in site.words) else value
+
+    with suppress(Exception):
+        return site.kind(*map(filled, site.args), **{k: filled(v) for k, v in site.kwargs.items()})
+    error = site.kind.__new__(site.kind)
+    error.args = (words,)
+    return error
+
+
+def _as_tool_error(error: Exception, words: str | None = None) -> Exception:
+    try:
+        kind = _with_tool_error(type(error))
+        both = kind.__new__(kind, *error.args)
+    except TypeError:  # a class that cannot be subclassed
+        return error
+    both.args = error.args
+    vars(both).update(vars(error), _afterrun_words=words or str(error))
+    return both
+
+
+def _with_tool_error(kind: type[Exception]) -> type[Exception]:
+    if issubclass(ToolError, kind):
+        kind = ToolError
+    bases = (kind,) if issubclass(kind, ToolError) else (kind, ToolError)
+    members = {"__module__": kind.__module__, "__str__": lambda self: self._afterrun_words}
+    return type(kind.__name__, bases, members)
+
+
 def raise_sites(function: Any, arguments: Names, callers: tuple[object, ...] = ()) -> list[Site]:
-    """Those in the function, and those that it lets out of the project's functions it calls."""
+    """Return the function's sites, and those that it lets out of the project's other functions."""
     if inspect.ismethod(function):
         arguments, function = {"self": function.__self__} | arguments, function.__func__
     code = getattr(function, "__code__", None)
@@ -49,7 +143,7 @@ def raise_sites(function: Any, arguments: Names, callers: tuple[object, ...] = (
 
 
 def _is_our_wrapper(function: Any) -> bool:
-    return str(function.__globals__.get("__name__")).startswith("afterrun.wrapping.")
+    return str(function.__globals__.get("__name__")).startswith(f"{__package__}.")
 
 
 @dataclass
@@ -128,7 +222,7 @@ def _parameters_of(function: Any) -> tuple[str, ...]:
 
 
 def _attribute(owner: Any, name: str) -> Any:
-    """Runs no property, since that could be the very code that a trial must not run."""
+    """Return an attribute, but run no property: that could be code that a trial must not run."""
     found = inspect.getattr_static(owner, name, UNKNOWN)
     is_safe = inspect.isfunction(found) or inspect.ismemberdescriptor(found)
     if is_safe or isinstance(found, staticmethod | classmethod):
