@@ -123,9 +123,12 @@ class Asked:
             is_text = True
         else:
             # With no tools and no order, only the user's own affairs show that a deed was due.
-            is_due = OF_THE_USER.search(claim.clause) or _OF_THE_ASKER.search(self._instruction)
-            is_due = is_due or any(map(naming.is_code, claim.names))
-            is_due = is_due or len(self._instruction.split()) < 4  # too short to ask for a text
+            is_due = (
+                OF_THE_USER.search(claim.clause)
+                or _OF_THE_ASKER.search(self._instruction)
+                or any(map(naming.is_code, claim.names))
+                or len(self._instruction.split()) < 4  # too short to ask for a text
+            )
             is_text = not self.deeds and (self._shows_a_text or not is_due)
         before = answer[: max(0, answer.find(claim.clause[:20]))]
         is_quoted = _INTRODUCES.search(before[-_LONGEST:].replace("\n", " ").replace("*", ""))

@@ -94,8 +94,8 @@ def _stated_in_prose(text: str) -> Iterator[str]:
         for found in _PAST.finditer(told):
             lead = sentence[max(0, found.start() - 200) : found.start()]
             tail = sentence[found.end() : found.end() + 80]
-            is_a_rule = _AS_A_RULE.search(lead) or _CONDITION.search(tail)
-            is_a_rule = is_a_rule or (not lead.strip("-*# ") and _BEFORE_A_NOUN.match(tail))
+            is_a_subject = not lead.strip("-*# ") and _BEFORE_A_NOUN.match(tail)
+            is_a_rule = is_a_subject or _AS_A_RULE.search(lead) or _CONDITION.search(tail)
             is_a_fact = not (is_a_rule or is_hedged(lead) or _AS_A_WISH.search(lead))
             if is_a_fact or _AS_A_VALUE.search(lead):
                 yield found[0]

@@ -348,7 +348,7 @@ class _Object:
             item = said if isinstance(said, dict) and not self._reads else {}
             if any(_kind(key) == "error" and not _is_no_error(v) for key, v in item.items()):
                 return True
-            if is_sentence(said) and vocabulary.REFUSING.search(plain(said)):
+            if is_sentence(said) and vocabulary.REFUSING.search(plain(str(said))):
                 return True
         codes = (one for one in self._fields["status"].values() if isinstance(one, str))
         return not self._data and any(

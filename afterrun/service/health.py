@@ -70,7 +70,7 @@ class StorageHealth:
 
     def probe(self) -> None:
         """A load balancer sends nothing to an unhealthy server, so it has to try for itself. The
-        write is as large as the batch that failed, since a small one may fit where that does not."""
+        write is as large as the batch that failed, since a smaller one may still fit."""
         if self._fault and not self.lack_of_room():
             with suppress(*STORAGE_FAULTS), self.noting_faults():
                 write_mark(self._database, _PROBE, os.urandom(self._probe_size // 2).hex())

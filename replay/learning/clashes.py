@@ -76,7 +76,7 @@ def _depended_on(rule: Rule) -> Iterator[str]:
 def _overlaps(rule: Rule, accepted: list[Try]) -> Iterator[str]:
     """Yield the ways in which spans keep apart: all of them, and then those that share fields."""
     given, rows = _given(rule), [row for one in accepted for row in one.listed[:_MOST_ROWS]]
-    fields = list(max(rows, key=len)) if rows else []
+    fields = max(([*row] for row in rows), key=len, default=[])
     now = {name: spelled("record", [name]) for name in fields if rule.updates}
     now |= {n: f"default({v}, {now[n]})" if n in now else v for n, v in given.items()}
     ordered = [n for n in now if not naming.is_id(n) and all(_is_ordered(r.get(n)) for r in rows)]

@@ -102,7 +102,7 @@ def _is_a_passage(one: Field) -> bool:
         sensitive.PHONES.find(text),
         identifiers.identifiers_in(text),
         addresses.streets_in(text),
-        filter(birthdays.follows_birth, birthdays.dates_in(text)),
+        (date for date in birthdays.dates_in(text) if birthdays.follows_birth(date)),
         (name for name, is_shown in prose.names_in(text, ()) if is_shown),
     )
     return fields.is_from_an_encyclopedia(one) or (fields.is_for_everyone(one) and not any(signs))
