@@ -84,6 +84,34 @@ def with_bedrock(url, stream=False):
     return list(client.converse_stream(**asked)["stream"]) if stream else client.converse(**asked)
 
 
+def with_urllib(url):
+    from urllib.request import urlopen
+
+    with urlopen(f"{url}/v1/chat/completions", b"{}") as response:
+        return response.read(amt=None)
+
+
+def with_requests(url):
+    import requests
+
+    return list(requests.post(f"{url}/v1/chat/completions", stream=True).iter_lines())
+
+
+async def with_aiohttp(url):
+    import aiohttp
+
+    async with aiohttp.request("POST", f"{url}/v1/chat/completions") as response:
+        return await response.json()
+
+
+async def with_async_openai(url):
+    import openai
+
+    async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="dummy", max_retries=0) as client:
+        reply = await client.chat.completions.create(model="m", messages=HI, stream=True)
+        return [chunk async for chunk in reply]
+
+
 def with_langchain(url):
     from langchain_openai import ChatOpenAI
 

@@ -9,11 +9,20 @@ from pathlib import Path
 import pytest
 
 from helpers import ROOT, chat, listening, request, said, span
-from providers import BAD_KEY, NO_CREDIT, anthropic_error, aws_error, in_stream, openai_error
+from providers import (
+    BAD_KEY,
+    NO_CREDIT,
+    STREAM,
+    anthropic_error,
+    aws_error,
+    in_aws_stream,
+    in_stream,
+    openai_error,
+)
 from scripted_model import DOWN, ending, says
 
 AGENT = """
-    import os, time
+    import asyncio, os, time
     import anthropic, openai
     from providers import *
 
@@ -36,6 +45,10 @@ REPLIES = {
     "broke": NO_CREDIT,
     "stream": in_stream(anthropic_error(0, "overloaded_error")),
     "aws": aws_error(429, "ThrottlingException"),
+    "aws-stream": in_aws_stream("throttlingException"),
+    "routed": (200, {"error": {"code": 502, "message": "The upstream model is down."}}, {}),
+    "routed-invalid": (200, {"error": {"code": 400, "message": "The prompt is too long."}}, {}),
+    "cut-stream": (200, 'data: {"choices": [{"finish_reason": "length"}]}\n\n', STREAM),
 }
 
 
@@ -84,6 +97,36 @@ def test_an_outage_is_an_error_whether_the_agent_crashes_or_apologises(project, 
     assert "overloaded_error" in trials["sorry-stream"]["reason"]
     [warning] = project.json("show", trials["cut"]["transcript"])["warnings"]
     assert "cut at the model's limit on tokens" in warning
+
+
+def test_trouble_is_seen_whichever_client_reads_the_response(project, provider):
+    expected = {
+        "urllib": ("with_urllib(URL + '/down')", "error"),
+        "urllib-up": ("with_urllib(URL + '/up')", "pass"),
+        "aiohttp": ("asyncio.run(with_aiohttp(URL + '/routed'))", "error"),
+        "requests": ("with_requests(URL + '/stream')", "error"),
+        "async": ("asyncio.run(with_async_openai(URL + '/stream'))", "error"),
+        "aws": ("with_bedrock(URL + '/aws-stream', True)", "error"),
+        "with-a-200": ("with_openai(URL + '/routed')", "error"),
+        "its-own-fault": ("with_openai(URL + '/routed-invalid')", "pass"),
+        "cut": ("with_openai(URL + '/cut-stream', True)", "pass"),
+    }
+    inputs = {name: f"str(apologising(lambda: {call}))" for name, (call, _) in expected.items()}
+    trials = ended(project, inputs, status=2, env=provider.env)
+    assert {n: t["status"] for n, t in trials.items()} == {n: s for n, (_, s) in expected.items()}
+    assert "Hi." in project.json("show", trials["urllib-up"]["transcript"])["final_message"]
+    [warning] = project.json("show", trials["cut"]["transcript"])["warnings"]
+    assert "cut at the model's limit on tokens" in warning
+
+
+def test_an_agents_own_limit_on_a_silent_provider_is_an_outage(project, provider):
+    waiting = "asyncio.run(asyncio.wait_for({}, 3))"
+    inputs = {
+        "silent": waiting.format("with_async_openai(URL + '/silent')"),
+        "slow-itself": waiting.format("asyncio.sleep(60)"),
+    }
+    trials = ended(project, inputs, status=1, env=provider.env)
+    assert (trials["silent"]["status"], trials["slow-itself"]["status"]) == ("error", "fail")
 
 
 def test_time_that_went_on_a_provider_is_not_the_agents(project, provider):

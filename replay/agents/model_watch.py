@@ -64,7 +64,7 @@ class ModelWatch:
                 body = self._answered(response)
                 if reader is None:
                     read = response.read
-                    response.read = lambda *size: self._whole(body, partial(read, *size))
+                    response.read = lambda *a, **k: self._whole(body, partial(read, *a, **k))
                 elif options.get("stream"):
                     chunks = getattr(response, reader)
                     setattr(response, reader, lambda *a, **k: self._stream(body, chunks(*a, **k)))
