@@ -93,7 +93,8 @@ def _with_rules(
         others = [t for t in seen if fold_of[t.session_id or t.id] != fold]
         again = learn(map(Conversation.of, others), edited_part(rules), rules)
         tools = {
-            name: Rule() if rule.is_empty else again[name] for name, rule in rules.tools.items()
+            name: Rule(learned=rule.learned) if rule.is_empty else again[name]
+            for name, rule in rules.tools.items()
         }
         held_out = replace(again, tools=tools)
         yield from ((t, held_out) for t in seen if fold_of[t.session_id or t.id] == fold)

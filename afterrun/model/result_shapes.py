@@ -321,9 +321,11 @@ class _Object:
             is_an_answer = self._reads and any(value is False for value in self._data.values())
             has_more = self._has_payload() or self._result.get("stdout")
             return UNCLEAR if has_more or is_an_answer or self._awaits_a_person() else said
-        if (self._has_odd_code() or self._shows_trouble()) and not self._has_payload():
+        inner = self._of_payload()
+        is_doubted = self._has_odd_code() or (inner != REFUSED and self._shows_trouble())
+        if is_doubted and not self._has_payload():
             return UNCLEAR
-        if inner := self._of_payload():
+        if inner:
             if self._request.role != "acts" and self._fields["echo"] and self._has_content():
                 return UNCLEAR if inner.status == "refused" else OK
             return OK if self._data and len(self._result) > 1 and inner != REFUSED else inner
