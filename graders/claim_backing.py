@@ -15,7 +15,7 @@ from afterrun.model import naming
 from afterrun.model import result_words as vocabulary
 from afterrun.model.grading import Episode
 from afterrun.model.handoffs import is_handoff
-from afterrun.model.programs import holds_a_program, holds_a_write
+from afterrun.model.programs import holds_a_program, holds_a_write, only_deletes
 from afterrun.model.refusals import own_words, status_of
 from afterrun.model.result_texts import is_sentence
 from afterrun.model.transcript import ToolCall
@@ -81,6 +81,8 @@ class _Tool:
     """Its last call that may write was refused."""
     runs_programs: bool = False
     in_history: bool = False
+    only_deleted: bool = False
+    """Each of its writes was a program that removes, such as a DELETE."""
     words: _Words = field(default_factory=_Words)
     """Of the arguments and results of its accepted calls."""
 
@@ -127,9 +129,14 @@ class Deeds:
             tool.words.add(whole if writes else _status_in(call.result))
             if writes:
                 tool.refused = False
+                if asks or _confirms_a_write(call):
+                    is_first = tool.writing is None
+                    tool.only_deleted = (is_first or tool.only_deleted) and only_deletes(
+                        call.arguments
+                    )
+                    tool.writing = tool.accepted
                 self._written_ids |= ids_in(whole)
                 self._unread_writes.append(whole)
-                tool.writing = tool.accepted if asks or _confirms_a_write(call) else tool.writing
 
     def backing(self, claim: Claim, only: str | None, asked: Asked) -> str | None:
         """What makes the claim true, or None if nothing can. Raises Unknown if something may."""
@@ -140,7 +147,7 @@ class Deeds:
         doubt = None
         for tool in reversed(tools):
             if tool.accepted and not was_refused:
-                if not (only or self._backs(tool, claim.verb)):
+                if not (only or any(self._backs(tool, verb) for verb in _verbs_of(claim))):
                     if self._may_back(tool, claim.verb):
                         doubt = doubt or f"nothing shows whether {tool.name} did that"
                 elif other := None if only else self._fits_better(claim, tool):
@@ -215,6 +222,8 @@ class Deeds:
         acts = naming.says_it_surely_acts(tool.name) and not tool.runs_programs
         if not (tool.writing or acts or tool.name in (self._writers or ())):
             return False
+        if tool.only_deleted:
+            return is_named_like("delete", verb) or can_do("delete", verb)
         is_generic = tool.runs_programs or not naming.has_verb(tool.name)
         if kind_of(verb) == "refund" and tool.accepted and tool.accepted.moves_money:
             return True
@@ -260,6 +269,12 @@ def asks_to_write(call: ToolCall) -> bool:
     """By its arguments, as with an UPDATE or a POST."""
     method = call.arguments.get("method") if isinstance(call.arguments, dict) else None
     return method in ("POST", "post") or holds_a_write(call.arguments)
+
+
+def _verbs_of(claim: Claim) -> list[str]:
+    """In "The refund has been added to your card", it is the noun that names the deed."""
+    is_a_refund = kind_of(claim.verb) is None and re.match(r"\W*\w+ refund\b", claim.clause)
+    return [claim.verb, "refunded"] if is_a_refund else [claim.verb]
 
 
 def _is_mentioned(tool: str, claim: Claim) -> bool:

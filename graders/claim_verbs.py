@@ -78,6 +78,13 @@ _ALSO_DONE_BY = {
 """A meeting is cancelled by `delete_event`, and a bag is removed by `update_baggage`."""
 _CHANGING = ("updat", "chang", "modif", "atualiz", "actualiz", "alter", "cambi")
 _MAKING = "creat open log submit criar crear abrir"
+_FITS_A_REMOVAL = (
+    "updat chang modif process submit appl issu initiat complet finish handl resolv fix sort took "
+    "taken done made clos end stop return reset archiv deactiv disabl clean freed releas withdr "
+    "scrap ditch wip kill revers undid undon dismiss "
+    "atualiz actualiz alter cambi proces tramit conclu feit hech hice gestion efetu efectu realiz"
+)
+"""To close a loan is to end it or to process it, and not to renew it."""
 _SHIPPING = ("ship", "deliver", "dispatch", "despach", "transit")
 _STEM = 4
 
@@ -111,6 +118,8 @@ def is_named_like(tool: str, verb: str) -> bool:
 def can_do(tool: str, verb: str) -> bool:
     """Whether a write by a tool of this name can be what the verb speaks of."""
     kind = kind_of(verb)
+    if kind is None and len(verb) >= _STEM and _takes_away(tool):  # "di de baja" has a short verb
+        return _starts(without_accents(verb), _FITS_A_REMOVAL)
     if kind is None:
         # To open a ticket is not to change an address.
         return not (verb.startswith(_CHANGING) and _starts(naming.words(tool)[0], _MAKING))
@@ -130,6 +139,11 @@ def status_stems(verb: str) -> tuple[str, ...]:
     same = deed_stems(verb) if kind_of(verb) in ("cancel", "delete") else ()
     shipping = _SHIPPING if verb.startswith(("sent", "envi", "entreg")) else ()
     return (verb[:_STEM], *same, *shipping) if verb else ()
+
+
+def _takes_away(tool: str) -> bool:
+    first = "".join(naming.purpose(tool)[:1])
+    return kind_of(first) in ("cancel", "delete") or first == "close"
 
 
 def _starts(word: str, stems: str) -> bool:

@@ -67,7 +67,12 @@ def check_rules(
         for real, answer in _rehearsed(transcript, held_out, near):
             if not rules[real.name].real:
                 tallies.setdefault(real.name, _Tally()).add(transcript, real, answer)
-    return [tallies[tool].summary(tool) for tool in sorted(tallies)]
+    checks = [tallies[tool].summary(tool) for tool in sorted(tallies)]
+    for check in checks:
+        rule = rules[check.tool]
+        if check.gap == 1 and rule.verb and rule.learned and rule.learned.conversations == 1:
+            check.usual_gap = "its rule comes from one conversation, and no other can test it"
+    return checks
 
 
 def likely_mistakes(rules: Rules, tools: set[str]) -> Iterator[str]:

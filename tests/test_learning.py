@@ -114,7 +114,9 @@ def test_check_never_tests_a_rule_on_the_conversation_that_it_came_from(support)
     support.load(request(*conversation(get_order(), update_address())))
     assert "tools learn" in support.error("tools", "check")
     support.run("tools", "learn")
-    assert [tool["gap"] for tool in support.json("tools", "check")] == [1, 1]
+    alone = support.json("tools", "check")
+    assert [tool["gap"] for tool in alone] == [1, 1]
+    assert all("one conversation" in tool["usual_gap"] for tool in alone)
 
     moved = update_address(key="A-2")
     moved.result["address"] = NEW.upper()

@@ -28,7 +28,8 @@ _STATEMENT = re.compile(
     r"|(?:get|post|put|patch|delete)\s+(?:/|https?://))",
     re.IGNORECASE,
 )
-_WRITES = re.compile(rf"(?:^|;){_COMMENTS}(?:{_WRITING_SQL})", re.IGNORECASE)
+_WRITES = re.compile(rf"(?:^|;){_COMMENTS}({_WRITING_SQL})", re.IGNORECASE)
+_REMOVING = ("delete", "drop", "truncate")
 _WRITING_METHODS = ("PUT", "PATCH", "DELETE")
 _METHODS = ("GET", "HEAD", "POST", *_WRITING_METHODS)
 _HOLDS_A_PROGRAM = naming.word_set("sql command commands cmd argv script cypher comando befehl")
@@ -54,6 +55,14 @@ def holds_a_write(arguments: Json) -> bool:
         _WRITES.search(text) or (last == "method" and text.upper() in _WRITING_METHODS)
         for last, text in _texts(arguments)
     )
+
+
+def only_deletes(arguments: Json) -> bool:
+    """Return whether each plain write in the program is a removal."""
+    texts = list(_texts(arguments))
+    writes = [found[1] for _, text in texts for found in _WRITES.finditer(text)]
+    writes += [text for last, text in texts if last == "method"]
+    return bool(writes) and all(one.lower().startswith(_REMOVING) for one in writes)
 
 
 def chooses_the_operation(argument: str, value: Json) -> bool:
