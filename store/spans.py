@@ -7,9 +7,17 @@ from dataclasses import asdict
 from hashlib import blake2b
 from typing import NamedTuple
 
+from afterrun.errors import AfterrunError, describe
 from afterrun.model.feedback import EVALUATION_EVENT
 from afterrun.model.spans import Batch, Join, LogRecord, Span
-from afterrun.store.database import ANY_NUMBER, ANY_OF, Database, Transaction
+from afterrun.store.database import (
+    ANY_NUMBER,
+    ANY_OF,
+    STORAGE_FAULTS,
+    Database,
+    StorageFault,
+    Transaction,
+)
 from afterrun.store.span_rows import (
     LOG_COLUMNS,
     SPAN_COLUMNS,
@@ -33,6 +41,14 @@ class Arrival(NamedTuple):
     """The store had nothing of this trace before."""
 
 
+class CommitInDoubt(StorageFault):
+    """A commit that raises may still have stored its records, as when DuckDB lacks memory."""
+
+    def __init__(self, error: Exception, arrivals: list[Arrival]) -> None:
+        super().__init__(str(error) if isinstance(error, AfterrunError) else describe(error))
+        self.arrivals = [arrival._replace(is_new=False) for arrival in arrivals]
+
+
 class SpanStore(ABC):
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -43,20 +59,27 @@ class SpanStore(ABC):
         """Commits the records that are not stored yet. Gives their count and their traces."""
         if not batch.spans and not batch.logs:
             return 0, []
-        with self._database.writing() as tables:
-            new, known = self._unstored(tables, batch, is_live)
-            number = self._open_batch(tables, is_live)
-            stamp = {"batch": number, "received_at": received_at}
-            listed = _arrival_columns(new, received_at)
-            tables.insert_columns("spans", span_columns(new.spans), stamp)
-            tables.insert_columns("logs", log_columns(new.logs), stamp)
-            tables.insert_columns("arrivals", listed, stamp)
-            counts = dict(zip(listed["trace_id"], listed["records"], strict=True))
-            tables.insert("joins", [asdict(join) for join in joins if join.trace_id in counts])
-        return len(new.records), [
-            Arrival(trace_id, number, number, received_at, count, trace_id not in known)
-            for trace_id, count in counts.items()
-        ]
+        arrivals: list[Arrival] = []
+        try:
+            with self._database.writing() as tables:
+                new, known = self._unstored(tables, batch, is_live)
+                number = self._open_batch(tables, is_live)
+                stamp = {"batch": number, "received_at": received_at}
+                listed = _arrival_columns(new, received_at)
+                tables.insert_columns("spans", span_columns(new.spans), stamp)
+                tables.insert_columns("logs", log_columns(new.logs), stamp)
+                tables.insert_columns("arrivals", listed, stamp)
+                counts = dict(zip(listed["trace_id"], listed["records"], strict=True))
+                tables.insert("joins", [asdict(join) for join in joins if join.trace_id in counts])
+                arrivals = [
+                    Arrival(trace_id, number, number, received_at, count, trace_id not in known)
+                    for trace_id, count in counts.items()
+                ]
+        except STORAGE_FAULTS as error:
+            if arrivals:
+                raise CommitInDoubt(error, arrivals) from error
+            raise
+        return len(new.records), arrivals
 
     def locate(self, trace_ids: list[str]) -> Places:
         with self._database.reading() as tables:

@@ -8,10 +8,13 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
+import duckdb
 import pytest
 
+from afterrun.collector.otlp_json import from_json
+from afterrun.errors import AfterrunError
 from helpers import conversation, eventually, get_order, request, update_address
 
 JSON = {"Content_Type": "application/json"}
@@ -130,6 +133,28 @@ def test_a_grader_that_always_dies_is_paused(project):
     project.load(traces(range(1, 11)))
     query = "select count(*) filter (reason like 'not run%') as paused, count(*) as n from grades"
     assert project.sql(f"{query} where verdict = 'error'") == [{"paused": 7, "n": 10}]
+
+
+@pytest.mark.parametrize("was_stored", [True, False])
+def test_a_trace_is_graded_after_a_failed_commit_and_a_retry(store, monkeypatch, was_stored):
+    """DuckDB can run out of memory on either side of the moment at which a commit takes effect."""
+    writing, batch = store.database.writing, from_json(traces([1])).batch
+
+    @contextmanager
+    def failing():
+        with writing() as tables:
+            yield tables
+            if not was_stored:
+                raise duckdb.OutOfMemoryException("no memory")
+        raise duckdb.OutOfMemoryException("no memory")
+
+    with monkeypatch.context() as patch, pytest.raises(AfterrunError, match="no memory"):
+        patch.setattr(store.database, "writing", failing)
+        store.ingest(batch)
+    store.pipeline.settle_due(time.time() + 5)
+    store.ingest(batch)
+    store.pipeline.settle_due(time.time() + 5)
+    assert [row["grader"] for row in store.database.rows("FROM grades")] == ["kind"]
 
 
 def test_exporters_are_answered_while_queries_hog_the_store(project):

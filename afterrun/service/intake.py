@@ -13,7 +13,7 @@ from afterrun.service.backlog import Backlog
 from afterrun.service.health import StorageHealth
 from afterrun.service.live_setup import LiveSetup
 from afterrun.service.shared_commits import SharedCommits
-from afterrun.store.spans import SpanStore
+from afterrun.store.spans import CommitInDoubt, SpanStore
 
 MAX_RECORDS_A_TRACE = 50_000
 MAX_BACKLOG = 200_000
@@ -66,8 +66,13 @@ class Intake:
                 over = len(live.records) - len(fitting.records)
                 rejected.append({_TOO_LONG: over} if over else {})
             redacted = self._setup.redactor().batch(kept)
-            with self._health.noting_faults(redacted) if kept.records else nullcontext():
-                count, arrivals = self._spans.append(redacted, joins, time.time(), is_live)
+            try:
+                with self._health.noting_faults(redacted) if kept.records else nullcontext():
+                    count, arrivals = self._spans.append(redacted, joins, time.time(), is_live)
+            except CommitInDoubt as doubt:
+                # If they were stored, the sender's retry will add nothing that is to be graded.
+                self._backlog.add(doubt.arrivals)
+                raise
             self._backlog.add(arrivals, {join.trace_id for join in joins})
             for arrival in arrivals:
                 self._sizes[arrival.trace_id] = (
