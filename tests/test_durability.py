@@ -1,16 +1,20 @@
 """A 200 means on disk, whatever happens next."""
 
+import ctypes
 import http.client
 import itertools
 import json
 import random
+import signal
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import duckdb
+import psutil
 import pytest
 
 from afterrun.collector.otlp_json import from_json
@@ -155,6 +159,21 @@ def test_a_trace_is_graded_after_a_failed_commit_and_a_retry(store, monkeypatch,
     store.ingest(batch)
     store.pipeline.settle_due(time.time() + 5)
     assert [row["grader"] for row in store.database.rows("FROM grades")] == ["kind"]
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs Linux")
+def test_the_server_stops_on_a_signal_that_does_not_wake_its_main_thread(project):
+    with project.serving() as server:
+        server.sql("from transcripts")
+        pid = server.process.pid
+        others = [thread.id for thread in psutil.Process(pid).threads() if thread.id != pid]
+        thread = next(one for one in others if _takes_signals(pid, one))
+        assert ctypes.CDLL(None).tgkill(pid, thread, signal.SIGTERM) == 0
+        assert server.process.wait(60) == 0
+
+
+def _takes_signals(pid, thread):
+    return "SigBlk:\t" + "0" * 16 in Path(f"/proc/{pid}/task/{thread}/status").read_text()
 
 
 def test_exporters_are_answered_while_queries_hog_the_store(project):

@@ -1,6 +1,7 @@
 """What every command starts with."""
 
 import sys
+import time
 from datetime import UTC, datetime
 from typing import Any
 
@@ -32,3 +33,10 @@ class _NoPandas:
     def find_spec(self, name: str, *_: object, **__: object) -> None:
         if name == "pandas":
             raise ModuleNotFoundError(name)
+
+
+def wait_for_interrupt() -> None:
+    """Sleep in short steps, since a signal that comes just before one, or that another thread
+    receives, is handled only after it."""
+    while True:
+        time.sleep(0.2)

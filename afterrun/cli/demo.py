@@ -16,7 +16,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import click
 
-from afterrun.cli.command import Command
+from afterrun.cli.command import Command, wait_for_interrupt
 from afterrun.cli.output import say, styled
 from afterrun.errors import AfterrunError
 from afterrun.model.words import short_id
@@ -42,7 +42,7 @@ def demo(exit_after: bool) -> None:
             say(f"\nThe web page is up at {url}. Ctrl-C ends the demo. Until then, also try")
             say(f"  cd {shlex.quote(str(folder))} && afterrun failures")
             with suppress(KeyboardInterrupt):
-                time.sleep(24 * 3600)
+                wait_for_interrupt()
 
 
 def _play(url: str) -> None:

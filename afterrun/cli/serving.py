@@ -1,12 +1,11 @@
 """`init` and `serve`."""
 
-import time
 from contextlib import suppress
 from pathlib import Path
 
 import click
 
-from afterrun.cli.command import Command
+from afterrun.cli.command import Command, wait_for_interrupt
 from afterrun.cli.output import say
 
 _STARTING_CONFIG = """\
@@ -95,5 +94,4 @@ def serve(host: str, port: int, grpc_port: int) -> None:
         say(f"Web page        {running.url}")
         say(f"OTLP over gRPC  {running.grpc_address}")
         say(f"OTLP over HTTP  {running.url}")
-        while True:
-            time.sleep(3600)
+        wait_for_interrupt()

@@ -1,7 +1,6 @@
 """`import`, `grade`, `forget`, `backup`, `restore` and `migrate`."""
 
 import os
-import time
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from afterrun.cli.command import Command
+from afterrun.cli.command import Command, wait_for_interrupt
 from afterrun.cli.output import format_option, note, print_json, progress_bars, say
 from afterrun.model.words import counted
 
@@ -81,8 +80,7 @@ def _watch(project: "Project", ray: str | None) -> None:
     with suppress(KeyboardInterrupt), watching(project, ray) as graders:
         say(f"Live graders  {', '.join(graders) or 'none; list some under `live`'}")
         say(f"Watching      {project.lake()}")
-        while True:
-            time.sleep(3600)
+        wait_for_interrupt()
 
 
 @click.command(cls=Command)
