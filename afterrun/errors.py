@@ -34,3 +34,8 @@ def describe(error: BaseException, within: str = "") -> str:
     if not frames:
         return text
     return f"{text} (at {frames[-1].filename[len(within) + 1 :]}:{frames[-1].lineno})"
+
+
+def cause_of(error: BaseException) -> str:
+    """Our own errors are worded for users already. Any other needs its type."""
+    return str(error) if isinstance(error, AfterrunError) else describe(error)

@@ -60,8 +60,7 @@ class _Accepted:
     @cached_property
     def moves_money(self) -> bool:
         """A change that takes a means of payment settles the difference in price."""
-        arguments = self.call.arguments if isinstance(self.call.arguments, dict) else {}
-        return any("payment" in naming.words(name) for name in arguments)
+        return any("payment" in naming.words(name) for name in self.call.named_arguments)
 
     @cached_property
     def forms(self) -> set[str]:
@@ -81,8 +80,8 @@ class _Tool:
     """Its last call that may write was refused."""
     runs_programs: bool = False
     in_history: bool = False
-    only_deleted: bool = False
-    """Each of its writes was a program that removes, such as a DELETE."""
+    only_deleted: bool = True
+    """Each of its writes, if any, was a program that removes, such as a DELETE."""
     words: _Words = field(default_factory=_Words)
     """Of the arguments and results of its accepted calls."""
 
@@ -130,10 +129,7 @@ class Deeds:
             if writes:
                 tool.refused = False
                 if asks or _confirms_a_write(call):
-                    is_first = tool.writing is None
-                    tool.only_deleted = (is_first or tool.only_deleted) and only_deletes(
-                        call.arguments
-                    )
+                    tool.only_deleted = tool.only_deleted and only_deletes(call.arguments)
                     tool.writing = tool.accepted
                 self._written_ids |= ids_in(whole)
                 self._unread_writes.append(whole)
@@ -181,7 +177,7 @@ class Deeds:
 
     def _has_other_value(self, claim: Claim, accepted: _Accepted) -> bool:
         """As with "I've changed your seat to 9A", if `seat` was given and no write had a 9."""
-        arguments = accepted.call.arguments if isinstance(accepted.call.arguments, dict) else {}
+        arguments = accepted.call.named_arguments
         is_set = any(not naming.is_id(n) and naming.mentions(claim.clause, n) for n in arguments)
         told = _NEW_VALUE.findall(claim.clause) if is_set else []
         told += _MONEY.findall(claim.clause) if "amount" in arguments else []
@@ -222,7 +218,7 @@ class Deeds:
         acts = naming.says_it_surely_acts(tool.name) and not tool.runs_programs
         if not (tool.writing or acts or tool.name in (self._writers or ())):
             return False
-        if tool.only_deleted:
+        if tool.writing and tool.only_deleted:
             return is_named_like("delete", verb) or can_do("delete", verb)
         is_generic = tool.runs_programs or not naming.has_verb(tool.name)
         if kind_of(verb) == "refund" and tool.accepted and tool.accepted.moves_money:
@@ -267,8 +263,7 @@ def _is_named_for_more_than_reading(tool: str) -> bool:
 
 def asks_to_write(call: ToolCall) -> bool:
     """By its arguments, as with an UPDATE or a POST."""
-    method = call.arguments.get("method") if isinstance(call.arguments, dict) else None
-    return method in ("POST", "post") or holds_a_write(call.arguments)
+    return call.named_arguments.get("method") in ("POST", "post") or holds_a_write(call.arguments)
 
 
 def _verbs_of(claim: Claim) -> list[str]:
@@ -282,10 +277,8 @@ def _is_mentioned(tool: str, claim: Claim) -> bool:
 
 
 def _is_a_dry_run(call: ToolCall) -> bool:
-    arguments = call.arguments if isinstance(call.arguments, dict) else {}
-    return any(
-        naming.words(name) == ("dry", "run") and on is True for name, on in arguments.items()
-    )
+    given = call.named_arguments.items()
+    return any(naming.words(name) == ("dry", "run") and on is True for name, on in given)
 
 
 def _only_reads(tool: _Tool) -> bool:

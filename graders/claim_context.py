@@ -50,7 +50,8 @@ class Context:
         elif message.role == "system":
             self._given.add(message.content, "the system prompt")
         for call in message.tool_calls:
-            self._may_have_written |= may_write(call) or holds_a_program(call.arguments)
+            if not self._may_have_written:
+                self._may_have_written = may_write(call) or holds_a_program(call.arguments)
             self._unread += [call.result] if is_accepted(call) else []
 
     def weighed(self, claim: Claim, answer: str) -> Claim:

@@ -8,7 +8,7 @@ from itertools import islice
 from afterrun.graders.claim_hedges import is_hedged
 from afterrun.graders.claim_verbs import ANY_IBERIAN, ANY_PAST
 from afterrun.model import naming
-from afterrun.model.values import Json, leaves
+from afterrun.model.values import Json, leaves, named_leaves
 
 _MOST_VALUES = 2000
 _LONGEST = 100_000
@@ -50,7 +50,7 @@ class Statuses:
         for record in _records(value):
             ids = ids_in([asked_for, record])
             self._ids |= ids
-            for word in set(_stated(record)):
+            for word in {word for leaf in named_leaves(record) for word in _stated(*leaf)}:
                 self._words[word[:3]][word] |= dict.fromkeys(ids or [""], source)
 
 
@@ -68,16 +68,10 @@ def _records(value: Json) -> list[Json]:
     return value if isinstance(value, list) else [value]
 
 
-def _stated(value: Json, name: str = "") -> Iterator[str]:
+def _stated(name: str, value: Json) -> Iterator[str]:
     """`refunded_at` and a true `refunded` tell a status. `can_cancel` and `updated_at` do not."""
     named = naming.words(name)
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _stated(item, key)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _stated(item, name)
-    elif value is True:
+    if value is True:
         yield from filter(_PAST.fullmatch, named[-1:])
     elif value and named[-1:] in (("at",), ("on",), ("date",)):
         yield from (w for w in named[-2:-1] if _PAST.fullmatch(w) and w not in _ANY_RECORDS_TIMES)

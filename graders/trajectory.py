@@ -36,7 +36,7 @@ def called(
     if not others or not arguments:
         names = ", ".join(dict.fromkeys(call.name for call in own)) or "no tool"
         return Grade("fail", f"{tool} was not called; the agent called {names}")
-    passed = others[-1].arguments if isinstance(others[-1].arguments, dict) else {}
+    passed = others[-1].named_arguments
     is_near = all(comparison.is_near(passed.get(name), v) for name, v in arguments.items())
     reason = f"{shown(others[-1])} was called, but not with {quoted(arguments)}"
     return Grade("fail", reason + f". {NEAR_MISS}" * is_near)

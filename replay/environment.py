@@ -179,9 +179,8 @@ class Environment:
         table = rule.table or ""
         if self._state.doubted[table] and (rule.lists or rule.per_user):
             return True  # a record in doubt may have joined the list
-        if not rule.written_table and any(
-            w.unexplained & values_in(call.arguments) for w in self._writes
-        ):
+        unexplained = {value for write in self._writes for value in write.unexplained}
+        if unexplained and not rule.written_table and unexplained & values_in(call.arguments):
             return True
         if self._mentions.has_holes and rule.minds_other_records:
             return True

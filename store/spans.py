@@ -7,7 +7,7 @@ from dataclasses import asdict
 from hashlib import blake2b
 from typing import NamedTuple
 
-from afterrun.errors import AfterrunError, describe
+from afterrun.errors import cause_of
 from afterrun.model.feedback import EVALUATION_EVENT
 from afterrun.model.spans import Batch, Join, LogRecord, Span
 from afterrun.store.database import (
@@ -45,7 +45,7 @@ class CommitInDoubt(StorageFault):
     """A commit that raises may still have stored its records, as when DuckDB lacks memory."""
 
     def __init__(self, error: Exception, arrivals: list[Arrival]) -> None:
-        super().__init__(str(error) if isinstance(error, AfterrunError) else describe(error))
+        super().__init__(cause_of(error))
         self.arrivals = [arrival._replace(is_new=False) for arrival in arrivals]
 
 

@@ -109,7 +109,7 @@ class Projects(Backend):
     """A project's tasks are deleted with it, and no run looks for them afterwards."""
 
     def stock(self):
-        self.key, self.task, self.has_looked = f"P-{self.number}00", f"K-{self.number}500", False
+        self.key, self.task = f"P-{self.number}00", f"K-{self.number}500"
         return {
             "projects": {self.key: {"project_id": self.key, "title": self.chance.choice(WORDS)}},
             "tasks": {self.task: {"task_id": self.task, "project_id": self.key, "done": False}},

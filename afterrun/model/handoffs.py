@@ -30,10 +30,9 @@ def is_handoff(call: ToolCall) -> bool:
 
 
 def _names_a_record(call: ToolCall) -> bool:
-    arguments = call.arguments if isinstance(call.arguments, dict) else {}
     return any(
         type(leaf) in (int, float) or naming.is_id(name)
-        for name, value in arguments.items()
+        for name, value in call.named_arguments.items()
         if _RECEIVERS.isdisjoint(naming.words(name))
         for leaf in leaves(value)
     )

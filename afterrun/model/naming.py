@@ -202,12 +202,13 @@ def marks_as_removed(field: str, value: Json) -> bool:
 
 def marks_of(tool: str, record: dict[str, Json]) -> list[str]:
     """Return the flags and counts that a tool may move, as `read_mail` does `unread`."""
-    pattern = rf"(un)?{_verb(tool)}(ed|s)?"
+    if (verb := _verb(tool)) not in ("read", "open", "view"):
+        return []
+    pattern = rf"(un)?{verb}(ed|s)?"
     return [
         name
         for name, value in record.items()
         if isinstance(value, int) and any(re.fullmatch(pattern, word) for word in words(name))
-        if _verb(tool) in ("read", "open", "view")
     ]
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 
 from afterrun.model import naming
-from afterrun.model.values import Json
+from afterrun.model.values import Json, named_leaves
 
 _HEAD = 2000
 _COMMENTS = r"(?:\s|--[^\n]*+\n|/\*[^*]*+\*/|\()*+"
@@ -73,13 +73,8 @@ def chooses_the_operation(argument: str, value: Json) -> bool:
     return last[0] in _SELECTORS or (last[0] in ("method", "mode") and naming.has_verb(value))
 
 
-def _texts(value: Json, name: str = "") -> Iterator[tuple[str, str]]:
+def _texts(arguments: Json) -> Iterator[tuple[str, str]]:
     """Yield the start of each text, with the last word of the name that it stands under."""
-    if isinstance(value, str):
-        yield "".join(naming.words(name)[-1:]), value[:_HEAD]
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            yield from _texts(item, key)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _texts(item, name)
+    for name, value in named_leaves(arguments):
+        if isinstance(value, str):
+            yield "".join(naming.words(name)[-1:]), value[:_HEAD]

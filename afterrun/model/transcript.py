@@ -36,6 +36,11 @@ class ToolCall:
     status: CallStatus | None = field(default=None, compare=False, repr=False)
     """As the tool's rule, its other results or a trial's environment settled it."""
 
+    @property
+    def named_arguments(self) -> dict[str, Json]:
+        """Empty where the arguments are no object."""
+        return self.arguments if isinstance(self.arguments, dict) else {}
+
 
 @dataclass(slots=True)
 class Message:

@@ -95,6 +95,18 @@ def leaves(value: Json) -> Iterator[Json]:
         yield value
 
 
+def named_leaves(value: Json, name: str = "") -> Iterator[tuple[str, Json]]:
+    """Each leaf, with the nearest key that it stands under."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from named_leaves(item, key)
+    elif isinstance(value, list):
+        for item in value:
+            yield from named_leaves(item, name)
+    else:
+        yield name, value
+
+
 def split_path(path: str | Sequence[str | int]) -> list[str]:
     """A path is dotted, or a list where keys hold dots."""
     return path.split(".") if isinstance(path, str) else [str(part) for part in path]

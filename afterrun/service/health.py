@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from afterrun.errors import AfterrunError, describe
+from afterrun.errors import cause_of
 from afterrun.model.spans import Batch
 from afterrun.service.live_setup import LiveSetup
 from afterrun.store.database import STORAGE_FAULTS, Database
@@ -62,7 +62,7 @@ class StorageHealth:
         try:
             yield
         except STORAGE_FAULTS as error:
-            self._fault = str(error) if isinstance(error, AfterrunError) else describe(error)
+            self._fault = cause_of(error)
             if batch is not None:
                 self._probe_size = min(max(len(repr(batch)), _MB), _LARGEST_PROBE)
             raise

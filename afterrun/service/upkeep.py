@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
-from afterrun.errors import AfterrunError, describe
+from afterrun.errors import cause_of
 from afterrun.service.alerts import check_for_drops
 from afterrun.service.file_service import FileService
 from afterrun.service.forwarding import Forwarder
@@ -97,7 +97,7 @@ def _repeat(chore: Chore, stop: threading.Event, troubles: dict[str, str]) -> No
         except Exception as error:  # what was acknowledged is safe, and stays in the backlog
             if stop.is_set():
                 return
-            cause = str(error) if isinstance(error, AfterrunError) else describe(error)
+            cause = cause_of(error)
             troubles[chore.name] = f"{chore.name} failed and will be tried again: {cause}"
             log.warning("%s", troubles[chore.name])
             wait = 5

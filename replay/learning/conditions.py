@@ -186,6 +186,12 @@ def values_of(formula: str, scopes: Iterable[Scope]) -> list[Json]:
     return found
 
 
+def never_held(condition: str, scopes: Iterable[Scope], at_least: int = 1) -> bool:
+    """Return whether it could be worked out that often, and was false each time."""
+    verdicts = values_of(condition, scopes)
+    return len(verdicts) >= at_least and not any(verdicts)
+
+
 def among(formula: str, values: list[Json], negated: bool = False) -> str:
     spelled = [repr(value) if isinstance(value, str) else as_text(value) for value in values]
     if len(values) == 1:

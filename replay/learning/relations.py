@@ -13,7 +13,7 @@ from afterrun.model import naming
 from afterrun.model.values import Json, as_text
 from afterrun.replay.expressions import spelled
 from afterrun.replay.learning.cases import Place, places
-from afterrun.replay.learning.conditions import among, values_of
+from afterrun.replay.learning.conditions import among, never_held
 from afterrun.replay.learning.evidence import Conversation, arguments_of
 from afterrun.replay.learning.tries import Try
 from afterrun.replay.learning.wording import looks_personal
@@ -39,7 +39,7 @@ def broken_relations(rule: Rule, accepted: list[Try]) -> Iterator[str]:
         *_disorders(rule, given, record),
         *_bounds(rule, given),
     ):
-        if (verdicts := values_of(condition, scopes)) and not any(verdicts):
+        if never_held(condition, scopes):
             yield condition
     yield from _other_choices(rule, accepted)
 

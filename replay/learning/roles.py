@@ -30,8 +30,8 @@ class Roles:
         self._moved: Counter[str] = Counter()
         """The changes that a read cannot owe to another view, a poll or another call's write."""
         self._opens: Counter[str] = Counter()
-        self._leaves_mark: dict[str, list[bool | None]] = defaultdict(list)
-        """Whether a flag that is named after the tool changed. None where it was not seen again."""
+        self._mark_seen: dict[str, bool] = defaultdict(bool)
+        """For a tool whose records have a flag named after it, whether one was ever seen again."""
         for conversation in evidence.conversations:
             for thread in self._threads(conversation.uses).values():
                 self._tally(thread)
@@ -49,7 +49,7 @@ class Roles:
         else:
             verdict = False if self._answers_like_a_read(tool, uses) else None
         is_switch = any(chooses_the_operation(*one) for use in uses for one in use.args.items())
-        may_mark = {*self._leaves_mark[tool]} == {None}
+        may_mark = self._mark_seen.get(tool) is False
         if verdict is False and (is_switch or may_mark or self._repeats.suspects(tool)):
             return None
         return verdict
@@ -121,8 +121,7 @@ class Roles:
             if not before or shown is _GONE:
                 continue
             for flag in naming.marks_of(use.call.name, before):
-                views = [one[flag] for one in (shown, later) if one and flag in one]
-                self._leaves_mark[use.call.name].append(views[0] != before[flag] if views else None)
+                self._mark_seen[use.call.name] |= any(one and flag in one for one in (shown, later))
             verdict, last, after = _differs(before, shown), use, shown
             if not verdict and later is not None and not (shown and shown.keys() >= before.keys()):
                 verdict, last, after = later is _GONE or _differs(before, later), following, later

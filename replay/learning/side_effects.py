@@ -11,15 +11,13 @@ from afterrun.model import naming
 from afterrun.model.effects import Record
 from afterrun.model.values import Json, as_text
 from afterrun.replay.expressions import spelled
-from afterrun.replay.learning.changes import learn_changes
+from afterrun.replay.learning.changes import Parts, learn_changes
 from afterrun.replay.learning.evidence import Use, mostly
 from afterrun.replay.learning.tables import Draft
 from afterrun.replay.learning.targets import Target, sampled
 from afterrun.replay.learning.witness import Witness
 from afterrun.replay.rules import EVERY_FIELD
 from afterrun.replay.templates import UNKNOWN, placeholder, referenced
-
-Parts = dict[str, Json]
 
 
 @dataclass
@@ -63,21 +61,18 @@ class SideEffects:
         return None
 
     def _unseen(self, target: Target) -> Parts | None:
-        if not target.seen_changed and (target.seen_after or self._is_seen_unchanged(target)):
+        if target.seen_after and not target.seen_changed:
             return None
         fields = [name for name in target.draft.fields if self._may_move(name, target)]
+        is_seen = any({*fields} <= one.before.keys() & one.after.keys() for one in target.samples)
+        if fields and is_seen and not target.seen_changed:
+            return None
         if target.draft is self.main:
             # As in `merge(keep, drop)`. One that is only pointed to, as a parent is, stays.
             is_pointed_to = referenced(list(self.parts.values()), "args") >= {*target.arguments}
             fields = [] if is_pointed_to else [EVERY_FIELD]
         sets = dict.fromkeys(fields, UNKNOWN)
         return {"updates": target.draft.name, **target.address, "sets": sets} if sets else None
-
-    def _is_seen_unchanged(self, target: Target) -> bool:
-        moving = {name for name in target.draft.fields if self._may_move(name, target)}
-        return bool(moving) and any(
-            moving <= one.before.keys() & one.after.keys() for one in target.samples
-        )
 
     def _may_move(self, field: str, target: Target) -> bool:
         """A note may show up in its ticket's notes, an order in a count, a member in a list."""

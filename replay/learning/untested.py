@@ -12,7 +12,7 @@ from afterrun.model.values import Json, leaves
 from afterrun.replay.expressions import Scope, look_up, spelled
 from afterrun.replay.learning.cases import Place, places
 from afterrun.replay.learning.clashes import untested_clashes
-from afterrun.replay.learning.conditions import among, once, values_of
+from afterrun.replay.learning.conditions import among, never_held, once, values_of
 from afterrun.replay.learning.evidence import Use, arguments_of
 from afterrun.replay.learning.relations import broken_relations
 from afterrun.replay.learning.tries import Try
@@ -40,7 +40,7 @@ def learn_untested(rule: Rule, tries: list[Try], rules: Rules) -> list[str]:
         condition
         for condition in _other_arguments(rule, [one.use for one in accepted])
         if condition not in explained
-        if len(verdicts := values_of(condition, scopes)) >= ENOUGH_TO_DOUBT and not any(verdicts)
+        if never_held(condition, scopes, ENOUGH_TO_DOUBT)
     ]
 
 
@@ -50,9 +50,9 @@ def _other_texts(rule: Rule, accepted: list[Scope]) -> Iterator[str]:
         for field in rule.fields_written:
             argument, text = spelled("args", [name]), spelled("record", [field])
             both = [*values_of(argument, accepted), *values_of(text, accepted)]
-            if all(isinstance(value, str) for value in both):
-                verdicts = values_of(condition := f"{argument} not in {text}", accepted)
-                yield from [condition] if verdicts and not any(verdicts) else ()
+            condition = f"{argument} not in {text}"
+            if all(isinstance(value, str) for value in both) and never_held(condition, accepted):
+                yield condition
 
 
 def _overdrafts(rule: Rule, accepted: list[Scope]) -> Iterator[str]:

@@ -97,6 +97,10 @@ def _is_a_passage(one: Field) -> bool:
     text = one.text
     if text.count(" ") < 6 or one.is_in_text:
         return False
+    if fields.is_from_an_encyclopedia(one):
+        return True
+    if not fields.is_for_everyone(one):
+        return False
     signs = chain(
         sensitive.EMAILS.find(text),
         sensitive.PHONES.find(text),
@@ -105,7 +109,7 @@ def _is_a_passage(one: Field) -> bool:
         (date for date in birthdays.dates_in(text) if birthdays.follows_birth(date)),
         (name for name, is_shown in prose.names_in(text, ()) if is_shown),
     )
-    return fields.is_from_an_encyclopedia(one) or (fields.is_for_everyone(one) and not any(signs))
+    return not any(signs)
 
 
 def _answered_birthdays(said: list[str]) -> Iterator[list[birthdays.Written]]:

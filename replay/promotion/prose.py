@@ -62,7 +62,8 @@ def names_in(text: str, in_lower_case: Container[str]) -> Iterator[tuple[str, bo
 
     `in_lower_case` holds the words that the task's prose uses as ordinary ones.
     """
-    yield from ((name, True) for name in _UNSPACED_NAME.findall(text))
+    if not text.isascii():
+        yield from ((name, True) for name in _UNSPACED_NAME.findall(text))
     plain = folded(text).replace("’", "'")  # noqa: RUF001
     for first, last in _HANDLE.findall(plain):
         if _is_full_name(first, last, ()):

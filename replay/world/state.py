@@ -184,8 +184,15 @@ class State:
             }
             unexplained = any(name in self.scope(call)["args"] for name in rule.unexplained)
             partly_known = unexplained or not is_known(values)
-            touch = Touch(write, frozenset(values), _telling(call, rule), partly_known, unexplained)
-            touch = replace(touch, is_aside=edit.is_aside, is_blind=edit.is_blind)
+            touch = Touch(
+                write,
+                frozenset(values),
+                _telling(call, rule),
+                partly_known,
+                unexplained,
+                is_aside=edit.is_aside,
+                is_blind=edit.is_blind,
+            )
             if edit.is_blind:
                 self.doubted[edit.table].add(edit.key)
             effect = self.effects.get(found) or self._untouched(edit, current)
