@@ -225,6 +225,9 @@ def test_data_and_flags_of_success_are_ok_whatever_the_tool_is_called(result):
         (READ, {"meta": {"code": 401}, "data": None}, "refused"),
         (WRITE, "Result(success=False, data=None)", "refused"),
         (WRITE, {"error": {"code": 0, "message": ""}, "id": 4}, "ok"),
+        (WRITE, {"code": 0, "message": "ok"}, "ok"),
+        (WRITE, {"code": "0", "msg": "success"}, "ok"),
+        (WRITE, {"code": 0, "data": None}, "ok"),
         (WRITE, {"error_code": "0000", "error_msg": "Success"}, "ok"),
         # Content that speaks of errors.
         ("check_eligibility", {"eligible": False, "reason": "Cannot return it"}, "unclear"),

@@ -48,7 +48,7 @@ _KINDS = {
 _KIND_BY_NAME = {name: kind for kind, names in _KINDS.items() for name in names.split()}
 _EFFECTS = naming.word_set("updated changed modified saved applied accepted allowed sent done")
 _CHECKERS = naming.word_set("validate verify lint typecheck compile check")
-_NO_ERROR = naming.word_set("200 ok none null false success noerror noerrors na")
+_NO_ERROR = naming.word_set("0 200 ok none null false success noerror noerrors na")
 _WRAPPED = re.compile(
     r"(?:```json\n|(?:\w+ )?(?:result|response|output):\s)(\{.*\})(?:\n```)?",
     re.DOTALL | re.IGNORECASE,
