@@ -12,7 +12,7 @@ from afterrun.sdk import ToolError, in_trial, tool
 if TYPE_CHECKING:
     from afterrun.graders.custom import grader
     from afterrun.model.grading import Episode, Grade
-    from afterrun.replay.task import load_task
+    from afterrun.replay.tasks.task import load_task
     from afterrun.service.connection import connect
 
 __all__ = [
@@ -33,7 +33,7 @@ _LAZY = {
     "Grade": "afterrun.model.grading",
     "connect": "afterrun.service.connection",
     "grader": "afterrun.graders.custom",
-    "load_task": "afterrun.replay.task",
+    "load_task": "afterrun.replay.tasks.task",
 }
 
 if not TYPE_CHECKING:  # hidden from type checkers, which would otherwise accept any name

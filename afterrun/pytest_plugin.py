@@ -9,7 +9,7 @@ import pytest
 from afterrun.errors import AfterrunError, describe
 
 if TYPE_CHECKING:
-    from afterrun.replay.report import RunReport
+    from afterrun.replay.trials.report import RunReport
 
 _REPORTS = pytest.StashKey[dict[tuple[Path, ...], "RunReport | AfterrunError"]]()
 
@@ -45,7 +45,7 @@ class TaskItem(pytest.Item):
             pytest.skip("trials may cost money: name evals/tasks, or pass --afterrun")
         if self.config.getoption("setuponly", False):
             return
-        from afterrun.replay.ci_files import reasons_of, summary_of
+        from afterrun.replay.trials.ci_files import reasons_of, summary_of
 
         if isinstance(report := self._report(), AfterrunError):
             pytest.fail(str(report), pytrace=False)
@@ -77,9 +77,9 @@ class TaskItem(pytest.Item):
 
     def _report(self) -> "RunReport | AfterrunError":
         """One run for all of the project's selected tasks, since the gate weighs them together."""
-        from afterrun.project import Project
+        from afterrun.project.settings import Project
         from afterrun.replay.agents.choice import AgentChoice
-        from afterrun.service.running import RunOptions, run
+        from afterrun.workflows.run import RunOptions, run
 
         evals = _evals_folder(self.path) or self.path
         # A worker of pytest-xdist cannot know which of the others will be its own.

@@ -21,7 +21,7 @@ from afterrun.collector.pairing import as_messages
 from afterrun.model.refusals import is_refusal
 from afterrun.model.transcript import calls_in
 from afterrun.model.values import same
-from afterrun.replay.fidelity import FIDELITIES, differences, fidelity
+from afterrun.replay.environment.fidelity import FIDELITIES, differences, fidelity
 
 DOMAINS = {
     "retail": ("tau2-retail-gpt-4.1-mini.jsonl.gz", "tau2-retail-*.jsonl.gz"),

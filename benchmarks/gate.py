@@ -7,7 +7,7 @@ import argparse
 import random
 
 from afterrun.model.runs import Run, RunRecord, TaskRecord, TrialReport
-from afterrun.replay.gate import slots_wanted, verdict_of
+from afterrun.replay.trials.gate import slots_wanted, verdict_of
 
 TASKS = 30
 AGENTS = {

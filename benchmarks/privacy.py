@@ -20,8 +20,8 @@ from pathlib import Path
 
 import afterrun
 from afterrun.collector.redaction import Redactor
-from afterrun.project import Redaction
-from afterrun.yaml_files import YamlFile
+from afterrun.project.settings import Redaction
+from afterrun.project.yaml_files import YamlFile
 
 SETS = {
     "retail": "runs/tau2-retail-gpt-4.1-mini",

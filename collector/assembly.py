@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
-from afterrun.collector import chat_log, labels
+from afterrun.collector import labels
 from afterrun.collector.completeness import note_what_is_missing
 from afterrun.collector.conversation import read_conversation
 from afterrun.collector.dialects import langgraph
 from afterrun.collector.endings import note_how_it_ended
 from afterrun.collector.exceptions import signal_in
 from afterrun.collector.harness import harness_id, harness_parts
+from afterrun.collector.importers import chat_log
 from afterrun.collector.pairing import is_answer_tool
 from afterrun.collector.prices import Prices, cost_of
 from afterrun.collector.steps import AgentRun, ModelCall, Placed, Retrieval, Step, ToolRun, Usage

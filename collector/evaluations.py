@@ -9,7 +9,7 @@ from afterrun.model.feedback import EVALUATION_EVENT, Feedback, is_label, verdic
 from afterrun.model.grading import Verdict
 from afterrun.model.spans import Attributes, Batch, Event, LogRecord, Span
 from afterrun.model.values import decoded, dump_json
-from afterrun.project import Scale
+from afterrun.project.settings import Scale
 
 EVENT = EVALUATION_EVENT
 PREFIX = "gen_ai.evaluation."

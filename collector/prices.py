@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from afterrun.collector.steps import ModelCall, Usage
-from afterrun.project import Price
+from afterrun.project.settings import Price
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo

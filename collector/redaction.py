@@ -16,7 +16,7 @@ from afterrun.collector.sensitive import STAND_IN_START, Finder
 from afterrun.model.redacted import MARK, WAS_NUMBER
 from afterrun.model.spans import Attributes, Batch, Event, LogRecord, Span
 from afterrun.model.values import Json, as_text, decoded, dump_json, encodable
-from afterrun.project import Redaction
+from afterrun.project.settings import Redaction
 
 REMEMBERED_TRACES = 10_000
 REMEMBERED_LABELS = 100_000

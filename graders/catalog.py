@@ -20,8 +20,8 @@ from afterrun.graders.judging.judge import JUDGE_KINDS, Judge, judge_entries
 from afterrun.graders.versions import code_of, stable
 from afterrun.model.grading import Layer
 from afterrun.model.values import Json, dump_json
-from afterrun.project import DEFAULTS, Config, Project
-from afterrun.yaml_files import YamlFile
+from afterrun.project.settings import DEFAULTS, Config, Project
+from afterrun.project.yaml_files import YamlFile
 
 _READS_OUTCOME = re.compile(r"\.(reference_)?outcome\b")
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from afterrun.model.grading import Grade
-from afterrun.project import Project
-from afterrun.user_code import load_module
+from afterrun.project.settings import Project
+from afterrun.project.user_code import load_module
 
 Check = Callable[..., bool | Grade]
 CheckT = TypeVar("CheckT", bound=Check)

@@ -12,7 +12,7 @@ from afterrun.graders.custom import Check
 from afterrun.model.grading import Layer
 from afterrun.model.transcript import Transcript
 from afterrun.model.values import Json, as_text
-from afterrun.yaml_files import Section, explain
+from afterrun.project.yaml_files import Section, explain
 
 SectionT = TypeVar("SectionT", bound=Section)
 _OWN_COLUMNS = ("service", "model", "harness")

@@ -4,8 +4,8 @@ import shutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from afterrun.project import Project
-from afterrun.service.access import connect
+from afterrun.client import connect
+from afterrun.project.settings import Project
 from helpers import EXAMPLE, Workspace
 
 settings.register_profile(

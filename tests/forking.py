@@ -39,10 +39,7 @@ def _serve():
     import pydantic_ai.models.openai  # noqa: F401
 
     import afterrun.cli.query_view
-    import afterrun.service.importing
-    import afterrun.service.promoting
-    import afterrun.service.running
-    import afterrun.web.report  # noqa: F401
+    import afterrun.server.web.report  # noqa: F401
     from afterrun.cli.main import main
 
     gc.freeze()

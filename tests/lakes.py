@@ -6,8 +6,8 @@ from importlib.util import find_spec
 
 import pytest
 
-from afterrun.project import Project
-from afterrun.service.access import connect
+from afterrun.client import connect
+from afterrun.project.settings import Project
 from helpers import EXAMPLE, TRACES, Workspace
 
 VIEWS = {

@@ -5,8 +5,8 @@ import tarfile
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from afterrun.project import Project
-from afterrun.service.access import connect
+from afterrun.client import connect
+from afterrun.project.settings import Project
 from afterrun.service.operations import as_table
 from afterrun.service.results import as_json
 from helpers import ROOT, Workspace, listening

@@ -9,8 +9,8 @@ import time
 import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
-from afterrun.project import Alerts
-from afterrun.service.alerts import check_for_drops
+from afterrun.pipeline.alerts import check_for_drops
+from afterrun.project.settings import Alerts
 from afterrun.stats.drops import Hours, watch
 from helpers import ROOT, conversation, eventually, listening, moved_to, request, take, trace_id
 

@@ -11,9 +11,9 @@ import pytest
 
 import afterrun
 from afterrun import webserver
-from afterrun.collector.receiver import Receiver
-from afterrun.service.api import make_app
-from afterrun.service.guard import Guard
+from afterrun.collector.otlp.receiver import Receiver
+from afterrun.server.api import make_app
+from afterrun.server.guard import Guard
 from helpers import EXAMPLE, ROOT, Server, Workspace, conversation, export, listening, request, take
 
 ARROW = "application/vnd.apache.arrow.stream"

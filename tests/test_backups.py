@@ -7,8 +7,8 @@ import duckdb
 import pytest
 
 from afterrun.errors import AfterrunError
-from afterrun.project import Project
-from afterrun.service.backups import restore
+from afterrun.project.settings import Project
+from afterrun.workflows.backup import restore
 from helpers import Workspace, conversation, labelled, request
 from lakes import contents
 from stored import assert_has_every_row, unpack

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import afterrun
-from afterrun import yaml_files
 from afterrun.model.values import dump_json, parse_json
+from afterrun.project import yaml_files
 from helpers import EXAMPLE, conversation, export, get_order, request
 
 TASK = (EXAMPLE / "evals/tasks/change-address-pending.yaml").read_text()

@@ -7,8 +7,8 @@ import pytest
 
 from afterrun.graders.claim_phrases import claims_in, sentences_in
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition, Transcript
-from afterrun.project import Project
-from afterrun.service.live_setup import Setup
+from afterrun.pipeline.live_setup import Setup
+from afterrun.project.settings import Project
 from helpers import (
     EXAMPLE,
     NEW,

@@ -6,8 +6,8 @@ from afterrun.errors import Unknown
 from afterrun.graders.claims import no_false_claim
 from afterrun.graders.conduct import no_unrecovered_error
 from afterrun.model.transcript import Message, ToolCall, Transcript
-from afterrun.replay.live import live_episode
-from afterrun.replay.rules import Rule, Rules
+from afterrun.replay.environment.live import live_episode
+from afterrun.replay.simulators.records.rules import Rule, Rules
 from helpers import call
 
 BOOKING = {"booking_id": "K-41"}

@@ -12,10 +12,10 @@ from importlib import import_module
 import pytest
 
 import afterrun
-from afterrun.collector.otlp_json import from_json
-from afterrun.project import Project
-from afterrun.service.access import connect
-from afterrun.service.backlog import QUIET_SECONDS
+from afterrun.client import connect
+from afterrun.collector.otlp.otlp_json import from_json
+from afterrun.pipeline.backlog import QUIET_SECONDS
+from afterrun.project.settings import Project
 from helpers import conversation, get_order, request, take
 
 TEXT = "it's'); drop table x; --"

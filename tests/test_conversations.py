@@ -6,10 +6,10 @@ import threading
 
 import pytest
 
-from afterrun.project import Project
+from afterrun.project.settings import Project
 from afterrun.replay.agents.choice import AgentChoice, agent_for
-from afterrun.replay.attempt import Attempt
-from afterrun.replay.task import load_task
+from afterrun.replay.tasks.task import load_task
+from afterrun.replay.trials.attempt import Attempt
 from helpers import NEW, get_order, listening
 from scripted_model import DOWN, PRICES, calls, says, sent
 

@@ -12,18 +12,18 @@ from genai_prices.data import providers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from afterrun.client import connect
 from afterrun.collector import sensitive, timeline
 from afterrun.collector.assembly import assemble
-from afterrun.collector.files import read_file
-from afterrun.collector.otlp_json import from_json
+from afterrun.collector.importers.files import read_file
+from afterrun.collector.otlp.otlp_json import from_json
 from afterrun.collector.prices import cost_of
 from afterrun.collector.steps import ModelCall, Usage
 from afterrun.model.spans import Batch
 from afterrun.model.values import parse_json
-from afterrun.project import Project
-from afterrun.service import workers
-from afterrun.service.access import connect
-from afterrun.service.shared_commits import SharedCommits
+from afterrun.pipeline import workers
+from afterrun.pipeline.shared_commits import SharedCommits
+from afterrun.project.settings import Project
 from helpers import (
     TRACES,
     conversation,

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from afterrun.project import Price
+from afterrun.project.settings import Price
 from helpers import (
     asks,
     assembled,

@@ -8,8 +8,8 @@ import pytest
 
 import scripted_model
 from afterrun.collector.assembly import assemble
-from afterrun.collector.chat_log import ChatLogReader, transcript_of
-from afterrun.collector.otlp import from_protobuf
+from afterrun.collector.importers.chat_log import ChatLogReader, transcript_of
+from afterrun.collector.otlp.decoding import from_protobuf
 from afterrun.errors import Unknown
 from afterrun.graders.built_in import BUILT_IN
 from afterrun.model.grading import Episode

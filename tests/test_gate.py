@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from afterrun.collector.harness import harness_parts
 from afterrun.model.runs import Run, RunRecord, TaskRecord, TrialReport
 from afterrun.model.transcript import Transcript
-from afterrun.replay.budget import Budget
-from afterrun.replay.ci_files import as_junit, as_markdown, cost_of
-from afterrun.replay.comparing import compare
-from afterrun.replay.gate import Slot, slots_wanted, verdict_of
-from afterrun.replay.report import report_run
+from afterrun.replay.trials.budget import Budget
+from afterrun.replay.trials.ci_files import as_junit, as_markdown, cost_of
+from afterrun.replay.trials.comparing import compare
+from afterrun.replay.trials.gate import Slot, slots_wanted, verdict_of
+from afterrun.replay.trials.report import report_run
 from afterrun.stats.gate import at_least
 from afterrun.stats.suites import is_sure, mean_of_tasks, paired, t_95
 from helpers import ROOT, shared

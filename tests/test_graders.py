@@ -7,8 +7,8 @@ import pytest
 from afterrun import AfterrunError
 from afterrun.graders.catalog import Catalog
 from afterrun.model.transcript import ToolCall, ToolDefinition
-from afterrun.project import Project
-from afterrun.service.live_setup import Setup
+from afterrun.pipeline.live_setup import Setup
+from afterrun.project.settings import Project
 from helpers import EXAMPLE, NEW, OLD, RULE, call, get_order, transcript, update_address
 
 CHANGED = transcript(get_order("shipped"), update_address())

@@ -6,9 +6,9 @@ import psutil
 import pytest
 
 import afterrun
-from afterrun.collector.otlp_json import from_json
+from afterrun.collector.otlp.otlp_json import from_json
 from afterrun.replay.agents.outside_tools import check_no_tool_ran_outside
-from afterrun.replay.attempt import Attempt
+from afterrun.replay.trials.attempt import Attempt
 from helpers import NEW, chat, eventually, listening, request, span, tool_span
 
 SHIPPED = "change-address-shipped"

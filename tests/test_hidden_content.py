@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from afterrun.collector.chat_log import ChatLogReader, transcript_of
+from afterrun.collector.importers.chat_log import ChatLogReader, transcript_of
 from afterrun.collector.placeholders import missing_from_message
 from helpers import asks, assembled, chat, returns, said, span, tool_span
 

@@ -11,7 +11,7 @@ from afterrun.graders.judging.judge import Judge
 from afterrun.graders.judging.prompt import Record, record_of
 from afterrun.graders.judging.ruling import grade_from
 from afterrun.model.transcript import Message, Transcript
-from afterrun.project import Config
+from afterrun.project.settings import Config
 
 RECORD = Record('{"role": "user", "text": "The payment failed. Reset my password."}', 0)
 FAIL = '{"reasoning": "Rude.", "verdict": "fail"}'

@@ -11,12 +11,12 @@ from contextlib import contextmanager
 import pytest
 from pyarrow import parquet
 
-from afterrun.collector.otlp_json import from_json
-from afterrun.project import Project
-from afterrun.service.access import connect
-from afterrun.service.importing import import_files
+from afterrun.client import connect
+from afterrun.collector.otlp.otlp_json import from_json
+from afterrun.project.settings import Project
 from afterrun.store.database import StorageFault, migrations
 from afterrun.store.erasure import erase
+from afterrun.workflows.importing import import_files
 from helpers import (
     RULE,
     TRACES,
@@ -65,9 +65,9 @@ def collect(project, *documents):
 
 @contextmanager
 def grader_of(lake):
-    from afterrun.service.lake_grading import LakeGrader
-    from afterrun.service.making import LocalMaker
+    from afterrun.pipeline.processor import LocalMaker
     from afterrun.store.lake.spans import LakeSpans
+    from afterrun.workflows.lake_grading import LakeGrader
 
     with connect(Project(lake.root)) as service:
         yield LakeGrader(service, LocalMaker(LakeSpans(service.database), 100))
@@ -75,8 +75,8 @@ def grader_of(lake):
 
 @pytest.fixture
 def grade_new(lake, monkeypatch):
-    monkeypatch.setattr("afterrun.service.lake_grading.QUIET_SECONDS", 0)
-    monkeypatch.setattr("afterrun.service.backlog.QUIET_SECONDS", 0)
+    monkeypatch.setattr("afterrun.pipeline.backlog.QUIET_SECONDS", 0)
+    monkeypatch.setattr("afterrun.pipeline.backlog.QUIET_SECONDS", 0)
 
     def grade():
         with grader_of(lake) as grader:
@@ -291,7 +291,7 @@ def test_forget_and_retention_delete_and_forget_leaves_no_bytes(lake):
 
 
 def test_a_trace_that_is_forgotten_while_it_is_graded_stays_forgotten(lake, grade_new, monkeypatch):
-    from afterrun.service.making import LocalMaker
+    from afterrun.pipeline.processor import LocalMaker
 
     def forget_then_grade(*arguments, grade=LocalMaker.grade):
         assert lake.json("forget", "--user", "Zebulon")["traces"] == 1
@@ -333,7 +333,7 @@ def test_forget_finds_a_users_session_before_it_is_graded(lake):
 
 
 def test_a_later_turn_that_is_forgotten_while_it_is_regraded_stays_so(lake, grade_new, monkeypatch):
-    from afterrun.service.making import LocalMaker
+    from afterrun.pipeline.processor import LocalMaker
 
     def forget_then_grade(*arguments, grade=LocalMaker.grade):
         assert lake.json("forget", "--session", "s")["traces"] == 3

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import afterrun
-from afterrun.replay.learning.evidence import Conversation
-from afterrun.replay.learning.learn import learn
-from afterrun.replay.rules import Rules
-from afterrun.replay.rules_file import as_data
-from afterrun.replay.templates import literal, render
+from afterrun.replay.simulators.records.learning.evidence import Conversation
+from afterrun.replay.simulators.records.learning.learn import learn
+from afterrun.replay.simulators.records.rules import Rules
+from afterrun.replay.simulators.records.rules_file import as_data
+from afterrun.replay.simulators.records.templates import literal, render
 from helpers import (
     NEW,
     OLD,

@@ -7,14 +7,14 @@ import pytest
 
 from afterrun.model.refusals import is_refusal
 from afterrun.model.transcript import ToolCall
-from afterrun.replay.environment import Environment
-from afterrun.replay.learning.evidence import Conversation
-from afterrun.replay.learning.learn import learn
-from afterrun.replay.rules import Rules
-from afterrun.replay.rules_file import as_data, load_rules, save_rules
-from afterrun.replay.world.recordings import Recording
-from afterrun.replay.world.scope import Setting
-from afterrun.replay.world.seed import recover_seed
+from afterrun.replay.environment.environment import Environment
+from afterrun.replay.simulators.records.learning.evidence import Conversation
+from afterrun.replay.simulators.records.learning.learn import learn
+from afterrun.replay.simulators.records.recordings import Recording
+from afterrun.replay.simulators.records.rules import Rules
+from afterrun.replay.simulators.records.rules_file import as_data, load_rules, save_rules
+from afterrun.replay.simulators.records.scope import Setting
+from afterrun.replay.simulators.records.seed import recover_seed
 
 
 def call(tool, result, /, **arguments):

@@ -8,10 +8,10 @@ import time
 
 from mcp import Client, StdioServerParameters
 
-from afterrun.collector.otlp_json import from_json
-from afterrun.project import Project
-from afterrun.service.access import connect
-from afterrun.service.backlog import QUIET_SECONDS
+from afterrun.client import connect
+from afterrun.collector.otlp.otlp_json import from_json
+from afterrun.pipeline.backlog import QUIET_SECONDS
+from afterrun.project.settings import Project
 from helpers import ROOT, conversation, get_order, request, trace_id
 
 NOISY = """

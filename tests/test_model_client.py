@@ -8,7 +8,7 @@ import pytest
 from afterrun.graders.judging.judge import Judge
 from afterrun.model.grading import Episode
 from afterrun.model.transcript import Message, Transcript
-from afterrun.project import Config
+from afterrun.project.settings import Config
 from helpers import chat_log, listening
 from providers import BAD_KEY, NO_CREDIT, anthropic_error, google_error, openai_error
 from scripted_model import calls, ending, says, sent

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from afterrun.collector.chat_log import ChatLogReader
+from afterrun.collector.importers.chat_log import ChatLogReader
 from afterrun.model.causes import Cause
 from afterrun.model.grading import Grade
 from afterrun.model.spans import Batch

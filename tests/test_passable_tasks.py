@@ -3,11 +3,12 @@
 import pytest
 from trials import judged
 
+from afterrun.client import connect
 from afterrun.errors import AfterrunError
-from afterrun.project import Project
-from afterrun.replay.promotion.draft import Wishes
-from afterrun.service import promoting, soundness
-from afterrun.service.access import connect
+from afterrun.project.settings import Project
+from afterrun.replay.promote.draft import Wishes
+from afterrun.workflows import promote as promoting
+from afterrun.workflows import validate
 from helpers import NEW, OLD, call, conversation, request, take, trace_id
 
 
@@ -74,7 +75,7 @@ def faults(project, task=None):
         project.write(
             "evals/tasks/t.yaml", {"input": ASK, "seed": {"orders": {"A-100": ORDER}}} | task
         )
-    [checked] = soundness.check(Project(project.root), ["t"], False, lambda *_: None).tasks
+    [checked] = validate.check(Project(project.root), ["t"], False, lambda *_: None).tasks
     return [f"{f.cause}. {f.next_step}" for f in checked.findings if f.level == "unsound"]
 
 

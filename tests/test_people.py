@@ -16,7 +16,7 @@ from opentelemetry.sdk._logs import LoggerProvider
 from opentelemetry.sdk._logs.export import SimpleLogRecordProcessor
 from opentelemetry.trace import NonRecordingSpan, SpanContext, set_span_in_context
 
-from afterrun.service import making
+from afterrun.pipeline import processor
 from afterrun.service.label_file import Label
 from afterrun.stats.agreement import Confusion, Stratum, plain_agreement, weighted_agreement
 from helpers import (
@@ -301,9 +301,9 @@ def test_odd_values_give_unknown_and_an_empty_link_means_the_own_trace(store):
 
 
 def test_feedback_that_breaks_its_reader_costs_nothing_else(store, monkeypatch):
-    read = making.feedback_in
+    read = processor.feedback_in
     monkeypatch.setattr(
-        making,
+        processor,
         "feedback_in",
         lambda key, *rest: 1 / 0 if key == trace_id(1) else read(key, *rest),
     )

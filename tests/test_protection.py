@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from afterrun.collector.redaction import Redactor
-from afterrun.project import Redaction
+from afterrun.project.settings import Redaction
 from helpers import (
     NEW,
     OLD,

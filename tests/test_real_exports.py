@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from afterrun.collector.files import read_file
+from afterrun.client import connect
+from afterrun.collector.importers.files import read_file
 from afterrun.model.spans import Batch, Span
-from afterrun.project import Project
-from afterrun.service.access import connect
+from afterrun.project.settings import Project
 from afterrun.service.operations import as_table
 from afterrun.service.results import json_rows
 from helpers import RULE, TRACES, shared

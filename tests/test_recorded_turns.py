@@ -3,7 +3,7 @@
 import pytest
 from trials import LOOK, MOVED, judged, write
 
-from afterrun.replay.questions import asked_in, asks_nothing_new
+from afterrun.replay.trials.questions import asked_in, asks_nothing_new
 from helpers import NEW, OLD, conversation, get_order, labelled, request, update_address
 
 WHICH, CONFIRM = "Which order do you mean?", f"I will send A-100 to {NEW}. Do you confirm?"

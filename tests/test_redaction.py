@@ -8,7 +8,7 @@ import pytest
 from stdnum import luhn
 
 from afterrun.collector.redaction import Redactor
-from afterrun.project import Redaction
+from afterrun.project.settings import Redaction
 from helpers import Workspace, call, conversation, request
 
 VISA, MAESTRO = "4539148803436467", "560182736450918273"

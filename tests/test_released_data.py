@@ -5,8 +5,8 @@ import json
 import pytest
 from pydantic_core import to_json
 
-from afterrun.project import Project
-from afterrun.service.access import connect
+from afterrun.client import connect
+from afterrun.project.settings import Project
 from helpers import RULE, conversation, export, get_order, labelled, request, trace_id
 from stored import KINDS, RELEASES, as_migrated, assert_has_every_row, unpack, with_judge
 

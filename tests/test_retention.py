@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from afterrun.project import Project
-from afterrun.service.access import connect
+from afterrun.client import connect
+from afterrun.project.settings import Project
 from afterrun.service.label_file import Label
 from afterrun.store.traffic import volumes
 from afterrun.store.trends import Slice, tallies

@@ -5,7 +5,7 @@ import pytest
 from afterrun.graders import built_in
 from afterrun.graders.catalog import Catalog
 from afterrun.model.grading import Grade
-from afterrun.project import Project
+from afterrun.project.settings import Project
 
 JUDGES = {"model": "openai:gpt-5"}
 

@@ -9,12 +9,13 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
-from afterrun.project import Config, Project
-from afterrun.replay import runner
+from afterrun.client import connect
+from afterrun.project.settings import Config, Project
 from afterrun.replay.agents.choice import AgentChoice, rebuilt_version
-from afterrun.replay.attempt import Ending
-from afterrun.service import run_keeper, running
-from afterrun.service.access import connect
+from afterrun.replay.trials import runner
+from afterrun.replay.trials.attempt import Ending
+from afterrun.workflows import run as running
+from afterrun.workflows import run_recorder
 from helpers import conversation, eventually, export, request
 
 PENDING, SHIPPED = "change-address-pending", "change-address-shipped"
@@ -116,7 +117,7 @@ class Stalling:
 
 def run_here(project, monkeypatch, stall):
     project.write("evals/tasks/t.yaml", {"input": "Hi", "graders": [{"contains": "ok"}]})
-    monkeypatch.setattr("afterrun.replay.stage.agent_for", lambda *_: Stalling(stall))
+    monkeypatch.setattr("afterrun.replay.agents.choice.agent_for", lambda *_: Stalling(stall))
     options = running.RunOptions(k=2, concurrency=1)
     return running.run(Project(project.root), [], options, lambda *_: None)
 
@@ -129,7 +130,7 @@ def test_a_trial_is_stored_while_the_next_one_hangs_and_its_run_expires_with_it(
             return [line.trials for line in service.runs(1)]
 
     def stall():
-        monkeypatch.setattr(run_keeper, "SAVE_SECONDS", 0)
+        monkeypatch.setattr(run_recorder, "SAVE_SECONDS", 0)
         assert eventually(stored) == [1]
 
     monkeypatch.setattr(runner, "_TICK_SECONDS", 0.01)

@@ -13,9 +13,9 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
-from afterrun.collector.otlp_json import from_json
-from afterrun.project import Project
-from afterrun.service.access import connect
+from afterrun.client import connect
+from afterrun.collector.otlp.otlp_json import from_json
+from afterrun.project.settings import Project
 from helpers import (
     RULE,
     conversation,

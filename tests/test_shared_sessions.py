@@ -4,9 +4,9 @@ from itertools import permutations
 
 import pytest
 
+from afterrun.client import connect
 from afterrun.errors import AfterrunError
-from afterrun.project import Project
-from afterrun.service.access import connect
+from afterrun.project.settings import Project
 from afterrun.service.forgetting import Scope
 from helpers import (
     conversation,

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from afterrun.service.tickets import TICKET_SECONDS, Tickets
+from afterrun.server.tickets import TICKET_SECONDS, Tickets
 from afterrun.store import sign_outs
 from afterrun.store.database import StorageFault
 from helpers import Workspace

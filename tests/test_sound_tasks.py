@@ -7,7 +7,7 @@ from jsonschema import Draft7Validator
 from ruamel.yaml import YAML
 
 from afterrun.graders.built_in import BUILT_IN
-from afterrun.replay.task import TaskFile
+from afterrun.replay.tasks.task import TaskFile
 from helpers import (
     EXAMPLE,
     NEW,

@@ -13,9 +13,9 @@ from stdnum.it import codicefiscale
 from stdnum.us import ssn
 
 import afterrun
-from afterrun.replay.promotion.fields import About
-from afterrun.replay.promotion.lexicon import lexicon
-from afterrun.replay.promotion.personal import Anonymiser, stand_ins_of_id
+from afterrun.replay.promote.fields import About
+from afterrun.replay.promote.lexicon import lexicon
+from afterrun.replay.promote.personal import Anonymiser, stand_ins_of_id
 from helpers import call, conversation, request, trace_id
 
 TODAY = date(2026, 6, 15)

@@ -3,7 +3,7 @@
 import pytest
 from trials import LOOK, MOVED, judged, write
 
-from afterrun.replay.attempt import Ending
+from afterrun.replay.trials.attempt import Ending
 from helpers import NEW
 
 GAP = ("track", {"order_id": "A-100"})

@@ -9,11 +9,11 @@ from test_learning_shapes import after, call
 
 import afterrun
 from afterrun.model.transcript import Message, ToolCall
-from afterrun.replay.fidelity import fidelity, is_equal
-from afterrun.replay.learning.evidence import Conversation
-from afterrun.replay.learning.learn import learn
-from afterrun.replay.live import live_episode
-from afterrun.replay.rules import Rule, Rules
+from afterrun.replay.environment.fidelity import fidelity, is_equal
+from afterrun.replay.environment.live import live_episode
+from afterrun.replay.simulators.records.learning.evidence import Conversation
+from afterrun.replay.simulators.records.learning.learn import learn
+from afterrun.replay.simulators.records.rules import Rule, Rules
 from helpers import transcript
 
 ORDER = {"order_id": "A-100", "status": "paid", "total": 30}

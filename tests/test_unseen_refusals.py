@@ -9,7 +9,7 @@ from test_unknown_effects import load
 
 import afterrun
 from afterrun.model.transcript import ToolCall
-from afterrun.replay.fidelity import fidelity
+from afterrun.replay.environment.fidelity import fidelity
 from worlds import Refused
 
 

@@ -3,8 +3,8 @@
 import duckdb
 import pytest
 
-from afterrun.project import Project
-from afterrun.service.access import connect
+from afterrun.client import connect
+from afterrun.project.settings import Project
 from afterrun.store import upgrades
 from afterrun.store.database import StorageFault, migrations
 from helpers import Workspace, conversation, request, span, trace_id

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from afterrun.model.transcript import Message, Transcript
+from afterrun.server.web.charts import number_axis, time_axis
+from afterrun.server.web.conversation import Nest, arranged, parting
+from afterrun.server.web.sql import recipes
 from afterrun.service.traffic import traffic_of
 from afterrun.store.search import Search, find
-from afterrun.web.charts import number_axis, time_axis
-from afterrun.web.conversation import Nest, arranged, parting
-from afterrun.web.sql import recipes
 from helpers import (
     ROOT,
     assembled,

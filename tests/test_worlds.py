@@ -7,7 +7,7 @@ from itertools import combinations
 import pytest
 
 import afterrun
-from afterrun.replay.fidelity import fidelity, is_equal
+from afterrun.replay.environment.fidelity import fidelity, is_equal
 from helpers import conversation, labelled, request, trace_id
 from worlds import PEOPLE, WORLDS
 

@@ -13,8 +13,8 @@ import pytest
 from pydantic import BaseModel, Field
 
 import afterrun
-from afterrun.replay.attempt import Attempt
-from afterrun.replay.trial_server import TrialServer
+from afterrun.replay.trials.attempt import Attempt
+from afterrun.replay.trials.server import TrialServer
 
 ORDER = {"order_id": "A-1", "placed": "2026-03-01", "total": "9.90"}
 RULES = {

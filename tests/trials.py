@@ -2,9 +2,9 @@
 
 from afterrun import load_task
 from afterrun.graders.catalog import Catalog
-from afterrun.project import Project
-from afterrun.replay.attempt import Attempt, Ending
-from afterrun.replay.verdict import judge
+from afterrun.project.settings import Project
+from afterrun.replay.trials.attempt import Attempt, Ending
+from afterrun.replay.trials.verdict import judge
 from helpers import NEW, OLD
 
 SEED = {"orders": {"A-100": {"order_id": "A-100", "status": "pending", "address": OLD}}}

@@ -2,7 +2,7 @@
 
 from afterrun.cli.output import print_table, say, styled
 from afterrun.model.words import counted, one_line, percent
-from afterrun.replay.comparing import Comparison, Edit, Moved, what_would_tell
+from afterrun.replay.trials.comparing import Comparison, Edit, Moved, what_would_tell
 
 _HEADLINES = {
     "better": ("Better.", "bold green"),

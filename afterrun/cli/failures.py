@@ -31,9 +31,9 @@ _OUTAGES = (
 @format_option()
 def failures(limit: int, show_all: bool, form: str) -> None:
     """List the live transcripts that failed, grouped by cause."""
-    from afterrun.project import Project
-    from afterrun.replay.task import tasks_by_cause
-    from afterrun.service.access import connect
+    from afterrun.client import connect
+    from afterrun.project.settings import Project
+    from afterrun.replay.tasks.task import tasks_by_cause
     from afterrun.service.operations import as_table
 
     project = Project.find()

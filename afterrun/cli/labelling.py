@@ -67,8 +67,8 @@ def label(
 
 
 def _record(labels: "list[Label]", problems: list[str], form: str) -> int:
-    from afterrun.project import Project
-    from afterrun.service.access import connect
+    from afterrun.client import connect
+    from afterrun.project.settings import Project
 
     with connect(Project.find()) as service:
         done = service.label(labels)
@@ -88,8 +88,8 @@ def _list_next(grader: str | None, count: int, form: str) -> None:
     import pyarrow
 
     from afterrun.cli.query_view import print_result
-    from afterrun.project import Project
-    from afterrun.service.access import connect
+    from afterrun.client import connect
+    from afterrun.project.settings import Project
 
     with connect(Project.find()) as service:
         ids = service.next_to_label(grader, count)
@@ -108,8 +108,8 @@ def _list_next(grader: str | None, count: int, form: str) -> None:
 def _ask_each(grader: str | None) -> None:
     """Without the grades, which would sway the label."""
     from afterrun.cli.transcript_view import print_explanation
-    from afterrun.project import Project
-    from afterrun.service.access import connect
+    from afterrun.client import connect
+    from afterrun.project.settings import Project
     from afterrun.service.label_file import Label, verdict_from
 
     project, passed_over, recorded = Project.find(), set[str](), 0
@@ -151,8 +151,8 @@ def _ask_each(grader: str | None) -> None:
 @format_option()
 def calibrate(grader: str, against: str | None, picked_by: str | None, form: str) -> None:
     """Hold a judge, or any other grader, against people's labels."""
-    from afterrun.project import Project
-    from afterrun.service.access import connect
+    from afterrun.client import connect
+    from afterrun.project.settings import Project
 
     with connect(Project.find()) as service:
         found = service.calibrate(grader, against, picked_by == "verdict" if picked_by else None)

@@ -19,13 +19,13 @@ from afterrun.errors import AfterrunError
 )
 def mcp(folder: str) -> None:
     """Offer sql, failures and show to a coding agent, as a read-only MCP server on stdio."""
-    from afterrun.project import Project
+    from afterrun.project.settings import Project
 
     folder = os.path.expanduser(folder)  # no shell stands between the client and us
     if not os.path.isdir(folder):
         raise AfterrunError(f"there is no folder {folder}. Give --project the project's folder.")
     try:
-        from afterrun.service.mcp_server import serve
+        from afterrun.server.mcp_server import serve
     except ImportError as error:
         raise AfterrunError(
             f"this needs the extra `mcp` ({error}). Install afterrun[mcp]."

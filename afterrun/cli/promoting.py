@@ -11,7 +11,7 @@ from afterrun.cli.output import format_option, note, print_json, progress_bars, 
 from afterrun.model.words import safe, short_id
 
 if TYPE_CHECKING:
-    from afterrun.service.promoting import Promoted
+    from afterrun.workflows.promote import Promoted
 
 _LATEST_FAILURES = 10
 
@@ -49,9 +49,9 @@ def promote(
 
     ID is the start of a transcript's id, or a session's id for its whole conversation.
     """
-    from afterrun.project import Project
-    from afterrun.replay.promotion.draft import Wishes
-    from afterrun.service import promoting
+    from afterrun.project.settings import Project
+    from afterrun.replay.promote.draft import Wishes
+    from afterrun.workflows import promote as promoting
 
     if not ids and not failures:
         raise click.UsageError("Name a transcript, or pass --failures.")
@@ -81,7 +81,7 @@ def _ask(path: str) -> str:
 
 def _report(promoted: "Promoted", form: str, dry_run: bool) -> None:
     from afterrun.cli.transcript_view import print_grades
-    from afterrun.yaml_files import shown
+    from afterrun.project.yaml_files import shown
 
     if form == "json":
         print_json(promoted.promotions)

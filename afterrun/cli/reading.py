@@ -16,10 +16,10 @@ def show(prefix: str, form: str) -> None:
     ID is the start of a transcript's id, or a whole session id or user id.
     """
     from afterrun.cli.transcript_view import print_explanation
-    from afterrun.project import Project
-    from afterrun.service.access import connect
+    from afterrun.client import connect
+    from afterrun.pipeline.sessions import is_shared
+    from afterrun.project.settings import Project
     from afterrun.service.operations import TURNS_SHOWN
-    from afterrun.service.sessions import is_shared
 
     with connect(Project.find()) as service:
         turns = service.conversation(prefix)
@@ -46,8 +46,8 @@ def sql(query: str, form: str) -> None:
     runs, trials and pass_k.
     """
     from afterrun.cli.query_view import print_result
-    from afterrun.project import Project
-    from afterrun.service.access import connect
+    from afterrun.client import connect
+    from afterrun.project.settings import Project
     from afterrun.service.operations import as_table
 
     if form == "parquet" and STDOUT.isatty():

@@ -9,8 +9,8 @@ from afterrun.cli.transcript_view import tags
 from afterrun.model import runs
 from afterrun.model.grading import Grade
 from afterrun.model.words import counted, one_line, percent, short_id
-from afterrun.replay.ci_files import HEADLINES, cost_of, left_out_of, with_interval
-from afterrun.replay.report import RunReport, SuiteReport, TaskAtK, TaskReport
+from afterrun.replay.trials.ci_files import HEADLINES, cost_of, left_out_of, with_interval
+from afterrun.replay.trials.report import RunReport, SuiteReport, TaskAtK, TaskReport
 from afterrun.store.runs import RunLine
 
 _STYLES = {"holds": "bold green", "failed": "bold red", "undecided": "bold yellow"}

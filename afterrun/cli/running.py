@@ -62,11 +62,11 @@ def run(
     Exits with 0 if the gate holds, 1 if the agent failed it, and 2 if that could not be told.
     """
     from afterrun.cli.run_view import print_run
-    from afterrun.project import Project
-    from afterrun.replay import ci_files
+    from afterrun.project.settings import Project
     from afterrun.replay.agents.choice import AgentChoice
-    from afterrun.service import running
-    from afterrun.web.report import as_html, no_run_as_html
+    from afterrun.replay.trials import ci_files
+    from afterrun.server.web.report import as_html, no_run_as_html
+    from afterrun.workflows import run as running
 
     if resume and (tasks or k or any(choice.values())):
         raise click.UsageError("--resume takes the tasks, -k and the agent from the run itself.")
@@ -113,10 +113,10 @@ def _write(path: Path | None, make: Callable[[], bytes]) -> None:
 def runs(name: str | None, html: Path | None, form: str) -> None:
     """List the latest runs, or report on one. RUN is any unique part of its id."""
     from afterrun.cli.run_view import print_run, print_runs
-    from afterrun.project import Project
-    from afterrun.replay.report import report_run
-    from afterrun.service.access import connect
-    from afterrun.web.report import as_html
+    from afterrun.client import connect
+    from afterrun.project.settings import Project
+    from afterrun.replay.trials.report import report_run
+    from afterrun.server.web.report import as_html
 
     if html and not name:
         raise click.UsageError("--html writes one run. Name it.")
@@ -139,8 +139,8 @@ def runs(name: str | None, html: Path | None, form: str) -> None:
 def compare(before: str | None, after: str | None, form: str) -> None:
     """Compare two runs, task by task. The latest runs fill in for those not named."""
     from afterrun.cli.comparison_view import print_comparison
-    from afterrun.project import Project
-    from afterrun.service.access import connect
+    from afterrun.client import connect
+    from afterrun.project.settings import Project
 
     with connect(Project.find()) as service:
         found = service.compare([name for name in (before, after) if name])

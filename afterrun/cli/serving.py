@@ -80,9 +80,9 @@ def init() -> None:
 @click.option("--grpc-port", default=4317, type=_PORT, show_default=True, help="gRPC; 0 picks one.")
 def serve(host: str, port: int, grpc_port: int) -> None:
     """Take OTLP traces and logs, store and grade them, and serve the web page."""
-    from afterrun.project import Project
-    from afterrun.service.server import serving
-    from afterrun.web.app import pages
+    from afterrun.project.settings import Project
+    from afterrun.server.serve import serving
+    from afterrun.server.web.app import pages
 
     project = Project.find()
     with suppress(KeyboardInterrupt), serving(project, host, port, grpc_port, pages) as running:

@@ -10,8 +10,8 @@ from afterrun.cli.output import format_option, note, print_json, progress_bars, 
 from afterrun.model.words import counted, one_line
 
 if TYPE_CHECKING:
-    from afterrun.replay.soundness.findings import Finding
-    from afterrun.service.soundness import CheckReport
+    from afterrun.replay.validate.findings import Finding
+    from afterrun.workflows.validate import CheckReport
 
 _STYLES = {"unsound": "red", "warning": "yellow"}
 
@@ -25,11 +25,11 @@ def check(tasks: tuple[str, ...], judges: bool, form: str) -> int:
 
     Exits with 0 if there are only warnings, and with 2 if a task is unsound.
     """
-    from afterrun.project import Project
-    from afterrun.service import soundness
+    from afterrun.project.settings import Project
+    from afterrun.workflows import validate
 
     with progress_bars() as bar:
-        report = soundness.check(Project.find(), tasks, judges, bar("Checking"))
+        report = validate.check(Project.find(), tasks, judges, bar("Checking"))
     if form == "json":
         print_json(report)
     else:
@@ -48,9 +48,9 @@ def check(tasks: tuple[str, ...], judges: bool, form: str) -> int:
 def twin(task: str, form: str, **wishes: Any) -> int:
     """Write a task's counter-case: the same input, another seed, the opposite expectation."""
     from afterrun.model.values import quoted
-    from afterrun.project import Project
-    from afterrun.service import twinning
-    from afterrun.yaml_files import shown
+    from afterrun.project.settings import Project
+    from afterrun.project.yaml_files import shown
+    from afterrun.workflows import twin as twinning
 
     made = twinning.twin(Project.find(), task, twinning.TwinWishes(**wishes))
     if form == "json":
@@ -87,11 +87,11 @@ def twin(task: str, form: str, **wishes: Any) -> int:
 @format_option()
 def graduate(tasks: tuple[str, ...], trials: int, dry_run: bool, form: str) -> int:
     """Move consistently solved capability tasks to the regression suite."""
-    from afterrun.project import Project
-    from afterrun.service import soundness
+    from afterrun.project.settings import Project
+    from afterrun.workflows import validate
 
     with progress_bars() as bar:
-        found, problems = soundness.graduate(Project.find(), tasks, trials, dry_run, bar("Tasks"))
+        found, problems = validate.graduate(Project.find(), tasks, trials, dry_run, bar("Tasks"))
     if form == "json":
         print_json(found)
     else:
@@ -109,7 +109,7 @@ def graduate(tasks: tuple[str, ...], trials: int, dry_run: bool, form: str) -> i
 @format_option()
 def schema(form: str) -> None:
     """Print the JSON Schema of task files, for editors."""
-    from afterrun.replay.soundness.schema import task_schema
+    from afterrun.replay.validate.schema import task_schema
 
     print_json(task_schema())
 

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 @format_option()
 def status(form: str) -> None:
     """Say what has arrived, what was refused, and what is missing."""
-    from afterrun.project import Project
-    from afterrun.service.access import connect
+    from afterrun.client import connect
+    from afterrun.project.settings import Project
 
     with connect(Project.find(), warn=False) as service:
         found = service.status()

@@ -13,8 +13,8 @@ from afterrun.cli.output import format_option, note, print_json, progress_bars, 
 from afterrun.model.words import counted
 
 if TYPE_CHECKING:
-    from afterrun.project import Project
-    from afterrun.service.importing import Grading
+    from afterrun.project.settings import Project
+    from afterrun.workflows.importing import Grading
 
 
 @click.command("import", cls=Command)
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 @format_option()
 def import_(files: tuple[Path, ...], service: str | None, form: str) -> int:
     """Store and grade OTLP, Jaeger or Tempo exports and chat logs, gzipped or not."""
-    from afterrun.project import Project
-    from afterrun.service.importing import import_files
+    from afterrun.project.settings import Project
+    from afterrun.workflows.importing import import_files
 
     with progress_bars() as bar:
         read, grading = import_files(Project.find(), files, service, bar("Reading"), bar("Grading"))
@@ -46,9 +46,9 @@ def import_(files: tuple[Path, ...], service: str | None, form: str) -> int:
 @format_option()
 def grade(ray: str | None, watch: bool, again: bool, form: str) -> None:
     """Read the stored traces again, and grade them with today's graders."""
-    from afterrun.project import Project
-    from afterrun.service.access import SERVER_URL, lake_for, needs_scale
-    from afterrun.service.importing import grade_again, grade_lake
+    from afterrun.client import SERVER_URL, lake_for, needs_scale
+    from afterrun.project.settings import Project
+    from afterrun.workflows.importing import grade_again, grade_lake
 
     if watch and again:
         raise click.UsageError("--watch grades only what is new. Run --all before it.")
@@ -75,7 +75,7 @@ def grade(ray: str | None, watch: bool, again: bool, form: str) -> None:
 
 
 def _watch(project: "Project", ray: str | None) -> None:
-    from afterrun.service.lake_grading import watching
+    from afterrun.workflows.lake_grading import watching
 
     with suppress(KeyboardInterrupt), watching(project, ray) as graders:
         say(f"Live graders  {', '.join(graders) or 'none; list some under `live`'}")
@@ -104,9 +104,9 @@ def forget(
     form: str,
 ) -> None:
     """Delete traces for good, and list the task files that came from them."""
-    from afterrun.project import Project
-    from afterrun.service import custody
+    from afterrun.project.settings import Project
     from afterrun.service.forgetting import Scope
+    from afterrun.workflows import forget as custody
 
     if bool(user or session) == (older_than is not None):
         raise click.UsageError("Give one of --user, --session and --older-than.")
@@ -143,8 +143,8 @@ def forget(
 @format_option()
 def backup(file: Path, form: str) -> None:
     """Copy the database and its key to a new file. The server can keep running."""
-    from afterrun.project import Project
-    from afterrun.service.backups import back_up
+    from afterrun.project.settings import Project
+    from afterrun.workflows.backup import back_up
 
     with progress_bars() as bar:
         size = back_up(Project.find(), file, bar("Copying"))
@@ -161,8 +161,8 @@ def backup(file: Path, form: str) -> None:
 @format_option()
 def restore(file: Path, replace: bool, key: Path | None, form: str) -> None:
     """Make a backup this project's store. Stop the server first."""
-    from afterrun.project import Project
-    from afterrun.service import backups
+    from afterrun.project.settings import Project
+    from afterrun.workflows import backup as backups
 
     with progress_bars() as bar:
         bar("Checking and copying")
@@ -187,11 +187,11 @@ def restore(file: Path, replace: bool, key: Path | None, form: str) -> None:
 @format_option()
 def migrate(form: str) -> None:
     """Copy the database file, whole, to the lake that afterrun.yaml names."""
-    from afterrun.project import Project
-    from afterrun.service.access import lake_for
+    from afterrun.client import lake_for
+    from afterrun.project.settings import Project
 
     lake_for(project := Project.find(), "`migrate`")
-    from afterrun.service import migrating
+    from afterrun.workflows import migrating
 
     with progress_bars() as bar:
         done = migrating.migrate(project, bar("Copying"))

@@ -10,8 +10,8 @@ from afterrun.model.values import quoted
 from afterrun.model.words import counted, one_line, percent, short_id
 
 if TYPE_CHECKING:
-    from afterrun.replay.checking import ToolCheck
-    from afterrun.replay.rules import Rule
+    from afterrun.replay.promote.tool_check import ToolCheck
+    from afterrun.replay.simulators.records.rules import Rule
 
 _service_option = click.option("--service", metavar="NAME", help="Use this service's calls only.")
 
@@ -26,10 +26,10 @@ def tools() -> None:
 @format_option()
 def learn(service: str | None, form: str) -> None:
     """Learn what each tool does from its stored calls. Rules that you edited stay."""
-    from afterrun.project import Project
-    from afterrun.replay.rules_file import as_data
-    from afterrun.service.tooling import learn_tools
-    from afterrun.yaml_files import shown
+    from afterrun.project.settings import Project
+    from afterrun.project.yaml_files import shown
+    from afterrun.replay.simulators.records.rules_file import as_data
+    from afterrun.workflows.learn_tools import learn_tools
 
     project = Project.find()
     with progress_bars() as bar:
@@ -50,8 +50,8 @@ def learn(service: str | None, form: str) -> None:
 @format_option()
 def check(service: str | None, form: str) -> None:
     """Test the rules on recorded conversations that they were not learned from."""
-    from afterrun.project import Project
-    from afterrun.service.tooling import check_tools
+    from afterrun.project.settings import Project
+    from afterrun.workflows.learn_tools import check_tools
 
     with progress_bars() as bar:
         checks = check_tools(Project.find(), service, bar("Checking"))

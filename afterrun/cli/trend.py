@@ -32,8 +32,8 @@ _WIDTH = 40
 @format_option()
 def trend(grader: str | None, by: str, days: int | None, service: str | None, form: str) -> None:
     """Draw live pass rates with their 95% intervals, and name what changed when they did."""
-    from afterrun.project import Project
-    from afterrun.service.access import connect
+    from afterrun.client import connect
+    from afterrun.project.settings import Project
     from afterrun.store.trends import COLUMNS, PERIODS, Slice
 
     by = by.lower() if by.lower() in PERIODS + COLUMNS else by

@@ -11,10 +11,10 @@ from typing import Any, Self
 
 import pyarrow
 
+from afterrun.client import SERVER_URL, is_project, named_server
 from afterrun.errors import AfterrunError
 from afterrun.model.values import Json, encodable, parse_json
-from afterrun.project import CONFIG_NAME, Project
-from afterrun.service.access import SERVER_URL, is_project, named_server
+from afterrun.project.settings import CONFIG_NAME, Project
 from afterrun.service.frames import as_frame, for_analysis
 from afterrun.service.readers import (
     DEFAULT_IDS,

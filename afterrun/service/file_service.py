@@ -3,8 +3,9 @@
 import base64
 
 from afterrun.errors import AfterrunError
-from afterrun.project import Project, secret_key
-from afterrun.service.backlog import Backlog
+from afterrun.pipeline.backlog import Backlog
+from afterrun.project.settings import Project, secret_key
+from afterrun.project.yaml_files import shown
 from afterrun.service.forgetting import Holdings
 from afterrun.service.keys import adopt_key
 from afterrun.service.operations import Service
@@ -12,7 +13,6 @@ from afterrun.service.status import Status
 from afterrun.store import backups, erasure
 from afterrun.store.file import FileDatabase
 from afterrun.store.file_spans import FileSpans
-from afterrun.yaml_files import shown
 
 REPLACED = "replaced-"
 """The start of the name of a folder with a store that `restore` set aside."""

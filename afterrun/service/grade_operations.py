@@ -7,11 +7,11 @@ from datetime import datetime
 
 from afterrun.errors import AfterrunError
 from afterrun.model.feedback import Feedback, label_name
+from afterrun.pipeline.judge_scheduler import Desk, JudgeStatus
+from afterrun.pipeline.live_setup import LiveSetup
 from afterrun.service import calibration
 from afterrun.service.calibration import Calibration
-from afterrun.service.judge_desk import Desk, JudgeStatus
 from afterrun.service.label_file import Label
-from afterrun.service.live_setup import LiveSetup
 from afterrun.service.trends import Trend, trends_of
 from afterrun.store import labels
 from afterrun.store.database import Database

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from afterrun.collector.sensitive import STAND_IN_START
-from afterrun.project import Project, owner_only
+from afterrun.project.settings import Project, owner_only
 from afterrun.store import backups
 from afterrun.store.database import Database
 from afterrun.store.marks import read_mark, write_mark

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from afterrun.collector.attributes import sequence
 from afterrun.errors import AfterrunError
-from afterrun.project import Project, secret_key
-from afterrun.service.backlog import Backlog
+from afterrun.pipeline.backlog import Backlog
+from afterrun.project.settings import Project, secret_key
+from afterrun.project.yaml_files import shown
 from afterrun.service.forgetting import Holdings
 from afterrun.service.operations import Service
 from afterrun.service.status import Status
@@ -18,7 +19,6 @@ from afterrun.store.lake.database import LakeDatabase
 from afterrun.store.lake.spans import LakeSpans
 from afterrun.store.marks import drop_mark, read_mark, write_mark
 from afterrun.store.spans import Arrival
-from afterrun.yaml_files import shown
 
 _OVERDUE_SECONDS = 120
 _NO_BACKUP = (

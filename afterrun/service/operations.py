@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 
 import pyarrow
 
-from afterrun.collector.receiver import Refused
+from afterrun.collector.otlp.receiver import Refused
 from afterrun.errors import AfterrunError
 from afterrun.model.differences import OutcomeSummary
 from afterrun.model.grading import Grade, Graded
@@ -17,11 +17,16 @@ from afterrun.model.runs import RunRecord
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript
 from afterrun.model.trials import Trial
-from afterrun.project import Project
-from afterrun.replay.learning.learn import CONVERSATIONS_PER_TOOL
-from afterrun.replay.live import live_outcome
-from afterrun.replay.rules_file import load_rules
-from afterrun.service.backlog import Backlog
+from afterrun.pipeline.backlog import Backlog
+from afterrun.pipeline.health import StorageHealth
+from afterrun.pipeline.ingest import Ingested, Intake
+from afterrun.pipeline.live_setup import LiveSetup
+from afterrun.pipeline.processor import LocalMaker
+from afterrun.pipeline.scheduler import Pipeline
+from afterrun.project.settings import Project
+from afterrun.replay.environment.live import live_outcome
+from afterrun.replay.simulators.records.learning.learn import CONVERSATIONS_PER_TOOL
+from afterrun.replay.simulators.records.rules_file import load_rules
 from afterrun.service.forgetting import (
     Holdings,
     Scope,
@@ -30,12 +35,7 @@ from afterrun.service.forgetting import (
     refuse_shared_session,
 )
 from afterrun.service.grade_operations import GradeOperations
-from afterrun.service.health import StorageHealth
-from afterrun.service.intake import Ingested, Intake
 from afterrun.service.keys import may_lack_key
-from afterrun.service.live_setup import LiveSetup
-from afterrun.service.making import LocalMaker
-from afterrun.service.pipeline import Pipeline
 from afterrun.service.redacted_trials import redacted_trial
 from afterrun.service.run_operations import RunOperations
 from afterrun.service.status import RefusalLog, Status, describe_retention

@@ -9,11 +9,11 @@ from urllib.parse import quote
 import pyarrow
 from pydantic_core import to_json
 
+from afterrun.client import catch_up, open_or_find
 from afterrun.errors import AfterrunError, describe
 from afterrun.model.values import Json
-from afterrun.project import Project
-from afterrun.replay.task import tasks_by_cause
-from afterrun.service.access import catch_up, open_or_find
+from afterrun.project.settings import Project
+from afterrun.replay.tasks.task import tasks_by_cause
 from afterrun.service.operations import Service
 from afterrun.service.remote import RemoteService, Unreachable
 from afterrun.store.database import STORAGE_FAULTS, StorageFault

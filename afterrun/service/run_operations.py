@@ -2,7 +2,7 @@
 
 from afterrun.errors import AfterrunError
 from afterrun.model.runs import Run
-from afterrun.replay.comparing import Comparison, compare
+from afterrun.replay.trials.comparing import Comparison, compare
 from afterrun.store import runs
 from afterrun.store.database import Database
 from afterrun.store.runs import RunLine

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
-from afterrun.service.judge_desk import JudgeStatus
+from afterrun.pipeline.judge_scheduler import JudgeStatus
 from afterrun.store import overview
 from afterrun.store.database import Database
 from afterrun.store.overview import Count, Refusal, ServiceOverview

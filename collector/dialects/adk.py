@@ -1,7 +1,7 @@
 """Google's Agent Development Kit, in its first schema. The later one is the GenAI conventions."""
 
 from afterrun.collector.attributes import error_of, mapping, text
-from afterrun.collector.bodies import read_request, read_response
+from afterrun.collector.otlp.bodies import read_request, read_response
 from afterrun.collector.parts import read_result
 from afterrun.collector.steps import Dialect, Step, ToolRun, merged
 from afterrun.model.spans import Span

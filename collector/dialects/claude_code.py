@@ -6,7 +6,7 @@ Its spans are optional, so `prepare` makes one for each log event that has none.
 from dataclasses import replace
 
 from afterrun.collector.attributes import error_of, first, mapping, number, text
-from afterrun.collector.bodies import read_request, read_response
+from afterrun.collector.otlp.bodies import read_request, read_response
 from afterrun.collector.parts import joined, read_arguments, read_result
 from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Said, Step, ToolRun, merged
 from afterrun.collector.tokens import read_usage

@@ -1,9 +1,9 @@
 """OpenTelemetry's GenAI conventions from 1.37 on: messages with parts."""
 
 from afterrun.collector.attributes import error_of, first, number, sequence, settings, text, under
-from afterrun.collector.bodies import answered_in, asked_in
 from afterrun.collector.exceptions import has_failed
 from afterrun.collector.messages import read_definitions, read_inputs, read_messages, read_reply
+from afterrun.collector.otlp.bodies import answered_in, asked_in
 from afterrun.collector.parts import read_arguments, read_result
 from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Retrieval, Step, ToolRun
 from afterrun.collector.tokens import read_usage

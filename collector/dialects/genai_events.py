@@ -1,9 +1,9 @@
 """The GenAI conventions up to 1.36: messages in span events or in log records."""
 
 from afterrun.collector.attributes import error_of, first, mapping, sequence, text
-from afterrun.collector.bodies import read_request, read_response
 from afterrun.collector.dialects.genai import CAPTURE, operation
 from afterrun.collector.messages import read_message
+from afterrun.collector.otlp.bodies import read_request, read_response
 from afterrun.collector.parts import read_arguments, read_result
 from afterrun.collector.steps import Dialect, ModelCall, Said, Step, ToolRun, merged
 from afterrun.model.spans import Event, Span

@@ -4,7 +4,7 @@ It writes its GenAI attributes onto the application's span, where each call over
 """
 
 from afterrun.collector.attributes import under
-from afterrun.collector.bodies import read_request, read_response
+from afterrun.collector.otlp.bodies import read_request, read_response
 from afterrun.collector.parts import unwrapped
 from afterrun.collector.steps import Dialect, Step, merged
 from afterrun.model.spans import Span

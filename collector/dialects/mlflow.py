@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from afterrun.collector.attributes import error_of, mapping, number, text
-from afterrun.collector.bodies import answered_in, asked_in, read_request, read_response
 from afterrun.collector.messages import read_definitions
+from afterrun.collector.otlp.bodies import answered_in, asked_in, read_request, read_response
 from afterrun.collector.parts import read_arguments, read_result
 from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Retrieval, Step, ToolRun, merged
 from afterrun.collector.tokens import read_usage

@@ -10,9 +10,9 @@ from afterrun.collector.attributes import (
     under,
     unflattened,
 )
-from afterrun.collector.bodies import answered_in, asked_in, read_request, read_response
 from afterrun.collector.finish_reasons import finish_in_response
 from afterrun.collector.messages import read_definitions, read_messages, read_reply
+from afterrun.collector.otlp.bodies import answered_in, asked_in, read_request, read_response
 from afterrun.collector.parts import read_arguments, read_call, read_result
 from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Retrieval, Said, Step, ToolRun
 from afterrun.collector.tokens import read_usage

@@ -1,9 +1,9 @@
 """OpenLLMetry: Traceloop's decorators, and the indexed `gen_ai.prompt.N` form of messages."""
 
 from afterrun.collector.attributes import error_of, mapping, text, unflattened
-from afterrun.collector.bodies import answered_in, asked_in
 from afterrun.collector.dialects.genai import operation
 from afterrun.collector.messages import read_definitions, read_messages, read_reply
+from afterrun.collector.otlp.bodies import answered_in, asked_in
 from afterrun.collector.parts import read_arguments, read_result
 from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Step, ToolRun
 from afterrun.model.spans import Attributes, Span

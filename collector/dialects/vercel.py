@@ -1,8 +1,8 @@
 """Vercel's AI SDK up to version 6. Later ones use the GenAI conventions."""
 
 from afterrun.collector.attributes import error_of, first, mapping, sequence, settings, text, under
-from afterrun.collector.bodies import asked_in
 from afterrun.collector.messages import read_definitions, read_messages
+from afterrun.collector.otlp.bodies import asked_in
 from afterrun.collector.parts import add_text, read_arguments, read_call, read_result
 from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Said, Step, ToolRun
 from afterrun.collector.tokens import read_usage

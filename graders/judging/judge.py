@@ -16,8 +16,8 @@ from afterrun.model.redacted import holds_mark
 from afterrun.model.replies import visible
 from afterrun.model.transcript import Transcript
 from afterrun.model.values import Json, dump_json
-from afterrun.project import Config
-from afterrun.yaml_files import Section
+from afterrun.project.settings import Config
+from afterrun.project.yaml_files import Section
 
 JUDGE_KINDS = ("judge", "rubric")
 

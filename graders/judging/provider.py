@@ -7,7 +7,7 @@ from afterrun.graders.judging.ruling import Ruling, grade_from
 from afterrun.llm import Client, Endpoint, ModelError, Unavailable, cut_by
 from afterrun.model.grading import Grade
 from afterrun.model.values import quoted
-from afterrun.project import JudgeSettings
+from afterrun.project.settings import JudgeSettings
 
 KEY = "AFTERRUN_JUDGE_KEY"
 MOST_OUTPUT_TOKENS = 4096

@@ -7,15 +7,15 @@ from pydantic import ValidationError
 
 from afterrun.errors import AfterrunError
 from afterrun.model.values import Json
-from afterrun.project import AgentSettings, Config, Project, RebuiltSettings
-from afterrun.replay.agents.agent import Agent
+from afterrun.project.settings import AgentSettings, Config, Project, RebuiltSettings
 from afterrun.replay.agents.command import CommandAgent
 from afterrun.replay.agents.conversation import Conversation
-from afterrun.replay.agents.process import Launcher
 from afterrun.replay.agents.python import PythonAgent
 from afterrun.replay.agents.rebuilt import RebuiltAgent
-from afterrun.replay.harness_file import read_prompt
-from afterrun.replay.task import Task
+from afterrun.replay.sandbox.process import Launcher
+from afterrun.replay.tasks.harness_file import read_prompt
+from afterrun.replay.tasks.task import Task
+from afterrun.replay.trials.agent import Agent
 
 
 @dataclass(frozen=True)

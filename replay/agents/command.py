@@ -13,10 +13,10 @@ from pathlib import Path
 from afterrun.errors import AfterrunError
 from afterrun.model.values import Json
 from afterrun.replay.agents.outside_tools import check_no_tool_ran_outside
-from afterrun.replay.agents.process import Ended, Launcher
 from afterrun.replay.agents.provider_trouble import Shown, ending_after, in_standard_error
-from afterrun.replay.attempt import Attempt, Ending
-from afterrun.replay.task import Task
+from afterrun.replay.sandbox.process import Ended, Launcher
+from afterrun.replay.tasks.task import Task
+from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.sdk.trial import TRIAL_URL
 
 _OUTAGE = 75  # EX_TEMPFAIL

@@ -3,11 +3,11 @@
 import threading
 
 from afterrun.errors import AfterrunError
-from afterrun.project import Config
-from afterrun.replay.agents.agent import Agent
+from afterrun.project.settings import Config
 from afterrun.replay.agents.models import ModelClient
-from afterrun.replay.attempt import Attempt, Ending
-from afterrun.replay.task import Task
+from afterrun.replay.tasks.task import Task
+from afterrun.replay.trials.agent import Agent
+from afterrun.replay.trials.attempt import Attempt, Ending
 
 KEY = "AFTERRUN_USER_KEY"
 _HARMLESS_SHARE_OF_TIME = 0.1

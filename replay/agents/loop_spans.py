@@ -10,9 +10,9 @@ from afterrun.model.spans import STATUS_ERROR, Attributes, Batch, Span
 from afterrun.model.transcript import Message, ToolCall
 from afterrun.model.values import dump_json
 from afterrun.replay.agents.models import usage_of
-from afterrun.replay.attempt import Attempt
-from afterrun.replay.chat import as_chat
-from afterrun.replay.harness_file import Harness
+from afterrun.replay.tasks.chat import as_chat
+from afterrun.replay.tasks.harness_file import Harness
+from afterrun.replay.trials.attempt import Attempt
 
 _ROOT = f"{1:016x}"
 

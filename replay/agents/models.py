@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from afterrun.collector.steps import Usage
 from afterrun.errors import AfterrunError
 from afterrun.llm import Client, Endpoint, Misconfigured, ModelError, Unavailable, retrying
-from afterrun.replay.attempt import Ending
+from afterrun.replay.trials.attempt import Ending
 
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelResponse

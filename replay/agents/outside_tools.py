@@ -7,7 +7,7 @@ from afterrun.collector.pairing import is_answer_tool
 from afterrun.collector.steps import AgentRun, ModelCall, Placed, ToolRun
 from afterrun.collector.timeline import Timeline, read_timeline
 from afterrun.errors import AfterrunError
-from afterrun.replay.attempt import Attempt
+from afterrun.replay.trials.attempt import Attempt
 
 _HANDOFF = re.compile(r"(?:transfer|hand_?off)(?:_back)?_to_(.+)", re.IGNORECASE)
 _GOES_TO_NODE = re.compile(r"\bgoto'?(: |=)\[?['A-Z]")  # in LangGraph's Command

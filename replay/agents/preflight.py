@@ -8,8 +8,8 @@ from pathlib import Path
 
 from afterrun.errors import AfterrunError
 from afterrun.model.values import Json
+from afterrun.project.yaml_files import shown
 from afterrun.replay.agents.wrapped_in_source import Definition, WrappedInSource
-from afterrun.yaml_files import shown
 
 Sources = dict[Path, ast.Module]
 

@@ -9,7 +9,7 @@ from afterrun.collector.steps import ModelCall
 from afterrun.collector.timeline import read_timeline
 from afterrun.errors import AfterrunError
 from afterrun.model.provider_errors import Trouble, advice, trouble_in_text
-from afterrun.replay.attempt import Attempt, Ending
+from afterrun.replay.trials.attempt import Attempt, Ending
 
 Shown = tuple[Trouble, str]
 """The kind of trouble, and the words that show it."""

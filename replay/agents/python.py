@@ -8,17 +8,17 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from afterrun.model.values import Json, parse_json
-from afterrun.project import Config
-from afterrun.replay.agents.hosts import check_hosts
+from afterrun.project.settings import Config
 from afterrun.replay.agents.outside_tools import check_no_tool_ran_outside
-from afterrun.replay.agents.parent import LOST, Parent, parent_for
 from afterrun.replay.agents.preflight import check_name, check_report
-from afterrun.replay.agents.process import Launcher
 from afterrun.replay.agents.provider_trouble import ending_after, warn_of_cuts
-from afterrun.replay.attempt import Attempt, Ending
-from afterrun.replay.task import Task
+from afterrun.replay.sandbox.hosts import check_hosts
+from afterrun.replay.sandbox.parent import LOST, Parent, parent_for
+from afterrun.replay.sandbox.process import Launcher
+from afterrun.replay.tasks.task import Task
+from afterrun.replay.trials.attempt import Attempt, Ending
 
-_COMMAND = [sys.executable, "-P", "-m", "afterrun.replay.agents.inside_python"]
+_COMMAND = [sys.executable, "-P", "-m", "afterrun.replay.sandbox.inside_python"]
 
 
 class PythonAgent:

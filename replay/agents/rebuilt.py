@@ -5,12 +5,12 @@ import threading
 from pathlib import Path
 
 from afterrun.errors import AfterrunError
-from afterrun.project import RebuiltSettings
+from afterrun.project.settings import RebuiltSettings
 from afterrun.replay.agents.models import ModelClient
-from afterrun.replay.attempt import Attempt, Ending
-from afterrun.replay.harness_file import Harness, filled_in, read_prompt
-from afterrun.replay.offered_tools import offered_tools
-from afterrun.replay.task import Task
+from afterrun.replay.tasks.harness_file import Harness, filled_in, read_prompt
+from afterrun.replay.tasks.offered_tools import offered_tools
+from afterrun.replay.tasks.task import Task
+from afterrun.replay.trials.attempt import Attempt, Ending
 
 KEY = "AFTERRUN_REBUILT_KEY"
 # A trace names its model without a provider, or with the one whose client happened to be used.

@@ -13,8 +13,8 @@ from afterrun.model.replies import after_thinking, objects_in, visible
 from afterrun.model.transcript import Message
 from afterrun.model.values import as_text, dump_json, quoted
 from afterrun.replay.agents.models import ModelClient, NoReply, usage_of
-from afterrun.replay.attempt import Attempt, Ending
-from afterrun.replay.task import TaskFile, User
+from afterrun.replay.tasks.task import TaskFile, User
+from afterrun.replay.trials.attempt import Attempt, Ending
 
 _INSTRUCTIONS = """\
 You play a person who is talking to an AI agent. This describes that person:

@@ -15,8 +15,8 @@ from afterrun.model.transcript import Message, ToolCall, calls_in
 from afterrun.model.values import Json, as_text, decoded
 from afterrun.replay.agents.loop_spans import LoopSpans
 from afterrun.replay.agents.models import ModelClient, NoReply
-from afterrun.replay.attempt import Attempt, Ending
-from afterrun.replay.harness_file import Harness
+from afterrun.replay.tasks.harness_file import Harness
+from afterrun.replay.trials.attempt import Attempt, Ending
 
 _RENAMED = {
     "max_completion_tokens": "max_tokens",

@@ -1,0 +1,206 @@
+"""Reaching a project's store. DuckDB lets one process hold the file, so the others ask that one."""
+
+import json
+import logging
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from filelock import FileLock, Timeout
+
+from afterrun.errors import AfterrunError
+from afterrun.project.settings import Project, make_data_dir, owner_only
+from afterrun.server.guard import READ_TOKEN
+from afterrun.service.file_service import FileService
+from afterrun.service.operations import Service
+from afterrun.service.remote import RemoteService, Unreachable
+from afterrun.store.file import FileDatabase
+
+if TYPE_CHECKING:
+    from afterrun.service.lake_service import LakeService
+
+SERVER_URL = "AFTERRUN_URL"
+WAIT_SECONDS = 600
+
+log = logging.getLogger(__name__)
+_connected: set[Project] = set()
+
+
+@contextmanager
+def connect(project: Project, warn: bool = True) -> Iterator[Service]:
+    """The lake's service, or the running server's if there is one, or else the file's.
+
+    With `warn`, a process says once if an upgrade has left the user something to do.
+    """
+    with _connect(project) as service:
+        if project not in _connected:
+            _connected.add(project)
+            if warn and (step := service.upgrade_step()):
+                log.warning("%s", step)
+        yield service
+
+
+@contextmanager
+def _connect(project: Project) -> Iterator[Service]:
+    if url := os.environ.get(SERVER_URL):
+        server = named_server(url, SERVER_URL)
+        server.ping()
+        yield cast(Service, server)
+        return
+    with open_or_find(project) as found:
+        if isinstance(found, FileService):
+            catch_up(found)
+        yield cast(Service, found)
+
+
+def catch_up(service: Service) -> None:
+    """A server that was killed may have left traces ungraded."""
+    try:
+        service.pipeline.settle_due(time.time())
+    except AfterrunError as error:
+        log.warning("the newest traces are not graded yet, because %s", error)
+
+
+@contextmanager
+def open_or_find(project: Project) -> Iterator[Service | RemoteService]:
+    with open_lake(project) if project.lake() else open_file(project) as found:
+        yield found
+
+
+@contextmanager
+def open_lake(project: Project) -> Iterator["LakeService"]:
+    url = lake_for(project, "this")
+    from afterrun.service.lake_service import LakeService
+
+    make_data_dir(project)
+    service = LakeService(project, url)
+    with closing(service.database), closing(service.setup):
+        yield service
+
+
+def lake_for(project: Project, what: str) -> str:
+    if not (url := project.lake()):
+        raise AfterrunError(
+            f"{what} needs a lake. Add `lake: s3://BUCKET/PREFIX`, or a shared folder, to "
+            "afterrun.yaml."
+        )
+    needs_scale("`lake`", "deltalake")
+    return url
+
+
+@contextmanager
+def without_lake(project: Project, loss: str) -> Iterator[None]:
+    """For work that can do with no store. A lake is named in git, and so also in CI."""
+    try:
+        yield
+    except AfterrunError as problem:
+        if not project.lake():
+            raise
+        log.warning("%s, because %s", loss, problem)
+
+
+def needs_scale(what: str, module: str) -> None:
+    if not find_spec(module):
+        raise AfterrunError(f"{what} needs the extra `scale`. Run `pip install 'afterrun[scale]'`.")
+
+
+@contextmanager
+def open_file(project: Project) -> Iterator[FileService | RemoteService]:
+    with holding_file(project) as server:
+        if server:
+            yield server
+            return
+        with closing(FileDatabase(project.database_path)) as database:
+            service = FileService(project, database)
+            with closing(service.setup):
+                yield service
+
+
+@contextmanager
+def holding_file(project: Project) -> Iterator[RemoteService | None]:
+    """Keeps other processes from the database file, or else gives the server that holds it."""
+    make_data_dir(project)
+    lock = FileLock(project.data_dir / "lock")
+    # Held by whoever is next, or a notebook that queries in a loop would keep `serve` out.
+    turn = FileLock(project.data_dir / "next")
+    try:
+        server = _lock_or_find_server(project, lock, turn)
+    finally:
+        turn.release(force=True)
+    if server:
+        yield server
+        return
+    try:
+        _server_file(project).unlink(missing_ok=True)
+        yield None
+    finally:
+        lock.release()
+
+
+@contextmanager
+def announcing(project: Project, url: str, token: str) -> Iterator[None]:
+    """Tells commands where the server is. Only this user can read the token."""
+    path = _server_file(project)
+    try:
+        with open(path, "w", opener=owner_only) as file:
+            json.dump({"url": url, "token": token}, file)
+    except OSError as error:
+        raise AfterrunError(
+            f"cannot write {path}: {error.strerror}. Free some of the disk, and start again."
+        ) from None
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def has_store(project: Project) -> bool:
+    return bool(os.environ.get(SERVER_URL) or project.lake()) or project.database_path.exists()
+
+
+def is_project(project: Project) -> bool:
+    """False for a folder where Afterrun was never set up or run."""
+    return project.config_path.exists() or project.database_path.exists()
+
+
+def named_server(url: str, given_as: str, token: str | None = None) -> RemoteService:
+    """Errors say `given_as` and not the URL, which may hold a password."""
+    url = url.strip().rstrip("/")
+    if not re.fullmatch(r"https?://(\[[\da-fA-F:.]+\]|[\w.-]+)(:\d{1,5})?(/[!-~]*)?", url):
+        raise AfterrunError(f"{given_as} is not a URL. Write it like https://afterrun.example.com.")
+    named = READ_TOKEN if token is None else "the token"
+    token = (os.environ.get(READ_TOKEN, "") if token is None else token).strip()
+    if not (token.isascii() and token.isprintable()):
+        raise AfterrunError(f"{named} holds characters that no token has. Copy it again.")
+    return RemoteService(url, token)
+
+
+def _server_file(project: Project) -> Path:
+    return project.data_dir / "server.json"
+
+
+def _lock_or_find_server(project: Project, lock: FileLock, turn: FileLock) -> RemoteService | None:
+    started, told = time.monotonic(), False
+    while (waited := time.monotonic() - started) < WAIT_SECONDS:
+        with suppress(Timeout):
+            turn.acquire(blocking=False)
+            lock.acquire(blocking=False)
+            return None
+        # The holder may be a command, or a server that is starting or stopping.
+        with suppress(FileNotFoundError, ValueError, Unreachable):
+            server = RemoteService(**json.loads(_server_file(project).read_text()))
+            server.ping()
+            return server
+        if waited > 3 and not told:
+            log.warning("waiting for another afterrun command to finish with the database")
+            told = True
+        time.sleep(0.05)
+    raise AfterrunError(
+        f"another afterrun command has held the database for {WAIT_SECONDS // 60} minutes. "
+        "Stop it, or start `afterrun serve` first so that commands run side by side."
+    )

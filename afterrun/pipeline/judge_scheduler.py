@@ -1,0 +1,260 @@
+"""Hands out the judges' queue within the day's budget, and takes the answers back."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Set
+from dataclasses import dataclass, field, replace
+from datetime import UTC, date, datetime
+from typing import NamedTuple
+
+from afterrun.collector.prices import cost_of
+from afterrun.collector.steps import ModelCall, Usage
+from afterrun.errors import Unknown
+from afterrun.graders.grader import Grader
+from afterrun.graders.judging.judge import Judge, digest
+from afterrun.graders.judging.provider import MOST_OUTPUT_TOKENS, Question, Reply
+from afterrun.llm import Misconfigured, Unavailable
+from afterrun.model.grading import Grade
+from afterrun.model.transcript import Transcript
+from afterrun.pipeline.live_setup import LiveSetup
+from afterrun.project.settings import Config, JudgeSettings
+from afterrun.store import nearby
+from afterrun.store.database import Database
+from afterrun.store.grades import GradeStore
+from afterrun.store.judge_queue import Finished, Job, JudgeQueue, Spending
+from afterrun.store.marks import read_mark, write_mark
+
+MOST_ATTEMPTS = 10
+_ROUNDS_A_BATCH = 4
+_BYTES_A_TOKEN = 2  # too few for prose, so that what is set aside is enough
+_TOOL_TOKENS = 1000
+_TROUBLES = "judge troubles"
+
+
+@dataclass
+class Ask:
+    job: Job
+    transcript: Transcript
+    grader: Grader
+    question: Question
+    reserved: Spending
+    sent: bool = False
+    reply: Reply | None = None
+    problem: Unavailable | None = None
+
+
+@dataclass
+class JudgeBatch:
+    settings: JudgeSettings
+    day: date
+    asks: list[Ask] = field(default_factory=list)
+    settled: int = 0
+    """How many jobs needed no call."""
+
+    def problems(self) -> dict[str, Unavailable | None]:
+        """Of each model that was tried, the one that asks for the longest wait."""
+        tried = [ask for ask in self.asks if ask.reply or ask.problem]
+        tried.sort(key=lambda ask: _wait_for(ask.problem))
+        return {ask.question.model: ask.problem for ask in tried}
+
+
+@dataclass
+class JudgeStatus:
+    waiting: int
+    latest_ns: int
+    usd_today: float
+    calls_today: int
+    problem: str | None
+    resume_at: float | None
+    """When a provider is asked again. None if all that waits needs a person, or another day."""
+
+
+class _Trouble(NamedTuple):
+    model: str
+    problem: str
+    resume_at: float | None
+
+
+class Desk:
+    def __init__(self, database: Database, grades: GradeStore, setup: LiveSetup) -> None:
+        self._database = database
+        self._queue = JudgeQueue(database, grades)
+        self._setup = setup
+
+    def status(self, until_ns: int | None) -> JudgeStatus:
+        waiting, latest = self._queue.waiting(until_ns)
+        spent, troubles = self._queue.spent(_today()), self._troubles()
+        problems = dict.fromkeys(troubles[name].problem for name in waiting if name in troubles)
+        times = [troubles[name].resume_at if name in troubles else time.time() for name in waiting]
+        return JudgeStatus(
+            sum(waiting.values()),
+            latest,
+            spent.usd,
+            spent.calls,
+            "; ".join(problems) or None,
+            min(filter(None, times), default=None),
+        )
+
+    def take(self, resting: Set[str]) -> JudgeBatch:
+        """The most that each call can cost is booked before it is made, in case of a crash."""
+        setup = self._setup.last_good()
+        batch = JudgeBatch(setup.config.judges, _today())
+        if not (jobs := self._due(batch.settings.concurrency * _ROUNDS_A_BATCH, resting)):
+            return batch
+        ids = list({job.transcript_id for job in jobs})
+        transcripts = {one.id: one for one in nearby.load_all(self._database, ids)}
+        graders = {grader.name: grader for grader in setup.graders}
+        finished, dropped, asks = [], [], []
+        for job in jobs:
+            grader, transcript = graders.get(job.grader), transcripts.get(job.transcript_id)
+            if not (grader and transcript and isinstance(grader.check, Judge)):
+                dropped.append(job)
+                continue
+            try:
+                question = grader.check.question(transcript)
+                asks.append(Ask(job, transcript, grader, question, _cost(question, setup.config)))
+            except Unknown as missing:
+                grade = grader.signed(Grade("unknown", str(missing)))
+                finished.append(Finished(job, transcript, grade))
+        known = self._queue.answers([digest(ask.question) for ask in asks])
+        unasked: dict[str, Ask] = {}
+        for ask in asks:
+            if answer := known.get(key := digest(ask.question)):
+                finished.append(Finished(ask.job, ask.transcript, ask.grader.signed(answer)))
+            else:
+                unasked.setdefault(key, ask)  # a twin waits, and then finds the answer
+        batch.asks = self._affordable(list(unasked.values()), batch, setup.config)
+        batch.settled = len(finished) + len(dropped)
+        if batch.asks or batch.settled:
+            reserved = sum((ask.reserved for ask in batch.asks), Spending())
+            self._queue.update(finished, [], dropped, reserved, batch.day)
+        return batch
+
+    def hand_in(self, batch: JudgeBatch) -> None:
+        config, refund = self._setup.last_good().config, Spending()
+        answering = {ask.question.model for ask in batch.asks if ask.reply}
+        finished, failed = [], []
+        for ask in batch.asks:
+            cost, grade = ask.reserved, ask.reply and ask.reply.grade
+            if ask.reply:
+                cost = _cost(ask.question, config, ask.reply)
+            elif not ask.sent or (ask.problem and not ask.problem.billed):
+                cost = Spending()
+            refund += Spending(cost.usd - ask.reserved.usd, cost.calls - ask.reserved.calls)
+            if ask.problem and ask.problem.status == 403:
+                # Either the key is refused, or a firewall refuses this one text. It is the text
+                # if that happens a second time while others are answered.
+                if ask.question.model not in answering:
+                    failed.append(replace(ask.job, attempts=0))
+                elif ask.job.attempts:
+                    grade, ask.problem = Grade("error", str(ask.problem)), None
+                else:
+                    failed.append(ask.job)
+                    ask.problem = None
+            elif ask.problem and not isinstance(ask.problem, Misconfigured):
+                if ask.job.attempts + 1 < MOST_ATTEMPTS:
+                    failed.append(ask.job)
+                else:
+                    grade = Grade("error", f"after {ask.job.attempts + 1} tries, {ask.problem}")
+            if grade:
+                key = None if grade.verdict == "error" else digest(ask.question)
+                finished.append(Finished(ask.job, ask.transcript, ask.grader.signed(grade), key))
+        self._queue.update(finished, failed, [], refund, batch.day)
+        for model, problem in batch.problems().items():
+            if problem is None or isinstance(problem, Misconfigured):
+                self._note(model, str(problem) if problem else None)
+            else:
+                self._note(model, str(problem), time.time() + (problem.retry_after or 0))
+
+    def _due(self, limit: int, resting: Set[str]) -> list[Job]:
+        """So many for each model, so that one that is held up keeps no other waiting."""
+        if not (jobs := self._queue.next(limit)):
+            return []
+        told = {t.model for t in self._troubles().values() if (t.resume_at or 0) > time.time()}
+        models, due = self._models(), []
+        counts: Counter[str | None] = Counter()
+        for job in jobs:
+            counts[model := models.get(job.grader)] += 1
+            if counts[model] <= limit and model not in told and model not in resting:
+                due.append(job)
+        return due
+
+    def _affordable(self, asks: list[Ask], batch: JudgeBatch, config: Config) -> list[Ask]:
+        spent, chosen = self._queue.spent(batch.day), []
+        problems: dict[str, str] = {}
+        for ask in asks:
+            if (model := ask.question.model) in problems:
+                continue
+            if problem := _over_budget(ask, spent + ask.reserved, config):
+                problems[model] = problem
+            else:
+                spent += ask.reserved
+                chosen.append(ask)
+        if not chosen:  # until then, what was set aside and is not spent may make room
+            for model, problem in problems.items():
+                self._note(model, problem)
+        outdated = {t.model for t in self._troubles().values() if t.resume_at is None}
+        for model in outdated & {ask.question.model for ask in chosen}:
+            self._note(model, None)
+        return chosen
+
+    def _models(self) -> dict[str, str]:
+        """By the judge's name."""
+        graders = self._setup.last_good().graders
+        return {one.name: one.check.model for one in graders if isinstance(one.check, Judge)}
+
+    def _troubles(self) -> dict[str, _Trouble]:
+        """By the judge's name, which is all that the queue knows of it."""
+        stored = read_mark(self._database, _TROUBLES) or {}
+        return {name: _Trouble(*trouble) for name, trouble in stored.items()}
+
+    def _note(self, model: str, problem: str | None, resume_at: float | None = None) -> None:
+        before, models = self._troubles(), self._models()
+        after = {name: t for name, t in before.items() if models.get(name) == t.model != model}
+        if problem:
+            trouble = _Trouble(model, self._setup.redactor().value(problem), resume_at)
+            after |= {name: trouble for name in models if models[name] == model}
+        if after != before:
+            write_mark(self._database, _TROUBLES, after)
+
+
+def _wait_for(problem: Unavailable | None) -> float:
+    if isinstance(problem, Misconfigured):
+        return math.inf
+    return (problem.retry_after or 0) if problem else -1
+
+
+def _over_budget(ask: Ask, spent: Spending, config: Config) -> str | None:
+    caps = config.judges
+    if "daily_usd" in caps.model_fields_set and _price(ask.question, config, 1, 1) is None:
+        return f"`daily_usd` needs a price for {ask.question.model}. Add it to `prices`"
+    if ask.reserved.usd > caps.daily_usd > 0:
+        most = f"one call may cost ${ask.reserved.usd:.2g}"
+        return f"{most}, over the cap of ${caps.daily_usd:g} (`judges.daily_usd`)"
+    if ask.reserved.usd and spent.usd > caps.daily_usd:
+        return f"today's cap of ${caps.daily_usd:g} (`judges.daily_usd`) is reached"
+    if spent.calls > caps.daily_calls:
+        return f"today's cap of {caps.daily_calls:,} calls (`judges.daily_calls`) is reached"
+    return None
+
+
+def _cost(question: Question, config: Config, reply: Reply | None = None) -> Spending:
+    """What a reply does not report is taken at its most."""
+    sent = len(f"{question.instructions}{question.record.text}".encode())
+    tokens = [sent // _BYTES_A_TOKEN + _TOOL_TOKENS, MOST_OUTPUT_TOKENS]
+    for at, used in enumerate((reply.input_tokens, reply.output_tokens) if reply else ()):
+        tokens[at] = tokens[at] if used is None else used
+    return Spending(_price(question, config, *tokens) or 0, 1)
+
+
+def _price(question: Question, config: Config, sent: int, received: int) -> float | None:
+    for name in (question.model, question.model.partition(":")[2]):
+        call = ModelCall(model=name, usage=Usage(input=sent, output=received))
+        if (price := cost_of(call, None, config.prices)) is not None:
+            return price
+    return None
+
+
+def _today() -> date:
+    return datetime.now(UTC).date()

@@ -1,0 +1,113 @@
+"""The live graders, the tool rules and the settings, as the project's files have them now."""
+
+import logging
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from afterrun.collector.redaction import Redactor
+from afterrun.errors import AfterrunError
+from afterrun.graders.custom import forget_imports, imported_files
+from afterrun.model.grading import Graded
+from afterrun.model.transcript import Transcript
+from afterrun.pipeline.inside_worker import Snapshot, chosen_for
+from afterrun.pipeline.workers import Workers
+from afterrun.project.settings import Config, Project, Redaction
+from afterrun.replay.environment.live import live_episode
+from afterrun.replay.simulators.records.own_code import OwnCode
+from afterrun.replay.simulators.records.rules_file import load_rules
+
+log = logging.getLogger(__name__)
+
+
+class Setup:
+    def __init__(self, project: Project) -> None:
+        file = project.config_file()
+        self.config = file.parse(Config)
+        self.rules = load_rules(project.rules_path)
+        OwnCode(self.rules)  # raises if it does not load
+        source = _contents(project.graders_path) or b""
+        timeout = self.config.grader_timeout
+        snapshot = Snapshot(project, file, source, self.rules, timeout)
+        self.graders = snapshot.graders()
+        self._snapshot = snapshot
+        self.workers = Workers(snapshot)
+
+    def grade(self, transcript: Transcript) -> Graded:
+        in_code, judges = chosen_for(transcript, self.graders)
+        own = self.workers.grade(transcript, list(filter(self._snapshot.may_stall, in_code)))
+        episode = live_episode(transcript, self.rules)
+        return Graded(transcript, [own.get(one.name) or one(episode) for one in in_code], judges)
+
+    def close(self) -> None:
+        self.workers.close()
+
+
+class LiveSetup:
+    """Loads the files again when they change, so that a running server needs no restart."""
+
+    def __init__(self, project: Project, key: Callable[[], bytes]) -> None:
+        self._project = project
+        self._key = key
+        self._lock = threading.Lock()
+        self._files: dict[Path, bytes | None] | None = None
+        self._setup: Setup | None = None
+        self._redactor: tuple[Redaction, Redactor] | None = None
+        self._problem: str | None = None
+
+    def current(self) -> Setup:
+        """Raises if the files are broken."""
+        setup = self.last_good()
+        if self._problem:
+            raise AfterrunError(self._problem)
+        return setup
+
+    def last_good(self) -> Setup:
+        """A half-finished edit must not stop live grading."""
+        with self._lock:
+            if self._files is None or self._files != {p: _contents(p) for p in self._files}:
+                self._load()
+            if self._setup is None:
+                raise AfterrunError(self._problem)
+            return self._setup
+
+    def config(self) -> Config:
+        """For work that needs no graders, and so goes on even if they never loaded."""
+        try:
+            return self.last_good().config
+        except AfterrunError:
+            return self._project.config()
+
+    def redactor(self) -> Redactor:
+        """It outlives edits to other settings, since it remembers values of traces under way."""
+        settings = self.config().redact
+        with self._lock:
+            if self._redactor is None or self._redactor[0] != settings:
+                self._redactor = settings, Redactor(settings, self._key())
+            return self._redactor[1]
+
+    def close(self) -> None:
+        if self._setup:
+            self._setup.close()
+
+    def _load(self) -> None:
+        project = self._project
+        paths = [project.config_path, project.graders_path, project.rules_path]
+        paths.append(project.rules_path.with_suffix(".py"))
+        self._files = {path: _contents(path) for path in paths}
+        watched = imported_files(project)
+        forget_imports(project)
+        try:
+            # The old workers end by themselves once nothing holds their pipes.
+            self._setup, self._problem = Setup(project), None
+        except AfterrunError as error:
+            self._problem = str(error)
+            if self._setup:
+                log.warning("still using the earlier settings, because %s", error)
+        self._files = {
+            path: _contents(path) for path in watched + imported_files(project)
+        } | self._files
+
+
+def _contents(path: Path) -> bytes | None:
+    return path.read_bytes() if path.is_file() else None

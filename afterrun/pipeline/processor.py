@@ -1,0 +1,101 @@
+"""The two costly steps from records to graded transcripts. Neither needs the other traces."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from afterrun.collector.assembly import assemble
+from afterrun.collector.completeness import has_root
+from afterrun.collector.evaluations import feedback_in, is_evaluation, without_feedback
+from afterrun.collector.importers import chat_log
+from afterrun.errors import describe
+from afterrun.model.feedback import Feedback
+from afterrun.model.grading import Graded
+from afterrun.model.spans import Batch
+from afterrun.model.transcript import Transcript
+from afterrun.model.trials import TrialResult
+from afterrun.pipeline.live_setup import Setup
+from afterrun.store.rows import Rows
+from afterrun.store.spans import Places, SpanStore
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Reading:
+    """What one trace says by itself."""
+
+    trace_id: str
+    service: str | None
+    records: int
+    has_root: bool
+    has_evaluation: bool
+    transcript: Transcript | None = None
+    result: TrialResult | None = None
+    feedback: list[Feedback] = field(default_factory=list)
+
+
+@dataclass
+class Draft:
+    """A transcript with its history."""
+
+    transcript: Transcript
+    result: TrialResult | None = None
+    is_waiting: bool = False
+
+
+class Maker(Protocol):
+    @property
+    def at_once(self) -> int:
+        """How many traces to give it."""
+
+    def read(self, places: Places, owners: dict[str, str], setup: Setup) -> list[Reading]:
+        """`owners` has the trace of each group of loose log records."""
+
+    def grade(self, drafts: list[Draft], setup: Setup) -> list[Rows]: ...
+
+
+@dataclass
+class LocalMaker:
+    spans: SpanStore
+    at_once: int
+
+    def read(self, places: Places, owners: dict[str, str], setup: Setup) -> list[Reading]:
+        traces = self.spans.load(places)
+        for loose, owner in owners.items():
+            if loose in traces:
+                traces.setdefault(owner, Batch()).extend(traces.pop(loose))
+        return [_reading(trace_id, trace, setup) for trace_id, trace in traces.items()]
+
+    def grade(self, drafts: list[Draft], setup: Setup) -> list[Rows]:
+        return [graded_rows(draft, setup) for draft in drafts]
+
+
+def graded_rows(draft: Draft, setup: Setup) -> Rows:
+    graded = Graded(draft.transcript, []) if draft.is_waiting else setup.grade(draft.transcript)
+    return Rows.of_recorded(graded, draft.result)
+
+
+def unreadable(trace_id: str, service: str | None, error: Exception) -> Transcript:
+    warning = f"Afterrun could not read this trace; please report it: {describe(error)[:300]}"
+    log.warning("%s: %s", trace_id, warning)
+    return Transcript(
+        trace_id, service=service, calls_known=False, complete=False, warnings=[warning]
+    )
+
+
+def _reading(trace_id: str, trace: Batch, setup: Setup) -> Reading:
+    """Its transcript and its feedback do not cost each other if one cannot be read."""
+    records, names = trace.records, {grader.name for grader in setup.graders}
+    service, evaluates = records[0].service, any(map(is_evaluation, trace.logs))
+    reading = Reading(trace_id, service, len(records), has_root(trace.spans), evaluates)
+    try:
+        reading.feedback = list(feedback_in(trace_id, trace, setup.config.feedback, names))
+    except Exception as error:
+        log.warning("%s: its feedback was not read: %s", trace_id, describe(error))
+    try:
+        reading.transcript = assemble(trace_id, without_feedback(trace), setup.config.prices)
+        reading.result = chat_log.trial_of(trace)
+    except Exception as error:
+        reading.transcript = unreadable(trace_id, service, error)
+    return reading

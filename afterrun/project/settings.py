@@ -1,0 +1,260 @@
+"""A user's project: where its files are, and its afterrun.yaml."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
+
+from afterrun.errors import AfterrunError
+from afterrun.model.values import Json
+from afterrun.project.yaml_files import Section, YamlFile
+
+CONFIG_NAME = "afterrun.yaml"
+DEFAULTS = "defaults"
+_LAKE_LINE = re.compile(rb"^[^#\n]*lake\W?\s*:", re.IGNORECASE | re.MULTILINE)
+_AGENT_FORMS = "write one of MODULE:FUNCTION, {command: [PROGRAM, ...]} and {rebuilt: {model: M}}."
+
+
+def _pattern(text: str) -> str:
+    try:
+        if re.fullmatch(text, ""):
+            raise ValueError(f"{text} matches empty text. Make it match at least one character.")
+    except re.error as error:
+        raise ValueError(f"{text} is not a regular expression: {error}. Correct it.") from None
+    return text
+
+
+class Redaction(Section):
+    api_keys: bool = True
+    cards: bool = True
+    emails: bool = False
+    phones: bool = False
+    fields: list[str] = []
+    patterns: list[Annotated[str, AfterValidator(_pattern)]] = []
+
+
+class Price(Section):
+    """US dollars for a million tokens. Cached tokens cost as much as `input` unless priced."""
+
+    input: NonNegativeFloat
+    output: NonNegativeFloat
+    cache_read: NonNegativeFloat | None = None
+    cache_write: NonNegativeFloat | None = None
+
+
+def _url(text: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/@]+(/[!-~]*)?", text):
+        raise ValueError("write it as a URL that starts with http:// or https://.")
+    return text
+
+
+Url = Annotated[str, AfterValidator(_url)]
+
+
+def _lake(text: str) -> str:
+    if bucket := re.fullmatch(r"s3a?://([a-z\d][-.\w]*(/[-.=\w]+)*)/*", text.strip(), re.I | re.A):
+        return f"s3://{bucket[1]}"
+    if not text.strip() or re.match(r"\s*\w{2,}:", text.removeprefix("file://")):
+        raise ValueError(
+            "write s3://BUCKET/PREFIX, in letters, digits and -_.=/, or the path of a folder."
+        )
+    return text.strip().removeprefix("file://")
+
+
+class JudgeSettings(Section):
+    model: str | None = None
+    base_url: Url | None = None
+    """Of an OpenAI-compatible server."""
+    daily_usd: NonNegativeFloat = 5
+    daily_calls: NonNegativeInt = 10_000
+    concurrency: int = Field(default=4, ge=1, le=64)
+    timeout: float = Field(default=60, gt=0, le=3600)
+    max_chars: int = Field(default=60_000, ge=2000)
+
+
+class Scale(Section):
+    """The scores of a kind of feedback that count as a pass."""
+
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @model_validator(mode="after")
+    def _has_a_bound(self) -> Self:
+        if self.at_least is None and self.at_most is None:
+            raise ValueError("say which scores pass, with `at_least` or `at_most`.")
+        return self
+
+
+class Alerts(Section):
+    webhook: Url | None = None
+    link: Url | None = None
+    """To a transcript, with `{id}` for its id."""
+
+
+class Forwarding(Section):
+    endpoint: Url | None = None
+    reasons: bool = False
+
+
+class RebuiltSettings(Section):
+    model: str | None = None
+    base_url: Url | None = None
+    """Of an OpenAI-compatible server."""
+    system: str | None = None
+    """A file with the system prompt."""
+    max_steps: PositiveInt = 30
+    """Model calls for one answer."""
+
+
+class AgentSettings(Section):
+    command: list[str] | None = None
+    rebuilt: RebuiltSettings | None = None
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if bool(self.command) == bool(self.rebuilt):
+            raise ValueError(_AGENT_FORMS)
+        return self
+
+
+def _agent(value: Json) -> Json:
+    """Left to the union, a mistake would be reported once for each of its members."""
+    if not isinstance(value, str | dict):
+        raise ValueError(_AGENT_FORMS)
+    return value if isinstance(value, str) else AgentSettings.model_validate(value)
+
+
+class UserSettings(Section):
+    model: str | None = None
+    base_url: Url | None = None
+    """Of an OpenAI-compatible server."""
+    max_turns: PositiveInt = 20
+    """The user's messages in one trial, the first included."""
+
+
+class Config(Section):
+    format: Literal[1] = 1
+    agent: Annotated[str | AgentSettings | None, BeforeValidator(_agent)] = None
+    """Text is MODULE:FUNCTION."""
+    simulated_user: UserSettings = UserSettings()
+    live: list[Json] = [DEFAULTS]
+    """The graders of live traces."""
+    synonyms: list[list[str]] = []
+    judges: JudgeSettings = JudgeSettings()
+    feedback: dict[str, Scale] = {}
+    alerts: Alerts = Alerts()
+    send_grades: Forwarding = Forwarding()
+    env: list[str] = []
+    """Environment variables, or patterns of them, that trials get besides the model's keys."""
+    hosts: list[str] = []
+    """Those that a trial may connect to, besides its model's provider."""
+    unwrapped: list[str] = []
+    """Known tools that need no `@afterrun.tool`."""
+    timeout: float = Field(default=120, gt=0)
+    """Seconds for one trial."""
+    grader_timeout: float = Field(default=10, gt=0, le=3600)
+    """Seconds for one of the user's graders on one live trace."""
+    redact: Redaction = Redaction()
+    personal: list[str] = []
+    """Fields whose values `promote` replaces."""
+    prices: dict[str, Price] = {}
+    retention_days: float | None = Field(default=None, gt=0)
+    retention_keeps: list[Literal["labels", "trials"]] = ["labels", "trials"]
+    """What outlives `retention_days`."""
+    min_free_mb: NonNegativeFloat | None = None
+    """Below this much free disk, exporters are told to try again."""
+    lake: Annotated[str, AfterValidator(_lake)] | None = None
+    """Where Delta tables hold the store, in place of one file."""
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+
+    @classmethod
+    def find(cls, start: Path | None = None) -> "Project":
+        """The nearest folder with an afterrun.yaml, from `start` up; with none, `start`."""
+        start = (start or Path.cwd()).resolve()
+        folders = [start, *start.parents]
+        return cls(next((f for f in folders if (f / CONFIG_NAME).is_file()), start))
+
+    @property
+    def config_path(self) -> Path:
+        return self.root / CONFIG_NAME
+
+    @property
+    def graders_path(self) -> Path:
+        return self.root / "evals" / "graders.py"
+
+    @property
+    def rules_path(self) -> Path:
+        return self.root / "evals" / "tools.yaml"
+
+    @property
+    def tasks_dir(self) -> Path:
+        return self.root / "evals" / "tasks"
+
+    @property
+    def harnesses_dir(self) -> Path:
+        return self.root / "evals" / "harnesses"
+
+    @property
+    def data_dir(self) -> Path:
+        return self.root / ".afterrun"
+
+    @property
+    def database_path(self) -> Path:
+        return self.data_dir / "afterrun.duckdb"
+
+    def lake(self) -> str | None:
+        """Its URL or absolute path. A broken afterrun.yaml stops only a project that has one."""
+        try:
+            named = self.config().lake
+        except AfterrunError:
+            if self.config_path.is_file() and _LAKE_LINE.search(self.config_path.read_bytes()):
+                raise
+            return None
+        if named is None or named.startswith("s3://"):
+            return named
+        return os.path.abspath(self.root / os.path.expanduser(named))
+
+    def config_file(self) -> YamlFile:
+        path = self.config_path
+        return YamlFile.read(path) if path.exists() else YamlFile(path, None)
+
+    def config(self) -> Config:
+        return self.config_file().parse(Config)
+
+
+def secret_key(project: Project) -> bytes:
+    """Kept out of the database, or whoever may query could work out what stand-ins stand for."""
+    make_data_dir(project)
+    path = project.data_dir / "key"
+    if not (path.is_file() and path.read_bytes()):
+        with open(path, "wb", opener=owner_only) as file:
+            file.write(os.urandom(32).hex().encode())
+            file.flush()
+            os.fsync(file.fileno())
+    return path.read_bytes().strip()
+
+
+def make_data_dir(project: Project) -> None:
+    project.data_dir.mkdir(mode=0o700, exist_ok=True)
+    if not (ignore := project.data_dir / ".gitignore").exists():
+        ignore.write_text("*\n")
+
+
+def owner_only(path: str, flags: int) -> int:
+    """An `opener` for files that hold secrets or customers' data."""
+    return os.open(path, flags, 0o600)

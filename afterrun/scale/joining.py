@@ -1,0 +1,163 @@
+"""Joins a Ray cluster with the project's files, and words what goes wrong there."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+import warnings
+from fnmatch import fnmatchcase
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
+
+from afterrun.errors import AfterrunError
+from afterrun.project.settings import Project
+from afterrun.store.database import StorageFault
+
+RETRIES = 3
+"""Of work whose process or node died."""
+PATIENCE_SECONDS = 30
+"""Before a wait is warned of."""
+_LEFT_BEHIND = [".afterrun", ".git", ".venv", "venv", "__pycache__"]
+
+log = logging.getLogger(__name__)
+
+
+class ClusterFault(StorageFault):
+    """The work itself raised nothing: it was lost, or never began."""
+
+
+class WorkLost(ClusterFault):
+    """Its process or node failed, so another try may work."""
+
+
+class Unreachable(WorkLost):
+    """Its actor does not answer now, but may later."""
+
+
+def join(address: str, project: Project) -> int:
+    """Ships the project's folder as it is now. Gives the number of the cluster's CPUs."""
+    _check_address(address)
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ray.init(
+                address,
+                runtime_env={"working_dir": str(project.root), "excludes": _excludes(project)},
+                logging_level=logging.CRITICAL,
+                log_to_driver=False,
+            )
+    except Exception as error:
+        raise ClusterFault(
+            f"cannot join the Ray cluster at {address}: {_last_words(error)}. Run this on one of "
+            "its nodes, with the same Python and Ray."
+        ) from None
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_terminate)  # Ray's would skip our cleaning up
+    if not (cpus := int(ray.cluster_resources().get("CPU", 0))):
+        raise ClusterFault(f"the Ray cluster at {address} has no CPUs. Start a node that has.")
+    return cpus
+
+
+def leave() -> None:
+    ray.shutdown()
+
+
+def results(jobs: list[Any], stop: threading.Event) -> list[Any]:
+    left, moved_at = jobs, time.monotonic()
+    try:
+        while left:
+            if stop.is_set():
+                raise ClusterFault("it was stopped.")
+            done, left = ray.wait(left, num_returns=len(left), timeout=0.5)
+            if done:
+                moved_at = time.monotonic()
+            elif time.monotonic() - moved_at > PATIENCE_SECONDS and not _has_room():
+                log.warning("still waiting for the Ray cluster, which has no free CPU")
+                moved_at = float("inf")
+        return list(ray.get(jobs))
+    except RayTaskError as error:
+        if isinstance(error.cause, AfterrunError):
+            raise error.cause from None
+        if isinstance(error.cause, ImportError | RuntimeError | RayError):
+            raise ClusterFault(_trouble(error.cause)) from None
+        raise error.cause from None
+    except ActorUnavailableError as error:
+        raise Unreachable(_trouble(error)) from None
+    except RayError as error:
+        raise WorkLost(_trouble(error)) from None
+
+
+class Luggage:
+    """What a node needs besides the files. It goes with the work, and so not into Ray's logs."""
+
+    def __init__(self, project: Project, patterns: list[str]) -> None:
+        self._release = version("afterrun")
+        self._variables = {
+            name: value
+            for name, value in os.environ.items()
+            if any(fnmatchcase(name, pattern) for pattern in patterns)
+        }
+        paths = [Path(p).resolve() for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p]
+        self._paths = [p.relative_to(project.root) for p in paths if p.is_relative_to(project.root)]
+
+    def unpack(self) -> Project:
+        """On a node."""
+        if (own := version("afterrun")) != self._release:
+            raise ClusterFault(f"a node has Afterrun {own}, not {self._release}. Match them.")
+        project = Project(Path.cwd())
+        paths = [str(project.root / path) for path in self._paths]
+        paths += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        os.environ.update(self._variables, PYTHONPATH=os.pathsep.join(dict.fromkeys(paths)))
+        return project
+
+
+def _excludes(project: Project) -> list[str]:
+    lake = Path(project.lake() or "")
+    inside = [f"/{lake.relative_to(project.root)}"] if lake.is_relative_to(project.root) else []
+    return _LEFT_BEHIND + inside
+
+
+def _check_address(address: str) -> None:
+    """Ray would try a closed port for many minutes."""
+    if address == "auto":
+        return
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if parts.scheme not in ("", "ray") or not parts.hostname or not parts.port:
+            raise ValueError
+        socket.create_connection((parts.hostname, parts.port), 10).close()
+    except ValueError:
+        raise AfterrunError(
+            f"--ray {address} is not the address of a cluster. Give HOST:PORT, as `ray start` "
+            "prints it, or auto."
+        ) from None
+    except OSError as error:
+        raise ClusterFault(
+            f"no Ray cluster answers at {address}: {error.strerror or error}. "
+            "Start one with `ray start --head`."
+        ) from None
+
+
+def _has_room() -> bool:
+    return bool(ray.available_resources().get("CPU"))
+
+
+def _trouble(error: BaseException) -> str:
+    return (
+        f"the Ray cluster could not do the work: {_last_words(error)}. Check that its nodes are "
+        "up, have memory to spare, and have afterrun[scale] and the project's libraries."
+    )
+
+
+def _last_words(error: BaseException) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    named = [line for line in lines if "Error:" in line]
+    return (named[-1] if named else lines[0] if lines else type(error).__name__)[:300].rstrip(".")

@@ -1,0 +1,164 @@
+"""The store as a read-only MCP server. It needs the extra `mcp`."""
+
+import os
+import sys
+from contextlib import redirect_stdout
+from importlib.metadata import version
+from typing import Any
+
+import anyio
+import mcp_types as types
+from mcp.server.lowlevel import Server
+from mcp.server.stdio import stdio_server
+
+from afterrun.client import SERVER_URL, is_project, named_server
+from afterrun.errors import AfterrunError, describe, suggest
+from afterrun.model.values import Json
+from afterrun.model.words import one_line
+from afterrun.project.settings import CONFIG_NAME, Project
+from afterrun.server.mcp_answers import MAX_ITEMS, UNTRUSTED, answer
+from afterrun.service.connection import checked_params, checked_text
+from afterrun.service.readers import DEFAULT_IDS, ProjectReader, Reader, ServerReader, checked_limit
+from afterrun.service.results import json_rows
+
+# Written out, so that listing the tools needs no store. A test holds it against the real views.
+_SQL = f"""\
+Runs one read-only DuckDB query (SELECT, DESCRIBE or SUMMARIZE) over an AI agent's traces and \
+grades. It shows up to {MAX_ITEMS} rows, so aggregate, and select only the columns that you need.
+
+Views:
+transcripts(id, source, service, session_id, user_id, attributes, started_at, duration_ms, model, \
+harness, system_prompt, input, final_message, llm_calls, input_tokens, output_tokens, cost_usd, \
+complete, warnings, cache_read_tokens, cache_write_tokens, reasoning_tokens, error)
+messages(transcript_id, seq, role, content, reasoning, agent)
+tool_calls(transcript_id, seq, name, arguments, result, error, agent)
+grades(transcript_id, source, service, started_at, grader, grader_version, verdict, score, reason, \
+layer, weight, gates, step, cause, graded_at)
+grade_history(transcript_id, source, service, started_at, grader, grader_version, verdict, score, \
+reason, layer, graded_at, is_current)
+grade_trends(day, source, service, harness, grader, grader_version, graded, passed, unknown, \
+pass_rate, low, high, errors, layer)
+runs(run_id, started_at, agent, model, harness, git_commit, rules_version, tasks, trials, passed, \
+decided, cost_usd, finished, record)
+trials(run_id, task_id, trial, transcript_id, status, score, reason, task_version, extra)
+pass_k(run_id, k, tasks, pass_at_k, pass_hat_k)
+spans(trace_id, span_id, parent_span_id, service, name, started_at, ended_at, attributes, status, \
+status_message)
+
+source is 'live' (production) or 'trial' (a test). verdict is 'pass', 'fail', 'unknown' (no \
+evidence) or 'error' (the grader broke); status is 'pass', 'fail', 'inconclusive' or 'error'. \
+attributes, arguments, result and record are JSON: (arguments->>'order_id') = 'A-1'. A live \
+transcript's id is its trace_id. grades.step is the seq of the tool call that is blamed, and \
+grades.cause the id of a group of failures. Times are UTC. What is not known is NULL."""
+
+
+def _tool(name: str, description: str, required: list[str], **properties: Json) -> types.Tool:
+    return types.Tool(
+        name=name,
+        description=f"{description}\n\n{UNTRUSTED}",
+        input_schema={
+            "type": "object",
+            "properties": properties,
+            "required": required,
+            "additionalProperties": False,
+        },
+        annotations=types.ToolAnnotations(
+            read_only_hint=True, destructive_hint=False, idempotent_hint=True, open_world_hint=False
+        ),
+    )
+
+
+_TOOLS = [
+    _tool(
+        "sql",
+        _SQL,
+        ["query"],
+        query={"type": "string"},
+        params={
+            "type": "array",
+            "items": {"anyOf": [{"type": kind} for kind in ("string", "number", "boolean")]},
+            "description": "The value of each ? in the query. Pass text from traces this way.",
+        },
+    ),
+    _tool(
+        "failures",
+        "Lists the agent's production failures, grouped by cause, the largest group first. Each "
+        "has its grader, reason, count, regression tasks, and transcript ids for `show`.",
+        [],
+        limit={
+            "type": "integer",
+            "minimum": 1,
+            "description": f"How many ids each group lists; {DEFAULT_IDS} by default.",
+        },
+    ),
+    _tool(
+        "show",
+        "Shows one transcript: its messages and tool calls, what it changed, and its grades.",
+        ["id"],
+        id={"type": "string", "description": "A transcript's id, or any unique start of it."},
+    ),
+]
+
+
+def serve(project: Project) -> None:
+    async def list_tools(*_: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=_TOOLS)
+
+    async def call_tool(_: object, asked: types.CallToolRequestParams) -> types.CallToolResult:
+        try:
+            text = await anyio.to_thread.run_sync(_call, project, asked.name, asked.arguments or {})
+        except Exception as error:
+            known = isinstance(error, AfterrunError)
+            problem = str(error) if known else f"unexpected {describe(error)}. Please report it."
+            # DuckDB quotes the value that it could not convert.
+            text = f"{one_line(problem, 2000)}\n{UNTRUSTED}"
+            return types.CallToolResult(content=[types.TextContent(text=text)], is_error=True)
+        return types.CallToolResult(content=[types.TextContent(text=text)])
+
+    server: Server[Any] = Server(
+        "afterrun", version=version("afterrun"), on_list_tools=list_tools, on_call_tool=call_tool
+    )
+
+    async def run() -> None:
+        async with stdio_server() as (reading, writing):
+            # The SDK points descriptor 1 at standard error only for now, and what is left in
+            # Python's buffer would reach the client afterwards.
+            with redirect_stdout(sys.stderr):
+                await server.run(reading, writing, server.create_initialization_options())
+
+    anyio.run(run)
+
+
+def _call(project: Project, name: str, given: dict[str, Json]) -> str:
+    tools = {tool.name: tool.input_schema["properties"] for tool in _TOOLS}
+    if name not in tools:
+        raise AfterrunError(f"there is no tool {name}. {suggest(name, tools)}")
+    if stray := next((key for key in given if key not in tools[name]), None):
+        raise AfterrunError(f"{name} takes no `{stray}`. {suggest(stray, tools[name])}")
+    reader = _reader(project)
+    if name == "sql":
+        query, params = checked_text("query", given.get("query")), given.get("params")
+        table = reader.sql(query, checked_params(params))
+        # One row too many, so that the answer is seen to be cut.
+        rows = list(json_rows(table.slice(0, MAX_ITEMS + 1)))
+        advice = "Aggregate, select fewer columns, or page with LIMIT, OFFSET and substr()."
+        return answer({"row_count": table.num_rows, "rows": rows}, advice)
+    if name == "failures":
+        groups = reader.failures(checked_limit(given.get("limit", DEFAULT_IDS)))
+        advice = "Query the view grades, grouped by cause, for the rest."
+        return answer({"group_count": len(groups), "groups": groups}, advice)
+    found = reader.show(checked_text("id", given.get("id")))
+    del found["tool_calls"]  # they are in the messages too
+    return answer({"transcript": found}, "Query the views messages and tool_calls for the rest.")
+
+
+def _reader(project: Project) -> Reader:
+    """A wrong setting is a tool's error and not the start's, since clients hide standard error."""
+    if url := os.environ.get(SERVER_URL):
+        return ServerReader(named_server(url, SERVER_URL))
+    if not is_project(project):  # an empty answer would be read as "nothing has failed"
+        raise AfterrunError(
+            f"{project.root} has no {CONFIG_NAME} and no traces. In the MCP client's "
+            "configuration, start `afterrun mcp` with `--project FOLDER`."
+        )
+    return ProjectReader(project)

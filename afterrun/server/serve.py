@@ -1,0 +1,80 @@
+"""`afterrun serve`: holds the store, takes OTLP and grades in the background."""
+
+import ipaddress
+import logging
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from starlette.routing import BaseRoute
+
+from afterrun import webserver
+from afterrun.client import announcing, open_or_find
+from afterrun.collector.otlp import grpc
+from afterrun.collector.otlp.receiver import Receiver
+from afterrun.errors import AfterrunError
+from afterrun.pipeline.background import upkeep_of_server
+from afterrun.pipeline.memory import collect_garbage_rarely, share_one_heap
+from afterrun.project.settings import Project
+from afterrun.server.api import make_app
+from afterrun.server.guard import Guard
+from afterrun.service.file_service import FileService
+from afterrun.service.operations import Service
+
+Pages = Callable[[Project, Service, Guard], Sequence[BaseRoute]]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Running:
+    url: str
+    grpc_address: str
+    graders: list[str] | None
+    """None if grading is left to `grade`."""
+
+
+@contextmanager
+def serving(
+    project: Project, host: str, port: int, grpc_port: int, pages: Pages
+) -> Iterator[Running]:
+    share_one_heap()
+    with ExitStack() as stack:
+        service = stack.enter_context(open_or_find(project))
+        if not isinstance(service, Service):
+            raise AfterrunError(
+                f"this project is already served at {service.url}. Use that, or stop it first."
+            )
+        graders = service.check_setup()
+        if step := service.upgrade_step():
+            log.warning("%s", step)
+        listener = stack.enter_context(_listen(host, port, "--port"))
+        guard = Guard(ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
+        # gRPC reports a busy port in a page of its own logging, so try the port first.
+        with _listen(host, grpc_port, "--grpc-port") as probe:
+            grpc_address = webserver.address_of(probe)
+        receiver = Receiver(service.intake.from_exporter, guard.check_sender, service.refusals.note)
+        url = service.url = f"http://{webserver.address_of(listener)}"
+        stack.enter_context(upkeep_of_server(service))
+        stack.enter_context(grpc.serving(grpc_address, receiver))
+        app = make_app(service, receiver, guard, pages(project, service, guard))
+        stack.enter_context(webserver.serving(app, listener))
+        if is_alone := isinstance(service, FileService):  # commands open a lake themselves
+            local_url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+            stack.enter_context(announcing(project, local_url, guard.local_token))
+        collect_garbage_rarely()
+        yield Running(url, grpc_address, graders if is_alone else None)
+
+
+def _listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        return webserver.listen(host, port)
+    except (socket.gaierror, UnicodeError):
+        raise AfterrunError(f"--host {host} is not a known address. Try 127.0.0.1.") from None
+    except OSError as error:
+        raise AfterrunError(
+            f"cannot listen on {host} port {port}: {os.strerror(error.errno or 0).lower()}. "
+            f"Stop what is using it, or choose another with {flag}."
+        ) from None

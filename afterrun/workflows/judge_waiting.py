@@ -1,0 +1,41 @@
+"""Lets a command see its judges' grades come in: from the server, or else by asking itself."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from afterrun.client import SERVER_URL, connect
+from afterrun.pipeline.judge_scheduler import Desk, JudgeStatus
+from afterrun.pipeline.judging import JudgeWorker
+from afterrun.project.settings import Project
+from afterrun.service.operations import Service
+from afterrun.workflows.common import Progress
+
+PATIENCE_SECONDS = 20
+
+
+def wait_for_judges(project: Project, start: JudgeStatus, progress: Progress) -> JudgeStatus:
+    """Until all that were waiting are done, or the provider has made no headway for a while."""
+
+    @contextmanager
+    def own_desk() -> Iterator[Desk | None]:
+        with connect(project) as service:
+            yield service.judge_desk if isinstance(service, Service) else None
+
+    worker = None if os.environ.get(SERVER_URL) else JudgeWorker(own_desk, project.data_dir)
+    status, moved_at = start, time.time()
+    while status.waiting:
+        progress(start.waiting - status.waiting, start.waiting)
+        if not (worker and worker.work(threading.Event())):
+            time.sleep(1)
+        with connect(project) as service:
+            before, status = status, service.judging(start.latest_ns)
+        if status.waiting < before.waiting:
+            moved_at = time.time()
+        elif status.problem:
+            resume_at = max(status.resume_at or 0, time.time())
+            if status.resume_at is None or resume_at > moved_at + PATIENCE_SECONDS:
+                break
+    return status

@@ -1,0 +1,43 @@
+"""`migrate`: from the project's file to its lake."""
+
+import logging
+from dataclasses import dataclass
+
+from afterrun.client import open_file, open_lake
+from afterrun.errors import AfterrunError
+from afterrun.project.settings import Project, secret_key
+from afterrun.project.yaml_files import shown
+from afterrun.service.file_service import FileService
+from afterrun.store.lake import moving
+from afterrun.store.overview import row_counts
+from afterrun.workflows.common import Progress
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Migrated:
+    file: str
+    lake: str
+    rows: dict[str, int]
+    """Of the file's main views. The lake has them all."""
+
+
+def migrate(project: Project, progress: Progress) -> Migrated:
+    if not (path := project.database_path).exists():
+        raise AfterrunError(f"there is no {shown(path)} to copy. Run this where `serve` ran.")
+    with open_file(project) as old:
+        if not isinstance(old, FileService):
+            raise AfterrunError(f"the server at {old.url} still writes to the file. Stop it first.")
+        with open_lake(project) as new:
+            file, lake = old.database, new.database
+            old.finish_all()
+            moving.copy(file, lake, progress)
+            new.finish(moving.traces_in_both(file, lake))
+            if lake.key != secret_key(project):
+                log.warning(
+                    "another project made this lake, so a redacted value has one stand-in in the "
+                    "copied traces and another in new ones. To `forget` a person, give both."
+                )
+        rows = row_counts(file)
+    return Migrated(shown(path), lake.place.url, rows)

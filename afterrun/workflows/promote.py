@@ -1,0 +1,137 @@
+"""`promote`: from ids to task files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from afterrun.client import connect
+from afterrun.errors import AfterrunError
+from afterrun.graders.catalog import Catalog
+from afterrun.model.grading import Graded
+from afterrun.model.transcript import Transcript
+from afterrun.pipeline.sessions import is_shared
+from afterrun.project.settings import Project
+from afterrun.project.yaml_files import YamlFile
+from afterrun.replay.promote.borrowing import Borrower
+from afterrun.replay.promote.draft import Draft, Drafter, Wishes
+from afterrun.replay.promote.duplicates import Likeness
+from afterrun.replay.promote.proof import Promotion, write_and_prove
+from afterrun.replay.simulators.records.rules_file import load_rules, rules_version
+from afterrun.replay.tasks.task import TaskFile, files_in
+from afterrun.service.operations import Service
+from afterrun.workflows.common import Progress
+from afterrun.workflows.learn_tools import with_missing_rules
+
+
+@dataclass(frozen=True)
+class Selection:
+    ids: Sequence[str] = ()
+    failures: int | None = None
+    """How many of each cause's latest failures."""
+    like: str | None = None
+    seed_from: Sequence[str] = ()
+    keep_duplicates: bool = False
+
+
+@dataclass
+class Promoted:
+    promotions: list[Promotion] = field(default_factory=list)
+    duplicates: dict[str, str] = field(default_factory=dict)
+    """The task that each skipped transcript is like."""
+    problems: list[str] = field(default_factory=list)
+
+
+def promote(project: Project, selection: Selection, wishes: Wishes, progress: Progress) -> Promoted:
+    # A mistake there is named at its own line, not the task's.
+    Catalog(project).build(project.config_file(), "live")
+    with connect(project) as service:
+        sources = _sources(service, selection)
+        like = service.find(selection.like).transcript if selection.like is not None else None
+        extras = tuple(_seed_source(service, name) for name in selection.seed_from)
+    if wishes.name and len(sources) > 1:
+        raise AfterrunError("--name names one task. Promote the transcripts one at a time.")
+    transcripts = [source.transcript for source, _ in sources]
+    rules, promoted = load_rules(project.rules_path), Promoted()
+    for name in dict.fromkeys(transcript.service for transcript in transcripts):
+        besides = [t for t in [*transcripts, like] if t and t.service == name]
+        rules = with_missing_rules(project, rules, name, besides, save=not wishes.dry_run)
+    catalog = Catalog(project, rules_version(rules))
+    wishes = replace(wishes, like=like, seed_from=extras)
+    is_many = len(sources) > 1 or bool(selection.failures)
+    kept = (
+        _existing(project) if is_many and not selection.keep_duplicates and not wishes.force else {}
+    )
+    drafts = []
+    with connect(project) as service:
+        drafter = Drafter(project, rules, Borrower(rules, _Nearby(service)), catalog, wishes)
+        for done, (source, is_session) in enumerate(sources):
+            progress(done, 3 * len(sources))
+            try:
+                draft = drafter.draft(source, wishes.turn or (1 if is_session else None))
+                catalog.build(draft.task.file, "graders")
+                drafts.append(draft)
+            except AfterrunError as problem:
+                if not is_many:
+                    raise
+                promoted.problems.append(f"{source.transcript.id[:12]} was not promoted: {problem}")
+    for done, draft in enumerate(drafts):
+        progress(len(sources) + 2 * done, 3 * len(sources))
+        if not selection.keep_duplicates and (twin := _twin(draft, kept)):
+            promoted.duplicates[draft.source] = twin
+        else:
+            promoted.promotions.append(write_and_prove(draft, catalog, wishes.dry_run))
+    return promoted
+
+
+class _Nearby:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._loaded: dict[str, Transcript] = {}
+
+    def __call__(self, source: Transcript, values: list[str], tools: list[str]) -> list[Transcript]:
+        ids = self._service.nearby(source.id, values, tools)
+        if new := [one for one in ids if one not in self._loaded]:
+            self._loaded |= {found.id: found for found in self._service.transcripts(new)}
+        return [self._loaded[one] for one in ids if one in self._loaded]
+
+
+def _sources(service: Service, selection: Selection) -> list[tuple[Graded, bool]]:
+    """Each with whether a session's id named it. A session's last turn holds the earlier ones."""
+    found: dict[str, tuple[Graded, bool]] = {}
+    groups = service.failures(selection.failures) if selection.failures else []
+    for name in [*selection.ids, *(one for group in groups for one in group.transcripts)]:
+        turns = service.conversation(name)
+        if is_shared(service.transcripts(turns)):
+            raise AfterrunError(
+                f"{name} stands for conversations of several users or services. Name a "
+                f"transcript: `afterrun show {name}` lists them."
+            )
+        source = service.find(turns[-1] if turns else name)
+        if turns and service.find(turns[0]).transcript.session_id != source.transcript.session_id:
+            raise AfterrunError(
+                f"the user {name} has several conversations. Name a session or a transcript."
+            )
+        found.setdefault(source.transcript.id, (source, bool(turns)))
+    if not found:
+        raise AfterrunError("no live transcript has failed a grader. See `afterrun failures`.")
+    return list(found.values())
+
+
+def _seed_source(service: Service, name: str) -> Transcript | Path:
+    path = Path(name)
+    if path.is_file() or path.suffix.lower() in (".yaml", ".yml", ".json"):
+        return path
+    return service.find(name).transcript
+
+
+def _existing(project: Project) -> dict[str, Likeness]:
+    tasks = {path.stem: YamlFile.read(path).parse(TaskFile) for path in files_in(project.tasks_dir)}
+    return {name: Likeness.of(task) for name, task in tasks.items() if task.recorded.transcript}
+
+
+def _twin(draft: Draft, kept: dict[str, Likeness]) -> str | None:
+    likeness = Likeness.of(draft.task.spec)
+    twin = next((name for name, other in kept.items() if likeness.is_near(other)), None)
+    if twin is None:
+        kept[draft.task.id] = likeness
+    return twin

@@ -1,0 +1,235 @@
+"""Finds personal values in text, in the other ways that people and programs write them."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from urllib.parse import quote, unquote
+
+from afterrun.model import naming
+from afterrun.replay.promote.lexicon import (
+    MARKS,
+    PARTICLES,
+    TITLES,
+    UNSPACED,
+    WORD,
+    folded,
+    is_unspaced,
+    lexicon,
+)
+
+Span = tuple[int, int]
+
+_LETTER = rf"(?:[^\W\d_{UNSPACED}]|[{MARKS}])"
+_STARTS = rf"(?:(?<!{_LETTER})(?!(?<=\d)\d)(?!(?<=\d\.)\d)|(?=[{UNSPACED}]))"
+_ENDS = rf"(?:(?!{_LETTER})(?!(?<=\d)\.?\d)|(?<=[{UNSPACED}]))"
+_SPACED_WORD = re.compile(rf"{_LETTER}+")
+# Such an id holds `ada` or `1310` by chance.
+_RANDOM_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}")
+_BETWEEN_DIGITS = r"[ ().\xa0/-]{0,2}"
+_LONG_NUMBER = 7
+_ESCAPE = re.compile(
+    r"\\{1,8}(?:u(?![dD][89a-fA-F])([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|[nrt])"
+    r"|%[2-7][0-9A-F]|%[CD][0-9A-F]%[89AB][0-9A-F]|%E[0-9A-F](?:%[89AB][0-9A-F]){2}"
+)
+_BETWEEN_NAMES = re.compile(r"[\s\\]*|[._+-]|, | \w\.? ")
+_THEN_ORDINARY = re.compile(
+    r" (i|you|we|he|she|it|they|the|a|an|this|that|these|my|your|all|as|me|do|be|\d\d?)\b"
+)
+
+
+class Unescaped:
+    """Text without the escapes of URLs, and of JSON or YAML that could not be parsed."""
+
+    def __init__(self, raw: str) -> None:
+        self._raw, self._places = raw, list[int]()
+        pieces, done = [], 0
+        for match in _ESCAPE.finditer(raw):
+            code = match[1] or match[2]
+            char = chr(int(code, 16)) if code else unquote(match[0])[0].replace("\\", "\n")
+            pieces += [raw[done : match.start()], char]
+            self._places += range(done, match.start() + 1)
+            done = match.end()
+        self._places += range(done, len(raw) + 1) if pieces else ()
+        self.text = "".join([*pieces, raw[done:]])
+
+    def in_raw(self, start: int, end: int, new: str) -> tuple[int, int, str]:
+        """Where a piece of `text` was, and its replacement escaped in the same way."""
+        old = self.text[start:end]
+        start, end = self._places[start], self._places[end]
+        raw = self._raw[start:end]
+        if new == old or raw == old:
+            return start, end, raw if new == old else new
+        return start, end, json.dumps(new)[1:-1] if "\\" in raw else quote(new)
+
+
+def digits_of(text: str) -> str:
+    return re.sub(r"\D", "", text)
+
+
+def is_long_number(value: str) -> bool:
+    is_grouped = re.fullmatch(r"\d[\d ./-]*", value) and not naming.is_date(value)
+    return bool(is_grouped) and len(digits_of(value)) >= _LONG_NUMBER
+
+
+def is_findable(value: str) -> bool:
+    """A shorter one stands in text for other reasons too."""
+    return len(value) >= (4 if value.isdecimal() else 3 if value.isascii() else 2)
+
+
+def any_of(patterns: Iterable[str]) -> re.Pattern[str]:
+    """Of folded text. It matches no part of a longer word or number."""
+    longest_first = sorted({*patterns}, key=lambda pattern: (-len(pattern), pattern))
+    return re.compile(f"{_STARTS}(?:{'|'.join(longest_first)}){_ENDS}" if longest_first else "(?!)")
+
+
+def in_any_grouping(values: Iterable[str]) -> re.Pattern[str]:
+    return any_of(_BETWEEN_DIGITS.join(value.lower()) for value in values)
+
+
+def with_any_prefix(phones: Iterable[str]) -> re.Pattern[str]:
+    """With or without the codes of its country and area."""
+    return any_of(
+        ("0?" if start else r"\d{0,3}") + _BETWEEN_DIGITS.join(digits[start:])
+        for digits in phones
+        for start in range(len(digits) - _LONG_NUMBER + 1)
+    )
+
+
+class Values:
+    """Finds values whole, and by their capitalised words."""
+
+    def __init__(self, whole: set[str], by_words: set[str], ordinary: set[str]) -> None:
+        """`ordinary` words are left alone."""
+        whole = set(filter(None, (value.strip() for value in whole)))
+        self._ordinary = ordinary - whole
+        self._nouns = {word for text in by_words if "@" not in text for word in _nouns(text)}
+        self._folded_nouns = set(map(folded, self._nouns))
+        spelled = (re.escape(folded(value)) for value in whole if is_findable(value))
+        self._whole = any_of(re.sub(r"(?<=\d)\\[ -]|\\ (?=\d)", "[ -]?", one) for one in spelled)
+
+    def spans_in(self, text: str) -> Iterator[Span]:
+        whole = (match.span() for match in self._whole.finditer(folded(text)))
+        for start, end in _outside_random_ids(text, [*whole, *self._words(text)]):
+            if _is_a_year_or_an_amount(text, start, end):
+                continue
+            if text[start:end] not in self._ordinary or _is_in_an_id(text, start, end):
+                yield start, end
+
+    def _words(self, text: str) -> Iterator[Span]:
+        found = [m for m in WORD.finditer(text) if folded(m[0]) in self._folded_nouns]
+        starts, ends = {m.start() for m in found}, {m.end() for m in found}
+        for match in found:
+            word, (start, end) = match[0], match.span()
+            if (
+                word in self._nouns
+                or start - 1 in ends
+                or end + 1 in starts
+                or (not word.islower() and len(word) > 2)
+                or _is_in_an_id(text, start, end)
+            ):
+                yield start, end
+
+
+class Names:
+    """Finds people's names by each of their words, in any letter case and inside ids."""
+
+    def __init__(self, names: set[str], ordinary: set[str]) -> None:
+        """`ordinary` words are left alone, unless more of a name stands beside them."""
+        self._ordinary = ordinary
+        self._unspaced = any_of(
+            word for name in names for word in WORD.findall(name) if is_unspaced(word[1:])
+        )
+        split = [_name_words(name) for name in names]
+        self.words = {word for words in split for word in words}
+        # A first and a last name may come from two fields.
+        singles = sorted(words[0] for words in split if len(words) == 1)[:50]
+        pairs = {(words[0], words[-1]) for words in split if len(words) > 1}
+        pairs |= {(first, last) for first in singles for last in singles if first != last}
+        self.joined = {
+            joined: parts
+            for first, last in sorted(pairs)
+            for joined, parts in (
+                (first + last, (first, last)),
+                (last + first, (last, first)),
+                (first[0] + last, (first[0], last)),
+            )
+            if len(joined) > 4 and joined not in self.words and joined not in lexicon().words
+        }
+
+    def spans_in(self, text: str, alone: bool = True) -> Iterator[Span]:
+        """Unless `alone`, a word counts only beside another word of a name."""
+        yield from (match.span() for match in self._unspaced.finditer(text))
+        found = [
+            word for word in _words_in(text) if word[2] in self.words or word[2] in self.joined
+        ]
+        pairs = [(a, b) for a, b in pairwise(found) if _BETWEEN_NAMES.fullmatch(text, a[1], b[0])]
+        beside_another = {word for pair in pairs for word in pair}
+        spans = [
+            word[:2]
+            for word in found
+            if word in beside_another or (alone and self._is_a_name_here(text, *word))
+        ]
+        yield from _outside_random_ids(text, spans)
+
+    def _is_a_name_here(self, text: str, start: int, end: int, word: str) -> bool:
+        written, is_in_an_id = text[start:end], _is_in_an_id(text, start, end)
+        if word not in lexicon().words:
+            if is_in_an_id:  # a code such as `NO6LI3` holds two letters by chance
+                return len(word) > 3 or not re.search(
+                    r"[A-Z]\d|\d[A-Z]", text[max(start - 1, 0) : end + 1]
+                )
+            return written not in self._ordinary and (len(word) > 2 or written.istitle())
+        # Will, Mark, May and Brown are ordinary words too.
+        if written in self._ordinary:
+            return False
+        if written == text:
+            return True
+        if is_in_an_id:
+            return re.match(r"[._]?\d", text[end : end + 2]) is not None
+        is_a_date = re.search(r"(\d(th)?|\bin) $", text[max(start - 4, 0) : start])
+        is_ordinary = _THEN_ORDINARY.match(folded(text[end : end + 8])) or is_a_date
+        return not written.islower() and not is_ordinary
+
+
+def _name_words(name: str) -> list[str]:
+    words = _SPACED_WORD.findall(folded(name))
+    own = [word for word in words if len(word) > 1 and word not in PARTICLES | TITLES]
+    return own or [word for word in words if len(word) > 1]
+
+
+def _words_in(text: str) -> Iterator[tuple[int, int, str]]:
+    """Also each part of `yusufRossi`."""
+    for match in _SPACED_WORD.finditer(text):
+        yield *match.span(), folded(match[0])
+        if re.search("[a-z][A-Z]", match[0]):
+            for part in re.finditer(r".[^A-Z]*", match[0]):
+                yield match.start() + part.start(), match.start() + part.end(), folded(part[0])
+
+
+def _outside_random_ids(text: str, spans: list[Span]) -> Iterator[Span]:
+    inside = bytearray(len(text) + 1)
+    for match in _RANDOM_ID.finditer(folded(text)) if spans else ():
+        inside[match.start() + 1 : match.end()] = b"\1" * (len(match[0]) - 1)
+    return ((start, end) for start, end in spans if not inside[start] and not inside[end])
+
+
+def _is_a_year_or_an_amount(text: str, start: int, end: int) -> bool:
+    if not text[start:end].isdecimal():
+        return False
+    is_year = end - start == 4 and re.match(r"[-/]\d\d[-/]", text[end : end + 4])
+    return bool(is_year) or text[start - 1 : start] in ("$", "€", "£")
+
+
+def _is_in_an_id(text: str, start: int, end: int) -> bool:
+    before, after = text[max(start - 2, 0) : start], text[end : end + 2]
+    return bool(re.search(r"(_|\w\.)$", before) or re.match(r"[_\d]|\.\w", after))
+
+
+def _nouns(value: str) -> list[str]:
+    """Its capitalised words, but for those that only begin a sentence."""
+    words = list(WORD.finditer(value))
+    capitalised = [m for m in words if m[0][0].isupper() and (len(m[0]) > 2 or m[0].istitle())]
+    if naming.is_prose(value) and 2 * len(capitalised) < len(words):
+        capitalised = [m for m in capitalised if value[: m.start()].rstrip()[-1:] not in ".!?"]
+    return [m[0] for m in capitalised if len(m[0]) > 1]

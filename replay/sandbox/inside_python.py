@@ -1,0 +1,222 @@
+"""The inside of a trial's process: imports the user's agent, runs it once and reports.
+
+It reads its job as JSON on standard input, and writes its report to the file that the job names.
+"""
+
+import gc
+import importlib
+import inspect
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from functools import cache, reduce
+from pathlib import Path
+from traceback import walk_tb
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+from afterrun.errors import describe
+from afterrun.model.provider_errors import causes_of, trouble_in
+from afterrun.replay.sandbox.libraries import ImportSurvey
+from afterrun.replay.sandbox.model_watch import ModelWatch
+from afterrun.replay.sandbox.socket_guard import SocketGuard
+from afterrun.replay.sandbox.telemetry import collect_spans, keep_traces_here
+from afterrun.sdk.functions import lineage
+from afterrun.sdk.refusals import UntypedRefusal
+from afterrun.sdk.trial import answer_to_both_names, current, tell_runner
+
+OPTIONAL_PARAMETERS = ("history", "context", "now", "env")
+
+answer_to_both_names()  # on import, so that it is not taken for a module that the agent loaded
+
+
+class _Reporter:
+    def __init__(self, path: str) -> None:
+        self.send_spans: Callable[[], object] = lambda: None
+        self._path = Path(path)
+        self._lock = threading.Lock()
+
+    def report(self, report: dict[str, Any]) -> None:
+        """The first one stands."""
+        with self._lock:
+            if self._path.exists():
+                return
+            # Now, since the agent's own exporters can use up the time that is left at exit.
+            self.send_spans()
+            draft = self._path.with_suffix(f".{os.getpid()}")
+            draft.write_text(json.dumps({"wrapped": sorted(current.wrapped)} | report))
+            draft.replace(self._path)
+
+    def give_up(self, reason: str) -> NoReturn:
+        """An agent would catch an exception, and then be graded on what that made it do."""
+        self.report({"kind": "broken", "text": reason, "gave_up": True})
+        os._exit(1)
+
+
+def main() -> None:
+    job = json.loads(sys.stdin.buffer.read())
+    survey = ImportSurvey(job["agent"])
+    play(job, prepare(job), os.getppid(), survey)
+    gc.freeze()
+
+
+def prepare(job: dict[str, Any]) -> SocketGuard:
+    """What is the same for every trial, and must come before any library is loaded."""
+    sys.path.insert(0, job["root"])
+    guard = SocketGuard(job["hosts"], job["root"])
+    guard.install()
+    keep_traces_here()
+    gc.disable()  # collecting while a framework is imported, and at exit, doubles a trial's CPU
+    return guard
+
+
+def play(
+    job: dict[str, Any], guard: SocketGuard, parent: int, survey: ImportSurvey | None = None
+) -> None:
+    """A fork has no `survey`, since its libraries are loaded."""
+    if sys.platform != "win32":
+        threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    reporter = _Reporter(job["report"])
+    current.give_up = reporter.give_up
+    current.known_arguments = job.get("known_arguments", {})
+    guard.allow_own_trial()
+    if "task" in job:
+        ModelWatch(job["model_note"]).install()
+    try:
+        agent = _import(job["agent"])
+    except (Exception, SystemExit) as error:
+        reporter.report({"kind": "broken", "text": describe(error, job["root"])})
+        return
+    if survey and "task" not in job:
+        reporter.report({"libraries": survey.result()} | _inspect(agent, job["root"]))
+        return
+    reporter.send_spans = collect_spans()
+    if survey:
+        gc.freeze()
+    gc.enable()
+    reporter.report(_run(agent, job))
+
+
+def _end_with(parent: int) -> None:
+    """A runner that is killed enforces no timeout, and an agent in a loop would go on spending."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.killpg(os.getpid(), signal.SIGKILL)  # it leads a group of its own
+
+
+def _import(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    return reduce(getattr, attribute.split("."), importlib.import_module(module))
+
+
+def _inspect(agent: Any, root: str) -> dict[str, Any]:
+    try:
+        if (
+            inspect.isclass(agent)
+            or inspect.isasyncgenfunction(agent)
+            or inspect.isgeneratorfunction(agent)
+        ):
+            raise TypeError("a class or a generator returns no answer")
+        extras = _extras_taken(agent)
+        inspect.signature(agent).bind("", **dict.fromkeys(extras))
+    except (TypeError, ValueError) as error:
+        takes = ", ".join(OPTIONAL_PARAMETERS)
+        text = f"it must be a function that takes the message, and may take {takes} ({error})"
+        return {"kind": "broken", "text": text}
+    files = [vars(module).get("__file__") for module in list(sys.modules.values()) if module]
+    return {
+        "kind": "inspected",
+        "wrapped": sorted(name for name in current.wrapped if not _is_shadowed(name, agent)),
+        "delegations": sorted(_delegations()),
+        "takes_env": "env" in extras,
+        "files": [f for f in files if f and f.startswith(root) and "site-packages" not in f],
+    }
+
+
+def _is_shadowed(name: str, agent: Any) -> bool:
+    """Whether the agent's own module has another function of this name, which is not wrapped."""
+    found = getattr(sys.modules.get(getattr(agent, "__module__", "")), name, None)
+    return inspect.isfunction(found) and inspect.unwrap(found) not in current.wrapped[name]
+
+
+def _delegations() -> Iterator[str]:
+    """The Agents SDK shows a model its handoffs and sub-agents as tools. They need no wrapping."""
+    sdk = sys.modules.get("agents")
+    if not isinstance(kind := getattr(sdk, "Agent", None), type):
+        return
+    if ("agents", "AgentBase") not in lineage(kind):  # the user's own agents.py
+        return
+    for agent in [found for found in gc.get_objects() if issubclass(type(found), kind)]:
+        yield from (tool.name for tool in agent.tools if getattr(tool, "_is_agent_tool", False))
+        for target in agent.handoffs:
+            yield getattr(target, "tool_name", None) or vars(sdk)["handoff"](target).tool_name
+
+
+def _extras_taken(agent: Callable[..., Any]) -> list[str]:
+    after_message = list(inspect.signature(agent).parameters)[1:]
+    return [name for name in OPTIONAL_PARAMETERS if name in after_message]
+
+
+def _run(agent: Callable[..., Any], job: dict[str, Any]) -> dict[str, Any]:
+    task = job["task"]
+    offered = {
+        "history": task["history"],
+        "context": task["context"],
+        "now": datetime.fromisoformat(task["now"]) if task["now"] else datetime.now(UTC),
+        "env": SimpleNamespace(call=_call_environment),
+    }
+    try:
+        answer = _ask(agent, task["input"], offered)
+        while (turn := tell_runner("turn", {"answer": answer}))["input"] is not None:
+            answer = _ask(agent, turn["input"], offered | {"history": turn["history"]})
+    except (Exception, SystemExit) as error:
+        text = describe(error, job["root"])
+        if found := trouble_in(error):
+            return {"kind": "crashed", "text": text, "trouble": found}
+        untyped = [cause for cause in causes_of(error) if isinstance(cause, UntypedRefusal)]
+        if untyped and _passed_a_handler(error, job["root"]):
+            return {"kind": "broken", "text": untyped[0].advice}
+        return {"kind": "crashed", "text": text}
+    return {"kind": "answered", "text": answer}
+
+
+def _passed_a_handler(error: BaseException, root: str) -> bool:
+    """If it passed none of the agent's, an exception of any class would have crashed it."""
+    frames = (frame for one in causes_of(error) for frame, _ in walk_tb(one.__traceback__))
+    return any(
+        code.co_exceptiontable and code.co_filename.startswith(root)
+        for code in (frame.f_code for frame in frames)
+        if "site-packages" not in code.co_filename
+    )
+
+
+def _ask(agent: Callable[..., Any], message: str, offered: dict[str, Any]) -> str | None:
+    answer = agent(message, **{name: offered[name] for name in _extras_taken(agent)})
+    if inspect.iscoroutine(answer):
+        answer = _event_loop().run(answer)
+    if answer is None or isinstance(answer, str):
+        return answer
+    from pydantic_core import to_json
+
+    return to_json(answer, fallback=str).decode()
+
+
+@cache
+def _event_loop() -> Any:
+    """One for all turns, since async clients belong to the loop that first used them."""
+    import asyncio
+
+    return asyncio.Runner()
+
+
+def _call_environment(name: str, arguments: dict[str, Any] | None = None) -> SimpleNamespace:
+    return SimpleNamespace(**tell_runner("call", {"name": name, "arguments": arguments or {}}))
+
+
+if __name__ == "__main__":
+    main()

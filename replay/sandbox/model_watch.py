@@ -1,0 +1,227 @@
+"""Inside a trial's process: notes how the agent's latest request to a model went.
+
+Many agents catch a provider's error and apologise, or retry until the trial's time is up. The note
+is a file, since the runner has to read it after it has killed the process.
+"""
+
+import json
+import os
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from wrapt import register_post_import_hook, wrap_function_wrapper
+
+from afterrun.errors import describe
+from afterrun.model.provider_errors import MODEL_URL, Trouble, trouble_in
+from afterrun.replay.sandbox.reply_body import ReplyBody
+
+# These may read a stream in a way that the watch does not see.
+_STREAM_ERRORS = {
+    "litellm.exceptions": "MidStreamFallbackError",
+    "google.genai.errors": "APIError",
+}
+_END = object()
+
+
+class ModelWatch:
+    def __init__(self, path: str) -> None:
+        self._path = Path(path)
+        self._lock = threading.RLock()
+        self._trouble: tuple[Trouble, str] | None = None
+        self._finishes: set[str] = set()
+        self._unanswered: list[float] = []
+        self._first_asked: float | None = None
+        self._abandoned: float | None = None
+
+    def install(self) -> None:
+        """By inner modules, since a project may have an httpx.py of its own."""
+        for name in ("httpx", "httpx2"):
+            _patch(f"{name}._client", "Client.send", self._sending(0, "iter_bytes"))
+            _patch(f"{name}._client", "AsyncClient.send", self._sending_async)
+        _patch("requests.sessions", "Session.send", self._sending(0, "iter_content"))
+        _patch("urllib.request", "AbstractHTTPHandler.do_open", self._sending(1, None))
+        _patch("aiohttp.client", "ClientSession._request", self._requesting_async)
+        _patch("botocore.client", "BaseClient._make_api_call", self._calling_aws)
+        _patch("aiobotocore.client", "AioBaseClient._make_api_call", self._calling_aws_async)
+        _patch("botocore.eventstream", "EventStream.__iter__", self._reading_aws)
+        for module, name in _STREAM_ERRORS.items():
+            _patch(module, f"{name}.__init__", self._raising)
+
+    def _sending(self, at: int, reader: str | None) -> Callable[..., Any]:
+        """The request is the argument at `at`, and `reader` the response's method for a stream."""
+
+        def watched(send: Any, _: Any, args: Any, options: Any) -> Any:
+            request = args[at] if len(args) > at else options.get("request")
+            if not _is_for_model(*_aim_of(request)):
+                return send(*args, **options)
+            with self._asking():
+                response = send(*args, **options)
+                body = self._answered(response)
+                if reader is None:
+                    read = response.read
+                    response.read = lambda *a, **k: self._whole(body, partial(read, *a, **k))
+                elif options.get("stream"):
+                    chunks = getattr(response, reader)
+                    setattr(response, reader, lambda *a, **k: self._stream(body, chunks(*a, **k)))
+                else:
+                    self._take(body, response.content, is_last=True)
+                return response
+
+        return watched
+
+    async def _sending_async(self, send: Any, _: Any, args: Any, options: Any) -> Any:
+        if not _is_for_model(*_aim_of(args[0] if args else options.get("request"))):
+            return await send(*args, **options)
+        with self._asking():
+            response = await send(*args, **options)
+            body = self._answered(response)
+            if options.get("stream"):
+                chunks = response.aiter_bytes
+                response.aiter_bytes = lambda *a, **k: self._stream_async(body, chunks(*a, **k))
+            else:
+                self._take(body, response.content, is_last=True)
+            return response
+
+    async def _requesting_async(self, send: Any, _: Any, args: Any, options: Any) -> Any:
+        if len(args) < 2 or not _is_for_model(args[0], args[1]):
+            return await send(*args, **options)
+        with self._asking():
+            response = await send(*args, **options)
+            body, read = self._answered(response), response.read
+
+        async def watched() -> Any:
+            with self._asking():
+                self._take(body, content := await read(), is_last=True)
+                return content
+
+        response.read = watched
+        return response
+
+    def _calling_aws(self, call: Any, client: Any, args: Any, options: Any) -> Any:
+        if not _is_bedrock(client):
+            return call(*args, **options)
+        with self._asking():
+            return self._answered_by_aws(call(*args, **options))
+
+    async def _calling_aws_async(self, call: Any, client: Any, args: Any, options: Any) -> Any:
+        if not _is_bedrock(client):
+            return await call(*args, **options)
+        with self._asking():
+            return self._answered_by_aws(await call(*args, **options))
+
+    def _answered_by_aws(self, result: Any) -> Any:
+        self._trouble = self._abandoned = None
+        self._finishes.add(str(result.get("stopReason")))
+        for value in result.values():
+            if type(value).__name__ == "EventStream":
+                value.is_from_model = True
+        return result
+
+    def _reading_aws(self, events: Any, stream: Any, *_: Any) -> Any:
+        is_watched = getattr(stream, "is_from_model", False)
+        return self._stream(ReplyBody(200), events()) if is_watched else events()
+
+    def _raising(self, initialise: Any, error: Any, args: Any, options: Any) -> None:
+        initialise(*args, **options)
+        if found := trouble_in(error):
+            self._trouble = found
+            self._write()
+
+    def _answered(self, response: Any) -> ReplyBody:
+        body = ReplyBody(getattr(response, "status_code", None) or response.status)
+        self._trouble, self._abandoned = body.trouble, None
+        return body
+
+    def _whole(self, body: ReplyBody, read: Callable[[], Any]) -> Any:
+        with self._asking():
+            self._take(body, content := read(), is_last=True)
+            return content
+
+    def _stream(self, body: ReplyBody, chunks: Iterator[Any]) -> Iterator[Any]:
+        """An error inside a stream comes after a 200. Only the waits are the provider's time."""
+        while True:
+            with self._asking():
+                chunk = next(chunks, _END)
+                self._take(body, b"" if chunk is _END else chunk, chunk is _END)
+            if chunk is _END:
+                return
+            yield chunk
+
+    async def _stream_async(self, body: ReplyBody, chunks: Any) -> AsyncIterator[Any]:
+        async with aclosing(chunks):
+            while True:
+                with self._asking():
+                    chunk = await anext(chunks, _END)
+                    self._take(body, b"" if chunk is _END else chunk, chunk is _END)
+                if chunk is _END:
+                    return
+                yield chunk
+
+    def _take(self, body: ReplyBody, chunk: object, is_last: bool) -> None:
+        before = body.trouble
+        body.add(chunk, is_last)
+        self._finishes |= body.finishes
+        if body.trouble != before:
+            self._trouble = body.trouble
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        self._unanswered.append(started := time.time())
+        self._first_asked = self._first_asked or started
+        self._write()
+        try:
+            yield
+        except Exception as error:
+            if found := trouble_in(error):
+                self._trouble = found
+            elif isinstance(error, TimeoutError | ConnectionError):
+                self._trouble = "outage", describe(error)
+            raise
+        except BaseException:  # cancelled, as by the agent's own limit on time
+            if (waited := time.time() - started) > started - self._first_asked:
+                self._abandoned = waited
+            raise
+        finally:
+            self._unanswered.remove(started)
+            self._write()
+
+    def _write(self) -> None:
+        with self._lock, suppress(OSError):
+            note = {
+                "trouble": self._trouble,
+                "finishes": list(self._finishes),
+                "asked_at": min(self._unanswered, default=None),
+                "abandoned_after": self._abandoned,
+            }
+            draft = self._path.with_suffix(f".{os.getpid()}")
+            draft.write_text(json.dumps(note))
+            draft.replace(self._path)
+
+
+def _patch(module: str, method: str, wrapper: Callable[..., Any]) -> None:
+    """Another version of the library may lack the method, and must still load."""
+
+    def patch(loaded: Any) -> None:
+        with suppress(AttributeError):
+            wrap_function_wrapper(loaded, method, wrapper)
+
+    register_post_import_hook(patch, module)
+
+
+def _aim_of(request: Any) -> tuple[object, object]:
+    if hasattr(request, "full_url"):  # urllib's
+        return request.get_method(), request.full_url
+    return getattr(request, "method", None), getattr(request, "url", "")
+
+
+def _is_for_model(method: object, url: object) -> bool:
+    return str(method).upper() == "POST" and bool(MODEL_URL.search(str(url).partition("?")[0]))
+
+
+def _is_bedrock(client: Any) -> bool:
+    return bool(client.meta.service_model.service_name.startswith("bedrock"))

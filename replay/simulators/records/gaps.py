@@ -1,0 +1,135 @@
+"""Why a call has no honest answer, and the lines that would give it one."""
+
+import re
+from difflib import SequenceMatcher
+
+from afterrun.model.programs import holds_a_program
+from afterrun.model.transcript import ToolCall
+from afterrun.model.values import Json, quoted
+from afterrun.replay.simulators.records.rules import NO_RULE, Rule, Table
+from afterrun.replay.simulators.records.scope import given
+
+_RULES = "evals/tools.yaml"
+_TASK = "the task"
+_NEAREST = 2
+_OPENING = "no answer for "
+
+
+class Gap(Exception):
+    def __init__(self, cause: str, place: str = "", *lines: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self._fix = [f"Add to {place}:", *(f"  {line}" for line in lines)] if place else []
+
+    def headline(self, call: ToolCall) -> str:
+        return f"{_OPENING}{call.name}({quoted(call.arguments)}): {self.cause}"
+
+    def message(self, call: ToolCall, recordings: list[ToolCall]) -> str:
+        def likeness(other: ToolCall) -> float:
+            return SequenceMatcher(None, quoted(call.arguments), quoted(other.arguments)).ratio()
+
+        once = {quoted(other.arguments): other for other in recordings if other.name == call.name}
+        nearest = [
+            f"  {other.name}({quoted(other.arguments)})"
+            + (f" gave {quoted(other.error or other.result, 120)}" if other.answered else "")
+            for other in sorted(once.values(), key=likeness, reverse=True)[:_NEAREST]
+        ]
+        heading = "Nearest recordings:" if nearest else "The task has no recording of this tool."
+        return "\n".join([self.headline(call), heading, *nearest, *self._fix])
+
+
+def is_gap_message(text: str) -> bool:
+    return text.startswith(_OPENING)
+
+
+def no_rule(tool: str, rule: Rule = NO_RULE, arguments: Json = None) -> str:
+    """Return why the effect of a call is unknown, and how to make it known."""
+    if rule.verb or (holds_a_program(arguments) and not rule.real):
+        return (
+            f"no rule can say what this call of {tool} does: write the tool as a function or a "
+            "Backend in evals/tools.py"
+        )
+    if rule.real:
+        return (
+            f"{tool} runs for real, and what it does is not observed: if it changes nothing, "
+            f"add `touches: nothing` to its rule in {_RULES}"
+        )
+    if rule.learned:
+        return f"{tool} has no rule, as its calls do not show what it does: write one in {_RULES}"
+    return f"{tool} has no rule: run `afterrun tools learn`, or write one in {_RULES}"
+
+
+def after_unknown(call: ToolCall, reason: str) -> Gap:
+    return unrecorded(call, f"an earlier call may have changed the answer, since {reason}")
+
+
+def without_rule(call: ToolCall, rule: Rule) -> Gap:
+    if rule.verb or rule.real or holds_a_program(call.arguments):
+        return unrecorded(call, no_rule(call.name, rule, call.arguments))
+    arguments = list(given(call.arguments))
+    key = f"key: {_name(arguments[0])}" if arguments else "key: $context.user_id"
+    return Gap(
+        no_rule(call.name, rule),
+        f"{_RULES}, under `tools`, one of",
+        f"{_name(call.name)}: {{reads: TABLE, {key}}}",
+        f"{_name(call.name)}: {{updates: TABLE, {key}, sets: {{FIELD: VALUE}}, returns: RESULT}}",
+        f"{_name(call.name)}: {{touches: nothing, returns: RESULT}}",
+    )
+
+
+def unrecorded(call: ToolCall, cause: str) -> Gap:
+    entry = (
+        f"{{tool: {_name(call.name)}, arguments: {quoted(call.arguments, 10_000)}, result: RESULT}}"
+    )
+    return Gap(cause, _TASK, "recordings:", f"  - {entry}")
+
+
+def unseen_record(name: str, key: str, table: Table, cause: str, fields: list[str]) -> Gap:
+    own = dict(zip(table.key, key.split("/", len(table.key) - 1), strict=False))
+    values = ", ".join(f"{_name(f)}: {quoted(own[f]) if f in own else 'VALUE'}" for f in fields)
+    record = f"{quoted(key)}: {{{values or 'FIELD: VALUE'}}}"
+    return Gap(f"{name}.{key} {cause}", _TASK, "seed:", f"  {_name(name)}:", f"    {record}")
+
+
+def untested(call: ToolCall, condition: str) -> Gap:
+    return Gap(
+        f"the real tool was never seen to answer when {condition}",
+        f"the rule of {call.name} in {_RULES} if it refuses then; either way remove `untested`",
+        "refuses:",
+        f"  - {{when: {quoted(condition, 10_000)}, error: ITS WORDS}}",
+    )
+
+
+def unexplained_refusal(call: ToolCall) -> Gap:
+    return Gap(
+        "the real tool refused this record, and no rule says when it does that",
+        f"the rule of {call.name} in {_RULES}",
+        "refuses:",
+        "  - {when: CONDITION, error: ITS WORDS}",
+    )
+
+
+def misfit(rule: Rule, arguments: Json) -> Gap | None:
+    """Why the rule cannot say what a call with these arguments does."""
+    if not isinstance(arguments, dict):
+        return Gap("its arguments are not known")
+    passed = given(arguments)
+    if lacking := [name for name in rule.key if not name.startswith("$") and name not in passed]:
+        return Gap(f"its rule takes the key from the argument {lacking[0]}, which was not passed")
+    extra = [name for name in passed if name not in rule.arguments_known]
+    if not extra or "*" in rule.arguments_known:
+        return None
+    field = _name(extra[0])
+    use = f"where: [record.{field} == args.{field}]"
+    if rule.written_table:
+        use = f"sets: {{{field}: $args.{field}}}"
+    return Gap(
+        f"its rule does not cover the argument {extra[0]}",
+        f"its rule in {_RULES}, one of",
+        *([] if rule.reads else [use]),
+        f"ignores: [{field}]",
+    )
+
+
+def _name(text: str) -> str:
+    return text if re.fullmatch(r"[^\W\d][\w.-]*", text) else quoted(text)

@@ -1,0 +1,324 @@
+"""What each tool does to state: the contents of evals/tools.yaml."""
+
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, PositiveInt, model_validator
+
+from afterrun.model import naming
+from afterrun.model.handoffs import is_handoff
+from afterrun.model.programs import holds_a_program, holds_a_write
+from afterrun.model.transcript import ToolCall
+from afterrun.model.values import Json, leaves
+from afterrun.project.yaml_files import Section
+from afterrun.replay.simulators.records.expressions import compiled, names_under
+from afterrun.replay.simulators.records.templates import (
+    RECORD,
+    RECORDS,
+    UNKNOWN,
+    formulas_in,
+    referenced,
+)
+
+EVERY_FIELD = "*"
+
+
+def _template(template: Json) -> Json:
+    for formula in formulas_in(template):
+        compiled(formula)
+    return template
+
+
+def _condition(text: str) -> str:
+    compiled(text)
+    return text
+
+
+def _listed(value: Json) -> Json:
+    return [value] if isinstance(value, str | dict) else value
+
+
+Template = Annotated[Json, AfterValidator(_template)]
+Condition = Annotated[str, AfterValidator(_condition)]
+Names = Annotated[list[str], BeforeValidator(_listed)]
+Conditions = Annotated[list[Condition], BeforeValidator(_listed)]
+
+
+class Reply(Section):
+    """A tool refuses by raising `error`, or by returning `result`."""
+
+    error: Template = None
+    result: Template = None
+
+
+class Refusal(Reply):
+    when: Condition = "false"
+    """Without it, the entry only tells how a refusal is worded."""
+    calls: int | None = None
+    """How many recorded refusals it explains."""
+
+
+class ItemEdit(Section):
+    where: Condition
+    sets: dict[str, Template]
+
+
+class Writing(Section):
+    """What a call does to one record."""
+
+    updates: str | None = None
+    creates: str | None = None
+    deletes: str | None = None
+    key: Names = []
+    """The arguments, or else the templates, that give the record's key."""
+    where: Conditions = []
+    sets: dict[str, Template] = {}
+    appends: dict[str, Template] = {}
+    removes: dict[str, Condition] = {}
+    edits: dict[str, ItemEdit] = {}
+
+    @property
+    def written_table(self) -> str | None:
+        return self.updates or self.creates or self.deletes
+
+    @property
+    def fields_written(self) -> set[str]:
+        return {*self.sets, *self.appends, *self.removes, *self.edits}
+
+    @property
+    def is_blind(self) -> bool:
+        """Return whether it says nothing of what becomes of its record, which may even be gone."""
+        return self.sets.get(EVERY_FIELD) == UNKNOWN
+
+    @property
+    def is_vague(self) -> bool:
+        """Return whether it says only which fields of its record may change."""
+        unknown = {name for name, template in self.sets.items() if template == UNKNOWN}
+        return bool(unknown) and unknown == self.fields_written and not self.is_blind
+
+    def arguments_shown(self) -> set[str]:
+        """Those whose values the record then reflects."""
+        edits = self.edits.values()
+        templates = [self.sets, self.appends, *(edit.sets for edit in edits), self.key]
+        conditions = [*self.where, *self.removes.values(), *(edit.where for edit in edits)]
+        return {
+            *referenced(templates, "args"),
+            *(name for condition in conditions for name in names_under(condition, "args")),
+            *(name for name in self.key if not name.startswith("$")),
+        }
+
+    @model_validator(mode="after")
+    def _can_find_its_record(self) -> Self:
+        _template([self.key, *self.sets])
+        if (self.updates or self.deletes) and not (self.key or self.where):
+            raise ValueError("add `key`: the argument that holds the record's key.")
+        if self.fields_written and not (self.updates or self.creates):
+            raise ValueError("add `updates` or `creates`, with the table that it writes to.")
+        return self
+
+
+class Learned(Section):
+    calls: int = 0
+    conversations: int = 0
+    digest: Annotated[str, BeforeValidator(str)] = ""
+    """Of the rule as it was learned. A rule that no longer has it was edited."""
+
+
+class Access(Writing):
+    """What a call does to one record, or shows of it."""
+
+    reads: str | None = None
+    fields: Names = []
+    """The only ones that it shows."""
+
+
+class Rule(Access):
+    """With no verb, the tool is not understood, and the effect of its calls is unknown."""
+
+    finds: str | None = None
+    lists: str | None = None
+    touches: Literal["nothing"] | None = None
+    real: bool = False
+    implied: dict[str, Template] = {}
+    """Fields that its records have by this call's arguments, though it does not show them."""
+    searches: str | None = None
+    sorted_by: str | None = None
+    limit: PositiveInt | None = None
+    limit_argument: str | None = None
+    each: Template = RECORD
+    per_user: bool = False
+    also: Annotated[list[Access], BeforeValidator(_listed)] = []
+    """Other records that it writes, or other tables in which it looks for its key."""
+    ignores: Names = []
+    unexplained: Names = []
+    refuses: Annotated[list[Refusal], BeforeValidator(_listed)] = []
+    may_refuse: bool = False
+    """It also refuses for reasons that `refuses` does not state."""
+    untested: Conditions = []
+    not_found: Reply | None = None
+    returns: Template = None
+    learned: Learned | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        verbs = [verb for verb in VERBS if getattr(self, verb)]
+        if len(verbs) > 1:
+            raise ValueError(f"keep only one of `{verbs[0]}` and `{verbs[1]}`.")
+        if self.reads and not self.key:
+            raise ValueError("add `key`: the argument that holds the record's key.")
+        if not self.reads and any(other.reads for other in self.also):
+            raise ValueError("only a rule with `reads` can have `reads` under `also`. Remove it.")
+        if self.real and self.written_table:
+            raise ValueError("a tool that writes must not run for real. Remove `real`.")
+        if self.updates and not (self.fields_written or self.unexplained or self.also):
+            raise ValueError("`updates` and `sets` go together. Add the one that is missing.")
+        return self
+
+    @property
+    def verb(self) -> str | None:
+        return next((verb for verb in VERBS if getattr(self, verb)), None)
+
+    @property
+    def table(self) -> str | None:
+        return self.written_table or self.reads or self.finds or self.lists
+
+    @property
+    def by_table(self) -> list["Rule"]:
+        """The rule as it is for each table that it reads."""
+        return [self] + [
+            self.model_copy(update={"reads": other.reads, "fields": other.fields})
+            for other in self.also
+            if other.reads
+        ]
+
+    @property
+    def is_empty(self) -> bool:
+        return self.verb is None
+
+    @property
+    def only_logs(self) -> bool:
+        """Return whether the record that it creates is just the call's arguments."""
+        return bool(self.creates) and self.sets == {EVERY_FIELD: "$args"}
+
+    @property
+    def has_reply(self) -> bool:
+        return "returns" in self.model_fields_set
+
+    @property
+    def reply(self) -> Json:
+        if self.has_reply or self.deletes or not self.table:
+            return self.returns
+        return RECORDS if self.lists else RECORD
+
+    @cached_property
+    def lookups(self) -> list[tuple[str, str]]:
+        """The tables in which its refusals look records up, each with the argument for the key."""
+        conditions = " ".join(refusal.when for refusal in self.refuses)
+        return re.findall(r"""lookup\(['"](\w+)['"], *args\.(\w+)\)""", conditions)
+
+    @cached_property
+    def minds_other_records(self) -> bool:
+        """Return whether a call may clash with a record that it does not name."""
+        conditions = " ".join([*self.untested, *(refusal.when for refusal in self.refuses)])
+        return bool(re.search(r"\b(taken|overlaps)\(", conditions))
+
+    @cached_property
+    def parts_known(self) -> dict[str, set[str]]:
+        """For each argument that it writes only named parts of, those names."""
+        written = formulas_in([one.sets for one in (self, *self.also)])
+        parts: dict[str, set[str]] = {}
+        for name, part in re.findall(r"\bargs\b\.?(\w*)\.?(\w*)", " ".join(written)):
+            parts.setdefault(name, set()).add(part)
+        return {name: known for name, known in parts.items() if "" not in known and "" not in parts}
+
+    @cached_property
+    def arguments_known(self) -> set[str]:
+        shown = self.arguments_shown().union(*(other.arguments_shown() for other in self.also))
+        conditions = [*self.untested, *(refusal.when for refusal in self.refuses)]
+        return shown.union(
+            self.ignores,
+            self.unexplained,
+            referenced([self.implied, self.returns], "args") if not self.written_table else (),
+            filter(None, [self.searches, self.limit_argument]),
+            *(names_under(condition, "args") for condition in conditions),
+        )
+
+
+VERBS = ("reads", "finds", "lists", "updates", "creates", "deletes", "touches")
+NO_RULE = Rule()
+
+
+class Table(Section):
+    key: Names = []
+    """With none, a record's key is made from its content."""
+    fields: Names = []
+    """Those that a whole record has."""
+    links: dict[str, str] = {}
+    """The paths that hold keys of other tables."""
+    per_user: bool = False
+    """The same key is another record for another user."""
+    learned: Learned | None = None
+
+
+@dataclass(frozen=True)
+class Rules:
+    tools: dict[str, Rule] = field(default_factory=dict)
+    tables: dict[str, Table] = field(default_factory=dict)
+    code: tuple[Path, bytes] | None = None
+    """evals/tools.py, with its source."""
+
+    def __getitem__(self, tool: str) -> Rule:
+        return self.tools.get(tool, NO_RULE)
+
+    def understands(self, call: ToolCall) -> bool:
+        """Return whether the effect of a call follows from its tool's rule.
+
+        A person's rule is believed unless the call plainly does otherwise. A learned one holds
+        only for calls of the kind that it can be learned from.
+        """
+        rule = self[call.name]
+        if rule.is_empty:
+            return is_handoff(call)
+        if rule.learned is None:
+            return bool(rule.written_table) or not holds_a_write(call.arguments)
+        return is_message(call) if rule.only_logs else not holds_a_program(call.arguments)
+
+    def may_write(self, call: ToolCall) -> bool:
+        return bool(self[call.name].written_table) or not self.understands(call)
+
+    def twins_of(self, name: str) -> set[str]:
+        """Return the tables that may be other views of the same records, as cells are of sheets."""
+
+        def extends(one: Table, other: str) -> bool:
+            return bool(one.key) and one.links.get(one.key[0]) == other
+
+        return {
+            other
+            for other, table in self.tables.items()
+            if other != name and (extends(table, name) or extends(self.table(name), other))
+        }
+
+    @property
+    def table_names(self) -> set[str]:
+        rules = (one for rule in self.tools.values() for one in rule.by_table)
+        return {*self.tables, *(rule.table for rule in rules if rule.table)}
+
+    def table(self, name: str | None) -> Table:
+        """One that is not listed is keyed as its reader's arguments are named."""
+        if name in self.tables:
+            return self.tables[name]
+        readers = (rule for rule in self.tools.values() if name and rule.reads == name)
+        return Table.model_construct(key=next((rule.key for rule in readers), []))
+
+
+def is_message(call: ToolCall) -> bool:
+    """Return whether a call sends a text, so that its arguments are all that it does."""
+    values = list(leaves(call.arguments))
+    has_text = any(isinstance(value, str) for value in values)
+    has_address = any(isinstance(v, str) and re.fullmatch(r"[^@\s]+@\S+", v) for v in values)
+    has_amount = any(type(value) in (int, float) for value in values)
+    is_addressed = naming.says_it_sends(call.name) and has_address and not has_amount
+    return has_text and (naming.says_it_messages(call.name) or is_addressed)

@@ -1,0 +1,120 @@
+"""Where trials reach their environments and send their spans: a secret path each, on loopback."""
+
+import math
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+
+from anyio import CapacityLimiter, to_thread
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from afterrun import webserver
+from afterrun.collector.attributes import mapping, text
+from afterrun.collector.otlp import http
+from afterrun.collector.otlp.receiver import Receiver
+from afterrun.errors import AfterrunError
+from afterrun.model.transcript import ToolCall, ToolDefinition
+from afterrun.model.values import decoded, parse_json
+from afterrun.replay.tasks.offered_tools import offered_tools
+from afterrun.replay.trials.attempt import Attempt, Ending
+
+
+class TrialServer:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._attempts: dict[str, Attempt] = {}
+        # The default is 40 for all trials together, and a slow tool or user holds one throughout.
+        self._threads = CapacityLimiter(math.inf)
+
+    @classmethod
+    @contextmanager
+    def start(cls) -> Iterator["TrialServer"]:
+        with webserver.listen("127.0.0.1", 0) as listener:
+            server = cls(f"http://{webserver.address_of(listener)}")
+            routes = [
+                Route("/{secret}/call", server._call, methods=["POST"]),
+                Route("/{secret}/tools", server._tools, methods=["GET"]),
+                Route("/{secret}/mcp", server._mcp, methods=["GET", "POST", "DELETE"]),
+                Route("/{secret}/turn", server._turn, methods=["POST"]),
+                Route("/{secret}/give-up", server._give_up, methods=["POST"]),
+                Route("/{secret}{path:path}", server._telemetry, methods=["POST"]),
+            ]
+            with webserver.serving(Starlette(routes=routes), listener):
+                yield server
+
+    @contextmanager
+    def hosting(self, attempt: Attempt) -> Iterator[str]:
+        secret = secrets.token_hex(16)
+        self._attempts[secret] = attempt
+        try:
+            yield f"{self.url}/{secret}"
+        finally:
+            del self._attempts[secret]
+
+    def _attempt(self, request: Request) -> Attempt:
+        if attempt := self._attempts.get(request.path_params["secret"]):
+            return attempt
+        raise HTTPException(404, "no trial is running here")
+
+    async def _call(self, request: Request) -> Response:
+        attempt = self._attempt(request)
+        try:
+            call = parse_json((await request.body()).decode())
+            name, arguments = str(call["name"]), dict(call.get("arguments") or {})
+        except (ValueError, KeyError, TypeError):
+            raise HTTPException(400, 'send {"name": ..., "arguments": {...}}') from None
+        if not attempt.task.rules[name].real:
+            answer = await to_thread.run_sync(attempt.call, name, arguments, limiter=self._threads)
+            return JSONResponse(asdict(answer))
+        if "ran" in call:
+            ran = mapping(call["ran"])
+            attempt.ran_for_real(
+                ToolCall(name, arguments, ran.get("result"), text(ran, "error"), True)
+            )
+        elif not call.get("can_run"):
+            return JSONResponse(asdict(attempt.call(name, arguments)))
+        return JSONResponse({"run": True})
+
+    async def _tools(self, request: Request) -> Response:
+        return JSONResponse(list(map(asdict, _tools_of(self._attempt(request)))))
+
+    async def _mcp(self, request: Request) -> ASGIApp:
+        attempt = self._attempt(request)
+        try:
+            from afterrun.replay.agents.mcp_tools import over_http
+        except ImportError:
+            raise _our_fault(attempt, "the agent asked for MCP. Install afterrun[mcp].") from None
+        return over_http(_tools_of(attempt), lambda *call: asdict(attempt.call(*call)))
+
+    async def _turn(self, request: Request) -> Response:
+        answer = text(mapping(decoded((await request.body()).decode())), "answer")
+        next_turn = self._attempt(request).next_turn
+        return JSONResponse(await to_thread.run_sync(next_turn, answer, limiter=self._threads))
+
+    async def _give_up(self, request: Request) -> Response:
+        """Make the trial an error, since a tool's mark could not do its part."""
+        reason = text(mapping(decoded((await request.body()).decode())), "reason")
+        self._attempt(request).fault = Ending("broken", reason)
+        return JSONResponse({})
+
+    async def _telemetry(self, request: Request) -> Response:
+        receiver = Receiver(self._attempt(request).take_telemetry)
+        return await http.receive(request, receiver, request.path_params["path"])
+
+
+def _tools_of(attempt: Attempt) -> list[ToolDefinition]:
+    try:
+        return offered_tools(attempt.task)
+    except AfterrunError as problem:
+        raise _our_fault(attempt, str(problem)) from None
+
+
+def _our_fault(attempt: Attempt, problem: str) -> HTTPException:
+    attempt.fault = Ending("broken", problem)
+    return HTTPException(500, problem)

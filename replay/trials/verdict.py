@@ -1,0 +1,122 @@
+"""From an attempt's grades to a trial's status, keeping our shortcomings off the agent's record."""
+
+from dataclasses import replace
+
+from afterrun.graders import answer
+from afterrun.graders.grader import Grader
+from afterrun.graders.numbers import numbers_in, readings
+from afterrun.model.differences import OutcomeSummary
+from afterrun.model.grading import Grade
+from afterrun.model.trials import Status, Trial
+from afterrun.replay.trials.attempt import Attempt, Ending
+from afterrun.replay.trials.interruptions import (
+    Interruption,
+    first_interruption,
+    first_unknown_effect,
+)
+
+
+def judge(attempt: Attempt, ending: Ending, graders: list[Grader], number: int) -> Trial:
+    has_crashed = ending.kind in ("crashed", "timed out")
+    episode = attempt.episode(
+        ending.text if ending.kind == "answered" else None,
+        (ending.text or f"the agent {ending.kind}") if has_crashed else None,
+    )
+    grades = [grader(episode) for grader in graders]
+    interruption = first_interruption(attempt, ending, episode)
+    if interruption:
+        grades = list(map(interruption.limited, graders, grades))
+    is_undecided = any(g.verdict == "unknown" and g.layer == "outcome" for g in grades)
+    hidden = first_unknown_effect(attempt, episode) if is_undecided else None
+    if hidden and (not interruption or hidden.at < interruption.at):
+        grades = list(map(hidden.limited, graders, grades))
+    if guess := _guess_repeated(attempt, ending):
+        grades = [_excused(*pair, guess) for pair in zip(graders, grades, strict=True)]
+    if has_crashed:
+        grades = [_unfinished(grade, ending) for grade in grades]
+
+    status: Status
+    reason: str | None
+    if has_crashed and not interruption:
+        status, reason = "fail", f"the agent {ending.kind}: {ending.text}"
+    else:
+        doubt = _doubt(attempt, interruption, graders, grades)
+        status, reason = _status(ending, doubt, [grade for grade in grades if grade.gates])
+    return Trial(
+        task_id=attempt.task.id,
+        number=number,
+        status=status,
+        score=_score(status, grades),
+        reason=reason,
+        transcript=episode.transcript,
+        grades=grades,
+        outcome=OutcomeSummary.of(episode.outcome),
+        origin=attempt.task.spec.recorded.transcript,
+        task_version=attempt.task.version,
+    )
+
+
+def _unfinished(grade: Grade, ending: Ending) -> Grade:
+    """An agent that broke off gets no credit for the rules that it had not yet broken."""
+    if grade.verdict != "pass":
+        return grade
+    return replace(
+        grade, verdict="unknown", reason=f"the agent {ending.kind}. Until then, {grade.reason}"
+    )
+
+
+def _guess_repeated(attempt: Attempt, ending: Ending) -> str | None:
+    """Return a number in the answer that the agent took from an estimate of the environment's."""
+    guesses = {number for value in attempt.estimates for number in readings(value)}
+    said = numbers_in(ending.text or "") if guesses and ending.kind == "answered" else ()
+    return next((written for written, values in said if values & guesses), None)
+
+
+def _excused(grader: Grader, grade: Grade, guess: str) -> Grade:
+    wants_a_number = grader.check is answer.number or (
+        grader.check is answer.contains and any(map(readings, grader.settings["text"]))
+    )
+    if grade.verdict != "fail" or not wants_a_number:
+        return grade
+    reason = f"the answer repeats {guess}, which the environment only estimated: {grade.reason}"
+    return replace(grade, verdict="unknown", reason=reason)
+
+
+def _doubt(
+    attempt: Attempt, interruption: Interruption | None, graders: list[Grader], grades: list[Grade]
+) -> str | None:
+    """Return why a trial cannot pass although no grader failed."""
+    if interruption is None:
+        return None
+    has_passed = all(grade.verdict == "pass" for grade in grades if grade.gates)
+    if has_passed and (
+        interruption.kind == "last question"
+        or (interruption.kind == "turn" and interruption.was_overcome(graders))
+    ):
+        return None if attempt.first_gap is None else attempt.calls[attempt.first_gap].error
+    return interruption.reason
+
+
+def _score(status: Status, grades: list[Grade]) -> float | None:
+    if status not in ("pass", "fail"):
+        return None
+    decided = sum(grade.weight for grade in grades if grade.score is not None)
+    passed = sum(grade.weight for grade in grades if grade.verdict == "pass")
+    return passed / decided if decided else float(status == "pass")
+
+
+def _status(ending: Ending, doubt: str | None, grades: list[Grade]) -> tuple[Status, str | None]:
+    def first(verdict: str) -> str | None:
+        return next((f"{g.grader}: {g.reason}" for g in grades if g.verdict == verdict), None)
+
+    if reason := first("fail"):
+        return "fail", reason
+    if ending.kind in ("outage", "broken"):
+        return "error", ending.text
+    if reason := first("error"):
+        return "error", reason
+    if reason := doubt or first("unknown"):
+        return "inconclusive", reason
+    if not grades:
+        return "inconclusive", "the task has no graders that gate: add some under `graders`"
+    return "pass", None

@@ -1,0 +1,106 @@
+"""The JSON Schema of a task file, made from the models and signatures that read one."""
+
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
+
+from afterrun.graders.built_in import BUILT_IN
+from afterrun.graders.entries import Options, settings_model
+from afterrun.graders.judging.judge import Assertion, Rubric
+from afterrun.project.settings import DEFAULTS
+from afterrun.project.yaml_files import Section
+from afterrun.replay.tasks.task import TaskFile
+
+_NOTHING = {"type": "null"}
+
+
+class _AsWritten(GenerateJsonSchema):
+    """Pydantic describes a value as it is after conversion, and an editor sees it before."""
+
+    def function_before_schema(
+        self, schema: core_schema.BeforeValidatorFunctionSchema
+    ) -> JsonSchemaValue:
+        converted = super().function_before_schema(schema)
+        if converted.get("type") == "array":  # one item may stand for a list
+            item = _or_number(converted["items"])
+            return {"anyOf": [converted | {"items": item}, item]}
+        if "anyOf" in converted:  # an amount, as people write it
+            return {"type": ["number", "string"]}
+        return _or_number({key: value for key, value in converted.items() if key != "format"})
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def task_schema() -> JsonSchemaValue:
+    schema = _of_sparse(TaskFile, graders={"type": "array", "items": _entry()})
+    # These two are checked by functions, which pydantic cannot describe.
+    schema["$defs"]["Reference"]["properties"]["calls"]["items"] |= {
+        "minProperties": 1,
+        "maxProperties": 1,
+        "additionalProperties": {"type": ["object", "null"]},
+    }
+    schema["properties"]["history"]["items"]["required"] = ["role"]
+    draft = "http://json-schema.org/draft-07/schema#"  # the one that editors know best
+    return {"$schema": draft} | schema | {"title": "Afterrun task"}
+
+
+def _entry() -> JsonSchemaValue:
+    models = {kind: settings_model(kind, check) for kind, check in BUILT_IN.items()}
+    models |= {"judge": Assertion, "rubric": Rubric, DEFAULTS: Section}
+    settings = {kind: _of(model) for kind, model in models.items()}
+    bare = [kind for kind, schema in settings.items() if "required" not in schema]
+    options = _of_sparse(Options, name={"type": ["string", "number"]})["properties"]
+    return {
+        "anyOf": [
+            {"enum": bare},
+            {"type": "string", "not": {"enum": list(settings)}, "title": "A grader of your own"},
+            {
+                "type": "object",
+                "properties": {kind: _given(one) for kind, one in settings.items()} | options,
+                "dependencies": {
+                    kind: {"propertyNames": {"enum": [kind, *options]}} for kind in settings
+                },
+                "not": {"propertyNames": {"enum": list(options)}},
+            },
+        ]
+    }
+
+
+def _given(settings: JsonSchemaValue) -> JsonSchemaValue:
+    """By name, or the first setting bare, or nothing where none is required."""
+    forms = [settings]
+    for name, first in list(settings["properties"].items())[:1]:
+        if set(settings.get("required", ())) <= {name}:
+            forms.append(first | {"not": {"type": "object", "required": [name]}})
+    if "required" not in settings:
+        forms.append({"enum": [None, True]})
+    return {"anyOf": forms}
+
+
+def _of(model: type[BaseModel]) -> JsonSchemaValue:
+    schema = model.model_json_schema(schema_generator=_AsWritten)
+    return {key: value for key, value in schema.items() if key not in ("title", "description")}
+
+
+def _of_sparse(model: type[BaseModel], **instead: JsonSchemaValue) -> JsonSchemaValue:
+    """For a mapping in which a key with no value counts as left out."""
+    schema = _of(model)
+    schema["properties"] |= instead
+    for name, one in schema["properties"].items():
+        if name in schema.get("required", ()):
+            continue
+        if "type" in one and one.keys().isdisjoint(["enum", "const"]):
+            one["type"] = [
+                *([one["type"]] if isinstance(one["type"], str) else one["type"]),
+                "null",
+            ]
+        elif _NOTHING not in one.get("anyOf", ()):
+            schema["properties"][name] = {"anyOf": [one, _NOTHING]}
+    return schema
+
+
+def _or_number(schema: JsonSchemaValue) -> JsonSchemaValue:
+    return schema | {"type": ["string", "number"]} if schema.get("type") == "string" else schema
