@@ -6,12 +6,14 @@ Imports take most of a short command's time, and the tests run many hundreds.
 import atexit
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 import tempfile
 import threading
 import traceback
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 
@@ -38,10 +40,12 @@ def _serve():
     import pydantic_ai.direct
     import pydantic_ai.models.openai  # noqa: F401
 
-    import afterrun.cli.query_view
-    import afterrun.server.web.report  # noqa: F401
     from afterrun.cli.main import main
 
+    # Commands import these only when they run.
+    for package in ("afterrun.cli", "afterrun.workflows"):
+        for module in pkgutil.iter_modules(import_module(package).__path__, f"{package}."):
+            import_module(module.name)
     gc.freeze()
     with open(os.dup(0)) as orders:
         for line in orders:

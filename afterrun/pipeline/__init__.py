@@ -1,1 +1,1 @@
-"""TODO"""
+"""Takes spans in, and turns them into graded transcripts in the background."""

@@ -1,1 +1,1 @@
-"""TODO"""
+"""The HTTP API, the web page and the MCP server."""

@@ -1,1 +1,1 @@
-"""TODO"""
+"""Reads export files. Each format has one module, which yields spans."""

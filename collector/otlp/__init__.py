@@ -1,1 +1,1 @@
-"""TODO"""
+"""Receives and decodes OTLP, over HTTP and gRPC."""

@@ -1,1 +1,1 @@
-"""TODO"""
+"""Passes an agent's tool calls to simulators, and merges their outcomes."""

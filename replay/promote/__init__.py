@@ -1,1 +1,1 @@
-"""TODO"""
+"""A transcript to a task, with proof of whether the recorded behaviour fails it."""

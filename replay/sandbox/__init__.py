@@ -1,1 +1,1 @@
-"""TODO"""
+"""Runs an agent in a process of its own, and guards its connections."""

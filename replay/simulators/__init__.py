@@ -1,1 +1,1 @@
-"""TODO"""
+"""Simulators stand in for an agent's real tools."""

@@ -1,1 +1,1 @@
-"""TODO"""
+"""Task files and harness files."""

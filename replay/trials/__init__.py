@@ -1,1 +1,1 @@
-"""TODO"""
+"""Runs trials, grades them, applies the gate and writes reports."""

@@ -1,1 +1,1 @@
-"""TODO"""
+"""The web page and the HTML report: rendered here, over the same service as the commands."""

@@ -1,1 +1,1 @@
-"""TODO"""
+"""Tool rules from recorded calls, with no model in the loop."""

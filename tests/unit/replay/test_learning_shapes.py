@@ -7,28 +7,17 @@ import pytest
 
 from afterrun.model.refusals import is_refusal
 from afterrun.model.transcript import ToolCall
-from afterrun.replay.environment.environment import Environment
 from afterrun.replay.simulators.records.learning.evidence import Conversation
 from afterrun.replay.simulators.records.learning.learn import learn
-from afterrun.replay.simulators.records.recordings import Recording
 from afterrun.replay.simulators.records.rules import Rules
 from afterrun.replay.simulators.records.rules_file import as_data, load_rules, save_rules
 from afterrun.replay.simulators.records.scope import Setting
 from afterrun.replay.simulators.records.seed import recover_seed
-
-
-def call(tool, result, /, **arguments):
-    return ToolCall(tool, arguments, result, answered=True)
+from recorded import after, call
 
 
 def learned(conversation, times=4):
     return learn([Conversation(conversation(n)) for n in range(times)], Rules())
-
-
-def after(rules, *calls):
-    """An environment with what these calls showed."""
-    seed = recover_seed([], list(calls), rules, Setting())
-    return Environment(seed, rules, Setting(), [], [list(map(Recording, calls))])
 
 
 def exact(answer):

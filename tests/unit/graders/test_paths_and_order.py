@@ -3,9 +3,9 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from trials import judged
 
 from afterrun.model.paths import resolve_path
+from trials import judged
 
 FILES = {name: {"path": name, "text": "old", "tags": []} for name in ("a", "a.py", ".env")}
 RULES = {

@@ -4,7 +4,6 @@ import json
 import shutil
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -55,7 +54,7 @@ REPLIES = {
 @pytest.fixture
 def provider(project):
     released = threading.Event()
-    shutil.copy(Path(__file__).with_name("providers.py"), project.root)
+    shutil.copy(ROOT / "tests/providers.py", project.root)
     project.write("agent.py", AGENT)
     project.write("afterrun.yaml", {"agent": "agent:answer"})
 

@@ -4,12 +4,12 @@ Each backend here is learned from careful runs alone, and is then sent the carel
 """
 
 import pytest
-from backends import WORDS, Backend, play
-from test_unknown_effects import load
 
 import afterrun
 from afterrun.model.transcript import ToolCall
 from afterrun.replay.environment.fidelity import fidelity
+from backends import WORDS, Backend, play
+from recorded import load
 from worlds import Refused
 
 

@@ -1,10 +1,10 @@
 """A recorded turn counts only where it still answers what the agent asked."""
 
 import pytest
-from trials import LOOK, MOVED, judged, write
 
 from afterrun.replay.trials.questions import asked_in, asks_nothing_new
 from helpers import NEW, OLD, conversation, get_order, labelled, request, update_address
+from trials import LOOK, MOVED, judged, write
 
 WHICH, CONFIRM = "Which order do you mean?", f"I will send A-100 to {NEW}. Do you confirm?"
 TASK = {

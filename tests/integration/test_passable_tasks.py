@@ -1,7 +1,6 @@
 """`promote` and `check` approve only tasks that a fixed agent can pass."""
 
 import pytest
-from trials import judged
 
 from afterrun.client import connect
 from afterrun.errors import AfterrunError
@@ -10,6 +9,7 @@ from afterrun.replay.promote.draft import Wishes
 from afterrun.workflows import promote as promoting
 from afterrun.workflows import validate
 from helpers import NEW, OLD, call, conversation, request, take, trace_id
+from trials import judged
 
 
 def updates(**parts):

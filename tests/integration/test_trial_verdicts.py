@@ -1,10 +1,10 @@
 """What a crash, a gap, an unknown effect or an estimate does to a trial's status and score."""
 
 import pytest
-from trials import LOOK, MOVED, judged, write
 
 from afterrun.replay.trials.attempt import Ending
 from helpers import NEW
+from trials import LOOK, MOVED, judged, write
 
 GAP = ("track", {"order_id": "A-100"})
 RULES = {

@@ -1,11 +1,8 @@
 """What is not understood is unknown: in live outcomes, in a task's answers and in `tools check`."""
 
-import json
 from collections import Counter
 
 import pytest
-from backends import BACKENDS, play
-from test_learning_shapes import after, call
 
 import afterrun
 from afterrun.model.transcript import Message, ToolCall
@@ -14,7 +11,9 @@ from afterrun.replay.environment.live import live_episode
 from afterrun.replay.simulators.records.learning.evidence import Conversation
 from afterrun.replay.simulators.records.learning.learn import learn
 from afterrun.replay.simulators.records.rules import Rule, Rules
+from backends import BACKENDS, play
 from helpers import transcript
+from recorded import after, call, load
 
 ORDER = {"order_id": "A-100", "status": "paid", "total": 30}
 KEY = {"order_id": "A-100"}
@@ -202,19 +201,6 @@ def test_a_rule_that_does_not_reproduce_its_calls_is_dropped():
 
     assert learned(*(splitting(n)[:2] for n in range(5)))["update_order"].updates == "orders"
     assert learned(*map(splitting, range(5)))["update_order"].is_empty
-
-
-def load(project, conversations):
-    """Each is a list of (tool, arguments, result), and gets the id `run-NUMBER.`."""
-    lines = []
-    for number, calls in conversations.items():
-        messages = [{"role": "user", "content": "Please help."}]
-        for tool, arguments, result in calls:
-            asked = {"id": "c", "function": {"name": tool, "arguments": json.dumps(arguments)}}
-            messages.append({"role": "assistant", "tool_calls": [asked]})
-            messages.append({"role": "tool", "tool_call_id": "c", "content": json.dumps(result)})
-        lines.append(json.dumps({"id": f"run-{number}.", "messages": messages}))
-    project.run("import", project.write("runs.jsonl", "\n".join(lines)))
 
 
 def test_check_tests_the_recordings_that_trials_would_serve(project):

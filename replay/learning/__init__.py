@@ -1,1 +1,0 @@
-"""Tool rules from recorded calls, with no model in the loop."""

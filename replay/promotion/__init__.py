@@ -1,1 +1,0 @@
-"""A transcript to a task, with proof of whether the recorded behaviour fails it."""

@@ -1,1 +1,0 @@
-"""Whether a task tests what it means to, its counter-case, and its move between suites."""

@@ -1,1 +1,0 @@
-"""State, and how rules, recordings and the user's code answer calls from it."""

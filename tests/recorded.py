@@ -1,0 +1,32 @@
+"""Makes recorded tool calls, for the tests of learning and of environments."""
+
+import json
+
+from afterrun.model.transcript import ToolCall
+from afterrun.replay.environment.environment import Environment
+from afterrun.replay.simulators.records.recordings import Recording
+from afterrun.replay.simulators.records.scope import Setting
+from afterrun.replay.simulators.records.seed import recover_seed
+
+
+def call(tool, result, /, **arguments):
+    return ToolCall(tool, arguments, result, answered=True)
+
+
+def after(rules, *calls):
+    """An environment with what these calls showed."""
+    seed = recover_seed([], list(calls), rules, Setting())
+    return Environment(seed, rules, Setting(), [], [list(map(Recording, calls))])
+
+
+def load(project, conversations):
+    """Each is a list of (tool, arguments, result), and gets the id `run-NUMBER.`."""
+    lines = []
+    for number, calls in conversations.items():
+        messages = [{"role": "user", "content": "Please help."}]
+        for tool, arguments, result in calls:
+            asked = {"id": "c", "function": {"name": tool, "arguments": json.dumps(arguments)}}
+            messages.append({"role": "assistant", "tool_calls": [asked]})
+            messages.append({"role": "tool", "tool_call_id": "c", "content": json.dumps(result)})
+        lines.append(json.dumps({"id": f"run-{number}.", "messages": messages}))
+    project.run("import", project.write("runs.jsonl", "\n".join(lines)))
