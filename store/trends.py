@@ -1,11 +1,12 @@
 """Counts of live grades over time and by group, and the harnesses behind them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from afterrun.model.feedback import LABEL
 from afterrun.model.values import parse_json
+from afterrun.stats.changes import differ
 from afterrun.store.database import Database, Row
 
 PERIODS = ("hour", "day", "week")
@@ -175,3 +176,50 @@ def names(database: Database, what: str) -> list[str]:
     if what == "attribute":
         query = "SELECT DISTINCT unnest(json_keys(attributes)) AS name FROM internal.transcripts"
     return [row["name"] for row in database.rows(f"{query} LIMIT 200") if row["name"]]
+
+
+_LEAST_SHIFT = 0.25
+
+
+@dataclass(frozen=True)
+class Shift:
+    """In the model, a part of the harness, or the grader."""
+
+    what: str
+    before: str | None
+    after: str | None
+
+    def __str__(self) -> str:
+        if self.before is None or self.after is None:
+            return f"{self.what} ({'removed' if self.before else 'added'})"
+        if self.what == "grader":
+            return "the grader itself"
+        is_digest = self.what.startswith(("system prompt", "tool "))
+        return self.what if is_digest else f"{self.what} ({self.before} to {self.after})"
+
+
+def shifts_between(before: Makeup, after: Makeup) -> list[Shift]:
+    """Where one value became much more common, as in a release or a large canary."""
+    if not before or not after:
+        return []
+    (old, old_size), (new, new_size) = ((_by_part(side), side.total()) for side in (before, after))
+    shifts = []
+    for part in old | new:
+        for values, size in ((old[part], old_size), (new[part], new_size)):
+            values[None] += size - values.total()
+        gains = {
+            v: new[part][v] / new_size - old[part][v] / old_size for v in {*old[part], *new[part]}
+        }
+        rising, falling = (pick(gains, key=lambda v: (gains[v], v or "")) for pick in (max, min))
+        counts = (old[part][rising], old_size), (new[part][rising], new_size)
+        if gains[rising] >= _LEAST_SHIFT and differ(*counts):
+            shifts.append(Shift(part, falling, rising))
+    return shifts
+
+
+def _by_part(makeup: Makeup) -> defaultdict[str, Counter[str | None]]:
+    parts: defaultdict[str, Counter[str | None]] = defaultdict(Counter)
+    for combination, count in makeup.items():
+        for part, value in combination:
+            parts[part][value] += count
+    return parts

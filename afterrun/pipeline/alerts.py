@@ -12,11 +12,11 @@ from pydantic import TypeAdapter
 from afterrun.model.feedback import is_label
 from afterrun.pipeline.outgoing import post
 from afterrun.project.settings import Alerts
-from afterrun.service.trends import shifts_between
 from afterrun.stats.drops import HOUR, HOURS_NEEDED, Hours, Incident, watch
 from afterrun.store import trends
 from afterrun.store.database import Database, Row
 from afterrun.store.marks import read_mark, write_mark
+from afterrun.store.trends import shifts_between
 
 WEBHOOK = "AFTERRUN_WEBHOOK"
 _EXAMPLES = 3

@@ -5,10 +5,10 @@ from datetime import datetime, timedelta
 
 from afterrun.errors import AfterrunError
 from afterrun.service.operations import Service
-from afterrun.service.trends import Shift, Trend
+from afterrun.service.trends import Trend
 from afterrun.store import traffic
 from afterrun.store.traffic import Extent, Release, Volume
-from afterrun.store.trends import Slice
+from afterrun.store.trends import Shift, Slice
 
 PERIOD_OF_DAYS = {1: "hour", 7: "day", 30: "day", 90: "day", 365: "week"}
 

@@ -1,6 +1,5 @@
 """Pass rates by period or by group, their significant changes, and what else changed then."""
 
-from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 
@@ -9,12 +8,11 @@ from afterrun.stats.changes import Count, change_points, differ, total
 from afterrun.stats.rates import wilson
 from afterrun.store import trends
 from afterrun.store.database import Database
-from afterrun.store.trends import COLUMNS, PERIODS, Makeup, Slice, Tally
+from afterrun.store.trends import COLUMNS, PERIODS, Shift, Slice, Tally, shifts_between
 
 MOST_GROUPS = 50
 MOST_PERIODS = 1000
 _NEIGHBOURS = 2
-_LEAST_SHIFT = 0.25
 
 
 @dataclass
@@ -29,23 +27,6 @@ class Point:
     pass_rate: float | None
     low: float | None
     high: float | None
-
-
-@dataclass(frozen=True)
-class Shift:
-    """In the model, a part of the harness, or the grader."""
-
-    what: str
-    before: str | None
-    after: str | None
-
-    def __str__(self) -> str:
-        if self.before is None or self.after is None:
-            return f"{self.what} ({'removed' if self.before else 'added'})"
-        if self.what == "grader":
-            return "the grader itself"
-        is_digest = self.what.startswith(("system prompt", "tool "))
-        return self.what if is_digest else f"{self.what} ({self.before} to {self.after})"
 
 
 @dataclass
@@ -132,30 +113,3 @@ def _point(t: Tally) -> Point:
     rate = wilson(t.passed, t.graded)
     figures = (rate.value, rate.low, rate.high) if rate else (None, None, None)
     return Point(t.key, t.version, t.graded, t.passed, t.unknown, t.errors, *figures)
-
-
-def shifts_between(before: Makeup, after: Makeup) -> list[Shift]:
-    """Where one value became much more common, as in a release or a large canary."""
-    if not before or not after:
-        return []
-    (old, old_size), (new, new_size) = ((_by_part(side), side.total()) for side in (before, after))
-    shifts = []
-    for part in old | new:
-        for values, size in ((old[part], old_size), (new[part], new_size)):
-            values[None] += size - values.total()
-        gains = {
-            v: new[part][v] / new_size - old[part][v] / old_size for v in {*old[part], *new[part]}
-        }
-        rising, falling = (pick(gains, key=lambda v: (gains[v], v or "")) for pick in (max, min))
-        counts = (old[part][rising], old_size), (new[part][rising], new_size)
-        if gains[rising] >= _LEAST_SHIFT and differ(*counts):
-            shifts.append(Shift(part, falling, rising))
-    return shifts
-
-
-def _by_part(makeup: Makeup) -> defaultdict[str, Counter[str | None]]:
-    parts: defaultdict[str, Counter[str | None]] = defaultdict(Counter)
-    for combination, count in makeup.items():
-        for part, value in combination:
-            parts[part][value] += count
-    return parts
