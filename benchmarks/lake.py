@@ -101,7 +101,7 @@ def multiply(lake):
             cursor.register("own", lake.tables[name].snapshot().to_table())
             copies = (cursor.sql(query, params=[str(n)]).to_arrow_table() for n in range(COPIES))
             lake.tables[name].append(copies)
-    lake.tidy()
+    lake.compact()
 
 
 def stored_bytes(lake):

@@ -78,7 +78,7 @@ class Database(ABC):
     """Its tables are in the schema `internal`, with the users' views over them."""
 
     # How many conversations one transaction should write, and delete.
-    at_once, deleted_at_once = 200, 20_000
+    traces_per_write, traces_per_delete = 200, 20_000
     remedy = "Check the disk"
     """For a read that failed."""
 

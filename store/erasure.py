@@ -41,9 +41,9 @@ class Owner(NamedTuple):
 
 def erase(database: Database, ids: list[str], log_digests: list[str] | None = None) -> None:
     """Ids are of traces or of transcripts. In pieces, so that exporters get their turn."""
-    for start in range(0, len(ids), database.deleted_at_once):
+    for start in range(0, len(ids), database.traces_per_delete):
         with database.writing() as tables:
-            piece = ids[start : start + database.deleted_at_once]
+            piece = ids[start : start + database.traces_per_delete]
             tables.delete("feedback", "target", tables.columns(_TARGETS, piece)["target"])
             for table, column in _ID_COLUMNS:
                 tables.delete(table, column, piece)

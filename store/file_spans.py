@@ -14,7 +14,7 @@ class FileSpans(SpanStore):
         self._settled: int = marks["settled"]
         self._latest: int = max(marks["latest"], self._settled)
 
-    def unsettled(self) -> list[Arrival]:
+    def unprocessed(self) -> list[Arrival]:
         rows = self._database.rows(
             "SELECT trace_id, min(batch) AS first_batch, max(batch) AS last_batch,"
             " max(received_at) AS received_at, sum(records)::BIGINT AS records"
@@ -23,7 +23,7 @@ class FileSpans(SpanStore):
         )
         return [Arrival(**row) for row in rows]
 
-    def mark_settled(self, oldest_open: int | None) -> None:
+    def mark_processed(self, oldest_open: int | None) -> None:
         batch = self._latest if oldest_open is None else oldest_open - 1
         if batch > self._settled:
             with self._database.writing() as tables:

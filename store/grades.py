@@ -7,9 +7,8 @@ from dataclasses import asdict
 from afterrun.model.feedback import Feedback
 from afterrun.model.grading import Grade
 from afterrun.model.transcript import Transcript
-from afterrun.store import rows
 from afterrun.store.database import ANY_OF, Database, Row, Transaction
-from afterrun.store.rows import Rows
+from afterrun.store.rows import DOCUMENT, Rows, grade_row
 
 _FEEDBACK_SEQ = 100_000
 
@@ -35,7 +34,7 @@ class GradeStore:
         tables.insert("judge_queue", jobs)
 
     def replace_some(self, tables: Transaction, grades: list[tuple[Transcript, Grade]]) -> None:
-        new = [rows.grade_row(transcript, grade, _FEEDBACK_SEQ - 1) for transcript, grade in grades]
+        new = [grade_row(transcript, grade, _FEEDBACK_SEQ - 1) for transcript, grade in grades]
         keys = set(map(_key, new))
         self._put(tables, list({key[0] for key in keys}), new, lambda row: _key(row) in keys)
 
@@ -135,8 +134,8 @@ def _feedback_rows(
         grade = Grade(
             given["verdict"], given["reason"], grader=name, version=version, layer="outcome"
         )
-        target = rows.DOCUMENT.validate_json(targets[given["target"]]["document"])
-        row = rows.grade_row(target, grade, _FEEDBACK_SEQ)
+        target = DOCUMENT.validate_json(targets[given["target"]]["document"])
+        row = grade_row(target, grade, _FEEDBACK_SEQ)
         score = row["score"] if given["score"] is None else given["score"]
         latest[_key(row)] = row | {"score": score, "origin": given["origin"]}
     return [row for key, row in latest.items() if key not in taken]

@@ -3,8 +3,8 @@
 import re
 
 from afterrun.model.transcript import Transcript
-from afterrun.store import rows
 from afterrun.store.database import ANY_OF, Database
+from afterrun.store.rows import DOCUMENT
 
 REACH = 20_000
 """How many transcripts are searched: the same user's, and then the nearest in time."""
@@ -52,4 +52,4 @@ def load_all(database: Database, ids: list[str]) -> list[Transcript]:
     """In this order. Given the ids, and not a query for them, a lake reads only their files."""
     found = database.rows(f"SELECT id, document FROM internal.transcripts WHERE id {ANY_OF}", ids)
     documents = {row["id"]: row["document"] for row in found}
-    return [rows.DOCUMENT.validate_json(documents[one]) for one in ids if one in documents]
+    return [DOCUMENT.validate_json(documents[one]) for one in ids if one in documents]

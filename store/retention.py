@@ -134,4 +134,4 @@ class Retention:
         )
         ids = list({*labelled, *(row["id"] for row in turns)})
         carriers = erasure.carriers_of_feedback(self.database, labelled)
-        return [*ids, *self.spans.owners(ids), *carriers]
+        return [*ids, *self.spans.loose_log_owners(ids), *carriers]

@@ -96,7 +96,7 @@ class SpanStore(ABC):
             trace_ids = [arrival.trace_id for arrival in arrivals]
             return _stored(tables, trace_ids, f"batch BETWEEN {first:d} AND {last:d}")
 
-    def owners(self, trace_ids: list[str]) -> dict[str, str]:
+    def loose_log_owners(self, trace_ids: list[str]) -> dict[str, str]:
         """For the groups of loose log records that touch these traces, the trace of each."""
         rows = self._database.rows(
             "WITH pairs AS NOT MATERIALIZED ("

@@ -10,11 +10,10 @@ from afterrun.model.differences import OutcomeSummary
 from afterrun.model.grading import Grade, Graded
 from afterrun.model.transcript import Transcript
 from afterrun.model.trials import Trial
-from afterrun.store import rows
 from afterrun.store.database import ANY_OF, Database, Transaction
 from afterrun.store.grades import GradeStore
 from afterrun.store.nearby import load_all
-from afterrun.store.rows import Rows
+from afterrun.store.rows import DOCUMENT, Rows
 
 HISTORY_TURNS = 50
 """How many of a conversation's earlier traces make up a turn's history."""
@@ -161,7 +160,7 @@ class TranscriptStore:
                 " gates FROM internal.grades WHERE transcript_id = ? ORDER BY seq, grader",
                 transcript_id,
             )
-        return Graded(rows.DOCUMENT.validate_json(found["document"]), [Grade(**g) for g in grades])
+        return Graded(DOCUMENT.validate_json(found["document"]), [Grade(**g) for g in grades])
 
     def trial(self, transcript_id: str) -> tuple[TrialRecord, OutcomeSummary | None] | None:
         query = (

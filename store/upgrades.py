@@ -7,9 +7,9 @@ cannot do both in one transaction, so each step must be safe to repeat.
 from dataclasses import replace
 
 from afterrun.errors import AfterrunError
-from afterrun.store import rows
 from afterrun.store.database import ANY_OF, Database, Transaction, migrations
 from afterrun.store.marks import drop_mark, put_mark, read_mark
+from afterrun.store.rows import DOCUMENT, transcript_row
 
 _NEEDS_GRADING = "needs grading"
 _CRASH = "^the agent (crashed|timed out): "
@@ -51,10 +51,9 @@ def _record_crashes_of_trials(tables: Transaction) -> None:
     ids = list(errors)
     found = tables.rows(f"SELECT id, document FROM internal.transcripts WHERE id {ANY_OF}", ids)
     crashed = [
-        replace(rows.DOCUMENT.validate_json(row["document"]), error=errors[row["id"]])
-        for row in found
+        replace(DOCUMENT.validate_json(row["document"]), error=errors[row["id"]]) for row in found
     ]
     tables.delete("trials", "transcript_id", ids)
     tables.insert("trials", [trial | {"score": 0.0} for trial in trials])
     tables.delete("transcripts", "id", ids)
-    tables.insert("transcripts", [rows.transcript_row(one, recorded=False) for one in crashed])
+    tables.insert("transcripts", [transcript_row(one, recorded=False) for one in crashed])

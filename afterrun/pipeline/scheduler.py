@@ -101,7 +101,7 @@ class Pipeline:
         """With no `now`, no trace waits for its root."""
         with self.settling:
             ids = ids if again else [arrival.trace_id for arrival in self._backlog.among(ids)]
-            owners = self._spans.owners(ids)
+            owners = self._spans.loose_log_owners(ids)
             ids = list(dict.fromkeys([*ids, *owners, *owners.values()]))
             arrivals = self._backlog.take(ids)
             read = self._maker.read(self._spans.locate(ids), owners, setup)

@@ -97,6 +97,8 @@ def _unpacked(luggage: Luggage, lake: str) -> tuple[LocalMaker, Setup]:
     if not _on_this_node:
         project = luggage.unpack()
         database = LakeDatabase(lake, Path(tempfile.gettempdir()), None)
-        _on_this_node.append((LocalMaker(LakeSpans(database), database.at_once), Setup(project)))
+        _on_this_node.append(
+            (LocalMaker(LakeSpans(database), database.traces_per_write), Setup(project))
+        )
         collect_garbage_rarely()
     return _on_this_node[0]

@@ -10,7 +10,8 @@ from afterrun.service.forgetting import Holdings
 from afterrun.service.keys import adopt_key
 from afterrun.service.operations import Service
 from afterrun.service.status import Status
-from afterrun.store import backups, erasure
+from afterrun.store import erasure
+from afterrun.store.backups import add_key
 from afterrun.store.file import FileDatabase
 from afterrun.store.file_spans import FileSpans
 
@@ -26,11 +27,11 @@ class FileService(Service):
     def __init__(self, project: Project, database: FileDatabase) -> None:
         adopt_key(project, database)
         spans = FileSpans(database)
-        backlog = Backlog(spans.unsettled())
+        backlog = Backlog(spans.unprocessed())
         super().__init__(project, database, spans, backlog, lambda: secret_key(project))
 
     def finish_all(self) -> None:
-        self.finish([arrival.trace_id for arrival in self._spans.unsettled()])
+        self.finish([arrival.trace_id for arrival in self._spans.unprocessed()])
 
     def status(self) -> Status:
         status = super().status()
@@ -43,7 +44,7 @@ class FileService(Service):
 
     def start_backup(self) -> tuple[str, int]:
         copy = self.database.copy()
-        backups.add_key(copy, self.key())
+        add_key(copy, self.key())
         return copy.name, copy.stat().st_size
 
     def backup_piece(self, name: str, offset: int) -> str:
@@ -67,4 +68,4 @@ class FileService(Service):
 
     def _mark_progress(self) -> None:
         with self.intake.committing:
-            self._spans.mark_settled(self._backlog.oldest_batch())
+            self._spans.mark_processed(self._backlog.oldest_batch())

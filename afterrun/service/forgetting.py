@@ -56,7 +56,7 @@ def find_holdings(
     if named := [one for one in origins if not spans.locate([one])]:
         found.ids.update(named)
         found.absent.update(named)
-    found.ids.update(spans.owners(list(found.ids)))
+    found.ids.update(spans.loose_log_owners(list(found.ids)))
     found.ids.update(erasure.trials_made_from(database, list(found.ids)))
     found.ids.update(erasure.carriers_of_feedback(database, list(found.ids)))
     return found

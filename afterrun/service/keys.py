@@ -6,7 +6,7 @@ from pathlib import Path
 
 from afterrun.collector.sensitive import STAND_IN_START
 from afterrun.project.settings import Project, owner_only
-from afterrun.store import backups
+from afterrun.store.backups import drop_key, key_in
 from afterrun.store.database import Database
 from afterrun.store.marks import read_mark, write_mark
 
@@ -15,13 +15,13 @@ _MISSING = "restored without key"
 
 def adopt_key(project: Project, database: Database) -> None:
     """Moves the key out of a file that came from a backup, by `restore` or by hand."""
-    if not (key := backups.key_in(database)):
+    if not (key := key_in(database)):
         return
     path = project.data_dir / "key"
     if path.is_file() and (earlier := path.read_bytes().strip()) not in (key, b""):
         write_key(path.with_name(f"key-{_digest(earlier)[:8]}"), earlier)  # tasks may be under it
     write_key(path, key)
-    backups.drop_key(database)
+    drop_key(database)
 
 
 def write_key(path: Path, key: bytes) -> None:

@@ -40,7 +40,7 @@ class LakeService(Service):
         _make_folder(url)
         lake = LakeDatabase(url, project.data_dir, lambda: secret_key(project))
         super().__init__(project, lake, LakeSpans(lake), _NoBacklog([]), lambda: lake.key)
-        if lake.place.is_folder:
+        if lake.location.is_folder:
             self.health.folders.append(Path(url))
 
     def finish(self, trace_ids: list[str], again: bool = False) -> None:
@@ -59,12 +59,12 @@ class LakeService(Service):
                 f"{shown(file)} is not in use, and `forget` does not reach it. Copy it to the "
                 "lake with `afterrun migrate`, if you have not yet, and then delete it."
             )
-        return replace(status, waiting_traces=waiting, lake=self.database.place.url)
+        return replace(status, waiting_traces=waiting, lake=self.database.location.url)
 
     def expire(self, days: float, dry_run: bool = False, everything: bool = False) -> int:
         if not dry_run:
             cutoff = time.time() - max(days * 86400, _OVERDUE_SECONDS)
-            erasure.erase(self.database, self._spans.strays(cutoff))
+            erasure.erase(self.database, self._spans.unlisted_traces(cutoff))
         return super().expire(days, dry_run, everything)
 
     def start_backup(self) -> tuple[str, int]:

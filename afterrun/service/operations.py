@@ -100,7 +100,10 @@ class Service(GradeOperations, RunOperations, ABC):
         self._backlog = backlog
         self.health = StorageHealth(database, self.setup, project.data_dir)
         self.intake = Intake(self._spans, self._backlog, self.setup, self.health)
-        stores, maker = (spans, self._transcripts, self.grades), LocalMaker(spans, database.at_once)
+        stores, maker = (
+            (spans, self._transcripts, self.grades),
+            LocalMaker(spans, database.traces_per_write),
+        )
         self.pipeline = Pipeline(*stores, backlog, self.setup, maker, self._mark_progress)
 
     def ping(self) -> None:
@@ -234,7 +237,7 @@ class Service(GradeOperations, RunOperations, ABC):
             return len(retention.expired(None)[0])
         while True:  # in pieces, so that memory stays flat and grading gets its turn
             with self.pipeline.settling:
-                ids, log_digests = retention.expired(most := self.database.deleted_at_once)
+                ids, log_digests = retention.expired(most := self.database.traces_per_delete)
                 lost = retention.delete(ids, log_digests)
             if lost and not everything:
                 log.warning("retention deleted %s, as `retention_keeps` allows.", lost)

@@ -17,9 +17,11 @@ from afterrun.project.yaml_files import shown
 from afterrun.server.tickets import TICKET_SECONDS
 from afterrun.service import keys
 from afterrun.service.file_service import REPLACED
-from afterrun.store import backups, sign_outs, upgrades
+from afterrun.store.backups import add_key, copy_checked, holds_data, key_in
 from afterrun.store.file import FileDatabase
 from afterrun.store.overview import row_counts
+from afterrun.store.sign_outs import end
+from afterrun.store.upgrades import needs_grading
 from afterrun.workflows.common import Progress
 
 
@@ -67,7 +69,7 @@ def restore(project: Project, backup: Path, key_file: Path | None, replace: bool
     with holding_file(project) as server:
         if server:
             raise AfterrunError(f"the server at {server.url} has the store open. Stop it first.")
-        is_occupied = path.exists() and backups.holds_data(path)
+        is_occupied = path.exists() and holds_data(path)
         if is_occupied and not replace:
             raise AfterrunError(
                 f"{shown(path)} already holds data. Add --replace to set it aside, or restore in "
@@ -110,20 +112,20 @@ def _key_from(path: Path) -> bytes:
 
 
 def _prepare(project: Project, backup: Path, copy: Path, key: bytes | None) -> Restored:
-    backups.copy_checked(backup, copy)
+    copy_checked(backup, copy)
     with closing(FileDatabase(copy)) as database:
-        own_key = backups.key_in(database)
+        own_key = key_in(database)
         if own_key and key not in (None, own_key):
             raise AfterrunError(f"{backup} holds its own key, which is another. Leave --key out.")
         if not (own_key or key):
             keys.note_key_missing(database, secret_key(project))
         # The backup does not know who has signed out since it was made.
-        sign_outs.end(database, None, time.time() + TICKET_SECONDS)
+        end(database, None, time.time() + TICKET_SECONDS)
         rows = row_counts(database)
-        restored = Restored(rows, bool(own_key or key), upgrades.needs_grading(database))
+        restored = Restored(rows, bool(own_key or key), needs_grading(database))
         database.checkpoint()
     if key and not own_key:
-        backups.add_key(copy, key)
+        add_key(copy, key)
     return restored
 
 

@@ -51,7 +51,7 @@ class LakeGrader:
 
     def grade_new(self, progress: Progress) -> list[str]:
         """What has come up to now. Gives the ids of its traces."""
-        batches, ids = self._spans.unsettled(), []
+        batches, ids = self._spans.unprocessed(), []
         time.sleep(QUIET_SECONDS if batches else 0)
         for start in range(0, len(batches), _BATCHES_AT_ONCE):
             progress(start, len(batches))
@@ -73,7 +73,7 @@ class LakeGrader:
         """Says whether more is waiting."""
         listed, batches = self._lake.tables["arrivals"].snapshot(), []
         if listed is not self._taken:  # the search takes a while in a large lake
-            batches = [batch for batch in self._spans.unsettled() if batch not in self._open]
+            batches = [batch for batch in self._spans.unprocessed() if batch not in self._open]
         self._round(batches[:_BATCHES_AT_ONCE], stop)
         if len(batches) <= _BATCHES_AT_ONCE:
             self._taken = listed
@@ -103,7 +103,7 @@ class LakeGrader:
 
     def _mark_progress(self) -> None:
         done = [batch for batch, ids in self._open.items() if not self._backlog.among(ids)]
-        self._spans.mark_settled(done)
+        self._spans.mark_processed(done)
         for batch in done:
             del self._open[batch]
 
@@ -114,7 +114,7 @@ def grade_once(project: Project, ray: str | None, again: bool, progress: Progres
         ids = grader.grade_all(progress) if again else grader.grade_new(progress)
         if days := service.setup.config().retention_days:
             service.expire(days)
-        service.database.tidy()
+        service.database.compact()
         return ids
 
 
@@ -125,7 +125,7 @@ def watching(project: Project, ray: str | None) -> Iterator[list[str]]:
     with _grading(project, ray, stop) as (service, grader):
         chores = [
             Chore("grading", lambda: grader.keep_up(stop), LOOK_SECONDS),
-            Chore("compacting", service.database.tidy, TIDY_SECONDS),
+            Chore("compacting", service.database.compact, TIDY_SECONDS),
             *chores_of_grading(service, stop, idle_seconds=2),
         ]
         with upkeep(chores, stop, service.troubles):
@@ -140,9 +140,9 @@ def _grading(
         setup, lake = service.setup.current(), service.database
         collect_garbage_rarely()
         if ray is None:
-            yield service, LakeGrader(service, LocalMaker(LakeSpans(lake), lake.at_once))
+            yield service, LakeGrader(service, LocalMaker(LakeSpans(lake), lake.traces_per_write))
             return
         from afterrun.scale.grading import ClusterMaker
 
-        with closing(ClusterMaker(ray, project, lake.place.url, setup, stop)) as maker:
+        with closing(ClusterMaker(ray, project, lake.location.url, setup, stop)) as maker:
             yield service, LakeGrader(service, maker)

@@ -8,7 +8,7 @@ from afterrun.errors import AfterrunError
 from afterrun.project.settings import Project, secret_key
 from afterrun.project.yaml_files import shown
 from afterrun.service.file_service import FileService
-from afterrun.store.lake import moving
+from afterrun.store.lake.moving import copy, traces_in_both
 from afterrun.store.overview import row_counts
 from afterrun.workflows.common import Progress
 
@@ -32,12 +32,12 @@ def migrate(project: Project, progress: Progress) -> Migrated:
         with open_lake(project) as new:
             file, lake = old.database, new.database
             old.finish_all()
-            moving.copy(file, lake, progress)
-            new.finish(moving.traces_in_both(file, lake))
+            copy(file, lake, progress)
+            new.finish(traces_in_both(file, lake))
             if lake.key != secret_key(project):
                 log.warning(
                     "another project made this lake, so a redacted value has one stand-in in the "
                     "copied traces and another in new ones. To `forget` a person, give both."
                 )
         rows = row_counts(file)
-    return Migrated(shown(path), lake.place.url, rows)
+    return Migrated(shown(path), lake.location.url, rows)

@@ -41,9 +41,9 @@ _FORMAT, _KEY = "afterrun.format", "afterrun.key"
 class LakeTransaction(Transaction):
     _schema = _PENDING
 
-    def __init__(self, cursor: Cursor, tables: dict[str, Table], place: Place) -> None:
+    def __init__(self, cursor: Cursor, tables: dict[str, Table], location: Place) -> None:
         super().__init__(cursor)
-        self._tables, self._place = tables, place
+        self._tables, self._location = tables, location
         self._scans = {name: Scan(table) for name, table in tables.items()}
         self._added: set[str] = set()
         for name, scan in self._scans.items():
@@ -78,23 +78,23 @@ class LakeTransaction(Transaction):
         try:
             return super()._table(query, parameters)
         except duckdb.Error as error:  # else a trace would be taken for unreadable
-            raise self._place.fault(error) from error
+            raise self._location.fault(error) from error
 
 
 class LakeDatabase(Database):
-    at_once, deleted_at_once = 2000, 200_000  # each commit costs much, whatever its size
+    traces_per_write, traces_per_delete = 2000, 200_000  # each commit costs much, whatever its size
     remedy = "Try again, and check the lake if it goes on"  # `forget` takes files away at once
 
     def __init__(self, url: str, scratch: Path, first_key: Callable[[], bytes] | None) -> None:
         """With `first_key`, it makes the lake if there is none."""
-        self.place = Place(url)
+        self.location = Place(url)
         self._write_lock = threading.RLock()
         self._connection = engine(scratch / f"spill-{os.urandom(8).hex()}")
         self._connection.execute("ATTACH ':memory:' AS pending; CREATE SCHEMA pending.internal")
         self._connection.execute(f"USE pending; {' '.join(migrations())}; USE memory")
         shut_in(self._connection)
         found = layouts(self._connection, _PENDING)
-        self.tables = {layout.name: Table(self.place, layout) for layout in found}
+        self.tables = {layout.name: Table(self.location, layout) for layout in found}
         """In the order of their commits."""
         with self.cursor() as cursor:
             own = "".join(layout.view(_PENDING) for layout in found)
@@ -109,12 +109,12 @@ class LakeDatabase(Database):
     @contextmanager
     def cursor(self) -> Iterator[Cursor]:
         with self._connection.cursor() as cursor:
-            yield LakeTransaction(cursor, self.tables, self.place).cursor
+            yield LakeTransaction(cursor, self.tables, self.location).cursor
 
     @contextmanager
     def reading(self) -> Iterator[LakeTransaction]:
         with self._connection.cursor() as cursor:  # closing it drops the pending rows
-            tables = LakeTransaction(cursor, self.tables, self.place)
+            tables = LakeTransaction(cursor, self.tables, self.location)
             cursor.begin()
             yield tables
 
@@ -130,7 +130,7 @@ class LakeDatabase(Database):
         for table in self.tables.values():
             table.sweep(at_once=True)
 
-    def tidy(self) -> None:
+    def compact(self) -> None:
         """Merges small files, and removes those that no query needs any more."""
         for table in self.tables.values():
             table.compact()
@@ -144,33 +144,33 @@ class LakeDatabase(Database):
         may do this at once, and the next one finishes what an interrupted one began."""
 
         def raise_format() -> None:
-            about, wanted = open_table(self.place, _ABOUT), len(migrations())
+            about, wanted = open_table(self.location, _ABOUT), len(migrations())
             if int(about.metadata().configuration[_FORMAT]) < wanted:
                 about.alter.set_table_properties(
                     {_FORMAT: str(wanted)}, False, commit_properties=ONLY_IF_NEXT
                 )
 
         try:
-            with self.place.reached():
+            with self.location.reached():
                 for table in self.tables.values():
                     table.create_or_extend()
             with self.writing() as tables:
                 upgrade_rows(tables, found)
-            persist(self.place, raise_format)
+            persist(self.location, raise_format)
         except StorageFault as fault:
             raise StorageFault(
                 f"{fault} It has an earlier format, so the first command needs to write to it."
             ) from fault
 
     def _about(self, first_key: Callable[[], bytes] | None) -> dict[str, str]:
-        with self.place.reached():
+        with self.location.reached():
             try:
-                return dict(open_table(self.place, _ABOUT).metadata().configuration)
+                return dict(open_table(self.location, _ABOUT).metadata().configuration)
             except TableNotFoundError:
                 if first_key is None:
-                    raise StorageFault(f"there is no lake at {self.place.url}.") from None
+                    raise StorageFault(f"there is no lake at {self.location.url}.") from None
             for table in self.tables.values():
                 table.create_or_extend()
             about = {_FORMAT: str(len(migrations())), _KEY: first_key().decode()}
-            create(self.place, _ABOUT, pyarrow.schema({"nothing": pyarrow.bool_()}), about, [])
+            create(self.location, _ABOUT, pyarrow.schema({"nothing": pyarrow.bool_()}), about, [])
         return self._about(None)

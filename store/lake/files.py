@@ -17,13 +17,13 @@ ROW_GROUP = 8192
 _NO_DAY = "__HIVE_DEFAULT_PARTITION__"
 
 
-def write(place: Place, layout: Layout, rows: pyarrow.Table) -> Iterator[AddAction]:
+def write(location: Place, layout: Layout, rows: pyarrow.Table) -> Iterator[AddAction]:
     """They count for nothing until a commit names them."""
-    files = place.files_of(layout.name)
+    files = location.files_of(layout.name)
     for partition, own in _by_partition(layout, rows):
         folder = "".join(f"{name}={value or _NO_DAY}/" for name, value in partition.items())
         path = f"{folder}part-{os.urandom(16).hex()}.parquet"
-        if place.is_folder and folder:
+        if location.is_folder and folder:
             files.create_dir(folder)
         with files.open_output_stream(path) as file:
             parquet.write_table(own, file, ROW_GROUP, compression="zstd")

@@ -65,7 +65,7 @@ def _missing(file: FileDatabase, lake: LakeDatabase, layout: Layout) -> Iterator
 
 def _distinct(lake: LakeDatabase, table: str, columns: list[str]) -> pyarrow.Table:
     names = ", ".join(f'"{column}"' for column in columns)
-    with lake.cursor() as cursor, lake.place.reached():
+    with lake.cursor() as cursor, lake.location.reached():
         return cursor.sql(f"SELECT DISTINCT {names} FROM internal.{table}").to_arrow_table()
 
 

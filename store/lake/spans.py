@@ -13,7 +13,7 @@ _UNSETTLED = "SELECT batch FROM internal.arrivals EXCEPT SELECT batch FROM inter
 class LakeSpans(SpanStore):
     _latest = 0
 
-    def unsettled(self) -> list[int]:
+    def unprocessed(self) -> list[int]:
         """Collectors commit in any order, so no one number could mark how far grading has got."""
         return [row["batch"] for row in self._database.rows(f"{_UNSETTLED} ORDER BY batch")]
 
@@ -41,11 +41,11 @@ class LakeSpans(SpanStore):
         query = "SELECT DISTINCT trace_id FROM internal.arrivals WHERE is_feedback"
         return {row["trace_id"] for row in self._database.rows(query)}
 
-    def mark_settled(self, batches: list[int]) -> None:
+    def mark_processed(self, batches: list[int]) -> None:
         with self._database.writing() as tables:
             tables.insert_columns("settled", {"batch": list(batches)})
 
-    def strays(self, cutoff: float) -> list[str]:
+    def unlisted_traces(self, cutoff: float) -> list[str]:
         """The old traces of which a collector stored records, but died before it listed any."""
         found = self._database.rows(
             "SELECT trace_id FROM internal.spans WHERE received_at < $1"

@@ -13,7 +13,7 @@ from deltalake.exceptions import CommitFailedError
 from deltalake.transaction import AddAction, RemoveAction
 from pyarrow import compute, dataset
 
-from afterrun.store.lake import files
+from afterrun.store.lake.files import ROW_GROUP, holding, only, write
 from afterrun.store.lake.layout import Layout
 from afterrun.store.lake.place import Place
 
@@ -30,9 +30,9 @@ ONLY_IF_NEXT = CommitProperties(max_commit_retries=0)
 
 
 class Table:
-    def __init__(self, place: Place, layout: Layout) -> None:
+    def __init__(self, location: Place, layout: Layout) -> None:
         self.layout = layout
-        self._place = place
+        self._location = location
         self._reading, self._writing = threading.Lock(), threading.Lock()
         self._handles: dict[str, DeltaTable] = {}
         self._snapshot: tuple[int, dataset.FileSystemDataset] | None = None
@@ -49,12 +49,12 @@ class Table:
 
         skipping = {"delta.dataSkippingStatsColumns": ",".join(self.layout.statistics)}
         layout = self.layout
-        create(self._place, layout.name, layout.schema, _SETTINGS | skipping, layout.partitions)
-        persist(self._place, add_columns)
+        create(self._location, layout.name, layout.schema, _SETTINGS | skipping, layout.partitions)
+        persist(self._location, add_columns)
 
     def snapshot(self) -> dataset.FileSystemDataset:
         """The files that it has now."""
-        with self._place.reached(), self._reading:
+        with self._location.reached(), self._reading:
             delta = self._latest("reader")
             if self._snapshot is None or self._snapshot[0] != delta.version():
                 self._snapshot = delta.version(), self._files(delta)
@@ -64,7 +64,7 @@ class Table:
         if added := [file for rows in pieces for file in self._write(rows)]:
             # Should it land twice, it names the same files, and so adds no more rows.
             with self._writing:
-                persist(self._place, lambda: self._commit(self._latest("writer"), added, None))
+                persist(self._location, lambda: self._commit(self._latest("writer"), added, None))
 
     def replace(self, doomed: compute.Expression, rows: pyarrow.Table) -> None:
         """Deletes the rows that pass this test, and adds the others."""
@@ -76,9 +76,9 @@ class Table:
             present = set(now.files)
             if any(file.path in present for file in added):  # only the answer was lost
                 return
-            unseen = files.only(now, present - rests.keys())
+            unseen = only(now, present - rests.keys())
             rests.update(dict.fromkeys(unseen.files))
-            for file in files.holding(unseen, doomed).get_fragments():
+            for file in holding(unseen, doomed).get_fragments():
                 rests[file.path] = self._write(file.to_table(now.schema, filter=~doomed))
             hit = {path: rest for path in present if (rest := rests[path]) is not None}
             removed = [RemoveAction(path, True, int(time.time() * 1000)) for path in hit]
@@ -87,12 +87,12 @@ class Table:
                 self._commit(delta, actions, None if self.layout.is_busy else ONLY_IF_NEXT)
 
         with self._writing:
-            persist(self._place, attempt)
+            persist(self._location, attempt)
 
     def compact(self) -> None:
         """It gives way to a process that changes the same files meanwhile."""
-        writer = WriterProperties(compression="ZSTD", max_row_group_size=files.ROW_GROUP)
-        with self._writing, self._place.reached(), suppress(CommitFailedError):
+        writer = WriterProperties(compression="ZSTD", max_row_group_size=ROW_GROUP)
+        with self._writing, self._location.reached(), suppress(CommitFailedError):
             self._open().optimize.compact(
                 target_size=FILE_BYTES, max_concurrent_tasks=2, writer_properties=writer
             )
@@ -106,11 +106,11 @@ class Table:
             if at_once:
                 self._open().vacuum(0, dry_run=False, enforce_retention_duration=False)
 
-        persist(self._place, attempt)
+        persist(self._location, attempt)
 
     def _write(self, rows: pyarrow.Table) -> list[AddAction]:
-        with self._place.reached():
-            return list(files.write(self._place, self.layout, rows))
+        with self._location.reached():
+            return list(write(self._location, self.layout, rows))
 
     def _commit(self, delta: DeltaTable, actions: Sequence[Any], terms: Any) -> None:
         delta.create_write_transaction(
@@ -118,7 +118,7 @@ class Table:
         )
 
     def _files(self, delta: DeltaTable) -> dataset.FileSystemDataset:
-        own = self._place.files_of(self.layout.name)
+        own = self._location.files_of(self.layout.name)
         return delta.to_pyarrow_dataset(filesystem=own, schema=self.layout.schema)
 
     def _latest(self, user: str) -> DeltaTable:
@@ -130,13 +130,13 @@ class Table:
         return self._handles[user]
 
     def _open(self) -> DeltaTable:
-        return open_table(self._place, self.layout.name)
+        return open_table(self._location, self.layout.name)
 
 
-def persist(place: Place, attempt: Callable[[], None]) -> None:
+def persist(location: Place, attempt: Callable[[], None]) -> None:
     """Tries again for as long as other processes commit first."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    with place.reached():
+    with location.reached():
         while True:
             try:
                 return attempt()
@@ -146,22 +146,22 @@ def persist(place: Place, attempt: Callable[[], None]) -> None:
                 time.sleep(random.uniform(0, 0.1))
 
 
-def open_table(place: Place, name: str) -> DeltaTable:
-    return DeltaTable(f"{place.url}/{name}", storage_options=place.options)
+def open_table(location: Place, name: str) -> DeltaTable:
+    return DeltaTable(f"{location.url}/{name}", storage_options=location.options)
 
 
 def create(
-    place: Place, name: str, schema: pyarrow.Schema, settings: dict[str, str], by: list[str]
+    location: Place, name: str, schema: pyarrow.Schema, settings: dict[str, str], by: list[str]
 ) -> None:
     """Unless it is there. Of those who try at once, one wins."""
     with suppress(CommitFailedError):
         DeltaTable.create(
-            f"{place.url}/{name}",
+            f"{location.url}/{name}",
             schema,
             mode="ignore",
             partition_by=by,
             configuration=settings,
-            storage_options=place.options,
+            storage_options=location.options,
             commit_properties=ONLY_IF_NEXT,
             raise_if_key_not_exists=False,
         )

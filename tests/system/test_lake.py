@@ -185,7 +185,7 @@ def test_writers_at_once_lose_and_double_nothing(lake):
     def tidy_and_forget():
         with connect(Project(lake.root)) as service:
             for number in range(1, 4):
-                service.database.tidy()
+                service.database.compact()
                 assert service.forget("user", f"u{number}", False).ids == [trace_id(number)]
 
     def grade():
