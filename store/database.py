@@ -11,9 +11,11 @@ import duckdb
 import pyarrow
 
 from afterrun.errors import AfterrunError
+from afterrun.store.rows import Columns
 from afterrun.store.rows import Row as Row
-from afterrun.store.span_rows import Columns
-from afterrun.store.thrift import MEMORY_LIMIT
+
+MEMORY_LIMIT = "1GB"
+
 
 Cursor = duckdb.DuckDBPyConnection
 
@@ -107,7 +109,7 @@ class Database(ABC):
             return snapshot.rows(query, *parameters)
 
 
-def engine(spill: Path, **settings: str | int) -> Cursor:
+def start_duckdb(spill: Path, **settings: str | int) -> Cursor:
     return duckdb.connect(
         config={
             "memory_limit": MEMORY_LIMIT,
@@ -121,7 +123,7 @@ def engine(spill: Path, **settings: str | int) -> Cursor:
     )
 
 
-def shut_in(connection: Cursor) -> None:
+def lock_down(connection: Cursor) -> None:
     """From here on, no query can open a file or change a setting that matters."""
     connection.execute(
         "SET GLOBAL TimeZone = 'UTC';"
@@ -135,7 +137,7 @@ def migrations() -> list[str]:
     return [step.read_text("utf-8") for step in sorted(steps, key=lambda step: step.name)]
 
 
-def views(own: str) -> str:
+def views_script(own: str) -> str:
     """`own` names the file with those that differ between a file and a lake."""
     package = files("afterrun.store")
     return "\n".join((package / name).read_text("utf-8") for name in (own, "views.sql"))

@@ -1,30 +1,66 @@
-"""The store in one DuckDB file: opening it, bringing it up to date, and writing to it."""
+"""Keeps DuckDB's memory flat in a process that runs for long.
+
+The store in one DuckDB file: opening it, bringing it up to date, and writing to it.
+
+Raw records in a file, and the mark up to which they have become graded transcripts.
+
+A backup is a copy of the database file with one more table, which holds the project's key.
+"""
 
 import errno
 import hashlib
 import os
 import shutil
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import duckdb
 
 from afterrun.errors import AfterrunError
 from afterrun.store.database import (
+    MEMORY_LIMIT,
     STORAGE_FAULTS,
     Cursor,
     Database,
     StorageFault,
     Transaction,
-    engine,
+    lock_down,
     migrations,
-    shut_in,
-    views,
+    start_duckdb,
+    views_script,
 )
-from afterrun.store.thrift import Thrift
-from afterrun.store.upgrades import refuse_newer, upgrade_rows
+from afterrun.store.metadata import refuse_newer_format, upgrade_rows
+from afterrun.store.spans import Arrival, SpanStore
+
+RESTING_MEMORY = "96MB"
+_EVERY_SECONDS = 1
+_BUSY_COMMITS_A_SECOND = 4
+
+
+class MemoryLimiter:
+    def __init__(self) -> None:
+        self.commits = 0
+        self._since = time.monotonic()
+
+    def between_statements(self, connection: duckdb.DuckDBPyConnection) -> None:
+        """DuckDB keeps the blocks that it has touched until it reaches its limit. While nothing
+        runs, the limit can be lowered for a moment at no risk."""
+        if (seconds := time.monotonic() - self._since) < _EVERY_SECONDS:
+            return
+        # Merging small row groups takes over 100 MB, and can wait for a checkpoint in a lull.
+        merges = 0 if self.commits / seconds > _BUSY_COMMITS_A_SECOND else 4
+        self.commits, self._since = 0, time.monotonic()
+        for setting in (
+            f"max_vacuum_tasks = {merges}",
+            f"memory_limit = '{RESTING_MEMORY}'",
+            f"memory_limit = '{MEMORY_LIMIT}'",
+        ):
+            with suppress(duckdb.Error):
+                connection.execute(f"SET {setting}")
+
 
 # Small row groups keep checkpoints short. The file does not remember the size.
 ROW_GROUP = 8192
@@ -47,7 +83,7 @@ class FileDatabase(Database):
         self._cursors = 0
         self._replacing = False
         self._closed = False
-        self._thrift = Thrift()
+        self._thrift = MemoryLimiter()
         shutil.rmtree(self.copies, ignore_errors=True)  # left by a copy that was cut short
         self._connection = _connect(path, self.copies)
         try:
@@ -178,11 +214,11 @@ class FileDatabase(Database):
         return StorageFault(f"cannot write to the database: {cause}. Check the disk and memory.")
 
     def _migrate(self) -> None:
-        steps, script = migrations(), views("file_views.sql")
+        steps, script = migrations(), views_script("file_views.sql")
         wanted = {"version": len(steps), "views": hashlib.sha256(script.encode()).hexdigest()}
         is_new = not self.rows("FROM duckdb_tables() WHERE table_name = 'format'")
         [found] = [{"version": 0}] if is_new else self.rows("FROM internal.format")
-        refuse_newer(found["version"], str(self.path))
+        refuse_newer_format(found["version"], str(self.path))
         if found == wanted:
             return
         with self.writing() as change:
@@ -199,7 +235,7 @@ class FileDatabase(Database):
 
 def _connect(path: Path, copies: Path) -> Cursor:
     spill = path.with_name("spill")
-    connection = engine(spill, default_block_size=BLOCK_BYTES, checkpoint_threshold=_LOG_SIZE)
+    connection = start_duckdb(spill, default_block_size=BLOCK_BYTES, checkpoint_threshold=_LOG_SIZE)
     try:
         connection.execute(f"ATTACH {literal(path)} AS afterrun (ROW_GROUP_SIZE {ROW_GROUP})")
     except duckdb.Error as error:
@@ -214,9 +250,117 @@ def _connect(path: Path, copies: Path) -> Cursor:
             advice = "Upgrade Afterrun and DuckDB; the file was not touched"
         raise StorageFault(f"cannot open the database: {cause}. {advice}.") from None
     connection.execute(f"SET allowed_directories = [{literal(copies)}]")
-    shut_in(connection)
+    lock_down(connection)
     return connection
 
 
 def literal(path: Path) -> str:
     return "'" + str(path).replace("'", "''") + "'"
+
+
+class FileSpans(SpanStore):
+    def __init__(self, database: Database) -> None:
+        super().__init__(database)
+        [marks] = database.rows(
+            "SELECT (SELECT coalesce(max(batch), 0) FROM internal.arrivals) AS latest,"
+            "       (SELECT coalesce(max(batch), 0) FROM internal.settled) AS settled"
+        )
+        self._settled: int = marks["settled"]
+        self._latest: int = max(marks["latest"], self._settled)
+
+    def unprocessed(self) -> list[Arrival]:
+        rows = self._database.rows(
+            "SELECT trace_id, min(batch) AS first_batch, max(batch) AS last_batch,"
+            " max(received_at) AS received_at, sum(records)::BIGINT AS records"
+            " FROM internal.arrivals WHERE batch > ? GROUP BY ALL ORDER BY first_batch",
+            self._settled,
+        )
+        return [Arrival(**row) for row in rows]
+
+    def mark_processed(self, oldest_open: int | None) -> None:
+        batch = self._latest if oldest_open is None else oldest_open - 1
+        if batch > self._settled:
+            with self._database.writing() as tables:
+                tables.insert("settled", [{"batch": batch}])
+            self._settled = batch
+
+    def _open_batch(self, tables: Transaction, is_live: bool) -> int:
+        self._latest += 1
+        return self._latest
+
+
+_HAS_TABLE = "FROM duckdb_tables() WHERE schema_name = 'internal' AND table_name = ?"
+_BOOKKEEPING = {"format", "marks", "refusals", "settled", "sign_outs"}
+
+
+def add_backup_key(path: Path, key: bytes) -> None:
+    """To a copy that nothing has open."""
+    with closing(start_duckdb(path.with_name("spill"))) as connection:
+        try:
+            connection.execute(f"ATTACH {literal(path)} AS copy")
+            connection.execute("CREATE TABLE copy.internal.backup AS SELECT ?::BLOB AS key", [key])
+            connection.execute("CHECKPOINT copy")
+        except duckdb.Error as error:
+            raise StorageFault(
+                f"cannot finish the copy: {_cause(error)}. Check the disk."
+            ) from None
+
+
+def read_backup_key(database: Database) -> bytes | None:
+    """The key of a file that was put in place from a backup."""
+    if not database.rows(_HAS_TABLE, "backup"):
+        return None
+    return bytes(database.rows("SELECT key FROM internal.backup")[0]["key"])
+
+
+def drop_backup_key(database: Database) -> None:
+    """Whoever may query must not read it."""
+    with database.writing() as tables:
+        tables.cursor.execute("DROP TABLE internal.backup")
+
+
+def copy_backup(backup: Path, target: Path) -> None:
+    """Copies row by row, so that DuckDB tests the checksum of every block that is in use."""
+    with closing(
+        start_duckdb(target.with_name("spill"), default_block_size=BLOCK_BYTES)
+    ) as connection:
+        try:
+            _attach(connection, backup)
+            if not connection.execute(_HAS_TABLE, ["format"]).fetchall():
+                raise AfterrunError(
+                    f"{backup} is not a backup. Name a file that `afterrun backup` wrote."
+                )
+            [(version,)] = connection.execute("SELECT version FROM old.internal.format").fetchall()
+            refuse_newer_format(version, str(backup))
+            connection.execute(f"ATTACH {literal(target)} AS new (ROW_GROUP_SIZE {ROW_GROUP})")
+            lock_down(connection)
+            connection.execute("COPY FROM DATABASE old TO new; CHECKPOINT new")
+        except duckdb.Error as error:
+            if DISK_FULL in str(error):
+                problem = f"the disk has no room for {backup}. Free some"
+            else:
+                problem = f"{backup} is damaged, or is no backup: {_cause(error)}. Try another copy"
+            raise AfterrunError(f"{problem}; nothing was changed.") from None
+
+
+def holds_data(path: Path) -> bool:
+    """A file that cannot be read may."""
+    with closing(start_duckdb(path.with_name("spill"))) as connection:
+        try:
+            _attach(connection, path)
+            query = "SELECT table_name FROM duckdb_tables() WHERE schema_name = 'internal'"
+            names = {name for (name,) in connection.execute(query).fetchall()}
+            return "format" not in names or any(
+                connection.table(f"old.internal.{name}").limit(1).fetchall()
+                for name in names - _BOOKKEEPING
+            )
+        except duckdb.Error:
+            return True
+
+
+def _attach(connection: Cursor, path: Path) -> None:
+    connection.execute(f"ATTACH {literal(path.absolute())} AS old (TYPE duckdb, READ_ONLY)")
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split())[:300].rstrip(".")

@@ -13,7 +13,7 @@ _FAILED_BY_ANY = (
 
 
 @dataclass
-class Pair:
+class LabelledGrade:
     transcript: str
     verdict: str
     reason: str
@@ -64,7 +64,9 @@ def verdict_counts(database: Database, grader: str, version: str) -> dict[str, i
     return {row["verdict"]: row["count"] for row in found}
 
 
-def pairs(database: Database, grader: str, version: str, labels: str) -> list[Pair]:
+def labelled_grades(
+    database: Database, grader: str, version: str, labels: str
+) -> list[LabelledGrade]:
     found = database.rows(
         "SELECT transcript_id AS transcript, verdict, reason, label, note, transcript_id IN ("
         "  SELECT transcript_id FROM internal.offers WHERE labels = $3) AS offered"
@@ -74,7 +76,7 @@ def pairs(database: Database, grader: str, version: str, labels: str) -> list[Pa
         " WHERE grader = $1 AND grader_version = $2 ORDER BY started_at DESC, transcript_id",
         *(grader, version, labels),
     )
-    return [Pair(**row) for row in found]
+    return [LabelledGrade(**row) for row in found]
 
 
 def strata(database: Database, grader: str, version: str, labels: str) -> list[Stratum]:
@@ -128,12 +130,12 @@ def unlabelled(
     return {"pass": [], "fail": []} | {row["verdict"]: row["ids"] for row in found}
 
 
-def note_offers(database: Database, labels: str, ids: list[str]) -> None:
+def record_offers(database: Database, labels: str, ids: list[str]) -> None:
     with database.writing() as tables:
         tables.insert("offers", [{"transcript_id": one, "labels": labels} for one in ids])
 
 
-def starting_with(database: Database, prefixes: list[str]) -> dict[str, list[str]]:
+def ids_starting_with(database: Database, prefixes: list[str]) -> dict[str, list[str]]:
     """Up to two ids for each. A whole id is only itself."""
     found = database.rows(
         """

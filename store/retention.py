@@ -1,17 +1,117 @@
-"""What has outlived the retention period, and what is kept all the same.
+"""Deleting whole conversations, and finding all that belongs to one.
+
+What has outlived the retention period, and what is kept all the same.
 
 Traffic replaces itself. People's labels and the results of trials do not.
 """
 
-from collections.abc import Container
+import json
+import re
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from afterrun.model.feedback import LABEL
+from afterrun.model.spans import Attributes
+from afterrun.model.values import dump_json
 from afterrun.model.words import counted
-from afterrun.store import erasure
 from afterrun.store.database import ANY_OF, Database
 from afterrun.store.spans import SpanStore
 from afterrun.store.transcripts import HISTORY_TURNS
+
+_ID_COLUMNS = [
+    *((table, "trace_id") for table in ("spans", "logs", "joins", "arrivals")),
+    *((table, "transcript_id") for table in ("messages", "tool_calls", "grades", "trials")),
+    *(
+        (table, "transcript_id")
+        for table in ("past_grades", "offers", "judge_queue", "judge_cache")
+    ),
+    *((table, "origin") for table in ("feedback", "grades", "past_grades")),
+    ("feedback", "target"),
+    ("outlived", "id"),
+    ("transcripts", "id"),
+]
+_EMPTIED_RUNS = "SELECT id FROM internal.runs WHERE id NOT IN (SELECT run_id FROM internal.trials)"
+_TARGETS = (
+    "SELECT unnest(list_append(response_ids, id)) AS target FROM internal.transcripts"
+    f" WHERE id {ANY_OF}"
+)
+
+
+class TranscriptOwner(NamedTuple):
+    """Whose a transcript is."""
+
+    id: str
+    service: str | None
+    session_id: str | None
+    user_id: str | None
+    recorded: bool
+    is_expired: bool
+
+
+def erase(database: Database, ids: list[str], log_digests: list[str] | None = None) -> None:
+    """Ids are of traces or of transcripts. In pieces, so that exporters get their turn."""
+    for start in range(0, len(ids), database.traces_per_delete):
+        with database.writing() as tables:
+            piece = ids[start : start + database.traces_per_delete]
+            tables.delete("feedback", "target", tables.columns(_TARGETS, piece)["target"])
+            for table, column in _ID_COLUMNS:
+                tables.delete(table, column, piece)
+            tables.delete("runs", "id", tables.columns(_EMPTIED_RUNS)["id"])
+    if log_digests:
+        with database.writing() as tables:
+            tables.delete("logs", "digest", log_digests)
+
+
+def erase_owners(database: Database, ids: list[str]) -> None:
+    """What retention noted of these transcripts when it deleted them."""
+    with database.writing() as tables:
+        tables.delete("expired", "id", ids)
+
+
+def records_mentioning(
+    database: Database, texts: list[str]
+) -> Iterator[tuple[str | None, str | None, list[Attributes]]]:
+    """Each one's trace id, its digest if it is a log record, and its attributes and resource."""
+    rows = database.rows(
+        "SELECT trace_id, digest, attributes, resource FROM ("
+        "  SELECT trace_id, NULL AS digest, attributes, resource FROM internal.spans UNION ALL"
+        "  SELECT trace_id, digest, attributes, resource FROM internal.logs)"
+        " WHERE regexp_matches(attributes::VARCHAR, $1) OR regexp_matches(resource::VARCHAR, $1)",
+        # A whole JSON value, perhaps in JSON text: a short id is part of a great many others.
+        rf"""[":] ?({"|".join(re.escape(dump_json(text)[1:-1]) for text in texts)})[\\",}}]""",
+    )
+    for row in rows:
+        places = [json.loads(row["attributes"]), json.loads(row["resource"])]
+        yield row["trace_id"], row["digest"], places
+
+
+def transcripts_of(database: Database, column: str, values: list[str]) -> list[TranscriptOwner]:
+    """Also those that have expired, but of which something was kept."""
+    where = f"WHERE {column} {ANY_OF}"
+    found = database.rows(
+        "SELECT id, service, session_id, user_id, recorded, false AS is_expired"
+        f" FROM internal.transcripts {where} UNION ALL"
+        f" SELECT id, service, session_id, user_id, true, true FROM internal.expired {where}",
+        *(values, values),
+    )
+    return [TranscriptOwner(**row) for row in found]
+
+
+def feedback_traces(database: Database, ids: list[str]) -> list[str]:
+    """The traces that hold nothing but feedback on these transcripts."""
+    found = database.rows(
+        f"SELECT DISTINCT origin FROM internal.feedback WHERE target IN ({_TARGETS})"
+        " AND origin NOT IN (SELECT id FROM internal.transcripts)",
+        ids,
+    )
+    return [row["origin"] for row in found]
+
+
+def trials_made_from(database: Database, ids: list[str]) -> list[str]:
+    query = f"SELECT transcript_id FROM internal.trials WHERE origin {ANY_OF}"
+    return [row["transcript_id"] for row in database.rows(query, ids)]
+
 
 _LABELS = f"SELECT target FROM internal.feedback WHERE split_part(grader, ':', 1) = '{LABEL}'"
 _TRIALS = "SELECT transcript_id FROM internal.trials"
@@ -35,7 +135,7 @@ _LEADS_TO_RESULTS = (
 
 
 @dataclass
-class Results:
+class ResultCounts:
     labelled: int
     """Transcripts that a person has labelled."""
     trials: int
@@ -71,17 +171,17 @@ class Retention:
         )
         return [row["id"] for row in ids], [row["digest"] for row in loose]
 
-    def old_results(self) -> tuple[Results, Results]:
+    def old_results(self) -> tuple[ResultCounts, ResultCounts]:
         """Those that have expired, and those that are as old but are kept."""
         old = {row["id"] for row in self.database.rows(_OLD, self.cutoff)}
         expired = set(self.expired(None)[0])
         return self._results_among(expired), self._results_among(old - expired)
 
-    def delete(self, ids: list[str], log_digests: list[str]) -> Results:
+    def delete(self, ids: list[str], log_digests: list[str]) -> ResultCounts:
         """Notes whose they were, where `forget` needs that to find what stays."""
         if not ids:
-            erasure.erase(self.database, [], log_digests)
-            return Results(0, 0)
+            erase(self.database, [], log_digests)
+            return ResultCounts(0, 0)
         lost = self._results_among(set(ids))
         with self.database.writing() as tables:
             owners = tables.rows(
@@ -90,10 +190,10 @@ class Retention:
                 ids,
             )
             tables.insert("expired", owners)
-        erasure.erase(self.database, ids, log_digests)
+        erase(self.database, ids, log_digests)
         if lost:
             query = f"SELECT id FROM internal.expired WHERE ({_LEADS_TO_RESULTS}) IS NOT TRUE"
-            erasure.erase_owners(self.database, [row["id"] for row in self.database.rows(query)])
+            erase_owners(self.database, [row["id"] for row in self.database.rows(query)])
         return lost
 
     def leave_out_of_trends(self) -> None:
@@ -107,10 +207,10 @@ class Retention:
                 )
                 tables.insert("outlived", outlived)
 
-    def _results_among(self, ids: set[str]) -> Results:
+    def _results_among(self, ids: set[str]) -> ResultCounts:
         with self.database.reading() as tables:
             labelled, trials = tables.columns(_LABELS), tables.columns(_TRIALS)
-        return Results(len(ids & {*labelled["target"]}), len(ids & {*trials["transcript_id"]}))
+        return ResultCounts(len(ids & {*labelled["target"]}), len(ids & {*trials["transcript_id"]}))
 
     def _needed_by_labels(self) -> list[str]:
         """The labelled traces, with all that it takes to grade them again: their conversations'
@@ -133,5 +233,5 @@ class Retention:
             *(labelled, labelled),
         )
         ids = list({*labelled, *(row["id"] for row in turns)})
-        carriers = erasure.carriers_of_feedback(self.database, labelled)
+        carriers = feedback_traces(self.database, labelled)
         return [*ids, *self.spans.loose_log_owners(ids), *carriers]

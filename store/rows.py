@@ -1,8 +1,12 @@
-"""A graded transcript as rows of the tables that hold it."""
+"""A graded transcript as rows of the tables that hold it.
 
+Spans and log records as columns of their tables, and back. It needs no database.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from operator import attrgetter
+from dataclasses import dataclass, fields
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from msgspec import json
@@ -10,6 +14,7 @@ from pydantic import TypeAdapter
 
 from afterrun.model.causes import Cause
 from afterrun.model.grading import Grade, Graded
+from afterrun.model.spans import Attributes, Batch, Event, LogRecord, Span, service_of
 from afterrun.model.transcript import Transcript
 from afterrun.model.trials import TrialResult
 from afterrun.model.values import Json, as_text
@@ -29,7 +34,7 @@ _plain_values, _grade_values = attrgetter(*_PLAIN_COLUMNS), attrgetter(*_GRADE_C
 
 
 @dataclass
-class Rows:
+class TranscriptRows:
     """All that is stored of one transcript. Making them needs no database."""
 
     transcript: Row
@@ -41,14 +46,14 @@ class Rows:
     trials: list[Row]
 
     @classmethod
-    def of(cls, graded: Graded, recorded: bool, trials: list[Row]) -> "Rows":
+    def of(cls, graded: Graded, recorded: bool, trials: list[Row]) -> "TranscriptRows":
         made = graded.transcript
         grades = [grade_row(made, grade, seq) for seq, grade in enumerate(graded.grades)]
         said = list(message_rows(made)), list(tool_call_rows(made))
         return cls(transcript_row(made, recorded), *said, grades, graded.awaited, trials)
 
     @classmethod
-    def of_recorded(cls, graded: Graded, result: TrialResult | None) -> "Rows":
+    def of_recorded(cls, graded: Graded, result: TrialResult | None) -> "TranscriptRows":
         trials = [imported_trial_row(graded.transcript.id, result)] if result else []
         return cls.of(graded, True, trials)
 
@@ -130,3 +135,84 @@ def imported_trial_row(transcript_id: str, result: TrialResult) -> Row:
 
 def _json(value: Json) -> str:
     return json.encode(value).decode()
+
+
+Columns = dict[str, list[Any]]
+
+SPAN_COLUMNS = [field.name for field in fields(Span)]
+LOG_COLUMNS = ["digest", "trace_id", "span_id", "name", "time_ns", "attributes", "body", "resource"]
+
+
+@dataclass
+class StoredRecords:
+    """Records as the store holds them, which is cheap to hand to another process."""
+
+    spans: Columns
+    logs: Columns
+
+    def traces(self) -> dict[str, Batch]:
+        """Of a record that is stored twice, the first copy counts."""
+        traces: dict[str, Batch] = defaultdict(Batch)
+        spans, logs = self.spans, self.logs
+        resources = {text: json.decode(text) for text in {*spans["resource"], *logs["resource"]}}
+        spans = spans | {
+            "attributes": list(map(json.decode, spans["attributes"])),
+            "resource": [resources[text] for text in spans["resource"]],
+            "events": [[] if text == "[]" else _events(text) for text in spans["events"]],
+            "links": [[] if text == "[]" else json.decode(text) for text in spans["links"]],
+        }
+        every = map(Span, *(spans[name] for name in SPAN_COLUMNS))
+        seen: set[object] = set()
+        for _, span in sorted(zip(spans["batch"], every, strict=True), key=itemgetter(0)):
+            if (ids := (span.trace_id, span.span_id)) not in seen:
+                seen.add(ids)
+                traces[span.trace_id].spans.append(span)
+        for row in zip(*(logs[name] for name in LOG_COLUMNS), strict=True):
+            digest, trace_id, span_id, name, time_ns, attributes, body, resource = row
+            if digest in seen:
+                continue
+            seen.add(digest)
+            event = Event(name, time_ns, json.decode(attributes), json.decode(body))
+            log = LogRecord(digest, trace_id, span_id, event, resources[resource])
+            traces[trace_id].logs.append(log)
+        return dict(traces)
+
+
+def span_columns(spans: list[Span]) -> Columns:
+    columns = {name: list(map(attrgetter(name), spans)) for name in SPAN_COLUMNS}
+    return columns | {
+        **_resource_columns(columns["resource"]),
+        "attributes": list(map(json.encode, columns["attributes"])),
+        "events": [
+            json.encode([[e.name, e.time_ns, e.attributes, e.body] for e in own]) if own else b"[]"
+            for own in columns["events"]
+        ],
+        "links": list(map(json.encode, columns["links"])),
+    }
+
+
+def log_columns(logs: list[LogRecord]) -> Columns:
+    return {
+        **_resource_columns([log.resource for log in logs]),
+        "seq": list(range(len(logs))),
+        "digest": [log.digest for log in logs],
+        "trace_id": [log.trace_id for log in logs],
+        "span_id": [log.span_id for log in logs],
+        "name": [log.event.name for log in logs],
+        "time_ns": [log.event.time_ns for log in logs],
+        "attributes": [json.encode(log.event.attributes) for log in logs],
+        "body": [json.encode(log.event.body) for log in logs],
+    }
+
+
+def _resource_columns(resources: list[Attributes]) -> Columns:
+    """The records of one request share a few."""
+    distinct = {id(resource): resource for resource in resources}
+    texts = {key: json.encode(resource) for key, resource in distinct.items()}
+    services = {key: service_of(resource) for key, resource in distinct.items()}
+    keys = list(map(id, resources))
+    return {"resource": [texts[key] for key in keys], "service": [services[key] for key in keys]}
+
+
+def _events(text: str) -> list[Event]:
+    return [Event(*event) for event in json.decode(text)]

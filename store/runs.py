@@ -10,14 +10,14 @@ from afterrun.model.runs import Run, RunRecord, TaskRecord, TrialReport
 from afterrun.model.transcript import Transcript
 from afterrun.model.values import parse_json
 from afterrun.store.database import Database
-from afterrun.store.nearby import load_all
+from afterrun.store.transcripts import load_transcripts
 
 _RECORD = TypeAdapter(RunRecord)
 _TRIALS = TypeAdapter(list[TrialReport])
 
 
 @dataclass
-class RunLine:
+class RunListing:
     run_id: str
     started_at: datetime | None
     agent: str | None
@@ -45,12 +45,12 @@ def save_record(database: Database, record: RunRecord) -> None:
         tables.insert("runs", [{"id": record.id, "record": _RECORD.dump_json(record).decode()}])
 
 
-def latest(database: Database, limit: int) -> list[RunLine]:
+def latest(database: Database, limit: int) -> list[RunListing]:
     query = (
-        f"SELECT {', '.join(RunLine.__annotations__)} FROM runs"
+        f"SELECT {', '.join(RunListing.__annotations__)} FROM runs"
         " ORDER BY started_at DESC NULLS LAST, run_id LIMIT ?"
     )
-    return [RunLine(**row) for row in database.rows(query, limit)]
+    return [RunListing(**row) for row in database.rows(query, limit)]
 
 
 def load(database: Database, name: str) -> Run:
@@ -91,7 +91,7 @@ def one_of_each_harness(database: Database, run_id: str) -> list[Transcript]:
         " JOIN internal.trials ON id = transcript_id WHERE run_id = ? GROUP BY model, harness",
         run_id,
     )
-    return load_all(database, sorted(row["id"] for row in found))
+    return load_transcripts(database, sorted(row["id"] for row in found))
 
 
 def unseen_harnesses(database: Database) -> list[UnseenHarness]:

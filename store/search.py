@@ -1,11 +1,15 @@
-"""Finds transcripts by what they are, how they were graded and what was said in them."""
+"""Finds transcripts by what they are, how they were graded and what was said in them.
+
+Live failures, grouped by cause.
+"""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 
 from afterrun.errors import AfterrunError
-from afterrun.store.database import Database, Transaction
+from afterrun.store.database import ANY_OF, Database, Transaction
 
 MOST_WORDS = 10
 MOST_CHOICES = 200
@@ -35,14 +39,14 @@ class Search:
 
 
 @dataclass
-class GradeLine:
+class GradeSummary:
     grader: str
     verdict: str
     reason: str
 
 
 @dataclass
-class Listed:
+class TranscriptSummary:
     id: str
     source: str
     service: str | None
@@ -51,19 +55,19 @@ class Listed:
     cost_usd: float | None
     input: str | None
     final_message: str | None
-    grades: list[GradeLine]
+    grades: list[GradeSummary]
     task: str | None = None
     status: str | None = None
     """Of a trial."""
 
 
 @dataclass
-class Found:
-    transcripts: list[Listed]
+class SearchResults:
+    transcripts: list[TranscriptSummary]
     total: int
 
 
-def find(database: Database, search: Search, skip: int, limit: int) -> Found:
+def find(database: Database, search: Search, skip: int, limit: int) -> SearchResults:
     """The latest first."""
     conditions = _conditions(search)
     where = " AND ".join(["true", *conditions])
@@ -74,7 +78,7 @@ def find(database: Database, search: Search, skip: int, limit: int) -> Found:
         *(value for values in conditions.values() for value in values),
     )
     with database.reading() as tables:
-        return Found(_listed(tables, found["ids"]), found["total"])
+        return SearchResults(_summaries(tables, found["ids"]), found["total"])
 
 
 def commonest(database: Database, what: str) -> list[str]:
@@ -128,7 +132,7 @@ def _text_condition(text: str) -> dict[str, list[object]]:
     return {f"({named} OR id IN ({said}))": [name, name.lower() * (len(name) >= 8), *words * 2]}
 
 
-def _listed(tables: Transaction, ids: list[str]) -> list[Listed]:
+def _summaries(tables: Transaction, ids: list[str]) -> list[TranscriptSummary]:
     if not ids:
         return []
     among = f"IN ({', '.join('?' * len(ids))})"
@@ -142,16 +146,108 @@ def _listed(tables: Transaction, ids: list[str]) -> list[Listed]:
         f" FROM internal.transcripts WHERE rowid IN ({nearby}) AND id {among}",
         *ids,
     )
-    listed = {row["id"]: Listed(**row, grades=[]) for row in rows}
+    listed = {row["id"]: TranscriptSummary(**row, grades=[]) for row in rows}
     for row in tables.rows(
         f"SELECT transcript_id, grader, verdict, left(reason, {_SHOWN_CHARACTERS}) AS reason"
         f" FROM internal.grades WHERE transcript_id {among} ORDER BY seq, grader",
         *ids,
     ):
         if owner := listed.get(row.pop("transcript_id")):
-            owner.grades.append(GradeLine(**row))
+            owner.grades.append(GradeSummary(**row))
     query = f"SELECT transcript_id, task_id, status FROM trials WHERE transcript_id {among}"
     for row in tables.rows(query, *ids):
         if owner := listed.get(row["transcript_id"]):
             owner.task, owner.status = row["task_id"], row["status"]
     return [listed[one] for one in ids if one in listed]
+
+
+_QUIET = timedelta(days=7)
+
+
+@dataclass
+class FailureGroup:
+    id: str
+    service: str | None
+    grader: str
+    layer: str | None
+    tool: str | None
+    error: str | None
+    path: list[str]
+    """The commonest."""
+    count: int
+    first_seen: datetime
+    last_seen: datetime
+    reason: str
+    """Of the latest failure."""
+    transcripts: list[str]
+    """The latest first."""
+    tasks: list[str]
+    fixed_by: str | None = None
+    """The last of its tasks to start passing."""
+    fixed_at: datetime | None = None
+    came_back: bool = False
+
+
+def failure_groups(
+    database: Database,
+    limit: int,
+    tasks: Mapping[str, list[str]],
+    service: str | None = None,
+    since: datetime | None = None,
+) -> list[FailureGroup]:
+    """`tasks` names those that were made for each cause."""
+    found = database.rows(
+        """
+        WITH chosen AS (
+            FROM internal.grades WHERE source = 'live' AND verdict = 'fail'
+                AND ($2::VARCHAR IS NULL OR service = $2)
+                AND ($3::TIMESTAMPTZ IS NULL OR started_at IS NULL OR started_at > $3)),
+        -- A chat log has no time, and a sender's clock can be ahead.
+        arrivals AS (
+            SELECT trace_id AS transcript_id, to_timestamp(min(received_at)) AS arrived
+            FROM internal.arrivals WHERE trace_id IN (
+                SELECT transcript_id FROM chosen
+                WHERE coalesce(epoch(started_at) > graded_ns / 1e9, true))
+            GROUP BY ALL),
+        failed AS (
+            SELECT *, least(started_at, arrived) AS seen
+            FROM chosen LEFT JOIN arrivals USING (transcript_id))
+        SELECT cause AS id, service, grader, any_value(layer) AS layer, tool, error,
+            mode(path ORDER BY seen DESC) AS path,
+            count(*) AS count, min(seen) AS first_seen, max(seen) AS last_seen,
+            max_by(reason, (seen, transcript_id)) AS reason,
+            max_by(transcript_id, (seen, transcript_id), $1) AS transcripts
+        FROM failed GROUP BY ALL ORDER BY count DESC, last_seen DESC, grader, id
+        """,
+        *(limit, service, since),
+    )
+    groups = [FailureGroup(**row, tasks=tasks.get(row["id"], [])) for row in found]
+    passes = _passing_since(database, [task for group in groups for task in group.tasks])
+    for group in groups:
+        if passing := [(passes[task], task) for task in group.tasks if task in passes]:
+            group.fixed_at, group.fixed_by = max(passing)
+            # A fix ships some time after its task passes, so this must be able to end by itself.
+            is_recent = datetime.now(UTC) - group.last_seen < _QUIET
+            group.came_back = group.last_seen > group.fixed_at and is_recent
+    return groups
+
+
+def _passing_since(database: Database, tasks: list[str]) -> dict[str, datetime]:
+    """When each task last went from failing to passing, or else first passed."""
+    if not tasks:
+        return {}
+    found = database.rows(
+        f"""
+        WITH runs AS (
+            SELECT task_id, max(started_at) AS ended, bool_and(status = 'pass') AS passed
+            FROM internal.trials JOIN internal.transcripts ON id = transcript_id
+            WHERE NOT recorded AND task_id {ANY_OF}
+            GROUP BY task_id, run_id HAVING passed OR bool_or(status = 'fail')),
+        turns AS (
+            FROM runs QUALIFY passed
+                AND NOT lag(passed, 1, false) OVER (PARTITION BY task_id ORDER BY ended))
+        SELECT task_id, max(ended) AS ended FROM turns WHERE ended IS NOT NULL GROUP BY task_id
+        """,
+        tasks,
+    )
+    return {row["task_id"]: row["ended"] for row in found}

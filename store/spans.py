@@ -18,16 +18,16 @@ from afterrun.store.database import (
     StorageFault,
     Transaction,
 )
-from afterrun.store.span_rows import (
+from afterrun.store.rows import (
     LOG_COLUMNS,
     SPAN_COLUMNS,
     Columns,
-    Stored,
+    StoredRecords,
     log_columns,
     span_columns,
 )
 
-Places = dict[str, set[int]]
+BatchesByTrace = dict[str, set[int]]
 """For traces that are stored, the batches that hold them."""
 
 
@@ -81,15 +81,15 @@ class SpanStore(ABC):
             raise
         return len(new.records), arrivals
 
-    def locate(self, trace_ids: list[str]) -> Places:
+    def locate(self, trace_ids: list[str]) -> BatchesByTrace:
         with self._database.reading() as tables:
-            return _places(tables, trace_ids)
+            return _batches_by_trace(tables, trace_ids)
 
-    def load(self, places: Places) -> dict[str, Batch]:
+    def load(self, places: BatchesByTrace) -> dict[str, Batch]:
         with self._database.reading() as tables:
             return _stored(tables, list(places), _in_batches(places)).traces()
 
-    def load_new(self, arrivals: list[Arrival]) -> Stored:
+    def load_new(self, arrivals: list[Arrival]) -> StoredRecords:
         """For traces of which nothing came before these arrivals."""
         first, last = min(a.first_batch for a in arrivals), max(a.last_batch for a in arrivals)
         with self._database.reading() as tables:
@@ -123,7 +123,9 @@ class SpanStore(ABC):
 
     def _unstored(self, tables: Transaction, batch: Batch, is_live: bool) -> tuple[Batch, set[str]]:
         """Also gives the traces that have records already."""
-        places = _places(tables, {record.trace_id for record in batch.records if record.trace_id})
+        places = _batches_by_trace(
+            tables, {record.trace_id for record in batch.records if record.trace_id}
+        )
         new = Batch(_new_spans(tables, batch.spans, places), _new_logs(tables, batch.logs))
         return new, set(places)
 
@@ -132,7 +134,7 @@ def _key(trace_id: str) -> int:
     return int(blake2b(trace_id.encode(), digest_size=7).hexdigest(), 16)
 
 
-def _places(tables: Transaction, trace_ids: Iterable[str]) -> Places:
+def _batches_by_trace(tables: Transaction, trace_ids: Iterable[str]) -> BatchesByTrace:
     ids, places = {_key(one): one for one in trace_ids}, defaultdict(set)
     query = f"SELECT key, batch FROM internal.arrivals WHERE key {ANY_NUMBER}"
     for key, batch in zip(*tables.columns(query, str(list(ids))).values(), strict=True):
@@ -140,7 +142,7 @@ def _places(tables: Transaction, trace_ids: Iterable[str]) -> Places:
     return dict(places)
 
 
-def _in_batches(places: Places) -> str:
+def _in_batches(places: BatchesByTrace) -> str:
     """Written out, they let DuckDB and Arrow skip the row groups that hold none of them."""
     if not (numbers := sorted({batch for own in places.values() for batch in own})):
         return "false"
@@ -148,14 +150,14 @@ def _in_batches(places: Places) -> str:
     return f"batch BETWEEN {numbers[0]} AND {numbers[-1]} AND batch IN ({among})"
 
 
-def _stored(tables: Transaction, trace_ids: list[str], in_batches: str) -> Stored:
+def _stored(tables: Transaction, trace_ids: list[str], in_batches: str) -> StoredRecords:
     where = f"WHERE {in_batches} AND trace_id {ANY_OF}"
     spans = f"SELECT {', '.join(SPAN_COLUMNS)}, batch FROM internal.spans {where}"
     logs = f"SELECT {', '.join(LOG_COLUMNS)} FROM internal.logs {where} ORDER BY batch, seq"
-    return Stored(tables.columns(spans, trace_ids), tables.columns(logs, trace_ids))
+    return StoredRecords(tables.columns(spans, trace_ids), tables.columns(logs, trace_ids))
 
 
-def _new_spans(tables: Transaction, spans: list[Span], places: Places) -> list[Span]:
+def _new_spans(tables: Transaction, spans: list[Span], places: BatchesByTrace) -> list[Span]:
     unseen = {(span.trace_id, span.span_id): span for span in spans}
     if unseen and places:
         query = (

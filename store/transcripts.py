@@ -1,5 +1,9 @@
-"""Transcripts with their grades, and trials."""
+"""The transcripts nearest in time to one, among those that tell of the same records.
 
+Transcripts with their grades, and trials.
+"""
+
+import re
 from collections import Counter
 from dataclasses import dataclass
 
@@ -12,8 +16,56 @@ from afterrun.model.transcript import Transcript
 from afterrun.model.trials import Trial
 from afterrun.store.database import ANY_OF, Database, Transaction
 from afterrun.store.grades import GradeStore
-from afterrun.store.nearby import load_all
-from afterrun.store.rows import DOCUMENT, Rows
+from afterrun.store.rows import DOCUMENT, TranscriptRows
+
+REACH = 20_000
+"""How many transcripts are searched: the same user's, and then the nearest in time."""
+_FOR_EACH_VALUE = 3
+_FOR_EACH_TOOL = 30
+_MOST_VALUES = 1000
+
+
+def nearby_ids(database: Database, source: str, values: list[str], tools: list[str]) -> list[str]:
+    """Chosen for each value and tool, so that a rare one is not crowded out."""
+    cores = {re.sub(r"^\W+|\W+$", "", v, flags=re.ASCII) for v in values[:_MOST_VALUES]} - {""}
+    literals = [re.sub(r"([!-/:-@[-^`{-~])", r"\\\1", core) for core in sorted(cores, key=len)]
+    pattern = rf"\b(?:{'|'.join(reversed(literals))})\b" if literals else r"\b\B"
+    query = "SELECT service, user_id, epoch_us(started_at) AS time FROM internal.transcripts"
+    if not (own := next(iter(database.rows(f"{query} WHERE id = ?", source)), None)):
+        return []
+    found = database.rows(
+        """
+        WITH near AS MATERIALIZED (
+            SELECT id, coalesce(user_id = $7, false) AS is_own,
+                abs(epoch_us(started_at) - $8::BIGINT) AS distance
+            FROM internal.transcripts
+            WHERE recorded AND id <> $5 AND service IS NOT DISTINCT FROM $6::VARCHAR
+            ORDER BY is_own DESC, distance LIMIT $9
+        ), calls AS MATERIALIZED (
+            SELECT transcript_id AS id, name, arguments, result
+            FROM internal.tool_calls WHERE transcript_id IN (SELECT id FROM near)
+        ), uses AS (
+            SELECT id, name, 'arguments' AS place,
+                unnest(regexp_extract_all(arguments, $1)) AS value, $2 AS wanted
+            FROM calls UNION
+            SELECT id, name, 'result', unnest(regexp_extract_all(result, $1)), $2 FROM calls UNION
+            SELECT id, name, '', '', $3 FROM calls WHERE list_contains($4::VARCHAR[], name)
+        )
+        SELECT DISTINCT id FROM uses JOIN near USING (id) QUALIFY wanted >= row_number() OVER (
+            PARTITION BY name, place, value, is_own ORDER BY distance, id)
+        """,
+        *(pattern, _FOR_EACH_VALUE, _FOR_EACH_TOOL, tools),
+        *(source, own["service"], own["user_id"], own["time"], REACH),
+    )
+    return sorted(row["id"] for row in found)
+
+
+def load_transcripts(database: Database, ids: list[str]) -> list[Transcript]:
+    """In this order. Given the ids, and not a query for them, a lake reads only their files."""
+    found = database.rows(f"SELECT id, document FROM internal.transcripts WHERE id {ANY_OF}", ids)
+    documents = {row["id"]: row["document"] for row in found}
+    return [DOCUMENT.validate_json(documents[one]) for one in ids if one in documents]
+
 
 HISTORY_TURNS = 50
 """How many of a conversation's earlier traces make up a turn's history."""
@@ -36,13 +88,13 @@ class TranscriptStore:
         self._database = database
         self._grades = grades
 
-    def save(self, made: list[Rows], obsolete: list[str]) -> None:
+    def save(self, made: list[TranscriptRows], obsolete: list[str]) -> None:
         """Replaces what was stored under the same ids, and removes the obsolete ones."""
         with self._database.writing() as tables:
             _delete(tables, obsolete, "grades", "past_grades", "judge_queue")
             self._replace(tables, made)
 
-    def add_lone(self, made: list[Rows]) -> list[str]:
+    def add_lone(self, made: list[TranscriptRows]) -> list[str]:
         """For transcripts that were never stored. Takes those that are their session's only turn,
         and gives their ids."""
         turns = Counter(item.transcript["session_id"] for item in made)
@@ -73,7 +125,7 @@ class TranscriptStore:
             for trial in trials
         ]
         made = [
-            Rows.of(Graded(trial.transcript, trial.grades), False, [row])
+            TranscriptRows.of(Graded(trial.transcript, trial.grades), False, [row])
             for trial, row in zip(trials, trial_rows, strict=True)
         ]
         with self._database.writing() as tables:
@@ -128,7 +180,7 @@ class TranscriptStore:
             HISTORY_TURNS,
             [turn.user_id for turn in turns],
         )
-        return load_all(self._database, [row["id"] for row in found])
+        return load_transcripts(self._database, [row["id"] for row in found])
 
     def resolve(self, prefix: str) -> str:
         """The one id that starts this way."""
@@ -186,7 +238,7 @@ class TranscriptStore:
             service,
             limit,
         )
-        return load_all(self._database, [row["id"] for row in found])
+        return load_transcripts(self._database, [row["id"] for row in found])
 
     def tools_by_service(self) -> list[tuple[str | None, list[str]]]:
         found = self._database.rows(
@@ -208,11 +260,11 @@ class TranscriptStore:
         )
         return {row["verdict"]: row["count"] for row in found}
 
-    def _replace(self, tables: Transaction, made: list[Rows]) -> None:
+    def _replace(self, tables: Transaction, made: list[TranscriptRows]) -> None:
         # DELETE and INSERT rather than UPDATE, beside which a long query makes checkpoints fail.
         self._insert(tables, made, _delete(tables, [item.transcript["id"] for item in made]))
 
-    def _insert(self, tables: Transaction, made: list[Rows], were_stored: bool) -> None:
+    def _insert(self, tables: Transaction, made: list[TranscriptRows], were_stored: bool) -> None:
         tables.insert("transcripts", [item.transcript for item in made])
         tables.insert("trials", [row for item in made for row in item.trials])
         tables.insert("messages", [row for item in made for row in item.messages])

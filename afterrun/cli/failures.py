@@ -10,7 +10,7 @@ from afterrun.model.endings import OUTAGE
 from afterrun.model.words import counted, one_line, short_id
 
 if TYPE_CHECKING:
-    from afterrun.store.failures import FailureGroup
+    from afterrun.store.search import FailureGroup
 
 _GROUPS_SHOWN = 20
 _OUTAGES = (

@@ -11,7 +11,7 @@ from afterrun.model.grading import Grade
 from afterrun.model.words import counted, one_line, percent, short_id
 from afterrun.replay.trials.ci_files import HEADLINES, cost_of, left_out_of, with_interval
 from afterrun.replay.trials.report import RunReport, SuiteReport, TaskAtK, TaskReport
-from afterrun.store.runs import RunLine
+from afterrun.store.runs import RunListing
 
 _STYLES = {"holds": "bold green", "failed": "bold red", "undecided": "bold yellow"}
 _KS_SHOWN = 10
@@ -37,7 +37,7 @@ def print_run(report: RunReport) -> None:
         say(styled(HEADLINES[report.gate], _STYLES[report.gate]), f" {report.reason}".rstrip())
 
 
-def print_runs(lines: list[RunLine]) -> None:
+def print_runs(lines: list[RunListing]) -> None:
     if not lines:
         say("No runs yet. Start one with `afterrun run`.")
         return

@@ -34,11 +34,11 @@ def trend(grader: str | None, by: str, days: int | None, service: str | None, fo
     """Draw live pass rates with their 95% intervals, and name what changed when they did."""
     from afterrun.client import connect
     from afterrun.project.settings import Project
-    from afterrun.store.trends import COLUMNS, PERIODS, Slice
+    from afterrun.store.summaries import COLUMNS, PERIODS, TrendQuery
 
     by = by.lower() if by.lower() in PERIODS + COLUMNS else by
     with connect(Project.find()) as store:
-        trends = store.trends(Slice(by, days or _DEFAULT_DAYS.get(by, 30), service, grader))
+        trends = store.trends(TrendQuery(by, days or _DEFAULT_DAYS.get(by, 30), service, grader))
     if form == "json":
         print_json(trends)
     elif not trends:

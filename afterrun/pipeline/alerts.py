@@ -13,10 +13,10 @@ from afterrun.model.feedback import is_label
 from afterrun.pipeline.outgoing import post
 from afterrun.project.settings import Alerts
 from afterrun.stats.drops import HOUR, HOURS_NEEDED, Hours, Incident, watch
-from afterrun.store import trends
+from afterrun.store import summaries
 from afterrun.store.database import Database, Row
-from afterrun.store.marks import read_mark, write_mark
-from afterrun.store.trends import shifts_between
+from afterrun.store.metadata import read_metadata, write_metadata
+from afterrun.store.summaries import shifts_between
 
 WEBHOOK = "AFTERRUN_WEBHOOK"
 _EXAMPLES = 3
@@ -36,12 +36,12 @@ def check_for_drops(database: Database, settings: Alerts, server_url: str, now: 
     """Raises NotDelivered. The message is kept, and sent at the next check."""
     if not (webhook := os.environ.get(WEBHOOK, "").strip() or settings.webhook):
         return
-    stored = read_mark(database, _MARK) or {}
+    stored = read_metadata(database, _MARK) or {}
     state, link = (
         _STATE.validate_python(stored),
         settings.link or f"{server_url}/transcripts/{{id}}",
     )
-    for series in trends.hourly(database, datetime.fromtimestamp(now, UTC), HOURS_NEEDED):
+    for series in summaries.hourly_counts(database, datetime.fromtimestamp(now, UTC), HOURS_NEEDED):
         if is_label(series["grader"]):  # they are no sample of traffic
             continue
         key = json.dumps([series["service"], series["grader"]])
@@ -55,7 +55,7 @@ def check_for_drops(database: Database, settings: Alerts, server_url: str, now: 
 
     def save() -> None:
         if (plain := _STATE.dump_python(state, mode="json")) != stored:
-            write_mark(database, _MARK, plain)
+            write_metadata(database, _MARK, plain)
 
     save()
     for watched in state.values():
@@ -77,7 +77,9 @@ def _message(database: Database, series: Row, incident: Incident, link: str) -> 
     """Only names, figures and ids: a grade's reason quotes the customer."""
     service, grader = series["service"], series["grader"]
     now, window = datetime.fromtimestamp(incident.opened_at, UTC), timedelta(hours=incident.hours)
-    shifts = shifts_between(*trends.makeup_around_drop(database, service, grader, now, window))
+    shifts = shifts_between(
+        *summaries.harness_counts_around_drop(database, service, grader, now, window)
+    )
     where = f" in {_code(service)}" if service else ""
     lines = [
         f"Afterrun: {_code(grader)} ({series['layer']}){where} passed {incident.rate:.0%} of "
@@ -86,7 +88,7 @@ def _message(database: Database, series: Row, incident: Incident, link: str) -> 
     ]
     if shifts:
         lines.append(f"Also changed: {', '.join(_code(str(shift)) for shift in shifts[:8])}.")
-    failures = trends.latest_failures(database, service, grader, _EXAMPLES)
+    failures = summaries.latest_failures(database, service, grader, _EXAMPLES)
     links = [link.replace("{id}", quote(one, safe="")) for one in failures]
     lines.append(
         "Failures: " + " ".join(f"<{_escaped(url)}|{n}>" for n, url in enumerate(links, 1))

@@ -16,7 +16,7 @@ from afterrun.pipeline.outgoing import NotDelivered, post
 from afterrun.project.settings import Forwarding
 from afterrun.store.database import Database, Row
 from afterrun.store.grades import GradeStore
-from afterrun.store.marks import read_mark, write_mark
+from afterrun.store.metadata import read_metadata, write_metadata
 
 HEADERS = "AFTERRUN_GRADES_HEADERS"
 _AT_ONCE = 500
@@ -36,8 +36,8 @@ class Forwarder:
         if not settings.endpoint:
             self._idle_since = time.time_ns()
             return False
-        if (sent := read_mark(self._database, _MARK)) is None:  # earlier grades stay here
-            write_mark(self._database, _MARK, sent := self._idle_since)
+        if (sent := read_metadata(self._database, _MARK)) is None:  # earlier grades stay here
+            write_metadata(self._database, _MARK, sent := self._idle_since)
         if not (grades := self._grades.since(sent, _AT_ONCE)):
             return False
         url = settings.endpoint.rstrip("/").removesuffix("/v1/logs") + "/v1/logs"
@@ -49,7 +49,7 @@ class Forwarder:
             if problem.status not in (400, 413):  # these would be refused for ever
                 raise
             log.warning("%s grades were not sent on, because %s", len(grades), problem)
-        write_mark(self._database, _MARK, grades[-1]["graded_ns"])
+        write_metadata(self._database, _MARK, grades[-1]["graded_ns"])
         return len(grades) == _AT_ONCE
 
 

@@ -11,7 +11,7 @@ from afterrun.errors import cause_of
 from afterrun.model.spans import Batch
 from afterrun.pipeline.live_setup import LiveSetup
 from afterrun.store.database import STORAGE_FAULTS, Database
-from afterrun.store.marks import drop_mark, write_mark
+from afterrun.store.metadata import delete_metadata, write_metadata
 
 _MB = 2**20
 _DEFAULT_MIN_FREE = 256 * _MB
@@ -73,5 +73,5 @@ class StorageHealth:
         write is as large as the batch that failed, since a smaller one may still fit."""
         if self._fault and not self.lack_of_room():
             with suppress(*STORAGE_FAULTS), self.noting_faults():
-                write_mark(self._database, _PROBE, os.urandom(self._probe_size // 2).hex())
-                drop_mark(self._database, _PROBE)
+                write_metadata(self._database, _PROBE, os.urandom(self._probe_size // 2).hex())
+                delete_metadata(self._database, _PROBE)

@@ -24,8 +24,7 @@ from afterrun.project.yaml_files import YamlFile
 from afterrun.replay.environment.live import live_episode
 from afterrun.replay.simulators.records.rules import Rules
 from afterrun.replay.simulators.records.rules_file import rules_version
-from afterrun.store.rows import Rows
-from afterrun.store.span_rows import Stored
+from afterrun.store.rows import StoredRecords, TranscriptRows
 
 WARM_UP = "--warm-up"
 _LOAD_SECONDS = 120
@@ -91,7 +90,7 @@ class _Work:
         assert self._latest
         return self._grade(next(one for one in self._graders if one.name == name), self._latest)
 
-    def make(self, stored: Stored) -> tuple[list[Rows], list[str]]:
+    def make(self, stored: StoredRecords) -> tuple[list[TranscriptRows], list[str]]:
         """It leaves out a trace that is not whole, carries feedback or cannot be read."""
         transcripts, empty = [], []
         for trace_id, trace in stored.traces().items():
@@ -103,7 +102,7 @@ class _Work:
                         empty.append(trace_id)
         with self._deadline.lifted_after():
             graded = [(self._graded(transcript), result) for transcript, result in transcripts]
-        return [Rows.of_recorded(*pair) for pair in graded], empty
+        return [TranscriptRows.of_recorded(*pair) for pair in graded], empty
 
     def _graded(self, transcript: Transcript) -> Graded:
         in_code, judges = chosen_for(transcript, self._graders)

@@ -19,11 +19,10 @@ from afterrun.model.grading import Grade
 from afterrun.model.transcript import Transcript
 from afterrun.pipeline.live_setup import LiveSetup
 from afterrun.project.settings import Config, JudgeSettings
-from afterrun.store import nearby
+from afterrun.store import transcripts as nearby
 from afterrun.store.database import Database
-from afterrun.store.grades import GradeStore
-from afterrun.store.judge_queue import Finished, Job, JudgeQueue, Spending
-from afterrun.store.marks import read_mark, write_mark
+from afterrun.store.grades import FinishedJob, GradeStore, JudgeJob, JudgeQueue, Spending
+from afterrun.store.metadata import read_metadata, write_metadata
 
 MOST_ATTEMPTS = 10
 _ROUNDS_A_BATCH = 4
@@ -34,7 +33,7 @@ _TROUBLES = "judge troubles"
 
 @dataclass
 class Ask:
-    job: Job
+    job: JudgeJob
     transcript: Transcript
     grader: Grader
     question: Question
@@ -103,7 +102,7 @@ class Desk:
         if not (jobs := self._due(batch.settings.concurrency * _ROUNDS_A_BATCH, resting)):
             return batch
         ids = list({job.transcript_id for job in jobs})
-        transcripts = {one.id: one for one in nearby.load_all(self._database, ids)}
+        transcripts = {one.id: one for one in nearby.load_transcripts(self._database, ids)}
         graders = {grader.name: grader for grader in setup.graders}
         finished, dropped, asks = [], [], []
         for job in jobs:
@@ -116,12 +115,12 @@ class Desk:
                 asks.append(Ask(job, transcript, grader, question, _cost(question, setup.config)))
             except Unknown as missing:
                 grade = grader.signed(Grade("unknown", str(missing)))
-                finished.append(Finished(job, transcript, grade))
+                finished.append(FinishedJob(job, transcript, grade))
         known = self._queue.answers([digest(ask.question) for ask in asks])
         unasked: dict[str, Ask] = {}
         for ask in asks:
             if answer := known.get(key := digest(ask.question)):
-                finished.append(Finished(ask.job, ask.transcript, ask.grader.signed(answer)))
+                finished.append(FinishedJob(ask.job, ask.transcript, ask.grader.signed(answer)))
             else:
                 unasked.setdefault(key, ask)  # a twin waits, and then finds the answer
         batch.asks = self._affordable(list(unasked.values()), batch, setup.config)
@@ -159,7 +158,7 @@ class Desk:
                     grade = Grade("error", f"after {ask.job.attempts + 1} tries, {ask.problem}")
             if grade:
                 key = None if grade.verdict == "error" else digest(ask.question)
-                finished.append(Finished(ask.job, ask.transcript, ask.grader.signed(grade), key))
+                finished.append(FinishedJob(ask.job, ask.transcript, ask.grader.signed(grade), key))
         self._queue.update(finished, failed, [], refund, batch.day)
         for model, problem in batch.problems().items():
             if problem is None or isinstance(problem, Misconfigured):
@@ -167,7 +166,7 @@ class Desk:
             else:
                 self._note(model, str(problem), time.time() + (problem.retry_after or 0))
 
-    def _due(self, limit: int, resting: Set[str]) -> list[Job]:
+    def _due(self, limit: int, resting: Set[str]) -> list[JudgeJob]:
         """So many for each model, so that one that is held up keeps no other waiting."""
         if not (jobs := self._queue.next(limit)):
             return []
@@ -206,7 +205,7 @@ class Desk:
 
     def _troubles(self) -> dict[str, _Trouble]:
         """By the judge's name, which is all that the queue knows of it."""
-        stored = read_mark(self._database, _TROUBLES) or {}
+        stored = read_metadata(self._database, _TROUBLES) or {}
         return {name: _Trouble(*trouble) for name, trouble in stored.items()}
 
     def _note(self, model: str, problem: str | None, resume_at: float | None = None) -> None:
@@ -216,7 +215,7 @@ class Desk:
             trouble = _Trouble(model, self._setup.redactor().value(problem), resume_at)
             after |= {name: trouble for name in models if models[name] == model}
         if after != before:
-            write_mark(self._database, _TROUBLES, after)
+            write_metadata(self._database, _TROUBLES, after)
 
 
 def _wait_for(problem: Unavailable | None) -> float:

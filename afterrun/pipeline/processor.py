@@ -15,8 +15,8 @@ from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript
 from afterrun.model.trials import TrialResult
 from afterrun.pipeline.live_setup import Setup
-from afterrun.store.rows import Rows
-from afterrun.store.spans import Places, SpanStore
+from afterrun.store.rows import TranscriptRows
+from afterrun.store.spans import BatchesByTrace, SpanStore
 
 log = logging.getLogger(__name__)
 
@@ -49,10 +49,10 @@ class Maker(Protocol):
     def at_once(self) -> int:
         """How many traces to give it."""
 
-    def read(self, places: Places, owners: dict[str, str], setup: Setup) -> list[Reading]:
+    def read(self, places: BatchesByTrace, owners: dict[str, str], setup: Setup) -> list[Reading]:
         """`owners` has the trace of each group of loose log records."""
 
-    def grade(self, drafts: list[Draft], setup: Setup) -> list[Rows]: ...
+    def grade(self, drafts: list[Draft], setup: Setup) -> list[TranscriptRows]: ...
 
 
 @dataclass
@@ -60,20 +60,20 @@ class LocalMaker:
     spans: SpanStore
     at_once: int
 
-    def read(self, places: Places, owners: dict[str, str], setup: Setup) -> list[Reading]:
+    def read(self, places: BatchesByTrace, owners: dict[str, str], setup: Setup) -> list[Reading]:
         traces = self.spans.load(places)
         for loose, owner in owners.items():
             if loose in traces:
                 traces.setdefault(owner, Batch()).extend(traces.pop(loose))
         return [_reading(trace_id, trace, setup) for trace_id, trace in traces.items()]
 
-    def grade(self, drafts: list[Draft], setup: Setup) -> list[Rows]:
+    def grade(self, drafts: list[Draft], setup: Setup) -> list[TranscriptRows]:
         return [graded_rows(draft, setup) for draft in drafts]
 
 
-def graded_rows(draft: Draft, setup: Setup) -> Rows:
+def graded_rows(draft: Draft, setup: Setup) -> TranscriptRows:
     graded = Graded(draft.transcript, []) if draft.is_waiting else setup.grade(draft.transcript)
-    return Rows.of_recorded(graded, draft.result)
+    return TranscriptRows.of_recorded(graded, draft.result)
 
 
 def unreadable(trace_id: str, service: str | None, error: Exception) -> Transcript:

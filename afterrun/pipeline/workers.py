@@ -18,8 +18,7 @@ from afterrun.model.grading import Grade
 from afterrun.model.transcript import Transcript
 from afterrun.pipeline import inside_worker
 from afterrun.pipeline.inside_worker import Snapshot
-from afterrun.store.rows import Rows
-from afterrun.store.span_rows import Stored
+from afterrun.store.rows import StoredRecords, TranscriptRows
 
 STRIKES = 3
 PAUSE_SECONDS = 300
@@ -114,13 +113,13 @@ class Workers:
         enough = _WORTH_ASKING if self._are_started else WORTH_STARTING
         return records >= enough and time.monotonic() >= self._careful_until
 
-    def make(self, stored: Stored) -> tuple[list[Rows], list[str]]:
+    def make(self, stored: StoredRecords) -> tuple[list[TranscriptRows], list[str]]:
         """Gives what could be made of the traces, and the ids of those that make no transcript."""
         self.start_all()
         with self._borrowed() as worker:
             if time.monotonic() >= self._careful_until:
                 try:
-                    made: tuple[list[Rows], list[str]] = worker.ask("make", stored)
+                    made: tuple[list[TranscriptRows], list[str]] = worker.ask("make", stored)
                     return made
                 except _LOST:
                     self._careful_until = time.monotonic() + PAUSE_SECONDS

@@ -17,10 +17,9 @@ from afterrun.pipeline.memory import collect_garbage_rarely
 from afterrun.pipeline.processor import Draft, LocalMaker, Reading
 from afterrun.project.settings import Project
 from afterrun.scale.joining import RETRIES, Luggage, join, leave, results
-from afterrun.store.lake.database import LakeDatabase
-from afterrun.store.lake.spans import LakeSpans
-from afterrun.store.rows import Rows
-from afterrun.store.spans import Places
+from afterrun.store.lake.database import LakeDatabase, LakeSpans
+from afterrun.store.rows import TranscriptRows
+from afterrun.store.spans import BatchesByTrace
 
 _TRACES_A_CPU, _MOST_AT_ONCE = 2500, 20_000
 _SMALLEST_TASK, _LARGEST_TASK = 50, 1000
@@ -46,8 +45,8 @@ class ClusterMaker:
     def at_once(self) -> int:
         return min(_TRACES_A_CPU * self._cpus, _MOST_AT_ONCE)
 
-    def read(self, places: Places, owners: dict[str, str], setup: Setup) -> list[Reading]:
-        traces: dict[str, Places] = defaultdict(dict)
+    def read(self, places: BatchesByTrace, owners: dict[str, str], setup: Setup) -> list[Reading]:
+        traces: dict[str, BatchesByTrace] = defaultdict(dict)
         for trace_id, batches in places.items():
             traces[owners.get(trace_id, trace_id)][trace_id] = batches
         # Traces that came together are in the same files.
@@ -56,7 +55,7 @@ class ClusterMaker:
         tasks = [(own, {one: owners[one] for one in owners if one in own}) for own in shares]
         return self._run(_read, tasks, setup)
 
-    def grade(self, drafts: list[Draft], setup: Setup) -> list[Rows]:
+    def grade(self, drafts: list[Draft], setup: Setup) -> list[TranscriptRows]:
         return self._run(_grade, [(some,) for some in self._shares(drafts)], setup)
 
     def close(self) -> None:
@@ -82,12 +81,14 @@ class ClusterMaker:
         return list(chain.from_iterable(results(jobs, self._stop)))
 
 
-def _read(luggage: Luggage, lake: str, places: Places, owners: dict[str, str]) -> list[Reading]:
+def _read(
+    luggage: Luggage, lake: str, places: BatchesByTrace, owners: dict[str, str]
+) -> list[Reading]:
     maker, setup = _unpacked(luggage, lake)
     return maker.read(places, owners, setup)
 
 
-def _grade(luggage: Luggage, lake: str, drafts: list[Draft]) -> list[Rows]:
+def _grade(luggage: Luggage, lake: str, drafts: list[Draft]) -> list[TranscriptRows]:
     maker, setup = _unpacked(luggage, lake)
     return maker.grade(drafts, setup)
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from afterrun.store import sign_outs
+from afterrun.store import metadata
 from afterrun.store.database import Database, StorageFault
 
 TICKET_SECONDS = 14 * 86400
@@ -33,7 +33,7 @@ class Tickets:
         return bool(
             found
             and found[0] not in self._unsaved
-            and not sign_outs.has_ended(self._database, *found)
+            and not metadata.is_signed_out(self._database, *found)
         )
 
     def end(self, ticket: str) -> None:
@@ -48,7 +48,7 @@ class Tickets:
 
     def _save(self) -> None:
         for name, expires_at in self._unsaved.copy().items():
-            sign_outs.end(self._database, name, expires_at)
+            metadata.record_sign_out(self._database, name, expires_at)
             self._unsaved.pop(name, None)
 
     def _read(self, ticket: str) -> tuple[str, float] | None:

@@ -15,9 +15,9 @@ from afterrun.stats.agreement import (
 )
 from afterrun.stats.changes import differ
 from afterrun.stats.rates import Estimate, wilson
-from afterrun.store import labels, trends
+from afterrun.store import labels, summaries
 from afterrun.store.database import Database
-from afterrun.store.labels import Pair
+from afterrun.store.labels import LabelledGrade
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Calibration(Agreement):
     lopsided: bool
     """The grader passes another share of the labelled transcripts than of live ones."""
     live_pass_rate: Estimate | None
-    disagreements: list[Pair]
+    disagreements: list[LabelledGrade]
 
 
 def calibrate(
@@ -44,7 +44,7 @@ def calibrate(
     if against:
         version_of(database, against)
     for name in [against] if against else [label_name(grader), LABEL]:
-        if pairs := labels.pairs(database, grader, version, name):
+        if pairs := labels.labelled_grades(database, grader, version, name):
             break
     else:
         raise AfterrunError(
@@ -80,24 +80,26 @@ def next_to_label(database: Database, grader: str | None, count: int) -> list[st
     name, seen, version = label_name(grader), Confusion(), None
     if grader:
         version = version_of(database, grader)
-        seen = _confusion(labels.pairs(database, grader, version, name))
+        seen = _confusion(labels.labelled_grades(database, grader, version, name))
     left, chosen = labels.unlabelled(database, grader, version, name, count), []
     for verdict in verdicts_to_label(seen, count):
         if among := left[verdict] or left["pass"] or left["fail"]:
             chosen.append(among.pop(0))
-    labels.note_offers(database, name, chosen)
+    labels.record_offers(database, name, chosen)
     # In any other order, their places would give the grader's verdicts away.
     return sorted(chosen, key=lambda one: hashlib.sha256(one.encode()).digest())
 
 
 def version_of(database: Database, grader: str) -> str:
     if (version := labels.current_version(database, grader)) is None:
-        hint = suggest(grader, trends.names(database, "grader")) or "See `afterrun status`."
+        hint = (
+            suggest(grader, summaries.known_names(database, "grader")) or "See `afterrun status`."
+        )
         raise AfterrunError(f"nothing has a grade from {grader}. {hint}")
     return version
 
 
-def _confusion(pairs: list[Pair]) -> Confusion:
+def _confusion(pairs: list[LabelledGrade]) -> Confusion:
     counts = Counter((pair.verdict, pair.label) for pair in pairs)
     return Confusion(
         *(counts[ours, theirs] for ours in ("pass", "fail") for theirs in ("pass", "fail"))

@@ -10,10 +10,8 @@ from afterrun.service.forgetting import Holdings
 from afterrun.service.keys import adopt_key
 from afterrun.service.operations import Service
 from afterrun.service.status import Status
-from afterrun.store import erasure
-from afterrun.store.backups import add_key
-from afterrun.store.file import FileDatabase
-from afterrun.store.file_spans import FileSpans
+from afterrun.store import retention
+from afterrun.store.file import FileDatabase, FileSpans, add_backup_key
 
 REPLACED = "replaced-"
 """The start of the name of a folder with a store that `restore` set aside."""
@@ -44,7 +42,7 @@ class FileService(Service):
 
     def start_backup(self) -> tuple[str, int]:
         copy = self.database.copy()
-        add_key(copy, self.key())
+        add_backup_key(copy, self.key())
         return copy.name, copy.stat().st_size
 
     def backup_piece(self, name: str, offset: int) -> str:
@@ -62,8 +60,8 @@ class FileService(Service):
         ids = sorted(found.ids)
         if not dry_run and (ids or found.log_digests or self.database.needs_purging):
             with self.database.purging():
-                erasure.erase(self.database, ids, sorted(found.log_digests))
-                erasure.erase_owners(self.database, ids)
+                retention.erase(self.database, ids, sorted(found.log_digests))
+                retention.erase_owners(self.database, ids)
         return ids
 
     def _mark_progress(self) -> None:

@@ -8,7 +8,7 @@ from afterrun.collector import labels
 from afterrun.collector.assembly import assemble
 from afterrun.errors import AfterrunError
 from afterrun.model.values import decoded
-from afterrun.store import erasure
+from afterrun.store import retention
 from afterrun.store.database import Database
 from afterrun.store.spans import SpanStore
 
@@ -57,13 +57,13 @@ def find_holdings(
         found.ids.update(named)
         found.absent.update(named)
     found.ids.update(spans.loose_log_owners(list(found.ids)))
-    found.ids.update(erasure.trials_made_from(database, list(found.ids)))
-    found.ids.update(erasure.carriers_of_feedback(database, list(found.ids)))
+    found.ids.update(retention.trials_made_from(database, list(found.ids)))
+    found.ids.update(retention.feedback_traces(database, list(found.ids)))
     return found
 
 
 def refuse_shared_session(database: Database, spellings: list[str]) -> None:
-    owners = erasure.transcripts_of(database, "session_id", spellings)
+    owners = retention.transcripts_of(database, "session_id", spellings)
     if (count := len({one.user_id for one in owners if one.user_id and one.recorded})) > 1:
         raise AfterrunError(
             f"{count:,} users share this session id, so nothing was deleted. Add --user for one "
@@ -73,7 +73,7 @@ def refuse_shared_session(database: Database, spellings: list[str]) -> None:
 
 def _sessions_not_graded(database: Database, spans: SpanStore, ids: set[str]) -> set[str]:
     """In a lake, a trace has no transcript to name its session until `grade` has run."""
-    graded = {one.id for one in erasure.transcripts_of(database, "id", list(ids))}
+    graded = {one.id for one in retention.transcripts_of(database, "id", list(ids))}
     sessions = set()
     for trace_id, trace in spans.load(spans.locate(list(ids - graded))).items():
         with suppress(Exception):  # one that cannot be read must still be forgotten
@@ -90,7 +90,7 @@ def _add(
     users: list[str] | None,
 ) -> None:
     """With `users`, what is another user's is left alone."""
-    owners = erasure.transcripts_of(database, f"{subject}_id", spellings)
+    owners = retention.transcripts_of(database, f"{subject}_id", spellings)
     others = _of_others(owners, users) if users else set()
     for one in owners:
         if one.id not in others:
@@ -100,7 +100,7 @@ def _add(
         elif one.recorded and not one.is_expired:
             found.others.add(one.id)
     # Traces with no model or tool call have no transcript, and may still hold the person's data.
-    for trace_id, digest, places in erasure.records_mentioning(database, spellings):
+    for trace_id, digest, places in retention.records_mentioning(database, spellings):
         user = labels.user_in(places)
         label = user if subject == "user" else labels.session_in(places)
         if trace_id in others or (users and user and user not in users):
@@ -109,7 +109,7 @@ def _add(
             (found.ids if trace_id else found.log_digests).add(trace_id or digest or "")
 
 
-def _of_others(owners: list[erasure.Owner], users: list[str]) -> set[str]:
+def _of_others(owners: list[retention.TranscriptOwner], users: list[str]) -> set[str]:
     """A turn that names nobody is another user's if only others are named in its conversation."""
     theirs = {(one.service, one.session_id) for one in owners if one.user_id in users}
     foreign = {(one.service, one.session_id) for one in owners if one.user_id} - theirs

@@ -15,9 +15,9 @@ from afterrun.service.label_file import Label
 from afterrun.service.trends import Trend, trends_of
 from afterrun.store import labels
 from afterrun.store.database import Database
-from afterrun.store.failures import FailureGroup, failure_groups
 from afterrun.store.grades import GradeStore
-from afterrun.store.trends import Slice
+from afterrun.store.search import FailureGroup, failure_groups
+from afterrun.store.summaries import TrendQuery
 
 
 @dataclass
@@ -43,7 +43,7 @@ class GradeOperations:
         """`tasks` names those that were made for each cause."""
         return failure_groups(self.database, limit, tasks or {}, service, since)
 
-    def trends(self, chosen: Slice) -> list[Trend]:
+    def trends(self, chosen: TrendQuery) -> list[Trend]:
         return trends_of(self.database, chosen)
 
     def judging(self, until_ns: int | None = None) -> JudgeStatus:
@@ -62,7 +62,7 @@ class GradeOperations:
 
     def label(self, given: list[Label]) -> Labelled:
         """Records those that are sound."""
-        ids = labels.starting_with(self.database, [label.transcript for label in given])
+        ids = labels.ids_starting_with(self.database, [label.transcript for label in given])
         graders = {name: self._grader_problem(name) for name in {one.grader for one in given}}
         by_target: dict[tuple[str, str], list[Label]] = {}
         problems, feedback, redact = [], [], self.setup.redactor().value

@@ -6,22 +6,22 @@ from pathlib import Path
 
 from afterrun.collector.sensitive import STAND_IN_START
 from afterrun.project.settings import Project, owner_only
-from afterrun.store.backups import drop_key, key_in
 from afterrun.store.database import Database
-from afterrun.store.marks import read_mark, write_mark
+from afterrun.store.file import drop_backup_key, read_backup_key
+from afterrun.store.metadata import read_metadata, write_metadata
 
 _MISSING = "restored without key"
 
 
 def adopt_key(project: Project, database: Database) -> None:
     """Moves the key out of a file that came from a backup, by `restore` or by hand."""
-    if not (key := key_in(database)):
+    if not (key := read_backup_key(database)):
         return
     path = project.data_dir / "key"
     if path.is_file() and (earlier := path.read_bytes().strip()) not in (key, b""):
         write_key(path.with_name(f"key-{_digest(earlier)[:8]}"), earlier)  # tasks may be under it
     write_key(path, key)
-    drop_key(database)
+    drop_backup_key(database)
 
 
 def write_key(path: Path, key: bytes) -> None:
@@ -40,12 +40,12 @@ def note_key_missing(database: Database, key_in_use: bytes) -> None:
         " WHERE contains(user_id, $1) OR contains(session_id, $1) LIMIT 1"
     )
     if database.rows(query, STAND_IN_START):
-        write_mark(database, _MISSING, _digest(key_in_use))
+        write_metadata(database, _MISSING, _digest(key_in_use))
 
 
 def may_lack_key(database: Database, key_in_use: bytes) -> bool:
     """It is false again once the user has put another key in place."""
-    return bool(read_mark(database, _MISSING) == _digest(key_in_use))
+    return bool(read_metadata(database, _MISSING) == _digest(key_in_use))
 
 
 def _digest(key: bytes) -> str:

@@ -14,10 +14,9 @@ from afterrun.project.yaml_files import shown
 from afterrun.service.forgetting import Holdings
 from afterrun.service.operations import Service
 from afterrun.service.status import Status
-from afterrun.store import erasure
-from afterrun.store.lake.database import LakeDatabase
-from afterrun.store.lake.spans import LakeSpans
-from afterrun.store.marks import drop_mark, read_mark, write_mark
+from afterrun.store import retention
+from afterrun.store.lake.database import LakeDatabase, LakeSpans
+from afterrun.store.metadata import delete_metadata, read_metadata, write_metadata
 from afterrun.store.spans import Arrival
 
 _OVERDUE_SECONDS = 120
@@ -64,7 +63,7 @@ class LakeService(Service):
     def expire(self, days: float, dry_run: bool = False, everything: bool = False) -> int:
         if not dry_run:
             cutoff = time.time() - max(days * 86400, _OVERDUE_SECONDS)
-            erasure.erase(self.database, self._spans.unlisted_traces(cutoff))
+            retention.erase(self.database, self._spans.unlisted_traces(cutoff))
         return super().expire(days, dry_run, everything)
 
     def start_backup(self) -> tuple[str, int]:
@@ -78,15 +77,15 @@ class LakeService(Service):
         So the ids are noted first, for a rerun to find."""
         lake = self.database
         mark = "forgetting " + hmac.digest(lake.key, request.encode(), "sha256").hex()
-        ids = sorted(found.ids.union(map(str, sequence(read_mark(lake, mark)))))
+        ids = sorted(found.ids.union(map(str, sequence(read_metadata(lake, mark)))))
         if not dry_run:
-            write_mark(lake, mark, [*ids])
+            write_metadata(lake, mark, [*ids])
             with lake.purging():
-                erasure.erase(lake, ids, sorted(found.log_digests))
-                erasure.erase_owners(lake, ids)
+                retention.erase(lake, ids, sorted(found.log_digests))
+                retention.erase_owners(lake, ids)
             with lake.purging():  # a grader may have stored one of them meanwhile
-                erasure.erase(lake, ids)
-                drop_mark(lake, mark)
+                retention.erase(lake, ids)
+                delete_metadata(lake, mark)
         return ids
 
     def _mark_progress(self) -> None:

@@ -39,9 +39,9 @@ from afterrun.service.keys import may_lack_key
 from afterrun.service.redacted_trials import redacted_trial
 from afterrun.service.run_operations import RunOperations
 from afterrun.service.status import RefusalLog, Status, describe_retention
-from afterrun.store import nearby, overview, runs, upgrades
+from afterrun.store import metadata, runs, summaries, transcripts
 from afterrun.store.database import Database
-from afterrun.store.retention import Results, Retention
+from afterrun.store.retention import ResultCounts, Retention
 from afterrun.store.spans import SpanStore
 from afterrun.store.transcripts import TranscriptStore, TrialRecord
 from afterrun.store.user_sql import run_query
@@ -111,10 +111,10 @@ class Service(GradeOperations, RunOperations, ABC):
 
     def upgrade_step(self) -> str | None:
         """What the user still has to do after the store was migrated."""
-        return _NEEDS_GRADING if upgrades.needs_grading(self.database) else None
+        return _NEEDS_GRADING if metadata.needs_grading(self.database) else None
 
     def note_all_graded(self) -> None:
-        upgrades.note_all_graded(self.database)
+        metadata.record_all_graded(self.database)
 
     def check_setup(self) -> list[str]:
         """The names of the live graders. Raises if the project's files are broken."""
@@ -159,10 +159,10 @@ class Service(GradeOperations, RunOperations, ABC):
         return self._transcripts.latest_using_each_tool(service, CONVERSATIONS_PER_TOOL)
 
     def nearby(self, source: str, values: list[str], tools: list[str]) -> list[str]:
-        return nearby.nearby_ids(self.database, source, values, tools)
+        return transcripts.nearby_ids(self.database, source, values, tools)
 
     def transcripts(self, ids: list[str]) -> list[Transcript]:
-        return nearby.load_all(self.database, ids)
+        return transcripts.load_transcripts(self.database, ids)
 
     def tools_by_service(self) -> list[tuple[str | None, list[str]]]:
         return self._transcripts.tools_by_service()
@@ -198,9 +198,9 @@ class Service(GradeOperations, RunOperations, ABC):
             graders=graders,
             problems=problems,
             waiting_traces=len(self._backlog),
-            services=overview.services(self.database),
-            refusals=overview.refusals(self.database),
-            undecided_grades=overview.undecided_grades(self.database),
+            services=summaries.services(self.database),
+            refusals=summaries.refusals(self.database),
+            undecided_grades=summaries.undecided_grades(self.database),
             judges=self.judging(),
             unseen_harnesses=runs.unseen_harnesses(self.database),
             retention=policy,
@@ -220,7 +220,7 @@ class Service(GradeOperations, RunOperations, ABC):
                 self.database, self._spans, subject, spellings, users, scope.origins
             )
 
-        if not dry_run and upgrades.needs_grading(self.database) and (others := find().others):
+        if not dry_run and metadata.needs_grading(self.database) and (others := find().others):
             # The first release copied a user's turns into the history of all in their session.
             self.finish(sorted(others), again=True)
         with self.pipeline.settling:
@@ -246,7 +246,7 @@ class Service(GradeOperations, RunOperations, ABC):
                 retention.leave_out_of_trends()
                 return count
 
-    def old_results(self, days: float, everything: bool) -> tuple[Results, Results]:
+    def old_results(self, days: float, everything: bool) -> tuple[ResultCounts, ResultCounts]:
         """Those that `expire` would delete, and those that it would keep."""
         return self._retention(days, everything).old_results()
 

@@ -5,13 +5,13 @@ from afterrun.model.runs import Run
 from afterrun.replay.trials.comparing import Comparison, compare
 from afterrun.store import runs
 from afterrun.store.database import Database
-from afterrun.store.runs import RunLine
+from afterrun.store.runs import RunListing
 
 
 class RunOperations:
     database: Database
 
-    def runs(self, limit: int) -> list[RunLine]:
+    def runs(self, limit: int) -> list[RunListing]:
         return runs.latest(self.database, limit)
 
     def run(self, name: str) -> Run:

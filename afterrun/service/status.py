@@ -7,10 +7,10 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from afterrun.pipeline.judge_scheduler import JudgeStatus
-from afterrun.store import overview
+from afterrun.store import summaries
 from afterrun.store.database import Database
-from afterrun.store.overview import Count, Refusal, ServiceOverview
 from afterrun.store.runs import UnseenHarness
+from afterrun.store.summaries import Count, Refusal, ServiceOverview
 
 _DISTINCT_REASONS = 50
 _RESULTS = ("labels", "trials")
@@ -57,4 +57,4 @@ class RefusalLog:
             counts, self._counts = self._counts, Counter()
         if counts:
             redacted = {redact(reason): count for reason, count in counts.items()}
-            overview.note_refusals(self._database, redacted, time.time())
+            summaries.record_refusals(self._database, redacted, time.time())

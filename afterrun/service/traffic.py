@@ -6,16 +6,15 @@ from datetime import datetime, timedelta
 from afterrun.errors import AfterrunError
 from afterrun.service.operations import Service
 from afterrun.service.trends import Trend
-from afterrun.store import traffic
-from afterrun.store.traffic import Extent, Release, Volume
-from afterrun.store.trends import Shift, Slice
+from afterrun.store import summaries
+from afterrun.store.summaries import Release, Shift, TrafficExtent, TrendQuery, Volume
 
 PERIOD_OF_DAYS = {1: "hour", 7: "day", 30: "day", 90: "day", 365: "week"}
 
 
 @dataclass
 class Traffic:
-    extent: Extent
+    extent: TrafficExtent
     days: int
     """Back from the latest transcript."""
     period: str
@@ -31,25 +30,25 @@ class Traffic:
 
 def traffic_of(store: Service, service: str | None, days: int | None) -> Traffic:
     """With no `days`, a new project is shown by the hour."""
-    extent = traffic.extent(store.database, service)
+    extent = summaries.extent(store.database, service)
     age = extent.latest - extent.first if extent.first and extent.latest else timedelta()
     days = days or (1 if age < timedelta(1) else 30)
     if days not in PERIOD_OF_DAYS:
         raise AfterrunError(f"days is one of {', '.join(map(str, PERIOD_OF_DAYS))}. Choose one.")
     period, since = PERIOD_OF_DAYS[days], extent.latest and extent.latest - timedelta(days)
-    releases = traffic.releases(store.database, service, since)
-    volumes = traffic.volumes(store.database, service, since, period)
+    releases = summaries.releases(store.database, service, since)
+    volumes = summaries.volumes(store.database, service, since, period)
     untimed = sum(volume.transcripts for volume in volumes if not volume.start)
-    trends = _trends(store, Slice(period, days, service)) if since else []
+    trends = _trends(store, TrendQuery(period, days, service)) if since else []
     return Traffic(
         *(extent, days, period, since, volumes, untimed, trends),
         # Any split but one by time or by service would do.
-        _trends(store, Slice("model", days, service)) if untimed else trends,
+        _trends(store, TrendQuery("model", days, service)) if untimed else trends,
         [(release, _shifts(release)) for release in releases],
     )
 
 
-def _trends(store: Service, chosen: Slice) -> list[Trend]:
+def _trends(store: Service, chosen: TrendQuery) -> list[Trend]:
     try:
         return store.trends(chosen)
     except AfterrunError:  # nothing of this service is graded yet

@@ -6,9 +6,9 @@ from itertools import groupby, pairwise
 from afterrun.errors import AfterrunError, suggest
 from afterrun.stats.changes import Count, change_points, differ, total
 from afterrun.stats.rates import wilson
-from afterrun.store import trends
+from afterrun.store import summaries
 from afterrun.store.database import Database
-from afterrun.store.trends import COLUMNS, PERIODS, Shift, Slice, Tally, shifts_between
+from afterrun.store.summaries import COLUMNS, PERIODS, Shift, Tally, TrendQuery, shifts_between
 
 MOST_GROUPS = 50
 MOST_PERIODS = 1000
@@ -51,15 +51,15 @@ class Trend:
     groups_left_out: int = 0
 
 
-def trends_of(database: Database, chosen: Slice) -> list[Trend]:
+def trends_of(database: Database, chosen: TrendQuery) -> list[Trend]:
     if chosen.days * {"hour": 24, "day": 1, "week": 1 / 7}.get(chosen.by, 0) > MOST_PERIODS:
         raise AfterrunError(f"that is over {MOST_PERIODS:,} periods. Lower --days, or widen --by.")
-    tallies = trends.tallies(database, chosen)
+    tallies = summaries.tallies(database, chosen)
     for what, name in (("grader", chosen.grader), ("service", chosen.service)):
-        if name and not tallies and name not in (known := trends.names(database, what)):
+        if name and not tallies and name not in (known := summaries.known_names(database, what)):
             raise AfterrunError(f"no live grade is of the {what} {name}. {suggest(name, known)}")
     if tallies and chosen.by not in COLUMNS and all(tally.key is None for tally in tallies):
-        known = [*PERIODS, *COLUMNS, *trends.names(database, "attribute")]
+        known = [*PERIODS, *COLUMNS, *summaries.known_names(database, "attribute")]
         raise AfterrunError(
             f"no transcript has the attribute {chosen.by}. {suggest(chosen.by, known)}"
         )
@@ -67,7 +67,7 @@ def trends_of(database: Database, chosen: Slice) -> list[Trend]:
     return [_trend(database, chosen, list(own)) for _, own in series]
 
 
-def _trend(database: Database, chosen: Slice, tallies: list[Tally]) -> Trend:
+def _trend(database: Database, chosen: TrendQuery, tallies: list[Tally]) -> Trend:
     first, left_out = tallies[0], 0
     if chosen.by not in PERIODS:
         left_out = max(0, len(tallies) - MOST_GROUPS)
@@ -80,7 +80,9 @@ def _trend(database: Database, chosen: Slice, tallies: list[Tally]) -> Trend:
     changes = []
     for before, after in (_levels if chosen.by in PERIODS else _outliers)(decided):
         near = before[-_NEIGHBOURS:], after[:_NEIGHBOURS]
-        shifts = shifts_between(*(trends.makeup_of(database, chosen, side) for side in near))
+        shifts = shifts_between(
+            *(summaries.harness_counts(database, chosen, side) for side in near)
+        )
         rates = [passed / graded for passed, graded in map(_total, (before, after))]
         changes.append(
             Change(after[0].key, after[0].version, before[-1].key, rates[0], rates[1], shifts)

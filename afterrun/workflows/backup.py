@@ -17,11 +17,15 @@ from afterrun.project.yaml_files import shown
 from afterrun.server.tickets import TICKET_SECONDS
 from afterrun.service import keys
 from afterrun.service.file_service import REPLACED
-from afterrun.store.backups import add_key, copy_checked, holds_data, key_in
-from afterrun.store.file import FileDatabase
-from afterrun.store.overview import row_counts
-from afterrun.store.sign_outs import end
-from afterrun.store.upgrades import needs_grading
+from afterrun.store.file import (
+    FileDatabase,
+    add_backup_key,
+    copy_backup,
+    holds_data,
+    read_backup_key,
+)
+from afterrun.store.metadata import needs_grading, record_sign_out
+from afterrun.store.summaries import row_counts
 from afterrun.workflows.common import Progress
 
 
@@ -112,20 +116,20 @@ def _key_from(path: Path) -> bytes:
 
 
 def _prepare(project: Project, backup: Path, copy: Path, key: bytes | None) -> Restored:
-    copy_checked(backup, copy)
+    copy_backup(backup, copy)
     with closing(FileDatabase(copy)) as database:
-        own_key = key_in(database)
+        own_key = read_backup_key(database)
         if own_key and key not in (None, own_key):
             raise AfterrunError(f"{backup} holds its own key, which is another. Leave --key out.")
         if not (own_key or key):
             keys.note_key_missing(database, secret_key(project))
         # The backup does not know who has signed out since it was made.
-        end(database, None, time.time() + TICKET_SECONDS)
+        record_sign_out(database, None, time.time() + TICKET_SECONDS)
         rows = row_counts(database)
         restored = Restored(rows, bool(own_key or key), needs_grading(database))
         database.checkpoint()
     if key and not own_key:
-        add_key(copy, key)
+        add_backup_key(copy, key)
     return restored
 
 

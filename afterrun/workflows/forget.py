@@ -10,7 +10,7 @@ from afterrun.project.yaml_files import YamlFile, shown
 from afterrun.replay.promote.personal import Anonymiser
 from afterrun.replay.tasks.task import files_in
 from afterrun.service.forgetting import Scope, Subject
-from afterrun.store.retention import Results
+from afterrun.store.retention import ResultCounts
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +25,8 @@ class Erased:
 
 @dataclass
 class Expired(Erased):
-    deleted: Results
-    kept: Results
+    deleted: ResultCounts
+    kept: ResultCounts
 
 
 def forget(project: Project, subject: Subject, name: str, dry_run: bool, scope: Scope) -> Erased:

@@ -13,9 +13,9 @@ from afterrun.pipeline.processor import LocalMaker, Maker
 from afterrun.pipeline.scheduler import Pipeline
 from afterrun.project.settings import Project
 from afterrun.service.lake_service import LakeService
-from afterrun.store import erasure
-from afterrun.store.lake.spans import LakeSpans
-from afterrun.store.rows import Rows
+from afterrun.store import retention
+from afterrun.store.lake.database import LakeSpans
+from afterrun.store.rows import TranscriptRows
 from afterrun.store.transcripts import TranscriptStore
 from afterrun.workflows.common import Progress
 
@@ -31,7 +31,7 @@ class _NotingStore(TranscriptStore):
         super().__init__(service.database, service.grades)
         self.saved: set[str] = set()
 
-    def save(self, made: list[Rows], obsolete: list[str]) -> None:
+    def save(self, made: list[TranscriptRows], obsolete: list[str]) -> None:
         self.saved.update(item.transcript["id"] for item in made)
         super().save(made, obsolete)
 
@@ -98,7 +98,7 @@ class LakeGrader:
             taken, left = taken | others, left | self._spans.locate(list(others)).keys()
         if gone := taken - left:
             with self._lake.purging():
-                erasure.erase(self._lake, sorted(gone))
+                retention.erase(self._lake, sorted(gone))
         self._transcripts.saved.clear()
 
     def _mark_progress(self) -> None:

@@ -8,8 +8,8 @@ from afterrun.errors import AfterrunError
 from afterrun.project.settings import Project, secret_key
 from afterrun.project.yaml_files import shown
 from afterrun.service.file_service import FileService
-from afterrun.store.lake.moving import copy, traces_in_both
-from afterrun.store.overview import row_counts
+from afterrun.store.lake.database import copy_to_lake, traces_in_both
+from afterrun.store.summaries import row_counts
 from afterrun.workflows.common import Progress
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def migrate(project: Project, progress: Progress) -> Migrated:
         with open_lake(project) as new:
             file, lake = old.database, new.database
             old.finish_all()
-            copy(file, lake, progress)
+            copy_to_lake(file, lake, progress)
             new.finish(traces_in_both(file, lake))
             if lake.key != secret_key(project):
                 log.warning(

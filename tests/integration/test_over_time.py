@@ -15,7 +15,7 @@ from afterrun.model.transcript import Transcript
 from afterrun.service.label_file import Label
 from afterrun.stats.changes import change_points
 from afterrun.store.rows import transcript_row
-from afterrun.store.trends import Slice
+from afterrun.store.summaries import TrendQuery
 from helpers import (
     EXAMPLE,
     NEW,
@@ -150,7 +150,7 @@ def test_an_ab_test_is_one_flag_and_agrees_with_sql(kind):
 def test_arms_are_held_against_each_other_and_not_against_runs_outside_the_test(store):
     outside = [s for n in range(60) for s in conversation(answer="Please.", trace=9000 + n)]
     take(store, request(*outside), traffic(0, 48, count=50), traffic(0, 20, arm="b"))
-    [trend] = store.trends(Slice("test.arm", 36_500))
+    [trend] = store.trends(TrendQuery("test.arm", 36_500))
     assert [point.key for point in trend.points] == ["a", "b", None]
     assert [(change.at, change.against) for change in trend.changes] == [("b", "a")]
 
@@ -162,11 +162,11 @@ def test_services_are_compared_and_labels_are_drawn_only_on_request(store):
     ][0]["resource"]
     take(store, traffic(0, 48, count=50), other)
     store.label([Label(trace_id(1), "fail", "kind")])
-    [trend] = store.trends(Slice("service", 30))
+    [trend] = store.trends(TrendQuery("service", 30))
     [change] = trend.changes
     assert (change.at, change.against, change.after) == ("app", "shop", 0.25)
     assert list(map(str, change.also_changed)) == ["model (small to tiny)"]
-    assert store.trends(Slice("day", 30, grader="label:kind"))[0].points[0].graded == 1
+    assert store.trends(TrendQuery("day", 30, grader="label:kind"))[0].points[0].graded == 1
 
 
 def test_groups_show_versions_in_the_order_that_they_were_made(project, store):
@@ -175,7 +175,7 @@ def test_groups_show_versions_in_the_order_that_they_were_made(project, store):
         project.write("afterrun.yaml", {"live": [{"contains": word, "name": "kind"}]})
         take(store, traffic(day, 0, count=1))
         made.append(store.find(trace_id(day * 1000 + 1)).grades[0].version)
-    assert [point.version for point in store.trends(Slice("model", 30))[0].points] == made
+    assert [point.version for point in store.trends(TrendQuery("model", 30))[0].points] == made
 
 
 def counts(chance, rates, size):

@@ -8,8 +8,7 @@ import pytest
 from afterrun.client import connect
 from afterrun.project.settings import Project
 from afterrun.service.label_file import Label
-from afterrun.store.traffic import volumes
-from afterrun.store.trends import Slice, tallies
+from afterrun.store.summaries import TrendQuery, tallies, volumes
 from helpers import (
     TRACES,
     conversation,
@@ -77,7 +76,7 @@ def test_what_is_kept_gives_its_day_no_false_pass_rate(example):
         own = "where grader = 'called_before'"
         assert rows(store, f"select verdict from grades {own}") == [("fail",), ("pass",)]
         assert rows(store, f"select graded, passed from grade_trends {own}") == [(1, 1)]
-        [tally] = tallies(store.database, Slice("day", 90, grader="called_before"))
+        [tally] = tallies(store.database, TrendQuery("day", 90, grader="called_before"))
         assert (tally.graded, tally.passed) == (1, 1)
         assert [day.transcripts for day in volumes(store.database, None, None, "day")] == [1]
 

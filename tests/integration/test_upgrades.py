@@ -5,7 +5,7 @@ import pytest
 
 from afterrun.client import connect
 from afterrun.project.settings import Project
-from afterrun.store import upgrades
+from afterrun.store import metadata
 from afterrun.store.database import StorageFault, migrations
 from helpers import Workspace, conversation, request, span, trace_id
 from stored import KINDS, assert_has_every_row, unpack, with_judge
@@ -86,7 +86,7 @@ def test_a_new_store_has_the_columns_and_nothing_to_upgrade(project):
 def test_a_file_whose_migration_fails_is_left_as_it_was(tmp_path, monkeypatch):
     old = unpack(tmp_path, "file")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(upgrades, "put_mark", interrupt)
+        patch.setattr(metadata, "put_mark", interrupt)
         with connect(Project(old.root)):
             pass
     with duckdb.connect(Project(old.root).database_path, read_only=True) as file:
@@ -146,6 +146,6 @@ def test_other_engines_see_the_new_column_and_compaction_keeps_it(tmp_path):
 
 
 def local(project, table):
-    from afterrun.store.lake.place import Place
+    from afterrun.store.lake.table import LakeLocation
 
-    return Place(str(project.root / "lake")).files_of(table)
+    return LakeLocation(str(project.root / "lake")).files_of(table)

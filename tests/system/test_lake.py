@@ -15,7 +15,7 @@ from afterrun.client import connect
 from afterrun.collector.otlp.otlp_json import from_json
 from afterrun.project.settings import Project
 from afterrun.store.database import StorageFault, migrations
-from afterrun.store.erasure import erase
+from afterrun.store.retention import erase
 from afterrun.workflows.importing import import_files
 from helpers import (
     RULE,
@@ -66,7 +66,7 @@ def collect(project, *documents):
 @contextmanager
 def grader_of(lake):
     from afterrun.pipeline.processor import LocalMaker
-    from afterrun.store.lake.spans import LakeSpans
+    from afterrun.store.lake.database import LakeSpans
     from afterrun.workflows.lake_grading import LakeGrader
 
     with connect(Project(lake.root)) as service:

@@ -16,7 +16,7 @@ from afterrun.service.traffic import PERIOD_OF_DAYS, Traffic, traffic_of
 from afterrun.service.trends import Change, Point, Trend
 from afterrun.stats.rates import Estimate, wilson
 from afterrun.store import search
-from afterrun.store.traffic import Volume
+from afterrun.store.summaries import Volume
 
 GRADERS_SHOWN = 24
 GROUPS_SHOWN = 8

@@ -1,21 +1,47 @@
-"""What a migration does to rows. It is the same for a file and a lake.
+"""Small values that background work keeps across restarts.
+
+What a migration does to rows. It is the same for a file and a lake.
 
 The files in migrations/ only add tables and columns. The steps here run after all of them. A lake
 cannot do both in one transaction, so each step must be safe to repeat.
+
+The web page's sessions that were ended before their time.
 """
 
+import time
 from dataclasses import replace
 
 from afterrun.errors import AfterrunError
+from afterrun.model.values import Json, dump_json, parse_json
 from afterrun.store.database import ANY_OF, Database, Transaction, migrations
-from afterrun.store.marks import drop_mark, put_mark, read_mark
 from afterrun.store.rows import DOCUMENT, transcript_row
+
+
+def read_metadata(database: Database, name: str) -> Json:
+    found = database.rows("SELECT value FROM internal.marks WHERE name = ?", name)
+    return parse_json(found[0]["value"]) if found else None
+
+
+def write_metadata(database: Database, name: str, value: Json) -> None:
+    with database.writing() as tables:
+        _put_metadata(tables, name, value)
+
+
+def _put_metadata(tables: Transaction, name: str, value: Json) -> None:
+    tables.delete("marks", "name", [name])
+    tables.insert("marks", [{"name": name, "value": dump_json(value)}])
+
+
+def delete_metadata(database: Database, name: str) -> None:
+    with database.writing() as tables:
+        tables.delete("marks", "name", [name])
+
 
 _NEEDS_GRADING = "needs grading"
 _CRASH = "^the agent (crashed|timed out): "
 
 
-def refuse_newer(found: int, what: str) -> None:
+def refuse_newer_format(found: int, what: str) -> None:
     if found > (known := len(migrations())):
         raise AfterrunError(
             f"{what} has format {found}, and this Afterrun reads up to {known}. Upgrade Afterrun; "
@@ -29,17 +55,17 @@ def upgrade_rows(tables: Transaction, found: int) -> None:
         _record_crashes_of_trials(tables)
         # Only the spans tell of a live crash, and reading them all again is too slow to do here.
         if tables.rows("SELECT id FROM internal.transcripts WHERE recorded LIMIT 1"):
-            put_mark(tables, _NEEDS_GRADING, True)
+            _put_metadata(tables, _NEEDS_GRADING, True)
 
 
 def needs_grading(database: Database) -> bool:
     """Whether it has transcripts that this release would read otherwise."""
-    return bool(read_mark(database, _NEEDS_GRADING))
+    return bool(read_metadata(database, _NEEDS_GRADING))
 
 
-def note_all_graded(database: Database) -> None:
+def record_all_graded(database: Database) -> None:
     if needs_grading(database):
-        drop_mark(database, _NEEDS_GRADING)
+        delete_metadata(database, _NEEDS_GRADING)
 
 
 def _record_crashes_of_trials(tables: Transaction) -> None:
@@ -57,3 +83,16 @@ def _record_crashes_of_trials(tables: Transaction) -> None:
     tables.insert("trials", [trial | {"score": 0.0} for trial in trials])
     tables.delete("transcripts", "id", ids)
     tables.insert("transcripts", [transcript_row(one, recorded=False) for one in crashed])
+
+
+def is_signed_out(database: Database, ticket: str, expires_at: float) -> bool:
+    query = "FROM internal.sign_outs WHERE ticket = ? OR ticket IS NULL AND expires_at >= ?"
+    return bool(database.rows(query, ticket, expires_at))
+
+
+def record_sign_out(database: Database, ticket: str | None, expires_at: float) -> None:
+    """With no ticket, it ends all that expire by then."""
+    with database.writing() as tables:
+        past = "SELECT DISTINCT expires_at FROM internal.sign_outs WHERE expires_at < ?"
+        tables.delete("sign_outs", "expires_at", tables.columns(past, time.time())["expires_at"])
+        tables.insert("sign_outs", [{"ticket": ticket, "expires_at": expires_at}])

@@ -1,0 +1,465 @@
+"""What has arrived and what was refused, for `status`.
+
+How much live traffic there was, what it cost, and when its harness changed.
+
+Counts of live grades over time and by group, and the harnesses behind them.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from afterrun.model.feedback import LABEL
+from afterrun.model.values import parse_json
+from afterrun.stats.changes import differ
+from afterrun.store.database import Database, Row
+
+REFUSALS_SHOWN = 20
+
+
+@dataclass
+class Count:
+    what: str
+    count: int
+
+
+@dataclass
+class ServiceOverview:
+    service: str | None
+    spans: int
+    log_records: int
+    last_received: datetime
+    transcripts: int
+    dialects: list[str]
+    warnings: list[Count]
+
+
+@dataclass
+class Refusal:
+    reason: str
+    count: int
+    last_at: datetime
+
+
+def services(database: Database) -> list[ServiceOverview]:
+    rows = database.rows(
+        """
+        WITH raw AS (
+            SELECT service, count(*) FILTER (is_span) AS spans,
+                count(*) FILTER (NOT is_span) AS log_records,
+                to_timestamp(max(received_at)) AS last_received
+            FROM (SELECT service, received_at, true AS is_span FROM internal.unique_spans
+                  UNION ALL SELECT service, min(received_at), false FROM internal.logs
+                  GROUP BY service, digest)
+            GROUP BY ALL
+        ), made AS (
+            SELECT service, sum(count)::BIGINT AS transcripts,
+                list_sort(list_distinct(flatten(list(dialects)))) AS dialects
+            FROM (SELECT service, dialects, count(*) AS count FROM internal.transcripts
+                  WHERE recorded GROUP BY ALL)
+            GROUP BY service
+        ), warned AS (
+            SELECT service, max_by({what: what, count: count}, count, 5) AS warnings
+            FROM (SELECT service, what, count(*) AS count
+                  FROM (SELECT service, unnest(warnings) AS what FROM internal.transcripts
+                        WHERE recorded) GROUP BY ALL)
+            GROUP BY service
+        )
+        SELECT raw.*, coalesce(transcripts, 0) AS transcripts,
+            coalesce(dialects, []) AS dialects, coalesce(warnings, []) AS warnings
+        FROM raw LEFT JOIN made ON raw.service IS NOT DISTINCT FROM made.service
+            LEFT JOIN warned ON raw.service IS NOT DISTINCT FROM warned.service
+        ORDER BY raw.service
+        """
+    )
+    for row in rows:
+        row["warnings"] = [Count(**warning) for warning in row["warnings"]]
+    return [ServiceOverview(**row) for row in rows]
+
+
+def undecided_grades(database: Database) -> list[Count]:
+    rows = database.rows(
+        "SELECT grader || ' gave ' || verdict || ': ' || mode(reason) AS what, count(*) AS count"
+        " FROM internal.grades WHERE source = 'live' AND verdict IN ('unknown', 'error')"
+        " GROUP BY grader, verdict ORDER BY count DESC LIMIT 10"
+    )
+    return [Count(**row) for row in rows]
+
+
+def row_counts(database: Database) -> dict[str, int]:
+    """Of the main views."""
+    views = ("spans", "transcripts", "grades", "trials")
+    return {view: database.rows(f"SELECT count(*) AS n FROM {view}")[0]["n"] for view in views}
+
+
+def refusals(database: Database) -> list[Refusal]:
+    """Of the last week."""
+    rows = database.rows(
+        "SELECT reason, sum(count)::BIGINT AS count, to_timestamp(max(noted_at)) AS last_at"
+        " FROM internal.refusals WHERE noted_at > epoch(now()) - 7 * 86400"
+        " GROUP BY ALL ORDER BY last_at DESC LIMIT ?",
+        REFUSALS_SHOWN,
+    )
+    return [Refusal(**row) for row in rows]
+
+
+def record_refusals(database: Database, counts: Mapping[str, int], now: float) -> None:
+    with database.writing() as tables:
+        old = "SELECT DISTINCT noted_at FROM internal.refusals WHERE noted_at < ? - 7 * 86400"
+        tables.delete("refusals", "noted_at", tables.columns(old, now)["noted_at"])
+        rows = [{"noted_at": now, "reason": reason, "count": n} for reason, n in counts.items()]
+        tables.insert("refusals", rows)
+
+
+MOST_RELEASES = 12
+
+_CHOSEN = (
+    "source = 'live' AND ($1::VARCHAR IS NULL OR service = $1)"
+    " AND ($2::TIMESTAMPTZ IS NULL OR started_at IS NULL OR started_at > $2)"
+)
+_JUDGED = f"""internal.traffic LEFT JOIN (
+    SELECT transcript_id AS id, bool_or(verdict = 'fail') AS has_failed FROM internal.grades
+    WHERE {_CHOSEN} AND verdict IN ('pass', 'fail')
+    GROUP BY ALL) USING (id)"""
+
+
+@dataclass
+class TrafficExtent:
+    live: int
+    trials: int
+    first: datetime | None
+    latest: datetime | None
+
+
+@dataclass
+class Volume:
+    start: datetime | None
+    """Of the period. None for transcripts with no time, such as those of chat logs."""
+    transcripts: int
+    decided: int
+    """Those that a grader or a label passed or failed."""
+    failed: int
+    priced: int
+    cost_usd: float | None
+
+
+@dataclass
+class Release:
+    """A harness or a model that came into use, or came back."""
+
+    service: str | None
+    at: datetime
+    harness: str | None
+    before: dict[str, str]
+    after: dict[str, str]
+    failed_before: float | None
+    """Of all the transcripts of the one that it followed, the share that failed a grader."""
+    failed_after: float | None
+
+
+def extent(database: Database, service: str | None) -> TrafficExtent:
+    # One trace from a clock that is years ahead must not hide the rest.
+    timed = "FILTER (source = 'live' AND started_at < now() + INTERVAL 1 DAY)"
+    [row] = database.rows(
+        "SELECT count(*) FILTER (source = 'live') AS live,"
+        " count(*) FILTER (source = 'trial') AS trials,"
+        f" min(started_at) {timed} AS first, max(started_at) {timed} AS latest"
+        " FROM internal.traffic WHERE $1::VARCHAR IS NULL OR service = $1",
+        service,
+    )
+    return TrafficExtent(**row)
+
+
+def volumes(
+    database: Database, service: str | None, since: datetime | None, period: str
+) -> list[Volume]:
+    rows = database.rows(
+        f"""
+        SELECT date_trunc($3, make_timestamp(epoch_us(started_at))) AS start,
+            count(*) AS transcripts, count(has_failed) AS decided,
+            count(*) FILTER (has_failed) AS failed, count(cost_usd) AS priced,
+            sum(cost_usd) AS cost_usd
+        FROM {_JUDGED} WHERE {_CHOSEN} GROUP BY ALL ORDER BY start
+        """,
+        *(service, since, period),
+    )
+    for row in rows:
+        row["start"] = row["start"] and row["start"].replace(tzinfo=UTC)
+    return [Volume(**row) for row in rows]
+
+
+def releases(database: Database, service: str | None, since: datetime | None) -> list[Release]:
+    """A stint of a harness ends when 100 transcripts go by without it. It counts if it has a
+    quarter of the traffic, and began too late to have been there all along."""
+    rows = database.rows(
+        f"""
+        WITH numbered AS (
+            SELECT service, harness, hash(service, harness, model) AS setup, started_at,
+                row_number() OVER in_order AS n, lag(setup) OVER in_order AS previous
+            FROM internal.traffic
+            WHERE {_CHOSEN} AND started_at IS NOT NULL AND harness IS NOT NULL
+            WINDOW in_order AS (PARTITION BY service ORDER BY started_at)
+        ), edges AS (
+            SELECT *, row_number() OVER own AS nth, max(n) OVER (PARTITION BY service) AS latest,
+                coalesce(n - lag(n) OVER own > 100, true) AS opens,
+                coalesce(lead(n) OVER own - n > 100, true) AS closes
+            FROM numbered WINDOW own AS (PARTITION BY setup ORDER BY n)
+            QUALIFY opens OR closes
+        ), stints AS (
+            SELECT *, if(closes, n, lead(n) OVER own) AS last,
+                if(closes, nth, lead(nth) OVER own) - nth + 1 AS size
+            FROM edges WINDOW own AS (PARTITION BY setup ORDER BY n)
+            QUALIFY opens
+        )
+        SELECT service, started_at AS at, harness, previous, setup FROM stints
+        WHERE size / (last - n + 1) >= 0.25 AND n * size / (last - n + 1) > 5
+            AND (size >= 5 OR last = latest)
+        ORDER BY size DESC LIMIT {MOST_RELEASES}
+        """,
+        *(service, since),
+    )
+    setups = _setups(database, service, since) if rows else {}
+    return [
+        Release(
+            service=row["service"],
+            at=row["at"],
+            harness=row["harness"],
+            before=_parts(old),
+            after=_parts(new),
+            failed_before=old["failed"],
+            failed_after=new["failed"],
+        )
+        for row in sorted(rows, key=lambda row: row["at"])
+        if (old := setups.get(row["previous"])) and (new := setups.get(row["setup"]))
+    ]
+
+
+def _setups(database: Database, service: str | None, since: datetime | None) -> dict[int, Row]:
+    rows = database.rows(
+        "SELECT hash(service, harness, model) AS setup, any_value(model) AS model,"
+        " any_value(harness_parts) AS parts, avg(has_failed::INTEGER) AS failed"
+        f" FROM {_JUDGED} WHERE {_CHOSEN} GROUP BY ALL",
+        *(service, since),
+    )
+    return {row["setup"]: row for row in rows}
+
+
+def _parts(setup: Row) -> dict[str, str]:
+    return {**({"model": setup["model"]} if setup["model"] else {}), **parse_json(setup["parts"])}
+
+
+PERIODS = ("hour", "day", "week")
+COLUMNS = ("harness", "model", "service", "user_id", "session_id")
+
+_FEWEST_BEFORE = 100
+_LIVE_GRADES = "FROM internal.traffic_grades WHERE source = 'live'"
+_LIVE = (
+    "FROM internal.traffic_grades g JOIN ("
+    " SELECT id, model, user_id, session_id, attributes, harness_parts FROM internal.transcripts"
+    ") t ON id = transcript_id WHERE source = 'live'"
+)
+
+
+@dataclass(frozen=True)
+class TrendQuery:
+    """Which grades count, and how they are split."""
+
+    by: str
+    days: float
+    """Back from the latest grade."""
+    service: str | None = None
+    grader: str | None = None
+    """With none, all but labels, which are no sample of traffic."""
+
+    def rows(self, with_makeup: bool = True) -> tuple[str, list[object]]:
+        """A query that gives the grades with their `key`, and its parameters."""
+        pointer = "/" + self.by.replace("~", "~0").replace("/", "~1")
+        key = self.by if self.by in COLUMNS else "json_extract_string(attributes, $4)"
+        if self.by in PERIODS:
+            start = f"date_trunc('{self.by}', make_timestamp(epoch_us(started_at)))"
+            key = f"strftime({start}, '%Y-%m-%dT%H:%M:%SZ')"
+        live = _LIVE if with_makeup or self.by not in PERIODS else _LIVE_GRADES
+        chosen = (
+            "($2::VARCHAR IS NULL OR service = $2)"
+            f" AND coalesce(grader = $3::VARCHAR, grader <> '{LABEL}'"
+            f" AND NOT starts_with(grader, '{LABEL}:'))"
+        )
+        # One trace from a clock that is years ahead must not hide the rest.
+        latest = (
+            "SELECT max(started_at) FILTER (started_at < now() + INTERVAL 1 DAY)"
+            f" FROM internal.traffic_grades WHERE source = 'live' AND {chosen}"
+        )
+        # Services can be compared only within one series.
+        columns = "* REPLACE (NULL::VARCHAR AS service)" if self.by == "service" else "*"
+        query = (
+            f"SELECT {columns}, {key} AS key {live} AND {chosen} AND coalesce("
+            f" started_at > ({latest}) - to_seconds($1::DOUBLE * 86400), {self.by not in PERIODS})"
+        )
+        return query, [self.days, self.service, self.grader, *[pointer] * ("$4" in key)]
+
+
+@dataclass
+class Tally:
+    service: str | None
+    grader: str
+    layer: str | None
+    version: str
+    key: str | None
+    graded: int
+    passed: int
+    unknown: int
+    errors: int
+    first_graded_ns: int
+
+
+def tallies(database: Database, chosen: TrendQuery) -> list[Tally]:
+    """In the order of time, for periods."""
+    query, parameters = chosen.rows(with_makeup=False)
+    found = database.rows(
+        "SELECT service, grader, any_value(layer) AS layer, grader_version AS version, key,"
+        " count(*) FILTER (verdict IN ('pass', 'fail')) AS graded,"
+        " count(*) FILTER (verdict = 'pass') AS passed,"
+        " count(*) FILTER (verdict = 'unknown') AS unknown,"
+        " count(*) FILTER (verdict = 'error') AS errors, min(graded_ns) AS first_graded_ns"
+        f" FROM ({query}) GROUP BY ALL"
+        " ORDER BY service, grader, key, min(started_at), min(graded_ns)",
+        *parameters,
+    )
+    return [Tally(**row) for row in found]
+
+
+HarnessCounts = Counter[tuple[tuple[str, str], ...]]
+"""How many transcripts had each combination of model and parts of the harness."""
+
+
+def harness_counts(database: Database, chosen: TrendQuery, among: list[Tally]) -> HarnessCounts:
+    query, parameters = chosen.rows()
+    at = len(parameters)
+    return _count_harnesses(
+        database,
+        f"FROM ({query}) WHERE service IS NOT DISTINCT FROM ${at + 1} AND grader = ${at + 2}"
+        f" AND list_contains(${at + 3}::VARCHAR[], grader_version || ' ' || coalesce(key, ''))",
+        *parameters,
+        among[0].service,
+        among[0].grader,
+        [f"{tally.version} {tally.key or ''}" for tally in among],
+    )
+
+
+def harness_counts_around_drop(
+    database: Database, service: str | None, grader: str, now: datetime, window: timedelta
+) -> tuple[HarnessCounts, HarnessCounts]:
+    """Before the window, and since the middle one of its failures: a steep drop is seen while most
+    of the window is still from before it."""
+    own = f"{_LIVE} AND service IS NOT DISTINCT FROM $1 AND grader = $2"
+    given = service, grader, now - window, now + timedelta(hours=1)
+    middle = (
+        "SELECT quantile_disc(started_at, 0.5) FROM internal.traffic_grades WHERE source = 'live'"
+        " AND service IS NOT DISTINCT FROM $1 AND grader = $2 AND verdict = 'fail'"
+        " AND started_at BETWEEN $3 AND $4"
+    )
+    # After a quiet spell, the runs before the window can be long ago.
+    before = (
+        f"FROM (SELECT * {own} AND started_at < $3 QUALIFY started_at > $4"
+        f" OR row_number() OVER (ORDER BY started_at DESC) <= {_FEWEST_BEFORE})"
+    )
+    return (
+        _count_harnesses(database, before, *given[:3], now - 3 * window),
+        _count_harnesses(database, f"{own} AND started_at BETWEEN ({middle}) AND $4", *given),
+    )
+
+
+def _count_harnesses(database: Database, rows: str, *parameters: object) -> HarnessCounts:
+    query = f"SELECT model, harness_parts, grader_version, count(*) AS count {rows} GROUP BY ALL"
+    makeup: HarnessCounts = Counter()
+    for row in database.rows(query, *parameters):
+        parts = {"model": row["model"], **parse_json(row["harness_parts"])}
+        makeup[tuple((parts | {"grader": row["grader_version"]}).items())] += row["count"]
+    return makeup
+
+
+def hourly_counts(database: Database, now: datetime, hours: int) -> list[Row]:
+    """For each service and grader, counts of its latest version by the hour back from now."""
+    return database.rows(
+        """
+        WITH counts AS (
+            SELECT service, grader, grader_version, any_value(layer) AS layer,
+                greatest(0, floor((epoch($1) - epoch(started_at)) / 3600))::INTEGER AS age,
+                count(*) AS graded, count(*) FILTER (verdict = 'fail') AS failed,
+                max(started_at) AS latest
+            FROM internal.traffic_grades
+            WHERE source = 'live' AND verdict IN ('pass', 'fail')
+                AND started_at > $1 - to_hours($2) AND started_at < $1 + INTERVAL 1 HOUR
+            GROUP BY ALL)
+        SELECT service, grader, any_value(layer) AS layer, list([age, graded, failed]) AS counts
+        FROM counts GROUP BY service, grader, grader_version
+        QUALIFY row_number() OVER (PARTITION BY service, grader ORDER BY max(latest) DESC) = 1
+        """,
+        now,
+        hours,
+    )
+
+
+def latest_failures(database: Database, service: str | None, grader: str, limit: int) -> list[str]:
+    found = database.rows(
+        "SELECT transcript_id FROM internal.grades WHERE source = 'live' AND verdict = 'fail'"
+        " AND service IS NOT DISTINCT FROM ? AND grader = ? ORDER BY started_at DESC LIMIT ?",
+        *(service, grader, limit),
+    )
+    return [row["transcript_id"] for row in found]
+
+
+def known_names(database: Database, what: str) -> list[str]:
+    """Of the live graders, services or attributes."""
+    query = f"SELECT DISTINCT {what} AS name FROM internal.grades WHERE source = 'live'"
+    if what == "attribute":
+        query = "SELECT DISTINCT unnest(json_keys(attributes)) AS name FROM internal.transcripts"
+    return [row["name"] for row in database.rows(f"{query} LIMIT 200") if row["name"]]
+
+
+_LEAST_SHIFT = 0.25
+
+
+@dataclass(frozen=True)
+class Shift:
+    """In the model, a part of the harness, or the grader."""
+
+    what: str
+    before: str | None
+    after: str | None
+
+    def __str__(self) -> str:
+        if self.before is None or self.after is None:
+            return f"{self.what} ({'removed' if self.before else 'added'})"
+        if self.what == "grader":
+            return "the grader itself"
+        is_digest = self.what.startswith(("system prompt", "tool "))
+        return self.what if is_digest else f"{self.what} ({self.before} to {self.after})"
+
+
+def shifts_between(before: HarnessCounts, after: HarnessCounts) -> list[Shift]:
+    """Where one value became much more common, as in a release or a large canary."""
+    if not before or not after:
+        return []
+    (old, old_size), (new, new_size) = ((_by_part(side), side.total()) for side in (before, after))
+    shifts = []
+    for part in old | new:
+        for values, size in ((old[part], old_size), (new[part], new_size)):
+            values[None] += size - values.total()
+        gains = {
+            v: new[part][v] / new_size - old[part][v] / old_size for v in {*old[part], *new[part]}
+        }
+        rising, falling = (pick(gains, key=lambda v: (gains[v], v or "")) for pick in (max, min))
+        counts = (old[part][rising], old_size), (new[part][rising], new_size)
+        if gains[rising] >= _LEAST_SHIFT and differ(*counts):
+            shifts.append(Shift(part, falling, rising))
+    return shifts
+
+
+def _by_part(makeup: HarnessCounts) -> defaultdict[str, Counter[str | None]]:
+    parts: defaultdict[str, Counter[str | None]] = defaultdict(Counter)
+    for combination, count in makeup.items():
+        for part, value in combination:
+            parts[part][value] += count
+    return parts
