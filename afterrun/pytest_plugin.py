@@ -45,14 +45,14 @@ class TaskItem(pytest.Item):
             pytest.skip("trials may cost money: name evals/tasks, or pass --afterrun")
         if self.config.getoption("setuponly", False):
             return
-        from afterrun.replay.trials.ci_files import reasons_of, summary_of
+        from afterrun.replay.trials.report import task_reasons, task_summary
 
         if isinstance(report := self._report(), AfterrunError):
             pytest.fail(str(report), pytrace=False)
         [self._task] = [task for task in report.tasks if task.task == self.name]
         self._has_slipped = report.has_slipped and self._task.failed > 0
         pooled = [report.reason] * self._has_slipped
-        self._details = "\n".join([*pooled, summary_of(self._task), *reasons_of(self._task)])
+        self._details = "\n".join([*pooled, task_summary(self._task), *task_reasons(self._task)])
         if self._task.gate == "undecided":
             pytest.fail(f"could not tell: {self._details}", pytrace=False)
 
@@ -78,7 +78,7 @@ class TaskItem(pytest.Item):
     def _report(self) -> "RunReport | AfterrunError":
         """One run for all of the project's selected tasks, since the gate weighs them together."""
         from afterrun.project.settings import Project
-        from afterrun.replay.agents.choice import AgentChoice
+        from afterrun.replay.agents import AgentChoice
         from afterrun.workflows.run import RunOptions, run
 
         evals = _evals_folder(self.path) or self.path

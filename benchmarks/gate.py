@@ -7,7 +7,7 @@ import argparse
 import random
 
 from afterrun.model.runs import Run, RunRecord, TaskRecord, TrialReport
-from afterrun.replay.trials.gate import slots_wanted, verdict_of
+from afterrun.replay.trials.gate import gate_verdict, next_trials
 
 TASKS = 30
 AGENTS = {
@@ -20,7 +20,7 @@ AGENTS = {
 def play(chance, rates):
     """Whether the gate failed, and after how many trials."""
     run = Run(RunRecord("simulated", {str(at): TaskRecord() for at in range(len(rates))}), [])
-    while slots := slots_wanted(run):
+    while slots := next_trials(run):
         for slot in slots:
             status = "pass" if chance.random() < rates[int(slot.task)] else "fail"
             unknown = dict.fromkeys(("score", "reason", "cost_usd", "model", "harness"))
@@ -30,7 +30,7 @@ def play(chance, rates):
                 )
             )
     run.record.finished = True
-    return verdict_of(run).gate == "failed", len(run.trials)
+    return gate_verdict(run).gate == "failed", len(run.trials)
 
 
 def measure(chance, rates, runs):

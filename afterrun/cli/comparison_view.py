@@ -2,7 +2,12 @@
 
 from afterrun.cli.output import print_table, say, styled
 from afterrun.model.words import counted, one_line, percent
-from afterrun.replay.trials.comparing import Comparison, Edit, Moved, what_would_tell
+from afterrun.replay.trials.comparison import (
+    RateChange,
+    RunComparison,
+    SetupChange,
+    sample_size_advice,
+)
 
 _HEADLINES = {
     "better": ("Better.", "bold green"),
@@ -12,7 +17,7 @@ _HEADLINES = {
 _DIFF_LINES = 40
 
 
-def print_comparison(found: Comparison) -> None:
+def print_comparison(found: RunComparison) -> None:
     shift = found.difference
     value, low, high = (f"{100 * share:+.1f}" for share in (shift.value, shift.low, shift.high))
     say(f"{found.before} to {found.after}, on {counted(found.tasks, 'task')}")
@@ -20,7 +25,7 @@ def print_comparison(found: Comparison) -> None:
         f"Pass rate {found.pass_rate_before:.1%} to {found.pass_rate_after:.1%}: "
         f"{value} points (95% interval {low} to {high})."
     )
-    say(styled(*_HEADLINES[found.verdict]), what_would_tell(found))
+    say(styled(*_HEADLINES[found.verdict]), sample_size_advice(found))
     if found.undecided_before or found.undecided_after:
         say(f"Trials that are in no rate: {found.undecided_before} to {found.undecided_after}.")
     costs = [
@@ -44,12 +49,12 @@ def print_comparison(found: Comparison) -> None:
         say(f"\nLeft out, as not decided in both: {one_line(', '.join(found.unpaired), 600)}")
 
 
-def _row(one: Moved) -> tuple[str, str, str]:
+def _row(one: RateChange) -> tuple[str, str, str]:
     doubt = "" if one.sure else "may be chance"
     return f"  {one_line(one.name, 80)}", f"{percent(one.before)} to {percent(one.after)}", doubt
 
 
-def _print_edit(edit: Edit) -> None:
+def _print_edit(edit: SetupChange) -> None:
     values = "" if edit.diff else f": {edit.before or 'none'} to {edit.after or 'none'}"
     say(f"  {one_line(edit.what + values, 300)}")
     for line in edit.diff[:_DIFF_LINES]:

@@ -9,8 +9,16 @@ from afterrun.cli.transcript_view import tags
 from afterrun.model import runs
 from afterrun.model.grading import Grade
 from afterrun.model.words import counted, one_line, percent, short_id
-from afterrun.replay.trials.ci_files import HEADLINES, cost_of, left_out_of, with_interval
-from afterrun.replay.trials.report import RunReport, SuiteReport, TaskAtK, TaskReport
+from afterrun.replay.trials.report import (
+    HEADLINES,
+    RunReport,
+    SuiteReport,
+    TaskAtK,
+    TaskReport,
+    cost_text,
+    undecided_note,
+    with_interval,
+)
 from afterrun.store.runs import RunListing
 
 _STYLES = {"holds": "bold green", "failed": "bold red", "undecided": "bold yellow"}
@@ -29,9 +37,9 @@ def print_run(report: RunReport) -> None:
     facts = [f"Run {record.id} of {record.agent}" if record.agent else f"Run {record.id}"]
     facts += [f"model {model}" for model in report.models[:3]]
     facts += [f"commit {record.git_commit[:8]}"] if record.git_commit else []
-    facts.append(cost_of(record))
+    facts.append(cost_text(record))
     say(f"\n{one_line(', '.join(facts))}.")
-    if left_out := left_out_of(report):
+    if left_out := undecided_note(report):
         say(left_out)
     if report.gate:
         say(styled(HEADLINES[report.gate], _STYLES[report.gate]), f" {report.reason}".rstrip())

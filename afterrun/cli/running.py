@@ -63,8 +63,8 @@ def run(
     """
     from afterrun.cli.run_view import print_run
     from afterrun.project.settings import Project
-    from afterrun.replay.agents.choice import AgentChoice
-    from afterrun.replay.trials import ci_files
+    from afterrun.replay.agents import AgentChoice
+    from afterrun.replay.trials import report as ci_files
     from afterrun.server.web.report import as_html, no_run_as_html
     from afterrun.workflows import run as running
 

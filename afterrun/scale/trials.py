@@ -1,40 +1,93 @@
-"""Trials on Ray. Each actor is a stage like the local one, so a trial is isolated the same way."""
+"""Actors that stand in for each other.
+
+Ray's own retries of an actor's work will not do: they are spent within seconds on a node that is
+gone, and Ray can take a minute to see that and start the actor elsewhere.
+
+Trials on Ray. Each actor is a stage like the local one, so a trial is isolated the same way.
+"""
 
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from queue import Queue
+from typing import Any
 
 import ray
+from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
 from afterrun.errors import AfterrunError
 from afterrun.project.settings import Project
 from afterrun.project.yaml_files import shown
-from afterrun.replay.agents.choice import AgentChoice
+from afterrun.replay.agents import AgentChoice
 from afterrun.replay.sandbox.process import PORTABLE_VARIABLES
 from afterrun.replay.tasks.task import find_tasks
 from afterrun.replay.trials.attempt import Attempt, Ending
-from afterrun.replay.trials.executor import LocalStage, Played, stage_for
-from afterrun.replay.trials.gate import Slot
-from afterrun.scale.actor_pool import Crew
-from afterrun.scale.joining import ClusterFault, Luggage, join, leave
-
-# A trial mostly waits for its model, so grading on the same cluster keeps most of each CPU.
-_CPU_SHARE = 0.01
-_CLOSING_SECONDS = 10
-_OWN_VARIABLES = ["AFTERRUN_*_KEY", "AFTERRUN_FORK"]
+from afterrun.replay.trials.executor import LocalExecutor, TrialResult, stage_for
+from afterrun.replay.trials.gate import PlannedTrial
+from afterrun.scale.joining import (
+    PATIENCE_SECONDS,
+    RETRIES,
+    ClusterFault,
+    Luggage,
+    Unreachable,
+    WorkLost,
+    join,
+    leave,
+    results,
+)
 
 log = logging.getLogger(__name__)
 
 
+class ActorPool:
+    def __init__(self, actors: list[ActorHandle], stop: threading.Event) -> None:
+        self._actors, self._stop = actors, stop
+        self._has_warned = False
+
+    def ask(self, number: int, send: Callable[[ActorHandle], Any]) -> Any:
+        """Has that actor do the work, or the next one that answers."""
+        for _ in range(RETRIES):
+            with suppress(WorkLost):
+                return self._result(send(self._answering(number)))
+        return self._result(send(self._answering(number)))
+
+    def ask_all(self, send: Callable[[ActorHandle], Any]) -> list[Any]:
+        """For work that can be done twice."""
+        with suppress(WorkLost):
+            return results(list(map(send, self._actors)), self._stop)
+        return [self.ask(number, send) for number in range(len(self._actors))]
+
+    def _answering(self, first: int) -> ActorHandle:
+        began = time.monotonic()
+        while True:
+            for actor in self._actors[first:] + self._actors[:first]:
+                with suppress(Unreachable):
+                    self._result(actor.__ray_ready__.remote())
+                    return actor
+            if time.monotonic() - began > PATIENCE_SECONDS and not self._has_warned:
+                self._has_warned = True
+                log.warning("still waiting for the Ray cluster to replace a worker that died")
+            self._stop.wait(0.5)
+
+    def _result(self, job: Any) -> Any:
+        return results([job], self._stop)[0]
+
+
+# A trial mostly waits for its model, so grading on the same cluster keeps most of each CPU.
+_CPU_SHARE = 0.01
+_CLOSING_SECONDS = 10
+_AFTERRUN_VARIABLES = ["AFTERRUN_*_KEY", "AFTERRUN_FORK"]
+
+
 @dataclass
-class _Order:
+class _ActorSetup:
     luggage: Luggage
     tasks: list[str]
     """Their paths in the project."""
@@ -42,9 +95,14 @@ class _Order:
     known_tools: set[str]
 
 
-class ClusterStage:
+class RayExecutor:
     def __init__(
-        self, address: str, project: Project, local: LocalStage, choice: AgentChoice, at_once: int
+        self,
+        address: str,
+        project: Project,
+        local: LocalExecutor,
+        choice: AgentChoice,
+        at_once: int,
     ) -> None:
         self._address, self._project, self._local = address, project, local
         self._choice, self._at_once = choice, at_once
@@ -54,8 +112,8 @@ class ClusterStage:
     @contextmanager
     def opened(self, known_tools: set[str]) -> Iterator[None]:
         project, system = self._project, self._choice.system
-        patterns = [*PORTABLE_VARIABLES, *_OWN_VARIABLES, *project.config().env]
-        order = _Order(
+        patterns = [*PORTABLE_VARIABLES, *_AFTERRUN_VARIABLES, *project.config().env]
+        order = _ActorSetup(
             Luggage(project, patterns),
             [self._inside(task.file.path) for task in self._local.tasks.values()],
             replace(self._choice, system=system and self._inside(project.root / system)),
@@ -69,10 +127,10 @@ class ClusterStage:
                 scheduling_strategy="SPREAD",
                 max_concurrency=self._at_once + 1,
                 max_restarts=-1,
-            )(_Actor)
+            )(_TrialActor)
             actors = [actor.remote(order) for _ in range(count)]
             stack.callback(_close, actors)
-            self._crew = Crew(actors, self._cancelled)
+            self._crew = ActorPool(actors, self._cancelled)
             said = self._crew.ask_all(lambda one: one.open.remote())
             for warning in dict.fromkeys(line for lines in said for line in lines):
                 log.warning("%s", warning)
@@ -80,10 +138,10 @@ class ClusterStage:
                 self._seats.put(seat % count)
             yield
 
-    def play(self, slot: Slot) -> Callable[[], Played]:
+    def play(self, slot: PlannedTrial) -> Callable[[], TrialResult]:
         seat = self._seats.get()
         try:
-            played: Played = self._crew.ask(seat, lambda actor: actor.play.remote(slot))
+            played: TrialResult = self._crew.ask(seat, lambda actor: actor.play.remote(slot))
             return lambda: played
         except ClusterFault as fault:  # it is not the agent's
             ending = Ending("broken", str(fault))
@@ -102,10 +160,10 @@ class ClusterStage:
         return str(whole.relative_to(self._project.root))
 
 
-class _Actor:
-    def __init__(self, order: _Order) -> None:
+class _TrialActor:
+    def __init__(self, order: _ActorSetup) -> None:
         self._order = order
-        self._stage: LocalStage | None = None
+        self._stage: LocalExecutor | None = None
         self._lock, self._open = threading.Lock(), ExitStack()
         self._idle = threading.Condition()
         self._playing = 0
@@ -117,7 +175,7 @@ class _Actor:
         self._opened()
         return [record.getMessage() for record in self._warnings.buffer]
 
-    def play(self, slot: Slot) -> Played:
+    def play(self, slot: PlannedTrial) -> TrialResult:
         with self._idle:
             self._playing += 1
         try:
@@ -136,7 +194,7 @@ class _Actor:
             self._idle.wait_for(lambda: not self._playing)
         self._open.close()
 
-    def _opened(self) -> LocalStage:
+    def _opened(self) -> LocalExecutor:
         """Also after Ray has started the actor anew."""
         with self._lock:
             if self._stage is None:

@@ -2,7 +2,7 @@
 
 from afterrun.errors import AfterrunError
 from afterrun.model.runs import Run
-from afterrun.replay.trials.comparing import Comparison, compare
+from afterrun.replay.trials.comparison import RunComparison, compare
 from afterrun.store import runs
 from afterrun.store.database import Database
 from afterrun.store.runs import RunListing
@@ -17,7 +17,7 @@ class RunOperations:
     def run(self, name: str) -> Run:
         return runs.load(self.database, name)
 
-    def compare(self, names: list[str]) -> Comparison:
+    def compare(self, names: list[str]) -> RunComparison:
         """With fewer than two names, the latest runs fill in."""
         latest = [line.run_id for line in reversed(self.runs(2 - len(names)))]
         if len(names + latest) < 2:

@@ -1,28 +1,89 @@
-"""`run`. It uses the store briefly, and the project's files for the rest."""
+"""Stores a run's trials as it goes, so that one that is cut short can be resumed.
 
+The state of the project's git repository.
+
+`run`. It uses the store briefly, and the project's files for the rest.
+"""
+
+import hashlib
 import logging
 import os
+import subprocess
+import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
+from pathlib import Path
 
 from afterrun.client import connect, has_store, needs_scale, without_lake
 from afterrun.errors import AfterrunError
-from afterrun.model.runs import Run, RunRecord, TaskRecord
+from afterrun.model.runs import Run, RunRecord, TaskRecord, TrialReport
+from afterrun.model.trials import Trial
 from afterrun.project.settings import Project
-from afterrun.replay.agents.choice import AgentChoice, limits_of, rebuilt_version
+from afterrun.replay.agents import AgentChoice, rebuilt_version, trial_limits
 from afterrun.replay.simulators.records.rules_file import rules_version
 from afterrun.replay.tasks.task import Task, find_tasks
 from afterrun.replay.trials.budget import Budget
-from afterrun.replay.trials.executor import Stage, stage_for
-from afterrun.replay.trials.gate import slots_wanted
+from afterrun.replay.trials.executor import TrialExecutor, stage_for
+from afterrun.replay.trials.gate import next_trials
 from afterrun.replay.trials.report import RunReport, report_run
 from afterrun.replay.trials.runner import Runner
 from afterrun.workflows.common import Progress
-from afterrun.workflows.provenance import git_state
-from afterrun.workflows.run_recorder import RunKeeper
+
+_SAVE_SECONDS = 10
 
 log = logging.getLogger(__name__)
+
+
+class RunRecorder:
+    """A store that fails does not stop the run: its trials are paid for, and give a verdict."""
+
+    def __init__(self, project: Project, run: Run, budget: Budget) -> None:
+        self._project, self._run, self._budget = project, run, budget
+        self._unsaved: list[Trial] = []
+        self._saved_at = time.monotonic()
+
+    def add(self, trial: Trial) -> None:
+        self._unsaved.append(trial)
+        self._run.trials.append(TrialReport.of(trial))
+
+    def save_if_due(self) -> None:
+        if self._unsaved and time.monotonic() - self._saved_at > _SAVE_SECONDS:
+            self._save()
+
+    def close(self) -> None:
+        if self._run.trials and self._save() and not self._run.record.finished:
+            kept = len(self._run.trials)
+            log.warning("finished trials are kept (%s). `afterrun run --resume` goes on.", kept)
+
+    def _save(self) -> bool:
+        record = self._run.record
+        record.cost_usd, record.unpriced = self._budget.cost, self._budget.unpriced
+        try:
+            with connect(self._project) as service:
+                service.save_trials(record, self._unsaved)
+        except (AfterrunError, OSError) as problem:
+            log.warning("the latest trials are not stored: %s", problem)
+            return False
+        finally:
+            self._saved_at = time.monotonic()
+        self._unsaved = []
+        return True
+
+
+def _git_state(root: Path) -> tuple[str | None, str | None]:
+    """The commit, and a digest of the changes to tracked files. None for what there is not."""
+    commit = _git(root, "rev-parse", "--verify", "HEAD").decode().strip()
+    changes = _git(root, "diff", "--no-ext-diff", "HEAD") if commit else b""
+    return commit or None, hashlib.sha256(changes).hexdigest()[:8] if changes else None
+
+
+def _git(root: Path, *words: str) -> bytes:
+    try:
+        done = subprocess.run(["git", *words], cwd=root, capture_output=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        return b""
+    return done.stdout if done.returncode == 0 else b""
 
 
 @dataclass(frozen=True)
@@ -40,7 +101,7 @@ def run(
 ) -> RunReport:
     tasks = find_tasks(project, wanted)
     runner, record = _prepare(project, tasks, options)
-    return _play(project, tasks, runner, Run(record, []), progress)
+    return _run_trials(project, tasks, runner, Run(record, []), progress)
 
 
 def resume(project: Project, options: RunOptions, progress: Progress) -> RunReport:
@@ -66,13 +127,13 @@ def resume(project: Project, options: RunOptions, progress: Progress) -> RunRepo
         if any(getattr(now, name) != getattr(then, name) for name in fields):
             raise AfterrunError(f"{what} changed since {then.id} began. Start a new run.")
     runner.budget.carry_over(earlier)
-    return _play(project, tasks, runner, earlier, progress)
+    return _run_trials(project, tasks, runner, earlier, progress)
 
 
 def _prepare(project: Project, tasks: list[Task], options: RunOptions) -> tuple[Runner, RunRecord]:
     config, rules, now = project.config(), rules_version(tasks[0].rules), datetime.now(UTC)
     local = stage_for(project, tasks, options.choice)
-    commit, changes = git_state(project.root)
+    commit, changes = _git_state(project.root)
     record = RunRecord(
         id=f"{now:%Y%m%d-%H%M%S}-{os.urandom(2).hex()}",
         tasks={
@@ -88,30 +149,30 @@ def _prepare(project: Project, tasks: list[Task], options: RunOptions) -> tuple[
         started_at=now,
         agent=local.agent.name,
         choice={name: value for name, value in asdict(options.choice).items() if value},
-        limits=limits_of(config, options.choice, tasks),
+        limits=trial_limits(config, options.choice, tasks),
         k=options.k,
         git_commit=commit,
         git_changes=changes,
         rules_version=rules,
         rebuilt_version=rebuilt_version(project, config, options.choice, tasks),
     )
-    stage: Stage = local
+    stage: TrialExecutor = local
     if options.ray is not None:
         needs_scale("--ray", "ray")
-        from afterrun.scale.trials import ClusterStage
+        from afterrun.scale.trials import RayExecutor
 
-        stage = ClusterStage(options.ray, project, local, options.choice, options.concurrency)
+        stage = RayExecutor(options.ray, project, local, options.choice, options.concurrency)
     return Runner(stage, Budget(options.max_cost), options.concurrency), record
 
 
-def _play(
+def _run_trials(
     project: Project, tasks: list[Task], runner: Runner, run: Run, progress: Progress
 ) -> RunReport:
-    keeper = RunKeeper(project, run, runner.budget)
+    keeper = RunRecorder(project, run, runner.budget)
     known = _known_tools(project, tasks) - set(project.config().unwrapped)
     try:
         with runner.started(known, keeper.save_if_due):
-            while slots := slots_wanted(run):
+            while slots := next_trials(run):
                 wanted = len(run.trials) + len(slots)
                 progress(len(run.trials), wanted)
                 for trial in runner.play(slots):

@@ -1,1 +1,100 @@
-"""The kinds of agent that a trial can run."""
+"""The kinds of agent that a trial can run.
+
+From afterrun.yaml and the flags of `run` to an agent.
+"""
+
+import hashlib
+from dataclasses import dataclass
+
+from pydantic import ValidationError
+
+from afterrun.errors import AfterrunError
+from afterrun.model.values import Json
+from afterrun.project.settings import AgentSettings, Config, Project, RebuiltSettings
+from afterrun.replay.agents.command import CommandAgent
+from afterrun.replay.agents.python import PythonAgent
+from afterrun.replay.agents.rebuilt import RebuiltAgent
+from afterrun.replay.agents.simulated_user import WithSimulatedUser
+from afterrun.replay.sandbox.process import Launcher
+from afterrun.replay.tasks.harness_file import read_prompt
+from afterrun.replay.tasks.task import Task
+from afterrun.replay.trials.agent import AgentAdapter
+
+
+@dataclass(frozen=True)
+class AgentChoice:
+    """The flags. It is plain data, stored with a run so that `--resume` makes the same agent."""
+
+    agent: str | None = None
+    timeout: float | None = None
+    model: str | None = None
+    system: str | None = None
+    base_url: str | None = None
+    simulate_user: bool = False
+
+
+def choose_agent(project: Project, config: Config, choice: AgentChoice) -> AgentAdapter:
+    timeout = choice.timeout or config.timeout
+    launcher = Launcher(project.root, config.env, timeout)
+    agent: AgentAdapter
+    match _agent_setting(config, choice):
+        case str(name):
+            agent = PythonAgent(name, launcher, config)
+        case AgentSettings(command=list(command)) if command:
+            agent = CommandAgent(command, launcher, config.unwrapped)
+        case AgentSettings(rebuilt=RebuiltSettings() as settings):
+            agent = RebuiltAgent(settings, project.root, timeout)
+        case _:
+            raise AfterrunError(
+                "no agent to run. Add `agent: MODULE:FUNCTION` to afterrun.yaml, or pass --agent, "
+                "or pass --model to rebuild it from the trace."
+            )
+    return WithSimulatedUser(
+        agent,
+        config,
+        timeout,
+        always_simulated=choice.simulate_user,
+        # Its one process lives through every turn, so its time runs on while the user thinks.
+        shares_clock=isinstance(agent, PythonAgent),
+    )
+
+
+def trial_limits(config: Config, choice: AgentChoice, tasks: list[Task]) -> dict[str, Json]:
+    """What bounds a trial, for the run's record."""
+    limits: dict[str, Json] = {"timeout": float(choice.timeout or config.timeout)}
+    if isinstance(chosen := _agent_setting(config, choice), AgentSettings) and chosen.rebuilt:
+        limits["max_steps"] = chosen.rebuilt.max_steps
+    if choice.simulate_user or any(task.spec.user for task in tasks):
+        user = config.simulated_user
+        limits |= {"max_turns": user.max_turns, "simulated_user": user.model}
+    return limits
+
+
+def rebuilt_version(
+    project: Project, config: Config, choice: AgentChoice, tasks: list[Task]
+) -> str | None:
+    """A prompt that is being tried out is seldom in git, so the commit says nothing of it."""
+    chosen = _agent_setting(config, choice)
+    if not isinstance(chosen, AgentSettings) or not (settings := chosen.rebuilt):
+        return None
+    prompt = settings.system and read_prompt(project.root / settings.system)
+    read = [settings.base_url, prompt, *(task.harness for task in tasks)]
+    return hashlib.sha256(ascii(read).encode()).hexdigest()[:8]
+
+
+def _agent_setting(config: Config, choice: AgentChoice) -> str | AgentSettings | None:
+    flags = {"model": choice.model, "system": choice.system, "base_url": choice.base_url}
+    if not (given := {name: value for name, value in flags.items() if value is not None}):
+        return choice.agent or config.agent
+    if choice.agent:
+        raise AfterrunError(
+            "--model, --system and --base-url are for the rebuilt agent, and --agent names "
+            "another. Leave out one or the other."
+        )
+    configured = config.agent.rebuilt if isinstance(config.agent, AgentSettings) else None
+    try:
+        return AgentSettings(rebuilt=RebuiltSettings.model_validate(dict(configured or {}) | given))
+    except ValidationError:
+        raise AfterrunError(
+            f"--base-url {choice.base_url} is not a URL. Start it with http:// or https://."
+        ) from None

@@ -12,9 +12,13 @@ from pathlib import Path
 
 from afterrun.errors import AfterrunError
 from afterrun.model.values import Json
-from afterrun.replay.agents.outside_tools import check_no_tool_ran_outside
-from afterrun.replay.agents.provider_trouble import Shown, ending_after, in_standard_error
-from afterrun.replay.sandbox.process import Ended, Launcher
+from afterrun.replay.agents.diagnosis import (
+    ProviderTrouble,
+    check_no_tool_ran_outside,
+    trouble_in_stderr,
+    with_provider_trouble,
+)
+from afterrun.replay.sandbox.process import Launcher, ProcessResult
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.sdk.trial import TRIAL_URL
@@ -42,9 +46,9 @@ class CommandAgent:
     def play(self, attempt: Attempt, url: str) -> Ending:
         ending, shown = self._converse(attempt, url)
         check_no_tool_ran_outside(attempt, self._unwrapped)
-        return ending_after(ending, attempt, shown)
+        return with_provider_trouble(ending, attempt, shown)
 
-    def _converse(self, attempt: Attempt, url: str) -> tuple[Ending, Shown | None]:
+    def _converse(self, attempt: Attempt, url: str) -> tuple[Ending, ProviderTrouble | None]:
         job, time_left = attempt.briefing() | {"mcp": _mcp_servers(url)}, self._launcher.timeout
         while True:
             started, calls_before = time.monotonic(), len(attempt.calls)
@@ -53,7 +57,7 @@ class CommandAgent:
             if ended.status in _NOT_STARTED and len(attempt.calls) == calls_before:
                 raise self._cannot_start(ended.last_complaint or f"status {ended.status}")
             if ended.status != 0:
-                shown = in_standard_error(ended.complaints, attempt) if ended.status else None
+                shown = trouble_in_stderr(ended.complaints, attempt) if ended.status else None
                 if ended.status == _OUTAGE and not shown:
                     shown = "outage", ended.last_complaint or f"the agent exited with {_OUTAGE}"
                 return replace(ended, timeout=self._launcher.timeout).as_failure(), shown
@@ -68,9 +72,9 @@ class CommandAgent:
     def close(self) -> None:
         pass
 
-    def _launch(self, job: dict[str, Json], url: str, seconds: float) -> Ended:
+    def _launch(self, job: dict[str, Json], url: str, seconds: float) -> ProcessResult:
         program, root = self._located(), self._launcher.root
-        command = [program, *(_anchored(word, root) for word in self._arguments)]
+        command = [program, *(_with_absolute_path(word, root) for word in self._arguments)]
         try:
             return replace(self._launcher, timeout=seconds).launch(command, json.dumps(job), url)
         except OSError as error:
@@ -93,7 +97,7 @@ class CommandAgent:
         )
 
 
-def _anchored(word: str, root: Path) -> str:
+def _with_absolute_path(word: str, root: Path) -> str:
     """A trial runs in an empty folder, so a path in the project is made absolute."""
     flag, equals, path = word.partition("=") if word.startswith("-") else ("", "", word)
     # A bare word such as `test` in `npm run test` may be a folder's name only by chance.
@@ -104,7 +108,7 @@ def _anchored(word: str, root: Path) -> str:
 def _mcp_servers(url: str) -> dict[str, Json]:
     stdio = {
         "command": sys.executable,
-        "args": ["-P", "-m", "afterrun.replay.agents.mcp_stdio"],
+        "args": ["-P", "-m", "afterrun.replay.trials.mcp_tools"],
         "env": {TRIAL_URL: url},  # MCP clients do not pass their own variables on
     }
     return {"http": {"url": f"{url}/mcp"}, "stdio": stdio}

@@ -1,24 +1,212 @@
-"""An agent that is a Python function."""
+"""Reads from a project's source which tools `afterrun.tool` will wrap once the agent runs.
 
+Before the first trial: does the agent import, and can none of its tools reach production?
+
+An agent that is a Python function.
+"""
+
+import ast
 import json
+import re
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from afterrun.errors import AfterrunError
 from afterrun.model.values import Json, parse_json
 from afterrun.project.settings import Config
-from afterrun.replay.agents.outside_tools import check_no_tool_ran_outside
-from afterrun.replay.agents.preflight import check_name, check_report
-from afterrun.replay.agents.provider_trouble import ending_after, warn_of_cuts
-from afterrun.replay.sandbox.hosts import check_hosts
-from afterrun.replay.sandbox.parent import LOST, Parent, parent_for
-from afterrun.replay.sandbox.process import Launcher
+from afterrun.project.yaml_files import shown
+from afterrun.replay.agents.diagnosis import (
+    check_no_tool_ran_outside,
+    warn_of_cut_replies,
+    with_provider_trouble,
+)
+from afterrun.replay.sandbox.network import check_hosts
+from afterrun.replay.sandbox.process import FORK_SERVER_LOST, ForkClient, Launcher, fork_server
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
 
-_COMMAND = [sys.executable, "-P", "-m", "afterrun.replay.sandbox.inside_python"]
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef
+
+_PACKAGES = ("afterrun", "afterrun_sdk")
+_NAME_KEYWORDS = ("name", "name_override")
+
+
+class _WrappedInSource:
+    def __init__(self, loaded: Iterable[ast.Module], later: Iterable[ast.Module]) -> None:
+        self._decorated: set[ast.AST] = set()
+        self._passed: set[str] = set()
+        self._names: set[str] = set()
+        self._definitions: list[_Definition] = []
+        for tree in loaded:
+            # What ran as the module loaded has reported for itself.
+            functions = [node for node in ast.walk(tree) if isinstance(node, _Definition)]
+            self._read(tree, {node for function in functions for node in ast.walk(function)})
+        for tree in later:
+            self._read(tree, set(ast.walk(tree)))
+        for definition in self._definitions:
+            if definition.name in self._passed:
+                self._names.update(_given_names(definition.decorator_list))
+
+    def covers(self, definition: _Definition) -> bool:
+        return definition in self._decorated or definition.name in self._passed
+
+    def has(self, tool: str) -> bool:
+        return tool in self._names
+
+    def _read(self, tree: ast.Module, yet_to_run: set[ast.AST]) -> None:
+        spellings = set(_spellings(tree))
+        for node in ast.walk(tree):
+            if isinstance(node, _Definition):
+                self._definitions.append(node)
+                for line in node.decorator_list:
+                    if ast.unparse(line.func if isinstance(line, ast.Call) else line) in spellings:
+                        self._decorated.add(node)
+                        self._names.update(list(_given_names([line])) or [node.name])
+        for call in (node for node in yet_to_run if isinstance(node, ast.Call)):
+            if ast.unparse(call.func) in spellings:
+                self._read_call(call, tree)
+
+    def _read_call(self, call: ast.Call, tree: ast.Module) -> None:
+        items = list(_items(ast.List(call.args), tree))
+        passed = {name for item in items for name in _functions_in(item)}
+        self._passed |= passed
+        self._names.update(list(_given_names([call])) or passed, _given_names(items))
+
+
+def _spellings(tree: ast.Module) -> Iterator[str]:
+    """How this module writes `afterrun.tool`. Frameworks have a `tool` of their own."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (f"{a.asname or a.name}.tool" for a in node.names if a.name in _PACKAGES)
+        elif isinstance(node, ast.ImportFrom) and node.module in _PACKAGES:
+            yield from (a.asname or a.name for a in node.names if a.name == "tool")
+
+
+def _items(node: ast.expr, tree: ast.Module, seen: tuple[str, ...] = ()) -> Iterator[ast.expr]:
+    """The tools in an argument, through lists and the module's own variables."""
+    match node:
+        case ast.List(items) | ast.Tuple(items):
+            for item in items:
+                yield from _items(item, tree, seen)
+        case ast.Starred(value):
+            yield from _items(value, tree, seen)
+        case ast.BinOp(left, ast.Add(), right):
+            yield from _items(ast.List([left, right]), tree, seen)
+        case ast.Name(name) if name not in seen:
+            yield node
+            yield from _items(ast.List(list(_assigned(name, tree))), tree, (*seen, name))
+        case _:
+            yield node
+
+
+def _assigned(name: str, tree: ast.Module) -> Iterator[ast.expr]:
+    for node in ast.walk(tree):
+        match node:
+            case ast.Assign([ast.Name(target)], value) | ast.AnnAssign(ast.Name(target), _, value):
+                if target == name and value:
+                    yield value
+
+
+def _functions_in(item: ast.expr) -> Iterator[str]:
+    match item:
+        case ast.Name(name) | ast.Attribute(_, name):
+            yield name
+        case ast.Call(_, [function, *_]) | ast.Call(_, [], [ast.keyword("func", function), *_]):
+            yield from _functions_in(function)  # as in Tool(get_order)
+
+
+def _given_names(expressions: Iterable[ast.expr]) -> Iterator[str]:
+    for call in expressions:
+        if isinstance(call, ast.Call):
+            given = [*call.args[:1], *(k.value for k in call.keywords if k.arg in _NAME_KEYWORDS)]
+            yield from (str(value.value) for value in given if isinstance(value, ast.Constant))
+
+
+_Sources = dict[Path, ast.Module]
+
+
+def _check_name(agent: str) -> None:
+    if not re.fullmatch(r"[\w.]+:[\w.]+", agent) or ".py:" in agent:
+        raise AfterrunError(
+            f"the agent {agent!r} is not of the form MODULE:FUNCTION. "
+            "Write it like support.agent:answer."
+        )
+
+
+def _check_report(report: dict[str, Json], agent: str, root: Path, known_tools: set[str]) -> None:
+    if report.get("gave_up"):
+        raise AfterrunError(f"cannot load the agent {agent}: {report['text']}")
+    if report["kind"] != "inspected":
+        raise AfterrunError(
+            f"cannot load the agent {agent}: {report['text'].rstrip('.')}. It is imported "
+            f"from {root}, in an empty folder, with only the variables under `env` in "
+            "afterrun.yaml and the model's keys."
+        )
+    missing = known_tools - {*report["wrapped"], *report["delegations"]}
+    if not missing:
+        return
+    loaded = _parsed(Path(file) for file in report["files"] if file.endswith(".py"))
+    later = _parsed(set(_imported_later(loaded, root)) - loaded.keys())
+    # A tool that is defined, imported or listed inside a function is wrapped only once that runs.
+    wrapped = _WrappedInSource(loaded.values(), later.values())
+    fixes = []
+    for tool in sorted(missing):
+        found = _definitions(loaded, tool) or _definitions(later, tool)
+        bare = [(path, node) for path, node in found if not wrapped.covers(node)]
+        if bare:
+            path, node = bare[0]
+            fixes.append(f"add @afterrun.tool above `def {tool}` at {shown(path)}:{node.lineno}")
+        elif not wrapped.has(tool) and not report["takes_env"]:
+            fixes.append(
+                f"add @afterrun.tool above `def {tool}`, pass its tool object to afterrun.tool "
+                f"as the module loads, or list {tool} under `unwrapped` in afterrun.yaml if the "
+                "agent no longer has it"
+            )
+    if fixes:
+        raise AfterrunError(
+            f"no trial was run, since a tool that is not wrapped would run for real: "
+            f"{'; '.join(fixes)}."
+        )
+
+
+def _parsed(files: Iterable[Path]) -> _Sources:
+    sources = {}
+    for path in files:
+        with suppress(SyntaxError, ValueError, OSError):
+            sources[path] = ast.parse(path.read_bytes())
+    return sources
+
+
+def _imported_later(sources: _Sources, root: Path) -> Iterator[Path]:
+    """The project's modules that these files import, though loading the agent did not."""
+    for path, tree in sources.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                modules = [root / alias.name.replace(".", "/") for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                base = path.parents[node.level - 1] if node.level else root
+                package = base / (node.module or "").replace(".", "/")
+                modules = [package, *(package / alias.name for alias in node.names)]
+            else:
+                continue
+            candidates = (f for m in modules for f in (Path(f"{m}.py"), m / "__init__.py"))
+            yield from filter(Path.is_file, candidates)
+
+
+def _definitions(sources: _Sources, name: str) -> list[tuple[Path, _Definition]]:
+    return [
+        (path, node)
+        for path, tree in sources.items()
+        for node in ast.walk(tree)
+        if isinstance(node, _Definition) and node.name == name
+    ]
+
+
+_COMMAND = [sys.executable, "-P", "-m", "afterrun.replay.sandbox.python_trial"]
 
 
 class PythonAgent:
@@ -31,23 +219,25 @@ class PythonAgent:
             "agent": name,
             "hosts": config.hosts,
         }
-        self._parent: Parent | None = None
+        self._parent: ForkClient | None = None
         self._open = ExitStack()
 
     def check(self, url: str, tasks: list[Task], known_tools: set[str]) -> None:
-        check_name(self.name)
+        _check_name(self.name)
         check_hosts(self._config.hosts)
         report = self._launch(url, {})
-        check_report(report, self.name, self._launcher.root, known_tools)
+        _check_report(report, self.name, self._launcher.root, known_tools)
         job = self._job | {"libraries": report["libraries"]}
-        self._parent = self._open.enter_context(parent_for(job, self._launcher, url))
+        self._parent = self._open.enter_context(fork_server(job, self._launcher, url))
 
     def play(self, attempt: Attempt, url: str) -> Ending:
         job = {"task": attempt.briefing(), "known_arguments": _known_arguments(attempt.task)}
         report = self._launch(url, job)
         check_no_tool_ran_outside(attempt, self._config.unwrapped, report.get("wrapped", ()))
-        warn_of_cuts(attempt, report.get("finishes", []))
-        return ending_after(Ending(report["kind"], report["text"]), attempt, report.get("trouble"))
+        warn_of_cut_replies(attempt, report.get("finishes", []))
+        return with_provider_trouble(
+            Ending(report["kind"], report["text"]), attempt, report.get("trouble")
+        )
 
     def cancel(self) -> None:
         self._launcher.cancelled.set()
@@ -69,7 +259,7 @@ class PythonAgent:
                 if is_late and (waited := model.get("abandoned_after")):
                     model["trouble"] = _unanswered(waited)
                 return {**model, **told}
-        if ended.status == LOST:
+        if ended.status == FORK_SERVER_LOST:
             return {"kind": "broken", "text": "the process that it was forked from ended"}
         waited = time.time() - (model.get("asked_at") or time.time())
         if ended.status is None and waited > ended.timeout / 2:

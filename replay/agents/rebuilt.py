@@ -1,20 +1,40 @@
-"""An agent with no code: a model in a tool loop, with the prompt, tools and settings of a trace."""
+"""An agent with no code: a model in a tool loop, with the prompt, tools and settings of a trace.
+
+The rebuilt agent's spans, so that the collector makes its transcript like any other.
+
+One trial of the rebuilt agent: asks the model and answers its calls until it replies.
+"""
 
 import re
 import threading
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
+from itertools import count
 from pathlib import Path
 
+from pydantic_ai import messages as ai
+from pydantic_ai.messages import ModelResponse
+from pydantic_ai.models import ModelRequestParameters
+from pydantic_ai.tools import ToolDefinition
+
+from afterrun.collector.steps import Usage
 from afterrun.errors import AfterrunError
+from afterrun.llm import cut_by
+from afterrun.model.spans import STATUS_ERROR, Attributes, Batch, Span
+from afterrun.model.transcript import Message, ToolCall, calls_in
+from afterrun.model.values import Json, as_text, decoded, dump_json
 from afterrun.project.settings import RebuiltSettings
-from afterrun.replay.agents.models import ModelClient
+from afterrun.replay.agents.model_client import ModelClient, NoReply, usage_of
+from afterrun.replay.tasks.chat import as_chat
 from afterrun.replay.tasks.harness_file import Harness, filled_in, read_prompt
 from afterrun.replay.tasks.offered_tools import offered_tools
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
 
-KEY = "AFTERRUN_REBUILT_KEY"
+_KEY_VARIABLE = "AFTERRUN_REBUILT_KEY"
 # A trace names its model without a provider, or with the one whose client happened to be used.
-_MAKERS = {"openai": r"gpt-(?!oss)|o\d", "anthropic": "claude-", "google": "gemini-"}
+_PROVIDER_PATTERNS = {"openai": r"gpt-(?!oss)|o\d", "anthropic": "claude-", "google": "gemini-"}
 
 
 class RebuiltAgent:
@@ -34,10 +54,10 @@ class RebuiltAgent:
             client.check()
 
     def play(self, attempt: Attempt, url: str) -> Ending:
-        from afterrun.replay.agents.tool_loop import ToolLoop  # it imports the extra `llm`
+        pass  # it imports the extra `llm`
 
         client, harness = self._client(attempt.task), self._harness(attempt.task)
-        return ToolLoop(attempt, client, harness, self._timeout).play(self._settings.max_steps)
+        return _ToolLoop(attempt, client, harness, self._timeout).play(self._settings.max_steps)
 
     def close(self) -> None:
         pass
@@ -59,17 +79,246 @@ class RebuiltAgent:
     def _client(self, task: Task) -> ModelClient:
         model = self._settings.model or self._recorded_model(task)
         base_url = self._settings.base_url
-        return ModelClient(model, base_url, KEY, "the rebuilt agent", self._cancelled)
+        return ModelClient(model, base_url, _KEY_VARIABLE, "the rebuilt agent", self._cancelled)
 
     def _recorded_model(self, task: Task) -> str:
         if not (model := task.spec.recorded.model):
             raise AfterrunError(f"the task {task.id} names no model. Pass one with --model.")
         if self._settings.base_url:
             return model
-        for provider, names in _MAKERS.items():
+        for provider, names in _PROVIDER_PATTERNS.items():
             if re.match(names, model):
                 return f"{provider}:{model}"
         raise AfterrunError(
             f"the task {task.id} does not say who serves its model {model}. "
             f"Pass --model PROVIDER:{model}, or --base-url."
         )
+
+
+_ROOT_SPAN_ID = f"{1:016x}"
+
+
+class _SpanRecorder:
+    def __init__(self, attempt: Attempt, model: str, harness: Harness) -> None:
+        self._attempt = attempt
+        self._model = model
+        self._harness = harness
+        self._started = time.time_ns()
+        self._count = 1
+
+    def model_call(
+        self, started: int, inputs: list[Message], reply: Message, response: ModelResponse
+    ) -> None:
+        parts: list[Attributes] = [
+            {"type": kind, "content": content}
+            for kind, content in (("reasoning", reply.reasoning), ("text", reply.content))
+            if content
+        ]
+        parts += [
+            {"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.arguments}
+            for call in reply.tool_calls
+        ]
+        used = usage_of(response) or Usage()
+        answered = {
+            "output.messages": dump_json([{"role": "assistant", "parts": parts}]),
+            "response.model": response.model_name,
+            "response.finish_reasons": response.finish_reason and [response.finish_reason],
+            "provider.name": response.provider_name,
+            "usage.input_tokens": used.input,
+            "usage.output_tokens": used.output,
+            "usage.cache_read.input_tokens": used.cache_read,
+            "usage.cache_write.input_tokens": used.cache_write,
+            "usage.reasoning.output_tokens": used.reasoning,
+        }
+        self._add("chat", started, self._request(inputs) | answered)
+
+    def failed_call(self, started: int, inputs: list[Message], error: str) -> None:
+        self._add("chat", started, self._request(inputs), error)
+
+    def tool_run(self, started: int, call: ToolCall) -> None:
+        attributes = {
+            "tool.name": call.name,
+            "tool.call.id": call.id,
+            "tool.call.arguments": call.arguments,
+            "tool.call.result": dump_json(call.result) if call.error is None else None,
+        }
+        self._add("execute_tool", started, attributes, call.error)
+
+    def finish(self) -> None:
+        root = Span(self._attempt.id, _ROOT_SPAN_ID, None, "rebuilt", self._started, time.time_ns())
+        self._attempt.take_telemetry(Batch([root]))
+
+    def _request(self, inputs: list[Message]) -> Attributes:
+        prompt = self._harness.system_prompt
+        system = [{"role": "system", "content": prompt}] if prompt else []
+        return {
+            "request.model": self._model,
+            "input.messages": dump_json(system + as_chat(inputs)),
+            "tool.definitions": dump_json(list(map(asdict, self._harness.tools))),
+        } | {f"request.{name}": value for name, value in self._harness.settings.items()}
+
+    def _add(
+        self, operation: str, started: int, told: Attributes, error: str | None = None
+    ) -> None:
+        self._count += 1
+        told = told | {"operation.name": operation}
+        attributes = {f"gen_ai.{key}": value for key, value in told.items() if value is not None}
+        span_id, ended = f"{self._count:016x}", time.time_ns()
+        span = Span(self._attempt.id, span_id, _ROOT_SPAN_ID, operation, started, ended, attributes)
+        if error is not None:
+            span.status_code, span.status_message = STATUS_ERROR, error
+        self._attempt.take_telemetry(Batch([span]))
+
+
+_SETTING_NAMES = {
+    "max_completion_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "reasoning_effort": "thinking",
+}
+# What OpenAI, Anthropic, Google and Bedrock all accept.
+_LONGEST_NAME = 64
+_VALID_NAME = re.compile(rf"[A-Za-z_][A-Za-z0-9_-]{{0,{_LONGEST_NAME - 1}}}")
+
+
+class _ToolLoop:
+    def __init__(
+        self, attempt: Attempt, client: ModelClient, harness: Harness, timeout: float
+    ) -> None:
+        self._attempt = attempt
+        self._client = client
+        self._harness = harness
+        self._time_left = timeout
+        self._spans = _SpanRecorder(attempt, client.bare_name, harness)
+        self._said = attempt.task.history
+        names = [tool.name for tool in harness.tools] + [c.name for c in calls_in(self._said)]
+        self._sent_as = _valid_names(names)
+        self._own_name = {sent: name for name, sent in self._sent_as.items()}
+        # The model's replies go back as they came, since providers sign their reasoning.
+        self._sent: list[ai.ModelMessage] = list(
+            _initial_messages(harness.system_prompt, self._said, self._sent_as)
+        )
+
+    def play(self, max_steps: int) -> Ending:
+        asked = self._attempt.task.spec.input
+        try:
+            while (ending := self._answer(asked, max_steps)).kind == "answered":
+                if (asked := self._attempt.next_turn(ending.text)["input"]) is None:
+                    break
+            return ending
+        except NoReply as trouble:
+            return trouble.ending
+        finally:
+            self._spans.finish()
+
+    def _answer(self, asked: str, max_steps: int) -> Ending:
+        self._said.append(Message("user", asked))
+        self._sent.append(ai.ModelRequest([ai.UserPromptPart(asked)]))
+        for _ in range(max_steps):
+            reply = self._ask_model()
+            if not reply.tool_calls:
+                return Ending("answered", reply.content)
+            reply.tool_calls = [self._run(call) for call in reply.tool_calls]
+            results = [_tool_return(call, self._sent_as) for call in reply.tool_calls]
+            self._sent.append(ai.ModelRequest(results))
+        return Ending("crashed", f"no answer after {max_steps} model calls, the step limit")
+
+    def _ask_model(self) -> Message:
+        tools = [
+            # Left open, `strict` is turned on where it can be, and the schema rewritten for it.
+            ToolDefinition(
+                name=self._sent_as[tool.name],
+                description=tool.description,
+                parameters_json_schema=tool.parameters,
+                strict=False,
+            )
+            for tool in self._harness.tools
+        ]
+        parameters = ModelRequestParameters(function_tools=tools)
+        settings = _model_settings(self._harness.settings)
+        started, seconds = time.time_ns(), self._time_left
+        try:
+            response = self._client.ask(
+                lambda client: client.request(self._sent, parameters, settings, seconds), seconds
+            )
+        except NoReply as trouble:
+            self._spans.failed_call(started, self._said, trouble.ending.text or "")
+            raise
+        self._time_left -= (time.time_ns() - started) / 1e9
+        calls = []
+        for part in response.tool_calls:
+            name = self._own_name.get(part.tool_name, part.tool_name)
+            # The model may use the name that the prompt gives, or make one up.
+            self._sent_as = _valid_names([name], self._sent_as)
+            part.tool_name = self._sent_as[name]
+            calls.append(ToolCall(name, decoded(part.args or {}), id=part.tool_call_id))
+        reply = Message("assistant", response.text, calls, response.thinking)
+        self._spans.model_call(started, self._said, reply, response)
+        # Only a limit that the traced agent set is its own doing, and is graded as in production.
+        is_own_limit = response.finish_reason == "length" and settings.get("max_tokens")
+        if (limit := cut_by(response)) and not is_own_limit:
+            raise NoReply(Ending("broken", f"the rebuilt agent's reply was cut by {limit}"), True)
+        self._sent.append(response)
+        self._said.append(reply)
+        return reply
+
+    def _run(self, call: ToolCall) -> ToolCall:
+        started = time.time_ns()
+        if mistake := self._mistake_in(call):
+            call = replace(call, error=mistake, answered=True)
+            self._attempt.turned_down(call)
+        else:
+            answer = self._attempt.call(call.name, call.arguments)
+            call = replace(call, result=answer.result, error=answer.error, answered=True)
+        self._spans.tool_run(started, call)
+        return call
+
+    def _mistake_in(self, call: ToolCall) -> str | None:
+        """The environment would take it for a gap, and the model would not be held to it."""
+        if all(call.name != tool.name for tool in self._harness.tools):
+            return f"there is no tool called {call.name}"
+        return None if isinstance(call.arguments, dict) else "the arguments are not a JSON object"
+
+
+def _valid_names(names: Iterable[str], known: dict[str, str] | None = None) -> dict[str, str]:
+    """By each tool's own name, one that providers accept and that no other tool has."""
+    sent_as = dict(known or {})
+    for name in sorted(
+        set(names) - sent_as.keys(), key=lambda n: (not _VALID_NAME.fullmatch(n), n)
+    ):
+        stem = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+        stem = stem if _VALID_NAME.match(stem) else f"_{stem}"
+        endings = (f"_{number}" if number > 1 else "" for number in count(1))
+        choices = (stem[: _LONGEST_NAME - len(ending)] + ending for ending in endings)
+        sent_as[name] = next(choice for choice in choices if choice not in sent_as.values())
+    return sent_as
+
+
+def _initial_messages(
+    system_prompt: str | None, history: list[Message], sent_as: dict[str, str]
+) -> Iterator[ai.ModelMessage]:
+    if system_prompt:
+        yield ai.ModelRequest([ai.SystemPromptPart(system_prompt)])
+    for at, message in enumerate(history):
+        if message.role != "assistant":
+            yield ai.ModelRequest([ai.UserPromptPart(message.content or "")])
+            continue
+        # Recorded ids may be missing, repeated, or in a form that another provider refuses.
+        calls = [replace(c, id=f"call_{at}_{n}") for n, c in enumerate(message.tool_calls)]
+        text = [ai.TextPart(message.content)] if message.content else []
+        asked = [
+            ai.ToolCallPart(sent_as[c.name], as_text(c.arguments or {}), c.id or "") for c in calls
+        ]
+        yield ai.ModelResponse([*text, *asked])
+        if calls:
+            yield ai.ModelRequest([_tool_return(call, sent_as) for call in calls])
+
+
+def _tool_return(call: ToolCall, sent_as: dict[str, str]) -> ai.ToolReturnPart:
+    if call.error is not None:
+        return ai.ToolReturnPart(sent_as[call.name], call.error, call.id or "", outcome="failed")
+    return ai.ToolReturnPart(sent_as[call.name], as_text(call.result), call.id or "")
+
+
+def _model_settings(traced: dict[str, Json]) -> dict[str, Json]:
+    settings = {_SETTING_NAMES.get(name, name): decoded(value) for name, value in traced.items()}
+    return settings | ({"thinking": False} if settings.get("thinking") == "none" else {})

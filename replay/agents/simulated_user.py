@@ -1,5 +1,9 @@
-"""A model in the user's place. It knows what the user knew, and sees what the user would see."""
+"""A model in the user's place. It knows what the user knew, and sees what the user would see.
 
+Puts a user opposite an agent of any kind, and keeps our own faults off the agent's record.
+"""
+
+import threading
 import time
 
 from pydantic import BaseModel, Field
@@ -12,8 +16,10 @@ from afterrun.llm import cut_by
 from afterrun.model.replies import after_thinking, objects_in, visible
 from afterrun.model.transcript import Message
 from afterrun.model.values import as_text, dump_json, quoted
-from afterrun.replay.agents.models import ModelClient, NoReply, usage_of
-from afterrun.replay.tasks.task import TaskFile, User
+from afterrun.project.settings import Config
+from afterrun.replay.agents.model_client import ModelClient, NoReply, usage_of
+from afterrun.replay.tasks.task import Task, TaskFile, User
+from afterrun.replay.trials.agent import AgentAdapter
 from afterrun.replay.trials.attempt import Attempt, Ending
 
 _INSTRUCTIONS = """\
@@ -42,7 +48,7 @@ class Reply(BaseModel):
     message: str = Field(description="Empty to end the conversation.")
 
 
-class SimulatedUser:
+class _SimulatedUser:
     def __init__(
         self, attempt: Attempt, client: ModelClient, max_turns: int, timeout: float, prices: Prices
     ) -> None:
@@ -75,8 +81,8 @@ class SimulatedUser:
             self._attempt.warnings.append(limit)
             return None
         task = self._attempt.task
-        instructions = _INSTRUCTIONS.format(person=_person(task.spec))
-        seen, seconds = _as_seen(task.history + conversation), self._timeout
+        instructions = _INSTRUCTIONS.format(person=_describe_user(task.spec))
+        seen, seconds = _visible_conversation(task.history + conversation), self._timeout
         response = self._client.ask(
             lambda client: client.request_object(instructions, seen, ("reply", Reply), {}, seconds),
             seconds,
@@ -91,12 +97,12 @@ class SimulatedUser:
         self._attempt.user_cost_usd = None if usd is None or so_far is None else so_far + usd
 
 
-def _person(spec: TaskFile) -> str:
+def _describe_user(spec: TaskFile) -> str:
     described = (spec.user or User()).model_dump(exclude_defaults=True)
     return dump_json(described | {"original_messages": [spec.input, *spec.turns]})
 
 
-def _as_seen(conversation: list[Message]) -> str:
+def _visible_conversation(conversation: list[Message]) -> str:
     """Without tool calls, which would show the seed."""
     return "\n".join(
         dump_json({"from": "you" if one.role == "user" else "agent", "text": one.content or ""})
@@ -117,3 +123,77 @@ def _message_in(response: ai.ModelResponse) -> str | None:
     else:
         return str(said[0]).strip() if visible(said[0]) else None
     raise NoReply(Ending("broken", problem), may_be_billed=False)
+
+
+_KEY_VARIABLE = "AFTERRUN_USER_KEY"
+_HARMLESS_SHARE_OF_TIME = 0.1
+
+
+class WithSimulatedUser:
+    def __init__(
+        self,
+        agent: AgentAdapter,
+        config: Config,
+        timeout: float,
+        *,
+        always_simulated: bool,
+        shares_clock: bool,
+    ) -> None:
+        self.name = agent.name
+        self._agent = agent
+        self._settings = config.simulated_user
+        self._prices = config.prices
+        self._timeout = timeout
+        self._always_simulated = always_simulated
+        self._shares_clock = shares_clock
+        self._cancelled = threading.Event()
+
+    def check(self, url: str, tasks: list[Task], known_tools: set[str]) -> None:
+        simulated = list(filter(self._is_simulated, tasks))
+        for task in simulated:
+            if (turns := 1 + len(task.spec.turns)) > self._settings.max_turns:
+                raise AfterrunError(
+                    f"the user of the task {task.id} needed {turns} turns, and a simulated one "
+                    "would get fewer. Raise `simulated_user.max_turns` in afterrun.yaml."
+                )
+        if simulated:
+            self._client(simulated[0]).check()
+        self._agent.check(url, tasks, known_tools)
+
+    def play(self, attempt: Attempt, url: str) -> Ending:
+        if not self._is_simulated(attempt.task):
+            ending = self._agent.play(attempt, url)
+            return attempt.fault or ending
+        pass  # needs the extra `llm`
+
+        client, most = self._client(attempt.task), self._settings.max_turns
+        user = attempt.user = _SimulatedUser(attempt, client, most, self._timeout, self._prices)
+        ending = self._agent.play(attempt, url)
+        if user.misconfigured:
+            raise user.misconfigured
+        if user.is_thinking:
+            attempt.user_cost_usd = None
+        if ending.kind == "timed out" and self._shares_clock:
+            share = sum(attempt.user_waits_ms) / 1000 / self._timeout
+            if user.is_thinking or share > _HARMLESS_SHARE_OF_TIME:
+                return Ending("broken", "the simulated user used up the time: raise --timeout")
+        return attempt.fault or ending
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+        self._agent.cancel()
+
+    def close(self) -> None:
+        self._agent.close()
+
+    def _is_simulated(self, task: Task) -> bool:
+        return self._always_simulated or task.spec.user is not None
+
+    def _client(self, task: Task) -> ModelClient:
+        if not (model := self._settings.model):
+            raise AfterrunError(
+                f"the task {task.id} needs a model to play its user. "
+                "Add `simulated_user: {model: openai:gpt-6-luna}` to afterrun.yaml."
+            )
+        base_url = self._settings.base_url
+        return ModelClient(model, base_url, _KEY_VARIABLE, "the simulated user", self._cancelled)

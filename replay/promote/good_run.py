@@ -15,7 +15,7 @@ from afterrun.replay.simulators.records.rules import Rules
 from afterrun.replay.simulators.records.scope import Setting
 from afterrun.replay.simulators.records.seed import recover_seed
 from afterrun.replay.simulators.records.statuses import mark_statuses
-from afterrun.replay.trials.questions import subjects_of
+from afterrun.replay.trials.interruptions import subjects_of
 from afterrun.replay.validate.late_start import Mistake, turns_of_calls
 
 

@@ -24,15 +24,14 @@ from typing import Any, NoReturn
 
 import psutil
 
-from afterrun.replay.sandbox import inside_python
-from afterrun.replay.sandbox.import_watch import ImportWatch
-from afterrun.replay.sandbox.libraries import ImportSurvey
-from afterrun.replay.sandbox.preloading import preload
-from afterrun.replay.sandbox.process_tree import MARK
+from afterrun.replay.sandbox import python_trial
+from afterrun.replay.sandbox.preloading import ImportWatch, preload
+from afterrun.replay.sandbox.process import _MARK
+from afterrun.replay.sandbox.python_trial import ImportSurvey
 
 _REAP_SECONDS = 0.01
-_MOST_ORDER_BYTES = 2**16
-_MOST_NAMED = 100  # they must fit in one message
+_MAX_REQUEST_BYTES = 2**16
+_MAX_SKIPPED_REPORTED = 100  # they must fit in one message
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
@@ -42,22 +41,22 @@ def main() -> None:
     orders.set_inheritable(False)
     if shadowed := sys.modules.keys() & job["libraries"]["own"]:
         sys.exit(f"the agent has its own {min(shadowed)}, and their parent needs Python's")
-    mark = _FirstMark()
+    mark = _InitialMark()
     watch = ImportWatch(job["libraries"], ImportSurvey(job["agent"]), job["per_trial"])
-    guard = inside_python.prepare(job)
+    guard = python_trial.prepare(job)
     left_out = preload(job["libraries"]["files"], watch)
     sys.stdout.flush()
     sys.stderr.flush()
     gc.freeze()  # a collection would write to, and so copy, every page that the forks share
-    orders.send(json.dumps(dict(islice(left_out.items(), _MOST_NAMED))).encode())
+    orders.send(json.dumps(dict(islice(left_out.items(), _MAX_SKIPPED_REPORTED))).encode())
     parent = os.getpid()
     order = _serve(orders)
     status = 1
     try:
-        _move_in(Path(order["scratch"]), order["variables"])
-        mark.replace(os.environ[MARK])
-        _seed_again(watch)
-        inside_python.play(json.loads(sys.stdin.buffer.read()), guard, parent)
+        _enter_trial(Path(order["scratch"]), order["variables"])
+        mark.replace(os.environ[_MARK])
+        _reseed(watch)
+        python_trial.run_job(json.loads(sys.stdin.buffer.read()), guard, parent)
         status = 0
     except BaseException:
         traceback.print_exc()
@@ -65,7 +64,7 @@ def main() -> None:
         _exit(status)
 
 
-class _FirstMark:
+class _InitialMark:
     """The system shows the variables that a process began with, and a fork has its parent's.
 
     Writing over the mark there lets the runner find the forks of a trial that leave it.
@@ -74,11 +73,11 @@ class _FirstMark:
     def __init__(self) -> None:
         getenv = ctypes.CDLL(None).getenv
         getenv.restype = ctypes.c_void_p
-        self._address, self._size = getenv(MARK.encode()), len(os.environ[MARK])
+        self._address, self._size = getenv(_MARK.encode()), len(os.environ[_MARK])
         self.replace(probe := "0" * self._size)
-        if psutil.Process().environ().get(MARK) != probe:
+        if psutil.Process().environ().get(_MARK) != probe:
             sys.exit("this system does not show a fork's own variables")
-        self.replace(os.environ[MARK])
+        self.replace(os.environ[_MARK])
 
     def replace(self, mark: str) -> None:
         ctypes.memmove(self._address, mark.encode(), min(len(mark), self._size))
@@ -91,9 +90,9 @@ def _serve(orders: socket.socket) -> dict[str, Any]:
     poller.register(orders, select.POLLIN)
     while True:
         if poller.poll(_REAP_SECONDS * 1000 if channels else None):
-            order, descriptors, _, _ = socket.recv_fds(orders, _MOST_ORDER_BYTES, 1)
+            order, descriptors, _, _ = socket.recv_fds(orders, _MAX_REQUEST_BYTES, 1)
             if not order:
-                _end_all(list(channels))
+                _kill_trials(list(channels))
             channel = socket.socket(fileno=descriptors[0])
             try:
                 child = os.fork()
@@ -105,18 +104,18 @@ def _serve(orders: socket.socket) -> dict[str, Any]:
                     inherited.close()
                 return dict(json.loads(order))
             channels[child] = channel
-            _tell(channel, child)
+            _send_number(channel, child)
         while channels and (ended := os.waitpid(-1, os.WNOHANG))[0]:
             with channels.pop(ended[0]) as channel:
-                _tell(channel, os.waitstatus_to_exitcode(ended[1]))
+                _send_number(channel, os.waitstatus_to_exitcode(ended[1]))
 
 
-def _tell(channel: socket.socket, number: int) -> None:
+def _send_number(channel: socket.socket, number: int) -> None:
     with suppress(OSError):
         os.write(channel.fileno(), b"%d" % number)
 
 
-def _end_all(trials: list[int]) -> NoReturn:
+def _kill_trials(trials: list[int]) -> NoReturn:
     """The runner has gone."""
     for trial in trials:
         with suppress(OSError):
@@ -124,7 +123,7 @@ def _end_all(trials: list[int]) -> NoReturn:
     os._exit(0)
 
 
-def _move_in(scratch: Path, variables: dict[str, str]) -> None:
+def _enter_trial(scratch: Path, variables: dict[str, str]) -> None:
     os.setsid()
     for number, name in enumerate(("job", "out", "log")):
         opened = os.open(scratch / name, os.O_WRONLY if number else os.O_RDONLY)
@@ -134,7 +133,7 @@ def _move_in(scratch: Path, variables: dict[str, str]) -> None:
     os.environ.update(variables)
 
 
-def _seed_again(watch: ImportWatch) -> None:
+def _reseed(watch: ImportWatch) -> None:
     """`random` does so itself for its own generator."""
     for generator in watch.generators:
         generator.seed()

@@ -1,4 +1,6 @@
-"""Inside a trial's process: notes how the agent's latest request to a model went.
+"""Reads a provider's response as it arrives, for an error and for why the reply ended.
+
+Inside a trial's process: notes how the agent's latest request to a model went.
 
 Many agents catch a provider's error and apologise, or retry until the trial's time is up. The note
 is a file, since the runner has to read it after it has killed the process.
@@ -6,6 +8,7 @@ is a file, since the runner has to read it after it has killed the process.
 
 import json
 import os
+import re
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -17,8 +20,61 @@ from typing import Any
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
 from afterrun.errors import describe
-from afterrun.model.provider_errors import MODEL_URL, Trouble, trouble_in
-from afterrun.replay.sandbox.reply_body import ReplyBody
+from afterrun.model.provider_errors import (
+    MODEL_URL,
+    Trouble,
+    trouble_in,
+    trouble_in_error,
+    trouble_in_text,
+)
+
+_FINISH = re.compile(
+    rb'"(?:(?:finish|stop|done)_?reason|incomplete_details":\s*\{\s*"reason)":\s*"(\w{1,40})"',
+    re.IGNORECASE,
+)
+_LONGEST_ERROR = 100_000
+
+
+class _ReplyBody:
+    def __init__(self, status: int) -> None:
+        self._status = status
+        self._start = self._line = b""
+        self.finishes: set[str] = set()
+        self.trouble = self._refusal() if status >= 400 else None
+
+    def add(self, chunk: object, is_last: bool) -> None:
+        """A chunk is bytes, text, or an event that botocore has parsed."""
+        if not isinstance(chunk, bytes | str):
+            chunk = json.dumps(chunk, default=str) + "\n"
+        data = chunk.encode(errors="replace") if isinstance(chunk, str) else chunk
+        self._start += data[: _LONGEST_ERROR - len(self._start)]
+        if self._status >= 400:
+            self.trouble = self._refusal()
+            return
+        *lines, self._line = (self._line + data + b"\n" * is_last).split(b"\n")
+        for part in [*lines, self._start] if is_last else lines:
+            self.finishes.update(word.decode() for word in _FINISH.findall(part))
+            if b'"error"' in part and (error := _error_in(part.removeprefix(b"data:"))):
+                trouble = trouble_in_error(error)
+                self.trouble = trouble and (trouble, json.dumps(error)[:1000])
+
+    def _refusal(self) -> tuple[Trouble, str] | None:
+        text = self._start.decode(errors="replace")
+        trouble = trouble_in_text(text, is_from_model=True, status=self._status)
+        return trouble and (trouble, f"{self._status} {' '.join(text[:1000].split())}".strip())
+
+
+def _error_in(event: bytes) -> Any:
+    with suppress(ValueError, RecursionError):
+        match json.loads(event):
+            case {"error": error} | {"response": {"error": error}} if error:
+                return error
+            case {"choices": [{"error": error}]}:  # OpenRouter's
+                return error
+            case {"type": "error"} as error:
+                return error
+    return None
+
 
 # These may read a stream in a way that the watch does not see.
 _STREAM_ERRORS = {
@@ -57,7 +113,7 @@ class ModelWatch:
 
         def watched(send: Any, _: Any, args: Any, options: Any) -> Any:
             request = args[at] if len(args) > at else options.get("request")
-            if not _is_for_model(*_aim_of(request)):
+            if not _is_for_model(*_method_and_url(request)):
                 return send(*args, **options)
             with self._asking():
                 response = send(*args, **options)
@@ -75,7 +131,7 @@ class ModelWatch:
         return watched
 
     async def _sending_async(self, send: Any, _: Any, args: Any, options: Any) -> Any:
-        if not _is_for_model(*_aim_of(args[0] if args else options.get("request"))):
+        if not _is_for_model(*_method_and_url(args[0] if args else options.get("request"))):
             return await send(*args, **options)
         with self._asking():
             response = await send(*args, **options)
@@ -124,7 +180,7 @@ class ModelWatch:
 
     def _reading_aws(self, events: Any, stream: Any, *_: Any) -> Any:
         is_watched = getattr(stream, "is_from_model", False)
-        return self._stream(ReplyBody(200), events()) if is_watched else events()
+        return self._stream(_ReplyBody(200), events()) if is_watched else events()
 
     def _raising(self, initialise: Any, error: Any, args: Any, options: Any) -> None:
         initialise(*args, **options)
@@ -132,17 +188,17 @@ class ModelWatch:
             self._trouble = found
             self._write()
 
-    def _answered(self, response: Any) -> ReplyBody:
-        body = ReplyBody(getattr(response, "status_code", None) or response.status)
+    def _answered(self, response: Any) -> _ReplyBody:
+        body = _ReplyBody(getattr(response, "status_code", None) or response.status)
         self._trouble, self._abandoned = body.trouble, None
         return body
 
-    def _whole(self, body: ReplyBody, read: Callable[[], Any]) -> Any:
+    def _whole(self, body: _ReplyBody, read: Callable[[], Any]) -> Any:
         with self._asking():
             self._take(body, content := read(), is_last=True)
             return content
 
-    def _stream(self, body: ReplyBody, chunks: Iterator[Any]) -> Iterator[Any]:
+    def _stream(self, body: _ReplyBody, chunks: Iterator[Any]) -> Iterator[Any]:
         """An error inside a stream comes after a 200. Only the waits are the provider's time."""
         while True:
             with self._asking():
@@ -152,7 +208,7 @@ class ModelWatch:
                 return
             yield chunk
 
-    async def _stream_async(self, body: ReplyBody, chunks: Any) -> AsyncIterator[Any]:
+    async def _stream_async(self, body: _ReplyBody, chunks: Any) -> AsyncIterator[Any]:
         async with aclosing(chunks):
             while True:
                 with self._asking():
@@ -162,7 +218,7 @@ class ModelWatch:
                     return
                 yield chunk
 
-    def _take(self, body: ReplyBody, chunk: object, is_last: bool) -> None:
+    def _take(self, body: _ReplyBody, chunk: object, is_last: bool) -> None:
         before = body.trouble
         body.add(chunk, is_last)
         self._finishes |= body.finishes
@@ -213,7 +269,7 @@ def _patch(module: str, method: str, wrapper: Callable[..., Any]) -> None:
     register_post_import_hook(patch, module)
 
 
-def _aim_of(request: Any) -> tuple[object, object]:
+def _method_and_url(request: Any) -> tuple[object, object]:
     if hasattr(request, "full_url"):  # urllib's
         return request.get_method(), request.full_url
     return getattr(request, "method", None), getattr(request, "url", "")

@@ -1,7 +1,17 @@
-"""Starts the agent in a process of its own, with its own folder and few variables."""
+"""Ends everything that a trial started.
 
+Starts the agent in a process of its own, with its own folder and few variables.
+
+The runner's side of the process from which a Python agent's trials are forked.
+"""
+
+import json
+import logging
 import os
+import signal
+import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -10,17 +20,89 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Protocol
+
+import psutil
 
 from afterrun.model.spans import TRIAL_MARK
-from afterrun.replay.sandbox.hosts import PROVIDER_VARIABLES
-from afterrun.replay.sandbox.process_tree import MARK, Process, ProcessTree
+from afterrun.model.values import Json
+from afterrun.replay.sandbox.network import PROVIDER_VARIABLES
 from afterrun.replay.trials.attempt import Ending
 from afterrun.sdk.trial import TRIAL_URL
 
-MOST_OUTPUT_BYTES = 2**20
-_MOST_LOG_BYTES = 2**15
+_MARK = "AFTERRUN_PROCESS_TREE"
+"""An environment variable. It finds a process that left both its parent and its session."""
+
+_MAX_SWEEPS = 100
+
+
+class Process(Protocol):
+    """As much of `subprocess.Popen` as a fork offers too."""
+
+    pid: int
+    returncode: int | None
+
+    def wait(self, timeout: float | None = None) -> int: ...
+
+
+class _ProcessTree:
+    def __init__(self, process: Process, mark: str) -> None:
+        self._process, self._mark = process, mark
+        self._root: psutil.Process | None = None
+        self._started = 0.0
+        with suppress(psutil.Error):  # it may have ended already
+            self._root = psutil.Process(process.pid)
+            self._started = self._root.create_time()
+
+    def end(self) -> None:
+        members = self._stopped_members()
+        if sys.platform != "win32":
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        for member in members:
+            with suppress(psutil.Error):
+                member.kill()
+        self._process.wait()
+
+    def _stopped_members(self) -> set[psutil.Process]:
+        """Stopped before any is killed, so that none starts another or loses its parent."""
+        stopped: set[psutil.Process] = set()
+        for _ in range(_MAX_SWEEPS):
+            if not (running := self._members() - stopped):
+                break
+            for member in running:
+                with suppress(psutil.Error):
+                    member.suspend()
+            stopped |= running
+        return stopped
+
+    def _members(self) -> set[psutil.Process]:
+        members = set()
+        for pid in filter(self._is_marked, psutil.pids()):
+            with suppress(psutil.Error):
+                members.add(psutil.Process(pid))
+        if self._root and self._process.returncode is None:
+            members.add(self._root)
+        for member in list(members):
+            with suppress(psutil.Error):
+                members.update(member.children(recursive=True))
+        return members
+
+    def _is_marked(self, pid: int) -> bool:
+        with suppress(psutil.Error, OSError):
+            if sys.platform == "linux":  # every trial asks this of every process, so it is direct
+                with open(f"/proc/{pid}/environ", "rb", buffering=0) as variables:
+                    return f"{_MARK}={self._mark}".encode() in variables.read()
+            process = psutil.Process(pid)
+            is_new = process.create_time() >= self._started - 1  # the clock is coarse
+            return is_new and process.environ().get(_MARK) == self._mark
+        return False
+
+
+_MAX_OUTPUT_BYTES = 2**20
+_MAX_LOG_BYTES = 2**15
 _FLUSH_SECONDS = 5
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 PORTABLE_VARIABLES = [
     *("TZ", "OTEL_SERVICE_NAME", "OTEL_SEMCONV_*", "OTEL_INSTRUMENTATION_*", "OTEL_*_LIMIT"),
     *PROVIDER_VARIABLES,
@@ -43,7 +125,7 @@ Forker = Callable[[Path, dict[str, str]], Process | None]
 
 
 @dataclass(frozen=True)
-class Ended:
+class ProcessResult:
     status: int | None
     """None if it ran out of time."""
     output: str
@@ -76,26 +158,28 @@ class Launcher:
         trial_url: str,
         is_done: Callable[[], bool] = bool,
         fork: Forker | None = None,
-    ) -> Ended:
+    ) -> ProcessResult:
         """Once `is_done`, the process has a few seconds left to send its spans."""
-        with scratch_folder() as scratch:
+        with _scratch_folder() as scratch:
             (scratch / "job").write_text(stdin, "utf-8")
-            own = own_variables(trial_url, scratch)
+            own = _trial_variables(trial_url, scratch)
             forked = fork(scratch, own) if fork else None
-            process = forked or spawn(command, scratch, self.shared_variables() | own)
-            tree = ProcessTree(process, own[MARK])
+            process = forked or _spawn(command, scratch, self.shared_variables() | own)
+            tree = _ProcessTree(process, own[_MARK])
             try:
                 status = self._wait(process, is_done)
             finally:
                 tree.end()
-            output = _tail(scratch / "out", MOST_OUTPUT_BYTES)
-            return Ended(status, output, _tail(scratch / "log", _MOST_LOG_BYTES), self.timeout)
+            output = _tail(scratch / "out", _MAX_OUTPUT_BYTES)
+            return ProcessResult(
+                status, output, _tail(scratch / "log", _MAX_LOG_BYTES), self.timeout
+            )
 
     def _wait(self, process: Process, is_done: Callable[[], bool]) -> int | None:
         deadline, reported = time.monotonic() + self.timeout, False
         while (left := deadline - time.monotonic()) > 0 and not self.cancelled.is_set():
             with suppress(subprocess.TimeoutExpired):
-                return process.wait(min(left, _LOOK_SECONDS))
+                return process.wait(min(left, _POLL_SECONDS))
             if not reported and is_done():
                 deadline, reported = time.monotonic() + _FLUSH_SECONDS, True
         return None
@@ -118,11 +202,11 @@ class Launcher:
         }
 
 
-def own_variables(trial_url: str, scratch: Path) -> dict[str, str]:
+def _trial_variables(trial_url: str, scratch: Path) -> dict[str, str]:
     """Those that differ from one trial to the next."""
     return {
         TRIAL_URL: trial_url,
-        MARK: os.urandom(16).hex(),
+        _MARK: os.urandom(16).hex(),
         "OTEL_EXPORTER_OTLP_ENDPOINT": trial_url,
         "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{trial_url}/v1/traces",
         **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(scratch / "work")),
@@ -130,7 +214,7 @@ def own_variables(trial_url: str, scratch: Path) -> dict[str, str]:
 
 
 @contextmanager
-def scratch_folder() -> Iterator[Path]:
+def _scratch_folder() -> Iterator[Path]:
     """It holds a process's working folder, and its standard streams as `job`, `out` and `log`."""
     with tempfile.TemporaryDirectory(prefix="afterrun-", ignore_cleanup_errors=True) as name:
         Path(name, "work").mkdir()
@@ -139,7 +223,7 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(name)
 
 
-def spawn(
+def _spawn(
     command: list[str], scratch: Path, variables: dict[str, str], descriptors: Sequence[int] = ()
 ) -> Process:
     with (
@@ -163,3 +247,91 @@ def _tail(path: Path, most: int) -> str:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - most))
         return file.read().decode(errors="replace")
+
+
+_FORK_SWITCH = "AFTERRUN_FORK"
+FORK_SERVER_LOST = -1000
+"""In place of a trial's exit status, if its parent ended first."""
+
+_FORK_SERVER_COMMAND = [sys.executable, "-P", "-m", "afterrun.replay.sandbox.fork_server"]
+
+log = logging.getLogger(__name__)
+
+
+class _ForkedProcess:
+    """A trial's process. It is the parent's child, so the parent tells how it ends."""
+
+    def __init__(self, pid: int, channel: socket.socket) -> None:
+        self.pid, self._channel = pid, channel
+        self.returncode: int | None = None
+
+    def wait(self, timeout: float | None = None) -> int:
+        if self.returncode is None:
+            self._channel.settimeout(timeout)
+            try:
+                self.returncode = int(self._channel.recv(32) or FORK_SERVER_LOST)
+            except TimeoutError:
+                raise subprocess.TimeoutExpired("a trial", timeout or 0) from None
+            self._channel.close()
+        return self.returncode
+
+
+class ForkClient:
+    def __init__(self, orders: socket.socket) -> None:
+        self._orders = orders
+
+    def fork(self, scratch: Path, variables: dict[str, str]) -> Process | None:
+        """None if the parent has gone, or cannot fork."""
+        ours, theirs = _socket_pair()
+        order = json.dumps({"scratch": str(scratch), "variables": variables}).encode()
+        with suppress(OSError, ValueError):
+            with theirs:
+                socket.send_fds(self._orders, [order], [theirs.fileno()])
+            return _ForkedProcess(int(ours.recv(32)), ours)
+        ours.close()
+        return None
+
+
+@contextmanager
+def fork_server(job: dict[str, Json], launcher: Launcher, url: str) -> Iterator[ForkClient | None]:
+    """None where trials must start afresh. On macOS, system libraries do not survive a fork."""
+    if sys.platform != "linux" or os.environ.get(_FORK_SWITCH) == "0":
+        yield None
+        return
+    ours, theirs = _socket_pair()
+    with ours, theirs, _scratch_folder() as scratch:
+        own = _trial_variables(url, scratch)
+        job = job | {"orders": theirs.fileno(), "per_trial": list(own)}
+        (scratch / "job").write_text(json.dumps(job))
+        process = _spawn(
+            _FORK_SERVER_COMMAND, scratch, launcher.shared_variables() | own, [theirs.fileno()]
+        )
+        tree = _ProcessTree(process, own[_MARK])
+        try:
+            theirs.close()
+            if _is_ready(ours, launcher.timeout):
+                yield ForkClient(ours)
+                return
+            cause = (scratch / "log").read_text(errors="replace").strip().rpartition("\n")[2]
+        finally:
+            tree.end()
+    log.warning("each trial loads its own libraries: %s", cause or "their parent did not start")
+    yield None
+
+
+def _is_ready(orders: socket.socket, seconds: float) -> bool:
+    orders.settimeout(seconds)
+    try:
+        left_out = orders.recv(2**16)
+    except OSError:
+        return False
+    orders.settimeout(None)
+    if os.environ.get("AFTERRUN_DEBUG") and left_out:
+        for module, reason in json.loads(left_out).items():
+            log.warning("each trial imports %s itself: %s", module, reason)
+    return bool(left_out)
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    """It keeps messages whole, so threads can share it."""
+    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)

@@ -6,7 +6,7 @@ from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
 
 
-class Agent(Protocol):
+class AgentAdapter(Protocol):
     name: str
     """As a run's record and its report show it."""
 

@@ -13,28 +13,28 @@ from afterrun.graders.grader import Grader
 from afterrun.graders.judging.judge import Judge
 from afterrun.model.trials import Trial
 from afterrun.project.settings import Project
-from afterrun.replay.agents.choice import AgentChoice, agent_for
+from afterrun.replay.agents import AgentChoice, choose_agent
 from afterrun.replay.simulators.records.rules_file import rules_version
 from afterrun.replay.tasks.task import Task
-from afterrun.replay.trials.agent import Agent
+from afterrun.replay.trials.agent import AgentAdapter
 from afterrun.replay.trials.attempt import Attempt, Ending
-from afterrun.replay.trials.gate import Slot
+from afterrun.replay.trials.gate import PlannedTrial
 from afterrun.replay.trials.server import TrialServer
 from afterrun.replay.trials.verdict import judge
 
 
 @dataclass
-class Played:
+class TrialResult:
     trial: Trial
     ending: Ending
     user_cost_usd: float | None
 
 
-class Stage(Protocol):
+class TrialExecutor(Protocol):
     def opened(self, known_tools: set[str]) -> AbstractContextManager[None]:
         """Raises AfterrunError if the agent is not fit for trials."""
 
-    def play(self, slot: Slot) -> Callable[[], Played]:
+    def play(self, slot: PlannedTrial) -> Callable[[], TrialResult]:
         """In a thread of its own. What it gives is called in the runner's, one at a time."""
 
     def cancel(self) -> None:
@@ -42,10 +42,10 @@ class Stage(Protocol):
 
 
 @dataclass
-class LocalStage:
+class LocalExecutor:
     tasks: dict[str, Task]
     graders: dict[str, list[Grader]]
-    agent: Agent
+    agent: AgentAdapter
     prices: Prices
 
     @contextmanager
@@ -54,28 +54,28 @@ class LocalStage:
             self.agent.check(self._server.url, list(self.tasks.values()), known_tools)
             yield
 
-    def play(self, slot: Slot) -> Callable[[], Played]:
+    def play(self, slot: PlannedTrial) -> Callable[[], TrialResult]:
         attempt, started = Attempt(self.tasks[slot.task], self.prices), time.monotonic()
         with closing(attempt.environment), self._server.hosting(attempt) as url:
             ending = self.agent.play(attempt, url)
         attempt.duration_ms = (time.monotonic() - started) * 1000
         return lambda: self.judged(slot, attempt, ending)
 
-    def judged(self, slot: Slot, attempt: Attempt, ending: Ending) -> Played:
+    def judged(self, slot: PlannedTrial, attempt: Attempt, ending: Ending) -> TrialResult:
         trial = judge(attempt, ending, self.graders[slot.task], slot.number)
         for grader in self.graders[slot.task]:
             if isinstance(grader.check, Judge) and (problem := grader.check.misconfigured):
                 raise AfterrunError(f"the run was stopped, since {problem}.")
         trial.extra = slot.extra
-        return Played(trial, ending, attempt.user_cost_usd)
+        return TrialResult(trial, ending, attempt.user_cost_usd)
 
     def cancel(self) -> None:
         self.agent.cancel()
 
 
-def stage_for(project: Project, tasks: list[Task], choice: AgentChoice) -> LocalStage:
+def stage_for(project: Project, tasks: list[Task], choice: AgentChoice) -> LocalExecutor:
     config = project.config()
-    agent = agent_for(project, config, choice)
+    agent = choose_agent(project, config, choice)
     catalog = Catalog(project, rules_version(tasks[0].rules), config)
     graders = {task.id: catalog.build(task.file, "graders") for task in tasks}
-    return LocalStage({task.id: task for task in tasks}, graders, agent, config.prices)
+    return LocalExecutor({task.id: task for task in tasks}, graders, agent, config.prices)

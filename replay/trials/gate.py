@@ -10,14 +10,14 @@ from afterrun.stats.gate import FIRST_TRIALS, MORE_TRIALS, Standing, Tally
 
 
 @dataclass(frozen=True)
-class Slot:
+class PlannedTrial:
     task: str
     number: int
     extra: bool = False
 
 
 @dataclass(frozen=True)
-class Verdict:
+class GateVerdict:
     gate: Standing
     reason: str
     tasks: dict[str, Standing]
@@ -25,9 +25,9 @@ class Verdict:
     has_slipped: bool
 
 
-def slots_wanted(run: Run) -> list[Slot]:
+def next_trials(run: Run) -> list[PlannedTrial]:
     """The trials that are missing, or else more for the tasks in doubt."""
-    if (missing := _missing(run)) or run.record.k:
+    if (missing := _missing_trials(run)) or run.record.k:
         return missing
     tallies, by_task = _tallies(run), run.by_task()
     doubtful = [task for task, tally in tallies.items() if gate.is_doubtful(tally, len(tallies))]
@@ -35,30 +35,32 @@ def slots_wanted(run: Run) -> list[Slot]:
     if not doubtful or _has_failed(run, tallies.keys() - doubtful):
         return []
     return [
-        Slot(task, by_task[task][-1].trial + 1 + n, extra=True)
+        PlannedTrial(task, by_task[task][-1].trial + 1 + n, extra=True)
         for task in doubtful
         for n in range(MORE_TRIALS)
     ]
 
 
-def _missing(run: Run) -> list[Slot]:
+def _missing_trials(run: Run) -> list[PlannedTrial]:
     """A round of extra trials is finished too: those that end first are no fair sample."""
     size, slots = run.record.k or FIRST_TRIALS, []
     for task, trials in run.by_task().items():
         done = {trial.trial for trial in trials}
         rounds = ceil(max(0, max(done, default=0) + 1 - size) / MORE_TRIALS)
-        slots += [Slot(task, n, n >= size) for n in set(range(size + rounds * MORE_TRIALS)) - done]
+        slots += [
+            PlannedTrial(task, n, n >= size) for n in set(range(size + rounds * MORE_TRIALS)) - done
+        ]
     # Every task's first trial comes first, so a run that is cut short has seen them all.
     return sorted(slots, key=lambda slot: slot.number)
 
 
 def _has_failed(run: Run, settled: Container[str]) -> bool:
-    verdict = verdict_of(run)
+    verdict = gate_verdict(run)
     failed = (task for task, standing in verdict.tasks.items() if standing == "failed")
     return verdict.has_slipped or any(task in settled for task in failed)
 
 
-def verdict_of(run: Run) -> Verdict:
+def gate_verdict(run: Run) -> GateVerdict:
     tallies, by_task = _tallies(run), run.by_task()
     standings = {task: gate.standing(tally, len(tallies)) for task, tally in tallies.items()}
     pool = [
@@ -72,10 +74,10 @@ def verdict_of(run: Run) -> Verdict:
         names = [task for task in standings if standings[task] == standing]
         return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
 
-    def ended(standing: Standing, reason: str) -> Verdict:
-        return Verdict(standing, reason, standings, has_slipped)
+    def ended(standing: Standing, reason: str) -> GateVerdict:
+        return GateVerdict(standing, reason, standings, has_slipped)
 
-    if run.record.finished and _missing(run):
+    if run.record.finished and _missing_trials(run):
         return ended("undecided", "Some of its trials have since been deleted.")
     if failed := named("failed"):
         return ended("failed", f"Too many trials failed in {failed}.")

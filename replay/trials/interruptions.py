@@ -1,5 +1,15 @@
-"""Where a trial stopped being a fair test of the agent, and which failures stand all the same."""
+"""What an agent's reply asks of the user, and whether two replies ask the same.
 
+Question marks and shared words are evidence in any language. The word lists only let more
+rewordings count as the same, so a language that they lack gives more doubt and never less.
+
+Whether a task's recorded turns still answer what the agent under test asked.
+
+Where a trial stopped being a fair test of the agent, and which failures stand all the same.
+"""
+
+import re
+import unicodedata
 from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -13,14 +23,243 @@ from afterrun.graders.grader import Grader
 from afterrun.graders.judging.judge import Judge
 from afterrun.model.differences import OutcomeSummary
 from afterrun.model.grading import Episode, Grade
+from afterrun.model.naming import word_set
 from afterrun.model.paths import resolve_path
-from afterrun.model.transcript import calls_in
-from afterrun.model.values import Json, as_text, leaves
+from afterrun.model.refusals import is_accepted
+from afterrun.model.transcript import Message, ToolCall, calls_in
+from afterrun.model.values import Json, as_text, leaves, quoted, same
+from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
-from afterrun.replay.trials.recorded_turns import first_unanswered, left_open
 
-Kind = Literal["gap", "outage", "turn", "last question", "unknown effect"]
-_CAME_FIRST: dict[Kind, str] = {
+_SENTENCE_END = re.compile(r"(?<=[.!?;؟])[\"')*]*+\s++|(?<=[。\uff01\uff1f।])|\n")
+_QUESTION = re.compile(r"\?(?![\w=&])|[\uff1f؟¿՞፧]|[\u03b1-ωά-ώ];|か。?$|[까요]\?")
+_REQUEST = re.compile(
+    r"\b(?:please|kindly|i need|i'll need|i will need|let me know|tell me|send me|give me"
+    r"|por favor|preciso d[eoa]|necesito|bitte|benotige|veuillez|besoin d|per favore|пожалуиста)\b"
+    r"|^(?:provide|enter|confirm|reply|type|informe|confirme|digite|indique|indica|confirma)\b"
+    r"|くたさい|请|請"
+)
+# Such a question ends a reply without holding anything up.
+_CLOSING = re.compile(
+    r"(?:any|some)thing else|(?:any|other|more|further) (?:\w+ )?(?:questions|help|assistance)"
+    r"|algo mais|mais alg|algo mas|otra cosa|sonst noch|noch etwas|autre chose|qualcos.altro"
+    r"|что-\w+ еще|еще что|他に|ほかに|其他|别的"
+)
+_FUNCTION_WORDS = word_set(
+    "a an the to of for in on at by with from and or but so as is are was be been it its this that "
+    "these those i me my we us you your yours do does did can could would will shall should may "
+    "have has not what which s ll d t m if about just first now before here there also then "
+    "o os um uma de da dos das no na para por com e ou que qual quais seu sua eu voce pode poderia "
+    "nao esta el la los las un una del en con y cual su tu usted puede puedes podria es "
+    "der die den dem ein eine ich sie ihr ihre ihren mir ist wie welche konnen konnten und fur zu "
+    "um es sich le les une des du je vous votre est quel quelle pouvez pourriez moi et pour il "
+    "lo di mi suo tuo puo puoi qual"
+)
+_ASKING = word_set(
+    "please kindly sure thanks thank hello hi sorry help need know let tell give send share "
+    "provide enter say use like want wish mean id number reference exactly "
+    "favor preciso informe informar diga dizer passar numero quer deseja gostaria necesito indique "
+    "indicar decir decirme dar darme desea quiere bitte lautet nennen sagen geben nummer mochten "
+    "benotige veuillez indiquer donner plait voulez souhaitez favore"
+)
+_AGREEING = word_set(
+    "confirm confirmation proceed continue go ahead ok okay correct right yes agree "
+    "confirma confirmar confirme confirmas posso prosseguir continuar certo sim puedo procedo "
+    "proceder correcto si bestatigen fortfahren soll richtig ja nein confirmez confirmer continuer "
+    "oui conferma confermi procedere"
+)
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_STEM = 5
+_LONGEST = 20_000
+
+
+def questions_in(reply: str) -> str:
+    """Return the sentences that wait for the user, with the lists that they announce."""
+    asked, is_listing = [], False
+    for sentence in filter(str.strip, _SENTENCE_END.split(reply[-_LONGEST:])):
+        plain = _plain(sentence)
+        is_item = is_listing and bool(re.match(r"[-*•\d]", plain))
+        waits = (_QUESTION.search(sentence) or _REQUEST.search(plain)) and not _CLOSING.search(
+            plain
+        )
+        if waits or is_item:
+            asked.append(sentence)
+        is_listing = is_item or (bool(waits) and plain.endswith(":"))
+    return "\n".join(asked)
+
+
+def _may_hide_a_request(reply: str) -> bool:
+    """Return whether a reply is in a language whose requests only a question mark would show."""
+    found = _words(reply)
+    has_script = bool(re.search(f"[{_UNSPACED}]", reply))
+    is_read = sum(len(word) > 1 and word in _FUNCTION_WORDS for word in found) * 8 >= len(found)
+    return (has_script or len(found) > 2) and not is_read
+
+
+def asks_nothing_new(question: str, earlier: str, answer: str = "") -> bool:
+    """Return whether a question asks only what an earlier reply did, or what `answer` speaks of."""
+    asked = questions_in(earlier) or earlier
+    mine, theirs = subjects_of(question), subjects_of(asked)
+    if not mine <= subjects_of(earlier) | subjects_of(answer):
+        return False
+    if _seeks_consent(question) != _seeks_consent(asked) and not (mine and mine == theirs):
+        return bool(mine) and (not theirs or mine <= subjects_of(answer))
+    return bool(mine & (theirs | subjects_of(answer))) or not theirs or _seeks_consent(question)
+
+
+def subjects_of(text: str) -> set[str]:
+    """Return the stems of the words that say what a text is about."""
+    stems = set()
+    for word in _words(text):
+        if re.match(f"[{_UNSPACED}]", word):
+            # Hiragana is mostly grammar. The rest has no spaces, so its pairs stand for words.
+            runs = re.findall("[^\u3040-\u309f]+", word)
+            stems |= {run[at : at + 2] for run in runs for at in range(max(1, len(run) - 1))}
+        elif word not in _FUNCTION_WORDS and word not in _ASKING and word not in _AGREEING:
+            stems.add(word if re.search(r"\d", word) else word.removesuffix("s")[:_STEM])
+    return stems
+
+
+def _seeks_consent(question: str) -> bool:
+    return not _AGREEING.isdisjoint(_words(question))
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(rf"[{_UNSPACED}]+|[^\W_{_UNSPACED}]+", _plain(text[-_LONGEST:]))
+
+
+def _plain(text: str) -> str:
+    letters = unicodedata.normalize("NFKD", text.casefold().replace("\u2019", "'"))
+    return "".join(one for one in letters if not unicodedata.combining(one)).strip()
+
+
+@dataclass(frozen=True)
+class _Unanswered:
+    at: int
+    """How many messages of the conversation came before the answer was due."""
+    reason: str
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    """One of the user's later messages, with what the agent did around it."""
+
+    before: list[Message]
+    said: str
+    after: list[Message]
+
+    @property
+    def reply(self) -> str:
+        return self.before[-1].content or ""
+
+    @property
+    def next_reply(self) -> str:
+        return (self.after[-1].content or "") if self.after else ""
+
+
+def _first_unanswered(task: Task, messages: list[Message]) -> _Unanswered | None:
+    """Return the first question that a recorded turn is not shown to have answered."""
+    starts = [at for at, message in enumerate(messages) if message.role == "user"]
+    replies, ends = task.spec.recorded.replies, [*starts[1:], len(messages)]
+    for turn, at in enumerate(starts[1:]):
+        exchange = _Exchange(
+            messages[:at], messages[at].content or "", messages[at + 1 : ends[turn + 1]]
+        )
+        has_acted = bool(calls_in(messages[starts[turn] : at]))
+        if replies:
+            fits = _is_expected(exchange, replies[turn], has_acted) or _was_used(exchange, task)
+        else:
+            fits = not _was_useless(exchange)
+        if not fits:
+            question = quoted(questions_in(exchange.reply) or exchange.reply)
+            return _Unanswered(
+                at,
+                f"the agent asked {question}, which the recorded turn {quoted(exchange.said)} may "
+                "not answer: run the task with --simulate-user, or give it a `user`",
+            )
+    return None
+
+
+def _last_question_unanswered(task: Task, messages: list[Message]) -> _Unanswered | None:
+    """Return a new question in the agent's last answer, for which no recorded turn was left."""
+    recorded, question = task.spec.recorded, questions_in(messages[-1].content or "")
+    if not recorded.replies or not question or messages[-1].role != "assistant":
+        return None
+    # The user has answered these already, or had no more to say after them.
+    earlier = [*recorded.replies, recorded.answer or ""]
+    if any(questions_in(reply) and asks_nothing_new(question, reply) for reply in earlier):
+        return None
+    return _Unanswered(
+        len(messages),
+        f"the agent asked {quoted(question)}, and no recorded turn was left to answer: run the "
+        "task with --simulate-user, or give it a `user`",
+    )
+
+
+def _is_expected(exchange: _Exchange, recorded: str, has_acted: bool) -> bool:
+    """Return whether the agent asked nothing, or only what the recorded agent did."""
+    if question := questions_in(exchange.reply):
+        return asks_nothing_new(question, recorded, exchange.said)
+    if has_acted or not _may_hide_a_request(exchange.reply):
+        return True
+    return subjects_of(exchange.reply) <= subjects_of(recorded) | subjects_of(exchange.said)
+
+
+def _was_used(exchange: _Exchange, task: Task) -> bool:
+    """Return whether the agent took the turn for its answer, whatever words it had asked in.
+
+    It did if it then made a call of the recorded or the right run, or put a value from the turn to
+    a use that proves it: a look-up that succeeds, or the argument that such a run passed it in.
+    """
+    question, again = questions_in(exchange.reply), questions_in(exchange.next_reply)
+    if question and again and subjects_of(again) == subjects_of(question) != set():
+        return False
+    reference = task.spec.reference.calls if task.spec.reference else []
+    known = task.recorded_calls + [ToolCall(*entry) for one in reference for entry in one.items()]
+    earlier = calls_in(exchange.before)
+    told = "\n".join(message.content or "" for message in exchange.before if message.role == "user")
+    for call in calls_in(exchange.after):
+        if any(_is_repeat(call, one) for one in earlier) or not isinstance(call.arguments, dict):
+            continue
+        if any(_is_repeat(call, one) for one in known):
+            return True
+        rule = task.rules[call.name]
+        is_lookup = (rule.reads or rule.finds) and is_accepted(call)
+        for name, value in call.arguments.items():
+            is_usual = any(
+                one.name == call.name
+                and isinstance(one.arguments, dict)
+                and _draws_on(one.arguments.get(name), exchange.said, told)
+                for one in known
+            )
+            if (is_lookup or is_usual) and _draws_on(value, exchange.said, told):
+                return True
+    return False
+
+
+def _draws_on(value: object, said: str, told_before: str) -> bool:
+    texts = [as_text(leaf) for leaf in leaves(value) if not isinstance(leaf, bool | None)]
+    occurs = Comparison().occurs
+    return any(text and occurs(text, said) and not occurs(text, told_before) for text in texts)
+
+
+def _was_useless(exchange: _Exchange) -> bool:
+    """With no record of what the turn answered, only a repeated question shows a misfit."""
+    question = questions_in(exchange.reply)
+    return (
+        bool(question and questions_in(exchange.next_reply))
+        and not calls_in(exchange.after)
+        and subjects_of(question).isdisjoint(subjects_of(exchange.said))
+        and subjects_of(question) <= subjects_of(exchange.next_reply)
+    )
+
+
+def _is_repeat(call: ToolCall, other: ToolCall) -> bool:
+    return call.name == other.name and same(call.arguments or {}, other.arguments or {})
+
+
+_Kind = Literal["gap", "outage", "turn", "last question", "unknown effect"]
+_CAME_FIRST: dict[_Kind, str] = {
     "gap": "a gap came first",
     "outage": "an outage came first",
     "turn": "a recorded turn may not have answered its question",
@@ -31,7 +270,7 @@ _CAME_FIRST: dict[Kind, str] = {
 @dataclass(frozen=True)
 class Interruption:
     attempt: Attempt
-    kind: Kind
+    kind: _Kind
     at: int
     """How many messages of the conversation came before it."""
     reason: str | None = None
@@ -117,9 +356,11 @@ def first_interruption(attempt: Attempt, ending: Ending, final: Episode) -> Inte
         found.append(Interruption(attempt, "outage", count, ending.text))
     if attempt.task.spec.turns and attempt.has_recorded_user:
         messages = final.transcript.messages
-        if turn := first_unanswered(attempt.task, messages):
+        if turn := _first_unanswered(attempt.task, messages):
             found.append(Interruption(attempt, "turn", turn.at, turn.reason))
-        elif ending.kind == "answered" and (last := left_open(attempt.task, messages)):
+        elif ending.kind == "answered" and (
+            last := _last_question_unanswered(attempt.task, messages)
+        ):
             found.append(Interruption(attempt, "last question", count, last.reason, ending.text))
     return min(found, key=lambda one: one.at, default=None)
 

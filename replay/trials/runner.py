@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from afterrun.model.trials import Trial
 from afterrun.replay.trials.attempt import Ending
 from afterrun.replay.trials.budget import Budget
-from afterrun.replay.trials.executor import Played, Stage
-from afterrun.replay.trials.gate import Slot
+from afterrun.replay.trials.executor import TrialExecutor, TrialResult
+from afterrun.replay.trials.gate import PlannedTrial
 
 _TICK_SECONDS = 1
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Runner:
-    stage: Stage
+    stage: TrialExecutor
     budget: Budget
     concurrency: int
 
@@ -28,7 +28,7 @@ class Runner:
         """`tick` is called often while trials run. Leaving ends those that are still running."""
         self._tick = tick
         self._too_slow: set[str] = set()
-        self._running: dict[Future[Callable[[], Played]], Slot] = {}
+        self._running: dict[Future[Callable[[], TrialResult]], PlannedTrial] = {}
         with (
             self.stage.opened(known_tools),
             ThreadPoolExecutor(self.concurrency, "trial") as self._pool,
@@ -39,7 +39,7 @@ class Runner:
                 self.stage.cancel()
                 self.budget.unpriced += len(self._running)
 
-    def play(self, slots: list[Slot]) -> Iterator[Trial]:
+    def play(self, slots: list[PlannedTrial]) -> Iterator[Trial]:
         """As they finish. Fewer than were asked for, if the budget runs out."""
         late = []
         for slot, ending, trial in self._play(slots, self.concurrency):
@@ -58,7 +58,9 @@ class Runner:
                     self._too_slow.add(slot.task)
                 yield again
 
-    def _play(self, slots: list[Slot], at_once: int) -> Iterator[tuple[Slot, Ending, Trial]]:
+    def _play(
+        self, slots: list[PlannedTrial], at_once: int
+    ) -> Iterator[tuple[PlannedTrial, Ending, Trial]]:
         waiting, running = slots[::-1], self._running
         while True:
             while waiting and len(running) < at_once and self.budget.allows(len(running)):

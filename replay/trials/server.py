@@ -87,10 +87,10 @@ class TrialServer:
     async def _mcp(self, request: Request) -> ASGIApp:
         attempt = self._attempt(request)
         try:
-            from afterrun.replay.agents.mcp_tools import over_http
+            from afterrun.replay.trials.mcp_tools import http_app
         except ImportError:
             raise _our_fault(attempt, "the agent asked for MCP. Install afterrun[mcp].") from None
-        return over_http(_tools_of(attempt), lambda *call: asdict(attempt.call(*call)))
+        return http_app(_tools_of(attempt), lambda *call: asdict(attempt.call(*call)))
 
     async def _turn(self, request: Request) -> Response:
         answer = text(mapping(decoded((await request.body()).decode())), "answer")

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from afterrun.project.settings import Project
-from afterrun.replay.agents.choice import AgentChoice, agent_for
+from afterrun.replay.agents import AgentChoice, choose_agent
 from afterrun.replay.tasks.task import load_task
 from afterrun.replay.trials.attempt import Attempt
 from helpers import NEW, get_order, listening
@@ -141,7 +141,7 @@ def test_what_the_user_cost_is_kept_apart(example, last, ending, cost):
     with listening(scripted) as server:
         attempt = Attempt(load_task(set_up(example, server, "rebuilt")))
         project = Project(example.root)
-        agent = agent_for(project, project.config(), AgentChoice())
+        agent = choose_agent(project, project.config(), AgentChoice())
         assert (agent.play(attempt, "").kind, attempt.user_cost_usd) == (ending, cost)
     # The agent did not make this id up, so it must not be told that there is no such order.
     assert attempt.call("get_order", {"order_id": "B-777"}).source == "gap"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from afterrun.replay.trials.questions import asked_in, asks_nothing_new
+from afterrun.replay.trials.interruptions import asks_nothing_new, questions_in
 from helpers import NEW, OLD, conversation, get_order, labelled, request, update_address
 from trials import LOOK, MOVED, judged, write
 
@@ -90,8 +90,8 @@ def test_a_value_that_a_later_turn_corrects_is_no_fault_yet(example):
     ],
 )
 def test_a_question_is_the_same_only_if_it_brings_up_nothing_new(recorded, asked, is_same):
-    assert asked_in(asked)
-    assert asks_nothing_new(asked_in(asked), recorded) == is_same
+    assert questions_in(asked)
+    assert asks_nothing_new(questions_in(asked), recorded) == is_same
 
 
 def test_promote_keeps_what_each_turn_answered(support):

@@ -11,11 +11,11 @@ import pytest
 
 from afterrun.client import connect
 from afterrun.project.settings import Config, Project
-from afterrun.replay.agents.choice import AgentChoice, rebuilt_version
+from afterrun.replay.agents import AgentChoice, rebuilt_version
 from afterrun.replay.trials import runner
 from afterrun.replay.trials.attempt import Ending
+from afterrun.workflows import run as run_recorder
 from afterrun.workflows import run as running
-from afterrun.workflows import run_recorder
 from helpers import conversation, eventually, export, request
 
 PENDING, SHIPPED = "change-address-pending", "change-address-shipped"
@@ -117,7 +117,7 @@ class Stalling:
 
 def run_here(project, monkeypatch, stall):
     project.write("evals/tasks/t.yaml", {"input": "Hi", "graders": [{"contains": "ok"}]})
-    monkeypatch.setattr("afterrun.replay.agents.choice.agent_for", lambda *_: Stalling(stall))
+    monkeypatch.setattr("afterrun.replay.agents.choose_agent", lambda *_: Stalling(stall))
     options = running.RunOptions(k=2, concurrency=1)
     return running.run(Project(project.root), [], options, lambda *_: None)
 

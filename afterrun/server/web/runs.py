@@ -9,8 +9,8 @@ from afterrun.errors import AfterrunError
 from afterrun.model.runs import TrialReport, counted
 from afterrun.model.transcript import calls_in
 from afterrun.replay.simulators.records.gaps import is_gap_message
-from afterrun.replay.trials import ci_files
-from afterrun.replay.trials.comparing import what_would_tell
+from afterrun.replay.trials import report as ci_files
+from afterrun.replay.trials.comparison import sample_size_advice
 from afterrun.replay.trials.report import RunReport, report_run
 from afterrun.server.web.conversation import arranged, parting, room_for
 from afterrun.server.web.rendering import url
@@ -62,8 +62,8 @@ def run_values(report: RunReport) -> dict[str, object]:
     return {
         "report": report,
         "headline": report.gate and ci_files.HEADLINES[report.gate],
-        "cost": ci_files.cost_of(report.record),
-        "left_out": ci_files.left_out_of(report),
+        "cost": ci_files.cost_text(report.record),
+        "left_out": ci_files.undecided_note(report),
         "tasks": sorted(report.tasks, key=lambda task: order.get(task.gate or "", 2)),
         "usual_reason": _usual_reason,
         "obstacles": _obstacles(report),
@@ -77,7 +77,7 @@ def compare(visit: Visit) -> Response:
     pairs = [TaskPair(task, old[task], new[task]) for task in old if old[task] and new.get(task)]
     pairs.sort(key=lambda pair: (not pair.shift, pair.shift or 0))
     return visit.page(
-        "compare", found=found, pairs=pairs, advice=what_would_tell(found), link=_link
+        "compare", found=found, pairs=pairs, advice=sample_size_advice(found), link=_link
     )
 
 

@@ -14,10 +14,9 @@ from afterrun.collector.harness import harness_parts
 from afterrun.model.runs import Run, RunRecord, TaskRecord, TrialReport
 from afterrun.model.transcript import Transcript
 from afterrun.replay.trials.budget import Budget
-from afterrun.replay.trials.ci_files import as_junit, as_markdown, cost_of
-from afterrun.replay.trials.comparing import compare
-from afterrun.replay.trials.gate import Slot, slots_wanted, verdict_of
-from afterrun.replay.trials.report import report_run
+from afterrun.replay.trials.comparison import compare
+from afterrun.replay.trials.gate import PlannedTrial, gate_verdict, next_trials
+from afterrun.replay.trials.report import as_junit, as_markdown, cost_text, report_run
 from afterrun.stats.gate import at_least
 from afterrun.stats.suites import is_sure, mean_of_tasks, paired, t_95
 from helpers import ROOT, shared
@@ -73,19 +72,19 @@ def run_of(*tasks, k=None, finished=True, **first_task):
     ],
 )
 def test_how_a_run_ends(run, gate):
-    assert verdict_of(run).gate == gate
+    assert gate_verdict(run).gate == gate
 
 
 def test_only_a_doubtful_regression_task_gets_more_trials():
-    slots = slots_wanted(run_of("pff", "ppp", "pfp", "iii", "ppfppp", suite="capability"))
+    slots = next_trials(run_of("pff", "ppp", "pfp", "iii", "ppfppp", suite="capability"))
     assert [(slot.task, slot.number) for slot in slots] == [("2", 3), ("2", 4), ("2", 5)]
-    assert slots_wanted(run_of("pfp", k=3)) == slots_wanted(run_of("pfp", "fff")) == []
+    assert next_trials(run_of("pfp", k=3)) == next_trials(run_of("pfp", "fff")) == []
 
 
 def test_a_round_of_extra_trials_that_was_cut_short_is_finished():
     run = run_of("ppfppp", finished=False)
     del run.trials[3]
-    assert slots_wanted(run) == [Slot("0", 3, extra=True)]
+    assert next_trials(run) == [PlannedTrial("0", 3, extra=True)]
 
 
 def test_reports_show_what_broke_or_never_ran_although_nothing_failed():
@@ -106,7 +105,7 @@ def test_an_attempt_that_broke_off_is_not_taken_to_be_free():
     budget.add([1, 0], is_whole=True)
     assert budget.allows(0) and not budget.allows(1)
     record = RunRecord("r", {}, cost_usd=budget.cost, unpriced=budget.unpriced)
-    assert cost_of(record) == "cost at least $1.0000"
+    assert cost_text(record) == "cost at least $1.0000"
 
 
 def test_a_resumed_run_knows_what_a_trial_costs():

@@ -1,4 +1,8 @@
-"""The inside of a trial's process: imports the user's agent, runs it once and reports.
+"""Inside a trial's process: the agent's spans go to the runner, and nowhere else.
+
+Inside the process that checks the agent: what a parent could load on behalf of every trial.
+
+The inside of a trial's process: imports the user's agent, runs it once and reports.
 
 It reads its job as JSON on standard input, and writes its report to the file that the job names.
 """
@@ -17,20 +21,124 @@ from datetime import UTC, datetime
 from functools import cache, reduce
 from pathlib import Path
 from traceback import walk_tb
-from types import SimpleNamespace
-from typing import Any, NoReturn
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any, NoReturn, TypedDict
+
+from wrapt import register_post_import_hook
 
 from afterrun.errors import describe
 from afterrun.model.provider_errors import causes_of, trouble_in
-from afterrun.replay.sandbox.libraries import ImportSurvey
 from afterrun.replay.sandbox.model_watch import ModelWatch
-from afterrun.replay.sandbox.socket_guard import SocketGuard
-from afterrun.replay.sandbox.telemetry import collect_spans, keep_traces_here
-from afterrun.sdk.functions import lineage
+from afterrun.replay.sandbox.network import SocketGuard
+from afterrun.sdk.functions import is_library, lineage
 from afterrun.sdk.refusals import UntypedRefusal
-from afterrun.sdk.trial import answer_to_both_names, current, tell_runner
+from afterrun.sdk.trial import TRIAL_URL, answer_to_both_names, current, tell_runner
 
-OPTIONAL_PARAMETERS = ("history", "context", "now", "env")
+
+def _disable_trace_uploads() -> None:
+    """The Agents SDK uploads to the host that also serves the model, so no socket guard can tell.
+
+    Its own switch would turn off the spans that instrumentations make from its traces too.
+    """
+
+    def disarm(processors: Any) -> None:
+        if exporter := getattr(processors, "BackendSpanExporter", None):
+            exporter.export = exporter._export_with_deadline = lambda *args, **kwargs: None
+
+    register_post_import_hook(disarm, "agents.tracing.processors")
+
+
+def _export_spans() -> Callable[[], object]:
+    """For an agent that is instrumented, but leaves it to its host to set an exporter up.
+
+    Returns a function that sends the spans that have ended.
+    """
+    if "opentelemetry.trace" not in sys.modules:
+        return lambda: None
+    from opentelemetry import trace
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+        trace.set_tracer_provider(TracerProvider())
+    if not isinstance(provider := trace.get_tracer_provider(), TracerProvider):
+        return lambda: None
+    processor = BatchSpanProcessor(OTLPSpanExporter(f"{os.environ[TRIAL_URL]}/v1/traces"))
+    provider.add_span_processor(processor)
+    return processor.force_flush
+
+
+# They change the standard library, and must do so before anything else has seen it.
+_PATCHERS = ("gevent", "eventlet")
+
+
+class Libraries(TypedDict):
+    files: dict[str, str]
+    """By module, in the order in which they finished loading."""
+    own: list[str]
+    """The modules that each trial must import itself."""
+    variables: list[str]
+    """Those that changed as the agent loaded, such as from a .env file."""
+
+
+class ImportSurvey:
+    """Made before the agent is imported, and before its project is on the path."""
+
+    def __init__(self, agent: str) -> None:
+        self._package = agent.partition(":")[0].partition(".")[0]
+        self._folders = tuple(
+            folder + os.sep
+            for folder in sys.path
+            if is_library(folder) or folder.endswith("dist-packages")
+        )
+        self._variables = dict(os.environ)
+        self._at_start = set(sys.modules)
+
+    def is_library(self, name: str, file: str) -> bool:
+        package = name.partition(".")[0]
+        return package != self._package and (
+            package == "afterrun" or file.startswith(self._folders)
+        )
+
+    def result(self) -> Libraries:
+        changed = {name for name, _ in self._variables.items() ^ os.environ.items()}
+        found = Libraries(files={}, own=[], variables=sorted(changed))
+        for name, module in list(sys.modules.items()):
+            if name in self._at_start:
+                continue
+            names = namespace(module)
+            if not isinstance(file := names.get("__file__"), str):
+                if not names.get("__spec__"):  # perhaps the agent's stand-in for a library
+                    found["own"].append(name)
+            elif self.is_library(name, file) and not self._is_patched(names):
+                found["files"][name] = file
+            else:
+                found["own"].append(name)
+        if any(name in sys.modules for name in _PATCHERS):
+            found["files"] = {}
+        return found
+
+    def _is_patched(self, names: dict[str, Any]) -> bool:
+        """It holds one of the user's functions, which it would lack had it been loaded earlier."""
+        values = list(names.values())  # a thread of the agent may be adding to them
+        homes = (value.__globals__ for value in values if type(value) is FunctionType)
+        return any(
+            not self.is_library(str(home.get("__name__")), file)
+            for home in homes
+            if home is not names and isinstance(file := home.get("__file__"), str)
+        )
+
+
+def namespace(module: object) -> dict[str, Any]:
+    """Without waking a lazy module, as asking it for any attribute would."""
+    if not issubclass(type(module), ModuleType):
+        return {}
+    names: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    return names
+
+
+_OPTIONAL_PARAMETERS = ("history", "context", "now", "env")
 
 answer_to_both_names()  # on import, so that it is not taken for a module that the agent loaded
 
@@ -61,7 +169,7 @@ class _Reporter:
 def main() -> None:
     job = json.loads(sys.stdin.buffer.read())
     survey = ImportSurvey(job["agent"])
-    play(job, prepare(job), os.getppid(), survey)
+    run_job(job, prepare(job), os.getppid(), survey)
     gc.freeze()
 
 
@@ -70,17 +178,17 @@ def prepare(job: dict[str, Any]) -> SocketGuard:
     sys.path.insert(0, job["root"])
     guard = SocketGuard(job["hosts"], job["root"])
     guard.install()
-    keep_traces_here()
+    _disable_trace_uploads()
     gc.disable()  # collecting while a framework is imported, and at exit, doubles a trial's CPU
     return guard
 
 
-def play(
+def run_job(
     job: dict[str, Any], guard: SocketGuard, parent: int, survey: ImportSurvey | None = None
 ) -> None:
     """A fork has no `survey`, since its libraries are loaded."""
     if sys.platform != "win32":
-        threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+        threading.Thread(target=_exit_with_parent, args=[parent], daemon=True).start()
     reporter = _Reporter(job["report"])
     current.give_up = reporter.give_up
     current.known_arguments = job.get("known_arguments", {})
@@ -88,28 +196,28 @@ def play(
     if "task" in job:
         ModelWatch(job["model_note"]).install()
     try:
-        agent = _import(job["agent"])
+        agent = _import_agent(job["agent"])
     except (Exception, SystemExit) as error:
         reporter.report({"kind": "broken", "text": describe(error, job["root"])})
         return
     if survey and "task" not in job:
         reporter.report({"libraries": survey.result()} | _inspect(agent, job["root"]))
         return
-    reporter.send_spans = collect_spans()
+    reporter.send_spans = _export_spans()
     if survey:
         gc.freeze()
     gc.enable()
-    reporter.report(_run(agent, job))
+    reporter.report(_converse(agent, job))
 
 
-def _end_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     """A runner that is killed enforces no timeout, and an agent in a loop would go on spending."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os.killpg(os.getpid(), signal.SIGKILL)  # it leads a group of its own
 
 
-def _import(name: str) -> Any:
+def _import_agent(name: str) -> Any:
     module, _, attribute = name.partition(":")
     return reduce(getattr, attribute.split("."), importlib.import_module(module))
 
@@ -122,10 +230,10 @@ def _inspect(agent: Any, root: str) -> dict[str, Any]:
             or inspect.isgeneratorfunction(agent)
         ):
             raise TypeError("a class or a generator returns no answer")
-        extras = _extras_taken(agent)
+        extras = _optional_parameters_of(agent)
         inspect.signature(agent).bind("", **dict.fromkeys(extras))
     except (TypeError, ValueError) as error:
-        takes = ", ".join(OPTIONAL_PARAMETERS)
+        takes = ", ".join(_OPTIONAL_PARAMETERS)
         text = f"it must be a function that takes the message, and may take {takes} ({error})"
         return {"kind": "broken", "text": text}
     files = [vars(module).get("__file__") for module in list(sys.modules.values()) if module]
@@ -157,12 +265,12 @@ def _delegations() -> Iterator[str]:
             yield getattr(target, "tool_name", None) or vars(sdk)["handoff"](target).tool_name
 
 
-def _extras_taken(agent: Callable[..., Any]) -> list[str]:
+def _optional_parameters_of(agent: Callable[..., Any]) -> list[str]:
     after_message = list(inspect.signature(agent).parameters)[1:]
-    return [name for name in OPTIONAL_PARAMETERS if name in after_message]
+    return [name for name in _OPTIONAL_PARAMETERS if name in after_message]
 
 
-def _run(agent: Callable[..., Any], job: dict[str, Any]) -> dict[str, Any]:
+def _converse(agent: Callable[..., Any], job: dict[str, Any]) -> dict[str, Any]:
     task = job["task"]
     offered = {
         "history": task["history"],
@@ -171,9 +279,9 @@ def _run(agent: Callable[..., Any], job: dict[str, Any]) -> dict[str, Any]:
         "env": SimpleNamespace(call=_call_environment),
     }
     try:
-        answer = _ask(agent, task["input"], offered)
+        answer = _call_agent(agent, task["input"], offered)
         while (turn := tell_runner("turn", {"answer": answer}))["input"] is not None:
-            answer = _ask(agent, turn["input"], offered | {"history": turn["history"]})
+            answer = _call_agent(agent, turn["input"], offered | {"history": turn["history"]})
     except (Exception, SystemExit) as error:
         text = describe(error, job["root"])
         if found := trouble_in(error):
@@ -195,8 +303,8 @@ def _passed_a_handler(error: BaseException, root: str) -> bool:
     )
 
 
-def _ask(agent: Callable[..., Any], message: str, offered: dict[str, Any]) -> str | None:
-    answer = agent(message, **{name: offered[name] for name in _extras_taken(agent)})
+def _call_agent(agent: Callable[..., Any], message: str, offered: dict[str, Any]) -> str | None:
+    answer = agent(message, **{name: offered[name] for name in _optional_parameters_of(agent)})
     if inspect.iscoroutine(answer):
         answer = _event_loop().run(answer)
     if answer is None or isinstance(answer, str):

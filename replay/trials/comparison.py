@@ -16,11 +16,11 @@ from afterrun.model.values import Json, as_text
 from afterrun.stats.rates import Estimate
 from afterrun.stats.suites import SMALLEST_DIFFERENCE, is_sure, paired
 
-ByTask = dict[str, list[TrialReport]]
+_ByTask = dict[str, list[TrialReport]]
 
 
 @dataclass
-class Moved:
+class RateChange:
     """A task's or a grader's pass rate."""
 
     name: str
@@ -31,7 +31,7 @@ class Moved:
 
 
 @dataclass
-class Edit:
+class SetupChange:
     what: str
     before: Json
     after: Json
@@ -39,7 +39,7 @@ class Edit:
 
 
 @dataclass
-class Comparison:
+class RunComparison:
     before: str
     after: str
     verdict: Literal["better", "worse", "cannot tell"]
@@ -54,18 +54,18 @@ class Comparison:
     difference: Estimate
     more_trials: int | None
     more_tasks: int | None
-    fixed: list[Moved]
-    broken: list[Moved]
-    graders: list[Moved]
+    fixed: list[RateChange]
+    broken: list[RateChange]
+    graders: list[RateChange]
     cost_before: float | None
     """The mean of a trial, in US dollars."""
     cost_after: float | None
-    changed: list[Edit]
+    changed: list[SetupChange]
 
 
 def compare(
     runs: tuple[Run, Run], samples: tuple[list[Transcript], list[Transcript]]
-) -> Comparison:
+) -> RunComparison:
     """`samples` has a transcript of each run's for each model and harness that it met."""
     old, new = (run.by_task() for run in runs)
     shared = [t for t in old if all(counted(planned(side.get(t, [])))[1] for side in (old, new))]
@@ -74,9 +74,9 @@ def compare(
     counts = [[counted(planned(side[task])) for task in shared] for side in (old, new)]
     found = paired(*counts)
     rates = [fmean(passed / decided for passed, decided in side) for side in counts]
-    turned = [one for task in shared if (one := _turned(task, old[task], new[task]))]
+    turned = [one for task in shared if (one := _task_change(task, old[task], new[task]))]
     is_clear = found.more_trials is None
-    return Comparison(
+    return RunComparison(
         before=runs[0].record.id,
         after=runs[1].record.id,
         verdict=("better" if rates[1] > rates[0] else "worse") if is_clear else "cannot tell",
@@ -91,18 +91,18 @@ def compare(
         more_tasks=found.more_tasks,
         fixed=[one for one in turned if one.after > one.before],
         broken=[one for one in turned if one.after < one.before],
-        graders=sorted(_graders_moved(shared, old, new), key=lambda m: -abs(m.after - m.before)),
+        graders=sorted(_grader_changes(shared, old, new), key=lambda m: -abs(m.after - m.before)),
         cost_before=_mean_cost(old, shared),
         cost_after=_mean_cost(new, shared),
         changed=[
-            *_harness_edits(runs, samples, shared),
-            *_prompt_value_edits(samples),
-            *_setup_edits(runs, shared),
+            *_harness_changes(runs, samples, shared),
+            *_prompt_value_changes(samples),
+            *_setup_changes(runs, shared),
         ],
     )
 
 
-def what_would_tell(found: Comparison) -> str:
+def sample_size_advice(found: RunComparison) -> str:
     if found.more_trials is None:
         return ""
     points = 100 * max(abs(found.difference.value), SMALLEST_DIFFERENCE)
@@ -113,18 +113,18 @@ def what_would_tell(found: Comparison) -> str:
     )
 
 
-def _undecided(own: ByTask, other: ByTask) -> int:
+def _undecided(own: _ByTask, other: _ByTask) -> int:
     trials = [trial for task in own.keys() & other.keys() for trial in planned(own[task])]
     return len(trials) - counted(trials)[1]
 
 
-def _turned(task: str, old: list[TrialReport], new: list[TrialReport]) -> Moved | None:
+def _task_change(task: str, old: list[TrialReport], new: list[TrialReport]) -> RateChange | None:
     before, after = (passed / decided for passed, decided in map(counted, (old, new)))
     sure = is_sure(counted(old), counted(new))
-    return Moved(task, before, after, sure) if sure or abs(after - before) >= 0.5 else None
+    return RateChange(task, before, after, sure) if sure or abs(after - before) >= 0.5 else None
 
 
-def _graders_moved(shared: list[str], old: ByTask, new: ByTask) -> Iterator[Moved]:
+def _grader_changes(shared: list[str], old: _ByTask, new: _ByTask) -> Iterator[RateChange]:
     def tallies(trials: list[TrialReport]) -> dict[str, tuple[int, int]]:
         scores: dict[str, list[int]] = defaultdict(list)
         for grade in (grade for trial in planned(trials) for grade in trial.grades):
@@ -140,17 +140,17 @@ def _graders_moved(shared: list[str], old: ByTask, new: ByTask) -> Iterator[Move
         sides = [[pair[at] for pair in both] for at in (0, 1)]
         rates = [fmean(passed / decided for passed, decided in side) for side in sides]
         if abs(rates[1] - rates[0]) > 1e-9:
-            yield Moved(name, rates[0], rates[1], paired(*sides).more_trials is None)
+            yield RateChange(name, rates[0], rates[1], paired(*sides).more_trials is None)
 
 
-def _mean_cost(by_task: ByTask, shared: list[str]) -> float | None:
+def _mean_cost(by_task: _ByTask, shared: list[str]) -> float | None:
     costs = [t.cost_usd for task in shared for t in planned(by_task[task]) if counted([t])[1]]
     return None if None in costs else fmean(cost or 0 for cost in costs)
 
 
-def _harness_edits(
+def _harness_changes(
     runs: tuple[Run, Run], samples: tuple[list[Transcript], list[Transcript]], shared: list[str]
-) -> Iterator[Edit]:
+) -> Iterator[SetupChange]:
     sides = []
     for run, sample in zip(runs, samples, strict=True):
         met = {(t.model, t.harness) for t in run.trials if t.task in shared}
@@ -166,16 +166,16 @@ def _harness_edits(
                 next((own[v] for v in own if v not in other), next(iter(own.values()), ""))
                 for own, other in ((old, new), (new, old))
             ]
-            yield Edit(part, ", ".join(old) or None, ", ".join(new) or None, _diff(*texts))
+            yield SetupChange(part, ", ".join(old) or None, ", ".join(new) or None, _diff(*texts))
 
 
-def _prompt_value_edits(samples: tuple[list[Transcript], list[Transcript]]) -> list[Edit]:
+def _prompt_value_changes(samples: tuple[list[Transcript], list[Transcript]]) -> list[SetupChange]:
     """A harness's id ignores names, so "reply in English" has that of "reply in French"."""
     for old, new in product(*samples):
         digest, other = (one.harness_parts.get("system prompt") for one in (old, new))
         diff = _diff(old.system_prompt or "", new.system_prompt or "")
         if diff and digest == other and old.input == new.input:
-            return [Edit("system prompt's names, dates or ids", digest, other, diff)]
+            return [SetupChange("system prompt's names, dates or ids", digest, other, diff)]
     return []
 
 
@@ -191,7 +191,7 @@ def _text_of(part: str, transcript: Transcript) -> str:
     return (transcript.system_prompt or "") if part == "system prompt" else ""
 
 
-def _setup_edits(runs: tuple[Run, Run], shared: list[str]) -> Iterator[Edit]:
+def _setup_changes(runs: tuple[Run, Run], shared: list[str]) -> Iterator[SetupChange]:
     def setup(run: Run) -> dict[str, Json]:
         record = run.record
         commit = record.git_commit and record.git_commit[:12]
@@ -209,5 +209,7 @@ def _setup_edits(runs: tuple[Run, Run], shared: list[str]) -> Iterator[Edit]:
     if all(run.record.agent for run in runs):
         old, new = map(setup, runs)
         yield from (
-            Edit(k, old.get(k), new.get(k), []) for k in old | new if old.get(k) != new.get(k)
+            SetupChange(k, old.get(k), new.get(k), [])
+            for k in old | new
+            if old.get(k) != new.get(k)
         )

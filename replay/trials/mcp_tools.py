@@ -1,7 +1,16 @@
-"""A trial's tools as an MCP server. It needs the extra `mcp`."""
+"""A trial's tools as an MCP server. It needs the extra `mcp`.
 
+The process that an agent's MCP client starts. It passes calls on to the trial's runner.
+"""
+
+import json
+import os
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
 
 import anyio
 import mcp_types as types
@@ -12,12 +21,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from afterrun.model.transcript import ToolDefinition
 from afterrun.model.values import Json, as_text
+from afterrun.sdk.trial import TRIAL_URL, in_trial, tell_runner
 
-Call = Callable[[str, dict[str, Json]], dict[str, Json]]
+_Call = Callable[[str, dict[str, Json]], dict[str, Json]]
 """From a tool's name and arguments to its `result` and `error`."""
 
 
-def over_http(tools: list[ToolDefinition], call: Call) -> ASGIApp:
+def http_app(tools: list[ToolDefinition], call: _Call) -> ASGIApp:
     """For one request. The state is the environment's, so MCP needs no session."""
     manager = StreamableHTTPSessionManager(_server(tools, call), json_response=True, stateless=True)
 
@@ -28,7 +38,7 @@ def over_http(tools: list[ToolDefinition], call: Call) -> ASGIApp:
     return app
 
 
-def over_stdio(tools: list[ToolDefinition], call: Call) -> None:
+def _serve_stdio(tools: list[ToolDefinition], call: _Call) -> None:
     server = _server(tools, call)
 
     async def serve() -> None:
@@ -38,7 +48,7 @@ def over_stdio(tools: list[ToolDefinition], call: Call) -> None:
     anyio.run(serve)
 
 
-def _server(tools: list[ToolDefinition], call: Call) -> Server[Any]:
+def _server(tools: list[ToolDefinition], call: _Call) -> Server[Any]:
     async def list_tools(*_: object) -> types.ListToolsResult:
         return types.ListToolsResult(
             tools=[
@@ -57,3 +67,28 @@ def _server(tools: list[ToolDefinition], call: Call) -> Server[Any]:
         )
 
     return Server("afterrun", on_list_tools=list_tools, on_call_tool=call_tool)
+
+
+def main() -> None:
+    if not in_trial():
+        sys.exit(f"{TRIAL_URL} is not set. Start this with the `env` of the task's `mcp.stdio`.")
+    try:
+        pass
+    except ImportError:
+        with suppress(HTTPError):
+            _get("mcp")  # the runner lacks it too, and so learns that the agent is not at fault
+        sys.exit("MCP is not installed. Install afterrun[mcp].")
+    _serve_stdio([ToolDefinition(**tool) for tool in _get("tools")], _call)
+
+
+def _get(route: str) -> Json:
+    with build_opener(ProxyHandler({})).open(f"{os.environ[TRIAL_URL]}/{route}") as reply:
+        return json.load(reply)
+
+
+def _call(name: str, arguments: dict[str, Json]) -> dict[str, Json]:
+    return tell_runner("call", {"name": name, "arguments": arguments})
+
+
+if __name__ == "__main__":
+    main()
