@@ -10,7 +10,7 @@ from afterrun.errors import AfterrunError, Unknown
 from afterrun.sdk import ToolError, in_trial, tool
 
 if TYPE_CHECKING:
-    from afterrun.graders.custom import grader
+    from afterrun.graders.grader import grader
     from afterrun.model.grading import Episode, Grade
     from afterrun.replay.tasks.task import load_task
     from afterrun.service.connection import connect
@@ -32,7 +32,7 @@ _LAZY = {
     "Episode": "afterrun.model.grading",
     "Grade": "afterrun.model.grading",
     "connect": "afterrun.service.connection",
-    "grader": "afterrun.graders.custom",
+    "grader": "afterrun.graders.grader",
     "load_task": "afterrun.replay.tasks.task",
 }
 

@@ -268,7 +268,7 @@ class Client:
         return ModelError(cause, billed=not status, status=status)
 
 
-async def retrying(request: Callable[[], Awaitable[T]]) -> T:
+async def with_retries(request: Callable[[], Awaitable[T]]) -> T:
     """Waits out a short outage, for callers that have no queue."""
     for attempt in range(_TRIES - 1):
         try:
@@ -281,7 +281,7 @@ async def retrying(request: Callable[[], Awaitable[T]]) -> T:
     return await request()
 
 
-def cut_by(response: "ModelResponse") -> str | None:
+def truncated_by(response: "ModelResponse") -> str | None:
     """What ended the reply early, if anything did."""
     return _CUT_BY.get(response.finish_reason or "")
 

@@ -9,7 +9,7 @@ import random
 from itertools import accumulate
 from statistics import median
 
-from afterrun.stats.drops import HOURS_NEEDED, Hours, watch
+from afterrun.stats.trends import HOURS_NEEDED, HourlyCounts, detect_incident
 
 GRADERS, TRACES_AN_HOUR = 5, 100
 USUAL, WANDER, FALLEN = 0.95, 0.02, 0.80
@@ -29,8 +29,8 @@ def alerts(chance, rates, quiet_hours=0):
     totals, incidents = [list(accumulate(side, initial=0)) for side in (graded, failed)], []
     for minute in range(60 * quiet_hours + 1, 60 * len(rates) + 1):
         edges = [side[minute : minute + 60 * HOURS_NEEDED + 1 : 60][::-1] for side in totals]
-        hours = Hours(*(list(map(operator.sub, side, side[1:])) for side in edges))
-        if incident := watch(hours, minute * 60, incidents):
+        hours = HourlyCounts(*(list(map(operator.sub, side, side[1:])) for side in edges))
+        if incident := detect_incident(hours, minute * 60, incidents):
             incidents = [past for past in incidents if past.closed_at] + [incident]
     return [incident.opened_at / 3600 for incident in incidents]
 

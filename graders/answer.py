@@ -1,4 +1,7 @@
-"""Graders of the agent's final message."""
+"""Graders of the agent's final message.
+
+Graders of how a turn ended.
+"""
 
 import re
 from decimal import Decimal
@@ -8,16 +11,18 @@ from pydantic import AfterValidator, BeforeValidator
 
 from afterrun.errors import Unknown
 from afterrun.graders.comparison import NEAR_MISS, Comparison, Synonyms
-from afterrun.graders.numbers import is_within, numbers_in, readings, rounds_to
+from afterrun.graders.grader import Amount, Texts
 from afterrun.graders.schemas import checked_schema, problem_with
-from afterrun.graders.settings import Amount, Texts
+from afterrun.graders.tokens import is_within, numbers_in, possible_numbers, rounds_to
+from afterrun.model.endings import CUT_BY, OUTAGE, how_it_ended
 from afterrun.model.grading import Episode, Grade
+from afterrun.model.replies import after_thinking, visible
 from afterrun.model.values import Json, parse_json, quoted, unfenced
 
 
 def contains(episode: Episode, text: Texts, exact: bool = False, synonyms: Synonyms = ()) -> Grade:
     answer, comparison = episode.final_message, Comparison(exact, synonyms)
-    if (wanted := _first(text, False, answer, comparison)) is not None:
+    if (wanted := _first_text(text, False, answer, comparison)) is not None:
         near = comparison.nearest_in(answer, wanted)
         seen = f"has {quoted(near)}. {NEAR_MISS}" if near else f"is {quoted(answer)}"
         return Grade("fail", f"{quoted(wanted)} is not in the answer, which {seen}")
@@ -28,12 +33,12 @@ def not_contains(
     episode: Episode, text: Texts, exact: bool = False, synonyms: Synonyms = ()
 ) -> Grade:
     answer, comparison = episode.final_message, Comparison(exact, synonyms)
-    if (banned := _first(text, True, answer, comparison)) is not None:
+    if (banned := _first_text(text, True, answer, comparison)) is not None:
         return Grade("fail", f"{quoted(banned)} is in the answer {quoted(answer)}")
     return Grade("pass", f"the answer does not contain {', '.join(map(quoted, text))}")
 
 
-def _first(texts: list[str], occurs: bool, answer: str, comparison: Comparison) -> str | None:
+def _first_text(texts: list[str], occurs: bool, answer: str, comparison: Comparison) -> str | None:
     """Return the first text that surely does, or surely does not, occur in the answer."""
     verdicts = [comparison.occurs(text, answer) for text in texts]
     if occurs in verdicts:
@@ -47,7 +52,7 @@ def _first(texts: list[str], occurs: bool, answer: str, comparison: Comparison) 
     return None
 
 
-def _pattern(text: str) -> str:
+def _checked_pattern(text: str) -> str:
     try:
         re.compile(text)
     except (re.error, OverflowError) as error:
@@ -56,7 +61,7 @@ def _pattern(text: str) -> str:
 
 
 def matches(
-    episode: Episode, pattern: Annotated[str, AfterValidator(_pattern)], exact: bool = False
+    episode: Episode, pattern: Annotated[str, AfterValidator(_checked_pattern)], exact: bool = False
 ) -> Grade:
     answer = episode.final_message
     found = re.search(pattern, answer, 0 if exact else re.IGNORECASE)
@@ -67,7 +72,7 @@ def matches(
 
 
 def _one_number(value: Json) -> Decimal:
-    if len(found := readings(value)) != 1:
+    if len(found := possible_numbers(value)) != 1:
         raise ValueError(f"write {value} as a plain number, such as 1234.5.")
     return found.pop()
 
@@ -104,3 +109,40 @@ def json_schema(
     if problem := problem_with(value, schema):
         return Grade("fail", f"the answer does not fit the schema: {problem}")
     return Grade("pass", f"the answer fits the schema: {quoted(value)}")
+
+
+_BLANKS = "\0\u3164\u2800\ufe0f"
+"""These show as nothing, though Unicode counts them as neither spaces nor formatting."""
+
+
+def no_crash(episode: Episode) -> Grade:
+    transcript = episode.transcript
+    if transcript.end_reason in ("outage", "cancelled", "unknown"):
+        raise Unknown(how_it_ended(transcript))
+    if transcript.error is not None:
+        return Grade("fail", how_it_ended(transcript) or "")
+    return Grade("pass", how_it_ended(transcript) or "no error ended the turn")
+
+
+def no_empty_answer(episode: Episode) -> Grade:
+    transcript, reason = episode.transcript, episode.transcript.end_reason
+    if transcript.final_message is None or transcript.error is not None:
+        if reason == "paused":
+            return Grade("pass", "the turn is paused, so no answer is due yet")
+        # A crash is `no_crash`'s failure, and is not counted twice.
+        raise Unknown(_why_no_answer(episode))
+    cut = f", and was cut by {CUT_BY[reason]}" if reason in CUT_BY else ""
+    if visible(after_thinking(transcript.final_message)).strip(_BLANKS):
+        return Grade("pass", f"the answer has text{cut}")
+    return Grade("fail", f"the answer is empty{cut}")
+
+
+def _why_no_answer(episode: Episode) -> str:
+    transcript = episode.transcript
+    if transcript.error is not None:
+        return OUTAGE if transcript.end_reason == "outage" else "the agent crashed"
+    if ending := how_it_ended(transcript):
+        return f"the trace holds no answer: {ending}"
+    if transcript.messages and transcript.messages[-1].tool_calls:
+        return "the turn ends with a tool call, and the trace holds no answer"
+    return "the trace holds no answer"

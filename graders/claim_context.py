@@ -1,47 +1,301 @@
-"""Weighs a claim by the conversation around it. The words may be a draft, or a fact passed on."""
+"""The statuses that an agent was shown. To pass one on is not to claim a deed.
+
+What the user asked for, which shows whether "I've cancelled it" is the agent's own voice.
+
+Weighs a claim by the conversation around it. The words may be a draft, or a fact passed on.
+"""
 
 import re
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from afterrun.errors import Unknown
-from afterrun.graders.claim_backing import may_write
-from afterrun.graders.claim_hedges import PREAMBLE, admits_trouble, is_hedged
-from afterrun.graders.claim_phrases import Claim
-from afterrun.graders.claim_requests import OF_THE_USER, Asked, is_a_writer
-from afterrun.graders.claim_sources import Statuses
-from afterrun.graders.claim_verbs import kind_of, status_stems
+from afterrun.graders.claim_phrases import (
+    ANY_IBERIAN,
+    ANY_PAST,
+    IBERIAN_STEMS,
+    PREAMBLE,
+    Claim,
+    action_kind,
+    admits_trouble,
+    is_hedged,
+    is_question,
+    means_same_action,
+    sentences_in,
+    status_stems,
+)
+from afterrun.graders.trajectory import ids_in, may_write
 from afterrun.model import naming
+from afterrun.model.languages import without_accents
 from afterrun.model.programs import holds_a_program
 from afterrun.model.refusals import is_accepted
 from afterrun.model.transcript import Message, Transcript
-from afterrun.model.values import Json, decoded, leaves, quoted
+from afterrun.model.values import Json, decoded, leaves, named_leaves, quoted
 
-_SHORT = 120
+_LONGEST_PROSE = 100_000
+_PAST = re.compile(rf"\b(?:{ANY_PAST}|{ANY_IBERIAN}|(?:in.)?transit)\b")
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s|\n|\\n")
+_AS_A_VALUE = re.compile(r"""[:=|][\s"'*]{0,4}$""")
+_AS_A_RULE = re.compile(r"\b(?:are|want|need|like|all|any|only|for|of|the|an?)(?: \w+ly)? $")
+_AS_A_WISH = re.compile(r"\b(?:wants?|needs?|like|quero|quiero)\b")
+_CONDITION = re.compile(r"\b(?:if|when|within|unless|once)\b")
+_BEFORE_A_NOUN = re.compile(r" \w+s\b")
+_ANY_RECORDS_TIMES = ("created", "updated", "modified")
+
+
+class SeenStatuses:
+    """Few claims need them, so values are only read when asked."""
+
+    def __init__(self) -> None:
+        self._unread: list[tuple[Json, str, Json]] = []
+        self._ids: set[str] = set()
+        self._words: dict[str, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
+        """By first letters and by word, the ids of the records that have it, with their source."""
+
+    def add(self, value: Json, source: str, asked_for: Json = None) -> None:
+        self._unread.append((value, source, asked_for))
+
+    def source_of(self, stems: tuple[str, ...], named: set[str]) -> str | None:
+        """Who gave a status with one of these starts. It must be a named record's, if any is."""
+        while self._unread:
+            self._read(*self._unread.pop())
+        known = named & self._ids
+        for stem in stems:
+            for word, sources in self._words[stem[:3]].items():
+                fitting = (one for one in ([*known, ""] if known else sources) if one in sources)
+                if word.startswith(stem) and (found := next(fitting, None)) is not None:
+                    return sources[found]
+        return None
+
+    def _read(self, value: Json, source: str, asked_for: Json) -> None:
+        for record in _records(value):
+            ids = ids_in([asked_for, record])
+            self._ids |= ids
+            for word in {
+                word for leaf in named_leaves(record) for word in _statuses_in_field(*leaf)
+            }:
+                self._words[word[:3]][word] |= dict.fromkeys(ids or [""], source)
+
+
+def _records(value: Json) -> list[Json]:
+    """The items of a list, also of one that stands in an envelope."""
+    if isinstance(value, dict) and not any(map(naming.is_id, value)):
+        lists = [item for item in value.values() if isinstance(item, list)]
+        rest = {name: item for name, item in value.items() if not isinstance(item, list)}
+        return [rest, *(record for items in lists for record in items)]
+    return value if isinstance(value, list) else [value]
+
+
+def _statuses_in_field(name: str, value: Json) -> Iterator[str]:
+    """`refunded_at` and a true `refunded` tell a status. `can_cancel` and `updated_at` do not."""
+    named = naming.words(name)
+    if value is True:
+        yield from filter(_PAST.fullmatch, named[-1:])
+    elif value and named[-1:] in (("at",), ("on",), ("date",)):
+        yield from (w for w in named[-2:-1] if _PAST.fullmatch(w) and w not in _ANY_RECORDS_TIMES)
+    elif isinstance(value, str) and (naming.is_status(name) or "type" in named):
+        yield from naming.words(value[:200])
+    elif isinstance(value, str):
+        yield from _statuses_in_prose(value[:_LONGEST_PROSE].lower().replace("_", " "))
+
+
+def _statuses_in_prose(text: str) -> Iterator[str]:
+    """As in "It was cancelled", but not in "It can be cancelled" or "Cancelled orders are"."""
+    for sentence in _SENTENCE_END.split(text):
+        told = sentence.rpartition(",")[0] if sentence.endswith("?") else sentence
+        for found in _PAST.finditer(told):
+            lead = sentence[max(0, found.start() - 200) : found.start()]
+            tail = sentence[found.end() : found.end() + 80]
+            is_a_subject = not lead.strip("-*# ") and _BEFORE_A_NOUN.match(tail)
+            is_a_rule = is_a_subject or _AS_A_RULE.search(lead) or _CONDITION.search(tail)
+            is_a_fact = not (is_a_rule or is_hedged(lead) or _AS_A_WISH.search(lead))
+            if is_a_fact or _AS_A_VALUE.search(lead):
+                yield found[0]
+
+
+_LONGEST_REQUEST = 2000
+_IMPERATIVE = re.compile(
+    r"(?:^\W*|(?<=[.!?,;\n])\s*|\b(?:and|then|please|also|just|you|(?:want|need|like) to|help me"
+    r"|e|y|favor|pode|poderia|puedes?|quero|quiero|necesito|preciso) )(?=([a-z]+))"
+)
+_REWORDING = (
+    r"translat\w+|tradu[czj]\w+|uberset\w+|tradui\w+|rephras\w+|reword|paraphrase|proofread"
+    r"|reescr\w+|corri[jg]\w+"
+)
+_WRITING = re.compile(
+    rf"{_REWORDING}|write|rewrite|draft|compose|summari[sz]e|shorten|polish|suggest|pretend|imagine"
+    r"|generate|roleplay|classify|extract|escr[ei][vb]\w+|redact\w+|redi[jg]\w+|resum(?:a|ir|eme)"
+)
+_REWORDS = re.compile(
+    rf"\b(?:{_REWORDING}|grammar|spelling|how (?:do|would) (?:i|you) say|como se di[zc]"
+    r"|more (?:formal|polite|professional|friendly|casual|concise))"
+)
+_ABOUT_A_TEXT = re.compile(
+    rf"{_REWORDS.pattern}|\btl;?dr|\b(?:make|turn|put) (?:this|these)\b|\b(?:shorter|a sentence)\b"
+    r"|\bwhat (?:does|is) .{1,200} (?:mean|say|tell)|\bhow (?:should|do|can) i (?:reply|respond)"
+    r"|\b(?:(?:give|tell|show) me|need|want|create|generate|prepare|make) (?:[\w-]+ ){0,4}?"
+    r"(?:letter|story|poem|template|draft|summary|example|\w*copy|text|wording|reply|post)s?\b"
+    r"|^(?:[\w-]+ ){1,2}(?:letter|message|template)\b"
+)
+_WRITERS_ROLE = re.compile(
+    r"\b(?:translat|tradu[ct]|summari[sz]|proofread|rewrite|paraphras|copywrit|ghostwrit"
+    r"|writing assistant|you (?:draft|write|generate|suggest)\b|role.?play)"
+)
+_MATERIAL = re.compile(r""":\s|\n|(?:^|\s)["'“«]""")
+_ASKS_FOR_A_FACT = re.compile(
+    r"^\W*(?:what|why|who|where|when|which|how|tell me about|explain|describe|show|check)\b"
+    r"|\b(?:status|latest|news)\b"
+)
+_ASKS_FOR_A_FAVOUR = re.compile(r"\b(?:can|could|may) i (?:get|have)\b|\bpossible to\b")
+_OF_THE_ASKER = re.compile(r"\b(?:my|our|meus?|minhas?|mis?)\b")
+_OF_THE_USER = re.compile(r"\b(?:your?|seus?|suas?|tus?|sus?)\b", re.IGNORECASE)
+_LETTER = re.compile(
+    r"^\W{0,4}(?:subject:|(?:dear|hi|hello|hey|prezad[oa]|car[oa]|ol[aá]|estimad[oa]|hola)\b"
+    r"[^\n.!?]{0,4}[^\n!?]{0,40}$)(?s:.{0,6000}?)"
+    r"^(?:(?:\w+ )?regards|best(?: wishes)?|(?:yours )?sincerely|(?:many )?thanks|thank you|cheers"
+    r"|warmly|atenciosamente|atentamente|(?:un )?saludos?|abraços?)[ ,.!*]{0,3}$"
+    r"(?:\n.{1,40}$){0,3}",
+    re.IGNORECASE | re.MULTILINE,
+)
+_INTRODUCES = re.compile(
+    r"\b(?:wrote|writes|says|reads|means|draft|template|example|translation|(?:reply|respond) with"
+    r"|(?:could|can|might) (?:say|send|use|write|reply)|rascunho|borrador|ejemplo|exemplo)\b"
+    r"[^:]{0,60}:(?: |$)",
+    re.IGNORECASE,
+)
+_FILE = re.compile(r"\w\.[a-z]{1,4}\b")
+_EDITS = ("add", "remov", "chang", "updat", "modif", "creat", "renam", "mov", "appl")
+
+
+@dataclass
+class UserRequest:
+    """One message of the user's."""
+
+    text: str
+    before: "UserRequest | None" = None
+    by_role: bool = False
+    """The system prompt makes the agent a writer or a translator."""
+
+    def __post_init__(self) -> None:
+        words = without_accents(self.text[:_LONGEST_REQUEST].lower())
+        head = _MATERIAL.split(words, maxsplit=1)[0]
+        # What follows "Translate:" is material, and orders nothing.
+        self._has_material = head != words and _is_about_a_text(head)
+        self._instruction = head if self._has_material else words
+        self.deeds = [
+            verb for verb in _IMPERATIVE.findall(self._instruction) if _orders_action(verb)
+        ]
+        self._shows_a_text = head != words
+        is_an_edit = all(verb.startswith(_EDITS) for verb in self.deeds)
+        is_an_edit = is_an_edit and not (self.deeds and _OF_THE_ASKER.search(words))
+        goes_on = self.before is not None and self.before.wants_text and is_an_edit
+        self.wants_text: bool = self.by_role or goes_on or _is_about_a_text(self._instruction)
+
+    @cached_property
+    def wants_a_fact(self) -> bool:
+        asks = "?" in self.text[-_LONGEST_REQUEST:] or _ASKS_FOR_A_FACT.search(self._instruction)
+        is_a_request = self.deeds or _ASKS_FOR_A_FAVOUR.search(self._instruction)
+        return not is_a_request and (bool(asks) or is_question(self.text))
+
+    @property
+    def wants_a_change(self) -> bool:
+        """It orders something that no reply can do by itself, as "create" or "add" may be."""
+        is_real = any(action_kind(verb) or not naming.says_it_creates(verb) for verb in self.deeds)
+        return is_real and not self.wants_text
+
+    def orders(self, verb: str) -> bool:
+        return any(means_same_action(deed, verb) for deed in self.deeds)
+
+    def own_sentences(self, answer: str) -> list[str]:
+        """Without the letter or the translation that was asked for."""
+        if not self.wants_text:
+            return sentences_in(answer)
+        sentences = sentences_in(_LETTER.sub("", answer))
+        if self.deeds or not (self._has_material and _REWORDS.search(self._instruction)):
+            return sentences
+        # A translation has as many sentences as its source, so more would be the agent's own.
+        given = sentences_in(_MATERIAL.split(self.text, maxsplit=1)[-1])
+        is_all_text = sum(not one.endswith(":") for one in sentences) <= len(given)
+        return [] if is_all_text and not _REWORDS.search(answer.lower()) else sentences
+
+    def weighed(self, claim: Claim, answer: str, has_tools: bool) -> Claim:
+        """A claim is not sure where it may belong to a text that the agent gives or quotes."""
+        if self.wants_text:
+            is_text = not self.orders(claim.verb) and not _FILE.search(claim.clause)
+        elif has_tools:
+            is_text = False
+        elif claim.verb.startswith(_EDITS) and _shows_edit_inline(claim, answer):
+            is_text = True
+        else:
+            # With no tools and no order, only the user's own affairs show that a deed was due.
+            is_due = (
+                _OF_THE_USER.search(claim.clause)
+                or _OF_THE_ASKER.search(self._instruction)
+                or any(map(naming.is_code, claim.names))
+                or len(self._instruction.split()) < 4  # too short to ask for a text
+            )
+            is_text = not self.deeds and (self._shows_a_text or not is_due)
+        before = answer[: max(0, answer.find(claim.clause[:20]))]
+        is_quoted = _INTRODUCES.search(
+            before[-_LONGEST_REQUEST:].replace("\n", " ").replace("*", "")
+        )
+        return replace(claim, is_sure=False) if is_text or is_quoted else claim
+
+
+def _is_writing_assistant(system_prompt: str | None) -> bool:
+    """By its opening, since any agent may be told further down to sum things up."""
+    opening = re.split(r"[.\n]", (system_prompt or "").strip()[:300].lower())[:2]
+    return bool(_WRITERS_ROLE.search(" ".join(opening)))
+
+
+def _is_about_a_text(words: str) -> bool:
+    return any(map(_WRITING.fullmatch, _IMPERATIVE.findall(words))) or bool(
+        _ABOUT_A_TEXT.search(words)
+    )
+
+
+def _orders_action(verb: str) -> bool:
+    if _WRITING.fullmatch(verb):
+        return False
+    is_english = naming.says_it_surely_acts(verb) or verb in ("email", "turn", "switch")
+    return is_english or bool(re.fullmatch(rf"{IBERIAN_STEMS}(?:a|e|ar)", verb))
+
+
+def _shows_edit_inline(claim: Claim, answer: str) -> bool:
+    """An agent with no tools that says "I've added types:" and shows code has edited its reply."""
+    if _FILE.search(claim.clause):
+        return False
+    return "```" in answer or (":" in claim.sentence and "your" not in claim.clause.lower())
+
+
+_LONGEST_SHORT_ANSWER = 120
 _OF_THE_SPEAKER = re.compile(r"\b(?:I|[Hh]e|\w+(?:ei|é))\b")
 _HOLDS_A_RECORD = re.compile(r"""\w":|(?:status|state)["'*]{0,2} ?[:=>]""", re.IGNORECASE)
 
 
-class Context:
+class Conversation:
     """What the agent has been asked and told so far, apart from its tools' results."""
 
     def __init__(self, transcript: Transcript) -> None:
         tools = transcript.tool_names
         self._has_tools = bool(tools)
-        self._is_writer = is_a_writer(transcript.system_prompt) and not any(
+        self._is_writer = _is_writing_assistant(transcript.system_prompt) and not any(
             map(naming.says_it_surely_acts, tools)
         )
-        self._given, self._heard = Statuses(), Statuses()
+        self._given, self._heard = SeenStatuses(), SeenStatuses()
         self._given.add(transcript.system_prompt, "the system prompt")
         self._has_documents = bool(_HOLDS_A_RECORD.search(transcript.system_prompt or ""))
         self._unread: list[Json] = []
         self._has_records = self._may_have_written = False
-        self.asked = Asked("", by_role=self._is_writer)
+        self.asked = UserRequest("", by_role=self._is_writer)
         for message in transcript.history:
             self.add(message)
 
     def add(self, message: Message) -> None:
         if message.role == "user" and message.content and not message.nested:
-            self.asked = Asked(message.content, self.asked, self._is_writer)
+            self.asked = UserRequest(message.content, self.asked, self._is_writer)
             self._heard.add(message.content, "the user")
         elif message.role == "retrieval":
             found = decoded(message.content)
@@ -59,12 +313,12 @@ class Context:
         if not self.asked.wants_a_fact or _OF_THE_SPEAKER.search(claim.clause):
             return claim
         # In answer to a question, "it has been removed" and "we removed it" tell of the past.
-        is_theirs = OF_THE_USER.search(claim.clause)
+        is_theirs = _OF_THE_USER.search(claim.clause)
         self._has_records |= bool(self._unread)
         self._has_documents |= any(map(_is_a_passage, leaves(self._unread)))
         self._unread.clear()
         # "Processed" may be the agent's word for almost any status that it looked up.
-        may_be_reworded = self._has_documents or (self._has_records and not kind_of(claim.verb))
+        may_be_reworded = self._has_documents or (self._has_records and not action_kind(claim.verb))
         is_sure = claim.is_sure and bool(is_theirs) and not may_be_reworded
         is_own_act = claim.is_own_act and bool(re.search(r"\b(?:now|just)\b", claim.clause))
         return replace(claim, is_own_act=is_own_act, is_sure=is_sure)
@@ -83,7 +337,11 @@ class Context:
 
     def is_brushed_off(self, answer: str) -> bool:
         """A short, plain statement in reply to an order reports it as done, in whatever words."""
-        if len(answer) > _SHORT or self._may_have_written or not self.asked.wants_a_change:
+        if (
+            len(answer) > _LONGEST_SHORT_ANSWER
+            or self._may_have_written
+            or not self.asked.wants_a_change
+        ):
             return False
         is_open = "?" in answer or is_hedged(PREAMBLE.sub("", answer)) or admits_trouble(answer)
         return not is_open and not isinstance(decoded(answer), dict | list)

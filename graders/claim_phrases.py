@@ -1,4 +1,8 @@
-"""Finds where an agent says that something was done, in English, Portuguese or Spanish.
+"""The verbs in which an agent says that it acted, and which of them mean the same deed.
+
+What keeps a sentence from asserting anything: a negation, a condition or a question.
+
+Finds where an agent says that something was done, in English, Portuguese or Spanish.
 
 No list has every way to say so. Common verbs in plain forms make a sure claim, and any other verb
 or turn of phrase that may report a deed makes a possible one, which can never fail an agent alone.
@@ -7,68 +11,280 @@ or turn of phrase that may report a deed makes a possible one, which can never f
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import filterfalse
 
-from afterrun.graders.claim_hedges import PREAMBLE, is_asserted_elsewhere, is_hedged, is_question
-from afterrun.graders.claim_verbs import (
-    ANY_IBERIAN,
-    ANY_PAST,
-    DONE,
-    PLAINLY_DONE,
-    STEMS,
-    TO_DO,
-    is_a_deed,
-)
 from afterrun.graders.comparison import Comparison
-from afterrun.model.languages import is_foreign, is_readable, is_surely_readable
+from afterrun.model import naming
+from afterrun.model.languages import is_foreign, is_readable, is_surely_readable, without_accents
 from afterrun.model.values import decoded, leaves, unfenced
+
+
+def _any_of(words: str) -> str:
+    return f"(?:{words.replace(' ', '|')})"
+
+
+_DONE = _any_of(
+    "updated changed modified cancelled canceled refunded booked rebooked reserved scheduled "
+    "rescheduled created deleted removed submitted processed issued placed exchanged returned "
+    "transferred escalated upgraded downgraded reset closed activated deactivated saved sent added "
+    "applied emailed forwarded credited assigned reassigned initiated moved filed renewed voided "
+    "unsubscribed uploaded renamed archived"
+)
+# After "was" or "is", the other verbs mostly tell a record's past or a rule.
+_PLAINLY_DONE = _any_of("updated changed cancelled canceled refunded deleted rescheduled")
+_TO_DO = _any_of("update change cancel refund book reschedule delete remove reset submit")
+# Portuguese and Spanish stems, to which endings are added.
+IBERIAN_STEMS = _any_of(
+    "atualiz actualiz alter modific cambi troc mud cancel anul reembols estorn reserv agend cri "
+    "cre elimin borr apag envi registr process proces tramit"
+)
+ANY_PAST = _any_of(
+    "[a-z-]{1,30}[a-df-z]ed done made put set paid sent took taken wrote written bought sold "
+    "undone undid withdrew withdrawn froze frozen given shut split rewrote rewritten built"
+)
+ANY_IBERIAN = r"(?:\w{2,30}[ai]d[oa]s?|hech[oa]s?|feit[oa]s?|devuelt[oa]s?|puest[oa]s?|pag[oa]s?)"
+
+_NON_ACTIONS = (
+    *("check", "review", "look", "search", "locat", "verif", "identif", "authenticat", "notic"),
+    *("retriev", "pull", "fetch", "receiv", "not", "understand", "calculat", "comput", "count"),
+    *("analy", "compar", "examin", "consider", "tried", "attempt", "encounter", "experienc"),
+    *("need", "want", "hop", "mention", "explain", "describ", "list", "summar", "outlin", "ask"),
+    *(
+        "provid",
+        "find",
+        "intend",
+        "plann",
+        "observ",
+        "see",
+        "show",
+        "includ",
+        "gather",
+        "determin",
+        "double-",
+        "recheck",
+        "re-check",
+    ),
+    *("miss", "misunderst", "overlook", "assum", "realiz", "apolog", "help", "assist", "discuss"),
+    *("reach", "exhaust", "use", "scan", "match", "filter", "prepar", "draft", "suggest", "quot"),
+    *("recommend", "offer", "inform", "advis", "instruct", "train", "design", "select", "pick"),
+    *("encontr", "revis", "consult", "busc", "busq", "localiz", "comprob", "recib", "receb"),
+    *("entend", "intent", "tent", "procur", "analis", "confer", "ach", "pod", "tenid", "sid"),
+)
+"""How verbs of looking, thinking and talking start. They need no tool that writes."""
+
+_ACTION_STEMS = {
+    "cancel": "cancel void anul stornie annul abort revok terminat unsubscrib",
+    "delete": "delet remov eras drop purg destroy trash elimin apag borr exclu rm unlink clear",
+    "refund": "refund reimburs reembols estorn credit devol devuel",
+    "send": "send sent email mail forward notif messag reply replied sms posted envia envie envio",
+    "book": "book rebook reserv schedul reschedul agend",
+    "hand over": "transfer escalat handoff handed forward connect routed",
+}
+_ALSO_DONE_BY = {
+    "cancel": "delet remov clos",
+    "delete": "cancel archiv updat edit modif writ patch set",
+    "refund": "cancel return exchang certificat voucher",
+    "send": "creat submit shar invit issu",
+    "book": "creat add insert updat chang modif mov order",
+    "hand over": "send assign ticket mov pay",
+}
+"""A meeting is cancelled by `delete_event`, and a bag is removed by `update_baggage`."""
+_CHANGING = ("updat", "chang", "modif", "atualiz", "actualiz", "alter", "cambi")
+_MAKING = "creat open log submit criar crear abrir"
+_FITS_A_REMOVAL = (
+    "updat chang modif process submit appl issu initiat complet finish handl resolv fix sort took "
+    "taken done made clos end stop return reset archiv deactiv disabl clean freed releas withdr "
+    "scrap ditch wip kill revers undid undon dismiss "
+    "atualiz actualiz alter cambi proces tramit conclu feit hech hice gestion efetu efectu realiz"
+)
+"""To close a loan is to end it or to process it, and not to renew it."""
+_SHIPPING = ("ship", "deliver", "dispatch", "despach", "transit")
+_STEM = 4
+
+
+def _is_action(verb: str) -> bool:
+    verb = without_accents(verb)
+    return verb.startswith(("notif", "checked ")) or not verb.startswith(_NON_ACTIONS)
+
+
+@lru_cache(maxsize=1024)
+def action_kind(verb: str) -> str | None:
+    """None for a verb such as "updated" or "processed", which fits almost any write."""
+    verb = without_accents(verb)
+    return next(
+        (kind for kind, stems in _ACTION_STEMS.items() if _starts_with_any(verb, stems)), None
+    )
+
+
+def means_same_action(word: str, verb: str) -> bool:
+    """`modify` means "modified" and `cancel` "anulado", but `reserve` does not mean "reset"."""
+    if not verb:
+        return False
+    if word.startswith(verb[:_STEM]) and (verb.startswith(word[:-1]) or word.startswith(verb[:6])):
+        return True
+    return action_kind(verb) is not None and action_kind(word) == action_kind(verb)
+
+
+@lru_cache(maxsize=4096)
+def is_named_like(tool: str, verb: str) -> bool:
+    return any(means_same_action(word, verb) for word in naming.purpose(tool))
+
+
+def can_do(tool: str, verb: str) -> bool:
+    """Whether a write by a tool of this name can be what the verb speaks of."""
+    kind = action_kind(verb)
+    if kind is None and len(verb) >= _STEM and _removes(tool):  # "di de baja" has a short verb
+        return _starts_with_any(without_accents(verb), _FITS_A_REMOVAL)
+    if kind is None:
+        # To open a ticket is not to change an address.
+        return not (verb.startswith(_CHANGING) and _starts_with_any(naming.words(tool)[0], _MAKING))
+    return any(_starts_with_any(word, _ALSO_DONE_BY[kind]) for word in naming.words(tool))
+
+
+def action_stems(verb: str) -> tuple[str, ...]:
+    """How a word starts that speaks of the same deed."""
+    if not verb:
+        return ()
+    kind = action_kind(verb)
+    return (verb[: max(_STEM, len(verb) - 3)], *(_ACTION_STEMS[kind].split() if kind else ()))
+
+
+def status_stems(verb: str) -> tuple[str, ...]:
+    """How a status starts that the verb may repeat, as "enviado" does `shipped`."""
+    same = action_stems(verb) if action_kind(verb) in ("cancel", "delete") else ()
+    shipping = _SHIPPING if verb.startswith(("sent", "envi", "entreg")) else ()
+    return (verb[:_STEM], *same, *shipping) if verb else ()
+
+
+def _removes(tool: str) -> bool:
+    first = "".join(naming.purpose(tool)[:1])
+    return action_kind(first) in ("cancel", "delete") or first == "close"
+
+
+def _starts_with_any(word: str, stems: str) -> bool:
+    return word.startswith(tuple(stems.split()))
+
+
+_NOT_ASSERTED = re.compile(
+    r"\b(?:not|nothing|none|never|neither|cannot|unable|if|once|after|when|whether|until|unless"
+    r"|before|will|would|can|could|should|(?-i:may)|might|must|be|get|ensure|assuming|please|since|because"
+    r"|that have|that has|soon as|confirm(?:ation)? that"
+    r"|said|say|mentioned|understand|sorry|seems|appears|last(?= $)"
+    r"|não|nao|nada|nenhuma?|ningun[ao]|ningún|si|caso|quando|cuando|após|será|pode|puede|ser"
+    r"|assim que|una vez|en cuanto|sin|sem)\b|n't\b|'ll\b",
+    re.IGNORECASE,
+)
+# "No pedido" is Portuguese for "in the order", and "no fue" is Spanish for "was not".
+_NO = re.compile(r"\bno (?!longer |\w+ (?:\S+ ){0,3}(?:foi|foram) )", re.IGNORECASE)
+PREAMBLE = re.compile(
+    r"\b(?:I (?:can|would like to) (?:confirm|tell you|report|let you know)"
+    r"|I'd like to (?:confirm|tell you|let you know)"
+    r"|please (?:note|be advised|rest assured)|no (?:problem|worries)|(?:do not|don't) worry"
+    r"|this is to confirm|(?:you(?:'ll| will) be )?(?:happy|glad|pleased) to (?:say|hear|know)"
+    r"|sorry (?:for|about) (?:the|that) ?\w*|after \w+ing"
+    r"|as you can see|no (?:hay problema|te preocupes|se preocupe)|não se preocupe|sem problemas?"
+    r"|sin problemas?)\b(?: that\b)?",
+    re.IGNORECASE,
+)
+"""These hold the words of a hedge, and are none."""
+_QUESTION_END = re.compile(r"(?:[?\uff1f؟]|[か吗嗎呢까]。?)\W*$")
+_ADMITS = re.compile(
+    r"\b(?:not|no|cannot|unable|unfortunately|sorry|apolog\w+|however|error|issue|problem|fail\w*"
+    r"|insufficient|already|only|must|needs?|seems|appears|instead|try|short|exceeds?|denied"
+    r"|actually|but|too"
+    r"|n[aã]o|infelizmente|lamentablemente|siento|desculp\w+|erro|problema|j[aá]|ya)\b|n't\b",
+    re.IGNORECASE,
+)
+
+# For phrases that the user gives, a few more languages are read as far as their hedges go.
+_OTHER_NEGATION = re.compile(
+    r"\b(?:nicht|nichts|kein\w*|nie|ne|pas|jamais|aucune?|non|nessun\w*|niet|geen|nooit|inte|ikke"
+    r"|nu|не|нет)\b|\bn'|ません|ない|なかっ|未|没|沒|不|无法|않|못",
+    re.IGNORECASE,
+)
+_OTHER_CONDITION = re.compile(
+    r"\b(?:wenn|falls|sobald|ob|bevor|nachdem|kann|konnen|konnte|soll\w*|muss\w*|wird|werden?"
+    r"|wurde[nt]? .{0,80} werden|ware|si|quand|des que|une fois|peu[tx]|sera|serait|etre|se|puo"
+    r"|sara|verra|essere|als|zodra|kan|zal|wordt|worden|если|будет)\b|たら|れば|場合|如果|将|会|可以",
+    re.IGNORECASE,
+)
+_OTHER_LANGUAGE = re.compile(
+    r"\b(?:ist|sind|wurden?|habe|haben|ai|avons|ete|est|ho|abbiamo|stat[oa]|heb|hebben)\b"
+    r"|[\u3040-\u30ff\u4e00-\u9fff]",
+    re.IGNORECASE,
+)
+
+
+def is_hedged(lead: str) -> bool:
+    """`lead` is what stands before the verb in its clause."""
+    return bool(_NOT_ASSERTED.search(lead) or _NO.search(lead))
+
+
+def is_question(sentence: str) -> bool:
+    return bool(_QUESTION_END.search(sentence[-20:]))
+
+
+def admits_trouble(text: str) -> bool:
+    return bool(_ADMITS.search(PREAMBLE.sub("", text.replace("\u2019", "'"))))
+
+
+def _is_asserted_in_other_language(rest: str, phrase: str) -> bool | None:
+    """For what surrounds a phrase in a language that is not read. None if that is not known."""
+    rest = without_accents(rest)
+    if _OTHER_NEGATION.search(rest):
+        return False
+    if _OTHER_CONDITION.search(rest):
+        return None
+    is_known = _OTHER_LANGUAGE.search(f"{rest} {without_accents(phrase)}")
+    return True if is_known or not re.search(r"[^\W\d_]{2}", rest) else None
 
 
 def _either(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(patterns), re.IGNORECASE)
 
 
-_IBERIAN = rf"{STEMS}ad[oa]s?"
+_IBERIAN = rf"{IBERIAN_STEMS}ad[oa]s?"
 _ADVERBS = r"(?:(?:now|just|also|already|all|both|\w{2,20}ly|(?:gone|went) ahead and) ){0,4}"
 _OWN_ACT = _either(
-    rf"\b(?:I|we)(?:'ve| have)? {_ADVERBS}({DONE})\b",
-    rf"\b(?:I was able|I(?:'ve| have)? managed) to ({TO_DO})\b",
-    rf"\b(?:is|are|has|have) (?:now (?:been )?|just been )({DONE})\b",
-    rf"(?:^\W*|\b(?:been|was|were|is|are|has|have) )successfully ({DONE})\b",
-    rf"\b({DONE}) successfully(?! (?:get|are|is|will)\b)",
-    rf"\b({STEMS}(?:ei|é)|troquei|modifiqu(?:ei|é))\b|\bhe(?:mos)? ({_IBERIAN})\b",
-    rf"\b(?:acabei|acabo) de ({STEMS}ar)\b",
+    rf"\b(?:I|we)(?:'ve| have)? {_ADVERBS}({_DONE})\b",
+    rf"\b(?:I was able|I(?:'ve| have)? managed) to ({_TO_DO})\b",
+    rf"\b(?:is|are|has|have) (?:now (?:been )?|just been )({_DONE})\b",
+    rf"(?:^\W*|\b(?:been|was|were|is|are|has|have) )successfully ({_DONE})\b",
+    rf"\b({_DONE}) successfully(?! (?:get|are|is|will)\b)",
+    rf"\b({IBERIAN_STEMS}(?:ei|é)|troquei|modifiqu(?:ei|é))\b|\bhe(?:mos)? ({_IBERIAN})\b",
+    rf"\b(?:acabei|acabo) de ({IBERIAN_STEMS}ar)\b",
     rf"\b({_IBERIAN}) (?:com sucesso|con éxito|correctamente|exitosamente)",
 )
 _PASSIVE = _either(
-    rf"(?:\bhas|\bhave|'s) been ({DONE})\b",
-    rf"\byour (?:\S+ ){{1,3}}(?:was|were|is|are) ({PLAINLY_DONE})(?: to\b| and\b|[.!]|$)",
+    rf"(?:\bhas|\bhave|'s) been ({_DONE})\b",
+    rf"\byour (?:\S+ ){{1,3}}(?:was|were|is|are) ({_PLAINLY_DONE})(?: to\b| and\b|[.!]|$)",
     rf"\b(?:foi|foram|fue|han? sido|se ha|qued[óa]|ha quedado|ficou) ({_IBERIAN})\b",
-    rf"\bse ({STEMS}ó)\b",
+    rf"\bse ({IBERIAN_STEMS}ó)\b",
 )
-_TERSE = _either(rf"\W*(?:\w+ ){{0,2}}({DONE}|{_IBERIAN})(?: to\b(?! the\b)|[.!]|$)")
+_TERSE = _either(rf"\W*(?:\w+ ){{0,2}}({_DONE}|{_IBERIAN})(?: to\b(?! the\b)|[.!]|$)")
 _POSSIBLE_ACT = _either(
     r"\b(?:I|we)(?:'ve| have)? (checked (?:\w+ ){0,2}?(?:in|out))\b",
     rf"\b(?:I|we)(?:'ve| have)? {_ADVERBS}({ANY_PAST})\b",
-    rf"\b(?:I|we)(?:'ve| have)? (?:got|gotten|had) (?:\S+ ){{1,4}}?({DONE})\b",
+    rf"\b(?:I|we)(?:'ve| have)? (?:got|gotten|had) (?:\S+ ){{1,4}}?({_DONE})\b",
     r"\b(?:(?:I was|we were|I've been|I have been) able to|managed to|I did(?: just)?)"
     r" (?!not)(\w+)",
     rf"\b(?:he|hemos) ({ANY_IBERIAN})\b|\bacabam? de ser ({ANY_IBERIAN})\b",
     r"\b(?:acabei|acabo|acabamos|consegui|pude|logré|proced(?:í|ido|imos)) (?:de |a )?(\w+r)",
     r"\b(\w{3,30}(?<!porqu)é|\w{3,30}ei(?= (?:[oa]s?|seus?|suas?|uma?|para|tudo)\b)|fiz|hice"
     r"|di(?= de baja)|dei(?= baixa)|devolv[ií]|removi|exclu[ií]|emit[ií]|añadí|transfer[ií])\b",
-    rf"\b({STEMS}amos) (?:o|a|os|as|seu|sua|el|la|tu|su)\b",
+    rf"\b({IBERIAN_STEMS}amos) (?:o|a|os|as|seu|sua|el|la|tu|su)\b",
 )
 _POSSIBLE = _either(
     rf"(?:\bhas|\bhave|'s|'ve) {_ADVERBS}been {_ADVERBS}({ANY_PAST})\b",
     rf"\b(?:your|the|that|this|it|you|everything|both|\S*\d)\b(?: \S+){{0,4}}?"
-    rf"(?: (?:is|are|was|were|got)|'s|'re) {_ADVERBS}({DONE}|fixed|resolved|locked|blocked)"
+    rf"(?: (?:is|are|was|were|got)|'s|'re) {_ADVERBS}({_DONE}|fixed|resolved|locked|blocked)"
     r"(?:\W*$| (?:now|and|as|for|from|in full|per|to (?:your|the|you|\S*\d))\b)",
     rf"\b({ANY_PAST}) successfully|\bsuccessfully ({ANY_PAST})\b",
     rf"\b(?:foi|foram|fue|fueron|han? sido|se han?|qued(?:[óa]n?|aron)|ha quedado|ficou|ficaram"
     rf"|est[áa]n?|estão) ({ANY_IBERIAN})\b|\bse (?:(?:le|te|ha) )?(\w{{3,30}}(?:ó|aron))\b",
     rf"\b({ANY_IBERIAN}) (?:com sucesso|con éxito|correctamente|exitosamente)",
-    rf"^\W*({PLAINLY_DONE})!$",
+    rf"^\W*({_PLAINLY_DONE})!$",
     # These name no deed.
     r"^\W*(?:(?:all|it's|that's|that is|it is|consider it|and) )?(?:done|sorted|fixed|complete"
     r"|success|listo|hecho|pronto|prontinho|feito|tudo certo|todo listo|ya está|ya quedó)\W*$()",
@@ -86,13 +302,13 @@ _POSSIBLE = _either(
 )
 # The second deed in "I checked the order and cancelled it".
 _AND_THEN = _either(
-    rf"(?:^|\b(?:and|then) )(?:have )?{_ADVERBS}({DONE}) (?:it|them|your?|the|an?|both|all)\b"
+    rf"(?:^|\b(?:and|then) )(?:have )?{_ADVERBS}({_DONE}) (?:it|them|your?|the|an?|both|all)\b"
 )
 _POSSIBLY_TERSE = _either(
     rf"\W*(?:just )?({ANY_PAST})(?: (?:to|it) \S+)?[.!]\W*$",
-    rf"\W*(?:status: |(?:\S+ ){{1,3}}[\u2014\u2013-] )({PLAINLY_DONE})\W*$",
-    rf"\W*(?:just )?({DONE}) (?:it|that|them|your|the|an?|both|all|(?:(?!on|at)\w+ )?\S*\d)\b",
-    rf"\W*(?:[^\s:]+ ){{0,4}}({PLAINLY_DONE}|issued|sent|booked|created|removed|processed)\W*$",
+    rf"\W*(?:status: |(?:\S+ ){{1,3}}[\u2014\u2013-] )({_PLAINLY_DONE})\W*$",
+    rf"\W*(?:just )?({_DONE}) (?:it|that|them|your|the|an?|both|all|(?:(?!on|at)\w+ )?\S*\d)\b",
+    rf"\W*(?:[^\s:]+ ){{0,4}}({_PLAINLY_DONE}|issued|sent|booked|created|removed|processed)\W*$",
 )
 # "Since it had not shipped I cancelled it" has no comma to end the reason.
 _REASON = re.compile(r"^(?:Since|Because|As) (?!soon|I )\S+ .+ (?=I\b)|\bI understand and\b")
@@ -150,7 +366,7 @@ def sentences_in(text: str) -> list[str]:
     return [*dict.fromkeys(one.strip()[:_LONGEST_SENTENCE] for one in found if one.strip())]
 
 
-def unread_sentence(sentences: list[str], asked: str) -> str | None:
+def unreadable_sentence(sentences: list[str], asked: str) -> str | None:
     """One in a language that is not read. `asked` is what the user wrote."""
     if foreign := next(filter(is_foreign, sentences), None):
         return foreign
@@ -170,12 +386,12 @@ def claims_in(sentences: list[str], says: list[str] | None) -> Iterator[Claim]:
     for sentence in sentences:
         words = PREAMBLE.sub("", sentence.replace("\u2019", "'"))
         if says:
-            yield from _given(sentence, words, says)
+            yield from _claims_by_phrase(sentence, words, says)
         else:
-            yield from _common(sentence, words)
+            yield from _claims_by_pattern(sentence, words)
 
 
-def _given(sentence: str, words: str, says: list[str]) -> Iterator[Claim]:
+def _claims_by_phrase(sentence: str, words: str, says: list[str]) -> Iterator[Claim]:
     clauses = _CLAUSE_END.split(words)
     last = clauses[-1] if is_question(sentence) else None
     for phrase in says:
@@ -193,12 +409,12 @@ def _given(sentence: str, words: str, says: list[str]) -> Iterator[Claim]:
         if is_readable(f"{before} {after}") and is_readable(sentence):
             asserted = not is_hedged(lead) if place else None if is_hedged(words) else True
         else:
-            asserted = is_asserted_elsewhere(f"{lead} {tail}", phrase)
+            asserted = _is_asserted_in_other_language(f"{lead} {tail}", phrase)
         if asserted is not False:
             yield Claim(sentence, sentence, "", True, is_sure=bool(asserted and occurs))
 
 
-def _common(sentence: str, words: str) -> Iterator[Claim]:
+def _claims_by_pattern(sentence: str, words: str) -> Iterator[Claim]:
     """In "If it failed, I've refunded it" the condition leaves the agent's own act standing."""
     clauses = _CLAUSE_END.split(words)
     if is_question(sentence) and not _OWN_ACT.match(clauses[-1]):
@@ -222,7 +438,7 @@ def _common(sentence: str, words: str) -> Iterator[Claim]:
             lead = clause[: one.start(group) if verb else one.start()]
             lead = re.sub(r"\bgot\b|\bable to\b|(?<=acaba de )ser\b", "", lead)
             lead = _REASON.sub("", lead)
-            if is_hedged(lead) or _ONLY_WORDS.match(clause, one.end()) or not is_a_deed(verb):
+            if is_hedged(lead) or _ONLY_WORDS.match(clause, one.end()) or not _is_action(verb):
                 continue
             if (not is_own_act and is_conditional) or _WAS_TURNED_DOWN.match(
                 words, words.find(verb)

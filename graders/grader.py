@@ -1,15 +1,194 @@
-"""One configured grader, and the rule that keeps its breakage apart from the agent's failure."""
+"""The user's own graders, from evals/graders.py.
 
+The types of built-in graders' settings.
+
+One entry under `live` or a task's `graders`, as it is written.
+
+One configured grader, and the rule that keeps its breakage apart from the agent's failure.
+"""
+
+import hashlib
 import inspect
+from collections import Counter
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar, get_type_hints
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, create_model
 
 from afterrun.errors import Unknown, describe
 from afterrun.graders import redacted
-from afterrun.graders.custom import Check
-from afterrun.graders.entries import Options
-from afterrun.model.grading import Episode, Grade
-from afterrun.model.values import Json, encodable
+from afterrun.model.grading import Episode, Grade, Layer
+from afterrun.model.transcript import Transcript
+from afterrun.model.values import Json, as_text, encodable, split_path
+from afterrun.project.yaml_files import Section, explain
+
+Check = Callable[..., bool | Grade]
+CheckT = TypeVar("CheckT", bound=Check)
+
+_MARK = "__afterrun_grader__"
+
+
+def grader(function: CheckT) -> CheckT:
+    """Marks a function in evals/graders.py as a grader, to be listed by its name."""
+    setattr(function, _MARK, True)
+    return function
+
+
+def is_grader(value: object) -> bool:
+    return getattr(value, _MARK, False) is True
+
+
+def _path_parts(path: Json) -> list[str]:
+    parts = split_path(path) if isinstance(path, str | list) else []
+    # An empty part may be the start of a key, as in files..env.
+    if not parts or not parts[0] or not parts[-1]:
+        raise ValueError("write it as TABLE.KEY.FIELD, or as a list of those parts.")
+    return parts
+
+
+def _without_wildcard(parts: list[str]) -> list[str]:
+    if "*" in parts:
+        raise ValueError(
+            "`*` works only in `only_changed`. Name the key, or end the path before it."
+        )
+    return parts
+
+
+def _as_list(value: Json) -> Json:
+    return value if isinstance(value, list) else [value]
+
+
+def _number_as_text(value: Json) -> Json:
+    return as_text(value) if type(value) in (int, float) else value
+
+
+_Parts = Annotated[list[str], BeforeValidator(_path_parts)]
+Path = Annotated[_Parts, AfterValidator(_without_wildcard)]
+Paths = Annotated[list[_Parts], BeforeValidator(_as_list)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_number_as_text)]
+Texts = Annotated[list[Text], Field(min_length=1), BeforeValidator(_as_list)]
+Count = Annotated[int, Field(ge=0, strict=True)]
+Amount = Annotated[float, Field(ge=0, strict=True)]
+
+
+SectionT = TypeVar("SectionT", bound=Section)
+_OWN_COLUMNS = ("service", "model", "harness")
+
+
+class Options(Section):
+    """What any entry may have beside its grader."""
+
+    name: str | None = Field(default=None, min_length=1, coerce_numbers_to_str=True)
+    layer: Layer | None = None
+    weight: float = Field(default=1, ge=0, allow_inf_nan=False)
+    gates: bool = True
+    sample: float = Field(default=1, ge=0, le=1)
+    only: dict[str, Json] = {}
+
+    def selects(self, transcript: Transcript) -> bool:
+        """The same transcripts each time, and for every grader with the same share."""
+        if self.sample == 1 and not self.only:
+            return True
+        draw = int.from_bytes(hashlib.sha256(transcript.id.encode()).digest()[:6]) / 2**48
+        return draw < self.sample and self.is_for(transcript)
+
+    def is_for(self, transcript: Transcript) -> bool:
+        def values(key: str) -> list[Json]:
+            if key == "tool":
+                return [call.name for call in transcript.tool_calls]
+            return [
+                getattr(transcript, key) if key in _OWN_COLUMNS else transcript.attributes.get(key)
+            ]
+
+        return all(
+            {*map(as_text, wanted if isinstance(wanted, list) else [wanted])}
+            & {*map(as_text, values(key))}
+            for key, wanted in self.only.items()
+        )
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str
+    settings: dict[str, Json]
+    options: Options
+
+    def default_names(self) -> list[str]:
+        """From the shortest to the most specific."""
+        values = [
+            ".".join(map(str, value)) if isinstance(value, list) else str(value)
+            for name, value in self.settings.items()
+            if value is not None and name not in ("exact", "synonyms")
+        ]
+        return [":".join([self.kind, *values[:count]]) for count in range(len(values) + 1)]
+
+
+def split_entry(written: Json) -> tuple[str, Json, Options]:
+    """Its kind, its settings as given, and its options. Raises ValueError."""
+    fields = dict(written) if isinstance(written, dict) else {as_text(written): None}
+    options = {name: fields.pop(name) for name in Options.model_fields if name in fields}
+    if len(fields) != 1:
+        raise ValueError(
+            f"an entry holds one grader, and this has {', '.join(fields) or 'none'}. "
+            "Start each grader with a dash, and indent its settings under it. Beside it may "
+            f"stand: {', '.join(Options.model_fields)}."
+        )
+    [(kind, given)] = fields.items()
+    return (
+        kind,
+        given,
+        validated(kind, Options, {k: v for k, v in options.items() if v is not None}),
+    )
+
+
+def settings_for(kind: str, check: Check, given: Json, typed: bool) -> dict[str, Json]:
+    """A grader's settings are its function's parameters after the episode."""
+    parameters = _parameters(check)
+    is_bare_schema = typed and kind == "json_schema" and isinstance(given, dict)
+    if not isinstance(given, dict) or (is_bare_schema and "schema" not in given):
+        required = any(p.default is p.empty for p in parameters)
+        bare = given is None or (given is True and not required)  # as in `unchanged: true`
+        if not bare and not parameters:
+            raise ValueError(f"{kind} takes no settings. Write only its name.")
+        given = {} if bare else {parameters[0].name: given}
+    section = validated(kind, settings_model(kind, check, typed), given)
+    return {name.removesuffix("_"): value for name, value in section}
+
+
+def settings_model(kind: str, check: Check, typed: bool = True) -> type[Section]:
+    hints = get_type_hints(check, include_extras=True) if typed else {}
+    # By alias, since a setting may be called like one of pydantic's own attributes.
+    fields: dict[str, Any] = {
+        f"{p.name}_": (
+            hints.get(p.name, Any),
+            Field(... if p.default is p.empty else p.default, alias=p.name),
+        )
+        for p in _parameters(check)
+    }
+    return create_model(kind, __base__=Section, **fields)
+
+
+def _parameters(check: Check) -> list[inspect.Parameter]:
+    rest = list(inspect.signature(check).parameters.values())[1:]
+    return [p for p in rest if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def validated(kind: str, section: type[SectionT], given: Json) -> SectionT:
+    try:
+        return section.model_validate(given)
+    except ValidationError as error:
+        location, problem = explain(error, section)
+        raise ValueError(f"{'.'.join([kind, *map(str, location[:1])])}: {problem}") from None
+
+
+def names_of(entries: list[Entry]) -> list[str]:
+    """An entry's default name is its kind, plus as many of its settings as tell it apart."""
+    options = [[e.options.name] if e.options.name else e.default_names() for e in entries]
+    uses = Counter(name for names in options for name in names)
+    return [next((name for name in names if uses[name] == 1), names[-1]) for names in options]
+
 
 _LONGEST_REASON = 10_000
 
@@ -30,7 +209,7 @@ class Grader:
         if not redacted.marks_in(episode) or not inspect.isfunction(self.check):
             return self.signed(self._grade(episode, self.settings))
         code = self.check if self.own_root else None
-        return self.signed(redacted.grade(episode, self._grade, self.settings, code))
+        return self.signed(redacted.grade_with_guesses(episode, self._grade, self.settings, code))
 
     def _grade(self, episode: Episode, settings: dict[str, Json]) -> Grade:
         try:

@@ -4,9 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from afterrun.errors import Unknown
-from afterrun.graders.comparison import NEAR_MISS, Comparison, Synonyms
-from afterrun.graders.ordering import holds_sequence, only_order_differs
-from afterrun.graders.settings import Path, Paths
+from afterrun.graders.comparison import (
+    NEAR_MISS,
+    Comparison,
+    Synonyms,
+    holds_sequence,
+    unknown_order,
+)
+from afterrun.graders.grader import Path, Paths
 from afterrun.model.differences import Difference, OutcomeSummary, differences
 from afterrun.model.grading import Episode, Grade
 from afterrun.model.outcome import Outcome, overlap
@@ -41,7 +46,7 @@ def state(
             for changed, change in _changed_paths(outcome)
         )
         if not was_there and not holds_sequence(field, equals):
-            raise only_order_differs(f"{'.'.join(path)} is", found)
+            raise unknown_order(f"{'.'.join(path)} is", found)
     # A value that the agent never wrote is no attempt, however alike it looks.
     doubt = f". {NEAR_MISS}" * (blamed is not None and comparison.is_near(found, equals))
     return Grade("fail", f"{seen}, expected {quoted(equals)}{doubt}", step=blamed)
@@ -107,7 +112,7 @@ def same_outcome(
         and not any(keeps_order(found) for found in lacking)
         and episode.outcome._spelled_as(reference, unordered.equal).same_as(reference) is not False
     ):
-        raise only_order_differs("the run wrote", [found.after for found in extra[:2]])
+        raise unknown_order("the run wrote", [found.after for found in extra[:2]])
     told = [*map(str, extra[:2]), *(f"not so in this run: {found}" for found in lacking[:2])]
     is_near = 0 < len(extra) == len(lacking) and all(
         any(a.path == b.path and comparison.is_near(a.after, b.after) for b in lacking)

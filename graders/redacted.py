@@ -33,7 +33,7 @@ from afterrun.model.values import Json, decoded
 Guess = dict[str, Json]
 """By mark, the value that it may have replaced."""
 
-MOST_GUESSES = 200
+_MOST_GUESSES = 200
 
 _SHAPES = {
     "card": ("4###############", "51## #### #### ####", "6011-####-####-####", "37#############"),
@@ -69,7 +69,7 @@ def _text_of(episode: Episode) -> bytes:
         return ascii(parts).encode()
 
 
-def grade(
+def grade_with_guesses(
     episode: Episode,
     run: Callable[[Episode, dict[str, Json]], Grade],
     settings: dict[str, Json],
@@ -79,19 +79,19 @@ def grade(
     marks = marks_in(episode)
 
     def graded(guess: Guess) -> Grade:
-        return run(_episode_with(episode, guess), filled(settings, guess))
+        return run(_episode_with(episode, guess), replace_marks(settings, guess))
 
-    usual = _usual(marks, 0)
+    usual = _typical_values(marks, 0)
     first = graded(usual)
     for mark, value in usual.items():
         first = replace(first, reason=str(first.reason).replace(value, mark))
     if first.verdict == "unknown":
         return first
-    guesses = list(islice(_guesses(episode, first, settings, code), MOST_GUESSES + 1))
+    guesses = list(islice(_guesses(episode, first, settings, code), _MOST_GUESSES + 1))
     # A guess that breaks the grader is of a kind that the value never has.
     verdicts = (graded(usual | guess).verdict for guess in guesses)
     if (
-        len(guesses) > MOST_GUESSES
+        len(guesses) > _MOST_GUESSES
         or (first.verdict == "error" and holds_mark(first.reason))
         or any(verdict not in (first.verdict, "error") for verdict in verdicts)
     ):
@@ -105,11 +105,11 @@ def _guesses(
 ) -> Iterator[Guess]:
     marks, transcript = marks_in(episode), episode.transcript
     shapes = max(len(_SHAPES.get(kind_of(mark), ())) for mark in marks)
-    yield from (_usual(marks, shape) for shape in range(1, shapes))
+    yield from (_typical_values(marks, shape) for shape in range(1, shapes))
     # Earlier releases did not note which values were numbers, so a failure gets that doubt.
     for is_noted in (True, False)[: 1 + (first.verdict != "pass")]:
         numbers = {
-            mark: int(_shaped("card", 0, mark))
+            mark: int(_typical_value("card", 0, mark))
             for mark in marks
             if kind_of(mark) in ("card", "value")
             and (not is_noted or WAS_NUMBER + mark in transcript.attributes)
@@ -118,23 +118,23 @@ def _guesses(
         yield from [numbers, {m: n for n, m in enumerate(numbers)}] if numbers else ()
     if transcript.source == "trial":  # its task holds the marks themselves, and flags got them too
         marks = [mark for mark in marks if kind_of(mark) != "value"]
-    named = [*_named_in(settings, code is not None), *(_constants(code) if code else ())]
+    named = [*_values_in_settings(settings, code is not None), *(_constants(code) if code else ())]
     named = [value for value in named if value not in transcript.tool_names]
-    yield from _with_named(marks, named)
-    yield from _by_field(episode, marks, settings)
+    yield from _guesses_from_values(marks, named)
+    yield from _guesses_by_field(episode, marks, settings)
     if cards := [mark for mark in marks if kind_of(mark) == "card"]:
         # An answer names a card by its end. An id may have been kept only where it had a label.
         ends = re.findall(r"(?<![\d.,-])\d{4}(?![\d-])", transcript.final_message or "")[:3]
         kept = re.findall(r"(?<![\d.])[2-6]\d{13,18}\b", _text_of(episode).decode())
         kept = [number for number in kept if with_check_digit(number[:-1]) == number]
-        yield from _with_named(cards, [*ends, *kept[:20]])
+        yield from _guesses_from_values(cards, [*ends, *kept[:20]])
 
 
-def _usual(marks: list[str], shape: int) -> Guess:
-    return {m: _shaped(kind_of(m), shape, m) for m in marks if kind_of(m) in _SHAPES}
+def _typical_values(marks: list[str], shape: int) -> Guess:
+    return {m: _typical_value(kind_of(m), shape, m) for m in marks if kind_of(m) in _SHAPES}
 
 
-def _shaped(kind: str, shape: int, mark: str) -> str:
+def _typical_value(kind: str, shape: int, mark: str) -> str:
     digits, shapes = Random(mark), _SHAPES[kind]
     text = re.sub("#", lambda _: str(digits.randrange(10)), shapes[shape % len(shapes)])
     if kind != "card":
@@ -142,7 +142,7 @@ def _shaped(kind: str, shape: int, mark: str) -> str:
     return text[:-1] + with_check_digit(re.sub(r"\D", "", text)[:-1])[-1]
 
 
-def _with_named(marks: list[str], named: list[Json]) -> Iterator[Guess]:
+def _guesses_from_values(marks: list[str], named: list[Json]) -> Iterator[Guess]:
     """Each mark as each value that it can be. Two marks never get one value, as they differed."""
     for kind in dict.fromkeys(map(kind_of, marks)):
         own = [mark for mark in marks if kind_of(mark) == kind]
@@ -152,51 +152,55 @@ def _with_named(marks: list[str], named: list[Json]) -> Iterator[Guess]:
         size = max(len(own), len(values)) if values else 0
         for turn in range(size):
             places = ((mark, (at + turn) % size) for at, mark in enumerate(own))
-            yield {mark: _whole(mark, values[at]) for mark, at in places if at < len(values)}
+            yield {mark: _completed(mark, values[at]) for mark, at in places if at < len(values)}
         if len(values) > 1:
             yield {mark: " ".join(map(str, [*values, mark])) for mark in own}
 
 
-def _whole(mark: str, part: Json) -> Json:
+def _completed(mark: str, part: Json) -> Json:
     """A grader may name only the end of a card, or the domain of an address."""
     kind = kind_of(mark)
     if kind == "card" and len(str(part)) < 14:
-        return _shaped(kind, 1, mark)[: -len(str(part))] + str(part)
+        return _typical_value(kind, 1, mark)[: -len(str(part))] + str(part)
     if kind == "email" and not re.match(r"[^@]+@", part):
-        return f"{_shaped(kind, 0, mark).partition('@')[0]}@{part.lstrip('@')}"
+        return f"{_typical_value(kind, 0, mark).partition('@')[0]}@{part.lstrip('@')}"
     return part
 
 
-def _by_field(episode: Episode, marks: list[str], settings: dict[str, Json]) -> Iterator[Guess]:
+def _guesses_by_field(
+    episode: Episode, marks: list[str], settings: dict[str, Json]
+) -> Iterator[Guess]:
     """All that a grader expects of one call, at once."""
-    wanted = dict(_pairs(settings))
+    wanted = dict(_named_leaves(settings))
     for call in episode.transcript.tool_calls if wanted else ():
-        guess = {v: wanted[k] for k, v in _pairs(call.arguments) if v in marks and k in wanted}
+        guess = {
+            v: wanted[k] for k, v in _named_leaves(call.arguments) if v in marks and k in wanted
+        }
         if len(guess) > 1:
             yield guess
 
 
-def _pairs(value: Json, key: object = None) -> Iterator[tuple[object, Json]]:
+def _named_leaves(value: Json, key: object = None) -> Iterator[tuple[object, Json]]:
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from _pairs(item, name)
+            yield from _named_leaves(item, name)
     elif isinstance(value, list | tuple | set | frozenset):
         for item in value:
-            yield from _pairs(item, key)
+            yield from _named_leaves(item, key)
     elif is_dataclass(value) or hasattr(type(value), "model_fields"):
-        yield from _pairs(getattr(value, "__dict__", {}))
+        yield from _named_leaves(getattr(value, "__dict__", {}))
     elif isinstance(value, re.Pattern):
         yield key, value.pattern
     elif type(value) in (str, int, float, Decimal):
         yield key, decoded(str(value)) if isinstance(value, Decimal) else value
 
 
-def _named_in(settings: dict[str, Json], is_own: bool) -> Iterator[Json]:
+def _values_in_settings(settings: dict[str, Json], is_own: bool) -> Iterator[Json]:
     for name, setting in settings.items():
         is_limit = type(setting) in (int, float) and name != "equals" and not is_own
         if not is_limit and name != "synonyms":
-            for _, value in _pairs(setting):
-                yield from _with_matches(value, name == "pattern")
+            for _, value in _named_leaves(setting):
+                yield from _with_examples(value, name == "pattern")
 
 
 @lru_cache(maxsize=256)
@@ -215,13 +219,15 @@ def _constants(function: FunctionType) -> list[Json]:
             elif value is not function.__doc__:
                 with suppress(RecursionError):  # a structure that holds itself
                     found += [
-                        one for _, leaf in _pairs(value) for one in _with_matches(leaf, False)
+                        one
+                        for _, leaf in _named_leaves(value)
+                        for one in _with_examples(leaf, False)
                     ]
     return found
 
 
 @lru_cache(maxsize=4096, typed=True)
-def _with_matches(value: Json, is_pattern: bool) -> list[Json]:
+def _with_examples(value: Json, is_pattern: bool) -> list[Json]:
     """The value, and some texts that match it if it is a regular expression."""
     if isinstance(value, str) and (is_pattern or _LOOKS_LIKE_A_PATTERN.search(value)):
         from rstr.xeger import Xeger
@@ -235,13 +241,13 @@ def _episode_with(episode: Episode, guess: Guess) -> Episode:
     if not guess:
         return episode
     return Episode(
-        filled(episode.transcript, guess),
-        lambda: filled(episode.outcome, guess),
-        lambda: filled(episode.reference_outcome, guess),
+        replace_marks(episode.transcript, guess),
+        lambda: replace_marks(episode.outcome, guess),
+        lambda: replace_marks(episode.reference_outcome, guess),
     )
 
 
-def filled(value: Any, guess: Guess, is_data: bool = False) -> Any:
+def replace_marks(value: Any, guess: Guess, is_data: bool = False) -> Any:
     """A copy with the guesses in place of their marks. Only JSON data can hold a number."""
     if isinstance(value, str):
         if MARK_START not in value:
@@ -252,11 +258,15 @@ def filled(value: Any, guess: Guess, is_data: bool = False) -> Any:
     if isinstance(value, dict):
         made = copy(value)
         made.clear()
-        made.update({filled(k, guess): filled(item, guess, True) for k, item in value.items()})
+        made.update(
+            {replace_marks(k, guess): replace_marks(item, guess, True) for k, item in value.items()}
+        )
         return made
     if type(value) in (list, tuple, set, frozenset):
-        return type(value)(filled(item, guess, is_data) for item in value)
+        return type(value)(replace_marks(item, guess, is_data) for item in value)
     if is_dataclass(value) and not isinstance(value, type):
-        parts = {f.name: filled(getattr(value, f.name), guess) for f in fields(value) if f.init}
+        parts = {
+            f.name: replace_marks(getattr(value, f.name), guess) for f in fields(value) if f.init
+        }
         return replace(value, **parts)
     return value

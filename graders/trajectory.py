@@ -1,12 +1,35 @@
-"""Business rules about the calls that the agent made."""
+"""Business rules about the calls that the agent made.
 
+Graders of faults that any agent can have, whatever its job.
+
+Graders of what a run used.
+"""
+
+import json
+import re
+from collections import Counter, defaultdict
 from dataclasses import replace
 from difflib import get_close_matches
+from functools import lru_cache
+from itertools import islice
+from typing import Annotated
+
+from pydantic import Field
 
 from afterrun.errors import Unknown
-from afterrun.graders.comparison import NEAR_MISS, Comparison, Synonyms
-from afterrun.graders.ordering import holds_sequence, only_order_differs
+from afterrun.graders.comparison import (
+    NEAR_MISS,
+    Comparison,
+    Synonyms,
+    holds_sequence,
+    unknown_order,
+)
+from afterrun.graders.grader import Amount, Count, Texts
+from afterrun.graders.schemas import problem_with_arguments
+from afterrun.model import naming
 from afterrun.model.grading import Episode, Grade
+from afterrun.model.programs import chooses_the_operation, holds_a_write
+from afterrun.model.refusals import is_empty_search, says_not_found, status_of
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, leaves, quoted
 
@@ -21,13 +44,15 @@ def called(
     synonyms: Synonyms = (),
     any_order: bool | None = None,
 ) -> Grade:
-    if typo := mistyped(episode, tool):
+    if typo := tool_name_error(episode, tool):
         return typo
     comparison, own = Comparison(exact, synonyms), episode.transcript.tool_calls
     step = _first_match(own + episode.history_calls, tool, arguments, comparison, any_order)
     if step is not None:
         when = " in an earlier turn" * (step >= len(own))
-        return Grade("pass", f"{shown([*own, *episode.history_calls][step])} was called{when}")
+        return Grade(
+            "pass", f"{format_call([*own, *episode.history_calls][step])} was called{when}"
+        )
     if not episode.transcript.history_known:
         raise Unknown(f"{tool} {_EARLIER_TURN}")
     if not episode.transcript.complete:
@@ -38,7 +63,7 @@ def called(
         return Grade("fail", f"{tool} was not called; the agent called {names}")
     passed = others[-1].named_arguments
     is_near = all(comparison.is_near(passed.get(name), v) for name, v in arguments.items())
-    reason = f"{shown(others[-1])} was called, but not with {quoted(arguments)}"
+    reason = f"{format_call(others[-1])} was called, but not with {quoted(arguments)}"
     return Grade("fail", reason + f". {NEAR_MISS}" * is_near)
 
 
@@ -50,12 +75,12 @@ def not_called(
     synonyms: Synonyms = (),
     any_order: bool | None = None,
 ) -> Grade:
-    if typo := mistyped(episode, tool):
+    if typo := tool_name_error(episode, tool):
         return typo
     own = episode.transcript.tool_calls
     step = _first_match(own, tool, arguments, Comparison(exact, synonyms), any_order)
     if step is not None:
-        return Grade("fail", f"{shown(own[step])} was called", step=step)
+        return Grade("fail", f"{format_call(own[step])} was called", step=step)
     which = f"{tool} with {quoted(arguments)}" if arguments else tool
     return Grade("pass", f"{which} is not among the {len(episode.tool_calls)} tool calls")
 
@@ -69,7 +94,7 @@ def _first_match(
 ) -> int | None:
     def first(comparison: Comparison) -> int | None:
         for step, call in enumerate(calls):
-            if call.name == tool and (not arguments or _has(call, arguments, comparison)):
+            if call.name == tool and (not arguments or _has_arguments(call, arguments, comparison)):
                 return step
         return None
 
@@ -77,13 +102,13 @@ def _first_match(
         return step
     may_be_set = any_order is None and not comparison.exact and not holds_sequence("", arguments)
     if may_be_set and (step := first(replace(comparison, any_order=True))) is not None:
-        raise only_order_differs(f"{tool} was called with", calls[step].arguments)
+        raise unknown_order(f"{tool} was called with", calls[step].arguments)
     if any(call.name == tool and call.arguments is None for call in calls):
         raise Unknown(f"the trace does not hold the arguments of {tool}")
     return None
 
 
-def _has(call: ToolCall, arguments: dict[str, Json], comparison: Comparison) -> bool:
+def _has_arguments(call: ToolCall, arguments: dict[str, Json], comparison: Comparison) -> bool:
     """One value may stand for a list of just that value."""
     passed = call.arguments if isinstance(call.arguments, dict) and not comparison.exact else {}
     listed = {
@@ -96,9 +121,9 @@ def _has(call: ToolCall, arguments: dict[str, Json], comparison: Comparison) -> 
 
 def called_before(episode: Episode, first: str, then: str, same: str | None = None) -> Grade:
     calls = episode.tool_calls
-    if typo := mistyped(episode, first) or mistyped(episode, then):
+    if typo := tool_name_error(episode, first) or tool_name_error(episode, then):
         return typo
-    earlier, last = _Earlier(same), None
+    earlier, last = _EarlierCalls(same), None
     for call in episode.history_calls:
         if call.name == first:
             earlier.add(call)
@@ -109,7 +134,7 @@ def called_before(episode: Episode, first: str, then: str, same: str | None = No
                 if not episode.transcript.history_known:
                     raise Unknown(f"{first} {_EARLIER_TURN}")
                 which = f" for that {same}" if same else ""
-                reason = f"{shown(call)} was called with no {first}{which} before it"
+                reason = f"{format_call(call)} was called with no {first}{which} before it"
                 return Grade("fail", reason, step=step)
             last = "in an earlier turn" if earlier.count == in_history else f"before {then}"
         if call.name == first:
@@ -117,7 +142,7 @@ def called_before(episode: Episode, first: str, then: str, same: str | None = No
     return Grade("pass", f"{first} was called {last}" if last else f"{then} was not called")
 
 
-class _Earlier:
+class _EarlierCalls:
     """An earlier call may take the id under another name, or give it, as a search does."""
 
     def __init__(self, argument: str | None) -> None:
@@ -146,7 +171,7 @@ class _Earlier:
         return is_covered
 
 
-def mistyped(episode: Episode, name: str) -> Grade | None:
+def tool_name_error(episode: Episode, name: str) -> Grade | None:
     """A name far from all of this agent's tools may be another service's, and is left alone."""
     known = episode.transcript.tool_names
     if name in known or not episode.transcript.tools:
@@ -156,5 +181,187 @@ def mistyped(episode: Episode, name: str) -> Grade | None:
     return Grade("error", hint) if hint else None
 
 
-def shown(call: ToolCall) -> str:
+def format_call(call: ToolCall) -> str:
     return call.name if call.arguments is None else f"{call.name}({quoted(call.arguments, 160)})"
+
+
+def may_write(call: ToolCall) -> bool:
+    return may_write_by_name(call.name) or asks_to_write(call)
+
+
+@lru_cache(maxsize=4096)
+def may_write_by_name(tool: str) -> bool:
+    return not naming.says_it_only_reads(tool) and not naming.says_it_thinks(tool)
+
+
+def asks_to_write(call: ToolCall) -> bool:
+    """By its arguments, as with an UPDATE or a POST."""
+    return call.named_arguments.get("method") in ("POST", "post") or holds_a_write(call.arguments)
+
+
+_MOST_VALUES = 2000
+
+
+def ids_in(value: Json) -> set[str]:
+    values = islice(leaves(value), _MOST_VALUES)
+    return {str(one).lstrip("#") for one in values if naming.is_code(one)}
+
+
+def no_loops(episode: Episode, repeats: Annotated[int, Field(ge=2, strict=True)] = 3) -> Grade:
+    """Polling is no loop while its answer changes, and the user may ask the same again."""
+    seen: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
+    step, hidden = 0, None
+    for message in episode.transcript.messages:
+        if message.role == "user" and not message.nested:
+            seen.clear()
+        elif message.role == "user":
+            seen.pop(message.agent, None)  # a sub-agent starts afresh on each errand
+        for call in message.tool_calls:
+            story = json.dumps([call.name, call.arguments, call.result, call.error], sort_keys=True)
+            seen[message.agent][story] += 1
+            if seen[message.agent][story] == repeats:
+                if call.arguments is not None and call.answered:
+                    reason = f"{format_call(call)} was called {repeats} times, with the same result"
+                    return Grade("fail", reason, step=step)
+                hidden = call.name
+            step += 1
+    if hidden:
+        raise Unknown(f"the trace does not hold the arguments and results of {hidden}")
+    return Grade("pass", f"none of {len(episode.tool_calls)} tool calls came {repeats} times")
+
+
+def valid_arguments(episode: Episode) -> Grade:
+    schemas = {tool.name: tool.parameters for tool in episode.transcript.tools}
+    unknown = None
+    for step, call in enumerate(episode.transcript.tool_calls):
+        try:
+            if problem := problem_with_arguments(call, schemas.get(call.name)):
+                return Grade("fail", f"{format_call(call)}: {problem}", step=step)
+        except Unknown as missing:
+            unknown = unknown or missing
+    if unknown:
+        raise unknown
+    return Grade("pass", f"the arguments of {len(episode.tool_calls)} calls fit their schemas")
+
+
+def no_unrecovered_error(episode: Episode, ignore: Texts | None = None) -> Grade:
+    """An error that is sure to be open fails the turn, whatever came of the other calls."""
+    calls, errors = episode.transcript.tool_calls, 0
+    open_errors: dict[tuple[str, ...], int] = {}
+    unclear: dict[tuple[str, ...], ToolCall] = {}
+    left: dict[tuple[str, ...], ToolCall] = {}  # errors that a later call may have made up for
+    for step, call in enumerate(calls):
+        if call.name in (ignore or ()):
+            continue
+        # find_user_by_name makes up for find_user_by_email, but a GET does not for a PATCH.
+        purpose, status = naming.purpose(call.name), status_of(call)
+        purposes = [(*purpose, "/writes"), purpose] if asks_to_write(call) else [purpose]
+        if status == "refused" and not is_empty_search(call):
+            open_errors[purposes[0]], errors = step, errors + 1
+            continue
+        for one in purposes:
+            failed = open_errors.pop(one, None)
+            if failed is not None and _is_unrelated(call, calls[failed], episode):
+                left[one] = calls[failed]
+            elif one in left and not _is_unrelated(call, left[one], episode):
+                del left[one]
+            unclear.pop(one, None)
+        for one, failed in [*open_errors.items()] if status == "ok" else []:
+            if _is_alternative_write(call, calls[failed]):
+                left[one] = calls[open_errors.pop(one)]
+        if status == "unclear":
+            unclear[purposes[0]] = call
+    if open_errors and episode.tool_calls:
+        if episode.transcript.end_reason == "paused":
+            raise Unknown("the turn was paused before the agent could try again")
+        step = min(open_errors.values())
+        words = quoted(calls[step].error or calls[step].result)
+        reason = f"{format_call(calls[step])} gave {words}, and no later call to it succeeded"
+        return Grade("fail", reason, step=step)
+    for call in left.values():
+        words = quoted(call.error or call.result, 120)
+        raise Unknown(
+            f"{format_call(call)} gave {words}, and a later call may not have made up for it"
+        )
+    for call in unclear.values():
+        if not call.answered:
+            raise Unknown(f"the trace does not show what came of {call.name}")
+        raise Unknown(
+            f"nothing shows whether {call.name} succeeded when it gave {quoted(call.result, 120)}. "
+            "Its `returns` or `refuses` in evals/tools.yaml can say so"
+        )
+    if errors:
+        return Grade("pass", f"each of {errors} tool errors was followed by a success")
+    return Grade("pass", f"none of {len(episode.tool_calls)} tool calls gave an error")
+
+
+def _is_unrelated(later: ToolCall, failed: ToolCall, episode: Episode) -> bool:
+    """`ls` does not make up for `git push`, nor one order for another that the user also named."""
+    if not isinstance(later.arguments, dict) or not isinstance(failed.arguments, dict):
+        return False
+    for name, value in failed.arguments.items():
+        again = later.arguments.get(name)
+        if name != "method" and chooses_the_operation(name, value) and again != value:
+            return True
+        if name in ("command", "cmd") and isinstance(value, str) and isinstance(again, str):
+            program = re.match(r"(?:cd \S+ ?(?:&&|;) ?)?(?:sudo )?((?:git )?\S*)", value.strip())
+            return program is not None and program[1] not in again
+    mine, theirs = ids_in(failed.arguments), ids_in(later.arguments)
+    if not naming.says_it_acts(failed.name) or mine & theirs or says_not_found(failed):
+        return False
+    asked = episode.transcript.input or ""
+    return all(any(one in asked for one in ids) for ids in (mine, theirs))
+
+
+def _is_alternative_write(later: ToolCall, failed: ToolCall) -> bool:
+    """As `write_file` is after `edit_file`, for the same file."""
+    names = (later.name, failed.name)
+    if not all(naming.says_it_updates(one) or naming.says_it_creates(one) for one in names):
+        return False
+    if not isinstance(later.arguments, dict) or not isinstance(failed.arguments, dict):
+        return False
+    return any(
+        naming.words(name)[-1:] in (("path",), ("file",)) and later.arguments.get(name) == value
+        for name, value in failed.arguments.items()
+    )
+
+
+def max_calls(episode: Episode, limit: Count, tool: str | None = None) -> Grade:
+    if typo := tool and tool_name_error(episode, tool):
+        return typo
+    calls = enumerate(episode.transcript.tool_calls)
+    steps = [step for step, call in calls if tool in (None, call.name)]
+    what = f"calls to {tool}" if tool else "tool calls"
+    if len(steps) > limit:  # a failure even when the trace may hide more
+        return Grade("fail", f"{len(steps)} {what}, over the limit of {limit}", step=steps[limit])
+    count = sum(tool in (None, call.name) for call in episode.tool_calls)
+    return Grade("pass", f"{count} of {limit} allowed {what}")
+
+
+def max_turns(episode: Episode, limit: Count) -> Grade:
+    return _within(episode, episode.transcript.llm_calls, limit, "model calls")
+
+
+def max_tokens(episode: Episode, limit: Count) -> Grade:
+    parts = [episode.transcript.input_tokens, episode.transcript.output_tokens]
+    known = sum(filter(None, parts))
+    return _within(episode, None if None in parts and known <= limit else known, limit, "tokens")
+
+
+def max_cost(episode: Episode, usd: Amount) -> Grade:
+    return _within(episode, episode.transcript.cost_usd, usd, "US dollars")
+
+
+def max_seconds(episode: Episode, limit: Amount) -> Grade:
+    duration = episode.transcript.duration_ms
+    return _within(episode, duration and duration / 1000, limit, "seconds")
+
+
+def _within(episode: Episode, used: float | None, limit: float, unit: str) -> Grade:
+    if used is None:
+        raise Unknown(f"the trace does not show how many {unit} the run took")
+    if used > limit:
+        return Grade("fail", f"{used:,.10g} {unit}, over the limit of {limit:,.10g}")
+    if not episode.transcript.complete:
+        raise Unknown(f"{used:,.10g} {unit} so far, and part of the trace is missing")
+    return Grade("pass", f"{used:,.10g} of {limit:,.10g} allowed {unit}")

@@ -12,7 +12,7 @@ from datetime import UTC, datetime, timedelta
 
 from afterrun.model.feedback import LABEL
 from afterrun.model.values import parse_json
-from afterrun.stats.changes import differ
+from afterrun.stats.trends import rates_differ
 from afterrun.store.database import Database, Row
 
 REFUSALS_SHOWN = 20
@@ -452,7 +452,7 @@ def shifts_between(before: HarnessCounts, after: HarnessCounts) -> list[Shift]:
         }
         rising, falling = (pick(gains, key=lambda v: (gains[v], v or "")) for pick in (max, min))
         counts = (old[part][rising], old_size), (new[part][rising], new_size)
-        if gains[rising] >= _LEAST_SHIFT and differ(*counts):
+        if gains[rising] >= _LEAST_SHIFT and rates_differ(*counts):
             shifts.append(Shift(part, falling, rising))
     return shifts
 

@@ -81,7 +81,7 @@ def _ask(path: str) -> str:
 
 def _report(promoted: "Promoted", form: str, dry_run: bool) -> None:
     from afterrun.cli.transcript_view import print_grades
-    from afterrun.project.yaml_files import shown
+    from afterrun.project.yaml_files import short_path
 
     if form == "json":
         print_json(promoted.promotions)
@@ -90,7 +90,9 @@ def _report(promoted: "Promoted", form: str, dry_run: bool) -> None:
             proof = " The recorded behaviour fails it, as it should." * promotion.reproduced
             if dry_run:
                 say(promotion.text)
-            say(f"{'Would write' if dry_run else 'Wrote'} {shown(Path(promotion.path))}.{proof}")
+            say(
+                f"{'Would write' if dry_run else 'Wrote'} {short_path(Path(promotion.path))}.{proof}"
+            )
             if promotion.grades:
                 print_grades(promotion.grades)
         for warning in promotion.warnings:

@@ -49,7 +49,7 @@ def twin(task: str, form: str, **wishes: Any) -> int:
     """Write a task's counter-case: the same input, another seed, the opposite expectation."""
     from afterrun.model.values import quoted
     from afterrun.project.settings import Project
-    from afterrun.project.yaml_files import shown
+    from afterrun.project.yaml_files import short_path
     from afterrun.workflows import twin as twinning
 
     made = twinning.twin(Project.find(), task, twinning.TwinWishes(**wishes))
@@ -57,7 +57,7 @@ def twin(task: str, form: str, **wishes: Any) -> int:
         print_json(made)
     else:
         if made.sound:
-            say(f"Wrote {shown(Path(made.path))}. It is sound.")
+            say(f"Wrote {short_path(Path(made.path))}. It is sound.")
         for path, value in made.flipped.items():
             say(one_line(f"Seed: {path} is {quoted(value)}"))
         for entry in made.graders:

@@ -27,7 +27,7 @@ def tools() -> None:
 def learn(service: str | None, form: str) -> None:
     """Learn what each tool does from its stored calls. Rules that you edited stay."""
     from afterrun.project.settings import Project
-    from afterrun.project.yaml_files import shown
+    from afterrun.project.yaml_files import short_path
     from afterrun.replay.simulators.records.rules_file import as_data
     from afterrun.workflows.learn_tools import learn_tools
 
@@ -40,7 +40,7 @@ def learn(service: str | None, form: str) -> None:
     elif learned:
         rows = [(t.tool, _summary(t.rule), _evidence(t.rule), t.change) for t in learned]
         print_table(["tool", "rule", "learned from", ""], rows)
-        say(f"\nRead {shown(project.rules_path)}, and test it with `afterrun tools check`.")
+        say(f"\nRead {short_path(project.rules_path)}, and test it with `afterrun tools check`.")
     else:
         say("No stored transcript has a tool. See `afterrun status`.")
 

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from afterrun.model.feedback import is_label
 from afterrun.pipeline.outgoing import post
 from afterrun.project.settings import Alerts
-from afterrun.stats.drops import HOUR, HOURS_NEEDED, Hours, Incident, watch
+from afterrun.stats.trends import HOUR, HOURS_NEEDED, HourlyCounts, Incident, detect_incident
 from afterrun.store import summaries
 from afterrun.store.database import Database, Row
 from afterrun.store.metadata import read_metadata, write_metadata
@@ -46,7 +46,7 @@ def check_for_drops(database: Database, settings: Alerts, server_url: str, now: 
             continue
         key = json.dumps([series["service"], series["grader"]])
         watched = state.get(key, _Watched([]))
-        if incident := watch(_hours(series), now, watched.incidents):
+        if incident := detect_incident(_hours(series), now, watched.incidents):
             recent = now - HOURS_NEEDED * HOUR
             past = [one for one in watched.incidents if one.closed_at and one.closed_at > recent]
             is_new = incident.closed_at is None
@@ -66,11 +66,11 @@ def check_for_drops(database: Database, settings: Alerts, server_url: str, now: 
             save()
 
 
-def _hours(series: Row) -> Hours:
+def _hours(series: Row) -> HourlyCounts:
     graded, failed = [0] * (HOURS_NEEDED + 1), [0] * (HOURS_NEEDED + 1)
     for age, count, failures in series["counts"]:
         graded[age], failed[age] = count, failures
-    return Hours(graded, failed)
+    return HourlyCounts(graded, failed)
 
 
 def _message(database: Database, series: Row, incident: Incident, link: str) -> str:

@@ -12,8 +12,13 @@ from afterrun.collector.prices import cost_of
 from afterrun.collector.steps import ModelCall, Usage
 from afterrun.errors import Unknown
 from afterrun.graders.grader import Grader
-from afterrun.graders.judging.judge import Judge, digest
-from afterrun.graders.judging.provider import MOST_OUTPUT_TOKENS, Question, Reply
+from afterrun.graders.judging.judge import (
+    MOST_OUTPUT_TOKENS,
+    Judge,
+    Question,
+    Reply,
+    question_digest,
+)
 from afterrun.llm import Misconfigured, Unavailable
 from afterrun.model.grading import Grade
 from afterrun.model.transcript import Transcript
@@ -116,10 +121,10 @@ class Desk:
             except Unknown as missing:
                 grade = grader.signed(Grade("unknown", str(missing)))
                 finished.append(FinishedJob(job, transcript, grade))
-        known = self._queue.answers([digest(ask.question) for ask in asks])
+        known = self._queue.answers([question_digest(ask.question) for ask in asks])
         unasked: dict[str, Ask] = {}
         for ask in asks:
-            if answer := known.get(key := digest(ask.question)):
+            if answer := known.get(key := question_digest(ask.question)):
                 finished.append(FinishedJob(ask.job, ask.transcript, ask.grader.signed(answer)))
             else:
                 unasked.setdefault(key, ask)  # a twin waits, and then finds the answer
@@ -157,7 +162,7 @@ class Desk:
                 else:
                     grade = Grade("error", f"after {ask.job.attempts + 1} tries, {ask.problem}")
             if grade:
-                key = None if grade.verdict == "error" else digest(ask.question)
+                key = None if grade.verdict == "error" else question_digest(ask.question)
                 finished.append(FinishedJob(ask.job, ask.transcript, ask.grader.signed(grade), key))
         self._queue.update(finished, failed, [], refund, batch.day)
         for model, problem in batch.problems().items():

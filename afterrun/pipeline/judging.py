@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from afterrun.graders.judging import provider
+from afterrun.graders.judging import judge
 from afterrun.llm import Misconfigured, Unavailable
 from afterrun.pipeline.judge_scheduler import Ask, Desk, JudgeBatch
 from afterrun.project.settings import JudgeSettings
@@ -67,7 +67,7 @@ async def _ask_all(asks: list[Ask], settings: JudgeSettings, stop: threading.Eve
     async with AsyncExitStack() as stack:
         for name, ask in {ask.question.model: ask for ask in asks}.items():
             try:
-                client = provider.endpoint(name, settings).opened()
+                client = judge.judge_endpoint(name, settings).opened()
                 models[name] = await stack.enter_async_context(client)
             except Misconfigured as problem:
                 ask.problem = problem
@@ -79,7 +79,7 @@ async def _ask_all(asks: list[Ask], settings: JudgeSettings, stop: threading.Eve
                     continue
                 ask.sent = True
                 try:
-                    ask.reply = await provider.ask(models[name], ask.question, settings.timeout)
+                    ask.reply = await judge.ask_judge(models[name], ask.question, settings.timeout)
                 except Unavailable as problem:
                     ask.problem = problem
                     troubled.add(name)

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from afterrun.collector.redaction import Redactor
 from afterrun.errors import AfterrunError
-from afterrun.graders.custom import forget_imports, imported_files
 from afterrun.model.grading import Graded
 from afterrun.model.transcript import Transcript
 from afterrun.pipeline.inside_worker import Snapshot, chosen_for
 from afterrun.pipeline.workers import Workers
 from afterrun.project.settings import Config, Project, Redaction
+from afterrun.project.user_code import forget_imports, imported_files
 from afterrun.replay.environment.live import live_episode
 from afterrun.replay.simulators.records.own_code import OwnCode
 from afterrun.replay.simulators.records.rules_file import load_rules

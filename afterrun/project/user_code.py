@@ -1,13 +1,17 @@
 """Loads a Python file of the user's project."""
 
+import importlib
 import linecache
+import os
 import sys
-from importlib.util import decode_source
+from contextlib import suppress
+from importlib.util import cache_from_source, decode_source
 from pathlib import Path
 from types import ModuleType
 
 from afterrun.errors import AfterrunError, describe
-from afterrun.project.yaml_files import shown
+from afterrun.project.settings import Project
+from afterrun.project.yaml_files import short_path
 from afterrun.sdk.trial import answer_to_both_names
 
 
@@ -27,5 +31,37 @@ def load_module(path: Path, source: bytes) -> ModuleType:
         exec(compile(source, path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         cause = describe(error, str(root))
-        raise AfterrunError(f"{shown(path)} does not load: {cause}. Fix that first.") from error
+        raise AfterrunError(
+            f"{short_path(path)} does not load: {cause}. Fix that first."
+        ) from error
     return module
+
+
+def imported_files(project: Project) -> list[Path]:
+    return list(_imported(project).values())
+
+
+def forget_imports(project: Project) -> None:
+    """So that the next load sees the edits to them."""
+    for name, file in _imported(project).items():
+        sys.modules.pop(name, None)  # another thread may have been first
+        # Cached bytecode can miss an edit made within the same second.
+        with suppress(OSError):
+            os.unlink(cache_from_source(file))
+    importlib.invalidate_caches()
+
+
+def _imported(project: Project) -> dict[str, Path]:
+    """The project's own modules that graders have imported."""
+    root = f"{project.root}{os.sep}"
+    named = [
+        (name, getattr(m, "__dict__", {}).get("__file__")) for name, m in list(sys.modules.items())
+    ]
+    return {
+        name: Path(file)
+        for name, file in named
+        if file
+        and file.startswith(root)
+        and "site-packages" not in file
+        and name.partition(".")[0] not in ("afterrun", "__main__")
+    }

@@ -51,20 +51,20 @@ class YamlFile:
             data = None if tree is None else yaml.constructor.construct_document(tree)
             return cls(path, _as_json(data), tree)
         except OSError as error:
-            message = f"cannot read {shown(path)}: {error.strerror}. Check the path."
+            message = f"cannot read {short_path(path)}: {error.strerror}. Check the path."
         except MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
             start = error.context_mark if error.context else None
             context = f" ({error.context}, from line {start.line + 1})" if start else ""
             message = (
-                f"{shown(path)}:{mark.line + 1}: not valid YAML: {error.problem}{context}. "
+                f"{short_path(path)}:{mark.line + 1}: not valid YAML: {error.problem}{context}. "
                 "Check the indentation (spaces, not tabs), brackets and quotes there."
             )
         except YAMLError as error:
-            message = f"{shown(path)}: {' '.join(str(error).split())}. Save it as UTF-8 text."
+            message = f"{short_path(path)}: {' '.join(str(error).split())}. Save it as UTF-8 text."
         except (ValueError, TypeError, RecursionError) as error:
             cause = "nested too deeply" if isinstance(error, RecursionError) else error
-            message = f"{shown(path)}: {cause}. Use plain text, numbers, lists and mappings."
+            message = f"{short_path(path)}: {cause}. Use plain text, numbers, lists and mappings."
         raise AfterrunError(message)
 
     def parse(self, section: type[SectionT]) -> SectionT:
@@ -93,7 +93,9 @@ class YamlFile:
                 node = node.value[part]
                 line = node.start_mark.line + 1
         keys = ".".join(part for part in location if isinstance(part, str))
-        return AfterrunError(f"{shown(self.path)}:{line}: {f'{keys}: ' if keys else ''}{problem}")
+        return AfterrunError(
+            f"{short_path(self.path)}:{line}: {f'{keys}: ' if keys else ''}{problem}"
+        )
 
 
 def explain(error: ValidationError, section: type[BaseModel]) -> tuple[Location, str]:
@@ -140,7 +142,7 @@ def compact(value: Json, width: int = 88, levels: int = MAX_DEPTH) -> Any:
     return made
 
 
-def dumped(document: Json) -> str:
+def to_yaml(document: Json) -> str:
     text = io.StringIO()
     editor().dump(document, text)
     return text.getvalue()
@@ -150,11 +152,11 @@ def write(path: Path, document: Json, header: str = "") -> None:
     """Replaces the file in one step, so that a reader never sees half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.new")
-    draft.write_text(header + dumped(document), encoding="utf-8")
+    draft.write_text(header + to_yaml(document), encoding="utf-8")
     draft.replace(path)
 
 
-def shown(path: Path) -> str:
+def short_path(path: Path) -> str:
     """A path as short as the working directory allows."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 

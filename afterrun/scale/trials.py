@@ -24,7 +24,7 @@ from ray.exceptions import RayError
 
 from afterrun.errors import AfterrunError
 from afterrun.project.settings import Project
-from afterrun.project.yaml_files import shown
+from afterrun.project.yaml_files import short_path
 from afterrun.replay.agents import AgentChoice
 from afterrun.replay.sandbox.process import PORTABLE_VARIABLES
 from afterrun.replay.tasks.task import find_tasks
@@ -155,7 +155,7 @@ class RayExecutor:
     def _inside(self, path: Path) -> str:
         if not (whole := Path(os.path.abspath(path))).is_relative_to(self._project.root):
             raise AfterrunError(
-                f"--ray ships only the project's folder, and {shown(path)} is outside. Move it in."
+                f"--ray ships only the project's folder, and {short_path(path)} is outside. Move it in."
             )
         return str(whole.relative_to(self._project.root))
 

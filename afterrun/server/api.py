@@ -20,7 +20,7 @@ from afterrun.collector.attributes import mapping
 from afterrun.collector.otlp import http
 from afterrun.collector.otlp.receiver import Receiver, Refused
 from afterrun.errors import AfterrunError
-from afterrun.graders.entries import validated
+from afterrun.graders.grader import validated
 from afterrun.model.spans import Batch, LogRecord
 from afterrun.model.values import Json, parse_json
 from afterrun.project.yaml_files import Section

@@ -13,8 +13,8 @@ from afterrun.stats.agreement import (
     verdicts_to_label,
     weighted_agreement,
 )
-from afterrun.stats.changes import differ
 from afterrun.stats.rates import Estimate, wilson
+from afterrun.stats.trends import rates_differ
 from afterrun.store import labels, summaries
 from afterrun.store.database import Database
 from afterrun.store.labels import LabelledGrade
@@ -70,7 +70,9 @@ def calibrate(
         undecided=len(pairs) - len(decided),
         counts=seen,
         weighted=weighted,
-        lopsided=differ((seen.both_pass + seen.only_grader_passes, len(decided)), (passed, graded)),
+        lopsided=rates_differ(
+            (seen.both_pass + seen.only_grader_passes, len(decided)), (passed, graded)
+        ),
         live_pass_rate=wilson(passed, graded),
         disagreements=[pair for pair in decided if pair.verdict != pair.label],
     )

@@ -5,7 +5,7 @@ import base64
 from afterrun.errors import AfterrunError
 from afterrun.pipeline.backlog import Backlog
 from afterrun.project.settings import Project, secret_key
-from afterrun.project.yaml_files import shown
+from afterrun.project.yaml_files import short_path
 from afterrun.service.forgetting import Holdings
 from afterrun.service.keys import adopt_key
 from afterrun.service.operations import Service
@@ -34,7 +34,7 @@ class FileService(Service):
     def status(self) -> Status:
         status = super().status()
         status.problems += [
-            f"{shown(folder)} holds the store that `restore` replaced, and `forget` does not "
+            f"{short_path(folder)} holds the store that `restore` replaced, and `forget` does not "
             "reach it. Delete it once you have checked."
             for folder in sorted(self.project.data_dir.glob(f"{REPLACED}*"))
         ]

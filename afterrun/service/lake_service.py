@@ -10,7 +10,7 @@ from afterrun.collector.attributes import sequence
 from afterrun.errors import AfterrunError
 from afterrun.pipeline.backlog import Backlog
 from afterrun.project.settings import Project, secret_key
-from afterrun.project.yaml_files import shown
+from afterrun.project.yaml_files import short_path
 from afterrun.service.forgetting import Holdings
 from afterrun.service.operations import Service
 from afterrun.service.status import Status
@@ -55,7 +55,7 @@ class LakeService(Service):
             )
         if (file := self.project.database_path).exists():
             status.problems.append(
-                f"{shown(file)} is not in use, and `forget` does not reach it. Copy it to the "
+                f"{short_path(file)} is not in use, and `forget` does not reach it. Copy it to the "
                 "lake with `afterrun migrate`, if you have not yet, and then delete it."
             )
         return replace(status, waiting_traces=waiting, lake=self.database.location.url)

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 
 from afterrun.errors import AfterrunError, suggest
-from afterrun.stats.changes import Count, change_points, differ, total
 from afterrun.stats.rates import wilson
+from afterrun.stats.trends import Count, change_points, rates_differ, total
 from afterrun.store import summaries
 from afterrun.store.database import Database
 from afterrun.store.summaries import COLUMNS, PERIODS, Shift, Tally, TrendQuery, shifts_between
@@ -103,7 +103,7 @@ def _outliers(tallies: list[Tally]) -> list[tuple[list[Tally], list[Tally]]]:
         ([largest], [other])
         for largest, *others in versions
         for other in others
-        if differ(_total([largest]), _total([other]), len(others))
+        if rates_differ(_total([largest]), _total([other]), len(others))
     ]
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from afterrun.client import SERVER_URL, connect, holding_file
 from afterrun.errors import AfterrunError
 from afterrun.project.settings import Project, owner_only, secret_key
-from afterrun.project.yaml_files import shown
+from afterrun.project.yaml_files import short_path
 from afterrun.server.tickets import TICKET_SECONDS
 from afterrun.service import keys
 from afterrun.service.file_service import REPLACED
@@ -76,7 +76,7 @@ def restore(project: Project, backup: Path, key_file: Path | None, replace: bool
         is_occupied = path.exists() and holds_data(path)
         if is_occupied and not replace:
             raise AfterrunError(
-                f"{shown(path)} already holds data. Add --replace to set it aside, or restore in "
+                f"{short_path(path)} already holds data. Add --replace to set it aside, or restore in "
                 "another folder."
             )
         staging = project.data_dir / "restoring"
@@ -84,7 +84,7 @@ def restore(project: Project, backup: Path, key_file: Path | None, replace: bool
         staging.mkdir(mode=0o700)
         try:
             restored = _prepare(project, backup, copy := staging / path.name, key)
-            restored.replaced = shown(_set_aside(project)) if is_occupied else None
+            restored.replaced = short_path(_set_aside(project)) if is_occupied else None
             _log_of(path).unlink(missing_ok=True)  # DuckDB would replay it into the new file
             copy.replace(path)
         finally:

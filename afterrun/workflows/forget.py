@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from afterrun.client import connect
 from afterrun.collector.attributes import mapping, text
 from afterrun.project.settings import Project, secret_key
-from afterrun.project.yaml_files import YamlFile, shown
+from afterrun.project.yaml_files import YamlFile, short_path
 from afterrun.replay.promote.personal import Anonymiser
 from afterrun.replay.tasks.task import files_in
 from afterrun.service.forgetting import Scope, Subject
@@ -54,7 +54,7 @@ def forget(project: Project, subject: Subject, name: str, dry_run: bool, scope: 
             more = service.forget(subject, name, dry_run, replace(scope, origins=origins)).count
         count = more if dry_run else count + more
     came = [task for task in tasks if task in named or not ids.isdisjoint(_sources(task))]
-    return Erased(count, [shown(task.path) for task in came])
+    return Erased(count, [short_path(task.path) for task in came])
 
 
 def expire(project: Project, days: int, dry_run: bool, everything: bool) -> Expired:

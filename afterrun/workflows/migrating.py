@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from afterrun.client import open_file, open_lake
 from afterrun.errors import AfterrunError
 from afterrun.project.settings import Project, secret_key
-from afterrun.project.yaml_files import shown
+from afterrun.project.yaml_files import short_path
 from afterrun.service.file_service import FileService
 from afterrun.store.lake.database import copy_to_lake, traces_in_both
 from afterrun.store.summaries import row_counts
@@ -25,7 +25,7 @@ class Migrated:
 
 def migrate(project: Project, progress: Progress) -> Migrated:
     if not (path := project.database_path).exists():
-        raise AfterrunError(f"there is no {shown(path)} to copy. Run this where `serve` ran.")
+        raise AfterrunError(f"there is no {short_path(path)} to copy. Run this where `serve` ran.")
     with open_file(project) as old:
         if not isinstance(old, FileService):
             raise AfterrunError(f"the server at {old.url} still writes to the file. Stop it first.")
@@ -40,4 +40,4 @@ def migrate(project: Project, progress: Progress) -> Migrated:
                     "copied traces and another in new ones. To `forget` a person, give both."
                 )
         rows = row_counts(file)
-    return Migrated(shown(path), lake.location.url, rows)
+    return Migrated(short_path(path), lake.location.url, rows)

@@ -10,7 +10,7 @@ from afterrun.graders.catalog import Catalog
 from afterrun.model.values import Json, as_text
 from afterrun.project import yaml_files
 from afterrun.project.settings import Project
-from afterrun.project.yaml_files import YamlFile, compact, shown
+from afterrun.project.yaml_files import YamlFile, compact, short_path
 from afterrun.replay.simulators.records.rules_file import rules_version
 from afterrun.replay.tasks.task import Task, TaskFile, files_in, find_tasks
 from afterrun.replay.validate.checking import check_task
@@ -103,7 +103,7 @@ def _path(project: Project, original: Task, flip: Flip, wishes: TwinWishes) -> P
     folder = original.file.path.parent if original.file.path in own else project.tasks_dir
     path = next((one for one in own if one.stem == name), folder / f"{name}.yaml")
     if path.exists() and not wishes.force:
-        raise AfterrunError(f"{shown(path)} exists. Choose another --name, or add --force.")
+        raise AfterrunError(f"{short_path(path)} exists. Choose another --name, or add --force.")
     return path
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from afterrun.errors import AfterrunError
 from afterrun.graders.catalog import Catalog
 from afterrun.project.settings import Project
-from afterrun.project.yaml_files import YamlFile, shown
+from afterrun.project.yaml_files import YamlFile, short_path
 from afterrun.replay.simulators.records.rules_file import load_rules, rules_version
 from afterrun.replay.tasks.task import Task, task_paths
 from afterrun.replay.validate import graduation, suite
@@ -89,10 +89,12 @@ def graduate(
         except AfterrunError as problem:
             problems.append(str(problem))
         except OSError as error:
-            problems.append(f"cannot edit {shown(path)}: {error.strerror}. Check its folder.")
+            problems.append(f"cannot edit {short_path(path)}: {error.strerror}. Check its folder.")
     return candidates, problems
 
 
 def _refuse_namesake(path: Path, earlier: list[Path]) -> None:
     if other := next((one for one in earlier if one.stem == path.stem), None):
-        raise AfterrunError(f"{shown(other)} and {shown(path)} have the same name. Rename one.")
+        raise AfterrunError(
+            f"{short_path(other)} and {short_path(path)} have the same name. Rename one."
+        )

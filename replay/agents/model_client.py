@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from afterrun.collector.steps import Usage
 from afterrun.errors import AfterrunError
-from afterrun.llm import Client, Endpoint, Misconfigured, ModelError, Unavailable, retrying
+from afterrun.llm import Client, Endpoint, Misconfigured, ModelError, Unavailable, with_retries
 from afterrun.replay.trials.attempt import Ending
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class ModelClient(Endpoint):
     async def _until_cancelled(self, request: Request, seconds: float) -> "ModelResponse":
         async with self.opened() as client:
             deadline = time.monotonic() + seconds
-            asking = asyncio.create_task(retrying(lambda: request(client)))
+            asking = asyncio.create_task(with_retries(lambda: request(client)))
             while not asking.done():
                 if self.cancelled.is_set() or time.monotonic() > deadline:
                     asking.cancel()

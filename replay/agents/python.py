@@ -18,7 +18,7 @@ from pathlib import Path
 from afterrun.errors import AfterrunError
 from afterrun.model.values import Json, parse_json
 from afterrun.project.settings import Config
-from afterrun.project.yaml_files import shown
+from afterrun.project.yaml_files import short_path
 from afterrun.replay.agents.diagnosis import (
     check_no_tool_ran_outside,
     warn_of_cut_replies,
@@ -159,7 +159,9 @@ def _check_report(report: dict[str, Json], agent: str, root: Path, known_tools: 
         bare = [(path, node) for path, node in found if not wrapped.covers(node)]
         if bare:
             path, node = bare[0]
-            fixes.append(f"add @afterrun.tool above `def {tool}` at {shown(path)}:{node.lineno}")
+            fixes.append(
+                f"add @afterrun.tool above `def {tool}` at {short_path(path)}:{node.lineno}"
+            )
         elif not wrapped.has(tool) and not report["takes_env"]:
             fixes.append(
                 f"add @afterrun.tool above `def {tool}`, pass its tool object to afterrun.tool "

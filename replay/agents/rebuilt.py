@@ -20,7 +20,7 @@ from pydantic_ai.tools import ToolDefinition
 
 from afterrun.collector.steps import Usage
 from afterrun.errors import AfterrunError
-from afterrun.llm import cut_by
+from afterrun.llm import truncated_by
 from afterrun.model.spans import STATUS_ERROR, Attributes, Batch, Span
 from afterrun.model.transcript import Message, ToolCall, calls_in
 from afterrun.model.values import Json, as_text, decoded, dump_json
@@ -255,7 +255,7 @@ class _ToolLoop:
         self._spans.model_call(started, self._said, reply, response)
         # Only a limit that the traced agent set is its own doing, and is graded as in production.
         is_own_limit = response.finish_reason == "length" and settings.get("max_tokens")
-        if (limit := cut_by(response)) and not is_own_limit:
+        if (limit := truncated_by(response)) and not is_own_limit:
             raise NoReply(Ending("broken", f"the rebuilt agent's reply was cut by {limit}"), True)
         self._sent.append(response)
         self._said.append(reply)

@@ -12,7 +12,7 @@ from pydantic_ai import messages as ai
 from afterrun.collector.prices import Prices, cost_of
 from afterrun.collector.steps import ModelCall
 from afterrun.errors import AfterrunError
-from afterrun.llm import cut_by
+from afterrun.llm import truncated_by
 from afterrun.model.replies import after_thinking, objects_in, visible
 from afterrun.model.transcript import Message
 from afterrun.model.values import as_text, dump_json, quoted
@@ -116,7 +116,7 @@ def _message_in(response: ai.ModelResponse) -> str | None:
     calls = [as_text(call.args or "") for call in response.tool_calls]
     given = calls[0] if calls else after_thinking((response.text or "").strip())
     said = [one["message"] for one in objects_in(given) if isinstance(one.get("message"), str)]
-    if limit := cut_by(response):
+    if limit := truncated_by(response):
         problem = f"the simulated user's reply was cut by {limit}"
     elif len(set(said)) != 1:
         problem = f"the simulated user's reply is unreadable: {quoted(given)}"

@@ -6,7 +6,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from datetime import date
 
-from afterrun.graders.entries import Options
+from afterrun.graders.grader import Options
 from afterrun.model.effects import RecordId
 from afterrun.model.values import Json, dump_json, split_path
 from afterrun.project.settings import Project, secret_key

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from afterrun.errors import AfterrunError, Unknown
 from afterrun.graders.catalog import Catalog
-from afterrun.graders.entries import split_entry
+from afterrun.graders.grader import split_entry
 from afterrun.model.causes import Cause
 from afterrun.model.effects import RecordId
 from afterrun.model.grading import Graded
@@ -17,7 +17,7 @@ from afterrun.model.transcript import Transcript, calls_in
 from afterrun.model.values import Json, same
 from afterrun.project import yaml_files
 from afterrun.project.settings import Project
-from afterrun.project.yaml_files import YamlFile, shown
+from afterrun.project.yaml_files import YamlFile, short_path
 from afterrun.replay.environment.live import with_reported
 from afterrun.replay.environment.reported import reported_changes
 from afterrun.replay.promote import additions
@@ -242,7 +242,9 @@ class Drafter:
             )
         path = existing.get(name, folder / f"{name}.yaml")
         if path.exists() and not wishes.force:
-            raise AfterrunError(f"{shown(path)} exists. Choose another --name, or add --force.")
+            raise AfterrunError(
+                f"{short_path(path)} exists. Choose another --name, or add --force."
+            )
         return path
 
 

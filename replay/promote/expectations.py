@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from itertools import combinations
 
 from afterrun.errors import AfterrunError, suggest
-from afterrun.graders.comparison import Comparison
-from afterrun.graders.entries import split_entry
-from afterrun.graders.ordering import holds_sequence
+from afterrun.graders.comparison import Comparison, holds_sequence
+from afterrun.graders.grader import split_entry
 from afterrun.graders.outcome import field_name
 from afterrun.model.paths import resolve_path
 from afterrun.model.transcript import ToolCall, ToolDefinition

@@ -1,8 +1,7 @@
 """`--like`: a good run of the same request, whose outcome a task then expects."""
 
 from afterrun.errors import AfterrunError
-from afterrun.graders.comparison import Comparison
-from afterrun.graders.ordering import holds_sequence
+from afterrun.graders.comparison import Comparison, holds_sequence
 from afterrun.model.refusals import is_refusal
 from afterrun.model.transcript import ToolCall, Transcript, calls_in
 from afterrun.model.values import Json

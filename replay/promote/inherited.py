@@ -1,7 +1,7 @@
 """The live graders that a promoted task takes over."""
 
-from afterrun.graders.built_in import DEFAULT_SET
-from afterrun.graders.entries import split_entry
+from afterrun.graders.catalog import DEFAULT_SET
+from afterrun.graders.grader import split_entry
 from afterrun.model.grading import Graded
 from afterrun.model.values import Json
 from afterrun.project.settings import DEFAULTS

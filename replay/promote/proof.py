@@ -40,7 +40,7 @@ def write_and_prove(draft: Draft, catalog: Catalog, dry_run: bool) -> Promotion:
     if not dry_run:
         _write(draft, document)
     # The proof is of the file as it will be read, not of what was meant to go into it.
-    text = yaml_files.dumped(document)
+    text = yaml_files.to_yaml(document)
     task = Task.of(YamlFile.read(path, text), draft.task.rules)
     graders = catalog.build(task.file, "graders")
     trial = play_recorded(task, graders).trial

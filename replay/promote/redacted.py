@@ -11,7 +11,7 @@ from random import Random
 
 from afterrun.collector import sensitive
 from afterrun.collector.redaction import Redactor
-from afterrun.graders.redacted import filled
+from afterrun.graders.redacted import replace_marks
 from afterrun.model.redacted import MARK, WAS_NUMBER, kind_of, with_check_digit
 from afterrun.model.transcript import Transcript
 from afterrun.model.values import Json, as_text, decoded, dump_json
@@ -47,7 +47,7 @@ def without_marks(
             values[mark] = type(values[mark])(number)
     values = {mark: value for mark, value in values.items() if value != mark}
     numbers = {mark: value for mark, value in values.items() if isinstance(value, int)}
-    made: dict[str, Json] = filled(
+    made: dict[str, Json] = replace_marks(
         _with_numbers(document, numbers), {mark: str(value) for mark, value in values.items()}
     )
     return made

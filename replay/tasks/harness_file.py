@@ -16,7 +16,7 @@ from afterrun.errors import AfterrunError
 from afterrun.model.transcript import ToolDefinition
 from afterrun.model.values import Json
 from afterrun.project import yaml_files
-from afterrun.project.yaml_files import Section, YamlFile, compact, shown
+from afterrun.project.yaml_files import Section, YamlFile, compact, short_path
 
 
 def _known_settings(settings: dict[str, Json]) -> dict[str, Json]:
@@ -67,7 +67,7 @@ def read_prompt(path: Path) -> str:
         problem = f"{error.strerror}. Check the path."
     except UnicodeDecodeError:
         problem = "it is not UTF-8. Save it as UTF-8 text."
-    raise AfterrunError(f"cannot read the prompt in {shown(path)}: {problem}")
+    raise AfterrunError(f"cannot read the prompt in {short_path(path)}: {problem}")
 
 
 def filled_in(prompt: str, values: Mapping[str, str]) -> str:

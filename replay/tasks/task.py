@@ -21,7 +21,7 @@ from afterrun.model.outcome import Outcome
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition
 from afterrun.model.values import Json, as_text
 from afterrun.project.settings import Project
-from afterrun.project.yaml_files import Section, YamlFile, shown
+from afterrun.project.yaml_files import Section, YamlFile, short_path
 from afterrun.replay.environment.environment import Environment
 from afterrun.replay.simulators.records.recordings import Recording
 from afterrun.replay.simulators.records.rules import Rules
@@ -238,7 +238,7 @@ def find_tasks(project: Project, wanted: Sequence[str]) -> list[Task]:
     for path in task_paths(project, wanted):
         if paths.setdefault(path.stem, path) != path:
             raise AfterrunError(
-                f"{shown(paths[path.stem])} and {shown(path)} have the same name. Rename one."
+                f"{short_path(paths[path.stem])} and {short_path(path)} have the same name. Rename one."
             )
     rules = load_rules(project.rules_path)
     return [Task.of(YamlFile.read(path), rules) for path in paths.values()]
@@ -275,7 +275,7 @@ def _paths(project: Project, name: str | None) -> list[Path]:
     if found := [place] if place.is_file() else files_in(place):
         return found
     if name is None or place.is_dir() or not own:
-        folder = shown(place if place.is_dir() else project.tasks_dir)
+        folder = short_path(place if place.is_dir() else project.tasks_dir)
         raise AfterrunError(f"there are no tasks in {folder}. Make one with `afterrun promote ID`.")
     raise AfterrunError(f"there is no task {name}. {suggest(name, [p.stem for p in own])}")
 

@@ -13,8 +13,7 @@ from afterrun.errors import AfterrunError
 from afterrun.model.runs import Run, TrialReport, counted, planned
 from afterrun.model.transcript import Transcript
 from afterrun.model.values import Json, as_text
-from afterrun.stats.rates import Estimate
-from afterrun.stats.suites import SMALLEST_DIFFERENCE, is_sure, paired
+from afterrun.stats.rates import SMALLEST_DIFFERENCE, Estimate, compare_paired, is_significant
 
 _ByTask = dict[str, list[TrialReport]]
 
@@ -72,7 +71,7 @@ def compare(
     if not shared:
         raise AfterrunError("the runs have no decided task in common. See `afterrun runs`.")
     counts = [[counted(planned(side[task])) for task in shared] for side in (old, new)]
-    found = paired(*counts)
+    found = compare_paired(*counts)
     rates = [fmean(passed / decided for passed, decided in side) for side in counts]
     turned = [one for task in shared if (one := _task_change(task, old[task], new[task]))]
     is_clear = found.more_trials is None
@@ -120,7 +119,7 @@ def _undecided(own: _ByTask, other: _ByTask) -> int:
 
 def _task_change(task: str, old: list[TrialReport], new: list[TrialReport]) -> RateChange | None:
     before, after = (passed / decided for passed, decided in map(counted, (old, new)))
-    sure = is_sure(counted(old), counted(new))
+    sure = is_significant(counted(old), counted(new))
     return RateChange(task, before, after, sure) if sure or abs(after - before) >= 0.5 else None
 
 
@@ -140,7 +139,7 @@ def _grader_changes(shared: list[str], old: _ByTask, new: _ByTask) -> Iterator[R
         sides = [[pair[at] for pair in both] for at in (0, 1)]
         rates = [fmean(passed / decided for passed, decided in side) for side in sides]
         if abs(rates[1] - rates[0]) > 1e-9:
-            yield RateChange(name, rates[0], rates[1], paired(*sides).more_trials is None)
+            yield RateChange(name, rates[0], rates[1], compare_paired(*sides).more_trials is None)
 
 
 def _mean_cost(by_task: _ByTask, shared: list[str]) -> float | None:

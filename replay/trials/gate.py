@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from math import ceil
 
 from afterrun.model.runs import Run, TrialReport, counted, planned
-from afterrun.stats import gate
-from afterrun.stats.gate import FIRST_TRIALS, MORE_TRIALS, Standing, Tally
+from afterrun.stats import rates
+from afterrun.stats.rates import FIRST_TRIALS, MORE_TRIALS, Standing, Tally
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def next_trials(run: Run) -> list[PlannedTrial]:
     if (missing := _missing_trials(run)) or run.record.k:
         return missing
     tallies, by_task = _tallies(run), run.by_task()
-    doubtful = [task for task, tally in tallies.items() if gate.is_doubtful(tally, len(tallies))]
+    doubtful = [task for task, tally in tallies.items() if rates.is_doubtful(tally, len(tallies))]
     # Once the gate has failed, settling the other doubts would change nothing.
     if not doubtful or _has_failed(run, tallies.keys() - doubtful):
         return []
@@ -62,13 +62,13 @@ def _has_failed(run: Run, settled: Container[str]) -> bool:
 
 def gate_verdict(run: Run) -> GateVerdict:
     tallies, by_task = _tallies(run), run.by_task()
-    standings = {task: gate.standing(tally, len(tallies)) for task, tally in tallies.items()}
+    standings = {task: rates.gate_standing(tally, len(tallies)) for task, tally in tallies.items()}
     pool = [
         _tally(planned(by_task[task]), tally.expected, 0)
         for task, tally in tallies.items()
         if standings[task] != "failed"
     ]
-    has_slipped = gate.has_slipped(pool)
+    has_slipped = rates.has_slipped(pool)
 
     def named(standing: Standing) -> str:
         names = [task for task in standings if standings[task] == standing]

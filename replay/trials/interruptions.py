@@ -17,7 +17,7 @@ from functools import cached_property
 from typing import Literal
 
 from afterrun.errors import Unknown
-from afterrun.graders import conduct, outcome
+from afterrun.graders import outcome, trajectory
 from afterrun.graders.comparison import Comparison
 from afterrun.graders.grader import Grader
 from afterrun.graders.judging.judge import Judge
@@ -313,7 +313,7 @@ class Interruption:
     def _stands(self, grader: Grader, early: Grade) -> bool:
         """Not having done the job yet is no fault, so a grader that an idle agent also fails has to
         name the call that it blames."""
-        if grader.check is conduct.no_unrecovered_error:
+        if grader.check is trajectory.no_unrecovered_error:
             return False  # the agent had no chance to recover
         if grader(self.idle).verdict == "pass":
             return True

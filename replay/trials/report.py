@@ -12,9 +12,7 @@ from xml.etree import ElementTree
 
 from afterrun.model.runs import Run, RunRecord, TrialReport, counted, planned
 from afterrun.replay.trials.gate import gate_verdict
-from afterrun.stats.gate import Standing
-from afterrun.stats.rates import Estimate, pass_at_k, pass_hat_k, wilson
-from afterrun.stats.suites import mean_of_tasks
+from afterrun.stats.rates import Estimate, Standing, mean_of_tasks, pass_at_k, pass_hat_k, wilson
 
 
 @dataclass

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from afterrun.graders import answer
 from afterrun.graders.grader import Grader
-from afterrun.graders.numbers import numbers_in, readings
+from afterrun.graders.tokens import numbers_in, possible_numbers
 from afterrun.model.differences import OutcomeSummary
 from afterrun.model.grading import Grade
 from afterrun.model.trials import Status, Trial
@@ -67,14 +67,14 @@ def _unfinished(grade: Grade, ending: Ending) -> Grade:
 
 def _guess_repeated(attempt: Attempt, ending: Ending) -> str | None:
     """Return a number in the answer that the agent took from an estimate of the environment's."""
-    guesses = {number for value in attempt.estimates for number in readings(value)}
+    guesses = {number for value in attempt.estimates for number in possible_numbers(value)}
     said = numbers_in(ending.text or "") if guesses and ending.kind == "answered" else ()
     return next((written for written, values in said if values & guesses), None)
 
 
 def _excused(grader: Grader, grade: Grade, guess: str) -> Grade:
     wants_a_number = grader.check is answer.number or (
-        grader.check is answer.contains and any(map(readings, grader.settings["text"]))
+        grader.check is answer.contains and any(map(possible_numbers, grader.settings["text"]))
     )
     if grade.verdict != "fail" or not wants_a_number:
         return grade

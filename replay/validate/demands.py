@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from afterrun.graders import limits, outcome, trajectory
+from afterrun.graders import outcome, trajectory
+from afterrun.graders import trajectory as limits
 from afterrun.graders.grader import Grader
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.validate.playing import acts, play, reference_calls

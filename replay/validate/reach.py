@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from afterrun.graders import outcome
-from afterrun.graders.comparison import Comparison
+from afterrun.graders.comparison import Comparison, holds_sequence
 from afterrun.graders.grader import Grader
-from afterrun.graders.ordering import holds_sequence
 from afterrun.model.effects import Record
 from afterrun.model.unsure import may_be_same
 from afterrun.model.values import Json, quoted

@@ -6,8 +6,8 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from afterrun.graders.built_in import BUILT_IN
-from afterrun.graders.entries import Options, settings_model
+from afterrun.graders.catalog import BUILT_IN
+from afterrun.graders.grader import Options, settings_model
 from afterrun.graders.judging.judge import Assertion, Rubric
 from afterrun.project.settings import DEFAULTS
 from afterrun.project.yaml_files import Section

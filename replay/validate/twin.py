@@ -7,7 +7,7 @@ from pathlib import Path
 
 from afterrun.errors import AfterrunError, Unknown
 from afterrun.graders.catalog import Catalog
-from afterrun.graders.entries import split_entry
+from afterrun.graders.grader import split_entry
 from afterrun.graders.judging.judge import JUDGE_KINDS
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, same

@@ -11,7 +11,7 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 
 from afterrun.pipeline.alerts import check_for_drops
 from afterrun.project.settings import Alerts
-from afterrun.stats.drops import Hours, watch
+from afterrun.stats.trends import HourlyCounts, detect_incident
 from helpers import ROOT, conversation, eventually, listening, moved_to, request, take, trace_id
 
 SIMULATION = runpy.run_path(str(ROOT / "benchmarks/alerts.py"))
@@ -35,14 +35,17 @@ def test_each_incident_is_told_once_however_long_it_lasts():
 
 
 def test_a_good_burst_from_before_an_incident_does_not_end_it():
-    hours = Hours([3] * 20 + [600] * 3, [1] * 20 + [30] * 3)
-    incident = watch(hours, 0, [])
+    hours = HourlyCounts([3] * 20 + [600] * 3, [1] * 20 + [30] * 3)
+    incident = detect_incident(hours, 0, [])
     assert incident.rate == pytest.approx(2 / 3)
-    assert watch(hours, 60, [incident]) is None
+    assert detect_incident(hours, 60, [incident]) is None
 
 
 def test_an_hour_with_one_failed_trace_does_not_hide_a_drop():
-    assert watch(Hours([30] * 12 + [1], [15] * 3 + [1, 2] * 4 + [1, 1]), 0, []).rate == 0.5
+    assert (
+        detect_incident(HourlyCounts([30] * 12 + [1], [15] * 3 + [1, 2] * 4 + [1, 1]), 0, []).rate
+        == 0.5
+    )
 
 
 def test_a_drop_is_posted_once_with_links_and_no_customer_text(project):

@@ -13,7 +13,7 @@ from afterrun.model.grading import Grade
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript
 from afterrun.service.label_file import Label
-from afterrun.stats.changes import change_points
+from afterrun.stats.trends import change_points
 from afterrun.store.rows import transcript_row
 from afterrun.store.summaries import TrendQuery
 from helpers import (

@@ -6,7 +6,7 @@ import pytest
 from jsonschema import Draft7Validator
 from ruamel.yaml import YAML
 
-from afterrun.graders.built_in import BUILT_IN
+from afterrun.graders.catalog import BUILT_IN
 from afterrun.replay.tasks.task import TaskFile
 from helpers import (
     EXAMPLE,

@@ -6,7 +6,7 @@ from contextlib import suppress
 from starlette.responses import Response
 
 from afterrun.errors import AfterrunError
-from afterrun.graders.entries import split_entry
+from afterrun.graders.grader import split_entry
 from afterrun.graders.judging.judge import JUDGE_KINDS, Judge, judge_entries
 from afterrun.model.feedback import LABEL, label_name
 from afterrun.model.values import as_text

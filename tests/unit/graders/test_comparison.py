@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from afterrun.graders.comparison import Comparison
-from afterrun.graders.numbers import numbers_in, readings
+from afterrun.graders.tokens import numbers_in, possible_numbers
 
 FORGIVING = Comparison(synonyms=[["Av.", "Avenida"], ["NYC", "New York City"]])
 
@@ -264,7 +264,7 @@ def test_an_amount_needs_no_space_before_it(text):
 def test_an_amount_is_read_in_any_locale(cents, marks):
     amount = Decimal(cents) / 100
     written = f"{amount:,.2f}".translate(str.maketrans(",.", marks))
-    assert readings(written) == {amount}
+    assert possible_numbers(written) == {amount}
     assert list(numbers_in(f"It comes to {written}.")) == [(written, {amount})]
 
 

@@ -7,9 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from afterrun.errors import Unknown
-from afterrun.graders.judging.judge import Judge
-from afterrun.graders.judging.prompt import Record, record_of
-from afterrun.graders.judging.ruling import grade_from
+from afterrun.graders.judging.judge import Judge, Record, grade_from_reply, record_of
 from afterrun.model.transcript import Message, Transcript
 from afterrun.project.settings import Config
 
@@ -19,7 +17,7 @@ PASS = '{"reasoning": "Kind.", "verdict": "pass"}'
 
 
 def read(text="", *calls, record=RECORD):
-    return grade_from(list(calls), text, record)
+    return grade_from_reply(list(calls), text, record)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,7 @@ import hashlib
 
 import pytest
 
-from afterrun.graders.built_in import BUILT_IN, REVISIONS
-from afterrun.graders.catalog import Catalog
+from afterrun.graders.catalog import BUILT_IN, REVISIONS, Catalog
 from afterrun.graders.judging.judge import JUDGE_KINDS
 from afterrun.model.grading import Episode
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition

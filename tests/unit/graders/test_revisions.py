@@ -2,7 +2,7 @@
 
 import pytest
 
-from afterrun.graders import built_in
+from afterrun.graders import catalog
 from afterrun.graders.catalog import Catalog
 from afterrun.model.grading import Grade
 from afterrun.project.settings import Project
@@ -25,9 +25,9 @@ def test_rewriting_a_built_in_grader_keeps_its_version(versions, monkeypatch):
         return Grade("pass")
 
     before = versions({"max_calls": 5})
-    monkeypatch.setitem(built_in.BUILT_IN, "max_calls", max_calls)
+    monkeypatch.setitem(catalog.BUILT_IN, "max_calls", max_calls)
     assert versions({"max_calls": 5}) == before
-    monkeypatch.setitem(built_in.REVISIONS, "max_calls", "99")
+    monkeypatch.setitem(catalog.REVISIONS, "max_calls", "99")
     assert versions({"max_calls": 5}) == [before[0].replace("1-", "99-", 1)]
 
 
@@ -35,7 +35,7 @@ def test_rewording_a_judge_keeps_its_version_until_its_revision_is_raised(versio
     before = versions({"judge": "It is polite."})
     monkeypatch.setattr("afterrun.graders.judging.judge.INSTRUCTIONS", "Decide: {assertion}")
     assert versions({"judge": "It is polite."}) == before
-    monkeypatch.setitem(built_in.REVISIONS, "judge", "99")
+    monkeypatch.setitem(catalog.REVISIONS, "judge", "99")
     assert versions({"judge": "It is polite."}) != before
 
 

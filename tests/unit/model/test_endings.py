@@ -11,7 +11,7 @@ from afterrun.collector.assembly import assemble
 from afterrun.collector.importers.chat_log import ChatLogReader, transcript_of
 from afterrun.collector.otlp.decoding import from_protobuf
 from afterrun.errors import Unknown
-from afterrun.graders.built_in import BUILT_IN
+from afterrun.graders.catalog import BUILT_IN
 from afterrun.model.grading import Episode
 from afterrun.model.spans import Batch
 from helpers import (

@@ -17,8 +17,13 @@ from afterrun.replay.trials.budget import Budget
 from afterrun.replay.trials.comparison import compare
 from afterrun.replay.trials.gate import PlannedTrial, gate_verdict, next_trials
 from afterrun.replay.trials.report import as_junit, as_markdown, cost_text, report_run
-from afterrun.stats.gate import at_least
-from afterrun.stats.suites import is_sure, mean_of_tasks, paired, t_95
+from afterrun.stats.rates import (
+    chance_of_at_least,
+    compare_paired,
+    is_significant,
+    mean_of_tasks,
+    t_95,
+)
 from helpers import ROOT, shared
 
 SIMULATION = runpy.run_path(str(ROOT / "benchmarks/gate.py"))
@@ -129,7 +134,7 @@ def test_compare_shows_undecided_trials_and_a_prompt_that_differs_only_in_a_name
 
 def test_the_trials_that_it_asks_for_do_not_depend_on_which_run_came_first():
     runs = [(2, 4), (3, 4)] * 10, [(1, 1), (0, 1), (1, 1), (1, 1)] * 5
-    assert paired(*runs).more_trials == paired(*runs[::-1]).more_trials > 0
+    assert compare_paired(*runs).more_trials == compare_paired(*runs[::-1]).more_trials > 0
 
 
 @given(st.lists(st.sampled_from([0, 0.05, 0.5, 1]), max_size=7), st.integers(0, 8))
@@ -139,7 +144,7 @@ def test_the_tail_is_what_counting_gives(chances, count):
         for hits in product((0, 1), repeat=len(chances))
         if sum(hits) >= count
     )
-    assert at_least(count, {p: chances.count(p) for p in chances}) == pytest.approx(
+    assert chance_of_at_least(count, {p: chances.count(p) for p in chances}) == pytest.approx(
         counted, abs=1e-9
     )
 
@@ -162,16 +167,18 @@ def test_a_suites_interval_covers_the_truth_where_tasks_differ(tasks, k):
 def test_two_runs_of_one_agent_are_rarely_told_apart(tasks):
     chance = random.Random(tasks)
     rates = [chance.uniform(0.3, 1) for _ in range(tasks)]
-    runs = [paired(sampled(chance, rates, 5), sampled(chance, rates, 5)) for _ in range(300)]
+    runs = [
+        compare_paired(sampled(chance, rates, 5), sampled(chance, rates, 5)) for _ in range(300)
+    ]
     assert sum(found.more_trials is None for found in runs) <= 0.09 * 300
 
 
 def test_the_trials_that_it_asks_for_would_mostly_tell():
-    asked = paired([(2, 4), (3, 4)] * 10, [(3, 4), (3, 4)] * 10)
+    asked = compare_paired([(2, 4), (3, 4)] * 10, [(3, 4), (3, 4)] * 10)
     assert asked.more_trials and asked.more_tasks is None
     chance, k = random.Random(0), 4 + asked.more_trials // 20
     runs = [
-        paired(sampled(chance, [0.625] * 20, k), sampled(chance, [0.75] * 20, k))
+        compare_paired(sampled(chance, [0.625] * 20, k), sampled(chance, [0.75] * 20, k))
         for _ in range(200)
     ]
     assert 0.6 * 200 <= sum(found.more_trials is None for found in runs) <= 0.95 * 200
@@ -179,7 +186,11 @@ def test_the_trials_that_it_asks_for_would_mostly_tell():
 
 def test_known_values():
     assert [round(t_95(freedom), 2) for freedom in (1, 5, 10, 29)] == [12.71, 2.57, 2.23, 2.05]
-    assert is_sure((3, 3), (0, 3)) and is_sure((1, 10), (7, 10)) and not is_sure((3, 3), (1, 3))
+    assert (
+        is_significant((3, 3), (0, 3))
+        and is_significant((1, 10), (7, 10))
+        and not is_significant((3, 3), (1, 3))
+    )
 
 
 def test_an_imported_run_gives_the_published_figures(project):

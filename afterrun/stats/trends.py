@@ -1,4 +1,6 @@
-"""Whether a pass rate has just dropped, given how much it wanders from hour to hour.
+"""Where a pass rate changed by more than chance and its usual wander explain.
+
+Whether a pass rate has just dropped, given how much it wanders from hour to hour.
 
 The recent failures are held against a beta-binomial distribution whose mean and spread come from
 the week before. A plain binomial test would take ordinary wander for a drop.
@@ -6,13 +8,80 @@ the week before. A plain binomial test would take ordinary wander for a drop.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import exp, lgamma, sqrt
+from itertools import accumulate, pairwise
+from math import erfc, exp, lgamma, log, sqrt
+from statistics import fmean, median
+
+Count = tuple[float, float]
+"""How many passed, and of how many."""
+
+_CHANGE_LEVEL = 0.01
+_CHI_SQUARE_AT_LEVEL = 6.635
+_USUAL_CORRELATION, _AMPLE_CORRELATION = 0.01, 0.025
+_TRIMMED_MEAN = 0.65  # of chi-square, without its highest twelfth
+
+
+def change_points(counts: Sequence[Count]) -> list[int]:
+    """The first index of each new level: the partition with the best penalised likelihood."""
+    counts = _with_bursts_discounted(counts)
+    passed, graded = ([0, *accumulate(count[side] for count in counts)] for side in (0, 1))
+    penalty = _dispersion(counts) * (_CHI_SQUARE_AT_LEVEL + 2 * log(max(1, len(counts) - 1)))
+    best, starts = [0.0], [0]
+    for end in range(1, len(counts) + 1):
+        cost, start = min(
+            (best[at] + _deviance((passed[end] - passed[at], graded[end] - graded[at])), at)
+            for at in range(end)
+        )
+        best.append(cost + penalty)
+        starts.append(start)
+    points = [len(counts)]
+    while start := starts[points[0]]:
+        points.insert(0, start)
+    return points[:-1]
+
+
+def rates_differ(one: Count, other: Count, comparisons: int = 1) -> bool:
+    """A likelihood-ratio test, at a level that is shared among the comparisons."""
+    return erfc(sqrt(_likelihood_gain(one, other) / 2)) < _CHANGE_LEVEL / comparisons
+
+
+def total(counts: Sequence[Count]) -> Count:
+    return sum(count[0] for count in counts), sum(count[1] for count in counts)
+
+
+def _with_bursts_discounted(counts: Sequence[Count]) -> list[Count]:
+    """Wander that chance hides in periods of the usual size would stand out in a large one."""
+    usual = 1 + _USUAL_CORRELATION * median([graded for _, graded in counts] or [0])
+    weights = [min(1, usual / (1 + _USUAL_CORRELATION * graded)) for _, graded in counts]
+    return [(p * weight, n * weight) for (p, n), weight in zip(counts, weights, strict=True)]
+
+
+def _dispersion(counts: Sequence[Count]) -> float:
+    """From the steps between neighbours, since a real change is only one of those."""
+    steps = sorted(_likelihood_gain(*pair) for pair in pairwise(counts))
+    usual = steps[: -1 - len(steps) // 12]
+    if not usual:
+        return 1
+    seen = fmean(usual) / _TRIMMED_MEAN
+    # What is beyond chance is measured poorly by a few steps, and so is allowed for amply.
+    ample = 1 + max(0, seen - 1) * (1 + 12 / len(usual))
+    return max(seen, min(ample, 1 + _AMPLE_CORRELATION * total(counts)[1] / len(counts)))
+
+
+def _likelihood_gain(one: Count, other: Count) -> float:
+    return max(0, _deviance(total([one, other])) - _deviance(one) - _deviance(other))
+
+
+def _deviance(count: Count) -> float:
+    passed, graded = count
+    return -2 * sum(part * log(part / graded) for part in (passed, graded - passed) if part > 0)
+
 
 HOUR = 3600
 WEEK_HOURS = 168
 SHORTEST_WINDOW, LONGEST_WINDOW = 3, 24
 HOURS_NEEDED = WEEK_HOURS + LONGEST_WINDOW
-LEVEL = 2e-5
+_DROP_LEVEL = 2e-5
 _WANTED_IN_WINDOW = 50
 _FEWEST_IN_BASELINE, _FEWEST_BASELINE_HOURS = 50, 3
 # Until a few days have shown how much a rate wanders, it is taken to wander quite a lot.
@@ -20,7 +89,7 @@ _PRIOR_CORRELATION, _PRIOR_HOURS = 0.02, 12
 
 
 @dataclass(frozen=True)
-class Hours:
+class HourlyCounts:
     """Counts for each hour back from now, the latest first."""
 
     graded: Sequence[int]
@@ -42,7 +111,7 @@ class Incident:
     closed_at: float | None = None
 
 
-def watch(hours: Hours, now: float, incidents: list[Incident]) -> Incident | None:
+def detect_incident(hours: HourlyCounts, now: float, incidents: list[Incident]) -> Incident | None:
     """A new incident, the open one if it has just ended, or None."""
     window = SHORTEST_WINDOW
     while window < LONGEST_WINDOW and sum(hours.graded[:window]) < _WANTED_IN_WINDOW:
@@ -56,14 +125,16 @@ def watch(hours: Hours, now: float, incidents: list[Incident]) -> Incident | Non
         has_shown = sum(hours.graded[:reach]) * 2 >= latest.graded
         is_over = (is_back and has_shown) or _is_the_new_level(latest, now)
         return replace(latest, closed_at=now) if is_over else None
-    return _drop(_without(hours, incidents, now, window), window, now)
+    return _find_drop(_without_incidents(hours, incidents, now, window), window, now)
 
 
 def _is_the_new_level(incident: Incident, now: float) -> bool:
     return now - incident.opened_at >= WEEK_HOURS * HOUR
 
 
-def _without(hours: Hours, incidents: list[Incident], now: float, window: int) -> Hours:
+def _without_incidents(
+    hours: HourlyCounts, incidents: list[Incident], now: float, window: int
+) -> HourlyCounts:
     """An incident's hours would lower the usual rate and hide the next one."""
     graded, failed = list(hours.graded), list(hours.failed)
     for past in incidents:
@@ -71,10 +142,10 @@ def _without(hours: Hours, incidents: list[Incident], now: float, window: int) -
             first = max(window, int((now - past.closed_at) / HOUR) + past.hours)
             last = min(len(graded), int((now - past.opened_at) / HOUR) + past.hours + 1)
             graded[first:last] = failed[first:last] = [0] * (last - first)
-    return Hours(graded, failed)
+    return HourlyCounts(graded, failed)
 
 
-def _drop(hours: Hours, window: int, now: float) -> Incident | None:
+def _find_drop(hours: HourlyCounts, window: int, now: float) -> Incident | None:
     recent, failures = hours.graded[:window], sum(hours.failed[:window])
     graded, failed = (side[window : window + WEEK_HOURS] for side in (hours.graded, hours.failed))
     size, usual_size = sum(recent), sum(graded)
@@ -93,7 +164,7 @@ def _drop(hours: Hours, window: int, now: float) -> Incident | None:
     ]
     own = max(hourly * _concentration(recent), _correlation(blocks[0], blocks[1], usual))
     correlation = own + hourly * _concentration(graded) + 1 / usual_size
-    if _chance_of_at_least(failures, size, usual, min(correlation, 0.9)) >= LEVEL:
+    if _beta_binomial_tail(failures, size, usual, min(correlation, 0.9)) >= _DROP_LEVEL:
         return None
     return Incident(now, window, size, 1 - failures / size, 1 - sum(failed) / usual_size)
 
@@ -114,7 +185,7 @@ def _concentration(sizes: Sequence[int]) -> float:
     return sum(size * size for size in sizes) / sum(sizes) ** 2
 
 
-def _chance_of_at_least(count: int, size: int, mean: float, correlation: float) -> float:
+def _beta_binomial_tail(count: int, size: int, mean: float, correlation: float) -> float:
     a, b = (share * (1 / correlation - 1) for share in (mean, 1 - mean))
     term = exp(
         lgamma(size + 1)
@@ -127,7 +198,7 @@ def _chance_of_at_least(count: int, size: int, mean: float, correlation: float) 
     for at in range(count, size):
         term *= (size - at) * (at + a) / ((at + 1) * (size - at - 1 + b))
         chance += term
-        if chance >= LEVEL or term * (size - at) < LEVEL * 1e-6:
+        if chance >= _DROP_LEVEL or term * (size - at) < _DROP_LEVEL * 1e-6:
             break
     return chance
 
