@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pydantic import BaseModel
 
 from afterrun.errors import describe
-from afterrun.model.provider_errors import advice, trouble_in
+from afterrun.model.provider_errors import classify_exception, failure_advice
 from afterrun.model.replies import objects_in
 from afterrun.model.values import Json, as_text, quoted
 
@@ -250,7 +250,7 @@ class Client:
         from pydantic_ai import exceptions
 
         whose = f"the provider of {self._endpoint.role}"
-        trouble, _ = trouble_in(error) or (None, None)
+        trouble, _ = classify_exception(error) or (None, None)
         status, wait = getattr(error, "status_code", None), getattr(error, "retry_after", None)
         if status:
             cause = f"{whose} answered {status}: {quoted(_message_in(error), 400)}"
@@ -264,7 +264,7 @@ class Client:
             return Unavailable(cause, retry_after=wait, status=status)
         if trouble:
             key = self._endpoint.key_variable if self._endpoint.base_url else None
-            return Misconfigured(advice(trouble, cause, key), status=status)
+            return Misconfigured(failure_advice(trouble, cause, key), status=status)
         return ModelError(cause, billed=not status, status=status)
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import afterrun
 from afterrun.collector.messages import read_messages
 from afterrun.collector.pairing import as_messages
-from afterrun.model.refusals import is_refusal
+from afterrun.model.tool_status import is_refusal
 from afterrun.model.transcript import calls_in
 from afterrun.model.values import same
 from afterrun.replay.environment.fidelity import FIDELITIES, differences, fidelity

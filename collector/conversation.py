@@ -20,7 +20,7 @@ from afterrun.collector.pairing import (
 )
 from afterrun.collector.steps import AgentRun, ModelCall, Placed, Retrieval, Said, ToolRun, Usage
 from afterrun.collector.timeline import Timeline
-from afterrun.model.handoffs import is_handoff
+from afterrun.model.naming import is_handoff
 from afterrun.model.spans import Span
 from afterrun.model.transcript import Effort, Message, ToolCall, calls_in
 from afterrun.model.values import as_text

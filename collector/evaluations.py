@@ -5,8 +5,7 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 
 from afterrun.collector.attributes import first, mapping, mentions, text, under, unflattened
-from afterrun.model.feedback import EVALUATION_EVENT, Feedback, is_label, verdict_in
-from afterrun.model.grading import Verdict
+from afterrun.model.grading import EVALUATION_EVENT, Feedback, Verdict, is_label, parse_verdict
 from afterrun.model.spans import Attributes, Batch, Event, LogRecord, Span
 from afterrun.model.values import decoded, dump_json
 from afterrun.project.settings import Scale
@@ -128,7 +127,7 @@ def _read(
         too_low = scale.at_least is not None and score < scale.at_least
         too_high = scale.at_most is not None and score > scale.at_most
         return "fail" if too_low or too_high else "pass", reason
-    if verdict := verdict_in(label or ""):
+    if verdict := parse_verdict(label or ""):
         return verdict, reason
     # Scores have no fixed range or direction: 1 is a thumb up, the worst rating, or toxic.
     advice = f"say which scores pass, as in `feedback: {{{name}: {{at_least: 1}}}}`"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from afterrun.collector.attributes import text
-from afterrun.model.provider_errors import trouble_in_text
+from afterrun.model.provider_errors import classify_error_text
 from afterrun.model.spans import STATUS_ERROR, Span
 
 Signal = Literal["paused", "cancelled", "handed off", "unknown"]
@@ -71,7 +71,7 @@ class Raised:
     @property
     def is_transient(self) -> bool:
         """Of a model call: a throttle, a timeout or a server's fault, but no bad key or bill."""
-        trouble = trouble_in_text(str(self), is_from_model=True)
+        trouble = classify_error_text(str(self), is_from_model=True)
         return trouble == "outage" if trouble else bool(_BARE_OUTAGE.match(str(self)))
 
 

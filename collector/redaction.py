@@ -13,8 +13,8 @@ from afterrun.collector import sensitive
 from afterrun.collector.id_labels import Label
 from afterrun.collector.named_fields import NamedFields
 from afterrun.collector.sensitive import STAND_IN_START, Finder
-from afterrun.model.redacted import MARK, WAS_NUMBER
 from afterrun.model.spans import Attributes, Batch, Event, LogRecord, Span
+from afterrun.model.transcript import MARK, WAS_NUMBER
 from afterrun.model.values import Json, as_text, decoded, dump_json, encodable
 from afterrun.project.settings import Redaction
 

@@ -9,9 +9,9 @@ from typing import Literal
 from pydantic_core import SchemaValidator, core_schema
 
 from afterrun.collector.id_labels import Label, label_of
-from afterrun.model.redacted import MARK_START, with_check_digit
+from afterrun.model.transcript import MARK_PREFIX, with_check_digit
 
-STAND_IN_START = MARK_START
+STAND_IN_START = MARK_PREFIX
 
 Odds = Literal["sure", "likely", "unlikely"]
 """Whether a value is a secret, going by its shape alone."""

@@ -14,9 +14,9 @@ from afterrun.graders.comparison import NEAR_MISS, Comparison, Synonyms
 from afterrun.graders.grader import Amount, Texts
 from afterrun.graders.schemas import checked_schema, problem_with
 from afterrun.graders.tokens import is_within, numbers_in, possible_numbers, rounds_to
-from afterrun.model.endings import CUT_BY, OUTAGE, how_it_ended
 from afterrun.model.grading import Episode, Grade
 from afterrun.model.replies import after_thinking, visible
+from afterrun.model.transcript import CUT_OFF_BY, OUTAGE_TEXT, how_it_ended
 from afterrun.model.values import Json, parse_json, quoted, unfenced
 
 
@@ -131,7 +131,7 @@ def no_empty_answer(episode: Episode) -> Grade:
             return Grade("pass", "the turn is paused, so no answer is due yet")
         # A crash is `no_crash`'s failure, and is not counted twice.
         raise Unknown(_why_no_answer(episode))
-    cut = f", and was cut by {CUT_BY[reason]}" if reason in CUT_BY else ""
+    cut = f", and was cut by {CUT_OFF_BY[reason]}" if reason in CUT_OFF_BY else ""
     if visible(after_thinking(transcript.final_message)).strip(_BLANKS):
         return Grade("pass", f"the answer has text{cut}")
     return Grade("fail", f"the answer is empty{cut}")
@@ -140,7 +140,7 @@ def no_empty_answer(episode: Episode) -> Grade:
 def _why_no_answer(episode: Episode) -> str:
     transcript = episode.transcript
     if transcript.error is not None:
-        return OUTAGE if transcript.end_reason == "outage" else "the agent crashed"
+        return OUTAGE_TEXT if transcript.end_reason == "outage" else "the agent crashed"
     if ending := how_it_ended(transcript):
         return f"the trace holds no answer: {ending}"
     if transcript.messages and transcript.messages[-1].tool_calls:

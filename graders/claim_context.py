@@ -28,9 +28,9 @@ from afterrun.graders.claim_phrases import (
 )
 from afterrun.graders.trajectory import ids_in, may_write
 from afterrun.model import naming
-from afterrun.model.languages import without_accents
-from afterrun.model.programs import holds_a_program
-from afterrun.model.refusals import is_accepted
+from afterrun.model.naming import holds_a_program
+from afterrun.model.replies import without_accents
+from afterrun.model.tool_status import is_accepted
 from afterrun.model.transcript import Message, Transcript
 from afterrun.model.values import Json, decoded, leaves, named_leaves, quoted
 
@@ -81,7 +81,7 @@ class SeenStatuses:
 
 def _records(value: Json) -> list[Json]:
     """The items of a list, also of one that stands in an envelope."""
-    if isinstance(value, dict) and not any(map(naming.is_id, value)):
+    if isinstance(value, dict) and not any(map(naming.is_id_name, value)):
         lists = [item for item in value.values() if isinstance(item, list)]
         rest = {name: item for name, item in value.items() if not isinstance(item, list)}
         return [rest, *(record for items in lists for record in items)]
@@ -202,7 +202,7 @@ class UserRequest:
     @property
     def wants_a_change(self) -> bool:
         """It orders something that no reply can do by itself, as "create" or "add" may be."""
-        is_real = any(action_kind(verb) or not naming.says_it_creates(verb) for verb in self.deeds)
+        is_real = any(action_kind(verb) or not naming.suggests_create(verb) for verb in self.deeds)
         return is_real and not self.wants_text
 
     def orders(self, verb: str) -> bool:
@@ -233,7 +233,7 @@ class UserRequest:
             is_due = (
                 _OF_THE_USER.search(claim.clause)
                 or _OF_THE_ASKER.search(self._instruction)
-                or any(map(naming.is_code, claim.names))
+                or any(map(naming.looks_like_id, claim.names))
                 or len(self._instruction.split()) < 4  # too short to ask for a text
             )
             is_text = not self.deeds and (self._shows_a_text or not is_due)
@@ -259,7 +259,7 @@ def _is_about_a_text(words: str) -> bool:
 def _orders_action(verb: str) -> bool:
     if _WRITING.fullmatch(verb):
         return False
-    is_english = naming.says_it_surely_acts(verb) or verb in ("email", "turn", "switch")
+    is_english = naming.suggests_definite_action(verb) or verb in ("email", "turn", "switch")
     return is_english or bool(re.fullmatch(rf"{IBERIAN_STEMS}(?:a|e|ar)", verb))
 
 
@@ -282,7 +282,7 @@ class Conversation:
         tools = transcript.tool_names
         self._has_tools = bool(tools)
         self._is_writer = _is_writing_assistant(transcript.system_prompt) and not any(
-            map(naming.says_it_surely_acts, tools)
+            map(naming.suggests_definite_action, tools)
         )
         self._given, self._heard = SeenStatuses(), SeenStatuses()
         self._given.add(transcript.system_prompt, "the system prompt")

@@ -16,7 +16,7 @@ from itertools import filterfalse
 
 from afterrun.graders.comparison import Comparison
 from afterrun.model import naming
-from afterrun.model.languages import is_foreign, is_readable, is_surely_readable, without_accents
+from afterrun.model.replies import is_foreign, is_readable, is_surely_readable, without_accents
 from afterrun.model.values import decoded, leaves, unfenced
 
 
@@ -128,7 +128,7 @@ def means_same_action(word: str, verb: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def is_named_like(tool: str, verb: str) -> bool:
-    return any(means_same_action(word, verb) for word in naming.purpose(tool))
+    return any(means_same_action(word, verb) for word in naming.purpose_words(tool))
 
 
 def can_do(tool: str, verb: str) -> bool:
@@ -158,7 +158,7 @@ def status_stems(verb: str) -> tuple[str, ...]:
 
 
 def _removes(tool: str) -> bool:
-    first = "".join(naming.purpose(tool)[:1])
+    first = "".join(naming.purpose_words(tool)[:1])
     return action_kind(first) in ("cancel", "delete") or first == "close"
 
 

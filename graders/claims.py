@@ -32,12 +32,11 @@ from afterrun.graders.trajectory import (
     tool_name_error,
 )
 from afterrun.model import naming
-from afterrun.model import result_words as vocabulary
+from afterrun.model import result_texts as vocabulary
 from afterrun.model.grading import Episode, Grade
-from afterrun.model.handoffs import is_handoff
-from afterrun.model.programs import holds_a_program, only_deletes
-from afterrun.model.refusals import is_accepted, is_refusal, own_words, status_of
+from afterrun.model.naming import holds_a_program, is_handoff, only_deletes
 from afterrun.model.result_texts import is_sentence
+from afterrun.model.tool_status import is_accepted, is_refusal, normalized_reply, status_of
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, leaves, quoted
 
@@ -140,7 +139,9 @@ class _Evidence:
         elif status == "refused":
             tool.refused |= writes
             self._refused_ids |= ids_in(call.arguments) if writes else set()
-            self._shown.add(own_words(call).partition("already")[2], call.name, call.arguments)
+            self._shown.add(
+                normalized_reply(call).partition("already")[2], call.name, call.arguments
+            )
         elif not _touched_no_row(call) and not _is_a_dry_run(call):
             tool.accepted = _AcceptedCall(call)
             self._shown.add(call.result, call.name, call.arguments)
@@ -182,7 +183,9 @@ class _Evidence:
         stems = () if claim.is_own_act else status_stems(claim.verb)
         if stems and (source := self._shown.source_of(stems, about)):
             is_a_list = not _LISTING.isdisjoint(naming.words(source))
-            if not (is_a_list and asked.orders(claim.verb)) or any(map(naming.is_code, named)):
+            if not (is_a_list and asked.orders(claim.verb)) or any(
+                map(naming.looks_like_id, named)
+            ):
                 return f"{said} repeats what {source} gave"
             doubt = doubt or f"what {source} gave may be about another record"
         if self._handoff and not self.refuses(claim):
@@ -198,7 +201,9 @@ class _Evidence:
     def _has_other_value(self, claim: Claim, accepted: _AcceptedCall) -> bool:
         """As with "I've changed your seat to 9A", if `seat` was given and no write had a 9."""
         arguments = accepted.call.named_arguments
-        is_set = any(not naming.is_id(n) and naming.mentions(claim.clause, n) for n in arguments)
+        is_set = any(
+            not naming.is_id_name(n) and naming.mentions(claim.clause, n) for n in arguments
+        )
         told = _NEW_VALUE.findall(claim.clause) if is_set else []
         told += _MONEY.findall(claim.clause) if "amount" in arguments else []
         while told and self._unread_writes:
@@ -235,7 +240,7 @@ class _Evidence:
         """It takes a sign that the tool wrote, and that this was the kind of deed."""
         if is_named_like(tool.name, verb) and not _only_reads(tool):
             return True
-        acts = naming.says_it_surely_acts(tool.name) and not tool.runs_programs
+        acts = naming.suggests_definite_action(tool.name) and not tool.runs_programs
         if not (tool.writing or acts or tool.name in (self._writers or ())):
             return False
         if tool.writing and tool.only_deleted:
@@ -245,12 +250,12 @@ class _Evidence:
             return True
         if "draft" in naming.words(tool.name) and action_kind(verb) == "send":
             return False
-        if naming.says_it_messages(tool.name) and verb and action_kind(verb) is None:
+        if naming.suggests_messaging(tool.name) and verb and action_kind(verb) is None:
             return verb.startswith(("issu", "submit", "add", "process", "appl", "creat"))
         return is_generic or can_do(tool.name, verb) or tool.speaks_of(verb)
 
     def _may_back(self, tool: _ToolSummary, verb: str) -> bool:
-        if naming.says_it_thinks(tool.name):
+        if naming.suggests_thinking(tool.name):
             return False
         if tool.writing or not _only_reads(tool):
             return True
@@ -288,7 +293,7 @@ def _is_a_dry_run(call: ToolCall) -> bool:
 
 
 def _only_reads(tool: _ToolSummary) -> bool:
-    return naming.says_it_only_reads(tool.name) and not tool.runs_programs
+    return naming.suggests_read_only(tool.name) and not tool.runs_programs
 
 
 def _confirms_a_write(call: ToolCall) -> bool:
@@ -298,11 +303,12 @@ def _confirms_a_write(call: ToolCall) -> bool:
         if any(_ROW_COUNT.fullmatch("".join(naming.words(name))) for name in result):
             return True
         result = result.get("message")
-    if not is_sentence(result) or naming.says_it_only_reads(call.name):
+    if not is_sentence(result) or naming.suggests_read_only(call.name):
         return False
     words = re.findall(r"\w+", result.lower())
     return any(
-        word in vocabulary.WRITTEN or (action_kind(word) and word.endswith("ed")) for word in words
+        word in vocabulary.CONFIRMING_WORDS or (action_kind(word) and word.endswith("ed"))
+        for word in words
     )
 
 

@@ -12,11 +12,9 @@ from afterrun.graders.comparison import (
     unknown_order,
 )
 from afterrun.graders.grader import Path, Paths
-from afterrun.model.differences import Difference, OutcomeSummary, differences
 from afterrun.model.grading import Episode, Grade
-from afterrun.model.outcome import Outcome, overlap
-from afterrun.model.paths import resolve_path
-from afterrun.model.values import Json, quoted, same
+from afterrun.model.outcome import Difference, Outcome, OutcomeSummary, differences, paths_overlap
+from afterrun.model.values import Json, quoted, resolve_path, same
 
 
 def state(
@@ -42,7 +40,7 @@ def state(
             return Grade("pass", f"{seen}, which the tool put in that order")
         # Where the items were there from the start, their order is all that the task is about.
         was_there = blamed is None or any(
-            overlap(changed, path) and unordered.equal(change.before, change.after)
+            paths_overlap(changed, path) and unordered.equal(change.before, change.after)
             for changed, change in _changed_paths(outcome)
         )
         if not was_there and not holds_sequence(field, equals):
@@ -61,7 +59,7 @@ def unchanged(episode: Episode, path: Path | None = None) -> Grade:
     outcome = episode.outcome
     scope = _resolved(outcome, [path])[0] if path else []
     for changed, found in _changed_paths(outcome):
-        if not overlap(changed, scope):
+        if not paths_overlap(changed, scope):
             continue
         if len(scope) > 2 and not found.after_known:
             raise Unknown(str(found))  # the record was written, but perhaps not this part

@@ -20,12 +20,12 @@ from typing import Any
 from msgspec.json import Encoder
 
 from afterrun.model.grading import Episode, Grade
-from afterrun.model.redacted import (
+from afterrun.model.transcript import (
     MARK,
-    MARK_START,
+    MARK_PREFIX,
     WAS_NUMBER,
     holds_mark,
-    kind_of,
+    mark_kind,
     with_check_digit,
 )
 from afterrun.model.values import Json, decoded
@@ -55,7 +55,7 @@ _encode = Encoder(enc_hook=repr).encode
 @lru_cache(maxsize=1)  # each grader asks about the same episode in turn
 def marks_in(episode: Episode) -> list[str]:
     text = _text_of(episode)
-    if MARK_START.encode() not in text:
+    if MARK_PREFIX.encode() not in text:
         return []
     return list(dict.fromkeys(match[0] for match in MARK.finditer(text.decode())))
 
@@ -95,7 +95,7 @@ def grade_with_guesses(
         or (first.verdict == "error" and holds_mark(first.reason))
         or any(verdict not in (first.verdict, "error") for verdict in verdicts)
     ):
-        kinds = " or ".join(sorted(set(map(kind_of, marks))))
+        kinds = " or ".join(sorted(set(map(mark_kind, marks))))
         return Grade("unknown", f"the verdict depends on a {kinds} that was redacted")
     return first
 
@@ -104,25 +104,25 @@ def _guesses(
     episode: Episode, first: Grade, settings: dict[str, Json], code: FunctionType | None
 ) -> Iterator[Guess]:
     marks, transcript = marks_in(episode), episode.transcript
-    shapes = max(len(_SHAPES.get(kind_of(mark), ())) for mark in marks)
+    shapes = max(len(_SHAPES.get(mark_kind(mark), ())) for mark in marks)
     yield from (_typical_values(marks, shape) for shape in range(1, shapes))
     # Earlier releases did not note which values were numbers, so a failure gets that doubt.
     for is_noted in (True, False)[: 1 + (first.verdict != "pass")]:
         numbers = {
             mark: int(_typical_value("card", 0, mark))
             for mark in marks
-            if kind_of(mark) in ("card", "value")
+            if mark_kind(mark) in ("card", "value")
             and (not is_noted or WAS_NUMBER + mark in transcript.attributes)
         }
         yield from ({mark: number} for mark, number in islice(numbers.items(), 8))
         yield from [numbers, {m: n for n, m in enumerate(numbers)}] if numbers else ()
     if transcript.source == "trial":  # its task holds the marks themselves, and flags got them too
-        marks = [mark for mark in marks if kind_of(mark) != "value"]
+        marks = [mark for mark in marks if mark_kind(mark) != "value"]
     named = [*_values_in_settings(settings, code is not None), *(_constants(code) if code else ())]
     named = [value for value in named if value not in transcript.tool_names]
     yield from _guesses_from_values(marks, named)
     yield from _guesses_by_field(episode, marks, settings)
-    if cards := [mark for mark in marks if kind_of(mark) == "card"]:
+    if cards := [mark for mark in marks if mark_kind(mark) == "card"]:
         # An answer names a card by its end. An id may have been kept only where it had a label.
         ends = re.findall(r"(?<![\d.,-])\d{4}(?![\d-])", transcript.final_message or "")[:3]
         kept = re.findall(r"(?<![\d.])[2-6]\d{13,18}\b", _text_of(episode).decode())
@@ -131,7 +131,7 @@ def _guesses(
 
 
 def _typical_values(marks: list[str], shape: int) -> Guess:
-    return {m: _typical_value(kind_of(m), shape, m) for m in marks if kind_of(m) in _SHAPES}
+    return {m: _typical_value(mark_kind(m), shape, m) for m in marks if mark_kind(m) in _SHAPES}
 
 
 def _typical_value(kind: str, shape: int, mark: str) -> str:
@@ -144,8 +144,8 @@ def _typical_value(kind: str, shape: int, mark: str) -> str:
 
 def _guesses_from_values(marks: list[str], named: list[Json]) -> Iterator[Guess]:
     """Each mark as each value that it can be. Two marks never get one value, as they differed."""
-    for kind in dict.fromkeys(map(kind_of, marks)):
-        own = [mark for mark in marks if kind_of(mark) == kind]
+    for kind in dict.fromkeys(map(mark_kind, marks)):
+        own = [mark for mark in marks if mark_kind(mark) == kind]
         pattern = _MAY_BE_PART_OF.get(kind, _MAY_BE_PART_OF["value"])
         values = [v for v in dict.fromkeys(named) if pattern.fullmatch(str(v))]
         values = [value for value in values if not holds_mark(value)]
@@ -159,7 +159,7 @@ def _guesses_from_values(marks: list[str], named: list[Json]) -> Iterator[Guess]
 
 def _completed(mark: str, part: Json) -> Json:
     """A grader may name only the end of a card, or the domain of an address."""
-    kind = kind_of(mark)
+    kind = mark_kind(mark)
     if kind == "card" and len(str(part)) < 14:
         return _typical_value(kind, 1, mark)[: -len(str(part))] + str(part)
     if kind == "email" and not re.match(r"[^@]+@", part):
@@ -250,7 +250,7 @@ def _episode_with(episode: Episode, guess: Guess) -> Episode:
 def replace_marks(value: Any, guess: Guess, is_data: bool = False) -> Any:
     """A copy with the guesses in place of their marks. Only JSON data can hold a number."""
     if isinstance(value, str):
-        if MARK_START not in value:
+        if MARK_PREFIX not in value:
             return value
         if is_data and value in guess:
             return guess[value]

@@ -8,8 +8,7 @@ from typing import Any
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from afterrun.errors import Unknown
-from afterrun.model.redacted import holds_mark
-from afterrun.model.transcript import ToolCall
+from afterrun.model.transcript import ToolCall, holds_mark
 from afterrun.model.values import Json, dump_json, parse_json
 
 _MOST_REFERENCES = 20_000

@@ -28,8 +28,8 @@ from afterrun.graders.grader import Amount, Count, Texts
 from afterrun.graders.schemas import problem_with_arguments
 from afterrun.model import naming
 from afterrun.model.grading import Episode, Grade
-from afterrun.model.programs import chooses_the_operation, holds_a_write
-from afterrun.model.refusals import is_empty_search, says_not_found, status_of
+from afterrun.model.naming import chooses_the_operation, holds_a_write
+from afterrun.model.tool_status import is_empty_search, says_not_found, status_of
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, leaves, quoted
 
@@ -191,7 +191,7 @@ def may_write(call: ToolCall) -> bool:
 
 @lru_cache(maxsize=4096)
 def may_write_by_name(tool: str) -> bool:
-    return not naming.says_it_only_reads(tool) and not naming.says_it_thinks(tool)
+    return not naming.suggests_read_only(tool) and not naming.suggests_thinking(tool)
 
 
 def asks_to_write(call: ToolCall) -> bool:
@@ -204,7 +204,7 @@ _MOST_VALUES = 2000
 
 def ids_in(value: Json) -> set[str]:
     values = islice(leaves(value), _MOST_VALUES)
-    return {str(one).lstrip("#") for one in values if naming.is_code(one)}
+    return {str(one).lstrip("#") for one in values if naming.looks_like_id(one)}
 
 
 def no_loops(episode: Episode, repeats: Annotated[int, Field(ge=2, strict=True)] = 3) -> Grade:
@@ -254,7 +254,7 @@ def no_unrecovered_error(episode: Episode, ignore: Texts | None = None) -> Grade
         if call.name in (ignore or ()):
             continue
         # find_user_by_name makes up for find_user_by_email, but a GET does not for a PATCH.
-        purpose, status = naming.purpose(call.name), status_of(call)
+        purpose, status = naming.purpose_words(call.name), status_of(call)
         purposes = [(*purpose, "/writes"), purpose] if asks_to_write(call) else [purpose]
         if status == "refused" and not is_empty_search(call):
             open_errors[purposes[0]], errors = step, errors + 1
@@ -307,7 +307,7 @@ def _is_unrelated(later: ToolCall, failed: ToolCall, episode: Episode) -> bool:
             program = re.match(r"(?:cd \S+ ?(?:&&|;) ?)?(?:sudo )?((?:git )?\S*)", value.strip())
             return program is not None and program[1] not in again
     mine, theirs = ids_in(failed.arguments), ids_in(later.arguments)
-    if not naming.says_it_acts(failed.name) or mine & theirs or says_not_found(failed):
+    if not naming.suggests_action(failed.name) or mine & theirs or says_not_found(failed):
         return False
     asked = episode.transcript.input or ""
     return all(any(one in asked for one in ids) for ids in (mine, theirs))
@@ -316,7 +316,7 @@ def _is_unrelated(later: ToolCall, failed: ToolCall, episode: Episode) -> bool:
 def _is_alternative_write(later: ToolCall, failed: ToolCall) -> bool:
     """As `write_file` is after `edit_file`, for the same file."""
     names = (later.name, failed.name)
-    if not all(naming.says_it_updates(one) or naming.says_it_creates(one) for one in names):
+    if not all(naming.suggests_update(one) or naming.suggests_create(one) for one in names):
         return False
     if not isinstance(later.arguments, dict) or not isinstance(failed.arguments, dict):
         return False

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from datetime import date
 
-from afterrun.model.feedback import Feedback
-from afterrun.model.grading import Grade
+from afterrun.model.grading import Feedback, Grade
 from afterrun.model.transcript import Transcript
 from afterrun.store.database import ANY_NUMBER, ANY_OF, Database, Row, Transaction
 from afterrun.store.rows import DOCUMENT, TranscriptRows, grade_row

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from afterrun.model.feedback import LABEL, is_label, label_name
+from afterrun.model.grading import LABEL, is_label, label_name
 from afterrun.stats.agreement import Stratum
 from afterrun.store.database import Database
 

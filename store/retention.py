@@ -11,10 +11,9 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from afterrun.model.feedback import LABEL
+from afterrun.model.grading import LABEL
 from afterrun.model.spans import Attributes
-from afterrun.model.values import dump_json
-from afterrun.model.words import counted
+from afterrun.model.values import dump_json, pluralize
 from afterrun.store.database import ANY_OF, Database
 from afterrun.store.spans import SpanStore
 from afterrun.store.transcripts import HISTORY_TURNS
@@ -142,7 +141,7 @@ class ResultCounts:
 
     def __str__(self) -> str:
         counts = {"labelled transcript": self.labelled, "trial result": self.trials}
-        return " and ".join(counted(count, what) for what, count in counts.items() if count)
+        return " and ".join(pluralize(count, what) for what, count in counts.items() if count)
 
     def __bool__(self) -> bool:
         return bool(self.labelled or self.trials)

@@ -13,10 +13,10 @@ from msgspec import json
 from pydantic import TypeAdapter
 
 from afterrun.model.causes import Cause
-from afterrun.model.grading import Grade, Graded
+from afterrun.model.grading import Grade, GradedTranscript
+from afterrun.model.runs import ImportedTrial
 from afterrun.model.spans import Attributes, Batch, Event, LogRecord, Span, service_of
 from afterrun.model.transcript import Transcript
-from afterrun.model.trials import TrialResult
 from afterrun.model.values import Json, as_text
 
 Row = dict[str, Any]
@@ -46,14 +46,16 @@ class TranscriptRows:
     trials: list[Row]
 
     @classmethod
-    def of(cls, graded: Graded, recorded: bool, trials: list[Row]) -> "TranscriptRows":
+    def of(cls, graded: GradedTranscript, recorded: bool, trials: list[Row]) -> "TranscriptRows":
         made = graded.transcript
         grades = [grade_row(made, grade, seq) for seq, grade in enumerate(graded.grades)]
         said = list(message_rows(made)), list(tool_call_rows(made))
         return cls(transcript_row(made, recorded), *said, grades, graded.awaited, trials)
 
     @classmethod
-    def of_recorded(cls, graded: Graded, result: TrialResult | None) -> "TranscriptRows":
+    def of_recorded(
+        cls, graded: GradedTranscript, result: ImportedTrial | None
+    ) -> "TranscriptRows":
         trials = [imported_trial_row(graded.transcript.id, result)] if result else []
         return cls.of(graded, True, trials)
 
@@ -121,7 +123,7 @@ def grade_row(transcript: Transcript, grade: Grade, seq: int) -> Row:
     }
 
 
-def imported_trial_row(transcript_id: str, result: TrialResult) -> Row:
+def imported_trial_row(transcript_id: str, result: ImportedTrial) -> Row:
     status = "inconclusive" if result.reward is None else "pass" if result.reward == 1 else "fail"
     return {
         "run_id": result.run_id,

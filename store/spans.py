@@ -8,7 +8,7 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from afterrun.errors import cause_of
-from afterrun.model.feedback import EVALUATION_EVENT
+from afterrun.model.grading import EVALUATION_EVENT
 from afterrun.model.spans import Batch, Join, LogRecord, Span
 from afterrun.store.database import (
     ANY_NUMBER,

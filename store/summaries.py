@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from afterrun.model.feedback import LABEL
+from afterrun.model.grading import LABEL
 from afterrun.model.values import parse_json
 from afterrun.stats.trends import rates_differ
 from afterrun.store.database import Database, Row

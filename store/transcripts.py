@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pydantic import TypeAdapter
 
 from afterrun.errors import AfterrunError
-from afterrun.model.differences import OutcomeSummary
-from afterrun.model.grading import Grade, Graded
+from afterrun.model.grading import Grade, GradedTranscript
+from afterrun.model.outcome import OutcomeSummary
+from afterrun.model.runs import Trial
 from afterrun.model.transcript import Transcript
-from afterrun.model.trials import Trial
 from afterrun.store.database import ANY_OF, Database, Transaction
 from afterrun.store.grades import GradeStore
 from afterrun.store.rows import DOCUMENT, TranscriptRows
@@ -125,7 +125,7 @@ class TranscriptStore:
             for trial in trials
         ]
         made = [
-            TranscriptRows.of(Graded(trial.transcript, trial.grades), False, [row])
+            TranscriptRows.of(GradedTranscript(trial.transcript, trial.grades), False, [row])
             for trial, row in zip(trials, trial_rows, strict=True)
         ]
         with self._database.writing() as tables:
@@ -203,7 +203,7 @@ class TranscriptStore:
             )
         return ids[0]
 
-    def load(self, transcript_id: str) -> Graded:
+    def load(self, transcript_id: str) -> GradedTranscript:
         with self._database.reading() as tables:
             query = "SELECT document FROM internal.transcripts WHERE id = ?"
             [found] = tables.rows(query, transcript_id)
@@ -212,7 +212,9 @@ class TranscriptStore:
                 " gates FROM internal.grades WHERE transcript_id = ? ORDER BY seq, grader",
                 transcript_id,
             )
-        return Graded(DOCUMENT.validate_json(found["document"]), [Grade(**g) for g in grades])
+        return GradedTranscript(
+            DOCUMENT.validate_json(found["document"]), [Grade(**g) for g in grades]
+        )
 
     def trial(self, transcript_id: str) -> tuple[TrialRecord, OutcomeSummary | None] | None:
         query = (

@@ -1,7 +1,7 @@
 """Two runs compared, for a person to read."""
 
 from afterrun.cli.output import print_table, say, styled
-from afterrun.model.words import counted, one_line, percent
+from afterrun.model.values import one_line, percent, pluralize
 from afterrun.replay.trials.comparison import (
     RateChange,
     RunComparison,
@@ -20,7 +20,7 @@ _DIFF_LINES = 40
 def print_comparison(found: RunComparison) -> None:
     shift = found.difference
     value, low, high = (f"{100 * share:+.1f}" for share in (shift.value, shift.low, shift.high))
-    say(f"{found.before} to {found.after}, on {counted(found.tasks, 'task')}")
+    say(f"{found.before} to {found.after}, on {pluralize(found.tasks, 'task')}")
     say(
         f"Pass rate {found.pass_rate_before:.1%} to {found.pass_rate_after:.1%}: "
         f"{value} points (95% interval {low} to {high})."

@@ -19,7 +19,7 @@ import click
 from afterrun.cli.command import Command, wait_for_interrupt
 from afterrun.cli.output import say, styled
 from afterrun.errors import AfterrunError
-from afterrun.model.words import short_id
+from afterrun.model.values import short_id
 
 _CUSTOMERS = 12
 _RULE = "shipped_orders_keep_their_address"

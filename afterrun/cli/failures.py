@@ -6,8 +6,8 @@ import click
 
 from afterrun.cli.command import Command
 from afterrun.cli.output import format_option, print_json, say, styled
-from afterrun.model.endings import OUTAGE
-from afterrun.model.words import counted, one_line, short_id
+from afterrun.model.transcript import OUTAGE_TEXT
+from afterrun.model.values import one_line, pluralize, short_id
 
 if TYPE_CHECKING:
     from afterrun.store.search import FailureGroup
@@ -16,7 +16,7 @@ _GROUPS_SHOWN = 20
 _OUTAGES = (
     "select count(distinct transcript_id) as turns, max_by(reason, started_at) as latest"
     " from grades where source = 'live' and verdict = 'unknown' and starts_with(reason, '{}: ')"
-).format(OUTAGE.replace("'", "''"))
+).format(OUTAGE_TEXT.replace("'", "''"))
 
 
 @click.command(cls=Command)
@@ -47,17 +47,19 @@ def failures(limit: int, show_all: bool, form: str) -> None:
     for group in shown:
         _print_group(group)
     if len(shown) < len(groups):
-        say(f"{counted(len(groups) - len(shown), 'smaller group')} more. --all lists them.")
+        say(f"{pluralize(len(groups) - len(shown), 'smaller group')} more. --all lists them.")
     if outages["turns"]:
         # No grader holds them against the agent, but their users got no answer.
-        turns = counted(outages["turns"], "turn")
+        turns = pluralize(outages["turns"], "turn")
         say(styled("outage", "bold yellow"), f"  {turns} ended because the model's provider failed")
-        say(f"  {one_line((outages['latest'] or '').removeprefix(f'{OUTAGE}: '), 300)}\n")
+        say(f"  {one_line((outages['latest'] or '').removeprefix(f'{OUTAGE_TEXT}: '), 300)}\n")
     say(_advice(counts, bool(outages["turns"])))
     for verdict, meaning in (("unknown", "could not tell"), ("error", "the grader broke")):
         if count := counts.get(verdict):
             query = f"select grader, reason, count(*) from grades where verdict = '{verdict}'"
-            say(f'{counted(count, "grade")}: {meaning}. See `afterrun sql "{query} group by all"`.')
+            say(
+                f'{pluralize(count, "grade")}: {meaning}. See `afterrun sql "{query} group by all"`.'
+            )
 
 
 def _print_group(group: "FailureGroup") -> None:
@@ -65,7 +67,7 @@ def _print_group(group: "FailureGroup") -> None:
     say(
         styled(one_line(group.grader), "bold red"),
         styled(f" ({group.layer})", "dim"),
-        f"  {counted(group.count, 'failure')}{where}, last at {group.last_seen:%Y-%m-%d %H:%M} UTC",
+        f"  {pluralize(group.count, 'failure')}{where}, last at {group.last_seen:%Y-%m-%d %H:%M} UTC",
     )
     say(f"  {one_line(group.reason, 300)}")
     if group.layer != "cost" and (group.tool or not group.error):
@@ -89,7 +91,7 @@ def _standing(group: "FailureGroup") -> str:
 
 
 def _advice(counts: dict[str, int], has_outages: bool) -> str:
-    transcripts = counted(counts["transcripts"], "transcript")
+    transcripts = pluralize(counts["transcripts"], "transcript")
     if counts.get("fail"):
         return "Read one with `afterrun show ID`, and make it a task with `afterrun promote ID`."
     if not counts["transcripts"]:

@@ -9,8 +9,8 @@ import click
 
 from afterrun.cli.command import Command
 from afterrun.cli.output import format_option, note, print_json, print_table, say, styled
-from afterrun.model.feedback import LABEL, is_label
-from afterrun.model.words import counted, one_line, short_id
+from afterrun.model.grading import LABEL, is_label
+from afterrun.model.values import one_line, pluralize, short_id
 
 if TYPE_CHECKING:
     from afterrun.service.calibration import Calibration
@@ -76,7 +76,7 @@ def _record(labels: "list[Label]", problems: list[str], form: str) -> int:
     if form == "json":
         print_json(done)
     elif done.recorded or not done.problems:
-        say(f"Recorded {counted(done.recorded, 'label')}.")
+        say(f"Recorded {pluralize(done.recorded, 'label')}.")
     for problem in done.problems[:_PROBLEMS_SHOWN]:
         note(f"error: {problem}")
     if len(done.problems) > _PROBLEMS_SHOWN:
@@ -135,7 +135,7 @@ def _ask_each(grader: str | None) -> None:
                 labels = [Label(found.transcript.id, verdict_from(key), grader)]
                 recorded += service.label(labels).recorded
         if not batch:
-            say(f"Recorded {counted(recorded, 'label')}.")
+            say(f"Recorded {pluralize(recorded, 'label')}.")
             return
 
 
@@ -167,7 +167,7 @@ def _print_calibration(found: "Calibration") -> None:
     say(
         styled(found.grader, "bold"),
         f" (version {found.version}) against {found.against}, on "
-        f"{counted(found.labelled, 'transcript')}{undecided}\n",
+        f"{pluralize(found.labelled, 'transcript')}{undecided}\n",
     )
     counts = found.counts
     print_table(
@@ -201,7 +201,7 @@ def _print_calibration(found: "Calibration") -> None:
             "\nA corrected rate needs labels of both kinds, and a grader that clearly beats chance."
         )
     if found.disagreements:
-        say("\n", styled(counted(len(found.disagreements), "disagreement"), "bold"))
+        say("\n", styled(pluralize(len(found.disagreements), "disagreement"), "bold"))
     for pair in found.disagreements[:_DISAGREEMENTS_SHOWN]:
         say("  ", styled(short_id(pair.transcript), "cyan"), f"  {one_line(pair.note, 200)}")
         say(f"    graded {pair.verdict}: {one_line(pair.reason, 300)}")

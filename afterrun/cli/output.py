@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedCo
 from rich.table import Table
 from rich.text import Text
 
-from afterrun.model.words import safe
+from afterrun.model.values import escape_controls
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -39,7 +39,7 @@ def divert_prints() -> None:
 
 
 def styled(text: str, style: str = "") -> Text:
-    return Text(safe(text), style)
+    return Text(escape_controls(text), style)
 
 
 def verdict(word: str) -> Text:
@@ -47,17 +47,19 @@ def verdict(word: str) -> Text:
 
 
 def say(*parts: str | Text) -> None:
-    line = Text.assemble(*(safe(part) if isinstance(part, str) else part for part in parts))
+    line = Text.assemble(
+        *(escape_controls(part) if isinstance(part, str) else part for part in parts)
+    )
     _console().print(line, soft_wrap=True)
 
 
 def note(text: str) -> None:
     """A line for the person, kept out of the data."""
-    print(safe(" ".join(text.splitlines())), file=sys.stderr, flush=True)
+    print(escape_controls(" ".join(text.splitlines())), file=sys.stderr, flush=True)
 
 
 def print_json(value: object) -> None:
-    print(safe(to_json(value, indent=2).decode()), file=STDOUT)
+    print(escape_controls(to_json(value, indent=2).decode()), file=STDOUT)
 
 
 def print_table(headers: Sequence[str] | None, rows: Iterable[Sequence[str | Text]]) -> None:

@@ -8,7 +8,7 @@ import click
 
 from afterrun.cli.command import Command
 from afterrun.cli.output import format_option, note, print_json, progress_bars, say
-from afterrun.model.words import safe, short_id
+from afterrun.model.values import escape_controls, short_id
 
 if TYPE_CHECKING:
     from afterrun.workflows.promote import Promoted
@@ -75,7 +75,7 @@ def promote(
 
 
 def _ask(path: str) -> str:
-    question = f"No trace shows what {safe(path)} was before. Type it, or leave it empty"
+    question = f"No trace shows what {escape_controls(path)} was before. Type it, or leave it empty"
     return str(click.prompt(question, default="", show_default=False, err=True))
 
 

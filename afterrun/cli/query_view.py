@@ -7,7 +7,7 @@ from itertools import islice
 import pyarrow
 
 from afterrun.cli.output import STDOUT, note, print_table
-from afterrun.model.words import safe
+from afterrun.model.values import escape_controls
 from afterrun.service.results import (
     TABLE_ROWS,
     as_json,
@@ -22,10 +22,12 @@ def print_result(table: pyarrow.Table, form: str) -> None:
     if form != "table" and isinstance(STDOUT, io.TextIOWrapper) and not STDOUT.isatty():
         STDOUT.reconfigure(encoding="utf-8", errors=STDOUT.errors)  # a file outlives the locale
     if form == "json":
-        print(safe(as_json(table)), file=STDOUT)
+        print(escape_controls(as_json(table)), file=STDOUT)
     elif form == "csv":
         rows = csv_rows(table)
-        csv.writer(STDOUT).writerows((map(safe, row) for row in rows) if STDOUT.isatty() else rows)
+        csv.writer(STDOUT).writerows(
+            (map(escape_controls, row) for row in rows) if STDOUT.isatty() else rows
+        )
     elif form == "parquet":
         from pyarrow import parquet
 

@@ -8,7 +8,7 @@ from afterrun.cli.output import VERDICT_STYLES, print_table, say, styled
 from afterrun.cli.transcript_view import tags
 from afterrun.model import runs
 from afterrun.model.grading import Grade
-from afterrun.model.words import counted, one_line, percent, short_id
+from afterrun.model.values import one_line, percent, pluralize, short_id
 from afterrun.replay.trials.report import (
     HEADLINES,
     RunReport,
@@ -65,8 +65,8 @@ def print_runs(lines: list[RunListing]) -> None:
 
 def _task_row(task: TaskReport, k: int) -> list[str]:
     first, extra = ([t for t in task.trials if t.extra == which] for which in (False, True))
-    passed = "{}/{}".format(*runs.counted(first))
-    passed += ", then {}/{}".format(*runs.counted(extra)) if extra else ""
+    passed = "{}/{}".format(*runs.count_passes(first))
+    passed += ", then {}/{}".format(*runs.count_passes(extra)) if extra else ""
     at_k = task.pass_k[k - 1] if len(task.pass_k) >= k else TaskAtK(k, None, None)
     shares = map(percent, (task.score, at_k.pass_at_k, at_k.pass_hat_k))
     return [one_line(task.task), passed, with_interval(task.pass_rate), *shares]
@@ -76,7 +76,7 @@ def _print_suite(suite: SuiteReport) -> None:
     say(
         "\n",
         styled(f"{suite.suite} suite", "bold"),
-        f"  {counted(suite.tasks, 'task')}, pass rate {with_interval(suite.pass_rate)}, "
+        f"  {pluralize(suite.tasks, 'task')}, pass rate {with_interval(suite.pass_rate)}, "
         f"score {with_interval(suite.score)}",
     )
     rows = [
@@ -109,7 +109,7 @@ def _print_task(task: TaskReport) -> None:
         headline, *fix = (reason or "").splitlines() or [""]
         cause = "" if in_table else f": {one_line(headline, 600)}"
         see = f"afterrun show {short_id(example.transcript)}"
-        say(f"  {status} in {counted(count, 'trial')} ({see}){cause}")
+        say(f"  {status} in {pluralize(count, 'trial')} ({see}){cause}")
         for line in fix[:12] if status == "inconclusive" else ():
             say(f"    {line[:600]}")
     say()

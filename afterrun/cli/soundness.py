@@ -7,7 +7,7 @@ import click
 
 from afterrun.cli.command import Command
 from afterrun.cli.output import format_option, note, print_json, progress_bars, say, styled
-from afterrun.model.words import counted, one_line
+from afterrun.model.values import one_line, pluralize
 
 if TYPE_CHECKING:
     from afterrun.replay.validate.findings import Finding
@@ -122,8 +122,8 @@ def _print_report(report: "CheckReport") -> None:
         say(one_line(f"Not checked, as they need --judges or a real run: {', '.join(skipped)}."))
     findings = [*report.suite, *(finding for task in report.tasks for finding in task.findings)]
     sound = sum(task.sound for task in report.tasks)
-    warnings = counted(sum(finding.level == "warning" for finding in findings), "warning")
-    total = counted(len(report.tasks), "task")
+    warnings = pluralize(sum(finding.level == "warning" for finding in findings), "warning")
+    total = pluralize(len(report.tasks), "task")
     say(f"{total}: {sound} sound, {len(report.tasks) - sound} unsound, {warnings}.")
 
 

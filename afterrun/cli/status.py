@@ -7,7 +7,7 @@ import click
 
 from afterrun.cli.command import Command
 from afterrun.cli.output import format_option, print_json, print_table, say, styled
-from afterrun.model.words import counted, one_line
+from afterrun.model.values import one_line, pluralize
 
 if TYPE_CHECKING:
     from afterrun.service.status import Status
@@ -34,7 +34,7 @@ def status(form: str) -> None:
     if found.retention:
         say(f"Retention     {found.retention}")
     if (judges := found.judges).waiting or judges.calls_today:
-        today = f"{counted(judges.calls_today, 'call')} today"
+        today = f"{pluralize(judges.calls_today, 'call')} today"
         cost = f", ${judges.usd_today:.2f}" if judges.usd_today > 1e-9 else ""
         say(f"Judges        {today}{cost}; {judges.waiting:,} waiting")
     if found.services:
@@ -61,7 +61,7 @@ def status(form: str) -> None:
         )
     refused = [f"{r.count:,}, last at {r.last_at:%m-%d %H:%M}: {r.reason}" for r in found.refusals]
     missing = [
-        f"{s.service or '(no name)'}, {counted(warning.count, 'transcript')}: {warning.what}"
+        f"{s.service or '(no name)'}, {pluralize(warning.count, 'transcript')}: {warning.what}"
         for s in found.services
         for warning in s.warnings
     ]
@@ -109,7 +109,7 @@ def _advice(found: "Status") -> Iterator[str]:
         )
     if found.waiting_traces:
         yield (
-            f"{counted(found.waiting_traces, 'trace')} not graded yet. One that lacks its root "
+            f"{pluralize(found.waiting_traces, 'trace')} not graded yet. One that lacks its root "
             "span waits a minute for it."
             + " `afterrun grade --watch` grades a lake."
             * bool(found.lake)

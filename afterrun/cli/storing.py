@@ -10,7 +10,7 @@ import click
 
 from afterrun.cli.command import Command, wait_for_interrupt
 from afterrun.cli.output import format_option, note, print_json, progress_bars, say
-from afterrun.model.words import counted
+from afterrun.model.values import pluralize
 
 if TYPE_CHECKING:
     from afterrun.project.settings import Project
@@ -31,7 +31,7 @@ def import_(files: tuple[Path, ...], service: str | None, form: str) -> int:
     if form == "json":
         print_json(asdict(read) | asdict(grading))
     elif read.records:
-        say(f"Read {counted(read.records, 'record')}, {read.new_records:,} of them new.")
+        say(f"Read {pluralize(read.records, 'record')}, {read.new_records:,} of them new.")
         _print_grading(grading)
     _warn_of_judges(grading)
     for problem in read.problems:
@@ -203,20 +203,20 @@ def migrate(form: str) -> None:
 
 
 def _counts(rows: dict[str, int]) -> str:
-    return ", ".join(counted(count, view.removesuffix("s")) for view, count in rows.items())
+    return ", ".join(pluralize(count, view.removesuffix("s")) for view, count in rows.items())
 
 
 def _warn_of_judges(grading: "Grading") -> None:
     if grading.waiting_for_judges:
         note(
-            f"warning: {counted(grading.waiting_for_judges, 'grade')} still to come from judges: "
+            f"warning: {pluralize(grading.waiting_for_judges, 'grade')} still to come from judges: "
             f"{grading.judge_problem or 'they are slow'}. `afterrun serve` or `afterrun grade` "
             "takes them up."
         )
 
 
 def _print_grading(grading: "Grading") -> None:
-    transcripts = counted(grading.transcripts, "transcript")
+    transcripts = pluralize(grading.transcripts, "transcript")
     if not grading.transcripts:
         say("No transcripts: no trace shows a model or a tool call. See `afterrun status`.")
     elif not grading.graders:

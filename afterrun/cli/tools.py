@@ -6,8 +6,7 @@ import click
 
 from afterrun.cli.command import Command
 from afterrun.cli.output import format_option, print_json, print_table, progress_bars, say, styled
-from afterrun.model.values import quoted
-from afterrun.model.words import counted, one_line, percent, short_id
+from afterrun.model.values import one_line, percent, pluralize, quoted, short_id
 
 if TYPE_CHECKING:
     from afterrun.replay.promote.tool_check import ToolCheck
@@ -68,7 +67,7 @@ def _summary(rule: "Rule") -> str:
         stateless = "has a fixed answer" if rule.has_reply else "answers as recorded"
         return stateless if rule.touches else "not understood: its effect is unknown"
     fields = f": {', '.join(sorted(rule.fields_written))}" if rule.updates else ""
-    refusals = f"; {counted(len(rule.refuses), 'refusal')}" if rule.refuses else ""
+    refusals = f"; {pluralize(len(rule.refuses), 'refusal')}" if rule.refuses else ""
     return (
         one_line(f"{'searches' if rule.searches else rule.verb} {rule.table}{fields}", 70)
         + refusals
@@ -76,7 +75,7 @@ def _summary(rule: "Rule") -> str:
 
 
 def _evidence(rule: "Rule") -> str:
-    return counted(rule.learned.calls, "call") if rule.learned else "-"
+    return pluralize(rule.learned.calls, "call") if rule.learned else "-"
 
 
 def _print_checks(checks: "list[ToolCheck]") -> None:

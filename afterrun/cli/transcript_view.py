@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from afterrun.cli.output import print_table, say, styled, verdict
-from afterrun.model.differences import OutcomeSummary
-from afterrun.model.endings import how_it_ended
 from afterrun.model.grading import Grade
-from afterrun.model.transcript import Message, ToolCall, Transcript
-from afterrun.model.values import as_text, quoted
-from afterrun.model.words import counted, one_line
+from afterrun.model.outcome import OutcomeSummary
+from afterrun.model.transcript import Message, ToolCall, Transcript, how_it_ended
+from afterrun.model.values import as_text, one_line, pluralize, quoted
 from afterrun.service.operations import Explanation
 
 _LONGEST_VALUE = 1000
@@ -71,7 +69,7 @@ def _facts(transcript: Transcript) -> list[str]:
         t.harness and f"harness {t.harness}",
         t.session_id and f"session {t.session_id}",
         t.user_id and f"user {t.user_id}",
-        t.llm_calls and counted(t.llm_calls, "model call"),
+        t.llm_calls and pluralize(t.llm_calls, "model call"),
         tokens and f"{t.input_tokens:,} tokens in and {t.output_tokens:,} out",
         t.cost_usd is not None and f"${t.cost_usd:.6f}",
     ]

@@ -6,7 +6,7 @@ import click
 
 from afterrun.cli.command import Command
 from afterrun.cli.output import format_option, print_json, print_table, say, styled
-from afterrun.model.words import one_line
+from afterrun.model.values import one_line
 
 if TYPE_CHECKING:
     from afterrun.service.trends import Change, Point, Trend

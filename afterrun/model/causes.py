@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from afterrun.model.grading import Grade
-from afterrun.model.refusals import is_refusal
+from afterrun.model.tool_status import is_refusal
 from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.values import as_text, dump_json, leaves
 
-PATH_STEPS = 2
+_PATH_STEPS = 2
 # An HTTP status is the kind of error, not a particular of it. A price can look like one.
 _STATUS_OR_PARTICULAR = re.compile(
     r"(?P<status>(?:^|(?i:\b(?:http\w*|status\w*|code|\w*error))\W{1,3})[45][02]\d\b)"
@@ -37,7 +37,7 @@ class Cause:
             return cls(transcript.service, grade.grader, None, grade.reason, [])
         if grade.grader == "no_crash" and transcript.error:
             given = [call.arguments for call in transcript.tool_calls]
-            words = _general_words(ToolCall("", given, error=transcript.error))
+            words = _generic_error(ToolCall("", given, error=transcript.error))
             return cls(transcript.service, grade.grader, None, words, [])
         calls, step = transcript.tool_calls, grade.step
         if step is None or step >= len(calls):
@@ -48,8 +48,8 @@ class Cause:
             transcript.service,
             grade.grader,
             blamed.name if blamed else None,
-            _general_words(blamed) if blamed and is_refusal(blamed) else None,
-            [name for name, _ in groupby(call.name for call in taken)][-PATH_STEPS:],
+            _generic_error(blamed) if blamed and is_refusal(blamed) else None,
+            [name for name, _ in groupby(call.name for call in taken)][-_PATH_STEPS:],
         )
 
     @property
@@ -59,7 +59,7 @@ class Cause:
         return hashlib.sha256(dump_json(parts).encode()).hexdigest()[:8]
 
 
-def _general_words(call: ToolCall) -> str:
+def _generic_error(call: ToolCall) -> str:
     words = (call.error or as_text(call.result))[:1000]
     for given in leaves(call.arguments):
         if isinstance(given, str) and len(given) > 2:

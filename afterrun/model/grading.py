@@ -1,4 +1,7 @@
-"""What a grader sees, and what it gives back."""
+"""What a grader sees, and what it gives back.
+
+Verdicts that were given elsewhere: by people, by the application or by another tool.
+"""
 
 import pickle
 from collections.abc import Callable
@@ -43,7 +46,7 @@ class Episode:
         return self._work_out_reference()
 
     def __deepcopy__(self, memo: object) -> "Episode":
-        return _Copy(self)
+        return _LazyCopy(self)
 
     @property
     def input(self) -> str:
@@ -68,7 +71,7 @@ class Episode:
         return self.transcript.history_calls
 
 
-class _Copy(Episode):
+class _LazyCopy(Episode):
     """Its transcript is copied on first use. An outcome hands out only copies, so it is shared."""
 
     def __init__(self, original: Episode) -> None:
@@ -106,8 +109,48 @@ class Grade:
 
 
 @dataclass(slots=True)
-class Graded:
+class GradedTranscript:
     transcript: Transcript
     grades: list[Grade]
     awaited: list[str] = field(default_factory=list)
     """The judges whose grades are still to come."""
+
+
+LABEL = "label"
+EVALUATION_EVENT = "gen_ai.evaluation.result"
+
+_PASSING = "pass passed passing ok yes y true good correct positive thumbs_up up success helpful"
+_FAILING = "fail failed failing no n false bad incorrect wrong negative thumbs_down down failure"
+_VERDICT_BY_WORD: dict[str, Verdict] = {
+    **dict.fromkeys([*_PASSING.split(), "p", "relevant", "like", "👍"], "pass"),
+    **dict.fromkeys([*_FAILING.split(), "f", "irrelevant", "not_relevant", "unhelpful"], "fail"),
+    **dict.fromkeys(["not_helpful", "dislike", "👎"], "fail"),
+    **dict.fromkeys(["unknown", "unsure", "u", "?"], "unknown"),
+}
+
+
+@dataclass(frozen=True)
+class Feedback:
+    target: str
+    """A transcript's id, or that of one of its model's responses."""
+    grader: str
+    verdict: Verdict
+    reason: str
+    given_ns: int
+    score: float | None = None
+    version: str = "none"
+    origin: str | None = None
+    """The trace that carried it."""
+
+
+def parse_verdict(word: str) -> Verdict | None:
+    return _VERDICT_BY_WORD.get("_".join(word.casefold().replace("-", " ").split()))
+
+
+def label_name(grader: str | None) -> str:
+    """With no grader, a label is of the run as a whole."""
+    return f"{LABEL}:{grader}" if grader else LABEL
+
+
+def is_label(grader: str) -> bool:
+    return grader.partition(":")[0] == LABEL

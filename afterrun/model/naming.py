@@ -1,10 +1,22 @@
-"""What names hint at. A hint counts only together with recorded calls that agree with it."""
+"""What names hint at. A hint counts only together with recorded calls that agree with it.
+
+Recognises calls whose arguments say what to do: SQL, a shell command, code, an HTTP request.
+
+One such call reads and the next one deletes, so what the tool did before says nothing of it.
+These patterns only ever withhold a rule. They never prove that a call is harmless.
+
+Recognises a call that hands the conversation to another agent or a person.
+
+Frameworks make these tools themselves, so their names, arguments and replies have few forms.
+"""
 
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 
-from afterrun.model.values import Json, as_text
+from afterrun.model.transcript import ToolCall
+from afterrun.model.values import Json, as_text, leaves, named_leaves
 
 
 def word_set(words: str) -> frozenset[str]:
@@ -91,15 +103,15 @@ def has_verb(name: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def says_it_reads(tool: str) -> bool:
+def suggests_read(tool: str) -> bool:
     return _verb(tool) in _READING | _LISTING
 
 
 @lru_cache(maxsize=4096)
-def says_it_only_reads(tool: str) -> bool:
+def suggests_read_only(tool: str) -> bool:
     """`check_in`, `get_or_create_user` and `fetch_next_job` start like reads, and say more."""
     verb, pairs = _verb(tool), list(pairwise(words(tool)))
-    return says_it_reads(tool) and not any(
+    return suggests_read(tool) and not any(
         (one == "check" and other in ("in", "out", "off"))
         or (one == verb and other in (*_CONJUNCTIONS, "next", "new", "unread"))
         or (one in _CONJUNCTIONS and other in _ACTING)
@@ -107,13 +119,13 @@ def says_it_only_reads(tool: str) -> bool:
     )
 
 
-def is_said_to_be_done(tool: str, reply: str) -> bool:
+def reply_reports_done(tool: str, reply: str) -> bool:
     """Return whether a reply such as "verified" reports an act by a verb that can also read."""
     done = _ALSO_ACTING.get(_verb(tool) or "")
     return done is not None and done in words(reply)
 
 
-def tells_of_an_act(tool: str, reply: str) -> bool:
+def reply_reports_action(tool: str, reply: str) -> bool:
     """Return whether a reply has the tool's verb, or another that acts, in its past form."""
     stems = {verb.removesuffix("e").removesuffix("ar") for verb in _ACTING}
     own = (_verb(tool) or "\0")[:5]
@@ -124,40 +136,40 @@ def tells_of_an_act(tool: str, reply: str) -> bool:
     )
 
 
-def says_it_surely_acts(tool: str, key: str = "") -> bool:
+def suggests_definite_action(tool: str, key: str = "") -> bool:
     """`open_ticket` may only show the ticket, and `confirm_identity` only compare."""
-    return says_it_acts(tool, key) and _verb(tool, key) not in _ALSO_READING
+    return suggests_action(tool, key) and _verb(tool, key) not in _ALSO_READING
 
 
-def says_it_thinks(tool: str) -> bool:
+def suggests_thinking(tool: str) -> bool:
     return not _THINKING.isdisjoint(words(tool)) and not has_verb(tool)
 
 
-def says_it_messages(tool: str) -> bool:
-    return says_it_sends(tool) and not _MESSAGING.isdisjoint(words(tool))
+def suggests_messaging(tool: str) -> bool:
+    return suggests_send(tool) and not _MESSAGING.isdisjoint(words(tool))
 
 
-def says_it_acts(tool: str, key: str = "") -> bool:
+def suggests_action(tool: str, key: str = "") -> bool:
     return _verb(tool, key) in _ACTING
 
 
-def says_it_updates(tool: str) -> bool:
+def suggests_update(tool: str) -> bool:
     return _verb(tool) in _UPDATING
 
 
-def says_it_creates(tool: str) -> bool:
+def suggests_create(tool: str) -> bool:
     return _verb(tool) in _CREATING
 
 
-def says_it_sends(tool: str) -> bool:
+def suggests_send(tool: str) -> bool:
     return _verb(tool) in _SENDING
 
 
-def says_it_deletes(tool: str) -> bool:
+def suggests_delete(tool: str) -> bool:
     return _verb(tool) in _DELETING
 
 
-def says_it_toggles(tool: str) -> bool:
+def suggests_toggle(tool: str) -> bool:
     return _verb(tool) == "toggle"
 
 
@@ -171,7 +183,7 @@ def is_first_person(tool: str) -> bool:
     return not _FIRST_PERSON.isdisjoint(words(tool))
 
 
-def purpose(tool: str) -> tuple[str, ...]:
+def purpose_words(tool: str) -> tuple[str, ...]:
     """The name without how it goes about its job."""
     named = words(tool)
     return named[: named.index("by")] if "by" in named[1:] else named
@@ -200,7 +212,7 @@ def marks_as_removed(field: str, value: Json) -> bool:
     return bool(value) and not _REMOVED.isdisjoint(named)
 
 
-def marks_of(tool: str, record: dict[str, Json]) -> list[str]:
+def view_counters(tool: str, record: dict[str, Json]) -> list[str]:
     """Return the flags and counts that a tool may move, as `read_mail` does `unread`."""
     if (verb := _verb(tool)) not in ("read", "open", "view"):
         return []
@@ -216,7 +228,7 @@ def is_about_a_person(field: str) -> bool:
     return not _PERSONAL.isdisjoint([*words(field), "".join(words(field))])
 
 
-def is_id(name: str) -> bool:
+def is_id_name(name: str) -> bool:
     parts = words(name)
     return bool(parts) and (parts[-1] in _IDENTIFYING or parts[0] in ("id", "codigo", "numero"))
 
@@ -260,7 +272,7 @@ def _singular(word: str) -> str:
     )
 
 
-def is_code(value: Json) -> bool:
+def looks_like_id(value: Json) -> bool:
     """Whether a value looks like an id, as opposed to a word, an amount or a date."""
     if type(value) is int:
         return value > 999
@@ -286,7 +298,7 @@ def is_epoch(name: str, value: Json) -> bool:
     return type(value) in (int, float) and is_named and (1e9 < value < 4e9 or 1e12 < value < 4e12)
 
 
-def is_word(value: Json) -> bool:
+def is_enum_value(value: Json) -> bool:
     """One of a tool's few fixed values, such as a status."""
     is_short = isinstance(value, str) and len(value) <= 40 and len(value.split()) <= 4
     return isinstance(value, bool | None) or (is_short and not re.search(r"[\d@]", value))
@@ -294,3 +306,104 @@ def is_word(value: Json) -> bool:
 
 def is_prose(value: Json) -> bool:
     return isinstance(value, str) and len(as_text(value).split(None, 4)) > 3
+
+
+_PROGRAM_HEAD = 2000
+_COMMENTS = r"(?:\s|--[^\n]*+\n|/\*[^*]*+\*/|\()*+"
+_SQL_NAME = r"""[\w."`\[\]]++"""
+_WRITING_SQL = (
+    rf"(?:insert|replace|merge|upsert)\s+(?:or\s+\w+\s+)?into\s|delete\s+from\s+{_SQL_NAME}"
+    rf"|update\s+{_SQL_NAME}\s+(?:(?:as\s+)?\w+\s+)?set\s|truncate\s+(?:table\s+)?{_SQL_NAME}\s*(?:;|$)"
+    r"|(?:create|drop|alter)\s+(?:\w+\s+){0,3}(?:table|index|view|schema|database|trigger)\s+"
+    rf"(?:if\s|{_SQL_NAME}\s*(?:[(;]|$|add\s|drop\s|rename\s|as\s|on\s))"
+)
+_STATEMENT = re.compile(
+    rf"{_COMMENTS}(?:{_WRITING_SQL}"
+    rf"|select\s+(?:distinct\s+|top\s+\d+\s+)?(?:\*|{_SQL_NAME}\s*(?:[,(;*]|from\s|as\s|$))"
+    r"|with\s+(?:recursive\s+)?\w+\s*(?:\(|as\s*\()|pragma\s+\w|show\s+(?:tables|columns)\b"
+    r"|(?:query|mutation)\s*\w*\s*[({]|\{\s*\w+\s*[({]"  # GraphQL
+    r"|(?:match|merge|create)\s*\(\w*[:)]|db\.\w+[.(]"  # Cypher and MongoDB
+    r"|(?:get|post|put|patch|delete)\s+(?:/|https?://))",
+    re.IGNORECASE,
+)
+_WRITES = re.compile(rf"(?:^|;){_COMMENTS}({_WRITING_SQL})", re.IGNORECASE)
+_REMOVING = ("delete", "drop", "truncate")
+_WRITING_METHODS = ("PUT", "PATCH", "DELETE")
+_METHODS = ("GET", "HEAD", "POST", *_WRITING_METHODS)
+_HOLDS_A_PROGRAM = word_set("sql command commands cmd argv script cypher comando befehl")
+_MAY_HOLD_CODE = word_set("code source program input snippet")
+_CODE = re.compile(r"\w\(.*\)|^\s*(?:import|from|def|const|let) \w|\w = \S", re.MULTILINE)
+_SELECTORS = word_set("action operation op verb subcommand accion acao aktion")
+
+
+def holds_a_program(arguments: Json) -> bool:
+    return any(
+        last in _HOLDS_A_PROGRAM
+        or (last in ("method", "verb") and text.upper() in _METHODS)
+        or (last in _MAY_HOLD_CODE and _CODE.search(text))
+        or text in _METHODS
+        or _STATEMENT.match(text)
+        for last, text in _argument_texts(arguments)
+    )
+
+
+def holds_a_write(arguments: Json) -> bool:
+    """Return whether the program plainly writes, whatever a rule says of its tool."""
+    return any(
+        _WRITES.search(text) or (last == "method" and text.upper() in _WRITING_METHODS)
+        for last, text in _argument_texts(arguments)
+    )
+
+
+def only_deletes(arguments: Json) -> bool:
+    """Return whether each plain write in the program is a removal."""
+    texts = list(_argument_texts(arguments))
+    writes = [found[1] for _, text in texts for found in _WRITES.finditer(text)]
+    writes += [text for last, text in texts if last == "method"]
+    return bool(writes) and all(one.lower().startswith(_REMOVING) for one in writes)
+
+
+def chooses_the_operation(argument: str, value: Json) -> bool:
+    """Return whether an argument is like `action="list"`, which another call can make "delete"."""
+    last = words(argument)[-1:]
+    if not isinstance(value, str) or not last:
+        return False
+    return last[0] in _SELECTORS or (last[0] in ("method", "mode") and has_verb(value))
+
+
+def _argument_texts(arguments: Json) -> Iterator[tuple[str, str]]:
+    """Yield the start of each text, with the last word of the name that it stands under."""
+    for name, value in named_leaves(arguments):
+        if isinstance(value, str):
+            yield "".join(words(name)[-1:]), value[:_PROGRAM_HEAD]
+
+
+_HANDOFF_NAME = re.compile(
+    r"(?:^| )(?:(?:transfer|hand ?off|hand ?over)(?: back)? to (.+)|hand ?off)$"
+)
+_HANDOFF_RECEIVERS = word_set("agent agents assistant human person operator supervisor")
+# The replies of LangGraph, AutoGen and LlamaIndex. The OpenAI Agents SDK names the `assistant`.
+_HANDOFF_REPLY = re.compile(
+    r"Successfully transferred (back )?to \S+$|Transferred to \S+, adopting the role"
+    r"|Agent \S+ is now handling the request"
+)
+
+
+def is_handoff(call: ToolCall) -> bool:
+    """`transfer_to_savings(amount)` is none, and nor is `transfer_to_agent(ticket_id)`."""
+    result = call.result
+    if isinstance(result, dict) and result.keys() == {"assistant"}:
+        return isinstance(result["assistant"], str)
+    if not (named := _HANDOFF_NAME.search(" ".join(words(call.name)))) or _names_a_record(call):
+        return False
+    receiver = (named[1] or "agent").split()[-1]
+    return receiver in _HANDOFF_RECEIVERS or bool(_HANDOFF_REPLY.match(as_text(result)))
+
+
+def _names_a_record(call: ToolCall) -> bool:
+    return any(
+        type(leaf) in (int, float) or is_id_name(name)
+        for name, value in call.named_arguments.items()
+        if _HANDOFF_RECEIVERS.isdisjoint(words(name))
+        for leaf in leaves(value)
+    )

@@ -1,20 +1,313 @@
-"""The state of the environment after the agent acted."""
+"""Values in a record that a write set, and that could not be worked out exactly.
 
-from collections.abc import Callable, Mapping, Sequence
+What accepted calls did to records, and whether two runs did the same.
+
+The state of the environment after the agent acted.
+
+An outcome as plain data, to be stored and shown.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import NoReturn
+from itertools import product
+from typing import Literal, NoReturn
 
 from afterrun.errors import Unknown
-from afterrun.model.effects import Effect, Effects, Record, RecordId, Write, same_effects
-from afterrun.model.paths import resolve_path
-from afterrun.model.unsure import Unsure, is_known, plain
-from afterrun.model.values import Json, split_path
+from afterrun.model import naming
+from afterrun.model.values import Json, as_text, quoted, resolve_path, same, split_path
+
+
+@dataclass(frozen=True, slots=True)
+class Estimated:
+    guess: Json = None
+    varies: bool = False
+    """A time or a fresh id. It differs on every call, so it says nothing about the outcome."""
+    seen: bool = False
+    """The real tool gave this very value."""
+
+
+def resolve_estimates(value: Json) -> Json:
+    """A copy with each guess in its place."""
+    if isinstance(value, dict):
+        return {key: resolve_estimates(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [resolve_estimates(item) for item in value]
+    return resolve_estimates(value.guess) if isinstance(value, Estimated) else value
+
+
+def estimates_in(value: Json, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Estimated]]:
+    """Each with its dotted path."""
+    if isinstance(value, Estimated):
+        yield ".".join(path), value
+    elif isinstance(value, (dict, list)):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(item, (dict, list, Estimated)):
+                yield from estimates_in(item, (*path, str(key)))
+
+
+def is_known(value: Json) -> bool:
+    """Whether it is known as far as an outcome goes."""
+    if isinstance(value, (dict, list)):
+        return all(map(is_known, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, Estimated) or value.varies
+
+
+def may_be_same(left: Json, right: Json) -> bool:
+    """Equality, with anything unsure matching anything."""
+    if isinstance(left, Estimated) or isinstance(right, Estimated):
+        return True
+    if isinstance(left, dict) and isinstance(right, dict):
+        return left.keys() == right.keys() and all(may_be_same(left[k], right[k]) for k in left)
+    if isinstance(left, list) and isinstance(right, list):
+        return len(left) == len(right) and all(map(may_be_same, left, right))
+    return same(left, right)
+
+
+def confirm_estimates(value: Json, truth: Json) -> Json:
+    """What the real tool showed, still marked where it varies."""
+    if isinstance(value, Estimated) and value.varies:
+        return Estimated(truth, varies=True, seen=True)
+    if isinstance(value, dict) and isinstance(truth, dict):
+        return {key: confirm_estimates(value.get(key), item) for key, item in truth.items()}
+    if isinstance(value, list) and isinstance(truth, list) and len(value) == len(truth):
+        return list(map(confirm_estimates, value, truth))
+    return truth
+
+
+def guess_from_earlier(value: Json, earlier: Json) -> Json:
+    """Where nothing better is known, a value is guessed to be what stood there before."""
+    if isinstance(value, Estimated):
+        return replace(value, guess=resolve_estimates(earlier)) if value.guess is None else value
+    if isinstance(value, dict) and isinstance(earlier, dict):
+        return {key: guess_from_earlier(item, earlier.get(key)) for key, item in value.items()}
+    if isinstance(value, list) and isinstance(earlier, list) and earlier:
+        last = len(earlier) - 1
+        return [guess_from_earlier(item, earlier[min(at, last)]) for at, item in enumerate(value)]
+    return value
+
+
+Record = dict[str, Json]
+RecordId = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Write:
+    """A call that a tool accepted. `step` counts the transcript's tool calls from 0."""
+
+    tool: str
+    arguments: dict[str, Json]
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class RecordWrite:
+    """One call's part in the story of one record."""
+
+    write: Write
+    fields: frozenset[str] = frozenset()
+    telling: Json = None
+    """The tool, and the arguments that may make a difference."""
+    partly_known: bool = False
+    unexplained: bool = False
+    """It has arguments whose effect the record does not show."""
+    made: bool = True
+    is_aside: bool = False
+    """The call was about another record."""
+    is_blind: bool = False
+    """Anything may have become of the record."""
+
+
+@dataclass(frozen=True)
+class Effect:
+    """`before` is None for a record that was created, and `after` for one that was deleted."""
+
+    before: Record | None
+    after: Record | None
+    touches: tuple[RecordWrite, ...] = ()
+    fresh_key: bool = False
+    in_doubt: bool = False
+    """One of its calls got no answer, and so may or may not have been accepted."""
+    is_partial: bool = False
+    """Some fields of `before` were never seen."""
+
+    @property
+    def changed_fields(self) -> list[str]:
+        """Those that differ, or were set with a value not known. Times do not count."""
+        before, after = self.before or {}, self.after or {}
+        if self.before is None or self.after is None:
+            return list(before or after)
+        return [
+            name
+            for name in before | after
+            if not (isinstance(after.get(name), Estimated) and after[name].varies)
+            and not (
+                name in before
+                and name in after
+                and is_known(after[name])
+                and may_be_same(before[name], after[name])
+            )
+        ]
+
+
+Effects = Mapping[RecordId, Effect]
+
+
+def same_effects(mine: Effects, theirs: Effects) -> bool | None:
+    my_names, their_names = _pair_created(mine, theirs)
+    left, right = my_names.applied(mine), their_names.applied(theirs)
+    verdicts = {one: _same_effect(left.get(one), right.get(one)) for one in left | right}
+    differing = {one for one, verdict in verdicts.items() if not verdict}
+    for side, across in ((left, right), (right, left)):
+        for one, other in product(side.keys() - across.keys(), differing & across.keys()):
+            if _may_be_same_record(one, other) and not all(
+                t.is_aside for t in across[other].touches
+            ):
+                verdicts[one] = None
+    return _all_of(verdicts.values())
+
+
+def _may_be_same_record(one: RecordId, other: RecordId) -> bool:
+    """Return whether two tables' keys start alike, as a sheet's and one of its cells' do."""
+    short, long = sorted((one[1], other[1]), key=len)
+    return one[0] != other[0] and not short.isdecimal() and f"{long}/".startswith(f"{short}/")
+
+
+def _all_of(verdicts: Iterable[bool | None]) -> bool | None:
+    found = set(verdicts)
+    return False if False in found else None if None in found else True
+
+
+def _same_effect(one: Effect | None, other: Effect | None) -> bool | None:
+    """None stands for a record that no call touched."""
+    some = one or other
+    assert some
+    idle = Effect(some.before, some.before)
+    one, other = one or idle, other or idle
+    if one.in_doubt or other.in_doubt:  # the same calls do the same, whatever that is
+        calls = [[touch.telling for touch in effect.touches] for effect in (one, other)]
+        return True if may_be_same(*calls) else None
+    if one.after is None or other.after is None:
+        return _same_removal(one, other)
+    # A field that only one side set may have had that value before, or have it by default.
+    lopsided = one.after.keys() ^ other.after.keys()
+    given = {name for effect in (one, other) for t in effect.touches[:1] for name in t.fields}
+    is_open = bool(lopsided) and (some.is_partial or (some.before is None and lopsided <= given))
+    is_reordered = False
+    for name in {*one.changed_fields, *other.changed_fields}:
+        if name not in one.after or name not in other.after:
+            if is_known(one.after.get(name, other.after.get(name))) and not is_open:
+                return False
+        elif not may_be_same(one.after[name], other.after[name]):
+            # Several calls added to a list, which the real tool may keep sorted.
+            if not (one.touches[1:] and _is_reordered(one.after[name], other.after[name])):
+                return False
+            is_reordered = True
+    if is_open or is_reordered:
+        return None
+    unexplained = any(touch.unexplained for touch in one.touches + other.touches)
+    if not unexplained and is_known(one.after) and is_known(other.after):
+        return True
+    if may_be_same(_partly_known_calls(one), _partly_known_calls(other)):
+        return True
+    # Two different calls may end alike in the parts that are not known.
+    # Two may also undo each other, and one about another record may have left this one alone.
+    touches = one.touches + other.touches
+    return None if len(touches) > 1 or touches[0].is_aside else False
+
+
+def _same_removal(one: Effect, other: Effect) -> bool | None:
+    """A record that no list shows any more may only have been moved, and so to either place."""
+    if one.after is not other.after:
+        kept = other if one.after is None else one
+        return None if any(touch.is_blind for touch in kept.touches) else False
+    last = [touch for effect in (one, other) for touch in effect.touches[-1:]]
+    if one.before is None or may_be_same(last[0].telling, last[-1].telling):
+        return True
+    tools = {touch.write.tool for touch in last}
+    is_alike = len(tools) == 1 or all(map(naming.suggests_delete, tools))
+    return True if is_alike and not any(touch.unexplained for touch in last) else None
+
+
+def _partly_known_calls(effect: Effect) -> list[Json]:
+    """Return the calls that are only partly known, in order among the others on their fields."""
+    fields = {name for touch in effect.touches if touch.partly_known for name in touch.fields}
+    return [t.telling for t in effect.touches if t.partly_known or t.fields & fields]
+
+
+def _is_reordered(one: Json, other: Json) -> bool:
+    is_flat = isinstance(one, list) and all(isinstance(item, str | int) for item in one)
+    return is_flat and in_any_order(one) == in_any_order(other)
+
+
+def in_any_order(value: Json) -> Json:
+    if isinstance(value, dict):
+        return {key: in_any_order(item) for key, item in value.items()}
+    if isinstance(value, list):
+        items = map(in_any_order, value)
+        return sorted(items, key=lambda item: json.dumps(item, sort_keys=True, default=str))
+    return value
+
+
+@dataclass
+class _FreshIdNames:
+    """Names for one run's fresh ids that do not depend on what they happened to be."""
+
+    by_key: dict[str, Json] = field(default_factory=dict)
+
+    def applied(self, effects: Effects) -> dict[RecordId, Effect]:
+        return {
+            (table, self._key(key, effect)): self.renamed(effect)
+            for (table, key), effect in effects.items()
+            if effect.before is not None or effect.after is not None or effect.in_doubt
+        }
+
+    def renamed(self, effect: Effect) -> Effect:
+        touches = tuple(replace(t, telling=self._value(t.telling)) for t in effect.touches)
+        return replace(effect, after=self._value(effect.after), touches=touches)
+
+    def _key(self, key: str, effect: Effect) -> str:
+        return as_text(self.by_key[key]) if effect.fresh_key else key
+
+    def _value(self, value: Json) -> Json:
+        if isinstance(value, dict):
+            return {key: self._value(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._value(item) for item in value]
+        # A small number equals a fresh id by chance too often.
+        is_id = isinstance(value, str) or (type(value) is int and value > 99)
+        return self.by_key.get(str(value), value) if is_id else value
+
+
+def _pair_created(mine: Effects, theirs: Effects) -> tuple[_FreshIdNames, _FreshIdNames]:
+    created = [
+        [(found, effect) for found, effect in effects.items() if effect.fresh_key]
+        for effects in (mine, theirs)
+    ]
+    # Until it is paired, a fresh id matches anything.
+    my_names, their_names = (
+        _FreshIdNames({key: Estimated(varies=True) for (_, key), _ in c}) for c in created
+    )
+    for wanted in (True, None):
+        for (table, key), effect in list(created[0]):
+            for (other_table, other_key), other in created[1]:
+                if table == other_table and wanted is _same_effect(
+                    my_names.renamed(effect), their_names.renamed(other)
+                ):
+                    my_names.by_key[key] = their_names.by_key[other_key] = f"\0both {key}"
+                    created[0].remove(((table, key), effect))
+                    created[1].remove(((table, other_key), other))
+                    break
+    for side, names in enumerate((my_names, their_names)):
+        names.by_key |= {key: f"\0{side} {key}" for (_, key), _ in created[side]}
+    return my_names, their_names
+
 
 Tables = dict[str, dict[str, Record]]
 
 
-class Known(dict[str, Json]):
+class KnownMapping(dict[str, Json]):
     """A record, a table or the state, as far as it is known.
 
     Reading what is not raises Unknown. `get` and `in` do too, unless it is known to be absent.
@@ -60,8 +353,8 @@ class Change:
 
     table: str
     key: str
-    before: Known | None
-    after: Known | None
+    before: KnownMapping | None
+    after: KnownMapping | None
     fields: list[str]
     """Those that differ, or were set with their earlier or their new value not known."""
 
@@ -89,13 +382,13 @@ class Outcome:
         return deepcopy(sorted(once, key=lambda write: write.step or 0))
 
     @property
-    def state(self) -> Known:
+    def state(self) -> KnownMapping:
         state = {}
         for table, rows in self._final().items():
             kept = {key: row for key, row in rows.items() if row is not None}
             records = {key: self._known(table, key, row) for key, row in kept.items()}
-            state[table] = Known(records, table, absent=frozenset(rows.keys() - kept.keys()))
-        return Known(state)
+            state[table] = KnownMapping(records, table, absent=frozenset(rows.keys() - kept.keys()))
+        return KnownMapping(state)
 
     @property
     def changes(self) -> list[Change]:
@@ -110,8 +403,8 @@ class Outcome:
         found: Json = self._final()
         parts = resolve_path(split_path(path), found, self._seed)
         for depth, part in enumerate(parts):
-            found = found.guess if isinstance(found, Unsure) and found.varies else found
-            if isinstance(found, Unsure) or (depth == 2 and found is None):
+            found = found.guess if isinstance(found, Estimated) and found.varies else found
+            if isinstance(found, Estimated) or (depth == 2 and found is None):
                 break
             if isinstance(found, list) and part.isdecimal() and int(part) < len(found):
                 found = found[int(part)]
@@ -127,7 +420,7 @@ class Outcome:
                 raise Unknown(f"{'.'.join(parts[: depth + 1])} was never seen")
         if not is_known(found):
             raise Unknown(f"{'.'.join(parts)} {_NOT_WORKED_OUT}")
-        return plain(found)
+        return resolve_estimates(found)
 
     def last_write_to(self, path: Sequence[str]) -> int | None:
         """The step to blame for what stands at a path."""
@@ -135,7 +428,7 @@ class Outcome:
             touch.write.step
             for found, effect in self._shown().items()
             for touch in effect.touches
-            if overlap(found, path) and (len(path) < 3 or path[2] in touch.fields)
+            if paths_overlap(found, path) and (len(path) < 3 or path[2] in touch.fields)
         ]
         return max((step for step in steps if step is not None), default=None)
 
@@ -163,8 +456,8 @@ class Outcome:
                 else next((v for v in known if equal(value, v, name)), value)
             )
 
-        _mapped(other._effects, note)
-        return replace(self, _effects=_mapped(self._effects, respell))
+        _map_values(other._effects, note)
+        return replace(self, _effects=_map_values(self._effects, respell))
 
     def _shown(self) -> Mapping[RecordId, Effect]:
         if self._hidden_by:
@@ -181,14 +474,14 @@ class Outcome:
             final.setdefault(table, {})[key] = effect.after
         return final
 
-    def _known(self, table: str, key: str, record: Record | None) -> Known | None:
+    def _known(self, table: str, key: str, record: Record | None) -> KnownMapping | None:
         if record is None:
             return None
-        values = {name: plain(v) if is_known(v) else v for name, v in record.items()}
-        return Known(values, f"{table}.{key}", whole=(table, key) not in self._partial)
+        values = {name: resolve_estimates(v) if is_known(v) else v for name, v in record.items()}
+        return KnownMapping(values, f"{table}.{key}", whole=(table, key) not in self._partial)
 
 
-def _mapped(effects: Effects, change: Callable[[str, Json], Json]) -> Effects:
+def _map_values(effects: Effects, change: Callable[[str, Json], Json]) -> Effects:
     """`change` gets each value with its field's name."""
 
     def walk(value: Json, name: str = "", lists: bool = True) -> Json:
@@ -197,7 +490,7 @@ def _mapped(effects: Effects, change: Callable[[str, Json], Json]) -> Effects:
         if isinstance(value, (list, tuple)):
             items = [walk(item, name, lists) for item in value]
             return change(name, items) if lists and is_known(items) else items
-        return value if value is None or isinstance(value, Unsure) else change(name, value)
+        return value if value is None or isinstance(value, Estimated) else change(name, value)
 
     return {
         found: replace(
@@ -210,6 +503,67 @@ def _mapped(effects: Effects, change: Callable[[str, Json], Json]) -> Effects:
     }
 
 
-def overlap(one: Sequence[str], other: Sequence[str]) -> bool:
+def paths_overlap(one: Sequence[str], other: Sequence[str]) -> bool:
     """Whether one path lies within the other."""
     return all(left == right for left, right in zip(one, other, strict=False))
+
+
+@dataclass(frozen=True)
+class Difference:
+    """In one field, or in a whole record that was created or deleted."""
+
+    path: str
+    before: Json
+    after: Json
+    before_seen: bool = True
+    after_known: bool = True
+    kind: Literal["changed", "created", "deleted"] = "changed"
+
+    def __str__(self) -> str:
+        if self.kind != "changed":
+            return f"{self.path} was {self.kind}: {quoted(self.before or self.after)}"
+        if not self.after_known:
+            return f"{self.path} was written, with a result that is not known"
+        if not self.before_seen:
+            return f"{self.path} was set to {quoted(self.after)}"
+        return f"{self.path} changed from {quoted(self.before)} to {quoted(self.after)}"
+
+
+@dataclass(frozen=True)
+class OutcomeSummary:
+    """`changes` is None when the outcome is unknown."""
+
+    changes: list[Difference] | None
+    unknown: str | None = None
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> "OutcomeSummary":
+        try:
+            changes = outcome.changes
+        except Unknown as reason:
+            return cls(None, str(reason))
+        return cls([found for change in changes for found in differences(change)])
+
+
+def differences(change: Change) -> list[Difference]:
+    path = f"{change.table}.{change.key}"
+    before, after = dict(change.before or {}), dict(change.after or {})
+    if change.before is None:
+        return [Difference(path, None, after, kind="created")]
+    if change.after is None:
+        return [Difference(path, before, None, kind="deleted")]
+    return [
+        Difference(
+            f"{path}.{f}", before.get(f), after.get(f), f in before, _is_field_known(change, f)
+        )
+        for f in change.fields
+    ]
+
+
+def _is_field_known(change: Change, name: str) -> bool:
+    try:
+        assert change.after
+        change.after.get(name)
+    except Unknown:
+        return False
+    return True

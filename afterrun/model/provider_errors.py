@@ -16,7 +16,7 @@ from typing import Literal
 from afterrun.errors import describe
 from afterrun.sdk import ToolError
 
-Trouble = Literal["outage", "key", "credit", "model"]
+ProviderFailure = Literal["outage", "key", "credit", "model"]
 """An outage passes. The others last until a person mends the key, the credit or a model's name."""
 
 MODEL_URL = re.compile(
@@ -35,7 +35,7 @@ _BUGS = {
     *("NameError", "UnboundLocalError", "AttributeError", "TypeError", "KeyError", "IndexError"),
     *("ZeroDivisionError", "AssertionError", "ImportError", "RecursionError", "ReferenceError"),
 }
-_CLASSES: dict[Trouble, set[str]] = {
+_CLASSES: dict[ProviderFailure, set[str]] = {
     "credit": {"ModelQuotaExceededError", "PaymentRequiredError"},
     "key": {
         *("ModelAuthenticationError", "ModelPermissionDeniedError", "DefaultCredentialsError"),
@@ -59,7 +59,7 @@ _CLASSES: dict[Trouble, set[str]] = {
 }
 _SERVER_CLASSES = {"InternalServerError", "ServiceUnavailableError", "BadGatewayError"}
 # Providers send some of these under a status that means something else, or inside a stream.
-_CODES: dict[Trouble, re.Pattern[str]] = {
+_CODES: dict[ProviderFailure, re.Pattern[str]] = {
     "credit": re.compile(
         r"insufficient_quota|billing_(error|hard_limit_reached|not_active)|credit_balance_exhausted"
         r"|(spend|usage)_limit_(exceeded|reached)|exceeded_current_quota_error"
@@ -100,7 +100,7 @@ _NO_SUCH_MODEL = re.compile(
 _FILTERED = re.compile(r"flagged_input|content_filter|content_policy_violation")
 _BLAMES_REQUEST = re.compile(r"invalid|bad_?request|context.(length|window)|pars", re.IGNORECASE)
 _SECRET_VARIABLE = re.compile(r"KEY|TOKEN|SECRET")
-_NEXT_STEP: dict[Trouble, str] = {
+_NEXT_STEP: dict[ProviderFailure, str] = {
     "key": "Check the key",
     "credit": "Add credit or raise the quota",
     "model": "Check the model's name",
@@ -116,9 +116,9 @@ class _Evidence:
     """A 401 or 404 from any other service may be the agent's own mistake."""
 
 
-def trouble_in(error: BaseException) -> tuple[Trouble, str] | None:
+def classify_exception(error: BaseException) -> tuple[ProviderFailure, str] | None:
     """The trouble behind an exception, and the words of the cause that shows it."""
-    causes = list(causes_of(error))
+    causes = list(exception_chain(error))
     if any(isinstance(one, ToolError) for one in causes):
         # A refusal comes from the environment, though it may have the class and words of an outage.
         causes = [one for one in causes if _evidence_in(one).is_from_model]
@@ -134,7 +134,9 @@ def trouble_in(error: BaseException) -> tuple[Trouble, str] | None:
     return None
 
 
-def trouble_in_text(text: str, is_from_model: bool = False, status: int = 0) -> Trouble | None:
+def classify_error_text(
+    text: str, is_from_model: bool = False, status: int = 0
+) -> ProviderFailure | None:
     """For an error that a span, a response or a process's output reports."""
     text = text[:_LONGEST_TEXT]
     names = [name for found in _CLASS_NAME.findall(text) for name in found if name]
@@ -148,15 +150,15 @@ def trouble_in_text(text: str, is_from_model: bool = False, status: int = 0) -> 
     return _classify(_Evidence(classes, status or None, text, is_from_model))
 
 
-def trouble_in_error(error: object) -> Trouble | None:
+def classify_error_body(error: object) -> ProviderFailure | None:
     """For an error that comes with a 200. It is the server's, unless it blames the request."""
     text = json.dumps(error, default=str)
     stated = re.search(r'"(?:code|status(?:_code)?)": "?([45]\d\d)\b', text)
     status = int(stated[1]) if stated else 400 if _BLAMES_REQUEST.search(text) else 500
-    return trouble_in_text(text, is_from_model=True, status=status)
+    return classify_error_text(text, is_from_model=True, status=status)
 
 
-def advice(trouble: Trouble, cause: str, key_variable: str | None = None) -> str:
+def failure_advice(trouble: ProviderFailure, cause: str, key_variable: str | None = None) -> str:
     """One line on trouble that lasts. A provider may repeat the key that it refuses."""
     for name, value in os.environ.items():
         if len(value) >= 12 and _SECRET_VARIABLE.search(name):
@@ -165,7 +167,7 @@ def advice(trouble: Trouble, cause: str, key_variable: str | None = None) -> str
     return f"{' '.join(cause.split())[:600].rstrip('.')}. {_NEXT_STEP[trouble]}{where}"
 
 
-def causes_of(error: BaseException) -> Iterator[BaseException]:
+def exception_chain(error: BaseException) -> Iterator[BaseException]:
     """The exception and all that led to it, but not what a handler with a bug had caught."""
     pending: list[object] = [error]
     seen = set()
@@ -180,7 +182,7 @@ def causes_of(error: BaseException) -> Iterator[BaseException]:
         pending += [*members, _attribute(one, "reason"), one.__cause__ or handled]
 
 
-def _classify(seen: _Evidence) -> Trouble | None:
+def _classify(seen: _Evidence) -> ProviderFailure | None:
     text = seen.text
     if _FILTERED.search(text):  # it may come with a 403, and concerns only this request
         return None

@@ -5,18 +5,18 @@ from collections import defaultdict
 from functools import lru_cache
 
 from afterrun.model import naming
-from afterrun.model import result_words as vocabulary
-from afterrun.model.languages import ENGLISH, is_readable
+from afterrun.model import result_texts as vocabulary
+from afterrun.model.replies import ENGLISH, is_readable
 from afterrun.model.result_texts import (
+    LIKELY_OK,
+    LIKELY_REFUSED,
     OK,
     REFUSED,
-    SOUNDS_OK,
-    SOUNDS_REFUSED,
     UNCLEAR,
     Finding,
-    Request,
+    ToolRequest,
     is_sentence,
-    plain,
+    normalize_text,
     status_of_text,
 )
 from afterrun.model.values import Json, as_text, decoded, leaves, same
@@ -27,11 +27,11 @@ _MOST_ITEMS = 50
 _ERROR_FIELD = re.compile(
     r"(?:is|has|user|validation|(?:non)?field|api|tool)?(?:{})"
     r"(?:messages?|msg|code|description|text|details?|type|reason|meldung)?".format(
-        "|".join(vocabulary.ERROR)
+        "|".join(vocabulary.ERROR_WORDS)
     )
 )
 _KINDS = {
-    "flag": " ".join(vocabulary.SUCCESS) + " issuccess issuccessful isok wassuccessful",
+    "flag": " ".join(vocabulary.SUCCESS_WORDS) + " issuccess issuccessful isok wassuccessful",
     "error": "traceback stacktrace stack failed faultstring violations problems",
     "exit": "exitcode returncode exitstatus rc",
     "status": "status statuscode httpstatus httpstatuscode httpcode responsecode outcome state "
@@ -55,7 +55,7 @@ _WRAPPED = re.compile(
 )
 
 
-def status_of_result(result: Json, request: Request, depth: int = 0) -> Finding:
+def status_of_result(result: Json, request: ToolRequest, depth: int = 0) -> Finding:
     if isinstance(result, str):
         inner = decoded(result) if depth and result.startswith(("{", "[")) else _unwrapped(result)
         if isinstance(inner, str):
@@ -69,7 +69,7 @@ def status_of_result(result: Json, request: Request, depth: int = 0) -> Finding:
         return _of_list(result, request, depth)
     if result is False and request.role != "reads":
         is_an_echo = any(value is False for value in request.given)
-        return SOUNDS_REFUSED if request.role == "acts" and not is_an_echo else UNCLEAR
+        return LIKELY_REFUSED if request.role == "acts" and not is_an_echo else UNCLEAR
     if result == -1 and request.role == "acts":
         return UNCLEAR
     return OK
@@ -81,7 +81,7 @@ def _unwrapped(text: str) -> Json:
     return inner if found and isinstance(inner := decoded(found[1]), dict) else text
 
 
-def _of_list(items: list[Json], request: Request, depth: int) -> Finding:
+def _of_list(items: list[Json], request: ToolRequest, depth: int) -> Finding:
     objects = [item for item in items[:_MOST_ITEMS] if isinstance(item, dict)]
     if not objects:
         if (
@@ -120,7 +120,7 @@ def _are_validation_errors(value: Json) -> bool:
 
 @lru_cache(maxsize=8192)
 def _squeezed(name: str) -> str:
-    return "".join(naming.words(plain(name)))
+    return "".join(naming.words(normalize_text(name)))
 
 
 @lru_cache(maxsize=8192)
@@ -157,7 +157,7 @@ class _Object:
     """An object is a report on the call, or a record, whose `status` and `error` are its own."""
 
     def __init__(
-        self, result: dict[str, Json], request: Request, depth: int, is_item: bool = False
+        self, result: dict[str, Json], request: ToolRequest, depth: int, is_item: bool = False
     ) -> None:
         self._result, self._request, self._depth = result, request, depth
         self._is_wrapped = depth > is_item
@@ -174,7 +174,9 @@ class _Object:
         if "jsonrpc" in result:
             self._fields["data"].pop("id", None)
         self._data = {n: v for n, v in self._fields["data"].items() if not _is_empty(v)}
-        self._has_id = any(naming.is_id(n) and not _are_remarks(v) for n, v in self._data.items())
+        self._has_id = any(
+            naming.is_id_name(n) and not _are_remarks(v) for n, v in self._data.items()
+        )
         self._is_record = self._has_id or len(self._data) + bool(self._fields["echo"]) > 2
 
     def status(self) -> Finding:
@@ -193,10 +195,12 @@ class _Object:
         return self._by_code() or self._by_verdict() or self._by_content()
 
     def _says_it_failed(self) -> bool:
-        return not vocabulary.CALL_FAILED.isdisjoint(map(_word, self._fields["status"].values()))
+        return not vocabulary.CALL_FAILED_WORDS.isdisjoint(
+            map(_word, self._fields["status"].values())
+        )
 
     def _message_refuses(self) -> bool:
-        said = plain(as_text(self._result.get("message", ""))[:200])
+        said = normalize_text(as_text(self._result.get("message", ""))[:200])
         return not self._fields["echo"] and bool(re.search(r"\bcould not be\b", said))
 
     def _is_an_exception(self) -> bool:
@@ -256,7 +260,7 @@ class _Object:
         statuses = [_word(value) for value in self._fields["status"].values()]
         if _word(self._result.get("type")) == "error":
             statuses.append("error")
-        if not vocabulary.CALL_FAILED.isdisjoint(statuses):
+        if not vocabulary.CALL_FAILED_WORDS.isdisjoint(statuses):
             is_asked_for = naming.is_status(request.tool) and not self._fields["message"]
             is_its_state = "state" in self._result or is_asked_for
             is_its_state = is_its_state and self._reads and not self._has_error()
@@ -264,21 +268,25 @@ class _Object:
         if self._result.get("status") is False and not self._is_record:
             return UNCLEAR if self._reads else REFUSED
         # `reject_claim` has done its job when the status is `rejected`.
-        failed = [s for s in statuses if s in vocabulary.FAILED and not request.is_own_verb(s)]
+        failed = [
+            s for s in statuses if s in vocabulary.FAILED_WORDS and not request.is_own_verb(s)
+        ]
         if failed and self._reads:
-            return UNCLEAR if self._has_error() or not self._fields["echo"] else SOUNDS_OK
+            return UNCLEAR if self._has_error() or not self._fields["echo"] else LIKELY_OK
         if failed and request.role == "unknown" and self._fields["echo"] and not self._has_error():
             return UNCLEAR  # it may be what `review_claim` decided
         if self._is_record and not self._opens_with_verdict() and (failed or self._has_error()):
             return REFUSED if request.role == "acts" and len(self._data) <= 2 else UNCLEAR
         if self._has_error():
             is_count = all(type(value) is int for value in self._fields["error"].values())
-            is_partial = flag or not vocabulary.SUCCESS.isdisjoint(statuses)
+            is_partial = flag or not vocabulary.SUCCESS_WORDS.isdisjoint(statuses)
             is_partial = is_partial or (is_count and bool(self._data)) or self._has_payload()
             # A checker's job is to list errors.
             lists = all(isinstance(value, list) for value in self._fields["error"].values())
             is_partial = is_partial or (lists and request.is_named(_CHECKERS))
-            is_partial = is_partial or ((lists or is_count) and request.is_named(vocabulary.ERROR))
+            is_partial = is_partial or (
+                (lists or is_count) and request.is_named(vocabulary.ERROR_WORDS)
+            )
             is_partial = is_partial or self._awaits_a_person()
             return UNCLEAR if is_partial and not failed else REFUSED
         if failed:
@@ -289,14 +297,14 @@ class _Object:
                 if value is False and is_effect:
                     undoes = request.role != "acts" or not _squeezed(name).endswith(("ed", "nt"))
                     return UNCLEAR if undoes and _squeezed(name) not in _EFFECTS else REFUSED
-        return OK if flag or not vocabulary.SUCCESS.isdisjoint(statuses) else None
+        return OK if flag or not vocabulary.SUCCESS_WORDS.isdisjoint(statuses) else None
 
     def _awaits_a_person(self) -> bool:
         """A call that is held back for approval has not failed."""
         names = [name for name, value in self._data.items() if value is True]
         said = [*names, *self._fields["status"].values(), self._result.get("error")]
         texts = (" ".join(naming.words(one[:200])) for one in said if isinstance(one, str))
-        return any(map(vocabulary.HELD_BACK.match, texts))
+        return any(map(vocabulary.AWAITS_APPROVAL.match, texts))
 
     def _has_payload(self) -> bool:
         payloads = self._fields["payload"].values()
@@ -331,30 +339,30 @@ class _Object:
             return OK if self._data and len(self._result) > 1 and inner != REFUSED else inner
         if said and (said.status == "ok" or not any(map(_word, self._fields["status"].values()))):
             is_negative = any(type(value) is int and value < 0 for value in self._data.values())
-            return SOUNDS_OK if self._reads and self._data and not is_negative else said
+            return LIKELY_OK if self._reads and self._data and not is_negative else said
         if self._reads:
-            return SOUNDS_OK if all(map(self._is_plain_data, self._data.items())) else UNCLEAR
+            return LIKELY_OK if all(map(self._is_plain_data, self._data.items())) else UNCLEAR
         if not all(map(self._is_good_status, self._fields["status"].values())):
             return UNCLEAR
         is_told = any(map(_word, self._fields["status"].values()))
         is_plain = all(map(self._is_plain_data, self._data.items()))
-        return SOUNDS_OK if is_told or is_plain else UNCLEAR
+        return LIKELY_OK if is_told or is_plain else UNCLEAR
 
     def _shows_trouble(self) -> bool:
         """Under names that are no verdict's, as a form's complaints about its fields are."""
         for name, value in self._data.items():
             word = _squeezed(name)
-            if word in vocabulary.FAILED and value and not self._request.is_own_verb(word):
+            if word in vocabulary.FAILED_WORDS and value and not self._request.is_own_verb(word):
                 return not self._reads or value is True
             said = value[0] if isinstance(value, list) else None if self._reads else value
             item = said if isinstance(said, dict) and not self._reads else {}
             if any(_kind(key) == "error" and not _is_no_error(v) for key, v in item.items()):
                 return True
-            if is_sentence(said) and vocabulary.REFUSING.search(plain(str(said))):
+            if is_sentence(said) and vocabulary.REFUSING.search(normalize_text(str(said))):
                 return True
         codes = (one for one in self._fields["status"].values() if isinstance(one, str))
         return not self._data and any(
-            one.isupper() and vocabulary.DOUBTING.search(plain(one[:60]).replace("_", " "))
+            one.isupper() and vocabulary.DOUBTING.search(normalize_text(one[:60]).replace("_", " "))
             for one in codes
         )
 
@@ -367,15 +375,15 @@ class _Object:
         code = self._result.get("code")
         if code is None or self._data or len(self._result) == 1 or "code" in self._fields["echo"]:
             return False
-        return as_text(code).lower() not in (*_NO_ERROR, *vocabulary.GOING_WELL)
+        return as_text(code).lower() not in (*_NO_ERROR, *vocabulary.GOOD_STATUS_WORDS)
 
     def _is_good_status(self, value: Json) -> bool:
         if not isinstance(value, str):
             return value is not False
         word = _word(value)
-        if word in vocabulary.GOING_WELL or self._request.is_own_verb(word):
+        if word in vocabulary.GOOD_STATUS_WORDS or self._request.is_own_verb(word):
             return True
-        spaced = " ".join(naming.words(plain(value[:100])))
+        spaced = " ".join(naming.words(normalize_text(value[:100])))
         is_participle = re.search(r"(?:ed|ad[oa]|id[oa])\b", spaced)
         return bool(is_participle) and not vocabulary.DOUBTING.search(spaced)
 

@@ -1,4 +1,9 @@
-"""The status of a call whose result is text: a machine's error, a sentence, or content."""
+"""The words in which tools report success and failure, in lower case and without accents.
+
+A match is a sign of a status. The lack of a match is never a sign of success.
+
+The status of a call whose result is text: a machine's error, a sentence, or content.
+"""
 
 import re
 from dataclasses import dataclass
@@ -7,12 +12,168 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 from afterrun.model import naming
-from afterrun.model import result_words as vocabulary
-from afterrun.model.languages import is_readable, without_accents
+from afterrun.model.naming import word_set
+from afterrun.model.replies import is_readable, without_accents
 from afterrun.model.transcript import CallStatus
 from afterrun.model.values import Json, as_text, leaves
 
-Role = Literal["reads", "acts", "unknown"]
+ERROR_WORDS = word_set(
+    "error errors err exception fault failure erro erros errores fehler erreur erreurs errore "
+    "errori fout fel fejl feil virhe bład chyba hiba eroare hata greska kesalahan loi ошибка "
+    "помилка грешка σφάλμα خطأ خطا שגיאה त्रुटि エラー 错误 錯誤 오류 에러"
+)
+SUCCESS_WORDS = word_set(
+    "ok success succeeded successful sucesso exito exitoso erfolg erfolgreich succes reussi "
+    "successo gelukt sukces basarili успех успешно 成功 성공"
+)
+FAILED_WORDS = word_set(
+    "failed failure errored rejected refused denied declined aborted timeout timedout unsuccessful "
+    "falha falhou recusado negado rejeitado fallo fallido rechazado denegado fehlgeschlagen "
+    "abgelehnt echec echoue refuse fallito rifiutato mislukt 失敗 失败 실패"
+)
+"""As a status, these may also describe a record, such as a job or a payment."""
+CALL_FAILED_WORDS = ERROR_WORDS | word_set(
+    "fail ko nok notok notfound unauthorized unauthenticated forbidden badrequest ratelimited "
+    "permissiondenied accessdenied requestdenied invalidargument invalidrequest internalerror "
+    "servererror validationerror failedprecondition resourceexhausted deadlineexceeded "
+    "alreadyexists notallowed"
+)
+GOOD_STATUS_WORDS = SUCCESS_WORDS | word_set(
+    "okay done complete true yes sent paid active inactive open new pending running processing "
+    "inprogress scheduled ready live draft healthy valid pendente pendiente ativo activo aberto "
+    "abierto pago feito hecho listo pronto"
+)
+_BLOCKED_WORDS = word_set(
+    "locked blocked expired disabled suspended limited throttled exceeded exhausted required "
+    "needed skipped ignored unchanged restricted prohibited unsupported deprecated disconnected "
+    "interrupted terminated killed crashed bloqueado bloqueada expirado expirada agotado esgotado"
+)
+
+
+def _any(*patterns: str) -> str:
+    return f"(?:{'|'.join(patterns)})"
+
+
+NOT_FOUND = re.compile(
+    _any(
+        r"not.?found|no such|not exist|n't exist|\benoent\b",
+        r"^\W*(?:\w*error\W*)?unknown(?: \w+){0,2}\W*(?:$|[_:\d])",
+        r"(?:^|http\S*|status\w*|code|error)\W{0,4}404\b|(?:could ?n[o']t|cannot|unable to) find",
+        r"\bno (?:\w+ ){1,3}(?:found|with|match)|nao (?:foi )?encontrad|no encontrad|inexistente",
+        r"n(?:a)?o existe|no se (?:ha |han )?(?:encontr|encuentr)|introuvable|non trouve",
+        r"n'existe pas|nicht gefunden|existiert nicht|non trovat|niet gevonden|не найден",
+        r"見つかりません|未找到|不存在|찾을 수 없",
+    )
+)
+FOUND_NONE = re.compile(
+    _any(
+        r"\W*(?:no|0) (?:[\w-]+ ){1,4}(?:found|match)",
+        r"\W*no (?:results?|matches|hits|rows|records|items|entries)\b",
+        r"\W*(?:i )?(?:could|did) ?n[o']t find any\b",
+        r"\W*(?:nothing (?:was )?found|found (?:no|0|nothing)\b|no se encontraron)",
+        r"\W*(?:nenhuma?|ningun[ao]?|keine|aucune?|nessun[ao]?|geen) (?:\w+ ){1,3}"
+        r"(?:encontrad|gefunden|trouve|trovat|gevonden)",
+    )
+)
+"""A search that worked, and had no hits."""
+
+_REFUSAL_START = re.compile(
+    r"\W{0,4}(?:(?:sorry|oops|unfortunately)\W{1,3}(?:(?:i|we) (?:was |were |am |are )?)?)?"
+    + _any(
+        r"(?:failed|unable|not able) to\b|could ?n[o']t\b|(?:can ?not|can't) (?!be\b)|failed:",
+        r"(?:permission|access) (?:is |was )?denied|not (?:authori[sz]ed|allowed|permitted)\b",
+        r"(?:unauthori[sz]ed|forbidden|bad request|bad gateway|timeout|timed out)"
+        r"(?:$|[.:!,]| after)",
+        r"you (?:do not|don't) have (?:permission|access)|something went wrong",
+        r"(?:invalid|missing|expired) (?:\w+ ){0,2}(?:id|key|token|input|argument|parameter"
+        r"|request|credential|value|format|field|date)s?\b",
+        r"(?:\w+ ){0,2}(?:rate.?limit|quota|deadline)"
+        r"(?:ed\b| (?:was |has been )?(?:exceeded|reached))(?! errors?\b)",
+        r"too many requests|internal (?:server )?error",
+        r"(?:network|server|database) error(?:$|[.:!,])",
+        r"(?:the )?(?:\w+ )?(?:request|connection|operation|call|tool|command|query|execution"
+        r"|authentication|authorization|validation|gateway|fetch) (?:has |was )?"
+        r"(?:timed.out|timeout(?:$|[.:]| after)|failed|refused|reset by)",
+        r"(?:the )?(?:\w+ )?(?:service|server) (?:is )?(?:\w+ly )?(?:unavailable|unreachable)",
+        r"nao foi possivel|falha (?:ao|na|no)\b|no (?:se (?:pudo|ha podido)|fue posible)",
+        r"acc?ess?o (?:negado|denegado)|impossible de|impossibile\b|zugriff verweigert",
+    )
+)
+"""How a program starts to say that it failed. Content seldom starts so."""
+
+REFUSING = re.compile(
+    r"\b"
+    + _any(
+        r"cannot|can not|can't|could ?n[o']t|unable|failed|denied|declined|rejected|refused",
+        r"already(?! up.to.date)",
+        r"invalid|unsuccessful|insufficient|exceeds|exceeded|timed out|out of stock",
+        r"(?:not|no longer) (?:allowed|permitted|possible|valid|available|eligible|enough|supported"
+        r"|authori[sz]ed|successful(?:ly)?|\w+ed|sent)|must|is required|^missing|^only",
+        r"nao (?:pode|podem|e possivel|foi)|no (?:se (?:puede|pudo)|es posible|puede)|insuficiente",
+        r"invalid[oa]|falhou|nicht (?:moglich|erlaubt|erfolgreich)|fehlgeschlagen|konnte nicht",
+        r"impossible|a echoue|ne peut pas|non e possibile|niet mogelijk|mislukt|не удалось",
+    )
+    + r"\b|できません|失敗しました|无法|失败|실패"
+)
+DOUBTING = re.compile(
+    r"\b"
+    + _any(
+        *sorted(ERROR_WORDS | FAILED_WORDS | _BLOCKED_WORDS),
+        r"no|not|none|nothing|never|nobody|neither|sorry|unfortunately|oops|but|however|unknown",
+        r"unavailable|unreachable|offline|down|busy|maintenance|wrong|problem|trouble|conflict",
+        r"missing|limit|quota|too|retry|try|again|please|later|only|would|should|needs?|requires?",
+        r"awaiting|waiting|approval|dry.run|partial(?:ly)?|unexpected|illegal|malformed|overloaded",
+        r"fails?|forbidden|unauthori[sz]ed|duplicate|ambiguous|incorrect|sold out|denied|lacks?",
+        r"out of range|expecting|^(?:the )?(?:service|server|system|upstream|circuit)",
+        r"err|undefined|bad|(?:returned|received|got|responded with) (?:an? |http )?[45]\d\d",
+        r"nao|nenhuma?|ningun[ao]?|sem|sin|ja|ya|mas|pero|indisponivel|tente|intent[ae]\w*",
+        r"deb[ei]\w*|deve\w*|tem (?:de|que)|tiene que|por favor|obrigatori[oa]|obligatori[oa]",
+        r"nicht|keine?[nrms]?|bereits|aber|leider|pas|aucune?|deja|mais|non|gia|niet|geen|не|нет",
+    )
+    + r"\b|n't\b|ません|ない|不|未|没|없|않|못|[❌⚠🚫⛔✗✘]"
+)
+"""Words that leave it open whether the tool did its job."""
+
+_NO_ERRORS = re.compile(
+    r"\b(?:0|no|zero|without(?: any)?) (?:\w+ )?(?:errors?|failures?|failed|problems?|warnings?"
+    r"|conflicts?|skipped)\b(?: (?:were |was )?(?:found|detected|reported))?"
+    r"|\b(?:errors?|failures?|failed|skipped) ?[:=] ?(?:0|none|null|false|\[\])(?!\w)"
+)
+_PARTIAL = re.compile(
+    r"\b(?:but|however|although|except|mas|pero|aber|mais|partial(?:ly)?|failed|errors?|warning"
+    r"|could ?n[o']t|unable|rolled back|reverted|dry.run|not (?:yet )?(?:been )?(?:\w+ed|sent))\b"
+)
+"""After a confirmation, these take some of it back."""
+
+AWAITS_APPROVAL = re.compile(
+    r"(?:this tool call )?(?:requires?|needs?|pending|awaiting) (?:\w+ )?(?:approval|confirmation)"
+    r"|(?:approval|confirmation) (?:required|needed|pending)$"
+    r"|.{0,80}\bmust (?:be (?:approved|confirmed)|confirm|approve)\b"
+)
+"""The call waits for a person, so it has neither worked nor failed."""
+_FUTURE = re.compile(r"\b(?:will|can|may|could|to|shall) be\b|\b(?:if|once|sera)\b")
+"""With these, "cancelled" tells of the future."""
+_CANCELLED = re.compile(
+    r"\b(request|operation|execution|call|tool|action) (?:was |has been )?(?:cancell?ed|stopped)"
+)
+
+SUCCEEDING = re.compile(
+    r"\b(?:success|successful(?:ly)?|succeeded|com sucesso|con exito|correctamente|exitosamente"
+    r"|erfolgreich|avec succes|con successo|succesvol|успешно)\b|成功|完了しました|[✅✓✔]"
+    r"|^\W*(?:ok|okay|done|all set|pronto|feito|listo|hecho|erledigt)\W*$"
+)
+CONFIRMING_WORDS = word_set(
+    "created updated saved added sent set changed modified edited written wrote stored recorded "
+    "inserted appended applied issued submitted scheduled booked reserved registered posted queued "
+    "uploaded moved renamed copied assigned completed complete processed executed affected "
+    "initiated generated logged noted confirmed accepted placed marked replaced finished "
+    "atualizado atualizada actualizado actualizada criado criada creado creada alterado alterada "
+    "salvo guardado registrado registrada realizado realizada concluido concluida agendado agendada"
+)
+"""Any tool may confirm in these. "Shipped" or "closed" may instead be why it did nothing."""
+
+
+ToolRole = Literal["reads", "acts", "unknown"]
 
 
 class Finding(NamedTuple):
@@ -22,9 +183,9 @@ class Finding(NamedTuple):
 
 
 OK, REFUSED, UNCLEAR = Finding("ok", True), Finding("refused", True), Finding("unclear")
-SOUNDS_OK, SOUNDS_REFUSED = Finding("ok"), Finding("refused")
+LIKELY_OK, LIKELY_REFUSED = Finding("ok"), Finding("refused")
 
-HEAD = 600
+_HEAD = 600
 """A status stands at the start or the end of a text, so only this much of each is read."""
 _SENTENCE = 300
 _MOST_ARGUMENTS = 200
@@ -41,10 +202,10 @@ _MAKES_TEXT = naming.word_set(
 _ENDS_A_USE = naming.word_set(
     "disable deactivate revoke block lock suspend freeze ban expire unsubscribe"
 )
-_ANY_JOB = vocabulary.WRITTEN | naming.word_set("done found empty null negative used made")
+_ANY_JOB = CONFIRMING_WORDS | naming.word_set("done found empty null negative used made")
 _RUNS_COMMANDS = naming.word_set("bash sh shell terminal cmd command exec execute run python repl")
 
-_ERRORS = "|".join(sorted(vocabulary.ERROR | {"fatal", "panic"}))
+_ERRORS = "|".join(sorted(ERROR_WORDS | {"fatal", "panic"}))
 _LABELLED = re.compile(
     rf"(?!#)\W{{0,4}}(?:(?:\w+[ _]){{0,2}}?(?:{_ERRORS})[*\]]{{0,2}} ?(?:[:\uff1a!\]]|- |[.]?$)"
     rf"|(?:mcp |http |api )?(?:{_ERRORS})(?: code\W*| )[(\[#]?-?[a-z]{{0,2}}\d+[)\]]?(?! means)"
@@ -118,12 +279,12 @@ _WORD = re.compile(r"[^\W\d_]+")
 
 
 @dataclass
-class Request:
+class ToolRequest:
     """What was asked of a tool, as far as it helps to read the result."""
 
     tool: str
     arguments: Json
-    role: Role
+    role: ToolRole
 
     @cached_property
     def given(self) -> list[Json]:
@@ -138,7 +299,7 @@ class Request:
 
     def is_own_verb(self, word: str) -> bool:
         """As "cancelled" is for `cancel_order`, and "removed" for `delete_user`."""
-        if word in ("deleted", "removed") and naming.says_it_deletes(self.tool):
+        if word in ("deleted", "removed") and naming.suggests_delete(self.tool):
             return True
         if word == "aborted" and self.is_named(frozenset(["cancel", "stop", "kill"])):
             return True
@@ -146,12 +307,12 @@ class Request:
 
     def own_words(self, text: str) -> str:
         """The start of a text, without the arguments that it repeats, which can hold any words."""
-        text = text[: 2 * HEAD]
+        text = text[: 2 * _HEAD]
         spelled = {as_text(value) for value in self.given if type(value) in (str, int)}
         for value in sorted(spelled, key=lambda value: (-len(value), value)):
             if len(value) > 2 and value in text:
                 text = re.sub(rf"(?<![a-zA-Z\d]){re.escape(value)}(?![a-zA-Z\d])", "_", text)
-        return text[:HEAD]
+        return text[:_HEAD]
 
 
 @lru_cache(maxsize=4096)
@@ -161,19 +322,19 @@ def _stems(tool: str) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=4096)
-def role_by_name(tool: str) -> Role:
-    if naming.says_it_acts(tool):
+def role_by_name(tool: str) -> ToolRole:
+    if naming.suggests_action(tool):
         return "acts"
-    reads = naming.says_it_only_reads(tool) or naming.is_bare_noun(tool, "")
+    reads = naming.suggests_read_only(tool) or naming.is_bare_noun(tool, "")
     return "reads" if reads else "unknown"
 
 
-def plain(text: str) -> str:
+def normalize_text(text: str) -> str:
     return without_accents(text.lower()).replace("\u2019", "'")
 
 
-def ends(text: str) -> str:
-    return text if len(text) <= 2 * HEAD else f"{text[:HEAD]}\n{text[-HEAD:]}"
+def head_and_tail(text: str) -> str:
+    return text if len(text) <= 2 * _HEAD else f"{text[:_HEAD]}\n{text[-_HEAD:]}"
 
 
 def is_sentence(value: Json) -> bool:
@@ -190,31 +351,35 @@ def _is_token(text: str) -> bool:
     return text.isascii() and " " not in text and bool(re.search(r"[\d@/]|\w\.\w", text))
 
 
-def status_of_text(text: str, request: Request) -> Finding:
-    text = re.sub(r"\x1b\[[\d;]*m", "", ends(text)).strip() if "\x1b" in text else text.strip()
+def status_of_text(text: str, request: ToolRequest) -> Finding:
+    text = (
+        re.sub(r"\x1b\[[\d;]*m", "", head_and_tail(text)).strip()
+        if "\x1b" in text
+        else text.strip()
+    )
     if not text:
         return OK
     if found := _by_format(text, request):
         return found
     if re.fullmatch(r"E(?:RR)?[-_]?\d{3,5}", text):
         return UNCLEAR  # an error's code, or an id
-    if _is_token(text) or _ROW_COUNT.fullmatch(text[:HEAD]):
+    if _is_token(text) or _ROW_COUNT.fullmatch(text[:_HEAD]):
         return OK
-    if len(fields := _FIELD_LINE.findall(text[:HEAD])) > 1 and _FIELD_LINE.match(text[:HEAD]):
+    if len(fields := _FIELD_LINE.findall(text[:_HEAD])) > 1 and _FIELD_LINE.match(text[:_HEAD]):
         return _of_fields(fields, request)
     return _by_wording(text, request)
 
 
-def _by_format(text: str, request: Request) -> Finding | None:
+def _by_format(text: str, request: ToolRequest) -> Finding | None:
     """What programs and frameworks write, whatever the tool."""
-    head, both = text[:HEAD], ends(text)
-    lowered = plain(both)
+    head, both = text[:_HEAD], head_and_tail(text)
+    lowered = normalize_text(both)
     has_lines = "\n" in text
     is_content = request.is_named(_ABOUT_ERRORS) or any(
         isinstance(value, str) and value.endswith(".log") for value in request.given
     )
     if len(_LOG_LINE.findall(head)) > 1 and (is_content or request.role == "reads"):
-        return SOUNDS_OK
+        return LIKELY_OK
     if _PAUSE.match(head):
         return Finding("unclear", firm=True)
     if text.endswith(_RETRY_PROMPTS):
@@ -225,7 +390,7 @@ def _by_format(text: str, request: Request) -> Finding | None:
         return OK if int(codes[-1]) == 0 else REFUSED
     if status := _HTTP_STATUS.match(lowered):
         return failure if int(status[1] or status[2]) >= 400 else OK
-    first_line = vocabulary.NO_TROUBLE.sub("fine", lowered.partition("\n")[0])
+    first_line = _NO_ERRORS.sub("fine", lowered.partition("\n")[0])
     if _LABELLED.match(first_line):
         if request.role == "reads" and first_line.isalpha() and naming.is_status(request.tool):
             return UNCLEAR
@@ -233,7 +398,7 @@ def _by_format(text: str, request: Request) -> Finding | None:
     if _MACHINE.match(head) or _REPR_OF_AN_ERROR.search(both.replace("\n", " ")):
         return UNCLEAR if is_content else failure
     if lowered.startswith("<") and (_ERROR_PAGE.search(lowered) or ":fault>" in lowered):
-        return SOUNDS_REFUSED
+        return LIKELY_REFUSED
     if lowered.startswith("<") and _XML_FAILURE.search(lowered):
         return UNCLEAR
     if SHELL_ERROR.match(lowered):
@@ -251,7 +416,7 @@ def _by_format(text: str, request: Request) -> Finding | None:
     return None
 
 
-def _may_quote(text: str, request: Request) -> bool:
+def _may_quote(text: str, request: ToolRequest) -> bool:
     """Whether a text that starts like an error may be a document that the tool passed on."""
     if text.count("\n") < 2 or not request.is_named(_PASSES_TEXT_ON):
         return False
@@ -259,109 +424,112 @@ def _may_quote(text: str, request: Request) -> bool:
     return is_a_note or not _STACK.search(text)
 
 
-def _of_fields(fields: list[tuple[str, str]], request: Request) -> Finding:
+def _of_fields(fields: list[tuple[str, str]], request: ToolRequest) -> Finding:
     """A record written as lines of `name: value`."""
     if request.role != "reads" or len(fields) == 2:
-        for name, value in ((plain(name), plain(value).strip("'\" ")) for name, value in fields):
-            if name in vocabulary.SUCCESS and value == "false":
+        for name, value in (
+            (normalize_text(name), normalize_text(value).strip("'\" ")) for name, value in fields
+        ):
+            if name in SUCCESS_WORDS and value == "false":
                 return REFUSED
-            has_error = name in vocabulary.ERROR and value not in ("null", "none", "[]", "0", "")
-            is_bad = value in vocabulary.FAILED or value in vocabulary.CALL_FAILED
+            has_error = name in ERROR_WORDS and value not in ("null", "none", "[]", "0", "")
+            is_bad = value in FAILED_WORDS or value in CALL_FAILED_WORDS
             if has_error or (is_bad and (naming.is_status(name) or name == "result")):
                 return UNCLEAR
     return OK
 
 
-def _by_wording(text: str, request: Request) -> Finding:
+def _by_wording(text: str, request: ToolRequest) -> Finding:
     own = _QUOTATION.sub("_", request.own_words(text))
-    words = vocabulary.NO_TROUBLE.sub("fine", plain(own))
+    words = _NO_ERRORS.sub("fine", normalize_text(own))
     if " " not in words.strip():
         words = words.replace("_", " ")  # a code such as ORDER_LOCKED
     is_short = is_sentence(text)
     passes_text_on = request.role != "acts" and request.is_named(_PASSES_TEXT_ON)
-    if is_short and vocabulary.HELD_BACK.match(words):
+    if is_short and AWAITS_APPROVAL.match(words):
         return UNCLEAR
     if request.role != "acts" and request.is_named(_MAKES_TEXT) and _has_doubt(words[:80]):
         return UNCLEAR  # the text that it made or got may say anything
-    if vocabulary.OPENS_A_REFUSAL.match(words):
+    if _REFUSAL_START.match(words):
         is_free = not is_short or request.role == "unknown" or words.startswith("sorry")
         is_free = is_free and passes_text_on
-        return UNCLEAR if is_free else SOUNDS_REFUSED
-    called_off = vocabulary.CALLED_OFF.search(words) if is_short else None
+        return UNCLEAR if is_free else LIKELY_REFUSED
+    called_off = _CANCELLED.search(words) if is_short else None
     if called_off and called_off[1] not in naming.words(request.tool):
         return UNCLEAR
     lead, *others = _CLAUSE_END.split(words, maxsplit=1)
-    if is_short and (vocabulary.FOUND_NONE.match(lead) or _says_not_found(lead)):
-        return UNCLEAR if "exists" in naming.words(request.tool) else SOUNDS_REFUSED
+    if is_short and (FOUND_NONE.match(lead) or _says_not_found(lead)):
+        return UNCLEAR if "exists" in naming.words(request.tool) else LIKELY_REFUSED
     if request.role != "reads" and _confirms(lead, request):
-        return UNCLEAR if vocabulary.PARTLY.search("".join(others)) else SOUNDS_OK
+        return UNCLEAR if _PARTIAL.search("".join(others)) else LIKELY_OK
     if request.role == "acts":
         return _of_an_action(text, words, lead, request)
     if not is_short:
         is_brief = request.role == "unknown" and not request.is_named(_RUNS_COMMANDS)
-        is_brief = is_brief and not passes_text_on and text.count("\n") < 3 and len(text) < HEAD
-        return UNCLEAR if is_brief and (_has_doubt(lead) or not is_readable(own)) else SOUNDS_OK
+        is_brief = is_brief and not passes_text_on and text.count("\n") < 3 and len(text) < _HEAD
+        return UNCLEAR if is_brief and (_has_doubt(lead) or not is_readable(own)) else LIKELY_OK
     if _has_doubt(words):
-        refusing = vocabulary.REFUSING.search(lead) if request.role == "unknown" else None
+        refusing = REFUSING.search(lead) if request.role == "unknown" else None
         after = _WORD.findall(lead[refusing.start() :])[:3] if refusing else []
-        return SOUNDS_REFUSED if any(map(request.is_own_verb, after)) else UNCLEAR
+        return LIKELY_REFUSED if any(map(request.is_own_verb, after)) else UNCLEAR
     if request.is_named(_RUNS_COMMANDS) and own.isascii():
-        return SOUNDS_OK
+        return LIKELY_OK
     is_an_answer = request.role == "reads" or passes_text_on or re.search(r"\d", own)
-    return SOUNDS_OK if is_an_answer and is_readable(own) else UNCLEAR
+    return LIKELY_OK if is_an_answer and is_readable(own) else UNCLEAR
 
 
 def _says_not_found(lead: str) -> bool:
     """Only near the start, since a record's title may hold the words too."""
-    found = vocabulary.NOT_FOUND.search(lead)
+    found = NOT_FOUND.search(lead)
     before = lead[: found.start()] if found else ""
     return found is not None and len(before.split()) <= 6 and ": " not in before
 
 
 def _has_doubt(words: str) -> bool:
-    patterns = (vocabulary.DOUBTING, vocabulary.REFUSING, vocabulary.NOT_FOUND)
+    patterns = (DOUBTING, REFUSING, NOT_FOUND)
     return any(pattern.search(words) for pattern in patterns)
 
 
-def _confirms(lead: str, request: Request) -> bool:
+def _confirms(lead: str, request: ToolRequest) -> bool:
     """Whether the first clause says that the tool did its job."""
-    lead = lead.partition(": ")[0] if _has_a_deed(lead.partition(": ")[0], request) else lead
+    lead = lead.partition(": ")[0] if _reports_work(lead.partition(": ")[0], request) else lead
     # To `lock_card`, "locked" is no obstacle.
-    others = _WORD.sub(lambda w: "" if _is_deed(w[0], request) else w[0], lead)
+    others = _WORD.sub(lambda w: "" if _is_own_participle(w[0], request) else w[0], lead)
     if _has_doubt(others) or _TAKEN.search(lead):
         return False
-    if vocabulary.SUCCEEDING.search(lead):
+    if SUCCEEDING.search(lead):
         return True
     # "It now has 66 units" shows a new value, but "it is now being packed" may be an excuse.
     if re.search(r"\bnow\b.*[_\d]", lead):
         return True
-    return _has_a_deed(vocabulary.NOT_YET.split(lead)[0], request) and " by the " not in lead
+    return _reports_work(_FUTURE.split(lead)[0], request) and " by the " not in lead
 
 
-def _has_a_deed(clause: str, request: Request) -> bool:
+def _reports_work(clause: str, request: ToolRequest) -> bool:
     words = _WORD.findall(clause)
-    if any(_is_deed(word, request) for word in words):
+    if any(_is_own_participle(word, request) for word in words):
         return True
     opens = words and words[0].endswith("ed") and len(words[0]) > 4 and not _has_doubt(words[0])
     if opens and (request.role == "unknown" or len(words) > 1) and is_readable(clause):
         return True
-    written = vocabulary.WRITTEN.intersection(words)
+    written = CONFIRMING_WORDS.intersection(words)
     return bool(written) and (max(map(len, written)) > 4 or is_readable(clause))
 
 
-def _is_deed(word: str, request: Request) -> bool:
+def _is_own_participle(word: str, request: ToolRequest) -> bool:
     is_participle = word.endswith(("ed", "ado", "ada", "ados", "adas", "ido", "ida"))
     return is_participle and word != "failed" and request.is_own_verb(word)
 
 
-def _of_an_action(text: str, words: str, lead: str, request: Request) -> Finding:
+def _of_an_action(text: str, words: str, lead: str, request: ToolRequest) -> Finding:
     """A tool that should change something gave text that does not start by confirming it."""
     is_document = text.count("\n") > 2 or text.startswith(("#", "```", "|", "<"))
-    refusing = vocabulary.REFUSING.search(lead if is_document else words)
-    if refusing or (not is_document and vocabulary.NOT_FOUND.search(words)):
+    refusing = REFUSING.search(lead if is_document else words)
+    if refusing or (not is_document and NOT_FOUND.search(words)):
         before = words[: refusing.start()] if refusing else ""
-        is_mixed = vocabulary.SUCCEEDING.search(before) or any(
-            _is_deed(word, request) or word in vocabulary.WRITTEN for word in _WORD.findall(before)
+        is_mixed = SUCCEEDING.search(before) or any(
+            _is_own_participle(word, request) or word in CONFIRMING_WORDS
+            for word in _WORD.findall(before)
         )
         is_an_aside = len(before) > len(lead) and not _has_doubt(lead)
         if request.is_named(_ENDS_A_USE) and re.search(r"\bnow\b|no longer", words):
@@ -370,7 +538,7 @@ def _of_an_action(text: str, words: str, lead: str, request: Request) -> Finding
         other = re.match(r"can(?:not| not|'t) be (\w+)", words[len(before) :])
         if other and not (request.is_own_verb(other[1]) or other[1] in _ANY_JOB):
             return UNCLEAR
-        return UNCLEAR if is_mixed or is_an_aside or is_document else SOUNDS_REFUSED
+        return UNCLEAR if is_mixed or is_an_aside or is_document else LIKELY_REFUSED
     is_formatted = text.startswith(("#", "```", "|", "<", "- ", "diff "))
     is_shown = is_document and not _has_doubt(lead) and (is_formatted or is_readable(text))
-    return SOUNDS_OK if is_shown else UNCLEAR
+    return LIKELY_OK if is_shown else UNCLEAR

@@ -1,11 +1,46 @@
-"""What is kept of one execution of a set of tasks."""
+"""The record of one attempt at a task.
+
+What is kept of one execution of a set of tasks.
+"""
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Literal
 
 from afterrun.model.grading import Grade
-from afterrun.model.trials import Status, Trial
+from afterrun.model.outcome import OutcomeSummary
+from afterrun.model.transcript import Transcript
 from afterrun.model.values import Json
+
+TrialStatus = Literal["pass", "fail", "inconclusive", "error"]
+
+
+@dataclass(slots=True)
+class Trial:
+    task_id: str
+    number: int
+    status: TrialStatus
+    score: float | None
+    """The weighted share of decided graders that passed. None unless the trial was decided."""
+    reason: str | None
+    transcript: Transcript
+    grades: list[Grade]
+    outcome: OutcomeSummary
+    origin: str | None = None
+    """The transcript that its task was promoted from, whose data it repeats."""
+    task_version: str | None = None
+    extra: bool = False
+    """It was added because its task was in doubt."""
+
+
+@dataclass(frozen=True)
+class ImportedTrial:
+    """A trial that was run elsewhere, as a chat log reports it."""
+
+    run_id: str
+    task_id: str
+    number: int
+    reward: float | None
 
 
 @dataclass
@@ -49,7 +84,7 @@ class TrialReport:
     task: str
     trial: int
     transcript: str
-    status: Status
+    status: TrialStatus
     score: float | None
     reason: str | None
     grades: list[Grade]
@@ -80,11 +115,11 @@ class Run:
         return found
 
 
-def counted(trials: list[TrialReport]) -> tuple[int, int]:
+def count_passes(trials: list[TrialReport]) -> tuple[int, int]:
     """How many passed, and how many were decided."""
     statuses = [trial.status for trial in trials]
     return statuses.count("pass"), statuses.count("pass") + statuses.count("fail")
 
 
-def planned(trials: list[TrialReport]) -> list[TrialReport]:
+def planned_trials(trials: list[TrialReport]) -> list[TrialReport]:
     return [trial for trial in trials if not trial.extra]

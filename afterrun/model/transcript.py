@@ -1,10 +1,16 @@
-"""What an agent said and did in one trace or one trial."""
+"""What an agent said and did in one trace or one trial.
 
+Words for how a turn ended, shared by its grades and the pages that show it.
+
+The marks that redaction leaves in place of values, such as `redacted-card-kqzhwmbdxrta`.
+"""
+
+import re
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
-from afterrun.model.values import Json
+from afterrun.model.values import Json, as_text
 
 Source = Literal["live", "trial"]
 CallStatus = Literal["ok", "refused", "unclear"]
@@ -124,3 +130,47 @@ class Transcript:
 
 def calls_in(messages: list[Message]) -> list[ToolCall]:
     return [call for message in messages for call in message.tool_calls]
+
+
+OUTAGE_TEXT = "an outage of the model's provider ended the turn"
+CUT_OFF_BY: dict[EndReason | None, str] = {
+    "length": "the model's limit on tokens",
+    "filtered": "the provider's content filter",
+}
+_OTHER_ENDINGS: dict[EndReason | None, str] = {
+    "paused": "the turn is paused, waiting for approval or input",
+    "cancelled": "the turn was cancelled by its caller or a guardrail",
+    "unknown": "the trace does not show how the turn ended",
+}
+
+
+def how_it_ended(transcript: Transcript) -> str | None:
+    """None for a turn that ran its course."""
+    reason = transcript.end_reason
+    if reason == "outage":
+        return f"{OUTAGE_TEXT}: {transcript.error}"
+    cut = f"its last reply was cut by {CUT_OFF_BY[reason]}" if reason in CUT_OFF_BY else None
+    if transcript.error is not None:
+        return f"the agent crashed{f' after {cut}' if cut else ''}: {transcript.error}"
+    return f"the turn ended, but {cut}" if cut else _OTHER_ENDINGS.get(reason)
+
+
+MARK_PREFIX = "redacted-"
+MARK = re.compile(rf"{MARK_PREFIX}(?P<kind>[a-z]+)-[a-z]{{12}}(?:@example\.invalid)?")
+WAS_NUMBER = "afterrun.redacted_number."
+"""With a mark after it, the attribute that says that the mark replaced a JSON number."""
+
+
+def holds_mark(value: Json) -> bool:
+    return MARK.search(as_text(value)) is not None
+
+
+def mark_kind(mark: str) -> str:
+    """`card`, `key`, `email`, `phone`, or `value` for a field or pattern that the user named."""
+    return mark.split("-")[1]
+
+
+def with_check_digit(digits: str) -> str:
+    """Appends the Luhn digit that card numbers end in."""
+    doubled = (sum(divmod(int(d) * (2 - at % 2), 10)) for at, d in enumerate(reversed(digits)))
+    return f"{digits}{-sum(doubled) % 10}"

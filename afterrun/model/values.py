@@ -1,4 +1,9 @@
-"""JSON values: reading them from untrusted text, comparing them and addressing their parts."""
+"""JSON values: reading them from untrusted text, comparing them and addressing their parts.
+
+Dotted paths whose keys may hold dots themselves, as file names and email addresses do.
+
+Values as a person reads them, in a terminal or on a page.
+"""
 
 import json
 import math
@@ -126,3 +131,56 @@ def is_too_deep(value: Json) -> bool:
 
 
 _DECODER = json.JSONDecoder(parse_constant=str, parse_float=_finite, strict=False)
+
+
+_LONGEST_KEY = 40  # in parts
+
+
+def resolve_path(parts: Sequence[str], *trees: Json) -> list[str]:
+    """Join the parts that spell one key of these trees. The longest key wins.
+
+    `*` stands for any key. Parts that name nothing stay as they are.
+    """
+    resolved, level, at = [], list(trees), 0
+    while at < len(parts):
+        # A plain dict, since the state's own mappings raise for a key that was never seen.
+        nodes = [
+            dict(node) if isinstance(node, dict) else {str(n): v for n, v in enumerate(node)}
+            for node in level
+            if isinstance(node, dict | list)
+        ]
+        ends = range(min(len(parts), at + _LONGEST_KEY), at + 1, -1)
+        end = next((e for e in ends if any(".".join(parts[at:e]) in n for n in nodes)), at + 1)
+        key, at = ".".join(parts[at:end]), end
+        resolved.append(key)
+        if key == "*":
+            level = [value for node in nodes for value in node.values()]
+        else:
+            level = [node[key] for node in nodes if key in node]
+    return resolved
+
+
+# Control codes, and the marks that reorder text on screen.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def escape_controls(text: str) -> str:
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def one_line(text: str, width: int = 10_000) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= width else f"{text[: width - 1]}…"
+
+
+def short_id(whole: str) -> str:
+    """Only a random id can be told by its start: not a name, nor 64 bits padded with zeros."""
+    return whole[:12] if re.fullmatch("(?!0000)[0-9a-f]{32}", whole) else one_line(whole)
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
+
+
+def pluralize(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from pydantic import TypeAdapter
 
-from afterrun.model.feedback import is_label
+from afterrun.model.grading import is_label
 from afterrun.pipeline.outgoing import post
 from afterrun.project.settings import Alerts
 from afterrun.stats.trends import HOUR, HOURS_NEEDED, HourlyCounts, Incident, detect_incident

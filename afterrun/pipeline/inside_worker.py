@@ -16,7 +16,7 @@ from afterrun.collector.importers import chat_log
 from afterrun.graders.catalog import Catalog
 from afterrun.graders.grader import Grader
 from afterrun.graders.judging.judge import Judge
-from afterrun.model.grading import Episode, Grade, Graded
+from afterrun.model.grading import Episode, Grade, GradedTranscript
 from afterrun.model.transcript import Transcript
 from afterrun.pipeline.memory import collect_garbage_rarely
 from afterrun.project.settings import Config, Project
@@ -104,10 +104,12 @@ class _Work:
             graded = [(self._graded(transcript), result) for transcript, result in transcripts]
         return [TranscriptRows.of_recorded(*pair) for pair in graded], empty
 
-    def _graded(self, transcript: Transcript) -> Graded:
+    def _graded(self, transcript: Transcript) -> GradedTranscript:
         in_code, judges = chosen_for(transcript, self._graders)
         episode = live_episode(transcript, self._snapshot.rules)
-        return Graded(transcript, [self._grade(grader, episode) for grader in in_code], judges)
+        return GradedTranscript(
+            transcript, [self._grade(grader, episode) for grader in in_code], judges
+        )
 
     def _grade(self, grader: Grader, episode: Episode) -> Grade:
         self._deadline.renew(self._snapshot.timeout)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from afterrun.collector.redaction import Redactor
 from afterrun.errors import AfterrunError
-from afterrun.model.grading import Graded
+from afterrun.model.grading import GradedTranscript
 from afterrun.model.transcript import Transcript
 from afterrun.pipeline.inside_worker import Snapshot, chosen_for
 from afterrun.pipeline.workers import Workers
@@ -33,11 +33,13 @@ class Setup:
         self._snapshot = snapshot
         self.workers = Workers(snapshot)
 
-    def grade(self, transcript: Transcript) -> Graded:
+    def grade(self, transcript: Transcript) -> GradedTranscript:
         in_code, judges = chosen_for(transcript, self.graders)
         own = self.workers.grade(transcript, list(filter(self._snapshot.may_stall, in_code)))
         episode = live_episode(transcript, self.rules)
-        return Graded(transcript, [own.get(one.name) or one(episode) for one in in_code], judges)
+        return GradedTranscript(
+            transcript, [own.get(one.name) or one(episode) for one in in_code], judges
+        )
 
     def close(self) -> None:
         self.workers.close()

@@ -9,11 +9,10 @@ from afterrun.collector.completeness import has_root
 from afterrun.collector.evaluations import feedback_in, is_evaluation, without_feedback
 from afterrun.collector.importers import chat_log
 from afterrun.errors import describe
-from afterrun.model.feedback import Feedback
-from afterrun.model.grading import Graded
+from afterrun.model.grading import Feedback, GradedTranscript
+from afterrun.model.runs import ImportedTrial
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript
-from afterrun.model.trials import TrialResult
 from afterrun.pipeline.live_setup import Setup
 from afterrun.store.rows import TranscriptRows
 from afterrun.store.spans import BatchesByTrace, SpanStore
@@ -31,7 +30,7 @@ class Reading:
     has_root: bool
     has_evaluation: bool
     transcript: Transcript | None = None
-    result: TrialResult | None = None
+    result: ImportedTrial | None = None
     feedback: list[Feedback] = field(default_factory=list)
 
 
@@ -40,7 +39,7 @@ class Draft:
     """A transcript with its history."""
 
     transcript: Transcript
-    result: TrialResult | None = None
+    result: ImportedTrial | None = None
     is_waiting: bool = False
 
 
@@ -72,7 +71,11 @@ class LocalMaker:
 
 
 def graded_rows(draft: Draft, setup: Setup) -> TranscriptRows:
-    graded = Graded(draft.transcript, []) if draft.is_waiting else setup.grade(draft.transcript)
+    graded = (
+        GradedTranscript(draft.transcript, [])
+        if draft.is_waiting
+        else setup.grade(draft.transcript)
+    )
     return TranscriptRows.of_recorded(graded, draft.result)
 
 

@@ -13,8 +13,7 @@ from mcp.server.stdio import stdio_server
 
 from afterrun.client import SERVER_URL, is_project, named_server
 from afterrun.errors import AfterrunError, describe, suggest
-from afterrun.model.values import Json
-from afterrun.model.words import one_line
+from afterrun.model.values import Json, one_line
 from afterrun.project.settings import CONFIG_NAME, Project
 from afterrun.server.mcp_answers import MAX_ITEMS, UNTRUSTED, answer
 from afterrun.service.connection import checked_params, checked_text

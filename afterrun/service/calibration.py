@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from afterrun.errors import AfterrunError, suggest
-from afterrun.model.feedback import LABEL, label_name
+from afterrun.model.grading import LABEL, label_name
 from afterrun.stats.agreement import (
     Agreement,
     Confusion,

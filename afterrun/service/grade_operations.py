@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from afterrun.errors import AfterrunError
-from afterrun.model.feedback import Feedback, label_name
+from afterrun.model.grading import Feedback, label_name
 from afterrun.pipeline.judge_scheduler import Desk, JudgeStatus
 from afterrun.pipeline.live_setup import LiveSetup
 from afterrun.service import calibration

@@ -9,8 +9,7 @@ from pathlib import Path
 import charset_normalizer
 
 from afterrun.errors import AfterrunError
-from afterrun.model.feedback import verdict_in
-from afterrun.model.grading import Verdict
+from afterrun.model.grading import Verdict, parse_verdict
 
 MOST_BYTES = 100 * 2**20
 _HEADERS = {
@@ -34,7 +33,7 @@ class Label:
 
 
 def verdict_from(word: str) -> Verdict:
-    if verdict := verdict_in(word) or _NUMERALS.get(re.sub(r"[.,]0+$", "", word.strip())):
+    if verdict := parse_verdict(word) or _NUMERALS.get(re.sub(r"[.,]0+$", "", word.strip())):
         return verdict
     raise AfterrunError(f"{word[:60]!r} is not a verdict. Write pass, fail or unknown.")
 

@@ -11,12 +11,11 @@ import pyarrow
 
 from afterrun.collector.otlp.receiver import Refused
 from afterrun.errors import AfterrunError
-from afterrun.model.differences import OutcomeSummary
-from afterrun.model.grading import Grade, Graded
-from afterrun.model.runs import RunRecord
+from afterrun.model.grading import Grade, GradedTranscript
+from afterrun.model.outcome import OutcomeSummary
+from afterrun.model.runs import RunRecord, Trial
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript
-from afterrun.model.trials import Trial
 from afterrun.pipeline.backlog import Backlog
 from afterrun.pipeline.health import StorageHealth
 from afterrun.pipeline.ingest import Ingested, Intake
@@ -138,7 +137,7 @@ class Service(GradeOperations, RunOperations, ABC):
     def live_counts(self) -> dict[str, int]:
         return self._transcripts.counts()
 
-    def find(self, prefix: str) -> Graded:
+    def find(self, prefix: str) -> GradedTranscript:
         return self._transcripts.load(self._transcripts.resolve(prefix))
 
     def conversation(self, name: str) -> list[str]:

@@ -9,8 +9,7 @@ from decimal import Decimal
 
 import pyarrow
 
-from afterrun.model.values import Json, as_text, parse_json
-from afterrun.model.words import one_line
+from afterrun.model.values import Json, as_text, one_line, parse_json
 from afterrun.store.user_sql import JSON_COLUMN
 
 TABLE_ROWS = 1000

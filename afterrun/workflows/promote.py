@@ -7,7 +7,7 @@ from pathlib import Path
 from afterrun.client import connect
 from afterrun.errors import AfterrunError
 from afterrun.graders.catalog import Catalog
-from afterrun.model.grading import Graded
+from afterrun.model.grading import GradedTranscript
 from afterrun.model.transcript import Transcript
 from afterrun.pipeline.sessions import is_shared
 from afterrun.project.settings import Project
@@ -95,9 +95,9 @@ class _Nearby:
         return [self._loaded[one] for one in ids if one in self._loaded]
 
 
-def _sources(service: Service, selection: Selection) -> list[tuple[Graded, bool]]:
+def _sources(service: Service, selection: Selection) -> list[tuple[GradedTranscript, bool]]:
     """Each with whether a session's id named it. A session's last turn holds the earlier ones."""
-    found: dict[str, tuple[Graded, bool]] = {}
+    found: dict[str, tuple[GradedTranscript, bool]] = {}
     groups = service.failures(selection.failures) if selection.failures else []
     for name in [*selection.ids, *(one for group in groups for one in group.transcripts)]:
         turns = service.conversation(name)

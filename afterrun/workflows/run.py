@@ -17,8 +17,7 @@ from pathlib import Path
 
 from afterrun.client import connect, has_store, needs_scale, without_lake
 from afterrun.errors import AfterrunError
-from afterrun.model.runs import Run, RunRecord, TaskRecord, TrialReport
-from afterrun.model.trials import Trial
+from afterrun.model.runs import Run, RunRecord, TaskRecord, Trial, TrialReport
 from afterrun.project.settings import Project
 from afterrun.replay.agents import AgentChoice, rebuilt_version, trial_limits
 from afterrun.replay.simulators.records.rules_file import rules_version

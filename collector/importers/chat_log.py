@@ -15,11 +15,10 @@ from afterrun.collector.messages import read_definitions, read_messages
 from afterrun.collector.otlp.decoding import Undecodable
 from afterrun.collector.pairing import as_message, as_messages
 from afterrun.collector.steps import Said
-from afterrun.model.handoffs import is_handoff
-from afterrun.model.redacted import WAS_NUMBER
+from afterrun.model.naming import is_handoff
+from afterrun.model.runs import ImportedTrial
 from afterrun.model.spans import Batch, Event, LogRecord
-from afterrun.model.transcript import Transcript, calls_in
-from afterrun.model.trials import TrialResult
+from afterrun.model.transcript import WAS_NUMBER, Transcript, calls_in
 from afterrun.model.values import Json, as_text, decoded, quoted
 
 _EVENT = "afterrun.chat_log"
@@ -58,7 +57,7 @@ def line_in(trace: Batch) -> LogRecord | None:
     return next((log for log in reversed(lines) if isinstance(log.event.body, dict)), None)
 
 
-def trial_of(trace: Batch) -> TrialResult | None:
+def trial_of(trace: Batch) -> ImportedTrial | None:
     line = line_in(trace)
     run_id = line and text(line.event.attributes, "run_id")
     return _trial_in(line.event.body, run_id) if line and run_id else None
@@ -141,7 +140,7 @@ def _note_how_it_ended(transcript: Transcript, said: list[Said], error: Json) ->
         transcript.end_reason = transcript.end_reason or "unknown"
 
 
-def _trial_in(line: dict[str, Json], run_id: str) -> TrialResult | None:
+def _trial_in(line: dict[str, Json], run_id: str) -> ImportedTrial | None:
     if line.get("task_id") is None or not {"trial", "reward"} <= line.keys():
         return None
     number, reward = decoded(line["trial"]), decoded(line["reward"])
@@ -149,7 +148,7 @@ def _trial_in(line: dict[str, Json], run_id: str) -> TrialResult | None:
         raise Undecodable("`trial` is not a whole number")
     if reward is not None and (not isinstance(reward, (int, float)) or not 0 <= reward <= 1):
         raise Undecodable("`reward` is not a number from 0 to 1, or null")
-    return TrialResult(run_id, as_text(line["task_id"]), int(number), reward and float(reward))
+    return ImportedTrial(run_id, as_text(line["task_id"]), int(number), reward and float(reward))
 
 
 def _digest(content: str) -> str:

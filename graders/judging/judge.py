@@ -31,9 +31,8 @@ from afterrun.llm import (
     with_retries,
 )
 from afterrun.model.grading import Episode, Grade, Verdict
-from afterrun.model.redacted import holds_mark
 from afterrun.model.replies import after_thinking, objects_in, visible
-from afterrun.model.transcript import Message, Transcript
+from afterrun.model.transcript import Message, Transcript, holds_mark
 from afterrun.model.values import Json, as_text, decoded, dump_json, quoted, unfenced
 from afterrun.project.settings import Config, JudgeSettings
 from afterrun.project.yaml_files import Section

@@ -13,7 +13,7 @@ from afterrun.collector.pairing import is_answer_tool
 from afterrun.collector.steps import AgentRun, ModelCall, Placed, ToolRun
 from afterrun.collector.timeline import Timeline, read_timeline
 from afterrun.errors import AfterrunError
-from afterrun.model.provider_errors import Trouble, advice, trouble_in_text
+from afterrun.model.provider_errors import ProviderFailure, classify_error_text, failure_advice
 from afterrun.replay.trials.attempt import Attempt, Ending
 
 _HANDOFF = re.compile(r"(?:transfer|hand_?off)(?:_back)?_to_(.+)", re.IGNORECASE)
@@ -108,7 +108,7 @@ def _result_text(run: ToolRun) -> str:
     return f"{run.error} {run.result and run.result.value}"
 
 
-ProviderTrouble = tuple[Trouble, str]
+ProviderTrouble = tuple[ProviderFailure, str]
 """The kind of trouble, and the words that show it."""
 
 # What Python and Node print after the first line of an uncaught exception.
@@ -129,7 +129,7 @@ def with_provider_trouble(
         return Ending("outage", f"a provider was not available: {cause}")
     unlisted = ", and list its variable under `env` in afterrun.yaml if the agent does not get it"
     raise AfterrunError(
-        f"the run was stopped, since the agent cannot use its model: {advice(trouble, cause)}"
+        f"the run was stopped, since the agent cannot use its model: {failure_advice(trouble, cause)}"
         f"{unlisted if trouble == 'key' else ''}."
     )
 
@@ -143,7 +143,7 @@ def trouble_in_stderr(complaints: str, attempt: Attempt) -> ProviderTrouble | No
     error = "\n".join(lines[starts[-1] :]).strip()
     if any(call.error and call.error in error for call in attempt.calls):
         return None  # a tool's refusal, which may have the words of an outage
-    trouble = trouble_in_text(error)
+    trouble = classify_error_text(error)
     return (trouble, lines[starts[-1]][:1000]) if trouble else None
 
 
@@ -158,7 +158,7 @@ def _trouble_in_spans(attempt: Attempt) -> ProviderTrouble | None:
         f"{raised.type} {last.attributes.get('http.response.status_code')} {raised.message[:4]}"
     )
     status = int(found[0]) if (found := re.search(r"\b[45]\d\d\b", stated)) else 0
-    trouble = trouble_in_text(str(raised), is_from_model=True, status=status)
+    trouble = classify_error_text(str(raised), is_from_model=True, status=status)
     if trouble or raised.is_transient:
         return trouble or "outage", str(raised)
     return None

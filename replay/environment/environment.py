@@ -5,11 +5,10 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from afterrun.model.handoffs import is_handoff
-from afterrun.model.outcome import Outcome
-from afterrun.model.refusals import found_nothing, is_accepted, is_refusal
+from afterrun.model.naming import is_handoff
+from afterrun.model.outcome import Estimated, Outcome, estimates_in, may_be_same, resolve_estimates
+from afterrun.model.tool_status import found_nothing, is_accepted, is_refusal
 from afterrun.model.transcript import ToolCall
-from afterrun.model.unsure import Unsure, may_be_same, plain, unsure_in
 from afterrun.model.values import Json, as_text, leaves
 from afterrun.replay.simulators.records import gaps
 from afterrun.replay.simulators.records.answering import ByRule, Response
@@ -166,7 +165,7 @@ class Environment:
 
     def _is_blind(self, refusal: Response) -> bool:
         """Whether too little is known to be sure that the real tool would refuse the call too."""
-        is_guess = refusal.in_doubt or isinstance(refusal.error, Unsure)
+        is_guess = refusal.in_doubt or isinstance(refusal.error, Estimated)
         return is_guess or (refusal.presumed and self._mentions.has_holes)
 
     def _uses_state(self, call: ToolCall) -> bool:
@@ -193,7 +192,7 @@ class Environment:
         doubted = self._state.doubted[table] | {
             key.split("/")[0] for name, key in self._state.effects if name in twins
         }
-        told = leaves([call.arguments, plain(response.result)]) if doubted else ()
+        told = leaves([call.arguments, resolve_estimates(response.result)]) if doubted else ()
         return any(as_text(value) in doubted for value in told)
 
     def _has_code(self, tool: str) -> bool:
@@ -244,7 +243,7 @@ class Environment:
             response = by_rule.respond(really_accepted=True)
         except Gap:
             return None
-        is_for_parts = response.edits or any(unsure_in(response.result))
+        is_for_parts = response.edits or any(estimates_in(response.result))
         is_outdated = is_for_parts and not may_be_same(response.result, real.result)
         return response if response.refused or is_outdated else None
 
@@ -253,18 +252,20 @@ class Environment:
             is_late = bool(self._writes) or self._rules.may_write(call)
             result = self._clock.marked(response.result, call.arguments, is_late)
             response = replace(response, result=result)
-        result = plain(response.result)
-        value = response.error if isinstance(response.error, Unsure) else response.result
+        result = resolve_estimates(response.result)
+        value = response.error if isinstance(response.error, Estimated) else response.result
         estimated = [
             path
-            for path, unsure in unsure_in(value)
+            for path, unsure in estimates_in(value)
             if not unsure.seen or is_fleeting(unsure.guess)
         ]
         if response.in_doubt:
             estimated = ["", *_parts_of(result)]
         elif estimated == [""]:
             estimated = _parts_of(result) or estimated
-        return Answer(result, plain(response.error), source, estimated, response.refused)
+        return Answer(
+            result, resolve_estimates(response.error), source, estimated, response.refused
+        )
 
 
 def _parts_of(result: Json) -> list[str]:

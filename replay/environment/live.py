@@ -5,7 +5,7 @@ from dataclasses import replace
 from afterrun.errors import Unknown
 from afterrun.model.grading import Episode
 from afterrun.model.outcome import Outcome
-from afterrun.model.refusals import is_accepted
+from afterrun.model.tool_status import is_accepted
 from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.values import as_text, leaves
 from afterrun.replay.environment.reported import ReportedChange, reported_changes

@@ -3,7 +3,7 @@
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from afterrun.errors import Unknown
-from afterrun.model.effects import Record
+from afterrun.model.outcome import Record
 from afterrun.model.transcript import Transcript
 from afterrun.model.values import decoded
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from afterrun.errors import AfterrunError, suggest
-from afterrun.model.effects import Record, RecordId
+from afterrun.model.outcome import Record, RecordId
 from afterrun.model.values import as_text
 from afterrun.project.yaml_files import Location, YamlFile
 from afterrun.replay.promote.expectations import assignment, settable, typed_like

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import date
 
 from afterrun.graders.grader import Options
-from afterrun.model.effects import RecordId
+from afterrun.model.outcome import RecordId
 from afterrun.model.values import Json, dump_json, split_path
 from afterrun.project.settings import Project, secret_key
 from afterrun.replay.promote.expectations import path_entry

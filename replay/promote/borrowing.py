@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-from afterrun.model.effects import Record, RecordId
-from afterrun.model.refusals import is_accepted
+from afterrun.model.outcome import Record, RecordId, may_be_same
+from afterrun.model.tool_status import is_accepted
 from afterrun.model.transcript import ToolCall, Transcript
-from afterrun.model.unsure import may_be_same
 from afterrun.model.values import as_text, dump_json, leaves, same
 from afterrun.replay.promote.fields import is_about_people
 from afterrun.replay.promote.gathered import Gathered

@@ -10,9 +10,9 @@ from afterrun.errors import AfterrunError, Unknown
 from afterrun.graders.catalog import Catalog
 from afterrun.graders.grader import split_entry
 from afterrun.model.causes import Cause
-from afterrun.model.effects import RecordId
-from afterrun.model.grading import Graded
-from afterrun.model.refusals import is_refusal
+from afterrun.model.grading import GradedTranscript
+from afterrun.model.outcome import RecordId
+from afterrun.model.tool_status import is_refusal
 from afterrun.model.transcript import Transcript, calls_in
 from afterrun.model.values import Json, same
 from afterrun.project import yaml_files
@@ -86,7 +86,7 @@ class Drafter:
     wishes: Wishes
     _names: set[str] = field(default_factory=set)
 
-    def draft(self, source: Graded, turn: int | None) -> Draft:
+    def draft(self, source: GradedTranscript, turn: int | None) -> Draft:
         """With no `turn`, the task starts with the transcript, or else where the mistake was."""
         notes: list[str] = []
         is_chosen = turn is not None
@@ -102,7 +102,9 @@ class Drafter:
                     ) from None
                 notes = [f"the task starts at turn {turn}, where {what}: --turn chooses another"]
 
-    def _draft(self, source: Graded, turn: int | None, is_chosen: bool, notes: list[str]) -> Draft:
+    def _draft(
+        self, source: GradedTranscript, turn: int | None, is_chosen: bool, notes: list[str]
+    ) -> Draft:
         transcript, wishes = source.transcript, self.wishes
         if wishes.like and wishes.like.id == transcript.id:
             raise AfterrunError("--like names the run that is being promoted. Name a good one.")
@@ -162,7 +164,12 @@ class Drafter:
         return gathered
 
     def _document(
-        self, source: Graded, cut: Cut, gathered: Gathered, reference: Json, notes: list[str]
+        self,
+        source: GradedTranscript,
+        cut: Cut,
+        gathered: Gathered,
+        reference: Json,
+        notes: list[str],
     ) -> dict[str, Json]:
         transcript, seed, setting = source.transcript, gathered.seed, gathered.setting
         partial: dict[str, list[str]] = {}
@@ -204,7 +211,9 @@ class Drafter:
         kept = {k: v for k, v in recorded.items() if v or (k, v) == ("answer", "")}
         return document | {"recorded": kept}
 
-    def _graders(self, source: Graded, seed: Seed, reference: Json, notes: list[str]) -> list[Json]:
+    def _graders(
+        self, source: GradedTranscript, seed: Seed, reference: Json, notes: list[str]
+    ) -> list[Json]:
         transcript, wishes, rules = source.transcript, self.wishes, self.rules
         inherited = inherited_entries(self.project.config().live, source)
         graders, left_out = within_seed(inherited, seed, rules)

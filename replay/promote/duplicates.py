@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from afterrun.model import naming
-from afterrun.model.refusals import is_refusal
+from afterrun.model.tool_status import is_refusal
 from afterrun.model.values import as_text, leaves
 from afterrun.replay.tasks.task import TaskFile
 

@@ -7,9 +7,8 @@ from afterrun.errors import AfterrunError, suggest
 from afterrun.graders.comparison import Comparison, holds_sequence
 from afterrun.graders.grader import split_entry
 from afterrun.graders.outcome import field_name
-from afterrun.model.paths import resolve_path
 from afterrun.model.transcript import ToolCall, ToolDefinition
-from afterrun.model.values import Json, as_text, decoded, same, split_path
+from afterrun.model.values import Json, as_text, decoded, resolve_path, same, split_path
 from afterrun.replay.promote.lists import (
     has_several_items,
     is_written_as_list,

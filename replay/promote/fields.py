@@ -303,7 +303,12 @@ def _holder(field: Field, skipping_addresses: bool = False) -> str:
     for key in reversed(field.place[:-1]):
         words = _words(key)
         is_address = skipping_addresses and _STREET.search("_".join(words))
-        if words and words[-1] not in _WRAPPERS and not naming.is_code(key) and not is_address:
+        if (
+            words
+            and words[-1] not in _WRAPPERS
+            and not naming.looks_like_id(key)
+            and not is_address
+        ):
             return _singular(words[-1])
     own = [word for word in _words(field.place[-1])[:1] if skipping_addresses and word in _THINGS]
     return "".join(own or naming.tool_subject(field.source)[-1:])

@@ -7,7 +7,7 @@ from datetime import date
 from itertools import chain
 
 from afterrun.collector import sensitive
-from afterrun.model.redacted import MARK
+from afterrun.model.transcript import MARK
 from afterrun.replay.promote import addresses, birthdays, fields, identifiers, prose
 from afterrun.replay.promote.fields import Field
 from afterrun.replay.promote.lexicon import WORD, folded, is_unspaced, lexicon

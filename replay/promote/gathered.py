@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from afterrun.model.effects import Effects, Record, RecordId
+from afterrun.model.outcome import Effects, Record, RecordId
 from afterrun.model.transcript import ToolCall
 from afterrun.replay.simulators.records.following import follow
 from afterrun.replay.simulators.records.rules import Rules

@@ -2,7 +2,7 @@
 
 from afterrun.errors import AfterrunError
 from afterrun.graders.comparison import Comparison, holds_sequence
-from afterrun.model.refusals import is_refusal
+from afterrun.model.tool_status import is_refusal
 from afterrun.model.transcript import ToolCall, Transcript, calls_in
 from afterrun.model.values import Json
 from afterrun.replay.promote.gathered import Gathered

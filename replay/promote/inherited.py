@@ -2,12 +2,12 @@
 
 from afterrun.graders.catalog import DEFAULT_SET
 from afterrun.graders.grader import split_entry
-from afterrun.model.grading import Graded
+from afterrun.model.grading import GradedTranscript
 from afterrun.model.values import Json
 from afterrun.project.settings import DEFAULTS
 
 
-def inherited_entries(live: list[Json], source: Graded) -> list[Json]:
+def inherited_entries(live: list[Json], source: GradedTranscript) -> list[Json]:
     """Of the default set only those that failed: nobody chose the others to gate a release."""
     failed = {grade.grader for grade in source.grades if grade.verdict == "fail"}
     if "no_crash" in failed:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from afterrun.model.effects import RecordId
+from afterrun.model.outcome import RecordId
 from afterrun.model.transcript import Transcript
 from afterrun.model.values import Json
 from afterrun.replay.simulators.records.learning.evidence import Conversation

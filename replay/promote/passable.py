@@ -6,7 +6,7 @@ from afterrun.errors import AfterrunError
 from afterrun.graders import outcome
 from afterrun.graders.catalog import Catalog
 from afterrun.graders.grader import Grader
-from afterrun.model.refusals import is_refusal
+from afterrun.model.tool_status import is_refusal
 from afterrun.model.values import Json, as_text, leaves, quoted
 from afterrun.project.yaml_files import YamlFile
 from afterrun.replay.tasks.task import Task

@@ -8,7 +8,7 @@ from itertools import islice, product
 from afterrun.collector import sensitive
 from afterrun.collector.id_labels import Label
 from afterrun.model import naming
-from afterrun.model.redacted import MARK
+from afterrun.model.transcript import MARK
 from afterrun.model.values import Json, as_text, decoded
 from afterrun.replay.promote import birthdays, fields, identifiers, spellings
 from afterrun.replay.promote.addresses import Streets
@@ -133,7 +133,7 @@ class Anonymiser:
         if isinstance(value, str):
             return self.text(text, is_named)
         # An amount may equal a postcode by chance.
-        is_id = text in self._record_keys or any(map(naming.is_id, place[-1:]))
+        is_id = text in self._record_keys or any(map(naming.is_id_name, place[-1:]))
         is_long = isinstance(value, int) and spellings.is_long_number(text)
         is_personal = is_named or is_found or is_id or is_long
         return decoded(self.text(text, is_named)) if is_personal else value

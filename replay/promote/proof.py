@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from afterrun.graders.catalog import Catalog
-from afterrun.model.effects import RecordId
 from afterrun.model.grading import Grade
-from afterrun.model.trials import Trial
+from afterrun.model.outcome import RecordId
+from afterrun.model.runs import Trial
 from afterrun.model.values import Json
 from afterrun.project import yaml_files
 from afterrun.project.yaml_files import YamlFile, compact

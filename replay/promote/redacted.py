@@ -12,8 +12,7 @@ from random import Random
 from afterrun.collector import sensitive
 from afterrun.collector.redaction import Redactor
 from afterrun.graders.redacted import replace_marks
-from afterrun.model.redacted import MARK, WAS_NUMBER, kind_of, with_check_digit
-from afterrun.model.transcript import Transcript
+from afterrun.model.transcript import MARK, WAS_NUMBER, Transcript, mark_kind, with_check_digit
 from afterrun.model.values import Json, as_text, decoded, dump_json
 from afterrun.project.settings import Project, secret_key
 
@@ -96,7 +95,7 @@ def _schemas_of_arguments(transcript: Transcript) -> Iterator[tuple[str, list[Js
 
 def _value_for(mark: str, schemas: list[Json], was_number: bool) -> str | int:
     """Drawn from the mark alone, which tells nothing of the value without the key."""
-    draw, kind = Random(mark), kind_of(mark)
+    draw, kind = Random(mark), mark_kind(mark)
     types = as_text([schema.get("type") for schema in schemas]).lower()
     is_number = bool(re.search("integer|number", types)) or was_number
     card = with_check_digit(f"4{draw.randrange(10**14):014}")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from afterrun.model import naming
-from afterrun.model.effects import Record, RecordId
+from afterrun.model.outcome import Record, RecordId
 from afterrun.model.values import Json, as_text, leaves
 from afterrun.replay.promote.gathered import Gathered
 from afterrun.replay.simulators.records.expressions import NotThere
@@ -22,13 +22,13 @@ _NUMBER_AFTER_A_NOUN = re.compile(r"([^\W\d]+)\W{1,3}(?:(?:id|no|number|is)\W{1,
 class References:
     def __init__(self, gathered: Gathered, said: str) -> None:
         self._gathered, self._rules, self._said = gathered, gathered.rules, said
-        tokens = [t for t in re.findall(r"\w(?:[\w.@+/-]*\w)?", said) if naming.is_code(t)]
+        tokens = [t for t in re.findall(r"\w(?:[\w.@+/-]*\w)?", said) if naming.looks_like_id(t)]
         labelled = [
             (name, as_text(leaf))
             for call in gathered.calls
             for name, value in given(call.arguments).items()
             for leaf in leaves(value)
-            if naming.is_code(leaf) or (naming.is_id(name) and type(leaf) in (str, int))
+            if naming.looks_like_id(leaf) or (naming.is_id_name(name) and type(leaf) in (str, int))
         ]
         labelled += _NUMBER_AFTER_A_NOUN.findall(said)[:_MOST_TOKENS]
         self._labelled = labelled
@@ -37,7 +37,7 @@ class References:
         codes = [
             t
             for t in texts
-            if naming.is_code(t) and not (t.isdecimal() and len(t) < _SHORTEST_NUMBER)
+            if naming.looks_like_id(t) and not (t.isdecimal() and len(t) < _SHORTEST_NUMBER)
         ]
         self._codes = set(map(bare, codes + user))
         self._own = {*gathered.seed} | {
@@ -83,7 +83,7 @@ class References:
 
     def _singles_out(self, table: str, record: Record, name: str, fields: set[str]) -> bool:
         """Strangers share a postcode or a coupon with the customer, but not an email."""
-        if naming.is_id(name) and naming.words(name)[-1] != "code":
+        if naming.is_id_name(name) and naming.words(name)[-1] != "code":
             return True
         own = self._gathered.seed.tables.get(table, {}).values()
         others = [as_text(record[other]) for other in (fields & record.keys()) - {name}]

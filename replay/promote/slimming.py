@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from afterrun.model.refusals import is_refusal
+from afterrun.model.tool_status import is_refusal
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json
 from afterrun.project.yaml_files import YamlFile

@@ -10,7 +10,7 @@ from datetime import date, timedelta
 from itertools import chain
 from random import Random
 
-from afterrun.model.redacted import with_check_digit
+from afterrun.model.transcript import with_check_digit
 from afterrun.replay.promote import identifiers
 from afterrun.replay.promote.lexicon import TOKEN, folded, is_unspaced, lexicon
 from afterrun.replay.promote.spellings import digits_of

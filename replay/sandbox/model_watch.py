@@ -22,10 +22,10 @@ from wrapt import register_post_import_hook, wrap_function_wrapper
 from afterrun.errors import describe
 from afterrun.model.provider_errors import (
     MODEL_URL,
-    Trouble,
-    trouble_in,
-    trouble_in_error,
-    trouble_in_text,
+    ProviderFailure,
+    classify_error_body,
+    classify_error_text,
+    classify_exception,
 )
 
 _FINISH = re.compile(
@@ -55,12 +55,12 @@ class _ReplyBody:
         for part in [*lines, self._start] if is_last else lines:
             self.finishes.update(word.decode() for word in _FINISH.findall(part))
             if b'"error"' in part and (error := _error_in(part.removeprefix(b"data:"))):
-                trouble = trouble_in_error(error)
+                trouble = classify_error_body(error)
                 self.trouble = trouble and (trouble, json.dumps(error)[:1000])
 
-    def _refusal(self) -> tuple[Trouble, str] | None:
+    def _refusal(self) -> tuple[ProviderFailure, str] | None:
         text = self._start.decode(errors="replace")
-        trouble = trouble_in_text(text, is_from_model=True, status=self._status)
+        trouble = classify_error_text(text, is_from_model=True, status=self._status)
         return trouble and (trouble, f"{self._status} {' '.join(text[:1000].split())}".strip())
 
 
@@ -88,7 +88,7 @@ class ModelWatch:
     def __init__(self, path: str) -> None:
         self._path = Path(path)
         self._lock = threading.RLock()
-        self._trouble: tuple[Trouble, str] | None = None
+        self._trouble: tuple[ProviderFailure, str] | None = None
         self._finishes: set[str] = set()
         self._unanswered: list[float] = []
         self._first_asked: float | None = None
@@ -184,7 +184,7 @@ class ModelWatch:
 
     def _raising(self, initialise: Any, error: Any, args: Any, options: Any) -> None:
         initialise(*args, **options)
-        if found := trouble_in(error):
+        if found := classify_exception(error):
             self._trouble = found
             self._write()
 
@@ -233,7 +233,7 @@ class ModelWatch:
         try:
             yield
         except Exception as error:
-            if found := trouble_in(error):
+            if found := classify_exception(error):
                 self._trouble = found
             elif isinstance(error, TimeoutError | ConnectionError):
                 self._trouble = "outage", describe(error)

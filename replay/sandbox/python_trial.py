@@ -27,7 +27,7 @@ from typing import Any, NoReturn, TypedDict
 from wrapt import register_post_import_hook
 
 from afterrun.errors import describe
-from afterrun.model.provider_errors import causes_of, trouble_in
+from afterrun.model.provider_errors import classify_exception, exception_chain
 from afterrun.replay.sandbox.model_watch import ModelWatch
 from afterrun.replay.sandbox.network import SocketGuard
 from afterrun.sdk.functions import is_library, lineage
@@ -284,9 +284,9 @@ def _converse(agent: Callable[..., Any], job: dict[str, Any]) -> dict[str, Any]:
             answer = _call_agent(agent, turn["input"], offered | {"history": turn["history"]})
     except (Exception, SystemExit) as error:
         text = describe(error, job["root"])
-        if found := trouble_in(error):
+        if found := classify_exception(error):
             return {"kind": "crashed", "text": text, "trouble": found}
-        untyped = [cause for cause in causes_of(error) if isinstance(cause, UntypedRefusal)]
+        untyped = [cause for cause in exception_chain(error) if isinstance(cause, UntypedRefusal)]
         if untyped and _passed_a_handler(error, job["root"]):
             return {"kind": "broken", "text": untyped[0].advice}
         return {"kind": "crashed", "text": text}
@@ -295,7 +295,7 @@ def _converse(agent: Callable[..., Any], job: dict[str, Any]) -> dict[str, Any]:
 
 def _passed_a_handler(error: BaseException, root: str) -> bool:
     """If it passed none of the agent's, an exception of any class would have crashed it."""
-    frames = (frame for one in causes_of(error) for frame, _ in walk_tb(one.__traceback__))
+    frames = (frame for one in exception_chain(error) for frame, _ in walk_tb(one.__traceback__))
     return any(
         code.co_exceptiontable and code.co_filename.startswith(root)
         for code in (frame.f_code for frame in frames)

@@ -13,10 +13,9 @@ from afterrun.collector.assembly import assemble
 from afterrun.collector.attributes import text
 from afterrun.collector.prices import Prices
 from afterrun.model.grading import Episode
-from afterrun.model.paths import resolve_path
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition, Transcript, calls_in
-from afterrun.model.values import Json, split_path
+from afterrun.model.values import Json, resolve_path, split_path
 from afterrun.replay.environment.environment import Answer
 from afterrun.replay.simulators.records.expressions import look_up
 from afterrun.replay.simulators.records.statuses import copy_statuses, mark_statuses

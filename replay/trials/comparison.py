@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Literal
 
 from afterrun.errors import AfterrunError
-from afterrun.model.runs import Run, TrialReport, counted, planned
+from afterrun.model.runs import Run, TrialReport, count_passes, planned_trials
 from afterrun.model.transcript import Transcript
 from afterrun.model.values import Json, as_text
 from afterrun.stats.rates import SMALLEST_DIFFERENCE, Estimate, compare_paired, is_significant
@@ -67,10 +67,14 @@ def compare(
 ) -> RunComparison:
     """`samples` has a transcript of each run's for each model and harness that it met."""
     old, new = (run.by_task() for run in runs)
-    shared = [t for t in old if all(counted(planned(side.get(t, [])))[1] for side in (old, new))]
+    shared = [
+        t
+        for t in old
+        if all(count_passes(planned_trials(side.get(t, [])))[1] for side in (old, new))
+    ]
     if not shared:
         raise AfterrunError("the runs have no decided task in common. See `afterrun runs`.")
-    counts = [[counted(planned(side[task])) for task in shared] for side in (old, new)]
+    counts = [[count_passes(planned_trials(side[task])) for task in shared] for side in (old, new)]
     found = compare_paired(*counts)
     rates = [fmean(passed / decided for passed, decided in side) for side in counts]
     turned = [one for task in shared if (one := _task_change(task, old[task], new[task]))]
@@ -113,20 +117,20 @@ def sample_size_advice(found: RunComparison) -> str:
 
 
 def _undecided(own: _ByTask, other: _ByTask) -> int:
-    trials = [trial for task in own.keys() & other.keys() for trial in planned(own[task])]
-    return len(trials) - counted(trials)[1]
+    trials = [trial for task in own.keys() & other.keys() for trial in planned_trials(own[task])]
+    return len(trials) - count_passes(trials)[1]
 
 
 def _task_change(task: str, old: list[TrialReport], new: list[TrialReport]) -> RateChange | None:
-    before, after = (passed / decided for passed, decided in map(counted, (old, new)))
-    sure = is_significant(counted(old), counted(new))
+    before, after = (passed / decided for passed, decided in map(count_passes, (old, new)))
+    sure = is_significant(count_passes(old), count_passes(new))
     return RateChange(task, before, after, sure) if sure or abs(after - before) >= 0.5 else None
 
 
 def _grader_changes(shared: list[str], old: _ByTask, new: _ByTask) -> Iterator[RateChange]:
     def tallies(trials: list[TrialReport]) -> dict[str, tuple[int, int]]:
         scores: dict[str, list[int]] = defaultdict(list)
-        for grade in (grade for trial in planned(trials) for grade in trial.grades):
+        for grade in (grade for trial in planned_trials(trials) for grade in trial.grades):
             scores[grade.grader] += [] if grade.score is None else [int(grade.score)]
         return {name: (sum(own), len(own)) for name, own in scores.items() if own}
 
@@ -143,7 +147,9 @@ def _grader_changes(shared: list[str], old: _ByTask, new: _ByTask) -> Iterator[R
 
 
 def _mean_cost(by_task: _ByTask, shared: list[str]) -> float | None:
-    costs = [t.cost_usd for task in shared for t in planned(by_task[task]) if counted([t])[1]]
+    costs = [
+        t.cost_usd for task in shared for t in planned_trials(by_task[task]) if count_passes([t])[1]
+    ]
     return None if None in costs else fmean(cost or 0 for cost in costs)
 
 

@@ -11,7 +11,7 @@ from afterrun.errors import AfterrunError
 from afterrun.graders.catalog import Catalog
 from afterrun.graders.grader import Grader
 from afterrun.graders.judging.judge import Judge
-from afterrun.model.trials import Trial
+from afterrun.model.runs import Trial
 from afterrun.project.settings import Project
 from afterrun.replay.agents import AgentChoice, choose_agent
 from afterrun.replay.simulators.records.rules_file import rules_version

@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from math import ceil
 
-from afterrun.model.runs import Run, TrialReport, counted, planned
+from afterrun.model.runs import Run, TrialReport, count_passes, planned_trials
 from afterrun.stats import rates
 from afterrun.stats.rates import FIRST_TRIALS, MORE_TRIALS, Standing, Tally
 
@@ -64,7 +64,7 @@ def gate_verdict(run: Run) -> GateVerdict:
     tallies, by_task = _tallies(run), run.by_task()
     standings = {task: rates.gate_standing(tally, len(tallies)) for task, tally in tallies.items()}
     pool = [
-        _tally(planned(by_task[task]), tally.expected, 0)
+        _tally(planned_trials(by_task[task]), tally.expected, 0)
         for task, tally in tallies.items()
         if standings[task] != "failed"
     ]
@@ -105,5 +105,5 @@ def _tallies(run: Run) -> dict[str, Tally]:
 
 
 def _tally(trials: list[TrialReport], expected: float, fewest: int) -> Tally:
-    passed, decided = counted(trials)
+    passed, decided = count_passes(trials)
     return Tally(expected, max(fewest, len(trials)), passed, decided - passed, len(trials) < fewest)

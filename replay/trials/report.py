@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from xml.etree import ElementTree
 
-from afterrun.model.runs import Run, RunRecord, TrialReport, counted, planned
+from afterrun.model.runs import Run, RunRecord, TrialReport, count_passes, planned_trials
 from afterrun.replay.trials.gate import gate_verdict
 from afterrun.stats.rates import Estimate, Standing, mean_of_tasks, pass_at_k, pass_hat_k, wilson
 
@@ -100,8 +100,11 @@ def report_run(run: Run) -> RunReport:
 def _report_task(
     task: str, suite: str, gate: Standing | None, trials: list[TrialReport]
 ) -> TaskReport:
-    counts, (passed, decided) = Counter(t.status for t in trials), counted(planned(trials))
-    scores = [trial.score for trial in planned(trials) if trial.score is not None]
+    counts, (passed, decided) = (
+        Counter(t.status for t in trials),
+        count_passes(planned_trials(trials)),
+    )
+    scores = [trial.score for trial in planned_trials(trials) if trial.score is not None]
     return TaskReport(
         task=task,
         suite=suite,

@@ -5,9 +5,9 @@ from dataclasses import replace
 from afterrun.graders import answer
 from afterrun.graders.grader import Grader
 from afterrun.graders.tokens import numbers_in, possible_numbers
-from afterrun.model.differences import OutcomeSummary
 from afterrun.model.grading import Grade
-from afterrun.model.trials import Status, Trial
+from afterrun.model.outcome import OutcomeSummary
+from afterrun.model.runs import Trial, TrialStatus
 from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.replay.trials.interruptions import (
     Interruption,
@@ -35,7 +35,7 @@ def judge(attempt: Attempt, ending: Ending, graders: list[Grader], number: int) 
     if has_crashed:
         grades = [_unfinished(grade, ending) for grade in grades]
 
-    status: Status
+    status: TrialStatus
     reason: str | None
     if has_crashed and not interruption:
         status, reason = "fail", f"the agent {ending.kind}: {ending.text}"
@@ -97,7 +97,7 @@ def _doubt(
     return interruption.reason
 
 
-def _score(status: Status, grades: list[Grade]) -> float | None:
+def _score(status: TrialStatus, grades: list[Grade]) -> float | None:
     if status not in ("pass", "fail"):
         return None
     decided = sum(grade.weight for grade in grades if grade.score is not None)
@@ -105,7 +105,9 @@ def _score(status: Status, grades: list[Grade]) -> float | None:
     return passed / decided if decided else float(status == "pass")
 
 
-def _status(ending: Ending, doubt: str | None, grades: list[Grade]) -> tuple[Status, str | None]:
+def _status(
+    ending: Ending, doubt: str | None, grades: list[Grade]
+) -> tuple[TrialStatus, str | None]:
     def first(verdict: str) -> str | None:
         return next((f"{g.grader}: {g.reason}" for g in grades if g.verdict == verdict), None)
 

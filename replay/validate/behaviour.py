@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from afterrun.model.grading import Grade
-from afterrun.model.refusals import is_accepted
+from afterrun.model.tool_status import is_accepted
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.validate.findings import Finding, Level
 from afterrun.replay.validate.playing import Play, acts, is_unmeasured

@@ -69,7 +69,9 @@ def inferred_flip(task: Task, graders: list[Grader], seen: RecordsSeen) -> Flip:
                 flips.append(Flip(table, key, field, old, not old))
             elif naming.is_status(field) and isinstance(old, str):
                 example = f"{table}.{key}.{field}"
-                values = {value for value in _values_of(field, others) if naming.is_word(value)}
+                values = {
+                    value for value in _values_of(field, others) if naming.is_enum_value(value)
+                }
                 flips += [Flip(table, key, field, old, new) for new in sorted(values - {old})]
     if len(flips) == 1:
         return flips[0]

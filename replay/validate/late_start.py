@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from afterrun.errors import Unknown
 from afterrun.graders.claims import no_false_claim
 from afterrun.graders.comparison import Comparison
-from afterrun.model.effects import RecordId, Touch
 from afterrun.model.grading import Episode
-from afterrun.model.outcome import Outcome
+from afterrun.model.outcome import Outcome, RecordId, RecordWrite
 from afterrun.model.transcript import Message, ToolCall, Transcript
 from afterrun.model.values import as_text, leaves
 from afterrun.replay.promote.gathered import Gathered
@@ -68,7 +67,7 @@ def turns_of_calls(messages: list[Message]) -> Iterator[tuple[int, ToolCall]]:
         yield from ((turn, call) for call in message.tool_calls)
 
 
-def _touches(task: Task) -> list[tuple[int | None, RecordId, Touch]]:
+def _touches(task: Task) -> list[tuple[int | None, RecordId, RecordWrite]]:
     """Return the conversation's writes in order, each with its turn if it is in the history."""
     earlier = list(turns_of_calls(task.history))
     own = [

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from afterrun.graders.grader import Grader
 from afterrun.model import naming
 from afterrun.model.grading import Grade, Verdict
-from afterrun.model.refusals import is_accepted
+from afterrun.model.runs import Trial
+from afterrun.model.tool_status import is_accepted
 from afterrun.model.transcript import ToolCall
-from afterrun.model.trials import Trial
 from afterrun.replay.simulators.records.rules import Rules
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
@@ -73,7 +73,7 @@ def reference_calls(task: Task) -> list[ToolCall]:
 def acts(rules: Rules, tool: str) -> bool:
     """Where no rule names a table, as for a tool in Python, only the tool's name can tell."""
     rule = rules[tool]
-    return bool(rule.written_table) if rule.table else naming.says_it_acts(tool)
+    return bool(rule.written_table) if rule.table else naming.suggests_action(tool)
 
 
 def is_unmeasured(grade: Grade) -> bool:

@@ -9,8 +9,7 @@ from typing import Literal
 from afterrun.graders import outcome
 from afterrun.graders.comparison import Comparison, holds_sequence
 from afterrun.graders.grader import Grader
-from afterrun.model.effects import Record
-from afterrun.model.unsure import may_be_same
+from afterrun.model.outcome import Record, may_be_same
 from afterrun.model.values import Json, quoted
 from afterrun.replay.simulators.records.expressions import (
     Arguments,

@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 
 from afterrun.graders.grader import Grader
-from afterrun.model.paths import resolve_path
-from afterrun.model.values import Json, same
+from afterrun.model.values import Json, resolve_path, same
 from afterrun.replay.simulators.records.rules import Rules, Writing
 from afterrun.replay.tasks.task import Task
 

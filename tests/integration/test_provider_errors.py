@@ -11,7 +11,7 @@ import pytest
 import requests
 from starlette.exceptions import HTTPException
 
-from afterrun.model.provider_errors import advice, trouble_in, trouble_in_text
+from afterrun.model.provider_errors import classify_error_text, classify_exception, failure_advice
 from afterrun.sdk import ToolError
 from helpers import listening
 from providers import (
@@ -51,7 +51,7 @@ def raised(ask, *args):
 
 
 def kind_of(error):
-    return (trouble_in(error) or [None])[0]
+    return (classify_exception(error) or [None])[0]
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_a_timeout_and_a_closed_port_are_outages_also_by_their_text(ask):
     errors.append(raised(ask, server.url))
     for error in errors:
         last_line = traceback.format_exception_only(error)[-1].strip()
-        assert (kind_of(error), trouble_in_text(last_line)) == ("outage", "outage"), last_line
+        assert (kind_of(error), classify_error_text(last_line)) == ("outage", "outage"), last_line
 
 
 def while_handling(first, then):
@@ -173,5 +173,5 @@ def test_a_key_that_is_not_set_is_said_to_be_so(monkeypatch):
 
 def test_advice_does_not_repeat_the_key(monkeypatch):
     monkeypatch.setenv("SOME_KEY", "a-dummy-of-some-length")
-    said = advice("key", "Wrong:\na-dummy-of-some-length.")
+    said = failure_advice("key", "Wrong:\na-dummy-of-some-length.")
     assert said == "Wrong: $SOME_KEY. Check the key"

@@ -16,10 +16,9 @@ from pyarrow import parquet
 
 from afterrun import AfterrunError, Grade
 from afterrun.client import connect
-from afterrun.model.differences import OutcomeSummary
-from afterrun.model.runs import RunRecord
+from afterrun.model.outcome import OutcomeSummary
+from afterrun.model.runs import RunRecord, Trial
 from afterrun.model.transcript import Transcript
-from afterrun.model.trials import Trial
 from afterrun.project.settings import Project
 from afterrun.service.operations import as_table
 from afterrun.stats.rates import pass_at_k, pass_hat_k

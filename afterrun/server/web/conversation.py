@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from afterrun.model.grading import Grade
-from afterrun.model.refusals import is_refusal
+from afterrun.model.tool_status import is_refusal
 from afterrun.model.transcript import Message, ToolCall, Transcript
 from afterrun.model.values import same
 

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from starlette.responses import Response
 
 from afterrun.errors import AfterrunError
-from afterrun.model.words import counted
+from afterrun.model.values import pluralize
 from afterrun.replay.tasks.task import tasks_by_cause
 from afterrun.server.web.charts import Chart, Column, Dot, number_axis, short_number, time_axis
 from afterrun.server.web.rendering import dollars, for_a_field, rate, url
@@ -139,7 +139,7 @@ class _Plots:
         most = max(volume.transcripts for volume in self._volumes.values())
         chart = self._chart("Transcripts", 0, max(most, 4), short_number)
         for start, one in self._volumes.items():
-            told = f"{counted(one.transcripts, 'transcript')}, {one.failed:,} failed"
+            told = f"{pluralize(one.transcripts, 'transcript')}, {one.failed:,} failed"
             chart.columns.append(self._column(start, told, {}, one.transcripts, one.failed))
         return self._mark_releases(chart, lambda _: True)
 

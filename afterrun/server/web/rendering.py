@@ -13,9 +13,9 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 from pydantic_core import to_json
 
-from afterrun.model import words
-from afterrun.model.differences import Difference
-from afterrun.model.endings import how_it_ended
+from afterrun.model import values as words
+from afterrun.model.outcome import Difference
+from afterrun.model.transcript import how_it_ended
 from afterrun.model.values import Json, decoded, quoted
 
 STATIC = Path(__file__).with_name("static")
@@ -89,7 +89,7 @@ def _sentence(text: str) -> str:
 def _visible(value: object) -> object:
     """Marks that reorder text could make a call look like another."""
     if isinstance(value, str) and not isinstance(value, Markup):
-        return words.safe(value.replace("\r\n", "\n"))
+        return words.escape_controls(value.replace("\r\n", "\n"))
     return "" if value is None else value
 
 
@@ -112,7 +112,7 @@ def _environment() -> Environment:
     )
     environment.globals |= {"url": url, "asset": _asset, "zip": zip}
     own = (laid_out, diff_lines, dollars, duration, rate, moment, for_a_field, quoted)
-    shared = (words.one_line, words.short_id, words.counted, how_it_ended)
+    shared = (words.one_line, words.short_id, words.pluralize, how_it_ended)
     environment.filters |= {one.__name__: one for one in (*own, *shared)}
     environment.filters |= {"sentence": _sentence, "commas": "{:,}".format}
     return environment

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from afterrun.errors import AfterrunError
 from afterrun.graders.grader import split_entry
 from afterrun.graders.judging.judge import JUDGE_KINDS, Judge, judge_entries
-from afterrun.model.feedback import LABEL, label_name
+from afterrun.model.grading import LABEL, label_name
 from afterrun.model.values import as_text
 from afterrun.project.settings import Config
 from afterrun.server.web.conversation import arranged, room_for

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from starlette.responses import Response
 
 from afterrun.errors import AfterrunError
-from afterrun.model.runs import TrialReport, counted
+from afterrun.model.runs import TrialReport, count_passes
 from afterrun.model.transcript import calls_in
 from afterrun.replay.simulators.records.gaps import is_gap_message
 from afterrun.replay.trials import report as ci_files
@@ -36,7 +36,7 @@ class TaskPair:
 
     @property
     def shift(self) -> float | None:
-        (old, of_old), (new, of_new) = counted(self.before), counted(self.after)
+        (old, of_old), (new, of_new) = count_passes(self.before), count_passes(self.after)
         return new / of_new - old / of_old if of_old and of_new else None
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 from starlette.responses import Response
 
 from afterrun.errors import AfterrunError
-from afterrun.model.feedback import LABEL, is_label
+from afterrun.model.grading import LABEL, is_label
 from afterrun.server.web.conversation import arranged, room_for
 from afterrun.server.web.rendering import url
 from afterrun.server.web.visit import Visit, redirect

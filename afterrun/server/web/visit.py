@@ -8,7 +8,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from afterrun.collector.otlp.receiver import Refused
 from afterrun.errors import AfterrunError
-from afterrun.model.differences import OutcomeSummary
+from afterrun.model.outcome import OutcomeSummary
 from afterrun.project.settings import Project
 from afterrun.server.guard import Guard
 from afterrun.server.tickets import Tickets

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from afterrun.model import naming
-from afterrun.model.effects import Record
+from afterrun.model.outcome import Estimated, Record, may_be_same, resolve_estimates
 from afterrun.model.transcript import ToolCall
-from afterrun.model.unsure import Unsure, may_be_same, plain
 from afterrun.model.values import Json, as_text, leaves
 from afterrun.replay.simulators.records import gaps
 from afterrun.replay.simulators.records.expressions import (
@@ -79,7 +78,7 @@ class ByRule:
     def _from_no_state(self) -> Response:
         if self._rule.has_reply:
             with suppress(LeftOut):
-                if (result := render(self._rule.returns, self._scope)) != Unsure():
+                if (result := render(self._rule.returns, self._scope)) != Estimated():
                     return Response(result)
         how = "runs for real only in a trial, and " * self._rule.real
         cause = (
@@ -119,9 +118,9 @@ class ByRule:
         if rule.finds:
             found = self._one_record(hits.keys[0], records[0])
             is_sure = hits.complete or (len(records) == 1 and not rule.searches)
-            return found if is_sure else Response(Unsure(found.result))
+            return found if is_sure else Response(Estimated(found.result))
         shown = [self._rendered(rule.each, record) for record in records]
-        listed = shown if hits.complete else Unsure(shown)
+        listed = shown if hits.complete else Estimated(shown)
         result = render(rule.reply, self._scope | {"records": listed})
         if (
             hits.complete and hits.cut and rule.has_reply
@@ -178,7 +177,7 @@ class ByRule:
         if not ids or self._state.get(made[0].table, made[0].key) is not None:
             return edits
         after = made[0].after or {}
-        guessed = {name: Unsure(plain(after[name]), varies=True) for name in ids}
+        guessed = {name: Estimated(resolve_estimates(after[name]), varies=True) for name in ids}
         return [replace(made[0], after=after | guessed), *made[1:]]
 
     def _refusal(self, scope: Scope, really_accepted: bool) -> Response | None:
@@ -204,7 +203,7 @@ class ByRule:
         """A record that is not in the state may not exist, or may just never have been seen."""
         spec = self._state.rules.table(table)
         if key is None:
-            identifying = [v for v in self._scope["args"].values() if naming.is_code(v)]
+            identifying = [v for v in self._scope["args"].values() if naming.looks_like_id(v)]
             made_up = any(value not in self._mentions for value in identifying)
             if made_up and self._rule.not_found and not self._rule.lists:
                 return self.not_found(writing)
@@ -226,7 +225,9 @@ class ByRule:
         if bare(key) in map(bare, self._state.tables.get(table, {})):
             return True  # a known id, garbled
         parts = key_parts(writing, self._scope) if len(writing.key) > 1 else [key]
-        ids = [part for name, part in zip(writing.key, parts, strict=False) if naming.is_id(name)]
+        ids = [
+            part for name, part in zip(writing.key, parts, strict=False) if naming.is_id_name(name)
+        ]
         return any(part not in self._mentions for part in ids or parts[:1])
 
     def _may_be_next_door(self, table: str, key: str) -> bool:
@@ -265,7 +266,7 @@ class ByRule:
                 parts = key.split("/", len(other.key) - 1)
                 named = Arguments(zip(other.key, parts, strict=False))
                 return _in_words(words, self._scope | {"args": named})
-        return Response(error=Unsure("not found"), refused=True)
+        return Response(error=Estimated("not found"), refused=True)
 
     @cached_property
     def _implied(self) -> set[str]:
@@ -275,7 +276,7 @@ class ByRule:
     def _rendered(self, template: Json, record: Record, before: Record | None = None) -> Json:
         rule, table = self._rule, self._table
         implied = self._implied
-        unseen = dict.fromkeys(table.fields if isinstance(record, Partial) else (), Unsure())
+        unseen = dict.fromkeys(table.fields if isinstance(record, Partial) else (), Estimated())
         shown = {
             name: value
             for name, value in (record | unseen | record).items()
@@ -286,15 +287,15 @@ class ByRule:
         try:
             return render(template, scope | ({"before": before} if before else {}))
         except LeftOut:
-            return Unsure()
+            return Estimated()
 
 
 def _in_words(reply: Reply, scope: Scope) -> Response:
     try:
         error, result = render([reply.error, reply.result], scope)
     except LeftOut:
-        error, result = Unsure("refused"), None
-    if not isinstance(error, Unsure | None):
+        error, result = Estimated("refused"), None
+    if not isinstance(error, Estimated | None):
         error = as_text(error)
     return Response(result, error, refused=True)
 
@@ -303,11 +304,11 @@ def _around(envelope: Json, records: list[Json]) -> Json:
     """With all but the records marked as a guess."""
     if isinstance(envelope, dict):
         return {name: _around(part, records) for name, part in envelope.items()}
-    is_kept = isinstance(envelope, Unsure) or envelope == records
-    return envelope if is_kept else Unsure(envelope)
+    is_kept = isinstance(envelope, Estimated) or envelope == records
+    return envelope if is_kept else Estimated(envelope)
 
 
 def _with_guesses(value: Json, guesses: Json) -> Json:
     if isinstance(value, dict) and isinstance(guesses, dict) and may_be_same(value, guesses):
         return {key: _with_guesses(item, guesses[key]) for key, item in value.items()}
-    return Unsure(guesses) if isinstance(value, Unsure) and not value.varies else value
+    return Estimated(guesses) if isinstance(value, Estimated) and not value.varies else value

@@ -4,7 +4,7 @@ import re
 from datetime import datetime, timedelta
 
 from afterrun.model import naming
-from afterrun.model.unsure import Unsure
+from afterrun.model.outcome import Estimated
 from afterrun.model.values import Json, as_text
 
 _FLEETING = re.compile(
@@ -48,7 +48,7 @@ class Clock:
             varies = not _found_in(value) <= self._fixed
         else:
             varies = is_fresh and naming.is_epoch(name, value)
-        return Unsure(value, varies=True) if varies else value
+        return Estimated(value, varies=True) if varies else value
 
 
 def _found_in(value: Json) -> set[str]:

@@ -2,9 +2,7 @@
 
 import re
 
-from afterrun.model.effects import Record
-from afterrun.model.outcome import Tables
-from afterrun.model.unsure import Unsure
+from afterrun.model.outcome import Estimated, Record, Tables
 from afterrun.model.values import Json, as_text, leaves, same
 from afterrun.replay.simulators.records.writing import Edit
 
@@ -39,7 +37,7 @@ def edit_of(
     if old is None:
         fresh = not {key, *key.split("/")} & passed
         record = {
-            name: Unsure(value, varies=True, seen=True)
+            name: Estimated(value, varies=True, seen=True)
             if fresh and as_text(value) == key
             else value
             for name, value in new.items()
@@ -59,4 +57,4 @@ def _marked(value: Json, known: set[str]) -> Json:
     if isinstance(value, list):
         return [_marked(item, known) for item in value]
     varies = isinstance(value, str) and value not in known and _TIME_OR_UUID.fullmatch(value)
-    return Unsure(value, varies=True, seen=True) if varies else value
+    return Estimated(value, varies=True, seen=True) if varies else value

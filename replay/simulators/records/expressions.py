@@ -11,7 +11,7 @@ from functools import lru_cache, partial
 from keyword import iskeyword
 from typing import Any
 
-from afterrun.model.unsure import Unsure, plain
+from afterrun.model.outcome import Estimated, resolve_estimates
 from afterrun.model.values import Json, as_text, leaves, same
 
 Scope = Mapping[str, Json]
@@ -171,7 +171,7 @@ def _operand(value: Json) -> Json:
 
 
 def _usable(value: Json) -> Json:
-    if not isinstance(value, Unsure):
+    if not isinstance(value, Estimated):
         return value
     if not value.varies:
         raise NotThere("it depends on a value that an earlier write left unknown")
@@ -212,7 +212,10 @@ def about_others(rows: Callable[[str], Iterable[Json]]) -> dict[str, Callable[..
                 yield record
 
     def overlaps(table: str, first: str, start: Json, last: str, end: Json, *pairs: Json) -> bool:
-        spans = [(plain(one.get(first)), plain(one.get(last))) for one in having(table, pairs)]
+        spans = [
+            (resolve_estimates(one.get(first)), resolve_estimates(one.get(last)))
+            for one in having(table, pairs)
+        ]
         return any(a == start or (a < end and start < b) for a, b in spans if None not in (a, b))
 
     return {"taken": lambda table, *pairs: any(having(table, pairs)), "overlaps": overlaps}

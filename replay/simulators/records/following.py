@@ -1,9 +1,9 @@
 """Applies calls that really happened to a state, believing their results over the rules."""
 
-from afterrun.model.programs import holds_a_program
-from afterrun.model.refusals import is_accepted, may_have_acted
+from afterrun.model.naming import holds_a_program
+from afterrun.model.outcome import may_be_same
+from afterrun.model.tool_status import is_accepted, may_have_acted
 from afterrun.model.transcript import ToolCall
-from afterrun.model.unsure import may_be_same
 from afterrun.model.values import quoted, same
 from afterrun.replay.simulators.records.expressions import NotThere
 from afterrun.replay.simulators.records.gaps import misfit, no_rule

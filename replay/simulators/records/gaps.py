@@ -3,7 +3,7 @@
 import re
 from difflib import SequenceMatcher
 
-from afterrun.model.programs import holds_a_program
+from afterrun.model.naming import holds_a_program
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, quoted
 from afterrun.replay.simulators.records.rules import NO_RULE, Rule, Table

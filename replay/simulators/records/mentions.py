@@ -2,7 +2,7 @@
 
 import re
 
-from afterrun.model.unsure import plain
+from afterrun.model.outcome import resolve_estimates
 from afterrun.model.values import Json, as_text, leaves
 
 _COUNTED = re.compile(r"(\D*)(\d{1,18})")
@@ -21,7 +21,7 @@ class Mentions:
 
     def __contains__(self, value: Json) -> bool:
         """People leave out marks such as the # before an id."""
-        self._text += "".join(f"\n{_spelled(plain(said))}" for said in self._unread)
+        self._text += "".join(f"\n{_spelled(resolve_estimates(said))}" for said in self._unread)
         self._unread = []
         core = re.sub(r"^\W+|\W+$", "", as_text(value))
         return bool(core) and bool(re.search(rf"(?<!\w){re.escape(core)}(?!\w)", self._text))

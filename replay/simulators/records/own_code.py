@@ -12,10 +12,8 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from afterrun.errors import AfterrunError, Unknown, describe
-from afterrun.model.effects import Record
-from afterrun.model.outcome import Known, Tables
+from afterrun.model.outcome import KnownMapping, Record, Tables, is_known, resolve_estimates
 from afterrun.model.transcript import ToolCall
-from afterrun.model.unsure import is_known, plain
 from afterrun.model.values import Json
 from afterrun.project.user_code import load_module
 from afterrun.replay.simulators.records.answering import Response
@@ -75,7 +73,7 @@ class OwnCode:
         taken = inspect.signature(function).parameters
         extras = {name: value for name, value in offered.items() if name in taken}
         try:
-            result = function(tables, **(extras | plain(call.arguments)))
+            result = function(tables, **(extras | resolve_estimates(call.arguments)))
             if inspect.iscoroutine(result):
                 with ThreadPoolExecutor(1) as thread:  # this one may have a loop running
                     result = thread.submit(asyncio.run, result).result()
@@ -132,9 +130,9 @@ class _Rows(dict[str, Record]):
 
 def _copy(path: str, record: Record) -> Record:
     if isinstance(record, Partial) or not is_known(record):
-        values = {name: plain(v) if is_known(v) else v for name, v in record.items()}
-        return Known(values, path, whole=not isinstance(record, Partial))
-    return dict(plain(record))
+        values = {name: resolve_estimates(v) if is_known(v) else v for name, v in record.items()}
+        return KnownMapping(values, path, whole=not isinstance(record, Partial))
+    return dict(resolve_estimates(record))
 
 
 def _as_json(value: Json) -> Json:
@@ -161,7 +159,7 @@ class Backend:
         self._loop = asyncio.Runner()
         self._is_stopped = False
         try:
-            self._real = self._run(code.backend, plain(seed))
+            self._real = self._run(code.backend, resolve_estimates(seed))
             self.tables = self._state()
         except (Exception, SystemExit) as error:
             self._stop()
@@ -171,7 +169,7 @@ class Backend:
     def respond(self, call: ToolCall, state: State) -> Response:
         try:
             try:
-                result = self._run(self._real.call, call.name, plain(call.arguments))
+                result = self._run(self._real.call, call.name, resolve_estimates(call.arguments))
                 response = Response(_as_json(result))
             except ToolError as refusal:
                 response = Response(error=str(refusal), refused=True)

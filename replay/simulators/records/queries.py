@@ -4,9 +4,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from afterrun.model import naming
-from afterrun.model.effects import Record
+from afterrun.model.outcome import Estimated, Record, resolve_estimates
 from afterrun.model.transcript import ToolCall
-from afterrun.model.unsure import Unsure, plain
 from afterrun.model.values import Json, as_text, leaves, same
 from afterrun.replay.simulators.records.expressions import Arguments, names_under, spelled
 from afterrun.replay.simulators.records.ranking import best_first
@@ -109,7 +108,11 @@ class Query:
         """A write marked it as removed, and the rule does not say what the list makes of that."""
         effect = self._state.effects.get((self._rule.table or "", key))
         written = {name for touch in effect.touches for name in touch.fields} if effect else set()
-        marks = {n for n in written if naming.marks_as_removed(n, plain(self._rows[key].get(n)))}
+        marks = {
+            n
+            for n in written
+            if naming.marks_as_removed(n, resolve_estimates(self._rows[key].get(n)))
+        }
         checked = {name for one in self._conditions for name in names_under(one, "record")}
         return bool(marks) and marks.isdisjoint(checked)
 
@@ -130,7 +133,9 @@ class Query:
         argument = self._rule.searches or ""
         if argument not in self._arguments:
             return self._arranged(keys)
-        texts = {key: " ".join(map(as_text, leaves(plain(self._rows[key])))) for key in keys}
+        texts = {
+            key: " ".join(map(as_text, leaves(resolve_estimates(self._rows[key])))) for key in keys
+        }
         for recording in self._recorded:
             for key in (key for key in recording.found or [] if key in texts):
                 texts[key] += f" {as_text(recording.call.arguments.get(argument))}"
@@ -141,8 +146,8 @@ class Query:
 
 def _in_order(value: Json) -> tuple[bool, Json]:
     """A fresh id or time comes after all others, whatever stands in for it."""
-    is_fresh = isinstance(value, Unsure) and value.varies
-    return is_fresh, 0 if is_fresh else plain(value)
+    is_fresh = isinstance(value, Estimated) and value.varies
+    return is_fresh, 0 if is_fresh else resolve_estimates(value)
 
 
 def _filters(arguments: Json, rule: Rule) -> Arguments:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from afterrun.model import naming
-from afterrun.model.effects import Record, Write
-from afterrun.model.handoffs import is_handoff
-from afterrun.model.refusals import found_nothing, is_refusal, says_not_found
+from afterrun.model.naming import is_handoff
+from afterrun.model.outcome import Record, Write
+from afterrun.model.tool_status import found_nothing, is_refusal, says_not_found
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, dump_json, leaves, same
 from afterrun.replay.simulators.records.expressions import NotThere
@@ -55,7 +55,7 @@ class PossibleWrite(NamedTuple):
                 as_text(leaf)
                 for name, value in given(call.arguments).items()
                 for leaf in (leaves(value) if name in rule.unexplained else ())
-                if isinstance(leaf, str) or naming.is_id(name)
+                if isinstance(leaf, str) or naming.is_id_name(name)
             },
         )
 

@@ -9,8 +9,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, PositiveInt, model_validator
 
 from afterrun.model import naming
-from afterrun.model.handoffs import is_handoff
-from afterrun.model.programs import holds_a_program, holds_a_write
+from afterrun.model.naming import holds_a_program, holds_a_write, is_handoff
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, leaves
 from afterrun.project.yaml_files import Section
@@ -320,5 +319,5 @@ def is_message(call: ToolCall) -> bool:
     has_text = any(isinstance(value, str) for value in values)
     has_address = any(isinstance(v, str) and re.fullmatch(r"[^@\s]+@\S+", v) for v in values)
     has_amount = any(type(value) in (int, float) for value in values)
-    is_addressed = naming.says_it_sends(call.name) and has_address and not has_amount
-    return has_text and (naming.says_it_messages(call.name) or is_addressed)
+    is_addressed = naming.suggests_send(call.name) and has_address and not has_amount
+    return has_text and (naming.suggests_messaging(call.name) or is_addressed)

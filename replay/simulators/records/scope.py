@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from itertools import count
 
+from afterrun.model.outcome import Estimated, is_known, resolve_estimates
 from afterrun.model.transcript import Transcript
-from afterrun.model.unsure import Unsure, is_known, plain
 from afterrun.model.values import Json, as_text
 from afterrun.replay.simulators.records.expressions import (
     Arguments,
@@ -55,15 +55,17 @@ def scope_of(
 ) -> dict[str, Json]:
     """`serial` makes fresh ids differ from call to call, and be the same from trial to trial."""
 
-    def now(form: str = "%Y-%m-%dT%H:%M:%S") -> Unsure:
+    def now(form: str = "%Y-%m-%dT%H:%M:%S") -> Estimated:
         moment = setting.now or datetime.now(UTC)
         epoch = {"seconds": int(moment.timestamp()), "ms": int(moment.timestamp() * 1000)}
-        return Unsure(epoch.get(form) or moment.strftime(form), varies=True)
+        return Estimated(epoch.get(form) or moment.strftime(form), varies=True)
 
-    def new_id(start: str | int, shape: str = "") -> Unsure:
+    def new_id(start: str | int, shape: str = "") -> Estimated:
         made = (_made_up_id(start, shape, n) for n in count(serial))
         tries = zip(range(1000), made, strict=False)
-        return Unsure(next((one for _, one in tries if str(one) not in taken), None), varies=True)
+        return Estimated(
+            next((one for _, one in tries if str(one) not in taken), None), varies=True
+        )
 
     return {"args": arguments, "context": Partial(setting.context), "now": now, "new_id": new_id}
 
@@ -87,7 +89,7 @@ def key_parts(rule: Writing, scope: Scope) -> list[Json]:
             raise LeftOut(name)
         if not is_known(value):
             raise NotThere(name)
-        return plain(value)
+        return resolve_estimates(value)
 
     return list(map(part, rule.key))
 

@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 
-from afterrun.model.effects import RecordId
+from afterrun.model.outcome import RecordId, is_known, resolve_estimates
 from afterrun.model.transcript import ToolCall
-from afterrun.model.unsure import is_known, plain
 from afterrun.replay.simulators.records.expressions import Partial
 from afterrun.replay.simulators.records.following import follow, has_unknown_effect
 from afterrun.replay.simulators.records.mentions import bare
@@ -33,7 +32,7 @@ def recover_seed(
                 key_fields = state.effects[found].before or {}
                 unwritten = {k: v for k, v in (edit.after or {}).items() if k not in edit.fields}
                 if start.get(*found) is None:
-                    start.see(Sighting(*found, plain(key_fields | unwritten), False))
+                    start.see(Sighting(*found, resolve_estimates(key_fields | unwritten), False))
             if at == 0 and edit.after is not None:
                 seen.append(Sighting(*found, *fields_shown(rules[call.name].reply, call.result)))
             if edit.created:  # a reply may spell its id as #41, and a read as 41
@@ -73,7 +72,9 @@ def _as_seed(state: State) -> Seed:
     seed = Seed()
     for table, rows in state.tables.items():
         for key, record in rows.items():
-            known = {name: plain(value) for name, value in record.items() if is_known(value)}
+            known = {
+                name: resolve_estimates(value) for name, value in record.items() if is_known(value)
+            }
             seed.tables.setdefault(table, {})[key] = known
             if isinstance(record, Partial) or len(known) < len(record):
                 seed.partial.add((table, key))

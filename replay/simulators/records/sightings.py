@@ -7,10 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from afterrun.model.effects import Record
-from afterrun.model.refusals import is_accepted
+from afterrun.model.outcome import Record, is_known, resolve_estimates
+from afterrun.model.tool_status import is_accepted
 from afterrun.model.transcript import ToolCall
-from afterrun.model.unsure import is_known, plain
 from afterrun.model.values import Json, as_text, decoded, dump_json
 from afterrun.replay.simulators.records.expressions import NotThere, Scope, names_under, spelled
 from afterrun.replay.simulators.records.rules import Rule, Rules, Table
@@ -41,7 +40,9 @@ def sightings(call: ToolCall, rules: Rules, scope: Scope) -> Iterator[Sighting]:
     if not rule.table or rule.written_table or call.result in (None, {}) or not is_accepted(call):
         return
     rendered = render(rule.implied, scope) if rule.implied else {}
-    implied = {name: plain(value) for name, value in rendered.items() if is_known(value)}
+    implied = {
+        name: resolve_estimates(value) for name, value in rendered.items() if is_known(value)
+    }
     template = rule.each if rule.lists else rule.reply
     for item in records_in(rule.reply, call.result) if rule.lists else [call.result]:
         fields, whole = fields_shown(template, item)
@@ -66,7 +67,7 @@ def key_of_record(record: Record, table: Table) -> str:
     if not table.key:  # a search's scores are no part of what a passage is
         content = dump_json({k: v for k, v in record.items() if not isinstance(v, float)})
         return f"p{hashlib.sha256(content.encode()).hexdigest()[:7]}"
-    parts = [plain(record.get(name)) for name in table.key]
+    parts = [resolve_estimates(record.get(name)) for name in table.key]
     if None in parts:
         raise NotThere("the record does not show its key")
     return joined_key(parts)

@@ -7,10 +7,21 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from afterrun.model import naming
-from afterrun.model.effects import Effect, Record, RecordId, Touch, Write, in_any_order
-from afterrun.model.outcome import Outcome, Tables
+from afterrun.model.outcome import (
+    Effect,
+    Outcome,
+    Record,
+    RecordId,
+    RecordWrite,
+    Tables,
+    Write,
+    confirm_estimates,
+    in_any_order,
+    is_known,
+    may_be_same,
+    resolve_estimates,
+)
 from afterrun.model.transcript import ToolCall
-from afterrun.model.unsure import confirmed, is_known, may_be_same, plain
 from afterrun.model.values import Json, as_text, leaves, same
 from afterrun.replay.simulators.records.expressions import (
     LeftOut,
@@ -141,7 +152,7 @@ class State:
         earlier = Partial() if known is None else known
         told = sighting.fields.items()
         record = earlier | (
-            {k: confirmed(known.get(k), v) for k, v in told} if known else dict(told)
+            {k: confirm_estimates(known.get(k), v) for k, v in told} if known else dict(told)
         )
         whole = sighting.whole or _has_all(record, self.rules.table(sighting.table).fields)
         is_partial = isinstance(earlier, Partial) and not whole
@@ -179,7 +190,7 @@ class State:
     def commit(
         self, call: ToolCall, step: int | None, edits: list[Edit], rule: Rule = NO_RULE
     ) -> None:
-        write = Write(call.name, plain(call.arguments), step)
+        write = Write(call.name, resolve_estimates(call.arguments), step)
         self.writes.append(write)
         for edit in edits:
             found, rows = (edit.table, edit.key), self.tables.setdefault(edit.table, {})
@@ -191,7 +202,7 @@ class State:
             }
             unexplained = any(name in self.scope(call)["args"] for name in rule.unexplained)
             partly_known = unexplained or not is_known(values)
-            touch = Touch(
+            touch = RecordWrite(
                 write,
                 frozenset(values),
                 _telling(call, rule),
@@ -232,7 +243,7 @@ class State:
         if not keys or not rule.written_table:
             return self.lose_track(reason)
         self._hidden_by = self._hidden_by or reason
-        touch = Touch(
+        touch = RecordWrite(
             Write(call.name, call.arguments, step), telling=_telling(call, rule), made=False
         )
         for key in keys:

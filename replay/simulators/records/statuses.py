@@ -3,15 +3,12 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable
 
-from afterrun.model.refusals import own_finding, own_words
-from afterrun.model.result_evidence import mark_from_each_other, sounds_confirming
-from afterrun.model.result_texts import (
-    OK,
-    REFUSED,
-    SOUNDS_REFUSED,
-    Finding,
-    Role,
-    is_sentence,
+from afterrun.model.result_texts import LIKELY_REFUSED, OK, REFUSED, Finding, ToolRole, is_sentence
+from afterrun.model.tool_status import (
+    assess_call,
+    assign_statuses,
+    normalized_reply,
+    sounds_confirming,
 )
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, dump_json, same
@@ -29,7 +26,7 @@ from afterrun.replay.simulators.records.templates import (
 
 def mark_statuses(conversations: Iterable[list[ToolCall]], rules: Rules) -> None:
     """Sets each call's `status` afresh, from its result, its rule and its tool's other results."""
-    mark_from_each_other(conversations, lambda call: _by_rule(call, rules[call.name]))
+    assign_statuses(conversations, lambda call: _by_rule(call, rules[call.name]))
 
 
 def copy_statuses(known: list[ToolCall], copies: list[ToolCall]) -> None:
@@ -43,14 +40,14 @@ def copy_statuses(known: list[ToolCall], copies: list[ToolCall]) -> None:
 
 
 def _by_rule(call: ToolCall, rule: Rule) -> Finding:
-    own = own_finding(call)
+    own = assess_call(call)
     if rule is NO_RULE or call.error is not None or not call.answered:
         return own
     worded, letters = _by_wording(call.result, rule)
     if worded and worded.status != own.status:
         # A person's wording corrects any status. A learned one only settles what is unclear, and
         # only if no sentence can hide in its placeholders.
-        is_close = own.status == "unclear" and letters >= 0.8 * _letters(own_words(call))
+        is_close = own.status == "unclear" and letters >= 0.8 * _letters(normalized_reply(call))
         if is_close or rule.learned is None or is_edited(rule):
             return worded
     if own.status != "unclear":
@@ -59,9 +56,9 @@ def _by_rule(call: ToolCall, rule: Rule) -> Finding:
         isinstance(rule.reply, dict) and rule.reply and not rule.reply.keys() & {EACH, GUESS}
     )
     if gives_records and is_sentence(call.result) and not sounds_confirming(call):
-        return SOUNDS_REFUSED
-    role: Role | None = "acts" if rule.written_table else "reads" if rule.table else None
-    return own_finding(call, role) if role else own
+        return LIKELY_REFUSED
+    role: ToolRole | None = "acts" if rule.written_table else "reads" if rule.table else None
+    return assess_call(call, role) if role else own
 
 
 def _by_wording(result: Json, rule: Rule) -> tuple[Finding | None, int]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from afterrun.model.unsure import Unsure, is_known, plain, unsure_in
+from afterrun.model.outcome import Estimated, estimates_in, is_known, resolve_estimates
 from afterrun.model.values import Json, as_text
 from afterrun.replay.simulators.records.expressions import (
     NAMES,
@@ -81,7 +81,7 @@ def render(template: Json, scope: Scope) -> Json:
     except LeftOut:
         raise
     except NotThere:
-        return Unsure()
+        return Estimated()
 
 
 def _render(template: Json, scope: Scope) -> Json:
@@ -93,12 +93,12 @@ def _render(template: Json, scope: Scope) -> Json:
             raise NotThere
         return [render(template.get("as"), {**scope, "item": item}) for item in items]
     if isinstance(template, dict) and GUESS in template:
-        return Unsure(plain(render(template[GUESS], scope)))
+        return Estimated(resolve_estimates(render(template[GUESS], scope)))
     if isinstance(template, dict):
         rendered = {}
         for key, item in template.items():
             try:
-                rendered[as_text(plain(_render(key, scope)))] = render(item, scope)
+                rendered[as_text(resolve_estimates(_render(key, scope)))] = render(item, scope)
             except LeftOut:
                 continue
         return rendered
@@ -109,6 +109,10 @@ def _render(template: Json, scope: Scope) -> Json:
 
 def _text(template: str, scope: Scope) -> Json:
     values = [render(f"${{{p}}}", scope) if isinstance(p, Hole) else p for p in pieces(template)]
-    text = "".join("?" if value == Unsure() else as_text(plain(value)) for value in values)
-    unsure = [found for _, found in unsure_in(values)]
-    return Unsure(text, is_known(values), all(found.seen for found in unsure)) if unsure else text
+    text = "".join(
+        "?" if value == Estimated() else as_text(resolve_estimates(value)) for value in values
+    )
+    unsure = [found for _, found in estimates_in(values)]
+    return (
+        Estimated(text, is_known(values), all(found.seen for found in unsure)) if unsure else text
+    )

@@ -5,8 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from afterrun.model.effects import Record
-from afterrun.model.unsure import Unsure, confirmed, guessed_from, plain, unsure_in
+from afterrun.model.outcome import (
+    Estimated,
+    Record,
+    confirm_estimates,
+    estimates_in,
+    guess_from_earlier,
+    resolve_estimates,
+)
 from afterrun.model.values import Json
 from afterrun.replay.simulators.records.expressions import LeftOut, NotThere, Scope, holds, look_up
 from afterrun.replay.simulators.records.rules import (
@@ -69,13 +75,13 @@ def _edits(
     if writing.creates:
         record = _written(writing, {}, scope, table)
         record = {name: _in_full(writing.sets.get(name), v) for name, v in record.items()}
-        record |= {name: Unsure() for name in table.fields if name not in record}
+        record |= {name: Estimated() for name in table.fields if name not in record}
         key = (
             joined_key(key_parts(writing, scope))
             if writing.key
             else _own_key(record, table) or unkeyed
         )
-        fresh = key == unkeyed or any(unsure_in([record.get(part) for part in table.key]))
+        fresh = key == unkeyed or any(estimates_in([record.get(part) for part in table.key]))
         yield Edit(name, key, record, frozenset(record), True, fresh)
         return
     for key, record in records.target(writing, scope):
@@ -97,12 +103,12 @@ def _own_key(record: Record, table: Table) -> str | None:
 
 def _written(writing: Writing, record: Record, scope: Scope, table: Table) -> Record:
     values = render(writing.sets, scope)
-    if isinstance(values, Unsure):
+    if isinstance(values, Estimated):
         values = {EVERY_FIELD: values}
     spread = values.pop(EVERY_FIELD, {})
     if not isinstance(spread, dict):
         names = [name for name in [*record, *table.fields] if name not in table.key]
-        spread = dict.fromkeys(names or [EVERY_FIELD], Unsure())
+        spread = dict.fromkeys(names or [EVERY_FIELD], Estimated())
     values = {
         name: merged(writing.sets.get(name), v, record.get(name)) for name, v in values.items()
     }
@@ -113,8 +119,8 @@ def _written(writing: Writing, record: Record, scope: Scope, table: Table) -> Re
         except LeftOut:
             continue
         except NotThere:
-            values[name] = Unsure()
-    return {name: guessed_from(value, record.get(name)) for name, value in values.items()}
+            values[name] = Estimated()
+    return {name: guess_from_earlier(value, record.get(name)) for name, value in values.items()}
 
 
 def merged(template: Json, value: Json, earlier: Json) -> Json:
@@ -123,7 +129,7 @@ def merged(template: Json, value: Json, earlier: Json) -> Json:
         return value
     spread = value.pop(EVERY_FIELD, {}) if EVERY_FIELD in template else None
     if not isinstance(earlier, dict) or not isinstance(spread, dict | None):
-        return value if spread is None else Unsure()
+        return value if spread is None else Estimated()
     if spread is None:
         kept = {name: earlier[name] for name in template if name in earlier}
     else:
@@ -140,7 +146,7 @@ def _in_full(template: Json, value: Json) -> Json:
     if not isinstance(template, dict) or not isinstance(value, dict):
         return value
     named = [name for name in template if "$" not in name and name != EVERY_FIELD]
-    return value | {name: _in_full(template[name], value.get(name, Unsure())) for name in named}
+    return value | {name: _in_full(template[name], value.get(name, Estimated())) for name in named}
 
 
 def _changed_items(writing: Writing, name: str, items: Json, scope: Scope) -> Json:
@@ -155,7 +161,7 @@ def _changed_items(writing: Writing, name: str, items: Json, scope: Scope) -> Js
         changed[at] = _edited(writing.edits[name], item, inner) if name in writing.edits else item
     template = writing.appends.get(name, [])
     added = _in_full(template, render(template, scope))
-    if isinstance(added, Unsure) or (added and isinstance(items, dict)):
+    if isinstance(added, Estimated) or (added and isinstance(items, dict)):
         raise NotThere(name)
     if isinstance(items, dict):
         return changed
@@ -166,7 +172,7 @@ def _edited(edit: ItemEdit, item: Json, scope: Scope) -> Json:
     if not isinstance(item, dict) or not _decided(edit.where, scope):
         return item
     values = render(edit.sets, scope)
-    return values if isinstance(values, Unsure) else item | values
+    return values if isinstance(values, Estimated) else item | values
 
 
 def _decided(condition: str, scope: Scope) -> bool:
@@ -184,7 +190,9 @@ def as_really_made(edits: list[Edit], rule: Rule, result: Json, table: Table) ->
     if not shown and not main.fresh_key and not rule.also:
         return edits
     after = main.after or {}
-    after = type(after)(after | {name: confirmed(after.get(name), v) for name, v in shown.items()})
+    after = type(after)(
+        after | {name: confirm_estimates(after.get(name), v) for name, v in shown.items()}
+    )
     key = (_own_key(after, table) or main.key) if main.fresh_key else main.key
     others = [replace(e, after=_with_id(e.after, main.key, after, table)) for e in edits[1:]]
     return [replace(main, key=key, after=after), *others]
@@ -196,5 +204,5 @@ def _with_id(value: Json, guessed: str, main: Record, table: Table) -> Json:
         return type(value)({k: _with_id(v, guessed, main, table) for k, v in value.items()})
     if isinstance(value, list):
         return [_with_id(item, guessed, main, table) for item in value]
-    is_id = isinstance(value, Unsure) and table.key and str(plain(value)) == guessed
+    is_id = isinstance(value, Estimated) and table.key and str(resolve_estimates(value)) == guessed
     return main.get(table.key[0], value) if is_id else value

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from afterrun.model.paths import resolve_path
+from afterrun.model.values import resolve_path
 from trials import judged
 
 FILES = {name: {"path": name, "text": "old", "tags": []} for name in ("a", "a.py", ".env")}

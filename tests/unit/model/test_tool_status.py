@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from afterrun.model.refusals import may_have_acted, says_not_found, status_of
+from afterrun.model.tool_status import may_have_acted, says_not_found, status_of
 from afterrun.model.transcript import ToolCall
 from afterrun.replay.simulators.records.rules import Rule, Rules
 from afterrun.replay.simulators.records.rules_file import signature

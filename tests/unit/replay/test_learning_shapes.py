@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from afterrun.model.refusals import is_refusal
+from afterrun.model.tool_status import is_refusal
 from afterrun.model.transcript import ToolCall
 from afterrun.replay.simulators.records.learning.evidence import Conversation
 from afterrun.replay.simulators.records.learning.learn import learn

@@ -58,7 +58,7 @@ def less_likely(cases: list[Case]) -> Iterator[str]:
 def _terms(cases: list[Case]) -> list[Place]:
     scope = max((case.scope for case in cases[:5]), key=len)
     numbers = [place for place in places(scope) if _is_number(place.value)]
-    return [place for place in numbers if not naming.is_id(place.name)][:_MOST_TERMS]
+    return [place for place in numbers if not naming.is_id_name(place.name)][:_MOST_TERMS]
 
 
 def _rounded(formulas: Iterable[str], cases: list[Case]) -> Iterator[str]:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
-from afterrun.model.naming import is_code, is_status, words
-from afterrun.model.unsure import unsure_in
+from afterrun.model.naming import is_status, looks_like_id, words
+from afterrun.model.outcome import estimates_in
 from afterrun.model.values import Json, same
 from afterrun.replay.simulators.records.expressions import LeftOut, Scope, spelled
 from afterrun.replay.simulators.records.learning.evidence import Use
@@ -45,7 +45,7 @@ def misses(template: Json, cases: list[Case]) -> int | None:
         except LeftOut:
             wrong += case.earlier is not ABSENT and not same(case.earlier, case.value)
         else:
-            if not any(unsure_in(made)):
+            if not any(estimates_in(made)):
                 is_right = same(made, case.value)
                 right, wrong = right + is_right, wrong + (not is_right)
         if wrong > len(cases) // 10:
@@ -102,9 +102,9 @@ def _inside(place: Place) -> Iterator[Place]:
         return
     if isinstance(value, dict):
         for name in list(value)[:WIDEST]:
-            if not (place.path and is_code(name) and not name.isidentifier()) and not _is_an_id(
-                name, value
-            ):
+            if not (
+                place.path and looks_like_id(name) and not name.isidentifier()
+            ) and not _is_an_id(name, value):
                 yield Place(place.root, (*place.path, name), value[name])
     elif isinstance(value, list) and value:
         if all(isinstance(item, dict) for item in value):

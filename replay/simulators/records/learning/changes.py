@@ -103,7 +103,7 @@ def _named_like_fields(arguments: list[str], fields: list[str]) -> Parts:
         named = [f for f in fields or [name.removeprefix("new_")] if naming.same_field(name, f)]
         # `address` may be the record's `delivery_address`, if it has no other.
         ending = [f for f in fields if naming.words(f)[-1:] == naming.words(name)[-1:]]
-        matches = named or ([] if naming.is_id(name) else ending)
+        matches = named or ([] if naming.is_id_name(name) else ending)
         if len(matches) == 1 and (fields or not naming.is_comment(name)):
             sets[matches[0]] = placeholder(spelled("args", [name]))
     return sets
@@ -168,7 +168,7 @@ def _change_of(name: str, cases: list[Case]) -> tuple[str, Json]:
         return "sets", merged
     flips = f"${{not {spelled('record', [name])}}}"
     may_flip = (
-        naming.says_it_toggles(cases[0].use.call.name) or distinct(c.value for c in cases) > 1
+        naming.suggests_toggle(cases[0].use.call.name) or distinct(c.value for c in cases) > 1
     )
     template = explain(cases, name)
     if may_flip and "args" not in as_text(template) and fits(flips, cases):

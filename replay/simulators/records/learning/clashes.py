@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import combinations, permutations
 
 from afterrun.model import naming
-from afterrun.model.effects import Record
+from afterrun.model.outcome import Record
 from afterrun.model.values import Json
 from afterrun.replay.simulators.records.expressions import spelled
 from afterrun.replay.simulators.records.learning.conditions import values_of
@@ -56,9 +56,9 @@ def _unique(rule: Rule, accepted: list[Try], rules: Rules) -> Iterator[str]:
         if name in keys or "id" in naming.words(name) or not values:
             continue
         is_telling = all(isinstance(value, str) for value in values) and (
-            naming.is_id(name)
+            naming.is_id_name(name)
             or name == "name"
-            or all(naming.is_code(value) or _is_clock(value) for value in values)
+            or all(naming.looks_like_id(value) or _is_clock(value) for value in values)
         )
         held = ([row[name] for row in one.listed if name in row] for one in accepted)
         if is_telling and all(distinct(map(str, found)) == len(found) for found in held):
@@ -79,7 +79,9 @@ def _overlaps(rule: Rule, accepted: list[Try]) -> Iterator[str]:
     fields = max(([*row] for row in rows), key=len, default=[])
     now = {name: spelled("record", [name]) for name in fields if rule.updates}
     now |= {n: f"default({v}, {now[n]})" if n in now else v for n, v in given.items()}
-    ordered = [n for n in now if not naming.is_id(n) and all(_is_ordered(r.get(n)) for r in rows)]
+    ordered = [
+        n for n in now if not naming.is_id_name(n) and all(_is_ordered(r.get(n)) for r in rows)
+    ]
     for first, last in permutations(ordered if rows else (), 2):
         if given.keys().isdisjoint((first, last)) or not all(
             _is_span(row[first], row[last]) for row in rows

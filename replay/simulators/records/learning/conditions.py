@@ -90,7 +90,7 @@ class Contrast:
             recurs = len(self.refused) >= 3 * len(bad) and len(self.accepted) >= 3
             if not (is_state or recurs or ((said or self._names(place)) and good)):
                 continue
-            if all(map(naming.is_word, bad + good)) and (
+            if all(map(naming.is_enum_value, bad + good)) and (
                 is_state or all(not str(v).istitle() or not isinstance(v, str) for v in bad + good)
             ):
                 # Whether a third value is refused: the words tell, or else the numbers do.
@@ -169,8 +169,8 @@ class Contrast:
         yield from (f"len({formula}) == 0" for formula in lists)
         for one, other in combinations(lists, 2) if self.accepted else ():
             yield from (f"len({one}) != len({other})", f"overlap({one}, {other})")
-        ids = [place.formula for place in given if naming.is_code(place.value)]
-        coded = [p for p in given if p.value and all(map(naming.is_code, leaves(p.value)))]
+        ids = [place.formula for place in given if naming.looks_like_id(place.value)]
+        coded = [p for p in given if p.value and all(map(naming.looks_like_id, leaves(p.value)))]
         if len(self.accepted) > 2:
             yield from (f"made_up({p.formula})" for p in coded if "@" not in as_text(p.value))
         yield from (f"{one} == {other}" for one, other in combinations(ids, 2))
@@ -210,7 +210,7 @@ def once(values: list[Json]) -> list[Json]:
 
 
 def _is_ordered(place: Place) -> bool:
-    is_number = type(place.value) in (int, float) and not naming.is_id(place.name)
+    is_number = type(place.value) in (int, float) and not naming.is_id_name(place.name)
     return (is_number or naming.is_date(place.value)) and all(
         isinstance(s, str) for s in place.path
     )

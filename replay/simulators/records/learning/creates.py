@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from afterrun.model import naming
-from afterrun.model.effects import Record
+from afterrun.model.outcome import Record
 from afterrun.model.values import Json, as_text, dump_json, leaves
 from afterrun.replay.simulators.records.expressions import Partial, spelled
 from afterrun.replay.simulators.records.learning import volatile, wording
@@ -52,7 +52,7 @@ def learn_create(
     for target in targets:  # the caller chooses the key
         is_new = not any(sample.before for sample in target.samples)
         is_named = (
-            naming.says_it_creates(tool)
+            naming.suggests_create(tool)
             and naming.tool_subject(tool)[-1:] == naming.subject(target.draft.name)[-1:]
         )
         if is_new and is_named and target.arguments and "key" in target.address and not has_fresh:
@@ -63,7 +63,7 @@ def learn_create(
     for draft in (d for d in tables.drafts.values() if d.key and not d.by_asker):
         keys = {use: _key_made(use, shape, draft, fresh[use], witness) for use in uses}
         is_named = (
-            naming.says_it_creates(tool)
+            naming.suggests_create(tool)
             and naming.tool_subject(tool)[-1:] == naming.subject(draft.name)[-1:]
         )
         if mostly(keys.values(), 0.3) or (is_named and not any(t.draft is draft for t in targets)):
@@ -86,9 +86,9 @@ def learn_create(
     ]
     is_a_part = any(v in fresh[s.use].values() for s in changed for v in leaves(s.after))
     is_shown = mostly(not fresh[use].keys().isdisjoint(record) for use, record in shape.shown)
-    if naming.says_it_deletes(tool) or not (changed or _makes_what_it_shows(uses, fresh)):
+    if naming.suggests_delete(tool) or not (changed or _makes_what_it_shows(uses, fresh)):
         return None
-    if has_fresh and (not changed or (naming.says_it_creates(tool) and is_shown and not is_a_part)):
+    if has_fresh and (not changed or (naming.suggests_create(tool) and is_shown and not is_a_part)):
         return _first_of_its_kind(tool, uses, shape, fresh, tables)
     return None
 
@@ -123,7 +123,7 @@ def _fresh_ids(use: Use) -> dict[str, Json]:
         for place in places({"record": result}):
             name, value = place.name, place.value
             is_near = len(place.path) < 4 and all(isinstance(step, str) for step in place.path)
-            is_id = naming.is_id(name) and type(value) in (str, int)
+            is_id = naming.is_id_name(name) and type(value) in (str, int)
             if is_near and is_id and not (volatile.is_personal(name) or is_acknowledgement(value)):
                 ids.setdefault(name, value)
         fresh = {
@@ -134,7 +134,7 @@ def _fresh_ids(use: Use) -> dict[str, Json]:
         }
         if fresh:
             return fresh
-        if ids and not (naming.says_it_creates(tool) or naming.says_it_surely_acts(tool)):
+        if ids and not (naming.suggests_create(tool) or naming.suggests_definite_action(tool)):
             return {}  # it tells of a known record, such as a booking's seat
     texts = [
         leaf
@@ -150,7 +150,7 @@ def _fresh_ids(use: Use) -> dict[str, Json]:
     codes = [
         t
         for t in tokens
-        if naming.is_code(t) and use.brings(t) and not use.was_shown(t)
+        if naming.looks_like_id(t) and use.brings(t) and not use.was_shown(t)
         if t not in said and not re.match(r"\d{4}-\d\d-", t)
     ]
     if type(use.result) is int:
@@ -158,7 +158,7 @@ def _fresh_ids(use: Use) -> dict[str, Json]:
     return (
         {"id": codes[0]}
         if codes
-        and (len(tokens) == 1 or not as_text(codes[0]).isdecimal() or naming.says_it_creates(tool))
+        and (len(tokens) == 1 or not as_text(codes[0]).isdecimal() or naming.suggests_create(tool))
         else {}
     )
 
@@ -170,7 +170,7 @@ def _without_tracing(value: Json) -> Json:
     return {
         name: _without_tracing(part)
         for name, part in value.items()
-        if not (naming.is_id(name) and not _TRACING.isdisjoint(naming.words(name)))
+        if not (naming.is_id_name(name) and not _TRACING.isdisjoint(naming.words(name)))
     }
 
 
@@ -195,7 +195,7 @@ def _key_made(
             return joined_key(parts)
     for name, value in fresh.items():
         if as_text(value) not in earlier and (
-            (as_text(value) in later and naming.is_code(value)) or draft.is_named_by(name)
+            (as_text(value) in later and naming.looks_like_id(value)) or draft.is_named_by(name)
         ):
             return as_text(value)
     return None

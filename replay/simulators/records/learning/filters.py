@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import pairwise
 
 from afterrun.model import naming
-from afterrun.model.effects import Record
+from afterrun.model.outcome import Record
 from afterrun.model.values import Json
 from afterrun.replay.simulators.records.expressions import LeftOut, holds, spelled
 from afterrun.replay.simulators.records.learning.cases import places
@@ -51,7 +51,7 @@ def hidden_records(tries: list[Try]) -> list[str]:
         if shown and all(value not in shown for value in hidden):
             if shown in ([None], [False], [True]):
                 return [among(place.formula, shown)]
-            if place.is_status and all(map(naming.is_word, hidden)):
+            if place.is_status and all(map(naming.is_enum_value, hidden)):
                 return [among(place.formula, hidden, negated=True)]
     return []
 
@@ -72,7 +72,7 @@ def _conditions(name: str, passed: Found) -> Iterator[str]:
         if is_number or len(value) > 10 or len(place.value) == 10
         else f"day({place.formula})"
         for place in scalars
-        if (is_number and type(place.value) in (int, float) and not naming.is_id(place.name))
+        if (is_number and type(place.value) in (int, float) and not naming.is_id_name(place.name))
         or (naming.is_date(value) and naming.is_date(place.value))
     ]
     yield from (f"{field} {sign} {argument}" for sign in signs for field in ranged)
@@ -149,7 +149,7 @@ def _order(found: Found) -> str | None:
         if pairs
         else []
     )
-    for name in sorted(names, key=naming.is_id):
+    for name in sorted(names, key=naming.is_id_name):
         with suppress(TypeError, KeyError):
             steps = {(one[name], other[name]) for one, other in pairs if one[name] != other[name]}
             rising = {one < other for one, other in steps}

@@ -72,7 +72,9 @@ def is_computed(cases: list[Case]) -> bool:
 def _mapping(cases: list[Case]) -> Json:
     values = [case.value for case in cases]
     names = usual_keys(values)
-    is_data = any(naming.is_date(n) or (naming.is_code(n) and not n.isidentifier()) for n in names)
+    is_data = any(
+        naming.is_date(n) or (naming.looks_like_id(n) and not n.isidentifier()) for n in names
+    )
     is_data = is_data or any(isinstance(v, dict) and n in v.values() for n, v in values[0].items())
     if is_data or len(names) > WIDEST or len(names) < len(usual_keys(values, 0)) / 2:
         return UNKNOWN
@@ -128,7 +130,9 @@ def _candidates(cases: list[Case], name: str) -> Iterator[Json]:
     )
     others = [p for p in equal.values() if is_telling and p not in named]
     given = [
-        p for p in others if is_varied or naming.is_code(p.value) or p.root in ("args", "item")
+        p
+        for p in others
+        if is_varied or naming.looks_like_id(p.value) or p.root in ("args", "item")
     ]
     is_kept = all(same(case.earlier, case.value) for case in cases)
     for place in sorted(
@@ -187,7 +191,7 @@ def _by_choice(cases: list[Case], field: str) -> Iterator[str]:
     """An argument that is one of a few words may choose one of a few others."""
     for name in cases[0].scope["args"]:
         pairs = [(case.scope["args"].get(name), case.value) for case in cases]
-        if not all(isinstance(w, str) and naming.is_word(w) for pair in pairs for w in pair):
+        if not all(isinstance(w, str) and naming.is_enum_value(w) for pair in pairs for w in pair):
             continue
         chosen = {}
         for word in dict.fromkeys(word for word, _ in pairs):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from itertools import combinations
 
 from afterrun.model import naming
-from afterrun.model.effects import Record
+from afterrun.model.outcome import Record
 from afterrun.model.values import Json, as_text, same
 from afterrun.replay.simulators.records.learning.evidence import (
     Evidence,
@@ -50,7 +50,7 @@ def _key_score(tool: str, shape: Shape, name: str) -> int:
         and about[-1] in [*naming.tool_subject(tool)[-1:], *naming.subject("_".join(shape.path))]
     )
     is_asked = name in shape.echoes.values()
-    return 3 * is_its_own + 2 * is_asked + (name == shape.fields[0]) + naming.is_id(name)
+    return 3 * is_its_own + 2 * is_asked + (name == shape.fields[0]) + naming.is_id_name(name)
 
 
 def _are_ids(tool: str, shape: Shape, arguments: list[str], evidence: Evidence) -> bool:
@@ -58,14 +58,14 @@ def _are_ids(tool: str, shape: Shape, arguments: list[str], evidence: Evidence) 
     elsewhere = {
         (name, as_text(value))
         for other, uses in evidence.uses.items()
-        if other != tool and not naming.says_it_reads(other)
+        if other != tool and not naming.suggests_read(other)
         for use in uses
         for name, value in use.args.items()
     }
     return any(
-        naming.is_id(name)
-        or naming.is_id(shape.echoes.get(name, ""))
-        or mostly(naming.is_code(use.args[name]) for use in shape.uses)
+        naming.is_id_name(name)
+        or naming.is_id_name(shape.echoes.get(name, ""))
+        or mostly(naming.looks_like_id(use.args[name]) for use in shape.uses)
         or (
             name in shape.echoes
             and any((name, as_text(u.args[name])) in elsewhere for u in shape.uses)
@@ -78,7 +78,9 @@ def _list_key(shape: Shape, best: str | None, own: list[str]) -> list[str]:
     """Empty for passages and the like, which have none."""
     if best is None:
         coded = [
-            f for f in shape.fields if naming.is_id(f) or naming.is_date(shape.shown[0][1].get(f))
+            f
+            for f in shape.fields
+            if naming.is_id_name(f) or naming.is_date(shape.shown[0][1].get(f))
         ]
         pairs = (list(pair) for pair in combinations(coded[:6], 2))
         return next(
@@ -91,7 +93,7 @@ def _list_key(shape: Shape, best: str | None, own: list[str]) -> list[str]:
     scalars = [
         f
         for f in shape.fields
-        if f != best and (naming.is_id(f) or naming.is_date(shape.shown[0][1].get(f)))
+        if f != best and (naming.is_id_name(f) or naming.is_date(shape.shown[0][1].get(f)))
     ]
     options = [[best, other] for other in [*required(shape.uses), *scalars]] + [[f] for f in own]
     return next((key for key in options if _is_functional(key, shape)), [best])
@@ -102,7 +104,7 @@ def _may_identify(name: str, shape: Shape) -> bool:
     if not mostly(type(value) in (str, int) and not naming.is_prose(value) for value in values):
         return False
     is_first = name == shape.fields[0]
-    if not (naming.is_id(name) or (is_first and mostly(map(naming.is_code, values)))):
+    if not (naming.is_id_name(name) or (is_first and mostly(map(naming.looks_like_id, values)))):
         return False
     if shape.many:
         return _is_unique([name], shape)

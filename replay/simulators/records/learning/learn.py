@@ -88,7 +88,7 @@ def _proposed(
     writers = {tool for tool in evidence.uses if writes.get(tool) or kept[tool].written_table}
     witness = Witness(evidence, so_far(), shapes, writers)
     # What creates make may be what the others change.
-    for tool in sorted(filter(writes.get, open_tools), key=lambda t: not naming.says_it_creates(t)):
+    for tool in sorted(filter(writes.get, open_tools), key=lambda t: not naming.suggests_create(t)):
         accepted, refused = evidence.accepted(tool), [u for u in evidence.uses[tool] if u.refused]
         if found := WriterLearner(tool, accepted, refused, shapes[tool], tables, witness).learn():
             parts[tool] = found
@@ -119,7 +119,7 @@ def _learn_readers(
         _, shape = reader
         return (
             shape.many or not any(use.args for use in shape.uses),
-            not any(map(naming.is_id, shape.echoes.values())),
+            not any(map(naming.is_id_name, shape.echoes.values())),
             -len(shape.fields),
         )
 

@@ -45,7 +45,7 @@ def _paths(value: Json, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...]
                     (
                         *path,
                         "*"
-                        if is_id or (not name.isidentifier() and naming.is_code(name))
+                        if is_id or (not name.isidentifier() and naming.looks_like_id(name))
                         else name,
                     ),
                 )
@@ -61,7 +61,9 @@ def _points_to(name: str, values: list[Json], other: Draft) -> bool:
     if is_named:
         return bool(hits) or naming.words(name)[-1] in ("id", "ids", naming.words(other.key[0])[-1])
     # Tables that count their ids up share many of them by chance.
-    is_coded = all(naming.is_code(v) and not re.fullmatch(r"0*\d{1,6}", str(v)) for v in values)
+    is_coded = all(
+        naming.looks_like_id(v) and not re.fullmatch(r"0*\d{1,6}", str(v)) for v in values
+    )
     return is_coded and len(hits) >= 0.1 * len(set(values))
 
 

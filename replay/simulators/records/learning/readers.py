@@ -164,7 +164,7 @@ def _ids(shape: Shape, draft: Draft, uses: list[Use]) -> Parts | None:
     if 2 * len(found) < len(keys):
         return None
     parts = learn_filters(found, uses, shape.many)
-    if not parts["where"] and not naming.is_code(found[0][1][0].get(draft.key[0])):
+    if not parts["where"] and not naming.looks_like_id(found[0][1][0].get(draft.key[0])):
         return None
     each = placeholder(spelled("record", draft.key))
     returns = envelope(shape, [use.scope for use in shape.uses], None if shape.many else each)
@@ -212,7 +212,7 @@ def _is_constant(tool: str, evidence: Evidence) -> bool:
         return False
     about = naming.table_name(naming.tool_subject(tool))
     is_written = any(
-        naming.says_it_acts(other) and naming.table_name(naming.tool_subject(other)) == about
+        naming.suggests_action(other) and naming.table_name(naming.tool_subject(other)) == about
         for other in evidence.uses
     )
     return (
@@ -265,4 +265,4 @@ def _is_free_text(value: Json) -> bool:
 
 def _is_data(field: str) -> bool:
     """A mapping by date or by id is no record."""
-    return naming.is_date(field) or (naming.is_code(field) and not field.isidentifier())
+    return naming.is_date(field) or (naming.looks_like_id(field) and not field.isidentifier())

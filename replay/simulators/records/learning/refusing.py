@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from afterrun.model.refusals import found_nothing, says_not_found
+from afterrun.model.tool_status import found_nothing, says_not_found
 from afterrun.model.values import Json, as_text, leaves
 from afterrun.replay.simulators.records.learning.cases import Case
 from afterrun.replay.simulators.records.learning.clashes import explaining_clash

@@ -69,7 +69,7 @@ def _memberships(rule: Rule, given: dict[str, Json], record: list[Place]) -> Ite
             is_item = isinstance(value, str) and not naming.is_prose(value)
             is_flat = not any(isinstance(item, dict) for item in place.value)
             fits = naming.same_field(name, place.name) if place.is_column else is_flat
-            if fits and (is_item or (type(value) is int and naming.is_id(name))):
+            if fits and (is_item or (type(value) is int and naming.is_id_name(name))):
                 argument = spelled("args", [name])
                 yield from (f"{argument} {sign} {place.formula}" for sign in ("in", "not in"))
 
@@ -90,7 +90,7 @@ def _disorders(rule: Rule, given: dict[str, Json], record: list[Place]) -> Itera
 def _bounds(rule: Rule, given: dict[str, Json]) -> Iterator[str]:
     """No amount was nil, no count ran out, and no list had more than one item."""
     for name, value in given.items():
-        if type(value) in (int, float) and not naming.is_id(name):
+        if type(value) in (int, float) and not naming.is_id_name(name):
             yield f"{spelled('args', [name])} <= 0"
     for formula in formulas_in(rule.sets):
         if counted := re.fullmatch(r"(record[\w.]+) - \d+", formula):

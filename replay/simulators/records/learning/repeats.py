@@ -35,7 +35,7 @@ class Repeats:
             self._blamed[first.call.name] += 1
         elif len(tools) == 1:
             self._blamed.update(tools)
-        elif len(unnamed := [t for t in tools if not naming.says_it_only_reads(t)]) == 1:
+        elif len(unnamed := [t for t in tools if not naming.suggests_read_only(t)]) == 1:
             self._blamed.update(unnamed)
 
     def suspects(self, tool: str) -> bool:
@@ -68,7 +68,7 @@ def _is_used_up(first: Use, again: Use) -> bool:
     """Return whether a second call got nothing, or another record, as from a queue."""
     one, other = first.result, again.result
     if isinstance(one, dict) and isinstance(other, dict) and other:
-        own = next((name for name in one if naming.is_id(name)), "")
+        own = next((name for name in one if naming.is_id_name(name)), "")
         return one.get(own) != other.get(own) and "request" not in naming.words(own)
     return bool(one) and not other
 
@@ -89,6 +89,8 @@ def _is_acted_on(use: Use) -> bool:
     """Return whether it listed things, and a later call of another tool took one of them."""
     if not isinstance(use.result, list):
         return False
-    shown = {as_text(leaf) for leaf in leaves(use.result) if naming.is_code(leaf)} - use.values
+    shown = {
+        as_text(leaf) for leaf in leaves(use.result) if naming.looks_like_id(leaf)
+    } - use.values
     later = use.conversation.uses[use.at + 1 : use.at + _FARTHEST]
     return any(o.call.name != use.call.name and o.accepted and o.values & shown for o in later)

@@ -4,10 +4,9 @@ from collections import Counter, defaultdict
 from itertools import pairwise
 
 from afterrun.model import naming
-from afterrun.model.effects import Record
-from afterrun.model.handoffs import is_handoff
-from afterrun.model.programs import chooses_the_operation, holds_a_program
-from afterrun.model.refusals import found_nothing, says_not_found
+from afterrun.model.naming import chooses_the_operation, holds_a_program, is_handoff
+from afterrun.model.outcome import Record
+from afterrun.model.tool_status import found_nothing, says_not_found
 from afterrun.model.values import Json, as_text, dump_json, leaves, same
 from afterrun.replay.simulators.records.learning.cases import Case
 from afterrun.replay.simulators.records.learning.evidence import (
@@ -66,13 +65,17 @@ class Roles:
         return verdict
 
     def _by_name_and_calls(self, tool: str, uses: list[Use]) -> bool | None:
-        keys = [n for n in required(uses) if naming.is_id(n) or naming.is_code(uses[0].args[n])]
+        keys = [
+            n
+            for n in required(uses)
+            if naming.is_id_name(n) or naming.looks_like_id(uses[0].args[n])
+        ]
         changed, unchanged, moved = self._changed[tool], self._unchanged[tool], self._moved[tool]
         if self._answers_like_a_read(tool, uses):
             if moved > 1 and moved >= 4 * unchanged:
                 return True
             return None if moved > unchanged or 10 * (moved - 1) > unchanged else False
-        if 2 * changed > unchanged or naming.says_it_acts(tool, keys[0] if keys else ""):
+        if 2 * changed > unchanged or naming.suggests_action(tool, keys[0] if keys else ""):
             return True
         shape = self._shapes[tool]
         is_list = shape.many or any(use.result == [] for use in uses)
@@ -89,16 +92,16 @@ class Roles:
         is_mine = bool(shape.fields) and naming.is_first_person(tool) and not required(uses)
         is_likely = is_view or is_first or is_mine or self._repeats.is_steady(tool)
         # A name that starts like a read's gets here only if it, or its replies, tell of more.
-        return False if unchanged or (is_likely and not naming.says_it_reads(tool)) else None
+        return False if unchanged or (is_likely and not naming.suggests_read(tool)) else None
 
     def _answers_like_a_read(self, tool: str, uses: list[Use]) -> bool:
         """Return whether its name says that it reads, and its replies tell something."""
         replies = (as_text(use.result) for use in uses)
         return (
-            naming.says_it_only_reads(tool)
+            naming.suggests_read_only(tool)
             and not all(use.result and is_bare_acknowledgement(use) for use in uses)
             and not any(
-                len(reply) < _SHORT_REPLY and naming.is_said_to_be_done(tool, reply)
+                len(reply) < _SHORT_REPLY and naming.reply_reports_done(tool, reply)
                 for reply in replies
             )
         )
@@ -109,14 +112,23 @@ class Roles:
         for use in uses:
             shape = self._shapes[use.call.name]
             records = [] if use.refused else shape.records(use)
-            ids = {as_text(v) for n, v in use.args.items() if naming.is_id(n) or naming.is_code(v)}
+            ids = {
+                as_text(v)
+                for n, v in use.args.items()
+                if naming.is_id_name(n) or naming.looks_like_id(v)
+            }
             if says_not_found(use.call) or (found_nothing(use.call) and shape.shown):
                 records = [_GONE]
             elif use.refused:
                 continue
             for record in records:
                 own = next(
-                    (v for n, v in record.items() if naming.is_id(n) or naming.is_code(v)), None
+                    (
+                        v
+                        for n, v in record.items()
+                        if naming.is_id_name(n) or naming.looks_like_id(v)
+                    ),
+                    None,
                 )
                 if own is not None and (shape.many or as_text(own) not in ids):
                     threads[as_text(own)].append((use, record))
@@ -131,7 +143,7 @@ class Roles:
             following, later = thread[at + 1] if at + 1 < len(thread) else (use, None)
             if not before or shown is _GONE:
                 continue
-            for flag in naming.marks_of(use.call.name, before):
+            for flag in naming.view_counters(use.call.name, before):
                 self._mark_seen[use.call.name] |= any(one and flag in one for one in (shown, later))
             verdict, last, after = _differs(before, shown), use, shown
             if not verdict and later is not None and not (shown and shown.keys() >= before.keys()):
@@ -140,7 +152,7 @@ class Roles:
                 (self._changed if verdict else self._unchanged)[use.call.name] += 1
             if verdict and use.call.name != first.call.name:
                 between = use.conversation.uses[first.at + 1 : last.at]
-                is_alone = all(o is use or naming.says_it_only_reads(o.call.name) for o in between)
+                is_alone = all(o is use or naming.suggests_read_only(o.call.name) for o in between)
                 is_same_view = last.call.name == first.call.name
                 self._moved[use.call.name] += is_alone and (is_same_view or _moves(before, after))
 
@@ -169,7 +181,7 @@ class Roles:
         fresh = [
             name
             for name in shape.fields
-            if naming.is_id(name)
+            if naming.is_id_name(name)
             and all(use.brings(record.get(name)) for use, record in shape.shown)
         ]
         repeats = mostly(
@@ -183,7 +195,8 @@ class Roles:
         """A lookup and a create both take fields and give an id."""
         uses = self._evidence.accepted(tool)
         if not all(
-            any(naming.is_code(v) and use.brings(v) for v in leaves(use.result)) for use in uses
+            any(naming.looks_like_id(v) and use.brings(v) for v in leaves(use.result))
+            for use in uses
         ):
             return False
         pairs = {(dump_json(use.args), dump_json(use.result)) for use in uses}
@@ -196,11 +209,11 @@ def is_only_talk(use: Use) -> bool:
     """Return whether a call only hands over, asks a sub-agent or notes down a thought."""
     if is_handoff(use.call):
         return True
-    if not use.args or naming.says_it_acts(use.call.name):
+    if not use.args or naming.suggests_action(use.call.name):
         return False
     if use.call in use.conversation.delegating:  # the sub-agent's own calls are in the trace
         return all(map(naming.is_prose, use.args.values()))
-    return naming.says_it_thinks(use.call.name) and not any(map(naming.is_id, use.args))
+    return naming.suggests_thinking(use.call.name) and not any(map(naming.is_id_name, use.args))
 
 
 def _moves(before: Record, after: Record | None) -> bool:
@@ -230,7 +243,7 @@ def _differs(before: Record, after: Record | None) -> bool | None:
 def _is_news(leaf: Json, use: Use) -> bool:
     if leaf in (True, None, "") or is_acknowledgement(leaf) or naming.is_time(leaf):
         return type(leaf) is int and leaf == 1
-    is_fresh_id = isinstance(leaf, str) and naming.is_code(leaf) and use.brings(leaf)
+    is_fresh_id = isinstance(leaf, str) and naming.looks_like_id(leaf) and use.brings(leaf)
     return not is_fresh_id and as_text(leaf) not in use.values
 
 
@@ -239,4 +252,6 @@ def _without(leaf: Json, use: Use) -> Json:
         return leaf
     for value in sorted(use.values, key=len, reverse=True):
         leaf = leaf.replace(value, "") if len(value) > 1 else leaf
-    return " ".join(word for word in leaf.split() if not naming.is_code(word) or word.isdecimal())
+    return " ".join(
+        word for word in leaf.split() if not naming.looks_like_id(word) or word.isdecimal()
+    )

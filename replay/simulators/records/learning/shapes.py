@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from afterrun.model import naming
-from afterrun.model.effects import Record
+from afterrun.model.outcome import Record
 from afterrun.model.values import Json, as_text, leaves
 from afterrun.replay.simulators.records.learning.evidence import (
     Evidence,
@@ -60,7 +60,7 @@ def reports_an_act(use: Use) -> bool:
     if reply.count("\n") > 2:  # a page of text can hold any word
         return False
     return is_bare_acknowledgement(use) or (
-        len(reply) < _LONGEST_RECEIPT and naming.tells_of_an_act(use.call.name, reply)
+        len(reply) < _LONGEST_RECEIPT and naming.reply_reports_action(use.call.name, reply)
     )
 
 
@@ -130,7 +130,7 @@ class Shape:
             ]
             if fields:
                 found[name] = max(
-                    fields, key=lambda f: (naming.same_field(name, f), naming.is_id(f))
+                    fields, key=lambda f: (naming.same_field(name, f), naming.is_id_name(f))
                 )
         return found
 
@@ -193,7 +193,9 @@ def _wrapped(shape: Shape, other_tools_alike: bool) -> str | None:
     names = [n for n in usual_keys([value for _, value in outer]) if not _is_wrapping(n, outer)]
     inner = {name: Shape(shape.uses, (*shape.path, name)) for name in names}
     boxes = [n for n in names if any(isinstance(value.get(n), dict | list) for _, value in outer)]
-    is_keyed = any(naming.is_id(name) or naming.is_id(f) for name, f in shape.echoes.items())
+    is_keyed = any(
+        naming.is_id_name(name) or naming.is_id_name(f) for name, f in shape.echoes.items()
+    )
     echoing = [
         name
         for name in boxes
@@ -205,7 +207,7 @@ def _wrapped(shape: Shape, other_tools_alike: bool) -> str | None:
         return None
     box = inner[boxes[0]]
     if is_keyed:  # a record may be no more than its key and one list
-        is_own = not box.many or other_tools_alike or not any(map(naming.is_id, box.fields))
+        is_own = not box.many or other_tools_alike or not any(map(naming.is_id_name, box.fields))
         return None if is_own and not _is_deeper_envelope(box) else boxes[0]
     return boxes[0]
 

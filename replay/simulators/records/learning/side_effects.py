@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from afterrun.model import naming
-from afterrun.model.effects import Record
+from afterrun.model.outcome import Record
 from afterrun.model.values import Json, as_text
 from afterrun.replay.simulators.records.expressions import spelled
 from afterrun.replay.simulators.records.learning.changes import Parts, learn_changes
@@ -77,7 +77,7 @@ class SideEffects:
     def _may_move(self, field: str, target: Target) -> bool:
         """A note may show up in its ticket's notes, an order in a count, a member in a list."""
         draft = target.draft
-        if naming.is_id(field) or field in draft.key:
+        if naming.is_id_name(field) or field in draft.key:
             return False
         values = [record[field] for record in draft.records.values() if field in record]
         is_number = any(type(v) in (int, float) and not naming.is_epoch(field, v) for v in values)
@@ -100,7 +100,7 @@ class SideEffects:
             return self.main.is_named_by(field)
         values = [record[field] for record in draft.records.values() if record.get(field)]
         return (
-            naming.is_id(field)
+            naming.is_id_name(field)
             and field not in draft.key
             and mostly(map(self._is_key, values), 0.5)
         )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import chain, count
 
 from afterrun.model import naming
-from afterrun.model.effects import Record
+from afterrun.model.outcome import Record
 from afterrun.model.values import same
 from afterrun.replay.simulators.records.learning.evidence import Evidence, Use, mostly, required
 from afterrun.replay.simulators.records.learning.keys import PLAIN_IDS, learn_key
@@ -30,7 +30,7 @@ class Draft:
         return self.key == [ASKER]
 
     def is_named_by(self, argument: str) -> bool:
-        about = naming.subject(argument) if naming.is_id(argument) else []
+        about = naming.subject(argument) if naming.is_id_name(argument) else []
         spellings = {naming.words(name) for name in [*self.key, *self.key_names]}
         is_plain = len(naming.words(argument)) == 1 and argument.lower().strip("_") in PLAIN_IDS
         return naming.table_name(about) == self.name or (
@@ -62,12 +62,12 @@ class Tables:
         if name is None or name in self.drafts:
             about = (
                 naming.subject(key[0])
-                if len(key) == 1 and naming.is_id(key[0]) and key != [ASKER]
+                if len(key) == 1 and naming.is_id_name(key[0]) and key != [ASKER]
                 else []
             )
             options = [
                 about,
-                naming.tool_subject(tool) if naming.says_it_reads(tool) else [],
+                naming.tool_subject(tool) if naming.suggests_read(tool) else [],
                 naming.subject(asked[0]) if len(asked) == 1 and key != [ASKER] and not path else [],
                 naming.tool_subject(tool),
                 naming.subject(path[-1]) if path else [],

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import permutations
 
 from afterrun.model import naming
-from afterrun.model.effects import Record
+from afterrun.model.outcome import Record
 from afterrun.model.values import Json, as_text
 from afterrun.replay.simulators.records.expressions import NotThere, Partial, spelled
 from afterrun.replay.simulators.records.learning.conditions import values_of
@@ -134,14 +134,15 @@ def _keys(tool: str, uses: list[Use], draft: Draft) -> Iterator[list[str]]:
             if all(map(naming.same_field, key, draft.key)) or mostly(hits, 0.5):
                 yield key
             continue
-        about = naming.subject(key[0]) if naming.is_id(key[0]) else []
-        is_its_own = naming.is_id(key[0]) and not about and naming.mentions(tool, draft.name)
+        about = naming.subject(key[0]) if naming.is_id_name(key[0]) else []
+        is_its_own = naming.is_id_name(key[0]) and not about and naming.mentions(tool, draft.name)
         # Ids of different tables can be equal, so small numbers prove little against a name.
         is_coded = all(
-            naming.is_code(use.args[key[0]]) or isinstance(use.args[key[0]], list) for use in uses
+            naming.looks_like_id(use.args[key[0]]) or isinstance(use.args[key[0]], list)
+            for use in uses
         )
         may_be_chance = not is_coded and (
-            about or (not naming.is_id(key[0]) and type(uses[0].args[key[0]]) is int)
+            about or (not naming.is_id_name(key[0]) and type(uses[0].args[key[0]]) is int)
         )
         if draft.is_named_by(key[0]) or is_its_own or (mostly(hits, 0.3) and not may_be_chance):
             yield key
@@ -157,9 +158,9 @@ def _may_be_keys(value: Json) -> bool:
 def _by_another_field(uses: list[Use], draft: Draft, witness: Witness) -> Iterator[Target]:
     """As when a customer is read by id and updated by email."""
     for name in arguments_of(uses):
-        if not all(naming.is_code(use.args.get(name)) for use in uses):
+        if not all(naming.looks_like_id(use.args.get(name)) for use in uses):
             continue
-        for field in (f for f in draft.fields if naming.is_id(f) and f not in draft.key):
+        for field in (f for f in draft.fields if naming.is_id_name(f) and f not in draft.key):
             samples = []
             for use in uses:
                 keys = {

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
-from afterrun.model.effects import Record
 from afterrun.model.naming import is_first_page
+from afterrun.model.outcome import Record
 from afterrun.model.values import same
 from afterrun.replay.simulators.records.expressions import NotThere, Partial, Scope, about_others
 from afterrun.replay.simulators.records.following import follow

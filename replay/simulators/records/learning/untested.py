@@ -65,7 +65,7 @@ def _overdrafts(rule: Rule, accepted: list[Scope]) -> Iterator[str]:
     amounts = [
         place.formula
         for place in places(accepted[0], "args", deepest=2)
-        if type(place.value) in (int, float) and not naming.is_id(place.name)
+        if type(place.value) in (int, float) and not naming.is_id_name(place.name)
     ]
     for writing in (rule, *rule.also):
         if not writing.updates or not (record := _record_of(writing, rule)):
@@ -126,7 +126,7 @@ def _other_states(rule: Rule, accepted: list[Scope], rules: Rules) -> Iterator[s
         is_checked |= is_state and len(tried) >= ENOUGH_TO_DOUBT and len(once(tried)) == 1
         is_telling = len(tried) >= _ENOUGH_FOR_A_MOVE or (place.formula, True) in checked
         is_moved = is_telling and _is_moved(rule, place)
-        if (is_checked or is_moved) and tried and all(map(naming.is_word, tried)):
+        if (is_checked or is_moved) and tried and all(map(naming.is_enum_value, tried)):
             condition = among(place.formula, once(tried), negated=True)
             has_both = {*tried} == {True, False}
             is_free = not is_checked and len({*tried}) > 2
@@ -136,7 +136,9 @@ def _other_states(rule: Rule, accepted: list[Scope], rules: Rules) -> Iterator[s
 
 def _is_moved(rule: Rule, place: Place) -> bool:
     value = look_up(rule.sets, place.path)
-    is_constant = isinstance(value, str | bool) and naming.is_word(value) and "$" not in str(value)
+    is_constant = (
+        isinstance(value, str | bool) and naming.is_enum_value(value) and "$" not in str(value)
+    )
     return is_constant and type(value) is type(place.value)
 
 
@@ -144,7 +146,7 @@ def _other_arguments(rule: Rule, uses: list[Use]) -> Iterator[str]:
     """An id that no tool ever gave, and lists that no longer pair up."""
     names = [name for name in arguments_of(uses) if name not in rule.key]
     keys = {name for other in rule.also if not other.is_vague for name in other.key}
-    for name in (name for name in names if naming.is_id(name) and name not in keys):
+    for name in (name for name in names if naming.is_id_name(name) and name not in keys):
         ids = [(use, one) for use in uses for one in _ids_in(use.args.get(name))]
         if ids and all(use.was_shown(one) for use, one in ids):
             yield f"made_up({spelled('args', [name])})"
@@ -158,4 +160,8 @@ def _ids_in(value: Json) -> list[Json]:
     """Empty unless it is an id or a list of them."""
     found = list(leaves(value))
     is_flat = not isinstance(value, dict) and found in (value, [value])
-    return found if is_flat and all(naming.is_code(v) and "@" not in str(v) for v in found) else []
+    return (
+        found
+        if is_flat and all(naming.looks_like_id(v) and "@" not in str(v) for v in found)
+        else []
+    )

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from afterrun.model.refusals import is_accepted, is_refusal
+from afterrun.model.tool_status import is_accepted, is_refusal
 from afterrun.replay.environment.fidelity import fidelity
 from afterrun.replay.environment.rehearsal import rehearsed
 from afterrun.replay.simulators.records.learning.evidence import Evidence

@@ -20,10 +20,10 @@ def formula_of(cases: list[Case], name: str) -> str | None:
     if mostly(_is_now(case, name) for case in cases):
         return f"now({_time_format(values[0])!r})"
     is_new = mostly(case.use.brings(case.value) for case in cases)
-    is_coded = all(isinstance(v, str) and naming.is_code(v) for v in values)
+    is_coded = all(isinstance(v, str) and naming.looks_like_id(v) for v in values)
     is_unique = distinct(values) == len(values) and not str(values[0]).isdecimal()
     if is_new and (
-        (naming.is_id(name) and not is_personal(name))
+        (naming.is_id_name(name) and not is_personal(name))
         or (is_coded and is_unique and "@" not in values[0])
     ):
         return new_id(values)

@@ -5,9 +5,9 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from afterrun.model import naming
-from afterrun.model.effects import Record, RecordId
-from afterrun.model.programs import holds_a_program
-from afterrun.model.refusals import found_nothing
+from afterrun.model.naming import holds_a_program
+from afterrun.model.outcome import Record, RecordId
+from afterrun.model.tool_status import found_nothing
 from afterrun.model.values import Json, as_text, same
 from afterrun.replay.simulators.records.expressions import Partial
 from afterrun.replay.simulators.records.learning.evidence import Conversation, Evidence, Use
@@ -95,7 +95,9 @@ class Witness:
     def _note_those_gone(self, use: Use, readers: Rules) -> None:
         """A list that asks only by ids loses a record when it is deleted, not when it changes."""
         rule, conversation = readers[use.call.name], use.conversation
-        by_ids = all(naming.is_id(name) or naming.is_code(v) for name, v in use.args.items())
+        by_ids = all(
+            naming.is_id_name(name) or naming.looks_like_id(v) for name, v in use.args.items()
+        )
         if rule.limit or rule.searches or not by_ids:
             return
         asked_before = {
@@ -199,7 +201,7 @@ def _speaks_of_the_call(record: Record, before: Record | None) -> bool:
 def _has_its_own_id(record: Record, use: Use, draft: Draft) -> bool:
     """Then it is a receipt, and its `status` or `amount` is not the record's."""
     return any(
-        naming.is_id(name)
+        naming.is_id_name(name)
         and name not in draft.fields
         and "request" not in name.lower()
         and use.brings(as_text(value))
@@ -210,7 +212,7 @@ def _has_its_own_id(record: Record, use: Use, draft: Draft) -> bool:
 def _is_of_another_argument(record: Record, use: Use, draft: Draft, key: str) -> bool:
     """As the line is, in the reply to `suspend_line(customer_id, line_id)`."""
     name, value = next(iter(record.items()), ("", None))
-    is_other = naming.is_id(name) and name not in draft.fields and as_text(value) != key
+    is_other = naming.is_id_name(name) and name not in draft.fields and as_text(value) != key
     return is_other and as_text(value) in use.values and len(record) > len(use.args) + 1
 
 

@@ -58,11 +58,11 @@ def constant_of(cases: list[Case], name: str) -> Json:
         is_plain = not any(_private_tokens(value, cases[0]))
         is_plain = is_plain and not _repeats_an_argument(value, cases[0])
         is_own = (
-            (naming.is_status(name) and naming.is_word(value))
+            (naming.is_status(name) and naming.is_enum_value(value))
             or is_plain
             or (
-                support > 1 + naming.is_code(value)
-                and not naming.is_id(name)
+                support > 1 + naming.looks_like_id(value)
+                and not naming.is_id_name(name)
                 and not naming.is_time(value)
             )
         )
@@ -93,7 +93,9 @@ def _is_wording(value: Json, case: Case, name: str) -> bool:
     is_text = isinstance(value, str) and not re.search(r"\d", value)
     is_named = is_text and value.lower()[:5] in case.use.call.name.lower()
     is_message = is_text and (naming.is_prose(value) or name.lower() in ("", "message", "result"))
-    is_status = naming.is_status(name) and (naming.is_word(value) or is_acknowledgement(value))
+    is_status = naming.is_status(name) and (
+        naming.is_enum_value(value) or is_acknowledgement(value)
+    )
     is_done = isinstance(value, str) and is_acknowledgement(value) and is_text
     return value in (None, [], {}) or is_flag or is_named or is_message or is_status or is_done
 

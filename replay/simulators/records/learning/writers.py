@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from afterrun.model import naming
-from afterrun.model.effects import Record
-from afterrun.model.programs import chooses_the_operation
-from afterrun.model.unsure import is_known, plain
+from afterrun.model.naming import chooses_the_operation
+from afterrun.model.outcome import Record, is_known, resolve_estimates
 from afterrun.model.values import Json, as_text
 from afterrun.replay.simulators.records.expressions import Partial, spelled
 from afterrun.replay.simulators.records.learning.cases import LOOKUP, Case
@@ -116,11 +115,11 @@ class WriterLearner:
         gone = [sample.gone for sample in target.samples if sample.gone or sample.after]
         is_only_marked = still_there and any(sample.changed for sample in target.samples)
         # With nothing seen to change, the name and the reply must both speak of an act.
-        is_announced = naming.says_it_surely_acts(tool, "_".join(target.arguments)) and mostly(
+        is_announced = naming.suggests_definite_action(tool, "_".join(target.arguments)) and mostly(
             reports_an_act(use) for use in self.uses
         )
         if not is_only_marked and (
-            mostly(gone, 0.5) or (naming.says_it_deletes(tool) and is_about_it and is_announced)
+            mostly(gone, 0.5) or (naming.suggests_delete(tool) and is_about_it and is_announced)
         ):
             if self._may_only_be_hidden(target):
                 return address | {"sets": {EVERY_FIELD: UNKNOWN}}
@@ -129,13 +128,13 @@ class WriterLearner:
         if not (is_shown or is_announced or self._takes_new_values()):
             return None
         # `refund(id, amount)` does not set the amount, whatever the argument is called.
-        by_name = naming.says_it_updates(tool) or not naming.says_it_acts(
+        by_name = naming.suggests_update(tool) or not naming.suggests_action(
             tool, "_".join(target.arguments)
         )
         changes = learn_changes(target.samples, draft.fields, target.arguments, by_name)
         if any(changes.values()):
             return address | changes
-        if target.seen_after or naming.says_it_sends(tool) or not is_announced:
+        if target.seen_after or naming.suggests_send(tool) or not is_announced:
             return None
         named = [f for f in draft.fields if f not in draft.key and naming.mentions(tool, f)]
         return address | {"sets": dict.fromkeys(named or [EVERY_FIELD], UNKNOWN)}
@@ -148,12 +147,12 @@ class WriterLearner:
             for name, value in sample.before.items()
         )
         is_proven = any(sample.not_found for sample in target.samples)
-        return has_state and not (is_proven or naming.says_it_deletes(self.tool))
+        return has_state and not (is_proven or naming.suggests_delete(self.tool))
 
     def _takes_new_values(self) -> bool:
         """Return whether it has nothing to tell, and so is called for what it does with them."""
-        if naming.says_it_reads(self.tool) or naming.says_it_acts(self.tool):
-            return naming.says_it_updates(self.tool)
+        if naming.suggests_read(self.tool) or naming.suggests_action(self.tool):
+            return naming.suggests_update(self.tool)
         return all(map(is_bare_acknowledgement, self.uses))
 
     def _never_read(self) -> Target | None:
@@ -161,13 +160,14 @@ class WriterLearner:
         keys = [
             name
             for name in arguments_of(self.uses)
-            if naming.is_id(name) and all(type(u.args.get(name)) in (str, int) for u in self.uses)
+            if naming.is_id_name(name)
+            and all(type(u.args.get(name)) in (str, int) for u in self.uses)
         ]
-        if not keys or naming.says_it_sends(self.tool) or naming.says_it_creates(self.tool):
+        if not keys or naming.suggests_send(self.tool) or naming.suggests_create(self.tool):
             return None
         shape, key = self.shape, keys[0]
         is_record = key in shape.echoes and len(shape.fields) > len(arguments_of(self.uses)) + 2
-        is_named = naming.says_it_updates(self.tool) or naming.says_it_deletes(self.tool)
+        is_named = naming.suggests_update(self.tool) or naming.suggests_delete(self.tool)
         if not (is_record or (is_named and mostly(map(reports_an_act, self.uses)))):
             return None
         draft = self.tables.add(
@@ -189,7 +189,7 @@ class WriterLearner:
             sets = {name: t for name, t in parts.get("sets", {}).items() if name != EVERY_FIELD}
             expected = merged(sets, render(sets, sample.scope), sample.before)
             known = (
-                {n: plain(v) for n, v in expected.items() if is_known(v)}
+                {n: resolve_estimates(v) for n, v in expected.items() if is_known(v)}
                 if isinstance(expected, dict)
                 else {}
             )
@@ -237,7 +237,7 @@ class WriterLearner:
             words = once([use.args[name] for use in self.uses if name in use.args])
             is_choice = f"], args[{name!r}])" in as_text(parts.get("sets"))
             is_switch = name in parts["unexplained"] and chooses_the_operation(name, words[0])
-            if (is_choice or is_switch) and all(map(naming.is_word, words)):
+            if (is_choice or is_switch) and all(map(naming.is_enum_value, words)):
                 conditions.append(among(spelled("args", [name]), words, negated=True))
         return conditions
 
@@ -247,7 +247,9 @@ class WriterLearner:
         has_constant = any(
             isinstance(t, str | bool) and "$" not in str(t) for t in parts.get("sets", {}).values()
         )
-        is_word = isinstance(values[0], str) and naming.is_word(values[0]) and values[0].islower()
+        is_word = (
+            isinstance(values[0], str) and naming.is_enum_value(values[0]) and values[0].islower()
+        )
         return has_constant and is_word and distinct(values) == 1
 
     def _comments(self, shown: set[str]) -> list[str]:

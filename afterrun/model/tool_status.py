@@ -1,28 +1,113 @@
-"""Settles the status of calls by what the same tool's other results look like."""
+"""Whether a tool did what it was asked. Many tools refuse with an ordinary result.
+
+Settles the status of calls by what the same tool's other results look like.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from afterrun.model import naming
-from afterrun.model import result_words as vocabulary
-from afterrun.model.refusals import own_finding, own_words
-from afterrun.model.result_shapes import is_an_envelope
-from afterrun.model.result_texts import OK, REFUSED, Finding, is_sentence, role_by_name
+from afterrun.model import result_texts as vocabulary
+from afterrun.model.result_shapes import is_an_envelope, status_of_result
+from afterrun.model.result_texts import (
+    EXIT_CODE,
+    OK,
+    REFUSED,
+    SHELL_ERROR,
+    Finding,
+    ToolRequest,
+    ToolRole,
+    head_and_tail,
+    is_sentence,
+    normalize_text,
+    role_by_name,
+)
 from afterrun.model.transcript import CallStatus, ToolCall
 from afterrun.model.values import Json, as_text, dump_json, leaves
 
-_ENOUGH = 3
+_CUT_SHORT = re.compile(
+    r"timed?.?out|deadline.exceeded|connection (?:was )?(?:reset|closed|aborted|lost)|econnreset"
+    r"""|broken pipe|socket hang up|"(?:exit_?(?:code|status)|return_?code|rc|stderr)":"""
+)
+
+
+def status_of(call: ToolCall) -> CallStatus:
+    """Whether the tool did what it was asked. It is unclear where the evidence does not say."""
+    if call.error is None and call.status:
+        return call.status
+    return assess_call(call).status
+
+
+def assess_call(call: ToolCall, role: ToolRole | None = None) -> Finding:
+    """What the call shows by itself. Without a role, the tool's name hints at one."""
+    if call.error is not None:
+        return REFUSED
+    if not call.answered:
+        return Finding("unclear", firm=True)
+    request = ToolRequest(call.name, call.arguments, role or role_by_name(call.name))
+    return status_of_result(call.result, request)
+
+
+def is_refusal(call: ToolCall) -> bool:
+    return status_of(call) == "refused"
+
+
+def is_accepted(call: ToolCall) -> bool:
+    return status_of(call) == "ok"
+
+
+def may_have_acted(call: ToolCall) -> bool:
+    """False only after a clean refusal. A timeout or a failed command can leave work half done."""
+    if not is_refusal(call):
+        return True
+    words = normalize_text(head_and_tail(call.error or as_text(call.result)))
+    return any(pattern.search(words) for pattern in (_CUT_SHORT, EXIT_CODE, SHELL_ERROR))
+
+
+def found_nothing(read: ToolCall) -> bool:
+    """Whether a read said that there is no such record, as opposed to timing out, say."""
+    if read.answered and read.error is None and read.result in (None, {}):
+        return True
+    return says_not_found(read)
+
+
+def says_not_found(call: ToolCall) -> bool:
+    if not is_refusal(call):
+        return False
+    words = normalized_reply(call)
+    return bool(vocabulary.NOT_FOUND.search(words) or vocabulary.FOUND_NONE.match(words))
+
+
+def is_empty_search(call: ToolCall) -> bool:
+    """A reply such as "No emails found" gives no record, and yet nothing went wrong."""
+    if call.error is not None or role_by_name(call.name) == "acts":
+        return False
+    parts = call.result.values() if isinstance(call.result, dict) else [call.result]
+    texts = [part for part in parts if isinstance(part, str)]
+    is_worded = not assess_call(call).firm
+    return is_worded and any(
+        vocabulary.FOUND_NONE.match(normalize_text(text[:200])) for text in texts
+    )
+
+
+def normalized_reply(call: ToolCall) -> str:
+    """The start of the reply in plain letters, without the arguments that it repeats."""
+    request = ToolRequest(call.name, call.arguments, "unknown")
+    return normalize_text(request.own_words(call.error or as_text(call.result)))
+
+
+_MIN_USUAL_CALLS = 3
 """This many calls with different arguments make a wording the tool's usual one."""
-_MANY = 10
+_MIN_FREE_TEXT_WORDINGS = 10
 """With this many wordings, a look-up gives free text."""
 _VALUE = re.compile(r"[a-z_#@.:/-]{0,40}\d[a-z\d_#@.:/-]*|_")
 
-Findings = dict[int, Finding]
+_Findings = dict[int, Finding]
 
 
-def mark_from_each_other(
-    conversations: Iterable[list[ToolCall]], find: Callable[[ToolCall], Finding] = own_finding
+def assign_statuses(
+    conversations: Iterable[list[ToolCall]], find: Callable[[ToolCall], Finding] = assess_call
 ) -> None:
     """Sets each call's `status` afresh. `find` gives what is known of a call by itself."""
     everyone = list(conversations)
@@ -40,7 +125,7 @@ def mark_from_each_other(
             _compare(calls, findings)
 
 
-def _accept_records(calls: list[ToolCall], findings: Findings) -> None:
+def _accept_records(calls: list[ToolCall], findings: _Findings) -> None:
     """An object with the very fields of a record that was looked up is that record."""
     objects = [call for call in calls if isinstance(call.result, dict) and len(call.result) > 2]
     if unclear := [call for call in objects if call.status == "unclear"]:
@@ -51,7 +136,7 @@ def _accept_records(calls: list[ToolCall], findings: Findings) -> None:
                 call.status, findings[id(call)] = "ok", OK
 
 
-def _seen_to_work(calls: list[ToolCall], findings: Findings) -> Iterable[ToolCall]:
+def _seen_to_work(calls: list[ToolCall], findings: _Findings) -> Iterable[ToolCall]:
     """A record was read before and after one call that named it, and it changed in between."""
     last_read: dict[str, tuple[ToolCall, int]] = {}
     others: list[ToolCall] = []
@@ -72,7 +157,10 @@ def _explains(write: ToolCall, before: ToolCall, after: ToolCall) -> bool:
     given = _values(write.arguments)
     if given.isdisjoint(_values(after.arguments)):
         return False
-    reply, stems = own_words(write), tuple(w[:5] for w in naming.words(write.name) if len(w) > 3)
+    reply, stems = (
+        normalized_reply(write),
+        tuple(w[:5] for w in naming.words(write.name) if len(w) > 3),
+    )
     return any(
         value in given or value.startswith(stems) or (len(value) > 3 and value in reply)
         for value in _values(after.result) - _values(before.result)
@@ -85,10 +173,10 @@ def _values(value: Json) -> set[str]:
 
 def _wording(call: ToolCall) -> str:
     """The reply without the values in it."""
-    return _VALUE.sub("_", own_words(call)).strip()
+    return _VALUE.sub("_", normalized_reply(call)).strip()
 
 
-def _compare(calls: list[ToolCall], findings: Findings) -> None:
+def _compare(calls: list[ToolCall], findings: _Findings) -> None:
     """For the answered calls of one tool."""
     proven: dict[str, set[CallStatus]] = defaultdict(set)
     worded: dict[str, list[ToolCall]] = defaultdict(list)
@@ -101,7 +189,9 @@ def _compare(calls: list[ToolCall], findings: Findings) -> None:
     gives_records = bool(accepted) and all(isinstance(one, dict) and one for one in accepted)
     marks_refusals = any(findings[id(call)] == REFUSED for call in calls)
     usual_layouts = _usual_layouts(calls)
-    gives_free_text = role_by_name(calls[0].name) == "reads" and len(worded) >= _MANY
+    gives_free_text = (
+        role_by_name(calls[0].name) == "reads" and len(worded) >= _MIN_FREE_TEXT_WORDINGS
+    )
     for wording, alike in worded.items():
         status = alike[0].status
         if len(proven.get(wording, ())) == 1:
@@ -110,11 +200,11 @@ def _compare(calls: list[ToolCall], findings: Findings) -> None:
             continue
         elif gives_records and is_sentence(alike[0].result):
             status = "unclear" if sounds_confirming(alike[0]) else "refused"
-        elif _has_doubt(wording):
+        elif _sounds_doubtful(wording):
             continue
         elif marks_refusals and len(worded) == 1 and not accepted:
             # The tool has its way to refuse, and this is all that it ever says otherwise.
-            is_usual = len({dump_json(call.arguments) for call in alike}) >= _ENOUGH
+            is_usual = len({dump_json(call.arguments) for call in alike}) >= _MIN_USUAL_CALLS
             status = "ok" if is_usual else status
         elif _layout(alike[0]) in usual_layouts or (gives_free_text and _is_one_of_a_kind(alike)):
             status = "ok"
@@ -124,25 +214,25 @@ def _compare(calls: list[ToolCall], findings: Findings) -> None:
 
 def _is_one_of_a_kind(alike: list[ToolCall]) -> bool:
     """A refusal comes again for other arguments, or names what it refuses. Content does not."""
-    is_text = isinstance(alike[0].result, str) and "_" not in own_words(alike[0])
+    is_text = isinstance(alike[0].result, str) and "_" not in normalized_reply(alike[0])
     return is_text and len({dump_json(call.arguments) for call in alike}) == 1
 
 
 def sounds_confirming(call: ToolCall) -> bool:
     """Whether some part of an unclear reply speaks of work that was done or put off."""
-    words = own_words(call)
+    words = normalized_reply(call)
     is_put_off = re.search(r"\b(?:pending|approval|will be|background|shortly)\b", words)
-    has_deed = not vocabulary.WRITTEN.isdisjoint(naming.words(words))
+    has_deed = not vocabulary.CONFIRMING_WORDS.isdisjoint(naming.words(words))
     return bool(is_put_off or has_deed or vocabulary.SUCCEEDING.search(words))
 
 
-def _has_doubt(wording: str) -> bool:
+def _sounds_doubtful(wording: str) -> bool:
     return bool(vocabulary.DOUBTING.search(wording) or vocabulary.REFUSING.search(wording))
 
 
 def _layout(call: ToolCall) -> str:
     """Where a text has its numbers and its punctuation."""
-    return re.sub(r"[^\W\d]+|\s", "", re.sub(r"\d+", "0", own_words(call)))
+    return re.sub(r"[^\W\d]+|\s", "", re.sub(r"\d+", "0", normalized_reply(call)))
 
 
 def _usual_layouts(calls: list[ToolCall]) -> set[str]:
@@ -153,4 +243,8 @@ def _usual_layouts(calls: list[ToolCall]) -> set[str]:
     for call in calls:
         if call.status != "refused" and isinstance(call.result, str):
             wordings[_layout(call)].add(_wording(call))
-    return {layout for layout, seen in wordings.items() if "0" in layout and len(seen) >= _ENOUGH}
+    return {
+        layout
+        for layout, seen in wordings.items()
+        if "0" in layout and len(seen) >= _MIN_USUAL_CALLS
+    }
