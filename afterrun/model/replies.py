@@ -19,6 +19,8 @@ _THOUGHT_ENDS = re.compile(r"</(?:think|thinking|thought)>|\[/THINK\]", re.IGNOR
 _THOUGHT_STARTS = re.compile(r"<(?:think|thinking|thought)>|\[THINK\]", re.IGNORECASE)
 _OBJECT_STARTS = re.compile(r'\{\s*"')
 _MOST_OBJECTS = 100
+# These show as nothing, though Unicode counts them as neither spaces nor formatting.
+_BLANKS = "\0\u3164\u2800\ufe0f"
 _decode_start = json.JSONDecoder(strict=False).raw_decode
 
 
@@ -28,6 +30,11 @@ def visible(text: str) -> str:
         plain = {"Cf": "", "Zs": " "}
         text = "".join(plain.get(unicodedata.category(one), one) for one in text)
     return text.strip()
+
+
+def is_blank(text: str) -> bool:
+    """Return whether a reader would see nothing of the text."""
+    return not visible(text).strip(_BLANKS)
 
 
 def after_thinking(text: str) -> str:
