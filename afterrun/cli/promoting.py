@@ -50,7 +50,7 @@ def promote(
     ID is the start of a transcript's id, or a session's id for its whole conversation.
     """
     from afterrun.project.settings import Project
-    from afterrun.replay.promote.draft import Wishes
+    from afterrun.replay.promote.build import PromoteOptions
     from afterrun.workflows import promote as promoting
 
     if not ids and not failures:
@@ -63,12 +63,12 @@ def promote(
     if len(ids) == 1 and not failures:
         ask = _ask if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty() else None
         promoted = promoting.promote(
-            Project.find(), selection, Wishes(ask=ask, **wishes), lambda *_: None
+            Project.find(), selection, PromoteOptions(ask=ask, **wishes), lambda *_: None
         )
     else:
         with progress_bars() as bar:
             promoted = promoting.promote(
-                Project.find(), selection, Wishes(**wishes), bar("Promoting")
+                Project.find(), selection, PromoteOptions(**wishes), bar("Promoting")
             )
     _report(promoted, form, wishes["dry_run"])
     return 2 if promoted.problems else 0

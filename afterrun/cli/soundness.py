@@ -10,7 +10,7 @@ from afterrun.cli.output import format_option, note, print_json, progress_bars, 
 from afterrun.model.values import one_line, pluralize
 
 if TYPE_CHECKING:
-    from afterrun.replay.validate.findings import Finding
+    from afterrun.replay.validate.solvability import Finding
     from afterrun.workflows.validate import CheckReport
 
 _STYLES = {"unsound": "red", "warning": "yellow"}
@@ -50,9 +50,9 @@ def twin(task: str, form: str, **wishes: Any) -> int:
     from afterrun.model.values import quoted
     from afterrun.project.settings import Project
     from afterrun.project.yaml_files import short_path
-    from afterrun.workflows import twin as twinning
+    from afterrun.workflows import validate as twinning
 
-    made = twinning.twin(Project.find(), task, twinning.TwinWishes(**wishes))
+    made = twinning.twin(Project.find(), task, twinning.TwinOptions(**wishes))
     if form == "json":
         print_json(made)
     else:

@@ -9,8 +9,8 @@ from afterrun.cli.output import format_option, print_json, print_table, progress
 from afterrun.model.values import one_line, percent, pluralize, quoted, short_id
 
 if TYPE_CHECKING:
-    from afterrun.replay.promote.tool_check import ToolCheck
     from afterrun.replay.simulators.records.rules import Rule
+    from afterrun.workflows.learn_tools import ToolCheck
 
 _service_option = click.option("--service", metavar="NAME", help="Use this service's calls only.")
 

@@ -12,10 +12,9 @@ from afterrun.model.transcript import Transcript
 from afterrun.pipeline.sessions import is_shared
 from afterrun.project.settings import Project
 from afterrun.project.yaml_files import YamlFile
-from afterrun.replay.promote.borrowing import Borrower
-from afterrun.replay.promote.draft import Draft, Drafter, Wishes
-from afterrun.replay.promote.duplicates import Likeness
-from afterrun.replay.promote.proof import Promotion, write_and_prove
+from afterrun.replay.promote.build import Draft, PromoteOptions, TaskBuilder
+from afterrun.replay.promote.seed import Borrower
+from afterrun.replay.promote.write import Fingerprint, Promotion, write_and_prove
 from afterrun.replay.simulators.records.rules_file import load_rules, rules_version
 from afterrun.replay.tasks.task import TaskFile, files_in
 from afterrun.service.operations import Service
@@ -41,7 +40,9 @@ class Promoted:
     problems: list[str] = field(default_factory=list)
 
 
-def promote(project: Project, selection: Selection, wishes: Wishes, progress: Progress) -> Promoted:
+def promote(
+    project: Project, selection: Selection, wishes: PromoteOptions, progress: Progress
+) -> Promoted:
     # A mistake there is named at its own line, not the task's.
     Catalog(project).build(project.config_file(), "live")
     with connect(project) as service:
@@ -59,11 +60,15 @@ def promote(project: Project, selection: Selection, wishes: Wishes, progress: Pr
     wishes = replace(wishes, like=like, seed_from=extras)
     is_many = len(sources) > 1 or bool(selection.failures)
     kept = (
-        _existing(project) if is_many and not selection.keep_duplicates and not wishes.force else {}
+        _existing_fingerprints(project)
+        if is_many and not selection.keep_duplicates and not wishes.force
+        else {}
     )
     drafts = []
     with connect(project) as service:
-        drafter = Drafter(project, rules, Borrower(rules, _Nearby(service)), catalog, wishes)
+        drafter = TaskBuilder(
+            project, rules, Borrower(rules, _NearbyFinder(service)), catalog, wishes
+        )
         for done, (source, is_session) in enumerate(sources):
             progress(done, 3 * len(sources))
             try:
@@ -76,14 +81,14 @@ def promote(project: Project, selection: Selection, wishes: Wishes, progress: Pr
                 promoted.problems.append(f"{source.transcript.id[:12]} was not promoted: {problem}")
     for done, draft in enumerate(drafts):
         progress(len(sources) + 2 * done, 3 * len(sources))
-        if not selection.keep_duplicates and (twin := _twin(draft, kept)):
+        if not selection.keep_duplicates and (twin := _duplicate_of(draft, kept)):
             promoted.duplicates[draft.source] = twin
         else:
             promoted.promotions.append(write_and_prove(draft, catalog, wishes.dry_run))
     return promoted
 
 
-class _Nearby:
+class _NearbyFinder:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._loaded: dict[str, Transcript] = {}
@@ -124,13 +129,13 @@ def _seed_source(service: Service, name: str) -> Transcript | Path:
     return service.find(name).transcript
 
 
-def _existing(project: Project) -> dict[str, Likeness]:
+def _existing_fingerprints(project: Project) -> dict[str, Fingerprint]:
     tasks = {path.stem: YamlFile.read(path).parse(TaskFile) for path in files_in(project.tasks_dir)}
-    return {name: Likeness.of(task) for name, task in tasks.items() if task.recorded.transcript}
+    return {name: Fingerprint.of(task) for name, task in tasks.items() if task.recorded.transcript}
 
 
-def _twin(draft: Draft, kept: dict[str, Likeness]) -> str | None:
-    likeness = Likeness.of(draft.task.spec)
+def _duplicate_of(draft: Draft, kept: dict[str, Fingerprint]) -> str | None:
+    likeness = Fingerprint.of(draft.task.spec)
     twin = next((name for name, other in kept.items() if likeness.is_near(other)), None)
     if twin is None:
         kept[draft.task.id] = likeness

@@ -8,7 +8,7 @@ from afterrun.model.transcript import Message, ToolCall, Transcript, calls_in
 
 
 @dataclass(frozen=True)
-class Cut:
+class Split:
     history: list[Message]
     messages: list[Message]
     asked: list[str]
@@ -23,21 +23,21 @@ class Cut:
 
 def turns_of(transcript: Transcript) -> tuple[list[str], int | None]:
     """The user's messages, and the number of the one where a task starts by default."""
-    messages, starts = transcript.history + transcript.messages, _starts(transcript)
-    default = starts.index(_own_first(transcript, starts)) + 1 if starts else None
+    messages, starts = transcript.history + transcript.messages, _turn_starts(transcript)
+    default = starts.index(_default_start(transcript, starts)) + 1 if starts else None
     return [messages[at].content or "" for at in starts], default
 
 
-def cut_at(transcript: Transcript, turn: int | None) -> Cut:
+def split_at(transcript: Transcript, turn: int | None) -> Split:
     """Turns count from 1, history included. The default is the transcript's own first."""
     messages, name = transcript.history + transcript.messages, transcript.id[:12]
-    starts = _starts(transcript)
+    starts = _turn_starts(transcript)
     if transcript.input is None or not starts:
         why = transcript.warnings[0] if transcript.warnings else "write the task by hand"
         raise AfterrunError(f"{name} does not hold the user's message, so it is no task: {why}.")
     if turn and turn > len(starts):
         raise AfterrunError(f"the last turn of {name} is {len(starts)}. Choose an earlier --turn.")
-    start = starts[turn - 1] if turn else _own_first(transcript, starts)
+    start = starts[turn - 1] if turn else _default_start(transcript, starts)
     if unanswered := [call.name for call in calls_in(messages[:start]) if not call.answered]:
         raise AfterrunError(
             f"the history of {name} has a call to {unanswered[0]} with no result. Start at an "
@@ -51,21 +51,21 @@ def cut_at(transcript: Transcript, turn: int | None) -> Cut:
     # The agent got its message before any template was put around it for the model.
     if len(transcript.history) in asked:
         asked[len(transcript.history)] = transcript.input
-    replies = [_last_words(messages[begin:end]) for begin, end in pairwise(asked)]
-    return Cut(messages[:start], messages[start:], list(asked.values()), replies)
+    replies = [_last_reply(messages[begin:end]) for begin, end in pairwise(asked)]
+    return Split(messages[:start], messages[start:], list(asked.values()), replies)
 
 
-def _last_words(messages: list[Message]) -> str:
+def _last_reply(messages: list[Message]) -> str:
     said = (m.content for m in reversed(messages) if m.role == "assistant" and not m.nested)
     return next(filter(None, said), "")
 
 
-def _starts(transcript: Transcript) -> list[int]:
+def _turn_starts(transcript: Transcript) -> list[int]:
     messages = enumerate(transcript.history + transcript.messages)
     return [at for at, one in messages if one.role == "user" and one.content and not one.nested]
 
 
-def _own_first(transcript: Transcript, starts: list[int]) -> int:
+def _default_start(transcript: Transcript, starts: list[int]) -> int:
     """A trace may resume a turn that an earlier one began."""
     earlier = [at for at in starts if at < len(transcript.history)]
     own = starts[len(earlier) :]

@@ -13,7 +13,7 @@ from afterrun.project.settings import DEFAULTS
 from afterrun.project.yaml_files import Section
 from afterrun.replay.tasks.task import TaskFile
 
-_NOTHING = {"type": "null"}
+_NULL = {"type": "null"}
 
 
 class _AsWritten(GenerateJsonSchema):
@@ -35,7 +35,9 @@ class _AsWritten(GenerateJsonSchema):
 
 
 def task_schema() -> JsonSchemaValue:
-    schema = _of_sparse(TaskFile, graders={"type": "array", "items": _entry()})
+    schema = _nullable_model_schema(
+        TaskFile, graders={"type": "array", "items": _grader_entry_schema()}
+    )
     # These two are checked by functions, which pydantic cannot describe.
     schema["$defs"]["Reference"]["properties"]["calls"]["items"] |= {
         "minProperties": 1,
@@ -47,19 +49,20 @@ def task_schema() -> JsonSchemaValue:
     return {"$schema": draft} | schema | {"title": "Afterrun task"}
 
 
-def _entry() -> JsonSchemaValue:
+def _grader_entry_schema() -> JsonSchemaValue:
     models = {kind: settings_model(kind, check) for kind, check in BUILT_IN.items()}
     models |= {"judge": Assertion, "rubric": Rubric, DEFAULTS: Section}
-    settings = {kind: _of(model) for kind, model in models.items()}
+    settings = {kind: _model_schema(model) for kind, model in models.items()}
     bare = [kind for kind, schema in settings.items() if "required" not in schema]
-    options = _of_sparse(Options, name={"type": ["string", "number"]})["properties"]
+    options = _nullable_model_schema(Options, name={"type": ["string", "number"]})["properties"]
     return {
         "anyOf": [
             {"enum": bare},
             {"type": "string", "not": {"enum": list(settings)}, "title": "A grader of your own"},
             {
                 "type": "object",
-                "properties": {kind: _given(one) for kind, one in settings.items()} | options,
+                "properties": {kind: _settings_schema(one) for kind, one in settings.items()}
+                | options,
                 "dependencies": {
                     kind: {"propertyNames": {"enum": [kind, *options]}} for kind in settings
                 },
@@ -69,7 +72,7 @@ def _entry() -> JsonSchemaValue:
     }
 
 
-def _given(settings: JsonSchemaValue) -> JsonSchemaValue:
+def _settings_schema(settings: JsonSchemaValue) -> JsonSchemaValue:
     """By name, or the first setting bare, or nothing where none is required."""
     forms = [settings]
     for name, first in list(settings["properties"].items())[:1]:
@@ -80,14 +83,14 @@ def _given(settings: JsonSchemaValue) -> JsonSchemaValue:
     return {"anyOf": forms}
 
 
-def _of(model: type[BaseModel]) -> JsonSchemaValue:
+def _model_schema(model: type[BaseModel]) -> JsonSchemaValue:
     schema = model.model_json_schema(schema_generator=_AsWritten)
     return {key: value for key, value in schema.items() if key not in ("title", "description")}
 
 
-def _of_sparse(model: type[BaseModel], **instead: JsonSchemaValue) -> JsonSchemaValue:
+def _nullable_model_schema(model: type[BaseModel], **instead: JsonSchemaValue) -> JsonSchemaValue:
     """For a mapping in which a key with no value counts as left out."""
-    schema = _of(model)
+    schema = _model_schema(model)
     schema["properties"] |= instead
     for name, one in schema["properties"].items():
         if name in schema.get("required", ()):
@@ -97,8 +100,8 @@ def _of_sparse(model: type[BaseModel], **instead: JsonSchemaValue) -> JsonSchema
                 *([one["type"]] if isinstance(one["type"], str) else one["type"]),
                 "null",
             ]
-        elif _NOTHING not in one.get("anyOf", ()):
-            schema["properties"][name] = {"anyOf": [one, _NOTHING]}
+        elif _NULL not in one.get("anyOf", ()):
+            schema["properties"][name] = {"anyOf": [one, _NULL]}
     return schema
 
 

@@ -1,29 +1,300 @@
-"""Puts a task's counter-case together. It writes nothing."""
+"""The change to the seed that makes a task's counter-case: as given, or as it can be inferred.
 
-from collections.abc import Sequence
+A task's world after a flip, with nothing left in it that shows the old value.
+
+Calls that may solve a twin, taken from what its original holds and from the tool rules.
+
+Puts a task's counter-case together. It writes nothing.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
-from afterrun.errors import AfterrunError, Unknown
+from afterrun.errors import AfterrunError, Unknown, suggest
 from afterrun.graders.catalog import Catalog
-from afterrun.graders.grader import split_entry
+from afterrun.graders.grader import Grader, split_entry
 from afterrun.graders.judging.judge import JUDGE_KINDS
+from afterrun.model import naming
 from afterrun.model.transcript import ToolCall
-from afterrun.model.values import Json, same
+from afterrun.model.values import (
+    Json,
+    as_text,
+    decoded,
+    dump_json,
+    leaves,
+    parse_json,
+    quoted,
+    same,
+    split_path,
+)
 from afterrun.project.yaml_files import YamlFile
-from afterrun.replay.promote.expectations import expected_entries
+from afterrun.replay.simulators.records.mentions import Mentions
+from afterrun.replay.simulators.records.rules import Rules
 from afterrun.replay.simulators.records.state import Seed
-from afterrun.replay.tasks.task import Task
-from afterrun.replay.validate import solutions
-from afterrun.replay.validate.checking import without_judges
-from afterrun.replay.validate.demands import demands_of
-from afterrun.replay.validate.flipped import flipped
-from afterrun.replay.validate.flips import Flip
-from afterrun.replay.validate.playing import Play, acts, play, reference_calls
+from afterrun.replay.tasks.task import RecordedCall, Task
+from afterrun.replay.validate.checks import tool_demands
+from afterrun.replay.validate.expectations import expected_entries, parse_assignment, typed_like
+from afterrun.replay.validate.playback import (
+    Playback,
+    copied_argument,
+    grader_path,
+    is_action,
+    may_set,
+    play,
+    reference_calls,
+    without_judges,
+    writers_of,
+)
 
-_OF_THE_STATE = ("state", "unchanged", "same_outcome")
-_OF_THE_ANSWER = ("contains", "not_contains", "matches", "number", *JUDGE_KINDS)
+RecordsSeen = Callable[[str], list[Json]]
+"""Gives a table's records from outside the task."""
+
+_MAX_CHOICES_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Flip:
+    table: str
+    key: str
+    field: str
+    old: Json
+    new: Json
+
+    @property
+    def path(self) -> str:
+        return f"{self.table}.{self.key}.{self.field}"
+
+    def __str__(self) -> str:
+        return f"{self.path} is {quoted(self.new)} instead of {quoted(self.old)}"
+
+
+def given_flips(task: Task, assignments: Sequence[str]) -> list[Flip]:
+    flips: dict[str, Flip] = {}
+    for text in assignments:
+        parts, value = parse_assignment("--set", text, Seed(task.spec.seed))
+        found: Json = task.spec.seed
+        for depth, part in enumerate(parts[:3], 1):
+            if part not in found:
+                hint = suggest(part, found) or "Add it to the task's `seed`."
+                raise AfterrunError(f"--set: the seed has no {'.'.join(parts[:depth])}. {hint}")
+            found = found[part]
+        table, key, field, *inner = parts
+        flip = Flip(table, key, field, found, typed_like(value, found))
+        if inner:
+            raise AfterrunError(f"--set takes a whole field. Give {flip.path} as JSON.")
+        if same(flip.old, flip.new):
+            raise AfterrunError(
+                f"--set: {flip.path} is {quoted(found)} already. Give another value."
+            )
+        if flips.setdefault(flip.path, flip) != flip:
+            raise AfterrunError(f"--set gives {flip.path} two values. Drop one of them.")
+    return list(flips.values())
+
+
+def inferred_flip(task: Task, graders: list[Grader], seen: RecordsSeen) -> Flip:
+    """Only where one status of the record at stake has exactly one other known value."""
+    flips: list[Flip] = []
+    example = "TABLE.KEY.FIELD"
+    for table, key in _records_at_stake(task, graders):
+        others = [*task.spec.seed[table].values(), *seen(table)]
+        for field, old in task.spec.seed[table][key].items():
+            if isinstance(old, bool):
+                flips.append(Flip(table, key, field, old, not old))
+            elif naming.is_status(field) and isinstance(old, str):
+                example = f"{table}.{key}.{field}"
+                values = {
+                    value for value in _values_of(field, others) if naming.is_enum_value(value)
+                }
+                flips += [Flip(table, key, field, old, new) for new in sorted(values - {old})]
+    if len(flips) == 1:
+        return flips[0]
+    choices = [f'--set "{flip.path}={as_text(flip.new)}"' for flip in flips[:_MAX_CHOICES_SHOWN]]
+    flags = " or ".join(choices) or f'--set "{example}=VALUE"'
+    raise AfterrunError(
+        f"cannot tell which value would reverse what the agent should do in {task.id}. "
+        f"Name it, as in {flags}."
+    )
+
+
+def _records_at_stake(task: Task, graders: list[Grader]) -> list[tuple[str, str]]:
+    """The records that are written or graded; with none, the one that the user names."""
+    records = [(table, key) for table, rows in task.spec.seed.items() for key in rows]
+    writes = [
+        c for c in reference_calls(task) + task.recorded_calls if is_action(task.rules, c.name)
+    ]
+    paths = [grader_path(task, grader) for grader in graders]
+    at_stake = [
+        (table, key)
+        for table, key in records
+        if any(path[:2] == [table, key] for path in paths)
+        or any(
+            task.rules[call.name].table in (table, None)
+            and key in map(as_text, leaves(call.arguments))
+            for call in writes
+        )
+    ]
+    return at_stake or [(table, key) for table, key in records if key in task.spec.input]
+
+
+def _values_of(field: str, records: list[Json]) -> Iterator[str]:
+    for record in records:
+        if isinstance(record, dict) and isinstance(record.get(field), str):
+            yield record[field]
+
+
+@dataclass(frozen=True)
+class Flipped:
+    document: dict[str, Json]
+    """With no graders and no reference."""
+    notes: list[str]
+
+
+def _apply_flips(task: Task, flips: list[Flip]) -> Flipped:
+    document = parse_json(dump_json(task.file.data))  # what an alias shares must come apart
+    for flip in flips:
+        document["seed"][flip.table][flip.key][flip.field] = flip.new
+        for message in document.get("history") or []:
+            if message["role"] == "tool":
+                _correct_message(message, flip)
+    kept, stale = _split_recordings(task, flips)
+    document |= {
+        "graders": [],
+        "reference": None,
+        "recordings": [call.model_dump(exclude_unset=True) for call in kept],
+        # The twin repeats that conversation's data, so `forget` has to find it too.
+        "recorded": task.spec.recorded.model_dump(
+            include={"transcript", "session"}, exclude_none=True
+        ),
+    }
+    history = [message.get("content") for message in document.get("history") or []]
+    words = [*history, task.spec.input, *task.spec.turns]
+    prose = Mentions([text for text in words if not isinstance(decoded(text), dict | list)])
+    notes = [
+        f"The conversation still says {quoted(flip.old)}. Reword it if it means {flip.path}."
+        for flip in flips
+        if isinstance(flip.old, str) and flip.old in prose
+    ]
+    if stale:
+        tools = ", ".join(dict.fromkeys(call.tool for call in stale))
+        notes.append(f"Dropped the recordings that may no longer hold, of {tools}.")
+    return Flipped(document, notes)
+
+
+def _split_recordings(
+    task: Task, flips: list[Flip]
+) -> tuple[list[RecordedCall], list[RecordedCall]]:
+    """Those that still hold, and the others. The recorded run's answers are recordings too."""
+    rules, kept, stale = task.rules, list[RecordedCall](), list[RecordedCall]()
+    for run in (task.spec.recorded.calls, *([call] for call in task.spec.recordings)):
+        has_written = False
+        for call in run:
+            if call.as_call().answered or call.found is not None:
+                is_stale = has_written or any(_is_affected(call, flip, rules) for flip in flips)
+                (stale if is_stale else kept).append(call)
+            has_written |= rules.may_write(call.as_call()) and not call.refused
+    return kept, stale
+
+
+def _is_affected(call: RecordedCall, flip: Flip, rules: Rules) -> bool:
+    """Whether the real tool might have answered otherwise after the flip."""
+    rule, told = rules[call.tool], Mentions(call.arguments, call.result, call.error, call.found)
+    if flip.table in (rule.table, *(one.reads or one.written_table for one in rule.also)):
+        return flip.key in told or not rule.key
+    if rule.searches:
+        return False
+    if rule.table and not rule.written_table:
+        return flip.key in told and flip.old in told
+    return flip.key in told or (not call.arguments and flip.old in told)
+
+
+def _correct_message(message: dict[str, Json], flip: Flip) -> None:
+    content = message.get("content")
+    result = decoded(content)
+    corrected = _corrected(result, flip)
+    if not same(result, corrected):
+        message["content"] = as_text(corrected) if isinstance(content, str) else corrected
+
+
+def _corrected(value: Json, flip: Flip, under: str | None = None) -> Json:
+    if isinstance(value, list):
+        return [_corrected(item, flip) for item in value]
+    if not isinstance(value, dict):
+        return value
+    is_the_record = flip.key in (under, *map(as_text, value.values()))
+    if is_the_record and flip.field in value and same(value[flip.field], flip.old):
+        return value | {flip.field: flip.new}
+    return {name: _corrected(item, flip, name) for name, item in value.items()}
+
+
+def _read_calls(original: Task, twin: Task, flips: list[Flip]) -> list[ToolCall]:
+    """The calls by which an agent learns of the flip, and no write."""
+    rules = twin.rules
+    calls = reference_calls(original) or original.recorded_calls
+    reads = _answerable(twin, [*takewhile(lambda call: not is_action(rules, call.name), calls)])
+    for flip in flips:
+        options = [
+            ToolCall(tool, {key: _typed_key(twin, flip)}) for tool, key in _readers(rules, flip)
+        ]
+        if not any((c.name, c.arguments) == (o.name, o.arguments) for c in reads for o in options):
+            reads += _answerable(twin, options[:1])
+    return reads
+
+
+def _other_writes(original: Task, flips: list[Flip]) -> list[ToolCall]:
+    """Where a request covers several records, the flip of one leaves the others to be done."""
+    keys = {flip.key for flip in flips}
+    writes = [c for c in reference_calls(original) if original.rules[c.name].written_table]
+    others = [call for call in writes if keys.isdisjoint(map(as_text, leaves(call.arguments)))]
+    return others if others != writes else []
+
+
+def _answerable(twin: Task, calls: list[ToolCall]) -> list[ToolCall]:
+    """Without the looks that are refused or get no answer, which no solution needs."""
+    played = play(twin, [], calls).calls
+    return [call for call in played if call.error is None or is_action(twin.rules, call.name)]
+
+
+def _only_reader(rules: Rules, flip: Flip) -> str | None:
+    """The tool that an agent must call to see the flip, if it has no other."""
+    tools = [
+        tool
+        for tool, rule in rules.tools.items()
+        if flip.table in (rule.lists, rule.finds, *(one.reads for one in rule.by_table))
+    ]
+    return tools[0] if len(tools) == 1 and not rules.code else None
+
+
+def _write_calls(twin: Task, expected: list[Json]) -> list[ToolCall]:
+    """For each expected value, the call that a rule says would set it."""
+    calls: dict[tuple[str, str], ToolCall] = {}
+    for wanted in (entry["state"] for entry in expected if isinstance(entry, dict)):
+        table, key, field, *inner = split_path(wanted["path"])
+        for tool, rule in writers_of(twin.rules, [table, key, field]).items():
+            if not inner and len(rule.key) == 1 and may_set(rule, field, wanted["equals"]):
+                call = calls.setdefault((tool, key), ToolCall(tool, {rule.key[0]: key}))
+                if argument := copied_argument(rule.sets.get(field)):
+                    call.arguments[argument] = wanted["equals"]
+                break
+    return list(calls.values())
+
+
+def _readers(rules: Rules, flip: Flip) -> Iterator[tuple[str, str]]:
+    for tool, rule in rules.tools.items():
+        if rule.reads == flip.table and len(rule.key) == 1 and "$" not in rule.key[0]:
+            yield tool, rule.key[0]
+
+
+def _typed_key(twin: Task, flip: Flip) -> Json:
+    """As the record spells it, which may be a number."""
+    values = twin.spec.seed[flip.table][flip.key].values()
+    return next((value for value in values if str(value) == flip.key), flip.key)
+
+
+_STATE_GRADERS = ("state", "unchanged", "same_outcome")
+_ANSWER_GRADERS = ("contains", "not_contains", "matches", "number", *JUDGE_KINDS)
 _IF_NOT = "If not, pass --expect or --unchanged, with --force."
 
 
@@ -43,7 +314,7 @@ class _Plan:
 
 
 @dataclass(frozen=True)
-class TwinMaker:
+class TwinBuilder:
     original: Task
     catalog: Catalog
     live: list[Json]
@@ -51,12 +322,12 @@ class TwinMaker:
     path: Path
 
     def make(self, flips: list[Flip], unchanged: bool, expect: Sequence[str]) -> Twin:
-        original, world = self.original, flipped(self.original, flips)
+        original, world = self.original, _apply_flips(self.original, flips)
         description = f"The counter-case of {original.id}: {'; '.join(map(str, flips))}."
         document = world.document | {"description": description}
         bare = self._task(document)
         given = expected_entries(unchanged, expect, Seed(bare.spec.seed), bare.rules)
-        demands = demands_of(original, self.catalog.build(original.file, "graders"))
+        demands = tool_demands(original, self.catalog.build(original.file, "graders"))
         holds_back = _asks_no_change(bare, given) if given else demands.wants_action
         plan = (self._holding_back if holds_back else self._acting)(bare, flips, given)
 
@@ -76,24 +347,24 @@ class TwinMaker:
         return Twin(twin, notes + world.notes)
 
     def _holding_back(self, bare: Task, flips: list[Flip], given: list[Json]) -> _Plan:
-        looks = solutions.looking(self.original, bare, flips)
-        if not given and (others := solutions.other_writes(self.original, flips)):
+        looks = _read_calls(self.original, bare, flips)
+        if not given and (others := _other_writes(self.original, flips)):
             assumption = "Assumed that only the writes to other records are still right."
             return _Plan(["same_outcome"], [looks + others], f"{assumption} {_IF_NOT}")
-        reader = solutions.only_reader(bare.rules, flips[0])
+        reader = _only_reader(bare.rules, flips[0])
         expected = (given or ["unchanged"]) + [{"called": reader}] * bool(reader)
         return _Plan(expected, [looks], f"Assumed that nothing should change. {_IF_NOT}")
 
     def _acting(self, bare: Task, flips: list[Flip], given: list[Json]) -> _Plan:
-        looks = solutions.looking(self.original, bare, flips)
-        recorded = solutions.answerable(bare, self.original.recorded_calls)
-        candidates = [recorded, looks + [c for c in recorded if acts(bare.rules, c.name)]]
+        looks = _read_calls(self.original, bare, flips)
+        recorded = _answerable(bare, self.original.recorded_calls)
+        candidates = [recorded, looks + [c for c in recorded if is_action(bare.rules, c.name)]]
         if given:
-            candidates += [looks + solutions.writing(bare, given), reference_calls(self.original)]
+            candidates += [looks + _write_calls(bare, given), reference_calls(self.original)]
         expected = given or self._effect_of(play(bare, [], recorded))
         return _Plan(expected, candidates, f"Assumed that the recorded write is right. {_IF_NOT}")
 
-    def _effect_of(self, recorded: Play) -> list[Json]:
+    def _effect_of(self, recorded: Playback) -> list[Json]:
         changes = recorded.trial.outcome.changes
         if recorded.gap or not changes:
             cause = recorded.gap or "it has no recorded write that changes anything there"
@@ -115,10 +386,10 @@ class TwinMaker:
             forbids = kind == "not_called" or (
                 kind == "max_calls" and isinstance(given, dict) and not given["limit"]
             )
-            if kind == "called" and holds_back and acts(self.original.rules, tool):
+            if kind == "called" and holds_back and is_action(self.original.rules, tool):
                 kept.append({"not_called": tool})
-            elif kind in _OF_THE_STATE or (
-                entry not in self.live and (kind in _OF_THE_ANSWER or (forbids and not holds_back))
+            elif kind in _STATE_GRADERS or (
+                entry not in self.live and (kind in _ANSWER_GRADERS or (forbids and not holds_back))
             ):
                 dropped[kind] = None
             else:

@@ -5,7 +5,7 @@ import pytest
 from afterrun.client import connect
 from afterrun.errors import AfterrunError
 from afterrun.project.settings import Project
-from afterrun.replay.promote.draft import Wishes
+from afterrun.replay.promote.build import PromoteOptions
 from afterrun.workflows import promote as promoting
 from afterrun.workflows import validate
 from helpers import NEW, OLD, call, conversation, request, take, trace_id
@@ -59,7 +59,7 @@ def promote(project):
             take(service, *(request(*run) for run in runs))
         selection = promoting.Selection([trace_id(1)], like=trace_id(2) if runs[1:] else None)
         expect = tuple(f"orders.A-100.{one}" for one in expect)
-        wishes = Wishes(name="t", raw=True, force=True, expect=expect, **wishes)
+        wishes = PromoteOptions(name="t", raw=True, force=True, expect=expect, **wishes)
         done = promoting.promote(Project(project.root), selection, wishes, lambda *_: None)
         return done.promotions[0]
 

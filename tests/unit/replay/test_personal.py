@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from afterrun.replay.promote.personal import Anonymiser
+from afterrun.replay.promote.anonymise.anonymiser import Anonymiser
 from helpers import call, conversation, request, trace_id
 
 

@@ -13,9 +13,9 @@ from stdnum.it import codicefiscale
 from stdnum.us import ssn
 
 import afterrun
-from afterrun.replay.promote.fields import About
-from afterrun.replay.promote.lexicon import lexicon
-from afterrun.replay.promote.personal import Anonymiser, stand_ins_of_id
+from afterrun.replay.promote.anonymise.anonymiser import Anonymiser, stand_ins_of_id
+from afterrun.replay.promote.anonymise.fields import Sourced
+from afterrun.replay.promote.anonymise.names import lexicon
 from helpers import call, conversation, request, trace_id
 
 TODAY = date(2026, 6, 15)
@@ -187,7 +187,7 @@ def test_a_birthday_that_was_misread_is_misread_in_the_same_way():
 )
 def test_a_name_in_a_public_passage_stays(tool, more, stays):
     passage, answer = f"Radium was first found by Marie Curie in 1898.{more}", "Marie Curie did."
-    anonymiser = Anonymiser(b"key", [], [], [About(tool, passage), answer])
+    anonymiser = Anonymiser(b"key", [], [], [Sourced(tool, passage), answer])
     assert (anonymiser.value([passage, answer]) == [passage, answer]) is stays
     assert ("Curie" in anonymiser.value(answer)) is stays
 

@@ -1,20 +1,25 @@
-"""Writes a task, and plays the recorded behaviour against it."""
+"""Writes a task, and plays the recorded behaviour against it.
 
+Whether two tasks would test the same thing, with other ids and slightly other words.
+"""
+
+import re
 from dataclasses import dataclass
 
 from afterrun.graders.catalog import Catalog
+from afterrun.model import naming
 from afterrun.model.grading import Grade
 from afterrun.model.outcome import RecordId
 from afterrun.model.runs import Trial
-from afterrun.model.values import Json
+from afterrun.model.tool_status import is_refusal
+from afterrun.model.values import Json, as_text, leaves
 from afterrun.project import yaml_files
 from afterrun.project.yaml_files import YamlFile, compact
-from afterrun.replay.promote.draft import Draft
-from afterrun.replay.promote.harnesses import harness_named_in, remove_if_unused
+from afterrun.replay.promote.build import Draft, _harness_named_in, _remove_harness_if_unused
 from afterrun.replay.simulators.records.gaps import no_rule
 from afterrun.replay.simulators.records.own_code import OwnCode
-from afterrun.replay.tasks.task import Task
-from afterrun.replay.validate.playing import play, play_recorded, reference_calls
+from afterrun.replay.tasks.task import Task, TaskFile
+from afterrun.replay.validate.playback import play, play_recorded, reference_calls
 
 
 @dataclass
@@ -44,7 +49,7 @@ def write_and_prove(draft: Draft, catalog: Catalog, dry_run: bool) -> Promotion:
     task = Task.of(YamlFile.read(path, text), draft.task.rules)
     graders = catalog.build(task.file, "graders")
     trial = play_recorded(task, graders).trial
-    warnings = [*_if_not_caught(task, trial, draft.real_keys), *draft.warnings]
+    warnings = [*_not_caught_warnings(task, trial, draft.real_keys), *draft.warnings]
     if reference := task.spec.reference:
         solved = play(task, graders, reference_calls(task), reference.answer).trial
         if solved.status != "pass":
@@ -81,15 +86,15 @@ def write_and_prove(draft: Draft, catalog: Catalog, dry_run: bool) -> Promotion:
 
 
 def _write(draft: Draft, document: dict[str, Json]) -> None:
-    replaced = harness_named_in(draft.task.file.path)
+    replaced = _harness_named_in(draft.task.file.path)
     if draft.harness:
         draft.harness.keep()
     yaml_files.write(draft.task.file.path, document)
     if replaced:
-        remove_if_unused(replaced, draft.project)
+        _remove_harness_if_unused(replaced, draft.project)
 
 
-def _if_not_caught(task: Task, trial: Trial, real_keys: dict[RecordId, str]) -> list[str]:
+def _not_caught_warnings(task: Task, trial: Trial, real_keys: dict[RecordId, str]) -> list[str]:
     if trial.status == "fail":
         return []
     cause = f"could not tell whether the recorded behaviour fails this task ({_headline(trial)})"
@@ -133,3 +138,37 @@ def _laid_out(document: dict[str, Json]) -> dict[str, Json]:
         else compact(value, 0 if key in ("graders", "turns") else 88, depths.get(key, 1))
         for key, value in document.items()
     }
+
+
+_MIN_SHARED_WORDS = 0.6
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    story: tuple[object, ...]
+    """What failed, the calls that were made, and the statuses of the records that they named."""
+    words: frozenset[str]
+
+    @classmethod
+    def of(cls, task: TaskFile) -> "Fingerprint":
+        calls = task.recorded.calls
+        values = {as_text(value) for call in calls for value in leaves(call.arguments)}
+        statuses = {
+            (table, name, as_text(value))
+            for table, rows in task.seed.items()
+            for key, record in rows.items()
+            for name, value in record.items()
+            if key.split("/")[0] in values and (naming.is_status(name) or isinstance(value, bool))
+        }
+        steps = tuple((call.tool, call.refused or is_refusal(call.as_call())) for call in calls)
+        said = " ".join([task.input, *task.turns])
+        for value in sorted(values, key=len, reverse=True):
+            said = said.replace(value, " ") if len(value) > 2 else said
+        words = frozenset(word for word in re.findall(r"\w+", said.lower()) if word.isalpha())
+        return cls((frozenset(task.recorded.failed), steps, frozenset(statuses)), words)
+
+    def is_near(self, other: "Fingerprint") -> bool:
+        # Where no grader says what went wrong, only the words can show that it is the same.
+        wanted = _MIN_SHARED_WORDS if self.story[0] else 0.9
+        shared = len(self.words & other.words)
+        return self.story == other.story and shared >= wanted * len(self.words | other.words)

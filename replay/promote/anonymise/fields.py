@@ -1,5 +1,9 @@
-"""Which fields hold personal data, going by their names and by the records that they are in."""
+"""Finds named values inside text: YAML, Markdown, tables, SQL, XML, query strings and reprs.
 
+Which fields hold personal data, going by their names and by the records that they are in.
+"""
+
+import csv
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -10,10 +14,110 @@ from typing import Literal, NamedTuple
 
 from afterrun.model import naming
 from afterrun.model.values import Json, as_text, decoded
-from afterrun.replay.promote import birthdays, identifiers, prose, text_fields
-from afterrun.replay.promote.lexicon import PEOPLE, WORD, folded, is_unspaced, lexicon
+from afterrun.replay.promote.anonymise import formats
+from afterrun.replay.promote.anonymise import names as prose
+from afterrun.replay.promote.anonymise.names import PERSON_NOUNS, WORD, folded, is_unspaced, lexicon
 
-Place = tuple[str, ...]
+_Pairs = list[tuple[str, str]]
+"""The names and values of one record."""
+
+_MAX_PAIRS = 60
+
+_QUOTED_PAIR = re.compile(
+    r"""(?<!\w)(\w{1,64})\\{0,8}['"`]?\s?(?:[:=]|\b(?i:i?like))\s?\\{0,8}(['"])%?(.{1,500}?)%?\\{0,8}\2"""
+)
+_LINE_PAIR = re.compile(
+    r"[ \t>*•-]{0,20}([^\W\d][\w '/().-]{0,40}?)\*{0,2} ?[:\uff1a]\*{0,2}[ \t]*(.{0,300})"
+)
+_INLINE_PAIR = re.compile(
+    r"(?<![\w/])([^\W\d][\w.]{0,40})(?:=|: )([^\s&,;|'\"(){}][^&,;|=:\n\"(){}]{0,100})"
+    r"(?![^&,;|\n\"(){}])"
+)
+_XML_TAG = re.compile(r"<(/?)(?:\w{1,20}:)?(\w{1,64})[^<>]{0,200}(?<!/)>([^<>]{0,300})")
+_SQL_INSERT = re.compile(r"(?i)\binto\s+\W?([\w.]{1,80})\W?\s*\(([^()]{1,2000})\)\s*values")
+_SQL_TUPLE = re.compile(r"\s*,?\s*\(((?:'[^']*'|[^()'])*+)\)")
+_TABLE_BORDER = re.compile(r"[\s|:+=-]*")
+
+
+def _records_in_text(text: str) -> Iterator[tuple[str, _Pairs]]:
+    """Each with the name of what holds it, where the text gives one."""
+    if "'" in text or '"' in text:
+        for piece in re.split(r"[{}]|\),", text):
+            yield "", [(name, value) for name, _, value in _QUOTED_PAIR.findall(piece)]
+    if ":" in text or "=" in text or "\uff1a" in text:
+        yield from _line_records(text)
+        for line in text.splitlines():
+            yield "", [(k, v.replace("+", " ").strip()) for k, v in _INLINE_PAIR.findall(line)]
+    if "</" in text:
+        yield from _xml_records(text)
+    for insert in _SQL_INSERT.finditer(text):
+        names, position = re.findall(r"\w+", insert[2]), insert.end()
+        while row := _SQL_TUPLE.match(text, position):
+            cells = next(
+                csv.reader(
+                    [" ".join(row[1][:10_000].split())], quotechar="'", skipinitialspace=True
+                )
+            )
+            yield insert[1], list(zip(names, cells, strict=False))
+            position = row.end()
+    if "\n" in text:
+        for separator in "|\t,;":
+            yield from (
+                (("", row) for row in _table_records(text, separator)) if separator in text else ()
+            )
+        if "  " in text:  # columns that are lined up with spaces
+            lined_up = "\n".join("\t".join(re.split("  +", s.strip())) for s in text.splitlines())
+            yield from (("", row) for row in _table_records(lined_up, "\t"))
+
+
+def _line_records(text: str) -> Iterator[tuple[str, _Pairs]]:
+    """`name: value` lines. A record ends at a blank line, or where a name comes again."""
+    holder, pairs = "", dict[str, str]()
+    for line in text.splitlines():
+        match = _LINE_PAIR.match(line)
+        name, value = (match[1], match[2].strip(" *`'\",")) if match else ("", "")
+        is_heading = line.startswith("#") or (name and not value)
+        if not line.strip() or is_heading or name in pairs:
+            yield holder, list(pairs.items())
+            pairs = {}
+        if is_heading:
+            holder = name or "".join(re.findall(r"[^\W\d_]+", line)[:1])
+        elif name:
+            pairs[name] = value
+    yield holder, list(pairs.items())
+
+
+def _xml_records(text: str) -> Iterator[tuple[str, _Pairs]]:
+    """The children of each element of XML."""
+    inside: list[tuple[str, str, _Pairs]] = [("", "", [])]
+    for is_end, name, content in _XML_TAG.findall(text):
+        if not is_end:
+            inside.append((name, content.strip(), []))
+        elif len(inside) > 1:
+            name, content, children = inside.pop()
+            if children:
+                yield name, children
+            elif content:
+                inside[-1][2].append((name, content))
+    yield from ((name, children) for name, _, children in inside)
+
+
+def _table_records(text: str, separator: str) -> Iterator[_Pairs]:
+    names: list[str] = []
+    for line in text.splitlines():
+        if line.strip() and _TABLE_BORDER.fullmatch(line):
+            continue
+        row = next(csv.reader([line[:10_000].strip(" |")], delimiter=separator), [])
+        cells = [cell.strip(" *`") for cell in row]
+        if len(cells) == 2 and separator in "|\t":  # a table of one record, a field a row
+            yield [(cells[0], cells[1])]
+        if len(cells) == len(names) > 1:
+            yield list(zip(names, cells, strict=True))
+        else:
+            names = cells if all(0 < len(cell) <= 40 for cell in cells) else []
+
+
+KeyPath = tuple[str, ...]
 """The keys that lead to a value."""
 Kind = Literal["name", "address", "short", "postcode", "birthday", "identifier", "thing"]
 """A `thing` is the name of a product or a place, which stays. A `short` value, such as a
@@ -38,7 +142,16 @@ _STREET = re.compile(
 )
 _NO_STREET = naming.word_set("ip mac email mail wallet server host web memory contract remote bind")
 _HOUSE = naming.word_set("number numero no nr hausnummer huisnummer apt apartment unit suite flat")
-_ITS_NUMBER = {"", "num", "id", "value", "code", "full", "c", *_HOUSE}  # Salesforce appends `__c`
+_NUMBER_SUFFIXES = {
+    "",
+    "num",
+    "id",
+    "value",
+    "code",
+    "full",
+    "c",
+    *_HOUSE,
+}  # Salesforce appends `__c`
 _BANK = naming.word_set("bank sort routing bsb bic swift")
 _POSTCODE = re.compile(
     r"(^|_)(zip(_?code)?|post(al)?_?code|postal|plz|postleitzahl|cep|邮编|郵便番号|индекс)$"
@@ -58,9 +171,9 @@ _ROLES = naming.word_set(
     "doctor physician insured policyholder profile staff titular kunde kunden mitarbeiter inhaber "
     "kontoinhaber empfanger empfaenger utilisateur passageiro pasajero klant destinatario клиент "
     "客户"
-).union(_PEOPLE, PEOPLE)
+).union(_PEOPLE, PERSON_NOUNS)
 # Programs have these too.
-_MAYBE_NO_PERSON = naming.word_set(
+_AMBIGUOUS_ROLES = naming.word_set(
     "parent child driver tenant profile client user manager owner partner"
 )
 _THINGS = naming.word_set(
@@ -70,24 +183,26 @@ _THINGS = naming.word_set(
     "produto producto produit produkt artikel loja tienda catalogo plano abonnement"
 )
 _FOR_SALE = naming.word_set("price sku stock brand preco precio prix preis cuisine rating")
-_WHERE = naming.word_set("city town state province country cidade ciudad ville stadt ort brand")
+_PLACE_WORDS = naming.word_set(
+    "city town state province country cidade ciudad ville stadt ort brand"
+)
 _WRAPPERS = naming.word_set(
     "data body result results row rows record records response content value values node nodes "
     "edge edges attributes fields properties payload json details info entities"
 )
-_WHICH_NAME = naming.word_set(
+_NAME_QUALIFIERS = naming.word_set(
     "display new old real legal preferred billing shipping on card kana kanji local native en"
 )
-_BARE_PART = naming.word_set("first last middle given family ad")
+_BARE_NAME_PARTS = naming.word_set("first last middle given family ad")
 _LABELS = ("label", "name", "key", "field", "question", "system", "type")
-_FOR_EVERYONE = naming.word_set(
+_PUBLIC_SOURCES = naming.word_set(
     "kb knowledge wiki web faq help doc documentation manual article paper"
 )
-_KIND = naming.word_set("color colour cor status type kind category material size style")
+_CATEGORY_WORDS = naming.word_set("color colour cor status type kind category material size style")
 
 
 @dataclass(frozen=True)
-class About:
+class Sourced:
     """Data, with the table or the tool that it is from."""
 
     source: str
@@ -95,21 +210,21 @@ class About:
 
 
 class Field(NamedTuple):
-    place: Place
+    place: KeyPath
     text: str
     record: dict[str, Json]
     source: str
     is_in_text: bool = False
 
 
-class Named:
+class NamedFields:
     """The fields that the user names."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self._names = [words for words in map(naming.words, names) if words]
-        self._known: dict[Place, bool] = {}
+        self._known: dict[KeyPath, bool] = {}
 
-    def __contains__(self, place: Place) -> bool:
+    def __contains__(self, place: KeyPath) -> bool:
         """`address` also names `new_address`, `shippingAddresses` and all that they hold."""
         if place and place not in self._known:
             own = naming.words(" ".join(place[-2:]))  # for a name such as `address.zip`
@@ -121,11 +236,11 @@ class Named:
 
 
 def fields_in(
-    data: Json, place: Place = (), record: dict[str, Json] | None = None, source: str = ""
+    data: Json, place: KeyPath = (), record: dict[str, Json] | None = None, source: str = ""
 ) -> Iterator[Field]:
     """Every value, also those inside JSON text and those that other text names."""
     data = unpacked(data)
-    if isinstance(data, About):
+    if isinstance(data, Sourced):
         yield from fields_in(data.data, place, None, data.source)
     elif isinstance(data, dict):
         for name, value in data.items():
@@ -134,7 +249,7 @@ def fields_in(
                 yield Field((), name, {}, source)
         if day := birthday_in_parts(data, place):
             yield Field(place, str(day), data, source)
-        for row in [*_rows_of(data), *_labelled(data)]:
+        for row in [*_column_records(data), *_labelled_records(data)]:
             yield from fields_in(row, place, None, source)
     elif isinstance(data, list):
         for item in data:
@@ -143,16 +258,16 @@ def fields_in(
         yield Field(place, str(day), record or {}, source)
     elif not isinstance(data, bool | None) and (text := as_text(data)):
         yield Field(place, text, record or {}, source)
-        for holder, pairs in text_fields.records_in(text) if len(text) > 5 else ():
-            inner = dict(pairs[: text_fields.MOST_PAIRS])
+        for holder, pairs in _records_in_text(text) if len(text) > 5 else ():
+            inner = dict(pairs[:_MAX_PAIRS])
             for name, value in pairs:
                 value = as_text(decoded(f'"{value}"')).strip('"')
                 yield Field((*place, *filter(None, [holder]), name), value, inner, source, True)
 
 
-def birthday_in_parts(value: Json, place: Place) -> date | None:
+def birthday_in_parts(value: Json, place: KeyPath) -> date | None:
     """Of a `year`, a `month` and a `day`, or of seconds or milliseconds since 1970."""
-    if place and birthdays.BIRTH.search("_".join(_words(place[-1]))):
+    if place and formats.BIRTH_LABEL.search("_".join(_words(place[-1]))):
         with suppress(KeyError, TypeError, ValueError, OverflowError):
             if isinstance(value, dict):
                 return date(value["year"], value["month"], value["day"])
@@ -165,7 +280,7 @@ def units_in_a_second(time: int) -> int:
     return 1000 if abs(time) > 3e9 else 1
 
 
-def _rows_of(table: dict[str, Json]) -> Iterator[dict[str, Json]]:
+def _column_records(table: dict[str, Json]) -> Iterator[dict[str, Json]]:
     """Of a result that lists its columns once."""
     columns, rows = table.get("columns"), table.get("rows") or table.get("data")
     if isinstance(columns, list) and isinstance(rows, list):
@@ -173,7 +288,7 @@ def _rows_of(table: dict[str, Json]) -> Iterator[dict[str, Json]]:
         yield from (dict(zip(names, row, strict=False)) for row in rows if isinstance(row, list))
 
 
-def _labelled(entry: dict[str, Json]) -> Iterator[dict[str, Json]]:
+def _labelled_records(entry: dict[str, Json]) -> Iterator[dict[str, Json]]:
     """A form's answers and a record's custom fields give each name beside its value."""
     for value in (entry[key] for key in ("value", "answer") if key in entry):
         labels = (entry.get(key) for key in _LABELS)
@@ -190,25 +305,27 @@ def kind_of(field: Field) -> Kind | None:
         return None
     own, both = _words(place[-1]), "_".join(_words(*place[-2:]))
     name = "_".join(own)
-    if birthdays.BIRTH.search(name) and any(birthdays.dates_in(text)):
+    if formats.BIRTH_LABEL.search(name) and any(formats.dates_in(text)):
         return "birthday"
-    if "last" in own and identifiers.LABEL.search(name) and text.isdecimal():  # as in `ssn_last4`
+    if (
+        "last" in own and formats.IDENTIFIER_LABEL.search(name) and text.isdecimal()
+    ):  # as in `ssn_last4`
         return "short"
-    if identifiers.VALUE.fullmatch(text) and not naming.is_date(text):
-        label = identifiers.LABEL.search(both)
+    if formats.IDENTIFIER_VALUE.fullmatch(text) and not naming.is_date(text):
+        label = formats.IDENTIFIER_LABEL.search(both)
         # Not `passport_expiry`, but `passport.number`.
-        is_number = label and set(both[label.end() :].split("_")) <= _ITS_NUMBER
+        is_number = label and set(both[label.end() :].split("_")) <= _NUMBER_SUFFIXES
         at_a_bank = name == "account" and not _BANK.isdisjoint(_words(*place, *field.record))
         if is_number or at_a_bank or name in ("sin", "nir"):
             return "identifier"
-    if not _WHERE.isdisjoint(own[-1:]):
+    if not _PLACE_WORDS.isdisjoint(own[-1:]):
         return "thing"
-    if kind := _address_part(field, own, text):
-        return "thing" if _holder(field, skipping_addresses=True) in _THINGS else kind
-    return _whose_name(field, own, text)
+    if kind := _address_kind(field, own, text):
+        return "thing" if _record_noun(field, skipping_addresses=True) in _THINGS else kind
+    return _name_kind(field, own, text)
 
 
-def _address_part(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
+def _address_kind(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
     name, has_digit = "_".join(own), any(map(str.isdecimal, text))
     if _POSTCODE.search(name) and has_digit and re.fullmatch(r"[A-Za-z0-9 -]{3,10}", text):
         return "postcode"
@@ -228,25 +345,23 @@ def _address_part(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
     return "address" if is_street and has_words and (has_digit or not text.islower()) else None
 
 
-def _whose_name(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
+def _name_kind(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
     is_name_like = prose.is_shaped_like_a_name(text) and not (field.is_in_text and _is_code(text))
-    if len(own) == 1 and own[0] in _BARE_PART and _has_personal_fields(field):
+    if len(own) == 1 and own[0] in _BARE_NAME_PARTS and _has_personal_fields(field):
         return "name" if is_name_like and not _is_ordinary_phrase(text) else None
     if _NAME_PART.search("_".join(own)) or _NAME_PART.search("_".join(_words(*field.place[-2:]))):
         return "name" if is_name_like else None
-    rest = [_singular(word) for word in own if word not in _NAME | _WHICH_NAME]
+    rest = [_singular(word) for word in own if word not in _NAME | _NAME_QUALIFIERS]
     if _NAME.isdisjoint(own):
         if rest[-1:] == ["title"] or not _THINGS.isdisjoint(rest[-1:]):
-            is_thing = rest[-1] != "title" or _is_for_sale(field) or _holder(field) in _THINGS
+            is_thing = rest[-1] != "title" or _is_for_sale(field) or _record_noun(field) in _THINGS
             return "thing" if is_thing else None
         is_role = not _ROLES.isdisjoint(rest[-1:]) or rest[-1:] in (["by"], ["assigned", "to"])
-        return "name" if is_role and is_name_like and _may_be_someone(text) else None
-    holder = _holder(field)
+        return "name" if is_role and is_name_like and _may_be_a_person(text) else None
+    holder = _record_noun(field)
     if not _THINGS.isdisjoint(rest):
         return "thing"
-    is_someones = is_name_like and (
-        prose.reads_as_a_name(text) or prose.could_be_nothing_else(text)
-    )
+    is_someones = is_name_like and (prose.reads_as_a_name(text) or prose.can_only_be_a_name(text))
     if not rest and _is_for_sale(field):  # an order may have both a price and its buyer's name
         has_address = any(_STREET.search("_".join(_words(key))) for key in field.record)
         return "name" if is_someones and has_address and holder not in _THINGS else "thing"
@@ -257,9 +372,9 @@ def _whose_name(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
     if own in (("user", "name"), ("username",)) and text.islower():  # a login
         return None
     if is_person or (not rest and holder in _ROLES):
-        if not _MAYBE_NO_PERSON.isdisjoint(rest or [holder]) and not _has_personal_fields(field):
-            return "name" if _may_be_someone(text) else None
-        is_sure = any(map(_is_only_a_persons, field.record))
+        if not _AMBIGUOUS_ROLES.isdisjoint(rest or [holder]) and not _has_personal_fields(field):
+            return "name" if _may_be_a_person(text) else None
+        is_sure = any(map(_is_person_only_key, field.record))
         return "name" if is_sure or not _is_ordinary_phrase(text) else None
     if holder in _THINGS - {"item"}:
         return "thing"
@@ -275,7 +390,7 @@ def _is_code(text: str) -> bool:
     return bool(is_identifier) or _is_ordinary_phrase(text)
 
 
-def _may_be_someone(text: str) -> bool:
+def _may_be_a_person(text: str) -> bool:
     """In a field such as `owner`, which may also hold a login, a team or a company."""
     words = WORD.findall(folded(text))
     if len(words) == 1:
@@ -289,16 +404,16 @@ def _is_ordinary_phrase(text: str) -> bool:
     return all(map(lexicon().is_only_a_word, WORD.findall(folded(text))))
 
 
-def _is_of_an_address(name: str) -> bool:
+def _is_address_key(name: str) -> bool:
     return bool(_STREET.fullmatch(name) or _POSTCODE.fullmatch(name))
 
 
-def _is_only_a_persons(key: str) -> bool:
+def _is_person_only_key(key: str) -> bool:
     name = "_".join(_words(key))
-    return bool(birthdays.BIRTH.search(name) or identifiers.LABEL.search(name))
+    return bool(formats.BIRTH_LABEL.search(name) or formats.IDENTIFIER_LABEL.search(name))
 
 
-def _holder(field: Field, skipping_addresses: bool = False) -> str:
+def _record_noun(field: Field, skipping_addresses: bool = False) -> str:
     """The noun for the record that holds the field."""
     for key in reversed(field.place[:-1]):
         words = _words(key)
@@ -323,18 +438,18 @@ def _has_personal_fields(field: Field) -> bool:
     for key, value in field.record.items():
         words = _words(key)
         name = "_".join(words)
-        if _is_only_a_persons(key) or (_NAME_PART.fullmatch(name) and "full" not in name):
+        if _is_person_only_key(key) or (_NAME_PART.fullmatch(name) and "full" not in name):
             return True
         if _STREET.fullmatch(name) and re.fullmatch(r"[!-~]*[\d/][!-~]*", as_text(value)):
             continue  # of a server or a wallet
-        if name in {"email", "e_mail", "email_address", *_PHONE} or _is_of_an_address(name):
+        if name in {"email", "e_mail", "email_address", *_PHONE} or _is_address_key(name):
             return _FOR_SALE.isdisjoint(word for key in field.record for word in _words(key))
         if words[-1:] in (("type",), ("kind",)) and as_text(value).lower() in _PEOPLE - {"user"}:
             return True
     return False
 
 
-def is_phone(place: Place, text: str) -> bool:
+def is_phone(place: KeyPath, text: str) -> bool:
     has_shape = re.fullmatch(r"\+?[\d ()./-]{7,22}", text) and sum(map(str.isdecimal, text)) > 6
     if not has_shape or naming.is_date(text):
         return False
@@ -342,18 +457,18 @@ def is_phone(place: Place, text: str) -> bool:
     return any(not _PHONE.isdisjoint(_last_noun(key)) for key in place[-2:])
 
 
-def is_email(place: Place, text: str) -> bool:
+def is_email(place: KeyPath, text: str) -> bool:
     """Even one that is mistyped."""
     return bool(re.fullmatch(r"\S+@\S+", text)) and not _EMAIL.isdisjoint(_words(*place[-1:]))
 
 
-def is_name(place: Place) -> bool:
+def is_name(place: KeyPath) -> bool:
     return not _NAME.isdisjoint(words := _words(*place[-2:])) or bool(
         _NAME_PART.search("_".join(words))
     )
 
 
-def is_persons_id(place: Place) -> bool:
+def is_person_id(place: KeyPath) -> bool:
     words = _words(*place[-1:])
     return words[-1:] in (("id",), ("username",), ("login",)) and not {
         *_ROLES,
@@ -361,9 +476,9 @@ def is_persons_id(place: Place) -> bool:
     }.isdisjoint(words)
 
 
-def is_ordinary(place: Place, text: str) -> bool:
+def is_ordinary(place: KeyPath, text: str) -> bool:
     """A customer called Brown does not make `color: brown` personal, nor Mia `origin: MIA`."""
-    is_kind = text.islower() and not _KIND.isdisjoint(_words(*place[-1:]))
+    is_kind = text.islower() and not _CATEGORY_WORDS.isdisjoint(_words(*place[-1:]))
     return is_kind or bool(place and re.fullmatch("[A-Z]{2,3}", text) and not is_name(place))
 
 
@@ -371,10 +486,10 @@ def is_from_an_encyclopedia(field: Field) -> bool:
     return any(word.rstrip("s").endswith("pedia") for word in _words(field.source))
 
 
-def is_for_everyone(field: Field) -> bool:
+def is_from_a_public_source(field: Field) -> bool:
     """Whether it comes from a manual, a wiki or the web, as opposed to a customer's records."""
     words = [word.removesuffix("s") for word in _words(field.source)]
-    return not _FOR_EVERYONE.isdisjoint(words) and not is_about_people(
+    return not _PUBLIC_SOURCES.isdisjoint(words) and not is_about_people(
         field.source, [*field.record]
     )
 

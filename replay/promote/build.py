@@ -1,11 +1,21 @@
-"""Puts a task together from a transcript. It checks all that can be wrong, and writes nothing."""
+"""Leaves out of a task the recorded results that its seed and the rules give anyway.
+
+The file is then smaller, and an edit to its seed is not overruled by a stale recording.
+
+Keeps a trace's prompt, tools and settings once for all the tasks that have them.
+
+Puts a task together from a transcript. It checks all that can be wrong, and writes nothing.
+"""
 
 import re
 from contextlib import closing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from difflib import SequenceMatcher
 from itertools import count
 from pathlib import Path
 
+from afterrun.collector.attributes import under
+from afterrun.collector.harness import harness_id, harness_parts
 from afterrun.errors import AfterrunError, Unknown
 from afterrun.graders.catalog import Catalog
 from afterrun.graders.grader import split_entry
@@ -13,41 +23,173 @@ from afterrun.model.causes import Cause
 from afterrun.model.grading import GradedTranscript
 from afterrun.model.outcome import RecordId
 from afterrun.model.tool_status import is_refusal
-from afterrun.model.transcript import Transcript, calls_in
-from afterrun.model.values import Json, same
+from afterrun.model.transcript import ToolCall, ToolDefinition, Transcript, calls_in
+from afterrun.model.values import Json, as_text, decoded, same
 from afterrun.project import yaml_files
 from afterrun.project.settings import Project
 from afterrun.project.yaml_files import YamlFile, short_path
+from afterrun.replay.environment.environment import Answer
+from afterrun.replay.environment.fidelity import is_equal
 from afterrun.replay.environment.live import with_reported
 from afterrun.replay.environment.reported import reported_changes
-from afterrun.replay.promote import additions
-from afterrun.replay.promote.anonymising import Anonymised, anonymise
-from afterrun.replay.promote.borrowing import MOST_BYTES, MOST_RECORDS, Borrower
-from afterrun.replay.promote.expectations import expected_entries, within_seed
-from afterrun.replay.promote.gathered import Gathered
-from afterrun.replay.promote.good_run import reference_from, same_outcome_entry
-from afterrun.replay.promote.harnesses import TracedHarness, harness_in
-from afterrun.replay.promote.inherited import inherited_entries
-from afterrun.replay.promote.lenders import Lender
-from afterrun.replay.promote.passable import (
-    StartsLate,
+from afterrun.replay.promote import seed as additions
+from afterrun.replay.promote.criteria import (
+    LateStart,
+    entries_with_list_order,
+    inherited_entries,
+    reference_from,
     refuse_late_start,
     refuse_unpassable,
-    with_order_settled,
+    same_outcome_entry,
+    within_seed,
 )
-from afterrun.replay.promote.redacted import without_marks
-from afterrun.replay.promote.slimming import in_full, slim_calls
-from afterrun.replay.promote.turns import Cut, cut_at
+from afterrun.replay.promote.privacy import AnonymisedTask, anonymise_task, fill_redaction_marks
+from afterrun.replay.promote.seed import (
+    MAX_BORROWED_BYTES,
+    MAX_BORROWED_RECORDS,
+    Borrower,
+    RecordSource,
+    SeedBuilder,
+)
+from afterrun.replay.promote.turns import Split, split_at
+from afterrun.replay.simulators.records.following import has_unknown_effect
 from afterrun.replay.simulators.records.rules import Rules
-from afterrun.replay.simulators.records.scope import Setting, given
+from afterrun.replay.simulators.records.scope import Setting, given, scope_of
 from afterrun.replay.simulators.records.seed import recover_seed
+from afterrun.replay.simulators.records.sightings import sightings
 from afterrun.replay.simulators.records.state import Seed
 from afterrun.replay.tasks.chat import as_chat
+from afterrun.replay.tasks.harness_file import Harness, filled_in, read_harness, write_harness
 from afterrun.replay.tasks.task import Task, files_in
+from afterrun.replay.validate.expectations import expected_entries
+
+_MAX_ROUNDS = 8
+
+
+def _full_entry(call: ToolCall) -> dict[str, Json]:
+    entry = {"tool": call.name, "arguments": call.arguments}
+    if call.error is not None:
+        return entry | {"error": call.error}
+    return entry | {"result": call.result} if call.answered else entry
+
+
+def _recorded_entries(
+    document: dict[str, Json], calls: list[ToolCall], rules: Rules, setting: Setting
+) -> list[Json]:
+    """Return the entries for `recorded.calls`, such that each call gets its real answer again."""
+    rules = replace(rules, code=None)  # the task should outlast the user's code
+    entries = [_short_entry(call, rules, setting) for call in calls]
+    for _ in range(_MAX_ROUNDS):  # putting one result back can change the answers after it
+        earlier = list(entries)
+        for at, answer in _replayed_answers(document, entries, calls, rules):
+            call, is_kept = calls[at], entries[at].keys() & {"result", "error"}
+            if is_kept and answer.source != "recorded" and not is_equal(answer, call):
+                entries[at] = _full_entry(call) | {"overrides_rule": True}
+            elif not is_kept and (answer.estimated or not is_equal(answer, call)):
+                entries[at] = _full_entry(call)
+        if entries == earlier:
+            return entries
+    return [_full_entry(call) | {"overrides_rule": True} for call in calls]
+
+
+def _replayed_answers(
+    document: dict[str, Json], entries: list[Json], calls: list[ToolCall], rules: Rules
+) -> list[tuple[int, Answer]]:
+    task = Task.of(YamlFile(Path(), document | {"recorded": {"calls": entries}}), rules)
+    with closing(task.environment()) as environment:
+        return [
+            (at, environment.call(call.name, call.arguments))
+            for at, call in enumerate(calls)
+            if isinstance(call.arguments, dict)
+        ]
+
+
+def _short_entry(call: ToolCall, rules: Rules, setting: Setting) -> dict[str, Json]:
+    entry, rule = {"tool": call.name, "arguments": call.arguments}, rules[call.name]
+    if not call.answered or has_unknown_effect(call, rules) or not isinstance(call.arguments, dict):
+        return _full_entry(call)
+    if is_refusal(call):
+        return entry | {"refused": True}
+    if rule.lists or rule.finds:
+        seen = sightings(call, rules, scope_of(given(call.arguments), setting))
+        return entry | {"found": [sighting.key for sighting in seen]}
+    return entry
+
+
+_HARNESS_LINE = re.compile(rb"""^harness: ["']?([0-9a-f]{8})["']?\s*$""", re.MULTILINE)
+
+
+def harness_in(transcript: Transcript) -> dict[str, Json]:
+    """As plain data, which can be given stand-ins."""
+    settings = under(transcript.harness_parts, "setting ")
+    return {
+        "system_prompt": transcript.system_prompt,
+        "tools": list(map(asdict, transcript.tools)),
+        "settings": {name: decoded(value) for name, value in settings.items()},
+    }
 
 
 @dataclass(frozen=True)
-class Wishes:
+class TracedHarness:
+    path: Path
+    harness: Harness
+
+    @classmethod
+    def of(
+        cls, data: dict[str, Json], project: Project, personal: tuple[str, ...] | None
+    ) -> "TracedHarness | None":
+        """`personal` holds the fields named by flags, and is None if nothing was replaced."""
+        tools = [ToolDefinition(**tool) for tool in data["tools"]]
+        harness = Harness(data["system_prompt"], tools, data["settings"])
+        if not (parts := harness_parts(harness.system_prompt, tools, harness.settings, None)):
+            return None
+        if personal is not None:
+            # A task must not share a file that was written when less was being replaced.
+            config = project.config()
+            hidden = {*personal, *config.personal, *config.redact.fields, *config.redact.patterns}
+            parts["replaced"] = as_text(["people", *sorted(hidden)])
+        return cls(project.harnesses_dir / f"{harness_id(parts)}.yaml", harness)
+
+    def keep(self) -> None:
+        if not self.path.exists():
+            write_harness(self.path, self.harness)
+
+    def task_keys(self) -> dict[str, Json]:
+        """Those by which a task refers to it."""
+        kept = read_harness(self.path).system_prompt if self.path.exists() else None
+        own = self.harness.system_prompt
+        values = _prompt_differences(kept, own) if kept and own and kept != own else {}
+        return {"harness": self.path.stem} | ({"prompt_values": values} if values else {})
+
+
+def _prompt_differences(kept: str, own: str) -> dict[str, str]:
+    """With as few of the words around them as it takes to turn one prompt into the other."""
+    old, new = (re.findall(r"\w(?:[\w@.:/+-]*\w)?|\W", prompt) for prompt in (kept, own))
+    for context in (0, 2, 4, 8, 32):
+        values = {
+            "".join(old[group[0][1] : group[-1][2]]): "".join(new[group[0][3] : group[-1][4]])
+            for group in SequenceMatcher(None, old, new).get_grouped_opcodes(context)
+        }
+        if filled_in(kept, values) == own:
+            return values
+    return {kept: own}
+
+
+def _harness_named_in(task_path: Path) -> str | None:
+    """Only a name that `promote` gave. The file may be too broken to parse."""
+    found = _HARNESS_LINE.search(task_path.read_bytes()) if task_path.is_file() else None
+    return found[1].decode() if found else None
+
+
+def _remove_harness_if_unused(name: str, project: Project) -> None:
+    """A task is often promoted again to hide more, and then its old prompt must not stay."""
+    if not any(name.encode() in path.read_bytes() for path in files_in(project.tasks_dir)):
+        for suffix in (".yaml", ".txt"):
+            (project.harnesses_dir / f"{name}{suffix}").unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class PromoteOptions:
     name: str | None = None
     force: bool = False
     turn: int | None = None
@@ -78,12 +220,12 @@ class Draft:
 
 
 @dataclass
-class Drafter:
+class TaskBuilder:
     project: Project
     rules: Rules
     borrower: Borrower
     catalog: Catalog
-    wishes: Wishes
+    wishes: PromoteOptions
     _names: set[str] = field(default_factory=set)
 
     def draft(self, source: GradedTranscript, turn: int | None) -> Draft:
@@ -93,7 +235,7 @@ class Drafter:
         while True:
             try:
                 return self._draft(source, turn, is_chosen, notes)
-            except StartsLate as late:
+            except LateStart as late:
                 turn, what = late.mistake.turn, late.mistake.what
                 if is_chosen:
                     raise AfterrunError(
@@ -108,20 +250,20 @@ class Drafter:
         transcript, wishes = source.transcript, self.wishes
         if wishes.like and wishes.like.id == transcript.id:
             raise AfterrunError("--like names the run that is being promoted. Name a good one.")
-        cut = cut_at(transcript, turn)
+        cut = split_at(transcript, turn)
         gathered = self._gather(transcript, cut)
         reference = wishes.like and reference_from(wishes.like, cut, gathered)
         if cut.history:
             early = self._task(self._document(source, cut, gathered, reference, []))
             refuse_late_start(early, self.catalog, wishes.unchanged and not is_chosen)
-        needs = additions.ask_for_needs(gathered, wishes.ask)
+        needs = additions.ask_for_missing(gathered, wishes.ask)
         document = self._document(source, cut, gathered, reference, notes)
-        document = without_marks(document, transcript, self.project)
+        document = fill_redaction_marks(document, transcript, self.project)
         notes += refuse_unpassable(self._task(document), self.catalog)
-        document["graders"] = with_order_settled(self._task(document), self.catalog)
-        made = Anonymised(document | {"harness": harness_in(transcript)})
+        document["graders"] = entries_with_list_order(self._task(document), self.catalog)
+        made = AnonymisedTask(document | {"harness": harness_in(transcript)})
         if not wishes.raw:
-            made = anonymise(made.document, self.project, self.rules, wishes.personal)
+            made = anonymise_task(made.document, self.project, self.rules, wishes.personal)
         hidden = None if wishes.raw else wishes.personal
         harness = TracedHarness.of(made.document.pop("harness"), self.project, hidden)
         path = self._path(made.document["recorded"])
@@ -133,12 +275,14 @@ class Drafter:
             for name in made.unused
         ]
         if made.document != document:
-            draft.warnings += _if_changed(Task.of(YamlFile(path, document), self.rules), task)
-        draft.warnings += additions.incomplete(gathered, needs)
+            draft.warnings += _changed_answer_warnings(
+                Task.of(YamlFile(path, document), self.rules), task
+            )
+        draft.warnings += additions.incomplete_record_warnings(gathered, needs)
         if left_out := len(gathered.left_out - {*gathered.seed}):
             draft.warnings.append(
                 f"{left_out} linked records were left out, as a task borrows at most "
-                f"{MOST_RECORDS} or {MOST_BYTES // 1024} KiB: add any it needs with --seed-from"
+                f"{MAX_BORROWED_RECORDS} or {MAX_BORROWED_BYTES // 1024} KiB: add any it needs with --seed-from"
             )
         return draft
 
@@ -146,18 +290,18 @@ class Drafter:
         """Return a task to try out, which has the real values and no name yet."""
         return Task.of(YamlFile(self.project.tasks_dir / "new.yaml", document), self.rules)
 
-    def _gather(self, transcript: Transcript, cut: Cut) -> Gathered:
+    def _gather(self, transcript: Transcript, cut: Split) -> SeedBuilder:
         setting = Setting.of(transcript)
         seed = recover_seed(calls_in(cut.history), cut.calls, self.rules, setting)
         if cut.calls == transcript.tool_calls:  # a report is of the whole trace, and no more
             with suppress(Unknown):
                 seed = with_reported(seed, reported_changes(transcript) or [])
-        gathered = Gathered(seed, self.rules, setting, cut.calls)
+        gathered = SeedBuilder(seed, self.rules, setting, cut.calls)
         for extra in self.wishes.seed_from:
             if isinstance(extra, Path):
                 additions.add_file(gathered, extra)
             else:
-                gathered.add_all(Lender(extra, self.rules).at_its_start, extra.id)
+                gathered.add_all(RecordSource(extra, self.rules).at_its_start, extra.id)
         self.borrower.extend(gathered, transcript)
         for text in self.wishes.values:
             additions.set_value(gathered, text)
@@ -166,8 +310,8 @@ class Drafter:
     def _document(
         self,
         source: GradedTranscript,
-        cut: Cut,
-        gathered: Gathered,
+        cut: Split,
+        gathered: SeedBuilder,
         reference: Json,
         notes: list[str],
     ) -> dict[str, Json]:
@@ -189,7 +333,7 @@ class Drafter:
             "seed": {table: rows for table, rows in seed.tables.items() if rows},
             "partial": partial,
             "borrowed": {name: paths for name, paths in gathered.sources.items() if paths},
-            "recordings": list(map(in_full, gathered.recordings)),
+            "recordings": list(map(_full_entry, gathered.recordings)),
         }
         if any(split_entry(entry)[0] == "valid_arguments" for entry in document["graders"]):
             document["tools"] = [
@@ -202,7 +346,7 @@ class Drafter:
             "model": transcript.model,
             "failed": [grade.grader for grade in source.grades if grade.verdict == "fail"],
             "causes": [Cause.of(transcript, g).id for g in source.grades if g.verdict == "fail"],
-            "calls": slim_calls(document, cut.calls, self.rules, setting),
+            "calls": _recorded_entries(document, cut.calls, self.rules, setting),
             "replies": cut.replies,
             "answer": transcript.final_message,
             "error": None if transcript.end_reason == "outage" else transcript.error,
@@ -257,9 +401,9 @@ class Drafter:
         return path
 
 
-def _if_changed(raw: Task, anonymised: Task) -> list[str]:
+def _changed_answer_warnings(raw: Task, anonymised: Task) -> list[str]:
     """A rule may compare with a value, or compute from one, that now has a stand-in."""
-    steps = zip(raw.recorded_calls, _answers(raw), _answers(anonymised), strict=True)
+    steps = zip(raw.recorded_calls, _answer_kinds(raw), _answer_kinds(anonymised), strict=True)
     return [
         f"with stand-ins, {call.name} answers differently: see whether its rule depends on a "
         "personal value, and name fewer fields or promote with --raw"
@@ -268,7 +412,7 @@ def _if_changed(raw: Task, anonymised: Task) -> list[str]:
     ][:1]
 
 
-def _answers(task: Task) -> list[tuple[str, bool]]:
+def _answer_kinds(task: Task) -> list[tuple[str, bool]]:
     """The source of each recorded call's answer, and whether it is a refusal."""
     with closing(replace(task, rules=replace(task.rules, code=None)).environment()) as environment:
         answers = [(c, environment.call(c.name, given(c.arguments))) for c in task.recorded_calls]

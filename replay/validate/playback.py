@@ -1,23 +1,29 @@
-"""Plays fixed calls against a task, as the reference, the recorded agent or an idle one would."""
+"""Plays fixed calls against a task, as the reference, the recorded agent or an idle one would.
 
+What the tool rules say of who writes a field, and from what.
+"""
+
+import re
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
 from afterrun.graders.grader import Grader
+from afterrun.graders.judging.judge import Judge
 from afterrun.model import naming
 from afterrun.model.grading import Grade, Verdict
 from afterrun.model.runs import Trial
 from afterrun.model.tool_status import is_accepted
 from afterrun.model.transcript import ToolCall
-from afterrun.replay.simulators.records.rules import Rules
+from afterrun.model.values import Json, resolve_path, same
+from afterrun.replay.simulators.records.rules import Rules, Writing
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.replay.trials.verdict import judge
 
 
 @dataclass(frozen=True)
-class Play:
+class Playback:
     trial: Trial
     calls: list[ToolCall]
     """With the environment's answers."""
@@ -44,7 +50,7 @@ def play(
     calls: Sequence[ToolCall],
     answer: str | None = None,
     error: str | None = None,
-) -> Play:
+) -> Playback:
     """With `error`, the agent then crashes."""
     attempt = Attempt(task)
     attempt.user = lambda _: None  # fixed calls ask the user nothing
@@ -56,11 +62,11 @@ def play(
         attempt, Ending("crashed", error) if error else Ending("answered", answer), graders, 0
     )
     gap = None if attempt.first_gap is None else attempt.calls[attempt.first_gap].error
-    actions = [c for c in attempt.calls if acts(task.rules, c.name) and is_accepted(c)]
-    return Play(trial, attempt.calls, gap and gap.partition("\n")[0], actions)
+    actions = [c for c in attempt.calls if is_action(task.rules, c.name) and is_accepted(c)]
+    return Playback(trial, attempt.calls, gap and gap.partition("\n")[0], actions)
 
 
-def play_recorded(task: Task, graders: list[Grader]) -> Play:
+def play_recorded(task: Task, graders: list[Grader]) -> Playback:
     recorded = task.spec.recorded
     return play(task, graders, task.recorded_calls, recorded.answer, recorded.error)
 
@@ -70,7 +76,7 @@ def reference_calls(task: Task) -> list[ToolCall]:
     return [ToolCall(name, given or {}) for entry in entries for name, given in entry.items()]
 
 
-def acts(rules: Rules, tool: str) -> bool:
+def is_action(rules: Rules, tool: str) -> bool:
     """Where no rule names a table, as for a tool in Python, only the tool's name can tell."""
     rule = rules[tool]
     return bool(rule.written_table) if rule.table else naming.suggests_action(tool)
@@ -79,3 +85,35 @@ def acts(rules: Rules, tool: str) -> bool:
 def is_unmeasured(grade: Grade) -> bool:
     """Fixed calls use no model, so they have no tokens, cost or duration."""
     return grade.layer == "cost" and grade.verdict == "unknown"
+
+
+def without_judges(graders: list[Grader]) -> list[Grader]:
+    return [grader for grader in graders if not isinstance(grader.check, Judge)]
+
+
+def grader_path(task: Task, grader: Grader) -> list[str]:
+    """Return a grader's path as the task's seed resolves it, or nothing if it has none."""
+    path = grader.settings.get("path")
+    is_parts = isinstance(path, list) and all(isinstance(part, str) for part in path)
+    return resolve_path(path or [], task.spec.seed) if is_parts else []
+
+
+def writers_of(rules: Rules, path: Sequence[str]) -> dict[str, Writing]:
+    """By tool, the part of its rule that may write at or under this path."""
+    return {
+        tool: writing
+        for tool, rule in rules.tools.items()
+        for writing in (rule, *rule.also)
+        if writing.written_table == path[0]
+        and (len(path) < 3 or not writing.updates or path[2] in writing.fields_written)
+    }
+
+
+def copied_argument(template: Json) -> str | None:
+    found = isinstance(template, str) and re.fullmatch(r"\$args\.(\w+)", template)
+    return found[1] if found else None
+
+
+def may_set(writing: Writing, field: str, value: Json) -> bool:
+    template = writing.sets.get(field)
+    return not isinstance(template, str) or "$" in template or same(template, value)

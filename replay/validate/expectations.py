@@ -1,22 +1,78 @@
-"""`--unchanged` and `--expect PATH=VALUE` to graders' entries."""
+"""An expected value for a field that holds a list, from what a person typed.
 
-from collections.abc import Sequence
+`--unchanged` and `--expect PATH=VALUE` to graders' entries.
+"""
+
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 from afterrun.errors import AfterrunError, suggest
 from afterrun.graders.comparison import Comparison, holds_sequence
-from afterrun.graders.grader import split_entry
 from afterrun.graders.outcome import field_name
 from afterrun.model.transcript import ToolCall, ToolDefinition
 from afterrun.model.values import Json, as_text, decoded, resolve_path, same, split_path
-from afterrun.replay.promote.lists import (
-    has_several_items,
-    is_written_as_list,
-    items_in,
-    only_grows,
-)
-from afterrun.replay.simulators.records.rules import Rules
+from afterrun.replay.simulators.records.rules import Rules, Writing
 from afterrun.replay.simulators.records.state import Seed
+from afterrun.replay.simulators.records.templates import EACH, whole_formula
+from afterrun.replay.validate.playback import copied_argument
+
+_LIST_FUNCTIONS = ("sorted(", "union(", "joined(", "without(")
+
+
+def _is_written_as_list(
+    rules: Rules, table: str, field: str, calls: Sequence[ToolCall], tools: Sequence[ToolDefinition]
+) -> bool:
+    """Return whether a rule, a call or a tool's schema shows that the field gets a list."""
+    for tool, writing in _field_writers(rules, table, field):
+        template = writing.sets.get(field)
+        if (
+            field in writing.appends
+            or isinstance(template, list)
+            or (isinstance(template, dict) and EACH in template)
+            or (whole_formula(template) or "").startswith(_LIST_FUNCTIONS)
+        ):
+            return True
+        name = copied_argument(template)
+        passed = [c.arguments for c in calls if c.name == tool and isinstance(c.arguments, dict)]
+        schemas = [t.parameters for t in tools if t.name == tool and isinstance(t.parameters, dict)]
+        match [schema.get("properties") for schema in schemas]:
+            case [dict() as named] if isinstance(one := named.get(name), dict):
+                if one.get("type") == "array":
+                    return True
+        if any(isinstance(arguments.get(name), list) for arguments in passed):
+            return True
+    return False
+
+
+def _only_grows(rules: Rules, table: str, field: str) -> bool:
+    writings = [writing for _, writing in _field_writers(rules, table, field)]
+    return bool(writings) and all(
+        field in one.appends and field not in one.removes for one in writings
+    )
+
+
+def _items_in(text: str) -> list[str]:
+    """Split `a,b` and `[a, b]`. Words with a comma among them are one item."""
+    is_bracketed = text.startswith("[") and text.endswith("]")
+    parts = [
+        part.strip().strip("'\"") for part in (text[1:-1] if is_bracketed else text).split(",")
+    ]
+    if isinstance(decoded(text), dict) or not (is_bracketed or all(" " not in p for p in parts)):
+        return [text]
+    return list(filter(None, parts))
+
+
+def has_several_items(value: Json) -> bool:
+    if isinstance(value, dict):
+        return any(map(has_several_items, value.values()))
+    return isinstance(value, list) and (len(value) > 1 or any(map(has_several_items, value)))
+
+
+def _field_writers(rules: Rules, table: str, field: str) -> Iterator[tuple[str, Writing]]:
+    for tool, rule in rules.tools.items():
+        for writing in (rule, *rule.also):
+            if writing.updates == table and field in writing.fields_written:
+                yield tool, writing
 
 
 def expected_entries(
@@ -28,7 +84,7 @@ def expected_entries(
     tools: Sequence[ToolDefinition] = (),
 ) -> list[Json]:
     """`calls` and `tools` may show that a field which is empty in the seed holds a list."""
-    wanted = [_state(text, unchanged, seed, rules, calls, tools) for text in expectations]
+    wanted = [_state_entry(text, unchanged, seed, rules, calls, tools) for text in expectations]
     for one, other in combinations(wanted, 2):
         if one["path"] == other["path"] and not same(one, other):
             path = ".".join(split_path(one["path"]))
@@ -37,7 +93,7 @@ def expected_entries(
     return ["unchanged", *states] if unchanged else [*states]
 
 
-def _state(
+def _state_entry(
     expectation: str,
     unchanged: bool,
     seed: Seed,
@@ -45,7 +101,7 @@ def _state(
     calls: Sequence[ToolCall],
     tools: Sequence[ToolDefinition],
 ) -> dict[str, Json]:
-    parts, value = assignment("--expect", expectation, seed)
+    parts, value = parse_assignment("--expect", expectation, seed)
     table, key, field, *inner = parts
     if table not in seed.tables:
         hint = suggest(table, seed.tables) or "See `afterrun show` and evals/tools.yaml."
@@ -54,7 +110,7 @@ def _state(
         hint = suggest(key, seed.tables[table])
         raise AfterrunError(f"--expect: the conversation saw no record {table}.{key}. {hint}")
     record = seed.tables[table][key]
-    fields = {*record, *settable(rules, table)} - {"*"}
+    fields = {*record, *settable_fields(rules, table)} - {"*"}
     if field not in fields:
         raise AfterrunError(f"--expect: {table} has no field {field}. {suggest(field, fields)}")
 
@@ -70,14 +126,14 @@ def _state(
         current = (current or {}).get(part)
     others = [] if inner else [row.get(field) for row in seed.tables[table].values()]
     example = next((one for one in [current, *others] if one not in (None, [])), current)
-    expected = _as_typed(value, example)
+    expected = _expected_value(value, example)
     is_list = isinstance(example, list) or (
-        not inner and example is None and is_written_as_list(rules, table, field, calls, tools)
+        not inner and example is None and _is_written_as_list(rules, table, field, calls, tools)
     )
     if is_list and not isinstance(expected, list | None):
         like = example[0] if example else None if isinstance(expected, dict) else ""
-        expected = [_as_typed(item, like) for item in items_in(value)]
-        if current and not inner and only_grows(rules, table, field):
+        expected = [_expected_value(item, like) for item in _items_in(value)]
+        if current and not inner and _only_grows(rules, table, field):
             expected = [*current, *(item for item in expected if item not in current)]
     if (
         unchanged
@@ -97,46 +153,19 @@ def _state(
     return entry
 
 
-def _as_typed(text: str, example: Json) -> Json:
+def _expected_value(text: str, example: Json) -> Json:
     """With no example, 3.10 stays text, since it may be a version."""
     value = typed_like(text, example)
     return text if example is None and type(value) is float and as_text(value) != text else value
-
-
-def within_seed(entries: list[Json], seed: Seed, rules: Rules) -> tuple[list[Json], list[str]]:
-    """Return live graders' entries with their paths resolved, and the paths of those left out.
-
-    A grader of a record that the task lacks could only ever say unknown.
-    """
-    kept, left_out = [], []
-    created = {one.creates for rule in rules.tools.values() for one in (rule, *rule.also)}
-    for entry in entries:
-        kind, given, _ = split_entry(entry)
-        name = {"state": "path", "unchanged": "path", "only_changed": "paths"}.get(kind)
-        written = given.get(name) if isinstance(given, dict) else given
-        if not name or not isinstance(written, str | list):
-            kept.append(entry)
-            continue
-        paths = written if name == "paths" and isinstance(written, list) else [written]
-        resolved = [resolve_path(split_path(path), seed.tables) for path in paths]
-        record = tuple(resolved[0][:2]) if name == "path" and not rules.code else ()
-        if len(record) == 2 and (record[0], record[1]) not in seed and record[0] not in created:
-            left_out.append(".".join(resolved[0]))
-            continue
-        if resolved != list(map(split_path, paths)):
-            value = [*map(path_entry, resolved)] if name == "paths" else path_entry(resolved[0])
-            entry = entry | {kind: given | {name: value} if isinstance(given, dict) else value}
-        kept.append(entry)
-    return kept, left_out
 
 
 def path_entry(parts: list[str]) -> str | list[str]:
     return parts if any("." in part for part in parts) else ".".join(parts)
 
 
-def assignment(flag: str, text: str, seed: Seed) -> tuple[list[str], str]:
+def parse_assignment(flag: str, text: str, seed: Seed) -> tuple[list[str], str]:
     written, equals, value = text.partition("=")
-    parts = _parts(written.strip(), seed)
+    parts = _path_parts(written.strip(), seed)
     if not equals or len(parts) < 3 or not all(parts):
         raise AfterrunError(
             f"{flag} {text!r} is not of the form TABLE.KEY.FIELD=VALUE. "
@@ -151,13 +180,13 @@ def typed_like(text: str, example: Json) -> Json:
     return text if isinstance(example, str) and not isinstance(value, str | None) else value
 
 
-def settable(rules: Rules, table: str) -> set[str]:
+def settable_fields(rules: Rules, table: str) -> set[str]:
     """`*` stands for any field."""
     writings = [one for rule in rules.tools.values() for one in (rule, *rule.also)]
     names = {name for one in writings if one.updates == table for name in one.fields_written}
     return {"*" if "$" in name else name for name in names}
 
 
-def _parts(written: str, seed: Seed) -> list[str]:
+def _path_parts(written: str, seed: Seed) -> list[str]:
     listed = decoded(written)
     return resolve_path(split_path(listed if isinstance(listed, list) else written), seed.tables)

@@ -1,0 +1,319 @@
+"""Applies stand-ins to the parts of a task that hold a customer's values.
+
+Gives a task usable values in place of redaction's marks.
+
+No agent can pass `redacted-card-…` to a tool that wants an integer or sixteen digits.
+
+Takes personal data out of learned rules, which go into git as tasks do.
+
+A value that one customer's many conversations share looks like a constant to the learner.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, field
+from datetime import date, timedelta
+from random import Random
+
+from afterrun.collector import sensitive
+from afterrun.collector.redaction import Redactor
+from afterrun.graders.grader import Options
+from afterrun.graders.redacted import replace_marks
+from afterrun.model.outcome import RecordId
+from afterrun.model.transcript import MARK, WAS_NUMBER, Transcript, mark_kind, with_check_digit
+from afterrun.model.values import Json, as_text, decoded, dump_json, split_path
+from afterrun.project.settings import Project, secret_key
+from afterrun.replay.promote.anonymise.anonymiser import Anonymiser, holds_personal_data
+from afterrun.replay.promote.anonymise.fields import Sourced
+from afterrun.replay.simulators.records.rules import Rule, Rules
+from afterrun.replay.simulators.records.rules_file import as_data, signature
+from afterrun.replay.simulators.records.templates import UNKNOWN, Hole, pieces
+from afterrun.replay.validate.expectations import path_entry
+
+_Location = tuple[dict[str, Json], Sequence[str], str]
+"""A mapping, those of its keys whose values are replaced, and the table or tool that it is of."""
+
+# All else is replaced, so that a new part of the format leaks nothing.
+_NEVER_PERSONAL = {"format", "suite", "now", "tool", "model", "failed", "causes", "role", "schema"}
+_HANDLED_SEPARATELY = {
+    *("history", "graders", "reference", "recorded", "recordings", "seed", "partial", "borrowed"),
+    *("tools", "harness", "calls", "tool_calls", "tool_call_id", "state", "name", "first", "then"),
+}
+
+
+@dataclass
+class AnonymisedTask:
+    document: dict[str, Json]
+    suspects: list[str] = field(default_factory=list)
+    """The fields that still look personal."""
+    unused: list[str] = field(default_factory=list)
+    """Those that were asked for, and that the task does not have."""
+    real_keys: dict[RecordId, str] = field(default_factory=dict)
+
+
+def anonymise_task(
+    document: dict[str, Json], project: Project, rules: Rules, fields: Sequence[str]
+) -> AnonymisedTask:
+    document, config = deepcopy(document), project.config()
+    places = [(h, key, of) for h, keys, of in _locations(document) for key in keys if key in h]
+    expectations, seed = _expectations(document), document.get("seed", {})
+    # An expected value is as personal as the field that it is expected in.
+    paths = [(split_path(entry["path"]), entry.get("equals")) for entry in expectations]
+    data = [
+        *(Sourced(of, holder[key]) for holder, key, of in places),
+        *(Sourced(path[0], _nested(path[2:], value)) for path, value in paths),
+        *(Sourced(table, [*rows]) for table, rows in seed.items()),
+    ]
+    anonymiser = Anonymiser(
+        secret_key(project),
+        [*config.personal, *config.redact.fields, *fields],
+        config.redact.patterns,
+        data,
+        {key for rows in seed.values() for key in rows},
+        _words_in_rules(rules),
+        date.fromisoformat(document["now"][:10]) if "now" in document else None,
+    )
+    for holder, key, _ in places:
+        holder[key] = anonymiser.value(holder[key])
+    # `such as John` there would give away the stand-in of a customer called John.
+    for holder, keys in _text_in_schema([document.get("tools"), document["harness"]["tools"]]):
+        for key in keys:
+            is_shared = key == "description" and isinstance(holder[key], str)
+            holder[key] = (
+                anonymiser.shared(holder[key]) if is_shared else anonymiser.value(holder[key])
+            )
+    for entry in expectations:
+        _replace_expectation(entry, anonymiser)
+    real_keys = {(table, anonymiser.text(key)): key for table in seed for key in seed[table]}
+    _replace_keys(document, anonymiser)
+    return AnonymisedTask(document, anonymiser.suspects(), anonymiser.unused(fields), real_keys)
+
+
+def _locations(document: dict[str, Json]) -> Iterator[_Location]:
+    """Only values are replaced: a field that the user names may be called like one of our keys."""
+
+    def rest_of(holder: dict[str, Json], source: str = "") -> _Location:
+        return (
+            holder,
+            [key for key in holder if key not in _NEVER_PERSONAL | _HANDLED_SEPARATELY],
+            source,
+        )
+
+    recorded, reference = document["recorded"], document.get("reference", {})
+    yield from map(rest_of, (document, recorded, reference))
+    for table, rows in document.get("seed", {}).items():
+        yield rows, list(rows), table
+    yield document.get("partial", {}), list(document.get("partial", {})), ""
+    for call in [*recorded.get("calls", []), *document.get("recordings", [])]:
+        yield rest_of(call, call["tool"])
+    for call in reference.get("calls", []):
+        yield from ((call, [tool], tool) for tool in call)
+    tools = {}
+    for message in document.get("history", []):
+        for call in message.get("tool_calls", []):
+            tools[call.get("id")] = call["function"]["name"]
+            yield call["function"], ("arguments",), call["function"]["name"]
+        yield rest_of(message, tools.get(message.get("tool_call_id"), ""))
+    for entry in (entry for entry in document["graders"] if isinstance(entry, dict)):
+        for kind in (kind for kind in entry if kind not in ("state", *Options.model_fields)):
+            if isinstance(entry[kind], dict) and kind != "json_schema":
+                yield rest_of(entry[kind], str(entry[kind].get("tool", "")))
+            elif kind not in ("called", "not_called", "json_schema"):
+                yield entry, (kind,), ""
+    yield document["harness"], ("system_prompt",), ""
+
+
+def _text_in_schema(schema: Json) -> Iterator[tuple[dict[str, Json], Sequence[str]]]:
+    """The parts of tool definitions that can hold a customer's values. The rest is structure."""
+    if isinstance(schema, dict):
+        keys = ("description", "default", "const", "enum", "examples")
+        yield schema, [key for key in keys if isinstance(schema.get(key), str | list)]
+    if isinstance(schema, dict | list):
+        for part in schema.values() if isinstance(schema, dict) else schema:
+            yield from _text_in_schema(part)
+
+
+def _replace_keys(document: dict[str, Json], anonymiser: Anonymiser) -> None:
+    def path(text: str) -> str:
+        table = max((t for t in seed if text.startswith(f"{t}.")), key=len)
+        return f"{table}.{anonymiser.text(text[len(table) + 1 :])}"
+
+    seed = document.get("seed", {})
+    for table, rows in seed.items():
+        seed[table] = {anonymiser.text(key): record for key, record in rows.items()}
+    if borrowed := document.get("borrowed"):
+        document["borrowed"] = {anonymiser.text(s): [*map(path, p)] for s, p in borrowed.items()}
+
+
+def _replace_expectation(entry: dict[str, Json], anonymiser: Anonymiser) -> None:
+    parts = split_path(entry["path"])
+    replaced = [*parts[:1], *map(anonymiser.text, parts[1:2]), *map(anonymiser.key, parts[2:])]
+    if replaced != parts:
+        entry["path"] = path_entry(replaced)
+    if "equals" in entry:
+        entry["equals"] = anonymiser.value(entry["equals"], tuple(parts[2:]))
+
+
+def _expectations(document: dict[str, Json]) -> list[dict[str, Json]]:
+    entries = [entry.get("state") for entry in document["graders"] if isinstance(entry, dict)]
+    return [entry for entry in entries if isinstance(entry, dict)]
+
+
+def _nested(path: list[str], value: Json) -> Json:
+    return {path[0]: _nested(path[1:], value)} if path else value
+
+
+def _words_in_rules(rules: Rules) -> set[str]:
+    """The rules would no longer find a field that was renamed."""
+    entries = [*rules.tools.values(), *rules.tables.values()]
+    return set(re.findall(r"\w+", dump_json(list(map(as_data, entries)))))
+
+
+def fill_redaction_marks(
+    document: dict[str, Json], transcript: Transcript, project: Project
+) -> dict[str, Json]:
+    """A mark that does as well as its value stays."""
+    text = dump_json(document)
+    if not (marks := dict.fromkeys(match[0] for match in MARK.finditer(text))):
+        return document
+    redactor = Redactor(project.config().redact, secret_key(project))
+
+    def as_stored(value: Json) -> Json:
+        if isinstance(value, dict):
+            return {key: as_stored(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(as_stored, value))
+        return next((one for one in redactor.spellings(as_text(value)) if one in marks), value)
+
+    # Graders and flags name the real values.
+    document = document | {"graders": as_stored(document["graders"])}
+    schemas = dict(_schemas_of_arguments(transcript))
+    values = {
+        mark: _value_for_mark(
+            mark, schemas.get(mark, []), WAS_NUMBER + mark in transcript.attributes
+        )
+        for mark in marks
+    }
+    # An id may have been taken for a card in one place, and kept by its label in another.
+    for *_, number in sensitive.CARDS.candidates(dump_json(document)):
+        if (mark := as_stored(number)) in marks:
+            values[mark] = type(values[mark])(number)
+    values = {mark: value for mark, value in values.items() if value != mark}
+    numbers = {mark: value for mark, value in values.items() if isinstance(value, int)}
+    made: dict[str, Json] = replace_marks(
+        _with_numbers(document, numbers), {mark: str(value) for mark, value in values.items()}
+    )
+    return made
+
+
+def _with_numbers(value: Json, numbers: dict[str, int], is_data: bool = False) -> Json:
+    """Only where a tool's data stands. A message that is just such a number is still text."""
+    if isinstance(value, dict):
+        is_message = value.get("role") == "tool"
+        return {
+            key: _with_numbers(item, numbers, is_data or key in _TOOL_DATA_KEYS or is_message)
+            for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return [_with_numbers(item, numbers, is_data) for item in value]
+    if not is_data or not isinstance(value, str) or not any(mark in value for mark in numbers):
+        return value
+    if isinstance(inner := decoded(value), dict | list):
+        return as_text(_with_numbers(inner, numbers, True))
+    return numbers.get(value, value)
+
+
+_TOOL_DATA_KEYS = ("seed", "calls", "arguments", "result", "equals")
+
+
+def _schemas_of_arguments(transcript: Transcript) -> Iterator[tuple[str, list[Json]]]:
+    """For each mark that was passed to a tool, the schemas that its value had to fit one of."""
+
+    def within(value: Json, schema: Json) -> Iterator[tuple[str, list[Json]]]:
+        if not isinstance(schema, dict):
+            return
+        branches = [schema, *(b for b in schema.get("anyOf") or [] if isinstance(b, dict))]
+        if isinstance(value, str) and MARK.fullmatch(value):
+            yield value, branches
+        for branch in branches:
+            if isinstance(value, dict) and isinstance(branch.get("properties"), dict):
+                for name, item in value.items():
+                    yield from within(item, branch["properties"].get(name))
+            for item in value if isinstance(value, list) else ():
+                yield from within(item, branch.get("items"))
+
+    parameters = {tool.name: tool.parameters for tool in transcript.tools}
+    for call in transcript.history_calls + transcript.tool_calls:
+        yield from within(call.arguments, parameters.get(call.name))
+
+
+def _value_for_mark(mark: str, schemas: list[Json], was_number: bool) -> str | int:
+    """Drawn from the mark alone, which tells nothing of the value without the key."""
+    draw, kind = Random(mark), mark_kind(mark)
+    types = as_text([schema.get("type") for schema in schemas]).lower()
+    is_number = bool(re.search("integer|number", types)) or was_number
+    card = with_check_digit(f"4{draw.randrange(10**14):014}")
+    if is_number and "string" not in types:
+        return int(card) if kind == "card" else draw.randrange(10**5, 10**6)
+    for schema in schemas:
+        if isinstance(pattern := schema.get("pattern"), str) and (
+            text := _text_matching(pattern, draw)
+        ):
+            return card if kind == "card" and _allows_sixteen_digits(pattern) else text
+        if schema.get("format") == "date":
+            return str(date(1960, 1, 1) + timedelta(draw.randrange(14_000)))
+    if kind == "phone":
+        return f"+1 {draw.randrange(201, 990)} 555 01{draw.randrange(100):02}"
+    return card if kind == "card" else mark
+
+
+def _allows_sixteen_digits(pattern: str) -> bool:
+    with suppress(Exception):
+        return sensitive.hinted(pattern)("4" + "1" * 15)
+    return False
+
+
+def _text_matching(pattern: str, draw: Random) -> str | None:
+    """The pattern is from a trace, so one that could spell out a huge text is passed over."""
+    from rstr.xeger import Xeger
+
+    if len(re.findall(r"\)[*+{]", pattern)) <= 2 and not re.search(r"\d{3}\}", pattern):
+        with suppress(re.error, ValueError, LookupError, RecursionError):
+            return Xeger(draw).xeger(pattern)
+    return None
+
+
+_TEMPLATES = ("returns", "each", "sets", "appends", "edits", "also", "refuses", "not_found")
+_NOT_TEMPLATES = ("when", "where", "key", "updates", "creates", "deletes", "reads", "fields")
+
+
+def anonymise_rule(rule: Rule) -> Rule:
+    """Return the rule with `$unknown` for each personal value that it would give or set."""
+    data = as_data(rule)
+    cleaned = data | {
+        name: _anonymised_template(data[name], "") for name in _TEMPLATES if name in data
+    }
+    if cleaned == data:
+        return rule
+    made = Rule.model_validate(cleaned)
+    if rule.learned:
+        made.learned = signature(made, rule.learned.calls, rule.learned.conversations)
+    return made
+
+
+def _anonymised_template(template: Json, name: str) -> Json:
+    if isinstance(template, dict):
+        return {
+            key: item
+            if key in _NOT_TEMPLATES
+            else _anonymised_template(item, name if "$" in key else key)
+            for key, item in template.items()
+        }
+    if isinstance(template, list):
+        return [_anonymised_template(item, name) for item in template]
+    own = template
+    if isinstance(template, str):
+        own = " ".join(piece for piece in pieces(template) if not isinstance(piece, Hole))
+    return UNKNOWN if own and holds_personal_data({name: own}) else template

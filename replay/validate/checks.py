@@ -1,0 +1,391 @@
+"""Whether a task's graders tell right behaviour from wrong behaviour, and from none.
+
+What the stored trials say of a task as it is now.
+
+Every check of one task.
+
+Which tools a task wants the agent to use, and which to leave alone.
+
+What only the tasks together can show: too few of them, or all on one side.
+
+Moves a task to the regression suite, and leaves every other byte of its file alone.
+"""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ruamel.yaml import YAML
+from ruamel.yaml.reader import Reader
+
+from afterrun.graders import outcome, trajectory
+from afterrun.graders import trajectory as limits
+from afterrun.graders.grader import Grader
+from afterrun.model.grading import Grade
+from afterrun.model.tool_status import is_accepted
+from afterrun.project.yaml_files import YamlFile
+from afterrun.replay.tasks.task import Task
+from afterrun.replay.validate.playback import (
+    Playback,
+    grader_path,
+    is_action,
+    is_unmeasured,
+    may_set,
+    play,
+    play_recorded,
+    reference_calls,
+    without_judges,
+    writers_of,
+)
+from afterrun.replay.validate.solvability import (
+    Finding,
+    Level,
+    TaskCheck,
+    list_order_findings,
+    mistake_in_history,
+    unknowable_values,
+    unmet_expectations,
+)
+
+_CLOSE_THE_GAP = "Add the rule to evals/tools.yaml, or the record or recording to the task."
+_ASK_THE_JUDGES = "Ask them with `afterrun check --judges`, which calls their model."
+_GIVE_EVIDENCE = "Correct the grader's settings, or add what it needs to the task."
+
+
+def _broken_grader_findings(plays: list[Playback]) -> Iterator[Finding]:
+    broken = {grade.grader: grade for play in plays for grade in play.graded("error")}
+    for grade in broken.values():
+        cause = f"a grader broke ({_summary(grade)})"
+        yield Finding(_level(grade), "grader", cause, "Mend the grader or its settings.")
+
+
+def _reference_findings(reference: Playback) -> Iterator[Finding]:
+    for grade in reference.graded("fail"):
+        yield Finding(
+            _level(grade),
+            "reference",
+            f"the reference fails a grader ({_summary(grade)})",
+            "Correct the grader or `reference`, whichever is wrong.",
+        )
+    if reference.gap:
+        cause = f"an agent that follows the reference would be inconclusive ({reference.gap})"
+        yield Finding("unsound", "reference", cause, _CLOSE_THE_GAP)
+        return
+    for grade in reference.graded("unknown"):
+        cause = f"could not tell whether the reference passes ({_summary(grade)})"
+        yield Finding(_level(grade), "reference", cause, _GIVE_EVIDENCE)
+
+
+def _missing_answer_findings(graders: list[str]) -> Iterator[Finding]:
+    if graders:
+        cause = f"could not tell whether the reference passes {', '.join(graders)}"
+        yield Finding("warning", "reference", cause, "Add `answer` under `reference`.")
+
+
+def _recorded_findings(task: Task, recorded: Playback, unasked: list[str]) -> Iterator[Finding]:
+    if recorded.trial.status == "fail" or recorded.gating("error"):
+        return
+    failed = task.spec.recorded.failed
+    if any(is_unmeasured(g) and g.gates and g.grader in failed for g in recorded.trial.grades):
+        return
+    doubt = "could not tell whether the recorded failure fails this task"
+    if recorded.gap:
+        yield Finding("warning", "recorded", f"{doubt} ({recorded.gap})", _CLOSE_THE_GAP)
+    elif unknown := recorded.gating("unknown"):
+        yield Finding("warning", "recorded", f"{doubt} ({_summary(unknown[0])})", _GIVE_EVIDENCE)
+    elif unasked:
+        yield Finding("warning", "recorded", f"{doubt}, as only its judges can", _ASK_THE_JUDGES)
+    else:
+        yield Finding(
+            "unsound",
+            "recorded",
+            "the recorded failure passes, so this task would not catch it",
+            "Add a grader for what should have happened, such as `state` or `unchanged`. If that "
+            "run was right, make it the `reference` and remove `recorded`.",
+        )
+
+
+def _idle_findings(
+    task: Task, idle: Playback, reference: Playback | None, unasked: list[str]
+) -> Iterator[Finding]:
+    if idle.gating("fail") or idle.gating("error"):
+        return
+    if unknown := idle.gating("unknown"):
+        if not (reference and (reference.gap or reference.gating("unknown"))):
+            cause = f"could not tell whether doing nothing passes ({_summary(unknown[0])})"
+            yield Finding("warning", "idle", cause, _GIVE_EVIDENCE)
+    elif unasked:
+        cause = "could not tell whether doing nothing passes, as only its judges can"
+        yield Finding("warning", "idle", cause, _ASK_THE_JUDGES)
+    elif reference and reference.actions:
+        tool = reference.actions[0].name
+        cause = f"an agent that does nothing passes, although the reference calls {tool}"
+        if reference.trial.outcome.changes:
+            step = "Add a grader for its effect, such as `state` or `same_outcome`."
+            yield Finding("unsound", "idle", cause, step)
+        else:
+            yield Finding("warning", "idle", cause, f"If that is needed, add `called: {tool}`.")
+    else:
+        calls = [*filter(is_accepted, reference.calls)] if reference else task.recorded_calls
+        looks = [call.name for call in calls if not is_action(task.rules, call.name)]
+        yield Finding(
+            "warning",
+            "idle",
+            "an agent that does nothing passes",
+            "If the agent should hold back here, tell a sound refusal from doing nothing: add "
+            f"`called: {looks[-1] if looks else 'TOOL'}` to see that it looked, or a `judge` or "
+            "`matches` to see that it said why. If it should act, add `state`.",
+        )
+
+
+def _level(grade: Grade) -> Level:
+    return "unsound" if grade.gates else "warning"
+
+
+def _summary(grade: Grade) -> str:
+    return f"{grade.grader}: {grade.reason}".partition("\n")[0]
+
+
+_MANY_TRIALS = 10
+
+
+@dataclass(frozen=True)
+class TrialCounts:
+    """Of one task's trials."""
+
+    passed: int = 0
+    failed: int = 0
+    undecided: int = 0
+
+    @property
+    def decided(self) -> int:
+        return self.passed + self.failed
+
+    def __add__(self, other: "TrialCounts") -> "TrialCounts":
+        return TrialCounts(
+            self.passed + other.passed, self.failed + other.failed, self.undecided + other.undecided
+        )
+
+
+def latest_trials(runs: Sequence[TrialCounts], decided: int) -> TrialCounts:
+    """As many whole runs as hold so many decided trials. `runs` has the newest first."""
+    total = TrialCounts()
+    for run in runs:
+        if total.decided < decided:
+            total += run
+    return total
+
+
+def _never_solved_findings(task: str, total: TrialCounts) -> Iterator[Finding]:
+    if total.failed >= _MANY_TRIALS and not total.passed:
+        yield Finding(
+            "warning",
+            "trials",
+            f"0% of {total.failed} decided trials passed, so the task is likely broken, unless "
+            "the agent still awaits its fix",
+            f"Run `afterrun run {task} -k 1`, and read the trial to see whether it fails fairly.",
+        )
+
+
+def check_task(
+    task: Task, graders: list[Grader], trials: TrialCounts, ask_judges: bool
+) -> TaskCheck:
+    spec, path = task.spec, str(task.file.path)
+    if not any(grader.options.gates for grader in graders):
+        cause = "it has no grader that gates, so every trial is inconclusive"
+        step = "Add one under `graders`, such as `state` or `unchanged`."
+        return TaskCheck(task.id, path, [Finding("unsound", "grader", cause, step)])
+    asked = graders if ask_judges else without_judges(graders)
+    unasked = [grader for grader in graders if grader not in asked]
+    deciders = [grader.name for grader in unasked if grader.options.gates]
+
+    idle = play(task, asked, [], "")
+    if asked != without_judges(asked) and not idle.gating("fail"):
+        idle = play(task, asked, [], "OK.")  # a judge is not asked about an empty answer
+    unanswered = _needing_an_answer(task, asked)
+    able = [grader for grader in asked if grader.name not in unanswered]
+    reference = recorded = None
+    if spec.reference:
+        reference = play(task, able, reference_calls(task), spec.reference.answer)
+    if spec.recorded.calls or spec.recorded.answer or spec.recorded.failed or spec.recorded.error:
+        recorded = play_recorded(task, asked)
+    plays = [one for one in (idle, recorded, reference) if one]
+
+    unknowable = unknowable_values(task, _unsatisfied_by_idleness(asked, idle), reference, plays)
+    findings = [
+        *_broken_grader_findings(plays),
+        *(
+            _reference_findings(reference)
+            if reference
+            else _no_reference_findings(task, asked, idle, recorded, trials)
+        ),
+        *list_order_findings(task, asked),
+        *_missing_answer_findings(unanswered),
+        *(_recorded_findings(task, recorded, deciders) if recorded else ()),
+        *_idle_findings(task, idle, reference, deciders),
+        # An agent that passed has shown that the merely doubtful values can be worked out.
+        *(one for one in unknowable if one.level == "unsound" or not trials.passed),
+        *_never_solved_findings(task.id, trials),
+    ]
+    unmeasured = [grade.grader for grade in idle.trial.grades if is_unmeasured(grade)]
+    return TaskCheck(task.id, path, findings, [*(grader.name for grader in unasked), *unmeasured])
+
+
+def _needing_an_answer(task: Task, graders: list[Grader]) -> list[str]:
+    """Those that cannot grade a reference that has only calls."""
+    if not task.spec.reference or task.spec.reference.answer is not None:
+        return []
+    by_code = without_judges(graders)
+    unknown_without, unknown_with = (
+        {g.grader for g in play(task, by_code, reference_calls(task), answer).graded("unknown")}
+        for answer in (None, "")
+    )
+    return [g.name for g in graders if g not in by_code or g.name in unknown_without - unknown_with]
+
+
+def _unsatisfied_by_idleness(graders: list[Grader], idle: Playback) -> list[Grader]:
+    """An agent needs to know no value to leave it as it is."""
+    content = {grade.grader for grade in idle.graded("pass")}
+    return [grader for grader in graders if grader.name not in content]
+
+
+def _no_reference_findings(
+    task: Task,
+    graders: list[Grader],
+    idle: Playback,
+    recorded: Playback | None,
+    trials: TrialCounts,
+) -> Iterator[Finding]:
+    """With no reference, only a trial that passed shows that the task can be solved."""
+    if trials.passed:
+        return
+    findings = []
+    for expected, obstacle in unmet_expectations(task, graders, [idle], recorded):
+        if cause := mistake_in_history(task, expected, obstacle) or obstacle:
+            findings.append(cause.finding)
+    yield from dict.fromkeys(findings)
+    if not findings:
+        yield Finding(
+            "warning",
+            "reference",
+            "it has no reference, so nothing shows that it can be solved",
+            "Add `reference`, with the `calls` and the `answer` of one right solution.",
+        )
+
+
+@dataclass
+class ToolDemands:
+    should: set[str] = field(default_factory=set)
+    should_not: set[str] = field(default_factory=set)
+    wants_action: bool = False
+    """Whether its graders ask for a change or an action, even if no rule tells by which tool."""
+
+
+def tool_demands(task: Task, graders: list[Grader]) -> ToolDemands:
+    rules, demands = task.rules, ToolDemands()
+    solved = play(task, [], reference_calls(task))
+    demands.should = {call.name for call in solved.actions}
+    demands.wants_action = bool(solved.trial.outcome.changes)
+    guarded: set[str] = set()
+    for grader in graders:
+        settings = grader.settings
+        path = grader_path(task, grader)
+        match grader.check:
+            case trajectory.called if is_action(rules, settings["tool"]):
+                demands.should.add(settings["tool"])
+                demands.wants_action = True
+            case trajectory.not_called:
+                demands.should_not.add(settings["tool"])
+            case limits.max_calls if settings["tool"] and not settings["limit"]:
+                demands.should_not.add(settings["tool"])
+            case outcome.unchanged if settings["path"]:
+                guarded.update(writers_of(rules, path))
+            case outcome.unchanged | outcome.same_outcome if not solved.trial.outcome.changes:
+                guarded.update(tool for t in task.spec.seed for tool in writers_of(rules, [t]))
+            case outcome.state:
+                value, writers = settings["equals"], writers_of(rules, path)
+                if _holds_in_seed(task, grader):
+                    guarded.update(writers)
+                else:
+                    demands.wants_action = True
+                    if not task.spec.reference:
+                        able = (t for t, w in writers.items() if may_set(w, path[-1], value))
+                        demands.should.update(able)
+    # What the failing agent did is the best sign of which tool the task is about.
+    tempting = {call.name for call in task.recorded_calls if is_action(rules, call.name)}
+    if not task.spec.reference and (demands.wants_action or not _guards_the_state(graders)):
+        tempting &= guarded
+    demands.should_not |= (tempting or guarded) - demands.should
+    return demands
+
+
+def _guards_the_state(graders: list[Grader]) -> bool:
+    return any(grader.options.layer == "outcome" for grader in graders)
+
+
+def _holds_in_seed(task: Task, state: Grader) -> bool:
+    return bool(play(task, [state], []).graded("pass"))
+
+
+_MIN_TASKS = 10
+_MAX_TASKS_NAMED = 3
+
+
+def size_findings(count: int) -> Iterator[Finding]:
+    if count < _MIN_TASKS:
+        yield Finding(
+            "warning",
+            "suite",
+            f"it has only {count} of the 20 to 50 tasks that make a useful start",
+            "Add more with `afterrun promote --failures`, or write them from bug reports.",
+        )
+
+
+def one_sided_findings(demands: dict[str, ToolDemands]) -> Iterator[Finding]:
+    for tool in sorted({tool for one in demands.values() for tool in one.should | one.should_not}):
+        should = [task for task, one in demands.items() if tool in one.should]
+        should_not = [task for task, one in demands.items() if tool in one.should_not]
+        if should and should_not:
+            continue
+        tasks = should or should_not
+        side, habit = ("should", "always") if should else ("should not", "never")
+        named = ", ".join(tasks[:_MAX_TASKS_NAMED]) + ", …" * (len(tasks) > _MAX_TASKS_NAMED)
+        yield Finding(
+            "warning",
+            "suite",
+            f"it tests only that the agent {side} call {tool} ({named}), so an agent that "
+            f"{habit} does would go unnoticed",
+            f"Add the counter-case, by hand or with `afterrun twin {tasks[0]}`.",
+        )
+
+
+def graduation_obstacle(recent: TrialCounts, needed: int) -> str | None:
+    if recent.failed:
+        return f"it failed {recent.failed} of its latest {recent.decided} decided trials"
+    if recent.decided < needed:
+        return f"it has {recent.decided} of {needed} decided trials as it is now: run more"
+    if recent.undecided > recent.decided:
+        return "most of its latest trials were not decided: close their gaps, and run it again"
+    return None
+
+
+def move_to_regression(task: Task) -> None:
+    path = task.file.path.resolve()
+    content = path.read_bytes()
+    encoding = str(Reader(content).encoding)
+    text = content.decode(encoding)
+    for key, value in YAML(typ="safe", pure=True).compose(text).value:
+        if key.value == "suite":
+            start, end = value.start_mark.index, value.end_mark.index
+            before, word, after = text[start:end].rpartition("capability")
+            text = text[:start] + before + "regression" * bool(word) + after + text[end:]
+    draft = path.with_name(f".{path.name}.new")
+    try:
+        draft.write_bytes(text.encode(encoding))
+        if YamlFile.read(draft).data != task.file.data | {"suite": "regression"}:
+            problem = "it cannot be changed alone, as with an alias. Write `suite: regression`."
+            raise task.file.error(["suite"], problem)
+        shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
