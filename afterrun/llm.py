@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 LONGEST_RETRY_AFTER = 3600
+_LONGEST_BACKOFF = 300
 _TRIES = 4
 _LONGEST_WAIT = 60
 _SMALLEST_CONTEXT = 1024
@@ -268,13 +269,23 @@ class Client:
         return ModelError(cause, billed=not status, status=status)
 
 
+def backoff(problem: Unavailable, earlier_failures: int, first_wait: float = 1) -> float:
+    """Return the seconds to wait before asking a model again.
+
+    That is the provider's Retry-After if it gave one. Otherwise `first_wait` doubles with each
+    earlier failure in a row, up to five minutes.
+    """
+    doubled = first_wait * (1 << min(earlier_failures, 30))  # a long outage must not overflow
+    return problem.retry_after or min(doubled, _LONGEST_BACKOFF)
+
+
 async def with_retries(request: Callable[[], Awaitable[T]]) -> T:
     """Waits out a short outage, for callers that have no queue."""
     for attempt in range(_TRIES - 1):
         try:
             return await request()
         except Unavailable as problem:
-            wait = problem.retry_after or 2**attempt / 2
+            wait = backoff(problem, attempt, first_wait=0.5)
             if isinstance(problem, Misconfigured) or wait > _LONGEST_WAIT:
                 raise
             await asyncio.sleep(wait)

@@ -45,11 +45,23 @@ def answer_to_both_names() -> None:
 
 
 def tell_runner(route: str, message: dict[str, Any]) -> dict[str, Any]:
-    """Post a message to the runner, and return its reply."""
+    """POST a message to a route of the trial's runner, and return its reply."""
+    import json
+
+    return cast(dict[str, Any], _request(route, json.dumps(as_json(message)).encode()))
+
+
+def ask_runner(route: str) -> Any:
+    """GET a route of the trial's runner, and return its JSON reply."""
+    return _request(route, None)
+
+
+def _request(route: str, body: bytes | None) -> Any:
+    """Send one request to the runner, past any proxy. Raise HTTPError if the runner refuses."""
     import json
     from urllib import request
 
-    body, url = json.dumps(as_json(message)).encode(), f"{os.environ[TRIAL_URL]}/{route}"
+    url = f"{os.environ[TRIAL_URL]}/{route}"
     # Not `build_opener`, which since Python 3.12 loads every certificate each time.
     opener = request.OpenerDirector()
     for handler in (
@@ -59,7 +71,7 @@ def tell_runner(route: str, message: dict[str, Any]) -> dict[str, Any]:
     ):
         opener.add_handler(handler())
     with opener.open(request.Request(url, body, {"Content-Type": "application/json"})) as reply:
-        return cast(dict[str, Any], json.load(reply))
+        return json.load(reply)
 
 
 def as_json(value: Any, exclude_unset: bool = False) -> Any:
