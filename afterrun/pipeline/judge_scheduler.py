@@ -24,7 +24,7 @@ from afterrun.model.grading import Grade
 from afterrun.model.transcript import Transcript
 from afterrun.pipeline.live_setup import LiveSetup
 from afterrun.project.settings import Config, JudgeSettings
-from afterrun.store import transcripts as nearby
+from afterrun.store.transcripts import load_transcripts
 from afterrun.store.database import Database
 from afterrun.store.grades import FinishedJob, GradeStore, JudgeJob, JudgeQueue, Spending
 from afterrun.store.metadata import read_metadata, write_metadata
@@ -107,7 +107,7 @@ class Desk:
         if not (jobs := self._due(batch.settings.concurrency * _ROUNDS_A_BATCH, resting)):
             return batch
         ids = list({job.transcript_id for job in jobs})
-        transcripts = {one.id: one for one in nearby.load_transcripts(self._database, ids)}
+        transcripts = {one.id: one for one in load_transcripts(self._database, ids)}
         graders = {grader.name: grader for grader in setup.graders}
         finished, dropped, asks = [], [], []
         for job in jobs:

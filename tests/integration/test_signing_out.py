@@ -69,7 +69,7 @@ def test_a_sign_out_that_cannot_be_stored_holds_and_is_stored_later(store, monke
     tickets, restarted = (Tickets(store.database, lambda: b"secret") for _ in range(2))
     ticket = tickets.issue()
     with monkeypatch.context() as patch:
-        patch.setattr(metadata, "end", refuse)
+        patch.setattr(metadata, "record_sign_out", refuse)
         with pytest.raises(StorageFault, match="a restart would undo"):
             tickets.end(ticket)
         assert not tickets.is_valid(ticket)

@@ -86,7 +86,7 @@ def test_a_new_store_has_the_columns_and_nothing_to_upgrade(project):
 def test_a_file_whose_migration_fails_is_left_as_it_was(tmp_path, monkeypatch):
     old = unpack(tmp_path, "file")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(metadata, "put_mark", interrupt)
+        patch.setattr(metadata, "_put_metadata", interrupt)
         with connect(Project(old.root)):
             pass
     with duckdb.connect(Project(old.root).database_path, read_only=True) as file:
