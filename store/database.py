@@ -82,7 +82,11 @@ class Database(ABC):
     # How many conversations one transaction should write, and delete.
     traces_per_write, traces_per_delete = 200, 20_000
     remedy = "Check the disk"
-    """For a read that failed."""
+    """The advice to give when a read fails."""
+    lake_url: str | None = None
+    """Where the lake is, or None if the store is a file."""
+    folders: Sequence[Path] = ()
+    """The store's folders outside the project, whose disks must have room."""
 
     @abstractmethod
     def cursor(self) -> AbstractContextManager[Cursor]: ...
@@ -94,6 +98,19 @@ class Database(ABC):
     @abstractmethod
     def purging(self) -> AbstractContextManager[None]:
         """What is deleted within it leaves no bytes behind."""
+
+    @abstractmethod
+    def forget(
+        self, ids: set[str], log_digests: set[str], request: str, dry_run: bool
+    ) -> list[str]:
+        """Purge these traces, transcripts and log records, and return the ids that it covers.
+
+        `request` names whose data this is, so that asking again can finish an interrupted purge.
+        """
+
+    @abstractmethod
+    def copy(self) -> Path:
+        """Copy everything that is committed to a new file, while writes go on."""
 
     @abstractmethod
     def close(self) -> None: ...

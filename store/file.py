@@ -33,6 +33,7 @@ from afterrun.store.database import (
     views_script,
 )
 from afterrun.store.metadata import refuse_newer_format, upgrade_rows
+from afterrun.store.retention import erase, erase_owners
 from afterrun.store.spans import Arrival, SpanStore
 
 RESTING_MEMORY = "96MB"
@@ -136,9 +137,18 @@ class FileDatabase(Database):
         self._rewrite()
         self._pending.unlink()
 
+    def forget(
+        self, ids: set[str], log_digests: set[str], request: str, dry_run: bool
+    ) -> list[str]:
+        erased = sorted(ids)
+        if not dry_run and (ids or log_digests or self.needs_purging):
+            with self.purging():
+                erase(self, erased, sorted(log_digests))
+                erase_owners(self, erased)
+        return erased
+
     @property
     def needs_purging(self) -> bool:
-        """A purge was cut short."""
         return self._pending.exists()
 
     def checkpoint(self) -> None:
@@ -150,7 +160,6 @@ class FileDatabase(Database):
                 raise self._fault(error) from error
 
     def copy(self) -> Path:
-        """A new file with all that is committed now. Writes go on meanwhile."""
         self.copies.mkdir(exist_ok=True)
         name = f"copy_{os.urandom(8).hex()}"
         target = self.copies / name

@@ -117,6 +117,20 @@ class SpanStore(ABC):
         )
         return [row["trace_id"] for row in rows]
 
+    def waiting(self) -> tuple[int, float | None]:
+        """Return how many traces wait for another process to grade them, and since when.
+
+        Only a lake has any. The process that holds a file grades all of its traces.
+        """
+        return 0, None
+
+    def unlisted_traces(self, cutoff: float) -> list[str]:
+        """Return the traces from before `cutoff` that have records but no row in `arrivals`.
+
+        Only a lake has any, where a collector can die between the commits of two tables.
+        """
+        return []
+
     @abstractmethod
     def _open_batch(self, tables: Transaction, is_live: bool) -> int:
         """Gives its number."""

@@ -5,6 +5,7 @@ Raw records in a lake, and the list of the batches that have become graded trans
 Copies every row of a file into a lake. Done again, it adds only what is missing.
 """
 
+import hmac
 import os
 import random
 import threading
@@ -18,6 +19,7 @@ import pyarrow
 from deltalake.exceptions import TableNotFoundError
 from pyarrow import compute
 
+from afterrun.errors import AfterrunError
 from afterrun.model.spans import Batch, LogRecord
 from afterrun.store.database import (
     ANY_NUMBER,
@@ -44,7 +46,14 @@ from afterrun.store.lake.table import (
     open_table,
     retry_commit,
 )
-from afterrun.store.metadata import refuse_newer_format, upgrade_rows
+from afterrun.store.metadata import (
+    delete_metadata,
+    read_metadata,
+    refuse_newer_format,
+    upgrade_rows,
+    write_metadata,
+)
+from afterrun.store.retention import erase, erase_owners
 from afterrun.store.rows import Columns
 from afterrun.store.spans import Arrival, SpanStore
 
@@ -105,6 +114,8 @@ class LakeDatabase(Database):
     def __init__(self, url: str, scratch: Path, first_key: Callable[[], bytes] | None) -> None:
         """With `first_key`, it makes the lake if there is none."""
         self.location = LakeLocation(url)
+        self.lake_url = url
+        self.folders = [Path(url)] if self.location.is_folder else []
         self._write_lock = threading.RLock()
         self._connection = start_duckdb(scratch / f"spill-{os.urandom(8).hex()}")
         self._connection.execute("ATTACH ':memory:' AS pending; CREATE SCHEMA pending.internal")
@@ -146,6 +157,30 @@ class LakeDatabase(Database):
         yield
         for table in self.tables.values():
             table.sweep(at_once=True)
+
+    def forget(
+        self, ids: set[str], log_digests: set[str], request: str, dry_run: bool
+    ) -> list[str]:
+        # Tables change one at a time, so the rows that led to an id may go before the id's own
+        # rows. The ids are therefore saved first, where a second attempt will find them.
+        name = "forgetting " + hmac.digest(self.key, request.encode(), "sha256").hex()
+        erased = sorted(ids.union(read_metadata(self, name) or []))
+        if not dry_run:
+            write_metadata(self, name, erased)
+            with self.purging():
+                erase(self, erased, sorted(log_digests))
+                erase_owners(self, erased)
+            with self.purging():  # a grader may have stored one of them meanwhile
+                erase(self, erased)
+                delete_metadata(self, name)
+        return erased
+
+    def copy(self) -> Path:
+        raise AfterrunError(
+            "`backup` copies one file, and this store is a lake. Stop what writes to it, and copy "
+            "its whole folder or prefix, where private/ holds the key. To restore, name the copy "
+            "under `lake`."
+        )
 
     def compact(self) -> None:
         """Merges small files, and removes those that no query needs any more."""
