@@ -21,7 +21,7 @@ from afterrun.collector.pairing import as_messages
 from afterrun.model.tool_status import is_refusal
 from afterrun.model.transcript import calls_in
 from afterrun.model.values import same
-from afterrun.replay.environment.fidelity import FIDELITIES, differences, fidelity
+from afterrun.replay.simulators.records.simulator import FIDELITIES, differences, fidelity
 
 DOMAINS = {
     "retail": ("tau2-retail-gpt-4.1-mini.jsonl.gz", "tau2-retail-*.jsonl.gz"),

@@ -4,9 +4,8 @@ import json
 
 from afterrun.model.transcript import ToolCall
 from afterrun.replay.environment.environment import Environment
-from afterrun.replay.simulators.records.recordings import Recording
-from afterrun.replay.simulators.records.scope import Setting
-from afterrun.replay.simulators.records.seed import recover_seed
+from afterrun.replay.simulators.protocol import CallContext
+from afterrun.replay.simulators.records.recordings import Recording, recover_seed
 
 
 def call(tool, result, /, **arguments):
@@ -15,8 +14,8 @@ def call(tool, result, /, **arguments):
 
 def after(rules, *calls):
     """An environment with what these calls showed."""
-    seed = recover_seed([], list(calls), rules, Setting())
-    return Environment(seed, rules, Setting(), [], [list(map(Recording, calls))])
+    seed = recover_seed([], list(calls), rules, CallContext())
+    return Environment(seed, rules, CallContext(), [], [list(map(Recording, calls))])
 
 
 def load(project, conversations):

@@ -27,7 +27,7 @@ def learn(service: str | None, form: str) -> None:
     """Learn what each tool does from its stored calls. Rules that you edited stay."""
     from afterrun.project.settings import Project
     from afterrun.project.yaml_files import short_path
-    from afterrun.replay.simulators.records.rules_file import as_data
+    from afterrun.replay.simulators.records.rules import as_data
     from afterrun.workflows.learn_tools import learn_tools
 
     project = Project.find()

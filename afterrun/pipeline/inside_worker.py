@@ -21,9 +21,8 @@ from afterrun.model.transcript import Transcript
 from afterrun.pipeline.memory import collect_garbage_rarely
 from afterrun.project.settings import Config, Project
 from afterrun.project.yaml_files import YamlFile
-from afterrun.replay.environment.live import live_episode
-from afterrun.replay.simulators.records.rules import Rules
-from afterrun.replay.simulators.records.rules_file import rules_version
+from afterrun.replay.environment.recorded import live_episode
+from afterrun.replay.simulators.records.rules import Rules, rules_version
 from afterrun.store.rows import StoredRecords, TranscriptRows
 
 WARM_UP = "--warm-up"

@@ -13,9 +13,9 @@ from afterrun.pipeline.inside_worker import Snapshot, chosen_for
 from afterrun.pipeline.workers import Workers
 from afterrun.project.settings import Config, Project, Redaction
 from afterrun.project.user_code import forget_imports, imported_files
-from afterrun.replay.environment.live import live_episode
-from afterrun.replay.simulators.records.own_code import OwnCode
-from afterrun.replay.simulators.records.rules_file import load_rules
+from afterrun.replay.environment.recorded import live_episode
+from afterrun.replay.simulators.custom import OwnCode
+from afterrun.replay.simulators.records.rules import load_rules
 
 log = logging.getLogger(__name__)
 

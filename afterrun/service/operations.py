@@ -23,9 +23,9 @@ from afterrun.pipeline.live_setup import LiveSetup
 from afterrun.pipeline.processor import LocalMaker
 from afterrun.pipeline.scheduler import Pipeline
 from afterrun.project.settings import Project
-from afterrun.replay.environment.live import live_outcome
+from afterrun.replay.environment.recorded import live_outcome
 from afterrun.replay.simulators.records.learning.learn import CONVERSATIONS_PER_TOOL
-from afterrun.replay.simulators.records.rules_file import load_rules
+from afterrun.replay.simulators.records.rules import load_rules
 from afterrun.service.forgetting import (
     Holdings,
     Scope,

@@ -18,24 +18,25 @@ from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.values import Json, dump_json
 from afterrun.project.settings import Project, make_data_dir
 from afterrun.replay.environment.environment import Answer
-from afterrun.replay.environment.fidelity import differences, fidelity, is_equal
 from afterrun.replay.environment.rehearsal import rehearsed
 from afterrun.replay.promote.privacy import anonymise_rule
 from afterrun.replay.promote.seed import RecordSource, SeedBuilder, borrow_recordings
+from afterrun.replay.simulators.custom import OwnCode
+from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.learning.evidence import Conversation
 from afterrun.replay.simulators.records.learning.learn import learn
-from afterrun.replay.simulators.records.own_code import OwnCode
-from afterrun.replay.simulators.records.rules import Rule, Rules
-from afterrun.replay.simulators.records.rules_file import (
+from afterrun.replay.simulators.records.recordings import recover_seed
+from afterrun.replay.simulators.records.results import mark_statuses
+from afterrun.replay.simulators.records.rules import (
+    Rule,
+    Rules,
     as_data,
     edited_part,
     is_edited,
     load_rules,
     save_rules,
 )
-from afterrun.replay.simulators.records.scope import Setting
-from afterrun.replay.simulators.records.seed import recover_seed
-from afterrun.replay.simulators.records.statuses import mark_statuses
+from afterrun.replay.simulators.records.simulator import differences, fidelity, is_equal
 from afterrun.workflows.common import Progress
 
 _FOLDS = 5
@@ -126,7 +127,7 @@ def _with_held_out_rules(
 def _replayed(
     transcript: Transcript, rules: Rules, lenders: list[RecordSource]
 ) -> Iterator[tuple[ToolCall, Answer]]:
-    setting, history = Setting.of(transcript), transcript.history_calls
+    setting, history = CallContext.of(transcript), transcript.history_calls
     mark_statuses([history + transcript.tool_calls], rules)
     seed = recover_seed(history, transcript.tool_calls, rules, setting)
     said = [m.content for m in transcript.history + transcript.messages if m.role == "user"]

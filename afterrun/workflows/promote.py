@@ -15,7 +15,7 @@ from afterrun.project.yaml_files import YamlFile
 from afterrun.replay.promote.build import Draft, PromoteOptions, TaskBuilder
 from afterrun.replay.promote.seed import Borrower
 from afterrun.replay.promote.write import Fingerprint, Promotion, write_and_prove
-from afterrun.replay.simulators.records.rules_file import load_rules, rules_version
+from afterrun.replay.simulators.records.rules import load_rules, rules_version
 from afterrun.replay.tasks.task import TaskFile, files_in
 from afterrun.service.operations import Service
 from afterrun.workflows.common import Progress

@@ -20,7 +20,7 @@ from afterrun.errors import AfterrunError
 from afterrun.model.runs import Run, RunRecord, TaskRecord, Trial, TrialReport
 from afterrun.project.settings import Project
 from afterrun.replay.agents import AgentChoice, rebuilt_version, trial_limits
-from afterrun.replay.simulators.records.rules_file import rules_version
+from afterrun.replay.simulators.records.rules import rules_version
 from afterrun.replay.tasks.task import Task, find_tasks
 from afterrun.replay.trials.budget import Budget
 from afterrun.replay.trials.executor import TrialExecutor, stage_for

@@ -26,10 +26,8 @@ from afterrun.model.transcript import Message, ToolCall, calls_in
 from afterrun.model.values import Json, as_text, decoded, dump_json
 from afterrun.project.settings import RebuiltSettings
 from afterrun.replay.agents.model_client import ModelClient, NoReply, usage_of
-from afterrun.replay.tasks.chat import as_chat
-from afterrun.replay.tasks.harness_file import Harness, filled_in, read_prompt
-from afterrun.replay.tasks.offered_tools import offered_tools
-from afterrun.replay.tasks.task import Task
+from afterrun.replay.tasks.harness_file import Harness, fill_prompt, read_prompt
+from afterrun.replay.tasks.task import Task, as_chat, offered_tools
 from afterrun.replay.trials.attempt import Attempt, Ending
 
 _KEY_VARIABLE = "AFTERRUN_REBUILT_KEY"
@@ -73,7 +71,7 @@ class RebuiltAgent:
             )
         traced = task.harness or Harness(None, [], {})
         prompt = traced.system_prompt if self._prompt is None else self._prompt
-        prompt = filled_in(prompt, task.spec.prompt_values) if prompt else None
+        prompt = fill_prompt(prompt, task.spec.prompt_values) if prompt else None
         return Harness(prompt, offered_tools(task), traced.settings)
 
     def _client(self, task: Task) -> ModelClient:

@@ -2,55 +2,46 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import replace
 
 from afterrun.model.naming import is_handoff
 from afterrun.model.outcome import Estimated, Outcome, estimates_in, may_be_same, resolve_estimates
 from afterrun.model.tool_status import found_nothing, is_accepted, is_refusal
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, leaves
+from afterrun.replay.simulators.custom import Backend, NoSuchKey, OwnCode
+from afterrun.replay.simulators.protocol import Answer, CallContext, Source
 from afterrun.replay.simulators.records import gaps
-from afterrun.replay.simulators.records.answering import ByRule, Response
-from afterrun.replay.simulators.records.clock import Clock, is_fleeting
-from afterrun.replay.simulators.records.following import (
-    follow,
-    has_unknown_effect,
-    may_have_written,
-    why_unknown,
-)
-from afterrun.replay.simulators.records.gaps import Gap
-from afterrun.replay.simulators.records.mentions import Mentions
-from afterrun.replay.simulators.records.own_code import Backend, NoSuchKey, OwnCode
+from afterrun.replay.simulators.records.answering import Response, RuleResponder
+from afterrun.replay.simulators.records.gaps import Gap, Mentions
 from afterrun.replay.simulators.records.recordings import (
     PossibleWrite,
     Recording,
     Recordings,
+    has_unknown_effect,
+    may_have_written,
+    observe,
     values_in,
+    why_unknown,
+)
+from afterrun.replay.simulators.records.results import (
+    VolatileMarker,
+    given_arguments,
+    is_volatile,
+    mark_statuses,
 )
 from afterrun.replay.simulators.records.rules import NO_RULE, Rules, Writing
-from afterrun.replay.simulators.records.scope import Setting, given
 from afterrun.replay.simulators.records.state import Seed, State
-from afterrun.replay.simulators.records.statuses import mark_statuses
-
-Source = Literal["state", "recorded", "code", "gap"]
-
-
-@dataclass(frozen=True)
-class Answer:
-    result: Json = None
-    error: str | None = None
-    """The tool's refusal. For a gap, why there is no answer and what to add."""
-    source: Source = "state"
-    estimated: list[str] = field(default_factory=list)
-    """Dotted paths into the result. The empty one is the whole answer."""
-    refused: bool = False
-    """The tool refused, by its `error` or by a result that says so."""
 
 
 class Environment:
     def __init__(
-        self, seed: Seed, rules: Rules, setting: Setting, said: Json, runs: list[list[Recording]]
+        self,
+        seed: Seed,
+        rules: Rules,
+        setting: CallContext,
+        said: Json,
+        runs: list[list[Recording]],
     ) -> None:
         """`said` is what the agent is told: the user's turns and the history."""
         self._rules = rules
@@ -68,7 +59,7 @@ class Environment:
             if is_accepted(call) and not found_nothing(call) and call.result != []
         ]
         self._mentions = Mentions(said, setting.context, seed.tables, shown)
-        self._clock = Clock(setting.now, said, seed.tables)
+        self._clock = VolatileMarker(setting.now, said, seed.tables)
         self._steps = 0
         self._writes: list[PossibleWrite] = []
         self._is_simulated = True
@@ -132,7 +123,7 @@ class Environment:
         self._finish(Response(call.result, refused=is_refusal(call)))
 
     def _observe(self, real: ToolCall) -> None:
-        follow(self._state, real, self._steps)
+        observe(self._state, real, self._steps)
         if may_have_written(real, self._rules):
             self._writes.append(PossibleWrite.of(real, self._rules))
         if has_unknown_effect(real, self._rules):
@@ -171,7 +162,7 @@ class Environment:
     def _uses_state(self, call: ToolCall) -> bool:
         """A fixed answer that was learned may be a view of state that no rule models."""
         rule = self._rules[call.name]
-        is_fixed = rule.touches and rule.learned and not given(call.arguments)
+        is_fixed = rule.touches and rule.learned and not given_arguments(call.arguments)
         return self._rules.understands(call) and bool(
             rule.table or (is_fixed and not is_handoff(call))
         )
@@ -200,7 +191,7 @@ class Environment:
 
     def _respond(self, call: ToolCall) -> tuple[Response, Source, ToolCall | None]:
         """Return the response, with the real call if it is a recording. Raises Gap."""
-        by_rule = ByRule(call, self._state, self._recordings, self._mentions)
+        by_rule = RuleResponder(call, self._state, self._recordings, self._mentions)
         if self._backend:
             return self._backend.respond(call, self._state), "code", None
         if self._code.function(call.name):
@@ -231,7 +222,7 @@ class Environment:
     def _hedged(self, call: ToolCall, response: Response) -> Response:
         return replace(response, in_doubt=True) if self._may_be_stale(call, response) else response
 
-    def _outdating(self, real: ToolCall, by_rule: ByRule) -> Response | None:
+    def _outdating(self, real: ToolCall, by_rule: RuleResponder) -> Response | None:
         """Return the rule's response, if it shows that the seed was edited after the recording.
 
         A task keeps a result for the parts that the rule cannot work out, or because the world
@@ -257,7 +248,7 @@ class Environment:
         estimated = [
             path
             for path, unsure in estimates_in(value)
-            if not unsure.seen or is_fleeting(unsure.guess)
+            if not unsure.seen or is_volatile(unsure.guess)
         ]
         if response.in_doubt:
             estimated = ["", *_parts_of(result)]

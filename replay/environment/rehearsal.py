@@ -6,9 +6,9 @@ from contextlib import closing
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, same
 from afterrun.replay.environment.environment import Answer, Environment
+from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.recordings import Recording
 from afterrun.replay.simulators.records.rules import Rules
-from afterrun.replay.simulators.records.scope import Setting
 from afterrun.replay.simulators.records.state import Seed
 
 
@@ -16,7 +16,7 @@ def rehearsed(
     calls: list[ToolCall],
     seed: Seed,
     rules: Rules,
-    setting: Setting,
+    setting: CallContext,
     said: Json,
     borrowed: list[ToolCall],
 ) -> Iterator[tuple[ToolCall, Answer]]:

@@ -29,9 +29,7 @@ from afterrun.project import yaml_files
 from afterrun.project.settings import Project
 from afterrun.project.yaml_files import YamlFile, short_path
 from afterrun.replay.environment.environment import Answer
-from afterrun.replay.environment.fidelity import is_equal
-from afterrun.replay.environment.live import with_reported
-from afterrun.replay.environment.reported import reported_changes
+from afterrun.replay.environment.recorded import reported_changes, with_reported
 from afterrun.replay.promote import seed as additions
 from afterrun.replay.promote.criteria import (
     LateStart,
@@ -52,15 +50,14 @@ from afterrun.replay.promote.seed import (
     SeedBuilder,
 )
 from afterrun.replay.promote.turns import Split, split_at
-from afterrun.replay.simulators.records.following import has_unknown_effect
+from afterrun.replay.simulators.protocol import CallContext
+from afterrun.replay.simulators.records.recordings import has_unknown_effect, recover_seed
+from afterrun.replay.simulators.records.results import given_arguments, observed_records, scope_of
 from afterrun.replay.simulators.records.rules import Rules
-from afterrun.replay.simulators.records.scope import Setting, given, scope_of
-from afterrun.replay.simulators.records.seed import recover_seed
-from afterrun.replay.simulators.records.sightings import sightings
+from afterrun.replay.simulators.records.simulator import is_equal
 from afterrun.replay.simulators.records.state import Seed
-from afterrun.replay.tasks.chat import as_chat
-from afterrun.replay.tasks.harness_file import Harness, filled_in, read_harness, write_harness
-from afterrun.replay.tasks.task import Task, files_in
+from afterrun.replay.tasks.harness_file import Harness, fill_prompt, read_harness, write_harness
+from afterrun.replay.tasks.task import Task, as_chat, files_in
 from afterrun.replay.validate.expectations import expected_entries
 
 _MAX_ROUNDS = 8
@@ -74,7 +71,7 @@ def _full_entry(call: ToolCall) -> dict[str, Json]:
 
 
 def _recorded_entries(
-    document: dict[str, Json], calls: list[ToolCall], rules: Rules, setting: Setting
+    document: dict[str, Json], calls: list[ToolCall], rules: Rules, setting: CallContext
 ) -> list[Json]:
     """Return the entries for `recorded.calls`, such that each call gets its real answer again."""
     rules = replace(rules, code=None)  # the task should outlast the user's code
@@ -104,14 +101,14 @@ def _replayed_answers(
         ]
 
 
-def _short_entry(call: ToolCall, rules: Rules, setting: Setting) -> dict[str, Json]:
+def _short_entry(call: ToolCall, rules: Rules, setting: CallContext) -> dict[str, Json]:
     entry, rule = {"tool": call.name, "arguments": call.arguments}, rules[call.name]
     if not call.answered or has_unknown_effect(call, rules) or not isinstance(call.arguments, dict):
         return _full_entry(call)
     if is_refusal(call):
         return entry | {"refused": True}
     if rule.lists or rule.finds:
-        seen = sightings(call, rules, scope_of(given(call.arguments), setting))
+        seen = observed_records(call, rules, scope_of(given_arguments(call.arguments), setting))
         return entry | {"found": [sighting.key for sighting in seen]}
     return entry
 
@@ -170,7 +167,7 @@ def _prompt_differences(kept: str, own: str) -> dict[str, str]:
             "".join(old[group[0][1] : group[-1][2]]): "".join(new[group[0][3] : group[-1][4]])
             for group in SequenceMatcher(None, old, new).get_grouped_opcodes(context)
         }
-        if filled_in(kept, values) == own:
+        if fill_prompt(kept, values) == own:
             return values
     return {kept: own}
 
@@ -291,7 +288,7 @@ class TaskBuilder:
         return Task.of(YamlFile(self.project.tasks_dir / "new.yaml", document), self.rules)
 
     def _gather(self, transcript: Transcript, cut: Split) -> SeedBuilder:
-        setting = Setting.of(transcript)
+        setting = CallContext.of(transcript)
         seed = recover_seed(calls_in(cut.history), cut.calls, self.rules, setting)
         if cut.calls == transcript.tool_calls:  # a report is of the whole trace, and no more
             with suppress(Unknown):
@@ -415,7 +412,9 @@ def _changed_answer_warnings(raw: Task, anonymised: Task) -> list[str]:
 def _answer_kinds(task: Task) -> list[tuple[str, bool]]:
     """The source of each recorded call's answer, and whether it is a refusal."""
     with closing(replace(task, rules=replace(task.rules, code=None)).environment()) as environment:
-        answers = [(c, environment.call(c.name, given(c.arguments))) for c in task.recorded_calls]
+        answers = [
+            (c, environment.call(c.name, given_arguments(c.arguments))) for c in task.recorded_calls
+        ]
     return [
         (answer.source, is_refusal(replace(call, result=answer.result, error=answer.error)))
         for call, answer in answers

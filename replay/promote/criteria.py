@@ -20,12 +20,11 @@ from afterrun.project.settings import DEFAULTS
 from afterrun.project.yaml_files import YamlFile
 from afterrun.replay.promote.seed import SeedBuilder
 from afterrun.replay.promote.turns import Split, split_at, turns_of
-from afterrun.replay.simulators.records.following import may_have_written
+from afterrun.replay.simulators.protocol import CallContext
+from afterrun.replay.simulators.records.recordings import may_have_written, recover_seed
+from afterrun.replay.simulators.records.results import mark_statuses
 from afterrun.replay.simulators.records.rules import Rules
-from afterrun.replay.simulators.records.scope import Setting
-from afterrun.replay.simulators.records.seed import recover_seed
 from afterrun.replay.simulators.records.state import Seed
-from afterrun.replay.simulators.records.statuses import mark_statuses
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.interruptions import subjects_of
 from afterrun.replay.validate.expectations import has_several_items, path_entry
@@ -160,7 +159,7 @@ def reference_from(good: Transcript, own: Split, gathered: SeedBuilder) -> dict[
     cut, done = _aligned(good, own, rules)
     if not good.calls_known or not all(isinstance(call.arguments, dict) for call in cut.calls):
         raise AfterrunError(f"--like {good.id[:12]} does not show all of its calls. Name another.")
-    seed = recover_seed(calls_in(cut.history), cut.calls, rules, Setting.of(good))
+    seed = recover_seed(calls_in(cut.history), cut.calls, rules, CallContext.of(good))
     if [*seed] and [*gathered.seed] and not any(found in gathered.seed for found in seed):
         raise AfterrunError(
             f"--like {good.id[:12]} is about other records, so its outcome cannot be this task's. "

@@ -27,9 +27,8 @@ from afterrun.model.values import Json, as_text, decoded, dump_json, split_path
 from afterrun.project.settings import Project, secret_key
 from afterrun.replay.promote.anonymise.anonymiser import Anonymiser, holds_personal_data
 from afterrun.replay.promote.anonymise.fields import Sourced
-from afterrun.replay.simulators.records.rules import Rule, Rules
-from afterrun.replay.simulators.records.rules_file import as_data, signature
-from afterrun.replay.simulators.records.templates import UNKNOWN, Hole, pieces
+from afterrun.replay.simulators.records.expressions import UNKNOWN, Placeholder, split_template
+from afterrun.replay.simulators.records.rules import Rule, Rules, as_data, signature
 from afterrun.replay.validate.expectations import path_entry
 
 _Location = tuple[dict[str, Json], Sequence[str], str]
@@ -315,5 +314,7 @@ def _anonymised_template(template: Json, name: str) -> Json:
         return [_anonymised_template(item, name) for item in template]
     own = template
     if isinstance(template, str):
-        own = " ".join(piece for piece in pieces(template) if not isinstance(piece, Hole))
+        own = " ".join(
+            piece for piece in split_template(template) if not isinstance(piece, Placeholder)
+        )
     return UNKNOWN if own and holds_personal_data({name: own}) else template

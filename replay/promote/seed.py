@@ -25,22 +25,28 @@ from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.values import Json, as_text, dump_json, leaves, same
 from afterrun.project.yaml_files import Location, YamlFile
 from afterrun.replay.promote.anonymise.fields import is_about_people
-from afterrun.replay.simulators.records.expressions import NotThere
-from afterrun.replay.simulators.records.following import (
-    follow,
+from afterrun.replay.simulators.protocol import CallContext
+from afterrun.replay.simulators.records.answering import rank_passages
+from afterrun.replay.simulators.records.expressions import MissingValue
+from afterrun.replay.simulators.records.gaps import bare_key
+from afterrun.replay.simulators.records.learning.evidence import Conversation
+from afterrun.replay.simulators.records.recordings import (
+    PossibleWrite,
+    final_records,
     has_unknown_effect,
     may_have_written,
+    observe,
+    recover_seed,
 )
-from afterrun.replay.simulators.records.learning.evidence import Conversation
-from afterrun.replay.simulators.records.mentions import bare
-from afterrun.replay.simulators.records.ranking import best_first
-from afterrun.replay.simulators.records.recordings import PossibleWrite
+from afterrun.replay.simulators.records.results import (
+    given_arguments,
+    key_of_record,
+    mark_statuses,
+    observed_records,
+    scope_of,
+)
 from afterrun.replay.simulators.records.rules import Rules, Table
-from afterrun.replay.simulators.records.scope import Setting, given, scope_of
-from afterrun.replay.simulators.records.seed import final_records, recover_seed
-from afterrun.replay.simulators.records.sightings import key_of_record, sightings
 from afterrun.replay.simulators.records.state import Seed, State
-from afterrun.replay.simulators.records.statuses import mark_statuses
 from afterrun.replay.validate.expectations import parse_assignment, settable_fields, typed_like
 
 
@@ -48,7 +54,7 @@ from afterrun.replay.validate.expectations import parse_assignment, settable_fie
 class SeedBuilder:
     seed: Seed
     rules: Rules
-    setting: Setting
+    setting: CallContext
     calls: list[ToolCall]
     """Those of the conversation that it is for."""
     sources: dict[str, list[str]] = field(default_factory=dict)
@@ -83,7 +89,7 @@ class SeedBuilder:
         """What the conversation did to its records."""
         state = State(self.seed, self.rules, self.setting, adopts=True)
         for step, call in enumerate(self.calls):
-            follow(state, call, step)
+            observe(state, call, step)
         return state.effects
 
 
@@ -128,13 +134,13 @@ def _nearest_first(lenders: Iterable[RecordSource], source: Transcript) -> list[
         seconds = lender.seconds_after(source)
         return math.inf if seconds is None else abs(seconds), lender.transcript.id
 
-    tenant = _tenant(Setting.of(source))
+    tenant = _tenant(CallContext.of(source))
     return sorted(
         (one for one in lenders if _tenant(one.conversation.setting) == tenant), key=distance
     )
 
 
-def _tenant(setting: Setting) -> dict[str, Json]:
+def _tenant(setting: CallContext) -> dict[str, Json]:
     return {name: value for name, value in setting.context.items() if name != "user_id"}
 
 
@@ -151,7 +157,7 @@ class _References:
         labelled = [
             (name, as_text(leaf))
             for call in gathered.calls
-            for name, value in given(call.arguments).items()
+            for name, value in given_arguments(call.arguments).items()
             for leaf in leaves(value)
             if naming.looks_like_id(leaf) or (naming.is_id_name(name) and type(leaf) in (str, int))
         ]
@@ -164,7 +170,7 @@ class _References:
             for t in texts
             if naming.looks_like_id(t) and not (t.isdecimal() and len(t) < _MIN_ID_DIGITS)
         ]
-        self._codes = set(map(bare, codes + user))
+        self._codes = set(map(bare_key, codes + user))
         self._own = {*gathered.seed} | {
             (naming.table_name(naming.subject(n)), text) for n, text in labelled
         }
@@ -173,7 +179,7 @@ class _References:
         """What to look for in other transcripts."""
 
     def is_own_id(self, value: Json) -> bool:
-        return bare(as_text(value)) in self._codes
+        return bare_key(as_text(value)) in self._codes
 
     def names(self, found: RecordId, record: Record) -> bool:
         """By its key, or by a field that a tool looks records up by."""
@@ -202,7 +208,7 @@ class _References:
 
     def _is_for_another_table(self, value: str, key: list[str]) -> bool:
         """Tables that number their records alike: event 62 has nothing to do with email 62."""
-        names = {name for name, text in self._labelled if bare(text) == bare(value)}
+        names = {name for name, text in self._labelled if bare_key(text) == bare_key(value)}
         keys = {name for spec in self._rules.tables.values() for name in spec.key}
         return bool(names) and names <= keys - {*key} and value not in self._said
 
@@ -221,7 +227,7 @@ class _References:
         for table, key in seed:
             for path, other in self._rules.table(table).links.items():
                 for value in _values_at(seed.tables[table][key], path.split(".")):
-                    with suppress(NotThere):
+                    with suppress(MissingValue):
                         is_whole_key = isinstance(value, dict)
                         spec = self._rules.table(other)
                         linked.add(
@@ -352,7 +358,7 @@ class _Borrowing:
                 key: as_text([*leaves(one.at_its_start.tables[table][key])])
                 for key, one in holders.items()
             }
-            for key in best_first(" ".join([self._said, *queries]), texts)[:_MAX_PASSAGES]:
+            for key in rank_passages(" ".join([self._said, *queries]), texts)[:_MAX_PASSAGES]:
                 self._borrow((table, key), holders[key].at_its_start, holders[key])
 
     def _borrow(self, found: RecordId, seed: Seed, lender: RecordSource) -> bool:
@@ -387,7 +393,7 @@ class _Borrowing:
 
     def _fits_here(self, call: ToolCall, lender: RecordSource, known: list[ToolCall]) -> bool:
         """Whether it asks about this conversation's own ids or user, and no rule can answer it."""
-        rule, values = self._rules[call.name], list(leaves(given(call.arguments)))
+        rule, values = self._rules[call.name], list(leaves(given_arguments(call.arguments)))
         if rule.reads or (rule.touches and rule.has_reply) or not is_accepted(call):
             return False
         is_for_anyone = bool(values) and not rule.per_user
@@ -409,8 +415,8 @@ class _Borrowing:
         if any(table is None or {None, table} & {w.table, *w.other_tables} for w in writes):
             return
         seed, _ = lender.as_seen_from(self._source)
-        shown = sightings(
-            call, self._rules, scope_of(given(call.arguments), self._gathered.setting)
+        shown = observed_records(
+            call, self._rules, scope_of(given_arguments(call.arguments), self._gathered.setting)
         )
         found = [(seen.table, seen.key) for seen in shown]
         if all(one in seed and self._borrow(one, seed, lender) for one in found):
@@ -461,7 +467,7 @@ def _key_in_file(file: YamlFile, place: Location, record: Record, table: Table) 
     name = place[-1]
     try:
         own = key_of_record(record, table)
-    except NotThere:
+    except MissingValue:
         if isinstance(name, str):
             return name
         raise file.error(place, f"add {' and '.join(table.key)} to this record.") from None

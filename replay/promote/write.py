@@ -16,8 +16,8 @@ from afterrun.model.values import Json, as_text, leaves
 from afterrun.project import yaml_files
 from afterrun.project.yaml_files import YamlFile, compact
 from afterrun.replay.promote.build import Draft, _harness_named_in, _remove_harness_if_unused
+from afterrun.replay.simulators.custom import OwnCode
 from afterrun.replay.simulators.records.gaps import no_rule
-from afterrun.replay.simulators.records.own_code import OwnCode
 from afterrun.replay.tasks.task import Task, TaskFile
 from afterrun.replay.validate.playback import play, play_recorded, reference_calls
 

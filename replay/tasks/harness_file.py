@@ -70,7 +70,7 @@ def read_prompt(path: Path) -> str:
     raise AfterrunError(f"cannot read the prompt in {short_path(path)}: {problem}")
 
 
-def filled_in(prompt: str, values: Mapping[str, str]) -> str:
+def fill_prompt(prompt: str, values: Mapping[str, str]) -> str:
     """In one pass and by whole words, so that no value is replaced inside another."""
     texts = sorted(filter(None, values), key=len, reverse=True)
     if not texts:

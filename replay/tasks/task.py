@@ -1,9 +1,15 @@
-"""Task files: one test each, as plain data."""
+"""Task files: one test each, as plain data.
+
+Messages in OpenAI's chat form, as tasks hold them and agents get them.
+
+The tool definitions for an agent that has none of its own: the rebuilt one, or an MCP client.
+"""
 
 import hashlib
 import json
 import logging
 import os
+import re
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -18,15 +24,14 @@ from afterrun.collector.messages import read_messages
 from afterrun.collector.pairing import as_messages
 from afterrun.errors import AfterrunError, Unknown, suggest
 from afterrun.model.outcome import Outcome
-from afterrun.model.transcript import Message, ToolCall, ToolDefinition
-from afterrun.model.values import Json, as_text
+from afterrun.model.transcript import Message, ToolCall, ToolDefinition, calls_in
+from afterrun.model.values import Json, as_text, dump_json
 from afterrun.project.settings import Project
 from afterrun.project.yaml_files import Section, YamlFile, short_path
 from afterrun.replay.environment.environment import Environment
+from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.recordings import Recording
-from afterrun.replay.simulators.records.rules import Rules
-from afterrun.replay.simulators.records.rules_file import load_rules
-from afterrun.replay.simulators.records.scope import Setting
+from afterrun.replay.simulators.records.rules import Rules, as_data, load_rules
 from afterrun.replay.simulators.records.state import Seed
 from afterrun.replay.tasks.harness_file import Harness, read_harness
 
@@ -200,7 +205,7 @@ class Task:
             ]
             for run in (spec.recorded.calls, *([call] for call in spec.recordings))
         ]
-        setting = Setting(spec.context, spec.now)
+        setting = CallContext(spec.context, spec.now)
         return Environment(Seed(spec.seed, partial), self.rules, setting, said, runs)
 
     def reference_outcome(self) -> Outcome:
@@ -283,3 +288,58 @@ def _paths(project: Project, name: str | None) -> list[Path]:
 def files_in(folder: Path) -> list[Path]:
     files = (path for path in folder.rglob("*") if not path.name.startswith("."))
     return sorted(path for path in files if path.suffix.lower() in _SUFFIXES)
+
+
+def as_chat(messages: list[Message]) -> list[dict[str, Json]]:
+    """That form needs an id and a result for every call."""
+    chat: list[dict[str, Json]] = []
+    for message in (message for message in messages if not message.nested):
+        entry: dict[str, Json] = {"role": message.role, "content": message.content}
+        chat.append(entry)
+        for call in message.tool_calls:
+            call_id = call.id or f"call_{len(chat)}"
+            function = {"name": call.name, "arguments": as_text(call.arguments or {})}
+            entry.setdefault("tool_calls", []).append(
+                {"id": call_id, "type": "function", "function": function}
+            )
+            shown_to_model = f"Error: {call.error}" if call.error else as_text(call.result)
+            chat.append({"role": "tool", "tool_call_id": call_id, "content": shown_to_model})
+    return chat
+
+
+_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", dict: "object"}
+
+
+def offered_tools(task: Task) -> list[ToolDefinition]:
+    """Those that were declared. Where none was, all that the task and the rules know."""
+    shared = {tool.name: tool for tool in task.harness.tools} if task.harness else {}
+    own = {tool.name: tool for tool in task.spec.tools}
+    names = [*shared, *own] if shared else [*own, *sorted(task.tool_names)]
+    offered = []
+    for name in dict.fromkeys(names):
+        known = [tools[name] for tools in (own, shared) if name in tools]
+        description = next((tool.description for tool in known if tool.description), None)
+        schemas = (tool.parameters for tool in known if isinstance(tool.parameters, dict))
+        schema = next(schemas, None) or _worked_out(name, task)
+        offered.append(ToolDefinition(name, description, {"type": "object"} | schema))
+    return offered
+
+
+def _worked_out(name: str, task: Task) -> dict[str, Json]:
+    """The arguments that its rule reads and its calls passed: names and types, never values."""
+    rule = task.rules[name]
+    read = rule.arguments_shown() | {rule.searches, rule.limit_argument}
+    read |= set(re.findall(r"\bargs\.(\w+)", dump_json(as_data(rule))))
+    properties: dict[str, Json] = {argument: {} for argument in sorted(filter(None, read))}
+    reference = task.spec.reference.calls if task.spec.reference else []
+    solved = [ToolCall(*step) for entry in reference for step in entry.items()]
+    for call in [*calls_in(task.history), *task.recorded_calls, *solved]:
+        if call.name == name and isinstance(call.arguments, dict):
+            properties |= {key: _schema_of(value) for key, value in call.arguments.items()}
+    return {"properties": properties}
+
+
+def _schema_of(value: Json) -> dict[str, Json]:
+    if isinstance(value, list):
+        return {"type": "array", "items": _schema_of(value[0]) if value else {}}
+    return {"type": _TYPES[type(value)]} if type(value) in _TYPES else {}

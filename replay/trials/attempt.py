@@ -18,9 +18,8 @@ from afterrun.model.transcript import Message, ToolCall, ToolDefinition, Transcr
 from afterrun.model.values import Json, resolve_path, split_path
 from afterrun.replay.environment.environment import Answer
 from afterrun.replay.simulators.records.expressions import look_up
-from afterrun.replay.simulators.records.statuses import copy_statuses, mark_statuses
-from afterrun.replay.tasks.chat import as_chat
-from afterrun.replay.tasks.task import Task
+from afterrun.replay.simulators.records.results import copy_statuses, mark_statuses
+from afterrun.replay.tasks.task import Task, as_chat
 
 
 @dataclass(frozen=True)

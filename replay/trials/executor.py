@@ -14,7 +14,7 @@ from afterrun.graders.judging.judge import Judge
 from afterrun.model.runs import Trial
 from afterrun.project.settings import Project
 from afterrun.replay.agents import AgentChoice, choose_agent
-from afterrun.replay.simulators.records.rules_file import rules_version
+from afterrun.replay.simulators.records.rules import rules_version
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.agent import AgentAdapter
 from afterrun.replay.trials.attempt import Attempt, Ending

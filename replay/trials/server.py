@@ -21,7 +21,7 @@ from afterrun.collector.otlp.receiver import Receiver
 from afterrun.errors import AfterrunError
 from afterrun.model.transcript import ToolCall, ToolDefinition
 from afterrun.model.values import decoded, parse_json
-from afterrun.replay.tasks.offered_tools import offered_tools
+from afterrun.replay.tasks.task import offered_tools
 from afterrun.replay.trials.attempt import Attempt, Ending
 
 

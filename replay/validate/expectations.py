@@ -11,9 +11,9 @@ from afterrun.graders.comparison import Comparison, holds_sequence
 from afterrun.graders.outcome import field_name
 from afterrun.model.transcript import ToolCall, ToolDefinition
 from afterrun.model.values import Json, as_text, decoded, resolve_path, same, split_path
+from afterrun.replay.simulators.records.expressions import EACH, whole_formula
 from afterrun.replay.simulators.records.rules import Rules, Writing
 from afterrun.replay.simulators.records.state import Seed
-from afterrun.replay.simulators.records.templates import EACH, whole_formula
 from afterrun.replay.validate.playback import copied_argument
 
 _LIST_FUNCTIONS = ("sorted(", "union(", "joined(", "without(")

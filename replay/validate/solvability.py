@@ -24,24 +24,22 @@ from afterrun.model.outcome import Outcome, Record, RecordId, RecordWrite, may_b
 from afterrun.model.transcript import Message, ToolCall, Transcript
 from afterrun.model.values import Json, as_text, decoded, leaves, quoted
 from afterrun.replay.promote.seed import SeedBuilder
+from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.expressions import (
+    EACH,
+    GUESS,
     Arguments,
-    NotThere,
+    MissingValue,
     Partial,
+    formulas_in,
     holds,
     look_up,
     names_under,
-)
-from afterrun.replay.simulators.records.rules import EVERY_FIELD, Rule, Writing
-from afterrun.replay.simulators.records.scope import Setting
-from afterrun.replay.simulators.records.state import Seed
-from afterrun.replay.simulators.records.templates import (
-    EACH,
-    GUESS,
-    formulas_in,
     render,
     whole_formula,
 )
+from afterrun.replay.simulators.records.rules import EVERY_FIELD, Rule, Writing
+from afterrun.replay.simulators.records.state import Seed
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.validate.playback import Playback, copied_argument, grader_path, writers_of
 
@@ -254,7 +252,7 @@ def _obstacle_in_template(
                 return None
             template = template[part]
         elif isinstance(template, list):
-            with suppress(NotThere, IndexError):
+            with suppress(MissingValue, IndexError):
                 template = look_up(template, [part])
     if _is_unknown(template):
         return Obstacle(
@@ -321,7 +319,7 @@ def _refusing_condition(writing: Writing, record: Record) -> str | None:
     """Return a condition that stops the tool on this record, whatever its arguments are."""
     if isinstance(writing, Rule):
         for condition in [*(refusal.when for refusal in writing.refuses), *writing.untested]:
-            with suppress(NotThere):
+            with suppress(MissingValue):
                 if "args" not in condition and holds(
                     condition, {"record": record, "args": Arguments()}
                 ):
@@ -399,7 +397,7 @@ def _conversation_writes(task: Task) -> list[tuple[int | None, RecordId, RecordW
         ToolCall(call.tool, call.arguments, call.result, call.error, answered=True)
         for call in task.spec.recorded.calls
     ]
-    setting = Setting(task.spec.context, task.spec.now)
+    setting = CallContext(task.spec.context, task.spec.now)
     effects = SeedBuilder(
         Seed(), task.rules, setting, [call for _, call in earlier] + own
     ).effects()

@@ -31,7 +31,7 @@ from afterrun.model.values import (
     split_path,
 )
 from afterrun.project.yaml_files import YamlFile
-from afterrun.replay.simulators.records.mentions import Mentions
+from afterrun.replay.simulators.records.gaps import Mentions
 from afterrun.replay.simulators.records.rules import Rules
 from afterrun.replay.simulators.records.state import Seed
 from afterrun.replay.tasks.task import RecordedCall, Task

@@ -5,11 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import afterrun
+from afterrun.replay.simulators.records.expressions import literal, render
 from afterrun.replay.simulators.records.learning.evidence import Conversation
 from afterrun.replay.simulators.records.learning.learn import learn
-from afterrun.replay.simulators.records.rules import Rules
-from afterrun.replay.simulators.records.rules_file import as_data
-from afterrun.replay.simulators.records.templates import literal, render
+from afterrun.replay.simulators.records.rules import Rules, as_data
 from helpers import (
     NEW,
     OLD,

@@ -6,11 +6,11 @@ import pytest
 
 import afterrun
 from afterrun.model.transcript import Message, ToolCall
-from afterrun.replay.environment.fidelity import fidelity, is_equal
-from afterrun.replay.environment.live import live_episode
+from afterrun.replay.environment.recorded import live_episode
 from afterrun.replay.simulators.records.learning.evidence import Conversation
 from afterrun.replay.simulators.records.learning.learn import learn
 from afterrun.replay.simulators.records.rules import Rule, Rules
+from afterrun.replay.simulators.records.simulator import fidelity, is_equal
 from backends import BACKENDS, play
 from helpers import transcript
 from recorded import after, call, load

@@ -7,7 +7,7 @@ import pytest
 
 import afterrun
 from afterrun.model.transcript import ToolCall
-from afterrun.replay.environment.fidelity import fidelity
+from afterrun.replay.simulators.records.simulator import fidelity
 from backends import WORDS, Backend, play
 from recorded import load
 from worlds import Refused

@@ -7,7 +7,7 @@ from itertools import combinations
 import pytest
 
 import afterrun
-from afterrun.replay.environment.fidelity import fidelity, is_equal
+from afterrun.replay.simulators.records.simulator import fidelity, is_equal
 from helpers import conversation, labelled, request, trace_id
 from worlds import PEOPLE, WORLDS
 

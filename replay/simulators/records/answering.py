@@ -1,5 +1,15 @@
-"""Answers one call by its rule."""
+"""Orders passages by the words that they share with a query.
 
+Which records a call that lists, searches or finds would get from a table known only in part.
+
+Answers one call by its rule.
+"""
+
+import math
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -7,26 +17,201 @@ from functools import cached_property
 from afterrun.model import naming
 from afterrun.model.outcome import Estimated, Record, may_be_same, resolve_estimates
 from afterrun.model.transcript import ToolCall
-from afterrun.model.values import Json, as_text, leaves
+from afterrun.model.values import Json, as_text, leaves, same
 from afterrun.replay.simulators.records import gaps
 from afterrun.replay.simulators.records.expressions import (
+    RECORD,
     Arguments,
-    LeftOut,
-    NotThere,
+    MissingValue,
+    OmittedArgument,
     Partial,
     Scope,
     holds,
-    spelled,
+    names_under,
+    path_expression,
+    referenced,
+    render,
+    whole_formula,
 )
-from afterrun.replay.simulators.records.gaps import Gap
-from afterrun.replay.simulators.records.mentions import Mentions, are_neighbours, bare
-from afterrun.replay.simulators.records.queries import Query
-from afterrun.replay.simulators.records.recordings import Recordings
+from afterrun.replay.simulators.records.gaps import Gap, Mentions, are_neighbours, bare_key
+from afterrun.replay.simulators.records.recordings import Recording, Recordings
+from afterrun.replay.simulators.records.results import given_arguments, key_parts
 from afterrun.replay.simulators.records.rules import NO_RULE, Reply, Rule, Writing
-from afterrun.replay.simulators.records.scope import given, key_parts
-from afterrun.replay.simulators.records.state import NoSuchRecord, State
-from afterrun.replay.simulators.records.templates import RECORD, referenced, render
-from afterrun.replay.simulators.records.writing import Edit, as_really_made
+from afterrun.replay.simulators.records.state import (
+    Edit,
+    NoSuchRecord,
+    State,
+    corrected_by_reply,
+    matches,
+)
+
+_STEM = 5
+# Shorter words are mostly the ones that every sentence has.
+_TELLING = 4
+
+
+def rank_passages(query: str, passages: Mapping[str, str]) -> list[str]:
+    """The keys of those that share a telling word with it. Rare words count for more."""
+    wanted, stems = _stems(query), {key: _stems(text) for key, text in passages.items()}
+    spread = Counter(stem for found in stems.values() for stem in found & wanted)
+    telling = {stem for stem in wanted if len(stem) >= _TELLING} or wanted
+    scores = {
+        key: sum(math.log(1 + len(stems) / spread[stem]) * len(stem) for stem in found & wanted)
+        for key, found in stems.items()
+        if found & telling
+    }
+    return sorted(scores, key=lambda key: -round(scores[key], 9))
+
+
+def _stems(text: str) -> set[str]:
+    bare = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text.casefold()))
+    # Scripts with no spaces go by pairs of characters, doubled to count as telling.
+    pairs = {pair * 2 for pair in re.findall(r"(?=([\u3040-\u9fff]{2}))", bare)}
+    return pairs | {word[:_STEM].removesuffix("s") for word in re.findall(r"[^\W_]+", bare)}
+
+
+_PASSAGES = 3
+
+
+@dataclass(frozen=True)
+class QueryResult:
+    keys: list[str]
+    complete: bool
+    """No record that was never seen can belong among them."""
+    cut: bool = False
+    """More records fit than the tool gives at once."""
+
+
+class Query:
+    def __init__(self, call: ToolCall, state: State, recordings: Recordings) -> None:
+        self._state = state
+        self._rule = rule = state.rules[call.name]
+        self._rows = state.tables.get(rule.table or "", {})
+        self._arguments = _filters(call.arguments, rule)
+        self._scope = state.scope(call) | {"args": self._arguments}
+        self._recorded = [r for r in recordings.of(call.name) if r.found is not None]
+        self._conditions = rule.where + [
+            f"{path_expression('record', [name])} == {whole_formula(template) or repr(template)}"
+            for name, template in rule.implied.items()
+        ]
+
+    def hits(self) -> QueryResult:
+        for recording in sorted(self._recorded, key=lambda r: not self._is_same(r)):
+            if self._covers(recording) and (keys := self._narrowed(recording)) is not None:
+                shown = self._arranged(keys)
+                # No rule ties a passage to the records that it may be made from.
+                is_sure = (
+                    bool(self._state.rules.table(self._rule.table).key) or not self._state.writes
+                )
+                return QueryResult(shown, complete=is_sure, cut=len(shown) < len(keys))
+        if self._rule.per_user and not self._conditions:
+            return QueryResult([], complete=False)  # nothing tells the asker's records from others'
+        keys = [key for key, row in self._rows.items() if self._matches(row)]
+        if self._rule.searches:
+            return QueryResult(self._ranked(keys), complete=False)
+        fresh = {key for (_, key), effect in self._state.effects.items() if effect.fresh_key}
+        about_a_new_record = not fresh.isdisjoint(map(as_text, leaves(self._arguments)))
+        return QueryResult(self._arranged(keys), about_a_new_record)
+
+    def _matches(self, record: Record) -> bool | None:
+        return matches(self._conditions, record, self._scope)
+
+    def _is_same(self, recording: Recording) -> bool:
+        return same(_filters(recording.call.arguments, self._rule), self._arguments)
+
+    def _covers(self, recording: Recording) -> bool:
+        """Whether this call asks for some of what the recorded one got, which was all there was."""
+        if self._is_same(recording):
+            return True
+        asked = _filters(recording.call.arguments, self._rule)
+        limit = self._limit(asked)
+        filters = {
+            name for condition in self._rule.where for name in names_under(condition, "args")
+        }
+        free = {self._rule.limit_argument}
+        return (
+            (limit is None or len(recording.found or []) < limit)
+            and not self._rule.searches
+            and all(
+                same(value, self._arguments.get(k)) for k, value in asked.items() if k not in free
+            )
+            and self._arguments.keys() - asked.keys() <= filters | free
+        )
+
+    def _narrowed(self, recording: Recording) -> list[str] | None:
+        """None if a record cannot tell whether it belongs."""
+        table, found = self._rule.table, recording.found or []
+        written = [key for name, key in self._state.effects if name == table]
+        if table in recording.tables_written:
+            written += self._rows  # the recording is of another state than the seed's
+        if written and self._rule.searches:
+            written = [key for key in written if key in found]
+        keys, is_same, changed = [], self._is_same(recording), {*written}
+        for key in dict.fromkeys([*found, *written]):
+            if key not in self._rows:
+                continue
+            as_recorded = key not in changed and is_same
+            belongs = as_recorded or self._matches(self._rows[key])
+            if belongs is None and not (is_same and key in found):
+                return None
+            if belongs and key in changed and self._may_be_hidden(key):
+                return None
+            keys += [key] * (belongs is not False)
+        was_cut = len(found) >= (self._limit(self._arguments) or len(found) + 1)
+        return None if was_cut and len(keys) < len(found) else keys
+
+    def _may_be_hidden(self, key: str) -> bool:
+        """A write marked it as removed, and the rule does not say what the list makes of that."""
+        effect = self._state.effects.get((self._rule.table or "", key))
+        written = {name for touch in effect.touches for name in touch.fields} if effect else set()
+        marks = {
+            n
+            for n in written
+            if naming.marks_as_removed(n, resolve_estimates(self._rows[key].get(n)))
+        }
+        checked = {name for one in self._conditions for name in names_under(one, "record")}
+        return bool(marks) and marks.isdisjoint(checked)
+
+    def _limit(self, arguments: Arguments) -> int | None:
+        asked = arguments.get(self._rule.limit_argument or "")
+        return asked if type(asked) is int and asked > 0 else self._rule.limit
+
+    def _arranged(self, keys: list[str]) -> list[str]:
+        if order := self._rule.sorted_by:
+            name = order.removeprefix("-")
+            with suppress(TypeError, KeyError):
+                values = {key: _in_order(self._rows[key][name]) for key in keys}
+                keys = sorted(keys, key=values.__getitem__, reverse=name != order)
+        return keys[: self._limit(self._arguments)]
+
+    def _ranked(self, keys: list[str]) -> list[str]:
+        """A passage also answers to the words of the queries that found it."""
+        argument = self._rule.searches or ""
+        if argument not in self._arguments:
+            return self._arranged(keys)
+        texts = {
+            key: " ".join(map(as_text, leaves(resolve_estimates(self._rows[key])))) for key in keys
+        }
+        for recording in self._recorded:
+            for key in (key for key in recording.found or [] if key in texts):
+                texts[key] += f" {as_text(recording.call.arguments.get(argument))}"
+        usual = max((len(r.found or []) for r in self._recorded), default=0) or _PASSAGES
+        ranked = rank_passages(as_text(self._arguments[argument]), texts)
+        return ranked[: self._limit(self._arguments) or usual]
+
+
+def _in_order(value: Json) -> tuple[bool, Json]:
+    """A fresh id or time comes after all others, whatever stands in for it."""
+    is_fresh = isinstance(value, Estimated) and value.varies
+    return is_fresh, 0 if is_fresh else resolve_estimates(value)
+
+
+def _filters(arguments: Json, rule: Rule) -> Arguments:
+    """An empty text is how many models skip a filter."""
+    skipped = (None, "") if rule.lists else (None,)
+    named = arguments.items() if isinstance(arguments, dict) else ()
+    kept = {k: v for k, v in named if v not in skipped and k not in rule.ignores}
+    return Arguments({k: v for k, v in kept.items() if not naming.is_first_page(k, v)})
 
 
 @dataclass(frozen=True)
@@ -43,7 +228,7 @@ class Response:
     """All of it is a guess, and so is whether the tool accepts the call."""
 
 
-class ByRule:
+class RuleResponder:
     def __init__(
         self, call: ToolCall, state: State, recordings: Recordings, mentions: Mentions
     ) -> None:
@@ -64,7 +249,7 @@ class ByRule:
             raise gaps.without_rule(self._call, rule)
         if not rule.table:
             return self._refusal(self._scope, really_accepted) or self._from_no_state()
-        if problem := gaps.misfit(rule, self._call.arguments):
+        if problem := gaps.argument_mismatch(rule, self._call.arguments):
             raise problem
         try:
             if rule.written_table:
@@ -72,12 +257,12 @@ class ByRule:
             return self._read(really_accepted) if rule.reads else self._query(really_accepted)
         except NoSuchRecord as missing:
             return self._missing(missing.table, missing.key, missing.writing)
-        except NotThere as lacking:
+        except MissingValue as lacking:
             raise Gap(f"its rule needs a value that the call does not give: {lacking}") from None
 
     def _from_no_state(self) -> Response:
         if self._rule.has_reply:
-            with suppress(LeftOut):
+            with suppress(OmittedArgument):
                 if (result := render(self._rule.returns, self._scope)) != Estimated():
                     return Response(result)
         how = "runs for real only in a trial, and " * self._rule.real
@@ -159,7 +344,7 @@ class ByRule:
         rule, fields = self._rule, self._table.fields
         for name, known in rule.parts_known.items():
             value = self._scope["args"].get(name)
-            if isinstance(value, dict) and (others := given(value).keys() - known):
+            if isinstance(value, dict) and (others := given_arguments(value).keys() - known):
                 raise gaps.untested(self._call, f"it is given {name}.{min(others)}")
         for edit in edits[:1]:
             current = self._state.get(edit.table, edit.key)
@@ -173,7 +358,7 @@ class ByRule:
         shown = self._recordings.created(self._call, self._state.writes)
         ids = {name: shown[name] for name in self._table.key if name in shown}
         as_reply = Rule.model_construct(returns=RECORD, also=self._rule.also)
-        made = as_really_made(edits, as_reply, ids, self._table)
+        made = corrected_by_reply(edits, as_reply, ids, self._table)
         if not ids or self._state.get(made[0].table, made[0].key) is not None:
             return edits
         after = made[0].after or {}
@@ -182,7 +367,7 @@ class ByRule:
 
     def _refusal(self, scope: Scope, really_accepted: bool) -> Response | None:
         for refusal in self._rule.refuses:
-            with suppress(LeftOut):
+            with suppress(OmittedArgument):
                 if held := holds(refusal.when, scope):
                     return _in_words(refusal, scope)
                 if held is None and not really_accepted:
@@ -191,7 +376,7 @@ class ByRule:
                         "complete the record in the task's seed"
                     )
         for condition in () if really_accepted else self._rule.untested:
-            with suppress(LeftOut):
+            with suppress(OmittedArgument):
                 if holds(condition, scope) and not self._may_be_in_a_gap(condition):
                     raise gaps.untested(self._call, condition)
         return None
@@ -209,7 +394,7 @@ class ByRule:
                 return self.not_found(writing)
             cause = f"the task holds only some of {table}, and none of them fits"
             raise gaps.unrecorded(self._call, cause)
-        for condition in (f"made_up({spelled('args', [name])})" for name in writing.key):
+        for condition in (f"made_up({path_expression('args', [name])})" for name in writing.key):
             if condition in self._rule.untested:
                 raise gaps.untested(self._call, condition)
         if self._may_be_next_door(table, key):
@@ -222,7 +407,7 @@ class ByRule:
     def is_absent(self, table: str, key: str, writing: Writing = NO_RULE) -> bool:
         if self._is_gone(table, key):
             return True
-        if bare(key) in map(bare, self._state.tables.get(table, {})):
+        if bare_key(key) in map(bare_key, self._state.tables.get(table, {})):
             return True  # a known id, garbled
         parts = key_parts(writing, self._scope) if len(writing.key) > 1 else [key]
         ids = [
@@ -286,14 +471,14 @@ class ByRule:
         scope = self._scope | {"record": shown if is_whole else record}
         try:
             return render(template, scope | ({"before": before} if before else {}))
-        except LeftOut:
+        except OmittedArgument:
             return Estimated()
 
 
 def _in_words(reply: Reply, scope: Scope) -> Response:
     try:
         error, result = render([reply.error, reply.result], scope)
-    except LeftOut:
+    except OmittedArgument:
         error, result = Estimated("refused"), None
     if not isinstance(error, Estimated | None):
         error = as_text(error)

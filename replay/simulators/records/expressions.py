@@ -1,6 +1,8 @@
 """The formulas and conditions of tool rules: a small, safe part of Python's expressions.
 
 What sets them apart is that a value which is not there stops the evaluation, and says why.
+
+Values in a tool rule, with `$args.name` or `${formula}` standing for what a call supplies.
 """
 
 import ast
@@ -11,20 +13,20 @@ from functools import lru_cache, partial
 from keyword import iskeyword
 from typing import Any
 
-from afterrun.model.outcome import Estimated, resolve_estimates
+from afterrun.model.outcome import Estimated, estimates_in, is_known, resolve_estimates
 from afterrun.model.values import Json, as_text, leaves, same
 
 Scope = Mapping[str, Json]
 Formula = Callable[[Scope], Json]
 NAMES = ("args", "record", "records", "before", "main", "item", "context", "unknown")
-_LONGEST = 2000
+_MAX_FORMULA_LENGTH = 2000
 
 
-class NotThere(LookupError):
+class MissingValue(LookupError):
     """The formula needs a value that is not known, or cannot use the one that it got."""
 
 
-class LeftOut(NotThere):
+class OmittedArgument(MissingValue):
     """It needs an argument that the call did not pass."""
 
 
@@ -38,18 +40,18 @@ class Partial(dict[str, Json]):
 
 def evaluate(text: str, scope: Scope) -> Json:
     try:
-        return compiled(text)(scope)
+        return compile_formula(text)(scope)
     except (TypeError, ValueError, ArithmeticError, IndexError) as error:
-        raise NotThere(f"{text} cannot be worked out: {error}") from None
+        raise MissingValue(f"{text} cannot be worked out: {error}") from None
 
 
 def holds(condition: str, scope: Scope) -> bool | None:
     """None if that is not known. Raises LeftOut."""
     try:
         return bool(evaluate(condition, scope))
-    except LeftOut:
+    except OmittedArgument:
         raise
-    except NotThere:
+    except MissingValue:
         return None
 
 
@@ -67,13 +69,15 @@ def look_up(value: Json, path: Sequence[Json]) -> Json:
             is_nested = isinstance(value, Arguments) and isinstance(inner, dict)
             value = Arguments(inner) if is_nested else inner
         elif isinstance(value, (Arguments, Partial)):
-            raise (LeftOut if isinstance(value, Arguments) else NotThere)(f"{name} is not known")
+            raise (OmittedArgument if isinstance(value, Arguments) else MissingValue)(
+                f"{name} is not known"
+            )
         else:
             value = None
     return value
 
 
-def spelled(root: str, path: Sequence[str | int]) -> str:
+def path_expression(root: str, path: Sequence[str | int]) -> str:
     """The expression for a path."""
 
     def step(part: str | int) -> str:
@@ -97,7 +101,7 @@ def names_under(text: str, root: str) -> Iterator[str]:
 
 
 @lru_cache(maxsize=8192)
-def compiled(text: str) -> Formula:
+def compile_formula(text: str) -> Formula:
     """Raises ValueError."""
     return _compile(_parsed(text))
 
@@ -105,8 +109,8 @@ def compiled(text: str) -> Formula:
 @lru_cache(maxsize=8192)
 def _parsed(text: str) -> ast.expr:
     try:
-        if len(text) > _LONGEST:
-            raise SyntaxError(f"over {_LONGEST} characters")
+        if len(text) > _MAX_FORMULA_LENGTH:
+            raise SyntaxError(f"over {_MAX_FORMULA_LENGTH} characters")
         return ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, RecursionError, MemoryError) as error:
         cause = getattr(error, "msg", "nested too deeply")
@@ -157,7 +161,7 @@ def _compile(node: ast.expr) -> Formula:
 def _with_default(wanted: Formula, otherwise: Formula, scope: Scope) -> Json:
     try:
         return wanted(scope)
-    except LeftOut:
+    except OmittedArgument:
         return otherwise(scope)
 
 
@@ -174,7 +178,7 @@ def _usable(value: Json) -> Json:
     if not isinstance(value, Estimated):
         return value
     if not value.varies:
-        raise NotThere("it depends on a value that an earlier write left unknown")
+        raise MissingValue("it depends on a value that an earlier write left unknown")
     return value.guess
 
 
@@ -202,7 +206,7 @@ def _is_in(value: Json, among: Json) -> bool:
     return among is not None and as_text(value) in among
 
 
-def about_others(rows: Callable[[str], Iterable[Json]]) -> dict[str, Callable[..., bool]]:
+def other_record_functions(rows: Callable[[str], Iterable[Json]]) -> dict[str, Callable[..., bool]]:
     """Return the functions that ask about a table's records besides the call's own."""
 
     def having(table: str, pairs: Sequence[Json]) -> Iterator[Json]:
@@ -270,3 +274,108 @@ FUNCTIONS: dict[str, Callable[..., Json]] = {
     "paired": lambda keys, values, key: values[keys.index(key)],
     "arithmetic": _arithmetic,
 }
+
+
+RECORD, RECORDS, UNKNOWN = "$record", "$records", "$unknown"
+EACH, GUESS = "$each", "$guess"
+
+_PLACEHOLDER = re.compile(
+    r"""\$(?:\{(?P<formula>(?:[^}"']|"[^"]*"|'[^']*')+)\}"""
+    rf"|(?P<path>(?:{'|'.join(NAMES)})\b(?:\.\w+)*)|\$)"
+)
+
+
+class Placeholder(str):
+    """The formula that stands at one place in a template's text."""
+
+
+@lru_cache(maxsize=8192)
+def split_template(text: str) -> tuple[str, ...]:
+    found: list[str] = []
+    done = 0
+    for match in _PLACEHOLDER.finditer(text):
+        root, *path = (match["path"] or "").split(".")
+        formula = match["formula"] or path_expression(root, path)
+        found += [text[done : match.start()], Placeholder(formula) if formula else "$"]
+        done = match.end()
+    return tuple(piece for piece in [*found, text[done:]] if piece)
+
+
+def whole_formula(template: Json) -> str | None:
+    """The formula, if the template is that and nothing else."""
+    found = split_template(template) if isinstance(template, str) else ()
+    return str(found[0]) if len(found) == 1 and isinstance(found[0], Placeholder) else None
+
+
+def placeholder(formula: str, in_text: bool = False) -> str:
+    is_path = re.fullmatch(rf"({'|'.join(NAMES)})(\.\w+)*", formula)
+    return f"${formula}" if is_path and not in_text else f"${{{formula}}}"
+
+
+def literal(text: str) -> str:
+    """The template that gives just this text, wherever in a longer one it stands."""
+    return re.sub(rf"\$(?=[${{]|$|{'|'.join(NAMES)}|each|guess)", "$$", text)
+
+
+def formulas_in(template: Json) -> Iterator[str]:
+    if isinstance(template, str):
+        yield from (piece for piece in split_template(template) if isinstance(piece, Placeholder))
+    elif isinstance(template, list):
+        for item in template:
+            yield from formulas_in(item)
+    elif isinstance(template, dict):
+        for key, item in template.items():
+            yield from [as_text(item)] if key == EACH else formulas_in([key, item])
+
+
+def referenced(template: Json, root: str) -> set[str]:
+    """The names that a template takes from `args`, say."""
+    return {name for formula in formulas_in(template) for name in names_under(formula, root)}
+
+
+def render(template: Json, scope: Scope) -> Json:
+    """What cannot be worked out is Unsure. In a mapping, what needs a left-out argument is left
+    out too; anywhere else that raises LeftOut."""
+    try:
+        return _render(template, scope)
+    except OmittedArgument:
+        raise
+    except MissingValue:
+        return Estimated()
+
+
+def _render(template: Json, scope: Scope) -> Json:
+    if isinstance(template, list):
+        return [render(item, scope) for item in template]
+    if isinstance(template, dict) and EACH in template:
+        items = evaluate(as_text(template[EACH]), scope)
+        if not isinstance(items, list):
+            raise MissingValue
+        return [render(template.get("as"), {**scope, "item": item}) for item in items]
+    if isinstance(template, dict) and GUESS in template:
+        return Estimated(resolve_estimates(render(template[GUESS], scope)))
+    if isinstance(template, dict):
+        rendered = {}
+        for key, item in template.items():
+            try:
+                rendered[as_text(resolve_estimates(_render(key, scope)))] = render(item, scope)
+            except OmittedArgument:
+                continue
+        return rendered
+    if formula := whole_formula(template):
+        return evaluate(formula, scope)
+    return _text(template, scope) if isinstance(template, str) else template
+
+
+def _text(template: str, scope: Scope) -> Json:
+    values = [
+        render(f"${{{p}}}", scope) if isinstance(p, Placeholder) else p
+        for p in split_template(template)
+    ]
+    text = "".join(
+        "?" if value == Estimated() else as_text(resolve_estimates(value)) for value in values
+    )
+    unsure = [found for _, found in estimates_in(values)]
+    return (
+        Estimated(text, is_known(values), all(found.seen for found in unsure)) if unsure else text
+    )

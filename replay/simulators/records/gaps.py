@@ -1,13 +1,17 @@
-"""Why a call has no honest answer, and the lines that would give it one."""
+"""Why a call has no honest answer, and the lines that would give it one.
+
+Tells an id that the agent made up from one that it was told of.
+"""
 
 import re
 from difflib import SequenceMatcher
 
 from afterrun.model.naming import holds_a_program
+from afterrun.model.outcome import resolve_estimates
 from afterrun.model.transcript import ToolCall
-from afterrun.model.values import Json, quoted
+from afterrun.model.values import Json, as_text, leaves, quoted
+from afterrun.replay.simulators.records.results import given_arguments
 from afterrun.replay.simulators.records.rules import NO_RULE, Rule, Table
-from afterrun.replay.simulators.records.scope import given
 
 _RULES = "evals/tools.yaml"
 _TASK = "the task"
@@ -66,7 +70,7 @@ def after_unknown(call: ToolCall, reason: str) -> Gap:
 def without_rule(call: ToolCall, rule: Rule) -> Gap:
     if rule.verb or rule.real or holds_a_program(call.arguments):
         return unrecorded(call, no_rule(call.name, rule, call.arguments))
-    arguments = list(given(call.arguments))
+    arguments = list(given_arguments(call.arguments))
     key = f"key: {_name(arguments[0])}" if arguments else "key: $context.user_id"
     return Gap(
         no_rule(call.name, rule),
@@ -109,11 +113,11 @@ def unexplained_refusal(call: ToolCall) -> Gap:
     )
 
 
-def misfit(rule: Rule, arguments: Json) -> Gap | None:
+def argument_mismatch(rule: Rule, arguments: Json) -> Gap | None:
     """Why the rule cannot say what a call with these arguments does."""
     if not isinstance(arguments, dict):
         return Gap("its arguments are not known")
-    passed = given(arguments)
+    passed = given_arguments(arguments)
     if lacking := [name for name in rule.key if not name.startswith("$") and name not in passed]:
         return Gap(f"its rule takes the key from the argument {lacking[0]}, which was not passed")
     extra = [name for name in passed if name not in rule.arguments_known]
@@ -133,3 +137,45 @@ def misfit(rule: Rule, arguments: Json) -> Gap | None:
 
 def _name(text: str) -> str:
     return text if re.fullmatch(r"[^\W\d][\w.-]*", text) else quoted(text)
+
+
+_COUNTED = re.compile(r"(\D*)(\d{1,18})")
+_NEAR = 20
+
+
+class Mentions:
+    def __init__(self, *said: Json) -> None:
+        self._unread = list(said)
+        self._text = ""
+        self.has_holes = False
+        """A call got no answer, and the real one may have held any id."""
+
+    def add(self, said: Json) -> None:
+        self._unread.append(said)
+
+    def __contains__(self, value: Json) -> bool:
+        """People leave out marks such as the # before an id."""
+        self._text += "".join(
+            f"\n{_searchable_text(resolve_estimates(said))}" for said in self._unread
+        )
+        self._unread = []
+        core = re.sub(r"^\W+|\W+$", "", as_text(value))
+        return bool(core) and bool(re.search(rf"(?<!\w){re.escape(core)}(?!\w)", self._text))
+
+
+def _searchable_text(value: Json) -> str:
+    if isinstance(value, dict):
+        return "\n".join(f"{key}\n{_searchable_text(item)}" for key, item in value.items())
+    if isinstance(value, list):
+        return "\n".join(map(_searchable_text, value))
+    return "\n".join(map(as_text, leaves(value)))
+
+
+def bare_key(key: str) -> str:
+    return re.sub(r"[\W_]+", "", key)
+
+
+def are_neighbours(key: str, other: str) -> bool:
+    """Return whether two ids differ only by a few steps of a counter."""
+    one, two = _COUNTED.fullmatch(key), _COUNTED.fullmatch(other)
+    return bool(one and two and one[1] == two[1] and 0 < abs(int(one[2]) - int(two[2])) <= _NEAR)

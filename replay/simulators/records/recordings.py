@@ -1,4 +1,9 @@
-"""What the real tools answered, each with the writes that had come before it."""
+"""Applies calls that really happened to a state, believing their results over the rules.
+
+The state before the agent acted, recovered from what its calls showed.
+
+What the real tools answered, each with the writes that had come before it.
+"""
 
 import json
 from bisect import bisect_left
@@ -9,16 +14,192 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from afterrun.model import naming
-from afterrun.model.naming import is_handoff
-from afterrun.model.outcome import Record, Write
-from afterrun.model.tool_status import found_nothing, is_refusal, says_not_found
+from afterrun.model.naming import holds_a_program, is_handoff
+from afterrun.model.outcome import Record, RecordId, Write, is_known, may_be_same, resolve_estimates
+from afterrun.model.tool_status import (
+    found_nothing,
+    is_accepted,
+    is_refusal,
+    may_have_acted,
+    says_not_found,
+)
 from afterrun.model.transcript import ToolCall
-from afterrun.model.values import Json, as_text, dump_json, leaves, same
-from afterrun.replay.simulators.records.expressions import NotThere
-from afterrun.replay.simulators.records.following import may_have_written
-from afterrun.replay.simulators.records.rules import Rule, Rules
-from afterrun.replay.simulators.records.scope import Setting, given, keys_of, scope_of
-from afterrun.replay.simulators.records.sightings import fields_shown, sightings
+from afterrun.model.values import Json, as_text, dump_json, leaves, quoted, same
+from afterrun.replay.simulators.protocol import CallContext
+from afterrun.replay.simulators.records.expressions import RECORD, MissingValue, Partial
+from afterrun.replay.simulators.records.gaps import argument_mismatch, bare_key, no_rule
+from afterrun.replay.simulators.records.results import (
+    ObservedRecord,
+    fields_shown,
+    given_arguments,
+    keys_of,
+    observed_records,
+    scope_of,
+)
+from afterrun.replay.simulators.records.rules import EVERY_FIELD, Rule, Rules
+from afterrun.replay.simulators.records.state import (
+    Edit,
+    NoSuchRecord,
+    Seed,
+    State,
+    corrected_by_reply,
+)
+
+
+def observe(state: State, call: ToolCall, step: int) -> list[Edit]:
+    """Gives what the rule says that the call wrote."""
+    rule = state.rules[call.name]
+    if has_unknown_effect(call, state.rules):
+        state.lose_track(why_unknown(call, state.rules))
+        return []
+    if not rule.written_table or not is_accepted(call):
+        _observe_read(state, call, step)
+        return []
+    state.note_named(call, step)
+    if problem := argument_mismatch(rule, call.arguments):
+        state.lose_track(f"the effect of {call.name} is not known, as {problem.cause}")
+    try:
+        edits = state.plan(call)
+    except (NoSuchRecord, MissingValue):
+        state.lose_track(f"the record that {call.name} wrote to was never seen")
+        return []
+    if _is_foreign_reply(rule, call):
+        state.lose_track(
+            f"{call.name} did not reply as its rule says, so it may have done something else"
+        )
+    made = corrected_by_reply(edits, rule, call.result, state.rules.table(rule.table))
+    state.commit(call, step, made, rule)
+    return made
+
+
+def has_unknown_effect(call: ToolCall, rules: Rules) -> bool:
+    """Return whether a call that really happened may have written, and no rule says what."""
+    if not rules.may_write(call) or (call.answered and not may_have_acted(call)):
+        # A program that fails may have run in part.
+        return rules.may_write(call) and holds_a_program(call.arguments)
+    return not (rules.understands(call) and is_accepted(call))
+
+
+def may_have_written(call: ToolCall, rules: Rules) -> bool:
+    return has_unknown_effect(call, rules) or (rules.may_write(call) and is_accepted(call))
+
+
+def why_unknown(call: ToolCall, rules: Rules) -> str:
+    if not call.answered:
+        return f"the trace does not show what came of {call.name}"
+    if not rules.understands(call):
+        return no_rule(call.name, rules[call.name], call.arguments)
+    reply = quoted(call.error or call.result, 120)
+    return f"{call.name} gave {reply}, which does not tell whether it wrote"
+
+
+def _observe_read(state: State, call: ToolCall, step: int) -> None:
+    for sighting in observed_records(call, state.rules, state.scope(call)):
+        effect = state.effects.get((sighting.table, sighting.key))
+        # A create's rule may be from names alone, so a read knows its fields better.
+        for touch in effect.touches if effect and effect.before is not None else ():
+            if effect and effect.after is None:
+                state.lose_track(f"a later read shows that {touch.write.tool} deleted nothing")
+                break
+            for name in touch.fields & sighting.fields.keys():
+                if effect and not may_be_same((effect.after or {})[name], sighting.fields[name]):
+                    state.lose_track(
+                        f"a later read shows that {touch.write.tool} did not set {name} as its "
+                        "rule says"
+                    )
+        if suspect := state.unexplained_change(call, step, sighting):
+            state.lose_track(
+                f"a later read shows that {sighting.table}.{sighting.key} changed after "
+                f"{suspect}, whose rule does not say so"
+            )
+        state.see(sighting)
+    state.note_named(call, step)
+
+
+def _is_foreign_reply(rule: Rule, call: ToolCall) -> bool:
+    expected, result = rule.returns, call.result
+    if not isinstance(expected, dict):
+        return expected == RECORD and not isinstance(result, dict)
+    if not isinstance(result, dict) or (expected and expected.keys().isdisjoint(result)):
+        return True
+    return any(
+        name in result and not same(result[name], value)
+        for argument, value in given_arguments(call.arguments).items()
+        for name, template in expected.items()
+        if template == f"$args.{argument}" and template in rule.sets.values()
+    )
+
+
+def recover_seed(
+    history: list[ToolCall], calls: list[ToolCall], rules: Rules, setting: CallContext
+) -> Seed:
+    state = _after(history, rules, setting)
+    start = State(_as_seed(state), rules, setting)
+    # A field's first sight in these calls wins over earlier turns: the world moves between them.
+    settled: dict[RecordId, set[str]] = defaultdict(set)
+    for step, call in enumerate(calls):
+        if has_unknown_effect(call, rules):
+            break  # what is seen from here on may be this call's doing
+        is_write = rules[call.name].written_table
+        seen = [] if is_write else list(observed_records(call, rules, state.scope(call)))
+        for at, edit in enumerate(observe(state, call, step)):
+            found = (edit.table, edit.key)
+            settled[found] |= {EVERY_FIELD} if edit.created else edit.fields
+            if not edit.created and EVERY_FIELD not in settled[found] - edit.fields:
+                key_fields = state.effects[found].before or {}
+                unwritten = {k: v for k, v in (edit.after or {}).items() if k not in edit.fields}
+                if start.get(*found) is None:
+                    start.see(
+                        ObservedRecord(*found, resolve_estimates(key_fields | unwritten), False)
+                    )
+            if at == 0 and edit.after is not None:
+                seen.append(
+                    ObservedRecord(*found, *fields_shown(rules[call.name].reply, call.result))
+                )
+            if edit.created:  # a reply may spell its id as #41, and a read as 41
+                settled[edit.table, bare_key(edit.key)].add(EVERY_FIELD)
+            if edit.after is None:
+                settled[found].add(EVERY_FIELD)
+        for sighting in seen:
+            done = settled[sighting.table, sighting.key]
+            if EVERY_FIELD not in done:
+                new = {name: v for name, v in sighting.fields.items() if name not in done}
+                known = start.get(sighting.table, sighting.key) or {}
+                whole = sighting.whole and done <= known.keys()
+                start.see(ObservedRecord(sighting.table, sighting.key, new, whole))
+                done.update(new)
+    return _as_seed(start)
+
+
+def final_records(
+    calls: list[ToolCall], rules: Rules, setting: CallContext
+) -> tuple[Seed, set[RecordId]]:
+    """As the calls left them, and those that the calls deleted."""
+    state = _after(calls, rules, setting)
+    return _as_seed(state), {found for found, e in state.effects.items() if e.after is None}
+
+
+def _after(calls: list[ToolCall], rules: Rules, setting: CallContext) -> State:
+    state = State(Seed(), rules, setting, adopts=True)
+    for step, call in enumerate(calls):
+        if has_unknown_effect(call, rules):  # all that was seen before it may be out of date
+            state = State(Seed(), rules, setting, adopts=True)
+        else:
+            observe(state, call, step)
+    return state
+
+
+def _as_seed(state: State) -> Seed:
+    seed = Seed()
+    for table, rows in state.tables.items():
+        for key, record in rows.items():
+            known = {
+                name: resolve_estimates(value) for name, value in record.items() if is_known(value)
+            }
+            seed.tables.setdefault(table, {})[key] = known
+            if isinstance(record, Partial) or len(known) < len(record):
+                seed.partial.add((table, key))
+    return seed
 
 
 @dataclass
@@ -47,13 +228,13 @@ class PossibleWrite(NamedTuple):
     def of(cls, call: ToolCall, rules: Rules) -> "PossibleWrite":
         rule = rules[call.name]
         return cls(
-            _spelling(call.name, call.arguments),
+            call_key(call.name, call.arguments),
             rule.table if rules.understands(call) else None,
             frozenset(other.written_table or "" for other in rule.also),
             values_in(call.arguments),
             {
                 as_text(leaf)
-                for name, value in given(call.arguments).items()
+                for name, value in given_arguments(call.arguments).items()
                 for leaf in (leaves(value) if name in rule.unexplained else ())
                 if isinstance(leaf, str) or naming.is_id_name(name)
             },
@@ -67,7 +248,7 @@ class _Run:
 
 
 class Recordings:
-    def __init__(self, runs: list[list[Recording]], rules: Rules, setting: Setting) -> None:
+    def __init__(self, runs: list[list[Recording]], rules: Rules, setting: CallContext) -> None:
         """Each run starts from the seed."""
         self._rules, self._setting = rules, setting
         self._by_tool: dict[str, list[Recording]] = {}
@@ -86,7 +267,7 @@ class Recordings:
         call, run = recorded.call, self._runs[to_run]
         recording = replace(recorded, writes=len(run.writes), tables_written=run.tables)
         self._add(recording)
-        by_run = self._by_call.setdefault(_spelling(call.name, call.arguments), {})
+        by_run = self._by_call.setdefault(call_key(call.name, call.arguments), {})
         by_run.setdefault(to_run, []).append(recording)
         if may_have_written(call, self._rules):
             run.writes.append(PossibleWrite.of(call, self._rules))
@@ -94,17 +275,17 @@ class Recordings:
 
     def _add(self, recording: Recording) -> None:
         call, rule = recording.call, self._rules[recording.call.name]
-        scope = scope_of(given(call.arguments), self._setting)
+        scope = scope_of(given_arguments(call.arguments), self._setting)
         self._by_tool.setdefault(call.name, []).append(recording)
         if is_refusal(call):
             self._refusals[call.name].append(call)
         elif call.answered:
             self._answers[call.name].append(call)
         if (rule.lists or rule.finds) and call.answered and not is_refusal(call):
-            recording.found = [seen.key for seen in sightings(call, self._rules, scope)]
+            recording.found = [seen.key for seen in observed_records(call, self._rules, scope)]
         elif rule.lists and says_not_found(call):
             recording.found = []
-        with suppress(NotThere):
+        with suppress(MissingValue):
             for key in keys_of(rule, scope) if rule.key else ():
                 if not is_refusal(call):
                     self._accepted.add((call.name, key))
@@ -119,7 +300,7 @@ class Recordings:
 
         Repeats of a call get its recordings in order, and then the last one again.
         """
-        asked = _spelling(call.name, call.arguments)
+        asked = call_key(call.name, call.arguments)
         if asked not in self._by_call:
             return None
         may_change = self._may_change(call)
@@ -153,14 +334,16 @@ class Recordings:
 
     def _may_change(self, call: ToolCall) -> Callable[[PossibleWrite], bool]:
         """Any write may change an answer, unless both rules show that the two are apart."""
-        rule, arguments = self._rules[call.name], given(call.arguments)
+        rule, arguments = self._rules[call.name], given_arguments(call.arguments)
         if not rule.table and is_handoff(call):
             return lambda write: False
         is_apart = rule.written_table and arguments and not rule.per_user
         if not is_apart or not self._rules.understands(call):
             return lambda write: True
         if rule.key and not rule.creates:
-            arguments = given({name: arguments.get(name) for name in rule.key}) or arguments
+            arguments = (
+                given_arguments({name: arguments.get(name) for name in rule.key}) or arguments
+            )
         values, mine = values_in(arguments), PossibleWrite.of(call, self._rules)
         # These reach records that their arguments do not name.
         reached = mine.other_tables | ({rule.table} if rule.creates or not rule.key else set())
@@ -172,9 +355,9 @@ class Recordings:
         )
 
 
-def _spelling(tool: str, arguments: Json) -> str:
+def call_key(tool: str, arguments: Json) -> str:
     """The same for calls that are the same as JSON, in which 1 equals 1.0."""
-    whole = json.loads(dump_json(given(arguments)), parse_float=_whole_if_possible)
+    whole = json.loads(dump_json(given_arguments(arguments)), parse_float=_whole_if_possible)
     return json.dumps([tool, whole], sort_keys=True)
 
 
@@ -188,8 +371,10 @@ def values_in(arguments: Json) -> set[str]:
 
 def _has_same_fault(call: ToolCall, refusal: ToolCall, rule: Rule) -> bool | None:
     """None if the refusal's words point to no argument."""
-    words, now = refusal.error or as_text(refusal.result), given(call.arguments)
-    others = {name: v for name, v in given(refusal.arguments).items() if name not in rule.key}
+    words, now = refusal.error or as_text(refusal.result), given_arguments(call.arguments)
+    others = {
+        name: v for name, v in given_arguments(refusal.arguments).items() if name not in rule.key
+    }
     if quoted := {value for value in values_in(others) if len(value) > 2 and value in words}:
         return quoted <= values_in(now)
     is_mended = any(

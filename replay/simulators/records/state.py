@@ -1,14 +1,22 @@
-"""Tables of records that calls write to. Live traces and trials get their outcome from this."""
+"""What a call would do to records, by its rule. Nothing here changes the state.
 
+Tables of records that calls write to. Live traces and trials get their outcome from this.
+
+Edits worked out from records before and after, where no rule says what happened.
+"""
+
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Protocol
 
 from afterrun.model import naming
 from afterrun.model.outcome import (
     Effect,
+    Estimated,
     Outcome,
     Record,
     RecordId,
@@ -16,6 +24,8 @@ from afterrun.model.outcome import (
     Tables,
     Write,
     confirm_estimates,
+    estimates_in,
+    guess_from_earlier,
     in_any_order,
     is_known,
     may_be_same,
@@ -23,26 +33,217 @@ from afterrun.model.outcome import (
 )
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, leaves, same
+from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.expressions import (
-    LeftOut,
-    NotThere,
+    MissingValue,
+    OmittedArgument,
     Partial,
     Scope,
-    about_others,
     holds,
+    look_up,
+    other_record_functions,
+    render,
 )
-from afterrun.replay.simulators.records.rules import NO_RULE, Rule, Rules, Writing
-from afterrun.replay.simulators.records.scope import (
-    ASKER,
-    Setting,
-    given,
+from afterrun.replay.simulators.records.results import (
+    USER_KEY,
+    ObservedRecord,
+    fields_shown,
+    given_arguments,
     joined_key,
+    key_of_record,
     key_parts,
     keys_of,
     scope_of,
 )
-from afterrun.replay.simulators.records.sightings import Sighting
-from afterrun.replay.simulators.records.writing import Edit, plan
+from afterrun.replay.simulators.records.rules import (
+    EVERY_FIELD,
+    NO_RULE,
+    ItemEdit,
+    Rule,
+    Rules,
+    Table,
+    Writing,
+)
+
+
+@dataclass(slots=True)
+class Edit:
+    table: str
+    key: str
+    after: Record | None
+    fields: frozenset[str] = frozenset()
+    """Those that the rule writes, whether or not they come out different."""
+    created: bool = False
+    fresh_key: bool = False
+    is_aside: bool = False
+    """It is not to the rule's own record."""
+    is_blind: bool = False
+    """Anything may have become of the record."""
+
+
+class Records(Protocol):
+    rules: Rules
+
+    def target(self, writing: Writing, scope: Scope) -> Iterator[tuple[str, Record]]: ...
+
+
+def plan_edits(rule: Rule, scope: Scope, records: Records, unkeyed: str) -> list[Edit]:
+    """`unkeyed` is the key for a created record that has none of its own."""
+    edits = list(_edits(rule, scope, records, unkeyed))
+    if not rule.also:
+        return edits
+    main = {"main": edits[0].after} if edits and edits[0].after is not None else {}
+    for other in rule.also:
+        done = {(edit.table, edit.key): edit for edit in edits}
+        with suppress(MissingValue):
+            more = _edits(other, {**scope, **main}, records, unkeyed, done)
+            edits += [replace(edit, is_aside=True) for edit in more]
+    return edits
+
+
+def _edits(
+    writing: Writing,
+    scope: Scope,
+    records: Records,
+    unkeyed: str,
+    done: dict[tuple[str, str], Edit] | None = None,
+) -> Iterator[Edit]:
+    name = writing.written_table or ""
+    table = records.rules.table(name)
+    if writing.creates:
+        record = _written(writing, {}, scope, table)
+        record = {name: _in_full(writing.sets.get(name), v) for name, v in record.items()}
+        record |= {name: Estimated() for name in table.fields if name not in record}
+        key = (
+            joined_key(key_parts(writing, scope))
+            if writing.key
+            else _own_key(record, table) or unkeyed
+        )
+        fresh = key == unkeyed or any(estimates_in([record.get(part) for part in table.key]))
+        yield Edit(name, key, record, frozenset(record), True, fresh)
+        return
+    for key, record in records.target(writing, scope):
+        if done and (name, key) in done:  # as in a transfer from an account to itself
+            record = done[name, key].after or record
+        if writing.deletes:
+            yield Edit(name, key, None, frozenset(record))
+        else:
+            values = _written(writing, record, {**scope, "record": record}, table)
+            after = type(record)(record | values)
+            yield Edit(name, key, after, frozenset(values), is_blind=writing.is_blind)
+
+
+def _own_key(record: Record, table: Table) -> str | None:
+    with suppress(MissingValue):
+        return key_of_record(record, table) if table.key else None
+    return None
+
+
+def _written(writing: Writing, record: Record, scope: Scope, table: Table) -> Record:
+    values = render(writing.sets, scope)
+    if isinstance(values, Estimated):
+        values = {EVERY_FIELD: values}
+    spread = values.pop(EVERY_FIELD, {})
+    if not isinstance(spread, dict):
+        names = [name for name in [*record, *table.fields] if name not in table.key]
+        spread = dict.fromkeys(names or [EVERY_FIELD], Estimated())
+    values = {
+        name: merge_value(writing.sets.get(name), v, record.get(name)) for name, v in values.items()
+    }
+    values = {name: value for name, value in spread.items() if value is not None} | values
+    for name in dict.fromkeys([*writing.removes, *writing.edits, *writing.appends]):
+        try:
+            values[name] = _changed_items(writing, name, look_up(record, [name]), scope)
+        except OmittedArgument:
+            continue
+        except MissingValue:
+            values[name] = Estimated()
+    return {name: guess_from_earlier(value, record.get(name)) for name, value in values.items()}
+
+
+def merge_value(template: Json, value: Json, earlier: Json) -> Json:
+    """A part whose argument was left out stays as it is. With `*`, so do all that are not set."""
+    if not isinstance(template, dict) or not isinstance(value, dict):
+        return value
+    spread = value.pop(EVERY_FIELD, {}) if EVERY_FIELD in template else None
+    if not isinstance(earlier, dict) or not isinstance(spread, dict | None):
+        return value if spread is None else Estimated()
+    if spread is None:
+        kept = {name: earlier[name] for name in template if name in earlier}
+    else:
+        kept = earlier | {name: v for name, v in spread.items() if v is not None}
+    return kept | {
+        name: merge_value(template.get(name), v, earlier.get(name)) for name, v in value.items()
+    }
+
+
+def _in_full(template: Json, value: Json) -> Json:
+    """Where an argument was left out of something new, the tool may have put a default."""
+    if isinstance(template, list) and isinstance(value, list):
+        return list(map(_in_full, template, value))
+    if not isinstance(template, dict) or not isinstance(value, dict):
+        return value
+    named = [name for name in template if "$" not in name and name != EVERY_FIELD]
+    return value | {name: _in_full(template[name], value.get(name, Estimated())) for name in named}
+
+
+def _changed_items(writing: Writing, name: str, items: Json, scope: Scope) -> Json:
+    """Of a list, or of a mapping's values. Raises NotThere."""
+    if not isinstance(items, list | dict | None):
+        raise MissingValue(name)
+    changed = {}
+    for at, item in items.items() if isinstance(items, dict) else enumerate(items or []):
+        inner = {**scope, "item": item}
+        if name in writing.removes and _decided(writing.removes[name], inner):
+            continue
+        changed[at] = _edited(writing.edits[name], item, inner) if name in writing.edits else item
+    template = writing.appends.get(name, [])
+    added = _in_full(template, render(template, scope))
+    if isinstance(added, Estimated) or (added and isinstance(items, dict)):
+        raise MissingValue(name)
+    if isinstance(items, dict):
+        return changed
+    return [*changed.values(), *(added if isinstance(added, list) else [added])]
+
+
+def _edited(edit: ItemEdit, item: Json, scope: Scope) -> Json:
+    if not isinstance(item, dict) or not _decided(edit.where, scope):
+        return item
+    values = render(edit.sets, scope)
+    return values if isinstance(values, Estimated) else item | values
+
+
+def _decided(condition: str, scope: Scope) -> bool:
+    if (verdict := holds(condition, scope)) is None:
+        raise MissingValue(condition)
+    return verdict
+
+
+def corrected_by_reply(edits: list[Edit], rule: Rule, result: Json, table: Table) -> list[Edit]:
+    """With what the real tool's reply showed of the record in place of what the rule expects."""
+    if sum(not edit.is_aside for edit in edits) != 1 or edits[0].after is None:
+        return edits
+    main = edits[0]
+    shown, _ = fields_shown(rule.reply, result)
+    if not shown and not main.fresh_key and not rule.also:
+        return edits
+    after = main.after or {}
+    after = type(after)(
+        after | {name: confirm_estimates(after.get(name), v) for name, v in shown.items()}
+    )
+    key = (_own_key(after, table) or main.key) if main.fresh_key else main.key
+    others = [replace(e, after=_with_id(e.after, main.key, after, table)) for e in edits[1:]]
+    return [replace(main, key=key, after=after), *others]
+
+
+def _with_id(value: Json, guessed: str, main: Record, table: Table) -> Json:
+    """Other records that point to a new one get its real id too."""
+    if isinstance(value, dict):
+        return type(value)({k: _with_id(v, guessed, main, table) for k, v in value.items()})
+    if isinstance(value, list):
+        return [_with_id(item, guessed, main, table) for item in value]
+    is_id = isinstance(value, Estimated) and table.key and str(resolve_estimates(value)) == guessed
+    return main.get(table.key[0], value) if is_id else value
 
 
 @dataclass
@@ -68,7 +269,9 @@ class NoSuchRecord(Exception):
 class State:
     """A record is replaced, never changed in place, so the seed's are shared."""
 
-    def __init__(self, seed: Seed, rules: Rules, setting: Setting, adopts: bool = False) -> None:
+    def __init__(
+        self, seed: Seed, rules: Rules, setting: CallContext, adopts: bool = False
+    ) -> None:
         """With `adopts`, a write to a record never seen is taken as proof that it exists."""
         self.rules = rules
         self.setting = setting
@@ -89,16 +292,16 @@ class State:
 
     def scope(self, call: ToolCall) -> dict[str, Json]:
         rule = self.rules[call.name]
-        arguments = given(call.arguments, rule.key if rule.updates else ())
+        arguments = given_arguments(call.arguments, rule.key if rule.updates else ())
         taken = self.tables.get(rule.table or "", {})
         scope = scope_of(arguments, self.setting, len(self.writes), taken)
-        others = about_others(partial(other_records, self.tables, rule, scope))
+        others = other_record_functions(partial(other_records, self.tables, rule, scope))
         return scope | others | {"lookup": self._lookup}
 
     def rule_for(self, call: ToolCall) -> Rule:
         """Of a tool that reads several tables, the rule for the one that has the record."""
         rule = self.rules[call.name]
-        with suppress(NotThere):
+        with suppress(MissingValue):
             for one in rule.by_table if rule.reads and rule.also else ():
                 table, key = one.table or "", joined_key(key_parts(rule, self.scope(call)))
                 if self.get(table, key) is not None or (table, key) in self.effects:
@@ -114,7 +317,9 @@ class State:
 
     def plan(self, call: ToolCall) -> list[Edit]:
         """Raises NoSuchRecord or NotThere."""
-        return plan(self.rules[call.name], self.scope(call), self, f"new-{len(self.writes) + 1}")
+        return plan_edits(
+            self.rules[call.name], self.scope(call), self, f"new-{len(self.writes) + 1}"
+        )
 
     def target(self, writing: Writing, scope: Scope) -> Iterator[tuple[str, Record]]:
         table = writing.table if isinstance(writing, Rule) else writing.written_table
@@ -130,7 +335,7 @@ class State:
         for key in keys_of(writing, scope):
             if (record := self.get(table, key)) is not None:
                 yield key, record
-            elif self._adopts or writing.key == [ASKER] or (is_aside and writing.is_vague):
+            elif self._adopts or writing.key == [USER_KEY] or (is_aside and writing.is_vague):
                 yield key, self._stub(writing, table, scope)
             elif not is_aside or not writing.key[0].startswith("$"):
                 raise NoSuchRecord(writing, table, key)
@@ -147,7 +352,7 @@ class State:
             }
         )
 
-    def see(self, sighting: Sighting) -> None:
+    def see(self, sighting: ObservedRecord) -> None:
         known = self.get(sighting.table, sighting.key)
         earlier = Partial() if known is None else known
         told = sighting.fields.items()
@@ -169,7 +374,7 @@ class State:
         for value in leaves(call.arguments):
             self._last_named[as_text(value)][call.name] = step
 
-    def unexplained_change(self, read: ToolCall, step: int, sighting: Sighting) -> str | None:
+    def unexplained_change(self, read: ToolCall, step: int, sighting: ObservedRecord) -> str | None:
         """Return the tool to suspect, if a record differs from when this reader last showed it.
 
         With no other call on the record in between, it changed by itself.
@@ -233,7 +438,7 @@ class State:
         With no reason it got one, and only comparing outcomes is to allow for another.
         """
         rule, keys = self.rules[call.name], []
-        with suppress(NotThere):
+        with suppress(MissingValue):
             keys = keys_of(rule, self.scope(call)) if rule.key and not rule.also else []
         if reason:
             named = set(map(as_text, leaves(call.arguments)))
@@ -291,7 +496,7 @@ def matches(conditions: list[str], record: Record, scope: Scope) -> bool | None:
     verdict: bool | None = True
     inner = {**scope, "record": record}
     for condition in conditions:
-        with suppress(LeftOut):
+        with suppress(OmittedArgument):
             if (held := holds(condition, inner)) is False:
                 return False
             verdict = verdict and held
@@ -304,7 +509,61 @@ def _telling(call: ToolCall, rule: Rule) -> Json:
         call.name,
         {
             name: value if name in rule.unexplained else in_any_order(value)
-            for name, value in given(call.arguments).items()
+            for name, value in given_arguments(call.arguments).items()
             if name not in rule.ignores
         },
     ]
+
+
+_TIME_OR_UUID = re.compile(
+    r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.:+Z-]*|[\da-f]{8}(-?[\da-f]{4}){3}-?[\da-f]{12}", re.I
+)
+
+
+def edits_between(before: Tables, after: Tables, current: Tables, arguments: Json) -> list[Edit]:
+    """`current` is `before` as the state holds it, with its marks."""
+    passed, edits = set(map(as_text, leaves(arguments))), []
+    for table in before | after:
+        old_rows, new_rows = before.get(table, {}), after.get(table, {})
+        for key in old_rows | new_rows:
+            old, new = old_rows.get(key), new_rows.get(key)
+            if not same(old, new):
+                edits.append(edit_of(table, key, old, new, current.get(table, {}).get(key), passed))
+    return edits
+
+
+def edit_of(
+    table: str,
+    key: str,
+    old: Record | None,
+    new: Record | None,
+    held: Record | None,
+    passed: set[str],
+) -> Edit:
+    """`passed` is what the agent itself supplied. That never counts as a time or a fresh id."""
+    if new is None:
+        return Edit(table, key, None, frozenset(old or ()))
+    if old is None:
+        fresh = not {key, *key.split("/")} & passed
+        record = {
+            name: Estimated(value, varies=True, seen=True)
+            if fresh and as_text(value) == key
+            else value
+            for name, value in new.items()
+        }
+        return Edit(table, key, _marked(record, passed), frozenset(new), True, fresh)
+    fields = {name for name in old | new if name not in old or not same(old[name], new.get(name))}
+    held = old if held is None else held
+    known = passed | set(map(as_text, leaves(old)))
+    kept = {name: value for name, value in held.items() if name not in fields}
+    values = {name: _marked(new[name], known) for name in new if name in fields}
+    return Edit(table, key, type(held)(kept | values), frozenset(fields))
+
+
+def _marked(value: Json, known: set[str]) -> Json:
+    if isinstance(value, dict):
+        return {key: _marked(item, known) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_marked(item, known) for item in value]
+    varies = isinstance(value, str) and value not in known and _TIME_OR_UUID.fullmatch(value)
+    return Estimated(value, varies=True, seen=True) if varies else value

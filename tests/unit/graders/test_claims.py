@@ -6,7 +6,7 @@ from afterrun.errors import Unknown
 from afterrun.graders.claims import no_false_claim
 from afterrun.graders.trajectory import no_unrecovered_error
 from afterrun.model.transcript import Message, ToolCall, Transcript
-from afterrun.replay.environment.live import live_episode
+from afterrun.replay.environment.recorded import live_episode
 from afterrun.replay.simulators.records.rules import Rule, Rules
 from helpers import call
 

@@ -6,9 +6,8 @@ import pytest
 
 from afterrun.model.tool_status import may_have_acted, says_not_found, status_of
 from afterrun.model.transcript import ToolCall
-from afterrun.replay.simulators.records.rules import Rule, Rules
-from afterrun.replay.simulators.records.rules_file import signature
-from afterrun.replay.simulators.records.statuses import copy_statuses, mark_statuses
+from afterrun.replay.simulators.records.results import copy_statuses, mark_statuses
+from afterrun.replay.simulators.records.rules import Rule, Rules, signature
 from helpers import conversation, request
 
 WRITE, READ, OTHER = "cancel_booking", "get_booking", "expedite_parcel"

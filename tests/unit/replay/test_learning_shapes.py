@@ -7,12 +7,11 @@ import pytest
 
 from afterrun.model.tool_status import is_refusal
 from afterrun.model.transcript import ToolCall
+from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.learning.evidence import Conversation
 from afterrun.replay.simulators.records.learning.learn import learn
-from afterrun.replay.simulators.records.rules import Rules
-from afterrun.replay.simulators.records.rules_file import as_data, load_rules, save_rules
-from afterrun.replay.simulators.records.scope import Setting
-from afterrun.replay.simulators.records.seed import recover_seed
+from afterrun.replay.simulators.records.recordings import recover_seed
+from afterrun.replay.simulators.records.rules import Rules, as_data, load_rules, save_rules
 from recorded import after, call
 
 
@@ -291,7 +290,7 @@ def test_a_read_by_something_that_is_no_key_is_a_gap(key):
 
 def test_a_write_whose_arguments_are_no_mapping_seeds_nothing():
     odd = ToolCall("add_item", True, {"request_id": "r", "cart": cart(7)}, answered=True)
-    assert list(recover_seed([], [odd], learned(shop), Setting())) == []
+    assert list(recover_seed([], [odd], learned(shop), CallContext())) == []
 
 
 def test_a_mapping_with_thousands_of_keys_stays_out_of_the_rule():

@@ -7,9 +7,13 @@ from typing import Self
 from afterrun.model.naming import is_status, looks_like_id, words
 from afterrun.model.outcome import estimates_in
 from afterrun.model.values import Json, same
-from afterrun.replay.simulators.records.expressions import LeftOut, Scope, spelled
+from afterrun.replay.simulators.records.expressions import (
+    OmittedArgument,
+    Scope,
+    path_expression,
+    render,
+)
 from afterrun.replay.simulators.records.learning.evidence import Use
-from afterrun.replay.simulators.records.templates import render
 
 ROOTS = ("args", "item", "main", "record", "before", "context")
 LOOKUP = "lookup("
@@ -42,7 +46,7 @@ def misses(template: Json, cases: list[Case]) -> int | None:
     for case in cases:
         try:
             made = render(template, case.scope)
-        except LeftOut:
+        except OmittedArgument:
             wrong += case.earlier is not ABSENT and not same(case.earlier, case.value)
         else:
             if not any(estimates_in(made)):
@@ -63,7 +67,7 @@ class Place:
 
     @property
     def formula(self) -> str:
-        return spelled(self.root, self.path)
+        return path_expression(self.root, self.path)
 
     @property
     def is_status(self) -> bool:

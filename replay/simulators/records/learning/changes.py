@@ -7,7 +7,17 @@ from contextlib import suppress
 
 from afterrun.model import naming
 from afterrun.model.values import Json, as_text, leaves, same
-from afterrun.replay.simulators.records.expressions import LeftOut, Partial, holds, spelled
+from afterrun.replay.simulators.records.expressions import (
+    GUESS,
+    UNKNOWN,
+    OmittedArgument,
+    Partial,
+    holds,
+    path_expression,
+    placeholder,
+    referenced,
+    whole_formula,
+)
 from afterrun.replay.simulators.records.learning import wording
 from afterrun.replay.simulators.records.learning.cases import (
     ABSENT,
@@ -21,13 +31,6 @@ from afterrun.replay.simulators.records.learning.evidence import Use, arguments_
 from afterrun.replay.simulators.records.learning.formulas import explain
 from afterrun.replay.simulators.records.learning.witness import Sample
 from afterrun.replay.simulators.records.rules import EVERY_FIELD
-from afterrun.replay.simulators.records.templates import (
-    GUESS,
-    UNKNOWN,
-    placeholder,
-    referenced,
-    whole_formula,
-)
 
 Parts = dict[str, Json]
 
@@ -105,7 +108,7 @@ def _named_like_fields(arguments: list[str], fields: list[str]) -> Parts:
         ending = [f for f in fields if naming.words(f)[-1:] == naming.words(name)[-1:]]
         matches = named or ([] if naming.is_id_name(name) else ending)
         if len(matches) == 1 and (fields or not naming.is_comment(name)):
-            sets[matches[0]] = placeholder(spelled("args", [name]))
+            sets[matches[0]] = placeholder(path_expression("args", [name]))
     return sets
 
 
@@ -115,12 +118,12 @@ def _chosen_by_the_call(samples: list[Sample], fields: list[str], key: list[str]
     arguments = [name for name in arguments_of(uses) if name not in key]
     for name in (name for name in arguments if name not in fields):
         given = [use.args[name] for use in uses if name in use.args]
-        argument = placeholder(spelled("args", [name]))
+        argument = placeholder(path_expression("args", [name]))
         if all(isinstance(value, dict) and value and value.keys() <= {*fields} for value in given):
             return {EVERY_FIELD: argument}
         if len(arguments) == 2 and mostly(value in fields for value in given):
             [other] = (one for one in arguments if one != name)
-            return {argument: placeholder(spelled("args", [other]))}
+            return {argument: placeholder(path_expression("args", [other]))}
         if mostly(_lists_fields(value, fields) for value in given):
             return {EVERY_FIELD: UNKNOWN}
     return {}
@@ -156,7 +159,7 @@ def _merged_into(cases: list[Case]) -> Parts | None:
         )
         if len(others) > WIDEST:
             return None
-        return {EVERY_FIELD: placeholder(spelled("args", [name]))} | {
+        return {EVERY_FIELD: placeholder(path_expression("args", [name]))} | {
             wording.literal(part): explain([case.part(part) for case in cases], part)
             for part in others
         }
@@ -166,7 +169,7 @@ def _merged_into(cases: list[Case]) -> Parts | None:
 def _change_of(name: str, cases: list[Case]) -> tuple[str, Json]:
     if merged := _merged_into(cases):
         return "sets", merged
-    flips = f"${{not {spelled('record', [name])}}}"
+    flips = f"${{not {path_expression('record', [name])}}}"
     may_flip = (
         naming.suggests_toggle(cases[0].use.call.name) or distinct(c.value for c in cases) > 1
     )
@@ -191,14 +194,14 @@ def _change_of(name: str, cases: list[Case]) -> tuple[str, Json]:
     is_unexplained = "unknown" in as_text(template) or isinstance(template, list)
     if is_unexplained and (edit := _edited(seen)):
         return "edits", edit
-    return "sets", _only_the_changes(template, spelled("record", [name]))
+    return "sets", _only_the_changes(template, path_expression("record", [name]))
 
 
 def _only_the_changes(template: Json, own: str) -> Json:
     """With one `*` for all the parts that stay as they are."""
     if not isinstance(template, dict):
         return template
-    changed = {n: t for n, t in template.items() if whole_formula(t) != spelled(own, [n])}
+    changed = {n: t for n, t in template.items() if whole_formula(t) != path_expression(own, [n])}
     return template if changed == template else {EVERY_FIELD: placeholder(own)} | changed
 
 
@@ -212,7 +215,7 @@ def _appended(name: str, cases: list[Case]) -> tuple[str, Json] | None:
     if not all(same(case.value[: len(case.earlier)], case.earlier) for case in cases):
         return None
     tails = [Case(case.use, case.scope, case.value[len(case.earlier) :]) for case in cases]
-    own = spelled("record", [name])
+    own = path_expression("record", [name])
     for place in places(cases[0].scope, "args"):
         more = place.formula if isinstance(place.value, list) else f"[{place.formula}]"
         if not fits(f"${{{more}}}", tails) and fits(union := f"${{union({own}, {more})}}", cases):
@@ -261,7 +264,7 @@ def _selecting(cases: list[Case], chosen: list[list[bool]]) -> str | None:
         if mark
     ]
     for condition in _ties(*examples[0]) if examples else ():
-        with suppress(LeftOut):
+        with suppress(OmittedArgument):
             verdicts = [
                 [
                     bool(holds(condition, {**case.scope, "item": one}))

@@ -7,12 +7,11 @@ from itertools import combinations, permutations
 from afterrun.model import naming
 from afterrun.model.outcome import Record
 from afterrun.model.values import Json
-from afterrun.replay.simulators.records.expressions import spelled
+from afterrun.replay.simulators.records.expressions import path_expression, whole_formula
 from afterrun.replay.simulators.records.learning.conditions import values_of
 from afterrun.replay.simulators.records.learning.evidence import distinct
 from afterrun.replay.simulators.records.learning.tries import Try
 from afterrun.replay.simulators.records.rules import Rule, Rules
-from afterrun.replay.simulators.records.templates import whole_formula
 
 _MOST_ROWS = 30
 
@@ -77,7 +76,7 @@ def _overlaps(rule: Rule, accepted: list[Try]) -> Iterator[str]:
     """Yield the ways in which spans keep apart: all of them, and then those that share fields."""
     given, rows = _given(rule), [row for one in accepted for row in one.listed[:_MOST_ROWS]]
     fields = max(([*row] for row in rows), key=len, default=[])
-    now = {name: spelled("record", [name]) for name in fields if rule.updates}
+    now = {name: path_expression("record", [name]) for name in fields if rule.updates}
     now |= {n: f"default({v}, {now[n]})" if n in now else v for n, v in given.items()}
     ordered = [
         n for n in now if not naming.is_id_name(n) and all(_is_ordered(r.get(n)) for r in rows)

@@ -9,11 +9,11 @@ from itertools import combinations, product
 from afterrun.model import naming
 from afterrun.model.values import Json, as_text, leaves
 from afterrun.replay.simulators.records.expressions import (
-    NotThere,
+    MissingValue,
     Scope,
     evaluate,
     names_under,
-    spelled,
+    path_expression,
 )
 from afterrun.replay.simulators.records.learning.cases import Place, places
 from afterrun.replay.simulators.records.learning.evidence import mostly
@@ -106,7 +106,7 @@ class Contrast:
                 )
                 if is_state and place.name in self.written and len(place.path) == 1:
                     # A closed record may take only the call that opens it again.
-                    new = f"default({spelled('args', place.path)}, {place.formula})"
+                    new = f"default({path_expression('args', place.path)}, {place.formula})"
                     yield f"{among(place.formula, bad)} and {among(new, bad)}"
             elif good == [None] and self._names(place):
                 yield f"{place.formula} != null"
@@ -187,7 +187,7 @@ def values_of(formula: str, scopes: Iterable[Scope]) -> list[Json]:
     """Where it can be worked out."""
     found = []
     for scope in scopes:
-        with suppress(NotThere):
+        with suppress(MissingValue):
             found.append(evaluate(formula, scope))
     return found
 

@@ -6,7 +6,12 @@ from dataclasses import dataclass
 from afterrun.model import naming
 from afterrun.model.outcome import Record
 from afterrun.model.values import Json, as_text, dump_json, leaves
-from afterrun.replay.simulators.records.expressions import Partial, spelled
+from afterrun.replay.simulators.records.expressions import (
+    UNKNOWN,
+    Partial,
+    path_expression,
+    placeholder,
+)
 from afterrun.replay.simulators.records.learning import volatile, wording
 from afterrun.replay.simulators.records.learning.cases import Case, places
 from afterrun.replay.simulators.records.learning.evidence import (
@@ -24,9 +29,8 @@ from afterrun.replay.simulators.records.learning.shapes import (
 from afterrun.replay.simulators.records.learning.tables import Draft, Tables
 from afterrun.replay.simulators.records.learning.targets import Target
 from afterrun.replay.simulators.records.learning.witness import Witness
+from afterrun.replay.simulators.records.results import joined_key
 from afterrun.replay.simulators.records.rules import EVERY_FIELD
-from afterrun.replay.simulators.records.scope import joined_key
-from afterrun.replay.simulators.records.templates import UNKNOWN, placeholder
 
 _TRACING = naming.word_set("request trace correlation status")
 
@@ -210,7 +214,9 @@ def _creation(
     for name in dict.fromkeys([*draft.key, *draft.fields, *(usual_keys(seen) if seen else [])]):
         cases = [Case(use, use.scope, made[use][name]) for use in uses if name in made.get(use, {})]
         named = [
-            placeholder(spelled("args", [one])) for one in arguments if naming.same_field(one, name)
+            placeholder(path_expression("args", [one]))
+            for one in arguments
+            if naming.same_field(one, name)
         ]
         template = explain(cases, name) if cases else next(iter(named), UNKNOWN)
         if ids and name == draft.key[0] and "args" not in as_text(template):

@@ -10,15 +10,16 @@ from itertools import pairwise
 from afterrun.model.tool_status import found_nothing, is_accepted, is_refusal
 from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.values import Json, as_text, dump_json, leaves
+from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.expressions import Arguments
-from afterrun.replay.simulators.records.mentions import Mentions
-from afterrun.replay.simulators.records.scope import Setting, given, scope_of
+from afterrun.replay.simulators.records.gaps import Mentions
+from afterrun.replay.simulators.records.results import given_arguments, scope_of
 
 
 @dataclass(eq=False)
 class Conversation:
     calls: list[ToolCall]
-    setting: Setting = field(default_factory=Setting)
+    setting: CallContext = field(default_factory=CallContext)
     session: str | None = None
     said: str = ""
     """The user's messages."""
@@ -37,7 +38,9 @@ class Conversation:
             for call in message.tool_calls
         ]
         whose = dump_json([transcript.service, transcript.user_id, transcript.session_id])
-        return cls(calls, Setting.of(transcript), transcript.session_id and whose, said, delegating)
+        return cls(
+            calls, CallContext.of(transcript), transcript.session_id and whose, said, delegating
+        )
 
     @property
     def asker(self) -> str:
@@ -99,7 +102,7 @@ class Use:
 
     @cached_property
     def args(self) -> Arguments:
-        return given(self.call.arguments)
+        return given_arguments(self.call.arguments)
 
     @cached_property
     def values(self) -> set[str]:

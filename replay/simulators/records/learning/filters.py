@@ -7,12 +7,16 @@ from itertools import pairwise
 from afterrun.model import naming
 from afterrun.model.outcome import Record
 from afterrun.model.values import Json
-from afterrun.replay.simulators.records.expressions import LeftOut, holds, spelled
+from afterrun.replay.simulators.records.expressions import (
+    OmittedArgument,
+    holds,
+    path_expression,
+    placeholder,
+)
 from afterrun.replay.simulators.records.learning.cases import places
 from afterrun.replay.simulators.records.learning.conditions import among, once, values_of
 from afterrun.replay.simulators.records.learning.evidence import Use, arguments_of, distinct, mostly
 from afterrun.replay.simulators.records.learning.tries import Try
-from afterrun.replay.simulators.records.templates import placeholder
 
 Found = list[tuple[Use, list[Record]]]
 _UPPER = {"max", "to", "end", "until", "before", "under", "below", "latest"}
@@ -32,9 +36,11 @@ def learn_filters(found: Found, all_uses: list[Use], many: bool) -> dict[str, Js
         elif passed and "searches" not in parts and _is_query(name, passed):
             parts["searches"] = name
         elif passed:
-            parts["implied"][name] = placeholder(spelled("args", [name]))
+            parts["implied"][name] = placeholder(path_expression("args", [name]))
         elif found and name in found[0][1][0]:  # it only ever found nothing
-            parts["where"].append(f"{spelled('record', [name])} == {spelled('args', [name])}")
+            parts["where"].append(
+                f"{path_expression('record', [name])} == {path_expression('args', [name])}"
+            )
     parts["where"] += _by_asker(found, parts["where"])
     if many and "searches" not in parts:
         parts |= {"sorted_by": _order(found), "limit": _cap(found, parts.get("limit_argument"))}
@@ -60,7 +66,7 @@ def _conditions(name: str, passed: Found) -> Iterator[str]:
     if not passed:
         return
     use, (record, *_) = passed[0]
-    value, argument = use.args[name], spelled("args", [name])
+    value, argument = use.args[name], path_expression("args", [name])
     fields = [p for p in places({"record": record}) if not any(type(s) is int for s in p.path)]
     fields.sort(key=lambda place: -len({*naming.words(place.name)} & {*naming.words(name)}))
     scalars = [place for place in fields if not isinstance(place.value, dict | list)]
@@ -94,7 +100,7 @@ def _conditions(name: str, passed: Found) -> Iterator[str]:
 
 
 def _holds(condition: str, passed: Found) -> bool:
-    with suppress(LeftOut):
+    with suppress(OmittedArgument):
         return mostly(
             all(holds(condition, use.scope | {"record": record}) for record in records)
             for use, records in passed[:50]
@@ -132,7 +138,7 @@ def _by_asker(found: Found, conditions: list[str]) -> list[str]:
         return []
     use, (record, *_) = found[0]
     options = [
-        f"{place.formula} == {spelled('context', [name])}"
+        f"{place.formula} == {path_expression('context', [name])}"
         for name, value in use.conversation.setting.context.items()
         for place in places({"record": record})
         if place.value == value and not any(c.startswith(f"{place.formula} ") for c in conditions)

@@ -7,7 +7,15 @@ from itertools import product
 
 from afterrun.model import naming
 from afterrun.model.values import Json, as_text, leaves, same
-from afterrun.replay.simulators.records.expressions import spelled
+from afterrun.replay.simulators.records.expressions import (
+    EACH,
+    GUESS,
+    UNKNOWN,
+    formulas_in,
+    path_expression,
+    placeholder,
+    whole_formula,
+)
 from afterrun.replay.simulators.records.learning import arithmetic, volatile, wording
 from afterrun.replay.simulators.records.learning.cases import (
     ABSENT,
@@ -18,14 +26,6 @@ from afterrun.replay.simulators.records.learning.cases import (
     places,
 )
 from afterrun.replay.simulators.records.learning.evidence import commonest, distinct, usual_keys
-from afterrun.replay.simulators.records.templates import (
-    EACH,
-    GUESS,
-    UNKNOWN,
-    formulas_in,
-    placeholder,
-    whole_formula,
-)
 
 _EXAMPLES = 3
 _LONGEST_COMPUTED = 200
@@ -199,6 +199,6 @@ def _by_choice(cases: list[Case], field: str) -> Iterator[str]:
             if not all(same(case.earlier, case.value) for case in own):
                 chosen[word] = repr(own[-1].value)
             elif distinct(case.value for case in own) > 1:  # one value may be kept or set again
-                chosen[word] = spelled("record", [field])
+                chosen[word] = path_expression("record", [field])
         if 1 < len(chosen) <= min(8, len(cases) / 2):
             yield f"paired({list(chosen)!r}, [{', '.join(chosen.values())}], args[{name!r}])"

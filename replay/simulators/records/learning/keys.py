@@ -13,7 +13,7 @@ from afterrun.replay.simulators.records.learning.evidence import (
     required,
 )
 from afterrun.replay.simulators.records.learning.shapes import Shape
-from afterrun.replay.simulators.records.scope import ASKER, joined_key
+from afterrun.replay.simulators.records.results import USER_KEY, joined_key
 
 PLAIN_IDS = ("id", "uuid", "guid", "key", "pk")
 
@@ -27,7 +27,7 @@ def learn_key(tool: str, shape: Shape, evidence: Evidence) -> list[str] | None:
     if shape.many:
         return _list_key(shape, best, own)
     if not arguments:
-        return [ASKER]
+        return [USER_KEY]
     by_its_arguments = _are_ids(tool, shape, arguments, evidence)
     if best and (
         not by_its_arguments or (best not in asked and _key_score(tool, shape, best) >= 5)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from afterrun.model import naming
 from afterrun.model.values import Json
+from afterrun.replay.simulators.records.expressions import RECORD, RECORDS
 from afterrun.replay.simulators.records.learning import readers
 from afterrun.replay.simulators.records.learning.evidence import Conversation, Evidence
 from afterrun.replay.simulators.records.learning.filters import hidden_records
@@ -21,11 +22,15 @@ from afterrun.replay.simulators.records.learning.untested import learn_untested
 from afterrun.replay.simulators.records.learning.verifying import verify
 from afterrun.replay.simulators.records.learning.witness import Witness
 from afterrun.replay.simulators.records.learning.writers import WriterLearner
-from afterrun.replay.simulators.records.rules import Rule, Rules, Table
-from afterrun.replay.simulators.records.rules_file import as_data, is_edited, signature
-from afterrun.replay.simulators.records.sightings import sightings
-from afterrun.replay.simulators.records.statuses import mark_statuses
-from afterrun.replay.simulators.records.templates import RECORD, RECORDS
+from afterrun.replay.simulators.records.results import mark_statuses, observed_records
+from afterrun.replay.simulators.records.rules import (
+    Rule,
+    Rules,
+    Table,
+    as_data,
+    is_edited,
+    signature,
+)
 
 CONVERSATIONS_PER_TOOL = 200
 
@@ -149,7 +154,7 @@ def _start_from(kept: Rules, evidence: Evidence, tables: Tables) -> None:
             tables.drafts.setdefault(name, Draft(name, spec.key or rule.key, list(spec.fields)))
             tables.drafts[name].key_names.update(rule.key)
         for use in evidence.uses.get(tool, []):
-            for seen in sightings(use.call, kept, use.scope):
+            for seen in observed_records(use.call, kept, use.scope):
                 draft = tables.drafts[seen.table]
                 draft.records[seen.key] = seen.fields | draft.records.get(seen.key, {})
                 if seen.whole and not draft.fields:

@@ -4,7 +4,14 @@ from collections import defaultdict
 
 from afterrun.model import naming
 from afterrun.model.values import Json, as_text, dump_json
-from afterrun.replay.simulators.records.expressions import spelled
+from afterrun.replay.simulators.records.expressions import (
+    GUESS,
+    RECORD,
+    RECORDS,
+    path_expression,
+    placeholder,
+    referenced,
+)
 from afterrun.replay.simulators.records.learning import wording
 from afterrun.replay.simulators.records.learning.cases import Case, places
 from afterrun.replay.simulators.records.learning.evidence import (
@@ -21,14 +28,7 @@ from afterrun.replay.simulators.records.learning.replies import around_each, env
 from afterrun.replay.simulators.records.learning.roles import is_only_talk
 from afterrun.replay.simulators.records.learning.shapes import Shape
 from afterrun.replay.simulators.records.learning.tables import Draft, Tables, key_arguments, key_in
-from afterrun.replay.simulators.records.scope import ASKER
-from afterrun.replay.simulators.records.templates import (
-    GUESS,
-    RECORD,
-    RECORDS,
-    placeholder,
-    referenced,
-)
+from afterrun.replay.simulators.records.results import USER_KEY
 
 Parts = dict[str, Json]
 """The keys of a rule."""
@@ -73,7 +73,7 @@ def _is_only_text(shape: Shape) -> bool:
 
 def _addressing(tool: str, shape: Shape, draft: Draft, evidence: Evidence) -> Parts:
     uses = evidence.accepted(tool)
-    key = [ASKER] if draft.by_asker else key_arguments(draft, shape)
+    key = [USER_KEY] if draft.by_asker else key_arguments(draft, shape)
     if not shape.many and key and {*required(shape.uses)} <= {*key}:
         draft.key_names.update(key)
         return {
@@ -166,7 +166,7 @@ def _ids(shape: Shape, draft: Draft, uses: list[Use]) -> Parts | None:
     parts = learn_filters(found, uses, shape.many)
     if not parts["where"] and not naming.looks_like_id(found[0][1][0].get(draft.key[0])):
         return None
-    each = placeholder(spelled("record", draft.key))
+    each = placeholder(path_expression("record", draft.key))
     returns = envelope(shape, [use.scope for use in shape.uses], None if shape.many else each)
     parts |= {"lists": draft.name, "each": each} if shape.many else {"finds": draft.name}
     parts |= {"per_user": not parts["where"] and _depends_on_asker(uses), "sorted_by": None}

@@ -11,19 +11,19 @@ from itertools import permutations
 
 from afterrun.model import naming
 from afterrun.model.values import Json, as_text
-from afterrun.replay.simulators.records.expressions import spelled
+from afterrun.replay.simulators.records.expressions import (
+    EACH,
+    formulas_in,
+    path_expression,
+    referenced,
+    whole_formula,
+)
 from afterrun.replay.simulators.records.learning.cases import Place, places
 from afterrun.replay.simulators.records.learning.conditions import among, never_held
 from afterrun.replay.simulators.records.learning.evidence import Conversation, arguments_of
 from afterrun.replay.simulators.records.learning.tries import Try
 from afterrun.replay.simulators.records.learning.wording import looks_personal
 from afterrun.replay.simulators.records.rules import Rule
-from afterrun.replay.simulators.records.templates import (
-    EACH,
-    formulas_in,
-    referenced,
-    whole_formula,
-)
 
 _MOST_CHOICES = 8
 _SHARED_BY = 3
@@ -53,7 +53,7 @@ def _mismatches(rule: Rule, given: dict[str, Json], record: list[Place]) -> Iter
     """An argument repeats what the record has, as a version or an owner does."""
     written = set(map(whole_formula, rule.sets.values()))
     for name in given:
-        argument = spelled("args", [name])
+        argument = path_expression("args", [name])
         for place in record if argument not in written else ():
             is_alike = naming.subject(name)[-1:] == naming.subject(place.name)[-1:] != []
             if len(place.path) == 1 and is_alike:
@@ -70,13 +70,15 @@ def _memberships(rule: Rule, given: dict[str, Json], record: list[Place]) -> Ite
             is_flat = not any(isinstance(item, dict) for item in place.value)
             fits = naming.same_field(name, place.name) if place.is_column else is_flat
             if fits and (is_item or (type(value) is int and naming.is_id_name(name))):
-                argument = spelled("args", [name])
+                argument = path_expression("args", [name])
                 yield from (f"{argument} {sign} {place.formula}" for sign in ("in", "not in"))
 
 
 def _disorders(rule: Rule, given: dict[str, Json], record: list[Place]) -> Iterator[str]:
     """Two dates that the record gets were always in one order."""
-    dates = [spelled("args", [name]) for name, value in given.items() if naming.is_date(value)]
+    dates = [
+        path_expression("args", [name]) for name, value in given.items() if naming.is_date(value)
+    ]
     held = [
         place.formula
         for place in record
@@ -91,7 +93,7 @@ def _bounds(rule: Rule, given: dict[str, Json]) -> Iterator[str]:
     """No amount was nil, no count ran out, and no list had more than one item."""
     for name, value in given.items():
         if type(value) in (int, float) and not naming.is_id_name(name):
-            yield f"{spelled('args', [name])} <= 0"
+            yield f"{path_expression('args', [name])} <= 0"
     for formula in formulas_in(rule.sets):
         if counted := re.fullmatch(r"(record[\w.]+) - \d+", formula):
             yield f"{counted[1]} <= 0"
@@ -113,7 +115,7 @@ def _other_choices(rule: Rule, accepted: list[Try]) -> Iterator[str]:
             usual = [value for value, found in callers.items() if len(found) >= _SHARED_BY]
             is_closed = "" not in callers and len(callers) <= min(_MOST_CHOICES, 2 * len(usual))
             if usual and is_closed and not naming.is_about_a_person(field):
-                argument = spelled("args", [name])
+                argument = path_expression("args", [name])
                 yield f"{among(argument, list(usual), negated=True)} and made_up({argument})"
 
 

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from afterrun.model.values import Json, same
+from afterrun.replay.simulators.records.expressions import RECORD, RECORDS
 from afterrun.replay.simulators.records.learning import wording
 from afterrun.replay.simulators.records.learning.cases import Case
 from afterrun.replay.simulators.records.learning.evidence import mostly, usual_keys
 from afterrun.replay.simulators.records.learning.formulas import explain
 from afterrun.replay.simulators.records.learning.shapes import Shape, is_acknowledgement
 from afterrun.replay.simulators.records.learning.tables import Draft
-from afterrun.replay.simulators.records.templates import RECORD, RECORDS
 
 
 def envelope(

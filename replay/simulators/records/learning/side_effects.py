@@ -10,14 +10,18 @@ from dataclasses import dataclass
 from afterrun.model import naming
 from afterrun.model.outcome import Record
 from afterrun.model.values import Json, as_text
-from afterrun.replay.simulators.records.expressions import spelled
+from afterrun.replay.simulators.records.expressions import (
+    UNKNOWN,
+    path_expression,
+    placeholder,
+    referenced,
+)
 from afterrun.replay.simulators.records.learning.changes import Parts, learn_changes
 from afterrun.replay.simulators.records.learning.evidence import Use, mostly
 from afterrun.replay.simulators.records.learning.tables import Draft
 from afterrun.replay.simulators.records.learning.targets import Target, sampled
 from afterrun.replay.simulators.records.learning.witness import Witness
 from afterrun.replay.simulators.records.rules import EVERY_FIELD
-from afterrun.replay.simulators.records.templates import UNKNOWN, placeholder, referenced
 
 
 @dataclass
@@ -39,7 +43,7 @@ class SideEffects:
             if draft is not self.main
             and draft.is_named_by(name)
             and not any(t.draft is draft for t in named)
-            for key in [[placeholder(spelled("main", [name]))]]
+            for key in [[placeholder(path_expression("main", [name]))]]
         ]
         found = (self._seen(one, scopes) or self._unseen(one) for one in named + linked)
         return [*filter(None, found), *self._dependents()]
@@ -113,7 +117,9 @@ class SideEffects:
         for draft in self.drafts:
             for field in (name for name in draft.fields if self._points_here(name, draft)):
                 if not any(self._outlives(use, key[0], draft, field) for use in self.uses):
-                    where = f"{spelled('record', [field])} == {spelled('args', key)}"
+                    where = (
+                        f"{path_expression('record', [field])} == {path_expression('args', key)}"
+                    )
                     yield {"updates": draft.name, "where": [where], "sets": {EVERY_FIELD: UNKNOWN}}
 
     def _outlives(self, use: Use, argument: str, draft: Draft, field: str) -> bool:

@@ -9,8 +9,8 @@ from afterrun.model.values import same
 from afterrun.replay.simulators.records.learning.evidence import Evidence, Use, mostly, required
 from afterrun.replay.simulators.records.learning.keys import PLAIN_IDS, learn_key
 from afterrun.replay.simulators.records.learning.shapes import Shape
+from afterrun.replay.simulators.records.results import USER_KEY, joined_key
 from afterrun.replay.simulators.records.rules import Rules
-from afterrun.replay.simulators.records.scope import ASKER, joined_key
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Draft:
 
     @property
     def by_asker(self) -> bool:
-        return self.key == [ASKER]
+        return self.key == [USER_KEY]
 
     def is_named_by(self, argument: str) -> bool:
         about = naming.subject(argument) if naming.is_id_name(argument) else []
@@ -62,13 +62,15 @@ class Tables:
         if name is None or name in self.drafts:
             about = (
                 naming.subject(key[0])
-                if len(key) == 1 and naming.is_id_name(key[0]) and key != [ASKER]
+                if len(key) == 1 and naming.is_id_name(key[0]) and key != [USER_KEY]
                 else []
             )
             options = [
                 about,
                 naming.tool_subject(tool) if naming.suggests_read(tool) else [],
-                naming.subject(asked[0]) if len(asked) == 1 and key != [ASKER] and not path else [],
+                naming.subject(asked[0])
+                if len(asked) == 1 and key != [USER_KEY] and not path
+                else [],
                 naming.tool_subject(tool),
                 naming.subject(path[-1]) if path else [],
                 list(naming.words(tool)),

@@ -9,13 +9,13 @@ from itertools import permutations
 from afterrun.model import naming
 from afterrun.model.outcome import Record
 from afterrun.model.values import Json, as_text
-from afterrun.replay.simulators.records.expressions import NotThere, Partial, spelled
+from afterrun.replay.simulators.records.expressions import MissingValue, Partial, path_expression
 from afterrun.replay.simulators.records.learning.conditions import values_of
 from afterrun.replay.simulators.records.learning.evidence import Use, arguments_of, mostly
 from afterrun.replay.simulators.records.learning.tables import Draft
 from afterrun.replay.simulators.records.learning.witness import Sample, Witness
+from afterrun.replay.simulators.records.results import USER_KEY, keys_of
 from afterrun.replay.simulators.records.rules import Writing
-from afterrun.replay.simulators.records.scope import ASKER, keys_of
 
 
 @dataclass
@@ -46,15 +46,18 @@ class Target:
         customer: the condition under which it does not."""
         if other.draft is self.draft or not len(self.arguments) == len(other.arguments) == 1:
             return None
-        mine, theirs = spelled("args", self.arguments), spelled("args", other.arguments)
+        mine, theirs = (
+            path_expression("args", self.arguments),
+            path_expression("args", other.arguments),
+        )
         seen = {s.use: Partial(self.draft.records.get(s.key, {}) | s.before) for s in self.samples}
         lookup = f"lookup({self.draft.name!r}, {mine})"
         conditions = [
-            f"{spelled('record', [name])} != {mine}"
+            f"{path_expression('record', [name])} != {mine}"
             for name in other.draft.fields
             if self.draft.is_named_by(name)
         ] + [
-            f"{theirs} not in {spelled(lookup, [name])}"
+            f"{theirs} not in {path_expression(lookup, [name])}"
             for name, value in max(seen.values(), key=len, default=Partial()).items()
             if isinstance(value, list)
         ]
@@ -72,7 +75,7 @@ def targets_of(tool: str, uses: list[Use], drafts: list[Draft], witness: Witness
     for draft in drafts:
         for key in _keys(tool, uses, draft):
             samples = sampled(uses, draft, key, witness)
-            found.append(Target(draft, {"key": key}, [n for n in key if n != ASKER], samples))
+            found.append(Target(draft, {"key": key}, [n for n in key if n != USER_KEY], samples))
         if not any(target.draft is draft and target.arguments for target in found):
             found += _by_another_field(uses, draft, witness)
     order = arguments_of(uses)
@@ -106,7 +109,7 @@ def sampled(
 ) -> list[Sample]:
     samples = []
     for use in uses:
-        with suppress(NotThere):
+        with suppress(MissingValue):
             keys = keys_of(
                 Writing.model_construct(key=key), use.scope | (scopes or {}).get(use, {})
             )
@@ -119,7 +122,7 @@ def _keys(tool: str, uses: list[Use], draft: Draft) -> Iterator[list[str]]:
         len(draft.key) == 1
         and mostly(u.conversation.setting.context.get("user_id") in draft.records for u in uses)
     ):
-        yield [ASKER]
+        yield [USER_KEY]
     if draft.by_asker or not draft.key:
         return
     always = [name for name in arguments_of(uses) if all(name in use.args for use in uses)]
@@ -174,5 +177,7 @@ def _by_another_field(uses: list[Use], draft: Draft, witness: Witness) -> Iterat
             values = [record.get(field) for record in draft.records.values()]
             is_unique = len(set(map(as_text, values))) == len(values)
             if is_unique and 2 * len(samples) >= len(uses):
-                condition = f"{spelled('record', [field])} == {spelled('args', [name])}"
+                condition = (
+                    f"{path_expression('record', [field])} == {path_expression('args', [name])}"
+                )
                 yield Target(draft, {"where": [condition]}, [name], samples)

@@ -9,12 +9,16 @@ from itertools import islice
 from afterrun.model.naming import is_first_page
 from afterrun.model.outcome import Record
 from afterrun.model.values import same
-from afterrun.replay.simulators.records.expressions import NotThere, Partial, Scope, about_others
-from afterrun.replay.simulators.records.following import follow
+from afterrun.replay.simulators.records.expressions import (
+    MissingValue,
+    Partial,
+    Scope,
+    other_record_functions,
+)
 from afterrun.replay.simulators.records.learning.evidence import Evidence, Use
+from afterrun.replay.simulators.records.recordings import observe, recover_seed
+from afterrun.replay.simulators.records.results import observed_records
 from afterrun.replay.simulators.records.rules import Rules
-from afterrun.replay.simulators.records.seed import recover_seed
-from afterrun.replay.simulators.records.sightings import sightings
 from afterrun.replay.simulators.records.state import NoSuchRecord, State, matches, other_records
 
 _LATEST_WRITTEN = 20
@@ -41,7 +45,7 @@ def tries_by_tool(evidence: Evidence, rules: Rules) -> dict[str, list[Try]]:
         state = State(seed, rules, setting, adopts=True)
         for use in conversation.uses:
             rule, record = rules[use.call.name], Record(Partial())
-            with suppress(NotThere, NoSuchRecord, StopIteration):
+            with suppress(MissingValue, NoSuchRecord, StopIteration):
                 if rule.table and (rule.key or rule.written_table) and not rule.creates:
                     _, record = next(state.target(rule, use.scope))
             is_seen = len(record) > len(rule.key)
@@ -49,17 +53,17 @@ def tries_by_tool(evidence: Evidence, rules: Rules) -> dict[str, list[Try]]:
             tries[use.call.name].append(one := Try(use, scope, is_seen))
             if rule.written_table:
                 tables = {name: dict(rows) for name, rows in state.tables.items()}
-                scope |= about_others(partial(other_records, tables, rule, use.scope))
+                scope |= other_record_functions(partial(other_records, tables, rule, use.scope))
                 one.listed = list(tables.get(rule.written_table, {}).values())
             if rule.lists and not use.refused:
                 _compare_with_state(one, state)
-            follow(state, use.call, use.at)
+            observe(state, use.call, use.at)
     return tries
 
 
 def _compare_with_state(one: Try, state: State) -> None:
     use, rule = one.use, state.rules[one.use.call.name]
-    shown = {seen.key: seen.fields for seen in sightings(use.call, state.rules, use.scope)}
+    shown = {seen.key: seen.fields for seen in observed_records(use.call, state.rules, use.scope)}
     table = rule.lists or ""
     one.listed = [Partial((state.get(table, key) or {}) | fields) for key, fields in shown.items()]
     implied = {n: v for n, v in use.args.items() if n in rule.implied and not is_first_page(n, v)}

@@ -9,7 +9,13 @@ from itertools import combinations
 
 from afterrun.model import naming
 from afterrun.model.values import Json, leaves
-from afterrun.replay.simulators.records.expressions import Scope, look_up, spelled
+from afterrun.replay.simulators.records.expressions import (
+    UNKNOWN,
+    Scope,
+    formulas_in,
+    look_up,
+    path_expression,
+)
 from afterrun.replay.simulators.records.learning.cases import Place, places
 from afterrun.replay.simulators.records.learning.clashes import untested_clashes
 from afterrun.replay.simulators.records.learning.conditions import (
@@ -22,7 +28,6 @@ from afterrun.replay.simulators.records.learning.evidence import Use, arguments_
 from afterrun.replay.simulators.records.learning.relations import broken_relations
 from afterrun.replay.simulators.records.learning.tries import Try
 from afterrun.replay.simulators.records.rules import Rule, Rules, Writing
-from afterrun.replay.simulators.records.templates import UNKNOWN, formulas_in
 
 # With fewer, that a tool was only ever used in one way says little.
 ENOUGH_TO_DOUBT = 8
@@ -53,7 +58,7 @@ def _other_texts(rule: Rule, accepted: list[Scope]) -> Iterator[str]:
     """An argument that was always a part of the record's text, as the old text of an edit is."""
     for name in rule.unexplained:
         for field in rule.fields_written:
-            argument, text = spelled("args", [name]), spelled("record", [field])
+            argument, text = path_expression("args", [name]), path_expression("record", [field])
             both = [*values_of(argument, accepted), *values_of(text, accepted)]
             condition = f"{argument} not in {text}"
             if all(isinstance(value, str) for value in both) and never_held(condition, accepted):
@@ -79,7 +84,9 @@ def _overdrafts(rule: Rule, accepted: list[Scope]) -> Iterator[str]:
         # Of two records of one kind, the first is the one that gives.
         if writing is next((one for one in rule.also if one.updates == writing.updates), None):
             unknown = [name for name, template in writing.sets.items() if template == UNKNOWN]
-            bounds = (f"{a} > {spelled(record, [name])}" for a in amounts for name in unknown)
+            bounds = (
+                f"{a} > {path_expression(record, [name])}" for a in amounts for name in unknown
+            )
             yield from (bound for bound in bounds if values_of(bound, accepted))
 
 
@@ -89,7 +96,7 @@ def _record_of(writing: Writing, rule: Rule) -> str | None:
         return "record"
     if len(writing.key) != 1 or writing.key[0].startswith("$"):
         return None
-    return f"lookup({writing.updates!r}, {spelled('args', writing.key)})"
+    return f"lookup({writing.updates!r}, {path_expression('args', writing.key)})"
 
 
 def _checked_elsewhere(rule: Rule, rules: Rules) -> Iterator[str]:
@@ -149,11 +156,11 @@ def _other_arguments(rule: Rule, uses: list[Use]) -> Iterator[str]:
     for name in (name for name in names if naming.is_id_name(name) and name not in keys):
         ids = [(use, one) for use in uses for one in _ids_in(use.args.get(name))]
         if ids and all(use.was_shown(one) for use, one in ids):
-            yield f"made_up({spelled('args', [name])})"
+            yield f"made_up({path_expression('args', [name])})"
     lists = [n for n in names if all(isinstance(use.args.get(n), list) for use in uses)]
     for one, other in combinations(lists, 2):
         if len({len(use.args[one]) for use in uses}) > 1:
-            yield f"len({spelled('args', [one])}) != len({spelled('args', [other])})"
+            yield f"len({path_expression('args', [one])}) != len({path_expression('args', [other])})"
 
 
 def _ids_in(value: Json) -> list[Json]:

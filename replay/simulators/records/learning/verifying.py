@@ -4,11 +4,11 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from afterrun.model.tool_status import is_accepted, is_refusal
-from afterrun.replay.environment.fidelity import fidelity
 from afterrun.replay.environment.rehearsal import rehearsed
 from afterrun.replay.simulators.records.learning.evidence import Evidence
+from afterrun.replay.simulators.records.recordings import recover_seed
 from afterrun.replay.simulators.records.rules import Rules
-from afterrun.replay.simulators.records.seed import recover_seed
+from afterrun.replay.simulators.records.simulator import fidelity
 
 # The world also moves by itself, so a rule may miss one call in ten.
 MOST_MISSED = 0.1

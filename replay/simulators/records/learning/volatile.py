@@ -5,9 +5,9 @@ from datetime import datetime, timedelta
 
 from afterrun.model import naming
 from afterrun.model.values import Json
+from afterrun.replay.simulators.records.expressions import placeholder
 from afterrun.replay.simulators.records.learning.cases import Case
 from afterrun.replay.simulators.records.learning.evidence import distinct, mostly
-from afterrun.replay.simulators.records.templates import placeholder
 
 
 def template_of(cases: list[Case], name: str) -> str | None:

@@ -13,9 +13,8 @@ from afterrun.replay.simulators.records.expressions import Partial
 from afterrun.replay.simulators.records.learning.evidence import Conversation, Evidence, Use
 from afterrun.replay.simulators.records.learning.shapes import Shape, is_acknowledgement
 from afterrun.replay.simulators.records.learning.tables import Draft
+from afterrun.replay.simulators.records.results import ObservedRecord, joined_key, observed_records
 from afterrun.replay.simulators.records.rules import Rules
-from afterrun.replay.simulators.records.scope import joined_key
-from afterrun.replay.simulators.records.sightings import Sighting, sightings
 
 
 @dataclass
@@ -50,8 +49,8 @@ class Witness:
         self, evidence: Evidence, readers: Rules, shapes: dict[str, Shape], writers: set[str]
     ) -> None:
         self._shapes = shapes
-        self._seen: dict[tuple[Conversation, RecordId], dict[int, Sighting | None]] = defaultdict(
-            dict
+        self._seen: dict[tuple[Conversation, RecordId], dict[int, ObservedRecord | None]] = (
+            defaultdict(dict)
         )
         self._writes: dict[tuple[Conversation, str | None], list[Use]] = defaultdict(list)
         """Under each value that may be the start of a key, and all of them under None."""
@@ -59,13 +58,15 @@ class Witness:
         """The places of two equal lists, of which only the second had the record."""
         self._unaimed: dict[Conversation, list[Use]] = defaultdict(list)
         """The writes that can be about any record, since their arguments name none."""
-        self.in_conversation: dict[Conversation, list[tuple[int, Sighting]]] = defaultdict(list)
+        self.in_conversation: dict[Conversation, list[tuple[int, ObservedRecord]]] = defaultdict(
+            list
+        )
         for conversation in evidence.conversations:
             for use in conversation.uses:
                 rule = readers[use.call.name]
                 if not use.refused and (use.call.name in writers or rule.is_empty):
                     self._note_write(use)
-                for seen in sightings(use.call, readers, use.scope):
+                for seen in observed_records(use.call, readers, use.scope):
                     own = readers.table(seen.table).fields
                     fields = {
                         n: v for n, v in seen.fields.items() if n in own or n not in rule.implied
@@ -216,7 +217,7 @@ def _is_of_another_argument(record: Record, use: Use, draft: Draft, key: str) ->
     return is_other and as_text(value) in use.values and len(record) > len(use.args) + 1
 
 
-def _view(sighting: Sighting) -> Record:
+def _view(sighting: ObservedRecord) -> Record:
     return sighting.fields if sighting.whole else Partial(sighting.fields)
 
 

@@ -7,19 +7,19 @@ from dataclasses import replace
 from afterrun.collector import sensitive
 from afterrun.model import naming
 from afterrun.model.values import Json, as_text, leaves, same
+from afterrun.replay.simulators.records.expressions import (
+    GUESS,
+    UNKNOWN,
+    Placeholder,
+    formulas_in,
+    literal,
+    placeholder,
+    split_template,
+)
 from afterrun.replay.simulators.records.learning import volatile
 from afterrun.replay.simulators.records.learning.cases import ABSENT, Case, fits, places
 from afterrun.replay.simulators.records.learning.evidence import commonest, distinct, mostly
 from afterrun.replay.simulators.records.learning.shapes import is_acknowledgement
-from afterrun.replay.simulators.records.templates import (
-    GUESS,
-    UNKNOWN,
-    Hole,
-    formulas_in,
-    literal,
-    pieces,
-    placeholder,
-)
 
 __all__ = ["constant_of", "escaped", "hedged", "literal", "looks_personal", "template_of"]
 
@@ -109,13 +109,17 @@ def template_of(cases: list[Case]) -> Json:
         return UNKNOWN
     has_amount = bool(re.search(r"\d\.\d", usual))  # two can be equal by chance
     if _support(alike) > 1 + has_amount and not looks_personal(usual) and fits(usual, cases):
-        own = "".join(piece for piece in pieces(usual) if not isinstance(piece, Hole))
+        own = "".join(
+            piece for piece in split_template(usual) if not isinstance(piece, Placeholder)
+        )
         is_data = bool(_private_tokens(own, alike[0])) and not alike[0].use.refused
         return {GUESS: usual} if is_data and _support(alike) < ENOUGH_FOR_A_NUMBER else usual
     masked = [_masked(draft, case) for draft, case in zip(drafts, cases, strict=True)]
     usual = commonest(masked)
     is_steady = mostly(draft == usual for draft in masked) or fits(usual, cases)
-    has_words = re.search(r"[^\W\d_]", "".join(p for p in pieces(usual) if not isinstance(p, Hole)))
+    has_words = re.search(
+        r"[^\W\d_]", "".join(p for p in split_template(usual) if not isinstance(p, Placeholder))
+    )
     if not has_words and ("unknown" in usual or not is_steady):
         return UNKNOWN
     if is_steady:
@@ -168,8 +172,8 @@ def _masked(draft: str, case: Case) -> str:
         yield literal(text[done:])
 
     return "".join(
-        placeholder(piece, True) if isinstance(piece, Hole) else "".join(masked(piece))
-        for piece in pieces(draft)
+        placeholder(piece, True) if isinstance(piece, Placeholder) else "".join(masked(piece))
+        for piece in split_template(draft)
     )
 
 

@@ -7,7 +7,7 @@ from afterrun.model import naming
 from afterrun.model.naming import chooses_the_operation
 from afterrun.model.outcome import Record, is_known, resolve_estimates
 from afterrun.model.values import Json, as_text
-from afterrun.replay.simulators.records.expressions import Partial, spelled
+from afterrun.replay.simulators.records.expressions import UNKNOWN, Partial, path_expression, render
 from afterrun.replay.simulators.records.learning.cases import LOOKUP, Case
 from afterrun.replay.simulators.records.learning.changes import learn_changes
 from afterrun.replay.simulators.records.learning.conditions import among, once
@@ -25,8 +25,7 @@ from afterrun.replay.simulators.records.learning.tables import Draft, Tables
 from afterrun.replay.simulators.records.learning.targets import Target, sampled, targets_of
 from afterrun.replay.simulators.records.learning.witness import Witness
 from afterrun.replay.simulators.records.rules import EVERY_FIELD, Writing, is_message
-from afterrun.replay.simulators.records.templates import UNKNOWN, render
-from afterrun.replay.simulators.records.writing import merged
+from afterrun.replay.simulators.records.state import merge_value
 
 Parts = dict[str, Json]
 _VERBS = ("sets", "appends", "removes", "edits")
@@ -62,14 +61,19 @@ class WriterLearner:
             if any(_is_a_new_place(other, target, parts) for other in targets[1:]):
                 return None
             if any(sample.born for sample in target.samples):  # it makes a record that is missing
-                parts["untested"] += [f"made_up({spelled('args', [n])})" for n in target.arguments]
+                parts["untested"] += [
+                    f"made_up({path_expression('args', [n])})" for n in target.arguments
+                ]
             for owner in targets[1:]:  # naming the record's owner changes nothing
                 if (other := owner.disowning(target)) and owner.arguments[0] in parts[
                     "unexplained"
                 ]:
                     parts["unexplained"].remove(owner.arguments[0])
                     parts["ignores"] += owner.arguments
-                    parts["untested"] += [other, f"made_up({spelled('args', owner.arguments)})"]
+                    parts["untested"] += [
+                        other,
+                        f"made_up({path_expression('args', owner.arguments)})",
+                    ]
             return parts
         if not all(is_message(use.call) for use in self.uses) or any(
             t.seen_changed for t in targets
@@ -90,7 +94,9 @@ class WriterLearner:
             for target in named:
                 table, key = target.draft.name, as_text(use.args.get(target.arguments[0]))
                 record = records[table, key] = self.witness.around(use, target.draft, key).before
-                use.scope[f"{LOOKUP}{table!r}, {spelled('args', target.arguments)})"] = record
+                use.scope[f"{LOOKUP}{table!r}, {path_expression('args', target.arguments)})"] = (
+                    record
+                )
             use.scope["lookup"] = partial(_looked_up, records)
 
     def _creating(self, creation: Creation, targets: list[Target]) -> Parts:
@@ -187,7 +193,7 @@ class WriterLearner:
         written = {name for verb in _VERBS for name in parts.get(verb, {})}
         for sample in target.samples:
             sets = {name: t for name, t in parts.get("sets", {}).items() if name != EVERY_FIELD}
-            expected = merged(sets, render(sets, sample.scope), sample.before)
+            expected = merge_value(sets, render(sets, sample.scope), sample.before)
             known = (
                 {n: resolve_estimates(v) for n, v in expected.items() if is_known(v)}
                 if isinstance(expected, dict)
@@ -223,7 +229,7 @@ class WriterLearner:
         rest = [n for n in arguments_of(self.uses) if n not in shown and n not in parts["ignores"]]
         parts["unexplained"] = [] if "*" in shown else rest
         parts["untested"] = [
-            f"{spelled('args', [n])} != {self.uses[0].args[n]!r}"
+            f"{path_expression('args', [n])} != {self.uses[0].args[n]!r}"
             for n in parts["unexplained"]
             if self._may_choose(n, parts)
         ]
@@ -238,7 +244,7 @@ class WriterLearner:
             is_choice = f"], args[{name!r}])" in as_text(parts.get("sets"))
             is_switch = name in parts["unexplained"] and chooses_the_operation(name, words[0])
             if (is_choice or is_switch) and all(map(naming.is_enum_value, words)):
-                conditions.append(among(spelled("args", [name]), words, negated=True))
+                conditions.append(among(path_expression("args", [name]), words, negated=True))
         return conditions
 
     def _may_choose(self, argument: str, parts: Parts) -> bool:

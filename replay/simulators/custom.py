@@ -17,11 +17,10 @@ from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json
 from afterrun.project.user_code import load_module
 from afterrun.replay.simulators.records.answering import Response
-from afterrun.replay.simulators.records.diffing import edits_between
 from afterrun.replay.simulators.records.expressions import Partial
 from afterrun.replay.simulators.records.gaps import Gap
 from afterrun.replay.simulators.records.rules import Rules
-from afterrun.replay.simulators.records.state import State
+from afterrun.replay.simulators.records.state import State, edits_between
 from afterrun.sdk import ToolError
 
 BACKEND = "Backend"

@@ -1,26 +1,56 @@
-"""A live trace's outcome: as the application reported it, or else from its recorded calls."""
+"""The true outcome of a live trace, where the application reports it.
+
+A live trace's outcome: as the application reported it, or else from its recorded calls.
+"""
 
 from dataclasses import replace
 
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
 from afterrun.errors import Unknown
 from afterrun.model.grading import Episode
-from afterrun.model.outcome import Outcome
+from afterrun.model.outcome import Outcome, Record
 from afterrun.model.tool_status import is_accepted
 from afterrun.model.transcript import ToolCall, Transcript
-from afterrun.model.values import as_text, leaves
-from afterrun.replay.environment.reported import ReportedChange, reported_changes
-from afterrun.replay.simulators.records.diffing import edit_of
-from afterrun.replay.simulators.records.following import follow
+from afterrun.model.values import as_text, decoded, leaves
+from afterrun.replay.simulators.custom import NoSuchKey, OwnCode
+from afterrun.replay.simulators.protocol import CallContext
+from afterrun.replay.simulators.records.expressions import UNKNOWN
 from afterrun.replay.simulators.records.gaps import Gap
 from afterrun.replay.simulators.records.learning.evidence import Conversation
 from afterrun.replay.simulators.records.learning.learn import learn
-from afterrun.replay.simulators.records.own_code import NoSuchKey, OwnCode
+from afterrun.replay.simulators.records.recordings import observe, recover_seed
+from afterrun.replay.simulators.records.results import mark_statuses
 from afterrun.replay.simulators.records.rules import Rule, Rules
-from afterrun.replay.simulators.records.scope import Setting
-from afterrun.replay.simulators.records.seed import recover_seed
-from afterrun.replay.simulators.records.state import Seed, State
-from afterrun.replay.simulators.records.statuses import mark_statuses
-from afterrun.replay.simulators.records.templates import UNKNOWN
+from afterrun.replay.simulators.records.state import Seed, State, edit_of
+
+ATTRIBUTE = "afterrun.outcome"
+
+
+class ReportedChange(BaseModel):
+    table: str
+    key: str | int
+    before: Record | None
+    after: Record | None
+
+
+_CHANGES = TypeAdapter(list[ReportedChange])
+
+
+def reported_changes(transcript: Transcript) -> list[ReportedChange] | None:
+    """Raises Unknown for a report that cannot be read, since it was sent to overrule ours."""
+    if (report := transcript.attributes.get(ATTRIBUTE)) is None:
+        return None
+    report = decoded(report)
+    try:
+        return _CHANGES.validate_python(
+            list(map(decoded, report)) if isinstance(report, list) else report
+        )
+    except ValidationError:
+        raise Unknown(
+            f"the attribute {ATTRIBUTE} is not a JSON list of objects with table, key, before "
+            "and after"
+        ) from None
 
 
 def live_episode(transcript: Transcript, rules: Rules) -> Episode:
@@ -30,7 +60,7 @@ def live_episode(transcript: Transcript, rules: Rules) -> Episode:
 
 def live_outcome(transcript: Transcript, rules: Rules) -> Outcome:
     history, calls = transcript.history_calls, transcript.tool_calls
-    setting, code = Setting.of(transcript), OwnCode(rules)
+    setting, code = CallContext.of(transcript), OwnCode(rules)
     if any(_is_new(rules[call.name]) and is_accepted(call) for call in history + calls):
         rules = _with_evident_rules(Conversation.of(transcript), rules)
     seed = recover_seed(history, calls, rules, setting)
@@ -46,7 +76,7 @@ def live_outcome(transcript: Transcript, rules: Rules) -> Outcome:
         if code.function(call.name) and is_accepted(call) and isinstance(call.arguments, dict):
             _run_code(code, call, step, state)
         else:
-            follow(state, call, step)
+            observe(state, call, step)
     return state.outcome
 
 
@@ -96,7 +126,7 @@ def with_reported(seed: Seed, changes: list[ReportedChange]) -> Seed:
 
 
 def _as_reported(changes: list[ReportedChange], seed: Seed, transcript: Transcript) -> Outcome:
-    state = State(with_reported(seed, changes), Rules(), Setting())
+    state = State(with_reported(seed, changes), Rules(), CallContext())
     passed = {as_text(v) for call in transcript.tool_calls for v in leaves(call.arguments)}
     for change in changes:
         key, held = str(change.key), state.get(change.table, str(change.key))

@@ -1,0 +1,378 @@
+"""What a rule's formulas see of one call.
+
+What a real result shows of records, read back through its rule's templates.
+
+Settles the status of calls by their tools' rules, which carry what other traces showed.
+
+Finds the times and random ids in a recorded answer, which a real call would not give again.
+"""
+
+import hashlib
+import re
+import string
+from collections import defaultdict, deque
+from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from itertools import count
+
+from afterrun.model import naming
+from afterrun.model.outcome import Estimated, Record, is_known, resolve_estimates
+from afterrun.model.result_texts import LIKELY_REFUSED, OK, REFUSED, Finding, ToolRole, is_sentence
+from afterrun.model.tool_status import (
+    assess_call,
+    assign_statuses,
+    is_accepted,
+    normalized_reply,
+    sounds_confirming,
+)
+from afterrun.model.transcript import ToolCall
+from afterrun.model.values import Json, as_text, decoded, dump_json, same
+from afterrun.replay.simulators.protocol import CallContext
+from afterrun.replay.simulators.records.expressions import (
+    EACH,
+    GUESS,
+    RECORD,
+    RECORDS,
+    Arguments,
+    MissingValue,
+    OmittedArgument,
+    Partial,
+    Placeholder,
+    Scope,
+    look_up,
+    names_under,
+    path_expression,
+    render,
+    split_template,
+    whole_formula,
+)
+from afterrun.replay.simulators.records.rules import NO_RULE, Rule, Rules, Table, Writing, is_edited
+
+USER_KEY = "$context.user_id"
+_ALPHABETS = {"9": string.digits, "A": string.ascii_uppercase, "a": string.ascii_lowercase}
+_ALPHABETS |= {"f": "0123456789abcdef", "F": "0123456789ABCDEF"}
+
+
+def given_arguments(arguments: Json, key: Container[str] = ()) -> Arguments:
+    """Models send null for the optional arguments that they skip. A lone null clears a field."""
+    named = arguments if isinstance(arguments, dict) else {}
+    if None not in named.values() or (key and sum(name not in key for name in named) == 1):
+        return Arguments(named)
+    return Arguments({name: value for name, value in named.items() if value is not None})
+
+
+def scope_of(
+    arguments: Arguments, setting: CallContext, serial: int = 0, taken: Container[str] = ()
+) -> dict[str, Json]:
+    """`serial` makes fresh ids differ from call to call, and be the same from trial to trial."""
+
+    def now(form: str = "%Y-%m-%dT%H:%M:%S") -> Estimated:
+        moment = setting.now or datetime.now(UTC)
+        epoch = {"seconds": int(moment.timestamp()), "ms": int(moment.timestamp() * 1000)}
+        return Estimated(epoch.get(form) or moment.strftime(form), varies=True)
+
+    def new_id(start: str | int, shape: str = "") -> Estimated:
+        made = (_made_up_id(start, shape, n) for n in count(serial))
+        tries = zip(range(1000), made, strict=False)
+        return Estimated(
+            next((one for _, one in tries if str(one) not in taken), None), varies=True
+        )
+
+    return {"args": arguments, "context": Partial(setting.context), "now": now, "new_id": new_id}
+
+
+def _made_up_id(start: str | int, shape: str, serial: int) -> str | int:
+    if isinstance(start, int):
+        return start + serial
+    noise = hashlib.shake_128(f"{start} {shape} {serial}".encode()).digest(len(shape))
+    letters = (_ALPHABETS.get(mark, mark) for mark in shape)
+    return start + "".join(among[n % len(among)] for among, n in zip(letters, noise, strict=True))
+
+
+def key_parts(rule: Writing, scope: Scope) -> list[Json]:
+    """Raises NotThere."""
+
+    def part(name: str) -> Json:
+        if name == USER_KEY and "user_id" not in scope["context"]:
+            return "me"  # a conversation has one asker, named or not
+        value = render(name, scope) if name.startswith("$") else look_up(scope["args"], [name])
+        if value is None:
+            raise OmittedArgument(name)
+        if not is_known(value):
+            raise MissingValue(name)
+        return resolve_estimates(value)
+
+    return list(map(part, rule.key))
+
+
+def keys_of(rule: Writing, scope: Scope) -> list[str]:
+    """Several, where the argument is a list of keys. Raises NotThere."""
+    parts = key_parts(rule, scope)
+    if len(parts) == 1 and isinstance(parts[0], list):
+        return list(dict.fromkeys(map(as_text, parts[0])))
+    return [joined_key(parts)]
+
+
+def joined_key(parts: list[Json]) -> str:
+    return "/".join(map(as_text, parts))
+
+
+_MAX_TEXT_LENGTH = 2000
+
+
+@dataclass(slots=True)
+class ObservedRecord:
+    table: str
+    key: str
+    fields: Record
+    whole: bool
+
+
+def observed_records(call: ToolCall, rules: Rules, scope: Scope) -> Iterator[ObservedRecord]:
+    """Of a call that reads, finds or lists."""
+    rule = rules[call.name]
+    if not rule.table or rule.written_table or call.result in (None, {}) or not is_accepted(call):
+        return
+    rendered = render(rule.implied, scope) if rule.implied else {}
+    implied = {
+        name: resolve_estimates(value) for name, value in rendered.items() if is_known(value)
+    }
+    template = rule.each if rule.lists else rule.reply
+    for item in records_in(rule.reply, call.result) if rule.lists else [call.result]:
+        fields, whole = fields_shown(template, item)
+        if rule.also:
+            rule = max(rule.by_table, key=partial(_likeness, fields, rules))
+        with suppress(MissingValue):
+            if rule.reads:
+                key = joined_key(key_parts(rule, scope))
+            elif fields:
+                key = key_of_record(implied | fields, rules.table(rule.table))
+            if fields:
+                yield ObservedRecord(
+                    rule.table or "", key, implied | fields, whole and not rule.fields
+                )
+
+
+def _likeness(record: Record, rules: Rules, rule: Rule) -> float:
+    expected = {*(rule.fields or rules.table(rule.table).fields)}
+    return len(expected & record.keys()) / (len(expected | record.keys()) or 1)
+
+
+def key_of_record(record: Record, table: Table) -> str:
+    """Raises NotThere."""
+    if not table.key:  # a search's scores are no part of what a passage is
+        content = dump_json({k: v for k, v in record.items() if not isinstance(v, float)})
+        return f"p{hashlib.sha256(content.encode()).hexdigest()[:7]}"
+    parts = [resolve_estimates(record.get(name)) for name in table.key]
+    if None in parts:
+        raise MissingValue("the record does not show its key")
+    return joined_key(parts)
+
+
+def records_in(template: Json, result: Json) -> list[Json]:
+    found = (value for place, value in _aligned(template, result) if place == RECORDS)
+    return next((value for value in found if isinstance(value, list)), [])
+
+
+def fields_shown(template: Json, result: Json) -> tuple[Record, bool]:
+    """Also says whether the result held the record itself, and not just some of its fields."""
+    if template == RECORD:
+        return (dict(result), True) if isinstance(result, dict) else ({}, False)
+    fields: Record = {}
+    whole = False
+    for place, value in _aligned(template, result):
+        formula = whole_formula(place)
+        if formula == "record" and isinstance(value, dict):
+            fields, whole = fields | value, True
+        elif formula:
+            fields |= dict.fromkeys(_field_named(formula), value)
+        elif isinstance(value, str):
+            fields |= _captured(place, value)
+    return fields, whole
+
+
+def _aligned(template: Json, result: Json) -> Iterator[tuple[str, Json]]:
+    if isinstance(template, dict) and isinstance(result, dict):
+        for key in (key for key in template if key in result):
+            yield from _aligned(template[key], result[key])
+    elif isinstance(template, list) and isinstance(result, list):
+        for pair in zip(template, result, strict=False):
+            yield from _aligned(*pair)
+    elif isinstance(template, str) and "$" in template:
+        yield template, result
+
+
+def _field_named(formula: str) -> list[str]:
+    return [
+        name
+        for name in names_under(formula, "record")
+        if formula == path_expression("record", [name])
+    ]
+
+
+def _captured(template: str, text: str) -> Record:
+    """Goes from one piece of literal text to the next, so the time is linear."""
+    found: Record = {}
+    rest, hole = text[:_MAX_TEXT_LENGTH] + "\0", None
+    for piece in (*split_template(template), "\0"):
+        if isinstance(piece, Placeholder):
+            if hole:
+                return {}
+            hole = piece
+            continue
+        # The last piece may also stand inside the value before it, as a full stop does.
+        ending = piece + "\0" if template.endswith(piece) and rest.endswith(piece + "\0") else piece
+        value, there, rest = rest.partition(ending)
+        if not there or (value and not hole):
+            return {}
+        rest += "\0" * (ending != piece)
+        number = decoded(value) if re.fullmatch(r"-?[\d.]+", value) else value
+        exact = number if as_text(number) == value else value
+        found |= dict.fromkeys(_field_named(hole) if hole else (), exact)
+        hole = None
+    return found
+
+
+def mark_statuses(conversations: Iterable[list[ToolCall]], rules: Rules) -> None:
+    """Sets each call's `status` afresh, from its result, its rule and its tool's other results."""
+    assign_statuses(conversations, lambda call: _by_rule(call, rules[call.name]))
+
+
+def copy_statuses(known: list[ToolCall], copies: list[ToolCall]) -> None:
+    """Gives the calls in an agent's own spans the statuses that the environment gave them."""
+    waiting: dict[str, deque[ToolCall]] = defaultdict(deque)
+    for call in known:
+        waiting[call.name + dump_json(call.arguments)].append(call)
+    for copy in copies:
+        if queue := waiting[copy.name + dump_json(copy.arguments)]:
+            copy.status = queue.popleft().status
+
+
+def _by_rule(call: ToolCall, rule: Rule) -> Finding:
+    own = assess_call(call)
+    if rule is NO_RULE or call.error is not None or not call.answered:
+        return own
+    worded, letters = _by_wording(call.result, rule)
+    if worded and worded.status != own.status:
+        # A person's wording corrects any status. A learned one only settles what is unclear, and
+        # only if no sentence can hide in its placeholders.
+        is_close = own.status == "unclear" and letters >= 0.8 * _letters(normalized_reply(call))
+        if is_close or rule.learned is None or is_edited(rule):
+            return worded
+    if own.status != "unclear":
+        return own
+    gives_records = rule.reply == RECORD or (
+        isinstance(rule.reply, dict) and rule.reply and not rule.reply.keys() & {EACH, GUESS}
+    )
+    if gives_records and is_sentence(call.result) and not sounds_confirming(call):
+        return LIKELY_REFUSED
+    role: ToolRole | None = "acts" if rule.written_table else "reads" if rule.table else None
+    return assess_call(call, role) if role else own
+
+
+def _by_wording(result: Json, rule: Rule) -> tuple[Finding | None, int]:
+    """By the wording that spells out most of the result, with how many letters that is."""
+    replies = [*rule.refuses, *filter(None, [rule.not_found])]
+    refusing = max(
+        (_fit(template, result) or 0 for one in replies for template in (one.result, one.error)),
+        default=0,
+    )
+    accepting = _fit(rule.returns, result) or 0
+    if refusing == accepting:
+        return None, 0
+    return (REFUSED, refusing) if refusing > accepting else (OK, accepting)
+
+
+def _fit(template: Json, value: Json) -> int | None:
+    """How much of the value the template spells out, or None if it does not fit."""
+    if template is None or whole_formula(template):
+        return 0
+    if isinstance(template, dict):
+        if template.keys() & {EACH, GUESS}:
+            return _fit(template.get(GUESS), value)
+        if not isinstance(value, dict) or not template.keys() <= value.keys():
+            return None
+        parts = [_fit(item, value[name]) for name, item in template.items()]
+        if None in parts:
+            return None
+        spelled = sum(filter(None, parts))
+        return spelled and spelled + _letters("".join(template))
+    if isinstance(template, list):
+        return 0 if isinstance(value, list) else None
+    if isinstance(template, str):
+        return _fit_text(template, value.strip()) if isinstance(value, str) else None
+    return len(as_text(template)) if same(template, value) else None
+
+
+def _fit_text(template: str, text: str) -> int | None:
+    """A placeholder stands for any text. The search never goes back, so it takes linear time."""
+    parts, at, is_open = split_template(template.strip()), 0, False
+    for number, part in enumerate(parts, 1):
+        if isinstance(part, Placeholder):
+            is_open = True
+            continue
+        if number == len(parts) and is_open:
+            found = len(text) - len(part) if text.endswith(part) else -1
+        else:
+            found = text.find(part, at) if is_open else at if text.startswith(part, at) else -1
+        if found < at:
+            return None
+        at, is_open = found + len(part), False
+    if at < len(text) and not is_open:
+        return None
+    return _letters("".join(part for part in parts if not isinstance(part, Placeholder)))
+
+
+def _letters(text: str) -> int:
+    return sum(map(str.isalpha, text))
+
+
+_VOLATILE = re.compile(
+    r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d|\b\d{4},? \d\d?:\d\d:\d\d|\b\d\d:\d\d:\d\d (?:\w+ )?\d{4}\b"
+    r"|(?<![^\W_])(?=[a-f]{0,39}\d)(?=\d{0,39}[a-f])[\da-f]{8,40}(?![^\W_])"
+)
+_SHORT = 80
+
+
+def is_volatile(value: Json) -> bool:
+    """Return whether a value that a tool made is a time or a random id, not a serial number."""
+    if isinstance(value, str):
+        return naming.is_date(value) or not re.fullmatch(r"[^\d]*\d{0,9}", value)
+    return type(value) in (int, float) and value > 1e9
+
+
+class VolatileMarker:
+    """Tells the times that are data, such as a meeting's, from those that were just read off."""
+
+    def __init__(self, now: datetime | None, *known: Json) -> None:
+        days = [now + timedelta(shift) for shift in (-1, 0, 1)] if now else []
+        self._today = tuple(day.date().isoformat() for day in days)
+        self._unread = list(known)
+        self._fixed: set[str] = set()
+
+    def marked(self, result: Json, arguments: Json, after_a_write: bool) -> Json:
+        """Return the result with each value that holds a fleeting one marked as a guess."""
+        self._fixed |= _found_in([self._unread, arguments])
+        self._unread = []
+        tells_the_time = not arguments and len(as_text(result)) < _SHORT
+        if not (after_a_write or tells_the_time):
+            self._fixed |= {one for one in _found_in(result) if not one.startswith(self._today)}
+        return self._marked(result, "", after_a_write or tells_the_time)
+
+    def _marked(self, value: Json, name: str, is_fresh: bool) -> Json:
+        if isinstance(value, dict):
+            return {key: self._marked(item, key, is_fresh) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._marked(item, name, is_fresh) for item in value]
+        if isinstance(value, str):
+            varies = not _found_in(value) <= self._fixed
+        else:
+            varies = is_fresh and naming.is_epoch(name, value)
+        return Estimated(value, varies=True) if varies else value
+
+
+def _found_in(value: Json) -> set[str]:
+    return {found.replace("T", " ") for found in _VOLATILE.findall(as_text(value))}
