@@ -58,7 +58,7 @@ class Environment:
             for call in (recording.call for run in runs for recording in run)
             if is_accepted(call) and not found_nothing(call) and call.result != []
         ]
-        self._mentions = Mentions(said, setting.context, seed.tables, shown)
+        self._mentions = Mentions(said, setting.caller, seed.tables, shown)
         self._clock = VolatileMarker(setting.now, said, seed.tables)
         self._steps = 0
         self._writes: list[PossibleWrite] = []

@@ -322,7 +322,7 @@ class TaskBuilder:
             "history": as_chat(cut.history),
             "input": cut.asked[0],
             "turns": cut.asked[1:],
-            "context": setting.context,
+            "context": setting.caller,
             "now": setting.now and setting.now.isoformat(timespec="seconds"),
             "graders": self._graders(source, seed, reference, notes),
             "reference": reference,

@@ -141,7 +141,7 @@ def _nearest_first(lenders: Iterable[RecordSource], source: Transcript) -> list[
 
 
 def _tenant(setting: CallContext) -> dict[str, Json]:
-    return {name: value for name, value in setting.context.items() if name != "user_id"}
+    return {name: value for name, value in setting.caller.items() if name != "user_id"}
 
 
 _MAX_TOKENS = 200
@@ -163,7 +163,7 @@ class _References:
         ]
         labelled += _NUMBER_AFTER_A_NOUN.findall(said)[:_MAX_TOKENS]
         self._labelled = labelled
-        user = list(filter(None, [gathered.setting.context.get("user_id")]))
+        user = list(filter(None, [gathered.setting.caller.get("user_id")]))
         texts = [*tokens[:_MAX_TOKENS], *(text for _, text in labelled)]
         codes = [
             t

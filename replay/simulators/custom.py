@@ -68,7 +68,7 @@ class OwnCode:
         function = self.function(call.name)
         assert function
         tables = _Tables(state.tables, absent)
-        offered = {"context": dict(state.setting.context), "now": state.setting.now}
+        offered = {"context": dict(state.setting.caller), "now": state.setting.now}
         taken = inspect.signature(function).parameters
         extras = {name: value for name, value in offered.items() if name in taken}
         try:

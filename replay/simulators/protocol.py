@@ -15,7 +15,7 @@ _TENANT = re.compile(r"(^|[._])(tenant|org|organi[sz]ation|workspace)([._]?id)?$
 class CallContext:
     """Who is asking, and when."""
 
-    context: dict[str, Json] = field(default_factory=dict)
+    caller: dict[str, Json] = field(default_factory=dict)
     now: datetime | None = None
 
     @classmethod

@@ -81,7 +81,7 @@ def scope_of(
             next((one for _, one in tries if str(one) not in taken), None), varies=True
         )
 
-    return {"args": arguments, "context": Partial(setting.context), "now": now, "new_id": new_id}
+    return {"args": arguments, "context": Partial(setting.caller), "now": now, "new_id": new_id}
 
 
 def _made_up_id(start: str | int, shape: str, serial: int) -> str | int:

@@ -45,7 +45,7 @@ class Conversation:
     @property
     def asker(self) -> str:
         """Conversations that name no user are taken for different users'."""
-        context = self.setting.context
+        context = self.setting.caller
         return dump_json(context) if "user_id" in context else self.session or str(id(self))
 
     @cached_property
@@ -125,7 +125,7 @@ class Use:
         return self.conversation.first_shown.get(as_text(value), self.at) < self.at
 
     def _made_up(self, ids: Json) -> bool:
-        said = Mentions(self.conversation.said, self.conversation.setting.context)
+        said = Mentions(self.conversation.said, self.conversation.setting.caller)
         return not all(self.was_shown(one) or one in said for one in leaves(ids))
 
     def brings(self, value: Json) -> bool:

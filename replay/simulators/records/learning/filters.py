@@ -139,7 +139,7 @@ def _by_asker(found: Found, conditions: list[str]) -> list[str]:
     use, (record, *_) = found[0]
     options = [
         f"{place.formula} == {path_expression('context', [name])}"
-        for name, value in use.conversation.setting.context.items()
+        for name, value in use.conversation.setting.caller.items()
         for place in places({"record": record})
         if place.value == value and not any(c.startswith(f"{place.formula} ") for c in conditions)
     ]

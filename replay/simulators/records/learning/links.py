@@ -71,9 +71,9 @@ def is_per_user(draft: Draft, witness: Witness) -> bool:
     """Whether named users mostly saw quite different records under the same key."""
     by_key: dict[str, dict[str, Json]] = defaultdict(dict)
     for conversation, sightings in witness.in_conversation.items():
-        for _, seen in sightings if conversation.setting.context else ():
+        for _, seen in sightings if conversation.setting.caller else ():
             if seen.table == draft.name and seen.whole:
-                by_key[seen.key].setdefault(dump_json(conversation.setting.context), seen.fields)
+                by_key[seen.key].setdefault(dump_json(conversation.setting.caller), seen.fields)
     fields = [name for name in draft.fields if name not in draft.key]
     pairs = [list(views.values())[:2] for views in by_key.values() if len(views) > 1]
     return draft.by_asker or mostly(

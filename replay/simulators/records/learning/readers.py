@@ -228,7 +228,7 @@ def _is_constant(tool: str, evidence: Evidence) -> bool:
 
 def _may_be_one_persons(uses: list[Use]) -> bool:
     """Conversations that name no user may all be the same one's."""
-    if len({use.conversation.setting.context.get("user_id") for use in uses} - {None}) > 1:
+    if len({use.conversation.setting.caller.get("user_id") for use in uses} - {None}) > 1:
         return False
     names = {place.name for place in places({"record": {"": uses[0].result}}, deepest=8)}
     is_keyed = any(naming.words(name)[-1:] == ("id",) for name in names)
@@ -248,7 +248,7 @@ def _differs_by_asker(uses: list[Use]) -> bool:
     """Whether named users mostly got different answers to the same question."""
     answers: dict[str, dict[str, str]] = defaultdict(dict)
     for use in uses:
-        if context := use.conversation.setting.context:
+        if context := use.conversation.setting.caller:
             answers[dump_json(use.args)].setdefault(dump_json(context), dump_json(use.result))
     shared = [by_asker for by_asker in answers.values() if len(by_asker) > 1]
     return mostly((len({*by_asker.values()}) > 1 for by_asker in shared), 0.6)

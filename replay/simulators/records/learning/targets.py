@@ -120,7 +120,7 @@ def sampled(
 def _keys(tool: str, uses: list[Use], draft: Draft) -> Iterator[list[str]]:
     if draft.by_asker or (
         len(draft.key) == 1
-        and mostly(u.conversation.setting.context.get("user_id") in draft.records for u in uses)
+        and mostly(u.conversation.setting.caller.get("user_id") in draft.records for u in uses)
     ):
         yield [USER_KEY]
     if draft.by_asker or not draft.key:
