@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from importlib.resources import files
 from operator import itemgetter
 from pathlib import Path
+from typing import NamedTuple
 
 import duckdb
 import pyarrow
@@ -33,9 +34,16 @@ STORAGE_FAULTS = (
     duckdb.FatalException,
 )
 SPILL_LIMIT = "2GB"
-# Follows a column in a query, and takes a list as its parameter.
-ANY_OF = "IN (SELECT unnest(?::VARCHAR[]))"
-ANY_NUMBER = "IN (SELECT unnest(?::BIGINT[]))"
+
+
+class ListFilter(NamedTuple):
+    """SQL that follows a column and tests it against a list, which is the query's next parameter.
+
+    Each kind of store has its own, because each is fast with a different form.
+    """
+
+    texts: str
+    numbers: str
 
 
 class Transaction:
@@ -43,8 +51,9 @@ class Transaction:
 
     _schema = "internal"
 
-    def __init__(self, cursor: Cursor) -> None:
+    def __init__(self, cursor: Cursor, in_list: ListFilter) -> None:
         self.cursor = cursor
+        self.in_list = in_list
 
     def rows(self, query: str, *parameters: object) -> list[Row]:
         rows: list[Row] = self._table(query, parameters).to_pylist()
@@ -79,6 +88,7 @@ class Transaction:
 class Database(ABC):
     """Its tables are in the schema `internal`, with the users' views over them."""
 
+    in_list: ListFilter
     # How many conversations one transaction should write, and delete.
     traces_per_write, traces_per_delete = 200, 20_000
     remedy = "Check the disk"
@@ -119,7 +129,7 @@ class Database(ABC):
     def reading(self) -> Iterator[Transaction]:
         with self.cursor() as cursor:
             cursor.begin()
-            yield Transaction(cursor)
+            yield Transaction(cursor, self.in_list)
 
     def rows(self, query: str, *parameters: object) -> list[Row]:
         with self.reading() as snapshot:

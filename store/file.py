@@ -25,6 +25,7 @@ from afterrun.store.database import (
     STORAGE_FAULTS,
     Cursor,
     Database,
+    ListFilter,
     StorageFault,
     Transaction,
     lock_down,
@@ -74,6 +75,8 @@ DISK_FULL = os.strerror(errno.ENOSPC)
 
 
 class FileDatabase(Database):
+    in_list = ListFilter("IN (SELECT unnest(?::VARCHAR[]))", "IN (SELECT unnest(?::BIGINT[]))")
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.copies = path.with_name("copies")
@@ -120,7 +123,7 @@ class FileDatabase(Database):
         with self._write_lock, self.cursor() as cursor:  # closing the cursor rolls back
             try:
                 cursor.begin()
-                yield Transaction(cursor)
+                yield Transaction(cursor, self.in_list)
                 cursor.commit()
                 self._thrift.commits += 1
             except STORAGE_FAULTS as error:

@@ -10,7 +10,7 @@ from datetime import date
 
 from afterrun.model.grading import Feedback, Grade
 from afterrun.model.transcript import Transcript
-from afterrun.store.database import ANY_NUMBER, ANY_OF, Database, Row, Transaction
+from afterrun.store.database import Database, Row, Transaction
 from afterrun.store.rows import DOCUMENT, TranscriptRows, grade_row
 
 _FEEDBACK_SEQ = 100_000
@@ -56,13 +56,16 @@ class GradeStore:
             targets = list({one.target for one in feedback})
             answering = tables.columns(
                 "SELECT id FROM (SELECT id, unnest(response_ids) AS response"
-                f" FROM internal.transcripts) WHERE response {ANY_OF}",
+                f" FROM internal.transcripts) WHERE response {tables.in_list.texts}",
                 targets,
             )
-            query = f"SELECT id, response_ids, document FROM internal.transcripts WHERE id {ANY_OF}"
-            found = tables.rows(query, targets + answering["id"])
+            found = tables.rows(
+                "SELECT id, response_ids, document FROM internal.transcripts"
+                f" WHERE id {tables.in_list.texts}",
+                targets + answering["id"],
+            )
             ids = [row["id"] for row in found]
-            query = f"FROM internal.grades WHERE seq < ? AND transcript_id {ANY_OF}"
+            query = f"FROM internal.grades WHERE seq < ? AND transcript_id {tables.in_list.texts}"
             taken = set(map(_key, tables.rows(query, _FEEDBACK_SEQ, ids)))
             new = _feedback_rows(tables, found, taken)
             self._put(tables, ids, new, lambda row: row["seq"] == _FEEDBACK_SEQ)
@@ -73,7 +76,8 @@ class GradeStore:
             return set()
         found = self._database.rows(
             "SELECT trace_id, max(batch) AS batch FROM internal.arrivals"
-            f" WHERE NOT is_feedback AND batch >= ? AND trace_id {ANY_OF} GROUP BY ALL",
+            " WHERE NOT is_feedback AND batch >= ?"
+            f" AND trace_id {self._database.in_list.texts} GROUP BY ALL",
             *(min(first_batches.values()), list(first_batches)),
         )
         return first_batches.keys() - {
@@ -103,7 +107,11 @@ class GradeStore:
         is_replaced: Callable[[Row], bool],
     ) -> None:
         """`ids` are of the transcripts that may have grades already."""
-        old = tables.rows(f"FROM internal.grades WHERE transcript_id {ANY_OF}", ids) if ids else []
+        old = (
+            tables.rows(f"FROM internal.grades WHERE transcript_id {tables.in_list.texts}", ids)
+            if ids
+            else []
+        )
         replaced = {_key(row): row for row in old if is_replaced(row)}
         for row in new:
             before = replaced.get(_key(row))
@@ -132,7 +140,9 @@ def _feedback_rows(
 ) -> list[Row]:
     """The latest under each name that no grader has `taken`."""
     targets = {target: t for t in transcripts for target in (*t["response_ids"], t["id"])}
-    query = f"FROM internal.feedback WHERE target {ANY_OF} ORDER BY given_ns, stored_ns"
+    query = (
+        f"FROM internal.feedback WHERE target {tables.in_list.texts} ORDER BY given_ns, stored_ns"
+    )
     latest = {}
     for given in tables.rows(query, list(targets)) if targets else ():
         name, version = given["grader"], given["version"]
@@ -196,7 +206,9 @@ class JudgeQueue:
         return counts, max((row["latest"] for row in found), default=0)
 
     def answers(self, digests: list[str]) -> dict[str, Grade]:
-        found = self._database.rows(f"FROM internal.judge_cache WHERE digest {ANY_OF}", digests)
+        found = self._database.rows(
+            f"FROM internal.judge_cache WHERE digest {self._database.in_list.texts}", digests
+        )
         return {row["digest"]: Grade(row["verdict"], row["reason"]) for row in found}
 
     def spent(self, day: date) -> Spending:
@@ -238,7 +250,7 @@ class JudgeQueue:
 
 
 def _take(tables: Transaction, jobs: list[JudgeJob]) -> set[int]:
-    query = f"SELECT queued_ns FROM internal.judge_queue WHERE queued_ns {ANY_NUMBER}"
+    query = f"SELECT queued_ns FROM internal.judge_queue WHERE queued_ns {tables.in_list.numbers}"
     found = tables.columns(query, [job.queued_ns for job in jobs])["queued_ns"]
     tables.delete("judge_queue", "queued_ns", found)
     return set(found)

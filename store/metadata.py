@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from afterrun.errors import AfterrunError
 from afterrun.model.values import Json, dump_json, parse_json
-from afterrun.store.database import ANY_OF, Database, Transaction, migrations
+from afterrun.store.database import Database, Transaction, migrations
 from afterrun.store.rows import DOCUMENT, transcript_row
 
 
@@ -75,7 +75,9 @@ def _record_crashes_of_trials(tables: Transaction) -> None:
         return
     errors = {trial["transcript_id"]: trial["reason"].partition(": ")[2] for trial in trials}
     ids = list(errors)
-    found = tables.rows(f"SELECT id, document FROM internal.transcripts WHERE id {ANY_OF}", ids)
+    found = tables.rows(
+        f"SELECT id, document FROM internal.transcripts WHERE id {tables.in_list.texts}", ids
+    )
     crashed = [
         replace(DOCUMENT.validate_json(row["document"]), error=errors[row["id"]]) for row in found
     ]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from afterrun.model.grading import LABEL
 from afterrun.model.spans import Attributes
 from afterrun.model.values import dump_json, pluralize
-from afterrun.store.database import ANY_OF, Database
+from afterrun.store.database import Database
 from afterrun.store.spans import SpanStore
 from afterrun.store.transcripts import HISTORY_TURNS
 
@@ -31,10 +31,6 @@ _ID_COLUMNS = [
     ("transcripts", "id"),
 ]
 _EMPTIED_RUNS = "SELECT id FROM internal.runs WHERE id NOT IN (SELECT run_id FROM internal.trials)"
-_TARGETS = (
-    "SELECT unnest(list_append(response_ids, id)) AS target FROM internal.transcripts"
-    f" WHERE id {ANY_OF}"
-)
 
 
 class TranscriptOwner(NamedTuple):
@@ -53,7 +49,8 @@ def erase(database: Database, ids: list[str], log_digests: list[str] | None = No
     for start in range(0, len(ids), database.traces_per_delete):
         with database.writing() as tables:
             piece = ids[start : start + database.traces_per_delete]
-            tables.delete("feedback", "target", tables.columns(_TARGETS, piece)["target"])
+            targets = tables.columns(_feedback_targets(database), piece)["target"]
+            tables.delete("feedback", "target", targets)
             for table, column in _ID_COLUMNS:
                 tables.delete(table, column, piece)
             tables.delete("runs", "id", tables.columns(_EMPTIED_RUNS)["id"])
@@ -87,7 +84,7 @@ def records_mentioning(
 
 def transcripts_of(database: Database, column: str, values: list[str]) -> list[TranscriptOwner]:
     """Also those that have expired, but of which something was kept."""
-    where = f"WHERE {column} {ANY_OF}"
+    where = f"WHERE {column} {database.in_list.texts}"
     found = database.rows(
         "SELECT id, service, session_id, user_id, recorded, false AS is_expired"
         f" FROM internal.transcripts {where} UNION ALL"
@@ -100,7 +97,8 @@ def transcripts_of(database: Database, column: str, values: list[str]) -> list[T
 def feedback_traces(database: Database, ids: list[str]) -> list[str]:
     """The traces that hold nothing but feedback on these transcripts."""
     found = database.rows(
-        f"SELECT DISTINCT origin FROM internal.feedback WHERE target IN ({_TARGETS})"
+        "SELECT DISTINCT origin FROM internal.feedback"
+        f" WHERE target IN ({_feedback_targets(database)})"
         " AND origin NOT IN (SELECT id FROM internal.transcripts)",
         ids,
     )
@@ -108,7 +106,7 @@ def feedback_traces(database: Database, ids: list[str]) -> list[str]:
 
 
 def trials_made_from(database: Database, ids: list[str]) -> list[str]:
-    query = f"SELECT transcript_id FROM internal.trials WHERE origin {ANY_OF}"
+    query = f"SELECT transcript_id FROM internal.trials WHERE origin {database.in_list.texts}"
     return [row["transcript_id"] for row in database.rows(query, ids)]
 
 
@@ -184,7 +182,7 @@ class Retention:
         lost = self._results_among(set(ids))
         with self.database.writing() as tables:
             owners = tables.rows(
-                f"SELECT {_OWNER} FROM internal.transcripts WHERE id {ANY_OF}"
+                f"SELECT {_OWNER} FROM internal.transcripts WHERE id {tables.in_list.texts}"
                 f" AND ({_LEADS_TO_RESULTS}) AND id NOT IN (SELECT id FROM internal.expired)",
                 ids,
             )
@@ -217,13 +215,14 @@ class Retention:
         found = self.database.rows(_LABELS) if "labels" in self.keeps else []
         if not (labelled := list({row["target"] for row in found})):
             return []
+        in_list = self.database.in_list.texts
         turns = self.database.rows(
             f"""
             WITH turns AS (
-                SELECT {_OWNER}, started_at, id {ANY_OF} AS is_labelled,
+                SELECT {_OWNER}, started_at, id {in_list} AS is_labelled,
                     min(user_id) OVER session <> max(user_id) OVER session AS is_shared
                 FROM internal.transcripts WHERE source = 'live' AND session_id IN (
-                    SELECT session_id FROM internal.transcripts WHERE id {ANY_OF})
+                    SELECT session_id FROM internal.transcripts WHERE id {in_list})
                 WINDOW session AS (PARTITION BY service, session_id))
             SELECT id FROM turns QUALIFY bool_or(is_labelled) OVER (
                 PARTITION BY service, session_id, CASE WHEN is_shared THEN user_id END
@@ -234,3 +233,11 @@ class Retention:
         ids = list({*labelled, *(row["id"] for row in turns)})
         carriers = feedback_traces(self.database, labelled)
         return [*ids, *self.spans.loose_log_owners(ids), *carriers]
+
+
+def _feedback_targets(database: Database) -> str:
+    """Return a query for every id by which feedback can name the transcripts in its parameter."""
+    return (
+        "SELECT unnest(list_append(response_ids, id)) AS target FROM internal.transcripts"
+        f" WHERE id {database.in_list.texts}"
+    )

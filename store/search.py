@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from afterrun.errors import AfterrunError
-from afterrun.store.database import ANY_OF, Database, Transaction
+from afterrun.store.database import Database, Transaction
 
 MOST_WORDS = 10
 MOST_CHOICES = 200
@@ -241,7 +241,7 @@ def _passing_since(database: Database, tasks: list[str]) -> dict[str, datetime]:
         WITH runs AS (
             SELECT task_id, max(started_at) AS ended, bool_and(status = 'pass') AS passed
             FROM internal.trials JOIN internal.transcripts ON id = transcript_id
-            WHERE NOT recorded AND task_id {ANY_OF}
+            WHERE NOT recorded AND task_id {database.in_list.texts}
             GROUP BY task_id, run_id HAVING passed OR bool_or(status = 'fail')),
         turns AS (
             FROM runs QUALIFY passed

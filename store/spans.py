@@ -11,8 +11,6 @@ from afterrun.errors import cause_of
 from afterrun.model.grading import EVALUATION_EVENT
 from afterrun.model.spans import Batch, Join, LogRecord, Span
 from afterrun.store.database import (
-    ANY_NUMBER,
-    ANY_OF,
     STORAGE_FAULTS,
     Database,
     StorageFault,
@@ -98,13 +96,14 @@ class SpanStore(ABC):
 
     def loose_log_owners(self, trace_ids: list[str]) -> dict[str, str]:
         """For the groups of loose log records that touch these traces, the trace of each."""
+        in_list = self._database.in_list.texts
         rows = self._database.rows(
             "WITH pairs AS NOT MATERIALIZED ("
             "  SELECT own.trace_id AS loose, other.trace_id AS owner"
             "  FROM internal.joins own JOIN internal.joins other USING (key)"
             "  WHERE own.loose AND NOT other.loose)"
             " SELECT loose, min(owner) AS owner FROM pairs"
-            f" WHERE owner {ANY_OF} OR owner IN (SELECT owner FROM pairs WHERE loose {ANY_OF})"
+            f" WHERE owner {in_list} OR owner IN (SELECT owner FROM pairs WHERE loose {in_list})"
             " GROUP BY loose",
             trace_ids,
             trace_ids,
@@ -150,7 +149,7 @@ def _key(trace_id: str) -> int:
 
 def _batches_by_trace(tables: Transaction, trace_ids: Iterable[str]) -> BatchesByTrace:
     ids, places = {_key(one): one for one in trace_ids}, defaultdict(set)
-    query = f"SELECT key, batch FROM internal.arrivals WHERE key {ANY_NUMBER}"
+    query = f"SELECT key, batch FROM internal.arrivals WHERE key {tables.in_list.numbers}"
     for key, batch in zip(*tables.columns(query, str(list(ids))).values(), strict=True):
         places[ids[key]].add(batch)
     return dict(places)
@@ -165,7 +164,7 @@ def _in_batches(places: BatchesByTrace) -> str:
 
 
 def _stored(tables: Transaction, trace_ids: list[str], in_batches: str) -> StoredRecords:
-    where = f"WHERE {in_batches} AND trace_id {ANY_OF}"
+    where = f"WHERE {in_batches} AND trace_id {tables.in_list.texts}"
     spans = f"SELECT {', '.join(SPAN_COLUMNS)}, batch FROM internal.spans {where}"
     logs = f"SELECT {', '.join(LOG_COLUMNS)} FROM internal.logs {where} ORDER BY batch, seq"
     return StoredRecords(tables.columns(spans, trace_ids), tables.columns(logs, trace_ids))
@@ -176,7 +175,7 @@ def _new_spans(tables: Transaction, spans: list[Span], places: BatchesByTrace) -
     if unseen and places:
         query = (
             "SELECT trace_id, span_id FROM internal.spans"
-            f" WHERE {_in_batches(places)} AND trace_id {ANY_OF}"
+            f" WHERE {_in_batches(places)} AND trace_id {tables.in_list.texts}"
         )
         for stored in zip(*tables.columns(query, list(places)).values(), strict=True):
             unseen.pop(stored, None)
@@ -190,7 +189,7 @@ def _new_logs(tables: Transaction, logs: list[LogRecord]) -> list[LogRecord]:
     times = [log.event.time_ns for log in logs]
     query = (
         "SELECT digest FROM internal.logs"
-        f" WHERE time_ns BETWEEN ?::UBIGINT AND ?::UBIGINT AND digest {ANY_OF}"
+        f" WHERE time_ns BETWEEN ?::UBIGINT AND ?::UBIGINT AND digest {tables.in_list.texts}"
     )
     for digest in tables.columns(query, min(times), max(times), list(unseen))["digest"]:
         unseen.pop(digest, None)

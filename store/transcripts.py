@@ -14,7 +14,7 @@ from afterrun.model.grading import Grade, GradedTranscript
 from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.runs import Trial
 from afterrun.model.transcript import Transcript
-from afterrun.store.database import ANY_OF, Database, Transaction
+from afterrun.store.database import Database, Transaction
 from afterrun.store.grades import GradeStore
 from afterrun.store.rows import DOCUMENT, TranscriptRows
 
@@ -62,7 +62,9 @@ def nearby_ids(database: Database, source: str, values: list[str], tools: list[s
 
 def load_transcripts(database: Database, ids: list[str]) -> list[Transcript]:
     """In this order. Given the ids, and not a query for them, a lake reads only their files."""
-    found = database.rows(f"SELECT id, document FROM internal.transcripts WHERE id {ANY_OF}", ids)
+    found = database.rows(
+        f"SELECT id, document FROM internal.transcripts WHERE id {database.in_list.texts}", ids
+    )
     documents = {row["id"]: row["document"] for row in found}
     return [DOCUMENT.validate_json(documents[one]) for one in ids if one in documents]
 
@@ -100,7 +102,8 @@ class TranscriptStore:
         turns = Counter(item.transcript["session_id"] for item in made)
         with self._database.writing() as tables:
             if sessions := [session for session in turns if session]:
-                query = f"SELECT session_id FROM internal.transcripts WHERE session_id {ANY_OF}"
+                in_list = tables.in_list.texts
+                query = f"SELECT session_id FROM internal.transcripts WHERE session_id {in_list}"
                 turns.update(tables.columns(query, sessions)["session_id"])
             turns[None] = 1
             lone = [item for item in made if turns[item.transcript["session_id"]] == 1]
@@ -133,10 +136,11 @@ class TranscriptStore:
 
     def conversation(self, spellings: list[str], limit: int) -> list[str]:
         """The latest ids of a session, or else of a user, oldest first."""
+        in_list = self._database.in_list.texts
         found = self._database.rows(
             "SELECT id FROM internal.transcripts"
-            f" WHERE recorded AND (session_id {ANY_OF} OR user_id {ANY_OF})"
-            f" AND NOT EXISTS (FROM internal.transcripts WHERE id {ANY_OF})"
+            f" WHERE recorded AND (session_id {in_list} OR user_id {in_list})"
+            f" AND NOT EXISTS (FROM internal.transcripts WHERE id {in_list})"
             " ORDER BY started_at DESC, id LIMIT ?",
             *[spellings] * 3,
             limit,
@@ -252,7 +256,7 @@ class TranscriptStore:
 
     def counts(self, ids: list[str] | None = None) -> dict[str, int]:
         """How many transcripts, these or the live ones, and how many grades of each verdict."""
-        chosen = "source = 'live'" if ids is None else f"{{}} {ANY_OF}"
+        chosen = "source = 'live'" if ids is None else f"{{}} {self._database.in_list.texts}"
         found = self._database.rows(
             "SELECT verdict, count(*) AS count FROM internal.grades"
             f" WHERE {chosen.format('transcript_id')} GROUP BY ALL"

@@ -22,10 +22,9 @@ from pyarrow import compute
 from afterrun.errors import AfterrunError
 from afterrun.model.spans import Batch, LogRecord
 from afterrun.store.database import (
-    ANY_NUMBER,
-    ANY_OF,
     Cursor,
     Database,
+    ListFilter,
     Row,
     StorageFault,
     Transaction,
@@ -68,7 +67,7 @@ class LakeTransaction(Transaction):
     _schema = _PENDING
 
     def __init__(self, cursor: Cursor, tables: dict[str, Table], location: LakeLocation) -> None:
-        super().__init__(cursor)
+        super().__init__(cursor, LakeDatabase.in_list)
         self._tables, self._location = tables, location
         self._scans = {name: TableScan(table) for name, table in tables.items()}
         self._added: set[str] = set()
@@ -99,8 +98,6 @@ class LakeTransaction(Transaction):
         return self._table(f"SELECT {table.layout.stored} FROM {_PENDING}.{table.layout.name}", ())
 
     def _table(self, query: str, parameters: Sequence[object]) -> pyarrow.Table:
-        # DuckDB hands Arrow a list to filter by, but not a subquery.
-        query = query.replace(ANY_OF, "IN ?::VARCHAR[]").replace(ANY_NUMBER, "IN ?::BIGINT[]")
         try:
             return super()._table(query, parameters)
         except duckdb.Error as error:  # else a trace would be taken for unreadable
@@ -108,6 +105,8 @@ class LakeTransaction(Transaction):
 
 
 class LakeDatabase(Database):
+    # DuckDB pushes a list down to Arrow as a filter, but not a subquery.
+    in_list = ListFilter("IN ?::VARCHAR[]", "IN ?::BIGINT[]")
     traces_per_write, traces_per_delete = 2000, 200_000  # each commit costs much, whatever its size
     remedy = "Try again, and check the lake if it goes on"  # `forget` takes files away at once
 
@@ -246,7 +245,7 @@ class LakeSpans(SpanStore):
             return []
         rows = self._database.rows(
             "SELECT trace_id, batch AS first_batch, batch AS last_batch, received_at, records"
-            f" FROM internal.arrivals WHERE batch {ANY_NUMBER} ORDER BY batch",
+            f" FROM internal.arrivals WHERE batch {self._database.in_list.numbers} ORDER BY batch",
             batches,
         )
         return [Arrival(**row) for row in rows]
@@ -301,7 +300,7 @@ def _unlisted(tables: Transaction, logs: list[LogRecord], new: list[LogRecord]) 
         return new
     query = (
         "SELECT digest FROM internal.logs SEMI JOIN internal.arrivals USING (trace_id, batch)"
-        f" WHERE digest {ANY_OF}"
+        f" WHERE digest {tables.in_list.texts}"
     )
     fresh |= set(stored) - set(tables.columns(query, stored)["digest"])
     return [log for digest, log in every.items() if digest in fresh]
