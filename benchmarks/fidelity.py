@@ -16,8 +16,8 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import afterrun
+from afterrun.collector.conversation import as_messages
 from afterrun.collector.messages import read_messages
-from afterrun.collector.pairing import as_messages
 from afterrun.model.tool_status import is_refusal
 from afterrun.model.transcript import calls_in
 from afterrun.model.values import same

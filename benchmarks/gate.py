@@ -6,7 +6,7 @@ python benchmarks/gate.py
 import argparse
 import random
 
-from afterrun.model.runs import Run, RunRecord, TaskRecord, TrialReport
+from afterrun.model.results import Run, RunRecord, TaskRecord, TrialReport
 from afterrun.replay.trials.gate import gate_verdict, next_trials
 
 TASKS = 30

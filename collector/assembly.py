@@ -1,26 +1,345 @@
-"""The records of one trace to its transcript. Their order and repetition make no difference."""
+"""What a trace lacks, and the setting that would supply it.
 
+How a turn ended: in a crash, a pause, an outage, a reply that was cut, or with nothing said.
+
+The id of what surrounds the model: system prompt, tool definitions, settings and version.
+
+The records of one trace to its transcript. Their order and repetition make no difference.
+"""
+
+import hashlib
+import json
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from typing import TypeVar
 
-from afterrun.collector import labels
-from afterrun.collector.completeness import note_what_is_missing
-from afterrun.collector.conversation import read_conversation
-from afterrun.collector.dialects import langgraph
-from afterrun.collector.endings import note_how_it_ended
-from afterrun.collector.exceptions import signal_in
-from afterrun.collector.harness import harness_id, harness_parts
-from afterrun.collector.importers import chat_log
-from afterrun.collector.pairing import is_answer_tool
-from afterrun.collector.prices import Prices, cost_of
-from afterrun.collector.steps import AgentRun, ModelCall, Placed, Retrieval, Step, ToolRun, Usage
-from afterrun.collector.timeline import Timeline, read_timeline
-from afterrun.model.spans import Batch
-from afterrun.model.transcript import ToolDefinition, Transcript
+from msgspec.json import encode
 
-Number = TypeVar("Number", int, float)
+from afterrun.collector import timeline as labels
+from afterrun.collector.attributes import (
+    FinishReason,
+    Placeholder,
+    SpanException,
+    exception_in,
+    has_failed,
+    read_exception,
+    stop_signal_in,
+    text,
+)
+from afterrun.collector.conversation import (
+    Conversation,
+    as_message,
+    as_messages,
+    is_answer_tool,
+    read_conversation,
+)
+from afterrun.collector.dialects import langgraph
+from afterrun.collector.importers import chat_log
+from afterrun.collector.messages import is_truncated_json, read_definitions, read_messages
+from afterrun.collector.steps import (
+    AgentRun,
+    Dialect,
+    ModelCall,
+    PlacedStep,
+    Prices,
+    RawMessage,
+    Retrieval,
+    Step,
+    ToolRun,
+    Usage,
+    cost_of,
+)
+from afterrun.collector.timeline import Timeline, read_timeline
+from afterrun.model.naming import is_handoff
+from afterrun.model.spans import Batch, LogRecord, Span
+from afterrun.model.transcript import WAS_NUMBER, ToolDefinition, Transcript, calls_in
+from afterrun.model.values import Json
+
+_OBJECT_WARNING = (
+    "an object such as a stream was recorded in place of its content: record the text, "
+    "once it has been awaited or read"
+)
+
+
+def has_root(spans: list[Span]) -> bool:
+    return any(span.parent_span_id is None for span in spans)
+
+
+def _lacks_root(timeline: Timeline) -> bool:
+    return not has_root(timeline.spans) and not timeline.spans[0].has_remote_parent
+
+
+def _note_missing_content(transcript: Transcript, timeline: Timeline) -> None:
+    calls = [(placed, call) for placed, call in timeline.of_kind(ModelCall) if not placed.failed]
+    heard = any(said.text for _, call in calls for said in call.inputs)
+    silent = [placed for placed, call in calls if _is_uncaptured(call.reply)]
+    dropped = [p for p in timeline.steps if p.span.dropped_attributes or p.span.dropped_events]
+    cut = any(map(_has_cut_text, timeline.steps))
+    tool_runs = timeline.of_kind(ToolRun)
+    blank = silent + [placed for placed, _ in calls if not heard and transcript.input is None]
+    if any(call.arguments is None for call in transcript.tool_calls):
+        blank += [placed for placed, _ in [*calls, *tool_runs]]
+
+    missing = []
+    if dropped:
+        missing.append(
+            "the exporter dropped attributes or events: raise OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT "
+            "and OTEL_SPAN_EVENT_COUNT_LIMIT, for example to 10000"
+        )
+    if cut:
+        missing.append("text was cut short: raise or unset OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT")
+    hidden = _placeholders_in(transcript, timeline)
+    if masking := timeline.hidden_by or hidden.get("masked"):
+        missing.append(f"the sender hid some text: turn off any masking, and {masking.capture}")
+    if "object" in hidden:
+        missing.append(_OBJECT_WARNING)
+    if not missing and blank:
+        missing.append(f"messages were not captured: {blank[0].dialect.capture}")
+    if _lacks_root(timeline):
+        missing.append(
+            "the root span never arrived, so steps may be missing: shut the tracer provider down "
+            "before the process exits, and export every service's spans here"
+        )
+    transcript.complete = not missing
+    transcript.calls_known = bool(tool_runs) or (
+        bool(transcript.llm_calls) and not (silent or dropped)
+    )
+    # A session's earlier turns are traces too, so they are known even if this one hides them.
+    transcript.history_known = not (dropped or (cut and transcript.input is None)) and (
+        heard or not calls or transcript.session_id is not None
+    )
+    transcript.warnings += missing + [
+        f"the arguments of {call.name} are not a JSON object and were kept as they came"
+        for call in transcript.tool_calls
+        if call.arguments is not None and not isinstance(call.arguments, dict)
+    ]
+
+
+def _is_uncaptured(reply: RawMessage | None) -> bool:
+    return reply is None or bool(reply.hidden and not reply.calls)
+
+
+def _placeholders_in(transcript: Transcript, timeline: Timeline) -> dict[Placeholder, Dialect]:
+    """What stands in for content, with its sender. Another span may hold a tool's real result."""
+    found: dict[Placeholder | None, Dialect] = {}
+    lacks_results = not all(c.answered for c in transcript.tool_calls + transcript.history_calls)
+    for placed, call in timeline.of_kind(ModelCall):
+        for said in [*call.inputs, call.reply] if call.reply else call.inputs:
+            found[said.hidden] = placed.dialect
+            if lacks_results:
+                found |= {result.hidden: placed.dialect for result in said.results}
+    for placed, run in timeline.of_kind(ToolRun) if lacks_results else ():
+        found[run.result.hidden if run.result else None] = placed.dialect
+    return {kind: dialect for kind, dialect in found.items() if kind}
+
+
+def _has_cut_text(placed: PlacedStep) -> bool:
+    """A model's own broken arguments look the same, and are reported as such instead."""
+    attributes = placed.span.attributes
+    for key, value in attributes.items():
+        is_open = type(value) is str and value[:1] in "{[" and value[-1:] not in "}]"
+        if is_open and not key.endswith("arguments") and is_truncated_json(value):
+            return True
+    return attributes.get("body_truncated") in (True, "true")
+
+
+# An empty reply still costs the few tokens that frame it.
+_FRAMING_TOKENS = 20
+CUT_WARNINGS = {
+    "length": "a reply was cut at the model's limit on tokens: raise `max_tokens`",
+    "filtered": "a reply was cut by the provider's content filter",
+}
+
+
+def _note_ending(transcript: Transcript, timeline: Timeline, conversation: Conversation) -> None:
+    finishes = {call.finish for _, call in timeline.of_kind(ModelCall)}
+    transcript.warnings += [words for finish, words in CUT_WARNINGS.items() if finish in finishes]
+    last = conversation.last_call
+    if last and isinstance(last.step, ModelCall) and not conversation.ends_aside:
+        _note_if_cut(transcript, last.step.finish)
+    if not _note_fault(transcript, timeline, conversation) and not transcript.final_message:
+        _note_why_no_answer(transcript, timeline, conversation)
+    if transcript.error is None and not transcript.end_reason and _lacks_root(timeline):
+        transcript.end_reason = "unknown"
+
+
+def _note_if_cut(transcript: Transcript, finish: FinishReason | None) -> None:
+    if finish == "length" or finish == "filtered":
+        transcript.end_reason = finish
+
+
+def _note_logged_error(transcript: Transcript, logged: str) -> None:
+    raised = read_exception(logged)
+    if raised.signal and raised.signal != "handed off":
+        transcript.end_reason = raised.signal
+        return
+    transcript.error = str(raised)
+    if raised.is_outage:
+        transcript.end_reason = "outage"
+
+
+def _note_fault(transcript: Transcript, timeline: Timeline, conversation: Conversation) -> bool:
+    """Returns whether an exception ended the turn. One that the agent went on from did not."""
+    last, has_answer = conversation.last_call, conversation.has_answer
+    if not (last and last.failed) and not any(s.events or has_failed(s) for s in timeline.spans):
+        return False
+    spans = [span for span in _around_the_end(timeline, last, has_answer) if has_failed(span)]
+    failed_call = last.span if last and last.failed and not has_answer else None
+    if failed_call and failed_call not in spans:
+        spans.append(failed_call)
+    spans = spans or list(_with_escaped_exceptions(timeline, conversation))
+    reached_root = any(span.parent_span_id is None for span in spans)
+    if not spans or (conversation.is_answered_from_outside and not reached_root):
+        return False
+    signals = [signal for span in spans if (signal := stop_signal_in(span))]
+    faults = [_exception_or_status(span) for span in spans if not stop_signal_in(span)]
+    cause = min(faults, key=lambda raised: (not raised.type, not raised.message), default=None)
+    # A signal makes the spans around it fail too, often with no message.
+    if cause is None or (signals and not (cause.type or cause.message)):
+        if signals[0] == "handed off":
+            return False
+        transcript.end_reason = signals[0]
+    elif not reached_root and (
+        conversation.ends_aside or (spans == [failed_call] and _lacks_root(timeline))
+    ):
+        transcript.end_reason = "unknown"
+    else:
+        transcript.error = str(cause)
+        if cause.is_outage or (failed_call and _exception_or_status(failed_call).is_transient):
+            transcript.end_reason = "outage"
+    return True
+
+
+def _exception_or_status(span: Span) -> SpanException:
+    """Claude Code tells of a failed request in attributes of its own."""
+    stated = [str(span.attributes[k]) for k in ("status_code", "error") if k in span.attributes]
+    raised = exception_in(span)
+    return (
+        raised
+        if raised and (raised.type or raised.message)
+        else SpanException(None, " ".join(stated))
+    )
+
+
+def _around_the_end(timeline: Timeline, last: PlacedStep | None, has_answer: bool) -> list[Span]:
+    """The spans whose failure nothing came after, the outermost first. A tool's is its own."""
+    starts = [last.span.parent_span_id] if last else []
+    if not has_answer or not last:
+        since = last.span.end_ns if last else 0
+        later = [p for p in timeline.steps if not p.within_tool and p.span.start_ns >= since]
+        # The last of them may be an agent that took over, and failed before it asked its model.
+        starts += [placed.span.span_id for placed in later[-1:]]
+    parents = {span.span_id: span.parent_span_id for span in timeline.spans}
+    around = {span.span_id for span in timeline.spans if span.parent_span_id is None}
+    for span_id in starts:
+        while span_id in parents and span_id not in around:
+            around.add(span_id)
+            span_id = parents[span_id]
+    around -= {placed.span.span_id for placed, _ in timeline.of_kind(ToolRun)}
+    if last and has_answer:
+        around.discard(last.span.span_id)
+    return [span for span in timeline.spans if span.span_id in around]
+
+
+def _with_escaped_exceptions(timeline: Timeline, conversation: Conversation) -> Iterator[Span]:
+    """Code may record an exception and set no status, both for a crash and for one it handles."""
+    last = conversation.last_call
+    reply = last.step.reply if last and isinstance(last.step, ModelCall) else None
+    is_unfinished = conversation.final_message is None and bool(reply and reply.calls)
+    outer = {p.span.span_id for p, _ in timeline.of_kind(AgentRun) if p.outermost}
+    for span in timeline.spans:
+        if span.parent_span_id is None or span.span_id in outer:
+            for event in span.events:
+                is_last = last is not None and not 0 < event.time_ns < last.span.end_ns
+                escaped = event.attributes.get("exception.escaped") in (True, "True", "true")
+                if event.name == "exception" and (escaped or (is_last and is_unfinished)):
+                    yield span
+
+
+def _note_why_no_answer(
+    transcript: Transcript, timeline: Timeline, conversation: Conversation
+) -> None:
+    last = conversation.last_call
+    since = last.span.end_ns if last else 0
+    signals = {stop_signal_in(span) for span in timeline.spans if span.end_ns >= since}
+    if "paused" in signals or conversation.awaits_approval:
+        transcript.end_reason = "paused"
+    elif "cancelled" in signals:
+        transcript.end_reason = "cancelled"
+    elif last and isinstance(last.step, ModelCall) and _is_known_empty(last.step):
+        if not transcript.complete or last.failed or not conversation.last_reply_is_the_answer:
+            return
+        used = last.step.usage or Usage()
+        is_explained = last.step.finish in CUT_WARNINGS or conversation.returned_nothing
+        is_explained |= bool(last.step.reply and last.step.reply.reasoning)
+        if is_explained or (used.output or 0) - (used.reasoning or 0) <= _FRAMING_TOKENS:
+            transcript.final_message = ""
+        else:
+            transcript.complete = False
+            transcript.warnings.append(
+                "the model wrote tokens for its last reply, but the trace holds it as empty: "
+                "check that the instrumentation records streamed replies and reasoning"
+            )
+
+
+def _is_known_empty(call: ModelCall) -> bool:
+    """The trace may only lack the text, so something must say that the reply had none."""
+    reply = call.reply
+    if not reply or reply.text or reply.calls or reply.hidden or call.finish == "calls":
+        return False
+    wrote_nothing = bool(reply.reasoning or (call.usage and call.usage.output == 0))
+    is_evident = reply.blank or call.finish in CUT_WARNINGS or bool(call.finish and wrote_nothing)
+    return is_evident and any(said.text for said in call.inputs)
+
+
+# What a prompt template fills in differs on every request without being another harness.
+# Short numbers stay, since "refund up to 50" is a different rule from "refund up to 500".
+_CAPITALISED = r"[A-ZÀ-ÖØ-Þ][a-zß-öø-ÿĀ-ž][\w'’-]*"  # noqa: RUF001
+_FILLED_IN = re.compile(
+    "|".join(
+        [
+            r"(?<![\w.+-])[\w.+-]+@[\w.-]+",
+            r"\b\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}(T[\d:.+Z-]+)?",
+            r"\b\d{1,2}:\d{2}[\d:.+Z-]*( ?[AaPp][Mm]\b)?",
+            r"\b\d{1,2}(st|nd|rd|th)? (of |de )?\w+,? (de )?\d{4}\b",
+            rf"\b{_CAPITALISED} \d{{1,2}}(st|nd|rd|th)?,? \d{{4}}\b",
+            r"(?<![\w-])(?=[\w-]*\d)((?=[\w-]*[^\W\d])[\w-]{4,}|[\d-]{5,})",
+            r"(?i:(?<=\bid)( is|[:=#])? ?\S*\d\S*)",
+            rf"(?<=[^\s.!?#*>-] ){_CAPITALISED}( (d[aeo]s? |van |von )?{_CAPITALISED})*",
+        ]
+    )
+)
+
+
+def harness_parts(
+    system_prompt: str | None,
+    tools: list[ToolDefinition],
+    settings: dict[str, Json],
+    version: str | None,
+) -> dict[str, str]:
+    parts = {"system prompt": _template_digest(system_prompt)} if system_prompt else {}
+    parts |= {f"tool {tool.name}": _digest([tool.description, tool.parameters]) for tool in tools}
+    parts |= {f"setting {name}": json.dumps(v, sort_keys=True) for name, v in settings.items()}
+    return dict(sorted((parts | ({"version": version} if version else {})).items()))
+
+
+def harness_id(parts: dict[str, str]) -> str | None:
+    return _digest(parts) if parts else None
+
+
+def _digest(value: Json) -> str:
+    return hashlib.sha256(encode(value, order="sorted")).hexdigest()[:8]
+
+
+@lru_cache(maxsize=64)
+def _template_digest(prompt: str) -> str:
+    return _digest(_FILLED_IN.sub("_", prompt).strip())
+
+
+_Number = TypeVar("Number", int, float)
 
 
 def assemble(transcript_id: str, trace: Batch, prices: Prices | None = None) -> Transcript | None:
@@ -32,9 +351,9 @@ def assemble(transcript_id: str, trace: Batch, prices: Prices | None = None) -> 
     active = active or [placed for placed in timeline.steps if _is_failed_agent(placed)]
     if not active:
         return None
-    conversation, places = read_conversation(timeline), labels.places_in(timeline)
+    conversation, places = read_conversation(timeline), labels.attribute_sets(timeline)
     main = conversation.main_call or ModelCall()
-    version = labels.first_in(places, ("gen_ai.agent.version", "service.version"))
+    version = labels.first_value(places, ("gen_ai.agent.version", "service.version"))
     parts = harness_parts(conversation.system_prompt, main.tools, main.settings, version)
     transcript = Transcript(
         id=transcript_id,
@@ -43,7 +362,7 @@ def assemble(transcript_id: str, trace: Batch, prices: Prices | None = None) -> 
         user_id=labels.user_in(places),
         attributes=labels.custom_attributes(timeline, active[0].span.resource),
         model=main.model or _commonest_model(timeline),
-        harness=labels.first_in(places, ("afterrun.harness",)) or harness_id(parts),
+        harness=labels.first_value(places, ("afterrun.harness",)) or harness_id(parts),
         harness_parts=parts,
         system_prompt=conversation.system_prompt,
         tools=_declared_tools(timeline),
@@ -57,9 +376,9 @@ def assemble(transcript_id: str, trace: Batch, prices: Prices | None = None) -> 
     )
     _add_times(transcript, timeline)
     billed = [call for p, call in timeline.of_kind(ModelCall) if call.usage or not p.failed]
-    _add_use(transcript, billed or [main], prices or {})
-    note_what_is_missing(transcript, timeline)
-    note_how_it_ended(transcript, timeline, conversation)
+    _add_usage(transcript, billed or [main], prices or {})
+    _note_missing_content(transcript, timeline)
+    _note_ending(transcript, timeline, conversation)
     return transcript
 
 
@@ -69,9 +388,9 @@ def _is_activity(step: Step) -> bool:
     )
 
 
-def _is_failed_agent(placed: Placed) -> bool:
+def _is_failed_agent(placed: PlacedStep) -> bool:
     """Some dialects read any traced function as a run, so the span must say it is an agent's."""
-    if not isinstance(placed.step, AgentRun) or not placed.failed or signal_in(placed.span):
+    if not isinstance(placed.step, AgentRun) or not placed.failed or stop_signal_in(placed.span):
         return False
     attributes = placed.span.attributes
     return bool(
@@ -105,7 +424,7 @@ def _add_times(transcript: Transcript, timeline: Timeline) -> None:
         transcript.duration_ms = (end - start) / 1e6 if end >= start else None
 
 
-def _add_use(transcript: Transcript, calls: list[ModelCall], prices: Prices) -> None:
+def _add_usage(transcript: Transcript, calls: list[ModelCall], prices: Prices) -> None:
     used = [call.usage or Usage() for call in calls]
     transcript.input_tokens = _total([usage.input for usage in used])
     transcript.output_tokens = _total([usage.output for usage in used])
@@ -116,11 +435,91 @@ def _add_use(transcript: Transcript, calls: list[ModelCall], prices: Prices) -> 
     transcript.cost_usd = _total([cost_of(call, transcript.started_at, prices) for call in calls])
 
 
-def _total(amounts: Sequence[Number | None]) -> Number | None:
+def _total(amounts: Sequence[_Number | None]) -> _Number | None:
     """A sum with an unknown part is unknown."""
     return None if None in amounts else _reported(amounts)
 
 
-def _reported(amounts: Sequence[Number | None]) -> Number | None:
+def _reported(amounts: Sequence[_Number | None]) -> _Number | None:
     known = [amount for amount in amounts if amount is not None]
     return sum(known) if known else None
+
+
+_CHAT_KEYS = ("id", "messages", "tools", "model", "session_id", "user_id")
+
+
+def _chat_transcript(record: LogRecord) -> Transcript:
+    line = record.event.body
+    said = read_messages(line.get("messages"))
+    messages, tools = as_messages(said), read_definitions(line.get("tools"))
+    system = "\n\n".join(s.text for s in said if s.role == "system" and s.text) or None
+    parts = harness_parts(system, tools, {}, None)
+    replies = [message for message in messages if message.role == "assistant"]
+    opening = next((s for s in said if s.role == "user" and (s.text or s.hidden)), None)
+    transcript = Transcript(
+        id=record.trace_id or record.digest,
+        source="trial" if "run_id" in record.event.attributes else "live",
+        service=record.service,
+        session_id=text(line, "session_id"),
+        user_id=text(line, "user_id"),
+        attributes={key: value for key, value in line.items() if key not in _CHAT_KEYS}
+        | {k: v for k, v in record.event.attributes.items() if k.startswith(WAS_NUMBER)},
+        model=text(line, "model"),
+        harness=harness_id(parts),
+        harness_parts=parts,
+        system_prompt=system,
+        tools=tools,
+        messages=messages,
+        input=opening.text if opening else None,
+        final_message=_last_chat_answer(said),
+        llm_calls=len(replies) or None,
+        dialects=["chat-log"],
+        calls_known=bool(said),
+        complete=bool(said),
+        warnings=[] if said else ["the log holds this trial's reward, but none of its messages"],
+    )
+    _note_chat_placeholders(transcript, said)
+    _note_chat_ending(transcript, said, line.get("error"))
+    return transcript
+
+
+def _last_chat_answer(said: list[RawMessage]) -> str | None:
+    """An empty reply is the answer only where the log ends with it, and shows the user's words."""
+    for at, reply in reversed(list(enumerate(said))):
+        if reply.role != "assistant":
+            continue
+        if reply.hidden:
+            return None
+        message = as_message(reply)
+        if not message.tool_calls and (message.content or message.reasoning):
+            return message.content
+        if reply.blank and at == len(said) - 1 and not reply.calls and reply.finish != "calls":
+            calls = calls_in(as_messages(said))
+            if not (calls and is_handoff(calls[-1])):
+                return "" if any(one.role == "user" and one.text for one in said) else None
+    return None
+
+
+def _note_chat_placeholders(transcript: Transcript, said: list[RawMessage]) -> None:
+    hidden = {one.hidden for one in said} | {r.hidden for one in said for r in one.results}
+    missing = ["the log has placeholders where text would be"] * ("masked" in hidden)
+    missing += [_OBJECT_WARNING] * ("object" in hidden)
+    if not missing and any(call.arguments is None for call in transcript.tool_calls):
+        missing.append("the log lacks the arguments of a tool call, or masks one of them")
+    transcript.warnings += missing
+    transcript.complete = transcript.complete and not missing
+
+
+def _note_chat_ending(transcript: Transcript, said: list[RawMessage], error: Json) -> None:
+    finishes = [one.finish for one in said if one.role == "assistant"]
+    transcript.warnings += [words for finish, words in CUT_WARNINGS.items() if finish in finishes]
+    _note_if_cut(transcript, finishes[-1] if finishes else None)
+    last = said[-1] if said else RawMessage("")
+    ends_with_answer = last.role == "assistant" and not last.calls and (last.text or last.hidden)
+    if isinstance(error, dict):
+        parts = (text(error, "type") or text(error, "name"), text(error, "message"))
+        error = ": ".join(filter(None, parts))
+    if isinstance(error, str) and error.strip() and not ends_with_answer:
+        _note_logged_error(transcript, error)
+    elif transcript.final_message is None and not ends_with_answer:
+        transcript.end_reason = transcript.end_reason or "unknown"

@@ -1,29 +1,171 @@
-"""A trace's steps as one conversation: what came before it, what was said and done, the answer."""
+"""Joins each tool call that a model asked for with what came of it.
+
+A trace's steps as one conversation: what came before it, what was said and done, the answer.
+"""
 
 import re
-from collections.abc import Hashable
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 
-from afterrun.collector.exceptions import signal_in
-from afterrun.collector.messages import CUT
-from afterrun.collector.pairing import (
-    OpenCalls,
-    adopt_calls,
-    as_message,
-    as_messages,
-    identity,
-    is_answer_tool,
-    may_be,
-    pairs,
-    settle,
-    settle_from_run,
+from msgspec.json import encode
+
+from afterrun.collector.attributes import error_text, stop_signal_in
+from afterrun.collector.messages import TRUNCATED_ROLE, is_truncated_json, unless_masked
+from afterrun.collector.steps import (
+    AgentRun,
+    ModelCall,
+    PlacedStep,
+    RawMessage,
+    Retrieval,
+    ToolResult,
+    ToolRun,
+    Usage,
 )
-from afterrun.collector.steps import AgentRun, ModelCall, Placed, Retrieval, Said, ToolRun, Usage
 from afterrun.collector.timeline import Timeline
 from afterrun.model.naming import is_handoff
 from afterrun.model.spans import Span
 from afterrun.model.transcript import Effort, Message, ToolCall, calls_in
-from afterrun.model.values import as_text
+from afterrun.model.values import Json, as_text
+
+
+def _apply_result(call: ToolCall, result: ToolResult) -> None:
+    """Whatever text the model was shown for it, a failed call has no result."""
+    if result.failed:
+        words = "error" if result.hidden else error_text(result.value)
+        call.result, call.error, call.answered = None, words, True
+    elif not result.hidden:
+        call.result, call.answered = result.value, not is_truncated_json(result.value)
+
+
+def _apply_run(call: ToolCall, run: ToolRun) -> None:
+    if not isinstance(call.arguments, dict) and (
+        call.arguments is None or isinstance(run.arguments, dict)
+    ):
+        call.arguments = unless_masked(run.arguments)
+    if run.error is not None:
+        _apply_result(call, ToolResult(run.error, failed=True))
+    elif run.result is not None:
+        _apply_result(call, run.result)
+
+
+def _pair_results(conversation: list[RawMessage]) -> Iterator[tuple[ToolCall | None, ToolResult]]:
+    """Each result with its call. Ids can repeat or be missing, so order decides among equals."""
+    waiting = _PendingCalls()
+    for said in conversation:
+        if said.calls:
+            waiting.add(said.calls)
+        for result in said.results:
+            yield waiting.take(result.call_id, result.name), result
+
+
+def _restore_missing_calls(model_calls: list[ModelCall]) -> None:
+    """A streamed reply may be recorded with only some of its calls. The next input has them all."""
+    made: dict[str | None, tuple[ToolCall, list[ToolCall]]] = {}
+    for model_call in model_calls:
+        shown = next((said.calls for said in reversed(model_call.inputs) if said.calls), [])
+        places = {copy.id: at for at, copy in enumerate(shown) if copy.id}
+        known = [c for c in shown if c.id and c.id in made and _may_be_same_call(c, made[c.id][0])]
+        missing = [replace(copy) for copy in shown if copy.id and copy.id not in made]
+        if known and missing:
+            _, reply = made[known[0].id]
+            reply[:] = sorted(reply + missing, key=lambda call: places.get(call.id or "", 0))
+            made |= {call.id: (call, reply) for call in missing}
+        if model_call.reply:
+            made |= {call.id: (call, model_call.reply.calls) for call in model_call.reply.calls}
+
+
+def _may_be_same_call(copy: ToolCall, call: ToolCall) -> bool:
+    both_known = isinstance(copy.arguments, dict) and isinstance(call.arguments, dict)
+    return copy.name == call.name and (not both_known or copy.arguments == call.arguments)
+
+
+def as_messages(conversation: list[RawMessage]) -> list[Message]:
+    """With the results moved into their calls, and the system prompt left out."""
+    copies = [
+        replace(said, calls=[replace(call) for call in said.calls]) if said.calls else said
+        for said in conversation
+    ]
+    for call, result in _pair_results(copies):
+        if call:
+            _apply_result(call, result)
+    messages = [as_message(said) for said in copies if said.role != "system"]
+    return [m for m in messages if m.content or m.tool_calls or m.reasoning]
+
+
+def as_message(said: RawMessage) -> Message:
+    answers = [_answer_in(call) for call in said.calls if is_answer_tool(call.name)]
+    calls = [call for call in said.calls if not is_answer_tool(call.name)]
+    return Message(said.role, answers[0] if answers else said.text, calls, said.reasoning)
+
+
+def is_answer_tool(name: str) -> bool:
+    """pydantic-ai and smolagents have the model give its answer by calling a tool."""
+    return name == "final_answer" or name.startswith("final_result")
+
+
+def _answer_in(call: ToolCall) -> str | None:
+    arguments = call.arguments
+    if isinstance(arguments, dict) and arguments.keys() in ({"answer"}, {"response"}):
+        [arguments] = arguments.values()
+    return None if arguments is None else as_text(arguments)
+
+
+class _PendingCalls:
+    """Calls that wait for an answer. The latest reply's go first, in the order it made them."""
+
+    def __init__(self) -> None:
+        self._queues: dict[Hashable, deque[ToolCall]] = defaultdict(deque)
+        self._taken: set[int] = set()
+        self._latest: list[ToolCall] = []
+
+    def add(self, calls: list[ToolCall]) -> None:
+        self._queue_latest()
+        self._latest = list(calls)
+        self._taken.difference_update(map(id, calls))
+
+    def _queue_latest(self) -> None:
+        """Most calls are answered by their id right after their reply, and need no queues."""
+        calls, self._latest = self._latest, []
+        for call in reversed(calls):
+            by_arguments = (call.name, _canonical(call.arguments))
+            for key in (("id", call.id), by_arguments, ("name", call.name), None):
+                self._queues[key].appendleft(call)
+            if isinstance(call.arguments, dict) and len(call.arguments) == 1:
+                # Some tool spans hold a lone argument's bare value.
+                [bare] = call.arguments.values()
+                self._queues[call.name, _canonical(bare)].appendleft(call)
+
+    def take(
+        self, call_id: str | None, name: str | None, arguments: Json = None
+    ) -> ToolCall | None:
+        if call_id and self._latest and self._latest[0].id == call_id:
+            return self._latest.pop(0)
+        self._queue_latest()
+        keys: list[Hashable] = [("id", call_id)] if call_id else []
+        if name:
+            keys += [(name, _canonical(arguments))] if arguments is not None else []
+            keys.append(("name", name))
+        for key in keys or [None]:
+            queue = self._queues[key]
+            while queue and id(queue[0]) in self._taken:
+                queue.popleft()
+            if queue:
+                self._taken.add(id(queue[0]))
+                return queue[0]
+        return None
+
+
+def _call_identity(call: ToolCall) -> Hashable:
+    """The same for a call and for its copies in the model's later inputs."""
+    return call.id, call.name, _canonical(call.arguments)
+
+
+def _canonical(arguments: Json) -> str:
+    if isinstance(arguments, (dict, list)):
+        return encode(arguments, order="sorted").decode()
+    return as_text(arguments)
+
 
 # JSON, or a Python object's repr: an application's plumbing rather than words for a person.
 _NOT_PROSE = re.compile(r"\s*([\[{<]|[\w.]+\(|\w+=)")
@@ -41,7 +183,7 @@ class Conversation:
     messages: list[Message] = field(default_factory=list)
     input: str | None = None
     final_message: str | None = None
-    last_call: Placed | None = None
+    last_call: PlacedStep | None = None
     """The last model call that no tool made."""
     ends_aside: bool = False
     """That call followed an answer without continuing it, as one that writes a title does."""
@@ -71,11 +213,11 @@ class Conversation:
 
 
 def read_conversation(timeline: Timeline) -> Conversation:
-    adopt_calls([call for _, call in timeline.of_kind(ModelCall)])
+    _restore_missing_calls([call for _, call in timeline.of_kind(ModelCall)])
     conversation = Conversation(main_call=_main_call(timeline))
     if conversation.main_call:
         _read_opening(conversation, conversation.main_call.inputs)
-    writer = _Writer(conversation, timeline.start_ns or 0)
+    writer = _ConversationBuilder(conversation, timeline.start_ns or 0)
     for placed in timeline.steps:
         if isinstance(placed.step, ModelCall):
             writer.add_model_call(placed, placed.step)
@@ -91,7 +233,7 @@ def read_conversation(timeline: Timeline) -> Conversation:
 
 
 def _main_call(timeline: Timeline) -> ModelCall | None:
-    def rank(placed: Placed, call: ModelCall) -> tuple[bool, bool]:
+    def rank(placed: PlacedStep, call: ModelCall) -> tuple[bool, bool]:
         uses_tools = bool(call.tools or (call.reply and call.reply.calls))
         return placed.within_tool is not None, not uses_tools
 
@@ -101,11 +243,11 @@ def _main_call(timeline: Timeline) -> ModelCall | None:
     return next((run.opaque for _, run in timeline.of_kind(AgentRun) if run.opaque), None)
 
 
-def _read_opening(conversation: Conversation, inputs: list[Said]) -> None:
+def _read_opening(conversation: Conversation, inputs: list[RawMessage]) -> None:
     system = [said.text for said in inputs if said.role == "system" and said.text]
     conversation.system_prompt = "\n\n".join(system) or None
     earlier = conversation.history = as_messages(inputs)
-    if any(said.role == CUT for said in inputs):
+    if any(said.role == TRUNCATED_ROLE for said in inputs):
         return  # the last user message that came through may be an old one
     spoken = [said for said in inputs if said.role == "user" and not said.results]
     if spoken and spoken[-1].hidden and not spoken[-1].text:
@@ -137,26 +279,26 @@ def _read_outermost(conversation: Conversation, timeline: Timeline) -> None:
         conversation.messages.append(Message("assistant", answered, agent=runs[-1].name))
 
 
-class _Writer:
+class _ConversationBuilder:
     """Adds steps to a conversation in the order in which they began."""
 
     def __init__(self, conversation: Conversation, start_ns: int) -> None:
         self._conversation = conversation
         self._start_ns = start_ns
-        self._not_run = OpenCalls()
-        self._paused = OpenCalls()
+        self._not_run = _PendingCalls()
+        self._paused = _PendingCalls()
         self._answered_at: int | None = None
         """When the model last gave an answer that still stands."""
         self._not_shown: dict[Hashable, list[ToolCall]] = {}
         self._latest_by_id: dict[str | None, ToolCall] = {}
         self._prompts = {conversation.input}
 
-    def add_model_call(self, placed: Placed, call: ModelCall) -> None:
+    def add_model_call(self, placed: PlacedStep, call: ModelCall) -> None:
         nested = placed.within_tool is not None
         self._take_results(call.inputs)
         if call is not self._conversation.main_call:
             self._add_new_prompt(placed, call.inputs)
-        reply = call.reply or Said("assistant")
+        reply = call.reply or RawMessage("assistant")
         message = as_message(reply)
         message.agent, message.nested, message.depth = placed.agent, nested, placed.depth
         message.effort = self._effort(placed.span, call.usage or Usage())
@@ -165,7 +307,7 @@ class _Writer:
             self._conversation.messages.append(message)
         self._not_run.add(calls)
         for made in calls:
-            key = identity(made)
+            key = _call_identity(made)
             self._not_shown[key] = [*self._twins(key, calls), made]
             self._latest_by_id[made.id] = made
         if reply.results:  # tools that the provider ran
@@ -175,7 +317,7 @@ class _Writer:
             answer = message.content if finished and not reply.hidden else None
             self._end_with(placed, call, answer)
 
-    def _end_with(self, placed: Placed, call: ModelCall, answer: str | None) -> None:
+    def _end_with(self, placed: PlacedStep, call: ModelCall, answer: str | None) -> None:
         conversation, earlier = self._conversation, self._answered_at
         is_agents_own = bool(call.tools) or call is conversation.main_call
         conversation.ends_aside = earlier is not None and (
@@ -183,14 +325,14 @@ class _Writer:
         )
         conversation.last_call, conversation.final_message = placed, answer
         conversation.awaits_approval = False
-        reply = call.reply or Said("assistant")
+        reply = call.reply or RawMessage("assistant")
         conversation.may_have_answered = answer is None and not (
             reply.calls or reply.blank or call.finish == "calls" or placed.failed
         )
         if conversation.has_answer or not conversation.ends_aside:
             self._answered_at = placed.span.end_ns if conversation.has_answer else None
 
-    def add_tool_run(self, placed: Placed, run: ToolRun) -> None:
+    def add_tool_run(self, placed: PlacedStep, run: ToolRun) -> None:
         if self._conversation.may_have_answered:
             self._conversation.may_have_answered, self._answered_at = False, None
         asked = run.call_id, run.name, run.arguments
@@ -202,10 +344,10 @@ class _Writer:
             self._conversation.messages.append(message)
         is_held_back = run.result is not None and run.result.value == _HELD_BACK
         self._conversation.awaits_approval |= is_held_back
-        signal = "paused" if is_held_back else signal_in(placed.span)
+        signal = "paused" if is_held_back else stop_signal_in(placed.span)
         # A tool that was stopped has not failed, and what it did until then is not known.
         is_stopped = signal is not None and (is_held_back or placed.failed or not run.result)
-        settle_from_run(call, replace(run, result=None, error=None) if is_stopped else run)
+        _apply_run(call, replace(run, result=None, error=None) if is_stopped else run)
         if signal == "paused":
             self._paused.add([call])
         call.effort = self._effort(placed.span, Usage())
@@ -221,28 +363,30 @@ class _Writer:
         alike = self._not_shown.get(key, [])
         return alike if alike and any(alike[0] is other for other in reply) else []
 
-    def _take_results(self, inputs: list[Said]) -> None:
+    def _take_results(self, inputs: list[RawMessage]) -> None:
         if not any(said.results for said in inputs):
             return
         # Backwards, because an older call may look the same as the one that is waiting.
-        for copy, result in reversed(list(pairs(inputs))):
+        for copy, result in reversed(list(_pair_results(inputs))):
             call = self._original_of(copy, result.call_id)
             if call is None:
                 continue
             if call.arguments is None and copy:
                 call.arguments = copy.arguments
             if call.error is not None and _BARE_CODE.fullmatch(call.error):
-                settle(call, replace(result, failed=True))  # the model was told more than the span
+                _apply_result(
+                    call, replace(result, failed=True)
+                )  # the model was told more than the span
             elif not call.answered or (result.failed and call.error is None):
-                settle(call, result)
+                _apply_result(call, result)
 
     def _original_of(self, copy: ToolCall | None, call_id: str | None) -> ToolCall | None:
-        if copy and (waiting := self._not_shown.get(identity(copy))) is not None:
+        if copy and (waiting := self._not_shown.get(_call_identity(copy))) is not None:
             return waiting.pop() if waiting else None
         call = self._latest_by_id.get(call_id) if call_id else None
-        return call if call and (copy is None or may_be(copy, call)) else None
+        return call if call and (copy is None or _may_be_same_call(copy, call)) else None
 
-    def _add_new_prompt(self, placed: Placed, inputs: list[Said]) -> None:
+    def _add_new_prompt(self, placed: PlacedStep, inputs: list[RawMessage]) -> None:
         """A later turn of the user's in the same trace, or the brief of a sub-agent or helper."""
         spoken = [said for said in inputs if said.role != "system"]
         if not spoken or spoken[-1].role != "user" or not spoken[-1].text or spoken[-1].results:

@@ -1,33 +1,230 @@
-"""Messages and tool definitions, in the shapes that model providers and frameworks use.
+"""The parts of a message: text, reasoning, tool calls and their results, in providers' shapes.
+
+Messages and tool definitions, in the shapes that model providers and frameworks use.
 
 Dialects differ in where they put messages much more than in how messages look, so they share this.
+
+Whole requests and responses of model APIs, which several dialects record as they were.
 """
 
+import ast
+import warnings
 from contextlib import suppress
 from functools import cache
 
 import msgspec
 from pydantic_core import from_json
 
-from afterrun.collector.attributes import first, mapping, sequence, text
-from afterrun.collector.finish_reasons import finish_in
-from afterrun.collector.parts import (
-    add_part,
-    add_text,
-    is_blank,
-    is_marked_failed,
-    is_part,
-    is_result,
-    joined,
-    read_call,
-    read_result,
+from afterrun.collector.attributes import (
+    any_placeholder,
+    finish_reason_in,
+    first,
+    first_choice,
+    mapping,
+    message_placeholder,
+    only_placeholders,
+    placeholder_kind,
+    response_finish_reason,
+    sequence,
+    settings,
+    snake_case,
+    text,
 )
-from afterrun.collector.steps import Said
-from afterrun.model.transcript import ToolDefinition
-from afterrun.model.values import Json, as_text, decoded, dump_json, parse_json
+from afterrun.collector.steps import ModelCall, RawMessage, ToolResult, read_usage
+from afterrun.model.transcript import ToolCall, ToolDefinition
+from afterrun.model.values import Json, as_text, decoded, dump_json, encodable, parse_json
+
+_TEXT = {"text", "input_text", "output_text", "refusal", "summary_text"}
+_REASONING = {"reasoning", "thinking", "redacted_thinking", "reasoning_content"}
+_CALL = {"tool_call", "tool_use", "function_call", "server_tool_call", "server_tool_use"}
+_RESULT = {
+    *("tool_call_response", "tool_result", "function_call_output", "function_response"),
+    *("server_tool_call_response", "web_search_tool_result", "tool_error"),
+}
+_MEDIA = {
+    *("blob", "uri", "file", "image", "image_url", "input_image", "audio", "input_audio"),
+    *("binary", "document", "input_file", "inline_data", "file_data"),
+}
+_KNOWN = _TEXT | _REASONING | _CALL | _RESULT | _MEDIA
+_RESULT_KEYS = ("response", "result", "output", "content", "server_tool_call_response")
+_MAX_REPR = 200_000
+
+
+def _part_kind(part: Json) -> tuple[str, dict[str, Json]]:
+    """A part's kind and its fields. Gemini and Bedrock name the kind by a key, not by a type."""
+    if not isinstance(part, dict):
+        return "", {}
+    if named := text(part, "type"):
+        return snake_case(named), part
+    for key, value in part.items():
+        if value is not None and (kind := snake_case(key)) in _KNOWN:
+            if kind == "text" and part.get("thought") is True:
+                kind = "reasoning"
+            return kind, value if isinstance(value, dict) else part
+    return "", part
+
+
+def _is_part(value: Json) -> bool:
+    return _part_kind(value)[0] in _KNOWN
+
+
+def _is_result_part(part: Json) -> bool:
+    return _part_kind(part)[0] in _RESULT
+
+
+def _add_part(said: RawMessage, part: Json) -> None:
+    kind, fields = _part_kind(part)
+    if kind in _TEXT:
+        add_text(said, text(fields, "content", "text", "refusal"))
+    elif kind in _REASONING:
+        said.reasoning = join_text(said.reasoning, _reasoning(fields))
+    elif kind in _CALL:
+        said.calls.append(read_call(fields))
+    elif kind in _RESULT:
+        failure = {"result": fields.get("error"), "is_error": True} if kind == "tool_error" else {}
+        said.results += _result_part(fields | failure if failure else fields)
+    elif kind in _MEDIA:
+        said.text = join_text(said.text, f"[{text(fields, 'modality') or kind}]")
+    elif part is not None:
+        add_text(said, as_text(part))
+
+
+def add_text(said: RawMessage, words: str | None) -> None:
+    if missing := message_placeholder(words):
+        said.hidden = missing
+    elif words:
+        said.text = f"{said.text}\n{words}" if said.text else words
+
+
+def _is_empty_content(content: Json) -> bool:
+    """Whether it is empty outright. A part of text that has no text was stripped of it."""
+    if isinstance(content, list):
+        return all(map(_is_empty_content, content))
+    kind, fields = _part_kind(content)
+    return first(fields, "content", "text") == "" if kind in _TEXT else content in (None, "")
+
+
+def read_call(call: dict[str, Json]) -> ToolCall:
+    function = mapping(call.get("function")) or call
+    arguments = first(function, "arguments", "args", "input", "server_tool_call", "tool.args")
+    return ToolCall(
+        name=text(function, "name", "toolName", "tool.name") or "",
+        arguments={} if arguments == "" else unless_masked(read_arguments(arguments)),
+        id=text(call, "call_id", "toolCallId", "toolUseId", "id"),
+    )
+
+
+def unless_masked(arguments: Json) -> Json:
+    """None if any is masked, since a mask would be graded and replayed as the agent's value."""
+    return None if any_placeholder(arguments) else arguments
+
+
+def read_arguments(value: Json) -> Json:
+    """Decorators record a Python call as `args` and `kwargs`, and callbacks all that they got."""
+    value = decode_nested(value)
+    if isinstance(value, dict) and {"input_str", "kwargs"} <= value.keys():
+        return decode_nested(first(value, "inputs", "input_str"))
+    if isinstance(value, dict) and {"args", "kwargs"} <= value.keys():
+        positional, named = sequence(value["args"]), mapping(value["kwargs"])
+        if not positional:
+            return named
+        return positional[0] if len(positional) == 1 and not named else positional
+    return value
+
+
+def read_result(value: Json) -> ToolResult | None:
+    """What a tool returned, out of the envelopes and the layers of text that it travelled in."""
+    if value is None:
+        return None
+    result = ToolResult(decode_nested(value))
+    fields = result.value if isinstance(result.value, dict) else {}
+    if fields.keys() == {"output", "kwargs"}:  # all that a LangChain callback got
+        return read_result(fields["output"]) or ToolResult(None)
+    # LangChain records the message that carries the result.
+    message = mapping(first(fields, "data", "kwargs", "output")) if len(fields) <= 4 else {}
+    message = fields if "tool_call_id" in fields else message
+    if "tool_call_id" in message and "content" in message:
+        result.value, result.call_id = (
+            decode_nested(message["content"]),
+            text(message, "tool_call_id"),
+        )
+        result.failed = message.get("status") == "error"
+    elif isinstance(fields.get("content"), list) and fields.keys() <= _MCP_KEYS:
+        result.value = first(fields, "structuredContent", "structured_content", "content")
+        result.failed = _is_marked_failed(fields)
+    if (inside := _inside_blocks(result.value)) is not None:
+        result.value = decode_nested(inside)
+    if hidden := only_placeholders(result.value):
+        result.value, result.hidden = None, hidden
+    return result
+
+
+_MCP_KEYS = {
+    *("content", "structuredContent", "isError", "resultType", "_meta", "meta"),
+    *("structured_content", "is_error", "result_type"),
+}
+
+
+def _is_marked_failed(fields: dict[str, Json]) -> bool:
+    return (
+        True in (fields.get("is_error"), fields.get("isError")) or fields.get("status") == "error"
+    )
+
+
+def join_text(before: str | None, more: str | None) -> str | None:
+    if placeholder_kind(more):
+        return before
+    return f"{before}\n{more}" if before and more else before or more or None
+
+
+def _reasoning(fields: dict[str, Json]) -> str | None:
+    found = first(fields, "content", "text", "thinking", "reasoning", "summary", "reasoningText")
+    blocks = found if isinstance(found, list) else [found]
+    texts = [text(block, "text") if isinstance(block, dict) else block for block in blocks]
+    return "\n".join(as_text(piece) for piece in texts if piece) or None
+
+
+def _result_part(fields: dict[str, Json]) -> list[ToolResult]:
+    value = first(fields, *_RESULT_KEYS)
+    if not fields.keys() & _RESULT_KEYS:
+        return []
+    failed = _is_marked_failed(fields)
+    if isinstance(value, dict) and value.get("type") == "execution-denied":  # Vercel's
+        value, failed = text(value, "reason") or "execution denied", True
+    if "toolCallId" in fields and isinstance(value, dict) and {"type", "value"} <= value.keys():
+        value, failed = value["value"], as_text(value["type"]).startswith("error")
+    result = read_result(value) or ToolResult(None)
+    result.call_id = text(fields, "call_id", "tool_use_id", "toolCallId", "toolUseId", "id")
+    result.name = text(fields, "name", "toolName")
+    result.failed = result.failed or failed
+    return [result]
+
+
+def _inside_blocks(value: Json) -> Json:
+    """The content of a list of text blocks; None for anything else, such as a list of records."""
+    if not isinstance(value, list) or not value or not all(isinstance(b, dict) for b in value):
+        return None
+    if len(value) == 1 and value[0].keys() == {"json"}:
+        return value[0]["json"]
+    if all(block.get("type") == "text" or block.keys() == {"text"} for block in value):
+        return "\n".join(text(block, "text", "content") or "" for block in value)
+    return None
+
+
+def decode_nested(value: Json) -> Json:
+    """JSON may be encoded twice, and `str(result)` is a common way to pass Python values on."""
+    value = decoded(value)
+    if not isinstance(value, str) or not value.startswith(("{", "[")):
+        return value
+    if value.startswith(("{'", "[{'", "['")) and len(value) <= _MAX_REPR:
+        failures = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
+        with suppress(*failures), warnings.catch_warnings(action="ignore"):
+            return parse_json(encodable(dump_json(ast.literal_eval(value))))
+    return decoded(value)
+
 
 # The role of the mark left where a length limit cut a list of messages.
-CUT = "<cut>"
+TRUNCATED_ROLE = "<cut>"
 
 _ROLES = {
     "human": "user",
@@ -46,26 +243,26 @@ _LANGCHAIN_TYPES = ("human", "ai", "AIMessageChunk", "system", "tool")
 _split = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
-def read_messages(value: Json, role: str = "user") -> list[Said]:
+def read_messages(value: Json, role: str = "user") -> list[RawMessage]:
     """`role` is for messages that name none."""
     if isinstance(value, dict):
         return [read_message(value, role)]
     if isinstance(value, str):
         parsed = decoded(value)
-        if is_cut(parsed):
-            return [*read_messages(readable_start(value)[:-1], role), Said(CUT)]
+        if is_truncated_json(parsed):
+            return [*read_messages(_readable_start(value)[:-1], role), RawMessage(TRUNCATED_ROLE)]
         if isinstance(parsed, (dict, list)):
             return read_messages(parsed, role)
     if isinstance(value, list):
         return [said for item in value for said in read_messages(item, role)]
     if value is None:
         return []
-    said = Said(role, blank=value == "")
+    said = RawMessage(role, blank=value == "")
     add_text(said, as_text(value))
     return [said]
 
 
-def read_inputs(value: Json, role: str = "user") -> list[Said]:
+def read_inputs(value: Json, role: str = "user") -> list[RawMessage]:
     """Each model call repeats the messages before it, and each is read only once. So these are
     shared between calls, and must not be changed."""
     if isinstance(value, str) and value.startswith("[{"):
@@ -75,50 +272,50 @@ def read_inputs(value: Json, role: str = "user") -> list[Said]:
 
 
 @cache
-def _read_input(item: bytes, role: str) -> list[Said]:
+def _read_input(item: bytes, role: str) -> list[RawMessage]:
     return read_messages(parse_json(item.decode()), role)
 
 
-forget_inputs = _read_input.cache_clear
+clear_input_cache = _read_input.cache_clear
 
 
-def read_reply(messages: list[Said]) -> Said | None:
+def read_reply(messages: list[RawMessage]) -> RawMessage | None:
     """One reply from the items that a model produced for it."""
-    if not messages or messages[-1].role == CUT:
+    if not messages or messages[-1].role == TRUNCATED_ROLE:
         return None
-    reply = Said("assistant", blank=all(said.blank for said in messages))
+    reply = RawMessage("assistant", blank=all(said.blank for said in messages))
     for said in messages:
         reply.hidden, reply.finish = reply.hidden or said.hidden, said.finish or reply.finish
-        reply.text = joined(reply.text, said.text)
-        reply.reasoning = joined(reply.reasoning, said.reasoning)
+        reply.text = join_text(reply.text, said.text)
+        reply.reasoning = join_text(reply.reasoning, said.reasoning)
         reply.calls += said.calls
         reply.results += said.results
     return reply
 
 
-def read_message(message: dict[str, Json], role: str) -> Said:
+def read_message(message: dict[str, Json], role: str) -> RawMessage:
     is_bare = message.keys() <= _BARE_KEYS
-    message = message if is_bare else _unwrapped(message)
+    message = message if is_bare else _without_wrapper(message)
     named = (text(message, "role") or role).lower()
-    said = Said(_ROLES.get(named, named))
+    said = RawMessage(_ROLES.get(named, named))
     content = first(message, "parts", "content", "refusal")
     if message.keys().isdisjoint(("role", "parts", "tool_calls")) and (
-        is_part(message) or "type" in message or (message and "content" not in message)
+        _is_part(message) or "type" in message or (message and "content" not in message)
     ):
-        add_part(said, message)
+        _add_part(said, message)
         said.role = "assistant" if said.calls or said.reasoning else said.role
-    elif said.role == "tool" and not any(map(is_result, sequence(content))):
+    elif said.role == "tool" and not any(map(_is_result_part, sequence(content))):
         if result := read_result(content):
             result.call_id, result.name = text(message, "tool_call_id", "id"), text(message, "name")
-            result.failed = result.failed or is_marked_failed(message)
+            result.failed = result.failed or _is_marked_failed(message)
             said.results.append(result)
     else:
         for part in _parts(content):
-            add_part(said, part)
-        said.blank = not said.text and is_blank(content) and _holds_only_content(message)
+            _add_part(said, part)
+        said.blank = not said.text and _is_empty_content(content) and _holds_only_content(message)
     if said.role == "assistant":
         notes = message.get("response_metadata")
-        said.finish = finish_in(notes if notes and isinstance(notes, dict) else message)
+        said.finish = finish_reason_in(notes if notes and isinstance(notes, dict) else message)
     if is_bare:
         return said
     listed = sequence(message.get("tool_calls")) or [message.get("function_call")]
@@ -146,7 +343,7 @@ def read_definitions(value: Json) -> list[ToolDefinition]:
     return definitions
 
 
-def is_cut(value: Json) -> bool:
+def is_truncated_json(value: Json) -> bool:
     """Whether this text is the start of a JSON list or object, cut off by a length limit."""
     if not isinstance(value, str) or not value.startswith(("[{", '{"', "[[{", "[\n", "{\n")):
         return False
@@ -157,7 +354,7 @@ def is_cut(value: Json) -> bool:
     return False
 
 
-def readable_start(cut: str) -> list[Json]:
+def _readable_start(cut: str) -> list[Json]:
     """The items of a cut list, or of a cut request's `messages`. The last may be incomplete."""
     with suppress(ValueError):
         start = decoded(dump_json(from_json(cut, allow_partial=True)))
@@ -172,7 +369,7 @@ def _holds_only_content(message: dict[str, Json]) -> bool:
     return not message.keys().isdisjoint(("parts", "content")) and not any(is_filled)
 
 
-def _unwrapped(message: dict[str, Json]) -> dict[str, Json]:
+def _without_wrapper(message: dict[str, Json]) -> dict[str, Json]:
     """LangChain wraps a message when it serialises one, and calls the role its type."""
     if isinstance(inner := message.get("content"), dict) and "parts" in inner:
         return inner
@@ -190,5 +387,95 @@ def _parts(content: Json) -> list[Json]:
     """Flat attributes can hold a list of parts only as JSON text."""
     if isinstance(content, str) and content.startswith("[{"):
         parts = sequence(content)
-        return parts if parts and all(map(is_part, parts)) else [content]
+        return parts if parts and all(map(_is_part, parts)) else [content]
     return content if isinstance(content, list) else [content]
+
+
+_SYSTEM_KEYS = ("system", "instructions", "system_instruction", "systemInstruction")
+_MESSAGE_KEYS = ("messages", "contents", "input", "prompt", "prompts")
+
+
+def read_request(value: Json) -> ModelCall:
+    body = read_arguments(value)
+    if not isinstance(body, dict) or "role" in body or not body.keys() & _MESSAGE_KEYS:
+        return ModelCall(inputs=read_messages(body or None))
+    options = body | mapping(body.get("config"))
+    tools = first(options, "tools", "functions") or mapping(body.get("toolConfig")).get("tools")
+    system = [
+        RawMessage("system", s.text, hidden=s.hidden)
+        for s in read_messages(first(options, *_SYSTEM_KEYS))
+    ]
+    return ModelCall(
+        model=text(body, "model"),
+        inputs=system + read_messages(first(body, *_MESSAGE_KEYS)),
+        tools=read_definitions(tools),
+        settings=settings(options),
+    )
+
+
+def read_response(value: Json) -> ModelCall:
+    body = decoded(value)
+    if not isinstance(body, dict):
+        structured = isinstance(body, list) and not all(map(_is_message, body))
+        said = [_structured_reply(body)] if structured else read_messages(body, "assistant")
+        return ModelCall(reply=read_reply(said))
+    counts = first(body, "usage", "usage_metadata", "usageMetadata")
+    return ModelCall(
+        model=text(body, "model", "model_version"),
+        response_id=text(body, "id") if counts else None,
+        reply=read_reply(_reply_items(body)),
+        # Anthropic's own count of input tokens leaves the cache out.
+        usage=read_usage(counts, cache_apart=body.get("type") == "message"),
+        finish=response_finish_reason(body),
+    )
+
+
+def read_run_input(value: Json) -> str | None:
+    """The user's message in what an agent or a workflow was called with."""
+    given = read_arguments(value)
+    if isinstance(given, dict):
+        given = first(given, *_MESSAGE_KEYS, "task", "message", "query", "question")
+    return _last_text(given, "user")
+
+
+def read_run_output(value: Json) -> str | None:
+    """The answer in what an agent or a workflow returned. It is "" for a message that is empty."""
+    given = decoded(value)
+    if isinstance(given, dict) and "role" not in given:
+        given = first(given, "messages", "output", "answer")
+    return _last_text(given, "assistant")
+
+
+def _last_text(value: Json, role: str) -> str | None:
+    if isinstance(value, str):
+        return None if is_truncated_json(value) else join_text(None, value)
+    messages = value if isinstance(value, list) else [value]
+    said = read_messages([message for message in messages if _is_message(message)], role)
+    spoken = [message for message in said if message.role == role and not message.results]
+    if not spoken or spoken[-1].hidden:
+        return None
+    return "" if spoken[-1].blank else spoken[-1].text
+
+
+def _is_message(value: Json) -> bool:
+    keys = {"role", "parts", "content", "lc", "tool_calls"}
+    return isinstance(value, dict) and bool(value.keys() & keys or _is_part(value))
+
+
+def _reply_items(body: dict[str, Json]) -> list[RawMessage]:
+    if (choice := first_choice(body)) is not None:
+        return read_messages(first(choice, "message", "content", "delta", "text"), "assistant")
+    output = body.get("output")
+    if isinstance(output, dict):
+        output = output.get("message", output)
+    if isinstance(output, (dict, list, str)) and "role" not in body:
+        return read_messages(output, "assistant")
+    if _is_message(body):
+        return read_messages(body, "assistant")
+    return [_structured_reply(body)] if body and "error_code" not in body else []
+
+
+def _structured_reply(output: Json) -> RawMessage:
+    """An answer in JSON, unless it is the insides of a stream that a sender wrote out."""
+    hidden = "object" if any_placeholder(output) == "object" else only_placeholders(output)
+    return RawMessage("assistant", None if hidden else as_text(output), hidden=hidden)

@@ -1,27 +1,105 @@
-"""Replaces sensitive values with keyed stand-ins, the same one wherever a value appears."""
+"""The fields that the user wants redacted, told apart from messages' own keys of the same name.
+
+Replaces sensitive values with keyed stand-ins, the same one wherever a value appears.
+"""
 
 import hmac
 import re
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from msgspec.json import encode
 
 from afterrun.collector import sensitive
-from afterrun.collector.id_labels import Label
-from afterrun.collector.named_fields import NamedFields
-from afterrun.collector.sensitive import STAND_IN_START, Finder
+from afterrun.collector.attributes import snake_case
+from afterrun.collector.dialects import DIALECTS
+from afterrun.collector.messages import decode_nested
+from afterrun.collector.sensitive import STAND_IN_START, Finder, Label
 from afterrun.model.spans import Attributes, Batch, Event, LogRecord, Span
 from afterrun.model.transcript import MARK, WAS_NUMBER
-from afterrun.model.values import Json, as_text, decoded, dump_json, encodable
+from afterrun.model.values import Json, as_text, decoded, dump_json, encodable, leaves
 from afterrun.project.settings import Redaction
 
-REMEMBERED_TRACES = 10_000
-REMEMBERED_LABELS = 100_000
+# Redacting a customer's `name` must not rename the tools.
+_PROTOCOL_KEYS = {"name", "id", "type", "role", "content", "text", "description", "title", "input"}
+_PROTOCOL_MARKS = {
+    *("arguments", "args", "parameters", "input_schema", "inputSchema", "parameters_json_schema"),
+    *("parts", "tool_calls", "tool_call_id", "toolUseId", "response", "answered"),
+}
+_PROTOCOL_TYPES = ("text", "function", "tool_call", "tool_call_response", "tool_use", "tool_result")
+_PROTOCOL_ROLES = ("system", "user", "assistant", "tool")
+_CONVENTIONS = (
+    *(prefix for dialect in DIALECTS for prefix in dialect.prefixes),
+    *("service.", "telemetry.", "otel.", "event.", "exception.", "error."),
+)
+_METADATA = tuple(key for dialect in DIALECTS for key in dialect.metadata)
+_QUOTED_PAIR = re.compile(r"""(\w{1,64})\\*['"]?\s?[:=]\s?\\*(['"])(.{1,500}?)\\*\2""")
+
+
+class _NamedFields:
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = set(map(snake_case, names))
+
+    def __bool__(self) -> bool:
+        return bool(self._names)
+
+    def names_attribute(self, key: str) -> bool:
+        is_own = not key.startswith(_CONVENTIONS) or key.startswith(_METADATA)
+        by_last_part = is_own and snake_case(key.rpartition(".")[2]) in self._names
+        return by_last_part or snake_case(key) in self._names
+
+    def keys_in(self, fields: dict[str, Json]) -> set[str]:
+        keys = {key for key in fields if snake_case(key) in self._names} if self._names else set()
+        if keys and _is_protocol(fields):
+            keys -= _PROTOCOL_KEYS
+        return {key for key in keys if not _is_schema(fields[key])}
+
+    def values_in_attributes(self, attributes: Attributes) -> Iterator[str]:
+        for key, value in attributes.items():
+            yield from _leaf_texts(value) if self.names_attribute(key) else self.values_in(value)
+
+    def values_in(self, value: Json) -> Iterator[str]:
+        parsed = decode_nested(value) if self._names else None
+        if isinstance(parsed, dict):
+            named = self.keys_in(parsed)
+            for key, item in parsed.items():
+                yield from _leaf_texts(item) if key in named else self.values_in(item)
+        elif isinstance(parsed, list):
+            for item in parsed:
+                yield from self.values_in(item)
+        elif isinstance(parsed, str):  # cut JSON, or a repr inside prose
+            for name, _, found in _QUOTED_PAIR.findall(parsed):
+                if snake_case(name) in self._names - _PROTOCOL_KEYS:
+                    yield found
+
+
+def _leaf_texts(value: Json) -> Iterator[str]:
+    return (as_text(leaf) for leaf in leaves(value) if not isinstance(leaf, bool | None))
+
+
+def _is_protocol(fields: dict[str, Json]) -> bool:
+    is_message = fields.get("role") in _PROTOCOL_ROLES and "content" in fields
+    return (
+        is_message
+        or fields.get("type") in _PROTOCOL_TYPES
+        or not _PROTOCOL_MARKS.isdisjoint(fields)
+    )
+
+
+def _is_schema(value: Json) -> bool:
+    """A tool's definition describes its `address`, and holds none."""
+    types = ("string", "integer", "number", "boolean", "object", "array")
+    return isinstance(value, dict) and (
+        value.get("type") in types or "anyOf" in value or "$ref" in value
+    )
+
+
+_REMEMBERED_TRACES = 10_000
+_REMEMBERED_LABELS = 100_000
 # Shorter values, replaced in all of a trace's text, would hit unrelated words and numbers.
-SHORTEST_SPREAD = 4
+_SHORTEST_IN_PROSE = 4
 
 _KEY_NAME = re.compile(rf"{sensitive.KEY_NAME}$", re.IGNORECASE)
 _SECRET_NAME = re.compile(rf"({sensitive.KEY_NAME}|authorization)$", re.IGNORECASE)
@@ -30,7 +108,7 @@ _HEADER_NAME = re.compile(r"(Authorization|headers?\.(proxy[-_])?authorization)$
 _SCHEME = re.compile(r"(basic|bearer|token|apikey) (?=\S{8,}$)", re.IGNORECASE)
 _PLAIN_KEY = re.compile(r"[a-zA-Z_.]+(\d{1,4}[a-zA-Z_.]+)*")
 
-Record = TypeVar("Record", Span, LogRecord)
+_Record = TypeVar("Record", Span, LogRecord)
 
 
 class Redactor:
@@ -44,8 +122,8 @@ class Redactor:
             *[sensitive.PHONES] * settings.phones,
             *(Finder("value", re.compile(pattern), "") for pattern in settings.patterns),
         ]
-        self._may_hold_any = sensitive.hinted(*(finder.hint for finder in self._finders))
-        self._fields = NamedFields(settings.fields)
+        self._may_hold_any = sensitive.hint_matcher(*(finder.hint for finder in self._finders))
+        self._fields = _NamedFields(settings.fields)
         self._values_by_trace: OrderedDict[str | None, set[str]] = OrderedDict()
         # An order's number is labelled in a tool call, and bare in the next turn's prose.
         self._labels: OrderedDict[str, Label] = OrderedDict()
@@ -66,7 +144,7 @@ class Redactor:
         for texts in suspect.values():
             self._note_labels(texts)
 
-        def redacted(record: Record) -> Record:
+        def redacted(record: _Record) -> _Record:
             if id(record) in suspect:
                 self._numbers = set()
                 record = self._record(record, known.get(record.trace_id, self._finders))
@@ -94,8 +172,10 @@ class Redactor:
         except UnicodeError:
             return
         for found, label in sensitive.labels_in(text):
-            self._labels[found] = sensitive.strongest(label, self._labels.pop(found, None)) or label
-        while len(self._labels) > REMEMBERED_LABELS:
+            self._labels[found] = (
+                sensitive.strongest_label(label, self._labels.pop(found, None)) or label
+            )
+        while len(self._labels) > _REMEMBERED_LABELS:
             self._labels.popitem(last=False)
 
     def _is_clean(self, value: Json) -> bool:
@@ -118,18 +198,18 @@ class Redactor:
         traces = {record.trace_id for record in batch.records}
         finders = {trace: self._finders_with(remembered[trace]) for trace in traces}
         remembered.pop(None, None)
-        while len(remembered) > REMEMBERED_TRACES:
+        while len(remembered) > _REMEMBERED_TRACES:
             remembered.popitem(last=False)
         return finders
 
     def _finders_with(self, values: set[str]) -> list[Finder]:
-        spread = sorted((v for v in values if len(v) >= SHORTEST_SPREAD), key=len, reverse=True)
+        spread = sorted((v for v in values if len(v) >= _SHORTEST_IN_PROSE), key=len, reverse=True)
         if not spread:
             return self._finders
         pattern = re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, spread))})(?!\w)")
         return [*self._finders, Finder("value", pattern, "")]
 
-    def _record(self, record: Record, finders: list[Finder]) -> Record:
+    def _record(self, record: _Record, finders: list[Finder]) -> _Record:
         if isinstance(record, LogRecord):
             return replace(record, event=self._event(record.event, finders))
         return replace(
@@ -239,7 +319,7 @@ class Redactor:
         return f"{STAND_IN_START}{kind}-{code}" + "@example.invalid" * (kind == "email")
 
 
-def _with_numbers_noted(record: Record, stand_ins: set[str]) -> Record:
+def _with_numbers_noted(record: _Record, stand_ins: set[str]) -> _Record:
     """A stand-in is text, and graders need to know the type that its value had."""
     notes = {f"{WAS_NUMBER}{one}": True for one in sorted(stand_ins) if MARK.fullmatch(one)}
     if not notes:
@@ -250,7 +330,7 @@ def _with_numbers_noted(record: Record, stand_ins: set[str]) -> Record:
 
 
 def _may_be_in(finder: Finder, text: str) -> bool:
-    return not finder.hint or sensitive.hinted(finder.hint)(encodable(text))
+    return not finder.hint or sensitive.hint_matcher(finder.hint)(encodable(text))
 
 
 def _texts(record: Span | LogRecord) -> Json:

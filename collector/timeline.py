@@ -1,18 +1,104 @@
-"""A trace's spans as steps in order of time, each told once."""
+"""A framework and the client library under it often both report the same call.
 
+A trace's spans as steps in order of time, each told once.
+
+Whose conversation a trace is, and the application's own attributes on it.
+
+Finds a trace for log records that were sent without a trace id.
+"""
+
+import hashlib
 from collections import defaultdict
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any
 
-from afterrun.collector.attributes import text
+from afterrun.collector.attributes import ATTRIBUTE_MASKS, finish_reason_in, mapping, text, under
 from afterrun.collector.dialects import DIALECTS
-from afterrun.collector.duplicates import once_each
-from afterrun.collector.finish_reasons import finish_in
-from afterrun.collector.messages import forget_inputs
-from afterrun.collector.placeholders import WHOLE_ATTRIBUTES
-from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Placed, StepT, ToolRun, fill_in
-from afterrun.model.spans import Batch, Span
+from afterrun.collector.dialects.claude_code import SPAN_PREFIX, join_keys
+from afterrun.collector.evaluations import is_evaluation
+from afterrun.collector.messages import clear_input_cache, join_text
+from afterrun.collector.steps import (
+    AgentRun,
+    Dialect,
+    ModelCall,
+    PlacedStep,
+    Step,
+    StepT,
+    ToolRun,
+    fill_in,
+)
+from afterrun.model.spans import Attributes, Batch, Join, Span
+from afterrun.model.values import dump_json
+
+
+def _merge_duplicates(steps: list[PlacedStep]) -> list[PlacedStep]:
+    """From steps in the tree's order to steps in order of time, with what each repeat adds."""
+    kept: list[PlacedStep] = []
+    by_mark: dict[Hashable, PlacedStep] = {}
+    inner_calls: dict[PlacedStep, list[PlacedStep]] = defaultdict(list)
+    for placed in reversed(steps):  # children first
+        inner = inner_calls.pop(placed, [])
+        if len(inner) == 1:
+            fill_in(inner[0].step, placed.step)
+        if placed.within_model_call and isinstance(placed.step, ModelCall):
+            inner_calls[placed.within_model_call] += inner[:2] or [placed]
+        if inner:
+            continue
+        if placed.within_tool and _same_call(placed.step, placed.within_tool.step):
+            fill_in(placed.within_tool.step, placed.step)
+        else:
+            kept.append(placed)
+
+    kept.reverse()
+    # The sort is stable, so the tree's order settles the ties that coarse clocks make.
+    kept.sort(key=lambda placed: placed.span.start_ns)
+    calls = [placed.span for placed in kept if isinstance(placed.step, (ModelCall, ToolRun))]
+    if all(one.end_ns <= following.start_ns for one, following in pairwise(calls)):
+        return kept  # twins overlap in time
+    once = []
+    for placed in kept:
+        marks = _fingerprints(placed.step)
+        twins = [by_mark[mark] for mark in marks if _is_duplicate(by_mark.get(mark), placed, mark)]
+        if twins:
+            fill_in(twins[0].step, placed.step)
+        else:
+            once.append(placed)
+            by_mark |= dict.fromkeys(marks, placed)
+    return once
+
+
+def _fingerprints(step: Step) -> list[tuple[str, str]]:
+    """What two reports of one call would have in common."""
+    marks: dict[str, object] = {}
+    if isinstance(step, ModelCall):
+        reply = step.reply and [step.reply.text, *([c.name, c.arguments] for c in step.reply.calls)]
+        marks = {"response": step.response_id, "reply": reply and any(reply) and dump_json(reply)}
+    elif isinstance(step, ToolRun):
+        arguments = dump_json([step.name, step.call_id, step.arguments])
+        marks = {"request": step.request_id, "call": step.call_id and arguments}
+    return [(kind, mark) for kind, mark in marks.items() if isinstance(mark, str) and mark]
+
+
+def _is_duplicate(earlier: PlacedStep | None, later: PlacedStep, mark: tuple[str, str]) -> bool:
+    """Local and scripted models give every reply the same id, so the times must overlap too."""
+    if earlier is None or later.span.start_ns >= earlier.span.end_ns:
+        return False
+    # One instrumentation that reports two equal replies at once did make two calls.
+    return mark[0] != "reply" or earlier.span.scope != later.span.scope
+
+
+def _same_call(inner: Step, outer: Step) -> bool:
+    """A framework may put its MCP server's name before the tool's."""
+    if not isinstance(inner, ToolRun) or not isinstance(outer, ToolRun):
+        return False
+    if inner.name != outer.name and not (inner.request_id and outer.name.endswith(inner.name)):
+        return False
+    both_known = isinstance(inner.arguments, dict) and isinstance(outer.arguments, dict)
+    return not both_known or bool(inner.request_id or inner.arguments == outer.arguments)
+
 
 _SIGNS = [(sign, dialect) for dialect in DIALECTS for sign in dialect.signs]
 
@@ -21,12 +107,12 @@ _SIGNS = [(sign, dialect) for dialect in DIALECTS for sign in dialect.signs]
 class Timeline:
     spans: list[Span]
     """Parents before their children, siblings by their start."""
-    steps: list[Placed] = field(default_factory=list)
+    steps: list[PlacedStep] = field(default_factory=list)
     hidden_by: Dialect | None = None
     """The dialect whose sender put placeholders where text would be."""
-    _by_kind: dict[type, list[tuple[Placed, Any]]] = field(default_factory=dict)
+    _by_kind: dict[type, list[tuple[PlacedStep, Any]]] = field(default_factory=dict)
 
-    def of_kind(self, kind: type[StepT]) -> list[tuple[Placed, StepT]]:
+    def of_kind(self, kind: type[StepT]) -> list[tuple[PlacedStep, StepT]]:
         if kind not in self._by_kind:
             self._by_kind[kind] = [(p, p.step) for p in self.steps if isinstance(p.step, kind)]
         return self._by_kind[kind]
@@ -39,19 +125,19 @@ class Timeline:
 def read_timeline(trace: Batch) -> Timeline:
     dialects = _likely_dialects(trace)
     timeline = Timeline(_in_tree_order(_with_their_logs(trace, dialects)))
-    nearest: dict[str | None, Placed | None] = {}
+    nearest: dict[str | None, PlacedStep | None] = {}
     for span in timeline.spans:
         above = nearest.get(span.parent_span_id)
         visible = _without_placeholders(span)
-        placed = _read(visible, dialects)
+        placed = _read_step(visible, dialects)
         nearest[span.span_id] = placed or above
         if placed:
-            _place(placed, above)
+            _set_position(placed, above)
             timeline.steps.append(placed)
             if visible is not span:
                 timeline.hidden_by = placed.dialect
-    forget_inputs()
-    timeline.steps = once_each(timeline.steps)
+    clear_input_cache()
+    timeline.steps = _merge_duplicates(timeline.steps)
     return timeline
 
 
@@ -101,28 +187,28 @@ def _in_tree_order(spans: list[Span]) -> list[Span]:
 
 
 def _without_placeholders(span: Span) -> Span:
-    if not any(map(WHOLE_ATTRIBUTES.__contains__, span.attributes.values())):
+    if not any(map(ATTRIBUTE_MASKS.__contains__, span.attributes.values())):
         return span
-    kept = {key: value for key, value in span.attributes.items() if value not in WHOLE_ATTRIBUTES}
+    kept = {key: value for key, value in span.attributes.items() if value not in ATTRIBUTE_MASKS}
     return replace(span, attributes=kept)
 
 
-def _read(span: Span, dialects: list[Dialect]) -> Placed | None:
+def _read_step(span: Span, dialects: list[Dialect]) -> PlacedStep | None:
     placed = None
     for dialect in dialects:
         if (step := dialect.read(span)) is None:
             continue
         if placed is None:
-            placed = Placed(span, step, dialect)
+            placed = PlacedStep(span, step, dialect)
         elif type(step) is type(placed.step):
             fill_in(placed.step, step)
     if placed and isinstance(call := placed.step, ModelCall):
         of_reply = call.reply.finish if call.reply else None
-        call.finish = finish_in(span.attributes) or call.finish or of_reply
+        call.finish = finish_reason_in(span.attributes) or call.finish or of_reply
     return placed
 
 
-def _place(placed: Placed, above: Placed | None) -> None:
+def _set_position(placed: PlacedStep, above: PlacedStep | None) -> None:
     own_name = placed.step.name if isinstance(placed.step, AgentRun) else None
     placed.agent = own_name or text(placed.span.attributes, "gen_ai.agent.name", "agent_id")
     placed.outermost = above is None
@@ -135,3 +221,114 @@ def _place(placed: Placed, above: Placed | None) -> None:
         placed.within_model_call = above
     elif not isinstance(above.step, ToolRun):
         placed.within_model_call = above.within_model_call
+
+
+_SESSION_KEYS = (
+    *("gen_ai.conversation.id", "session.id", "langfuse.session.id", "conversation.id"),
+    *("gcp.vertex.agent.session_id", "mlflow.trace.session"),
+)
+_USER_KEYS = ("user.id", "enduser.id", "langfuse.user.id", "mlflow.trace.user", "gen_ai.user.id")
+
+# Where a convention has no field for them, applications use these names by habit.
+_SESSION_NAMES = ("session_id", "sessionId", "thread_id", "threadId", "conversation_id")
+_USER_NAMES = ("user_id", "userId")
+_METADATA = tuple(key for dialect in DIALECTS for key in dialect.metadata)
+_METADATA_PREFIXES = tuple(f"{key}." for key in _METADATA)
+_NOT_CUSTOM = (
+    *(prefix for dialect in DIALECTS for prefix in dialect.prefixes),
+    *_SESSION_KEYS,
+    *_USER_KEYS,
+    *("telemetry.", "server.", "service.name", "service.instance.id", "otel.", "error.type"),
+    *("ls_", "lc_", "LANGSMITH_", "LANGCHAIN_"),
+)
+# On a model call's span these describe the request to the provider, not the application's.
+_TRANSPORT = ("http.", "url.", "network.", "user_agent.")
+
+
+def session_in(places: list[Attributes]) -> str | None:
+    return first_value(places, _SESSION_KEYS) or _first_custom_value(places, _SESSION_NAMES)
+
+
+def user_in(places: list[Attributes]) -> str | None:
+    return first_value(places, _USER_KEYS) or _first_custom_value(places, _USER_NAMES)
+
+
+def first_value(places: list[Attributes], keys: tuple[str, ...]) -> str | None:
+    for place in places:
+        # Logfire scrubs whatever is named like a session, which would join everyone's into one.
+        if not place.keys().isdisjoint(keys) and (found := join_text(None, text(place, *keys))):
+            return found
+    return None
+
+
+def _first_custom_value(places: list[Attributes], names: tuple[str, ...]) -> str | None:
+    has_metadata = any(map(_is_metadata, set().union(*places)))
+    return first_value(list(map(_with_metadata, places)) if has_metadata else places, names)
+
+
+def attribute_sets(timeline: Timeline) -> list[Attributes]:
+    """Everywhere that a label can stand, from the root down."""
+    events = [event.attributes for span in timeline.spans for event in span.events]
+    return [*(span.attributes for span in timeline.spans), *events, timeline.spans[0].resource]
+
+
+def custom_attributes(timeline: Timeline, resource: Attributes) -> Attributes:
+    keys = set(resource).union(*(span.attributes for span in timeline.spans))
+    if not any(map(_is_custom, keys)) and not any(map(_is_metadata, keys)):
+        return {}
+    model_calls = {placed.span.span_id for placed, _ in timeline.of_kind(ModelCall)}
+
+    def of(span: Span) -> Attributes:
+        if span.span_id not in model_calls:
+            return span.attributes
+        return {k: v for k, v in span.attributes.items() if not k.startswith(_TRANSPORT)}
+
+    def weakest_first() -> Iterator[Attributes]:
+        yield resource
+        bare = {p.span.span_id for p in timeline.steps if p.dialect.bare_attributes}
+        for placed in reversed(timeline.steps):
+            if not placed.dialect.bare_attributes:
+                # Frameworks add metadata of their own to the steps inside.
+                yield _with_metadata(of(placed.span)) if placed.outermost else of(placed.span)
+        if timeline.spans[0].span_id not in bare:
+            yield _with_metadata(of(timeline.spans[0]))
+
+    merged = {key: value for place in weakest_first() for key, value in place.items()}
+    return {key: value for key, value in merged.items() if _is_custom(key)}
+
+
+@lru_cache(maxsize=4096)
+def _is_custom(key: str) -> bool:
+    return not key.startswith(_NOT_CUSTOM)
+
+
+@lru_cache(maxsize=4096)
+def _is_metadata(key: str) -> bool:
+    return key in _METADATA or key.startswith(_METADATA_PREFIXES)
+
+
+def _with_metadata(attributes: Attributes) -> Attributes:
+    """With what a framework passed on as metadata under its plain names."""
+    if not any(map(_is_metadata, attributes)):
+        return attributes
+    # LiteLLM writes every field that it knows of, most of them empty.
+    passed_on = {k: v for k, v in under(attributes, *_METADATA_PREFIXES).items() if v != ""}
+    for key in _METADATA:
+        passed_on |= mapping(attributes.get(key))
+    return passed_on | attributes if passed_on else attributes
+
+
+def place_loose_logs(batch: Batch) -> list[Join]:
+    """Gives the loose records of one user turn an id of their own, and says what they join on."""
+    spans = [span for span in batch.spans if span.name.startswith(SPAN_PREFIX)]
+    joins = {Join(span.trace_id, key, False) for span in spans for key in join_keys(span)}
+    for log in batch.logs:
+        loose = log.trace_id is None
+        if loose and (turn := text(log.event.attributes, "prompt.id")):
+            session = text(log.event.attributes, "session.id")
+            log.trace_id = hashlib.sha256(f"{session} {turn}".encode()).hexdigest()[:32]
+        elif loose and is_evaluation(log):  # it names its target by a response's id
+            log.trace_id = hashlib.sha256(log.digest.encode()).hexdigest()[:32]
+        if log.trace_id:
+            joins.update(Join(log.trace_id, key, loose) for key in join_keys(log))
+    return list(joins)

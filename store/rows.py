@@ -12,9 +12,8 @@ from typing import Any
 from msgspec import json
 from pydantic import TypeAdapter
 
-from afterrun.model.causes import Cause
 from afterrun.model.grading import Grade, GradedTranscript
-from afterrun.model.runs import ImportedTrial
+from afterrun.model.results import Cause, ImportedTrial
 from afterrun.model.spans import Attributes, Batch, Event, LogRecord, Span, service_of
 from afterrun.model.transcript import Transcript
 from afterrun.model.values import Json, as_text

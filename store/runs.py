@@ -6,7 +6,7 @@ from datetime import datetime
 from pydantic import TypeAdapter
 
 from afterrun.errors import AfterrunError
-from afterrun.model.runs import Run, RunRecord, TaskRecord, TrialReport
+from afterrun.model.results import Run, RunRecord, TaskRecord, TrialReport
 from afterrun.model.transcript import Transcript
 from afterrun.model.values import parse_json
 from afterrun.store.database import Database

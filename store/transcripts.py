@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from afterrun.errors import AfterrunError
 from afterrun.model.grading import Grade, GradedTranscript
 from afterrun.model.outcome import OutcomeSummary
-from afterrun.model.runs import Trial
+from afterrun.model.results import Trial
 from afterrun.model.transcript import Transcript
 from afterrun.store.database import Database, Transaction
 from afterrun.store.grades import GradeStore

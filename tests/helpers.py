@@ -17,7 +17,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from afterrun.collector.assembly import assemble
-from afterrun.collector.otlp.otlp_json import from_json
+from afterrun.collector.otlp.decoding import from_json
 from afterrun.model.transcript import Message, ToolCall, Transcript
 from forking import run_command
 

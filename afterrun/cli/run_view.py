@@ -6,7 +6,7 @@ from rich.text import Text
 
 from afterrun.cli.output import VERDICT_STYLES, print_table, say, styled
 from afterrun.cli.transcript_view import tags
-from afterrun.model import runs
+from afterrun.model import results
 from afterrun.model.grading import Grade
 from afterrun.model.values import one_line, percent, pluralize, short_id
 from afterrun.replay.trials.report import (
@@ -65,8 +65,8 @@ def print_runs(lines: list[RunListing]) -> None:
 
 def _task_row(task: TaskReport, k: int) -> list[str]:
     first, extra = ([t for t in task.trials if t.extra == which] for which in (False, True))
-    passed = "{}/{}".format(*runs.count_passes(first))
-    passed += ", then {}/{}".format(*runs.count_passes(extra)) if extra else ""
+    passed = "{}/{}".format(*results.count_passes(first))
+    passed += ", then {}/{}".format(*results.count_passes(extra)) if extra else ""
     at_k = task.pass_k[k - 1] if len(task.pass_k) >= k else TaskAtK(k, None, None)
     shares = map(percent, (task.score, at_k.pass_at_k, at_k.pass_hat_k))
     return [one_line(task.task), passed, with_interval(task.pass_rate), *shares]

@@ -6,8 +6,8 @@ from collections import Counter, OrderedDict
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from afterrun.collector.joins import place_loose_logs
-from afterrun.collector.otlp.receiver import Refused, overloaded
+from afterrun.collector.otlp import Refused, overloaded
+from afterrun.collector.timeline import place_loose_logs
 from afterrun.model.spans import TRIAL_MARK, Batch, LogRecord, Span
 from afterrun.pipeline.backlog import Backlog
 from afterrun.pipeline.health import StorageHealth

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from afterrun.collector.assembly import assemble
-from afterrun.collector.completeness import has_root
+from afterrun.collector.assembly import assemble, has_root
 from afterrun.collector.evaluations import has_feedback
 from afterrun.collector.importers import chat_log
 from afterrun.graders.catalog import Catalog

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
 from typing import NamedTuple
 
-from afterrun.collector.prices import cost_of
-from afterrun.collector.steps import ModelCall, Usage
+from afterrun.collector.steps import ModelCall, Usage, cost_of
 from afterrun.errors import Unknown
 from afterrun.graders.grader import Grader
 from afterrun.graders.judging.judge import (
@@ -24,10 +23,10 @@ from afterrun.model.grading import Grade
 from afterrun.model.transcript import Transcript
 from afterrun.pipeline.live_setup import LiveSetup
 from afterrun.project.settings import Config, JudgeSettings
-from afterrun.store.transcripts import load_transcripts
 from afterrun.store.database import Database
 from afterrun.store.grades import FinishedJob, GradeStore, JudgeJob, JudgeQueue, Spending
 from afterrun.store.metadata import read_metadata, write_metadata
+from afterrun.store.transcripts import load_transcripts
 
 MOST_ATTEMPTS = 10
 _ROUNDS_A_BATCH = 4

@@ -4,13 +4,12 @@ import logging
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from afterrun.collector.assembly import assemble
-from afterrun.collector.completeness import has_root
+from afterrun.collector.assembly import assemble, has_root
 from afterrun.collector.evaluations import feedback_in, is_evaluation, without_feedback
 from afterrun.collector.importers import chat_log
 from afterrun.errors import describe
 from afterrun.model.grading import Feedback, GradedTranscript
-from afterrun.model.runs import ImportedTrial
+from afterrun.model.results import ImportedTrial
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript
 from afterrun.pipeline.live_setup import Setup

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from afterrun.collector.otlp.receiver import Refused
+from afterrun.collector.otlp import Refused
 from afterrun.store.database import STORAGE_FAULTS
 
 Item = TypeVar("Item")

@@ -17,8 +17,7 @@ from starlette.routing import BaseRoute, Route
 
 from afterrun.collector import evaluations
 from afterrun.collector.attributes import mapping
-from afterrun.collector.otlp import http
-from afterrun.collector.otlp.receiver import Receiver, Refused
+from afterrun.collector.otlp import Receiver, Refused, http
 from afterrun.errors import AfterrunError
 from afterrun.graders.grader import validated
 from afterrun.model.spans import Batch, LogRecord

@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from afterrun.collector.otlp.receiver import RETRY_SECONDS, Refused
+from afterrun.collector.otlp import RETRY_SECONDS, Refused
 from afterrun.errors import AfterrunError, describe
 from afterrun.service.readers import BrokenProject, NotFound
 from afterrun.store.database import STORAGE_FAULTS

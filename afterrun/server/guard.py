@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from afterrun.collector.otlp.receiver import Refused
+from afterrun.collector.otlp import Refused
 from afterrun.errors import AfterrunError
 
 READ_TOKEN = "AFTERRUN_TOKEN"

@@ -12,8 +12,7 @@ from starlette.routing import BaseRoute
 
 from afterrun import webserver
 from afterrun.client import announcing, open_or_find
-from afterrun.collector.otlp import grpc
-from afterrun.collector.otlp.receiver import Receiver
+from afterrun.collector.otlp import Receiver, grpc
 from afterrun.errors import AfterrunError
 from afterrun.pipeline.background import upkeep_of_server
 from afterrun.pipeline.memory import collect_garbage_rarely, share_one_heap

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
-from afterrun.collector import labels
+from afterrun.collector import timeline
 from afterrun.collector.assembly import assemble
 from afterrun.errors import AfterrunError
 from afterrun.model.values import decoded
@@ -101,8 +101,8 @@ def _add(
             found.others.add(one.id)
     # Traces with no model or tool call have no transcript, and may still hold the person's data.
     for trace_id, digest, places in retention.records_mentioning(database, spellings):
-        user = labels.user_in(places)
-        label = user if subject == "user" else labels.session_in(places)
+        user = timeline.user_in(places)
+        label = user if subject == "user" else timeline.session_in(places)
         if trace_id in others or (users and user and user not in users):
             continue
         if label in spellings or decoded(label) in spellings:

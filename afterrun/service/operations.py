@@ -9,11 +9,11 @@ from dataclasses import asdict, dataclass
 
 import pyarrow
 
-from afterrun.collector.otlp.receiver import Refused
+from afterrun.collector.otlp import Refused
 from afterrun.errors import AfterrunError
 from afterrun.model.grading import Grade, GradedTranscript
 from afterrun.model.outcome import OutcomeSummary
-from afterrun.model.runs import RunRecord, Trial
+from afterrun.model.results import RunRecord, Trial
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript
 from afterrun.pipeline.backlog import Backlog

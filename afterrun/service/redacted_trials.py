@@ -3,7 +3,7 @@
 from pydantic import TypeAdapter
 
 from afterrun.collector.redaction import Redactor
-from afterrun.model.runs import Trial
+from afterrun.model.results import Trial
 
 _TRIAL = TypeAdapter(Trial)
 _HOLD_TEXT = (

@@ -1,7 +1,7 @@
 """What commands can ask about runs. It is part of the Service."""
 
 from afterrun.errors import AfterrunError
-from afterrun.model.runs import Run
+from afterrun.model.results import Run
 from afterrun.replay.trials.comparison import RunComparison, compare
 from afterrun.store import runs
 from afterrun.store.database import Database

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from afterrun.client import connect
-from afterrun.collector.importers.files import read_file
+from afterrun.collector.importers import read_file
 from afterrun.model.spans import Batch, Span
 from afterrun.pipeline.judge_scheduler import JudgeStatus
 from afterrun.project.settings import Project

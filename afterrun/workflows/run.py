@@ -17,7 +17,7 @@ from pathlib import Path
 
 from afterrun.client import connect, has_store, needs_scale, without_lake
 from afterrun.errors import AfterrunError
-from afterrun.model.runs import Run, RunRecord, TaskRecord, Trial, TrialReport
+from afterrun.model.results import Run, RunRecord, TaskRecord, Trial, TrialReport
 from afterrun.project.settings import Project
 from afterrun.replay.agents import AgentChoice, rebuilt_version, trial_limits
 from afterrun.replay.simulators.records.rules import rules_version

@@ -1,9 +1,8 @@
 """Google's Agent Development Kit, in its first schema. The later one is the GenAI conventions."""
 
-from afterrun.collector.attributes import error_of, mapping, text
-from afterrun.collector.otlp.bodies import read_request, read_response
-from afterrun.collector.parts import read_result
-from afterrun.collector.steps import Dialect, Step, ToolRun, merged
+from afterrun.collector.attributes import error_message, mapping, text
+from afterrun.collector.messages import read_request, read_response, read_result
+from afterrun.collector.steps import Dialect, Step, ToolRun, merge_calls
 from afterrun.model.spans import Span
 
 _KEY = "gcp.vertex.agent."
@@ -21,12 +20,12 @@ def read(span: Span) -> Step | None:
             name=text(attributes, "gen_ai.tool.name") or span.name.removeprefix("execute_tool "),
             arguments=mapping(arguments) or ({} if result else None),
             result=result,
-            error=error_of(span, result and result.value),
+            error=error_message(span, result and result.value),
         )
     request = attributes.get(f"{_KEY}llm_request")
     if request in (None, "{}"):
         return None
-    return merged(read_response(attributes.get(f"{_KEY}llm_response")), read_request(request))
+    return merge_calls(read_response(attributes.get(f"{_KEY}llm_response")), read_request(request))
 
 
 DIALECT = Dialect(

@@ -1,10 +1,14 @@
 """Mozilla's any-agent, which bends the GenAI conventions: `call_llm`, and one `gen_ai.output`."""
 
-from afterrun.collector.attributes import error_of, mapping, number, sequence, text, under
-from afterrun.collector.messages import read_messages
-from afterrun.collector.parts import add_text, read_arguments, read_call, read_result
-from afterrun.collector.steps import Dialect, ModelCall, Said, Step, ToolRun
-from afterrun.collector.tokens import read_usage
+from afterrun.collector.attributes import error_message, mapping, number, sequence, text, under
+from afterrun.collector.messages import (
+    add_text,
+    read_arguments,
+    read_call,
+    read_messages,
+    read_result,
+)
+from afterrun.collector.steps import Dialect, ModelCall, RawMessage, Step, ToolRun, read_usage
 from afterrun.model.spans import Span
 
 _OPERATION = "gen_ai.operation.name"
@@ -20,10 +24,10 @@ def read(span: Span) -> Step | None:
             name=text(attributes, "gen_ai.tool.name") or span.name,
             arguments=read_arguments(attributes["gen_ai.tool.args"]),
             result=read_result(output),
-            error=error_of(span, output),
+            error=error_message(span, output),
         )
     calls = [read_call(call) for call in map(mapping, sequence(output)) if "tool.name" in call]
-    reply = Said("assistant", calls=calls, blank=attributes.get("gen_ai.output") == "")
+    reply = RawMessage("assistant", calls=calls, blank=attributes.get("gen_ai.output") == "")
     add_text(reply, None if calls else output)
     counts = under(attributes, "gen_ai.usage.")
     paid_in, paid_out = number(counts, "input_cost"), number(counts, "output_cost")

@@ -5,11 +5,24 @@ Its spans are optional, so `prepare` makes one for each log event that has none.
 
 from dataclasses import replace
 
-from afterrun.collector.attributes import error_of, first, mapping, number, text
-from afterrun.collector.otlp.bodies import read_request, read_response
-from afterrun.collector.parts import joined, read_arguments, read_result
-from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Said, Step, ToolRun, merged
-from afterrun.collector.tokens import read_usage
+from afterrun.collector.attributes import error_message, first, mapping, number, text
+from afterrun.collector.messages import (
+    join_text,
+    read_arguments,
+    read_request,
+    read_response,
+    read_result,
+)
+from afterrun.collector.steps import (
+    AgentRun,
+    Dialect,
+    ModelCall,
+    RawMessage,
+    Step,
+    ToolRun,
+    merge_calls,
+    read_usage,
+)
 from afterrun.model.spans import Attributes, Batch, LogRecord, Span
 
 SPAN_PREFIX = "claude_code."
@@ -84,7 +97,7 @@ class _Homes:
             tool = by_id.get(span.parent_span_id or "")
             if tool and span.name.startswith(f"{_TOOL}."):
                 facts = {k: span.attributes.get(k) for k in ("success", "error", "decision")}
-                facts["error"] = facts["error"] or error_of(span)
+                facts["error"] = facts["error"] or error_message(span)
                 tool.attributes = tool.attributes | {
                     k: v for k, v in facts.items() if v is not None
                 }
@@ -118,7 +131,7 @@ class _Homes:
 def read(span: Span) -> Step | None:
     attributes = span.attributes
     if span.name == _TURN:
-        return AgentRun(input=joined(None, text(attributes, "user_prompt", "prompt")))
+        return AgentRun(input=join_text(None, text(attributes, "user_prompt", "prompt")))
     if span.name == _REQUEST:
         return _model_call(attributes)
     if span.name != _TOOL:
@@ -131,7 +144,8 @@ def read(span: Span) -> Step | None:
         call_id=text(attributes, "tool_use_id"),
         arguments=read_arguments(attributes.get("tool_input")),
         result=result,
-        error=text(attributes, "error") or ("rejected or failed" if failed else error_of(span)),
+        error=text(attributes, "error")
+        or ("rejected or failed" if failed else error_message(span)),
     )
 
 
@@ -150,11 +164,11 @@ def _model_call(attributes: Attributes) -> ModelCall:
         cost_usd=number(attributes, "cost_usd"),
     )
     # Only a reply's text is logged, so one that just calls tools leaves nothing.
-    said = joined(None, text(attributes, "response", "response.model_output"))
+    said = join_text(None, text(attributes, "response", "response.model_output"))
     silent = attributes.get("stop_reason") == "tool_use" or attributes.get("success") is False
-    logged = ModelCall(reply=Said("assistant", said) if said or silent else None)
+    logged = ModelCall(reply=RawMessage("assistant", said) if said or silent else None)
     body, request = attributes.get("body"), attributes.get("request_body")
-    return merged(stated, read_response(body), read_request(request), logged)
+    return merge_calls(stated, read_response(body), read_request(request), logged)
 
 
 DIALECT = Dialect(

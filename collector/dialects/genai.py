@@ -1,12 +1,34 @@
 """OpenTelemetry's GenAI conventions from 1.37 on: messages with parts."""
 
-from afterrun.collector.attributes import error_of, first, number, sequence, settings, text, under
-from afterrun.collector.exceptions import has_failed
-from afterrun.collector.messages import read_definitions, read_inputs, read_messages, read_reply
-from afterrun.collector.otlp.bodies import answered_in, asked_in
-from afterrun.collector.parts import read_arguments, read_result
-from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Retrieval, Step, ToolRun
-from afterrun.collector.tokens import read_usage
+from afterrun.collector.attributes import (
+    error_message,
+    first,
+    has_failed,
+    number,
+    sequence,
+    settings,
+    text,
+    under,
+)
+from afterrun.collector.messages import (
+    read_arguments,
+    read_definitions,
+    read_inputs,
+    read_messages,
+    read_reply,
+    read_result,
+    read_run_input,
+    read_run_output,
+)
+from afterrun.collector.steps import (
+    AgentRun,
+    Dialect,
+    ModelCall,
+    Retrieval,
+    Step,
+    ToolRun,
+    read_usage,
+)
 from afterrun.model.spans import Attributes, Span
 from afterrun.model.transcript import ToolDefinition
 from afterrun.model.values import decoded
@@ -87,12 +109,12 @@ def _agent_run(attributes: Attributes, failed: bool) -> AgentRun:
     name = text(attributes, "gen_ai.agent.name", "agent_name")
     if attributes.keys().isdisjoint(_AGENTS_CONTENT):
         # pydantic-ai leaves the messages off a model call that fails.
-        return AgentRun(name, asked_in(attributes.get(_ALL_MESSAGES)) if failed else None)
+        return AgentRun(name, read_run_input(attributes.get(_ALL_MESSAGES)) if failed else None)
     own_account = _model_call(attributes)
     return AgentRun(
         name=name,
-        input=asked_in(attributes.get("gen_ai.input.messages")),
-        output=answered_in(attributes.get("gen_ai.output.messages")),
+        input=read_run_input(attributes.get("gen_ai.input.messages")),
+        output=read_run_output(attributes.get("gen_ai.output.messages")),
         tools=own_account.tools,
         opaque=own_account if own_account.reply else None,
     )
@@ -109,7 +131,7 @@ def _tool_run(span: Span) -> ToolRun:
         call_id=text(attributes, "gen_ai.tool.call.id", "gen_ai.tool.call_id"),
         arguments=read_arguments(first(attributes, "gen_ai.tool.call.arguments", "tool_arguments")),
         result=result,
-        error=error_of(span, result and result.value),
+        error=error_message(span, result and result.value),
         tools=[ToolDefinition(name, description, schema)] if schema else [],
     )
 

@@ -1,11 +1,15 @@
 """The GenAI conventions up to 1.36: messages in span events or in log records."""
 
-from afterrun.collector.attributes import error_of, first, mapping, sequence, text
+from afterrun.collector.attributes import error_message, first, mapping, sequence, text
 from afterrun.collector.dialects.genai import CAPTURE, operation
-from afterrun.collector.messages import read_message
-from afterrun.collector.otlp.bodies import read_request, read_response
-from afterrun.collector.parts import read_arguments, read_result
-from afterrun.collector.steps import Dialect, ModelCall, Said, Step, ToolRun, merged
+from afterrun.collector.messages import (
+    read_arguments,
+    read_message,
+    read_request,
+    read_response,
+    read_result,
+)
+from afterrun.collector.steps import Dialect, ModelCall, RawMessage, Step, ToolRun, merge_calls
 from afterrun.model.spans import Event, Span
 from afterrun.model.values import Json, decoded
 
@@ -37,7 +41,7 @@ def read(span: Span) -> Step | None:
         if choices
         else read_response(whole.get("gen_ai.completion")).reply,
     )
-    return merged(call, read_request(whole.get("gen_ai.prompt")))
+    return merge_calls(call, read_request(whole.get("gen_ai.prompt")))
 
 
 def _payload(event: Event) -> dict[str, Json]:
@@ -45,7 +49,7 @@ def _payload(event: Event) -> dict[str, Json]:
     return carried or ({"content": event.body} if event.body else event.attributes)
 
 
-def _reply(choice: dict[str, Json]) -> Said:
+def _reply(choice: dict[str, Json]) -> RawMessage:
     message = decoded(first(choice, "message", "content"))
     if message in (None, []):
         message = {} if message is None else {"content": []}
@@ -63,7 +67,7 @@ def _tool_run(span: Span, asked: dict[str, Json], choice: dict[str, Json]) -> To
         name=text(span.attributes, "gen_ai.tool.name") or span.name,
         arguments=read_arguments(asked.get("content")),
         result=result,
-        error=error_of(span, result and result.value),
+        error=error_message(span, result and result.value),
     )
 
 

@@ -1,10 +1,24 @@
 """Langfuse's observations."""
 
-from afterrun.collector.attributes import error_of, mapping, number, settings, text, under
-from afterrun.collector.otlp.bodies import answered_in, asked_in, read_request, read_response
-from afterrun.collector.parts import read_arguments, read_result
-from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Retrieval, Step, ToolRun, merged
-from afterrun.collector.tokens import read_usage
+from afterrun.collector.attributes import error_message, mapping, number, settings, text, under
+from afterrun.collector.messages import (
+    read_arguments,
+    read_request,
+    read_response,
+    read_result,
+    read_run_input,
+    read_run_output,
+)
+from afterrun.collector.steps import (
+    AgentRun,
+    Dialect,
+    ModelCall,
+    Retrieval,
+    Step,
+    ToolRun,
+    merge_calls,
+    read_usage,
+)
 from afterrun.model.spans import Span
 from afterrun.model.values import decoded
 
@@ -24,7 +38,7 @@ def read(span: Span) -> Step | None:
                 usage=read_usage(counts, cache_apart=flat, reasoning_apart=flat),
                 cost_usd=number(mapping(seen.get("cost_details")), "total", "total_cost"),
             )
-            return merged(stated, read_response(returned), read_request(given))
+            return merge_calls(stated, read_response(returned), read_request(given))
         case "tool":
             flagged = (
                 (text(seen, "status_message") or "error") if seen.get("level") == "ERROR" else None
@@ -33,13 +47,13 @@ def read(span: Span) -> Step | None:
                 name=span.name,
                 arguments=read_arguments(given),
                 result=read_result(returned),
-                error=flagged or error_of(span),
+                error=flagged or error_message(span),
             )
         case "retriever":
-            return Retrieval(asked_in(given), decoded(returned))
+            return Retrieval(read_run_input(given), decoded(returned))
         case "agent" | "chain" | "span" if "gen_ai.operation.name" not in span.attributes:
             name = span.name if kind.lower() == "agent" else None
-            return AgentRun(name, asked_in(given), answered_in(returned))
+            return AgentRun(name, read_run_input(given), read_run_output(returned))
     return None
 
 

@@ -1,10 +1,23 @@
 """LangSmith's OpenTelemetry mode: each run's inputs and outputs as JSON."""
 
-from afterrun.collector.attributes import error_of, mapping, text
-from afterrun.collector.otlp.bodies import answered_in, asked_in, read_request, read_response
-from afterrun.collector.parts import read_arguments, read_result
-from afterrun.collector.steps import AgentRun, Dialect, Retrieval, Step, ToolRun, merged
-from afterrun.collector.tokens import read_usage
+from afterrun.collector.attributes import error_message, mapping, text
+from afterrun.collector.messages import (
+    read_arguments,
+    read_request,
+    read_response,
+    read_result,
+    read_run_input,
+    read_run_output,
+)
+from afterrun.collector.steps import (
+    AgentRun,
+    Dialect,
+    Retrieval,
+    Step,
+    ToolRun,
+    merge_calls,
+    read_usage,
+)
 from afterrun.model.spans import Span
 from afterrun.model.values import Json, decoded
 
@@ -14,7 +27,7 @@ def read(span: Span) -> Step | None:
     given, returned = attributes.get("gen_ai.prompt"), attributes.get("gen_ai.completion")
     match (text(attributes, "langsmith.span.kind") or "").lower():
         case "llm":
-            call = merged(read_response(returned), read_request(given))
+            call = merge_calls(read_response(returned), read_request(given))
             call.usage = (
                 read_usage(attributes.get("langsmith.metadata.usage_metadata")) or call.usage
             )
@@ -24,12 +37,12 @@ def read(span: Span) -> Step | None:
                 name=text(attributes, "gen_ai.tool.name") or span.name,
                 arguments=read_arguments(given),
                 result=read_result(_output(returned)),
-                error=error_of(span),
+                error=error_message(span),
             )
         case "retriever":
-            return Retrieval(asked_in(given), _output(returned))
+            return Retrieval(read_run_input(given), _output(returned))
         case "chain":
-            return AgentRun(input=asked_in(given), output=answered_in(returned))
+            return AgentRun(input=read_run_input(given), output=read_run_output(returned))
     return None
 
 

@@ -4,9 +4,8 @@ It writes its GenAI attributes onto the application's span, where each call over
 """
 
 from afterrun.collector.attributes import under
-from afterrun.collector.otlp.bodies import read_request, read_response
-from afterrun.collector.parts import unwrapped
-from afterrun.collector.steps import Dialect, Step, merged
+from afterrun.collector.messages import decode_nested, read_request, read_response
+from afterrun.collector.steps import Dialect, Step, merge_calls
 from afterrun.model.spans import Span
 
 _REPLY_KEYS = ("choices", "candidates", "content", "output")
@@ -17,12 +16,12 @@ def read(span: Span) -> Step | None:
         return None
     # The keys are `llm.PROVIDER.FIELD`, and the values are Python's reprs.
     fields = under(span.attributes, "llm.")
-    body = {key.partition(".")[2]: unwrapped(value) for key, value in fields.items()}
+    body = {key.partition(".")[2]: decode_nested(value) for key, value in fields.items()}
     if not any(isinstance(body.get(key), dict | list) for key in _REPLY_KEYS):
         return None
     # Anthropic's response has a role, with which the request would be taken for one message.
     request = {key: value for key, value in body.items() if key != "role"}
-    return merged(read_response(body), read_request(request))
+    return merge_calls(read_response(body), read_request(request))
 
 
 DIALECT = Dialect(

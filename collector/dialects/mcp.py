@@ -1,8 +1,8 @@
 """The Model Context Protocol's spans. A client's and a server's can describe the same call."""
 
-from afterrun.collector.attributes import error_of, text
+from afterrun.collector.attributes import error_message, text
 from afterrun.collector.dialects.genai import CAPTURE
-from afterrun.collector.parts import read_arguments, read_result
+from afterrun.collector.messages import read_arguments, read_result
 from afterrun.collector.steps import Dialect, Step, ToolRun
 from afterrun.model.spans import Span
 
@@ -19,7 +19,7 @@ def read(span: Span) -> Step | None:
         name=name,
         arguments=read_arguments(attributes.get("gen_ai.tool.call.arguments")),
         result=result,
-        error=error_of(span, result and result.value),
+        error=error_message(span, result and result.value),
         request_id=request and f"{name} {request}",
     )
 

@@ -2,12 +2,26 @@
 
 from dataclasses import replace
 
-from afterrun.collector.attributes import error_of, mapping, number, text
-from afterrun.collector.messages import read_definitions
-from afterrun.collector.otlp.bodies import answered_in, asked_in, read_request, read_response
-from afterrun.collector.parts import read_arguments, read_result
-from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Retrieval, Step, ToolRun, merged
-from afterrun.collector.tokens import read_usage
+from afterrun.collector.attributes import error_message, mapping, number, text
+from afterrun.collector.messages import (
+    read_arguments,
+    read_definitions,
+    read_request,
+    read_response,
+    read_result,
+    read_run_input,
+    read_run_output,
+)
+from afterrun.collector.steps import (
+    AgentRun,
+    Dialect,
+    ModelCall,
+    Retrieval,
+    Step,
+    ToolRun,
+    merge_calls,
+    read_usage,
+)
 from afterrun.model.spans import Batch, Span
 from afterrun.model.values import decoded
 
@@ -43,15 +57,15 @@ def read(span: Span) -> Step | None:
             )
             # The provider's own counts go first: MLflow's copy of them drops the reasoning.
             summed = ModelCall(usage=read_usage(attributes.get("mlflow.chat.tokenUsage")))
-            return merged(stated, read_response(returned), read_request(given), summed)
+            return merge_calls(stated, read_response(returned), read_request(given), summed)
         case "TOOL":
             arguments, result = read_arguments(given), read_result(returned)
-            return ToolRun(span.name, None, arguments, result, error_of(span))
+            return ToolRun(span.name, None, arguments, result, error_message(span))
         case "RETRIEVER":
-            return Retrieval(asked_in(given), returned)
+            return Retrieval(read_run_input(given), returned)
         case "AGENT" | "CHAIN" | "WORKFLOW" | "UNKNOWN":
             name = span.name if kind == "AGENT" else None
-            return AgentRun(name, asked_in(given), answered_in(returned))
+            return AgentRun(name, read_run_input(given), read_run_output(returned))
     return None
 
 

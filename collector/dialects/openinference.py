@@ -1,21 +1,38 @@
 """OpenInference, as Arize Phoenix's instrumentors send it."""
 
 from afterrun.collector.attributes import (
-    error_of,
+    error_message,
     mapping,
     number,
+    response_finish_reason,
     sequence,
     settings,
     text,
     under,
     unflattened,
 )
-from afterrun.collector.finish_reasons import finish_in_response
-from afterrun.collector.messages import read_definitions, read_messages, read_reply
-from afterrun.collector.otlp.bodies import answered_in, asked_in, read_request, read_response
-from afterrun.collector.parts import read_arguments, read_call, read_result
-from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Retrieval, Said, Step, ToolRun
-from afterrun.collector.tokens import read_usage
+from afterrun.collector.messages import (
+    read_arguments,
+    read_call,
+    read_definitions,
+    read_messages,
+    read_reply,
+    read_request,
+    read_response,
+    read_result,
+    read_run_input,
+    read_run_output,
+)
+from afterrun.collector.steps import (
+    AgentRun,
+    Dialect,
+    ModelCall,
+    RawMessage,
+    Retrieval,
+    Step,
+    ToolRun,
+    read_usage,
+)
 from afterrun.model.spans import Attributes, Span
 from afterrun.model.values import Json
 
@@ -37,8 +54,8 @@ def read(span: Span) -> Step | None:
         case "AGENT" | "CHAIN":
             return AgentRun(
                 name=text(attributes, "agent.name", "graph.node.id"),
-                input=asked_in(attributes.get("input.value")),
-                output=answered_in(attributes.get("output.value")),
+                input=read_run_input(attributes.get("input.value")),
+                output=read_run_output(attributes.get("output.value")),
             )
     return None
 
@@ -63,7 +80,7 @@ def _model_call(attributes: Attributes) -> ModelCall:
         settings=settings(mapping(attributes.get("llm.invocation_parameters"))),
         usage=read_usage(under(attributes, "llm.token_count.")),
         cost_usd=number(attributes, "llm.cost.total"),
-        finish=finish_in_response(response),
+        finish=response_finish_reason(response),
     )
     _add_from_bodies(call, attributes)
     return call
@@ -87,7 +104,7 @@ def _add_from_bodies(call: ModelCall, attributes: Attributes) -> None:
             result.failed = result.failed or failed.get(result.call_id, False)
 
 
-def _messages(attributes: Attributes, prefix: str, role: str) -> list[Said]:
+def _messages(attributes: Attributes, prefix: str, role: str) -> list[RawMessage]:
     flat = [mapping(mapping(item).get("message")) for item in unflattened(attributes, prefix)]
     return _from_smolagents(read_messages([_message(message, role) for message in flat], role))
 
@@ -111,7 +128,7 @@ def _message(message: dict[str, Json], role: str) -> dict[str, Json]:
     }
 
 
-def _from_smolagents(messages: list[Said]) -> list[Said]:
+def _from_smolagents(messages: list[RawMessage]) -> list[RawMessage]:
     """smolagents tells its model of earlier calls in prose."""
     lone_call = False
     for said in messages:
@@ -139,7 +156,7 @@ def _tool_run(span: Span) -> ToolRun:
         call_id=text(attributes, "tool.id", "tool_call.id") or (result.call_id if result else None),
         arguments=read_arguments(attributes.get("input.value")),
         result=result,
-        error=error_of(span, result and result.value),
+        error=error_message(span, result and result.value),
     )
 
 

@@ -1,10 +1,16 @@
 """OpenLLMetry: Traceloop's decorators, and the indexed `gen_ai.prompt.N` form of messages."""
 
-from afterrun.collector.attributes import error_of, mapping, text, unflattened
+from afterrun.collector.attributes import error_message, mapping, text, unflattened
 from afterrun.collector.dialects.genai import operation
-from afterrun.collector.messages import read_definitions, read_messages, read_reply
-from afterrun.collector.otlp.bodies import answered_in, asked_in
-from afterrun.collector.parts import read_arguments, read_result
+from afterrun.collector.messages import (
+    read_arguments,
+    read_definitions,
+    read_messages,
+    read_reply,
+    read_result,
+    read_run_input,
+    read_run_output,
+)
 from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Step, ToolRun
 from afterrun.model.spans import Attributes, Span
 from afterrun.model.values import Json
@@ -21,11 +27,11 @@ def read(span: Span) -> Step | None:
                 call_id=text(mapping(mapping(given).get("kwargs")), "tool_call_id"),
                 arguments=read_arguments(given),
                 result=read_result(returned),
-                error=error_of(span),
+                error=error_message(span),
             )
         case "agent" | "workflow":
             return AgentRun(
-                name if kind == "agent" else None, asked_in(given), answered_in(returned)
+                name if kind == "agent" else None, read_run_input(given), read_run_output(returned)
             )
     prompts = _indexed(attributes, "gen_ai.prompt", "gen_ai.input.messages")
     completions = _indexed(attributes, "gen_ai.completion", "gen_ai.output.messages")

@@ -1,11 +1,32 @@
 """Vercel's AI SDK up to version 6. Later ones use the GenAI conventions."""
 
-from afterrun.collector.attributes import error_of, first, mapping, sequence, settings, text, under
-from afterrun.collector.messages import read_definitions, read_messages
-from afterrun.collector.otlp.bodies import asked_in
-from afterrun.collector.parts import add_text, read_arguments, read_call, read_result
-from afterrun.collector.steps import AgentRun, Dialect, ModelCall, Said, Step, ToolRun
-from afterrun.collector.tokens import read_usage
+from afterrun.collector.attributes import (
+    error_message,
+    first,
+    mapping,
+    sequence,
+    settings,
+    text,
+    under,
+)
+from afterrun.collector.messages import (
+    add_text,
+    read_arguments,
+    read_call,
+    read_definitions,
+    read_messages,
+    read_result,
+    read_run_input,
+)
+from afterrun.collector.steps import (
+    AgentRun,
+    Dialect,
+    ModelCall,
+    RawMessage,
+    Step,
+    ToolRun,
+    read_usage,
+)
 from afterrun.model.spans import Attributes, Span
 
 _RUNS = ("ai.generateText", "ai.streamText", "ai.generateObject", "ai.streamObject")
@@ -20,11 +41,11 @@ def read(span: Span) -> Step | None:
             call_id=text(attributes, "ai.toolCall.id"),
             arguments=read_arguments(first(attributes, "ai.toolCall.args", "ai.toolCall.input")),
             result=read_result(first(attributes, "ai.toolCall.result", "ai.toolCall.output")),
-            error=error_of(span),
+            error=error_message(span),
         )
     if operation in _RUNS:
         name = text(attributes, "ai.telemetry.functionId")
-        return AgentRun(name, input=asked_in(attributes.get("ai.prompt")))
+        return AgentRun(name, input=read_run_input(attributes.get("ai.prompt")))
     if operation.startswith(_RUNS):
         return _model_call(attributes)
     return None
@@ -32,7 +53,7 @@ def read(span: Span) -> Step | None:
 
 def _model_call(attributes: Attributes) -> ModelCall:
     calls = sequence(attributes.get("ai.response.toolCalls"))
-    reply = Said(
+    reply = RawMessage(
         "assistant",
         reasoning=text(attributes, "ai.response.reasoning"),
         calls=[read_call(mapping(call)) for call in calls],

@@ -3,7 +3,7 @@
 import re
 
 from afterrun.collector.attributes import mapping, sequence, text
-from afterrun.collector.otlp.decoding import UNREADABLE, Decoded
+from afterrun.collector.otlp.decoding import UNREADABLE, DecodedBatch
 from afterrun.model.spans import STATUS_ERROR, Attributes, Event, Span
 from afterrun.model.values import Json
 
@@ -15,8 +15,8 @@ def traces_in(document: dict[str, Json]) -> list[dict[str, Json]]:
     return [trace for trace in traces if "traceID" in trace and "spans" in trace]
 
 
-def from_jaeger(trace: dict[str, Json]) -> Decoded:
-    decoded = Decoded()
+def from_jaeger(trace: dict[str, Json]) -> DecodedBatch:
+    decoded = DecodedBatch()
     resources = {key: _resource(found) for key, found in mapping(trace.get("processes")).items()}
     for span in sequence(trace["spans"]):
         try:

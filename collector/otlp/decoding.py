@@ -1,29 +1,107 @@
-"""OTLP export requests in protobuf to spans and log records."""
+"""Reads a protobuf request without parsing its records: to count them, or to rescue the good ones.
+
+One string of invalid UTF-8, or one bad record, spoils a whole request for the usual parser.
+
+OTLP export requests in protobuf to spans and log records.
+
+OTLP in JSON, also as Tempo and protobuf's own JSON printer write it.
+"""
 
 import base64
 import hashlib
 import math
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import accumulate
 from typing import Any, Literal
 
+from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 
-from afterrun.collector.salvage import has_more_records, salvage
+from afterrun.collector.attributes import first
 from afterrun.model.spans import Attributes, Batch, Event, LogRecord, Span
 from afterrun.model.values import Json
+
+_RECORDS = ("spans", "log_records")
+_Field = descriptor_pb2.FieldDescriptorProto
+
+
+def _salvage(body: bytes, request_type: Any) -> tuple[Any, int]:
+    """The request, and how many of its records were beyond repair. Raises DecodeError."""
+    request = request_type()
+    return request, _copy_readable(_lenient_type(request.DESCRIPTOR).FromString(body), request)
+
+
+def _has_more_records(body: bytes, request_type: Any, limit: float) -> bool:
+    """An empty resource or scope counts as one. Bytes that are no request hold none."""
+    try:
+        groups = _lenient_type(request_type.DESCRIPTOR).FromString(body).resource_spans
+    except DecodeError:
+        return False
+    scopes = (scope for group in groups for scope in group.scope_spans or [None])
+    sizes = (len(scope.spans) or 1 if scope else 1 for scope in scopes)
+    return any(total > limit for total in accumulate(sizes))
+
+
+def _copy_readable(source: Any, target: Any) -> int:
+    lost = 0
+    for field, value in source.ListFields():
+        real = target.DESCRIPTOR.fields_by_name[field.name]
+        place = getattr(target, field.name)
+        repeated = hasattr(place, "append")
+        for item in value if repeated else [value]:
+            if field.name in _RECORDS:
+                try:
+                    item = _lenient_type(real.message_type).FromString(item)
+                except DecodeError:
+                    lost += 1
+                    continue
+            if real.message_type:
+                inner = place.add() if repeated else place
+                inner.SetInParent()
+                lost += _copy_readable(item, inner)
+                continue
+            item = item.decode(errors="replace") if real.type == _Field.TYPE_STRING else item
+            if repeated:
+                place.append(item)
+            else:
+                setattr(target, field.name, item)
+    return lost
+
+
+@cache
+def _lenient_type(message: Any) -> Any:
+    """The same message with bytes for its strings and its records, which no parser looks into."""
+    pool = descriptor_pool.DescriptorPool()
+    _add_file(pool, message.file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(message.full_name))
+
+
+def _add_file(pool: Any, file: Any) -> None:
+    for dependency in file.dependencies:
+        _add_file(pool, dependency)
+    copy = descriptor_pb2.FileDescriptorProto.FromString(file.serialized_pb)
+    messages = [*copy.message_type, *(n for m in copy.message_type for n in m.nested_type)]
+    for field in (field for message in messages for field in message.field):
+        if field.type == _Field.TYPE_STRING or field.name in _RECORDS:
+            field.type = _Field.TYPE_BYTES
+            field.ClearField("type_name")
+    pool.Add(copy)
+
 
 Signal = Literal["traces", "logs"]
 
 MAX_REQUEST_BYTES = 64 * 1024 * 1024
 MAX_REQUEST_RECORDS = 100_000
 UNREADABLE = "a record is malformed, or has a value nested over 30 levels deep"
-REQUESTS: dict[Signal, Any] = {
+_REQUESTS: dict[Signal, Any] = {
     "traces": ExportTraceServiceRequest,
     "logs": ExportLogsServiceRequest,
 }
@@ -42,7 +120,7 @@ class TooManyRecords(Exception):
 
 
 @dataclass
-class Decoded:
+class DecodedBatch:
     batch: Batch = field(default_factory=Batch)
     rejected: Counter[str] = field(default_factory=Counter)
     """How many records were left out, by reason."""
@@ -50,27 +128,29 @@ class Decoded:
     """Of the request, uncompressed."""
 
 
-def from_protobuf(body: bytes, signal: Signal | None = None, limit: float = math.inf) -> Decoded:
+def from_protobuf(
+    body: bytes, signal: Signal | None = None, limit: float = math.inf
+) -> DecodedBatch:
     """With no signal, whichever the bytes hold: nothing in them says so."""
     # Traces and logs are laid out alike down to their records, and a record takes two bytes.
-    if len(body) > 2 * limit and has_more_records(body, ExportTraceServiceRequest, limit):
+    if len(body) > 2 * limit and _has_more_records(body, ExportTraceServiceRequest, limit):
         raise TooManyRecords
     if signal is None:
         return _either_signal(body)
-    decoded, unreadable = Decoded(size=len(body)), 0
+    decoded, unreadable = DecodedBatch(size=len(body)), 0
     try:
-        request = REQUESTS[signal].FromString(body)
+        request = _REQUESTS[signal].FromString(body)
     except DecodeError:
         try:
-            request, unreadable = salvage(body, REQUESTS[signal])
+            request, unreadable = _salvage(body, _REQUESTS[signal])
         except DecodeError:
             raise Undecodable(f"not an OTLP export of {signal} in protobuf") from None
     decoded.rejected += Counter({UNREADABLE: unreadable})
-    add_request(decoded, request)
+    _add_request(decoded, request)
     return decoded
 
 
-def add_request(decoded: Decoded, request: Any) -> None:
+def _add_request(decoded: DecodedBatch, request: Any) -> None:
     for group in getattr(request, "resource_spans", ()):
         resource = _attributes(group.resource.attributes)
         for scoped in group.scope_spans:
@@ -86,7 +166,7 @@ def add_request(decoded: Decoded, request: Any) -> None:
             decoded.batch.logs += [_log(record, resource) for record in scoped.log_records]
 
 
-def _either_signal(body: bytes) -> Decoded:
+def _either_signal(body: bytes) -> DecodedBatch:
     traces = from_protobuf(body, "traces")
     if not traces.batch.spans:
         with suppress(Undecodable):
@@ -170,3 +250,107 @@ def _value(value: AnyValue) -> Json:
             except UnicodeDecodeError:
                 return base64.b64encode(value.bytes_value).decode()
     return None
+
+
+# For each signal: the keys of its groups, of their scopes, and of the records.
+_JSON_LAYOUTS: dict[Signal, tuple[tuple[str, ...], ...]] = {
+    "traces": (
+        ("resource_spans", "resourceSpans", "batches"),
+        ("scope_spans", "scopeSpans", "instrumentationLibrarySpans"),
+        ("spans",),
+    ),
+    "logs": (
+        ("resource_logs", "resourceLogs"),
+        ("scope_logs", "scopeLogs"),
+        ("log_records", "logRecords"),
+    ),
+}
+_ID_BYTES = {"traceId": 16, "spanId": 8, "parentSpanId": 8}
+_ID_BYTES |= {"trace_id": 16, "span_id": 8, "parent_span_id": 8}
+_JSON_FAILURES = (json_format.ParseError, TypeError, ValueError, AttributeError, RecursionError)
+
+
+def from_json(document: Json, decimal_ids: bool = False, limit: float = math.inf) -> DecodedBatch:
+    """`decimal_ids` is for files, some of which hold Python's integers in place of hex."""
+    if not isinstance(document, dict):
+        raise Undecodable("not an OTLP export: expected a JSON object")
+    if any(total > limit for total in accumulate(_sizes(document))):
+        raise TooManyRecords
+    decoded = DecodedBatch()
+    for signal, (groups, scopes, records) in _JSON_LAYOUTS.items():
+        request = _REQUESTS[signal]()
+        for given_group in _objects(document, groups):
+            group = getattr(request, groups[0]).add()
+            _parse_header(given_group.get("resource"), group.resource)
+            for given_scope in _objects(given_group, scopes):
+                scope = getattr(group, scopes[0]).add()
+                _parse_header(first(given_scope, "scope", "instrumentationLibrary"), scope.scope)
+                for given in _list(given_scope, records):
+                    if not _add_record(given, getattr(scope, records[0]), decimal_ids):
+                        decoded.rejected[UNREADABLE] += 1
+        _add_request(decoded, request)
+    return decoded
+
+
+def _sizes(document: dict[str, Json]) -> Iterator[int]:
+    """How many records each scope has. An empty resource or scope counts as one."""
+    for groups, scopes, records in _JSON_LAYOUTS.values():
+        for group in _objects(document, groups):
+            for scope in _objects(group, scopes) or [{}]:
+                yield len(_list(scope, records)) or 1
+
+
+def _list(parent: dict[str, Json], keys: tuple[str, ...]) -> list[Json]:
+    items = first(parent, *keys)
+    if not isinstance(items, list | None):
+        raise Undecodable(f"not an OTLP export: {keys[-1]} is not a list")
+    return items or []
+
+
+def _objects(parent: dict[str, Json], keys: tuple[str, ...]) -> list[dict[str, Json]]:
+    if not all(isinstance(item, dict) for item in _list(parent, keys)):
+        raise Undecodable(f"not an OTLP export: {keys[1]} holds something other than objects")
+    return _list(parent, keys)
+
+
+def _parse_header(given: Json, message: Any) -> None:
+    try:
+        json_format.ParseDict(given or {}, message, ignore_unknown_fields=True)
+    except _JSON_FAILURES:
+        raise Undecodable("not an OTLP export: a resource or a scope is malformed") from None
+
+
+def _add_record(given: Json, records: Any, decimal_ids: bool) -> bool:
+    try:
+        record = _with_base64_ids(given, decimal_ids)
+        record["links"] = [_with_base64_ids(link, decimal_ids) for link in given.get("links") or []]
+    except _JSON_FAILURES:
+        return False
+    try:
+        json_format.ParseDict(record, records.add(), ignore_unknown_fields=True)
+    except _JSON_FAILURES:
+        del records[-1]
+        return False
+    return True
+
+
+def _with_base64_ids(record: dict[str, Json], decimal: bool) -> dict[str, Json]:
+    """OTLP writes ids in hex, which protobuf's parser would silently read as base64."""
+    trace_id = str(first(record, "traceId", "trace_id"))
+    decimal = decimal and trace_id.isdecimal() and len(trace_id) > 32
+    ids = {
+        key: _json_id(record[key], size, decimal)
+        for key, size in _ID_BYTES.items()
+        if key in record
+    }
+    return record | {key: base64.b64encode(raw).decode() for key, raw in ids.items()}
+
+
+def _json_id(given: Json, size: int, decimal: bool) -> bytes:
+    """Empty if it is not an id."""
+    text = str(given)
+    if decimal and re.fullmatch(r"[0-9]{1,39}", text) and int(text) < 256**size:
+        return int(text).to_bytes(size)
+    if re.fullmatch(rf"[0-9a-fA-F]{{{2 * size}}}", text):
+        return bytes.fromhex(text)
+    return base64.b64decode(text) if re.fullmatch(r"[\w+/]{11}=|[\w+/]{22}==", text) else b""

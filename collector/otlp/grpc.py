@@ -10,8 +10,8 @@ import grpc
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 
+from afterrun.collector.otlp import RETRY_SECONDS, Receiver, Refused, Route
 from afterrun.collector.otlp.decoding import MAX_REQUEST_BYTES, MAX_REQUEST_RECORDS, from_protobuf
-from afterrun.collector.otlp.receiver import RETRY_SECONDS, Receiver, Refused, Route
 
 _SERVICES: dict[Route, str] = {
     "traces": "opentelemetry.proto.collector.trace.v1.TraceService",

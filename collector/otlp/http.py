@@ -16,15 +16,15 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from afterrun.collector.otlp import RETRY_SECONDS, Receiver, Refused, Route, too_large
 from afterrun.collector.otlp.decoding import (
     MAX_REQUEST_BYTES,
     MAX_REQUEST_RECORDS,
-    Decoded,
+    DecodedBatch,
     Undecodable,
+    from_json,
     from_protobuf,
 )
-from afterrun.collector.otlp.otlp_json import from_json
-from afterrun.collector.otlp.receiver import RETRY_SECONDS, Receiver, Refused, Route, too_large
 from afterrun.model.values import parse_json
 
 UPLOAD_SECONDS = 60
@@ -103,7 +103,7 @@ async def _discard(chunks: AsyncIterator[bytes]) -> None:
                 pass
 
 
-def _decode(request: Request, body: bytes, route: Route | None) -> Decoded:
+def _decode(request: Request, body: bytes, route: Route | None) -> DecodedBatch:
     body = _decompress(body, request.headers.get("content-encoding", "").strip().lower())
     if _media_type(request) in _PROTOBUF:
         return from_protobuf(body, None if route == "metrics" else route, MAX_REQUEST_RECORDS)

@@ -6,11 +6,10 @@ After a trial: was it the model's provider, and not the agent, that ended it thi
 import re
 from collections.abc import Collection
 
-from afterrun.collector.endings import CUT_WARNINGS
-from afterrun.collector.exceptions import has_failed, raised_in
-from afterrun.collector.finish_reasons import finish_in
-from afterrun.collector.pairing import is_answer_tool
-from afterrun.collector.steps import AgentRun, ModelCall, Placed, ToolRun
+from afterrun.collector.assembly import CUT_WARNINGS
+from afterrun.collector.attributes import exception_in, finish_reason_in, has_failed
+from afterrun.collector.conversation import is_answer_tool
+from afterrun.collector.steps import AgentRun, ModelCall, PlacedStep, ToolRun
 from afterrun.collector.timeline import Timeline, read_timeline
 from afterrun.errors import AfterrunError
 from afterrun.model.provider_errors import ProviderFailure, classify_error_text, failure_advice
@@ -63,13 +62,13 @@ def _is_answered(name: str, answered: set[str], attempt: Attempt) -> bool:
     return name in answered or (may_have_prefix and name.endswith(endings))
 
 
-def _is_output_tool(placed: Placed, run: ToolRun) -> bool:
+def _is_output_tool(placed: PlacedStep, run: ToolRun) -> bool:
     """pydantic-ai's can have any name, and only its span's message tells them from others."""
     message = str(placed.span.attributes.get("logfire.msg"))
     return is_answer_tool(run.name) or message.startswith("running output function")
 
 
-def _sub_agent_tools(timeline: Timeline) -> set[Placed]:
+def _sub_agent_tools(timeline: Timeline) -> set[PlacedStep]:
     """The tools that are sub-agents."""
     return {
         placed.within_tool
@@ -96,7 +95,7 @@ def _folded(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold()
 
 
-def _may_not_have_started(placed: Placed, run: ToolRun, is_wrapped: bool) -> bool:
+def _may_not_have_started(placed: PlacedStep, run: ToolRun, is_wrapped: bool) -> bool:
     """Frameworks also make a span for a call that they reject, or hold back for approval."""
     failed = placed.failed or run.error is not None or bool(run.result and run.result.failed)
     if is_wrapped:
@@ -151,7 +150,7 @@ def _trouble_in_spans(attempt: Attempt) -> ProviderTrouble | None:
     """The last call to a model tells, since a retry or another model may have made up for one."""
     calls = [placed.span for placed, _ in read_timeline(attempt.telemetry).of_kind(ModelCall)]
     last = max(calls, key=lambda span: span.end_ns, default=None)
-    if last is None or not has_failed(last) or not (raised := raised_in(last)):
+    if last is None or not has_failed(last) or not (raised := exception_in(last)):
         return None
     # The JavaScript SDKs start a message with its status, and some senders make it the type.
     stated = (
@@ -166,7 +165,7 @@ def _trouble_in_spans(attempt: Attempt) -> ProviderTrouble | None:
 
 def warn_of_cut_replies(attempt: Attempt, finishes: list[str]) -> None:
     """From the provider's own words for why each reply ended, unless the spans tell it too."""
-    seen = {finish_in({"finish_reason": word}) for word in finishes}
+    seen = {finish_reason_in({"finish_reason": word}) for word in finishes}
     if seen & CUT_WARNINGS.keys():
         seen -= {call.finish for _, call in read_timeline(attempt.telemetry).of_kind(ModelCall)}
         attempt.warnings += [words for finish, words in CUT_WARNINGS.items() if finish in seen]

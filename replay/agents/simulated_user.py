@@ -9,8 +9,7 @@ import time
 from pydantic import BaseModel, Field
 from pydantic_ai import messages as ai
 
-from afterrun.collector.prices import Prices, cost_of
-from afterrun.collector.steps import ModelCall
+from afterrun.collector.steps import ModelCall, Prices, cost_of
 from afterrun.errors import AfterrunError
 from afterrun.llm import truncated_by
 from afterrun.model.replies import after_thinking, objects_in, visible

@@ -14,14 +14,14 @@ from difflib import SequenceMatcher
 from itertools import count
 from pathlib import Path
 
+from afterrun.collector.assembly import harness_id, harness_parts
 from afterrun.collector.attributes import under
-from afterrun.collector.harness import harness_id, harness_parts
 from afterrun.errors import AfterrunError, Unknown
 from afterrun.graders.catalog import Catalog
 from afterrun.graders.grader import split_entry
-from afterrun.model.causes import Cause
 from afterrun.model.grading import GradedTranscript
 from afterrun.model.outcome import RecordId
+from afterrun.model.results import Cause
 from afterrun.model.tool_status import is_refusal
 from afterrun.model.transcript import ToolCall, ToolDefinition, Transcript, calls_in
 from afterrun.model.values import Json, as_text, decoded, same

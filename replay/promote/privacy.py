@@ -270,7 +270,7 @@ def _value_for_mark(mark: str, schemas: list[Json], was_number: bool) -> str | i
 
 def _allows_sixteen_digits(pattern: str) -> bool:
     with suppress(Exception):
-        return sensitive.hinted(pattern)("4" + "1" * 15)
+        return sensitive.hint_matcher(pattern)("4" + "1" * 15)
     return False
 
 

@@ -10,7 +10,7 @@ from afterrun.graders.catalog import Catalog
 from afterrun.model import naming
 from afterrun.model.grading import Grade
 from afterrun.model.outcome import RecordId
-from afterrun.model.runs import Trial
+from afterrun.model.results import Trial
 from afterrun.model.tool_status import is_refusal
 from afterrun.model.values import Json, as_text, leaves
 from afterrun.project import yaml_files

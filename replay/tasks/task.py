@@ -20,8 +20,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from afterrun.collector.conversation import as_messages
 from afterrun.collector.messages import read_messages
-from afterrun.collector.pairing import as_messages
 from afterrun.errors import AfterrunError, Unknown, suggest
 from afterrun.model.outcome import Outcome
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition, calls_in

@@ -11,7 +11,7 @@ from typing import Literal
 
 from afterrun.collector.assembly import assemble
 from afterrun.collector.attributes import text
-from afterrun.collector.prices import Prices
+from afterrun.collector.steps import Prices
 from afterrun.model.grading import Episode
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition, Transcript, calls_in

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from afterrun.model.runs import Run
+from afterrun.model.results import Run
 
 
 @dataclass

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Literal
 
 from afterrun.errors import AfterrunError
-from afterrun.model.runs import Run, TrialReport, count_passes, planned_trials
+from afterrun.model.results import Run, TrialReport, count_passes, planned_trials
 from afterrun.model.transcript import Transcript
 from afterrun.model.values import Json, as_text
 from afterrun.stats.rates import SMALLEST_DIFFERENCE, Estimate, compare_paired, is_significant

@@ -6,12 +6,12 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
-from afterrun.collector.prices import Prices
+from afterrun.collector.steps import Prices
 from afterrun.errors import AfterrunError
 from afterrun.graders.catalog import Catalog
 from afterrun.graders.grader import Grader
 from afterrun.graders.judging.judge import Judge
-from afterrun.model.runs import Trial
+from afterrun.model.results import Trial
 from afterrun.project.settings import Project
 from afterrun.replay.agents import AgentChoice, choose_agent
 from afterrun.replay.simulators.records.rules import rules_version

@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from math import ceil
 
-from afterrun.model.runs import Run, TrialReport, count_passes, planned_trials
+from afterrun.model.results import Run, TrialReport, count_passes, planned_trials
 from afterrun.stats import rates
 from afterrun.stats.rates import FIRST_TRIALS, MORE_TRIALS, Standing, Tally
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from xml.etree import ElementTree
 
-from afterrun.model.runs import Run, RunRecord, TrialReport, count_passes, planned_trials
+from afterrun.model.results import Run, RunRecord, TrialReport, count_passes, planned_trials
 from afterrun.replay.trials.gate import gate_verdict
 from afterrun.stats.rates import Estimate, Standing, mean_of_tasks, pass_at_k, pass_hat_k, wilson
 

@@ -6,7 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from afterrun.model.runs import Trial
+from afterrun.model.results import Trial
 from afterrun.replay.trials.attempt import Ending
 from afterrun.replay.trials.budget import Budget
 from afterrun.replay.trials.executor import TrialExecutor, TrialResult

@@ -16,8 +16,7 @@ from starlette.types import ASGIApp
 
 from afterrun import webserver
 from afterrun.collector.attributes import mapping, text
-from afterrun.collector.otlp import http
-from afterrun.collector.otlp.receiver import Receiver
+from afterrun.collector.otlp import Receiver, http
 from afterrun.errors import AfterrunError
 from afterrun.model.transcript import ToolCall, ToolDefinition
 from afterrun.model.values import decoded, parse_json

@@ -7,7 +7,7 @@ from afterrun.graders.grader import Grader
 from afterrun.graders.tokens import numbers_in, possible_numbers
 from afterrun.model.grading import Grade
 from afterrun.model.outcome import OutcomeSummary
-from afterrun.model.runs import Trial, TrialStatus
+from afterrun.model.results import Trial, TrialStatus
 from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.replay.trials.interruptions import (
     Interruption,

@@ -12,7 +12,7 @@ from afterrun.graders.grader import Grader
 from afterrun.graders.judging.judge import Judge
 from afterrun.model import naming
 from afterrun.model.grading import Grade, Verdict
-from afterrun.model.runs import Trial
+from afterrun.model.results import Trial
 from afterrun.model.tool_status import is_accepted
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, resolve_path, same

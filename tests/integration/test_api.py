@@ -11,7 +11,7 @@ import pytest
 
 import afterrun
 from afterrun import webserver
-from afterrun.collector.otlp.receiver import Receiver
+from afterrun.collector.otlp import Receiver
 from afterrun.server.api import make_app
 from afterrun.server.guard import Guard
 from helpers import EXAMPLE, ROOT, Server, Workspace, conversation, export, listening, request, take

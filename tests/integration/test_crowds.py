@@ -15,10 +15,9 @@ from hypothesis import strategies as st
 from afterrun.client import connect
 from afterrun.collector import sensitive, timeline
 from afterrun.collector.assembly import assemble
-from afterrun.collector.importers.files import read_file
-from afterrun.collector.otlp.otlp_json import from_json
-from afterrun.collector.prices import cost_of
-from afterrun.collector.steps import ModelCall, Usage
+from afterrun.collector.importers import read_file
+from afterrun.collector.otlp.decoding import from_json
+from afterrun.collector.steps import ModelCall, Usage, cost_of
 from afterrun.model.spans import Batch
 from afterrun.model.values import parse_json
 from afterrun.pipeline import workers
@@ -180,7 +179,7 @@ def test_whatever_a_finder_matches_has_its_hint_however_often_it_is_escaped(data
     holds_a_value = any(finder.find(text))
     for _ in range(times):
         text = json.dumps(text, ensure_ascii=ascii)
-    assert not holds_a_value or sensitive.hinted(finder.hint)(text)
+    assert not holds_a_value or sensitive.hint_matcher(finder.hint)(text)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import afterrun
-from afterrun.collector.otlp.otlp_json import from_json
+from afterrun.collector.otlp.decoding import from_json
 from afterrun.replay.agents.diagnosis import check_no_tool_ran_outside
 from afterrun.replay.trials.attempt import Attempt
 from helpers import NEW, chat, eventually, listening, request, span, tool_span

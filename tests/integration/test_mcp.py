@@ -9,7 +9,7 @@ import time
 from mcp import Client, StdioServerParameters
 
 from afterrun.client import connect
-from afterrun.collector.otlp.otlp_json import from_json
+from afterrun.collector.otlp.decoding import from_json
 from afterrun.pipeline.backlog import QUIET_SECONDS
 from afterrun.project.settings import Project
 from helpers import ROOT, conversation, get_order, request, trace_id

@@ -8,8 +8,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from afterrun.collector.importers.chat_log import ChatLogReader
-from afterrun.model.causes import Cause
 from afterrun.model.grading import Grade
+from afterrun.model.results import Cause
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript
 from afterrun.service.label_file import Label

@@ -16,8 +16,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as traces
 
-from afterrun.collector.otlp.decoding import MAX_REQUEST_RECORDS, Undecodable, from_protobuf
-from afterrun.collector.otlp.otlp_json import from_json
+from afterrun.collector.otlp.decoding import (
+    MAX_REQUEST_RECORDS,
+    Undecodable,
+    from_json,
+    from_protobuf,
+)
 from afterrun.pipeline.ingest import MAX_RECORDS_A_TRACE
 from helpers import TRACES, Workspace, eventually, export, request, span
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from afterrun.client import connect
-from afterrun.collector.importers.files import read_file
+from afterrun.collector.importers import read_file
 from afterrun.model.spans import Batch, Span
 from afterrun.project.settings import Project
 from afterrun.service.operations import as_table

@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 from afterrun.client import connect
-from afterrun.collector.otlp.otlp_json import from_json
+from afterrun.collector.otlp.decoding import from_json
 from afterrun.project.settings import Project
 from helpers import (
     RULE,

@@ -17,7 +17,7 @@ import duckdb
 import psutil
 import pytest
 
-from afterrun.collector.otlp.otlp_json import from_json
+from afterrun.collector.otlp.decoding import from_json
 from afterrun.errors import AfterrunError
 from helpers import conversation, eventually, get_order, request, update_address
 

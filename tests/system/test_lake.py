@@ -12,7 +12,7 @@ import pytest
 from pyarrow import parquet
 
 from afterrun.client import connect
-from afterrun.collector.otlp.otlp_json import from_json
+from afterrun.collector.otlp.decoding import from_json
 from afterrun.project.settings import Project
 from afterrun.store.database import StorageFault, migrations
 from afterrun.store.retention import erase

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from afterrun.collector.otlp.receiver import Refused
+from afterrun.collector.otlp import Refused
 from afterrun.errors import AfterrunError, describe
 from afterrun.project.settings import Project
 from afterrun.server.guard import Guard

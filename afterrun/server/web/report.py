@@ -4,7 +4,7 @@ import logging
 
 from afterrun.client import connect
 from afterrun.errors import AfterrunError
-from afterrun.model.runs import TrialReport
+from afterrun.model.results import TrialReport
 from afterrun.project.settings import Project
 from afterrun.replay.trials.report import RunReport
 from afterrun.server.web.conversation import arranged, room_for

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from starlette.responses import Response
 
 from afterrun.errors import AfterrunError
-from afterrun.model.runs import TrialReport, count_passes
+from afterrun.model.results import TrialReport, count_passes
 from afterrun.model.transcript import calls_in
 from afterrun.replay.simulators.records.gaps import is_gap_message
 from afterrun.replay.trials import report as ci_files

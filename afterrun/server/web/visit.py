@@ -6,7 +6,7 @@ from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from afterrun.collector.otlp.receiver import Refused
+from afterrun.collector.otlp import Refused
 from afterrun.errors import AfterrunError
 from afterrun.model.outcome import OutcomeSummary
 from afterrun.project.settings import Project

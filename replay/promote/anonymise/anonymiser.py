@@ -14,7 +14,7 @@ from itertools import chain, islice, product
 from random import Random
 
 from afterrun.collector import sensitive
-from afterrun.collector.id_labels import Label
+from afterrun.collector.sensitive import Label
 from afterrun.model import naming
 from afterrun.model.transcript import MARK, with_check_digit
 from afterrun.model.values import Json, as_text, decoded
@@ -283,7 +283,9 @@ class Anonymiser:
         self._labels: dict[str, Label] = {}
         for one in self._fields:
             for value, label in sensitive.labels_in(f'{"_".join(one.place[-2:])}="{one.text}'):
-                self._labels[value] = sensitive.strongest(label, self._labels.get(value)) or label
+                self._labels[value] = (
+                    sensitive.strongest_label(label, self._labels.get(value)) or label
+                )
         self._in_phone_fields = {f.text for f in self._fields if fields.is_phone(f.place, f.text)}
         phones = {digits for text in texts for _, _, digits in sensitive.PHONES.find(text)}
         phones |= set(map(digits_of, self._in_phone_fields))

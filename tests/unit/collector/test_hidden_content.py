@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from afterrun.collector.importers.chat_log import ChatLogReader, transcript_of
-from afterrun.collector.placeholders import missing_from_message
+from afterrun.collector.assembly import _chat_transcript
+from afterrun.collector.attributes import message_placeholder
+from afterrun.collector.importers.chat_log import ChatLogReader
 from helpers import asks, assembled, chat, returns, said, span, tool_span
 
 
@@ -52,7 +53,7 @@ EITHER = [MASKS[0], MASKS[6], OBJECTS[0], "[object Object]"]
 
 
 def logged(*messages):
-    return transcript_of(ChatLogReader("log").record({"messages": list(messages)}))
+    return _chat_transcript(ChatLogReader("log").record({"messages": list(messages)}))
 
 
 def both(*messages):
@@ -81,8 +82,8 @@ def test_an_answer_that_is_only_like_one_stays(text):
 
 @given(st.sampled_from(MASKS + OBJECTS), st.from_regex(r"[A-Za-z]{1,9}", fullmatch=True))
 def test_only_a_whole_value_is_a_placeholder(text, word):
-    assert missing_from_message(text)
-    assert not any(map(missing_from_message, [f"{word} {text}", f"{text} {word}"]))
+    assert message_placeholder(text)
+    assert not any(map(message_placeholder, [f"{word} {text}", f"{text} {word}"]))
 
 
 @pytest.mark.parametrize("text", EITHER, ids=lambda text: text[:12])

@@ -3,7 +3,7 @@
 import pytest
 
 from afterrun.collector.assembly import assemble
-from afterrun.collector.importers.files import read_file
+from afterrun.collector.importers import read_file
 from afterrun.model.spans import Batch
 from helpers import TRACES
 

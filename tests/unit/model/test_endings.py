@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import scripted_model
-from afterrun.collector.assembly import assemble
-from afterrun.collector.importers.chat_log import ChatLogReader, transcript_of
+from afterrun.collector.assembly import _chat_transcript, assemble
+from afterrun.collector.importers.chat_log import ChatLogReader
 from afterrun.collector.otlp.decoding import from_protobuf
 from afterrun.errors import Unknown
 from afterrun.graders.catalog import BUILT_IN
@@ -310,7 +310,7 @@ RESULT = {"role": "tool", "tool_call_id": "c", "content": "ok"}
     ],
 )
 def test_how_a_chat_log_ends(line, expected):
-    assert verdicts(transcript_of(ChatLogReader("log").record(line))) == expected
+    assert verdicts(_chat_transcript(ChatLogReader("log").record(line))) == expected
 
 
 @pytest.mark.parametrize(
@@ -323,7 +323,7 @@ def test_how_a_chat_log_ends(line, expected):
     ],
 )
 def test_a_result_that_is_marked_as_failed_is_an_error(result):
-    made = transcript_of(ChatLogReader("log").record({"messages": [USER, CALL, result]}))
+    made = _chat_transcript(ChatLogReader("log").record({"messages": [USER, CALL, result]}))
     assert made.tool_calls[0].error == "locked"
 
 
