@@ -10,10 +10,10 @@ from afterrun.errors import AfterrunError, Unknown
 from afterrun.sdk import ToolError, in_trial, tool
 
 if TYPE_CHECKING:
+    from afterrun.connection import connect
     from afterrun.graders.grader import grader
     from afterrun.model.grading import Episode, Grade
     from afterrun.replay.tasks.task import load_task
-    from afterrun.service.connection import connect
 
 __all__ = [
     "AfterrunError",
@@ -31,7 +31,7 @@ __all__ = [
 _LAZY = {
     "Episode": "afterrun.model.grading",
     "Grade": "afterrun.model.grading",
-    "connect": "afterrun.service.connection",
+    "connect": "afterrun.connection",
     "grader": "afterrun.graders.grader",
     "load_task": "afterrun.replay.tasks.task",
 }

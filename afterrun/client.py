@@ -1,28 +1,122 @@
-"""Reaching a project's store. DuckDB lets one process hold the file, so the others ask that one."""
+"""The service's methods over HTTP. Both ends are this same release, so the route is private.
 
+Reaching a project's store. DuckDB lets one process hold the file, so the others ask that one.
+"""
+
+import inspect
 import json
 import logging
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import cache
+from http.client import HTTPException
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast, get_type_hints
+from urllib.error import HTTPError
+from urllib.parse import urlsplit
+from urllib.request import ProxyHandler, Request, build_opener
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter, ValidationError
 
-from afterrun.errors import AfterrunError
+from afterrun.api.operations import Api, FileService
+from afterrun.errors import AfterrunError, describe
 from afterrun.project.settings import Project, make_data_dir, owner_only
-from afterrun.server.guard import READ_TOKEN
-from afterrun.service.file_service import FileService
-from afterrun.service.operations import Service
-from afterrun.service.remote import RemoteService, Unreachable
 from afterrun.store.file import FileDatabase
 
+READ_TOKEN = "AFTERRUN_TOKEN"
+
+
+ROUTE = "/api/internal"
+OPERATIONS = frozenset(name for name in dir(Api) if not name.startswith("_"))
+_JSON = "application/json"
+
+
+class Unreachable(AfterrunError):
+    pass
+
+
+@cache
+def _adapters(operation: str) -> dict[str, TypeAdapter[Any]]:
+    hints = get_type_hints(getattr(Api, operation))
+    return {name: TypeAdapter(hint) for name, hint in hints.items()}
+
+
+def perform(service: Api, operation: str, body: bytes) -> bytes:
+    """The server's half."""
+    try:
+        adapters = _adapters(operation) if operation in OPERATIONS else {}
+        arguments = {k: adapters[k].validate_python(v) for k, v in json.loads(body).items()}
+        inspect.signature(getattr(service, operation)).bind(**arguments)
+        answer = adapters["return"]
+    except (KeyError, TypeError, AttributeError, ValueError):
+        raise AfterrunError("the server runs another release of Afterrun. Match them.") from None
+    try:
+        return answer.dump_json(getattr(service, operation)(**arguments))
+    except AfterrunError:
+        raise
+    except Exception as error:
+        raise AfterrunError(f"unexpected {describe(error)}, in the server.") from error
+
+
+class HttpApi:
+    """The command's half: stands in for the Service of a running server."""
+
+    def __init__(self, url: str, token: str) -> None:
+        self.url = url
+        self._token = token
+        is_local = urlsplit(url).hostname in ("127.0.0.1", "::1", "localhost")
+        self._opener = build_opener(ProxyHandler({} if is_local else None))
+
+    def __getattr__(self, operation: str) -> Callable[..., Any]:
+        adapters = _adapters(operation)
+        signature = inspect.signature(getattr(Api, operation))
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            given = signature.bind(self, *args, **kwargs).arguments
+            del given["self"]
+            body = {k: adapters[k].dump_python(v, mode="json") for k, v in given.items()}
+            try:
+                return adapters["return"].validate_json(self._post(operation, body))
+            except ValidationError:
+                raise AfterrunError(
+                    f"{self.url} does not answer as this release of Afterrun does. Check the URL."
+                ) from None
+
+        return call
+
+    def _post(self, operation: str, body: dict[str, Any]) -> bytes:
+        timeout = 10 if operation == "ping" else None
+        return self.request(f"{ROUTE}/{operation}", json.dumps(body).encode(), timeout)
+
+    def request(
+        self, path: str, body: bytes | None, timeout: float | None, accept: str = _JSON
+    ) -> bytes:
+        """With no body, a GET."""
+        request = Request(f"{self.url}{path}", body, {"Content-Type": _JSON, "Accept": accept})
+        request.add_unredirected_header("Authorization", f"Bearer {self._token}")
+        try:
+            with self._opener.open(request, timeout=timeout) as reply:
+                return bytes(reply.read())
+        except HTTPError as refusal:
+            try:
+                message = json.load(refusal)["error"]
+            except (ValueError, KeyError, TypeError):
+                message = f"{self.url} answered {refusal.code}. Is `afterrun serve` there?"
+            raise AfterrunError(message) from None
+        except (OSError, HTTPException, UnicodeError) as error:
+            cause = getattr(error, "reason", error)
+            raise Unreachable(
+                f"no answer from {self.url}: {cause}. Is `afterrun serve` there?"
+            ) from None
+
+
 if TYPE_CHECKING:
-    from afterrun.service.lake_service import LakeService
+    from afterrun.api.lake_service import LakeService
 
 SERVER_URL = "AFTERRUN_URL"
 WAIT_SECONDS = 600
@@ -32,7 +126,7 @@ _connected: set[Project] = set()
 
 
 @contextmanager
-def connect(project: Project, warn: bool = True) -> Iterator[Service]:
+def connect(project: Project, warn: bool = True) -> Iterator[Api]:
     """The lake's service, or the running server's if there is one, or else the file's.
 
     With `warn`, a process says once if an upgrade has left the user something to do.
@@ -46,19 +140,19 @@ def connect(project: Project, warn: bool = True) -> Iterator[Service]:
 
 
 @contextmanager
-def _connect(project: Project) -> Iterator[Service]:
+def _connect(project: Project) -> Iterator[Api]:
     if url := os.environ.get(SERVER_URL):
         server = named_server(url, SERVER_URL)
         server.ping()
-        yield cast(Service, server)
+        yield cast(Api, server)
         return
     with open_or_find(project) as found:
         if isinstance(found, FileService):
             catch_up(found)
-        yield cast(Service, found)
+        yield cast(Api, found)
 
 
-def catch_up(service: Service) -> None:
+def catch_up(service: Api) -> None:
     """A server that was killed may have left traces ungraded."""
     try:
         service.pipeline.settle_due(time.time())
@@ -67,7 +161,7 @@ def catch_up(service: Service) -> None:
 
 
 @contextmanager
-def open_or_find(project: Project) -> Iterator[Service | RemoteService]:
+def open_or_find(project: Project) -> Iterator[Api | HttpApi]:
     with open_lake(project) if project.lake() else open_file(project) as found:
         yield found
 
@@ -75,7 +169,7 @@ def open_or_find(project: Project) -> Iterator[Service | RemoteService]:
 @contextmanager
 def open_lake(project: Project) -> Iterator["LakeService"]:
     url = lake_for(project, "this")
-    from afterrun.service.lake_service import LakeService
+    from afterrun.api.lake_service import LakeService
 
     make_data_dir(project)
     service = LakeService(project, url)
@@ -110,7 +204,7 @@ def needs_scale(what: str, module: str) -> None:
 
 
 @contextmanager
-def open_file(project: Project) -> Iterator[FileService | RemoteService]:
+def open_file(project: Project) -> Iterator[FileService | HttpApi]:
     with holding_file(project) as server:
         if server:
             yield server
@@ -122,7 +216,7 @@ def open_file(project: Project) -> Iterator[FileService | RemoteService]:
 
 
 @contextmanager
-def holding_file(project: Project) -> Iterator[RemoteService | None]:
+def holding_file(project: Project) -> Iterator[HttpApi | None]:
     """Keeps other processes from the database file, or else gives the server that holds it."""
     make_data_dir(project)
     lock = FileLock(project.data_dir / "lock")
@@ -168,7 +262,7 @@ def is_project(project: Project) -> bool:
     return project.config_path.exists() or project.database_path.exists()
 
 
-def named_server(url: str, given_as: str, token: str | None = None) -> RemoteService:
+def named_server(url: str, given_as: str, token: str | None = None) -> HttpApi:
     """Errors say `given_as` and not the URL, which may hold a password."""
     url = url.strip().rstrip("/")
     if not re.fullmatch(r"https?://(\[[\da-fA-F:.]+\]|[\w.-]+)(:\d{1,5})?(/[!-~]*)?", url):
@@ -177,14 +271,14 @@ def named_server(url: str, given_as: str, token: str | None = None) -> RemoteSer
     token = (os.environ.get(READ_TOKEN, "") if token is None else token).strip()
     if not (token.isascii() and token.isprintable()):
         raise AfterrunError(f"{named} holds characters that no token has. Copy it again.")
-    return RemoteService(url, token)
+    return HttpApi(url, token)
 
 
 def _server_file(project: Project) -> Path:
     return project.data_dir / "server.json"
 
 
-def _lock_or_find_server(project: Project, lock: FileLock, turn: FileLock) -> RemoteService | None:
+def _lock_or_find_server(project: Project, lock: FileLock, turn: FileLock) -> HttpApi | None:
     started, told = time.monotonic(), False
     while (waited := time.monotonic() - started) < WAIT_SECONDS:
         with suppress(Timeout):
@@ -193,7 +287,7 @@ def _lock_or_find_server(project: Project, lock: FileLock, turn: FileLock) -> Re
             return None
         # The holder may be a command, or a server that is starting or stopping.
         with suppress(FileNotFoundError, ValueError, Unreachable):
-            server = RemoteService(**json.loads(_server_file(project).read_text()))
+            server = HttpApi(**json.loads(_server_file(project).read_text()))
             server.ping()
             return server
         if waited > 3 and not told:

@@ -5,10 +5,10 @@ import tarfile
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from afterrun.api.operations import as_table
+from afterrun.api.results import as_json
 from afterrun.client import connect
 from afterrun.project.settings import Project
-from afterrun.service.operations import as_table
-from afterrun.service.results import as_json
 from helpers import ROOT, Workspace, listening
 from lakes import need_scale
 from scripted_model import calls

@@ -31,10 +31,10 @@ _OUTAGES = (
 @format_option()
 def failures(limit: int, show_all: bool, form: str) -> None:
     """List the live transcripts that failed, grouped by cause."""
+    from afterrun.api.operations import as_table
     from afterrun.client import connect
     from afterrun.project.settings import Project
     from afterrun.replay.tasks.task import tasks_by_cause
-    from afterrun.service.operations import as_table
 
     project = Project.find()
     with connect(project) as service:

@@ -13,8 +13,7 @@ from afterrun.model.grading import LABEL, is_label
 from afterrun.model.values import one_line, pluralize, short_id
 
 if TYPE_CHECKING:
-    from afterrun.service.calibration import Calibration
-    from afterrun.service.label_file import Label
+    from afterrun.api.labels import Calibration, Label
     from afterrun.stats.rates import Estimate
 
 _PROBLEMS_SHOWN = _DISAGREEMENTS_SHOWN = 20
@@ -47,7 +46,7 @@ def label(
 
     With no ID, it offers the transcripts whose labels would tell most about a grader.
     """
-    from afterrun.service.label_file import Label, read_labels, verdict_from
+    from afterrun.api.labels import Label, read_labels, verdict_from
 
     if sum(map(bool, (prefix, file, count))) > 1:
         raise click.UsageError("Give only one of ID, --csv and --next.")
@@ -107,10 +106,10 @@ def _list_next(grader: str | None, count: int, form: str) -> None:
 
 def _ask_each(grader: str | None) -> None:
     """Without the grades, which would sway the label."""
+    from afterrun.api.labels import Label, verdict_from
     from afterrun.cli.transcript_view import print_explanation
     from afterrun.client import connect
     from afterrun.project.settings import Project
-    from afterrun.service.label_file import Label, verdict_from
 
     project, passed_over, recorded = Project.find(), set[str](), 0
     question = f"Does it pass {grader}?" if grader else "Did the agent do its job?"

@@ -25,7 +25,7 @@ def mcp(folder: str) -> None:
     if not os.path.isdir(folder):
         raise AfterrunError(f"there is no folder {folder}. Give --project the project's folder.")
     try:
-        from afterrun.server.mcp_server import serve
+        from afterrun.server.mcp import serve
     except ImportError as error:
         raise AfterrunError(
             f"this needs the extra `mcp` ({error}). Install afterrun[mcp]."

@@ -6,16 +6,9 @@ from itertools import islice
 
 import pyarrow
 
+from afterrun.api.results import TABLE_ROWS, as_json, column_names, csv_rows, json_rows, table_cell
 from afterrun.cli.output import STDOUT, note, print_table
 from afterrun.model.values import escape_controls
-from afterrun.service.results import (
-    TABLE_ROWS,
-    as_json,
-    column_names,
-    csv_rows,
-    json_rows,
-    table_cell,
-)
 
 
 def print_result(table: pyarrow.Table, form: str) -> None:

@@ -15,11 +15,11 @@ def show(prefix: str, form: str) -> None:
 
     ID is the start of a transcript's id, or a whole session id or user id.
     """
+    from afterrun.api.operations import TURNS_SHOWN
     from afterrun.cli.transcript_view import print_explanation
     from afterrun.client import connect
     from afterrun.pipeline.sessions import is_shared
     from afterrun.project.settings import Project
-    from afterrun.service.operations import TURNS_SHOWN
 
     with connect(Project.find()) as service:
         turns = service.conversation(prefix)
@@ -45,10 +45,10 @@ def sql(query: str, form: str) -> None:
     The views are spans, transcripts, messages, tool_calls, grades, grade_history, grade_trends,
     runs, trials and pass_k.
     """
+    from afterrun.api.operations import as_table
     from afterrun.cli.query_view import print_result
     from afterrun.client import connect
     from afterrun.project.settings import Project
-    from afterrun.service.operations import as_table
 
     if form == "parquet" and STDOUT.isatty():
         raise AfterrunError("Parquet is binary. Send it to a file with `> result.parquet`.")

@@ -104,8 +104,8 @@ def forget(
     form: str,
 ) -> None:
     """Delete traces for good, and list the task files that came from them."""
+    from afterrun.api.forgetting import Scope
     from afterrun.project.settings import Project
-    from afterrun.service.forgetting import Scope
     from afterrun.workflows import forget as custody
 
     if bool(user or session) == (older_than is not None):

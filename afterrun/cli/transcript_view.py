@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
+from afterrun.api.operations import Explanation
 from afterrun.cli.output import print_table, say, styled, verdict
 from afterrun.model.grading import Grade
 from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.transcript import Message, ToolCall, Transcript, how_it_ended
 from afterrun.model.values import as_text, one_line, pluralize, quoted
-from afterrun.service.operations import Explanation
 
 _LONGEST_VALUE = 1000
 

@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
+from afterrun.api.operations import Api, FileService
 from afterrun.errors import cause_of
 from afterrun.pipeline.alerts import check_for_drops
 from afterrun.pipeline.forwarding import Forwarder
 from afterrun.pipeline.judging import JudgeWorker
 from afterrun.pipeline.outgoing import NotDelivered
-from afterrun.service.file_service import FileService
-from afterrun.service.operations import Service
 from afterrun.store.database import StorageFault
 
 RETENTION_SECONDS = 60
@@ -32,7 +31,7 @@ class Chore(NamedTuple):
 
 
 @contextmanager
-def upkeep_of_server(service: Service) -> Iterator[None]:
+def upkeep_of_server(service: Api) -> Iterator[None]:
     def note_refusals() -> None:
         service.refusals.write(service.setup.redactor().value)
 
@@ -49,7 +48,7 @@ def upkeep_of_server(service: Service) -> Iterator[None]:
             note_refusals()
 
 
-def chores_of_grading(service: Service, stop: threading.Event, idle_seconds: float) -> list[Chore]:
+def chores_of_grading(service: Api, stop: threading.Event, idle_seconds: float) -> list[Chore]:
     """What follows from new grades, and must not be done by two processes."""
     config = service.setup.config
     judges = JudgeWorker(lambda: nullcontext(service.judge_desk), service.project.data_dir)

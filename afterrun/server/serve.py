@@ -11,18 +11,17 @@ from dataclasses import dataclass
 from starlette.routing import BaseRoute
 
 from afterrun import webserver
+from afterrun.api.operations import Api, FileService
 from afterrun.client import announcing, open_or_find
 from afterrun.collector.otlp import Receiver, grpc
 from afterrun.errors import AfterrunError
 from afterrun.pipeline.background import upkeep_of_server
 from afterrun.pipeline.memory import collect_garbage_rarely, share_one_heap
 from afterrun.project.settings import Project
-from afterrun.server.api import make_app
-from afterrun.server.guard import Guard
-from afterrun.service.file_service import FileService
-from afterrun.service.operations import Service
+from afterrun.server.app import make_app
+from afterrun.server.auth import Guard
 
-Pages = Callable[[Project, Service, Guard], Sequence[BaseRoute]]
+Pages = Callable[[Project, Api, Guard], Sequence[BaseRoute]]
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ def serving(
     share_one_heap()
     with ExitStack() as stack:
         service = stack.enter_context(open_or_find(project))
-        if not isinstance(service, Service):
+        if not isinstance(service, Api):
             raise AfterrunError(
                 f"this project is already served at {service.url}. Use that, or stop it first."
             )

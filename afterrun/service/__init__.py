@@ -1,1 +1,1 @@
-"""Wires the collector, store, graders and replay together, for the CLI and the server."""
+"""TODO"""

@@ -10,13 +10,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from afterrun.api import keys
+from afterrun.api.operations import REPLACED
 from afterrun.client import SERVER_URL, connect, holding_file
 from afterrun.errors import AfterrunError
 from afterrun.project.settings import Project, owner_only, secret_key
 from afterrun.project.yaml_files import short_path
-from afterrun.server.tickets import TICKET_SECONDS
-from afterrun.service import keys
-from afterrun.service.file_service import REPLACED
+from afterrun.server.auth import TICKET_SECONDS
 from afterrun.store.file import (
     FileDatabase,
     add_backup_key,

@@ -3,13 +3,13 @@
 import logging
 from dataclasses import dataclass, replace
 
+from afterrun.api.forgetting import Scope, Subject
 from afterrun.client import connect
 from afterrun.collector.attributes import mapping, text
 from afterrun.project.settings import Project, secret_key
 from afterrun.project.yaml_files import YamlFile, short_path
 from afterrun.replay.promote.anonymise.anonymiser import Anonymiser
 from afterrun.replay.tasks.task import files_in
-from afterrun.service.forgetting import Scope, Subject
 from afterrun.store.retention import ResultCounts
 
 log = logging.getLogger(__name__)

@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from afterrun.api.operations import Api
 from afterrun.client import SERVER_URL, connect
 from afterrun.pipeline.judge_scheduler import Desk, JudgeStatus
 from afterrun.pipeline.judging import JudgeWorker
 from afterrun.project.settings import Project
-from afterrun.service.operations import Service
 from afterrun.workflows.common import Progress
 
 PATIENCE_SECONDS = 20
@@ -22,7 +22,7 @@ def wait_for_judges(project: Project, start: JudgeStatus, progress: Progress) ->
     @contextmanager
     def own_desk() -> Iterator[Desk | None]:
         with connect(project) as service:
-            yield service.judge_desk if isinstance(service, Service) else None
+            yield service.judge_desk if isinstance(service, Api) else None
 
     worker = None if os.environ.get(SERVER_URL) else JudgeWorker(own_desk, project.data_dir)
     status, moved_at = start, time.time()

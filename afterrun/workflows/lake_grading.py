@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+from afterrun.api.lake_service import LakeService
 from afterrun.client import open_lake
 from afterrun.pipeline.background import Chore, chores_of_grading, upkeep
 from afterrun.pipeline.backlog import QUIET_SECONDS, Backlog
@@ -12,7 +13,6 @@ from afterrun.pipeline.memory import collect_garbage_rarely
 from afterrun.pipeline.processor import LocalMaker, Maker
 from afterrun.pipeline.scheduler import Pipeline
 from afterrun.project.settings import Project
-from afterrun.service.lake_service import LakeService
 from afterrun.store import retention
 from afterrun.store.lake.database import LakeSpans
 from afterrun.store.rows import TranscriptRows

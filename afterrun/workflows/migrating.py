@@ -3,11 +3,11 @@
 import logging
 from dataclasses import dataclass
 
+from afterrun.api.operations import FileService
 from afterrun.client import open_file, open_lake
 from afterrun.errors import AfterrunError
 from afterrun.project.settings import Project, secret_key
 from afterrun.project.yaml_files import short_path
-from afterrun.service.file_service import FileService
 from afterrun.store.lake.database import copy_to_lake, traces_in_both
 from afterrun.store.summaries import row_counts
 from afterrun.workflows.common import Progress

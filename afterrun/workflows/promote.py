@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from afterrun.api.operations import Api
 from afterrun.client import connect
 from afterrun.errors import AfterrunError
 from afterrun.graders.catalog import Catalog
@@ -17,7 +18,6 @@ from afterrun.replay.promote.seed import Borrower
 from afterrun.replay.promote.write import Fingerprint, Promotion, write_and_prove
 from afterrun.replay.simulators.records.rules import load_rules, rules_version
 from afterrun.replay.tasks.task import TaskFile, files_in
-from afterrun.service.operations import Service
 from afterrun.workflows.common import Progress
 from afterrun.workflows.learn_tools import with_missing_rules
 
@@ -89,7 +89,7 @@ def promote(
 
 
 class _NearbyFinder:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Api) -> None:
         self._service = service
         self._loaded: dict[str, Transcript] = {}
 
@@ -100,7 +100,7 @@ class _NearbyFinder:
         return [self._loaded[one] for one in ids if one in self._loaded]
 
 
-def _sources(service: Service, selection: Selection) -> list[tuple[GradedTranscript, bool]]:
+def _sources(service: Api, selection: Selection) -> list[tuple[GradedTranscript, bool]]:
     """Each with whether a session's id named it. A session's last turn holds the earlier ones."""
     found: dict[str, tuple[GradedTranscript, bool]] = {}
     groups = service.failures(selection.failures) if selection.failures else []
@@ -122,7 +122,7 @@ def _sources(service: Service, selection: Selection) -> list[tuple[GradedTranscr
     return list(found.values())
 
 
-def _seed_source(service: Service, name: str) -> Transcript | Path:
+def _seed_source(service: Api, name: str) -> Transcript | Path:
     path = Path(name)
     if path.is_file() or path.suffix.lower() in (".yaml", ".yml", ".json"):
         return path

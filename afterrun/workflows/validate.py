@@ -13,6 +13,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from afterrun.api.operations import as_table
+from afterrun.api.results import json_rows
 from afterrun.client import connect, has_store, without_lake
 from afterrun.errors import AfterrunError
 from afterrun.graders.catalog import Catalog
@@ -26,8 +28,6 @@ from afterrun.replay.validate import checks
 from afterrun.replay.validate.checks import TrialCounts, check_task, latest_trials, tool_demands
 from afterrun.replay.validate.solvability import Finding, TaskCheck
 from afterrun.replay.validate.twin import Flip, TwinBuilder, given_flips, inferred_flip
-from afterrun.service.operations import as_table
-from afterrun.service.results import json_rows
 from afterrun.workflows.common import Progress
 
 _TRIAL_COUNTS = """

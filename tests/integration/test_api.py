@@ -12,8 +12,8 @@ import pytest
 import afterrun
 from afterrun import webserver
 from afterrun.collector.otlp import Receiver
-from afterrun.server.api import make_app
-from afterrun.server.guard import Guard
+from afterrun.server.app import make_app
+from afterrun.server.auth import Guard
 from helpers import EXAMPLE, ROOT, Server, Workspace, conversation, export, listening, request, take
 
 ARROW = "application/vnd.apache.arrow.stream"

@@ -7,12 +7,12 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from afterrun.api.labels import Label
 from afterrun.collector.importers.chat_log import ChatLogReader
 from afterrun.model.grading import Grade
 from afterrun.model.results import Cause
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript
-from afterrun.service.label_file import Label
 from afterrun.stats.trends import change_points
 from afterrun.store.rows import transcript_row
 from afterrun.store.summaries import TrendQuery

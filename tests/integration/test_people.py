@@ -16,8 +16,8 @@ from opentelemetry.sdk._logs import LoggerProvider
 from opentelemetry.sdk._logs.export import SimpleLogRecordProcessor
 from opentelemetry.trace import NonRecordingSpan, SpanContext, set_span_in_context
 
+from afterrun.api.labels import Label
 from afterrun.pipeline import processor
-from afterrun.service.label_file import Label
 from afterrun.stats.agreement import Confusion, Stratum, plain_agreement, weighted_agreement
 from helpers import (
     chat_log,

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from afterrun.api.operations import as_table
+from afterrun.api.results import json_rows
 from afterrun.client import connect
 from afterrun.collector.importers import read_file
 from afterrun.model.spans import Batch, Span
 from afterrun.project.settings import Project
-from afterrun.service.operations import as_table
-from afterrun.service.results import json_rows
 from helpers import RULE, TRACES, shared
 
 STACKS = """anthropic-openllmetry google-adk google-adk-legacy google-adk-no-content langfuse

@@ -5,9 +5,9 @@ import time
 
 import pytest
 
+from afterrun.api.labels import Label
 from afterrun.client import connect
 from afterrun.project.settings import Project
-from afterrun.service.label_file import Label
 from afterrun.store.summaries import TrendQuery, tallies, volumes
 from helpers import (
     TRACES,

@@ -4,10 +4,10 @@ from itertools import permutations
 
 import pytest
 
+from afterrun.api.forgetting import Scope
 from afterrun.client import connect
 from afterrun.errors import AfterrunError
 from afterrun.project.settings import Project
-from afterrun.service.forgetting import Scope
 from helpers import (
     conversation,
     get_order,

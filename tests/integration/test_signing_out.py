@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from afterrun.server.tickets import TICKET_SECONDS, Tickets
+from afterrun.server.auth import TICKET_SECONDS, Tickets
 from afterrun.store import metadata
 from afterrun.store.database import StorageFault
 from helpers import Workspace

@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from afterrun import AfterrunError, Grade
+from afterrun.api.operations import as_table
 from afterrun.client import connect
 from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.results import RunRecord, Trial
 from afterrun.model.transcript import Transcript
 from afterrun.project.settings import Project
-from afterrun.service.operations import as_table
 from afterrun.stats.rates import pass_at_k, pass_hat_k
 from afterrun.store import user_sql
 from helpers import conversation, export, get_order, request

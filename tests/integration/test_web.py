@@ -10,11 +10,11 @@ from urllib.parse import quote
 from hypothesis import given
 from hypothesis import strategies as st
 
+from afterrun.api.traffic import traffic_of
 from afterrun.model.transcript import Message, Transcript
 from afterrun.server.web.charts import number_axis, time_axis
 from afterrun.server.web.conversation import Nest, arranged, parting
 from afterrun.server.web.sql import recipes
-from afterrun.service.traffic import traffic_of
 from afterrun.store.search import Search, find
 from helpers import (
     ROOT,

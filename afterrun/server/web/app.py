@@ -11,15 +11,14 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
+from afterrun.api.operations import Api
 from afterrun.collector.otlp import Refused
 from afterrun.errors import AfterrunError, describe
 from afterrun.project.settings import Project
-from afterrun.server.guard import Guard
-from afterrun.server.tickets import Tickets
+from afterrun.server.auth import Guard, Tickets
 from afterrun.server.web import overview, promoting, review, runs, signing_in, sql, transcripts
 from afterrun.server.web.rendering import STATIC
 from afterrun.server.web.visit import Visit
-from afterrun.service.operations import Service
 from afterrun.store.database import StorageFault
 
 Page = Callable[[Visit], Response]
@@ -59,7 +58,7 @@ _HEADERS = {
 log = logging.getLogger(__name__)
 
 
-def pages(project: Project, service: Service, guard: Guard) -> list[BaseRoute]:
+def pages(project: Project, service: Api, guard: Guard) -> list[BaseRoute]:
     # Threads of their own, so that slow pages cannot use up those of the exporters.
     threads = CapacityLimiter(16)
     tickets = Tickets(service.database, lambda: guard.secret_with(service.key()))

@@ -6,14 +6,14 @@ from datetime import datetime, timedelta
 
 from starlette.responses import Response
 
+from afterrun.api.traffic import PERIOD_OF_DAYS, Traffic, traffic_of
+from afterrun.api.trends import Change, Point, Trend
 from afterrun.errors import AfterrunError
 from afterrun.model.values import pluralize
 from afterrun.replay.tasks.task import tasks_by_cause
 from afterrun.server.web.charts import Chart, Column, Dot, number_axis, short_number, time_axis
 from afterrun.server.web.rendering import dollars, for_a_field, rate, url
 from afterrun.server.web.visit import Visit
-from afterrun.service.traffic import PERIOD_OF_DAYS, Traffic, traffic_of
-from afterrun.service.trends import Change, Point, Trend
 from afterrun.stats.rates import Estimate, wilson
 from afterrun.store import search
 from afterrun.store.summaries import Volume

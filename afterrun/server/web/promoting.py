@@ -14,13 +14,13 @@ from pathlib import Path
 
 from starlette.responses import Response
 
+from afterrun.api.operations import Explanation
 from afterrun.client import SERVER_URL
 from afterrun.errors import AfterrunError
 from afterrun.model.values import Json
 from afterrun.project.yaml_files import YamlFile
 from afterrun.replay.promote.turns import turns_of
 from afterrun.server.web.visit import Visit
-from afterrun.service.operations import Explanation
 
 MAX_SECONDS = 600
 

@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 
 import pyarrow
 
+from afterrun.api.results import table_cell
 from afterrun.model.values import Json
 from afterrun.server.web.charts import Axis, Chart, Dot, number_axis, short_number, time_axis
-from afterrun.service.results import table_cell
 
 MOST_LINES = 8
 MOST_BARS = 50

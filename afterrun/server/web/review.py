@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from starlette.responses import Response
 
+from afterrun.api.labels import Label, verdict_from
 from afterrun.errors import AfterrunError
 from afterrun.graders.grader import split_entry
 from afterrun.graders.judging.judge import JUDGE_KINDS, Judge, judge_entries
@@ -14,7 +15,6 @@ from afterrun.project.settings import Config
 from afterrun.server.web.conversation import arranged, room_for
 from afterrun.server.web.rendering import url
 from afterrun.server.web.visit import Visit, redirect
-from afterrun.service.label_file import Label, verdict_from
 
 _AT_ONCE = 10  # or passes and failures would come in turn
 _MOST_SKIPPED = 100

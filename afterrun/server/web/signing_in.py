@@ -5,7 +5,7 @@ import re
 from starlette.responses import Response
 
 from afterrun.collector.otlp import Refused
-from afterrun.server.tickets import TICKET_SECONDS
+from afterrun.server.auth import TICKET_SECONDS
 from afterrun.server.web.visit import Visit, redirect
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from starlette.responses import Response
 
+from afterrun.api.results import TABLE_ROWS, column_names, csv_rows, json_rows, table_cell
 from afterrun.errors import AfterrunError
 from afterrun.server.web.result_chart import chart_of, is_number
 from afterrun.server.web.visit import Visit
-from afterrun.service.results import TABLE_ROWS, column_names, csv_rows, json_rows, table_cell
 from afterrun.store.user_sql import run_query
 
 _COLUMNS = (

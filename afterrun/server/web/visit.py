@@ -6,21 +6,20 @@ from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
+from afterrun.api.operations import Api, Explanation
 from afterrun.collector.otlp import Refused
 from afterrun.errors import AfterrunError
 from afterrun.model.outcome import OutcomeSummary
 from afterrun.project.settings import Project
-from afterrun.server.guard import Guard
-from afterrun.server.tickets import Tickets
+from afterrun.server.auth import Guard, Tickets
 from afterrun.server.web.rendering import render
-from afterrun.service.operations import Explanation, Service
 from afterrun.store.database import StorageFault
 
 
 @dataclass
 class Visit:
     project: Project
-    store: Service
+    store: Api
     guard: Guard
     tickets: Tickets
     request: Request

@@ -1,36 +1,113 @@
-"""The server's HTTP routes."""
+"""What the API's routes share: methods, headers, `Accept`, and errors as JSON.
+
+The server's HTTP routes.
+"""
 
 import csv
 import io
 import json
+import logging
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from http import HTTPMethod
 
 import pyarrow
 from anyio import CapacityLimiter, to_thread
 from pydantic import Field
 from starlette.applications import Starlette
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
+from afterrun import client
+from afterrun.api.labels import verdict_from
+from afterrun.api.operations import Api
+from afterrun.api.results import as_json, column_names, csv_rows
 from afterrun.collector import evaluations
 from afterrun.collector.attributes import mapping
-from afterrun.collector.otlp import Receiver, Refused, http
-from afterrun.errors import AfterrunError
+from afterrun.collector.otlp import RETRY_SECONDS, Receiver, Refused, http
+from afterrun.connection import (
+    ARROW,
+    DEFAULT_IDS,
+    BrokenProject,
+    NotFound,
+    StoreReader,
+    checked_limit,
+)
+from afterrun.errors import AfterrunError, describe
 from afterrun.graders.grader import validated
 from afterrun.model.spans import Batch, LogRecord
 from afterrun.model.values import Json, parse_json
 from afterrun.project.yaml_files import Section
-from afterrun.server.api_routes import best_type, refusal, route
-from afterrun.server.guard import Guard
-from afterrun.service import remote
-from afterrun.service.label_file import verdict_from
-from afterrun.service.operations import Service
-from afterrun.service.readers import ARROW, DEFAULT_IDS, StoreReader, checked_limit
-from afterrun.service.results import as_json, column_names, csv_rows
+from afterrun.server.auth import Guard
+from afterrun.store.database import STORAGE_FAULTS
 from afterrun.store.user_sql import Params
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+# Answers hold customers' words: a browser must neither run them nor keep them.
+_API_HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
+_HINTS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": str(RETRY_SECONDS)}}
+
+log = logging.getLogger(__name__)
+
+
+def route(method: str | None, path: str, handler: Handler) -> Route:
+    """It matches every method, or a wrong POST would fall through to the exporters' route."""
+    allowed = ["GET", "HEAD"] if method == "GET" else [method] if method else list(HTTPMethod)
+
+    async def endpoint(request: Request) -> Response:
+        if request.method not in allowed:
+            problem = f"this route does not take a {request.method}. Send a {method}."
+            reply: Response = JSONResponse({"error": problem}, 405, {"Allow": ", ".join(allowed)})
+        else:
+            try:
+                reply = await handler(request)
+            except Exception as error:
+                reply = refusal(request, error)
+        reply.headers.update(_API_HEADERS)
+        return reply
+
+    return Route(path, endpoint, methods=list(HTTPMethod))
+
+
+def refusal(request: Request, error: Exception) -> Response:
+    status, problem = _status_of(error), str(error)
+    if not isinstance(error, AfterrunError | Refused | ClientDisconnect):
+        advice = "Check its disk and memory" if status == 503 else "Please report it"
+        problem = f"unexpected {describe(error)}, in the server. {advice}."
+        log.warning("%s", problem)
+    return JSONResponse({"error": problem}, status, _API_HEADERS | _HINTS.get(status, {}))
+
+
+def best_type(request: Request, offered: list[str]) -> str:
+    """By RFC 9110, section 12.5.1. Of equals, one that is named wins, and then the first."""
+    weights = {}
+    for entry in (request.headers.get("accept") or "*/*").lower().replace(" ", "").split(","):
+        weight = re.search(r";q=(\d*\.?\d+)", entry)
+        weights[entry.partition(";")[0]] = float(weight[1]) if weight else 1.0
+
+    def rank(kind: str) -> tuple[float, bool]:
+        ranges = (kind, f"{kind.partition('/')[0]}/*", "*/*")
+        return next((weights[one] for one in ranges if one in weights), 0), kind in weights
+
+    best = max(offered, key=rank)
+    if not rank(best)[0]:
+        raise Refused(406, f"no type in `Accept` is offered. Ask for one of {', '.join(offered)}.")
+    return best
+
+
+def _status_of(error: Exception) -> int:
+    if isinstance(error, Refused):
+        return error.status
+    if isinstance(error, STORAGE_FAULTS):
+        return 503
+    if isinstance(error, NotFound):
+        return 404
+    is_the_clients = isinstance(error, AfterrunError | ClientDisconnect)
+    return 400 if is_the_clients and not isinstance(error, BrokenProject) else 500
+
 
 MAX_BODY_BYTES = 2**20
 _JSON, _CSV = "application/json", "text/csv"
@@ -45,7 +122,7 @@ class _Feedback(Section):
 
 
 def make_app(
-    service: Service, receiver: Receiver, guard: Guard, pages: Sequence[BaseRoute]
+    service: Api, receiver: Receiver, guard: Guard, pages: Sequence[BaseRoute]
 ) -> Starlette:
     # Threads of their own, so that slow queries cannot use up those of the exporters.
     threads, health_threads = CapacityLimiter(32), CapacityLimiter(2)
@@ -87,7 +164,7 @@ def make_app(
     async def command(request: Request) -> Response:
         guard.check_command(request.headers)
         operation, body = request.path_params["operation"], await request.body()
-        answer = await to_thread.run_sync(remote.perform, service, operation, body, limiter=threads)
+        answer = await to_thread.run_sync(client.perform, service, operation, body, limiter=threads)
         return Response(answer, media_type=_JSON)
 
     async def telemetry(request: Request) -> Response:
@@ -112,7 +189,7 @@ def make_app(
             route("GET", "/api/failures", failures),
             route("POST", "/api/feedback", feedback),
             route("GET", "/api/transcripts/{id:path}", transcript),
-            route("POST", f"{remote.ROUTE}/{{operation}}", command),
+            route("POST", f"{client.ROUTE}/{{operation}}", command),
             route(None, "/api", unknown),
             route(None, "/api/{path:path}", unknown),
             *pages,

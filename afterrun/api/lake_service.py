@@ -6,14 +6,14 @@ from collections.abc import Container, Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from afterrun.api.forgetting import Holdings
+from afterrun.api.operations import Api
+from afterrun.api.status import Status
 from afterrun.collector.attributes import sequence
 from afterrun.errors import AfterrunError
 from afterrun.pipeline.backlog import Backlog
 from afterrun.project.settings import Project, secret_key
 from afterrun.project.yaml_files import short_path
-from afterrun.service.forgetting import Holdings
-from afterrun.service.operations import Service
-from afterrun.service.status import Status
 from afterrun.store import retention
 from afterrun.store.lake.database import LakeDatabase, LakeSpans
 from afterrun.store.metadata import delete_metadata, read_metadata, write_metadata
@@ -31,7 +31,7 @@ class _NoBacklog(Backlog):
         """The lake itself lists them."""
 
 
-class LakeService(Service):
+class LakeService(Api):
     database: LakeDatabase
     _spans: LakeSpans
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from afterrun.api.operations import Api
+from afterrun.api.trends import Trend
 from afterrun.errors import AfterrunError
-from afterrun.service.operations import Service
-from afterrun.service.trends import Trend
 from afterrun.store import summaries
 from afterrun.store.summaries import Release, Shift, TrafficExtent, TrendQuery, Volume
 
@@ -28,7 +28,7 @@ class Traffic:
     releases: list[tuple[Release, list[Shift]]]
 
 
-def traffic_of(store: Service, service: str | None, days: int | None) -> Traffic:
+def traffic_of(store: Api, service: str | None, days: int | None) -> Traffic:
     """With no `days`, a new project is shown by the hour."""
     extent = summaries.extent(store.database, service)
     age = extent.latest - extent.first if extent.first and extent.latest else timedelta()
@@ -48,7 +48,7 @@ def traffic_of(store: Service, service: str | None, days: int | None) -> Traffic
     )
 
 
-def _trends(store: Service, chosen: TrendQuery) -> list[Trend]:
+def _trends(store: Api, chosen: TrendQuery) -> list[Trend]:
     try:
         return store.trends(chosen)
     except AfterrunError:  # nothing of this service is graded yet

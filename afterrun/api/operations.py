@@ -1,49 +1,202 @@
-"""Everything that a command can ask of the store, whichever process holds the file."""
+"""What commands can ask about grades. It is part of the Service.
+
+What commands can ask about runs. It is part of the Service.
+
+A trial is stored under the same redaction as a trace: an agent may say its own keys.
+
+Everything that a command can ask of the store, whichever process holds the file.
+
+The service of the one process that holds the file. It grades what it takes in.
+"""
 
 import base64
 import logging
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from datetime import datetime
 
 import pyarrow
+from pydantic import TypeAdapter
 
+from afterrun.api import labels as calibration
+from afterrun.api.forgetting import Holdings, Scope, Subject, find_holdings, refuse_shared_session
+from afterrun.api.keys import adopt_key, may_lack_key
+from afterrun.api.labels import Calibration, Label
+from afterrun.api.status import RefusalLog, Status, describe_retention
+from afterrun.api.trends import Trend, trends_of
 from afterrun.collector.otlp import Refused
+from afterrun.collector.redaction import Redactor
 from afterrun.errors import AfterrunError
-from afterrun.model.grading import Grade, GradedTranscript
+from afterrun.model.grading import Feedback, Grade, GradedTranscript, label_name
 from afterrun.model.outcome import OutcomeSummary
-from afterrun.model.results import RunRecord, Trial
+from afterrun.model.results import Run, RunRecord, Trial
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript
 from afterrun.pipeline.backlog import Backlog
 from afterrun.pipeline.health import StorageHealth
 from afterrun.pipeline.ingest import Ingested, Intake
+from afterrun.pipeline.judge_scheduler import Desk, JudgeStatus
 from afterrun.pipeline.live_setup import LiveSetup
 from afterrun.pipeline.processor import LocalMaker
 from afterrun.pipeline.scheduler import Pipeline
-from afterrun.project.settings import Project
+from afterrun.project.settings import Project, secret_key
+from afterrun.project.yaml_files import short_path
 from afterrun.replay.environment.recorded import live_outcome
 from afterrun.replay.simulators.records.learning.learn import CONVERSATIONS_PER_TOOL
 from afterrun.replay.simulators.records.rules import load_rules
-from afterrun.service.forgetting import (
-    Holdings,
-    Scope,
-    Subject,
-    find_holdings,
-    refuse_shared_session,
-)
-from afterrun.service.grade_operations import GradeOperations
-from afterrun.service.keys import may_lack_key
-from afterrun.service.redacted_trials import redacted_trial
-from afterrun.service.run_operations import RunOperations
-from afterrun.service.status import RefusalLog, Status, describe_retention
-from afterrun.store import metadata, runs, summaries, transcripts
+from afterrun.replay.trials.comparison import RunComparison, compare
+from afterrun.store import labels, metadata, retention, runs, summaries, transcripts
 from afterrun.store.database import Database
+from afterrun.store.file import FileDatabase, FileSpans, add_backup_key
+from afterrun.store.grades import GradeStore
 from afterrun.store.retention import ResultCounts, Retention
+from afterrun.store.runs import RunListing
+from afterrun.store.search import FailureGroup, failure_groups
 from afterrun.store.spans import SpanStore
+from afterrun.store.summaries import TrendQuery
 from afterrun.store.transcripts import TranscriptStore, TrialRecord
 from afterrun.store.user_sql import run_query
+
+
+@dataclass
+class Labelled:
+    recorded: int
+    problems: list[str]
+
+
+class GradeOperations:
+    def __init__(self, database: Database, setup: LiveSetup) -> None:
+        self.database = database
+        self.setup = setup
+        self.grades = GradeStore(database)
+        self.judge_desk = Desk(database, self.grades, setup)
+
+    def failures(
+        self,
+        limit: int,
+        tasks: dict[str, list[str]] | None = None,
+        service: str | None = None,
+        since: datetime | None = None,
+    ) -> list[FailureGroup]:
+        """`tasks` names those that were made for each cause."""
+        return failure_groups(self.database, limit, tasks or {}, service, since)
+
+    def trends(self, chosen: TrendQuery) -> list[Trend]:
+        return trends_of(self.database, chosen)
+
+    def judging(self, until_ns: int | None = None) -> JudgeStatus:
+        return self.judge_desk.status(until_ns)
+
+    def calibrate(
+        self, grader: str, against: str | None, by_verdict: bool | None = None
+    ) -> Calibration:
+        return calibration.calibrate(self.database, grader, against, by_verdict)
+
+    def label_counts(self) -> list[labels.LabelCount]:
+        return labels.counts_by_grader(self.database)
+
+    def next_to_label(self, grader: str | None, count: int) -> list[str]:
+        return calibration.next_to_label(self.database, grader, count)
+
+    def label(self, given: list[Label]) -> Labelled:
+        """Records those that are sound."""
+        ids = labels.ids_starting_with(self.database, [label.transcript for label in given])
+        graders = {name: self._grader_problem(name) for name in {one.grader for one in given}}
+        by_target: dict[tuple[str, str], list[Label]] = {}
+        problems, feedback, redact = [], [], self.setup.redactor().value
+        for label in given:
+            found = ids.get(label.transcript, [])
+            if problem := graders[label.grader] or _id_problem(label.transcript, found):
+                problems.append(label.place + problem)
+            else:
+                by_target.setdefault((found[0], label_name(label.grader)), []).append(label)
+        for (target, name), [*earlier, last] in by_target.items():
+            if other := next((one for one in earlier if one.verdict != last.verdict), None):
+                problems.append(
+                    f"{last.place}{target} is labelled {last.verdict} here and {other.verdict} at "
+                    f"{other.place.removesuffix(': ')}. Keep one."
+                )
+            else:
+                note = redact(last.note[:10_000]) or f"labelled {last.verdict}"
+                feedback.append(Feedback(target, name, last.verdict, note, time.time_ns()))
+        self.grades.add_feedback(feedback)
+        return Labelled(len(feedback), problems)
+
+    def _grader_problem(self, name: str | None) -> str | None:
+        try:
+            if name and all(grader.name != name for grader in self.setup.last_good().graders):
+                calibration.version_of(self.database, name)
+        except AfterrunError as problem:
+            return str(problem)
+        return None
+
+
+def _id_problem(prefix: str, found: list[str]) -> str | None:
+    if len(found) > 1:
+        return f"{prefix!r} is the start of several ids, such as {' and '.join(found)}. Give more."
+    if found:
+        return None
+    if re.fullmatch(r"\d[.,]?\d*E\+\d+", prefix, re.IGNORECASE):
+        return f"a spreadsheet has turned this id into the number {prefix}. Format ids as text."
+    return f"no transcript's id starts with {prefix[:80]!r}. Check it with `afterrun show`."
+
+
+class RunOperations:
+    database: Database
+
+    def runs(self, limit: int) -> list[RunListing]:
+        return runs.latest(self.database, limit)
+
+    def run(self, name: str) -> Run:
+        return runs.load(self.database, name)
+
+    def compare(self, names: list[str]) -> RunComparison:
+        """With fewer than two names, the latest runs fill in."""
+        latest = [line.run_id for line in reversed(self.runs(2 - len(names)))]
+        if len(names + latest) < 2:
+            raise AfterrunError("there are not two runs to compare. Make them with `afterrun run`.")
+        old, new = map(self.run, names + latest)
+        if old.record.id == new.record.id:
+            raise AfterrunError(f"both are the run {old.record.id}. `afterrun runs` lists others.")
+        before, after = (runs.one_of_each_harness(self.database, r.record.id) for r in (old, new))
+        return compare((old, new), (before, after))
+
+
+_TRIAL = TypeAdapter(Trial)
+_HOLD_TEXT = (
+    *("session_id", "user_id", "attributes", "system_prompt", "input", "final_message", "error"),
+)
+
+
+def redacted_trial(trial: Trial, redactor: Redactor) -> Trial:
+    plain = _TRIAL.dump_python(trial, mode="json")
+    transcript, outcome = plain["transcript"], plain["outcome"]
+    messages = transcript["history"] + transcript["messages"]
+    # Only the values: a field that the user names must not match one of the model's own keys.
+    places = [
+        (holder, key)
+        for holders, keys in (
+            ([transcript], _HOLD_TEXT),
+            (messages, ("content", "reasoning")),
+            (
+                [call for m in messages for call in m["tool_calls"]],
+                ("arguments", "result", "error"),
+            ),
+            (outcome["changes"] or [], ("path", "before", "after")),
+            ([outcome], ("unknown",)),
+            ([plain, *plain["grades"]], ("reason",)),
+        )
+        for holder in holders
+        for key in keys
+    ]
+    cleaned = redactor.value([holder[key] for holder, key in places])
+    for (holder, key), value in zip(places, cleaned, strict=True):
+        holder[key] = value
+    return _TRIAL.validate_python(plain)
+
 
 TURNS_SHOWN = 50
 _NEEDS_GRADING = (
@@ -76,7 +229,7 @@ class Forgotten:
     may_lack_key: bool
 
 
-class Service(GradeOperations, RunOperations, ABC):
+class Api(GradeOperations, RunOperations, ABC):
     """A server offers each public method to commands, as JSON shaped by its annotations."""
 
     def __init__(
@@ -275,3 +428,59 @@ class Service(GradeOperations, RunOperations, ABC):
 
 def as_table(answer: str) -> pyarrow.Table:
     return pyarrow.ipc.open_stream(base64.b64decode(answer)).read_all()
+
+
+REPLACED = "replaced-"
+"""The start of the name of a folder with a store that `restore` set aside."""
+_BACKUP_PIECE = 16 * 2**20
+
+
+class FileService(Api):
+    database: FileDatabase
+    _spans: FileSpans
+
+    def __init__(self, project: Project, database: FileDatabase) -> None:
+        adopt_key(project, database)
+        spans = FileSpans(database)
+        backlog = Backlog(spans.unprocessed())
+        super().__init__(project, database, spans, backlog, lambda: secret_key(project))
+
+    def finish_all(self) -> None:
+        self.finish([arrival.trace_id for arrival in self._spans.unprocessed()])
+
+    def status(self) -> Status:
+        status = super().status()
+        status.problems += [
+            f"{short_path(folder)} holds the store that `restore` replaced, and `forget` does not "
+            "reach it. Delete it once you have checked."
+            for folder in sorted(self.project.data_dir.glob(f"{REPLACED}*"))
+        ]
+        return status
+
+    def start_backup(self) -> tuple[str, int]:
+        copy = self.database.copy()
+        add_backup_key(copy, self.key())
+        return copy.name, copy.stat().st_size
+
+    def backup_piece(self, name: str, offset: int) -> str:
+        copy = next((path for path in self.database.copies.glob("*") if path.name == name), None)
+        if copy is None:
+            raise AfterrunError("the server no longer has this backup. Start it again.")
+        with copy.open("rb") as file:
+            file.seek(offset)
+            piece = file.read(_BACKUP_PIECE)
+        if not piece:
+            copy.unlink()
+        return base64.b64encode(piece).decode()
+
+    def _erase(self, found: Holdings, request: str, dry_run: bool) -> list[str]:
+        ids = sorted(found.ids)
+        if not dry_run and (ids or found.log_digests or self.database.needs_purging):
+            with self.database.purging():
+                retention.erase(self.database, ids, sorted(found.log_digests))
+                retention.erase_owners(self.database, ids)
+        return ids
+
+    def _mark_progress(self) -> None:
+        with self.intake.committing:
+            self._spans.mark_processed(self._backlog.oldest_batch())
