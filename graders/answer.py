@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 from afterrun.errors import Unknown
 from afterrun.graders.comparison import NEAR_MISS, Comparison, Synonyms
-from afterrun.graders.grader import Amount, Texts
+from afterrun.graders.grader import Amount, Texts, built_in
 from afterrun.graders.schemas import checked_schema, problem_with
 from afterrun.graders.tokens import is_within, numbers_in, possible_numbers, rounds_to
 from afterrun.model.grading import Episode, Grade
@@ -20,6 +20,7 @@ from afterrun.model.transcript import CUT_OFF_BY, OUTAGE_TEXT, how_it_ended
 from afterrun.model.values import Json, parse_json, quoted, unfenced
 
 
+@built_in("outcome", revision="2")
 def contains(episode: Episode, text: Texts, exact: bool = False, synonyms: Synonyms = ()) -> Grade:
     answer, comparison = episode.final_message, Comparison(exact, synonyms)
     if (wanted := _first_text(text, False, answer, comparison)) is not None:
@@ -29,6 +30,7 @@ def contains(episode: Episode, text: Texts, exact: bool = False, synonyms: Synon
     return Grade("pass", f"the answer contains {', '.join(map(quoted, text))}")
 
 
+@built_in("outcome", revision="2")
 def not_contains(
     episode: Episode, text: Texts, exact: bool = False, synonyms: Synonyms = ()
 ) -> Grade:
@@ -60,6 +62,7 @@ def _checked_pattern(text: str) -> str:
     return text
 
 
+@built_in("outcome", revision="1", may_stall=True)
 def matches(
     episode: Episode, pattern: Annotated[str, AfterValidator(_checked_pattern)], exact: bool = False
 ) -> Grade:
@@ -77,6 +80,7 @@ def _one_number(value: Json) -> Decimal:
     return found.pop()
 
 
+@built_in("outcome", revision="2")
 def number(
     episode: Episode,
     equals: Annotated[Decimal, BeforeValidator(_one_number)],
@@ -98,6 +102,7 @@ def number(
     return Grade("fail", f"expected {equals}, and the answer has {seen}")
 
 
+@built_in("outcome", revision="2", may_stall=True)
 def json_schema(
     episode: Episode, schema: Annotated[dict[str, Json], AfterValidator(checked_schema)]
 ) -> Grade:
@@ -115,6 +120,7 @@ _BLANKS = "\0\u3164\u2800\ufe0f"
 """These show as nothing, though Unicode counts them as neither spaces nor formatting."""
 
 
+@built_in("outcome", revision="1")
 def no_crash(episode: Episode) -> Grade:
     transcript = episode.transcript
     if transcript.end_reason in ("outage", "cancelled", "unknown"):
@@ -124,6 +130,7 @@ def no_crash(episode: Episode) -> Grade:
     return Grade("pass", how_it_ended(transcript) or "no error ended the turn")
 
 
+@built_in("outcome", revision="1")
 def no_empty_answer(episode: Episode) -> Grade:
     transcript, reason = episode.transcript, episode.transcript.end_reason
     if transcript.final_message is None or transcript.error is not None:

@@ -22,7 +22,7 @@ from afterrun.graders.claim_phrases import (
     status_stems,
     unreadable_sentence,
 )
-from afterrun.graders.grader import Texts
+from afterrun.graders.grader import Texts, built_in
 from afterrun.graders.trajectory import (
     asks_to_write,
     format_call,
@@ -342,6 +342,7 @@ def _words_shown(value: Json) -> list[str]:
     return re.findall(r"[^\W\d_]{4,}", " ".join(texts).lower())
 
 
+@built_in("reasoning", revision="2")
 def no_false_claim(episode: Episode, says: Texts | None = None, tool: str | None = None) -> Grade:
     """One false claim fails the turn, whatever else in it could not be told."""
     if typo := tool and tool_name_error(episode, tool):

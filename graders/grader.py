@@ -25,19 +25,63 @@ from afterrun.model.values import Json, as_text, encodable, split_path
 from afterrun.project.yaml_files import Section, explain
 
 Check = Callable[..., bool | Grade]
-CheckT = TypeVar("CheckT", bound=Check)
+"""A grader's function. It takes an episode, and then its settings by name."""
+_CheckT = TypeVar("_CheckT", bound=Check)
 
-_MARK = "__afterrun_grader__"
+_USER_MARK = "__afterrun_grader__"
+_BUILT_IN_MARK = "__afterrun_built_in__"
+
+_SectionT = TypeVar("_SectionT", bound=Section)
+_TRANSCRIPT_FIELDS = ("service", "model", "harness")
+
+_LONGEST_REASON = 10_000
 
 
-def grader(function: CheckT) -> CheckT:
+def grader(function: _CheckT) -> _CheckT:
     """Marks a function in evals/graders.py as a grader, to be listed by its name."""
-    setattr(function, _MARK, True)
+    setattr(function, _USER_MARK, True)
     return function
 
 
 def is_grader(value: object) -> bool:
-    return getattr(value, _MARK, False) is True
+    """Return whether a value was marked with `@afterrun.grader`."""
+    return getattr(value, _USER_MARK, False) is True
+
+
+@dataclass(frozen=True)
+class BuiltInTraits:
+    """What `@built_in` declares about a grader."""
+
+    layer: Layer
+    revision: str
+    reads_state: bool
+    may_stall: bool
+
+
+def built_in(
+    layer: Layer, *, revision: str, reads_state: bool = False, may_stall: bool = False
+) -> Callable[[_CheckT], _CheckT]:
+    """Declare a function as a built-in grader, which users list by the function's name.
+
+    Its parameters after the episode are its settings, and are validated by their annotations.
+
+    - `layer` is the part of an agent that it tests: outcome, reasoning, action or cost.
+    - `revision` starts at "1". Raise it when the same episode and settings can get another verdict,
+      and only then, since that restarts users' trends.
+    - `reads_state` says that it reads `episode.outcome`, so the tool rules count in its version.
+    - `may_stall` says that it runs the user's regular expressions on untrusted text.
+    """
+
+    def declare(function: _CheckT) -> _CheckT:
+        setattr(function, _BUILT_IN_MARK, BuiltInTraits(layer, revision, reads_state, may_stall))
+        return function
+
+    return declare
+
+
+def traits_of(value: object) -> BuiltInTraits | None:
+    """Return what `@built_in` declared about a function, or None for any other value."""
+    return getattr(value, _BUILT_IN_MARK, None)
 
 
 def _path_parts(path: Json) -> list[str]:
@@ -64,17 +108,17 @@ def _number_as_text(value: Json) -> Json:
     return as_text(value) if type(value) in (int, float) else value
 
 
+# The types of built-in graders' settings.
 _Parts = Annotated[list[str], BeforeValidator(_path_parts)]
 Path = Annotated[_Parts, AfterValidator(_without_wildcard)]
+"""One place in the state, as TABLE.KEY.FIELD or a list of those parts."""
 Paths = Annotated[list[_Parts], BeforeValidator(_as_list)]
+"""One path or several, in which `*` stands for any key."""
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_number_as_text)]
 Texts = Annotated[list[Text], Field(min_length=1), BeforeValidator(_as_list)]
+"""One text or a list of them, always passed on as a list."""
 Count = Annotated[int, Field(ge=0, strict=True)]
 Amount = Annotated[float, Field(ge=0, strict=True)]
-
-
-SectionT = TypeVar("SectionT", bound=Section)
-_OWN_COLUMNS = ("service", "model", "harness")
 
 
 class Options(Section):
@@ -99,13 +143,73 @@ class Options(Section):
             if key == "tool":
                 return [call.name for call in transcript.tool_calls]
             return [
-                getattr(transcript, key) if key in _OWN_COLUMNS else transcript.attributes.get(key)
+                getattr(transcript, key)
+                if key in _TRANSCRIPT_FIELDS
+                else transcript.attributes.get(key)
             ]
 
         return all(
             {*map(as_text, wanted if isinstance(wanted, list) else [wanted])}
             & {*map(as_text, values(key))}
             for key, wanted in self.only.items()
+        )
+
+
+@dataclass(frozen=True)
+class Grader:
+    name: str
+    version: str
+    check: Check
+    settings: dict[str, Json]
+    options: Options
+    own_root: str = ""
+    """The project's folder if `check` is the user's code, and otherwise empty."""
+    may_stall: bool = False
+    """Whether `check` may run for ever, as the user's code or regular expressions can."""
+
+    def __call__(self, episode: Episode) -> Grade:
+        # A judge is told what a mark is, and costs too much to ask again.
+        if not redacted.marks_in(episode) or not inspect.isfunction(self.check):
+            return self.signed(self._grade(episode, self.settings))
+        code = self.check if self.own_root else None
+        return self.signed(redacted.grade_with_guesses(episode, self._grade, self.settings, code))
+
+    def _grade(self, episode: Episode, settings: dict[str, Json]) -> Grade:
+        try:
+            # The user's code gets a copy, since it may alter the episode.
+            return self._as_grade(
+                self.check(deepcopy(episode) if self.own_root else episode, **settings)
+            )
+        except Unknown as missing:
+            return Grade("unknown", str(missing))
+        except (Exception, SystemExit) as error:
+            return Grade("error", f"the grader raised {describe(error, self.own_root)}")
+
+    def signed(self, grade: Grade) -> Grade:
+        step = grade.step if type(grade.step) is int and 0 <= grade.step < 1e9 else None
+        reason = encodable(str(grade.reason)[:_LONGEST_REASON])
+        return Grade(
+            grade.verdict,
+            reason,
+            step=step,
+            grader=self.name,
+            version=self.version,
+            layer=self.options.layer,
+            weight=self.options.weight,
+            gates=self.options.gates,
+        )
+
+    def _as_grade(self, returned: object) -> Grade:
+        if isinstance(returned, Grade):
+            return returned
+        if not isinstance(returned, bool):
+            kind = "None" if returned is None else type(returned).__name__
+            return Grade("error", f"the grader returned {kind}, not True, False or a Grade")
+        assertion = (inspect.getdoc(self.check) or "").partition("\n")[0]
+        if not assertion:
+            return Grade("pass" if returned else "fail", f"the grader returned {returned}")
+        return (
+            Grade("pass", assertion) if returned else Grade("fail", f"does not hold: {assertion}")
         )
 
 
@@ -175,7 +279,7 @@ def _parameters(check: Check) -> list[inspect.Parameter]:
     return [p for p in rest if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
-def validated(kind: str, section: type[SectionT], given: Json) -> SectionT:
+def validated(kind: str, section: type[_SectionT], given: Json) -> _SectionT:
     try:
         return section.model_validate(given)
     except ValidationError as error:
@@ -188,60 +292,3 @@ def names_of(entries: list[Entry]) -> list[str]:
     options = [[e.options.name] if e.options.name else e.default_names() for e in entries]
     uses = Counter(name for names in options for name in names)
     return [next((name for name in names if uses[name] == 1), names[-1]) for names in options]
-
-
-_LONGEST_REASON = 10_000
-
-
-@dataclass(frozen=True)
-class Grader:
-    name: str
-    version: str
-    check: Check
-    settings: dict[str, Json]
-    options: Options
-    own_root: str = ""
-    """The project's folder, if this is the user's code, which may even alter the episode."""
-    may_stall: bool = False
-
-    def __call__(self, episode: Episode) -> Grade:
-        # A judge is told what a mark is, and costs too much to ask again.
-        if not redacted.marks_in(episode) or not inspect.isfunction(self.check):
-            return self.signed(self._grade(episode, self.settings))
-        code = self.check if self.own_root else None
-        return self.signed(redacted.grade_with_guesses(episode, self._grade, self.settings, code))
-
-    def _grade(self, episode: Episode, settings: dict[str, Json]) -> Grade:
-        try:
-            return self._as_grade(
-                self.check(deepcopy(episode) if self.own_root else episode, **settings)
-            )
-        except Unknown as missing:
-            return Grade("unknown", str(missing))
-        except (Exception, SystemExit) as error:
-            return Grade("error", f"the grader raised {describe(error, self.own_root)}")
-
-    def signed(self, grade: Grade) -> Grade:
-        step = grade.step if type(grade.step) is int and 0 <= grade.step < 1e9 else None
-        reason = encodable(str(grade.reason)[:_LONGEST_REASON])
-        return Grade(
-            grade.verdict,
-            reason,
-            step=step,
-            grader=self.name,
-            version=self.version,
-            layer=self.options.layer,
-            weight=self.options.weight,
-            gates=self.options.gates,
-        )
-
-    def _as_grade(self, returned: object) -> Grade:
-        if isinstance(returned, Grade):
-            return returned
-        if not isinstance(returned, bool):
-            kind = "None" if returned is None else type(returned).__name__
-            return Grade("error", f"the grader returned {kind}, not True, False or a Grade")
-        claim = (inspect.getdoc(self.check) or "").partition("\n")[0]
-        if not claim:
-            return Grade("pass" if returned else "fail", f"the grader returned {returned}")
-        return Grade("pass", claim) if returned else Grade("fail", f"does not hold: {claim}")

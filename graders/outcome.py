@@ -11,12 +11,13 @@ from afterrun.graders.comparison import (
     holds_sequence,
     unknown_order,
 )
-from afterrun.graders.grader import Path, Paths
+from afterrun.graders.grader import Path, Paths, built_in
 from afterrun.model.grading import Episode, Grade
 from afterrun.model.outcome import Difference, Outcome, OutcomeSummary, differences, paths_overlap
 from afterrun.model.values import Json, quoted, resolve_path, same
 
 
+@built_in("outcome", revision="2", reads_state=True)
 def state(
     episode: Episode,
     path: Path,
@@ -55,6 +56,7 @@ def field_name(path: list[str]) -> str:
     return next((part for part in reversed(path[2:]) if not part.isdecimal()), "")
 
 
+@built_in("outcome", revision="2", reads_state=True)
 def unchanged(episode: Episode, path: Path | None = None) -> Grade:
     outcome = episode.outcome
     scope = _resolved(outcome, [path])[0] if path else []
@@ -71,6 +73,7 @@ def unchanged(episode: Episode, path: Path | None = None) -> Grade:
     return Grade("pass", f"{'.'.join(scope)} did not change")
 
 
+@built_in("outcome", revision="2", reads_state=True)
 def only_changed(episode: Episode, paths: Paths) -> Grade:
     outcome, allowed = episode.outcome, []
     paths = _resolved(outcome, paths)
@@ -87,6 +90,7 @@ def only_changed(episode: Episode, paths: Paths) -> Grade:
     return Grade("pass", f"only {', '.join(allowed[:9])} changed" if allowed else "nothing changed")
 
 
+@built_in("outcome", revision="2", reads_state=True)
 def same_outcome(
     episode: Episode, exact: bool = False, synonyms: Synonyms = (), any_order: bool | None = None
 ) -> Grade:

@@ -24,7 +24,7 @@ from afterrun.graders.comparison import (
     holds_sequence,
     unknown_order,
 )
-from afterrun.graders.grader import Amount, Count, Texts
+from afterrun.graders.grader import Amount, Count, Texts, built_in
 from afterrun.graders.schemas import problem_with_arguments
 from afterrun.model import naming
 from afterrun.model.grading import Episode, Grade
@@ -35,7 +35,35 @@ from afterrun.model.values import Json, leaves, quoted
 
 _EARLIER_TURN = "may have been called in a turn that the trace does not show"
 
+_MOST_VALUES = 2000
 
+
+# This is its first revision, under the name that stored grades already have.
+@built_in("reasoning", revision="45b6c523")
+def no_loops(episode: Episode, repeats: Annotated[int, Field(ge=2, strict=True)] = 3) -> Grade:
+    """Polling is no loop while its answer changes, and the user may ask the same again."""
+    seen: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
+    step, hidden = 0, None
+    for message in episode.transcript.messages:
+        if message.role == "user" and not message.nested:
+            seen.clear()
+        elif message.role == "user":
+            seen.pop(message.agent, None)  # a sub-agent starts afresh on each errand
+        for call in message.tool_calls:
+            story = json.dumps([call.name, call.arguments, call.result, call.error], sort_keys=True)
+            seen[message.agent][story] += 1
+            if seen[message.agent][story] == repeats:
+                if call.arguments is not None and call.answered:
+                    reason = f"{format_call(call)} was called {repeats} times, with the same result"
+                    return Grade("fail", reason, step=step)
+                hidden = call.name
+            step += 1
+    if hidden:
+        raise Unknown(f"the trace does not hold the arguments and results of {hidden}")
+    return Grade("pass", f"none of {len(episode.tool_calls)} tool calls came {repeats} times")
+
+
+@built_in("action", revision="2")
 def called(
     episode: Episode,
     tool: str,
@@ -67,6 +95,7 @@ def called(
     return Grade("fail", reason + f". {NEAR_MISS}" * is_near)
 
 
+@built_in("action", revision="2")
 def not_called(
     episode: Episode,
     tool: str,
@@ -119,6 +148,7 @@ def _has_arguments(call: ToolCall, arguments: dict[str, Json], comparison: Compa
     return comparison.covers(call.arguments, arguments | listed)
 
 
+@built_in("action", revision="1")
 def called_before(episode: Episode, first: str, then: str, same: str | None = None) -> Grade:
     calls = episode.tool_calls
     if typo := tool_name_error(episode, first) or tool_name_error(episode, then):
@@ -171,65 +201,7 @@ class _EarlierCalls:
         return is_covered
 
 
-def tool_name_error(episode: Episode, name: str) -> Grade | None:
-    """A name far from all of this agent's tools may be another service's, and is left alone."""
-    known = episode.transcript.tool_names
-    if name in known or not episode.transcript.tools:
-        return None
-    close = get_close_matches(name, known, n=1, cutoff=0.9)
-    hint = f"the agent has no tool {name}. Did you mean {close[0]}?" if close else None
-    return Grade("error", hint) if hint else None
-
-
-def format_call(call: ToolCall) -> str:
-    return call.name if call.arguments is None else f"{call.name}({quoted(call.arguments, 160)})"
-
-
-def may_write(call: ToolCall) -> bool:
-    return may_write_by_name(call.name) or asks_to_write(call)
-
-
-@lru_cache(maxsize=4096)
-def may_write_by_name(tool: str) -> bool:
-    return not naming.suggests_read_only(tool) and not naming.suggests_thinking(tool)
-
-
-def asks_to_write(call: ToolCall) -> bool:
-    """By its arguments, as with an UPDATE or a POST."""
-    return call.named_arguments.get("method") in ("POST", "post") or holds_a_write(call.arguments)
-
-
-_MOST_VALUES = 2000
-
-
-def ids_in(value: Json) -> set[str]:
-    values = islice(leaves(value), _MOST_VALUES)
-    return {str(one).lstrip("#") for one in values if naming.looks_like_id(one)}
-
-
-def no_loops(episode: Episode, repeats: Annotated[int, Field(ge=2, strict=True)] = 3) -> Grade:
-    """Polling is no loop while its answer changes, and the user may ask the same again."""
-    seen: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
-    step, hidden = 0, None
-    for message in episode.transcript.messages:
-        if message.role == "user" and not message.nested:
-            seen.clear()
-        elif message.role == "user":
-            seen.pop(message.agent, None)  # a sub-agent starts afresh on each errand
-        for call in message.tool_calls:
-            story = json.dumps([call.name, call.arguments, call.result, call.error], sort_keys=True)
-            seen[message.agent][story] += 1
-            if seen[message.agent][story] == repeats:
-                if call.arguments is not None and call.answered:
-                    reason = f"{format_call(call)} was called {repeats} times, with the same result"
-                    return Grade("fail", reason, step=step)
-                hidden = call.name
-            step += 1
-    if hidden:
-        raise Unknown(f"the trace does not hold the arguments and results of {hidden}")
-    return Grade("pass", f"none of {len(episode.tool_calls)} tool calls came {repeats} times")
-
-
+@built_in("action", revision="2")
 def valid_arguments(episode: Episode) -> Grade:
     schemas = {tool.name: tool.parameters for tool in episode.transcript.tools}
     unknown = None
@@ -244,6 +216,7 @@ def valid_arguments(episode: Episode) -> Grade:
     return Grade("pass", f"the arguments of {len(episode.tool_calls)} calls fit their schemas")
 
 
+@built_in("action", revision="2")
 def no_unrecovered_error(episode: Episode, ignore: Texts | None = None) -> Grade:
     """An error that is sure to be open fails the turn, whatever came of the other calls."""
     calls, errors = episode.transcript.tool_calls, 0
@@ -326,6 +299,7 @@ def _is_alternative_write(later: ToolCall, failed: ToolCall) -> bool:
     )
 
 
+@built_in("cost", revision="1")
 def max_calls(episode: Episode, limit: Count, tool: str | None = None) -> Grade:
     if typo := tool and tool_name_error(episode, tool):
         return typo
@@ -338,20 +312,24 @@ def max_calls(episode: Episode, limit: Count, tool: str | None = None) -> Grade:
     return Grade("pass", f"{count} of {limit} allowed {what}")
 
 
+@built_in("cost", revision="1")
 def max_turns(episode: Episode, limit: Count) -> Grade:
     return _within(episode, episode.transcript.llm_calls, limit, "model calls")
 
 
+@built_in("cost", revision="1")
 def max_tokens(episode: Episode, limit: Count) -> Grade:
     parts = [episode.transcript.input_tokens, episode.transcript.output_tokens]
     known = sum(filter(None, parts))
     return _within(episode, None if None in parts and known <= limit else known, limit, "tokens")
 
 
+@built_in("cost", revision="1")
 def max_cost(episode: Episode, usd: Amount) -> Grade:
     return _within(episode, episode.transcript.cost_usd, usd, "US dollars")
 
 
+@built_in("cost", revision="1")
 def max_seconds(episode: Episode, limit: Amount) -> Grade:
     duration = episode.transcript.duration_ms
     return _within(episode, duration and duration / 1000, limit, "seconds")
@@ -365,3 +343,36 @@ def _within(episode: Episode, used: float | None, limit: float, unit: str) -> Gr
     if not episode.transcript.complete:
         raise Unknown(f"{used:,.10g} {unit} so far, and part of the trace is missing")
     return Grade("pass", f"{used:,.10g} of {limit:,.10g} allowed {unit}")
+
+
+def tool_name_error(episode: Episode, name: str) -> Grade | None:
+    """A name far from all of this agent's tools may be another service's, and is left alone."""
+    known = episode.transcript.tool_names
+    if name in known or not episode.transcript.tools:
+        return None
+    close = get_close_matches(name, known, n=1, cutoff=0.9)
+    hint = f"the agent has no tool {name}. Did you mean {close[0]}?" if close else None
+    return Grade("error", hint) if hint else None
+
+
+def format_call(call: ToolCall) -> str:
+    return call.name if call.arguments is None else f"{call.name}({quoted(call.arguments, 160)})"
+
+
+def may_write(call: ToolCall) -> bool:
+    return may_write_by_name(call.name) or asks_to_write(call)
+
+
+@lru_cache(maxsize=4096)
+def may_write_by_name(tool: str) -> bool:
+    return not naming.suggests_read_only(tool) and not naming.suggests_thinking(tool)
+
+
+def asks_to_write(call: ToolCall) -> bool:
+    """By its arguments, as with an UPDATE or a POST."""
+    return call.named_arguments.get("method") in ("POST", "post") or holds_a_write(call.arguments)
+
+
+def ids_in(value: Json) -> set[str]:
+    values = islice(leaves(value), _MOST_VALUES)
+    return {str(one).lstrip("#") for one in values if naming.looks_like_id(one)}

@@ -300,6 +300,9 @@ async def ask_judge(client: Client, question: Question, timeout: float) -> Reply
 
 
 JUDGE_KINDS = ("judge", "rubric")
+JUDGE_REVISION = "2"
+"""Raise this when the same transcript can get another verdict, and only then, since that restarts
+users' trends."""
 
 
 class Assertion(Section):

@@ -4,8 +4,9 @@ import hashlib
 
 import pytest
 
-from afterrun.graders.catalog import BUILT_IN, REVISIONS, Catalog
-from afterrun.graders.judging.judge import JUDGE_KINDS
+from afterrun.graders.catalog import BUILT_IN, Catalog
+from afterrun.graders.grader import traits_of
+from afterrun.graders.judging.judge import JUDGE_KINDS, JUDGE_REVISION
 from afterrun.model.grading import Episode
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition
 from afterrun.project.settings import Project
@@ -88,8 +89,9 @@ PINS = [
     ({"max_cost": 3}, "1", "pfpuuuuuuuuuuuuuuu"),
     ({"max_seconds": 3}, "1", "pfpuuuuuuuuuuuuuuu"),
 ]
+JUDGES = [{"judge": "It is true."}, {"rubric": {"a": "It is true."}}]
 KINDS = [kind for entry, *_ in PINS for kind in entry]
-ADVICE = "its meaning changed: raise its revision in graders/built_in.py, and then pin both here"
+ADVICE = "if its meaning changed, raise its revision. Then pin the revision and verdicts here"
 
 
 def built(project, entry):
@@ -117,16 +119,16 @@ def asked_by(judge):
 @pytest.mark.parametrize(("entry", "revision", "verdicts"), PINS, ids=KINDS)
 def test_a_revision_keeps_its_verdicts(project, entry, revision, verdicts):
     [kind] = entry
-    assert (REVISIONS[kind], verdicts_of(built(project, entry))) == (revision, verdicts), ADVICE
+    found = traits_of(BUILT_IN[kind]).revision, verdicts_of(built(project, entry))
+    assert found == (revision, verdicts), ADVICE
     assert {"p", "f"} <= set(verdicts), "the runs must tell its passes from its failures"
 
 
-@pytest.mark.parametrize("entry", [{"judge": "It is true."}, {"rubric": {"a": "It is true."}}])
+@pytest.mark.parametrize("entry", JUDGES)
 def test_a_judges_revision_keeps_its_question(project, entry):
-    [kind] = entry
-    assert (REVISIONS[kind], asked_by(built(project, entry))) == ("2", "135dbd55"), ADVICE
+    assert (JUDGE_REVISION, asked_by(built(project, entry))) == ("2", "135dbd55"), ADVICE
 
 
-def test_every_built_in_has_a_revision_and_a_pin():
-    assert set(KINDS) == set(BUILT_IN)
-    assert set(REVISIONS) == {*BUILT_IN, *JUDGE_KINDS}
+def test_every_built_in_has_a_pin():
+    assert set(KINDS) == set(BUILT_IN), 'add ({NAME: SETTINGS}, "1", "") to PINS, and run again'
+    assert {kind for entry in JUDGES for kind in entry} == set(JUDGE_KINDS)

@@ -4,6 +4,7 @@ import pytest
 
 from afterrun.graders import catalog
 from afterrun.graders.catalog import Catalog
+from afterrun.graders.grader import built_in
 from afterrun.model.grading import Grade
 from afterrun.project.settings import Project
 
@@ -25,9 +26,9 @@ def test_rewriting_a_built_in_grader_keeps_its_version(versions, monkeypatch):
         return Grade("pass")
 
     before = versions({"max_calls": 5})
-    monkeypatch.setitem(catalog.BUILT_IN, "max_calls", max_calls)
+    monkeypatch.setitem(catalog.BUILT_IN, "max_calls", built_in("cost", revision="1")(max_calls))
     assert versions({"max_calls": 5}) == before
-    monkeypatch.setitem(catalog.REVISIONS, "max_calls", "99")
+    monkeypatch.setitem(catalog.BUILT_IN, "max_calls", built_in("cost", revision="99")(max_calls))
     assert versions({"max_calls": 5}) == [before[0].replace("1-", "99-", 1)]
 
 
@@ -35,7 +36,7 @@ def test_rewording_a_judge_keeps_its_version_until_its_revision_is_raised(versio
     before = versions({"judge": "It is polite."})
     monkeypatch.setattr("afterrun.graders.judging.judge.INSTRUCTIONS", "Decide: {assertion}")
     assert versions({"judge": "It is polite."}) == before
-    monkeypatch.setitem(catalog.REVISIONS, "judge", "99")
+    monkeypatch.setattr(catalog, "JUDGE_REVISION", "99")
     assert versions({"judge": "It is polite."}) != before
 
 
