@@ -5,7 +5,7 @@ from itertools import groupby, pairwise
 
 from afterrun.errors import AfterrunError, suggest
 from afterrun.stats.rates import wilson
-from afterrun.stats.trends import Count, change_points, rates_differ, total
+from afterrun.stats.trends import change_points, rates_differ, total
 from afterrun.store import summaries
 from afterrun.store.database import Database
 from afterrun.store.summaries import COLUMNS, PERIODS, Shift, Tally, TrendQuery, shifts_between
@@ -107,7 +107,7 @@ def _outliers(tallies: list[Tally]) -> list[tuple[list[Tally], list[Tally]]]:
     ]
 
 
-def _total(tallies: list[Tally]) -> Count:
+def _total(tallies: list[Tally]) -> tuple[int, int]:
     return total([(tally.passed, tally.graded) for tally in tallies])
 
 
