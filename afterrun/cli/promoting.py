@@ -11,7 +11,7 @@ from afterrun.cli.output import format_option, note, print_json, progress_bars, 
 from afterrun.model.values import escape_controls, short_id
 
 if TYPE_CHECKING:
-    from afterrun.workflows.promote import Promoted
+    from afterrun.workflows.promote import PromoteReport
 
 _LATEST_FAILURES = 10
 
@@ -79,7 +79,7 @@ def _ask(path: str) -> str:
     return str(click.prompt(question, default="", show_default=False, err=True))
 
 
-def _report(promoted: "Promoted", form: str, dry_run: bool) -> None:
+def _report(promoted: "PromoteReport", form: str, dry_run: bool) -> None:
     from afterrun.cli.transcript_view import print_grades
     from afterrun.project.yaml_files import short_path
 

@@ -17,12 +17,11 @@ from afterrun.errors import AfterrunError, suggest
 from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.values import Json, dump_json
 from afterrun.project.settings import Project, make_data_dir
-from afterrun.replay.environment.environment import Answer
 from afterrun.replay.environment.rehearsal import rehearsed
 from afterrun.replay.promote.privacy import anonymise_rule
 from afterrun.replay.promote.seed import RecordSource, SeedBuilder, borrow_recordings
 from afterrun.replay.simulators.custom import OwnCode
-from afterrun.replay.simulators.protocol import CallContext
+from afterrun.replay.simulators.protocol import Answer, CallContext
 from afterrun.replay.simulators.records.learning.evidence import Conversation
 from afterrun.replay.simulators.records.learning.learn import learn
 from afterrun.replay.simulators.records.recordings import recover_seed
@@ -42,6 +41,18 @@ from afterrun.workflows.common import Progress
 _FOLDS = 5
 _MAX_EXAMPLES = 3
 _MAX_SOURCES = 3
+
+
+_Change = Literal["added", "changed", "same", "kept as edited"]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class LearnedTool:
+    tool: str
+    change: _Change
+    rule: Rule
 
 
 @dataclass
@@ -69,134 +80,13 @@ class ToolCheck:
     usual_gap: str | None = None
 
 
-def _check_rules(
-    rules: Rules,
-    transcripts: list[Transcript],
-    learned_from: set[str] | None,
-    progress: Callable[[int, int], None],
-) -> list[ToolCheck]:
-    """With `learned_from` not known, any of the transcripts may have been."""
-    tallies: dict[str, _ToolTally] = {}
-    lenders = _sources_by_transcript(transcripts)
-    for done, (transcript, held_out) in enumerate(
-        _with_held_out_rules(rules, transcripts, learned_from)
-    ):
-        progress(done, len(transcripts))
-        near = [RecordSource(one, held_out) for one in lenders[transcript.id]]
-        for real, answer in _replayed(transcript, held_out, near):
-            if not rules[real.name].real:
-                tallies.setdefault(real.name, _ToolTally()).add(transcript, real, answer)
-    checks = [tallies[tool].summary(tool) for tool in sorted(tallies)]
-    for check in checks:
-        rule = rules[check.tool]
-        if check.gap == 1 and rule.verb and rule.learned and rule.learned.conversations == 1:
-            check.usual_gap = "its rule comes from one conversation, and no other can test it"
-    return checks
-
-
-def _likely_typos(rules: Rules, tools: set[str]) -> Iterator[str]:
-    """Names that are valid, and so near another that they are probably mistyped."""
-    for tool, rule in rules.tools.items():
-        if rule.table and rule.table not in rules.tables:
-            for table in get_close_matches(rule.table, rules.tables, n=1, cutoff=0.8):
-                yield f"{tool} uses {rule.table}, which `tables` lacks. Did you mean {table}?"
-    yield from OwnCode(rules).mistakes({*tools, *rules.tools})
-
-
-def _with_held_out_rules(
-    rules: Rules, transcripts: list[Transcript], learned_from: set[str] | None
-) -> Iterator[tuple[Transcript, Rules]]:
-    """A conversation that was learned from gets the rules that the others alone give."""
-    seen = [t for t in transcripts if learned_from is None or t.id in learned_from]
-    yield from (
-        (t, rules) for t in transcripts if learned_from is not None and t.id not in learned_from
-    )
-    sessions = sorted({transcript.session_id or transcript.id for transcript in seen})
-    fold_of = {session: at % _FOLDS for at, session in enumerate(sessions)}
-    for fold in range(min(_FOLDS, len(sessions))):
-        others = [t for t in seen if fold_of[t.session_id or t.id] != fold]
-        again = learn(map(Conversation.of, others), edited_part(rules), rules)
-        tools = {
-            name: Rule(learned=rule.learned) if rule.is_empty else again[name]
-            for name, rule in rules.tools.items()
-        }
-        held_out = replace(again, tools=tools)
-        yield from ((t, held_out) for t in seen if fold_of[t.session_id or t.id] == fold)
-
-
-def _replayed(
-    transcript: Transcript, rules: Rules, lenders: list[RecordSource]
-) -> Iterator[tuple[ToolCall, Answer]]:
-    setting, history = CallContext.of(transcript), transcript.history_calls
-    mark_statuses([history + transcript.tool_calls], rules)
-    seed = recover_seed(history, transcript.tool_calls, rules, setting)
-    said = [m.content for m in transcript.history + transcript.messages if m.role == "user"]
-    gathered = SeedBuilder(seed, rules, setting, transcript.tool_calls)
-    borrow_recordings(gathered, transcript, lenders)
-    told = [said, [call.result for call in history]]
-    return rehearsed(transcript.tool_calls, seed, rules, setting, told, gathered.recordings)
-
-
-def _sources_by_transcript(transcripts: list[Transcript]) -> dict[str, list[Transcript]]:
-    """Return for each transcript a few others that made one of its calls too."""
-    callers: dict[str, list[Transcript]] = defaultdict(list)
-    for transcript in transcripts:
-        for asked in _call_keys(transcript):
-            callers[asked].append(transcript)
-    found = {}
-    for transcript in transcripts:
-        # The rarest calls come first, since they are about the same customer.
-        groups = sorted((callers[asked] for asked in _call_keys(transcript)), key=len)
-        others = (
-            one for group in groups for one in group[: _MAX_SOURCES + 1] if one is not transcript
-        )
-        found[transcript.id] = list({one.id: one for one in others}.values())[:_MAX_SOURCES]
-    return found
-
-
-def _call_keys(transcript: Transcript) -> list[str]:
-    return list(dict.fromkeys(dump_json([c.name, c.arguments]) for c in transcript.tool_calls))
-
-
-class _ToolTally:
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._gaps: Counter[str] = Counter()
-        self._examples: list[WrongAnswer] = []
-
-    def add(self, transcript: Transcript, real: ToolCall, answer: Answer) -> None:
-        kind = fidelity(answer, real)
-        self._counts.update(["calls", kind])
-        if kind == "wrong" and len(self._examples) < _MAX_EXAMPLES:
-            self._examples.append(
-                WrongAnswer(transcript.id, real.arguments, *differences(answer, real)[0])
-            )
-        if answer.source == "gap":
-            self._gaps[(answer.error or "").partition("\n")[0].rpartition("): ")[2]] += 1
-        elif answer.estimated:
-            self._counts["guessed_right"] += is_equal(answer, real)
-
-    def summary(self, tool: str) -> ToolCheck:
-        calls = self._counts.pop("calls")
-        shares = {kind: count / calls for kind, count in self._counts.items()}
-        usual = self._gaps.most_common(1)[0][0] if self._gaps else None
-        return ToolCheck(tool, calls, **shares, examples=self._examples, usual_gap=usual)
-
-
-@dataclass
-class LearnedTool:
-    tool: str
-    change: Literal["added", "changed", "same", "kept as edited"]
-    rule: Rule
-
-
 def learn_tools(project: Project, only: str | None) -> list[LearnedTool]:
     """Learns again every rule that no person has edited."""
     known = load_rules(project.rules_path)
     rules, learned_from = _learn(project, only, known, edited_part(known), ())
     _save(project, rules, learned_from)
 
-    def change(tool: str, rule: Rule) -> Literal["added", "changed", "same", "kept as edited"]:
+    def change(tool: str, rule: Rule) -> _Change:
         if tool not in known.tools or (known[tool].is_empty and not rule.is_empty):
             return "added"
         if is_edited(known[tool]):
@@ -221,19 +111,6 @@ def with_missing_rules(
     return load_rules(project.rules_path)
 
 
-def check_tools(project: Project, only: str | None, progress: Progress) -> list[ToolCheck]:
-    rules = load_rules(project.rules_path)
-    if not rules.tools and not rules.code:
-        raise AfterrunError("there are no tool rules to check. Run `afterrun tools learn` first.")
-    evidence, declared = _evidence(project, only)
-    if not evidence:
-        raise AfterrunError("no stored transcript has a tool call. See `afterrun status`.")
-    called = {call.name for transcript in evidence for call in transcript.tool_calls}
-    for mistake in _likely_typos(rules, {*declared, *called}):
-        logging.getLogger(__name__).warning(mistake)
-    return _check_rules(rules, evidence, _learned_from(project), progress)
-
-
 def _learn(
     project: Project, only: str | None, known: Rules, kept: Rules, besides: Sequence[Transcript]
 ) -> tuple[Rules, set[str] | None]:
@@ -241,8 +118,8 @@ def _learn(
     evidence, declared = _evidence(project, only, kept)
     evidence = list({found.id: found for found in [*evidence, *besides]}.values())
     called = {call.name for transcript in evidence for call in transcript.tool_calls}
-    has_news = any(kept[tool].is_empty for tool in called)
-    learned = learn(map(Conversation.of, evidence), kept, known) if has_news else kept
+    has_new_tools = any(kept[tool].is_empty for tool in called)
+    learned = learn(map(Conversation.of, evidence), kept, known) if has_new_tools else kept
     new = {t: anonymise_rule(r) for t, r in learned.tools.items() if r is not kept[t]}
     learned = replace(learned, tools=learned.tools | new)
     tools = {tool: Rule() for tool in declared} | known.tools | learned.tools
@@ -293,3 +170,130 @@ def _learned_from(project: Project) -> set[str] | None:
         return set(json.loads(_learned_from_path(project).read_text()))
     except (OSError, ValueError, TypeError):
         return None
+
+
+def check_tools(project: Project, only: str | None, progress: Progress) -> list[ToolCheck]:
+    rules = load_rules(project.rules_path)
+    if not rules.tools and not rules.code:
+        raise AfterrunError("there are no tool rules to check. Run `afterrun tools learn` first.")
+    evidence, declared = _evidence(project, only)
+    if not evidence:
+        raise AfterrunError("no stored transcript has a tool call. See `afterrun status`.")
+    called = {call.name for transcript in evidence for call in transcript.tool_calls}
+    for mistake in _likely_typos(rules, {*declared, *called}):
+        log.warning(mistake)
+    return _check_rules(rules, evidence, _learned_from(project), progress)
+
+
+def _check_rules(
+    rules: Rules,
+    transcripts: list[Transcript],
+    learned_from: set[str] | None,
+    progress: Callable[[int, int], None],
+) -> list[ToolCheck]:
+    """With `learned_from` not known, any of the transcripts may have been."""
+    tallies: dict[str, _ToolTally] = {}
+    sources = _sources_by_transcript(transcripts)
+    for done, (transcript, held_out) in enumerate(
+        _with_held_out_rules(rules, transcripts, learned_from)
+    ):
+        progress(done, len(transcripts))
+        near = [RecordSource(one, held_out) for one in sources[transcript.id]]
+        for real, answer in _replayed(transcript, held_out, near):
+            if not rules[real.name].real:
+                tallies.setdefault(real.name, _ToolTally()).add(transcript, real, answer)
+    checks = [tallies[tool].summary(tool) for tool in sorted(tallies)]
+    for check in checks:
+        rule = rules[check.tool]
+        if check.gap == 1 and rule.verb and rule.learned and rule.learned.conversations == 1:
+            check.usual_gap = "its rule comes from one conversation, and no other can test it"
+    return checks
+
+
+def _likely_typos(rules: Rules, tools: set[str]) -> Iterator[str]:
+    """Names that are valid, and so near another that they are probably mistyped."""
+    for tool, rule in rules.tools.items():
+        if rule.table and rule.table not in rules.tables:
+            for table in get_close_matches(rule.table, rules.tables, n=1, cutoff=0.8):
+                yield f"{tool} uses {rule.table}, which `tables` lacks. Did you mean {table}?"
+    yield from OwnCode(rules).mistakes({*tools, *rules.tools})
+
+
+def _with_held_out_rules(
+    rules: Rules, transcripts: list[Transcript], learned_from: set[str] | None
+) -> Iterator[tuple[Transcript, Rules]]:
+    """A conversation that was learned from gets the rules that the others alone give."""
+    seen = [t for t in transcripts if learned_from is None or t.id in learned_from]
+    yield from (
+        (t, rules) for t in transcripts if learned_from is not None and t.id not in learned_from
+    )
+    sessions = sorted({transcript.session_id or transcript.id for transcript in seen})
+    fold_of = {session: at % _FOLDS for at, session in enumerate(sessions)}
+    for fold in range(min(_FOLDS, len(sessions))):
+        others = [t for t in seen if fold_of[t.session_id or t.id] != fold]
+        again = learn(map(Conversation.of, others), edited_part(rules), rules)
+        tools = {
+            name: Rule(learned=rule.learned) if rule.is_empty else again[name]
+            for name, rule in rules.tools.items()
+        }
+        held_out = replace(again, tools=tools)
+        yield from ((t, held_out) for t in seen if fold_of[t.session_id or t.id] == fold)
+
+
+def _replayed(
+    transcript: Transcript, rules: Rules, sources: list[RecordSource]
+) -> Iterator[tuple[ToolCall, Answer]]:
+    context, history = CallContext.of(transcript), transcript.history_calls
+    mark_statuses([history + transcript.tool_calls], rules)
+    seed = recover_seed(history, transcript.tool_calls, rules, context)
+    said = [m.content for m in transcript.history + transcript.messages if m.role == "user"]
+    builder = SeedBuilder(seed, rules, context, transcript.tool_calls)
+    borrow_recordings(builder, transcript, sources)
+    told = [said, [call.result for call in history]]
+    return rehearsed(transcript.tool_calls, seed, rules, context, told, builder.recordings)
+
+
+def _sources_by_transcript(transcripts: list[Transcript]) -> dict[str, list[Transcript]]:
+    """Return for each transcript a few others that made one of its calls too."""
+    callers: dict[str, list[Transcript]] = defaultdict(list)
+    for transcript in transcripts:
+        for asked in _call_keys(transcript):
+            callers[asked].append(transcript)
+    found = {}
+    for transcript in transcripts:
+        # The rarest calls come first, since they are about the same customer.
+        groups = sorted((callers[asked] for asked in _call_keys(transcript)), key=len)
+        others = (
+            one for group in groups for one in group[: _MAX_SOURCES + 1] if one is not transcript
+        )
+        found[transcript.id] = list({one.id: one for one in others}.values())[:_MAX_SOURCES]
+    return found
+
+
+def _call_keys(transcript: Transcript) -> list[str]:
+    return list(dict.fromkeys(dump_json([c.name, c.arguments]) for c in transcript.tool_calls))
+
+
+class _ToolTally:
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._gaps: Counter[str] = Counter()
+        self._examples: list[WrongAnswer] = []
+
+    def add(self, transcript: Transcript, real: ToolCall, answer: Answer) -> None:
+        kind = fidelity(answer, real)
+        self._counts.update(["calls", kind])
+        if kind == "wrong" and len(self._examples) < _MAX_EXAMPLES:
+            self._examples.append(
+                WrongAnswer(transcript.id, real.arguments, *differences(answer, real)[0])
+            )
+        if answer.source == "gap":
+            self._gaps[(answer.error or "").partition("\n")[0].rpartition("): ")[2]] += 1
+        elif answer.estimated:
+            self._counts["guessed_right"] += is_equal(answer, real)
+
+    def summary(self, tool: str) -> ToolCheck:
+        calls = self._counts.pop("calls")
+        shares = {kind: count / calls for kind, count in self._counts.items()}
+        usual = self._gaps.most_common(1)[0][0] if self._gaps else None
+        return ToolCheck(tool, calls, **shares, examples=self._examples, usual_gap=usual)

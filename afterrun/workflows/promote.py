@@ -13,9 +13,9 @@ from afterrun.model.transcript import Transcript
 from afterrun.pipeline.sessions import is_shared
 from afterrun.project.settings import Project
 from afterrun.project.yaml_files import YamlFile
-from afterrun.replay.promote.build import Draft, PromoteOptions, TaskBuilder
+from afterrun.replay.promote.build import PromoteOptions, TaskBuilder
 from afterrun.replay.promote.seed import Borrower
-from afterrun.replay.promote.write import Fingerprint, Promotion, write_and_prove
+from afterrun.replay.promote.write import Draft, Fingerprint, Promotion, write_and_prove
 from afterrun.replay.simulators.records.rules import load_rules, rules_version
 from afterrun.replay.tasks.task import TaskFile, files_in
 from afterrun.workflows.common import Progress
@@ -33,7 +33,7 @@ class Selection:
 
 
 @dataclass
-class Promoted:
+class PromoteReport:
     promotions: list[Promotion] = field(default_factory=list)
     duplicates: dict[str, str] = field(default_factory=dict)
     """The task that each skipped transcript is like."""
@@ -41,51 +41,51 @@ class Promoted:
 
 
 def promote(
-    project: Project, selection: Selection, wishes: PromoteOptions, progress: Progress
-) -> Promoted:
+    project: Project, selection: Selection, options: PromoteOptions, progress: Progress
+) -> PromoteReport:
     # A mistake there is named at its own line, not the task's.
     Catalog(project).build(project.config_file(), "live")
     with connect(project) as service:
         sources = _sources(service, selection)
         like = service.find(selection.like).transcript if selection.like is not None else None
         extras = tuple(_seed_source(service, name) for name in selection.seed_from)
-    if wishes.name and len(sources) > 1:
+    if options.name and len(sources) > 1:
         raise AfterrunError("--name names one task. Promote the transcripts one at a time.")
     transcripts = [source.transcript for source, _ in sources]
-    rules, promoted = load_rules(project.rules_path), Promoted()
+    rules, report = load_rules(project.rules_path), PromoteReport()
     for name in dict.fromkeys(transcript.service for transcript in transcripts):
         besides = [t for t in [*transcripts, like] if t and t.service == name]
-        rules = with_missing_rules(project, rules, name, besides, save=not wishes.dry_run)
+        rules = with_missing_rules(project, rules, name, besides, save=not options.dry_run)
     catalog = Catalog(project, rules_version(rules))
-    wishes = replace(wishes, like=like, seed_from=extras)
+    options = replace(options, like=like, seed_from=extras)
     is_many = len(sources) > 1 or bool(selection.failures)
     kept = (
         _existing_fingerprints(project)
-        if is_many and not selection.keep_duplicates and not wishes.force
+        if is_many and not selection.keep_duplicates and not options.force
         else {}
     )
     drafts = []
     with connect(project) as service:
-        drafter = TaskBuilder(
-            project, rules, Borrower(rules, _NearbyFinder(service)), catalog, wishes
+        builder = TaskBuilder(
+            project, rules, Borrower(rules, _NearbyFinder(service)), catalog, options
         )
         for done, (source, is_session) in enumerate(sources):
             progress(done, 3 * len(sources))
             try:
-                draft = drafter.draft(source, wishes.turn or (1 if is_session else None))
+                draft = builder.draft(source, options.turn or (1 if is_session else None))
                 catalog.build(draft.task.file, "graders")
                 drafts.append(draft)
             except AfterrunError as problem:
                 if not is_many:
                     raise
-                promoted.problems.append(f"{source.transcript.id[:12]} was not promoted: {problem}")
+                report.problems.append(f"{source.transcript.id[:12]} was not promoted: {problem}")
     for done, draft in enumerate(drafts):
         progress(len(sources) + 2 * done, 3 * len(sources))
-        if not selection.keep_duplicates and (twin := _duplicate_of(draft, kept)):
-            promoted.duplicates[draft.source] = twin
+        if not selection.keep_duplicates and (duplicate := _duplicate_of(draft, kept)):
+            report.duplicates[draft.source] = duplicate
         else:
-            promoted.promotions.append(write_and_prove(draft, catalog, wishes.dry_run))
-    return promoted
+            report.promotions.append(write_and_prove(draft, catalog, options.dry_run))
+    return report
 
 
 class _NearbyFinder:
@@ -135,8 +135,8 @@ def _existing_fingerprints(project: Project) -> dict[str, Fingerprint]:
 
 
 def _duplicate_of(draft: Draft, kept: dict[str, Fingerprint]) -> str | None:
-    likeness = Fingerprint.of(draft.task.spec)
-    twin = next((name for name, other in kept.items() if likeness.is_near(other)), None)
-    if twin is None:
-        kept[draft.task.id] = likeness
-    return twin
+    fingerprint = Fingerprint.of(draft.task.spec)
+    duplicate = next((name for name, other in kept.items() if fingerprint.is_near(other)), None)
+    if duplicate is None:
+        kept[draft.task.id] = fingerprint
+    return duplicate

@@ -24,9 +24,17 @@ from afterrun.project.settings import Project
 from afterrun.project.yaml_files import YamlFile, compact, short_path
 from afterrun.replay.simulators.records.rules import Rules, load_rules, rules_version
 from afterrun.replay.tasks.task import Task, TaskFile, files_in, find_tasks, task_paths
-from afterrun.replay.validate import checks
-from afterrun.replay.validate.checks import TrialCounts, check_task, latest_trials, tool_demands
-from afterrun.replay.validate.solvability import Finding, TaskCheck
+from afterrun.replay.validate.checks import (
+    TaskCheck,
+    TrialCounts,
+    check_suite,
+    check_task,
+    graduation_obstacle,
+    latest_trials,
+    move_to_regression,
+    tool_demands,
+)
+from afterrun.replay.validate.solvability import Finding
 from afterrun.replay.validate.twin import Flip, TwinBuilder, given_flips, inferred_flip
 from afterrun.workflows.common import Progress
 
@@ -48,30 +56,10 @@ ORDER BY started_at DESC LIMIT 2000
 """
 
 
-def _runs_by_task(project: Project) -> dict[tuple[str, str], list[TrialCounts]]:
-    """By a task's name and version, the newest run first."""
-    runs = defaultdict(list)
-    for row in _rows(project, _TRIAL_COUNTS):
-        runs[row.pop("task_id"), row.pop("task_version")].append(TrialCounts(**row))
-    return runs
-
-
-def _records_read(project: Project, rules: Rules, table: str) -> list[Json]:
-    """The latest answers of the tools that read the table."""
-    readers = [tool.replace("'", "''") for tool, rule in rules.tools.items() if rule.reads == table]
-    query = _LATEST_RESULTS.format(tools=", ".join(f"'{tool}'" for tool in readers))
-    return [row["result"] for row in _rows(project, query)] if readers else []
-
-
-def _rows(project: Project, query: str) -> list[dict[str, Json]]:
-    if not has_store(project):
-        return []
-    with without_lake(project, "past runs and calls are left out"), connect(project) as service:
-        return list(json_rows(as_table(service.query(query))))
-    return []
-
-
 log = logging.getLogger(__name__)
+
+
+_LEVELS_ON_OWN_LINES = {"graders": 1, "turns": 1, "reference": 2, "seed": 2}
 
 
 @dataclass(frozen=True)
@@ -86,6 +74,27 @@ class Candidate:
     path: str
     graduates: bool
     reason: str
+
+
+@dataclass(frozen=True)
+class TwinOptions:
+    values: tuple[str, ...]
+    expect: tuple[str, ...]
+    unchanged: bool
+    name: str | None
+    force: bool
+
+
+@dataclass(frozen=True)
+class TwinReport:
+    task: str
+    path: str
+    sound: bool
+    """An unsound twin is not written, since its failures would be held against the agent."""
+    flipped: dict[str, Json]
+    graders: list[Json]
+    notes: list[str]
+    findings: list[Finding]
 
 
 def check(
@@ -112,9 +121,7 @@ def check(
             cause, _, step = str(problem).rpartition(". ")
             finding = Finding("unsound", "file", cause or step, step if cause else "Correct it.")
             checked.append(TaskCheck(path.stem, str(path), [finding]))
-    of_suite = (
-        [] if wanted else [*checks.one_sided_findings(demands), *checks.size_findings(len(paths))]
-    )
+    of_suite = [] if wanted else check_suite(demands, len(paths))
     return CheckReport(checked, of_suite)
 
 
@@ -132,12 +139,12 @@ def graduate(
             if task.spec.suite != "capability":
                 continue
             recent = latest_trials(runs.get((task.id, task.version), []), needed)
-            obstacle = checks.graduation_obstacle(recent, needed)
+            obstacle = graduation_obstacle(recent, needed)
             graders = catalog.build(task.file, "graders")
             if not obstacle and not check_task(task, graders, recent, ask_judges=False).sound:
                 obstacle = f"it is unsound: see `afterrun check {task.id}`"
             if not obstacle and not dry_run:
-                checks.move_to_regression(task)
+                move_to_regression(task)
             reason = obstacle or f"it passed its latest {recent.passed} decided trials"
             candidates.append(Candidate(task.id, str(path), not obstacle, reason))
         except AfterrunError as problem:
@@ -147,38 +154,7 @@ def graduate(
     return candidates, problems
 
 
-def _refuse_duplicate_name(path: Path, earlier: list[Path]) -> None:
-    if other := next((one for one in earlier if one.stem == path.stem), None):
-        raise AfterrunError(
-            f"{short_path(other)} and {short_path(path)} have the same name. Rename one."
-        )
-
-
-_LEVELS_ON_OWN_LINES = {"graders": 1, "turns": 1, "reference": 2, "seed": 2}
-
-
-@dataclass(frozen=True)
-class TwinOptions:
-    values: tuple[str, ...]
-    expect: tuple[str, ...]
-    unchanged: bool
-    name: str | None
-    force: bool
-
-
-@dataclass(frozen=True)
-class TwinReport:
-    task: str
-    path: str
-    sound: bool
-    """An unsound twin is not written, since its failures would be held against the agent."""
-    flipped: dict[str, Json]
-    graders: list[Json]
-    notes: list[str]
-    findings: list[Finding]
-
-
-def twin(project: Project, name: str, wishes: TwinOptions) -> TwinReport:
+def twin(project: Project, name: str, options: TwinOptions) -> TwinReport:
     original, *others = find_tasks(project, [name])
     if others:
         raise AfterrunError(f"{name} holds several tasks. Name one of them.")
@@ -186,13 +162,13 @@ def twin(project: Project, name: str, wishes: TwinOptions) -> TwinReport:
         raise AfterrunError(f"{original.id} has no seed to flip. Write its counter-case by hand.")
     catalog = Catalog(project, rules_version(original.rules))
     graders = catalog.build(original.file, "graders")
-    flips = given_flips(original, wishes.values) or [
+    flips = given_flips(original, options.values) or [
         inferred_flip(original, graders, lambda table: _known_records(project, original, table))
     ]
     _refuse_invisible(original, flips)
-    path = _twin_path(project, original, flips[0], wishes)
-    maker = TwinBuilder(original, catalog, project.config().live, path)
-    made = maker.make(flips, wishes.unchanged, wishes.expect)
+    path = _twin_path(project, original, flips[0], options)
+    builder = TwinBuilder(original, catalog, project.config().live, path)
+    made = builder.build(flips, options.unchanged, options.expect)
     checked = check_task(made.task, catalog.build(made.task.file, "graders"), TrialCounts(), False)
     if checked.sound:
         yaml_files.write(path, _laid_out(made.task.file.data))
@@ -207,12 +183,11 @@ def twin(project: Project, name: str, wishes: TwinOptions) -> TwinReport:
     )
 
 
-def _known_records(project: Project, task: Task, table: str) -> list[Json]:
-    records = _records_read(project, task.rules, table)
-    for path in files_in(project.tasks_dir):
-        with suppress(AfterrunError):
-            records += YamlFile.read(path).parse(TaskFile).seed.get(table, {}).values()
-    return records
+def _refuse_duplicate_name(path: Path, earlier: list[Path]) -> None:
+    if other := next((one for one in earlier if one.stem == path.stem), None):
+        raise AfterrunError(
+            f"{short_path(other)} and {short_path(path)} have the same name. Rename one."
+        )
 
 
 def _refuse_invisible(task: Task, flips: list[Flip]) -> None:
@@ -224,8 +199,8 @@ def _refuse_invisible(task: Task, flips: list[Flip]) -> None:
             )
 
 
-def _twin_path(project: Project, original: Task, flip: Flip, wishes: TwinOptions) -> Path:
-    name = _default_name(original.id, flip) if wishes.name is None else wishes.name
+def _twin_path(project: Project, original: Task, flip: Flip, options: TwinOptions) -> Path:
+    name = _default_name(original.id, flip) if options.name is None else options.name
     name = name.removesuffix(".yaml")
     if not re.fullmatch(r"\w[\w.-]{0,150}", name):
         raise AfterrunError(
@@ -236,7 +211,7 @@ def _twin_path(project: Project, original: Task, flip: Flip, wishes: TwinOptions
     own = files_in(project.tasks_dir)
     folder = original.file.path.parent if original.file.path in own else project.tasks_dir
     path = next((one for one in own if one.stem == name), folder / f"{name}.yaml")
-    if path.exists() and not wishes.force:
+    if path.exists() and not options.force:
         raise AfterrunError(f"{short_path(path)} exists. Choose another --name, or add --force.")
     return path
 
@@ -254,3 +229,34 @@ def _slug(text: str) -> str:
 def _laid_out(document: dict[str, Json]) -> dict[str, Json]:
     keys = sorted(document, key=lambda key: key not in ("format", "suite", "description"))
     return {key: compact(document[key], 0, _LEVELS_ON_OWN_LINES.get(key, 1)) for key in keys}
+
+
+def _runs_by_task(project: Project) -> dict[tuple[str, str], list[TrialCounts]]:
+    """By a task's name and version, the newest run first."""
+    runs = defaultdict(list)
+    for row in _rows(project, _TRIAL_COUNTS):
+        runs[row.pop("task_id"), row.pop("task_version")].append(TrialCounts(**row))
+    return runs
+
+
+def _records_read(project: Project, rules: Rules, table: str) -> list[Json]:
+    """The latest answers of the tools that read the table."""
+    readers = [tool.replace("'", "''") for tool, rule in rules.tools.items() if rule.reads == table]
+    query = _LATEST_RESULTS.format(tools=", ".join(f"'{tool}'" for tool in readers))
+    return [row["result"] for row in _rows(project, query)] if readers else []
+
+
+def _rows(project: Project, query: str) -> list[dict[str, Json]]:
+    if not has_store(project):
+        return []
+    with without_lake(project, "past runs and calls are left out"), connect(project) as service:
+        return list(json_rows(as_table(service.query(query))))
+    return []
+
+
+def _known_records(project: Project, task: Task, table: str) -> list[Json]:
+    records = _records_read(project, task.rules, table)
+    for path in files_in(project.tasks_dir):
+        with suppress(AfterrunError):
+            records += YamlFile.read(path).parse(TaskFile).seed.get(table, {}).values()
+    return records

@@ -28,7 +28,12 @@ from afterrun.replay.simulators.records.state import Seed
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.interruptions import subjects_of
 from afterrun.replay.validate.expectations import has_several_items, path_entry
-from afterrun.replay.validate.playback import play, play_recorded, reference_calls, without_judges
+from afterrun.replay.validate.playback import (
+    play,
+    play_recorded,
+    play_reference,
+    without_judges,
+)
 from afterrun.replay.validate.solvability import (
     Mistake,
     is_sorted_by_tools,
@@ -38,6 +43,11 @@ from afterrun.replay.validate.solvability import (
     unknowable_values,
     unmet_expectations,
 )
+
+
+class LateStart(Exception):
+    def __init__(self, mistake: Mistake) -> None:
+        self.mistake = mistake
 
 
 def inherited_entries(live: list[Json], source: GradedTranscript) -> list[Json]:
@@ -63,9 +73,109 @@ def inherited_entries(live: list[Json], source: GradedTranscript) -> list[Json]:
     return entries
 
 
-class LateStart(Exception):
-    def __init__(self, mistake: Mistake) -> None:
-        self.mistake = mistake
+def within_seed(entries: list[Json], seed: Seed, rules: Rules) -> tuple[list[Json], list[str]]:
+    """Return live graders' entries with their paths resolved, and the paths of those left out.
+
+    A grader of a record that the task lacks could only ever say unknown.
+    """
+    kept, left_out = [], []
+    created = {one.creates for rule in rules.tools.values() for one in (rule, *rule.also)}
+    for entry in entries:
+        kind, given, _ = split_entry(entry)
+        name = {"state": "path", "unchanged": "path", "only_changed": "paths"}.get(kind)
+        written = given.get(name) if isinstance(given, dict) else given
+        if not name or not isinstance(written, str | list):
+            kept.append(entry)
+            continue
+        paths = written if name == "paths" and isinstance(written, list) else [written]
+        resolved = [resolve_path(split_path(path), seed.tables) for path in paths]
+        record = tuple(resolved[0][:2]) if name == "path" and not rules.code else ()
+        if len(record) == 2 and (record[0], record[1]) not in seed and record[0] not in created:
+            left_out.append(".".join(resolved[0]))
+            continue
+        if resolved != list(map(split_path, paths)):
+            value = [*map(path_entry, resolved)] if name == "paths" else path_entry(resolved[0])
+            entry = entry | {kind: given | {name: value} if isinstance(given, dict) else value}
+        kept.append(entry)
+    return kept, left_out
+
+
+def reference_from(good: Transcript, own: Split, builder: SeedBuilder) -> dict[str, Json]:
+    """Also adds what that run saw to the seed. Raises StartsLate."""
+    rules = builder.rules
+    mark_statuses([good.history_calls + good.tool_calls], rules)
+    split, done = _aligned(good, own, rules)
+    if not good.calls_known or not all(isinstance(call.arguments, dict) for call in split.calls):
+        raise AfterrunError(f"--like {good.id[:12]} does not show all of its calls. Name another.")
+    seed = recover_seed(calls_in(split.history), split.calls, rules, CallContext.of(good))
+    if [*seed] and [*builder.seed] and not any(found in builder.seed for found in seed):
+        raise AfterrunError(
+            f"--like {good.id[:12]} is about other records, so its outcome cannot be this task's. "
+            "Name a good run of the same request, or use --expect."
+        )
+    builder.add_all(seed, good.id)
+    for call in split.calls:
+        if call.answered and not rules[call.name].table and not rules[call.name].has_reply:
+            builder.recordings.append(call)
+        if may_have_written(call, rules):
+            break
+    left = [c for c in split.calls if not is_refusal(c) and not any(c is one for one in done)]
+    calls = [{call.name: call.arguments} for call in left]
+    return {"calls": calls} | ({"answer": good.final_message} if good.final_message else {})
+
+
+def same_outcome_entry(reference: dict[str, Json], rules: Rules) -> Json:
+    """Leave the order of a list to the agent, unless the list looks like a sequence."""
+    calls = [(rules[name], given) for one in reference["calls"] for name, given in one.items()]
+    writes = [(rule, given) for rule, given in calls if rule.written_table]
+    has_lists = any(has_several_items(given) for _, given in writes) or (
+        sum(bool(rule.appends) for rule, _ in writes) > 1
+    )
+    names = [name for rule, _ in writes for name in rule.fields_written]
+    is_ordered = any(holds_sequence("", given) for _, given in writes) or any(
+        holds_sequence(name, [0, 1]) for name in names
+    )
+    return {"same_outcome": {"any_order": True}} if has_lists and not is_ordered else "same_outcome"
+
+
+def _aligned(good: Transcript, own: Split, rules: Rules) -> tuple[Split, list[ToolCall]]:
+    """Return the part of the good run that the task stands for, and its writes that are done.
+
+    Two runs of one conversation seldom do the same in the same turn, so their writes align them.
+    """
+    said, default = turns_of(good)
+    earlier = [m.content for m in own.history if m.role == "user" and m.content and not m.nested]
+    if not earlier or not said:
+        first, last = (
+            _similarity(own.asked[0], said[n - 1]) if said else 0 for n in (1, default or 1)
+        )
+        is_whole = first > last or (first == last and len(own.asked) > 1)
+        return split_at(good, 1 if is_whole else None), []
+    if _similarity(said[0], own.asked[0]) > _similarity(said[0], earlier[0]):
+        return split_at(good, None), []  # it is a run of the later request alone
+
+    def writes(calls: list[tuple[int, ToolCall]]) -> list[tuple[int, ToolCall]]:
+        return [(n, c) for n, c in calls if n and rules[c.name].written_table and not is_refusal(c)]
+
+    pending, done = writes([*turns_of_calls(good.history + good.messages)]), []
+    for turn, call in writes([*turns_of_calls(own.history)]):
+        repeated = next((one for one in pending if _is_same_call(call, one[1])), None)
+        if repeated is None:
+            raise LateStart(Mistake(turn, f"{call.name} made a write that the good run did not"))
+        pending = [one for one in pending if one is not repeated]
+        done.append(repeated[1])
+    return split_at(good, min([len(earlier) + 1, len(said), *(n for n, _ in pending)])), done
+
+
+def _is_same_call(call: ToolCall, other: ToolCall) -> bool:
+    return call.name == other.name and Comparison(any_order=True).equal(
+        call.arguments, other.arguments
+    )
+
+
+def _similarity(one: str, other: str) -> float:
+    mine, theirs = subjects_of(one), subjects_of(other)
+    return len(mine & theirs) / len(mine | theirs) if mine | theirs else 1
 
 
 def refuse_late_start(task: Task, catalog: Catalog, wants_no_change: bool) -> None:
@@ -91,7 +201,7 @@ def refuse_unpassable(task: Task, catalog: Catalog) -> list[str]:
         return []
     plays, recorded, reference = [play(task, graders, [])], play_recorded(task, graders), None
     if task.spec.reference:
-        reference = play(task, graders, reference_calls(task), task.spec.reference.answer)
+        reference = play_reference(task, graders)
         plays.append(reference)
         step = "Name another with --like, or say what should have happened with --expect."
         if reference.gap:
@@ -150,108 +260,3 @@ def entries_with_list_order(task: Task, catalog: Catalog) -> list[Json]:
 
 def _code_graders(task: Task, catalog: Catalog) -> list[Grader]:
     return without_judges(catalog.build(task.file, "graders"))
-
-
-def reference_from(good: Transcript, own: Split, gathered: SeedBuilder) -> dict[str, Json]:
-    """Also adds what that run saw to the seed. Raises StartsLate."""
-    rules = gathered.rules
-    mark_statuses([good.history_calls + good.tool_calls], rules)
-    cut, done = _aligned(good, own, rules)
-    if not good.calls_known or not all(isinstance(call.arguments, dict) for call in cut.calls):
-        raise AfterrunError(f"--like {good.id[:12]} does not show all of its calls. Name another.")
-    seed = recover_seed(calls_in(cut.history), cut.calls, rules, CallContext.of(good))
-    if [*seed] and [*gathered.seed] and not any(found in gathered.seed for found in seed):
-        raise AfterrunError(
-            f"--like {good.id[:12]} is about other records, so its outcome cannot be this task's. "
-            "Name a good run of the same request, or use --expect."
-        )
-    gathered.add_all(seed, good.id)
-    for call in cut.calls:
-        if call.answered and not rules[call.name].table and not rules[call.name].has_reply:
-            gathered.recordings.append(call)
-        if may_have_written(call, rules):
-            break
-    left = [c for c in cut.calls if not is_refusal(c) and not any(c is one for one in done)]
-    calls = [{call.name: call.arguments} for call in left]
-    return {"calls": calls} | ({"answer": good.final_message} if good.final_message else {})
-
-
-def same_outcome_entry(reference: dict[str, Json], rules: Rules) -> Json:
-    """Leave the order of a list to the agent, unless the list looks like a sequence."""
-    calls = [(rules[name], given) for one in reference["calls"] for name, given in one.items()]
-    writes = [(rule, given) for rule, given in calls if rule.written_table]
-    has_lists = any(has_several_items(given) for _, given in writes) or (
-        sum(bool(rule.appends) for rule, _ in writes) > 1
-    )
-    names = [name for rule, _ in writes for name in rule.fields_written]
-    is_ordered = any(holds_sequence("", given) for _, given in writes) or any(
-        holds_sequence(name, [0, 1]) for name in names
-    )
-    return {"same_outcome": {"any_order": True}} if has_lists and not is_ordered else "same_outcome"
-
-
-def _aligned(good: Transcript, own: Split, rules: Rules) -> tuple[Split, list[ToolCall]]:
-    """Return the part of the good run that the task stands for, and its writes that are done.
-
-    Two runs of one conversation seldom do the same in the same turn, so their writes align them.
-    """
-    said, default = turns_of(good)
-    earlier = [m.content for m in own.history if m.role == "user" and m.content and not m.nested]
-    if not earlier or not said:
-        first, last = (
-            _similarity(own.asked[0], said[n - 1]) if said else 0 for n in (1, default or 1)
-        )
-        is_whole = first > last or (first == last and len(own.asked) > 1)
-        return split_at(good, 1 if is_whole else None), []
-    if _similarity(said[0], own.asked[0]) > _similarity(said[0], earlier[0]):
-        return split_at(good, None), []  # it is a run of the later request alone
-
-    def writes(calls: list[tuple[int, ToolCall]]) -> list[tuple[int, ToolCall]]:
-        return [(n, c) for n, c in calls if n and rules[c.name].written_table and not is_refusal(c)]
-
-    pending, done = writes([*turns_of_calls(good.history + good.messages)]), []
-    for turn, call in writes([*turns_of_calls(own.history)]):
-        twin = next((one for one in pending if _is_same_call(call, one[1])), None)
-        if twin is None:
-            raise LateStart(Mistake(turn, f"{call.name} made a write that the good run did not"))
-        pending = [one for one in pending if one is not twin]
-        done.append(twin[1])
-    return split_at(good, min([len(earlier) + 1, len(said), *(n for n, _ in pending)])), done
-
-
-def _is_same_call(call: ToolCall, other: ToolCall) -> bool:
-    return call.name == other.name and Comparison(any_order=True).equal(
-        call.arguments, other.arguments
-    )
-
-
-def _similarity(one: str, other: str) -> float:
-    mine, theirs = subjects_of(one), subjects_of(other)
-    return len(mine & theirs) / len(mine | theirs) if mine | theirs else 1
-
-
-def within_seed(entries: list[Json], seed: Seed, rules: Rules) -> tuple[list[Json], list[str]]:
-    """Return live graders' entries with their paths resolved, and the paths of those left out.
-
-    A grader of a record that the task lacks could only ever say unknown.
-    """
-    kept, left_out = [], []
-    created = {one.creates for rule in rules.tools.values() for one in (rule, *rule.also)}
-    for entry in entries:
-        kind, given, _ = split_entry(entry)
-        name = {"state": "path", "unchanged": "path", "only_changed": "paths"}.get(kind)
-        written = given.get(name) if isinstance(given, dict) else given
-        if not name or not isinstance(written, str | list):
-            kept.append(entry)
-            continue
-        paths = written if name == "paths" and isinstance(written, list) else [written]
-        resolved = [resolve_path(split_path(path), seed.tables) for path in paths]
-        record = tuple(resolved[0][:2]) if name == "path" and not rules.code else ()
-        if len(record) == 2 and (record[0], record[1]) not in seed and record[0] not in created:
-            left_out.append(".".join(resolved[0]))
-            continue
-        if resolved != list(map(split_path, paths)):
-            value = [*map(path_entry, resolved)] if name == "paths" else path_entry(resolved[0])
-            entry = entry | {kind: given | {name: value} if isinstance(given, dict) else value}
-        kept.append(entry)
-    return kept, left_out

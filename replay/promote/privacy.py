@@ -42,6 +42,13 @@ _HANDLED_SEPARATELY = {
 }
 
 
+_TOOL_DATA_KEYS = ("seed", "calls", "arguments", "result", "equals")
+
+
+_TEMPLATES = ("returns", "each", "sets", "appends", "edits", "also", "refuses", "not_found")
+_NOT_TEMPLATES = ("when", "where", "key", "updates", "creates", "deletes", "reads", "fields")
+
+
 @dataclass
 class AnonymisedTask:
     document: dict[str, Json]
@@ -56,12 +63,12 @@ def anonymise_task(
     document: dict[str, Json], project: Project, rules: Rules, fields: Sequence[str]
 ) -> AnonymisedTask:
     document, config = deepcopy(document), project.config()
-    places = [(h, key, of) for h, keys, of in _locations(document) for key in keys if key in h]
+    places = [(m, key, of) for m, keys, of in _locations(document) for key in keys if key in m]
     expectations, seed = _expectations(document), document.get("seed", {})
     # An expected value is as personal as the field that it is expected in.
     paths = [(split_path(entry["path"]), entry.get("equals")) for entry in expectations]
     data = [
-        *(Sourced(of, holder[key]) for holder, key, of in places),
+        *(Sourced(of, mapping[key]) for mapping, key, of in places),
         *(Sourced(path[0], _nested(path[2:], value)) for path, value in paths),
         *(Sourced(table, [*rows]) for table, rows in seed.items()),
     ]
@@ -74,15 +81,15 @@ def anonymise_task(
         _words_in_rules(rules),
         date.fromisoformat(document["now"][:10]) if "now" in document else None,
     )
-    for holder, key, _ in places:
-        holder[key] = anonymiser.value(holder[key])
+    for mapping, key, _ in places:
+        mapping[key] = anonymiser.value(mapping[key])
     # `such as John` there would give away the stand-in of a customer called John.
-    for holder, keys in _text_in_schema([document.get("tools"), document["harness"]["tools"]]):
+    for mapping, keys in _text_in_schema([document.get("tools"), document["harness"]["tools"]]):
         for key in keys:
-            is_shared = key == "description" and isinstance(holder[key], str)
-            holder[key] = (
-                anonymiser.shared(holder[key]) if is_shared else anonymiser.value(holder[key])
-            )
+            if key == "description" and isinstance(mapping[key], str):
+                mapping[key] = anonymiser.text(mapping[key], is_shared=True)
+            else:
+                mapping[key] = anonymiser.value(mapping[key])
     for entry in expectations:
         _replace_expectation(entry, anonymiser)
     real_keys = {(table, anonymiser.text(key)): key for table in seed for key in seed[table]}
@@ -93,10 +100,10 @@ def anonymise_task(
 def _locations(document: dict[str, Json]) -> Iterator[_Location]:
     """Only values are replaced: a field that the user names may be called like one of our keys."""
 
-    def rest_of(holder: dict[str, Json], source: str = "") -> _Location:
+    def rest_of(mapping: dict[str, Json], source: str = "") -> _Location:
         return (
-            holder,
-            [key for key in holder if key not in _NEVER_PERSONAL | _HANDLED_SEPARATELY],
+            mapping,
+            [key for key in mapping if key not in _NEVER_PERSONAL | _HANDLED_SEPARATELY],
             source,
         )
 
@@ -224,9 +231,6 @@ def _with_numbers(value: Json, numbers: dict[str, int], is_data: bool = False) -
     return numbers.get(value, value)
 
 
-_TOOL_DATA_KEYS = ("seed", "calls", "arguments", "result", "equals")
-
-
 def _schemas_of_arguments(transcript: Transcript) -> Iterator[tuple[str, list[Json]]]:
     """For each mark that was passed to a tool, the schemas that its value had to fit one of."""
 
@@ -282,10 +286,6 @@ def _text_matching(pattern: str, draw: Random) -> str | None:
         with suppress(re.error, ValueError, LookupError, RecursionError):
             return Xeger(draw).xeger(pattern)
     return None
-
-
-_TEMPLATES = ("returns", "each", "sets", "appends", "edits", "also", "refuses", "not_found")
-_NOT_TEMPLATES = ("when", "where", "key", "updates", "creates", "deletes", "reads", "fields")
 
 
 def anonymise_rule(rule: Rule) -> Rule:

@@ -35,7 +35,6 @@ from afterrun.replay.simulators.records.recordings import (
     final_records,
     has_unknown_effect,
     may_have_written,
-    observe,
     recover_seed,
 )
 from afterrun.replay.simulators.records.results import (
@@ -46,18 +45,35 @@ from afterrun.replay.simulators.records.results import (
     scope_of,
 )
 from afterrun.replay.simulators.records.rules import Rules, Table
-from afterrun.replay.simulators.records.state import Seed, State
+from afterrun.replay.simulators.records.state import Seed
 from afterrun.replay.validate.expectations import parse_assignment, settable_fields, typed_like
+from afterrun.replay.validate.playback import effects_of
+
+_LINK_DEPTH = 3
+MAX_BORROWED_RECORDS = 100
+MAX_BORROWED_BYTES = 64 * 1024
+_MAX_PASSAGES = 8
+_MAX_TOKENS = 200
+# A shorter number, such as a house's, is some unrelated record's key too often.
+_MIN_ID_DIGITS = 6
+_NUMBER_AFTER_A_NOUN = re.compile(r"([^\W\d]+)\W{1,3}(?:(?:id|no|number|is)\W{1,3}){0,2}(\d+)\b")
+_MANUAL_SOURCE = "promote --set"
+
+FindNearby = Callable[[Transcript, list[str], list[str]], list[Transcript]]
+"""The transcripts nearest to one that mention any of these values, or use any of these tools."""
+Ask = Callable[[str], str]
+"""Asks a person for the value at a path. An empty answer leaves it unknown."""
 
 
 @dataclass
 class SeedBuilder:
     seed: Seed
     rules: Rules
-    setting: CallContext
+    context: CallContext
     calls: list[ToolCall]
     """Those of the conversation that it is for."""
-    sources: dict[str, list[str]] = field(default_factory=dict)
+    borrowed: dict[str, list[str]] = field(default_factory=dict)
+    """The paths of the added records, by the transcript, file or flag that supplied them."""
     recordings: list[ToolCall] = field(default_factory=list)
     by_hand: list[RecordId] = field(default_factory=list)
     """The records that a person added to."""
@@ -75,8 +91,8 @@ class SeedBuilder:
         is_whole = whole or (bool(expected) and merged.keys() >= {*expected})
         (self.seed.partial.discard if is_whole else self.seed.partial.add)(found)
         has_grown = is_new or len(merged) > len(known)
-        if has_grown and f"{table}.{key}" not in self.sources.setdefault(source, []):
-            self.sources[source].append(f"{table}.{key}")
+        if has_grown and f"{table}.{key}" not in self.borrowed.setdefault(source, []):
+            self.borrowed[source].append(f"{table}.{key}")
         return has_grown
 
     def add_all(self, seed: Seed, source: str) -> None:
@@ -87,10 +103,7 @@ class SeedBuilder:
 
     def effects(self) -> Effects:
         """What the conversation did to its records."""
-        state = State(self.seed, self.rules, self.setting, adopts=True)
-        for step, call in enumerate(self.calls):
-            observe(state, call, step)
-        return state.effects
+        return effects_of(self.calls, self.seed, self.rules, self.context)
 
 
 @dataclass
@@ -105,65 +118,230 @@ class RecordSource:
         return conversation
 
     @cached_property
-    def at_its_start(self) -> Seed:
+    def seed_at_start(self) -> Seed:
         return recover_seed([], self.conversation.calls, self.rules, self.conversation.setting)
 
     @cached_property
-    def _at_its_end(self) -> tuple[Seed, set[RecordId]]:
+    def _records_at_end(self) -> tuple[Seed, set[RecordId]]:
         return final_records(self.conversation.calls, self.rules, self.conversation.setting)
 
-    def as_seen_from(self, source: Transcript) -> tuple[Seed, set[RecordId]]:
+    def records_nearest_to(self, promoted: Transcript) -> tuple[Seed, set[RecordId]]:
         """Its records at whichever end of it is nearer, and those known to be deleted."""
-        return self._at_its_end if self.is_before(source) else (self.at_its_start, set())
+        return self._records_at_end if self.is_before(promoted) else (self.seed_at_start, set())
 
-    def seconds_after(self, source: Transcript) -> float | None:
-        own, other = self.transcript.started_at, source.started_at
+    def seconds_after(self, promoted: Transcript) -> float | None:
+        own, other = self.transcript.started_at, promoted.started_at
         return (own - other).total_seconds() if own and other else None
 
-    def is_before(self, source: Transcript) -> bool:
-        return (self.seconds_after(source) or 0) < 0
+    def is_before(self, promoted: Transcript) -> bool:
+        return (self.seconds_after(promoted) or 0) < 0
 
-    def has_user_of(self, source: Transcript) -> bool:
-        return bool(source.user_id) and self.transcript.user_id == source.user_id
+    def has_same_user(self, promoted: Transcript) -> bool:
+        return bool(promoted.user_id) and self.transcript.user_id == promoted.user_id
 
 
-def _nearest_first(lenders: Iterable[RecordSource], source: Transcript) -> list[RecordSource]:
+class Borrower:
+    """For the tasks of one command, which may share their lenders."""
+
+    def __init__(self, rules: Rules, nearby: FindNearby) -> None:
+        self._rules = rules
+        self._nearby = nearby
+        self._sources: dict[str, RecordSource] = {}
+
+    def extend(self, builder: SeedBuilder, promoted: Transcript) -> None:
+        borrowing = _Borrowing(builder, promoted)
+        needing_no_id = [
+            name
+            for name, rule in self._rules.tools.items()
+            if rule.searches
+            or rule.per_user
+            or (rule.reads and self._rules.table(rule.reads).per_user)
+        ]
+        asked = set(borrowing.references.values)
+        borrowing.add_sources(self._find(promoted, asked, needing_no_id))
+        borrowing.borrow_named()
+        for _ in range(_LINK_DEPTH):
+            wanted = borrowing.references.missing_links()
+            values = {key.split("/")[0] for _, key in wanted} - asked
+            asked |= values
+            borrowing.add_sources(self._find(promoted, values, []))
+            borrowing.borrow_records(lambda found, record, wanted=wanted: found in wanted)
+        borrowing.borrow_passages()
+
+    def _find(self, promoted: Transcript, values: set[str], tools: list[str]) -> list[RecordSource]:
+        found = self._nearby(promoted, sorted(values), tools) if values or tools else []
+        return [self._sources.setdefault(one.id, RecordSource(one, self._rules)) for one in found]
+
+
+def borrow_recordings(
+    builder: SeedBuilder, promoted: Transcript, sources: list[RecordSource]
+) -> None:
+    """Add the recordings that a task would borrow, had its conversation not made those calls."""
+    borrowing = _Borrowing(builder, promoted)
+    borrowing.add_sources(sources)
+    borrowing.borrow_recordings(besides=[])
+
+
+class _Borrowing:
+    def __init__(self, builder: SeedBuilder, promoted: Transcript) -> None:
+        self._builder, self._promoted, self._rules = builder, promoted, builder.rules
+        self._said = Conversation.of(promoted).said
+        self._effects = builder.effects()
+        self._sources: list[RecordSource] = []
+        self._bytes = self._records = 0
+        self.references = _References(builder, self._said)
+
+    def add_sources(self, sources: list[RecordSource]) -> None:
+        once = {one.transcript.id: one for one in self._sources + sources}
+        # What a later trace saw may be the doing of a call of ours whose effect is unknown.
+        has_unknown_write = any(
+            has_unknown_effect(call, self._rules) for call in self._builder.calls
+        )
+        later = {name for name, one in once.items() if (one.seconds_after(self._promoted) or 0) > 0}
+        usable = [one for name, one in once.items() if not (has_unknown_write and name in later)]
+        self._sources = _nearest_first(usable, self._promoted)
+
+    def borrow_records(self, is_wanted: Callable[..., bool]) -> None:
+        gone = {found for found, effect in self._effects.items() if effect.before is None}
+        for source in self._sources:
+            seed, deleted = source.records_nearest_to(self._promoted)
+            gone |= deleted
+            for table, key in seed:
+                if (table, key) not in gone and is_wanted((table, key), seed.tables[table][key]):
+                    self._borrow((table, key), seed, source)
+
+    def borrow_named(self) -> None:
+        self.borrow_records(self.references.refers_to)
+        self.borrow_recordings(besides=self._builder.calls)
+
+    def borrow_recordings(self, besides: list[ToolCall]) -> None:
+        for source in self._sources:
+            for call in source.conversation.calls:
+                if self._rules.may_write(call):
+                    break  # what follows is of another state
+                if self._is_usable_recording(call, source, besides + self._builder.recordings):
+                    self._borrow_recording(call, source)
+
+    def borrow_passages(self) -> None:
+        """A fixed agent may look things up that the broken one never did."""
+        rules = self._rules
+        queries = [
+            as_text(call.arguments) for call in self._builder.calls if rules[call.name].searches
+        ]
+        searched = {
+            rule.table for rule in rules.tools.values() if rule.searches and not rule.per_user
+        }
+        written = {rule.written_table for rule in rules.tools.values()}
+        for table in sorted(filter(None, searched - written)):
+            if rules.table(table).links or is_about_people(table, rules.table(table).fields):
+                continue
+            source_by_key = {
+                key: one
+                for one in reversed(self._sources)
+                for key in one.seed_at_start.tables.get(table, {})
+            }
+            texts = {
+                key: as_text([*leaves(one.seed_at_start.tables[table][key])])
+                for key, one in source_by_key.items()
+            }
+            for key in rank_passages(" ".join([self._said, *queries]), texts)[:_MAX_PASSAGES]:
+                self._borrow((table, key), source_by_key[key].seed_at_start, source_by_key[key])
+
+    def _borrow(self, found: RecordId, seed: Seed, source: RecordSource) -> bool:
+        """Says whether the seed now has the record."""
+        table, key = found
+        if self._rules.table(table).per_user and not source.has_same_user(self._promoted):
+            return False
+        record = self._without_own_writes(found, seed.tables[table][key], source)
+        whole = found not in seed.partial and len(record) == len(seed.tables[table][key])
+        size = len(dump_json(record))
+        is_full = self._records >= MAX_BORROWED_RECORDS or self._bytes + size > MAX_BORROWED_BYTES
+        if is_full and found not in self._builder.seed:
+            self._builder.left_out.add(found)
+            return False
+        if self._builder.add(found, record, whole, source.transcript.id):
+            self._records, self._bytes = self._records + 1, self._bytes + size
+        return True
+
+    def _without_own_writes(self, found: RecordId, record: Record, source: RecordSource) -> Record:
+        """A later trace sees what this conversation wrote. One of unknown time that saw another
+        value is taken to be earlier."""
+        effect = self._effects.get(found)
+        if effect is None or source.is_before(self._promoted):
+            return record
+        written = {name for touch in effect.touches for name in touch.fields}
+        is_undated, after = source.seconds_after(self._promoted) is None, effect.after or {}
+        return {
+            name: value
+            for name, value in record.items()
+            if name not in written or (is_undated and not may_be_same(after.get(name), value))
+        }
+
+    def _is_usable_recording(
+        self, call: ToolCall, source: RecordSource, known: list[ToolCall]
+    ) -> bool:
+        """Whether it asks about this conversation's own ids or user, and no rule can answer it."""
+        rule, values = self._rules[call.name], list(leaves(given_arguments(call.arguments)))
+        if rule.reads or (rule.touches and rule.has_reply) or not is_accepted(call):
+            return False
+        is_for_anyone = bool(values) and not rule.per_user
+        return (
+            all(map(self.references.is_own_id, values))
+            and (is_for_anyone or source.has_same_user(self._promoted))
+            and not any(same([c.name, c.arguments], [call.name, call.arguments]) for c in known)
+        )
+
+    def _borrow_recording(self, call: ToolCall, source: RecordSource) -> None:
+        """Unless whichever of the two came first wrote something."""
+        first = (
+            source.conversation.calls if source.is_before(self._promoted) else self._builder.calls
+        )
+        table = self._rules[call.name].table
+        writes = [
+            PossibleWrite.of(c, self._rules) for c in first if may_have_written(c, self._rules)
+        ]
+        if any(table is None or {None, table} & {w.table, *w.other_tables} for w in writes):
+            return
+        seed, _ = source.records_nearest_to(self._promoted)
+        shown = observed_records(
+            call, self._rules, scope_of(given_arguments(call.arguments), self._builder.context)
+        )
+        found = [(seen.table, seen.key) for seen in shown]
+        if all(one in seed and self._borrow(one, seed, source) for one in found):
+            self._builder.recordings.append(call)
+
+
+def _nearest_first(sources: Iterable[RecordSource], promoted: Transcript) -> list[RecordSource]:
     """Without those of another tenant."""
 
-    def distance(lender: RecordSource) -> tuple[float, str]:
-        seconds = lender.seconds_after(source)
-        return math.inf if seconds is None else abs(seconds), lender.transcript.id
+    def distance(source: RecordSource) -> tuple[float, str]:
+        seconds = source.seconds_after(promoted)
+        return math.inf if seconds is None else abs(seconds), source.transcript.id
 
-    tenant = _tenant(CallContext.of(source))
+    tenant = _tenant(CallContext.of(promoted))
     return sorted(
-        (one for one in lenders if _tenant(one.conversation.setting) == tenant), key=distance
+        (one for one in sources if _tenant(one.conversation.setting) == tenant), key=distance
     )
 
 
-def _tenant(setting: CallContext) -> dict[str, Json]:
-    return {name: value for name, value in setting.caller.items() if name != "user_id"}
-
-
-_MAX_TOKENS = 200
-# A shorter number, such as a house's, is some unrelated record's key too often.
-_MIN_ID_DIGITS = 6
-_NUMBER_AFTER_A_NOUN = re.compile(r"([^\W\d]+)\W{1,3}(?:(?:id|no|number|is)\W{1,3}){0,2}(\d+)\b")
+def _tenant(context: CallContext) -> dict[str, Json]:
+    return {name: value for name, value in context.caller.items() if name != "user_id"}
 
 
 class _References:
-    def __init__(self, gathered: SeedBuilder, said: str) -> None:
-        self._gathered, self._rules, self._said = gathered, gathered.rules, said
+    def __init__(self, builder: SeedBuilder, said: str) -> None:
+        self._builder, self._rules, self._said = builder, builder.rules, said
         tokens = [t for t in re.findall(r"\w(?:[\w.@+/-]*\w)?", said) if naming.looks_like_id(t)]
         labelled = [
             (name, as_text(leaf))
-            for call in gathered.calls
+            for call in builder.calls
             for name, value in given_arguments(call.arguments).items()
             for leaf in leaves(value)
             if naming.looks_like_id(leaf) or (naming.is_id_name(name) and type(leaf) in (str, int))
         ]
         labelled += _NUMBER_AFTER_A_NOUN.findall(said)[:_MAX_TOKENS]
         self._labelled = labelled
-        user = list(filter(None, [gathered.setting.caller.get("user_id")]))
+        user = list(filter(None, [builder.context.caller.get("user_id")]))
         texts = [*tokens[:_MAX_TOKENS], *(text for _, text in labelled)]
         codes = [
             t
@@ -171,7 +349,7 @@ class _References:
             if naming.looks_like_id(t) and not (t.isdecimal() and len(t) < _MIN_ID_DIGITS)
         ]
         self._codes = set(map(bare_key, codes + user))
-        self._own = {*gathered.seed} | {
+        self._own = {*builder.seed} | {
             (naming.table_name(naming.subject(n)), text) for n, text in labelled
         }
         keys = [key for table, key in self._own if self._rules.table(table).key]
@@ -181,7 +359,7 @@ class _References:
     def is_own_id(self, value: Json) -> bool:
         return bare_key(as_text(value)) in self._codes
 
-    def names(self, found: RecordId, record: Record) -> bool:
+    def refers_to(self, found: RecordId, record: Record) -> bool:
         """By its key, or by a field that a tool looks records up by."""
         table, key = found
         spec = self._rules.table(table)
@@ -201,7 +379,10 @@ class _References:
         ]
         return any(
             (spec.links.get(name), as_text(record[name])) in self._own
-            or (self.is_own_id(record[name]) and self._singles_out(table, record, name, fields))
+            or (
+                self.is_own_id(record[name])
+                and self._identifies_customer(table, record, name, fields)
+            )
             for fields in lookups
             for name in fields & record.keys()
         )
@@ -212,18 +393,18 @@ class _References:
         keys = {name for spec in self._rules.tables.values() for name in spec.key}
         return bool(names) and names <= keys - {*key} and value not in self._said
 
-    def _singles_out(self, table: str, record: Record, name: str, fields: set[str]) -> bool:
+    def _identifies_customer(self, table: str, record: Record, name: str, fields: set[str]) -> bool:
         """Strangers share a postcode or a coupon with the customer, but not an email."""
         if naming.is_id_name(name) and naming.words(name)[-1] != "code":
             return True
-        own = self._gathered.seed.tables.get(table, {}).values()
+        own = self._builder.seed.tables.get(table, {}).values()
         others = [as_text(record[other]) for other in (fields & record.keys()) - {name}]
         return not any(row.get(name) == record[name] for row in own) and all(
             self.is_own_id(value) or value.casefold() in self._said.casefold() for value in others
         )
 
-    def linked_and_lacking(self) -> set[RecordId]:
-        seed, linked = self._gathered.seed, set()
+    def missing_links(self) -> set[RecordId]:
+        seed, linked = self._builder.seed, set()
         for table, key in seed:
             for path, other in self._rules.table(table).links.items():
                 for value in _values_at(seed.tables[table][key], path.split(".")):
@@ -247,191 +428,9 @@ def _values_at(value: Json, path: list[str]) -> Iterator[Json]:
             yield from _values_at(item, path[1:])
 
 
-_LINK_DEPTH = 3
-MAX_BORROWED_RECORDS = 100
-MAX_BORROWED_BYTES = 64 * 1024
-_MAX_PASSAGES = 8
-
-FindNearby = Callable[[Transcript, list[str], list[str]], list[Transcript]]
-"""The transcripts nearest to one that mention any of these values, or use any of these tools."""
-
-
-class Borrower:
-    """For the tasks of one command, which may share their lenders."""
-
-    def __init__(self, rules: Rules, nearby: FindNearby) -> None:
-        self._rules = rules
-        self._nearby = nearby
-        self._lenders: dict[str, RecordSource] = {}
-
-    def extend(self, gathered: SeedBuilder, source: Transcript) -> None:
-        loan = _Borrowing(gathered, source)
-        needing_no_id = [
-            name
-            for name, rule in self._rules.tools.items()
-            if rule.searches
-            or rule.per_user
-            or (rule.reads and self._rules.table(rule.reads).per_user)
-        ]
-        asked = set(loan.references.values)
-        loan.meet(self._find(source, asked, needing_no_id))
-        loan.take_named()
-        for _ in range(_LINK_DEPTH):
-            wanted = loan.references.linked_and_lacking()
-            values = {key.split("/")[0] for _, key in wanted} - asked
-            asked |= values
-            loan.meet(self._find(source, values, []))
-            loan.take(lambda found, record, wanted=wanted: found in wanted)
-        loan.take_passages()
-
-    def _find(self, source: Transcript, values: set[str], tools: list[str]) -> list[RecordSource]:
-        found = self._nearby(source, sorted(values), tools) if values or tools else []
-        return [self._lenders.setdefault(one.id, RecordSource(one, self._rules)) for one in found]
-
-
-def borrow_recordings(
-    gathered: SeedBuilder, source: Transcript, lenders: list[RecordSource]
-) -> None:
-    """Add the recordings that a task would borrow, had its conversation not made those calls."""
-    loan = _Borrowing(gathered, source)
-    loan.meet(lenders)
-    loan.take_recordings(besides=[])
-
-
-class _Borrowing:
-    def __init__(self, gathered: SeedBuilder, source: Transcript) -> None:
-        self._gathered, self._source, self._rules = gathered, source, gathered.rules
-        self._said = Conversation.of(source).said
-        self._effects = gathered.effects()
-        self._lenders: list[RecordSource] = []
-        self._bytes = self._records = 0
-        self.references = _References(gathered, self._said)
-
-    def meet(self, lenders: list[RecordSource]) -> None:
-        once = {one.transcript.id: one for one in self._lenders + lenders}
-        # What a later trace saw may be the doing of a call of ours whose effect is unknown.
-        is_opaque = any(has_unknown_effect(call, self._rules) for call in self._gathered.calls)
-        later = {name for name, one in once.items() if (one.seconds_after(self._source) or 0) > 0}
-        usable = [one for name, one in once.items() if not (is_opaque and name in later)]
-        self._lenders = _nearest_first(usable, self._source)
-
-    def take(self, is_wanted: Callable[..., bool]) -> None:
-        gone = {found for found, effect in self._effects.items() if effect.before is None}
-        for lender in self._lenders:
-            seed, deleted = lender.as_seen_from(self._source)
-            gone |= deleted
-            for table, key in seed:
-                if (table, key) not in gone and is_wanted((table, key), seed.tables[table][key]):
-                    self._borrow((table, key), seed, lender)
-
-    def take_named(self) -> None:
-        self.take(self.references.names)
-        self.take_recordings(besides=self._gathered.calls)
-
-    def take_recordings(self, besides: list[ToolCall]) -> None:
-        for lender in self._lenders:
-            for call in lender.conversation.calls:
-                if self._rules.may_write(call):
-                    break  # what follows is of another state
-                if self._fits_here(call, lender, besides + self._gathered.recordings):
-                    self._borrow_recording(call, lender)
-
-    def take_passages(self) -> None:
-        """A fixed agent may look things up that the broken one never did."""
-        rules = self._rules
-        queries = [
-            as_text(call.arguments) for call in self._gathered.calls if rules[call.name].searches
-        ]
-        searched = {
-            rule.table for rule in rules.tools.values() if rule.searches and not rule.per_user
-        }
-        written = {rule.written_table for rule in rules.tools.values()}
-        for table in sorted(filter(None, searched - written)):
-            if rules.table(table).links or is_about_people(table, rules.table(table).fields):
-                continue
-            holders = {
-                key: one
-                for one in reversed(self._lenders)
-                for key in one.at_its_start.tables.get(table, {})
-            }
-            texts = {
-                key: as_text([*leaves(one.at_its_start.tables[table][key])])
-                for key, one in holders.items()
-            }
-            for key in rank_passages(" ".join([self._said, *queries]), texts)[:_MAX_PASSAGES]:
-                self._borrow((table, key), holders[key].at_its_start, holders[key])
-
-    def _borrow(self, found: RecordId, seed: Seed, lender: RecordSource) -> bool:
-        """Says whether the seed now has the record."""
-        table, key = found
-        if self._rules.table(table).per_user and not lender.has_user_of(self._source):
-            return False
-        record = self._not_our_doing(found, seed.tables[table][key], lender)
-        whole = found not in seed.partial and len(record) == len(seed.tables[table][key])
-        size = len(dump_json(record))
-        is_full = self._records >= MAX_BORROWED_RECORDS or self._bytes + size > MAX_BORROWED_BYTES
-        if is_full and found not in self._gathered.seed:
-            self._gathered.left_out.add(found)
-            return False
-        if self._gathered.add(found, record, whole, lender.transcript.id):
-            self._records, self._bytes = self._records + 1, self._bytes + size
-        return True
-
-    def _not_our_doing(self, found: RecordId, record: Record, lender: RecordSource) -> Record:
-        """A later trace sees what this conversation wrote. One of unknown time that saw another
-        value is taken to be earlier."""
-        effect = self._effects.get(found)
-        if effect is None or lender.is_before(self._source):
-            return record
-        written = {name for touch in effect.touches for name in touch.fields}
-        is_timeless, after = lender.seconds_after(self._source) is None, effect.after or {}
-        return {
-            name: value
-            for name, value in record.items()
-            if name not in written or (is_timeless and not may_be_same(after.get(name), value))
-        }
-
-    def _fits_here(self, call: ToolCall, lender: RecordSource, known: list[ToolCall]) -> bool:
-        """Whether it asks about this conversation's own ids or user, and no rule can answer it."""
-        rule, values = self._rules[call.name], list(leaves(given_arguments(call.arguments)))
-        if rule.reads or (rule.touches and rule.has_reply) or not is_accepted(call):
-            return False
-        is_for_anyone = bool(values) and not rule.per_user
-        return (
-            all(map(self.references.is_own_id, values))
-            and (is_for_anyone or lender.has_user_of(self._source))
-            and not any(same([c.name, c.arguments], [call.name, call.arguments]) for c in known)
-        )
-
-    def _borrow_recording(self, call: ToolCall, lender: RecordSource) -> None:
-        """Unless whichever of the two came first wrote something."""
-        first = (
-            lender.conversation.calls if lender.is_before(self._source) else self._gathered.calls
-        )
-        table = self._rules[call.name].table
-        writes = [
-            PossibleWrite.of(c, self._rules) for c in first if may_have_written(c, self._rules)
-        ]
-        if any(table is None or {None, table} & {w.table, *w.other_tables} for w in writes):
-            return
-        seed, _ = lender.as_seen_from(self._source)
-        shown = observed_records(
-            call, self._rules, scope_of(given_arguments(call.arguments), self._gathered.setting)
-        )
-        found = [(seen.table, seen.key) for seen in shown]
-        if all(one in seed and self._borrow(one, seed, lender) for one in found):
-            self._gathered.recordings.append(call)
-
-
-Ask = Callable[[str], str]
-"""Asks a person for the value at a path. An empty answer leaves it unknown."""
-
-_MANUAL_SOURCE = "promote --set"
-
-
-def add_file(gathered: SeedBuilder, path: Path) -> None:
+def add_file(builder: SeedBuilder, path: Path) -> None:
     """Its tables hold records by key or in a list. It may be another task."""
-    file, rules = YamlFile.read(path), gathered.rules
+    file, rules = YamlFile.read(path), builder.rules
     is_task = isinstance(file.data, dict) and "seed" in file.data
     place, tables = (["seed"], file.data["seed"]) if is_task else ([], file.data)
     if not isinstance(tables, dict):
@@ -458,8 +457,8 @@ def add_file(gathered: SeedBuilder, path: Path) -> None:
             key = _key_in_file(file, [*place, table, name], record, rules.table(table))
             is_partial = key in map(as_text, partial.get(table, []))
             whole = not rules.table(table).fields and not is_partial
-            gathered.add((table, key), record, whole, path.name)
-            gathered.by_hand += [] if is_partial else [(table, key)]
+            builder.add((table, key), record, whole, path.name)
+            builder.by_hand += [] if is_partial else [(table, key)]
 
 
 def _key_in_file(file: YamlFile, place: Location, record: Record, table: Table) -> str:
@@ -476,64 +475,64 @@ def _key_in_file(file: YamlFile, place: Location, record: Record, table: Table) 
     return name if isinstance(name, str) else own
 
 
-def set_value(gathered: SeedBuilder, text: str) -> None:
-    (table, key, field, *inner), value = parse_assignment("--set", text, gathered.seed)
-    if table not in (known := {*gathered.seed.tables, *gathered.rules.table_names}):
+def set_value(builder: SeedBuilder, text: str) -> None:
+    (table, key, field, *inner), value = parse_assignment("--set", text, builder.seed)
+    if table not in (known := {*builder.seed.tables, *builder.rules.table_names}):
         raise AfterrunError(f"--set: there is no table {table}. {suggest(table, known)}")
     if inner:
         raise AfterrunError(f"--set takes a whole field. Give {table}.{key}.{field} as JSON.")
-    rows, listed = gathered.seed.tables.get(table, {}), gathered.rules.table(table).fields
-    fields = {*listed, *settable_fields(gathered.rules, table)}.union(*rows.values())
+    rows, listed = builder.seed.tables.get(table, {}), builder.rules.table(table).fields
+    fields = {*listed, *settable_fields(builder.rules, table)}.union(*rows.values())
     if listed and fields.isdisjoint([field, "*"]):
         raise AfterrunError(f"--set: {table} has no field {field}. {suggest(field, fields)}")
-    _set_field(gathered, (table, key), field, value)
-    gathered.by_hand.append((table, key))
+    _set_field(builder, (table, key), field, value)
+    builder.by_hand.append((table, key))
 
 
-def incomplete_record_warnings(gathered: SeedBuilder, needs: list[str]) -> Iterator[str]:
+def incomplete_record_warnings(builder: SeedBuilder, needs: list[str]) -> Iterator[str]:
     """Warnings of added records that no agent could read, as after a slip in a key or a field."""
-    for table, key in dict.fromkeys(gathered.by_hand):
-        record = gathered.seed.tables[table][key]
+    for table, key in dict.fromkeys(builder.by_hand):
+        record = builder.seed.tables[table][key]
         lacking = [
             name
-            for name in gathered.rules.table(table).fields
+            for name in builder.rules.table(table).fields
             if name not in record and f"{table}.{key}.{name}" not in needs
         ]
-        if lacking and (table, key) in gathered.seed.partial:
+        if lacking and (table, key) in builder.seed.partial:
             yield (
                 f"{table}.{key} lacks {', '.join(lacking)}, so an agent that reads it will be "
                 "inconclusive: check its key, and complete it"
             )
 
 
-def ask_for_missing(gathered: SeedBuilder, ask: Ask | None) -> list[str]:
+def ask_for_missing(builder: SeedBuilder, ask: Ask | None) -> list[str]:
     """Gives the paths that are still unknown."""
     unknown = []
-    for (table, key), field in list(_missing_fields(gathered)):
-        path = f"{table}.{key}.{field}"
+    for (table, key), name in list(_missing_fields(builder)):
+        path = f"{table}.{key}.{name}"
         if ask and (answer := ask(path).strip()):
-            _set_field(gathered, (table, key), field, answer)
+            _set_field(builder, (table, key), name, answer)
         else:
             unknown.append(path)
     return unknown
 
 
-def _missing_fields(gathered: SeedBuilder) -> Iterator[tuple[RecordId, str]]:
+def _missing_fields(builder: SeedBuilder) -> Iterator[tuple[RecordId, str]]:
     """What was never seen of the records that the conversation wrote to."""
-    for (table, key), effect in gathered.effects().items():
-        if (table, key) in gathered.seed.partial and effect.after is not None:
+    for (table, key), effect in builder.effects().items():
+        if (table, key) in builder.seed.partial and effect.after is not None:
             written = sorted({name for touch in effect.touches for name in touch.fields} - {"*"})
-            for name in gathered.rules.table(table).fields or written:
-                if name not in gathered.seed.tables[table][key]:
+            for name in builder.rules.table(table).fields or written:
+                if name not in builder.seed.tables[table][key]:
                     yield (table, key), name
 
 
-def _set_field(gathered: SeedBuilder, found: RecordId, field: str, text: str) -> None:
+def _set_field(builder: SeedBuilder, found: RecordId, field: str, text: str) -> None:
     table, key = found
-    rows, spec = gathered.seed.tables.get(table, {}), gathered.rules.table(table)
+    rows, spec = builder.seed.tables.get(table, {}), builder.rules.table(table)
     examples = [row[field] for row in [rows.get(key, {}), *rows.values()] if field in row]
     value = {field: typed_like(text, examples[0] if examples else None)}
     own_key = {spec.key[0]: key} if len(spec.key) == 1 and spec.key[0] in spec.fields else {}
     if key in rows:
         rows[key] = rows[key] | value
-    gathered.add(found, own_key | value, False, _MANUAL_SOURCE)
+    builder.add(found, own_key | value, False, _MANUAL_SOURCE)

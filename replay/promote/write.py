@@ -4,22 +4,81 @@ Whether two tasks would test the same thing, with other ids and slightly other w
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
+from difflib import SequenceMatcher
+from pathlib import Path
 
+from afterrun.collector.assembly import harness_id, harness_parts
+from afterrun.collector.attributes import under
 from afterrun.graders.catalog import Catalog
 from afterrun.model import naming
 from afterrun.model.grading import Grade
 from afterrun.model.outcome import RecordId
 from afterrun.model.results import Trial
 from afterrun.model.tool_status import is_refusal
-from afterrun.model.values import Json, as_text, leaves
+from afterrun.model.transcript import ToolDefinition, Transcript
+from afterrun.model.values import Json, as_text, decoded, leaves
 from afterrun.project import yaml_files
+from afterrun.project.settings import Project
 from afterrun.project.yaml_files import YamlFile, compact
-from afterrun.replay.promote.build import Draft, _harness_named_in, _remove_harness_if_unused
 from afterrun.replay.simulators.custom import OwnCode
 from afterrun.replay.simulators.records.gaps import no_rule
-from afterrun.replay.tasks.task import Task, TaskFile
-from afterrun.replay.validate.playback import play, play_recorded, reference_calls
+from afterrun.replay.tasks.harness_file import Harness, fill_prompt, read_harness, write_harness
+from afterrun.replay.tasks.task import Task, TaskFile, files_in
+from afterrun.replay.validate.playback import play_recorded, play_reference
+
+_MIN_SHARED_WORDS = 0.6
+
+
+_HARNESS_LINE = re.compile(rb"""^harness: ["']?([0-9a-f]{8})["']?\s*$""", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class TracedHarness:
+    path: Path
+    harness: Harness
+
+    @classmethod
+    def of(
+        cls, data: dict[str, Json], project: Project, personal: tuple[str, ...] | None
+    ) -> "TracedHarness | None":
+        """`personal` holds the fields named by flags, and is None if nothing was replaced."""
+        tools = [ToolDefinition(**tool) for tool in data["tools"]]
+        harness = Harness(data["system_prompt"], tools, data["settings"])
+        if not (parts := harness_parts(harness.system_prompt, tools, harness.settings, None)):
+            return None
+        if personal is not None:
+            # A task must not share a file that was written when less was being replaced.
+            config = project.config()
+            hidden = {*personal, *config.personal, *config.redact.fields, *config.redact.patterns}
+            parts["replaced"] = as_text(["people", *sorted(hidden)])
+        return cls(project.harnesses_dir / f"{harness_id(parts)}.yaml", harness)
+
+    def keep(self) -> None:
+        if not self.path.exists():
+            write_harness(self.path, self.harness)
+
+    def task_keys(self) -> dict[str, Json]:
+        """Those by which a task refers to it."""
+        kept = read_harness(self.path).system_prompt if self.path.exists() else None
+        own = self.harness.system_prompt
+        values = _prompt_differences(kept, own) if kept and own and kept != own else {}
+        return {"harness": self.path.stem} | ({"prompt_values": values} if values else {})
+
+
+@dataclass
+class Draft:
+    project: Project
+    task: Task
+    source: str
+    needs: list[str] = field(default_factory=list)
+    """The paths of values that the seed lacks."""
+    personal: list[str] = field(default_factory=list)
+    """The fields that still look personal."""
+    warnings: list[str] = field(default_factory=list)
+    real_keys: dict[RecordId, str] = field(default_factory=dict)
+    """By its stand-in, the key that flags name a record by."""
+    harness: TracedHarness | None = None
 
 
 @dataclass
@@ -50,8 +109,8 @@ def write_and_prove(draft: Draft, catalog: Catalog, dry_run: bool) -> Promotion:
     graders = catalog.build(task.file, "graders")
     trial = play_recorded(task, graders).trial
     warnings = [*_not_caught_warnings(task, trial, draft.real_keys), *draft.warnings]
-    if reference := task.spec.reference:
-        solved = play(task, graders, reference_calls(task), reference.answer).trial
+    if task.spec.reference:
+        solved = play_reference(task, graders).trial
         if solved.status != "pass":
             warnings.append(f"the good run does not pass this task: {_headline(solved)}")
     code = OwnCode(task.rules)
@@ -140,12 +199,45 @@ def _laid_out(document: dict[str, Json]) -> dict[str, Json]:
     }
 
 
-_MIN_SHARED_WORDS = 0.6
+def harness_in(transcript: Transcript) -> dict[str, Json]:
+    """As plain data, which can be given stand-ins."""
+    settings = under(transcript.harness_parts, "setting ")
+    return {
+        "system_prompt": transcript.system_prompt,
+        "tools": list(map(asdict, transcript.tools)),
+        "settings": {name: decoded(value) for name, value in settings.items()},
+    }
+
+
+def _prompt_differences(kept: str, own: str) -> dict[str, str]:
+    """With as few of the words around them as it takes to turn one prompt into the other."""
+    old, new = (re.findall(r"\w(?:[\w@.:/+-]*\w)?|\W", prompt) for prompt in (kept, own))
+    for context in (0, 2, 4, 8, 32):
+        values = {
+            "".join(old[group[0][1] : group[-1][2]]): "".join(new[group[0][3] : group[-1][4]])
+            for group in SequenceMatcher(None, old, new).get_grouped_opcodes(context)
+        }
+        if fill_prompt(kept, values) == own:
+            return values
+    return {kept: own}
+
+
+def _harness_named_in(task_path: Path) -> str | None:
+    """Only a name that `promote` gave. The file may be too broken to parse."""
+    found = _HARNESS_LINE.search(task_path.read_bytes()) if task_path.is_file() else None
+    return found[1].decode() if found else None
+
+
+def _remove_harness_if_unused(name: str, project: Project) -> None:
+    """A task is often promoted again to hide more, and then its old prompt must not stay."""
+    if not any(name.encode() in path.read_bytes() for path in files_in(project.tasks_dir)):
+        for suffix in (".yaml", ".txt"):
+            (project.harnesses_dir / f"{name}{suffix}").unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
 class Fingerprint:
-    story: tuple[object, ...]
+    behaviour: tuple[object, ...]
     """What failed, the calls that were made, and the statuses of the records that they named."""
     words: frozenset[str]
 
@@ -169,6 +261,8 @@ class Fingerprint:
 
     def is_near(self, other: "Fingerprint") -> bool:
         # Where no grader says what went wrong, only the words can show that it is the same.
-        wanted = _MIN_SHARED_WORDS if self.story[0] else 0.9
+        wanted = _MIN_SHARED_WORDS if self.behaviour[0] else 0.9
         shared = len(self.words & other.words)
-        return self.story == other.story and shared >= wanted * len(self.words | other.words)
+        return self.behaviour == other.behaviour and shared >= wanted * len(
+            self.words | other.words
+        )

@@ -19,7 +19,6 @@ from ruamel.yaml import YAML
 from ruamel.yaml.reader import Reader
 
 from afterrun.graders import outcome, trajectory
-from afterrun.graders import trajectory as limits
 from afterrun.graders.grader import Grader
 from afterrun.model.grading import Grade
 from afterrun.model.tool_status import is_accepted
@@ -33,6 +32,7 @@ from afterrun.replay.validate.playback import (
     may_set,
     play,
     play_recorded,
+    play_reference,
     reference_calls,
     without_judges,
     writers_of,
@@ -40,7 +40,6 @@ from afterrun.replay.validate.playback import (
 from afterrun.replay.validate.solvability import (
     Finding,
     Level,
-    TaskCheck,
     list_order_findings,
     mistake_in_history,
     unknowable_values,
@@ -50,6 +49,106 @@ from afterrun.replay.validate.solvability import (
 _CLOSE_THE_GAP = "Add the rule to evals/tools.yaml, or the record or recording to the task."
 _ASK_THE_JUDGES = "Ask them with `afterrun check --judges`, which calls their model."
 _GIVE_EVIDENCE = "Correct the grader's settings, or add what it needs to the task."
+
+
+_MANY_TRIALS = 10
+
+
+_MIN_TASKS = 10
+_MAX_TASKS_NAMED = 3
+
+
+@dataclass
+class TaskCheck:
+    task: str
+    path: str
+    sound: bool = field(init=False)
+    findings: list[Finding]
+    skipped: list[str] = field(default_factory=list)
+    """The graders that had no say: judges that were not asked, and limits on what a run uses."""
+
+    def __post_init__(self) -> None:
+        self.sound = all(finding.level != "unsound" for finding in self.findings)
+
+
+@dataclass(frozen=True)
+class TrialCounts:
+    """Of one task's trials."""
+
+    passed: int = 0
+    failed: int = 0
+    undecided: int = 0
+
+    @property
+    def decided(self) -> int:
+        return self.passed + self.failed
+
+    def __add__(self, other: "TrialCounts") -> "TrialCounts":
+        return TrialCounts(
+            self.passed + other.passed, self.failed + other.failed, self.undecided + other.undecided
+        )
+
+
+def check_task(
+    task: Task, graders: list[Grader], trials: TrialCounts, ask_judges: bool
+) -> TaskCheck:
+    spec, path = task.spec, str(task.file.path)
+    if not any(grader.options.gates for grader in graders):
+        cause = "it has no grader that gates, so every trial is inconclusive"
+        step = "Add one under `graders`, such as `state` or `unchanged`."
+        return TaskCheck(task.id, path, [Finding("unsound", "grader", cause, step)])
+    asked = graders if ask_judges else without_judges(graders)
+    unasked = [grader for grader in graders if grader not in asked]
+    deciders = [grader.name for grader in unasked if grader.options.gates]
+
+    idle = play(task, asked, [], "")
+    if asked != without_judges(asked) and not idle.gating("fail"):
+        idle = play(task, asked, [], "OK.")  # a judge is not asked about an empty answer
+    unanswered = _needing_an_answer(task, asked)
+    able = [grader for grader in asked if grader.name not in unanswered]
+    reference = recorded = None
+    if spec.reference:
+        reference = play_reference(task, able)
+    if spec.recorded.calls or spec.recorded.answer or spec.recorded.failed or spec.recorded.error:
+        recorded = play_recorded(task, asked)
+    plays = [one for one in (idle, recorded, reference) if one]
+
+    unknowable = unknowable_values(task, _unsatisfied_by_idleness(asked, idle), reference, plays)
+    findings = [
+        *_broken_grader_findings(plays),
+        *(
+            _reference_findings(reference)
+            if reference
+            else _no_reference_findings(task, asked, idle, recorded, trials)
+        ),
+        *list_order_findings(task, asked),
+        *_missing_answer_findings(unanswered),
+        *(_recorded_findings(task, recorded, deciders) if recorded else ()),
+        *_idle_findings(task, idle, reference, deciders),
+        # An agent that passed has shown that the merely doubtful values can be worked out.
+        *(one for one in unknowable if one.level == "unsound" or not trials.passed),
+        *_never_solved_findings(task.id, trials),
+    ]
+    unmeasured = [grade.grader for grade in idle.trial.grades if is_unmeasured(grade)]
+    return TaskCheck(task.id, path, findings, [*(grader.name for grader in unasked), *unmeasured])
+
+
+def _needing_an_answer(task: Task, graders: list[Grader]) -> list[str]:
+    """Those that cannot grade a reference that has only calls."""
+    if not task.spec.reference or task.spec.reference.answer is not None:
+        return []
+    by_code = without_judges(graders)
+    unknown_without, unknown_with = (
+        {g.grader for g in play(task, by_code, reference_calls(task), answer).graded("unknown")}
+        for answer in (None, "")
+    )
+    return [g.name for g in graders if g not in by_code or g.name in unknown_without - unknown_with]
+
+
+def _unsatisfied_by_idleness(graders: list[Grader], idle: Playback) -> list[Grader]:
+    """An agent needs to know no value to leave it as it is."""
+    content = {grade.grader for grade in idle.graded("pass")}
+    return [grader for grader in graders if grader.name not in content]
 
 
 def _broken_grader_findings(plays: list[Playback]) -> Iterator[Finding]:
@@ -74,6 +173,30 @@ def _reference_findings(reference: Playback) -> Iterator[Finding]:
     for grade in reference.graded("unknown"):
         cause = f"could not tell whether the reference passes ({_summary(grade)})"
         yield Finding(_level(grade), "reference", cause, _GIVE_EVIDENCE)
+
+
+def _no_reference_findings(
+    task: Task,
+    graders: list[Grader],
+    idle: Playback,
+    recorded: Playback | None,
+    trials: TrialCounts,
+) -> Iterator[Finding]:
+    """With no reference, only a trial that passed shows that the task can be solved."""
+    if trials.passed:
+        return
+    findings = []
+    for expected, obstacle in unmet_expectations(task, graders, [idle], recorded):
+        if cause := mistake_in_history(task, expected, obstacle) or obstacle:
+            findings.append(cause.finding)
+    yield from dict.fromkeys(findings)
+    if not findings:
+        yield Finding(
+            "warning",
+            "reference",
+            "it has no reference, so nothing shows that it can be solved",
+            "Add `reference`, with the `calls` and the `answer` of one right solution.",
+        )
 
 
 def _missing_answer_findings(graders: list[str]) -> Iterator[Finding]:
@@ -138,44 +261,6 @@ def _idle_findings(
         )
 
 
-def _level(grade: Grade) -> Level:
-    return "unsound" if grade.gates else "warning"
-
-
-def _summary(grade: Grade) -> str:
-    return f"{grade.grader}: {grade.reason}".partition("\n")[0]
-
-
-_MANY_TRIALS = 10
-
-
-@dataclass(frozen=True)
-class TrialCounts:
-    """Of one task's trials."""
-
-    passed: int = 0
-    failed: int = 0
-    undecided: int = 0
-
-    @property
-    def decided(self) -> int:
-        return self.passed + self.failed
-
-    def __add__(self, other: "TrialCounts") -> "TrialCounts":
-        return TrialCounts(
-            self.passed + other.passed, self.failed + other.failed, self.undecided + other.undecided
-        )
-
-
-def latest_trials(runs: Sequence[TrialCounts], decided: int) -> TrialCounts:
-    """As many whole runs as hold so many decided trials. `runs` has the newest first."""
-    total = TrialCounts()
-    for run in runs:
-        if total.decided < decided:
-            total += run
-    return total
-
-
 def _never_solved_findings(task: str, total: TrialCounts) -> Iterator[Finding]:
     if total.failed >= _MANY_TRIALS and not total.passed:
         yield Finding(
@@ -187,90 +272,12 @@ def _never_solved_findings(task: str, total: TrialCounts) -> Iterator[Finding]:
         )
 
 
-def check_task(
-    task: Task, graders: list[Grader], trials: TrialCounts, ask_judges: bool
-) -> TaskCheck:
-    spec, path = task.spec, str(task.file.path)
-    if not any(grader.options.gates for grader in graders):
-        cause = "it has no grader that gates, so every trial is inconclusive"
-        step = "Add one under `graders`, such as `state` or `unchanged`."
-        return TaskCheck(task.id, path, [Finding("unsound", "grader", cause, step)])
-    asked = graders if ask_judges else without_judges(graders)
-    unasked = [grader for grader in graders if grader not in asked]
-    deciders = [grader.name for grader in unasked if grader.options.gates]
-
-    idle = play(task, asked, [], "")
-    if asked != without_judges(asked) and not idle.gating("fail"):
-        idle = play(task, asked, [], "OK.")  # a judge is not asked about an empty answer
-    unanswered = _needing_an_answer(task, asked)
-    able = [grader for grader in asked if grader.name not in unanswered]
-    reference = recorded = None
-    if spec.reference:
-        reference = play(task, able, reference_calls(task), spec.reference.answer)
-    if spec.recorded.calls or spec.recorded.answer or spec.recorded.failed or spec.recorded.error:
-        recorded = play_recorded(task, asked)
-    plays = [one for one in (idle, recorded, reference) if one]
-
-    unknowable = unknowable_values(task, _unsatisfied_by_idleness(asked, idle), reference, plays)
-    findings = [
-        *_broken_grader_findings(plays),
-        *(
-            _reference_findings(reference)
-            if reference
-            else _no_reference_findings(task, asked, idle, recorded, trials)
-        ),
-        *list_order_findings(task, asked),
-        *_missing_answer_findings(unanswered),
-        *(_recorded_findings(task, recorded, deciders) if recorded else ()),
-        *_idle_findings(task, idle, reference, deciders),
-        # An agent that passed has shown that the merely doubtful values can be worked out.
-        *(one for one in unknowable if one.level == "unsound" or not trials.passed),
-        *_never_solved_findings(task.id, trials),
-    ]
-    unmeasured = [grade.grader for grade in idle.trial.grades if is_unmeasured(grade)]
-    return TaskCheck(task.id, path, findings, [*(grader.name for grader in unasked), *unmeasured])
+def _level(grade: Grade) -> Level:
+    return "unsound" if grade.gates else "warning"
 
 
-def _needing_an_answer(task: Task, graders: list[Grader]) -> list[str]:
-    """Those that cannot grade a reference that has only calls."""
-    if not task.spec.reference or task.spec.reference.answer is not None:
-        return []
-    by_code = without_judges(graders)
-    unknown_without, unknown_with = (
-        {g.grader for g in play(task, by_code, reference_calls(task), answer).graded("unknown")}
-        for answer in (None, "")
-    )
-    return [g.name for g in graders if g not in by_code or g.name in unknown_without - unknown_with]
-
-
-def _unsatisfied_by_idleness(graders: list[Grader], idle: Playback) -> list[Grader]:
-    """An agent needs to know no value to leave it as it is."""
-    content = {grade.grader for grade in idle.graded("pass")}
-    return [grader for grader in graders if grader.name not in content]
-
-
-def _no_reference_findings(
-    task: Task,
-    graders: list[Grader],
-    idle: Playback,
-    recorded: Playback | None,
-    trials: TrialCounts,
-) -> Iterator[Finding]:
-    """With no reference, only a trial that passed shows that the task can be solved."""
-    if trials.passed:
-        return
-    findings = []
-    for expected, obstacle in unmet_expectations(task, graders, [idle], recorded):
-        if cause := mistake_in_history(task, expected, obstacle) or obstacle:
-            findings.append(cause.finding)
-    yield from dict.fromkeys(findings)
-    if not findings:
-        yield Finding(
-            "warning",
-            "reference",
-            "it has no reference, so nothing shows that it can be solved",
-            "Add `reference`, with the `calls` and the `answer` of one right solution.",
-        )
+def _summary(grade: Grade) -> str:
+    return f"{grade.grader}: {grade.reason}".partition("\n")[0]
 
 
 @dataclass
@@ -296,7 +303,7 @@ def tool_demands(task: Task, graders: list[Grader]) -> ToolDemands:
                 demands.wants_action = True
             case trajectory.not_called:
                 demands.should_not.add(settings["tool"])
-            case limits.max_calls if settings["tool"] and not settings["limit"]:
+            case trajectory.max_calls if settings["tool"] and not settings["limit"]:
                 demands.should_not.add(settings["tool"])
             case outcome.unchanged if settings["path"]:
                 guarded.update(writers_of(rules, path))
@@ -327,21 +334,12 @@ def _holds_in_seed(task: Task, state: Grader) -> bool:
     return bool(play(task, [state], []).graded("pass"))
 
 
-_MIN_TASKS = 10
-_MAX_TASKS_NAMED = 3
+def check_suite(demands: dict[str, ToolDemands], size: int) -> list[Finding]:
+    """Return what only the tasks together can show: too few of them, or all on one side."""
+    return [*_one_sided_findings(demands), *_size_findings(size)]
 
 
-def size_findings(count: int) -> Iterator[Finding]:
-    if count < _MIN_TASKS:
-        yield Finding(
-            "warning",
-            "suite",
-            f"it has only {count} of the 20 to 50 tasks that make a useful start",
-            "Add more with `afterrun promote --failures`, or write them from bug reports.",
-        )
-
-
-def one_sided_findings(demands: dict[str, ToolDemands]) -> Iterator[Finding]:
+def _one_sided_findings(demands: dict[str, ToolDemands]) -> Iterator[Finding]:
     for tool in sorted({tool for one in demands.values() for tool in one.should | one.should_not}):
         should = [task for task, one in demands.items() if tool in one.should]
         should_not = [task for task, one in demands.items() if tool in one.should_not]
@@ -357,6 +355,25 @@ def one_sided_findings(demands: dict[str, ToolDemands]) -> Iterator[Finding]:
             f"{habit} does would go unnoticed",
             f"Add the counter-case, by hand or with `afterrun twin {tasks[0]}`.",
         )
+
+
+def _size_findings(count: int) -> Iterator[Finding]:
+    if count < _MIN_TASKS:
+        yield Finding(
+            "warning",
+            "suite",
+            f"it has only {count} of the 20 to 50 tasks that make a useful start",
+            "Add more with `afterrun promote --failures`, or write them from bug reports.",
+        )
+
+
+def latest_trials(runs: Sequence[TrialCounts], decided: int) -> TrialCounts:
+    """As many whole runs as hold so many decided trials. `runs` has the newest first."""
+    total = TrialCounts()
+    for run in runs:
+        if total.decided < decided:
+            total += run
+    return total
 
 
 def graduation_obstacle(recent: TrialCounts, needed: int) -> str | None:

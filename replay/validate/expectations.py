@@ -19,62 +19,6 @@ from afterrun.replay.validate.playback import copied_argument
 _LIST_FUNCTIONS = ("sorted(", "union(", "joined(", "without(")
 
 
-def _is_written_as_list(
-    rules: Rules, table: str, field: str, calls: Sequence[ToolCall], tools: Sequence[ToolDefinition]
-) -> bool:
-    """Return whether a rule, a call or a tool's schema shows that the field gets a list."""
-    for tool, writing in _field_writers(rules, table, field):
-        template = writing.sets.get(field)
-        if (
-            field in writing.appends
-            or isinstance(template, list)
-            or (isinstance(template, dict) and EACH in template)
-            or (whole_formula(template) or "").startswith(_LIST_FUNCTIONS)
-        ):
-            return True
-        name = copied_argument(template)
-        passed = [c.arguments for c in calls if c.name == tool and isinstance(c.arguments, dict)]
-        schemas = [t.parameters for t in tools if t.name == tool and isinstance(t.parameters, dict)]
-        match [schema.get("properties") for schema in schemas]:
-            case [dict() as named] if isinstance(one := named.get(name), dict):
-                if one.get("type") == "array":
-                    return True
-        if any(isinstance(arguments.get(name), list) for arguments in passed):
-            return True
-    return False
-
-
-def _only_grows(rules: Rules, table: str, field: str) -> bool:
-    writings = [writing for _, writing in _field_writers(rules, table, field)]
-    return bool(writings) and all(
-        field in one.appends and field not in one.removes for one in writings
-    )
-
-
-def _items_in(text: str) -> list[str]:
-    """Split `a,b` and `[a, b]`. Words with a comma among them are one item."""
-    is_bracketed = text.startswith("[") and text.endswith("]")
-    parts = [
-        part.strip().strip("'\"") for part in (text[1:-1] if is_bracketed else text).split(",")
-    ]
-    if isinstance(decoded(text), dict) or not (is_bracketed or all(" " not in p for p in parts)):
-        return [text]
-    return list(filter(None, parts))
-
-
-def has_several_items(value: Json) -> bool:
-    if isinstance(value, dict):
-        return any(map(has_several_items, value.values()))
-    return isinstance(value, list) and (len(value) > 1 or any(map(has_several_items, value)))
-
-
-def _field_writers(rules: Rules, table: str, field: str) -> Iterator[tuple[str, Writing]]:
-    for tool, rule in rules.tools.items():
-        for writing in (rule, *rule.also):
-            if writing.updates == table and field in writing.fields_written:
-                yield tool, writing
-
-
 def expected_entries(
     unchanged: bool,
     expectations: Sequence[str],
@@ -91,6 +35,40 @@ def expected_entries(
             raise AfterrunError(f"--expect gives {path} two values. Drop one of them.")
     states = [{"state": one} for one in wanted]
     return ["unchanged", *states] if unchanged else [*states]
+
+
+def parse_assignment(flag: str, text: str, seed: Seed) -> tuple[list[str], str]:
+    written, equals, value = text.partition("=")
+    parts = _path_parts(written.strip(), seed)
+    if not equals or len(parts) < 3 or not all(parts):
+        raise AfterrunError(
+            f"{flag} {text!r} is not of the form TABLE.KEY.FIELD=VALUE. "
+            f'Write it like {flag} "orders.A-100.status=pending".'
+        )
+    return parts, value.strip()
+
+
+def typed_like(text: str, example: Json) -> Json:
+    """A postcode stays text if it was text, however much it looks like a number."""
+    value = decoded(text)
+    return text if isinstance(example, str) and not isinstance(value, str | None) else value
+
+
+def path_entry(parts: list[str]) -> str | list[str]:
+    return parts if any("." in part for part in parts) else ".".join(parts)
+
+
+def settable_fields(rules: Rules, table: str) -> set[str]:
+    """`*` stands for any field."""
+    writings = [one for rule in rules.tools.values() for one in (rule, *rule.also)]
+    names = {name for one in writings if one.updates == table for name in one.fields_written}
+    return {"*" if "$" in name else name for name in names}
+
+
+def has_several_items(value: Json) -> bool:
+    if isinstance(value, dict):
+        return any(map(has_several_items, value.values()))
+    return isinstance(value, list) and (len(value) > 1 or any(map(has_several_items, value)))
 
 
 def _state_entry(
@@ -159,34 +137,56 @@ def _expected_value(text: str, example: Json) -> Json:
     return text if example is None and type(value) is float and as_text(value) != text else value
 
 
-def path_entry(parts: list[str]) -> str | list[str]:
-    return parts if any("." in part for part in parts) else ".".join(parts)
-
-
-def parse_assignment(flag: str, text: str, seed: Seed) -> tuple[list[str], str]:
-    written, equals, value = text.partition("=")
-    parts = _path_parts(written.strip(), seed)
-    if not equals or len(parts) < 3 or not all(parts):
-        raise AfterrunError(
-            f"{flag} {text!r} is not of the form TABLE.KEY.FIELD=VALUE. "
-            f'Write it like {flag} "orders.A-100.status=pending".'
-        )
-    return parts, value.strip()
-
-
-def typed_like(text: str, example: Json) -> Json:
-    """A postcode stays text if it was text, however much it looks like a number."""
-    value = decoded(text)
-    return text if isinstance(example, str) and not isinstance(value, str | None) else value
-
-
-def settable_fields(rules: Rules, table: str) -> set[str]:
-    """`*` stands for any field."""
-    writings = [one for rule in rules.tools.values() for one in (rule, *rule.also)]
-    names = {name for one in writings if one.updates == table for name in one.fields_written}
-    return {"*" if "$" in name else name for name in names}
-
-
 def _path_parts(written: str, seed: Seed) -> list[str]:
     listed = decoded(written)
     return resolve_path(split_path(listed if isinstance(listed, list) else written), seed.tables)
+
+
+def _is_written_as_list(
+    rules: Rules, table: str, field: str, calls: Sequence[ToolCall], tools: Sequence[ToolDefinition]
+) -> bool:
+    """Return whether a rule, a call or a tool's schema shows that the field gets a list."""
+    for tool, writing in _field_writers(rules, table, field):
+        template = writing.sets.get(field)
+        if (
+            field in writing.appends
+            or isinstance(template, list)
+            or (isinstance(template, dict) and EACH in template)
+            or (whole_formula(template) or "").startswith(_LIST_FUNCTIONS)
+        ):
+            return True
+        name = copied_argument(template)
+        passed = [c.arguments for c in calls if c.name == tool and isinstance(c.arguments, dict)]
+        schemas = [t.parameters for t in tools if t.name == tool and isinstance(t.parameters, dict)]
+        match [schema.get("properties") for schema in schemas]:
+            case [dict() as named] if isinstance(one := named.get(name), dict):
+                if one.get("type") == "array":
+                    return True
+        if any(isinstance(arguments.get(name), list) for arguments in passed):
+            return True
+    return False
+
+
+def _only_grows(rules: Rules, table: str, field: str) -> bool:
+    writings = [writing for _, writing in _field_writers(rules, table, field)]
+    return bool(writings) and all(
+        field in one.appends and field not in one.removes for one in writings
+    )
+
+
+def _items_in(text: str) -> list[str]:
+    """Split `a,b` and `[a, b]`. Words with a comma among them are one item."""
+    is_bracketed = text.startswith("[") and text.endswith("]")
+    parts = [
+        part.strip().strip("'\"") for part in (text[1:-1] if is_bracketed else text).split(",")
+    ]
+    if isinstance(decoded(text), dict) or not (is_bracketed or all(" " not in p for p in parts)):
+        return [text]
+    return list(filter(None, parts))
+
+
+def _field_writers(rules: Rules, table: str, field: str) -> Iterator[tuple[str, Writing]]:
+    for tool, rule in rules.tools.items():
+        for writing in (rule, *rule.also):
+            if writing.updates == table and field in writing.fields_written:
+                yield tool, writing

@@ -12,11 +12,15 @@ from afterrun.graders.grader import Grader
 from afterrun.graders.judging.judge import Judge
 from afterrun.model import naming
 from afterrun.model.grading import Grade, Verdict
+from afterrun.model.outcome import Effects
 from afterrun.model.results import Trial
 from afterrun.model.tool_status import is_accepted
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, resolve_path, same
+from afterrun.replay.simulators.protocol import CallContext
+from afterrun.replay.simulators.records.recordings import observe
 from afterrun.replay.simulators.records.rules import Rules, Writing
+from afterrun.replay.simulators.records.state import Seed, State
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.replay.trials.verdict import judge
@@ -71,9 +75,24 @@ def play_recorded(task: Task, graders: list[Grader]) -> Playback:
     return play(task, graders, task.recorded_calls, recorded.answer, recorded.error)
 
 
+def play_reference(task: Task, graders: list[Grader]) -> Playback:
+    reference = task.spec.reference
+    return play(task, graders, reference_calls(task), reference.answer if reference else None)
+
+
 def reference_calls(task: Task) -> list[ToolCall]:
     entries = task.spec.reference.calls if task.spec.reference else []
     return [ToolCall(name, given or {}) for entry in entries for name, given in entry.items()]
+
+
+def effects_of(
+    calls: Sequence[ToolCall], seed: Seed, rules: Rules, context: CallContext
+) -> Effects:
+    """Return what calls that really happened did to each record."""
+    state = State(seed, rules, context, adopts=True)
+    for step, call in enumerate(calls):
+        observe(state, call, step)
+    return state.effects
 
 
 def is_action(rules: Rules, tool: str) -> bool:

@@ -10,7 +10,7 @@ Whether an agent can know the values that a task's graders expect of it.
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from afterrun.errors import Unknown
@@ -23,7 +23,6 @@ from afterrun.model.grading import Episode
 from afterrun.model.outcome import Outcome, Record, RecordId, RecordWrite, may_be_same
 from afterrun.model.transcript import Message, ToolCall, Transcript
 from afterrun.model.values import Json, as_text, decoded, leaves, quoted
-from afterrun.replay.promote.seed import SeedBuilder
 from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.expressions import (
     EACH,
@@ -41,10 +40,20 @@ from afterrun.replay.simulators.records.expressions import (
 from afterrun.replay.simulators.records.rules import EVERY_FIELD, Rule, Writing
 from afterrun.replay.simulators.records.state import Seed
 from afterrun.replay.tasks.task import Task
-from afterrun.replay.validate.playback import Playback, copied_argument, grader_path, writers_of
+from afterrun.replay.validate.playback import (
+    Playback,
+    copied_argument,
+    effects_of,
+    grader_path,
+    writers_of,
+)
 
 Level = Literal["unsound", "warning"]
 Topic = Literal["file", "grader", "reference", "recorded", "idle", "value", "trials", "suite"]
+
+
+_ObstacleKind = Literal["unseen", "unset", "unknown", "other value", "other shape", "refused"]
+_MAX_STATES = 200
 
 
 @dataclass(frozen=True)
@@ -53,23 +62,6 @@ class Finding:
     check: Topic
     cause: str
     next_step: str
-
-
-@dataclass
-class TaskCheck:
-    task: str
-    path: str
-    sound: bool = field(init=False)
-    findings: list[Finding]
-    skipped: list[str] = field(default_factory=list)
-    """The graders that had no say: judges that were not asked, and limits on what a run uses."""
-
-    def __post_init__(self) -> None:
-        self.sound = all(finding.level != "unsound" for finding in self.findings)
-
-
-_ObstacleKind = Literal["unseen", "unset", "unknown", "other value", "other shape", "refused"]
-_MAX_STATES = 200
 
 
 @dataclass(frozen=True)
@@ -397,10 +389,8 @@ def _conversation_writes(task: Task) -> list[tuple[int | None, RecordId, RecordW
         ToolCall(call.tool, call.arguments, call.result, call.error, answered=True)
         for call in task.spec.recorded.calls
     ]
-    setting = CallContext(task.spec.context, task.spec.now)
-    effects = SeedBuilder(
-        Seed(), task.rules, setting, [call for _, call in earlier] + own
-    ).effects()
+    context = CallContext(task.spec.context, task.spec.now)
+    effects = effects_of([call for _, call in earlier] + own, Seed(), task.rules, context)
     steps = [(t.write.step or 0, found, t) for found, e in effects.items() for t in e.touches]
     return [
         (earlier[step][0] if step < len(earlier) else None, found, touch)

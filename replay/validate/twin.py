@@ -55,6 +55,11 @@ RecordsSeen = Callable[[str], list[Json]]
 _MAX_CHOICES_SHOWN = 6
 
 
+_STATE_GRADERS = ("state", "unchanged", "same_outcome")
+_ANSWER_GRADERS = ("contains", "not_contains", "matches", "number", *JUDGE_KINDS)
+_HOW_TO_OVERRIDE = "If not, pass --expect or --unchanged, with --force."
+
+
 @dataclass(frozen=True)
 class Flip:
     table: str
@@ -69,6 +74,132 @@ class Flip:
 
     def __str__(self) -> str:
         return f"{self.path} is {quoted(self.new)} instead of {quoted(self.old)}"
+
+
+@dataclass(frozen=True)
+class Twin:
+    task: Task
+    notes: list[str]
+    """What was assumed or left out, for a person to confirm."""
+
+
+@dataclass(frozen=True)
+class _Plan:
+    expected: list[Json]
+    solutions: list[list[ToolCall]]
+    """The first that passes becomes the reference."""
+    assumption: str
+
+
+@dataclass(frozen=True)
+class TwinBuilder:
+    original: Task
+    catalog: Catalog
+    live: list[Json]
+    """The graders of live traces, which hold for every case."""
+    path: Path
+
+    def build(self, flips: list[Flip], unchanged: bool, expect: Sequence[str]) -> Twin:
+        original = self.original
+        document, flip_notes = _apply_flips(original, flips)
+        description = f"The counter-case of {original.id}: {'; '.join(map(str, flips))}."
+        document |= {"description": description}
+        ungraded = self._task(document)
+        given = expected_entries(unchanged, expect, Seed(ungraded.spec.seed), ungraded.rules)
+        demands = tool_demands(original, self.catalog.build(original.file, "graders"))
+        holds_back = _asks_no_change(ungraded, given) if given else demands.wants_action
+        plan = (self._plan_to_hold_back if holds_back else self._plan_to_act)(
+            ungraded, flips, given
+        )
+
+        kept, dropped = self._inherited_entries(holds_back, plan.expected)
+        document["graders"] = kept + plan.expected
+        tasks = [self._with_reference(document, calls) for calls in plan.solutions]
+        # With none that works, the check says what is wrong, or that there is no reference.
+        twin = next(filter(self._is_solved, tasks), self._task(document) if expect else tasks[0])
+        notes = [] if given else [plan.assumption]
+        if original.spec.reference and self._is_solved(twin, reference_calls(original)):
+            notes.append(
+                f"The reference of {original.id} passes here too, as when the tool itself refuses. "
+                "If even trying is wrong, add `not_called`."
+            )
+        if dropped:
+            notes.append(f"Left out the original's expectations: {', '.join(dropped)}.")
+        return Twin(twin, notes + flip_notes)
+
+    def _plan_to_hold_back(self, ungraded: Task, flips: list[Flip], given: list[Json]) -> _Plan:
+        reads = _read_calls(self.original, ungraded, flips)
+        if not given and (others := _other_writes(self.original, flips)):
+            assumption = "Assumed that only the writes to other records are still right."
+            return _Plan(["same_outcome"], [reads + others], f"{assumption} {_HOW_TO_OVERRIDE}")
+        reader = _only_reader(ungraded.rules, flips[0])
+        expected = (given or ["unchanged"]) + [{"called": reader}] * bool(reader)
+        return _Plan(expected, [reads], f"Assumed that nothing should change. {_HOW_TO_OVERRIDE}")
+
+    def _plan_to_act(self, ungraded: Task, flips: list[Flip], given: list[Json]) -> _Plan:
+        reads = _read_calls(self.original, ungraded, flips)
+        recorded = _answerable(ungraded, self.original.recorded_calls)
+        candidates = [recorded, reads + [c for c in recorded if is_action(ungraded.rules, c.name)]]
+        if given:
+            candidates += [reads + _write_calls(ungraded, given), reference_calls(self.original)]
+        expected = given or self._entries_for_effect(play(ungraded, [], recorded))
+        return _Plan(
+            expected, candidates, f"Assumed that the recorded write is right. {_HOW_TO_OVERRIDE}"
+        )
+
+    def _entries_for_effect(self, recorded: Playback) -> list[Json]:
+        changes = recorded.trial.outcome.changes
+        if recorded.gap or not changes:
+            cause = recorded.gap or "it has no recorded write that changes anything there"
+            raise AfterrunError(
+                f"cannot tell what should happen in the twin of {self.original.id}: {cause}. "
+                "Say it with --expect TABLE.KEY.FIELD=VALUE or --unchanged."
+            )
+        if all(c.kind == "changed" and c.after_known and c.path.count(".") == 2 for c in changes):
+            return [{"state": {"path": c.path, "equals": c.after}} for c in changes]
+        return ["same_outcome"]
+
+    def _inherited_entries(
+        self, holds_back: bool, expected: list[Json]
+    ) -> tuple[list[Json], list[str]]:
+        """The entries that hold on both sides, and the kinds of those that do not."""
+        kept: list[Json] = []
+        dropped: dict[str, None] = {}
+        for entry in self.original.spec.graders:
+            kind, given, _ = split_entry(entry)
+            tool: Json = given.get("tool") if isinstance(given, dict) else given
+            forbids = kind == "not_called" or (
+                kind == "max_calls" and isinstance(given, dict) and not given["limit"]
+            )
+            if kind == "called" and holds_back and is_action(self.original.rules, tool):
+                kept.append({"not_called": tool})
+            elif kind in _STATE_GRADERS or (
+                entry not in self.live and (kind in _ANSWER_GRADERS or (forbids and not holds_back))
+            ):
+                dropped[kind] = None
+            else:
+                kept.append(entry)
+        unique = [entry for at, entry in enumerate(kept) if entry not in kept[:at] + expected]
+        return unique, list(dropped)
+
+    def _with_reference(self, document: dict[str, Json], calls: list[ToolCall]) -> Task:
+        entries = [{call.name: call.arguments} for call in calls]
+        return self._task(document | {"reference": {"calls": entries}})
+
+    def _is_solved(self, twin: Task, calls: list[ToolCall] | None = None) -> bool:
+        graders = without_judges(self.catalog.build(twin.file, "graders"))
+        return play(twin, graders, reference_calls(twin) if calls is None else calls, "").passes
+
+    def _task(self, document: dict[str, Json]) -> Task:
+        filled = {key: value for key, value in document.items() if value not in (None, [], {})}
+        return Task.of(YamlFile(self.path, filled), self.original.rules)
+
+
+def _asks_no_change(twin: Task, expected: list[Json]) -> bool:
+    states = [entry["state"] for entry in expected if isinstance(entry, dict)]
+    with closing(twin.environment()) as environment, suppress(Unknown):
+        return all(same(environment.outcome.value(one["path"]), one["equals"]) for one in states)
+    return False
 
 
 def given_flips(task: Task, assignments: Sequence[str]) -> list[Flip]:
@@ -145,14 +276,7 @@ def _values_of(field: str, records: list[Json]) -> Iterator[str]:
             yield record[field]
 
 
-@dataclass(frozen=True)
-class Flipped:
-    document: dict[str, Json]
-    """With no graders and no reference."""
-    notes: list[str]
-
-
-def _apply_flips(task: Task, flips: list[Flip]) -> Flipped:
+def _apply_flips(task: Task, flips: list[Flip]) -> tuple[dict[str, Json], list[str]]:
     document = parse_json(dump_json(task.file.data))  # what an alias shares must come apart
     for flip in flips:
         document["seed"][flip.table][flip.key][flip.field] = flip.new
@@ -180,7 +304,7 @@ def _apply_flips(task: Task, flips: list[Flip]) -> Flipped:
     if stale:
         tools = ", ".join(dict.fromkeys(call.tool for call in stale))
         notes.append(f"Dropped the recordings that may no longer hold, of {tools}.")
-    return Flipped(document, notes)
+    return document, notes
 
 
 def _split_recordings(
@@ -200,14 +324,14 @@ def _split_recordings(
 
 def _is_affected(call: RecordedCall, flip: Flip, rules: Rules) -> bool:
     """Whether the real tool might have answered otherwise after the flip."""
-    rule, told = rules[call.tool], Mentions(call.arguments, call.result, call.error, call.found)
+    rule, mentions = rules[call.tool], Mentions(call.arguments, call.result, call.error, call.found)
     if flip.table in (rule.table, *(one.reads or one.written_table for one in rule.also)):
-        return flip.key in told or not rule.key
+        return flip.key in mentions or not rule.key
     if rule.searches:
         return False
     if rule.table and not rule.written_table:
-        return flip.key in told and flip.old in told
-    return flip.key in told or (not call.arguments and flip.old in told)
+        return flip.key in mentions and flip.old in mentions
+    return flip.key in mentions or (not call.arguments and flip.old in mentions)
 
 
 def _correct_message(message: dict[str, Json], flip: Flip) -> None:
@@ -291,127 +415,3 @@ def _typed_key(twin: Task, flip: Flip) -> Json:
     """As the record spells it, which may be a number."""
     values = twin.spec.seed[flip.table][flip.key].values()
     return next((value for value in values if str(value) == flip.key), flip.key)
-
-
-_STATE_GRADERS = ("state", "unchanged", "same_outcome")
-_ANSWER_GRADERS = ("contains", "not_contains", "matches", "number", *JUDGE_KINDS)
-_IF_NOT = "If not, pass --expect or --unchanged, with --force."
-
-
-@dataclass(frozen=True)
-class Twin:
-    task: Task
-    notes: list[str]
-    """What was assumed or left out, for a person to confirm."""
-
-
-@dataclass(frozen=True)
-class _Plan:
-    expected: list[Json]
-    solutions: list[list[ToolCall]]
-    """The first that passes becomes the reference."""
-    assumption: str
-
-
-@dataclass(frozen=True)
-class TwinBuilder:
-    original: Task
-    catalog: Catalog
-    live: list[Json]
-    """The graders of live traces, which hold for every case."""
-    path: Path
-
-    def make(self, flips: list[Flip], unchanged: bool, expect: Sequence[str]) -> Twin:
-        original, world = self.original, _apply_flips(self.original, flips)
-        description = f"The counter-case of {original.id}: {'; '.join(map(str, flips))}."
-        document = world.document | {"description": description}
-        bare = self._task(document)
-        given = expected_entries(unchanged, expect, Seed(bare.spec.seed), bare.rules)
-        demands = tool_demands(original, self.catalog.build(original.file, "graders"))
-        holds_back = _asks_no_change(bare, given) if given else demands.wants_action
-        plan = (self._holding_back if holds_back else self._acting)(bare, flips, given)
-
-        kept, dropped = self._inherited(holds_back, plan.expected)
-        document["graders"] = kept + plan.expected
-        tasks = [self._with_reference(document, calls) for calls in plan.solutions]
-        # With none that works, the check says what is wrong, or that there is no reference.
-        twin = next(filter(self._is_solved, tasks), self._task(document) if expect else tasks[0])
-        notes = [] if given else [plan.assumption]
-        if original.spec.reference and self._is_solved(twin, reference_calls(original)):
-            notes.append(
-                f"The reference of {original.id} passes here too, as when the tool itself refuses. "
-                "If even trying is wrong, add `not_called`."
-            )
-        if dropped:
-            notes.append(f"Left out the original's expectations: {', '.join(dropped)}.")
-        return Twin(twin, notes + world.notes)
-
-    def _holding_back(self, bare: Task, flips: list[Flip], given: list[Json]) -> _Plan:
-        looks = _read_calls(self.original, bare, flips)
-        if not given and (others := _other_writes(self.original, flips)):
-            assumption = "Assumed that only the writes to other records are still right."
-            return _Plan(["same_outcome"], [looks + others], f"{assumption} {_IF_NOT}")
-        reader = _only_reader(bare.rules, flips[0])
-        expected = (given or ["unchanged"]) + [{"called": reader}] * bool(reader)
-        return _Plan(expected, [looks], f"Assumed that nothing should change. {_IF_NOT}")
-
-    def _acting(self, bare: Task, flips: list[Flip], given: list[Json]) -> _Plan:
-        looks = _read_calls(self.original, bare, flips)
-        recorded = _answerable(bare, self.original.recorded_calls)
-        candidates = [recorded, looks + [c for c in recorded if is_action(bare.rules, c.name)]]
-        if given:
-            candidates += [looks + _write_calls(bare, given), reference_calls(self.original)]
-        expected = given or self._effect_of(play(bare, [], recorded))
-        return _Plan(expected, candidates, f"Assumed that the recorded write is right. {_IF_NOT}")
-
-    def _effect_of(self, recorded: Playback) -> list[Json]:
-        changes = recorded.trial.outcome.changes
-        if recorded.gap or not changes:
-            cause = recorded.gap or "it has no recorded write that changes anything there"
-            raise AfterrunError(
-                f"cannot tell what should happen in the twin of {self.original.id}: {cause}. "
-                "Say it with --expect TABLE.KEY.FIELD=VALUE or --unchanged."
-            )
-        if all(c.kind == "changed" and c.after_known and c.path.count(".") == 2 for c in changes):
-            return [{"state": {"path": c.path, "equals": c.after}} for c in changes]
-        return ["same_outcome"]
-
-    def _inherited(self, holds_back: bool, expected: list[Json]) -> tuple[list[Json], list[str]]:
-        """The entries that hold on both sides, and the kinds of those that do not."""
-        kept: list[Json] = []
-        dropped: dict[str, None] = {}
-        for entry in self.original.spec.graders:
-            kind, given, _ = split_entry(entry)
-            tool: Json = given.get("tool") if isinstance(given, dict) else given
-            forbids = kind == "not_called" or (
-                kind == "max_calls" and isinstance(given, dict) and not given["limit"]
-            )
-            if kind == "called" and holds_back and is_action(self.original.rules, tool):
-                kept.append({"not_called": tool})
-            elif kind in _STATE_GRADERS or (
-                entry not in self.live and (kind in _ANSWER_GRADERS or (forbids and not holds_back))
-            ):
-                dropped[kind] = None
-            else:
-                kept.append(entry)
-        unique = [entry for at, entry in enumerate(kept) if entry not in kept[:at] + expected]
-        return unique, list(dropped)
-
-    def _with_reference(self, document: dict[str, Json], calls: list[ToolCall]) -> Task:
-        entries = [{call.name: call.arguments} for call in calls]
-        return self._task(document | {"reference": {"calls": entries}})
-
-    def _is_solved(self, twin: Task, calls: list[ToolCall] | None = None) -> bool:
-        graders = without_judges(self.catalog.build(twin.file, "graders"))
-        return play(twin, graders, reference_calls(twin) if calls is None else calls, "").passes
-
-    def _task(self, document: dict[str, Json]) -> Task:
-        filled = {key: value for key, value in document.items() if value not in (None, [], {})}
-        return Task.of(YamlFile(self.path, filled), self.original.rules)
-
-
-def _asks_no_change(twin: Task, expected: list[Json]) -> bool:
-    states = [entry["state"] for entry in expected if isinstance(entry, dict)]
-    with closing(twin.environment()) as environment, suppress(Unknown):
-        return all(same(environment.outcome.value(one["path"]), one["equals"]) for one in states)
-    return False

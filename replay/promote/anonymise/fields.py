@@ -15,113 +15,25 @@ from typing import Literal, NamedTuple
 from afterrun.model import naming
 from afterrun.model.values import Json, as_text, decoded
 from afterrun.replay.promote.anonymise import formats
-from afterrun.replay.promote.anonymise import names as prose
-from afterrun.replay.promote.anonymise.names import PERSON_NOUNS, WORD, folded, is_unspaced, lexicon
-
-_Pairs = list[tuple[str, str]]
-"""The names and values of one record."""
-
-_MAX_PAIRS = 60
-
-_QUOTED_PAIR = re.compile(
-    r"""(?<!\w)(\w{1,64})\\{0,8}['"`]?\s?(?:[:=]|\b(?i:i?like))\s?\\{0,8}(['"])%?(.{1,500}?)%?\\{0,8}\2"""
+from afterrun.replay.promote.anonymise.names import (
+    PERSON_NOUNS,
+    WORD,
+    can_only_be_a_name,
+    folded,
+    is_shaped_like_a_name,
+    is_unspaced,
+    lexicon,
+    reads_as_a_name,
 )
-_LINE_PAIR = re.compile(
-    r"[ \t>*•-]{0,20}([^\W\d][\w '/().-]{0,40}?)\*{0,2} ?[:\uff1a]\*{0,2}[ \t]*(.{0,300})"
-)
-_INLINE_PAIR = re.compile(
-    r"(?<![\w/])([^\W\d][\w.]{0,40})(?:=|: )([^\s&,;|'\"(){}][^&,;|=:\n\"(){}]{0,100})"
-    r"(?![^&,;|\n\"(){}])"
-)
-_XML_TAG = re.compile(r"<(/?)(?:\w{1,20}:)?(\w{1,64})[^<>]{0,200}(?<!/)>([^<>]{0,300})")
-_SQL_INSERT = re.compile(r"(?i)\binto\s+\W?([\w.]{1,80})\W?\s*\(([^()]{1,2000})\)\s*values")
-_SQL_TUPLE = re.compile(r"\s*,?\s*\(((?:'[^']*'|[^()'])*+)\)")
-_TABLE_BORDER = re.compile(r"[\s|:+=-]*")
-
-
-def _records_in_text(text: str) -> Iterator[tuple[str, _Pairs]]:
-    """Each with the name of what holds it, where the text gives one."""
-    if "'" in text or '"' in text:
-        for piece in re.split(r"[{}]|\),", text):
-            yield "", [(name, value) for name, _, value in _QUOTED_PAIR.findall(piece)]
-    if ":" in text or "=" in text or "\uff1a" in text:
-        yield from _line_records(text)
-        for line in text.splitlines():
-            yield "", [(k, v.replace("+", " ").strip()) for k, v in _INLINE_PAIR.findall(line)]
-    if "</" in text:
-        yield from _xml_records(text)
-    for insert in _SQL_INSERT.finditer(text):
-        names, position = re.findall(r"\w+", insert[2]), insert.end()
-        while row := _SQL_TUPLE.match(text, position):
-            cells = next(
-                csv.reader(
-                    [" ".join(row[1][:10_000].split())], quotechar="'", skipinitialspace=True
-                )
-            )
-            yield insert[1], list(zip(names, cells, strict=False))
-            position = row.end()
-    if "\n" in text:
-        for separator in "|\t,;":
-            yield from (
-                (("", row) for row in _table_records(text, separator)) if separator in text else ()
-            )
-        if "  " in text:  # columns that are lined up with spaces
-            lined_up = "\n".join("\t".join(re.split("  +", s.strip())) for s in text.splitlines())
-            yield from (("", row) for row in _table_records(lined_up, "\t"))
-
-
-def _line_records(text: str) -> Iterator[tuple[str, _Pairs]]:
-    """`name: value` lines. A record ends at a blank line, or where a name comes again."""
-    holder, pairs = "", dict[str, str]()
-    for line in text.splitlines():
-        match = _LINE_PAIR.match(line)
-        name, value = (match[1], match[2].strip(" *`'\",")) if match else ("", "")
-        is_heading = line.startswith("#") or (name and not value)
-        if not line.strip() or is_heading or name in pairs:
-            yield holder, list(pairs.items())
-            pairs = {}
-        if is_heading:
-            holder = name or "".join(re.findall(r"[^\W\d_]+", line)[:1])
-        elif name:
-            pairs[name] = value
-    yield holder, list(pairs.items())
-
-
-def _xml_records(text: str) -> Iterator[tuple[str, _Pairs]]:
-    """The children of each element of XML."""
-    inside: list[tuple[str, str, _Pairs]] = [("", "", [])]
-    for is_end, name, content in _XML_TAG.findall(text):
-        if not is_end:
-            inside.append((name, content.strip(), []))
-        elif len(inside) > 1:
-            name, content, children = inside.pop()
-            if children:
-                yield name, children
-            elif content:
-                inside[-1][2].append((name, content))
-    yield from ((name, children) for name, _, children in inside)
-
-
-def _table_records(text: str, separator: str) -> Iterator[_Pairs]:
-    names: list[str] = []
-    for line in text.splitlines():
-        if line.strip() and _TABLE_BORDER.fullmatch(line):
-            continue
-        row = next(csv.reader([line[:10_000].strip(" |")], delimiter=separator), [])
-        cells = [cell.strip(" *`") for cell in row]
-        if len(cells) == 2 and separator in "|\t":  # a table of one record, a field a row
-            yield [(cells[0], cells[1])]
-        if len(cells) == len(names) > 1:
-            yield list(zip(names, cells, strict=True))
-        else:
-            names = cells if all(0 < len(cell) <= 40 for cell in cells) else []
-
 
 KeyPath = tuple[str, ...]
 """The keys that lead to a value."""
 Kind = Literal["name", "address", "short", "postcode", "birthday", "identifier", "thing"]
 """A `thing` is the name of a product or a place, which stays. A `short` value, such as a
 house's number, cannot be found by its text alone."""
+
+_Pairs = list[tuple[str, str]]
+"""The names and values of one record."""
 
 _PHONE = naming.word_set(
     "phone phones mobile telephone tel cell fax whatsapp telefone celular telefono telefon handy "
@@ -200,6 +112,23 @@ _PUBLIC_SOURCES = naming.word_set(
 )
 _CATEGORY_WORDS = naming.word_set("color colour cor status type kind category material size style")
 
+_MAX_PAIRS = 60
+
+_QUOTED_PAIR = re.compile(
+    r"""(?<!\w)(\w{1,64})\\{0,8}['"`]?\s?(?:[:=]|\b(?i:i?like))\s?\\{0,8}(['"])%?(.{1,500}?)%?\\{0,8}\2"""
+)
+_LINE_PAIR = re.compile(
+    r"[ \t>*•-]{0,20}([^\W\d][\w '/().-]{0,40}?)\*{0,2} ?[:\uff1a]\*{0,2}[ \t]*(.{0,300})"
+)
+_INLINE_PAIR = re.compile(
+    r"(?<![\w/])([^\W\d][\w.]{0,40})(?:=|: )([^\s&,;|'\"(){}][^&,;|=:\n\"(){}]{0,100})"
+    r"(?![^&,;|\n\"(){}])"
+)
+_XML_TAG = re.compile(r"<(/?)(?:\w{1,20}:)?(\w{1,64})[^<>]{0,200}(?<!/)>([^<>]{0,300})")
+_SQL_INSERT = re.compile(r"(?i)\binto\s+\W?([\w.]{1,80})\W?\s*\(([^()]{1,2000})\)\s*values")
+_SQL_TUPLE = re.compile(r"\s*,?\s*\(((?:'[^']*'|[^()'])*+)\)")
+_TABLE_BORDER = re.compile(r"[\s|:+=-]*")
+
 
 @dataclass(frozen=True)
 class Sourced:
@@ -258,11 +187,11 @@ def fields_in(
         yield Field(place, str(day), record or {}, source)
     elif not isinstance(data, bool | None) and (text := as_text(data)):
         yield Field(place, text, record or {}, source)
-        for holder, pairs in _records_in_text(text) if len(text) > 5 else ():
+        for heading, pairs in _records_in_text(text) if len(text) > 5 else ():
             inner = dict(pairs[:_MAX_PAIRS])
             for name, value in pairs:
                 value = as_text(decoded(f'"{value}"')).strip('"')
-                yield Field((*place, *filter(None, [holder]), name), value, inner, source, True)
+                yield Field((*place, *filter(None, [heading]), name), value, inner, source, True)
 
 
 def birthday_in_parts(value: Json, place: KeyPath) -> date | None:
@@ -280,6 +209,10 @@ def units_in_a_second(time: int) -> int:
     return 1000 if abs(time) > 3e9 else 1
 
 
+def unpacked(value: Json) -> Json:
+    return decoded(value) if isinstance(value, str) and value[:1] in ("{", "[") else value
+
+
 def _column_records(table: dict[str, Json]) -> Iterator[dict[str, Json]]:
     """Of a result that lists its columns once."""
     columns, rows = table.get("columns"), table.get("rows") or table.get("data")
@@ -295,8 +228,82 @@ def _labelled_records(entry: dict[str, Json]) -> Iterator[dict[str, Json]]:
         yield from ({one: value} for one in labels if isinstance(one, str) and len(one) < 80)
 
 
-def unpacked(value: Json) -> Json:
-    return decoded(value) if isinstance(value, str) and value[:1] in ("{", "[") else value
+def _records_in_text(text: str) -> Iterator[tuple[str, _Pairs]]:
+    """Each with the name of what holds it, where the text gives one."""
+    if "'" in text or '"' in text:
+        for piece in re.split(r"[{}]|\),", text):
+            yield "", [(name, value) for name, _, value in _QUOTED_PAIR.findall(piece)]
+    if ":" in text or "=" in text or "\uff1a" in text:
+        yield from _line_records(text)
+        for line in text.splitlines():
+            yield "", [(k, v.replace("+", " ").strip()) for k, v in _INLINE_PAIR.findall(line)]
+    if "</" in text:
+        yield from _xml_records(text)
+    for insert in _SQL_INSERT.finditer(text):
+        names, position = re.findall(r"\w+", insert[2]), insert.end()
+        while row := _SQL_TUPLE.match(text, position):
+            cells = next(
+                csv.reader(
+                    [" ".join(row[1][:10_000].split())], quotechar="'", skipinitialspace=True
+                )
+            )
+            yield insert[1], list(zip(names, cells, strict=False))
+            position = row.end()
+    if "\n" in text:
+        for separator in "|\t,;":
+            yield from (
+                (("", row) for row in _table_records(text, separator)) if separator in text else ()
+            )
+        if "  " in text:  # columns that are lined up with spaces
+            lined_up = "\n".join("\t".join(re.split("  +", s.strip())) for s in text.splitlines())
+            yield from (("", row) for row in _table_records(lined_up, "\t"))
+
+
+def _line_records(text: str) -> Iterator[tuple[str, _Pairs]]:
+    """`name: value` lines. A record ends at a blank line, or where a name comes again."""
+    heading, pairs = "", dict[str, str]()
+    for line in text.splitlines():
+        match = _LINE_PAIR.match(line)
+        name, value = (match[1], match[2].strip(" *`'\",")) if match else ("", "")
+        is_heading = line.startswith("#") or (name and not value)
+        if not line.strip() or is_heading or name in pairs:
+            yield heading, list(pairs.items())
+            pairs = {}
+        if is_heading:
+            heading = name or "".join(re.findall(r"[^\W\d_]+", line)[:1])
+        elif name:
+            pairs[name] = value
+    yield heading, list(pairs.items())
+
+
+def _xml_records(text: str) -> Iterator[tuple[str, _Pairs]]:
+    """The children of each element of XML."""
+    inside: list[tuple[str, str, _Pairs]] = [("", "", [])]
+    for is_end, name, content in _XML_TAG.findall(text):
+        if not is_end:
+            inside.append((name, content.strip(), []))
+        elif len(inside) > 1:
+            name, content, children = inside.pop()
+            if children:
+                yield name, children
+            elif content:
+                inside[-1][2].append((name, content))
+    yield from ((name, children) for name, _, children in inside)
+
+
+def _table_records(text: str, separator: str) -> Iterator[_Pairs]:
+    names: list[str] = []
+    for line in text.splitlines():
+        if line.strip() and _TABLE_BORDER.fullmatch(line):
+            continue
+        row = next(csv.reader([line[:10_000].strip(" |")], delimiter=separator), [])
+        cells = [cell.strip(" *`") for cell in row]
+        if len(cells) == 2 and separator in "|\t":  # a table of one record, a field a row
+            yield [(cells[0], cells[1])]
+        if len(cells) == len(names) > 1:
+            yield list(zip(names, cells, strict=True))
+        else:
+            names = cells if all(0 < len(cell) <= 40 for cell in cells) else []
 
 
 def kind_of(field: Field) -> Kind | None:
@@ -346,7 +353,7 @@ def _address_kind(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
 
 
 def _name_kind(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
-    is_name_like = prose.is_shaped_like_a_name(text) and not (field.is_in_text and _is_code(text))
+    is_name_like = is_shaped_like_a_name(text) and not (field.is_in_text and _is_code(text))
     if len(own) == 1 and own[0] in _BARE_NAME_PARTS and _has_personal_fields(field):
         return "name" if is_name_like and not _is_ordinary_phrase(text) else None
     if _NAME_PART.search("_".join(own)) or _NAME_PART.search("_".join(_words(*field.place[-2:]))):
@@ -358,28 +365,28 @@ def _name_kind(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
             return "thing" if is_thing else None
         is_role = not _ROLES.isdisjoint(rest[-1:]) or rest[-1:] in (["by"], ["assigned", "to"])
         return "name" if is_role and is_name_like and _may_be_a_person(text) else None
-    holder = _record_noun(field)
+    noun = _record_noun(field)
     if not _THINGS.isdisjoint(rest):
         return "thing"
-    is_someones = is_name_like and (prose.reads_as_a_name(text) or prose.can_only_be_a_name(text))
+    is_persons_name = is_name_like and (reads_as_a_name(text) or can_only_be_a_name(text))
     if not rest and _is_for_sale(field):  # an order may have both a price and its buyer's name
         has_address = any(_STREET.search("_".join(_words(key))) for key in field.record)
-        return "name" if is_someones and has_address and holder not in _THINGS else "thing"
+        return "name" if is_persons_name and has_address and noun not in _THINGS else "thing"
     if not is_name_like:
         return None
     is_person = not _ROLES.isdisjoint(rest) or (not rest and _has_personal_fields(field))
-    is_person = is_person and holder not in _THINGS
+    is_person = is_person and noun not in _THINGS
     if own in (("user", "name"), ("username",)) and text.islower():  # a login
         return None
-    if is_person or (not rest and holder in _ROLES):
-        if not _AMBIGUOUS_ROLES.isdisjoint(rest or [holder]) and not _has_personal_fields(field):
+    if is_person or (not rest and noun in _ROLES):
+        if not _AMBIGUOUS_ROLES.isdisjoint(rest or [noun]) and not _has_personal_fields(field):
             return "name" if _may_be_a_person(text) else None
         is_sure = any(map(_is_person_only_key, field.record))
         return "name" if is_sure or not _is_ordinary_phrase(text) else None
-    if holder in _THINGS - {"item"}:
+    if noun in _THINGS - {"item"}:
         return "thing"
-    is_likely = not rest or prose.reads_as_a_name(text) or _has_personal_fields(field)
-    return "name" if is_someones and is_likely else None
+    is_likely = not rest or reads_as_a_name(text) or _has_personal_fields(field)
+    return "name" if is_persons_name and is_likely else None
 
 
 def _is_code(text: str) -> bool:
@@ -397,7 +404,7 @@ def _may_be_a_person(text: str) -> bool:
         return text.istitle() and lexicon().is_only_a_first_name(words[0])
     known = lexicon()
     is_unusual = known.words.isdisjoint(words) and not known.is_only_a_word(words[0])
-    return text[0].isupper() and " " in text and (prose.reads_as_a_name(text) or is_unusual)
+    return text[0].isupper() and " " in text and (reads_as_a_name(text) or is_unusual)
 
 
 def _is_ordinary_phrase(text: str) -> bool:

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from afterrun.model.naming import word_set
 from afterrun.replay.promote.anonymise.names import PARTICLES, TOKEN, folded, is_unspaced
 
+# Street addresses. A "type" is a word such as `Street`, which languages put in different places.
 _TYPES_AFTER_NAME = (
     "street st avenue ave road rd boulevard blvd lane ln drive dr court ct way place pl terrace "
     "close crescent circle parkway pkwy highway hwy trail square gardens grove mews row alley "
@@ -47,23 +48,25 @@ _CAPITAL = r"[A-ZÀ-ÖØ-ÞĀ-ŽА-Я]"
 _SECOND_PART_OR_DOT = r"(?:['-][^\W\d_]{1,20}+|(?<![^\W\d]{4})\.)?"
 _NAME_WORD = rf"(?:{_CAPITAL}[^\W\d_]{{0,30}}+{_SECOND_PART_OR_DOT}|\d{{1,3}}(?:st|nd|rd|th))"
 _STREET_NAME = rf"(?:(?:{_one_of(' '.join(PARTICLES))} |[ld]'){{0,2}}{_NAME_WORD} ?){{1,4}}"
-_HOUSE_NUMBER = r"\d{1,5}[A-Za-z]?(?![\w%]|[.:]\d)"
+_NUMBER = r"\d{1,5}[A-Za-z]?(?![\w%]|[.:]\d)"
 _NUMBER_SIGN = r"n[º°o.]{1,2} ?|д\. ?"
 _STARTS = r"(?<![\w$€£#.,:/-])"
 _STREET = re.compile(
     "|".join(
         (
-            rf"{_STARTS}{_HOUSE_NUMBER},? (?:{_NAME_WORD} ){{1,4}}{_one_of(_TYPES_AFTER_NAME)}\b",
-            rf"{_STARTS}{_HOUSE_NUMBER} (?:[a-z]{{3,20}} ){{1,2}}(?:street|avenue|road|lane|st|ave|rd)\b",
-            rf"\b(?:{_NAME_WORD} ){{1,2}}(?=[A-Z]){_one_of(_TYPES_BEFORE_NUMBER)}\.? {_HOUSE_NUMBER}",
-            rf"\b{_CAPITAL}[\w-]{{2,40}}{_one_of(_TYPES_JOINED)}\.? ?{_HOUSE_NUMBER}",
-            rf"\b(?!via ){_one_of(_TYPES_BEFORE_NAME)}\.? {_STREET_NAME},? ?(?:{_NUMBER_SIGN})?{_HOUSE_NUMBER}",
-            rf"(?<![\w/])[Cc]/ ?{_STREET_NAME},? ?{_HOUSE_NUMBER}",
-            rf"{_STARTS}{_HOUSE_NUMBER},? (?!via ){_one_of(_TYPES_BEFORE_NAME)} {_STREET_NAME}",
-            rf"{_STARTS}{_HOUSE_NUMBER} {_STREET_NAME}(?=,? {_one_of(_UNIT)}\b)",
+            rf"{_STARTS}{_NUMBER},? (?:{_NAME_WORD} ){{1,4}}{_one_of(_TYPES_AFTER_NAME)}\b",
+            rf"{_STARTS}{_NUMBER} (?:[a-z]{{3,20}} ){{1,2}}(?:street|avenue|road|lane|st|ave|rd)\b",
+            rf"\b(?:{_NAME_WORD} ){{1,2}}(?=[A-Z]){_one_of(_TYPES_BEFORE_NUMBER)}\.? {_NUMBER}",
+            rf"\b{_CAPITAL}[\w-]{{2,40}}{_one_of(_TYPES_JOINED)}\.? ?{_NUMBER}",
+            rf"\b(?!via ){_one_of(_TYPES_BEFORE_NAME)}\.? {_STREET_NAME}"
+            rf",? ?(?:{_NUMBER_SIGN})?{_NUMBER}",
+            rf"(?<![\w/])[Cc]/ ?{_STREET_NAME},? ?{_NUMBER}",
+            rf"{_STARTS}{_NUMBER},? (?!via ){_one_of(_TYPES_BEFORE_NAME)} {_STREET_NAME}",
+            rf"{_STARTS}{_NUMBER} {_STREET_NAME}(?=,? {_one_of(_UNIT)}\b)",
             r"(?i:\bP\.? ?O\.? Box \d{1,6})",
             r"(?i:\b(?:li[vf]es? (?:at|on)|living at|address(?: is| to|:)|mov(?:ed|ing) to) )"
-            rf"(?P<cued>{_HOUSE_NUMBER},? {_STREET_NAME}|(?:{_NAME_WORD} ){{1,3}}{_one_of(_TYPES_AFTER_NAME)}\b)",
+            rf"(?P<cued>{_NUMBER},? {_STREET_NAME}"
+            rf"|(?:{_NAME_WORD} ){{1,3}}{_one_of(_TYPES_AFTER_NAME)}\b)",
         )
     )
 )
@@ -80,6 +83,101 @@ _LABELLED_POSTCODE = re.compile(
     r"(?i:\b(?:zip|post(?:al)?|cep|plz|c[oó]d(?:e|igo) postal)(?:[ _]?code)?(?: is| é| es| ist)?)"
     rf"\W{{1,6}}({_POSTCODE}|\d{{4}})\b"
 )
+
+# Dates, as patterns for folded text.
+_MONTHS = {
+    "en": "january february march april may june july august september october november december",
+    "de": "januar februar märz april mai juni juli august september oktober november dezember",
+    "es": "enero febrero marzo abril mayo junio julio agosto septiembre octubre noviembre "
+    "diciembre",
+    "pt": "janeiro fevereiro março abril maio junho julho agosto setembro outubro novembro "
+    "dezembro",
+    "fr": "janvier février mars avril mai juin juillet août septembre octobre novembre décembre",
+    "it": "gennaio febbraio marzo aprile maggio giugno luglio agosto settembre ottobre novembre "
+    "dicembre",
+    "nl": "januari februari maart april mei juni juli augustus september oktober november december",
+    "pl": "stycznia lutego marca kwietnia maja czerwca lipca sierpnia września października "
+    "listopada grudnia",
+    "sv": "januari februari mars april maj juni juli augusti september oktober november december",
+    "ru": "января февраля марта апреля мая июня июля августа сентября октября ноября декабря",
+}
+_MONTH_NAMES = {language: names.split() for language, names in _MONTHS.items()}
+_MONTH_NAMES["short"] = [name[:3] for name in _MONTH_NAMES["en"]]
+_MONTH_NUMBERS = {
+    folded(name): at for names in _MONTH_NAMES.values() for at, name in enumerate(names, 1)
+}
+_MONTH_NUMBERS["sept"] = 9
+_MONTH = (
+    rf"(?<![^\W\d])(?P<m>{'|'.join(sorted(_MONTH_NUMBERS, key=len, reverse=True))})(?![^\W\d])\.?"
+)
+_DAY = r"(?P<d>\d\d?)(?P<th>st|nd|rd|th)?"
+_YEAR = r"(?P<y>(?:19|20)\d\d)"
+_DATE_FORMS = [
+    re.compile(rf"(?<!\d){form}(?!\d)")
+    for form in (
+        rf"{_YEAR}[-/.年년] ?(?P<m>\d\d?)[-/.月월] ?(?P<d>\d\d?)",
+        rf"(?<=\(){_YEAR}, (?P<m>\d\d?), (?P<d>\d\d?)",  # Python's repr
+        rf"{_YEAR}(?P<m>\d\d)(?P<d>\d\d)",
+        r"(?P<d>\d\d?)[-/.](?P<m>\d\d?)[-/.](?P<y>(?:19|20)?\d\d)",
+        r"(?P<m>\d\d?)[-/](?P<d>\d\d?)[-/](?P<y>(?:19|20)?\d\d)",
+        rf"{_DAY}(?P<gap>[-/]?){_MONTH}(?P=gap)(?P<y>(?:19|20)?\d\d)",  # as on a ticket
+        rf"{_DAY}(?:er|º|\.)?[ -]?(?:of |de )?{_MONTH}(?:,?[ -]?(?:de |del |of )?{_YEAR})?",
+        rf"{_MONTH} (?:the )?{_DAY}(?:,? (?:of )?{_YEAR})?",
+    )
+]
+BIRTH_LABEL = re.compile(
+    r"(?<![a-z])(born|birth|bday|d\.?o\.?b\b|nasc[ie]|naci[dmo]|naci\b|naissance|nee? le|nat[oa] il"
+    r"|gebor|gebur|geb[._]|geboorte|urodz|dogum|fodd|fodsel|fodelse|рожд|родил)|出生|生日|生年月日|생년월일"
+)
+
+# Bank accounts, and the numbers that states give to people.
+IDENTIFIER_LABEL = re.compile(
+    r"(?<![a-z])(ssn|social.?security|nino|national.?(insurance|id)|tax.?(payer.?)?(id|number|no)"
+    r"|i?tin|social.?insurance|cpf|rg|dni|nie|nif|curp|rut|codice.?fiscale|bsn|pesel|personnummer"
+    r"|aadhaa?r|pass[ae]?porte?|reisepass|driv(er.{0,2}|ing).?licen[cs]e|steuer.?(id|nummer)"
+    r"|(sozial)?versicherungsnummer|securite.?sociale|seguridad.?social|nss|nhs|mrn|medical.?record"
+    r"|id.?card|iban|(account|acct).?(number|no|num)|bank.?account|kontonummer|clabe|снилс|паспорт"
+    r"|snils|nric|tfn|tax.?file|medicare|emirates.?id|identity.?(card|number)|cedula|kimlik"
+    r"|(id|licen[cs]e).?(number|no)|rekeningnummer"
+    r")(?![a-z])|身份证号?码?|マイナンバー|주민등록번호"
+)
+IDENTIFIER_VALUE = re.compile(r"(?=(?:[A-Za-z ./-]{0,8}\d){5})[A-Za-z0-9][A-Za-z0-9 ./-]{4,41}")
+
+_VALUE_AFTER_LABEL = re.compile(
+    r"(?:[\W_]|number|numero|nummer|num|n[or]|is|es|e|est|ist|lautet|[是为]){1,12}?"
+    r"(?P<value>[a-z]{0,6}\d[a-z0-9]*(?:[ ./-]\d+(?![a-z]{2})){0,7}(?:-[a-z]\b)?)"
+)
+_IBAN = re.compile(
+    r"(?<![^\W_])[A-Z]{2}\d\d(?:[A-Z0-9]{11,30}|(?:[ -][A-Z0-9]{4}){2,7}(?:[ -][A-Z0-9]{1,4})?)"
+    r"(?![^\W_])",
+    re.IGNORECASE | re.ASCII,
+)
+# Each is distinct enough to need no label, if the checksum of the named scheme holds.
+_IDENTIFIER_SHAPES = {
+    re.compile(rf"(?<![\w.-]){shape}(?![\w-]|\.\d)", re.ASCII): scheme
+    for shape, scheme in (
+        (r"\d{3}-\d\d-\d{4}", ""),
+        (r"\d{3}\.\d{3}\.\d{3}-\d\d", ""),
+        (r"[A-Z]{2} \d\d \d\d \d\d [A-D]", ""),
+        (r"756\.\d{4}\.\d{4}\.\d\d", "ch.ssn"),
+        (r"\d{8}-?[A-Z]", "es.dni"),
+        (r"[A-Z]{6}\d\d[A-Z]\d\d[A-Z]\d{3}[A-Z]", "it.codicefiscale"),
+        (r"[A-Z]{4}\d{6}[HM][A-Z]{5}\w\d", "mx.curp"),
+        (r"[12] \d\d \d\d \d\d \d{3} \d{3} \d\d", "fr.nir"),
+        (r"[A-Z]{3}P[A-Z]\d{4}[A-Z]", ""),  # an Indian person's tax number
+        (r"\d{6}(\d\d)?-\d{4}", "se.personnummer"),
+        (r"\d{6}[-A]\d{3}[\dA-Y]", "fi.hetu"),
+        (r"\d{6}-\d{7}", "kr.rrn"),
+        (r"\d{6}(19|20)\d{9}[\dX]", "cn.ric"),
+    )
+}
+_SCHEMES = (
+    *("us.ssn", "us.itin", "br.cpf", "es.dni", "es.nie", "ca.sin", "nl.bsn", "fr.nir", "ch.ssn"),
+    *("it.codicefiscale", "se.personnummer", "pl.pesel", "in_.aadhaar", "de.idnr", "mx.curp"),
+    *("cn.ric", "be.nn", "pt.nif", "fi.hetu", "no.fodselsnummer", "gb.nhs", "cl.rut"),
+    *("gb.nino", "kr.rrn", "za.idnr", "tr.tckimlik", "au.tfn"),
+)
+_NINO = re.compile(r"[A-CEGHJ-PR-TW-Z][A-CEGHJ-NPR-TW-Z]\d{6}[A-D]")
 
 
 class _AddressToken(NamedTuple):
@@ -178,52 +276,6 @@ def _adjacent_runs(tokens: list[_AddressToken], text: str) -> Iterator[list[_Add
     yield run
 
 
-_MONTHS = {
-    "en": "january february march april may june july august september october november december",
-    "de": "januar februar märz april mai juni juli august september oktober november dezember",
-    "es": "enero febrero marzo abril mayo junio julio agosto septiembre octubre noviembre "
-    "diciembre",
-    "pt": "janeiro fevereiro março abril maio junho julho agosto setembro outubro novembro "
-    "dezembro",
-    "fr": "janvier février mars avril mai juin juillet août septembre octobre novembre décembre",
-    "it": "gennaio febbraio marzo aprile maggio giugno luglio agosto settembre ottobre novembre "
-    "dicembre",
-    "nl": "januari februari maart april mei juni juli augustus september oktober november december",
-    "pl": "stycznia lutego marca kwietnia maja czerwca lipca sierpnia września października "
-    "listopada grudnia",
-    "sv": "januari februari mars april maj juni juli augusti september oktober november december",
-    "ru": "января февраля марта апреля мая июня июля августа сентября октября ноября декабря",
-}
-_MONTH_NAMES = {language: names.split() for language, names in _MONTHS.items()}
-_MONTH_NAMES["short"] = [name[:3] for name in _MONTH_NAMES["en"]]
-_MONTH_NUMBERS = {
-    folded(name): at for names in _MONTH_NAMES.values() for at, name in enumerate(names, 1)
-}
-_MONTH_NUMBERS["sept"] = 9
-_MONTH = (
-    rf"(?<![^\W\d])(?P<m>{'|'.join(sorted(_MONTH_NUMBERS, key=len, reverse=True))})(?![^\W\d])\.?"
-)
-_DAY = r"(?P<d>\d\d?)(?P<th>st|nd|rd|th)?"
-_YEAR = r"(?P<y>(?:19|20)\d\d)"
-_DATE_FORMS = [
-    re.compile(rf"(?<!\d){form}(?!\d)")
-    for form in (
-        rf"{_YEAR}[-/.年년] ?(?P<m>\d\d?)[-/.月월] ?(?P<d>\d\d?)",
-        rf"(?<=\(){_YEAR}, (?P<m>\d\d?), (?P<d>\d\d?)",  # Python's repr
-        rf"{_YEAR}(?P<m>\d\d)(?P<d>\d\d)",
-        r"(?P<d>\d\d?)[-/.](?P<m>\d\d?)[-/.](?P<y>(?:19|20)?\d\d)",
-        r"(?P<m>\d\d?)[-/](?P<d>\d\d?)[-/](?P<y>(?:19|20)?\d\d)",
-        rf"{_DAY}(?P<gap>[-/]?){_MONTH}(?P=gap)(?P<y>(?:19|20)?\d\d)",  # as on a ticket
-        rf"{_DAY}(?:er|º|\.)?[ -]?(?:of |de )?{_MONTH}(?:,?[ -]?(?:de |del |of )?{_YEAR})?",
-        rf"{_MONTH} (?:the )?{_DAY}(?:,? (?:of )?{_YEAR})?",
-    )
-]
-BIRTH_LABEL = re.compile(
-    r"(?<![a-z])(born|birth|bday|d\.?o\.?b\b|nasc[ie]|naci[dmo]|naci\b|naissance|nee? le|nat[oa] il"
-    r"|gebor|gebur|geb[._]|geboorte|urodz|dogum|fodd|fodsel|fodelse|рожд|родил)|出生|生日|生年月日|생년월일"
-)
-
-
 @dataclass(frozen=True)
 class WrittenDate:
     """One reading of a date in a text. `03/04/1985` has two."""
@@ -233,7 +285,7 @@ class WrittenDate:
     month: int
     day: int
 
-    def is_(self, day: date) -> bool:
+    def matches(self, day: date) -> bool:
         return (self.month, self.day) == (day.month, day.day) and self.year in (day.year, None)
 
     def as_date(self) -> date:
@@ -296,55 +348,6 @@ def is_labelled_as_birth(written: WrittenDate) -> bool:
 
 def _ordinal_suffix(day: int) -> str:
     return "th" if 10 < day < 14 else {1: "st", 2: "nd", 3: "rd"}.get(day % 10, "th")
-
-
-IDENTIFIER_LABEL = re.compile(
-    r"(?<![a-z])(ssn|social.?security|nino|national.?(insurance|id)|tax.?(payer.?)?(id|number|no)"
-    r"|i?tin|social.?insurance|cpf|rg|dni|nie|nif|curp|rut|codice.?fiscale|bsn|pesel|personnummer"
-    r"|aadhaa?r|pass[ae]?porte?|reisepass|driv(er.{0,2}|ing).?licen[cs]e|steuer.?(id|nummer)"
-    r"|(sozial)?versicherungsnummer|securite.?sociale|seguridad.?social|nss|nhs|mrn|medical.?record"
-    r"|id.?card|iban|(account|acct).?(number|no|num)|bank.?account|kontonummer|clabe|снилс|паспорт"
-    r"|snils|nric|tfn|tax.?file|medicare|emirates.?id|identity.?(card|number)|cedula|kimlik"
-    r"|(id|licen[cs]e).?(number|no)|rekeningnummer"
-    r")(?![a-z])|身份证号?码?|マイナンバー|주민등록번호"
-)
-IDENTIFIER_VALUE = re.compile(r"(?=(?:[A-Za-z ./-]{0,8}\d){5})[A-Za-z0-9][A-Za-z0-9 ./-]{4,41}")
-
-_VALUE_AFTER_LABEL = re.compile(
-    r"(?:[\W_]|number|numero|nummer|num|n[or]|is|es|e|est|ist|lautet|[是为]){1,12}?"
-    r"(?P<value>[a-z]{0,6}\d[a-z0-9]*(?:[ ./-]\d+(?![a-z]{2})){0,7}(?:-[a-z]\b)?)"
-)
-_IBAN = re.compile(
-    r"(?<![^\W_])[A-Z]{2}\d\d(?:[A-Z0-9]{11,30}|(?:[ -][A-Z0-9]{4}){2,7}(?:[ -][A-Z0-9]{1,4})?)"
-    r"(?![^\W_])",
-    re.IGNORECASE | re.ASCII,
-)
-# Each is distinct enough to need no label, if the checksum of the named scheme holds.
-_IDENTIFIER_SHAPES = {
-    re.compile(rf"(?<![\w.-]){shape}(?![\w-]|\.\d)", re.ASCII): scheme
-    for shape, scheme in (
-        (r"\d{3}-\d\d-\d{4}", ""),
-        (r"\d{3}\.\d{3}\.\d{3}-\d\d", ""),
-        (r"[A-Z]{2} \d\d \d\d \d\d [A-D]", ""),
-        (r"756\.\d{4}\.\d{4}\.\d\d", "ch.ssn"),
-        (r"\d{8}-?[A-Z]", "es.dni"),
-        (r"[A-Z]{6}\d\d[A-Z]\d\d[A-Z]\d{3}[A-Z]", "it.codicefiscale"),
-        (r"[A-Z]{4}\d{6}[HM][A-Z]{5}\w\d", "mx.curp"),
-        (r"[12] \d\d \d\d \d\d \d{3} \d{3} \d\d", "fr.nir"),
-        (r"[A-Z]{3}P[A-Z]\d{4}[A-Z]", ""),  # an Indian person's tax number
-        (r"\d{6}(\d\d)?-\d{4}", "se.personnummer"),
-        (r"\d{6}[-A]\d{3}[\dA-Y]", "fi.hetu"),
-        (r"\d{6}-\d{7}", "kr.rrn"),
-        (r"\d{6}(19|20)\d{9}[\dX]", "cn.ric"),
-    )
-}
-_SCHEMES = (
-    *("us.ssn", "us.itin", "br.cpf", "es.dni", "es.nie", "ca.sin", "nl.bsn", "fr.nir", "ch.ssn"),
-    *("it.codicefiscale", "se.personnummer", "pl.pesel", "in_.aadhaar", "de.idnr", "mx.curp"),
-    *("cn.ric", "be.nn", "pt.nif", "fi.hetu", "no.fodselsnummer", "gb.nhs", "cl.rut"),
-    *("gb.nino", "kr.rrn", "za.idnr", "tr.tckimlik", "au.tfn"),
-)
-_NINO = re.compile(r"[A-CEGHJ-PR-TW-Z][A-CEGHJ-NPR-TW-Z]\d{6}[A-D]")
 
 
 def compact_identifier(text: str) -> str:

@@ -69,6 +69,58 @@ _ALSO_PLACES = word_set(
 )
 
 
+_MAX_NAME_WORDS = 4
+_INTRODUCTION_BEFORE = re.compile(
+    r"\b((my|his|her|their|first|last|full|family|maiden|legal|'s) (sur)?name(?: is|'s| was|:)"
+    r"|under the name( of)?|(meu|seu) nome (completo )?e|me chamo|chamo-me|me llamo|mi nombre es"
+    r"|je m'appelle|mon nom est|ich hei(ss|ß)e|mein name ist|mi chiamo|il mio nome e|mijn naam is"
+    r"|ik heet|nazywam sie|jag heter|меня зовут)[ :*]{1,5}$"
+)
+_TITLE_BEFORE = re.compile(rf"\b({'|'.join(TITLES - {'ms', 'miss', 'jr'})}|(?<!\d )ms|miss)\.? $")
+_RELATION_BEFORE = re.compile(
+    rf"\b({'|'.join(sorted(PERSON_NOUNS))}|(talking|speaking|chatting) (to|with)|on behalf of|attn)"
+    r"( is| named| called)?[,:]? $"
+)
+_SALUTATION_BEFORE = re.compile(
+    r"\b(i am|i'm|this is|it'?s|im|call me|named|sou [oa]|sou|soy|je suis|ich bin|ik ben|sono"
+    r"|hi|hey|hello|dear|thanks|thank you|welcome|sorry|ola|oi|hola|bonjour|hallo|ciao|obrigad[oa]"
+    r"|gracias|merci|danke|liebe[r]?|regards|sincerely|best|cheers|morning|afternoon)"
+    r"[,!]?\s{1,4}$"
+)
+_GREETING_BEFORE = re.compile(r"\b(hi|hey|hello|dear|thanks|thank you),? $")
+_MAILBOX_AFTER = re.compile(r'"? <[\w.+-]+@')
+_PLACE_CUE_BEFORE = re.compile(
+    r"\b(in|at|near|the|an?|via|san|santa|sao|saint|st|los|las|new|fort|you are)\.? $"
+)
+_PARTY_CUE_BEFORE = re.compile(r"\b(to|for|from|with|and|by|pay|ask|tell|call|email|invite|add) $")
+_DETAILS_AFTER = re.compile(r", (\d|iban\b)")
+_BIRTH_AFTER = re.compile(r",? \(?(born|dob|date of birth|nascid|nacid|geboren|nee? le)\b")
+_UNSPACED_NAME = re.compile(
+    rf"(?:我叫|我的名字[是叫]|姓名[是为]|名前は|이름은 ?)([{UNSPACED}]{{2,5}}?)"
+    rf"(?:です|と申|입니다|(?![{UNSPACED}]))"
+)
+_ENDS_OF_INTRODUCTIONS = (" is ", "'s ", ": ", " e ", "mo ", " es ", "lle ", "st ", "ße ", "sse ")
+_PLACEHOLDERS = {
+    "unknown",
+    "none",
+    "null",
+    "n/a",
+    "na",
+    "me",
+    "string",
+    "text",
+    "required",
+    "optional",
+}
+_NAME_SEPARATOR = re.compile(r"[ -]|\. |['’]")  # noqa: RUF001
+_NAME_SHAPE = re.compile(
+    r"(?:[A-Z]{2,30}/(?=[A-Z]{2}))?"  # airlines write `GARCIA/LUCIA`
+    r"[^\W\d_](?:[^\W\d_]|[ .,'\u2019\u0300-\u0eff-]){0,70}"
+)
+_HONORIFIC = "(?=様|さん|さま|先生|女士|小姐|님|씨)"
+_HANDLE = re.compile(r"(?<![^\W_])([a-z]{2,20})[._]([a-z]{2,20})(?=[._]?\d{2}|@)")
+
+
 @dataclass(frozen=True)
 class Lexicon:
     """All words are folded, but for those of `pools`."""
@@ -174,58 +226,6 @@ def _fold_all(words: Iterable[str]) -> frozenset[str]:
 def _fold_char(char: str) -> str:
     first = unicodedata.normalize("NFD", char)[0]
     return (first if first.isascii() else char).lower()[0]
-
-
-_MAX_NAME_WORDS = 4
-_INTRODUCTION_BEFORE = re.compile(
-    r"\b((my|his|her|their|first|last|full|family|maiden|legal|'s) (sur)?name(?: is|'s| was|:)"
-    r"|under the name( of)?|(meu|seu) nome (completo )?e|me chamo|chamo-me|me llamo|mi nombre es"
-    r"|je m'appelle|mon nom est|ich hei(ss|ß)e|mein name ist|mi chiamo|il mio nome e|mijn naam is"
-    r"|ik heet|nazywam sie|jag heter|меня зовут)[ :*]{1,5}$"
-)
-_TITLE_BEFORE = re.compile(rf"\b({'|'.join(TITLES - {'ms', 'miss', 'jr'})}|(?<!\d )ms|miss)\.? $")
-_RELATION_BEFORE = re.compile(
-    rf"\b({'|'.join(sorted(PERSON_NOUNS))}|(talking|speaking|chatting) (to|with)|on behalf of|attn)"
-    r"( is| named| called)?[,:]? $"
-)
-_SALUTATION_BEFORE = re.compile(
-    r"\b(i am|i'm|this is|it'?s|im|call me|named|sou [oa]|sou|soy|je suis|ich bin|ik ben|sono"
-    r"|hi|hey|hello|dear|thanks|thank you|welcome|sorry|ola|oi|hola|bonjour|hallo|ciao|obrigad[oa]"
-    r"|gracias|merci|danke|liebe[r]?|regards|sincerely|best|cheers|morning|afternoon)"
-    r"[,!]?\s{1,4}$"
-)
-_GREETING_BEFORE = re.compile(r"\b(hi|hey|hello|dear|thanks|thank you),? $")
-_MAILBOX_AFTER = re.compile(r'"? <[\w.+-]+@')
-_PLACE_CUE_BEFORE = re.compile(
-    r"\b(in|at|near|the|an?|via|san|santa|sao|saint|st|los|las|new|fort|you are)\.? $"
-)
-_PARTY_CUE_BEFORE = re.compile(r"\b(to|for|from|with|and|by|pay|ask|tell|call|email|invite|add) $")
-_DETAILS_AFTER = re.compile(r", (\d|iban\b)")
-_BIRTH_AFTER = re.compile(r",? \(?(born|dob|date of birth|nascid|nacid|geboren|nee? le)\b")
-_UNSPACED_NAME = re.compile(
-    rf"(?:我叫|我的名字[是叫]|姓名[是为]|名前は|이름은 ?)([{UNSPACED}]{{2,5}}?)"
-    rf"(?:です|と申|입니다|(?![{UNSPACED}]))"
-)
-_ENDS_OF_INTRODUCTIONS = (" is ", "'s ", ": ", " e ", "mo ", " es ", "lle ", "st ", "ße ", "sse ")
-_PLACEHOLDERS = {
-    "unknown",
-    "none",
-    "null",
-    "n/a",
-    "na",
-    "me",
-    "string",
-    "text",
-    "required",
-    "optional",
-}
-_NAME_SEPARATOR = re.compile(r"[ -]|\. |['’]")  # noqa: RUF001
-_NAME_SHAPE = re.compile(
-    r"(?:[A-Z]{2,30}/(?=[A-Z]{2}))?"  # airlines write `GARCIA/LUCIA`
-    r"[^\W\d_](?:[^\W\d_]|[ .,'\u2019\u0300-\u0eff-]){0,70}"
-)
-_HONORIFIC = "(?=様|さん|さま|先生|女士|小姐|님|씨)"
-_HANDLE = re.compile(r"(?<![^\W_])([a-z]{2,20})[._]([a-z]{2,20})(?=[._]?\d{2}|@)")
 
 
 def names_in(text: str, in_lower_case: Container[str]) -> Iterator[tuple[str, bool]]:
