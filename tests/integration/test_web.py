@@ -77,12 +77,12 @@ def test_a_release_and_its_rollback_are_marked_and_a_standing_split_is_not(store
         labelled(conversation(trace=n), afterrun__harness=rng.choice("ab")) for n in range(200, 260)
     ]
     take(store, request(*chain(*spans)), request(*chain(*split), resource={"service.name": "ab"}))
-    traffic = traffic_of(store, None, None)
+    traffic = traffic_of(store.database, None, None)
     assert [
         ((one.at - START) // timedelta(minutes=1), str(shift), one.failed_before, one.failed_after)
         for one, [shift] in traffic.releases
     ] == [(20, "model (old to new)", 0, 1), (130, "model (new to old)", 1, 0)]
-    totals = [(v.transcripts, v.failed) for v in traffic_of(store, "shop", 7).volumes]
+    totals = [(v.transcripts, v.failed) for v in traffic_of(store.database, "shop", 7).volumes]
     assert totals == [(140, 110)] and traffic.volumes[0].cost_usd is None
 
 

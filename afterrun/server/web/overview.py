@@ -40,7 +40,7 @@ class GraderCard:
 
 def overview(visit: Visit) -> Response:
     service = visit.text("service")
-    traffic = traffic_of(visit.store, service, visit.number("days"))
+    traffic = traffic_of(visit.store.database, service, visit.number("days"))
     if not traffic.extent.live and not service:
         return visit.page(
             "waiting",
