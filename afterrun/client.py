@@ -142,17 +142,17 @@ def connect(project: Project, warn: bool = True) -> Iterator[Api]:
 @contextmanager
 def _connect(project: Project) -> Iterator[Api]:
     if url := os.environ.get(SERVER_URL):
-        server = named_server(url, SERVER_URL)
+        server = server_at(url, SERVER_URL)
         server.ping()
         yield cast(Api, server)
         return
     with open_or_find(project) as found:
         if isinstance(found, FileService):
-            catch_up(found)
+            grade_leftovers(found)
         yield cast(Api, found)
 
 
-def catch_up(service: Api) -> None:
+def grade_leftovers(service: Api) -> None:
     """A server that was killed may have left traces ungraded."""
     try:
         service.pipeline.settle_due(time.time())
@@ -168,7 +168,7 @@ def open_or_find(project: Project) -> Iterator[Api | HttpApi]:
 
 @contextmanager
 def open_lake(project: Project) -> Iterator["LakeService"]:
-    url = lake_for(project, "this")
+    url = require_lake(project, "this")
     from afterrun.api.lake_service import LakeService
 
     make_data_dir(project)
@@ -177,13 +177,13 @@ def open_lake(project: Project) -> Iterator["LakeService"]:
         yield service
 
 
-def lake_for(project: Project, what: str) -> str:
+def require_lake(project: Project, what: str) -> str:
     if not (url := project.lake()):
         raise AfterrunError(
             f"{what} needs a lake. Add `lake: s3://BUCKET/PREFIX`, or a shared folder, to "
             "afterrun.yaml."
         )
-    needs_scale("`lake`", "deltalake")
+    require_scale("`lake`", "deltalake")
     return url
 
 
@@ -198,14 +198,14 @@ def without_lake(project: Project, loss: str) -> Iterator[None]:
         log.warning("%s, because %s", loss, problem)
 
 
-def needs_scale(what: str, module: str) -> None:
+def require_scale(what: str, module: str) -> None:
     if not find_spec(module):
         raise AfterrunError(f"{what} needs the extra `scale`. Run `pip install 'afterrun[scale]'`.")
 
 
 @contextmanager
 def open_file(project: Project) -> Iterator[FileService | HttpApi]:
-    with holding_file(project) as server:
+    with hold_file(project) as server:
         if server:
             yield server
             return
@@ -216,7 +216,7 @@ def open_file(project: Project) -> Iterator[FileService | HttpApi]:
 
 
 @contextmanager
-def holding_file(project: Project) -> Iterator[HttpApi | None]:
+def hold_file(project: Project) -> Iterator[HttpApi | None]:
     """Keeps other processes from the database file, or else gives the server that holds it."""
     make_data_dir(project)
     lock = FileLock(project.data_dir / "lock")
@@ -237,7 +237,7 @@ def holding_file(project: Project) -> Iterator[HttpApi | None]:
 
 
 @contextmanager
-def announcing(project: Project, url: str, token: str) -> Iterator[None]:
+def announce_server(project: Project, url: str, token: str) -> Iterator[None]:
     """Tells commands where the server is. Only this user can read the token."""
     path = _server_file(project)
     try:
@@ -262,7 +262,7 @@ def is_project(project: Project) -> bool:
     return project.config_path.exists() or project.database_path.exists()
 
 
-def named_server(url: str, given_as: str, token: str | None = None) -> HttpApi:
+def server_at(url: str, given_as: str, token: str | None = None) -> HttpApi:
     """Errors say `given_as` and not the URL, which may hold a password."""
     url = url.strip().rstrip("/")
     if not re.fullmatch(r"https?://(\[[\da-fA-F:.]+\]|[\w.-]+)(:\d{1,5})?(/[!-~]*)?", url):

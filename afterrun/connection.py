@@ -27,10 +27,10 @@ from afterrun.client import (
     SERVER_URL,
     HttpApi,
     Unreachable,
-    catch_up,
+    grade_leftovers,
     is_project,
-    named_server,
     open_or_find,
+    server_at,
 )
 from afterrun.errors import AfterrunError, describe
 from afterrun.model.values import Json, encodable, parse_json
@@ -152,7 +152,7 @@ class ProjectReader:
             # Loading graders makes Python forget the project's modules, which a notebook may use.
             modules = sys.modules.copy()
             try:
-                catch_up(found)
+                grade_leftovers(found)
             finally:
                 sys.modules.update(modules)
             return ask(StoreReader(found))
@@ -258,7 +258,7 @@ def connect(
     given_as = SERVER_URL if source is None else "the address"
     url = os.environ.get(SERVER_URL) if source is None else source
     if isinstance(url, str) and url and (source is None or "://" in url):
-        server = named_server(url, given_as, token)
+        server = server_at(url, given_as, token)
         return Connection(ServerReader(server), server.url)
     folder = os.path.expanduser(source or ".")
     if not os.path.isdir(folder):

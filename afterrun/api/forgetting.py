@@ -16,7 +16,7 @@ Subject = Literal["user", "session"]
 
 
 @dataclass
-class Scope:
+class ForgetScope:
     user: str | None = None
     """Of a session, only this user's part."""
     everyone: bool = False
@@ -26,7 +26,7 @@ class Scope:
 
 
 @dataclass
-class Holdings:
+class PersonalData:
     ids: set[str] = field(default_factory=set)
     """Of traces and trials."""
     absent: set[str] = field(default_factory=set)
@@ -37,16 +37,16 @@ class Holdings:
     """Other people's transcripts under the same session ids."""
 
 
-def find_holdings(
+def find_personal_data(
     database: Database,
     spans: SpanStore,
     subject: Subject,
     spellings: list[str],
     users: list[str] | None,
     origins: list[str],
-) -> Holdings:
+) -> PersonalData:
     """With `users`, the spellings of one user's id, it takes only that user's part of a session."""
-    found = Holdings()
+    found = PersonalData()
     _add(found, database, subject, spellings, users)
     if subject == "user":
         found.sessions.update(_sessions_not_graded(database, spans, found.ids))
@@ -83,7 +83,7 @@ def _sessions_not_graded(database: Database, spans: SpanStore, ids: set[str]) ->
 
 
 def _add(
-    found: Holdings,
+    found: PersonalData,
     database: Database,
     subject: Subject,
     spellings: list[str],

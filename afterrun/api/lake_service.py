@@ -6,9 +6,9 @@ from collections.abc import Container, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from afterrun.api.forgetting import Holdings
+from afterrun.api.forgetting import PersonalData
+from afterrun.api.monitoring import Status
 from afterrun.api.operations import Api
-from afterrun.api.status import Status
 from afterrun.collector.attributes import sequence
 from afterrun.errors import AfterrunError
 from afterrun.pipeline.backlog import Backlog
@@ -72,7 +72,7 @@ class LakeService(Api):
     def backup_piece(self, name: str, offset: int) -> str:
         raise AfterrunError(_NO_BACKUP)
 
-    def _erase(self, found: Holdings, request: str, dry_run: bool) -> list[str]:
+    def _erase(self, found: PersonalData, request: str, dry_run: bool) -> list[str]:
         """Tables are changed one by one, and what led to an id may go before the id's own rows.
         So the ids are noted first, for a rerun to find."""
         lake = self.database

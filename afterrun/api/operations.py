@@ -22,11 +22,16 @@ import pyarrow
 from pydantic import TypeAdapter
 
 from afterrun.api import labels as calibration
-from afterrun.api.forgetting import Holdings, Scope, Subject, find_holdings, refuse_shared_session
-from afterrun.api.keys import adopt_key, may_lack_key
+from afterrun.api.backups import adopt_key, may_lack_key
+from afterrun.api.forgetting import (
+    ForgetScope,
+    PersonalData,
+    Subject,
+    find_personal_data,
+    refuse_shared_session,
+)
 from afterrun.api.labels import Calibration, Label
-from afterrun.api.status import RefusalLog, Status, describe_retention
-from afterrun.api.trends import Trend, trends_of
+from afterrun.api.monitoring import RefusalLog, Status, Trend, compute_trends, describe_retention
 from afterrun.collector.otlp import Refused
 from afterrun.collector.redaction import Redactor
 from afterrun.errors import AfterrunError
@@ -85,7 +90,7 @@ class GradeOperations:
         return failure_groups(self.database, limit, tasks or {}, service, since)
 
     def trends(self, chosen: TrendQuery) -> list[Trend]:
-        return trends_of(self.database, chosen)
+        return compute_trends(self.database, chosen)
 
     def judging(self, until_ns: int | None = None) -> JudgeStatus:
         return self.judge_desk.status(until_ns)
@@ -359,16 +364,16 @@ class Api(GradeOperations, RunOperations, ABC):
         )
 
     def forget(
-        self, subject: Subject, name: str, dry_run: bool, scope: Scope | None = None
+        self, subject: Subject, name: str, dry_run: bool, scope: ForgetScope | None = None
     ) -> Forgotten:
         """Leaves no bytes behind. If it is cut short, the same call finishes it."""
-        scope, spellings = scope or Scope(), self._spellings(name)
+        scope, spellings = scope or ForgetScope(), self._spellings(name)
         users = self._spellings(scope.user) if scope.user else None
         if subject == "session" and not (users or scope.everyone):
             refuse_shared_session(self.database, spellings)
 
-        def find() -> Holdings:
-            return find_holdings(
+        def find() -> PersonalData:
+            return find_personal_data(
                 self.database, self._spans, subject, spellings, users, scope.origins
             )
 
@@ -403,7 +408,7 @@ class Api(GradeOperations, RunOperations, ABC):
         return self._retention(days, everything).old_results()
 
     @abstractmethod
-    def _erase(self, found: Holdings, request: str, dry_run: bool) -> list[str]:
+    def _erase(self, found: PersonalData, request: str, dry_run: bool) -> list[str]:
         """Gives the ids. `request` is the same when `forget` is asked the same again."""
 
     @abstractmethod
@@ -430,7 +435,7 @@ def as_table(answer: str) -> pyarrow.Table:
     return pyarrow.ipc.open_stream(base64.b64decode(answer)).read_all()
 
 
-REPLACED = "replaced-"
+REPLACED_PREFIX = "replaced-"
 """The start of the name of a folder with a store that `restore` set aside."""
 _BACKUP_PIECE = 16 * 2**20
 
@@ -453,7 +458,7 @@ class FileService(Api):
         status.problems += [
             f"{short_path(folder)} holds the store that `restore` replaced, and `forget` does not "
             "reach it. Delete it once you have checked."
-            for folder in sorted(self.project.data_dir.glob(f"{REPLACED}*"))
+            for folder in sorted(self.project.data_dir.glob(f"{REPLACED_PREFIX}*"))
         ]
         return status
 
@@ -473,7 +478,7 @@ class FileService(Api):
             copy.unlink()
         return base64.b64encode(piece).decode()
 
-    def _erase(self, found: Holdings, request: str, dry_run: bool) -> list[str]:
+    def _erase(self, found: PersonalData, request: str, dry_run: bool) -> list[str]:
         ids = sorted(found.ids)
         if not dry_run and (ids or found.log_digests or self.database.needs_purging):
             with self.database.purging():

@@ -10,7 +10,7 @@ from afterrun.cli.output import format_option, print_json, print_table, say, sty
 from afterrun.model.values import one_line, pluralize
 
 if TYPE_CHECKING:
-    from afterrun.api.status import Status
+    from afterrun.api.monitoring import Status
 
 
 @click.command(cls=Command)

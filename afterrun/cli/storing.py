@@ -46,7 +46,7 @@ def import_(files: tuple[Path, ...], service: str | None, form: str) -> int:
 @format_option()
 def grade(ray: str | None, watch: bool, again: bool, form: str) -> None:
     """Read the stored traces again, and grade them with today's graders."""
-    from afterrun.client import SERVER_URL, lake_for, needs_scale
+    from afterrun.client import SERVER_URL, require_lake, require_scale
     from afterrun.project.settings import Project
     from afterrun.workflows.importing import grade_again, grade_lake
 
@@ -55,9 +55,9 @@ def grade(ray: str | None, watch: bool, again: bool, form: str) -> None:
     project, is_new_only = Project.find(), ray is not None and not again
     is_for_lake = watch or ray is not None or (project.lake() and not os.environ.get(SERVER_URL))
     if is_for_lake:
-        lake_for(project, "--watch" if ray is None else "--ray")
+        require_lake(project, "--watch" if ray is None else "--ray")
     if ray is not None:
-        needs_scale("--ray", "ray")
+        require_scale("--ray", "ray")
     if watch:
         return _watch(project, ray)
     with progress_bars() as bar:
@@ -104,7 +104,7 @@ def forget(
     form: str,
 ) -> None:
     """Delete traces for good, and list the task files that came from them."""
-    from afterrun.api.forgetting import Scope
+    from afterrun.api.forgetting import ForgetScope
     from afterrun.project.settings import Project
     from afterrun.workflows import forget as custody
 
@@ -116,9 +116,11 @@ def forget(
     with progress_bars() as bar:
         bar("Deleting")
         if session:
-            erased = custody.forget(project, "session", session, dry_run, Scope(user, everything))
+            erased = custody.forget(
+                project, "session", session, dry_run, ForgetScope(user, everything)
+            )
         elif user:
-            erased = custody.forget(project, "user", user, dry_run, Scope())
+            erased = custody.forget(project, "user", user, dry_run, ForgetScope())
         else:
             erased = custody.expire(project, older_than or 0, dry_run, everything)
     if form == "json":
@@ -187,10 +189,10 @@ def restore(file: Path, replace: bool, key: Path | None, form: str) -> None:
 @format_option()
 def migrate(form: str) -> None:
     """Copy the database file, whole, to the lake that afterrun.yaml names."""
-    from afterrun.client import lake_for
+    from afterrun.client import require_lake
     from afterrun.project.settings import Project
 
-    lake_for(project := Project.find(), "`migrate`")
+    require_lake(project := Project.find(), "`migrate`")
     from afterrun.workflows import migrating
 
     with progress_bars() as bar:

@@ -9,7 +9,7 @@ from afterrun.cli.output import format_option, print_json, print_table, say, sty
 from afterrun.model.values import one_line
 
 if TYPE_CHECKING:
-    from afterrun.api.trends import Change, Point, Trend
+    from afterrun.api.monitoring import Change, Point, Trend
 
 _DEFAULT_DAYS = {"hour": 3, "week": 182}
 _WIDTH = 40

@@ -16,7 +16,7 @@ from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
 from afterrun.api.results import json_rows
-from afterrun.client import SERVER_URL, is_project, named_server
+from afterrun.client import SERVER_URL, is_project, server_at
 from afterrun.connection import (
     DEFAULT_IDS,
     ProjectReader,
@@ -203,7 +203,7 @@ def _call(project: Project, name: str, given: dict[str, Json]) -> str:
 def _reader(project: Project) -> Reader:
     """A wrong setting is a tool's error and not the start's, since clients hide standard error."""
     if url := os.environ.get(SERVER_URL):
-        return ServerReader(named_server(url, SERVER_URL))
+        return ServerReader(server_at(url, SERVER_URL))
     if not is_project(project):  # an empty answer would be read as "nothing has failed"
         raise AfterrunError(
             f"{project.root} has no {CONFIG_NAME} and no traces. In the MCP client's "

@@ -12,7 +12,7 @@ from starlette.routing import BaseRoute
 
 from afterrun import webserver
 from afterrun.api.operations import Api, FileService
-from afterrun.client import announcing, open_or_find
+from afterrun.client import announce_server, open_or_find
 from afterrun.collector.otlp import Receiver, grpc
 from afterrun.errors import AfterrunError
 from afterrun.pipeline.background import upkeep_of_server
@@ -61,7 +61,7 @@ def serving(
         stack.enter_context(webserver.serving(app, listener))
         if is_alone := isinstance(service, FileService):  # commands open a lake themselves
             local_url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
-            stack.enter_context(announcing(project, local_url, guard.local_token))
+            stack.enter_context(announce_server(project, local_url, guard.local_token))
         collect_garbage_rarely()
         yield Running(url, grpc_address, graders if is_alone else None)
 

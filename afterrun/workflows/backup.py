@@ -10,9 +10,9 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from afterrun.api import keys
-from afterrun.api.operations import REPLACED
-from afterrun.client import SERVER_URL, connect, holding_file
+from afterrun.api import backups
+from afterrun.api.operations import REPLACED_PREFIX
+from afterrun.client import SERVER_URL, connect, hold_file
 from afterrun.errors import AfterrunError
 from afterrun.project.settings import Project, owner_only, secret_key
 from afterrun.project.yaml_files import short_path
@@ -70,7 +70,7 @@ def restore(project: Project, backup: Path, key_file: Path | None, replace: bool
     if not backup.is_file():
         raise AfterrunError(f"there is no file {backup}. Name one that `afterrun backup` wrote.")
     key, path = _key_from(key_file) if key_file else None, project.database_path
-    with holding_file(project) as server:
+    with hold_file(project) as server:
         if server:
             raise AfterrunError(f"the server at {server.url} has the store open. Stop it first.")
         is_occupied = path.exists() and holds_data(path)
@@ -90,7 +90,7 @@ def restore(project: Project, backup: Path, key_file: Path | None, replace: bool
         finally:
             shutil.rmtree(staging)
         with closing(FileDatabase(path)) as database:
-            keys.adopt_key(project, database)
+            backups.adopt_key(project, database)
     return restored
 
 
@@ -122,7 +122,7 @@ def _prepare(project: Project, backup: Path, copy: Path, key: bytes | None) -> R
         if own_key and key not in (None, own_key):
             raise AfterrunError(f"{backup} holds its own key, which is another. Leave --key out.")
         if not (own_key or key):
-            keys.note_key_missing(database, secret_key(project))
+            backups.record_key_missing(database, secret_key(project))
         # The backup does not know who has signed out since it was made.
         record_sign_out(database, None, time.time() + TICKET_SECONDS)
         rows = row_counts(database)
@@ -134,12 +134,12 @@ def _prepare(project: Project, backup: Path, copy: Path, key: bytes | None) -> R
 
 
 def _set_aside(project: Project) -> Path:
-    prefix = f"{REPLACED}{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-"
+    prefix = f"{REPLACED_PREFIX}{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-"
     folder, path = (
         Path(tempfile.mkdtemp(prefix=prefix, dir=project.data_dir)),
         project.database_path,
     )
-    keys.write_key(folder / "key", secret_key(project))
+    backups.write_key(folder / "key", secret_key(project))
     for file in filter(Path.exists, (_log_of(path), path)):
         file.rename(folder / file.name)
     return folder

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 
-from afterrun.api.forgetting import Scope, Subject
+from afterrun.api.forgetting import ForgetScope, Subject
 from afterrun.client import connect
 from afterrun.collector.attributes import mapping, text
 from afterrun.project.settings import Project, secret_key
@@ -29,7 +29,9 @@ class Expired(Erased):
     kept: ResultCounts
 
 
-def forget(project: Project, subject: Subject, name: str, dry_run: bool, scope: Scope) -> Erased:
+def forget(
+    project: Project, subject: Subject, name: str, dry_run: bool, scope: ForgetScope
+) -> Erased:
     # Read first: after the deletion, a task that does not load could no longer be traced.
     tasks = [YamlFile.read(path) for path in files_in(project.tasks_dir)]
     with connect(project) as service:

@@ -15,7 +15,7 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from afterrun.client import connect, has_store, needs_scale, without_lake
+from afterrun.client import connect, has_store, require_scale, without_lake
 from afterrun.errors import AfterrunError
 from afterrun.model.results import Run, RunRecord, TaskRecord, Trial, TrialReport
 from afterrun.project.settings import Project
@@ -157,7 +157,7 @@ def _prepare(project: Project, tasks: list[Task], options: RunOptions) -> tuple[
     )
     stage: TrialExecutor = local
     if options.ray is not None:
-        needs_scale("--ray", "ray")
+        require_scale("--ray", "ray")
         from afterrun.scale.trials import RayExecutor
 
         stage = RayExecutor(options.ray, project, local, options.choice, options.concurrency)

@@ -4,7 +4,7 @@ from itertools import permutations
 
 import pytest
 
-from afterrun.api.forgetting import Scope
+from afterrun.api.forgetting import ForgetScope
 from afterrun.client import connect
 from afterrun.errors import AfterrunError
 from afterrun.project.settings import Project
@@ -108,9 +108,9 @@ def test_a_shared_session_is_forgotten_for_one_user_or_on_request_for_all(store)
     take(store, turn(1, "ana"), turn(2, "bo"), turn(3, "cy"), turn(4, "ana", session="other"))
     with pytest.raises(AfterrunError, match="3 users share"):
         store.forget("session", "default", False)
-    store.forget("session", "default", False, Scope(user="ana"))
+    store.forget("session", "default", False, ForgetScope(user="ana"))
     assert stored(store) == [2, 3, 4]
-    store.forget("session", "default", False, Scope(everyone=True))
+    store.forget("session", "default", False, ForgetScope(everyone=True))
     assert stored(store) == [4]
 
 

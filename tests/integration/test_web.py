@@ -10,7 +10,7 @@ from urllib.parse import quote
 from hypothesis import given
 from hypothesis import strategies as st
 
-from afterrun.api.traffic import traffic_of
+from afterrun.api.monitoring import compute_traffic
 from afterrun.model.transcript import Message, Transcript
 from afterrun.server.web.charts import number_axis, time_axis
 from afterrun.server.web.conversation import Nest, arranged, parting
@@ -77,12 +77,12 @@ def test_a_release_and_its_rollback_are_marked_and_a_standing_split_is_not(store
         labelled(conversation(trace=n), afterrun__harness=rng.choice("ab")) for n in range(200, 260)
     ]
     take(store, request(*chain(*spans)), request(*chain(*split), resource={"service.name": "ab"}))
-    traffic = traffic_of(store.database, None, None)
+    traffic = compute_traffic(store.database, None, None)
     assert [
         ((one.at - START) // timedelta(minutes=1), str(shift), one.failed_before, one.failed_after)
         for one, [shift] in traffic.releases
     ] == [(20, "model (old to new)", 0, 1), (130, "model (new to old)", 1, 0)]
-    totals = [(v.transcripts, v.failed) for v in traffic_of(store.database, "shop", 7).volumes]
+    totals = [(v.transcripts, v.failed) for v in compute_traffic(store.database, "shop", 7).volumes]
     assert totals == [(140, 110)] and traffic.volumes[0].cost_usd is None
 
 

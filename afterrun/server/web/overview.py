@@ -6,8 +6,7 @@ from datetime import datetime, timedelta
 
 from starlette.responses import Response
 
-from afterrun.api.traffic import PERIOD_OF_DAYS, Traffic, traffic_of
-from afterrun.api.trends import Change, Point, Trend
+from afterrun.api.monitoring import PERIOD_OF_DAYS, Change, Point, Traffic, Trend, compute_traffic
 from afterrun.errors import AfterrunError
 from afterrun.model.values import pluralize
 from afterrun.replay.tasks.task import tasks_by_cause
@@ -40,7 +39,7 @@ class GraderCard:
 
 def overview(visit: Visit) -> Response:
     service = visit.text("service")
-    traffic = traffic_of(visit.store.database, service, visit.number("days"))
+    traffic = compute_traffic(visit.store.database, service, visit.number("days"))
     if not traffic.extent.live and not service:
         return visit.page(
             "waiting",

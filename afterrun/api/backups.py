@@ -33,7 +33,7 @@ def write_key(path: Path, key: bytes) -> None:
     draft.replace(path)
 
 
-def note_key_missing(database: Database, key_in_use: bytes) -> None:
+def record_key_missing(database: Database, key_in_use: bytes) -> None:
     """Notes it only if people or sessions are stored under stand-ins."""
     query = (
         "SELECT id FROM internal.transcripts"

@@ -1,0 +1,241 @@
+"""The answer to "why do I see nothing?".
+
+Pass rates by period or by group, their significant changes, and what else changed then.
+
+The state of production at a glance.
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from itertools import groupby, pairwise
+
+from afterrun.errors import AfterrunError, suggest
+from afterrun.pipeline.judge_scheduler import JudgeStatus
+from afterrun.stats.rates import wilson
+from afterrun.stats.trends import change_points, rates_differ, total
+from afterrun.store import summaries
+from afterrun.store.database import Database
+from afterrun.store.runs import UnseenHarness
+from afterrun.store.summaries import (
+    COLUMNS,
+    PERIODS,
+    Count,
+    Refusal,
+    Release,
+    ServiceOverview,
+    Shift,
+    Tally,
+    TrafficExtent,
+    TrendQuery,
+    Volume,
+    shifts_between,
+)
+
+_DISTINCT_REASONS = 50
+_RESULTS = ("labels", "trials")
+
+
+@dataclass
+class Status:
+    server: str | None
+    """Its URL, if one is running."""
+    graders: list[str]
+    problems: list[str]
+    waiting_traces: int
+    services: list[ServiceOverview]
+    refusals: list[Refusal]
+    undecided_grades: list[Count]
+    judges: JudgeStatus
+    unseen_harnesses: list[UnseenHarness]
+    lake: str | None = None
+    retention: str | None = None
+
+
+def describe_retention(days: float | None, keeps: Container[str]) -> str | None:
+    if days is None:
+        return None
+    fates = [f"{what} are {'kept' if what in keeps else 'deleted too'}" for what in _RESULTS]
+    return f"traces are deleted after {days:g} days; {', '.join(fates)}"
+
+
+class RefusalLog:
+    """Counts in memory and writes now and then, so that a flood of bad requests stays cheap."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._counts: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def note(self, reason: str, count: int) -> None:
+        with self._lock:
+            if reason in self._counts or len(self._counts) < _DISTINCT_REASONS:
+                self._counts[reason] += count
+
+    def write(self, redact: Callable[[str], str]) -> None:
+        with self._lock:
+            counts, self._counts = self._counts, Counter()
+        if counts:
+            redacted = {redact(reason): count for reason, count in counts.items()}
+            summaries.record_refusals(self._database, redacted, time.time())
+
+
+MAX_GROUPS = 50
+MAX_PERIODS = 1000
+_NEIGHBOURS = 2
+
+
+@dataclass
+class Point:
+    key: str | None
+    """The period's start, or the group's value."""
+    version: str
+    graded: int
+    passed: int
+    unknown: int
+    errors: int
+    pass_rate: float | None
+    low: float | None
+    high: float | None
+
+
+@dataclass
+class Change:
+    at: str | None
+    """The key of the first point after it, or of the group that differs."""
+    version: str
+    against: str | None
+    before: float
+    after: float
+    also_changed: list[Shift]
+
+
+@dataclass
+class Trend:
+    service: str | None
+    grader: str
+    layer: str | None
+    by: str
+    points: list[Point]
+    changes: list[Change] = field(default_factory=list)
+    groups_left_out: int = 0
+
+
+def compute_trends(database: Database, chosen: TrendQuery) -> list[Trend]:
+    if chosen.days * {"hour": 24, "day": 1, "week": 1 / 7}.get(chosen.by, 0) > MAX_PERIODS:
+        raise AfterrunError(f"that is over {MAX_PERIODS:,} periods. Lower --days, or widen --by.")
+    tallies = summaries.tallies(database, chosen)
+    for what, name in (("grader", chosen.grader), ("service", chosen.service)):
+        if name and not tallies and name not in (known := summaries.known_names(database, what)):
+            raise AfterrunError(f"no live grade is of the {what} {name}. {suggest(name, known)}")
+    if tallies and chosen.by not in COLUMNS and all(tally.key is None for tally in tallies):
+        known = [*PERIODS, *COLUMNS, *summaries.known_names(database, "attribute")]
+        raise AfterrunError(
+            f"no transcript has the attribute {chosen.by}. {suggest(chosen.by, known)}"
+        )
+    series = groupby(tallies, lambda tally: (tally.service, tally.grader))
+    return [_trend(database, chosen, list(own)) for _, own in series]
+
+
+def _trend(database: Database, chosen: TrendQuery, tallies: list[Tally]) -> Trend:
+    first, left_out = tallies[0], 0
+    if chosen.by not in PERIODS:
+        left_out = max(0, len(tallies) - MAX_GROUPS)
+        by_age = sorted(tallies, key=lambda tally: tally.first_graded_ns)
+        versions = list(dict.fromkeys(tally.version for tally in by_age))
+        tallies = sorted(tallies, key=lambda tally: -tally.graded)[:MAX_GROUPS]
+        # The runs outside an experiment are often the most, and are not its control.
+        tallies.sort(key=lambda tally: (versions.index(tally.version), tally.key is None))
+    decided = [tally for tally in tallies if tally.graded]
+    changes = []
+    for before, after in (_levels if chosen.by in PERIODS else _outliers)(decided):
+        near = before[-_NEIGHBOURS:], after[:_NEIGHBOURS]
+        shifts = shifts_between(
+            *(summaries.harness_counts(database, chosen, side) for side in near)
+        )
+        rates = [passed / graded for passed, graded in map(_total, (before, after))]
+        changes.append(
+            Change(after[0].key, after[0].version, before[-1].key, rates[0], rates[1], shifts)
+        )
+    points = list(map(_point, tallies))
+    return Trend(first.service, first.grader, first.layer, chosen.by, points, changes, left_out)
+
+
+def _levels(tallies: list[Tally]) -> list[tuple[list[Tally], list[Tally]]]:
+    edges = [0, *change_points([_total([tally]) for tally in tallies]), len(tallies)]
+    return list(pairwise(tallies[start:end] for start, end in pairwise(edges)))
+
+
+def _outliers(tallies: list[Tally]) -> list[tuple[list[Tally], list[Tally]]]:
+    """Each group against the first that was graded by the same version."""
+    versions = [list(same) for _, same in groupby(tallies, lambda tally: tally.version)]
+    return [
+        ([largest], [other])
+        for largest, *others in versions
+        for other in others
+        if rates_differ(_total([largest]), _total([other]), len(others))
+    ]
+
+
+def _total(tallies: list[Tally]) -> tuple[int, int]:
+    return total([(tally.passed, tally.graded) for tally in tallies])
+
+
+def _point(t: Tally) -> Point:
+    rate = wilson(t.passed, t.graded)
+    figures = (rate.value, rate.low, rate.high) if rate else (None, None, None)
+    return Point(t.key, t.version, t.graded, t.passed, t.unknown, t.errors, *figures)
+
+
+PERIOD_OF_DAYS = {1: "hour", 7: "day", 30: "day", 90: "day", 365: "week"}
+
+
+@dataclass
+class Traffic:
+    extent: TrafficExtent
+    days: int
+    """Back from the latest transcript."""
+    period: str
+    since: datetime | None
+    volumes: list[Volume]
+    untimed: int
+    """Transcripts with no time, such as those of chat logs. They count in any stretch."""
+    trends: list[Trend]
+    totals: list[Trend]
+    """To be summed. Unlike `trends`, they have the grades with no time too."""
+    releases: list[tuple[Release, list[Shift]]]
+
+
+def compute_traffic(database: Database, service: str | None, days: int | None) -> Traffic:
+    """With no `days`, a new project is shown by the hour."""
+    extent = summaries.extent(database, service)
+    age = extent.latest - extent.first if extent.first and extent.latest else timedelta()
+    days = days or (1 if age < timedelta(1) else 30)
+    if days not in PERIOD_OF_DAYS:
+        raise AfterrunError(f"days is one of {', '.join(map(str, PERIOD_OF_DAYS))}. Choose one.")
+    period, since = PERIOD_OF_DAYS[days], extent.latest and extent.latest - timedelta(days)
+    releases = summaries.releases(database, service, since)
+    volumes = summaries.volumes(database, service, since, period)
+    untimed = sum(volume.transcripts for volume in volumes if not volume.start)
+    trends = _trends(database, TrendQuery(period, days, service)) if since else []
+    return Traffic(
+        *(extent, days, period, since, volumes, untimed, trends),
+        # Any split but one by time or by service would do.
+        _trends(database, TrendQuery("model", days, service)) if untimed else trends,
+        [(release, _shifts(release)) for release in releases],
+    )
+
+
+def _trends(database: Database, chosen: TrendQuery) -> list[Trend]:
+    try:
+        return compute_trends(database, chosen)
+    except AfterrunError:  # nothing of this service is graded yet
+        return []
+
+
+def _shifts(release: Release) -> list[Shift]:
+    old, new = release.before, release.after
+    return [Shift(p, old.get(p), new.get(p)) for p in old | new if old.get(p) != new.get(p)]
