@@ -51,7 +51,7 @@ async def answer(message):
 TIMED_COMMAND = """
 import sys, time
 from afterrun.cli.main import main
-from afterrun.replay.runner import Runner
+from afterrun.replay.trials.runner import Runner
 
 def timed(self, slots, play=Runner.play):
     started = time.time()

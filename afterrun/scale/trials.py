@@ -25,12 +25,12 @@ from ray.exceptions import RayError
 from afterrun.errors import AfterrunError
 from afterrun.project.settings import Project
 from afterrun.project.yaml_files import short_path
-from afterrun.replay.agents import AgentChoice
+from afterrun.replay.agents import AgentChoice, choose_agent
 from afterrun.replay.sandbox.process import PORTABLE_VARIABLES
 from afterrun.replay.tasks.task import find_tasks
 from afterrun.replay.trials.attempt import Attempt, Ending
-from afterrun.replay.trials.executor import LocalExecutor, TrialResult, stage_for
 from afterrun.replay.trials.gate import PlannedTrial
+from afterrun.replay.trials.runner import LocalExecutor, TrialResult
 from afterrun.scale.joining import (
     PATIENCE_SECONDS,
     RETRIES,
@@ -43,47 +43,12 @@ from afterrun.scale.joining import (
     results,
 )
 
-log = logging.getLogger(__name__)
-
-
-class ActorPool:
-    def __init__(self, actors: list[ActorHandle], stop: threading.Event) -> None:
-        self._actors, self._stop = actors, stop
-        self._has_warned = False
-
-    def ask(self, number: int, send: Callable[[ActorHandle], Any]) -> Any:
-        """Has that actor do the work, or the next one that answers."""
-        for _ in range(RETRIES):
-            with suppress(WorkLost):
-                return self._result(send(self._answering(number)))
-        return self._result(send(self._answering(number)))
-
-    def ask_all(self, send: Callable[[ActorHandle], Any]) -> list[Any]:
-        """For work that can be done twice."""
-        with suppress(WorkLost):
-            return results(list(map(send, self._actors)), self._stop)
-        return [self.ask(number, send) for number in range(len(self._actors))]
-
-    def _answering(self, first: int) -> ActorHandle:
-        began = time.monotonic()
-        while True:
-            for actor in self._actors[first:] + self._actors[:first]:
-                with suppress(Unreachable):
-                    self._result(actor.__ray_ready__.remote())
-                    return actor
-            if time.monotonic() - began > PATIENCE_SECONDS and not self._has_warned:
-                self._has_warned = True
-                log.warning("still waiting for the Ray cluster to replace a worker that died")
-            self._stop.wait(0.5)
-
-    def _result(self, job: Any) -> Any:
-        return results([job], self._stop)[0]
-
-
 # A trial mostly waits for its model, so grading on the same cluster keeps most of each CPU.
 _CPU_SHARE = 0.01
 _CLOSING_SECONDS = 10
 _AFTERRUN_VARIABLES = ["AFTERRUN_*_KEY", "AFTERRUN_FORK"]
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -160,6 +125,13 @@ class RayExecutor:
         return str(whole.relative_to(self._project.root))
 
 
+def _close(actors: list[ray.actor.ActorHandle]) -> None:
+    """Ray would end them, but not their trials' processes and folders."""
+    with suppress(RayError):
+        closing = [actor.close.remote() for actor in actors]
+        ray.wait(closing, num_returns=len(closing), timeout=_CLOSING_SECONDS)
+
+
 class _TrialActor:
     def __init__(self, order: _ActorSetup) -> None:
         self._order = order
@@ -204,14 +176,42 @@ class _TrialActor:
                         f"Ray did not ship {missing[0]}. Take it out of .gitignore and .rayignore."
                     )
                 tasks = find_tasks(project, [str(project.root / p) for p in self._order.tasks])
-                stage = stage_for(project, tasks, self._order.choice)
+                agent = choose_agent(project, project.config(), self._order.choice)
+                stage = LocalExecutor(project, tasks, agent)
                 self._open.enter_context(stage.opened(self._order.known_tools))
                 self._stage = stage
             return self._stage
 
 
-def _close(actors: list[ray.actor.ActorHandle]) -> None:
-    """Ray would end them, but not their trials' processes and folders."""
-    with suppress(RayError):
-        closing = [actor.close.remote() for actor in actors]
-        ray.wait(closing, num_returns=len(closing), timeout=_CLOSING_SECONDS)
+class ActorPool:
+    def __init__(self, actors: list[ActorHandle], stop: threading.Event) -> None:
+        self._actors, self._stop = actors, stop
+        self._has_warned = False
+
+    def ask(self, number: int, send: Callable[[ActorHandle], Any]) -> Any:
+        """Has that actor do the work, or the next one that answers."""
+        for _ in range(RETRIES):
+            with suppress(WorkLost):
+                return self._result(send(self._answering(number)))
+        return self._result(send(self._answering(number)))
+
+    def ask_all(self, send: Callable[[ActorHandle], Any]) -> list[Any]:
+        """For work that can be done twice."""
+        with suppress(WorkLost):
+            return results(list(map(send, self._actors)), self._stop)
+        return [self.ask(number, send) for number in range(len(self._actors))]
+
+    def _answering(self, first: int) -> ActorHandle:
+        began = time.monotonic()
+        while True:
+            for actor in self._actors[first:] + self._actors[:first]:
+                with suppress(Unreachable):
+                    self._result(actor.__ray_ready__.remote())
+                    return actor
+            if time.monotonic() - began > PATIENCE_SECONDS and not self._has_warned:
+                self._has_warned = True
+                log.warning("still waiting for the Ray cluster to replace a worker that died")
+            self._stop.wait(0.5)
+
+    def _result(self, job: Any) -> Any:
+        return results([job], self._stop)[0]

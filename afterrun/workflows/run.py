@@ -19,70 +19,17 @@ from afterrun.client import connect, has_store, require_scale, without_lake
 from afterrun.errors import AfterrunError
 from afterrun.model.results import Run, RunRecord, TaskRecord, Trial, TrialReport
 from afterrun.project.settings import Project
-from afterrun.replay.agents import AgentChoice, rebuilt_version, trial_limits
+from afterrun.replay.agents import AgentChoice, choose_agent, rebuilt_version, trial_limits
 from afterrun.replay.simulators.records.rules import rules_version
 from afterrun.replay.tasks.task import Task, find_tasks
-from afterrun.replay.trials.budget import Budget
-from afterrun.replay.trials.executor import TrialExecutor, stage_for
 from afterrun.replay.trials.gate import next_trials
 from afterrun.replay.trials.report import RunReport, report_run
-from afterrun.replay.trials.runner import Runner
+from afterrun.replay.trials.runner import Budget, LocalExecutor, Runner, TrialExecutor
 from afterrun.workflows.common import Progress
 
 _SAVE_SECONDS = 10
 
 log = logging.getLogger(__name__)
-
-
-class RunRecorder:
-    """A store that fails does not stop the run: its trials are paid for, and give a verdict."""
-
-    def __init__(self, project: Project, run: Run, budget: Budget) -> None:
-        self._project, self._run, self._budget = project, run, budget
-        self._unsaved: list[Trial] = []
-        self._saved_at = time.monotonic()
-
-    def add(self, trial: Trial) -> None:
-        self._unsaved.append(trial)
-        self._run.trials.append(TrialReport.of(trial))
-
-    def save_if_due(self) -> None:
-        if self._unsaved and time.monotonic() - self._saved_at > _SAVE_SECONDS:
-            self._save()
-
-    def close(self) -> None:
-        if self._run.trials and self._save() and not self._run.record.finished:
-            kept = len(self._run.trials)
-            log.warning("finished trials are kept (%s). `afterrun run --resume` goes on.", kept)
-
-    def _save(self) -> bool:
-        record = self._run.record
-        record.cost_usd, record.unpriced = self._budget.cost, self._budget.unpriced
-        try:
-            with connect(self._project) as service:
-                service.save_trials(record, self._unsaved)
-        except (AfterrunError, OSError) as problem:
-            log.warning("the latest trials are not stored: %s", problem)
-            return False
-        finally:
-            self._saved_at = time.monotonic()
-        self._unsaved = []
-        return True
-
-
-def _git_state(root: Path) -> tuple[str | None, str | None]:
-    """The commit, and a digest of the changes to tracked files. None for what there is not."""
-    commit = _git(root, "rev-parse", "--verify", "HEAD").decode().strip()
-    changes = _git(root, "diff", "--no-ext-diff", "HEAD") if commit else b""
-    return commit or None, hashlib.sha256(changes).hexdigest()[:8] if changes else None
-
-
-def _git(root: Path, *words: str) -> bytes:
-    try:
-        done = subprocess.run(["git", *words], cwd=root, capture_output=True, timeout=60)
-    except (OSError, subprocess.TimeoutExpired):
-        return b""
-    return done.stdout if done.returncode == 0 else b""
 
 
 @dataclass(frozen=True)
@@ -131,7 +78,7 @@ def resume(project: Project, options: RunOptions, progress: Progress) -> RunRepo
 
 def _prepare(project: Project, tasks: list[Task], options: RunOptions) -> tuple[Runner, RunRecord]:
     config, rules, now = project.config(), rules_version(tasks[0].rules), datetime.now(UTC)
-    local = stage_for(project, tasks, options.choice)
+    local = LocalExecutor(project, tasks, choose_agent(project, config, options.choice))
     commit, changes = _git_state(project.root)
     record = RunRecord(
         id=f"{now:%Y%m%d-%H%M%S}-{os.urandom(2).hex()}",
@@ -200,3 +147,54 @@ def _known_tools(project: Project, tasks: list[Task]) -> set[str]:
         by_service = [tools for _, tools in service.tools_by_service()]
     only_one = len(by_service) == 1
     return in_files.union(*(tools for tools in by_service if only_one or in_files & set(tools)))
+
+
+class RunRecorder:
+    """A store that fails does not stop the run: its trials are paid for, and give a verdict."""
+
+    def __init__(self, project: Project, run: Run, budget: Budget) -> None:
+        self._project, self._run, self._budget = project, run, budget
+        self._unsaved: list[Trial] = []
+        self._saved_at = time.monotonic()
+
+    def add(self, trial: Trial) -> None:
+        self._unsaved.append(trial)
+        self._run.trials.append(TrialReport.of(trial))
+
+    def save_if_due(self) -> None:
+        if self._unsaved and time.monotonic() - self._saved_at > _SAVE_SECONDS:
+            self._save()
+
+    def close(self) -> None:
+        if self._run.trials and self._save() and not self._run.record.finished:
+            kept = len(self._run.trials)
+            log.warning("finished trials are kept (%s). `afterrun run --resume` goes on.", kept)
+
+    def _save(self) -> bool:
+        record = self._run.record
+        record.cost_usd, record.unpriced = self._budget.cost, self._budget.unpriced
+        try:
+            with connect(self._project) as service:
+                service.save_trials(record, self._unsaved)
+        except (AfterrunError, OSError) as problem:
+            log.warning("the latest trials are not stored: %s", problem)
+            return False
+        finally:
+            self._saved_at = time.monotonic()
+        self._unsaved = []
+        return True
+
+
+def _git_state(root: Path) -> tuple[str | None, str | None]:
+    """The commit, and a digest of the changes to tracked files. None for what there is not."""
+    commit = _git(root, "rev-parse", "--verify", "HEAD").decode().strip()
+    changes = _git(root, "diff", "--no-ext-diff", "HEAD") if commit else b""
+    return commit or None, hashlib.sha256(changes).hexdigest()[:8] if changes else None
+
+
+def _git(root: Path, *words: str) -> bytes:
+    try:
+        done = subprocess.run(["git", *words], cwd=root, capture_output=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        return b""
+    return done.stdout if done.returncode == 0 else b""

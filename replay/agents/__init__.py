@@ -18,7 +18,7 @@ from afterrun.replay.agents.simulated_user import WithSimulatedUser
 from afterrun.replay.sandbox.process import Launcher
 from afterrun.replay.tasks.harness_file import read_prompt
 from afterrun.replay.tasks.task import Task
-from afterrun.replay.trials.agent import AgentAdapter
+from afterrun.replay.trials.runner import AgentAdapter
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from afterrun.model.values import Json
 from afterrun.replay.agents.diagnosis import (
     ProviderTrouble,
     check_no_tool_ran_outside,
+    failure_ending,
     trouble_in_stderr,
     with_provider_trouble,
 )
@@ -23,8 +24,8 @@ from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.sdk.trial import TRIAL_URL
 
-_OUTAGE = 75  # EX_TEMPFAIL
-_NOT_STARTED = (126, 127)  # as shells and `env` report a program that they cannot run
+_OUTAGE_STATUS = 75  # EX_TEMPFAIL
+_NOT_STARTED_STATUSES = (126, 127)  # as shells and `env` report a program that they cannot run
 _SCRIPT = re.compile(r"\.\.?/\S+|[\w./-]+\.([cm]?[jt]s|py|rb|sh|php|pl|jar|go|dll)")
 
 
@@ -37,31 +38,34 @@ class CommandAgent:
 
     def check(self, url: str, tasks: list[Task], known_tools: set[str]) -> None:
         root = self._launcher.root
-        self._located()
+        self._find_program()
         # Later arguments are the script's own business, and may be paths inside a container.
         first = next((word for word in self._arguments if not word.startswith("-")), "")
         if _SCRIPT.fullmatch(first) and not os.path.exists(root / first):
             raise self._cannot_start(f"there is no {first} in {root}")
 
     def play(self, attempt: Attempt, url: str) -> Ending:
-        ending, shown = self._converse(attempt, url)
+        ending, trouble = self._converse(attempt, url)
         check_no_tool_ran_outside(attempt, self._unwrapped)
-        return with_provider_trouble(ending, attempt, shown)
+        return with_provider_trouble(ending, attempt, trouble)
 
     def _converse(self, attempt: Attempt, url: str) -> tuple[Ending, ProviderTrouble | None]:
         job, time_left = attempt.briefing() | {"mcp": _mcp_servers(url)}, self._launcher.timeout
         while True:
             started, calls_before = time.monotonic(), len(attempt.calls)
-            ended = self._launch(job, url, time_left)
+            result = self._launch(job, url, time_left)
             time_left -= time.monotonic() - started
-            if ended.status in _NOT_STARTED and len(attempt.calls) == calls_before:
-                raise self._cannot_start(ended.last_complaint or f"status {ended.status}")
-            if ended.status != 0:
-                shown = trouble_in_stderr(ended.complaints, attempt) if ended.status else None
-                if ended.status == _OUTAGE and not shown:
-                    shown = "outage", ended.last_complaint or f"the agent exited with {_OUTAGE}"
-                return replace(ended, timeout=self._launcher.timeout).as_failure(), shown
-            answer = ended.output.strip() or None
+            if result.status in _NOT_STARTED_STATUSES and len(attempt.calls) == calls_before:
+                raise self._cannot_start(result.last_error_line or f"status {result.status}")
+            if result.status != 0:
+                trouble = trouble_in_stderr(result.stderr, attempt) if result.status else None
+                if result.status == _OUTAGE_STATUS and not trouble:
+                    trouble = (
+                        "outage",
+                        result.last_error_line or f"the agent exited with {_OUTAGE_STATUS}",
+                    )
+                return failure_ending(result, self._launcher.timeout), trouble
+            answer = result.stdout.strip() or None
             job |= attempt.next_turn(answer)
             if job["input"] is None:
                 return Ending("answered", answer), None
@@ -73,7 +77,7 @@ class CommandAgent:
         pass
 
     def _launch(self, job: dict[str, Json], url: str, seconds: float) -> ProcessResult:
-        program, root = self._located(), self._launcher.root
+        program, root = self._find_program(), self._launcher.root
         command = [program, *(_with_absolute_path(word, root) for word in self._arguments)]
         try:
             return replace(self._launcher, timeout=seconds).launch(command, json.dumps(job), url)
@@ -82,7 +86,7 @@ class CommandAgent:
                 raise
             raise self._cannot_start(f"{error.strerror}, for it or for its #! line") from None
 
-    def _located(self) -> str:
+    def _find_program(self) -> str:
         own = self._launcher.root / self._program
         on_path = None if os.path.dirname(self._program) else shutil.which(self._program)
         if found := on_path or shutil.which(own):

@@ -21,18 +21,178 @@ from afterrun.project.settings import Config
 from afterrun.project.yaml_files import short_path
 from afterrun.replay.agents.diagnosis import (
     check_no_tool_ran_outside,
+    failure_ending,
     warn_of_cut_replies,
     with_provider_trouble,
 )
 from afterrun.replay.sandbox.network import check_hosts
-from afterrun.replay.sandbox.process import FORK_SERVER_LOST, ForkClient, Launcher, fork_server
+from afterrun.replay.sandbox.process import (
+    FORK_SERVER_LOST,
+    ForkClient,
+    Launcher,
+    start_fork_server,
+)
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
 
-_Definition = ast.FunctionDef | ast.AsyncFunctionDef
-
 _PACKAGES = ("afterrun", "afterrun_sdk")
 _NAME_KEYWORDS = ("name", "name_override")
+_COMMAND = [sys.executable, "-P", "-m", "afterrun.replay.sandbox.python_trial"]
+
+_Sources = dict[Path, ast.Module]
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+class PythonAgent:
+    def __init__(self, name: str, launcher: Launcher, config: Config) -> None:
+        self._config = config
+        self.name = name
+        self._launcher = launcher
+        self._job: dict[str, Json] = {
+            "root": str(launcher.root),
+            "agent": name,
+            "hosts": config.hosts,
+        }
+        self._fork_client: ForkClient | None = None
+        self._cleanup = ExitStack()
+
+    def check(self, url: str, tasks: list[Task], known_tools: set[str]) -> None:
+        _check_name(self.name)
+        check_hosts(self._config.hosts)
+        report = self._launch(url, {})
+        _check_report(report, self.name, self._launcher.root, known_tools)
+        job = self._job | {"libraries": report["libraries"]}
+        self._fork_client = self._cleanup.enter_context(start_fork_server(job, self._launcher, url))
+
+    def play(self, attempt: Attempt, url: str) -> Ending:
+        job = {"task": attempt.briefing(), "known_arguments": _known_arguments(attempt.task)}
+        report = self._launch(url, job)
+        check_no_tool_ran_outside(attempt, self._config.unwrapped, report.get("wrapped", ()))
+        warn_of_cut_replies(attempt, report.get("finishes", []))
+        return with_provider_trouble(
+            Ending(report["kind"], report["text"]), attempt, report.get("trouble")
+        )
+
+    def cancel(self) -> None:
+        self._launcher.cancelled.set()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _launch(self, url: str, job: dict[str, Json]) -> dict[str, Json]:
+        """With no task, the process only imports the agent and describes it."""
+        with tempfile.TemporaryDirectory(prefix="afterrun-") as scratch:
+            report, note = Path(scratch, "report"), Path(scratch, "model")
+            stdin = json.dumps(job | self._job | {"report": str(report), "model_note": str(note)})
+            result = self._launcher.launch(_COMMAND, stdin, url, report.exists, self._fork_client)
+            model = parse_json(note.read_text()) if note.exists() else {}
+            if report.exists():
+                reported = parse_json(report.read_text())
+                is_late = reported["kind"] == "crashed" and reported["text"].startswith(
+                    "TimeoutError"
+                )
+                if is_late and (waited := model.get("abandoned_after")):
+                    model["trouble"] = _unanswered(waited)
+                return {**model, **reported}
+        if result.status == FORK_SERVER_LOST:
+            return {"kind": "broken", "text": "the process that it was forked from result"}
+        waited = time.time() - (model.get("asked_at") or time.time())
+        if result.status is None and waited > self._launcher.timeout / 2:
+            model["trouble"] = _unanswered(waited)
+        return {**model, **vars(failure_ending(result, self._launcher.timeout))}
+
+
+def _unanswered(seconds: float) -> list[str]:
+    return ["outage", f"one request had no answer for {seconds:.0f} seconds"]
+
+
+def _known_arguments(task: Task) -> dict[str, list[str]]:
+    """By tool, those that its rule or its recordings name."""
+    rules = task.rules.tools.items()
+    known = {name: rule.arguments_known for name, rule in rules if not rule.is_empty}
+    for call in (*task.spec.recorded.calls, *task.spec.recordings):
+        if isinstance(call.arguments, dict):
+            known[call.tool] = known.get(call.tool, set()) | call.arguments.keys()
+    return {name: sorted(arguments) for name, arguments in known.items()}
+
+
+def _check_name(agent: str) -> None:
+    if not re.fullmatch(r"[\w.]+:[\w.]+", agent) or ".py:" in agent:
+        raise AfterrunError(
+            f"the agent {agent!r} is not of the form MODULE:FUNCTION. "
+            "Write it like support.agent:answer."
+        )
+
+
+def _check_report(report: dict[str, Json], agent: str, root: Path, known_tools: set[str]) -> None:
+    if report.get("gave_up"):
+        raise AfterrunError(f"cannot load the agent {agent}: {report['text']}")
+    if report["kind"] != "inspected":
+        raise AfterrunError(
+            f"cannot load the agent {agent}: {report['text'].rstrip('.')}. It is imported "
+            f"from {root}, in an empty folder, with only the variables under `env` in "
+            "afterrun.yaml and the model's keys."
+        )
+    missing = known_tools - {*report["wrapped"], *report["delegations"]}
+    if not missing:
+        return
+    loaded = _parsed(Path(file) for file in report["files"] if file.endswith(".py"))
+    later = _parsed(set(_imported_later(loaded, root)) - loaded.keys())
+    # A tool that is defined, imported or listed inside a function is wrapped only once that runs.
+    wrapped = _WrappedInSource(loaded.values(), later.values())
+    fixes = []
+    for tool in sorted(missing):
+        found = _definitions(loaded, tool) or _definitions(later, tool)
+        bare = [(path, node) for path, node in found if not wrapped.covers(node)]
+        if bare:
+            path, node = bare[0]
+            fixes.append(
+                f"add @afterrun.tool above `def {tool}` at {short_path(path)}:{node.lineno}"
+            )
+        elif not wrapped.has(tool) and not report["takes_env"]:
+            fixes.append(
+                f"add @afterrun.tool above `def {tool}`, pass its tool object to afterrun.tool "
+                f"as the module loads, or list {tool} under `unwrapped` in afterrun.yaml if the "
+                "agent no longer has it"
+            )
+    if fixes:
+        raise AfterrunError(
+            f"no trial was run, since a tool that is not wrapped would run for real: "
+            f"{'; '.join(fixes)}."
+        )
+
+
+def _parsed(files: Iterable[Path]) -> _Sources:
+    sources = {}
+    for path in files:
+        with suppress(SyntaxError, ValueError, OSError):
+            sources[path] = ast.parse(path.read_bytes())
+    return sources
+
+
+def _imported_later(sources: _Sources, root: Path) -> Iterator[Path]:
+    """The project's modules that these files import, though loading the agent did not."""
+    for path, tree in sources.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                modules = [root / alias.name.replace(".", "/") for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                base = path.parents[node.level - 1] if node.level else root
+                package = base / (node.module or "").replace(".", "/")
+                modules = [package, *(package / alias.name for alias in node.names)]
+            else:
+                continue
+            candidates = (f for m in modules for f in (Path(f"{m}.py"), m / "__init__.py"))
+            yield from filter(Path.is_file, candidates)
+
+
+def _definitions(sources: _Sources, name: str) -> list[tuple[Path, _Definition]]:
+    return [
+        (path, node)
+        for path, tree in sources.items()
+        for node in ast.walk(tree)
+        if isinstance(node, _Definition) and node.name == name
+    ]
 
 
 class _WrappedInSource:
@@ -124,160 +284,3 @@ def _given_names(expressions: Iterable[ast.expr]) -> Iterator[str]:
         if isinstance(call, ast.Call):
             given = [*call.args[:1], *(k.value for k in call.keywords if k.arg in _NAME_KEYWORDS)]
             yield from (str(value.value) for value in given if isinstance(value, ast.Constant))
-
-
-_Sources = dict[Path, ast.Module]
-
-
-def _check_name(agent: str) -> None:
-    if not re.fullmatch(r"[\w.]+:[\w.]+", agent) or ".py:" in agent:
-        raise AfterrunError(
-            f"the agent {agent!r} is not of the form MODULE:FUNCTION. "
-            "Write it like support.agent:answer."
-        )
-
-
-def _check_report(report: dict[str, Json], agent: str, root: Path, known_tools: set[str]) -> None:
-    if report.get("gave_up"):
-        raise AfterrunError(f"cannot load the agent {agent}: {report['text']}")
-    if report["kind"] != "inspected":
-        raise AfterrunError(
-            f"cannot load the agent {agent}: {report['text'].rstrip('.')}. It is imported "
-            f"from {root}, in an empty folder, with only the variables under `env` in "
-            "afterrun.yaml and the model's keys."
-        )
-    missing = known_tools - {*report["wrapped"], *report["delegations"]}
-    if not missing:
-        return
-    loaded = _parsed(Path(file) for file in report["files"] if file.endswith(".py"))
-    later = _parsed(set(_imported_later(loaded, root)) - loaded.keys())
-    # A tool that is defined, imported or listed inside a function is wrapped only once that runs.
-    wrapped = _WrappedInSource(loaded.values(), later.values())
-    fixes = []
-    for tool in sorted(missing):
-        found = _definitions(loaded, tool) or _definitions(later, tool)
-        bare = [(path, node) for path, node in found if not wrapped.covers(node)]
-        if bare:
-            path, node = bare[0]
-            fixes.append(
-                f"add @afterrun.tool above `def {tool}` at {short_path(path)}:{node.lineno}"
-            )
-        elif not wrapped.has(tool) and not report["takes_env"]:
-            fixes.append(
-                f"add @afterrun.tool above `def {tool}`, pass its tool object to afterrun.tool "
-                f"as the module loads, or list {tool} under `unwrapped` in afterrun.yaml if the "
-                "agent no longer has it"
-            )
-    if fixes:
-        raise AfterrunError(
-            f"no trial was run, since a tool that is not wrapped would run for real: "
-            f"{'; '.join(fixes)}."
-        )
-
-
-def _parsed(files: Iterable[Path]) -> _Sources:
-    sources = {}
-    for path in files:
-        with suppress(SyntaxError, ValueError, OSError):
-            sources[path] = ast.parse(path.read_bytes())
-    return sources
-
-
-def _imported_later(sources: _Sources, root: Path) -> Iterator[Path]:
-    """The project's modules that these files import, though loading the agent did not."""
-    for path, tree in sources.items():
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Import):
-                modules = [root / alias.name.replace(".", "/") for alias in node.names]
-            elif isinstance(node, ast.ImportFrom):
-                base = path.parents[node.level - 1] if node.level else root
-                package = base / (node.module or "").replace(".", "/")
-                modules = [package, *(package / alias.name for alias in node.names)]
-            else:
-                continue
-            candidates = (f for m in modules for f in (Path(f"{m}.py"), m / "__init__.py"))
-            yield from filter(Path.is_file, candidates)
-
-
-def _definitions(sources: _Sources, name: str) -> list[tuple[Path, _Definition]]:
-    return [
-        (path, node)
-        for path, tree in sources.items()
-        for node in ast.walk(tree)
-        if isinstance(node, _Definition) and node.name == name
-    ]
-
-
-_COMMAND = [sys.executable, "-P", "-m", "afterrun.replay.sandbox.python_trial"]
-
-
-class PythonAgent:
-    def __init__(self, name: str, launcher: Launcher, config: Config) -> None:
-        self._config = config
-        self.name = name
-        self._launcher = launcher
-        self._job: dict[str, Json] = {
-            "root": str(launcher.root),
-            "agent": name,
-            "hosts": config.hosts,
-        }
-        self._parent: ForkClient | None = None
-        self._open = ExitStack()
-
-    def check(self, url: str, tasks: list[Task], known_tools: set[str]) -> None:
-        _check_name(self.name)
-        check_hosts(self._config.hosts)
-        report = self._launch(url, {})
-        _check_report(report, self.name, self._launcher.root, known_tools)
-        job = self._job | {"libraries": report["libraries"]}
-        self._parent = self._open.enter_context(fork_server(job, self._launcher, url))
-
-    def play(self, attempt: Attempt, url: str) -> Ending:
-        job = {"task": attempt.briefing(), "known_arguments": _known_arguments(attempt.task)}
-        report = self._launch(url, job)
-        check_no_tool_ran_outside(attempt, self._config.unwrapped, report.get("wrapped", ()))
-        warn_of_cut_replies(attempt, report.get("finishes", []))
-        return with_provider_trouble(
-            Ending(report["kind"], report["text"]), attempt, report.get("trouble")
-        )
-
-    def cancel(self) -> None:
-        self._launcher.cancelled.set()
-
-    def close(self) -> None:
-        self._open.close()
-
-    def _launch(self, url: str, job: dict[str, Json]) -> dict[str, Json]:
-        """With no task, the process only imports the agent and describes it."""
-        with tempfile.TemporaryDirectory(prefix="afterrun-") as scratch:
-            report, note = Path(scratch, "report"), Path(scratch, "model")
-            stdin = json.dumps(job | self._job | {"report": str(report), "model_note": str(note)})
-            fork = self._parent.fork if self._parent else None
-            ended = self._launcher.launch(_COMMAND, stdin, url, report.exists, fork)
-            model = parse_json(note.read_text()) if note.exists() else {}
-            if report.exists():
-                told = parse_json(report.read_text())
-                is_late = told["kind"] == "crashed" and told["text"].startswith("TimeoutError")
-                if is_late and (waited := model.get("abandoned_after")):
-                    model["trouble"] = _unanswered(waited)
-                return {**model, **told}
-        if ended.status == FORK_SERVER_LOST:
-            return {"kind": "broken", "text": "the process that it was forked from ended"}
-        waited = time.time() - (model.get("asked_at") or time.time())
-        if ended.status is None and waited > ended.timeout / 2:
-            model["trouble"] = _unanswered(waited)
-        return {**model, **vars(ended.as_failure())}
-
-
-def _unanswered(seconds: float) -> list[str]:
-    return ["outage", f"one request had no answer for {seconds:.0f} seconds"]
-
-
-def _known_arguments(task: Task) -> dict[str, list[str]]:
-    """By tool, those that its rule or its recordings name."""
-    rules = task.rules.tools.items()
-    known = {name: rule.arguments_known for name, rule in rules if not rule.is_empty}
-    for call in (*task.spec.recorded.calls, *task.spec.recordings):
-        if isinstance(call.arguments, dict):
-            known[call.tool] = known.get(call.tool, set()) | call.arguments.keys()
-    return {name: sorted(arguments) for name, arguments in known.items()}

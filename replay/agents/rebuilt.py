@@ -12,11 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
-
-from pydantic_ai import messages as ai
-from pydantic_ai.messages import ModelResponse
-from pydantic_ai.models import ModelRequestParameters
-from pydantic_ai.tools import ToolDefinition
+from typing import TYPE_CHECKING
 
 from afterrun.collector.steps import Usage
 from afterrun.errors import AfterrunError
@@ -30,9 +26,21 @@ from afterrun.replay.tasks.harness_file import Harness, fill_prompt, read_prompt
 from afterrun.replay.tasks.task import Task, as_chat, offered_tools
 from afterrun.replay.trials.attempt import Attempt, Ending
 
+if TYPE_CHECKING:
+    from pydantic_ai.messages import ModelMessage, ModelResponse, ToolReturnPart
+
 _KEY_VARIABLE = "AFTERRUN_REBUILT_KEY"
 # A trace names its model without a provider, or with the one whose client happened to be used.
 _PROVIDER_PATTERNS = {"openai": r"gpt-(?!oss)|o\d", "anthropic": "claude-", "google": "gemini-"}
+_SETTING_NAMES = {
+    "max_completion_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "reasoning_effort": "thinking",
+}
+# What OpenAI, Anthropic, Google and Bedrock all accept.
+_LONGEST_NAME = 64
+_VALID_NAME = re.compile(rf"[A-Za-z_][A-Za-z0-9_-]{{0,{_LONGEST_NAME - 1}}}")
+_ROOT_SPAN_ID = f"{1:016x}"
 
 
 class RebuiltAgent:
@@ -52,8 +60,6 @@ class RebuiltAgent:
             client.check()
 
     def play(self, attempt: Attempt, url: str) -> Ending:
-        pass  # it imports the extra `llm`
-
         client, harness = self._client(attempt.task), self._harness(attempt.task)
         return _ToolLoop(attempt, client, harness, self._timeout).play(self._settings.max_steps)
 
@@ -93,7 +99,160 @@ class RebuiltAgent:
         )
 
 
-_ROOT_SPAN_ID = f"{1:016x}"
+class _ToolLoop:
+    def __init__(
+        self, attempt: Attempt, client: ModelClient, harness: Harness, timeout: float
+    ) -> None:
+        self._attempt = attempt
+        self._client = client
+        self._harness = harness
+        self._time_left = timeout
+        self._spans = _SpanRecorder(attempt, client.bare_name, harness)
+        self._transcript = attempt.task.history
+        names = [tool.name for tool in harness.tools] + [c.name for c in calls_in(self._transcript)]
+        self._sent_as = _valid_names(names)
+        self._own_name = {sent: name for name, sent in self._sent_as.items()}
+        # The model's replies go back as they came, since providers sign their reasoning.
+        self._provider_messages: list[ModelMessage] = list(
+            _initial_messages(harness.system_prompt, self._transcript, self._sent_as)
+        )
+
+    def play(self, max_steps: int) -> Ending:
+        asked = self._attempt.task.spec.input
+        try:
+            while (ending := self._answer(asked, max_steps)).kind == "answered":
+                if (asked := self._attempt.next_turn(ending.text)["input"]) is None:
+                    break
+            return ending
+        except NoReply as trouble:
+            return trouble.ending
+        finally:
+            self._spans.finish()
+
+    def _answer(self, asked: str, max_steps: int) -> Ending:
+        from pydantic_ai import messages as ai
+
+        self._transcript.append(Message("user", asked))
+        self._provider_messages.append(ai.ModelRequest([ai.UserPromptPart(asked)]))
+        for _ in range(max_steps):
+            reply = self._ask_model()
+            if not reply.tool_calls:
+                return Ending("answered", reply.content)
+            reply.tool_calls = [self._call_tool(call) for call in reply.tool_calls]
+            results = [_tool_return(call, self._sent_as) for call in reply.tool_calls]
+            self._provider_messages.append(ai.ModelRequest(results))
+        return Ending("crashed", f"no answer after {max_steps} model calls, the step limit")
+
+    def _ask_model(self) -> Message:
+        from pydantic_ai.models import ModelRequestParameters
+        from pydantic_ai.tools import ToolDefinition
+
+        tools = [
+            # Left open, `strict` is turned on where it can be, and the schema rewritten for it.
+            ToolDefinition(
+                name=self._sent_as[tool.name],
+                description=tool.description,
+                parameters_json_schema=tool.parameters,
+                strict=False,
+            )
+            for tool in self._harness.tools
+        ]
+        parameters = ModelRequestParameters(function_tools=tools)
+        settings = _model_settings(self._harness.settings)
+        started, seconds = time.time_ns(), self._time_left
+        try:
+            response = self._client.ask(
+                lambda client: client.request(
+                    self._provider_messages, parameters, settings, seconds
+                ),
+                seconds,
+            )
+        except NoReply as trouble:
+            self._spans.failed_call(started, self._transcript, trouble.ending.text or "")
+            raise
+        self._time_left -= (time.time_ns() - started) / 1e9
+        calls = []
+        for part in response.tool_calls:
+            name = self._own_name.get(part.tool_name, part.tool_name)
+            # The model may use the name that the prompt gives, or make one up.
+            self._sent_as = _valid_names([name], self._sent_as)
+            part.tool_name = self._sent_as[name]
+            calls.append(ToolCall(name, decoded(part.args or {}), id=part.tool_call_id))
+        reply = Message("assistant", response.text, calls, response.thinking)
+        self._spans.model_call(started, self._transcript, reply, response)
+        # Only a limit that the traced agent set is its own doing, and is graded as in production.
+        is_own_limit = response.finish_reason == "length" and settings.get("max_tokens")
+        if (limit := truncated_by(response)) and not is_own_limit:
+            raise NoReply(Ending("broken", f"the rebuilt agent's reply was cut by {limit}"), True)
+        self._provider_messages.append(response)
+        self._transcript.append(reply)
+        return reply
+
+    def _call_tool(self, call: ToolCall) -> ToolCall:
+        started = time.time_ns()
+        if mistake := self._mistake_in(call):
+            call = replace(call, error=mistake, answered=True)
+            self._attempt.turned_down(call)
+        else:
+            answer = self._attempt.call(call.name, call.arguments)
+            call = replace(call, result=answer.result, error=answer.error, answered=True)
+        self._spans.tool_run(started, call)
+        return call
+
+    def _mistake_in(self, call: ToolCall) -> str | None:
+        """The environment would take it for a gap, and the model would not be held to it."""
+        if all(call.name != tool.name for tool in self._harness.tools):
+            return f"there is no tool called {call.name}"
+        return None if isinstance(call.arguments, dict) else "the arguments are not a JSON object"
+
+
+def _valid_names(names: Iterable[str], known: dict[str, str] | None = None) -> dict[str, str]:
+    """By each tool's own name, one that providers accept and that no other tool has."""
+    sent_as = dict(known or {})
+    for name in sorted(
+        set(names) - sent_as.keys(), key=lambda n: (not _VALID_NAME.fullmatch(n), n)
+    ):
+        stem = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+        stem = stem if _VALID_NAME.match(stem) else f"_{stem}"
+        endings = (f"_{number}" if number > 1 else "" for number in count(1))
+        choices = (stem[: _LONGEST_NAME - len(ending)] + ending for ending in endings)
+        sent_as[name] = next(choice for choice in choices if choice not in sent_as.values())
+    return sent_as
+
+
+def _initial_messages(
+    system_prompt: str | None, history: list[Message], sent_as: dict[str, str]
+) -> "Iterator[ModelMessage]":
+    from pydantic_ai import messages as ai
+
+    if system_prompt:
+        yield ai.ModelRequest([ai.SystemPromptPart(system_prompt)])
+    for at, message in enumerate(history):
+        if message.role != "assistant":
+            yield ai.ModelRequest([ai.UserPromptPart(message.content or "")])
+            continue
+        # Recorded ids may be missing, repeated, or in a form that another provider refuses.
+        calls = [replace(c, id=f"call_{at}_{n}") for n, c in enumerate(message.tool_calls)]
+        text = [ai.TextPart(message.content)] if message.content else []
+        asked = [
+            ai.ToolCallPart(sent_as[c.name], as_text(c.arguments or {}), c.id or "") for c in calls
+        ]
+        yield ai.ModelResponse([*text, *asked])
+        if calls:
+            yield ai.ModelRequest([_tool_return(call, sent_as) for call in calls])
+
+
+def _tool_return(call: ToolCall, sent_as: dict[str, str]) -> "ToolReturnPart":
+    from pydantic_ai import messages as ai
+
+    if call.error is not None:
+        return ai.ToolReturnPart(sent_as[call.name], call.error, call.id or "", outcome="failed")
+    return ai.ToolReturnPart(sent_as[call.name], as_text(call.result), call.id or "")
+
+
+def _model_settings(traced: dict[str, Json]) -> dict[str, Json]:
+    settings = {_SETTING_NAMES.get(name, name): decoded(value) for name, value in traced.items()}
+    return settings | ({"thinking": False} if settings.get("thinking") == "none" else {})
 
 
 class _SpanRecorder:
@@ -105,7 +264,7 @@ class _SpanRecorder:
         self._count = 1
 
     def model_call(
-        self, started: int, inputs: list[Message], reply: Message, response: ModelResponse
+        self, started: int, inputs: list[Message], reply: Message, response: "ModelResponse"
     ) -> None:
         parts: list[Attributes] = [
             {"type": kind, "content": content}
@@ -156,167 +315,13 @@ class _SpanRecorder:
         } | {f"request.{name}": value for name, value in self._harness.settings.items()}
 
     def _add(
-        self, operation: str, started: int, told: Attributes, error: str | None = None
+        self, operation: str, started: int, fields: Attributes, error: str | None = None
     ) -> None:
         self._count += 1
-        told = told | {"operation.name": operation}
-        attributes = {f"gen_ai.{key}": value for key, value in told.items() if value is not None}
+        fields = fields | {"operation.name": operation}
+        attributes = {f"gen_ai.{key}": value for key, value in fields.items() if value is not None}
         span_id, ended = f"{self._count:016x}", time.time_ns()
         span = Span(self._attempt.id, span_id, _ROOT_SPAN_ID, operation, started, ended, attributes)
         if error is not None:
             span.status_code, span.status_message = STATUS_ERROR, error
         self._attempt.take_telemetry(Batch([span]))
-
-
-_SETTING_NAMES = {
-    "max_completion_tokens": "max_tokens",
-    "max_output_tokens": "max_tokens",
-    "reasoning_effort": "thinking",
-}
-# What OpenAI, Anthropic, Google and Bedrock all accept.
-_LONGEST_NAME = 64
-_VALID_NAME = re.compile(rf"[A-Za-z_][A-Za-z0-9_-]{{0,{_LONGEST_NAME - 1}}}")
-
-
-class _ToolLoop:
-    def __init__(
-        self, attempt: Attempt, client: ModelClient, harness: Harness, timeout: float
-    ) -> None:
-        self._attempt = attempt
-        self._client = client
-        self._harness = harness
-        self._time_left = timeout
-        self._spans = _SpanRecorder(attempt, client.bare_name, harness)
-        self._said = attempt.task.history
-        names = [tool.name for tool in harness.tools] + [c.name for c in calls_in(self._said)]
-        self._sent_as = _valid_names(names)
-        self._own_name = {sent: name for name, sent in self._sent_as.items()}
-        # The model's replies go back as they came, since providers sign their reasoning.
-        self._sent: list[ai.ModelMessage] = list(
-            _initial_messages(harness.system_prompt, self._said, self._sent_as)
-        )
-
-    def play(self, max_steps: int) -> Ending:
-        asked = self._attempt.task.spec.input
-        try:
-            while (ending := self._answer(asked, max_steps)).kind == "answered":
-                if (asked := self._attempt.next_turn(ending.text)["input"]) is None:
-                    break
-            return ending
-        except NoReply as trouble:
-            return trouble.ending
-        finally:
-            self._spans.finish()
-
-    def _answer(self, asked: str, max_steps: int) -> Ending:
-        self._said.append(Message("user", asked))
-        self._sent.append(ai.ModelRequest([ai.UserPromptPart(asked)]))
-        for _ in range(max_steps):
-            reply = self._ask_model()
-            if not reply.tool_calls:
-                return Ending("answered", reply.content)
-            reply.tool_calls = [self._run(call) for call in reply.tool_calls]
-            results = [_tool_return(call, self._sent_as) for call in reply.tool_calls]
-            self._sent.append(ai.ModelRequest(results))
-        return Ending("crashed", f"no answer after {max_steps} model calls, the step limit")
-
-    def _ask_model(self) -> Message:
-        tools = [
-            # Left open, `strict` is turned on where it can be, and the schema rewritten for it.
-            ToolDefinition(
-                name=self._sent_as[tool.name],
-                description=tool.description,
-                parameters_json_schema=tool.parameters,
-                strict=False,
-            )
-            for tool in self._harness.tools
-        ]
-        parameters = ModelRequestParameters(function_tools=tools)
-        settings = _model_settings(self._harness.settings)
-        started, seconds = time.time_ns(), self._time_left
-        try:
-            response = self._client.ask(
-                lambda client: client.request(self._sent, parameters, settings, seconds), seconds
-            )
-        except NoReply as trouble:
-            self._spans.failed_call(started, self._said, trouble.ending.text or "")
-            raise
-        self._time_left -= (time.time_ns() - started) / 1e9
-        calls = []
-        for part in response.tool_calls:
-            name = self._own_name.get(part.tool_name, part.tool_name)
-            # The model may use the name that the prompt gives, or make one up.
-            self._sent_as = _valid_names([name], self._sent_as)
-            part.tool_name = self._sent_as[name]
-            calls.append(ToolCall(name, decoded(part.args or {}), id=part.tool_call_id))
-        reply = Message("assistant", response.text, calls, response.thinking)
-        self._spans.model_call(started, self._said, reply, response)
-        # Only a limit that the traced agent set is its own doing, and is graded as in production.
-        is_own_limit = response.finish_reason == "length" and settings.get("max_tokens")
-        if (limit := truncated_by(response)) and not is_own_limit:
-            raise NoReply(Ending("broken", f"the rebuilt agent's reply was cut by {limit}"), True)
-        self._sent.append(response)
-        self._said.append(reply)
-        return reply
-
-    def _run(self, call: ToolCall) -> ToolCall:
-        started = time.time_ns()
-        if mistake := self._mistake_in(call):
-            call = replace(call, error=mistake, answered=True)
-            self._attempt.turned_down(call)
-        else:
-            answer = self._attempt.call(call.name, call.arguments)
-            call = replace(call, result=answer.result, error=answer.error, answered=True)
-        self._spans.tool_run(started, call)
-        return call
-
-    def _mistake_in(self, call: ToolCall) -> str | None:
-        """The environment would take it for a gap, and the model would not be held to it."""
-        if all(call.name != tool.name for tool in self._harness.tools):
-            return f"there is no tool called {call.name}"
-        return None if isinstance(call.arguments, dict) else "the arguments are not a JSON object"
-
-
-def _valid_names(names: Iterable[str], known: dict[str, str] | None = None) -> dict[str, str]:
-    """By each tool's own name, one that providers accept and that no other tool has."""
-    sent_as = dict(known or {})
-    for name in sorted(
-        set(names) - sent_as.keys(), key=lambda n: (not _VALID_NAME.fullmatch(n), n)
-    ):
-        stem = re.sub(r"[^A-Za-z0-9_-]", "_", name)
-        stem = stem if _VALID_NAME.match(stem) else f"_{stem}"
-        endings = (f"_{number}" if number > 1 else "" for number in count(1))
-        choices = (stem[: _LONGEST_NAME - len(ending)] + ending for ending in endings)
-        sent_as[name] = next(choice for choice in choices if choice not in sent_as.values())
-    return sent_as
-
-
-def _initial_messages(
-    system_prompt: str | None, history: list[Message], sent_as: dict[str, str]
-) -> Iterator[ai.ModelMessage]:
-    if system_prompt:
-        yield ai.ModelRequest([ai.SystemPromptPart(system_prompt)])
-    for at, message in enumerate(history):
-        if message.role != "assistant":
-            yield ai.ModelRequest([ai.UserPromptPart(message.content or "")])
-            continue
-        # Recorded ids may be missing, repeated, or in a form that another provider refuses.
-        calls = [replace(c, id=f"call_{at}_{n}") for n, c in enumerate(message.tool_calls)]
-        text = [ai.TextPart(message.content)] if message.content else []
-        asked = [
-            ai.ToolCallPart(sent_as[c.name], as_text(c.arguments or {}), c.id or "") for c in calls
-        ]
-        yield ai.ModelResponse([*text, *asked])
-        if calls:
-            yield ai.ModelRequest([_tool_return(call, sent_as) for call in calls])
-
-
-def _tool_return(call: ToolCall, sent_as: dict[str, str]) -> ai.ToolReturnPart:
-    if call.error is not None:
-        return ai.ToolReturnPart(sent_as[call.name], call.error, call.id or "", outcome="failed")
-    return ai.ToolReturnPart(sent_as[call.name], as_text(call.result), call.id or "")
-
-
-def _model_settings(traced: dict[str, Json]) -> dict[str, Json]:
-    settings = {_SETTING_NAMES.get(name, name): decoded(value) for name, value in traced.items()}
-    return settings | ({"thinking": False} if settings.get("thinking") == "none" else {})

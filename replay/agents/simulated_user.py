@@ -5,9 +5,9 @@ Puts a user opposite an agent of any kind, and keeps our own faults off the agen
 
 import threading
 import time
+from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, Field
-from pydantic_ai import messages as ai
 
 from afterrun.collector.steps import ModelCall, Prices, cost_of
 from afterrun.errors import AfterrunError
@@ -18,8 +18,14 @@ from afterrun.model.values import as_text, dump_json, quoted
 from afterrun.project.settings import Config
 from afterrun.replay.agents.model_client import ModelClient, NoReply, usage_of
 from afterrun.replay.tasks.task import Task, TaskFile, User
-from afterrun.replay.trials.agent import AgentAdapter
 from afterrun.replay.trials.attempt import Attempt, Ending
+from afterrun.replay.trials.runner import AgentAdapter
+
+if TYPE_CHECKING:
+    from pydantic_ai.messages import ModelResponse
+
+_KEY_VARIABLE = "AFTERRUN_USER_KEY"
+_HARMLESS_SHARE_OF_TIME = 0.1
 
 _INSTRUCTIONS = """\
 You play a person who is talking to an AI agent. This describes that person:
@@ -45,87 +51,6 @@ class Reply(BaseModel):
     """What the person says next."""
 
     message: str = Field(description="Empty to end the conversation.")
-
-
-class _SimulatedUser:
-    def __init__(
-        self, attempt: Attempt, client: ModelClient, max_turns: int, timeout: float, prices: Prices
-    ) -> None:
-        self.is_thinking = False
-        self.misconfigured: AfterrunError | None = None
-        """Kept for the trial's own thread to raise: the user may be asked from the server's."""
-        self._attempt = attempt
-        self._client = client
-        self._max_turns = max_turns
-        self._timeout = timeout
-        self._prices = prices
-
-    def __call__(self, conversation: list[Message]) -> str | None:
-        started, self.is_thinking = time.monotonic(), True
-        try:
-            return self._next_message(conversation)
-        except NoReply as trouble:
-            self._attempt.fault = trouble.ending
-            self._spend(None if trouble.may_be_billed else 0)
-        except AfterrunError as problem:
-            self.misconfigured = problem
-        finally:
-            self._attempt.user_waits_ms.append((time.monotonic() - started) * 1000)
-            self.is_thinking = False
-        return None
-
-    def _next_message(self, conversation: list[Message]) -> str | None:
-        if sum(message.role == "user" for message in conversation) >= self._max_turns:
-            limit = f"the conversation was ended at its limit of {self._max_turns} turns"
-            self._attempt.warnings.append(limit)
-            return None
-        task = self._attempt.task
-        instructions = _INSTRUCTIONS.format(person=_describe_user(task.spec))
-        seen, seconds = _visible_conversation(task.history + conversation), self._timeout
-        response = self._client.ask(
-            lambda client: client.request_object(instructions, seen, ("reply", Reply), {}, seconds),
-            seconds,
-        )
-        model = response.model_name or self._client.bare_name
-        call = ModelCall(model, response.provider_name, usage=usage_of(response))
-        self._spend(cost_of(call, response.timestamp, self._prices))
-        return _message_in(response)
-
-    def _spend(self, usd: float | None) -> None:
-        so_far = self._attempt.user_cost_usd
-        self._attempt.user_cost_usd = None if usd is None or so_far is None else so_far + usd
-
-
-def _describe_user(spec: TaskFile) -> str:
-    described = (spec.user or User()).model_dump(exclude_defaults=True)
-    return dump_json(described | {"original_messages": [spec.input, *spec.turns]})
-
-
-def _visible_conversation(conversation: list[Message]) -> str:
-    """Without tool calls, which would show the seed."""
-    return "\n".join(
-        dump_json({"from": "you" if one.role == "user" else "agent", "text": one.content or ""})
-        for one in conversation
-        if one.role in ("user", "assistant") and (one.content or not one.tool_calls)
-    )
-
-
-def _message_in(response: ai.ModelResponse) -> str | None:
-    """Some servers cannot force a call, and give its arguments as text."""
-    calls = [as_text(call.args or "") for call in response.tool_calls]
-    given = calls[0] if calls else after_thinking((response.text or "").strip())
-    said = [one["message"] for one in objects_in(given) if isinstance(one.get("message"), str)]
-    if limit := truncated_by(response):
-        problem = f"the simulated user's reply was cut by {limit}"
-    elif len(set(said)) != 1:
-        problem = f"the simulated user's reply is unreadable: {quoted(given)}"
-    else:
-        return str(said[0]).strip() if visible(said[0]) else None
-    raise NoReply(Ending("broken", problem), may_be_billed=False)
-
-
-_KEY_VARIABLE = "AFTERRUN_USER_KEY"
-_HARMLESS_SHARE_OF_TIME = 0.1
 
 
 class WithSimulatedUser:
@@ -163,18 +88,16 @@ class WithSimulatedUser:
         if not self._is_simulated(attempt.task):
             ending = self._agent.play(attempt, url)
             return attempt.fault or ending
-        pass  # needs the extra `llm`
-
         client, most = self._client(attempt.task), self._settings.max_turns
         user = attempt.user = _SimulatedUser(attempt, client, most, self._timeout, self._prices)
         ending = self._agent.play(attempt, url)
         if user.misconfigured:
             raise user.misconfigured
-        if user.is_thinking:
+        if user.is_replying:
             attempt.user_cost_usd = None
         if ending.kind == "timed out" and self._shares_clock:
             share = sum(attempt.user_waits_ms) / 1000 / self._timeout
-            if user.is_thinking or share > _HARMLESS_SHARE_OF_TIME:
+            if user.is_replying or share > _HARMLESS_SHARE_OF_TIME:
                 return Ending("broken", "the simulated user used up the time: raise --timeout")
         return attempt.fault or ending
 
@@ -196,3 +119,80 @@ class WithSimulatedUser:
             )
         base_url = self._settings.base_url
         return ModelClient(model, base_url, _KEY_VARIABLE, "the simulated user", self._cancelled)
+
+
+class _SimulatedUser:
+    def __init__(
+        self, attempt: Attempt, client: ModelClient, max_turns: int, timeout: float, prices: Prices
+    ) -> None:
+        self.is_replying = False
+        self.misconfigured: AfterrunError | None = None
+        """An error for the trial's thread to raise, since the server's thread may be the caller."""
+        self._attempt = attempt
+        self._client = client
+        self._max_turns = max_turns
+        self._timeout = timeout
+        self._prices = prices
+
+    def __call__(self, conversation: list[Message]) -> str | None:
+        started, self.is_replying = time.monotonic(), True
+        try:
+            return self._next_message(conversation)
+        except NoReply as trouble:
+            self._attempt.fault = trouble.ending
+            self._add_cost(None if trouble.may_be_billed else 0)
+        except AfterrunError as problem:
+            self.misconfigured = problem
+        finally:
+            self._attempt.user_waits_ms.append((time.monotonic() - started) * 1000)
+            self.is_replying = False
+        return None
+
+    def _next_message(self, conversation: list[Message]) -> str | None:
+        if sum(message.role == "user" for message in conversation) >= self._max_turns:
+            limit = f"the conversation was ended at its limit of {self._max_turns} turns"
+            self._attempt.warnings.append(limit)
+            return None
+        task = self._attempt.task
+        instructions = _INSTRUCTIONS.format(person=_describe_user(task.spec))
+        seen, seconds = _visible_conversation(task.history + conversation), self._timeout
+        response = self._client.ask(
+            lambda client: client.request_object(instructions, seen, ("reply", Reply), {}, seconds),
+            seconds,
+        )
+        model = response.model_name or self._client.bare_name
+        call = ModelCall(model, response.provider_name, usage=usage_of(response))
+        self._add_cost(cost_of(call, response.timestamp, self._prices))
+        return _message_in(response)
+
+    def _add_cost(self, usd: float | None) -> None:
+        so_far = self._attempt.user_cost_usd
+        self._attempt.user_cost_usd = None if usd is None or so_far is None else so_far + usd
+
+
+def _describe_user(spec: TaskFile) -> str:
+    described = (spec.user or User()).model_dump(exclude_defaults=True)
+    return dump_json(described | {"original_messages": [spec.input, *spec.turns]})
+
+
+def _visible_conversation(conversation: list[Message]) -> str:
+    """Without tool calls, which would show the seed."""
+    return "\n".join(
+        dump_json({"from": "you" if one.role == "user" else "agent", "text": one.content or ""})
+        for one in conversation
+        if one.role in ("user", "assistant") and (one.content or not one.tool_calls)
+    )
+
+
+def _message_in(response: "ModelResponse") -> str | None:
+    """Some servers cannot force a call, and give its arguments as text."""
+    calls = [as_text(call.args or "") for call in response.tool_calls]
+    given = calls[0] if calls else after_thinking((response.text or "").strip())
+    said = [one["message"] for one in objects_in(given) if isinstance(one.get("message"), str)]
+    if limit := truncated_by(response):
+        problem = f"the simulated user's reply was cut by {limit}"
+    elif len(set(said)) != 1:
+        problem = f"the simulated user's reply is unreadable: {quoted(given)}"
+    else:
+        return str(said[0]).strip() if visible(said[0]) else None
+    raise NoReply(Ending("broken", problem), may_be_billed=False)

@@ -1,7 +1,7 @@
 """The inside of the trials' parent: loads the agent's libraries, then forks once for each trial.
 
 It never imports the user's modules, runs no trial and has one thread. Its job comes as JSON on
-standard input. Each order on its socket names a trial's folder and brings a channel, on which it
+standard input. Each request on its socket names a trial's folder and brings a channel, on which it
 answers with the trial's process id and later with its exit status.
 """
 
@@ -26,7 +26,6 @@ import psutil
 
 from afterrun.replay.sandbox import python_trial
 from afterrun.replay.sandbox.preloading import ImportWatch, preload
-from afterrun.replay.sandbox.process import _MARK
 from afterrun.replay.sandbox.python_trial import ImportSurvey
 
 _REAP_SECONDS = 0.01
@@ -37,24 +36,24 @@ _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 def main() -> None:
     job = json.loads(sys.stdin.buffer.read())
-    orders = socket.socket(fileno=job["orders"])
-    orders.set_inheritable(False)
+    requests = socket.socket(fileno=job["requests"])
+    requests.set_inheritable(False)
     if shadowed := sys.modules.keys() & job["libraries"]["own"]:
         sys.exit(f"the agent has its own {min(shadowed)}, and their parent needs Python's")
-    mark = _InitialMark()
+    mark = _InitialMark(job["mark"])
     watch = ImportWatch(job["libraries"], ImportSurvey(job["agent"]), job["per_trial"])
     guard = python_trial.prepare(job)
-    left_out = preload(job["libraries"]["files"], watch)
+    skipped = preload(job["libraries"]["files"], watch)
     sys.stdout.flush()
     sys.stderr.flush()
     gc.freeze()  # a collection would write to, and so copy, every page that the forks share
-    orders.send(json.dumps(dict(islice(left_out.items(), _MAX_SKIPPED_REPORTED))).encode())
+    requests.send(json.dumps(dict(islice(skipped.items(), _MAX_SKIPPED_REPORTED))).encode())
     parent = os.getpid()
-    order = _serve(orders)
+    request = _serve(requests)
     status = 1
     try:
-        _enter_trial(Path(order["scratch"]), order["variables"])
-        mark.replace(os.environ[_MARK])
+        _enter_trial(Path(request["scratch"]), request["variables"])
+        mark.replace(os.environ[job["mark"]])
         _reseed(watch)
         python_trial.run_job(json.loads(sys.stdin.buffer.read()), guard, parent)
         status = 0
@@ -70,28 +69,28 @@ class _InitialMark:
     Writing over the mark there lets the runner find the forks of a trial that leave it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, variable: str) -> None:
         getenv = ctypes.CDLL(None).getenv
         getenv.restype = ctypes.c_void_p
-        self._address, self._size = getenv(_MARK.encode()), len(os.environ[_MARK])
+        self._address, self._size = getenv(variable.encode()), len(os.environ[variable])
         self.replace(probe := "0" * self._size)
-        if psutil.Process().environ().get(_MARK) != probe:
+        if psutil.Process().environ().get(variable) != probe:
             sys.exit("this system does not show a fork's own variables")
-        self.replace(os.environ[_MARK])
+        self.replace(os.environ[variable])
 
     def replace(self, mark: str) -> None:
         ctypes.memmove(self._address, mark.encode(), min(len(mark), self._size))
 
 
-def _serve(orders: socket.socket) -> dict[str, Any]:
-    """Returns only in a trial's process, with its order."""
+def _serve(requests: socket.socket) -> dict[str, Any]:
+    """Returns only in a trial's process, with its request."""
     channels: dict[int, socket.socket] = {}
     poller = select.poll()
-    poller.register(orders, select.POLLIN)
+    poller.register(requests, select.POLLIN)
     while True:
         if poller.poll(_REAP_SECONDS * 1000 if channels else None):
-            order, descriptors, _, _ = socket.recv_fds(orders, _MAX_REQUEST_BYTES, 1)
-            if not order:
+            request, descriptors, _, _ = socket.recv_fds(requests, _MAX_REQUEST_BYTES, 1)
+            if not request:
                 _kill_trials(list(channels))
             channel = socket.socket(fileno=descriptors[0])
             try:
@@ -100,9 +99,9 @@ def _serve(orders: socket.socket) -> dict[str, Any]:
                 channel.close()
                 continue
             if not child:
-                for inherited in (orders, channel, *channels.values()):
+                for inherited in (requests, channel, *channels.values()):
                     inherited.close()
-                return dict(json.loads(order))
+                return dict(json.loads(request))
             channels[child] = channel
             _send_number(channel, child)
         while channels and (ended := os.waitpid(-1, os.WNOHANG))[0]:

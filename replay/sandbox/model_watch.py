@@ -33,6 +33,12 @@ _FINISH = re.compile(
     re.IGNORECASE,
 )
 _LONGEST_ERROR = 100_000
+# These may read a stream in a way that the watch does not see.
+_STREAM_ERRORS = {
+    "litellm.exceptions": "MidStreamFallbackError",
+    "google.genai.errors": "APIError",
+}
+_END = object()
 
 
 class _ReplyBody:
@@ -40,7 +46,7 @@ class _ReplyBody:
         self._status = status
         self._start = self._line = b""
         self.finishes: set[str] = set()
-        self.trouble = self._refusal() if status >= 400 else None
+        self.trouble = self._trouble_from_status() if status >= 400 else None
 
     def add(self, chunk: object, is_last: bool) -> None:
         """A chunk is bytes, text, or an event that botocore has parsed."""
@@ -49,7 +55,7 @@ class _ReplyBody:
         data = chunk.encode(errors="replace") if isinstance(chunk, str) else chunk
         self._start += data[: _LONGEST_ERROR - len(self._start)]
         if self._status >= 400:
-            self.trouble = self._refusal()
+            self.trouble = self._trouble_from_status()
             return
         *lines, self._line = (self._line + data + b"\n" * is_last).split(b"\n")
         for part in [*lines, self._start] if is_last else lines:
@@ -58,7 +64,7 @@ class _ReplyBody:
                 trouble = classify_error_body(error)
                 self.trouble = trouble and (trouble, json.dumps(error)[:1000])
 
-    def _refusal(self) -> tuple[ProviderFailure, str] | None:
+    def _trouble_from_status(self) -> tuple[ProviderFailure, str] | None:
         text = self._start.decode(errors="replace")
         trouble = classify_error_text(text, is_from_model=True, status=self._status)
         return trouble and (trouble, f"{self._status} {' '.join(text[:1000].split())}".strip())
@@ -76,101 +82,93 @@ def _error_in(event: bytes) -> Any:
     return None
 
 
-# These may read a stream in a way that the watch does not see.
-_STREAM_ERRORS = {
-    "litellm.exceptions": "MidStreamFallbackError",
-    "google.genai.errors": "APIError",
-}
-_END = object()
-
-
 class ModelWatch:
     def __init__(self, path: str) -> None:
         self._path = Path(path)
         self._lock = threading.RLock()
         self._trouble: tuple[ProviderFailure, str] | None = None
         self._finishes: set[str] = set()
-        self._unanswered: list[float] = []
+        self._wait_starts: list[float] = []
         self._first_asked: float | None = None
         self._abandoned: float | None = None
 
     def install(self) -> None:
         """By inner modules, since a project may have an httpx.py of its own."""
         for name in ("httpx", "httpx2"):
-            _patch(f"{name}._client", "Client.send", self._sending(0, "iter_bytes"))
-            _patch(f"{name}._client", "AsyncClient.send", self._sending_async)
-        _patch("requests.sessions", "Session.send", self._sending(0, "iter_content"))
-        _patch("urllib.request", "AbstractHTTPHandler.do_open", self._sending(1, None))
-        _patch("aiohttp.client", "ClientSession._request", self._requesting_async)
-        _patch("botocore.client", "BaseClient._make_api_call", self._calling_aws)
-        _patch("aiobotocore.client", "AioBaseClient._make_api_call", self._calling_aws_async)
-        _patch("botocore.eventstream", "EventStream.__iter__", self._reading_aws)
+            _patch(f"{name}._client", "Client.send", self._wrap_send(0, "iter_bytes"))
+            _patch(f"{name}._client", "AsyncClient.send", self._send_async)
+        _patch("requests.sessions", "Session.send", self._wrap_send(0, "iter_content"))
+        _patch("urllib.request", "AbstractHTTPHandler.do_open", self._wrap_send(1, None))
+        _patch("aiohttp.client", "ClientSession._request", self._request_aiohttp)
+        _patch("botocore.client", "BaseClient._make_api_call", self._call_aws)
+        _patch("aiobotocore.client", "AioBaseClient._make_api_call", self._call_aws_async)
+        _patch("botocore.eventstream", "EventStream.__iter__", self._read_aws_stream)
         for module, name in _STREAM_ERRORS.items():
-            _patch(module, f"{name}.__init__", self._raising)
+            _patch(module, f"{name}.__init__", self._on_stream_error)
 
-    def _sending(self, at: int, reader: str | None) -> Callable[..., Any]:
-        """The request is the argument at `at`, and `reader` the response's method for a stream."""
+    def _wrap_send(self, index: int, reader: str | None) -> Callable[..., Any]:
+        """The request is the argument index `index`, and `reader` the response's method for a stream."""
 
         def watched(send: Any, _: Any, args: Any, options: Any) -> Any:
-            request = args[at] if len(args) > at else options.get("request")
+            request = args[index] if len(args) > index else options.get("request")
             if not _is_for_model(*_method_and_url(request)):
                 return send(*args, **options)
-            with self._asking():
+            with self._waiting():
                 response = send(*args, **options)
-                body = self._answered(response)
+                body = self._on_response(response)
                 if reader is None:
                     read = response.read
-                    response.read = lambda *a, **k: self._whole(body, partial(read, *a, **k))
+                    response.read = lambda *a, **k: self._read_whole(body, partial(read, *a, **k))
                 elif options.get("stream"):
                     chunks = getattr(response, reader)
                     setattr(response, reader, lambda *a, **k: self._stream(body, chunks(*a, **k)))
                 else:
-                    self._take(body, response.content, is_last=True)
+                    self._on_chunk(body, response.content, is_last=True)
                 return response
 
         return watched
 
-    async def _sending_async(self, send: Any, _: Any, args: Any, options: Any) -> Any:
+    async def _send_async(self, send: Any, _: Any, args: Any, options: Any) -> Any:
         if not _is_for_model(*_method_and_url(args[0] if args else options.get("request"))):
             return await send(*args, **options)
-        with self._asking():
+        with self._waiting():
             response = await send(*args, **options)
-            body = self._answered(response)
+            body = self._on_response(response)
             if options.get("stream"):
                 chunks = response.aiter_bytes
                 response.aiter_bytes = lambda *a, **k: self._stream_async(body, chunks(*a, **k))
             else:
-                self._take(body, response.content, is_last=True)
+                self._on_chunk(body, response.content, is_last=True)
             return response
 
-    async def _requesting_async(self, send: Any, _: Any, args: Any, options: Any) -> Any:
+    async def _request_aiohttp(self, send: Any, _: Any, args: Any, options: Any) -> Any:
         if len(args) < 2 or not _is_for_model(args[0], args[1]):
             return await send(*args, **options)
-        with self._asking():
+        with self._waiting():
             response = await send(*args, **options)
-            body, read = self._answered(response), response.read
+            body, read = self._on_response(response), response.read
 
         async def watched() -> Any:
-            with self._asking():
-                self._take(body, content := await read(), is_last=True)
+            with self._waiting():
+                self._on_chunk(body, content := await read(), is_last=True)
                 return content
 
         response.read = watched
         return response
 
-    def _calling_aws(self, call: Any, client: Any, args: Any, options: Any) -> Any:
+    def _call_aws(self, call: Any, client: Any, args: Any, options: Any) -> Any:
         if not _is_bedrock(client):
             return call(*args, **options)
-        with self._asking():
-            return self._answered_by_aws(call(*args, **options))
+        with self._waiting():
+            return self._on_aws_result(call(*args, **options))
 
-    async def _calling_aws_async(self, call: Any, client: Any, args: Any, options: Any) -> Any:
+    async def _call_aws_async(self, call: Any, client: Any, args: Any, options: Any) -> Any:
         if not _is_bedrock(client):
             return await call(*args, **options)
-        with self._asking():
-            return self._answered_by_aws(await call(*args, **options))
+        with self._waiting():
+            return self._on_aws_result(await call(*args, **options))
 
-    def _answered_by_aws(self, result: Any) -> Any:
+    def _on_aws_result(self, result: Any) -> Any:
         self._trouble = self._abandoned = None
         self._finishes.add(str(result.get("stopReason")))
         for value in result.values():
@@ -178,32 +176,32 @@ class ModelWatch:
                 value.is_from_model = True
         return result
 
-    def _reading_aws(self, events: Any, stream: Any, *_: Any) -> Any:
+    def _read_aws_stream(self, events: Any, stream: Any, *_: Any) -> Any:
         is_watched = getattr(stream, "is_from_model", False)
         return self._stream(_ReplyBody(200), events()) if is_watched else events()
 
-    def _raising(self, initialise: Any, error: Any, args: Any, options: Any) -> None:
+    def _on_stream_error(self, initialise: Any, error: Any, args: Any, options: Any) -> None:
         initialise(*args, **options)
         if found := classify_exception(error):
             self._trouble = found
             self._write()
 
-    def _answered(self, response: Any) -> _ReplyBody:
+    def _on_response(self, response: Any) -> _ReplyBody:
         body = _ReplyBody(getattr(response, "status_code", None) or response.status)
         self._trouble, self._abandoned = body.trouble, None
         return body
 
-    def _whole(self, body: _ReplyBody, read: Callable[[], Any]) -> Any:
-        with self._asking():
-            self._take(body, content := read(), is_last=True)
+    def _read_whole(self, body: _ReplyBody, read: Callable[[], Any]) -> Any:
+        with self._waiting():
+            self._on_chunk(body, content := read(), is_last=True)
             return content
 
     def _stream(self, body: _ReplyBody, chunks: Iterator[Any]) -> Iterator[Any]:
         """An error inside a stream comes after a 200. Only the waits are the provider's time."""
         while True:
-            with self._asking():
+            with self._waiting():
                 chunk = next(chunks, _END)
-                self._take(body, b"" if chunk is _END else chunk, chunk is _END)
+                self._on_chunk(body, b"" if chunk is _END else chunk, chunk is _END)
             if chunk is _END:
                 return
             yield chunk
@@ -211,14 +209,14 @@ class ModelWatch:
     async def _stream_async(self, body: _ReplyBody, chunks: Any) -> AsyncIterator[Any]:
         async with aclosing(chunks):
             while True:
-                with self._asking():
+                with self._waiting():
                     chunk = await anext(chunks, _END)
-                    self._take(body, b"" if chunk is _END else chunk, chunk is _END)
+                    self._on_chunk(body, b"" if chunk is _END else chunk, chunk is _END)
                 if chunk is _END:
                     return
                 yield chunk
 
-    def _take(self, body: _ReplyBody, chunk: object, is_last: bool) -> None:
+    def _on_chunk(self, body: _ReplyBody, chunk: object, is_last: bool) -> None:
         before = body.trouble
         body.add(chunk, is_last)
         self._finishes |= body.finishes
@@ -226,8 +224,8 @@ class ModelWatch:
             self._trouble = body.trouble
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
-        self._unanswered.append(started := time.time())
+    def _waiting(self) -> Iterator[None]:
+        self._wait_starts.append(started := time.time())
         self._first_asked = self._first_asked or started
         self._write()
         try:
@@ -243,7 +241,7 @@ class ModelWatch:
                 self._abandoned = waited
             raise
         finally:
-            self._unanswered.remove(started)
+            self._wait_starts.remove(started)
             self._write()
 
     def _write(self) -> None:
@@ -251,7 +249,7 @@ class ModelWatch:
             note = {
                 "trouble": self._trouble,
                 "finishes": list(self._finishes),
-                "asked_at": min(self._unanswered, default=None),
+                "asked_at": min(self._wait_starts, default=None),
                 "abandoned_after": self._abandoned,
             }
             draft = self._path.with_suffix(f".{os.getpid()}")

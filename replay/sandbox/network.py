@@ -21,6 +21,10 @@ from afterrun.errors import AfterrunError
 from afterrun.sdk import trial
 from afterrun.sdk.functions import is_library
 
+_USUAL_PORTS = {"http": 80, "https": 443}
+_LOOPBACK = "localhost"
+_WEB_PORTS = (80, 443)
+_PROXY_REQUEST = re.compile(rb"(?:CONNECT |[A-Z]+ (?=https?://))(\S+) HTTP/1")
 PROVIDER_VARIABLES = [
     *("OPENAI_*", "AZURE_OPENAI_*", "ANTHROPIC_*", "GEMINI_*", "GOOGLE_API_KEY", "MISTRAL_*"),
     *("GROQ_*", "COHERE_*", "CO_API_KEY", "DEEPSEEK_*", "OPENROUTER_*", "XAI_*", "OLLAMA_*"),
@@ -33,13 +37,16 @@ _PROVIDER_HOSTS = [
     "openaipublic.blob.core.windows.net",  # where tiktoken gets its vocabularies
 ]
 _ADDRESS_VARIABLES = ("_BASE_URL", "_API_BASE", "_ENDPOINT", "_HOST")
-_USUAL_PORTS = {"http": 80, "https": 443}
-_LOOPBACK = "localhost"
+# Nothing that the agent does depends on these, so refusing them need not end the trial.
+_TELEMETRY = (
+    *("opentelemetry.exporter.", "langsmith._internal._background_thread"),
+    *("sentry_sdk.transport", "posthog.consumer", "ddtrace.internal."),
+)
 
 
 class _Host(NamedTuple):
     name: str
-    """It may hold `*`. A Unix socket's is its path, or @ and its abstract name."""
+    """A name, which may hold `*`. For a Unix socket it is the path, or @ and the abstract name."""
     port: int | None = None
 
     @classmethod
@@ -72,49 +79,6 @@ def check_hosts(entries: list[str]) -> None:
             ) from None
 
 
-def _provider_hosts() -> Iterator[_Host]:
-    """Read afresh each time, since an agent may load its settings after it starts."""
-    yield from map(_Host.parse, _PROVIDER_HOSTS)
-    yield from _hosts_in_variables(PROVIDER_VARIABLES, _ADDRESS_VARIABLES)
-
-
-def _proxies() -> Iterator[_Host]:
-    return _hosts_in_variables(["HTTP*", "ALL_*"], ("_PROXY",))
-
-
-def _hosts_in_variables(patterns: list[str], endings: tuple[str, ...]) -> Iterator[_Host]:
-    for variable, value in list(os.environ.items()):
-        name = variable.upper()
-        if name.endswith(endings) and any(fnmatchcase(name, pattern) for pattern in patterns):
-            with suppress(ValueError):
-                # OLLAMA_HOST=0.0.0.0 must not open every port of this machine.
-                if (host := _Host.parse(value)) != _Host(_LOOPBACK):
-                    yield host
-
-
-def _is_ip(name: str) -> bool:
-    with suppress(ValueError):
-        return bool(ip_address(name))
-    return False
-
-
-def _canonical(name: str) -> str:
-    if name.startswith(("/", "@")):
-        return name
-    if name in ("", "0.0.0.0", "127.0.0.1", "::", "::1"):
-        return _LOOPBACK
-    return name.lower().removesuffix(".")
-
-
-# Nothing that the agent does depends on these, so refusing them need not end the trial.
-_TELEMETRY = (
-    *("opentelemetry.exporter.", "langsmith._internal._background_thread"),
-    *("sentry_sdk.transport", "posthog.consumer", "ddtrace.internal."),
-)
-_WEB_PORTS = (80, 443)
-_PROXY_REQUEST = re.compile(rb"(?:CONNECT |[A-Z]+ (?=https?://))(\S+) HTTP/1")
-
-
 class SocketGuard:
     def __init__(self, hosts: list[str], root: str) -> None:
         self._root = root
@@ -128,7 +92,7 @@ class SocketGuard:
 
     def install(self) -> None:
         for lookup in ("getaddrinfo", "gethostbyname"):
-            setattr(socket, lookup, self._looking_up(getattr(socket, lookup)))
+            setattr(socket, lookup, self._wrap_lookup(getattr(socket, lookup)))
         checks: dict[str, Callable[..., None]] = {
             **dict.fromkeys(("connect", "connect_ex", "sendto"), self._check_last_argument),
             **dict.fromkeys(("send", "sendall"), self._check_proxy_request),
@@ -139,7 +103,7 @@ class SocketGuard:
             if hasattr(socket.socket, method):
                 setattr(socket.socket, method, _with_check(check, getattr(socket.socket, method)))
 
-    def _looking_up(self, lookup: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap_lookup(self, lookup: Callable[..., Any]) -> Callable[..., Any]:
         """Clients connect by number, so this is where a host's name is seen."""
 
         @wraps(lookup)
@@ -213,3 +177,37 @@ def _with_check(check: Callable[..., None], method: Callable[..., Any]) -> Calla
         return method(*args)
 
     return checked
+
+
+def _provider_hosts() -> Iterator[_Host]:
+    """Read afresh each time, since an agent may load its settings after it starts."""
+    yield from map(_Host.parse, _PROVIDER_HOSTS)
+    yield from _hosts_in_variables(PROVIDER_VARIABLES, _ADDRESS_VARIABLES)
+
+
+def _proxies() -> Iterator[_Host]:
+    return _hosts_in_variables(["HTTP*", "ALL_*"], ("_PROXY",))
+
+
+def _hosts_in_variables(patterns: list[str], endings: tuple[str, ...]) -> Iterator[_Host]:
+    for variable, value in list(os.environ.items()):
+        name = variable.upper()
+        if name.endswith(endings) and any(fnmatchcase(name, pattern) for pattern in patterns):
+            with suppress(ValueError):
+                # OLLAMA_HOST=0.0.0.0 must not open every port of this machine.
+                if (host := _Host.parse(value)) != _Host(_LOOPBACK):
+                    yield host
+
+
+def _is_ip(name: str) -> bool:
+    with suppress(ValueError):
+        return bool(ip_address(name))
+    return False
+
+
+def _canonical(name: str) -> str:
+    if name.startswith(("/", "@")):
+        return name
+    if name in ("", "0.0.0.0", "127.0.0.1", "::", "::1"):
+        return _LOOPBACK
+    return name.lower().removesuffix(".")

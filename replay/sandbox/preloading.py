@@ -27,112 +27,6 @@ _NOT_FORK_SAFE = {"grpc", "jax", "tensorflow", "torch", "polars", "lancedb", "ge
 # They note the folder only to make the paths of source files absolute.
 _MAY_READ_FOLDER = {"rich", "multiprocessing.process", "inspect"}
 
-
-class ImportWatch:
-    def __init__(self, libraries: Libraries, survey: ImportSurvey, per_trial: list[str]) -> None:
-        self.generators: list[random.Random] = []
-        """Those that libraries seeded from the system, and that each trial must seed again."""
-        self._files, self._own = libraries["files"], set(libraries["own"])
-        self._survey = survey
-        self._agent_sets_variables = bool(libraries["variables"])
-        self._variables = {*libraries["variables"], *per_trial}
-        self._refuse: Callable[[str], None] = _ignore
-
-    @contextmanager
-    def watching(self, refuse: Callable[[str], NoReturn]) -> Iterator[None]:
-        """`refuse` ends the process, since a library could catch an exception."""
-        with ExitStack() as undo:
-            for owner, name, notice in (
-                (type(os.environ), "__getitem__", self._read_variable),
-                (type(os.environ), "__iter__", self._listed_variables),
-                (os, "getcwd", self._read_folder),
-                (random.Random, "seed", self._seeded),
-            ):
-                undo.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, _with_callback(notice, getattr(owner, name)))
-            sys.meta_path.insert(0, self)
-            undo.callback(sys.meta_path.remove, self)
-            self._refuse, self._held = refuse, _open_resources()
-            yield
-            self._refuse = _ignore  # a library may have kept one of the replacements
-
-    def load(self, name: str) -> None:
-        before = set(sys.modules)
-        try:
-            import_module(name)
-        except (Exception, SystemExit) as error:
-            # A module that is missing has run no code. Some are only made by their package.
-            missing = error.name if isinstance(error, ModuleNotFoundError) else None
-            if not f"{name}.".startswith(f"{missing}."):
-                self._refuse(f"it raised {type(error).__name__}")
-        for new in sys.modules.keys() - before:
-            file = namespace(sys.modules[new]).get("__file__")
-            if not isinstance(file, str) or sys.modules[new] is sys.modules["__main__"]:
-                continue
-            if file != self._files.get(new, file) or not self._survey.is_library(new, file):
-                self._refuse(f"{new} is the agent's own")
-        if _open_resources() != self._held:
-            _stop_thread_pools()
-            if _open_resources() != self._held:
-                self._refuse("it left a thread, a process, a connection or a file")
-
-    def leave_out(self, name: str) -> None:
-        """So that whatever imports it fails at once."""
-        self._own.add(name)
-
-    def find_spec(self, name: str, *_: Any) -> None:
-        if name in self._own or name in _NOT_FORK_SAFE:
-            self._refuse(f"it imports {name}")
-
-    def _read_variable(self, _: object, name: str | bytes) -> None:
-        if os.fsdecode(name) in self._variables:
-            self._refuse(f"it reads {os.fsdecode(name)}")
-
-    def _listed_variables(self, _: object) -> None:
-        if self._agent_sets_variables:
-            self._refuse("it lists the environment variables, which the agent changes")
-
-    def _read_folder(self) -> None:
-        frame = sys._getframe(2)
-        while frame.f_back and frame.f_globals.get("__name__") == "posixpath":
-            frame = frame.f_back
-        if frame.f_globals.get("__name__") not in _MAY_READ_FOLDER:
-            self._refuse("it reads the working folder")
-
-    def _seeded(self, generator: random.Random, a: object = None, *_: Any, **__: Any) -> None:
-        self.generators = [known for known in self.generators if known is not generator]
-        if a is None:
-            self.generators.append(generator)
-
-
-def _ignore(_: str) -> None:
-    pass
-
-
-def _with_callback(notice: Callable[..., None], function: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(function)
-    def noticed(*args: Any, **kwargs: Any) -> Any:
-        notice(*args, **kwargs)
-        return function(*args, **kwargs)
-
-    return noticed
-
-
-def _open_resources() -> tuple[object, ...]:
-    process, has_children = psutil.Process(), False
-    with suppress(ChildProcessError):
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        has_children = True
-    return process.num_threads(), process.num_fds(), has_children, set(os.listdir())
-
-
-def _stop_thread_pools() -> None:
-    """One that is made for forking, such as NumPy's, stops at a fork and starts again on demand."""
-    if not (child := os.fork()):
-        os._exit(0)
-    os.waitpid(child, 0)
-
-
 _LOADING = "it ended the process"  # the reason that stands if no other follows
 _FOR_EVERY_TRIAL = [
     *("afterrun.sdk.calls", "pydantic.type_adapter", "urllib.request", "encodings.idna"),
@@ -152,6 +46,83 @@ _ON_FIRST_USE = {
 }
 
 
+class ImportWatch:
+    def __init__(self, libraries: Libraries, survey: ImportSurvey, per_trial: list[str]) -> None:
+        self.generators: list[random.Random] = []
+        """The random generators that libraries seeded from the system. Each trial reseeds them."""
+        self._files, self._own = libraries["files"], set(libraries["own"])
+        self._survey = survey
+        self._agent_sets_variables = bool(libraries["variables"])
+        self._variables = {*libraries["variables"], *per_trial}
+        self._refuse: Callable[[str], None] = _ignore
+
+    @contextmanager
+    def watching(self, refuse: Callable[[str], NoReturn]) -> Iterator[None]:
+        """`refuse` ends the process, since a library could catch an exception."""
+        with ExitStack() as undo:
+            for owner, name, callback in (
+                (type(os.environ), "__getitem__", self._on_getenv),
+                (type(os.environ), "__iter__", self._on_list_environ),
+                (os, "getcwd", self._on_getcwd),
+                (random.Random, "seed", self._on_seed),
+            ):
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, _with_callback(callback, getattr(owner, name)))
+            sys.meta_path.insert(0, self)
+            undo.callback(sys.meta_path.remove, self)
+            self._refuse, self._resources = refuse, _open_resources()
+            yield
+            self._refuse = _ignore  # a library may have kept one of the replacements
+
+    def load(self, name: str) -> None:
+        before = set(sys.modules)
+        try:
+            import_module(name)
+        except (Exception, SystemExit) as error:
+            # A module that is missing has run no code. Some are only made by their package.
+            missing = error.name if isinstance(error, ModuleNotFoundError) else None
+            if not f"{name}.".startswith(f"{missing}."):
+                self._refuse(f"it raised {type(error).__name__}")
+        for new in sys.modules.keys() - before:
+            file = namespace(sys.modules[new]).get("__file__")
+            if not isinstance(file, str) or sys.modules[new] is sys.modules["__main__"]:
+                continue
+            if file != self._files.get(new, file) or not self._survey.is_library(new, file):
+                self._refuse(f"{new} is the agent's own")
+        if _open_resources() != self._resources:
+            _stop_thread_pools()
+            if _open_resources() != self._resources:
+                self._refuse("it left a thread, a process, a connection or a file")
+
+    def exclude(self, name: str) -> None:
+        """So that whatever imports it fails at once."""
+        self._own.add(name)
+
+    def find_spec(self, name: str, *_: Any) -> None:
+        if name in self._own or name in _NOT_FORK_SAFE:
+            self._refuse(f"it imports {name}")
+
+    def _on_getenv(self, _: object, name: str | bytes) -> None:
+        if os.fsdecode(name) in self._variables:
+            self._refuse(f"it reads {os.fsdecode(name)}")
+
+    def _on_list_environ(self, _: object) -> None:
+        if self._agent_sets_variables:
+            self._refuse("it lists the environment variables, which the agent changes")
+
+    def _on_getcwd(self) -> None:
+        frame = sys._getframe(2)
+        while frame.f_back and frame.f_globals.get("__name__") == "posixpath":
+            frame = frame.f_back
+        if frame.f_globals.get("__name__") not in _MAY_READ_FOLDER:
+            self._refuse("it reads the working folder")
+
+    def _on_seed(self, generator: random.Random, a: object = None, *_: Any, **__: Any) -> None:
+        self.generators = [known for known in self.generators if known is not generator]
+        if a is None:
+            self.generators.append(generator)
+
+
 def preload(seen: Iterable[str], watch: ImportWatch) -> dict[str, str]:
     """Returns the modules that were left out, with the reasons. It returns in a new process."""
     names = list(seen)
@@ -160,20 +131,20 @@ def preload(seen: Iterable[str], watch: ImportWatch) -> dict[str, str]:
     waiting = list(
         dict.fromkeys(step for name in names + _FOR_EVERY_TRIAL for step in _with_parents(name))
     )
-    left_out: dict[str, str] = {}
+    skipped: dict[str, str] = {}
     batch = waiting
     while waiting:
         if not (failure := _try_in_fork(batch, watch)):
             batch = waiting = waiting[len(batch) :]
             continue
         name, reason = failure
-        left_out[name] = reason
-        watch.leave_out(name)
+        skipped[name] = reason
+        watch.exclude(name)
         # What came before it is loaded by itself, so that no later failure has to repeat it.
         at = batch.index(name)
         rest = [other for other in waiting[at:] if name not in _with_parents(other)]
         batch, waiting = waiting[:at] or rest, waiting[:at] + rest
-    return left_out
+    return skipped
 
 
 def _with_parents(name: str) -> list[str]:
@@ -185,9 +156,9 @@ def _try_in_fork(names: list[str], watch: ImportWatch) -> tuple[str, str] | None
     reading, writing = os.pipe()
     if child := os.fork():
         os.close(writing)
-        with open(reading) as news:
+        with open(reading) as progress:
             name, reason = names[0], _LOADING
-            for line in news:
+            for line in progress:
                 name, reason = json.loads(line)
                 if reason != _LOADING:
                     break
@@ -214,3 +185,33 @@ def _try_in_fork(names: list[str], watch: ImportWatch) -> tuple[str, str] | None
     tell("", "")
     os.close(writing)
     return None
+
+
+def _ignore(_: str) -> None:
+    pass
+
+
+def _with_callback(
+    callback: Callable[..., None], function: Callable[..., Any]
+) -> Callable[..., Any]:
+    @wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        callback(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def _open_resources() -> tuple[object, ...]:
+    process, has_children = psutil.Process(), False
+    with suppress(ChildProcessError):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        has_children = True
+    return process.num_threads(), process.num_fds(), has_children, set(os.listdir())
+
+
+def _stop_thread_pools() -> None:
+    """One that is made for forking, such as NumPy's, stops at a fork and starts again on demand."""
+    if not (child := os.fork()):
+        os._exit(0)
+    os.waitpid(child, 0)

@@ -27,16 +27,54 @@ import psutil
 from afterrun.model.spans import TRIAL_MARK
 from afterrun.model.values import Json
 from afterrun.replay.sandbox.network import PROVIDER_VARIABLES
-from afterrun.replay.trials.attempt import Ending
 from afterrun.sdk.trial import TRIAL_URL
 
 _MARK = "AFTERRUN_PROCESS_TREE"
-"""An environment variable. It finds a process that left both its parent and its session."""
-
+"""A variable with a random value for each trial. It finds processes that left their session."""
 _MAX_SWEEPS = 100
+_MAX_OUTPUT_BYTES = 2**20
+_MAX_LOG_BYTES = 2**15
+_FLUSH_SECONDS = 5
+_POLL_SECONDS = 0.1
+_FORK_SWITCH = "AFTERRUN_FORK"
+FORK_SERVER_LOST = -1000
+"""Stands in for a trial's exit status if the fork server ended before the trial."""
+_FORK_SERVER_COMMAND = [sys.executable, "-P", "-m", "afterrun.replay.sandbox.fork_server"]
+PORTABLE_VARIABLES = [
+    *("TZ", "OTEL_SERVICE_NAME", "OTEL_SEMCONV_*", "OTEL_INSTRUMENTATION_*", "OTEL_*_LIMIT"),
+    *PROVIDER_VARIABLES,
+]
+"""The variables that every trial gets and that mean the same on another machine."""
+_ALWAYS_PASSED = [
+    *("PATH", "HOME", "LANG", "LC_*", "SYSTEMROOT", "VIRTUAL_ENV", "PYTHON*"),
+    *("LD_LIBRARY_PATH", "SSL_CERT_*", "*_CA_BUNDLE", "HTTP*_PROXY", "http*_proxy"),
+    *PORTABLE_VARIABLES,
+]
+_NO_UPLOADS = {
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+    "DO_NOT_TRACK": "1",
+    # LangSmith reads this one before its other switches, and a .env file does not replace it.
+    "LANGSMITH_TRACING_V2": "false",
+}
+
+log = logging.getLogger(__name__)
 
 
-class Process(Protocol):
+@dataclass(frozen=True)
+class ProcessResult:
+    """How an agent's process ended, and the end of what it printed."""
+
+    status: int | None
+    """Its exit status, or None if it ran out of time or was cancelled."""
+    stdout: str
+    stderr: str
+
+    @property
+    def last_error_line(self) -> str:
+        return self.stderr.strip().rpartition("\n")[2][-300:]
+
+
+class _Process(Protocol):
     """As much of `subprocess.Popen` as a fork offers too."""
 
     pid: int
@@ -45,8 +83,193 @@ class Process(Protocol):
     def wait(self, timeout: float | None = None) -> int: ...
 
 
+@dataclass(frozen=True)
+class Launcher:
+    root: Path
+    variables: list[str]
+    """Patterns for the environment variables that the project lists under `env`."""
+    timeout: float
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+    def launch(
+        self,
+        command: list[str],
+        stdin: str,
+        trial_url: str,
+        is_done: Callable[[], bool] = bool,
+        fork_client: "ForkClient | None" = None,
+    ) -> ProcessResult:
+        """Once `is_done`, the process has a few seconds left to send its spans."""
+        with _scratch_folder() as scratch:
+            (scratch / "job").write_text(stdin, "utf-8")
+            own = _trial_variables(trial_url, scratch)
+            forked = fork_client.fork(scratch, own) if fork_client else None
+            process = forked or _spawn(command, scratch, self.shared_variables() | own)
+            tree = _ProcessTree(process, own[_MARK])
+            try:
+                status = self._wait(process, is_done)
+            finally:
+                tree.end()
+            stdout = _tail(scratch / "out", _MAX_OUTPUT_BYTES)
+            return ProcessResult(status, stdout, _tail(scratch / "log", _MAX_LOG_BYTES))
+
+    def _wait(self, process: _Process, is_done: Callable[[], bool]) -> int | None:
+        deadline, reported = time.monotonic() + self.timeout, False
+        while (left := deadline - time.monotonic()) > 0 and not self.cancelled.is_set():
+            with suppress(subprocess.TimeoutExpired):
+                return process.wait(min(left, _POLL_SECONDS))
+            if not reported and is_done():
+                deadline, reported = time.monotonic() + _FLUSH_SECONDS, True
+        return None
+
+    def shared_variables(self) -> dict[str, str]:
+        patterns = _ALWAYS_PASSED + self.variables
+        passed = {
+            name: value
+            for name, value in os.environ.items()
+            if any(fnmatchcase(name, pattern) for pattern in patterns)
+        }
+        if paths := passed.get("PYTHONPATH"):  # the trial runs in another folder
+            passed["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
+        unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
+        return passed | {
+            **_NO_UPLOADS,
+            "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
+            "OTEL_RESOURCE_ATTRIBUTES": f"{TRIAL_MARK}=true",
+            **dict.fromkeys(("no_proxy", "NO_PROXY"), f"127.0.0.1,{unproxied}"),
+        }
+
+
+def _trial_variables(trial_url: str, scratch: Path) -> dict[str, str]:
+    """Those that differ from one trial to the next."""
+    return {
+        TRIAL_URL: trial_url,
+        _MARK: os.urandom(16).hex(),
+        "OTEL_EXPORTER_OTLP_ENDPOINT": trial_url,
+        "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{trial_url}/v1/traces",
+        **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(scratch / "work")),
+    }
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """It holds a process's working folder, and its standard streams as `job`, `out` and `log`."""
+    with tempfile.TemporaryDirectory(prefix="afterrun-", ignore_cleanup_errors=True) as name:
+        Path(name, "work").mkdir()
+        Path(name, "out").write_bytes(b"")
+        Path(name, "log").write_bytes(b"")
+        yield Path(name)
+
+
+def _spawn(
+    command: list[str], scratch: Path, variables: dict[str, str], descriptors: Sequence[int] = ()
+) -> _Process:
+    with (
+        (scratch / "job").open("rb") as stdin,
+        (scratch / "out").open("wb") as stdout,
+        (scratch / "log").open("wb") as stderr,
+    ):
+        return subprocess.Popen(
+            command,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            cwd=scratch / "work",
+            env=variables,
+            start_new_session=True,
+            pass_fds=descriptors,
+        )
+
+
+def _tail(path: Path, max_bytes: int) -> str:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - max_bytes))
+        return file.read().decode(errors="replace")
+
+
+@contextmanager
+def start_fork_server(
+    job: dict[str, Json], launcher: Launcher, url: str
+) -> "Iterator[ForkClient | None]":
+    """None where trials must start afresh. On macOS, system libraries do not survive a fork."""
+    if sys.platform != "linux" or os.environ.get(_FORK_SWITCH) == "0":
+        yield None
+        return
+    ours, theirs = _socket_pair()
+    with ours, theirs, _scratch_folder() as scratch:
+        own = _trial_variables(url, scratch)
+        job = job | {"requests": theirs.fileno(), "per_trial": list(own), "mark": _MARK}
+        (scratch / "job").write_text(json.dumps(job))
+        process = _spawn(
+            _FORK_SERVER_COMMAND, scratch, launcher.shared_variables() | own, [theirs.fileno()]
+        )
+        tree = _ProcessTree(process, own[_MARK])
+        try:
+            theirs.close()
+            if _is_ready(ours, launcher.timeout):
+                yield ForkClient(ours)
+                return
+            cause = (scratch / "log").read_text(errors="replace").strip().rpartition("\n")[2]
+        finally:
+            tree.end()
+    log.warning("each trial loads its own libraries: %s", cause or "their parent did not start")
+    yield None
+
+
+class ForkClient:
+    def __init__(self, requests: socket.socket) -> None:
+        self._requests = requests
+
+    def fork(self, scratch: Path, variables: dict[str, str]) -> _Process | None:
+        """None if the parent has gone, or cannot fork."""
+        ours, theirs = _socket_pair()
+        request = json.dumps({"scratch": str(scratch), "variables": variables}).encode()
+        with suppress(OSError, ValueError):
+            with theirs:
+                socket.send_fds(self._requests, [request], [theirs.fileno()])
+            return _ForkedProcess(int(ours.recv(32)), ours)
+        ours.close()
+        return None
+
+
+class _ForkedProcess:
+    """A trial's process. It is the parent's child, so the parent tells how it ends."""
+
+    def __init__(self, pid: int, channel: socket.socket) -> None:
+        self.pid, self._channel = pid, channel
+        self.returncode: int | None = None
+
+    def wait(self, timeout: float | None = None) -> int:
+        if self.returncode is None:
+            self._channel.settimeout(timeout)
+            try:
+                self.returncode = int(self._channel.recv(32) or FORK_SERVER_LOST)
+            except TimeoutError:
+                raise subprocess.TimeoutExpired("a trial", timeout or 0) from None
+            self._channel.close()
+        return self.returncode
+
+
+def _is_ready(requests: socket.socket, seconds: float) -> bool:
+    requests.settimeout(seconds)
+    try:
+        skipped = requests.recv(2**16)
+    except OSError:
+        return False
+    requests.settimeout(None)
+    if os.environ.get("AFTERRUN_DEBUG") and skipped:
+        for module, reason in json.loads(skipped).items():
+            log.warning("each trial imports %s itself: %s", module, reason)
+    return bool(skipped)
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    """It keeps messages whole, so threads can share it."""
+    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
 class _ProcessTree:
-    def __init__(self, process: Process, mark: str) -> None:
+    def __init__(self, process: _Process, mark: str) -> None:
         self._process, self._mark = process, mark
         self._root: psutil.Process | None = None
         self._started = 0.0
@@ -97,241 +320,3 @@ class _ProcessTree:
             is_new = process.create_time() >= self._started - 1  # the clock is coarse
             return is_new and process.environ().get(_MARK) == self._mark
         return False
-
-
-_MAX_OUTPUT_BYTES = 2**20
-_MAX_LOG_BYTES = 2**15
-_FLUSH_SECONDS = 5
-_POLL_SECONDS = 0.1
-PORTABLE_VARIABLES = [
-    *("TZ", "OTEL_SERVICE_NAME", "OTEL_SEMCONV_*", "OTEL_INSTRUMENTATION_*", "OTEL_*_LIMIT"),
-    *PROVIDER_VARIABLES,
-]
-"""Of those that every trial gets, the ones that mean the same on another machine."""
-_ALWAYS_PASSED = [
-    *("PATH", "HOME", "LANG", "LC_*", "SYSTEMROOT", "VIRTUAL_ENV", "PYTHON*"),
-    *("LD_LIBRARY_PATH", "SSL_CERT_*", "*_CA_BUNDLE", "HTTP*_PROXY", "http*_proxy"),
-    *PORTABLE_VARIABLES,
-]
-_NO_UPLOADS = {
-    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
-    "DO_NOT_TRACK": "1",
-    # LangSmith reads this one before its other switches, and a .env file does not replace it.
-    "LANGSMITH_TRACING_V2": "false",
-}
-
-Forker = Callable[[Path, dict[str, str]], Process | None]
-"""From a scratch folder and a trial's own variables to its process, if it can make one."""
-
-
-@dataclass(frozen=True)
-class ProcessResult:
-    status: int | None
-    """None if it ran out of time."""
-    output: str
-    complaints: str
-    """The end of its standard error."""
-    timeout: float
-
-    @property
-    def last_complaint(self) -> str:
-        return self.complaints.strip().rpartition("\n")[2][-300:]
-
-    def as_failure(self) -> Ending:
-        if self.status is None:
-            return Ending("timed out", f"no answer in {self.timeout:g} seconds")
-        text = f"its process ended with status {self.status}. {self.last_complaint}"
-        return Ending("crashed", text.strip())
-
-
-@dataclass(frozen=True)
-class Launcher:
-    root: Path
-    variables: list[str]
-    timeout: float
-    cancelled: threading.Event = field(default_factory=threading.Event)
-
-    def launch(
-        self,
-        command: list[str],
-        stdin: str,
-        trial_url: str,
-        is_done: Callable[[], bool] = bool,
-        fork: Forker | None = None,
-    ) -> ProcessResult:
-        """Once `is_done`, the process has a few seconds left to send its spans."""
-        with _scratch_folder() as scratch:
-            (scratch / "job").write_text(stdin, "utf-8")
-            own = _trial_variables(trial_url, scratch)
-            forked = fork(scratch, own) if fork else None
-            process = forked or _spawn(command, scratch, self.shared_variables() | own)
-            tree = _ProcessTree(process, own[_MARK])
-            try:
-                status = self._wait(process, is_done)
-            finally:
-                tree.end()
-            output = _tail(scratch / "out", _MAX_OUTPUT_BYTES)
-            return ProcessResult(
-                status, output, _tail(scratch / "log", _MAX_LOG_BYTES), self.timeout
-            )
-
-    def _wait(self, process: Process, is_done: Callable[[], bool]) -> int | None:
-        deadline, reported = time.monotonic() + self.timeout, False
-        while (left := deadline - time.monotonic()) > 0 and not self.cancelled.is_set():
-            with suppress(subprocess.TimeoutExpired):
-                return process.wait(min(left, _POLL_SECONDS))
-            if not reported and is_done():
-                deadline, reported = time.monotonic() + _FLUSH_SECONDS, True
-        return None
-
-    def shared_variables(self) -> dict[str, str]:
-        patterns = _ALWAYS_PASSED + self.variables
-        passed = {
-            name: value
-            for name, value in os.environ.items()
-            if any(fnmatchcase(name, pattern) for pattern in patterns)
-        }
-        if paths := passed.get("PYTHONPATH"):  # the trial runs in another folder
-            passed["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
-        unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
-        return passed | {
-            **_NO_UPLOADS,
-            "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
-            "OTEL_RESOURCE_ATTRIBUTES": f"{TRIAL_MARK}=true",
-            **dict.fromkeys(("no_proxy", "NO_PROXY"), f"127.0.0.1,{unproxied}"),
-        }
-
-
-def _trial_variables(trial_url: str, scratch: Path) -> dict[str, str]:
-    """Those that differ from one trial to the next."""
-    return {
-        TRIAL_URL: trial_url,
-        _MARK: os.urandom(16).hex(),
-        "OTEL_EXPORTER_OTLP_ENDPOINT": trial_url,
-        "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{trial_url}/v1/traces",
-        **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(scratch / "work")),
-    }
-
-
-@contextmanager
-def _scratch_folder() -> Iterator[Path]:
-    """It holds a process's working folder, and its standard streams as `job`, `out` and `log`."""
-    with tempfile.TemporaryDirectory(prefix="afterrun-", ignore_cleanup_errors=True) as name:
-        Path(name, "work").mkdir()
-        Path(name, "out").write_bytes(b"")
-        Path(name, "log").write_bytes(b"")
-        yield Path(name)
-
-
-def _spawn(
-    command: list[str], scratch: Path, variables: dict[str, str], descriptors: Sequence[int] = ()
-) -> Process:
-    with (
-        (scratch / "job").open("rb") as given,
-        (scratch / "out").open("wb") as output,
-        (scratch / "log").open("wb") as complaints,
-    ):
-        return subprocess.Popen(
-            command,
-            stdin=given,
-            stdout=output,
-            stderr=complaints,
-            cwd=scratch / "work",
-            env=variables,
-            start_new_session=True,
-            pass_fds=descriptors,
-        )
-
-
-def _tail(path: Path, most: int) -> str:
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - most))
-        return file.read().decode(errors="replace")
-
-
-_FORK_SWITCH = "AFTERRUN_FORK"
-FORK_SERVER_LOST = -1000
-"""In place of a trial's exit status, if its parent ended first."""
-
-_FORK_SERVER_COMMAND = [sys.executable, "-P", "-m", "afterrun.replay.sandbox.fork_server"]
-
-log = logging.getLogger(__name__)
-
-
-class _ForkedProcess:
-    """A trial's process. It is the parent's child, so the parent tells how it ends."""
-
-    def __init__(self, pid: int, channel: socket.socket) -> None:
-        self.pid, self._channel = pid, channel
-        self.returncode: int | None = None
-
-    def wait(self, timeout: float | None = None) -> int:
-        if self.returncode is None:
-            self._channel.settimeout(timeout)
-            try:
-                self.returncode = int(self._channel.recv(32) or FORK_SERVER_LOST)
-            except TimeoutError:
-                raise subprocess.TimeoutExpired("a trial", timeout or 0) from None
-            self._channel.close()
-        return self.returncode
-
-
-class ForkClient:
-    def __init__(self, orders: socket.socket) -> None:
-        self._orders = orders
-
-    def fork(self, scratch: Path, variables: dict[str, str]) -> Process | None:
-        """None if the parent has gone, or cannot fork."""
-        ours, theirs = _socket_pair()
-        order = json.dumps({"scratch": str(scratch), "variables": variables}).encode()
-        with suppress(OSError, ValueError):
-            with theirs:
-                socket.send_fds(self._orders, [order], [theirs.fileno()])
-            return _ForkedProcess(int(ours.recv(32)), ours)
-        ours.close()
-        return None
-
-
-@contextmanager
-def fork_server(job: dict[str, Json], launcher: Launcher, url: str) -> Iterator[ForkClient | None]:
-    """None where trials must start afresh. On macOS, system libraries do not survive a fork."""
-    if sys.platform != "linux" or os.environ.get(_FORK_SWITCH) == "0":
-        yield None
-        return
-    ours, theirs = _socket_pair()
-    with ours, theirs, _scratch_folder() as scratch:
-        own = _trial_variables(url, scratch)
-        job = job | {"orders": theirs.fileno(), "per_trial": list(own)}
-        (scratch / "job").write_text(json.dumps(job))
-        process = _spawn(
-            _FORK_SERVER_COMMAND, scratch, launcher.shared_variables() | own, [theirs.fileno()]
-        )
-        tree = _ProcessTree(process, own[_MARK])
-        try:
-            theirs.close()
-            if _is_ready(ours, launcher.timeout):
-                yield ForkClient(ours)
-                return
-            cause = (scratch / "log").read_text(errors="replace").strip().rpartition("\n")[2]
-        finally:
-            tree.end()
-    log.warning("each trial loads its own libraries: %s", cause or "their parent did not start")
-    yield None
-
-
-def _is_ready(orders: socket.socket, seconds: float) -> bool:
-    orders.settimeout(seconds)
-    try:
-        left_out = orders.recv(2**16)
-    except OSError:
-        return False
-    orders.settimeout(None)
-    if os.environ.get("AFTERRUN_DEBUG") and left_out:
-        for module, reason in json.loads(left_out).items():
-            log.warning("each trial imports %s itself: %s", module, reason)
-    return bool(left_out)
-
-
-def _socket_pair() -> tuple[socket.socket, socket.socket]:
-    """It keeps messages whole, so threads can share it."""
-    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)

@@ -34,6 +34,152 @@ from afterrun.sdk.functions import is_library, lineage
 from afterrun.sdk.refusals import UntypedRefusal
 from afterrun.sdk.trial import TRIAL_URL, answer_to_both_names, current, tell_runner
 
+# They change the standard library, and must do so before anything else has seen it.
+_PATCHERS = ("gevent", "eventlet")
+_OPTIONAL_PARAMETERS = ("history", "context", "now", "env")
+
+answer_to_both_names()  # on import, so that it is not taken for a module that the agent loaded
+
+
+def main() -> None:
+    job = json.loads(sys.stdin.buffer.read())
+    survey = ImportSurvey(job["agent"])
+    run_job(job, prepare(job), os.getppid(), survey)
+    gc.freeze()
+
+
+def prepare(job: dict[str, Any]) -> SocketGuard:
+    """What is the same for every trial, and must come before any library is loaded."""
+    sys.path.insert(0, job["root"])
+    guard = SocketGuard(job["hosts"], job["root"])
+    guard.install()
+    _disable_trace_uploads()
+    gc.disable()  # collecting while a framework is imported, and at exit, doubles a trial's CPU
+    return guard
+
+
+def run_job(
+    job: dict[str, Any], guard: SocketGuard, parent: int, survey: "ImportSurvey | None" = None
+) -> None:
+    """A fork has no `survey`, since its libraries are loaded."""
+    if sys.platform != "win32":
+        threading.Thread(target=_exit_with_parent, args=[parent], daemon=True).start()
+    reporter = _Reporter(job["report"])
+    current.give_up = reporter.give_up
+    current.known_arguments = job.get("known_arguments", {})
+    guard.allow_own_trial()
+    if "task" in job:
+        ModelWatch(job["model_note"]).install()
+    try:
+        agent = _import_agent(job["agent"])
+    except (Exception, SystemExit) as error:
+        reporter.report({"kind": "broken", "text": describe(error, job["root"])})
+        return
+    if survey and "task" not in job:
+        reporter.report({"libraries": survey.result()} | _inspect(agent, job["root"]))
+        return
+    reporter.send_spans = _export_spans()
+    if survey:
+        gc.freeze()
+    gc.enable()
+    reporter.report(_converse(agent, job))
+
+
+class _Reporter:
+    def __init__(self, path: str) -> None:
+        self.send_spans: Callable[[], object] = lambda: None
+        self._path = Path(path)
+        self._lock = threading.Lock()
+
+    def report(self, report: dict[str, Any]) -> None:
+        """The first one stands."""
+        with self._lock:
+            if self._path.exists():
+                return
+            # Now, since the agent's own exporters can use up the time that is left at exit.
+            self.send_spans()
+            draft = self._path.with_suffix(f".{os.getpid()}")
+            draft.write_text(json.dumps({"wrapped": sorted(current.wrapped)} | report))
+            draft.replace(self._path)
+
+    def give_up(self, reason: str) -> NoReturn:
+        """An agent would catch an exception, and then be graded on what that made it do."""
+        self.report({"kind": "broken", "text": reason, "gave_up": True})
+        os._exit(1)
+
+
+def _exit_with_parent(parent: int) -> None:
+    """A runner that is killed enforces no timeout, and an agent in a loop would go on spending."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.killpg(os.getpid(), signal.SIGKILL)  # it leads a group of its own
+
+
+def _import_agent(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    return reduce(getattr, attribute.split("."), importlib.import_module(module))
+
+
+def _converse(agent: Callable[..., Any], job: dict[str, Any]) -> dict[str, Any]:
+    task = job["task"]
+    offered = {
+        "history": task["history"],
+        "context": task["context"],
+        "now": datetime.fromisoformat(task["now"]) if task["now"] else datetime.now(UTC),
+        "env": SimpleNamespace(call=_call_environment),
+    }
+    try:
+        answer = _call_agent(agent, task["input"], offered)
+        while (turn := tell_runner("turn", {"answer": answer}))["input"] is not None:
+            answer = _call_agent(agent, turn["input"], offered | {"history": turn["history"]})
+    except (Exception, SystemExit) as error:
+        text = describe(error, job["root"])
+        if found := classify_exception(error):
+            return {"kind": "crashed", "text": text, "trouble": found}
+        untyped = [cause for cause in exception_chain(error) if isinstance(cause, UntypedRefusal)]
+        if untyped and _passed_a_handler(error, job["root"]):
+            return {"kind": "broken", "text": untyped[0].advice}
+        return {"kind": "crashed", "text": text}
+    return {"kind": "answered", "text": answer}
+
+
+def _call_agent(agent: Callable[..., Any], message: str, offered: dict[str, Any]) -> str | None:
+    answer = agent(message, **{name: offered[name] for name in _optional_parameters_of(agent)})
+    if inspect.iscoroutine(answer):
+        answer = _event_loop().run(answer)
+    if answer is None or isinstance(answer, str):
+        return answer
+    from pydantic_core import to_json
+
+    return to_json(answer, fallback=str).decode()
+
+
+def _optional_parameters_of(agent: Callable[..., Any]) -> list[str]:
+    after_message = list(inspect.signature(agent).parameters)[1:]
+    return [name for name in _OPTIONAL_PARAMETERS if name in after_message]
+
+
+@cache
+def _event_loop() -> Any:
+    """One for all turns, since async clients belong to the loop that first used them."""
+    import asyncio
+
+    return asyncio.Runner()
+
+
+def _call_environment(name: str, arguments: dict[str, Any] | None = None) -> SimpleNamespace:
+    return SimpleNamespace(**tell_runner("call", {"name": name, "arguments": arguments or {}}))
+
+
+def _passed_a_handler(error: BaseException, root: str) -> bool:
+    """If it passed none of the agent's, an exception of any class would have crashed it."""
+    frames = (frame for one in exception_chain(error) for frame, _ in walk_tb(one.__traceback__))
+    return any(
+        code.co_exceptiontable and code.co_filename.startswith(root)
+        for code in (frame.f_code for frame in frames)
+        if "site-packages" not in code.co_filename
+    )
+
 
 def _disable_trace_uploads() -> None:
     """The Agents SDK uploads to the host that also serves the model, so no socket guard can tell.
@@ -69,17 +215,56 @@ def _export_spans() -> Callable[[], object]:
     return processor.force_flush
 
 
-# They change the standard library, and must do so before anything else has seen it.
-_PATCHERS = ("gevent", "eventlet")
+def _inspect(agent: Any, root: str) -> dict[str, Any]:
+    try:
+        if (
+            inspect.isclass(agent)
+            or inspect.isasyncgenfunction(agent)
+            or inspect.isgeneratorfunction(agent)
+        ):
+            raise TypeError("a class or a generator returns no answer")
+        optional = _optional_parameters_of(agent)
+        inspect.signature(agent).bind("", **dict.fromkeys(optional))
+    except (TypeError, ValueError) as error:
+        takes = ", ".join(_OPTIONAL_PARAMETERS)
+        text = f"it must be a function that takes the message, and may take {takes} ({error})"
+        return {"kind": "broken", "text": text}
+    files = [vars(module).get("__file__") for module in list(sys.modules.values()) if module]
+    return {
+        "kind": "inspected",
+        "wrapped": sorted(name for name in current.wrapped if not _is_shadowed(name, agent)),
+        "delegations": sorted(_delegations()),
+        "takes_env": "env" in optional,
+        "files": [f for f in files if f and f.startswith(root) and "site-packages" not in f],
+    }
+
+
+def _is_shadowed(name: str, agent: Any) -> bool:
+    """Whether the agent's own module has another function of this name, which is not wrapped."""
+    found = getattr(sys.modules.get(getattr(agent, "__module__", "")), name, None)
+    return inspect.isfunction(found) and inspect.unwrap(found) not in current.wrapped[name]
+
+
+def _delegations() -> Iterator[str]:
+    """The Agents SDK shows a model its handoffs and sub-agents as tools. They need no wrapping."""
+    sdk = sys.modules.get("agents")
+    if not isinstance(kind := getattr(sdk, "Agent", None), type):
+        return
+    if ("agents", "AgentBase") not in lineage(kind):  # the user's own agents.py
+        return
+    for agent in [found for found in gc.get_objects() if issubclass(type(found), kind)]:
+        yield from (tool.name for tool in agent.tools if getattr(tool, "_is_agent_tool", False))
+        for target in agent.handoffs:
+            yield getattr(target, "tool_name", None) or vars(sdk)["handoff"](target).tool_name
 
 
 class Libraries(TypedDict):
     files: dict[str, str]
-    """By module, in the order in which they finished loading."""
+    """The file of each library module, in the order in which the modules finished loading."""
     own: list[str]
     """The modules that each trial must import itself."""
     variables: list[str]
-    """Those that changed as the agent loaded, such as from a .env file."""
+    """The environment variables that changed as the agent loaded, such as from a .env file."""
 
 
 class ImportSurvey:
@@ -136,194 +321,6 @@ def namespace(module: object) -> dict[str, Any]:
         return {}
     names: dict[str, Any] = object.__getattribute__(module, "__dict__")
     return names
-
-
-_OPTIONAL_PARAMETERS = ("history", "context", "now", "env")
-
-answer_to_both_names()  # on import, so that it is not taken for a module that the agent loaded
-
-
-class _Reporter:
-    def __init__(self, path: str) -> None:
-        self.send_spans: Callable[[], object] = lambda: None
-        self._path = Path(path)
-        self._lock = threading.Lock()
-
-    def report(self, report: dict[str, Any]) -> None:
-        """The first one stands."""
-        with self._lock:
-            if self._path.exists():
-                return
-            # Now, since the agent's own exporters can use up the time that is left at exit.
-            self.send_spans()
-            draft = self._path.with_suffix(f".{os.getpid()}")
-            draft.write_text(json.dumps({"wrapped": sorted(current.wrapped)} | report))
-            draft.replace(self._path)
-
-    def give_up(self, reason: str) -> NoReturn:
-        """An agent would catch an exception, and then be graded on what that made it do."""
-        self.report({"kind": "broken", "text": reason, "gave_up": True})
-        os._exit(1)
-
-
-def main() -> None:
-    job = json.loads(sys.stdin.buffer.read())
-    survey = ImportSurvey(job["agent"])
-    run_job(job, prepare(job), os.getppid(), survey)
-    gc.freeze()
-
-
-def prepare(job: dict[str, Any]) -> SocketGuard:
-    """What is the same for every trial, and must come before any library is loaded."""
-    sys.path.insert(0, job["root"])
-    guard = SocketGuard(job["hosts"], job["root"])
-    guard.install()
-    _disable_trace_uploads()
-    gc.disable()  # collecting while a framework is imported, and at exit, doubles a trial's CPU
-    return guard
-
-
-def run_job(
-    job: dict[str, Any], guard: SocketGuard, parent: int, survey: ImportSurvey | None = None
-) -> None:
-    """A fork has no `survey`, since its libraries are loaded."""
-    if sys.platform != "win32":
-        threading.Thread(target=_exit_with_parent, args=[parent], daemon=True).start()
-    reporter = _Reporter(job["report"])
-    current.give_up = reporter.give_up
-    current.known_arguments = job.get("known_arguments", {})
-    guard.allow_own_trial()
-    if "task" in job:
-        ModelWatch(job["model_note"]).install()
-    try:
-        agent = _import_agent(job["agent"])
-    except (Exception, SystemExit) as error:
-        reporter.report({"kind": "broken", "text": describe(error, job["root"])})
-        return
-    if survey and "task" not in job:
-        reporter.report({"libraries": survey.result()} | _inspect(agent, job["root"]))
-        return
-    reporter.send_spans = _export_spans()
-    if survey:
-        gc.freeze()
-    gc.enable()
-    reporter.report(_converse(agent, job))
-
-
-def _exit_with_parent(parent: int) -> None:
-    """A runner that is killed enforces no timeout, and an agent in a loop would go on spending."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.killpg(os.getpid(), signal.SIGKILL)  # it leads a group of its own
-
-
-def _import_agent(name: str) -> Any:
-    module, _, attribute = name.partition(":")
-    return reduce(getattr, attribute.split("."), importlib.import_module(module))
-
-
-def _inspect(agent: Any, root: str) -> dict[str, Any]:
-    try:
-        if (
-            inspect.isclass(agent)
-            or inspect.isasyncgenfunction(agent)
-            or inspect.isgeneratorfunction(agent)
-        ):
-            raise TypeError("a class or a generator returns no answer")
-        extras = _optional_parameters_of(agent)
-        inspect.signature(agent).bind("", **dict.fromkeys(extras))
-    except (TypeError, ValueError) as error:
-        takes = ", ".join(_OPTIONAL_PARAMETERS)
-        text = f"it must be a function that takes the message, and may take {takes} ({error})"
-        return {"kind": "broken", "text": text}
-    files = [vars(module).get("__file__") for module in list(sys.modules.values()) if module]
-    return {
-        "kind": "inspected",
-        "wrapped": sorted(name for name in current.wrapped if not _is_shadowed(name, agent)),
-        "delegations": sorted(_delegations()),
-        "takes_env": "env" in extras,
-        "files": [f for f in files if f and f.startswith(root) and "site-packages" not in f],
-    }
-
-
-def _is_shadowed(name: str, agent: Any) -> bool:
-    """Whether the agent's own module has another function of this name, which is not wrapped."""
-    found = getattr(sys.modules.get(getattr(agent, "__module__", "")), name, None)
-    return inspect.isfunction(found) and inspect.unwrap(found) not in current.wrapped[name]
-
-
-def _delegations() -> Iterator[str]:
-    """The Agents SDK shows a model its handoffs and sub-agents as tools. They need no wrapping."""
-    sdk = sys.modules.get("agents")
-    if not isinstance(kind := getattr(sdk, "Agent", None), type):
-        return
-    if ("agents", "AgentBase") not in lineage(kind):  # the user's own agents.py
-        return
-    for agent in [found for found in gc.get_objects() if issubclass(type(found), kind)]:
-        yield from (tool.name for tool in agent.tools if getattr(tool, "_is_agent_tool", False))
-        for target in agent.handoffs:
-            yield getattr(target, "tool_name", None) or vars(sdk)["handoff"](target).tool_name
-
-
-def _optional_parameters_of(agent: Callable[..., Any]) -> list[str]:
-    after_message = list(inspect.signature(agent).parameters)[1:]
-    return [name for name in _OPTIONAL_PARAMETERS if name in after_message]
-
-
-def _converse(agent: Callable[..., Any], job: dict[str, Any]) -> dict[str, Any]:
-    task = job["task"]
-    offered = {
-        "history": task["history"],
-        "context": task["context"],
-        "now": datetime.fromisoformat(task["now"]) if task["now"] else datetime.now(UTC),
-        "env": SimpleNamespace(call=_call_environment),
-    }
-    try:
-        answer = _call_agent(agent, task["input"], offered)
-        while (turn := tell_runner("turn", {"answer": answer}))["input"] is not None:
-            answer = _call_agent(agent, turn["input"], offered | {"history": turn["history"]})
-    except (Exception, SystemExit) as error:
-        text = describe(error, job["root"])
-        if found := classify_exception(error):
-            return {"kind": "crashed", "text": text, "trouble": found}
-        untyped = [cause for cause in exception_chain(error) if isinstance(cause, UntypedRefusal)]
-        if untyped and _passed_a_handler(error, job["root"]):
-            return {"kind": "broken", "text": untyped[0].advice}
-        return {"kind": "crashed", "text": text}
-    return {"kind": "answered", "text": answer}
-
-
-def _passed_a_handler(error: BaseException, root: str) -> bool:
-    """If it passed none of the agent's, an exception of any class would have crashed it."""
-    frames = (frame for one in exception_chain(error) for frame, _ in walk_tb(one.__traceback__))
-    return any(
-        code.co_exceptiontable and code.co_filename.startswith(root)
-        for code in (frame.f_code for frame in frames)
-        if "site-packages" not in code.co_filename
-    )
-
-
-def _call_agent(agent: Callable[..., Any], message: str, offered: dict[str, Any]) -> str | None:
-    answer = agent(message, **{name: offered[name] for name in _optional_parameters_of(agent)})
-    if inspect.iscoroutine(answer):
-        answer = _event_loop().run(answer)
-    if answer is None or isinstance(answer, str):
-        return answer
-    from pydantic_core import to_json
-
-    return to_json(answer, fallback=str).decode()
-
-
-@cache
-def _event_loop() -> Any:
-    """One for all turns, since async clients belong to the loop that first used them."""
-    import asyncio
-
-    return asyncio.Runner()
-
-
-def _call_environment(name: str, arguments: dict[str, Any] | None = None) -> SimpleNamespace:
-    return SimpleNamespace(**tell_runner("call", {"name": name, "arguments": arguments or {}}))
 
 
 if __name__ == "__main__":

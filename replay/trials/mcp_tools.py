@@ -1,6 +1,8 @@
-"""A trial's tools as an MCP server. It needs the extra `mcp`.
+"""Offers a trial's tools as an MCP server, over HTTP or over standard input and output.
 
-The process that an agent's MCP client starts. It passes calls on to the trial's runner.
+The trial server mounts `http_app`. For stdio, the agent's MCP client starts this module as a
+process, which passes each call on to the trial server. Both need the extra `mcp`, which is imported
+on first use so that its absence can be reported.
 """
 
 import json
@@ -8,38 +10,54 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
-
-import anyio
-import mcp_types as types
-from mcp.server.lowlevel import Server
-from mcp.server.stdio import stdio_server
-from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from afterrun.model.transcript import ToolDefinition
 from afterrun.model.values import Json, as_text
 from afterrun.sdk.trial import TRIAL_URL, in_trial, tell_runner
 
+if TYPE_CHECKING:
+    from mcp.server.lowlevel import Server
+    from starlette.types import ASGIApp, Receive, Scope, Send
+
 _Call = Callable[[str, dict[str, Json]], dict[str, Json]]
-"""From a tool's name and arguments to its `result` and `error`."""
+"""Takes a tool's name and arguments, and returns its `result` and `error`."""
 
 
-def http_app(tools: list[ToolDefinition], call: _Call) -> ASGIApp:
-    """For one request. The state is the environment's, so MCP needs no session."""
+def http_app(tools: list[ToolDefinition], call: _Call) -> "ASGIApp":
+    """Return an app that serves one MCP request, or raise ImportError without the extra.
+
+    The environment holds all the state, so MCP needs no session.
+    """
+    from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+
     manager = StreamableHTTPSessionManager(_server(tools, call), json_response=True, stateless=True)
 
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+    async def app(scope: "Scope", receive: "Receive", send: "Send") -> None:
         async with manager.run():
             await manager.handle_request(scope, receive, send)
 
     return app
 
 
-def _serve_stdio(tools: list[ToolDefinition], call: _Call) -> None:
-    server = _server(tools, call)
+def main() -> None:
+    """Serve the tools of the running trial on standard input and output."""
+    if not in_trial():
+        sys.exit(f"{TRIAL_URL} is not set. Start this with the `env` of the task's `mcp.stdio`.")
+    try:
+        import anyio
+        import mcp_types  # noqa: F401 (older releases of mcp come without it)
+        from mcp.server.stdio import stdio_server
+    except ImportError:
+        with suppress(HTTPError):
+            _get("mcp")  # The runner lacks the extra too, and so learns not to blame the agent.
+        sys.exit("MCP is not installed. Install afterrun[mcp].")
+    server = _server(
+        [ToolDefinition(**tool) for tool in _get("tools")],
+        lambda name, arguments: tell_runner("call", {"name": name, "arguments": arguments}),
+    )
 
     async def serve() -> None:
         async with stdio_server() as (reading, writing):
@@ -48,7 +66,16 @@ def _serve_stdio(tools: list[ToolDefinition], call: _Call) -> None:
     anyio.run(serve)
 
 
-def _server(tools: list[ToolDefinition], call: _Call) -> Server[Any]:
+def _get(route: str) -> Json:
+    with build_opener(ProxyHandler({})).open(f"{os.environ[TRIAL_URL]}/{route}") as reply:
+        return json.load(reply)
+
+
+def _server(tools: list[ToolDefinition], call: _Call) -> "Server[Any]":
+    import anyio
+    import mcp_types as types
+    from mcp.server.lowlevel import Server
+
     async def list_tools(*_: object) -> types.ListToolsResult:
         return types.ListToolsResult(
             tools=[
@@ -67,27 +94,6 @@ def _server(tools: list[ToolDefinition], call: _Call) -> Server[Any]:
         )
 
     return Server("afterrun", on_list_tools=list_tools, on_call_tool=call_tool)
-
-
-def main() -> None:
-    if not in_trial():
-        sys.exit(f"{TRIAL_URL} is not set. Start this with the `env` of the task's `mcp.stdio`.")
-    try:
-        pass
-    except ImportError:
-        with suppress(HTTPError):
-            _get("mcp")  # the runner lacks it too, and so learns that the agent is not at fault
-        sys.exit("MCP is not installed. Install afterrun[mcp].")
-    _serve_stdio([ToolDefinition(**tool) for tool in _get("tools")], _call)
-
-
-def _get(route: str) -> Json:
-    with build_opener(ProxyHandler({})).open(f"{os.environ[TRIAL_URL]}/{route}") as reply:
-        return json.load(reply)
-
-
-def _call(name: str, arguments: dict[str, Json]) -> dict[str, Json]:
-    return tell_runner("call", {"name": name, "arguments": arguments})
 
 
 if __name__ == "__main__":

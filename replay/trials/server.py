@@ -22,6 +22,7 @@ from afterrun.model.transcript import ToolCall, ToolDefinition
 from afterrun.model.values import decoded, parse_json
 from afterrun.replay.tasks.task import offered_tools
 from afterrun.replay.trials.attempt import Attempt, Ending
+from afterrun.replay.trials.mcp_tools import http_app
 
 
 class TrialServer:
@@ -86,10 +87,9 @@ class TrialServer:
     async def _mcp(self, request: Request) -> ASGIApp:
         attempt = self._attempt(request)
         try:
-            from afterrun.replay.trials.mcp_tools import http_app
+            return http_app(_tools_of(attempt), lambda *call: asdict(attempt.call(*call)))
         except ImportError:
             raise _our_fault(attempt, "the agent asked for MCP. Install afterrun[mcp].") from None
-        return http_app(_tools_of(attempt), lambda *call: asdict(attempt.call(*call)))
 
     async def _turn(self, request: Request) -> Response:
         answer = text(mapping(decoded((await request.body()).decode())), "answer")

@@ -14,7 +14,6 @@ from afterrun.project.settings import Config, Project
 from afterrun.replay.agents import AgentChoice, rebuilt_version
 from afterrun.replay.trials import runner
 from afterrun.replay.trials.attempt import Ending
-from afterrun.workflows import run as run_recorder
 from afterrun.workflows import run as running
 from helpers import conversation, eventually, export, request
 
@@ -117,7 +116,7 @@ class Stalling:
 
 def run_here(project, monkeypatch, stall):
     project.write("evals/tasks/t.yaml", {"input": "Hi", "graders": [{"contains": "ok"}]})
-    monkeypatch.setattr("afterrun.replay.agents.choose_agent", lambda *_: Stalling(stall))
+    monkeypatch.setattr(running, "choose_agent", lambda *_: Stalling(stall))
     options = running.RunOptions(k=2, concurrency=1)
     return running.run(Project(project.root), [], options, lambda *_: None)
 
@@ -130,7 +129,7 @@ def test_a_trial_is_stored_while_the_next_one_hangs_and_its_run_expires_with_it(
             return [line.trials for line in service.runs(1)]
 
     def stall():
-        monkeypatch.setattr(run_recorder, "SAVE_SECONDS", 0)
+        monkeypatch.setattr(running, "_SAVE_SECONDS", 0)
         assert eventually(stored) == [1]
 
     monkeypatch.setattr(runner, "_TICK_SECONDS", 0.01)

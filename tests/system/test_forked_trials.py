@@ -127,7 +127,7 @@ def test_a_lost_parent_is_not_the_agents_fault_and_the_run_goes_on(project):
     code = """
         import os, time, psutil
         def answer(message):
-            if "inside_parent" in (parent := psutil.Process().parent()).cmdline()[-1]:
+            if "fork_server" in (parent := psutil.Process().parent()).cmdline()[-1]:
                 parent.kill()
                 time.sleep(120)
         """

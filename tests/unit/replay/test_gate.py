@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from afterrun.collector.assembly import harness_parts
 from afterrun.model.results import Run, RunRecord, TaskRecord, TrialReport
 from afterrun.model.transcript import Transcript
-from afterrun.replay.trials.budget import Budget
 from afterrun.replay.trials.comparison import compare
 from afterrun.replay.trials.gate import PlannedTrial, gate_verdict, next_trials
 from afterrun.replay.trials.report import as_junit, as_markdown, cost_text, report_run
+from afterrun.replay.trials.runner import Budget
 from afterrun.stats.rates import (
     chance_of_at_least,
     compare_paired,
