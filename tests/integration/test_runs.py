@@ -15,7 +15,7 @@ from afterrun.replay.agents import AgentChoice, rebuilt_version
 from afterrun.replay.trials import runner
 from afterrun.replay.trials.attempt import Ending
 from afterrun.workflows import run as running
-from helpers import conversation, eventually, export, request
+from helpers import conversation, eventually, export, request, shared
 
 PENDING, SHIPPED = "change-address-pending", "change-address-shipped"
 COUNTING = """
@@ -265,3 +265,17 @@ def test_pytest_runs_task_files_only_when_asked(example):
     said = pytest_says("evals/tasks", "--afterrun-k=1", "--afterrun-agent=support.agent:careless")
     assert "1 failed, 1 passed, 1 xfailed, 1 error" in said and "orders.A-100.address" in said
     assert example.sql("select tasks from runs") == [{"tasks": 4}]
+
+
+def test_an_imported_run_gives_the_published_figures(project):
+    project.run("import", shared("public/runs/tau1-airline-gpt-4o.jsonl.gz"))
+    [suite] = project.json("runs", "airline")["suites"]
+    figures = [
+        [round(at[name]["value"], 3) for at in suite["pass_k"]]
+        for name in ("pass_hat_k", "pass_at_k")
+    ]
+    assert figures == [[0.42, 0.273, 0.22, 0.2], [0.42, 0.567, 0.66, 0.72]]
+    assert suite["pass_rate"]["high"] - suite["pass_rate"]["low"] > 0.19, (
+        "0.14 if trials were the unit"
+    )
+    assert "4   50      72% (" in project.run("runs", "airline").stdout

@@ -1,6 +1,7 @@
 """Trials that are forks of one parent share the loading of libraries, and nothing else."""
 
 import json
+import os
 
 import psutil
 import pytest
@@ -69,7 +70,7 @@ def test_only_libraries_that_are_safe_to_share_are_loaded_once(
             }}
         """
     project.write("agent.py", code)
-    monkeypatch.setenv("PYTHONPATH", str(project.root / "site-packages"))
+    monkeypatch.setenv("PYTHONPATH", str(project.root / "site-packages"), prepend=os.pathsep)
     project.run(*RUN, "-k", 2, env={"SECRET": "x", "AFTERRUN_FORK": switch})
     first, second = answers(project)
     assert first["shared"] == second["shared"] == shared

@@ -24,7 +24,7 @@ from afterrun.stats.rates import (
     mean_of_tasks,
     t_95,
 )
-from helpers import ROOT, shared
+from helpers import ROOT
 
 SIMULATION = runpy.run_path(str(ROOT / "benchmarks/gate.py"))
 STATUSES = {"p": "pass", "f": "fail", "i": "inconclusive", "e": "error"}
@@ -191,17 +191,3 @@ def test_known_values():
         and is_significant((1, 10), (7, 10))
         and not is_significant((3, 3), (1, 3))
     )
-
-
-def test_an_imported_run_gives_the_published_figures(project):
-    project.run("import", shared("public/runs/tau1-airline-gpt-4o.jsonl.gz"))
-    [suite] = project.json("runs", "airline")["suites"]
-    figures = [
-        [round(at[name]["value"], 3) for at in suite["pass_k"]]
-        for name in ("pass_hat_k", "pass_at_k")
-    ]
-    assert figures == [[0.42, 0.273, 0.22, 0.2], [0.42, 0.567, 0.66, 0.72]]
-    assert suite["pass_rate"]["high"] - suite["pass_rate"]["low"] > 0.19, (
-        "0.14 if trials were the unit"
-    )
-    assert "4   50      72% (" in project.run("runs", "airline").stdout
