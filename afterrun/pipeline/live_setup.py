@@ -14,7 +14,7 @@ from afterrun.pipeline.workers import Workers
 from afterrun.project.settings import Config, Project, Redaction
 from afterrun.project.user_code import forget_imports, imported_files
 from afterrun.replay.environment.recorded import live_episode
-from afterrun.replay.simulators.custom import OwnCode
+from afterrun.replay.simulators.custom import ToolCode
 from afterrun.replay.simulators.records.rules import load_rules
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class Setup:
         file = project.config_file()
         self.config = file.parse(Config)
         self.rules = load_rules(project.rules_path)
-        OwnCode(self.rules)  # raises if it does not load
+        ToolCode(self.rules)  # raises if it does not load
         source = _contents(project.graders_path) or b""
         timeout = self.config.grader_timeout
         snapshot = Snapshot(project, file, source, self.rules, timeout)

@@ -20,7 +20,7 @@ from afterrun.project.settings import Project, make_data_dir
 from afterrun.replay.environment.rehearsal import rehearsed
 from afterrun.replay.promote.privacy import anonymise_rule
 from afterrun.replay.promote.seed import RecordSource, SeedBuilder, borrow_recordings
-from afterrun.replay.simulators.custom import OwnCode
+from afterrun.replay.simulators.custom import ToolCode
 from afterrun.replay.simulators.protocol import Answer, CallContext
 from afterrun.replay.simulators.records.learning.evidence import Conversation
 from afterrun.replay.simulators.records.learning.learn import learn
@@ -216,7 +216,7 @@ def _likely_typos(rules: Rules, tools: set[str]) -> Iterator[str]:
         if rule.table and rule.table not in rules.tables:
             for table in get_close_matches(rule.table, rules.tables, n=1, cutoff=0.8):
                 yield f"{tool} uses {rule.table}, which `tables` lacks. Did you mean {table}?"
-    yield from OwnCode(rules).mistakes({*tools, *rules.tools})
+    yield from ToolCode(rules).mistakes({*tools, *rules.tools})
 
 
 def _with_held_out_rules(

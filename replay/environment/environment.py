@@ -9,7 +9,7 @@ from afterrun.model.outcome import Estimated, Outcome, estimates_in, may_be_same
 from afterrun.model.tool_status import found_nothing, is_accepted, is_refusal
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, leaves
-from afterrun.replay.simulators.custom import Backend, NoSuchKey, OwnCode
+from afterrun.replay.simulators.custom import Backend, NoSuchKey, ToolCode
 from afterrun.replay.simulators.protocol import Answer, CallContext, Source
 from afterrun.replay.simulators.records import gaps
 from afterrun.replay.simulators.records.answering import Response, RuleResponder
@@ -46,7 +46,7 @@ class Environment:
         """`said` is what the agent is told: the user's turns and the history."""
         self._rules = rules
         mark_statuses([[recording.call for recording in run] for run in runs], rules)
-        self._code = OwnCode(rules)
+        self._code = ToolCode(rules)
         self._backend = Backend(self._code, seed.tables) if self._code.backend else None
         if self._backend:
             seed = Seed(self._backend.tables)

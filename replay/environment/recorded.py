@@ -13,7 +13,7 @@ from afterrun.model.outcome import Outcome, Record
 from afterrun.model.tool_status import is_accepted
 from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.values import as_text, decoded, leaves
-from afterrun.replay.simulators.custom import NoSuchKey, OwnCode
+from afterrun.replay.simulators.custom import NoSuchKey, ToolCode
 from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.expressions import UNKNOWN
 from afterrun.replay.simulators.records.gaps import Gap
@@ -60,7 +60,7 @@ def live_episode(transcript: Transcript, rules: Rules) -> Episode:
 
 def live_outcome(transcript: Transcript, rules: Rules) -> Outcome:
     history, calls = transcript.history_calls, transcript.tool_calls
-    setting, code = CallContext.of(transcript), OwnCode(rules)
+    setting, code = CallContext.of(transcript), ToolCode(rules)
     if any(_is_new(rules[call.name]) and is_accepted(call) for call in history + calls):
         rules = _with_evident_rules(Conversation.of(transcript), rules)
     seed = recover_seed(history, calls, rules, setting)
@@ -100,7 +100,7 @@ def _with_evident_rules(conversation: Conversation, rules: Rules) -> Rules:
     return replace(learned, tools=rules.tools | evident)
 
 
-def _run_code(code: OwnCode, call: ToolCall, step: int, state: State) -> None:
+def _run_code(code: ToolCode, call: ToolCall, step: int, state: State) -> None:
     try:
         response = code.respond(call, state, lambda table, key: False)
     except (Gap, NoSuchKey) as problem:

@@ -21,7 +21,7 @@ from afterrun.model.values import Json, as_text, decoded, leaves
 from afterrun.project import yaml_files
 from afterrun.project.settings import Project
 from afterrun.project.yaml_files import YamlFile, compact
-from afterrun.replay.simulators.custom import OwnCode
+from afterrun.replay.simulators.custom import ToolCode
 from afterrun.replay.simulators.records.gaps import no_rule
 from afterrun.replay.tasks.harness_file import Harness, fill_prompt, read_harness, write_harness
 from afterrun.replay.tasks.task import Task, TaskFile, files_in
@@ -113,7 +113,7 @@ def write_and_prove(draft: Draft, catalog: Catalog, dry_run: bool) -> Promotion:
         solved = play_reference(task, graders).trial
         if solved.status != "pass":
             warnings.append(f"the good run does not pass this task: {_headline(solved)}")
-    code = OwnCode(task.rules)
+    code = ToolCode(task.rules)
     warnings += dict.fromkeys(
         no_rule(call.name, task.rules[call.name], call.arguments)
         for call in task.recorded_calls

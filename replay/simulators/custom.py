@@ -33,7 +33,7 @@ class NoSuchKey(KeyError):
         self.table, self.key = table, key
 
 
-class OwnCode:
+class ToolCode:
     """Each one runs the file afresh, so no trial sees another's globals."""
 
     def __init__(self, rules: Rules) -> None:
@@ -151,7 +151,7 @@ def _as_tables(value: Any, demand: str) -> Tables:
 class Backend:
     """The user's own, always called from one thread, as SQLite's connections want."""
 
-    def __init__(self, code: OwnCode, seed: Tables) -> None:
+    def __init__(self, code: ToolCode, seed: Tables) -> None:
         assert code.backend
         self._root = code.root
         self._thread = ThreadPoolExecutor(1, "backend")
