@@ -4,7 +4,7 @@ from afterrun import load_task
 from afterrun.graders.catalog import Catalog
 from afterrun.project.settings import Project
 from afterrun.replay.trials.attempt import Attempt, Ending
-from afterrun.replay.trials.verdict import judge
+from afterrun.replay.trials.verdict import decide_trial
 from helpers import NEW, OLD
 
 SEED = {"orders": {"A-100": {"order_id": "A-100", "status": "pending", "address": OLD}}}
@@ -30,4 +30,6 @@ def judged(project, task, *steps):
             attempt.next_turn(step)
         else:
             ending = step
-    return judge(attempt, ending, Catalog(Project(project.root)).build(task.file, "graders"), 0)
+    return decide_trial(
+        attempt, ending, Catalog(Project(project.root)).build(task.file, "graders"), 0
+    )

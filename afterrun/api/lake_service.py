@@ -11,7 +11,7 @@ from afterrun.api.monitoring import Status
 from afterrun.api.operations import Api
 from afterrun.collector.attributes import sequence
 from afterrun.errors import AfterrunError
-from afterrun.pipeline.backlog import Backlog
+from afterrun.pipeline.scheduler import Backlog
 from afterrun.project.settings import Project, secret_key
 from afterrun.project.yaml_files import short_path
 from afterrun.store import retention

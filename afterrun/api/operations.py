@@ -40,13 +40,11 @@ from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.results import Run, RunRecord, Trial
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript
-from afterrun.pipeline.backlog import Backlog
-from afterrun.pipeline.health import StorageHealth
-from afterrun.pipeline.ingest import Ingested, Intake
-from afterrun.pipeline.judge_scheduler import Desk, JudgeStatus
+from afterrun.pipeline.ingest import Ingested, Intake, StorageHealth
+from afterrun.pipeline.judge_scheduler import JudgeScheduler, JudgeStatus
 from afterrun.pipeline.live_setup import LiveSetup
-from afterrun.pipeline.processor import LocalMaker
-from afterrun.pipeline.scheduler import Pipeline
+from afterrun.pipeline.processor import LocalProcessor
+from afterrun.pipeline.scheduler import Backlog, Scheduler
 from afterrun.project.settings import Project, secret_key
 from afterrun.project.yaml_files import short_path
 from afterrun.replay.environment.recorded import live_outcome
@@ -77,7 +75,7 @@ class GradeOperations:
         self.database = database
         self.setup = setup
         self.grades = GradeStore(database)
-        self.judge_desk = Desk(database, self.grades, setup)
+        self.judge_desk = JudgeScheduler(database, self.grades, setup)
 
     def failures(
         self,
@@ -259,9 +257,9 @@ class Api(GradeOperations, RunOperations, ABC):
         self.intake = Intake(self._spans, self._backlog, self.setup, self.health)
         stores, maker = (
             (spans, self._transcripts, self.grades),
-            LocalMaker(spans, database.traces_per_write),
+            LocalProcessor(spans, database.traces_per_write),
         )
-        self.pipeline = Pipeline(*stores, backlog, self.setup, maker, self._mark_progress)
+        self.pipeline = Scheduler(*stores, backlog, self.setup, maker, self._mark_progress)
 
     def ping(self) -> None:
         pass

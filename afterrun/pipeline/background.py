@@ -9,10 +9,8 @@ from typing import NamedTuple
 
 from afterrun.api.operations import Api, FileService
 from afterrun.errors import cause_of
-from afterrun.pipeline.alerts import check_for_drops
-from afterrun.pipeline.forwarding import Forwarder
-from afterrun.pipeline.judging import JudgeWorker
-from afterrun.pipeline.outgoing import NotDelivered
+from afterrun.pipeline.judge_scheduler import JudgeWorker
+from afterrun.pipeline.notifications import Forwarder, NotDelivered, check_for_drops
 from afterrun.store.database import StorageFault
 
 RETENTION_SECONDS = 60
@@ -23,7 +21,7 @@ _LONGEST_RETRY = 60
 log = logging.getLogger(__name__)
 
 
-class Chore(NamedTuple):
+class BackgroundJob(NamedTuple):
     name: str
     work: Callable[[], bool | None]
     """True if it has more to do at once."""
@@ -35,20 +33,24 @@ def upkeep_of_server(service: Api) -> Iterator[None]:
     def note_refusals() -> None:
         service.refusals.write(service.setup.redactor().value)
 
-    stop, chores = threading.Event(), [Chore("noting refusals", note_refusals, 10)]
-    chores.append(Chore("trying to write", service.health.probe, PROBE_SECONDS))
+    stop, chores = threading.Event(), [BackgroundJob("noting refusals", note_refusals, 10)]
+    chores.append(BackgroundJob("trying to write", service.health.probe, PROBE_SECONDS))
     if isinstance(service, FileService):  # in a lake, one `grade --watch` does these for all
-        grading = Chore("grading", lambda: service.pipeline.settle_due(time.time(), stop), 0.2)
+        grading = BackgroundJob(
+            "grading", lambda: service.pipeline.settle_due(time.time(), stop), 0.2
+        )
         chores += [grading, *chores_of_grading(service, stop, idle_seconds=0.5)]
     try:
-        with upkeep(chores, stop, service.troubles):
+        with running_jobs(chores, stop, service.troubles):
             yield
     finally:
         with suppress(StorageFault):  # a full disk is no reason for stopping to fail
             note_refusals()
 
 
-def chores_of_grading(service: Api, stop: threading.Event, idle_seconds: float) -> list[Chore]:
+def chores_of_grading(
+    service: Api, stop: threading.Event, idle_seconds: float
+) -> list[BackgroundJob]:
     """What follows from new grades, and must not be done by two processes."""
     config = service.setup.config
     judges = JudgeWorker(lambda: nullcontext(service.judge_desk), service.project.data_dir)
@@ -64,15 +66,19 @@ def chores_of_grading(service: Api, stop: threading.Event, idle_seconds: float) 
         stop.wait(min(300, 20 * (time.time() - started)))  # a large store is asked less often
 
     return [
-        Chore("judging", lambda: judges.work(stop), idle_seconds),
-        Chore("sending grades on", lambda: forwarder.send(config().send_grades), 4 * idle_seconds),
-        Chore("alerting", alert, ALERT_SECONDS),
-        Chore("retention", expire, RETENTION_SECONDS),
+        BackgroundJob("judging", lambda: judges.work(stop), idle_seconds),
+        BackgroundJob(
+            "sending grades on", lambda: forwarder.send(config().send_grades), 4 * idle_seconds
+        ),
+        BackgroundJob("alerting", alert, ALERT_SECONDS),
+        BackgroundJob("retention", expire, RETENTION_SECONDS),
     ]
 
 
 @contextmanager
-def upkeep(chores: list[Chore], stop: threading.Event, troubles: dict[str, str]) -> Iterator[None]:
+def running_jobs(
+    chores: list[BackgroundJob], stop: threading.Event, troubles: dict[str, str]
+) -> Iterator[None]:
     threads = [
         threading.Thread(target=_repeat, args=(chore, stop, troubles), name=chore.name)
         for chore in chores
@@ -87,7 +93,7 @@ def upkeep(chores: list[Chore], stop: threading.Event, troubles: dict[str, str])
             thread.join()
 
 
-def _repeat(chore: Chore, stop: threading.Event, troubles: dict[str, str]) -> None:
+def _repeat(chore: BackgroundJob, stop: threading.Event, troubles: dict[str, str]) -> None:
     retry = 0.0
     while not stop.is_set():
         try:

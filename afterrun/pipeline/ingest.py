@@ -1,19 +1,148 @@
-"""What happens to a batch before it is acknowledged: limits, redaction and the commit."""
+"""Whether what exporters send can be stored.
 
+Requests that arrive during one commit go into the next one together.
+
+What happens to a batch before it is acknowledged: limits, redaction and the commit.
+"""
+
+import os
+import shutil
 import threading
 import time
 from collections import Counter, OrderedDict
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
 
 from afterrun.collector.otlp import Refused, overloaded
 from afterrun.collector.timeline import place_loose_logs
+from afterrun.errors import cause_of
 from afterrun.model.spans import TRIAL_MARK, Batch, LogRecord, Span
-from afterrun.pipeline.backlog import Backlog
-from afterrun.pipeline.health import StorageHealth
 from afterrun.pipeline.live_setup import LiveSetup
-from afterrun.pipeline.shared_commits import SharedCommits
+from afterrun.pipeline.scheduler import Backlog
+from afterrun.store.database import STORAGE_FAULTS, Database
+from afterrun.store.metadata import delete_metadata, write_metadata
 from afterrun.store.spans import CommitInDoubt, SpanStore
+
+_MB = 2**20
+_DEFAULT_MIN_FREE = 256 * _MB
+_LARGEST_PROBE = 16 * _MB
+_PROBE = "write probe"
+
+
+class Problem(NamedTuple):
+    brief: str
+    """For anyone who asks, so it names no path and no bucket."""
+    detail: str
+
+
+class StorageHealth:
+    def __init__(self, database: Database, setup: LiveSetup, folder: Path) -> None:
+        self._database = database
+        self._setup = setup
+        self.folders = [folder]
+        """Those whose disks must have room."""
+        self._fault: str | None = None
+        """Of the latest write, if it failed."""
+        self._probe_size = _MB
+
+    def problem(self) -> Problem | None:
+        if lack := self.lack_of_room():
+            brief, detail = "the disk is full", lack
+        elif fault := self._fault:
+            brief, detail = "the last write failed", fault
+        else:
+            return None
+        return Problem(*(f"nothing is being stored: {cause}" for cause in (brief, detail)))
+
+    def lack_of_room(self) -> str | None:
+        """What is left is for the transcripts and the checkpoint of what was acknowledged."""
+        wanted = self._setup.config().min_free_mb
+        for folder in filter(os.path.isdir, self.folders):  # a write tells of one that is gone
+            disk = shutil.disk_usage(folder)
+            usual = min(_DEFAULT_MIN_FREE, disk.total / 2)
+            if disk.free < (reserve := usual if wanted is None else max(wanted, 1) * _MB):
+                return (
+                    f"the disk has under {reserve / _MB:,.0f} MB free (`min_free_mb`): free some, "
+                    "or set `retention_days`"
+                )
+        return None
+
+    @contextmanager
+    def noting_faults(self, batch: Batch | None = None) -> Iterator[None]:
+        try:
+            yield
+        except STORAGE_FAULTS as error:
+            self._fault = cause_of(error)
+            if batch is not None:
+                self._probe_size = min(max(len(repr(batch)), _MB), _LARGEST_PROBE)
+            raise
+        self._fault = None
+
+    def probe(self) -> None:
+        """A load balancer sends nothing to an unhealthy server, so it has to try for itself. The
+        write is as large as the batch that failed, since a smaller one may still fit."""
+        if self._fault and not self.lack_of_room():
+            with suppress(*STORAGE_FAULTS), self.noting_faults():
+                write_metadata(self._database, _PROBE, os.urandom(self._probe_size // 2).hex())
+                delete_metadata(self._database, _PROBE)
+
+
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
+
+
+@dataclass
+class _Waiter(Generic[Item, Answer]):
+    item: Item
+    answer: Future[Answer] = field(default_factory=Future)
+    woken: threading.Event = field(default_factory=threading.Event)
+    """With its answer, or to commit for all who wait."""
+
+
+class GroupCommit(Generic[Item, Answer]):
+    def __init__(self, commit: Callable[[list[Item]], list[Answer]]) -> None:
+        self._commit = commit
+        self._queue: list[_Waiter[Item, Answer]] = []
+        self._lock = threading.Lock()
+
+    def submit(self, item: Item) -> Answer:
+        """Returns once it is committed, by this thread or by another."""
+        waiter = _Waiter[Item, Answer](item)
+        with self._lock:
+            self._queue.append(waiter)
+            is_first = len(self._queue) == 1
+        if not is_first:
+            waiter.woken.wait()
+        if not waiter.answer.done():
+            self._lead()
+        return waiter.answer.result()
+
+    def _lead(self) -> None:
+        with self._lock:
+            group = list(self._queue)
+        try:
+            self._settle(group)
+        finally:
+            with self._lock:
+                del self._queue[: len(group)]
+                for waiter in group + self._queue[:1]:
+                    waiter.woken.set()
+
+    def _settle(self, group: list[_Waiter[Item, Answer]]) -> None:
+        try:
+            answers = self._commit([waiter.item for waiter in group])
+        except Exception as error:
+            may_be_ones_fault = len(group) > 1 and not isinstance(error, (Refused, *STORAGE_FAULTS))
+            for waiter in group:
+                self._settle([waiter]) if may_be_ones_fault else waiter.answer.set_exception(error)
+        else:
+            for waiter, answer in zip(group, answers, strict=True):
+                waiter.answer.set_result(answer)
+
 
 MAX_RECORDS_A_TRACE = 50_000
 MAX_BACKLOG = 200_000
@@ -39,7 +168,7 @@ class Intake:
         self._sizes: OrderedDict[str, int] = OrderedDict()
         self.committing = threading.Lock()
         """Held from before a batch is committed until it is in the backlog."""
-        self._commits = SharedCommits[Batch, dict[str, int]](lambda b: self._commit(b, True)[2])
+        self._commits = GroupCommit[Batch, dict[str, int]](lambda b: self._commit(b, True)[2])
 
     def from_exporter(self, batch: Batch) -> dict[str, int]:
         if len(self._backlog) > MAX_BACKLOG:

@@ -1,16 +1,26 @@
-"""Hands out the judges' queue within the day's budget, and takes the answers back."""
+"""Hands out the judges' queue within the day's budget, and takes the answers back.
 
+Works through the queue of live judges, apart from ingest and from the code graders.
+"""
+
+import asyncio
 import math
+import threading
 import time
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Callable, Set
+from contextlib import AbstractContextManager, AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
+from pathlib import Path
 from typing import NamedTuple
+
+from filelock import FileLock, Timeout
 
 from afterrun.collector.steps import ModelCall, Usage, cost_of
 from afterrun.errors import Unknown
 from afterrun.graders.grader import Grader
+from afterrun.graders.judging import judge
 from afterrun.graders.judging.judge import (
     MOST_OUTPUT_TOKENS,
     Judge,
@@ -36,7 +46,7 @@ _TROUBLES = "judge troubles"
 
 
 @dataclass
-class Ask:
+class JudgeRequest:
     job: JudgeJob
     transcript: Transcript
     grader: Grader
@@ -51,7 +61,7 @@ class Ask:
 class JudgeBatch:
     settings: JudgeSettings
     day: date
-    asks: list[Ask] = field(default_factory=list)
+    asks: list[JudgeRequest] = field(default_factory=list)
     settled: int = 0
     """How many jobs needed no call."""
 
@@ -79,7 +89,7 @@ class _Trouble(NamedTuple):
     resume_at: float | None
 
 
-class Desk:
+class JudgeScheduler:
     def __init__(self, database: Database, grades: GradeStore, setup: LiveSetup) -> None:
         self._database = database
         self._queue = JudgeQueue(database, grades)
@@ -116,12 +126,14 @@ class Desk:
                 continue
             try:
                 question = grader.check.question(transcript)
-                asks.append(Ask(job, transcript, grader, question, _cost(question, setup.config)))
+                asks.append(
+                    JudgeRequest(job, transcript, grader, question, _cost(question, setup.config))
+                )
             except Unknown as missing:
                 grade = grader.signed(Grade("unknown", str(missing)))
                 finished.append(FinishedJob(job, transcript, grade))
         known = self._queue.answers([question_digest(ask.question) for ask in asks])
-        unasked: dict[str, Ask] = {}
+        unasked: dict[str, JudgeRequest] = {}
         for ask in asks:
             if answer := known.get(key := question_digest(ask.question)):
                 finished.append(FinishedJob(ask.job, ask.transcript, ask.grader.signed(answer)))
@@ -183,7 +195,9 @@ class Desk:
                 due.append(job)
         return due
 
-    def _affordable(self, asks: list[Ask], batch: JudgeBatch, config: Config) -> list[Ask]:
+    def _affordable(
+        self, asks: list[JudgeRequest], batch: JudgeBatch, config: Config
+    ) -> list[JudgeRequest]:
         spent, chosen = self._queue.spent(batch.day), []
         problems: dict[str, str] = {}
         for ask in asks:
@@ -228,7 +242,7 @@ def _wait_for(problem: Unavailable | None) -> float:
     return (problem.retry_after or 0) if problem else -1
 
 
-def _over_budget(ask: Ask, spent: Spending, config: Config) -> str | None:
+def _over_budget(ask: JudgeRequest, spent: Spending, config: Config) -> str | None:
     caps = config.judges
     if "daily_usd" in caps.model_fields_set and _price(ask.question, config, 1, 1) is None:
         return f"`daily_usd` needs a price for {ask.question.model}. Add it to `prices`"
@@ -261,3 +275,83 @@ def _price(question: Question, config: Config, sent: int, received: int) -> floa
 
 def _today() -> date:
     return datetime.now(UTC).date()
+
+
+LONGEST_BACKOFF = 300
+_MISCONFIGURED_WAIT = 30
+
+
+class JudgeWorker:
+    """It has the store only to take work and to hand it in, never while a model answers."""
+
+    def __init__(
+        self, desk: Callable[[], AbstractContextManager[JudgeScheduler | None]], folder: Path
+    ) -> None:
+        self._desk = desk
+        self._lock = FileLock(folder / "judging.lock")
+        self._failures: dict[str, int] = {}
+        self._resume_at: dict[str, float] = {}
+
+    def work(self, stop: threading.Event) -> bool:
+        """One batch. Says whether the queue got shorter."""
+        resting = {model for model, at in self._resume_at.items() if time.time() < at}
+        with suppress(Timeout), self._lock.acquire(blocking=False):
+            with self._desk() as desk:
+                if desk is None:
+                    return False
+                batch = desk.take(resting)
+            if not batch.asks:
+                return batch.settled > 0
+            try:
+                asyncio.run(_ask_all(batch.asks, batch.settings, stop))
+            finally:  # also after Ctrl-C: these answers are paid for
+                with self._desk() as desk:
+                    if desk:
+                        desk.hand_in(batch)
+            self._back_off(batch)
+            return any(ask.reply for ask in batch.asks)
+        return False
+
+    def _back_off(self, batch: JudgeBatch) -> None:
+        answering = {ask.question.model for ask in batch.asks if ask.reply}
+        for model, problem in batch.problems().items():
+            earlier = 0 if model in answering else self._failures.get(model, 0)
+            self._failures[model] = earlier + bool(problem)
+            if isinstance(problem, Misconfigured):
+                self._resume_at[model] = time.time() + _MISCONFIGURED_WAIT
+            elif problem:
+                wait = problem.retry_after or min(2**earlier, LONGEST_BACKOFF)
+                self._resume_at[model] = time.time() + wait
+
+
+async def _ask_all(
+    asks: list[JudgeRequest], settings: JudgeSettings, stop: threading.Event
+) -> None:
+    """Once a model has had trouble with one, no other of its questions is started."""
+    waiting, models, troubled = iter(asks), {}, set()
+    async with AsyncExitStack() as stack:
+        for name, ask in {ask.question.model: ask for ask in asks}.items():
+            try:
+                client = judge.judge_endpoint(name, settings).opened()
+                models[name] = await stack.enter_async_context(client)
+            except Misconfigured as problem:
+                ask.problem = problem
+                troubled.add(name)
+
+        async def work() -> None:
+            for ask in waiting:
+                if (name := ask.question.model) in troubled:
+                    continue
+                ask.sent = True
+                try:
+                    ask.reply = await judge.ask_judge(models[name], ask.question, settings.timeout)
+                except Unavailable as problem:
+                    ask.problem = problem
+                    troubled.add(name)
+
+        workers = {asyncio.create_task(work()) for _ in range(settings.concurrency)}
+        while workers and not stop.is_set():
+            _, workers = await asyncio.wait(workers, timeout=0.2)
+        for worker in workers:
+            worker.cancel()
+        await asyncio.gather(*workers, return_exceptions=True)

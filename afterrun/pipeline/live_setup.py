@@ -20,7 +20,7 @@ from afterrun.replay.simulators.records.rules import load_rules
 log = logging.getLogger(__name__)
 
 
-class Setup:
+class ProjectSetup:
     def __init__(self, project: Project) -> None:
         file = project.config_file()
         self.config = file.parse(Config)
@@ -53,18 +53,18 @@ class LiveSetup:
         self._key = key
         self._lock = threading.Lock()
         self._files: dict[Path, bytes | None] | None = None
-        self._setup: Setup | None = None
+        self._setup: ProjectSetup | None = None
         self._redactor: tuple[Redaction, Redactor] | None = None
         self._problem: str | None = None
 
-    def current(self) -> Setup:
+    def current(self) -> ProjectSetup:
         """Raises if the files are broken."""
         setup = self.last_good()
         if self._problem:
             raise AfterrunError(self._problem)
         return setup
 
-    def last_good(self) -> Setup:
+    def last_good(self) -> ProjectSetup:
         """A half-finished edit must not stop live grading."""
         with self._lock:
             if self._files is None or self._files != {p: _contents(p) for p in self._files}:
@@ -101,7 +101,7 @@ class LiveSetup:
         forget_imports(project)
         try:
             # The old workers end by themselves once nothing holds their pipes.
-            self._setup, self._problem = Setup(project), None
+            self._setup, self._problem = ProjectSetup(project), None
         except AfterrunError as error:
             self._problem = str(error)
             if self._setup:

@@ -12,7 +12,7 @@ from afterrun.model.grading import Feedback, GradedTranscript
 from afterrun.model.results import ImportedTrial
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript
-from afterrun.pipeline.live_setup import Setup
+from afterrun.pipeline.live_setup import ProjectSetup
 from afterrun.store.rows import TranscriptRows
 from afterrun.store.spans import BatchesByTrace, SpanStore
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Reading:
+class AssembledTrace:
     """What one trace says by itself."""
 
     trace_id: str
@@ -42,34 +42,38 @@ class Draft:
     is_waiting: bool = False
 
 
-class Maker(Protocol):
+class TraceProcessor(Protocol):
     @property
     def at_once(self) -> int:
         """How many traces to give it."""
 
-    def read(self, places: BatchesByTrace, owners: dict[str, str], setup: Setup) -> list[Reading]:
+    def read(
+        self, places: BatchesByTrace, owners: dict[str, str], setup: ProjectSetup
+    ) -> list[AssembledTrace]:
         """`owners` has the trace of each group of loose log records."""
 
-    def grade(self, drafts: list[Draft], setup: Setup) -> list[TranscriptRows]: ...
+    def grade(self, drafts: list[Draft], setup: ProjectSetup) -> list[TranscriptRows]: ...
 
 
 @dataclass
-class LocalMaker:
+class LocalProcessor:
     spans: SpanStore
     at_once: int
 
-    def read(self, places: BatchesByTrace, owners: dict[str, str], setup: Setup) -> list[Reading]:
+    def read(
+        self, places: BatchesByTrace, owners: dict[str, str], setup: ProjectSetup
+    ) -> list[AssembledTrace]:
         traces = self.spans.load(places)
         for loose, owner in owners.items():
             if loose in traces:
                 traces.setdefault(owner, Batch()).extend(traces.pop(loose))
         return [_reading(trace_id, trace, setup) for trace_id, trace in traces.items()]
 
-    def grade(self, drafts: list[Draft], setup: Setup) -> list[TranscriptRows]:
+    def grade(self, drafts: list[Draft], setup: ProjectSetup) -> list[TranscriptRows]:
         return [graded_rows(draft, setup) for draft in drafts]
 
 
-def graded_rows(draft: Draft, setup: Setup) -> TranscriptRows:
+def graded_rows(draft: Draft, setup: ProjectSetup) -> TranscriptRows:
     graded = (
         GradedTranscript(draft.transcript, [])
         if draft.is_waiting
@@ -86,11 +90,11 @@ def unreadable(trace_id: str, service: str | None, error: Exception) -> Transcri
     )
 
 
-def _reading(trace_id: str, trace: Batch, setup: Setup) -> Reading:
+def _reading(trace_id: str, trace: Batch, setup: ProjectSetup) -> AssembledTrace:
     """Its transcript and its feedback do not cost each other if one cannot be read."""
     records, names = trace.records, {grader.name for grader in setup.graders}
     service, evaluates = records[0].service, any(map(is_evaluation, trace.logs))
-    reading = Reading(trace_id, service, len(records), has_root(trace.spans), evaluates)
+    reading = AssembledTrace(trace_id, service, len(records), has_root(trace.spans), evaluates)
     try:
         reading.feedback = list(feedback_in(trace_id, trace, setup.config.feedback, names))
     except Exception as error:

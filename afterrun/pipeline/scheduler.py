@@ -1,23 +1,111 @@
-"""From raw records to graded transcripts. After a crash it picks up where it had got to."""
+"""The traces that have records which no transcript reflects yet.
+
+From raw records to graded transcripts. After a crash it picks up where it had got to.
+"""
 
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import accumulate, chain, groupby
 from math import ceil
 
 from afterrun.errors import describe
-from afterrun.pipeline.backlog import ROOT_WAIT_SECONDS, Backlog
-from afterrun.pipeline.live_setup import LiveSetup, Setup
-from afterrun.pipeline.processor import Draft, Maker, Reading, unreadable
+from afterrun.pipeline.live_setup import LiveSetup, ProjectSetup
+from afterrun.pipeline.processor import AssembledTrace, Draft, TraceProcessor, unreadable
 from afterrun.pipeline.sessions import share_history
 from afterrun.store.database import STORAGE_FAULTS
 from afterrun.store.grades import GradeStore
 from afterrun.store.spans import Arrival, SpanStore
 from afterrun.store.transcripts import TranscriptStore
+
+QUIET_SECONDS = 1.0
+ROOT_WAIT_SECONDS = 60.0
+# A trace is assembled whole each time, so a huge one that keeps growing would starve the others.
+REST_SECONDS_A_RECORD = 0.001
+
+
+class Backlog:
+    def __init__(self, arrivals: Iterable[Arrival]) -> None:
+        self._lock = threading.Lock()
+        self._open: dict[str, Arrival] = {}
+        self._waiting_for_root: set[str] = set()
+        self._rests: dict[str, tuple[float, float]] = {}
+        self.add(arrivals)
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def count_new(self) -> int:
+        with self._lock:
+            return sum(arrival.is_new for arrival in self._open.values())
+
+    def add(self, arrivals: Iterable[Arrival], joined: Container[str] = ()) -> None:
+        """Those that are `joined` may have records under another id."""
+        with self._lock:
+            for arrival in arrivals:
+                if earlier := self._open.get(arrival.trace_id):
+                    records = earlier.records + arrival.records
+                    arrival = earlier._replace(
+                        first_batch=min(earlier.first_batch, arrival.first_batch),
+                        last_batch=arrival.last_batch,
+                        received_at=arrival.received_at,
+                        records=records,
+                    )
+                if arrival.trace_id in joined:
+                    arrival = arrival._replace(is_new=False)
+                self._open[arrival.trace_id] = arrival
+                self._waiting_for_root.discard(arrival.trace_id)
+
+    def due(self, now: float) -> list[Arrival]:
+        with self._lock:
+            self._rests = {
+                trace_id: (since, seconds)
+                for trace_id, (since, seconds) in self._rests.items()
+                if abs(now - since) < seconds
+            }
+            return [
+                arrival
+                for trace_id, arrival in self._open.items()
+                if trace_id not in self._rests
+                and abs(now - arrival.received_at)  # the clock can be set back
+                >= (ROOT_WAIT_SECONDS if trace_id in self._waiting_for_root else QUIET_SECONDS)
+            ]
+
+    def rest(self, trace_id: str, records: int, now: float) -> None:
+        """Keeps a trace that was just assembled from being due again soon, if it is large."""
+        if (seconds := records * REST_SECONDS_A_RECORD) > QUIET_SECONDS:
+            with self._lock:
+                self._rests[trace_id] = now, seconds
+
+    def among(self, trace_ids: Iterable[str]) -> list[Arrival]:
+        with self._lock:
+            return [self._open[trace_id] for trace_id in trace_ids if trace_id in self._open]
+
+    def take(self, trace_ids: Iterable[str]) -> list[Arrival]:
+        """As they stand. From here on they may have a transcript, and so are no longer new."""
+        with self._lock:
+            found = [self._open[trace_id] for trace_id in trace_ids if trace_id in self._open]
+            self._open.update((one.trace_id, Arrival(*one[:-1])) for one in found if one.is_new)
+            return found
+
+    def settle(self, arrival: Arrival, graded: bool) -> None:
+        """Does nothing if more of the trace has arrived since."""
+        with self._lock:
+            if self._open.get(arrival.trace_id, arrival).last_batch != arrival.last_batch:
+                return
+            if graded:
+                self._open.pop(arrival.trace_id, None)
+                self._waiting_for_root.discard(arrival.trace_id)
+            else:
+                self._waiting_for_root.add(arrival.trace_id)
+
+    def oldest_batch(self) -> int | None:
+        with self._lock:
+            return min((arrival.first_batch for arrival in self._open.values()), default=None)
+
 
 TRACES_A_ROUND = 5000
 RECORDS_A_JOB = 2500
@@ -26,7 +114,7 @@ _BUSY_TRACES = 300
 log = logging.getLogger(__name__)
 
 
-class Pipeline:
+class Scheduler:
     def __init__(
         self,
         spans: SpanStore,
@@ -34,7 +122,7 @@ class Pipeline:
         grades: GradeStore,
         backlog: Backlog,
         setup: LiveSetup,
-        maker: Maker,
+        maker: TraceProcessor,
         mark_progress: Callable[[], None],
     ) -> None:
         self._spans = spans
@@ -69,7 +157,7 @@ class Pipeline:
             # A trace that is still arriving is left to the backlog when all are graded again.
             self._settle(rest, setup, time.time() if again else None, again)
 
-    def _left_by_workers(self, ids: list[str], setup: Setup, now: float) -> list[str]:
+    def _left_by_workers(self, ids: list[str], setup: ProjectSetup, now: float) -> list[str]:
         """Most traces are new and stand alone. Those are made side by side, in other processes."""
         with self.settling:
             new = [arrival for arrival in self._backlog.among(ids) if arrival.is_new]
@@ -83,7 +171,7 @@ class Pipeline:
             self._mark_progress()
         return [one for one in ids if one not in done]
 
-    def _make(self, setup: Setup, now: float, arrivals: list[Arrival]) -> set[str]:
+    def _make(self, setup: ProjectSetup, now: float, arrivals: list[Arrival]) -> set[str]:
         try:
             made, empty = setup.workers.make(self._spans.load_new(arrivals))
             done = {*self._transcripts.add_lone(made), *empty}
@@ -97,7 +185,9 @@ class Pipeline:
                 self._backlog.rest(arrival.trace_id, arrival.records, now)
         return done
 
-    def _settle(self, ids: list[str], setup: Setup, now: float | None, again: bool = False) -> None:
+    def _settle(
+        self, ids: list[str], setup: ProjectSetup, now: float | None, again: bool = False
+    ) -> None:
         """With no `now`, no trace waits for its root."""
         with self.settling:
             ids = ids if again else [arrival.trace_id for arrival in self._backlog.among(ids)]
@@ -127,7 +217,7 @@ class Pipeline:
                     self._backlog.rest(trace_id, trace.records, now)
             self._mark_progress()
 
-    def _save_feedback(self, traces: list[Reading]) -> None:
+    def _save_feedback(self, traces: list[AssembledTrace]) -> None:
         """Feedback that we cannot store costs no transcript, and no other trace's."""
         try:
             self._grades.add_feedback([one for trace in traces for one in trace.feedback])
@@ -139,7 +229,9 @@ class Pipeline:
             for half in _halves(traces):
                 self._save_feedback(half)
 
-    def _with_only_new_feedback(self, traces: dict[str, Reading], new: list[Arrival]) -> set[str]:
+    def _with_only_new_feedback(
+        self, traces: dict[str, AssembledTrace], new: list[Arrival]
+    ) -> set[str]:
         first_batches = {
             arrival.trace_id: arrival.first_batch
             for arrival in new
@@ -148,7 +240,11 @@ class Pipeline:
         return self._grades.with_only_new_feedback(first_batches)
 
     def _save_each(
-        self, traces: list[Reading], waiting: set[str], obsolete: list[str], setup: Setup
+        self,
+        traces: list[AssembledTrace],
+        waiting: set[str],
+        obsolete: list[str],
+        setup: ProjectSetup,
     ) -> None:
         """One trace that we cannot grade or store must not hold up the others."""
         try:
@@ -163,7 +259,11 @@ class Pipeline:
                 self._save_each(half, waiting, obsolete, setup)
 
     def _save(
-        self, traces: list[Reading], waiting: set[str], obsolete: list[str], setup: Setup
+        self,
+        traces: list[AssembledTrace],
+        waiting: set[str],
+        obsolete: list[str],
+        setup: ProjectSetup,
     ) -> None:
         drafts = [
             Draft(trace.transcript, trace.result, trace.trace_id in waiting)
@@ -177,7 +277,7 @@ class Pipeline:
             self._transcripts.save(self._maker.grade(drafts, setup), obsolete)
 
 
-def _halves(traces: list[Reading]) -> list[list[Reading]]:
+def _halves(traces: list[AssembledTrace]) -> list[list[AssembledTrace]]:
     middle = len(traces) // 2
     return [traces[:middle], traces[middle:]] if middle else []
 

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 
 import ray
 
-from afterrun.pipeline.live_setup import Setup
+from afterrun.pipeline.live_setup import ProjectSetup
 from afterrun.pipeline.memory import collect_garbage_rarely
-from afterrun.pipeline.processor import Draft, LocalMaker, Reading
+from afterrun.pipeline.processor import AssembledTrace, Draft, LocalProcessor
 from afterrun.project.settings import Project
-from afterrun.scale.joining import RETRIES, Luggage, join, leave, results
+from afterrun.scale.cluster import RETRIES, NodeConfig, join, leave, results
 from afterrun.store.lake.database import LakeDatabase, LakeSpans
 from afterrun.store.rows import TranscriptRows
 from afterrun.store.spans import BatchesByTrace
@@ -31,12 +31,12 @@ _S3_VARIABLES = [
 
 Item = TypeVar("Item")
 
-_on_this_node: list[tuple[LocalMaker, Setup]] = []
+_on_this_node: list[tuple[LocalProcessor, ProjectSetup]] = []
 
 
-class ClusterMaker:
+class ClusterProcessor:
     def __init__(
-        self, address: str, project: Project, lake: str, setup: Setup, stop: threading.Event
+        self, address: str, project: Project, lake: str, setup: ProjectSetup, stop: threading.Event
     ) -> None:
         self._address, self._project, self._lake, self._stop = address, project, lake, stop
         self._ship(setup)
@@ -45,7 +45,9 @@ class ClusterMaker:
     def at_once(self) -> int:
         return min(_TRACES_A_CPU * self._cpus, _MOST_AT_ONCE)
 
-    def read(self, places: BatchesByTrace, owners: dict[str, str], setup: Setup) -> list[Reading]:
+    def read(
+        self, places: BatchesByTrace, owners: dict[str, str], setup: ProjectSetup
+    ) -> list[AssembledTrace]:
         traces: dict[str, BatchesByTrace] = defaultdict(dict)
         for trace_id, batches in places.items():
             traces[owners.get(trace_id, trace_id)][trace_id] = batches
@@ -55,16 +57,16 @@ class ClusterMaker:
         tasks = [(own, {one: owners[one] for one in owners if one in own}) for own in shares]
         return self._run(_read, tasks, setup)
 
-    def grade(self, drafts: list[Draft], setup: Setup) -> list[TranscriptRows]:
+    def grade(self, drafts: list[Draft], setup: ProjectSetup) -> list[TranscriptRows]:
         return self._run(_grade, [(some,) for some in self._shares(drafts)], setup)
 
     def close(self) -> None:
         leave()
 
-    def _ship(self, setup: Setup) -> None:
+    def _ship(self, setup: ProjectSetup) -> None:
         leave()
         self._cpus = join(self._address, self._project)
-        self._luggage = Luggage(self._project, [*_S3_VARIABLES, *setup.config.env])
+        self._luggage = NodeConfig(self._project, [*_S3_VARIABLES, *setup.config.env])
         self._shipped = setup
 
     def _shares(self, items: list[Item]) -> list[list[Item]]:
@@ -72,7 +74,7 @@ class ClusterMaker:
         return [items[start : start + size] for start in range(0, len(items), size)]
 
     def _run(
-        self, work: Callable[..., list[Item]], tasks: Sequence[tuple[Any, ...]], setup: Setup
+        self, work: Callable[..., list[Item]], tasks: Sequence[tuple[Any, ...]], setup: ProjectSetup
     ) -> list[Item]:
         if setup is not self._shipped:  # the project's files were edited
             self._ship(setup)
@@ -82,24 +84,24 @@ class ClusterMaker:
 
 
 def _read(
-    luggage: Luggage, lake: str, places: BatchesByTrace, owners: dict[str, str]
-) -> list[Reading]:
+    luggage: NodeConfig, lake: str, places: BatchesByTrace, owners: dict[str, str]
+) -> list[AssembledTrace]:
     maker, setup = _unpacked(luggage, lake)
     return maker.read(places, owners, setup)
 
 
-def _grade(luggage: Luggage, lake: str, drafts: list[Draft]) -> list[TranscriptRows]:
+def _grade(luggage: NodeConfig, lake: str, drafts: list[Draft]) -> list[TranscriptRows]:
     maker, setup = _unpacked(luggage, lake)
     return maker.grade(drafts, setup)
 
 
-def _unpacked(luggage: Luggage, lake: str) -> tuple[LocalMaker, Setup]:
+def _unpacked(luggage: NodeConfig, lake: str) -> tuple[LocalProcessor, ProjectSetup]:
     """Once in each of Ray's processes, which serves one shipment only."""
     if not _on_this_node:
         project = luggage.unpack()
         database = LakeDatabase(lake, Path(tempfile.gettempdir()), None)
         _on_this_node.append(
-            (LocalMaker(LakeSpans(database), database.traces_per_write), Setup(project))
+            (LocalProcessor(LakeSpans(database), database.traces_per_write), ProjectSetup(project))
         )
         collect_garbage_rarely()
     return _on_this_node[0]

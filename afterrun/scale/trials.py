@@ -31,11 +31,11 @@ from afterrun.replay.tasks.task import find_tasks
 from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.replay.trials.gate import PlannedTrial
 from afterrun.replay.trials.runner import LocalExecutor, TrialResult
-from afterrun.scale.joining import (
+from afterrun.scale.cluster import (
     PATIENCE_SECONDS,
     RETRIES,
     ClusterFault,
-    Luggage,
+    NodeConfig,
     Unreachable,
     WorkLost,
     join,
@@ -53,7 +53,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _ActorSetup:
-    luggage: Luggage
+    luggage: NodeConfig
     tasks: list[str]
     """Their paths in the project."""
     choice: AgentChoice
@@ -79,7 +79,7 @@ class RayExecutor:
         project, system = self._project, self._choice.system
         patterns = [*PORTABLE_VARIABLES, *_AFTERRUN_VARIABLES, *project.config().env]
         order = _ActorSetup(
-            Luggage(project, patterns),
+            NodeConfig(project, patterns),
             [self._inside(task.file.path) for task in self._local.tasks.values()],
             replace(self._choice, system=system and self._inside(project.root / system)),
             known_tools,

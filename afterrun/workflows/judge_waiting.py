@@ -8,8 +8,7 @@ from contextlib import contextmanager
 
 from afterrun.api.operations import Api
 from afterrun.client import SERVER_URL, connect
-from afterrun.pipeline.judge_scheduler import Desk, JudgeStatus
-from afterrun.pipeline.judging import JudgeWorker
+from afterrun.pipeline.judge_scheduler import JudgeScheduler, JudgeStatus, JudgeWorker
 from afterrun.project.settings import Project
 from afterrun.workflows.common import Progress
 
@@ -20,7 +19,7 @@ def wait_for_judges(project: Project, start: JudgeStatus, progress: Progress) ->
     """Until all that were waiting are done, or the provider has made no headway for a while."""
 
     @contextmanager
-    def own_desk() -> Iterator[Desk | None]:
+    def own_desk() -> Iterator[JudgeScheduler | None]:
         with connect(project) as service:
             yield service.judge_desk if isinstance(service, Api) else None
 

@@ -7,11 +7,10 @@ from contextlib import closing, contextmanager
 
 from afterrun.api.lake_service import LakeService
 from afterrun.client import open_lake
-from afterrun.pipeline.background import Chore, chores_of_grading, upkeep
-from afterrun.pipeline.backlog import QUIET_SECONDS, Backlog
+from afterrun.pipeline.background import BackgroundJob, chores_of_grading, running_jobs
 from afterrun.pipeline.memory import collect_garbage_rarely
-from afterrun.pipeline.processor import LocalMaker, Maker
-from afterrun.pipeline.scheduler import Pipeline
+from afterrun.pipeline.processor import LocalProcessor, TraceProcessor
+from afterrun.pipeline.scheduler import QUIET_SECONDS, Backlog, Scheduler
 from afterrun.project.settings import Project
 from afterrun.store import retention
 from afterrun.store.lake.database import LakeSpans
@@ -37,7 +36,7 @@ class _NotingStore(TranscriptStore):
 
 
 class LakeGrader:
-    def __init__(self, service: LakeService, maker: Maker) -> None:
+    def __init__(self, service: LakeService, maker: TraceProcessor) -> None:
         self._service, self._lake, self._maker = service, service.database, maker
         self._spans, self._backlog = LakeSpans(self._lake), Backlog([])
         self._open: dict[int, list[str]] = {}
@@ -46,7 +45,9 @@ class LakeGrader:
         """The list of arrivals as it was when all of it had been taken."""
         self._transcripts = _NotingStore(service)
         stores = self._spans, self._transcripts, service.grades
-        self._pipeline = Pipeline(*stores, self._backlog, service.setup, maker, self._mark_progress)
+        self._pipeline = Scheduler(
+            *stores, self._backlog, service.setup, maker, self._mark_progress
+        )
         self._pipeline.settling = service.pipeline.settling  # retention holds it too
 
     def grade_new(self, progress: Progress) -> list[str]:
@@ -124,11 +125,11 @@ def watching(project: Project, ray: str | None) -> Iterator[list[str]]:
     stop = threading.Event()
     with _grading(project, ray, stop) as (service, grader):
         chores = [
-            Chore("grading", lambda: grader.keep_up(stop), LOOK_SECONDS),
-            Chore("compacting", service.database.compact, TIDY_SECONDS),
+            BackgroundJob("grading", lambda: grader.keep_up(stop), LOOK_SECONDS),
+            BackgroundJob("compacting", service.database.compact, TIDY_SECONDS),
             *chores_of_grading(service, stop, idle_seconds=2),
         ]
-        with upkeep(chores, stop, service.troubles):
+        with running_jobs(chores, stop, service.troubles):
             yield service.check_setup()
 
 
@@ -140,9 +141,12 @@ def _grading(
         setup, lake = service.setup.current(), service.database
         collect_garbage_rarely()
         if ray is None:
-            yield service, LakeGrader(service, LocalMaker(LakeSpans(lake), lake.traces_per_write))
+            yield (
+                service,
+                LakeGrader(service, LocalProcessor(LakeSpans(lake), lake.traces_per_write)),
+            )
             return
-        from afterrun.scale.grading import ClusterMaker
+        from afterrun.scale.grading import ClusterProcessor
 
-        with closing(ClusterMaker(ray, project, lake.location.url, setup, stop)) as maker:
+        with closing(ClusterProcessor(ray, project, lake.location.url, setup, stop)) as maker:
             yield service, LakeGrader(service, maker)

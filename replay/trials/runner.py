@@ -18,7 +18,7 @@ from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.replay.trials.gate import PlannedTrial
 from afterrun.replay.trials.server import TrialServer
-from afterrun.replay.trials.verdict import judge
+from afterrun.replay.trials.verdict import decide_trial
 
 _TICK_SECONDS = 1
 
@@ -83,7 +83,7 @@ class LocalExecutor:
         return lambda: self.judged(slot, attempt, ending)
 
     def judged(self, slot: PlannedTrial, attempt: Attempt, ending: Ending) -> TrialResult:
-        trial = judge(attempt, ending, self.graders[slot.task], slot.number)
+        trial = decide_trial(attempt, ending, self.graders[slot.task], slot.number)
         for grader in self.graders[slot.task]:
             if isinstance(grader.check, Judge) and (problem := grader.check.misconfigured):
                 raise AfterrunError(f"the run was stopped, since {problem}.")

@@ -16,7 +16,7 @@ from afterrun.replay.trials.interruptions import (
 )
 
 
-def judge(attempt: Attempt, ending: Ending, graders: list[Grader], number: int) -> Trial:
+def decide_trial(attempt: Attempt, ending: Ending, graders: list[Grader], number: int) -> Trial:
     has_crashed = ending.kind in ("crashed", "timed out")
     episode = attempt.episode(
         ending.text if ending.kind == "answered" else None,

@@ -23,7 +23,7 @@ from afterrun.replay.simulators.records.rules import Rules, Writing
 from afterrun.replay.simulators.records.state import Seed, State
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
-from afterrun.replay.trials.verdict import judge
+from afterrun.replay.trials.verdict import decide_trial
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def play(
         for call in calls:
             if isinstance(call.arguments, dict):
                 attempt.call(call.name, call.arguments)
-    trial = judge(
+    trial = decide_trial(
         attempt, Ending("crashed", error) if error else Ending("answered", answer), graders, 0
     )
     gap = None if attempt.first_gap is None else attempt.calls[attempt.first_gap].error

@@ -9,7 +9,7 @@ import time
 import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
-from afterrun.pipeline.alerts import check_for_drops
+from afterrun.pipeline.notifications import check_for_drops
 from afterrun.project.settings import Alerts
 from afterrun.stats.trends import HourlyCounts, detect_incident
 from helpers import ROOT, conversation, eventually, listening, moved_to, request, take, trace_id

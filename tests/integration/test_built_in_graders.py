@@ -7,7 +7,7 @@ import pytest
 
 from afterrun.graders.claim_phrases import claims_in, sentences_in
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition, Transcript
-from afterrun.pipeline.live_setup import Setup
+from afterrun.pipeline.live_setup import ProjectSetup
 from afterrun.project.settings import Project
 from helpers import (
     EXAMPLE,
@@ -71,7 +71,7 @@ def grade(project):
     def grade(entry, episode):
         project.write("afterrun.yaml", {"live": [entry], "synonyms": [["Av.", "Avenida"]]})
         project.write("evals/tools.yaml", (EXAMPLE / "evals/tools.yaml").read_text())
-        with closing(Setup(Project(project.root))) as setup:
+        with closing(ProjectSetup(Project(project.root))) as setup:
             [found] = setup.grade(episode).grades
         return found
 

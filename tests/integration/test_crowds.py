@@ -21,7 +21,7 @@ from afterrun.collector.steps import ModelCall, Usage, cost_of
 from afterrun.model.spans import Batch
 from afterrun.model.values import parse_json
 from afterrun.pipeline import workers
-from afterrun.pipeline.shared_commits import SharedCommits
+from afterrun.pipeline.ingest import GroupCommit
 from afterrun.project.settings import Project
 from helpers import (
     TRACES,
@@ -129,7 +129,7 @@ def test_requests_share_a_commit_and_a_bad_one_fails_alone():
         may_go_on.wait()
         return [12 // number for number in numbers]
 
-    commits = SharedCommits(commit)
+    commits = GroupCommit(commit)
     with ThreadPoolExecutor(4) as pool:
         answers = []
         for number in (1, 2, 0, 3):

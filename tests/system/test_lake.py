@@ -65,18 +65,18 @@ def collect(project, *documents):
 
 @contextmanager
 def grader_of(lake):
-    from afterrun.pipeline.processor import LocalMaker
+    from afterrun.pipeline.processor import LocalProcessor
     from afterrun.store.lake.database import LakeSpans
     from afterrun.workflows.lake_grading import LakeGrader
 
     with connect(Project(lake.root)) as service:
-        yield LakeGrader(service, LocalMaker(LakeSpans(service.database), 100))
+        yield LakeGrader(service, LocalProcessor(LakeSpans(service.database), 100))
 
 
 @pytest.fixture
 def grade_new(lake, monkeypatch):
-    monkeypatch.setattr("afterrun.pipeline.backlog.QUIET_SECONDS", 0)
-    monkeypatch.setattr("afterrun.pipeline.backlog.QUIET_SECONDS", 0)
+    monkeypatch.setattr("afterrun.pipeline.scheduler.QUIET_SECONDS", 0)
+    monkeypatch.setattr("afterrun.pipeline.scheduler.QUIET_SECONDS", 0)
 
     def grade():
         with grader_of(lake) as grader:
@@ -291,14 +291,14 @@ def test_forget_and_retention_delete_and_forget_leaves_no_bytes(lake):
 
 
 def test_a_trace_that_is_forgotten_while_it_is_graded_stays_forgotten(lake, grade_new, monkeypatch):
-    from afterrun.pipeline.processor import LocalMaker
+    from afterrun.pipeline.processor import LocalProcessor
 
-    def forget_then_grade(*arguments, grade=LocalMaker.grade):
+    def forget_then_grade(*arguments, grade=LocalProcessor.grade):
         assert lake.json("forget", "--user", "Zebulon")["traces"] == 1
         return grade(*arguments)
 
     collect(lake, request(*turn(1, get_order(), user__id="Zebulon")))
-    monkeypatch.setattr(LocalMaker, "grade", forget_then_grade)
+    monkeypatch.setattr(LocalProcessor, "grade", forget_then_grade)
     grade_new()
     assert lake.sql("from transcripts") == [] and "Zebulon" not in every_value(lake)
 
@@ -333,16 +333,16 @@ def test_forget_finds_a_users_session_before_it_is_graded(lake):
 
 
 def test_a_later_turn_that_is_forgotten_while_it_is_regraded_stays_so(lake, grade_new, monkeypatch):
-    from afterrun.pipeline.processor import LocalMaker
+    from afterrun.pipeline.processor import LocalProcessor
 
-    def forget_then_grade(*arguments, grade=LocalMaker.grade):
+    def forget_then_grade(*arguments, grade=LocalProcessor.grade):
         assert lake.json("forget", "--session", "s")["traces"] == 3
         return grade(*arguments)
 
     collect(lake, request(*session_of_three()[4:]))
     grade_new()
     collect(lake, request(*session_of_three()[:4]))
-    monkeypatch.setattr(LocalMaker, "grade", forget_then_grade)
+    monkeypatch.setattr(LocalProcessor, "grade", forget_then_grade)
     grade_new()
     assert lake.sql("select id from transcripts") == []
 

@@ -7,7 +7,7 @@ import pytest
 from afterrun import AfterrunError
 from afterrun.graders.catalog import Catalog
 from afterrun.model.transcript import ToolCall, ToolDefinition
-from afterrun.pipeline.live_setup import Setup
+from afterrun.pipeline.live_setup import ProjectSetup
 from afterrun.project.settings import Project
 from helpers import EXAMPLE, NEW, OLD, RULE, call, get_order, transcript, update_address
 
@@ -35,7 +35,7 @@ def grades(project):
     def grades(live, episode=CHANGED, code=None):
         project.write("afterrun.yaml", {"live": live})
         project.write("evals/graders.py", code or (EXAMPLE / "evals/graders.py").read_text())
-        with closing(Setup(Project(project.root))) as setup:
+        with closing(ProjectSetup(Project(project.root))) as setup:
             return setup.grade(episode).grades
 
     return grades

@@ -95,7 +95,7 @@ def results(jobs: list[Any], stop: threading.Event) -> list[Any]:
         raise WorkLost(_trouble(error)) from None
 
 
-class Luggage:
+class NodeConfig:
     """What a node needs besides the files. It goes with the work, and so not into Ray's logs."""
 
     def __init__(self, project: Project, patterns: list[str]) -> None:
