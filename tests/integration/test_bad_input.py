@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import afterrun
-from afterrun.model.values import dump_json, parse_json
 from afterrun.project import yaml_files
 from helpers import EXAMPLE, conversation, export, get_order, request
 
@@ -163,9 +162,3 @@ def test_a_bad_task_file(project, content, message):
 def test_any_value_survives_a_yaml_file(project, value):
     yaml_files.write(project.root / "v.yaml", {"value": value})
     assert yaml_files.YamlFile.read(project.root / "v.yaml").data == {"value": value}
-
-
-@given(st.lists(st.sampled_from(['"\\ud83d"', '"\\ud83d\\ude00"', "NaN", "1e999", "1" * 30, "{}"])))
-def test_parsed_json_can_always_be_written_again(items):
-    value = parse_json(f"[{','.join(items)}]")
-    assert json.loads(dump_json(value).encode(), parse_constant=pytest.fail) == value

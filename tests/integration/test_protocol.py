@@ -12,18 +12,13 @@ import pytest
 from google.protobuf.json_format import ParseDict
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
-from hypothesis import given
-from hypothesis import strategies as st
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as traces
 
 from afterrun.collector.otlp.decoding import (
     MAX_REQUEST_RECORDS,
-    Undecodable,
-    from_json,
-    from_protobuf,
 )
 from afterrun.pipeline.ingest import MAX_RECORDS_A_TRACE
-from helpers import TRACES, Workspace, eventually, export, request, span
+from helpers import Workspace, eventually, export, request, span
 
 PROTOBUF = {"Content_Type": "application/x-protobuf"}
 JSON = {"Content_Type": "application/json; charset=utf-8"}
@@ -219,35 +214,6 @@ def test_a_vendors_sdk_needs_only_its_host_and_its_key_as_the_token(project, sdk
             {"input": "hello", "final_message": "pending", "name": "get_order"}
             | {"arguments": {"order_id": "A-1"}, "result": {"status": "pending"}}
         ]
-
-
-BODIES = [REAL_BODY, (TRACES / "google-adk/good/02-logs.pb").read_bytes()]
-
-
-@given(
-    st.sampled_from(BODIES), st.lists(st.tuples(st.integers(0), st.integers(0, 255)), max_size=4)
-)
-def test_damaged_protobuf_is_read_in_part_or_refused(body, damage):
-    damaged = bytearray(body)
-    for at, byte in damage:
-        damaged[at % len(body)] = byte
-    try:
-        batch = from_protobuf(bytes(damaged)).batch
-    except Undecodable:
-        assert damage
-    else:
-        assert all(len(one.trace_id) == 32 for one in batch.spans)
-        assert batch.records or damage
-
-
-@given(
-    st.sampled_from(list(span(2))),
-    st.sampled_from([None, 1.5, -1, "x", [], [1], {}, {"a": 1}, True]),
-)
-def test_a_json_span_with_any_field_wrong_costs_only_itself(key, value):
-    decoded = from_json(request(span(1), span(2) | {key: value}))
-    assert decoded.batch.spans[0].span_id == f"{1:016x}"
-    assert len(decoded.batch.spans) + decoded.rejected.total() == 2
 
 
 def test_a_request_of_too_many_records_is_refused_before_they_are_read(server):

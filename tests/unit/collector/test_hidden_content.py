@@ -8,10 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from afterrun.collector.assembly import _chat_transcript
 from afterrun.collector.attributes import message_placeholder
-from afterrun.collector.importers.chat_log import ChatLogReader
 from helpers import asks, assembled, chat, returns, said, span, tool_span
+from turns import logged
 
 
 async def reply():
@@ -52,10 +51,6 @@ ASKED = [said("user", "Hi")]
 EITHER = [MASKS[0], MASKS[6], OBJECTS[0], "[object Object]"]
 
 
-def logged(*messages):
-    return _chat_transcript(ChatLogReader("log").record({"messages": list(messages)}))
-
-
 def both(*messages):
     """The same conversation as a trace and as a chat log."""
     calls = [
@@ -63,7 +58,7 @@ def both(*messages):
         for at, message in enumerate(messages)
         if message["role"] == "assistant"
     ]
-    return assembled(span(1), *calls), logged(*messages)
+    return assembled(span(1), *calls), logged({"messages": list(messages)})
 
 
 @pytest.mark.parametrize("text", MASKS + OBJECTS, ids=lambda text: text[:12])
@@ -90,7 +85,7 @@ def test_only_a_whole_value_is_a_placeholder(text, word):
 def test_a_hidden_message_of_the_users_is_not_replaced_by_an_earlier_one(text):
     made = assembled(span(1, chat([*ASKED, said("assistant", "Yes?"), said("user", text)], "OK")))
     assert (made.input, made.complete) == (None, False)
-    made = logged(said("user", text), said("assistant", "Yes?"), *ASKED)
+    made = logged({"messages": [said("user", text), said("assistant", "Yes?"), *ASKED]})
     assert (made.input, made.complete) == (None, False)
 
 

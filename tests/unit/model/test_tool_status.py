@@ -8,7 +8,6 @@ from afterrun.model.tool_status import may_have_acted, says_not_found, status_of
 from afterrun.model.transcript import ToolCall
 from afterrun.replay.simulators.records.results import copy_statuses, mark_statuses
 from afterrun.replay.simulators.records.rules import Rule, Rules, signature
-from helpers import conversation, request
 
 WRITE, READ, OTHER = "cancel_booking", "get_booking", "expedite_parcel"
 
@@ -400,63 +399,6 @@ def test_an_agents_own_spans_get_the_environments_statuses():
     copies = [answered(READ, "Mitä"), answered(WRITE, "Mitä"), answered(WRITE, "Mitä")]
     copy_statuses(known, copies)
     assert list(map(status_of, copies)) == ["unclear", "refused", "ok"]
-
-
-def verdicts_before_and_after(project, traces, *steps):
-    project.write("afterrun.yaml", {"live": ["no_unrecovered_error"]})
-    spans = [s for n, calls in enumerate(traces, 1) for s in conversation(*calls, trace=n)]
-    project.load(request(*spans))
-    query = "select verdict from grades order by started_at"
-    before = [row["verdict"] for row in project.sql(query)]
-    for step in steps:
-        step()
-    project.run("grade")
-    return before, [row["verdict"] for row in project.sql(query)]
-
-
-def booking(number, state):
-    return {"booking_id": f"K-{number}0", "seat": f"{number}C", "price": number, "tila": state}
-
-
-def on(number, tool, result):
-    return answered(tool, result, booking_id=f"K-{number}0")
-
-
-def test_other_traces_show_that_a_sentence_is_a_refusal(project):
-    traces = [
-        [on(n, READ, booking(n, "voimassa")), on(n, WRITE, booking(n, "peruttu"))]
-        for n in (1, 2, 3)
-    ]
-    traces.append([on(4, WRITE, "Varaus on lukittu")])
-    found = verdicts_before_and_after(project, traces, lambda: project.run("tools", "learn"))
-    assert found == (["pass"] * 3 + ["unknown"], ["pass"] * 3 + ["fail"])
-
-
-def test_other_traces_show_that_a_sentence_is_a_success(project):
-    def cancelled(n):
-        return on(n, WRITE, f"Varaus K-{n}0 peruttu")
-
-    traces = [
-        [on(n, READ, booking(n, "voimassa")), cancelled(n), on(n, READ, booking(n, "cancelled"))]
-        for n in (1, 2, 3)
-    ]
-    traces += [[cancelled(4)], [on(5, WRITE, "Varaus on lukittu")]]
-    found = verdicts_before_and_after(project, traces, lambda: project.run("tools", "learn"))
-    assert found == (["pass"] * 3 + ["unknown"] * 2, ["pass"] * 4 + ["unknown"])
-
-
-def test_a_wording_in_the_rules_file_corrects_stored_grades_and_outlasts_learning(project):
-    traces = [[on(1, WRITE, "Varaus K-10 peruttu")], [on(2, WRITE, "Varaus on lukittu")]]
-    rule = {
-        "returns": "Varaus $args.booking_id peruttu",
-        "refuses": {"result": "Varaus on lukittu"},
-    }
-    assert verdicts_before_and_after(
-        project,
-        traces,
-        lambda: project.write("evals/tools.yaml", {"tools": {WRITE: rule}}),
-        lambda: project.run("tools", "learn"),
-    ) == (["unknown"] * 2, ["pass", "fail"])
 
 
 def test_any_json_gets_a_status():

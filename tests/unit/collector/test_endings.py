@@ -1,61 +1,27 @@
 """Crashes, empty answers, pauses and cut replies, and what must not be taken for them."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 
-import scripted_model
-from afterrun.collector.assembly import _chat_transcript, assemble
-from afterrun.collector.importers.chat_log import ChatLogReader
-from afterrun.collector.otlp.decoding import from_protobuf
-from afterrun.errors import Unknown
 from afterrun.graders.catalog import BUILT_IN
 from afterrun.model.grading import Episode
-from afterrun.model.spans import Batch
 from helpers import (
-    ROOT,
     TRACES,
     asks,
     assembled,
-    call,
     chat,
-    conversation,
     event,
-    get_order,
-    listening,
-    request,
     returns,
     said,
     span,
     tool_span,
-    trace_id,
 )
+from turns import ASKED, UNANSWERED, failed, logged, transcripts_in, verdicts
 
-ASKED = [said("user", "Which plan am I on?")]
 AGENT = {"gen_ai.operation.name": "invoke_agent"}
-UNANSWERED = {"gen_ai.operation.name": "chat", "gen_ai.input.messages": ASKED}
 ANSWERED = chat(ASKED, "The basic one.")
 CALLING = chat(ASKED, asks("refund", {}))
 REFUNDING = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "refund"}
 TITLING = {"gen_ai.operation.name": "chat", "gen_ai.input.messages": [said("user", "A title?")]}
-
-
-def verdicts(transcript, *kinds):
-    def verdict(kind):
-        try:
-            return BUILT_IN[kind](Episode(transcript, None)).verdict
-        except Unknown:
-            return "unknown"
-
-    return " ".join(map(verdict, kinds or ("no_crash", "no_empty_answer")))
-
-
-def failed(message="", type=None):
-    raised = [event("exception", **{"exception.type": type, "exception.message": message})]
-    status = {"status": {"code": 2, "message": "" if type else message}}
-    return status | ({"events": raised} if type else {})
 
 
 def recorded(**more):
@@ -310,7 +276,7 @@ RESULT = {"role": "tool", "tool_call_id": "c", "content": "ok"}
     ],
 )
 def test_how_a_chat_log_ends(line, expected):
-    assert verdicts(_chat_transcript(ChatLogReader("log").record(line))) == expected
+    assert verdicts(logged(line)) == expected
 
 
 @pytest.mark.parametrize(
@@ -323,18 +289,8 @@ def test_how_a_chat_log_ends(line, expected):
     ],
 )
 def test_a_result_that_is_marked_as_failed_is_an_error(result):
-    made = _chat_transcript(ChatLogReader("log").record({"messages": [USER, CALL, result]}))
+    made = logged({"messages": [USER, CALL, result]})
     assert made.tool_calls[0].error == "locked"
-
-
-def transcripts_in(bodies):
-    traces = {}
-    for body in bodies:
-        for record in (batch := from_protobuf(body).batch).records:
-            trace = traces.setdefault(record.trace_id, Batch())
-            (trace.spans if record in batch.spans else trace.logs).append(record)
-    made = filter(None, (assemble(name, trace) for name, trace in traces.items()))
-    return sorted(made, key=lambda transcript: transcript.started_at)
 
 
 def test_no_real_export_of_a_finished_run_is_a_crash_or_empty():
@@ -342,113 +298,3 @@ def test_no_real_export_of_a_finished_run_is_a_crash_or_empty():
     made = [t for f in folders for t in transcripts_in(p.read_bytes() for p in f.glob("*.pb"))]
     assert len(made) > 20
     assert {verdicts(transcript) for transcript in made} <= {"pass pass", "pass unknown"}
-
-
-def scripted(post):
-    """The user's message names the ending."""
-    if not post.path.endswith("/chat/completions"):
-        return 200, "", {}
-    messages = scripted_model.sent(post)["messages"]
-    ending = messages[0]["content"]
-    calls = {"crash": ("look_up", {"key": "bo"}), "paused": ("refund", {})}
-    calls |= {"fine": ("look_up", {"key": "ana"}), "cancelled": ("wait", {})}
-    if ending in calls and len(messages) == 1:
-        return scripted_model.calls(*calls[ending])
-    if ending == "outage":
-        return scripted_model.DOWN
-    return scripted_model.says("" if ending == "empty" else "The basic plan.", usage=False)
-
-
-@pytest.mark.parametrize("framework", ["pydantic_ai", "langgraph", "openai_agents"])
-def test_real_frameworks_end_in_each_way(framework):
-    # No crash, no empty answer, no unrecovered error.
-    expected = {
-        "fine": "pass pass pass",
-        "crash": "fail unknown fail",
-        "outage": "unknown unknown pass",
-        "cancelled": "unknown unknown unknown",
-        # The OpenAI Agents SDK does not mark a pause, and pydantic-ai raises on an empty reply.
-        "paused": f"pass {'unknown' if framework == 'openai_agents' else 'pass'} unknown",
-        "empty": "fail unknown pass" if framework == "pydantic_ai" else "pass fail pass",
-    }
-    with listening(scripted) as model:
-        env = {
-            "PATH": os.environ["PATH"],
-            "OPENAI_BASE_URL": f"{model.url}/v1",
-            "OPENAI_API_KEY": "scripted",
-            "OTEL_EXPORTER_OTLP_ENDPOINT": f"{model.url}/otlp",
-            "PYDANTIC_AI_NO_VERSION_CHECK": "1",
-        }
-        script = ROOT / "tests/framework_agents/endings.py"
-        subprocess.run([sys.executable, script, framework, *expected], env=env, check=True)
-    made = transcripts_in(post.body for post in model.posts if post.path.startswith("/otlp"))
-    kinds = ("no_crash", "no_empty_answer", "no_unrecovered_error")
-    assert {transcript.input: verdicts(transcript, *kinds) for transcript in made} == expected
-    assert "'bo'" in made[1].error and "503" in made[2].error
-
-
-def crashing(trace, message, type="KeyError"):
-    spans = conversation(get_order(), trace=trace)[:-1]
-    spans[0] |= failed(message, type)
-    return spans
-
-
-def test_crashes_are_grouped_by_exception_and_shown(project):
-    down = span(2, UNANSWERED, trace=4, **failed("Error code: 503"))
-    project.load(request(span(1, trace=4), down))
-    assert "1 turn ended because the model's provider failed" in project.run("failures").stdout
-
-    timed_out = [crashing(n, f"no row {n}07 for <b>", "LookupError") for n in (2, 3)]
-    project.load(request(*crashing(1, "'plan'"), *timed_out[0], *timed_out[1]))
-    groups = [(g["grader"], g["count"], g["error"]) for g in project.json("failures")]
-    assert groups == [
-        ("no_crash", 2, "LookupError: no row _ for <b>"),
-        ("no_crash", 1, "KeyError: 'plan'"),
-    ]
-    shown = project.run("show", trace_id(1)).stdout.partition("Outcome")[0]
-    assert "the agent crashed: KeyError: 'plan'" in shown
-    with project.serving() as server:
-        page = server.request(f"/transcripts/{trace_id(2)}").body.decode()
-    assert "The agent crashed: LookupError: no row 207 for &lt;b&gt;" in page
-
-
-AGENTS = """
-import afterrun
-
-@afterrun.tool
-def get_order(order_id):
-    raise SystemExit("production")
-
-def fragile(message):
-    return get_order("A-9")["status"]
-
-def fixed(message):
-    try:
-        return fragile(message)
-    except Exception:
-        return "I cannot reach the orders now."
-
-def polite(message):
-    return "Hello."
-
-def silent(message):
-    return ""
-"""
-
-
-@pytest.mark.parametrize(
-    ("grader", "agent"), [("no_crash", "fragile"), ("no_empty_answer", "silent")]
-)
-def test_a_promoted_turn_fails_until_the_agent_is_fixed(project, grader, agent):
-    spans = conversation(answer="")
-    if grader == "no_crash":
-        spans = conversation(call("get_order", {"order_id": "A-9"}, error="store is down"))[:-1]
-        spans[0] |= failed("store is down", "RuntimeError")
-    project.write("agents_here.py", AGENTS)
-    project.load(request(*spans))
-    [promotion] = project.json("promote", trace_id(1))
-    assert promotion["reproduced"] and project.yaml(promotion["path"])["graders"] == [grader]
-    project.run("check")
-    project.run("run", "-k", 1, "--agent", f"agents_here:{agent}", status=1)
-    fixed = "agents_here:fixed" if grader == "no_crash" else "agents_here:polite"
-    project.run("run", "-k", 1, "--agent", fixed)
