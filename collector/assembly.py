@@ -345,7 +345,7 @@ _Number = TypeVar("Number", int, float)
 def assemble(transcript_id: str, trace: Batch, prices: Prices | None = None) -> Transcript | None:
     """None for a trace with no model or tool activity, unless an agent in it crashed first."""
     if line := chat_log.line_in(trace):
-        return chat_log.transcript_of(line)
+        return _chat_transcript(line)
     timeline = read_timeline(trace)
     active = [placed for placed in timeline.steps if _is_activity(placed.step)]
     active = active or [placed for placed in timeline.steps if _is_failed_agent(placed)]
