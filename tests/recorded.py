@@ -6,6 +6,7 @@ from afterrun.model.transcript import ToolCall
 from afterrun.replay.environment.environment import Environment
 from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.recordings import Recording, recover_seed
+from afterrun.replay.simulators.registry import make_simulators
 
 
 def call(tool, result, /, **arguments):
@@ -15,7 +16,9 @@ def call(tool, result, /, **arguments):
 def after(rules, *calls):
     """An environment with what these calls showed."""
     seed = recover_seed([], list(calls), rules, CallContext())
-    return Environment(seed, rules, CallContext(), [], [list(map(Recording, calls))])
+    environment = Environment(make_simulators(rules, runs=[list(map(Recording, calls))]))
+    environment.start({"records": seed}, CallContext())
+    return environment
 
 
 def load(project, conversations):

@@ -49,7 +49,7 @@ from afterrun.project.settings import Project, secret_key
 from afterrun.project.yaml_files import short_path
 from afterrun.replay.environment.recorded import live_outcome
 from afterrun.replay.simulators.records.learning.learn import CONVERSATIONS_PER_TOOL
-from afterrun.replay.simulators.records.rules import load_rules
+from afterrun.replay.simulators.registry import load_rules
 from afterrun.replay.trials.comparison import RunComparison, compare
 from afterrun.store import labels, metadata, retention, runs, summaries, transcripts
 from afterrun.store.database import Database

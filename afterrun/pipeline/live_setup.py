@@ -14,8 +14,8 @@ from afterrun.pipeline.workers import Workers
 from afterrun.project.settings import Config, Project, Redaction
 from afterrun.project.user_code import forget_imports, imported_files
 from afterrun.replay.environment.recorded import live_episode
-from afterrun.replay.simulators.custom import ToolCode
-from afterrun.replay.simulators.records.rules import load_rules
+from afterrun.replay.simulators.records.simulator import ToolCode
+from afterrun.replay.simulators.registry import load_rules
 
 log = logging.getLogger(__name__)
 

@@ -17,10 +17,9 @@ from afterrun.errors import AfterrunError, suggest
 from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.values import Json, dump_json
 from afterrun.project.settings import Project, make_data_dir
-from afterrun.replay.environment.rehearsal import rehearsed
+from afterrun.replay.environment.recorded import rehearsed
 from afterrun.replay.promote.privacy import anonymise_rule
 from afterrun.replay.promote.seed import RecordSource, SeedBuilder, borrow_recordings
-from afterrun.replay.simulators.custom import ToolCode
 from afterrun.replay.simulators.protocol import Answer, CallContext
 from afterrun.replay.simulators.records.learning.evidence import Conversation
 from afterrun.replay.simulators.records.learning.learn import learn
@@ -32,10 +31,10 @@ from afterrun.replay.simulators.records.rules import (
     as_data,
     edited_part,
     is_edited,
-    load_rules,
     save_rules,
 )
-from afterrun.replay.simulators.records.simulator import differences, fidelity, is_equal
+from afterrun.replay.simulators.records.simulator import ToolCode, differences, fidelity, is_equal
+from afterrun.replay.simulators.registry import load_rules
 from afterrun.workflows.common import Progress
 
 _FOLDS = 5

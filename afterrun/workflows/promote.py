@@ -16,7 +16,8 @@ from afterrun.project.yaml_files import YamlFile
 from afterrun.replay.promote.build import PromoteOptions, TaskBuilder
 from afterrun.replay.promote.seed import Borrower
 from afterrun.replay.promote.write import Draft, Fingerprint, Promotion, write_and_prove
-from afterrun.replay.simulators.records.rules import load_rules, rules_version
+from afterrun.replay.simulators.records.rules import rules_version
+from afterrun.replay.simulators.registry import load_rules
 from afterrun.replay.tasks.task import TaskFile, files_in
 from afterrun.workflows.common import Progress
 from afterrun.workflows.learn_tools import with_missing_rules

@@ -22,7 +22,8 @@ from afterrun.model.values import Json, as_text
 from afterrun.project import yaml_files
 from afterrun.project.settings import Project
 from afterrun.project.yaml_files import YamlFile, compact, short_path
-from afterrun.replay.simulators.records.rules import Rules, load_rules, rules_version
+from afterrun.replay.simulators.records.rules import Rules, rules_version
+from afterrun.replay.simulators.registry import load_rules
 from afterrun.replay.tasks.task import Task, TaskFile, files_in, find_tasks, task_paths
 from afterrun.replay.validate.checks import (
     TaskCheck,

@@ -1,33 +1,46 @@
-"""The true outcome of a live trace, where the application reports it.
+"""Takes recorded calls through an environment, for live outcomes, seeds and `tools check`.
 
-A live trace's outcome: as the application reported it, or else from its recorded calls.
+A live trace's outcome is the one that the application reported, or else the one that the
+simulators reach by observing its calls.
 """
 
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from afterrun.errors import Unknown
+from afterrun.errors import AfterrunError, Unknown
 from afterrun.model.grading import Episode
-from afterrun.model.outcome import Outcome, Record
+from afterrun.model.outcome import Outcome, Record, Tables
 from afterrun.model.tool_status import is_accepted
 from afterrun.model.transcript import ToolCall, Transcript
-from afterrun.model.values import as_text, decoded, leaves
-from afterrun.replay.simulators.custom import NoSuchKey, ToolCode
-from afterrun.replay.simulators.protocol import CallContext
+from afterrun.model.values import Json, as_text, decoded, leaves
+from afterrun.replay.environment.environment import Environment
+from afterrun.replay.simulators.protocol import (
+    RECORDS_SIMULATOR,
+    Answer,
+    Call,
+    CallContext,
+    unknown_outcome,
+)
 from afterrun.replay.simulators.records.expressions import UNKNOWN
-from afterrun.replay.simulators.records.gaps import Gap
 from afterrun.replay.simulators.records.learning.evidence import Conversation
 from afterrun.replay.simulators.records.learning.learn import learn
-from afterrun.replay.simulators.records.recordings import observe, recover_seed
+from afterrun.replay.simulators.records.recordings import Recording, recover_seed
 from afterrun.replay.simulators.records.results import mark_statuses
 from afterrun.replay.simulators.records.rules import Rule, Rules
+from afterrun.replay.simulators.records.simulator import RecordsSimulator, ToolCode, rehearse_each
 from afterrun.replay.simulators.records.state import Seed, State, edit_of
+from afterrun.replay.simulators.registry import claiming_simulators, make_simulators
 
-ATTRIBUTE = "afterrun.outcome"
+_OUTCOME_ATTRIBUTE = "afterrun.outcome"
 
 
 class ReportedChange(BaseModel):
+    """One change that an application says it made, in the attribute `afterrun.outcome`."""
+
     table: str
     key: str | int
     before: Record | None
@@ -37,58 +50,47 @@ class ReportedChange(BaseModel):
 _CHANGES = TypeAdapter(list[ReportedChange])
 
 
-def reported_changes(transcript: Transcript) -> list[ReportedChange] | None:
-    """Raises Unknown for a report that cannot be read, since it was sent to overrule ours."""
-    if (report := transcript.attributes.get(ATTRIBUTE)) is None:
-        return None
-    report = decoded(report)
-    try:
-        return _CHANGES.validate_python(
-            list(map(decoded, report)) if isinstance(report, list) else report
-        )
-    except ValidationError:
-        raise Unknown(
-            f"the attribute {ATTRIBUTE} is not a JSON list of objects with table, key, before "
-            "and after"
-        ) from None
-
-
 def live_episode(transcript: Transcript, rules: Rules) -> Episode:
+    """Return the episode of a live trace. Its outcome is worked out when a grader asks for it."""
     mark_statuses([transcript.history_calls + transcript.tool_calls], rules)
-    return Episode(transcript, lambda: live_outcome(transcript, rules))
+    return Episode(transcript, partial(live_outcome, transcript, rules))
 
 
 def live_outcome(transcript: Transcript, rules: Rules) -> Outcome:
+    """Return what a live trace did to the state. It is unknown if a simulator cannot start."""
     history, calls = transcript.history_calls, transcript.tool_calls
-    setting, code = CallContext.of(transcript), ToolCode(rules)
+    context = CallContext.of(transcript)
     if any(_is_new(rules[call.name]) and is_accepted(call) for call in history + calls):
         rules = _with_evident_rules(Conversation.of(transcript), rules)
-    seed = recover_seed(history, calls, rules, setting)
     try:
         if (changes := reported_changes(transcript)) is not None:
-            return _as_reported(changes, seed, transcript)
+            return _as_reported(changes, recover_seed(history, calls, rules, context), calls)
     except Unknown as problem:
-        return Outcome(_hidden_by=str(problem), _comparable=False)
-    state = State(seed, rules, setting, adopts=True)
-    if not transcript.calls_known:
-        state.lose_track("the trace does not show which tools were called")
-    for step, call in enumerate(calls):
-        if code.function(call.name) and is_accepted(call) and isinstance(call.arguments, dict):
-            _run_code(code, call, step, state)
-        else:
-            observe(state, call, step)
-    return state.outcome
+        return unknown_outcome(str(problem))
+    with closing(Environment(make_simulators(rules, live=True))) as environment:
+        if not transcript.calls_known:
+            return unknown_outcome("the trace does not show which tools were called")
+        try:
+            environment.start(environment.recover_seeds(history, calls, context), context)
+        except AfterrunError as problem:
+            return unknown_outcome(str(problem))
+        for call in calls:
+            environment.observe(call)
+        return environment.outcome
 
 
 def _is_new(rule: Rule) -> bool:
-    """A tool that many conversations left unexplained is not explained by one."""
+    """Return whether learning has never seen the tool.
+
+    One that many conversations left unexplained will not be explained by a single one.
+    """
     return rule.is_empty and rule.learned is None
 
 
 def _with_evident_rules(conversation: Conversation, rules: Rules) -> Rules:
-    """Learn from one conversation, so that outcomes work from the very first trace.
+    """Add the rules that one conversation shows, so that outcomes work from the very first trace.
 
-    Nobody has seen these rules, so a write whose effect the conversation does not show gets none.
+    Nobody has checked these rules, so a write whose effect is not shown gets none.
     """
     learned = learn([conversation], rules)
     evident = {
@@ -100,43 +102,100 @@ def _with_evident_rules(conversation: Conversation, rules: Rules) -> Rules:
     return replace(learned, tools=rules.tools | evident)
 
 
-def _run_code(code: ToolCode, call: ToolCall, step: int, state: State) -> None:
+def reported_changes(transcript: Transcript) -> list[ReportedChange] | None:
+    """Return the changes that the application reported, or None if it sent no report.
+
+    A report that cannot be read raises Unknown, since it was sent to overrule our own outcome.
+    """
+    if (report := transcript.attributes.get(_OUTCOME_ATTRIBUTE)) is None:
+        return None
+    report = decoded(report)
     try:
-        response = code.respond(call, state, lambda table, key: False)
-    except (Gap, NoSuchKey) as problem:
-        return state.lose_track(f"the effect of {call.name} is not known, as {problem}")
-    if response.refused:
-        return state.lose_track(f"evals/tools.py refuses a call that {call.name} accepted")
-    return state.commit(call, step, response.edits) if response.edits else None
+        return _CHANGES.validate_python(
+            list(map(decoded, report)) if isinstance(report, list) else report
+        )
+    except ValidationError:
+        raise Unknown(
+            f"the attribute {_OUTCOME_ATTRIBUTE} is not a JSON list of objects with table, key, "
+            "before and after"
+        ) from None
 
 
 def with_reported(seed: Seed, changes: list[ReportedChange]) -> Seed:
-    """The seed, corrected by what the application says was there before."""
+    """Return the seed, corrected by what the application says was there before."""
     tables = {table: dict(rows) for table, rows in seed.tables.items()}
-    partial = set(seed.partial)
+    in_part = set(seed.partial)
     for change in reversed(changes):
         rows, key = tables.setdefault(change.table, {}), str(change.key)
         if change.before is None:
             rows.pop(key, None)
-            partial.discard((change.table, key))
+            in_part.discard((change.table, key))
         else:
-            partial |= set() if key in rows else {(change.table, key)}
+            in_part |= set() if key in rows else {(change.table, key)}
             rows[key] = rows.get(key, {}) | change.before
-    return Seed(tables, partial)
+    return Seed(tables, in_part)
 
 
-def _as_reported(changes: list[ReportedChange], seed: Seed, transcript: Transcript) -> Outcome:
+def _as_reported(changes: list[ReportedChange], seed: Seed, calls: list[ToolCall]) -> Outcome:
+    """Return the reported outcome. Each change is put down to the last call that names its key."""
     state = State(with_reported(seed, changes), Rules(), CallContext())
-    passed = {as_text(v) for call in transcript.tool_calls for v in leaves(call.arguments)}
+    passed = {as_text(value) for call in calls for value in leaves(call.arguments)}
     for change in changes:
         key, held = str(change.key), state.get(change.table, str(change.key))
         after = change.after and (change.before or {}) | change.after
         edit = edit_of(change.table, key, change.before, after, held, passed)
-        blamed = [
+        naming_it = [
             (step, call)
-            for step, call in enumerate(transcript.tool_calls)
+            for step, call in enumerate(calls)
             if key in map(as_text, leaves(call.arguments))
         ]
-        step, call = blamed[-1] if blamed else (None, ToolCall("the application", {}))
+        step, call = naming_it[-1] if naming_it else (None, ToolCall("the application", {}))
         state.commit(call, step, [edit])
     return state.outcome
+
+
+def recover_other_seeds(
+    history: list[ToolCall], calls: list[ToolCall], rules: Rules, context: CallContext
+) -> dict[str, Json]:
+    """Return a task's `seeds`: those of the simulators other than records, without empty ones."""
+    if not rules.claimed:
+        return {}
+    with closing(Environment(claiming_simulators(rules, ToolCode(rules)))) as environment:
+        seeds = environment.recover_seeds(history, calls, context)
+    return {name: seed for name, seed in seeds.items() if seed not in (None, {}, [])}
+
+
+def tables_of_other_seeds(seeds: dict[str, Json], rules: Rules, context: CallContext) -> Tables:
+    """Return the tables that graders see at the start, of the simulators other than records."""
+    if not rules.claimed:
+        return {}
+    with closing(Environment(claiming_simulators(rules, ToolCode(rules)))) as environment:
+        environment.start(seeds, context)
+        return environment.outcome._seed
+
+
+def rehearsed(
+    calls: list[ToolCall],
+    seed: Seed,
+    rules: Rules,
+    context: CallContext,
+    said: Json,
+    borrowed: list[ToolCall],
+    history: Sequence[ToolCall] = (),
+) -> Iterator[tuple[ToolCall, Answer]]:
+    """Yield each call with the answer that a trial would get if that call had not been recorded.
+
+    The records simulator holds the recordings of the calls before it, and the borrowed ones.
+    """
+    seeds = recover_other_seeds(list(history), calls, rules, context)
+    simulators = make_simulators(rules, said, [[], *([Recording(call)] for call in borrowed)])
+    records = simulators[RECORDS_SIMULATOR]
+
+    def rehearse(call: Call) -> Answer:
+        if isinstance(records, RecordsSimulator) and not rules[call.name].is_claimed:
+            return records.rehearse(call)
+        return environment.call(call.name, call.arguments)
+
+    with closing(Environment(simulators)) as environment:
+        environment.start(seeds | {RECORDS_SIMULATOR: seed}, context)
+        yield from rehearse_each(calls, rules, rehearse)

@@ -21,8 +21,8 @@ from afterrun.model.values import Json, as_text, decoded, leaves
 from afterrun.project import yaml_files
 from afterrun.project.settings import Project
 from afterrun.project.yaml_files import YamlFile, compact
-from afterrun.replay.simulators.custom import ToolCode
 from afterrun.replay.simulators.records.gaps import no_rule
+from afterrun.replay.simulators.records.simulator import ToolCode
 from afterrun.replay.tasks.harness_file import Harness, fill_prompt, read_harness, write_harness
 from afterrun.replay.tasks.task import Task, TaskFile, files_in
 from afterrun.replay.validate.playback import play_recorded, play_reference

@@ -1,204 +1,271 @@
-"""evals/tools.py: functions that replace rules, or a backend that replaces them all."""
+"""Adapts the classes in evals/tools.py to the protocol: a project's simulators, and its `Backend`.
+
+A fault in that code is never the agent's failure. It becomes a gap and an unknown outcome, or an
+error for the user if the class cannot even start.
+"""
 
 import asyncio
 import inspect
 import logging
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from difflib import get_close_matches
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
 from afterrun.errors import AfterrunError, Unknown, describe
-from afterrun.model.outcome import KnownMapping, Record, Tables, is_known, resolve_estimates
+from afterrun.model.outcome import Outcome, Tables, resolve_estimates
+from afterrun.model.tool_status import may_have_acted
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json
-from afterrun.project.user_code import load_module
-from afterrun.replay.simulators.records.answering import Response
-from afterrun.replay.simulators.records.expressions import Partial
-from afterrun.replay.simulators.records.gaps import Gap
+from afterrun.replay.simulators.protocol import Answer, Call, CallContext, unknown_outcome
+from afterrun.replay.simulators.records.gaps import Gap, no_rule
+from afterrun.replay.simulators.records.recordings import Recording, call_key, recover_seed
 from afterrun.replay.simulators.records.rules import Rules
-from afterrun.replay.simulators.records.state import State, edits_between
+from afterrun.replay.simulators.records.simulator import ToolCode, as_json, as_tables
+from afterrun.replay.simulators.records.state import Seed, State, edits_between
 from afterrun.sdk import ToolError
 
-BACKEND = "Backend"
+_REQUIRED_METHODS = ("start", "call", "outcome")
+_USER_ERRORS = (Exception, SystemExit)
+
 _log = logging.getLogger(__name__)
 
 
-class NoSuchKey(KeyError):
-    def __init__(self, table: str, key: str) -> None:
-        super().__init__(key)
-        self.table, self.key = table, key
+class CustomSimulator:
+    """Runs a class from the project's `SIMULATORS`, and contains its faults.
 
+    The class may leave out `recover_seed`, `observe`, `notice` and `close`. Its `call` may raise
+    ToolError to refuse, or Unknown for a gap. It gets copies, so it may change what it is given.
+    """
 
-class ToolCode:
-    """Each one runs the file afresh, so no trial sees another's globals."""
+    def __init__(self, name: str, kind: Any, root: str) -> None:
+        self._label = f"the simulator {name}"
+        self._kind, self._root = kind, root
+        self.tools = self._checked_tools()
+        self._thread = _Thread()
+        self._instance: Any = None
+        self._final: Outcome | None = None
+        """The outcome, once it is unknown or the simulator is closed."""
 
-    def __init__(self, rules: Rules) -> None:
-        self._names = vars(load_module(*rules.code)) if rules.code else {}
-        self.root = str(rules.code[0].parent.parent) if rules.code else ""
-        self.backend: Callable[..., Any] | None = self._names.get(BACKEND)
-
-    def function(self, tool: str) -> Callable[..., Any] | None:
-        found = self._names.get(re.sub(r"\W", "_", tool)) if self._names else None
-        if tool.startswith("_") or not inspect.isfunction(found):
+    def recover_seed(
+        self, history: list[ToolCall], calls: list[ToolCall], context: CallContext
+    ) -> Json:
+        if not hasattr(self._kind, "recover_seed"):
             return None
-        return found if list(inspect.signature(found).parameters)[:1] == ["state"] else None
-
-    def mistakes(self, tools: set[str]) -> Iterator[str]:
-        """Functions that look meant for a tool, and replace none."""
-        spelled = {re.sub(r"\W", "_", tool) for tool in tools}
-        for name, found in self._names.items():
-            if (
-                self.backend
-                or not inspect.isfunction(found)
-                or found.__globals__ is not self._names
-            ):
-                continue
-            if name in spelled and not self.function(name):
-                yield f"{name} in evals/tools.py is not used. Name its first parameter `state`."
-            elif name not in spelled and self.function(name):
-                for tool in get_close_matches(name, spelled, n=1, cutoff=0.9):
-                    yield f"{name} in evals/tools.py is named like no tool. Did you mean {tool}?"
-
-    def respond(self, call: ToolCall, state: State, absent: Callable[[str, str], bool]) -> Response:
-        """Raises Gap, or NoSuchKey for a record that the function took for granted."""
-        function = self.function(call.name)
-        assert function
-        tables = _Tables(state.tables, absent)
-        offered = {"context": dict(state.setting.caller), "now": state.setting.now}
-        taken = inspect.signature(function).parameters
-        extras = {name: value for name, value in offered.items() if name in taken}
+        shown = [[call for call in part if _is_complete(call)] for part in (history, calls)]
         try:
-            result = function(tables, **(extras | resolve_estimates(call.arguments)))
-            if inspect.iscoroutine(result):
-                with ThreadPoolExecutor(1) as thread:  # this one may have a loop running
-                    result = thread.submit(asyncio.run, result).result()
-            result, after = _as_json(result), _as_tables(tables, "`state` must stay")
-        except ToolError as refusal:
-            return Response(error=str(refusal), refused=True)
-        except NoSuchKey:
-            raise
-        except Unknown as missing:
-            raise Gap(f"{missing}: add it to the task's seed") from None
-        except (Exception, SystemExit) as error:
-            raise Gap(f"evals/tools.py raised {describe(error, self.root)}") from None
-        before = {name: _as_json(tables.as_given(name)) for name in [*state.tables, *after]}
-        after = {name: after.get(name, {}) for name in before}
-        return Response(result, edits=edits_between(before, after, state.tables, call.arguments))
+            return as_json(self._run("recover_seed", *shown, context))
+        except _USER_ERRORS as error:
+            raise AfterrunError(f"{self._raised('recover_seed', error)}.") from error
 
-
-class _Tables(dict[str, "_Rows"]):
-    """A copy of the state, in which any table may be asked for."""
-
-    def __init__(self, tables: Tables, absent: Callable[[str, str], bool]) -> None:
-        self._tables, self._absent = tables, absent
-        super().__init__({name: _Rows(name, self.as_given(name), absent) for name in tables})
-
-    def __missing__(self, name: str) -> "_Rows":
-        self[name] = _Rows(name, {}, self._absent)
-        return self[name]
-
-    def as_given(self, name: str) -> dict[str, Record]:
-        return {key: _copy(f"{name}.{key}", r) for key, r in self._tables.get(name, {}).items()}
-
-
-class _Rows(dict[str, Record]):
-    def __init__(self, name: str, rows: Mapping[str, Record], absent: Callable[[str, str], bool]):
-        super().__init__(rows)
-        self._name, self._absent = name, absent
-
-    def __missing__(self, key: object) -> Record:
-        if not isinstance(key, str):
-            return self[str(key)]
-        if self._absent(self._name, key):
-            raise NoSuchKey(self._name, key)
-        raise Unknown(f"{self._name}.{key} was mentioned but never seen")
-
-    def __contains__(self, key: object) -> bool:
-        return self.get(key) is not None
-
-    def get(self, key: Any, default: Any = None, /) -> Any:
+    def start(self, seed: Json, context: CallContext) -> None:
         try:
-            return self[key]
-        except NoSuchKey:
-            return default
-
-
-def _copy(path: str, record: Record) -> Record:
-    if isinstance(record, Partial) or not is_known(record):
-        values = {name: resolve_estimates(v) if is_known(v) else v for name, v in record.items()}
-        return KnownMapping(values, path, whole=not isinstance(record, Partial))
-    return dict(resolve_estimates(record))
-
-
-def _as_json(value: Json) -> Json:
-    return to_jsonable_python(value, fallback=str, inf_nan_mode="strings")
-
-
-def _as_tables(value: Any, demand: str) -> Tables:
-    tables = _as_json(value)
-    if not isinstance(tables, dict) or not all(
-        isinstance(rows, dict) and all(isinstance(row, dict) for row in rows.values())
-        for rows in tables.values()
-    ):
-        raise TypeError(f"{demand} {{table: {{key: record}}}}")
-    return tables
-
-
-class Backend:
-    """The user's own, always called from one thread, as SQLite's connections want."""
-
-    def __init__(self, code: ToolCode, seed: Tables) -> None:
-        assert code.backend
-        self._root = code.root
-        self._thread = ThreadPoolExecutor(1, "backend")
-        self._loop = asyncio.Runner()
-        self._is_stopped = False
-        try:
-            self._real = self._run(code.backend, resolve_estimates(seed))
-            self.tables = self._state()
-        except (Exception, SystemExit) as error:
-            self._stop()
+            self._run("start", seed, context)
+        except _USER_ERRORS as error:
             cause = describe(error, self._root)
-            raise AfterrunError(f"the Backend in evals/tools.py did not start: {cause}.") from error
+            raise AfterrunError(
+                f"{self._label} in evals/tools.py did not start: {cause}."
+            ) from error
 
-    def respond(self, call: ToolCall, state: State) -> Response:
+    def call(self, call: Call) -> Answer:
         try:
-            try:
-                result = self._run(self._real.call, call.name, resolve_estimates(call.arguments))
-                response = Response(_as_json(result))
-            except ToolError as refusal:
-                response = Response(error=str(refusal), refused=True)
-            before, self.tables = self.tables, self._state()
-        except (Exception, SystemExit) as error:
-            raise Gap(f"the Backend raised {describe(error, self._root)}") from None
-        edits = edits_between(before, self.tables, state.tables, call.arguments)
-        return Response(response.result, response.error, response.refused, edits)
+            answer = self._run("call", call)
+            if not isinstance(answer, Answer):
+                raise Unknown(f"call() of {self._label} must return an afterrun.Answer")
+            if answer.source == "gap":
+                raise Unknown(answer.error)
+            refused = answer.refused or answer.error is not None
+            return replace(answer, result=as_json(answer.result), source="code", refused=refused)
+        except ToolError as refusal:
+            return Answer(error=str(refusal), source="code", refused=True)
+        except _USER_ERRORS as error:
+            cause = str(error) if isinstance(error, Unknown) else self._raised("call", error)
+        headline = Gap(cause).headline(call)
+        self._lose_track(headline)
+        return Answer(error=headline, source="gap")
+
+    def observe(self, call: Call) -> None:
+        if not hasattr(self._kind, "observe"):
+            return self._lose_track(f"{self._label} has no observe(), which live grading needs")
+        if not _is_complete(call):
+            return self._lose_track(_incomplete(call))
+        try:
+            self._run("observe", call)
+        except _USER_ERRORS as error:
+            cause = str(error) if isinstance(error, Unknown) else self._raised("observe", error)
+            self._lose_track(f"the effect of {call.name} is not known, as {cause}")
+        return None
+
+    def notice(self, event: Call | str) -> None:
+        try:
+            if hasattr(self._kind, "notice"):
+                self._run("notice", event)
+        except _USER_ERRORS as error:
+            self._lose_track(self._raised("notice", error))
+
+    def outcome(self) -> Outcome:
+        if self._final is not None:
+            return self._final
+        try:
+            outcome = self._run("outcome")
+        except _USER_ERRORS as error:
+            cause = str(error) if isinstance(error, Unknown) else self._raised("outcome", error)
+            return unknown_outcome(cause)
+        if not isinstance(outcome, Outcome):
+            return unknown_outcome(
+                f"outcome() of {self._label} must return the outcome() of afterrun.TrackedTables"
+            )
+        return outcome
 
     def close(self) -> None:
-        if self._is_stopped:
+        if self._instance is not None and not self._thread.is_stopped:
+            self._final = self.outcome()
+        self._thread.stop(self._instance, self._label, self._root)
+
+    def _checked_tools(self) -> frozenset[str]:
+        where = f"{self._label} in evals/tools.py"
+        if not isinstance(self._kind, type):
+            raise AfterrunError(f"{where} is not a class. Give the class itself, without ().")
+        tools = getattr(self._kind, "tools", None)
+        is_collection = isinstance(tools, set | frozenset | list | tuple)
+        if not tools or not is_collection or not all(isinstance(tool, str) for tool in tools):
+            raise AfterrunError(f'{where} claims no tools. Give its class tools = {{"NAME"}}.')
+        for method in _REQUIRED_METHODS:
+            if not hasattr(self._kind, method):
+                raise AfterrunError(f"{where} has no method {method}. Add it.")
+        return frozenset(tools)
+
+    def _run(self, method: str, *arguments: Any) -> Any:
+        if self._instance is None:
+            self._instance = self._thread.run(self._kind)
+        return self._thread.run(getattr(self._instance, method), *deepcopy(arguments))
+
+    def _raised(self, method: str, error: BaseException) -> str:
+        return f"{method}() of {self._label} raised {describe(error, self._root)}"
+
+    def _lose_track(self, reason: str) -> None:
+        self._final = self._final or unknown_outcome(reason)
+
+
+class BackendSimulator:
+    """Runs the project's `Backend` in place of the records simulator.
+
+    It reads the backend's state after every call, and takes the difference for the call's effect.
+    """
+
+    tools: frozenset[str] = frozenset()
+
+    def __init__(self, rules: Rules, code: ToolCode, runs: Sequence[list[Recording]] = ()) -> None:
+        self._rules, self._code = rules, code
+        self._recorded = [recording.call for run in runs for recording in run]
+        self._thread = _Thread()
+        self._backend: Any = None
+
+    def recover_seed(
+        self, history: list[ToolCall], calls: list[ToolCall], context: CallContext
+    ) -> Seed:
+        return recover_seed(history, calls, self._rules, context)
+
+    def start(self, seed: Seed | None, context: CallContext) -> None:
+        assert self._code.backend
+        try:
+            tables = resolve_estimates((seed or Seed()).tables)
+            self._backend = self._thread.run(self._code.backend, tables)
+            self._tables = self._read_tables()
+        except _USER_ERRORS as error:
+            cause = describe(error, self._code.root)
+            raise AfterrunError(f"the Backend in evals/tools.py did not start: {cause}.") from error
+        self._state = State(Seed(self._tables), self._rules, context)
+        self._possible_writes: list[str] = []
+        self._is_simulated = True
+        """Whether it answered every call that may have written."""
+
+    def call(self, call: Call) -> Answer:
+        try:
+            try:
+                arguments = resolve_estimates(call.arguments)
+                result = self._thread.run(self._backend.call, call.name, arguments)
+                answer = Answer(as_json(result), source="code")
+            except ToolError as refusal:
+                answer = Answer(error=str(refusal), source="code", refused=True)
+            self._commit_changes(call)
+        except _USER_ERRORS as error:
+            gap = Gap(f"the Backend raised {describe(error, self._code.root)}")
+            self._state.lose_track(gap.headline(call))
+            self._possible_writes.append(call_key(call.name, call.arguments))
+            return Answer(error=gap.message(call, self._recorded), source="gap")
+        return answer
+
+    def observe(self, call: Call) -> None:
+        self._is_simulated = False
+        if not _is_complete(call):
+            if self._rules.may_write(call):
+                self._state.lose_track(_incomplete(call))
             return
         try:
-            if hasattr(self._real, "close"):
-                self._run(self._real.close)
-        except (Exception, SystemExit) as error:  # the trial is over, and its result stands
-            _log.warning("the Backend's close() raised %s", describe(error, self._root))
-        finally:
-            self._stop()
+            self._thread.run(self._backend.observe, deepcopy(call))
+            self._commit_changes(call)
+        except _USER_ERRORS as error:
+            cause = f"the Backend raised {describe(error, self._code.root)}"
+            self._state.lose_track(f"the effect of {call.name} is not known, as {cause}")
 
-    def _state(self) -> Tables:
-        return _as_tables(self._run(self._real.state), "state() must return")
+    def notice(self, event: Call | str) -> None:
+        if not isinstance(event, str) and not self._rules.understands(event):
+            self._state.lose_track(no_rule(event.name, self._rules[event.name]))
+            self._is_simulated = False
 
-    def _run(self, method: Callable[..., Any], *arguments: Json) -> Any:
-        result = self._thread.submit(method, *arguments).result()
+    def outcome(self) -> Outcome:
+        calls = tuple(self._possible_writes) if self._is_simulated else None
+        return replace(self._state.outcome, _calls=calls)
+
+    def close(self) -> None:
+        self._thread.stop(self._backend, "the Backend", self._code.root)
+
+    def _read_tables(self) -> Tables:
+        return as_tables(self._thread.run(self._backend.state), "state() must return")
+
+    def _commit_changes(self, call: Call) -> None:
+        before, self._tables = self._tables, self._read_tables()
+        if edits := edits_between(before, self._tables, self._state.tables, call.arguments):
+            self._state.commit(call, call.step, edits)
+            self._possible_writes.append(call_key(call.name, call.arguments))
+
+
+class _Thread:
+    """Runs every method of one object on one thread, as SQLite needs, and awaits async ones."""
+
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(1, "backend")
+        self._loop = asyncio.Runner()
+        self.is_stopped = False
+
+    def run(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        result = self._executor.submit(method, *arguments).result()
         if inspect.iscoroutine(result):
-            return self._thread.submit(self._loop.run, result).result()
+            return self._executor.submit(self._loop.run, result).result()
         return result
 
-    def _stop(self) -> None:
-        self._is_stopped = True
-        with self._thread:
-            self._thread.submit(self._loop.close)
+    def stop(self, instance: Any, label: str, root: str) -> None:
+        """Call the object's `close`, if it has one, and end the thread."""
+        if self.is_stopped:
+            return
+        self.is_stopped = True
+        with self._executor:
+            try:
+                if hasattr(instance, "close"):
+                    self.run(instance.close)
+            except _USER_ERRORS as error:  # the trial is over, and its result stands
+                _log.warning("%s's close() raised %s", label, describe(error, root))
+            finally:
+                self._executor.submit(self._loop.close)
+
+
+def _is_complete(call: ToolCall) -> bool:
+    """Return whether a recorded call shows its arguments and its end, which a timeout does not."""
+    was_cut_short = call.error is not None and may_have_acted(call)
+    return call.answered and isinstance(call.arguments, dict) and not was_cut_short
+
+
+def _incomplete(call: ToolCall) -> str:
+    return f"the trace does not show what came of {call.name}"

@@ -29,10 +29,11 @@ from afterrun.model.values import Json, as_text, dump_json
 from afterrun.project.settings import Project
 from afterrun.project.yaml_files import Section, YamlFile, short_path
 from afterrun.replay.environment.environment import Environment
-from afterrun.replay.simulators.protocol import CallContext
+from afterrun.replay.simulators.protocol import RECORDS_SIMULATOR, CallContext
 from afterrun.replay.simulators.records.recordings import Recording
-from afterrun.replay.simulators.records.rules import Rules, as_data, load_rules
+from afterrun.replay.simulators.records.rules import Rules, as_data
 from afterrun.replay.simulators.records.state import Seed
+from afterrun.replay.simulators.registry import load_rules, make_simulators
 from afterrun.replay.tasks.harness_file import Harness, read_harness
 
 _SUFFIXES = (".yaml", ".yml")
@@ -137,6 +138,8 @@ class TaskFile(Section):
     """The keys, by table, of seed records that were seen only in part."""
     borrowed: dict[str, list[str]] = {}
     """By where they came from, the records that the conversation itself did not show."""
+    seeds: dict[str, Json] = {}
+    """The seeds of the simulators other than records, by each simulator's name."""
     recordings: list[RecordedCall] = []
     """Further answers of the real tools, each given while the state was the seed."""
     graders: list[Json] = []
@@ -205,8 +208,16 @@ class Task:
             ]
             for run in (spec.recorded.calls, *([call] for call in spec.recordings))
         ]
-        setting = CallContext(spec.context, spec.now)
-        return Environment(Seed(spec.seed, partial), self.rules, setting, said, runs)
+        if stray := sorted(spec.seeds.keys() - self.rules.claimed.values()):
+            raise self.file.error(
+                ["seeds", stray[0]],
+                f"there is no simulator {stray[0]}. Add it to SIMULATORS in evals/tools.py, or "
+                "remove its seed.",
+            )
+        environment = Environment(make_simulators(self.rules, said, runs))
+        seeds = spec.seeds | {RECORDS_SIMULATOR: Seed(spec.seed, partial)}
+        environment.start(seeds, CallContext(spec.context, spec.now))
+        return environment
 
     def reference_outcome(self) -> Outcome:
         if self.spec.reference is None:

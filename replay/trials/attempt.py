@@ -71,7 +71,7 @@ class Attempt:
 
     def ran_for_real(self, call: ToolCall) -> None:
         with self._lock:
-            self.environment._note(call)
+            self.environment.notice(call)
             self._add(call)
 
     def turned_down(self, call: ToolCall) -> None:
@@ -96,7 +96,7 @@ class Attempt:
                 return {"input": None}
             history = self.task.spec.history + as_chat(self.messages)
             self.messages.append(Message("user", said))
-            self.environment._hear(said)
+            self.environment.notice(said)
             return {"history": history, "input": said}
 
     @property
@@ -121,7 +121,7 @@ class Attempt:
             if call is None or id(call) not in served:
                 earlier.messages.append(message)
                 if message.role == "user":
-                    earlier.environment._hear(message.content or "")
+                    earlier.environment.notice(message.content or "")
             elif self.task.rules[call.name].real:
                 earlier.ran_for_real(call)
             else:

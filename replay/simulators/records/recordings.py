@@ -8,7 +8,7 @@ What the real tools answered, each with the writes that had come before it.
 import json
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -131,10 +131,10 @@ def _is_foreign_reply(rule: Rule, call: ToolCall) -> bool:
 
 
 def recover_seed(
-    history: list[ToolCall], calls: list[ToolCall], rules: Rules, setting: CallContext
+    history: list[ToolCall], calls: list[ToolCall], rules: Rules, context: CallContext
 ) -> Seed:
-    state = _after(history, rules, setting)
-    start = State(_as_seed(state), rules, setting)
+    state = _after(history, rules, context)
+    start = State(_as_seed(state), rules, context)
     # A field's first sight in these calls wins over earlier turns: the world moves between them.
     settled: dict[RecordId, set[str]] = defaultdict(set)
     for step, call in enumerate(calls):
@@ -172,18 +172,18 @@ def recover_seed(
 
 
 def final_records(
-    calls: list[ToolCall], rules: Rules, setting: CallContext
+    calls: list[ToolCall], rules: Rules, context: CallContext
 ) -> tuple[Seed, set[RecordId]]:
     """As the calls left them, and those that the calls deleted."""
-    state = _after(calls, rules, setting)
+    state = _after(calls, rules, context)
     return _as_seed(state), {found for found, e in state.effects.items() if e.after is None}
 
 
-def _after(calls: list[ToolCall], rules: Rules, setting: CallContext) -> State:
-    state = State(Seed(), rules, setting, adopts=True)
+def _after(calls: list[ToolCall], rules: Rules, context: CallContext) -> State:
+    state = State(Seed(), rules, context, adopts=True)
     for step, call in enumerate(calls):
         if has_unknown_effect(call, rules):  # all that was seen before it may be out of date
-            state = State(Seed(), rules, setting, adopts=True)
+            state = State(Seed(), rules, context, adopts=True)
         else:
             observe(state, call, step)
     return state
@@ -216,7 +216,7 @@ class Recording:
 
 
 class PossibleWrite(NamedTuple):
-    spelling: str
+    key: str
     table: str | None
     """None if its effect is unknown."""
     other_tables: frozenset[str]
@@ -248,9 +248,9 @@ class _Run:
 
 
 class Recordings:
-    def __init__(self, runs: list[list[Recording]], rules: Rules, setting: CallContext) -> None:
+    def __init__(self, runs: Sequence[list[Recording]], rules: Rules, context: CallContext) -> None:
         """Each run starts from the seed."""
-        self._rules, self._setting = rules, setting
+        self._rules, self._context = rules, context
         self._by_tool: dict[str, list[Recording]] = {}
         self._refusals: dict[str, list[ToolCall]] = defaultdict(list)
         self._answers: dict[str, list[ToolCall]] = defaultdict(list)
@@ -275,7 +275,7 @@ class Recordings:
 
     def _add(self, recording: Recording) -> None:
         call, rule = recording.call, self._rules[recording.call.name]
-        scope = scope_of(given_arguments(call.arguments), self._setting)
+        scope = scope_of(given_arguments(call.arguments), self._context)
         self._by_tool.setdefault(call.name, []).append(recording)
         if is_refusal(call):
             self._refusals[call.name].append(call)
@@ -304,12 +304,12 @@ class Recordings:
         if asked not in self._by_call:
             return None
         may_change = self._may_change(call)
-        before = [write.spelling for write in writes if may_change(write)]
+        before = [write.key for write in writes if may_change(write)]
         valid = []
         for run, recordings in self._by_call[asked].items():
             recorded = self._runs[run].writes
             matter = [at for at, write in enumerate(recorded) if may_change(write)]
-            if [recorded[at].spelling for at in matter[: len(before)]] == before:
+            if [recorded[at].key for at in matter[: len(before)]] == before:
                 valid += [r for r in recordings if bisect_left(matter, r.writes) == len(before)]
         if not valid:
             return None

@@ -65,12 +65,12 @@ def given_arguments(arguments: Json, key: Container[str] = ()) -> Arguments:
 
 
 def scope_of(
-    arguments: Arguments, setting: CallContext, serial: int = 0, taken: Container[str] = ()
+    arguments: Arguments, context: CallContext, serial: int = 0, taken: Container[str] = ()
 ) -> dict[str, Json]:
     """`serial` makes fresh ids differ from call to call, and be the same from trial to trial."""
 
     def now(form: str = "%Y-%m-%dT%H:%M:%S") -> Estimated:
-        moment = setting.now or datetime.now(UTC)
+        moment = context.now or datetime.now(UTC)
         epoch = {"seconds": int(moment.timestamp()), "ms": int(moment.timestamp() * 1000)}
         return Estimated(epoch.get(form) or moment.strftime(form), varies=True)
 
@@ -81,7 +81,7 @@ def scope_of(
             next((one for _, one in tries if str(one) not in taken), None), varies=True
         )
 
-    return {"args": arguments, "context": Partial(setting.caller), "now": now, "new_id": new_id}
+    return {"args": arguments, "context": Partial(context.caller), "now": now, "new_id": new_id}
 
 
 def _made_up_id(start: str | int, shape: str, serial: int) -> str | int:

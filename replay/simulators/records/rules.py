@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, PositiveInt, model_validator
 
@@ -168,6 +168,8 @@ class Rule(Access):
     returns: Template = None
     learned: Learned | None = None
 
+    is_claimed: ClassVar[bool] = False
+
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
         verbs = [verb for verb in VERBS if getattr(self, verb)]
@@ -253,6 +255,22 @@ class Rule(Access):
         )
 
 
+class ClaimedRule(Rule):
+    """Stands for a tool that another simulator claims, which therefore touches no records.
+
+    It counts as written by a person, so learning leaves the tool alone. It is never saved.
+    """
+
+    simulator: str = ""
+
+    is_claimed: ClassVar[bool] = True
+
+    @classmethod
+    def by(cls, simulator: str) -> "ClaimedRule":
+        # Only `touches` counts as set, so that the rule's data holds no key of its own.
+        return cls.model_construct({"touches"}, touches="nothing", simulator=simulator)
+
+
 VERBS = ("reads", "finds", "lists", "updates", "creates", "deletes", "touches")
 NO_RULE = Rule()
 
@@ -279,6 +297,12 @@ class Rules:
     def __getitem__(self, tool: str) -> Rule:
         return self.tools.get(tool, NO_RULE)
 
+    @property
+    def claimed(self) -> dict[str, str]:
+        """The tools that other simulators claim, each with its simulator's name."""
+        rules = self.tools.items()
+        return {tool: rule.simulator for tool, rule in rules if isinstance(rule, ClaimedRule)}
+
     def understands(self, call: ToolCall) -> bool:
         """Return whether the effect of a call follows from its tool's rule.
 
@@ -289,7 +313,7 @@ class Rules:
         if rule.is_empty:
             return is_handoff(call)
         if rule.learned is None:
-            return bool(rule.written_table) or not holds_a_write(call.arguments)
+            return bool(rule.written_table) or rule.is_claimed or not holds_a_write(call.arguments)
         return is_message(call) if rule.only_logs else not holds_a_program(call.arguments)
 
     def may_write(self, call: ToolCall) -> bool:
@@ -349,7 +373,7 @@ class _RulesFile(Section):
     tools: dict[str, Rule | None] = {}
 
 
-def load_rules(path: Path) -> Rules:
+def read_rules(path: Path) -> Rules:
     found = YamlFile.read(path).parse(_RulesFile) if path.exists() else _RulesFile()
     code = path.with_suffix(".py")
     return Rules(
@@ -386,14 +410,15 @@ def signature(entry: Rule | Table, calls: int = 0, conversations: int = 0) -> Le
 
 def save_rules(path: Path, rules: Rules) -> None:
     """Only the values that differ are replaced, so the file keeps its comments and its order."""
-    known = load_rules(path)
+    known = read_rules(path)
     existing = yaml_files.editor().load(path.read_bytes()) if path.exists() else None
     document = existing or {"format": yaml_files.FORMAT}
     changed = False
     for section in ("tables", "tools"):
         for name, entry in getattr(rules, section).items():
             old = getattr(known, section).get(name)
-            if old is None or as_data(old) != as_data(entry):
+            is_new = old is None or as_data(old) != as_data(entry)
+            if is_new and not isinstance(entry, ClaimedRule):
                 document[section] = document.get(section) or {}
                 document[section][name] = _updated(document[section].get(name), as_data(entry))
                 changed = True

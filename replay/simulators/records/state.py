@@ -270,11 +270,11 @@ class State:
     """A record is replaced, never changed in place, so the seed's are shared."""
 
     def __init__(
-        self, seed: Seed, rules: Rules, setting: CallContext, adopts: bool = False
+        self, seed: Seed, rules: Rules, context: CallContext, adopts: bool = False
     ) -> None:
         """With `adopts`, a write to a record never seen is taken as proof that it exists."""
         self.rules = rules
-        self.setting = setting
+        self.context = context
         self.tables: Tables = {
             table: {k: Partial(r) if (table, k) in seed.partial else r for k, r in rows.items()}
             for table, rows in seed.tables.items()
@@ -284,7 +284,7 @@ class State:
         self.doubted: dict[str, set[str]] = defaultdict(set)
         """By table, the keys of the records that a call may have changed in any way."""
         self._seed = seed
-        self._adopts = adopts
+        self.adopts = adopts
         self._hidden_by: str | None = None
         self._comparable = True
         self._last_shown: dict[tuple[str, str, str], tuple[int, Record]] = {}
@@ -294,7 +294,7 @@ class State:
         rule = self.rules[call.name]
         arguments = given_arguments(call.arguments, rule.key if rule.updates else ())
         taken = self.tables.get(rule.table or "", {})
-        scope = scope_of(arguments, self.setting, len(self.writes), taken)
+        scope = scope_of(arguments, self.context, len(self.writes), taken)
         others = other_record_functions(partial(other_records, self.tables, rule, scope))
         return scope | others | {"lookup": self._lookup}
 
@@ -335,7 +335,7 @@ class State:
         for key in keys_of(writing, scope):
             if (record := self.get(table, key)) is not None:
                 yield key, record
-            elif self._adopts or writing.key == [USER_KEY] or (is_aside and writing.is_vague):
+            elif self.adopts or writing.key == [USER_KEY] or (is_aside and writing.is_vague):
                 yield key, self._stub(writing, table, scope)
             elif not is_aside or not writing.key[0].startswith("$"):
                 raise NoSuchRecord(writing, table, key)

@@ -11,7 +11,7 @@ from afterrun.model.grading import Episode
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition
 from afterrun.project.settings import Project
 from afterrun.replay.environment.recorded import live_outcome
-from afterrun.replay.simulators.records.rules import load_rules
+from afterrun.replay.simulators.registry import load_rules
 from helpers import EXAMPLE, NEW, call, get_order, transcript, update_address
 
 RULES = load_rules(EXAMPLE / "evals/tools.yaml")

@@ -11,7 +11,8 @@ from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.learning.evidence import Conversation
 from afterrun.replay.simulators.records.learning.learn import learn
 from afterrun.replay.simulators.records.recordings import recover_seed
-from afterrun.replay.simulators.records.rules import Rules, as_data, load_rules, save_rules
+from afterrun.replay.simulators.records.rules import Rules, as_data, save_rules
+from afterrun.replay.simulators.registry import load_rules
 from recorded import after, call
 
 

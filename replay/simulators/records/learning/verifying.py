@@ -4,11 +4,10 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from afterrun.model.tool_status import is_accepted, is_refusal
-from afterrun.replay.environment.rehearsal import rehearsed
 from afterrun.replay.simulators.records.learning.evidence import Evidence
 from afterrun.replay.simulators.records.recordings import recover_seed
 from afterrun.replay.simulators.records.rules import Rules
-from afterrun.replay.simulators.records.simulator import fidelity
+from afterrun.replay.simulators.records.simulator import fidelity, rehearse_rules
 
 # The world also moves by itself, so a rule may miss one call in ten.
 MOST_MISSED = 0.1
@@ -32,7 +31,7 @@ def verify(rules: Rules, tools: set[str], evidence: Evidence) -> Failures:
         seed = recover_seed([], calls, rules, setting)
         writers: list[str] = []
         blamed: set[int] = set()
-        for call, answer in rehearsed(calls, seed, rules, setting, conversation.said, []):
+        for call, answer in rehearse_rules(calls, seed, rules, setting, conversation.said):
             rule = rules[call.name]
             is_wrong = fidelity(answer, call) == "wrong"
             if is_wrong and is_refusal(call):
