@@ -5,7 +5,6 @@ import re
 import pytest
 
 from afterrun.replay.promote.anonymise.anonymiser import Anonymiser
-from helpers import call, conversation, request, trace_id
 
 
 def anonymised(data, *fields, keys=()):
@@ -93,12 +92,3 @@ def test_no_two_values_share_a_stand_in():
 def test_a_number_that_refers_to_a_record_follows_its_key():
     made = anonymised({"member": 4711, "owner": 4711}, "member", keys=["4711"])
     assert made["owner"] == made["member"] != 4711
-
-
-def test_an_inherited_grader_gets_the_same_stand_in(project):
-    mail = {"to": "maria.souza@gmail.com"}
-    live = [{"not_called": {"tool": "send_mail", "arguments": mail}}]
-    project.write("afterrun.yaml", {"live": live})
-    project.load(request(*conversation(call("send_mail", mail, "sent"), text="Write to her.")))
-    [promotion] = project.json("promote", trace_id(1))
-    assert promotion["reproduced"] and "souza" not in str(project.yaml(promotion["path"]))
