@@ -1,6 +1,7 @@
-"""`tools check`: what trials serve, against conversations that the rules were not learned from.
+"""Runs `afterrun tools learn` and `afterrun tools check`.
 
-Learning tool rules from the store, and checking them against it.
+The first learns tool rules from the store. The second compares the answers that a trial would get
+with the real ones, in conversations that the rules were not learned from.
 """
 
 import json
@@ -56,6 +57,8 @@ class LearnedTool:
 
 @dataclass
 class WrongAnswer:
+    """One place where a rule's answer differs from the real tool's."""
+
     transcript: str
     arguments: Json
     path: str
@@ -65,7 +68,7 @@ class WrongAnswer:
 
 @dataclass
 class ToolCheck:
-    """The shares are of `calls`, and add up to 1."""
+    """How well one tool is simulated. `exact` to `wrong` are shares of `calls` that add up to 1."""
 
     tool: str
     calls: int = 0
@@ -74,13 +77,13 @@ class ToolCheck:
     gap: float = 0
     wrong: float = 0
     guessed_right: float = 0
-    """Not exact, and equal to the real answer all the same."""
+    """The share of calls whose answer was estimated, and yet equal to the real one."""
     examples: list[WrongAnswer] = field(default_factory=list)
     usual_gap: str | None = None
 
 
 def learn_tools(project: Project, only: str | None) -> list[LearnedTool]:
-    """Learns again every rule that no person has edited."""
+    """Learn again every rule that no person has edited. `only` limits this to one service."""
     known = load_rules(project.rules_path)
     rules, learned_from = _learn(project, only, known, edited_part(known), ())
     _save(project, rules, learned_from)
@@ -102,7 +105,10 @@ def learn_tools(project: Project, only: str | None) -> list[LearnedTool]:
 def with_missing_rules(
     project: Project, known: Rules, service: str | None, besides: Sequence[Transcript], save: bool
 ) -> Rules:
-    """Other tasks depend on the rules that there are, so those stay."""
+    """Return the known rules, with newly learned ones for the tools that have none.
+
+    Existing rules stay as they are, because other tasks depend on them.
+    """
     rules, learned_from = _learn(project, service, known, known, besides)
     if not save:
         return rules
@@ -113,7 +119,11 @@ def with_missing_rules(
 def _learn(
     project: Project, only: str | None, known: Rules, kept: Rules, besides: Sequence[Transcript]
 ) -> tuple[Rules, set[str] | None]:
-    """With all the transcripts that they were learned from, if that is new and known."""
+    """Learn the rules that are not `kept`, and return all rules.
+
+    Also return the ids of all transcripts that they were learned from, or None if that list has not
+    changed or is not known.
+    """
     evidence, declared = _evidence(project, only, kept)
     evidence = list({found.id: found for found in [*evidence, *besides]}.values())
     called = {call.name for transcript in evidence for call in transcript.tool_calls}
@@ -144,7 +154,10 @@ def _save(project: Project, rules: Rules, learned_from: set[str] | None) -> None
 def _evidence(
     project: Project, only: str | None, kept: Rules | None = None
 ) -> tuple[list[Transcript], list[str]]:
-    """With the names of the tools that were declared. None is needed if each has a `kept` rule."""
+    """Return the transcripts to learn from, and the names of the declared tools.
+
+    No transcript is loaded if every declared tool has a `kept` rule.
+    """
     with connect(project) as service:
         by_service = service.tools_by_service()
         declared = [tool for name, tools in by_service if only in (None, name) for tool in tools]
@@ -164,7 +177,10 @@ def _learned_from_path(project: Project) -> Path:
 
 
 def _learned_from(project: Project) -> set[str] | None:
-    """None if the rules were learned on another machine."""
+    """Return the ids of the transcripts that the rules were learned from.
+
+    Return None if they are not known, as when the rules were learned on another machine.
+    """
     try:
         return set(json.loads(_learned_from_path(project).read_text()))
     except (OSError, ValueError, TypeError):
@@ -172,6 +188,7 @@ def _learned_from(project: Project) -> set[str] | None:
 
 
 def check_tools(project: Project, only: str | None, progress: Progress) -> list[ToolCheck]:
+    """Replay the stored conversations, and report how well each tool is simulated."""
     rules = load_rules(project.rules_path)
     if not rules.tools and not rules.code:
         raise AfterrunError("there are no tool rules to check. Run `afterrun tools learn` first.")
@@ -190,7 +207,7 @@ def _check_rules(
     learned_from: set[str] | None,
     progress: Callable[[int, int], None],
 ) -> list[ToolCheck]:
-    """With `learned_from` not known, any of the transcripts may have been."""
+    """Return a check of each tool. With no `learned_from`, every transcript is held out."""
     tallies: dict[str, _ToolTally] = {}
     sources = _sources_by_transcript(transcripts)
     for done, (transcript, held_out) in enumerate(
@@ -210,7 +227,7 @@ def _check_rules(
 
 
 def _likely_typos(rules: Rules, tools: set[str]) -> Iterator[str]:
-    """Names that are valid, and so near another that they are probably mistyped."""
+    """Yield a warning for each valid name that is so near another that it is probably mistyped."""
     for tool, rule in rules.tools.items():
         if rule.table and rule.table not in rules.tables:
             for table in get_close_matches(rule.table, rules.tables, n=1, cutoff=0.8):
@@ -221,7 +238,10 @@ def _likely_typos(rules: Rules, tools: set[str]) -> Iterator[str]:
 def _with_held_out_rules(
     rules: Rules, transcripts: list[Transcript], learned_from: set[str] | None
 ) -> Iterator[tuple[Transcript, Rules]]:
-    """A conversation that was learned from gets the rules that the others alone give."""
+    """Yield each transcript with rules that were not learned from it.
+
+    A conversation that was learned from gets the rules that the other folds give.
+    """
     seen = [t for t in transcripts if learned_from is None or t.id in learned_from]
     yield from (
         (t, rules) for t in transcripts if learned_from is not None and t.id not in learned_from
@@ -242,6 +262,7 @@ def _with_held_out_rules(
 def _replayed(
     transcript: Transcript, rules: Rules, sources: list[RecordSource]
 ) -> Iterator[tuple[ToolCall, Answer]]:
+    """Yield each real call with the answer that a trial would get for it."""
     context, history = CallContext.of(transcript), transcript.history_calls
     mark_statuses([history + transcript.tool_calls], rules)
     seed = recover_seed(history, transcript.tool_calls, rules, context)
@@ -253,7 +274,7 @@ def _replayed(
 
 
 def _sources_by_transcript(transcripts: list[Transcript]) -> dict[str, list[Transcript]]:
-    """Return for each transcript a few others that made one of its calls too."""
+    """Return, for each transcript, a few others that made one of the same calls."""
     callers: dict[str, list[Transcript]] = defaultdict(list)
     for transcript in transcripts:
         for asked in _call_keys(transcript):

@@ -1,4 +1,4 @@
-"""`promote`: from ids to task files."""
+"""Runs `afterrun promote`: finds transcripts in the store, and writes a task for each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -25,9 +25,11 @@ from afterrun.workflows.learn_tools import with_missing_rules
 
 @dataclass(frozen=True)
 class Selection:
+    """The transcripts that the command line names, before they are looked up."""
+
     ids: Sequence[str] = ()
     failures: int | None = None
-    """How many of each cause's latest failures."""
+    """How many of each cause's latest failures to promote."""
     like: str | None = None
     seed_from: Sequence[str] = ()
     keep_duplicates: bool = False
@@ -35,16 +37,22 @@ class Selection:
 
 @dataclass
 class PromoteReport:
+    """The tasks that were written, and the transcripts that were skipped or failed."""
+
     promotions: list[Promotion] = field(default_factory=list)
     duplicates: dict[str, str] = field(default_factory=dict)
-    """The task that each skipped transcript is like."""
+    """For each skipped transcript, the task that it repeats."""
     problems: list[str] = field(default_factory=list)
 
 
 def promote(
     project: Project, selection: Selection, options: PromoteOptions, progress: Progress
 ) -> PromoteReport:
-    # A mistake there is named at its own line, not the task's.
+    """Write a task for each selected transcript, after learning any tool rules that are missing.
+
+    With several transcripts, one that cannot be promoted is reported and does not stop the rest.
+    """
+    # Build the live graders first, so that a mistake in one is reported in afterrun.yaml.
     Catalog(project).build(project.config_file(), "live")
     with connect(project) as service:
         sources = _sources(service, selection)
@@ -90,6 +98,8 @@ def promote(
 
 
 class _NearbyFinder:
+    """Finds nearby transcripts in the store, and loads each only once."""
+
     def __init__(self, service: Api) -> None:
         self._service = service
         self._loaded: dict[str, Transcript] = {}
@@ -102,7 +112,10 @@ class _NearbyFinder:
 
 
 def _sources(service: Api, selection: Selection) -> list[tuple[GradedTranscript, bool]]:
-    """Each with whether a session's id named it. A session's last turn holds the earlier ones."""
+    """Return the transcripts to promote, each with whether it stands for a whole session.
+
+    A session is promoted from its last turn, whose history holds the earlier ones.
+    """
     found: dict[str, tuple[GradedTranscript, bool]] = {}
     groups = service.failures(selection.failures) if selection.failures else []
     for name in [*selection.ids, *(one for group in groups for one in group.transcripts)]:
@@ -136,6 +149,7 @@ def _existing_fingerprints(project: Project) -> dict[str, Fingerprint]:
 
 
 def _duplicate_of(draft: Draft, kept: dict[str, Fingerprint]) -> str | None:
+    """Return the name of a task that the draft repeats. If there is none, add it to `kept`."""
     fingerprint = Fingerprint.of(draft.task.spec)
     duplicate = next((name for name, other in kept.items() if fingerprint.is_near(other)), None)
     if duplicate is None:

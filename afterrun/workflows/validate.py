@@ -1,8 +1,6 @@
-"""What the store knows that bears on tasks. With no store, that is nothing.
+"""Runs `afterrun check`, `graduate` and `twin`.
 
-`check` and `graduate`.
-
-`twin`: from a task to the file of its counter-case.
+They use past trials and calls if the project has a store, and also work without one.
 """
 
 import logging
@@ -71,6 +69,8 @@ class CheckReport:
 
 @dataclass(frozen=True)
 class Candidate:
+    """A capability task, and why it does or does not graduate."""
+
     task: str
     path: str
     graduates: bool
@@ -101,6 +101,7 @@ class TwinReport:
 def check(
     project: Project, wanted: Sequence[str], ask_judges: bool, progress: Progress
 ) -> CheckReport:
+    """Check the wanted tasks. With none named, check all of them and the suite as a whole."""
     paths, rules = task_paths(project, wanted), load_rules(project.rules_path)
     catalog = Catalog(project, rules_version(rules))
     try:
@@ -129,7 +130,10 @@ def check(
 def graduate(
     project: Project, wanted: Sequence[str], needed: int, dry_run: bool, progress: Progress
 ) -> tuple[list[Candidate], list[str]]:
-    """Each capability task, and the problems with files that were passed over."""
+    """Move the capability tasks that passed their latest `needed` trials to the regression suite.
+
+    Return every capability task, and the problems with the files that were skipped.
+    """
     paths, rules = task_paths(project, wanted), load_rules(project.rules_path)
     catalog, runs = Catalog(project, rules_version(rules)), _runs_by_task(project)
     candidates, problems = [], []
@@ -156,6 +160,7 @@ def graduate(
 
 
 def twin(project: Project, name: str, options: TwinOptions) -> TwinReport:
+    """Build the counter-case of a task, and write it if it is sound."""
     original, *others = find_tasks(project, [name])
     if others:
         raise AfterrunError(f"{name} holds several tasks. Name one of them.")
@@ -233,7 +238,7 @@ def _laid_out(document: dict[str, Json]) -> dict[str, Json]:
 
 
 def _runs_by_task(project: Project) -> dict[tuple[str, str], list[TrialCounts]]:
-    """By a task's name and version, the newest run first."""
+    """Return the trial counts of each run, newest first, by a task's name and version."""
     runs = defaultdict(list)
     for row in _rows(project, _TRIAL_COUNTS):
         runs[row.pop("task_id"), row.pop("task_version")].append(TrialCounts(**row))
@@ -241,7 +246,7 @@ def _runs_by_task(project: Project) -> dict[tuple[str, str], list[TrialCounts]]:
 
 
 def _records_read(project: Project, rules: Rules, table: str) -> list[Json]:
-    """The latest answers of the tools that read the table."""
+    """Return the latest stored answers of the tools that read the table."""
     readers = [tool.replace("'", "''") for tool, rule in rules.tools.items() if rule.reads == table]
     query = _LATEST_RESULTS.format(tools=", ".join(f"'{tool}'" for tool in readers))
     return [row["result"] for row in _rows(project, query)] if readers else []
@@ -256,6 +261,7 @@ def _rows(project: Project, query: str) -> list[dict[str, Json]]:
 
 
 def _known_records(project: Project, task: Task, table: str) -> list[Json]:
+    """Return the records of a table that the store and the project's tasks have seen."""
     records = _records_read(project, task.rules, table)
     for path in files_in(project.tasks_dir):
         with suppress(AfterrunError):

@@ -1,10 +1,6 @@
-"""Leaves out of a task the recorded results that its seed and the rules give anyway.
+"""Assembles a task from a transcript.
 
-The file is then smaller, and an edit to its seed is not overruled by a stale recording.
-
-Keeps a trace's prompt, tools and settings once for all the tasks that have them.
-
-Puts a task together from a transcript. It checks all that can be wrong, and writes nothing.
+Everything that can be wrong with the task is found here, before any file is written.
 """
 
 import re
@@ -64,6 +60,8 @@ _MAX_ROUNDS = 8
 
 @dataclass(frozen=True)
 class PromoteOptions:
+    """The options of `afterrun promote` that apply to each task."""
+
     name: str | None = None
     force: bool = False
     turn: int | None = None
@@ -80,6 +78,8 @@ class PromoteOptions:
 
 @dataclass
 class TaskBuilder:
+    """Drafts the tasks of one command, and gives each a name of its own."""
+
     project: Project
     rules: Rules
     borrower: Borrower
@@ -88,7 +88,11 @@ class TaskBuilder:
     _names: set[str] = field(default_factory=set)
 
     def draft(self, source: GradedTranscript, turn: int | None) -> Draft:
-        """With no `turn`, the task starts with the transcript, or else where the mistake was."""
+        """Return the task for a transcript, starting at the given turn.
+
+        With no `turn`, the task starts where the transcript does, or earlier if the mistake was
+        made in its history.
+        """
         notes: list[str] = []
         is_chosen = turn is not None
         while True:
@@ -146,13 +150,14 @@ class TaskBuilder:
         return draft
 
     def _task(self, document: dict[str, Json]) -> Task:
-        """Return a task to try out, which has the real values and no name yet."""
+        """Return an unnamed task with the real values, for trying calls against."""
         return Task.of(YamlFile(self.project.tasks_dir / "new.yaml", document), self.rules)
 
     def _build_seed(self, transcript: Transcript, split: Split) -> SeedBuilder:
         context = CallContext.of(transcript)
         seed = recover_seed(calls_in(split.history), split.calls, self.rules, context)
-        if split.calls == transcript.tool_calls:  # a report is of the whole trace, and no more
+        # Reported changes describe exactly the whole trace.
+        if split.calls == transcript.tool_calls:
             with suppress(Unknown):
                 seed = with_reported(seed, reported_changes(transcript) or [])
         builder = SeedBuilder(seed, self.rules, context, split.calls)
@@ -174,6 +179,7 @@ class TaskBuilder:
         reference: Json,
         notes: list[str],
     ) -> dict[str, Json]:
+        """Return the content of the task file, with the real values."""
         transcript, seed, context = source.transcript, builder.seed, builder.context
         partial: dict[str, list[str]] = {}
         for table, key in sorted(seed.partial):
@@ -234,8 +240,9 @@ class TaskBuilder:
         return graders
 
     def _path(self, recorded: dict[str, Json]) -> Path:
+        """Return the path of the task's file, from `--name` or from the grader that failed."""
         options, folder = self.options, self.project.tasks_dir
-        # A name is taken wherever its file is, and whatever its suffix.
+        # A task in any subfolder, with either suffix, takes up its name.
         existing = {path.stem: path for path in files_in(folder)}
         if options.name is None:
             failed, name = recorded.get("failed"), recorded["transcript"]
@@ -263,10 +270,14 @@ class TaskBuilder:
 def _recorded_entries(
     document: dict[str, Json], calls: list[ToolCall], rules: Rules, context: CallContext
 ) -> list[Json]:
-    """Return the entries for `recorded.calls`, such that each call gets its real answer again."""
-    rules = replace(rules, code=None)  # the task should outlast the user's code
+    """Return the entries for `recorded.calls`, such that each call gets its real answer again.
+
+    Results that the seed and the rules give anyway are left out. The file is then smaller, and a
+    stale recording cannot overrule an edit to the seed.
+    """
+    rules = replace(rules, code=None)  # The task must still work if the user's code goes.
     entries = [_short_entry(call, rules, context) for call in calls]
-    for _ in range(_MAX_ROUNDS):  # putting one result back can change the answers after it
+    for _ in range(_MAX_ROUNDS):  # Putting one result back can change the answers after it.
         earlier = list(entries)
         for at, answer in _replayed_answers(document, entries, calls, rules):
             call, is_kept = calls[at], entries[at].keys() & {"result", "error"}
@@ -287,6 +298,7 @@ def _full_entry(call: ToolCall) -> dict[str, Json]:
 
 
 def _short_entry(call: ToolCall, rules: Rules, context: CallContext) -> dict[str, Json]:
+    """Return a call's entry without its result, if a rule may be able to give that."""
     entry, rule = {"tool": call.name, "arguments": call.arguments}, rules[call.name]
     if not call.answered or has_unknown_effect(call, rules) or not isinstance(call.arguments, dict):
         return _full_entry(call)
@@ -311,7 +323,10 @@ def _replayed_answers(
 
 
 def _changed_answer_warnings(raw: Task, anonymised: Task) -> list[str]:
-    """A rule may compare with a value, or compute from one, that now has a stand-in."""
+    """Return a warning if stand-ins change how a recorded call is answered.
+
+    That happens when a rule compares with a personal value, or computes from one.
+    """
     steps = zip(raw.recorded_calls, _answer_kinds(raw), _answer_kinds(anonymised), strict=True)
     return [
         f"with stand-ins, {call.name} answers differently: see whether its rule depends on a "
@@ -322,7 +337,7 @@ def _changed_answer_warnings(raw: Task, anonymised: Task) -> list[str]:
 
 
 def _answer_kinds(task: Task) -> list[tuple[str, bool]]:
-    """The source of each recorded call's answer, and whether it is a refusal."""
+    """Return the source of each recorded call's answer, and whether it is a refusal."""
     with closing(replace(task, rules=replace(task.rules, code=None)).environment()) as environment:
         answers = [
             (c, environment.call(c.name, given_arguments(c.arguments))) for c in task.recorded_calls

@@ -1,8 +1,7 @@
-"""The live graders that a promoted task takes over.
+"""Chooses a promoted task's graders and reference, and makes sure that an agent can pass.
 
-Keeps `promote` from writing a task that no fixed agent passes.
-
-`--like`: a good run of the same request, whose outcome a task then expects.
+The graders come from the project's live graders, from `--expect` and `--unchanged`, and from the
+good run that `--like` names. That run also becomes the reference.
 """
 
 from dataclasses import replace
@@ -46,15 +45,21 @@ from afterrun.replay.validate.solvability import (
 
 
 class LateStart(Exception):
+    """Raised when a task would start after the mistake that it is meant to catch."""
+
     def __init__(self, mistake: Mistake) -> None:
         self.mistake = mistake
 
 
 def inherited_entries(live: list[Json], source: GradedTranscript) -> list[Json]:
-    """Of the default set only those that failed: nobody chose the others to gate a release."""
+    """Return the entries of the live graders that apply to this transcript.
+
+    From the default set, only graders that failed are taken, because nobody chose the others to
+    gate a release.
+    """
     failed = {grade.grader for grade in source.grades if grade.verdict == "fail"}
     if "no_crash" in failed:
-        # The tool still gives its error in a trial, and an agent that survives that is fixed.
+        # The tool gives the same error in a trial, and an agent that survives it is fixed.
         failed.discard("no_unrecovered_error")
     listed = {split_entry(entry)[0] for entry in live}
     entries: list[Json] = []
@@ -76,7 +81,7 @@ def inherited_entries(live: list[Json], source: GradedTranscript) -> list[Json]:
 def within_seed(entries: list[Json], seed: Seed, rules: Rules) -> tuple[list[Json], list[str]]:
     """Return live graders' entries with their paths resolved, and the paths of those left out.
 
-    A grader of a record that the task lacks could only ever say unknown.
+    A grader of a record that the seed lacks is left out, because it could only say unknown.
     """
     kept, left_out = [], []
     created = {one.creates for rule in rules.tools.values() for one in (rule, *rule.also)}
@@ -101,7 +106,11 @@ def within_seed(entries: list[Json], seed: Seed, rules: Rules) -> tuple[list[Jso
 
 
 def reference_from(good: Transcript, own: Split, builder: SeedBuilder) -> dict[str, Json]:
-    """Also adds what that run saw to the seed. Raises StartsLate."""
+    """Return a task's `reference`, made from a good run of the same request.
+
+    What that run saw is added to the seed. Raises LateStart if the task's history holds a write
+    that the good run did not make.
+    """
     rules = builder.rules
     mark_statuses([good.history_calls + good.tool_calls], rules)
     split, done = _aligned(good, own, rules)
@@ -125,7 +134,10 @@ def reference_from(good: Transcript, own: Split, builder: SeedBuilder) -> dict[s
 
 
 def same_outcome_entry(reference: dict[str, Json], rules: Rules) -> Json:
-    """Leave the order of a list to the agent, unless the list looks like a sequence."""
+    """Return the grader entry that expects the reference's outcome.
+
+    It accepts lists in any order, unless a list looks like a sequence.
+    """
     calls = [(rules[name], given) for one in reference["calls"] for name, given in one.items()]
     writes = [(rule, given) for rule, given in calls if rule.written_table]
     has_lists = any(has_several_items(given) for _, given in writes) or (
@@ -139,9 +151,10 @@ def same_outcome_entry(reference: dict[str, Json], rules: Rules) -> Json:
 
 
 def _aligned(good: Transcript, own: Split, rules: Rules) -> tuple[Split, list[ToolCall]]:
-    """Return the part of the good run that the task stands for, and its writes that are done.
+    """Return the part of the good run that matches the task, and its writes that the history has.
 
-    Two runs of one conversation seldom do the same in the same turn, so their writes align them.
+    Two runs of one conversation seldom do the same thing in the same turn, so they are aligned by
+    their writes.
     """
     said, default = turns_of(good)
     earlier = [m.content for m in own.history if m.role == "user" and m.content and not m.nested]
@@ -152,7 +165,7 @@ def _aligned(good: Transcript, own: Split, rules: Rules) -> tuple[Split, list[To
         is_whole = first > last or (first == last and len(own.asked) > 1)
         return split_at(good, 1 if is_whole else None), []
     if _similarity(said[0], own.asked[0]) > _similarity(said[0], earlier[0]):
-        return split_at(good, None), []  # it is a run of the later request alone
+        return split_at(good, None), []  # The good run covers only the later request.
 
     def writes(calls: list[tuple[int, ToolCall]]) -> list[tuple[int, ToolCall]]:
         return [(n, c) for n, c in calls if n and rules[c.name].written_table and not is_refusal(c)]
@@ -179,7 +192,7 @@ def _similarity(one: str, other: str) -> float:
 
 
 def refuse_late_start(task: Task, catalog: Catalog, wants_no_change: bool) -> None:
-    """Raises StartsLate."""
+    """Raise LateStart if the mistake that the graders look for is in the task's history."""
     if not task.spec.history:
         return
     graders = _code_graders(task, catalog)
@@ -195,7 +208,11 @@ def refuse_late_start(task: Task, catalog: Catalog, wants_no_change: bool) -> No
 
 
 def refuse_unpassable(task: Task, catalog: Catalog) -> list[str]:
-    """Return warnings of expected words that only the system prompt could give the agent."""
+    """Raise AfterrunError if no agent could pass the task, and otherwise return warnings.
+
+    Expected words that the task does not show get only a warning, because the system prompt may
+    give them to the agent.
+    """
     graders = _code_graders(task, catalog)
     if not task.spec.reference and not any(grader.check is outcome.state for grader in graders):
         return []

@@ -1,12 +1,7 @@
-"""Applies stand-ins to the parts of a task that hold a customer's values.
+"""Keeps personal data out of tasks and learned rules, both of which go into git.
 
-Gives a task usable values in place of redaction's marks.
-
-No agent can pass `redacted-card-…` to a tool that wants an integer or sixteen digits.
-
-Takes personal data out of learned rules, which go into git as tasks do.
-
-A value that one customer's many conversations share looks like a constant to the learner.
+This module knows which parts of those files can hold a customer's values. The `anonymise` package
+finds and replaces the values. Marks left by redaction get usable values here too.
 """
 
 import re
@@ -32,9 +27,9 @@ from afterrun.replay.simulators.records.rules import Rule, Rules, as_data, signa
 from afterrun.replay.validate.expectations import path_entry
 
 _Location = tuple[dict[str, Json], Sequence[str], str]
-"""A mapping, those of its keys whose values are replaced, and the table or tool that it is of."""
+"""A mapping, the keys in it whose values are replaced, and the table or tool that it belongs to."""
 
-# All else is replaced, so that a new part of the format leaks nothing.
+# Values under any other key are replaced, so that a new part of the format leaks nothing.
 _NEVER_PERSONAL = {"format", "suite", "now", "tool", "model", "failed", "causes", "role", "schema"}
 _HANDLED_SEPARATELY = {
     *("history", "graders", "reference", "recorded", "recordings", "seed", "partial", "borrowed"),
@@ -51,17 +46,25 @@ _NOT_TEMPLATES = ("when", "where", "key", "updates", "creates", "deletes", "read
 
 @dataclass
 class AnonymisedTask:
+    """A task's document with stand-ins, and what to tell the user about them."""
+
     document: dict[str, Json]
     suspects: list[str] = field(default_factory=list)
     """The fields that still look personal."""
     unused: list[str] = field(default_factory=list)
-    """Those that were asked for, and that the task does not have."""
+    """The fields that the user named, and that the task does not have."""
     real_keys: dict[RecordId, str] = field(default_factory=dict)
+    """Each record's real key, by its table and stand-in."""
 
 
 def anonymise_task(
     document: dict[str, Json], project: Project, rules: Rules, fields: Sequence[str]
 ) -> AnonymisedTask:
+    """Return a copy of a task's document, with stand-ins for its personal values.
+
+    `fields` names fields to replace besides those in the project's settings. The document must hold
+    the harness's data under `harness`.
+    """
     document, config = deepcopy(document), project.config()
     places = [(m, key, of) for m, keys, of in _locations(document) for key in keys if key in m]
     expectations, seed = _expectations(document), document.get("seed", {})
@@ -83,7 +86,8 @@ def anonymise_task(
     )
     for mapping, key, _ in places:
         mapping[key] = anonymiser.value(mapping[key])
-    # `such as John` there would give away the stand-in of a customer called John.
+    # All customers share these texts. Replacing the example in `such as John` would reveal the
+    # stand-in of a customer called John.
     for mapping, keys in _text_in_schema([document.get("tools"), document["harness"]["tools"]]):
         for key in keys:
             if key == "description" and isinstance(mapping[key], str):
@@ -98,7 +102,11 @@ def anonymise_task(
 
 
 def _locations(document: dict[str, Json]) -> Iterator[_Location]:
-    """Only values are replaced: a field that the user names may be called like one of our keys."""
+    """Yield the places in a task's document whose values are replaced.
+
+    The format's own keys are not passed on, because a field that the user names may be called like
+    one of them.
+    """
 
     def rest_of(mapping: dict[str, Json], source: str = "") -> _Location:
         return (
@@ -132,7 +140,7 @@ def _locations(document: dict[str, Json]) -> Iterator[_Location]:
 
 
 def _text_in_schema(schema: Json) -> Iterator[tuple[dict[str, Json], Sequence[str]]]:
-    """The parts of tool definitions that can hold a customer's values. The rest is structure."""
+    """Yield the parts of tool definitions that can hold a customer's values."""
     if isinstance(schema, dict):
         keys = ("description", "default", "const", "enum", "examples")
         yield schema, [key for key in keys if isinstance(schema.get(key), str | list)]
@@ -142,6 +150,8 @@ def _text_in_schema(schema: Json) -> Iterator[tuple[dict[str, Json], Sequence[st
 
 
 def _replace_keys(document: dict[str, Json], anonymiser: Anonymiser) -> None:
+    """Replace personal values in the keys of the seed's records, and in paths to them."""
+
     def path(text: str) -> str:
         table = max((t for t in seed if text.startswith(f"{t}.")), key=len)
         return f"{table}.{anonymiser.text(text[len(table) + 1 :])}"
@@ -172,7 +182,10 @@ def _nested(path: list[str], value: Json) -> Json:
 
 
 def _words_in_rules(rules: Rules) -> set[str]:
-    """The rules would no longer find a field that was renamed."""
+    """Return the words that the rules use.
+
+    A field with such a name keeps it, or the rules would no longer find the field.
+    """
     entries = [*rules.tools.values(), *rules.tables.values()]
     return set(re.findall(r"\w+", dump_json(list(map(as_data, entries)))))
 
@@ -180,7 +193,11 @@ def _words_in_rules(rules: Rules) -> set[str]:
 def fill_redaction_marks(
     document: dict[str, Json], transcript: Transcript, project: Project
 ) -> dict[str, Json]:
-    """A mark that does as well as its value stays."""
+    """Return the document with made-up values in place of the marks that redaction left.
+
+    No agent can pass `redacted-card-…` to a tool that wants an integer or sixteen digits. A mark
+    stays where it works as well as a value would.
+    """
     text = dump_json(document)
     if not (marks := dict.fromkeys(match[0] for match in MARK.finditer(text))):
         return document
@@ -193,7 +210,7 @@ def fill_redaction_marks(
             return list(map(as_stored, value))
         return next((one for one in redactor.spellings(as_text(value)) if one in marks), value)
 
-    # Graders and flags name the real values.
+    # Graders and flags hold the real values, so those are first turned into their marks.
     document = document | {"graders": as_stored(document["graders"])}
     schemas = dict(_schemas_of_arguments(transcript))
     values = {
@@ -215,7 +232,10 @@ def fill_redaction_marks(
 
 
 def _with_numbers(value: Json, numbers: dict[str, int], is_data: bool = False) -> Json:
-    """Only where a tool's data stands. A message that is just such a number is still text."""
+    """Replace marks with numbers inside the data of tools.
+
+    A message that consists of such a mark stays text.
+    """
     if isinstance(value, dict):
         is_message = value.get("role") == "tool"
         return {
@@ -232,7 +252,7 @@ def _with_numbers(value: Json, numbers: dict[str, int], is_data: bool = False) -
 
 
 def _schemas_of_arguments(transcript: Transcript) -> Iterator[tuple[str, list[Json]]]:
-    """For each mark that was passed to a tool, the schemas that its value had to fit one of."""
+    """Yield each mark that was passed to a tool, with the schemas that its value could fit."""
 
     def within(value: Json, schema: Json) -> Iterator[tuple[str, list[Json]]]:
         if not isinstance(schema, dict):
@@ -253,7 +273,10 @@ def _schemas_of_arguments(transcript: Transcript) -> Iterator[tuple[str, list[Js
 
 
 def _value_for_mark(mark: str, schemas: list[Json], was_number: bool) -> str | int:
-    """Drawn from the mark alone, which tells nothing of the value without the key."""
+    """Return a made-up value for a mark, which fits one of the schemas if it can.
+
+    The value depends only on the mark, which reveals nothing without the project's key.
+    """
     draw, kind = Random(mark), mark_kind(mark)
     types = as_text([schema.get("type") for schema in schemas]).lower()
     is_number = bool(re.search("integer|number", types)) or was_number
@@ -279,7 +302,10 @@ def _allows_sixteen_digits(pattern: str) -> bool:
 
 
 def _text_matching(pattern: str, draw: Random) -> str | None:
-    """The pattern is from a trace, so one that could spell out a huge text is passed over."""
+    """Return a random text that matches the pattern, or None.
+
+    The pattern comes from a trace, so one that could produce a huge text is skipped.
+    """
     from rstr.xeger import Xeger
 
     if len(re.findall(r"\)[*+{]", pattern)) <= 2 and not re.search(r"\d{3}\}", pattern):
@@ -289,7 +315,10 @@ def _text_matching(pattern: str, draw: Random) -> str | None:
 
 
 def anonymise_rule(rule: Rule) -> Rule:
-    """Return the rule with `$unknown` for each personal value that it would give or set."""
+    """Return the rule with `$unknown` for each personal value that it would give or set.
+
+    A value that recurs in one customer's conversations looks like a constant to the learner.
+    """
     data = as_data(rule)
     cleaned = data | {
         name: _anonymised_template(data[name], "") for name in _TEMPLATES if name in data

@@ -1,12 +1,8 @@
-"""A seed in the making.
+"""Builds a task's seed, which is the state of the records before the agent acted.
 
-Other transcripts, as sources of records for a task.
-
-The records that a conversation points to: by naming them, or through its records' links.
-
-Adds to a seed the records that its conversation links to, from the traces nearest in time.
-
-What a person adds to a seed: a file of records, single values, and answers to questions.
+The seed starts with what the conversation itself saw. It then borrows the records that the
+conversation refers to from the traces nearest in time, and takes what a person adds with
+`--seed-from`, with `--set` or by answering questions.
 """
 
 import math
@@ -54,33 +50,39 @@ MAX_BORROWED_RECORDS = 100
 MAX_BORROWED_BYTES = 64 * 1024
 _MAX_PASSAGES = 8
 _MAX_TOKENS = 200
-# A shorter number, such as a house's, is some unrelated record's key too often.
+# A shorter number, such as a house number, too often equals the key of an unrelated record.
 _MIN_ID_DIGITS = 6
 _NUMBER_AFTER_A_NOUN = re.compile(r"([^\W\d]+)\W{1,3}(?:(?:id|no|number|is)\W{1,3}){0,2}(\d+)\b")
 _MANUAL_SOURCE = "promote --set"
 
 FindNearby = Callable[[Transcript, list[str], list[str]], list[Transcript]]
-"""The transcripts nearest to one that mention any of these values, or use any of these tools."""
+"""Finds the transcripts nearest in time that mention any of the values or use any of the tools."""
 Ask = Callable[[str], str]
 """Asks a person for the value at a path. An empty answer leaves it unknown."""
 
 
 @dataclass
 class SeedBuilder:
+    """A seed that is being built, with a note of where each added record came from."""
+
     seed: Seed
     rules: Rules
     context: CallContext
     calls: list[ToolCall]
-    """Those of the conversation that it is for."""
+    """The calls that the promoted conversation made after the task's start."""
     borrowed: dict[str, list[str]] = field(default_factory=dict)
     """The paths of the added records, by the transcript, file or flag that supplied them."""
     recordings: list[ToolCall] = field(default_factory=list)
     by_hand: list[RecordId] = field(default_factory=list)
     """The records that a person added to."""
     left_out: set[RecordId] = field(default_factory=set)
+    """The records that were wanted, but exceeded the limits on borrowing."""
 
     def add(self, found: RecordId, record: Record, whole: bool, source: str) -> bool:
-        """What is there already stays. Says whether anything was added."""
+        """Add a record, or complete a partial one, and return whether the seed grew.
+
+        Values that the seed already holds are kept. `whole` says that the record lacks no field.
+        """
         table, key = found
         is_new = found not in self.seed
         if not is_new and found not in self.seed.partial:
@@ -102,12 +104,14 @@ class SeedBuilder:
             )
 
     def effects(self) -> Effects:
-        """What the conversation did to its records."""
+        """Return what the conversation did to each record."""
         return effects_of(self.calls, self.seed, self.rules, self.context)
 
 
 @dataclass
 class RecordSource:
+    """Another transcript, from which a task can borrow records and recordings."""
+
     transcript: Transcript
     rules: Rules
 
@@ -126,10 +130,14 @@ class RecordSource:
         return final_records(self.conversation.calls, self.rules, self.conversation.setting)
 
     def records_nearest_to(self, promoted: Transcript) -> tuple[Seed, set[RecordId]]:
-        """Its records at whichever end of it is nearer, and those known to be deleted."""
+        """Return the records as they were nearest in time to `promoted`, and the deleted ones.
+
+        That is the final state of an earlier transcript, and the first state of any other.
+        """
         return self._records_at_end if self.is_before(promoted) else (self.seed_at_start, set())
 
     def seconds_after(self, promoted: Transcript) -> float | None:
+        """Return how much later than `promoted` this one began, or None if a time is unknown."""
         own, other = self.transcript.started_at, promoted.started_at
         return (own - other).total_seconds() if own and other else None
 
@@ -141,7 +149,7 @@ class RecordSource:
 
 
 class Borrower:
-    """For the tasks of one command, which may share their lenders."""
+    """Borrows records for the tasks of one command, and reads each source only once."""
 
     def __init__(self, rules: Rules, nearby: FindNearby) -> None:
         self._rules = rules
@@ -149,6 +157,7 @@ class Borrower:
         self._sources: dict[str, RecordSource] = {}
 
     def extend(self, builder: SeedBuilder, promoted: Transcript) -> None:
+        """Add the records that the conversation refers to, and those that they link to."""
         borrowing = _Borrowing(builder, promoted)
         needing_no_id = [
             name
@@ -183,6 +192,8 @@ def borrow_recordings(
 
 
 class _Borrowing:
+    """The borrowing for one task, which keeps to the limits on records and bytes."""
+
     def __init__(self, builder: SeedBuilder, promoted: Transcript) -> None:
         self._builder, self._promoted, self._rules = builder, promoted, builder.rules
         self._said = Conversation.of(promoted).said
@@ -193,7 +204,7 @@ class _Borrowing:
 
     def add_sources(self, sources: list[RecordSource]) -> None:
         once = {one.transcript.id: one for one in self._sources + sources}
-        # What a later trace saw may be the doing of a call of ours whose effect is unknown.
+        # A later trace may show the effect of one of our calls that no rule explains.
         has_unknown_write = any(
             has_unknown_effect(call, self._rules) for call in self._builder.calls
         )
@@ -202,6 +213,10 @@ class _Borrowing:
         self._sources = _nearest_first(usable, self._promoted)
 
     def borrow_records(self, is_wanted: Callable[..., bool]) -> None:
+        """Borrow each wanted record from the nearest source that shows it.
+
+        Records that the conversation created, or that a nearer source deleted, are skipped.
+        """
         gone = {found for found, effect in self._effects.items() if effect.before is None}
         for source in self._sources:
             seed, deleted = source.records_nearest_to(self._promoted)
@@ -218,12 +233,15 @@ class _Borrowing:
         for source in self._sources:
             for call in source.conversation.calls:
                 if self._rules.may_write(call):
-                    break  # what follows is of another state
+                    break  # Later calls saw a changed state.
                 if self._is_usable_recording(call, source, besides + self._builder.recordings):
                     self._borrow_recording(call, source)
 
     def borrow_passages(self) -> None:
-        """A fixed agent may look things up that the broken one never did."""
+        """Borrow the passages of searchable, read-only tables that best match the conversation.
+
+        A fixed agent may look things up that the broken one never did.
+        """
         rules = self._rules
         queries = [
             as_text(call.arguments) for call in self._builder.calls if rules[call.name].searches
@@ -248,7 +266,7 @@ class _Borrowing:
                 self._borrow((table, key), source_by_key[key].seed_at_start, source_by_key[key])
 
     def _borrow(self, found: RecordId, seed: Seed, source: RecordSource) -> bool:
-        """Says whether the seed now has the record."""
+        """Borrow one record if the limits allow it, and return whether the seed has it."""
         table, key = found
         if self._rules.table(table).per_user and not source.has_same_user(self._promoted):
             return False
@@ -264,8 +282,10 @@ class _Borrowing:
         return True
 
     def _without_own_writes(self, found: RecordId, record: Record, source: RecordSource) -> Record:
-        """A later trace sees what this conversation wrote. One of unknown time that saw another
-        value is taken to be earlier."""
+        """Return the record without the fields that may show this conversation's writes.
+
+        A later trace sees those writes. An undated trace that saw another value counts as earlier.
+        """
         effect = self._effects.get(found)
         if effect is None or source.is_before(self._promoted):
             return record
@@ -280,7 +300,7 @@ class _Borrowing:
     def _is_usable_recording(
         self, call: ToolCall, source: RecordSource, known: list[ToolCall]
     ) -> bool:
-        """Whether it asks about this conversation's own ids or user, and no rule can answer it."""
+        """Return whether no rule answers the call, and it is about the task's own ids or user."""
         rule, values = self._rules[call.name], list(leaves(given_arguments(call.arguments)))
         if rule.reads or (rule.touches and rule.has_reply) or not is_accepted(call):
             return False
@@ -292,7 +312,10 @@ class _Borrowing:
         )
 
     def _borrow_recording(self, call: ToolCall, source: RecordSource) -> None:
-        """Unless whichever of the two came first wrote something."""
+        """Borrow a call and the records that it shows.
+
+        The call is skipped if the earlier of the two conversations may have changed its answer.
+        """
         first = (
             source.conversation.calls if source.is_before(self._promoted) else self._builder.calls
         )
@@ -312,7 +335,7 @@ class _Borrowing:
 
 
 def _nearest_first(sources: Iterable[RecordSource], promoted: Transcript) -> list[RecordSource]:
-    """Without those of another tenant."""
+    """Return the sources of the same tenant, sorted by their distance in time."""
 
     def distance(source: RecordSource) -> tuple[float, str]:
         seconds = source.seconds_after(promoted)
@@ -329,6 +352,8 @@ def _tenant(context: CallContext) -> dict[str, Json]:
 
 
 class _References:
+    """The records that a conversation refers to, by naming them or through links in its seed."""
+
     def __init__(self, builder: SeedBuilder, said: str) -> None:
         self._builder, self._rules, self._said = builder, builder.rules, said
         tokens = [t for t in re.findall(r"\w(?:[\w.@+/-]*\w)?", said) if naming.looks_like_id(t)]
@@ -354,13 +379,13 @@ class _References:
         }
         keys = [key for table, key in self._own if self._rules.table(table).key]
         self.values: set[str] = {*codes, *user, *(key.split("/")[0] for key in keys)}
-        """What to look for in other transcripts."""
+        """The values to look for in other transcripts."""
 
     def is_own_id(self, value: Json) -> bool:
         return bare_key(as_text(value)) in self._codes
 
     def refers_to(self, found: RecordId, record: Record) -> bool:
-        """By its key, or by a field that a tool looks records up by."""
+        """Return whether the conversation names the record by its key or by a lookup field."""
         table, key = found
         spec = self._rules.table(table)
         if not spec.key and not spec.per_user:
@@ -388,13 +413,19 @@ class _References:
         )
 
     def _is_for_another_table(self, value: str, key: list[str]) -> bool:
-        """Tables that number their records alike: event 62 has nothing to do with email 62."""
+        """Return whether the value was only ever used as the key of another table.
+
+        Tables often number their records alike, but event 62 has nothing to do with email 62.
+        """
         names = {name for name, text in self._labelled if bare_key(text) == bare_key(value)}
         keys = {name for spec in self._rules.tables.values() for name in spec.key}
         return bool(names) and names <= keys - {*key} and value not in self._said
 
     def _identifies_customer(self, table: str, record: Record, name: str, fields: set[str]) -> bool:
-        """Strangers share a postcode or a coupon with the customer, but not an email."""
+        """Return whether a match on this field shows that the record is the customer's.
+
+        Strangers may share a postcode or a coupon with the customer, but not an email address.
+        """
         if naming.is_id_name(name) and naming.words(name)[-1] != "code":
             return True
         own = self._builder.seed.tables.get(table, {}).values()
@@ -404,6 +435,7 @@ class _References:
         )
 
     def missing_links(self) -> set[RecordId]:
+        """Return the records that the seed links to, and that it lacks in whole or in part."""
         seed, linked = self._builder.seed, set()
         for table, key in seed:
             for path, other in self._rules.table(table).links.items():
@@ -429,7 +461,10 @@ def _values_at(value: Json, path: list[str]) -> Iterator[Json]:
 
 
 def add_file(builder: SeedBuilder, path: Path) -> None:
-    """Its tables hold records by key or in a list. It may be another task."""
+    """Add the records of a `--seed-from` file.
+
+    The file is another task, or holds tables whose records are given by key or in a list.
+    """
     file, rules = YamlFile.read(path), builder.rules
     is_task = isinstance(file.data, dict) and "seed" in file.data
     place, tables = (["seed"], file.data["seed"]) if is_task else ([], file.data)
@@ -462,7 +497,10 @@ def add_file(builder: SeedBuilder, path: Path) -> None:
 
 
 def _key_in_file(file: YamlFile, place: Location, record: Record, table: Table) -> str:
-    """The end of `place` is the key that the record stands under, or its position in a list."""
+    """Return the key of a record in a file.
+
+    `place` ends with the key that the record stands under, or with its position in a list.
+    """
     name = place[-1]
     try:
         own = key_of_record(record, table)
@@ -476,6 +514,7 @@ def _key_in_file(file: YamlFile, place: Location, record: Record, table: Table) 
 
 
 def set_value(builder: SeedBuilder, text: str) -> None:
+    """Apply one `--set TABLE.KEY.FIELD=VALUE`."""
     (table, key, field, *inner), value = parse_assignment("--set", text, builder.seed)
     if table not in (known := {*builder.seed.tables, *builder.rules.table_names}):
         raise AfterrunError(f"--set: there is no table {table}. {suggest(table, known)}")
@@ -490,7 +529,10 @@ def set_value(builder: SeedBuilder, text: str) -> None:
 
 
 def incomplete_record_warnings(builder: SeedBuilder, needs: list[str]) -> Iterator[str]:
-    """Warnings of added records that no agent could read, as after a slip in a key or a field."""
+    """Yield a warning for each record added by hand that is too incomplete to be read.
+
+    The usual cause is a mistyped key or field. Paths in `needs` are reported elsewhere.
+    """
     for table, key in dict.fromkeys(builder.by_hand):
         record = builder.seed.tables[table][key]
         lacking = [
@@ -506,7 +548,7 @@ def incomplete_record_warnings(builder: SeedBuilder, needs: list[str]) -> Iterat
 
 
 def ask_for_missing(builder: SeedBuilder, ask: Ask | None) -> list[str]:
-    """Gives the paths that are still unknown."""
+    """Ask a person for the missing values, and return the paths that stay unknown."""
     unknown = []
     for (table, key), name in list(_missing_fields(builder)):
         path = f"{table}.{key}.{name}"
@@ -518,7 +560,7 @@ def ask_for_missing(builder: SeedBuilder, ask: Ask | None) -> list[str]:
 
 
 def _missing_fields(builder: SeedBuilder) -> Iterator[tuple[RecordId, str]]:
-    """What was never seen of the records that the conversation wrote to."""
+    """Yield the fields that no trace showed, of the records that the conversation wrote to."""
     for (table, key), effect in builder.effects().items():
         if (table, key) in builder.seed.partial and effect.after is not None:
             written = sorted({name for touch in effect.touches for name in touch.fields} - {"*"})

@@ -1,4 +1,4 @@
-"""Where in a conversation a task starts."""
+"""Splits a conversation into a task's history and the turns that the task replays."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,12 +9,14 @@ from afterrun.model.transcript import Message, ToolCall, Transcript, calls_in
 
 @dataclass(frozen=True)
 class Split:
+    """A conversation, divided at the user's message where the task starts."""
+
     history: list[Message]
     messages: list[Message]
     asked: list[str]
-    """The user's messages among them."""
+    """The texts of the user's messages in `messages`."""
     replies: list[str]
-    """What the agent said last before each of those but the first."""
+    """The agent's last reply before each of `asked` except the first."""
 
     @property
     def calls(self) -> list[ToolCall]:
@@ -22,14 +24,17 @@ class Split:
 
 
 def turns_of(transcript: Transcript) -> tuple[list[str], int | None]:
-    """The user's messages, and the number of the one where a task starts by default."""
+    """Return the user's messages, and the number of the one where a task starts by default."""
     messages, starts = transcript.history + transcript.messages, _turn_starts(transcript)
     default = starts.index(_default_start(transcript, starts)) + 1 if starts else None
     return [messages[at].content or "" for at in starts], default
 
 
 def split_at(transcript: Transcript, turn: int | None) -> Split:
-    """Turns count from 1, history included. The default is the transcript's own first."""
+    """Split the conversation before the user's message with this number.
+
+    Turns count from 1, history included. The default is the transcript's own first turn.
+    """
     messages, name = transcript.history + transcript.messages, transcript.id[:12]
     starts = _turn_starts(transcript)
     if transcript.input is None or not starts:
@@ -48,7 +53,7 @@ def split_at(transcript: Transcript, turn: int | None) -> Split:
     asked = {
         at: messages[at].content or "" for at in starts if start <= at <= max(start, last_reply)
     }
-    # The agent got its message before any template was put around it for the model.
+    # Use the message as the agent got it, before it was put into a template for the model.
     if len(transcript.history) in asked:
         asked[len(transcript.history)] = transcript.input
     replies = [_last_reply(messages[begin:end]) for begin, end in pairwise(asked)]
@@ -61,12 +66,16 @@ def _last_reply(messages: list[Message]) -> str:
 
 
 def _turn_starts(transcript: Transcript) -> list[int]:
+    """Return the positions of the user's messages, history included."""
     messages = enumerate(transcript.history + transcript.messages)
     return [at for at, one in messages if one.role == "user" and one.content and not one.nested]
 
 
 def _default_start(transcript: Transcript, starts: list[int]) -> int:
-    """A trace may resume a turn that an earlier one began."""
+    """Return the position of the user's message that this trace answers.
+
+    It is in the history if the trace resumes a turn that an earlier trace began.
+    """
     earlier = [at for at in starts if at < len(transcript.history)]
     own = starts[len(earlier) :]
     opening = transcript.messages[: own[0] - len(transcript.history)] if own else []

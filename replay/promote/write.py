@@ -1,6 +1,6 @@
-"""Writes a task, and plays the recorded behaviour against it.
+"""Writes a drafted task and its harness, and plays the recorded behaviour against it.
 
-Whether two tasks would test the same thing, with other ids and slightly other words.
+It also recognises near-duplicates of other tasks, which are not worth writing.
 """
 
 import re
@@ -35,6 +35,8 @@ _HARNESS_LINE = re.compile(rb"""^harness: ["']?([0-9a-f]{8})["']?\s*$""", re.MUL
 
 @dataclass(frozen=True)
 class TracedHarness:
+    """A trace's prompt, tools and settings, kept in one file for all tasks that share them."""
+
     path: Path
     harness: Harness
 
@@ -42,24 +44,27 @@ class TracedHarness:
     def of(
         cls, data: dict[str, Json], project: Project, personal: tuple[str, ...] | None
     ) -> "TracedHarness | None":
-        """`personal` holds the fields named by flags, and is None if nothing was replaced."""
+        """Return the harness for the data of `harness_in`, or None if the trace shows none.
+
+        `personal` holds the fields named with `--personal`, and is None if nothing was replaced.
+        """
         tools = [ToolDefinition(**tool) for tool in data["tools"]]
         harness = Harness(data["system_prompt"], tools, data["settings"])
         if not (parts := harness_parts(harness.system_prompt, tools, harness.settings, None)):
             return None
         if personal is not None:
-            # A task must not share a file that was written when less was being replaced.
+            # A task must not share a file that was written when fewer fields were replaced.
             config = project.config()
             hidden = {*personal, *config.personal, *config.redact.fields, *config.redact.patterns}
             parts["replaced"] = as_text(["people", *sorted(hidden)])
         return cls(project.harnesses_dir / f"{harness_id(parts)}.yaml", harness)
 
-    def keep(self) -> None:
+    def write_if_new(self) -> None:
         if not self.path.exists():
             write_harness(self.path, self.harness)
 
     def task_keys(self) -> dict[str, Json]:
-        """Those by which a task refers to it."""
+        """Return the keys of a task file that refer to this harness."""
         kept = read_harness(self.path).system_prompt if self.path.exists() else None
         own = self.harness.system_prompt
         values = _prompt_differences(kept, own) if kept and own and kept != own else {}
@@ -68,6 +73,8 @@ class TracedHarness:
 
 @dataclass
 class Draft:
+    """A task that is assembled and checked, but not yet written."""
+
     project: Project
     task: Task
     source: str
@@ -77,12 +84,14 @@ class Draft:
     """The fields that still look personal."""
     warnings: list[str] = field(default_factory=list)
     real_keys: dict[RecordId, str] = field(default_factory=dict)
-    """By its stand-in, the key that flags name a record by."""
+    """Each record's real key by its stand-in, since flags take the real keys."""
     harness: TracedHarness | None = None
 
 
 @dataclass
 class Promotion:
+    """The result of promoting one transcript, which `promote --format json` prints."""
+
     task: str
     path: str
     transcript: str
@@ -93,17 +102,18 @@ class Promotion:
     needs: list[str]
     personal: list[str]
     text: str
-    """Of the task file."""
+    """The content of the task file."""
 
 
 def write_and_prove(draft: Draft, catalog: Catalog, dry_run: bool) -> Promotion:
+    """Write the task, and report whether the recorded behaviour fails it."""
     path, document = draft.task.file.path, draft.task.file.data
     heading = {key: document[key] for key in ("format", "suite")}
     harness_keys = draft.harness.task_keys() if draft.harness else {}
     document = _laid_out(heading | harness_keys | document)
     if not dry_run:
         _write(draft, document)
-    # The proof is of the file as it will be read, not of what was meant to go into it.
+    # Parse the text again, so that the proof is of the task as `afterrun run` will read it.
     text = yaml_files.to_yaml(document)
     task = Task.of(YamlFile.read(path, text), draft.task.rules)
     graders = catalog.build(task.file, "graders")
@@ -147,7 +157,7 @@ def write_and_prove(draft: Draft, catalog: Catalog, dry_run: bool) -> Promotion:
 def _write(draft: Draft, document: dict[str, Json]) -> None:
     replaced = _harness_named_in(draft.task.file.path)
     if draft.harness:
-        draft.harness.keep()
+        draft.harness.write_if_new()
     yaml_files.write(draft.task.file.path, document)
     if replaced:
         _remove_harness_if_unused(replaced, draft.project)
@@ -175,7 +185,10 @@ def _headline(trial: Trial) -> str:
 
 
 def _laid_out(document: dict[str, Json]) -> dict[str, Json]:
-    """A line for each field of the conversation's own records, and one for each borrowed record."""
+    """Return the document with its YAML layout.
+
+    The conversation's own records get a line for each field, and borrowed records one line each.
+    """
     borrowed = {path for paths in document.get("borrowed", {}).values() for path in paths}
     seed = {
         table: {
@@ -200,7 +213,7 @@ def _laid_out(document: dict[str, Json]) -> dict[str, Json]:
 
 
 def harness_in(transcript: Transcript) -> dict[str, Json]:
-    """As plain data, which can be given stand-ins."""
+    """Return a transcript's harness as plain data, in which personal values can be replaced."""
     settings = under(transcript.harness_parts, "setting ")
     return {
         "system_prompt": transcript.system_prompt,
@@ -210,7 +223,10 @@ def harness_in(transcript: Transcript) -> dict[str, Json]:
 
 
 def _prompt_differences(kept: str, own: str) -> dict[str, str]:
-    """With as few of the words around them as it takes to turn one prompt into the other."""
+    """Return the replacements that turn the kept prompt into this task's own.
+
+    Each includes as few of the surrounding words as it needs to be unambiguous.
+    """
     old, new = (re.findall(r"\w(?:[\w@.:/+-]*\w)?|\W", prompt) for prompt in (kept, own))
     for context in (0, 2, 4, 8, 32):
         values = {
@@ -223,13 +239,19 @@ def _prompt_differences(kept: str, own: str) -> dict[str, str]:
 
 
 def _harness_named_in(task_path: Path) -> str | None:
-    """Only a name that `promote` gave. The file may be too broken to parse."""
+    """Return the name of a task file's harness, if `promote` chose that name.
+
+    The text is searched, because the file may be too broken to parse.
+    """
     found = _HARNESS_LINE.search(task_path.read_bytes()) if task_path.is_file() else None
     return found[1].decode() if found else None
 
 
 def _remove_harness_if_unused(name: str, project: Project) -> None:
-    """A task is often promoted again to hide more, and then its old prompt must not stay."""
+    """Delete a harness's files unless a task still names it.
+
+    A task is often promoted again to hide more, and then its old prompt must not stay behind.
+    """
     if not any(name.encode() in path.read_bytes() for path in files_in(project.tasks_dir)):
         for suffix in (".yaml", ".txt"):
             (project.harnesses_dir / f"{name}{suffix}").unlink(missing_ok=True)
@@ -237,9 +259,12 @@ def _remove_harness_if_unused(name: str, project: Project) -> None:
 
 @dataclass(frozen=True)
 class Fingerprint:
+    """What a task tests, apart from its ids and its exact wording."""
+
     behaviour: tuple[object, ...]
     """What failed, the calls that were made, and the statuses of the records that they named."""
     words: frozenset[str]
+    """The words that the user said, without the values that were passed to tools."""
 
     @classmethod
     def of(cls, task: TaskFile) -> "Fingerprint":
@@ -260,7 +285,8 @@ class Fingerprint:
         return cls((frozenset(task.recorded.failed), steps, frozenset(statuses)), words)
 
     def is_near(self, other: "Fingerprint") -> bool:
-        # Where no grader says what went wrong, only the words can show that it is the same.
+        """Return whether the two tasks would test the same thing."""
+        # If no grader failed, only the words can show that the mistake is the same.
         wanted = _MIN_SHARED_WORDS if self.behaviour[0] else 0.9
         shared = len(self.words & other.words)
         return self.behaviour == other.behaviour and shared >= wanted * len(

@@ -1,1 +1,1 @@
-"""Whether a task tests what it means to, its counter-case, and its move between suites."""
+"""Checks that tasks test what they are meant to, makes their twins, and graduates them."""

@@ -1,14 +1,7 @@
-"""Whether a task's graders tell right behaviour from wrong behaviour, and from none.
+"""The checks behind `afterrun check` and `afterrun graduate`.
 
-What the stored trials say of a task as it is now.
-
-Every check of one task.
-
-Which tools a task wants the agent to use, and which to leave alone.
-
-What only the tasks together can show: too few of them, or all on one side.
-
-Moves a task to the regression suite, and leaves every other byte of its file alone.
+A task is sound if its graders pass the reference, fail the recorded failure, and notice an agent
+that does nothing. A suite should test both using a tool and leaving it alone.
 """
 
 import shutil
@@ -60,6 +53,8 @@ _MAX_TASKS_NAMED = 3
 
 @dataclass
 class TaskCheck:
+    """The result of checking one task."""
+
     task: str
     path: str
     sound: bool = field(init=False)
@@ -73,7 +68,7 @@ class TaskCheck:
 
 @dataclass(frozen=True)
 class TrialCounts:
-    """Of one task's trials."""
+    """How many of one task's stored trials ended in each way."""
 
     passed: int = 0
     failed: int = 0
@@ -92,6 +87,10 @@ class TrialCounts:
 def check_task(
     task: Task, graders: list[Grader], trials: TrialCounts, ask_judges: bool
 ) -> TaskCheck:
+    """Play the reference, the recorded failure and an idle agent, and report what is wrong.
+
+    Judges call a model, so they take part only with `ask_judges`.
+    """
     spec, path = task.spec, str(task.file.path)
     if not any(grader.options.gates for grader in graders):
         cause = "it has no grader that gates, so every trial is inconclusive"
@@ -103,7 +102,7 @@ def check_task(
 
     idle = play(task, asked, [], "")
     if asked != without_judges(asked) and not idle.gating("fail"):
-        idle = play(task, asked, [], "OK.")  # a judge is not asked about an empty answer
+        idle = play(task, asked, [], "OK.")  # A judge is not asked about an empty answer.
     unanswered = _needing_an_answer(task, asked)
     able = [grader for grader in asked if grader.name not in unanswered]
     reference = recorded = None
@@ -134,7 +133,7 @@ def check_task(
 
 
 def _needing_an_answer(task: Task, graders: list[Grader]) -> list[str]:
-    """Those that cannot grade a reference that has only calls."""
+    """Return the names of the graders that cannot grade a reference without an answer."""
     if not task.spec.reference or task.spec.reference.answer is not None:
         return []
     by_code = without_judges(graders)
@@ -146,7 +145,10 @@ def _needing_an_answer(task: Task, graders: list[Grader]) -> list[str]:
 
 
 def _unsatisfied_by_idleness(graders: list[Grader], idle: Playback) -> list[Grader]:
-    """An agent needs to know no value to leave it as it is."""
+    """Return the graders that an idle agent does not pass.
+
+    Only their values must be knowable, since an agent need not know a value to leave it alone.
+    """
     content = {grade.grader for grade in idle.graded("pass")}
     return [grader for grader in graders if grader.name not in content]
 
@@ -182,7 +184,7 @@ def _no_reference_findings(
     recorded: Playback | None,
     trials: TrialCounts,
 ) -> Iterator[Finding]:
-    """With no reference, only a trial that passed shows that the task can be solved."""
+    """Yield the findings for a task with no reference, unless a trial has passed it."""
     if trials.passed:
         return
     findings = []
@@ -206,6 +208,10 @@ def _missing_answer_findings(graders: list[str]) -> Iterator[Finding]:
 
 
 def _recorded_findings(task: Task, recorded: Playback, unasked: list[str]) -> Iterator[Finding]:
+    """Yield a finding unless the recorded failure fails the task.
+
+    `unasked` names the gating judges that took no part.
+    """
     if recorded.trial.status == "fail" or recorded.gating("error"):
         return
     failed = task.spec.recorded.failed
@@ -231,6 +237,7 @@ def _recorded_findings(task: Task, recorded: Playback, unasked: list[str]) -> It
 def _idle_findings(
     task: Task, idle: Playback, reference: Playback | None, unasked: list[str]
 ) -> Iterator[Finding]:
+    """Yield a finding if an agent that does nothing passes, or may pass."""
     if idle.gating("fail") or idle.gating("error"):
         return
     if unknown := idle.gating("unknown"):
@@ -282,6 +289,8 @@ def _summary(grade: Grade) -> str:
 
 @dataclass
 class ToolDemands:
+    """The tools that a task wants the agent to use, and those that it should leave alone."""
+
     should: set[str] = field(default_factory=set)
     should_not: set[str] = field(default_factory=set)
     wants_action: bool = False
@@ -289,6 +298,7 @@ class ToolDemands:
 
 
 def tool_demands(task: Task, graders: list[Grader]) -> ToolDemands:
+    """Work out a task's demands from its graders, its reference and the recorded failure."""
     rules, demands = task.rules, ToolDemands()
     solved = play(task, [], reference_calls(task))
     demands.should = {call.name for call in solved.actions}
@@ -335,7 +345,7 @@ def _holds_in_seed(task: Task, state: Grader) -> bool:
 
 
 def check_suite(demands: dict[str, ToolDemands], size: int) -> list[Finding]:
-    """Return what only the tasks together can show: too few of them, or all on one side."""
+    """Return the findings about the tasks as a whole: too few of them, or all on one side."""
     return [*_one_sided_findings(demands), *_size_findings(size)]
 
 
@@ -368,7 +378,7 @@ def _size_findings(count: int) -> Iterator[Finding]:
 
 
 def latest_trials(runs: Sequence[TrialCounts], decided: int) -> TrialCounts:
-    """As many whole runs as hold so many decided trials. `runs` has the newest first."""
+    """Add up whole runs, which come newest first, until they hold this many decided trials."""
     total = TrialCounts()
     for run in runs:
         if total.decided < decided:
@@ -377,6 +387,7 @@ def latest_trials(runs: Sequence[TrialCounts], decided: int) -> TrialCounts:
 
 
 def graduation_obstacle(recent: TrialCounts, needed: int) -> str | None:
+    """Return why these trials do not let a task graduate yet, or None if they do."""
     if recent.failed:
         return f"it failed {recent.failed} of its latest {recent.decided} decided trials"
     if recent.decided < needed:
@@ -387,6 +398,7 @@ def graduation_obstacle(recent: TrialCounts, needed: int) -> str | None:
 
 
 def move_to_regression(task: Task) -> None:
+    """Change the task's suite in its file, and leave every other byte as it is."""
     path = task.file.path.resolve()
     content = path.read_bytes()
     encoding = str(Reader(content).encoding)

@@ -1,6 +1,6 @@
-"""An expected value for a field that holds a list, from what a person typed.
+"""Turns `--unchanged` and `--expect PATH=VALUE` into grader entries, for `promote` and `twin`.
 
-`--unchanged` and `--expect PATH=VALUE` to graders' entries.
+A value on the command line is text, so it takes its type from the seed and the tool rules.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,7 +27,10 @@ def expected_entries(
     calls: Sequence[ToolCall] = (),
     tools: Sequence[ToolDefinition] = (),
 ) -> list[Json]:
-    """`calls` and `tools` may show that a field which is empty in the seed holds a list."""
+    """Return the grader entries for the flags, or raise AfterrunError if they do not fit the seed.
+
+    `calls` and `tools` may show that a field which is empty in the seed holds a list.
+    """
     wanted = [_state_entry(text, unchanged, seed, rules, calls, tools) for text in expectations]
     for one, other in combinations(wanted, 2):
         if one["path"] == other["path"] and not same(one, other):
@@ -38,6 +41,7 @@ def expected_entries(
 
 
 def parse_assignment(flag: str, text: str, seed: Seed) -> tuple[list[str], str]:
+    """Split `TABLE.KEY.FIELD=VALUE` into the parts of its path and the text of its value."""
     written, equals, value = text.partition("=")
     parts = _path_parts(written.strip(), seed)
     if not equals or len(parts) < 3 or not all(parts):
@@ -49,23 +53,28 @@ def parse_assignment(flag: str, text: str, seed: Seed) -> tuple[list[str], str]:
 
 
 def typed_like(text: str, example: Json) -> Json:
-    """A postcode stays text if it was text, however much it looks like a number."""
+    """Parse the text as JSON, unless `example` shows that the field holds text.
+
+    A postcode then stays text, however much it looks like a number.
+    """
     value = decoded(text)
     return text if isinstance(example, str) and not isinstance(value, str | None) else value
 
 
 def path_entry(parts: list[str]) -> str | list[str]:
+    """Return a path as a task file holds it: dotted, or as a list if a part contains a dot."""
     return parts if any("." in part for part in parts) else ".".join(parts)
 
 
 def settable_fields(rules: Rules, table: str) -> set[str]:
-    """`*` stands for any field."""
+    """Return the fields of a table that some tool sets. `*` stands for any field."""
     writings = [one for rule in rules.tools.values() for one in (rule, *rule.also)]
     names = {name for one in writings if one.updates == table for name in one.fields_written}
     return {"*" if "$" in name else name for name in names}
 
 
 def has_several_items(value: Json) -> bool:
+    """Return whether the value is or contains a list of more than one item."""
     if isinstance(value, dict):
         return any(map(has_several_items, value.values()))
     return isinstance(value, list) and (len(value) > 1 or any(map(has_several_items, value)))
@@ -132,7 +141,7 @@ def _state_entry(
 
 
 def _expected_value(text: str, example: Json) -> Json:
-    """With no example, 3.10 stays text, since it may be a version."""
+    """Parse an expected value. With no example, `3.10` stays text, since it may be a version."""
     value = typed_like(text, example)
     return text if example is None and type(value) is float and as_text(value) != text else value
 
@@ -168,6 +177,7 @@ def _is_written_as_list(
 
 
 def _only_grows(rules: Rules, table: str, field: str) -> bool:
+    """Return whether the tools can only add to the list in this field."""
     writings = [writing for _, writing in _field_writers(rules, table, field)]
     return bool(writings) and all(
         field in one.appends and field not in one.removes for one in writings
@@ -175,7 +185,7 @@ def _only_grows(rules: Rules, table: str, field: str) -> bool:
 
 
 def _items_in(text: str) -> list[str]:
-    """Split `a,b` and `[a, b]`. Words with a comma among them are one item."""
+    """Split `a,b` and `[a, b]` into items. A phrase with a comma in it is one item."""
     is_bracketed = text.startswith("[") and text.endswith("]")
     parts = [
         part.strip().strip("'\"") for part in (text[1:-1] if is_bracketed else text).split(",")

@@ -1,6 +1,6 @@
-"""Plays fixed calls against a task, as the reference, the recorded agent or an idle one would.
+"""Plays fixed calls against a task with no agent, and looks up what its tool rules write.
 
-What the tool rules say of who writes a field, and from what.
+The calls are those of the reference, those of the recorded agent, or none at all.
 """
 
 import re
@@ -28,17 +28,22 @@ from afterrun.replay.trials.verdict import decide_trial
 
 @dataclass(frozen=True)
 class Playback:
+    """The graded result of playing fixed calls."""
+
     trial: Trial
     calls: list[ToolCall]
-    """With the environment's answers."""
+    """The calls, with the environment's answers."""
     gap: str | None
+    """Why the first call that got no answer could not be answered."""
     actions: list[ToolCall]
-    """The accepted calls that do more than look."""
+    """The accepted calls that do more than read."""
 
     def graded(self, verdict: Verdict) -> list[Grade]:
+        """Return the grades with this verdict, except unknown costs."""
         return [g for g in self.trial.grades if g.verdict == verdict and not is_unmeasured(g)]
 
     def gating(self, verdict: Verdict) -> list[Grade]:
+        """Return the grades with this verdict that decide the trial's status."""
         return [grade for grade in self.graded(verdict) if grade.gates]
 
     @property
@@ -55,9 +60,12 @@ def play(
     answer: str | None = None,
     error: str | None = None,
 ) -> Playback:
-    """With `error`, the agent then crashes."""
+    """Make the calls in a fresh environment, and grade the result.
+
+    The agent then gives `answer`, or crashes if there is an `error`.
+    """
     attempt = Attempt(task)
-    attempt.user = lambda _: None  # fixed calls ask the user nothing
+    attempt.user = lambda _: None  # Fixed calls ask the user nothing.
     with closing(attempt.environment):
         for call in calls:
             if isinstance(call.arguments, dict):
@@ -96,13 +104,16 @@ def effects_of(
 
 
 def is_action(rules: Rules, tool: str) -> bool:
-    """Where no rule names a table, as for a tool in Python, only the tool's name can tell."""
+    """Return whether a tool does more than read.
+
+    If its rule names no table, as for a tool written in Python, its name decides.
+    """
     rule = rules[tool]
     return bool(rule.written_table) if rule.table else naming.suggests_action(tool)
 
 
 def is_unmeasured(grade: Grade) -> bool:
-    """Fixed calls use no model, so they have no tokens, cost or duration."""
+    """Return whether this is an unknown cost. Fixed calls have no tokens, price or duration."""
     return grade.layer == "cost" and grade.verdict == "unknown"
 
 
@@ -111,14 +122,14 @@ def without_judges(graders: list[Grader]) -> list[Grader]:
 
 
 def grader_path(task: Task, grader: Grader) -> list[str]:
-    """Return a grader's path as the task's seed resolves it, or nothing if it has none."""
+    """Return a grader's path as the task's seed resolves it, or an empty list if it has none."""
     path = grader.settings.get("path")
     is_parts = isinstance(path, list) and all(isinstance(part, str) for part in path)
     return resolve_path(path or [], task.spec.seed) if is_parts else []
 
 
 def writers_of(rules: Rules, path: Sequence[str]) -> dict[str, Writing]:
-    """By tool, the part of its rule that may write at or under this path."""
+    """Return, by tool, the part of its rule that may write at or under this path."""
     return {
         tool: writing
         for tool, rule in rules.tools.items()
@@ -129,10 +140,12 @@ def writers_of(rules: Rules, path: Sequence[str]) -> dict[str, Writing]:
 
 
 def copied_argument(template: Json) -> str | None:
+    """Return the argument's name if the template does nothing but copy one."""
     found = isinstance(template, str) and re.fullmatch(r"\$args\.(\w+)", template)
     return found[1] if found else None
 
 
 def may_set(writing: Writing, field: str, value: Json) -> bool:
+    """Return whether a rule could set the field to this value."""
     template = writing.sets.get(field)
     return not isinstance(template, str) or "$" in template or same(template, value)

@@ -1,4 +1,4 @@
-"""The JSON Schema of a task file, made from the models and signatures that read one."""
+"""Makes the JSON Schema of a task file from the models and signatures that read one."""
 
 from typing import Any
 
@@ -17,16 +17,16 @@ _NULL = {"type": "null"}
 
 
 class _AsWritten(GenerateJsonSchema):
-    """Pydantic describes a value as it is after conversion, and an editor sees it before."""
+    """Describes values as people write them. Pydantic would describe them after conversion."""
 
     def function_before_schema(
         self, schema: core_schema.BeforeValidatorFunctionSchema
     ) -> JsonSchemaValue:
         converted = super().function_before_schema(schema)
-        if converted.get("type") == "array":  # one item may stand for a list
+        if converted.get("type") == "array":  # One item may stand for a list.
             item = _or_number(converted["items"])
             return {"anyOf": [converted | {"items": item}, item]}
-        if "anyOf" in converted:  # an amount, as people write it
+        if "anyOf" in converted:  # An amount may be written as text.
             return {"type": ["number", "string"]}
         return _or_number({key: value for key, value in converted.items() if key != "format"})
 
@@ -35,6 +35,7 @@ class _AsWritten(GenerateJsonSchema):
 
 
 def task_schema() -> JsonSchemaValue:
+    """Return the schema that `afterrun schema` prints."""
     schema = _nullable_model_schema(
         TaskFile, graders={"type": "array", "items": _grader_entry_schema()}
     )
@@ -45,7 +46,7 @@ def task_schema() -> JsonSchemaValue:
         "additionalProperties": {"type": ["object", "null"]},
     }
     schema["properties"]["history"]["items"]["required"] = ["role"]
-    draft = "http://json-schema.org/draft-07/schema#"  # the one that editors know best
+    draft = "http://json-schema.org/draft-07/schema#"  # Editors support this draft best.
     return {"$schema": draft} | schema | {"title": "Afterrun task"}
 
 
@@ -73,7 +74,10 @@ def _grader_entry_schema() -> JsonSchemaValue:
 
 
 def _settings_schema(settings: JsonSchemaValue) -> JsonSchemaValue:
-    """By name, or the first setting bare, or nothing where none is required."""
+    """Return the forms that a grader's settings may take.
+
+    They are given by name, or as the first setting alone, or not at all if none is required.
+    """
     forms = [settings]
     for name, first in list(settings["properties"].items())[:1]:
         if set(settings.get("required", ())) <= {name}:
@@ -89,7 +93,7 @@ def _model_schema(model: type[BaseModel]) -> JsonSchemaValue:
 
 
 def _nullable_model_schema(model: type[BaseModel], **instead: JsonSchemaValue) -> JsonSchemaValue:
-    """For a mapping in which a key with no value counts as left out."""
+    """Return the schema of a model whose optional keys may be null, which counts as left out."""
     schema = _model_schema(model)
     schema["properties"] |= instead
     for name, one in schema["properties"].items():

@@ -1,10 +1,7 @@
-"""What `check` has to say about a task or a suite.
+"""Works out whether any agent could pass a task, from its tool rules, seed and history.
 
-Whether the tool rules let any agent bring about the value that a `state` grader expects.
-
-Whether a task starts after the mistake that it is meant to catch.
-
-Whether an agent can know the values that a task's graders expect of it.
+A task cannot be passed if no tool brings about an expected value, if it starts after the mistake,
+or if it expects a value that the agent has no way to know.
 """
 
 import re
@@ -58,6 +55,8 @@ _MAX_STATES = 200
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem with a task or a suite, and what to do about it."""
+
     level: Level
     check: Topic
     cause: str
@@ -66,7 +65,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Expectation:
-    """What one `state` grader wants."""
+    """The value that one `state` grader expects at a path."""
 
     grader: Grader
     path: list[str]
@@ -87,6 +86,8 @@ class Expectation:
 
 @dataclass(frozen=True)
 class Obstacle:
+    """The reason why the tool rules cannot bring about an expected value."""
+
     kind: _ObstacleKind
     cause: str
     next_step: str
@@ -107,9 +108,10 @@ def _expectations(task: Task, graders: list[Grader]) -> list[Expectation]:
 def unmet_expectations(
     task: Task, graders: list[Grader], plays: list[Playback], recorded: Playback | None
 ) -> Iterator[tuple[Expectation, Obstacle | None]]:
-    """Yield the expectations that no play shows how to meet, each with what stands in its way.
+    """Yield the expectations that no playback meets, each with its obstacle if it has one.
 
-    A recording may give a value that no rule does, but only to an agent that repeats the run.
+    The recorded run does not count where no rule can work out the value, because its recording
+    serves only an agent that repeats that run.
     """
     met = {grade.grader for play in plays for grade in play.graded("pass")}
     replayed = {grade.grader for grade in recorded.graded("pass")} if recorded else set()
@@ -121,7 +123,10 @@ def unmet_expectations(
 
 
 def _obstacle_to(expected: Expectation, task: Task) -> Obstacle | None:
-    """Return None wherever the rules leave room for doubt, as with tools written in Python."""
+    """Return what keeps every agent from meeting the expectation.
+
+    Return None if the rules leave room for doubt, as tools written in Python do.
+    """
     if task.rules.code or len(expected.path) < 3:
         return None
     table, key, field, *_ = expected.path
@@ -159,7 +164,7 @@ def _obstacle_to(expected: Expectation, task: Task) -> Obstacle | None:
 
 
 def list_order_findings(task: Task, graders: list[Grader]) -> Iterator[Finding]:
-    """Find expected lists that a right agent may write in another order."""
+    """Yield a finding for each expected list that a correct agent may write in another order."""
     for expected in _expectations(task, graders):
         items, any_order = expected.value, expected.grader.settings["any_order"]
         if any_order or len(expected.path) != 3 or not isinstance(items, list) or len(items) < 2:
@@ -176,6 +181,7 @@ def list_order_findings(task: Task, graders: list[Grader]) -> Iterator[Finding]:
 
 
 def is_sorted_by_tools(task: Task, path: list[str]) -> bool:
+    """Return whether every tool that writes the list at this path sorts it."""
     formulas = [
         whole_formula(one.sets.get(path[2])) or ""
         for rule in task.rules.tools.values()
@@ -192,6 +198,7 @@ def _writes(writing: Writing, field: str) -> bool:
 def _obstacle_in_writing(
     tool: str, writing: Writing, expected: Expectation, record: Record, may_shrink: bool
 ) -> Obstacle | None:
+    """Return why this write cannot give the expected value, or None if it may."""
     _, _, field, *inner = expected.path
     items, whole = record.get(field), expected.value
     if field in writing.sets:
@@ -235,7 +242,10 @@ def _contains_all(items: Json, some: Json) -> bool:
 def _obstacle_in_template(
     tool: str, template: Json, inner: list[str], expected: Expectation, is_part: bool = False
 ) -> Obstacle | None:
-    """With `is_part`, the template gives only some of the value."""
+    """Return why a template cannot give the expected value, or None if it may.
+
+    `inner` is the path within the template. With `is_part`, it gives only part of the value.
+    """
     for part in inner:
         if isinstance(template, dict) and EACH in template:
             template = template.get("as")
@@ -289,7 +299,7 @@ def _is_unknown(template: Json) -> bool:
 def _obstacle_if_all_refuse(
     able: Sequence[tuple[str, Writing]], updates: Sequence[Writing], record: Record, name: str
 ) -> Obstacle | None:
-    """Try each state of the record that other writes lead to, for one that a tool accepts."""
+    """Return an obstacle if the tools refuse the record in every state that writes can reach."""
     states = [record]
     for state in states:
         if len(states) > _MAX_STATES or not all(_refusing_condition(one, state) for _, one in able):
@@ -320,7 +330,7 @@ def _refusing_condition(writing: Writing, record: Record) -> str | None:
 
 
 def _record_after(writing: Writing, record: Record) -> Record:
-    """A field that depends on the arguments could then be anything."""
+    """Return the record after a write. Fields that depend on the arguments become unknown."""
     kept = {name: value for name, value in record.items() if not _writes(writing, name)}
     fixed = {
         name: render(template, {})
@@ -332,8 +342,10 @@ def _record_after(writing: Writing, record: Record) -> Record:
 
 @dataclass(frozen=True)
 class Mistake:
+    """Something that the agent did wrong in a task's history."""
+
     turn: int
-    """The user's message that it followed, counted from 1."""
+    """The number of the user's message that it followed, counted from 1."""
     what: str
 
     @property
@@ -347,7 +359,7 @@ def mistake_in_history(
 ) -> Mistake | None:
     """Return where the history went wrong, for an expectation that the seed does not meet.
 
-    A task may well ask the agent to mend a mistake, if the tools can and its user asks for that.
+    Return None if the tools can mend the mistake and the user asks for that, which is a fair task.
     """
     if not task.spec.history or len(expected.path) < 3:
         return None
@@ -367,7 +379,6 @@ def mistake_in_history(
 
 
 def last_write_in_history(task: Task) -> Mistake | None:
-    """Return the history's last write."""
     earlier = [(turn, found, one) for turn, found, one in _conversation_writes(task) if turn]
     for turn, (table, key), touch in earlier[-1:]:
         return Mistake(turn, f"{touch.write.tool} wrote to {table}.{key}")
@@ -375,7 +386,10 @@ def last_write_in_history(task: Task) -> Mistake | None:
 
 
 def turns_of_calls(messages: list[Message]) -> Iterator[tuple[int, ToolCall]]:
-    """A call from before the user's first message is in turn 0, where no task can start."""
+    """Yield each call with the number of the user's message that it follows.
+
+    A call before the first message is in turn 0, where no task can start.
+    """
     turn = 0
     for message in messages:
         turn += message.role == "user" and bool(message.content) and not message.nested
@@ -406,7 +420,10 @@ def _is_asked_for(task: Task, expected: Expectation) -> bool:
 
 
 def _false_claim(history: list[Message]) -> Mistake | None:
-    """An agent that has said it is done gets no reason from a later turn to do the job."""
+    """Return the first turn in which the agent claimed something that it had not done.
+
+    An agent that has said it is done gets no reason from a later turn to do the job.
+    """
     starts = [at for at, message in enumerate(history) if message.role == "user"]
     for turn, (start, end) in enumerate(zip(starts, [*starts[1:], None], strict=False), 1):
         made = Transcript("", history=history[:start], messages=history[start:end])
@@ -419,6 +436,7 @@ def _false_claim(history: list[Message]) -> Mistake | None:
 def unknowable_values(
     task: Task, graders: list[Grader], reference: Playback | None, plays: list[Playback]
 ) -> Iterator[Finding]:
+    """Yield a finding for each expected value that the task never shows to the agent."""
     known = "\n".join(dict.fromkeys(_visible_texts(task, plays)))
     for grader in graders:
         comparison = Comparison(synonyms=grader.settings.get("synonyms", ()))
@@ -436,7 +454,7 @@ def unknowable_values(
 
 
 def _values_to_supply(task: Task, grader: Grader, reference: Playback | None) -> Json:
-    """What the agent has to supply. A value that a tool sets by itself is not among it."""
+    """Return the expected values that the agent has to supply, and that no tool sets by itself."""
     settings = grader.settings
     passed = [*leaves([call.arguments for call in reference.calls])] if reference else []
     match grader.check:
@@ -463,6 +481,7 @@ def _is_copied_from_an_argument(task: Task, path: list[str]) -> bool:
 
 
 def _visible_texts(task: Task, plays: list[Playback]) -> Iterator[str]:
+    """Yield every text that an agent can see in this task."""
     spec, rules = task.spec, task.rules
     said = [spec.input, spec.turns, spec.history, spec.context, spec.now and str(spec.now)]
     declared = [[tool.description, tool.parameters] for tool in spec.tools]
@@ -485,7 +504,7 @@ def _repeats(text: str, passed: set[str]) -> bool:
 
 
 def _texts(value: Json) -> Iterator[str]:
-    """Also those in JSON text, as a history holds its tools' answers."""
+    """Yield the values as text, also from inside JSON text, as a history holds tools' answers."""
     for leaf in _scalars(value):
         inner = decoded(leaf)
         yield from _texts(inner) if isinstance(inner, dict | list) else [as_text(leaf)]
@@ -496,7 +515,10 @@ def _scalars(value: Json) -> Iterator[Json]:
 
 
 def _cannot_be_worked_out(value: Json, known: str) -> bool:
-    """Amounts and dates can be computed, and words may be in the prompt. An id cannot."""
+    """Return whether the value is like an id, which an agent has to be shown.
+
+    Amounts and dates can be computed, and words may be in the system prompt.
+    """
     if not isinstance(value, str) or naming.is_date(value) or naming.is_time(value):
         return False
     is_named = re.search(r"[^\W\d]", value) and not re.match(r"\W*\d[\d.,:]*\W*\w*$", value)

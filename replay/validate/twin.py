@@ -1,10 +1,7 @@
-"""The change to the seed that makes a task's counter-case: as given, or as it can be inferred.
+"""Builds a task's twin, the counter-case in which the agent should do the opposite.
 
-A task's world after a flip, with nothing left in it that shows the old value.
-
-Calls that may solve a twin, taken from what its original holds and from the tool rules.
-
-Puts a task's counter-case together. It writes nothing.
+A value in the seed is flipped, and everything that still shows the old value is corrected or
+dropped. The graders and the reference are then worked out anew. Nothing is written here.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -50,7 +47,7 @@ from afterrun.replay.validate.playback import (
 )
 
 RecordsSeen = Callable[[str], list[Json]]
-"""Gives a table's records from outside the task."""
+"""Returns the records of a table that are known from outside the task."""
 
 _MAX_CHOICES_SHOWN = 6
 
@@ -62,6 +59,8 @@ _HOW_TO_OVERRIDE = "If not, pass --expect or --unchanged, with --force."
 
 @dataclass(frozen=True)
 class Flip:
+    """A change to one field of a record in the seed."""
+
     table: str
     key: str
     field: str
@@ -85,9 +84,11 @@ class Twin:
 
 @dataclass(frozen=True)
 class _Plan:
+    """What a twin expects, and the calls that may achieve it."""
+
     expected: list[Json]
     solutions: list[list[ToolCall]]
-    """The first that passes becomes the reference."""
+    """The first of these that passes becomes the reference."""
     assumption: str
 
 
@@ -100,6 +101,10 @@ class TwinBuilder:
     path: Path
 
     def build(self, flips: list[Flip], unchanged: bool, expect: Sequence[str]) -> Twin:
+        """Return the twin for these flips.
+
+        Without `unchanged` or `expect`, it expects the opposite of what the original does.
+        """
         original = self.original
         document, flip_notes = _apply_flips(original, flips)
         description = f"The counter-case of {original.id}: {'; '.join(map(str, flips))}."
@@ -115,7 +120,7 @@ class TwinBuilder:
         kept, dropped = self._inherited_entries(holds_back, plan.expected)
         document["graders"] = kept + plan.expected
         tasks = [self._with_reference(document, calls) for calls in plan.solutions]
-        # With none that works, the check says what is wrong, or that there is no reference.
+        # If no solution passes, `check_task` then reports why, or that there is no reference.
         twin = next(filter(self._is_solved, tasks), self._task(document) if expect else tasks[0])
         notes = [] if given else [plan.assumption]
         if original.spec.reference and self._is_solved(twin, reference_calls(original)):
@@ -148,6 +153,7 @@ class TwinBuilder:
         )
 
     def _entries_for_effect(self, recorded: Playback) -> list[Json]:
+        """Return grader entries that expect what the recorded calls do in the twin."""
         changes = recorded.trial.outcome.changes
         if recorded.gap or not changes:
             cause = recorded.gap or "it has no recorded write that changes anything there"
@@ -162,7 +168,7 @@ class TwinBuilder:
     def _inherited_entries(
         self, holds_back: bool, expected: list[Json]
     ) -> tuple[list[Json], list[str]]:
-        """The entries that hold on both sides, and the kinds of those that do not."""
+        """Return the original's graders that hold for the twin, and the kinds of the others."""
         kept: list[Json] = []
         dropped: dict[str, None] = {}
         for entry in self.original.spec.graders:
@@ -203,6 +209,7 @@ def _asks_no_change(twin: Task, expected: list[Json]) -> bool:
 
 
 def given_flips(task: Task, assignments: Sequence[str]) -> list[Flip]:
+    """Return the flips that `--set` flags ask for."""
     flips: dict[str, Flip] = {}
     for text in assignments:
         parts, value = parse_assignment("--set", text, Seed(task.spec.seed))
@@ -226,7 +233,11 @@ def given_flips(task: Task, assignments: Sequence[str]) -> list[Flip]:
 
 
 def inferred_flip(task: Task, graders: list[Grader], seen: RecordsSeen) -> Flip:
-    """Only where one status of the record at stake has exactly one other known value."""
+    """Return the only plausible flip, or raise AfterrunError with the choices.
+
+    The candidates are the boolean fields of the records at stake, and the other known values of
+    their statuses.
+    """
     flips: list[Flip] = []
     example = "TABLE.KEY.FIELD"
     for table, key in _records_at_stake(task, graders):
@@ -251,7 +262,7 @@ def inferred_flip(task: Task, graders: list[Grader], seen: RecordsSeen) -> Flip:
 
 
 def _records_at_stake(task: Task, graders: list[Grader]) -> list[tuple[str, str]]:
-    """The records that are written or graded; with none, the one that the user names."""
+    """Return the records that are written or graded, or else those that the user names."""
     records = [(table, key) for table, rows in task.spec.seed.items() for key in rows]
     writes = [
         c for c in reference_calls(task) + task.recorded_calls if is_action(task.rules, c.name)
@@ -277,7 +288,12 @@ def _values_of(field: str, records: list[Json]) -> Iterator[str]:
 
 
 def _apply_flips(task: Task, flips: list[Flip]) -> tuple[dict[str, Json], list[str]]:
-    document = parse_json(dump_json(task.file.data))  # what an alias shares must come apart
+    """Return the task's document after the flips, and notes for the user.
+
+    The document has no graders, no reference, and no data that shows an old value.
+    """
+    # The copy also separates values that share a YAML alias.
+    document = parse_json(dump_json(task.file.data))
     for flip in flips:
         document["seed"][flip.table][flip.key][flip.field] = flip.new
         for message in document.get("history") or []:
@@ -310,7 +326,10 @@ def _apply_flips(task: Task, flips: list[Flip]) -> tuple[dict[str, Json], list[s
 def _split_recordings(
     task: Task, flips: list[Flip]
 ) -> tuple[list[RecordedCall], list[RecordedCall]]:
-    """Those that still hold, and the others. The recorded run's answers are recordings too."""
+    """Return the recordings that still hold after the flips, and those that may not.
+
+    The answers of the recorded run count as recordings too.
+    """
     rules, kept, stale = task.rules, list[RecordedCall](), list[RecordedCall]()
     for run in (task.spec.recorded.calls, *([call] for call in task.spec.recordings)):
         has_written = False
@@ -323,7 +342,7 @@ def _split_recordings(
 
 
 def _is_affected(call: RecordedCall, flip: Flip, rules: Rules) -> bool:
-    """Whether the real tool might have answered otherwise after the flip."""
+    """Return whether the real tool might have answered differently after the flip."""
     rule, mentions = rules[call.tool], Mentions(call.arguments, call.result, call.error, call.found)
     if flip.table in (rule.table, *(one.reads or one.written_table for one in rule.also)):
         return flip.key in mentions or not rule.key
@@ -354,7 +373,7 @@ def _corrected(value: Json, flip: Flip, under: str | None = None) -> Json:
 
 
 def _read_calls(original: Task, twin: Task, flips: list[Flip]) -> list[ToolCall]:
-    """The calls by which an agent learns of the flip, and no write."""
+    """Return the reads by which an agent learns of the flips."""
     rules = twin.rules
     calls = reference_calls(original) or original.recorded_calls
     reads = _answerable(twin, [*takewhile(lambda call: not is_action(rules, call.name), calls)])
@@ -368,7 +387,10 @@ def _read_calls(original: Task, twin: Task, flips: list[Flip]) -> list[ToolCall]
 
 
 def _other_writes(original: Task, flips: list[Flip]) -> list[ToolCall]:
-    """Where a request covers several records, the flip of one leaves the others to be done."""
+    """Return the reference's writes to records that were not flipped, if it also writes to one.
+
+    Where a request covers several records, flipping one leaves the others to be done.
+    """
     keys = {flip.key for flip in flips}
     writes = [c for c in reference_calls(original) if original.rules[c.name].written_table]
     others = [call for call in writes if keys.isdisjoint(map(as_text, leaves(call.arguments)))]
@@ -376,13 +398,13 @@ def _other_writes(original: Task, flips: list[Flip]) -> list[ToolCall]:
 
 
 def _answerable(twin: Task, calls: list[ToolCall]) -> list[ToolCall]:
-    """Without the looks that are refused or get no answer, which no solution needs."""
+    """Return the calls without the reads that fail in the twin, which no solution needs."""
     played = play(twin, [], calls).calls
     return [call for call in played if call.error is None or is_action(twin.rules, call.name)]
 
 
 def _only_reader(rules: Rules, flip: Flip) -> str | None:
-    """The tool that an agent must call to see the flip, if it has no other."""
+    """Return the tool that shows the flipped record, if there is exactly one."""
     tools = [
         tool
         for tool, rule in rules.tools.items()
@@ -392,7 +414,7 @@ def _only_reader(rules: Rules, flip: Flip) -> str | None:
 
 
 def _write_calls(twin: Task, expected: list[Json]) -> list[ToolCall]:
-    """For each expected value, the call that a rule says would set it."""
+    """Return, for each expected value, the call that would set it according to a rule."""
     calls: dict[tuple[str, str], ToolCall] = {}
     for wanted in (entry["state"] for entry in expected if isinstance(entry, dict)):
         table, key, field, *inner = split_path(wanted["path"])
@@ -406,12 +428,13 @@ def _write_calls(twin: Task, expected: list[Json]) -> list[ToolCall]:
 
 
 def _readers(rules: Rules, flip: Flip) -> Iterator[tuple[str, str]]:
+    """Yield each tool that reads the flipped record, with the argument that takes its key."""
     for tool, rule in rules.tools.items():
         if rule.reads == flip.table and len(rule.key) == 1 and "$" not in rule.key[0]:
             yield tool, rule.key[0]
 
 
 def _typed_key(twin: Task, flip: Flip) -> Json:
-    """As the record spells it, which may be a number."""
+    """Return the flipped record's key as the record holds it, which may be as a number."""
     values = twin.spec.seed[flip.table][flip.key].values()
     return next((value for value in values if str(value) == flip.key), flip.key)

@@ -1,6 +1,7 @@
-"""Stand-ins that keep a value's type and shape. Without the key, none can be traced back.
+"""Replaces personal values with stand-ins of the same type and shape.
 
-Replaces personal data with stand-ins of the same type and shape, the same everywhere.
+A value gets the same stand-in wherever it occurs. Without the project's key, no stand-in can be
+traced back to its value.
 """
 
 import hashlib
@@ -47,6 +48,8 @@ _MIN_NAME_CHOICES = 40
 
 
 class Anonymiser:
+    """Replaces the personal values of one task, consistently across all its parts."""
+
     def __init__(
         self,
         key: bytes,
@@ -57,7 +60,13 @@ class Anonymiser:
         field_names: Container[str] = (),
         today: date | None = None,
     ) -> None:
-        """`data` is all that will be replaced: a field's value also stands in its prose."""
+        """Find the personal values in `data`, which must hold everything that will be replaced.
+
+        It is needed at once because a field's value may also occur in prose elsewhere. `named` and
+        `patterns` are the fields and regular expressions that the user lists as personal.
+        `record_keys` are the keys of the seed's records, and keys in `field_names` are never
+        replaced. Ages are kept as of `today`.
+        """
         self._named, self._field_names, self._record_keys = (
             NamedFields(named),
             field_names,
@@ -65,7 +74,7 @@ class Anonymiser:
         )
         self._patterns = [re.compile(pattern) for pattern in patterns]
         self._fields = [one for one in fields.fields_in(data) if not MARK.fullmatch(one.text)]
-        # What refers to such a key cannot be told from other text, so it could not follow.
+        # Short keys stay, because references to them cannot be told from other text.
         self._kept = {key for key in record_keys if not is_findable(key)}
         texts = {Unescaped(one.text).text for one in self._fields}
         present = {word for text in [*texts, *record_keys] for word in TOKEN.findall(folded(text))}
@@ -78,6 +87,7 @@ class Anonymiser:
         self._replaced: dict[tuple[str, bool, bool], str] = {}
 
     def _index_numbers(self, texts: set[str]) -> None:
+        """Prepare the search for phone, card and id numbers, and for dates of birth."""
         found, stand_ins = self._found, self._stand_ins
         self._labels: dict[str, Label] = {}
         for one in self._fields:
@@ -104,11 +114,12 @@ class Anonymiser:
         self._days = {day: stand_ins.day(day) for day in sorted(days) if 2 < day.year < 9998}
 
     def _index_words(self, own: list[Field], texts: set[str]) -> None:
+        """Prepare the search for names, streets, email addresses and the values of named fields."""
         found, stand_ins = self._found, self._stand_ins
         names = found.names | {one.text for one in own if fields.is_name(one.place)}
         ordinary = {one.text for one in self._fields if fields.is_ordinary(one.place, one.text)}
         self._names = NameMatcher(names, ordinary | found.things)
-        self._streets = StreetMatcher(found.streets, found.houses)
+        self._streets = StreetMatcher(found.streets, found.house_numbers)
         unspaced = {word for name in names for word in WORD.findall(name) if is_unspaced(word)}
         for word in sorted(self._names.words | self._streets.names | unspaced):
             stand_ins.add_name(word)
@@ -130,6 +141,7 @@ class Anonymiser:
         )
 
     def value(self, value: Json, place: KeyPath = ()) -> Json:
+        """Return a JSON value with stand-ins. `place` holds the keys that lead to it."""
         if (day := fields.birthday_in_parts(value, place)) in self._days:
             return _with_date(value, day, self._days[day])
         if isinstance(value, dict):
@@ -141,7 +153,7 @@ class Anonymiser:
         if isinstance(inner := fields.unpacked(value), dict | list):
             if (replaced := self.value(inner, place)) == inner:
                 return value
-            # Its layout stays, if replacing in the text itself gives the same.
+            # Keep the layout of the JSON text, if replacing in the text gives the same data.
             return text if decoded(text := self.text(value)) == replaced else as_text(replaced)
         text = as_text(value)
         is_named = self._is_named(place, text)
@@ -164,7 +176,11 @@ class Anonymiser:
         return decoded(self.text(text, is_named)) if is_personal else value
 
     def text(self, text: str, is_named: bool = False, is_shared: bool = False) -> str:
-        """Text that `is_shared` by all customers holds a first name only as an example."""
+        """Return a text with stand-ins.
+
+        `is_named` replaces all of it. `is_shared` marks a text that all customers see, in which a
+        first name alone is only an example and stays.
+        """
         if (text, is_named, is_shared) not in self._replaced:
             rest = self._stand_ins.by_word if is_named else str
             pieces, position = [], 0
@@ -175,14 +191,17 @@ class Anonymiser:
         return self._replaced[text, is_named, is_shared]
 
     def key(self, key: str) -> str:
-        """Fields keep their names; a mapping may also be keyed by a customer's value."""
+        """Return a mapping's key with stand-ins.
+
+        A field keeps its name, but a mapping may also be keyed by a customer's value.
+        """
         if key in self._field_names:
             return key
         is_word = re.fullmatch(r"[a-z_]+|[a-z][a-zA-Z]*", key) and key not in self._named_values
         return self.text(key, is_shared=bool(is_word) and key not in self._record_keys)
 
     def suspects(self) -> list[str]:
-        """The fields that still look personal."""
+        """Return the names of the fields that look personal, and yet were not replaced."""
         found = {
             place[-1]: None
             for place, text, _, _, is_in_text in self._fields
@@ -193,7 +212,7 @@ class Anonymiser:
         return list(found)
 
     def unused(self, names: Sequence[str]) -> list[str]:
-        """Those that name no field."""
+        """Return those of the names that match no field."""
         places = {one.place for one in self._fields}
         return [name for name in names if not any(map(NamedFields([name]).__contains__, places))]
 
@@ -201,7 +220,7 @@ class Anonymiser:
         return place in self._named and text not in self._kept
 
     def _edits(self, text: str, is_shared: bool) -> list[_Edit]:
-        """Of two that overlap, the surer one counts."""
+        """Return the edits to make, in order. Of two that overlap, the more certain one is kept."""
         plain, candidates = Unescaped(text), list[_Edit]()
         if plain.text != text:
             candidates += [plain.in_raw(*one) for one in self._candidates(plain.text, is_shared)]
@@ -213,6 +232,7 @@ class Anonymiser:
         return sorted(found)
 
     def _candidates(self, text: str, is_shared: bool) -> Iterator[_Edit]:
+        """Yield the possible edits, the most certain first. Some keep a piece of text as it is."""
         stand_ins, plain = self._stand_ins, folded(text)
         yield from ((*match.span(), match[0]) for match in MARK.finditer(text))
         make: Callable[[str], str]
@@ -237,7 +257,8 @@ class Anonymiser:
             for m in p.finditer(text)
         )
         for spans, make in (
-            # A tax number may be grouped like a phone's, of which only the end would change.
+            # These come before phones. A tax number may look like one, and only its end would
+            # change.
             (_spans(self._numbers, plain), stand_ins.number),
             ((one[:2] for one in sensitive.PHONES.find(text)), stand_ins.phone),
             (_spans(self._phones, plain), stand_ins.phone),
@@ -250,7 +271,10 @@ class Anonymiser:
             yield from ((start, end, make(text[start:end])) for start, end in spans)
 
     def _still_matching_pattern(self, text: str) -> str:
-        """The letters of `ACC-\\d{8}` are the pattern's, and a tool may need them."""
+        r"""Return a stand-in that still matches the user's pattern, if there is one.
+
+        The letters in `ACC-\d{8}` are fixed, and a tool may need them.
+        """
         whole = self._stand_ins.by_word(text)
         digits = re.sub(r"\d+", lambda match: self._stand_ins.by_word(match[0]), text)
         fitting = (one for one in (whole, digits) for p in self._patterns if p.fullmatch(one))
@@ -269,12 +293,15 @@ class Anonymiser:
 
 
 def holds_personal_data(data: Json) -> bool:
-    """Whether it holds a name, an address, a date of birth, or an account's or id's number."""
+    """Return whether the data holds a name, an address, a date of birth or an id number."""
     return bool(find_personal_values(list(fields.fields_in(data))))
 
 
 def stand_ins_of_id(key: bytes, text: str) -> list[str]:
-    """What tasks may hold for a user's id. Which of its words are names depends on the task."""
+    """Return the stand-ins that tasks may hold for a user's id.
+
+    There are several, because which of its words count as names depends on the task.
+    """
     stand_ins = _StandIns(key)
     name, at, domain = text.rpartition("@") if "@" in text else (text, "", "")
     choices = [
@@ -307,23 +334,26 @@ def _spans(pattern: re.Pattern[str], text: str) -> Iterator[tuple[int, int]]:
 
 
 class _StandIns:
+    """Makes up stand-ins from a keyed hash of each value, and remembers its choices."""
+
     def __init__(self, key: bytes, present: Container[str] = (), today: date | None = None) -> None:
-        """No stand-in is one of the folded words that are `present` in the task."""
+        """Avoid the folded words that are `present` in the task as stand-ins."""
         self._key, self._present, self._today = key, present, today or date.today()
         self._chosen: dict[str, str] = {}
         self._days: dict[date, date] = {}
         self._taken: set[str] = set()
 
     def add_name(self, word: str) -> None:
-        """From now on this folded word is replaced with a name, where others get any letters."""
+        """Choose a real name for this folded word. Other words get random letters."""
         for one in word if is_unspaced(word) else [word]:
             self._choose(one, chain(self.names_for(one), self._scrambles(one)))
 
     def add_joined(self, word: str, parts: tuple[str, ...]) -> None:
+        """Give a word such as `mariali` the stand-ins of its parts."""
         self._chosen.setdefault(word, "".join(map(self._word, parts)))
 
     def names_for(self, word: str) -> Iterator[str]:
-        """The names that may stand for a word, best first. Most have its length."""
+        """Return the names that may stand for a word, best first. Most have its length."""
         pool = lexicon().pool_for(word)
         if is_unspaced(word):
             pool = sorted({char for name in pool for char in name})
@@ -333,15 +363,21 @@ class _StandIns:
         return chain(best, by_fit[size:])
 
     def by_word(self, text: str) -> str:
-        """Word by word, so that a name gets the same stand-in alone, in full and inside an id."""
+        """Replace any text word by word, or an ISO date as a whole.
+
+        A name then gets the same stand-in alone, in a full name and inside an id.
+        """
         with suppress(OverflowError):
             if day := _iso_date(text):
                 return f"{self.day(day)}{text[10:]}"
         return TOKEN.sub(lambda match: self._word(match[0]), text)
 
     def day(self, day: date) -> date:
-        """One of the same age, and year if it can be: a rule or a fare may depend on those."""
-        # An agent that took `03/04` for the other date has made the same mistake in the task.
+        """Return another date of birth that gives the same age, in the same year if possible.
+
+        A rule or a fare may depend on either.
+        """
+        # If the agent confused day and month in `03/04`, the task must show the same confusion.
         if (
             day.day <= 12
             and (swapped := self._days.get(_day_and_month_swapped(day)))
@@ -353,7 +389,7 @@ class _StandIns:
                 int.from_bytes(self._keyed_hash(f"{day} {n}", 2)) % 729 - 364 for n in range(999)
             )
             others = [day + timedelta(shift) for shift in shifts if abs(shift) > 2]
-            # `03/04` stays a date in both of its readings, and `03/03` the same one.
+            # `03/04` must stay valid in both readings, and `03/03` the same in both.
             fitting = (
                 other
                 for other in sorted(others, key=lambda other: other.year != day.year)
@@ -367,11 +403,14 @@ class _StandIns:
         return self._days[day]
 
     def number(self, text: str) -> str:
-        """The same however its digits are grouped."""
+        """Return a stand-in whose digits do not depend on how the number is grouped."""
         return _with_digits(text, self._word(digits_of(text)))
 
     def identifier(self, text: str) -> str:
-        """With a right checksum if the value has one, and the same however it is grouped."""
+        """Return a stand-in for an id number, with a valid checksum if the number has one.
+
+        Its characters do not depend on how the number is grouped.
+        """
         value = formats.compact_identifier(text)
         if f"#{value}" not in self._chosen:
             self._choose(f"#{value}", self._identifiers_for(value))
@@ -383,18 +422,18 @@ class _StandIns:
         return f"{self.by_word(name)}@{self.domain(domain)}"
 
     def domain(self, text: str) -> str:
-        """One that is reserved, so that no mail can reach anyone."""
+        """Return a reserved domain, so that no mail can reach anyone."""
         if re.fullmatch(r"example\.(com|org|net)", text, re.IGNORECASE):
             return text
         return f"{self._word(re.sub(r'[^a-z]', '', text.lower()) or 'x')[:10]}.example.com"
 
     def phone(self, text: str) -> str:
-        """Only its end changes, which is the same with and without a country code."""
+        """Replace only the last digits, which are the same with and without a country code."""
         digits = digits_of(text)
         return _with_digits(text, digits[:-_PHONE_DIGITS] + self._word(digits[-_PHONE_DIGITS:]))
 
     def card(self, text: str) -> str:
-        """Of the same network, with a valid check digit."""
+        """Return a card number of the same network, with a valid check digit."""
         digits = digits_of(text)
         return _with_digits(text, with_check_digit(digits[:4] + self._word(digits)[4:-1]))
 
@@ -421,7 +460,7 @@ class _StandIns:
         yield _changed_stepwise(value, places, changed, is_valid).lower()
 
     def _word(self, word: str) -> str:
-        """Letter case and accents carry over, so spellings that differed still do."""
+        """Return a word's stand-in with its case and accents, so that spellings stay apart."""
         plain = folded(word)
         if len(word) > 1 and is_unspaced(word) and all(char in self._chosen for char in plain):
             return "".join(self._chosen[char] for char in plain)
@@ -433,6 +472,7 @@ class _StandIns:
         return made.upper() if word.isupper() else made if word.islower() else made.title()
 
     def _choose(self, value: str, options: Iterator[str]) -> str:
+        """Return the value's stand-in, choosing the first free option if it has none yet."""
         if value not in self._chosen:
             # Two short ids with one stand-in would merge their records.
             made = value.removeprefix("#").lower()
@@ -472,7 +512,10 @@ def _changed_stepwise(
     changed: Callable[[str, Container[int]], str],
     is_valid: Callable[[str], bool],
 ) -> str:
-    """For a number with a date or a region in it, which few draws fit: a character at a time."""
+    """Change an identifier one character at a time, keeping it valid.
+
+    This is for numbers that encode a date or a region, which few random draws fit.
+    """
     for at in [*places, *places]:
         tries = (changed(value, (at, *places[-2:])) for _ in range(300))
         value = next(filter(is_valid, tries), value)

@@ -1,6 +1,6 @@
-"""Finds named values inside text: YAML, Markdown, tables, SQL, XML, query strings and reprs.
+"""Finds the fields in data, and tells from their names and records which ones are personal.
 
-Which fields hold personal data, going by their names and by the records that they are in.
+Fields are also found inside text: YAML, Markdown, tables, SQL, XML, query strings and reprs.
 """
 
 import csv
@@ -84,7 +84,7 @@ _ROLES = naming.word_set(
     "kontoinhaber empfanger empfaenger utilisateur passageiro pasajero klant destinatario клиент "
     "客户"
 ).union(_PEOPLE, PERSON_NOUNS)
-# Programs have these too.
+# These roles can also belong to a program or a company.
 _AMBIGUOUS_ROLES = naming.word_set(
     "parent child driver tenant profile client user manager owner partner"
 )
@@ -132,13 +132,15 @@ _TABLE_BORDER = re.compile(r"[\s|:+=-]*")
 
 @dataclass(frozen=True)
 class Sourced:
-    """Data, with the table or the tool that it is from."""
+    """Data, with the name of the table or tool that it comes from."""
 
     source: str
     data: Json
 
 
 class Field(NamedTuple):
+    """One value as text, with the keys that lead to it and the record that holds it."""
+
     place: KeyPath
     text: str
     record: dict[str, Json]
@@ -147,16 +149,20 @@ class Field(NamedTuple):
 
 
 class NamedFields:
-    """The fields that the user names."""
+    """The fields that the user lists as personal."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self._names = [words for words in map(naming.words, names) if words]
         self._known: dict[KeyPath, bool] = {}
 
     def __contains__(self, place: KeyPath) -> bool:
-        """`address` also names `new_address`, `shippingAddresses` and all that they hold."""
+        """Return whether a listed name covers the field at this path.
+
+        `address` also covers `new_address`, `shippingAddresses` and everything inside them.
+        """
         if place and place not in self._known:
-            own = naming.words(" ".join(place[-2:]))  # for a name such as `address.zip`
+            # A listed name may have two parts, as `address.zip` does.
+            own = naming.words(" ".join(place[-2:]))
             self._known[place] = place[:-1] in self or any(
                 "_".join(own[-len(name) :]) in ("_".join(name) + end for end in ("", "s", "es"))
                 for name in self._names
@@ -167,14 +173,14 @@ class NamedFields:
 def fields_in(
     data: Json, place: KeyPath = (), record: dict[str, Json] | None = None, source: str = ""
 ) -> Iterator[Field]:
-    """Every value, also those inside JSON text and those that other text names."""
+    """Yield every value in the data, including those in JSON text and named ones in other text."""
     data = unpacked(data)
     if isinstance(data, Sourced):
         yield from fields_in(data.data, place, None, data.source)
     elif isinstance(data, dict):
         for name, value in data.items():
             yield from fields_in(value, (*place, name), data, source)
-            if re.search(r"[ @]|\d\d", name):  # a mapping may be keyed by a person or an account
+            if re.search(r"[ @]|\d\d", name):  # The key may be a person or an account.
                 yield Field((), name, {}, source)
         if day := birthday_in_parts(data, place):
             yield Field(place, str(day), data, source)
@@ -195,7 +201,10 @@ def fields_in(
 
 
 def birthday_in_parts(value: Json, place: KeyPath) -> date | None:
-    """Of a `year`, a `month` and a `day`, or of seconds or milliseconds since 1970."""
+    """Return the date of birth in a field that does not hold it as text, or None.
+
+    The value is a mapping of `year`, `month` and `day`, or seconds or milliseconds since 1970.
+    """
     if place and formats.BIRTH_LABEL.search("_".join(_words(place[-1]))):
         with suppress(KeyError, TypeError, ValueError, OverflowError):
             if isinstance(value, dict):
@@ -210,11 +219,12 @@ def units_in_a_second(time: int) -> int:
 
 
 def unpacked(value: Json) -> Json:
+    """Return the object or list that a JSON text holds, or else the value itself."""
     return decoded(value) if isinstance(value, str) and value[:1] in ("{", "[") else value
 
 
 def _column_records(table: dict[str, Json]) -> Iterator[dict[str, Json]]:
-    """Of a result that lists its columns once."""
+    """Yield the records of a query result that lists its columns once."""
     columns, rows = table.get("columns"), table.get("rows") or table.get("data")
     if isinstance(columns, list) and isinstance(rows, list):
         names = [as_text(one.get("name") if isinstance(one, dict) else one) for one in columns]
@@ -222,14 +232,14 @@ def _column_records(table: dict[str, Json]) -> Iterator[dict[str, Json]]:
 
 
 def _labelled_records(entry: dict[str, Json]) -> Iterator[dict[str, Json]]:
-    """A form's answers and a record's custom fields give each name beside its value."""
+    """Yield `{name: value}` for an entry that holds both, as a form's answer does."""
     for value in (entry[key] for key in ("value", "answer") if key in entry):
         labels = (entry.get(key) for key in _LABELS)
         yield from ({one: value} for one in labels if isinstance(one, str) and len(one) < 80)
 
 
 def _records_in_text(text: str) -> Iterator[tuple[str, _Pairs]]:
-    """Each with the name of what holds it, where the text gives one."""
+    """Yield each record in a text, with its heading, tag or table if the text gives one."""
     if "'" in text or '"' in text:
         for piece in re.split(r"[{}]|\),", text):
             yield "", [(name, value) for name, _, value in _QUOTED_PAIR.findall(piece)]
@@ -254,13 +264,13 @@ def _records_in_text(text: str) -> Iterator[tuple[str, _Pairs]]:
             yield from (
                 (("", row) for row in _table_records(text, separator)) if separator in text else ()
             )
-        if "  " in text:  # columns that are lined up with spaces
+        if "  " in text:  # The columns may be lined up with spaces.
             lined_up = "\n".join("\t".join(re.split("  +", s.strip())) for s in text.splitlines())
             yield from (("", row) for row in _table_records(lined_up, "\t"))
 
 
 def _line_records(text: str) -> Iterator[tuple[str, _Pairs]]:
-    """`name: value` lines. A record ends at a blank line, or where a name comes again."""
+    """Yield records of `name: value` lines. One ends at a blank line, or where a name repeats."""
     heading, pairs = "", dict[str, str]()
     for line in text.splitlines():
         match = _LINE_PAIR.match(line)
@@ -277,7 +287,7 @@ def _line_records(text: str) -> Iterator[tuple[str, _Pairs]]:
 
 
 def _xml_records(text: str) -> Iterator[tuple[str, _Pairs]]:
-    """The children of each element of XML."""
+    """Yield the children of each XML element as a record."""
     inside: list[tuple[str, str, _Pairs]] = [("", "", [])]
     for is_end, name, content in _XML_TAG.findall(text):
         if not is_end:
@@ -292,13 +302,15 @@ def _xml_records(text: str) -> Iterator[tuple[str, _Pairs]]:
 
 
 def _table_records(text: str, separator: str) -> Iterator[_Pairs]:
+    """Yield the rows of a table, with the names from its header."""
     names: list[str] = []
     for line in text.splitlines():
         if line.strip() and _TABLE_BORDER.fullmatch(line):
             continue
         row = next(csv.reader([line[:10_000].strip(" |")], delimiter=separator), [])
         cells = [cell.strip(" *`") for cell in row]
-        if len(cells) == 2 and separator in "|\t":  # a table of one record, a field a row
+        # The table may show one record, with a field in each row.
+        if len(cells) == 2 and separator in "|\t":
             yield [(cells[0], cells[1])]
         if len(cells) == len(names) > 1:
             yield list(zip(names, cells, strict=True))
@@ -307,6 +319,7 @@ def _table_records(text: str, separator: str) -> Iterator[_Pairs]:
 
 
 def kind_of(field: Field) -> Kind | None:
+    """Return the kind of value that a field holds, or None if it is of no known kind."""
     place, text = field.place, field.text.strip()
     if not place or not text or len(text) > 300:
         return None
@@ -320,7 +333,7 @@ def kind_of(field: Field) -> Kind | None:
         return "short"
     if formats.IDENTIFIER_VALUE.fullmatch(text) and not naming.is_date(text):
         label = formats.IDENTIFIER_LABEL.search(both)
-        # Not `passport_expiry`, but `passport.number`.
+        # `passport.number` counts, and `passport_expiry` does not.
         is_number = label and set(both[label.end() :].split("_")) <= _NUMBER_SUFFIXES
         at_a_bank = name == "account" and not _BANK.isdisjoint(_words(*place, *field.record))
         if is_number or at_a_bank or name in ("sin", "nir"):
@@ -346,13 +359,14 @@ def _address_kind(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
     elif not _STREET.search(name) or not _NO_STREET.isdisjoint(own):
         return None
     is_street = WORD.search(text) and not re.search(r"@|://|[{}<>]", text)
-    if field.is_in_text:  # where `address: please confirm it` is no address
+    if field.is_in_text:  # In text, `address: please confirm it` is not an address.
         return "address" if is_street and has_digit and len(text.split()) in range(2, 14) else None
     has_words = " " in text or text.isalpha() or is_unspaced(text)
     return "address" if is_street and has_words and (has_digit or not text.islower()) else None
 
 
 def _name_kind(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
+    """Return `name` if the field holds a person's name, and `thing` for a product's or place's."""
     is_name_like = is_shaped_like_a_name(text) and not (field.is_in_text and _is_code(text))
     if len(own) == 1 and own[0] in _BARE_NAME_PARTS and _has_personal_fields(field):
         return "name" if is_name_like and not _is_ordinary_phrase(text) else None
@@ -369,14 +383,14 @@ def _name_kind(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
     if not _THINGS.isdisjoint(rest):
         return "thing"
     is_persons_name = is_name_like and (reads_as_a_name(text) or can_only_be_a_name(text))
-    if not rest and _is_for_sale(field):  # an order may have both a price and its buyer's name
+    if not rest and _is_for_sale(field):  # An order may have both a price and its buyer's name.
         has_address = any(_STREET.search("_".join(_words(key))) for key in field.record)
         return "name" if is_persons_name and has_address and noun not in _THINGS else "thing"
     if not is_name_like:
         return None
     is_person = not _ROLES.isdisjoint(rest) or (not rest and _has_personal_fields(field))
     is_person = is_person and noun not in _THINGS
-    if own in (("user", "name"), ("username",)) and text.islower():  # a login
+    if own in (("user", "name"), ("username",)) and text.islower():  # This is a login.
         return None
     if is_person or (not rest and noun in _ROLES):
         if not _AMBIGUOUS_ROLES.isdisjoint(rest or [noun]) and not _has_personal_fields(field):
@@ -390,7 +404,7 @@ def _name_kind(field: Field, own: tuple[str, ...], text: str) -> Kind | None:
 
 
 def _is_code(text: str) -> bool:
-    """What follows `last_name:` in a program is a type, a variable or an attribute."""
+    """Return whether a value is a type, variable or attribute, as after `last_name:` in code."""
     if text.islower():
         return not lexicon().is_name(text) or text in lexicon().words
     is_identifier = " " not in text and (text[0].islower() or re.search(r"\w\w\.\w|Name", text))
@@ -398,7 +412,10 @@ def _is_code(text: str) -> bool:
 
 
 def _may_be_a_person(text: str) -> bool:
-    """In a field such as `owner`, which may also hold a login, a team or a company."""
+    """Return whether the text is a person's name and not a login, a team or a company.
+
+    A field such as `owner` may hold any of them.
+    """
     words = WORD.findall(folded(text))
     if len(words) == 1:
         return text.istitle() and lexicon().is_only_a_first_name(words[0])
@@ -421,7 +438,7 @@ def _is_person_only_key(key: str) -> bool:
 
 
 def _record_noun(field: Field, skipping_addresses: bool = False) -> str:
-    """The noun for the record that holds the field."""
+    """Return the noun for the record that holds the field, such as `customer`."""
     for key in reversed(field.place[:-1]):
         words = _words(key)
         is_address = skipping_addresses and _STREET.search("_".join(words))
@@ -448,7 +465,7 @@ def _has_personal_fields(field: Field) -> bool:
         if _is_person_only_key(key) or (_NAME_PART.fullmatch(name) and "full" not in name):
             return True
         if _STREET.fullmatch(name) and re.fullmatch(r"[!-~]*[\d/][!-~]*", as_text(value)):
-            continue  # of a server or a wallet
+            continue  # This is the address of a server or a wallet.
         if name in {"email", "e_mail", "email_address", *_PHONE} or _is_address_key(name):
             return _FOR_SALE.isdisjoint(word for key in field.record for word in _words(key))
         if words[-1:] in (("type",), ("kind",)) and as_text(value).lower() in _PEOPLE - {"user"}:
@@ -460,12 +477,12 @@ def is_phone(place: KeyPath, text: str) -> bool:
     has_shape = re.fullmatch(r"\+?[\d ()./-]{7,22}", text) and sum(map(str.isdecimal, text)) > 6
     if not has_shape or naming.is_date(text):
         return False
-    # Not `phone_id`, but `phone.home`.
+    # `phone.home` counts, and `phone_id` does not.
     return any(not _PHONE.isdisjoint(_last_noun(key)) for key in place[-2:])
 
 
 def is_email(place: KeyPath, text: str) -> bool:
-    """Even one that is mistyped."""
+    """Return whether the field holds an email address, even a mistyped one."""
     return bool(re.fullmatch(r"\S+@\S+", text)) and not _EMAIL.isdisjoint(_words(*place[-1:]))
 
 
@@ -484,7 +501,10 @@ def is_person_id(place: KeyPath) -> bool:
 
 
 def is_ordinary(place: KeyPath, text: str) -> bool:
-    """A customer called Brown does not make `color: brown` personal, nor Mia `origin: MIA`."""
+    """Return whether the value is a category or a code, even if it equals someone's name.
+
+    A customer called Mia Brown makes neither `color: brown` nor `origin: MIA` personal.
+    """
     is_kind = text.islower() and not _CATEGORY_WORDS.isdisjoint(_words(*place[-1:]))
     return is_kind or bool(place and re.fullmatch("[A-Z]{2,3}", text) and not is_name(place))
 
@@ -494,7 +514,7 @@ def is_from_an_encyclopedia(field: Field) -> bool:
 
 
 def is_from_a_public_source(field: Field) -> bool:
-    """Whether it comes from a manual, a wiki or the web, as opposed to a customer's records."""
+    """Return whether the field comes from a manual, a wiki or the web, and not from records."""
     words = [word.removesuffix("s") for word in _words(field.source)]
     return not _PUBLIC_SOURCES.isdisjoint(words) and not is_about_people(
         field.source, [*field.record]
@@ -513,6 +533,7 @@ def is_about_people(table: str, fields: Sequence[str]) -> bool:
 
 @lru_cache(maxsize=8192)
 def _words(*keys: str) -> tuple[str, ...]:
+    """Return the folded words of the keys, without digits."""
     found = (re.sub(r"\d", "", folded(word)) for key in keys for word in naming.words(key))
     return tuple(filter(None, found))
 

@@ -1,8 +1,7 @@
-"""Finds street addresses, and tells the words that identify one from those that all have.
+"""Recognises personal values by their format: addresses, dates of birth and id numbers.
 
-Reads dates as people write them, and writes another date in the same way.
-
-Bank accounts and the numbers that states give to people: their labels, shapes and checksums.
+It also knows what a stand-in must keep: a word such as `Street`, the way that a date is written,
+and a valid checksum.
 """
 
 import re
@@ -152,7 +151,7 @@ _IBAN = re.compile(
     r"(?![^\W_])",
     re.IGNORECASE | re.ASCII,
 )
-# Each is distinct enough to need no label, if the checksum of the named scheme holds.
+# These shapes need no label, provided that the checksum of the named stdnum scheme holds.
 _IDENTIFIER_SHAPES = {
     re.compile(rf"(?<![\w.-]){shape}(?![\w-]|\.\d)", re.ASCII): scheme
     for shape, scheme in (
@@ -183,14 +182,14 @@ _NINO = re.compile(r"[A-CEGHJ-PR-TW-Z][A-CEGHJ-NPR-TW-Z]\d{6}[A-D]")
 class _AddressToken(NamedTuple):
     start: int
     end: int
-    """Of the part that is replaced, which is `Haupt` in `Hauptstraße`."""
+    """The end of the part that is replaced, which is `Haupt` in `Hauptstraße`."""
     word: str
     kind: str
     """`name`, `number`, `type`, `unit` or `filler`."""
 
 
 def streets_in(text: str) -> Iterator[tuple[str, str]]:
-    """Each `street` and `postcode` in prose."""
+    """Yield the parts of addresses in prose, each as `street` or `postcode` and its text."""
     for match in _STREET.finditer(text) if " " in text else ():
         if not _NOT_A_STREET.search(match[0]):
             yield "street", match["cued"] or match[0]
@@ -202,13 +201,16 @@ def streets_in(text: str) -> Iterator[tuple[str, str]]:
 
 
 def address_parts(address: str) -> Iterator[tuple[str, str]]:
-    """The same of a field that holds an address. Its town and country are neither."""
+    """Yield the streets and postcodes of a field that holds an address, as `streets_in` does.
+
+    The town and the country are left out.
+    """
     lines = [
         line for line in re.split(r"\n|[,;](?! ?\d{1,4}\w?\b(?! \w))", address) if line.strip()
     ]
     kinds = [{token.kind for token in _address_tokens(line)} for line in lines]
     is_street = [bool(one & {"type", "unit"}) for one in kinds]
-    # With no word such as `Street`, it is the first line, unless that is just a town.
+    # The first line is the street if it has a number, or if no line has a word such as `Street`.
     if lines and ("number" in kinds[0] or not any(is_street)):
         is_street[0] = True
     for line, found in zip(lines, is_street, strict=True):
@@ -239,7 +241,7 @@ def _address_tokens(text: str) -> Iterator[_AddressToken]:
 
 
 class StreetMatcher:
-    """Finds known streets in text. `Apple Street` makes no other `Apple` personal."""
+    """Finds known streets in text. `Apple Street` does not make every `Apple` personal."""
 
     def __init__(self, streets: Iterable[str], house_numbers: Iterable[str]) -> None:
         numbers = {token.word for text in house_numbers for token in _address_tokens(text)}
@@ -254,6 +256,7 @@ class StreetMatcher:
             self.names |= names
 
     def spans_in(self, text: str) -> Iterator[tuple[int, int]]:
+        """Yield the start and end of each name and number that belongs to a known street."""
         if not self._by_word:
             return
         tokens = [token for token in _address_tokens(text) if token.kind != "filler"]
@@ -267,6 +270,7 @@ class StreetMatcher:
 
 
 def _adjacent_runs(tokens: list[_AddressToken], text: str) -> Iterator[list[_AddressToken]]:
+    """Split the tokens wherever more than a few characters stand between two of them."""
     run = tokens[:1]
     for token in tokens[1:]:
         if len(text[run[-1].end : token.start].strip()) > 8:
@@ -278,7 +282,7 @@ def _adjacent_runs(tokens: list[_AddressToken], text: str) -> Iterator[list[_Add
 
 @dataclass(frozen=True)
 class WrittenDate:
-    """One reading of a date in a text. `03/04/1985` has two."""
+    """One reading of a date in a text. `03/04/1985` has two readings."""
 
     match: re.Match[str]
     year: int | None
@@ -289,11 +293,11 @@ class WrittenDate:
         return (self.month, self.day) == (day.month, day.day) and self.year in (day.year, None)
 
     def as_date(self) -> date:
-        """With no year, in one that has every day."""
+        """Return the date. A missing year becomes a leap year, which has every day."""
         return date(self.year or 1904, self.month, self.day)
 
     def rewritten(self, text: str, day: date) -> str:
-        """`text` is the one that it was found in."""
+        """Return `day`, written the way that this date is written in `text`."""
         match, parts = self.match, self.match.groupdict()
         is_numeric = parts["m"].isdecimal()
         is_padded = len(parts["d"]) == len(parts["m"]) == 2 if is_numeric else parts["d"][0] == "0"
@@ -314,13 +318,14 @@ class WrittenDate:
         fitting = [
             k for k, names in _MONTH_NAMES.items() if folded(names[self.month - 1]) == written
         ]
-        # German alone writes a full stop after the day.
+        # Only German writes a full stop after the day.
         is_german = "de" in fitting and re.match(r"\d+\.", self.match[0])
         others = [language for language in fitting if language != "de"] or fitting or ["short"]
         return _MONTH_NAMES["de" if is_german else others[0]][month - 1]
 
 
 def dates_in(text: str) -> Iterator[WrittenDate]:
+    """Yield every valid reading of every date in the text."""
     if not any(map(str.isdecimal, text)):
         return
     plain = folded(text)
@@ -339,7 +344,7 @@ def dates_in(text: str) -> Iterator[WrittenDate]:
 
 
 def is_labelled_as_birth(written: WrittenDate) -> bool:
-    """Whether the words before it call it a date of birth, with no other number between."""
+    """Return whether the words beside a date call it a date of birth, with no number between."""
     plain, start = written.match.string, written.match.start()
     before = re.split(r"\d|[.!?]\s+(?=\w{3})", plain[max(start - 40, 0) : start])[-1]
     after = plain[written.match.end() : written.match.end() + 12]
@@ -351,15 +356,17 @@ def _ordinal_suffix(day: int) -> str:
 
 
 def compact_identifier(text: str) -> str:
+    """Return the letters and digits of an identifier, in upper case."""
     return re.sub(r"[\W_]", "", text).upper()
 
 
 def identifiers_in(text: str) -> Iterator[str]:
+    """Yield the IBANs in the text, and the id numbers that a shape or a label gives away."""
     if not re.search(r"\d\d", text):
         return
     for match in _IBAN.finditer(text):
         groups = re.split("[ -]", match[0])
-        # A short word after it looks like its last group.
+        # A short word after an IBAN looks like its last group, so shorter readings are tried too.
         starts = ("".join(groups[:size]).upper() for size in range(len(groups), 0, -1))
         if valid := next((one for one in starts if _has_iban_checksum(one)), None):
             yield valid
@@ -395,7 +402,7 @@ def iban_check_digits(value: str) -> str:
 
 
 def validator_for(value: str) -> Callable[[str], bool]:
-    """The test for a compact value's stand-in: valid in the schemes that the value is valid in."""
+    """Return a test of whether a stand-in is valid in the same schemes as this compact value."""
     if is_like_an_iban(value):
         return lambda other: _is_valid("iban", other) == _is_valid("iban", value)
     schemes = [scheme for scheme in _SCHEMES if _is_valid(scheme, value)]
@@ -403,7 +410,10 @@ def validator_for(value: str) -> Callable[[str], bool]:
 
 
 def _is_mistyped_iban(text: str) -> bool:
-    """A mistyped one is as telling as the right one."""
+    """Return whether the text is an IBAN but for its checksum.
+
+    It is as revealing as a valid one.
+    """
     value = compact_identifier(text)
     is_long = 18 <= len(value) <= 34 and sum(map(str.isdecimal, value)) >= len(value) - 6
     return is_long and text[:2].isupper() and value[:2] in _country_codes()
@@ -421,5 +431,5 @@ def _is_valid(scheme: str, value: str) -> bool:
         return _NINO.fullmatch(value) is not None
     try:
         return bool(import_module(f"stdnum.{scheme}").is_valid(value))
-    except KeyError:  # from a Chinese number whose region has no county
+    except KeyError:  # stdnum raises this for a Chinese number whose region has no county.
         return False

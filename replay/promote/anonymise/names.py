@@ -1,8 +1,6 @@
-"""Which words are people's names, and which are also ordinary words or places.
+"""Recognises people's names in prose, from word lists and from the words around them.
 
-The long lists are Faker's and pyspellchecker's, and load on first use.
-
-Finds people's names in prose, by the words around them and by lists of names.
+The long lists come from Faker and pyspellchecker, and load on first use.
 """
 
 import pkgutil
@@ -44,7 +42,7 @@ _ORGANISATION_WORDS = word_set(
 )
 
 _MIN_WORD_COUNT = 100
-"""Below this count, the dictionary holds more names than words."""
+"""Entries that the dictionary counts less often than this are more often names than words."""
 _USUAL_LOCALES = ("en_US", "en_GB", "en_IN", "es_ES", "pt_BR", "fr_FR", "it_IT", "de_CH", "ru_RU")
 _STAND_IN_LOCALES = ("en_US", "en_GB")
 _ALSO_WORDS = word_set(
@@ -114,7 +112,7 @@ _PLACEHOLDERS = {
 }
 _NAME_SEPARATOR = re.compile(r"[ -]|\. |['’]")  # noqa: RUF001
 _NAME_SHAPE = re.compile(
-    r"(?:[A-Z]{2,30}/(?=[A-Z]{2}))?"  # airlines write `GARCIA/LUCIA`
+    r"(?:[A-Z]{2,30}/(?=[A-Z]{2}))?"  # Airlines write `GARCIA/LUCIA`.
     r"[^\W\d_](?:[^\W\d_]|[ .,'\u2019\u0300-\u0eff-]){0,70}"
 )
 _HONORIFIC = "(?=様|さん|さま|先生|女士|小姐|님|씨)"
@@ -123,7 +121,7 @@ _HANDLE = re.compile(r"(?<![^\W_])([a-z]{2,20})[._]([a-z]{2,20})(?=[._]?\d{2}|@)
 
 @dataclass(frozen=True)
 class Lexicon:
-    """All words are folded, but for those of `pools`."""
+    """Lists of names, ordinary words and places. All words are folded, except in `pools`."""
 
     usual_first: frozenset[str]
     first: frozenset[str]
@@ -141,13 +139,17 @@ class Lexicon:
         return word in self.first and word not in self.words and word not in self.places
 
     def is_only_a_word(self, word: str) -> bool:
-        """As `sofa` is. `Baker` is also a name, and `Zorbek` is in no list."""
+        """Return whether this is an ordinary word and no name, as `sofa` is.
+
+        `Baker` is also a name, and `Zorbek` is in no list.
+        """
         if self.is_name(word) or len(word) < 2:
             return False
         counts = (_dictionary().get(one, 0) for one in (word, word.removesuffix("s")))
         return word in self.words or max(counts) >= _MIN_WORD_COUNT
 
     def pool_for(self, word: str) -> list[str]:
+        """Return the names of the same script and role, from which to draw a stand-in."""
         is_first = word in self.usual_first or (word in self.first and word not in self.last)
         role = ("female" if word in self.female else "male") if is_first else "last"
         return self.pools.get((_script_of(word), role), [])
@@ -200,13 +202,14 @@ def lexicon() -> Lexicon:
 
 @cache
 def _dictionary() -> dict[str, int]:
+    """Return how often each English word is used."""
     from spellchecker import SpellChecker
 
     return SpellChecker().word_frequency.dictionary
 
 
 def folded(text: str) -> str:
-    """In lower case and without accents. Each character stays at its place."""
+    """Return the text in lower case and without accents. Each character keeps its position."""
     return text.lower() if text.isascii() else "".join(map(_fold_char, text))
 
 
@@ -215,6 +218,7 @@ def _script_of(word: str) -> str:
 
 
 def is_unspaced(text: str) -> bool:
+    """Return whether the text starts in a script that puts no spaces between words."""
     return re.match(f"[{UNSPACED}]", text) is not None
 
 
@@ -229,9 +233,10 @@ def _fold_char(char: str) -> str:
 
 
 def names_in(text: str, in_lower_case: Container[str]) -> Iterator[tuple[str, bool]]:
-    """Each with whether the words around it show a person, where others are only in the lists.
+    """Yield each name in the text, and whether the words around it show that it is a person's.
 
-    `in_lower_case` holds the words that the task's prose uses as ordinary ones.
+    The other names rest on the lists alone. `in_lower_case` holds the words that the task's prose
+    uses as ordinary words.
     """
     if not text.isascii():
         yield from ((name, True) for name in _UNSPACED_NAME.findall(text))
@@ -265,7 +270,7 @@ def names_in(text: str, in_lower_case: Container[str]) -> Iterator[tuple[str, bo
 def related_names(
     names: set[str], texts: Iterable[str], in_lower_case: Container[str]
 ) -> Iterator[str]:
-    """Words that belong to known names: another name beside one, an inflection, or a short form."""
+    """Yield words that belong to known names: a name beside one, an inflection or a short form."""
     known = lexicon()
     own = {word for name in names for word in WORD.findall(folded(name))} - PARTICLES - known.words
     own = {word for word in own if len(word) > 2}
@@ -292,7 +297,10 @@ def related_names(
 
 
 def _uncapitalised_name(text: str, words: list[re.Match[str]], before: str) -> str | None:
-    """As typed in a hurry: a usual first name, with a surname or after words that show a person."""
+    """Return the name that starts here in lower case, if there is one.
+
+    It must be a common first name, before a surname or after words that refer to a person.
+    """
     known, first, last = lexicon(), folded(words[0][0]), folded(words[-1][0])
     if first not in known.usual_first or len(first) < 4 or not known.is_only_a_first_name(first):
         return None
@@ -313,7 +321,7 @@ def is_shaped_like_a_name(text: str) -> bool:
 
 
 def reads_as_a_name(text: str) -> bool:
-    """Going by the lists alone."""
+    """Return whether the word lists alone show the text to be a full name."""
     words = [w for w in WORD.findall(folded(text)) if len(w) > 1 and w not in PARTICLES | TITLES]
     if len(words) < 2 or folded(text) in lexicon().places:
         return False
@@ -323,7 +331,7 @@ def reads_as_a_name(text: str) -> bool:
 
 
 def can_only_be_a_name(text: str) -> bool:
-    """Two or three capitalised words, none of which English uses for a thing or a place."""
+    """Return whether the text is two or three capitalised words that name no thing or place."""
     known, words = lexicon(), [word for word in text.split() if word.lower() not in PARTICLES]
     plain = WORD.findall(folded(" ".join(words)))
     return (
@@ -335,7 +343,7 @@ def can_only_be_a_name(text: str) -> bool:
 
 
 def _candidate_words(text: str, words: list[re.Match[str]]) -> list[re.Match[str]]:
-    """The first word, and those after it that could belong to one name."""
+    """Return the first word, and those after it that could belong to the same name."""
     run, is_lower = words[:1], words[0][0].islower()
     for word in words[1:]:
         gap = text[run[-1].end() : word.start()]
@@ -356,7 +364,7 @@ def _candidate_words(text: str, words: list[re.Match[str]]) -> list[re.Match[str
 def _name_length(
     run: list[str], before: str, after: str, is_introduced: bool, in_lower_case: Container[str]
 ) -> int:
-    """How many of the words are a name."""
+    """Return how many words at the start of `run` are a name, which may be none."""
     known, words = lexicon(), list(map(folded, run))
     first, size = words[0], 1
     while size < len(words) and _may_continue_a_name(words[size]):
@@ -367,7 +375,7 @@ def _name_length(
     if first in TITLES or (len(first) < 2 and size == 1) or (is_word and not known.is_name(first)):
         return 0
     if is_introduced:
-        if run[0].islower():  # nothing but the lists shows where such a name ends
+        if run[0].islower():  # Only the lists can show where a name in lower case ends.
             rest = [*(known.is_name(word) for word in words[2:size]), False]
             return 0 if is_word and size == 1 else min(size, 2 + rest.index(False))
         return size

@@ -1,6 +1,6 @@
-"""Finds personal values in text, in the other ways that people and programs write them.
+"""Collects the personal values in a task, and finds them again in their other spellings.
 
-Gathers the personal values of a task, from its fields and from its prose.
+A name in one field may also stand in prose, in upper case, inside an id or escaped in a URL.
 """
 
 import json
@@ -36,7 +36,7 @@ _LETTER = rf"(?:[^\W\d_{UNSPACED}]|[{VOWEL_MARKS}])"
 _STARTS = rf"(?:(?<!{_LETTER})(?!(?<=\d)\d)(?!(?<=\d\.)\d)|(?=[{UNSPACED}]))"
 _ENDS = rf"(?:(?!{_LETTER})(?!(?<=\d)\.?\d)|(?<=[{UNSPACED}]))"
 _SPACED_WORD = re.compile(rf"{_LETTER}+")
-# Such an id holds `ada` or `1310` by chance.
+# A random id can contain `ada` or `1310` by chance.
 _RANDOM_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}")
 _BETWEEN_DIGITS = r"[ ().\xa0/-]{0,2}"
 _MIN_LONG_DIGITS = 7
@@ -56,9 +56,12 @@ _MID_SENTENCE_WORD = re.compile(r"(?<= )[^\W\d_]+(?=[ ,.?!] ?)(?!\.\w)")
 
 @dataclass
 class PersonalValues:
+    """The personal values that were found, by kind."""
+
     names: set[str] = field(default_factory=set)
     streets: set[str] = field(default_factory=set)
-    houses: set[str] = field(default_factory=set)
+    house_numbers: set[str] = field(default_factory=set)
+    """Also other values that are too short to search for, such as the last digits of an id."""
     postcodes: set[str] = field(default_factory=set)
     birthdays: set[date] = field(default_factory=set)
     identifiers: set[str] = field(default_factory=set)
@@ -76,6 +79,7 @@ class PersonalValues:
 
 
 def find_personal_values(values: list[Field]) -> PersonalValues:
+    """Return the personal values in these fields, and in the prose that they hold."""
     found, born = PersonalValues(), list[list[formats.WrittenDate]]()
     values = [one for one in values if not MARK.fullmatch(one.text)]
     for one in values:
@@ -87,7 +91,7 @@ def find_personal_values(values: list[Field]) -> PersonalValues:
         elif kind == "birthday":
             born += _group_readings(formats.dates_in(text))[:1]
         elif kind:
-            own = {"name": found.names, "short": found.houses, "postcode": found.postcodes}
+            own = {"name": found.names, "short": found.house_numbers, "postcode": found.postcodes}
             own.get(kind, found.identifiers).add(text)
             found.fields.add((one.place[-1], one.text))
         elif fields.is_person_id(one.place):
@@ -111,10 +115,10 @@ def find_personal_values(values: list[Field]) -> PersonalValues:
     said = [one.text for one in values if not one.place and one.text not in passages]
     born += _answered_birthdays(said)
     _add_bare_answers(said, found)
-    # A name that a manual or an encyclopedia gives is a subject, wherever else it stands.
+    # A name that a manual or an encyclopedia mentions is a topic, wherever else it appears.
     public = "\n".join(map(folded, passages))
     in_prose.names |= {name for name in listed if not _occurs_in(name, public)}
-    # `Ralph Lauren` in prose is the product that a field names, and `Lincoln` the street.
+    # In prose, `Ralph Lauren` may be a product that a field names, and `Lincoln` a street.
     others = "\n".join(map(folded, [*found.things, *found.streets, *in_prose.streets]))
     found.names |= {name for name in in_prose.names if not _occurs_in(name, others)}
     things = "\n".join(map(folded, found.things))
@@ -122,7 +126,7 @@ def find_personal_values(values: list[Field]) -> PersonalValues:
         text for text in in_prose.streets if not _occurs_in(text.lstrip("0123456789 "), things)
     }
     found.postcodes |= in_prose.postcodes - found.things
-    # A date that can be read in two ways is the one that is also written plainly.
+    # An ambiguous date takes the reading that is also written unambiguously somewhere.
     for readings in sorted(born, key=lambda r: (r[0].year is None, len(r), r[0].as_date())):
         if not any(one.matches(day) for one in readings for day in found.birthdays):
             found.birthdays.add(readings[0].as_date())
@@ -132,7 +136,7 @@ def find_personal_values(values: list[Field]) -> PersonalValues:
 
 
 def _is_public_text(one: Field) -> bool:
-    """Text that is written for everyone, and holds no sign of a private person."""
+    """Return whether the text was written for everyone, and shows no sign of a private person."""
     text = one.text
     if text.count(" ") < 6 or one.is_in_text:
         return False
@@ -152,7 +156,10 @@ def _is_public_text(one: Field) -> bool:
 
 
 def _answered_birthdays(said: list[str]) -> Iterator[list[formats.WrittenDate]]:
-    """An answer such as `7 March 1984` stands in another message than its question."""
+    """Yield the old dates in short messages, if any message speaks of a date of birth.
+
+    An answer such as `7 March 1984` is in another message than its question.
+    """
     if any(formats.BIRTH_LABEL.search(folded(text)) for text in said):
         long_ago = date.today().year - _MIN_AGE
         for text in (text for text in said if len(text) < 300):
@@ -161,7 +168,7 @@ def _answered_birthdays(said: list[str]) -> Iterator[list[formats.WrittenDate]]:
 
 
 def _add_bare_answers(said: list[str], found: PersonalValues) -> None:
-    """So does a bare name or number."""
+    """Add the names and id numbers that answer a question in another message."""
     everything = folded("\n".join(said))
     short = (text for text in said if len(text) < 100)
     answers = {piece.strip(" .") for text in short for piece in re.split(r"[,;\n]", text)}
@@ -173,6 +180,7 @@ def _add_bare_answers(said: list[str], found: PersonalValues) -> None:
 
 
 def _group_readings(dates: Iterable[formats.WrittenDate]) -> list[list[formats.WrittenDate]]:
+    """Group the readings that belong to the same date in a text."""
     readings: dict[int, list[formats.WrittenDate]] = {}
     for one in dates:
         readings.setdefault(one.match.start(), []).append(one)
@@ -184,7 +192,10 @@ def _occurs_in(phrase: str, lines: str) -> bool:
 
 
 def _names_in_a_handle(handle: str) -> list[str]:
-    """As in `yuki.tanaka` and `mia_li_3668`, but not in `customer.service`."""
+    """Return the name in a handle such as `yuki.tanaka` or `mia_li_3668`.
+
+    `customer.service` holds none.
+    """
     known, words = lexicon(), WORD.findall(folded(handle))
     if len(words) > 3 or not words or len(words[0]) < 3:
         return []
@@ -203,7 +214,10 @@ def _names_in_a_handle(handle: str) -> list[str]:
 
 
 def _joined_unspaced_names(names: set[str]) -> set[str]:
-    """A Chinese surname is one character, and so is found only beside its given name."""
+    """Return each surname of one character, joined with each unspaced name.
+
+    A Chinese surname is too short to be searched for without its given name.
+    """
     short = [name for name in names if is_unspaced(name) and len(name) == 1]
     return {last + first for last in short for first in names if is_unspaced(first)}
 
@@ -224,7 +238,7 @@ class Unescaped:
         self.text = "".join([*pieces, raw[done:]])
 
     def in_raw(self, start: int, end: int, new: str) -> tuple[int, int, str]:
-        """Where a piece of `text` was, and its replacement escaped in the same way."""
+        """Return where a piece of `text` is in the raw text, and `new` escaped in the same way."""
         old = self.text[start:end]
         start, end = self._places[start], self._places[end]
         raw = self._raw[start:end]
@@ -243,22 +257,23 @@ def is_long_number(value: str) -> bool:
 
 
 def is_findable(value: str) -> bool:
-    """A shorter one stands in text for other reasons too."""
+    """Return whether a value is long enough to search for. A shorter one also occurs by chance."""
     return len(value) >= (4 if value.isdecimal() else 3 if value.isascii() else 2)
 
 
 def any_of(patterns: Iterable[str]) -> re.Pattern[str]:
-    """Of folded text. It matches no part of a longer word or number."""
+    """Return a pattern for folded text that matches any of these, as a whole word or number."""
     longest_first = sorted({*patterns}, key=lambda pattern: (-len(pattern), pattern))
     return re.compile(f"{_STARTS}(?:{'|'.join(longest_first)}){_ENDS}" if longest_first else "(?!)")
 
 
 def in_any_grouping(values: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern for these values, with any separators between their characters."""
     return any_of(_BETWEEN_DIGITS.join(value.lower()) for value in values)
 
 
 def with_any_prefix(phones: Iterable[str]) -> re.Pattern[str]:
-    """With or without the codes of its country and area."""
+    """Return a pattern for these phone numbers, with or without their country and area codes."""
     return any_of(
         ("0?" if start else r"\d{0,3}") + _BETWEEN_DIGITS.join(digits[start:])
         for digits in phones
@@ -267,10 +282,10 @@ def with_any_prefix(phones: Iterable[str]) -> re.Pattern[str]:
 
 
 class ValueMatcher:
-    """Finds values whole, and by their capitalised words."""
+    """Finds known values in text, as a whole or by their capitalised words."""
 
     def __init__(self, whole: set[str], by_words: set[str], ordinary: set[str]) -> None:
-        """`ordinary` words are left alone."""
+        """Search for the values in `whole` and the words of `by_words`, but not for `ordinary`."""
         whole = set(filter(None, (value.strip() for value in whole)))
         self._ordinary = ordinary - whole
         self._nouns = {word for text in by_words if "@" not in text for word in _proper_nouns(text)}
@@ -302,10 +317,10 @@ class ValueMatcher:
 
 
 class NameMatcher:
-    """Finds people's names by each of their words, in any letter case and inside ids."""
+    """Finds known names in text by each of their words, in any letter case and inside ids."""
 
     def __init__(self, names: set[str], ordinary: set[str]) -> None:
-        """`ordinary` words are left alone, unless more of a name stands beside them."""
+        """Search for `names`. An `ordinary` word counts only beside another word of a name."""
         self._ordinary = ordinary
         self._unspaced = any_of(
             word for name in names for word in WORD.findall(name) if is_unspaced(word[1:])
@@ -328,7 +343,10 @@ class NameMatcher:
         }
 
     def spans_in(self, text: str, alone: bool = True) -> Iterator[Span]:
-        """Unless `alone`, a word counts only beside another word of a name."""
+        """Yield the start and end of each word of a name.
+
+        Unless `alone` is set, a word counts only beside another word of a name.
+        """
         yield from (match.span() for match in self._unspaced.finditer(text))
         found = [
             word for word in _words_in(text) if word[2] in self.words or word[2] in self.joined
@@ -345,7 +363,7 @@ class NameMatcher:
     def _is_a_name_here(self, text: str, start: int, end: int, word: str) -> bool:
         written, is_in_an_id = text[start:end], _is_in_an_id(text, start, end)
         if word not in lexicon().words:
-            if is_in_an_id:  # a code such as `NO6LI3` holds two letters by chance
+            if is_in_an_id:  # A code such as `NO6LI3` spells a short name by chance.
                 return len(word) > 3 or not re.search(
                     r"[A-Z]\d|\d[A-Z]", text[max(start - 1, 0) : end + 1]
                 )
@@ -369,7 +387,7 @@ def _name_words(name: str) -> list[str]:
 
 
 def _words_in(text: str) -> Iterator[tuple[int, int, str]]:
-    """Also each part of `yusufRossi`."""
+    """Yield each folded word with its start and end, and also each part of `yusufRossi`."""
     for match in _SPACED_WORD.finditer(text):
         yield *match.span(), folded(match[0])
         if re.search("[a-z][A-Z]", match[0]):
@@ -397,7 +415,7 @@ def _is_in_an_id(text: str, start: int, end: int) -> bool:
 
 
 def _proper_nouns(value: str) -> list[str]:
-    """Its capitalised words, but for those that only begin a sentence."""
+    """Return a value's capitalised words, except those that merely begin a sentence."""
     words = list(WORD.finditer(value))
     capitalised = [m for m in words if m[0][0].isupper() and (len(m[0]) > 2 or m[0].istitle())]
     if naming.is_prose(value) and 2 * len(capitalised) < len(words):
