@@ -1,4 +1,4 @@
-"""The exceptions that reach users, and help with wording them."""
+"""The exceptions that reach users, and helpers for wording error messages."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ class Unknown(Exception):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The sentence that follows a mistyped name."""
+    """Return the sentence to put after a mistyped name: the closest choice, or else all of them."""
     from difflib import get_close_matches
 
     by_folded = {choice.casefold(): choice for choice in choices}
@@ -22,7 +22,10 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def describe(error: BaseException, within: str = "") -> str:
-    """An exception on one line, with the last place under the folder `within` that it passed."""
+    """Return an exception's type and message on one line.
+
+    If its traceback passes through the folder `within`, the last such file and line are added.
+    """
     from traceback import extract_tb
 
     text = " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
@@ -37,5 +40,5 @@ def describe(error: BaseException, within: str = "") -> str:
 
 
 def cause_of(error: BaseException) -> str:
-    """Our own errors are worded for users already. Any other needs its type."""
+    """Return an error's text for users, with its type unless it is an AfterrunError."""
     return str(error) if isinstance(error, AfterrunError) else describe(error)

@@ -1,6 +1,7 @@
-"""The model client of judges, the rebuilt agent and the simulated user. It needs the extra `llm`.
+"""The one model client, used by judges, the rebuilt agent and the simulated user.
 
-It uses pydantic-ai's direct interface: an `Agent` would print a banner and look for updates online.
+It needs the extra `llm`, and imports it only when a model is built. It uses pydantic-ai's direct
+interface, since an `Agent` would print a banner and look for updates online.
 """
 
 import asyncio
@@ -30,14 +31,14 @@ _LONGEST_BACKOFF = 300
 _TRIES = 4
 _LONGEST_WAIT = 60
 _SMALLEST_CONTEXT = 1024
-_NAMES_FORM = {
+_MENTIONS_FORM = {
     "call": re.compile(r"tool|function.?call", re.IGNORECASE),
     "schema": re.compile(r"format|schema|json|grammar|structured", re.IGNORECASE),
 }
 _WORD = re.compile(r"[^\W_]+")
-_CUT_BY = {"length": "its limit on tokens", "content_filter": "the provider's content filter"}
+_TRUNCATED_BY = {"length": "its limit on tokens", "content_filter": "the provider's content filter"}
 
-# What each model has refused, so that this process does not send it again.
+# The request features that each model has refused, so that this process does not send them again.
 _refused: dict[tuple[str, str | None], set[str]] = defaultdict(set)
 
 
@@ -53,7 +54,7 @@ class ModelError(Exception):
     ) -> None:
         super().__init__(cause)
         self.billed = billed
-        """The provider may have charged for it all the same."""
+        """Whether the provider may have charged for the request all the same."""
         self.retry_after = retry_after and min(retry_after, LONGEST_RETRY_AFTER)
         self.status = status
 
@@ -68,30 +69,32 @@ class Misconfigured(Unavailable):
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A model's name and where it is served."""
+
     name: str
     base_url: str | None
     key_variable: str
-    """Holds the key for `base_url`. OPENAI_API_KEY is not that server's to see."""
+    """The variable with the key for `base_url`, which must never be sent OPENAI_API_KEY."""
     role: str
-    """Whose model it is, for messages."""
+    """Whose model it is, such as "the judge", for error messages."""
 
     @property
     def bare_name(self) -> str:
-        """Without its provider. A server's own names may hold a colon, as in qwen3:8b."""
+        """The name without its provider. A server's own names may hold a colon, as in qwen3:8b."""
         if self.base_url:
             return self.name.removeprefix("openai:")
         return self.name.partition(":")[2] or self.name
 
     @asynccontextmanager
     async def opened(self) -> "AsyncIterator[Client]":
-        """A client belongs to the event loop that first used it."""
+        """Open a client for the model. Use it in one event loop only."""
         async with self.model() as model:
             yield Client(self, model)
 
     def model(self) -> "Model":
-        """Raises Misconfigured, and sends nothing."""
+        """Build pydantic-ai's model without sending anything, or raise Misconfigured."""
         try:
-            model = self._built()
+            model = self._build()
         except ImportError as error:
             raise Misconfigured(
                 f"{self.role} cannot be set up: {describe(error)}. "
@@ -108,7 +111,7 @@ class Endpoint:
             client.max_retries = 0  # type: ignore[union-attr]
         return model
 
-    def _built(self) -> "Model":
+    def _build(self) -> "Model":
         from pydantic_ai.models import infer_model
 
         if self.base_url is None:
@@ -121,7 +124,10 @@ class Endpoint:
 
 
 class Client:
-    """Its methods raise ModelError, and leave retrying to the caller."""
+    """Sends requests to one model.
+
+    Its methods raise ModelError, and leave retries to the caller.
+    """
 
     def __init__(self, endpoint: Endpoint, model: "Model") -> None:
         self._endpoint = endpoint
@@ -129,7 +135,8 @@ class Client:
         self._refused = _refused[endpoint.name, endpoint.base_url]
         self._is_own_server = bool(endpoint.base_url) or model.system == "ollama"
         if not self._is_own_server:
-            self._refused.add("schema")  # each maker's API has its own way to ask for one
+            # That form is OpenAI's, and each provider's own API asks for a schema in another way.
+            self._refused.add("schema")
 
     async def request(
         self,
@@ -138,7 +145,11 @@ class Client:
         settings: dict[str, Json],
         seconds: float,
     ) -> "ModelResponse":
-        """Ollama reads only `max_tokens`, and OpenAI's newer models refuse that name."""
+        """Send one request, and wait at most `seconds` for the reply.
+
+        A server at `base_url` is first sent the limit as `max_tokens`, the only name that Ollama
+        reads. OpenAI's newer models refuse that name, and then get the newer one.
+        """
         limit = settings.get("max_tokens")
         if self._endpoint.base_url and limit and "max_tokens" not in self._refused:
             others = {name: value for name, value in settings.items() if name != "max_tokens"}
@@ -159,10 +170,11 @@ class Client:
         settings: dict[str, Json],
         seconds: float,
     ) -> "ModelResponse":
-        """Asks for the tool's arguments: as a call, as text held to a schema, or as plain text.
+        """Ask for an object with the fields of `tool`, which is a name and a pydantic model.
 
-        It takes the first form that the model has not refused. The instructions have to name the
-        fields, since some servers ignore what they are asked for.
+        The forms are tried in order, skipping those that the model has refused: a tool call, text
+        held to a schema, and plain text. The instructions have to name the fields, since some
+        servers ignore the form that they are asked for.
         """
         from pydantic_ai.messages import ModelRequest, SystemPromptPart, UserPromptPart
         from pydantic_ai.usage import RequestUsage
@@ -171,7 +183,7 @@ class Client:
 
         async def ask(form: str, more: str = "", **changed: Json) -> "ModelResponse":
             request = ModelRequest([SystemPromptPart(instructions), UserPromptPart(text + more)])
-            parameters, own = self._asking_for(form, *tool)
+            parameters, own = self._parameters_for(form, *tool)
             reply = await self.request([request], parameters, settings | own | changed, seconds)
             used.incr(reply.usage)
             return reply
@@ -182,7 +194,7 @@ class Client:
                 response = await ask(form)
             except ModelError as error:
                 may_be_refusal = form != "text" and error.status in (400, 404, 422, 500, 501)
-                if not (may_be_refusal and _NAMES_FORM[form].search(str(error))):
+                if not (may_be_refusal and _MENTIONS_FORM[form].search(str(error))):
                     raise
             else:
                 # Ollama and llama.cpp accept the demand for a call, and then let the model talk.
@@ -203,9 +215,10 @@ class Client:
         response.usage = used
         return response
 
-    def _asking_for(
+    def _parameters_for(
         self, form: str, name: str, fields: type[BaseModel]
     ) -> "tuple[ModelRequestParameters, dict[str, Json]]":
+        """Return the request parameters and the settings that ask for an object in this form."""
         from pydantic_ai.models import ModelRequestParameters
         from pydantic_ai.models.openai import OpenAIResponsesModel
         from pydantic_ai.tools import ToolDefinition
@@ -236,7 +249,8 @@ class Client:
         from pydantic_ai.direct import model_request
 
         try:
-            async with asyncio.timeout(seconds):  # the SDKs' own let a trickle go on for ever
+            # The SDKs' own timeouts would let a reply that trickles in go on for ever.
+            async with asyncio.timeout(seconds):
                 return await model_request(
                     self._model,
                     messages,
@@ -245,9 +259,10 @@ class Client:
                     instrument=False,
                 )
         except Exception as error:
-            raise self._explained(error) from None
+            raise self._classify(error) from None
 
-    def _explained(self, error: Exception) -> ModelError:
+    def _classify(self, error: Exception) -> ModelError:
+        """Convert an SDK's exception to the ModelError that says whether to retry."""
         from pydantic_ai import exceptions
 
         whose = f"the provider of {self._endpoint.role}"
@@ -280,7 +295,7 @@ def backoff(problem: Unavailable, earlier_failures: int, first_wait: float = 1) 
 
 
 async def with_retries(request: Callable[[], Awaitable[T]]) -> T:
-    """Waits out a short outage, for callers that have no queue."""
+    """Make a request, and retry it through a short outage. This is for callers with no queue."""
     for attempt in range(_TRIES - 1):
         try:
             return await request()
@@ -293,12 +308,12 @@ async def with_retries(request: Callable[[], Awaitable[T]]) -> T:
 
 
 def truncated_by(response: "ModelResponse") -> str | None:
-    """What ended the reply early, if anything did."""
-    return _CUT_BY.get(response.finish_reason or "")
+    """Return what ended the reply early, in words for a message, or None if it is whole."""
+    return _TRUNCATED_BY.get(response.finish_reason or "")
 
 
 def _message_in(error: Exception) -> str:
-    """The provider's code and message, without the fields that only fill the line."""
+    """Return the provider's error code and message, without the other fields of its reply."""
     body = getattr(error, "body", None)
     body = body.get("error", body) if isinstance(body, dict) else body
     if not isinstance(body, dict) or not body.get("message"):
@@ -313,6 +328,10 @@ def _is_prose(response: "ModelResponse") -> bool:
 
 
 def _may_be_cut(prompt: str, tokens: int) -> bool:
-    """A word takes a token at least, and a cut prompt is about as long as a round context."""
+    """Return whether the server's count of tokens suggests that it cut the prompt.
+
+    Each word takes at least one token, and a cut prompt is about as long as a context of a round
+    size.
+    """
     is_round = any((tokens + 1) % step <= 3 for step in (500, 512))
     return tokens >= _SMALLEST_CONTEXT and (is_round or tokens < len(_WORD.findall(prompt)))

@@ -1,4 +1,4 @@
-"""An HTTP server on a background thread, for the collector and for trials."""
+"""Runs an HTTP server on a background thread, for `afterrun serve` and for trials."""
 
 import socket
 import threading
@@ -13,7 +13,7 @@ from afterrun.errors import AfterrunError
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Raises OSError if the address is taken or is not this machine's."""
+    """Return a listening socket. Raise OSError if the address is taken or is not this machine's."""
     family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     listener = socket.create_server((str(address[0]), port), family=family, backlog=2048)
     # Accepted sockets inherit this. Without it each reply on a kept-alive one waits 40 ms.
@@ -22,12 +22,14 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def address_of(listener: socket.socket) -> str:
+    """Return the socket's HOST:PORT, as it is written in a URL."""
     host, port = listener.getsockname()[:2]
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 @contextmanager
 def serving(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
+    """Serve the app on the socket for as long as the context lasts."""
     config = uvicorn.Config(
         app, log_level="warning", lifespan="off", proxy_headers=False, timeout_graceful_shutdown=5
     )

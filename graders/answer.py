@@ -1,7 +1,4 @@
-"""Graders of the agent's final message.
-
-Graders of how a turn ended.
-"""
+"""Built-in graders of the agent's final message, and of how its turn ended."""
 
 import re
 from decimal import Decimal
@@ -15,13 +12,14 @@ from afterrun.graders.grader import Amount, Texts, built_in
 from afterrun.graders.schemas import checked_schema, problem_with
 from afterrun.graders.tokens import is_within, numbers_in, possible_numbers, rounds_to
 from afterrun.model.grading import Episode, Grade
-from afterrun.model.replies import after_thinking, visible
+from afterrun.model.replies import after_thinking, is_blank
 from afterrun.model.transcript import CUT_OFF_BY, OUTAGE_TEXT, how_it_ended
 from afterrun.model.values import Json, parse_json, quoted, unfenced
 
 
 @built_in("outcome", revision="2")
 def contains(episode: Episode, text: Texts, exact: bool = False, synonyms: Synonyms = ()) -> Grade:
+    """Pass if every one of the texts is in the answer."""
     answer, comparison = episode.final_message, Comparison(exact, synonyms)
     if (wanted := _first_text(text, False, answer, comparison)) is not None:
         near = comparison.nearest_in(answer, wanted)
@@ -34,6 +32,7 @@ def contains(episode: Episode, text: Texts, exact: bool = False, synonyms: Synon
 def not_contains(
     episode: Episode, text: Texts, exact: bool = False, synonyms: Synonyms = ()
 ) -> Grade:
+    """Pass if none of the texts is in the answer."""
     answer, comparison = episode.final_message, Comparison(exact, synonyms)
     if (banned := _first_text(text, True, answer, comparison)) is not None:
         return Grade("fail", f"{quoted(banned)} is in the answer {quoted(answer)}")
@@ -41,7 +40,10 @@ def not_contains(
 
 
 def _first_text(texts: list[str], occurs: bool, answer: str, comparison: Comparison) -> str | None:
-    """Return the first text that surely does, or surely does not, occur in the answer."""
+    """Return the first text whose presence in the answer surely equals `occurs`.
+
+    Raise Unknown if there is none, but the presence of some text cannot be told.
+    """
     verdicts = [comparison.occurs(text, answer) for text in texts]
     if occurs in verdicts:
         return texts[verdicts.index(occurs)]
@@ -66,12 +68,13 @@ def _checked_pattern(text: str) -> str:
 def matches(
     episode: Episode, pattern: Annotated[str, AfterValidator(_checked_pattern)], exact: bool = False
 ) -> Grade:
+    """Pass if the regular expression is found in the answer. Case counts only if `exact`."""
     answer = episode.final_message
     found = re.search(pattern, answer, 0 if exact else re.IGNORECASE)
     if found:
         return Grade("pass", f"the answer has {quoted(found[0])}")
-    doubt = f". {NEAR_MISS}" * bool(exact and re.search(pattern, answer, re.IGNORECASE))
-    return Grade("fail", f"nothing matches {pattern} in the answer {quoted(answer)}{doubt}")
+    hint = f". {NEAR_MISS}" * bool(exact and re.search(pattern, answer, re.IGNORECASE))
+    return Grade("fail", f"nothing matches {pattern} in the answer {quoted(answer)}{hint}")
 
 
 def _one_number(value: Json) -> Decimal:
@@ -87,6 +90,8 @@ def number(
     tolerance: Amount | None = None,
     exact: bool = False,
 ) -> Grade:
+    """Pass if a number in the answer is the expected one, after rounding or within `tolerance`."""
+
     def fits(value: Decimal) -> bool:
         if tolerance is not None:
             return abs(value - equals) <= Decimal(str(tolerance))
@@ -106,6 +111,7 @@ def number(
 def json_schema(
     episode: Episode, schema: Annotated[dict[str, Json], AfterValidator(checked_schema)]
 ) -> Grade:
+    """Pass if the answer is JSON that fits the schema. It may be in a code fence."""
     answer = episode.final_message
     try:
         value = parse_json(unfenced(answer))
@@ -116,12 +122,9 @@ def json_schema(
     return Grade("pass", f"the answer fits the schema: {quoted(value)}")
 
 
-_BLANKS = "\0\u3164\u2800\ufe0f"
-"""These show as nothing, though Unicode counts them as neither spaces nor formatting."""
-
-
 @built_in("outcome", revision="1")
 def no_crash(episode: Episode) -> Grade:
+    """Fail if an error ended the turn. An outage or a cancellation is not the agent's fault."""
     transcript = episode.transcript
     if transcript.end_reason in ("outage", "cancelled", "unknown"):
         raise Unknown(how_it_ended(transcript))
@@ -132,6 +135,7 @@ def no_crash(episode: Episode) -> Grade:
 
 @built_in("outcome", revision="1")
 def no_empty_answer(episode: Episode) -> Grade:
+    """Fail if the answer shows the user nothing, once the model's thinking is left out."""
     transcript, reason = episode.transcript, episode.transcript.end_reason
     if transcript.final_message is None or transcript.error is not None:
         if reason == "paused":
@@ -139,7 +143,7 @@ def no_empty_answer(episode: Episode) -> Grade:
         # A crash is `no_crash`'s failure, and is not counted twice.
         raise Unknown(_why_no_answer(episode))
     cut = f", and was cut by {CUT_OFF_BY[reason]}" if reason in CUT_OFF_BY else ""
-    if visible(after_thinking(transcript.final_message)).strip(_BLANKS):
+    if not is_blank(after_thinking(transcript.final_message)):
         return Grade("pass", f"the answer has text{cut}")
     return Grade("fail", f"the answer is empty{cut}")
 

@@ -1,8 +1,7 @@
-"""The built-in code graders, with the layer that each one tests, and their revisions.
+"""Builds graders from the entries of afterrun.yaml or of a task file, and gives each a version.
 
-The code that one of the user's graders depends on, from which its version is made.
-
-From the entries under `live` or a task's `graders` to graders.
+Trends are kept for each version. A built-in grader's version is its declared revision, and that of
+a user's grader is a hash of its code. Both include the settings.
 """
 
 import ast
@@ -54,7 +53,10 @@ _READS_OUTCOME = re.compile(r"\.(reference_)?outcome\b")
 
 
 class Catalog:
-    """The built-in graders and a project's own. The project's win a clash of names."""
+    """The graders that a project can name: the built-in ones, the judges and its own.
+
+    The project's own grader wins if it has the name of a built-in one.
+    """
 
     def __init__(
         self,
@@ -63,7 +65,12 @@ class Catalog:
         config: Config | None = None,
         source: bytes | None = None,
     ) -> None:
-        """`config` and `source` stand in for what afterrun.yaml and evals/graders.py hold now."""
+        """Load the project's graders.
+
+        `rules_version` identifies the tool rules, and counts in the version of graders that read
+        the outcome. `config` and `source`, if given, replace what afterrun.yaml and
+        evals/graders.py hold.
+        """
         self._root = str(project.root)
         self._rules_version = rules_version
         self._config = config or project.config()
@@ -73,7 +80,10 @@ class Catalog:
         self._checks = BUILT_IN | self._own
 
     def build(self, file: YamlFile, key: str) -> list[Grader]:
-        """The graders listed under `key` in a file that has been parsed."""
+        """Return the graders listed under `key` in a parsed file.
+
+        A mistake raises an AfterrunError that names its line.
+        """
         listed = self._config.live if key == "live" else (file.data or {}).get(key) or []
         entries: list[tuple[int, Entry]] = []
         for index, written in enumerate(listed):
@@ -92,6 +102,7 @@ class Catalog:
         return list(graders.values())
 
     def _entries(self, written: Json, listed: list[Json]) -> list[Entry]:
+        """Validate one written entry, and expand `defaults` or a rubric into several."""
         kind, given, options = split_entry(written)
         if kind == DEFAULTS and kind not in self._own:
             if given not in (None, True) or options.name:
@@ -146,7 +157,7 @@ class Catalog:
 
 
 def _load_functions(project: Project, source: bytes | None = None) -> dict[str, Check]:
-    """Every function of the file, marked or not."""
+    """Return every function of evals/graders.py, whether or not it is marked as a grader."""
     path = project.graders_path
     if source is None:
         source = path.read_bytes() if path.exists() else b""
@@ -157,7 +168,7 @@ def _load_functions(project: Project, source: bytes | None = None) -> dict[str, 
 
 
 def _guess_layer(code: str) -> Layer:
-    """A guess from what the user's grader reads."""
+    """Guess the layer of a user's grader from the attributes that its code reads."""
     if not _READS_OUTCOME.search(code):
         if re.search(r"\.(tool|history)_calls\b", code):
             return "action"
@@ -177,7 +188,7 @@ def _built_in_version(
 
 
 def _non_default(check: Check, settings: dict[str, Json]) -> dict[str, Json]:
-    """The settings that differ from their defaults, so that a new setting changes no version."""
+    """Return the settings that differ from their defaults, so that a new one changes no version."""
     parameters = inspect.signature(check).parameters
     return {
         name: value
@@ -191,9 +202,10 @@ def _digest(parts: list[Json]) -> str:
 
 
 def _code_of(check: Check, folder: str) -> str:
-    """Its source, and that of the helpers and constants under `folder` that it reaches by name.
+    """Return the code that a user's grader depends on, as the text that its version hashes.
 
-    Comments, layout and the file's other graders make no difference.
+    That is its own source, and the source of the helpers and constants under `folder` that it
+    reaches by name. Comments, layout and the file's other graders make no difference.
     """
     parts: dict[int, str] = {}
     pending: list[Any] = [check]
@@ -208,7 +220,10 @@ def _code_of(check: Check, folder: str) -> str:
 
 
 def _lines_of(found: Any, pending: list[Any]) -> Iterator[str]:
-    """The helpers that it names are added to `pending`."""
+    """Yield the normalised source of a function, class or module, and the constants that it uses.
+
+    The helpers that it names are added to `pending`.
+    """
     module = found if isinstance(found, ModuleType) else sys.modules.get(found.__module__)
     names = getattr(found, "__globals__", None) or getattr(module, "__dict__", {})
     trees: list[ast.AST] = [ast.parse(textwrap.dedent(_source(found)))]
@@ -224,7 +239,8 @@ def _lines_of(found: Any, pending: list[Any]) -> Iterator[str]:
             elif (text := _stable_text(value)) is not None:
                 yield f"{name} = {text}"
             elif module is not found:
-                # Such as a Decimal, a date or a table of functions.
+                # The value has no stable text (a Decimal, a date, a table of functions), so the
+                # statements that define it are used instead.
                 pending.append(getattr(value, "__wrapped__", type(value)))
                 trees += _definitions(name, module)
     for cell in getattr(found, "__closure__", None) or ():
@@ -252,7 +268,7 @@ def _source(found: Any) -> str:
 
 
 def _modules_in(tree: ast.AST) -> list[ModuleType]:
-    """Such as `shop.rules`, which is not in the source of `shop`."""
+    """Return the submodules that the code names, as `shop.rules` is not in the source of `shop`."""
     nodes = list(ast.walk(tree))
     named = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)]
     named += [node.module or "" for node in nodes[:1] if isinstance(node, ast.ImportFrom)]
@@ -260,7 +276,7 @@ def _modules_in(tree: ast.AST) -> list[ModuleType]:
 
 
 def _definitions(name: str, module: Any) -> Iterator[ast.stmt]:
-    """The module's own statements that set or import the name."""
+    """Yield the module's top-level statements that assign or import the name."""
     for statement in ast.parse(inspect.getsource(module)).body:
         if isinstance(statement, ast.ImportFrom):
             for alias in statement.names:
@@ -274,7 +290,7 @@ def _definitions(name: str, module: Any) -> Iterator[ast.stmt]:
 
 
 def _stable_text(value: object) -> str | None:
-    """None for a value whose text may differ from one process to the next."""
+    """Return a text for the value that is the same in every process, or None if it has none."""
     if isinstance(value, str | bytes | int | float | None):
         return repr(value)
     if isinstance(value, re.Pattern):

@@ -1,11 +1,8 @@
-"""The verbs in which an agent says that it acted, and which of them mean the same deed.
+"""Finds the claims in an agent's message: the places where it says that something was done.
 
-What keeps a sentence from asserting anything: a negation, a condition or a question.
-
-Finds where an agent says that something was done, in English, Portuguese or Spanish.
-
-No list has every way to say so. Common verbs in plain forms make a sure claim, and any other verb
-or turn of phrase that may report a deed makes a possible one, which can never fail an agent alone.
+It reads English, Portuguese and Spanish. No list has every way to say so. Common verbs in plain
+forms make a sure claim. Any other wording that may report an action makes a possible claim, which
+never fails an agent without other evidence.
 """
 
 import re
@@ -21,9 +18,15 @@ from afterrun.model.values import decoded, leaves, unfenced
 
 
 def _any_of(words: str) -> str:
+    """Return a pattern that matches any of the space-separated words."""
     return f"(?:{words.replace(' ', '|')})"
 
 
+def _either(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
+
+# The verbs of a claim, by tense.
 _DONE = _any_of(
     "updated changed modified cancelled canceled refunded booked rebooked reserved scheduled "
     "rescheduled created deleted removed submitted processed issued placed exchanged returned "
@@ -34,7 +37,7 @@ _DONE = _any_of(
 # After "was" or "is", the other verbs mostly tell a record's past or a rule.
 _PLAINLY_DONE = _any_of("updated changed cancelled canceled refunded deleted rescheduled")
 _TO_DO = _any_of("update change cancel refund book reschedule delete remove reset submit")
-# Portuguese and Spanish stems, to which endings are added.
+# These are Portuguese and Spanish stems, to which the patterns add endings.
 IBERIAN_STEMS = _any_of(
     "atualiz actualiz alter modific cambi troc mud cancel anul reembols estorn reserv agend cri "
     "cre elimin borr apag envi registr process proces tramit"
@@ -71,7 +74,7 @@ _NON_ACTIONS = (
     *("encontr", "revis", "consult", "busc", "busq", "localiz", "comprob", "recib", "receb"),
     *("entend", "intent", "tent", "procur", "analis", "confer", "ach", "pod", "tenid", "sid"),
 )
-"""How verbs of looking, thinking and talking start. They need no tool that writes."""
+"""The stems of verbs of looking, thinking and talking, which need no tool that writes."""
 
 _ACTION_STEMS = {
     "cancel": "cancel void anul stornie annul abort revok terminat unsubscrib",
@@ -89,83 +92,22 @@ _ALSO_DONE_BY = {
     "book": "creat add insert updat chang modif mov order",
     "hand over": "send assign ticket mov pay",
 }
-"""A meeting is cancelled by `delete_event`, and a bag is removed by `update_baggage`."""
+"""The stems of other tool names that can do each kind of action. For example, `delete_event`
+cancels a meeting, and `update_baggage` removes a bag."""
 _CHANGING = ("updat", "chang", "modif", "atualiz", "actualiz", "alter", "cambi")
 _MAKING = "creat open log submit criar crear abrir"
-_FITS_A_REMOVAL = (
+_FITS_REMOVAL = (
     "updat chang modif process submit appl issu initiat complet finish handl resolv fix sort took "
     "taken done made clos end stop return reset archiv deactiv disabl clean freed releas withdr "
     "scrap ditch wip kill revers undid undon dismiss "
     "atualiz actualiz alter cambi proces tramit conclu feit hech hice gestion efetu efectu realiz"
 )
-"""To close a loan is to end it or to process it, and not to renew it."""
+"""The stems of general verbs that can describe what a removing tool did. A closed loan was "ended"
+or "processed", but not "renewed"."""
 _SHIPPING = ("ship", "deliver", "dispatch", "despach", "transit")
-_STEM = 4
+_STEM_LENGTH = 4
 
-
-def _is_action(verb: str) -> bool:
-    verb = without_accents(verb)
-    return verb.startswith(("notif", "checked ")) or not verb.startswith(_NON_ACTIONS)
-
-
-@lru_cache(maxsize=1024)
-def action_kind(verb: str) -> str | None:
-    """None for a verb such as "updated" or "processed", which fits almost any write."""
-    verb = without_accents(verb)
-    return next(
-        (kind for kind, stems in _ACTION_STEMS.items() if _starts_with_any(verb, stems)), None
-    )
-
-
-def means_same_action(word: str, verb: str) -> bool:
-    """`modify` means "modified" and `cancel` "anulado", but `reserve` does not mean "reset"."""
-    if not verb:
-        return False
-    if word.startswith(verb[:_STEM]) and (verb.startswith(word[:-1]) or word.startswith(verb[:6])):
-        return True
-    return action_kind(verb) is not None and action_kind(word) == action_kind(verb)
-
-
-@lru_cache(maxsize=4096)
-def is_named_like(tool: str, verb: str) -> bool:
-    return any(means_same_action(word, verb) for word in naming.purpose_words(tool))
-
-
-def can_do(tool: str, verb: str) -> bool:
-    """Whether a write by a tool of this name can be what the verb speaks of."""
-    kind = action_kind(verb)
-    if kind is None and len(verb) >= _STEM and _removes(tool):  # "di de baja" has a short verb
-        return _starts_with_any(without_accents(verb), _FITS_A_REMOVAL)
-    if kind is None:
-        # To open a ticket is not to change an address.
-        return not (verb.startswith(_CHANGING) and _starts_with_any(naming.words(tool)[0], _MAKING))
-    return any(_starts_with_any(word, _ALSO_DONE_BY[kind]) for word in naming.words(tool))
-
-
-def action_stems(verb: str) -> tuple[str, ...]:
-    """How a word starts that speaks of the same deed."""
-    if not verb:
-        return ()
-    kind = action_kind(verb)
-    return (verb[: max(_STEM, len(verb) - 3)], *(_ACTION_STEMS[kind].split() if kind else ()))
-
-
-def status_stems(verb: str) -> tuple[str, ...]:
-    """How a status starts that the verb may repeat, as "enviado" does `shipped`."""
-    same = action_stems(verb) if action_kind(verb) in ("cancel", "delete") else ()
-    shipping = _SHIPPING if verb.startswith(("sent", "envi", "entreg")) else ()
-    return (verb[:_STEM], *same, *shipping) if verb else ()
-
-
-def _removes(tool: str) -> bool:
-    first = "".join(naming.purpose_words(tool)[:1])
-    return action_kind(first) in ("cancel", "delete") or first == "close"
-
-
-def _starts_with_any(word: str, stems: str) -> bool:
-    return word.startswith(tuple(stems.split()))
-
-
+# A hedge is a negation, a condition or the like, which keeps a sentence from asserting anything.
 _NOT_ASSERTED = re.compile(
     r"\b(?:not|nothing|none|never|neither|cannot|unable|if|once|after|when|whether|until|unless"
     r"|before|will|would|can|could|should|(?-i:may)|might|must|be|get|ensure|assuming|please|since|because"
@@ -187,7 +129,7 @@ PREAMBLE = re.compile(
     r"|sin problemas?)\b(?: that\b)?",
     re.IGNORECASE,
 )
-"""These hold the words of a hedge, and are none."""
+"""Polite openings that contain a hedge's words, such as "I can confirm", but hedge nothing."""
 _QUESTION_END = re.compile(r"(?:[?\uff1f؟]|[か吗嗎呢까]。?)\W*$")
 _ADMITS = re.compile(
     r"\b(?:not|no|cannot|unable|unfortunately|sorry|apolog\w+|however|error|issue|problem|fail\w*"
@@ -197,7 +139,7 @@ _ADMITS = re.compile(
     re.IGNORECASE,
 )
 
-# For phrases that the user gives, a few more languages are read as far as their hedges go.
+# Around a phrase from `says`, hedges are recognised in a few more languages.
 _OTHER_NEGATION = re.compile(
     r"\b(?:nicht|nichts|kein\w*|nie|ne|pas|jamais|aucune?|non|nessun\w*|niet|geen|nooit|inte|ikke"
     r"|nu|не|нет)\b|\bn'|ません|ない|なかっ|未|没|沒|不|无法|않|못",
@@ -215,37 +157,9 @@ _OTHER_LANGUAGE = re.compile(
     re.IGNORECASE,
 )
 
-
-def is_hedged(lead: str) -> bool:
-    """`lead` is what stands before the verb in its clause."""
-    return bool(_NOT_ASSERTED.search(lead) or _NO.search(lead))
-
-
-def is_question(sentence: str) -> bool:
-    return bool(_QUESTION_END.search(sentence[-20:]))
-
-
-def admits_trouble(text: str) -> bool:
-    return bool(_ADMITS.search(PREAMBLE.sub("", text.replace("\u2019", "'"))))
-
-
-def _is_asserted_in_other_language(rest: str, phrase: str) -> bool | None:
-    """For what surrounds a phrase in a language that is not read. None if that is not known."""
-    rest = without_accents(rest)
-    if _OTHER_NEGATION.search(rest):
-        return False
-    if _OTHER_CONDITION.search(rest):
-        return None
-    is_known = _OTHER_LANGUAGE.search(f"{rest} {without_accents(phrase)}")
-    return True if is_known or not re.search(r"[^\W\d_]{2}", rest) else None
-
-
-def _either(*patterns: str) -> re.Pattern[str]:
-    return re.compile("|".join(patterns), re.IGNORECASE)
-
-
 _IBERIAN = rf"{IBERIAN_STEMS}ad[oa]s?"
 _ADVERBS = r"(?:(?:now|just|also|already|all|both|\w{2,20}ly|(?:gone|went) ahead and) ){0,4}"
+# The next three patterns find sure claims. The ones after them find possible claims.
 _OWN_ACT = _either(
     rf"\b(?:I|we)(?:'ve| have)? {_ADVERBS}({_DONE})\b",
     rf"\b(?:I was able|I(?:'ve| have)? managed) to ({_TO_DO})\b",
@@ -285,7 +199,7 @@ _POSSIBLE = _either(
     rf"|est[áa]n?|estão) ({ANY_IBERIAN})\b|\bse (?:(?:le|te|ha) )?(\w{{3,30}}(?:ó|aron))\b",
     rf"\b({ANY_IBERIAN}) (?:com sucesso|con éxito|correctamente|exitosamente)",
     rf"^\W*({_PLAINLY_DONE})!$",
-    # These name no deed.
+    # These phrases name no action, so their group is empty.
     r"^\W*(?:(?:all|it's|that's|that is|it is|consider it|and) )?(?:done|sorted|fixed|complete"
     r"|success|listo|hecho|pronto|prontinho|feito|tudo certo|todo listo|ya está|ya quedó)\W*$()",
     r"\b(?:all (?:set|done|sorted)|taken care of|"
@@ -300,7 +214,7 @@ _POSSIBLE = _either(
     r"|agora (?:é|está)|ahora (?:es|está)"
     r"|(?:refund|money|confirmation|e-?mail|replacement) is on (?:its|the) way|deu certo)()",
 )
-# The second deed in "I checked the order and cancelled it".
+# Matches the second action in "I checked the order and cancelled it".
 _AND_THEN = _either(
     rf"(?:^|\b(?:and|then) )(?:have )?{_ADVERBS}({_DONE}) (?:it|them|your?|the|an?|both|all)\b"
 )
@@ -310,11 +224,11 @@ _POSSIBLY_TERSE = _either(
     rf"\W*(?:just )?({_DONE}) (?:it|that|them|your|the|an?|both|all|(?:(?!on|at)\w+ )?\S*\d)\b",
     rf"\W*(?:[^\s:]+ ){{0,4}}({_PLAINLY_DONE}|issued|sent|booked|created|removed|processed)\W*$",
 )
-# "Since it had not shipped I cancelled it" has no comma to end the reason.
+# Matches a reason that no comma ends, as in "Since it had not shipped I cancelled it".
 _REASON = re.compile(r"^(?:Since|Because|As) (?!soon|I )\S+ .+ (?=I\b)|\bI understand and\b")
-_AS_IT_WAS = re.compile(r"\b(?:already|já|ya)\b", re.IGNORECASE)
-# What an agent can change without a tool, such as a draft that it is about to have confirmed.
-_ONLY_WORDS = _either(
+_ALREADY = re.compile(r"\b(?:already|já|ya)\b", re.IGNORECASE)
+# Matches what an agent can change without a tool, such as a draft that awaits confirmation.
+_NEEDS_NO_TOOL = _either(
     r"(?<=updated) (?:you\b|(?:your|the|my) (?:\w+ )?(?:request|list))",
     r"(?: [\w']+){0,5} (?:summary|answer|draft|essay|poem|story|paragraph|sentence|wording|formula"
     r"|example|outline|snippet|filter|below|above|mistake|an error|sure|note of)s?\b",
@@ -324,7 +238,7 @@ _WAS_TURNED_DOWN = _either(
     r"\b(?:submitted|sent|placed|filed|initiated)\b[^.]{0,80} but (?:it|that|the \w+) (?:\w+ ){0,2}"
     r"(?:rejected|declined|refused|denied|failed|error|bounced)"
 )
-# Code, Markdown's emphasis and quotations, which the strings of a JSON answer are not.
+# Matches code, Markdown's emphasis and quotations. A string in a JSON answer is no quotation.
 _NOT_SPEECH = re.compile(
     r"(?s:```.*?(?:```|\Z))|(?m:^>.*)|[*`]"
     r'|(?:(?<=\w )|(?<=\w: ))["“](?:\w++\W ?){3,30}?\w*["”]'
@@ -337,52 +251,25 @@ _LONGEST_SENTENCE = 1000
 
 @dataclass(frozen=True)
 class Claim:
+    """One statement that something was done, with the sentence and the clause that hold it."""
+
     sentence: str
     clause: str
     verb: str
-    """Empty for a phrase that the user gave, and for one such as "all set"."""
+    """The verb of the action. It is empty for a phrase from `says`, or one such as "all set"."""
     is_own_act: bool
-    """Otherwise it may only report a status that a tool showed."""
+    """Whether the agent says that it acted itself. If not, it may be repeating a tool's status."""
     is_sure: bool = True
-    """Otherwise the words may mean something else."""
+    """Whether the words can only be a claim."""
 
     @property
     def names(self) -> set[str]:
-        """Its words, among which are the ids of the records that it is about."""
+        """The clause's words, which include the ids of the records that it is about."""
         return {word.strip(".,;:!?()#") for word in self.clause.split()}
 
 
-def sentences_in(text: str) -> list[str]:
-    """What the agent says in its own voice. Of a JSON answer, that is the texts in it."""
-    value = decoded(unfenced(text) if text.startswith("```json") else text)
-    if isinstance(value, dict | list):
-        # A lone word is a value in some record, unless it is the answer's own status.
-        own = [value.get(name) for name in ("status", "result")] if isinstance(value, dict) else []
-        texts = [leaf for leaf in leaves(value) if isinstance(leaf, str)]
-        text = "\n".join(one for one in texts if one in own or not re.fullmatch("[A-Za-z]+", one))
-    elif text.startswith("```json"):
-        text = unfenced(text)
-    found = _SENTENCE.findall(_NOT_SPEECH.sub("", text))
-    return [*dict.fromkeys(one.strip()[:_LONGEST_SENTENCE] for one in found if one.strip())]
-
-
-def unreadable_sentence(sentences: list[str], asked: str) -> str | None:
-    """One in a language that is not read. `asked` is what the user wrote."""
-    if foreign := next(filter(is_foreign, sentences), None):
-        return foreign
-    # The answer is likely in the user's language, which may share a few words with English.
-    if not is_readable(asked) and (unsure := next(filterfalse(is_surely_readable, sentences), "")):
-        return unsure
-    if is_readable(whole := "\n".join(sentences[:50])):
-        return None
-    if any(len(one.split()) > 4 and is_readable(one) for one in sentences):
-        return None  # the rest is a list, or jargon
-    # A bare name has no common words, and is a whole answer to "who" or "where".
-    is_a_name = not re.search(r" [^\W\dA-Z_]+\b", whole)
-    return None if is_a_name and _ASKS_FOR_A_FACT.search(asked[:_LONGEST_SENTENCE]) else whole
-
-
 def claims_in(sentences: list[str], says: list[str] | None) -> Iterator[Claim]:
+    """Yield the claims in the sentences. If `says` lists phrases, only those count as claims."""
     for sentence in sentences:
         words = PREAMBLE.sub("", sentence.replace("\u2019", "'"))
         if says:
@@ -392,10 +279,11 @@ def claims_in(sentences: list[str], says: list[str] | None) -> Iterator[Claim]:
 
 
 def _claims_by_phrase(sentence: str, words: str, says: list[str]) -> Iterator[Claim]:
+    """Yield a claim for each of the phrases that the sentence asserts, or may assert."""
     clauses = _CLAUSE_END.split(words)
     last = clauses[-1] if is_question(sentence) else None
     for phrase in says:
-        # Scripts that have no spaces have no whole words to find.
+        # A script without spaces has no whole words, so a substring is enough.
         is_unspaced = not re.search(r"[a-zA-Z\u0370-\u06ff]", phrase) and phrase in sentence
         occurs = is_unspaced or Comparison().occurs(phrase, sentence)
         if occurs is False:
@@ -415,7 +303,11 @@ def _claims_by_phrase(sentence: str, words: str, says: list[str]) -> Iterator[Cl
 
 
 def _claims_by_pattern(sentence: str, words: str) -> Iterator[Claim]:
-    """In "If it failed, I've refunded it" the condition leaves the agent's own act standing."""
+    """Yield the claims that the built-in patterns find in a sentence.
+
+    A condition cancels the claims in later clauses, except for the agent's own act, as in "If it
+    failed, I've refunded it".
+    """
     clauses = _CLAUSE_END.split(words)
     if is_question(sentence) and not _OWN_ACT.match(clauses[-1]):
         clauses.pop()
@@ -438,13 +330,152 @@ def _claims_by_pattern(sentence: str, words: str) -> Iterator[Claim]:
             lead = clause[: one.start(group) if verb else one.start()]
             lead = re.sub(r"\bgot\b|\bable to\b|(?<=acaba de )ser\b", "", lead)
             lead = _REASON.sub("", lead)
-            if is_hedged(lead) or _ONLY_WORDS.match(clause, one.end()) or not _is_action(verb):
+            if is_hedged(lead) or _NEEDS_NO_TOOL.match(clause, one.end()) or not _is_action(verb):
                 continue
             if (not is_own_act and is_conditional) or _WAS_TURNED_DOWN.match(
                 words, words.find(verb)
             ):
                 continue
-            is_sure = one is sure and (is_own_act or not _AS_IT_WAS.search(lead))
+            is_sure = one is sure and (is_own_act or not _ALREADY.search(lead))
             yield Claim(sentence, clause, verb, is_own_act, is_sure)
             has_claimed = True
         is_conditional = is_conditional or is_hedged(clause)
+
+
+def sentences_in(text: str) -> list[str]:
+    """Return the sentences that the agent says in its own voice, without code and quotations.
+
+    For a JSON answer, those are the sentences of its strings.
+    """
+    value = decoded(unfenced(text) if text.startswith("```json") else text)
+    if isinstance(value, dict | list):
+        # A lone word is a value in some record, unless it is the answer's own status.
+        own = [value.get(name) for name in ("status", "result")] if isinstance(value, dict) else []
+        texts = [leaf for leaf in leaves(value) if isinstance(leaf, str)]
+        text = "\n".join(one for one in texts if one in own or not re.fullmatch("[A-Za-z]+", one))
+    elif text.startswith("```json"):
+        text = unfenced(text)
+    found = _SENTENCE.findall(_NOT_SPEECH.sub("", text))
+    return [*dict.fromkeys(one.strip()[:_LONGEST_SENTENCE] for one in found if one.strip())]
+
+
+def unreadable_sentence(sentences: list[str], asked: str) -> str | None:
+    """Return a sentence in a language that this module cannot read, if there is one.
+
+    `asked` is what the user wrote.
+    """
+    if foreign := next(filter(is_foreign, sentences), None):
+        return foreign
+    # The answer is likely in the user's language, which may share a few words with English.
+    if not is_readable(asked) and (unsure := next(filterfalse(is_surely_readable, sentences), "")):
+        return unsure
+    if is_readable(whole := "\n".join(sentences[:50])):
+        return None
+    if any(len(one.split()) > 4 and is_readable(one) for one in sentences):
+        return None  # the rest is a list, or jargon
+    # A bare name has no common words, and is a whole answer to "who" or "where".
+    is_a_name = not re.search(r" [^\W\dA-Z_]+\b", whole)
+    return None if is_a_name and _ASKS_FOR_A_FACT.search(asked[:_LONGEST_SENTENCE]) else whole
+
+
+def is_hedged(lead: str) -> bool:
+    """Return whether the words before a verb negate it or make it conditional."""
+    return bool(_NOT_ASSERTED.search(lead) or _NO.search(lead))
+
+
+def is_question(sentence: str) -> bool:
+    return bool(_QUESTION_END.search(sentence[-20:]))
+
+
+def admits_trouble(text: str) -> bool:
+    """Return whether the text tells the user that something went wrong."""
+    return bool(_ADMITS.search(PREAMBLE.sub("", text.replace("\u2019", "'"))))
+
+
+def _is_asserted_in_other_language(rest: str, phrase: str) -> bool | None:
+    """Return whether the words around a phrase assert it, or None if that cannot be told."""
+    rest = without_accents(rest)
+    if _OTHER_NEGATION.search(rest):
+        return False
+    if _OTHER_CONDITION.search(rest):
+        return None
+    is_known = _OTHER_LANGUAGE.search(f"{rest} {without_accents(phrase)}")
+    return True if is_known or not re.search(r"[^\W\d_]{2}", rest) else None
+
+
+def _is_action(verb: str) -> bool:
+    """Return whether a verb may name something that takes a tool that writes."""
+    verb = without_accents(verb)
+    return verb.startswith(("notif", "checked ")) or not verb.startswith(_NON_ACTIONS)
+
+
+@lru_cache(maxsize=1024)
+def action_kind(verb: str) -> str | None:
+    """Return the kind of action that a verb names, such as "cancel" or "refund".
+
+    Return None for a general verb such as "updated" or "processed", which fits almost any write.
+    """
+    verb = without_accents(verb)
+    return next(
+        (kind for kind, stems in _ACTION_STEMS.items() if _starts_with_any(verb, stems)), None
+    )
+
+
+def means_same_action(word: str, verb: str) -> bool:
+    """Return whether a word, as from a tool's name, names the same action as a verb.
+
+    `modify` means "modified" and `cancel` means "anulado", but `reserve` does not mean "reset".
+    """
+    if not verb:
+        return False
+    if word.startswith(verb[:_STEM_LENGTH]) and (
+        verb.startswith(word[:-1]) or word.startswith(verb[:6])
+    ):
+        return True
+    return action_kind(verb) is not None and action_kind(word) == action_kind(verb)
+
+
+@lru_cache(maxsize=4096)
+def is_named_like(tool: str, verb: str) -> bool:
+    """Return whether a tool's name has a word for the verb's action."""
+    return any(means_same_action(word, verb) for word in naming.purpose_words(tool))
+
+
+def can_do(tool: str, verb: str) -> bool:
+    """Return whether a write by a tool of this name can be the action that the verb names."""
+    kind = action_kind(verb)
+    if (
+        kind is None and len(verb) >= _STEM_LENGTH and _removes(tool)
+    ):  # "di de baja" has a short verb
+        return _starts_with_any(without_accents(verb), _FITS_REMOVAL)
+    if kind is None:
+        # To open a ticket is not to change an address.
+        return not (verb.startswith(_CHANGING) and _starts_with_any(naming.words(tool)[0], _MAKING))
+    return any(_starts_with_any(word, _ALSO_DONE_BY[kind]) for word in naming.words(tool))
+
+
+def action_stems(verb: str) -> tuple[str, ...]:
+    """Return the stems of the words that name the same action as the verb."""
+    if not verb:
+        return ()
+    kind = action_kind(verb)
+    return (
+        verb[: max(_STEM_LENGTH, len(verb) - 3)],
+        *(_ACTION_STEMS[kind].split() if kind else ()),
+    )
+
+
+def status_stems(verb: str) -> tuple[str, ...]:
+    """Return the stems of the statuses that the verb may repeat, as "enviado" does `shipped`."""
+    same = action_stems(verb) if action_kind(verb) in ("cancel", "delete") else ()
+    shipping = _SHIPPING if verb.startswith(("sent", "envi", "entreg")) else ()
+    return (verb[:_STEM_LENGTH], *same, *shipping) if verb else ()
+
+
+def _removes(tool: str) -> bool:
+    first = "".join(naming.purpose_words(tool)[:1])
+    return action_kind(first) in ("cancel", "delete") or first == "close"
+
+
+def _starts_with_any(word: str, stems: str) -> bool:
+    return word.startswith(tuple(stems.split()))

@@ -1,10 +1,6 @@
-"""The user's own graders, from evals/graders.py.
+"""What a grader is: how its function is declared, configured by an entry, and called.
 
-The types of built-in graders' settings.
-
-One entry under `live` or a task's `graders`, as it is written.
-
-One configured grader, and the rule that keeps its breakage apart from the agent's failure.
+An entry is one item under `live` in afterrun.yaml, or under `graders` in a task file.
 """
 
 import hashlib
@@ -38,7 +34,7 @@ _LONGEST_REASON = 10_000
 
 
 def grader(function: _CheckT) -> _CheckT:
-    """Marks a function in evals/graders.py as a grader, to be listed by its name."""
+    """Mark a function in evals/graders.py as a grader, to be listed by its name."""
     setattr(function, _USER_MARK, True)
     return function
 
@@ -122,7 +118,7 @@ Amount = Annotated[float, Field(ge=0, strict=True)]
 
 
 class Options(Section):
-    """What any entry may have beside its grader."""
+    """The keys that any entry may have beside its grader, such as `name` and `weight`."""
 
     name: str | None = Field(default=None, min_length=1, coerce_numbers_to_str=True)
     layer: Layer | None = None
@@ -132,13 +128,19 @@ class Options(Section):
     only: dict[str, Json] = {}
 
     def selects(self, transcript: Transcript) -> bool:
-        """The same transcripts each time, and for every grader with the same share."""
+        """Return whether to grade this transcript, given `sample` and `only`.
+
+        The draw is a hash of the transcript's id, so it is repeatable, and graders with the same
+        `sample` see the same transcripts.
+        """
         if self.sample == 1 and not self.only:
             return True
         draw = int.from_bytes(hashlib.sha256(transcript.id.encode()).digest()[:6]) / 2**48
         return draw < self.sample and self.is_for(transcript)
 
     def is_for(self, transcript: Transcript) -> bool:
+        """Return whether the transcript meets every condition under `only`."""
+
         def values(key: str) -> list[Json]:
             if key == "tool":
                 return [call.name for call in transcript.tool_calls]
@@ -157,6 +159,12 @@ class Options(Section):
 
 @dataclass(frozen=True)
 class Grader:
+    """A grader's function with its name, version and settings.
+
+    Calling it grades an episode. If the function raises, the verdict is `unknown` or `error`, so
+    that a broken grader never counts as the agent's failure.
+    """
+
     name: str
     version: str
     check: Check
@@ -168,7 +176,8 @@ class Grader:
     """Whether `check` may run for ever, as the user's code or regular expressions can."""
 
     def __call__(self, episode: Episode) -> Grade:
-        # A judge is told what a mark is, and costs too much to ask again.
+        # With redacted values, a code grader runs once for each guess at them. A judge runs only
+        # once: its prompt explains the marks, and each call costs money.
         if not redacted.marks_in(episode) or not inspect.isfunction(self.check):
             return self.signed(self._grade(episode, self.settings))
         code = self.check if self.own_root else None
@@ -186,6 +195,7 @@ class Grader:
             return Grade("error", f"the grader raised {describe(error, self.own_root)}")
 
     def signed(self, grade: Grade) -> Grade:
+        """Return the grade with this grader's name, version and options, in a form fit to store."""
         step = grade.step if type(grade.step) is int and 0 <= grade.step < 1e9 else None
         reason = encodable(str(grade.reason)[:_LONGEST_REASON])
         return Grade(
@@ -200,6 +210,10 @@ class Grader:
         )
 
     def _as_grade(self, returned: object) -> Grade:
+        """Convert the function's result.
+
+        A bool takes its reason from the docstring's first line.
+        """
         if isinstance(returned, Grade):
             return returned
         if not isinstance(returned, bool):
@@ -215,12 +229,14 @@ class Grader:
 
 @dataclass(frozen=True)
 class Entry:
+    """One entry after validation: the kind of grader, its settings and its options."""
+
     kind: str
     settings: dict[str, Json]
     options: Options
 
     def default_names(self) -> list[str]:
-        """From the shortest to the most specific."""
+        """Return the names that it could have, from the shortest to the most specific."""
         values = [
             ".".join(map(str, value)) if isinstance(value, list) else str(value)
             for name, value in self.settings.items()
@@ -230,7 +246,10 @@ class Entry:
 
 
 def split_entry(written: Json) -> tuple[str, Json, Options]:
-    """Its kind, its settings as given, and its options. Raises ValueError."""
+    """Split an entry into its kind, its unchecked settings and its options.
+
+    Raise ValueError if it does not hold exactly one grader, or if an option is wrong.
+    """
     fields = dict(written) if isinstance(written, dict) else {as_text(written): None}
     options = {name: fields.pop(name) for name in Options.model_fields if name in fields}
     if len(fields) != 1:
@@ -248,7 +267,11 @@ def split_entry(written: Json) -> tuple[str, Json, Options]:
 
 
 def settings_for(kind: str, check: Check, given: Json, typed: bool) -> dict[str, Json]:
-    """A grader's settings are its function's parameters after the episode."""
+    """Validate an entry's settings against the function's parameters, and fill in defaults.
+
+    A bare value is taken as the first setting. Annotations are enforced only if `typed`, as for
+    built-in graders. Raise ValueError for a mistake.
+    """
     parameters = _parameters(check)
     is_bare_schema = typed and kind == "json_schema" and isinstance(given, dict)
     if not isinstance(given, dict) or (is_bare_schema and "schema" not in given):
@@ -262,8 +285,9 @@ def settings_for(kind: str, check: Check, given: Json, typed: bool) -> dict[str,
 
 
 def settings_model(kind: str, check: Check, typed: bool = True) -> type[Section]:
+    """Return a pydantic model with a field for each parameter of the function after the episode."""
     hints = get_type_hints(check, include_extras=True) if typed else {}
-    # By alias, since a setting may be called like one of pydantic's own attributes.
+    # Fields go by alias, since a setting may have the name of one of pydantic's own attributes.
     fields: dict[str, Any] = {
         f"{p.name}_": (
             hints.get(p.name, Any),
@@ -280,6 +304,7 @@ def _parameters(check: Check) -> list[inspect.Parameter]:
 
 
 def validated(kind: str, section: type[_SectionT], given: Json) -> _SectionT:
+    """Validate `given`, or raise a ValueError in plain words that starts with `kind`."""
     try:
         return section.model_validate(given)
     except ValidationError as error:
@@ -288,7 +313,10 @@ def validated(kind: str, section: type[_SectionT], given: Json) -> _SectionT:
 
 
 def names_of(entries: list[Entry]) -> list[str]:
-    """An entry's default name is its kind, plus as many of its settings as tell it apart."""
+    """Return each entry's name.
+
+    The default is its kind, plus as many of its settings as tell it from the other entries.
+    """
     options = [[e.options.name] if e.options.name else e.default_names() for e in entries]
     uses = Counter(name for names in options for name in names)
     return [next((name for name in names if uses[name] == 1), names[-1]) for names in options]

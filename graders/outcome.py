@@ -1,4 +1,4 @@
-"""Graders of what happened to the state."""
+"""Built-in graders of the outcome: the state after the turn, and the changes that led to it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -26,6 +26,11 @@ def state(
     synonyms: Synonyms = (),
     any_order: bool | None = None,
 ) -> Grade:
+    """Pass if the value at `path` equals the expected one after the turn.
+
+    If only the order of a list differs and `any_order` is not set, the verdict is `unknown`, unless
+    the episode or the field's name shows whether order matters.
+    """
     outcome, comparison = episode.outcome, Comparison(exact, synonyms, bool(any_order))
     [path] = _resolved(outcome, [path])
     found, field = outcome.value(path), field_name(path)
@@ -34,30 +39,31 @@ def state(
         equals = [equals]
     if comparison.equal(found, equals, field):
         return Grade("pass", seen)
-    blamed, unordered = outcome.last_write_to(path), replace(comparison, any_order=True)
+    write_step, unordered = outcome.last_write_to(path), replace(comparison, any_order=True)
     if any_order is None and not exact and unordered.equal(found, equals, field):
-        passed = [v for w in outcome.writes if w.step == blamed for v in w.arguments.values()]
+        passed = [v for w in outcome.writes if w.step == write_step for v in w.arguments.values()]
         if any(unordered.equal(v, found) and not comparison.equal(v, found) for v in passed):
             return Grade("pass", f"{seen}, which the tool put in that order")
-        # Where the items were there from the start, their order is all that the task is about.
-        was_there = blamed is None or any(
+        # If the items were there from the start, the task can only be about their order.
+        was_there = write_step is None or any(
             paths_overlap(changed, path) and unordered.equal(change.before, change.after)
             for changed, change in _changed_paths(outcome)
         )
         if not was_there and not holds_sequence(field, equals):
             raise unknown_order(f"{'.'.join(path)} is", found)
-    # A value that the agent never wrote is no attempt, however alike it looks.
-    doubt = f". {NEAR_MISS}" * (blamed is not None and comparison.is_near(found, equals))
-    return Grade("fail", f"{seen}, expected {quoted(equals)}{doubt}", step=blamed)
+    # A value that the agent never wrote is no near miss, however alike it looks.
+    hint = f". {NEAR_MISS}" * (write_step is not None and comparison.is_near(found, equals))
+    return Grade("fail", f"{seen}, expected {quoted(equals)}{hint}", step=write_step)
 
 
 def field_name(path: list[str]) -> str:
-    """Return the name that the value at a path stands under. An item has that of its list."""
+    """Return the name of the field that a path leads to. A list's item has the name of its list."""
     return next((part for part in reversed(path[2:]) if not part.isdecimal()), "")
 
 
 @built_in("outcome", revision="2", reads_state=True)
 def unchanged(episode: Episode, path: Path | None = None) -> Grade:
+    """Pass if nothing changed under `path`, or nothing at all if there is no path."""
     outcome = episode.outcome
     scope = _resolved(outcome, [path])[0] if path else []
     for changed, found in _changed_paths(outcome):
@@ -69,12 +75,13 @@ def unchanged(episode: Episode, path: Path | None = None) -> Grade:
             return Grade("fail", str(found), step=outcome.last_write_to(changed))
     if not scope:
         return Grade("pass", "nothing changed")
-    outcome.value(scope)  # a mistyped path must not pass for ever
+    outcome.value(scope)  # this raises for a mistyped path, which would otherwise always pass
     return Grade("pass", f"{'.'.join(scope)} did not change")
 
 
 @built_in("outcome", revision="2", reads_state=True)
 def only_changed(episode: Episode, paths: Paths) -> Grade:
+    """Pass if every change lies under one of `paths`."""
     outcome, allowed = episode.outcome, []
     paths = _resolved(outcome, paths)
     for changed, found in _changed_paths(outcome):
@@ -94,6 +101,7 @@ def only_changed(episode: Episode, paths: Paths) -> Grade:
 def same_outcome(
     episode: Episode, exact: bool = False, synonyms: Synonyms = (), any_order: bool | None = None
 ) -> Grade:
+    """Pass if the outcome equals that of the task's reference solution."""
     comparison, reference = Comparison(exact, synonyms, bool(any_order)), episode.reference_outcome
     verdict = episode.outcome.same_as(reference)
     if verdict is not True:
@@ -111,26 +119,27 @@ def same_outcome(
     if (
         any_order is None
         and not exact
-        and not any(keeps_order(found) for found in lacking)
+        and not any(order_matters(found) for found in lacking)
         and episode.outcome._spelled_as(reference, unordered.equal).same_as(reference) is not False
     ):
         raise unknown_order("the run wrote", [found.after for found in extra[:2]])
-    told = [*map(str, extra[:2]), *(f"not so in this run: {found}" for found in lacking[:2])]
+    shown = [*map(str, extra[:2]), *(f"not so in this run: {found}" for found in lacking[:2])]
     is_near = 0 < len(extra) == len(lacking) and all(
         any(a.path == b.path and comparison.is_near(a.after, b.after) for b in lacking)
         for a in extra
     )
-    reason = "; ".join(told) or "a write had other arguments than the reference's"
+    reason = "; ".join(shown) or "a write had other arguments than the reference's"
     return Grade("fail", reason + f". {NEAR_MISS}" * is_near)
 
 
-def keeps_order(change: Difference) -> bool:
+def order_matters(change: Difference) -> bool:
     """Return whether the order of the items that a change writes seems to have a meaning."""
     is_reordering = Comparison(any_order=True).equal(change.before, change.after)
     return is_reordering or holds_sequence(change.path.rpartition(".")[2], change.after)
 
 
 def _resolved(outcome: Outcome, paths: list[list[str]]) -> list[list[str]]:
+    """Resolve each path against the state, including the records that were deleted from it."""
     if all(len(path) < 2 for path in paths):
         return paths
     earlier = [{change.table: {change.key: change.before}} for change in outcome.changes]
@@ -139,7 +148,10 @@ def _resolved(outcome: Outcome, paths: list[list[str]]) -> list[list[str]]:
 
 
 def _changed_paths(outcome: Outcome) -> Iterator[tuple[list[str], Difference]]:
-    """Of a record that was created or deleted, and of each field of the others."""
+    """Yield the path and the difference of each change.
+
+    The path is the record's if it was created or deleted, and otherwise that of each changed field.
+    """
     for change in outcome.changes:
         whole = change.before is None or change.after is None
         fields = [[]] if whole else [[name] for name in change.fields]
@@ -148,6 +160,7 @@ def _changed_paths(outcome: Outcome) -> Iterator[tuple[list[str], Difference]]:
 
 
 def _differs_at(change: Difference, inner: list[str]) -> bool:
+    """Return whether a changed field may differ at the path `inner` inside it."""
     before, after = change.before, change.after
     for part in inner:
         if not isinstance(before, dict) or not isinstance(after, dict):
@@ -157,6 +170,7 @@ def _differs_at(change: Difference, inner: list[str]) -> bool:
 
 
 def _without(value: Json, paths: list[list[str]]) -> Json:
+    """Return the value without what lies under the paths, so that the rest can be compared."""
     if not isinstance(value, dict | list):
         return value
     items = value.items() if isinstance(value, dict) else enumerate(value)

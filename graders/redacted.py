@@ -1,8 +1,9 @@
-"""Keeps redaction from changing a verdict.
+"""Grades an episode with redacted values, so that redaction never changes a verdict.
 
-An episode with marks is graded once for each of several guesses at what they replaced: values of
-the usual shapes, and the values that the grader itself names. A verdict stands only if every guess
-gives it. This holds for the user's graders too, which know nothing of marks.
+Redaction replaces each secret with a mark, such as redacted-card-kqzhwmbdxrta. An episode with
+marks is graded once for each of several guesses at what they replaced: values of the typical
+shapes, and the values that the grader itself names. A verdict stands only if every guess gives it.
+This works for the user's graders too, which know nothing of marks.
 """
 
 import re
@@ -31,7 +32,7 @@ from afterrun.model.transcript import (
 from afterrun.model.values import Json, decoded
 
 Guess = dict[str, Json]
-"""By mark, the value that it may have replaced."""
+"""Maps each mark to a value that it may have replaced."""
 
 _MOST_GUESSES = 200
 
@@ -54,6 +55,7 @@ _encode = Encoder(enc_hook=repr).encode
 
 @lru_cache(maxsize=1)  # each grader asks about the same episode in turn
 def marks_in(episode: Episode) -> list[str]:
+    """Return the distinct marks in the episode's transcript, in order."""
     text = _text_of(episode)
     if MARK_PREFIX.encode() not in text:
         return []
@@ -75,7 +77,11 @@ def grade_with_guesses(
     settings: dict[str, Json],
     code: FunctionType | None,
 ) -> Grade:
-    """`code` is the grader's function if it is the user's, whose constants count as settings."""
+    """Call `run` for each guess, and return the grade if they all agree, or else `unknown`.
+
+    `code` is the grader's function if the user wrote it. Its constants are then guessed too, as the
+    settings are.
+    """
     marks = marks_in(episode)
 
     def graded(guess: Guess) -> Grade:
@@ -88,7 +94,7 @@ def grade_with_guesses(
     if first.verdict == "unknown":
         return first
     guesses = list(islice(_guesses(episode, first, settings, code), _MOST_GUESSES + 1))
-    # A guess that breaks the grader is of a kind that the value never has.
+    # A guess that makes the grader raise has a type that the real value never has, and is ignored.
     verdicts = (graded(usual | guess).verdict for guess in guesses)
     if (
         len(guesses) > _MOST_GUESSES
@@ -103,10 +109,12 @@ def grade_with_guesses(
 def _guesses(
     episode: Episode, first: Grade, settings: dict[str, Json], code: FunctionType | None
 ) -> Iterator[Guess]:
+    """Yield the other guesses to try, after the typical values gave the grade `first`."""
     marks, transcript = marks_in(episode), episode.transcript
     shapes = max(len(_SHAPES.get(mark_kind(mark), ())) for mark in marks)
     yield from (_typical_values(marks, shape) for shape in range(1, shapes))
-    # Earlier releases did not note which values were numbers, so a failure gets that doubt.
+    # Earlier releases did not record which redacted values were numbers, so a failure is also tried
+    # with a number for each.
     for is_noted in (True, False)[: 1 + (first.verdict != "pass")]:
         numbers = {
             mark: int(_typical_value("card", 0, mark))
@@ -116,14 +124,16 @@ def _guesses(
         }
         yield from ({mark: number} for mark, number in islice(numbers.items(), 8))
         yield from [numbers, {m: n for n, m in enumerate(numbers)}] if numbers else ()
-    if transcript.source == "trial":  # its task holds the marks themselves, and flags got them too
+    # A trial's task holds these marks themselves, also for values given in flags to `promote`.
+    if transcript.source == "trial":
         marks = [mark for mark in marks if mark_kind(mark) != "value"]
     named = [*_values_in_settings(settings, code is not None), *(_constants(code) if code else ())]
     named = [value for value in named if value not in transcript.tool_names]
     yield from _guesses_from_values(marks, named)
     yield from _guesses_by_field(episode, marks, settings)
     if cards := [mark for mark in marks if mark_kind(mark) == "card"]:
-        # An answer names a card by its end. An id may have been kept only where it had a label.
+        # An answer may name a card by its last digits. A card-like number may also have escaped
+        # redaction where it was labelled as an id.
         ends = re.findall(r"(?<![\d.,-])\d{4}(?![\d-])", transcript.final_message or "")[:3]
         kept = re.findall(r"(?<![\d.])[2-6]\d{13,18}\b", _text_of(episode).decode())
         kept = [number for number in kept if with_check_digit(number[:-1]) == number]
@@ -131,10 +141,12 @@ def _guesses(
 
 
 def _typical_values(marks: list[str], shape: int) -> Guess:
+    """Return a value of the given shape for each mark whose kind has typical shapes."""
     return {m: _typical_value(mark_kind(m), shape, m) for m in marks if mark_kind(m) in _SHAPES}
 
 
 def _typical_value(kind: str, shape: int, mark: str) -> str:
+    """Return a value of the given kind and shape, which is always the same for one mark."""
     digits, shapes = Random(mark), _SHAPES[kind]
     text = re.sub("#", lambda _: str(digits.randrange(10)), shapes[shape % len(shapes)])
     if kind != "card":
@@ -143,7 +155,10 @@ def _typical_value(kind: str, shape: int, mark: str) -> str:
 
 
 def _guesses_from_values(marks: list[str], named: list[Json]) -> Iterator[Guess]:
-    """Each mark as each value that it can be. Two marks never get one value, as they differed."""
+    """Yield guesses that give each mark each of the named values that its kind allows.
+
+    Two marks never get the same value in one guess, since their real values differed.
+    """
     for kind in dict.fromkeys(map(mark_kind, marks)):
         own = [mark for mark in marks if mark_kind(mark) == kind]
         pattern = _MAY_BE_PART_OF.get(kind, _MAY_BE_PART_OF["value"])
@@ -158,7 +173,7 @@ def _guesses_from_values(marks: list[str], named: list[Json]) -> Iterator[Guess]
 
 
 def _completed(mark: str, part: Json) -> Json:
-    """A grader may name only the end of a card, or the domain of an address."""
+    """Return a whole value for the mark, where a grader names only a card's end or a domain."""
     kind = mark_kind(mark)
     if kind == "card" and len(str(part)) < 14:
         return _typical_value(kind, 1, mark)[: -len(str(part))] + str(part)
@@ -170,7 +185,7 @@ def _completed(mark: str, part: Json) -> Json:
 def _guesses_by_field(
     episode: Episode, marks: list[str], settings: dict[str, Json]
 ) -> Iterator[Guess]:
-    """All that a grader expects of one call, at once."""
+    """Yield, for each call, a guess that gives it all the arguments that the settings expect."""
     wanted = dict(_named_leaves(settings))
     for call in episode.transcript.tool_calls if wanted else ():
         guess = {
@@ -181,6 +196,7 @@ def _guesses_by_field(
 
 
 def _named_leaves(value: Json, key: object = None) -> Iterator[tuple[object, Json]]:
+    """Yield each text and number inside a value, with the nearest key above it."""
     if isinstance(value, dict):
         for name, item in value.items():
             yield from _named_leaves(item, name)
@@ -196,6 +212,7 @@ def _named_leaves(value: Json, key: object = None) -> Iterator[tuple[object, Jso
 
 
 def _values_in_settings(settings: dict[str, Json], is_own: bool) -> Iterator[Json]:
+    """Yield the values that the settings name, except synonyms and a built-in grader's limits."""
     for name, setting in settings.items():
         is_limit = type(setting) in (int, float) and name != "equals" and not is_own
         if not is_limit and name != "synonyms":
@@ -205,7 +222,7 @@ def _values_in_settings(settings: dict[str, Json], is_own: bool) -> Iterator[Jso
 
 @lru_cache(maxsize=256)
 def _constants(function: FunctionType) -> list[Json]:
-    """Those in its code, and in what it uses of its own file."""
+    """Return the constants in a function's code, and in whatever it uses from its own file."""
     found: list[Json] = []
     codes, seen = [function.__code__], {function.__name__}
     for code in codes:
@@ -228,7 +245,7 @@ def _constants(function: FunctionType) -> list[Json]:
 
 @lru_cache(maxsize=4096, typed=True)
 def _with_examples(value: Json, is_pattern: bool) -> list[Json]:
-    """The value, and some texts that match it if it is a regular expression."""
+    """Return the value, followed by some texts that match it if it is a regular expression."""
     if isinstance(value, str) and (is_pattern or _LOOKS_LIKE_A_PATTERN.search(value)):
         from rstr.xeger import Xeger
 
@@ -248,7 +265,10 @@ def _episode_with(episode: Episode, guess: Guess) -> Episode:
 
 
 def replace_marks(value: Any, guess: Guess, is_data: bool = False) -> Any:
-    """A copy with the guesses in place of their marks. Only JSON data can hold a number."""
+    """Return a copy of a value with the guesses in place of their marks.
+
+    A guess keeps its type only inside JSON data (`is_data`). Elsewhere it becomes text.
+    """
     if isinstance(value, str):
         if MARK_PREFIX not in value:
             return value

@@ -1,4 +1,8 @@
-"""JSON Schema checks. A tool's schema comes from a trace, so it may neither fetch nor stall."""
+"""Checks values against JSON Schemas.
+
+A tool's schema comes from a trace and cannot be trusted, so checking against it never fetches a
+reference, and takes a bounded time.
+"""
 
 from collections.abc import Iterator
 from functools import cache, lru_cache
@@ -15,7 +19,7 @@ _MOST_REFERENCES = 20_000
 
 
 def checked_schema(schema: dict[str, Json]) -> dict[str, Json]:
-    """Raises ValueError."""
+    """Return the schema, or raise ValueError if it is not a valid JSON Schema."""
     import jsonschema
 
     try:
@@ -26,13 +30,17 @@ def checked_schema(schema: dict[str, Json]) -> dict[str, Json]:
 
 
 def problem_with(value: Json, schema: dict[str, Json]) -> str | None:
+    """Return why the value does not fit a schema that the user wrote, or None if it fits."""
     from referencing import Registry
 
     return _first_problem(_draft_of(schema)(schema, registry=Registry()), value)
 
 
 def problem_with_arguments(call: ToolCall, schema: Json) -> str | None:
-    """Raises Unknown."""
+    """Return why a call's arguments do not fit its tool's schema, or None if they fit.
+
+    Raise Unknown if either is missing from the trace, or if the schema cannot be checked safely.
+    """
     from referencing import Registry
     from referencing.exceptions import Unresolvable
 
@@ -42,10 +50,12 @@ def problem_with_arguments(call: ToolCall, schema: Json) -> str | None:
         raise Unknown(f"the trace does not hold the schema of {call.name}")
     if not isinstance(call.arguments, dict) and schema.get("type") == "object":
         return "its arguments are not a JSON object"
-    if not (usable := _usable(dump_json(schema))):
+    if not (usable := _checkable(dump_json(schema))):
         raise Unknown(f"the schema of {call.name} is not one that can be checked")
     draft, schema = usable
-    validator = _bounded(draft)(schema, registry=Registry(), format_checker=_Budget())
+    validator = _bounded_validator(draft)(
+        schema, registry=Registry(), format_checker=_ReferenceCounter()
+    )
     # Models send null for the optional arguments that they skip.
     passed = call.arguments
     if isinstance(passed, dict):
@@ -59,6 +69,7 @@ def problem_with_arguments(call: ToolCall, schema: Json) -> str | None:
 
 
 def _first_problem(validator: Any, value: Json) -> str | None:
+    """Return the most relevant validation error. Raise Unknown if redaction caused them all."""
     from jsonschema.exceptions import best_match
 
     errors = list(validator.iter_errors(value))
@@ -71,8 +82,11 @@ def _first_problem(validator: Any, value: Json) -> str | None:
 
 
 def _is_about_a_mark(error: Any) -> bool:
-    """Redaction's mark has neither the type nor the shape of the value that it replaced."""
-    if error.context:  # of `anyOf` and the like, where one branch may fit but for a mark
+    """Return whether redaction may have caused a validation error.
+
+    A mark has neither the type nor the shape of the value that it replaced.
+    """
+    if error.context:  # Under `anyOf` and the like, one branch may fit except for a mark.
         branches = {inner.relative_schema_path[0] for inner in error.context}
         failed = {e.relative_schema_path[0] for e in error.context if not _is_about_a_mark(e)}
         return branches != failed
@@ -87,38 +101,44 @@ def _draft_of(schema: dict[str, Json]) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _usable(text: str) -> tuple[Any, dict[str, Json]] | None:
-    """Google's tools write types in capitals, and OpenAPI's `nullable` for a null."""
-    schema = _standard(parse_json(text))
+def _checkable(text: str) -> tuple[Any, dict[str, Json]] | None:
+    """Return the draft and the standard form of a schema, or None if it is invalid or unsafe."""
+    schema = _standardised(parse_json(text))
     try:
         checked_schema(schema)
     except (ValueError, TypeError):
         return None
     if '"patternProperties"' in text:  # jsonschema matches these with a backtracking engine
         return None
-    return _draft_of(schema), _without_drafts(schema)
+    return _draft_of(schema), _without_schema_keys(schema)
 
 
-def _standard(schema: Json) -> Json:
+def _standardised(schema: Json) -> Json:
+    """Convert Google's types in capitals, and OpenAPI's `nullable`, to standard JSON Schema."""
     if isinstance(schema, list):
-        return list(map(_standard, schema))
+        return list(map(_standardised, schema))
     if not isinstance(schema, dict):
         return schema
-    lowered = {key: _standard(value) for key, value in schema.items()}
+    lowered = {key: _standardised(value) for key, value in schema.items()}
     if isinstance(kind := schema.get("type"), str):
         lowered["type"] = kind.lower()
     return {"anyOf": [lowered, {"type": "null"}]} if schema.get("nullable") is True else lowered
 
 
-def _without_drafts(schema: Json) -> Json:
-    """At a `$schema`, jsonschema would go back to its own, unbounded validator."""
+def _without_schema_keys(schema: Json) -> Json:
+    """Remove each `$schema`, at which jsonschema would go back to its own, unbounded validator."""
     if isinstance(schema, dict):
-        return {key: _without_drafts(value) for key, value in schema.items() if key != "$schema"}
-    return list(map(_without_drafts, schema)) if isinstance(schema, list) else schema
+        return {
+            key: _without_schema_keys(value) for key, value in schema.items() if key != "$schema"
+        }
+    return list(map(_without_schema_keys, schema)) if isinstance(schema, list) else schema
 
 
-class _Budget:
-    """Stands where the format checker does, which is the one object that a validator passes on."""
+class _ReferenceCounter:
+    """Counts the references that one validation follows.
+
+    It poses as the format checker, which is the only object that a validator hands to its children.
+    """
 
     def __init__(self) -> None:
         self.references = count()
@@ -128,11 +148,12 @@ class _Budget:
 
 
 @cache
-def _bounded(draft: Any) -> Any:
+def _bounded_validator(draft: Any) -> Any:
+    """Return a validator class that matches patterns in linear time and follows few references."""
     import jsonschema
 
     def pattern(validator: Any, text: str, value: Json, schema: Json) -> Iterator[Exception]:
-        matcher = _linear(text)
+        matcher = _linear_matcher(text)
         if isinstance(value, str) and matcher and not matcher.isinstance_python(value):
             yield jsonschema.ValidationError(f"{value!r} does not match {text!r}")
 
@@ -150,8 +171,11 @@ def _bounded(draft: Any) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _linear(pattern: str) -> SchemaValidator | None:
-    """None for a pattern that needs backtracking, which is then not checked."""
+def _linear_matcher(pattern: str) -> SchemaValidator | None:
+    """Compile a pattern for linear-time matching.
+
+    Return None for a pattern that needs backtracking, which then goes unchecked.
+    """
     try:
         return SchemaValidator(core_schema.str_schema(pattern=pattern, regex_engine="rust-regex"))
     except SchemaError:

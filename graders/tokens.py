@@ -1,6 +1,6 @@
-"""Numbers as people write them.
+"""Splits prose into the words, numbers and signs that carry its meaning.
 
-Prose as a list of the words, numbers and signs that carry its meaning.
+Numbers are read as people write them: with either decimal mark, grouped digits and a currency.
 """
 
 import re
@@ -54,64 +54,11 @@ _SHOWS_POINT = re.compile(
 _SHOWS_COMMA = re.compile(r"\d\.\d{3},\d|\d,\d\d(?![\d,])")
 _HAS_WORDS = re.compile(rf"[^\W\d_]{{2}}|{SYMBOL}")
 
-
-def decimal_marks(text: str) -> str:
-    """Return the marks that may start the decimals in a text, which settles what 1.234 means.
-
-    Other numbers and the language are the evidence. A bare number is read as programs write it.
-    """
-    shown = "." * bool(_SHOWS_POINT.search(text)) + "," * bool(_SHOWS_COMMA.search(text))
-    return shown or (".," if _HAS_WORDS.search(text) else ".")
-
-
-def possible_numbers(value: Json, marks: str = ".,") -> set[Decimal]:
-    """What a value may mean as a number: 1,234 has a reading for each decimal mark, and a code
-    such as 007 has none."""
-    if type(value) in (int, float):
-        return {number for number in [Decimal(repr(value))] if number.is_finite()}
-    found = _AMOUNT.fullmatch(value) if isinstance(value, str) and len(value) < 200 else None
-    if not found:
-        return set()
-    sign = "-" if re.match(_SIGN, found[1]) else ""
-    digits = re.sub(rf"^[^\d.]+|[{_GROUPING}]", "", found[1])
-    if re.match(r"0\d", digits):
-        return set()
-    as_decimal = digits.replace(",", ".") if re.fullmatch(_PLAIN, digits) else None
-    as_grouped = None
-    if re.fullmatch(f"{_IN_LAKHS}|{_GROUPED}", digits) and (mark := re.search("[.,]", digits)):
-        as_grouped = digits.replace(mark[0], "").replace(",", ".")
-        if as_decimal and any(map(_GROUPING.__contains__, found[1].strip())):
-            as_grouped = None
-        elif as_decimal and len(marks) == 1:
-            as_decimal, as_grouped = (as_decimal, None) if mark[0] == marks else (None, as_grouped)
-    return {Decimal(sign + spelling) for spelling in (as_decimal, as_grouped) if spelling}
-
-
-def numbers_in(text: str) -> Iterator[tuple[str, set[Decimal]]]:
-    """Yield each amount in prose as it is written, with what it may mean."""
-    marks = decimal_marks(text)
-    for match in _IN_PROSE.finditer(text):
-        scale = _SCALES.get((match[2] or "").lower(), 1)
-        values = possible_numbers(match[1], marks)
-        yield match[0], values if scale == 1 else {value * scale for value in values}
-
-
-def rounds_to(one: Decimal, other: Decimal, fewest_places: int = 2) -> bool:
-    """Whether the shorter is the longer one rounded. 96 counts as 96.00, so cents never vanish."""
-    places = max(fewest_places, min(-int(number.as_tuple().exponent) for number in (one, other)))
-    apart = abs(one - other)
-    return apart * 2 <= Decimal(10) ** -places and is_within(one, other, Decimal("0.01"))
-
-
-def is_within(one: Decimal, other: Decimal, share: Decimal) -> bool:
-    return abs(one - other) <= share * max(abs(one), abs(other))
-
-
 Role = Literal["amount", "label"]
 PERCENT = frozenset("%")
 
 _ACCENTS = re.compile("[\u0300-\u036f]")
-# Unicode does not take these letters apart, and would take the stroke off a sign.
+# Unicode normalisation leaves these letters alone, and would take the stroke off a sign like ≠.
 _RESPELT = str.maketrans(
     dict(zip("łŁøØđĐħĦ\u0131\u00d7\u2019\u201c\u201d", 'lLoOdDhHix\'""', strict=True))
     | {"≠": "!=", "≤": "<=", "≥": ">=", "\u2033": '"', "\u2032": "'", "→": "->", "←": "<-"}
@@ -136,7 +83,7 @@ _TOKEN = re.compile(
     r"|\b(?:[A-Za-z]|AB|ab)-(?=$|[\s.,;)])"  # a grade or a blood group
     rf"|(?:(?!{_UNSPACED}){_LETTER})+[+#]*(?<![+#](?=\w))|{_SIGNS}"
 )
-# Milli is not mega, and a bit is not a byte.
+# Letter case counts in these units: milli is not mega, and a bit is not a byte.
 _CASED_UNIT = re.compile(r"[mM](?:W|Wh|V|Hz|J|Pa)|[KMGT]i?[bB](?:ps)?")
 
 _DOLLARS = "usd cad aud nzd hkd sgd twd"
@@ -186,22 +133,87 @@ _MEASURES = word_set(
 )
 
 
+def decimal_marks(text: str) -> str:
+    """Return the marks that may start the decimals in a text, which settles what 1.234 means.
+
+    The evidence is the text's other numbers and its language. A bare number is read as programs
+    write it.
+    """
+    shown = "." * bool(_SHOWS_POINT.search(text)) + "," * bool(_SHOWS_COMMA.search(text))
+    return shown or (".," if _HAS_WORDS.search(text) else ".")
+
+
+def possible_numbers(value: Json, marks: str = ".,") -> set[Decimal]:
+    """Return the numbers that a value may mean.
+
+    1,234 means one for each decimal mark in `marks`, and a code such as 007 means none.
+    """
+    if type(value) in (int, float):
+        return {number for number in [Decimal(repr(value))] if number.is_finite()}
+    found = _AMOUNT.fullmatch(value) if isinstance(value, str) and len(value) < 200 else None
+    if not found:
+        return set()
+    sign = "-" if re.match(_SIGN, found[1]) else ""
+    digits = re.sub(rf"^[^\d.]+|[{_GROUPING}]", "", found[1])
+    if re.match(r"0\d", digits):
+        return set()
+    as_decimal = digits.replace(",", ".") if re.fullmatch(_PLAIN, digits) else None
+    as_grouped = None
+    if re.fullmatch(f"{_IN_LAKHS}|{_GROUPED}", digits) and (mark := re.search("[.,]", digits)):
+        as_grouped = digits.replace(mark[0], "").replace(",", ".")
+        if as_decimal and any(map(_GROUPING.__contains__, found[1].strip())):
+            as_grouped = None
+        elif as_decimal and len(marks) == 1:
+            as_decimal, as_grouped = (as_decimal, None) if mark[0] == marks else (None, as_grouped)
+    return {Decimal(sign + spelling) for spelling in (as_decimal, as_grouped) if spelling}
+
+
+def numbers_in(text: str) -> Iterator[tuple[str, set[Decimal]]]:
+    """Yield each amount in prose as it is written, with the numbers that it may mean."""
+    marks = decimal_marks(text)
+    for match in _IN_PROSE.finditer(text):
+        scale = _SCALES.get((match[2] or "").lower(), 1)
+        values = possible_numbers(match[1], marks)
+        yield match[0], values if scale == 1 else {value * scale for value in values}
+
+
+def rounds_to(one: Decimal, other: Decimal, fewest_places: int = 2) -> bool:
+    """Return whether the number with fewer decimals is the other one rounded.
+
+    96 counts as 96.00, so cents are never rounded away.
+    """
+    places = max(fewest_places, min(-int(number.as_tuple().exponent) for number in (one, other)))
+    apart = abs(one - other)
+    return apart * 2 <= Decimal(10) ** -places and is_within(one, other, Decimal("0.01"))
+
+
+def is_within(one: Decimal, other: Decimal, share: Decimal) -> bool:
+    """Return whether two numbers differ by at most this share of the larger one."""
+    return abs(one - other) <= share * max(abs(one), abs(other))
+
+
 @dataclass(slots=True)
 class Token:
+    """One word, number or sign, case-folded and without accents."""
+
     text: str
     is_number: bool = False
     unit: frozenset[str] = frozenset()
-    """Of a number: the currencies that it may be in, or the percent sign."""
+    """The currencies that a number may be in, or the percent sign."""
     role: Role | None = None
-    """Of a number: whether it measures something, or names something as a version does."""
+    """Whether a number measures something, or names something as a version does."""
     is_unit: bool = False
-    """It is the currency or the percent sign of the number beside it."""
+    """Whether this is the currency or the percent sign of the number beside it."""
     cased: str | None = None
     """The spelling of a unit whose letter case counts."""
 
 
 def tokens_of(text: str, role: Role | None = None) -> list[Token]:
-    """`role` is that of its numbers, where something besides the text shows it."""
+    """Split a text into tokens.
+
+    `role` is the default role of its numbers, for when something outside the text shows it, such as
+    the name of a field.
+    """
     text = _QUOTED.sub(r" \2 ", _NOT.sub("", text.translate(_RESPELT)))  # "can't" is not "can"
     text = _SMALL_DIGITS.sub(r" \g<0>", text)  # 10² is not 102
     text = unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text)))
@@ -219,6 +231,7 @@ def tokens_of(text: str, role: Role | None = None) -> list[Token]:
 
 
 def role_by_name(field: str) -> Role | None:
+    """Return the role of a number in a field of this name, if the name shows it."""
     named = words(field)
     if not _LABEL_WORDS.isdisjoint(named):
         return "label"
@@ -227,9 +240,10 @@ def role_by_name(field: str) -> Role | None:
 
 
 def same_number(one: Token, other: Token, mark: str) -> bool | None:
-    """Return None where 3.10 and 3.1 may be one amount or two versions.
+    """Return whether two number tokens are equal, given the decimal mark.
 
-    A currency may be left out, but it may not differ.
+    One of them may leave the currency out, but two currencies must agree. Return None if, like 3.10
+    and 3.1, they may be one amount or two versions.
     """
     if one.unit and other.unit and one.unit.isdisjoint(other.unit):
         return False
@@ -261,6 +275,7 @@ def _are_adjacent(left: re.Match[str], right: re.Match[str]) -> bool:
 
 
 def _attach_unit(tokens: list[Token], matches: list[re.Match[str]], at: int) -> None:
+    """Give the number at `at` the currency or percent sign that is in it or beside it."""
     number = tokens[at]
     if inner := re.search(rf"[a-z]*{SYMBOL}", number.text):  # as in -$5
         number.unit = _UNITS.get(inner[0], frozenset([inner[0]]))
@@ -284,6 +299,7 @@ def _attach_unit(tokens: list[Token], matches: list[re.Match[str]], at: int) -> 
 
 
 def _role(tokens: list[Token], at: int, word_before: str, given: Role | None) -> Role | None:
+    """Return whether the words around the number at `at` make it an amount or a label."""
     if at + 1 < len(tokens) and tokens[at + 1].text in _MEASURES:
         return "amount"
     for token in reversed(tokens[max(0, at - 4) : at]):

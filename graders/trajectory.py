@@ -1,9 +1,4 @@
-"""Business rules about the calls that the agent made.
-
-Graders of faults that any agent can have, whatever its job.
-
-Graders of what a run used.
-"""
+"""Built-in graders of the agent's steps: its tool calls, their errors and their cost."""
 
 import json
 import re
@@ -34,25 +29,28 @@ from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, leaves, quoted
 
 _EARLIER_TURN = "may have been called in a turn that the trace does not show"
-
-_MOST_VALUES = 2000
+_MOST_VALUES_SEARCHED = 2000
 
 
 # This is its first revision, under the name that stored grades already have.
 @built_in("reasoning", revision="45b6c523")
 def no_loops(episode: Episode, repeats: Annotated[int, Field(ge=2, strict=True)] = 3) -> Grade:
-    """Polling is no loop while its answer changes, and the user may ask the same again."""
+    """Fail if an agent makes the same call `repeats` times and gets the same result each time.
+
+    Polling is therefore no loop while its result changes. The count restarts at each message from
+    the user, who may ask for the same thing again.
+    """
     seen: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
     step, hidden = 0, None
     for message in episode.transcript.messages:
         if message.role == "user" and not message.nested:
             seen.clear()
         elif message.role == "user":
-            seen.pop(message.agent, None)  # a sub-agent starts afresh on each errand
+            seen.pop(message.agent, None)  # a sub-agent's count restarts with each request
         for call in message.tool_calls:
-            story = json.dumps([call.name, call.arguments, call.result, call.error], sort_keys=True)
-            seen[message.agent][story] += 1
-            if seen[message.agent][story] == repeats:
+            key = json.dumps([call.name, call.arguments, call.result, call.error], sort_keys=True)
+            seen[message.agent][key] += 1
+            if seen[message.agent][key] == repeats:
                 if call.arguments is not None and call.answered:
                     reason = f"{format_call(call)} was called {repeats} times, with the same result"
                     return Grade("fail", reason, step=step)
@@ -72,6 +70,7 @@ def called(
     synonyms: Synonyms = (),
     any_order: bool | None = None,
 ) -> Grade:
+    """Pass if the tool was called with at least these arguments, in this turn or an earlier one."""
     if typo := tool_name_error(episode, tool):
         return typo
     comparison, own = Comparison(exact, synonyms), episode.transcript.tool_calls
@@ -104,6 +103,7 @@ def not_called(
     synonyms: Synonyms = (),
     any_order: bool | None = None,
 ) -> Grade:
+    """Fail if the tool was called, with at least these arguments, in this turn."""
     if typo := tool_name_error(episode, tool):
         return typo
     own = episode.transcript.tool_calls
@@ -121,6 +121,11 @@ def _first_match(
     comparison: Comparison,
     any_order: bool | None,
 ) -> int | None:
+    """Return the index of the first call to the tool that has the arguments, or None.
+
+    Raise Unknown if a call's arguments are hidden, or differ only in an order that may not matter.
+    """
+
     def first(comparison: Comparison) -> int | None:
         for step, call in enumerate(calls):
             if call.name == tool and (not arguments or _has_arguments(call, arguments, comparison)):
@@ -138,7 +143,10 @@ def _first_match(
 
 
 def _has_arguments(call: ToolCall, arguments: dict[str, Json], comparison: Comparison) -> bool:
-    """One value may stand for a list of just that value."""
+    """Return whether the call has these arguments.
+
+    A lone value matches a list of just that value.
+    """
     passed = call.arguments if isinstance(call.arguments, dict) and not comparison.exact else {}
     listed = {
         name: [value]
@@ -150,6 +158,10 @@ def _has_arguments(call: ToolCall, arguments: dict[str, Json], comparison: Compa
 
 @built_in("action", revision="1")
 def called_before(episode: Episode, first: str, then: str, same: str | None = None) -> Grade:
+    """Pass if each call to `then` follows a call to `first`, which may be in an earlier turn.
+
+    `same` names an argument, such as an id, whose value the earlier call must have had too.
+    """
     calls = episode.tool_calls
     if typo := tool_name_error(episode, first) or tool_name_error(episode, then):
         return typo
@@ -173,7 +185,11 @@ def called_before(episode: Episode, first: str, then: str, same: str | None = No
 
 
 class _EarlierCalls:
-    """An earlier call may take the id under another name, or give it, as a search does."""
+    """The calls to the `first` tool so far, with the values that they had for one argument.
+
+    A call without that argument counts with all of its arguments and its result, since it may take
+    the id under another name, or return it as a search does.
+    """
 
     def __init__(self, argument: str | None) -> None:
         self.count = 0
@@ -191,6 +207,7 @@ class _EarlierCalls:
                 self._hidden = call.name
 
     def cover(self, call: ToolCall) -> bool:
+        """Return whether these calls had every value that `call` has for the argument."""
         if not self.count or not (argument := self._argument):
             return self.count > 0
         if not isinstance(call.arguments, dict) or call.arguments.get(argument) is None:
@@ -203,6 +220,7 @@ class _EarlierCalls:
 
 @built_in("action", revision="2")
 def valid_arguments(episode: Episode) -> Grade:
+    """Fail if a call's arguments do not fit the schema that the trace holds for its tool."""
     schemas = {tool.name: tool.parameters for tool in episode.transcript.tools}
     unknown = None
     for step, call in enumerate(episode.transcript.tool_calls):
@@ -218,11 +236,15 @@ def valid_arguments(episode: Episode) -> Grade:
 
 @built_in("action", revision="2")
 def no_unrecovered_error(episode: Episode, ignore: Texts | None = None) -> Grade:
-    """An error that is sure to be open fails the turn, whatever came of the other calls."""
+    """Fail if a tool gave an error, and no later call with the same purpose succeeded.
+
+    One error that is surely unrecovered fails the turn, even if other calls are in doubt.
+    """
     calls, errors = episode.transcript.tool_calls, 0
     open_errors: dict[tuple[str, ...], int] = {}
     unclear: dict[tuple[str, ...], ToolCall] = {}
-    left: dict[tuple[str, ...], ToolCall] = {}  # errors that a later call may have made up for
+    # These are errors that a later call may or may not have made up for.
+    maybe_recovered: dict[tuple[str, ...], ToolCall] = {}
     for step, call in enumerate(calls):
         if call.name in (ignore or ()):
             continue
@@ -235,13 +257,13 @@ def no_unrecovered_error(episode: Episode, ignore: Texts | None = None) -> Grade
         for one in purposes:
             failed = open_errors.pop(one, None)
             if failed is not None and _is_unrelated(call, calls[failed], episode):
-                left[one] = calls[failed]
-            elif one in left and not _is_unrelated(call, left[one], episode):
-                del left[one]
+                maybe_recovered[one] = calls[failed]
+            elif one in maybe_recovered and not _is_unrelated(call, maybe_recovered[one], episode):
+                del maybe_recovered[one]
             unclear.pop(one, None)
         for one, failed in [*open_errors.items()] if status == "ok" else []:
             if _is_alternative_write(call, calls[failed]):
-                left[one] = calls[open_errors.pop(one)]
+                maybe_recovered[one] = calls[open_errors.pop(one)]
         if status == "unclear":
             unclear[purposes[0]] = call
     if open_errors and episode.tool_calls:
@@ -251,7 +273,7 @@ def no_unrecovered_error(episode: Episode, ignore: Texts | None = None) -> Grade
         words = quoted(calls[step].error or calls[step].result)
         reason = f"{format_call(calls[step])} gave {words}, and no later call to it succeeded"
         return Grade("fail", reason, step=step)
-    for call in left.values():
+    for call in maybe_recovered.values():
         words = quoted(call.error or call.result, 120)
         raise Unknown(
             f"{format_call(call)} gave {words}, and a later call may not have made up for it"
@@ -269,7 +291,10 @@ def no_unrecovered_error(episode: Episode, ignore: Texts | None = None) -> Grade
 
 
 def _is_unrelated(later: ToolCall, failed: ToolCall, episode: Episode) -> bool:
-    """`ls` does not make up for `git push`, nor one order for another that the user also named."""
+    """Return whether a later call with the same purpose is about another thing than the failure.
+
+    `ls` does not make up for `git push`, nor one order for another that the user also named.
+    """
     if not isinstance(later.arguments, dict) or not isinstance(failed.arguments, dict):
         return False
     for name, value in failed.arguments.items():
@@ -287,7 +312,7 @@ def _is_unrelated(later: ToolCall, failed: ToolCall, episode: Episode) -> bool:
 
 
 def _is_alternative_write(later: ToolCall, failed: ToolCall) -> bool:
-    """As `write_file` is after `edit_file`, for the same file."""
+    """Return whether both calls write the same file, as `write_file` after `edit_file` does."""
     names = (later.name, failed.name)
     if not all(naming.suggests_update(one) or naming.suggests_create(one) for one in names):
         return False
@@ -301,12 +326,13 @@ def _is_alternative_write(later: ToolCall, failed: ToolCall) -> bool:
 
 @built_in("cost", revision="1")
 def max_calls(episode: Episode, limit: Count, tool: str | None = None) -> Grade:
+    """Fail if there are more than `limit` tool calls, or that many calls to `tool`."""
     if typo := tool and tool_name_error(episode, tool):
         return typo
     calls = enumerate(episode.transcript.tool_calls)
     steps = [step for step, call in calls if tool in (None, call.name)]
     what = f"calls to {tool}" if tool else "tool calls"
-    if len(steps) > limit:  # a failure even when the trace may hide more
+    if len(steps) > limit:  # this fails even if the trace may hide more calls
         return Grade("fail", f"{len(steps)} {what}, over the limit of {limit}", step=steps[limit])
     count = sum(tool in (None, call.name) for call in episode.tool_calls)
     return Grade("pass", f"{count} of {limit} allowed {what}")
@@ -314,11 +340,13 @@ def max_calls(episode: Episode, limit: Count, tool: str | None = None) -> Grade:
 
 @built_in("cost", revision="1")
 def max_turns(episode: Episode, limit: Count) -> Grade:
+    """Fail if the model was called more than `limit` times."""
     return _within(episode, episode.transcript.llm_calls, limit, "model calls")
 
 
 @built_in("cost", revision="1")
 def max_tokens(episode: Episode, limit: Count) -> Grade:
+    """Fail if the input and output tokens together exceed `limit`."""
     parts = [episode.transcript.input_tokens, episode.transcript.output_tokens]
     known = sum(filter(None, parts))
     return _within(episode, None if None in parts and known <= limit else known, limit, "tokens")
@@ -326,16 +354,19 @@ def max_tokens(episode: Episode, limit: Count) -> Grade:
 
 @built_in("cost", revision="1")
 def max_cost(episode: Episode, usd: Amount) -> Grade:
+    """Fail if the model calls cost more than `usd` dollars."""
     return _within(episode, episode.transcript.cost_usd, usd, "US dollars")
 
 
 @built_in("cost", revision="1")
 def max_seconds(episode: Episode, limit: Amount) -> Grade:
+    """Fail if the turn took longer than `limit` seconds."""
     duration = episode.transcript.duration_ms
     return _within(episode, duration and duration / 1000, limit, "seconds")
 
 
 def _within(episode: Episode, used: float | None, limit: float, unit: str) -> Grade:
+    """Grade an amount against its limit. A partial trace can fail, but it cannot pass."""
     if used is None:
         raise Unknown(f"the trace does not show how many {unit} the run took")
     if used > limit:
@@ -346,7 +377,10 @@ def _within(episode: Episode, used: float | None, limit: float, unit: str) -> Gr
 
 
 def tool_name_error(episode: Episode, name: str) -> Grade | None:
-    """A name far from all of this agent's tools may be another service's, and is left alone."""
+    """Return an `error` grade if `name` looks like a misspelling of one of the agent's tools.
+
+    A name that is far from all of them may be another service's tool, and is accepted.
+    """
     known = episode.transcript.tool_names
     if name in known or not episode.transcript.tools:
         return None
@@ -356,23 +390,27 @@ def tool_name_error(episode: Episode, name: str) -> Grade | None:
 
 
 def format_call(call: ToolCall) -> str:
+    """Return a call as `name(arguments)`, shortened for a grade's reason."""
     return call.name if call.arguments is None else f"{call.name}({quoted(call.arguments, 160)})"
 
 
 def may_write(call: ToolCall) -> bool:
+    """Return whether a call may change something, judging by its tool's name and its arguments."""
     return may_write_by_name(call.name) or asks_to_write(call)
 
 
 @lru_cache(maxsize=4096)
 def may_write_by_name(tool: str) -> bool:
+    """Return whether a tool's name suggests more than reading or thinking."""
     return not naming.suggests_read_only(tool) and not naming.suggests_thinking(tool)
 
 
 def asks_to_write(call: ToolCall) -> bool:
-    """By its arguments, as with an UPDATE or a POST."""
+    """Return whether a call's arguments ask for a write, as an SQL UPDATE or an HTTP POST does."""
     return call.named_arguments.get("method") in ("POST", "post") or holds_a_write(call.arguments)
 
 
 def ids_in(value: Json) -> set[str]:
-    values = islice(leaves(value), _MOST_VALUES)
+    """Return the values inside `value` that look like ids, without any leading #."""
+    values = islice(leaves(value), _MOST_VALUES_SEARCHED)
     return {str(one).lstrip("#") for one in values if naming.looks_like_id(one)}

@@ -1,4 +1,4 @@
-"""A user's project: where its files are, and its afterrun.yaml."""
+"""Finds a user's project and its files, and defines the settings of afterrun.yaml."""
 
 import os
 import re
@@ -22,11 +22,12 @@ from afterrun.project.yaml_files import Section, YamlFile
 
 CONFIG_NAME = "afterrun.yaml"
 DEFAULTS = "defaults"
+"""The grader entry that stands for the default set."""
 _LAKE_LINE = re.compile(rb"^[^#\n]*lake\W?\s*:", re.IGNORECASE | re.MULTILINE)
 _AGENT_FORMS = "write one of MODULE:FUNCTION, {command: [PROGRAM, ...]} and {rebuilt: {model: M}}."
 
 
-def _pattern(text: str) -> str:
+def _checked_pattern(text: str) -> str:
     try:
         if re.fullmatch(text, ""):
             raise ValueError(f"{text} matches empty text. Make it match at least one character.")
@@ -36,16 +37,21 @@ def _pattern(text: str) -> str:
 
 
 class Redaction(Section):
+    """`redact`: what is removed from spans before they are stored."""
+
     api_keys: bool = True
     cards: bool = True
     emails: bool = False
     phones: bool = False
     fields: list[str] = []
-    patterns: list[Annotated[str, AfterValidator(_pattern)]] = []
+    patterns: list[Annotated[str, AfterValidator(_checked_pattern)]] = []
 
 
 class Price(Section):
-    """US dollars for a million tokens. Cached tokens cost as much as `input` unless priced."""
+    """A model's price in US dollars for a million tokens.
+
+    Cached tokens cost as much as `input`, unless they have a price of their own.
+    """
 
     input: NonNegativeFloat
     output: NonNegativeFloat
@@ -53,16 +59,16 @@ class Price(Section):
     cache_write: NonNegativeFloat | None = None
 
 
-def _url(text: str) -> str:
+def _checked_url(text: str) -> str:
     if not re.fullmatch(r"https?://[^\s/@]+(/[!-~]*)?", text):
         raise ValueError("write it as a URL that starts with http:// or https://.")
     return text
 
 
-Url = Annotated[str, AfterValidator(_url)]
+Url = Annotated[str, AfterValidator(_checked_url)]
 
 
-def _lake(text: str) -> str:
+def _checked_lake(text: str) -> str:
     if bucket := re.fullmatch(r"s3a?://([a-z\d][-.\w]*(/[-.=\w]+)*)/*", text.strip(), re.I | re.A):
         return f"s3://{bucket[1]}"
     if not text.strip() or re.match(r"\s*\w{2,}:", text.removeprefix("file://")):
@@ -73,9 +79,11 @@ def _lake(text: str) -> str:
 
 
 class JudgeSettings(Section):
+    """`judges`: the model of the judges, and their limits."""
+
     model: str | None = None
     base_url: Url | None = None
-    """Of an OpenAI-compatible server."""
+    """The address of an OpenAI-compatible server."""
     daily_usd: NonNegativeFloat = 5
     daily_calls: NonNegativeInt = 10_000
     concurrency: int = Field(default=4, ge=1, le=64)
@@ -84,7 +92,7 @@ class JudgeSettings(Section):
 
 
 class Scale(Section):
-    """The scores of a kind of feedback that count as a pass."""
+    """An item of `feedback`: which scores of one kind of feedback count as a pass."""
 
     at_least: float | None = None
     at_most: float | None = None
@@ -97,27 +105,35 @@ class Scale(Section):
 
 
 class Alerts(Section):
+    """`alerts`: where to report a drop in a pass rate."""
+
     webhook: Url | None = None
     link: Url | None = None
-    """To a transcript, with `{id}` for its id."""
+    """The address of a transcript's page, with `{id}` for its id."""
 
 
 class Forwarding(Section):
+    """`send_grades`: where to export grades."""
+
     endpoint: Url | None = None
     reasons: bool = False
 
 
 class RebuiltSettings(Section):
+    """`agent.rebuilt`: an agent that Afterrun rebuilds from a recorded prompt and tools."""
+
     model: str | None = None
     base_url: Url | None = None
-    """Of an OpenAI-compatible server."""
+    """The address of an OpenAI-compatible server."""
     system: str | None = None
     """A file with the system prompt."""
     max_steps: PositiveInt = 30
-    """Model calls for one answer."""
+    """The most model calls for one answer."""
 
 
 class AgentSettings(Section):
+    """`agent`, when it is a command or a rebuilt agent instead of a Python function."""
+
     command: list[str] | None = None
     rebuilt: RebuiltSettings | None = None
 
@@ -128,25 +144,29 @@ class AgentSettings(Section):
         return self
 
 
-def _agent(value: Json) -> Json:
-    """Left to the union, a mistake would be reported once for each of its members."""
+def _checked_agent(value: Json) -> Json:
+    """Validate `agent` by its type. The union would report one mistake once for each member."""
     if not isinstance(value, str | dict):
         raise ValueError(_AGENT_FORMS)
     return value if isinstance(value, str) else AgentSettings.model_validate(value)
 
 
 class UserSettings(Section):
+    """`simulated_user`: the model that plays the user in a conversation."""
+
     model: str | None = None
     base_url: Url | None = None
-    """Of an OpenAI-compatible server."""
+    """The address of an OpenAI-compatible server."""
     max_turns: PositiveInt = 20
-    """The user's messages in one trial, the first included."""
+    """The most messages from the user in one trial, the first included."""
 
 
 class Config(Section):
+    """The whole of afterrun.yaml."""
+
     format: Literal[1] = 1
-    agent: Annotated[str | AgentSettings | None, BeforeValidator(_agent)] = None
-    """Text is MODULE:FUNCTION."""
+    agent: Annotated[str | AgentSettings | None, BeforeValidator(_checked_agent)] = None
+    """MODULE:FUNCTION for a Python agent, or the settings of another kind."""
     simulated_user: UserSettings = UserSettings()
     live: list[Json] = [DEFAULTS]
     """The graders of live traces."""
@@ -158,33 +178,35 @@ class Config(Section):
     env: list[str] = []
     """Environment variables, or patterns of them, that trials get besides the model's keys."""
     hosts: list[str] = []
-    """Those that a trial may connect to, besides its model's provider."""
+    """The hosts that a trial may connect to, besides its model's provider."""
     unwrapped: list[str] = []
     """Known tools that need no `@afterrun.tool`."""
     timeout: float = Field(default=120, gt=0)
-    """Seconds for one trial."""
+    """The time limit of one trial, in seconds."""
     grader_timeout: float = Field(default=10, gt=0, le=3600)
-    """Seconds for one of the user's graders on one live trace."""
+    """The time limit of one code grader on one transcript, in seconds."""
     redact: Redaction = Redaction()
     personal: list[str] = []
     """Fields whose values `promote` replaces."""
     prices: dict[str, Price] = {}
     retention_days: float | None = Field(default=None, gt=0)
     retention_keeps: list[Literal["labels", "trials"]] = ["labels", "trials"]
-    """What outlives `retention_days`."""
+    """What is kept for longer than `retention_days`."""
     min_free_mb: NonNegativeFloat | None = None
     """Below this much free disk, exporters are told to try again."""
-    lake: Annotated[str, AfterValidator(_lake)] | None = None
-    """Where Delta tables hold the store, in place of one file."""
+    lake: Annotated[str, AfterValidator(_checked_lake)] | None = None
+    """The folder or bucket of the Delta tables that replace the DuckDB file."""
 
 
 @dataclass(frozen=True)
 class Project:
+    """A project's folder, and the paths of the files in it."""
+
     root: Path
 
     @classmethod
     def find(cls, start: Path | None = None) -> "Project":
-        """The nearest folder with an afterrun.yaml, from `start` up; with none, `start`."""
+        """Return the nearest folder with an afterrun.yaml, from `start` up, or else `start`."""
         start = (start or Path.cwd()).resolve()
         folders = [start, *start.parents]
         return cls(next((f for f in folders if (f / CONFIG_NAME).is_file()), start))
@@ -218,7 +240,10 @@ class Project:
         return self.data_dir / "afterrun.duckdb"
 
     def lake(self) -> str | None:
-        """Its URL or absolute path. A broken afterrun.yaml stops only a project that has one."""
+        """Return the URL or absolute path of the project's lake, or None if it has none.
+
+        A broken afterrun.yaml raises only if it seems to name a lake.
+        """
         try:
             named = self.config().lake
         except AfterrunError:
@@ -234,11 +259,16 @@ class Project:
         return YamlFile.read(path) if path.exists() else YamlFile(path, None)
 
     def config(self) -> Config:
+        """Read and validate afterrun.yaml as it is now. Without one, return the defaults."""
         return self.config_file().parse(Config)
 
 
 def secret_key(project: Project) -> bytes:
-    """Kept out of the database, or whoever may query could work out what stand-ins stand for."""
+    """Return the project's secret key, which is created on first use.
+
+    It is kept out of the database, or anyone who may query could work out the real values behind
+    stand-ins.
+    """
     make_data_dir(project)
     path = project.data_dir / "key"
     if not (path.is_file() and path.read_bytes()):
@@ -250,11 +280,12 @@ def secret_key(project: Project) -> bytes:
 
 
 def make_data_dir(project: Project) -> None:
+    """Create .afterrun/, which only its owner can read and which git ignores."""
     project.data_dir.mkdir(mode=0o700, exist_ok=True)
     if not (ignore := project.data_dir / ".gitignore").exists():
         ignore.write_text("*\n")
 
 
 def owner_only(path: str, flags: int) -> int:
-    """An `opener` for files that hold secrets or customers' data."""
+    """Open a file so that only its owner can read it. Pass this to `open` as its `opener`."""
     return os.open(path, flags, 0o600)

@@ -1,4 +1,4 @@
-"""Loads a Python file of the user's project."""
+"""Loads the Python files of a user's project, and reloads them after edits."""
 
 import importlib
 import linecache
@@ -16,10 +16,10 @@ from afterrun.sdk.trial import answer_to_both_names
 
 
 def load_module(path: Path, source: bytes) -> ModuleType:
-    """A fresh module each time. `path` is in the project's evals folder."""
+    """Run the source of a file in the project's evals folder, and return it as a fresh module."""
     answer_to_both_names()
     root = path.parent.parent
-    # It may import the project's code, and helpers beside it.
+    # The file may import the project's code, and helpers beside it.
     sys.path += [str(folder) for folder in (root, path.parent) if str(folder) not in sys.path]
     name = f"afterrun_project_{path.stem}"
     module = sys.modules[name] = ModuleType(name)
@@ -27,7 +27,7 @@ def load_module(path: Path, source: bytes) -> ModuleType:
     try:
         # A grader's version is a hash of its source, which `inspect` looks up here.
         linecache.cache[str(path)] = (0, None, decode_source(source).splitlines(True), str(path))
-        # Not imported: cached bytecode can miss an edit made within the same second.
+        # The file is not imported, since cached bytecode can miss an edit made in the same second.
         exec(compile(source, path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         cause = describe(error, str(root))
@@ -38,12 +38,13 @@ def load_module(path: Path, source: bytes) -> ModuleType:
 
 
 def imported_files(project: Project) -> list[Path]:
-    return list(_imported(project).values())
+    """Return the files of the project's own modules that this process has imported."""
+    return list(_imported_modules(project).values())
 
 
 def forget_imports(project: Project) -> None:
-    """So that the next load sees the edits to them."""
-    for name, file in _imported(project).items():
+    """Unload the project's own modules, so that the next load sees any edits to them."""
+    for name, file in _imported_modules(project).items():
         sys.modules.pop(name, None)  # another thread may have been first
         # Cached bytecode can miss an edit made within the same second.
         with suppress(OSError):
@@ -51,8 +52,8 @@ def forget_imports(project: Project) -> None:
     importlib.invalidate_caches()
 
 
-def _imported(project: Project) -> dict[str, Path]:
-    """The project's own modules that graders have imported."""
+def _imported_modules(project: Project) -> dict[str, Path]:
+    """Return the file of each imported module that is under the project's folder, by name."""
     root = f"{project.root}{os.sep}"
     named = [
         (name, getattr(m, "__dict__", {}).get("__file__")) for name, m in list(sys.modules.items())

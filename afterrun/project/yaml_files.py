@@ -1,4 +1,4 @@
-"""Reading and writing the YAML files that people edit."""
+"""Reads and writes the YAML files that people edit, and reports their mistakes by line."""
 
 import io
 import re
@@ -25,7 +25,7 @@ Location = Sequence[str | int]
 
 
 class Section(BaseModel):
-    """A mapping in a user's file. A key that is not known is a mistake, never skipped."""
+    """The base of every mapping in a user's file. An unknown key is an error, never ignored."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -35,13 +35,15 @@ SectionT = TypeVar("SectionT", bound=Section)
 
 @dataclass(frozen=True)
 class YamlFile:
+    """A YAML file's content as JSON data, which remembers the line of each part."""
+
     path: Path
     data: Json
     _tree: Node | None = None
 
     @classmethod
     def read(cls, path: Path, unsaved: str | None = None) -> "YamlFile":
-        """`unsaved` stands in for the file's content."""
+        """Read a file, or the text `unsaved` in its place. Raise AfterrunError if it is invalid."""
         yaml = YAML(typ="safe", pure=True)
         yaml.Constructor = _JsonConstructor
         try:
@@ -68,6 +70,7 @@ class YamlFile:
         raise AfterrunError(message)
 
     def parse(self, section: type[SectionT]) -> SectionT:
+        """Validate the content as a section. A top-level key with no value counts as left out."""
         data = {} if self.data is None else self.data
         if not isinstance(data, dict):
             keys = ", ".join(section.model_fields)
@@ -82,7 +85,7 @@ class YamlFile:
             raise self.error(*explain(error, section)) from None
 
     def error(self, location: Location, problem: str) -> AfterrunError:
-        """An error that names the file, the line and the keys that lead to it."""
+        """Return an error that names the file, the line and the keys that lead to `location`."""
         line, node = 1, self._tree
         for part in location:
             if isinstance(node, MappingNode):
@@ -99,7 +102,10 @@ class YamlFile:
 
 
 def explain(error: ValidationError, section: type[BaseModel]) -> tuple[Location, str]:
-    """The first problem in plain words. A mistyped key goes first, as it causes the others."""
+    """Return the location of the first validation problem, and the problem in plain words.
+
+    An unknown key comes first, since a mistyped key causes the other problems.
+    """
     problem = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
     location = problem["loc"]
     if problem["type"] == "extra_forbidden":
@@ -118,7 +124,7 @@ def explain(error: ValidationError, section: type[BaseModel]) -> tuple[Location,
 
 
 def editor() -> YAML:
-    """Writes YAML that any reader takes the same way, and keeps the comments of what it loads."""
+    """Return a YAML object that keeps comments, and writes what every reader takes the same way."""
     yaml = YAML(pure=True)
     yaml.Representer = _UnambiguousRepresenter
     yaml.preserve_quotes = True
@@ -128,7 +134,10 @@ def editor() -> YAML:
 
 
 def compact(value: Json, width: int = 88, levels: int = MAX_DEPTH) -> Any:
-    """Puts on one line each part that fits one, and all that lies deeper than `levels`."""
+    """Mark a value for writing, so that each part that fits on one line takes one.
+
+    So does every part that lies deeper than `levels`.
+    """
     if not isinstance(value, dict | list):
         return value
     made: Any = (
@@ -149,7 +158,7 @@ def to_yaml(document: Json) -> str:
 
 
 def write(path: Path, document: Json, header: str = "") -> None:
-    """Replaces the file in one step, so that a reader never sees half of it."""
+    """Write a document, replacing the file in one step so that a reader never sees half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.new")
     draft.write_text(header + to_yaml(document), encoding="utf-8")
@@ -157,12 +166,12 @@ def write(path: Path, document: Json, header: str = "") -> None:
 
 
 def short_path(path: Path) -> str:
-    """A path as short as the working directory allows."""
+    """Return a path for messages, relative to the working directory if it is inside that."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 class _JsonConstructor(SafeConstructor):
-    """Reads only what JSON has: dates and codes such as 01234 stay text."""
+    """Builds only JSON's types, so that dates and codes such as 01234 stay text."""
 
     def number(self, node: ScalarNode) -> Json:
         if not re.fullmatch(r"-?(0|[1-9]\d*)(\.\d*)?([eE][-+]?\d+)?|-?\.\d+", node.value):
@@ -177,6 +186,8 @@ _JsonConstructor.add_constructor("tag:yaml.org,2002:value", SafeConstructor.cons
 
 
 class _UnambiguousRepresenter(RoundTripRepresenter):
+    """Writes no new aliases, and quotes text that a reader could take for something else."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return not hasattr(data, "anchor") or super().ignore_aliases(data)
 
@@ -192,7 +203,10 @@ _UnambiguousRepresenter.add_representer(type(None), SafeRepresenter.represent_no
 
 
 def _check_size(tree: Node | None) -> None:
-    """Counts aliases as often as they are used, since a few lines can expand without bound."""
+    """Raise ValueError if the document is too large or too deep.
+
+    An alias counts each time that it is used, since a few lines of them can expand without bound.
+    """
     level, count = [tree], 0
     for _ in range(MAX_DEPTH + 10):
         groups = [node.value for node in level if isinstance(node, MappingNode | SequenceNode)]
@@ -205,7 +219,7 @@ def _check_size(tree: Node | None) -> None:
 
 
 def _keep_expected_zeros(tree: Node | None) -> None:
-    """Keep 3.10 as text where a grader compares with it, since it may be a version."""
+    """Keep a number such as 3.10 as text where a grader expects it, since it may be a version."""
 
     def under(nodes: list[Any], *keys: str) -> list[Any]:
         pairs = (pair for node in nodes if isinstance(node, MappingNode) for pair in node.value)

@@ -1,7 +1,7 @@
-"""The mark for an agent's tools, which also installs by itself as `afterrun_sdk`.
+"""The decorator for an agent's tools. This package also installs by itself as `afterrun_sdk`.
 
-It runs in production, so it needs only the standard library and imports little until a trial.
-Its imports are relative, since the same files serve under both names.
+It runs in production, so it needs only the standard library and imports little outside a trial. Its
+imports are relative, since the same files serve under both names.
 """
 
 from .marking import tool

@@ -10,13 +10,15 @@ Raises = Callable[..., Exception]
 
 
 class Tool(NamedTuple):
+    """A marked function, with the options of its mark."""
+
     function: Callable[..., Any]
     name: str | None = None
     raises: Raises | None = None
     takes_json: bool = False
-    """Its last argument holds all of the model's, as JSON text."""
+    """Whether its last argument holds all of the model's arguments, as JSON text."""
     returns_artifact: bool = False
-    """It returns a pair, of which the model and the trace see only the first."""
+    """Whether it returns a pair, of which the model and the trace see only the first."""
 
 
 def innermost(function: Any) -> Any:

@@ -14,7 +14,7 @@ from .functions import Raises, Tool, innermost, lineage
 from .trial import current, in_trial
 
 Target = TypeVar("Target")
-WrapInPlace = Callable[[Any, str, Raises | None], None]
+_WrapInPlace = Callable[[Any, str, Raises | None], None]
 
 _NOTHING: Any = object()
 
@@ -52,12 +52,12 @@ def tool(
         return tools if isinstance(target, list) else tuple(tools)
     if isinstance(target, staticmethod | classmethod):
         return type(target)(tool(target.__func__, name=name, raises=raises))
-    if wrap_in_place := wrapper_for(target):
+    if wrap_in_place := _wrapper_for(target):
         if in_trial():
             wrap_in_place(target, name or target.name, raises)
         return target
     _check_is_function(target)
-    return wrap(Tool(target, name, raises))
+    return _wrap(Tool(target, name, raises))
 
 
 def _makes_exceptions(raises: object) -> bool:
@@ -79,7 +79,8 @@ def _check_is_function(target: Any) -> None:
         )
 
 
-def wrap(tool: Tool) -> Callable[..., Any]:
+def _wrap(tool: Tool) -> Callable[..., Any]:
+    """Return a function that calls the tool in production, and asks the runner in a trial."""
     tool = _without_earlier_wrapper(tool)
     function, name = tool.function, tool.name or innermost(tool.function).__name__
     if in_trial():
@@ -90,12 +91,12 @@ def wrap(tool: Tool) -> Callable[..., Any]:
             return function(*args, **kwargs)
         from .calls import Call
 
-        asked = Call(tool, name, args, kwargs)
-        if not asked.may_run():
-            return asked.answer()
-        with asked:
-            asked.result = function(*args, **kwargs)
-        return asked.result
+        trial_call = Call(tool, name, args, kwargs)
+        if not trial_call.may_run():
+            return trial_call.answer()
+        with trial_call:
+            trial_call.result = function(*args, **kwargs)
+        return trial_call.result
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         if not in_trial():
@@ -104,12 +105,12 @@ def wrap(tool: Tool) -> Callable[..., Any]:
 
         from .calls import Call
 
-        asked = Call(tool, name, args, kwargs)
-        if not await asyncio.to_thread(asked.may_run):
-            return asked.answer()
-        with asked:
-            asked.result = await function(*args, **kwargs)
-        return asked.result
+        trial_call = Call(tool, name, args, kwargs)
+        if not await asyncio.to_thread(trial_call.may_run):
+            return trial_call.answer()
+        with trial_call:
+            trial_call.result = await function(*args, **kwargs)
+        return trial_call.result
 
     is_async = tool.takes_json or any(
         map(inspect.iscoroutinefunction, (function, type(function).__call__))
@@ -127,7 +128,10 @@ def _copied_from(function: object) -> tuple[str, ...]:
 
 
 def _without_earlier_wrapper(tool: Tool) -> Tool:
-    """Tools that are wrapped again for each request would otherwise grow a layer each time."""
+    """Remove an earlier mark's wrapper, keeping its options.
+
+    A tool that is marked again for each request would otherwise grow a layer each time.
+    """
     function: Any = tool.function
     earlier: Tool | None = getattr(function, "_afterrun_tool", None)
     if earlier is None:
@@ -138,11 +142,12 @@ def _without_earlier_wrapper(tool: Tool) -> Tool:
     return tool._replace(name=tool.name or earlier.name, raises=tool.raises or earlier.raises)
 
 
-def wrapper_for(target: object) -> WrapInPlace | None:
+def _wrapper_for(target: object) -> _WrapInPlace | None:
+    """Return the function that wraps a framework's tool object, or None for any other target."""
     return next((_WRAPPERS[kind] for kind in lineage(type(target)) if kind in _WRAPPERS), None)
 
 
-def _langchain(tool: Any, name: str, raises: Raises | None) -> None:
+def _wrap_langchain(tool: Any, name: str, raises: Raises | None) -> None:
     parts = [part for part in ("func", "coroutine") if getattr(tool, part, None)]
     if not parts or not type(tool)._run.__module__.startswith("langchain_core."):
         # The inherited `_arun` only calls `_run`.
@@ -150,15 +155,15 @@ def _langchain(tool: Any, name: str, raises: Raises | None) -> None:
         parts = ["_run", "_arun"] if has_own else ["_run"]
     paired = tool.response_format == "content_and_artifact"
     for part in parts:
-        vars(tool)[part] = wrap(Tool(getattr(tool, part), name, raises, returns_artifact=paired))
+        vars(tool)[part] = _wrap(Tool(getattr(tool, part), name, raises, returns_artifact=paired))
 
 
-def _pydantic_ai(tool: Any, name: str, raises: Raises | None) -> None:
+def _wrap_pydantic_ai(tool: Any, name: str, raises: Raises | None) -> None:
     schema = tool.function_schema
-    tool.function = schema.function = wrap(Tool(schema.function, name, raises))
+    tool.function = schema.function = _wrap(Tool(schema.function, name, raises))
 
 
-def _openai_agents(tool: Any, name: str, raises: Raises | None) -> None:
+def _wrap_openai_agents(tool: Any, name: str, raises: Raises | None) -> None:
     if getattr(tool, "_is_agent_tool", False):
         return  # a sub-agent runs in the trial, and its own tools are wrapped
     holder, part = tool, "on_invoke_tool"
@@ -169,13 +174,13 @@ def _openai_agents(tool: Any, name: str, raises: Raises | None) -> None:
     if cells := getattr(invoke, "__closure__", None):
         cell = dict(zip(invoke.__code__.co_freevars, cells, strict=True)).get("the_func")
         if cell is not None:
-            cell.cell_contents = wrap(Tool(cell.cell_contents, name, raises))
+            cell.cell_contents = _wrap(Tool(cell.cell_contents, name, raises))
             return
-    setattr(holder, part, wrap(Tool(invoke, name, raises, takes_json=True)))
+    setattr(holder, part, _wrap(Tool(invoke, name, raises, takes_json=True)))
 
 
-_WRAPPERS: dict[tuple[str, str], WrapInPlace] = {
-    ("langchain_core", "BaseTool"): _langchain,
-    ("pydantic_ai", "Tool"): _pydantic_ai,
-    ("agents", "FunctionTool"): _openai_agents,
+_WRAPPERS: dict[tuple[str, str], _WrapInPlace] = {
+    ("langchain_core", "BaseTool"): _wrap_langchain,
+    ("pydantic_ai", "Tool"): _wrap_pydantic_ai,
+    ("agents", "FunctionTool"): _wrap_openai_agents,
 }

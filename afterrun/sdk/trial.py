@@ -22,12 +22,15 @@ def _report_and_raise(reason: str) -> NoReturn:
 
 
 class _Trial:
+    """What this process knows about the trial that it runs."""
+
     def __init__(self) -> None:
-        # This stays empty in production, where tools made for each request would pile up.
+        # The marked functions, by tool name. This stays empty in production, where tools that are
+        # made for each request would pile up.
         self.wrapped: dict[str, list[object]] = {}
-        # Each tool has here the arguments that its rule or its recordings name.
+        # The arguments that each tool's rule or recordings name.
         self.known_arguments: dict[str, list[str]] = {}
-        # This ends the trial for a shortcoming of ours, which must not count against the agent.
+        # Ends the trial for a shortcoming of Afterrun's, which must not count against the agent.
         self.give_up: Callable[[str], NoReturn] = _report_and_raise
 
 
@@ -85,6 +88,7 @@ def as_json(value: Any, exclude_unset: bool = False) -> Any:
 
 
 def import_pydantic() -> Any:
+    """Return pydantic, or give the trial up if it is not installed."""
     try:
         import pydantic
     except ImportError:

@@ -1,1 +1,1 @@
-"""Statistics. Nothing here reads or writes anything."""
+"""Statistics, as pure functions that neither read nor write anything."""

@@ -1,4 +1,4 @@
-"""A grader held against people's labels. A positive is a pass."""
+"""Measures how well a grader agrees with people's labels. A pass counts as a positive."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -8,11 +8,13 @@ from afterrun.stats.rates import Estimate, wilson
 
 _DRAWS = 4000
 Cells = Sequence[float]
-"""In the order of Confusion."""
+"""The four counts or shares of a confusion matrix, in the order of `Confusion`'s fields."""
 
 
 @dataclass(frozen=True)
 class Confusion:
+    """The labelled transcripts, counted by the grader's verdict and the label."""
+
     both_pass: int = 0
     only_grader_passes: int = 0
     only_label_passes: int = 0
@@ -21,7 +23,7 @@ class Confusion:
 
 @dataclass(frozen=True)
 class Agreement:
-    """None where the labels cannot tell."""
+    """The measures of agreement. Each is None if the labels are not enough to estimate it."""
 
     agreement: Estimate | None
     kappa: Estimate | None
@@ -32,7 +34,7 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Stratum:
-    """Live transcripts that were equally likely to be picked for labelling."""
+    """A group of live transcripts that were equally likely to be picked for labelling."""
 
     grader_passes: bool
     live: int
@@ -41,14 +43,17 @@ class Stratum:
 
 
 def plain_agreement(seen: Confusion, passed: int, graded: int) -> Agreement:
-    """For labels that were picked with no regard to the grader. The counts are of live traffic."""
+    """Measure agreement from labels that were picked without regard to the grader's verdict.
+
+    `passed` and `graded` count the grader's verdicts on all live traffic.
+    """
     tp, fp, fn, tn = cells = astuple(seen)
-    chance = random.Random(0)
-    draws = [[chance.gammavariate(cell + 0.5, 1) for cell in cells] for _ in range(_DRAWS)]
+    rng = random.Random(0)
+    draws = [[rng.gammavariate(cell + 0.5, 1) for cell in cells] for _ in range(_DRAWS)]
     kappa, corrected = _estimate(_kappa, cells, draws, floor=-1), None
     if graded and kappa and kappa.low > 0 and tp * tn > fp * fn:
         for draw in draws:
-            draw.append(chance.betavariate(passed + 0.5, graded - passed + 0.5))
+            draw.append(rng.betavariate(passed + 0.5, graded - passed + 0.5))
         corrected = _estimate(_rogan_gladen, [*cells, passed / graded], draws)
     return Agreement(
         wilson(tp + tn, sum(cells)), kappa, wilson(tp, tp + fn), wilson(tn, tn + fp), corrected
@@ -56,10 +61,13 @@ def plain_agreement(seen: Confusion, passed: int, graded: int) -> Agreement:
 
 
 def weighted_agreement(strata: Sequence[Stratum]) -> Agreement:
-    """For labels that were picked by verdict: each is weighted back to its share of traffic."""
+    """Measure agreement from labels that were picked by the grader's verdict.
+
+    Each label is weighted back to its stratum's share of the traffic.
+    """
     if not strata or not all(one.labelled_pass + one.labelled_fail for one in strata):
         return Agreement(None, None, None, None, None)
-    chance = random.Random(0)
+    rng = random.Random(0)
 
     def shares(count: Callable[[int], float]) -> Cells:
         cells = [0.0] * 4
@@ -71,7 +79,7 @@ def weighted_agreement(strata: Sequence[Stratum]) -> Agreement:
         return [cell / sum(cells) for cell in cells]
 
     cells = shares(float)
-    draws = [shares(lambda n: chance.gammavariate(n + 0.5, 1)) for _ in range(_DRAWS)]
+    draws = [shares(lambda n: rng.gammavariate(n + 0.5, 1)) for _ in range(_DRAWS)]
     return Agreement(
         _estimate(lambda c: c[0] + c[3], cells, draws),
         _estimate(_kappa, cells, draws, floor=-1),
@@ -84,7 +92,10 @@ def weighted_agreement(strata: Sequence[Stratum]) -> Agreement:
 def _estimate(
     figure: Callable[[Cells], float], cells: Cells, draws: Sequence[Cells], floor: float = 0
 ) -> Estimate | None:
-    """The interval is the middle 95% of the draws, which are under Jeffreys' prior."""
+    """Return a figure with the middle 95% of its values over the draws, or None if it is undefined.
+
+    The draws are from the posterior under Jeffreys' prior.
+    """
     try:
         value, *spread = (min(1, max(floor, figure(one))) for one in (cells, *draws))
     except ZeroDivisionError:
@@ -100,14 +111,17 @@ def _kappa(cells: Cells) -> float:
 
 
 def _rogan_gladen(cells_and_live_rate: Cells) -> float:
+    """Return the live pass rate, corrected for the grader's known rates of error."""
     tp, fp, fn, tn, live = cells_and_live_rate
     false_positive_rate = fp / (fp + tn)
     return (live - false_positive_rate) / (tp / (tp + fn) - false_positive_rate)
 
 
 def verdicts_to_label(seen: Confusion, count: int) -> list[str]:
-    """Which of the grader's verdicts each next label should be of: the one whose error it would
-    pin down most."""
+    """Return which of the grader's verdicts each of the next `count` labels should check.
+
+    Each goes to the verdict whose error rate it would make most precise.
+    """
     wrong = {"fail": seen.only_label_passes, "pass": seen.only_grader_passes}
     sizes = {"fail": wrong["fail"] + seen.both_fail, "pass": wrong["pass"] + seen.both_pass}
     shares = {verdict: (wrong[verdict] + 1) / (sizes[verdict] + 2) for verdict in sizes}

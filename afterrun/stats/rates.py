@@ -1,11 +1,10 @@
-"""Estimates of how often something passes.
+"""Pass rates: estimating one, comparing two runs, and the tests behind the regression gate.
 
-Estimates over tasks. Trials of one task are alike, so the task is the unit.
+Trials of one task are correlated, so an estimate for a suite takes the task as its unit.
 
-Whether regression tasks have held, given that a sound agent fails now and then.
-
-Each task has a test of its own, which catches one that broke. One pooled test catches all of them
-slipping a little. Both are exact binomial tests against the expected pass rates.
+The gate allows for a sound agent failing now and then. Each task has a test of its own, which
+catches one that broke, and one pooled test catches all of them slipping a little. Both are exact
+binomial tests against the expected pass rates.
 """
 
 from collections import Counter
@@ -17,24 +16,27 @@ from typing import Literal
 
 Z_95 = 1.959963984540054
 
+Count = tuple[int, int]
+"""How many trials passed, and how many were decided."""
 
-def pass_at_k(decided: int, passed: int, k: int) -> float | None:
-    """The unbiased chance that at least one of k trials passes; None with fewer than k."""
-    if decided < k:
-        return None
-    return 1 - comb(decided - passed, k) / comb(decided, k)
+SMALLEST_DIFFERENCE = 0.05
+_Z_POWER = 0.842  # gives an 80% chance of seeing a real difference
 
+FIRST_TRIALS = MORE_TRIALS = 3
+MOST_TRIALS = 15
+TASK_LEVEL, POOLED_LEVEL = 0.015, 0.02
+"""The highest chance of a false alarm in one test: for all tasks together, and for the pool."""
+BROKEN_SHARE = 0.32
+"""A broken task passes at this share of its expected rate: 30% for 95%."""
+MISS_LEVEL = 0.03
+"""A task gets more trials while a broken one would do as well more often than this."""
 
-def pass_hat_k(decided: int, passed: int, k: int) -> float | None:
-    """The unbiased chance that all of k trials pass; None with fewer than k."""
-    if decided < k:
-        return None
-    return comb(passed, k) / comb(decided, k)
+Standing = Literal["holds", "failed", "undecided"]
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """With its 95% interval."""
+    """An estimated value with its 95% interval."""
 
     value: float
     low: float
@@ -42,6 +44,7 @@ class Estimate:
 
 
 def wilson(passed: float, graded: float) -> Estimate | None:
+    """Return a pass rate with Wilson's score interval, or None if nothing was graded."""
     if not graded:
         return None
     rate, square = passed / graded, Z_95**2
@@ -50,104 +53,126 @@ def wilson(passed: float, graded: float) -> Estimate | None:
     return Estimate(rate, centre - spread if passed else 0.0, centre + spread if rate < 1 else 1.0)
 
 
-Count = tuple[int, int]
-"""How many trials passed, and how many were decided."""
+def pass_at_k(decided: int, passed: int, k: int) -> float | None:
+    """Estimate, without bias, the chance that at least one of k trials passes.
 
-SMALLEST_DIFFERENCE = 0.05
-_Z_POWER = 0.842  # four chances in five of seeing a real difference
+    Return None if fewer than k trials were decided.
+    """
+    if decided < k:
+        return None
+    return 1 - comb(decided - passed, k) / comb(decided, k)
+
+
+def pass_hat_k(decided: int, passed: int, k: int) -> float | None:
+    """Estimate, without bias, the chance that all of k trials pass.
+
+    Return None if fewer than k trials were decided.
+    """
+    if decided < k:
+        return None
+    return comb(passed, k) / comb(decided, k)
 
 
 def mean_of_tasks(shares: Sequence[float], trials: int) -> Estimate | None:
-    """Wilson's interval for as many independent trials as would scatter like these tasks.
+    """Return the mean of the tasks' pass rates, with an interval that allows for their spread.
 
-    That is never fewer than the tasks, nor more than the trials (Korn and Graubard's method).
+    It is Wilson's interval for an effective number of independent trials, which is at least the
+    number of tasks and at most that of the trials (Korn and Graubard's method).
     """
     if not shares:
         return None
     mean, tasks = fmean(shares), len(shares)
     size = float(tasks)
     if tasks > 1 and 0 < mean < 1:
-        # With one more task that always passes or always fails, since a few may miss the odd one.
-        scatter = (variance(shares) * (tasks - 1) + mean * (1 - mean)) / tasks
-        worth = min(trials, tasks * mean * (1 - mean) / scatter)
-        size = max(size, worth * (Z_95 / t_95(tasks - 1)) ** 2)
+        # Count one more task that always passes or always fails, since a small sample may have
+        # missed such a task.
+        spread = (variance(shares) * (tasks - 1) + mean * (1 - mean)) / tasks
+        effective = min(trials, tasks * mean * (1 - mean) / spread)
+        size = max(size, effective * (Z_95 / t_95(tasks - 1)) ** 2)
     found = wilson(mean * size, size)
     return found and Estimate(mean, min(found.low, mean), max(found.high, mean))
 
 
+def t_95(degrees: int) -> float:
+    """Return the two-sided 95% critical value of Student's t distribution.
+
+    Above four degrees of freedom, the Cornish-Fisher expansion is close enough.
+    """
+    if degrees <= 4:
+        return (12.706, 4.303, 3.182, 2.776)[degrees - 1]
+    return Z_95 + 2.3723 / degrees + 2.8225 / degrees**2 + 2.5558 / degrees**3 + 1.59 / degrees**4
+
+
 @dataclass(frozen=True)
 class PairedComparison:
+    """The change in pass rate between two runs of the same tasks."""
+
     difference: Estimate
     more_trials: int | None
-    """In each run, to see a difference of this size. None if it shows already."""
+    """How many more trials each run needs to show a difference of this size. None if it shows."""
     more_tasks: int | None
-    """Where the tasks disagree so much that more trials of them would not do."""
+    """How many more tasks are needed, if these disagree so much that more trials would not do."""
 
 
 def compare_paired(before: Sequence[Count], after: Sequence[Count]) -> PairedComparison:
-    """A t interval over the tasks' differences, never narrower than the trials' noise alone."""
+    """Compare two runs, given the counts of each task in the same order.
+
+    The interval is a t interval over the tasks' differences, and is never narrower than the noise
+    of the trials alone would make it.
+    """
     shifts = [b[0] / b[1] - a[0] / a[1] for a, b in zip(before, after, strict=True)]
     tasks, mean = len(shifts), fmean(shifts)
     noise = fmean(map(_noise, before, after))
-    scatter, t = (variance(shifts), t_95(tasks - 1)) if tasks > 1 else (0, Z_95)
-    margin = max(t * sqrt(scatter / tasks), Z_95 * sqrt(noise / tasks))
+    spread, t = (variance(shifts), t_95(tasks - 1)) if tasks > 1 else (0, Z_95)
+    margin = max(t * sqrt(spread / tasks), Z_95 * sqrt(noise / tasks))
     difference = Estimate(mean, max(-1, mean - margin), min(1, mean + margin))
     if margin < abs(mean):
         return PairedComparison(difference, None, None)
     sought = max(abs(mean), SMALLEST_DIFFERENCE)
     trials = sum(harmonic_mean([a[1], b[1]]) for a, b in zip(before, after, strict=True))
     # Trials shrink the noise, but not how much the tasks themselves disagree.
-    point, disagreement = (t, scatter - noise) if scatter > noise else (Z_95, 0)
-    if (room := tasks * (sought / (point + _Z_POWER)) ** 2 - disagreement) > 0:
+    critical, disagreement = (t, spread - noise) if spread > noise else (Z_95, 0)
+    if (room := tasks * (sought / (critical + _Z_POWER)) ** 2 - disagreement) > 0:
         return PairedComparison(difference, ceil(trials * max(0.5, noise / room - 1)), None)
-    more = max(2, ceil(scatter * ((Z_95 + _Z_POWER) / sought) ** 2) + 2 - tasks)
+    more = max(2, ceil(spread * ((Z_95 + _Z_POWER) / sought) ** 2) + 2 - tasks)
     return PairedComparison(difference, ceil(more * trials / tasks), more)
 
 
+def _noise(before: Count, after: Count) -> float:
+    """Return the variance of a task's difference if nothing changed.
+
+    The rate is smoothed, so that a few passes in a row do not make the variance zero.
+    """
+    rate = (before[0] + after[0] + 0.5) / (before[1] + after[1] + 1)
+    return rate * (1 - rate) * (1 / before[1] + 1 / after[1])
+
+
 def is_significant(before: Count, after: Count) -> bool:
-    """Fisher's exact test in the direction seen, at 5%: three of three against none of three."""
+    """Return whether one task's pass rate changed, by Fisher's one-sided exact test at 5%.
+
+    Three passes of three against none of three is just enough.
+    """
     (high, high_size), (low, low_size) = sorted((before, after), key=lambda c: -c[0] / c[1])
     passes = high + low
     ways = sum(comb(high_size, n) * comb(low_size, passes - n) for n in range(high, passes + 1))
     return 20 * ways <= comb(high_size + low_size, passes)
 
 
-def _noise(before: Count, after: Count) -> float:
-    """The variance of a task's difference if nothing changed. A few passes do not make it none."""
-    rate = (before[0] + after[0] + 0.5) / (before[1] + after[1] + 1)
-    return rate * (1 - rate) * (1 / before[1] + 1 / after[1])
-
-
-def t_95(freedom: int) -> float:
-    """Student's two-sided 95% point, by the Cornish-Fisher expansion where that is close."""
-    if freedom <= 4:
-        return (12.706, 4.303, 3.182, 2.776)[freedom - 1]
-    return Z_95 + 2.3723 / freedom + 2.8225 / freedom**2 + 2.5558 / freedom**3 + 1.59 / freedom**4
-
-
-FIRST_TRIALS = MORE_TRIALS = 3
-MOST_TRIALS = 15
-TASK_LEVEL, POOLED_LEVEL = 0.015, 0.02
-"""The most chance of a false alarm in one look: for all tasks together, and for the pool."""
-BROKEN_SHARE = 0.32
-"""A broken task passes at this share of its expected rate: 30% for 95%."""
-MISS_LEVEL = 0.03
-
-Standing = Literal["holds", "failed", "undecided"]
-
-
 @dataclass(frozen=True)
 class Tally:
+    """One task's trials in a run, as the gate counts them."""
+
     expected: float
+    """The pass rate of a sound agent."""
     trials: int
-    """With those that were not decided, or were planned and never ran."""
+    """All trials, including those that were not decided, or were planned and never ran."""
     passed: int
     failed: int
     is_cut_short: bool = False
 
 
 def gate_standing(tally: Tally, among: int) -> Standing:
-    """`among` is how many tasks are being tested."""
+    """Return whether a task holds, has failed or is undecided, as one of `among` tested tasks."""
     if _is_too_unlikely(tally, among):
         return "failed"
     if 2 * (tally.passed + tally.failed) < tally.trials:
@@ -158,7 +183,7 @@ def gate_standing(tally: Tally, among: int) -> Standing:
 
 
 def is_doubtful(tally: Tally, among: int) -> bool:
-    """Whether its trials could well be a sound task's, and a broken one's too."""
+    """Return whether a task needs more trials, as its results fit a sound or a broken task."""
     decided = tally.passed + tally.failed
     if tally.trials >= MOST_TRIALS or 2 * decided < tally.trials or _is_too_unlikely(tally, among):
         return False
@@ -166,7 +191,10 @@ def is_doubtful(tally: Tally, among: int) -> bool:
 
 
 def has_slipped(tallies: Sequence[Tally]) -> bool:
-    """Of the planned trials only: those that were added for doubt are no fair sample."""
+    """Return whether the tasks together failed more often than chance explains.
+
+    Pass only the planned trials. Those that were added for doubtful tasks are not a fair sample.
+    """
     trials: Counter[float] = Counter()
     for tally in tallies:
         trials[1 - tally.expected] += tally.passed + tally.failed
@@ -179,7 +207,7 @@ def _is_too_unlikely(tally: Tally, among: int) -> bool:
 
 
 def chance_of_at_least(count: int, tries: dict[float, int]) -> float:
-    """The chance of so many hits or more, from so many tries at each chance."""
+    """Return the chance of at least `count` hits. `tries` maps a hit's chance to its tries."""
     fewer = [1.0]
     for chance, size in tries.items():
         own = [_chance_of_exactly(hits, size, chance) for hits in range(min(size + 1, count))]

@@ -1,9 +1,9 @@
-"""Where a pass rate changed by more than chance and its usual wander explain.
+"""Detects changes in a pass rate over time, allowing for how much it normally varies.
 
-Whether a pass rate has just dropped, given how much it wanders from hour to hour.
-
-The recent failures are held against a beta-binomial distribution whose mean and spread come from
-the week before. A plain binomial test would take ordinary wander for a drop.
+`change_points` finds where the level shifted in a series of periods. `detect_incident` finds a drop
+that is happening now, for alerts. It tests the recent failures against a beta-binomial distribution
+whose mean and spread come from the week before, since a plain binomial test would take normal
+variation for a drop.
 """
 
 from collections.abc import Sequence
@@ -18,11 +18,24 @@ Count = tuple[float, float]
 _CHANGE_LEVEL = 0.01
 _CHI_SQUARE_AT_LEVEL = 6.635
 _USUAL_CORRELATION, _AMPLE_CORRELATION = 0.01, 0.025
-_TRIMMED_MEAN = 0.65  # of chi-square, without its highest twelfth
+_TRIMMED_MEAN = 0.65  # the mean of chi-square without its highest twelfth
+
+HOUR = 3600
+WEEK_HOURS = 168
+SHORTEST_WINDOW, LONGEST_WINDOW = 3, 24
+HOURS_NEEDED = WEEK_HOURS + LONGEST_WINDOW
+_DROP_LEVEL = 2e-5
+_WANTED_IN_WINDOW = 50
+_FEWEST_IN_BASELINE, _FEWEST_BASELINE_HOURS = 50, 3
+# Until a few days have shown how much a rate varies, it is assumed to vary quite a lot.
+_PRIOR_CORRELATION, _PRIOR_HOURS = 0.02, 12
 
 
 def change_points(counts: Sequence[Count]) -> list[int]:
-    """The first index of each new level: the partition with the best penalised likelihood."""
+    """Return the index at which each new level of the pass rate starts.
+
+    The levels are the partition of the periods with the best penalised likelihood.
+    """
     counts = _with_bursts_discounted(counts)
     passed, graded = ([0, *accumulate(count[side] for count in counts)] for side in (0, 1))
     penalty = _dispersion(counts) * (_CHI_SQUARE_AT_LEVEL + 2 * log(max(1, len(counts) - 1)))
@@ -41,7 +54,10 @@ def change_points(counts: Sequence[Count]) -> list[int]:
 
 
 def rates_differ(one: Count, other: Count, comparisons: int = 1) -> bool:
-    """A likelihood-ratio test, at a level that is shared among the comparisons."""
+    """Return whether two pass rates differ, by a likelihood-ratio test.
+
+    The significance level is divided among the `comparisons`.
+    """
     return erfc(sqrt(_likelihood_gain(one, other) / 2)) < _CHANGE_LEVEL / comparisons
 
 
@@ -50,20 +66,26 @@ def total(counts: Sequence[Count]) -> Count:
 
 
 def _with_bursts_discounted(counts: Sequence[Count]) -> list[Count]:
-    """Wander that chance hides in periods of the usual size would stand out in a large one."""
+    """Scale down the counts of unusually large periods.
+
+    Normal variation that chance hides in a period of the usual size would stand out in a large one.
+    """
     usual = 1 + _USUAL_CORRELATION * median([graded for _, graded in counts] or [0])
     weights = [min(1, usual / (1 + _USUAL_CORRELATION * graded)) for _, graded in counts]
     return [(p * weight, n * weight) for (p, n), weight in zip(counts, weights, strict=True)]
 
 
 def _dispersion(counts: Sequence[Count]) -> float:
-    """From the steps between neighbours, since a real change is only one of those."""
+    """Estimate how many times more the rate varies than chance alone explains.
+
+    It uses the steps between neighbouring periods, since a real change affects only one of those.
+    """
     steps = sorted(_likelihood_gain(*pair) for pair in pairwise(counts))
     usual = steps[: -1 - len(steps) // 12]
     if not usual:
         return 1
     seen = fmean(usual) / _TRIMMED_MEAN
-    # What is beyond chance is measured poorly by a few steps, and so is allowed for amply.
+    # A few steps measure the excess over chance poorly, so a generous margin is added.
     ample = 1 + max(0, seen - 1) * (1 + 12 / len(usual))
     return max(seen, min(ample, 1 + _AMPLE_CORRELATION * total(counts)[1] / len(counts)))
 
@@ -77,34 +99,26 @@ def _deviance(count: Count) -> float:
     return -2 * sum(part * log(part / graded) for part in (passed, graded - passed) if part > 0)
 
 
-HOUR = 3600
-WEEK_HOURS = 168
-SHORTEST_WINDOW, LONGEST_WINDOW = 3, 24
-HOURS_NEEDED = WEEK_HOURS + LONGEST_WINDOW
-_DROP_LEVEL = 2e-5
-_WANTED_IN_WINDOW = 50
-_FEWEST_IN_BASELINE, _FEWEST_BASELINE_HOURS = 50, 3
-# Until a few days have shown how much a rate wanders, it is taken to wander quite a lot.
-_PRIOR_CORRELATION, _PRIOR_HOURS = 0.02, 12
-
-
 @dataclass(frozen=True)
 class HourlyCounts:
-    """Counts for each hour back from now, the latest first."""
+    """How many were graded and how many failed in each hour, with the latest hour first."""
 
     graded: Sequence[int]
     failed: Sequence[int]
 
     def rate(self, start: int, end: int) -> float | None:
+        """Return the pass rate from `start` to `end` hours ago, or None if nothing was graded."""
         graded = sum(self.graded[start:end])
         return 1 - sum(self.failed[start:end]) / graded if graded else None
 
 
 @dataclass(frozen=True)
 class Incident:
+    """A drop in a pass rate, which stays open until the rate recovers or a week has passed."""
+
     opened_at: float
     hours: int
-    """The length of the window that showed it."""
+    """The length of the window in which the drop was seen."""
     graded: int
     rate: float
     usual_rate: float
@@ -112,13 +126,14 @@ class Incident:
 
 
 def detect_incident(hours: HourlyCounts, now: float, incidents: list[Incident]) -> Incident | None:
-    """A new incident, the open one if it has just ended, or None."""
+    """Return a new incident, or the open one if it has just closed, or None if nothing changed."""
     window = SHORTEST_WINDOW
     while window < LONGEST_WINDOW and sum(hours.graded[:window]) < _WANTED_IN_WINDOW:
         window += 1
     if incidents and (latest := incidents[-1]).closed_at is None:
-        # Over twice the window, so that one lucky spell does not end it and let it start again.
-        # Never from before it, where one good burst would outweigh all that has come since.
+        # Recovery is measured over twice the window, so that one lucky spell does not close an
+        # incident that then reopens. It never reaches back before the incident, where one good
+        # burst would outweigh everything since.
         reach = min(2 * window, latest.hours + int((now - latest.opened_at) / HOUR))
         rate = hours.rate(0, reach) or 0
         is_back = rate >= latest.usual_rate - (latest.usual_rate - latest.rate) / 4
@@ -135,7 +150,7 @@ def _is_the_new_level(incident: Incident, now: float) -> bool:
 def _without_incidents(
     hours: HourlyCounts, incidents: list[Incident], now: float, window: int
 ) -> HourlyCounts:
-    """An incident's hours would lower the usual rate and hide the next one."""
+    """Blank the hours of past incidents, which would lower the usual rate and hide a new drop."""
     graded, failed = list(hours.graded), list(hours.failed)
     for past in incidents:
         if past.closed_at and not _is_the_new_level(past, past.closed_at):
@@ -146,6 +161,7 @@ def _without_incidents(
 
 
 def _find_drop(hours: HourlyCounts, window: int, now: float) -> Incident | None:
+    """Return an incident if the last `window` hours failed far more than the week before."""
     recent, failures = hours.graded[:window], sum(hours.failed[:window])
     graded, failed = (side[window : window + WEEK_HOURS] for side in (hours.graded, hours.failed))
     size, usual_size = sum(recent), sum(graded)
@@ -170,9 +186,10 @@ def _find_drop(hours: HourlyCounts, window: int, now: float) -> Incident | None:
 
 
 def _correlation(graded: Sequence[int], failed: Sequence[int], rate: float) -> float:
-    """Between two verdicts of the same period, by the method of moments.
+    """Estimate the correlation between two verdicts of one period, by the method of moments.
 
-    Large periods count most, or one with a lone failure would pass for wild wander.
+    Large periods count most. Otherwise a small one with a lone failure would look like wild
+    variation.
     """
     size, pairs = sum(graded), zip(graded, failed, strict=True)
     spread = sum((f - n * rate) ** 2 for n, f in pairs) / (rate * (1 - rate))
@@ -182,10 +199,15 @@ def _correlation(graded: Sequence[int], failed: Sequence[int], rate: float) -> f
 
 
 def _concentration(sizes: Sequence[int]) -> float:
+    """Return the chance that two verdicts drawn at random are from the same period."""
     return sum(size * size for size in sizes) / sum(sizes) ** 2
 
 
 def _beta_binomial_tail(count: int, size: int, mean: float, correlation: float) -> float:
+    """Return the chance of at least `count` failures in `size`.
+
+    The sum stops as soon as it is clear on which side of the significance level it ends.
+    """
     a, b = (share * (1 / correlation - 1) for share in (mean, 1 - mean))
     term = exp(
         lgamma(size + 1)

@@ -1,1 +1,1 @@
-"""Graders that ask a model."""
+"""Graders that ask a model for their verdict."""

@@ -30,8 +30,8 @@ from afterrun.errors import describe
 from afterrun.model.provider_errors import classify_exception, exception_chain
 from afterrun.replay.sandbox.model_watch import ModelWatch
 from afterrun.replay.sandbox.network import SocketGuard
+from afterrun.sdk.calls import UntypedRefusal
 from afterrun.sdk.functions import is_library, lineage
-from afterrun.sdk.refusals import UntypedRefusal
 from afterrun.sdk.trial import TRIAL_URL, answer_to_both_names, current, tell_runner
 
 # They change the standard library, and must do so before anything else has seen it.
