@@ -1,1 +1,1 @@
-"""The DuckDB file: its tables and views, the one writer, and guarded SQL."""
+"""Stores spans, transcripts and grades in one DuckDB file or in a lake, and queries them."""

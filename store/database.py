@@ -1,4 +1,4 @@
-"""What the rest of the store asks of its tables, whether one file holds them or a lake."""
+"""Defines the interface to the store's tables, which a file and a lake both implement."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -16,13 +16,13 @@ from afterrun.store.rows import Columns
 from afterrun.store.rows import Row as Row
 
 MEMORY_LIMIT = "1GB"
-
+_SPILL_LIMIT = "2GB"
 
 Cursor = duckdb.DuckDBPyConnection
 
 
 class StorageFault(AfterrunError):
-    """The fault is the machine's and not the data's, so the same call may succeed later."""
+    """Storage failed because of the machine and not the data, so a retry may succeed."""
 
 
 STORAGE_FAULTS = (
@@ -33,7 +33,6 @@ STORAGE_FAULTS = (
     duckdb.TransactionException,
     duckdb.FatalException,
 )
-SPILL_LIMIT = "2GB"
 
 
 class ListFilter(NamedTuple):
@@ -47,7 +46,10 @@ class ListFilter(NamedTuple):
 
 
 class Transaction:
-    """It sees each table as it first found it, with its own changes."""
+    """Reads and changes the tables.
+
+    It sees each table as it was when first read, plus the transaction's own changes.
+    """
 
     _schema = "internal"
 
@@ -67,17 +69,23 @@ class Transaction:
         if rows:
             self.insert_columns(table, {key: list(map(itemgetter(key), rows)) for key in rows[0]})
 
-    def insert_columns(self, table: str, values: Columns, same: Row | None = None) -> None:
-        """`same` has the columns whose value is that of every row."""
+    def insert_columns(self, table: str, values: Columns, constants: Row | None = None) -> None:
+        """Insert rows that are given by column.
+
+        `constants` holds the columns that have the same value in every row.
+        """
         if size := len(next(iter(values.values()))):
-            values = values | {name: [value] * size for name, value in (same or {}).items()}
-            arrays = {name: pyarrow.array(own, _type(name, own[0])) for name, own in values.items()}
+            values = values | {name: [value] * size for name, value in (constants or {}).items()}
+            arrays = {name: pyarrow.array(c, _arrow_type(name, c[0])) for name, c in values.items()}
             self.cursor.register("incoming", pyarrow.table(arrays))
             self.cursor.execute(f"INSERT INTO {self._schema}.{table} BY NAME FROM incoming")
             self.cursor.unregister("incoming")
 
     def delete(self, table: str, column: str, values: list[str] | list[int] | list[float]) -> bool:
-        """The rows that have one of these values. False if there surely was none."""
+        """Delete the rows whose column has one of these values.
+
+        Return False if it is certain that there were none.
+        """
         query = f"DELETE FROM internal.{table} WHERE {column} IN (SELECT unnest(?))"
         return bool(values) and self.cursor.execute(query, [values]).fetchone() != (0,)
 
@@ -86,11 +94,13 @@ class Transaction:
 
 
 class Database(ABC):
-    """Its tables are in the schema `internal`, with the users' views over them."""
+    """Gives access to the tables in the schema `internal`, and to the users' views over them."""
 
     in_list: ListFilter
-    # How many conversations one transaction should write, and delete.
-    traces_per_write, traces_per_delete = 200, 20_000
+    traces_per_write = 200
+    """How many traces one transaction should write."""
+    traces_per_delete = 20_000
+    """How many traces one transaction should delete."""
     remedy = "Check the disk"
     """The advice to give when a read fails."""
     lake_url: str | None = None
@@ -103,11 +113,11 @@ class Database(ABC):
 
     @abstractmethod
     def writing(self) -> AbstractContextManager[Transaction]:
-        """What it changes is stored when this exits."""
+        """Open a transaction that is committed when the block ends."""
 
     @abstractmethod
     def purging(self) -> AbstractContextManager[None]:
-        """What is deleted within it leaves no bytes behind."""
+        """Open a block whose deletions leave none of the deleted bytes in storage."""
 
     @abstractmethod
     def forget(
@@ -127,6 +137,7 @@ class Database(ABC):
 
     @contextmanager
     def reading(self) -> Iterator[Transaction]:
+        """Open a transaction for reading, so that several queries see the same data."""
         with self.cursor() as cursor:
             cursor.begin()
             yield Transaction(cursor, self.in_list)
@@ -137,11 +148,12 @@ class Database(ABC):
 
 
 def start_duckdb(spill: Path, **settings: str | int) -> Cursor:
+    """Start an in-memory DuckDB with limited memory, which spills to this folder."""
     return duckdb.connect(
         config={
             "memory_limit": MEMORY_LIMIT,
             "temp_directory": str(spill),
-            "max_temp_directory_size": SPILL_LIMIT,
+            "max_temp_directory_size": _SPILL_LIMIT,
             "autoinstall_known_extensions": False,
             "autoload_known_extensions": False,
             "python_enable_replacements": False,
@@ -151,7 +163,7 @@ def start_duckdb(spill: Path, **settings: str | int) -> Cursor:
 
 
 def lock_down(connection: Cursor) -> None:
-    """From here on, no query can open a file or change a setting that matters."""
+    """Stop later queries from opening files, or from changing any setting but those for memory."""
     connection.execute(
         "SET GLOBAL TimeZone = 'UTC';"
         "SET allowed_configs = ['operator_memory_limit', 'memory_limit', 'max_vacuum_tasks'];"
@@ -160,17 +172,21 @@ def lock_down(connection: Cursor) -> None:
 
 
 def migrations() -> list[str]:
+    """Return the migration scripts in order. Their number is the store's current format."""
     steps = (files("afterrun.store") / "migrations").iterdir()
     return [step.read_text("utf-8") for step in sorted(steps, key=lambda step: step.name)]
 
 
-def views_script(own: str) -> str:
-    """`own` names the file with those that differ between a file and a lake."""
+def views_script(base_views: str) -> str:
+    """Return the SQL that creates all views.
+
+    `base_views` names the script with the views that differ between a file and a lake.
+    """
     package = files("afterrun.store")
-    return "\n".join((package / name).read_text("utf-8") for name in (own, "views.sql"))
+    return "\n".join((package / name).read_text("utf-8") for name in (base_views, "views.sql"))
 
 
-def _type(column: str, first: object) -> pyarrow.DataType | None:
+def _arrow_type(column: str, first: object) -> pyarrow.DataType | None:
     if column.endswith("_ns"):  # Arrow would guess a signed type, too small for the largest
         return pyarrow.uint64()
     return pyarrow.string() if isinstance(first, (bytes, str)) else None

@@ -1,10 +1,6 @@
-"""Keeps DuckDB's memory flat in a process that runs for long.
+"""Keeps the store in one DuckDB file, and makes and checks backups of that file.
 
-The store in one DuckDB file: opening it, bringing it up to date, and writing to it.
-
-Raw records in a file, and the mark up to which they have become graded transcripts.
-
-A backup is a copy of the database file with one more table, which holds the project's key.
+A backup is a copy of the file with one more table, which holds the project's key.
 """
 
 import errno
@@ -37,58 +33,40 @@ from afterrun.store.metadata import refuse_newer_format, upgrade_rows
 from afterrun.store.retention import erase, erase_owners
 from afterrun.store.spans import Arrival, SpanStore
 
-RESTING_MEMORY = "96MB"
-_EVERY_SECONDS = 1
+_RESTING_MEMORY = "96MB"
+_RELEASE_EVERY_SECONDS = 1
 _BUSY_COMMITS_A_SECOND = 4
 
-
-class MemoryLimiter:
-    def __init__(self) -> None:
-        self.commits = 0
-        self._since = time.monotonic()
-
-    def between_statements(self, connection: duckdb.DuckDBPyConnection) -> None:
-        """DuckDB keeps the blocks that it has touched until it reaches its limit. While nothing
-        runs, the limit can be lowered for a moment at no risk."""
-        if (seconds := time.monotonic() - self._since) < _EVERY_SECONDS:
-            return
-        # Merging small row groups takes over 100 MB, and can wait for a checkpoint in a lull.
-        merges = 0 if self.commits / seconds > _BUSY_COMMITS_A_SECOND else 4
-        self.commits, self._since = 0, time.monotonic()
-        for setting in (
-            f"max_vacuum_tasks = {merges}",
-            f"memory_limit = '{RESTING_MEMORY}'",
-            f"memory_limit = '{MEMORY_LIMIT}'",
-        ):
-            with suppress(duckdb.Error):
-                connection.execute(f"SET {setting}")
-
-
 # Small row groups keep checkpoints short. The file does not remember the size.
-ROW_GROUP = 8192
-# In DuckDB's usual blocks, such groups would waste a fifth of the file.
-BLOCK_BYTES = 65536
-# Each checkpoint compresses the last row group of every table again.
+_ROW_GROUP = 8192
+# With DuckDB's default block size, such small groups would waste a fifth of the file.
+_BLOCK_BYTES = 65536
+# A large log makes checkpoints rare. Each compresses every table's last row group again.
 _LOG_SIZE = "64MB"
 _REOPEN_WAIT_SECONDS = 3
-DISK_FULL = os.strerror(errno.ENOSPC)
+_DISK_FULL = os.strerror(errno.ENOSPC)
+
+_HAS_TABLE = "FROM duckdb_tables() WHERE schema_name = 'internal' AND table_name = ?"
+_BOOKKEEPING_TABLES = {"format", "marks", "refusals", "settled", "sign_outs"}
 
 
 class FileDatabase(Database):
+    """Holds the store's DuckDB file open, after creating or migrating it if need be."""
+
     in_list = ListFilter("IN (SELECT unnest(?::VARCHAR[]))", "IN (SELECT unnest(?::BIGINT[]))")
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.copies = path.with_name("copies")
-        """The one folder where DuckDB may open other files."""
-        self._pending = path.with_name("rewrite-pending")
+        """The only folder in which DuckDB may open other files."""
+        self._purge_marker = path.with_name("rewrite-pending")
         self._write_lock = threading.RLock()
         self._in_use = threading.Condition()
         self._cursors = 0
         self._replacing = False
         self._closed = False
-        self._thrift = MemoryLimiter()
-        shutil.rmtree(self.copies, ignore_errors=True)  # left by a copy that was cut short
+        self._memory = _MemoryLimiter()
+        shutil.rmtree(self.copies, ignore_errors=True)  # an interrupted copy may have left some
         self._connection = _connect(path, self.copies)
         try:
             self._migrate()
@@ -114,31 +92,36 @@ class FileDatabase(Database):
             with self._in_use:
                 self._cursors -= 1
                 if not self._cursors:
-                    self._thrift.between_statements(self._connection)
+                    self._memory.release(self._connection)
                 self._in_use.notify_all()
 
     @contextmanager
     def writing(self) -> Iterator[Transaction]:
-        """One transaction at a time, so that none can conflict. It is on disk when this exits."""
+        """Open a transaction that is on disk when the block ends.
+
+        Only one runs at a time, so that none can conflict.
+        """
         with self._write_lock, self.cursor() as cursor:  # closing the cursor rolls back
             try:
                 cursor.begin()
                 yield Transaction(cursor, self.in_list)
                 cursor.commit()
-                self._thrift.commits += 1
+                self._memory.commits += 1
             except STORAGE_FAULTS as error:
-                # Then only the checkpoint after it failed. A caller that took the write for
-                # lost would find its records stored when it tried again, and never grade them.
+                # "COMMIT succeeded" means that only the checkpoint after it failed. That must not
+                # raise: a caller that retried would find its records already stored, and would
+                # never grade them.
                 if "COMMIT succeeded" not in str(error):
                     raise self._fault(error) from error
 
     @contextmanager
     def purging(self) -> Iterator[None]:
-        # If it is cut short, asking again deletes nothing more, and must still rewrite.
-        self._pending.touch()
+        # The marker survives an interruption. A second attempt finds nothing left to delete, but
+        # must still rewrite the file.
+        self._purge_marker.touch()
         yield
         self._rewrite()
-        self._pending.unlink()
+        self._purge_marker.unlink()
 
     def forget(
         self, ids: set[str], log_digests: set[str], request: str, dry_run: bool
@@ -152,10 +135,13 @@ class FileDatabase(Database):
 
     @property
     def needs_purging(self) -> bool:
-        return self._pending.exists()
+        return self._purge_marker.exists()
 
     def checkpoint(self) -> None:
-        """Puts all that is committed into the file itself. Closing tries that too, but silently."""
+        """Move everything that is committed from the log into the file itself.
+
+        Closing also tries this, but does not report a failure.
+        """
         with self.cursor() as cursor:
             try:
                 cursor.execute("CHECKPOINT")
@@ -169,21 +155,20 @@ class FileDatabase(Database):
         if shutil.disk_usage(self.copies).free < 1.2 * self.path.stat().st_size:
             raise AfterrunError(f"the disk has no room for a copy of {self.path}. Free some.")
         with self.cursor() as cursor:
-            cursor.execute(f"ATTACH {literal(target)} AS {name} (ROW_GROUP_SIZE {ROW_GROUP})")
+            cursor.execute(f"ATTACH {_sql_literal(target)} AS {name} (ROW_GROUP_SIZE {_ROW_GROUP})")
             try:
                 cursor.execute(f"BEGIN; COPY FROM DATABASE afterrun TO {name}; COMMIT")
             finally:
-                with (
-                    self._connection.cursor() as other
-                ):  # a failure leaves this one mid-transaction
+                # A failure leaves the first cursor inside its transaction, so use another.
+                with self._connection.cursor() as other:
                     other.execute(f"DETACH {name}")
         return target
 
     def _rewrite(self) -> None:
-        """DELETE leaves the bytes in the file. A copy holds only what is still there."""
+        """Replace the file with a copy of itself, because DELETE leaves the bytes in the file."""
         with self._write_lock:
             fresh = self.copy()
-            with self._holding_cursors_back():
+            with self._blocking_new_cursors():
                 self._in_use.wait_for(lambda: not self._cursors)
                 # The old file's log must be empty: it would be replayed into the new one.
                 self._connection.execute("FORCE CHECKPOINT afterrun")
@@ -194,7 +179,7 @@ class FileDatabase(Database):
                     self._connection = _connect(self.path, self.copies)
 
     @contextmanager
-    def _holding_cursors_back(self) -> Iterator[None]:
+    def _blocking_new_cursors(self) -> Iterator[None]:
         with self._in_use:
             self._in_use.wait_for(lambda: not self._replacing)
             self._replacing = True
@@ -205,14 +190,17 @@ class FileDatabase(Database):
                 self._in_use.notify_all()
 
     def _working_cursor(self) -> Cursor:
-        """After a failed checkpoint, DuckDB refuses even reads until the file is opened again."""
+        """Return a new cursor, reopening the file if necessary.
+
+        After a failed checkpoint, DuckDB refuses even reads until the file is opened again.
+        """
         try:
             return self._connection.cursor().execute("USE afterrun")
         except duckdb.Error as error:
             if self._closed:
                 raise
-            with self._holding_cursors_back():
-                # Not for ever: this very thread may hold another cursor.
+            with self._blocking_new_cursors():
+                # The wait is limited, because this same thread may hold another cursor.
                 if not self._in_use.wait_for(lambda: not self._cursors, _REOPEN_WAIT_SECONDS):
                     raise self._fault(error) from error
                 self._connection.close()
@@ -220,7 +208,7 @@ class FileDatabase(Database):
         return self._connection.cursor().execute("USE afterrun")
 
     def _fault(self, error: Exception) -> StorageFault:
-        if DISK_FULL in str(error):
+        if _DISK_FULL in str(error):
             return StorageFault(f"the disk that holds {self.path} is full. Free some of it.")
         cause = " ".join(str(error).split()).rstrip(".")
         return StorageFault(f"cannot write to the database: {cause}. Check the disk and memory.")
@@ -245,134 +233,173 @@ class FileDatabase(Database):
             )
 
 
-def _connect(path: Path, copies: Path) -> Cursor:
-    spill = path.with_name("spill")
-    connection = start_duckdb(spill, default_block_size=BLOCK_BYTES, checkpoint_threshold=_LOG_SIZE)
-    try:
-        connection.execute(f"ATTACH {literal(path)} AS afterrun (ROW_GROUP_SIZE {ROW_GROUP})")
-    except duckdb.Error as error:
-        connection.close()
-        cause = " ".join(str(error).split())
-        advice = "Run `afterrun restore --replace BACKUP`, or move it away to start afresh"
-        if "lock" in cause.lower().split():
-            advice = "Close the other program that has it open"
-        elif DISK_FULL in cause:
-            advice = "Free some of the disk"
-        elif "newer version" in cause:
-            advice = "Upgrade Afterrun and DuckDB; the file was not touched"
-        raise StorageFault(f"cannot open the database: {cause}. {advice}.") from None
-    connection.execute(f"SET allowed_directories = [{literal(copies)}]")
-    lock_down(connection)
-    return connection
+class _MemoryLimiter:
+    """Keeps DuckDB's memory use flat in a long-running process."""
 
+    def __init__(self) -> None:
+        self.commits = 0
+        self._since = time.monotonic()
 
-def literal(path: Path) -> str:
-    return "'" + str(path).replace("'", "''") + "'"
+    def release(self, connection: duckdb.DuckDBPyConnection) -> None:
+        """Make DuckDB free its cached blocks, at most once a second.
+
+        DuckDB keeps every block that it has touched until it reaches its limit, so this lowers the
+        limit for a moment. That is safe only while no statement runs.
+        """
+        if (seconds := time.monotonic() - self._since) < _RELEASE_EVERY_SECONDS:
+            return
+        # Merging small row groups takes over 100 MB, and can wait for a checkpoint in a lull.
+        merges = 0 if self.commits / seconds > _BUSY_COMMITS_A_SECOND else 4
+        self.commits, self._since = 0, time.monotonic()
+        for setting in (
+            f"max_vacuum_tasks = {merges}",
+            f"memory_limit = '{_RESTING_MEMORY}'",
+            f"memory_limit = '{MEMORY_LIMIT}'",
+        ):
+            with suppress(duckdb.Error):
+                connection.execute(f"SET {setting}")
 
 
 class FileSpans(SpanStore):
+    """Stores raw records in a file, with the batch number up to which all have been processed."""
+
     def __init__(self, database: Database) -> None:
         super().__init__(database)
-        [marks] = database.rows(
+        [found] = database.rows(
             "SELECT (SELECT coalesce(max(batch), 0) FROM internal.arrivals) AS latest,"
             "       (SELECT coalesce(max(batch), 0) FROM internal.settled) AS settled"
         )
-        self._settled: int = marks["settled"]
-        self._latest: int = max(marks["latest"], self._settled)
+        self._processed: int = found["settled"]
+        self._latest: int = max(found["latest"], self._processed)
 
     def unprocessed(self) -> list[Arrival]:
+        """Return one arrival for each trace with records after the last processed batch."""
         rows = self._database.rows(
             "SELECT trace_id, min(batch) AS first_batch, max(batch) AS last_batch,"
             " max(received_at) AS received_at, sum(records)::BIGINT AS records"
             " FROM internal.arrivals WHERE batch > ? GROUP BY ALL ORDER BY first_batch",
-            self._settled,
+            self._processed,
         )
         return [Arrival(**row) for row in rows]
 
     def mark_processed(self, oldest_open: int | None) -> None:
+        """Record that every batch before `oldest_open` is processed. None means all batches."""
         batch = self._latest if oldest_open is None else oldest_open - 1
-        if batch > self._settled:
+        if batch > self._processed:
             with self._database.writing() as tables:
                 tables.insert("settled", [{"batch": batch}])
-            self._settled = batch
+            self._processed = batch
 
     def _open_batch(self, tables: Transaction, is_live: bool) -> int:
         self._latest += 1
         return self._latest
 
 
-_HAS_TABLE = "FROM duckdb_tables() WHERE schema_name = 'internal' AND table_name = ?"
-_BOOKKEEPING = {"format", "marks", "refusals", "settled", "sign_outs"}
-
-
 def add_backup_key(path: Path, key: bytes) -> None:
-    """To a copy that nothing has open."""
+    """Add the project's key to a copy of the file. Nothing else may have the copy open."""
     with closing(start_duckdb(path.with_name("spill"))) as connection:
         try:
-            connection.execute(f"ATTACH {literal(path)} AS copy")
+            connection.execute(f"ATTACH {_sql_literal(path)} AS copy")
             connection.execute("CREATE TABLE copy.internal.backup AS SELECT ?::BLOB AS key", [key])
             connection.execute("CHECKPOINT copy")
         except duckdb.Error as error:
             raise StorageFault(
-                f"cannot finish the copy: {_cause(error)}. Check the disk."
+                f"cannot finish the copy: {_short_cause(error)}. Check the disk."
             ) from None
 
 
 def read_backup_key(database: Database) -> bytes | None:
-    """The key of a file that was put in place from a backup."""
+    """Return the project's key if this file came from a backup and still holds it."""
     if not database.rows(_HAS_TABLE, "backup"):
         return None
     return bytes(database.rows("SELECT key FROM internal.backup")[0]["key"])
 
 
 def drop_backup_key(database: Database) -> None:
-    """Whoever may query must not read it."""
+    """Remove the key from a restored file, so that users who may query cannot read it."""
     with database.writing() as tables:
         tables.cursor.execute("DROP TABLE internal.backup")
 
 
 def copy_backup(backup: Path, target: Path) -> None:
-    """Copies row by row, so that DuckDB tests the checksum of every block that is in use."""
+    """Copy a backup to a new file, and fail if it is damaged.
+
+    It is copied row by row, so that DuckDB verifies the checksum of every block in use.
+    """
     with closing(
-        start_duckdb(target.with_name("spill"), default_block_size=BLOCK_BYTES)
+        start_duckdb(target.with_name("spill"), default_block_size=_BLOCK_BYTES)
     ) as connection:
         try:
-            _attach(connection, backup)
+            _attach_read_only(connection, backup)
             if not connection.execute(_HAS_TABLE, ["format"]).fetchall():
                 raise AfterrunError(
                     f"{backup} is not a backup. Name a file that `afterrun backup` wrote."
                 )
             [(version,)] = connection.execute("SELECT version FROM old.internal.format").fetchall()
             refuse_newer_format(version, str(backup))
-            connection.execute(f"ATTACH {literal(target)} AS new (ROW_GROUP_SIZE {ROW_GROUP})")
+            connection.execute(
+                f"ATTACH {_sql_literal(target)} AS new (ROW_GROUP_SIZE {_ROW_GROUP})"
+            )
             lock_down(connection)
             connection.execute("COPY FROM DATABASE old TO new; CHECKPOINT new")
         except duckdb.Error as error:
-            if DISK_FULL in str(error):
+            if _DISK_FULL in str(error):
                 problem = f"the disk has no room for {backup}. Free some"
             else:
-                problem = f"{backup} is damaged, or is no backup: {_cause(error)}. Try another copy"
+                problem = (
+                    f"{backup} is damaged, or is no backup: {_short_cause(error)}. Try another copy"
+                )
             raise AfterrunError(f"{problem}; nothing was changed.") from None
 
 
 def holds_data(path: Path) -> bool:
-    """A file that cannot be read may."""
+    """Return whether a file has more than bookkeeping in it.
+
+    An unreadable one may, so it counts.
+    """
     with closing(start_duckdb(path.with_name("spill"))) as connection:
         try:
-            _attach(connection, path)
+            _attach_read_only(connection, path)
             query = "SELECT table_name FROM duckdb_tables() WHERE schema_name = 'internal'"
             names = {name for (name,) in connection.execute(query).fetchall()}
             return "format" not in names or any(
                 connection.table(f"old.internal.{name}").limit(1).fetchall()
-                for name in names - _BOOKKEEPING
+                for name in names - _BOOKKEEPING_TABLES
             )
         except duckdb.Error:
             return True
 
 
-def _attach(connection: Cursor, path: Path) -> None:
-    connection.execute(f"ATTACH {literal(path.absolute())} AS old (TYPE duckdb, READ_ONLY)")
+def _connect(path: Path, copies: Path) -> Cursor:
+    spill = path.with_name("spill")
+    connection = start_duckdb(
+        spill, default_block_size=_BLOCK_BYTES, checkpoint_threshold=_LOG_SIZE
+    )
+    try:
+        connection.execute(f"ATTACH {_sql_literal(path)} AS afterrun (ROW_GROUP_SIZE {_ROW_GROUP})")
+    except duckdb.Error as error:
+        connection.close()
+        cause = " ".join(str(error).split())
+        advice = "Run `afterrun restore --replace BACKUP`, or move it away to start afresh"
+        if "lock" in cause.lower().split():
+            advice = "Close the other program that has it open"
+        elif _DISK_FULL in cause:
+            advice = "Free some of the disk"
+        elif "newer version" in cause:
+            advice = "Upgrade Afterrun and DuckDB; the file was not touched"
+        raise StorageFault(f"cannot open the database: {cause}. {advice}.") from None
+    connection.execute(f"SET allowed_directories = [{_sql_literal(copies)}]")
+    lock_down(connection)
+    return connection
 
 
-def _cause(error: Exception) -> str:
+def _sql_literal(path: Path) -> str:
+    return "'" + str(path).replace("'", "''") + "'"
+
+
+def _attach_read_only(connection: Cursor, path: Path) -> None:
+    connection.execute(f"ATTACH {_sql_literal(path.absolute())} AS old (TYPE duckdb, READ_ONLY)")
+
+
+def _short_cause(error: Exception) -> str:
     return " ".join(str(error).split())[:300].rstrip(".")

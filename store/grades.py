@@ -1,6 +1,6 @@
-"""The current grades, those that they replaced, and the verdicts that were given elsewhere.
+"""Stores grades and their history, feedback, and the queue of grades that judges still owe.
 
-The transcripts that wait for a judge, what judges have answered, and what that cost.
+Feedback is a verdict given elsewhere, such as a label or an evaluation event.
 """
 
 import time
@@ -13,45 +13,56 @@ from afterrun.model.transcript import Transcript
 from afterrun.store.database import Database, Row, Transaction
 from afterrun.store.rows import DOCUMENT, TranscriptRows, grade_row
 
+# The `seq` of every grade that came from feedback. Graders' own grades sort before it.
 _FEEDBACK_SEQ = 100_000
 
 
 class GradeStore:
+    """Keeps each transcript's current grades, and moves those they replace to `past_grades`."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._last_ns = 0
 
     def replace_all(
-        self, tables: Transaction, made: list[TranscriptRows], were_stored: bool
+        self, tables: Transaction, items: list[TranscriptRows], were_stored: bool
     ) -> None:
-        """A judge's grade stays until its next one comes."""
-        transcripts = [item.transcript for item in made]
-        awaited = [(item.transcript["id"], name) for item in made for name in item.awaited]
-        new = [row for item in made for row in item.grades]
+        """Replace all the grades of these transcripts, and queue the judges that they wait for.
+
+        A judge's old grade stays until its new one comes.
+        """
+        transcripts = [item.transcript for item in items]
+        awaited = [(item.transcript["id"], name) for item in items for name in item.awaited]
+        new = [row for item in items for row in item.grades]
         new += _feedback_rows(tables, transcripts, {*map(_key, new), *awaited})
         ids, kept = [transcript["id"] for transcript in transcripts] * were_stored, set(awaited)
         self._put(tables, ids, new, lambda row: _key(row) not in kept)
         tables.delete("judge_queue", "transcript_id", ids)
         jobs = [
-            {"transcript_id": transcript_id, "grader": name, "queued_ns": self._stamp()}
+            {"transcript_id": transcript_id, "grader": name, "queued_ns": self._next_timestamp()}
             for transcript_id, name in awaited
         ]
         tables.insert("judge_queue", jobs)
 
     def replace_some(self, tables: Transaction, grades: list[tuple[Transcript, Grade]]) -> None:
+        """Replace only these grades, and keep the transcripts' others."""
         new = [grade_row(transcript, grade, _FEEDBACK_SEQ - 1) for transcript, grade in grades]
         keys = set(map(_key, new))
         self._put(tables, list({key[0] for key in keys}), new, lambda row: _key(row) in keys)
 
     def add_feedback(self, feedback: list[Feedback]) -> None:
-        """It replaces what its traces carried before, and waits for a transcript not yet here."""
+        """Store feedback in place of what the same traces carried before, and update the grades.
+
+        Feedback on a transcript that is not stored yet takes effect when the transcript is saved.
+        """
         if not feedback:
             return
         with self._database.writing() as tables:
             origins = list({one.origin for one in feedback if one.origin})
             tables.delete("feedback", "origin", origins)
             tables.insert(
-                "feedback", [asdict(one) | {"stored_ns": self._stamp()} for one in feedback]
+                "feedback",
+                [asdict(one) | {"stored_ns": self._next_timestamp()} for one in feedback],
             )
             targets = list({one.target for one in feedback})
             answering = tables.columns(
@@ -71,7 +82,7 @@ class GradeStore:
             self._put(tables, ids, new, lambda row: row["seq"] == _FEEDBACK_SEQ)
 
     def with_only_new_feedback(self, first_batches: dict[str, int]) -> set[str]:
-        """The traces that have got nothing but evaluation events, each from its batch on."""
+        """Return the traces that received only evaluation events, each from its given batch on."""
         if not first_batches:
             return set()
         found = self._database.rows(
@@ -85,7 +96,7 @@ class GradeStore:
         }
 
     def since(self, graded_ns: int, limit: int) -> list[Row]:
-        """Live grades in the order that they were made, each with its trace's first span."""
+        """Return live grades made after this time, in order, each with its trace's first span."""
         return self._database.rows(
             "WITH next AS (FROM internal.grades WHERE source = 'live' AND graded_ns > ?::UBIGINT"
             "  AND seq < ? ORDER BY graded_ns LIMIT ?)"
@@ -106,7 +117,11 @@ class GradeStore:
         new: list[Row],
         is_replaced: Callable[[Row], bool],
     ) -> None:
-        """`ids` are of the transcripts that may have grades already."""
+        """Insert new grades, and move the old ones that `is_replaced` selects to the history.
+
+        `ids` names the transcripts that may have grades already. A grade whose version and verdict
+        did not change keeps its time, and adds nothing to the history.
+        """
         old = (
             tables.rows(f"FROM internal.grades WHERE transcript_id {tables.in_list.texts}", ids)
             if ids
@@ -118,15 +133,18 @@ class GradeStore:
             if before and all(before[c] == row[c] for c in ("grader_version", "verdict")):
                 row["graded_ns"] = replaced.pop(_key(row))["graded_ns"]
             else:
-                row["graded_ns"] = self._stamp()
+                row["graded_ns"] = self._next_timestamp()
         tables.delete("grades", "transcript_id", ids)
         # In a lake, an earlier try may have been cut short between the two tables.
         tables.delete("past_grades", "graded_ns", [row["graded_ns"] for row in replaced.values()])
         tables.insert("past_grades", list(replaced.values()))
         tables.insert("grades", new + [row for row in old if not is_replaced(row)])
 
-    def _stamp(self) -> int:
-        """Under the write lock, so each is later than any that was committed before."""
+    def _next_timestamp(self) -> int:
+        """Return a unique time in nanoseconds.
+
+        It is called under the write lock, so each is later than any committed before.
+        """
         self._last_ns = max(time.time_ns(), self._last_ns + 1)
         return self._last_ns
 
@@ -138,7 +156,7 @@ def _key(row: Row) -> tuple[str, str]:
 def _feedback_rows(
     tables: Transaction, transcripts: list[Row], taken: set[tuple[str, str]]
 ) -> list[Row]:
-    """The latest under each name that no grader has `taken`."""
+    """Make grade rows from the latest feedback under each name that no grader has `taken`."""
     targets = {target: t for t in transcripts for target in (*t["response_ids"], t["id"])}
     query = (
         f"FROM internal.feedback WHERE target {tables.in_list.texts} ORDER BY given_ns, stored_ns"
@@ -158,17 +176,21 @@ def _feedback_rows(
 
 @dataclass(frozen=True)
 class JudgeJob:
+    """A transcript that waits for one judge."""
+
     transcript_id: str
     grader: str
     queued_ns: int
-    """Tells it from every other job."""
+    """When the job was queued. No two jobs have the same time, so it also serves as an id."""
     attempts: int
 
 
 @dataclass(frozen=True)
 class Spending:
+    """What calls to judges have cost."""
+
     usd: float = 0
-    """Of the calls that have a price."""
+    """The cost of the calls whose price is known."""
     calls: int = 0
 
     def __add__(self, more: "Spending") -> "Spending":
@@ -177,26 +199,33 @@ class Spending:
 
 @dataclass(frozen=True)
 class FinishedJob:
+    """A job together with the grade that it produced."""
+
     job: JudgeJob
     transcript: Transcript
     grade: Grade
     digest: str | None = None
-    """Of the question, if its answer is worth keeping."""
+    """The digest of the question put to the judge, if the answer should be cached."""
 
 
 class JudgeQueue:
+    """Stores the jobs that wait for judges, the judges' cached answers, and their cost."""
+
     def __init__(self, database: Database, grades: GradeStore) -> None:
         self._database = database
         self._grades = grades
 
     def next(self, limit: int) -> list[JudgeJob]:
-        """So many of each grader's. The newest first, so that a backlog does not hide today."""
+        """Return up to `limit` jobs for each grader, those with the fewest attempts first.
+
+        Among those the newest come first, so that a backlog does not hide today's failures.
+        """
         order = "ORDER BY attempts, queued_ns DESC"
         query = f"FROM internal.judge_queue QUALIFY row_number() OVER (PARTITION BY grader {order})"
         return [JudgeJob(**row) for row in self._database.rows(f"{query} <= ? {order}", limit)]
 
     def waiting(self, until_ns: int | None) -> tuple[dict[str, int], int]:
-        """How many of those queued by then are left for each grader, and when the latest was."""
+        """Count by grader the jobs queued up to this time, and return the latest one's time too."""
         found = self._database.rows(
             "SELECT grader, count(*) AS count, max(queued_ns) AS latest FROM internal.judge_queue"
             " WHERE $1::UBIGINT IS NULL OR queued_ns <= $1 GROUP BY grader ORDER BY grader",
@@ -206,6 +235,7 @@ class JudgeQueue:
         return counts, max((row["latest"] for row in found), default=0)
 
     def answers(self, digests: list[str]) -> dict[str, Grade]:
+        """Return the cached answers to the questions with these digests."""
         found = self._database.rows(
             f"FROM internal.judge_cache WHERE digest {self._database.in_list.texts}", digests
         )
@@ -227,9 +257,12 @@ class JudgeQueue:
         cost: Spending,
         day: date,
     ) -> None:
-        """A job that was queued again or forgotten meanwhile is left as it now is."""
+        """Store finished jobs' grades, requeue failed jobs, remove dropped ones and add the cost.
+
+        A job that was queued again or forgotten in the meantime is left alone.
+        """
         with self._database.writing() as tables:
-            taken = _take(tables, [*(one.job for one in finished), *failed, *dropped])
+            taken = _dequeue(tables, [*(one.job for one in finished), *failed, *dropped])
             finished = [one for one in finished if one.job.queued_ns in taken]
             self._grades.replace_some(tables, [(one.transcript, one.grade) for one in finished])
             answers = [
@@ -249,7 +282,8 @@ class JudgeQueue:
                 tables.insert("judge_spending", [{"day": day, **vars(cost)}])
 
 
-def _take(tables: Transaction, jobs: list[JudgeJob]) -> set[int]:
+def _dequeue(tables: Transaction, jobs: list[JudgeJob]) -> set[int]:
+    """Remove these jobs from the queue, and return the `queued_ns` of those that were in it."""
     query = f"SELECT queued_ns FROM internal.judge_queue WHERE queued_ns {tables.in_list.numbers}"
     found = tables.columns(query, [job.queued_ns for job in jobs])["queued_ns"]
     tables.delete("judge_queue", "queued_ns", found)

@@ -1,4 +1,7 @@
-"""Grades beside people's labels, and the transcripts to label next."""
+"""Queries grades beside people's labels, and picks the transcripts to label next.
+
+A parameter called `labels` is the grader name under which those labels are stored.
+"""
 
 from dataclasses import dataclass
 
@@ -14,6 +17,8 @@ _FAILED_BY_ANY = (
 
 @dataclass
 class LabelledGrade:
+    """A grader's verdict on a transcript, beside a person's label of it."""
+
     transcript: str
     verdict: str
     reason: str
@@ -27,11 +32,11 @@ class LabelCount:
     grader: str
     grades: int
     labels: int
-    """For a grader, those that answer its own question."""
+    """How many labels answer this grader's own question."""
 
 
 def counts_by_grader(database: Database) -> list[LabelCount]:
-    """Labels of whole runs are under their own name."""
+    """Count each live grader's grades and labels. Labels of whole runs have a row of their own."""
     found = database.rows(
         "SELECT grader, count(*) AS count FROM internal.grades WHERE source = 'live'"
         " GROUP BY ALL ORDER BY ALL"
@@ -45,6 +50,7 @@ def counts_by_grader(database: Database) -> list[LabelCount]:
 
 
 def current_version(database: Database, grader: str) -> str | None:
+    """Return the version of a grader's latest grade, preferring live grades to those of trials."""
     [found] = database.rows(
         "SELECT max_by(grader_version, (source = 'live', graded_ns)) AS version"
         " FROM internal.grades WHERE grader = ?",
@@ -67,6 +73,7 @@ def verdict_counts(database: Database, grader: str, version: str) -> dict[str, i
 def labelled_grades(
     database: Database, grader: str, version: str, labels: str
 ) -> list[LabelledGrade]:
+    """Return the grades of this grader version whose transcripts have a label, newest first."""
     found = database.rows(
         "SELECT transcript_id AS transcript, verdict, reason, label, note, transcript_id IN ("
         "  SELECT transcript_id FROM internal.offers WHERE labels = $3) AS offered"
@@ -80,8 +87,11 @@ def labelled_grades(
 
 
 def strata(database: Database, grader: str, version: str, labels: str) -> list[Stratum]:
-    """Live transcripts by the grader's verdict, and by whether they may have been picked for the
-    other one: an earlier version's, or for labels of whole runs, another grader's."""
+    """Count live transcripts and their labels, in groups that were sampled alike for labelling.
+
+    They are grouped by the grader's verdict, and by whether they may have been picked because of a
+    different verdict: an earlier version's or, for labels of whole runs, another grader's.
+    """
     found = database.rows(
         f"""
         WITH live AS (
@@ -112,7 +122,10 @@ def strata(database: Database, grader: str, version: str, labels: str) -> list[S
 def unlabelled(
     database: Database, grader: str | None, version: str | None, labels: str, limit: int
 ) -> dict[str, list[str]]:
-    """By the grader's verdict, or else by whether any failed. Within one, in a random order."""
+    """Return the ids of unlabelled live transcripts by verdict, each list in a random order.
+
+    With no grader, the verdict is whether any grader failed the transcript.
+    """
     found = database.rows(
         f"""
         SELECT verdict, min_by(id, md5(id), $4) AS ids FROM (
@@ -131,12 +144,13 @@ def unlabelled(
 
 
 def record_offers(database: Database, labels: str, ids: list[str]) -> None:
+    """Record that these transcripts were picked for labelling, and so are not a plain sample."""
     with database.writing() as tables:
         tables.insert("offers", [{"transcript_id": one, "labels": labels} for one in ids])
 
 
 def ids_starting_with(database: Database, prefixes: list[str]) -> dict[str, list[str]]:
-    """Up to two ids for each. A whole id is only itself."""
+    """Return up to two transcript ids for each prefix. A whole id matches only itself."""
     found = database.rows(
         """
         WITH wanted AS (SELECT DISTINCT unnest(?::VARCHAR[]) AS prefix),

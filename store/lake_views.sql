@@ -1,4 +1,5 @@
--- What views.sql builds on. Times are columns of the Delta tables, so filters on them skip files.
+-- The views that views.sql builds on, for a lake.
+-- Times are columns of the Delta tables, so filters on them skip files.
 
 -- Collectors do not look for what is stored already, so a span that was sent twice is there twice.
 -- The first copies are picked from the narrow columns alone, and the wide ones only stream by.

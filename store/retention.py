@@ -1,8 +1,7 @@
-"""Deleting whole conversations, and finding all that belongs to one.
+"""Deletes stored data that is older than the retention period, or that someone asks to forget.
 
-What has outlived the retention period, and what is kept all the same.
-
-Traffic replaces itself. People's labels and the results of trials do not.
+New traffic takes the place of old, but people's labels and the results of trials cannot be
+replaced, so retention can keep them.
 """
 
 import json
@@ -32,84 +31,6 @@ _ID_COLUMNS = [
 ]
 _EMPTIED_RUNS = "SELECT id FROM internal.runs WHERE id NOT IN (SELECT run_id FROM internal.trials)"
 
-
-class TranscriptOwner(NamedTuple):
-    """Whose a transcript is."""
-
-    id: str
-    service: str | None
-    session_id: str | None
-    user_id: str | None
-    recorded: bool
-    is_expired: bool
-
-
-def erase(database: Database, ids: list[str], log_digests: list[str] | None = None) -> None:
-    """Ids are of traces or of transcripts. In pieces, so that exporters get their turn."""
-    for start in range(0, len(ids), database.traces_per_delete):
-        with database.writing() as tables:
-            piece = ids[start : start + database.traces_per_delete]
-            targets = tables.columns(_feedback_targets(database), piece)["target"]
-            tables.delete("feedback", "target", targets)
-            for table, column in _ID_COLUMNS:
-                tables.delete(table, column, piece)
-            tables.delete("runs", "id", tables.columns(_EMPTIED_RUNS)["id"])
-    if log_digests:
-        with database.writing() as tables:
-            tables.delete("logs", "digest", log_digests)
-
-
-def erase_owners(database: Database, ids: list[str]) -> None:
-    """What retention noted of these transcripts when it deleted them."""
-    with database.writing() as tables:
-        tables.delete("expired", "id", ids)
-
-
-def records_mentioning(
-    database: Database, texts: list[str]
-) -> Iterator[tuple[str | None, str | None, list[Attributes]]]:
-    """Each one's trace id, its digest if it is a log record, and its attributes and resource."""
-    rows = database.rows(
-        "SELECT trace_id, digest, attributes, resource FROM ("
-        "  SELECT trace_id, NULL AS digest, attributes, resource FROM internal.spans UNION ALL"
-        "  SELECT trace_id, digest, attributes, resource FROM internal.logs)"
-        " WHERE regexp_matches(attributes::VARCHAR, $1) OR regexp_matches(resource::VARCHAR, $1)",
-        # A whole JSON value, perhaps in JSON text: a short id is part of a great many others.
-        rf"""[":] ?({"|".join(re.escape(dump_json(text)[1:-1]) for text in texts)})[\\",}}]""",
-    )
-    for row in rows:
-        places = [json.loads(row["attributes"]), json.loads(row["resource"])]
-        yield row["trace_id"], row["digest"], places
-
-
-def transcripts_of(database: Database, column: str, values: list[str]) -> list[TranscriptOwner]:
-    """Also those that have expired, but of which something was kept."""
-    where = f"WHERE {column} {database.in_list.texts}"
-    found = database.rows(
-        "SELECT id, service, session_id, user_id, recorded, false AS is_expired"
-        f" FROM internal.transcripts {where} UNION ALL"
-        f" SELECT id, service, session_id, user_id, true, true FROM internal.expired {where}",
-        *(values, values),
-    )
-    return [TranscriptOwner(**row) for row in found]
-
-
-def feedback_traces(database: Database, ids: list[str]) -> list[str]:
-    """The traces that hold nothing but feedback on these transcripts."""
-    found = database.rows(
-        "SELECT DISTINCT origin FROM internal.feedback"
-        f" WHERE target IN ({_feedback_targets(database)})"
-        " AND origin NOT IN (SELECT id FROM internal.transcripts)",
-        ids,
-    )
-    return [row["origin"] for row in found]
-
-
-def trials_made_from(database: Database, ids: list[str]) -> list[str]:
-    query = f"SELECT transcript_id FROM internal.trials WHERE origin {database.in_list.texts}"
-    return [row["transcript_id"] for row in database.rows(query, ids)]
-
-
 _LABELS = f"SELECT target FROM internal.feedback WHERE split_part(grader, ':', 1) = '{LABEL}'"
 _TRIALS = "SELECT transcript_id FROM internal.trials"
 # Traces and trials with nothing newer than $1, apart from feedback.
@@ -119,22 +40,24 @@ _OLD = (
     " HAVING coalesce(max(happened_at) FILTER (NOT is_feedback), max(happened_at)) < $1"
     " UNION SELECT id FROM internal.transcripts WHERE NOT recorded AND epoch(started_at) < $1"
 )
-_OWNER = "id, service, session_id, user_id"
+_OWNER_COLUMNS = "id, service, session_id, user_id"
 _ORIGINS = "SELECT origin FROM internal.trials"
-# A trial was made from the transcript, or it names the user of a labelled or promoted turn that
-# names none.
-_LEADS_TO_RESULTS = (
+# `forget` needs to know whose a transcript was if a trial was made from it. It also does if the
+# transcript names the user of a session in which a labelled or promoted turn names none.
+_NEEDED_BY_FORGET = (
     f"id IN ({_ORIGINS}) OR user_id IS NOT NULL AND session_id IN ("
-    f" SELECT session_id FROM (SELECT {_OWNER} FROM internal.transcripts"
-    f"  UNION ALL SELECT {_OWNER} FROM internal.expired)"
+    f" SELECT session_id FROM (SELECT {_OWNER_COLUMNS} FROM internal.transcripts"
+    f"  UNION ALL SELECT {_OWNER_COLUMNS} FROM internal.expired)"
     f" WHERE user_id IS NULL AND id IN ({_LABELS} UNION {_ORIGINS}))"
 )
 
 
 @dataclass
 class ResultCounts:
+    """Counts of the labelled transcripts and trial results among some data."""
+
     labelled: int
-    """Transcripts that a person has labelled."""
+    """How many transcripts have a label."""
     trials: int
 
     def __str__(self) -> str:
@@ -147,14 +70,17 @@ class ResultCounts:
 
 @dataclass
 class Retention:
+    """Finds and deletes the data that has expired."""
+
     database: Database
     spans: SpanStore
     cutoff: float
+    """Data from before this time, in seconds since the epoch, has expired."""
     keeps: Container[str]
-    """Any of "labels" and "trials"."""
+    """What to keep however old it is: any of "labels" and "trials"."""
 
     def expired(self, limit: int | None) -> tuple[list[str], list[str]]:
-        """The ids of traces and trials, and the digests of the log records in no trace."""
+        """Return the ids of expired traces and trials, and the digests of expired loose logs."""
         kept = self._needed_by_labels()
         no_trial = f"AND id NOT IN ({_TRIALS})" if "trials" in self.keeps else ""
         ids = self.database.rows(
@@ -169,32 +95,39 @@ class Retention:
         return [row["id"] for row in ids], [row["digest"] for row in loose]
 
     def old_results(self) -> tuple[ResultCounts, ResultCounts]:
-        """Those that have expired, and those that are as old but are kept."""
+        """Count the results that have expired, and those that are as old but are kept."""
         old = {row["id"] for row in self.database.rows(_OLD, self.cutoff)}
         expired = set(self.expired(None)[0])
         return self._results_among(expired), self._results_among(old - expired)
 
     def delete(self, ids: list[str], log_digests: list[str]) -> ResultCounts:
-        """Notes whose they were, where `forget` needs that to find what stays."""
+        """Delete expired data, and count the results that were lost with it.
+
+        It first records whose each transcript was, where `forget` will need that to find the data
+        that is kept.
+        """
         if not ids:
             erase(self.database, [], log_digests)
             return ResultCounts(0, 0)
         lost = self._results_among(set(ids))
         with self.database.writing() as tables:
             owners = tables.rows(
-                f"SELECT {_OWNER} FROM internal.transcripts WHERE id {tables.in_list.texts}"
-                f" AND ({_LEADS_TO_RESULTS}) AND id NOT IN (SELECT id FROM internal.expired)",
+                f"SELECT {_OWNER_COLUMNS} FROM internal.transcripts WHERE id {tables.in_list.texts}"
+                f" AND ({_NEEDED_BY_FORGET}) AND id NOT IN (SELECT id FROM internal.expired)",
                 ids,
             )
             tables.insert("expired", owners)
         erase(self.database, ids, log_digests)
         if lost:
-            query = f"SELECT id FROM internal.expired WHERE ({_LEADS_TO_RESULTS}) IS NOT TRUE"
+            query = f"SELECT id FROM internal.expired WHERE ({_NEEDED_BY_FORGET}) IS NOT TRUE"
             erase_owners(self.database, [row["id"] for row in self.database.rows(query)])
         return lost
 
     def leave_out_of_trends(self) -> None:
-        """People label failures above all, so what is kept would give its day a false rate."""
+        """Exclude from trends the old transcripts that are kept only for their labels.
+
+        People mostly label failures, so these would give their day a false pass rate.
+        """
         if kept := self._needed_by_labels():
             with self.database.writing() as tables:
                 outlived = tables.rows(
@@ -210,8 +143,10 @@ class Retention:
         return ResultCounts(len(ids & {*labelled["target"]}), len(ids & {*trials["transcript_id"]}))
 
     def _needed_by_labels(self) -> list[str]:
-        """The labelled traces, with all that it takes to grade them again: their conversations'
-        earlier turns, their loose log records and their feedback."""
+        """Return the labelled traces, and all the traces needed to grade them again.
+
+        Those hold their conversations' earlier turns, their loose log records and their feedback.
+        """
         found = self.database.rows(_LABELS) if "labels" in self.keeps else []
         if not (labelled := list({row["target"] for row in found})):
             return []
@@ -219,7 +154,7 @@ class Retention:
         turns = self.database.rows(
             f"""
             WITH turns AS (
-                SELECT {_OWNER}, started_at, id {in_list} AS is_labelled,
+                SELECT {_OWNER_COLUMNS}, started_at, id {in_list} AS is_labelled,
                     min(user_id) OVER session <> max(user_id) OVER session AS is_shared
                 FROM internal.transcripts WHERE source = 'live' AND session_id IN (
                     SELECT session_id FROM internal.transcripts WHERE id {in_list})
@@ -231,8 +166,96 @@ class Retention:
             *(labelled, labelled),
         )
         ids = list({*labelled, *(row["id"] for row in turns)})
-        carriers = feedback_traces(self.database, labelled)
-        return [*ids, *self.spans.loose_log_owners(ids), *carriers]
+        feedback = feedback_traces(self.database, labelled)
+        return [*ids, *self.spans.loose_log_owners(ids), *feedback]
+
+
+def erase(database: Database, ids: list[str], log_digests: list[str] | None = None) -> None:
+    """Delete all rows of these traces or transcripts, and the log records with these digests.
+
+    It uses several transactions, so that exporters can write in between.
+    """
+    for start in range(0, len(ids), database.traces_per_delete):
+        with database.writing() as tables:
+            piece = ids[start : start + database.traces_per_delete]
+            targets = tables.columns(_feedback_targets(database), piece)["target"]
+            tables.delete("feedback", "target", targets)
+            for table, column in _ID_COLUMNS:
+                tables.delete(table, column, piece)
+            tables.delete("runs", "id", tables.columns(_EMPTIED_RUNS)["id"])
+    if log_digests:
+        with database.writing() as tables:
+            tables.delete("logs", "digest", log_digests)
+
+
+def erase_owners(database: Database, ids: list[str]) -> None:
+    """Delete the record that retention kept of whose these transcripts were."""
+    with database.writing() as tables:
+        tables.delete("expired", "id", ids)
+
+
+class TranscriptOwner(NamedTuple):
+    """The service, session and user that a transcript belongs to."""
+
+    id: str
+    service: str | None
+    session_id: str | None
+    user_id: str | None
+    recorded: bool
+    is_expired: bool
+
+
+def records_mentioning(
+    database: Database, texts: list[str]
+) -> Iterator[tuple[str | None, str | None, list[Attributes]]]:
+    """Find the spans and log records that have one of these texts as a value.
+
+    Yield each one's trace id, its digest if it is a log record, and its attributes and resource.
+    """
+    rows = database.rows(
+        "SELECT trace_id, digest, attributes, resource FROM ("
+        "  SELECT trace_id, NULL AS digest, attributes, resource FROM internal.spans UNION ALL"
+        "  SELECT trace_id, digest, attributes, resource FROM internal.logs)"
+        " WHERE regexp_matches(attributes::VARCHAR, $1) OR regexp_matches(resource::VARCHAR, $1)",
+        # Match only a whole JSON value, which may itself be inside JSON text, because a short id is
+        # part of a great many other values.
+        rf"""[":] ?({"|".join(re.escape(dump_json(text)[1:-1]) for text in texts)})[\\",}}]""",
+    )
+    for row in rows:
+        places = [json.loads(row["attributes"]), json.loads(row["resource"])]
+        yield row["trace_id"], row["digest"], places
+
+
+def transcripts_of(database: Database, column: str, values: list[str]) -> list[TranscriptOwner]:
+    """Find the transcripts whose column has one of these values.
+
+    Expired transcripts are included if retention recorded whose they were.
+    """
+    where = f"WHERE {column} {database.in_list.texts}"
+    found = database.rows(
+        "SELECT id, service, session_id, user_id, recorded, false AS is_expired"
+        f" FROM internal.transcripts {where} UNION ALL"
+        f" SELECT id, service, session_id, user_id, true, true FROM internal.expired {where}",
+        *(values, values),
+    )
+    return [TranscriptOwner(**row) for row in found]
+
+
+def feedback_traces(database: Database, ids: list[str]) -> list[str]:
+    """Return the traces that hold nothing but feedback on these transcripts."""
+    found = database.rows(
+        "SELECT DISTINCT origin FROM internal.feedback"
+        f" WHERE target IN ({_feedback_targets(database)})"
+        " AND origin NOT IN (SELECT id FROM internal.transcripts)",
+        ids,
+    )
+    return [row["origin"] for row in found]
+
+
+def trials_made_from(database: Database, ids: list[str]) -> list[str]:
+    """Return the transcript ids of the trials whose tasks were promoted from these transcripts."""
+    query = f"SELECT transcript_id FROM internal.trials WHERE origin {database.in_list.texts}"
+    return [row["transcript_id"] for row in database.rows(query, ids)]
 
 
 def _feedback_targets(database: Database) -> str:

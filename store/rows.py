@@ -1,6 +1,6 @@
-"""A graded transcript as rows of the tables that hold it.
+"""Converts spans, log records and graded transcripts to the rows of their tables.
 
-Spans and log records as columns of their tables, and back. It needs no database.
+It needs no database, so worker processes can do the conversion.
 """
 
 from collections import defaultdict
@@ -31,113 +31,6 @@ _PLAIN_COLUMNS = [
 _GRADE_COLUMNS = ("grader", "verdict", "score", "reason", "step", "layer", "weight", "gates")
 _plain_values, _grade_values = attrgetter(*_PLAIN_COLUMNS), attrgetter(*_GRADE_COLUMNS)
 
-
-@dataclass
-class TranscriptRows:
-    """All that is stored of one transcript. Making them needs no database."""
-
-    transcript: Row
-    messages: list[Row]
-    tool_calls: list[Row]
-    grades: list[Row]
-    awaited: list[str]
-    """The judges whose grades are still to come."""
-    trials: list[Row]
-
-    @classmethod
-    def of(cls, graded: GradedTranscript, recorded: bool, trials: list[Row]) -> "TranscriptRows":
-        made = graded.transcript
-        grades = [grade_row(made, grade, seq) for seq, grade in enumerate(graded.grades)]
-        said = list(message_rows(made)), list(tool_call_rows(made))
-        return cls(transcript_row(made, recorded), *said, grades, graded.awaited, trials)
-
-    @classmethod
-    def of_recorded(
-        cls, graded: GradedTranscript, result: ImportedTrial | None
-    ) -> "TranscriptRows":
-        trials = [imported_trial_row(graded.transcript.id, result)] if result else []
-        return cls.of(graded, True, trials)
-
-
-def transcript_row(transcript: Transcript, recorded: bool) -> Row:
-    return dict(zip(_PLAIN_COLUMNS, _plain_values(transcript), strict=True)) | {
-        "recorded": recorded,
-        "attributes": _json(transcript.attributes),
-        "harness_parts": _json(transcript.harness_parts),
-        "document": DOCUMENT.dump_json(transcript, exclude_defaults=True),
-    }
-
-
-def message_rows(transcript: Transcript) -> Iterator[Row]:
-    spoken = []
-    for message in transcript.messages:
-        spoken.append((message.role, message.content, message.reasoning, message.agent))
-        spoken += [
-            ("tool", as_text(call.error or call.result), None, message.agent)
-            for call in message.tool_calls
-            if call.answered
-        ]
-    for seq, (role, content, reasoning, agent) in enumerate(spoken):
-        yield {
-            "transcript_id": transcript.id,
-            "seq": seq,
-            "role": role,
-            "content": content,
-            "reasoning": reasoning,
-            "agent": agent,
-        }
-
-
-def tool_call_rows(transcript: Transcript) -> Iterator[Row]:
-    calls = [(call, said.agent) for said in transcript.messages for call in said.tool_calls]
-    for seq, (call, agent) in enumerate(calls):
-        returned = call.result is not None or (call.answered and call.error is None)
-        yield {
-            "transcript_id": transcript.id,
-            "seq": seq,
-            "name": call.name,
-            "arguments": None if call.arguments is None else _json(call.arguments),
-            "result": _json(call.result) if returned else None,
-            "error": call.error,
-            "agent": agent,
-        }
-
-
-def grade_row(transcript: Transcript, grade: Grade, seq: int) -> Row:
-    cause = Cause.of(transcript, grade) if grade.verdict == "fail" else None
-    return {
-        "transcript_id": transcript.id,
-        "source": transcript.source,
-        "service": transcript.service,
-        "started_at": transcript.started_at,
-        "harness": transcript.harness,
-        "seq": seq,
-        "grader_version": grade.version,
-        **dict(zip(_GRADE_COLUMNS, _grade_values(grade), strict=True)),
-        "origin": None,
-        "cause": cause and cause.id,
-        "tool": cause and cause.tool,
-        "error": cause and cause.error,
-        "path": cause and cause.path,
-    }
-
-
-def imported_trial_row(transcript_id: str, result: ImportedTrial) -> Row:
-    status = "inconclusive" if result.reward is None else "pass" if result.reward == 1 else "fail"
-    return {
-        "run_id": result.run_id,
-        "task_id": result.task_id,
-        "trial": result.number,
-        "transcript_id": transcript_id,
-        "status": status,
-        "score": result.reward,
-    }
-
-
-def _json(value: Json) -> str:
-    return json.encode(value).decode()
-
-
 Columns = dict[str, list[Any]]
 
 SPAN_COLUMNS = [field.name for field in fields(Span)]
@@ -146,13 +39,13 @@ LOG_COLUMNS = ["digest", "trace_id", "span_id", "name", "time_ns", "attributes",
 
 @dataclass
 class StoredRecords:
-    """Records as the store holds them, which is cheap to hand to another process."""
+    """Spans and log records in their stored form, which is cheap to send to another process."""
 
     spans: Columns
     logs: Columns
 
     def traces(self) -> dict[str, Batch]:
-        """Of a record that is stored twice, the first copy counts."""
+        """Decode the records and group them by trace. Only the first copy of a record counts."""
         traces: dict[str, Batch] = defaultdict(Batch)
         spans, logs = self.spans, self.logs
         resources = {text: json.decode(text) for text in {*spans["resource"], *logs["resource"]}}
@@ -207,7 +100,10 @@ def log_columns(logs: list[LogRecord]) -> Columns:
 
 
 def _resource_columns(resources: list[Attributes]) -> Columns:
-    """The records of one request share a few."""
+    """Return the columns `resource` and `service`.
+
+    The records of one request share a few resources, so each is encoded only once.
+    """
     distinct = {id(resource): resource for resource in resources}
     texts = {key: json.encode(resource) for key, resource in distinct.items()}
     services = {key: service_of(resource) for key, resource in distinct.items()}
@@ -217,3 +113,116 @@ def _resource_columns(resources: list[Attributes]) -> Columns:
 
 def _events(text: str) -> list[Event]:
     return [Event(*event) for event in json.decode(text)]
+
+
+@dataclass
+class TranscriptRows:
+    """All the rows that are stored for one transcript."""
+
+    transcript: Row
+    messages: list[Row]
+    tool_calls: list[Row]
+    grades: list[Row]
+    awaited: list[str]
+    """The judges whose grades are still to come."""
+    trials: list[Row]
+
+    @classmethod
+    def of(cls, graded: GradedTranscript, recorded: bool, trials: list[Row]) -> "TranscriptRows":
+        """Make the rows of a transcript.
+
+        `recorded` says that its tools were real, not simulated.
+        """
+        transcript = graded.transcript
+        grades = [grade_row(transcript, grade, seq) for seq, grade in enumerate(graded.grades)]
+        messages, calls = list(_message_rows(transcript)), list(_tool_call_rows(transcript))
+        return cls(
+            transcript_row(transcript, recorded), messages, calls, grades, graded.awaited, trials
+        )
+
+    @classmethod
+    def of_recorded(
+        cls, graded: GradedTranscript, result: ImportedTrial | None
+    ) -> "TranscriptRows":
+        """Make the rows of a live or imported transcript, with its imported trial if it has one."""
+        trials = [_imported_trial_row(graded.transcript.id, result)] if result else []
+        return cls.of(graded, True, trials)
+
+
+def transcript_row(transcript: Transcript, recorded: bool) -> Row:
+    return dict(zip(_PLAIN_COLUMNS, _plain_values(transcript), strict=True)) | {
+        "recorded": recorded,
+        "attributes": _json(transcript.attributes),
+        "harness_parts": _json(transcript.harness_parts),
+        "document": DOCUMENT.dump_json(transcript, exclude_defaults=True),
+    }
+
+
+def grade_row(transcript: Transcript, grade: Grade, seq: int) -> Row:
+    cause = Cause.of(transcript, grade) if grade.verdict == "fail" else None
+    return {
+        "transcript_id": transcript.id,
+        "source": transcript.source,
+        "service": transcript.service,
+        "started_at": transcript.started_at,
+        "harness": transcript.harness,
+        "seq": seq,
+        "grader_version": grade.version,
+        **dict(zip(_GRADE_COLUMNS, _grade_values(grade), strict=True)),
+        "origin": None,
+        "cause": cause and cause.id,
+        "tool": cause and cause.tool,
+        "error": cause and cause.error,
+        "path": cause and cause.path,
+    }
+
+
+def _message_rows(transcript: Transcript) -> Iterator[Row]:
+    entries = []
+    for message in transcript.messages:
+        entries.append((message.role, message.content, message.reasoning, message.agent))
+        entries += [
+            ("tool", as_text(call.error or call.result), None, message.agent)
+            for call in message.tool_calls
+            if call.answered
+        ]
+    for seq, (role, content, reasoning, agent) in enumerate(entries):
+        yield {
+            "transcript_id": transcript.id,
+            "seq": seq,
+            "role": role,
+            "content": content,
+            "reasoning": reasoning,
+            "agent": agent,
+        }
+
+
+def _tool_call_rows(transcript: Transcript) -> Iterator[Row]:
+    calls = [(call, m.agent) for m in transcript.messages for call in m.tool_calls]
+    for seq, (call, agent) in enumerate(calls):
+        returned = call.result is not None or (call.answered and call.error is None)
+        yield {
+            "transcript_id": transcript.id,
+            "seq": seq,
+            "name": call.name,
+            "arguments": None if call.arguments is None else _json(call.arguments),
+            "result": _json(call.result) if returned else None,
+            "error": call.error,
+            "agent": agent,
+        }
+
+
+def _imported_trial_row(transcript_id: str, result: ImportedTrial) -> Row:
+    status = "inconclusive" if result.reward is None else "pass" if result.reward == 1 else "fail"
+    return {
+        "run_id": result.run_id,
+        "task_id": result.task_id,
+        "trial": result.number,
+        "transcript_id": transcript_id,
+        "status": status,
+        "score": result.reward,
+    }
+
+
+def _json(value: Json) -> str:
+    return json.encode(value).decode()

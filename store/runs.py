@@ -1,4 +1,4 @@
-"""Runs, with their trials in brief."""
+"""Saves and loads runs, and finds the live harnesses that no trial has tested."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -18,6 +18,8 @@ _TRIALS = TypeAdapter(list[TrialReport])
 
 @dataclass
 class RunListing:
+    """One run in the list of runs."""
+
     run_id: str
     started_at: datetime | None
     agent: str | None
@@ -33,10 +35,12 @@ class RunListing:
 
 @dataclass
 class UnseenHarness:
+    """A harness that serves live traffic but that no trial has used."""
+
     service: str | None
     harness: str
     differs_in: list[str]
-    """From the harness of the latest trial."""
+    """The parts in which it differs from the harness of the latest trial."""
 
 
 def save_record(database: Database, record: RunRecord) -> None:
@@ -54,7 +58,7 @@ def latest(database: Database, limit: int) -> list[RunListing]:
 
 
 def load(database: Database, name: str) -> Run:
-    """By its id, or by a part of it that no other run has."""
+    """Load a run by its id, or by a part of its id that no other run has."""
     query = "SELECT DISTINCT run_id FROM internal.trials WHERE contains(run_id, ?) ORDER BY ALL"
     ids = [row["run_id"] for row in database.rows(query, name.strip())]
     if not ids:
@@ -86,6 +90,7 @@ def load(database: Database, name: str) -> Run:
 
 
 def one_of_each_harness(database: Database, run_id: str) -> list[Transcript]:
+    """Load one transcript of a run for each combination of model and harness."""
     found = database.rows(
         "SELECT min_by(id, (task_id, trial)) AS id FROM internal.transcripts"
         " JOIN internal.trials ON id = transcript_id WHERE run_id = ? GROUP BY model, harness",
@@ -95,7 +100,10 @@ def one_of_each_harness(database: Database, run_id: str) -> list[Transcript]:
 
 
 def unseen_harnesses(database: Database) -> list[UnseenHarness]:
-    """Those with a tenth of a service's latest hundred transcripts, or its very latest."""
+    """Return the harnesses in live use that no trial has used.
+
+    A harness is in use if it made a service's latest transcript, or a tenth of its latest hundred.
+    """
     tried = database.rows(
         "SELECT harness, harness_parts, service, any_value(tool_names) AS tools"
         " FROM internal.transcripts WHERE NOT recorded AND harness IS NOT NULL"
@@ -121,13 +129,16 @@ def unseen_harnesses(database: Database) -> list[UnseenHarness]:
         related = [
             t for t in tried if t["service"] == one["service"] or {*t["tools"]} & {*one["tools"]}
         ]
-        differences = [_differing(one["harness_parts"], t["harness_parts"]) for t in related]
+        differences = [_differing_parts(one["harness_parts"], t["harness_parts"]) for t in related]
         if related and all(differences) and all(t["harness"] != one["harness"] for t in related):
             unseen.append(UnseenHarness(one["service"], one["harness"], differences[0]))
     return unseen
 
 
-def _differing(one: str, other: str) -> list[str]:
-    """Not the version, which a deployment sets and a trial lacks."""
+def _differing_parts(one: str, other: str) -> list[str]:
+    """List the parts in which two harnesses differ.
+
+    The version is ignored, because a deployment sets one and a trial does not.
+    """
     mine, theirs = parse_json(one), parse_json(other)
     return [p for p in mine | theirs if p != "version" and mine.get(p) != theirs.get(p)]

@@ -1,7 +1,4 @@
-"""Finds transcripts by what they are, how they were graded and what was said in them.
-
-Live failures, grouped by cause.
-"""
+"""Finds transcripts by their fields, grades and text, and groups live failures by cause."""
 
 import re
 from collections.abc import Mapping
@@ -11,8 +8,8 @@ from datetime import UTC, datetime, timedelta
 from afterrun.errors import AfterrunError
 from afterrun.store.database import Database, Transaction
 
-MOST_WORDS = 10
-MOST_CHOICES = 200
+_MAX_WORDS = 10
+_MAX_CHOICES = 200
 CHOICES = {
     "service": ("transcripts", "service"),
     "grader": ("grades", "grader"),
@@ -21,10 +18,15 @@ CHOICES = {
 }
 _SHOWN_CHARACTERS = 300
 
+_RECENT_FAILURE = timedelta(days=7)
+
 
 @dataclass(frozen=True)
 class Search:
-    """Each part that is given has to hold. Grader, verdict and cause are of one grade."""
+    """The conditions of a search, all of which must hold.
+
+    `grader`, `verdict` and `cause` must hold for one and the same grade.
+    """
 
     text: str | None = None
     source: str | None = None
@@ -47,6 +49,8 @@ class GradeSummary:
 
 @dataclass
 class TranscriptSummary:
+    """One transcript in a list of results, with its texts shortened."""
+
     id: str
     source: str
     service: str | None
@@ -58,7 +62,7 @@ class TranscriptSummary:
     grades: list[GradeSummary]
     task: str | None = None
     status: str | None = None
-    """Of a trial."""
+    """The trial's status. Like `task`, it is None for a live transcript."""
 
 
 @dataclass
@@ -68,7 +72,7 @@ class SearchResults:
 
 
 def find(database: Database, search: Search, skip: int, limit: int) -> SearchResults:
-    """The latest first."""
+    """Return one page of the matching transcripts, newest first, and how many match in all."""
     conditions = _conditions(search)
     where = " AND ".join(["true", *conditions])
     [found] = database.rows(
@@ -82,17 +86,17 @@ def find(database: Database, search: Search, skip: int, limit: int) -> SearchRes
 
 
 def commonest(database: Database, what: str) -> list[str]:
-    """The values of one of the CHOICES, in alphabetical order."""
+    """Return the commonest values of one of the CHOICES, in alphabetical order."""
     table, column = CHOICES[what]
     rows = database.rows(
         f"SELECT {column} AS value FROM internal.{table} WHERE value IS NOT NULL"
-        f" GROUP BY ALL ORDER BY count(*) DESC LIMIT {MOST_CHOICES}"
+        f" GROUP BY ALL ORDER BY count(*) DESC LIMIT {_MAX_CHOICES}"
     )
     return sorted(row["value"] for row in rows)
 
 
 def _conditions(search: Search) -> dict[str, list[object]]:
-    """Each with its parameters."""
+    """Return the search's SQL conditions, each mapped to its parameters."""
     plain = {
         "source = ?": search.source,
         "service = ?": search.service,
@@ -106,7 +110,8 @@ def _conditions(search: Search) -> dict[str, list[object]]:
     if given := {f"{name} = ?": value for name, value in of_grade.items() if value}:
         graded = f"id IN (SELECT transcript_id FROM internal.grades WHERE {' AND '.join(given)})"
         values: list[object] = list(given.values())
-        if search.verdict == "fail" and len(given) == 1:  # as by a crash, or an imported reward
+        # A trial can fail with no failed grade, by a crash or an imported reward.
+        if search.verdict == "fail" and len(given) == 1:
             graded += " OR id IN (SELECT transcript_id FROM internal.trials WHERE status = 'fail')"
         conditions[f"({graded})"] = values
     return conditions | _text_condition(search.text or "")
@@ -116,8 +121,8 @@ def _text_condition(text: str) -> dict[str, list[object]]:
     words = [phrase or word for phrase, word in re.findall(r'"([^"]+)"|(\S+)', text)]
     if not words:
         return {}
-    if len(words) > MOST_WORDS:
-        raise AfterrunError(f"a search has at most {MOST_WORDS} words. Put a phrase in quotes.")
+    if len(words) > _MAX_WORDS:
+        raise AfterrunError(f"a search has at most {_MAX_WORDS} words. Put a phrase in quotes.")
     holds = ["contains(text, lower(?))"] * len(words)
     said = (
         "SELECT transcript_id FROM ("
@@ -136,14 +141,14 @@ def _summaries(tables: Transaction, ids: list[str]) -> list[TranscriptSummary]:
     if not ids:
         return []
     among = f"IN ({', '.join('?' * len(ids))})"
-    # By their places first, so that the text of other rows is never unpacked.
-    places = tables.rows(f"SELECT rowid FROM internal.transcripts WHERE id {among}", *ids)
-    nearby = ", ".join(str(row["rowid"]) for row in places) or "NULL"
+    # Find the row ids first, so that the text of other rows is never decompressed.
+    found = tables.rows(f"SELECT rowid FROM internal.transcripts WHERE id {among}", *ids)
+    rowids = ", ".join(str(row["rowid"]) for row in found) or "NULL"
     rows = tables.rows(
         "SELECT id, source, service, started_at, duration_ms, cost_usd,"
         f" left(input, {_SHOWN_CHARACTERS}) AS input,"
         f" left(final_message, {_SHOWN_CHARACTERS}) AS final_message"
-        f" FROM internal.transcripts WHERE rowid IN ({nearby}) AND id {among}",
+        f" FROM internal.transcripts WHERE rowid IN ({rowids}) AND id {among}",
         *ids,
     )
     listed = {row["id"]: TranscriptSummary(**row, grades=[]) for row in rows}
@@ -161,11 +166,10 @@ def _summaries(tables: Transaction, ids: list[str]) -> list[TranscriptSummary]:
     return [listed[one] for one in ids if one in listed]
 
 
-_QUIET = timedelta(days=7)
-
-
 @dataclass
 class FailureGroup:
+    """The live failures that share one cause."""
+
     id: str
     service: str | None
     grader: str
@@ -173,17 +177,17 @@ class FailureGroup:
     tool: str | None
     error: str | None
     path: list[str]
-    """The commonest."""
+    """The commonest sequence of tool calls among these failures."""
     count: int
     first_seen: datetime
     last_seen: datetime
     reason: str
-    """Of the latest failure."""
+    """The reason given for the latest failure."""
     transcripts: list[str]
-    """The latest first."""
+    """The ids of the latest failed transcripts, newest first."""
     tasks: list[str]
     fixed_by: str | None = None
-    """The last of its tasks to start passing."""
+    """The last of the group's tasks to start passing."""
     fixed_at: datetime | None = None
     came_back: bool = False
 
@@ -195,7 +199,11 @@ def failure_groups(
     service: str | None = None,
     since: datetime | None = None,
 ) -> list[FailureGroup]:
-    """`tasks` names those that were made for each cause."""
+    """Group live failures by cause, the largest group first.
+
+    `limit` is how many transcripts to name in each group. `tasks` maps each cause to the tasks that
+    were made for it.
+    """
     found = database.rows(
         """
         WITH chosen AS (
@@ -226,14 +234,15 @@ def failure_groups(
     for group in groups:
         if passing := [(passes[task], task) for task in group.tasks if task in passes]:
             group.fixed_at, group.fixed_by = max(passing)
-            # A fix ships some time after its task passes, so this must be able to end by itself.
-            is_recent = datetime.now(UTC) - group.last_seen < _QUIET
+            # A fix ships some time after its task passes, and failures go on until then. So "came
+            # back" has to expire once they stop.
+            is_recent = datetime.now(UTC) - group.last_seen < _RECENT_FAILURE
             group.came_back = group.last_seen > group.fixed_at and is_recent
     return groups
 
 
 def _passing_since(database: Database, tasks: list[str]) -> dict[str, datetime]:
-    """When each task last went from failing to passing, or else first passed."""
+    """Return when each task last went from failing to passing, or else when it first passed."""
     if not tasks:
         return {}
     found = database.rows(

@@ -1,4 +1,8 @@
-"""Raw spans and log records."""
+"""Stores raw spans and log records, from which everything else is derived.
+
+Each commit is a numbered batch. The table `arrivals` lists the traces in each batch, and serves as
+the index for finding a trace's records.
+"""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -26,21 +30,23 @@ from afterrun.store.rows import (
 )
 
 BatchesByTrace = dict[str, set[int]]
-"""For traces that are stored, the batches that hold them."""
+"""The numbers of the batches that hold each stored trace."""
 
 
 class Arrival(NamedTuple):
+    """Says that records of one trace were stored in a range of batches."""
+
     trace_id: str
     first_batch: int
     last_batch: int
     received_at: float
     records: int
     is_new: bool = False
-    """The store had nothing of this trace before."""
+    """Whether the store had nothing of this trace before."""
 
 
 class CommitInDoubt(StorageFault):
-    """A commit that raises may still have stored its records, as when DuckDB lacks memory."""
+    """A commit failed but may still have stored its records, as when DuckDB runs out of memory."""
 
     def __init__(self, error: Exception, arrivals: list[Arrival]) -> None:
         super().__init__(cause_of(error))
@@ -48,13 +54,15 @@ class CommitInDoubt(StorageFault):
 
 
 class SpanStore(ABC):
+    """Appends and loads raw records. Each kind of store has a subclass that tracks progress."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     def append(
         self, batch: Batch, joins: list[Join], received_at: float, is_live: bool
     ) -> tuple[int, list[Arrival]]:
-        """Commits the records that are not stored yet. Gives their count and their traces."""
+        """Commit the records that are not stored yet, and return their count and their traces."""
         if not batch.spans and not batch.logs:
             return 0, []
         arrivals: list[Arrival] = []
@@ -63,11 +71,13 @@ class SpanStore(ABC):
                 new, known = self._unstored(tables, batch, is_live)
                 number = self._open_batch(tables, is_live)
                 stamp = {"batch": number, "received_at": received_at}
-                listed = _arrival_columns(new, received_at)
+                arrival_columns = _arrival_columns(new, received_at)
                 tables.insert_columns("spans", span_columns(new.spans), stamp)
                 tables.insert_columns("logs", log_columns(new.logs), stamp)
-                tables.insert_columns("arrivals", listed, stamp)
-                counts = dict(zip(listed["trace_id"], listed["records"], strict=True))
+                tables.insert_columns("arrivals", arrival_columns, stamp)
+                counts = dict(
+                    zip(arrival_columns["trace_id"], arrival_columns["records"], strict=True)
+                )
                 tables.insert("joins", [asdict(join) for join in joins if join.trace_id in counts])
                 arrivals = [
                     Arrival(trace_id, number, number, received_at, count, trace_id not in known)
@@ -80,22 +90,28 @@ class SpanStore(ABC):
         return len(new.records), arrivals
 
     def locate(self, trace_ids: list[str]) -> BatchesByTrace:
+        """Find the batches that hold these traces. Traces that are not stored are left out."""
         with self._database.reading() as tables:
             return _batches_by_trace(tables, trace_ids)
 
-    def load(self, places: BatchesByTrace) -> dict[str, Batch]:
+    def load(self, batches: BatchesByTrace) -> dict[str, Batch]:
+        """Load all the records of the traces that `locate` found."""
         with self._database.reading() as tables:
-            return _stored(tables, list(places), _in_batches(places)).traces()
+            return _read_records(tables, list(batches), _in_batches(batches)).traces()
 
     def load_new(self, arrivals: list[Arrival]) -> StoredRecords:
-        """For traces of which nothing came before these arrivals."""
+        """Load the records of traces that had none before these arrivals, with no look-up."""
         first, last = min(a.first_batch for a in arrivals), max(a.last_batch for a in arrivals)
         with self._database.reading() as tables:
             trace_ids = [arrival.trace_id for arrival in arrivals]
-            return _stored(tables, trace_ids, f"batch BETWEEN {first:d} AND {last:d}")
+            return _read_records(tables, trace_ids, f"batch BETWEEN {first:d} AND {last:d}")
 
     def loose_log_owners(self, trace_ids: list[str]) -> dict[str, str]:
-        """For the groups of loose log records that touch these traces, the trace of each."""
+        """Map groups of loose log records to the traces that they belong to.
+
+        A loose record arrived with no trace id. The result covers every trace that is in
+        `trace_ids` or that has a group there.
+        """
         in_list = self._database.in_list.texts
         rows = self._database.rows(
             "WITH pairs AS NOT MATERIALIZED ("
@@ -111,6 +127,7 @@ class SpanStore(ABC):
         return {row["loose"]: row["owner"] for row in rows}
 
     def trace_ids(self) -> list[str]:
+        """Return the id of every stored trace, in order of arrival."""
         rows = self._database.rows(
             "SELECT trace_id FROM internal.arrivals GROUP BY ALL ORDER BY min(batch), trace_id"
         )
@@ -132,52 +149,57 @@ class SpanStore(ABC):
 
     @abstractmethod
     def _open_batch(self, tables: Transaction, is_live: bool) -> int:
-        """Gives its number."""
+        """Start a new batch and return its number."""
 
     def _unstored(self, tables: Transaction, batch: Batch, is_live: bool) -> tuple[Batch, set[str]]:
-        """Also gives the traces that have records already."""
-        places = _batches_by_trace(
+        """Return the records that are not stored yet, and the traces that already have some."""
+        batches = _batches_by_trace(
             tables, {record.trace_id for record in batch.records if record.trace_id}
         )
-        new = Batch(_new_spans(tables, batch.spans, places), _new_logs(tables, batch.logs))
-        return new, set(places)
+        new = Batch(_new_spans(tables, batch.spans, batches), _new_logs(tables, batch.logs))
+        return new, set(batches)
 
 
-def _key(trace_id: str) -> int:
+def _trace_key(trace_id: str) -> int:
+    """Hash a trace id to a number, which is quicker to scan for than text."""
     return int(blake2b(trace_id.encode(), digest_size=7).hexdigest(), 16)
 
 
 def _batches_by_trace(tables: Transaction, trace_ids: Iterable[str]) -> BatchesByTrace:
-    ids, places = {_key(one): one for one in trace_ids}, defaultdict(set)
+    ids, batches = {_trace_key(one): one for one in trace_ids}, defaultdict(set)
     query = f"SELECT key, batch FROM internal.arrivals WHERE key {tables.in_list.numbers}"
     for key, batch in zip(*tables.columns(query, str(list(ids))).values(), strict=True):
-        places[ids[key]].add(batch)
-    return dict(places)
+        batches[ids[key]].add(batch)
+    return dict(batches)
 
 
-def _in_batches(places: BatchesByTrace) -> str:
-    """Written out, they let DuckDB and Arrow skip the row groups that hold none of them."""
-    if not (numbers := sorted({batch for own in places.values() for batch in own})):
+def _in_batches(batches: BatchesByTrace) -> str:
+    """Return a SQL condition for these batches.
+
+    The numbers are written into the query, so that DuckDB and Arrow can skip the row groups that
+    hold none of them.
+    """
+    if not (numbers := sorted({batch for own in batches.values() for batch in own})):
         return "false"
     among = ",".join(map(str, numbers))
     return f"batch BETWEEN {numbers[0]} AND {numbers[-1]} AND batch IN ({among})"
 
 
-def _stored(tables: Transaction, trace_ids: list[str], in_batches: str) -> StoredRecords:
+def _read_records(tables: Transaction, trace_ids: list[str], in_batches: str) -> StoredRecords:
     where = f"WHERE {in_batches} AND trace_id {tables.in_list.texts}"
     spans = f"SELECT {', '.join(SPAN_COLUMNS)}, batch FROM internal.spans {where}"
     logs = f"SELECT {', '.join(LOG_COLUMNS)} FROM internal.logs {where} ORDER BY batch, seq"
     return StoredRecords(tables.columns(spans, trace_ids), tables.columns(logs, trace_ids))
 
 
-def _new_spans(tables: Transaction, spans: list[Span], places: BatchesByTrace) -> list[Span]:
+def _new_spans(tables: Transaction, spans: list[Span], batches: BatchesByTrace) -> list[Span]:
     unseen = {(span.trace_id, span.span_id): span for span in spans}
-    if unseen and places:
+    if unseen and batches:
         query = (
             "SELECT trace_id, span_id FROM internal.spans"
-            f" WHERE {_in_batches(places)} AND trace_id {tables.in_list.texts}"
+            f" WHERE {_in_batches(batches)} AND trace_id {tables.in_list.texts}"
         )
-        for stored in zip(*tables.columns(query, list(places)).values(), strict=True):
+        for stored in zip(*tables.columns(query, list(batches)).values(), strict=True):
             unseen.pop(stored, None)
     return list(unseen.values())
 
@@ -207,7 +229,7 @@ def _arrival_columns(batch: Batch, received_at: float) -> Columns:
             kind[log.trace_id].append(log.event.time_ns)
     latest = feedback | times
     return {
-        "key": list(map(_key, latest)),
+        "key": list(map(_trace_key, latest)),
         "trace_id": list(latest),
         "records": [len(times.get(one, ())) + len(feedback.get(one, ())) for one in latest],
         "is_feedback": [one not in times for one in latest],

@@ -1,8 +1,7 @@
-"""What has arrived and what was refused, for `status`.
+"""Aggregates live traffic for `status`, trends, alerts and the overview page.
 
-How much live traffic there was, what it cost, and when its harness changed.
-
-Counts of live grades over time and by group, and the harnesses behind them.
+It tells what has arrived or was refused, how much traffic there was, how grades moved, and when the
+model or harness changed.
 """
 
 from collections import Counter, defaultdict
@@ -15,11 +14,41 @@ from afterrun.model.values import parse_json
 from afterrun.stats.trends import rates_differ
 from afterrun.store.database import Database, Row
 
-REFUSALS_SHOWN = 20
+_MAX_REFUSALS = 20
+
+_MAX_RELEASES = 12
+
+# Live rows of the service $1 since the time $2. Either may be NULL, for no limit.
+_IN_SCOPE = (
+    "source = 'live' AND ($1::VARCHAR IS NULL OR service = $1)"
+    " AND ($2::TIMESTAMPTZ IS NULL OR started_at IS NULL OR started_at > $2)"
+)
+_TRAFFIC_WITH_VERDICTS = f"""internal.traffic LEFT JOIN (
+    SELECT transcript_id AS id, bool_or(verdict = 'fail') AS has_failed FROM internal.grades
+    WHERE {_IN_SCOPE} AND verdict IN ('pass', 'fail')
+    GROUP BY ALL) USING (id)"""
+
+PERIODS = ("hour", "day", "week")
+COLUMNS = ("harness", "model", "service", "user_id", "session_id")
+
+_MIN_TRANSCRIPTS_BEFORE_DROP = 100
+_LIVE_GRADES = "FROM internal.traffic_grades WHERE source = 'live'"
+_LIVE_GRADES_WITH_HARNESS = (
+    "FROM internal.traffic_grades g JOIN ("
+    " SELECT id, model, user_id, session_id, attributes, harness_parts FROM internal.transcripts"
+    ") t ON id = transcript_id WHERE source = 'live'"
+)
+
+HarnessCounts = Counter[tuple[tuple[str, str], ...]]
+"""How many transcripts had each combination of model and parts of the harness."""
+
+_MIN_SHIFT = 0.25
 
 
 @dataclass
 class Count:
+    """A message, and how often it occurred."""
+
     what: str
     count: int
 
@@ -37,12 +66,15 @@ class ServiceOverview:
 
 @dataclass
 class Refusal:
+    """A reason for which incoming data was refused, with how often and when last."""
+
     reason: str
     count: int
     last_at: datetime
 
 
 def services(database: Database) -> list[ServiceOverview]:
+    """Summarise what has arrived from each service."""
     rows = database.rows(
         """
         WITH raw AS (
@@ -79,6 +111,7 @@ def services(database: Database) -> list[ServiceOverview]:
 
 
 def undecided_grades(database: Database) -> list[Count]:
+    """List the live graders that most often gave `unknown` or `error`, with their usual reason."""
     rows = database.rows(
         "SELECT grader || ' gave ' || verdict || ': ' || mode(reason) AS what, count(*) AS count"
         " FROM internal.grades WHERE source = 'live' AND verdict IN ('unknown', 'error')"
@@ -88,23 +121,24 @@ def undecided_grades(database: Database) -> list[Count]:
 
 
 def row_counts(database: Database) -> dict[str, int]:
-    """Of the main views."""
+    """Count the rows of the main views."""
     views = ("spans", "transcripts", "grades", "trials")
     return {view: database.rows(f"SELECT count(*) AS n FROM {view}")[0]["n"] for view in views}
 
 
 def refusals(database: Database) -> list[Refusal]:
-    """Of the last week."""
+    """List why incoming data was refused in the last week, the latest reason first."""
     rows = database.rows(
         "SELECT reason, sum(count)::BIGINT AS count, to_timestamp(max(noted_at)) AS last_at"
         " FROM internal.refusals WHERE noted_at > epoch(now()) - 7 * 86400"
         " GROUP BY ALL ORDER BY last_at DESC LIMIT ?",
-        REFUSALS_SHOWN,
+        _MAX_REFUSALS,
     )
     return [Refusal(**row) for row in rows]
 
 
 def record_refusals(database: Database, counts: Mapping[str, int], now: float) -> None:
+    """Store counts of refusals by reason, and delete those older than a week."""
     with database.writing() as tables:
         old = "SELECT DISTINCT noted_at FROM internal.refusals WHERE noted_at < ? - 7 * 86400"
         tables.delete("refusals", "noted_at", tables.columns(old, now)["noted_at"])
@@ -112,20 +146,10 @@ def record_refusals(database: Database, counts: Mapping[str, int], now: float) -
         tables.insert("refusals", rows)
 
 
-MOST_RELEASES = 12
-
-_CHOSEN = (
-    "source = 'live' AND ($1::VARCHAR IS NULL OR service = $1)"
-    " AND ($2::TIMESTAMPTZ IS NULL OR started_at IS NULL OR started_at > $2)"
-)
-_JUDGED = f"""internal.traffic LEFT JOIN (
-    SELECT transcript_id AS id, bool_or(verdict = 'fail') AS has_failed FROM internal.grades
-    WHERE {_CHOSEN} AND verdict IN ('pass', 'fail')
-    GROUP BY ALL) USING (id)"""
-
-
 @dataclass
 class TrafficExtent:
+    """How many transcripts there are, and the range of time that the live ones cover."""
+
     live: int
     trials: int
     first: datetime | None
@@ -134,11 +158,13 @@ class TrafficExtent:
 
 @dataclass
 class Volume:
+    """The amount and cost of live traffic in one period."""
+
     start: datetime | None
-    """Of the period. None for transcripts with no time, such as those of chat logs."""
+    """When the period starts. None for transcripts with no time, such as those of chat logs."""
     transcripts: int
     decided: int
-    """Those that a grader or a label passed or failed."""
+    """How many transcripts a grader or a label passed or failed."""
     failed: int
     priced: int
     cost_usd: float | None
@@ -146,7 +172,7 @@ class Volume:
 
 @dataclass
 class Release:
-    """A harness or a model that came into use, or came back."""
+    """The moment when a harness or a model came into use, or came back."""
 
     service: str | None
     at: datetime
@@ -154,7 +180,7 @@ class Release:
     before: dict[str, str]
     after: dict[str, str]
     failed_before: float | None
-    """Of all the transcripts of the one that it followed, the share that failed a grader."""
+    """The share that failed a grader, among all transcripts of the previous harness and model."""
     failed_after: float | None
 
 
@@ -174,13 +200,14 @@ def extent(database: Database, service: str | None) -> TrafficExtent:
 def volumes(
     database: Database, service: str | None, since: datetime | None, period: str
 ) -> list[Volume]:
+    """Count the live transcripts and their cost in each hour, day or week."""
     rows = database.rows(
         f"""
         SELECT date_trunc($3, make_timestamp(epoch_us(started_at))) AS start,
             count(*) AS transcripts, count(has_failed) AS decided,
             count(*) FILTER (has_failed) AS failed, count(cost_usd) AS priced,
             sum(cost_usd) AS cost_usd
-        FROM {_JUDGED} WHERE {_CHOSEN} GROUP BY ALL ORDER BY start
+        FROM {_TRAFFIC_WITH_VERDICTS} WHERE {_IN_SCOPE} GROUP BY ALL ORDER BY start
         """,
         *(service, since, period),
     )
@@ -190,15 +217,18 @@ def volumes(
 
 
 def releases(database: Database, service: str | None, since: datetime | None) -> list[Release]:
-    """A stint of a harness ends when 100 transcripts go by without it. It counts if it has a
-    quarter of the traffic, and began too late to have been there all along."""
+    """Find the times when a service changed its harness or model.
+
+    A stint of a harness ends when 100 transcripts go by without it. A stint counts as a release if
+    it has a quarter of the traffic, and began too late to have been there all along.
+    """
     rows = database.rows(
         f"""
         WITH numbered AS (
             SELECT service, harness, hash(service, harness, model) AS setup, started_at,
                 row_number() OVER in_order AS n, lag(setup) OVER in_order AS previous
             FROM internal.traffic
-            WHERE {_CHOSEN} AND started_at IS NOT NULL AND harness IS NOT NULL
+            WHERE {_IN_SCOPE} AND started_at IS NOT NULL AND harness IS NOT NULL
             WINDOW in_order AS (PARTITION BY service ORDER BY started_at)
         ), edges AS (
             SELECT *, row_number() OVER own AS nth, max(n) OVER (PARTITION BY service) AS latest,
@@ -215,7 +245,7 @@ def releases(database: Database, service: str | None, since: datetime | None) ->
         SELECT service, started_at AS at, harness, previous, setup FROM stints
         WHERE size / (last - n + 1) >= 0.25 AND n * size / (last - n + 1) > 5
             AND (size >= 5 OR last = latest)
-        ORDER BY size DESC LIMIT {MOST_RELEASES}
+        ORDER BY size DESC LIMIT {_MAX_RELEASES}
         """,
         *(service, since),
     )
@@ -236,10 +266,11 @@ def releases(database: Database, service: str | None, since: datetime | None) ->
 
 
 def _setups(database: Database, service: str | None, since: datetime | None) -> dict[int, Row]:
+    """Describe each combination of service, harness and model, keyed by its hash."""
     rows = database.rows(
         "SELECT hash(service, harness, model) AS setup, any_value(model) AS model,"
         " any_value(harness_parts) AS parts, avg(has_failed::INTEGER) AS failed"
-        f" FROM {_JUDGED} WHERE {_CHOSEN} GROUP BY ALL",
+        f" FROM {_TRAFFIC_WITH_VERDICTS} WHERE {_IN_SCOPE} GROUP BY ALL",
         *(service, since),
     )
     return {row["setup"]: row for row in rows}
@@ -249,37 +280,26 @@ def _parts(setup: Row) -> dict[str, str]:
     return {**({"model": setup["model"]} if setup["model"] else {}), **parse_json(setup["parts"])}
 
 
-PERIODS = ("hour", "day", "week")
-COLUMNS = ("harness", "model", "service", "user_id", "session_id")
-
-_FEWEST_BEFORE = 100
-_LIVE_GRADES = "FROM internal.traffic_grades WHERE source = 'live'"
-_LIVE = (
-    "FROM internal.traffic_grades g JOIN ("
-    " SELECT id, model, user_id, session_id, attributes, harness_parts FROM internal.transcripts"
-    ") t ON id = transcript_id WHERE source = 'live'"
-)
-
-
 @dataclass(frozen=True)
 class TrendQuery:
-    """Which grades count, and how they are split."""
+    """Selects the grades of a trend, and says how to group them."""
 
     by: str
+    """One of PERIODS, one of COLUMNS, or the name of an attribute."""
     days: float
-    """Back from the latest grade."""
+    """How far back to look from the latest grade."""
     service: str | None = None
     grader: str | None = None
-    """With none, all but labels, which are no sample of traffic."""
+    """None selects every grader except labels, which are not a fair sample of traffic."""
 
-    def rows(self, with_makeup: bool = True) -> tuple[str, list[object]]:
-        """A query that gives the grades with their `key`, and its parameters."""
+    def sql(self, with_harness: bool = True) -> tuple[str, list[object]]:
+        """Return a query for the grades, each with its group as `key`, and its parameters."""
         pointer = "/" + self.by.replace("~", "~0").replace("/", "~1")
         key = self.by if self.by in COLUMNS else "json_extract_string(attributes, $4)"
         if self.by in PERIODS:
             start = f"date_trunc('{self.by}', make_timestamp(epoch_us(started_at)))"
             key = f"strftime({start}, '%Y-%m-%dT%H:%M:%SZ')"
-        live = _LIVE if with_makeup or self.by not in PERIODS else _LIVE_GRADES
+        live = _LIVE_GRADES_WITH_HARNESS if with_harness or self.by not in PERIODS else _LIVE_GRADES
         chosen = (
             "($2::VARCHAR IS NULL OR service = $2)"
             f" AND coalesce(grader = $3::VARCHAR, grader <> '{LABEL}'"
@@ -301,6 +321,8 @@ class TrendQuery:
 
 @dataclass
 class Tally:
+    """The counts of verdicts for one grader version in one period or group."""
+
     service: str | None
     grader: str
     layer: str | None
@@ -314,8 +336,8 @@ class Tally:
 
 
 def tallies(database: Database, chosen: TrendQuery) -> list[Tally]:
-    """In the order of time, for periods."""
-    query, parameters = chosen.rows(with_makeup=False)
+    """Count the verdicts in each group. Periods come in order of time."""
+    query, parameters = chosen.sql(with_harness=False)
     found = database.rows(
         "SELECT service, grader, any_value(layer) AS layer, grader_version AS version, key,"
         " count(*) FILTER (verdict IN ('pass', 'fail')) AS graded,"
@@ -329,12 +351,9 @@ def tallies(database: Database, chosen: TrendQuery) -> list[Tally]:
     return [Tally(**row) for row in found]
 
 
-HarnessCounts = Counter[tuple[tuple[str, str], ...]]
-"""How many transcripts had each combination of model and parts of the harness."""
-
-
 def harness_counts(database: Database, chosen: TrendQuery, among: list[Tally]) -> HarnessCounts:
-    query, parameters = chosen.rows()
+    """Count the harnesses behind some tallies, which must be of one service and grader."""
+    query, parameters = chosen.sql()
     at = len(parameters)
     return _count_harnesses(
         database,
@@ -350,9 +369,11 @@ def harness_counts(database: Database, chosen: TrendQuery, among: list[Tally]) -
 def harness_counts_around_drop(
     database: Database, service: str | None, grader: str, now: datetime, window: timedelta
 ) -> tuple[HarnessCounts, HarnessCounts]:
-    """Before the window, and since the middle one of its failures: a steep drop is seen while most
-    of the window is still from before it."""
-    own = f"{_LIVE} AND service IS NOT DISTINCT FROM $1 AND grader = $2"
+    """Count the harnesses before and after a drop in the pass rate. "Before" ends where the window
+    starts. "After" starts at the window's middle failure, because a steep drop is noticed while
+    most of the window is still from before it.
+    """
+    own = f"{_LIVE_GRADES_WITH_HARNESS} AND service IS NOT DISTINCT FROM $1 AND grader = $2"
     given = service, grader, now - window, now + timedelta(hours=1)
     middle = (
         "SELECT quantile_disc(started_at, 0.5) FROM internal.traffic_grades WHERE source = 'live'"
@@ -362,7 +383,7 @@ def harness_counts_around_drop(
     # After a quiet spell, the runs before the window can be long ago.
     before = (
         f"FROM (SELECT * {own} AND started_at < $3 QUALIFY started_at > $4"
-        f" OR row_number() OVER (ORDER BY started_at DESC) <= {_FEWEST_BEFORE})"
+        f" OR row_number() OVER (ORDER BY started_at DESC) <= {_MIN_TRANSCRIPTS_BEFORE_DROP})"
     )
     return (
         _count_harnesses(database, before, *given[:3], now - 3 * window),
@@ -372,15 +393,19 @@ def harness_counts_around_drop(
 
 def _count_harnesses(database: Database, rows: str, *parameters: object) -> HarnessCounts:
     query = f"SELECT model, harness_parts, grader_version, count(*) AS count {rows} GROUP BY ALL"
-    makeup: HarnessCounts = Counter()
+    counts: HarnessCounts = Counter()
     for row in database.rows(query, *parameters):
         parts = {"model": row["model"], **parse_json(row["harness_parts"])}
-        makeup[tuple((parts | {"grader": row["grader_version"]}).items())] += row["count"]
-    return makeup
+        counts[tuple((parts | {"grader": row["grader_version"]}).items())] += row["count"]
+    return counts
 
 
 def hourly_counts(database: Database, now: datetime, hours: int) -> list[Row]:
-    """For each service and grader, counts of its latest version by the hour back from now."""
+    """Count the grades of each service and grader by the hour, going back from now.
+
+    Only the grader's latest version is counted. Each entry of `counts` is [hours ago, graded,
+    failed].
+    """
     return database.rows(
         """
         WITH counts AS (
@@ -411,19 +436,16 @@ def latest_failures(database: Database, service: str | None, grader: str, limit:
 
 
 def known_names(database: Database, what: str) -> list[str]:
-    """Of the live graders, services or attributes."""
+    """List the names in use for a "grader", a "service" or an "attribute"."""
     query = f"SELECT DISTINCT {what} AS name FROM internal.grades WHERE source = 'live'"
     if what == "attribute":
         query = "SELECT DISTINCT unnest(json_keys(attributes)) AS name FROM internal.transcripts"
     return [row["name"] for row in database.rows(f"{query} LIMIT 200") if row["name"]]
 
 
-_LEAST_SHIFT = 0.25
-
-
 @dataclass(frozen=True)
 class Shift:
-    """In the model, a part of the harness, or the grader."""
+    """A change in the model, in a part of the harness, or in the grader."""
 
     what: str
     before: str | None
@@ -439,7 +461,7 @@ class Shift:
 
 
 def shifts_between(before: HarnessCounts, after: HarnessCounts) -> list[Shift]:
-    """Where one value became much more common, as in a release or a large canary."""
+    """Find the parts in which one value became much more common, as in a release or a canary."""
     if not before or not after:
         return []
     (old, old_size), (new, new_size) = ((_by_part(side), side.total()) for side in (before, after))
@@ -452,14 +474,14 @@ def shifts_between(before: HarnessCounts, after: HarnessCounts) -> list[Shift]:
         }
         rising, falling = (pick(gains, key=lambda v: (gains[v], v or "")) for pick in (max, min))
         counts = (old[part][rising], old_size), (new[part][rising], new_size)
-        if gains[rising] >= _LEAST_SHIFT and rates_differ(*counts):
+        if gains[rising] >= _MIN_SHIFT and rates_differ(*counts):
             shifts.append(Shift(part, falling, rising))
     return shifts
 
 
-def _by_part(makeup: HarnessCounts) -> defaultdict[str, Counter[str | None]]:
+def _by_part(counts: HarnessCounts) -> defaultdict[str, Counter[str | None]]:
     parts: defaultdict[str, Counter[str | None]] = defaultdict(Counter)
-    for combination, count in makeup.items():
+    for combination, count in counts.items():
         for part, value in combination:
             parts[part][value] += count
     return parts

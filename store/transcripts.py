@@ -1,7 +1,4 @@
-"""The transcripts nearest in time to one, among those that tell of the same records.
-
-Transcripts with their grades, and trials.
-"""
+"""Saves and loads transcripts and trials, and finds the transcripts related to one."""
 
 import re
 from collections import Counter
@@ -18,56 +15,11 @@ from afterrun.store.database import Database, Transaction
 from afterrun.store.grades import GradeStore
 from afterrun.store.rows import DOCUMENT, TranscriptRows
 
-REACH = 20_000
-"""How many transcripts are searched: the same user's, and then the nearest in time."""
-_FOR_EACH_VALUE = 3
-_FOR_EACH_TOOL = 30
-_MOST_VALUES = 1000
-
-
-def nearby_ids(database: Database, source: str, values: list[str], tools: list[str]) -> list[str]:
-    """Chosen for each value and tool, so that a rare one is not crowded out."""
-    cores = {re.sub(r"^\W+|\W+$", "", v, flags=re.ASCII) for v in values[:_MOST_VALUES]} - {""}
-    literals = [re.sub(r"([!-/:-@[-^`{-~])", r"\\\1", core) for core in sorted(cores, key=len)]
-    pattern = rf"\b(?:{'|'.join(reversed(literals))})\b" if literals else r"\b\B"
-    query = "SELECT service, user_id, epoch_us(started_at) AS time FROM internal.transcripts"
-    if not (own := next(iter(database.rows(f"{query} WHERE id = ?", source)), None)):
-        return []
-    found = database.rows(
-        """
-        WITH near AS MATERIALIZED (
-            SELECT id, coalesce(user_id = $7, false) AS is_own,
-                abs(epoch_us(started_at) - $8::BIGINT) AS distance
-            FROM internal.transcripts
-            WHERE recorded AND id <> $5 AND service IS NOT DISTINCT FROM $6::VARCHAR
-            ORDER BY is_own DESC, distance LIMIT $9
-        ), calls AS MATERIALIZED (
-            SELECT transcript_id AS id, name, arguments, result
-            FROM internal.tool_calls WHERE transcript_id IN (SELECT id FROM near)
-        ), uses AS (
-            SELECT id, name, 'arguments' AS place,
-                unnest(regexp_extract_all(arguments, $1)) AS value, $2 AS wanted
-            FROM calls UNION
-            SELECT id, name, 'result', unnest(regexp_extract_all(result, $1)), $2 FROM calls UNION
-            SELECT id, name, '', '', $3 FROM calls WHERE list_contains($4::VARCHAR[], name)
-        )
-        SELECT DISTINCT id FROM uses JOIN near USING (id) QUALIFY wanted >= row_number() OVER (
-            PARTITION BY name, place, value, is_own ORDER BY distance, id)
-        """,
-        *(pattern, _FOR_EACH_VALUE, _FOR_EACH_TOOL, tools),
-        *(source, own["service"], own["user_id"], own["time"], REACH),
-    )
-    return sorted(row["id"] for row in found)
-
-
-def load_transcripts(database: Database, ids: list[str]) -> list[Transcript]:
-    """In this order. Given the ids, and not a query for them, a lake reads only their files."""
-    found = database.rows(
-        f"SELECT id, document FROM internal.transcripts WHERE id {database.in_list.texts}", ids
-    )
-    documents = {row["id"]: row["document"] for row in found}
-    return [DOCUMENT.validate_json(documents[one]) for one in ids if one in documents]
-
+_NEARBY_SEARCHED = 20_000
+"""How many transcripts `nearby_ids` searches: the same user's first, then the nearest in time."""
+_NEARBY_PER_VALUE = 3
+_NEARBY_PER_TOOL = 30
+_MAX_NEARBY_VALUES = 1000
 
 HISTORY_TURNS = 50
 """How many of a conversation's earlier traces make up a turn's history."""
@@ -77,6 +29,8 @@ _OUTCOME = TypeAdapter(OutcomeSummary)
 
 @dataclass
 class TrialRecord:
+    """The stored result of one trial."""
+
     run_id: str
     task_id: str
     trial: int
@@ -86,27 +40,28 @@ class TrialRecord:
 
 
 class TranscriptStore:
+    """Saves transcripts together with their messages, tool calls, grades and trials."""
+
     def __init__(self, database: Database, grades: GradeStore) -> None:
         self._database = database
         self._grades = grades
 
-    def save(self, made: list[TranscriptRows], obsolete: list[str]) -> None:
-        """Replaces what was stored under the same ids, and removes the obsolete ones."""
+    def save(self, items: list[TranscriptRows], obsolete: list[str]) -> None:
+        """Save transcripts in place of any with the same ids, and delete the obsolete ones."""
         with self._database.writing() as tables:
             _delete(tables, obsolete, "grades", "past_grades", "judge_queue")
-            self._replace(tables, made)
+            self._replace(tables, items)
 
-    def add_lone(self, made: list[TranscriptRows]) -> list[str]:
-        """For transcripts that were never stored. Takes those that are their session's only turn,
-        and gives their ids."""
-        turns = Counter(item.transcript["session_id"] for item in made)
+    def add_lone(self, items: list[TranscriptRows]) -> list[str]:
+        """Save the new transcripts that are their session's only turn, and return their ids."""
+        turns = Counter(item.transcript["session_id"] for item in items)
         with self._database.writing() as tables:
             if sessions := [session for session in turns if session]:
                 in_list = tables.in_list.texts
                 query = f"SELECT session_id FROM internal.transcripts WHERE session_id {in_list}"
                 turns.update(tables.columns(query, sessions)["session_id"])
             turns[None] = 1
-            lone = [item for item in made if turns[item.transcript["session_id"]] == 1]
+            lone = [item for item in items if turns[item.transcript["session_id"]] == 1]
             self._insert(tables, lone, were_stored=False)
         return [item.transcript["id"] for item in lone]
 
@@ -127,15 +82,19 @@ class TranscriptStore:
             }
             for trial in trials
         ]
-        made = [
+        items = [
             TranscriptRows.of(GradedTranscript(trial.transcript, trial.grades), False, [row])
             for trial, row in zip(trials, trial_rows, strict=True)
         ]
         with self._database.writing() as tables:
-            self._replace(tables, made)
+            self._replace(tables, items)
 
     def conversation(self, spellings: list[str], limit: int) -> list[str]:
-        """The latest ids of a session, or else of a user, oldest first."""
+        """Return the ids of the latest transcripts of a session or user, oldest first.
+
+        `spellings` holds the forms in which its id may be stored. If one of them is the id of a
+        transcript, the result is empty.
+        """
         in_list = self._database.in_list.texts
         found = self._database.rows(
             "SELECT id FROM internal.transcripts"
@@ -148,7 +107,7 @@ class TranscriptStore:
         return [row["id"] for row in reversed(found)]
 
     def neighbours(self, turns: list[Transcript]) -> list[Transcript]:
-        """The live transcripts near these turns, in their session or in their user's part of it."""
+        """Load the live transcripts near these turns, in the session or the user's part of it."""
         found = self._database.rows(
             """
             WITH fresh AS (
@@ -187,7 +146,7 @@ class TranscriptStore:
         return load_transcripts(self._database, [row["id"] for row in found])
 
     def resolve(self, prefix: str) -> str:
-        """The one id that starts this way."""
+        """Return the id that starts with this prefix, or fail unless there is just one."""
         found = self._database.rows(
             "SELECT id FROM internal.transcripts WHERE starts_with(id, $1) OR starts_with(id, $2)"
             " ORDER BY id = $1 DESC, id LIMIT 4",
@@ -221,6 +180,7 @@ class TranscriptStore:
         )
 
     def trial(self, transcript_id: str) -> tuple[TrialRecord, OutcomeSummary | None] | None:
+        """Return the trial that made this transcript and its outcome, or None if none did."""
         query = (
             "SELECT run_id, task_id, trial, status, score, reason, outcome FROM internal.trials"
             " WHERE transcript_id = ?"
@@ -231,7 +191,10 @@ class TranscriptStore:
         return None
 
     def latest_using_each_tool(self, service: str | None, limit: int) -> list[Transcript]:
-        """Transcripts with real tools, chosen by tool so that a rare tool is not crowded out."""
+        """Load the latest recorded transcripts that call each tool.
+
+        The limit applies to each tool, so that a rare tool is not crowded out.
+        """
         found = self._database.rows(
             "WITH chosen AS ("
             "  SELECT DISTINCT unnest(ids) AS id FROM ("
@@ -255,7 +218,7 @@ class TranscriptStore:
         return [(row["service"], row["names"]) for row in found]
 
     def counts(self, ids: list[str] | None = None) -> dict[str, int]:
-        """How many transcripts, these or the live ones, and how many grades of each verdict."""
+        """Count these transcripts, or else the live ones, and their grades by verdict."""
         chosen = "source = 'live'" if ids is None else f"{{}} {self._database.in_list.texts}"
         found = self._database.rows(
             "SELECT verdict, count(*) AS count FROM internal.grades"
@@ -266,20 +229,73 @@ class TranscriptStore:
         )
         return {row["verdict"]: row["count"] for row in found}
 
-    def _replace(self, tables: Transaction, made: list[TranscriptRows]) -> None:
-        # DELETE and INSERT rather than UPDATE, beside which a long query makes checkpoints fail.
-        self._insert(tables, made, _delete(tables, [item.transcript["id"] for item in made]))
+    def _replace(self, tables: Transaction, items: list[TranscriptRows]) -> None:
+        # Delete and insert, because an UPDATE during a long query makes checkpoints fail.
+        self._insert(tables, items, _delete(tables, [item.transcript["id"] for item in items]))
 
-    def _insert(self, tables: Transaction, made: list[TranscriptRows], were_stored: bool) -> None:
-        tables.insert("transcripts", [item.transcript for item in made])
-        tables.insert("trials", [row for item in made for row in item.trials])
-        tables.insert("messages", [row for item in made for row in item.messages])
-        tables.insert("tool_calls", [row for item in made for row in item.tool_calls])
-        self._grades.replace_all(tables, made, were_stored)
+    def _insert(self, tables: Transaction, items: list[TranscriptRows], were_stored: bool) -> None:
+        tables.insert("transcripts", [item.transcript for item in items])
+        tables.insert("trials", [row for item in items for row in item.trials])
+        tables.insert("messages", [row for item in items for row in item.messages])
+        tables.insert("tool_calls", [row for item in items for row in item.tool_calls])
+        self._grades.replace_all(tables, items, were_stored)
+
+
+def load_transcripts(database: Database, ids: list[str]) -> list[Transcript]:
+    """Load transcripts in the order of these ids, leaving out any that are not stored.
+
+    It takes ids and not a subquery, so that a lake reads only the files that hold them.
+    """
+    found = database.rows(
+        f"SELECT id, document FROM internal.transcripts WHERE id {database.in_list.texts}", ids
+    )
+    documents = {row["id"]: row["document"] for row in found}
+    return [DOCUMENT.validate_json(documents[one]) for one in ids if one in documents]
+
+
+def nearby_ids(database: Database, source: str, values: list[str], tools: list[str]) -> list[str]:
+    """Find the transcripts nearest in time to `source` that mention these values or call these
+    tools.
+
+    Each value and each tool has its own limit, so that a rare one is not crowded out.
+    """
+    cores = {re.sub(r"^\W+|\W+$", "", v, flags=re.ASCII) for v in values[:_MAX_NEARBY_VALUES]} - {
+        ""
+    }
+    literals = [re.sub(r"([!-/:-@[-^`{-~])", r"\\\1", core) for core in sorted(cores, key=len)]
+    pattern = rf"\b(?:{'|'.join(reversed(literals))})\b" if literals else r"\b\B"
+    query = "SELECT service, user_id, epoch_us(started_at) AS time FROM internal.transcripts"
+    if not (own := next(iter(database.rows(f"{query} WHERE id = ?", source)), None)):
+        return []
+    found = database.rows(
+        """
+        WITH near AS MATERIALIZED (
+            SELECT id, coalesce(user_id = $7, false) AS is_own,
+                abs(epoch_us(started_at) - $8::BIGINT) AS distance
+            FROM internal.transcripts
+            WHERE recorded AND id <> $5 AND service IS NOT DISTINCT FROM $6::VARCHAR
+            ORDER BY is_own DESC, distance LIMIT $9
+        ), calls AS MATERIALIZED (
+            SELECT transcript_id AS id, name, arguments, result
+            FROM internal.tool_calls WHERE transcript_id IN (SELECT id FROM near)
+        ), uses AS (
+            SELECT id, name, 'arguments' AS place,
+                unnest(regexp_extract_all(arguments, $1)) AS value, $2 AS wanted
+            FROM calls UNION
+            SELECT id, name, 'result', unnest(regexp_extract_all(result, $1)), $2 FROM calls UNION
+            SELECT id, name, '', '', $3 FROM calls WHERE list_contains($4::VARCHAR[], name)
+        )
+        SELECT DISTINCT id FROM uses JOIN near USING (id) QUALIFY wanted >= row_number() OVER (
+            PARTITION BY name, place, value, is_own ORDER BY distance, id)
+        """,
+        *(pattern, _NEARBY_PER_VALUE, _NEARBY_PER_TOOL, tools),
+        *(source, own["service"], own["user_id"], own["time"], _NEARBY_SEARCHED),
+    )
+    return sorted(row["id"] for row in found)
 
 
 def _delete(tables: Transaction, ids: list[str], *more_tables: str) -> bool:
-    """False if none was there."""
+    """Delete transcripts and the rows that belong to them. Return False if none was stored."""
     if not tables.delete("transcripts", "id", ids):
         return False
     for table in ("messages", "tool_calls", "trials", *more_tables):

@@ -1,9 +1,4 @@
-"""Refuses the parts of a query that turn a few characters into a value of any size.
-
-DuckDB makes a single value outside its memory limit, and cannot be interrupted meanwhile.
-
-Users' own queries: one SELECT over the views, within limits.
-"""
+"""Runs users' own SQL: one SELECT over the views, within limits of time, memory and size."""
 
 import json
 import math
@@ -20,10 +15,11 @@ from afterrun.errors import AfterrunError
 from afterrun.model.values import Json
 from afterrun.store.database import Cursor, Database, StorageFault
 
-MAX_WIDTH = 999
-MAX_ARRAY = 4096
+_MAX_WIDTH = 999
+_MAX_ARRAY = 4096
 
-_REFUSED = {
+# Functions whose result can be of any size, each with what to use instead.
+_UNBOUNDED_FUNCTIONS = {
     **dict.fromkeys(("range", "generate_series"), "Use it after FROM"),
     "repeat": "Use bar() or lpad()",
     **dict.fromkeys(("list_resize", "array_resize"), "Use a slice"),
@@ -32,47 +28,8 @@ _REFUSED = {
 # A width or a precision that has four digits, or that comes from an argument.
 _WIDE_FIELD = re.compile(r"%[-+ #,_'$.\d]*?(\*|\d{4})|\{[^{}]*(\{|\d{4})")
 
-
-def check_expression(node: dict[str, Json]) -> None:
-    """For a node of the tree that json_serialize_sql gives."""
-    name = node.get("function_name", "").lower()
-    arguments = [argument["expression"] for argument in node.get("arguments") or []]
-    if name in _REFUSED:
-        raise _too_large(f"{name}()", _REFUSED[name])
-    if name in ("lpad", "rpad") and len(arguments) > 1 and _number(arguments[-2]) > MAX_WIDTH:
-        raise _too_large(f"{name}()", f"Write its width as a number up to {MAX_WIDTH}")
-    if name in ("printf", "format") and arguments:
-        # In `column.printf(...)` the column is the format.
-        template = None if node.get("schema") else _literal(arguments[0])
-        if template is None or _WIDE_FIELD.search(template):
-            raise _too_large(f"{name}()", f"Write its format out, with widths up to {MAX_WIDTH}")
-    if node.get("class") == "TYPE" and _elements(node) > MAX_ARRAY:
-        raise _too_large("an array type", f"Use a list, or up to {MAX_ARRAY:,} elements")
-
-
-def _elements(kind: dict[str, Json]) -> float:
-    children = kind.get("children") or []
-    if kind.get("type_name", "").lower() == "array" and len(children) == 2:
-        return _elements(children[0]) * _number(children[1])
-    return max(map(_elements, children), default=1)
-
-
-def _literal(node: dict[str, Json]) -> str | None:
-    text: str | None = node.get("literal", {}).get("text")
-    return text
-
-
-def _number(node: dict[str, Json]) -> float:
-    text = _literal(node) or ""
-    return float(text) if text.isascii() and text.isdecimal() else math.inf
-
-
-def _too_large(what: str, advice: str) -> AfterrunError:
-    return AfterrunError(f"{what} could make a value too large for the store's memory. {advice}.")
-
-
 MAX_SECONDS = 60
-QUERY_MEMORY = "256MB"
+_QUERY_MEMORY = "256MB"
 MAX_ROWS = 1_000_000
 MAX_BYTES = 256 * 1024 * 1024
 JSON_COLUMN = {b"afterrun.type": b"JSON"}
@@ -81,7 +38,7 @@ Params = list[Json] | dict[str, Json] | None
 """The values of each `?`, or of each `$name`."""
 
 # With more at once, queries could take all of the memory that ingest shares with them.
-_turns = threading.Semaphore(2)
+_query_slots = threading.Semaphore(2)
 
 # Switching external access off still lets a query open the database's own files, so table
 # functions are allowed by name.
@@ -91,18 +48,18 @@ _VIEWS = "spans, transcripts, messages, tool_calls, grades, trials, pass_k and g
 
 
 def run_query(database: Database, query: str, params: Params = None) -> pyarrow.Table:
-    """Columns that hold JSON carry the metadata JSON_COLUMN."""
-    with _turns, database.cursor() as cursor:
-        cursor.execute(f"SET operator_memory_limit = '{QUERY_MEMORY}'")
+    """Check and run a user's query. In the result, JSON columns carry the metadata JSON_COLUMN."""
+    with _query_slots, database.cursor() as cursor:
+        cursor.execute(f"SET operator_memory_limit = '{_QUERY_MEMORY}'")
         deadline = threading.Timer(MAX_SECONDS, cursor.interrupt)
         deadline.start()
         try:
             _check(cursor, query)
             cursor.execute("BEGIN TRANSACTION READ ONLY")
-            with _letting_go():
+            with _releasing_results():
                 return _read(cursor.sql(query, params=params))
         except (duckdb.Error, pyarrow.ArrowException, OSError) as error:
-            # Told by its words, since Arrow makes an OSError of whatever fails in mid-stream.
+            # Go by the message, because Arrow turns every failure in mid-stream into an OSError.
             if _STORE_FAILED.match(str(error)):
                 cause = " ".join(str(error).split()).rstrip(".")
                 raise StorageFault(
@@ -114,8 +71,11 @@ def run_query(database: Database, query: str, params: Params = None) -> pyarrow.
 
 
 @contextmanager
-def _letting_go() -> Iterator[None]:
-    """A notebook keeps its last traceback, and a half-read result in it keeps the file open."""
+def _releasing_results() -> Iterator[None]:
+    """Clear the local variables from the traceback of any error.
+
+    A notebook keeps its last traceback, and a half-read result in it would keep the file open.
+    """
     try:
         yield
     except BaseException as error:
@@ -123,41 +83,6 @@ def _letting_go() -> Iterator[None]:
         if isinstance(error, RuntimeError) and str(error) == "Query interrupted":  # DuckDB's Ctrl-C
             raise KeyboardInterrupt from None
         raise
-
-
-def _check(cursor: Cursor, query: str) -> None:
-    # A read-only transaction is not enough, since `commit; delete ...` leaves it.
-    [(text,)] = cursor.execute("SELECT json_serialize_sql(?::VARCHAR)", [query]).fetchall()
-    try:
-        parsed = json.loads(text)
-    except RecursionError:
-        raise AfterrunError("the query is nested too deeply. Split it up with WITH.") from None
-    if parsed.get("error_type") == "parser":
-        raise AfterrunError(f"{parsed['error_message']}. Correct the query.")
-    if parsed["error"] or len(parsed["statements"]) != 1:
-        raise AfterrunError(
-            "SQL here is read-only: send exactly one SELECT, DESCRIBE, SUMMARIZE or SHOW."
-        )
-    for node in _nodes(parsed):
-        check_expression(node)
-        if node.get("type") == "TABLE_FUNCTION":
-            # It streams its rows, so it must not be taken for the scalar function of that name.
-            name = node["function"].pop("function_name", "")
-            if name.lower() not in _TABLE_FUNCTIONS:
-                raise AfterrunError(f"{name}() is not available here. Query {_VIEWS}.")
-        parts = [node.get(key) for key in ("catalog_name", "schema_name", "table_name")]
-        if node.get("type") == "BASE_TABLE" and re.search(r"[./\\*]", "".join(filter(None, parts))):
-            raise AfterrunError(f"SQL here cannot read files. Query {_VIEWS}.")
-
-
-def _nodes(tree: Json) -> Iterator[dict[str, Json]]:
-    stack = [tree]
-    while stack:
-        node = stack.pop()
-        if isinstance(node, dict):
-            yield node
-        if isinstance(node, dict | list):
-            stack += node.values() if isinstance(node, dict) else node
 
 
 def _read(relation: duckdb.DuckDBPyRelation) -> pyarrow.Table:
@@ -191,3 +116,84 @@ def _explain(error: Exception, timed_out: bool) -> str:
     if re.match(r"[\w ]+: (Values were not provided|Parameter.argument)", cause):
         return f"{cause}. Give `params` a list with a value for each ?, or a value for each $name."
     return f"{cause.rstrip('.')}. Correct the query; `DESCRIBE view` lists a view's columns."
+
+
+def _check(cursor: Cursor, query: str) -> None:
+    """Raise an error unless the query is one SELECT that reads no files and makes no huge value."""
+    # A read-only transaction is not enough, since `commit; delete ...` leaves it.
+    [(text,)] = cursor.execute("SELECT json_serialize_sql(?::VARCHAR)", [query]).fetchall()
+    try:
+        parsed = json.loads(text)
+    except RecursionError:
+        raise AfterrunError("the query is nested too deeply. Split it up with WITH.") from None
+    if parsed.get("error_type") == "parser":
+        raise AfterrunError(f"{parsed['error_message']}. Correct the query.")
+    if parsed["error"] or len(parsed["statements"]) != 1:
+        raise AfterrunError(
+            "SQL here is read-only: send exactly one SELECT, DESCRIBE, SUMMARIZE or SHOW."
+        )
+    for node in _nodes(parsed):
+        _refuse_large_value(node)
+        if node.get("type") == "TABLE_FUNCTION":
+            # Remove the name, so that it is not mistaken for the scalar function of the same name.
+            # The table function streams its rows, and is safe.
+            name = node["function"].pop("function_name", "")
+            if name.lower() not in _TABLE_FUNCTIONS:
+                raise AfterrunError(f"{name}() is not available here. Query {_VIEWS}.")
+        parts = [node.get(key) for key in ("catalog_name", "schema_name", "table_name")]
+        if node.get("type") == "BASE_TABLE" and re.search(r"[./\\*]", "".join(filter(None, parts))):
+            raise AfterrunError(f"SQL here cannot read files. Query {_VIEWS}.")
+
+
+def _nodes(tree: Json) -> Iterator[dict[str, Json]]:
+    stack = [tree]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, dict):
+            yield node
+        if isinstance(node, dict | list):
+            stack += node.values() if isinstance(node, dict) else node
+
+
+def _refuse_large_value(node: dict[str, Json]) -> None:
+    """Refuse an expression that turns a few characters into a value of any size.
+
+    DuckDB builds a single value outside its memory limit, and cannot be interrupted meanwhile.
+    `node` is from the tree that json_serialize_sql returns.
+    """
+    name = node.get("function_name", "").lower()
+    arguments = [argument["expression"] for argument in node.get("arguments") or []]
+    if name in _UNBOUNDED_FUNCTIONS:
+        raise _too_large(f"{name}()", _UNBOUNDED_FUNCTIONS[name])
+    if name in ("lpad", "rpad") and len(arguments) > 1 and _number(arguments[-2]) > _MAX_WIDTH:
+        raise _too_large(f"{name}()", f"Write its width as a number up to {_MAX_WIDTH}")
+    if name in ("printf", "format") and arguments:
+        # In `column.printf(...)` the column is the format.
+        template = None if node.get("schema") else _literal(arguments[0])
+        if template is None or _WIDE_FIELD.search(template):
+            raise _too_large(f"{name}()", f"Write its format out, with widths up to {_MAX_WIDTH}")
+    if node.get("class") == "TYPE" and _elements(node) > _MAX_ARRAY:
+        raise _too_large("an array type", f"Use a list, or up to {_MAX_ARRAY:,} elements")
+
+
+def _elements(kind: dict[str, Json]) -> float:
+    """Return how many elements the largest fixed-size array in a type has."""
+    children = kind.get("children") or []
+    if kind.get("type_name", "").lower() == "array" and len(children) == 2:
+        return _elements(children[0]) * _number(children[1])
+    return max(map(_elements, children), default=1)
+
+
+def _literal(node: dict[str, Json]) -> str | None:
+    text: str | None = node.get("literal", {}).get("text")
+    return text
+
+
+def _number(node: dict[str, Json]) -> float:
+    """Return the value of a whole-number literal, or infinity for any other expression."""
+    text = _literal(node) or ""
+    return float(text) if text.isascii() and text.isdecimal() else math.inf
+
+
+def _too_large(what: str, advice: str) -> AfterrunError:
+    return AfterrunError(f"{what} could make a value too large for the store's memory. {advice}.")

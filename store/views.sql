@@ -1,6 +1,7 @@
 -- What users query. Columns may be added at the end; none is renamed, retyped or removed.
 
--- Rates over time are taken from these two. They are the store's own.
+-- Rates over time come from these two internal views. They leave out the old transcripts that
+-- retention keeps only for their labels.
 CREATE OR REPLACE VIEW internal.traffic AS
 FROM internal.transcripts ANTI JOIN internal.outlived USING (id);
 

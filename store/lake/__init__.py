@@ -1,1 +1,1 @@
-"""The store as Delta tables that many processes share. It needs the extra `scale`."""
+"""Keeps the store in Delta tables that many processes share. It needs the extra `scale`."""

@@ -1,8 +1,6 @@
-"""DuckDB in memory, with the store's tables as views of Delta tables.
+"""Implements the store on a lake, and copies a file's contents into one.
 
-Raw records in a lake, and the list of the batches that have become graded transcripts.
-
-Copies every row of a file into a lake. Done again, it adds only what is missing.
+Queries run in an in-memory DuckDB, in which the store's tables are views of Delta tables.
 """
 
 import hmac
@@ -35,7 +33,7 @@ from afterrun.store.database import (
 )
 from afterrun.store.file import FileDatabase
 from afterrun.store.lake.table import (
-    ONLY_IF_NEXT,
+    FAIL_ON_CONFLICT,
     LakeLocation,
     Layout,
     Table,
@@ -56,14 +54,33 @@ from afterrun.store.retention import erase, erase_owners
 from afterrun.store.rows import Columns
 from afterrun.store.spans import Arrival, SpanStore
 
-# The migrations' tables. They hold a transaction's new rows until it ends, and never any others.
+# The schema with the tables that the migrations make. They hold only a transaction's new rows,
+# until it ends.
 _PENDING = "pending.internal"
-# An empty table whose properties are the lake's. It is made last, and so shows that all are there.
-_ABOUT = "private"
+# An empty table that holds the lake's properties. It is created last, so its presence shows that
+# all the other tables exist.
+_PROPERTIES_TABLE = "private"
 _FORMAT, _KEY = "afterrun.format", "afterrun.key"
+
+_UNPROCESSED = "SELECT batch FROM internal.arrivals EXCEPT SELECT batch FROM internal.settled"
+
+_PIECE_BYTES = 128 * 2**20
+# The columns that show whether the lake has a row already. Other tables compare all columns.
+_IDENTIFYING_COLUMNS = {
+    "spans": ["trace_id", "span_id"],
+    "logs": ["digest"],
+    "arrivals": ["trace_id", "batch"],
+    **{name: ["id"] for name in ("transcripts", "runs")},
+    **{name: ["transcript_id"] for name in ("messages", "tool_calls", "grades", "trials")},
+    "marks": ["name"],
+}
+# A file stores only its last processed batch, while a lake lists every one.
+_SOURCES = {"settled": "(SELECT DISTINCT batch FROM internal.arrivals)"}
 
 
 class LakeTransaction(Transaction):
+    """Holds back its inserts and deletes, and then commits them one table at a time."""
+
     _schema = _PENDING
 
     def __init__(self, cursor: Cursor, tables: dict[str, Table], location: LakeLocation) -> None:
@@ -82,17 +99,20 @@ class LakeTransaction(Transaction):
         if values:
             scan = self._scans[table]
             test = compute.field(column).isin(pyarrow.array(values, scan.schema.field(column).type))
-            scan.doomed = test if scan.doomed is None else scan.doomed | test
+            scan.deleted = test if scan.deleted is None else scan.deleted | test
         return bool(values)
 
     def commit(self) -> None:
         changes = [
-            (table, self._scans[name].doomed, self._new_rows(table))
+            (table, self._scans[name].deleted, self._new_rows(table))
             for name, table in self._tables.items()
-            if name in self._added or self._scans[name].doomed is not None
+            if name in self._added or self._scans[name].deleted is not None
         ]
-        for table, doomed, rows in changes:
-            table.append([rows]) if doomed is None else table.replace(doomed, rows)
+        for table, deleted, rows in changes:
+            if deleted is None:
+                table.append([rows])
+            else:
+                table.replace(deleted, rows)
 
     def _new_rows(self, table: Table) -> pyarrow.Table:
         return self._table(f"SELECT {table.layout.stored} FROM {_PENDING}.{table.layout.name}", ())
@@ -100,18 +120,20 @@ class LakeTransaction(Transaction):
     def _table(self, query: str, parameters: Sequence[object]) -> pyarrow.Table:
         try:
             return super()._table(query, parameters)
-        except duckdb.Error as error:  # else a trace would be taken for unreadable
+        except duckdb.Error as error:  # otherwise the trace would be taken for unreadable
             raise self._location.fault(error) from error
 
 
 class LakeDatabase(Database):
+    """Gives access to a lake, after creating or migrating it if need be."""
+
     # DuckDB pushes a list down to Arrow as a filter, but not a subquery.
     in_list = ListFilter("IN ?::VARCHAR[]", "IN ?::BIGINT[]")
     traces_per_write, traces_per_delete = 2000, 200_000  # each commit costs much, whatever its size
     remedy = "Try again, and check the lake if it goes on"  # `forget` takes files away at once
 
     def __init__(self, url: str, scratch: Path, first_key: Callable[[], bytes] | None) -> None:
-        """With `first_key`, it makes the lake if there is none."""
+        """Open a lake. If there is none, create it with `first_key`, or fail if that is None."""
         self.location = LakeLocation(url)
         self.lake_url = url
         self.folders = [Path(url)] if self.location.is_folder else []
@@ -122,16 +144,16 @@ class LakeDatabase(Database):
         lock_down(self._connection)
         found = layouts(self._connection, _PENDING)
         self.tables = {layout.name: Table(self.location, layout) for layout in found}
-        """In the order of their commits."""
+        """The tables by name, in the order in which a transaction commits them."""
         with self.cursor() as cursor:
             own = "".join(layout.view(_PENDING) for layout in found)
             cursor.execute(f"CREATE SCHEMA internal; {own} {views_script('lake_views.sql')}")
-        about = self._about(first_key)
-        refuse_newer_format(found_format := int(about[_FORMAT]), f"the lake at {url}")
+        properties = self._properties(first_key)
+        refuse_newer_format(found_format := int(properties[_FORMAT]), f"the lake at {url}")
         if found_format < len(migrations()):
             self._migrate(found_format)
-        self.key = about[_KEY].encode()
-        """Of stand-ins, which have to be the same at every collector."""
+        self.key = properties[_KEY].encode()
+        """The key from which stand-ins are made. They must be the same at every collector."""
 
     @contextmanager
     def cursor(self) -> Iterator[Cursor]:
@@ -155,7 +177,7 @@ class LakeDatabase(Database):
     def purging(self) -> Iterator[None]:
         yield
         for table in self.tables.values():
-            table.sweep(at_once=True)
+            table.vacuum(immediately=True)
 
     def forget(
         self, ids: set[str], log_digests: set[str], request: str, dry_run: bool
@@ -182,27 +204,30 @@ class LakeDatabase(Database):
         )
 
     def compact(self) -> None:
-        """Merges small files, and removes those that no query needs any more."""
+        """Merge small files, and remove those that no query needs any more."""
         for table in self.tables.values():
             table.compact()
-            table.sweep(at_once=False)
+            table.vacuum(immediately=False)
 
     def close(self) -> None:
         self._connection.close()
 
     def _migrate(self, found: int) -> None:
-        """Each step can be repeated, and the format is raised last. So any number of processes
-        may do this at once, and the next one finishes what an interrupted one began."""
+        """Bring a lake of an earlier format up to date.
+
+        Each step can be repeated, and the format is raised last. So any number of processes may do
+        this at once, and the next one finishes what an interrupted one began.
+        """
 
         def raise_format() -> None:
-            about, wanted = open_table(self.location, _ABOUT), len(migrations())
-            if int(about.metadata().configuration[_FORMAT]) < wanted:
-                about.alter.set_table_properties(
-                    {_FORMAT: str(wanted)}, False, commit_properties=ONLY_IF_NEXT
+            properties, wanted = open_table(self.location, _PROPERTIES_TABLE), len(migrations())
+            if int(properties.metadata().configuration[_FORMAT]) < wanted:
+                properties.alter.set_table_properties(
+                    {_FORMAT: str(wanted)}, False, commit_properties=FAIL_ON_CONFLICT
                 )
 
         try:
-            with self.location.reached():
+            with self.location.reporting_faults():
                 for table in self.tables.values():
                     table.create_or_extend()
             with self.writing() as tables:
@@ -213,34 +238,41 @@ class LakeDatabase(Database):
                 f"{fault} It has an earlier format, so the first command needs to write to it."
             ) from fault
 
-    def _about(self, first_key: Callable[[], bytes] | None) -> dict[str, str]:
-        with self.location.reached():
+    def _properties(self, first_key: Callable[[], bytes] | None) -> dict[str, str]:
+        """Read the lake's format and key, after creating the lake if there is none."""
+        with self.location.reporting_faults():
             try:
-                return dict(open_table(self.location, _ABOUT).metadata().configuration)
+                return dict(open_table(self.location, _PROPERTIES_TABLE).metadata().configuration)
             except TableNotFoundError:
                 if first_key is None:
                     raise StorageFault(f"there is no lake at {self.location.url}.") from None
             for table in self.tables.values():
                 table.create_or_extend()
-            about = {_FORMAT: str(len(migrations())), _KEY: first_key().decode()}
+            properties = {_FORMAT: str(len(migrations())), _KEY: first_key().decode()}
             create_table(
-                self.location, _ABOUT, pyarrow.schema({"nothing": pyarrow.bool_()}), about, []
+                self.location,
+                _PROPERTIES_TABLE,
+                pyarrow.schema({"nothing": pyarrow.bool_()}),
+                properties,
+                [],
             )
-        return self._about(None)
-
-
-_UNSETTLED = "SELECT batch FROM internal.arrivals EXCEPT SELECT batch FROM internal.settled"
+        return self._properties(None)
 
 
 class LakeSpans(SpanStore):
+    """Stores raw records in a lake, with a list of the batches that have been processed."""
+
     _latest = 0
 
     def unprocessed(self) -> list[int]:
-        """Collectors commit in any order, so no one number could mark how far grading has got."""
-        return [row["batch"] for row in self._database.rows(f"{_UNSETTLED} ORDER BY batch")]
+        """Return the batches that wait to be processed.
+
+        Collectors commit in any order, so no single number could mark how far processing has got.
+        """
+        return [row["batch"] for row in self._database.rows(f"{_UNPROCESSED} ORDER BY batch")]
 
     def arrivals(self, batches: list[int]) -> list[Arrival]:
-        """One for each trace in each of them."""
+        """Return one arrival for each trace in each of these batches."""
         if not batches:
             return []
         rows = self._database.rows(
@@ -251,15 +283,14 @@ class LakeSpans(SpanStore):
         return [Arrival(**row) for row in rows]
 
     def waiting(self) -> tuple[int, float | None]:
-        """How many traces came in those batches, and when the first did."""
         [row] = self._database.rows(
             "SELECT count(DISTINCT key) AS count, min(received_at) AS since"
-            f" FROM internal.arrivals WHERE batch IN ({_UNSETTLED})"
+            f" FROM internal.arrivals WHERE batch IN ({_UNPROCESSED})"
         )
         return row["count"], row["since"]
 
     def with_feedback(self) -> set[str]:
-        """The traces of which some batch brought nothing but feedback."""
+        """Return the traces for which some batch brought nothing but feedback."""
         query = "SELECT DISTINCT trace_id FROM internal.arrivals WHERE is_feedback"
         return {row["trace_id"] for row in self._database.rows(query)}
 
@@ -268,7 +299,6 @@ class LakeSpans(SpanStore):
             tables.insert_columns("settled", {"batch": list(batches)})
 
     def unlisted_traces(self, cutoff: float) -> list[str]:
-        """The old traces of which a collector stored records, but died before it listed any."""
         found = self._database.rows(
             "SELECT trace_id FROM internal.spans WHERE received_at < $1"
             " UNION SELECT trace_id FROM internal.logs WHERE received_at < $1 AND trace_id <> ''"
@@ -278,23 +308,33 @@ class LakeSpans(SpanStore):
         return [row["trace_id"] for row in found]
 
     def _unstored(self, tables: Transaction, batch: Batch, is_live: bool) -> tuple[Batch, set[str]]:
-        """A search of the lake would hold exporters up. Their repeats are dropped on reading."""
+        """Return the records to store.
+
+        Live records are not looked up, because searching the lake would keep exporters waiting.
+        Their repeats are dropped when they are read.
+        """
         if not is_live:
             new, known = super()._unstored(tables, batch, is_live)
-            return Batch(new.spans, _unlisted(tables, batch.logs, new.logs)), known
+            return Batch(new.spans, _new_or_unlisted_logs(tables, batch.logs, new.logs)), known
         spans = {(span.trace_id, span.span_id): span for span in batch.spans}
         return Batch([*spans.values()], [*{log.digest: log for log in batch.logs}.values()]), set()
 
     def _open_batch(self, tables: Transaction, is_live: bool) -> int:
-        """In order of time, so that a number leads to few files, and unlike other collectors'."""
+        """Number the batch by the time, plus a random part.
+
+        The time keeps each number within a few files, and the random part sets it apart from other
+        collectors' numbers.
+        """
         self._latest = max(time.time_ns() + random.randrange(1000), self._latest + 1)
         if not is_live:  # `import` grades what it brings, and knows where its traces end
             tables.insert("settled", [{"batch": self._latest}])
         return self._latest
 
 
-def _unlisted(tables: Transaction, logs: list[LogRecord], new: list[LogRecord]) -> list[LogRecord]:
-    """The new ones, and those stored by a process that died before it listed their batch."""
+def _new_or_unlisted_logs(
+    tables: Transaction, logs: list[LogRecord], new: list[LogRecord]
+) -> list[LogRecord]:
+    """Return the new log records, and those stored by a process that died before listing them."""
     fresh, every = {log.digest for log in new}, {log.digest: log for log in logs}
     if not (stored := [key for key, log in every.items() if log.trace_id and key not in fresh]):
         return new
@@ -306,24 +346,13 @@ def _unlisted(tables: Transaction, logs: list[LogRecord], new: list[LogRecord]) 
     return [log for digest, log in every.items() if digest in fresh]
 
 
-_PIECE_BYTES = 128 * 2**20
-# What tells that the lake has a row already. In the other tables, all its columns do.
-_KEYS = {
-    "spans": ["trace_id", "span_id"],
-    "logs": ["digest"],
-    "arrivals": ["trace_id", "batch"],
-    **{name: ["id"] for name in ("transcripts", "runs")},
-    **{name: ["transcript_id"] for name in ("messages", "tool_calls", "grades", "trials")},
-    "marks": ["name"],
-}
-# A file marks how far it has got, and a lake lists each batch.
-_SOURCES = {"settled": "(SELECT DISTINCT batch FROM internal.arrivals)"}
-
-
 def copy_to_lake(
     file: FileDatabase, lake: LakeDatabase, progress: Callable[[int, int], None]
 ) -> None:
-    """The file must have no trace that waits to be graded."""
+    """Copy every row of a file into a lake.
+
+    A second copy adds only what is missing. The file must have no trace that waits to be graded.
+    """
     sizes = [file.rows(f"SELECT count(*) AS n FROM {_source(t)}")[0]["n"] for t in lake.tables]
     done = 0
 
@@ -334,13 +363,15 @@ def copy_to_lake(
             progress(done := done + piece.num_rows, sum(sizes))
 
     for table in lake.tables.values():
-        table.append(counted(_missing(file, lake, table.layout)))
+        table.append(counted(_missing_rows(file, lake, table.layout)))
 
 
 def traces_in_both(file: FileDatabase, lake: LakeDatabase) -> list[str]:
-    """Those of which collectors have sent the lake a part."""
+    """Return the file's traces of which collectors have also sent a part to the lake."""
     with file.reading() as tables:
-        tables.cursor.register("lake", _distinct(lake, "arrivals", _KEYS["arrivals"]))
+        tables.cursor.register(
+            "lake", _distinct(lake, "arrivals", _IDENTIFYING_COLUMNS["arrivals"])
+        )
         query = (
             "SELECT trace_id FROM lake ANTI JOIN internal.arrivals USING (trace_id, batch)"
             " INTERSECT SELECT trace_id FROM internal.arrivals"
@@ -348,8 +379,10 @@ def traces_in_both(file: FileDatabase, lake: LakeDatabase) -> list[str]:
         return tables.columns(query)["trace_id"]
 
 
-def _missing(file: FileDatabase, lake: LakeDatabase, layout: Layout) -> Iterator[pyarrow.Table]:
-    keys = _KEYS.get(layout.name, list(layout.types))
+def _missing_rows(
+    file: FileDatabase, lake: LakeDatabase, layout: Layout
+) -> Iterator[pyarrow.Table]:
+    keys = _IDENTIFYING_COLUMNS.get(layout.name, list(layout.types))
     same = " AND ".join(f'own."{key}" IS NOT DISTINCT FROM lake."{key}"' for key in keys)
     with file.cursor() as cursor:
         cursor.register("lake", _distinct(lake, layout.name, keys))
@@ -365,7 +398,7 @@ def _missing(file: FileDatabase, lake: LakeDatabase, layout: Layout) -> Iterator
 
 def _distinct(lake: LakeDatabase, table: str, columns: list[str]) -> pyarrow.Table:
     names = ", ".join(f'"{column}"' for column in columns)
-    with lake.cursor() as cursor, lake.location.reached():
+    with lake.cursor() as cursor, lake.location.reporting_faults():
         return cursor.sql(f"SELECT DISTINCT {names} FROM internal.{table}").to_arrow_table()
 
 

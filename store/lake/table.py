@@ -1,12 +1,6 @@
-"""Where a lake is, and how deltalake and Arrow each reach it.
+"""Reads and writes one of the store's tables as a Delta table.
 
-How each of the store's tables looks as a Delta table.
-
-A Delta table's Parquet files: writing them, and finding those that hold some rows.
-
-One Delta table. Each change to it is one commit, and Delta's log decides who came first.
-
-A Delta table as DuckDB reads it.
+Each change to a table is one commit, and Delta's log decides which process came first.
 """
 
 import json
@@ -31,12 +25,49 @@ from pyarrow import compute, dataset, fs, parquet
 from afterrun.store.database import Cursor, StorageFault
 
 _S3 = "s3://"
-_TRIES = 3
+_S3_TRIES = 3
+
+_DAY = "day"
+# Queries skip files by these columns. None holds text, which the log would keep after `forget`.
+_STATISTICS = ("batch", "received_at", "happened_at", "started_at", "ended_at")
+
+_DELTA_TYPES = {"UBIGINT": "DECIMAL(20, 0)", "JSON": "VARCHAR"}
+_FROM_NS = "make_timestamptz(nullif({} // 1000, 0)::BIGINT)"
+_ADDED_COLUMNS = {
+    "spans": {
+        "started_at": _FROM_NS.format("start_ns"),
+        "ended_at": _FROM_NS.format("end_ns"),
+        _DAY: f"{_FROM_NS.format('start_ns')}::DATE",
+    },
+    "logs": {_DAY: f"{_FROM_NS.format('time_ns')}::DATE"},
+    "transcripts": {_DAY: "started_at::DATE"},
+    "grades": {_DAY: "started_at::DATE"},
+}
+# Delta commits one table at a time. A table that leads a reader or a rerun to other rows is
+# committed after those rows, so that interrupted work is found and done again.
+_COMMIT_ORDER = {"past_grades": -1, "judge_queue": 1, "transcripts": 2, "arrivals": 3}
+_COLLECTOR_TABLES = ("spans", "logs", "joins", "arrivals", "refusals")
+
+_ROW_GROUP = 8192
+_NO_DAY = "__HIVE_DEFAULT_PARTITION__"
+
+_FILE_BYTES = 32 * 2**20  # replacing one row writes its whole file again
+_KEPT_HOURS = 1
+"""How long a file that was replaced stays, for the queries that are still reading it."""
+_RETRY_SECONDS = 60
+_SETTINGS = {
+    "delta.deletedFileRetentionDuration": f"interval {_KEPT_HOURS} hours",
+    "delta.logRetentionDuration": f"interval {_KEPT_HOURS} hours",
+    "delta.checkpointInterval": "20",
+}
+FAIL_ON_CONFLICT = CommitProperties(max_commit_retries=0)
 
 
 class LakeLocation:
+    """Says where a lake is, and how deltalake and Arrow each reach it."""
+
     def __init__(self, url: str) -> None:
-        """`url` is of a bucket and a prefix, or the absolute path of a folder."""
+        """`url` is an S3 bucket with a prefix, or the absolute path of a folder."""
         self.url = url
         self.is_folder = not url.startswith(_S3)
         self._endpoint = os.environ.get("AWS_ENDPOINT_URL")
@@ -44,21 +75,28 @@ class LakeLocation:
 
     @property
     def options(self) -> dict[str, str]:
-        """An exporter is better told soon to try again than kept waiting."""
+        """Return deltalake's storage options.
+
+        Retries are few, because it is better to tell an exporter to try again than to keep it
+        waiting.
+        """
         if self.is_folder:
             return {}
-        options = {"max_retries": str(_TRIES), "retry_timeout": "20s"}
+        options = {"max_retries": str(_S3_TRIES), "retry_timeout": "20s"}
         if (self._endpoint or "").startswith("http://"):
             options["allow_http"] = "true"
         return options
 
     def files_of(self, table: str) -> fs.FileSystem:
-        """Arrow's own. Through deltalake's, a query that stops early can hang the process."""
+        """Return Arrow's own file system for a table's folder.
+
+        With deltalake's file system, a query that stops early can hang the process.
+        """
         return fs.SubTreeFileSystem(f"{self.url.removeprefix(_S3)}/{table}", self._filesystem)
 
     @contextmanager
-    def reached(self) -> Iterator[None]:
-        """deltalake raises plain Exceptions too."""
+    def reporting_faults(self) -> Iterator[None]:
+        """Turn any error into a StorageFault, since deltalake also raises plain Exceptions."""
         try:
             yield
         except StorageFault:
@@ -83,59 +121,40 @@ class LakeLocation:
             endpoint_override=self._endpoint,
             region=self._region,
             request_timeout=30,
-            retry_strategy=fs.AwsStandardS3RetryStrategy(_TRIES),
+            retry_strategy=fs.AwsStandardS3RetryStrategy(_S3_TRIES),
             allow_delayed_open=True,  # a small file takes one request, not three
         )
 
 
-DAY = "day"
-# Files are skipped by these. No text is among them: the log would keep it after `forget`.
-STATISTICS = ("batch", "received_at", "happened_at", "started_at", "ended_at")
-
-_DELTA_TYPES = {"UBIGINT": "DECIMAL(20, 0)", "JSON": "VARCHAR"}
-_FROM_NS = "make_timestamptz(nullif({} // 1000, 0)::BIGINT)"
-_ADDED = {
-    "spans": {
-        "started_at": _FROM_NS.format("start_ns"),
-        "ended_at": _FROM_NS.format("end_ns"),
-        DAY: f"{_FROM_NS.format('start_ns')}::DATE",
-    },
-    "logs": {DAY: f"{_FROM_NS.format('time_ns')}::DATE"},
-    "transcripts": {DAY: "started_at::DATE"},
-    "grades": {DAY: "started_at::DATE"},
-}
-# Delta commits one table at a time. Whatever leads a reader or a rerun to other rows goes after
-# them, so that work which was cut short is found and done again.
-_TURN = {"past_grades": -1, "judge_queue": 1, "transcripts": 2, "arrivals": 3}
-_BY_COLLECTORS = ("spans", "logs", "joins", "arrivals", "refusals")
-
-
 @dataclass(frozen=True)
 class Layout:
+    """Describes how one of the store's tables is laid out as a Delta table."""
+
     name: str
     types: dict[str, str]
-    """Of the columns, as the store's own queries know them."""
+    """The type of each column, as the store's own queries see it."""
     stored: str
-    """A select list from those columns to the Delta table's."""
+    """A select list that turns those columns into the Delta table's columns."""
     schema: pyarrow.Schema
 
     @property
     def partitions(self) -> list[str]:
-        return [DAY] if DAY in _ADDED.get(self.name, {}) else []
+        return [_DAY] if _DAY in _ADDED_COLUMNS.get(self.name, {}) else []
 
     @property
     def statistics(self) -> list[str]:
-        return [name for name in STATISTICS if name in self.schema.names]
+        return [name for name in _STATISTICS if name in self.schema.names]
 
     @property
-    def is_busy(self) -> bool:
-        """Rows are added all the time, by processes that read none."""
-        return self.name in _BY_COLLECTORS
+    def is_written_by_collectors(self) -> bool:
+        """Return whether rows are added all the time, by processes that read none of them."""
+        return self.name in _COLLECTOR_TABLES
 
     def view(self, pending: str) -> str:
-        """The table as the store's own queries know it, with what a transaction has added."""
+        """Return the SQL for a view of the table that includes a transaction's pending rows."""
         columns = ", ".join(f'"{name}"::{kind} AS "{name}"' for name, kind in self.types.items())
-        rowid = ", 0 AS rowid" * (self.name == "transcripts")  # search.py's short cut in a file
+        # search.py filters by rowid, which only a file has
+        rowid = ", 0 AS rowid" * (self.name == "transcripts")
         return (
             f"CREATE VIEW internal.{self.name} AS SELECT {columns}{rowid} FROM delta_{self.name}"
             f" UNION ALL SELECT *{rowid} FROM {pending}.{self.name};"
@@ -143,7 +162,7 @@ class Layout:
 
 
 def layouts(cursor: Cursor, schema: str) -> list[Layout]:
-    """Of the tables that the migrations made in this schema, in the order of their commits."""
+    """Return the layouts of the tables that the migrations made in a schema, in commit order."""
     columns = cursor.execute(
         "SELECT table_name, column_name, data_type FROM duckdb_columns()"
         " WHERE database_name || '.' || schema_name = ? ORDER BY table_name, column_index",
@@ -153,92 +172,18 @@ def layouts(cursor: Cursor, schema: str) -> list[Layout]:
     for table, column, kind in columns.fetchall():
         tables.setdefault(table, {})[column] = kind
     found = []
-    for name, types in sorted(tables.items(), key=lambda table: _TURN.get(table[0], 0)):
+    for name, types in sorted(tables.items(), key=lambda table: _COMMIT_ORDER.get(table[0], 0)):
         own = {column: f'"{column}"::{_DELTA_TYPES.get(k, k)}' for column, k in types.items()}
-        values = own | _ADDED.get(name, {})
+        values = own | _ADDED_COLUMNS.get(name, {})
         stored = ", ".join(f'{value} AS "{column}"' for column, value in values.items())
         empty = cursor.sql(f"SELECT {stored} FROM {schema}.{name}").to_arrow_table()
         found.append(Layout(name, types, stored, empty.schema))
     return found
 
 
-ROW_GROUP = 8192
-_NO_DAY = "__HIVE_DEFAULT_PARTITION__"
-
-
-def _write_files(
-    location: LakeLocation, layout: Layout, rows: pyarrow.Table
-) -> Iterator[AddAction]:
-    """They count for nothing until a commit names them."""
-    files = location.files_of(layout.name)
-    for partition, own in _by_partition(layout, rows):
-        folder = "".join(f"{name}={value or _NO_DAY}/" for name, value in partition.items())
-        path = f"{folder}part-{os.urandom(16).hex()}.parquet"
-        if location.is_folder and folder:
-            files.create_dir(folder)
-        with files.open_output_stream(path) as file:
-            parquet.write_table(own, file, ROW_GROUP, compression="zstd")
-            size = file.tell()
-        yield AddAction(path, size, partition, int(time.time() * 1000), True, _stats(layout, own))
-
-
-def _files_holding(files: dataset.FileSystemDataset, test: compute.Expression) -> dataset.Dataset:
-    """Ids are random, so no statistics rule a file out. This reads only the tested columns."""
-    batches = files.to_batches(columns=["__filename"], filter=test)
-    paths = {batch[0][0].as_py() for batch in batches if batch.num_rows}
-    return _only_files(files, paths)
-
-
-def _only_files(files: dataset.FileSystemDataset, paths: set[str]) -> dataset.FileSystemDataset:
-    chosen = [fragment for fragment in files.get_fragments() if fragment.path in paths]
-    return dataset.FileSystemDataset(chosen, files.schema, files.format, files.filesystem)
-
-
-def _by_partition(
-    layout: Layout, rows: pyarrow.Table
-) -> Iterator[tuple[dict[str, str | None], pyarrow.Table]]:
-    if layout.partitions:
-        for day in rows[DAY].unique().to_pylist():
-            own = rows.filter(compute.field(DAY) == day if day else compute.field(DAY).is_null())
-            yield {DAY: day and day.isoformat()}, own.drop_columns(DAY)
-    elif rows.num_rows:
-        yield {}, rows
-
-
-def _stats(layout: Layout, rows: pyarrow.Table) -> str:
-    ends = {name: compute.min_max(rows[name]).as_py() for name in layout.statistics}
-    known = {name: end for name, end in ends.items() if end["min"] is not None}
-    return json.dumps(
-        {
-            "numRecords": rows.num_rows,
-            "minValues": {name: _bound(end["min"], 0) for name, end in known.items()},
-            "maxValues": {name: _bound(end["max"], 999) for name, end in known.items()},
-            "nullCount": {name: rows[name].null_count for name in ends},
-        }
-    )
-
-
-def _bound(value: datetime | float, margin: int) -> str | float:
-    """Delta's log has times in milliseconds."""
-    if not isinstance(value, datetime):
-        return value
-    rounded = (value + timedelta(microseconds=margin)).isoformat(timespec="milliseconds")
-    return rounded.replace("+00:00", "Z")
-
-
-FILE_BYTES = 32 * 2**20  # replacing one row writes its whole file again
-KEPT_HOURS = 1
-"""How long a file that was replaced stays, for the queries that are still reading it."""
-_PATIENCE_SECONDS = 60
-_SETTINGS = {
-    "delta.deletedFileRetentionDuration": f"interval {KEPT_HOURS} hours",
-    "delta.logRetentionDuration": f"interval {KEPT_HOURS} hours",
-    "delta.checkpointInterval": "20",
-}
-ONLY_IF_NEXT = CommitProperties(max_commit_retries=0)
-
-
 class Table:
+    """One Delta table, which several threads and processes may change at once."""
+
     def __init__(self, location: LakeLocation, layout: Layout) -> None:
         self.layout = layout
         self._location = location
@@ -247,14 +192,14 @@ class Table:
         self._snapshot: tuple[int, dataset.FileSystemDataset] | None = None
 
     def create_or_extend(self) -> None:
-        """Gives it the layout's columns. The files that it has read as NULL in the new ones."""
+        """Create the table, or add the columns that it lacks. Existing rows are NULL in those."""
 
         def add_columns() -> None:
             delta = self._open()
             present = {field.name for field in delta.schema().fields}
             if new := [field for field in layout.schema if field.name not in present]:
                 fields = Schema.from_arrow(pyarrow.schema(new)).fields
-                delta.alter.add_columns(fields, commit_properties=ONLY_IF_NEXT)
+                delta.alter.add_columns(fields, commit_properties=FAIL_ON_CONFLICT)
 
         skipping = {"delta.dataSkippingStatsColumns": ",".join(self.layout.statistics)}
         layout = self.layout
@@ -264,8 +209,8 @@ class Table:
         retry_commit(self._location, add_columns)
 
     def snapshot(self) -> dataset.FileSystemDataset:
-        """The files that it has now."""
-        with self._location.reached(), self._reading:
+        """Return the files of the table's latest version."""
+        with self._location.reporting_faults(), self._reading:
             delta = self._latest("reader")
             if self._snapshot is None or self._snapshot[0] != delta.version():
                 self._snapshot = delta.version(), self._files(delta)
@@ -273,83 +218,133 @@ class Table:
 
     def append(self, pieces: Iterable[pyarrow.Table]) -> None:
         if added := [file for rows in pieces for file in self._write(rows)]:
-            # Should it land twice, it names the same files, and so adds no more rows.
+            # If a retry commits twice, it names the same files again, and so adds no more rows.
             with self._writing:
                 retry_commit(
                     self._location, lambda: self._commit(self._latest("writer"), added, None)
                 )
 
-    def replace(self, doomed: compute.Expression, rows: pyarrow.Table) -> None:
-        """Deletes the rows that pass this test, and adds the others."""
+    def replace(self, deleted: compute.Expression, rows: pyarrow.Table) -> None:
+        """Delete the rows that match the filter and add these rows, in one commit."""
         added = self._write(rows)
-        rests: dict[str, list[AddAction] | None] = {}  # by file; None if it keeps all its rows
+        # Each examined file maps to the files that hold its remaining rows, or None if it keeps
+        # all.
+        remainders: dict[str, list[AddAction] | None] = {}
 
         def attempt() -> None:
             now = self._files(delta := self._latest("writer"))
             present = set(now.files)
-            if any(file.path in present for file in added):  # only the answer was lost
+            if any(file.path in present for file in added):  # an earlier attempt did commit
                 return
-            unseen = _only_files(now, present - rests.keys())
-            rests.update(dict.fromkeys(unseen.files))
-            for file in _files_holding(unseen, doomed).get_fragments():
-                rests[file.path] = self._write(file.to_table(now.schema, filter=~doomed))
-            hit = {path: rest for path in present if (rest := rests[path]) is not None}
+            unseen = _only_files(now, present - remainders.keys())
+            remainders.update(dict.fromkeys(unseen.files))
+            for file in _files_holding(unseen, deleted).get_fragments():
+                remainders[file.path] = self._write(file.to_table(now.schema, filter=~deleted))
+            hit = {
+                path: remainder for path in present if (remainder := remainders[path]) is not None
+            }
             removed = [RemoveAction(path, True, int(time.time() * 1000)) for path in hit]
-            if actions := [*added, *removed, *(file for rest in hit.values() for file in rest)]:
-                # A row that came in between could be one to replace, unless it is a collector's.
-                self._commit(delta, actions, None if self.layout.is_busy else ONLY_IF_NEXT)
+            if actions := [
+                *added,
+                *removed,
+                *(file for remainder in hit.values() for file in remainder),
+            ]:
+                # A row committed in between might be one to delete, so a conflict must fail and be
+                # retried. That does not apply to rows from collectors.
+                self._commit(
+                    delta,
+                    actions,
+                    None if self.layout.is_written_by_collectors else FAIL_ON_CONFLICT,
+                )
 
         with self._writing:
             retry_commit(self._location, attempt)
 
     def compact(self) -> None:
-        """It gives way to a process that changes the same files meanwhile."""
-        writer = WriterProperties(compression="ZSTD", max_row_group_size=ROW_GROUP)
-        with self._writing, self._location.reached(), suppress(CommitFailedError):
+        """Merge small files, unless another process changes the same files meanwhile."""
+        writer = WriterProperties(compression="ZSTD", max_row_group_size=_ROW_GROUP)
+        with self._writing, self._location.reporting_faults(), suppress(CommitFailedError):
             self._open().optimize.compact(
-                target_size=FILE_BYTES, max_concurrent_tasks=2, writer_properties=writer
+                target_size=_FILE_BYTES, max_concurrent_tasks=2, writer_properties=writer
             )
 
-    def sweep(self, at_once: bool) -> None:
-        """Removes the files that are in no commit, or no longer. A young one that is in none may
-        be about to be committed, so `at_once` covers only those that were replaced."""
+    def vacuum(self, immediately: bool) -> None:
+        """Remove the files that are not part of the table, once they are old enough.
+
+        `immediately` also removes young files that were replaced. It spares young files that are in
+        no commit, because they may be about to be committed.
+        """
 
         def attempt() -> None:
-            self._open().vacuum(KEPT_HOURS, dry_run=False, full=True)
-            if at_once:
+            self._open().vacuum(_KEPT_HOURS, dry_run=False, full=True)
+            if immediately:
                 self._open().vacuum(0, dry_run=False, enforce_retention_duration=False)
 
         retry_commit(self._location, attempt)
 
     def _write(self, rows: pyarrow.Table) -> list[AddAction]:
-        with self._location.reached():
+        with self._location.reporting_faults():
             return list(_write_files(self._location, self.layout, rows))
 
-    def _commit(self, delta: DeltaTable, actions: Sequence[Any], terms: Any) -> None:
+    def _commit(self, delta: DeltaTable, actions: Sequence[Any], properties: Any) -> None:
         delta.create_write_transaction(
-            actions, "append", self.layout.schema, self.layout.partitions, commit_properties=terms
+            actions,
+            "append",
+            self.layout.schema,
+            self.layout.partitions,
+            commit_properties=properties,
         )
 
     def _files(self, delta: DeltaTable) -> dataset.FileSystemDataset:
         own = self._location.files_of(self.layout.name)
         return delta.to_pyarrow_dataset(filesystem=own, schema=self.layout.schema)
 
-    def _latest(self, user: str) -> DeltaTable:
-        """The writer has a handle of its own, which stays at the version that it has examined."""
-        if user in self._handles:
-            self._handles[user].update_incremental()
+    def _latest(self, role: str) -> DeltaTable:
+        """Return the reader's or the writer's handle, updated to the latest version.
+
+        The writer has its own, so that it stays at the version that the writer has examined.
+        """
+        if role in self._handles:
+            self._handles[role].update_incremental()
         else:
-            self._handles[user] = self._open()
-        return self._handles[user]
+            self._handles[role] = self._open()
+        return self._handles[role]
 
     def _open(self) -> DeltaTable:
         return open_table(self._location, self.layout.name)
 
 
+class TableScan(dataset.Dataset):  # type: ignore[misc]
+    """Presents a table to DuckDB as an Arrow dataset that is read only if a query needs it."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self.deleted: compute.Expression | None = None
+        """A filter for the rows that this transaction has deleted."""
+
+    @property
+    def schema(self) -> pyarrow.Schema:
+        return self._table.layout.schema
+
+    def scanner(
+        self, columns: list[str] | None = None, filter: compute.Expression | None = None
+    ) -> dataset.Scanner:
+        files = self._files if filter is None else _files_holding(self._files, filter)
+        if self.deleted is not None:
+            filter = ~self.deleted if filter is None else filter & ~self.deleted
+        return files.scanner(
+            columns=columns, filter=filter, batch_size=2048, batch_readahead=4, fragment_readahead=8
+        )
+
+    @cached_property
+    def _files(self) -> dataset.FileSystemDataset:
+        return self._table.snapshot()
+
+
 def retry_commit(location: LakeLocation, attempt: Callable[[], None]) -> None:
-    """Tries again for as long as other processes commit first."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    with location.reached():
+    """Repeat an attempt while other processes keep committing first, for up to a minute."""
+    deadline = time.monotonic() + _RETRY_SECONDS
+    with location.reporting_faults():
         while True:
             try:
                 return attempt()
@@ -368,44 +363,80 @@ def create_table(
     name: str,
     schema: pyarrow.Schema,
     settings: dict[str, str],
-    by: list[str],
+    partitions: list[str],
 ) -> None:
-    """Unless it is there. Of those who try at once, one wins."""
+    """Create a Delta table unless it exists. If several processes try at once, one of them wins."""
     with suppress(CommitFailedError):
         DeltaTable.create(
             f"{location.url}/{name}",
             schema,
             mode="ignore",
-            partition_by=by,
+            partition_by=partitions,
             configuration=settings,
             storage_options=location.options,
-            commit_properties=ONLY_IF_NEXT,
+            commit_properties=FAIL_ON_CONFLICT,
             raise_if_key_not_exists=False,
         )
 
 
-class TableScan(dataset.Dataset):  # type: ignore[misc]
-    """DuckDB takes it for an Arrow dataset. The lake is asked only if a query needs the table."""
+def _write_files(
+    location: LakeLocation, layout: Layout, rows: pyarrow.Table
+) -> Iterator[AddAction]:
+    """Write rows to Parquet files, which become part of the table only when a commit names them."""
+    files = location.files_of(layout.name)
+    for partition, own in _by_partition(layout, rows):
+        folder = "".join(f"{name}={value or _NO_DAY}/" for name, value in partition.items())
+        path = f"{folder}part-{os.urandom(16).hex()}.parquet"
+        if location.is_folder and folder:
+            files.create_dir(folder)
+        with files.open_output_stream(path) as file:
+            parquet.write_table(own, file, _ROW_GROUP, compression="zstd")
+            size = file.tell()
+        yield AddAction(path, size, partition, int(time.time() * 1000), True, _stats(layout, own))
 
-    def __init__(self, table: Table) -> None:
-        self._table = table
-        self.doomed: compute.Expression | None = None
-        """The rows that this transaction has deleted."""
 
-    @property
-    def schema(self) -> pyarrow.Schema:
-        return self._table.layout.schema
+def _files_holding(files: dataset.FileSystemDataset, test: compute.Expression) -> dataset.Dataset:
+    """Return the files that have rows which match a filter.
 
-    def scanner(
-        self, columns: list[str] | None = None, filter: compute.Expression | None = None
-    ) -> dataset.Scanner:
-        files = self._files if filter is None else _files_holding(self._files, filter)
-        if self.doomed is not None:
-            filter = ~self.doomed if filter is None else filter & ~self.doomed
-        return files.scanner(
-            columns=columns, filter=filter, batch_size=2048, batch_readahead=4, fragment_readahead=8
-        )
+    Ids are random, so statistics cannot rule a file out. This reads only the filtered columns.
+    """
+    batches = files.to_batches(columns=["__filename"], filter=test)
+    paths = {batch[0][0].as_py() for batch in batches if batch.num_rows}
+    return _only_files(files, paths)
 
-    @cached_property
-    def _files(self) -> dataset.FileSystemDataset:
-        return self._table.snapshot()
+
+def _only_files(files: dataset.FileSystemDataset, paths: set[str]) -> dataset.FileSystemDataset:
+    chosen = [fragment for fragment in files.get_fragments() if fragment.path in paths]
+    return dataset.FileSystemDataset(chosen, files.schema, files.format, files.filesystem)
+
+
+def _by_partition(
+    layout: Layout, rows: pyarrow.Table
+) -> Iterator[tuple[dict[str, str | None], pyarrow.Table]]:
+    if layout.partitions:
+        for day in rows[_DAY].unique().to_pylist():
+            own = rows.filter(compute.field(_DAY) == day if day else compute.field(_DAY).is_null())
+            yield {_DAY: day and day.isoformat()}, own.drop_columns(_DAY)
+    elif rows.num_rows:
+        yield {}, rows
+
+
+def _stats(layout: Layout, rows: pyarrow.Table) -> str:
+    ends = {name: compute.min_max(rows[name]).as_py() for name in layout.statistics}
+    known = {name: end for name, end in ends.items() if end["min"] is not None}
+    return json.dumps(
+        {
+            "numRecords": rows.num_rows,
+            "minValues": {name: _bound(end["min"], 0) for name, end in known.items()},
+            "maxValues": {name: _bound(end["max"], 999) for name, end in known.items()},
+            "nullCount": {name: rows[name].null_count for name in ends},
+        }
+    )
+
+
+def _bound(value: datetime | float, margin: int) -> str | float:
+    """Format a minimum or maximum for Delta's log, which holds times in whole milliseconds."""
+    if not isinstance(value, datetime):
+        return value
+    rounded = (value + timedelta(microseconds=margin)).isoformat(timespec="milliseconds")
+    return rounded.replace("+00:00", "Z")
