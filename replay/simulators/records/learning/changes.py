@@ -13,12 +13,12 @@ from afterrun.replay.simulators.records.expressions import (
     OmittedArgument,
     Partial,
     holds,
+    literal,
     path_expression,
     placeholder,
     referenced,
     whole_formula,
 )
-from afterrun.replay.simulators.records.learning import wording
 from afterrun.replay.simulators.records.learning.cases import (
     ABSENT,
     WIDEST,
@@ -27,12 +27,16 @@ from afterrun.replay.simulators.records.learning.cases import (
     misses,
     places,
 )
-from afterrun.replay.simulators.records.learning.evidence import Use, arguments_of, distinct, mostly
+from afterrun.replay.simulators.records.learning.evidence import (
+    Parts,
+    Use,
+    arguments_of,
+    distinct,
+    mostly,
+)
 from afterrun.replay.simulators.records.learning.formulas import explain
 from afterrun.replay.simulators.records.learning.witness import Sample
 from afterrun.replay.simulators.records.rules import EVERY_FIELD
-
-Parts = dict[str, Json]
 
 
 def learn_changes(
@@ -71,7 +75,7 @@ def learn_changes(
             parts["sets"][name] = named[name]
         elif _was_changed(cases, changed):
             verb, what = _change_of(name, cases)
-            parts[verb][wording.literal(name)] = what
+            parts[verb][literal(name)] = what
     used = referenced([t for f, t in parts["sets"].items() if named.get(f) is not t], "args")
     for name, template in named.items():  # the calls showed that this argument goes elsewhere
         is_guess = parts["sets"].get(name) is template and not any(name in s.after for s in samples)
@@ -160,8 +164,7 @@ def _merged_into(cases: list[Case]) -> Parts | None:
         if len(others) > WIDEST:
             return None
         return {EVERY_FIELD: placeholder(path_expression("args", [name]))} | {
-            wording.literal(part): explain([case.part(part) for case in cases], part)
-            for part in others
+            literal(part): explain([case.part(part) for case in cases], part) for part in others
         }
     return None
 
@@ -249,9 +252,7 @@ def _edited(cases: list[Case]) -> Parts | None:
     sets = {name: explain([item.part(name) for item in items], name) for name in names}
     return {
         "where": condition,
-        "sets": {
-            wording.literal(n): UNKNOWN if GUESS in as_text(t) else t for n, t in sets.items()
-        },
+        "sets": {literal(n): UNKNOWN if GUESS in as_text(t) else t for n, t in sets.items()},
     }
 
 

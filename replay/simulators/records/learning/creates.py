@@ -9,10 +9,10 @@ from afterrun.model.values import Json, as_text, dump_json, leaves
 from afterrun.replay.simulators.records.expressions import (
     UNKNOWN,
     Partial,
+    literal,
     path_expression,
     placeholder,
 )
-from afterrun.replay.simulators.records.learning import volatile, wording
 from afterrun.replay.simulators.records.learning.cases import Case, places
 from afterrun.replay.simulators.records.learning.evidence import (
     Use,
@@ -28,6 +28,7 @@ from afterrun.replay.simulators.records.learning.shapes import (
 )
 from afterrun.replay.simulators.records.learning.tables import Draft, Tables
 from afterrun.replay.simulators.records.learning.targets import Target
+from afterrun.replay.simulators.records.learning.volatile import is_personal, new_id
 from afterrun.replay.simulators.records.learning.witness import Witness
 from afterrun.replay.simulators.records.results import joined_key
 from afterrun.replay.simulators.records.rules import EVERY_FIELD
@@ -128,7 +129,7 @@ def _fresh_ids(use: Use) -> dict[str, Json]:
             name, value = place.name, place.value
             is_near = len(place.path) < 4 and all(isinstance(step, str) for step in place.path)
             is_id = naming.is_id_name(name) and type(value) in (str, int)
-            if is_near and is_id and not (volatile.is_personal(name) or is_acknowledgement(value)):
+            if is_near and is_id and not (is_personal(name) or is_acknowledgement(value)):
                 ids.setdefault(name, value)
         fresh = {
             n: v
@@ -220,8 +221,8 @@ def _creation(
         ]
         template = explain(cases, name) if cases else next(iter(named), UNKNOWN)
         if ids and name == draft.key[0] and "args" not in as_text(template):
-            template = placeholder(volatile.new_id(ids) or "unknown")
-        sets[wording.literal(name)] = template
+            template = placeholder(new_id(ids) or "unknown")
+        sets[literal(name)] = template
     return Creation({"creates": draft.name, "sets": sets}, draft, made)
 
 

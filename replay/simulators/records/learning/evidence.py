@@ -15,6 +15,9 @@ from afterrun.replay.simulators.records.expressions import Arguments
 from afterrun.replay.simulators.records.gaps import Mentions
 from afterrun.replay.simulators.records.results import given_arguments, scope_of
 
+Parts = dict[str, Json]
+"""Some of the keys of a rule, as plain data."""
+
 
 @dataclass(eq=False)
 class Conversation:

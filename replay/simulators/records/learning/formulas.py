@@ -12,11 +12,12 @@ from afterrun.replay.simulators.records.expressions import (
     GUESS,
     UNKNOWN,
     formulas_in,
+    literal,
     path_expression,
     placeholder,
     whole_formula,
 )
-from afterrun.replay.simulators.records.learning import arithmetic, volatile, wording
+from afterrun.replay.simulators.records.learning.arithmetic import less_likely, likely
 from afterrun.replay.simulators.records.learning.cases import (
     ABSENT,
     WIDEST,
@@ -26,6 +27,8 @@ from afterrun.replay.simulators.records.learning.cases import (
     places,
 )
 from afterrun.replay.simulators.records.learning.evidence import commonest, distinct, usual_keys
+from afterrun.replay.simulators.records.learning.volatile import volatile_template
+from afterrun.replay.simulators.records.learning.wording import constant_of, hedged, text_template
 
 _EXAMPLES = 3
 _LONGEST_COMPUTED = 200
@@ -39,7 +42,7 @@ def explain(cases: list[Case], name: str = "") -> Json:
     nearly = []
     for template in _candidates(cases, name):
         if (wrong := misses(template, cases)) == 0:
-            return wording.hedged(template, cases, name)
+            return hedged(template, cases, name)
         nearly += [(wrong, template)] if wrong else []
     if nearly:
         wrong, template = min(nearly, key=lambda found: found[0])
@@ -50,10 +53,10 @@ def explain(cases: list[Case], name: str = "") -> Json:
         return _mapping(cases)
     if all(isinstance(value, list) for value in values):
         return explain_list(cases, name)
-    if varying := volatile.template_of(cases, name):
+    if varying := volatile_template(cases, name):
         return varying
     if all(isinstance(value, str) for value in values):
-        return wording.template_of(cases)
+        return text_template(cases)
     return {GUESS: commonest(values)} if all(isinstance(v, bool) for v in values) else UNKNOWN
 
 
@@ -78,9 +81,7 @@ def _mapping(cases: list[Case]) -> Json:
     is_data = is_data or any(isinstance(v, dict) and n in v.values() for n, v in values[0].items())
     if is_data or len(names) > WIDEST or len(names) < len(usual_keys(values, 0)) / 2:
         return UNKNOWN
-    return {
-        wording.literal(name): explain([case.part(name) for case in cases], name) for name in names
-    }
+    return {literal(name): explain([case.part(name) for case in cases], name) for name in names}
 
 
 def explain_list(cases: list[Case], name: str) -> Json:
@@ -146,14 +147,14 @@ def _candidates(cases: list[Case], name: str) -> Iterator[Json]:
         yield from _with_default(place, cases)
     if is_telling:
         yield from map(placeholder, _reshaped(examples[0]))
-    yield from map(placeholder, arithmetic.likely(cases, name))
-    if (constant := wording.constant_of(cases, name)) is not ABSENT:
+    yield from map(placeholder, likely(cases, name))
+    if (constant := constant_of(cases, name)) is not ABSENT:
         yield constant
     is_round = type(values[0]) in (int, float) and values[0] in range(101)
     for place in others:  # one round number equals some other by chance
         if not is_round or not {*naming.words(name)}.isdisjoint(naming.words(place.name)):
             yield placeholder(place.formula)
-    yield from map(placeholder, arithmetic.less_likely(cases))
+    yield from map(placeholder, less_likely(cases))
     yield from map(placeholder, _by_choice(cases, name))
 
 
@@ -161,7 +162,7 @@ def _with_default(place: Place, cases: list[Case]) -> Iterator[str]:
     if place.root == "args" and len(place.path) == 1:
         skipped = [c for c in cases if place.name not in c.scope["args"] and c.earlier is ABSENT]
         is_plain = all(type(c.value) is int and c.value in (0, 1) for c in skipped)
-        if skipped and (is_plain or wording.constant_of(skipped, place.name) is not ABSENT):
+        if skipped and (is_plain or constant_of(skipped, place.name) is not ABSENT):
             yield placeholder(f"default({place.formula}, {skipped[0].value!r})")
     yield placeholder(place.formula)
 

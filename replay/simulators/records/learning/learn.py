@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from afterrun.model import naming
 from afterrun.model.values import Json
 from afterrun.replay.simulators.records.expressions import RECORD, RECORDS
-from afterrun.replay.simulators.records.learning import readers
 from afterrun.replay.simulators.records.learning.evidence import Conversation, Evidence
 from afterrun.replay.simulators.records.learning.filters import hidden_records
 from afterrun.replay.simulators.records.learning.links import is_per_user, links_of
+from afterrun.replay.simulators.records.learning.readers import of_records, of_values
 from afterrun.replay.simulators.records.learning.refusing import learn_refusals
 from afterrun.replay.simulators.records.learning.roles import Roles, is_only_talk
 from afterrun.replay.simulators.records.learning.shapes import Shape, kinds_of, shapes_of
@@ -130,7 +130,7 @@ def _learn_readers(
 
     showing = [tool for tool in tools if not all(map(is_only_talk, evidence.accepted(tool)))]
     kinds = sorted(((tool, kind) for tool in showing for kind in kinds_of(shapes[tool])), key=rank)
-    learned = [(t, kind, readers.of_records(t, kind, tables, evidence)) for t, kind in kinds]
+    learned = [(t, kind, of_records(t, kind, tables, evidence)) for t, kind in kinds]
     parts: dict[str, Json] = {}
     for tool, kind, found in learned:
         if not found:
@@ -142,7 +142,7 @@ def _learn_readers(
         if first.get("reads", draft.name) != draft.name:
             first.setdefault("also", []).append({"reads": draft.name, "fields": found["fields"]})
     for tool in (tool for tool in tools if tool not in parts):
-        parts[tool] = readers.of_values(tool, shapes[tool], tables, evidence)
+        parts[tool] = of_values(tool, shapes[tool], tables, evidence)
     return parts
 
 

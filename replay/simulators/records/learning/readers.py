@@ -12,10 +12,10 @@ from afterrun.replay.simulators.records.expressions import (
     placeholder,
     referenced,
 )
-from afterrun.replay.simulators.records.learning import wording
 from afterrun.replay.simulators.records.learning.cases import Case, places
 from afterrun.replay.simulators.records.learning.evidence import (
     Evidence,
+    Parts,
     Use,
     arguments_of,
     distinct,
@@ -28,10 +28,12 @@ from afterrun.replay.simulators.records.learning.replies import around_each, env
 from afterrun.replay.simulators.records.learning.roles import is_only_talk
 from afterrun.replay.simulators.records.learning.shapes import Shape
 from afterrun.replay.simulators.records.learning.tables import Draft, Tables, key_arguments, key_in
+from afterrun.replay.simulators.records.learning.wording import (
+    ENOUGH_FOR_A_CONSTANT,
+    escaped,
+    looks_personal,
+)
 from afterrun.replay.simulators.records.results import USER_KEY
-
-Parts = dict[str, Json]
-"""The keys of a rule."""
 
 _LARGEST_CONSTANT = 8000
 
@@ -109,8 +111,8 @@ def of_values(tool: str, shape: Shape, tables: Tables, evidence: Evidence) -> Pa
     if all(map(is_only_talk, uses)):
         return _of_talk(uses)
     if _is_constant(tool, evidence):
-        is_sure = len({use.conversation.asker for use in uses}) >= wording.ENOUGH_FOR_A_CONSTANT
-        constant = wording.escaped(uses[0].result)
+        is_sure = len({use.conversation.asker for use in uses}) >= ENOUGH_FOR_A_CONSTANT
+        constant = escaped(uses[0].result)
         return {"touches": "nothing", "returns": constant if is_sure else {GUESS: constant}}
     for draft in tables.drafts.values() if shape.uses else ():
         if parts := _view(shape, draft) or _ids(shape, draft, uses):
@@ -221,7 +223,7 @@ def _is_constant(tool: str, evidence: Evidence) -> bool:
         and not naming.is_first_person(tool)
         and len(dump_json(result)) <= _LARGEST_CONSTANT
         and result not in ([], {}, None)
-        and not wording.looks_personal(result)
+        and not looks_personal(result)
         and not _may_be_one_persons(uses)
     )
 

@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from afterrun.model.values import Json, same
-from afterrun.replay.simulators.records.expressions import RECORD, RECORDS
-from afterrun.replay.simulators.records.learning import wording
+from afterrun.replay.simulators.records.expressions import RECORD, RECORDS, literal
 from afterrun.replay.simulators.records.learning.cases import Case
 from afterrun.replay.simulators.records.learning.evidence import mostly, usual_keys
 from afterrun.replay.simulators.records.learning.formulas import explain
@@ -26,7 +25,7 @@ def envelope(
         for use, scope in zip(shape.uses, scopes, strict=True)
     ]
     return {
-        wording.literal(name): envelope(shape, scopes, inside, depth + 1)
+        literal(name): envelope(shape, scopes, inside, depth + 1)
         if name == shape.path[depth]
         else explain([case.part(name) for case in cases], name)
         for name in usual_keys([case.value for case in cases if isinstance(case.value, dict)])
@@ -40,7 +39,7 @@ def around_each(shape: Shape) -> Json:
         for item in shape.items(use)
     ]
     return {
-        wording.literal(name): RECORD
+        literal(name): RECORD
         if name == shape.node
         else explain([case.part(name) for case in cases], name)
         for name in usual_keys([case.value for case in cases])
@@ -57,7 +56,7 @@ def reply_of_write(cases: list[Case], draft: Draft, name: str) -> Json:
     if not draft.fields or not any(isinstance(value, dict) for value in cases[0].value.values()):
         return explain(cases, name)
     return {
-        wording.literal(part): reply_of_write(
+        literal(part): reply_of_write(
             [replace(c, value=c.value[part]) for c in cases if part in c.value], draft, part
         )
         for part in usual_keys([case.value for case in cases])

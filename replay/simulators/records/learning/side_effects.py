@@ -16,8 +16,8 @@ from afterrun.replay.simulators.records.expressions import (
     placeholder,
     referenced,
 )
-from afterrun.replay.simulators.records.learning.changes import Parts, learn_changes
-from afterrun.replay.simulators.records.learning.evidence import Use, mostly
+from afterrun.replay.simulators.records.learning.changes import learn_changes
+from afterrun.replay.simulators.records.learning.evidence import Parts, Use, mostly
 from afterrun.replay.simulators.records.learning.tables import Draft
 from afterrun.replay.simulators.records.learning.targets import Target, sampled
 from afterrun.replay.simulators.records.learning.witness import Witness

@@ -10,7 +10,7 @@ from afterrun.replay.simulators.records.learning.cases import Case
 from afterrun.replay.simulators.records.learning.evidence import distinct, mostly
 
 
-def template_of(cases: list[Case], name: str) -> str | None:
+def volatile_template(cases: list[Case], name: str) -> str | None:
     formula = formula_of(cases, name)
     return placeholder(formula) if formula else None
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from afterrun.collector import sensitive
 from afterrun.model import naming
+from afterrun.model.transcript import MARK_PREFIX
 from afterrun.model.values import Json, as_text, leaves, same
 from afterrun.replay.simulators.records.expressions import (
     GUESS,
@@ -16,12 +17,10 @@ from afterrun.replay.simulators.records.expressions import (
     placeholder,
     split_template,
 )
-from afterrun.replay.simulators.records.learning import volatile
 from afterrun.replay.simulators.records.learning.cases import ABSENT, Case, fits, places
 from afterrun.replay.simulators.records.learning.evidence import commonest, distinct, mostly
 from afterrun.replay.simulators.records.learning.shapes import is_acknowledgement
-
-__all__ = ["constant_of", "escaped", "hedged", "literal", "looks_personal", "template_of"]
+from afterrun.replay.simulators.records.learning.volatile import formula_of
 
 # How many people's different calls must agree before a value counts as fixed.
 ENOUGH_FOR_A_CONSTANT = 8
@@ -33,7 +32,7 @@ _TOKEN = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:[\d.:+Z-]*\w|\w(?:[\w.@+:/-]*\w)?"
 def looks_personal(value: Json) -> bool:
     text = as_text(value)
     finders = (sensitive.EMAILS, sensitive.PHONES, sensitive.CARDS)
-    return sensitive.STAND_IN_START in text or any(any(f.find(text)) for f in finders)
+    return MARK_PREFIX in text or any(any(f.find(text)) for f in finders)
 
 
 def escaped(value: Json) -> Json:
@@ -100,7 +99,7 @@ def _is_wording(value: Json, case: Case, name: str) -> bool:
     return value in (None, [], {}) or is_flag or is_named or is_message or is_status or is_done
 
 
-def template_of(cases: list[Case]) -> Json:
+def text_template(cases: list[Case]) -> Json:
     """Of texts."""
     drafts = [_generalised(case) for case in cases]
     usual = commonest(drafts)
@@ -166,7 +165,7 @@ def _masked(draft: str, case: Case) -> str:
         done = 0
         for token in _TOKEN.finditer(text):
             if any(_private_tokens(token[0], case, opens=token.start() == 0)):
-                formula = volatile.formula_of([replace(case, value=token[0])], "")
+                formula = formula_of([replace(case, value=token[0])], "")
                 yield literal(text[done : token.start()]) + placeholder(formula or "unknown", True)
                 done = token.end()
         yield literal(text[done:])

@@ -12,7 +12,13 @@ from afterrun.replay.simulators.records.learning.cases import LOOKUP, Case
 from afterrun.replay.simulators.records.learning.changes import learn_changes
 from afterrun.replay.simulators.records.learning.conditions import among, once
 from afterrun.replay.simulators.records.learning.creates import Creation, as_message, learn_create
-from afterrun.replay.simulators.records.learning.evidence import Use, arguments_of, distinct, mostly
+from afterrun.replay.simulators.records.learning.evidence import (
+    Parts,
+    Use,
+    arguments_of,
+    distinct,
+    mostly,
+)
 from afterrun.replay.simulators.records.learning.formulas import explain
 from afterrun.replay.simulators.records.learning.replies import reply_of_write
 from afterrun.replay.simulators.records.learning.shapes import (
@@ -27,7 +33,6 @@ from afterrun.replay.simulators.records.learning.witness import Witness
 from afterrun.replay.simulators.records.rules import EVERY_FIELD, Writing, is_message
 from afterrun.replay.simulators.records.state import merge_value
 
-Parts = dict[str, Json]
 _VERBS = ("sets", "appends", "removes", "edits")
 
 
