@@ -1,4 +1,7 @@
-"""Collects task files as tests. pytest loads this everywhere, so it imports little until needed."""
+"""Collects task files as pytest tests.
+
+pytest loads this plugin in every project, so it imports little until a task runs.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,12 +36,17 @@ def _evals_folder(path: Path) -> Path | None:
 
 
 class TaskModule(pytest.File):
+    """A task file, which holds one test."""
+
     def collect(self) -> Iterator["TaskItem"]:
         yield TaskItem.from_parent(self, name=self.path.stem)
 
 
 class TaskItem(pytest.Item):
-    """It fails only where the agent did. Where the run could not tell, it is an error."""
+    """The test of one task.
+
+    It fails only where the agent failed. Where the run could not tell, it is an error in set-up.
+    """
 
     def setup(self) -> None:
         if not self._is_wanted():
@@ -67,6 +75,7 @@ class TaskItem(pytest.Item):
         return self.path, 0, self.name
 
     def _is_wanted(self) -> bool:
+        """Return whether the user asked for this task, by its path or with --afterrun."""
         start, evals = self.config.invocation_params.dir, _evals_folder(self.path) or self.path
         tasks = (evals / "tasks").resolve()
         named = [(start / word.partition("::")[0]).resolve() for word in self.config.args]
@@ -76,7 +85,10 @@ class TaskItem(pytest.Item):
         )
 
     def _report(self) -> "RunReport | AfterrunError":
-        """One run for all of the project's selected tasks, since the gate weighs them together."""
+        """Return the report of the run that holds this task, or the error that stopped it.
+
+        All of a project's selected tasks share one run, since the gate weighs them together.
+        """
         from afterrun.project.settings import Project
         from afterrun.replay.agents import AgentChoice
         from afterrun.workflows.run import RunOptions, run
@@ -102,6 +114,7 @@ class TaskItem(pytest.Item):
                 reports[paths] = run(project, list(map(str, paths)), options, lambda *_: None)
             except AfterrunError as problem:
                 reports[paths] = problem
-            except Exception as error:  # or each task would pay for the whole run again
+            # It is kept, or each task would pay for the whole run again.
+            except Exception as error:
                 reports[paths] = AfterrunError(f"unexpected {describe(error)}. Try `afterrun run`.")
         return reports[paths]

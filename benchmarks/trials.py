@@ -53,13 +53,13 @@ import sys, time
 from afterrun.cli.main import main
 from afterrun.replay.trials.runner import Runner
 
-def timed(self, slots, play=Runner.play):
+def timed(self, trials, run=Runner.run):
     started = time.time()
-    yield from play(self, slots)
+    yield from run(self, trials)
     with open("times", "w") as times:
         print(started, time.time(), file=times)
 
-Runner.play = timed
+Runner.run = timed
 main()
 """
 

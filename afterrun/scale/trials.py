@@ -1,9 +1,6 @@
-"""Actors that stand in for each other.
+"""Runs trials on a Ray cluster.
 
-Ray's own retries of an actor's work will not do: they are spent within seconds on a node that is
-gone, and Ray can take a minute to see that and start the actor elsewhere.
-
-Trials on Ray. Each actor is a stage like the local one, so a trial is isolated the same way.
+Each actor holds a `LocalExecutor`, so a trial is isolated and graded as it is on one machine.
 """
 
 import logging
@@ -53,155 +50,176 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _ActorSetup:
-    luggage: NodeConfig
+    """What an actor needs to build the same executor as the driver has."""
+
+    node_config: NodeConfig
     tasks: list[str]
-    """Their paths in the project."""
+    """The paths of the task files, relative to the project."""
     choice: AgentChoice
     known_tools: set[str]
 
 
 class RayExecutor:
+    """A `TrialExecutor` that spreads trials over Ray actors, at most one for each CPU."""
+
     def __init__(
         self,
         address: str,
         project: Project,
         local: LocalExecutor,
         choice: AgentChoice,
-        at_once: int,
+        concurrency: int,
     ) -> None:
         self._address, self._project, self._local = address, project, local
-        self._choice, self._at_once = choice, at_once
+        self._choice, self._concurrency = choice, concurrency
         self._cancelled = threading.Event()
-        self._seats: Queue[int] = Queue()
+        self._free_actors: Queue[int] = Queue()
 
     @contextmanager
     def opened(self, known_tools: set[str]) -> Iterator[None]:
         project, system = self._project, self._choice.system
         patterns = [*PORTABLE_VARIABLES, *_AFTERRUN_VARIABLES, *project.config().env]
-        order = _ActorSetup(
+        setup = _ActorSetup(
             NodeConfig(project, patterns),
-            [self._inside(task.file.path) for task in self._local.tasks.values()],
-            replace(self._choice, system=system and self._inside(project.root / system)),
+            [self._relative_path(task.file.path) for task in self._local.tasks.values()],
+            replace(self._choice, system=system and self._relative_path(project.root / system)),
             known_tools,
         )
         with ExitStack() as stack:
             stack.callback(leave)
-            count = min(join(self._address, project), self._at_once)
+            count = min(join(self._address, project), self._concurrency)
             actor = ray.remote(
                 num_cpus=_CPU_SHARE,
                 scheduling_strategy="SPREAD",
-                max_concurrency=self._at_once + 1,
+                max_concurrency=self._concurrency + 1,
                 max_restarts=-1,
             )(_TrialActor)
-            actors = [actor.remote(order) for _ in range(count)]
+            actors = [actor.remote(setup) for _ in range(count)]
             stack.callback(_close, actors)
-            self._crew = ActorPool(actors, self._cancelled)
-            said = self._crew.ask_all(lambda one: one.open.remote())
-            for warning in dict.fromkeys(line for lines in said for line in lines):
+            self._pool = ActorPool(actors, self._cancelled)
+            warnings = self._pool.call_all(lambda one: one.open.remote())
+            for warning in dict.fromkeys(line for lines in warnings for line in lines):
                 log.warning("%s", warning)
-            for seat in range(self._at_once):
-                self._seats.put(seat % count)
+            for index in range(self._concurrency):
+                self._free_actors.put(index % count)
             yield
 
-    def play(self, slot: PlannedTrial) -> Callable[[], TrialResult]:
-        seat = self._seats.get()
+    def run_trial(self, planned: PlannedTrial) -> Callable[[], TrialResult]:
+        index = self._free_actors.get()
         try:
-            played: TrialResult = self._crew.ask(seat, lambda actor: actor.play.remote(slot))
-            return lambda: played
-        except ClusterFault as fault:  # it is not the agent's
+            result: TrialResult = self._pool.call(
+                index, lambda actor: actor.run_trial.remote(planned)
+            )
+            return lambda: result
+        except ClusterFault as fault:  # The agent is not to blame.
             ending = Ending("broken", str(fault))
-            return lambda: self._local.judged(slot, Attempt(self._local.tasks[slot.task]), ending)
+            return lambda: self._local.grade(
+                planned, Attempt(self._local.tasks[planned.task]), ending
+            )
         finally:
-            self._seats.put(seat)
+            self._free_actors.put(index)
 
     def cancel(self) -> None:
         self._cancelled.set()
 
-    def _inside(self, path: Path) -> str:
+    def _relative_path(self, path: Path) -> str:
+        """Return a path relative to the project, or raise AfterrunError if it lies outside."""
         if not (whole := Path(os.path.abspath(path))).is_relative_to(self._project.root):
             raise AfterrunError(
-                f"--ray ships only the project's folder, and {short_path(path)} is outside. Move it in."
+                f"--ray ships only the project's folder, and {short_path(path)} is outside. "
+                "Move it in."
             )
         return str(whole.relative_to(self._project.root))
 
 
 def _close(actors: list[ray.actor.ActorHandle]) -> None:
-    """Ray would end them, but not their trials' processes and folders."""
+    """Ask the actors to clean up.
+
+    Ray would end them, but not their trials' processes and folders.
+    """
     with suppress(RayError):
         closing = [actor.close.remote() for actor in actors]
         ray.wait(closing, num_returns=len(closing), timeout=_CLOSING_SECONDS)
 
 
 class _TrialActor:
-    def __init__(self, order: _ActorSetup) -> None:
-        self._order = order
-        self._stage: LocalExecutor | None = None
-        self._lock, self._open = threading.Lock(), ExitStack()
+    """Runs trials on one node, several at once."""
+
+    def __init__(self, setup: _ActorSetup) -> None:
+        self._setup = setup
+        self._executor: LocalExecutor | None = None
+        self._lock, self._cleanup = threading.Lock(), ExitStack()
         self._idle = threading.Condition()
-        self._playing = 0
+        self._running = 0
         self._warnings = BufferingHandler(1000)
         logging.getLogger("afterrun").addHandler(self._warnings)
 
     def open(self) -> list[str]:
-        """Gives what was warned of."""
-        self._opened()
+        """Check the agent, and return the warnings that were logged."""
+        self._open_executor()
         return [record.getMessage() for record in self._warnings.buffer]
 
-    def play(self, slot: PlannedTrial) -> TrialResult:
+    def run_trial(self, planned: PlannedTrial) -> TrialResult:
         with self._idle:
-            self._playing += 1
+            self._running += 1
         try:
-            judge = self._opened().play(slot)
-            with self._lock:  # graders run one at a time, as on one machine
-                return judge()
+            grade = self._open_executor().run_trial(planned)
+            with self._lock:  # Graders run one at a time, as on one machine.
+                return grade()
         finally:
             with self._idle:
-                self._playing -= 1
+                self._running -= 1
                 self._idle.notify_all()
 
     def close(self) -> None:
-        if self._stage:
-            self._stage.cancel()
+        if self._executor:
+            self._executor.cancel()
         with self._idle:
-            self._idle.wait_for(lambda: not self._playing)
-        self._open.close()
+            self._idle.wait_for(lambda: not self._running)
+        self._cleanup.close()
 
-    def _opened(self) -> LocalExecutor:
-        """Also after Ray has started the actor anew."""
+    def _open_executor(self) -> LocalExecutor:
+        """Return the executor, and open it first if this actor is new or was restarted."""
         with self._lock:
-            if self._stage is None:
-                project = self._order.luggage.unpack()
-                if missing := [path for path in self._order.tasks if not Path(path).exists()]:
+            if self._executor is None:
+                project = self._setup.node_config.unpack()
+                if missing := [path for path in self._setup.tasks if not Path(path).exists()]:
                     raise AfterrunError(
                         f"Ray did not ship {missing[0]}. Take it out of .gitignore and .rayignore."
                     )
-                tasks = find_tasks(project, [str(project.root / p) for p in self._order.tasks])
-                agent = choose_agent(project, project.config(), self._order.choice)
-                stage = LocalExecutor(project, tasks, agent)
-                self._open.enter_context(stage.opened(self._order.known_tools))
-                self._stage = stage
-            return self._stage
+                tasks = find_tasks(project, [str(project.root / p) for p in self._setup.tasks])
+                agent = choose_agent(project, project.config(), self._setup.choice)
+                executor = LocalExecutor(project, tasks, agent)
+                self._cleanup.enter_context(executor.opened(self._setup.known_tools))
+                self._executor = executor
+            return self._executor
 
 
 class ActorPool:
+    """Sends work to an actor, and to another one if that actor is lost.
+
+    Ray's own retries will not do: they are spent within seconds on a node that is gone, and Ray can
+    take a minute to notice and start the actor elsewhere.
+    """
+
     def __init__(self, actors: list[ActorHandle], stop: threading.Event) -> None:
         self._actors, self._stop = actors, stop
         self._has_warned = False
 
-    def ask(self, number: int, send: Callable[[ActorHandle], Any]) -> Any:
-        """Has that actor do the work, or the next one that answers."""
+    def call(self, index: int, send: Callable[[ActorHandle], Any]) -> Any:
+        """Have the actor at `index` do the work, or else the next one that is reachable."""
         for _ in range(RETRIES):
             with suppress(WorkLost):
-                return self._result(send(self._answering(number)))
-        return self._result(send(self._answering(number)))
+                return self._result(send(self._first_reachable(index)))
+        return self._result(send(self._first_reachable(index)))
 
-    def ask_all(self, send: Callable[[ActorHandle], Any]) -> list[Any]:
-        """For work that can be done twice."""
+    def call_all(self, send: Callable[[ActorHandle], Any]) -> list[Any]:
+        """Have every actor do the work, which must be safe to repeat."""
         with suppress(WorkLost):
             return results(list(map(send, self._actors)), self._stop)
-        return [self.ask(number, send) for number in range(len(self._actors))]
+        return [self.call(index, send) for index in range(len(self._actors))]
 
-    def _answering(self, first: int) -> ActorHandle:
+    def _first_reachable(self, first: int) -> ActorHandle:
         began = time.monotonic()
         while True:
             for actor in self._actors[first:] + self._actors[:first]:

@@ -1,8 +1,6 @@
-"""Stores a run's trials as it goes, so that one that is cut short can be resumed.
+"""The workflow of `afterrun run`: it chooses the agent, runs the trials and stores them.
 
-The state of the project's git repository.
-
-`run`. It uses the store briefly, and the project's files for the rest.
+It opens the store only briefly, and works from the project's files for the rest.
 """
 
 import hashlib
@@ -34,24 +32,27 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunOptions:
+    """The flags of `run`. With no `k`, the gate decides how many trials each task gets."""
+
     choice: AgentChoice = field(default_factory=AgentChoice)
     k: int | None = None
     concurrency: int = 8
     max_cost: float | None = None
     ray: str | None = None
-    """The address of a cluster."""
+    """The address of a Ray cluster to run the trials on."""
 
 
 def run(
     project: Project, wanted: Sequence[str], options: RunOptions, progress: Progress
 ) -> RunReport:
+    """Run the wanted tasks, or all of them if none is named, and return the report."""
     tasks = find_tasks(project, wanted)
     runner, record = _prepare(project, tasks, options)
     return _run_trials(project, tasks, runner, Run(record, []), progress)
 
 
 def resume(project: Project, options: RunOptions, progress: Progress) -> RunReport:
-    """Goes on with the latest run, as it was set up."""
+    """Go on with the latest run as it was set up, unless its tasks, agent or code changed."""
     with connect(project) as service:
         latest = service.runs(1)
         if not latest or latest[0].finished:
@@ -60,23 +61,24 @@ def resume(project: Project, options: RunOptions, progress: Progress) -> RunRepo
             )
             raise AfterrunError(f"{cause}, so none can be resumed. Start one with `afterrun run`.")
         earlier = service.run(latest[0].run_id)
-    then = earlier.record
-    tasks = find_tasks(project, [str(project.root / (t.path or "")) for t in then.tasks.values()])
-    options = replace(options, choice=AgentChoice(**then.choice), k=then.k)
-    runner, now = _prepare(project, tasks, options)
+    stored = earlier.record
+    tasks = find_tasks(project, [str(project.root / (t.path or "")) for t in stored.tasks.values()])
+    options = replace(options, choice=AgentChoice(**stored.choice), k=stored.k)
+    runner, current = _prepare(project, tasks, options)
     for what, fields in (
         ("a task or a grader", ("tasks",)),
         ("the agent", ("agent", "limits", "rebuilt_version")),
         ("the tool rules", ("rules_version",)),
         ("the code", ("git_commit", "git_changes")),
     ):
-        if any(getattr(now, name) != getattr(then, name) for name in fields):
-            raise AfterrunError(f"{what} changed since {then.id} began. Start a new run.")
+        if any(getattr(current, name) != getattr(stored, name) for name in fields):
+            raise AfterrunError(f"{what} changed since {stored.id} began. Start a new run.")
     runner.budget.carry_over(earlier)
     return _run_trials(project, tasks, runner, earlier, progress)
 
 
 def _prepare(project: Project, tasks: list[Task], options: RunOptions) -> tuple[Runner, RunRecord]:
+    """Return the runner for a new run, and the record of how it is set up."""
     config, rules, now = project.config(), rules_version(tasks[0].rules), datetime.now(UTC)
     local = LocalExecutor(project, tasks, choose_agent(project, config, options.choice))
     commit, changes = _git_state(project.root)
@@ -102,40 +104,41 @@ def _prepare(project: Project, tasks: list[Task], options: RunOptions) -> tuple[
         rules_version=rules,
         rebuilt_version=rebuilt_version(project, config, options.choice, tasks),
     )
-    stage: TrialExecutor = local
+    executor: TrialExecutor = local
     if options.ray is not None:
         require_scale("--ray", "ray")
         from afterrun.scale.trials import RayExecutor
 
-        stage = RayExecutor(options.ray, project, local, options.choice, options.concurrency)
-    return Runner(stage, Budget(options.max_cost), options.concurrency), record
+        executor = RayExecutor(options.ray, project, local, options.choice, options.concurrency)
+    return Runner(executor, Budget(options.max_cost), options.concurrency), record
 
 
 def _run_trials(
     project: Project, tasks: list[Task], runner: Runner, run: Run, progress: Progress
 ) -> RunReport:
-    keeper = RunRecorder(project, run, runner.budget)
+    """Run trials until the gate needs no more or the budget runs out."""
+    recorder = RunRecorder(project, run, runner.budget)
     known = _known_tools(project, tasks) - set(project.config().unwrapped)
     try:
-        with runner.started(known, keeper.save_if_due):
-            while slots := next_trials(run):
-                wanted = len(run.trials) + len(slots)
+        with runner.started(known, recorder.save_if_due):
+            while planned := next_trials(run):
+                wanted = len(run.trials) + len(planned)
                 progress(len(run.trials), wanted)
-                for trial in runner.play(slots):
-                    keeper.add(trial)
+                for trial in runner.run(planned):
+                    recorder.add(trial)
                     progress(len(run.trials), wanted)
                 if len(run.trials) < wanted:
-                    log.warning("the run stopped: %s", runner.budget.refusal)
+                    log.warning("the run stopped: %s", runner.budget.stop_reason)
                     break
             else:
                 run.record.finished = True
     finally:
-        keeper.close()  # also after Ctrl-C
+        recorder.close()  # This keeps the finished trials after Ctrl-C too.
     return report_run(run)
 
 
 def _known_tools(project: Project, tasks: list[Task]) -> set[str]:
-    """Those in the project's files, and those that the same services have declared since."""
+    """Return the tools in the project's files, and those that their services declared since."""
     in_files = {tool for task in tasks for tool in task.tool_names}
     if not has_store(project):
         return in_files
@@ -150,7 +153,10 @@ def _known_tools(project: Project, tasks: list[Task]) -> set[str]:
 
 
 class RunRecorder:
-    """A store that fails does not stop the run: its trials are paid for, and give a verdict."""
+    """Stores a run's trials as they finish, so that a run that is cut short can be resumed.
+
+    A store that fails does not stop the run: its trials are paid for, and still give a verdict.
+    """
 
     def __init__(self, project: Project, run: Run, budget: Budget) -> None:
         self._project, self._run, self._budget = project, run, budget
@@ -186,7 +192,7 @@ class RunRecorder:
 
 
 def _git_state(root: Path) -> tuple[str | None, str | None]:
-    """The commit, and a digest of the changes to tracked files. None for what there is not."""
+    """Return the commit and a digest of the changes to tracked files, or None for either."""
     commit = _git(root, "rev-parse", "--verify", "HEAD").decode().strip()
     changes = _git(root, "diff", "--no-ext-diff", "HEAD") if commit else b""
     return commit or None, hashlib.sha256(changes).hexdigest()[:8] if changes else None

@@ -1,6 +1,8 @@
-"""The kinds of agent that a trial can run.
+"""The agent adapters, and the one place where a run's adapter is chosen.
 
-From afterrun.yaml and the flags of `run` to an agent.
+An adapter implements `trials.runner.AgentAdapter` for one kind of agent: a Python function, a
+command, or an agent rebuilt from a trace. To add a kind, write its module and give it a case in
+`choose_agent`.
 """
 
 import hashlib
@@ -23,7 +25,10 @@ from afterrun.replay.trials.runner import AgentAdapter
 
 @dataclass(frozen=True)
 class AgentChoice:
-    """The flags. It is plain data, stored with a run so that `--resume` makes the same agent."""
+    """The flags of `run` that choose an agent.
+
+    They are stored with a run, so that `--resume` makes the same agent.
+    """
 
     agent: str | None = None
     timeout: float | None = None
@@ -34,6 +39,7 @@ class AgentChoice:
 
 
 def choose_agent(project: Project, config: Config, choice: AgentChoice) -> AgentAdapter:
+    """Return the adapter for the agent that the flags name, or else afterrun.yaml."""
     timeout = choice.timeout or config.timeout
     launcher = Launcher(project.root, config.env, timeout)
     agent: AgentAdapter
@@ -54,13 +60,14 @@ def choose_agent(project: Project, config: Config, choice: AgentChoice) -> Agent
         config,
         timeout,
         always_simulated=choice.simulate_user,
-        # Its one process lives through every turn, so its time runs on while the user thinks.
+        # A Python agent's one process lives through every turn, so its time runs on while a
+        # simulated user replies.
         shares_clock=isinstance(agent, PythonAgent),
     )
 
 
 def trial_limits(config: Config, choice: AgentChoice, tasks: list[Task]) -> dict[str, Json]:
-    """What bounds a trial, for the run's record."""
+    """Return the limits on a trial, for the run's record."""
     limits: dict[str, Json] = {"timeout": float(choice.timeout or config.timeout)}
     if isinstance(chosen := _agent_setting(config, choice), AgentSettings) and chosen.rebuilt:
         limits["max_steps"] = chosen.rebuilt.max_steps
@@ -73,7 +80,10 @@ def trial_limits(config: Config, choice: AgentChoice, tasks: list[Task]) -> dict
 def rebuilt_version(
     project: Project, config: Config, choice: AgentChoice, tasks: list[Task]
 ) -> str | None:
-    """A prompt that is being tried out is seldom in git, so the commit says nothing of it."""
+    """Return a digest of a rebuilt agent's server, prompt and harnesses, or None for other agents.
+
+    A prompt that is being tried out is seldom in git, so the commit does not show that it changed.
+    """
     chosen = _agent_setting(config, choice)
     if not isinstance(chosen, AgentSettings) or not (settings := chosen.rebuilt):
         return None
@@ -83,6 +93,7 @@ def rebuilt_version(
 
 
 def _agent_setting(config: Config, choice: AgentChoice) -> str | AgentSettings | None:
+    """Return the `agent` entry of afterrun.yaml, with the flags applied to it."""
     flags = {"model": choice.model, "system": choice.system, "base_url": choice.base_url}
     if not (given := {name: value for name, value in flags.items() if value is not None}):
         return choice.agent or config.agent

@@ -1,4 +1,4 @@
-"""An agent that is a command, in any language. It is started once for each of the user's turns."""
+"""The adapter for an agent that is a command, in any language."""
 
 import json
 import os
@@ -25,11 +25,18 @@ from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.sdk.trial import TRIAL_URL
 
 _OUTAGE_STATUS = 75  # EX_TEMPFAIL
-_NOT_STARTED_STATUSES = (126, 127)  # as shells and `env` report a program that they cannot run
+# Shells and `env` exit with these for a program that they cannot run.
+_NOT_STARTED_STATUSES = (126, 127)
 _SCRIPT = re.compile(r"\.\.?/\S+|[\w./-]+\.([cm]?[jt]s|py|rb|sh|php|pl|jar|go|dll)")
 
 
 class CommandAgent:
+    """Starts the command once for each of the user's turns.
+
+    The command reads its job as JSON on standard input, and prints its answer. All turns share one
+    time limit.
+    """
+
     def __init__(self, command: list[str], launcher: Launcher, unwrapped: list[str]) -> None:
         self._unwrapped = unwrapped
         self.name = shlex.join(command)
@@ -44,13 +51,14 @@ class CommandAgent:
         if _SCRIPT.fullmatch(first) and not os.path.exists(root / first):
             raise self._cannot_start(f"there is no {first} in {root}")
 
-    def play(self, attempt: Attempt, url: str) -> Ending:
+    def run_trial(self, attempt: Attempt, url: str) -> Ending:
         ending, trouble = self._converse(attempt, url)
         check_no_tool_ran_outside(attempt, self._unwrapped)
         return with_provider_trouble(ending, attempt, trouble)
 
     def _converse(self, attempt: Attempt, url: str) -> tuple[Ending, ProviderTrouble | None]:
-        job, time_left = attempt.briefing() | {"mcp": _mcp_servers(url)}, self._launcher.timeout
+        """Run every turn, and return the ending with any provider trouble that it showed."""
+        job, time_left = attempt.agent_input() | {"mcp": _mcp_servers(url)}, self._launcher.timeout
         while True:
             started, calls_before = time.monotonic(), len(attempt.calls)
             result = self._launch(job, url, time_left)
@@ -90,7 +98,8 @@ class CommandAgent:
         own = self._launcher.root / self._program
         on_path = None if os.path.dirname(self._program) else shutil.which(self._program)
         if found := on_path or shutil.which(own):
-            return os.path.abspath(found)  # links stay, or a virtual environment would be lost
+            # Links are not resolved, or a virtual environment would be lost.
+            return os.path.abspath(found)
         problem = "is not executable" if os.path.exists(own) else "is not in the project or on PATH"
         raise self._cannot_start(f"{self._program} {problem}")
 
@@ -102,7 +111,7 @@ class CommandAgent:
 
 
 def _with_absolute_path(word: str, root: Path) -> str:
-    """A trial runs in an empty folder, so a path in the project is made absolute."""
+    """Make an argument absolute if it is a path in the project, since a trial runs elsewhere."""
     flag, equals, path = word.partition("=") if word.startswith("-") else ("", "", word)
     # A bare word such as `test` in `npm run test` may be a folder's name only by chance.
     is_folder = os.path.isdir(root / path) and ("/" in path or path in (".", ".."))
@@ -110,9 +119,10 @@ def _with_absolute_path(word: str, root: Path) -> str:
 
 
 def _mcp_servers(url: str) -> dict[str, Json]:
+    """Return the two ways for the agent's MCP client to reach the trial's tools."""
     stdio = {
         "command": sys.executable,
         "args": ["-P", "-m", "afterrun.replay.trials.mcp_tools"],
-        "env": {TRIAL_URL: url},  # MCP clients do not pass their own variables on
+        "env": {TRIAL_URL: url},  # MCP clients do not pass their own variables on.
     }
     return {"http": {"url": f"{url}/mcp"}, "stdio": stdio}

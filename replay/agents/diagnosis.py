@@ -1,6 +1,7 @@
-"""After a trial: do the agent's own spans show a tool that ran outside the environment?
+"""Works out, after a trial, what really ended it and whether it stayed in its environment.
 
-After a trial: was it the model's provider, and not the agent, that ended it this way?
+The adapters that run the user's own code share these checks. They tell a provider's trouble from
+the agent's own failure, and find tools that ran for real although no rule allows it.
 """
 
 import re
@@ -17,12 +18,13 @@ from afterrun.replay.sandbox.process import ProcessResult
 from afterrun.replay.trials.attempt import Attempt, Ending
 
 _HANDOFF = re.compile(r"(?:transfer|hand_?off)(?:_back)?_to_(.+)", re.IGNORECASE)
-_GOES_TO_NODE = re.compile(r"\bgoto'?(: |=)\[?['A-Z]")  # in LangGraph's Command
+# This is how LangGraph's Command prints a handoff.
+_GOES_TO_NODE = re.compile(r"\bgoto'?(: |=)\[?['A-Z]")
 _REJECTED = re.compile(
     r"valid|pars(e|ing)|json|unknown tool|no such tool|unavailable tool|tool \S* ?not found",
     re.IGNORECASE,
 )
-# What Python and Node print after the first line of an uncaught exception.
+# Python and Node print such lines after the first line of an uncaught exception.
 _ERROR_CONTINUATION = re.compile(r"\s|$|[}\]]|Node\.js v\d|For more information check: ")
 
 ProviderTrouble = tuple[ProviderFailure, str]
@@ -40,9 +42,11 @@ def failure_ending(result: ProcessResult, timeout: float) -> Ending:
 def with_provider_trouble(
     ending: Ending, attempt: Attempt, found: ProviderTrouble | None
 ) -> Ending:
-    """Raises AfterrunError where every further trial would end the same way.
+    """Return an outage in place of the ending if the provider was not available.
 
-    An agent that apologises for an outage was no more tested than one that crashes on it.
+    An agent that apologises for an outage was no more tested than one that crashes on it. `found`
+    is trouble that the adapter saw, and otherwise the spans are searched. Trouble that every
+    further trial would meet too, such as a bad key, raises AfterrunError.
     """
     if ending.kind == "broken" or not (found := found or _trouble_in_spans(attempt)):
         return ending
@@ -51,26 +55,32 @@ def with_provider_trouble(
         return Ending("outage", f"a provider was not available: {cause}")
     unlisted = ", and list its variable under `env` in afterrun.yaml if the agent does not get it"
     raise AfterrunError(
-        f"the run was stopped, since the agent cannot use its model: {failure_advice(trouble, cause)}"
-        f"{unlisted if trouble == 'key' else ''}."
+        "the run was stopped, since the agent cannot use its model: "
+        f"{failure_advice(trouble, cause)}{unlisted if trouble == 'key' else ''}."
     )
 
 
 def trouble_in_stderr(stderr: str, attempt: Attempt) -> ProviderTrouble | None:
-    """Only the last error counts, since the agent may have got over the earlier ones."""
+    """Return the provider trouble that the last error on standard error shows.
+
+    Earlier errors do not count, since the agent may have recovered from them.
+    """
     lines = stderr.splitlines()
     starts = [at for at, line in enumerate(lines) if not _ERROR_CONTINUATION.match(line)]
     if not starts:
         return None
     error = "\n".join(lines[starts[-1] :]).strip()
     if any(call.error and call.error in error for call in attempt.calls):
-        return None  # a tool's refusal, which may have the words of an outage
+        return None  # It is a tool's refusal, which may have the words of an outage.
     trouble = classify_error_text(error)
     return (trouble, lines[starts[-1]][:1000]) if trouble else None
 
 
 def _trouble_in_spans(attempt: Attempt) -> ProviderTrouble | None:
-    """The last call to a model tells, since a retry or another model may have made up for one."""
+    """Return the provider trouble that the span of the last model call shows.
+
+    Earlier calls do not count, since a retry or another model may have made up for them.
+    """
     calls = [placed.span for placed, _ in read_timeline(attempt.telemetry).of_kind(ModelCall)]
     last = max(calls, key=lambda span: span.end_ns, default=None)
     if last is None or not has_failed(last) or not (raised := exception_in(last)):
@@ -87,7 +97,10 @@ def _trouble_in_spans(attempt: Attempt) -> ProviderTrouble | None:
 
 
 def warn_of_cut_replies(attempt: Attempt, finishes: list[str]) -> None:
-    """From the provider's own words for why each reply ended, unless the spans tell it too."""
+    """Add a warning to the attempt if one of the provider's finish reasons shows a cut reply.
+
+    Cuts that the spans show are left out, since the collector warns of those.
+    """
     seen = {finish_reason_in({"finish_reason": word}) for word in finishes}
     if seen & CUT_WARNINGS.keys():
         seen -= {call.finish for _, call in read_timeline(attempt.telemetry).of_kind(ModelCall)}
@@ -97,9 +110,10 @@ def warn_of_cut_replies(attempt: Attempt, finishes: list[str]) -> None:
 def check_no_tool_ran_outside(
     attempt: Attempt, unwrapped: Collection[str], wrapped: Collection[str] = ()
 ) -> None:
-    """Raises AfterrunError, since each further trial would run that tool again.
+    """Raise AfterrunError if the agent's spans show a tool that ran outside the environment.
 
-    `unwrapped` is the list in afterrun.yaml. `wrapped` are tools that are known to be wrapped.
+    The error stops the run, since each further trial would run that tool again. `unwrapped` is the
+    list in afterrun.yaml. `wrapped` are tools that are known to be wrapped.
     """
     timeline = read_timeline(attempt.telemetry)
     answered = {call.name for call in attempt.calls}
@@ -127,20 +141,26 @@ def check_no_tool_ran_outside(
 
 
 def _is_answered(name: str, answered: set[str], attempt: Attempt) -> bool:
-    """A framework may put its MCP server's name before the tool's."""
+    """Return whether the environment answered this tool.
+
+    A framework may put its MCP server's name before the tool's.
+    """
     may_have_prefix = name not in attempt.task.rules.tools
     endings = tuple(mark + tool for tool in answered for mark in "_-./:")
     return name in answered or (may_have_prefix and name.endswith(endings))
 
 
 def _is_output_tool(placed: PlacedStep, run: ToolRun) -> bool:
-    """pydantic-ai's can have any name, and only its span's message tells them from others."""
+    """Return whether a tool only carries the agent's final answer.
+
+    In pydantic-ai such a tool can have any name, and only its span's message tells it from others.
+    """
     message = str(placed.span.attributes.get("logfire.msg"))
     return is_answer_tool(run.name) or message.startswith("running output function")
 
 
 def _sub_agent_tools(timeline: Timeline) -> set[PlacedStep]:
-    """The tools that are sub-agents."""
+    """Return the tool runs that are really sub-agents."""
     return {
         placed.within_tool
         for placed in timeline.steps
@@ -153,7 +173,10 @@ def _sub_agent_tools(timeline: Timeline) -> set[PlacedStep]:
 
 
 def _is_handoff(run: ToolRun, timeline: Timeline) -> bool:
-    """A name counts only if its target then appears: `transfer_to_savings` may move money."""
+    """Return whether a tool run passes the conversation to another agent.
+
+    A name counts only if its target then appears, since `transfer_to_savings` may move money.
+    """
     if _GOES_TO_NODE.search(_result_text(run)):
         return True
     if not (handoff := _HANDOFF.fullmatch(run.name)):
@@ -167,7 +190,10 @@ def _folded(name: str) -> str:
 
 
 def _may_not_have_started(placed: PlacedStep, run: ToolRun, is_wrapped: bool) -> bool:
-    """Frameworks also make a span for a call that they reject, or hold back for approval."""
+    """Return whether a tool's span may stand for a call whose body never ran.
+
+    Frameworks also make a span for a call that they reject, or hold back for approval.
+    """
     failed = placed.failed or run.error is not None or bool(run.result and run.result.failed)
     if is_wrapped:
         return failed or run.result is None

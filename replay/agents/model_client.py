@@ -1,4 +1,4 @@
-"""Requests to the model of the rebuilt agent or the simulated user, from a trial's thread."""
+"""Sends the model requests of the rebuilt agent and the simulated user from a trial's thread."""
 
 import asyncio
 import threading
@@ -15,11 +15,11 @@ from afterrun.replay.trials.attempt import Ending
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelResponse
 
-Request = Callable[[Client], Awaitable["ModelResponse"]]
+_Request = Callable[[Client], Awaitable["ModelResponse"]]
 
 
 class NoReply(Exception):
-    """The provider's fault or ours, never the agent's."""
+    """A request got no usable reply. That is the provider's fault or ours, never the agent's."""
 
     def __init__(self, ending: Ending, may_be_billed: bool) -> None:
         self.ending = ending
@@ -28,17 +28,22 @@ class NoReply(Exception):
 
 @dataclass(frozen=True)
 class ModelClient(Endpoint):
+    """A blocking client that retries, keeps to a time limit and stops when the run is cancelled."""
+
     cancelled: threading.Event
 
     def check(self) -> None:
-        """Sends nothing."""
+        """Raise AfterrunError if the model cannot be set up. No request is sent."""
         try:
             self.model()
         except Misconfigured as problem:
             raise AfterrunError(f"{problem}.") from None
 
-    def ask(self, request: Request, seconds: float) -> "ModelResponse":
-        """Raises NoReply, or AfterrunError where no later request would fare better."""
+    def ask(self, request: _Request, seconds: float) -> "ModelResponse":
+        """Send a request and return its response, or raise NoReply.
+
+        It raises AfterrunError instead where no later request would fare better.
+        """
         try:
             return asyncio.run(self._until_cancelled(request, seconds))
         except Misconfigured as problem:
@@ -48,7 +53,7 @@ class ModelClient(Endpoint):
         except ModelError as problem:
             raise NoReply(Ending("broken", str(problem)), problem.billed) from None
 
-    async def _until_cancelled(self, request: Request, seconds: float) -> "ModelResponse":
+    async def _until_cancelled(self, request: _Request, seconds: float) -> "ModelResponse":
         async with self.opened() as client:
             deadline = time.monotonic() + seconds
             asking = asyncio.create_task(with_retries(lambda: request(client)))
@@ -63,8 +68,9 @@ class ModelClient(Endpoint):
 
 
 def usage_of(response: "ModelResponse") -> Usage | None:
+    """Return the tokens that a response used, or None if the server did not report them."""
     used = response.usage
-    if not used.input_tokens:  # zero stands for a server that reports nothing
+    if not used.input_tokens:
         return None
     return Usage(
         used.input_tokens,

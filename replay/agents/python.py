@@ -1,8 +1,8 @@
-"""Reads from a project's source which tools `afterrun.tool` will wrap once the agent runs.
+"""The adapter for an agent that is a Python function, and its check before the first trial.
 
-Before the first trial: does the agent import, and can none of its tools reach production?
-
-An agent that is a Python function.
+The check imports the agent in a process of its own, and makes sure that every known tool is
+wrapped, so that none can reach production. For tools that are wrapped only once the agent runs, it
+reads the project's source.
 """
 
 import ast
@@ -44,6 +44,8 @@ _Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class PythonAgent:
+    """Runs each trial in one process of `sandbox.python_trial`, which is a fork where possible."""
+
     def __init__(self, name: str, launcher: Launcher, config: Config) -> None:
         self._config = config
         self.name = name
@@ -64,14 +66,13 @@ class PythonAgent:
         job = self._job | {"libraries": report["libraries"]}
         self._fork_client = self._cleanup.enter_context(start_fork_server(job, self._launcher, url))
 
-    def play(self, attempt: Attempt, url: str) -> Ending:
-        job = {"task": attempt.briefing(), "known_arguments": _known_arguments(attempt.task)}
+    def run_trial(self, attempt: Attempt, url: str) -> Ending:
+        job = {"task": attempt.agent_input(), "known_arguments": _known_arguments(attempt.task)}
         report = self._launch(url, job)
         check_no_tool_ran_outside(attempt, self._config.unwrapped, report.get("wrapped", ()))
         warn_of_cut_replies(attempt, report.get("finishes", []))
-        return with_provider_trouble(
-            Ending(report["kind"], report["text"]), attempt, report.get("trouble")
-        )
+        ending = Ending(report["kind"], report["text"])
+        return with_provider_trouble(ending, attempt, report.get("trouble"))
 
     def cancel(self) -> None:
         self._launcher.cancelled.set()
@@ -80,7 +81,10 @@ class PythonAgent:
         self._cleanup.close()
 
     def _launch(self, url: str, job: dict[str, Json]) -> dict[str, Json]:
-        """With no task, the process only imports the agent and describes it."""
+        """Run a job in a new process, and return its report merged with its note on the model.
+
+        With no task in the job, the process only imports the agent and describes it.
+        """
         with tempfile.TemporaryDirectory(prefix="afterrun-") as scratch:
             report, note = Path(scratch, "report"), Path(scratch, "model")
             stdin = json.dumps(job | self._job | {"report": str(report), "model_note": str(note)})
@@ -88,26 +92,25 @@ class PythonAgent:
             model = parse_json(note.read_text()) if note.exists() else {}
             if report.exists():
                 reported = parse_json(report.read_text())
-                is_late = reported["kind"] == "crashed" and reported["text"].startswith(
-                    "TimeoutError"
-                )
+                kind, text = reported["kind"], reported.get("text")
+                is_late = kind == "crashed" and text.startswith("TimeoutError")
                 if is_late and (waited := model.get("abandoned_after")):
-                    model["trouble"] = _unanswered(waited)
+                    model["trouble"] = _silent_provider(waited)
                 return {**model, **reported}
         if result.status == FORK_SERVER_LOST:
-            return {"kind": "broken", "text": "the process that it was forked from result"}
+            return {"kind": "broken", "text": "the process that it was forked from ended"}
         waited = time.time() - (model.get("asked_at") or time.time())
         if result.status is None and waited > self._launcher.timeout / 2:
-            model["trouble"] = _unanswered(waited)
+            model["trouble"] = _silent_provider(waited)
         return {**model, **vars(failure_ending(result, self._launcher.timeout))}
 
 
-def _unanswered(seconds: float) -> list[str]:
+def _silent_provider(seconds: float) -> list[str]:
     return ["outage", f"one request had no answer for {seconds:.0f} seconds"]
 
 
 def _known_arguments(task: Task) -> dict[str, list[str]]:
-    """By tool, those that its rule or its recordings name."""
+    """Return, for each tool, the arguments that its rule or its recordings name."""
     rules = task.rules.tools.items()
     known = {name: rule.arguments_known for name, rule in rules if not rule.is_empty}
     for call in (*task.spec.recorded.calls, *task.spec.recordings):
@@ -125,6 +128,7 @@ def _check_name(agent: str) -> None:
 
 
 def _check_report(report: dict[str, Json], agent: str, root: Path, known_tools: set[str]) -> None:
+    """Raise AfterrunError if the agent did not load, or if a known tool is not wrapped."""
     if report.get("gave_up"):
         raise AfterrunError(f"cannot load the agent {agent}: {report['text']}")
     if report["kind"] != "inspected":
@@ -143,9 +147,9 @@ def _check_report(report: dict[str, Json], agent: str, root: Path, known_tools: 
     fixes = []
     for tool in sorted(missing):
         found = _definitions(loaded, tool) or _definitions(later, tool)
-        bare = [(path, node) for path, node in found if not wrapped.covers(node)]
-        if bare:
-            path, node = bare[0]
+        unwrapped = [(path, node) for path, node in found if not wrapped.covers(node)]
+        if unwrapped:
+            path, node = unwrapped[0]
             fixes.append(
                 f"add @afterrun.tool above `def {tool}` at {short_path(path)}:{node.lineno}"
             )
@@ -171,7 +175,7 @@ def _parsed(files: Iterable[Path]) -> _Sources:
 
 
 def _imported_later(sources: _Sources, root: Path) -> Iterator[Path]:
-    """The project's modules that these files import, though loading the agent did not."""
+    """Yield the project's files that these sources import anywhere, also inside functions."""
     for path, tree in sources.items():
         for node in ast.walk(tree):
             if isinstance(node, ast.Import):
@@ -196,13 +200,18 @@ def _definitions(sources: _Sources, name: str) -> list[tuple[Path, _Definition]]
 
 
 class _WrappedInSource:
+    """Finds in a project's source the tools that `afterrun.tool` will wrap once the agent runs.
+
+    `loaded` are the modules that importing the agent ran, and `later` are those that it did not.
+    """
+
     def __init__(self, loaded: Iterable[ast.Module], later: Iterable[ast.Module]) -> None:
         self._decorated: set[ast.AST] = set()
         self._passed: set[str] = set()
         self._names: set[str] = set()
         self._definitions: list[_Definition] = []
         for tree in loaded:
-            # What ran as the module loaded has reported for itself.
+            # Calls that ran as the module loaded are in the report, so only functions are read.
             functions = [node for node in ast.walk(tree) if isinstance(node, _Definition)]
             self._read(tree, {node for function in functions for node in ast.walk(function)})
         for tree in later:
@@ -212,21 +221,24 @@ class _WrappedInSource:
                 self._names.update(_given_names(definition.decorator_list))
 
     def covers(self, definition: _Definition) -> bool:
+        """Return whether this function is decorated with `afterrun.tool`, or passed to it."""
         return definition in self._decorated or definition.name in self._passed
 
     def has(self, tool: str) -> bool:
+        """Return whether some tool is wrapped under this name."""
         return tool in self._names
 
-    def _read(self, tree: ast.Module, yet_to_run: set[ast.AST]) -> None:
+    def _read(self, tree: ast.Module, not_yet_run: set[ast.AST]) -> None:
         spellings = set(_spellings(tree))
         for node in ast.walk(tree):
             if isinstance(node, _Definition):
                 self._definitions.append(node)
-                for line in node.decorator_list:
-                    if ast.unparse(line.func if isinstance(line, ast.Call) else line) in spellings:
+                for decorator in node.decorator_list:
+                    called = decorator.func if isinstance(decorator, ast.Call) else decorator
+                    if ast.unparse(called) in spellings:
                         self._decorated.add(node)
-                        self._names.update(list(_given_names([line])) or [node.name])
-        for call in (node for node in yet_to_run if isinstance(node, ast.Call)):
+                        self._names.update(list(_given_names([decorator])) or [node.name])
+        for call in (node for node in not_yet_run if isinstance(node, ast.Call)):
             if ast.unparse(call.func) in spellings:
                 self._read_call(call, tree)
 
@@ -238,7 +250,10 @@ class _WrappedInSource:
 
 
 def _spellings(tree: ast.Module) -> Iterator[str]:
-    """How this module writes `afterrun.tool`. Frameworks have a `tool` of their own."""
+    """Yield the names by which a module refers to `afterrun.tool`.
+
+    Frameworks have a `tool` of their own, which does not count.
+    """
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (f"{a.asname or a.name}.tool" for a in node.names if a.name in _PACKAGES)
@@ -247,7 +262,7 @@ def _spellings(tree: ast.Module) -> Iterator[str]:
 
 
 def _items(node: ast.expr, tree: ast.Module, seen: tuple[str, ...] = ()) -> Iterator[ast.expr]:
-    """The tools in an argument, through lists and the module's own variables."""
+    """Yield the tools in an argument, following lists and the module's own variables."""
     match node:
         case ast.List(items) | ast.Tuple(items):
             for item in items:
@@ -276,10 +291,11 @@ def _functions_in(item: ast.expr) -> Iterator[str]:
         case ast.Name(name) | ast.Attribute(_, name):
             yield name
         case ast.Call(_, [function, *_]) | ast.Call(_, [], [ast.keyword("func", function), *_]):
-            yield from _functions_in(function)  # as in Tool(get_order)
+            yield from _functions_in(function)  # An example is Tool(get_order).
 
 
 def _given_names(expressions: Iterable[ast.expr]) -> Iterator[str]:
+    """Yield the tool names that these calls give as a first argument or by keyword."""
     for call in expressions:
         if isinstance(call, ast.Call):
             given = [*call.args[:1], *(k.value for k in call.keywords if k.arg in _NAME_KEYWORDS)]

@@ -1,8 +1,7 @@
-"""An agent with no code: a model in a tool loop, with the prompt, tools and settings of a trace.
+"""The adapter for a rebuilt agent: a model in a tool loop, set up as it was in a trace.
 
-The rebuilt agent's spans, so that the collector makes its transcript like any other.
-
-One trial of the rebuilt agent: asks the model and answers its calls until it replies.
+It has none of the user's code, and runs in the runner's own process. It needs the extra `llm`,
+which is imported on first use.
 """
 
 import re
@@ -37,13 +36,15 @@ _SETTING_NAMES = {
     "max_output_tokens": "max_tokens",
     "reasoning_effort": "thinking",
 }
-# What OpenAI, Anthropic, Google and Bedrock all accept.
+# OpenAI, Anthropic, Google and Bedrock all accept tool names of this form.
 _LONGEST_NAME = 64
 _VALID_NAME = re.compile(rf"[A-Za-z_][A-Za-z0-9_-]{{0,{_LONGEST_NAME - 1}}}")
 _ROOT_SPAN_ID = f"{1:016x}"
 
 
 class RebuiltAgent:
+    """Runs each task with the prompt, tools, settings and model of its trace, or replacements."""
+
     def __init__(self, settings: RebuiltSettings, root: Path, timeout: float) -> None:
         system = root / settings.system if settings.system else None
         changes = [settings.model, system and system.name]
@@ -59,9 +60,9 @@ class RebuiltAgent:
         for client in dict.fromkeys(map(self._client, tasks)):
             client.check()
 
-    def play(self, attempt: Attempt, url: str) -> Ending:
+    def run_trial(self, attempt: Attempt, url: str) -> Ending:
         client, harness = self._client(attempt.task), self._harness(attempt.task)
-        return _ToolLoop(attempt, client, harness, self._timeout).play(self._settings.max_steps)
+        return _ToolLoop(attempt, client, harness, self._timeout).run(self._settings.max_steps)
 
     def close(self) -> None:
         pass
@@ -100,6 +101,8 @@ class RebuiltAgent:
 
 
 class _ToolLoop:
+    """Runs one trial: it asks the model, and answers its tool calls until it replies."""
+
     def __init__(
         self, attempt: Attempt, client: ModelClient, harness: Harness, timeout: float
     ) -> None:
@@ -117,7 +120,7 @@ class _ToolLoop:
             _initial_messages(harness.system_prompt, self._transcript, self._sent_as)
         )
 
-    def play(self, max_steps: int) -> Ending:
+    def run(self, max_steps: int) -> Ending:
         asked = self._attempt.task.spec.input
         try:
             while (ending := self._answer(asked, max_steps)).kind == "answered":
@@ -148,7 +151,7 @@ class _ToolLoop:
         from pydantic_ai.tools import ToolDefinition
 
         tools = [
-            # Left open, `strict` is turned on where it can be, and the schema rewritten for it.
+            # If `strict` is not set, pydantic-ai turns it on where it can and rewrites the schema.
             ToolDefinition(
                 name=self._sent_as[tool.name],
                 description=tool.description,
@@ -168,7 +171,7 @@ class _ToolLoop:
                 seconds,
             )
         except NoReply as trouble:
-            self._spans.failed_call(started, self._transcript, trouble.ending.text or "")
+            self._spans.add_failed_call(started, self._transcript, trouble.ending.text or "")
             raise
         self._time_left -= (time.time_ns() - started) / 1e9
         calls = []
@@ -179,7 +182,7 @@ class _ToolLoop:
             part.tool_name = self._sent_as[name]
             calls.append(ToolCall(name, decoded(part.args or {}), id=part.tool_call_id))
         reply = Message("assistant", response.text, calls, response.thinking)
-        self._spans.model_call(started, self._transcript, reply, response)
+        self._spans.add_model_call(started, self._transcript, reply, response)
         # Only a limit that the traced agent set is its own doing, and is graded as in production.
         is_own_limit = response.finish_reason == "length" and settings.get("max_tokens")
         if (limit := truncated_by(response)) and not is_own_limit:
@@ -192,22 +195,25 @@ class _ToolLoop:
         started = time.time_ns()
         if mistake := self._mistake_in(call):
             call = replace(call, error=mistake, answered=True)
-            self._attempt.turned_down(call)
+            self._attempt.record_rejected_call(call)
         else:
             answer = self._attempt.call(call.name, call.arguments)
             call = replace(call, result=answer.result, error=answer.error, answered=True)
-        self._spans.tool_run(started, call)
+        self._spans.add_tool_run(started, call)
         return call
 
     def _mistake_in(self, call: ToolCall) -> str | None:
-        """The environment would take it for a gap, and the model would not be held to it."""
+        """Return what is wrong with a call that names no tool or has malformed arguments.
+
+        The environment would take such a call for a gap, and the model would not be blamed for it.
+        """
         if all(call.name != tool.name for tool in self._harness.tools):
             return f"there is no tool called {call.name}"
         return None if isinstance(call.arguments, dict) else "the arguments are not a JSON object"
 
 
 def _valid_names(names: Iterable[str], known: dict[str, str] | None = None) -> dict[str, str]:
-    """By each tool's own name, one that providers accept and that no other tool has."""
+    """Map each tool's name to one that providers accept and that no other tool has."""
     sent_as = dict(known or {})
     for name in sorted(
         set(names) - sent_as.keys(), key=lambda n: (not _VALID_NAME.fullmatch(n), n)
@@ -223,6 +229,7 @@ def _valid_names(names: Iterable[str], known: dict[str, str] | None = None) -> d
 def _initial_messages(
     system_prompt: str | None, history: list[Message], sent_as: dict[str, str]
 ) -> "Iterator[ModelMessage]":
+    """Yield the system prompt and the task's history as pydantic-ai's messages."""
     from pydantic_ai import messages as ai
 
     if system_prompt:
@@ -256,6 +263,8 @@ def _model_settings(traced: dict[str, Json]) -> dict[str, Json]:
 
 
 class _SpanRecorder:
+    """Records the rebuilt agent's spans, so that the collector makes its transcript as usual."""
+
     def __init__(self, attempt: Attempt, model: str, harness: Harness) -> None:
         self._attempt = attempt
         self._model = model
@@ -263,7 +272,7 @@ class _SpanRecorder:
         self._started = time.time_ns()
         self._count = 1
 
-    def model_call(
+    def add_model_call(
         self, started: int, inputs: list[Message], reply: Message, response: "ModelResponse"
     ) -> None:
         parts: list[Attributes] = [
@@ -289,10 +298,10 @@ class _SpanRecorder:
         }
         self._add("chat", started, self._request(inputs) | answered)
 
-    def failed_call(self, started: int, inputs: list[Message], error: str) -> None:
+    def add_failed_call(self, started: int, inputs: list[Message], error: str) -> None:
         self._add("chat", started, self._request(inputs), error)
 
-    def tool_run(self, started: int, call: ToolCall) -> None:
+    def add_tool_run(self, started: int, call: ToolCall) -> None:
         attributes = {
             "tool.name": call.name,
             "tool.call.id": call.id,
@@ -303,7 +312,7 @@ class _SpanRecorder:
 
     def finish(self) -> None:
         root = Span(self._attempt.id, _ROOT_SPAN_ID, None, "rebuilt", self._started, time.time_ns())
-        self._attempt.take_telemetry(Batch([root]))
+        self._attempt.add_telemetry(Batch([root]))
 
     def _request(self, inputs: list[Message]) -> Attributes:
         prompt = self._harness.system_prompt
@@ -324,4 +333,4 @@ class _SpanRecorder:
         span = Span(self._attempt.id, span_id, _ROOT_SPAN_ID, operation, started, ended, attributes)
         if error is not None:
             span.status_code, span.status_message = STATUS_ERROR, error
-        self._attempt.take_telemetry(Batch([span]))
+        self._attempt.add_telemetry(Batch([span]))

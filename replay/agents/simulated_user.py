@@ -1,6 +1,6 @@
-"""A model in the user's place. It knows what the user knew, and sees what the user would see.
+"""A model that plays the user opposite an agent of any kind.
 
-Puts a user opposite an agent of any kind, and keeps our own faults off the agent's record.
+It knows what the real user knew, and sees only what that user would see.
 """
 
 import threading
@@ -54,6 +54,12 @@ class Reply(BaseModel):
 
 
 class WithSimulatedUser:
+    """Wraps an adapter, and gives each task that needs one a simulated user.
+
+    In every trial, it also replaces the agent's ending with the attempt's `fault`, if there is one.
+    `shares_clock` says that the agent's time limit runs on while the user replies.
+    """
+
     def __init__(
         self,
         agent: AgentAdapter,
@@ -84,13 +90,15 @@ class WithSimulatedUser:
             self._client(simulated[0]).check()
         self._agent.check(url, tasks, known_tools)
 
-    def play(self, attempt: Attempt, url: str) -> Ending:
+    def run_trial(self, attempt: Attempt, url: str) -> Ending:
         if not self._is_simulated(attempt.task):
-            ending = self._agent.play(attempt, url)
+            ending = self._agent.run_trial(attempt, url)
             return attempt.fault or ending
-        client, most = self._client(attempt.task), self._settings.max_turns
-        user = attempt.user = _SimulatedUser(attempt, client, most, self._timeout, self._prices)
-        ending = self._agent.play(attempt, url)
+        client, max_turns = self._client(attempt.task), self._settings.max_turns
+        user = attempt.user = _SimulatedUser(
+            attempt, client, max_turns, self._timeout, self._prices
+        )
+        ending = self._agent.run_trial(attempt, url)
         if user.misconfigured:
             raise user.misconfigured
         if user.is_replying:
@@ -122,6 +130,8 @@ class WithSimulatedUser:
 
 
 class _SimulatedUser:
+    """The user of one attempt. Calling it returns the next message, or None to end the trial."""
+
     def __init__(
         self, attempt: Attempt, client: ModelClient, max_turns: int, timeout: float, prices: Prices
     ) -> None:
@@ -176,7 +186,7 @@ def _describe_user(spec: TaskFile) -> str:
 
 
 def _visible_conversation(conversation: list[Message]) -> str:
-    """Without tool calls, which would show the seed."""
+    """Return the conversation as JSON lines, without tool calls, which would show the seed."""
     return "\n".join(
         dump_json({"from": "you" if one.role == "user" else "agent", "text": one.content or ""})
         for one in conversation
@@ -185,7 +195,10 @@ def _visible_conversation(conversation: list[Message]) -> str:
 
 
 def _message_in(response: "ModelResponse") -> str | None:
-    """Some servers cannot force a call, and give its arguments as text."""
+    """Return the user's message in a response, or None if it is empty.
+
+    Some servers cannot force a tool call, and give its arguments as text.
+    """
     calls = [as_text(call.args or "") for call in response.tool_calls]
     given = calls[0] if calls else after_thinking((response.text or "").strip())
     said = [one["message"] for one in objects_in(given) if isinstance(one.get("message"), str)]

@@ -1,8 +1,9 @@
-"""The inside of the trials' parent: loads the agent's libraries, then forks once for each trial.
+"""The fork server, which loads a Python agent's libraries once and then forks for each trial.
 
-It never imports the user's modules, runs no trial and has one thread. Its job comes as JSON on
-standard input. Each request on its socket names a trial's folder and brings a channel, on which it
-answers with the trial's process id and later with its exit status.
+It never imports the user's modules, runs no trial itself and has one thread. Its job comes as JSON
+on standard input. Each request on its socket names a trial's folder and brings a channel, on which
+the server answers with the trial's process id and later with its exit status. `process.ForkClient`
+is the other end.
 """
 
 import atexit
@@ -30,7 +31,7 @@ from afterrun.replay.sandbox.python_trial import ImportSurvey
 
 _REAP_SECONDS = 0.01
 _MAX_REQUEST_BYTES = 2**16
-_MAX_SKIPPED_REPORTED = 100  # they must fit in one message
+_MAX_SKIPPED_REPORTED = 100  # They must fit in one message.
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
@@ -46,7 +47,7 @@ def main() -> None:
     skipped = preload(job["libraries"]["files"], watch)
     sys.stdout.flush()
     sys.stderr.flush()
-    gc.freeze()  # a collection would write to, and so copy, every page that the forks share
+    gc.freeze()  # A collection would write to, and so copy, every page that the forks share.
     requests.send(json.dumps(dict(islice(skipped.items(), _MAX_SKIPPED_REPORTED))).encode())
     parent = os.getpid()
     request = _serve(requests)
@@ -64,9 +65,10 @@ def main() -> None:
 
 
 class _InitialMark:
-    """The system shows the variables that a process began with, and a fork has its parent's.
+    """The process tree's mark, in the environment that this process started with.
 
-    Writing over the mark there lets the runner find the forks of a trial that leave it.
+    The system shows only the variables that a process started with, and a fork has its parent's.
+    Overwriting the mark in that memory lets the runner find the forks that leave a trial.
     """
 
     def __init__(self, variable: str) -> None:
@@ -83,7 +85,10 @@ class _InitialMark:
 
 
 def _serve(requests: socket.socket) -> dict[str, Any]:
-    """Returns only in a trial's process, with its request."""
+    """Fork for each request, and report exit statuses.
+
+    The call returns only in a trial's process, with that trial's request.
+    """
     channels: dict[int, socket.socket] = {}
     poller = select.poll()
     poller.register(requests, select.POLLIN)
@@ -95,7 +100,7 @@ def _serve(requests: socket.socket) -> dict[str, Any]:
             channel = socket.socket(fileno=descriptors[0])
             try:
                 child = os.fork()
-            except OSError:  # the running trials must not end with it
+            except OSError:  # The running trials must not end because one fork failed.
                 channel.close()
                 continue
             if not child:
@@ -115,7 +120,7 @@ def _send_number(channel: socket.socket, number: int) -> None:
 
 
 def _kill_trials(trials: list[int]) -> NoReturn:
-    """The runner has gone."""
+    """Kill the running trials and exit, since the runner has gone."""
     for trial in trials:
         with suppress(OSError):
             os.killpg(trial, signal.SIGKILL)
@@ -123,6 +128,7 @@ def _kill_trials(trials: list[int]) -> NoReturn:
 
 
 def _enter_trial(scratch: Path, variables: dict[str, str]) -> None:
+    """Give this fork the session, streams, folder and variables of a freshly spawned trial."""
     os.setsid()
     for number, name in enumerate(("job", "out", "log")):
         opened = os.open(scratch / name, os.O_WRONLY if number else os.O_RDONLY)
@@ -133,7 +139,7 @@ def _enter_trial(scratch: Path, variables: dict[str, str]) -> None:
 
 
 def _reseed(watch: ImportWatch) -> None:
-    """`random` does so itself for its own generator."""
+    """Reseed the libraries' random generators. `random` reseeds its own after a fork."""
     for generator in watch.generators:
         generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
@@ -141,7 +147,7 @@ def _reseed(watch: ImportWatch) -> None:
 
 
 def _exit(status: int) -> NoReturn:
-    """As Python would, but for taking the libraries apart, which costs more than a short trial."""
+    """Exit as Python would, but skip tearing down modules, which can outlast a short trial."""
     try:
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()

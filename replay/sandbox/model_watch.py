@@ -1,9 +1,8 @@
-"""Reads a provider's response as it arrives, for an error and for why the reply ended.
-
-Inside a trial's process: notes how the agent's latest request to a model went.
+"""Watches a Python agent's requests to its model, and notes how the latest one went.
 
 Many agents catch a provider's error and apologise, or retry until the trial's time is up. The note
-is a file, since the runner has to read it after it has killed the process.
+lets the runner tell that from the agent's own failure. It is a file, since the runner may have to
+read it after it has killed the process.
 """
 
 import json
@@ -33,7 +32,8 @@ _FINISH = re.compile(
     re.IGNORECASE,
 )
 _LONGEST_ERROR = 100_000
-# These may read a stream in a way that the watch does not see.
+# These libraries may read a stream in a way that the watch does not see, so it watches for their
+# exceptions too.
 _STREAM_ERRORS = {
     "litellm.exceptions": "MidStreamFallbackError",
     "google.genai.errors": "APIError",
@@ -42,6 +42,8 @@ _END = object()
 
 
 class _ReplyBody:
+    """Reads a provider's response as it arrives, looking for an error and for finish reasons."""
+
     def __init__(self, status: int) -> None:
         self._status = status
         self._start = self._line = b""
@@ -49,7 +51,7 @@ class _ReplyBody:
         self.trouble = self._trouble_from_status() if status >= 400 else None
 
     def add(self, chunk: object, is_last: bool) -> None:
-        """A chunk is bytes, text, or an event that botocore has parsed."""
+        """Read the next chunk, which is bytes, text, or an event that botocore has parsed."""
         if not isinstance(chunk, bytes | str):
             chunk = json.dumps(chunk, default=str) + "\n"
         data = chunk.encode(errors="replace") if isinstance(chunk, str) else chunk
@@ -71,11 +73,12 @@ class _ReplyBody:
 
 
 def _error_in(event: bytes) -> Any:
+    """Return the error that a JSON body or a streamed event holds, or None."""
     with suppress(ValueError, RecursionError):
         match json.loads(event):
             case {"error": error} | {"response": {"error": error}} if error:
                 return error
-            case {"choices": [{"error": error}]}:  # OpenRouter's
+            case {"choices": [{"error": error}]}:  # OpenRouter uses this form.
                 return error
             case {"type": "error"} as error:
                 return error
@@ -83,6 +86,8 @@ def _error_in(event: bytes) -> Any:
 
 
 class ModelWatch:
+    """Wraps the common HTTP clients inside a trial's process, and keeps the note up to date."""
+
     def __init__(self, path: str) -> None:
         self._path = Path(path)
         self._lock = threading.RLock()
@@ -93,7 +98,10 @@ class ModelWatch:
         self._abandoned: float | None = None
 
     def install(self) -> None:
-        """By inner modules, since a project may have an httpx.py of its own."""
+        """Patch each client when it is imported.
+
+        The patches name inner modules, since a project may have an httpx.py of its own.
+        """
         for name in ("httpx", "httpx2"):
             _patch(f"{name}._client", "Client.send", self._wrap_send(0, "iter_bytes"))
             _patch(f"{name}._client", "AsyncClient.send", self._send_async)
@@ -107,7 +115,11 @@ class ModelWatch:
             _patch(module, f"{name}.__init__", self._on_stream_error)
 
     def _wrap_send(self, index: int, reader: str | None) -> Callable[..., Any]:
-        """The request is the argument index `index`, and `reader` the response's method for a stream."""
+        """Return a wrapper for a synchronous client's method that sends a request.
+
+        `index` is the request's position among the arguments. `reader` names the response's method
+        that streams the body, and is None for urllib.
+        """
 
         def watched(send: Any, _: Any, args: Any, options: Any) -> Any:
             request = args[index] if len(args) > index else options.get("request")
@@ -197,7 +209,10 @@ class ModelWatch:
             return content
 
     def _stream(self, body: _ReplyBody, chunks: Iterator[Any]) -> Iterator[Any]:
-        """An error inside a stream comes after a 200. Only the waits are the provider's time."""
+        """Pass a stream's chunks on, and read them for an error, which may follow a status of 200.
+
+        Only the waits for a chunk count as the provider's time.
+        """
         while True:
             with self._waiting():
                 chunk = next(chunks, _END)
@@ -225,6 +240,7 @@ class ModelWatch:
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
+        """Count the block as time spent waiting for the provider, and note how it fails."""
         self._wait_starts.append(started := time.time())
         self._first_asked = self._first_asked or started
         self._write()
@@ -236,7 +252,7 @@ class ModelWatch:
             elif isinstance(error, TimeoutError | ConnectionError):
                 self._trouble = "outage", describe(error)
             raise
-        except BaseException:  # cancelled, as by the agent's own limit on time
+        except BaseException:  # The request was cancelled, as by the agent's own time limit.
             if (waited := time.time() - started) > started - self._first_asked:
                 self._abandoned = waited
             raise
@@ -258,7 +274,10 @@ class ModelWatch:
 
 
 def _patch(module: str, method: str, wrapper: Callable[..., Any]) -> None:
-    """Another version of the library may lack the method, and must still load."""
+    """Wrap a method once its module is imported.
+
+    Another version of the library may lack the method, and must still load.
+    """
 
     def patch(loaded: Any) -> None:
         with suppress(AttributeError):
@@ -268,7 +287,7 @@ def _patch(module: str, method: str, wrapper: Callable[..., Any]) -> None:
 
 
 def _method_and_url(request: Any) -> tuple[object, object]:
-    if hasattr(request, "full_url"):  # urllib's
+    if hasattr(request, "full_url"):  # It is a request of urllib's.
         return request.get_method(), request.full_url
     return getattr(request, "method", None), getattr(request, "url", "")
 

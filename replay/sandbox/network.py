@@ -1,6 +1,7 @@
-"""Which addresses a trial may connect to.
+"""Decides which addresses a Python agent may connect to, and refuses the others.
 
-Inside a trial's process: refuses the connections that Python's `socket` module would make.
+The guard patches the `socket` module inside the trial's process. It does not see connections that
+native code or child programs make.
 """
 
 import os
@@ -34,7 +35,7 @@ _PROVIDER_HOSTS = [
     *("generativelanguage.googleapis.com", "*aiplatform.googleapis.com", "api.groq.com"),
     *("bedrock-runtime.*.amazonaws.com", "api.cohere.com", "api.deepseek.com", "openrouter.ai"),
     *("api.x.ai", "localhost:11434"),
-    "openaipublic.blob.core.windows.net",  # where tiktoken gets its vocabularies
+    "openaipublic.blob.core.windows.net",  # tiktoken gets its vocabularies here.
 ]
 _ADDRESS_VARIABLES = ("_BASE_URL", "_API_BASE", "_ENDPOINT", "_HOST")
 # Nothing that the agent does depends on these, so refusing them need not end the trial.
@@ -45,13 +46,15 @@ _TELEMETRY = (
 
 
 class _Host(NamedTuple):
+    """An address, or a pattern for addresses. With no port it stands for every port."""
+
     name: str
-    """A name, which may hold `*`. For a Unix socket it is the path, or @ and the abstract name."""
+    """It may hold `*`. For a Unix socket it is the path, or @ and the abstract name."""
     port: int | None = None
 
     @classmethod
     def parse(cls, text: str) -> "_Host":
-        """From NAME, NAME:PORT, a URL or a path. Raises ValueError."""
+        """Read NAME, NAME:PORT, a URL or a socket's path, or raise ValueError."""
         if text.startswith(("/", "@")) or _is_ip(text):
             return cls(_canonical(text))
         url = urlsplit(text if "://" in text else f"//{text}")
@@ -69,6 +72,7 @@ class _Host(NamedTuple):
 
 
 def check_hosts(entries: list[str]) -> None:
+    """Raise AfterrunError if an entry under `hosts` in afterrun.yaml is not a host."""
     for entry in entries:
         try:
             _Host.parse(entry)
@@ -80,6 +84,11 @@ def check_hosts(entries: list[str]) -> None:
 
 
 class SocketGuard:
+    """Ends the trial when Python's `socket` module is asked for an address that is not allowed.
+
+    A trial may reach the listed hosts, model providers, proxies, its runner and its own servers.
+    """
+
     def __init__(self, hosts: list[str], root: str) -> None:
         self._root = root
         self._listed = list(map(_Host.parse, hosts))
@@ -87,10 +96,12 @@ class SocketGuard:
         self._to_proxy: WeakSet[socket.socket] = WeakSet()
 
     def allow_own_trial(self) -> None:
+        """Allow the trial's server, and Unix sockets in the trial's temporary folder."""
         own_folder = f"{os.environ.get('TMPDIR') or os.getcwd()}/*"
         self._listed += map(_Host.parse, [os.environ[trial.TRIAL_URL], own_folder])
 
     def install(self) -> None:
+        """Patch the `socket` module for the rest of this process's life."""
         for lookup in ("getaddrinfo", "gethostbyname"):
             setattr(socket, lookup, self._wrap_lookup(getattr(socket, lookup)))
         checks: dict[str, Callable[..., None]] = {
@@ -104,7 +115,10 @@ class SocketGuard:
                 setattr(socket.socket, method, _with_check(check, getattr(socket.socket, method)))
 
     def _wrap_lookup(self, lookup: Callable[..., Any]) -> Callable[..., Any]:
-        """Clients connect by number, so this is where a host's name is seen."""
+        """Wrap a DNS lookup to check the name, and to note the addresses that it has.
+
+        Clients connect by number, so this is the only place where a host's name is seen.
+        """
 
         @wraps(lookup)
         def look_up(host: Any, *args: Any, **kwargs: Any) -> Any:
@@ -123,7 +137,7 @@ class SocketGuard:
         address = args[-1]
         if sock.family in (socket.AF_INET, socket.AF_INET6):
             host = _Host(_canonical(os.fsdecode(address[0])), address[1])
-        elif isinstance(address, tuple):  # such as netlink, which only asks the kernel
+        elif isinstance(address, tuple):  # Another family, such as netlink, only asks the kernel.
             return
         else:
             path = os.fsdecode(address)
@@ -180,7 +194,10 @@ def _with_check(check: Callable[..., None], method: Callable[..., Any]) -> Calla
 
 
 def _provider_hosts() -> Iterator[_Host]:
-    """Read afresh each time, since an agent may load its settings after it starts."""
+    """Yield the hosts of the usual model providers, and those that their variables name.
+
+    The variables are read each time, since an agent may load its settings after it starts.
+    """
     yield from map(_Host.parse, _PROVIDER_HOSTS)
     yield from _hosts_in_variables(PROVIDER_VARIABLES, _ADDRESS_VARIABLES)
 

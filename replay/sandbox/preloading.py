@@ -1,9 +1,7 @@
-"""Inside the trials' parent: notices a library that does, as it loads, what forks cannot share.
+"""Loads into the fork server every library that trials can safely share, and no other.
 
-Inside the trials' parent: loads every library that is safe to share, and none that is not.
-
-An import cannot be undone, so each attempt is made in a fork. One that fails is thrown away. One
-that succeeds goes on as the parent, while the process that it came from only waits for it.
+An import cannot be undone, so each try is made in a fork. A fork that fails is thrown away. One
+that succeeds goes on as the fork server, while the process that it came from only waits for it.
 """
 
 import json
@@ -22,17 +20,17 @@ import psutil
 from afterrun.replay.sandbox.python_trial import ImportSurvey, Libraries, namespace
 from afterrun.sdk.trial import current
 
-# Their native code is known not to survive a fork, even where no thread shows at first.
+# The native code of these libraries does not survive a fork, even where no thread shows at first.
 _NOT_FORK_SAFE = {"grpc", "jax", "tensorflow", "torch", "polars", "lancedb", "gevent", "eventlet"}
-# They note the folder only to make the paths of source files absolute.
+# These modules read the working folder only to make the paths of source files absolute.
 _MAY_READ_FOLDER = {"rich", "multiprocessing.process", "inspect"}
 
-_LOADING = "it ended the process"  # the reason that stands if no other follows
+_LOADING = "it ended the process"  # This reason stands if the fork reports no other.
 _FOR_EVERY_TRIAL = [
     *("afterrun.sdk.calls", "pydantic.type_adapter", "urllib.request", "encodings.idna"),
     "concurrent.futures.thread",
 ]
-# What is imported only once the agent runs, so that the check of the agent cannot see it.
+# These libraries import more once the agent runs, which the check of the agent cannot see.
 _ON_FIRST_USE = {
     "opentelemetry.trace": [
         "opentelemetry.sdk.trace.export",
@@ -47,6 +45,8 @@ _ON_FIRST_USE = {
 
 
 class ImportWatch:
+    """Notices a library that, as it loads, does something that forks cannot share."""
+
     def __init__(self, libraries: Libraries, survey: ImportSurvey, per_trial: list[str]) -> None:
         self.generators: list[random.Random] = []
         """The random generators that libraries seeded from the system. Each trial reseeds them."""
@@ -58,7 +58,10 @@ class ImportWatch:
 
     @contextmanager
     def watching(self, refuse: Callable[[str], NoReturn]) -> Iterator[None]:
-        """`refuse` ends the process, since a library could catch an exception."""
+        """Watch the imports in the block, and call `refuse` with the reason if one is unsafe.
+
+        `refuse` must end the process, since a library could catch an exception.
+        """
         with ExitStack() as undo:
             for owner, name, callback in (
                 (type(os.environ), "__getitem__", self._on_getenv),
@@ -72,9 +75,10 @@ class ImportWatch:
             undo.callback(sys.meta_path.remove, self)
             self._refuse, self._resources = refuse, _open_resources()
             yield
-            self._refuse = _ignore  # a library may have kept one of the replacements
+            self._refuse = _ignore  # A library may have kept one of the wrappers.
 
     def load(self, name: str) -> None:
+        """Import a module, and refuse it if it fails, loads agent code or leaves something open."""
         before = set(sys.modules)
         try:
             import_module(name)
@@ -95,10 +99,11 @@ class ImportWatch:
                 self._refuse("it left a thread, a process, a connection or a file")
 
     def exclude(self, name: str) -> None:
-        """So that whatever imports it fails at once."""
+        """Mark a module as unsafe, so that whatever imports it is refused at once."""
         self._own.add(name)
 
     def find_spec(self, name: str, *_: Any) -> None:
+        """Refuse the import of an unsafe module. Python calls this through `sys.meta_path`."""
         if name in self._own or name in _NOT_FORK_SAFE:
             self._refuse(f"it imports {name}")
 
@@ -124,10 +129,13 @@ class ImportWatch:
 
 
 def preload(seen: Iterable[str], watch: ImportWatch) -> dict[str, str]:
-    """Returns the modules that were left out, with the reasons. It returns in a new process."""
+    """Import the modules that are safe to share, and return the others with the reason for each.
+
+    The call returns in a new process.
+    """
     names = list(seen)
     names += [later for name in names for later in _ON_FIRST_USE.get(name, ())]
-    # Each package before its modules, so that a failure is put down to the one that caused it.
+    # Each package comes before its modules, so that a failure is blamed on the one that caused it.
     waiting = list(
         dict.fromkeys(step for name in names + _FOR_EVERY_TRIAL for step in _with_parents(name))
     )
@@ -140,7 +148,7 @@ def preload(seen: Iterable[str], watch: ImportWatch) -> dict[str, str]:
         name, reason = failure
         skipped[name] = reason
         watch.exclude(name)
-        # What came before it is loaded by itself, so that no later failure has to repeat it.
+        # The modules before it get a batch of their own, so that no later failure repeats them.
         at = batch.index(name)
         rest = [other for other in waiting[at:] if name not in _with_parents(other)]
         batch, waiting = waiting[:at] or rest, waiting[:at] + rest
@@ -148,11 +156,15 @@ def preload(seen: Iterable[str], watch: ImportWatch) -> dict[str, str]:
 
 
 def _with_parents(name: str) -> list[str]:
+    """Return a module's packages, outermost first, and then the module."""
     return list(accumulate(name.split("."), "{}.{}".format))
 
 
 def _try_in_fork(names: list[str], watch: ImportWatch) -> tuple[str, str] | None:
-    """The module that could not be loaded, and why."""
+    """Import the modules in a fork, and return None in that fork if all of them load.
+
+    Otherwise return, in this process, the module that could not be loaded and the reason.
+    """
     reading, writing = os.pipe()
     if child := os.fork():
         os.close(writing)
@@ -194,6 +206,8 @@ def _ignore(_: str) -> None:
 def _with_callback(
     callback: Callable[..., None], function: Callable[..., Any]
 ) -> Callable[..., Any]:
+    """Return a wrapper that calls `callback` with the same arguments before the function."""
+
     @wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         callback(*args, **kwargs)
@@ -203,6 +217,7 @@ def _with_callback(
 
 
 def _open_resources() -> tuple[object, ...]:
+    """Return a summary of this process's threads, descriptors, children and working folder."""
     process, has_children = psutil.Process(), False
     with suppress(ChildProcessError):
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -211,7 +226,10 @@ def _open_resources() -> tuple[object, ...]:
 
 
 def _stop_thread_pools() -> None:
-    """One that is made for forking, such as NumPy's, stops at a fork and starts again on demand."""
+    """Fork once, to stop the thread pools that are made for forking.
+
+    Such a pool, like NumPy's, stops at a fork and starts again on demand.
+    """
     if not (child := os.fork()):
         os._exit(0)
     os.waitpid(child, 0)

@@ -1,8 +1,7 @@
-"""Ends everything that a trial started.
+"""Starts a trial's process with its own folder and few variables, and ends all that it started.
 
-Starts the agent in a process of its own, with its own folder and few variables.
-
-The runner's side of the process from which a Python agent's trials are forked.
+A process is either spawned afresh, or forked by a fork server that has already loaded the agent's
+libraries. This module runs in the runner. `fork_server` is the server's side.
 """
 
 import json
@@ -75,7 +74,7 @@ class ProcessResult:
 
 
 class _Process(Protocol):
-    """As much of `subprocess.Popen` as a fork offers too."""
+    """The part of `subprocess.Popen` that a forked process offers too."""
 
     pid: int
     returncode: int | None
@@ -85,6 +84,8 @@ class _Process(Protocol):
 
 @dataclass(frozen=True)
 class Launcher:
+    """Starts the processes of one agent, and holds each to the time limit."""
+
     root: Path
     variables: list[str]
     """Patterns for the environment variables that the project lists under `env`."""
@@ -99,7 +100,11 @@ class Launcher:
         is_done: Callable[[], bool] = bool,
         fork_client: "ForkClient | None" = None,
     ) -> ProcessResult:
-        """Once `is_done`, the process has a few seconds left to send its spans."""
+        """Run a command in a scratch folder until it ends, times out or is cancelled.
+
+        Once `is_done` returns true, the process has a few seconds left to send its spans. With a
+        `fork_client`, the process is a fork, and the command is started only if forking fails.
+        """
         with _scratch_folder() as scratch:
             (scratch / "job").write_text(stdin, "utf-8")
             own = _trial_variables(trial_url, scratch)
@@ -123,13 +128,14 @@ class Launcher:
         return None
 
     def shared_variables(self) -> dict[str, str]:
+        """Return the environment variables that are the same for every trial."""
         patterns = _ALWAYS_PASSED + self.variables
         passed = {
             name: value
             for name, value in os.environ.items()
             if any(fnmatchcase(name, pattern) for pattern in patterns)
         }
-        if paths := passed.get("PYTHONPATH"):  # the trial runs in another folder
+        if paths := passed.get("PYTHONPATH"):  # The trial runs in another folder.
             passed["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
         unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
         return passed | {
@@ -141,7 +147,7 @@ class Launcher:
 
 
 def _trial_variables(trial_url: str, scratch: Path) -> dict[str, str]:
-    """Those that differ from one trial to the next."""
+    """Return the environment variables that differ from one trial to the next."""
     return {
         TRIAL_URL: trial_url,
         _MARK: os.urandom(16).hex(),
@@ -153,7 +159,11 @@ def _trial_variables(trial_url: str, scratch: Path) -> dict[str, str]:
 
 @contextmanager
 def _scratch_folder() -> Iterator[Path]:
-    """It holds a process's working folder, and its standard streams as `job`, `out` and `log`."""
+    """Make a temporary folder for one process.
+
+    It holds the working folder `work`, and the standard streams as the files `job`, `out` and
+    `log`.
+    """
     with tempfile.TemporaryDirectory(prefix="afterrun-", ignore_cleanup_errors=True) as name:
         Path(name, "work").mkdir()
         Path(name, "out").write_bytes(b"")
@@ -191,7 +201,11 @@ def _tail(path: Path, max_bytes: int) -> str:
 def start_fork_server(
     job: dict[str, Json], launcher: Launcher, url: str
 ) -> "Iterator[ForkClient | None]":
-    """None where trials must start afresh. On macOS, system libraries do not survive a fork."""
+    """Start the fork server of a Python agent, and yield a client for it.
+
+    It yields None where each trial must start afresh: when forking is switched off, when the server
+    does not start, and outside Linux. On macOS, system libraries do not survive a fork.
+    """
     if sys.platform != "linux" or os.environ.get(_FORK_SWITCH) == "0":
         yield None
         return
@@ -217,11 +231,13 @@ def start_fork_server(
 
 
 class ForkClient:
+    """Asks a running fork server for trials' processes."""
+
     def __init__(self, requests: socket.socket) -> None:
         self._requests = requests
 
     def fork(self, scratch: Path, variables: dict[str, str]) -> _Process | None:
-        """None if the parent has gone, or cannot fork."""
+        """Return a new trial's process, or None if the server has gone or cannot fork."""
         ours, theirs = _socket_pair()
         request = json.dumps({"scratch": str(scratch), "variables": variables}).encode()
         with suppress(OSError, ValueError):
@@ -233,7 +249,7 @@ class ForkClient:
 
 
 class _ForkedProcess:
-    """A trial's process. It is the parent's child, so the parent tells how it ends."""
+    """A trial's process that is the fork server's child, so the server reports how it ends."""
 
     def __init__(self, pid: int, channel: socket.socket) -> None:
         self.pid, self._channel = pid, channel
@@ -251,6 +267,7 @@ class _ForkedProcess:
 
 
 def _is_ready(requests: socket.socket, seconds: float) -> bool:
+    """Wait until the fork server has loaded the libraries, and return whether it did."""
     requests.settimeout(seconds)
     try:
         skipped = requests.recv(2**16)
@@ -264,20 +281,23 @@ def _is_ready(requests: socket.socket, seconds: float) -> bool:
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
-    """It keeps messages whole, so threads can share it."""
+    """Return a pair of sockets that keep messages whole, so that threads can share one."""
     return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
 class _ProcessTree:
+    """A process and all that it started, including those that left their parent or session."""
+
     def __init__(self, process: _Process, mark: str) -> None:
         self._process, self._mark = process, mark
         self._root: psutil.Process | None = None
         self._started = 0.0
-        with suppress(psutil.Error):  # it may have ended already
+        with suppress(psutil.Error):  # The process may have ended already.
             self._root = psutil.Process(process.pid)
             self._started = self._root.create_time()
 
     def end(self) -> None:
+        """Kill every process of the tree, and wait for its root."""
         members = self._stopped_members()
         if sys.platform != "win32":
             with suppress(ProcessLookupError, PermissionError):
@@ -288,7 +308,10 @@ class _ProcessTree:
         self._process.wait()
 
     def _stopped_members(self) -> set[psutil.Process]:
-        """Stopped before any is killed, so that none starts another or loses its parent."""
+        """Suspend every process of the tree, and return them.
+
+        All are suspended before any is killed, so that none starts another or loses its parent.
+        """
         stopped: set[psutil.Process] = set()
         for _ in range(_MAX_SWEEPS):
             if not (running := self._members() - stopped):
@@ -313,10 +336,11 @@ class _ProcessTree:
 
     def _is_marked(self, pid: int) -> bool:
         with suppress(psutil.Error, OSError):
-            if sys.platform == "linux":  # every trial asks this of every process, so it is direct
+            # Every trial asks this of every process, so it skips psutil for speed.
+            if sys.platform == "linux":
                 with open(f"/proc/{pid}/environ", "rb", buffering=0) as variables:
                     return f"{_MARK}={self._mark}".encode() in variables.read()
             process = psutil.Process(pid)
-            is_new = process.create_time() >= self._started - 1  # the clock is coarse
+            is_new = process.create_time() >= self._started - 1  # The clock is coarse.
             return is_new and process.environ().get(_MARK) == self._mark
         return False

@@ -1,10 +1,8 @@
-"""Inside a trial's process: the agent's spans go to the runner, and nowhere else.
+"""The program inside a Python agent's trial: it imports the agent, runs it once and reports.
 
-Inside the process that checks the agent: what a parent could load on behalf of every trial.
-
-The inside of a trial's process: imports the user's agent, runs it once and reports.
-
-It reads its job as JSON on standard input, and writes its report to the file that the job names.
+It reads its job as JSON on standard input, and writes its report to the file that the job names. A
+job with no task is the check before the first trial: the agent is only imported, and the report
+describes its tools and the libraries that it loaded.
 """
 
 import gc
@@ -34,11 +32,12 @@ from afterrun.sdk.calls import UntypedRefusal
 from afterrun.sdk.functions import is_library, lineage
 from afterrun.sdk.trial import TRIAL_URL, answer_to_both_names, current, tell_runner
 
-# They change the standard library, and must do so before anything else has seen it.
+# These libraries patch the standard library, and must do so before anything else has seen it.
 _PATCHERS = ("gevent", "eventlet")
 _OPTIONAL_PARAMETERS = ("history", "context", "now", "env")
 
-answer_to_both_names()  # on import, so that it is not taken for a module that the agent loaded
+# This runs on import, so that the survey does not take it for a module that the agent loaded.
+answer_to_both_names()
 
 
 def main() -> None:
@@ -49,19 +48,24 @@ def main() -> None:
 
 
 def prepare(job: dict[str, Any]) -> SocketGuard:
-    """What is the same for every trial, and must come before any library is loaded."""
+    """Do the set-up that is the same for every trial, and must come before any library loads."""
     sys.path.insert(0, job["root"])
     guard = SocketGuard(job["hosts"], job["root"])
     guard.install()
     _disable_trace_uploads()
-    gc.disable()  # collecting while a framework is imported, and at exit, doubles a trial's CPU
+    # Collecting garbage while a framework is imported, and at exit, doubles a trial's CPU time.
+    gc.disable()
     return guard
 
 
 def run_job(
     job: dict[str, Any], guard: SocketGuard, parent: int, survey: "ImportSurvey | None" = None
 ) -> None:
-    """A fork has no `survey`, since its libraries are loaded."""
+    """Import the agent, run or inspect it as the job asks, and write the report.
+
+    The process kills itself if `parent` ends. A fork passes no `survey`, since its libraries are
+    already loaded.
+    """
     if sys.platform != "win32":
         threading.Thread(target=_exit_with_parent, args=[parent], daemon=True).start()
     reporter = _Reporter(job["report"])
@@ -86,33 +90,41 @@ def run_job(
 
 
 class _Reporter:
+    """Writes the report that the runner reads once the process has ended."""
+
     def __init__(self, path: str) -> None:
         self.send_spans: Callable[[], object] = lambda: None
         self._path = Path(path)
         self._lock = threading.Lock()
 
     def report(self, report: dict[str, Any]) -> None:
-        """The first one stands."""
+        """Send the agent's spans and write the report, unless one has been written already."""
         with self._lock:
             if self._path.exists():
                 return
-            # Now, since the agent's own exporters can use up the time that is left at exit.
+            # The spans go first, since the agent's own exporters can use up the time left at exit.
             self.send_spans()
             draft = self._path.with_suffix(f".{os.getpid()}")
             draft.write_text(json.dumps({"wrapped": sorted(current.wrapped)} | report))
             draft.replace(self._path)
 
     def give_up(self, reason: str) -> NoReturn:
-        """An agent would catch an exception, and then be graded on what that made it do."""
+        """Report the trial as broken, and end the process at once.
+
+        An agent would catch an exception, and then be graded on what that made it do.
+        """
         self.report({"kind": "broken", "text": reason, "gave_up": True})
         os._exit(1)
 
 
 def _exit_with_parent(parent: int) -> None:
-    """A runner that is killed enforces no timeout, and an agent in a loop would go on spending."""
+    """Kill the trial's process group once its parent has ended.
+
+    A runner that was killed enforces no timeout, and an agent in a loop would go on spending.
+    """
     while os.getppid() == parent:
         time.sleep(0.5)
-    os.killpg(os.getpid(), signal.SIGKILL)  # it leads a group of its own
+    os.killpg(os.getpid(), signal.SIGKILL)  # The trial leads a process group of its own.
 
 
 def _import_agent(name: str) -> Any:
@@ -121,6 +133,7 @@ def _import_agent(name: str) -> Any:
 
 
 def _converse(agent: Callable[..., Any], job: dict[str, Any]) -> dict[str, Any]:
+    """Call the agent for each of the user's turns, and return the report of how it ended."""
     task = job["task"]
     offered = {
         "history": task["history"],
@@ -144,6 +157,7 @@ def _converse(agent: Callable[..., Any], job: dict[str, Any]) -> dict[str, Any]:
 
 
 def _call_agent(agent: Callable[..., Any], message: str, offered: dict[str, Any]) -> str | None:
+    """Call the agent with one message, and return its answer as text."""
     answer = agent(message, **{name: offered[name] for name in _optional_parameters_of(agent)})
     if inspect.iscoroutine(answer):
         answer = _event_loop().run(answer)
@@ -161,7 +175,7 @@ def _optional_parameters_of(agent: Callable[..., Any]) -> list[str]:
 
 @cache
 def _event_loop() -> Any:
-    """One for all turns, since async clients belong to the loop that first used them."""
+    """Return the one event loop of all turns, since async clients belong to their first loop."""
     import asyncio
 
     return asyncio.Runner()
@@ -172,7 +186,10 @@ def _call_environment(name: str, arguments: dict[str, Any] | None = None) -> Sim
 
 
 def _passed_a_handler(error: BaseException, root: str) -> bool:
-    """If it passed none of the agent's, an exception of any class would have crashed it."""
+    """Return whether an exception passed through agent code that has a `try` or `with`.
+
+    If it did not, an exception of any other class would have crashed the agent too.
+    """
     frames = (frame for one in exception_chain(error) for frame, _ in walk_tb(one.__traceback__))
     return any(
         code.co_exceptiontable and code.co_filename.startswith(root)
@@ -182,9 +199,11 @@ def _passed_a_handler(error: BaseException, root: str) -> bool:
 
 
 def _disable_trace_uploads() -> None:
-    """The Agents SDK uploads to the host that also serves the model, so no socket guard can tell.
+    """Stop the OpenAI Agents SDK from uploading its traces.
 
-    Its own switch would turn off the spans that instrumentations make from its traces too.
+    It uploads to the host that also serves the model, so the socket guard cannot tell the two
+    apart. The SDK's own switch would also turn off the spans that instrumentations make from its
+    traces.
     """
 
     def disarm(processors: Any) -> None:
@@ -195,9 +214,9 @@ def _disable_trace_uploads() -> None:
 
 
 def _export_spans() -> Callable[[], object]:
-    """For an agent that is instrumented, but leaves it to its host to set an exporter up.
+    """Export the agent's spans to the runner, and return a function that flushes them.
 
-    Returns a function that sends the spans that have ended.
+    This serves an agent that is instrumented, but leaves it to its host to set up an exporter.
     """
     if "opentelemetry.trace" not in sys.modules:
         return lambda: None
@@ -216,6 +235,7 @@ def _export_spans() -> Callable[[], object]:
 
 
 def _inspect(agent: Any, root: str) -> dict[str, Any]:
+    """Check that the agent can be called, and report its tools and its source files."""
     try:
         if (
             inspect.isclass(agent)
@@ -240,17 +260,20 @@ def _inspect(agent: Any, root: str) -> dict[str, Any]:
 
 
 def _is_shadowed(name: str, agent: Any) -> bool:
-    """Whether the agent's own module has another function of this name, which is not wrapped."""
+    """Return whether the agent's own module has an unwrapped function of this name."""
     found = getattr(sys.modules.get(getattr(agent, "__module__", "")), name, None)
     return inspect.isfunction(found) and inspect.unwrap(found) not in current.wrapped[name]
 
 
 def _delegations() -> Iterator[str]:
-    """The Agents SDK shows a model its handoffs and sub-agents as tools. They need no wrapping."""
+    """Yield the names of the OpenAI Agents SDK's handoffs and sub-agents.
+
+    The SDK shows them to a model as tools, but they need no wrapping.
+    """
     sdk = sys.modules.get("agents")
     if not isinstance(kind := getattr(sdk, "Agent", None), type):
         return
-    if ("agents", "AgentBase") not in lineage(kind):  # the user's own agents.py
+    if ("agents", "AgentBase") not in lineage(kind):  # It is the user's own agents.py.
         return
     for agent in [found for found in gc.get_objects() if issubclass(type(found), kind)]:
         yield from (tool.name for tool in agent.tools if getattr(tool, "_is_agent_tool", False))
@@ -259,6 +282,8 @@ def _delegations() -> Iterator[str]:
 
 
 class Libraries(TypedDict):
+    """What importing the agent loaded, which tells the fork server what it may preload."""
+
     files: dict[str, str]
     """The file of each library module, in the order in which the modules finished loading."""
     own: list[str]
@@ -268,7 +293,10 @@ class Libraries(TypedDict):
 
 
 class ImportSurvey:
-    """Made before the agent is imported, and before its project is on the path."""
+    """Sorts the modules that importing an agent loads into libraries and the agent's own.
+
+    It must be made before the agent is imported, and before its project is on the path.
+    """
 
     def __init__(self, agent: str) -> None:
         self._package = agent.partition(":")[0].partition(".")[0]
@@ -287,6 +315,7 @@ class ImportSurvey:
         )
 
     def result(self) -> Libraries:
+        """Return what has been loaded and changed since the survey was made."""
         changed = {name for name, _ in self._variables.items() ^ os.environ.items()}
         found = Libraries(files={}, own=[], variables=sorted(changed))
         for name, module in list(sys.modules.items()):
@@ -294,7 +323,7 @@ class ImportSurvey:
                 continue
             names = namespace(module)
             if not isinstance(file := names.get("__file__"), str):
-                if not names.get("__spec__"):  # perhaps the agent's stand-in for a library
+                if not names.get("__spec__"):  # It may be the agent's stand-in for a library.
                     found["own"].append(name)
             elif self.is_library(name, file) and not self._is_patched(names):
                 found["files"][name] = file
@@ -305,8 +334,11 @@ class ImportSurvey:
         return found
 
     def _is_patched(self, names: dict[str, Any]) -> bool:
-        """It holds one of the user's functions, which it would lack had it been loaded earlier."""
-        values = list(names.values())  # a thread of the agent may be adding to them
+        """Return whether a module holds one of the user's functions as a global.
+
+        It would lack that function if it were loaded before the user's code.
+        """
+        values = list(names.values())  # A thread of the agent may be adding to them.
         homes = (value.__globals__ for value in values if type(value) is FunctionType)
         return any(
             not self.is_library(str(home.get("__name__")), file)
@@ -316,7 +348,7 @@ class ImportSurvey:
 
 
 def namespace(module: object) -> dict[str, Any]:
-    """Without waking a lazy module, as asking it for any attribute would."""
+    """Return a module's globals without waking a lazy module, as reading any attribute would."""
     if not issubclass(type(module), ModuleType):
         return {}
     names: dict[str, Any] = object.__getattribute__(module, "__dict__")

@@ -1,4 +1,4 @@
-"""One agent's go at a task, as the environment saw it."""
+"""Records one attempt of an agent at a task, and turns it into an episode for the graders."""
 
 import os
 import threading
@@ -24,7 +24,10 @@ from afterrun.replay.tasks.task import Task, as_chat
 
 @dataclass(frozen=True)
 class Ending:
-    """`outage` is a provider's fault and `broken` is ours; neither counts against the agent."""
+    """How an attempt ended.
+
+    An `outage` is a provider's fault and `broken` is Afterrun's. Neither counts against the agent.
+    """
 
     kind: Literal["answered", "crashed", "timed out", "outage", "broken"]
     text: str | None = None
@@ -32,9 +35,15 @@ class Ending:
 
 
 class Attempt:
+    """A fresh environment for a task, with the calls, messages and spans of the agent that uses it.
+
+    Several threads may make calls at once.
+    """
+
     def __init__(self, task: Task, prices: Prices | None = None) -> None:
         self.task = task
-        self.id = os.urandom(16).hex()  # an agent that seeds `random` repeats its trace ids
+        # A trace id would not do: an agent that seeds `random` repeats its ids.
+        self.id = os.urandom(16).hex()
         self.started_at = datetime.now(UTC)
         self.duration_ms: float | None = None
         self.environment = task.environment()
@@ -42,51 +51,57 @@ class Attempt:
         self.messages = [Message("user", task.spec.input)]
         """The conversation up to the agent's last answer, with a message for each call."""
         self.first_gap: int | None = None
+        """The index in `calls` of the first call that the environment could not answer."""
         self.estimates: list[Json] = []
         """The values in the environment's answers that it only guessed."""
         self.telemetry = Batch()
         self.user: Callable[[list[Message]], str | None] = self._recorded_user
-        """From the conversation so far to the user's next message. None ends it."""
+        """Takes the conversation so far, and returns the user's next message or None to end."""
         self.user_cost_usd: float | None = 0.0
         self.user_waits_ms: list[float] = []
         """How long a simulated user took over each reply."""
         self.fault: Ending | None = None
-        """Something of ours broke on the way, so the agent's own ending does not count."""
+        """Set if Afterrun or a provider broke during the trial. It replaces the agent's ending."""
         self.warnings: list[str] = []
         self._prices = prices
         self._lock = threading.Lock()
         self._later_turns = iter(task.spec.turns)
 
     def call(self, name: str, arguments: dict[str, Json]) -> Answer:
+        """Have the environment answer a tool call, and record both."""
         with self._lock:
             answer = self.environment.call(name, arguments)
             if answer.source == "gap" and self.first_gap is None:
                 self.first_gap = len(self.calls)
-            self.estimates += [_part(answer.result, path) for path in answer.estimated if path]
+            self.estimates += [_value_at(answer.result, path) for path in answer.estimated if path]
             call = ToolCall(name, arguments, answer.result, answer.error, True)
             if answer.source in ("state", "code"):
                 call.status = "refused" if answer.refused else "ok"
             self._add(call)
             return answer
 
-    def ran_for_real(self, call: ToolCall) -> None:
+    def record_real_call(self, call: ToolCall) -> None:
+        """Record a call that the real tool answered, because its rule allows that."""
         with self._lock:
             self.environment.notice(call)
             self._add(call)
 
-    def turned_down(self, call: ToolCall) -> None:
-        """Of a call that was too malformed to reach a tool."""
+    def record_rejected_call(self, call: ToolCall) -> None:
+        """Record a call that was too malformed to reach a tool."""
         with self._lock:
             self.messages.append(Message("assistant", tool_calls=[call]))
 
-    def briefing(self) -> dict[str, Json]:
-        """The agent learns nothing of the seed, the graders or the reference."""
+    def agent_input(self) -> dict[str, Json]:
+        """Return the part of the task that the agent may see: no seed, graders or reference."""
         return self.task.spec.model_dump(
             mode="json", include={"input", "history", "context", "now"}
         )
 
     def next_turn(self, answer: str | None) -> dict[str, Json]:
-        """What the agent is called with after this answer. With no `input`, the trial is over."""
+        """Give the user the agent's answer, and return the `input` and `history` of the next turn.
+
+        An `input` of None means that the conversation is over.
+        """
         reply = Message("assistant", answer)
         said = self.user([*self.messages, reply])
         with self._lock:
@@ -110,11 +125,11 @@ class Attempt:
         self.calls.append(call)
         self.messages.append(Message("assistant", tool_calls=[call]))
 
-    def take_telemetry(self, batch: Batch) -> None:
+    def add_telemetry(self, batch: Batch) -> None:
         self.telemetry.extend(batch)
 
     def rewound_to(self, length: int) -> "Attempt":
-        """The same attempt, stopped after so many of its messages."""
+        """Return a new attempt that replays only the first `length` messages of this one."""
         earlier, served = Attempt(self.task), set(map(id, self.calls))
         for message in self.messages[1:length]:
             call = message.tool_calls[0] if message.tool_calls else None
@@ -123,23 +138,26 @@ class Attempt:
                 if message.role == "user":
                     earlier.environment.notice(message.content or "")
             elif self.task.rules[call.name].real:
-                earlier.ran_for_real(call)
+                earlier.record_real_call(call)
             else:
                 earlier.call(call.name, call.arguments)
         earlier.environment.close()
         return earlier
 
     def episode(self, answer: str | None, error: str | None = None) -> Episode:
-        """`error` is why the agent crashed."""
+        """Return the transcript and outcome so far.
+
+        `error` says why the agent crashed, if it did.
+        """
         outcome, transcript = self.environment.outcome, self._transcript(answer, error)
         return Episode(transcript, lambda: outcome, self.task.reference_outcome)
 
     def _transcript(self, answer: str | None, error: str | None) -> Transcript:
         traced = assemble(self.id, self.telemetry, self._prices) or Transcript(self.id)
         messages = traced.messages
-        if self.task.spec.turns or self.user_waits_ms or not self._tells_the_same_calls(traced):
+        if self.task.spec.turns or self.user_waits_ms or not self._spans_cover_calls(traced):
             messages = self.messages
-        self._settle_statuses(calls_in(messages))
+        self._set_statuses(calls_in(messages))
         if answer is not None and (messages[-1].role, messages[-1].content) != (
             "assistant",
             answer,
@@ -149,7 +167,7 @@ class Attempt:
             traced,
             source="trial",
             started_at=self.started_at,
-            duration_ms=self._agents_time(traced),
+            duration_ms=self._agent_duration_ms(traced),
             tools=traced.tools or self._known_tools(),
             history=self.task.history,
             messages=messages,
@@ -163,15 +181,19 @@ class Attempt:
             warnings=traced.warnings + self.warnings,
         )
 
-    def _settle_statuses(self, told: list[ToolCall]) -> None:
-        """The environment knows whether it refused. A recording is read as its trace was."""
+    def _set_statuses(self, shown: list[ToolCall]) -> None:
+        """Mark each call as accepted or refused, and copy the marks to the transcript's calls.
+
+        The environment knows whether it refused a call. A recording is read as its trace was.
+        """
         known = [call.status for call in self.calls]
         mark_statuses([self.calls], self.task.rules)
         for call, status in zip(self.calls, known, strict=True):
             call.status = status or call.status
-        copy_statuses(self.calls, told)
+        copy_statuses(self.calls, shown)
 
-    def _agents_time(self, traced: Transcript) -> float | None:
+    def _agent_duration_ms(self, traced: Transcript) -> float | None:
+        """Return how long the attempt took, without the time that a simulated user took."""
         # Spans end before the user's last reply.
         if traced.duration_ms:
             return max(0, traced.duration_ms - sum(self.user_waits_ms[:-1]))
@@ -181,17 +203,20 @@ class Attempt:
         named = {name: ToolDefinition(name) for name in self.task.rules.tools}
         return list((named | {tool.name: tool for tool in self.task.spec.tools}).values())
 
-    def _tells_the_same_calls(self, traced: Transcript) -> bool:
-        """Spans may be missing or lack content, and then the environment's own record is better."""
-        told = Counter(c.name for c in traced.tool_calls if c.answered and c.arguments is not None)
+    def _spans_cover_calls(self, traced: Transcript) -> bool:
+        """Return whether the spans show the input and every call that the environment saw.
+
+        Spans may be missing or lack content, and then the environment's own record is better.
+        """
+        shown = Counter(c.name for c in traced.tool_calls if c.answered and c.arguments is not None)
         return (
             traced.input is not None
             and bool(traced.messages)
-            and Counter(call.name for call in self.calls) <= told
+            and Counter(call.name for call in self.calls) <= shown
         )
 
 
-def _part(value: Json, path: str) -> Json:
+def _value_at(value: Json, path: str) -> Json:
     with suppress(LookupError):
         return look_up(value, resolve_path(split_path(path), value))
     return None

@@ -1,4 +1,4 @@
-"""Two runs, paired by task."""
+"""Compares two runs, paired by task: which pass rates moved, and what changed in the set-up."""
 
 import json
 from collections import defaultdict
@@ -20,17 +20,19 @@ _ByTask = dict[str, list[TrialReport]]
 
 @dataclass
 class RateChange:
-    """A task's or a grader's pass rate."""
+    """The pass rate of a task or a grader in each of the two runs."""
 
     name: str
     before: float
     after: float
     sure: bool
-    """Whether chance alone would rarely give this."""
+    """Whether the change is too large to put down to chance."""
 
 
 @dataclass
 class SetupChange:
+    """A part of the harness or of the run's set-up that differs, with a diff where it is text."""
+
     what: str
     before: Json
     after: Json
@@ -39,6 +41,8 @@ class SetupChange:
 
 @dataclass
 class RunComparison:
+    """How two runs differ, as `afterrun compare --format json` prints it."""
+
     before: str
     after: str
     verdict: Literal["better", "worse", "cannot tell"]
@@ -48,7 +52,7 @@ class RunComparison:
     pass_rate_before: float
     pass_rate_after: float
     undecided_before: int
-    """Trials that are in no rate. Failures that turn into these look like a gain."""
+    """How many trials are in no rate. Failures that turn into such trials look like a gain."""
     undecided_after: int
     difference: Estimate
     more_trials: int | None
@@ -57,7 +61,7 @@ class RunComparison:
     broken: list[RateChange]
     graders: list[RateChange]
     cost_before: float | None
-    """The mean of a trial, in US dollars."""
+    """The mean cost of a trial, in US dollars."""
     cost_after: float | None
     changed: list[SetupChange]
 
@@ -65,7 +69,10 @@ class RunComparison:
 def compare(
     runs: tuple[Run, Run], samples: tuple[list[Transcript], list[Transcript]]
 ) -> RunComparison:
-    """`samples` has a transcript of each run's for each model and harness that it met."""
+    """Compare an earlier and a later run on the tasks that both have decided.
+
+    `samples` holds, for each run, one transcript for each model and harness that the run met.
+    """
     old, new = (run.by_task() for run in runs)
     shared = [
         t
@@ -77,7 +84,7 @@ def compare(
     counts = [[count_passes(planned_trials(side[task])) for task in shared] for side in (old, new)]
     found = compare_paired(*counts)
     rates = [fmean(passed / decided for passed, decided in side) for side in counts]
-    turned = [one for task in shared if (one := _task_change(task, old[task], new[task]))]
+    changes = [one for task in shared if (one := _task_change(task, old[task], new[task]))]
     is_clear = found.more_trials is None
     return RunComparison(
         before=runs[0].record.id,
@@ -92,8 +99,8 @@ def compare(
         difference=found.difference,
         more_trials=found.more_trials,
         more_tasks=found.more_tasks,
-        fixed=[one for one in turned if one.after > one.before],
-        broken=[one for one in turned if one.after < one.before],
+        fixed=[one for one in changes if one.after > one.before],
+        broken=[one for one in changes if one.after < one.before],
         graders=sorted(_grader_changes(shared, old, new), key=lambda m: -abs(m.after - m.before)),
         cost_before=_mean_cost(old, shared),
         cost_after=_mean_cost(new, shared),
@@ -106,6 +113,7 @@ def compare(
 
 
 def sample_size_advice(found: RunComparison) -> str:
+    """Return a sentence on how many more trials would settle a comparison, or "" if none."""
     if found.more_trials is None:
         return ""
     points = 100 * max(abs(found.difference.value), SMALLEST_DIFFERENCE)
@@ -122,6 +130,7 @@ def _undecided(own: _ByTask, other: _ByTask) -> int:
 
 
 def _task_change(task: str, old: list[TrialReport], new: list[TrialReport]) -> RateChange | None:
+    """Return a task's change in pass rate, if it is significant or at least 50 points."""
     before, after = (passed / decided for passed, decided in map(count_passes, (old, new)))
     sure = is_significant(count_passes(old), count_passes(new))
     return RateChange(task, before, after, sure) if sure or abs(after - before) >= 0.5 else None
@@ -164,7 +173,8 @@ def _harness_changes(
             for part, value in ({"model": one.model} | one.harness_parts).items():
                 parts[part] |= {value: _text_of(part, one)} if value else {}
         sides.append({part: values for part, values in parts.items() if values})
-    for part in sides[0] | sides[1] if all(sides) else ():  # with no spans, nothing is known
+    # Nothing is known of the harness of a run that sent no spans.
+    for part in sides[0] | sides[1] if all(sides) else ():
         old, new = (side.get(part, {}) for side in sides)
         if old.keys() != new.keys():
             texts = [
@@ -175,7 +185,10 @@ def _harness_changes(
 
 
 def _prompt_value_changes(samples: tuple[list[Transcript], list[Transcript]]) -> list[SetupChange]:
-    """A harness's id ignores names, so "reply in English" has that of "reply in French"."""
+    """Return a change in the system prompt that the harness id does not show.
+
+    That id ignores names, so "reply in English" has the same one as "reply in French".
+    """
     for old, new in product(*samples):
         digest, other = (one.harness_parts.get("system prompt") for one in (old, new))
         diff = _diff(old.system_prompt or "", new.system_prompt or "")

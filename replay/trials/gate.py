@@ -1,4 +1,4 @@
-"""Applies the gate to a run: which trials it still needs, and how it ends."""
+"""Applies the gate to a run: which trials the run still needs, and whether it passes."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from afterrun.stats.rates import FIRST_TRIALS, MORE_TRIALS, Standing, Tally
 
 @dataclass(frozen=True)
 class PlannedTrial:
+    """A trial that a run needs. It is `extra` if it was added to settle a doubt about its task."""
+
     task: str
     number: int
     extra: bool = False
@@ -18,6 +20,8 @@ class PlannedTrial:
 
 @dataclass(frozen=True)
 class GateVerdict:
+    """Where a run stands, and why."""
+
     gate: Standing
     reason: str
     tasks: dict[str, Standing]
@@ -26,7 +30,10 @@ class GateVerdict:
 
 
 def next_trials(run: Run) -> list[PlannedTrial]:
-    """The trials that are missing, or else more for the tasks in doubt."""
+    """Return the trials to run next: those that are missing, or else more for the tasks in doubt.
+
+    A run with a fixed k gets no extra trials. An empty list means that the run is finished.
+    """
     if (missing := _missing_trials(run)) or run.record.k:
         return missing
     tallies, by_task = _tallies(run), run.by_task()
@@ -42,25 +49,31 @@ def next_trials(run: Run) -> list[PlannedTrial]:
 
 
 def _missing_trials(run: Run) -> list[PlannedTrial]:
-    """A round of extra trials is finished too: those that end first are no fair sample."""
-    size, slots = run.record.k or FIRST_TRIALS, []
+    """Return the trials that were planned and have no result.
+
+    That includes the rest of a round of extra trials, since those that end first are no fair
+    sample.
+    """
+    size, missing = run.record.k or FIRST_TRIALS, []
     for task, trials in run.by_task().items():
         done = {trial.trial for trial in trials}
         rounds = ceil(max(0, max(done, default=0) + 1 - size) / MORE_TRIALS)
-        slots += [
+        missing += [
             PlannedTrial(task, n, n >= size) for n in set(range(size + rounds * MORE_TRIALS)) - done
         ]
     # Every task's first trial comes first, so a run that is cut short has seen them all.
-    return sorted(slots, key=lambda slot: slot.number)
+    return sorted(missing, key=lambda trial: trial.number)
 
 
 def _has_failed(run: Run, settled: Container[str]) -> bool:
+    """Return whether the gate has failed on a settled task, or on all tasks together."""
     verdict = gate_verdict(run)
     failed = (task for task, standing in verdict.tasks.items() if standing == "failed")
     return verdict.has_slipped or any(task in settled for task in failed)
 
 
 def gate_verdict(run: Run) -> GateVerdict:
+    """Judge each regression task, and then those that did not fail as one pool."""
     tallies, by_task = _tallies(run), run.by_task()
     standings = {task: rates.gate_standing(tally, len(tallies)) for task, tally in tallies.items()}
     pool = [
@@ -70,7 +83,7 @@ def gate_verdict(run: Run) -> GateVerdict:
     ]
     has_slipped = rates.has_slipped(pool)
 
-    def named(standing: Standing) -> str:
+    def names_of(standing: Standing) -> str:
         names = [task for task in standings if standings[task] == standing]
         return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
 
@@ -79,7 +92,7 @@ def gate_verdict(run: Run) -> GateVerdict:
 
     if run.record.finished and _missing_trials(run):
         return ended("undecided", "Some of its trials have since been deleted.")
-    if failed := named("failed"):
+    if failed := names_of("failed"):
         return ended("failed", f"Too many trials failed in {failed}.")
     if has_slipped:
         failures, decided = sum(t.failed for t in pool), sum(t.passed + t.failed for t in pool)
@@ -88,7 +101,7 @@ def gate_verdict(run: Run) -> GateVerdict:
         return ended("failed", f"Over all tasks, {reason}")
     if not run.record.finished:
         return ended("undecided", "The run is not finished.")
-    if undecided := named("undecided"):
+    if undecided := names_of("undecided"):
         return ended("undecided", f"Under half of the trials were decided in {undecided}.")
     if failures := sum(tally.failed for tally in tallies.values()):
         return ended("holds", f"Chance can explain the failed trials ({failures}).")

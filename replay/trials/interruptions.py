@@ -1,11 +1,8 @@
-"""What an agent's reply asks of the user, and whether two replies ask the same.
+"""Finds where a trial stopped being a fair test of the agent, and which failures stand anyway.
 
-Question marks and shared words are evidence in any language. The word lists only let more
-rewordings count as the same, so a language that they lack gives more doubt and never less.
-
-Whether a task's recorded turns still answer what the agent under test asked.
-
-Where a trial stopped being a fair test of the agent, and which failures stand all the same.
+A trial is interrupted by a gap, by an outage, by a call with an unknown effect, or by a recorded
+turn that may not answer what the agent asked. The last needs most of the code: it finds the
+questions in a reply, and compares them with those of the recorded agent.
 """
 
 import re
@@ -30,6 +27,16 @@ from afterrun.model.values import Json, as_text, leaves, quoted, resolve_path, s
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
 
+_Kind = Literal["gap", "outage", "turn", "last question", "unknown effect"]
+_CAME_FIRST: dict[_Kind, str] = {
+    "gap": "a gap came first",
+    "outage": "an outage came first",
+    "turn": "a recorded turn may not have answered its question",
+    "last question": "no recorded turn answered its last question",
+}
+
+# Question marks and shared words are evidence in any language. The word lists only let more
+# rewordings count as the same, so a language that they lack gives more doubt and never less.
 _SENTENCE_END = re.compile(r"(?<=[.!?;؟])[\"')*]*+\s++|(?<=[。\uff01\uff1f।])|\n")
 _QUESTION = re.compile(r"\?(?![\w=&])|[\uff1f؟¿՞፧]|[\u03b1-ωά-ώ];|か。?$|[까요]\?")
 _REQUEST = re.compile(
@@ -54,86 +61,161 @@ _FUNCTION_WORDS = word_set(
     "um es sich le les une des du je vous votre est quel quelle pouvez pourriez moi et pour il "
     "lo di mi suo tuo puo puoi qual"
 )
-_ASKING = word_set(
+_ASKING_WORDS = word_set(
     "please kindly sure thanks thank hello hi sorry help need know let tell give send share "
     "provide enter say use like want wish mean id number reference exactly "
     "favor preciso informe informar diga dizer passar numero quer deseja gostaria necesito indique "
     "indicar decir decirme dar darme desea quiere bitte lautet nennen sagen geben nummer mochten "
     "benotige veuillez indiquer donner plait voulez souhaitez favore"
 )
-_AGREEING = word_set(
+_AGREEING_WORDS = word_set(
     "confirm confirmation proceed continue go ahead ok okay correct right yes agree "
     "confirma confirmar confirme confirmas posso prosseguir continuar certo sim puedo procedo "
     "proceder correcto si bestatigen fortfahren soll richtig ja nein confirmez confirmer continuer "
     "oui conferma confermi procedere"
 )
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-_STEM = 5
-_LONGEST = 20_000
+_UNSPACED_SCRIPTS = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_STEM_LENGTH = 5
+_MAX_TEXT_LENGTH = 20_000
 
 
-def questions_in(reply: str) -> str:
-    """Return the sentences that wait for the user, with the lists that they announce."""
-    asked, is_listing = [], False
-    for sentence in filter(str.strip, _SENTENCE_END.split(reply[-_LONGEST:])):
-        plain = _plain(sentence)
-        is_item = is_listing and bool(re.match(r"[-*•\d]", plain))
-        waits = (_QUESTION.search(sentence) or _REQUEST.search(plain)) and not _CLOSING.search(
-            plain
+@dataclass(frozen=True)
+class Interruption:
+    """The point in an attempt after which the agent is not to blame for what it did."""
+
+    attempt: Attempt
+    kind: _Kind
+    at: int
+    """How many messages of the conversation came before it."""
+    reason: str | None = None
+    answer: str | None = None
+    """The agent's final answer, if that came before the interruption too."""
+
+    @cached_property
+    def so_far(self) -> Episode:
+        """Return the episode up to the interruption."""
+        return self.attempt.rewound_to(self.at).episode(self.answer)
+
+    @cached_property
+    def idle(self) -> Episode:
+        """Return the episode of an agent that calls nothing and gives a meaningless answer."""
+        return self.attempt.rewound_to(1).episode("I see.")
+
+    def limited(self, grader: Grader, final: Grade) -> Grade:
+        """Return the grade that counts, given the grade of the whole episode.
+
+        A failure stands only if something that the agent had done before the interruption caused
+        it.
+        """
+        if final.verdict not in ("fail", "unknown"):
+            return final
+        is_about_the_state = final.verdict == "unknown" and final.layer == "outcome"
+        if self.kind == "unknown effect" and not is_about_the_state:
+            return final
+        early = grader(self.so_far)
+        if early.verdict == "fail" and self._failure_stands(grader, early):
+            return early
+        if final.verdict == "unknown":
+            return final
+        reason = f"not held against the agent, since {_CAME_FIRST[self.kind]}: {final.reason}"
+        return replace(final, verdict="unknown", reason=reason, step=None)
+
+    def was_overcome(self, graders: list[Grader]) -> bool:
+        """Return whether an agent that got stuck here would fail one of these graders."""
+        return any(
+            grader(self.so_far).verdict == "fail"
+            or (grader.options.layer == "outcome" and grader(self.idle).verdict == "fail")
+            for grader in graders
+            if grader.options.gates and not isinstance(grader.check, Judge)
         )
-        if waits or is_item:
-            asked.append(sentence)
-        is_listing = is_item or (bool(waits) and plain.endswith(":"))
-    return "\n".join(asked)
+
+    def _failure_stands(self, grader: Grader, early: Grade) -> bool:
+        """Return whether a failure of the episode so far is the agent's fault.
+
+        Not having done the job yet is no fault, so a grader that an idle agent also fails has to
+        name the call that it blames.
+        """
+        if grader.check is trajectory.no_unrecovered_error:
+            return False  # The agent had no chance to recover.
+        if grader(self.idle).verdict == "pass":
+            return True
+        if early.step is None:
+            return False
+        return grader.check is not outcome.state or not self._was_under_way(grader, early.step)
+
+    def _was_under_way(self, state: Grader, step: int) -> bool:
+        """Return whether a value that is not the expected one may be a step towards it."""
+        task, expected = self.attempt.task, state.settings["equals"]
+        blamed = self.so_far.tool_calls[step]
+        if task.spec.reference and {blamed.name: blamed.arguments} in task.spec.reference.calls:
+            return True
+        path = resolve_path(state.settings["path"], task.spec.seed)
+        next_calls = calls_in(self.attempt.messages[self.at :][:1])
+        rules = [task.rules[call.name] for call in next_calls]
+        if any(r.updates == path[0] and r.fields_written & {*path[2:3], "*"} for r in rules):
+            return True
+        heard = sum(message.role == "user" for message in self.attempt.messages[: self.at])
+        said = [task.spec.input, *task.spec.turns]
+        if any(
+            _says(text, said[heard:]) and not _says(text, said[:heard]) for text in _texts(expected)
+        ):
+            return True
+        try:
+            found = self.so_far.outcome.value(path)
+        except Unknown:
+            return True
+        is_list = isinstance(found, list) and isinstance(expected, list)
+        return is_list and Counter(map(as_text, found)) < Counter(map(as_text, expected))
 
 
-def _may_hide_a_request(reply: str) -> bool:
-    """Return whether a reply is in a language whose requests only a question mark would show."""
-    found = _words(reply)
-    has_script = bool(re.search(f"[{_UNSPACED}]", reply))
-    is_read = sum(len(word) > 1 and word in _FUNCTION_WORDS for word in found) * 8 >= len(found)
-    return (has_script or len(found) > 2) and not is_read
+def first_interruption(attempt: Attempt, ending: Ending, final: Episode) -> Interruption | None:
+    """Return the earliest gap, outage or unanswered question of an attempt, if it has one."""
+    found, count = [], len(attempt.messages)
+    if attempt.first_gap is not None:
+        gap = attempt.calls[attempt.first_gap]
+        at = next(n for n, m in enumerate(attempt.messages) if any(c is gap for c in m.tool_calls))
+        found.append(Interruption(attempt, "gap", at, gap.error))
+    if ending.kind in ("outage", "broken"):
+        found.append(Interruption(attempt, "outage", count, ending.text))
+    if attempt.task.spec.turns and attempt.has_recorded_user:
+        messages = final.transcript.messages
+        if turn := _first_unanswered(attempt.task, messages):
+            found.append(Interruption(attempt, "turn", turn.at, turn.reason))
+        elif ending.kind == "answered" and (
+            last := _last_question_unanswered(attempt.task, messages)
+        ):
+            found.append(Interruption(attempt, "last question", count, last.reason, ending.text))
+    return min(found, key=lambda one: one.at, default=None)
 
 
-def asks_nothing_new(question: str, earlier: str, answer: str = "") -> bool:
-    """Return whether a question asks only what an earlier reply did, or what `answer` speaks of."""
-    asked = questions_in(earlier) or earlier
-    mine, theirs = subjects_of(question), subjects_of(asked)
-    if not mine <= subjects_of(earlier) | subjects_of(answer):
-        return False
-    if _seeks_consent(question) != _seeks_consent(asked) and not (mine and mine == theirs):
-        return bool(mine) and (not theirs or mine <= subjects_of(answer))
-    return bool(mine & (theirs | subjects_of(answer))) or not theirs or _seeks_consent(question)
+def first_unknown_effect(attempt: Attempt, final: Episode) -> Interruption | None:
+    """Return the point at which the outcome became unknown, if it did.
+
+    A recording that is served for a tool with no rule has that effect.
+    """
+
+    def is_hidden(episode: Episode) -> bool:
+        return OutcomeSummary.of(episode.outcome).changes is None
+
+    if not is_hidden(final):
+        return None
+    lengths = range(2, len(attempt.messages) + 1)
+    shown = bisect_left(lengths, True, key=lambda n: is_hidden(attempt.rewound_to(n).episode(None)))
+    return Interruption(attempt, "unknown effect", shown + 1)
 
 
-def subjects_of(text: str) -> set[str]:
-    """Return the stems of the words that say what a text is about."""
-    stems = set()
-    for word in _words(text):
-        if re.match(f"[{_UNSPACED}]", word):
-            # Hiragana is mostly grammar. The rest has no spaces, so its pairs stand for words.
-            runs = re.findall("[^\u3040-\u309f]+", word)
-            stems |= {run[at : at + 2] for run in runs for at in range(max(1, len(run) - 1))}
-        elif word not in _FUNCTION_WORDS and word not in _ASKING and word not in _AGREEING:
-            stems.add(word if re.search(r"\d", word) else word.removesuffix("s")[:_STEM])
-    return stems
+def _texts(value: Json) -> list[str]:
+    return [as_text(leaf) for leaf in leaves(value) if leaf != ""]
 
 
-def _seeks_consent(question: str) -> bool:
-    return not _AGREEING.isdisjoint(_words(question))
-
-
-def _words(text: str) -> list[str]:
-    return re.findall(rf"[{_UNSPACED}]+|[^\W_{_UNSPACED}]+", _plain(text[-_LONGEST:]))
-
-
-def _plain(text: str) -> str:
-    letters = unicodedata.normalize("NFKD", text.casefold().replace("\u2019", "'"))
-    return "".join(one for one in letters if not unicodedata.combining(one)).strip()
+def _says(text: str, messages: list[str]) -> bool:
+    return any(Comparison().occurs(text, message) for message in messages)
 
 
 @dataclass(frozen=True)
 class _Unanswered:
+    """A question of the agent's that the recorded turns may not answer."""
+
     at: int
     """How many messages of the conversation came before the answer was due."""
     reason: str
@@ -168,7 +250,7 @@ def _first_unanswered(task: Task, messages: list[Message]) -> _Unanswered | None
         if replies:
             fits = _is_expected(exchange, replies[turn], has_acted) or _was_used(exchange, task)
         else:
-            fits = not _was_useless(exchange)
+            fits = not _was_ignored(exchange)
         if not fits:
             question = quoted(questions_in(exchange.reply) or exchange.reply)
             return _Unanswered(
@@ -237,13 +319,17 @@ def _was_used(exchange: _Exchange, task: Task) -> bool:
 
 
 def _draws_on(value: object, said: str, told_before: str) -> bool:
+    """Return whether a value holds something that the user said in this turn, and not before."""
     texts = [as_text(leaf) for leaf in leaves(value) if not isinstance(leaf, bool | None)]
     occurs = Comparison().occurs
     return any(text and occurs(text, said) and not occurs(text, told_before) for text in texts)
 
 
-def _was_useless(exchange: _Exchange) -> bool:
-    """With no record of what the turn answered, only a repeated question shows a misfit."""
+def _was_ignored(exchange: _Exchange) -> bool:
+    """Return whether the agent made no call after a turn, and asked its question again.
+
+    Without a record of what the turn answered, that is the only sign that it did not fit.
+    """
     question = questions_in(exchange.reply)
     return (
         bool(question and questions_in(exchange.next_reply))
@@ -257,129 +343,67 @@ def _is_repeat(call: ToolCall, other: ToolCall) -> bool:
     return call.name == other.name and same(call.arguments or {}, other.arguments or {})
 
 
-_Kind = Literal["gap", "outage", "turn", "last question", "unknown effect"]
-_CAME_FIRST: dict[_Kind, str] = {
-    "gap": "a gap came first",
-    "outage": "an outage came first",
-    "turn": "a recorded turn may not have answered its question",
-    "last question": "no recorded turn answered its last question",
-}
-
-
-@dataclass(frozen=True)
-class Interruption:
-    attempt: Attempt
-    kind: _Kind
-    at: int
-    """How many messages of the conversation came before it."""
-    reason: str | None = None
-    answer: str | None = None
-    """The agent's, if that came before it too."""
-
-    @cached_property
-    def so_far(self) -> Episode:
-        return self.attempt.rewound_to(self.at).episode(self.answer)
-
-    @cached_property
-    def idle(self) -> Episode:
-        """An agent that calls nothing, and says something that means nothing."""
-        return self.attempt.rewound_to(1).episode("I see.")
-
-    def limited(self, grader: Grader, final: Grade) -> Grade:
-        """Let a failure stand only if something that the agent had already done caused it."""
-        if final.verdict not in ("fail", "unknown"):
-            return final
-        is_about_the_state = final.verdict == "unknown" and final.layer == "outcome"
-        if self.kind == "unknown effect" and not is_about_the_state:
-            return final
-        early = grader(self.so_far)
-        if early.verdict == "fail" and self._stands(grader, early):
-            return early
-        if final.verdict == "unknown":
-            return final
-        reason = f"not held against the agent, since {_CAME_FIRST[self.kind]}: {final.reason}"
-        return replace(final, verdict="unknown", reason=reason, step=None)
-
-    def was_overcome(self, graders: list[Grader]) -> bool:
-        """Return whether an agent that got stuck here would fail one of these graders."""
-        return any(
-            grader(self.so_far).verdict == "fail"
-            or (grader.options.layer == "outcome" and grader(self.idle).verdict == "fail")
-            for grader in graders
-            if grader.options.gates and not isinstance(grader.check, Judge)
+def questions_in(reply: str) -> str:
+    """Return the sentences that wait for the user, with the lists that they announce."""
+    asked, is_listing = [], False
+    for sentence in filter(str.strip, _SENTENCE_END.split(reply[-_MAX_TEXT_LENGTH:])):
+        plain = _plain(sentence)
+        is_item = is_listing and bool(re.match(r"[-*•\d]", plain))
+        waits = (_QUESTION.search(sentence) or _REQUEST.search(plain)) and not _CLOSING.search(
+            plain
         )
+        if waits or is_item:
+            asked.append(sentence)
+        is_listing = is_item or (bool(waits) and plain.endswith(":"))
+    return "\n".join(asked)
 
-    def _stands(self, grader: Grader, early: Grade) -> bool:
-        """Not having done the job yet is no fault, so a grader that an idle agent also fails has to
-        name the call that it blames."""
-        if grader.check is trajectory.no_unrecovered_error:
-            return False  # the agent had no chance to recover
-        if grader(self.idle).verdict == "pass":
-            return True
-        if early.step is None:
-            return False
-        return grader.check is not outcome.state or not self._was_under_way(grader, early.step)
 
-    def _was_under_way(self, state: Grader, step: int) -> bool:
-        """Return whether a value that is not the expected one may be a step towards it."""
-        task, expected = self.attempt.task, state.settings["equals"]
-        blamed = self.so_far.tool_calls[step]
-        if task.spec.reference and {blamed.name: blamed.arguments} in task.spec.reference.calls:
-            return True
-        path = resolve_path(state.settings["path"], task.spec.seed)
-        next_calls = calls_in(self.attempt.messages[self.at :][:1])
-        rules = [task.rules[call.name] for call in next_calls]
-        if any(r.updates == path[0] and r.fields_written & {*path[2:3], "*"} for r in rules):
-            return True
-        heard = sum(message.role == "user" for message in self.attempt.messages[: self.at])
-        said = [task.spec.input, *task.spec.turns]
-        if any(
-            _says(text, said[heard:]) and not _says(text, said[:heard]) for text in _texts(expected)
+def _may_hide_a_request(reply: str) -> bool:
+    """Return whether a reply is in a language whose requests only a question mark would show."""
+    found = _words(reply)
+    has_script = bool(re.search(f"[{_UNSPACED_SCRIPTS}]", reply))
+    is_read = sum(len(word) > 1 and word in _FUNCTION_WORDS for word in found) * 8 >= len(found)
+    return (has_script or len(found) > 2) and not is_read
+
+
+def asks_nothing_new(question: str, earlier: str, answer: str = "") -> bool:
+    """Return whether a question asks only what an earlier reply did, or what `answer` speaks of."""
+    asked = questions_in(earlier) or earlier
+    mine, theirs = subjects_of(question), subjects_of(asked)
+    if not mine <= subjects_of(earlier) | subjects_of(answer):
+        return False
+    if _seeks_consent(question) != _seeks_consent(asked) and not (mine and mine == theirs):
+        return bool(mine) and (not theirs or mine <= subjects_of(answer))
+    return bool(mine & (theirs | subjects_of(answer))) or not theirs or _seeks_consent(question)
+
+
+def subjects_of(text: str) -> set[str]:
+    """Return the stems of the words that say what a text is about."""
+    stems = set()
+    for word in _words(text):
+        if re.match(f"[{_UNSPACED_SCRIPTS}]", word):
+            # Hiragana is mostly grammar. The rest has no spaces, so its pairs stand for words.
+            runs = re.findall("[^\u3040-\u309f]+", word)
+            stems |= {run[at : at + 2] for run in runs for at in range(max(1, len(run) - 1))}
+        elif (
+            word not in _FUNCTION_WORDS
+            and word not in _ASKING_WORDS
+            and word not in _AGREEING_WORDS
         ):
-            return True
-        try:
-            found = self.so_far.outcome.value(path)
-        except Unknown:
-            return True
-        is_list = isinstance(found, list) and isinstance(expected, list)
-        return is_list and Counter(map(as_text, found)) < Counter(map(as_text, expected))
+            stems.add(word if re.search(r"\d", word) else word.removesuffix("s")[:_STEM_LENGTH])
+    return stems
 
 
-def first_interruption(attempt: Attempt, ending: Ending, final: Episode) -> Interruption | None:
-    found, count = [], len(attempt.messages)
-    if attempt.first_gap is not None:
-        gap = attempt.calls[attempt.first_gap]
-        at = next(n for n, m in enumerate(attempt.messages) if any(c is gap for c in m.tool_calls))
-        found.append(Interruption(attempt, "gap", at, gap.error))
-    if ending.kind in ("outage", "broken"):
-        found.append(Interruption(attempt, "outage", count, ending.text))
-    if attempt.task.spec.turns and attempt.has_recorded_user:
-        messages = final.transcript.messages
-        if turn := _first_unanswered(attempt.task, messages):
-            found.append(Interruption(attempt, "turn", turn.at, turn.reason))
-        elif ending.kind == "answered" and (
-            last := _last_question_unanswered(attempt.task, messages)
-        ):
-            found.append(Interruption(attempt, "last question", count, last.reason, ending.text))
-    return min(found, key=lambda one: one.at, default=None)
+def _seeks_consent(question: str) -> bool:
+    return not _AGREEING_WORDS.isdisjoint(_words(question))
 
 
-def first_unknown_effect(attempt: Attempt, final: Episode) -> Interruption | None:
-    """Return the call that hid the outcome, as a recording of a tool with no rule does."""
-
-    def is_hidden(episode: Episode) -> bool:
-        return OutcomeSummary.of(episode.outcome).changes is None
-
-    if not is_hidden(final):
-        return None
-    lengths = range(2, len(attempt.messages) + 1)
-    shown = bisect_left(lengths, True, key=lambda n: is_hidden(attempt.rewound_to(n).episode(None)))
-    return Interruption(attempt, "unknown effect", shown + 1)
+def _words(text: str) -> list[str]:
+    return re.findall(
+        rf"[{_UNSPACED_SCRIPTS}]+|[^\W_{_UNSPACED_SCRIPTS}]+", _plain(text[-_MAX_TEXT_LENGTH:])
+    )
 
 
-def _texts(value: Json) -> list[str]:
-    return [as_text(leaf) for leaf in leaves(value) if leaf != ""]
-
-
-def _says(text: str, messages: list[str]) -> bool:
-    return any(Comparison().occurs(text, message) for message in messages)
+def _plain(text: str) -> str:
+    letters = unicodedata.normalize("NFKD", text.casefold().replace("\u2019", "'"))
+    return "".join(one for one in letters if not unicodedata.combining(one)).strip()

@@ -5,18 +5,15 @@ process, which passes each call on to the trial server. Both need the extra `mcp
 on first use so that its absence can be reported.
 """
 
-import json
-import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from urllib.error import HTTPError
-from urllib.request import ProxyHandler, build_opener
 
 from afterrun.model.transcript import ToolDefinition
 from afterrun.model.values import Json, as_text
-from afterrun.sdk.trial import TRIAL_URL, in_trial, tell_runner
+from afterrun.sdk.trial import TRIAL_URL, ask_runner, in_trial, tell_runner
 
 if TYPE_CHECKING:
     from mcp.server.lowlevel import Server
@@ -52,10 +49,12 @@ def main() -> None:
         from mcp.server.stdio import stdio_server
     except ImportError:
         with suppress(HTTPError):
-            _get("mcp")  # The runner lacks the extra too, and so learns not to blame the agent.
+            ask_runner(
+                "mcp"
+            )  # The runner lacks the extra too, and so learns not to blame the agent.
         sys.exit("MCP is not installed. Install afterrun[mcp].")
     server = _server(
-        [ToolDefinition(**tool) for tool in _get("tools")],
+        [ToolDefinition(**tool) for tool in ask_runner("tools")],
         lambda name, arguments: tell_runner("call", {"name": name, "arguments": arguments}),
     )
 
@@ -64,11 +63,6 @@ def main() -> None:
             await server.run(reading, writing, server.create_initialization_options())
 
     anyio.run(serve)
-
-
-def _get(route: str) -> Json:
-    with build_opener(ProxyHandler({})).open(f"{os.environ[TRIAL_URL]}/{route}") as reply:
-        return json.load(reply)
 
 
 def _server(tools: list[ToolDefinition], call: _Call) -> "Server[Any]":

@@ -1,6 +1,6 @@
-"""What a run's trials add up to.
+"""Sums a run's trials up by task and by suite, and words the result for people and for CI.
 
-A run's report as JUnit XML, and as Markdown for a pull request.
+The CI formats are JUnit XML, and Markdown for a pull request.
 """
 
 import re
@@ -14,6 +14,14 @@ from afterrun.model.results import Run, RunRecord, TrialReport, count_passes, pl
 from afterrun.replay.trials.gate import gate_verdict
 from afterrun.stats.rates import Estimate, Standing, mean_of_tasks, pass_at_k, pass_hat_k, wilson
 
+HEADLINES = {
+    "holds": "The gate holds.",
+    "failed": "The agent failed the gate.",
+    "undecided": "Could not tell.",
+}
+_MAX_ROWS = 100  # A comment on a pull request may have at most 65,536 characters.
+_NOT_XML = re.compile("[^\t\n\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+
 
 @dataclass
 class TaskAtK:
@@ -24,7 +32,10 @@ class TaskAtK:
 
 @dataclass
 class TaskReport:
-    """The counts are of all its trials, and the estimates of the planned ones."""
+    """One task's results.
+
+    The counts are of all its trials, and the estimates of the planned ones.
+    """
 
     task: str
     suite: str
@@ -47,13 +58,15 @@ class TaskReport:
 class SuiteAtK:
     k: int
     tasks: int
-    """Those with at least k decided trials."""
+    """How many tasks have at least k decided trials."""
     pass_at_k: Estimate | None
     pass_hat_k: Estimate | None
 
 
 @dataclass
 class SuiteReport:
+    """One suite's results, as means over its tasks."""
+
     suite: str
     tasks: int
     pass_rate: Estimate | None
@@ -63,9 +76,11 @@ class SuiteReport:
 
 @dataclass
 class RunReport:
+    """A run's verdict and figures, as `afterrun run --format json` prints them."""
+
     run_id: str
     gate: Standing | None
-    """None for a run that was imported."""
+    """None for an imported run, which has no gate."""
     reason: str
     has_slipped: bool
     models: list[str]
@@ -142,22 +157,24 @@ def _report_suite(suite: str, tasks: list[TaskReport]) -> SuiteReport:
     return SuiteReport(suite, len(tasks), rate, mean(lambda task: task.score), pass_k)
 
 
-HEADLINES = {
-    "holds": "The gate holds.",
-    "failed": "The agent failed the gate.",
-    "undecided": "Could not tell.",
-}
-_MAX_ROWS = 100  # a comment on a pull request may have 65,536 characters
-_NOT_XML = re.compile("[^\t\n\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
-
-
 def task_summary(task: TaskReport) -> str:
+    """Return one line that counts a task's trials by status."""
     passed = f"{task.passed} of {task.passed + task.failed} decided trials passed"
     return ", ".join([passed, *_undecided_counts([task])])
 
 
+def task_reasons(task: TaskReport) -> list[str]:
+    """Return why a task's trials did not pass: failures first, and then the commonest reasons."""
+    counts = Counter((t.status, t.reason or "") for t in task.trials if t.status != "pass")
+    ordered = sorted(counts.most_common(), key=lambda item: item[0][0] != "fail")
+    return [f"{status} ({count}): {reason}" for (status, reason), count in ordered]
+
+
 def undecided_note(report: RunReport) -> str:
-    """Said beside the verdict, since a gate can hold while much went wrong."""
+    """Return a sentence that counts the undecided trials, or "" if there are none.
+
+    It is shown beside the verdict, since a gate can hold while much went wrong.
+    """
     undecided = ", ".join(_undecided_counts(report.tasks))
     return undecided and f"Trials that are in no rate: {undecided}."
 
@@ -176,19 +193,16 @@ def cost_text(record: RunRecord) -> str:
     return f"cost {'at least ' if record.unpriced else ''}${record.cost_usd:.4f}"
 
 
-def task_reasons(task: TaskReport) -> list[str]:
-    """Failures first, and then the commonest."""
-    counts = Counter((t.status, t.reason or "") for t in task.trials if t.status != "pass")
-    ordered = sorted(counts.most_common(), key=lambda item: item[0][0] != "fail")
-    return [f"{status} ({count}): {reason}" for (status, reason), count in ordered]
-
-
 def with_interval(figure: Estimate | None) -> str:
+    """Format an estimate as a percentage with its interval."""
     return f"{figure.value:.0%} ({figure.low:.0%} to {figure.high:.0%})" if figure else "-"
 
 
 def as_junit(report: RunReport) -> bytes:
-    """A failure is the agent's. Where we could not tell, it is an error."""
+    """Return the report as JUnit XML.
+
+    A `failure` is the agent's. Where the run could not tell, the test case has an `error`.
+    """
     root = ElementTree.Element("testsuites", name=f"afterrun {report.run_id}")
     suites = {
         s.suite: ElementTree.SubElement(root, "testsuite", name=s.suite) for s in report.suites
@@ -223,6 +237,7 @@ def as_junit(report: RunReport) -> bytes:
 
 
 def no_run_as_junit(cause: str) -> bytes:
+    """Return JUnit XML that says why a run gave no report."""
     root = ElementTree.Element("testsuites", tests="1", failures="0", errors="1")
     suite = ElementTree.SubElement(root, "testsuite", root.attrib, name="afterrun")
     case = ElementTree.SubElement(suite, "testcase", name="the run", classname="afterrun")
@@ -230,11 +245,8 @@ def no_run_as_junit(cause: str) -> bytes:
     return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True))
 
 
-def no_run_as_markdown(cause: str) -> bytes:
-    return f"### Afterrun: {HEADLINES['undecided']}\n\n{_code(cause, 2000)}\n".encode()
-
-
 def as_markdown(report: RunReport) -> bytes:
+    """Return the report as a comment for a pull request."""
     record = report.record
     facts = [f"Run {_code(report.run_id)} of {_code(record.agent or '')}"]
     facts += [f"model {_code(model)}" for model in report.models[:3]]
@@ -260,6 +272,11 @@ def as_markdown(report: RunReport) -> bytes:
     return "\n".join(lines).encode()
 
 
+def no_run_as_markdown(cause: str) -> bytes:
+    """Return a comment for a pull request that says why a run gave no report."""
+    return f"### Afterrun: {HEADLINES['undecided']}\n\n{_code(cause, 2000)}\n".encode()
+
+
 def _head(*names: str) -> list[str]:
     return [_row(*names), _row(*["---"] * len(names))]
 
@@ -268,7 +285,7 @@ def _row(*cells: str) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def _code(text: str, most: int = 300) -> str:
-    """In a code span, an agent's words make no link, image or mention."""
-    plain = " ".join(_NOT_XML.sub("?", text).split())[:most]
+def _code(text: str, max_length: int = 300) -> str:
+    """Put text in a code span, where an agent's words can make no link, image or mention."""
+    plain = " ".join(_NOT_XML.sub("?", text).split())[:max_length]
     return "` " + plain.replace("`", "'").replace("|", "\u00a6") + " `"

@@ -1,4 +1,8 @@
-"""Runs trials."""
+"""Runs trials in parallel, within a budget.
+
+The `Runner` decides when each trial starts. A `TrialExecutor` runs and grades it, here or on a
+cluster. An `AgentAdapter` knows how to start one kind of agent.
+"""
 
 import logging
 import time
@@ -26,41 +30,64 @@ log = logging.getLogger(__name__)
 
 
 class AgentAdapter(Protocol):
+    """What the runner needs from any kind of agent. One adapter serves all trials of a run."""
+
     name: str
-    """As a run's record and its report show it."""
+    """The agent's name in a run's record and report."""
 
     def check(self, url: str, tasks: list[Task], known_tools: set[str]) -> None:
-        """Before the first trial. Raises AfterrunError. No trial is running at `url`."""
+        """Prepare for the first trial, and raise AfterrunError if the agent is not fit to run.
 
-    def play(self, attempt: Attempt, url: str) -> Ending:
-        """One trial, in a thread of its own. An AfterrunError stops the whole run."""
+        `url` is the trial server's address, at which no trial is running yet. `known_tools` are the
+        tools that must not run for real.
+        """
+
+    def run_trial(self, attempt: Attempt, url: str) -> Ending:
+        """Run the agent through every turn of one attempt, and return how it ended.
+
+        The agent reaches the attempt's tools, and sends its spans, at `url`. Several trials run at
+        once, each in its own thread. The adapter enforces the time limit. An AfterrunError stops
+        the whole run.
+        """
 
     def cancel(self) -> None:
-        """Ends the trials that are running."""
+        """Make the running trials return soon. It is called from another thread."""
 
     def close(self) -> None:
-        """Once no trial is running."""
+        """Release what the adapter holds. No trial is running by then."""
 
 
 @dataclass
 class TrialResult:
+    """A graded trial, with how its agent ended and what its simulated user cost."""
+
     trial: Trial
     ending: Ending
     user_cost_usd: float | None
 
 
 class TrialExecutor(Protocol):
-    def opened(self, known_tools: set[str]) -> AbstractContextManager[None]:
-        """Raises AfterrunError if the agent is not fit for trials."""
+    """Runs and grades single trials, on this machine or elsewhere."""
 
-    def play(self, slot: PlannedTrial) -> Callable[[], TrialResult]:
-        """In a thread of its own. What it gives is called in the runner's, one at a time."""
+    def opened(self, known_tools: set[str]) -> AbstractContextManager[None]:
+        """Be ready for trials until the block ends.
+
+        It raises AfterrunError if the agent is not fit to run.
+        """
+
+    def run_trial(self, planned: PlannedTrial) -> Callable[[], TrialResult]:
+        """Run one trial in the calling thread, and return a function that gives its graded result.
+
+        The runner calls those functions in its own thread, one at a time.
+        """
 
     def cancel(self) -> None:
-        """Ends the trials that are running."""
+        """End the trials that are running."""
 
 
 class LocalExecutor:
+    """Runs each trial on this machine, in a fresh environment behind the trial server."""
+
     def __init__(self, project: Project, tasks: list[Task], agent: AgentAdapter) -> None:
         config = project.config()
         catalog = Catalog(project, rules_version(tasks[0].rules), config)
@@ -75,19 +102,20 @@ class LocalExecutor:
             self.agent.check(self._server.url, list(self.tasks.values()), known_tools)
             yield
 
-    def play(self, slot: PlannedTrial) -> Callable[[], TrialResult]:
-        attempt, started = Attempt(self.tasks[slot.task], self._prices), time.monotonic()
+    def run_trial(self, planned: PlannedTrial) -> Callable[[], TrialResult]:
+        attempt, started = Attempt(self.tasks[planned.task], self._prices), time.monotonic()
         with closing(attempt.environment), self._server.hosting(attempt) as url:
-            ending = self.agent.play(attempt, url)
+            ending = self.agent.run_trial(attempt, url)
         attempt.duration_ms = (time.monotonic() - started) * 1000
-        return lambda: self.judged(slot, attempt, ending)
+        return lambda: self.grade(planned, attempt, ending)
 
-    def judged(self, slot: PlannedTrial, attempt: Attempt, ending: Ending) -> TrialResult:
-        trial = decide_trial(attempt, ending, self.graders[slot.task], slot.number)
-        for grader in self.graders[slot.task]:
+    def grade(self, planned: PlannedTrial, attempt: Attempt, ending: Ending) -> TrialResult:
+        """Grade a finished attempt. A misconfigured judge raises AfterrunError, to stop the run."""
+        trial = decide_trial(attempt, ending, self.graders[planned.task], planned.number)
+        for grader in self.graders[planned.task]:
             if isinstance(grader.check, Judge) and (problem := grader.check.misconfigured):
                 raise AfterrunError(f"the run was stopped, since {problem}.")
-        trial.extra = slot.extra
+        trial.extra = planned.extra
         return TrialResult(trial, ending, attempt.user_cost_usd)
 
     def cancel(self) -> None:
@@ -96,18 +124,21 @@ class LocalExecutor:
 
 @dataclass
 class Budget:
+    """Tracks what a run has spent on models, and decides whether it may start another trial."""
+
     cap: float | None
     spent: float | None = 0
-    """None once a trial has answered without showing what it cost."""
+    """US dollars so far, or None once a trial has answered without showing what it cost."""
     unpriced: int = 0
-    """Attempts that broke off without showing it. They may have made no model call."""
-    _dearest: float | None = None
+    """How many attempts broke off without showing a cost. They may have made no model call."""
+    _highest_cost: float | None = None
 
-    def add(self, costs: list[float | None], is_whole: bool) -> None:
+    def add(self, costs: list[float | None], answered: bool) -> None:
+        """Add the costs of one attempt, with None for each that is not known."""
         known = sum(cost for cost in costs if cost is not None)
         if None not in costs:
-            self._dearest = max(self._dearest or 0, known)
-        elif is_whole:
+            self._highest_cost = max(self._highest_cost or 0, known)
+        elif answered:
             self.spent = None
         else:
             self.unpriced += 1
@@ -115,28 +146,37 @@ class Budget:
             self.spent += known
 
     def carry_over(self, run: Run) -> None:
+        """Start from what a resumed run has spent already."""
         self.spent, self.unpriced = run.record.cost_usd, run.record.unpriced
-        self._dearest = max(
+        self._highest_cost = max(
             (t.cost_usd for t in run.trials if t.cost_usd is not None), default=None
         )
 
     def allows(self, running: int) -> bool:
-        """Each trial is expected to cost as much as the dearest so far, so the first runs alone."""
+        """Return whether another trial may start beside the `running` ones.
+
+        Each trial is expected to cost as much as the dearest so far, so under a cap the first runs
+        alone.
+        """
         if self.cap is None:
             return True
         if self.spent is None:
             return False
-        if self._dearest is None:
+        if self._highest_cost is None:
             return self.spent < self.cap and not running
-        return self.spent + (self.unpriced + running + 1) * self._dearest <= self.cap
+        return self.spent + (self.unpriced + running + 1) * self._highest_cost <= self.cap
 
     @property
     def cost(self) -> float | None:
-        """Attempts that all broke off are not known to have been free."""
+        """Return what has been spent, or None if that is not known.
+
+        If no attempt showed a cost and some broke off, they are not known to have been free.
+        """
         return None if self.unpriced and not self.spent else self.spent
 
     @property
-    def refusal(self) -> str:
+    def stop_reason(self) -> str:
+        """Return the message that says why the budget allows no more trials."""
         if self.spent is None:
             return (
                 "--max-cost cannot be kept, since a trial's cost is not known. Have the agent "
@@ -148,58 +188,67 @@ class Budget:
 
 @dataclass
 class Runner:
-    stage: TrialExecutor
+    """Starts trials as concurrency and the budget allow, and retries those that time out."""
+
+    executor: TrialExecutor
     budget: Budget
     concurrency: int
 
     @contextmanager
     def started(self, known_tools: set[str], tick: Callable[[], None]) -> Iterator[None]:
-        """`tick` is called often while trials run. Leaving ends those that are still running."""
+        """Open the executor for the block. Leaving it ends the trials that are still running.
+
+        `tick` is called at least once a second while the runner waits for trials.
+        """
         self._tick = tick
         self._too_slow: set[str] = set()
         self._running: dict[Future[Callable[[], TrialResult]], PlannedTrial] = {}
         with (
-            self.stage.opened(known_tools),
+            self.executor.opened(known_tools),
             ThreadPoolExecutor(self.concurrency, "trial") as self._pool,
         ):
             try:
                 yield
             finally:
-                self.stage.cancel()
+                self.executor.cancel()
                 self.budget.unpriced += len(self._running)
 
-    def play(self, slots: list[PlannedTrial]) -> Iterator[Trial]:
-        """As they finish. Fewer than were asked for, if the budget runs out."""
-        late = []
-        for slot, ending, trial in self._play(slots, self.concurrency):
+    def run(self, trials: list[PlannedTrial]) -> Iterator[Trial]:
+        """Run the trials, and yield each as it finishes.
+
+        Some are left out if the budget runs out.
+        """
+        timed_out = []
+        for planned, ending, trial in self._run_batch(trials, self.concurrency):
             if ending.kind == "timed out":
-                late.append((slot, trial))
+                timed_out.append((planned, trial))
             else:
                 yield trial
-        # A crowded machine is not the agent's fault. One timeout alone settles that for its task.
-        for slot, trial in late:
-            if slot.task in self._too_slow:
+        # A crowded machine is not the agent's fault, so a trial that timed out is tried again
+        # alone. Once one has timed out alone, the other timeouts of its task stand.
+        for planned, trial in timed_out:
+            if planned.task in self._too_slow:
                 yield trial
                 continue
-            log.warning("a trial of %s timed out, and is tried again alone", slot.task)
-            for _, ending, again in self._play([slot], 1):
+            log.warning("a trial of %s timed out, and is tried again alone", planned.task)
+            for _, ending, again in self._run_batch([planned], 1):
                 if ending.kind == "timed out":
-                    self._too_slow.add(slot.task)
+                    self._too_slow.add(planned.task)
                 yield again
 
-    def _play(
-        self, slots: list[PlannedTrial], at_once: int
+    def _run_batch(
+        self, trials: list[PlannedTrial], concurrency: int
     ) -> Iterator[tuple[PlannedTrial, Ending, Trial]]:
-        waiting, running = slots[::-1], self._running
+        waiting, running = trials[::-1], self._running
         while True:
-            while waiting and len(running) < at_once and self.budget.allows(len(running)):
-                slot = waiting.pop()
-                running[self._pool.submit(self.stage.play, slot)] = slot
+            while waiting and len(running) < concurrency and self.budget.allows(len(running)):
+                planned = waiting.pop()
+                running[self._pool.submit(self.executor.run_trial, planned)] = planned
             if not running:
                 return
             self._tick()
             for future in wait(running, _TICK_SECONDS, FIRST_COMPLETED).done:
-                slot, played = running.pop(future), future.result()()
-                costs = [played.trial.transcript.cost_usd, played.user_cost_usd]
-                self.budget.add(costs, is_whole=played.ending.kind == "answered")
-                yield slot, played.ending, played.trial
+                planned, result = running.pop(future), future.result()()
+                costs = [result.trial.transcript.cost_usd, result.user_cost_usd]
+                self.budget.add(costs, answered=result.ending.kind == "answered")
+                yield planned, result.ending, result.trial

@@ -1,4 +1,7 @@
-"""Where trials reach their environments and send their spans: a secret path each, on loopback."""
+"""The HTTP server at which trials reach their environments and send their spans.
+
+It listens on loopback, and each running trial has a secret path of its own.
+"""
 
 import math
 import secrets
@@ -26,15 +29,19 @@ from afterrun.replay.trials.mcp_tools import http_app
 
 
 class TrialServer:
+    """Routes each request to the attempt whose secret is in its path."""
+
     def __init__(self, url: str) -> None:
         self.url = url
         self._attempts: dict[str, Attempt] = {}
-        # The default is 40 for all trials together, and a slow tool or user holds one throughout.
+        # The default limit is 40 threads for all trials, and a slow tool or user holds one
+        # throughout.
         self._threads = CapacityLimiter(math.inf)
 
     @classmethod
     @contextmanager
     def start(cls) -> Iterator["TrialServer"]:
+        """Serve on a free port until the block ends."""
         with webserver.listen("127.0.0.1", 0) as listener:
             server = cls(f"http://{webserver.address_of(listener)}")
             routes = [
@@ -50,6 +57,7 @@ class TrialServer:
 
     @contextmanager
     def hosting(self, attempt: Attempt) -> Iterator[str]:
+        """Serve an attempt until the block ends, and yield its URL."""
         secret = secrets.token_hex(16)
         self._attempts[secret] = attempt
         try:
@@ -63,6 +71,11 @@ class TrialServer:
         raise HTTPException(404, "no trial is running here")
 
     async def _call(self, request: Request) -> Response:
+        """Answer a tool call.
+
+        If the tool's rule lets it run for real and the caller says `can_run`, the reply tells the
+        caller to run it. The caller then posts the call again, with its result under `ran`.
+        """
         attempt = self._attempt(request)
         try:
             call = parse_json((await request.body()).decode())
@@ -74,7 +87,7 @@ class TrialServer:
             return JSONResponse(asdict(answer))
         if "ran" in call:
             ran = mapping(call["ran"])
-            attempt.ran_for_real(
+            attempt.record_real_call(
                 ToolCall(name, arguments, ran.get("result"), text(ran, "error"), True)
             )
         elif not call.get("can_run"):
@@ -89,7 +102,9 @@ class TrialServer:
         try:
             return http_app(_tools_of(attempt), lambda *call: asdict(attempt.call(*call)))
         except ImportError:
-            raise _our_fault(attempt, "the agent asked for MCP. Install afterrun[mcp].") from None
+            raise _fail_as_broken(
+                attempt, "the agent asked for MCP. Install afterrun[mcp]."
+            ) from None
 
     async def _turn(self, request: Request) -> Response:
         answer = text(mapping(decoded((await request.body()).decode())), "answer")
@@ -103,7 +118,7 @@ class TrialServer:
         return JSONResponse({})
 
     async def _telemetry(self, request: Request) -> Response:
-        receiver = Receiver(self._attempt(request).take_telemetry)
+        receiver = Receiver(self._attempt(request).add_telemetry)
         return await http.receive(request, receiver, request.path_params["path"])
 
 
@@ -111,9 +126,10 @@ def _tools_of(attempt: Attempt) -> list[ToolDefinition]:
     try:
         return offered_tools(attempt.task)
     except AfterrunError as problem:
-        raise _our_fault(attempt, str(problem)) from None
+        raise _fail_as_broken(attempt, str(problem)) from None
 
 
-def _our_fault(attempt: Attempt, problem: str) -> HTTPException:
+def _fail_as_broken(attempt: Attempt, problem: str) -> HTTPException:
+    """Mark the attempt as broken through no fault of the agent, and return the error to raise."""
     attempt.fault = Ending("broken", problem)
     return HTTPException(500, problem)

@@ -216,7 +216,7 @@ def test_which_spans_show_a_tool_outside(example, spans, is_outside):
     example.write("evals/tools.yaml", rules)
     attempt = Attempt(afterrun.load_task(example.root / f"evals/tasks/{SHIPPED}.yaml"))
     attempt.call("get_order", {"order_id": "A-100"})
-    attempt.take_telemetry(from_json(request(span(1), *spans)).batch)
+    attempt.add_telemetry(from_json(request(span(1), *spans)).batch)
     try:
         check_no_tool_ran_outside(attempt, unwrapped=["listed"], wrapped=["wrapped"])
     except afterrun.AfterrunError as error:

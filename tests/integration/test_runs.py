@@ -109,7 +109,7 @@ class Stalling:
 
     cancel = close = check
 
-    def play(self, *_):
+    def run_trial(self, *_):
         next(self.endings)()
         return Ending("answered", "ok")
 

@@ -105,9 +105,9 @@ def test_reports_show_what_broke_or_never_ran_although_nothing_failed():
 
 def test_an_attempt_that_broke_off_is_not_taken_to_be_free():
     budget = Budget(3.5)
-    budget.add([None, 0], is_whole=False)
+    budget.add([None, 0], answered=False)
     assert budget.cost is None and budget.allows(0)
-    budget.add([1, 0], is_whole=True)
+    budget.add([1, 0], answered=True)
     assert budget.allows(0) and not budget.allows(1)
     record = RunRecord("r", {}, cost_usd=budget.cost, unpriced=budget.unpriced)
     assert cost_text(record) == "cost at least $1.0000"
