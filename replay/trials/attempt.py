@@ -5,8 +5,10 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from typing import Literal
 
 from afterrun.collector.assembly import assemble
@@ -150,7 +152,8 @@ class Attempt:
         `error` says why the agent crashed, if it did.
         """
         outcome, transcript = self.environment.outcome, self._transcript(answer, error)
-        return Episode(transcript, lambda: outcome, self.task.reference_outcome)
+        # The episode may go to a worker process, and a lambda would not pickle.
+        return Episode(transcript, partial(copy, outcome), self.task.reference_outcome)
 
     def _transcript(self, answer: str | None, error: str | None) -> Transcript:
         traced = assemble(self.id, self.telemetry, self._prices) or Transcript(self.id)
