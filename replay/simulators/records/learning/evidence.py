@@ -52,7 +52,7 @@ class Conversation:
         return dump_json(context) if "user_id" in context else self.session or str(id(self))
 
     @cached_property
-    def uses(self) -> list["Use"]:
+    def uses(self) -> "list[Use]":
         usable = [c for c in self.calls if c.answered and isinstance(c.arguments, dict)]
         return [Use(call, self, at) for at, call in enumerate(usable)]
 
