@@ -1,21 +1,36 @@
-"""Recorded calls, arranged for the learner."""
+"""Recorded calls, arranged for the learner.
+
+Examples of a value with what was known when it came about, for formulas to be held against.
+"""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Self
 
+from afterrun.model.naming import is_status, looks_like_id, words
+from afterrun.model.outcome import estimates_in
 from afterrun.model.tool_status import found_nothing, is_accepted, is_refusal
 from afterrun.model.transcript import ToolCall, Transcript
-from afterrun.model.values import Json, as_text, dump_json, leaves
+from afterrun.model.values import Json, as_text, dump_json, leaves, same
 from afterrun.replay.simulators.protocol import CallContext
-from afterrun.replay.simulators.records.expressions import Arguments
+from afterrun.replay.simulators.records.expressions import (
+    Arguments,
+    MissingValue,
+    OmittedArgument,
+    Scope,
+    evaluate,
+    path_expression,
+    render,
+)
 from afterrun.replay.simulators.records.gaps import Mentions
 from afterrun.replay.simulators.records.results import given_arguments, scope_of
 
-Parts = dict[str, Json]
+RuleParts = dict[str, Json]
 """Some of the keys of a rule, as plain data."""
 
 
@@ -52,9 +67,9 @@ class Conversation:
         return dump_json(context) if "user_id" in context else self.session or str(id(self))
 
     @cached_property
-    def uses(self) -> "list[Use]":
+    def uses(self) -> "list[ToolUse]":
         usable = [c for c in self.calls if c.answered and isinstance(c.arguments, dict)]
-        return [Use(call, self, at) for at, call in enumerate(usable)]
+        return [ToolUse(call, self, at) for at, call in enumerate(usable)]
 
     @cached_property
     def first_seen(self) -> dict[str, int]:
@@ -92,7 +107,7 @@ class Conversation:
 
 
 @dataclass(eq=False)
-class Use:
+class ToolUse:
     """One call, in its conversation."""
 
     call: ToolCall
@@ -138,20 +153,20 @@ class Use:
 
 class Evidence:
     def __init__(self, conversations: Iterable[Conversation]) -> None:
-        self.conversations = list(_once_each(conversations))
-        self.uses: dict[str, list[Use]] = defaultdict(list)
+        self.conversations = list(_without_earlier_turns(conversations))
+        self.uses: dict[str, list[ToolUse]] = defaultdict(list)
         for conversation in self.conversations:
             for use in conversation.uses:
                 self.uses[use.call.name].append(use)
 
-    def accepted(self, tool: str) -> list[Use]:
+    def accepted(self, tool: str) -> list[ToolUse]:
         return [use for use in self.uses[tool] if use.accepted]
 
-    def fruitful(self, tool: str) -> list[Use]:
+    def fruitful(self, tool: str) -> list[ToolUse]:
         return [u for u in self.accepted(tool) if not found_nothing(u.call) and u.result != []]
 
 
-def _once_each(conversations: Iterable[Conversation]) -> Iterator[Conversation]:
+def _without_earlier_turns(conversations: Iterable[Conversation]) -> Iterator[Conversation]:
     """Each turn of a session repeats the calls of those before it."""
     longest: dict[str, list[Conversation]] = defaultdict(list)
     for one in sorted(conversations, key=lambda one: -len(one.calls)):
@@ -166,7 +181,7 @@ def commonest(values: list[Json]) -> Json:
     return max(values, key=lambda value: counts[dump_json(value)])
 
 
-def distinct(values: Iterable[Json]) -> int:
+def count_distinct(values: Iterable[Json]) -> int:
     return len(set(map(dump_json, values)))
 
 
@@ -176,11 +191,11 @@ def mostly(verdicts: Iterable[object], share: float = 0.9) -> bool:
     return bool(found) and sum(found) >= share * len(found)
 
 
-def arguments_of(uses: list[Use]) -> list[str]:
+def arguments_of(uses: list[ToolUse]) -> list[str]:
     return list(dict.fromkeys(name for use in uses for name in use.args))
 
 
-def required(uses: list[Use]) -> list[str]:
+def possible_key_arguments(uses: list[ToolUse]) -> list[str]:
     """The arguments that could be a key."""
     return [
         n for n in arguments_of(uses) if all(type(use.args.get(n)) in (str, int) for use in uses)
@@ -190,3 +205,140 @@ def required(uses: list[Use]) -> list[str]:
 def usual_keys(values: list[dict[str, Json]], share: float = 0.5) -> list[str]:
     counts = Counter(name for value in values for name in value)
     return [name for name, count in counts.items() if count >= share * len(values)]
+
+
+_ROOTS = ("args", "item", "main", "record", "before", "context")
+LOOKUP = "lookup("
+"""A scope also holds the other records that the arguments name, each under its formula."""
+ABSENT: Json = object()
+MAX_FIELDS = 60
+
+
+@dataclass(frozen=True)
+class Case:
+    use: ToolUse
+    scope: Scope
+    value: Json
+    earlier: Json = ABSENT
+    """What stood there before the call."""
+
+    def part(self, name: str) -> Self:
+        earlier = self.earlier.get(name, ABSENT) if isinstance(self.earlier, dict) else ABSENT
+        value = self.value.get(name, ABSENT) if isinstance(self.value, dict) else ABSENT
+        return replace(self, value=value, earlier=earlier)
+
+
+def fits(template: Json, cases: list[Case]) -> bool:
+    return count_misses(template, cases) is not None
+
+
+def count_misses(template: Json, cases: list[Case]) -> int | None:
+    """None for too many. One in ten is forgiven, since the world also moves by itself."""
+    right = wrong = 0
+    for case in cases:
+        try:
+            made = render(template, case.scope)
+        except OmittedArgument:
+            wrong += case.earlier is not ABSENT and not same(case.earlier, case.value)
+        else:
+            if not any(estimates_in(made)):
+                is_right = same(made, case.value)
+                right, wrong = right + is_right, wrong + (not is_right)
+        if wrong > len(cases) // 10:
+            return None
+    return wrong if right and wrong <= right // 10 else None
+
+
+@dataclass(frozen=True)
+class Place:
+    root: str
+    path: tuple[str | int, ...]
+    value: Json
+    is_column: bool = False
+    """One field of each item of a list."""
+
+    @property
+    def formula(self) -> str:
+        return path_expression(self.root, self.path)
+
+    @property
+    def is_status(self) -> bool:
+        """`status`, or `status.name`. The `state` of an address is none."""
+        steps = [step for step in self.path if isinstance(step, str)]
+        named = steps[-2:] if self.name.lower() in ("name", "code", "value") else steps[-1:]
+        is_region = isinstance(self.value, str) and len(self.value) == 2 and self.value.isupper()
+        is_region = is_region or any("address" in words(step) for step in steps)
+        return any(map(is_status, named)) and not is_region
+
+    @property
+    def is_plain(self) -> bool:
+        """Near the top of its record, and in no list."""
+        is_near = len(self.path) <= 2 + self.is_status
+        return is_near and all(isinstance(step, str) for step in self.path)
+
+    @property
+    def name(self) -> str:
+        return next((part for part in reversed(self.path) if isinstance(part, str)), "")
+
+
+def places(scope: Scope, *roots: str, deepest: int = 4) -> Iterator[Place]:
+    """The values that a formula could name, the shallowest first."""
+    wanted = [*(roots or _ROOTS)]
+    if "record" in wanted:
+        wanted += [root for root in scope if root.startswith(LOOKUP)]
+    level = [Place(root, (), scope[root]) for root in wanted if root in scope]
+    for _ in range(deepest):
+        yield from (place for place in level if place.path or place.root == "item")
+        level = [inner for place in level for inner in _children(place)]
+
+
+def _children(place: Place) -> Iterator[Place]:
+    value = place.value
+    if place.is_column:
+        return
+    if isinstance(value, dict):
+        for name in list(value)[:MAX_FIELDS]:
+            if not (
+                place.path and looks_like_id(name) and not name.isidentifier()
+            ) and not _is_record_key(name, value):
+                yield Place(place.root, (*place.path, name), value[name])
+    elif isinstance(value, list) and value:
+        if all(isinstance(item, dict) for item in value):
+            for name in list(value[0])[:MAX_FIELDS]:
+                yield Place(
+                    place.root, (*place.path, name), [item.get(name) for item in value], True
+                )
+        for at in (0, -1):
+            yield Place(place.root, (*place.path, at), value[at])
+
+
+def _is_record_key(name: str, mapping: dict[str, Json]) -> bool:
+    """The keys of a mapping of records are customers' values, not names of fields."""
+    inner = mapping[name]
+    return isinstance(inner, dict) and name in inner.values()
+
+
+def evaluate_each(formula: str, scopes: Iterable[Scope]) -> list[Json]:
+    """Where it can be worked out."""
+    found = []
+    for scope in scopes:
+        with suppress(MissingValue):
+            found.append(evaluate(formula, scope))
+    return found
+
+
+def never_held(condition: str, scopes: Iterable[Scope], at_least: int = 1) -> bool:
+    """Return whether it could be worked out that often, and was false each time."""
+    verdicts = evaluate_each(condition, scopes)
+    return len(verdicts) >= at_least and not any(verdicts)
+
+
+def one_of_condition(formula: str, values: list[Json], negated: bool = False) -> str:
+    spelled = [repr(value) if isinstance(value, str) else as_text(value) for value in values]
+    if len(values) == 1:
+        return f"{formula} {'!=' if negated else '=='} {spelled[0]}"
+    return f"{formula} {'not in' if negated else 'in'} [{', '.join(sorted(spelled))}]"
+
+
+def unique(values: list[Json]) -> list[Json]:
+    return list({repr(value): value for value in values}.values())

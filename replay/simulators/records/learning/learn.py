@@ -1,27 +1,41 @@
-"""From conversations to rules: first the readers and their tables, then the writers, then refusals.
+"""Finds the learned rules that do not reproduce the calls that they were learned from.
+
+Which fields of one table hold keys of another, and which tables are each user's own.
+
+From conversations to rules: first the readers and their tables, then the writers, then refusals.
 
 A tool keeps a rule only if that reproduces its calls. No rule makes a verdict unknown, while a
 wrong rule would make it wrong.
 """
 
-from collections.abc import Iterable
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from afterrun.model import naming
-from afterrun.model.values import Json
+from afterrun.model.tool_status import is_accepted, is_refusal
+from afterrun.model.values import Json, as_text, dump_json, same
 from afterrun.replay.simulators.records.expressions import RECORD, RECORDS
-from afterrun.replay.simulators.records.learning.evidence import Conversation, Evidence
-from afterrun.replay.simulators.records.learning.filters import hidden_records
-from afterrun.replay.simulators.records.learning.links import is_per_user, links_of
-from afterrun.replay.simulators.records.learning.readers import of_records, of_values
-from afterrun.replay.simulators.records.learning.refusing import learn_refusals
-from afterrun.replay.simulators.records.learning.roles import Roles, is_only_talk
-from afterrun.replay.simulators.records.learning.shapes import Shape, kinds_of, shapes_of
-from afterrun.replay.simulators.records.learning.tables import Draft, Tables
-from afterrun.replay.simulators.records.learning.tries import tries_by_tool
+from afterrun.replay.simulators.records.learning.evidence import Conversation, Evidence, mostly
+from afterrun.replay.simulators.records.learning.history import WriteHistory
+from afterrun.replay.simulators.records.learning.readers import (
+    learn_hidden_records,
+    learn_record_reader,
+    learn_value_reader,
+)
+from afterrun.replay.simulators.records.learning.refusals import calls_with_state, learn_refusals
+from afterrun.replay.simulators.records.learning.roles import ToolRoles, is_conversational
+from afterrun.replay.simulators.records.learning.tables import (
+    ResultShape,
+    TableDraft,
+    Tables,
+    shapes_of,
+    split_by_record_kind,
+)
 from afterrun.replay.simulators.records.learning.untested import learn_untested
-from afterrun.replay.simulators.records.learning.verifying import verify
-from afterrun.replay.simulators.records.learning.witness import Witness
 from afterrun.replay.simulators.records.learning.writers import WriterLearner
+from afterrun.replay.simulators.records.recordings import recover_seed
 from afterrun.replay.simulators.records.results import mark_statuses, observed_records
 from afterrun.replay.simulators.records.rules import (
     Rule,
@@ -31,6 +45,129 @@ from afterrun.replay.simulators.records.rules import (
     is_edited,
     signature,
 )
+from afterrun.replay.simulators.records.simulator import fidelity, rehearse_rules
+
+# The world also moves by itself, so a rule may miss one call in ten.
+_MAX_MISSED = 0.1
+_MAX_REFUSALS_MISSED = 0.5
+
+
+@dataclass
+class _Failures:
+    rejected: set[str]
+    """The tools whose rules answer too many of their own calls wrongly."""
+    may_refuse: set[str]
+    """Those whose rules are right about what they do, and accept calls that were refused."""
+
+
+def _verify(rules: Rules, tools: set[str], evidence: Evidence) -> _Failures:
+    rules = replace(rules, code=None)
+    missed: Counter[str] = Counter()
+    refusals_missed: Counter[str] = Counter()
+    for conversation in evidence.conversations:
+        calls, setting = conversation.calls, conversation.setting
+        seed = recover_seed([], calls, rules, setting)
+        writers: list[str] = []
+        blamed: set[int] = set()
+        for call, answer in rehearse_rules(calls, seed, rules, setting, conversation.said):
+            rule = rules[call.name]
+            is_wrong = fidelity(answer, call) == "wrong"
+            if is_wrong and is_refusal(call):
+                refusals_missed[call.name] += 1
+            elif is_wrong and (rule.written_table or not rule.table):
+                missed[call.name] += answer.source != "recorded"
+            elif is_wrong and writers:
+                # A read shows what it finds, so the fault lies with the write before it.
+                own = [at for at, w in enumerate(writers) if rules[w].table == rule.table]
+                at = own[-1] if own else len(writers) - 1
+                missed[writers[at]] += at not in blamed
+                blamed.add(at)
+            if rule.written_table and is_accepted(call):
+                writers.append(call.name)
+    refusing = {
+        t: refusals_missed[t] / len(evidence.uses[t]) for t in tools if rules[t].written_table
+    }
+    return _Failures(
+        {t for t in tools if missed[t] > _MAX_MISSED * len(evidence.accepted(t))}
+        | {tool for tool, share in refusing.items() if share > _MAX_REFUSALS_MISSED},
+        {tool for tool, share in refusing.items() if share > _MAX_MISSED},
+    )
+
+
+_LINK_EXAMPLES = 200
+
+
+def _learn_links(draft: TableDraft, drafts: list[TableDraft]) -> dict[str, str]:
+    values: dict[tuple[str, ...], list[Json]] = defaultdict(list)
+    for record in list(draft.records.values())[:_LINK_EXAMPLES]:
+        for path, value in _paths(record, ()):
+            values[path].append(value)
+    links = {}
+    for path, found in values.items():
+        for other in (d for d in drafts if d.key and not d.by_asker):
+            if not (other is draft and path == tuple(draft.key)) and _points_to(
+                path[-1], found, other
+            ):
+                links[".".join(path)] = other.name
+                break
+    return links
+
+
+def _paths(value: Json, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Json]]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _paths(item, path)
+        return
+    if path and value is not None:
+        yield path, value
+    if isinstance(value, dict) and len(path) < 3:
+        for name, item in value.items():
+            is_id = isinstance(item, dict) and name in item.values()
+            if "." not in name:
+                yield from _paths(
+                    item,
+                    (
+                        *path,
+                        "*"
+                        if is_id or (not name.isidentifier() and naming.looks_like_id(name))
+                        else name,
+                    ),
+                )
+
+
+def _points_to(name: str, values: list[Json], other: TableDraft) -> bool:
+    if len(other.key) > 1:
+        return mostly(isinstance(value, dict) and value.keys() >= {*other.key} for value in values)
+    if not mostly(type(value) in (str, int) for value in values):
+        return False
+    is_named = other.is_named_by(name) or naming.subject(name) == naming.subject(other.name)
+    hits = {as_text(value) for value in values} & other.records.keys()
+    if is_named:
+        return bool(hits) or naming.words(name)[-1] in ("id", "ids", naming.words(other.key[0])[-1])
+    # Tables that count their ids up share many of them by chance.
+    is_coded = all(
+        naming.looks_like_id(v) and not re.fullmatch(r"0*\d{1,6}", str(v)) for v in values
+    )
+    return is_coded and len(hits) >= 0.1 * len(set(values))
+
+
+def _is_per_user(draft: TableDraft, witness: WriteHistory) -> bool:
+    """Whether named users mostly saw quite different records under the same key."""
+    by_key: dict[str, dict[str, Json]] = defaultdict(dict)
+    for conversation, sightings in witness.in_conversation.items():
+        for _, seen in sightings if conversation.setting.caller else ():
+            if seen.table == draft.name and seen.whole:
+                by_key[seen.key].setdefault(dump_json(conversation.setting.caller), seen.fields)
+    fields = [name for name in draft.fields if name not in draft.key]
+    pairs = [list(views.values())[:2] for views in by_key.values() if len(views) > 1]
+    return draft.by_asker or mostly(
+        (
+            2 * sum(not same(one.get(f), other.get(f)) for f in fields) > len(fields)
+            for one, other in pairs
+        ),
+        0.6,
+    )
+
 
 CONVERSATIONS_PER_TOOL = 200
 
@@ -52,9 +189,11 @@ def learn(
     ]
     rejected: set[str] = set()
     while True:  # the other rules may have leaned on one that is rejected
-        rules = _proposed(evidence, [t for t in open_tools if t not in rejected], kept, earlier)
+        rules = _propose_rules(
+            evidence, [t for t in open_tools if t not in rejected], kept, earlier
+        )
         ruled = {tool for tool in open_tools if rules[tool].verb}
-        failures = verify(rules, ruled, evidence)
+        failures = _verify(rules, ruled, evidence)
         if not failures.rejected:
             break
         rejected |= failures.rejected
@@ -71,12 +210,12 @@ def learn(
     return rules
 
 
-def _proposed(
+def _propose_rules(
     evidence: Evidence, open_tools: list[str], kept: Rules, earlier: Rules | None
 ) -> Rules:
     shapes, tables = shapes_of(evidence), Tables(evidence, earlier or kept)
-    _start_from(kept, evidence, tables)
-    roles = Roles(evidence, shapes)
+    _add_kept_tables(kept, evidence, tables)
+    roles = ToolRoles(evidence, shapes)
     writes = {tool: roles.writes(tool) for tool in open_tools}
     parts = _learn_readers(
         [tool for tool in open_tools if writes[tool] is False], shapes, tables, evidence
@@ -87,11 +226,11 @@ def _proposed(
             d.name: Table(key=[] if d.by_asker else d.key, fields=d.fields)
             for d in tables.drafts.values()
         }
-        made = {tool: _rule(found) for tool, found in parts.items()}
+        made = {tool: _build_rule(found) for tool, found in parts.items()}
         return Rules(kept.tools | made, specs | kept.tables, kept.code)
 
     writers = {tool for tool in evidence.uses if writes.get(tool) or kept[tool].written_table}
-    witness = Witness(evidence, so_far(), shapes, writers)
+    witness = WriteHistory(evidence, so_far(), shapes, writers)
     # What creates make may be what the others change.
     for tool in sorted(filter(writes.get, open_tools), key=lambda t: not naming.suggests_create(t)):
         accepted, refused = evidence.accepted(tool), [u for u in evidence.uses[tool] if u.refused]
@@ -99,27 +238,29 @@ def _proposed(
             parts[tool] = found
 
     rules = so_far()
-    tries = tries_by_tool(evidence, rules)
+    tries = calls_with_state(evidence, rules)
     for tool, found in parts.items():
         found |= learn_refusals(rules[tool], tries[tool])
         if rules[tool].lists:
-            found["where"] += hidden_records(tries[tool])
+            found["where"] += learn_hidden_records(tries[tool])
     rules, tools = so_far(), dict(kept.tools)
     for tool, found in parts.items():
         found["untested"] = list(
             dict.fromkeys(rules[tool].untested + learn_untested(rules[tool], tries[tool], rules))
         )
-        tools[tool] = _rule(found)
+        tools[tool] = _build_rule(found)
     specs = {
-        name: _table(d, tables, witness) for name, d in tables.drafts.items() if d.fields or d.key
+        name: _build_table(d, tables, witness)
+        for name, d in tables.drafts.items()
+        if d.fields or d.key
     }
     return Rules(tools, specs | kept.tables, kept.code)
 
 
 def _learn_readers(
-    tools: list[str], shapes: dict[str, Shape], tables: Tables, evidence: Evidence
+    tools: list[str], shapes: dict[str, ResultShape], tables: Tables, evidence: Evidence
 ) -> dict[str, Json]:
-    def rank(reader: tuple[str, Shape]) -> tuple[bool, bool, int]:
+    def rank(reader: tuple[str, ResultShape]) -> tuple[bool, bool, int]:
         """The first reader of a table defines its records, so the fullest by key goes first."""
         _, shape = reader
         return (
@@ -128,9 +269,11 @@ def _learn_readers(
             -len(shape.fields),
         )
 
-    showing = [tool for tool in tools if not all(map(is_only_talk, evidence.accepted(tool)))]
-    kinds = sorted(((tool, kind) for tool in showing for kind in kinds_of(shapes[tool])), key=rank)
-    learned = [(t, kind, of_records(t, kind, tables, evidence)) for t, kind in kinds]
+    showing = [tool for tool in tools if not all(map(is_conversational, evidence.accepted(tool)))]
+    kinds = sorted(
+        ((tool, kind) for tool in showing for kind in split_by_record_kind(shapes[tool])), key=rank
+    )
+    learned = [(t, kind, learn_record_reader(t, kind, tables, evidence)) for t, kind in kinds]
     parts: dict[str, Json] = {}
     for tool, kind, found in learned:
         if not found:
@@ -142,16 +285,18 @@ def _learn_readers(
         if first.get("reads", draft.name) != draft.name:
             first.setdefault("also", []).append({"reads": draft.name, "fields": found["fields"]})
     for tool in (tool for tool in tools if tool not in parts):
-        parts[tool] = of_values(tool, shapes[tool], tables, evidence)
+        parts[tool] = learn_value_reader(tool, shapes[tool], tables, evidence)
     return parts
 
 
-def _start_from(kept: Rules, evidence: Evidence, tables: Tables) -> None:
+def _add_kept_tables(kept: Rules, evidence: Evidence, tables: Tables) -> None:
     """The tables of the rules that stay, for the others to join."""
     for tool, rule in kept.tools.items():
         for name in filter(None, (one.table for one in rule.by_table)):
             spec = kept.table(name)
-            tables.drafts.setdefault(name, Draft(name, spec.key or rule.key, list(spec.fields)))
+            tables.drafts.setdefault(
+                name, TableDraft(name, spec.key or rule.key, list(spec.fields))
+            )
             tables.drafts[name].key_names.update(rule.key)
         for use in evidence.uses.get(tool, []):
             for seen in observed_records(use.call, kept, use.scope):
@@ -161,7 +306,7 @@ def _start_from(kept: Rules, evidence: Evidence, tables: Tables) -> None:
                     draft.fields = list(seen.fields)
 
 
-def _rule(parts: dict[str, Json]) -> Rule:
+def _build_rule(parts: dict[str, Json]) -> Rule:
     """Without what goes without saying."""
     usual = RECORDS if parts.get("lists") else RECORD if not parts.get("deletes") else None
     short = {
@@ -173,12 +318,12 @@ def _rule(parts: dict[str, Json]) -> Rule:
     return Rule.model_validate(short)
 
 
-def _table(draft: Draft, tables: Tables, witness: Witness) -> Table:
+def _build_table(draft: TableDraft, tables: Tables, witness: WriteHistory) -> Table:
     parts = {
         "key": [] if draft.by_asker else draft.key,
         "fields": draft.fields,
-        "links": links_of(draft, list(tables.drafts.values())),
-        "per_user": is_per_user(draft, witness),
+        "links": _learn_links(draft, list(tables.drafts.values())),
+        "per_user": _is_per_user(draft, witness),
     }
     table = Table.model_validate({name: value for name, value in parts.items() if value})
     table.learned = signature(table)

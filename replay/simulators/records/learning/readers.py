@@ -1,44 +1,268 @@
-"""Rules for the tools that change nothing."""
+"""How the arguments of a tool that lists or finds choose its records.
+
+The templates of what a tool puts around its records.
+
+Rules for the tools that change nothing.
+"""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import pairwise
 
 from afterrun.model import naming
+from afterrun.model.outcome import Record
 from afterrun.model.values import Json, as_text, dump_json
 from afterrun.replay.simulators.records.expressions import (
     GUESS,
     RECORD,
     RECORDS,
+    OmittedArgument,
+    holds,
+    literal,
     path_expression,
     placeholder,
     referenced,
 )
-from afterrun.replay.simulators.records.learning.cases import Case, places
 from afterrun.replay.simulators.records.learning.evidence import (
+    Case,
     Evidence,
-    Parts,
-    Use,
+    RuleParts,
+    ToolUse,
     arguments_of,
-    distinct,
+    count_distinct,
+    evaluate_each,
     mostly,
-    required,
+    one_of_condition,
+    places,
+    possible_key_arguments,
+    unique,
+    usual_keys,
 )
-from afterrun.replay.simulators.records.learning.filters import Found, learn_filters
-from afterrun.replay.simulators.records.learning.formulas import explain, is_computed
-from afterrun.replay.simulators.records.learning.replies import around_each, envelope
-from afterrun.replay.simulators.records.learning.roles import is_only_talk
-from afterrun.replay.simulators.records.learning.shapes import Shape
-from afterrun.replay.simulators.records.learning.tables import Draft, Tables, key_arguments, key_in
-from afterrun.replay.simulators.records.learning.wording import (
-    ENOUGH_FOR_A_CONSTANT,
-    escaped,
+from afterrun.replay.simulators.records.learning.refusals import CallWithState
+from afterrun.replay.simulators.records.learning.roles import is_conversational
+from afterrun.replay.simulators.records.learning.tables import (
+    ResultShape,
+    TableDraft,
+    Tables,
+    key_arguments,
+    key_in,
+)
+from afterrun.replay.simulators.records.learning.templates import (
+    MIN_CONSTANT_SUPPORT,
+    is_computed,
+    learn_template,
+    literal_template,
     looks_personal,
 )
 from afterrun.replay.simulators.records.results import USER_KEY
 
-_LARGEST_CONSTANT = 8000
+_Results = list[tuple[ToolUse, list[Record]]]
+_UPPER_BOUND_WORDS = {"max", "to", "end", "until", "before", "under", "below", "latest"}
+_LOWER_BOUND_WORDS = {"min", "from", "start", "since", "after", "over", "above", "earliest"}
+_SIZE_WORDS = {"limit", "max", "top", "k", "n", "size", "count", "results", "num"}
 
 
-def of_records(tool: str, shape: Shape, tables: Tables, evidence: Evidence) -> Parts | None:
+def _learn_filters(found: _Results, all_uses: list[ToolUse], many: bool) -> dict[str, Json]:
+    """The parts of a rule that say so."""
+    parts: dict[str, Json] = {"where": [], "implied": {}}
+    for name in arguments_of(all_uses):
+        passed = [(use, records) for use, records in found if use.args.get(name, "") != ""]
+        if many and _is_limit(name, passed):
+            parts["limit_argument"] = name
+        elif condition := next(
+            (c for c in _candidate_conditions(name, passed) if _holds_for_results(c, passed)), None
+        ):
+            parts["where"].append(condition)
+        elif passed and "searches" not in parts and _is_query(name, passed):
+            parts["searches"] = name
+        elif passed:
+            parts["implied"][name] = placeholder(path_expression("args", [name]))
+        elif found and name in found[0][1][0]:  # it only ever found nothing
+            parts["where"].append(
+                f"{path_expression('record', [name])} == {path_expression('args', [name])}"
+            )
+    parts["where"] += _caller_conditions(found, parts["where"])
+    if many and "searches" not in parts:
+        parts |= {
+            "sorted_by": _sort_order(found),
+            "limit": _size_cap(found, parts.get("limit_argument")),
+        }
+    return parts
+
+
+def learn_hidden_records(tries: list[CallWithState]) -> list[str]:
+    """A list may leave out records that are still there, such as the archived ones."""
+    left_out = [{"record": record} for one in tries for record in one.left_out]
+    listed = [{"record": record} for one in tries for record in one.listed]
+    fields = [p for p in places(left_out[0]) if p.is_plain] if left_out and listed else []
+    for place in sorted(fields, key=lambda place: not place.is_status):
+        hidden, shown = (unique(evaluate_each(place.formula, side)) for side in (left_out, listed))
+        if shown and all(value not in shown for value in hidden):
+            if shown in ([None], [False], [True]):
+                return [one_of_condition(place.formula, shown)]
+            if place.is_status and all(map(naming.is_enum_value, hidden)):
+                return [one_of_condition(place.formula, hidden, negated=True)]
+    return []
+
+
+def _candidate_conditions(name: str, passed: _Results) -> Iterator[str]:
+    if not passed:
+        return
+    use, (record, *_) = passed[0]
+    value, argument = use.args[name], path_expression("args", [name])
+    fields = [p for p in places({"record": record}) if not any(type(s) is int for s in p.path)]
+    fields.sort(key=lambda place: -len({*naming.words(place.name)} & {*naming.words(name)}))
+    scalars = [place for place in fields if not isinstance(place.value, dict | list)]
+    bound = {*naming.words(name)}
+    signs = ["<="] * bool(bound & _UPPER_BOUND_WORDS) + [">="] * bool(bound & _LOWER_BOUND_WORDS)
+    is_number = type(value) in (int, float)
+    ranged = [
+        place.formula
+        if is_number or len(value) > 10 or len(place.value) == 10
+        else f"day({place.formula})"
+        for place in scalars
+        if (is_number and type(place.value) in (int, float) and not naming.is_id_name(place.name))
+        or (naming.is_date(value) and naming.is_date(place.value))
+    ]
+    yield from (f"{field} {sign} {argument}" for sign in signs for field in ranged)
+    is_telling = not isinstance(value, bool) and value not in (0, 1)
+    for place in scalars:
+        if is_telling or naming.mentions(name, place.name):
+            yield f"{place.formula} {'in' if isinstance(value, list) else '=='} {argument}"
+    if isinstance(value, str):
+        yield from (f"lower({place.formula}) == lower({argument})" for place in scalars)
+        yield from (f"{field} == {argument}" for field in ranged)
+        yield from (f"{argument} in {p.formula}" for p in fields if isinstance(p.value, list))
+        has_prose = any(naming.is_prose(place.value) for place in scalars)
+        if not (has_prose and _is_query(name, passed) and len(passed) < 5):
+            texts = [place for place in scalars if isinstance(place.value, str)]
+            yield from (f"contains({place.formula}, {argument})" for place in texts)
+            yield f"contains(record, {argument})"
+    if count_distinct(use.args[name] for use, _ in passed) > 2:
+        yield from (f"{field} {sign} {argument}" for sign in ("<=", ">=") for field in ranged)
+
+
+def _holds_for_results(condition: str, passed: _Results) -> bool:
+    with suppress(OmittedArgument):
+        return mostly(
+            all(holds(condition, use.scope | {"record": record}) for record in records)
+            for use, records in passed[:50]
+        )
+    return False
+
+
+def _is_limit(name: str, passed: _Results) -> bool:
+    if not passed or not all(
+        type(u.args[name]) is int and len(r) <= u.args[name] for u, r in passed
+    ):
+        return False
+    reached = count_distinct(
+        use.args[name] for use, records in passed if len(records) == use.args[name]
+    )
+    return reached > 1 or {*naming.words(name)} <= _SIZE_WORDS | {"per", "page", "items"} != {
+        *naming.words(name)
+    } != {"page"}
+
+
+def _is_query(name: str, passed: _Results) -> bool:
+    values = [use.args[name] for use, _ in passed]
+    if not all(isinstance(value, str) for value in values):
+        return False
+    is_named = bool(
+        {"query", "q", "question", "search", "keywords", "text", "topic"} & {*naming.words(name)}
+    )
+    has_prose = any(
+        naming.is_prose(v) for _, records in passed[:5] for r in records for v in r.values()
+    )
+    return is_named or (has_prose and mostly((" " in value for value in values), 0.5))
+
+
+def _caller_conditions(found: _Results, conditions: list[str]) -> list[str]:
+    """A tool that takes no id of a user's may still give only the asker's records."""
+    if not found:
+        return []
+    use, (record, *_) = found[0]
+    options = [
+        f"{place.formula} == {path_expression('context', [name])}"
+        for name, value in use.conversation.setting.caller.items()
+        for place in places({"record": record})
+        if place.value == value and not any(c.startswith(f"{place.formula} ") for c in conditions)
+    ]
+    return [
+        c
+        for c in options
+        if not any("==" in other for other in conditions) and _holds_for_results(c, found)
+    ][:1]
+
+
+def _sort_order(found: _Results) -> str | None:
+    pairs = [pair for _, records in found for pair in pairwise(records)]
+    names = (
+        [name for name, value in pairs[0][0].items() if type(value) in (str, int, float)]
+        if pairs
+        else []
+    )
+    for name in sorted(names, key=naming.is_id_name):
+        with suppress(TypeError, KeyError):
+            steps = {(one[name], other[name]) for one, other in pairs if one[name] != other[name]}
+            rising = {one < other for one, other in steps}
+            if len(steps) >= 6 and len(rising) == 1:
+                return name if True in rising else f"-{name}"
+    return None
+
+
+def _size_cap(found: _Results, argument: str | None) -> int | None:
+    """The size that results often reach and never pass."""
+    unlimited = [(use, len(records)) for use, records in found if argument not in use.args]
+    most = max((size for _, size in unlimited), default=0)
+    queries = count_distinct(use.args for use, _ in unlimited)
+    reached = count_distinct(use.args for use, size in unlimited if size == most)
+    return most if most >= 5 and reached >= max(3, queries / 10) else None
+
+
+def _envelope_template(
+    shape: ResultShape, scopes: list[dict[str, Json]], inside: Json = None, depth: int = 0
+) -> Json:
+    """The template of all that surrounds the records."""
+    if depth == len(shape.path):
+        return inside or (RECORDS if shape.many else RECORD)
+    outer = replace(shape, path=shape.path[:depth])
+    cases = [
+        Case(
+            use, scope | ({"records": shape.payload(use)} if shape.many else {}), outer.payload(use)
+        )
+        for use, scope in zip(shape.uses, scopes, strict=True)
+    ]
+    return {
+        literal(name): _envelope_template(shape, scopes, inside, depth + 1)
+        if name == shape.path[depth]
+        else learn_template([case.part(name) for case in cases], name)
+        for name in usual_keys([case.value for case in cases if isinstance(case.value, dict)])
+    }
+
+
+def _item_template(shape: ResultShape) -> Json:
+    cases = [
+        Case(use, use.scope | {"record": item[shape.node or ""]}, item)
+        for use in shape.uses
+        for item in shape.items(use)
+    ]
+    return {
+        literal(name): RECORD
+        if name == shape.node
+        else learn_template([case.part(name) for case in cases], name)
+        for name in usual_keys([case.value for case in cases])
+    }
+
+
+_MAX_CONSTANT_LENGTH = 8000
+
+
+def learn_record_reader(
+    tool: str, shape: ResultShape, tables: Tables, evidence: Evidence
+) -> RuleParts | None:
     """For a tool that shows one record or several."""
     if (
         not shape.shown
@@ -49,34 +273,36 @@ def of_records(tool: str, shape: Shape, tables: Tables, evidence: Evidence) -> P
         return None
     draft = tables.of(tool, shape)
     if draft is None:
-        if _is_constant(tool, evidence) or any(map(_is_data, shape.fields)):
+        if _is_constant(tool, evidence) or any(map(_is_data_key, shape.fields)):
             return None
         if (key := tables.key_for(tool, shape)) is None:
             return None
         draft = tables.add(tool, key, shape.fields, shape.path)
-    parts = _addressing(tool, shape, draft, evidence)
+    parts = _record_selection(tool, shape, draft, evidence)
     for use, record in shape.shown:
         if key_text := key_in(draft, shape, use, record):
             draft.records[key_text] = record | draft.records.get(key_text, {})
     if shape.node:
-        parts["each"] = around_each(shape)
+        parts["each"] = _item_template(shape)
     draft.fields += [name for name in shape.fields if name not in draft.fields]
     if shape.path:
-        parts["returns"] = envelope(shape, [use.scope for use in shape.uses])
+        parts["returns"] = _envelope_template(shape, [use.scope for use in shape.uses])
     return parts
 
 
-def _is_only_text(shape: Shape) -> bool:
+def _is_only_text(shape: ResultShape) -> bool:
     """Return whether each result is a text in a wrapper, as `{"output": "..."}` is."""
     values = [record.get(shape.fields[0]) for _, record in shape.shown]
     is_text = all(isinstance(value, str) for value in values) and any(map(naming.is_prose, values))
     return is_text and len(shape.fields) == 1 and not shape.many
 
 
-def _addressing(tool: str, shape: Shape, draft: Draft, evidence: Evidence) -> Parts:
+def _record_selection(
+    tool: str, shape: ResultShape, draft: TableDraft, evidence: Evidence
+) -> RuleParts:
     uses = evidence.accepted(tool)
     key = [USER_KEY] if draft.by_asker else key_arguments(draft, shape)
-    if not shape.many and key and {*required(shape.uses)} <= {*key}:
+    if not shape.many and key and {*possible_key_arguments(shape.uses)} <= {*key}:
         draft.key_names.update(key)
         return {
             "reads": draft.name,
@@ -84,58 +310,63 @@ def _addressing(tool: str, shape: Shape, draft: Draft, evidence: Evidence) -> Pa
             "ignores": [n for n in arguments_of(uses) if n not in key],
         }
     found = [(use, shape.records(use)) for use in shape.uses if shape.records(use)]
-    parts = {"lists" if shape.many else "finds": draft.name} | learn_filters(
+    parts = {"lists" if shape.many else "finds": draft.name} | _learn_filters(
         found, uses, shape.many
     )
     if shape.many and not parts.get("limit") and "searches" not in parts:
         parts["limit"] = _page_size(shape, parts.get("limit_argument"))
-    if not required(uses) and not parts["where"]:
-        parts["per_user"] = _depends_on_asker(uses)
+    if not possible_key_arguments(uses) and not parts["where"]:
+        parts["per_user"] = _may_depend_on_user(uses)
     else:
-        parts["per_user"] = _differs_by_asker(uses) and "context" not in as_text(parts["where"])
+        parts["per_user"] = _differs_by_user(uses) and "context" not in as_text(parts["where"])
     return parts
 
 
-def _page_size(shape: Shape, argument: str | None) -> int | None:
+def _page_size(shape: ResultShape, argument: str | None) -> int | None:
     """The size of the results that say that there is more, if none is longer."""
     sizes = {use: len(shape.items(use)) for use in shape.uses if argument not in use.args}
     cut = {size for use, size in sizes.items() if shape.has_more(use)}
     return max(cut) if cut and max(cut) == max(sizes.values()) else None
 
 
-def of_values(tool: str, shape: Shape, tables: Tables, evidence: Evidence) -> Parts:
+def learn_value_reader(
+    tool: str, shape: ResultShape, tables: Tables, evidence: Evidence
+) -> RuleParts:
     """For any other: one that shows a record's id or a part of it, passages, or no state at all."""
     uses = evidence.accepted(tool)
     if not uses:  # its replies cannot be read, so only a recording can stand for one
         return {"touches": "nothing", "per_user": True}
-    if all(map(is_only_talk, uses)):
-        return _of_talk(uses)
+    if all(map(is_conversational, uses)):
+        return _conversational_rule(uses)
     if _is_constant(tool, evidence):
-        is_sure = len({use.conversation.asker for use in uses}) >= ENOUGH_FOR_A_CONSTANT
-        constant = escaped(uses[0].result)
+        is_sure = len({use.conversation.asker for use in uses}) >= MIN_CONSTANT_SUPPORT
+        constant = literal_template(uses[0].result)
         return {"touches": "nothing", "returns": constant if is_sure else {GUESS: constant}}
     for draft in tables.drafts.values() if shape.uses else ():
-        if parts := _view(shape, draft) or _ids(shape, draft, uses):
+        if parts := _field_reader(shape, draft) or _id_finder(shape, draft, uses):
             return parts
-    if parts := _passages(tool, shape, tables, uses):
+    if parts := _passage_search(tool, shape, tables, uses):
         return parts
     cases = [Case(use, use.scope, use.result) for use in uses]
     if is_computed(cases):
-        return {"touches": "nothing", "returns": explain(cases)}
-    per_user = _differs_by_asker(uses) or not any(use.args for use in uses)
+        return {"touches": "nothing", "returns": learn_template(cases)}
+    per_user = _differs_by_user(uses) or not any(use.args for use in uses)
     return {"touches": "nothing", "per_user": per_user}
 
 
-def _of_talk(uses: list[Use]) -> Parts:
+def _conversational_rule(uses: list[ToolUse]) -> RuleParts:
     """A sub-agent's answer is its own, but the reply to a thought or a handoff is fixed."""
     if any(use.call in use.conversation.delegating for use in uses):
         return {"touches": "nothing"}
-    return {"touches": "nothing", "returns": explain([Case(u, u.scope, u.result) for u in uses])}
+    return {
+        "touches": "nothing",
+        "returns": learn_template([Case(u, u.scope, u.result) for u in uses]),
+    }
 
 
-def _view(shape: Shape, draft: Draft) -> Parts | None:
+def _field_reader(shape: ResultShape, draft: TableDraft) -> RuleParts | None:
     """It takes a key, and answers with something that the record has."""
-    arguments = required(shape.uses)
+    arguments = possible_key_arguments(shape.uses)
     if len(arguments) != 1 or len(draft.key) != 1:
         return None
     cases = [
@@ -143,21 +374,21 @@ def _view(shape: Shape, draft: Draft) -> Parts | None:
         for use in shape.uses
         if (record := draft.records.get(as_text(use.args[arguments[0]])))
     ]
-    template = explain(cases) if cases else None
+    template = learn_template(cases) if cases else None
     shown = referenced(template, "record") - {*draft.key}
     if not shown or "unknown" in as_text(template) or GUESS in as_text(template):
         return None
     return {"reads": draft.name, "key": arguments, "returns": template}
 
 
-def _ids(shape: Shape, draft: Draft, uses: list[Use]) -> Parts | None:
+def _id_finder(shape: ResultShape, draft: TableDraft, uses: list[ToolUse]) -> RuleParts | None:
     """It answers with the key of a record, or with the keys of several."""
     if len(draft.key) != 1 or draft.by_asker:
         return None
     lone = shape.fields if len(shape.fields) == 1 and not shape.many else []
-    shape = Shape(shape.uses, (*shape.path, *lone))
+    shape = ResultShape(shape.uses, (*shape.path, *lone))
     keys = [shape.payload(use) if shape.many else [shape.payload(use)] for use in shape.uses]
-    found: Found = [
+    found: _Results = [
         (use, records)
         for use, listed in zip(shape.uses, keys, strict=True)
         if isinstance(listed, list)
@@ -165,20 +396,24 @@ def _ids(shape: Shape, draft: Draft, uses: list[Use]) -> Parts | None:
     ]
     if 2 * len(found) < len(keys):
         return None
-    parts = learn_filters(found, uses, shape.many)
+    parts = _learn_filters(found, uses, shape.many)
     if not parts["where"] and not naming.looks_like_id(found[0][1][0].get(draft.key[0])):
         return None
     each = placeholder(path_expression("record", draft.key))
-    returns = envelope(shape, [use.scope for use in shape.uses], None if shape.many else each)
+    returns = _envelope_template(
+        shape, [use.scope for use in shape.uses], None if shape.many else each
+    )
     parts |= {"lists": draft.name, "each": each} if shape.many else {"finds": draft.name}
-    parts |= {"per_user": not parts["where"] and _depends_on_asker(uses), "sorted_by": None}
+    parts |= {"per_user": not parts["where"] and _may_depend_on_user(uses), "sorted_by": None}
     return parts | ({} if returns == RECORDS else {"returns": returns})
 
 
-def _passages(tool: str, shape: Shape, tables: Tables, uses: list[Use]) -> Parts | None:
+def _passage_search(
+    tool: str, shape: ResultShape, tables: Tables, uses: list[ToolUse]
+) -> RuleParts | None:
     """It takes a query, and answers with text."""
     if shape.uses and not shape.many and shape.fields:  # one passage, with a title perhaps
-        found: Found = [(use, shape.records(use)) for use in shape.uses]
+        found: _Results = [(use, shape.records(use)) for use in shape.uses]
         each = RECORD
     else:
         texts = [shape.payload(use) if shape.many else [shape.payload(use)] for use in shape.uses]
@@ -191,7 +426,7 @@ def _passages(tool: str, shape: Shape, tables: Tables, uses: list[Use]) -> Parts
     ):
         return None
     found = [(use, records) for use, records in found if records]
-    parts = learn_filters(found, uses, shape.many)
+    parts = _learn_filters(found, uses, shape.many)
     contained = [c for c in parts["where"] if c.startswith("contains(")]
     if contained and "searches" not in parts:
         [parts["searches"]] = referenced(f"${{{contained[0]}}}", "args")
@@ -202,15 +437,17 @@ def _passages(tool: str, shape: Shape, tables: Tables, uses: list[Use]) -> Parts
         return None
     draft = tables.add(tool, [], list(found[0][1][0]))
     parts |= {"lists": draft.name, "each": each} if shape.many else {"finds": draft.name}
-    returns = envelope(shape, [use.scope for use in shape.uses], None if shape.many else each)
-    return parts | {"per_user": _differs_by_asker(uses), "sorted_by": None, "returns": returns}
+    returns = _envelope_template(
+        shape, [use.scope for use in shape.uses], None if shape.many else each
+    )
+    return parts | {"per_user": _differs_by_user(uses), "sorted_by": None, "returns": returns}
 
 
 def _is_constant(tool: str, evidence: Evidence) -> bool:
     """Whether it gave several people the same answer, which is then none of theirs."""
     uses = evidence.accepted(tool)
     result = uses[0].result
-    if any(use.args for use in uses) or distinct(use.result for use in uses) > 1:
+    if any(use.args for use in uses) or count_distinct(use.result for use in uses) > 1:
         return False
     about = naming.table_name(naming.tool_subject(tool))
     is_written = any(
@@ -221,14 +458,14 @@ def _is_constant(tool: str, evidence: Evidence) -> bool:
         len({use.conversation.asker for use in uses}) > 1
         and not is_written
         and not naming.is_first_person(tool)
-        and len(dump_json(result)) <= _LARGEST_CONSTANT
+        and len(dump_json(result)) <= _MAX_CONSTANT_LENGTH
         and result not in ([], {}, None)
         and not looks_personal(result)
         and not _may_be_one_persons(uses)
     )
 
 
-def _may_be_one_persons(uses: list[Use]) -> bool:
+def _may_be_one_persons(uses: list[ToolUse]) -> bool:
     """Conversations that name no user may all be the same one's."""
     if len({use.conversation.setting.caller.get("user_id") for use in uses} - {None}) > 1:
         return False
@@ -238,15 +475,15 @@ def _may_be_one_persons(uses: list[Use]) -> bool:
     return any(map(naming.is_about_a_person, names)) or (is_keyed and few)
 
 
-def _depends_on_asker(uses: list[Use]) -> bool:
+def _may_depend_on_user(uses: list[ToolUse]) -> bool:
     """Unless two people were seen to get the same answer."""
     askers: dict[str, set[str]] = defaultdict(set)
     for use in uses:
         askers[dump_json([use.args, use.result])].add(use.conversation.asker)
-    return _differs_by_asker(uses) or all(len(found) == 1 for found in askers.values())
+    return _differs_by_user(uses) or all(len(found) == 1 for found in askers.values())
 
 
-def _differs_by_asker(uses: list[Use]) -> bool:
+def _differs_by_user(uses: list[ToolUse]) -> bool:
     """Whether named users mostly got different answers to the same question."""
     answers: dict[str, dict[str, str]] = defaultdict(dict)
     for use in uses:
@@ -265,6 +502,6 @@ def _is_free_text(value: Json) -> bool:
     )
 
 
-def _is_data(field: str) -> bool:
+def _is_data_key(field: str) -> bool:
     """A mapping by date or by id is no record."""
     return naming.is_date(field) or (naming.looks_like_id(field) and not field.isidentifier())

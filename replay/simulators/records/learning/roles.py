@@ -1,5 +1,9 @@
-"""Tells the tools that write from those that only read, where their calls show it."""
+"""What a call that was made twice shows, whatever the form of its results.
 
+Tells the tools that write from those that only read, where their calls show it.
+"""
+
+import re
 from collections import Counter, defaultdict
 from itertools import pairwise
 
@@ -8,33 +12,121 @@ from afterrun.model.naming import chooses_the_operation, holds_a_program, is_han
 from afterrun.model.outcome import Record
 from afterrun.model.tool_status import found_nothing, says_not_found
 from afterrun.model.values import Json, as_text, dump_json, leaves, same
-from afterrun.replay.simulators.records.learning.cases import Case
 from afterrun.replay.simulators.records.learning.evidence import (
+    Case,
     Evidence,
-    Use,
+    ToolUse,
     commonest,
-    distinct,
+    count_distinct,
     mostly,
-    required,
+    possible_key_arguments,
 )
-from afterrun.replay.simulators.records.learning.formulas import is_computed
-from afterrun.replay.simulators.records.learning.repeats import Repeats
-from afterrun.replay.simulators.records.learning.shapes import (
-    Shape,
+from afterrun.replay.simulators.records.learning.tables import (
+    ResultShape,
     is_acknowledgement,
     is_bare_acknowledgement,
 )
+from afterrun.replay.simulators.records.learning.templates import is_computed
 
-Step = tuple[Use, Record | None]
+_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:[\d.:+Z-]+")
+_MAX_CALLS_APART = 20
+
+
+class _RepeatedCalls:
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence = evidence
+        self._quiet: Counter[str] = Counter()
+        """How often a repeated call answered the same, with this tool called in between."""
+        self._blamed: Counter[str] = Counter()
+        """How often it did not, and no other tool in between can have been the cause."""
+        for conversation in evidence.conversations:
+            latest: dict[str, ToolUse] = {}
+            for use in (use for use in conversation.uses if use.accepted):
+                asked = dump_json([use.call.name, use.args])
+                if (first := latest.get(asked)) and use.at - first.at <= _MAX_CALLS_APART:
+                    self._compare(first, use)
+                latest[asked] = use
+
+    def _compare(self, first: ToolUse, again: ToolUse) -> None:
+        between = first.conversation.uses[first.at + 1 : again.at]
+        tools = {use.call.name for use in between if not use.refused} - {first.call.name}
+        if _result_without_times(first) == _result_without_times(again):
+            self._quiet.update(tools or [first.call.name])
+        elif not tools and _was_consumed(first, again):
+            self._blamed[first.call.name] += 1
+        elif len(tools) == 1:
+            self._blamed.update(tools)
+        elif len(unnamed := [t for t in tools if not naming.suggests_read_only(t)]) == 1:
+            self._blamed.update(unnamed)
+
+    def suspects(self, tool: str) -> bool:
+        """Return whether other tools' answers changed across its calls more than by chance."""
+        blamed = self._blamed[tool]
+        return blamed > self._quiet[tool] and 10 * blamed > len(self._evidence.uses[tool])
+
+    def is_steady(self, tool: str) -> bool:
+        """Return whether it tells something new, and tells it again or is acted on.
+
+        A write that is made twice also answers the same, but in one set of words for all calls.
+        """
+        uses = self._evidence.accepted(tool)
+        answers: dict[str, list[str]] = defaultdict(list)
+        for use in uses:
+            answers[dump_json(use.args)].append(_result_without_times(use))
+        is_repeated = mostly((len({*r}) < len(r) for r in answers.values() if len(r) > 1), 0.5)
+        wordings = set(map(_result_only_words, uses))
+        is_telling = len(wordings) > 1 if len(answers) > 1 else not uses[0].args
+        if mostly(map(_echoes_arguments, uses), 0.5):
+            return False
+        return (is_telling and is_repeated) or 2 * sum(map(_is_acted_on, uses)) > len(uses)
+
+
+def _result_without_times(use: ToolUse) -> str:
+    return _TIME.sub("", as_text(use.result))
+
+
+def _was_consumed(first: ToolUse, again: ToolUse) -> bool:
+    """Return whether a second call got nothing, or another record, as from a queue."""
+    one, other = first.result, again.result
+    if isinstance(one, dict) and isinstance(other, dict) and other:
+        own = next((name for name in one if naming.is_id_name(name)), "")
+        return one.get(own) != other.get(own) and "request" not in naming.words(own)
+    return bool(one) and not other
+
+
+def _echoes_arguments(use: ToolUse) -> bool:
+    """Return whether the reply holds several of the call's texts, as what it stored would."""
+    reply = " ".join(re.findall(r"\w+", as_text(use.result)))
+    given = (" ".join(re.findall(r"\w+", value)) for value in use.values)
+    return sum(bool(text) and text in reply for text in given) > 1
+
+
+def _result_only_words(use: ToolUse) -> frozenset[str]:
+    said = set(re.findall(r"[^\W\d]+", " ".join(use.values)))
+    return frozenset(re.findall(r"[^\W\d]+", as_text(use.result))) - said
+
+
+def _is_acted_on(use: ToolUse) -> bool:
+    """Return whether it listed things, and a later call of another tool took one of them."""
+    if not isinstance(use.result, list):
+        return False
+    shown = {
+        as_text(leaf) for leaf in leaves(use.result) if naming.looks_like_id(leaf)
+    } - use.values
+    later = use.conversation.uses[use.at + 1 : use.at + _MAX_CALLS_APART]
+    return any(o.call.name != use.call.name and o.accepted and o.values & shown for o in later)
+
+
+_Step = tuple[ToolUse, Record | None]
 _GONE: Record = {}
 _SHORT_REPLY = 200
 
 
-class Roles:
-    def __init__(self, evidence: Evidence, shapes: dict[str, Shape]) -> None:
+class ToolRoles:
+    def __init__(self, evidence: Evidence, shapes: dict[str, ResultShape]) -> None:
         self._evidence = evidence
         self._shapes = shapes
-        self._repeats = Repeats(evidence)
+        self._repeats = _RepeatedCalls(evidence)
         self._changed: Counter[str] = Counter()
         self._unchanged: Counter[str] = Counter()
         self._moved: Counter[str] = Counter()
@@ -52,7 +144,7 @@ class Roles:
         uses = accepted or [use for use in self._evidence.uses[tool] if not use.refused]
         if any(holds_a_program(use.args) for use in self._evidence.uses[tool]):
             return None
-        if all(map(is_only_talk, uses)):
+        if all(map(is_conversational, uses)):
             return False
         if accepted:
             verdict = self._by_name_and_calls(tool, uses)
@@ -64,10 +156,10 @@ class Roles:
             return None
         return verdict
 
-    def _by_name_and_calls(self, tool: str, uses: list[Use]) -> bool | None:
+    def _by_name_and_calls(self, tool: str, uses: list[ToolUse]) -> bool | None:
         keys = [
             n
-            for n in required(uses)
+            for n in possible_key_arguments(uses)
             if naming.is_id_name(n) or naming.looks_like_id(uses[0].args[n])
         ]
         changed, unchanged, moved = self._changed[tool], self._unchanged[tool], self._moved[tool]
@@ -83,18 +175,20 @@ class Roles:
             return False
         if not is_list and (self._only_acknowledges(uses) or self._stores_its_arguments(shape)):
             return not self._looks_up(tool)
-        is_rich = len(shape.fields) > 3 + len(required(uses)) and not changed
+        is_rich = len(shape.fields) > 3 + len(possible_key_arguments(uses)) and not changed
         is_view = bool(keys and shape.fields) and (
             naming.is_bare_noun(tool, keys[0]) or (is_rich and len(uses) > 2)
         )
         # Agents look before they act, so what comes first on a record is likely a read.
         is_first = bool(shape.fields) and 2 * self._opens[tool] >= len(uses)
-        is_mine = bool(shape.fields) and naming.is_first_person(tool) and not required(uses)
+        is_mine = (
+            bool(shape.fields) and naming.is_first_person(tool) and not possible_key_arguments(uses)
+        )
         is_likely = is_view or is_first or is_mine or self._repeats.is_steady(tool)
         # A name that starts like a read's gets here only if it, or its replies, tell of more.
         return False if unchanged or (is_likely and not naming.suggests_read(tool)) else None
 
-    def _answers_like_a_read(self, tool: str, uses: list[Use]) -> bool:
+    def _answers_like_a_read(self, tool: str, uses: list[ToolUse]) -> bool:
         """Return whether its name says that it reads, and its replies tell something."""
         replies = (as_text(use.result) for use in uses)
         return (
@@ -106,9 +200,9 @@ class Roles:
             )
         )
 
-    def _threads(self, uses: list[Use]) -> dict[str, list[Step]]:
+    def _threads(self, uses: list[ToolUse]) -> dict[str, list[_Step]]:
         """For each id, the calls that took it or listed it, each with the record that it showed."""
-        threads: dict[str, list[Step]] = defaultdict(list)
+        threads: dict[str, list[_Step]] = defaultdict(list)
         for use in uses:
             shape = self._shapes[use.call.name]
             records = [] if use.refused else shape.records(use)
@@ -136,7 +230,7 @@ class Roles:
                 threads[value].append((use, records[0] if records else None))
         return threads
 
-    def _tally(self, thread: list[Step]) -> None:
+    def _tally(self, thread: list[_Step]) -> None:
         if len({use.call.name for use, _ in thread}) > 1:
             self._opens[thread[0][0].call.name] += 1
         for at, ((first, before), (use, shown)) in enumerate(pairwise(thread), 1):
@@ -154,9 +248,11 @@ class Roles:
                 between = use.conversation.uses[first.at + 1 : last.at]
                 is_alone = all(o is use or naming.suggests_read_only(o.call.name) for o in between)
                 is_same_view = last.call.name == first.call.name
-                self._moved[use.call.name] += is_alone and (is_same_view or _moves(before, after))
+                self._moved[use.call.name] += is_alone and (
+                    is_same_view or _status_changed(before, after)
+                )
 
-    def _only_acknowledges(self, uses: list[Use]) -> bool:
+    def _only_acknowledges(self, uses: list[ToolUse]) -> bool:
         """Whether its replies tell nothing that the caller did not know, but for times and ids."""
         if not any(use.args for use in uses):
             return all(
@@ -166,18 +262,22 @@ class Roles:
                 )
             )
 
-        def news(use: Use) -> list[Json]:
-            return [_without(leaf, use) for leaf in leaves(use.result) if _is_news(leaf, use)]
+        def news(use: ToolUse) -> list[Json]:
+            return [
+                _strip_arguments_and_ids(leaf, use)
+                for leaf in leaves(use.result)
+                if _is_new_information(leaf, use)
+            ]
 
         told = list(map(news, uses))
         usual = commonest(told)
         is_short = len(usual) <= 3 and not any(type(leaf) in (int, float) for leaf in usual)
         is_fixed = (
-            mostly((one == usual for one in told), 0.8) and distinct(u.args for u in uses) > 1
+            mostly((one == usual for one in told), 0.8) and count_distinct(u.args for u in uses) > 1
         )
         return not any(told) or (is_fixed and is_short)
 
-    def _stores_its_arguments(self, shape: Shape) -> bool:
+    def _stores_its_arguments(self, shape: ResultShape) -> bool:
         fresh = [
             name
             for name in shape.fields
@@ -200,12 +300,14 @@ class Roles:
         ):
             return False
         pairs = {(dump_json(use.args), dump_json(use.result)) for use in uses}
-        is_steady = len(pairs) < len(uses) and distinct(use.result for use in uses) > len(pairs) / 2
+        is_steady = (
+            len(pairs) < len(uses) and count_distinct(use.result for use in uses) > len(pairs) / 2
+        )
         by_one_value = all(len(use.args) == 1 and not isinstance(use.result, dict) for use in uses)
         return is_steady or (by_one_value and not naming.is_prose(uses[0].result))
 
 
-def is_only_talk(use: Use) -> bool:
+def is_conversational(use: ToolUse) -> bool:
     """Return whether a call only hands over, asks a sub-agent or notes down a thought."""
     if is_handoff(use.call):
         return True
@@ -216,7 +318,7 @@ def is_only_talk(use: Use) -> bool:
     return naming.suggests_thinking(use.call.name) and not any(map(naming.is_id_name, use.args))
 
 
-def _moves(before: Record, after: Record | None) -> bool:
+def _status_changed(before: Record, after: Record | None) -> bool:
     """Return whether a status or a flag differs. Two tools may just spell other fields apart."""
     return after is _GONE or any(
         type(old := before.get(name)) is type(new) and str(old).lower() != str(new).lower()
@@ -240,14 +342,14 @@ def _differs(before: Record, after: Record | None) -> bool | None:
     return False if len(shared) > 1 else None
 
 
-def _is_news(leaf: Json, use: Use) -> bool:
+def _is_new_information(leaf: Json, use: ToolUse) -> bool:
     if leaf in (True, None, "") or is_acknowledgement(leaf) or naming.is_time(leaf):
         return type(leaf) is int and leaf == 1
     is_fresh_id = isinstance(leaf, str) and naming.looks_like_id(leaf) and use.brings(leaf)
     return not is_fresh_id and as_text(leaf) not in use.values
 
 
-def _without(leaf: Json, use: Use) -> Json:
+def _strip_arguments_and_ids(leaf: Json, use: ToolUse) -> Json:
     if not isinstance(leaf, str):
         return leaf
     for value in sorted(use.values, key=len, reverse=True):

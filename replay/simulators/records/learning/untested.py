@@ -1,40 +1,152 @@
-"""Calls unlike any that a tool was seen to get, which it may well refuse.
+"""Relations between a write's arguments and its record that all of its accepted calls kept.
+
+A backend often insists on one: the version must match, the member must be new, the end must come
+after the start. Production seldom breaks it, so no refusal shows that.
+
+Calls unlike any that a tool was seen to get, which it may well refuse.
 
 Accepting one would be a guess that changes the outcome, so it is a gap instead.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
-from itertools import combinations
+from itertools import combinations, permutations
 
 from afterrun.model import naming
-from afterrun.model.values import Json, leaves
+from afterrun.model.values import Json, as_text, leaves
 from afterrun.replay.simulators.records.expressions import (
+    EACH,
     UNKNOWN,
     Scope,
     formulas_in,
     look_up,
     path_expression,
+    referenced,
+    whole_formula,
 )
-from afterrun.replay.simulators.records.learning.cases import Place, places
-from afterrun.replay.simulators.records.learning.clashes import untested_clashes
-from afterrun.replay.simulators.records.learning.conditions import (
-    among,
+from afterrun.replay.simulators.records.learning.evidence import (
+    Conversation,
+    Place,
+    ToolUse,
+    arguments_of,
+    evaluate_each,
     never_held,
-    once,
-    values_of,
+    one_of_condition,
+    places,
+    unique,
 )
-from afterrun.replay.simulators.records.learning.evidence import Use, arguments_of
-from afterrun.replay.simulators.records.learning.relations import broken_relations
-from afterrun.replay.simulators.records.learning.tries import Try
+from afterrun.replay.simulators.records.learning.refusals import CallWithState, untested_conflicts
+from afterrun.replay.simulators.records.learning.templates import looks_personal
 from afterrun.replay.simulators.records.rules import Rule, Rules, Writing
 
+_MAX_CHOICES = 8
+_MIN_CHOICE_CONVERSATIONS = 3
+
+
+def _broken_relations(rule: Rule, accepted: list[CallWithState]) -> Iterator[str]:
+    """Yield conditions that could be told for some accepted call, and held for none."""
+    scopes = [one.scope for one in accepted]
+    given = {
+        name: next(one.use.args[name] for one in accepted if name in one.use.args)
+        for name in arguments_of([one.use for one in accepted])
+        if name not in rule.key and name not in rule.ignores
+    }
+    record = list(places({"record": max((scope["record"] for scope in scopes), key=len)}))
+    for condition in (
+        *_mismatches(rule, given, record),
+        *_memberships(rule, given, record),
+        *_dates_out_of_order(rule, given, record),
+        *_bounds(rule, given),
+    ):
+        if never_held(condition, scopes):
+            yield condition
+    yield from _unseen_choices(rule, accepted)
+
+
+def _mismatches(rule: Rule, given: dict[str, Json], record: list[Place]) -> Iterator[str]:
+    """An argument repeats what the record has, as a version or an owner does."""
+    written = set(map(whole_formula, rule.sets.values()))
+    for name in given:
+        argument = path_expression("args", [name])
+        for place in record if argument not in written else ():
+            is_alike = naming.subject(name)[-1:] == naming.subject(place.name)[-1:] != []
+            if len(place.path) == 1 and is_alike:
+                yield f"{argument} != {place.formula}"
+
+
+def _memberships(rule: Rule, given: dict[str, Json], record: list[Place]) -> Iterator[str]:
+    """What is added to a list was never in it already, or what is taken out always was."""
+    for place in (one for one in record if isinstance(one.value, list)):
+        if place.path[0] not in rule.fields_written or len(place.path) > 1 + place.is_column:
+            continue
+        for name, value in given.items():
+            is_item = isinstance(value, str) and not naming.is_prose(value)
+            is_flat = not any(isinstance(item, dict) for item in place.value)
+            fits = naming.same_field(name, place.name) if place.is_column else is_flat
+            if fits and (is_item or (type(value) is int and naming.is_id_name(name))):
+                argument = path_expression("args", [name])
+                yield from (f"{argument} {sign} {place.formula}" for sign in ("in", "not in"))
+
+
+def _dates_out_of_order(rule: Rule, given: dict[str, Json], record: list[Place]) -> Iterator[str]:
+    """Two dates that the record gets were always in one order."""
+    dates = [
+        path_expression("args", [name]) for name, value in given.items() if naming.is_date(value)
+    ]
+    held = [
+        place.formula
+        for place in record
+        if len(place.path) == 1 and naming.is_date(place.value)
+        if place.name not in rule.fields_written
+    ]
+    yield from (f"{one} <= {other}" for one, other in permutations(dates, 2))
+    yield from (f"{one} <= {other}" for one in dates for other in held)
+
+
+def _bounds(rule: Rule, given: dict[str, Json]) -> Iterator[str]:
+    """No amount was nil, no count ran out, and no list had more than one item."""
+    for name, value in given.items():
+        if type(value) in (int, float) and not naming.is_id_name(name):
+            yield f"{path_expression('args', [name])} <= 0"
+    for formula in formulas_in(rule.sets):
+        if counted := re.fullmatch(r"(record[\w.]+) - \d+", formula):
+            yield f"{counted[1]} <= 0"
+    for template in (*rule.sets.values(), *rule.appends.values()):
+        source = template.get(EACH, "") if isinstance(template, dict) else ""
+        if source.startswith("record"):
+            yield f"len({source}) != 1"
+
+
+def _unseen_choices(rule: Rule, accepted: list[CallWithState]) -> Iterator[str]:
+    """A field holds one of a few words, and the call gives one that nobody has used."""
+    for field, template in rule.sets.items():
+        for name in referenced(template, "args") - {"*"} if isinstance(template, str) else ():
+            callers: dict[str, set[Conversation]] = defaultdict(set)
+            for one in accepted:
+                held = [row.get(field) for row in one.listed]
+                for value in (v for v in (one.use.args.get(name), *held) if v is not None):
+                    callers[as_text(value) if _is_choice(value) else ""].add(one.use.conversation)
+            usual = [
+                value for value, found in callers.items() if len(found) >= _MIN_CHOICE_CONVERSATIONS
+            ]
+            is_closed = "" not in callers and len(callers) <= min(_MAX_CHOICES, 2 * len(usual))
+            if usual and is_closed and not naming.is_about_a_person(field):
+                argument = path_expression("args", [name])
+                yield f"{one_of_condition(argument, list(usual), negated=True)} and made_up({argument})"
+
+
+def _is_choice(value: Json) -> bool:
+    is_token = isinstance(value, str) and re.fullmatch(r"[^\W\d][\w-]{0,30}", value)
+    return bool(is_token) and not looks_personal(value)
+
+
 # With fewer, that a tool was only ever used in one way says little.
-ENOUGH_TO_DOUBT = 8
-_ENOUGH_FOR_A_MOVE = 3
+_MIN_CALLS_TO_DOUBT = 8
+_MIN_CALLS_FOR_STATUS_CHANGE = 3
 
 
-def learn_untested(rule: Rule, tries: list[Try], rules: Rules) -> list[str]:
+def learn_untested(rule: Rule, tries: list[CallWithState], rules: Rules) -> list[str]:
     accepted = [one for one in tries if one.use.accepted]
     if not rule.written_table or not accepted:
         return []
@@ -42,24 +154,24 @@ def learn_untested(rule: Rule, tries: list[Try], rules: Rules) -> list[str]:
     doubts = [
         condition
         for condition in (*_overdrafts(rule, scopes), *_checked_elsewhere(rule, rules))
-        if condition not in explained and not any(values_of(condition, scopes))
+        if condition not in explained and not any(evaluate_each(condition, scopes))
     ]
-    unseen = [*untested_clashes(rule, accepted, rules), *broken_relations(rule, accepted)]
+    unseen = [*untested_conflicts(rule, accepted, rules), *_broken_relations(rule, accepted)]
     doubts += [condition for condition in unseen if condition not in explained]
-    return [*_other_states(rule, scopes, rules), *doubts, *_other_texts(rule, scopes)] + [
+    return [*_unseen_states(rule, scopes, rules), *doubts, *_missing_texts(rule, scopes)] + [
         condition
-        for condition in _other_arguments(rule, [one.use for one in accepted])
+        for condition in _unusual_arguments(rule, [one.use for one in accepted])
         if condition not in explained
-        if never_held(condition, scopes, ENOUGH_TO_DOUBT)
+        if never_held(condition, scopes, _MIN_CALLS_TO_DOUBT)
     ]
 
 
-def _other_texts(rule: Rule, accepted: list[Scope]) -> Iterator[str]:
+def _missing_texts(rule: Rule, accepted: list[Scope]) -> Iterator[str]:
     """An argument that was always a part of the record's text, as the old text of an edit is."""
     for name in rule.unexplained:
         for field in rule.fields_written:
             argument, text = path_expression("args", [name]), path_expression("record", [field])
-            both = [*values_of(argument, accepted), *values_of(text, accepted)]
+            both = [*evaluate_each(argument, accepted), *evaluate_each(text, accepted)]
             condition = f"{argument} not in {text}"
             if all(isinstance(value, str) for value in both) and never_held(condition, accepted):
                 yield condition
@@ -78,7 +190,7 @@ def _overdrafts(rule: Rule, accepted: list[Scope]) -> Iterator[str]:
         for formula in formulas_in(writing.sets):
             if moved := re.search(r"\brecord([\w.]+) ([+-]) (args[\w.]+)(\)|,|$)", formula):
                 held, amount = f"{record}{moved[1]}", moved[3]
-                is_signed = any(values_of(f"{amount} < 0", accepted))
+                is_signed = any(evaluate_each(f"{amount} < 0", accepted))
                 if moved[2] == "-" or is_signed:
                     yield f"{amount} > {held}" if moved[2] == "-" else f"{held} + {amount} < 0"
         # Of two records of one kind, the first is the one that gives.
@@ -87,7 +199,7 @@ def _overdrafts(rule: Rule, accepted: list[Scope]) -> Iterator[str]:
             bounds = (
                 f"{a} > {path_expression(record, [name])}" for a in amounts for name in unknown
             )
-            yield from (bound for bound in bounds if values_of(bound, accepted))
+            yield from (bound for bound in bounds if evaluate_each(bound, accepted))
 
 
 def _record_of(writing: Writing, rule: Rule) -> str | None:
@@ -111,13 +223,13 @@ def _checked_elsewhere(rule: Rule, rules: Rules) -> Iterator[str]:
                 yield f"{record}{refusal.when.removeprefix('record')}"
 
 
-def _other_states(rule: Rule, accepted: list[Scope], rules: Rules) -> Iterator[str]:
+def _unseen_states(rule: Rule, accepted: list[Scope], rules: Rules) -> Iterator[str]:
     """A tool may well check a status that it moves, or that the table's other tools check.
 
     So it may one that was the same on all of its many calls.
     """
     checked = {
-        (found[1], any(values_of(refusal.when, accepted)))
+        (found[1], any(evaluate_each(refusal.when, accepted)))
         for other in rules.tools.values()
         if other.written_table == rule.written_table
         for refusal in other.refuses
@@ -126,22 +238,22 @@ def _other_states(rule: Rule, accepted: list[Scope], rules: Rules) -> Iterator[s
     for place in places({"record": max((scope["record"] for scope in accepted), key=len)}):
         if not place.is_plain:
             continue
-        tried = values_of(place.formula, accepted)
+        tried = evaluate_each(place.formula, accepted)
         # One that took a record which another tool refuses does not share that check.
         is_state = place.is_status or isinstance(place.value, bool)
         is_checked = (place.formula, False) in checked and is_state
-        is_checked |= is_state and len(tried) >= ENOUGH_TO_DOUBT and len(once(tried)) == 1
-        is_telling = len(tried) >= _ENOUGH_FOR_A_MOVE or (place.formula, True) in checked
-        is_moved = is_telling and _is_moved(rule, place)
+        is_checked |= is_state and len(tried) >= _MIN_CALLS_TO_DOUBT and len(unique(tried)) == 1
+        is_telling = len(tried) >= _MIN_CALLS_FOR_STATUS_CHANGE or (place.formula, True) in checked
+        is_moved = is_telling and _is_set_to_constant(rule, place)
         if (is_checked or is_moved) and tried and all(map(naming.is_enum_value, tried)):
-            condition = among(place.formula, once(tried), negated=True)
+            condition = one_of_condition(place.formula, unique(tried), negated=True)
             has_both = {*tried} == {True, False}
             is_free = not is_checked and len({*tried}) > 2
             if not (has_both or is_free or any(r.when == condition for r in rule.refuses)):
                 yield condition
 
 
-def _is_moved(rule: Rule, place: Place) -> bool:
+def _is_set_to_constant(rule: Rule, place: Place) -> bool:
     value = look_up(rule.sets, place.path)
     is_constant = (
         isinstance(value, str | bool) and naming.is_enum_value(value) and "$" not in str(value)
@@ -149,7 +261,7 @@ def _is_moved(rule: Rule, place: Place) -> bool:
     return is_constant and type(value) is type(place.value)
 
 
-def _other_arguments(rule: Rule, uses: list[Use]) -> Iterator[str]:
+def _unusual_arguments(rule: Rule, uses: list[ToolUse]) -> Iterator[str]:
     """An id that no tool ever gave, and lists that no longer pair up."""
     names = [name for name in arguments_of(uses) if name not in rule.key]
     keys = {name for other in rule.also if not other.is_vague for name in other.key}

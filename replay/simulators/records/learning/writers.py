@@ -1,37 +1,321 @@
-"""Rules for the tools that change something."""
+"""Rules for the tools that make a record.
 
-from dataclasses import dataclass
+Rules for the tools that change something.
+"""
+
+import re
+from dataclasses import dataclass, replace
 from functools import partial
 
 from afterrun.model import naming
 from afterrun.model.naming import chooses_the_operation
 from afterrun.model.outcome import Record, is_known, resolve_estimates
-from afterrun.model.values import Json, as_text
-from afterrun.replay.simulators.records.expressions import UNKNOWN, Partial, path_expression, render
-from afterrun.replay.simulators.records.learning.cases import LOOKUP, Case
-from afterrun.replay.simulators.records.learning.changes import learn_changes
-from afterrun.replay.simulators.records.learning.conditions import among, once
-from afterrun.replay.simulators.records.learning.creates import Creation, as_message, learn_create
+from afterrun.model.values import Json, as_text, dump_json, leaves, same
+from afterrun.replay.simulators.records.expressions import (
+    RECORD,
+    UNKNOWN,
+    Partial,
+    literal,
+    path_expression,
+    placeholder,
+    render,
+)
+from afterrun.replay.simulators.records.learning.changes import SideEffects, learn_changes
 from afterrun.replay.simulators.records.learning.evidence import (
-    Parts,
-    Use,
+    LOOKUP,
+    Case,
+    RuleParts,
+    ToolUse,
     arguments_of,
-    distinct,
+    count_distinct,
     mostly,
+    one_of_condition,
+    places,
+    unique,
+    usual_keys,
 )
-from afterrun.replay.simulators.records.learning.formulas import explain
-from afterrun.replay.simulators.records.learning.replies import reply_of_write
-from afterrun.replay.simulators.records.learning.shapes import (
-    Shape,
+from afterrun.replay.simulators.records.learning.history import (
+    Target,
+    WriteHistory,
+    targets_of,
+    write_samples,
+)
+from afterrun.replay.simulators.records.learning.tables import (
+    ResultShape,
+    TableDraft,
+    Tables,
+    is_acknowledgement,
     is_bare_acknowledgement,
-    reports_an_act,
+    reports_action,
 )
-from afterrun.replay.simulators.records.learning.side_effects import SideEffects
-from afterrun.replay.simulators.records.learning.tables import Draft, Tables
-from afterrun.replay.simulators.records.learning.targets import Target, sampled, targets_of
-from afterrun.replay.simulators.records.learning.witness import Witness
+from afterrun.replay.simulators.records.learning.templates import (
+    is_contact_field,
+    learn_template,
+    new_id_formula,
+)
+from afterrun.replay.simulators.records.results import joined_key
 from afterrun.replay.simulators.records.rules import EVERY_FIELD, Writing, is_message
 from afterrun.replay.simulators.records.state import merge_value
+
+_TRACING = naming.word_set("request trace correlation status")
+
+
+@dataclass
+class _Creation:
+    parts: dict[str, Json]
+    draft: TableDraft
+    records: dict[ToolUse, Record]
+    """What each call made."""
+
+
+def _learn_create(
+    tool: str,
+    uses: list[ToolUse],
+    shape: ResultShape,
+    targets: list[Target],
+    tables: Tables,
+    witness: WriteHistory,
+) -> _Creation | None:
+    fresh = {use: _fresh_ids(use) for use in uses}
+    has_fresh = mostly(fresh.values())
+    for target in targets:  # the caller chooses the key
+        is_new = not any(sample.before for sample in target.samples)
+        is_named = (
+            naming.suggests_create(tool)
+            and naming.tool_subject(tool)[-1:] == naming.subject(target.draft.name)[-1:]
+        )
+        if is_new and is_named and target.arguments and "key" in target.address and not has_fresh:
+            made = {sample.use: sample.after for sample in target.samples}
+            creation = _creation_in(uses, target.draft, made, None)
+            creation.parts["key"] = target.address["key"]
+            return creation
+    for draft in (d for d in tables.drafts.values() if d.key and not d.by_asker):
+        keys = {use: _created_key(use, shape, draft, fresh[use], witness) for use in uses}
+        is_named = (
+            naming.suggests_create(tool)
+            and naming.tool_subject(tool)[-1:] == naming.subject(draft.name)[-1:]
+        )
+        if mostly(keys.values(), 0.3) or (is_named and not any(t.draft is draft for t in targets)):
+            made = {u: witness.around(u, draft, key).after for u in uses if (key := keys[u])}
+            ids = [
+                made.get(u, {}).get(draft.key[0], next(iter(fresh[u].values()), None)) for u in uses
+            ]
+            if has_fresh and len(draft.key) == 1:
+                made = {
+                    u: type(r := made.get(u, Partial()))(r | {draft.key[0]: one})
+                    for u, one in zip(uses, ids, strict=True)
+                }
+            known = [record.get(draft.key[0]) for record in draft.records.values()]
+            return _creation_in(
+                uses, draft, made, [one for one in ids if one is not None] or known[:20]
+            )
+    # An id that shows up in the changed record is of a part of that record, not of one of its own.
+    changed = [
+        sample for target in targets for sample in target.samples if sample.changed or sample.gone
+    ]
+    is_a_part = any(v in fresh[s.use].values() for s in changed for v in leaves(s.after))
+    is_shown = mostly(not fresh[use].keys().isdisjoint(record) for use, record in shape.shown)
+    if naming.suggests_delete(tool) or not (changed or _makes_what_it_shows(uses, fresh)):
+        return None
+    if has_fresh and (not changed or (naming.suggests_create(tool) and is_shown and not is_a_part)):
+        return _creation_in_new_table(tool, uses, shape, fresh, tables)
+    return None
+
+
+def _message_rule(tool: str, tables: Tables) -> dict[str, Json]:
+    """Return the rule of a tool that sends a text. The message is its record."""
+    about = naming.tool_subject(tool) if naming.mentions(tool, "send") else []
+    draft = tables.add(tool, [], [], preferred=naming.table_name(["sent", *(about or ["message"])]))
+    return {"creates": draft.name, "sets": {EVERY_FIELD: "$args"}}
+
+
+def _makes_what_it_shows(uses: list[ToolUse], fresh: dict[ToolUse, dict[str, Json]]) -> bool:
+    """A lookup gives an id too, but the same one again, or with much that it was not told."""
+    ids = [dump_json([use.args, fresh[use]]) for use in uses if fresh[use]]
+
+    def is_receipt(use: ToolUse) -> bool:
+        told = [
+            v for v in leaves(use.result) if v not in (None, True, "") and not naming.is_date(v)
+        ]
+        echoed = sum(as_text(value) in use.values for value in told)
+        is_text = isinstance(use.result, str) and " " in use.result
+        return reports_action(use) or (not is_text and len(told) - echoed <= max(echoed, 2) + 1)
+
+    return len({*ids}) > len(ids) / 2 and mostly(map(is_receipt, uses))
+
+
+def _fresh_ids(use: ToolUse) -> dict[str, Json]:
+    """By the name of the field that holds each."""
+    result, tool = _without_tracing(use.result), use.call.name
+    if isinstance(result, dict):
+        ids: dict[str, Json] = {}
+        for place in places({"record": result}):
+            name, value = place.name, place.value
+            is_near = len(place.path) < 4 and all(isinstance(step, str) for step in place.path)
+            is_id = naming.is_id_name(name) and type(value) in (str, int)
+            if is_near and is_id and not (is_contact_field(name) or is_acknowledgement(value)):
+                ids.setdefault(name, value)
+        fresh = {
+            n: v
+            for n, v in ids.items()
+            if use.brings(v)
+            or (type(v) is int and as_text(v) not in use.values and not naming.subject(n))
+        }
+        if fresh:
+            return fresh
+        if ids and not (naming.suggests_create(tool) or naming.suggests_definite_action(tool)):
+            return {}  # it tells of a known record, such as a booking's seat
+    texts = [
+        leaf
+        for leaf in leaves(result)
+        if type(leaf) in (str, int) and not isinstance(result, list) and not naming.is_date(leaf)
+    ]
+    tokens = [
+        t
+        for text in texts
+        for t in (re.findall(r"#?\w(?:[\w-]*\w)?", text) if isinstance(text, str) else [])
+    ]
+    said = " ".join(use.values)
+    codes = [
+        t
+        for t in tokens
+        if naming.looks_like_id(t) and use.brings(t) and not use.was_shown(t)
+        if t not in said and not re.match(r"\d{4}-\d\d-", t)
+    ]
+    if type(use.result) is int:
+        codes = [use.result]
+    return (
+        {"id": codes[0]}
+        if codes
+        and (len(tokens) == 1 or not as_text(codes[0]).isdecimal() or naming.suggests_create(tool))
+        else {}
+    )
+
+
+def _without_tracing(value: Json) -> Json:
+    """An id of the request is new each time too."""
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: _without_tracing(part)
+        for name, part in value.items()
+        if not (naming.is_id_name(name) and not _TRACING.isdisjoint(naming.words(name)))
+    }
+
+
+def _created_key(
+    use: ToolUse,
+    shape: ResultShape,
+    draft: TableDraft,
+    fresh: dict[str, Json],
+    witness: WriteHistory,
+) -> str | None:
+    seen = [
+        (at, s.key) for at, s in witness.in_conversation[use.conversation] if s.table == draft.name
+    ]
+    earlier, later = (
+        {key for at, key in seen if (at > use.at) == after} for after in (False, True)
+    )
+    for record in shape.records(use):
+        parts = [record.get(name) for name in draft.key]
+        is_alike = len(record.keys() & {*draft.fields}) >= max(0.7 * len(draft.fields), 2)
+        if (
+            is_alike
+            and None not in parts
+            and joined_key(parts) not in earlier
+            and not {*map(as_text, parts)} <= use.values
+        ):
+            return joined_key(parts)
+    for name, value in fresh.items():
+        if as_text(value) not in earlier and (
+            (as_text(value) in later and naming.looks_like_id(value)) or draft.is_named_by(name)
+        ):
+            return as_text(value)
+    return None
+
+
+def _creation_in(
+    uses: list[ToolUse], draft: TableDraft, made: dict[ToolUse, Record], ids: list[Json] | None
+) -> _Creation:
+    arguments = arguments_of(uses)
+    sets: dict[str, Json] = {}
+    seen = [record for record in made.values() if record]
+    for name in dict.fromkeys([*draft.key, *draft.fields, *(usual_keys(seen) if seen else [])]):
+        cases = [Case(use, use.scope, made[use][name]) for use in uses if name in made.get(use, {})]
+        named = [
+            placeholder(path_expression("args", [one]))
+            for one in arguments
+            if naming.same_field(one, name)
+        ]
+        template = learn_template(cases, name) if cases else next(iter(named), UNKNOWN)
+        if ids and name == draft.key[0] and "args" not in as_text(template):
+            template = placeholder(new_id_formula(ids) or "unknown")
+        sets[literal(name)] = template
+    return _Creation({"creates": draft.name, "sets": sets}, draft, made)
+
+
+def _creation_in_new_table(
+    tool: str,
+    uses: list[ToolUse],
+    shape: ResultShape,
+    fresh: dict[ToolUse, dict[str, Json]],
+    tables: Tables,
+) -> _Creation:
+    """No tool reads what it makes, so the record is its arguments and whatever its reply adds."""
+    key = next(name for found in fresh.values() for name in found)
+    made = {}
+    for use in uses:
+        shown = next((r for r in shape.records(use) if key in r), {})
+        own = {
+            name: value
+            for name, value in shown.items()
+            if value is not True and not is_acknowledgement(value) and name != "message"
+        }
+        made[use] = {key: fresh[use].get(key)} | use.args | own
+    draft = tables.add(tool, [key], usual_keys(list(made.values()), 1))
+    draft.records |= {as_text(record[key]): record for record in made.values()}
+    creation = _creation_in(
+        uses, draft, made, [r[key] for r in made.values() if r[key] is not None]
+    )
+    creation.parts["sets"] = {EVERY_FIELD: "$args"} | {
+        name: template
+        for name, template in creation.parts["sets"].items()
+        if template != f"$args.{name}"
+    }
+    return creation
+
+
+def _reply_template(cases: list[Case], draft: TableDraft, name: str) -> Json:
+    """With `$record` wherever the reply holds the record itself."""
+    if not mostly(isinstance(case.value, dict) for case in cases):
+        return learn_template(cases, name)
+    cases = [case for case in cases if isinstance(case.value, dict)]
+    if mostly(_is_the_record(case, draft) for case in cases):
+        return RECORD
+    if not draft.fields or not any(isinstance(value, dict) for value in cases[0].value.values()):
+        return learn_template(cases, name)
+    return {
+        literal(part): _reply_template(
+            [replace(c, value=c.value[part]) for c in cases if part in c.value], draft, part
+        )
+        for part in usual_keys([case.value for case in cases])
+    }
+
+
+def _is_the_record(case: Case, draft: TableDraft) -> bool:
+    record = case.scope["record"]
+    return (
+        bool(draft.fields)
+        and {*draft.fields} <= case.value.keys() <= {*draft.fields, *record}
+        and not any(
+            isinstance(v, str) and is_acknowledgement(v) and not same(v, record.get(n))
+            for n, v in case.value.items()
+        )
+        and not any(
+            value is True and name not in draft.fields for name, value in case.value.items()
+        )
+    )
+
 
 _VERBS = ("sets", "appends", "removes", "edits")
 
@@ -39,18 +323,18 @@ _VERBS = ("sets", "appends", "removes", "edits")
 @dataclass
 class WriterLearner:
     tool: str
-    uses: list[Use]
-    refused: list[Use]
-    shape: Shape
+    uses: list[ToolUse]
+    refused: list[ToolUse]
+    shape: ResultShape
     tables: Tables
-    witness: Witness
+    witness: WriteHistory
 
-    def learn(self) -> Parts | None:
+    def learn(self) -> RuleParts | None:
         """Return None if the calls do not show what the tool does."""
         drafts = list(self.tables.drafts.values())
         targets = targets_of(self.tool, self.uses, drafts, self.witness)
         self._offer_named_records(targets)
-        creation = learn_create(
+        creation = _learn_create(
             self.tool, self.uses, self.shape, targets, self.tables, self.witness
         )
         if creation:
@@ -63,7 +347,7 @@ class WriterLearner:
             before = {sample.use: sample.before for sample in target.samples}
             parts["also"] = self._also(parts, targets[1:], target.draft, made)
             parts = self._finished(parts, target.draft, made, before)
-            if any(_is_a_new_place(other, target, parts) for other in targets[1:]):
+            if any(_may_be_destination(other, target, parts) for other in targets[1:]):
                 return None
             if any(sample.born for sample in target.samples):  # it makes a record that is missing
                 parts["untested"] += [
@@ -84,8 +368,8 @@ class WriterLearner:
             t.seen_changed for t in targets
         ):
             return None
-        returns = explain([Case(use, use.scope, use.result) for use in self.uses])
-        return as_message(self.tool, self.tables) | {"returns": returns}
+        returns = learn_template([Case(use, use.scope, use.result) for use in self.uses])
+        return _message_rule(self.tool, self.tables) | {"returns": returns}
 
     def _offer_named_records(self, targets: list[Target]) -> None:
         """To the formulas and conditions, as they were just before each call."""
@@ -104,7 +388,7 @@ class WriterLearner:
                 )
             use.scope["lookup"] = partial(_looked_up, records)
 
-    def _creating(self, creation: Creation, targets: list[Target]) -> Parts:
+    def _creating(self, creation: _Creation, targets: list[Target]) -> RuleParts:
         others = [
             target
             for target in targets
@@ -114,7 +398,7 @@ class WriterLearner:
         parts = creation.parts | {"also": also}
         return self._finished(parts, creation.draft, creation.records, {})
 
-    def _changing(self, target: Target) -> Parts | None:
+    def _changing(self, target: Target) -> RuleParts | None:
         tool, draft = self.tool, target.draft
         address = {"updates": draft.name} | target.address
         is_about_it = not naming.tool_subject(tool) or naming.mentions(
@@ -127,7 +411,7 @@ class WriterLearner:
         is_only_marked = still_there and any(sample.changed for sample in target.samples)
         # With nothing seen to change, the name and the reply must both speak of an act.
         is_announced = naming.suggests_definite_action(tool, "_".join(target.arguments)) and mostly(
-            reports_an_act(use) for use in self.uses
+            reports_action(use) for use in self.uses
         )
         if not is_only_marked and (
             mostly(gone, 0.5) or (naming.suggests_delete(tool) and is_about_it and is_announced)
@@ -179,22 +463,24 @@ class WriterLearner:
         shape, key = self.shape, keys[0]
         is_record = key in shape.echoes and len(shape.fields) > len(arguments_of(self.uses)) + 2
         is_named = naming.suggests_update(self.tool) or naming.suggests_delete(self.tool)
-        if not (is_record or (is_named and mostly(map(reports_an_act, self.uses)))):
+        if not (is_record or (is_named and mostly(map(reports_action, self.uses)))):
             return None
         draft = self.tables.add(
             self.tool, [shape.echoes[key] if is_record else key], shape.fields if is_record else []
         )
         draft.key_names.add(key)
-        return Target(draft, {"key": [key]}, [key], sampled(self.uses, draft, [key], self.witness))
+        return Target(
+            draft, {"key": [key]}, [key], write_samples(self.uses, draft, [key], self.witness)
+        )
 
     def _also(
-        self, parts: Parts, targets: list[Target], main: Draft, made: dict[Use, Record]
-    ) -> list[Parts]:
+        self, parts: RuleParts, targets: list[Target], main: TableDraft, made: dict[ToolUse, Record]
+    ) -> list[RuleParts]:
         drafts = list(self.tables.drafts.values())
         return SideEffects(self.uses, parts, main, drafts, self.witness).learn(targets, made)
 
-    def _after_each(self, target: Target, parts: Parts) -> dict[Use, Record]:
-        made: dict[Use, Record] = {}
+    def _after_each(self, target: Target, parts: RuleParts) -> dict[ToolUse, Record]:
+        made: dict[ToolUse, Record] = {}
         written = {name for verb in _VERBS for name in parts.get(verb, {})}
         for sample in target.samples:
             sets = {name: t for name, t in parts.get("sets", {}).items() if name != EVERY_FIELD}
@@ -210,8 +496,12 @@ class WriterLearner:
         return made
 
     def _finished(
-        self, parts: Parts, draft: Draft, made: dict[Use, Record], before: dict[Use, Record]
-    ) -> Parts:
+        self,
+        parts: RuleParts,
+        draft: TableDraft,
+        made: dict[ToolUse, Record],
+        before: dict[ToolUse, Record],
+    ) -> RuleParts:
         cases = [
             Case(
                 use,
@@ -224,7 +514,7 @@ class WriterLearner:
             )
             for use in self.uses
         ]
-        parts["returns"] = reply_of_write(cases, draft, "")
+        parts["returns"] = _reply_template(cases, draft, "")
         writings = [
             Writing.model_validate({k: v for k, v in one.items() if k in Writing.model_fields})
             for one in (parts, *parts["also"])
@@ -241,18 +531,20 @@ class WriterLearner:
         parts["untested"] += self._other_operations(parts)
         return parts
 
-    def _other_operations(self, parts: Parts) -> list[str]:
+    def _other_operations(self, parts: RuleParts) -> list[str]:
         """Another word for what to do may do anything."""
         conditions = []
         for name in arguments_of(self.uses):
-            words = once([use.args[name] for use in self.uses if name in use.args])
+            words = unique([use.args[name] for use in self.uses if name in use.args])
             is_choice = f"], args[{name!r}])" in as_text(parts.get("sets"))
             is_switch = name in parts["unexplained"] and chooses_the_operation(name, words[0])
             if (is_choice or is_switch) and all(map(naming.is_enum_value, words)):
-                conditions.append(among(path_expression("args", [name]), words, negated=True))
+                conditions.append(
+                    one_of_condition(path_expression("args", [name]), words, negated=True)
+                )
         return conditions
 
-    def _may_choose(self, argument: str, parts: Parts) -> bool:
+    def _may_choose(self, argument: str, parts: RuleParts) -> bool:
         """With one value seen, a constant may be what this very argument chose."""
         values = [use.args.get(argument) for use in self.uses]
         has_constant = any(
@@ -261,7 +553,7 @@ class WriterLearner:
         is_word = (
             isinstance(values[0], str) and naming.is_enum_value(values[0]) and values[0].islower()
         )
-        return has_constant and is_word and distinct(values) == 1
+        return has_constant and is_word and count_distinct(values) == 1
 
     def _comments(self, shown: set[str]) -> list[str]:
         """A model words its reasons anew each time, and that must not make outcomes differ."""
@@ -275,7 +567,7 @@ class WriterLearner:
         ]
 
 
-def _is_a_new_place(other: Target, own: Target, parts: Parts) -> bool:
+def _may_be_destination(other: Target, own: Target, parts: RuleParts) -> bool:
     """Return whether the call names a record that need not exist yet, as a move does."""
     blind = {"updates": own.draft.name, **other.address, "sets": {EVERY_FIELD: UNKNOWN}}
     return blind in parts["also"] and not mostly((sample.before for sample in other.samples), 0.5)
