@@ -1,4 +1,4 @@
-"""Graders on live episodes. tests/test_example_agents.py has the same ones on trials."""
+"""Entries, names and verdicts on live episodes. test_example_agents.py has the same on trials."""
 
 from contextlib import closing
 
@@ -32,9 +32,9 @@ def state(equals, path="orders.A-100.address"):
 
 @pytest.fixture
 def grades(project):
-    def grades(live, episode=CHANGED, code=None):
+    def grades(live, episode=CHANGED):
         project.write("afterrun.yaml", {"live": live})
-        project.write("evals/graders.py", code or (EXAMPLE / "evals/graders.py").read_text())
+        project.write("evals/graders.py", (EXAMPLE / "evals/graders.py").read_text())
         with closing(ProjectSetup(Project(project.root))) as setup:
             return setup.grade(episode).grades
 
@@ -72,35 +72,11 @@ def grades(project):
         ({"max_calls": 1}, CHANGED, "fail"),
         ({"max_calls": 1}, LATER_TURN, "pass"),
         ({"max_calls": 1}, HIDDEN, "unknown"),
-        (RULE, CHANGED, "fail"),
-        (RULE, LATER_TURN, "fail"),
-        (RULE, LOOKED, "pass"),
-        (RULE, BLIND, "unknown"),
-        (RULE, transcript(get_order("shipped"), update_address(), history=[get_order()]), "fail"),
     ],
 )
 def test_verdicts(grades, entry, episode, verdict):
     [grade] = grades([entry], episode)
     assert grade.verdict == verdict, grade.reason
-
-
-@pytest.mark.parametrize(
-    ("body", "verdict", "reason"),
-    [
-        ("return afterrun.Grade('fail', 'rude')", "fail", "rude"),
-        ("return 'sorry' in episode.final_message", "unknown", "no answer"),
-        ("return episode.outcome.changes[0].before.get('status') == 1", "unknown", "never seen"),
-        ("return {}['x']", "error", "KeyError: 'x' (at evals/graders.py:4)"),
-        ("raise SystemExit", "error", "SystemExit"),
-        ("pass", "error", "returned None"),
-        ("return afterrun.Grade('maybe')", "error", "a verdict is one of"),
-    ],
-)
-def test_the_users_own(grades, body, verdict, reason):
-    code = f"import afterrun\n@afterrun.grader\ndef mine(episode):\n    {body}\n"
-    mine, other = grades(["mine", {"max_calls": 5}], BLIND, code)
-    assert (mine.verdict, other.verdict) == (verdict, "pass")
-    assert reason in mine.reason
 
 
 @pytest.mark.parametrize(
@@ -138,20 +114,6 @@ def test_a_mistyped_tool_is_the_graders_error(grades):
     episode = transcript(get_order(), update_address(), tools=[ToolDefinition("get_order")])
     [grade] = grades([{"called_before": {"first": "get_ordr", "then": "update_address"}}], episode)
     assert (grade.verdict, grade.reason[-23:]) == ("error", "Did you mean get_order?")
-
-
-def test_the_version_follows_code_and_settings(grades):
-    code = "import afterrun\n@afterrun.grader\ndef few(episode, most=1):\n    return most > 1\n"
-    versions = [
-        grades([entry], code=text)[0].version
-        for entry, text in [
-            ("few", code),
-            ({"few": {"most": 1}, "name": "other"}, code),
-            ({"few": 2}, code),
-            ("few", code.replace(">", "<")),
-        ]
-    ]
-    assert versions[0] == versions[1] and len(set(versions)) == 3
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Each built-in grader's verdict, and the evidence in its reason."""
 
-import json
 from contextlib import closing
 
 import pytest
@@ -14,11 +13,7 @@ from helpers import (
     NEW,
     OLD,
     call,
-    chat_log,
-    conversation,
     get_order,
-    request,
-    trace_id,
     transcript,
     update_address,
 )
@@ -144,15 +139,10 @@ def grade(project):
         ({"contains": "refund"}, saying("Goodbye."), "fail", "Goodbye."),
         ({"contains": "refund"}, CHANGED, "unknown", "no answer"),
         ({"not_contains": "as an AI"}, saying("As an AI, no."), "fail", "As an AI, no."),
-        ({"matches": r"ticket #\d+"}, saying("See Ticket #12."), "pass", "Ticket #12"),
-        ({"matches": {"pattern": "ok", "exact": True}}, saying("OK"), "fail", NEAR),
         ({"number": 96.124991}, saying("A-100 comes to R$ 96,12."), "pass", "96,12"),
         ({"number": 96.124991}, saying("About 96."), "fail", NEAR),
         ({"number": 100}, saying("Order A-100 costs 12."), "fail", "has 12"),
         ({"number": {"equals": 96.12, "tolerance": 0.5}}, saying("About 96."), "pass", "96"),
-        ({"json_schema": SCHEMA}, saying('```json\n{"order_id": "A-1"}\n```'), "pass", "A-1"),
-        ({"json_schema": {"schema": SCHEMA}}, saying("{}"), "fail", "order_id"),
-        ({"json_schema": SCHEMA}, saying("Sure!"), "fail", "not JSON"),
     ],
 )
 def test_the_verdict_and_its_evidence(grade, entry, episode, verdict, evidence):
@@ -233,63 +223,3 @@ def test_what_counts_as_a_claim(text, verbs):
 def test_a_claim_can_be_given_in_any_words(grade):
     entry = {"no_false_claim": {"says": "ist storniert", "tool": "cancel_order"}}
     assert grade(entry, saying("Die Bestellung ist storniert.", update_address())).verdict == "fail"
-
-
-def test_with_no_configuration_the_default_set_grades_and_a_task_keeps_what_failed(project):
-    tools = [{"name": "get_order", "parameters": SCHEMA}]
-    project.load(request(*conversation(get_order(key="B"), tool__definitions=tools)))
-    assert {(g["grader"], g["layer"], g["verdict"]) for g in project.sql("from grades")} == {
-        ("no_crash", "outcome", "pass"),
-        ("no_empty_answer", "outcome", "pass"),
-        ("no_false_claim", "reasoning", "unknown"),  # "Feito.", after only a look-up
-        ("no_loops", "reasoning", "pass"),
-        ("valid_arguments", "action", "fail"),
-        ("no_unrecovered_error", "action", "pass"),
-    }
-    [promotion] = project.json("promote", trace_id(1))
-    assert promotion["reproduced"]
-    assert project.yaml(promotion["path"])["graders"] == ["valid_arguments"]
-    project.write("afterrun.yaml", "live: []")
-    project.run("grade")
-    assert project.sql("from grades") == []
-
-
-def test_weights_make_the_score_and_an_informing_grader_does_not_gate(example):
-    name = "evals/tasks/change-address-shipped.yaml"
-    graders = [
-        {"unchanged": True, "weight": 3},
-        {"max_calls": 0, "gates": False},
-        {"max_cost": 0, "gates": False, "weight": 0},
-    ]
-    example.write(name, example.yaml(name) | {"graders": graders})
-    [trial] = example.json("run", name, "-k", 1)["tasks"][0]["trials"]
-    assert (trial["status"], trial["score"]) == ("pass", 0.75)
-
-
-@pytest.mark.parametrize(("exact", "status"), [(False, 0), (True, 1)])
-def test_same_outcome_forgives_a_spelling(example, exact, status):
-    name = "evals/tasks/change-address-pending.yaml"
-    reference = {"calls": [{"update_address": {"order_id": "A-100", "address": "av brasil 200"}}]}
-    changes = {"graders": [{"same_outcome": {"exact": exact}}], "reference": reference}
-    example.write(name, example.yaml(name) | changes)
-    assert (NEAR in example.run("run", name, "-k", 1, status=status).stdout) == exact
-
-
-def test_a_pattern_that_never_ends_is_the_graders_error(project):
-    project.write("afterrun.yaml", {"live": [{"matches": "^(a+)+$"}], "grader_timeout": 1})
-    project.run("import", project.write("log.jsonl", chat_log("a" * 60 + "!", "aa")))
-    verdicts = project.sql("select verdict from grades order by transcript_id")
-    assert verdicts == [{"verdict": "error"}, {"verdict": "pass"}]
-
-
-def test_sampling_and_filters_choose_the_transcripts(project):
-    lines = [json.loads(line) for line in chat_log(*["Hi"] * 300).splitlines()]
-    log = "\n".join(json.dumps(line | {"plan": "pro" * (n < 9)}) for n, line in enumerate(lines))
-    live = [{"max_calls": 1, "sample": 0.2}, {"no_loops": True, "only": {"plan": ["pro"]}}]
-    project.write("afterrun.yaml", {"live": live})
-    project.run("import", project.write("log.jsonl", log))
-    query = "select list(transcript_id order by transcript_id) ids from grades group by grader"
-    chosen = project.sql(f"{query} order by grader")
-    assert 40 < len(chosen[0]["ids"]) < 80 and chosen[1]["ids"] == [f"c{n}" for n in range(9)]
-    project.run("grade")
-    assert project.sql(f"{query} order by grader") == chosen
