@@ -99,7 +99,11 @@ def learn_tools(project: Project, only: str | None) -> list[LearnedTool]:
             else "changed"
         )
 
-    return [LearnedTool(tool, change(tool, rule), rule) for tool, rule in rules.tools.items()]
+    return [
+        LearnedTool(tool, change(tool, rule), rule)
+        for tool, rule in rules.tools.items()
+        if not rule.is_claimed
+    ]
 
 
 def with_missing_rules(
@@ -270,7 +274,7 @@ def _replayed(
     builder = SeedBuilder(seed, rules, context, transcript.tool_calls)
     borrow_recordings(builder, transcript, sources)
     told = [said, [call.result for call in history]]
-    return rehearsed(transcript.tool_calls, seed, rules, context, told, builder.recordings)
+    return rehearsed(transcript.tool_calls, seed, rules, context, told, builder.recordings, history)
 
 
 def _sources_by_transcript(transcripts: list[Transcript]) -> dict[str, list[Transcript]]:

@@ -20,7 +20,12 @@ from afterrun.model.values import Json, same
 from afterrun.project import yaml_files
 from afterrun.project.settings import Project
 from afterrun.project.yaml_files import YamlFile, short_path
-from afterrun.replay.environment.recorded import reported_changes, with_reported
+from afterrun.replay.environment.recorded import (
+    recover_other_seeds,
+    reported_changes,
+    tables_of_other_seeds,
+    with_reported,
+)
 from afterrun.replay.promote.criteria import (
     LateStart,
     entries_with_list_order,
@@ -51,9 +56,8 @@ from afterrun.replay.simulators.records.recordings import has_unknown_effect, re
 from afterrun.replay.simulators.records.results import given_arguments, observed_records, scope_of
 from afterrun.replay.simulators.records.rules import Rules
 from afterrun.replay.simulators.records.simulator import is_equal
-from afterrun.replay.simulators.records.state import Seed
 from afterrun.replay.tasks.task import Task, as_chat, files_in
-from afterrun.replay.validate.expectations import expected_entries
+from afterrun.replay.validate.expectations import expected_entries, graded_seed
 
 _MAX_ROUNDS = 8
 
@@ -155,12 +159,16 @@ class TaskBuilder:
 
     def _build_seed(self, transcript: Transcript, split: Split) -> SeedBuilder:
         context = CallContext.of(transcript)
-        seed = recover_seed(calls_in(split.history), split.calls, self.rules, context)
+        history = calls_in(split.history)
+        seed = recover_seed(history, split.calls, self.rules, context)
+        others = recover_other_seeds(history, split.calls, self.rules, context)
         # Reported changes describe exactly the whole trace.
         if split.calls == transcript.tool_calls:
+            other_tables = tables_of_other_seeds(others, self.rules, context)
             with suppress(Unknown):
-                seed = with_reported(seed, reported_changes(transcript) or [])
-        builder = SeedBuilder(seed, self.rules, context, split.calls)
+                changes = reported_changes(transcript) or []
+                seed = with_reported(seed, [c for c in changes if c.table not in other_tables])
+        builder = SeedBuilder(seed, self.rules, context, split.calls, others)
         for extra in self.options.seed_from:
             if isinstance(extra, Path):
                 add_file(builder, extra)
@@ -192,11 +200,12 @@ class TaskBuilder:
             "turns": split.asked[1:],
             "context": context.caller,
             "now": context.now and context.now.isoformat(timespec="seconds"),
-            "graders": self._graders(source, seed, reference, notes),
+            "graders": self._graders(source, builder, reference, notes),
             "reference": reference,
             "recorded": {},
             "seed": {table: rows for table, rows in seed.tables.items() if rows},
             "partial": partial,
+            "seeds": builder.other_seeds,
             "borrowed": {name: paths for name, paths in builder.borrowed.items() if paths},
             "recordings": list(map(_full_entry, builder.recordings)),
         }
@@ -221,9 +230,10 @@ class TaskBuilder:
         return document | {"recorded": kept}
 
     def _graders(
-        self, source: GradedTranscript, seed: Seed, reference: Json, notes: list[str]
+        self, source: GradedTranscript, builder: SeedBuilder, reference: Json, notes: list[str]
     ) -> list[Json]:
         transcript, options, rules = source.transcript, self.options, self.rules
+        seed = graded_seed(builder.seed.tables, builder.other_seeds, rules, builder.context)
         inherited = inherited_entries(self.project.config().live, source)
         graders, left_out = within_seed(inherited, seed, rules)
         notes += [

@@ -17,6 +17,7 @@ from afterrun.model.transcript import ToolCall, Transcript, calls_in
 from afterrun.model.values import Json, as_text, leaves, quoted, resolve_path, split_path
 from afterrun.project.settings import DEFAULTS
 from afterrun.project.yaml_files import YamlFile
+from afterrun.replay.environment.recorded import recover_other_seeds
 from afterrun.replay.promote.seed import SeedBuilder
 from afterrun.replay.promote.turns import Split, split_at, turns_of
 from afterrun.replay.simulators.protocol import CallContext
@@ -116,15 +117,20 @@ def reference_from(good: Transcript, own: Split, builder: SeedBuilder) -> dict[s
     split, done = _aligned(good, own, rules)
     if not good.calls_known or not all(isinstance(call.arguments, dict) for call in split.calls):
         raise AfterrunError(f"--like {good.id[:12]} does not show all of its calls. Name another.")
-    seed = recover_seed(calls_in(split.history), split.calls, rules, CallContext.of(good))
+    history, context = calls_in(split.history), CallContext.of(good)
+    seed = recover_seed(history, split.calls, rules, context)
     if [*seed] and [*builder.seed] and not any(found in builder.seed for found in seed):
         raise AfterrunError(
             f"--like {good.id[:12]} is about other records, so its outcome cannot be this task's. "
             "Name a good run of the same request, or use --expect."
         )
     builder.add_all(seed, good.id)
+    # Seeds of any form cannot be merged, so the good run supplies only those that are missing.
+    others = recover_other_seeds(history, split.calls, rules, context)
+    builder.other_seeds = others | builder.other_seeds
     for call in split.calls:
-        if call.answered and not rules[call.name].table and not rules[call.name].has_reply:
+        rule = rules[call.name]
+        if call.answered and not (rule.is_claimed or rule.table or rule.has_reply):
             builder.recordings.append(call)
         if may_have_written(call, rules):
             break

@@ -18,13 +18,14 @@ from afterrun.graders.grader import Options
 from afterrun.graders.redacted import replace_marks
 from afterrun.model.outcome import RecordId
 from afterrun.model.transcript import MARK, WAS_NUMBER, Transcript, mark_kind, with_check_digit
-from afterrun.model.values import Json, as_text, decoded, dump_json, split_path
+from afterrun.model.values import Json, as_text, decoded, dump_json, leaves, split_path
 from afterrun.project.settings import Project, secret_key
 from afterrun.replay.promote.anonymise.anonymiser import Anonymiser, holds_personal_data
 from afterrun.replay.promote.anonymise.fields import Sourced
 from afterrun.replay.simulators.records.expressions import UNKNOWN, Placeholder, split_template
 from afterrun.replay.simulators.records.rules import Rule, Rules, as_data, signature
 from afterrun.replay.validate.expectations import path_entry
+from afterrun.replay.validate.playback import keys_in
 
 _Location = tuple[dict[str, Json], Sequence[str], str]
 """A mapping, the keys in it whose values are replaced, and the table or tool that it belongs to."""
@@ -34,11 +35,9 @@ _NEVER_PERSONAL = {"format", "suite", "now", "tool", "model", "failed", "causes"
 _HANDLED_SEPARATELY = {
     *("history", "graders", "reference", "recorded", "recordings", "seed", "partial", "borrowed"),
     *("tools", "harness", "calls", "tool_calls", "tool_call_id", "state", "name", "first", "then"),
+    "seeds",
 }
-
-
-_TOOL_DATA_KEYS = ("seed", "calls", "arguments", "result", "equals")
-
+_TOOL_DATA_KEYS = ("seed", "seeds", "calls", "arguments", "result", "equals")
 
 _TEMPLATES = ("returns", "each", "sets", "appends", "edits", "also", "refuses", "not_found")
 _NOT_TEMPLATES = ("when", "where", "key", "updates", "creates", "deletes", "reads", "fields")
@@ -67,20 +66,26 @@ def anonymise_task(
     """
     document, config = deepcopy(document), project.config()
     places = [(m, key, of) for m, keys, of in _locations(document) for key in keys if key in m]
-    expectations, seed = _expectations(document), document.get("seed", {})
+    expectations, tables = _expectations(document), _tables(document)
+    others = document.get("seeds", {})
+    other_keys = {*keys_in([*others.values()])}
     # An expected value is as personal as the field that it is expected in.
     paths = [(split_path(entry["path"]), entry.get("equals")) for entry in expectations]
     data = [
         *(Sourced(of, mapping[key]) for mapping, key, of in places),
         *(Sourced(path[0], _nested(path[2:], value)) for path, value in paths),
-        *(Sourced(table, [*rows]) for table, rows in seed.items()),
+        *(Sourced(table, [*rows]) for table, rows in tables),
+        *(Sourced(name, [*seed]) for name, seed in others.items() if _holds_tables(seed)),
     ]
+    # In a seed of any other form, a key that is also a value somewhere identifies a record.
+    record_keys = {key for _, rows in tables for key in rows}
+    record_keys |= other_keys & {as_text(v) for m, key, _ in places for v in leaves(m[key])}
     anonymiser = Anonymiser(
         secret_key(project),
         [*config.personal, *config.redact.fields, *fields],
         config.redact.patterns,
         data,
-        {key for rows in seed.values() for key in rows},
+        record_keys,
         _words_in_rules(rules),
         date.fromisoformat(document["now"][:10]) if "now" in document else None,
     )
@@ -95,8 +100,8 @@ def anonymise_task(
             else:
                 mapping[key] = anonymiser.value(mapping[key])
     for entry in expectations:
-        _replace_expectation(entry, anonymiser)
-    real_keys = {(table, anonymiser.text(key)): key for table in seed for key in seed[table]}
+        _replace_expectation(entry, anonymiser, other_keys)
+    real_keys = {(table, anonymiser.text(key)): key for table, rows in tables for key in rows}
     _replace_keys(document, anonymiser)
     return AnonymisedTask(document, anonymiser.suspects(), anonymiser.unused(fields), real_keys)
 
@@ -109,16 +114,15 @@ def _locations(document: dict[str, Json]) -> Iterator[_Location]:
     """
 
     def rest_of(mapping: dict[str, Json], source: str = "") -> _Location:
-        return (
-            mapping,
-            [key for key in mapping if key not in _NEVER_PERSONAL | _HANDLED_SEPARATELY],
-            source,
-        )
+        keys = [key for key in mapping if key not in _NEVER_PERSONAL | _HANDLED_SEPARATELY]
+        return mapping, keys, source
 
     recorded, reference = document["recorded"], document.get("reference", {})
     yield from map(rest_of, (document, recorded, reference))
-    for table, rows in document.get("seed", {}).items():
+    for table, rows in _tables(document):
         yield rows, list(rows), table
+    others = document.get("seeds", {})
+    yield from ((others, [name], name) for name in others if not _holds_tables(others[name]))
     yield document.get("partial", {}), list(document.get("partial", {})), ""
     for call in [*recorded.get("calls", []), *document.get("recordings", [])]:
         yield rest_of(call, call["tool"])
@@ -139,6 +143,19 @@ def _locations(document: dict[str, Json]) -> Iterator[_Location]:
     yield document["harness"], ("system_prompt",), ""
 
 
+def _tables(document: dict[str, Json]) -> list[tuple[str, dict[str, Json]]]:
+    """Return the seed's tables, and those of other seeds of the form `{table: {key: record}}`."""
+    others = filter(_holds_tables, document.get("seeds", {}).values())
+    return [table for seed in [document.get("seed", {}), *others] for table in seed.items()]
+
+
+def _holds_tables(seed: Json) -> bool:
+    return isinstance(seed, dict) and all(
+        isinstance(rows, dict) and all(isinstance(record, dict) for record in rows.values())
+        for rows in seed.values()
+    )
+
+
 def _text_in_schema(schema: Json) -> Iterator[tuple[dict[str, Json], Sequence[str]]]:
     """Yield the parts of tool definitions that can hold a customer's values."""
     if isinstance(schema, dict):
@@ -150,22 +167,32 @@ def _text_in_schema(schema: Json) -> Iterator[tuple[dict[str, Json], Sequence[st
 
 
 def _replace_keys(document: dict[str, Json], anonymiser: Anonymiser) -> None:
-    """Replace personal values in the keys of the seed's records, and in paths to them."""
+    """Replace personal values in the keys of the seeds' records, and in paths to them."""
 
     def path(text: str) -> str:
         table = max((t for t in seed if text.startswith(f"{t}.")), key=len)
         return f"{table}.{anonymiser.text(text[len(table) + 1 :])}"
 
-    seed = document.get("seed", {})
+    def rekeyed(rows: dict[str, Json]) -> dict[str, Json]:
+        return {anonymiser.text(key): record for key, record in rows.items()}
+
+    seed, others = document.get("seed", {}), document.get("seeds", {})
     for table, rows in seed.items():
-        seed[table] = {anonymiser.text(key): record for key, record in rows.items()}
+        seed[table] = rekeyed(rows)
+    for name, other in others.items():
+        if _holds_tables(other):  # What looks like a table may be named after a customer.
+            others[name] = {anonymiser.key(table): rekeyed(rows) for table, rows in other.items()}
     if borrowed := document.get("borrowed"):
         document["borrowed"] = {anonymiser.text(s): [*map(path, p)] for s, p in borrowed.items()}
 
 
-def _replace_expectation(entry: dict[str, Json], anonymiser: Anonymiser) -> None:
+def _replace_expectation(
+    entry: dict[str, Json], anonymiser: Anonymiser, other_keys: set[str]
+) -> None:
+    """Replace the path and value of a `state` grader. `other_keys` are the keys in `seeds`."""
     parts = split_path(entry["path"])
-    replaced = [*parts[:1], *map(anonymiser.text, parts[1:2]), *map(anonymiser.key, parts[2:])]
+    table = [anonymiser.key(name) if name in other_keys else name for name in parts[:1]]
+    replaced = [*table, *map(anonymiser.text, parts[1:2]), *map(anonymiser.key, parts[2:])]
     if replaced != parts:
         entry["path"] = path_entry(replaced)
     if "equals" in entry:

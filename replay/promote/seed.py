@@ -70,6 +70,8 @@ class SeedBuilder:
     context: CallContext
     calls: list[ToolCall]
     """The calls that the promoted conversation made after the task's start."""
+    other_seeds: dict[str, Json] = field(default_factory=dict)
+    """The seeds of the simulators other than records, which are neither borrowed nor edited."""
     borrowed: dict[str, list[str]] = field(default_factory=dict)
     """The paths of the added records, by the transcript, file or flag that supplied them."""
     recordings: list[ToolCall] = field(default_factory=list)
@@ -300,9 +302,10 @@ class _Borrowing:
     def _is_usable_recording(
         self, call: ToolCall, source: RecordSource, known: list[ToolCall]
     ) -> bool:
-        """Return whether no rule answers the call, and it is about the task's own ids or user."""
+        """Return whether nothing simulates the call, and it is about the task's ids or user."""
         rule, values = self._rules[call.name], list(leaves(given_arguments(call.arguments)))
-        if rule.reads or (rule.touches and rule.has_reply) or not is_accepted(call):
+        is_simulated = rule.is_claimed or rule.reads or (rule.touches and rule.has_reply)
+        if is_simulated or not is_accepted(call):
             return False
         is_for_anyone = bool(values) and not rule.per_user
         return (

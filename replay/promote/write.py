@@ -201,6 +201,7 @@ def _laid_out(document: dict[str, Json]) -> dict[str, Json]:
         "recorded": 3,
         "recordings": 2,
         "reference": 2,
+        "seeds": 3,
         "graders": 1,
         "turns": 1,
     }

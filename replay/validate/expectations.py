@@ -9,8 +9,11 @@ from itertools import combinations
 from afterrun.errors import AfterrunError, suggest
 from afterrun.graders.comparison import Comparison, holds_sequence
 from afterrun.graders.outcome import field_name
+from afterrun.model.outcome import Tables
 from afterrun.model.transcript import ToolCall, ToolDefinition
 from afterrun.model.values import Json, as_text, decoded, resolve_path, same, split_path
+from afterrun.replay.environment.recorded import tables_of_other_seeds
+from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.expressions import EACH, whole_formula
 from afterrun.replay.simulators.records.rules import Rules, Writing
 from afterrun.replay.simulators.records.state import Seed
@@ -38,6 +41,13 @@ def expected_entries(
             raise AfterrunError(f"--expect gives {path} two values. Drop one of them.")
     states = [{"state": one} for one in wanted]
     return ["unchanged", *states] if unchanged else [*states]
+
+
+def graded_seed(
+    tables: Tables, others: dict[str, Json], rules: Rules, context: CallContext
+) -> Seed:
+    """Return every table that graders can name: the records, and those of the other seeds."""
+    return Seed(tables | tables_of_other_seeds(others, rules, context))
 
 
 def parse_assignment(flag: str, text: str, seed: Seed) -> tuple[list[str], str]:

@@ -4,7 +4,7 @@ The calls are those of the reference, those of the recorded agent, or none at al
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -149,3 +149,12 @@ def may_set(writing: Writing, field: str, value: Json) -> bool:
     """Return whether a rule could set the field to this value."""
     template = writing.sets.get(field)
     return not isinstance(template, str) or "$" in template or same(template, value)
+
+
+def keys_in(value: Json) -> Iterator[str]:
+    """Yield the keys of all mappings in a value, at any depth."""
+    if isinstance(value, dict):
+        yield from value
+    if isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from keys_in(part)

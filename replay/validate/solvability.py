@@ -42,6 +42,7 @@ from afterrun.replay.validate.playback import (
     copied_argument,
     effects_of,
     grader_path,
+    keys_in,
     writers_of,
 )
 
@@ -491,6 +492,8 @@ def _visible_texts(task: Task, plays: list[Playback]) -> Iterator[str]:
     seeded = [rows for table, rows in spec.seed.items() if rules.code or table in shown]
     recorded = [[call.result, call.error] for call in spec.recordings]
     yield from _texts([said, declared, seeded, [list(rows) for rows in seeded], recorded])
+    # Nothing says which parts of another simulator's seed its tools show, so all of it counts.
+    yield from _texts([spec.seeds, [*keys_in([*spec.seeds.values()])]])
     for play in plays:
         # An answer that repeats what the agent passed has told it nothing.
         passed: set[str] = set()

@@ -28,12 +28,18 @@ from afterrun.model.values import (
     split_path,
 )
 from afterrun.project.yaml_files import YamlFile
+from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.gaps import Mentions
 from afterrun.replay.simulators.records.rules import Rules
 from afterrun.replay.simulators.records.state import Seed
 from afterrun.replay.tasks.task import RecordedCall, Task
 from afterrun.replay.validate.checks import tool_demands
-from afterrun.replay.validate.expectations import expected_entries, parse_assignment, typed_like
+from afterrun.replay.validate.expectations import (
+    expected_entries,
+    graded_seed,
+    parse_assignment,
+    typed_like,
+)
 from afterrun.replay.validate.playback import (
     Playback,
     copied_argument,
@@ -110,12 +116,13 @@ class TwinBuilder:
         description = f"The counter-case of {original.id}: {'; '.join(map(str, flips))}."
         document |= {"description": description}
         ungraded = self._task(document)
-        given = expected_entries(unchanged, expect, Seed(ungraded.spec.seed), ungraded.rules)
+        spec, rules = ungraded.spec, ungraded.rules
+        seed = graded_seed(spec.seed, spec.seeds, rules, CallContext(spec.context, spec.now))
+        given = expected_entries(unchanged, expect, seed, rules)
         demands = tool_demands(original, self.catalog.build(original.file, "graders"))
         holds_back = _asks_no_change(ungraded, given) if given else demands.wants_action
-        plan = (self._plan_to_hold_back if holds_back else self._plan_to_act)(
-            ungraded, flips, given
-        )
+        make_plan = self._plan_to_hold_back if holds_back else self._plan_to_act
+        plan = make_plan(ungraded, flips, given)
 
         kept, dropped = self._inherited_entries(holds_back, plan.expected)
         document["graders"] = kept + plan.expected
@@ -334,7 +341,8 @@ def _split_recordings(
     for run in (task.spec.recorded.calls, *([call] for call in task.spec.recordings)):
         has_written = False
         for call in run:
-            if call.as_call().answered or call.found is not None:
+            is_recording = call.as_call().answered or call.found is not None
+            if is_recording and not rules[call.tool].is_claimed:
                 is_stale = has_written or any(_is_affected(call, flip, rules) for flip in flips)
                 (stale if is_stale else kept).append(call)
             has_written |= rules.may_write(call.as_call()) and not call.refused

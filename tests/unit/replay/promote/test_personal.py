@@ -4,7 +4,10 @@ import re
 
 import pytest
 
+from afterrun.project.settings import Project
 from afterrun.replay.promote.anonymise.anonymiser import Anonymiser
+from afterrun.replay.promote.privacy import anonymise_task
+from afterrun.replay.simulators.records.rules import Rules
 
 
 def anonymised(data, *fields, keys=()):
@@ -92,3 +95,15 @@ def test_no_two_values_share_a_stand_in():
 def test_a_number_that_refers_to_a_record_follows_its_key():
     made = anonymised({"member": 4711, "owner": 4711}, "member", keys=["4711"])
     assert made["owner"] == made["member"] != 4711
+
+
+def test_a_table_that_is_named_after_a_customer_is_renamed_in_paths_too(tmp_path):
+    document = {
+        "seeds": {"mail": {"ana@gmail.com": {"1": {"read": False}}}},
+        "graders": [{"state": {"path": ["ana@gmail.com", "1", "read"], "equals": True}}],
+        "recorded": {},
+        "harness": {"tools": []},
+    }
+    made = anonymise_task(document, Project(tmp_path), Rules(), []).document
+    assert "gmail" not in str(made)
+    assert made["graders"][0]["state"]["path"] == [*made["seeds"]["mail"], "1", "read"]
