@@ -1,218 +1,339 @@
-"""The service's methods over HTTP. Both ends are this same release, so the route is private.
+"""Reaches a project's API, in this process or over HTTP.
 
-Reaching a project's store. DuckDB lets one process hold the file, so the others ask that one.
+DuckDB lets only one process open the store's file. So `connect` opens the file if it is free, and
+otherwise sends each operation to the server that holds it. Any number of processes can open a lake.
 """
 
-import inspect
 import json
 import logging
 import os
 import re
+import ssl
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
-from functools import cache
-from http.client import HTTPException
+from contextlib import ExitStack, closing, contextmanager, suppress
+from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast, get_type_hints
-from urllib.error import HTTPError
-from urllib.parse import urlsplit
-from urllib.request import ProxyHandler, Request, build_opener
+from types import NoneType
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.request import getproxies, proxy_bypass
 
+import pyarrow
 from filelock import FileLock, Timeout
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
+from pydantic_core import to_jsonable_python
 
-from afterrun.api.operations import Api, FileService
-from afterrun.errors import AfterrunError, describe
-from afterrun.project.settings import Project, make_data_dir, owner_only
-from afterrun.store.file import FileDatabase
+from afterrun.api.backups import adopt_key
+from afterrun.api.forgetting import ForgetScope, Subject
+from afterrun.api.labels import Calibration, Label, Labelled
+from afterrun.api.monitoring import Status, Trend
+from afterrun.api.operations import Api, Explanation, Forgotten
+from afterrun.api.results import from_arrow
+from afterrun.errors import AfterrunError
+from afterrun.model.grading import GradedTranscript
+from afterrun.model.results import Run, RunRecord, Trial
+from afterrun.model.spans import Batch
+from afterrun.model.transcript import Transcript
+from afterrun.pipeline.ingest import Ingested
+from afterrun.pipeline.judge_scheduler import JudgeStatus
+from afterrun.project.settings import Project, make_data_dir, owner_only, secret_key
+from afterrun.replay.trials.comparison import RunComparison
+from afterrun.store.file import FileDatabase, FileSpans
+from afterrun.store.retention import ResultCounts
+from afterrun.store.runs import RunListing
+from afterrun.store.search import FailureGroup
+from afterrun.store.summaries import TrendQuery
+from afterrun.store.user_sql import Params
 
+if TYPE_CHECKING:
+    import httpx2
+
+    from afterrun.store.lake.database import LakeDatabase
+
+SERVER_URL = "AFTERRUN_URL"
 READ_TOKEN = "AFTERRUN_TOKEN"
+INTERNAL_ROUTES = "/api/internal"
 
-
-ROUTE = "/api/internal"
-OPERATIONS = frozenset(name for name in dir(Api) if not name.startswith("_"))
+_LOCK_WAIT_SECONDS = 600
+_PING_SECONDS = 10
+_MAX_REDIRECTS = 10
+_LOOPBACK = ("127.0.0.1", "::1", "localhost")
 _JSON = "application/json"
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+_connected: set[Project] = set()
+_adapters: dict[object, TypeAdapter[Any]] = {}
 
 
 class Unreachable(AfterrunError):
-    pass
-
-
-@cache
-def _adapters(operation: str) -> dict[str, TypeAdapter[Any]]:
-    hints = get_type_hints(getattr(Api, operation))
-    return {name: TypeAdapter(hint) for name, hint in hints.items()}
-
-
-def perform(service: Api, operation: str, body: bytes) -> bytes:
-    """The server's half."""
-    try:
-        adapters = _adapters(operation) if operation in OPERATIONS else {}
-        arguments = {k: adapters[k].validate_python(v) for k, v in json.loads(body).items()}
-        inspect.signature(getattr(service, operation)).bind(**arguments)
-        answer = adapters["return"]
-    except (KeyError, TypeError, AttributeError, ValueError):
-        raise AfterrunError("the server runs another release of Afterrun. Match them.") from None
-    try:
-        return answer.dump_json(getattr(service, operation)(**arguments))
-    except AfterrunError:
-        raise
-    except Exception as error:
-        raise AfterrunError(f"unexpected {describe(error)}, in the server.") from error
+    """The server gave no answer."""
 
 
 class HttpApi:
-    """The command's half: stands in for the Service of a running server."""
+    """The `Api` of a running server, reached through the routes of `server/internal.py`.
+
+    `Api` documents the methods. No connection stays open between calls.
+    """
 
     def __init__(self, url: str, token: str) -> None:
         self.url = url
         self._token = token
-        is_local = urlsplit(url).hostname in ("127.0.0.1", "::1", "localhost")
-        self._opener = build_opener(ProxyHandler({} if is_local else None))
 
-    def __getattr__(self, operation: str) -> Callable[..., Any]:
-        adapters = _adapters(operation)
-        signature = inspect.signature(getattr(Api, operation))
+    def ping(self) -> None:
+        """Raise unless an Afterrun server answers soon and accepts the token."""
+        self.request(f"{INTERNAL_ROUTES}/ping", _parser(NoneType), {}, _PING_SECONDS)
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            given = signature.bind(self, *args, **kwargs).arguments
-            del given["self"]
-            body = {k: adapters[k].dump_python(v, mode="json") for k, v in given.items()}
-            try:
-                return adapters["return"].validate_json(self._post(operation, body))
-            except ValidationError:
-                raise AfterrunError(
-                    f"{self.url} does not answer as this release of Afterrun does. Check the URL."
-                ) from None
+    def check_setup(self) -> list[str]:
+        return self._call("check_setup", list[str])
 
-        return call
+    def upgrade_step(self) -> str | None:
+        step: str | None = self._post("upgrade_step", _parser(str | None))
+        return step
 
-    def _post(self, operation: str, body: dict[str, Any]) -> bytes:
-        timeout = 10 if operation == "ping" else None
-        return self.request(f"{ROUTE}/{operation}", json.dumps(body).encode(), timeout)
+    def note_all_graded(self) -> None:
+        self._call("note_all_graded", NoneType)
+
+    def status(self) -> Status:
+        return self._call("status", Status)
+
+    def ingest(self, batch: Batch) -> Ingested:
+        return self._call("ingest", Ingested, batch=batch)
+
+    def finish(self, trace_ids: list[str], again: bool = False) -> None:
+        self._call("finish", NoneType, trace_ids=trace_ids, again=again)
+
+    def trace_ids(self) -> list[str]:
+        return self._call("trace_ids", list[str])
+
+    def counts(self, trace_ids: list[str] | None = None) -> dict[str, int]:
+        return self._call("counts", dict[str, int], trace_ids=trace_ids)
+
+    def judging(self, until_ns: int | None = None) -> JudgeStatus:
+        return self._call("judging", JudgeStatus, until_ns=until_ns)
+
+    def query(self, sql: str, params: Params = None) -> pyarrow.Table:
+        return self._post("query", from_arrow, sql=sql, params=params)
+
+    def find(self, prefix: str) -> GradedTranscript:
+        return self._call("find", GradedTranscript, prefix=prefix)
+
+    def explain(self, prefix: str) -> Explanation:
+        return self._call("explain", Explanation, prefix=prefix)
+
+    def conversation(self, name: str) -> list[str]:
+        return self._call("conversation", list[str], name=name)
+
+    def transcripts(self, ids: list[str]) -> list[Transcript]:
+        return self._call("transcripts", list[Transcript], ids=ids)
+
+    def failures(
+        self,
+        limit: int,
+        tasks: dict[str, list[str]] | None = None,
+        service: str | None = None,
+        since: datetime | None = None,
+    ) -> list[FailureGroup]:
+        return self._call(
+            "failures", list[FailureGroup], limit=limit, tasks=tasks, service=service, since=since
+        )
+
+    def trends(self, chosen: TrendQuery) -> list[Trend]:
+        return self._call("trends", list[Trend], chosen=chosen)
+
+    def tools_by_service(self) -> list[tuple[str | None, list[str]]]:
+        return self._call("tools_by_service", list[tuple[str | None, list[str]]])
+
+    def evidence(self, service: str | None) -> list[Transcript]:
+        return self._call("evidence", list[Transcript], service=service)
+
+    def nearby(self, source: str, values: list[str], tools: list[str]) -> list[str]:
+        return self._call("nearby", list[str], source=source, values=values, tools=tools)
+
+    def label(self, given: list[Label]) -> Labelled:
+        return self._call("label", Labelled, given=given)
+
+    def next_to_label(self, grader: str | None, count: int) -> list[str]:
+        return self._call("next_to_label", list[str], grader=grader, count=count)
+
+    def calibrate(
+        self, grader: str, against: str | None, by_verdict: bool | None = None
+    ) -> Calibration:
+        return self._call(
+            "calibrate", Calibration, grader=grader, against=against, by_verdict=by_verdict
+        )
+
+    def save_trials(self, run: RunRecord, trials: list[Trial]) -> None:
+        self._call("save_trials", NoneType, run=run, trials=trials)
+
+    def runs(self, limit: int) -> list[RunListing]:
+        return self._call("runs", list[RunListing], limit=limit)
+
+    def run(self, name: str) -> Run:
+        return self._call("run", Run, name=name)
+
+    def compare(self, names: list[str]) -> RunComparison:
+        return self._call("compare", RunComparison, names=names)
+
+    def forget(
+        self, subject: Subject, name: str, dry_run: bool, scope: ForgetScope | None = None
+    ) -> Forgotten:
+        return self._call(
+            "forget", Forgotten, subject=subject, name=name, dry_run=dry_run, scope=scope
+        )
+
+    def expire(self, days: float, dry_run: bool = False, everything: bool = False) -> int:
+        return self._call("expire", int, days=days, dry_run=dry_run, everything=everything)
+
+    def old_results(self, days: float, everything: bool) -> tuple[ResultCounts, ResultCounts]:
+        return self._call(
+            "old_results", tuple[ResultCounts, ResultCounts], days=days, everything=everything
+        )
+
+    def start_backup(self) -> tuple[str, int]:
+        return self._call("start_backup", tuple[str, int])
+
+    def backup_piece(self, name: str, offset: int) -> bytes:
+        return self._post("backup_piece", bytes, name=name, offset=offset)
 
     def request(
-        self, path: str, body: bytes | None, timeout: float | None, accept: str = _JSON
-    ) -> bytes:
-        """With no body, a GET."""
-        request = Request(f"{self.url}{path}", body, {"Content-Type": _JSON, "Accept": accept})
-        request.add_unredirected_header("Authorization", f"Bearer {self._token}")
-        try:
-            with self._opener.open(request, timeout=timeout) as reply:
-                return bytes(reply.read())
-        except HTTPError as refusal:
+        self,
+        path: str,
+        decode: Callable[[bytes], T],
+        body: dict[str, Any] | None,
+        timeout: float | None,
+        accept: str = _JSON,
+    ) -> T:
+        """POST `body` as JSON, or GET if it is None, and return the decoded answer.
+
+        An error that the server reports is raised as an AfterrunError with the same message.
+        """
+        reply = self._send(path, body, timeout, accept)
+        if not reply.is_success:
             try:
-                message = json.load(refusal)["error"]
+                message = json.loads(reply.content)["error"]
             except (ValueError, KeyError, TypeError):
-                message = f"{self.url} answered {refusal.code}. Is `afterrun serve` there?"
-            raise AfterrunError(message) from None
-        except (OSError, HTTPException, UnicodeError) as error:
-            cause = getattr(error, "reason", error)
-            raise Unreachable(
-                f"no answer from {self.url}: {cause}. Is `afterrun serve` there?"
+                message = f"{self.url} answered {reply.status_code}. Is `afterrun serve` there?"
+            raise AfterrunError(message)
+        try:
+            return decode(reply.content)
+        except (ValueError, TypeError, OSError, pyarrow.ArrowException):
+            raise AfterrunError(
+                f"{self.url} does not answer as this release of Afterrun does. Check the URL."
             ) from None
 
+    def _call(self, route: str, result: type[T], /, **arguments: object) -> T:
+        parse: Callable[[bytes], T] = _parser(result)
+        return self._post(route, parse, **arguments)
 
-if TYPE_CHECKING:
-    from afterrun.api.lake_service import LakeService
+    def _post(self, route: str, decode: Callable[[bytes], T], /, **arguments: object) -> T:
+        # There is no time limit, because `forget` and `backup` can take very long.
+        body = to_jsonable_python(arguments)
+        return self.request(f"{INTERNAL_ROUTES}/{route}", decode, body, timeout=None)
 
-SERVER_URL = "AFTERRUN_URL"
-WAIT_SECONDS = 600
+    def _send(
+        self, path: str, body: dict[str, Any] | None, timeout: float | None, accept: str
+    ) -> "httpx2.Response":
+        """Send one request, with no retry. A redirect is followed, but without token or body."""
+        import httpx2
 
-log = logging.getLogger(__name__)
-_connected: set[Project] = set()
+        headers = {"Content-Type": _JSON, "Accept": accept}
+        method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
+        token = {"Authorization": f"Bearer {self._token}".strip()}
+        try:
+            request = httpx2.Request(
+                method, self.url + path, headers=headers | token, content=content
+            )
+            for _ in range(1 + _MAX_REDIRECTS):
+                with _http_client(request.url, timeout) as client:
+                    reply = client.send(request)
+                if not reply.next_request or reply.next_request.method != "GET":
+                    break
+                request = httpx2.Request("GET", reply.next_request.url, headers={"Accept": accept})
+        # The last three come from a port or a proxy setting that cannot be used.
+        except (
+            httpx2.HTTPError,
+            httpx2.InvalidURL,
+            OSError,
+            OverflowError,
+            ValueError,
+            ImportError,
+        ) as error:
+            raise Unreachable(
+                f"no answer from {self.url}: {str(error).rstrip('.')}. Is `afterrun serve` there?"
+            ) from None
+        return reply
+
+
+AnyApi = Api | HttpApi
 
 
 @contextmanager
-def connect(project: Project, warn: bool = True) -> Iterator[Api]:
-    """The lake's service, or the running server's if there is one, or else the file's.
+def connect(project: Project, warn: bool = True) -> Iterator[AnyApi]:
+    """Yield the API of the server at AFTERRUN_URL if that is set, or else of the project's store.
 
-    With `warn`, a process says once if an upgrade has left the user something to do.
+    With `warn`, a process logs once if an upgrade has left the user something to do.
     """
-    with _connect(project) as service:
+    with ExitStack() as stack:
+        api: AnyApi
+        if url := os.environ.get(SERVER_URL):
+            api = server_at(url, SERVER_URL)
+            api.ping()
+        elif isinstance(api := stack.enter_context(open_or_find(project)), Api):
+            grade_leftovers(api)
         if project not in _connected:
             _connected.add(project)
-            if warn and (step := service.upgrade_step()):
+            if warn and (step := api.upgrade_step()):
                 log.warning("%s", step)
-        yield service
+        yield api
 
 
 @contextmanager
-def _connect(project: Project) -> Iterator[Api]:
-    if url := os.environ.get(SERVER_URL):
-        server = server_at(url, SERVER_URL)
-        server.ping()
-        yield cast(Api, server)
-        return
-    with open_or_find(project) as found:
-        if isinstance(found, FileService):
-            grade_leftovers(found)
-        yield cast(Api, found)
-
-
-def grade_leftovers(service: Api) -> None:
-    """A server that was killed may have left traces ungraded."""
-    try:
-        service.pipeline.settle_due(time.time())
-    except AfterrunError as error:
-        log.warning("the newest traces are not graded yet, because %s", error)
+def open_or_find(project: Project) -> Iterator[AnyApi]:
+    """Open the project's lake or file, or find the server on this machine that holds the file."""
+    with ExitStack() as stack:
+        if project.lake():
+            yield stack.enter_context(open_lake(project))[0]
+        elif server := stack.enter_context(hold_file(project)):
+            yield server
+        else:
+            yield stack.enter_context(open_file(project))[0]
 
 
 @contextmanager
-def open_or_find(project: Project) -> Iterator[Api | HttpApi]:
-    with open_lake(project) if project.lake() else open_file(project) as found:
-        yield found
+def open_file(project: Project) -> Iterator[tuple[Api, FileDatabase]]:
+    """Open the project's file, which the caller must hold with `hold_file`."""
+    with closing(FileDatabase(project.database_path)) as database:
+        adopt_key(project, database)
+        api = Api(project, database, FileSpans(database), lambda: secret_key(project))
+        with closing(api.setup):
+            yield api, database
 
 
 @contextmanager
-def open_lake(project: Project) -> Iterator["LakeService"]:
+def open_lake(project: Project) -> Iterator[tuple[Api, "LakeDatabase"]]:
+    """Open the project's lake, and create it if it does not exist."""
     url = require_lake(project, "this")
-    from afterrun.api.lake_service import LakeService
+    from afterrun.store.lake.database import LakeDatabase, LakeSpans
 
     make_data_dir(project)
-    service = LakeService(project, url)
-    with closing(service.database), closing(service.setup):
-        yield service
+    _make_lake_folder(url)
+    with closing(LakeDatabase(url, project.data_dir, lambda: secret_key(project))) as lake:
+        api = Api(project, lake, LakeSpans(lake), lambda: lake.key)
+        with closing(api.setup):
+            yield api, lake
 
 
-def require_lake(project: Project, what: str) -> str:
-    if not (url := project.lake()):
-        raise AfterrunError(
-            f"{what} needs a lake. Add `lake: s3://BUCKET/PREFIX`, or a shared folder, to "
-            "afterrun.yaml."
-        )
-    require_scale("`lake`", "deltalake")
-    return url
-
-
-@contextmanager
-def without_lake(project: Project, loss: str) -> Iterator[None]:
-    """For work that can do with no store. A lake is named in git, and so also in CI."""
+def grade_leftovers(api: Api) -> None:
+    """Grade the traces that a killed server left in the file. A lake leaves them to `grade`."""
+    if api.database.lake_url:
+        return
     try:
-        yield
-    except AfterrunError as problem:
-        if not project.lake():
-            raise
-        log.warning("%s, because %s", loss, problem)
-
-
-def require_scale(what: str, module: str) -> None:
-    if not find_spec(module):
-        raise AfterrunError(f"{what} needs the extra `scale`. Run `pip install 'afterrun[scale]'`.")
-
-
-@contextmanager
-def open_file(project: Project) -> Iterator[FileService | HttpApi]:
-    with hold_file(project) as server:
-        if server:
-            yield server
-            return
-        with closing(FileDatabase(project.database_path)) as database:
-            service = FileService(project, database)
-            with closing(service.setup):
-                yield service
+        api.pipeline.settle_due(time.time())
+    except AfterrunError as error:
+        log.warning("the newest traces are not graded yet, because %s", error)
 
 
 @contextmanager
@@ -274,13 +395,39 @@ def server_at(url: str, given_as: str, token: str | None = None) -> HttpApi:
     return HttpApi(url, token)
 
 
+def require_lake(project: Project, what: str) -> str:
+    if not (url := project.lake()):
+        raise AfterrunError(
+            f"{what} needs a lake. Add `lake: s3://BUCKET/PREFIX`, or a shared folder, to "
+            "afterrun.yaml."
+        )
+    require_scale("`lake`", "deltalake")
+    return url
+
+
+@contextmanager
+def without_lake(project: Project, loss: str) -> Iterator[None]:
+    """For work that can do with no store. A lake is named in git, and so also in CI."""
+    try:
+        yield
+    except AfterrunError as problem:
+        if not project.lake():
+            raise
+        log.warning("%s, because %s", loss, problem)
+
+
+def require_scale(what: str, module: str) -> None:
+    if not find_spec(module):
+        raise AfterrunError(f"{what} needs the extra `scale`. Run `pip install 'afterrun[scale]'`.")
+
+
 def _server_file(project: Project) -> Path:
     return project.data_dir / "server.json"
 
 
 def _lock_or_find_server(project: Project, lock: FileLock, turn: FileLock) -> HttpApi | None:
     started, told = time.monotonic(), False
-    while (waited := time.monotonic() - started) < WAIT_SECONDS:
+    while (waited := time.monotonic() - started) < _LOCK_WAIT_SECONDS:
         with suppress(Timeout):
             turn.acquire(blocking=False)
             lock.acquire(blocking=False)
@@ -295,6 +442,40 @@ def _lock_or_find_server(project: Project, lock: FileLock, turn: FileLock) -> Ht
             told = True
         time.sleep(0.05)
     raise AfterrunError(
-        f"another afterrun command has held the database for {WAIT_SECONDS // 60} minutes. "
+        f"another afterrun command has held the database for {_LOCK_WAIT_SECONDS // 60} minutes. "
         "Stop it, or start `afterrun serve` first so that commands run side by side."
     )
+
+
+def _make_lake_folder(url: str) -> None:
+    """Create a lake's folder, but never its parent, which may be a share that is not mounted."""
+    if "://" in url or (folder := Path(url)).is_dir():
+        return
+    if not folder.parent.is_dir():
+        raise AfterrunError(f"there is no folder {folder.parent} for the lake. Mount or make it.")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    (folder / ".gitignore").write_text("*\n")
+
+
+def _parser(kind: Any) -> Callable[[bytes], Any]:
+    if kind not in _adapters:  # they are slow to build
+        _adapters[kind] = TypeAdapter(kind)
+    return _adapters[kind].validate_json
+
+
+def _http_client(url: "httpx2.URL", timeout: float | None) -> "httpx2.Client":
+    """Return a client with the proxy and the certificates that Python's own library would use.
+
+    Left to itself, httpx2 would send loopback requests to a proxy too, obey ALL_PROXY, and
+    stop after five seconds.
+    """
+    import httpx2
+
+    is_direct = url.host in _LOOPBACK or proxy_bypass(url.netloc.decode())
+    proxy = None if is_direct else getproxies().get(url.scheme)
+    if proxy and "://" not in proxy:
+        proxy = f"http://{proxy}"
+    # Loading certificates is slow, so plain HTTP gets a context that trusts none.
+    is_plain = url.scheme == "http"
+    trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if is_plain else ssl.create_default_context()
+    return httpx2.Client(proxy=proxy, verify=trust, timeout=timeout, trust_env=False)

@@ -5,7 +5,6 @@ import tarfile
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from afterrun.api.operations import as_table
 from afterrun.api.results import as_json
 from afterrun.client import connect
 from afterrun.project.settings import Project
@@ -56,7 +55,7 @@ def assert_has_every_row(project, printed):
     with connect(Project(project.root)) as service:
         for view, rows in printed["views"].items():
             query = f"select {', '.join(rows[0])} from {view}"
-            found = json.loads(as_json(as_table(service.query(query))))
+            found = json.loads(as_json(service.query(query)))
             wanted = [as_migrated(row) for row in rows] if view == "trials" else rows
             assert in_order(found) == in_order(wanted), view
 

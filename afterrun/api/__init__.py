@@ -1,1 +1,1 @@
-"""Wires the collector, store, graders and replay together, for the CLI and the server."""
+"""Typed operations on the store, for commands and the server. Start with `operations.Api`."""

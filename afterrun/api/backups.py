@@ -5,12 +5,43 @@ import os
 from pathlib import Path
 
 from afterrun.collector.sensitive import STAND_IN_START
+from afterrun.errors import AfterrunError
 from afterrun.project.settings import Project, owner_only
 from afterrun.store.database import Database
-from afterrun.store.file import drop_backup_key, read_backup_key
+from afterrun.store.file import add_backup_key, drop_backup_key, read_backup_key
 from afterrun.store.metadata import read_metadata, write_metadata
 
+REPLACED_PREFIX = "replaced-"
+"""The start of the name of a folder with a store that `restore` set aside."""
+
+_PIECE_BYTES = 16 * 2**20
 _MISSING = "restored without key"
+
+
+class BackupCopies:
+    """The copies of the store that commands are reading, piece by piece."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._copies: dict[str, Path] = {}
+
+    def start(self, key: bytes) -> tuple[str, int]:
+        """Make a copy that holds the key, and return its name and size."""
+        copy = self._database.copy()
+        add_backup_key(copy, key)
+        self._copies[copy.name] = copy
+        return copy.name, copy.stat().st_size
+
+    def read(self, name: str, offset: int) -> bytes:
+        """Return the piece that starts at `offset`. An empty one ends the copy, and removes it."""
+        if not (copy := self._copies.get(name)) or not copy.exists():
+            raise AfterrunError("the server no longer has this backup. Start it again.")
+        with copy.open("rb") as file:
+            file.seek(offset)
+            piece = file.read(_PIECE_BYTES)
+        if not piece:
+            self._copies.pop(name).unlink()
+        return piece
 
 
 def adopt_key(project: Project, database: Database) -> None:

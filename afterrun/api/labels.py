@@ -6,6 +6,7 @@ A grader held against labels, and which transcripts would tell most if labelled 
 import csv
 import hashlib
 import re
+import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from pathlib import Path
 import charset_normalizer
 
 from afterrun.errors import AfterrunError, suggest
-from afterrun.model.grading import LABEL, Verdict, label_name, parse_verdict
+from afterrun.model.grading import LABEL, Feedback, Verdict, label_name, parse_verdict
+from afterrun.pipeline.live_setup import LiveSetup
 from afterrun.stats.agreement import (
     Agreement,
     Confusion,
@@ -26,6 +28,7 @@ from afterrun.stats.rates import Estimate, wilson
 from afterrun.stats.trends import rates_differ
 from afterrun.store import labels, summaries
 from afterrun.store.database import Database
+from afterrun.store.grades import GradeStore
 from afterrun.store.labels import LabelledGrade
 
 _MAX_FILE_BYTES = 100 * 2**20
@@ -112,6 +115,62 @@ def _columns(cells: list[str]) -> dict[str, int]:
     return {column: at for column, at in found.items() if at is not None}
 
 
+@dataclass
+class Labelled:
+    """How many labels were recorded, and why the others were not."""
+
+    recorded: int
+    problems: list[str]
+
+
+def record_labels(
+    database: Database, grades: GradeStore, setup: LiveSetup, given: list[Label]
+) -> Labelled:
+    """Store each label as feedback, unless its id or grader is unknown or it is contradicted."""
+    ids = labels.ids_starting_with(database, [label.transcript for label in given])
+    graders = {
+        name: _grader_problem(database, setup, name) for name in {one.grader for one in given}
+    }
+    by_target: dict[tuple[str, str], list[Label]] = {}
+    problems, feedback, redact = [], [], setup.redactor().value
+    for label in given:
+        found = ids.get(label.transcript, [])
+        if problem := graders[label.grader] or _id_problem(label.transcript, found):
+            problems.append(label.place + problem)
+        else:
+            by_target.setdefault((found[0], label_name(label.grader)), []).append(label)
+    for (target, name), [*earlier, last] in by_target.items():
+        if other := next((one for one in earlier if one.verdict != last.verdict), None):
+            problems.append(
+                f"{last.place}{target} is labelled {last.verdict} here and {other.verdict} at "
+                f"{other.place.removesuffix(': ')}. Keep one."
+            )
+        else:
+            note = redact(last.note[:10_000]) or f"labelled {last.verdict}"
+            feedback.append(Feedback(target, name, last.verdict, note, time.time_ns()))
+    grades.add_feedback(feedback)
+    return Labelled(len(feedback), problems)
+
+
+def _grader_problem(database: Database, setup: LiveSetup, name: str | None) -> str | None:
+    try:
+        if name and all(grader.name != name for grader in setup.last_good().graders):
+            _current_version(database, name)
+    except AfterrunError as problem:
+        return str(problem)
+    return None
+
+
+def _id_problem(prefix: str, found: list[str]) -> str | None:
+    if len(found) > 1:
+        return f"{prefix!r} is the start of several ids, such as {' and '.join(found)}. Give more."
+    if found:
+        return None
+    if re.fullmatch(r"\d[.,]?\d*E\+\d+", prefix, re.IGNORECASE):
+        return f"a spreadsheet has turned this id into the number {prefix}. Format ids as text."
+    return f"no transcript's id starts with {prefix[:80]!r}. Check it with `afterrun show`."
+
+
 @dataclass(frozen=True)
 class Calibration(Agreement):
     grader: str
@@ -132,9 +191,9 @@ def calibrate(
     database: Database, grader: str, against: str | None, by_verdict: bool | None
 ) -> Calibration:
     """Unless `by_verdict` says, labels were picked that way if `label` offered any of them."""
-    version = version_of(database, grader)
+    version = _current_version(database, grader)
     if against:
-        version_of(database, against)
+        _current_version(database, against)
     for name in [against] if against else [label_name(grader), LABEL]:
         if pairs := labels.labelled_grades(database, grader, version, name):
             break
@@ -173,7 +232,7 @@ def calibrate(
 def next_to_label(database: Database, grader: str | None, count: int) -> list[str]:
     name, seen, version = label_name(grader), Confusion(), None
     if grader:
-        version = version_of(database, grader)
+        version = _current_version(database, grader)
         seen = _confusion(labels.labelled_grades(database, grader, version, name))
     left, chosen = labels.unlabelled(database, grader, version, name, count), []
     for verdict in verdicts_to_label(seen, count):
@@ -184,7 +243,7 @@ def next_to_label(database: Database, grader: str | None, count: int) -> list[st
     return sorted(chosen, key=lambda one: hashlib.sha256(one.encode()).digest())
 
 
-def version_of(database: Database, grader: str) -> str:
+def _current_version(database: Database, grader: str) -> str:
     if (version := labels.current_version(database, grader)) is None:
         hint = (
             suggest(grader, summaries.known_names(database, "grader")) or "See `afterrun status`."

@@ -13,8 +13,11 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from itertools import groupby, pairwise
 
+from afterrun.api.backups import REPLACED_PREFIX
 from afterrun.errors import AfterrunError, suggest
 from afterrun.pipeline.judge_scheduler import JudgeStatus
+from afterrun.project.settings import Project
+from afterrun.project.yaml_files import short_path
 from afterrun.stats.rates import wilson
 from afterrun.stats.trends import change_points, rates_differ, total
 from afterrun.store import summaries
@@ -35,6 +38,15 @@ from afterrun.store.summaries import (
     shifts_between,
 )
 
+OVERDUE_SECONDS = 120
+"""How long a lake's traces may take from a collector to `afterrun grade` before that is a fault."""
+PERIOD_OF_DAYS = {1: "hour", 7: "day", 30: "day", 90: "day", 365: "week"}
+"""The lengths of time that the overview page offers, and the period of a point in each."""
+
+_MAX_GROUPS = 50
+_MAX_PERIODS = 1000
+# How many points on each side of a change are searched for what else changed.
+_NEIGHBOURS = 2
 _DISTINCT_REASONS = 50
 _RESULTS = ("labels", "trials")
 
@@ -53,6 +65,28 @@ class Status:
     unseen_harnesses: list[UnseenHarness]
     lake: str | None = None
     retention: str | None = None
+
+
+def store_problems(project: Project, database: Database, waiting_since: float | None) -> list[str]:
+    """Return warnings about a lake that nothing grades, and about copies that `forget` misses."""
+    if not database.lake_url:
+        return [
+            f"{short_path(folder)} holds the store that `restore` replaced, and `forget` does not "
+            "reach it. Delete it once you have checked."
+            for folder in sorted(project.data_dir.glob(f"{REPLACED_PREFIX}*"))
+        ]
+    problems = []
+    if waiting_since and time.time() - waiting_since > OVERDUE_SECONDS:
+        problems.append(
+            f"Traces have waited for over {OVERDUE_SECONDS // 60} minutes. Check that one "
+            "`afterrun grade --watch` is running, and keeps up."
+        )
+    if (file := project.database_path).exists():
+        problems.append(
+            f"{short_path(file)} is not in use, and `forget` does not reach it. Copy it to the "
+            "lake with `afterrun migrate`, if you have not yet, and then delete it."
+        )
+    return problems
 
 
 def describe_retention(days: float | None, keeps: Container[str]) -> str | None:
@@ -81,11 +115,6 @@ class RefusalLog:
         if counts:
             redacted = {redact(reason): count for reason, count in counts.items()}
             summaries.record_refusals(self._database, redacted, time.time())
-
-
-MAX_GROUPS = 50
-MAX_PERIODS = 1000
-_NEIGHBOURS = 2
 
 
 @dataclass
@@ -125,8 +154,8 @@ class Trend:
 
 
 def compute_trends(database: Database, chosen: TrendQuery) -> list[Trend]:
-    if chosen.days * {"hour": 24, "day": 1, "week": 1 / 7}.get(chosen.by, 0) > MAX_PERIODS:
-        raise AfterrunError(f"that is over {MAX_PERIODS:,} periods. Lower --days, or widen --by.")
+    if chosen.days * {"hour": 24, "day": 1, "week": 1 / 7}.get(chosen.by, 0) > _MAX_PERIODS:
+        raise AfterrunError(f"that is over {_MAX_PERIODS:,} periods. Lower --days, or widen --by.")
     tallies = summaries.tallies(database, chosen)
     for what, name in (("grader", chosen.grader), ("service", chosen.service)):
         if name and not tallies and name not in (known := summaries.known_names(database, what)):
@@ -143,10 +172,10 @@ def compute_trends(database: Database, chosen: TrendQuery) -> list[Trend]:
 def _trend(database: Database, chosen: TrendQuery, tallies: list[Tally]) -> Trend:
     first, left_out = tallies[0], 0
     if chosen.by not in PERIODS:
-        left_out = max(0, len(tallies) - MAX_GROUPS)
+        left_out = max(0, len(tallies) - _MAX_GROUPS)
         by_age = sorted(tallies, key=lambda tally: tally.first_graded_ns)
         versions = list(dict.fromkeys(tally.version for tally in by_age))
-        tallies = sorted(tallies, key=lambda tally: -tally.graded)[:MAX_GROUPS]
+        tallies = sorted(tallies, key=lambda tally: -tally.graded)[:_MAX_GROUPS]
         # The runs outside an experiment are often the most, and are not its control.
         tallies.sort(key=lambda tally: (versions.index(tally.version), tally.key is None))
     decided = [tally for tally in tallies if tally.graded]
@@ -180,7 +209,7 @@ def _outliers(tallies: list[Tally]) -> list[tuple[list[Tally], list[Tally]]]:
     ]
 
 
-def _total(tallies: list[Tally]) -> tuple[int, int]:
+def _total(tallies: list[Tally]) -> tuple[float, float]:
     return total([(tally.passed, tally.graded) for tally in tallies])
 
 
@@ -188,9 +217,6 @@ def _point(t: Tally) -> Point:
     rate = wilson(t.passed, t.graded)
     figures = (rate.value, rate.low, rate.high) if rate else (None, None, None)
     return Point(t.key, t.version, t.graded, t.passed, t.unknown, t.errors, *figures)
-
-
-PERIOD_OF_DAYS = {1: "hour", 7: "day", 30: "day", 90: "day", 365: "week"}
 
 
 @dataclass

@@ -1,6 +1,8 @@
 """A query's result as JSON values, and as cells of text."""
 
 import base64
+import csv
+import io
 import json
 import math
 from collections.abc import Iterator
@@ -12,6 +14,7 @@ import pyarrow
 from afterrun.model.values import Json, as_text, one_line, parse_json
 from afterrun.store.user_sql import JSON_COLUMN
 
+ARROW = "application/vnd.apache.arrow.stream"
 TABLE_ROWS = 1000
 TABLE_CELL = 200
 
@@ -49,6 +52,25 @@ def csv_rows(table: pyarrow.Table) -> Iterator[list[str]]:
     yield list(map(_csv_cell, column_names(table)))
     for row in json_rows(table):
         yield list(map(_csv_cell, row.values()))
+
+
+def as_csv(table: pyarrow.Table) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(csv_rows(table))
+    return text.getvalue()
+
+
+def as_arrow(table: pyarrow.Table) -> bytes:
+    """Return the table in Arrow's stream format, with unique column names and exact types."""
+    schema = pyarrow.schema(map(pyarrow.Field.with_name, table.schema, column_names(table)))
+    stream = io.BytesIO()
+    with pyarrow.ipc.new_stream(stream, schema) as writer:
+        writer.write_table(pyarrow.Table.from_arrays(table.columns, schema=schema))
+    return stream.getvalue()
+
+
+def from_arrow(stream: bytes) -> pyarrow.Table:
+    return pyarrow.ipc.open_stream(stream).read_all()
 
 
 def table_cell(value: Json) -> str:

@@ -1,6 +1,5 @@
 """`demo`: the whole loop on a copy of the bundled example, played with the real commands."""
 
-import json
 import os
 import shlex
 import shutil
@@ -12,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
-from urllib.request import ProxyHandler, build_opener
 
 import click
 
@@ -132,6 +130,7 @@ def _prompt(typed: str) -> None:
 
 
 def _query(url: str, query: str) -> list[dict[str, object]]:
-    body = json.dumps({"query": query}).encode()
-    with build_opener(ProxyHandler({})).open(f"{url}/api/sql", body) as reply:
-        return list(json.load(reply))
+    import httpx2
+
+    reply = httpx2.post(f"{url}/api/sql", json={"query": query}, timeout=None, trust_env=False)
+    return list(reply.raise_for_status().json())

@@ -31,15 +31,14 @@ _OUTAGES = (
 @format_option()
 def failures(limit: int, show_all: bool, form: str) -> None:
     """List the live transcripts that failed, grouped by cause."""
-    from afterrun.api.operations import as_table
     from afterrun.client import connect
     from afterrun.project.settings import Project
     from afterrun.replay.tasks.task import tasks_by_cause
 
     project = Project.find()
     with connect(project) as service:
-        groups, counts = service.failures(limit, tasks_by_cause(project)), service.live_counts()
-        [outages] = as_table(service.query(_OUTAGES)).to_pylist()
+        groups, counts = service.failures(limit, tasks_by_cause(project)), service.counts()
+        [outages] = service.query(_OUTAGES).to_pylist()
     if form == "json":
         print_json(groups)
         return
@@ -58,7 +57,8 @@ def failures(limit: int, show_all: bool, form: str) -> None:
         if count := counts.get(verdict):
             query = f"select grader, reason, count(*) from grades where verdict = '{verdict}'"
             say(
-                f'{pluralize(count, "grade")}: {meaning}. See `afterrun sql "{query} group by all"`.'
+                f"{pluralize(count, 'grade')}: {meaning}. "
+                f'See `afterrun sql "{query} group by all"`.'
             )
 
 
@@ -67,7 +67,8 @@ def _print_group(group: "FailureGroup") -> None:
     say(
         styled(one_line(group.grader), "bold red"),
         styled(f" ({group.layer})", "dim"),
-        f"  {pluralize(group.count, 'failure')}{where}, last at {group.last_seen:%Y-%m-%d %H:%M} UTC",
+        f"  {pluralize(group.count, 'failure')}{where}, "
+        f"last at {group.last_seen:%Y-%m-%d %H:%M} UTC",
     )
     say(f"  {one_line(group.reason, 300)}")
     if group.layer != "cost" and (group.tool or not group.error):

@@ -45,7 +45,6 @@ def sql(query: str, form: str) -> None:
     The views are spans, transcripts, messages, tool_calls, grades, grade_history, grade_trends,
     runs, trials and pass_k.
     """
-    from afterrun.api.operations import as_table
     from afterrun.cli.query_view import print_result
     from afterrun.client import connect
     from afterrun.project.settings import Project
@@ -56,4 +55,4 @@ def sql(query: str, form: str) -> None:
         query = click.open_file("-", encoding="utf-8-sig", errors="replace").read()
     with connect(Project.find()) as service:
         answer = service.query(query)
-    print_result(as_table(answer), form)
+    print_result(answer, form)

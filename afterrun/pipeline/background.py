@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
-from afterrun.api.operations import Api, FileService
+from afterrun.api.operations import Api
 from afterrun.errors import cause_of
 from afterrun.pipeline.judge_scheduler import JudgeWorker
 from afterrun.pipeline.notifications import Forwarder, NotDelivered, check_for_drops
@@ -35,7 +35,7 @@ def upkeep_of_server(service: Api) -> Iterator[None]:
 
     stop, chores = threading.Event(), [BackgroundJob("noting refusals", note_refusals, 10)]
     chores.append(BackgroundJob("trying to write", service.health.probe, PROBE_SECONDS))
-    if isinstance(service, FileService):  # in a lake, one `grade --watch` does these for all
+    if not service.database.lake_url:  # in a lake, one `grade --watch` does these for all
         grading = BackgroundJob(
             "grading", lambda: service.pipeline.settle_due(time.time(), stop), 0.2
         )

@@ -17,15 +17,7 @@ from mcp.server.stdio import stdio_server
 
 from afterrun.api.results import json_rows
 from afterrun.client import SERVER_URL, is_project, server_at
-from afterrun.connection import (
-    DEFAULT_IDS,
-    ProjectReader,
-    Reader,
-    ServerReader,
-    checked_limit,
-    checked_params,
-    checked_text,
-)
+from afterrun.connection import DEFAULT_IDS, Reader
 from afterrun.errors import AfterrunError, describe, suggest
 from afterrun.model.values import Json, dump_json, one_line
 from afterrun.project.settings import CONFIG_NAME, Project
@@ -185,17 +177,16 @@ def _call(project: Project, name: str, given: dict[str, Json]) -> str:
         raise AfterrunError(f"{name} takes no `{stray}`. {suggest(stray, tools[name])}")
     reader = _reader(project)
     if name == "sql":
-        query, params = checked_text("query", given.get("query")), given.get("params")
-        table = reader.sql(query, checked_params(params))
+        table = reader.sql(given.get("query"), given.get("params"))
         # One row too many, so that the answer is seen to be cut.
         rows = list(json_rows(table.slice(0, MAX_ITEMS + 1)))
         advice = "Aggregate, select fewer columns, or page with LIMIT, OFFSET and substr()."
         return answer({"row_count": table.num_rows, "rows": rows}, advice)
     if name == "failures":
-        groups = reader.failures(checked_limit(given.get("limit", DEFAULT_IDS)))
+        groups = reader.failures(given.get("limit", DEFAULT_IDS))
         advice = "Query the view grades, grouped by cause, for the rest."
         return answer({"group_count": len(groups), "groups": groups}, advice)
-    found = reader.show(checked_text("id", given.get("id")))
+    found = reader.show(given.get("id"))
     del found["tool_calls"]  # they are in the messages too
     return answer({"transcript": found}, "Query the views messages and tool_calls for the rest.")
 
@@ -203,10 +194,10 @@ def _call(project: Project, name: str, given: dict[str, Json]) -> str:
 def _reader(project: Project) -> Reader:
     """A wrong setting is a tool's error and not the start's, since clients hide standard error."""
     if url := os.environ.get(SERVER_URL):
-        return ServerReader(server_at(url, SERVER_URL))
+        return Reader(server_at(url, SERVER_URL))
     if not is_project(project):  # an empty answer would be read as "nothing has failed"
         raise AfterrunError(
             f"{project.root} has no {CONFIG_NAME} and no traces. In the MCP client's "
             "configuration, start `afterrun mcp` with `--project FOLDER`."
         )
-    return ProjectReader(project)
+    return Reader(project)

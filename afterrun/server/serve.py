@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from starlette.routing import BaseRoute
 
 from afterrun import webserver
-from afterrun.api.operations import Api, FileService
+from afterrun.api.operations import Api
 from afterrun.client import announce_server, open_or_find
 from afterrun.collector.otlp import Receiver, grpc
 from afterrun.errors import AfterrunError
@@ -40,26 +40,26 @@ def serving(
 ) -> Iterator[Running]:
     share_one_heap()
     with ExitStack() as stack:
-        service = stack.enter_context(open_or_find(project))
-        if not isinstance(service, Api):
+        api = stack.enter_context(open_or_find(project))
+        if not isinstance(api, Api):
             raise AfterrunError(
-                f"this project is already served at {service.url}. Use that, or stop it first."
+                f"this project is already served at {api.url}. Use that, or stop it first."
             )
-        graders = service.check_setup()
-        if step := service.upgrade_step():
+        graders = api.check_setup()
+        if step := api.upgrade_step():
             log.warning("%s", step)
         listener = stack.enter_context(_listen(host, port, "--port"))
         guard = Guard(ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
         # gRPC reports a busy port in a page of its own logging, so try the port first.
         with _listen(host, grpc_port, "--grpc-port") as probe:
             grpc_address = webserver.address_of(probe)
-        receiver = Receiver(service.intake.from_exporter, guard.check_sender, service.refusals.note)
-        url = service.url = f"http://{webserver.address_of(listener)}"
-        stack.enter_context(upkeep_of_server(service))
+        receiver = Receiver(api.intake.from_exporter, guard.check_sender, api.refusals.note)
+        url = api.url = f"http://{webserver.address_of(listener)}"
+        stack.enter_context(upkeep_of_server(api))
         stack.enter_context(grpc.serving(grpc_address, receiver))
-        app = make_app(service, receiver, guard, pages(project, service, guard))
+        app = make_app(api, receiver, guard, pages(project, api, guard))
         stack.enter_context(webserver.serving(app, listener))
-        if is_alone := isinstance(service, FileService):  # commands open a lake themselves
+        if is_alone := not api.database.lake_url:  # commands open a lake themselves
             local_url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
             stack.enter_context(announce_server(project, local_url, guard.local_token))
         collect_garbage_rarely()

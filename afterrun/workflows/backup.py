@@ -1,6 +1,5 @@
 """`backup` and `restore`."""
 
-import base64
 import os
 import re
 import shutil
@@ -11,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from afterrun.api import backups
-from afterrun.api.operations import REPLACED_PREFIX
+from afterrun.api.backups import REPLACED_PREFIX
 from afterrun.client import SERVER_URL, connect, hold_file
 from afterrun.errors import AfterrunError
 from afterrun.project.settings import Project, owner_only, secret_key
@@ -53,7 +52,7 @@ def back_up(project: Project, target: Path, progress: Progress) -> int:
         ):
             name, size = service.start_backup()
             while piece := service.backup_piece(name, file.tell()):
-                file.write(base64.b64decode(piece))
+                file.write(piece)
                 progress(file.tell(), size)
             file.flush()
             os.fsync(file.fileno())
@@ -76,8 +75,8 @@ def restore(project: Project, backup: Path, key_file: Path | None, replace: bool
         is_occupied = path.exists() and holds_data(path)
         if is_occupied and not replace:
             raise AfterrunError(
-                f"{short_path(path)} already holds data. Add --replace to set it aside, or restore in "
-                "another folder."
+                f"{short_path(path)} already holds data. Add --replace to set it aside, or "
+                "restore in another folder."
             )
         staging = project.data_dir / "restoring"
         shutil.rmtree(staging, ignore_errors=True)  # left by a restore that was killed

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from afterrun.api.operations import Api
-from afterrun.client import connect
+from afterrun.client import AnyApi, connect
 from afterrun.collector.importers import read_file
 from afterrun.model.spans import Batch, Span
 from afterrun.pipeline.judge_scheduler import JudgeStatus
@@ -105,7 +104,7 @@ def grade_lake(project: Project, ray: str | None, again: bool, progress: Progres
     return _judged(project, grade_once(project, ray, again, progress), progress)
 
 
-def _finish(service: Api, trace_ids: list[str], again: bool, progress: Progress) -> None:
+def _finish(service: AnyApi, trace_ids: list[str], again: bool, progress: Progress) -> None:
     service.check_setup()
     for start in range(0, len(trace_ids), _TRACES_A_STEP):
         progress(start, len(trace_ids))
@@ -121,7 +120,7 @@ def _judged(project: Project, trace_ids: list[str], progress: Progress) -> Gradi
         return _grading(service, trace_ids, judges)
 
 
-def _grading(service: Api, trace_ids: list[str], judges: JudgeStatus) -> Grading:
+def _grading(service: AnyApi, trace_ids: list[str], judges: JudgeStatus) -> Grading:
     counts = Counter(service.counts(trace_ids))
     verdicts = {verdict: counts[verdict] for verdict in ("pass", "fail", "unknown", "error")}
     return Grading(

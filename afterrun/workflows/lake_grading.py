@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from afterrun.api.lake_service import LakeService
+from afterrun.api.operations import Api
 from afterrun.client import open_lake
 from afterrun.pipeline.background import BackgroundJob, chores_of_grading, running_jobs
 from afterrun.pipeline.memory import collect_garbage_rarely
@@ -13,7 +13,7 @@ from afterrun.pipeline.processor import LocalProcessor, TraceProcessor
 from afterrun.pipeline.scheduler import QUIET_SECONDS, Backlog, Scheduler
 from afterrun.project.settings import Project
 from afterrun.store import retention
-from afterrun.store.lake.database import LakeSpans
+from afterrun.store.lake.database import LakeDatabase, LakeSpans
 from afterrun.store.rows import TranscriptRows
 from afterrun.store.transcripts import TranscriptStore
 from afterrun.workflows.common import Progress
@@ -26,7 +26,7 @@ _BATCHES_AT_ONCE = 1000
 class _NotingStore(TranscriptStore):
     """A trace can bring others with it: its session's later turns, or the owner of its records."""
 
-    def __init__(self, service: LakeService) -> None:
+    def __init__(self, service: Api) -> None:
         super().__init__(service.database, service.grades)
         self.saved: set[str] = set()
 
@@ -36,9 +36,9 @@ class _NotingStore(TranscriptStore):
 
 
 class LakeGrader:
-    def __init__(self, service: LakeService, maker: TraceProcessor) -> None:
-        self._service, self._lake, self._maker = service, service.database, maker
-        self._spans, self._backlog = LakeSpans(self._lake), Backlog([])
+    def __init__(self, service: Api, lake: LakeDatabase, maker: TraceProcessor) -> None:
+        self._service, self.lake, self._maker = service, lake, maker
+        self._spans, self._backlog = LakeSpans(self.lake), Backlog([])
         self._open: dict[int, list[str]] = {}
         """The traces of the batches that are in the backlog."""
         self._taken: object = None
@@ -72,7 +72,7 @@ class LakeGrader:
 
     def keep_up(self, stop: threading.Event) -> bool:
         """Says whether more is waiting."""
-        listed, batches = self._lake.tables["arrivals"].snapshot(), []
+        listed, batches = self.lake.tables["arrivals"].snapshot(), []
         if listed is not self._taken:  # the search takes a while in a large lake
             batches = [batch for batch in self._spans.unprocessed() if batch not in self._open]
         self._round(batches[:_BATCHES_AT_ONCE], stop)
@@ -98,8 +98,8 @@ class LakeGrader:
         if others := self._transcripts.saved - taken:
             taken, left = taken | others, left | self._spans.locate(list(others)).keys()
         if gone := taken - left:
-            with self._lake.purging():
-                retention.erase(self._lake, sorted(gone))
+            with self.lake.purging():
+                retention.erase(self.lake, sorted(gone))
         self._transcripts.saved.clear()
 
     def _mark_progress(self) -> None:
@@ -115,7 +115,7 @@ def grade_once(project: Project, ray: str | None, again: bool, progress: Progres
         ids = grader.grade_all(progress) if again else grader.grade_new(progress)
         if days := service.setup.config().retention_days:
             service.expire(days)
-        service.database.compact()
+        grader.lake.compact()
         return ids
 
 
@@ -126,7 +126,7 @@ def watching(project: Project, ray: str | None) -> Iterator[list[str]]:
     with _grading(project, ray, stop) as (service, grader):
         chores = [
             BackgroundJob("grading", lambda: grader.keep_up(stop), LOOK_SECONDS),
-            BackgroundJob("compacting", service.database.compact, TIDY_SECONDS),
+            BackgroundJob("compacting", grader.lake.compact, TIDY_SECONDS),
             *chores_of_grading(service, stop, idle_seconds=2),
         ]
         with running_jobs(chores, stop, service.troubles):
@@ -136,17 +136,17 @@ def watching(project: Project, ray: str | None) -> Iterator[list[str]]:
 @contextmanager
 def _grading(
     project: Project, ray: str | None, stop: threading.Event
-) -> Iterator[tuple[LakeService, LakeGrader]]:
-    with open_lake(project) as service:
-        setup, lake = service.setup.current(), service.database
+) -> Iterator[tuple[Api, LakeGrader]]:
+    with open_lake(project) as (service, lake):
+        setup = service.setup.current()
         collect_garbage_rarely()
         if ray is None:
             yield (
                 service,
-                LakeGrader(service, LocalProcessor(LakeSpans(lake), lake.traces_per_write)),
+                LakeGrader(service, lake, LocalProcessor(LakeSpans(lake), lake.traces_per_write)),
             )
             return
         from afterrun.scale.grading import ClusterProcessor
 
         with closing(ClusterProcessor(ray, project, lake.location.url, setup, stop)) as maker:
-            yield service, LakeGrader(service, maker)
+            yield service, LakeGrader(service, lake, maker)

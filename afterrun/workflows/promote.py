@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from afterrun.api.operations import Api
-from afterrun.client import connect
+from afterrun.client import AnyApi, connect
 from afterrun.errors import AfterrunError
 from afterrun.graders.catalog import Catalog
 from afterrun.model.grading import GradedTranscript
@@ -100,7 +99,7 @@ def promote(
 class _NearbyFinder:
     """Finds nearby transcripts in the store, and loads each only once."""
 
-    def __init__(self, service: Api) -> None:
+    def __init__(self, service: AnyApi) -> None:
         self._service = service
         self._loaded: dict[str, Transcript] = {}
 
@@ -111,7 +110,7 @@ class _NearbyFinder:
         return [self._loaded[one] for one in ids if one in self._loaded]
 
 
-def _sources(service: Api, selection: Selection) -> list[tuple[GradedTranscript, bool]]:
+def _sources(service: AnyApi, selection: Selection) -> list[tuple[GradedTranscript, bool]]:
     """Return the transcripts to promote, each with whether it stands for a whole session.
 
     A session is promoted from its last turn, whose history holds the earlier ones.
@@ -136,7 +135,7 @@ def _sources(service: Api, selection: Selection) -> list[tuple[GradedTranscript,
     return list(found.values())
 
 
-def _seed_source(service: Api, name: str) -> Transcript | Path:
+def _seed_source(service: AnyApi, name: str) -> Transcript | Path:
     path = Path(name)
     if path.is_file() or path.suffix.lower() in (".yaml", ".yml", ".json"):
         return path

@@ -11,7 +11,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from afterrun.api.operations import as_table
 from afterrun.api.results import json_rows
 from afterrun.client import connect, has_store, without_lake
 from afterrun.errors import AfterrunError
@@ -256,7 +255,7 @@ def _rows(project: Project, query: str) -> list[dict[str, Json]]:
     if not has_store(project):
         return []
     with without_lake(project, "past runs and calls are left out"), connect(project) as service:
-        return list(json_rows(as_table(service.query(query))))
+        return list(json_rows(service.query(query)))
     return []
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from afterrun.api.operations import as_table
 from afterrun.api.results import json_rows
 from afterrun.client import connect
 from afterrun.collector.importers import read_file
@@ -98,7 +97,7 @@ def test_splitting_shuffling_and_repeating_make_no_difference(stack):
 
 
 def rows(service, query):
-    return list(json_rows(as_table(service.query(query))))
+    return list(json_rows(service.query(query)))
 
 
 def stored_after(requests):

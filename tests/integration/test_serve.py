@@ -117,9 +117,9 @@ def test_a_trace_whose_root_never_comes_is_graded_after_a_minute(support):
         server.send(request(*FAILURE[1:]))
     with connect(Project(support.root)) as service:
         service.pipeline.settle_due(time.time() + 2)
-        assert service.live_counts() == {"transcripts": 1}
+        assert service.counts() == {"transcripts": 1}
         service.pipeline.settle_due(time.time() + 61)
-        assert service.live_counts() == {"transcripts": 1, "pass": 2, "fail": 1}
+        assert service.counts() == {"transcripts": 1, "pass": 2, "fail": 1}
 
 
 def test_what_a_killed_server_acknowledged_is_graded_by_the_next_command(support):

@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from afterrun import AfterrunError, Grade
-from afterrun.api.operations import as_table
 from afterrun.client import connect
 from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.results import RunRecord, Trial
@@ -47,7 +46,7 @@ def service(tmp_path_factory):
 
 
 def rows(service, query):
-    return as_table(service.query(query)).to_pylist()
+    return service.query(query).to_pylist()
 
 
 def trial(run, task, number, status, grades=()):

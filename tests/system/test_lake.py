@@ -70,7 +70,9 @@ def grader_of(lake):
     from afterrun.workflows.lake_grading import LakeGrader
 
     with connect(Project(lake.root)) as service:
-        yield LakeGrader(service, LocalProcessor(LakeSpans(service.database), 100))
+        yield LakeGrader(
+            service, service.database, LocalProcessor(LakeSpans(service.database), 100)
+        )
 
 
 @pytest.fixture

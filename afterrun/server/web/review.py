@@ -15,13 +15,14 @@ from afterrun.project.settings import Config
 from afterrun.server.web.conversation import arranged, room_for
 from afterrun.server.web.rendering import url
 from afterrun.server.web.visit import Visit, redirect
+from afterrun.store.labels import counts_by_grader
 
 _AT_ONCE = 10  # or passes and failures would come in turn
 _MOST_SKIPPED = 100
 
 
 def questions(visit: Visit) -> Response:
-    counts, rows = visit.store.label_counts(), []
+    counts, rows = counts_by_grader(visit.store.database), []
     whole_runs = sum(count.labels for count in counts if count.grader == LABEL)
     for count in (count for count in counts if count.grader != LABEL):
         calibration = None

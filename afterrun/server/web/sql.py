@@ -1,7 +1,5 @@
 """The SQL console."""
 
-import csv
-import io
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby, islice
@@ -9,7 +7,7 @@ from pathlib import Path
 
 from starlette.responses import Response
 
-from afterrun.api.results import TABLE_ROWS, column_names, csv_rows, json_rows, table_cell
+from afterrun.api.results import TABLE_ROWS, as_csv, column_names, json_rows, table_cell
 from afterrun.errors import AfterrunError
 from afterrun.server.web.result_chart import chart_of, is_number
 from afterrun.server.web.visit import Visit
@@ -48,11 +46,10 @@ def console(visit: Visit) -> Response:
 
 
 def download(visit: Visit) -> Response:
-    text = io.StringIO()
-    csv.writer(text).writerows(csv_rows(run_query(visit.store.database, visit.text("q") or "")))
+    text = as_csv(visit.store.query(visit.text("q") or ""))
     headers = {"Content-Disposition": 'attachment; filename="afterrun.csv"'}
     # Without the byte-order mark, Excel misreads accents.
-    return Response(text.getvalue().encode("utf-8-sig"), 200, headers, "text/csv")
+    return Response(text.encode("utf-8-sig"), 200, headers, "text/csv")
 
 
 @cache
