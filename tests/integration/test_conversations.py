@@ -142,6 +142,6 @@ def test_what_the_user_cost_is_kept_apart(example, last, ending, cost):
         attempt = Attempt(load_task(set_up(example, server, "rebuilt")))
         project = Project(example.root)
         agent = choose_agent(project, project.config(), AgentChoice())
-        assert (agent.play(attempt, "").kind, attempt.user_cost_usd) == (ending, cost)
+        assert (agent.run_trial(attempt, "").kind, attempt.user_cost_usd) == (ending, cost)
     # The agent did not make this id up, so it must not be told that there is no such order.
     assert attempt.call("get_order", {"order_id": "B-777"}).source == "gap"
