@@ -1,1 +1,1 @@
-"""Simulators stand in for an agent's real tools."""
+"""Simulators stand in for an agent's tools. Start with protocol.py, then registry.py."""

@@ -1,4 +1,4 @@
-"""evals/harnesses: the prompt, tools and settings that tasks share.
+"""The files in evals/harnesses, which hold the prompt, tools and settings that tasks share.
 
 The prompt is a text file beside the YAML, so that it can be copied, edited and given to --system.
 """
@@ -28,13 +28,15 @@ def _known_settings(settings: dict[str, Json]) -> dict[str, Json]:
 class HarnessFile(Section):
     format: Literal[1] = 1
     system: str | None = None
-    """The file with the system prompt, from this one's folder."""
+    """The path of the file with the system prompt, relative to this file's folder."""
     settings: Annotated[dict[str, Json], AfterValidator(_known_settings)] = {}
     tools: list[ToolDefinition] = []
 
 
 @dataclass(frozen=True)
 class Harness:
+    """What surrounds the model: its system prompt, tool definitions and settings."""
+
     system_prompt: str | None
     tools: list[ToolDefinition]
     settings: dict[str, Json]
@@ -71,7 +73,10 @@ def read_prompt(path: Path) -> str:
 
 
 def fill_prompt(prompt: str, values: Mapping[str, str]) -> str:
-    """In one pass and by whole words, so that no value is replaced inside another."""
+    """Return a prompt with each key of `values` replaced by its value.
+
+    It replaces whole words in one pass, so that no value is replaced inside another.
+    """
     texts = sorted(filter(None, values), key=len, reverse=True)
     if not texts:
         return prompt

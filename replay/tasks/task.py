@@ -1,9 +1,4 @@
-"""Task files: one test each, as plain data.
-
-Messages in OpenAI's chat form, as tasks hold them and agents get them.
-
-The tool definitions for an agent that has none of its own: the rebuilt one, or an MCP client.
-"""
+"""Task files, each of which is one test as plain data, and what a trial builds from one."""
 
 import hashlib
 import json
@@ -37,6 +32,7 @@ from afterrun.replay.simulators.registry import load_rules, make_simulators
 from afterrun.replay.tasks.harness_file import Harness, read_harness
 
 _SUFFIXES = (".yaml", ".yml")
+_JSON_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", dict: "object"}
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +78,7 @@ class RecordedCall(Section):
     """The keys of the records that it listed."""
     refused: bool = False
     overrides_rule: bool = False
-    """The tool's rule gives another answer, so this result is served whatever the seed holds."""
+    """Whether the result is served whatever the seed holds, as the rule gives another one."""
 
     def as_call(self) -> ToolCall:
         answered = self.error is not None or "result" in self.model_fields_set
@@ -124,20 +120,21 @@ class TaskFile(Section):
     turns: list[str] = []
     """The user's later messages."""
     user: User | None = None
-    """With it, a model plays the user after `input`."""
+    """If this is set, a model plays the user after `input`."""
     harness: Key | None = None
     """The name of the files in evals/harnesses that hold the prompt, tools and settings."""
     prompt_values: dict[str, str] = {}
-    """By the text of the harness's prompt, what this task has in its place."""
+    """Texts in the harness's prompt, each with what this task has in its place."""
     context: dict[str, Json] = {}
     tools: list[ToolDefinition] = []
-    """For `valid_arguments`, where the agent's own spans do not declare them."""
+    """Tool definitions for `valid_arguments`, where the agent's own spans declare none."""
     now: Annotated[datetime, BeforeValidator(_iso_time)] | None = None
     seed: dict[str, dict[str, dict[str, Json]]] = {}
+    """The seed of the records simulator, as `{table: {key: record}}`."""
     partial: dict[str, list[Key]] = {}
     """The keys, by table, of seed records that were seen only in part."""
     borrowed: dict[str, list[str]] = {}
-    """By where they came from, the records that the conversation itself did not show."""
+    """The records that the conversation itself did not show, grouped by where they came from."""
     seeds: dict[str, Json] = {}
     """The seeds of the simulators other than records, by each simulator's name."""
     recordings: list[RecordedCall] = []
@@ -165,6 +162,8 @@ class TaskFile(Section):
 
 @dataclass(frozen=True)
 class Task:
+    """A task file, with the tool rules of its project."""
+
     id: str
     spec: TaskFile
     file: YamlFile
@@ -176,14 +175,14 @@ class Task:
 
     @cached_property
     def version(self) -> str:
-        """Of what a trial meets. Which suite it is in makes no difference to that."""
+        """A hash of all that a trial depends on. The task's suite is no part of that."""
         apart = {"suite", "expected_pass_rate", "description", "borrowed"}
         content = self.spec.model_dump(mode="json", exclude=apart, exclude_defaults=True)
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:8]
 
     @cached_property
     def harness(self) -> Harness | None:
-        """Read only when asked for, since an agent with code of its own does without."""
+        """The task's harness. It is read on first use, as an agent with its own code needs none."""
         if (name := self.spec.harness) is None:
             return None
         projects = [*map(Project, self.file.path.parents), Project.find()]
@@ -195,7 +194,7 @@ class Task:
         )
 
     def environment(self) -> Environment:
-        """A fresh one each time."""
+        """Return a fresh environment, started from the task's seeds."""
         spec = self.spec
         partial = {(table, key) for table, keys in spec.partial.items() for key in keys}
         known_to_user = spec.user and [spec.user.goal, spec.user.facts]
@@ -220,6 +219,7 @@ class Task:
         return environment
 
     def reference_outcome(self) -> Outcome:
+        """Return the outcome of the reference solution, or raise Unknown if there is none."""
         if self.spec.reference is None:
             raise Unknown("the task has no `reference` to compare with")
         with closing(self.environment()) as environment:
@@ -242,7 +242,7 @@ class Task:
 
 
 def load_task(path: str | os.PathLike[str]) -> Task:
-    """Reads a task file, with the tool rules of its project. It needs no database."""
+    """Read a task file, with the tool rules of its project. This needs no database."""
     file = YamlFile.read(Path(path).resolve())
     rule_files = [Project(folder).rules_path for folder in file.path.parents]
     nearest = next(filter(Path.exists, rule_files), Project.find().rules_path)
@@ -250,37 +250,22 @@ def load_task(path: str | os.PathLike[str]) -> Task:
 
 
 def find_tasks(project: Project, wanted: Sequence[str]) -> list[Task]:
+    """Load the tasks that `task_paths` finds. No two may have the same name."""
     paths: dict[str, Path] = {}
     for path in task_paths(project, wanted):
         if paths.setdefault(path.stem, path) != path:
             raise AfterrunError(
-                f"{short_path(paths[path.stem])} and {short_path(path)} have the same name. Rename one."
+                f"{short_path(paths[path.stem])} and {short_path(path)} have the same name. "
+                "Rename one."
             )
     rules = load_rules(project.rules_path)
     return [Task.of(YamlFile.read(path), rules) for path in paths.values()]
 
 
 def task_paths(project: Project, wanted: Sequence[str]) -> list[Path]:
-    """By name, file or folder; with nothing asked for, all of the project's."""
+    """Return the files of the tasks given by name, file or folder, or else of all tasks."""
     named = [path for name in wanted for path in _paths(project, name)]
     return list(dict.fromkeys(named or _paths(project, None)))
-
-
-def tasks_by_cause(project: Project) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
-    for path in files_in(project.tasks_dir):
-        try:
-            for cause in _causes_in(path, path.stat().st_mtime_ns):
-                found.setdefault(cause, []).append(path.stem)
-        except (AfterrunError, OSError) as problem:
-            log.warning("a task was passed over: %s", problem)
-    return found
-
-
-@lru_cache(10_000)
-def _causes_in(path: Path, _changed_at: int) -> list[str]:
-    """A server is asked again and again, and YAML is slow to read."""
-    return YamlFile.read(path).parse(TaskFile).recorded.causes
 
 
 def _paths(project: Project, name: str | None) -> list[Path]:
@@ -297,12 +282,34 @@ def _paths(project: Project, name: str | None) -> list[Path]:
 
 
 def files_in(folder: Path) -> list[Path]:
+    """Return the YAML files in a folder and below it, without hidden ones."""
     files = (path for path in folder.rglob("*") if not path.name.startswith("."))
     return sorted(path for path in files if path.suffix.lower() in _SUFFIXES)
 
 
+def tasks_by_cause(project: Project) -> dict[str, list[str]]:
+    """Return the names of the tasks that stand for each group in `afterrun failures`."""
+    found: dict[str, list[str]] = {}
+    for path in files_in(project.tasks_dir):
+        try:
+            for cause in _causes_in(path, path.stat().st_mtime_ns):
+                found.setdefault(cause, []).append(path.stem)
+        except (AfterrunError, OSError) as problem:
+            log.warning("a task was passed over: %s", problem)
+    return found
+
+
+@lru_cache(10_000)
+def _causes_in(path: Path, _changed_at: int) -> list[str]:
+    """Return a task's causes. They are cached, as a server asks often and YAML is slow to read."""
+    return YamlFile.read(path).parse(TaskFile).recorded.causes
+
+
 def as_chat(messages: list[Message]) -> list[dict[str, Json]]:
-    """That form needs an id and a result for every call."""
+    """Return messages in OpenAI's chat form, as tasks hold them and agents get them.
+
+    That form needs an id and a result for every call.
+    """
     chat: list[dict[str, Json]] = []
     for message in (message for message in messages if not message.nested):
         entry: dict[str, Json] = {"role": message.role, "content": message.content}
@@ -318,11 +325,11 @@ def as_chat(messages: list[Message]) -> list[dict[str, Json]]:
     return chat
 
 
-_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", dict: "object"}
-
-
 def offered_tools(task: Task) -> list[ToolDefinition]:
-    """Those that were declared. Where none was, all that the task and the rules know."""
+    """Return the tool definitions for an agent that has none: the rebuilt one, or an MCP client.
+
+    They are the declared tools or, if no harness declares any, all that the task and rules know.
+    """
     shared = {tool.name: tool for tool in task.harness.tools} if task.harness else {}
     own = {tool.name: tool for tool in task.spec.tools}
     names = [*shared, *own] if shared else [*own, *sorted(task.tool_names)]
@@ -331,13 +338,16 @@ def offered_tools(task: Task) -> list[ToolDefinition]:
         known = [tools[name] for tools in (own, shared) if name in tools]
         description = next((tool.description for tool in known if tool.description), None)
         schemas = (tool.parameters for tool in known if isinstance(tool.parameters, dict))
-        schema = next(schemas, None) or _worked_out(name, task)
+        schema = next(schemas, None) or _inferred_schema(name, task)
         offered.append(ToolDefinition(name, description, {"type": "object"} | schema))
     return offered
 
 
-def _worked_out(name: str, task: Task) -> dict[str, Json]:
-    """The arguments that its rule reads and its calls passed: names and types, never values."""
+def _inferred_schema(name: str, task: Task) -> dict[str, Json]:
+    """Return a schema of the arguments that a tool's rule reads and its calls passed.
+
+    It holds names and types, never values.
+    """
     rule = task.rules[name]
     read = rule.arguments_shown() | {rule.searches, rule.limit_argument}
     read |= set(re.findall(r"\bargs\.(\w+)", dump_json(as_data(rule))))
@@ -353,4 +363,4 @@ def _worked_out(name: str, task: Task) -> dict[str, Json]:
 def _schema_of(value: Json) -> dict[str, Json]:
     if isinstance(value, list):
         return {"type": "array", "items": _schema_of(value[0]) if value else {}}
-    return {"type": _TYPES[type(value)]} if type(value) in _TYPES else {}
+    return {"type": _JSON_TYPES[type(value)]} if type(value) in _JSON_TYPES else {}

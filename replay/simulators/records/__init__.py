@@ -1,1 +1,1 @@
-"""State, and how rules, recordings and the user's code answer calls from it."""
+"""The simulator for tools that work on records by key. Start with simulator.py."""

@@ -1,8 +1,6 @@
-"""Orders passages by the words that they share with a query.
+"""Answers one call by its tool's rule, without changing the state.
 
-Which records a call that lists, searches or finds would get from a table known only in part.
-
-Answers one call by its rule.
+Lists and searches take the most care, because the state holds only part of each table.
 """
 
 import math
@@ -45,190 +43,29 @@ from afterrun.replay.simulators.records.state import (
     matches,
 )
 
-_STEM = 5
-# Shorter words are mostly the ones that every sentence has.
-_TELLING = 4
-
-
-def rank_passages(query: str, passages: Mapping[str, str]) -> list[str]:
-    """The keys of those that share a telling word with it. Rare words count for more."""
-    wanted, stems = _stems(query), {key: _stems(text) for key, text in passages.items()}
-    spread = Counter(stem for found in stems.values() for stem in found & wanted)
-    telling = {stem for stem in wanted if len(stem) >= _TELLING} or wanted
-    scores = {
-        key: sum(math.log(1 + len(stems) / spread[stem]) * len(stem) for stem in found & wanted)
-        for key, found in stems.items()
-        if found & telling
-    }
-    return sorted(scores, key=lambda key: -round(scores[key], 9))
-
-
-def _stems(text: str) -> set[str]:
-    bare = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text.casefold()))
-    # Scripts with no spaces go by pairs of characters, doubled to count as telling.
-    pairs = {pair * 2 for pair in re.findall(r"(?=([\u3040-\u9fff]{2}))", bare)}
-    return pairs | {word[:_STEM].removesuffix("s") for word in re.findall(r"[^\W_]+", bare)}
-
-
-_PASSAGES = 3
-
-
-@dataclass(frozen=True)
-class QueryResult:
-    keys: list[str]
-    complete: bool
-    """No record that was never seen can belong among them."""
-    cut: bool = False
-    """More records fit than the tool gives at once."""
-
-
-class Query:
-    def __init__(self, call: ToolCall, state: State, recordings: Recordings) -> None:
-        self._state = state
-        self._rule = rule = state.rules[call.name]
-        self._rows = state.tables.get(rule.table or "", {})
-        self._arguments = _filters(call.arguments, rule)
-        self._scope = state.scope(call) | {"args": self._arguments}
-        self._recorded = [r for r in recordings.of(call.name) if r.found is not None]
-        self._conditions = rule.where + [
-            f"{path_expression('record', [name])} == {whole_formula(template) or repr(template)}"
-            for name, template in rule.implied.items()
-        ]
-
-    def hits(self) -> QueryResult:
-        for recording in sorted(self._recorded, key=lambda r: not self._is_same(r)):
-            if self._covers(recording) and (keys := self._narrowed(recording)) is not None:
-                shown = self._arranged(keys)
-                # No rule ties a passage to the records that it may be made from.
-                is_sure = (
-                    bool(self._state.rules.table(self._rule.table).key) or not self._state.writes
-                )
-                return QueryResult(shown, complete=is_sure, cut=len(shown) < len(keys))
-        if self._rule.per_user and not self._conditions:
-            return QueryResult([], complete=False)  # nothing tells the asker's records from others'
-        keys = [key for key, row in self._rows.items() if self._matches(row)]
-        if self._rule.searches:
-            return QueryResult(self._ranked(keys), complete=False)
-        fresh = {key for (_, key), effect in self._state.effects.items() if effect.fresh_key}
-        about_a_new_record = not fresh.isdisjoint(map(as_text, leaves(self._arguments)))
-        return QueryResult(self._arranged(keys), about_a_new_record)
-
-    def _matches(self, record: Record) -> bool | None:
-        return matches(self._conditions, record, self._scope)
-
-    def _is_same(self, recording: Recording) -> bool:
-        return same(_filters(recording.call.arguments, self._rule), self._arguments)
-
-    def _covers(self, recording: Recording) -> bool:
-        """Whether this call asks for some of what the recorded one got, which was all there was."""
-        if self._is_same(recording):
-            return True
-        asked = _filters(recording.call.arguments, self._rule)
-        limit = self._limit(asked)
-        filters = {
-            name for condition in self._rule.where for name in names_under(condition, "args")
-        }
-        free = {self._rule.limit_argument}
-        return (
-            (limit is None or len(recording.found or []) < limit)
-            and not self._rule.searches
-            and all(
-                same(value, self._arguments.get(k)) for k, value in asked.items() if k not in free
-            )
-            and self._arguments.keys() - asked.keys() <= filters | free
-        )
-
-    def _narrowed(self, recording: Recording) -> list[str] | None:
-        """None if a record cannot tell whether it belongs."""
-        table, found = self._rule.table, recording.found or []
-        written = [key for name, key in self._state.effects if name == table]
-        if table in recording.tables_written:
-            written += self._rows  # the recording is of another state than the seed's
-        if written and self._rule.searches:
-            written = [key for key in written if key in found]
-        keys, is_same, changed = [], self._is_same(recording), {*written}
-        for key in dict.fromkeys([*found, *written]):
-            if key not in self._rows:
-                continue
-            as_recorded = key not in changed and is_same
-            belongs = as_recorded or self._matches(self._rows[key])
-            if belongs is None and not (is_same and key in found):
-                return None
-            if belongs and key in changed and self._may_be_hidden(key):
-                return None
-            keys += [key] * (belongs is not False)
-        was_cut = len(found) >= (self._limit(self._arguments) or len(found) + 1)
-        return None if was_cut and len(keys) < len(found) else keys
-
-    def _may_be_hidden(self, key: str) -> bool:
-        """A write marked it as removed, and the rule does not say what the list makes of that."""
-        effect = self._state.effects.get((self._rule.table or "", key))
-        written = {name for touch in effect.touches for name in touch.fields} if effect else set()
-        marks = {
-            n
-            for n in written
-            if naming.marks_as_removed(n, resolve_estimates(self._rows[key].get(n)))
-        }
-        checked = {name for one in self._conditions for name in names_under(one, "record")}
-        return bool(marks) and marks.isdisjoint(checked)
-
-    def _limit(self, arguments: Arguments) -> int | None:
-        asked = arguments.get(self._rule.limit_argument or "")
-        return asked if type(asked) is int and asked > 0 else self._rule.limit
-
-    def _arranged(self, keys: list[str]) -> list[str]:
-        if order := self._rule.sorted_by:
-            name = order.removeprefix("-")
-            with suppress(TypeError, KeyError):
-                values = {key: _in_order(self._rows[key][name]) for key in keys}
-                keys = sorted(keys, key=values.__getitem__, reverse=name != order)
-        return keys[: self._limit(self._arguments)]
-
-    def _ranked(self, keys: list[str]) -> list[str]:
-        """A passage also answers to the words of the queries that found it."""
-        argument = self._rule.searches or ""
-        if argument not in self._arguments:
-            return self._arranged(keys)
-        texts = {
-            key: " ".join(map(as_text, leaves(resolve_estimates(self._rows[key])))) for key in keys
-        }
-        for recording in self._recorded:
-            for key in (key for key in recording.found or [] if key in texts):
-                texts[key] += f" {as_text(recording.call.arguments.get(argument))}"
-        usual = max((len(r.found or []) for r in self._recorded), default=0) or _PASSAGES
-        ranked = rank_passages(as_text(self._arguments[argument]), texts)
-        return ranked[: self._limit(self._arguments) or usual]
-
-
-def _in_order(value: Json) -> tuple[bool, Json]:
-    """A fresh id or time comes after all others, whatever stands in for it."""
-    is_fresh = isinstance(value, Estimated) and value.varies
-    return is_fresh, 0 if is_fresh else resolve_estimates(value)
-
-
-def _filters(arguments: Json, rule: Rule) -> Arguments:
-    """An empty text is how many models skip a filter."""
-    skipped = (None, "") if rule.lists else (None,)
-    named = arguments.items() if isinstance(arguments, dict) else ()
-    kept = {k: v for k, v in named if v not in skipped and k not in rule.ignores}
-    return Arguments({k: v for k, v in kept.items() if not naming.is_first_page(k, v)})
+_DEFAULT_PASSAGES = 3
+_STEM_LENGTH = 5
+# Shorter words are mostly those that every sentence has.
+_MIN_SIGNIFICANT_LENGTH = 4
 
 
 @dataclass(frozen=True)
 class Response:
-    """Its values may be Unsure. Its edits have not been made yet."""
+    """An answer in the making: its values may be Estimated, and its edits are not yet made."""
 
     result: Json = None
     error: Json = None
     refused: bool = False
     edits: list[Edit] = field(default_factory=list)
     presumed: bool = False
-    """It refuses an id only because nobody mentioned it."""
+    """Whether it refuses an id only because nobody mentioned it."""
     in_doubt: bool = False
-    """All of it is a guess, and so is whether the tool accepts the call."""
+    """Whether all of it is a guess, even that the tool accepts the call."""
 
 
 class RuleResponder:
+    """Works out the response to one call from the tool's rule and the state."""
+
     def __init__(
         self, call: ToolCall, state: State, recordings: Recordings, mentions: Mentions
     ) -> None:
@@ -243,12 +80,15 @@ class RuleResponder:
         }
 
     def respond(self, really_accepted: bool) -> Response:
-        """Raises Gap. `really_accepted` says that the real tool took this very call."""
+        """Return the response, or raise Gap.
+
+        `really_accepted` says that a recording shows the real tool accepting this very call.
+        """
         rule = self._rule
         if not self._state.rules.understands(self._call):
             raise gaps.without_rule(self._call, rule)
         if not rule.table:
-            return self._refusal(self._scope, really_accepted) or self._from_no_state()
+            return self._refusal(self._scope, really_accepted) or self._stateless()
         if problem := gaps.argument_mismatch(rule, self._call.arguments):
             raise problem
         try:
@@ -260,7 +100,8 @@ class RuleResponder:
         except MissingValue as lacking:
             raise Gap(f"its rule needs a value that the call does not give: {lacking}") from None
 
-    def _from_no_state(self) -> Response:
+    def _stateless(self) -> Response:
+        """Return the reply of a tool that touches no table, if its rule gives one."""
         if self._rule.has_reply:
             with suppress(OmittedArgument):
                 if (result := render(self._rule.returns, self._scope)) != Estimated():
@@ -294,7 +135,7 @@ class RuleResponder:
         rule = self._rule
         if refusal := self._refusal(self._scope, really_accepted):
             return refusal
-        hits = Query(self._call, self._state, self._recordings).hits()
+        hits = _Query(self._call, self._state, self._recordings).run()
         records = [self._state.tables[rule.table or ""][key] for key in hits.keys]
         if not records and not hits.complete:
             return self._missing(rule.table or "", None, rule)
@@ -307,11 +148,10 @@ class RuleResponder:
         shown = [self._rendered(rule.each, record) for record in records]
         listed = shown if hits.complete else Estimated(shown)
         result = render(rule.reply, self._scope | {"records": listed})
-        if (
-            hits.complete and hits.cut and rule.has_reply
-        ):  # its total, or its word on further pages, is not ours
-            return Response(_around(result, shown))
-        if not hits.complete:  # a count beside the list is a guess too, but not a blank one
+        if hits.complete and hits.cut and rule.has_reply:
+            # The total, or whatever else the reply says of further pages, is not known.
+            return Response(_estimate_envelope(result, shown))
+        if not hits.complete:  # a count beside the list is a guess too, but it gets a value
             result = _with_guesses(result, render(rule.reply, self._scope | {"records": shown}))
         return Response(result)
 
@@ -332,7 +172,7 @@ class RuleResponder:
         ):
             raise gaps.unexplained_refusal(self._call)
         edits = self._state.plan(self._call)
-        self._check(edits)
+        self._check_tested(edits)
         if rule.creates and edits[0].fresh_key:
             edits = self._with_recorded_id(edits)
         before = targets[0][1] if targets else None
@@ -340,7 +180,8 @@ class RuleResponder:
         result = self._rendered(rule.reply, after or Partial(), before)
         return Response(result, edits=edits, in_doubt=rule.may_refuse and not really_accepted)
 
-    def _check(self, edits: list[Edit]) -> None:
+    def _check_tested(self, edits: list[Edit]) -> None:
+        """Raise a gap if the write is of a kind that the real tool was never seen to make."""
         rule, fields = self._rule, self._table.fields
         for name, known in rule.parts_known.items():
             value = self._scope["args"].get(name)
@@ -355,6 +196,7 @@ class RuleResponder:
                 raise gaps.untested(self._call, f"it is asked to set {min(named_by_call)}")
 
     def _with_recorded_id(self, edits: list[Edit]) -> list[Edit]:
+        """Give a created record the id that the real tool gave it, if that id is free."""
         shown = self._recordings.created(self._call, self._state.writes)
         ids = {name: shown[name] for name in self._table.key if name in shown}
         as_reply = Rule.model_construct(returns=RECORD, also=self._rule.also)
@@ -366,10 +208,11 @@ class RuleResponder:
         return [replace(made[0], after=after | guessed), *made[1:]]
 
     def _refusal(self, scope: Scope, really_accepted: bool) -> Response | None:
+        """Return the rule's refusal if one applies, or raise a gap if that cannot be told."""
         for refusal in self._rule.refuses:
             with suppress(OmittedArgument):
                 if held := holds(refusal.when, scope):
-                    return _in_words(refusal, scope)
+                    return _render_refusal(refusal, scope)
                 if held is None and not really_accepted:
                     raise Gap(
                         f"it refuses when {refusal.when}, and that is not known of this record: "
@@ -382,10 +225,15 @@ class RuleResponder:
         return None
 
     def _may_be_in_a_gap(self, condition: str) -> bool:
-        return self._mentions.has_holes and "made_up(" in condition
+        """Return whether an id that the condition takes for made up may have been in a gap."""
+        return self._mentions.is_incomplete and "made_up(" in condition
 
     def _missing(self, table: str, key: str | None, writing: Writing) -> Response:
-        """A record that is not in the state may not exist, or may just never have been seen."""
+        """Answer for a record that is not in the state.
+
+        That is a refusal if the record does not exist, and a gap if it may just never have been
+        seen.
+        """
         spec = self._state.rules.table(table)
         if key is None:
             identifying = [v for v in self._scope["args"].values() if naming.looks_like_id(v)]
@@ -397,7 +245,7 @@ class RuleResponder:
         for condition in (f"made_up({path_expression('args', [name])})" for name in writing.key):
             if condition in self._rule.untested:
                 raise gaps.untested(self._call, condition)
-        if self._may_be_next_door(table, key):
+        if self._is_near_known_key(table, key):
             cause = "was never seen, and is so near a known key that it may exist"
             raise gaps.unseen_record(table, key, spec, cause, spec.fields)
         if self.is_absent(table, key, writing):
@@ -405,6 +253,7 @@ class RuleResponder:
         raise gaps.unseen_record(table, key, spec, "was mentioned but never seen", spec.fields)
 
     def is_absent(self, table: str, key: str, writing: Writing = NO_RULE) -> bool:
+        """Return whether a key that the state lacks is deleted, garbled or made up."""
         if self._is_gone(table, key):
             return True
         if bare_key(key) in map(bare_key, self._state.tables.get(table, {})):
@@ -415,8 +264,8 @@ class RuleResponder:
         ]
         return any(part not in self._mentions for part in ids or parts[:1])
 
-    def _may_be_next_door(self, table: str, key: str) -> bool:
-        """Where ids are counted up, one that nobody mentioned is likely somebody else's."""
+    def _is_near_known_key(self, table: str, key: str) -> bool:
+        """Return whether an unmentioned id is so near a counted one that it is likely to exist."""
         known = self._state.tables.get(table, {})
         return not (self._is_gone(table, key) or key in self._mentions) and any(
             are_neighbours(key, other) for other in known
@@ -430,14 +279,14 @@ class RuleResponder:
         )
 
     def not_found(self, writing: Writing, key: str = "") -> Response:
-        """In the tool's own words, or else in those of another that takes the same keys."""
+        """Return the not-found refusal, in the words of this tool or of another with such keys."""
         rule = self._rule
         table = rule.table if writing is rule else writing.written_table
         if rule.not_found and table == rule.table:
             scope = self._scope
-            if writing is not rule and rule.key:  # of its second record
+            if writing is not rule and rule.key:  # the missing record is not the rule's own
                 scope = scope | {"args": Arguments(scope["args"] | {rule.key[0]: key})}
-            return _in_words(rule.not_found, scope)
+            return _render_refusal(rule.not_found, scope)
         for other in self._state.rules.tools.values():
             words = other.not_found
             # A read may return nothing, which from a write would sound like success.
@@ -450,7 +299,7 @@ class RuleResponder:
             ):
                 parts = key.split("/", len(other.key) - 1)
                 named = Arguments(zip(other.key, parts, strict=False))
-                return _in_words(words, self._scope | {"args": named})
+                return _render_refusal(words, self._scope | {"args": named})
         return Response(error=Estimated("not found"), refused=True)
 
     @cached_property
@@ -459,6 +308,7 @@ class RuleResponder:
         return {name for rule in rules if rule.table == self._rule.table for name in rule.implied}
 
     def _rendered(self, template: Json, record: Record, before: Record | None = None) -> Json:
+        """Render a reply from a record, showing only the fields that this tool shows."""
         rule, table = self._rule, self._table
         implied = self._implied
         unseen = dict.fromkeys(table.fields if isinstance(record, Partial) else (), Estimated())
@@ -475,7 +325,7 @@ class RuleResponder:
             return Estimated()
 
 
-def _in_words(reply: Reply, scope: Scope) -> Response:
+def _render_refusal(reply: Reply, scope: Scope) -> Response:
     try:
         error, result = render([reply.error, reply.result], scope)
     except OmittedArgument:
@@ -485,15 +335,189 @@ def _in_words(reply: Reply, scope: Scope) -> Response:
     return Response(result, error, refused=True)
 
 
-def _around(envelope: Json, records: list[Json]) -> Json:
-    """With all but the records marked as a guess."""
+def _estimate_envelope(envelope: Json, records: list[Json]) -> Json:
+    """Mark all of a reply as an estimate, except for its list of records."""
     if isinstance(envelope, dict):
-        return {name: _around(part, records) for name, part in envelope.items()}
+        return {name: _estimate_envelope(part, records) for name, part in envelope.items()}
     is_kept = isinstance(envelope, Estimated) or envelope == records
     return envelope if is_kept else Estimated(envelope)
 
 
 def _with_guesses(value: Json, guesses: Json) -> Json:
+    """Give each estimate in a value the guess that stands at the same place in `guesses`."""
     if isinstance(value, dict) and isinstance(guesses, dict) and may_be_same(value, guesses):
         return {key: _with_guesses(item, guesses[key]) for key, item in value.items()}
     return Estimated(guesses) if isinstance(value, Estimated) and not value.varies else value
+
+
+@dataclass(frozen=True)
+class _QueryResult:
+    keys: list[str]
+    complete: bool
+    """Whether it is certain that no unseen record belongs among them."""
+    cut: bool = False
+    """Whether more records fit than the tool gives at once."""
+
+
+class _Query:
+    """Finds the records that a call which lists, searches or finds would get."""
+
+    def __init__(self, call: ToolCall, state: State, recordings: Recordings) -> None:
+        self._state = state
+        self._rule = rule = state.rules[call.name]
+        self._rows = state.tables.get(rule.table or "", {})
+        self._arguments = _filters(call.arguments, rule)
+        self._scope = state.scope(call) | {"args": self._arguments}
+        self._recorded = [r for r in recordings.of(call.name) if r.found is not None]
+        self._conditions = rule.where + [
+            f"{path_expression('record', [name])} == {whole_formula(template) or repr(template)}"
+            for name, template in rule.implied.items()
+        ]
+
+    def run(self) -> _QueryResult:
+        for recording in sorted(self._recorded, key=lambda r: not self._is_same(r)):
+            if self._covers(recording) and (keys := self._narrowed(recording)) is not None:
+                shown = self._sorted_and_limited(keys)
+                # No rule ties a passage to the records that it may be made from.
+                is_sure = (
+                    bool(self._state.rules.table(self._rule.table).key) or not self._state.writes
+                )
+                return _QueryResult(shown, complete=is_sure, cut=len(shown) < len(keys))
+        if self._rule.per_user and not self._conditions:
+            # Nothing tells this user's records from those of others.
+            return _QueryResult([], complete=False)
+        keys = [key for key, row in self._rows.items() if self._matches(row)]
+        if self._rule.searches:
+            return _QueryResult(self._ranked(keys), complete=False)
+        fresh = {key for (_, key), effect in self._state.effects.items() if effect.fresh_key}
+        about_a_new_record = not fresh.isdisjoint(map(as_text, leaves(self._arguments)))
+        return _QueryResult(self._sorted_and_limited(keys), about_a_new_record)
+
+    def _matches(self, record: Record) -> bool | None:
+        return matches(self._conditions, record, self._scope)
+
+    def _is_same(self, recording: Recording) -> bool:
+        return same(_filters(recording.call.arguments, self._rule), self._arguments)
+
+    def _covers(self, recording: Recording) -> bool:
+        """Return whether a recording shows every record that this call could get."""
+        if self._is_same(recording):
+            return True
+        asked = _filters(recording.call.arguments, self._rule)
+        limit = self._limit(asked)
+        filters = {
+            name for condition in self._rule.where for name in names_under(condition, "args")
+        }
+        free = {self._rule.limit_argument}
+        return (
+            (limit is None or len(recording.found or []) < limit)
+            and not self._rule.searches
+            and all(
+                same(value, self._arguments.get(k)) for k, value in asked.items() if k not in free
+            )
+            and self._arguments.keys() - asked.keys() <= filters | free
+        )
+
+    def _narrowed(self, recording: Recording) -> list[str] | None:
+        """Return the keys that this call gets, from a recording and the writes since the seed.
+
+        Return None if it cannot be told whether some record belongs.
+        """
+        table, found = self._rule.table, recording.found or []
+        written = [key for name, key in self._state.effects if name == table]
+        if table in recording.tables_written:
+            written += self._rows  # the recording is of another state than the seed's
+        if written and self._rule.searches:
+            written = [key for key in written if key in found]
+        keys, is_same, changed = [], self._is_same(recording), {*written}
+        for key in dict.fromkeys([*found, *written]):
+            if key not in self._rows:
+                continue
+            as_recorded = key not in changed and is_same
+            belongs = as_recorded or self._matches(self._rows[key])
+            if belongs is None and not (is_same and key in found):
+                return None
+            if belongs and key in changed and self._may_be_hidden(key):
+                return None
+            keys += [key] * (belongs is not False)
+        was_cut = len(found) >= (self._limit(self._arguments) or len(found) + 1)
+        return None if was_cut and len(keys) < len(found) else keys
+
+    def _may_be_hidden(self, key: str) -> bool:
+        """Return whether a write marked a record as removed, in a field that the rule ignores."""
+        effect = self._state.effects.get((self._rule.table or "", key))
+        written = {name for touch in effect.touches for name in touch.fields} if effect else set()
+        marks = {
+            n
+            for n in written
+            if naming.marks_as_removed(n, resolve_estimates(self._rows[key].get(n)))
+        }
+        checked = {name for one in self._conditions for name in names_under(one, "record")}
+        return bool(marks) and marks.isdisjoint(checked)
+
+    def _limit(self, arguments: Arguments) -> int | None:
+        asked = arguments.get(self._rule.limit_argument or "")
+        return asked if type(asked) is int and asked > 0 else self._rule.limit
+
+    def _sorted_and_limited(self, keys: list[str]) -> list[str]:
+        if order := self._rule.sorted_by:
+            name = order.removeprefix("-")
+            with suppress(TypeError, KeyError):
+                values = {key: _sort_key(self._rows[key][name]) for key in keys}
+                keys = sorted(keys, key=values.__getitem__, reverse=name != order)
+        return keys[: self._limit(self._arguments)]
+
+    def _ranked(self, keys: list[str]) -> list[str]:
+        """Return the best passages for a search.
+
+        A passage also matches the words of the recorded queries that found it.
+        """
+        argument = self._rule.searches or ""
+        if argument not in self._arguments:
+            return self._sorted_and_limited(keys)
+        texts = {
+            key: " ".join(map(as_text, leaves(resolve_estimates(self._rows[key])))) for key in keys
+        }
+        for recording in self._recorded:
+            for key in (key for key in recording.found or [] if key in texts):
+                texts[key] += f" {as_text(recording.call.arguments.get(argument))}"
+        usual = max((len(r.found or []) for r in self._recorded), default=0) or _DEFAULT_PASSAGES
+        ranked = rank_passages(as_text(self._arguments[argument]), texts)
+        return ranked[: self._limit(self._arguments) or usual]
+
+
+def _sort_key(value: Json) -> tuple[bool, Json]:
+    """Sort a fresh id or time after all others, whatever value stands in for it."""
+    is_fresh = isinstance(value, Estimated) and value.varies
+    return is_fresh, 0 if is_fresh else resolve_estimates(value)
+
+
+def _filters(arguments: Json, rule: Rule) -> Arguments:
+    """Return the arguments that narrow a query. Many models skip a filter with an empty text."""
+    skipped = (None, "") if rule.lists else (None,)
+    named = arguments.items() if isinstance(arguments, dict) else ()
+    kept = {k: v for k, v in named if v not in skipped and k not in rule.ignores}
+    return Arguments({k: v for k, v in kept.items() if not naming.is_first_page(k, v)})
+
+
+def rank_passages(query: str, passages: Mapping[str, str]) -> list[str]:
+    """Return the keys of the passages that share a significant word with a query, best first.
+
+    Rare words count for more.
+    """
+    wanted, stems = _stems(query), {key: _stems(text) for key, text in passages.items()}
+    spread = Counter(stem for found in stems.values() for stem in found & wanted)
+    significant = {stem for stem in wanted if len(stem) >= _MIN_SIGNIFICANT_LENGTH} or wanted
+    scores = {
+        key: sum(math.log(1 + len(stems) / spread[stem]) * len(stem) for stem in found & wanted)
+        for key, found in stems.items()
+        if found & significant
+    }
+    return sorted(scores, key=lambda key: -round(scores[key], 9))
+
+
+def _stems(text: str) -> set[str]:
+    bare = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text.casefold()))
+    # Scripts without spaces are split into pairs of characters, doubled to count as significant.
+    pairs = {pair * 2 for pair in re.findall(r"(?=([\u3040-\u9fff]{2}))", bare)}
+    return pairs | {word[:_STEM_LENGTH].removesuffix("s") for word in re.findall(r"[^\W_]+", bare)}

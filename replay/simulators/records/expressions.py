@@ -1,8 +1,8 @@
-"""The formulas and conditions of tool rules: a small, safe part of Python's expressions.
+"""The language of tool rules: formulas, conditions and templates.
 
-What sets them apart is that a value which is not there stops the evaluation, and says why.
-
-Values in a tool rule, with `$args.name` or `${formula}` standing for what a call supplies.
+A formula is a small, safe subset of Python's expressions. Unlike in Python, a value that is not
+known stops its evaluation and says why. A template is a value in which `$args.name` or `${formula}`
+stands for what a call supplies.
 """
 
 import ast
@@ -18,27 +18,39 @@ from afterrun.model.values import Json, as_text, leaves, same
 
 Scope = Mapping[str, Json]
 Formula = Callable[[Scope], Json]
+
 NAMES = ("args", "record", "records", "before", "main", "item", "context", "unknown")
+RECORD, RECORDS, UNKNOWN = "$record", "$records", "$unknown"
+EACH, GUESS = "$each", "$guess"
+
 _MAX_FORMULA_LENGTH = 2000
+_PLACEHOLDER = re.compile(
+    r"""\$(?:\{(?P<formula>(?:[^}"']|"[^"]*"|'[^']*')+)\}"""
+    rf"|(?P<path>(?:{'|'.join(NAMES)})\b(?:\.\w+)*)|\$)"
+)
 
 
 class MissingValue(LookupError):
-    """The formula needs a value that is not known, or cannot use the one that it got."""
+    """A formula needs a value that is not known, or cannot use the one that it got."""
 
 
 class OmittedArgument(MissingValue):
-    """It needs an argument that the call did not pass."""
+    """A formula needs an argument that the call did not pass."""
 
 
 class Arguments(dict[str, Json]):
-    """A missing key raises LeftOut."""
+    """A call's arguments. Looking up a missing one raises OmittedArgument."""
 
 
 class Partial(dict[str, Json]):
-    """A missing key raises NotThere. In any other mapping it is null."""
+    """A mapping that is known only in part.
+
+    Looking up a missing key raises MissingValue, while in a plain mapping it gives null.
+    """
 
 
 def evaluate(text: str, scope: Scope) -> Json:
+    """Return the value of a formula, or raise MissingValue."""
     try:
         return compile_formula(text)(scope)
     except (TypeError, ValueError, ArithmeticError, IndexError) as error:
@@ -46,7 +58,10 @@ def evaluate(text: str, scope: Scope) -> Json:
 
 
 def holds(condition: str, scope: Scope) -> bool | None:
-    """None if that is not known. Raises LeftOut."""
+    """Return whether a condition holds, or None if that is not known.
+
+    Raises OmittedArgument if it needs an argument that was left out.
+    """
     try:
         return bool(evaluate(condition, scope))
     except OmittedArgument:
@@ -56,9 +71,9 @@ def holds(condition: str, scope: Scope) -> bool | None:
 
 
 def look_up(value: Json, path: Sequence[Json]) -> Json:
-    """A field of a list is that field of each of its items."""
+    """Return the value at a path. A field of a list is that field of each of its items."""
     for part in path:
-        value = _usable(value)
+        value = _known_value(value)
         if isinstance(value, list):
             is_index = re.fullmatch(r"-?\d+", str(part))
             value = value[int(part)] if is_index else [look_up(item, [part]) for item in value]
@@ -78,7 +93,7 @@ def look_up(value: Json, path: Sequence[Json]) -> Json:
 
 
 def path_expression(root: str, path: Sequence[str | int]) -> str:
-    """The expression for a path."""
+    """Return the formula that reads a path, such as `args.order['item id']`."""
 
     def step(part: str | int) -> str:
         is_name = isinstance(part, str) and part.isidentifier() and not iskeyword(part)
@@ -88,7 +103,7 @@ def path_expression(root: str, path: Sequence[str | int]) -> str:
 
 
 def names_under(text: str, root: str) -> Iterator[str]:
-    """The first step of each path from `root`; `*` for the whole of it."""
+    """Yield the first step of each path from `root` in a formula, or `*` where it is used whole."""
     nodes = list(ast.walk(_parsed(text)))
     stepped = {id(n.value): n for n in nodes if isinstance(n, ast.Attribute | ast.Subscript)}
     for node in nodes:
@@ -102,7 +117,7 @@ def names_under(text: str, root: str) -> Iterator[str]:
 
 @lru_cache(maxsize=8192)
 def compile_formula(text: str) -> Formula:
-    """Raises ValueError."""
+    """Return a function that evaluates the formula, or raise ValueError if it is not allowed."""
     return _compile(_parsed(text))
 
 
@@ -126,22 +141,22 @@ def _compile(node: ast.expr) -> Formula:
         case ast.Name(id=name) if name in NAMES:
             return lambda scope: scope[name] if name in scope else look_up(Partial(), [name])
         case ast.Attribute(value=inner, attr=name):
-            return _applied(lambda value: look_up(value, [name]), inner)
+            return _compile_call(lambda value: look_up(value, [name]), inner)
         case ast.Subscript(value=inner, slice=index):
-            return _applied(lambda value, part: look_up(value, [part]), inner, index)
+            return _compile_call(lambda value, part: look_up(value, [part]), inner, index)
         case ast.List(elts=items):
-            return _applied(lambda *values: list(values), *items)
+            return _compile_call(lambda *values: list(values), *items)
         case ast.UnaryOp(op=sign, operand=inner) if type(sign) in _OPERATORS:
-            return _applied(_OPERATORS[type(sign)], inner)
+            return _compile_call(_OPERATORS[type(sign)], inner)
         case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if (
             type(op) in _OPERATORS
         ):
-            return _applied(_OPERATORS[type(op)], left, right)
+            return _compile_call(_OPERATORS[type(op)], left, right)
         case ast.BoolOp(op=kind, values=parts):
             joined, formulas = all if isinstance(kind, ast.And) else any, [*map(_compile, parts)]
-            return lambda scope: joined(_usable(formula(scope)) for formula in formulas)
+            return lambda scope: joined(_known_value(formula(scope)) for formula in formulas)
         case ast.Call(func=ast.Name(id=name), args=given, keywords=[]) if name in FUNCTIONS:
-            return _applied(FUNCTIONS[name], *given)
+            return _compile_call(FUNCTIONS[name], *given)
         case ast.Call(func=ast.Name(id="default"), args=[wanted, otherwise], keywords=[]):
             return partial(_with_default, _compile(wanted), _compile(otherwise))
         case ast.Call(
@@ -151,7 +166,7 @@ def _compile(node: ast.expr) -> Formula:
             args=given,
             keywords=[],
         ):
-            return lambda scope: _applied(look_up(Partial(scope), [name]), *given)(scope)
+            return lambda scope: _compile_call(look_up(Partial(scope), [name]), *given)(scope)
     raise ValueError(
         f"{ast.unparse(node)[:80]} cannot be used here. Use {', '.join(NAMES)}, text in quotes, "
         f"operators and {', '.join(FUNCTIONS)}; or write the tool in evals/tools.py."
@@ -165,16 +180,19 @@ def _with_default(wanted: Formula, otherwise: Formula, scope: Scope) -> Json:
         return otherwise(scope)
 
 
-def _applied(function: Callable[..., Json], *nodes: ast.expr) -> Formula:
+def _compile_call(function: Callable[..., Json], *nodes: ast.expr) -> Formula:
     formulas = list(map(_compile, nodes))
     return lambda scope: function(*(_operand(formula(scope)) for formula in formulas))
 
 
 def _operand(value: Json) -> Json:
-    return [_usable(item) for item in value] if isinstance(value, list) else _usable(value)
+    return (
+        [_known_value(item) for item in value] if isinstance(value, list) else _known_value(value)
+    )
 
 
-def _usable(value: Json) -> Json:
+def _known_value(value: Json) -> Json:
+    """Return a value for a formula to use. A time or a fresh id counts as known."""
     if not isinstance(value, Estimated):
         return value
     if not value.varies:
@@ -194,7 +212,7 @@ def _numeric(function: Callable[..., Any]) -> Callable[..., Json]:
 
 
 def _equal(left: Json, right: Json) -> bool:
-    """Models send 7 for "7", and tools take it."""
+    """Return whether two values are equal, taking 7 for "7" as models and tools do."""
     return same(left, right) or (
         {type(left), type(right)} == {int, str} and str(left) == str(right)
     )
@@ -226,7 +244,7 @@ def other_record_functions(rows: Callable[[str], Iterable[Json]]) -> dict[str, C
 
 
 def _contains(within: Json, wanted: Json) -> bool:
-    text = " ".join(as_text(_usable(leaf)) for leaf in leaves(within)).casefold()
+    text = " ".join(as_text(_known_value(leaf)) for leaf in leaves(within)).casefold()
     return all(word in text for word in as_text(wanted).casefold().split())
 
 
@@ -276,21 +294,13 @@ FUNCTIONS: dict[str, Callable[..., Json]] = {
 }
 
 
-RECORD, RECORDS, UNKNOWN = "$record", "$records", "$unknown"
-EACH, GUESS = "$each", "$guess"
-
-_PLACEHOLDER = re.compile(
-    r"""\$(?:\{(?P<formula>(?:[^}"']|"[^"]*"|'[^']*')+)\}"""
-    rf"|(?P<path>(?:{'|'.join(NAMES)})\b(?:\.\w+)*)|\$)"
-)
-
-
 class Placeholder(str):
     """The formula that stands at one place in a template's text."""
 
 
 @lru_cache(maxsize=8192)
 def split_template(text: str) -> tuple[str, ...]:
+    """Split a template's text into literal texts and placeholders."""
     found: list[str] = []
     done = 0
     for match in _PLACEHOLDER.finditer(text):
@@ -302,18 +312,19 @@ def split_template(text: str) -> tuple[str, ...]:
 
 
 def whole_formula(template: Json) -> str | None:
-    """The formula, if the template is that and nothing else."""
+    """Return the formula, if the template is one placeholder and nothing else."""
     found = split_template(template) if isinstance(template, str) else ()
     return str(found[0]) if len(found) == 1 and isinstance(found[0], Placeholder) else None
 
 
 def placeholder(formula: str, in_text: bool = False) -> str:
+    """Return the template for a formula. Inside a longer text it always needs braces."""
     is_path = re.fullmatch(rf"({'|'.join(NAMES)})(\.\w+)*", formula)
     return f"${formula}" if is_path and not in_text else f"${{{formula}}}"
 
 
 def literal(text: str) -> str:
-    """The template that gives just this text, wherever in a longer one it stands."""
+    """Return the template that gives just this text, wherever in a longer one it stands."""
     return re.sub(rf"\$(?=[${{]|$|{'|'.join(NAMES)}|each|guess)", "$$", text)
 
 
@@ -329,13 +340,16 @@ def formulas_in(template: Json) -> Iterator[str]:
 
 
 def referenced(template: Json, root: str) -> set[str]:
-    """The names that a template takes from `args`, say."""
+    """Return the names that a template reads under a root such as `args`."""
     return {name for formula in formulas_in(template) for name in names_under(formula, root)}
 
 
 def render(template: Json, scope: Scope) -> Json:
-    """What cannot be worked out is Unsure. In a mapping, what needs a left-out argument is left
-    out too; anywhere else that raises LeftOut."""
+    """Return a template's value, in which all that cannot be worked out is Estimated.
+
+    A mapping leaves out the entries that need a left-out argument. Anywhere else, such an argument
+    raises OmittedArgument.
+    """
     try:
         return _render(template, scope)
     except OmittedArgument:

@@ -1,6 +1,7 @@
-"""Why a call has no honest answer, and the lines that would give it one.
+"""Gaps: why a call has no justified answer, and which lines would give it one.
 
-Tells an id that the agent made up from one that it was told of.
+An id that the agent made up is no gap, since the real tool would not find it either. `Mentions`
+tells such an id from one that the agent was told of.
 """
 
 import re
@@ -15,20 +16,27 @@ from afterrun.replay.simulators.records.rules import NO_RULE, Rule, Table
 
 _RULES = "evals/tools.yaml"
 _TASK = "the task"
-_NEAREST = 2
-_OPENING = "no answer for "
+_MESSAGE_START = "no answer for "
+_RECORDINGS_SHOWN = 2
+_COUNTER_ID = re.compile(r"(\D*)(\d{1,18})")
+_MAX_COUNTER_DISTANCE = 20
 
 
 class Gap(Exception):
+    """Raised when a call cannot be answered. The `lines`, added to `place`, would close the gap."""
+
     def __init__(self, cause: str, place: str = "", *lines: str) -> None:
         super().__init__(cause)
         self.cause = cause
         self._fix = [f"Add to {place}:", *(f"  {line}" for line in lines)] if place else []
 
     def headline(self, call: ToolCall) -> str:
-        return f"{_OPENING}{call.name}({quoted(call.arguments)}): {self.cause}"
+        """Return one line with the call and the cause."""
+        return f"{_MESSAGE_START}{call.name}({quoted(call.arguments)}): {self.cause}"
 
     def message(self, call: ToolCall, recordings: list[ToolCall]) -> str:
+        """Return the headline, the nearest recordings of the tool and the lines to add."""
+
         def likeness(other: ToolCall) -> float:
             return SequenceMatcher(None, quoted(call.arguments), quoted(other.arguments)).ratio()
 
@@ -36,14 +44,15 @@ class Gap(Exception):
         nearest = [
             f"  {other.name}({quoted(other.arguments)})"
             + (f" gave {quoted(other.error or other.result, 120)}" if other.answered else "")
-            for other in sorted(once.values(), key=likeness, reverse=True)[:_NEAREST]
+            for other in sorted(once.values(), key=likeness, reverse=True)[:_RECORDINGS_SHOWN]
         ]
         heading = "Nearest recordings:" if nearest else "The task has no recording of this tool."
         return "\n".join([self.headline(call), heading, *nearest, *self._fix])
 
 
 def is_gap_message(text: str) -> bool:
-    return text.startswith(_OPENING)
+    """Return whether a call's error is a gap's message, and not a tool's refusal."""
+    return text.startswith(_MESSAGE_START)
 
 
 def no_rule(tool: str, rule: Rule = NO_RULE, arguments: Json = None) -> str:
@@ -64,38 +73,43 @@ def no_rule(tool: str, rule: Rule = NO_RULE, arguments: Json = None) -> str:
 
 
 def after_unknown(call: ToolCall, reason: str) -> Gap:
+    """Return the gap for a call that needs the state after a call with an unknown effect."""
     return unrecorded(call, f"an earlier call may have changed the answer, since {reason}")
 
 
 def without_rule(call: ToolCall, rule: Rule) -> Gap:
+    """Return the gap for a call that no rule covers, with rules to choose from."""
     if rule.verb or rule.real or holds_a_program(call.arguments):
         return unrecorded(call, no_rule(call.name, rule, call.arguments))
     arguments = list(given_arguments(call.arguments))
-    key = f"key: {_name(arguments[0])}" if arguments else "key: $context.user_id"
+    tool = _yaml_key(call.name)
+    key = f"key: {_yaml_key(arguments[0])}" if arguments else "key: $context.user_id"
     return Gap(
         no_rule(call.name, rule),
         f"{_RULES}, under `tools`, one of",
-        f"{_name(call.name)}: {{reads: TABLE, {key}}}",
-        f"{_name(call.name)}: {{updates: TABLE, {key}, sets: {{FIELD: VALUE}}, returns: RESULT}}",
-        f"{_name(call.name)}: {{touches: nothing, returns: RESULT}}",
+        f"{tool}: {{reads: TABLE, {key}}}",
+        f"{tool}: {{updates: TABLE, {key}, sets: {{FIELD: VALUE}}, returns: RESULT}}",
+        f"{tool}: {{touches: nothing, returns: RESULT}}",
     )
 
 
 def unrecorded(call: ToolCall, cause: str) -> Gap:
-    entry = (
-        f"{{tool: {_name(call.name)}, arguments: {quoted(call.arguments, 10_000)}, result: RESULT}}"
-    )
+    """Return a gap that a recording of this call would close."""
+    arguments = quoted(call.arguments, 10_000)
+    entry = f"{{tool: {_yaml_key(call.name)}, arguments: {arguments}, result: RESULT}}"
     return Gap(cause, _TASK, "recordings:", f"  - {entry}")
 
 
 def unseen_record(name: str, key: str, table: Table, cause: str, fields: list[str]) -> Gap:
+    """Return a gap that these fields of a record in the seed would close."""
     own = dict(zip(table.key, key.split("/", len(table.key) - 1), strict=False))
-    values = ", ".join(f"{_name(f)}: {quoted(own[f]) if f in own else 'VALUE'}" for f in fields)
+    values = ", ".join(f"{_yaml_key(f)}: {quoted(own[f]) if f in own else 'VALUE'}" for f in fields)
     record = f"{quoted(key)}: {{{values or 'FIELD: VALUE'}}}"
-    return Gap(f"{name}.{key} {cause}", _TASK, "seed:", f"  {_name(name)}:", f"    {record}")
+    return Gap(f"{name}.{key} {cause}", _TASK, "seed:", f"  {_yaml_key(name)}:", f"    {record}")
 
 
 def untested(call: ToolCall, condition: str) -> Gap:
+    """Return the gap for a call of a kind that the real tool was never seen to answer."""
     return Gap(
         f"the real tool was never seen to answer when {condition}",
         f"the rule of {call.name} in {_RULES} if it refuses then; either way remove `untested`",
@@ -114,7 +128,7 @@ def unexplained_refusal(call: ToolCall) -> Gap:
 
 
 def argument_mismatch(rule: Rule, arguments: Json) -> Gap | None:
-    """Why the rule cannot say what a call with these arguments does."""
+    """Return the gap, if the rule cannot say what a call with these arguments does."""
     if not isinstance(arguments, dict):
         return Gap("its arguments are not known")
     passed = given_arguments(arguments)
@@ -123,7 +137,7 @@ def argument_mismatch(rule: Rule, arguments: Json) -> Gap | None:
     extra = [name for name in passed if name not in rule.arguments_known]
     if not extra or "*" in rule.arguments_known:
         return None
-    field = _name(extra[0])
+    field = _yaml_key(extra[0])
     use = f"where: [record.{field} == args.{field}]"
     if rule.written_table:
         use = f"sets: {{{field}: $args.{field}}}"
@@ -135,26 +149,24 @@ def argument_mismatch(rule: Rule, arguments: Json) -> Gap | None:
     )
 
 
-def _name(text: str) -> str:
+def _yaml_key(text: str) -> str:
     return text if re.fullmatch(r"[^\W\d][\w.-]*", text) else quoted(text)
 
 
-_COUNTED = re.compile(r"(\D*)(\d{1,18})")
-_NEAR = 20
-
-
 class Mentions:
+    """All that the agent has been told, in which an id can be looked for with `in`."""
+
     def __init__(self, *said: Json) -> None:
         self._unread = list(said)
         self._text = ""
-        self.has_holes = False
-        """A call got no answer, and the real one may have held any id."""
+        self.is_incomplete = False
+        """Whether a call got no answer. The real answer may have held any id."""
 
     def add(self, said: Json) -> None:
         self._unread.append(said)
 
     def __contains__(self, value: Json) -> bool:
-        """People leave out marks such as the # before an id."""
+        """Return whether a value occurs as a whole word, ignoring marks such as a leading #."""
         self._text += "".join(
             f"\n{_searchable_text(resolve_estimates(said))}" for said in self._unread
         )
@@ -172,10 +184,16 @@ def _searchable_text(value: Json) -> str:
 
 
 def bare_key(key: str) -> str:
+    """Return a key with only its letters and digits, so that #41 equals 41."""
     return re.sub(r"[\W_]+", "", key)
 
 
 def are_neighbours(key: str, other: str) -> bool:
     """Return whether two ids differ only by a few steps of a counter."""
-    one, two = _COUNTED.fullmatch(key), _COUNTED.fullmatch(other)
-    return bool(one and two and one[1] == two[1] and 0 < abs(int(one[2]) - int(two[2])) <= _NEAR)
+    one, two = _COUNTER_ID.fullmatch(key), _COUNTER_ID.fullmatch(other)
+    return bool(
+        one
+        and two
+        and one[1] == two[1]
+        and 0 < abs(int(one[2]) - int(two[2])) <= _MAX_COUNTER_DISTANCE
+    )

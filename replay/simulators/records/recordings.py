@@ -1,8 +1,7 @@
-"""Applies calls that really happened to a state, believing their results over the rules.
+"""What the records simulator makes of calls that really happened.
 
-The state before the agent acted, recovered from what its calls showed.
-
-What the real tools answered, each with the writes that had come before it.
+It applies them to a state, believing their results over the rules. It recovers the seed from what
+they showed. And it serves their results again, for the same call after the same possible writes.
 """
 
 import json
@@ -47,7 +46,7 @@ from afterrun.replay.simulators.records.state import (
 
 
 def observe(state: State, call: ToolCall, step: int) -> list[Edit]:
-    """Gives what the rule says that the call wrote."""
+    """Apply a call that really happened to the state, and return the edits that it made."""
     rule = state.rules[call.name]
     if has_unknown_effect(call, state.rules):
         state.lose_track(why_unknown(call, state.rules))
@@ -63,7 +62,7 @@ def observe(state: State, call: ToolCall, step: int) -> list[Edit]:
     except (NoSuchRecord, MissingValue):
         state.lose_track(f"the record that {call.name} wrote to was never seen")
         return []
-    if _is_foreign_reply(rule, call):
+    if _reply_contradicts_rule(rule, call):
         state.lose_track(
             f"{call.name} did not reply as its rule says, so it may have done something else"
         )
@@ -81,10 +80,12 @@ def has_unknown_effect(call: ToolCall, rules: Rules) -> bool:
 
 
 def may_have_written(call: ToolCall, rules: Rules) -> bool:
+    """Return whether a call that really happened may have changed any state."""
     return has_unknown_effect(call, rules) or (rules.may_write(call) and is_accepted(call))
 
 
 def why_unknown(call: ToolCall, rules: Rules) -> str:
+    """Return why the effect of a call is unknown, for a call where `has_unknown_effect` holds."""
     if not call.answered:
         return f"the trace does not show what came of {call.name}"
     if not rules.understands(call):
@@ -94,29 +95,30 @@ def why_unknown(call: ToolCall, rules: Rules) -> str:
 
 
 def _observe_read(state: State, call: ToolCall, step: int) -> None:
-    for sighting in observed_records(call, state.rules, state.scope(call)):
-        effect = state.effects.get((sighting.table, sighting.key))
-        # A create's rule may be from names alone, so a read knows its fields better.
+    """Add what a call showed to the state, and lose track if that contradicts a rule."""
+    for observed in observed_records(call, state.rules, state.scope(call)):
+        effect = state.effects.get((observed.table, observed.key))
+        # A create's rule may rest on names alone, so a read may correct its fields.
         for touch in effect.touches if effect and effect.before is not None else ():
             if effect and effect.after is None:
                 state.lose_track(f"a later read shows that {touch.write.tool} deleted nothing")
                 break
-            for name in touch.fields & sighting.fields.keys():
-                if effect and not may_be_same((effect.after or {})[name], sighting.fields[name]):
+            for name in touch.fields & observed.fields.keys():
+                if effect and not may_be_same((effect.after or {})[name], observed.fields[name]):
                     state.lose_track(
                         f"a later read shows that {touch.write.tool} did not set {name} as its "
                         "rule says"
                     )
-        if suspect := state.unexplained_change(call, step, sighting):
+        if suspect := state.unexplained_change(call, step, observed):
             state.lose_track(
-                f"a later read shows that {sighting.table}.{sighting.key} changed after "
+                f"a later read shows that {observed.table}.{observed.key} changed after "
                 f"{suspect}, whose rule does not say so"
             )
-        state.see(sighting)
+        state.see(observed)
     state.note_named(call, step)
 
 
-def _is_foreign_reply(rule: Rule, call: ToolCall) -> bool:
+def _reply_contradicts_rule(rule: Rule, call: ToolCall) -> bool:
     expected, result = rule.returns, call.result
     if not isinstance(expected, dict):
         return expected == RECORD and not isinstance(result, dict)
@@ -133,9 +135,11 @@ def _is_foreign_reply(rule: Rule, call: ToolCall) -> bool:
 def recover_seed(
     history: list[ToolCall], calls: list[ToolCall], rules: Rules, context: CallContext
 ) -> Seed:
-    state = _after(history, rules, context)
+    """Return the records as they were after `history` and before `calls`, as those show them."""
+    state = _state_after(history, rules, context)
     start = State(_as_seed(state), rules, context)
-    # A field's first sight in these calls wins over earlier turns: the world moves between them.
+    # The first sight of a field in these calls wins over earlier turns, as data changes between
+    # turns. A field is settled once it has been seen or written.
     settled: dict[RecordId, set[str]] = defaultdict(set)
     for step, call in enumerate(calls):
         if has_unknown_effect(call, rules):
@@ -160,13 +164,13 @@ def recover_seed(
                 settled[edit.table, bare_key(edit.key)].add(EVERY_FIELD)
             if edit.after is None:
                 settled[found].add(EVERY_FIELD)
-        for sighting in seen:
-            done = settled[sighting.table, sighting.key]
+        for observed in seen:
+            done = settled[observed.table, observed.key]
             if EVERY_FIELD not in done:
-                new = {name: v for name, v in sighting.fields.items() if name not in done}
-                known = start.get(sighting.table, sighting.key) or {}
-                whole = sighting.whole and done <= known.keys()
-                start.see(ObservedRecord(sighting.table, sighting.key, new, whole))
+                new = {name: v for name, v in observed.fields.items() if name not in done}
+                known = start.get(observed.table, observed.key) or {}
+                whole = observed.whole and done <= known.keys()
+                start.see(ObservedRecord(observed.table, observed.key, new, whole))
                 done.update(new)
     return _as_seed(start)
 
@@ -174,12 +178,12 @@ def recover_seed(
 def final_records(
     calls: list[ToolCall], rules: Rules, context: CallContext
 ) -> tuple[Seed, set[RecordId]]:
-    """As the calls left them, and those that the calls deleted."""
-    state = _after(calls, rules, context)
+    """Return the records as the calls left them, and the ids of those that they deleted."""
+    state = _state_after(calls, rules, context)
     return _as_seed(state), {found for found, e in state.effects.items() if e.after is None}
 
 
-def _after(calls: list[ToolCall], rules: Rules, context: CallContext) -> State:
+def _state_after(calls: list[ToolCall], rules: Rules, context: CallContext) -> State:
     state = State(Seed(), rules, context, adopts=True)
     for step, call in enumerate(calls):
         if has_unknown_effect(call, rules):  # all that was seen before it may be out of date
@@ -204,11 +208,14 @@ def _as_seed(state: State) -> Seed:
 
 @dataclass
 class Recording:
-    """One that is not `answered` was accepted, and its rule gives the same result."""
+    """A real call that a task holds.
+
+    If the call is not `answered`, the tool accepted it and its rule gives the same result.
+    """
 
     call: ToolCall
     found: list[str] | None = None
-    """The keys of the records that it found or listed."""
+    """The keys of the records that the call found or listed."""
     overrides_rule: bool = False
     writes: int = 0
     """How many calls that may have written came before it in its run."""
@@ -216,13 +223,15 @@ class Recording:
 
 
 class PossibleWrite(NamedTuple):
+    """A call that may have written, with what is needed to tell which answers it can change."""
+
     key: str
     table: str | None
-    """None if its effect is unknown."""
+    """The table that it writes, or None if its effect is unknown."""
     other_tables: frozenset[str]
     values: set[str]
     unexplained: set[str]
-    """The ids and texts among them whose part in the write its rule does not follow."""
+    """The ids and texts in its arguments whose part in the write its rule does not model."""
 
     @classmethod
     def of(cls, call: ToolCall, rules: Rules) -> "PossibleWrite":
@@ -248,8 +257,10 @@ class _Run:
 
 
 class Recordings:
+    """The real tools' answers, each with the possible writes that had come before it."""
+
     def __init__(self, runs: Sequence[list[Recording]], rules: Rules, context: CallContext) -> None:
-        """Each run starts from the seed."""
+        """Index runs of recorded calls. Each run started from the seed."""
         self._rules, self._context = rules, context
         self._by_tool: dict[str, list[Recording]] = {}
         self._refusals: dict[str, list[ToolCall]] = defaultdict(list)
@@ -257,6 +268,7 @@ class Recordings:
         self._served: Counter[int] = Counter()
         self._accepted: set[tuple[str, str]] = set()
         self.absent: set[tuple[str | None, str]] = set()
+        """The records that a real tool said do not exist."""
         self._runs: dict[int, _Run] = defaultdict(_Run)
         self._by_call: dict[str, dict[int, list[Recording]]] = {}
         for at, run in enumerate(runs):
@@ -317,7 +329,7 @@ class Recordings:
         return valid[min(self._served[id(valid[0])], len(valid)) - 1]
 
     def may_refuse(self, call: ToolCall, key: str) -> bool:
-        """Whether the tool refused this record for a reason that may hold for this call too."""
+        """Return whether the tool refused this record for a reason that may hold for this call."""
         rule, never_accepted = self._rules[call.name], (call.name, key) not in self._accepted
         verdicts = [
             _has_same_fault(call, refusal, rule)
@@ -327,13 +339,19 @@ class Recordings:
         return True in verdicts or (never_accepted and None in verdicts)
 
     def created(self, call: ToolCall, writes: list[Write]) -> Record:
-        """What the tool's create of the same rank showed. Later turns may name its id."""
+        """Return the fields that the tool's nth recorded create showed, for its nth call here.
+
+        The user's later turns may name the id that the real tool gave.
+        """
         rank, rule = sum(write.tool == call.name for write in writes), self._rules[call.name]
         made = self._answers[call.name]
         return fields_shown(rule.reply, made[rank].result)[0] if rank < len(made) else {}
 
     def _may_change(self, call: ToolCall) -> Callable[[PossibleWrite], bool]:
-        """Any write may change an answer, unless both rules show that the two are apart."""
+        """Return a test of whether a write may change this call's answer.
+
+        Any write may, unless both rules show that the two calls concern different records.
+        """
         rule, arguments = self._rules[call.name], given_arguments(call.arguments)
         if not rule.table and is_handoff(call):
             return lambda write: False
@@ -356,7 +374,7 @@ class Recordings:
 
 
 def call_key(tool: str, arguments: Json) -> str:
-    """The same for calls that are the same as JSON, in which 1 equals 1.0."""
+    """Return a text that is the same for calls that are equal as JSON, in which 1 equals 1.0."""
     whole = json.loads(dump_json(given_arguments(arguments)), parse_float=_whole_if_possible)
     return json.dumps([tool, whole], sort_keys=True)
 
@@ -366,11 +384,12 @@ def _whole_if_possible(number: str) -> float:
 
 
 def values_in(arguments: Json) -> set[str]:
+    """Return the texts and numbers in a call's arguments, all as text."""
     return {as_text(leaf) for leaf in leaves(arguments) if not isinstance(leaf, bool | None)}
 
 
 def _has_same_fault(call: ToolCall, refusal: ToolCall, rule: Rule) -> bool | None:
-    """None if the refusal's words point to no argument."""
+    """Return whether a call repeats what a refusal objected to, or None if its words do not say."""
     words, now = refusal.error or as_text(refusal.result), given_arguments(call.arguments)
     others = {
         name: v for name, v in given_arguments(refusal.arguments).items() if name not in rule.key

@@ -1,6 +1,6 @@
-"""What each tool does to state: the contents of evals/tools.yaml.
+"""Tool rules, which say what each tool does to records, and their file evals/tools.yaml.
 
-Reads evals/tools.yaml, and writes what was learned into it without undoing a person's edits.
+Learned rules are written into that file without undoing a person's edits.
 """
 
 import hashlib
@@ -31,30 +31,43 @@ from afterrun.replay.simulators.records.expressions import (
 
 EVERY_FIELD = "*"
 
+_VERBS = ("reads", "finds", "lists", "updates", "creates", "deletes", "touches")
+_HEADER = """\
+# What each tool does to state, learned from recorded calls. Correct whatever is wrong:
+# learning again leaves an entry that you have edited as it is.
+"""
+_KEY_ORDER = [
+    *_VERBS,
+    *("real", "key", "where", "implied", "searches", "sorted_by", "limit", "limit_argument"),
+    *("per_user", "when", "refuses", "may_refuse", "untested", "sets", "appends", "removes"),
+    *("edits", "also", "unexplained", "ignores", "fields", "links", "each", "returns"),
+    *("not_found", "learned"),
+]
 
-def _template(template: Json) -> Json:
+
+def _checked_template(template: Json) -> Json:
     for formula in formulas_in(template):
         compile_formula(formula)
     return template
 
 
-def _condition(text: str) -> str:
+def _checked_condition(text: str) -> str:
     compile_formula(text)
     return text
 
 
-def _listed(value: Json) -> Json:
+def _as_list(value: Json) -> Json:
     return [value] if isinstance(value, str | dict) else value
 
 
-Template = Annotated[Json, AfterValidator(_template)]
-Condition = Annotated[str, AfterValidator(_condition)]
-Names = Annotated[list[str], BeforeValidator(_listed)]
-Conditions = Annotated[list[Condition], BeforeValidator(_listed)]
+Template = Annotated[Json, AfterValidator(_checked_template)]
+Condition = Annotated[str, AfterValidator(_checked_condition)]
+Names = Annotated[list[str], BeforeValidator(_as_list)]
+Conditions = Annotated[list[Condition], BeforeValidator(_as_list)]
 
 
 class Reply(Section):
-    """A tool refuses by raising `error`, or by returning `result`."""
+    """The wording of a refusal. A tool refuses by raising `error`, or by returning `result`."""
 
     error: Template = None
     result: Template = None
@@ -62,12 +75,14 @@ class Reply(Section):
 
 class Refusal(Reply):
     when: Condition = "false"
-    """Without it, the entry only tells how a refusal is worded."""
+    """When the tool refuses. Without a condition, the entry only gives a refusal's wording."""
     calls: int | None = None
     """How many recorded refusals it explains."""
 
 
 class ItemEdit(Section):
+    """A change to the items of a list that meet a condition."""
+
     where: Condition
     sets: dict[str, Template]
 
@@ -106,7 +121,7 @@ class Writing(Section):
         return bool(unknown) and unknown == self.fields_written and not self.is_blind
 
     def arguments_shown(self) -> set[str]:
-        """Those whose values the record then reflects."""
+        """Return the arguments whose values the record reflects after the call."""
         edits = self.edits.values()
         templates = [self.sets, self.appends, *(edit.sets for edit in edits), self.key]
         conditions = [*self.where, *self.removes.values(), *(edit.where for edit in edits)]
@@ -118,7 +133,7 @@ class Writing(Section):
 
     @model_validator(mode="after")
     def _can_find_its_record(self) -> Self:
-        _template([self.key, *self.sets])
+        _checked_template([self.key, *self.sets])
         if (self.updates or self.deletes) and not (self.key or self.where):
             raise ValueError("add `key`: the argument that holds the record's key.")
         if self.fields_written and not (self.updates or self.creates):
@@ -127,10 +142,12 @@ class Writing(Section):
 
 
 class Learned(Section):
+    """The evidence that an entry was learned from."""
+
     calls: int = 0
     conversations: int = 0
     digest: Annotated[str, BeforeValidator(str)] = ""
-    """Of the rule as it was learned. A rule that no longer has it was edited."""
+    """A hash of the entry as it was learned. If it no longer fits, a person edited the entry."""
 
 
 class Access(Writing):
@@ -138,31 +155,34 @@ class Access(Writing):
 
     reads: str | None = None
     fields: Names = []
-    """The only ones that it shows."""
+    """The fields that it shows, if it does not show all."""
 
 
 class Rule(Access):
-    """With no verb, the tool is not understood, and the effect of its calls is unknown."""
+    """What one tool does.
+
+    Without a verb, the tool is not understood and the effect of its calls is unknown.
+    """
 
     finds: str | None = None
     lists: str | None = None
     touches: Literal["nothing"] | None = None
     real: bool = False
     implied: dict[str, Template] = {}
-    """Fields that its records have by this call's arguments, though it does not show them."""
+    """Fields that follow from the call's arguments, though the result does not show them."""
     searches: str | None = None
     sorted_by: str | None = None
     limit: PositiveInt | None = None
     limit_argument: str | None = None
     each: Template = RECORD
     per_user: bool = False
-    also: Annotated[list[Access], BeforeValidator(_listed)] = []
+    also: Annotated[list[Access], BeforeValidator(_as_list)] = []
     """Other records that it writes, or other tables in which it looks for its key."""
     ignores: Names = []
     unexplained: Names = []
-    refuses: Annotated[list[Refusal], BeforeValidator(_listed)] = []
+    refuses: Annotated[list[Refusal], BeforeValidator(_as_list)] = []
     may_refuse: bool = False
-    """It also refuses for reasons that `refuses` does not state."""
+    """Whether the tool also refuses for reasons that `refuses` does not state."""
     untested: Conditions = []
     not_found: Reply | None = None
     returns: Template = None
@@ -171,8 +191,8 @@ class Rule(Access):
     is_claimed: ClassVar[bool] = False
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
-        verbs = [verb for verb in VERBS if getattr(self, verb)]
+    def _is_consistent(self) -> Self:
+        verbs = [verb for verb in _VERBS if getattr(self, verb)]
         if len(verbs) > 1:
             raise ValueError(f"keep only one of `{verbs[0]}` and `{verbs[1]}`.")
         if self.reads and not self.key:
@@ -187,7 +207,7 @@ class Rule(Access):
 
     @property
     def verb(self) -> str | None:
-        return next((verb for verb in VERBS if getattr(self, verb)), None)
+        return next((verb for verb in _VERBS if getattr(self, verb)), None)
 
     @property
     def table(self) -> str | None:
@@ -195,7 +215,7 @@ class Rule(Access):
 
     @property
     def by_table(self) -> list["Rule"]:
-        """The rule as it is for each table that it reads."""
+        """The rule itself, and a variant of it for each other table that it reads."""
         return [self] + [
             self.model_copy(update={"reads": other.reads, "fields": other.fields})
             for other in self.also
@@ -217,6 +237,7 @@ class Rule(Access):
 
     @property
     def reply(self) -> Json:
+        """The template of the result. By default it is the record, or the list of records."""
         if self.has_reply or self.deletes or not self.table:
             return self.returns
         return RECORDS if self.lists else RECORD
@@ -235,7 +256,7 @@ class Rule(Access):
 
     @cached_property
     def parts_known(self) -> dict[str, set[str]]:
-        """For each argument that it writes only named parts of, those names."""
+        """The names of the parts that it writes, for each argument that it writes only in part."""
         written = formulas_in([one.sets for one in (self, *self.also)])
         parts: dict[str, set[str]] = {}
         for name, part in re.findall(r"\bargs\b\.?(\w*)\.?(\w*)", " ".join(written)):
@@ -244,6 +265,7 @@ class Rule(Access):
 
     @cached_property
     def arguments_known(self) -> set[str]:
+        """The arguments that the rule accounts for. A call with any other is a gap."""
         shown = self.arguments_shown().union(*(other.arguments_shown() for other in self.also))
         conditions = [*self.untested, *(refusal.when for refusal in self.refuses)]
         return shown.union(
@@ -253,6 +275,9 @@ class Rule(Access):
             filter(None, [self.searches, self.limit_argument]),
             *(names_under(condition, "args") for condition in conditions),
         )
+
+
+NO_RULE = Rule()
 
 
 class ClaimedRule(Rule):
@@ -271,28 +296,28 @@ class ClaimedRule(Rule):
         return cls.model_construct({"touches"}, touches="nothing", simulator=simulator)
 
 
-VERBS = ("reads", "finds", "lists", "updates", "creates", "deletes", "touches")
-NO_RULE = Rule()
-
-
 class Table(Section):
+    """How the records of one table are keyed, and how they link to others."""
+
     key: Names = []
-    """With none, a record's key is made from its content."""
+    """The fields that make a record's key. With none, the key is a hash of its content."""
     fields: Names = []
-    """Those that a whole record has."""
+    """The fields that a whole record has."""
     links: dict[str, str] = {}
     """The paths that hold keys of other tables."""
     per_user: bool = False
-    """The same key is another record for another user."""
+    """Whether the same key means another record for another user."""
     learned: Learned | None = None
 
 
 @dataclass(frozen=True)
 class Rules:
+    """A project's rules and tables. Indexing it by a tool with no rule gives an empty rule."""
+
     tools: dict[str, Rule] = field(default_factory=dict)
     tables: dict[str, Table] = field(default_factory=dict)
     code: tuple[Path, bytes] | None = None
-    """evals/tools.py, with its source."""
+    """The path and the source of evals/tools.py, if there is one."""
 
     def __getitem__(self, tool: str) -> Rule:
         return self.tools.get(tool, NO_RULE)
@@ -337,7 +362,10 @@ class Rules:
         return {*self.tables, *(rule.table for rule in rules if rule.table)}
 
     def table(self, name: str | None) -> Table:
-        """One that is not listed is keyed as its reader's arguments are named."""
+        """Return a table's entry.
+
+        One that is not listed takes its key from a tool that reads it.
+        """
         if name in self.tables:
             return self.tables[name]
         readers = (rule for rule in self.tools.values() if name and rule.reads == name)
@@ -354,19 +382,6 @@ def is_message(call: ToolCall) -> bool:
     return has_text and (naming.suggests_messaging(call.name) or is_addressed)
 
 
-_HEADER = """\
-# What each tool does to state, learned from recorded calls. Correct whatever is wrong:
-# learning again leaves an entry that you have edited as it is.
-"""
-_ORDER = [
-    *VERBS,
-    *("real", "key", "where", "implied", "searches", "sorted_by", "limit", "limit_argument"),
-    *("per_user", "when", "refuses", "may_refuse", "untested", "sets", "appends", "removes"),
-    *("edits", "also", "unexplained", "ignores", "fields", "links", "each", "returns"),
-    *("not_found", "learned"),
-]
-
-
 class _RulesFile(Section):
     format: Literal[1] = 1
     tables: dict[str, Table | None] = {}
@@ -374,6 +389,7 @@ class _RulesFile(Section):
 
 
 def read_rules(path: Path) -> Rules:
+    """Read the rules as the file has them. `registry.load_rules` also marks claimed tools."""
     found = YamlFile.read(path).parse(_RulesFile) if path.exists() else _RulesFile()
     code = path.with_suffix(".py")
     return Rules(
@@ -383,33 +399,8 @@ def read_rules(path: Path) -> Rules:
     )
 
 
-def is_edited(entry: Rule | Table) -> bool:
-    if isinstance(entry, Rule) and entry.model_fields_set <= {"learned"}:
-        return False
-    return entry.learned is None or entry.learned.digest != _digest(entry)
-
-
-def edited_part(rules: Rules) -> Rules:
-    tools = {name: rule for name, rule in rules.tools.items() if is_edited(rule)}
-    tables = {name: table for name, table in rules.tables.items() if is_edited(table)}
-    return Rules(tools, tables, rules.code)
-
-
-def rules_version(rules: Rules) -> str:
-    """Of all that can change an outcome. How much evidence a rule has cannot."""
-    tools = {name: _digest(rule) for name, rule in rules.tools.items() if rule.model_fields_set}
-    parts = [tools, {name: _digest(table) for name, table in rules.tables.items()}]
-    code = rules.code[1].replace(b"\r", b"") if rules.code else b""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode() + code).hexdigest()[:8]
-
-
-def signature(entry: Rule | Table, calls: int = 0, conversations: int = 0) -> Learned:
-    counts = {"calls": calls, "conversations": conversations} if calls else {}
-    return Learned(**counts, digest=_digest(entry))
-
-
 def save_rules(path: Path, rules: Rules) -> None:
-    """Only the values that differ are replaced, so the file keeps its comments and its order."""
+    """Write the rules, replacing only the values that differ, so that comments and order stay."""
     known = read_rules(path)
     existing = yaml_files.editor().load(path.read_bytes()) if path.exists() else None
     document = existing or {"format": yaml_files.FORMAT}
@@ -426,9 +417,24 @@ def save_rules(path: Path, rules: Rules) -> None:
         yaml_files.write(path, document, "" if existing else _HEADER)
 
 
+def _updated(written: Any, data: dict[str, Json]) -> Any:
+    """Return an entry of the file with new data, changed in place where it exists."""
+    if not written:
+        return {name: yaml_files.compact(value) for name, value in data.items()}
+    for name in written.keys() - data.keys():
+        del written[name]
+    for at, (name, value) in enumerate(data.items()):
+        if name not in written:
+            written.insert(at, name, yaml_files.compact(value))
+        elif written[name] != value:
+            written[name] = yaml_files.compact(value)
+    return written
+
+
 def as_data(entry: Section) -> dict[str, Json]:
+    """Return an entry as plain data, with only the keys that were set, in the file's order."""
     data = {}
-    for name in sorted(entry.model_fields_set, key=lambda n: (n not in _ORDER, _position(n))):
+    for name in sorted(entry.model_fields_set, key=lambda n: (n not in _KEY_ORDER, _position(n))):
         value = getattr(entry, name)
         if isinstance(value, Section):
             value = as_data(value)
@@ -443,21 +449,36 @@ def as_data(entry: Section) -> dict[str, Json]:
 
 
 def _position(name: str) -> int:
-    order = [*_ORDER, "error", "result", "calls", "conversations", "digest"]
+    order = [*_KEY_ORDER, "error", "result", "calls", "conversations", "digest"]
     return order.index(name)
 
 
-def _updated(written: Any, data: dict[str, Json]) -> Any:
-    if not written:
-        return {name: yaml_files.compact(value) for name, value in data.items()}
-    for name in written.keys() - data.keys():
-        del written[name]
-    for at, (name, value) in enumerate(data.items()):
-        if name not in written:
-            written.insert(at, name, yaml_files.compact(value))
-        elif written[name] != value:
-            written[name] = yaml_files.compact(value)
-    return written
+def is_edited(entry: Rule | Table) -> bool:
+    """Return whether a person wrote or changed an entry, so that learning must keep it."""
+    if isinstance(entry, Rule) and entry.model_fields_set <= {"learned"}:
+        return False
+    return entry.learned is None or entry.learned.digest != _digest(entry)
+
+
+def edited_part(rules: Rules) -> Rules:
+    """Return only the rules and tables that a person wrote or changed."""
+    tools = {name: rule for name, rule in rules.tools.items() if is_edited(rule)}
+    tables = {name: table for name, table in rules.tables.items() if is_edited(table)}
+    return Rules(tools, tables, rules.code)
+
+
+def signature(entry: Rule | Table, calls: int = 0, conversations: int = 0) -> Learned:
+    """Return the `learned` part of an entry that was just learned."""
+    counts = {"calls": calls, "conversations": conversations} if calls else {}
+    return Learned(**counts, digest=_digest(entry))
+
+
+def rules_version(rules: Rules) -> str:
+    """Return a hash of all that can change an outcome. The amount of evidence is left out."""
+    tools = {name: _digest(rule) for name, rule in rules.tools.items() if rule.model_fields_set}
+    parts = [tools, {name: _digest(table) for name, table in rules.tables.items()}]
+    code = rules.code[1].replace(b"\r", b"") if rules.code else b""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode() + code).hexdigest()[:8]
 
 
 def _digest(entry: Rule | Table) -> str:

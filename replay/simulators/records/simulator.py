@@ -78,7 +78,7 @@ class RecordsSimulator:
         said: Json = None,
         runs: Sequence[list[Recording]] = (),
     ) -> None:
-        """`said` is what the agent is told, and each of `runs` was recorded from the seed on."""
+        """Take what the agent is told, and runs of recorded calls that started from the seed."""
         self._rules, self._code, self._said, self._runs = rules, code, said, runs
 
     def recover_seed(
@@ -146,7 +146,7 @@ class RecordsSimulator:
         if isinstance(event, str):
             self._mentions.add(event)
         elif not event.answered:
-            self._mentions.has_holes = True
+            self._mentions.is_incomplete = True
         else:
             if not self._rules.understands(event):  # it ran for real, and may have written
                 self._state.lose_track(gaps.no_rule(event.name, self._rules[event.name]))
@@ -247,7 +247,7 @@ class RecordsSimulator:
         unexplained = {value for write in self._writes for value in write.unexplained}
         if unexplained and not rule.written_table and unexplained & values_in(call.arguments):
             return True
-        if self._mentions.has_holes and rule.minds_other_records:
+        if self._mentions.is_incomplete and rule.minds_other_records:
             return True
         views = self._rules.twins_of(table) if self._writes else ()
         doubted = self._state.doubted[table] | {
@@ -259,7 +259,7 @@ class RecordsSimulator:
     def _is_uncertain(self, refusal: Response) -> bool:
         """Return whether too little is known to be sure that the real tool would refuse too."""
         is_guess = refusal.in_doubt or isinstance(refusal.error, Estimated)
-        return is_guess or (refusal.presumed and self._mentions.has_holes)
+        return is_guess or (refusal.presumed and self._mentions.is_incomplete)
 
     def _as_answer(self, call: Call, response: Response, source: Source) -> Answer:
         """Replace each estimate in a response with its guess, and list their paths."""
@@ -290,7 +290,7 @@ class RecordsSimulator:
             self._state.doubt(call, call.step, gap.headline(call))
         if has_function or self._rules.may_write(call):
             self._writes.append(PossibleWrite.of(call, self._rules))
-        self._mentions.has_holes |= not self._rules[call.name].written_table
+        self._mentions.is_incomplete |= not self._rules[call.name].written_table
         recorded = [recording.call for recording in self._recordings.of(call.name)]
         return Answer(error=gap.message(call, recorded), source="gap")
 
@@ -325,7 +325,10 @@ def _top_level_paths(result: Json) -> list[str]:
 
 
 class ToolCode:
-    """Each one runs the file afresh, so no trial sees another's globals."""
+    """A project's evals/tools.py, whose functions replace the rules of the tools that they name.
+
+    Each instance runs the file afresh, so no trial sees another's globals.
+    """
 
     def __init__(self, rules: Rules) -> None:
         self.names = vars(load_module(*rules.code)) if rules.code else {}
@@ -333,25 +336,30 @@ class ToolCode:
         self.backend: Callable[..., Any] | None = self.names.get("Backend")
 
     def function(self, tool: str) -> Callable[..., Any] | None:
+        """Return the function that replaces a tool's rule. Its first parameter is `state`."""
         found = self.names.get(re.sub(r"\W", "_", tool)) if self.names else None
         if tool.startswith("_") or not inspect.isfunction(found):
             return None
         return found if list(inspect.signature(found).parameters)[:1] == ["state"] else None
 
     def mistakes(self, tools: set[str]) -> Iterator[str]:
-        """Functions that look meant for a tool, and replace none."""
-        spelled = {re.sub(r"\W", "_", tool) for tool in tools}
+        """Yield a warning for each function that looks meant for a tool and replaces none."""
+        identifiers = {re.sub(r"\W", "_", tool) for tool in tools}
         for name, found in self.names.items():
             if self.backend or not inspect.isfunction(found) or found.__globals__ is not self.names:
                 continue
-            if name in spelled and not self.function(name):
+            if name in identifiers and not self.function(name):
                 yield f"{name} in evals/tools.py is not used. Name its first parameter `state`."
-            elif name not in spelled and self.function(name):
-                for tool in get_close_matches(name, spelled, n=1, cutoff=0.9):
+            elif name not in identifiers and self.function(name):
+                for tool in get_close_matches(name, identifiers, n=1, cutoff=0.9):
                     yield f"{name} in evals/tools.py is named like no tool. Did you mean {tool}?"
 
     def respond(self, call: ToolCall, state: State, absent: Callable[[str, str], bool]) -> Response:
-        """Raises Gap, or _NoSuchKey for a record that the function took for granted."""
+        """Run a tool's function on a copy of the state, and return its response with the edits.
+
+        `absent` tells whether a key is known not to exist. Raises Gap, or _NoSuchKey if the
+        function took such a record for granted.
+        """
         function = self.function(call.name)
         assert function
         tables = _Tables(state.tables, absent)
@@ -378,6 +386,8 @@ class ToolCode:
 
 
 class _NoSuchKey(KeyError):
+    """A function asked for a record that is known not to exist."""
+
     def __init__(self, table: str, key: str) -> None:
         super().__init__(key)
         self.table, self.key = table, key
@@ -395,10 +405,14 @@ class _Tables(dict[str, "_Rows"]):
         return self[name]
 
     def as_given(self, name: str) -> dict[str, Record]:
-        return {key: _copy(f"{name}.{key}", r) for key, r in self._tables.get(name, {}).items()}
+        return {
+            key: _guarded_copy(f"{name}.{key}", r) for key, r in self._tables.get(name, {}).items()
+        }
 
 
 class _Rows(dict[str, Record]):
+    """One table's records. A key that may exist but was never seen raises Unknown."""
+
     def __init__(self, name: str, rows: Mapping[str, Record], absent: Callable[[str, str], bool]):
         super().__init__(rows)
         self._name, self._absent = name, absent
@@ -420,7 +434,8 @@ class _Rows(dict[str, Record]):
             return default
 
 
-def _copy(path: str, record: Record) -> Record:
+def _guarded_copy(path: str, record: Record) -> Record:
+    """Return a copy of a record, in which reading a field that is not known raises Unknown."""
     if isinstance(record, Partial) or not is_known(record):
         values = {name: resolve_estimates(v) if is_known(v) else v for name, v in record.items()}
         return KnownMapping(values, path, whole=not isinstance(record, Partial))
@@ -428,10 +443,12 @@ def _copy(path: str, record: Record) -> Record:
 
 
 def as_json(value: Json) -> Json:
+    """Return a value from the user's code as plain JSON data."""
     return to_jsonable_python(value, fallback=str, inf_nan_mode="strings")
 
 
 def as_tables(value: Any, demand: str) -> Tables:
+    """Return a value as tables, or raise a TypeError that starts with `demand`."""
     tables = as_json(value)
     if not isinstance(tables, dict) or not all(
         isinstance(rows, dict) and all(isinstance(row, dict) for row in rows.values())
@@ -472,28 +489,33 @@ def _is_poll(last: ToolCall, call: ToolCall, rules: Rules) -> bool:
 
 
 def fidelity(answer: Answer, real: ToolCall) -> Fidelity:
-    """Wrong is different outside the estimated fields. With too many of those, it is a gap."""
+    """Return how an answer compares with the real one.
+
+    It is wrong if it differs outside its estimated fields. With too many estimated fields, it
+    counts as a gap.
+    """
     if answer.source == "gap":
         return "gap"
     if differences(answer, real):
         return "wrong"
     if not answer.estimated:
         return "exact"
-    fields = list(_leaf_paths(_told(answer.result, answer.error), ""))
+    fields = list(_leaf_paths(_reply(answer.result, answer.error), ""))
     guessed = sum(_is_within(path, answer.estimated) for path in fields)
     return "gap" if guessed > _MAX_ESTIMATED_SHARE * len(fields) else "estimated"
 
 
 def differences(answer: Answer, real: ToolCall) -> list[tuple[str, Json, Json]]:
-    """Each path outside the estimated ones, with the answer's value and the real one."""
-    ours, theirs = _told(answer.result, answer.error), _told(real.result, real.error)
+    """Return each differing path outside the estimates, with our value and the real one."""
+    ours, theirs = _reply(answer.result, answer.error), _reply(real.result, real.error)
     if _is_wholly_estimated(answer) and type(ours) is type(theirs):
         return []
     return [one for one in _differing(ours, theirs, "") if not _is_within(one[0], answer.estimated)]
 
 
 def is_equal(answer: Answer, real: ToolCall) -> bool:
-    return same(_told(answer.result, answer.error), _told(real.result, real.error))
+    """Return whether an answer equals the real one, estimates included."""
+    return same(_reply(answer.result, answer.error), _reply(real.result, real.error))
 
 
 def _is_wholly_estimated(answer: Answer) -> bool:
@@ -502,7 +524,7 @@ def _is_wholly_estimated(answer: Answer) -> bool:
     )
 
 
-def _told(result: Json, error: str | None) -> Json:
+def _reply(result: Json, error: str | None) -> Json:
     return result if error is None else error
 
 

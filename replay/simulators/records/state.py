@@ -1,8 +1,7 @@
-"""What a call would do to records, by its rule. Nothing here changes the state.
+"""The tables of records that calls write to, from which live traces and trials get their outcome.
 
-Tables of records that calls write to. Live traces and trials get their outcome from this.
-
-Edits worked out from records before and after, where no rule says what happened.
+A write is first planned as edits, by the tool's rule or by comparing records before and after. The
+edits are then committed to the state.
 """
 
 import re
@@ -11,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol
 
 from afterrun.model import naming
 from afterrun.model.outcome import (
@@ -65,189 +63,15 @@ from afterrun.replay.simulators.records.rules import (
     Writing,
 )
 
-
-@dataclass(slots=True)
-class Edit:
-    table: str
-    key: str
-    after: Record | None
-    fields: frozenset[str] = frozenset()
-    """Those that the rule writes, whether or not they come out different."""
-    created: bool = False
-    fresh_key: bool = False
-    is_aside: bool = False
-    """It is not to the rule's own record."""
-    is_blind: bool = False
-    """Anything may have become of the record."""
-
-
-class Records(Protocol):
-    rules: Rules
-
-    def target(self, writing: Writing, scope: Scope) -> Iterator[tuple[str, Record]]: ...
-
-
-def plan_edits(rule: Rule, scope: Scope, records: Records, unkeyed: str) -> list[Edit]:
-    """`unkeyed` is the key for a created record that has none of its own."""
-    edits = list(_edits(rule, scope, records, unkeyed))
-    if not rule.also:
-        return edits
-    main = {"main": edits[0].after} if edits and edits[0].after is not None else {}
-    for other in rule.also:
-        done = {(edit.table, edit.key): edit for edit in edits}
-        with suppress(MissingValue):
-            more = _edits(other, {**scope, **main}, records, unkeyed, done)
-            edits += [replace(edit, is_aside=True) for edit in more]
-    return edits
-
-
-def _edits(
-    writing: Writing,
-    scope: Scope,
-    records: Records,
-    unkeyed: str,
-    done: dict[tuple[str, str], Edit] | None = None,
-) -> Iterator[Edit]:
-    name = writing.written_table or ""
-    table = records.rules.table(name)
-    if writing.creates:
-        record = _written(writing, {}, scope, table)
-        record = {name: _in_full(writing.sets.get(name), v) for name, v in record.items()}
-        record |= {name: Estimated() for name in table.fields if name not in record}
-        key = (
-            joined_key(key_parts(writing, scope))
-            if writing.key
-            else _own_key(record, table) or unkeyed
-        )
-        fresh = key == unkeyed or any(estimates_in([record.get(part) for part in table.key]))
-        yield Edit(name, key, record, frozenset(record), True, fresh)
-        return
-    for key, record in records.target(writing, scope):
-        if done and (name, key) in done:  # as in a transfer from an account to itself
-            record = done[name, key].after or record
-        if writing.deletes:
-            yield Edit(name, key, None, frozenset(record))
-        else:
-            values = _written(writing, record, {**scope, "record": record}, table)
-            after = type(record)(record | values)
-            yield Edit(name, key, after, frozenset(values), is_blind=writing.is_blind)
-
-
-def _own_key(record: Record, table: Table) -> str | None:
-    with suppress(MissingValue):
-        return key_of_record(record, table) if table.key else None
-    return None
-
-
-def _written(writing: Writing, record: Record, scope: Scope, table: Table) -> Record:
-    values = render(writing.sets, scope)
-    if isinstance(values, Estimated):
-        values = {EVERY_FIELD: values}
-    spread = values.pop(EVERY_FIELD, {})
-    if not isinstance(spread, dict):
-        names = [name for name in [*record, *table.fields] if name not in table.key]
-        spread = dict.fromkeys(names or [EVERY_FIELD], Estimated())
-    values = {
-        name: merge_value(writing.sets.get(name), v, record.get(name)) for name, v in values.items()
-    }
-    values = {name: value for name, value in spread.items() if value is not None} | values
-    for name in dict.fromkeys([*writing.removes, *writing.edits, *writing.appends]):
-        try:
-            values[name] = _changed_items(writing, name, look_up(record, [name]), scope)
-        except OmittedArgument:
-            continue
-        except MissingValue:
-            values[name] = Estimated()
-    return {name: guess_from_earlier(value, record.get(name)) for name, value in values.items()}
-
-
-def merge_value(template: Json, value: Json, earlier: Json) -> Json:
-    """A part whose argument was left out stays as it is. With `*`, so do all that are not set."""
-    if not isinstance(template, dict) or not isinstance(value, dict):
-        return value
-    spread = value.pop(EVERY_FIELD, {}) if EVERY_FIELD in template else None
-    if not isinstance(earlier, dict) or not isinstance(spread, dict | None):
-        return value if spread is None else Estimated()
-    if spread is None:
-        kept = {name: earlier[name] for name in template if name in earlier}
-    else:
-        kept = earlier | {name: v for name, v in spread.items() if v is not None}
-    return kept | {
-        name: merge_value(template.get(name), v, earlier.get(name)) for name, v in value.items()
-    }
-
-
-def _in_full(template: Json, value: Json) -> Json:
-    """Where an argument was left out of something new, the tool may have put a default."""
-    if isinstance(template, list) and isinstance(value, list):
-        return list(map(_in_full, template, value))
-    if not isinstance(template, dict) or not isinstance(value, dict):
-        return value
-    named = [name for name in template if "$" not in name and name != EVERY_FIELD]
-    return value | {name: _in_full(template[name], value.get(name, Estimated())) for name in named}
-
-
-def _changed_items(writing: Writing, name: str, items: Json, scope: Scope) -> Json:
-    """Of a list, or of a mapping's values. Raises NotThere."""
-    if not isinstance(items, list | dict | None):
-        raise MissingValue(name)
-    changed = {}
-    for at, item in items.items() if isinstance(items, dict) else enumerate(items or []):
-        inner = {**scope, "item": item}
-        if name in writing.removes and _decided(writing.removes[name], inner):
-            continue
-        changed[at] = _edited(writing.edits[name], item, inner) if name in writing.edits else item
-    template = writing.appends.get(name, [])
-    added = _in_full(template, render(template, scope))
-    if isinstance(added, Estimated) or (added and isinstance(items, dict)):
-        raise MissingValue(name)
-    if isinstance(items, dict):
-        return changed
-    return [*changed.values(), *(added if isinstance(added, list) else [added])]
-
-
-def _edited(edit: ItemEdit, item: Json, scope: Scope) -> Json:
-    if not isinstance(item, dict) or not _decided(edit.where, scope):
-        return item
-    values = render(edit.sets, scope)
-    return values if isinstance(values, Estimated) else item | values
-
-
-def _decided(condition: str, scope: Scope) -> bool:
-    if (verdict := holds(condition, scope)) is None:
-        raise MissingValue(condition)
-    return verdict
-
-
-def corrected_by_reply(edits: list[Edit], rule: Rule, result: Json, table: Table) -> list[Edit]:
-    """With what the real tool's reply showed of the record in place of what the rule expects."""
-    if sum(not edit.is_aside for edit in edits) != 1 or edits[0].after is None:
-        return edits
-    main = edits[0]
-    shown, _ = fields_shown(rule.reply, result)
-    if not shown and not main.fresh_key and not rule.also:
-        return edits
-    after = main.after or {}
-    after = type(after)(
-        after | {name: confirm_estimates(after.get(name), v) for name, v in shown.items()}
-    )
-    key = (_own_key(after, table) or main.key) if main.fresh_key else main.key
-    others = [replace(e, after=_with_id(e.after, main.key, after, table)) for e in edits[1:]]
-    return [replace(main, key=key, after=after), *others]
-
-
-def _with_id(value: Json, guessed: str, main: Record, table: Table) -> Json:
-    """Other records that point to a new one get its real id too."""
-    if isinstance(value, dict):
-        return type(value)({k: _with_id(v, guessed, main, table) for k, v in value.items()})
-    if isinstance(value, list):
-        return [_with_id(item, guessed, main, table) for item in value]
-    is_id = isinstance(value, Estimated) and table.key and str(resolve_estimates(value)) == guessed
-    return main.get(table.key[0], value) if is_id else value
+_TIME_OR_UUID = re.compile(
+    r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.:+Z-]*|[\da-f]{8}(-?[\da-f]{4}){3}-?[\da-f]{12}", re.I
+)
 
 
 @dataclass
 class Seed:
+    """The records as they were before the agent acted."""
+
     tables: Tables = field(default_factory=dict)
     partial: set[RecordId] = field(default_factory=set)
     """The records of which some fields were never seen."""
@@ -259,20 +83,40 @@ class Seed:
         return ((table, key) for table, rows in self.tables.items() for key in rows)
 
 
+@dataclass(slots=True)
+class Edit:
+    """A planned change to one record. `after` is None if the record is deleted."""
+
+    table: str
+    key: str
+    after: Record | None
+    fields: frozenset[str] = frozenset()
+    """The fields that the rule writes, whether or not they come out different."""
+    created: bool = False
+    fresh_key: bool = False
+    is_aside: bool = False
+    """Whether it is a side effect, on another record than the rule's own."""
+    is_blind: bool = False
+    """Whether the rule leaves open what becomes of the record."""
+
+
 class NoSuchRecord(Exception):
-    """`key` is None where the record was looked for by its fields."""
+    """The state lacks a call's record. `key` is None if it was looked for by its fields."""
 
     def __init__(self, writing: Writing, table: str, key: str | None) -> None:
         self.writing, self.table, self.key = writing, table, key
 
 
 class State:
-    """A record is replaced, never changed in place, so the seed's are shared."""
+    """The records as calls have left them, with each call's effect.
+
+    A record is replaced and never changed in place, so the seed's records are shared, not copied.
+    """
 
     def __init__(
         self, seed: Seed, rules: Rules, context: CallContext, adopts: bool = False
     ) -> None:
-        """With `adopts`, a write to a record never seen is taken as proof that it exists."""
+        """Start from a seed. With `adopts`, a write to an unseen record proves that it exists."""
         self.rules = rules
         self.context = context
         self.tables: Tables = {
@@ -282,7 +126,7 @@ class State:
         self.writes: list[Write] = []
         self.effects: dict[RecordId, Effect] = {}
         self.doubted: dict[str, set[str]] = defaultdict(set)
-        """By table, the keys of the records that a call may have changed in any way."""
+        """For each table, the keys of the records that a call may have changed in any way."""
         self._seed = seed
         self.adopts = adopts
         self._hidden_by: str | None = None
@@ -291,6 +135,7 @@ class State:
         self._last_named: dict[str, dict[str, int]] = defaultdict(dict)
 
     def scope(self, call: ToolCall) -> dict[str, Json]:
+        """Return the names that the formulas of this call's rule can use."""
         rule = self.rules[call.name]
         arguments = given_arguments(call.arguments, rule.key if rule.updates else ())
         taken = self.tables.get(rule.table or "", {})
@@ -299,7 +144,7 @@ class State:
         return scope | others | {"lookup": self._lookup}
 
     def rule_for(self, call: ToolCall) -> Rule:
-        """Of a tool that reads several tables, the rule for the one that has the record."""
+        """Return a call's rule. If it reads several tables, choose the one with the record."""
         rule = self.rules[call.name]
         with suppress(MissingValue):
             for one in rule.by_table if rule.reads and rule.also else ():
@@ -316,12 +161,57 @@ class State:
         return self.tables.get(table, {}).get(key)
 
     def plan(self, call: ToolCall) -> list[Edit]:
-        """Raises NoSuchRecord or NotThere."""
-        return plan_edits(
-            self.rules[call.name], self.scope(call), self, f"new-{len(self.writes) + 1}"
-        )
+        """Return the edits that a call would make by its rule, without making them.
+
+        Raises NoSuchRecord, or MissingValue if the rule needs a value that is not known.
+        """
+        rule, scope = self.rules[call.name], self.scope(call)
+        edits = list(self._edits(rule, scope, {}))
+        if not rule.also:
+            return edits
+        main = {"main": edits[0].after} if edits and edits[0].after is not None else {}
+        for other in rule.also:
+            done = {(edit.table, edit.key): edit for edit in edits}
+            with suppress(MissingValue):
+                more = self._edits(other, scope | main, done)
+                edits += [replace(edit, is_aside=True) for edit in more]
+        return edits
+
+    def _edits(self, writing: Writing, scope: Scope, done: dict[RecordId, Edit]) -> Iterator[Edit]:
+        """Yield the edits of one part of a rule. `done` holds those of the parts before it."""
+        name = writing.written_table or ""
+        table = self.rules.table(name)
+        if writing.creates:
+            record = _written_values(writing, {}, scope, table)
+            record = {
+                name: _with_defaults_unknown(writing.sets.get(name), v)
+                for name, v in record.items()
+            }
+            record |= {name: Estimated() for name in table.fields if name not in record}
+            unkeyed = f"new-{len(self.writes) + 1}"  # for a record with no key of its own
+            key = (
+                joined_key(key_parts(writing, scope))
+                if writing.key
+                else _own_key(record, table) or unkeyed
+            )
+            fresh = key == unkeyed or any(estimates_in([record.get(part) for part in table.key]))
+            yield Edit(name, key, record, frozenset(record), True, fresh)
+            return
+        for key, record in self.target(writing, scope):
+            if (name, key) in done:  # as in a transfer from an account to itself
+                record = done[name, key].after or record
+            if writing.deletes:
+                yield Edit(name, key, None, frozenset(record))
+            else:
+                values = _written_values(writing, record, {**scope, "record": record}, table)
+                after = type(record)(record | values)
+                yield Edit(name, key, after, frozenset(values), is_blind=writing.is_blind)
 
     def target(self, writing: Writing, scope: Scope) -> Iterator[tuple[str, Record]]:
+        """Yield the key and the record of each record that a rule applies to.
+
+        Raises NoSuchRecord if the record is missing, unless it can be assumed to exist.
+        """
         table = writing.table if isinstance(writing, Rule) else writing.written_table
         is_aside = not isinstance(writing, Rule)
         assert table
@@ -336,11 +226,12 @@ class State:
             if (record := self.get(table, key)) is not None:
                 yield key, record
             elif self.adopts or writing.key == [USER_KEY] or (is_aside and writing.is_vague):
-                yield key, self._stub(writing, table, scope)
+                yield key, self._unseen_record(writing, table, scope)
             elif not is_aside or not writing.key[0].startswith("$"):
                 raise NoSuchRecord(writing, table, key)
 
-    def _stub(self, writing: Writing, table: str, scope: Scope) -> Record:
+    def _unseen_record(self, writing: Writing, table: str, scope: Scope) -> Record:
+        """Return a partial record that holds only its key, for one that was never seen."""
         spec, parts = self.rules.table(table), key_parts(writing, scope)
         named = zip(spec.key or writing.key, parts, strict=False)
         return Partial(
@@ -352,49 +243,52 @@ class State:
             }
         )
 
-    def see(self, sighting: ObservedRecord) -> None:
-        known = self.get(sighting.table, sighting.key)
+    def see(self, observed: ObservedRecord) -> None:
+        """Add what a real result showed of a record, confirming any estimates in it."""
+        known = self.get(observed.table, observed.key)
         earlier = Partial() if known is None else known
-        told = sighting.fields.items()
+        told = observed.fields.items()
         record = earlier | (
             {k: confirm_estimates(known.get(k), v) for k, v in told} if known else dict(told)
         )
-        whole = sighting.whole or _has_all(record, self.rules.table(sighting.table).fields)
+        whole = observed.whole or _has_all(record, self.rules.table(observed.table).fields)
         is_partial = isinstance(earlier, Partial) and not whole
-        rows = self.tables.setdefault(sighting.table, {})
-        rows[sighting.key] = Partial(record) if is_partial else record
-        found = (sighting.table, sighting.key)
-        if sighting.whole:
-            self.doubted[sighting.table].discard(sighting.key)
+        rows = self.tables.setdefault(observed.table, {})
+        rows[observed.key] = Partial(record) if is_partial else record
+        found = (observed.table, observed.key)
+        if observed.whole:
+            self.doubted[observed.table].discard(observed.key)
         if (effect := self.effects.get(found)) and effect.after:
-            unsure = {k: record[k] for k, value in effect.after.items() if not is_known(value)}
-            self.effects[found] = replace(effect, after=effect.after | unsure)
+            confirmed = {k: record[k] for k, value in effect.after.items() if not is_known(value)}
+            self.effects[found] = replace(effect, after=effect.after | confirmed)
 
     def note_named(self, call: ToolCall, step: int) -> None:
+        """Record that this call's arguments named their values at this step."""
         for value in leaves(call.arguments):
             self._last_named[as_text(value)][call.name] = step
 
-    def unexplained_change(self, read: ToolCall, step: int, sighting: ObservedRecord) -> str | None:
+    def unexplained_change(self, read: ToolCall, step: int, observed: ObservedRecord) -> str | None:
         """Return the tool to suspect, if a record differs from when this reader last showed it.
 
-        With no other call on the record in between, it changed by itself.
+        If no other call named the record in between, it changed by itself and nothing is suspected.
         """
-        place = (read.name, sighting.table, sighting.key)
+        place = (read.name, observed.table, observed.key)
         since, earlier = self._last_shown.get(place, (step, {}))
-        self._last_shown[place] = (step, sighting.fields)
-        effect = self.effects.get((sighting.table, sighting.key))
+        self._last_shown[place] = (step, observed.fields)
+        effect = self.effects.get((observed.table, observed.key))
         written = {name for touch in effect.touches for name in touch.fields} if effect else set()
         is_changed = any(
             name in earlier and name not in written and not same(earlier[name], value)
-            for name, value in sighting.fields.items()
+            for name, value in observed.fields.items()
             if not (naming.is_time(value) or naming.is_epoch(name, value))
         )
-        named = self._last_named[sighting.key].items() if is_changed else ()
+        named = self._last_named[observed.key].items() if is_changed else ()
         return next((tool for tool, at in named if at > since and tool != read.name), None)
 
     def commit(
         self, call: ToolCall, step: int | None, edits: list[Edit], rule: Rule = NO_RULE
     ) -> None:
+        """Apply a call's edits to the tables, and record them as its effect."""
         write = Write(call.name, resolve_estimates(call.arguments), step)
         self.writes.append(write)
         for edit in edits:
@@ -410,7 +304,7 @@ class State:
             touch = RecordWrite(
                 write,
                 frozenset(values),
-                _telling(call, rule),
+                _significant_arguments(call, rule),
                 partly_known,
                 unexplained,
                 is_aside=edit.is_aside,
@@ -418,7 +312,7 @@ class State:
             )
             if edit.is_blind:
                 self.doubted[edit.table].add(edit.key)
-            effect = self.effects.get(found) or self._untouched(edit, current)
+            effect = self.effects.get(found) or self._initial_effect(edit, current)
             after = None
             if edit.after is not None:
                 rows[edit.key] = edit.after
@@ -426,16 +320,17 @@ class State:
                 after = {k: v for k, v in kept if k in edit.after or k not in edit.fields} | values
             self.effects[found] = replace(effect, after=after, touches=(*effect.touches, touch))
 
-    def _untouched(self, edit: Edit, current: Record | None) -> Effect:
+    def _initial_effect(self, edit: Edit, current: Record | None) -> Effect:
         if edit.created and current is None:
             return Effect(None, None, fresh_key=edit.fresh_key)
         before = self._seed.tables.get(edit.table, {}).get(edit.key, current) or {}
         return Effect(before, before, is_partial=current is None or isinstance(current, Partial))
 
     def doubt(self, call: ToolCall, step: int, reason: str | None) -> None:
-        """A write got no answer. If its record is known, only that record is in doubt.
+        """Record a write that may or may not have happened.
 
-        With no reason it got one, and only comparing outcomes is to allow for another.
+        If its record is known, only that record is in doubt. A `reason` hides the outcome. Without
+        one the call did get an answer, and only comparisons of outcomes allow for a different one.
         """
         rule, keys = self.rules[call.name], []
         with suppress(MissingValue):
@@ -449,7 +344,9 @@ class State:
             return self.lose_track(reason)
         self._hidden_by = self._hidden_by or reason
         touch = RecordWrite(
-            Write(call.name, call.arguments, step), telling=_telling(call, rule), made=False
+            Write(call.name, call.arguments, step),
+            telling=_significant_arguments(call, rule),
+            made=False,
         )
         for key in keys:
             record = self.get(rule.written_table, key)
@@ -459,7 +356,7 @@ class State:
         return None
 
     def lose_track(self, reason: str | None) -> None:
-        """A call may have written something, and we cannot say what."""
+        """Record that a call may have written anything. A `reason` also hides the outcome."""
         self._hidden_by, self._comparable = self._hidden_by or reason, False
 
     @property
@@ -487,12 +384,11 @@ def other_records(tables: Tables, rule: Rule, scope: Scope, table: str) -> list[
     return [record for key, record in tables.get(table, {}).items() if key not in own]
 
 
-def _has_all(record: Record, fields: list[str]) -> bool:
-    return bool(fields) and record.keys() >= {*fields}
-
-
 def matches(conditions: list[str], record: Record, scope: Scope) -> bool | None:
-    """A condition whose argument was left out does not count. None if the record cannot tell."""
+    """Return whether a record meets the conditions, or None if too little of it is known.
+
+    A condition whose argument was left out does not count.
+    """
     verdict: bool | None = True
     inner = {**scope, "record": record}
     for condition in conditions:
@@ -503,8 +399,15 @@ def matches(conditions: list[str], record: Record, scope: Scope) -> bool | None:
     return verdict
 
 
-def _telling(call: ToolCall, rule: Rule) -> Json:
-    """The record shows whatever the order of an explained argument's items does."""
+def _has_all(record: Record, fields: list[str]) -> bool:
+    return bool(fields) and record.keys() >= {*fields}
+
+
+def _significant_arguments(call: ToolCall, rule: Rule) -> Json:
+    """Return the tool and the arguments by which two partly known writes are compared.
+
+    The items of an explained argument are sorted, as the record shows any effect of their order.
+    """
     return [
         call.name,
         {
@@ -515,13 +418,135 @@ def _telling(call: ToolCall, rule: Rule) -> Json:
     ]
 
 
-_TIME_OR_UUID = re.compile(
-    r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.:+Z-]*|[\da-f]{8}(-?[\da-f]{4}){3}-?[\da-f]{12}", re.I
-)
+def _own_key(record: Record, table: Table) -> str | None:
+    with suppress(MissingValue):
+        return key_of_record(record, table) if table.key else None
+    return None
+
+
+def _written_values(writing: Writing, record: Record, scope: Scope, table: Table) -> Record:
+    """Return the value of each field that a rule writes. One that is not known is Estimated."""
+    values = render(writing.sets, scope)
+    if isinstance(values, Estimated):
+        values = {EVERY_FIELD: values}
+    spread = values.pop(EVERY_FIELD, {})
+    if not isinstance(spread, dict):
+        names = [name for name in [*record, *table.fields] if name not in table.key]
+        spread = dict.fromkeys(names or [EVERY_FIELD], Estimated())
+    values = {
+        name: merge_value(writing.sets.get(name), v, record.get(name)) for name, v in values.items()
+    }
+    values = {name: value for name, value in spread.items() if value is not None} | values
+    for name in dict.fromkeys([*writing.removes, *writing.edits, *writing.appends]):
+        try:
+            values[name] = _changed_items(writing, name, look_up(record, [name]), scope)
+        except OmittedArgument:
+            continue
+        except MissingValue:
+            values[name] = Estimated()
+    return {name: guess_from_earlier(value, record.get(name)) for name, value in values.items()}
+
+
+def merge_value(template: Json, value: Json, earlier: Json) -> Json:
+    """Return a nested value to write, keeping the earlier parts whose argument was left out.
+
+    If the template has `*`, every part that is not set is kept.
+    """
+    if not isinstance(template, dict) or not isinstance(value, dict):
+        return value
+    spread = value.pop(EVERY_FIELD, {}) if EVERY_FIELD in template else None
+    if not isinstance(earlier, dict) or not isinstance(spread, dict | None):
+        return value if spread is None else Estimated()
+    if spread is None:
+        kept = {name: earlier[name] for name in template if name in earlier}
+    else:
+        kept = earlier | {name: v for name, v in spread.items() if v is not None}
+    return kept | {
+        name: merge_value(template.get(name), v, earlier.get(name)) for name, v in value.items()
+    }
+
+
+def _with_defaults_unknown(template: Json, value: Json) -> Json:
+    """Mark the left-out parts of a new value as estimates, as the tool may have set defaults."""
+    if isinstance(template, list) and isinstance(value, list):
+        return list(map(_with_defaults_unknown, template, value))
+    if not isinstance(template, dict) or not isinstance(value, dict):
+        return value
+    named = [name for name in template if "$" not in name and name != EVERY_FIELD]
+    return value | {
+        name: _with_defaults_unknown(template[name], value.get(name, Estimated())) for name in named
+    }
+
+
+def _changed_items(writing: Writing, name: str, items: Json, scope: Scope) -> Json:
+    """Return a list, or a mapping's values, after the rule's `removes`, `edits` and `appends`.
+
+    Raises MissingValue if the result is not known.
+    """
+    if not isinstance(items, list | dict | None):
+        raise MissingValue(name)
+    changed = {}
+    for at, item in items.items() if isinstance(items, dict) else enumerate(items or []):
+        inner = {**scope, "item": item}
+        if name in writing.removes and _decide(writing.removes[name], inner):
+            continue
+        changed[at] = (
+            _edited_item(writing.edits[name], item, inner) if name in writing.edits else item
+        )
+    template = writing.appends.get(name, [])
+    added = _with_defaults_unknown(template, render(template, scope))
+    if isinstance(added, Estimated) or (added and isinstance(items, dict)):
+        raise MissingValue(name)
+    if isinstance(items, dict):
+        return changed
+    return [*changed.values(), *(added if isinstance(added, list) else [added])]
+
+
+def _edited_item(edit: ItemEdit, item: Json, scope: Scope) -> Json:
+    if not isinstance(item, dict) or not _decide(edit.where, scope):
+        return item
+    values = render(edit.sets, scope)
+    return values if isinstance(values, Estimated) else item | values
+
+
+def _decide(condition: str, scope: Scope) -> bool:
+    if (verdict := holds(condition, scope)) is None:
+        raise MissingValue(condition)
+    return verdict
+
+
+def corrected_by_reply(edits: list[Edit], rule: Rule, result: Json, table: Table) -> list[Edit]:
+    """Return the edits with the values that the real reply showed in place of the expected ones."""
+    if sum(not edit.is_aside for edit in edits) != 1 or edits[0].after is None:
+        return edits
+    main = edits[0]
+    shown, _ = fields_shown(rule.reply, result)
+    if not shown and not main.fresh_key and not rule.also:
+        return edits
+    after = main.after or {}
+    after = type(after)(
+        after | {name: confirm_estimates(after.get(name), v) for name, v in shown.items()}
+    )
+    key = (_own_key(after, table) or main.key) if main.fresh_key else main.key
+    others = [replace(e, after=_with_real_id(e.after, main.key, after, table)) for e in edits[1:]]
+    return [replace(main, key=key, after=after), *others]
+
+
+def _with_real_id(value: Json, guessed: str, main: Record, table: Table) -> Json:
+    """Replace the guessed id of a new record with its real one, in a value that points to it."""
+    if isinstance(value, dict):
+        return type(value)({k: _with_real_id(v, guessed, main, table) for k, v in value.items()})
+    if isinstance(value, list):
+        return [_with_real_id(item, guessed, main, table) for item in value]
+    is_id = isinstance(value, Estimated) and table.key and str(resolve_estimates(value)) == guessed
+    return main.get(table.key[0], value) if is_id else value
 
 
 def edits_between(before: Tables, after: Tables, current: Tables, arguments: Json) -> list[Edit]:
-    """`current` is `before` as the state holds it, with its marks."""
+    """Return the edits that turn `before` into `after`, where no rule says what happened.
+
+    `current` is `before` as the state holds it, with its estimates and partial records.
+    """
     passed, edits = set(map(as_text, leaves(arguments))), []
     for table in before | after:
         old_rows, new_rows = before.get(table, {}), after.get(table, {})
@@ -540,7 +565,11 @@ def edit_of(
     held: Record | None,
     passed: set[str],
 ) -> Edit:
-    """`passed` is what the agent itself supplied. That never counts as a time or a fresh id."""
+    """Return the edit that turns one record from `old` into `new`, marking times and fresh ids.
+
+    `held` is the record as the state holds it. `passed` holds the values that the agent itself
+    supplied, which never count as a time or a fresh id.
+    """
     if new is None:
         return Edit(table, key, None, frozenset(old or ()))
     if old is None:
@@ -551,19 +580,19 @@ def edit_of(
             else value
             for name, value in new.items()
         }
-        return Edit(table, key, _marked(record, passed), frozenset(new), True, fresh)
+        return Edit(table, key, _mark_volatile(record, passed), frozenset(new), True, fresh)
     fields = {name for name in old | new if name not in old or not same(old[name], new.get(name))}
     held = old if held is None else held
     known = passed | set(map(as_text, leaves(old)))
     kept = {name: value for name, value in held.items() if name not in fields}
-    values = {name: _marked(new[name], known) for name in new if name in fields}
+    values = {name: _mark_volatile(new[name], known) for name in new if name in fields}
     return Edit(table, key, type(held)(kept | values), frozenset(fields))
 
 
-def _marked(value: Json, known: set[str]) -> Json:
+def _mark_volatile(value: Json, known: set[str]) -> Json:
     if isinstance(value, dict):
-        return {key: _marked(item, known) for key, item in value.items()}
+        return {key: _mark_volatile(item, known) for key, item in value.items()}
     if isinstance(value, list):
-        return [_marked(item, known) for item in value]
+        return [_mark_volatile(item, known) for item in value]
     varies = isinstance(value, str) and value not in known and _TIME_OR_UUID.fullmatch(value)
     return Estimated(value, varies=True, seen=True) if varies else value
