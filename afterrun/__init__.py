@@ -13,13 +13,29 @@ if TYPE_CHECKING:
     from afterrun.connection import connect
     from afterrun.graders.grader import grader
     from afterrun.model.grading import Episode, Grade
+    from afterrun.model.outcome import Outcome
+    from afterrun.model.transcript import ToolCall
+    from afterrun.replay.simulators.protocol import (
+        Answer,
+        Call,
+        CallContext,
+        Simulator,
+        TrackedTables,
+    )
     from afterrun.replay.tasks.task import load_task
 
 __all__ = [
     "AfterrunError",
+    "Answer",
+    "Call",
+    "CallContext",
     "Episode",
     "Grade",
+    "Outcome",
+    "Simulator",
+    "ToolCall",
     "ToolError",
+    "TrackedTables",
     "Unknown",
     "connect",
     "grader",
@@ -29,8 +45,15 @@ __all__ = [
 ]
 
 _LAZY = {
+    "Answer": "afterrun.replay.simulators.protocol",
+    "Call": "afterrun.replay.simulators.protocol",
+    "CallContext": "afterrun.replay.simulators.protocol",
     "Episode": "afterrun.model.grading",
     "Grade": "afterrun.model.grading",
+    "Outcome": "afterrun.model.outcome",
+    "Simulator": "afterrun.replay.simulators.protocol",
+    "ToolCall": "afterrun.model.transcript",
+    "TrackedTables": "afterrun.replay.simulators.protocol",
     "connect": "afterrun.connection",
     "grader": "afterrun.graders.grader",
     "load_task": "afterrun.replay.tasks.task",
