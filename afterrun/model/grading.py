@@ -1,7 +1,4 @@
-"""What a grader sees, and what it gives back.
-
-Verdicts that were given elsewhere: by people, by the application or by another tool.
-"""
+"""What a grader sees and what it returns, and feedback: verdicts that were given elsewhere."""
 
 import pickle
 from collections.abc import Callable
@@ -17,6 +14,18 @@ Verdict = Literal["pass", "fail", "unknown", "error"]
 Layer = Literal["outcome", "reasoning", "action", "cost"]
 
 _VERDICTS = get_args(Verdict)
+
+LABEL = "label"
+EVALUATION_EVENT = "gen_ai.evaluation.result"
+
+_PASSING = "pass passed passing ok yes y true good correct positive thumbs_up up success helpful"
+_FAILING = "fail failed failing no n false bad incorrect wrong negative thumbs_down down failure"
+_VERDICT_BY_WORD: dict[str, Verdict] = {
+    **dict.fromkeys([*_PASSING.split(), "p", "relevant", "like", "👍"], "pass"),
+    **dict.fromkeys([*_FAILING.split(), "f", "irrelevant", "not_relevant", "unhelpful"], "fail"),
+    **dict.fromkeys(["not_helpful", "dislike", "👎"], "fail"),
+    **dict.fromkeys(["unknown", "unsure", "u", "?"], "unknown"),
+}
 
 
 class Episode:
@@ -72,7 +81,10 @@ class Episode:
 
 
 class _LazyCopy(Episode):
-    """Its transcript is copied on first use. An outcome hands out only copies, so it is shared."""
+    """A copy of an episode that copies the transcript on first use.
+
+    The outcome is shared, because it hands out only copies.
+    """
 
     def __init__(self, original: Episode) -> None:
         self._original = original
@@ -81,13 +93,15 @@ class _LazyCopy(Episode):
 
     @cached_property
     def transcript(self) -> Transcript:  # type: ignore[override]
-        # Several times faster than deepcopy.
+        # Pickling is several times faster than deepcopy.
         copy: Transcript = pickle.loads(pickle.dumps(self._original.transcript))
         return copy
 
 
 @dataclass(frozen=True, slots=True)
 class Grade:
+    """A grader's verdict on one episode, with its reason."""
+
     verdict: Verdict
     reason: str = ""
     _: KW_ONLY
@@ -110,29 +124,23 @@ class Grade:
 
 @dataclass(slots=True)
 class GradedTranscript:
+    """A transcript with the grades that it has so far."""
+
     transcript: Transcript
     grades: list[Grade]
     awaited: list[str] = field(default_factory=list)
-    """The judges whose grades are still to come."""
+    """The names of the judges whose grades are still to come."""
 
 
-LABEL = "label"
-EVALUATION_EVENT = "gen_ai.evaluation.result"
-
-_PASSING = "pass passed passing ok yes y true good correct positive thumbs_up up success helpful"
-_FAILING = "fail failed failing no n false bad incorrect wrong negative thumbs_down down failure"
-_VERDICT_BY_WORD: dict[str, Verdict] = {
-    **dict.fromkeys([*_PASSING.split(), "p", "relevant", "like", "👍"], "pass"),
-    **dict.fromkeys([*_FAILING.split(), "f", "irrelevant", "not_relevant", "unhelpful"], "fail"),
-    **dict.fromkeys(["not_helpful", "dislike", "👎"], "fail"),
-    **dict.fromkeys(["unknown", "unsure", "u", "?"], "unknown"),
-}
+# Feedback
 
 
 @dataclass(frozen=True)
 class Feedback:
+    """A verdict from a person, the application or another evaluation tool."""
+
     target: str
-    """A transcript's id, or that of one of its model's responses."""
+    """The id of a transcript, or of one of its model's responses."""
     grader: str
     verdict: Verdict
     reason: str
@@ -140,17 +148,22 @@ class Feedback:
     score: float | None = None
     version: str = "none"
     origin: str | None = None
-    """The trace that carried it."""
+    """The id of the trace that carried the feedback."""
 
 
 def parse_verdict(word: str) -> Verdict | None:
+    """Return the verdict that a word such as "thumbs up" stands for, or None."""
     return _VERDICT_BY_WORD.get("_".join(word.casefold().replace("-", " ").split()))
 
 
 def label_name(grader: str | None) -> str:
-    """With no grader, a label is of the run as a whole."""
+    """Return the grader name under which a person's label is stored.
+
+    A label that names no grader is about the run as a whole.
+    """
     return f"{LABEL}:{grader}" if grader else LABEL
 
 
 def is_label(grader: str) -> bool:
+    """Return whether a grader name is that of a person's label."""
     return grader.partition(":")[0] == LABEL

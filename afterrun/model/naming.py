@@ -1,13 +1,6 @@
-"""What names hint at. A hint counts only together with recorded calls that agree with it.
+"""Guesses what a tool, a field or an argument is for, from its name and the look of its value.
 
-Recognises calls whose arguments say what to do: SQL, a shell command, code, an HTTP request.
-
-One such call reads and the next one deletes, so what the tool did before says nothing of it.
-These patterns only ever withhold a rule. They never prove that a call is harmless.
-
-Recognises a call that hands the conversation to another agent or a person.
-
-Frameworks make these tools themselves, so their names, arguments and replies have few forms.
+These are only hints. A hint counts only together with recorded calls that agree with it.
 """
 
 import re
@@ -18,8 +11,49 @@ from itertools import pairwise
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, leaves, named_leaves
 
+_ALSO_ACTING = {verb: f"{verb.removesuffix('e')}ed" for verb in ("validate", "list", "load")}
+_ALSO_ACTING |= {"verify": "verified", "check": "checked"}
+_CONJUNCTIONS = ("and", "or", "then")
+_FIRST_PAGE = {"page": 1, "pagenumber": 1, "offset": 0, "skip": 0, "startat": 0}
+
+_TIME = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d[\d.:+Z-]*)?")
+
+_PROGRAM_HEAD = 2000
+_COMMENTS = r"(?:\s|--[^\n]*+\n|/\*[^*]*+\*/|\()*+"
+_SQL_NAME = r"""[\w."`\[\]]++"""
+_WRITING_SQL = (
+    rf"(?:insert|replace|merge|upsert)\s+(?:or\s+\w+\s+)?into\s|delete\s+from\s+{_SQL_NAME}"
+    rf"|update\s+{_SQL_NAME}\s+(?:(?:as\s+)?\w+\s+)?set\s|truncate\s+(?:table\s+)?{_SQL_NAME}\s*(?:;|$)"
+    r"|(?:create|drop|alter)\s+(?:\w+\s+){0,3}(?:table|index|view|schema|database|trigger)\s+"
+    rf"(?:if\s|{_SQL_NAME}\s*(?:[(;]|$|add\s|drop\s|rename\s|as\s|on\s))"
+)
+_STATEMENT = re.compile(
+    rf"{_COMMENTS}(?:{_WRITING_SQL}"
+    rf"|select\s+(?:distinct\s+|top\s+\d+\s+)?(?:\*|{_SQL_NAME}\s*(?:[,(;*]|from\s|as\s|$))"
+    r"|with\s+(?:recursive\s+)?\w+\s*(?:\(|as\s*\()|pragma\s+\w|show\s+(?:tables|columns)\b"
+    r"|(?:query|mutation)\s*\w*\s*[({]|\{\s*\w+\s*[({]"  # GraphQL
+    r"|(?:match|merge|create)\s*\(\w*[:)]|db\.\w+[.(]"  # Cypher and MongoDB
+    r"|(?:get|post|put|patch|delete)\s+(?:/|https?://))",
+    re.IGNORECASE,
+)
+_WRITES = re.compile(rf"(?:^|;){_COMMENTS}({_WRITING_SQL})", re.IGNORECASE)
+_REMOVING = ("delete", "drop", "truncate")
+_WRITING_METHODS = ("PUT", "PATCH", "DELETE")
+_METHODS = ("GET", "HEAD", "POST", *_WRITING_METHODS)
+_CODE = re.compile(r"\w\(.*\)|^\s*(?:import|from|def|const|let) \w|\w = \S", re.MULTILINE)
+
+_HANDOFF_NAME = re.compile(
+    r"(?:^| )(?:(?:transfer|hand ?off|hand ?over)(?: back)? to (.+)|hand ?off)$"
+)
+# The replies of LangGraph, AutoGen and LlamaIndex. The OpenAI Agents SDK names the `assistant`.
+_HANDOFF_REPLY = re.compile(
+    r"Successfully transferred (back )?to \S+$|Transferred to \S+, adopting the role"
+    r"|Agent \S+ is now handling the request"
+)
+
 
 def word_set(words: str) -> frozenset[str]:
+    """Return the words of a text as a set, which keeps long vocabularies compact."""
     return frozenset(words.split())
 
 
@@ -52,9 +86,6 @@ _OTHERWISE_ACTING = word_set(
 _ACTING = _UPDATING | _CREATING | _SENDING | _DELETING | _OTHERWISE_ACTING
 _VERBS = _READING | _LISTING | _ACTING
 _ALSO_READING = word_set("open abrir confirm confirmar resolve print log file record")
-_ALSO_ACTING = {verb: f"{verb.removesuffix('e')}ed" for verb in ("validate", "list", "load")}
-_ALSO_ACTING |= {"verify": "verified", "check": "checked"}
-_CONJUNCTIONS = ("and", "or", "then")
 _THINKING = word_set("think thinking thought reflect scratchpad sequentialthinking pensar")
 _MESSAGING = word_set(
     "email mail message sms notification notify reply slack mensagem mensaje correo notificar"
@@ -67,7 +98,6 @@ _IDENTIFYING = word_set(
 _DESCRIBING = word_set("details detail info information status summary profile record")
 _COMMENTING = word_set("reason why note notes comment memo justification rationale motivo")
 _STATUS = word_set("status state stage phase estado situacao")
-_FIRST_PAGE = {"page": 1, "pagenumber": 1, "offset": 0, "skip": 0, "startat": 0}
 _REMOVED = word_set("deleted archived removed trashed excluido arquivado")
 _PERSONAL = word_set(
     "owner holder user username customer client patient member guest employee firstname lastname "
@@ -79,19 +109,24 @@ _FILLER = word_set(
     "by up details detail info information record data for of the new all my do da de"
 )
 
-_TIME = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d[\d.:+Z-]*)?")
-
 
 @lru_cache(maxsize=4096)
 def words(name: str) -> tuple[str, ...]:
-    """Of snake_case, camelCase, kebab-case and dotted names alike."""
+    """Split a snake_case, camelCase, kebab-case or dotted name into lower-case words."""
     spaced = re.sub(r"(?<=[a-z\d])(?=[A-Z])", " ", name)
     return tuple(re.findall(r"[^\W_]+", spaced.lower()))
 
 
+# Tool names
+
+
 @lru_cache(maxsize=4096)
 def _verb(tool: str, key: str = "") -> str | None:
-    """`issue` is no verb in `issue_details(issue_id)`, nor in `issues.get`."""
+    """Return the known verb in a tool's name, or None.
+
+    The words of the argument `key` and of a namespace are nouns, so `issue` is not the verb of
+    `issue_details(issue_id)` or `issues.get`.
+    """
     own = words(re.split(r"[./:]|__", tool)[-1])
     verbs = [word for word in own if word in _VERBS and word not in words(key)]
     is_noun_first = len(verbs) > 1 and verbs[0] in _CREATING and own[-1] in _READING | _LISTING
@@ -109,7 +144,10 @@ def suggests_read(tool: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def suggests_read_only(tool: str) -> bool:
-    """`check_in`, `get_or_create_user` and `fetch_next_job` start like reads, and say more."""
+    """Return whether a tool's name says that it reads and does nothing else.
+
+    `check_in`, `get_or_create_user` and `fetch_next_job` start like reads, but do more.
+    """
     verb, pairs = _verb(tool), list(pairwise(words(tool)))
     return suggests_read(tool) and not any(
         (one == "check" and other in ("in", "out", "off"))
@@ -120,13 +158,13 @@ def suggests_read_only(tool: str) -> bool:
 
 
 def reply_reports_done(tool: str, reply: str) -> bool:
-    """Return whether a reply such as "verified" reports an act by a verb that can also read."""
+    """Return whether a reply such as "verified" reports an action, by a verb that can also read."""
     done = _ALSO_ACTING.get(_verb(tool) or "")
     return done is not None and done in words(reply)
 
 
 def reply_reports_action(tool: str, reply: str) -> bool:
-    """Return whether a reply has the tool's verb, or another that acts, in its past form."""
+    """Return whether a reply has the past form of the tool's verb, or of another action."""
     stems = {verb.removesuffix("e").removesuffix("ar") for verb in _ACTING}
     own = (_verb(tool) or "\0")[:5]
     return any(
@@ -137,7 +175,10 @@ def reply_reports_action(tool: str, reply: str) -> bool:
 
 
 def suggests_definite_action(tool: str, key: str = "") -> bool:
-    """`open_ticket` may only show the ticket, and `confirm_identity` only compare."""
+    """Return whether a tool's verb can only mean an action.
+
+    `open_ticket` may only show the ticket, and `confirm_identity` only compare.
+    """
     return suggests_action(tool, key) and _verb(tool, key) not in _ALSO_READING
 
 
@@ -174,19 +215,26 @@ def suggests_toggle(tool: str) -> bool:
 
 
 def is_bare_noun(tool: str, key: str) -> bool:
-    """As in `order(order_id)` or `ticket_info(id)`, where no word can be an unknown verb."""
+    """Return whether a tool's name has no word that could be an unknown verb.
+
+    Examples are `order(order_id)` and `ticket_info(id)`.
+    """
     named = words(tool)
     return not named or named[-1] in _DESCRIBING or set(named) <= {*words(key), *_FILLER}
 
 
 def is_first_person(tool: str) -> bool:
+    """Return whether a tool is about the caller, as `get_my_orders` is."""
     return not _FIRST_PERSON.isdisjoint(words(tool))
 
 
 def purpose_words(tool: str) -> tuple[str, ...]:
-    """The name without how it goes about its job."""
+    """Return the words of a tool's name before "by". The rest only says how it does its job."""
     named = words(tool)
     return named[: named.index("by")] if "by" in named[1:] else named
+
+
+# Names of fields and arguments
 
 
 def is_comment(argument: str) -> bool:
@@ -202,18 +250,19 @@ def is_balance(field: str) -> bool:
 
 
 def is_first_page(argument: str, value: Json) -> bool:
-    """Which is what a call gets that does not ask for one."""
+    """Return whether an argument asks for the first page, which a call without it also gets."""
     start = _FIRST_PAGE.get("".join(words(argument)))
     return start is not None and value == start
 
 
 def marks_as_removed(field: str, value: Json) -> bool:
+    """Return whether a field says that its record is deleted or archived."""
     named = words(value) if is_status(field) and isinstance(value, str) else words(field)
     return bool(value) and not _REMOVED.isdisjoint(named)
 
 
 def view_counters(tool: str, record: dict[str, Json]) -> list[str]:
-    """Return the flags and counts that a tool may move, as `read_mail` does `unread`."""
+    """Return the flags and counts that viewing may change, as `read_mail` changes `unread`."""
     if (verb := _verb(tool)) not in ("read", "open", "view"):
         return []
     pattern = rf"(un)?{verb}(ed|s)?"
@@ -234,12 +283,15 @@ def is_id_name(name: str) -> bool:
 
 
 def subject(field: str) -> list[str]:
-    """`order_id` and `newOrders` are about an order."""
+    """Return what a field is about, in the singular: `order_id` and `newOrders` give "order"."""
     return [_singular(word) for word in words(field) if word not in _FILLER | _IDENTIFYING]
 
 
 def tool_subject(tool: str) -> list[str]:
-    """So are `get_order_details`, `orders.get` and `find_orders_by_user`."""
+    """Return what a tool is about, in the singular.
+
+    `get_order_details`, `orders.get` and `find_orders_by_user` all give "order".
+    """
     *spaces, name = re.split(r"[./:]|__", tool)
     own = words(name)
     own = own[: own.index("by")] if "by" in own[1:] else own
@@ -248,16 +300,18 @@ def tool_subject(tool: str) -> list[str]:
 
 
 def mentions(text: str, name: str) -> bool:
-    """Whether the text has every word of what the name is about."""
+    """Return whether a text has every word of what a name is about."""
     about = {_singular(w) for w in words(name) if w not in _FILLER} - {"id"}
     return bool(about) and about <= set(map(_singular, words(text[:500])))
 
 
 def same_field(argument: str, field: str) -> bool:
+    """Return whether an argument is named after a field, as `new_address` is after `address`."""
     return [word for word in words(argument) if word != "new"] == list(words(field))
 
 
 def table_name(about: list[str]) -> str:
+    """Return the plural name for a table of records about this subject."""
     name = "_".join(about) or "record"
     if re.search(r"(ss|us|x|ch|sh)$", name):
         return f"{name}es"
@@ -272,8 +326,11 @@ def _singular(word: str) -> str:
     )
 
 
+# Values
+
+
 def looks_like_id(value: Json) -> bool:
-    """Whether a value looks like an id, as opposed to a word, an amount or a date."""
+    """Return whether a value looks like an id, as opposed to a word, an amount or a date."""
     if type(value) is int:
         return value > 999
     is_token = isinstance(value, str) and re.fullmatch(r"(?=.*[\d@])\S{2,200}", value)
@@ -299,44 +356,30 @@ def is_epoch(name: str, value: Json) -> bool:
 
 
 def is_enum_value(value: Json) -> bool:
-    """One of a tool's few fixed values, such as a status."""
+    """Return whether a value looks like one of a few fixed values, such as a status."""
     is_short = isinstance(value, str) and len(value) <= 40 and len(value.split()) <= 4
     return isinstance(value, bool | None) or (is_short and not re.search(r"[\d@]", value))
 
 
 def is_prose(value: Json) -> bool:
+    """Return whether a value is text of more than three words."""
     return isinstance(value, str) and len(as_text(value).split(None, 4)) > 3
 
 
-_PROGRAM_HEAD = 2000
-_COMMENTS = r"(?:\s|--[^\n]*+\n|/\*[^*]*+\*/|\()*+"
-_SQL_NAME = r"""[\w."`\[\]]++"""
-_WRITING_SQL = (
-    rf"(?:insert|replace|merge|upsert)\s+(?:or\s+\w+\s+)?into\s|delete\s+from\s+{_SQL_NAME}"
-    rf"|update\s+{_SQL_NAME}\s+(?:(?:as\s+)?\w+\s+)?set\s|truncate\s+(?:table\s+)?{_SQL_NAME}\s*(?:;|$)"
-    r"|(?:create|drop|alter)\s+(?:\w+\s+){0,3}(?:table|index|view|schema|database|trigger)\s+"
-    rf"(?:if\s|{_SQL_NAME}\s*(?:[(;]|$|add\s|drop\s|rename\s|as\s|on\s))"
-)
-_STATEMENT = re.compile(
-    rf"{_COMMENTS}(?:{_WRITING_SQL}"
-    rf"|select\s+(?:distinct\s+|top\s+\d+\s+)?(?:\*|{_SQL_NAME}\s*(?:[,(;*]|from\s|as\s|$))"
-    r"|with\s+(?:recursive\s+)?\w+\s*(?:\(|as\s*\()|pragma\s+\w|show\s+(?:tables|columns)\b"
-    r"|(?:query|mutation)\s*\w*\s*[({]|\{\s*\w+\s*[({]"  # GraphQL
-    r"|(?:match|merge|create)\s*\(\w*[:)]|db\.\w+[.(]"  # Cypher and MongoDB
-    r"|(?:get|post|put|patch|delete)\s+(?:/|https?://))",
-    re.IGNORECASE,
-)
-_WRITES = re.compile(rf"(?:^|;){_COMMENTS}({_WRITING_SQL})", re.IGNORECASE)
-_REMOVING = ("delete", "drop", "truncate")
-_WRITING_METHODS = ("PUT", "PATCH", "DELETE")
-_METHODS = ("GET", "HEAD", "POST", *_WRITING_METHODS)
 _HOLDS_A_PROGRAM = word_set("sql command commands cmd argv script cypher comando befehl")
 _MAY_HOLD_CODE = word_set("code source program input snippet")
-_CODE = re.compile(r"\w\(.*\)|^\s*(?:import|from|def|const|let) \w|\w = \S", re.MULTILINE)
 _SELECTORS = word_set("action operation op verb subcommand accion acao aktion")
 
 
+# Arguments that hold a program
+
+
 def holds_a_program(arguments: Json) -> bool:
+    """Return whether the arguments hold SQL, a shell command, code or an HTTP request.
+
+    One such call reads and the next one deletes, so the tool's earlier calls say nothing about it.
+    Use this only to withhold a rule: it never proves that a call is harmless.
+    """
     return any(
         last in _HOLDS_A_PROGRAM
         or (last in ("method", "verb") and text.upper() in _METHODS)
@@ -372,25 +415,24 @@ def chooses_the_operation(argument: str, value: Json) -> bool:
 
 
 def _argument_texts(arguments: Json) -> Iterator[tuple[str, str]]:
-    """Yield the start of each text, with the last word of the name that it stands under."""
+    """Yield the last word of each text argument's name, with the start of its text."""
     for name, value in named_leaves(arguments):
         if isinstance(value, str):
             yield "".join(words(name)[-1:]), value[:_PROGRAM_HEAD]
 
 
-_HANDOFF_NAME = re.compile(
-    r"(?:^| )(?:(?:transfer|hand ?off|hand ?over)(?: back)? to (.+)|hand ?off)$"
-)
 _HANDOFF_RECEIVERS = word_set("agent agents assistant human person operator supervisor")
-# The replies of LangGraph, AutoGen and LlamaIndex. The OpenAI Agents SDK names the `assistant`.
-_HANDOFF_REPLY = re.compile(
-    r"Successfully transferred (back )?to \S+$|Transferred to \S+, adopting the role"
-    r"|Agent \S+ is now handling the request"
-)
+
+
+# Handoffs
 
 
 def is_handoff(call: ToolCall) -> bool:
-    """`transfer_to_savings(amount)` is none, and nor is `transfer_to_agent(ticket_id)`."""
+    """Return whether a call hands the conversation to another agent or a person.
+
+    Frameworks make these tools themselves, so their names, arguments and replies have few forms.
+    `transfer_to_savings(amount)` is no handoff, and neither is `transfer_to_agent(ticket_id)`.
+    """
     result = call.result
     if isinstance(result, dict) and result.keys() == {"assistant"}:
         return isinstance(result["assistant"], str)

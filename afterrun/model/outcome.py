@@ -1,10 +1,7 @@
-"""Values in a record that a write set, and that could not be worked out exactly.
+"""The outcome: the state of the environment after the agent acted.
 
-What accepted calls did to records, and whether two runs did the same.
-
-The state of the environment after the agent acted.
-
-An outcome as plain data, to be stored and shown.
+An `Outcome` is a seed plus an `Effect` for each record that calls touched. Values that a tool's
+rule could not work out are `Estimated`, and a grader that reads one gets `Unknown`.
 """
 
 import json
@@ -18,18 +15,29 @@ from afterrun.errors import Unknown
 from afterrun.model import naming
 from afterrun.model.values import Json, as_text, quoted, resolve_path, same, split_path
 
+Record = dict[str, Json]
+RecordId = tuple[str, str]
+Tables = dict[str, dict[str, Record]]
+
+_NOT_WORKED_OUT = "was set to a value that its tool's rule cannot work out"
+
+
+# Estimated values
+
 
 @dataclass(frozen=True, slots=True)
 class Estimated:
+    """A value in a record that a write set, and that could not be worked out exactly."""
+
     guess: Json = None
     varies: bool = False
-    """A time or a fresh id. It differs on every call, so it says nothing about the outcome."""
+    """Whether it differs on every call, like a time or a fresh id, and so is no evidence."""
     seen: bool = False
-    """The real tool gave this very value."""
+    """Whether the real tool gave this very value."""
 
 
 def resolve_estimates(value: Json) -> Json:
-    """A copy with each guess in its place."""
+    """Return a copy in which each estimate is replaced by its guess."""
     if isinstance(value, dict):
         return {key: resolve_estimates(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -38,7 +46,7 @@ def resolve_estimates(value: Json) -> Json:
 
 
 def estimates_in(value: Json, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Estimated]]:
-    """Each with its dotted path."""
+    """Yield each estimate in a value, with its dotted path."""
     if isinstance(value, Estimated):
         yield ".".join(path), value
     elif isinstance(value, (dict, list)):
@@ -48,14 +56,14 @@ def estimates_in(value: Json, path: tuple[str, ...] = ()) -> Iterator[tuple[str,
 
 
 def is_known(value: Json) -> bool:
-    """Whether it is known as far as an outcome goes."""
+    """Return whether a value holds no estimate, apart from those that vary on every call."""
     if isinstance(value, (dict, list)):
         return all(map(is_known, value.values() if isinstance(value, dict) else value))
     return not isinstance(value, Estimated) or value.varies
 
 
 def may_be_same(left: Json, right: Json) -> bool:
-    """Equality, with anything unsure matching anything."""
+    """Return whether two values could be equal. An estimate matches anything."""
     if isinstance(left, Estimated) or isinstance(right, Estimated):
         return True
     if isinstance(left, dict) and isinstance(right, dict):
@@ -66,7 +74,7 @@ def may_be_same(left: Json, right: Json) -> bool:
 
 
 def confirm_estimates(value: Json, truth: Json) -> Json:
-    """What the real tool showed, still marked where it varies."""
+    """Return the value that the real tool showed, with the parts that vary still marked as such."""
     if isinstance(value, Estimated) and value.varies:
         return Estimated(truth, varies=True, seen=True)
     if isinstance(value, dict) and isinstance(truth, dict):
@@ -77,7 +85,7 @@ def confirm_estimates(value: Json, truth: Json) -> Json:
 
 
 def guess_from_earlier(value: Json, earlier: Json) -> Json:
-    """Where nothing better is known, a value is guessed to be what stood there before."""
+    """Give each estimate that has no guess the value that stood in its place before."""
     if isinstance(value, Estimated):
         return replace(value, guess=resolve_estimates(earlier)) if value.guess is None else value
     if isinstance(value, dict) and isinstance(earlier, dict):
@@ -88,8 +96,7 @@ def guess_from_earlier(value: Json, earlier: Json) -> Json:
     return value
 
 
-Record = dict[str, Json]
-RecordId = tuple[str, str]
+# Effects on records
 
 
 @dataclass(frozen=True)
@@ -103,38 +110,42 @@ class Write:
 
 @dataclass(frozen=True)
 class RecordWrite:
-    """One call's part in the story of one record."""
+    """What one call did to one record."""
 
     write: Write
     fields: frozenset[str] = frozenset()
     telling: Json = None
-    """The tool, and the arguments that may make a difference."""
+    """The tool and those of its arguments that may make a difference, for comparing calls."""
     partly_known: bool = False
     unexplained: bool = False
-    """It has arguments whose effect the record does not show."""
+    """Whether the call has arguments whose effect the record does not show."""
     made: bool = True
+    """Whether the call is known to have been accepted."""
     is_aside: bool = False
-    """The call was about another record."""
+    """Whether the call was about another record, and changed this one as a side effect."""
     is_blind: bool = False
-    """Anything may have become of the record."""
+    """Whether the call may have done anything at all to the record."""
 
 
 @dataclass(frozen=True)
 class Effect:
-    """`before` is None for a record that was created, and `after` for one that was deleted."""
+    """What all calls together did to one record.
+
+    `before` is None if the record was created, and `after` if it was deleted.
+    """
 
     before: Record | None
     after: Record | None
     touches: tuple[RecordWrite, ...] = ()
     fresh_key: bool = False
     in_doubt: bool = False
-    """One of its calls got no answer, and so may or may not have been accepted."""
+    """Whether one of its calls got no answer, and so may or may not have been accepted."""
     is_partial: bool = False
-    """Some fields of `before` were never seen."""
+    """Whether some fields of `before` were never seen."""
 
     @property
     def changed_fields(self) -> list[str]:
-        """Those that differ, or were set with a value not known. Times do not count."""
+        """The fields that differ or were set to an unknown value, except those that vary."""
         before, after = self.before or {}, self.after or {}
         if self.before is None or self.after is None:
             return list(before or after)
@@ -154,163 +165,14 @@ class Effect:
 Effects = Mapping[RecordId, Effect]
 
 
-def same_effects(mine: Effects, theirs: Effects) -> bool | None:
-    my_names, their_names = _pair_created(mine, theirs)
-    left, right = my_names.applied(mine), their_names.applied(theirs)
-    verdicts = {one: _same_effect(left.get(one), right.get(one)) for one in left | right}
-    differing = {one for one, verdict in verdicts.items() if not verdict}
-    for side, across in ((left, right), (right, left)):
-        for one, other in product(side.keys() - across.keys(), differing & across.keys()):
-            if _may_be_same_record(one, other) and not all(
-                t.is_aside for t in across[other].touches
-            ):
-                verdicts[one] = None
-    return _all_of(verdicts.values())
-
-
-def _may_be_same_record(one: RecordId, other: RecordId) -> bool:
-    """Return whether two tables' keys start alike, as a sheet's and one of its cells' do."""
-    short, long = sorted((one[1], other[1]), key=len)
-    return one[0] != other[0] and not short.isdecimal() and f"{long}/".startswith(f"{short}/")
-
-
-def _all_of(verdicts: Iterable[bool | None]) -> bool | None:
-    found = set(verdicts)
-    return False if False in found else None if None in found else True
-
-
-def _same_effect(one: Effect | None, other: Effect | None) -> bool | None:
-    """None stands for a record that no call touched."""
-    some = one or other
-    assert some
-    idle = Effect(some.before, some.before)
-    one, other = one or idle, other or idle
-    if one.in_doubt or other.in_doubt:  # the same calls do the same, whatever that is
-        calls = [[touch.telling for touch in effect.touches] for effect in (one, other)]
-        return True if may_be_same(*calls) else None
-    if one.after is None or other.after is None:
-        return _same_removal(one, other)
-    # A field that only one side set may have had that value before, or have it by default.
-    lopsided = one.after.keys() ^ other.after.keys()
-    given = {name for effect in (one, other) for t in effect.touches[:1] for name in t.fields}
-    is_open = bool(lopsided) and (some.is_partial or (some.before is None and lopsided <= given))
-    is_reordered = False
-    for name in {*one.changed_fields, *other.changed_fields}:
-        if name not in one.after or name not in other.after:
-            if is_known(one.after.get(name, other.after.get(name))) and not is_open:
-                return False
-        elif not may_be_same(one.after[name], other.after[name]):
-            # Several calls added to a list, which the real tool may keep sorted.
-            if not (one.touches[1:] and _is_reordered(one.after[name], other.after[name])):
-                return False
-            is_reordered = True
-    if is_open or is_reordered:
-        return None
-    unexplained = any(touch.unexplained for touch in one.touches + other.touches)
-    if not unexplained and is_known(one.after) and is_known(other.after):
-        return True
-    if may_be_same(_partly_known_calls(one), _partly_known_calls(other)):
-        return True
-    # Two different calls may end alike in the parts that are not known.
-    # Two may also undo each other, and one about another record may have left this one alone.
-    touches = one.touches + other.touches
-    return None if len(touches) > 1 or touches[0].is_aside else False
-
-
-def _same_removal(one: Effect, other: Effect) -> bool | None:
-    """A record that no list shows any more may only have been moved, and so to either place."""
-    if one.after is not other.after:
-        kept = other if one.after is None else one
-        return None if any(touch.is_blind for touch in kept.touches) else False
-    last = [touch for effect in (one, other) for touch in effect.touches[-1:]]
-    if one.before is None or may_be_same(last[0].telling, last[-1].telling):
-        return True
-    tools = {touch.write.tool for touch in last}
-    is_alike = len(tools) == 1 or all(map(naming.suggests_delete, tools))
-    return True if is_alike and not any(touch.unexplained for touch in last) else None
-
-
-def _partly_known_calls(effect: Effect) -> list[Json]:
-    """Return the calls that are only partly known, in order among the others on their fields."""
-    fields = {name for touch in effect.touches if touch.partly_known for name in touch.fields}
-    return [t.telling for t in effect.touches if t.partly_known or t.fields & fields]
-
-
-def _is_reordered(one: Json, other: Json) -> bool:
-    is_flat = isinstance(one, list) and all(isinstance(item, str | int) for item in one)
-    return is_flat and in_any_order(one) == in_any_order(other)
-
-
-def in_any_order(value: Json) -> Json:
-    if isinstance(value, dict):
-        return {key: in_any_order(item) for key, item in value.items()}
-    if isinstance(value, list):
-        items = map(in_any_order, value)
-        return sorted(items, key=lambda item: json.dumps(item, sort_keys=True, default=str))
-    return value
-
-
-@dataclass
-class _FreshIdNames:
-    """Names for one run's fresh ids that do not depend on what they happened to be."""
-
-    by_key: dict[str, Json] = field(default_factory=dict)
-
-    def applied(self, effects: Effects) -> dict[RecordId, Effect]:
-        return {
-            (table, self._key(key, effect)): self.renamed(effect)
-            for (table, key), effect in effects.items()
-            if effect.before is not None or effect.after is not None or effect.in_doubt
-        }
-
-    def renamed(self, effect: Effect) -> Effect:
-        touches = tuple(replace(t, telling=self._value(t.telling)) for t in effect.touches)
-        return replace(effect, after=self._value(effect.after), touches=touches)
-
-    def _key(self, key: str, effect: Effect) -> str:
-        return as_text(self.by_key[key]) if effect.fresh_key else key
-
-    def _value(self, value: Json) -> Json:
-        if isinstance(value, dict):
-            return {key: self._value(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._value(item) for item in value]
-        # A small number equals a fresh id by chance too often.
-        is_id = isinstance(value, str) or (type(value) is int and value > 99)
-        return self.by_key.get(str(value), value) if is_id else value
-
-
-def _pair_created(mine: Effects, theirs: Effects) -> tuple[_FreshIdNames, _FreshIdNames]:
-    created = [
-        [(found, effect) for found, effect in effects.items() if effect.fresh_key]
-        for effects in (mine, theirs)
-    ]
-    # Until it is paired, a fresh id matches anything.
-    my_names, their_names = (
-        _FreshIdNames({key: Estimated(varies=True) for (_, key), _ in c}) for c in created
-    )
-    for wanted in (True, None):
-        for (table, key), effect in list(created[0]):
-            for (other_table, other_key), other in created[1]:
-                if table == other_table and wanted is _same_effect(
-                    my_names.renamed(effect), their_names.renamed(other)
-                ):
-                    my_names.by_key[key] = their_names.by_key[other_key] = f"\0both {key}"
-                    created[0].remove(((table, key), effect))
-                    created[1].remove(((table, other_key), other))
-                    break
-    for side, names in enumerate((my_names, their_names)):
-        names.by_key |= {key: f"\0{side} {key}" for (_, key), _ in created[side]}
-    return my_names, their_names
-
-
-Tables = dict[str, dict[str, Record]]
+# The outcome
 
 
 class KnownMapping(dict[str, Json]):
-    """A record, a table or the state, as far as it is known.
+    """A record, a table or the whole state, as far as it is known.
 
-    Reading what is not raises Unknown. `get` and `in` do too, unless it is known to be absent.
+    Reading an unknown key raises Unknown. So do `get` and `in`, unless the key is known to be
+    absent.
     """
 
     def __init__(
@@ -344,24 +206,27 @@ class KnownMapping(dict[str, Json]):
         return True  # `if change.before` asks whether the record existed
 
 
-_NOT_WORKED_OUT = "was set to a value that its tool's rule cannot work out"
-
-
 @dataclass(frozen=True)
 class Change:
-    """`before` is None only for a record that was created, `after` for one that was deleted."""
+    """One record before and after the agent acted.
+
+    `before` is None only if the record was created, and `after` only if it was deleted.
+    """
 
     table: str
     key: str
     before: KnownMapping | None
     after: KnownMapping | None
     fields: list[str]
-    """Those that differ, or were set with their earlier or their new value not known."""
+    """The fields that differ, or that were set while their old or new value is not known."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Every accessor raises Unknown when a call with an unknown effect hides the answer."""
+    """The state of the environment after the agent acted.
+
+    Every accessor raises Unknown when a call with an unknown effect hides the answer.
+    """
 
     _seed: Tables = field(default_factory=dict)
     _effects: Effects = field(default_factory=dict)
@@ -369,12 +234,13 @@ class Outcome:
     _settable: frozenset[tuple[str, str]] = frozenset()
     _hidden_by: str | None = None
     _comparable: bool = True
-    """Every call whose effect is not known was on a known record, which is marked as in doubt."""
+    """Whether each call with an unknown effect was on a known record, which is then in doubt."""
     _calls: tuple[str, ...] | None = None
     """The calls that may have written, in order. None unless they all began from the seed."""
 
     @property
     def writes(self) -> list[Write]:
+        """The writes that tools accepted, in order."""
         touches = [
             touch for effect in self._shown().values() for touch in effect.touches if touch.made
         ]
@@ -383,6 +249,7 @@ class Outcome:
 
     @property
     def state(self) -> KnownMapping:
+        """The final state, as tables of records by key."""
         state = {}
         for table, rows in self._final().items():
             kept = {key: row for key, row in rows.items() if row is not None}
@@ -392,6 +259,7 @@ class Outcome:
 
     @property
     def changes(self) -> list[Change]:
+        """The records that were created, changed or deleted."""
         return [
             Change(*found, self._known(*found, e.before), self._known(*found, e.after), fields)
             for found, e in self._shown().items()
@@ -399,7 +267,7 @@ class Outcome:
         ]
 
     def value(self, path: str | Sequence[str | int]) -> Json:
-        """The final value at a path. None where a tool could have set it and did not."""
+        """Return the final value at a path, or None if a tool could have set it and did not."""
         found: Json = self._final()
         parts = resolve_path(split_path(path), found, self._seed)
         for depth, part in enumerate(parts):
@@ -423,7 +291,7 @@ class Outcome:
         return resolve_estimates(found)
 
     def last_write_to(self, path: Sequence[str]) -> int | None:
-        """The step to blame for what stands at a path."""
+        """Return the step of the last call that wrote at a path, which is the one to blame."""
         steps = [
             touch.write.step
             for found, effect in self._shown().items()
@@ -433,7 +301,10 @@ class Outcome:
         return max((step for step in steps if step is not None), default=None)
 
     def same_as(self, other: "Outcome") -> bool | None:
-        """Whether both changed the same fields to the same values; None if a gap hides that."""
+        """Return whether both changed the same fields to the same values.
+
+        Return None if a gap hides the answer.
+        """
         if not (self._comparable and other._comparable):
             # The same calls do the same to the same seed, whatever that is.
             is_repeat = self._calls is not None and self._calls == other._calls
@@ -441,7 +312,7 @@ class Outcome:
         return same_effects(self._effects, other._effects)
 
     def _spelled_as(self, other: "Outcome", equal: Callable[[Json, Json, str], bool]) -> "Outcome":
-        """With the other's spelling for each value that `equal` takes for one of its values."""
+        """Return a copy that spells each value as `other` does, where `equal` accepts the two."""
         theirs: dict[str, list[Json]] = {}
 
         def note(name: str, value: Json) -> Json:
@@ -460,6 +331,7 @@ class Outcome:
         return replace(self, _effects=_map_values(self._effects, respell))
 
     def _shown(self) -> Mapping[RecordId, Effect]:
+        """Return the effects that graders may see, or raise Unknown if a call hides them."""
         if self._hidden_by:
             raise Unknown(self._hidden_by)
         return {
@@ -482,7 +354,7 @@ class Outcome:
 
 
 def _map_values(effects: Effects, change: Callable[[str, Json], Json]) -> Effects:
-    """`change` gets each value with its field's name."""
+    """Return the effects with `change` applied to each value. It also gets the field's name."""
 
     def walk(value: Json, name: str = "", lists: bool = True) -> Json:
         if isinstance(value, dict):
@@ -504,13 +376,13 @@ def _map_values(effects: Effects, change: Callable[[str, Json], Json]) -> Effect
 
 
 def paths_overlap(one: Sequence[str], other: Sequence[str]) -> bool:
-    """Whether one path lies within the other."""
+    """Return whether one path lies within the other."""
     return all(left == right for left, right in zip(one, other, strict=False))
 
 
 @dataclass(frozen=True)
 class Difference:
-    """In one field, or in a whole record that was created or deleted."""
+    """A change to one field, or a whole record that was created or deleted."""
 
     path: str
     before: Json
@@ -531,7 +403,10 @@ class Difference:
 
 @dataclass(frozen=True)
 class OutcomeSummary:
-    """`changes` is None when the outcome is unknown."""
+    """An outcome as plain data, to be stored and shown.
+
+    If the outcome is unknown, `changes` is None and `unknown` says why.
+    """
 
     changes: list[Difference] | None
     unknown: str | None = None
@@ -546,6 +421,7 @@ class OutcomeSummary:
 
 
 def differences(change: Change) -> list[Difference]:
+    """Split a change into one difference for each field, or one for a whole record."""
     path = f"{change.table}.{change.key}"
     before, after = dict(change.before or {}), dict(change.after or {})
     if change.before is None:
@@ -567,3 +443,164 @@ def _is_field_known(change: Change, name: str) -> bool:
     except Unknown:
         return False
     return True
+
+
+# Comparing the effects of two runs
+
+
+def same_effects(mine: Effects, theirs: Effects) -> bool | None:
+    """Return whether two runs did the same to the records, or None if that cannot be told."""
+    my_names, their_names = _pair_created(mine, theirs)
+    left, right = my_names.applied(mine), their_names.applied(theirs)
+    verdicts = {one: _same_effect(left.get(one), right.get(one)) for one in left | right}
+    differing = {one for one, verdict in verdicts.items() if not verdict}
+    for side, across in ((left, right), (right, left)):
+        for one, other in product(side.keys() - across.keys(), differing & across.keys()):
+            if _may_be_same_record(one, other) and not all(
+                t.is_aside for t in across[other].touches
+            ):
+                verdicts[one] = None
+    return _all_of(verdicts.values())
+
+
+def _may_be_same_record(one: RecordId, other: RecordId) -> bool:
+    """Return whether two tables' keys start alike, as a sheet's and one of its cells' do."""
+    short, long = sorted((one[1], other[1]), key=len)
+    return one[0] != other[0] and not short.isdecimal() and f"{long}/".startswith(f"{short}/")
+
+
+def _all_of(verdicts: Iterable[bool | None]) -> bool | None:
+    """Combine verdicts: False if any is, else None if any is, else True."""
+    found = set(verdicts)
+    return False if False in found else None if None in found else True
+
+
+def _same_effect(one: Effect | None, other: Effect | None) -> bool | None:
+    """Compare two effects on one record. An effect is None if no call touched the record."""
+    some = one or other
+    assert some
+    idle = Effect(some.before, some.before)
+    one, other = one or idle, other or idle
+    if one.in_doubt or other.in_doubt:  # the same calls do the same, whatever that is
+        calls = [[touch.telling for touch in effect.touches] for effect in (one, other)]
+        return True if may_be_same(*calls) else None
+    if one.after is None or other.after is None:
+        return _same_removal(one, other)
+    # A field that only one side set may have had that value before, or have it by default.
+    lopsided = one.after.keys() ^ other.after.keys()
+    given = {name for effect in (one, other) for t in effect.touches[:1] for name in t.fields}
+    is_open = bool(lopsided) and (some.is_partial or (some.before is None and lopsided <= given))
+    is_reordered = False
+    for name in {*one.changed_fields, *other.changed_fields}:
+        if name not in one.after or name not in other.after:
+            if is_known(one.after.get(name, other.after.get(name))) and not is_open:
+                return False
+        elif not may_be_same(one.after[name], other.after[name]):
+            # Several calls added to a list, which the real tool may keep sorted.
+            if not (one.touches[1:] and _is_reordered(one.after[name], other.after[name])):
+                return False
+            is_reordered = True
+    if is_open or is_reordered:
+        return None
+    unexplained = any(touch.unexplained for touch in one.touches + other.touches)
+    if not unexplained and is_known(one.after) and is_known(other.after):
+        return True
+    if may_be_same(_partly_known_calls(one), _partly_known_calls(other)):
+        return True
+    # Two different calls may agree in the parts that are not known, or undo each other. A call
+    # about another record may have left this one alone.
+    touches = one.touches + other.touches
+    return None if len(touches) > 1 or touches[0].is_aside else False
+
+
+def _same_removal(one: Effect, other: Effect) -> bool | None:
+    """Compare two effects, at least one of which removed the record.
+
+    A record that no list shows any more may only have been moved, and two different calls may have
+    moved it to different places.
+    """
+    if one.after is not other.after:
+        kept = other if one.after is None else one
+        return None if any(touch.is_blind for touch in kept.touches) else False
+    last = [touch for effect in (one, other) for touch in effect.touches[-1:]]
+    if one.before is None or may_be_same(last[0].telling, last[-1].telling):
+        return True
+    tools = {touch.write.tool for touch in last}
+    is_alike = len(tools) == 1 or all(map(naming.suggests_delete, tools))
+    return True if is_alike and not any(touch.unexplained for touch in last) else None
+
+
+def _partly_known_calls(effect: Effect) -> list[Json]:
+    """Return the calls with a partly known effect, in order among the others on their fields."""
+    fields = {name for touch in effect.touches if touch.partly_known for name in touch.fields}
+    return [t.telling for t in effect.touches if t.partly_known or t.fields & fields]
+
+
+def _is_reordered(one: Json, other: Json) -> bool:
+    is_flat = isinstance(one, list) and all(isinstance(item, str | int) for item in one)
+    return is_flat and in_any_order(one) == in_any_order(other)
+
+
+def in_any_order(value: Json) -> Json:
+    """Return a value with all its lists sorted, for comparing it regardless of order."""
+    if isinstance(value, dict):
+        return {key: in_any_order(item) for key, item in value.items()}
+    if isinstance(value, list):
+        items = map(in_any_order, value)
+        return sorted(items, key=lambda item: json.dumps(item, sort_keys=True, default=str))
+    return value
+
+
+@dataclass
+class _FreshIdNames:
+    """Replaces the ids that one run generated with names that do not depend on chance."""
+
+    by_key: dict[str, Json] = field(default_factory=dict)
+
+    def applied(self, effects: Effects) -> dict[RecordId, Effect]:
+        return {
+            (table, self._key(key, effect)): self.renamed(effect)
+            for (table, key), effect in effects.items()
+            if effect.before is not None or effect.after is not None or effect.in_doubt
+        }
+
+    def renamed(self, effect: Effect) -> Effect:
+        touches = tuple(replace(t, telling=self._value(t.telling)) for t in effect.touches)
+        return replace(effect, after=self._value(effect.after), touches=touches)
+
+    def _key(self, key: str, effect: Effect) -> str:
+        return as_text(self.by_key[key]) if effect.fresh_key else key
+
+    def _value(self, value: Json) -> Json:
+        if isinstance(value, dict):
+            return {key: self._value(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._value(item) for item in value]
+        # A small number equals a fresh id by chance too often.
+        is_id = isinstance(value, str) or (type(value) is int and value > 99)
+        return self.by_key.get(str(value), value) if is_id else value
+
+
+def _pair_created(mine: Effects, theirs: Effects) -> tuple[_FreshIdNames, _FreshIdNames]:
+    """Pair up the records that each run created, and give each pair's ids one name."""
+    created = [
+        [(found, effect) for found, effect in effects.items() if effect.fresh_key]
+        for effects in (mine, theirs)
+    ]
+    # Until it is paired, a fresh id matches anything.
+    my_names, their_names = (
+        _FreshIdNames({key: Estimated(varies=True) for (_, key), _ in c}) for c in created
+    )
+    for wanted in (True, None):
+        for (table, key), effect in list(created[0]):
+            for (other_table, other_key), other in created[1]:
+                if table == other_table and wanted is _same_effect(
+                    my_names.renamed(effect), their_names.renamed(other)
+                ):
+                    my_names.by_key[key] = their_names.by_key[other_key] = f"\0both {key}"
+                    created[0].remove(((table, key), effect))
+                    created[1].remove(((table, other_key), other))
+                    break
+    for side, names in enumerate((my_names, their_names)):
+        names.by_key |= {key: f"\0{side} {key}" for (_, key), _ in created[side]}
+    return my_names, their_names

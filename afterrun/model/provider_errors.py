@@ -1,4 +1,4 @@
-"""Tells a model provider's trouble from an agent's own bug, by an exception or by its text.
+"""Tells a model provider's failure from an agent's own bug, by an exception or by its text.
 
 It imports no SDK, since it also runs inside a trial's process. The names and codes are those of
 openai, anthropic, google-genai, botocore, litellm, pydantic-ai, LangChain and the HTTP clients.
@@ -17,7 +17,7 @@ from afterrun.errors import describe
 from afterrun.sdk import ToolError
 
 ProviderFailure = Literal["outage", "key", "credit", "model"]
-"""An outage passes. The others last until a person mends the key, the credit or a model's name."""
+"""An outage passes. The others last until a person fixes the key, the credit or a model's name."""
 
 MODEL_URL = re.compile(
     r"(/completions|/v1/(messages|responses)|/openai/responses|/embeddings|/(api|v2)/chat"
@@ -109,35 +109,40 @@ _NEXT_STEP: dict[ProviderFailure, str] = {
 
 @dataclass(frozen=True)
 class _Evidence:
+    """What is known about one error, whether it came as an exception or as text."""
+
     classes: set[str]
     status: int | None
     text: str
     is_from_model: bool
-    """A 401 or 404 from any other service may be the agent's own mistake."""
+    """Whether a model's API gave it. A 401 or 404 from elsewhere may be the agent's mistake."""
 
 
 def classify_exception(error: BaseException) -> tuple[ProviderFailure, str] | None:
-    """The trouble behind an exception, and the words of the cause that shows it."""
+    """Return the provider failure behind an exception, and the message of the cause that shows it.
+
+    Return None if the provider is not to blame.
+    """
     causes = list(exception_chain(error))
     if any(isinstance(one, ToolError) for one in causes):
         # A refusal comes from the environment, though it may have the class and words of an outage.
         causes = [one for one in causes if _evidence_in(one).is_from_model]
     groups = [one for one in causes if isinstance(one, BaseExceptionGroup)]
-    found = [(trouble, one) for one in causes if (trouble := _classify(_evidence_in(one)))]
+    found = [(failure, one) for one in causes if (failure := _classify(_evidence_in(one)))]
     lasting = [pair for pair in found if pair[0] != "outage"]
     if not lasting and any(_is_bug(member) for group in groups for member in group.exceptions):
         return None
-    for trouble, cause in lasting or found:
+    for failure, cause in lasting or found:
         words, code = describe(cause)[:1000], _attribute(cause, "code")
         is_unsaid = isinstance(code, str) and code not in words
-        return trouble, f"{words} ({code})" if is_unsaid else words
+        return failure, f"{words} ({code})" if is_unsaid else words
     return None
 
 
 def classify_error_text(
     text: str, is_from_model: bool = False, status: int = 0
 ) -> ProviderFailure | None:
-    """For an error that a span, a response or a process's output reports."""
+    """Return the provider failure, if any, that a span, a response or a process reports."""
     text = text[:_LONGEST_TEXT]
     names = [name for found in _CLASS_NAME.findall(text) for name in found if name]
     is_from_model |= any(name.partition(".")[0] in _MODEL_SDKS for name in names)
@@ -151,24 +156,33 @@ def classify_error_text(
 
 
 def classify_error_body(error: object) -> ProviderFailure | None:
-    """For an error that comes with a 200. It is the server's, unless it blames the request."""
+    """Return the provider failure, if any, in an error that came with status 200. Such an error is
+    taken for the server's fault, unless it blames the request.
+    """
     text = json.dumps(error, default=str)
     stated = re.search(r'"(?:code|status(?:_code)?)": "?([45]\d\d)\b', text)
     status = int(stated[1]) if stated else 400 if _BLAMES_REQUEST.search(text) else 500
     return classify_error_text(text, is_from_model=True, status=status)
 
 
-def failure_advice(trouble: ProviderFailure, cause: str, key_variable: str | None = None) -> str:
-    """One line on trouble that lasts. A provider may repeat the key that it refuses."""
+def failure_advice(failure: ProviderFailure, cause: str, key_variable: str | None = None) -> str:
+    """Return one line that gives the cause of a lasting failure, and what to do.
+
+    Secrets from the environment are replaced by their names, since a provider may repeat the key
+    that it refuses.
+    """
     for name, value in os.environ.items():
         if len(value) >= 12 and _SECRET_VARIABLE.search(name):
             cause = cause.replace(value, f"${name}")
-    where = f" in {key_variable}" if key_variable and trouble == "key" else ""
-    return f"{' '.join(cause.split())[:600].rstrip('.')}. {_NEXT_STEP[trouble]}{where}"
+    where = f" in {key_variable}" if key_variable and failure == "key" else ""
+    return f"{' '.join(cause.split())[:600].rstrip('.')}. {_NEXT_STEP[failure]}{where}"
 
 
 def exception_chain(error: BaseException) -> Iterator[BaseException]:
-    """The exception and all that led to it, but not what a handler with a bug had caught."""
+    """Yield an exception and all that led to it.
+
+    If a handler crashed with a bug of its own, the exception that it was handling is left out.
+    """
     pending: list[object] = [error]
     seen = set()
     while pending:
@@ -188,9 +202,9 @@ def _classify(seen: _Evidence) -> ProviderFailure | None:
         return None
     if seen.classes & _BUGS:  # how the SDKs and os.environ report a key that is not set
         return "key" if _CODES["key"].search(text) else None
-    for trouble in ("credit", "key", "model"):
-        if seen.classes & _CLASSES[trouble] or _CODES[trouble].search(text):
-            return trouble
+    for failure in ("credit", "key", "model"):
+        if seen.classes & _CLASSES[failure] or _CODES[failure].search(text):
+            return failure
     status = seen.status or _status_in(text) or 0
     if seen.is_from_model or MODEL_URL.search(text) or _BEDROCK_CALL.search(text):
         if status in (401, 403) or "AuthenticationError" in seen.classes:
@@ -232,7 +246,10 @@ def _evidence_in(error: BaseException) -> _Evidence:
 
 
 def _status_in(text: str) -> int | None:
-    """A bare number counts only before its standard words, as in `503 Service Unavailable`."""
+    """Find an HTTP status in text.
+
+    A bare number counts only before its standard words, as in `503 Service Unavailable`.
+    """
     for match in _STATUS.finditer(text):
         if match["labelled"]:
             return int(match["labelled"])
@@ -248,7 +265,7 @@ def _is_bug(error: BaseException) -> bool:
 
 
 def _attribute(holder: object, name: str) -> object:
-    """A property may raise, as `text` does on a response that was not read."""
+    """Return an attribute, or None if it raises, as `text` does on an unread response."""
     with suppress(Exception):
         return getattr(holder, name)
     return None

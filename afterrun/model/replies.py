@@ -1,10 +1,4 @@
-"""Finds what was asked for in the text of a model's reply.
-
-Tells whether a text is in a language that Afterrun reads: English, Portuguese or Spanish.
-
-A text counts as read only if enough of its words are common words of one of them. So the check
-needs no list of other languages, and it works on a sentence of three words.
-"""
+"""Reads the text of a reply: what is visible in it, the JSON that it holds, and its language."""
 
 import json
 import re
@@ -22,40 +16,6 @@ _MOST_OBJECTS = 100
 # These show as nothing, though Unicode counts them as neither spaces nor formatting.
 _BLANKS = "\0\u3164\u2800\ufe0f"
 _decode_start = json.JSONDecoder(strict=False).raw_decode
-
-
-def visible(text: str) -> str:
-    """Without invisible characters, such as a zero-width space, and with plain spaces."""
-    if not text.isascii():
-        plain = {"Cf": "", "Zs": " "}
-        text = "".join(plain.get(unicodedata.category(one), one) for one in text)
-    return text.strip()
-
-
-def is_blank(text: str) -> bool:
-    """Return whether a reader would see nothing of the text."""
-    return not visible(text).strip(_BLANKS)
-
-
-def after_thinking(text: str) -> str:
-    """Without the reasoning that opens it. A chat template may have written the opening tag."""
-    if text.startswith(("{", "```")):
-        return text
-    answer = _THOUGHT_ENDS.split(text)[-1].strip()
-    return "" if _THOUGHT_STARTS.match(answer) else answer
-
-
-def objects_in(text: str) -> Iterator[dict[str, Json]]:
-    """The outermost JSON objects that stand whole in it, among prose, tags or fences."""
-    end = 0
-    for start in islice((found.start() for found in _OBJECT_STARTS.finditer(text)), _MOST_OBJECTS):
-        if start >= end:
-            try:
-                _, end = _decode_start(text, start)
-                yield parse_json(text[start:end])
-            except (ValueError, RecursionError):
-                continue
-
 
 ENGLISH = word_set(
     """a about above account action actually add additional address after again agent ago ahead all
@@ -124,7 +84,7 @@ _ONLY_ENGLISH = word_set(
     "the and with into from your you that this which they their there would should been what"
 )
 _READABLE = (ENGLISH, _PORTUGUESE, _SPANISH)
-# Common words of their nearest neighbours, which share many short words with them.
+# Common words of closely related languages, which share many short words with these three.
 _NEIGHBOURS = word_set(
     """der das den dem und ist ich sie ihr ihre ihren wir wurde wurden habe haben nicht ein eine mit
     fur auf zu bitte le les des du est et je j vous votre vos nous avec pour pas une ete sur au ai
@@ -140,30 +100,63 @@ _ENGLISH_ENDING = re.compile(r"[a-z]{3,}(?:ed|ly|ness|ful)")
 _LONGEST_TEXT = 2000
 
 
+def visible(text: str) -> str:
+    """Remove invisible characters, such as a zero-width space, and make all spaces plain ones."""
+    if not text.isascii():
+        plain = {"Cf": "", "Zs": " "}
+        text = "".join(plain.get(unicodedata.category(one), one) for one in text)
+    return text.strip()
+
+
+def is_blank(text: str) -> bool:
+    """Return whether a reader would see nothing of the text."""
+    return not visible(text).strip(_BLANKS)
+
+
+def after_thinking(text: str) -> str:
+    """Remove the reasoning that opens a model's reply.
+
+    The opening tag may be absent, since a chat template may have written it.
+    """
+    if text.startswith(("{", "```")):
+        return text
+    answer = _THOUGHT_ENDS.split(text)[-1].strip()
+    return "" if _THOUGHT_STARTS.match(answer) else answer
+
+
+def objects_in(text: str) -> Iterator[dict[str, Json]]:
+    """Yield the complete, outermost JSON objects in a text, among prose, tags or fences."""
+    end = 0
+    for start in islice((found.start() for found in _OBJECT_STARTS.finditer(text)), _MOST_OBJECTS):
+        if start >= end:
+            try:
+                _, end = _decode_start(text, start)
+                yield parse_json(text[start:end])
+            except (ValueError, RecursionError):
+                continue
+
+
+# Languages
+
+
 def without_accents(text: str) -> str:
-    """Only of Latin letters: in other scripts a mark can make another letter."""
+    """Remove the accents of Latin letters.
+
+    In other scripts a mark can make a different letter, so it stays.
+    """
     if text.isascii():
         return text
     plain = re.sub(r"(?<=[a-zA-Z])[\u0300-\u036f]+", "", unicodedata.normalize("NFD", text))
     return unicodedata.normalize("NFC", plain)
 
 
-def is_foreign(sentence: str) -> bool:
-    """Whether it shows signs of another language, which is more than a lack of common words."""
-    if _has_other_letters(sentence):
-        return True
-    words = re.findall(r"\w+", without_accents(sentence.lower()))
-    return len(_NEIGHBOURS.intersection(words)) > 1 and not is_readable(sentence)
-
-
-def _has_other_letters(text: str) -> bool:
-    """More of them than a name in the text would bring."""
-    others = 0 if text.isascii() else len(_OTHER_LETTER.findall(text.lower()))
-    return others > 1 and others > len(_LETTER.findall(text)) / 6
-
-
 def is_readable(text: str) -> bool:
-    """A text with no words, such as an id or an amount, is readable."""
+    """Return whether a text is in a language that Afterrun reads: English, Portuguese or Spanish.
+
+    Enough of its words must be common in one of them. This needs no list of all other languages,
+    and works on a sentence of three words. A text with no words, such as an id or an amount, is
+    readable.
+    """
     text = _CONTRACTION.sub("", text[:_LONGEST_TEXT])
     if _has_other_letters(text):
         return False
@@ -195,11 +188,31 @@ def is_readable(text: str) -> bool:
 
 
 def is_surely_readable(sentence: str) -> bool:
-    """A few words prove little, as in "Ticket is gesloten", unless the last of them is known."""
+    """Check a short sentence further: its last word must be readable too.
+
+    A few common words prove little, as "Ticket is gesloten" shows.
+    """
     words = _WORD.findall(sentence[:_LONGEST_TEXT])
     if not 1 < len(words) <= 5 or not words[-1].islower():
         return True
     return is_readable(words[-1])
+
+
+def is_foreign(sentence: str) -> bool:
+    """Return whether a sentence shows signs of another language.
+
+    A mere lack of common words is not enough.
+    """
+    if _has_other_letters(sentence):
+        return True
+    words = re.findall(r"\w+", without_accents(sentence.lower()))
+    return len(_NEIGHBOURS.intersection(words)) > 1 and not is_readable(sentence)
+
+
+def _has_other_letters(text: str) -> bool:
+    """Return whether a text has more foreign letters than a name in it would explain."""
+    others = 0 if text.isascii() else len(_OTHER_LETTER.findall(text.lower()))
+    return others > 1 and others > len(_LETTER.findall(text)) / 6
 
 
 def _is_english_form(word: str) -> bool:

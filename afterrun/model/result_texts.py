@@ -1,8 +1,7 @@
-"""The words in which tools report success and failure, in lower case and without accents.
+"""Reads the status of a tool result that is text: a machine's error, a sentence, or content.
 
-A match is a sign of a status. The lack of a match is never a sign of success.
-
-The status of a call whose result is text: a machine's error, a sentence, or content.
+The vocabulary at the top is in lower case and without accents, and `result_shapes` uses it too. A
+match is a sign of a status, but the lack of a match is never a sign of success.
 """
 
 import re
@@ -31,7 +30,7 @@ FAILED_WORDS = word_set(
     "falha falhou recusado negado rejeitado fallo fallido rechazado denegado fehlgeschlagen "
     "abgelehnt echec echoue refuse fallito rifiutato mislukt 失敗 失败 실패"
 )
-"""As a status, these may also describe a record, such as a job or a payment."""
+"""As a status, these words may also describe a record, such as a job or a payment."""
 CALL_FAILED_WORDS = ERROR_WORDS | word_set(
     "fail ko nok notok notfound unauthorized unauthenticated forbidden badrequest ratelimited "
     "permissiondenied accessdenied requestdenied invalidargument invalidrequest internalerror "
@@ -75,7 +74,7 @@ FOUND_NONE = re.compile(
         r"(?:encontrad|gefunden|trouve|trovat|gevonden)",
     )
 )
-"""A search that worked, and had no hits."""
+"""Matches the reply of a search that worked and had no hits."""
 
 _REFUSAL_START = re.compile(
     r"\W{0,4}(?:(?:sorry|oops|unfortunately)\W{1,3}(?:(?:i|we) (?:was |were |am |are )?)?)?"
@@ -99,7 +98,7 @@ _REFUSAL_START = re.compile(
         r"acc?ess?o (?:negado|denegado)|impossible de|impossibile\b|zugriff verweigert",
     )
 )
-"""How a program starts to say that it failed. Content seldom starts so."""
+"""Matches how a program starts to say that it failed. Content seldom starts this way."""
 
 REFUSING = re.compile(
     r"\b"
@@ -132,7 +131,7 @@ DOUBTING = re.compile(
     )
     + r"\b|n't\b|ません|ない|不|未|没|없|않|못|[❌⚠🚫⛔✗✘]"
 )
-"""Words that leave it open whether the tool did its job."""
+"""Matches words that leave it open whether the tool did its job."""
 
 _NO_ERRORS = re.compile(
     r"\b(?:0|no|zero|without(?: any)?) (?:\w+ )?(?:errors?|failures?|failed|problems?|warnings?"
@@ -143,16 +142,16 @@ _PARTIAL = re.compile(
     r"\b(?:but|however|although|except|mas|pero|aber|mais|partial(?:ly)?|failed|errors?|warning"
     r"|could ?n[o']t|unable|rolled back|reverted|dry.run|not (?:yet )?(?:been )?(?:\w+ed|sent))\b"
 )
-"""After a confirmation, these take some of it back."""
+"""Matches words that take back part of a confirmation before them."""
 
 AWAITS_APPROVAL = re.compile(
     r"(?:this tool call )?(?:requires?|needs?|pending|awaiting) (?:\w+ )?(?:approval|confirmation)"
     r"|(?:approval|confirmation) (?:required|needed|pending)$"
     r"|.{0,80}\bmust (?:be (?:approved|confirmed)|confirm|approve)\b"
 )
-"""The call waits for a person, so it has neither worked nor failed."""
+"""Matches a reply about a call that waits for a person, and so has neither worked nor failed."""
 _FUTURE = re.compile(r"\b(?:will|can|may|could|to|shall) be\b|\b(?:if|once|sera)\b")
-"""With these, "cancelled" tells of the future."""
+"""Matches words after which a participle such as "cancelled" is about the future."""
 _CANCELLED = re.compile(
     r"\b(request|operation|execution|call|tool|action) (?:was |has been )?(?:cancell?ed|stopped)"
 )
@@ -170,16 +169,19 @@ CONFIRMING_WORDS = word_set(
     "atualizado atualizada actualizado actualizada criado criada creado creada alterado alterada "
     "salvo guardado registrado registrada realizado realizada concluido concluida agendado agendada"
 )
-"""Any tool may confirm in these. "Shipped" or "closed" may instead be why it did nothing."""
+"""Any tool may confirm with these words. "Shipped" or "closed" may instead be why it did
+nothing."""
 
 
 ToolRole = Literal["reads", "acts", "unknown"]
 
 
 class Finding(NamedTuple):
+    """A call's status, and how firm the evidence for it is."""
+
     status: CallStatus
     firm: bool = False
-    """It rests on structure and not on wording, so the tool's other results do not change it."""
+    """Whether it rests on structure and not wording, so that other results cannot change it."""
 
 
 OK, REFUSED, UNCLEAR = Finding("ok", True), Finding("refused", True), Finding("unclear")
@@ -187,23 +189,21 @@ LIKELY_OK, LIKELY_REFUSED = Finding("ok"), Finding("refused")
 
 _HEAD = 600
 """A status stands at the start or the end of a text, so only this much of each is read."""
-_SENTENCE = 300
+_LONGEST_SENTENCE = 300
 _MOST_ARGUMENTS = 200
 
-_ABOUT_ERRORS = naming.word_set("log logs error errors exception traceback stacktrace crash tail")
-_PASSES_TEXT_ON = _ABOUT_ERRORS | naming.word_set(
+_ABOUT_ERRORS = word_set("log logs error errors exception traceback stacktrace crash tail")
+_PASSES_TEXT_ON = _ABOUT_ERRORS | word_set(
     "file files cat grep doc docs document documents page article wiki kb web message messages "
     "email emails comment comments note notes translate summarize summarise transcribe retrieve "
     "ticket issue search"
 )
-_MAKES_TEXT = naming.word_set(
+_MAKES_TEXT = word_set(
     "translate translation transcribe summarize summarise generate ask human agent assistant"
 )
-_ENDS_A_USE = naming.word_set(
-    "disable deactivate revoke block lock suspend freeze ban expire unsubscribe"
-)
-_ANY_JOB = CONFIRMING_WORDS | naming.word_set("done found empty null negative used made")
-_RUNS_COMMANDS = naming.word_set("bash sh shell terminal cmd command exec execute run python repl")
+_ENDS_A_USE = word_set("disable deactivate revoke block lock suspend freeze ban expire unsubscribe")
+_ANY_JOB = CONFIRMING_WORDS | word_set("done found empty null negative used made")
+_RUNS_COMMANDS = word_set("bash sh shell terminal cmd command exec execute run python repl")
 
 _ERRORS = "|".join(sorted(ERROR_WORDS | {"fatal", "panic"}))
 _LABELLED = re.compile(
@@ -235,7 +235,7 @@ _REPR_OF_AN_ERROR = re.compile(
     r"\b(?:isError|is_error)=True\b|^content=.*\bstatus='error'|^(?:\w+\()?(?:success|ok)=[Ff]alse\b"
 )
 _PAUSE = re.compile(r"(?:Error: )?(?:Graph|Node)Interrupt\b")
-# A compiler's, a database's or a build's, somewhere in the output.
+# An error from a compiler, a database or a build, anywhere in the output.
 _DIAGNOSTIC = re.compile(
     r"^(?:\S{1,200}:\d+(?::\d+)?: (?:fatal )?error\b|\S{1,200}\(\d+,\d+\): error |error\[E\d+\]"
     r"|Msg \d+, Level |CONFLICT \(|FAILED \S|(?:--- )?FAIL\b|BUILD FAIL|npm (?:ERR!|error))",
@@ -280,7 +280,7 @@ _WORD = re.compile(r"[^\W\d_]+")
 
 @dataclass
 class ToolRequest:
-    """What was asked of a tool, as far as it helps to read the result."""
+    """What a tool was asked, as far as that helps to read its result."""
 
     tool: str
     arguments: Json
@@ -288,17 +288,23 @@ class ToolRequest:
 
     @cached_property
     def given(self) -> list[Json]:
+        """The values in the arguments."""
         return list(islice(leaves(self.arguments), _MOST_ARGUMENTS))
 
     @property
     def selects(self) -> bool:
+        """Whether an argument is an SQL `select`."""
         return any(isinstance(one, str) and one[:7].lower() == "select " for one in self.given)
 
     def is_named(self, words: frozenset[str]) -> bool:
+        """Return whether the tool's name has any of these words."""
         return not words.isdisjoint(naming.words(self.tool))
 
     def is_own_verb(self, word: str) -> bool:
-        """As "cancelled" is for `cancel_order`, and "removed" for `delete_user`."""
+        """Return whether a word names the tool's job.
+
+        For example, "cancelled" does for `cancel_order`, and "removed" for `delete_user`.
+        """
         if word in ("deleted", "removed") and naming.suggests_delete(self.tool):
             return True
         if word == "aborted" and self.is_named(frozenset(["cancel", "stop", "kill"])):
@@ -306,7 +312,9 @@ class ToolRequest:
         return word.startswith(_stems(self.tool))
 
     def own_words(self, text: str) -> str:
-        """The start of a text, without the arguments that it repeats, which can hold any words."""
+        """Return the start of a reply without the arguments that it repeats, which may say
+        anything.
+        """
         text = text[: 2 * _HEAD]
         spelled = {as_text(value) for value in self.given if type(value) in (str, int)}
         for value in sorted(spelled, key=lambda value: (-len(value), value)):
@@ -323,6 +331,7 @@ def _stems(tool: str) -> tuple[str, ...]:
 
 @lru_cache(maxsize=4096)
 def role_by_name(tool: str) -> ToolRole:
+    """Guess from a tool's name whether it reads or acts."""
     if naming.suggests_action(tool):
         return "acts"
     reads = naming.suggests_read_only(tool) or naming.is_bare_noun(tool, "")
@@ -330,28 +339,31 @@ def role_by_name(tool: str) -> ToolRole:
 
 
 def normalize_text(text: str) -> str:
+    """Return a text in lower case, without accents and with plain apostrophes."""
     return without_accents(text.lower()).replace("\u2019", "'")
 
 
 def head_and_tail(text: str) -> str:
+    """Cut the middle out of a long text."""
     return text if len(text) <= 2 * _HEAD else f"{text[:_HEAD]}\n{text[-_HEAD:]}"
 
 
 def is_sentence(value: Json) -> bool:
-    """Short prose, as opposed to an id, a document or a program's output."""
-    if not isinstance(value, str) or len(value) > _SENTENCE or "\n" in value.strip():
+    """Return whether a value is short prose, and not an id, a document or a program's output."""
+    if not isinstance(value, str) or len(value) > _LONGEST_SENTENCE or "\n" in value.strip():
         return False
     return not _is_token(value.strip())
 
 
 def _is_token(text: str) -> bool:
-    """An id, a path, an amount or a date."""
+    """Return whether a text is an id, a path, an amount or a date."""
     if not _WORD.search(text) or naming.is_date(text):
         return True
     return text.isascii() and " " not in text and bool(re.search(r"[\d@/]|\w\.\w", text))
 
 
 def status_of_text(text: str, request: ToolRequest) -> Finding:
+    """Return the status that a text result shows by itself."""
     text = (
         re.sub(r"\x1b\[[\d;]*m", "", head_and_tail(text)).strip()
         if "\x1b" in text
@@ -366,12 +378,12 @@ def status_of_text(text: str, request: ToolRequest) -> Finding:
     if _is_token(text) or _ROW_COUNT.fullmatch(text[:_HEAD]):
         return OK
     if len(fields := _FIELD_LINE.findall(text[:_HEAD])) > 1 and _FIELD_LINE.match(text[:_HEAD]):
-        return _of_fields(fields, request)
+        return _status_of_fields(fields, request)
     return _by_wording(text, request)
 
 
 def _by_format(text: str, request: ToolRequest) -> Finding | None:
-    """What programs and frameworks write, whatever the tool."""
+    """Read the status from the formats that programs and frameworks use, if one of them fits."""
     head, both = text[:_HEAD], head_and_tail(text)
     lowered = normalize_text(both)
     has_lines = "\n" in text
@@ -417,15 +429,15 @@ def _by_format(text: str, request: ToolRequest) -> Finding | None:
 
 
 def _may_quote(text: str, request: ToolRequest) -> bool:
-    """Whether a text that starts like an error may be a document that the tool passed on."""
+    """Return whether a text that starts like an error may be a document that the tool passed on."""
     if text.count("\n") < 2 or not request.is_named(_PASSES_TEXT_ON):
         return False
     is_a_note = any(isinstance(v, str) and v.endswith((".txt", ".md")) for v in request.given)
     return is_a_note or not _STACK.search(text)
 
 
-def _of_fields(fields: list[tuple[str, str]], request: ToolRequest) -> Finding:
-    """A record written as lines of `name: value`."""
+def _status_of_fields(fields: list[tuple[str, str]], request: ToolRequest) -> Finding:
+    """Read the status of a record that is written as lines of `name: value`."""
     if request.role != "reads" or len(fields) == 2:
         for name, value in (
             (normalize_text(name), normalize_text(value).strip("'\" ")) for name, value in fields
@@ -440,6 +452,7 @@ def _of_fields(fields: list[tuple[str, str]], request: ToolRequest) -> Finding:
 
 
 def _by_wording(text: str, request: ToolRequest) -> Finding:
+    """Read the status from the words of a text that is in no known format."""
     own = _QUOTATION.sub("_", request.own_words(text))
     words = _NO_ERRORS.sub("fine", normalize_text(own))
     if " " not in words.strip():
@@ -463,7 +476,7 @@ def _by_wording(text: str, request: ToolRequest) -> Finding:
     if request.role != "reads" and _confirms(lead, request):
         return UNCLEAR if _PARTIAL.search("".join(others)) else LIKELY_OK
     if request.role == "acts":
-        return _of_an_action(text, words, lead, request)
+        return _status_of_action(text, words, lead, request)
     if not is_short:
         is_brief = request.role == "unknown" and not request.is_named(_RUNS_COMMANDS)
         is_brief = is_brief and not passes_text_on and text.count("\n") < 3 and len(text) < _HEAD
@@ -479,7 +492,7 @@ def _by_wording(text: str, request: ToolRequest) -> Finding:
 
 
 def _says_not_found(lead: str) -> bool:
-    """Only near the start, since a record's title may hold the words too."""
+    """Return whether a clause says "not found" near its start. Further on, it may be a title."""
     found = NOT_FOUND.search(lead)
     before = lead[: found.start()] if found else ""
     return found is not None and len(before.split()) <= 6 and ": " not in before
@@ -491,7 +504,7 @@ def _has_doubt(words: str) -> bool:
 
 
 def _confirms(lead: str, request: ToolRequest) -> bool:
-    """Whether the first clause says that the tool did its job."""
+    """Return whether the first clause says that the tool did its job."""
     lead = lead.partition(": ")[0] if _reports_work(lead.partition(": ")[0], request) else lead
     # To `lock_card`, "locked" is no obstacle.
     others = _WORD.sub(lambda w: "" if _is_own_participle(w[0], request) else w[0], lead)
@@ -506,6 +519,7 @@ def _confirms(lead: str, request: ToolRequest) -> bool:
 
 
 def _reports_work(clause: str, request: ToolRequest) -> bool:
+    """Return whether a clause has a participle that reports work done."""
     words = _WORD.findall(clause)
     if any(_is_own_participle(word, request) for word in words):
         return True
@@ -521,8 +535,8 @@ def _is_own_participle(word: str, request: ToolRequest) -> bool:
     return is_participle and word != "failed" and request.is_own_verb(word)
 
 
-def _of_an_action(text: str, words: str, lead: str, request: ToolRequest) -> Finding:
-    """A tool that should change something gave text that does not start by confirming it."""
+def _status_of_action(text: str, words: str, lead: str, request: ToolRequest) -> Finding:
+    """Read the status of a tool that acts, whose reply does not start by confirming the action."""
     is_document = text.count("\n") > 2 or text.startswith(("#", "```", "|", "<"))
     refusing = REFUSING.search(lead if is_document else words)
     if refusing or (not is_document and NOT_FOUND.search(words)):

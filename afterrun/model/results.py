@@ -1,9 +1,4 @@
-"""The record of one attempt at a task.
-
-What is kept of one execution of a set of tasks.
-
-What failures have in common when they are the same failure.
-"""
+"""The stored results of testing an agent: trials, runs, and the causes that group failures."""
 
 import hashlib
 import re
@@ -20,9 +15,19 @@ from afterrun.model.values import Json, as_text, dump_json, leaves
 
 TrialStatus = Literal["pass", "fail", "inconclusive", "error"]
 
+_PATH_STEPS = 2
+# Matches the values that vary between failures. An HTTP status is kept, because it is the kind of
+# error. A price can look like one, so it must open the text or follow a word such as "status".
+_STATUS_OR_PARTICULAR = re.compile(
+    r"(?P<status>(?:^|(?i:\b(?:http\w*|status\w*|code|\w*error))\W{1,3})[45][02]\d\b)"
+    r"|[^\s\"'{}]*[\d@][^\s\"',}]*"
+)
+
 
 @dataclass(slots=True)
 class Trial:
+    """One attempt at a task, with its transcript, grades and outcome."""
+
     task_id: str
     number: int
     status: TrialStatus
@@ -33,10 +38,10 @@ class Trial:
     grades: list[Grade]
     outcome: OutcomeSummary
     origin: str | None = None
-    """The transcript that its task was promoted from, whose data it repeats."""
+    """The id of the transcript that its task was promoted from, whose data it repeats."""
     task_version: str | None = None
     extra: bool = False
-    """It was added because its task was in doubt."""
+    """Whether it was added because its task was in doubt."""
 
 
 @dataclass(frozen=True)
@@ -51,17 +56,22 @@ class ImportedTrial:
 
 @dataclass
 class TaskRecord:
+    """What a run remembers of one of its tasks."""
+
     suite: str = "regression"
     expected_pass_rate: float = 0.95
     version: str | None = None
     graders: dict[str, str] = field(default_factory=dict)
-    """Their versions."""
+    """The version of each grader, by name."""
     path: str | None = None
 
 
 @dataclass
 class RunRecord:
-    """A run that was imported from a chat log has only its id and its tasks."""
+    """The settings and totals of one run.
+
+    A run that was imported from a chat log has only its id and its tasks.
+    """
 
     id: str
     tasks: dict[str, TaskRecord]
@@ -71,22 +81,24 @@ class RunRecord:
     """The flags that chose the agent."""
     limits: dict[str, Json] = field(default_factory=dict)
     k: int | None = None
-    """None where doubtful tasks got more trials."""
+    """The number of trials of each task. None if doubtful tasks got more."""
     git_commit: str | None = None
     git_changes: str | None = None
-    """A digest of what was not committed."""
+    """A digest of the changes that were not committed."""
     rules_version: str | None = None
     cost_usd: float | None = None
-    """With attempts that were tried again, and simulated users."""
+    """The total cost, including retried attempts and simulated users."""
     unpriced: int = 0
-    """Attempts that broke off without showing their cost, which `cost_usd` then lacks."""
+    """How many attempts broke off without showing their cost, which `cost_usd` then lacks."""
     rebuilt_version: str | None = None
-    """Of the prompts and harness files that the rebuilt agent read."""
+    """A digest of the prompts and harness files that the rebuilt agent read."""
     finished: bool = False
 
 
 @dataclass
 class TrialReport:
+    """The part of a trial that reports need, with only the id of its transcript."""
+
     task: str
     trial: int
     transcript: str
@@ -98,19 +110,29 @@ class TrialReport:
     model: str | None
     harness: str | None
     extra: bool
-    """It was added because its task was in doubt, so it counts for the gate and in no estimate."""
+    """Whether it was added for a doubtful task. It then counts for the gate, but in no estimate."""
 
     @classmethod
     def of(cls, trial: Trial) -> "TrialReport":
-        made = trial.transcript
         return cls(
-            *(trial.task_id, trial.number, made.id, trial.status, trial.score, trial.reason),
-            *(trial.grades, made.cost_usd, made.model, made.harness, trial.extra),
+            task=trial.task_id,
+            trial=trial.number,
+            transcript=trial.transcript.id,
+            status=trial.status,
+            score=trial.score,
+            reason=trial.reason,
+            grades=trial.grades,
+            cost_usd=trial.transcript.cost_usd,
+            model=trial.transcript.model,
+            harness=trial.transcript.harness,
+            extra=trial.extra,
         )
 
 
 @dataclass
 class Run:
+    """One execution of a set of tasks, with its trials."""
+
     record: RunRecord
     trials: list[TrialReport]
 
@@ -122,36 +144,32 @@ class Run:
 
 
 def count_passes(trials: list[TrialReport]) -> tuple[int, int]:
-    """How many passed, and how many were decided."""
+    """Return how many trials passed, and how many either passed or failed."""
     statuses = [trial.status for trial in trials]
     return statuses.count("pass"), statuses.count("pass") + statuses.count("fail")
 
 
 def planned_trials(trials: list[TrialReport]) -> list[TrialReport]:
+    """Leave out the trials that were added for doubtful tasks."""
     return [trial for trial in trials if not trial.extra]
-
-
-_PATH_STEPS = 2
-# An HTTP status is the kind of error, not a particular of it. A price can look like one.
-_STATUS_OR_PARTICULAR = re.compile(
-    r"(?P<status>(?:^|(?i:\b(?:http\w*|status\w*|code|\w*error))\W{1,3})[45][02]\d\b)"
-    r"|[^\s\"'{}]*[\d@][^\s\"',}]*"
-)
 
 
 @dataclass(frozen=True)
 class Cause:
+    """What failures have in common when they are the same failure."""
+
     service: str | None
     grader: str
     tool: str | None
-    """The one that the grade blames, or else the last that gave an error."""
+    """The tool that the grade blames, or else the last one that gave an error."""
     error: str | None
-    """That call's, without the values that differ from one customer to the next."""
+    """That call's error, without the values that differ from one customer to the next."""
     path: list[str]
-    """The last tools up to there, with repeats folded."""
+    """The last tools called up to that point, with repeats folded into one."""
 
     @classmethod
     def of(cls, transcript: Transcript, grade: Grade) -> "Cause":
+        """Return the cause of a failing grade."""
         if grade.layer == "cost":  # which call went over the limit is chance
             return cls(transcript.service, grade.grader, None, None, [])
         if grade.grader == "no_empty_answer":  # its reason tells a cut reply from a blank one
@@ -175,12 +193,13 @@ class Cause:
 
     @property
     def id(self) -> str:
-        # An error says what went wrong, and many paths lead to it.
+        # Many paths lead to the same error, so the path counts only where there is no error.
         parts = [self.service, self.grader, self.tool, self.error, [] if self.error else self.path]
         return hashlib.sha256(dump_json(parts).encode()).hexdigest()[:8]
 
 
 def _generic_error(call: ToolCall) -> str:
+    """Return a call's error with its arguments, numbers and email addresses replaced by `_`."""
     words = (call.error or as_text(call.result))[:1000]
     for given in leaves(call.arguments):
         if isinstance(given, str) and len(given) > 2:

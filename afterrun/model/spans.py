@@ -1,4 +1,4 @@
-"""Raw telemetry as it was sent: the truth from which everything else is derived."""
+"""Raw telemetry as it was sent. Everything else is derived from it, and can be rebuilt."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +16,8 @@ TRIAL_MARK = "afterrun.trial"
 
 @dataclass(slots=True)
 class Event:
+    """A span's event, or the content of a log record."""
+
     name: str
     time_ns: int = 0
     attributes: Attributes = field(default_factory=dict)
@@ -24,6 +26,8 @@ class Event:
 
 @dataclass(slots=True)
 class Span:
+    """An OpenTelemetry span, with its ids in lower-case hex."""
+
     trace_id: str
     span_id: str
     parent_span_id: str | None
@@ -53,8 +57,10 @@ class Span:
 
 @dataclass(slots=True)
 class LogRecord:
+    """An OpenTelemetry log record, or one line of an imported chat log."""
+
     digest: str
-    """The same each time that the record is sent. Unlike a span, it has no id."""
+    """Identifies the record, which has no id. It is the same each time that it is sent."""
     trace_id: str | None
     span_id: str | None
     event: Event
@@ -67,7 +73,7 @@ class LogRecord:
 
 @dataclass(slots=True)
 class Batch:
-    """What one request, one piece of a file or one stored trace holds."""
+    """The spans and log records of one request, one piece of a file or one stored trace."""
 
     spans: list[Span] = field(default_factory=list)
     logs: list[LogRecord] = field(default_factory=list)
@@ -81,12 +87,17 @@ class Batch:
         self.logs += more.logs
 
     def keeping(self, wanted: Callable[[Span | LogRecord], bool]) -> "Batch":
+        """Return a batch of only the records that `wanted` accepts."""
         return Batch(list(filter(wanted, self.spans)), list(filter(wanted, self.logs)))
 
 
 @dataclass(frozen=True, slots=True)
 class Join:
-    """Log records sent with no trace id are `loose`. They belong to a trace with the same key."""
+    """A key that ties log records sent with no trace id to their trace.
+
+    Such records are `loose` and have a provisional `trace_id`. They belong to the trace whose join
+    has the same key.
+    """
 
     trace_id: str
     key: str

@@ -1,6 +1,8 @@
-"""Whether a tool did what it was asked. Many tools refuse with an ordinary result.
+"""Decides whether a tool did what it was asked.
 
-Settles the status of calls by what the same tool's other results look like.
+Many tools refuse with an ordinary result, so the lack of an error proves nothing. `assess_call`
+reads one call by itself, through `result_shapes` and `result_texts`. `assign_statuses` then decides
+doubtful calls by the same tool's other results.
 """
 
 import re
@@ -8,13 +10,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from afterrun.model import naming
-from afterrun.model import result_texts as vocabulary
 from afterrun.model.result_shapes import is_an_envelope, status_of_result
 from afterrun.model.result_texts import (
+    CONFIRMING_WORDS,
+    DOUBTING,
     EXIT_CODE,
+    FOUND_NONE,
+    NOT_FOUND,
     OK,
     REFUSED,
+    REFUSING,
     SHELL_ERROR,
+    SUCCEEDING,
     Finding,
     ToolRequest,
     ToolRole,
@@ -31,16 +38,27 @@ _CUT_SHORT = re.compile(
     r"""|broken pipe|socket hang up|"(?:exit_?(?:code|status)|return_?code|rc|stderr)":"""
 )
 
+_MIN_USUAL_CALLS = 3
+"""A wording is the tool's usual one once this many calls with different arguments got it."""
+_MIN_FREE_TEXT_WORDINGS = 10
+"""A look-up is taken to return free text once it has given this many wordings."""
+_VALUE = re.compile(r"[a-z_#@.:/-]{0,40}\d[a-z\d_#@.:/-]*|_")
+
+_Findings = dict[int, Finding]
+
 
 def status_of(call: ToolCall) -> CallStatus:
-    """Whether the tool did what it was asked. It is unclear where the evidence does not say."""
+    """Return whether the tool did what it was asked, or "unclear" if the evidence does not say."""
     if call.error is None and call.status:
         return call.status
     return assess_call(call).status
 
 
 def assess_call(call: ToolCall, role: ToolRole | None = None) -> Finding:
-    """What the call shows by itself. Without a role, the tool's name hints at one."""
+    """Return the status that a call shows by itself.
+
+    Without a `role`, the tool's name suggests one.
+    """
     if call.error is not None:
         return REFUSED
     if not call.answered:
@@ -58,7 +76,10 @@ def is_accepted(call: ToolCall) -> bool:
 
 
 def may_have_acted(call: ToolCall) -> bool:
-    """False only after a clean refusal. A timeout or a failed command can leave work half done."""
+    """Return whether a call may have changed something.
+
+    Only a clean refusal rules that out: a timeout or a failed command can leave work half done.
+    """
     if not is_refusal(call):
         return True
     words = normalize_text(head_and_tail(call.error or as_text(call.result)))
@@ -66,7 +87,7 @@ def may_have_acted(call: ToolCall) -> bool:
 
 
 def found_nothing(read: ToolCall) -> bool:
-    """Whether a read said that there is no such record, as opposed to timing out, say."""
+    """Return whether a read said that there is no such record, as opposed to timing out, say."""
     if read.answered and read.error is None and read.result in (None, {}):
         return True
     return says_not_found(read)
@@ -76,40 +97,35 @@ def says_not_found(call: ToolCall) -> bool:
     if not is_refusal(call):
         return False
     words = normalized_reply(call)
-    return bool(vocabulary.NOT_FOUND.search(words) or vocabulary.FOUND_NONE.match(words))
+    return bool(NOT_FOUND.search(words) or FOUND_NONE.match(words))
 
 
 def is_empty_search(call: ToolCall) -> bool:
-    """A reply such as "No emails found" gives no record, and yet nothing went wrong."""
+    """Return whether a reply such as "No emails found" comes from a search that worked."""
     if call.error is not None or role_by_name(call.name) == "acts":
         return False
     parts = call.result.values() if isinstance(call.result, dict) else [call.result]
     texts = [part for part in parts if isinstance(part, str)]
     is_worded = not assess_call(call).firm
-    return is_worded and any(
-        vocabulary.FOUND_NONE.match(normalize_text(text[:200])) for text in texts
-    )
+    return is_worded and any(FOUND_NONE.match(normalize_text(text[:200])) for text in texts)
 
 
 def normalized_reply(call: ToolCall) -> str:
-    """The start of the reply in plain letters, without the arguments that it repeats."""
+    """Return the start of the reply, normalized and without the arguments that it repeats."""
     request = ToolRequest(call.name, call.arguments, "unknown")
     return normalize_text(request.own_words(call.error or as_text(call.result)))
 
 
-_MIN_USUAL_CALLS = 3
-"""This many calls with different arguments make a wording the tool's usual one."""
-_MIN_FREE_TEXT_WORDINGS = 10
-"""With this many wordings, a look-up gives free text."""
-_VALUE = re.compile(r"[a-z_#@.:/-]{0,40}\d[a-z\d_#@.:/-]*|_")
-
-_Findings = dict[int, Finding]
+# Judging calls by the same tool's other results
 
 
 def assign_statuses(
     conversations: Iterable[list[ToolCall]], find: Callable[[ToolCall], Finding] = assess_call
 ) -> None:
-    """Sets each call's `status` afresh. `find` gives what is known of a call by itself."""
+    """Set the `status` of every call, using the other results of the same tool as evidence.
+
+    `find` returns what is known of a call by itself.
+    """
     everyone = list(conversations)
     findings = {id(call): find(call) for calls in everyone for call in calls}
     by_tool: dict[str, list[ToolCall]] = defaultdict(list)
@@ -125,8 +141,16 @@ def assign_statuses(
             _compare(calls, findings)
 
 
+def sounds_confirming(call: ToolCall) -> bool:
+    """Return whether some part of an unclear reply speaks of work that was done or put off."""
+    words = normalized_reply(call)
+    is_put_off = re.search(r"\b(?:pending|approval|will be|background|shortly)\b", words)
+    has_deed = not CONFIRMING_WORDS.isdisjoint(naming.words(words))
+    return bool(is_put_off or has_deed or SUCCEEDING.search(words))
+
+
 def _accept_records(calls: list[ToolCall], findings: _Findings) -> None:
-    """An object with the very fields of a record that was looked up is that record."""
+    """Accept each unclear result that has exactly the fields of a record that was looked up."""
     objects = [call for call in calls if isinstance(call.result, dict) and len(call.result) > 2]
     if unclear := [call for call in objects if call.status == "unclear"]:
         read = (c for c in objects if c.status == "ok" and role_by_name(c.name) == "reads")
@@ -137,7 +161,7 @@ def _accept_records(calls: list[ToolCall], findings: _Findings) -> None:
 
 
 def _seen_to_work(calls: list[ToolCall], findings: _Findings) -> Iterable[ToolCall]:
-    """A record was read before and after one call that named it, and it changed in between."""
+    """Yield each call whose record was read just before and after it, and changed in between."""
     last_read: dict[str, tuple[ToolCall, int]] = {}
     others: list[ToolCall] = []
     for call in calls:
@@ -153,7 +177,10 @@ def _seen_to_work(calls: list[ToolCall], findings: _Findings) -> Iterable[ToolCa
 
 
 def _explains(write: ToolCall, before: ToolCall, after: ToolCall) -> bool:
-    """Records also change by themselves, so the new value must be one that the call speaks of."""
+    """Return whether a write accounts for the difference between two reads.
+
+    Records also change by themselves, so the new value must be one that the write mentions.
+    """
     given = _values(write.arguments)
     if given.isdisjoint(_values(after.arguments)):
         return False
@@ -172,12 +199,12 @@ def _values(value: Json) -> set[str]:
 
 
 def _wording(call: ToolCall) -> str:
-    """The reply without the values in it."""
+    """Return a call's reply with the values in it replaced by `_`."""
     return _VALUE.sub("_", normalized_reply(call)).strip()
 
 
 def _compare(calls: list[ToolCall], findings: _Findings) -> None:
-    """For the answered calls of one tool."""
+    """Decide the statuses of one tool's answered calls by comparing their wordings."""
     proven: dict[str, set[CallStatus]] = defaultdict(set)
     worded: dict[str, list[ToolCall]] = defaultdict(list)
     for call in calls:
@@ -203,7 +230,7 @@ def _compare(calls: list[ToolCall], findings: _Findings) -> None:
         elif _sounds_doubtful(wording):
             continue
         elif marks_refusals and len(worded) == 1 and not accepted:
-            # The tool has its way to refuse, and this is all that it ever says otherwise.
+            # The tool marks its refusals, and this is the only other thing that it ever says.
             is_usual = len({dump_json(call.arguments) for call in alike}) >= _MIN_USUAL_CALLS
             status = "ok" if is_usual else status
         elif _layout(alike[0]) in usual_layouts or (gives_free_text and _is_one_of_a_kind(alike)):
@@ -213,30 +240,25 @@ def _compare(calls: list[ToolCall], findings: _Findings) -> None:
 
 
 def _is_one_of_a_kind(alike: list[ToolCall]) -> bool:
-    """A refusal comes again for other arguments, or names what it refuses. Content does not."""
+    """Return whether a wording came for only one set of arguments, and does not repeat them.
+
+    That suggests content, since a refusal comes again for other arguments or names what it refuses.
+    """
     is_text = isinstance(alike[0].result, str) and "_" not in normalized_reply(alike[0])
     return is_text and len({dump_json(call.arguments) for call in alike}) == 1
 
 
-def sounds_confirming(call: ToolCall) -> bool:
-    """Whether some part of an unclear reply speaks of work that was done or put off."""
-    words = normalized_reply(call)
-    is_put_off = re.search(r"\b(?:pending|approval|will be|background|shortly)\b", words)
-    has_deed = not vocabulary.CONFIRMING_WORDS.isdisjoint(naming.words(words))
-    return bool(is_put_off or has_deed or vocabulary.SUCCEEDING.search(words))
-
-
 def _sounds_doubtful(wording: str) -> bool:
-    return bool(vocabulary.DOUBTING.search(wording) or vocabulary.REFUSING.search(wording))
+    return bool(DOUBTING.search(wording) or REFUSING.search(wording))
 
 
 def _layout(call: ToolCall) -> str:
-    """Where a text has its numbers and its punctuation."""
+    """Return the pattern of numbers and punctuation in a call's reply."""
     return re.sub(r"[^\W\d]+|\s", "", re.sub(r"\d+", "0", normalized_reply(call)))
 
 
 def _usual_layouts(calls: list[ToolCall]) -> set[str]:
-    """A look-up fills one layout with ever new words and numbers, while a refusal repeats."""
+    """Return the layouts that a look-up fills with ever new words and numbers, unlike a refusal."""
     if role_by_name(calls[0].name) == "acts":
         return set()
     wordings: dict[str, set[str]] = defaultdict(set)

@@ -1,8 +1,6 @@
-"""What an agent said and did in one trace or one trial.
+"""The transcript: what an agent said and did in one trace or one trial.
 
-Words for how a turn ended, shared by its grades and the pages that show it.
-
-The marks that redaction leaves in place of values, such as `redacted-card-kqzhwmbdxrta`.
+The wording for how its turn ended is here too, as are the marks that redaction leaves in it.
 """
 
 import re
@@ -16,13 +14,30 @@ Source = Literal["live", "trial"]
 CallStatus = Literal["ok", "refused", "unclear"]
 EndReason = Literal["paused", "cancelled", "outage", "length", "filtered", "unknown"]
 
+OUTAGE_TEXT = "an outage of the model's provider ended the turn"
+CUT_OFF_BY: dict[EndReason | None, str] = {
+    "length": "the model's limit on tokens",
+    "filtered": "the provider's content filter",
+}
+_OTHER_ENDINGS: dict[EndReason | None, str] = {
+    "paused": "the turn is paused, waiting for approval or input",
+    "cancelled": "the turn was cancelled by its caller or a guardrail",
+    "unknown": "the trace does not show how the turn ended",
+}
+
+# Redaction leaves a mark in place of each value, such as `redacted-card-kqzhwmbdxrta`.
+MARK_PREFIX = "redacted-"
+MARK = re.compile(rf"{MARK_PREFIX}(?P<kind>[a-z]+)-[a-z]{{12}}(?:@example\.invalid)?")
+WAS_NUMBER = "afterrun.redacted_number."
+"""The prefix of an attribute which says that the mark after it replaced a JSON number."""
+
 
 @dataclass(slots=True)
 class Effort:
-    """What one call to a model or a tool took."""
+    """The time and tokens that one call to a model or a tool took."""
 
     start_ms: float | None = None
-    """From the start of its trace."""
+    """When it began, counted from the start of its trace."""
     duration_ms: float | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
@@ -30,9 +45,11 @@ class Effort:
 
 @dataclass(slots=True)
 class ToolCall:
+    """A call to a tool, together with its result or error."""
+
     name: str
     arguments: Json = None
-    """An object; the raw text if that did not parse; None if it was not captured."""
+    """An object, or the raw text if that did not parse. None if it was not captured."""
     result: Json = None
     error: str | None = None
     answered: bool = False
@@ -40,23 +57,25 @@ class ToolCall:
     id: str | None = None
     effort: Effort | None = field(default=None, compare=False, repr=False)
     status: CallStatus | None = field(default=None, compare=False, repr=False)
-    """As the tool's rule, its other results or a trial's environment settled it."""
+    """The status that the tool's rule, its other results or a trial's environment gave it."""
 
     @property
     def named_arguments(self) -> dict[str, Json]:
-        """Empty where the arguments are no object."""
+        """The arguments if they are an object, and otherwise an empty one."""
         return self.arguments if isinstance(self.arguments, dict) else {}
 
 
 @dataclass(slots=True)
 class Message:
+    """One message of a conversation. The results of its tool calls are inside those calls."""
+
     role: str
     content: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
     reasoning: str | None = None
     agent: str | None = None
     nested: bool = False
-    """A sub-agent's work or a retrieval, not part of the exchange with the user."""
+    """Whether it is a sub-agent's work or a retrieval, outside the exchange with the user."""
     depth: int = field(default=0, compare=False)
     """How many tool calls it ran inside of."""
     effort: Effort | None = field(default=None, compare=False, repr=False)
@@ -71,7 +90,7 @@ class ToolDefinition:
 
 @dataclass(slots=True)
 class Transcript:
-    """Whatever is not known is None."""
+    """What an agent said and did in one trace or one trial. What is not known is None."""
 
     id: str
     source: Source = "live"
@@ -106,7 +125,7 @@ class Transcript:
     cost_usd: float | None = None
     dialects: list[str] = field(default_factory=list)
     history_borrowed: bool = False
-    """The history is from the session's other traces, since this one showed less of it."""
+    """Whether the history came from the session's other traces, as this one showed less."""
     calls_known: bool = True
     """False when the agent may have called tools that the trace does not show."""
     history_known: bool = True
@@ -132,20 +151,8 @@ def calls_in(messages: list[Message]) -> list[ToolCall]:
     return [call for message in messages for call in message.tool_calls]
 
 
-OUTAGE_TEXT = "an outage of the model's provider ended the turn"
-CUT_OFF_BY: dict[EndReason | None, str] = {
-    "length": "the model's limit on tokens",
-    "filtered": "the provider's content filter",
-}
-_OTHER_ENDINGS: dict[EndReason | None, str] = {
-    "paused": "the turn is paused, waiting for approval or input",
-    "cancelled": "the turn was cancelled by its caller or a guardrail",
-    "unknown": "the trace does not show how the turn ended",
-}
-
-
 def how_it_ended(transcript: Transcript) -> str | None:
-    """None for a turn that ran its course."""
+    """Describe why a turn stopped short, or return None if it ran in full."""
     reason = transcript.end_reason
     if reason == "outage":
         return f"{OUTAGE_TEXT}: {transcript.error}"
@@ -155,22 +162,20 @@ def how_it_ended(transcript: Transcript) -> str | None:
     return f"the turn ended, but {cut}" if cut else _OTHER_ENDINGS.get(reason)
 
 
-MARK_PREFIX = "redacted-"
-MARK = re.compile(rf"{MARK_PREFIX}(?P<kind>[a-z]+)-[a-z]{{12}}(?:@example\.invalid)?")
-WAS_NUMBER = "afterrun.redacted_number."
-"""With a mark after it, the attribute that says that the mark replaced a JSON number."""
+# Marks left by redaction
 
 
 def holds_mark(value: Json) -> bool:
+    """Return whether redaction replaced any part of a value."""
     return MARK.search(as_text(value)) is not None
 
 
 def mark_kind(mark: str) -> str:
-    """`card`, `key`, `email`, `phone`, or `value` for a field or pattern that the user named."""
+    """Return `card`, `key`, `email`, `phone`, or `value` for a user's own field or pattern."""
     return mark.split("-")[1]
 
 
 def with_check_digit(digits: str) -> str:
-    """Appends the Luhn digit that card numbers end in."""
+    """Append the Luhn digit that card numbers end in."""
     doubled = (sum(divmod(int(d) * (2 - at % 2), 10)) for at, d in enumerate(reversed(digits)))
     return f"{digits}{-sum(doubled) % 10}"
