@@ -1,10 +1,7 @@
-"""What a trace lacks, and the setting that would supply it.
+"""Assembles the records of one trace into its transcript.
 
-How a turn ended: in a crash, a pause, an outage, a reply that was cut, or with nothing said.
-
-The id of what surrounds the model: system prompt, tool definitions, settings and version.
-
-The records of one trace to its transcript. Their order and repetition make no difference.
+Besides the conversation, a transcript gets its totals and harness id, warnings that name what the
+trace lacks and the setting that would supply it, and the reason why its turn ended.
 """
 
 import hashlib
@@ -18,7 +15,6 @@ from typing import TypeVar
 
 from msgspec.json import encode
 
-from afterrun.collector import timeline as labels
 from afterrun.collector.attributes import (
     FinishReason,
     Placeholder,
@@ -52,7 +48,15 @@ from afterrun.collector.steps import (
     Usage,
     cost_of,
 )
-from afterrun.collector.timeline import Timeline, read_timeline
+from afterrun.collector.timeline import (
+    Timeline,
+    attribute_sets,
+    custom_attributes,
+    first_value,
+    read_timeline,
+    session_in,
+    user_in,
+)
 from afterrun.model.naming import is_handoff
 from afterrun.model.spans import Batch, LogRecord, Span
 from afterrun.model.transcript import WAS_NUMBER, ToolDefinition, Transcript, calls_in
@@ -63,89 +67,6 @@ _OBJECT_WARNING = (
     "once it has been awaited or read"
 )
 
-
-def has_root(spans: list[Span]) -> bool:
-    return any(span.parent_span_id is None for span in spans)
-
-
-def _lacks_root(timeline: Timeline) -> bool:
-    return not has_root(timeline.spans) and not timeline.spans[0].has_remote_parent
-
-
-def _note_missing_content(transcript: Transcript, timeline: Timeline) -> None:
-    calls = [(placed, call) for placed, call in timeline.of_kind(ModelCall) if not placed.failed]
-    heard = any(said.text for _, call in calls for said in call.inputs)
-    silent = [placed for placed, call in calls if _is_uncaptured(call.reply)]
-    dropped = [p for p in timeline.steps if p.span.dropped_attributes or p.span.dropped_events]
-    cut = any(map(_has_cut_text, timeline.steps))
-    tool_runs = timeline.of_kind(ToolRun)
-    blank = silent + [placed for placed, _ in calls if not heard and transcript.input is None]
-    if any(call.arguments is None for call in transcript.tool_calls):
-        blank += [placed for placed, _ in [*calls, *tool_runs]]
-
-    missing = []
-    if dropped:
-        missing.append(
-            "the exporter dropped attributes or events: raise OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT "
-            "and OTEL_SPAN_EVENT_COUNT_LIMIT, for example to 10000"
-        )
-    if cut:
-        missing.append("text was cut short: raise or unset OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT")
-    hidden = _placeholders_in(transcript, timeline)
-    if masking := timeline.hidden_by or hidden.get("masked"):
-        missing.append(f"the sender hid some text: turn off any masking, and {masking.capture}")
-    if "object" in hidden:
-        missing.append(_OBJECT_WARNING)
-    if not missing and blank:
-        missing.append(f"messages were not captured: {blank[0].dialect.capture}")
-    if _lacks_root(timeline):
-        missing.append(
-            "the root span never arrived, so steps may be missing: shut the tracer provider down "
-            "before the process exits, and export every service's spans here"
-        )
-    transcript.complete = not missing
-    transcript.calls_known = bool(tool_runs) or (
-        bool(transcript.llm_calls) and not (silent or dropped)
-    )
-    # A session's earlier turns are traces too, so they are known even if this one hides them.
-    transcript.history_known = not (dropped or (cut and transcript.input is None)) and (
-        heard or not calls or transcript.session_id is not None
-    )
-    transcript.warnings += missing + [
-        f"the arguments of {call.name} are not a JSON object and were kept as they came"
-        for call in transcript.tool_calls
-        if call.arguments is not None and not isinstance(call.arguments, dict)
-    ]
-
-
-def _is_uncaptured(reply: RawMessage | None) -> bool:
-    return reply is None or bool(reply.hidden and not reply.calls)
-
-
-def _placeholders_in(transcript: Transcript, timeline: Timeline) -> dict[Placeholder, Dialect]:
-    """What stands in for content, with its sender. Another span may hold a tool's real result."""
-    found: dict[Placeholder | None, Dialect] = {}
-    lacks_results = not all(c.answered for c in transcript.tool_calls + transcript.history_calls)
-    for placed, call in timeline.of_kind(ModelCall):
-        for said in [*call.inputs, call.reply] if call.reply else call.inputs:
-            found[said.hidden] = placed.dialect
-            if lacks_results:
-                found |= {result.hidden: placed.dialect for result in said.results}
-    for placed, run in timeline.of_kind(ToolRun) if lacks_results else ():
-        found[run.result.hidden if run.result else None] = placed.dialect
-    return {kind: dialect for kind, dialect in found.items() if kind}
-
-
-def _has_cut_text(placed: PlacedStep) -> bool:
-    """A model's own broken arguments look the same, and are reported as such instead."""
-    attributes = placed.span.attributes
-    for key, value in attributes.items():
-        is_open = type(value) is str and value[:1] in "{[" and value[-1:] not in "}]"
-        if is_open and not key.endswith("arguments") and is_truncated_json(value):
-            return True
-    return attributes.get("body_truncated") in (True, "true")
-
-
 # An empty reply still costs the few tokens that frame it.
 _FRAMING_TOKENS = 20
 CUT_WARNINGS = {
@@ -153,150 +74,8 @@ CUT_WARNINGS = {
     "filtered": "a reply was cut by the provider's content filter",
 }
 
-
-def _note_ending(transcript: Transcript, timeline: Timeline, conversation: Conversation) -> None:
-    finishes = {call.finish for _, call in timeline.of_kind(ModelCall)}
-    transcript.warnings += [words for finish, words in CUT_WARNINGS.items() if finish in finishes]
-    last = conversation.last_call
-    if last and isinstance(last.step, ModelCall) and not conversation.ends_aside:
-        _note_if_cut(transcript, last.step.finish)
-    if not _note_fault(transcript, timeline, conversation) and not transcript.final_message:
-        _note_why_no_answer(transcript, timeline, conversation)
-    if transcript.error is None and not transcript.end_reason and _lacks_root(timeline):
-        transcript.end_reason = "unknown"
-
-
-def _note_if_cut(transcript: Transcript, finish: FinishReason | None) -> None:
-    if finish == "length" or finish == "filtered":
-        transcript.end_reason = finish
-
-
-def _note_logged_error(transcript: Transcript, logged: str) -> None:
-    raised = read_exception(logged)
-    if raised.signal and raised.signal != "handed off":
-        transcript.end_reason = raised.signal
-        return
-    transcript.error = str(raised)
-    if raised.is_outage:
-        transcript.end_reason = "outage"
-
-
-def _note_fault(transcript: Transcript, timeline: Timeline, conversation: Conversation) -> bool:
-    """Returns whether an exception ended the turn. One that the agent went on from did not."""
-    last, has_answer = conversation.last_call, conversation.has_answer
-    if not (last and last.failed) and not any(s.events or has_failed(s) for s in timeline.spans):
-        return False
-    spans = [span for span in _around_the_end(timeline, last, has_answer) if has_failed(span)]
-    failed_call = last.span if last and last.failed and not has_answer else None
-    if failed_call and failed_call not in spans:
-        spans.append(failed_call)
-    spans = spans or list(_with_escaped_exceptions(timeline, conversation))
-    reached_root = any(span.parent_span_id is None for span in spans)
-    if not spans or (conversation.is_answered_from_outside and not reached_root):
-        return False
-    signals = [signal for span in spans if (signal := stop_signal_in(span))]
-    faults = [_exception_or_status(span) for span in spans if not stop_signal_in(span)]
-    cause = min(faults, key=lambda raised: (not raised.type, not raised.message), default=None)
-    # A signal makes the spans around it fail too, often with no message.
-    if cause is None or (signals and not (cause.type or cause.message)):
-        if signals[0] == "handed off":
-            return False
-        transcript.end_reason = signals[0]
-    elif not reached_root and (
-        conversation.ends_aside or (spans == [failed_call] and _lacks_root(timeline))
-    ):
-        transcript.end_reason = "unknown"
-    else:
-        transcript.error = str(cause)
-        if cause.is_outage or (failed_call and _exception_or_status(failed_call).is_transient):
-            transcript.end_reason = "outage"
-    return True
-
-
-def _exception_or_status(span: Span) -> SpanException:
-    """Claude Code tells of a failed request in attributes of its own."""
-    stated = [str(span.attributes[k]) for k in ("status_code", "error") if k in span.attributes]
-    raised = exception_in(span)
-    return (
-        raised
-        if raised and (raised.type or raised.message)
-        else SpanException(None, " ".join(stated))
-    )
-
-
-def _around_the_end(timeline: Timeline, last: PlacedStep | None, has_answer: bool) -> list[Span]:
-    """The spans whose failure nothing came after, the outermost first. A tool's is its own."""
-    starts = [last.span.parent_span_id] if last else []
-    if not has_answer or not last:
-        since = last.span.end_ns if last else 0
-        later = [p for p in timeline.steps if not p.within_tool and p.span.start_ns >= since]
-        # The last of them may be an agent that took over, and failed before it asked its model.
-        starts += [placed.span.span_id for placed in later[-1:]]
-    parents = {span.span_id: span.parent_span_id for span in timeline.spans}
-    around = {span.span_id for span in timeline.spans if span.parent_span_id is None}
-    for span_id in starts:
-        while span_id in parents and span_id not in around:
-            around.add(span_id)
-            span_id = parents[span_id]
-    around -= {placed.span.span_id for placed, _ in timeline.of_kind(ToolRun)}
-    if last and has_answer:
-        around.discard(last.span.span_id)
-    return [span for span in timeline.spans if span.span_id in around]
-
-
-def _with_escaped_exceptions(timeline: Timeline, conversation: Conversation) -> Iterator[Span]:
-    """Code may record an exception and set no status, both for a crash and for one it handles."""
-    last = conversation.last_call
-    reply = last.step.reply if last and isinstance(last.step, ModelCall) else None
-    is_unfinished = conversation.final_message is None and bool(reply and reply.calls)
-    outer = {p.span.span_id for p, _ in timeline.of_kind(AgentRun) if p.outermost}
-    for span in timeline.spans:
-        if span.parent_span_id is None or span.span_id in outer:
-            for event in span.events:
-                is_last = last is not None and not 0 < event.time_ns < last.span.end_ns
-                escaped = event.attributes.get("exception.escaped") in (True, "True", "true")
-                if event.name == "exception" and (escaped or (is_last and is_unfinished)):
-                    yield span
-
-
-def _note_why_no_answer(
-    transcript: Transcript, timeline: Timeline, conversation: Conversation
-) -> None:
-    last = conversation.last_call
-    since = last.span.end_ns if last else 0
-    signals = {stop_signal_in(span) for span in timeline.spans if span.end_ns >= since}
-    if "paused" in signals or conversation.awaits_approval:
-        transcript.end_reason = "paused"
-    elif "cancelled" in signals:
-        transcript.end_reason = "cancelled"
-    elif last and isinstance(last.step, ModelCall) and _is_known_empty(last.step):
-        if not transcript.complete or last.failed or not conversation.last_reply_is_the_answer:
-            return
-        used = last.step.usage or Usage()
-        is_explained = last.step.finish in CUT_WARNINGS or conversation.returned_nothing
-        is_explained |= bool(last.step.reply and last.step.reply.reasoning)
-        if is_explained or (used.output or 0) - (used.reasoning or 0) <= _FRAMING_TOKENS:
-            transcript.final_message = ""
-        else:
-            transcript.complete = False
-            transcript.warnings.append(
-                "the model wrote tokens for its last reply, but the trace holds it as empty: "
-                "check that the instrumentation records streamed replies and reasoning"
-            )
-
-
-def _is_known_empty(call: ModelCall) -> bool:
-    """The trace may only lack the text, so something must say that the reply had none."""
-    reply = call.reply
-    if not reply or reply.text or reply.calls or reply.hidden or call.finish == "calls":
-        return False
-    wrote_nothing = bool(reply.reasoning or (call.usage and call.usage.output == 0))
-    is_evident = reply.blank or call.finish in CUT_WARNINGS or bool(call.finish and wrote_nothing)
-    return is_evident and any(said.text for said in call.inputs)
-
-
-# What a prompt template fills in differs on every request without being another harness.
-# Short numbers stay, since "refund up to 50" is a different rule from "refund up to 500".
+# Matches what a prompt template fills in, which differs on every request without making another
+# harness. Short numbers stay, since "refund up to 50" is a different rule from "refund up to 500".
 _CAPITALISED = r"[A-ZÀ-ÖØ-Þ][a-zß-öø-ÿĀ-ž][\w'’-]*"  # noqa: RUF001
 _FILLED_IN = re.compile(
     "|".join(
@@ -313,37 +92,16 @@ _FILLED_IN = re.compile(
     )
 )
 
+_Number = TypeVar("_Number", int, float)
 
-def harness_parts(
-    system_prompt: str | None,
-    tools: list[ToolDefinition],
-    settings: dict[str, Json],
-    version: str | None,
-) -> dict[str, str]:
-    parts = {"system prompt": _template_digest(system_prompt)} if system_prompt else {}
-    parts |= {f"tool {tool.name}": _digest([tool.description, tool.parameters]) for tool in tools}
-    parts |= {f"setting {name}": json.dumps(v, sort_keys=True) for name, v in settings.items()}
-    return dict(sorted((parts | ({"version": version} if version else {})).items()))
-
-
-def harness_id(parts: dict[str, str]) -> str | None:
-    return _digest(parts) if parts else None
-
-
-def _digest(value: Json) -> str:
-    return hashlib.sha256(encode(value, order="sorted")).hexdigest()[:8]
-
-
-@lru_cache(maxsize=64)
-def _template_digest(prompt: str) -> str:
-    return _digest(_FILLED_IN.sub("_", prompt).strip())
-
-
-_Number = TypeVar("Number", int, float)
+_CHAT_KEYS = ("id", "messages", "tools", "model", "session_id", "user_id")
 
 
 def assemble(transcript_id: str, trace: Batch, prices: Prices | None = None) -> Transcript | None:
-    """None for a trace with no model or tool activity, unless an agent in it crashed first."""
+    """Return the transcript of a trace, whose records may be repeated and in any order.
+
+    Return None if it has no model or tool activity, unless an agent in it crashed before any.
+    """
     if line := chat_log.line_in(trace):
         return _chat_transcript(line)
     timeline = read_timeline(trace)
@@ -351,18 +109,18 @@ def assemble(transcript_id: str, trace: Batch, prices: Prices | None = None) -> 
     active = active or [placed for placed in timeline.steps if _is_failed_agent(placed)]
     if not active:
         return None
-    conversation, places = read_conversation(timeline), labels.attribute_sets(timeline)
+    conversation, places = read_conversation(timeline), attribute_sets(timeline)
     main = conversation.main_call or ModelCall()
-    version = labels.first_value(places, ("gen_ai.agent.version", "service.version"))
+    version = first_value(places, ("gen_ai.agent.version", "service.version"))
     parts = harness_parts(conversation.system_prompt, main.tools, main.settings, version)
     transcript = Transcript(
         id=transcript_id,
         service=active[0].span.service,
-        session_id=labels.session_in(places),
-        user_id=labels.user_in(places),
-        attributes=labels.custom_attributes(timeline, active[0].span.resource),
+        session_id=session_in(places),
+        user_id=user_in(places),
+        attributes=custom_attributes(timeline, active[0].span.resource),
         model=main.model or _commonest_model(timeline),
-        harness=labels.first_value(places, ("afterrun.harness",)) or harness_id(parts),
+        harness=first_value(places, ("afterrun.harness",)) or harness_id(parts),
         harness_parts=parts,
         system_prompt=conversation.system_prompt,
         tools=_declared_tools(timeline),
@@ -384,12 +142,15 @@ def assemble(transcript_id: str, trace: Batch, prices: Prices | None = None) -> 
 
 def _is_activity(step: Step) -> bool:
     return isinstance(step, (ModelCall, ToolRun)) or (
-        isinstance(step, AgentRun) and bool(step.opaque)
+        isinstance(step, AgentRun) and bool(step.own_report)
     )
 
 
 def _is_failed_agent(placed: PlacedStep) -> bool:
-    """Some dialects read any traced function as a run, so the span must say it is an agent's."""
+    """Return whether a step is an agent's run that failed.
+
+    Some dialects read any traced function as a run, so the span must say that it is an agent's.
+    """
     if not isinstance(placed.step, AgentRun) or not placed.failed or stop_signal_in(placed.span):
         return False
     attributes = placed.span.attributes
@@ -436,26 +197,183 @@ def _add_usage(transcript: Transcript, calls: list[ModelCall], prices: Prices) -
 
 
 def _total(amounts: Sequence[_Number | None]) -> _Number | None:
-    """A sum with an unknown part is unknown."""
+    """Add up amounts. The sum is unknown if any of them is."""
     return None if None in amounts else _reported(amounts)
 
 
 def _reported(amounts: Sequence[_Number | None]) -> _Number | None:
+    """Add up the amounts that are known, or return None if none is."""
     known = [amount for amount in amounts if amount is not None]
     return sum(known) if known else None
 
 
-_CHAT_KEYS = ("id", "messages", "tools", "model", "session_id", "user_id")
+# The harness
+
+
+def harness_parts(
+    system_prompt: str | None,
+    tools: list[ToolDefinition],
+    settings: dict[str, Json],
+    version: str | None,
+) -> dict[str, str]:
+    """Return a short value for each part of the harness, so that a change can be named.
+
+    The harness is what surrounds the model: system prompt, tool definitions, settings and version.
+    """
+    parts = {"system prompt": _template_digest(system_prompt)} if system_prompt else {}
+    parts |= {f"tool {tool.name}": _digest([tool.description, tool.parameters]) for tool in tools}
+    parts |= {f"setting {name}": json.dumps(v, sort_keys=True) for name, v in settings.items()}
+    return dict(sorted((parts | ({"version": version} if version else {})).items()))
+
+
+def harness_id(parts: dict[str, str]) -> str | None:
+    """Return the id of a harness from its parts, or None if nothing is known of it."""
+    return _digest(parts) if parts else None
+
+
+def _digest(value: Json) -> str:
+    return hashlib.sha256(encode(value, order="sorted")).hexdigest()[:8]
+
+
+@lru_cache(maxsize=64)
+def _template_digest(prompt: str) -> str:
+    return _digest(_FILLED_IN.sub("_", prompt).strip())
+
+
+# What the trace lacks
+
+
+def _note_missing_content(transcript: Transcript, timeline: Timeline) -> None:
+    """Add a warning for each thing that the trace lacks, and record what is still known."""
+    calls = [(placed, call) for placed, call in timeline.of_kind(ModelCall) if not placed.failed]
+    shows_inputs = any(raw.text for _, call in calls for raw in call.inputs)
+    uncaptured = [placed for placed, call in calls if _is_uncaptured(call.reply)]
+    dropped = [p for p in timeline.steps if p.span.dropped_attributes or p.span.dropped_events]
+    cut = any(map(_has_cut_text, timeline.steps))
+    tool_runs = timeline.of_kind(ToolRun)
+    blank = uncaptured + [
+        placed for placed, _ in calls if not shows_inputs and transcript.input is None
+    ]
+    if any(call.arguments is None for call in transcript.tool_calls):
+        blank += [placed for placed, _ in [*calls, *tool_runs]]
+
+    missing = []
+    if dropped:
+        missing.append(
+            "the exporter dropped attributes or events: raise OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT "
+            "and OTEL_SPAN_EVENT_COUNT_LIMIT, for example to 10000"
+        )
+    if cut:
+        missing.append("text was cut short: raise or unset OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT")
+    hidden = _placeholders_in(transcript, timeline)
+    if masking := timeline.hidden_by or hidden.get("masked"):
+        advice = masking.capture_advice
+        missing.append(f"the sender hid some text: turn off any masking, and {advice}")
+    if "object" in hidden:
+        missing.append(_OBJECT_WARNING)
+    if not missing and blank:
+        missing.append(f"messages were not captured: {blank[0].dialect.capture_advice}")
+    if _lacks_root(timeline):
+        missing.append(
+            "the root span never arrived, so steps may be missing: shut the tracer provider down "
+            "before the process exits, and export every service's spans here"
+        )
+    transcript.complete = not missing
+    transcript.calls_known = bool(tool_runs) or (
+        bool(transcript.llm_calls) and not (uncaptured or dropped)
+    )
+    # A session's earlier turns are traces too, so they are known even if this one hides them.
+    transcript.history_known = not (dropped or (cut and transcript.input is None)) and (
+        shows_inputs or not calls or transcript.session_id is not None
+    )
+    transcript.warnings += missing + [
+        f"the arguments of {call.name} are not a JSON object and were kept as they came"
+        for call in transcript.tool_calls
+        if call.arguments is not None and not isinstance(call.arguments, dict)
+    ]
+
+
+def has_root(spans: list[Span]) -> bool:
+    return any(span.parent_span_id is None for span in spans)
+
+
+def _lacks_root(timeline: Timeline) -> bool:
+    """Return whether the root span is missing, and not merely in a calling service."""
+    return not has_root(timeline.spans) and not timeline.spans[0].has_remote_parent
+
+
+def _is_uncaptured(reply: RawMessage | None) -> bool:
+    return reply is None or bool(reply.hidden and not reply.calls)
+
+
+def _placeholders_in(transcript: Transcript, timeline: Timeline) -> dict[Placeholder, Dialect]:
+    """Return each kind of placeholder in the trace, with the dialect that sent it.
+
+    Those in tool results count only if a call lacks its result, since another span may hold the
+    real one.
+    """
+    found: dict[Placeholder | None, Dialect] = {}
+    lacks_results = not all(c.answered for c in transcript.tool_calls + transcript.history_calls)
+    for placed, call in timeline.of_kind(ModelCall):
+        for raw in [*call.inputs, call.reply] if call.reply else call.inputs:
+            found[raw.hidden] = placed.dialect
+            if lacks_results:
+                found |= {result.hidden: placed.dialect for result in raw.results}
+    for placed, run in timeline.of_kind(ToolRun) if lacks_results else ():
+        found[run.result.hidden if run.result else None] = placed.dialect
+    return {kind: dialect for kind, dialect in found.items() if kind}
+
+
+def _has_cut_text(placed: PlacedStep) -> bool:
+    """Return whether a length limit cut an attribute.
+
+    Arguments are skipped: a model's own broken arguments look the same, and get a different
+    warning.
+    """
+    attributes = placed.span.attributes
+    for key, value in attributes.items():
+        is_open = type(value) is str and value[:1] in "{[" and value[-1:] not in "}]"
+        if is_open and not key.endswith("arguments") and is_truncated_json(value):
+            return True
+    return attributes.get("body_truncated") in (True, "true")
+
+
+# How the turn ended
+
+
+def _note_ending(transcript: Transcript, timeline: Timeline, conversation: Conversation) -> None:
+    """Record if the turn ended in a crash, a pause, an outage, a cut reply or an empty one."""
+    _warn_of_cuts(transcript, [call.finish for _, call in timeline.of_kind(ModelCall)])
+    last = conversation.last_call
+    if last and isinstance(last.step, ModelCall) and not conversation.ends_with_side_call:
+        _note_if_cut(transcript, last.step.finish)
+    if not _note_fault(transcript, timeline, conversation) and not transcript.final_message:
+        _note_why_no_answer(transcript, timeline, conversation)
+    if transcript.error is None and not transcript.end_reason and _lacks_root(timeline):
+        transcript.end_reason = "unknown"
+
+
+def _warn_of_cuts(transcript: Transcript, finishes: list[FinishReason | None]) -> None:
+    transcript.warnings += [words for finish, words in CUT_WARNINGS.items() if finish in finishes]
+
+
+def _note_if_cut(transcript: Transcript, finish: FinishReason | None) -> None:
+    if finish == "length" or finish == "filtered":
+        transcript.end_reason = finish
+
+
+# Chat logs
 
 
 def _chat_transcript(record: LogRecord) -> Transcript:
+    """Return the transcript of one line of an imported chat log."""
     line = record.event.body
-    said = read_messages(line.get("messages"))
-    messages, tools = as_messages(said), read_definitions(line.get("tools"))
-    system = "\n\n".join(s.text for s in said if s.role == "system" and s.text) or None
+    raw = read_messages(line.get("messages"))
+    messages, tools = as_messages(raw), read_definitions(line.get("tools"))
+    system = "\n\n".join(s.text for s in raw if s.role == "system" and s.text) or None
     parts = harness_parts(system, tools, {}, None)
     replies = [message for message in messages if message.role == "assistant"]
-    opening = next((s for s in said if s.role == "user" and (s.text or s.hidden)), None)
+    opening = next((s for s in raw if s.role == "user" and (s.text or s.hidden)), None)
     transcript = Transcript(
         id=record.trace_id or record.digest,
         source="trial" if "run_id" in record.event.attributes else "live",
@@ -471,21 +389,24 @@ def _chat_transcript(record: LogRecord) -> Transcript:
         tools=tools,
         messages=messages,
         input=opening.text if opening else None,
-        final_message=_last_chat_answer(said),
+        final_message=_last_chat_answer(raw),
         llm_calls=len(replies) or None,
         dialects=["chat-log"],
-        calls_known=bool(said),
-        complete=bool(said),
-        warnings=[] if said else ["the log holds this trial's reward, but none of its messages"],
+        calls_known=bool(raw),
+        complete=bool(raw),
+        warnings=[] if raw else ["the log holds this trial's reward, but none of its messages"],
     )
-    _note_chat_placeholders(transcript, said)
-    _note_chat_ending(transcript, said, line.get("error"))
+    _note_chat_placeholders(transcript, raw)
+    _note_chat_ending(transcript, raw, line.get("error"))
     return transcript
 
 
-def _last_chat_answer(said: list[RawMessage]) -> str | None:
-    """An empty reply is the answer only where the log ends with it, and shows the user's words."""
-    for at, reply in reversed(list(enumerate(said))):
+def _last_chat_answer(raw: list[RawMessage]) -> str | None:
+    """Return a chat's last answer.
+
+    An empty reply counts only if the log ends with it, and shows the user's words.
+    """
+    for at, reply in reversed(list(enumerate(raw))):
         if reply.role != "assistant":
             continue
         if reply.hidden:
@@ -493,15 +414,15 @@ def _last_chat_answer(said: list[RawMessage]) -> str | None:
         message = as_message(reply)
         if not message.tool_calls and (message.content or message.reasoning):
             return message.content
-        if reply.blank and at == len(said) - 1 and not reply.calls and reply.finish != "calls":
-            calls = calls_in(as_messages(said))
+        if reply.blank and at == len(raw) - 1 and not reply.calls and reply.finish != "calls":
+            calls = calls_in(as_messages(raw))
             if not (calls and is_handoff(calls[-1])):
-                return "" if any(one.role == "user" and one.text for one in said) else None
+                return "" if any(one.role == "user" and one.text for one in raw) else None
     return None
 
 
-def _note_chat_placeholders(transcript: Transcript, said: list[RawMessage]) -> None:
-    hidden = {one.hidden for one in said} | {r.hidden for one in said for r in one.results}
+def _note_chat_placeholders(transcript: Transcript, raw: list[RawMessage]) -> None:
+    hidden = {one.hidden for one in raw} | {r.hidden for one in raw for r in one.results}
     missing = ["the log has placeholders where text would be"] * ("masked" in hidden)
     missing += [_OBJECT_WARNING] * ("object" in hidden)
     if not missing and any(call.arguments is None for call in transcript.tool_calls):
@@ -510,11 +431,11 @@ def _note_chat_placeholders(transcript: Transcript, said: list[RawMessage]) -> N
     transcript.complete = transcript.complete and not missing
 
 
-def _note_chat_ending(transcript: Transcript, said: list[RawMessage], error: Json) -> None:
-    finishes = [one.finish for one in said if one.role == "assistant"]
-    transcript.warnings += [words for finish, words in CUT_WARNINGS.items() if finish in finishes]
+def _note_chat_ending(transcript: Transcript, raw: list[RawMessage], error: Json) -> None:
+    finishes = [one.finish for one in raw if one.role == "assistant"]
+    _warn_of_cuts(transcript, finishes)
     _note_if_cut(transcript, finishes[-1] if finishes else None)
-    last = said[-1] if said else RawMessage("")
+    last = raw[-1] if raw else RawMessage("")
     ends_with_answer = last.role == "assistant" and not last.calls and (last.text or last.hidden)
     if isinstance(error, dict):
         parts = (text(error, "type") or text(error, "name"), text(error, "message"))
@@ -523,3 +444,141 @@ def _note_chat_ending(transcript: Transcript, said: list[RawMessage], error: Jso
         _note_logged_error(transcript, error)
     elif transcript.final_message is None and not ends_with_answer:
         transcript.end_reason = transcript.end_reason or "unknown"
+
+
+def _note_logged_error(transcript: Transcript, logged: str) -> None:
+    """Record the `error` of a chat log's line as a crash, an outage, a pause or a cancellation."""
+    raised = read_exception(logged)
+    if raised.signal and raised.signal != "handed off":
+        transcript.end_reason = raised.signal
+        return
+    transcript.error = str(raised)
+    if raised.is_outage:
+        transcript.end_reason = "outage"
+
+
+def _note_fault(transcript: Transcript, timeline: Timeline, conversation: Conversation) -> bool:
+    """Record the exception that ended the turn, and return whether one did.
+
+    An exception that the agent recovered from does not count.
+    """
+    last, has_answer = conversation.last_call, conversation.has_answer
+    if not (last and last.failed) and not any(s.events or has_failed(s) for s in timeline.spans):
+        return False
+    spans = [span for span in _around_the_end(timeline, last, has_answer) if has_failed(span)]
+    failed_call = last.span if last and last.failed and not has_answer else None
+    if failed_call and failed_call not in spans:
+        spans.append(failed_call)
+    spans = spans or list(_with_escaped_exceptions(timeline, conversation))
+    reached_root = any(span.parent_span_id is None for span in spans)
+    if not spans or (conversation.is_answered_from_outside and not reached_root):
+        return False
+    signals = [signal for span in spans if (signal := stop_signal_in(span))]
+    faults = [_exception_or_status(span) for span in spans if not stop_signal_in(span)]
+    cause = min(faults, key=lambda raised: (not raised.type, not raised.message), default=None)
+    # A signal makes the spans around it fail too, often with no message.
+    if cause is None or (signals and not (cause.type or cause.message)):
+        if signals[0] == "handed off":
+            return False
+        transcript.end_reason = signals[0]
+    elif not reached_root and (
+        conversation.ends_with_side_call or (spans == [failed_call] and _lacks_root(timeline))
+    ):
+        transcript.end_reason = "unknown"
+    else:
+        transcript.error = str(cause)
+        if cause.is_outage or (failed_call and _exception_or_status(failed_call).is_transient):
+            transcript.end_reason = "outage"
+    return True
+
+
+def _exception_or_status(span: Span) -> SpanException:
+    """Return a span's exception, or else the attributes in which Claude Code reports a failure."""
+    stated = [str(span.attributes[k]) for k in ("status_code", "error") if k in span.attributes]
+    raised = exception_in(span)
+    return (
+        raised
+        if raised and (raised.type or raised.message)
+        else SpanException(None, " ".join(stated))
+    )
+
+
+def _around_the_end(timeline: Timeline, last: PlacedStep | None, has_answer: bool) -> list[Span]:
+    """Return the spans whose failure would have ended the turn, the outermost first.
+
+    Tool spans are left out, since their failure is the tool's own.
+    """
+    starts = [last.span.parent_span_id] if last else []
+    if not has_answer or not last:
+        since = last.span.end_ns if last else 0
+        later = [p for p in timeline.steps if not p.within_tool and p.span.start_ns >= since]
+        # The last of them may be an agent that took over, and failed before it asked its model.
+        starts += [placed.span.span_id for placed in later[-1:]]
+    parents = {span.span_id: span.parent_span_id for span in timeline.spans}
+    around = {span.span_id for span in timeline.spans if span.parent_span_id is None}
+    for span_id in starts:
+        while span_id in parents and span_id not in around:
+            around.add(span_id)
+            span_id = parents[span_id]
+    around -= {placed.span.span_id for placed, _ in timeline.of_kind(ToolRun)}
+    if last and has_answer:
+        around.discard(last.span.span_id)
+    return [span for span in timeline.spans if span.span_id in around]
+
+
+def _with_escaped_exceptions(timeline: Timeline, conversation: Conversation) -> Iterator[Span]:
+    """Yield the outer spans that record an unhandled exception but set no status.
+
+    Code may do that both for a crash and for an exception that it handles.
+    """
+    last = conversation.last_call
+    reply = last.step.reply if last and isinstance(last.step, ModelCall) else None
+    is_unfinished = conversation.final_message is None and bool(reply and reply.calls)
+    outer = {p.span.span_id for p, _ in timeline.of_kind(AgentRun) if p.outermost}
+    for span in timeline.spans:
+        if span.parent_span_id is None or span.span_id in outer:
+            for event in span.events:
+                is_last = last is not None and not 0 < event.time_ns < last.span.end_ns
+                escaped = event.attributes.get("exception.escaped") in (True, "True", "true")
+                if event.name == "exception" and (escaped or (is_last and is_unfinished)):
+                    yield span
+
+
+def _note_why_no_answer(
+    transcript: Transcript, timeline: Timeline, conversation: Conversation
+) -> None:
+    """Record whether a turn with no answer was paused, cancelled or answered with nothing."""
+    last = conversation.last_call
+    since = last.span.end_ns if last else 0
+    signals = {stop_signal_in(span) for span in timeline.spans if span.end_ns >= since}
+    if "paused" in signals or conversation.awaits_approval:
+        transcript.end_reason = "paused"
+    elif "cancelled" in signals:
+        transcript.end_reason = "cancelled"
+    elif last and isinstance(last.step, ModelCall) and _is_known_empty(last.step):
+        if not transcript.complete or last.failed or not conversation.last_reply_is_the_answer:
+            return
+        used = last.step.usage or Usage()
+        is_explained = last.step.finish in CUT_WARNINGS or conversation.returned_nothing
+        is_explained |= bool(last.step.reply and last.step.reply.reasoning)
+        if is_explained or (used.output or 0) - (used.reasoning or 0) <= _FRAMING_TOKENS:
+            transcript.final_message = ""
+        else:
+            transcript.complete = False
+            transcript.warnings.append(
+                "the model wrote tokens for its last reply, but the trace holds it as empty: "
+                "check that the instrumentation records streamed replies and reasoning"
+            )
+
+
+def _is_known_empty(call: ModelCall) -> bool:
+    """Return whether there is evidence that a reply was empty.
+
+    The trace may merely lack its text.
+    """
+    reply = call.reply
+    if not reply or reply.text or reply.calls or reply.hidden or call.finish == "calls":
+        return False
+    wrote_nothing = bool(reply.reasoning or (call.usage and call.usage.output == 0))
+    is_evident = reply.blank or call.finish in CUT_WARNINGS or bool(call.finish and wrote_nothing)
+    return is_evident and any(raw.text for raw in call.inputs)

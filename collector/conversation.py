@@ -1,6 +1,7 @@
-"""Joins each tool call that a model asked for with what came of it.
+"""Joins a trace's steps into one conversation: its history, its messages and its answer.
 
-A trace's steps as one conversation: what came before it, what was said and done, the answer.
+Each tool call that a model asked for is paired with its result, which may stand on the tool's own
+span, in the model's next input, or in both.
 """
 
 import re
@@ -28,146 +29,7 @@ from afterrun.model.spans import Span
 from afterrun.model.transcript import Effort, Message, ToolCall, calls_in
 from afterrun.model.values import Json, as_text
 
-
-def _apply_result(call: ToolCall, result: ToolResult) -> None:
-    """Whatever text the model was shown for it, a failed call has no result."""
-    if result.failed:
-        words = "error" if result.hidden else error_text(result.value)
-        call.result, call.error, call.answered = None, words, True
-    elif not result.hidden:
-        call.result, call.answered = result.value, not is_truncated_json(result.value)
-
-
-def _apply_run(call: ToolCall, run: ToolRun) -> None:
-    if not isinstance(call.arguments, dict) and (
-        call.arguments is None or isinstance(run.arguments, dict)
-    ):
-        call.arguments = unless_masked(run.arguments)
-    if run.error is not None:
-        _apply_result(call, ToolResult(run.error, failed=True))
-    elif run.result is not None:
-        _apply_result(call, run.result)
-
-
-def _pair_results(conversation: list[RawMessage]) -> Iterator[tuple[ToolCall | None, ToolResult]]:
-    """Each result with its call. Ids can repeat or be missing, so order decides among equals."""
-    waiting = _PendingCalls()
-    for said in conversation:
-        if said.calls:
-            waiting.add(said.calls)
-        for result in said.results:
-            yield waiting.take(result.call_id, result.name), result
-
-
-def _restore_missing_calls(model_calls: list[ModelCall]) -> None:
-    """A streamed reply may be recorded with only some of its calls. The next input has them all."""
-    made: dict[str | None, tuple[ToolCall, list[ToolCall]]] = {}
-    for model_call in model_calls:
-        shown = next((said.calls for said in reversed(model_call.inputs) if said.calls), [])
-        places = {copy.id: at for at, copy in enumerate(shown) if copy.id}
-        known = [c for c in shown if c.id and c.id in made and _may_be_same_call(c, made[c.id][0])]
-        missing = [replace(copy) for copy in shown if copy.id and copy.id not in made]
-        if known and missing:
-            _, reply = made[known[0].id]
-            reply[:] = sorted(reply + missing, key=lambda call: places.get(call.id or "", 0))
-            made |= {call.id: (call, reply) for call in missing}
-        if model_call.reply:
-            made |= {call.id: (call, model_call.reply.calls) for call in model_call.reply.calls}
-
-
-def _may_be_same_call(copy: ToolCall, call: ToolCall) -> bool:
-    both_known = isinstance(copy.arguments, dict) and isinstance(call.arguments, dict)
-    return copy.name == call.name and (not both_known or copy.arguments == call.arguments)
-
-
-def as_messages(conversation: list[RawMessage]) -> list[Message]:
-    """With the results moved into their calls, and the system prompt left out."""
-    copies = [
-        replace(said, calls=[replace(call) for call in said.calls]) if said.calls else said
-        for said in conversation
-    ]
-    for call, result in _pair_results(copies):
-        if call:
-            _apply_result(call, result)
-    messages = [as_message(said) for said in copies if said.role != "system"]
-    return [m for m in messages if m.content or m.tool_calls or m.reasoning]
-
-
-def as_message(said: RawMessage) -> Message:
-    answers = [_answer_in(call) for call in said.calls if is_answer_tool(call.name)]
-    calls = [call for call in said.calls if not is_answer_tool(call.name)]
-    return Message(said.role, answers[0] if answers else said.text, calls, said.reasoning)
-
-
-def is_answer_tool(name: str) -> bool:
-    """pydantic-ai and smolagents have the model give its answer by calling a tool."""
-    return name == "final_answer" or name.startswith("final_result")
-
-
-def _answer_in(call: ToolCall) -> str | None:
-    arguments = call.arguments
-    if isinstance(arguments, dict) and arguments.keys() in ({"answer"}, {"response"}):
-        [arguments] = arguments.values()
-    return None if arguments is None else as_text(arguments)
-
-
-class _PendingCalls:
-    """Calls that wait for an answer. The latest reply's go first, in the order it made them."""
-
-    def __init__(self) -> None:
-        self._queues: dict[Hashable, deque[ToolCall]] = defaultdict(deque)
-        self._taken: set[int] = set()
-        self._latest: list[ToolCall] = []
-
-    def add(self, calls: list[ToolCall]) -> None:
-        self._queue_latest()
-        self._latest = list(calls)
-        self._taken.difference_update(map(id, calls))
-
-    def _queue_latest(self) -> None:
-        """Most calls are answered by their id right after their reply, and need no queues."""
-        calls, self._latest = self._latest, []
-        for call in reversed(calls):
-            by_arguments = (call.name, _canonical(call.arguments))
-            for key in (("id", call.id), by_arguments, ("name", call.name), None):
-                self._queues[key].appendleft(call)
-            if isinstance(call.arguments, dict) and len(call.arguments) == 1:
-                # Some tool spans hold a lone argument's bare value.
-                [bare] = call.arguments.values()
-                self._queues[call.name, _canonical(bare)].appendleft(call)
-
-    def take(
-        self, call_id: str | None, name: str | None, arguments: Json = None
-    ) -> ToolCall | None:
-        if call_id and self._latest and self._latest[0].id == call_id:
-            return self._latest.pop(0)
-        self._queue_latest()
-        keys: list[Hashable] = [("id", call_id)] if call_id else []
-        if name:
-            keys += [(name, _canonical(arguments))] if arguments is not None else []
-            keys.append(("name", name))
-        for key in keys or [None]:
-            queue = self._queues[key]
-            while queue and id(queue[0]) in self._taken:
-                queue.popleft()
-            if queue:
-                self._taken.add(id(queue[0]))
-                return queue[0]
-        return None
-
-
-def _call_identity(call: ToolCall) -> Hashable:
-    """The same for a call and for its copies in the model's later inputs."""
-    return call.id, call.name, _canonical(call.arguments)
-
-
-def _canonical(arguments: Json) -> str:
-    if isinstance(arguments, (dict, list)):
-        return encode(arguments, order="sorted").decode()
-    return as_text(arguments)
-
-
-# JSON, or a Python object's repr: an application's plumbing rather than words for a person.
+# Matches JSON or a Python object's repr, which an application does not mean for a person.
 _NOT_PROSE = re.compile(r"\s*([\[{<]|[\w.]+\(|\w+=)")
 _BARE_CODE = re.compile(r"[A-Z_]+|error|tool_error")
 # Google's ADK gives this as the result of a call that it holds back.
@@ -176,6 +38,8 @@ _HELD_BACK = {"error": "This tool call requires confirmation, please approve or 
 
 @dataclass
 class Conversation:
+    """The messages of one trace, and what is known about how its turn ended."""
+
     main_call: ModelCall | None = None
     """The agent's own first call, as opposed to a guard's or a sub-agent's."""
     system_prompt: str | None = None
@@ -185,13 +49,13 @@ class Conversation:
     final_message: str | None = None
     last_call: PlacedStep | None = None
     """The last model call that no tool made."""
-    ends_aside: bool = False
-    """That call followed an answer without continuing it, as one that writes a title does."""
+    ends_with_side_call: bool = False
+    """Whether that call followed an answer without continuing it, as one for a title does."""
     may_have_answered: bool = False
-    """That call succeeded and no tool ran after it, but the trace lacks its words."""
+    """Whether that call succeeded and no tool ran after it, but the trace lacks its text."""
     awaits_approval: bool = False
     returned: str | None = None
-    """What the span around the whole run gave back."""
+    """The answer that the span around the whole run returned."""
 
     @property
     def has_answer(self) -> bool:
@@ -199,6 +63,7 @@ class Conversation:
 
     @property
     def is_answered_from_outside(self) -> bool:
+        """Whether the answer is the one that the span around the whole run returned."""
         return bool(self.returned) and self.returned == self.final_message
 
     @property
@@ -207,9 +72,9 @@ class Conversation:
 
     @property
     def last_reply_is_the_answer(self) -> bool:
-        """After a handoff, the answer is for someone else to give."""
+        """Whether the model's last reply was meant as the answer. After a handoff it is not."""
         calls = calls_in(self.messages)
-        return not (self.ends_aside or self.returned or (calls and is_handoff(calls[-1])))
+        return not (self.ends_with_side_call or self.returned or (calls and is_handoff(calls[-1])))
 
 
 def read_conversation(timeline: Timeline) -> Conversation:
@@ -217,22 +82,24 @@ def read_conversation(timeline: Timeline) -> Conversation:
     conversation = Conversation(main_call=_main_call(timeline))
     if conversation.main_call:
         _read_opening(conversation, conversation.main_call.inputs)
-    writer = _ConversationBuilder(conversation, timeline.start_ns or 0)
+    builder = _ConversationBuilder(conversation, timeline.start_ns or 0)
     for placed in timeline.steps:
         if isinstance(placed.step, ModelCall):
-            writer.add_model_call(placed, placed.step)
+            builder.add_model_call(placed, placed.step)
         elif isinstance(placed.step, ToolRun) and not is_answer_tool(placed.step.name):
-            writer.add_tool_run(placed, placed.step)
+            builder.add_tool_run(placed, placed.step)
         elif isinstance(placed.step, Retrieval):
             found = as_text({"query": placed.step.query, "documents": placed.step.documents})
             conversation.messages.append(
                 Message("retrieval", found, agent=placed.agent, nested=True, depth=placed.depth)
             )
-    _read_outermost(conversation, timeline)
+    _read_outermost_run(conversation, timeline)
     return conversation
 
 
 def _main_call(timeline: Timeline) -> ModelCall | None:
+    """Return the agent's own first call, preferring one outside any tool that offers tools."""
+
     def rank(placed: PlacedStep, call: ModelCall) -> tuple[bool, bool]:
         uses_tools = bool(call.tools or (call.reply and call.reply.calls))
         return placed.within_tool is not None, not uses_tools
@@ -240,16 +107,17 @@ def _main_call(timeline: Timeline) -> ModelCall | None:
     calls = [(rank(placed, call), call) for placed, call in timeline.of_kind(ModelCall)]
     if calls:
         return min(calls, key=lambda ranked: ranked[0])[1]
-    return next((run.opaque for _, run in timeline.of_kind(AgentRun) if run.opaque), None)
+    return next((run.own_report for _, run in timeline.of_kind(AgentRun) if run.own_report), None)
 
 
 def _read_opening(conversation: Conversation, inputs: list[RawMessage]) -> None:
-    system = [said.text for said in inputs if said.role == "system" and said.text]
+    """Read the system prompt, the history and the user's message from the main call's input."""
+    system = [raw.text for raw in inputs if raw.role == "system" and raw.text]
     conversation.system_prompt = "\n\n".join(system) or None
     earlier = conversation.history = as_messages(inputs)
-    if any(said.role == TRUNCATED_ROLE for said in inputs):
+    if any(raw.role == TRUNCATED_ROLE for raw in inputs):
         return  # the last user message that came through may be an old one
-    spoken = [said for said in inputs if said.role == "user" and not said.results]
+    spoken = [raw for raw in inputs if raw.role == "user" and not raw.results]
     if spoken and spoken[-1].hidden and not spoken[-1].text:
         return
     asked = [message for message in earlier if message.role == "user"]
@@ -259,8 +127,11 @@ def _read_opening(conversation: Conversation, inputs: list[RawMessage]) -> None:
         conversation.messages.append(earlier.pop())
 
 
-def _read_outermost(conversation: Conversation, timeline: Timeline) -> None:
-    """The span around the whole run knows what the application really asked and answered."""
+def _read_outermost_run(conversation: Conversation, timeline: Timeline) -> None:
+    """Take the input and the answer from the span around the whole run, if they are prose.
+
+    That span knows what the application really asked and answered.
+    """
     outermost = [(placed, run) for placed, run in timeline.of_kind(AgentRun) if placed.outermost]
     runs = [run for _, run in outermost]
     if not runs:
@@ -289,7 +160,7 @@ class _ConversationBuilder:
         self._paused = _PendingCalls()
         self._answered_at: int | None = None
         """When the model last gave an answer that still stands."""
-        self._not_shown: dict[Hashable, list[ToolCall]] = {}
+        self._awaiting_result: dict[Hashable, list[ToolCall]] = {}
         self._latest_by_id: dict[str | None, ToolCall] = {}
         self._prompts = {conversation.input}
 
@@ -308,7 +179,7 @@ class _ConversationBuilder:
         self._not_run.add(calls)
         for made in calls:
             key = _call_identity(made)
-            self._not_shown[key] = [*self._twins(key, calls), made]
+            self._awaiting_result[key] = [*self._identical_calls(key, calls), made]
             self._latest_by_id[made.id] = made
         if reply.results:  # tools that the provider ran
             self._take_results([reply])
@@ -318,9 +189,10 @@ class _ConversationBuilder:
             self._end_with(placed, call, answer)
 
     def _end_with(self, placed: PlacedStep, call: ModelCall, answer: str | None) -> None:
+        """Record a model call as the conversation's last so far, with its answer if it gave one."""
         conversation, earlier = self._conversation, self._answered_at
         is_agents_own = bool(call.tools) or call is conversation.main_call
-        conversation.ends_aside = earlier is not None and (
+        conversation.ends_with_side_call = earlier is not None and (
             not is_agents_own or placed.span.start_ns < earlier
         )
         conversation.last_call, conversation.final_message = placed, answer
@@ -329,7 +201,7 @@ class _ConversationBuilder:
         conversation.may_have_answered = answer is None and not (
             reply.calls or reply.blank or call.finish == "calls" or placed.failed
         )
-        if conversation.has_answer or not conversation.ends_aside:
+        if conversation.has_answer or not conversation.ends_with_side_call:
             self._answered_at = placed.span.end_ns if conversation.has_answer else None
 
     def add_tool_run(self, placed: PlacedStep, run: ToolRun) -> None:
@@ -358,13 +230,14 @@ class _ConversationBuilder:
         start, duration = span.start_ns - self._start_ns, span.end_ns - span.start_ns
         return Effort(round(start / 1e6, 1), round(duration / 1e6, 1), usage.input, usage.output)
 
-    def _twins(self, key: Hashable, reply: list[ToolCall]) -> list[ToolCall]:
-        """Calls of the same reply that nothing tells apart from one with this identity."""
-        alike = self._not_shown.get(key, [])
+    def _identical_calls(self, key: Hashable, reply: list[ToolCall]) -> list[ToolCall]:
+        """Return the waiting calls of the same reply that cannot be told from one with this key."""
+        alike = self._awaiting_result.get(key, [])
         return alike if alike and any(alike[0] is other for other in reply) else []
 
     def _take_results(self, inputs: list[RawMessage]) -> None:
-        if not any(said.results for said in inputs):
+        """Give waiting calls the results that a model's input shows for them."""
+        if not any(raw.results for raw in inputs):
             return
         # Backwards, because an older call may look the same as the one that is waiting.
         for copy, result in reversed(list(_pair_results(inputs))):
@@ -381,18 +254,19 @@ class _ConversationBuilder:
                 _apply_result(call, result)
 
     def _original_of(self, copy: ToolCall | None, call_id: str | None) -> ToolCall | None:
-        if copy and (waiting := self._not_shown.get(_call_identity(copy))) is not None:
+        """Return the call of which a model's later input holds a copy, or only the id."""
+        if copy and (waiting := self._awaiting_result.get(_call_identity(copy))) is not None:
             return waiting.pop() if waiting else None
         call = self._latest_by_id.get(call_id) if call_id else None
         return call if call and (copy is None or _may_be_same_call(copy, call)) else None
 
     def _add_new_prompt(self, placed: PlacedStep, inputs: list[RawMessage]) -> None:
-        """A later turn of the user's in the same trace, or the brief of a sub-agent or helper."""
-        spoken = [said for said in inputs if said.role != "system"]
+        """Add a later user turn in the same trace, or the prompt of a sub-agent or helper."""
+        spoken = [raw for raw in inputs if raw.role != "system"]
         if not spoken or spoken[-1].role != "user" or not spoken[-1].text or spoken[-1].results:
             return
         prompt = spoken[-1].text
-        replies = [said.text for said in spoken if said.role == "assistant"]
+        replies = [raw.text for raw in spoken if raw.role == "assistant"]
         answer = self._conversation.final_message
         continues = bool(answer and replies and replies[-1] == answer and not placed.within_tool)
         if continues:
@@ -402,3 +276,154 @@ class _ConversationBuilder:
             message = Message("user", prompt, agent=placed.agent, nested=not continues)
             message.depth = placed.depth
             self._conversation.messages.append(message)
+
+
+# Pairing calls with their results
+
+
+def as_messages(conversation: list[RawMessage]) -> list[Message]:
+    """Convert raw messages, moving results into their calls and leaving the system prompt out."""
+    copies = [
+        replace(raw, calls=[replace(call) for call in raw.calls]) if raw.calls else raw
+        for raw in conversation
+    ]
+    for call, result in _pair_results(copies):
+        if call:
+            _apply_result(call, result)
+    messages = [as_message(raw) for raw in copies if raw.role != "system"]
+    return [m for m in messages if m.content or m.tool_calls or m.reasoning]
+
+
+def as_message(raw: RawMessage) -> Message:
+    """Convert one raw message. A call to an answer tool becomes its text."""
+    answers = [_answer_in(call) for call in raw.calls if is_answer_tool(call.name)]
+    calls = [call for call in raw.calls if not is_answer_tool(call.name)]
+    return Message(raw.role, answers[0] if answers else raw.text, calls, raw.reasoning)
+
+
+def is_answer_tool(name: str) -> bool:
+    """Return whether a model answers by calling this tool, as in pydantic-ai and smolagents."""
+    return name == "final_answer" or name.startswith("final_result")
+
+
+def _answer_in(call: ToolCall) -> str | None:
+    arguments = call.arguments
+    if isinstance(arguments, dict) and arguments.keys() in ({"answer"}, {"response"}):
+        [arguments] = arguments.values()
+    return None if arguments is None else as_text(arguments)
+
+
+class _PendingCalls:
+    """Calls that wait for a result. The latest reply's go first, in the order that it made them."""
+
+    def __init__(self) -> None:
+        self._queues: dict[Hashable, deque[ToolCall]] = defaultdict(deque)
+        self._taken: set[int] = set()
+        self._latest: list[ToolCall] = []
+
+    def add(self, calls: list[ToolCall]) -> None:
+        self._queue_latest()
+        self._latest = list(calls)
+        self._taken.difference_update(map(id, calls))
+
+    def _queue_latest(self) -> None:
+        """Index the latest reply's calls.
+
+        This is put off because most calls are answered by their id right after their reply, and
+        need no index.
+        """
+        calls, self._latest = self._latest, []
+        for call in reversed(calls):
+            by_arguments = (call.name, _canonical(call.arguments))
+            for key in (("id", call.id), by_arguments, ("name", call.name), None):
+                self._queues[key].appendleft(call)
+            if isinstance(call.arguments, dict) and len(call.arguments) == 1:
+                # Some tool spans hold a lone argument's bare value.
+                [bare] = call.arguments.values()
+                self._queues[call.name, _canonical(bare)].appendleft(call)
+
+    def take(
+        self, call_id: str | None, name: str | None, arguments: Json = None
+    ) -> ToolCall | None:
+        """Remove and return the call that fits best: by id, then by arguments, then by name."""
+        if call_id and self._latest and self._latest[0].id == call_id:
+            return self._latest.pop(0)
+        self._queue_latest()
+        keys: list[Hashable] = [("id", call_id)] if call_id else []
+        if name:
+            keys += [(name, _canonical(arguments))] if arguments is not None else []
+            keys.append(("name", name))
+        for key in keys or [None]:
+            queue = self._queues[key]
+            while queue and id(queue[0]) in self._taken:
+                queue.popleft()
+            if queue:
+                self._taken.add(id(queue[0]))
+                return queue[0]
+        return None
+
+
+def _call_identity(call: ToolCall) -> Hashable:
+    """Return a key that is the same for a call and for its copies in the model's later inputs."""
+    return call.id, call.name, _canonical(call.arguments)
+
+
+def _canonical(arguments: Json) -> str:
+    if isinstance(arguments, (dict, list)):
+        return encode(arguments, order="sorted").decode()
+    return as_text(arguments)
+
+
+def _apply_result(call: ToolCall, result: ToolResult) -> None:
+    """Give a call its result. A failed call gets an error instead, whatever the model was shown."""
+    if result.failed:
+        words = "error" if result.hidden else error_text(result.value)
+        call.result, call.error, call.answered = None, words, True
+    elif not result.hidden:
+        call.result, call.answered = result.value, not is_truncated_json(result.value)
+
+
+def _apply_run(call: ToolCall, run: ToolRun) -> None:
+    """Give a call the result of its tool's span, and the span's arguments if they are better."""
+    if not isinstance(call.arguments, dict) and (
+        call.arguments is None or isinstance(run.arguments, dict)
+    ):
+        call.arguments = unless_masked(run.arguments)
+    if run.error is not None:
+        _apply_result(call, ToolResult(run.error, failed=True))
+    elif run.result is not None:
+        _apply_result(call, run.result)
+
+
+def _pair_results(conversation: list[RawMessage]) -> Iterator[tuple[ToolCall | None, ToolResult]]:
+    """Yield each result with its call. Ids can repeat or be missing, so order breaks ties."""
+    waiting = _PendingCalls()
+    for raw in conversation:
+        if raw.calls:
+            waiting.add(raw.calls)
+        for result in raw.results:
+            yield waiting.take(result.call_id, result.name), result
+
+
+def _restore_missing_calls(model_calls: list[ModelCall]) -> None:
+    """Add to each reply the calls that only the model's next input shows.
+
+    A streamed reply may be recorded with only some of its calls.
+    """
+    made: dict[str | None, tuple[ToolCall, list[ToolCall]]] = {}
+    for model_call in model_calls:
+        shown = next((raw.calls for raw in reversed(model_call.inputs) if raw.calls), [])
+        places = {copy.id: at for at, copy in enumerate(shown) if copy.id}
+        known = [c for c in shown if c.id and c.id in made and _may_be_same_call(c, made[c.id][0])]
+        missing = [replace(copy) for copy in shown if copy.id and copy.id not in made]
+        if known and missing:
+            _, reply = made[known[0].id]
+            reply[:] = sorted(reply + missing, key=lambda call: places.get(call.id or "", 0))
+            made |= {call.id: (call, reply) for call in missing}
+        if model_call.reply:
+            made |= {call.id: (call, model_call.reply.calls) for call in model_call.reply.calls}
+
+
+def _may_be_same_call(copy: ToolCall, call: ToolCall) -> bool:
+    both_known = isinstance(copy.arguments, dict) and isinstance(call.arguments, dict)
+    return copy.name == call.name and (not both_known or copy.arguments == call.arguments)

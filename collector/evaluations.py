@@ -1,4 +1,4 @@
-"""Evaluation results in telemetry: the GenAI conventions' event, and OpenInference's attributes."""
+"""Reads feedback that arrives as GenAI evaluation events or as OpenInference attributes."""
 
 import hashlib
 from collections.abc import Container, Iterator, Mapping
@@ -13,7 +13,8 @@ from afterrun.project.settings import Scale
 EVENT = EVALUATION_EVENT
 PREFIX = "gen_ai.evaluation."
 OUR_VERSION = "afterrun.grader.version"
-"""On the grades that Afterrun sends on, which a collector may well route back here."""
+"""Marks the grades that Afterrun forwards, so that they are ignored if they are routed back
+here."""
 
 _RESPONSE = "gen_ai.response.id"
 _OPENINFERENCE = [
@@ -24,6 +25,7 @@ _LONGEST_NAME = 200
 
 
 def is_evaluation(record: Span | LogRecord) -> bool:
+    """Return whether a record is a log record that holds an evaluation result."""
     return isinstance(record, LogRecord) and record.event.name == EVENT
 
 
@@ -32,13 +34,16 @@ def has_feedback(trace: Batch) -> bool:
 
 
 def without_feedback(trace: Batch) -> Batch:
-    """Whoever gave feedback is not the run's user, and the wait for it is not the run's time."""
+    """Return the trace without its feedback.
+
+    Whoever gave feedback is not the run's user, and the wait for it is not part of the run's time.
+    """
     if not has_feedback(trace):
         return trace
     ended = max((span.end_ns for span in trace.spans if span.parent_span_id is None), default=None)
     parents = {span.parent_span_id for span in trace.spans}
 
-    def is_afterthought(span: Span) -> bool:
+    def is_only_feedback(span: Span) -> bool:
         is_late = ended is not None and span.start_ns > ended
         return is_late and span.span_id not in parents and _carries_feedback(span)
 
@@ -51,13 +56,13 @@ def without_feedback(trace: Batch) -> Batch:
             events=[event for event in span.events if event.name != EVENT],
         )
         for span in trace.spans
-        if not is_afterthought(span)
+        if not is_only_feedback(span)
     ]
     return Batch(spans, [log for log in trace.logs if not is_evaluation(log)])
 
 
 def as_record(transcript_id: str, attributes: Attributes, time_ns: int) -> LogRecord:
-    """Feedback from the API, as an exporter would have sent it."""
+    """Return feedback from the API as the log record that an exporter would have sent."""
     digest = hashlib.sha256(dump_json([transcript_id, attributes, time_ns]).encode()).hexdigest()
     named = {PREFIX + name: value for name, value in attributes.items() if value is not None}
     return LogRecord(digest[:32], transcript_id, None, Event(EVENT, time_ns, named))
@@ -66,13 +71,17 @@ def as_record(transcript_id: str, attributes: Attributes, time_ns: int) -> LogRe
 def feedback_in(
     trace_id: str, trace: Batch, scales: Mapping[str, Scale], taken: Container[str]
 ) -> Iterator[Feedback]:
-    """A name that is `taken` by a live grader, or kept for labels, gets a prefix."""
-    for target, time_ns, fields in _results(trace_id, trace):
+    """Yield the feedback that a trace carries.
+
+    `scales` say which scores pass. A name that a live grader has `taken`, or that is kept for
+    labels, gets the prefix `feedback:`.
+    """
+    for target, time_ns, fields in _evaluation_results(trace_id, trace):
         if name := (text(fields, "name") or "")[:_LONGEST_NAME]:
             raw = decoded(first(fields, "score.value", "score"))
             score = float(raw) if isinstance(raw, (int, float)) and abs(raw) < 1e300 else None
             scale = scales.get(name)
-            verdict, reason = _read(name, fields, score, scale)
+            verdict, reason = _verdict_and_reason(name, fields, score, scale)
             yield Feedback(
                 target,
                 f"feedback:{name}" if name in taken or is_label(name) else name,
@@ -93,8 +102,8 @@ def _carries_feedback(span: Span) -> bool:
     )
 
 
-def _results(trace_id: str, trace: Batch) -> Iterator[tuple[str, int, Attributes]]:
-    """In the order of their arrival, within a kind."""
+def _evaluation_results(trace_id: str, trace: Batch) -> Iterator[tuple[str, int, Attributes]]:
+    """Yield each result's target, time and fields, in order of arrival within each convention."""
     carriers = list(filter(_carries_feedback, trace.spans))
     events = [(event, span.end_ns, True) for span in carriers for event in span.events]
     events += [(log.event, 0, bool(log.span_id)) for log in trace.logs]
@@ -115,7 +124,7 @@ def _results(trace_id: str, trace: Batch) -> Iterator[tuple[str, int, Attributes
                 yield target, span.end_ns, mapping(mapping(item).get(kind))
 
 
-def _read(
+def _verdict_and_reason(
     name: str, fields: Attributes, score: float | None, scale: Scale | None
 ) -> tuple[Verdict, str]:
     label, explanation = text(fields, "score.label", "label"), text(fields, "explanation")

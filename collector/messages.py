@@ -1,10 +1,7 @@
-"""The parts of a message: text, reasoning, tool calls and their results, in providers' shapes.
+"""Reads requests, responses, messages and tool calls in the shapes that providers and frameworks
+use.
 
-Messages and tool definitions, in the shapes that model providers and frameworks use.
-
-Dialects differ in where they put messages much more than in how messages look, so they share this.
-
-Whole requests and responses of model APIs, which several dialects record as they were.
+Dialects differ much more in where they put these than in how they look, so all share this module.
 """
 
 import ast
@@ -29,6 +26,7 @@ from afterrun.collector.attributes import (
     settings,
     snake_case,
     text,
+    unless_placeholder,
 )
 from afterrun.collector.steps import ModelCall, RawMessage, ToolResult, read_usage
 from afterrun.model.transcript import ToolCall, ToolDefinition
@@ -49,9 +47,285 @@ _KNOWN = _TEXT | _REASONING | _CALL | _RESULT | _MEDIA
 _RESULT_KEYS = ("response", "result", "output", "content", "server_tool_call_response")
 _MAX_REPR = 200_000
 
+_MCP_KEYS = {
+    *("content", "structuredContent", "isError", "resultType", "_meta", "meta"),
+    *("structured_content", "is_error", "result_type"),
+}
+
+# The role of the marker that ends a list of messages which a length limit cut off.
+TRUNCATED_ROLE = "<cut>"
+
+_ROLES = {
+    "human": "user",
+    "ai": "assistant",
+    "aimessagechunk": "assistant",
+    "model": "assistant",
+    "developer": "system",
+    "function": "tool",
+}
+_BARE_KEYS = {"role", "parts", "finish_reason"}
+_NOT_CONTENT = _BARE_KEYS | {
+    *("content", "type", "id", "name", "index", "status", "model", "usage", "timestamp"),
+    *("stop_reason", "response_metadata", "usage_metadata", "reasoning_content"),
+}
+_LANGCHAIN_TYPES = ("human", "ai", "AIMessageChunk", "system", "tool")
+_split = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+_SYSTEM_KEYS = ("system", "instructions", "system_instruction", "systemInstruction")
+_MESSAGE_KEYS = ("messages", "contents", "input", "prompt", "prompts")
+
+
+# Whole requests and responses
+
+
+def read_request(value: Json) -> ModelCall:
+    """Read the body of a request to a model, or a bare list of messages."""
+    body = read_arguments(value)
+    if not isinstance(body, dict) or "role" in body or not body.keys() & _MESSAGE_KEYS:
+        return ModelCall(inputs=read_messages(body or None))
+    options = body | mapping(body.get("config"))
+    tools = first(options, "tools", "functions") or mapping(body.get("toolConfig")).get("tools")
+    system = [
+        RawMessage("system", s.text, hidden=s.hidden)
+        for s in read_messages(first(options, *_SYSTEM_KEYS))
+    ]
+    return ModelCall(
+        model=text(body, "model"),
+        inputs=system + read_messages(first(body, *_MESSAGE_KEYS)),
+        tools=read_definitions(tools),
+        settings=settings(options),
+    )
+
+
+def read_response(value: Json) -> ModelCall:
+    """Read the body of a model's response, or its bare reply."""
+    body = decoded(value)
+    if not isinstance(body, dict):
+        structured = isinstance(body, list) and not all(map(_is_message, body))
+        raw = [_structured_reply(body)] if structured else read_messages(body, "assistant")
+        return ModelCall(reply=read_reply(raw))
+    counts = first(body, "usage", "usage_metadata", "usageMetadata")
+    return ModelCall(
+        model=text(body, "model", "model_version"),
+        response_id=text(body, "id") if counts else None,
+        reply=read_reply(_reply_items(body)),
+        # Anthropic's own count of input tokens leaves the cache out.
+        usage=read_usage(counts, cache_apart=body.get("type") == "message"),
+        finish=response_finish_reason(body),
+    )
+
+
+def read_run_input(value: Json) -> str | None:
+    """Return the user's message from what an agent or a workflow was called with."""
+    given = read_arguments(value)
+    if isinstance(given, dict):
+        given = first(given, *_MESSAGE_KEYS, "task", "message", "query", "question")
+    return _last_text(given, "user")
+
+
+def read_run_output(value: Json) -> str | None:
+    """Return the answer from what an agent or a workflow returned. An empty message gives ""."""
+    given = decoded(value)
+    if isinstance(given, dict) and "role" not in given:
+        given = first(given, "messages", "output", "answer")
+    return _last_text(given, "assistant")
+
+
+def _last_text(value: Json, role: str) -> str | None:
+    if isinstance(value, str):
+        return None if is_truncated_json(value) else unless_placeholder(value)
+    messages = value if isinstance(value, list) else [value]
+    raw = read_messages([message for message in messages if _is_message(message)], role)
+    spoken = [message for message in raw if message.role == role and not message.results]
+    if not spoken or spoken[-1].hidden:
+        return None
+    return "" if spoken[-1].blank else spoken[-1].text
+
+
+def _is_message(value: Json) -> bool:
+    keys = {"role", "parts", "content", "lc", "tool_calls"}
+    return isinstance(value, dict) and bool(value.keys() & keys or _is_part(value))
+
+
+def _reply_items(body: dict[str, Json]) -> list[RawMessage]:
+    if (choice := first_choice(body)) is not None:
+        return read_messages(first(choice, "message", "content", "delta", "text"), "assistant")
+    output = body.get("output")
+    if isinstance(output, dict):
+        output = output.get("message", output)
+    if isinstance(output, (dict, list, str)) and "role" not in body:
+        return read_messages(output, "assistant")
+    if _is_message(body):
+        return read_messages(body, "assistant")
+    return [_structured_reply(body)] if body and "error_code" not in body else []
+
+
+def _structured_reply(output: Json) -> RawMessage:
+    """Return JSON output as a reply, unless it is only a stream's insides or a mask."""
+    hidden = "object" if any_placeholder(output) == "object" else only_placeholders(output)
+    return RawMessage("assistant", None if hidden else as_text(output), hidden=hidden)
+
+
+# Messages
+
+
+def read_messages(value: Json, role: str = "user") -> list[RawMessage]:
+    """Read one message or a list of them. `role` is for messages that name none."""
+    if isinstance(value, dict):
+        return [read_message(value, role)]
+    if isinstance(value, str):
+        parsed = decoded(value)
+        if is_truncated_json(parsed):
+            return [*read_messages(_readable_start(value)[:-1], role), RawMessage(TRUNCATED_ROLE)]
+        if isinstance(parsed, (dict, list)):
+            return read_messages(parsed, role)
+    if isinstance(value, list):
+        return [raw for item in value for raw in read_messages(item, role)]
+    if value is None:
+        return []
+    raw = RawMessage(role, blank=value == "")
+    add_text(raw, as_text(value))
+    return [raw]
+
+
+def read_inputs(value: Json, role: str = "user") -> list[RawMessage]:
+    """Read a model call's input messages, through a cache.
+
+    Each call repeats the messages before it, so each is read only once. The results are shared
+    between calls, and must not be changed.
+    """
+    if isinstance(value, str) and value.startswith("[{"):
+        with suppress(ValueError, RecursionError):
+            return [raw for item in _split(value) for raw in _read_input(bytes(item), role)]
+    return read_messages(value, role)
+
+
+@cache
+def _read_input(item: bytes, role: str) -> list[RawMessage]:
+    return read_messages(parse_json(item.decode()), role)
+
+
+clear_input_cache = _read_input.cache_clear
+
+
+def read_reply(messages: list[RawMessage]) -> RawMessage | None:
+    """Join the items that a model produced for one reply into one message."""
+    if not messages or messages[-1].role == TRUNCATED_ROLE:
+        return None
+    reply = RawMessage("assistant", blank=all(raw.blank for raw in messages))
+    for raw in messages:
+        reply.hidden, reply.finish = reply.hidden or raw.hidden, raw.finish or reply.finish
+        reply.text = _join_text(reply.text, raw.text)
+        reply.reasoning = _join_text(reply.reasoning, raw.reasoning)
+        reply.calls += raw.calls
+        reply.results += raw.results
+    return reply
+
+
+def read_message(message: dict[str, Json], role: str) -> RawMessage:
+    is_bare = message.keys() <= _BARE_KEYS
+    message = message if is_bare else _without_wrapper(message)
+    named = (text(message, "role") or role).lower()
+    raw = RawMessage(_ROLES.get(named, named))
+    content = first(message, "parts", "content", "refusal")
+    if message.keys().isdisjoint(("role", "parts", "tool_calls")) and (
+        _is_part(message) or "type" in message or (message and "content" not in message)
+    ):
+        _add_part(raw, message)
+        raw.role = "assistant" if raw.calls or raw.reasoning else raw.role
+    elif raw.role == "tool" and not any(map(_is_result_part, sequence(content))):
+        if result := read_result(content):
+            result.call_id, result.name = text(message, "tool_call_id", "id"), text(message, "name")
+            result.failed = result.failed or _is_marked_failed(message)
+            raw.results.append(result)
+    else:
+        for part in _parts(content):
+            _add_part(raw, part)
+        raw.blank = not raw.text and _is_empty_content(content) and _holds_only_content(message)
+    if raw.role == "assistant":
+        notes = message.get("response_metadata")
+        raw.finish = finish_reason_in(notes if notes and isinstance(notes, dict) else message)
+    if is_bare:
+        return raw
+    listed = sequence(message.get("tool_calls")) or [message.get("function_call")]
+    # Some senders repeat the listed calls among the parts.
+    if calls := [read_call(call) for call in listed if isinstance(call, dict)]:
+        raw.calls = calls if "role" in message or "tool_calls" in message else raw.calls
+    raw.reasoning = raw.reasoning or text(message, "reasoning_content")
+    return raw
+
+
+def read_definitions(value: Json) -> list[ToolDefinition]:
+    """Read a list of tool definitions."""
+    if value is None:
+        return []
+    definitions = []
+    for item in map(decoded, sequence(value)):
+        fields = item if isinstance(item, dict) else {"name": item}
+        definitions += read_definitions(
+            first(fields, "function_declarations", "functionDeclarations")
+        )
+        tool = mapping(first(fields, "function", "toolSpec")) or fields
+        schema = first(tool, "parameters", "input_schema", "inputSchema", "parameters_json_schema")
+        schema = mapping(schema).get("json") or decoded(schema)
+        if name := text(tool, "name"):
+            definitions.append(ToolDefinition(name, text(tool, "description"), schema))
+    return definitions
+
+
+def is_truncated_json(value: Json) -> bool:
+    """Return whether a value is the start of a JSON list or object that a length limit cut off."""
+    if not isinstance(value, str) or not value.startswith(("[{", '{"', "[[{", "[\n", "{\n")):
+        return False
+    try:
+        from_json(value)
+    except ValueError as error:
+        return str(error).startswith("EOF")
+    return False
+
+
+def _readable_start(cut: str) -> list[Json]:
+    """Return the items of a cut list, or of a cut request's `messages`. The last may be partial."""
+    with suppress(ValueError):
+        start = decoded(dump_json(from_json(cut, allow_partial=True)))
+        return sequence(start.get("messages") if isinstance(start, dict) else start)
+    return []
+
+
+def _holds_only_content(message: dict[str, Json]) -> bool:
+    """Return whether a message has nothing under keys that are not read, such as audio."""
+    others = [value for key, value in message.items() if key not in _NOT_CONTENT]
+    is_filled = (any(v.values()) if isinstance(v, dict) else v for v in others)
+    return not message.keys().isdisjoint(("parts", "content")) and not any(is_filled)
+
+
+def _without_wrapper(message: dict[str, Json]) -> dict[str, Json]:
+    """Unwrap a message. LangChain wraps one when it serialises it, and calls the role its type."""
+    if isinstance(inner := message.get("content"), dict) and "parts" in inner:
+        return inner
+    if "lc" in message or message.keys() == {"type", "data"}:
+        kind = as_text((sequence(message.get("id")) or [""])[-1]).partition("Message")[0].lower()
+        message = {"type": message.get("type") if "data" in message else kind} | mapping(
+            first(message, "kwargs", "data")
+        )
+    if "role" not in message and "content" in message and message.get("type") in _LANGCHAIN_TYPES:
+        return message | {"role": message["type"]}
+    return message
+
+
+def _parts(content: Json) -> list[Json]:
+    """Return a message's content as a list of parts. Flat attributes hold one as JSON text."""
+    if isinstance(content, str) and content.startswith("[{"):
+        parts = sequence(content)
+        return parts if parts and all(map(_is_part, parts)) else [content]
+    return content if isinstance(content, list) else [content]
+
+
+# The parts of a message
+
 
 def _part_kind(part: Json) -> tuple[str, dict[str, Json]]:
-    """A part's kind and its fields. Gemini and Bedrock name the kind by a key, not by a type."""
+    """Return a part's kind and fields. Gemini and Bedrock name the kind by a key, not a type."""
     if not isinstance(part, dict):
         return "", {}
     if named := text(part, "type"):
@@ -72,32 +346,33 @@ def _is_result_part(part: Json) -> bool:
     return _part_kind(part)[0] in _RESULT
 
 
-def _add_part(said: RawMessage, part: Json) -> None:
+def _add_part(raw: RawMessage, part: Json) -> None:
     kind, fields = _part_kind(part)
     if kind in _TEXT:
-        add_text(said, text(fields, "content", "text", "refusal"))
+        add_text(raw, text(fields, "content", "text", "refusal"))
     elif kind in _REASONING:
-        said.reasoning = join_text(said.reasoning, _reasoning(fields))
+        raw.reasoning = _join_text(raw.reasoning, _reasoning(fields))
     elif kind in _CALL:
-        said.calls.append(read_call(fields))
+        raw.calls.append(read_call(fields))
     elif kind in _RESULT:
         failure = {"result": fields.get("error"), "is_error": True} if kind == "tool_error" else {}
-        said.results += _result_part(fields | failure if failure else fields)
+        raw.results += _result_part(fields | failure if failure else fields)
     elif kind in _MEDIA:
-        said.text = join_text(said.text, f"[{text(fields, 'modality') or kind}]")
+        raw.text = _join_text(raw.text, f"[{text(fields, 'modality') or kind}]")
     elif part is not None:
-        add_text(said, as_text(part))
+        add_text(raw, as_text(part))
 
 
-def add_text(said: RawMessage, words: str | None) -> None:
+def add_text(raw: RawMessage, words: str | None) -> None:
+    """Append text to a message, or note that it is a placeholder."""
     if missing := message_placeholder(words):
-        said.hidden = missing
+        raw.hidden = missing
     elif words:
-        said.text = f"{said.text}\n{words}" if said.text else words
+        raw.text = f"{raw.text}\n{words}" if raw.text else words
 
 
 def _is_empty_content(content: Json) -> bool:
-    """Whether it is empty outright. A part of text that has no text was stripped of it."""
+    """Return whether content is really empty. A text part with no text field was stripped."""
     if isinstance(content, list):
         return all(map(_is_empty_content, content))
     kind, fields = _part_kind(content)
@@ -105,6 +380,7 @@ def _is_empty_content(content: Json) -> bool:
 
 
 def read_call(call: dict[str, Json]) -> ToolCall:
+    """Read a tool call that a model asked for."""
     function = mapping(call.get("function")) or call
     arguments = first(function, "arguments", "args", "input", "server_tool_call", "tool.args")
     return ToolCall(
@@ -115,12 +391,18 @@ def read_call(call: dict[str, Json]) -> ToolCall:
 
 
 def unless_masked(arguments: Json) -> Json:
-    """None if any is masked, since a mask would be graded and replayed as the agent's value."""
+    """Return the arguments, or None if any is masked.
+
+    A mask would otherwise be graded and replayed as if the agent had sent it.
+    """
     return None if any_placeholder(arguments) else arguments
 
 
 def read_arguments(value: Json) -> Json:
-    """Decorators record a Python call as `args` and `kwargs`, and callbacks all that they got."""
+    """Read a call's arguments out of their wrappers.
+
+    Decorators record a Python call as `args` and `kwargs`, and callbacks record all that they got.
+    """
     value = decode_nested(value)
     if isinstance(value, dict) and {"input_str", "kwargs"} <= value.keys():
         return decode_nested(first(value, "inputs", "input_str"))
@@ -133,7 +415,7 @@ def read_arguments(value: Json) -> Json:
 
 
 def read_result(value: Json) -> ToolResult | None:
-    """What a tool returned, out of the envelopes and the layers of text that it travelled in."""
+    """Read what a tool returned, out of the envelopes and the layers of text around it."""
     if value is None:
         return None
     result = ToolResult(decode_nested(value))
@@ -159,19 +441,13 @@ def read_result(value: Json) -> ToolResult | None:
     return result
 
 
-_MCP_KEYS = {
-    *("content", "structuredContent", "isError", "resultType", "_meta", "meta"),
-    *("structured_content", "is_error", "result_type"),
-}
-
-
 def _is_marked_failed(fields: dict[str, Json]) -> bool:
     return (
         True in (fields.get("is_error"), fields.get("isError")) or fields.get("status") == "error"
     )
 
 
-def join_text(before: str | None, more: str | None) -> str | None:
+def _join_text(before: str | None, more: str | None) -> str | None:
     if placeholder_kind(more):
         return before
     return f"{before}\n{more}" if before and more else before or more or None
@@ -201,7 +477,7 @@ def _result_part(fields: dict[str, Json]) -> list[ToolResult]:
 
 
 def _inside_blocks(value: Json) -> Json:
-    """The content of a list of text blocks; None for anything else, such as a list of records."""
+    """Return the content of a list of text blocks, or None for anything else, such as records."""
     if not isinstance(value, list) or not value or not all(isinstance(b, dict) for b in value):
         return None
     if len(value) == 1 and value[0].keys() == {"json"}:
@@ -212,7 +488,7 @@ def _inside_blocks(value: Json) -> Json:
 
 
 def decode_nested(value: Json) -> Json:
-    """JSON may be encoded twice, and `str(result)` is a common way to pass Python values on."""
+    """Parse text that is JSON, JSON encoded twice, or the `str()` of a Python value."""
     value = decoded(value)
     if not isinstance(value, str) or not value.startswith(("{", "[")):
         return value
@@ -221,261 +497,3 @@ def decode_nested(value: Json) -> Json:
         with suppress(*failures), warnings.catch_warnings(action="ignore"):
             return parse_json(encodable(dump_json(ast.literal_eval(value))))
     return decoded(value)
-
-
-# The role of the mark left where a length limit cut a list of messages.
-TRUNCATED_ROLE = "<cut>"
-
-_ROLES = {
-    "human": "user",
-    "ai": "assistant",
-    "aimessagechunk": "assistant",
-    "model": "assistant",
-    "developer": "system",
-    "function": "tool",
-}
-_BARE_KEYS = {"role", "parts", "finish_reason"}
-_NOT_CONTENT = _BARE_KEYS | {
-    *("content", "type", "id", "name", "index", "status", "model", "usage", "timestamp"),
-    *("stop_reason", "response_metadata", "usage_metadata", "reasoning_content"),
-}
-_LANGCHAIN_TYPES = ("human", "ai", "AIMessageChunk", "system", "tool")
-_split = msgspec.json.Decoder(list[msgspec.Raw]).decode
-
-
-def read_messages(value: Json, role: str = "user") -> list[RawMessage]:
-    """`role` is for messages that name none."""
-    if isinstance(value, dict):
-        return [read_message(value, role)]
-    if isinstance(value, str):
-        parsed = decoded(value)
-        if is_truncated_json(parsed):
-            return [*read_messages(_readable_start(value)[:-1], role), RawMessage(TRUNCATED_ROLE)]
-        if isinstance(parsed, (dict, list)):
-            return read_messages(parsed, role)
-    if isinstance(value, list):
-        return [said for item in value for said in read_messages(item, role)]
-    if value is None:
-        return []
-    said = RawMessage(role, blank=value == "")
-    add_text(said, as_text(value))
-    return [said]
-
-
-def read_inputs(value: Json, role: str = "user") -> list[RawMessage]:
-    """Each model call repeats the messages before it, and each is read only once. So these are
-    shared between calls, and must not be changed."""
-    if isinstance(value, str) and value.startswith("[{"):
-        with suppress(ValueError, RecursionError):
-            return [said for item in _split(value) for said in _read_input(bytes(item), role)]
-    return read_messages(value, role)
-
-
-@cache
-def _read_input(item: bytes, role: str) -> list[RawMessage]:
-    return read_messages(parse_json(item.decode()), role)
-
-
-clear_input_cache = _read_input.cache_clear
-
-
-def read_reply(messages: list[RawMessage]) -> RawMessage | None:
-    """One reply from the items that a model produced for it."""
-    if not messages or messages[-1].role == TRUNCATED_ROLE:
-        return None
-    reply = RawMessage("assistant", blank=all(said.blank for said in messages))
-    for said in messages:
-        reply.hidden, reply.finish = reply.hidden or said.hidden, said.finish or reply.finish
-        reply.text = join_text(reply.text, said.text)
-        reply.reasoning = join_text(reply.reasoning, said.reasoning)
-        reply.calls += said.calls
-        reply.results += said.results
-    return reply
-
-
-def read_message(message: dict[str, Json], role: str) -> RawMessage:
-    is_bare = message.keys() <= _BARE_KEYS
-    message = message if is_bare else _without_wrapper(message)
-    named = (text(message, "role") or role).lower()
-    said = RawMessage(_ROLES.get(named, named))
-    content = first(message, "parts", "content", "refusal")
-    if message.keys().isdisjoint(("role", "parts", "tool_calls")) and (
-        _is_part(message) or "type" in message or (message and "content" not in message)
-    ):
-        _add_part(said, message)
-        said.role = "assistant" if said.calls or said.reasoning else said.role
-    elif said.role == "tool" and not any(map(_is_result_part, sequence(content))):
-        if result := read_result(content):
-            result.call_id, result.name = text(message, "tool_call_id", "id"), text(message, "name")
-            result.failed = result.failed or _is_marked_failed(message)
-            said.results.append(result)
-    else:
-        for part in _parts(content):
-            _add_part(said, part)
-        said.blank = not said.text and _is_empty_content(content) and _holds_only_content(message)
-    if said.role == "assistant":
-        notes = message.get("response_metadata")
-        said.finish = finish_reason_in(notes if notes and isinstance(notes, dict) else message)
-    if is_bare:
-        return said
-    listed = sequence(message.get("tool_calls")) or [message.get("function_call")]
-    # Some senders repeat the listed calls among the parts.
-    if calls := [read_call(call) for call in listed if isinstance(call, dict)]:
-        said.calls = calls if "role" in message or "tool_calls" in message else said.calls
-    said.reasoning = said.reasoning or text(message, "reasoning_content")
-    return said
-
-
-def read_definitions(value: Json) -> list[ToolDefinition]:
-    if value is None:
-        return []
-    definitions = []
-    for item in map(decoded, sequence(value)):
-        fields = item if isinstance(item, dict) else {"name": item}
-        definitions += read_definitions(
-            first(fields, "function_declarations", "functionDeclarations")
-        )
-        tool = mapping(first(fields, "function", "toolSpec")) or fields
-        schema = first(tool, "parameters", "input_schema", "inputSchema", "parameters_json_schema")
-        schema = mapping(schema).get("json") or decoded(schema)
-        if name := text(tool, "name"):
-            definitions.append(ToolDefinition(name, text(tool, "description"), schema))
-    return definitions
-
-
-def is_truncated_json(value: Json) -> bool:
-    """Whether this text is the start of a JSON list or object, cut off by a length limit."""
-    if not isinstance(value, str) or not value.startswith(("[{", '{"', "[[{", "[\n", "{\n")):
-        return False
-    try:
-        from_json(value)
-    except ValueError as error:
-        return str(error).startswith("EOF")
-    return False
-
-
-def _readable_start(cut: str) -> list[Json]:
-    """The items of a cut list, or of a cut request's `messages`. The last may be incomplete."""
-    with suppress(ValueError):
-        start = decoded(dump_json(from_json(cut, allow_partial=True)))
-        return sequence(start.get("messages") if isinstance(start, dict) else start)
-    return []
-
-
-def _holds_only_content(message: dict[str, Json]) -> bool:
-    """An answer may also come as audio, say, under a key that is not read."""
-    others = [value for key, value in message.items() if key not in _NOT_CONTENT]
-    is_filled = (any(v.values()) if isinstance(v, dict) else v for v in others)
-    return not message.keys().isdisjoint(("parts", "content")) and not any(is_filled)
-
-
-def _without_wrapper(message: dict[str, Json]) -> dict[str, Json]:
-    """LangChain wraps a message when it serialises one, and calls the role its type."""
-    if isinstance(inner := message.get("content"), dict) and "parts" in inner:
-        return inner
-    if "lc" in message or message.keys() == {"type", "data"}:
-        kind = as_text((sequence(message.get("id")) or [""])[-1]).partition("Message")[0].lower()
-        message = {"type": message.get("type") if "data" in message else kind} | mapping(
-            first(message, "kwargs", "data")
-        )
-    if "role" not in message and "content" in message and message.get("type") in _LANGCHAIN_TYPES:
-        return message | {"role": message["type"]}
-    return message
-
-
-def _parts(content: Json) -> list[Json]:
-    """Flat attributes can hold a list of parts only as JSON text."""
-    if isinstance(content, str) and content.startswith("[{"):
-        parts = sequence(content)
-        return parts if parts and all(map(_is_part, parts)) else [content]
-    return content if isinstance(content, list) else [content]
-
-
-_SYSTEM_KEYS = ("system", "instructions", "system_instruction", "systemInstruction")
-_MESSAGE_KEYS = ("messages", "contents", "input", "prompt", "prompts")
-
-
-def read_request(value: Json) -> ModelCall:
-    body = read_arguments(value)
-    if not isinstance(body, dict) or "role" in body or not body.keys() & _MESSAGE_KEYS:
-        return ModelCall(inputs=read_messages(body or None))
-    options = body | mapping(body.get("config"))
-    tools = first(options, "tools", "functions") or mapping(body.get("toolConfig")).get("tools")
-    system = [
-        RawMessage("system", s.text, hidden=s.hidden)
-        for s in read_messages(first(options, *_SYSTEM_KEYS))
-    ]
-    return ModelCall(
-        model=text(body, "model"),
-        inputs=system + read_messages(first(body, *_MESSAGE_KEYS)),
-        tools=read_definitions(tools),
-        settings=settings(options),
-    )
-
-
-def read_response(value: Json) -> ModelCall:
-    body = decoded(value)
-    if not isinstance(body, dict):
-        structured = isinstance(body, list) and not all(map(_is_message, body))
-        said = [_structured_reply(body)] if structured else read_messages(body, "assistant")
-        return ModelCall(reply=read_reply(said))
-    counts = first(body, "usage", "usage_metadata", "usageMetadata")
-    return ModelCall(
-        model=text(body, "model", "model_version"),
-        response_id=text(body, "id") if counts else None,
-        reply=read_reply(_reply_items(body)),
-        # Anthropic's own count of input tokens leaves the cache out.
-        usage=read_usage(counts, cache_apart=body.get("type") == "message"),
-        finish=response_finish_reason(body),
-    )
-
-
-def read_run_input(value: Json) -> str | None:
-    """The user's message in what an agent or a workflow was called with."""
-    given = read_arguments(value)
-    if isinstance(given, dict):
-        given = first(given, *_MESSAGE_KEYS, "task", "message", "query", "question")
-    return _last_text(given, "user")
-
-
-def read_run_output(value: Json) -> str | None:
-    """The answer in what an agent or a workflow returned. It is "" for a message that is empty."""
-    given = decoded(value)
-    if isinstance(given, dict) and "role" not in given:
-        given = first(given, "messages", "output", "answer")
-    return _last_text(given, "assistant")
-
-
-def _last_text(value: Json, role: str) -> str | None:
-    if isinstance(value, str):
-        return None if is_truncated_json(value) else join_text(None, value)
-    messages = value if isinstance(value, list) else [value]
-    said = read_messages([message for message in messages if _is_message(message)], role)
-    spoken = [message for message in said if message.role == role and not message.results]
-    if not spoken or spoken[-1].hidden:
-        return None
-    return "" if spoken[-1].blank else spoken[-1].text
-
-
-def _is_message(value: Json) -> bool:
-    keys = {"role", "parts", "content", "lc", "tool_calls"}
-    return isinstance(value, dict) and bool(value.keys() & keys or _is_part(value))
-
-
-def _reply_items(body: dict[str, Json]) -> list[RawMessage]:
-    if (choice := first_choice(body)) is not None:
-        return read_messages(first(choice, "message", "content", "delta", "text"), "assistant")
-    output = body.get("output")
-    if isinstance(output, dict):
-        output = output.get("message", output)
-    if isinstance(output, (dict, list, str)) and "role" not in body:
-        return read_messages(output, "assistant")
-    if _is_message(body):
-        return read_messages(body, "assistant")
-    return [_structured_reply(body)] if body and "error_code" not in body else []
-
-
-def _structured_reply(output: Json) -> RawMessage:
-    """An answer in JSON, unless it is the insides of a stream that a sender wrote out."""
-    hidden = "object" if any_placeholder(output) == "object" else only_placeholders(output)
-    return RawMessage("assistant", None if hidden else as_text(output), hidden=hidden)

@@ -1,6 +1,7 @@
-"""The fields that the user wants redacted, told apart from messages' own keys of the same name.
+"""Replaces sensitive values with stand-ins before anything is stored.
 
-Replaces sensitive values with keyed stand-ins, the same one wherever a value appears.
+A stand-in is a keyed hash, so a value gets the same one wherever it appears, and graders can still
+compare values.
 """
 
 import hmac
@@ -16,9 +17,9 @@ from afterrun.collector import sensitive
 from afterrun.collector.attributes import snake_case
 from afterrun.collector.dialects import DIALECTS
 from afterrun.collector.messages import decode_nested
-from afterrun.collector.sensitive import STAND_IN_START, Finder, Label
+from afterrun.collector.sensitive import Finder, Label
 from afterrun.model.spans import Attributes, Batch, Event, LogRecord, Span
-from afterrun.model.transcript import MARK, WAS_NUMBER
+from afterrun.model.transcript import MARK, MARK_PREFIX, WAS_NUMBER
 from afterrun.model.values import Json, as_text, decoded, dump_json, encodable, leaves
 from afterrun.project.settings import Redaction
 
@@ -37,8 +38,287 @@ _CONVENTIONS = (
 _METADATA = tuple(key for dialect in DIALECTS for key in dialect.metadata)
 _QUOTED_PAIR = re.compile(r"""(\w{1,64})\\*['"]?\s?[:=]\s?\\*(['"])(.{1,500}?)\\*\2""")
 
+_REMEMBERED_TRACES = 10_000
+_REMEMBERED_LABELS = 100_000
+# Shorter values, replaced in all of a trace's text, would hit unrelated words and numbers.
+_SHORTEST_IN_PROSE = 4
+
+_KEY_NAME = re.compile(rf"{sensitive.KEY_NAME}$", re.IGNORECASE)
+_SECRET_NAME = re.compile(rf"({sensitive.KEY_NAME}|authorization)$", re.IGNORECASE)
+# Matches only a header's spelling. A payment's `authorization` is another thing, with no scheme.
+_HEADER_NAME = re.compile(r"(Authorization|headers?\.(proxy[-_])?authorization)$")
+_SCHEME = re.compile(r"(basic|bearer|token|apikey) (?=\S{8,}$)", re.IGNORECASE)
+_PLAIN_KEY = re.compile(r"[a-zA-Z_.]+(\d{1,4}[a-zA-Z_.]+)*")
+
+_Record = TypeVar("_Record", Span, LogRecord)
+
+
+class Redactor:
+    """Redacts telemetry by a project's settings.
+
+    It remembers labels and the values of named fields from one batch to the next, so it must not be
+    used by two threads at once.
+    """
+
+    def __init__(self, settings: Redaction, key: bytes) -> None:
+        self._key = key
+        self._hides_keys = settings.api_keys
+        self._finders = [
+            *sensitive.API_KEYS * settings.api_keys,
+            *[sensitive.CARDS] * settings.cards,
+            *[sensitive.EMAILS] * settings.emails,
+            *[sensitive.PHONES] * settings.phones,
+            *(Finder("value", re.compile(pattern), "") for pattern in settings.patterns),
+        ]
+        self._may_hold_any = sensitive.hint_matcher(*(finder.hint for finder in self._finders))
+        self._fields = _NamedFields(settings.fields)
+        self._values_by_trace: OrderedDict[str | None, set[str]] = OrderedDict()
+        # An order's number is labelled in a tool call, and bare in the next turn's prose.
+        self._labels: OrderedDict[str, Label] = OrderedDict()
+        self._numbers: set[str] = set()
+        """The stand-ins that replaced JSON numbers in the current record."""
+
+    def batch(self, batch: Batch) -> Batch:
+        """Return a batch with its sensitive values replaced. The given one is not changed."""
+        if not self._finders and not self._fields:
+            return batch
+        known = self._named_values(batch) if self._fields else {}
+        resources: dict[int, Attributes] = {}
+        for record in batch.records:
+            if id(record.resource) not in resources:
+                resources[id(record.resource)] = self._attributes(record.resource, self._finders)
+
+        suspect = {id(r): texts for r in batch.records if not self._is_clean(texts := _texts(r))}
+        for texts in suspect.values():
+            self._note_labels(texts)
+
+        def redacted(record: _Record) -> _Record:
+            if id(record) in suspect:
+                self._numbers = set()
+                record = self._record(record, known.get(record.trace_id, self._finders))
+                record = _with_numbers_noted(record, self._numbers)
+            resource = resources[id(record.resource)]
+            return record if resource == record.resource else replace(record, resource=resource)
+
+        return Batch(list(map(redacted, batch.spans)), list(map(redacted, batch.logs)))
+
+    def value(self, value: Json) -> Json:
+        """Redact a value that did not come as telemetry, such as a trial's transcript."""
+        self._note_labels(value)
+        return self._value(value, self._finders_with(set(self._fields.values_in(value))))
+
+    def spellings(self, text: str) -> list[str]:
+        """Return the forms in which an id that someone types may have been stored."""
+        # Whether it was redacted depended on its label, which is not known here.
+        unlabelled = [replace(finder, odds=lambda _: "sure") for finder in self._finders]
+        found = (self._text(text, finders) for finders in (self._finders, unlabelled))
+        return list(dict.fromkeys([text, *found, self._hide_text(text)]))
+
+    def _note_labels(self, value: Json) -> None:
+        try:
+            text = encode(value).decode()
+        except UnicodeError:
+            return
+        for found, label in sensitive.labels_in(text):
+            self._labels[found] = (
+                sensitive.strongest_label(label, self._labels.pop(found, None)) or label
+            )
+        while len(self._labels) > _REMEMBERED_LABELS:
+            self._labels.popitem(last=False)
+
+    def _is_clean(self, value: Json) -> bool:
+        """Return whether a value needs no redaction.
+
+        Most need none, and one search of the JSON tells.
+        """
+        try:
+            return not self._fields and not self._may_hold_any(encode(value))
+        except UnicodeError:
+            return False
+
+    def _named_values(self, batch: Batch) -> dict[str | None, list[Finder]]:
+        """Return finders for each trace that also find the values of its named fields.
+
+        Such a value may stand in prose too, in this batch or in a later one.
+        """
+        remembered = self._values_by_trace
+        for record in batch.records:
+            values = remembered.setdefault(record.trace_id, set())
+            remembered.move_to_end(record.trace_id)
+            for attributes, body in _contents(record):
+                values.update(
+                    self._fields.values_in_attributes(attributes), self._fields.values_in(body)
+                )
+        traces = {record.trace_id for record in batch.records}
+        finders = {trace: self._finders_with(remembered[trace]) for trace in traces}
+        remembered.pop(None, None)
+        while len(remembered) > _REMEMBERED_TRACES:
+            remembered.popitem(last=False)
+        return finders
+
+    def _finders_with(self, values: set[str]) -> list[Finder]:
+        long_enough = sorted(
+            (v for v in values if len(v) >= _SHORTEST_IN_PROSE), key=len, reverse=True
+        )
+        if not long_enough:
+            return self._finders
+        pattern = re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, long_enough))})(?!\w)")
+        return [*self._finders, Finder("value", pattern, "")]
+
+    def _record(self, record: _Record, finders: list[Finder]) -> _Record:
+        if isinstance(record, LogRecord):
+            return replace(record, event=self._event(record.event, finders))
+        return replace(
+            record,
+            name=self._text(record.name, finders),
+            attributes=self._attributes(record.attributes, finders),
+            status_message=self._text(record.status_message, finders),
+            events=[self._event(event, finders) for event in record.events],
+            links=[
+                link | {"attributes": self._value(link.get("attributes"), finders)}
+                for link in record.links
+            ],
+        )
+
+    def _event(self, event: Event, finders: list[Finder]) -> Event:
+        attributes, body = (
+            self._attributes(event.attributes, finders),
+            self._value(event.body, finders),
+        )
+        return Event(self._text(event.name, finders), event.time_ns, attributes, body)
+
+    def _attributes(self, attributes: Attributes, finders: list[Finder]) -> Attributes:
+        named = (
+            {key for key in attributes if self._fields.names_attribute(key)} if self._fields else ()
+        )
+        return {
+            self._text(key, finders) if not _PLAIN_KEY.fullmatch(key) else key: (
+                self._hide_all(value) if key in named else self._value_under(key, value, finders)
+            )
+            for key, value in attributes.items()
+        }
+
+    def _value_under(self, key: str, value: Json, finders: list[Finder]) -> Json:
+        """Redact a value, and hide it whole if its key names a secret."""
+        if not self._hides_keys or not _SECRET_NAME.search(key[-24:]):
+            return self._value(value, finders)
+        if isinstance(value, list):  # OpenTelemetry records a header as a list of its values
+            return [self._value_under(key, item, finders) for item in value]
+        if isinstance(value, str) and MARK_PREFIX not in value:
+            if scheme := _SCHEME.match(value):
+                return scheme[0] + self._stand_in("key", value[scheme.end() :])
+            is_named = _KEY_NAME.search(key[-24:]) or _HEADER_NAME.search(key)
+            if is_named and len(value) >= 16 and not sensitive.names_a_key(value):
+                return self._stand_in("key", value)
+        return self._value(value, finders)
+
+    def _value(self, value: Json, finders: list[Finder]) -> Json:
+        if isinstance(value, str):
+            return self._text(value, finders)
+        if self._is_clean(value):
+            return value
+        if isinstance(value, list):
+            return [self._value(item, finders) for item in value]
+        if isinstance(value, dict):
+            named = self._fields.keys_in(value)
+            return {
+                self._text(key, finders): (
+                    self._hide_all(item) if key in named else self._value_under(key, item, finders)
+                )
+                for key, item in value.items()
+            }
+        if type(value) is int and value > 10**12:
+            replaced = self._text(str(value), finders)
+            return value if replaced == str(value) else self._for_number(replaced)
+        return value
+
+    def _text(self, text: str, finders: list[Finder]) -> str:
+        if self._is_clean(text):
+            return text
+        likely = [finder for finder in finders if _may_be_in(finder, text)]
+        if not likely and not self._fields:
+            return text
+        # Replacing inside JSON's own text would miss escaped values, and break it around numbers.
+        if text.lstrip()[:1] in ("{", "[", '"') and (parsed := decoded(text)) is not text:
+            cleaned = self._value(parsed, finders)
+            return text if cleaned == parsed else dump_json(cleaned)
+        for finder in likely:
+            pieces, done = [], 0
+            for start, end, value in finder.find(text, self._labels):
+                pieces += [text[done:start], self._stand_in(finder.kind, value)]
+                done = end
+            text = "".join([*pieces, text[done:]])
+        return text
+
+    def _hide_all(self, value: Json) -> Json:
+        """Replace every text and number in the value of a named field."""
+        if isinstance(value, dict):
+            return {key: self._hide_all(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._hide_all(item) for item in value]
+        if isinstance(value, bool) or value in (None, ""):
+            return value
+        stand_in = self._hide_text(as_text(value))
+        return stand_in if isinstance(value, str) else self._for_number(stand_in)
+
+    def _for_number(self, stand_in: str) -> str:
+        self._numbers.add(stand_in)
+        return stand_in
+
+    def _hide_text(self, text: str) -> str:
+        """Return a stand-in for a whole text.
+
+        An email keeps the one that it has everywhere else.
+        """
+        found = self._text(text, self._finders)
+        return found if MARK.fullmatch(found) else self._stand_in("value", text)
+
+    def _stand_in(self, kind: str, value: str) -> str:
+        digest = hmac.digest(self._key, value.encode(), "sha256")
+        # Letters only, so that no pattern for numbers finds something in a stand-in.
+        code = "".join(chr(ord("a") + byte % 26) for byte in digest[:12])
+        return f"{MARK_PREFIX}{kind}-{code}" + "@example.invalid" * (kind == "email")
+
+
+def _with_numbers_noted(record: _Record, stand_ins: set[str]) -> _Record:
+    """Note on a record which stand-ins replaced numbers.
+
+    A stand-in is text, and graders need to know the type that its value had.
+    """
+    notes = {f"{WAS_NUMBER}{one}": True for one in sorted(stand_ins) if MARK.fullmatch(one)}
+    if not notes:
+        return record
+    if isinstance(record, Span):
+        return replace(record, attributes=record.attributes | notes)
+    return replace(record, event=replace(record.event, attributes=record.event.attributes | notes))
+
+
+def _may_be_in(finder: Finder, text: str) -> bool:
+    return not finder.hint or sensitive.hint_matcher(finder.hint)(encodable(text))
+
+
+def _texts(record: Span | LogRecord) -> Json:
+    """Return a record's content without its ids and times, whose digits look like a card's."""
+    events = record.events if isinstance(record, Span) else [record.event]
+    texts = [(event.name, event.attributes, event.body) for event in events]
+    if isinstance(record, Span):
+        texts.append((record.name, record.attributes, (record.status_message, record.links)))
+    return texts
+
+
+def _contents(record: Span | LogRecord) -> Iterator[tuple[Attributes, Json]]:
+    if isinstance(record, Span):
+        yield record.attributes, None
+    for event in record.events if isinstance(record, Span) else [record.event]:
+        yield event.attributes, event.body
+
+
+# The fields that the user named
+
 
 class _NamedFields:
+    """Finds the fields that the user wants redacted, sparing messages' own keys of that name."""
+
     def __init__(self, names: Sequence[str]) -> None:
         self._names = set(map(snake_case, names))
 
@@ -89,261 +369,8 @@ def _is_protocol(fields: dict[str, Json]) -> bool:
 
 
 def _is_schema(value: Json) -> bool:
-    """A tool's definition describes its `address`, and holds none."""
+    """Return whether a value is a JSON schema, which describes a field but holds no value of it."""
     types = ("string", "integer", "number", "boolean", "object", "array")
     return isinstance(value, dict) and (
         value.get("type") in types or "anyOf" in value or "$ref" in value
     )
-
-
-_REMEMBERED_TRACES = 10_000
-_REMEMBERED_LABELS = 100_000
-# Shorter values, replaced in all of a trace's text, would hit unrelated words and numbers.
-_SHORTEST_IN_PROSE = 4
-
-_KEY_NAME = re.compile(rf"{sensitive.KEY_NAME}$", re.IGNORECASE)
-_SECRET_NAME = re.compile(rf"({sensitive.KEY_NAME}|authorization)$", re.IGNORECASE)
-# As a header is spelled. A payment's `authorization` is another thing, and has no scheme.
-_HEADER_NAME = re.compile(r"(Authorization|headers?\.(proxy[-_])?authorization)$")
-_SCHEME = re.compile(r"(basic|bearer|token|apikey) (?=\S{8,}$)", re.IGNORECASE)
-_PLAIN_KEY = re.compile(r"[a-zA-Z_.]+(\d{1,4}[a-zA-Z_.]+)*")
-
-_Record = TypeVar("Record", Span, LogRecord)
-
-
-class Redactor:
-    def __init__(self, settings: Redaction, key: bytes) -> None:
-        self._key = key
-        self._hides_keys = settings.api_keys
-        self._finders = [
-            *sensitive.API_KEYS * settings.api_keys,
-            *[sensitive.CARDS] * settings.cards,
-            *[sensitive.EMAILS] * settings.emails,
-            *[sensitive.PHONES] * settings.phones,
-            *(Finder("value", re.compile(pattern), "") for pattern in settings.patterns),
-        ]
-        self._may_hold_any = sensitive.hint_matcher(*(finder.hint for finder in self._finders))
-        self._fields = _NamedFields(settings.fields)
-        self._values_by_trace: OrderedDict[str | None, set[str]] = OrderedDict()
-        # An order's number is labelled in a tool call, and bare in the next turn's prose.
-        self._labels: OrderedDict[str, Label] = OrderedDict()
-        self._numbers: set[str] = set()
-        """The stand-ins that replaced JSON numbers in the record at hand."""
-
-    def batch(self, batch: Batch) -> Batch:
-        """Not for two threads at once."""
-        if not self._finders and not self._fields:
-            return batch
-        known = self._named_values(batch) if self._fields else {}
-        resources: dict[int, Attributes] = {}
-        for record in batch.records:
-            if id(record.resource) not in resources:
-                resources[id(record.resource)] = self._attributes(record.resource, self._finders)
-
-        suspect = {id(r): texts for r in batch.records if not self._is_clean(texts := _texts(r))}
-        for texts in suspect.values():
-            self._note_labels(texts)
-
-        def redacted(record: _Record) -> _Record:
-            if id(record) in suspect:
-                self._numbers = set()
-                record = self._record(record, known.get(record.trace_id, self._finders))
-                record = _with_numbers_noted(record, self._numbers)
-            resource = resources[id(record.resource)]
-            return record if resource == record.resource else replace(record, resource=resource)
-
-        return Batch(list(map(redacted, batch.spans)), list(map(redacted, batch.logs)))
-
-    def value(self, value: Json) -> Json:
-        """For what did not come as telemetry, such as a trial's transcript."""
-        self._note_labels(value)
-        return self._value(value, self._finders_with(set(self._fields.values_in(value))))
-
-    def spellings(self, text: str) -> list[str]:
-        """How an id that someone types may have been stored."""
-        # It was redacted or kept by its label, which is not at hand.
-        unlabelled = [replace(finder, odds=lambda _: "sure") for finder in self._finders]
-        found = (self._text(text, finders) for finders in (self._finders, unlabelled))
-        return list(dict.fromkeys([text, *found, self._whole(text)]))
-
-    def _note_labels(self, value: Json) -> None:
-        try:
-            text = encode(value).decode()
-        except UnicodeError:
-            return
-        for found, label in sensitive.labels_in(text):
-            self._labels[found] = (
-                sensitive.strongest_label(label, self._labels.pop(found, None)) or label
-            )
-        while len(self._labels) > _REMEMBERED_LABELS:
-            self._labels.popitem(last=False)
-
-    def _is_clean(self, value: Json) -> bool:
-        """Nearly everything is, and one search of its JSON tells."""
-        try:
-            return not self._fields and not self._may_hold_any(encode(value))
-        except UnicodeError:
-            return False
-
-    def _named_values(self, batch: Batch) -> dict[str | None, list[Finder]]:
-        """A named field's value also stands in prose, in this batch or in a later one."""
-        remembered = self._values_by_trace
-        for record in batch.records:
-            values = remembered.setdefault(record.trace_id, set())
-            remembered.move_to_end(record.trace_id)
-            for attributes, body in _contents(record):
-                values.update(
-                    self._fields.values_in_attributes(attributes), self._fields.values_in(body)
-                )
-        traces = {record.trace_id for record in batch.records}
-        finders = {trace: self._finders_with(remembered[trace]) for trace in traces}
-        remembered.pop(None, None)
-        while len(remembered) > _REMEMBERED_TRACES:
-            remembered.popitem(last=False)
-        return finders
-
-    def _finders_with(self, values: set[str]) -> list[Finder]:
-        spread = sorted((v for v in values if len(v) >= _SHORTEST_IN_PROSE), key=len, reverse=True)
-        if not spread:
-            return self._finders
-        pattern = re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, spread))})(?!\w)")
-        return [*self._finders, Finder("value", pattern, "")]
-
-    def _record(self, record: _Record, finders: list[Finder]) -> _Record:
-        if isinstance(record, LogRecord):
-            return replace(record, event=self._event(record.event, finders))
-        return replace(
-            record,
-            name=self._text(record.name, finders),
-            attributes=self._attributes(record.attributes, finders),
-            status_message=self._text(record.status_message, finders),
-            events=[self._event(event, finders) for event in record.events],
-            links=[
-                link | {"attributes": self._value(link.get("attributes"), finders)}
-                for link in record.links
-            ],
-        )
-
-    def _event(self, event: Event, finders: list[Finder]) -> Event:
-        attributes, body = (
-            self._attributes(event.attributes, finders),
-            self._value(event.body, finders),
-        )
-        return Event(self._text(event.name, finders), event.time_ns, attributes, body)
-
-    def _attributes(self, attributes: Attributes, finders: list[Finder]) -> Attributes:
-        named = (
-            {key for key in attributes if self._fields.names_attribute(key)} if self._fields else ()
-        )
-        return {
-            self._text(key, finders) if not _PLAIN_KEY.fullmatch(key) else key: (
-                self._hidden(value) if key in named else self._under(key, value, finders)
-            )
-            for key, value in attributes.items()
-        }
-
-    def _under(self, key: str, value: Json, finders: list[Finder]) -> Json:
-        if not self._hides_keys or not _SECRET_NAME.search(key[-24:]):
-            return self._value(value, finders)
-        if isinstance(value, list):  # OpenTelemetry records a header as a list of its values
-            return [self._under(key, item, finders) for item in value]
-        if isinstance(value, str) and STAND_IN_START not in value:
-            if scheme := _SCHEME.match(value):
-                return scheme[0] + self._stand_in("key", value[scheme.end() :])
-            is_named = _KEY_NAME.search(key[-24:]) or _HEADER_NAME.search(key)
-            if is_named and len(value) >= 16 and not sensitive.names_a_key(value):
-                return self._stand_in("key", value)
-        return self._value(value, finders)
-
-    def _value(self, value: Json, finders: list[Finder]) -> Json:
-        if isinstance(value, str):
-            return self._text(value, finders)
-        if self._is_clean(value):
-            return value
-        if isinstance(value, list):
-            return [self._value(item, finders) for item in value]
-        if isinstance(value, dict):
-            named = self._fields.keys_in(value)
-            return {
-                self._text(key, finders): (
-                    self._hidden(item) if key in named else self._under(key, item, finders)
-                )
-                for key, item in value.items()
-            }
-        if type(value) is int and value > 10**12:
-            replaced = self._text(str(value), finders)
-            return value if replaced == str(value) else self._for_number(replaced)
-        return value
-
-    def _text(self, text: str, finders: list[Finder]) -> str:
-        if self._is_clean(text):
-            return text
-        likely = [finder for finder in finders if _may_be_in(finder, text)]
-        if not likely and not self._fields:
-            return text
-        # Replacing inside JSON's own text would miss escaped values, and break it around numbers.
-        if text.lstrip()[:1] in ("{", "[", '"') and (parsed := decoded(text)) is not text:
-            cleaned = self._value(parsed, finders)
-            return text if cleaned == parsed else dump_json(cleaned)
-        for finder in likely:
-            pieces, done = [], 0
-            for start, end, value in finder.find(text, self._labels):
-                pieces += [text[done:start], self._stand_in(finder.kind, value)]
-                done = end
-            text = "".join([*pieces, text[done:]])
-        return text
-
-    def _hidden(self, value: Json) -> Json:
-        if isinstance(value, dict):
-            return {key: self._hidden(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._hidden(item) for item in value]
-        if isinstance(value, bool) or value in (None, ""):
-            return value
-        stand_in = self._whole(as_text(value))
-        return stand_in if isinstance(value, str) else self._for_number(stand_in)
-
-    def _for_number(self, stand_in: str) -> str:
-        self._numbers.add(stand_in)
-        return stand_in
-
-    def _whole(self, text: str) -> str:
-        """An email in a named field gets the stand-in that it has everywhere else."""
-        found = self._text(text, self._finders)
-        return found if MARK.fullmatch(found) else self._stand_in("value", text)
-
-    def _stand_in(self, kind: str, value: str) -> str:
-        digest = hmac.digest(self._key, value.encode(), "sha256")
-        # Letters only, so that no pattern for numbers finds something in a stand-in.
-        code = "".join(chr(ord("a") + byte % 26) for byte in digest[:12])
-        return f"{STAND_IN_START}{kind}-{code}" + "@example.invalid" * (kind == "email")
-
-
-def _with_numbers_noted(record: _Record, stand_ins: set[str]) -> _Record:
-    """A stand-in is text, and graders need to know the type that its value had."""
-    notes = {f"{WAS_NUMBER}{one}": True for one in sorted(stand_ins) if MARK.fullmatch(one)}
-    if not notes:
-        return record
-    if isinstance(record, Span):
-        return replace(record, attributes=record.attributes | notes)
-    return replace(record, event=replace(record.event, attributes=record.event.attributes | notes))
-
-
-def _may_be_in(finder: Finder, text: str) -> bool:
-    return not finder.hint or sensitive.hint_matcher(finder.hint)(encodable(text))
-
-
-def _texts(record: Span | LogRecord) -> Json:
-    """Without its ids and times, whose digits would look like a card's."""
-    events = record.events if isinstance(record, Span) else [record.event]
-    texts = [(event.name, event.attributes, event.body) for event in events]
-    if isinstance(record, Span):
-        texts.append((record.name, record.attributes, (record.status_message, record.links)))
-    return texts
-
-
-def _contents(record: Span | LogRecord) -> Iterator[tuple[Attributes, Json]]:
-    if isinstance(record, Span):
-        yield record.attributes, None
-    for event in record.events if isinstance(record, Span) else [record.event]:
-        yield event.attributes, event.body

@@ -1,9 +1,7 @@
-"""Tells an id from a card or a key of the same shape, by the words that label it.
+"""Finds API keys, card numbers, emails and phone numbers in text.
 
-A field's name, a URL's path, a column in SQL and a noun in prose all stand just before their
-value, so one reading of that text serves them all. A table's heading is read as a field's name.
-
-Finds API keys, card numbers, emails and phone numbers in text.
+An id can have the same shape as a card or a key, so a doubtful value is decided by the words that
+label it.
 """
 
 import re
@@ -18,8 +16,14 @@ from pydantic_core import SchemaValidator, core_schema
 from afterrun.model.naming import word_set, words
 from afterrun.model.transcript import MARK_PREFIX, with_check_digit
 
-Label = Literal["secret", "id", "near secret"]
+STAND_IN_START = MARK_PREFIX
 
+Odds = Literal["sure", "likely", "unlikely"]
+"""How likely a value is to be a secret, going by its shape alone."""
+Label = Literal["secret", "id", "near secret"]
+"""What the words around a value call it."""
+
+# How many characters are searched for a table's heading, a label, a nearby word and card details.
 _TABLE, _BEFORE, _NEAR, _AFTER = 20_000, 400, 60, 40
 _SECRETS = {
     "card": word_set(
@@ -49,7 +53,7 @@ _THINGS = word_set(
 )
 _NUMBERED = word_set("number numbers no nr num code numero número numéro nummer código codigo")
 _FILLER = word_set("is was s my the of de do da del du é es est ist lautet n nº o meu mi")
-# Such a number is often the card's own.
+# The number of a thing with one of these names is often a card's.
 _MAY_HOLD_A_CARD = word_set("method instrument source wallet funding")
 _MAY_NUMBER_A_CARD = word_set("account acct payment billing primary full long new my the your")
 _ESCAPE = re.compile(r"\\+(?:u([0-9a-f]{4})|([nrt]))?|%[0-7][0-9A-F]")
@@ -57,191 +61,6 @@ _TOKEN = re.compile(r"[^\W\d_]+|\d+|[.!?;}\]](?!\w)|,|(?<=[^\W\d])\n")
 _COLUMNS = re.compile(r'columns\\*": ?\[([^\[\]{}\n]{1,2000})\], ?\\*"(?:rows|data)')
 _PREFIX = re.compile(r"\b[A-Z]{2,5}-$")
 _CARD_DETAILS = re.compile(r"(?i)cv[vc]|exp(iry|iration|_?month|\W)|(?<![\d/])[01]\d/\d\d(?![\d/])")
-
-
-def _label_of(text: str, start: int, end: int, kind: str) -> Label | None:
-    """`kind` is what the value between `start` and `end` looks like: `card` or `key`."""
-    before = _ESCAPE.sub(_unescaped, text[max(start - _BEFORE, 0) : start])
-    if column := _column_of(text, start, end):
-        before = f'"{column}": '
-    label = [word for word in _label_in(before, end - start) if word not in _FILLER]
-    noun = next((word for word in reversed(label) if word not in _IDS | _NUMBERED), "")
-    secrets = _SECRETS[kind]
-    if noun in secrets or (kind == "card" and _CJK_CARD.search(noun[-6:])):
-        return "secret"
-    is_field = bool(re.search(r"""(["']\s?:|=)[\s\["']*$""", before))
-    near = re.split(r"\d{4}", before[-_NEAR:])[-1]
-    details = _CARD_DETAILS.search(text, end, end + _AFTER) if kind == "card" else None
-    is_near = not secrets.isdisjoint(words(near)) or details is not None
-    if (
-        _names_an_id(label, noun, is_field)
-        or _CJK_ID.search(before[-12:])
-        or _PREFIX.search(before[-7:])
-    ):
-        # A bare `id` beside a card's details is the card's, as is "the card on my order is …".
-        is_specific = noun and (is_field or noun in _THINGS)
-        is_the_cards = re.search(r"\b(is|was)\W*$|\b(for|on|of) \w+ \w+: $", near) or (
-            details and not is_field and not text[end : details.start()].strip(" ,")
-        )
-        if not is_near or (is_specific and not is_the_cards):
-            return "id"
-    return "near secret" if is_near else None
-
-
-def _column_of(text: str, start: int, end: int) -> str | None:
-    """The heading above a value that is a cell of a table."""
-    before, after = text[max(start - _TABLE, 0) : start], text[end : end + _BEFORE]
-    if columns := _COLUMNS.findall(before):  # JSON that names its columns once, above its rows
-        before = f"{columns[-1]}\n{before.rpartition('[')[2]}".replace("\\", "")
-        after = after.partition("]")[0].replace("\\", "")
-    *above, left = before.split("\n")
-    right = after.partition("\n")[0]
-    for separator in "|\t,;":
-        cells = f"{left}\0{right}".split(separator)
-        place = left.count(separator)
-        if (len(cells) > 1 or columns) and cells[place].strip(' "\r') == "\0":
-            rows = (line.split(separator) for line in reversed(above))
-            for row in takewhile(lambda row: len(row) == len(cells), rows):  # noqa: B023
-                if heading := re.fullmatch(r'[ "]*([^\W\d][^\d"]{1,40}?)[ "\r]*', row[place]):
-                    return heading[1]
-    return None
-
-
-def _names_an_id(label: list[str], noun: str, is_field: bool) -> bool:
-    if not label or noun in _MAY_HOLD_A_CARD or (noun in ("for", "your") and not is_field):
-        return False
-    if label[-1] in _IDS or noun in _THINGS or (is_field and label[-2:-1] == ["id"]):
-        return True
-    if re.fullmatch(r"(bestell|auftrags|rechnungs|sendungs|artikel|order)(nummer|nr|id)", noun):
-        return True
-    return is_field and label[-1] in _NUMBERED and noun not in {"", *_MAY_NUMBER_A_CARD}
-
-
-def _label_in(before: str, size: int) -> list[str]:
-    """The last words before a value, past the earlier items of a list of such values."""
-    tokens = _TOKEN.findall(before)
-    while tokens[-1:] == [","] or (tokens and tokens[-1].isdecimal() and len(tokens[-1]) == size):
-        if tokens.pop() == "," and not (tokens and tokens[-1].isdecimal()):
-            return []
-    label: list[str] = []
-    while tokens and tokens[-1].isalpha() and len(label) < 6:
-        label[:0] = words(tokens.pop())
-    return label
-
-
-def _unescaped(match: re.Match[str]) -> str:
-    if match[1]:
-        return chr(int(match[1], 16))
-    return "\n" if match[2] == "n" else " " * (match[0][-1] != "\\")
-
-
-STAND_IN_START = MARK_PREFIX
-
-Odds = Literal["sure", "likely", "unlikely"]
-"""Whether a value is a secret, going by its shape alone."""
-
-
-@dataclass(frozen=True)
-class Finder:
-    kind: str
-    pattern: re.Pattern[str]
-    """Its group `value`, if it has one, is the part to replace."""
-    hint: str
-    """A simple pattern in any text that it could match, even while that is escaped as JSON."""
-    canonical: Callable[[str], str | None] = str
-    """One spelling for all the ways of writing a value; None if the match is no such value."""
-    odds: Callable[[str], Odds] = lambda _: "sure"
-
-    def find(
-        self, text: str, labels: Mapping[str, Label] | None = None
-    ) -> Iterator[tuple[int, int, str]]:
-        """`labels` holds what other texts call the values that may be ids."""
-        for start, end, value in self.candidates(text):
-            odds = self.odds(text[start:end])
-            if odds != "sure":
-                here = _label_of(text, start, end, self.kind)
-                label = strongest_label(here, labels.get(value) if labels else None)
-                if label == "id" or (label is None and odds == "unlikely"):
-                    continue
-            yield start, end, value
-
-    def candidates(self, text: str) -> Iterator[tuple[int, int, str]]:
-        position = 0
-        while match := self.pattern.search(text, position):
-            start, end = match.span("value" if "value" in self.pattern.groupindex else 0)
-            found = text[start:end]
-            value = self.canonical(found) if found and STAND_IN_START not in found else None
-            if value:
-                yield start, end, value
-            position = end if value else match.start() + 1
-
-
-def strongest_label(*labels: Label | None) -> Label | None:
-    """A value that is called a card anywhere is one, whatever else it is called."""
-    order: tuple[Label, ...] = ("secret", "id", "near secret")
-    return next((label for label in order if label in labels), None)
-
-
-def labels_in(text: str) -> Iterator[tuple[str, Label]]:
-    """What a text calls the values in it whose shape leaves doubt."""
-    for match in _DOUBTFUL.finditer(text):
-        is_number = match[0].isdecimal()
-        if is_number and not _card_digits(match[0]):
-            continue
-        if label := _label_of(text, *match.span(), "card" if is_number else "key"):
-            yield match[0], label
-
-
-def _card_digits(text: str) -> str | None:
-    digits = re.sub(r"\D", "", text)
-    is_card = _ANY_NETWORK.fullmatch(digits) and with_check_digit(digits[:-1]) == digits
-    return digits if is_card else None
-
-
-def _card_odds(text: str) -> Odds:
-    """People group the digits of a card, and systems seldom group those of an id."""
-    return "sure" if not text.isdecimal() else "likely" if _ISSUED.fullmatch(text) else "unlikely"
-
-
-def _key_odds(text: str) -> Odds:
-    """Shops also begin their SKUs with `sk-`."""
-    longest = max(map(len, re.findall("[A-Za-z0-9]+", text)))
-    if not text.startswith(("sk-", "sk_")) or longest >= 32:
-        return "sure"
-    if _VENDORS_SK.match(text):  # but `sk-ant-killer-spray-500ML` is words
-        return "sure" if longest >= 10 else "likely"
-    is_mixed = len(re.findall(r"[a-z]\d*[A-Z]", text)) > 1
-    return "likely" if is_mixed or (longest >= 20 and not text[3:].isdecimal()) else "unlikely"
-
-
-def _phone_digits(text: str) -> str | None:
-    digits = re.sub(r"\D", "", text)
-    return digits if 9 <= len(digits) <= 15 else None
-
-
-def names_a_key(text: str) -> bool:
-    """As `ANTHROPIC_API_KEY` and `settings.openaiApiKey` do: code that refers to a key."""
-    return re.fullmatch(r"[a-z_.]*(key|token|secret)", text, re.IGNORECASE) is not None
-
-
-def _if_random(text: str) -> str | None:
-    looks_random = re.search(r"\d|[a-z][A-Z]|[A-Z]{8}", text)
-    return text if looks_random and not names_a_key(text) else None
-
-
-def _unless_slug(text: str) -> str | None:
-    """Names such as `sk-2024-blue-large-0001` begin as keys do, but are all words and numbers."""
-    pieces = re.split("[-_]", text)
-    is_slug = all(re.fullmatch(r"[a-z]{1,12}|v?\d{1,6}", piece) for piece in pieces)
-    return None if is_slug else _if_random(text)
-
-
-@lru_cache(maxsize=64)
-def hint_matcher(*hints: str) -> Callable[[str | bytes], bool]:
-    """All trace text passes this test, and pydantic's engine is many times faster at it than re."""
-    schema = core_schema.str_schema(pattern=f"(?i){'|'.join(hints)}", regex_engine="rust-regex")
-    return SchemaValidator(schema).isinstance_python
-
 
 # Visa's old 13 digits are left out, since a tenth of the barcodes that start with 4 would pass.
 _ANY_NETWORK = re.compile(
@@ -282,6 +101,103 @@ _CARD_GROUPS = "|".join(
     for gap in (r"[ \xa0\u2009\u202f]{1,2}", r"\.", r" ?[\u2010-\u2015-] ?")
 )
 
+
+@dataclass(frozen=True)
+class Finder:
+    """Finds one kind of sensitive value."""
+
+    kind: str
+    pattern: re.Pattern[str]
+    """Matches a value. If it has a group `value`, only that part is replaced."""
+    hint: str
+    """A quick pattern that is in any text that `pattern` could match, even if escaped as JSON."""
+    canonical: Callable[[str], str | None] = str
+    """Gives one spelling for all ways of writing a value, or None if the match is not one."""
+    odds: Callable[[str], Odds] = lambda _: "sure"
+
+    def find(
+        self, text: str, labels: Mapping[str, Label] | None = None
+    ) -> Iterator[tuple[int, int, str]]:
+        """Yield the start, end and canonical spelling of each value that should be hidden.
+
+        `labels` holds what other texts call the values that may be ids.
+        """
+        for start, end, value in self.candidates(text):
+            odds = self.odds(text[start:end])
+            if odds != "sure":
+                here = _label_of(text, start, end, self.kind)
+                label = strongest_label(here, labels.get(value) if labels else None)
+                if label == "id" or (label is None and odds == "unlikely"):
+                    continue
+            yield start, end, value
+
+    def candidates(self, text: str) -> Iterator[tuple[int, int, str]]:
+        """Yield each value of the right shape, whatever it is called."""
+        position = 0
+        while match := self.pattern.search(text, position):
+            start, end = match.span("value" if "value" in self.pattern.groupindex else 0)
+            found = text[start:end]
+            value = self.canonical(found) if found and MARK_PREFIX not in found else None
+            if value:
+                yield start, end, value
+            position = end if value else match.start() + 1
+
+
+@lru_cache(maxsize=64)
+def hint_matcher(*hints: str) -> Callable[[str | bytes], bool]:
+    """Return a function that tests text for any of the hints.
+
+    All trace text goes through it, and pydantic's regex engine is many times faster at this than
+    `re`.
+    """
+    schema = core_schema.str_schema(pattern=f"(?i){'|'.join(hints)}", regex_engine="rust-regex")
+    return SchemaValidator(schema).isinstance_python
+
+
+def _card_digits(text: str) -> str | None:
+    digits = re.sub(r"\D", "", text)
+    is_card = _ANY_NETWORK.fullmatch(digits) and with_check_digit(digits[:-1]) == digits
+    return digits if is_card else None
+
+
+def _card_odds(text: str) -> Odds:
+    """Rate a card number. People group a card's digits, and systems seldom group an id's."""
+    return "sure" if not text.isdecimal() else "likely" if _ISSUED.fullmatch(text) else "unlikely"
+
+
+def _key_odds(text: str) -> Odds:
+    """Rate a key. Shops also begin their SKUs with `sk-`."""
+    longest = max(map(len, re.findall("[A-Za-z0-9]+", text)))
+    if not text.startswith(("sk-", "sk_")) or longest >= 32:
+        return "sure"
+    if _VENDORS_SK.match(text):  # but `sk-ant-killer-spray-500ML` is words
+        return "sure" if longest >= 10 else "likely"
+    is_mixed = len(re.findall(r"[a-z]\d*[A-Z]", text)) > 1
+    return "likely" if is_mixed or (longest >= 20 and not text[3:].isdecimal()) else "unlikely"
+
+
+def _phone_digits(text: str) -> str | None:
+    digits = re.sub(r"\D", "", text)
+    return digits if 9 <= len(digits) <= 15 else None
+
+
+def names_a_key(text: str) -> bool:
+    """Return whether a text only refers to a key, as `ANTHROPIC_API_KEY` in code does."""
+    return re.fullmatch(r"[a-z_.]*(key|token|secret)", text, re.IGNORECASE) is not None
+
+
+def _if_random(text: str) -> str | None:
+    looks_random = re.search(r"\d|[a-z][A-Z]|[A-Z]{8}", text)
+    return text if looks_random and not names_a_key(text) else None
+
+
+def _unless_slug(text: str) -> str | None:
+    """Return a key, or None for a name of words and numbers, like `sk-2024-blue-large-0001`."""
+    pieces = re.split("[-_]", text)
+    is_slug = all(re.fullmatch(r"[a-z]{1,12}|v?\d{1,6}", piece) for piece in pieces)
+    return None if is_slug else _if_random(text)
+
+
 API_KEYS = [
     Finder(
         "key",
@@ -303,6 +219,8 @@ API_KEYS = [
         _if_random,
     ),
 ]
+
+
 CARDS = Finder(
     "card",
     re.compile(
@@ -315,6 +233,8 @@ CARDS = Finder(
     _card_digits,
     _card_odds,
 )
+
+
 EMAILS = Finder(
     "email",
     re.compile(
@@ -325,6 +245,8 @@ EMAILS = Finder(
     "@|u0040",
     str.lower,
 )
+
+
 PHONES = Finder(
     "phone",
     # A bare run of digits is far more often an id, so it needs a +, brackets or the usual groups.
@@ -336,3 +258,103 @@ PHONES = Finder(
     "[0-9]{2}",
     _phone_digits,
 )
+
+
+# Labels
+
+
+def labels_in(text: str) -> Iterator[tuple[str, Label]]:
+    """Yield each value in a text whose shape leaves doubt, with what the text calls it."""
+    for match in _DOUBTFUL.finditer(text):
+        is_number = match[0].isdecimal()
+        if is_number and not _card_digits(match[0]):
+            continue
+        if label := _label_of(text, *match.span(), "card" if is_number else "key"):
+            yield match[0], label
+
+
+def strongest_label(*labels: Label | None) -> Label | None:
+    """Return the label that wins. A value that is called a secret anywhere is one."""
+    order: tuple[Label, ...] = ("secret", "id", "near secret")
+    return next((label for label in order if label in labels), None)
+
+
+def _label_of(text: str, start: int, end: int, kind: str) -> Label | None:
+    """Return what the surrounding words call the value between `start` and `end`.
+
+    `kind` is what the value looks like: `card` or `key`. A field's name, a URL's path, a column in
+    SQL and a noun in prose all stand just before their value, so one reading serves them all. A
+    table's heading is read as a field's name.
+    """
+    before = _ESCAPE.sub(_unescaped, text[max(start - _BEFORE, 0) : start])
+    if column := _column_of(text, start, end):
+        before = f'"{column}": '
+    label = [word for word in _label_in(before, end - start) if word not in _FILLER]
+    noun = next((word for word in reversed(label) if word not in _IDS | _NUMBERED), "")
+    secrets = _SECRETS[kind]
+    if noun in secrets or (kind == "card" and _CJK_CARD.search(noun[-6:])):
+        return "secret"
+    is_field = bool(re.search(r"""(["']\s?:|=)[\s\["']*$""", before))
+    near = re.split(r"\d{4}", before[-_NEAR:])[-1]
+    details = _CARD_DETAILS.search(text, end, end + _AFTER) if kind == "card" else None
+    is_near = not secrets.isdisjoint(words(near)) or details is not None
+    if (
+        _names_an_id(label, noun, is_field)
+        or _CJK_ID.search(before[-12:])
+        or _PREFIX.search(before[-7:])
+    ):
+        # A bare `id` beside a card's details is the card's, as is "the card on my order is …".
+        is_specific = noun and (is_field or noun in _THINGS)
+        is_the_cards = re.search(r"\b(is|was)\W*$|\b(for|on|of) \w+ \w+: $", near) or (
+            details and not is_field and not text[end : details.start()].strip(" ,")
+        )
+        if not is_near or (is_specific and not is_the_cards):
+            return "id"
+    return "near secret" if is_near else None
+
+
+def _column_of(text: str, start: int, end: int) -> str | None:
+    """Return the heading above a value, if the value is a cell of a table."""
+    before, after = text[max(start - _TABLE, 0) : start], text[end : end + _BEFORE]
+    if columns := _COLUMNS.findall(before):  # JSON that names its columns once, above its rows
+        before = f"{columns[-1]}\n{before.rpartition('[')[2]}".replace("\\", "")
+        after = after.partition("]")[0].replace("\\", "")
+    *above, left = before.split("\n")
+    right = after.partition("\n")[0]
+    for separator in "|\t,;":
+        cells = f"{left}\0{right}".split(separator)
+        place = left.count(separator)
+        if (len(cells) > 1 or columns) and cells[place].strip(' "\r') == "\0":
+            rows = (line.split(separator) for line in reversed(above))
+            for row in takewhile(lambda row: len(row) == len(cells), rows):  # noqa: B023
+                if heading := re.fullmatch(r'[ "]*([^\W\d][^\d"]{1,40}?)[ "\r]*', row[place]):
+                    return heading[1]
+    return None
+
+
+def _names_an_id(label: list[str], noun: str, is_field: bool) -> bool:
+    if not label or noun in _MAY_HOLD_A_CARD or (noun in ("for", "your") and not is_field):
+        return False
+    if label[-1] in _IDS or noun in _THINGS or (is_field and label[-2:-1] == ["id"]):
+        return True
+    if re.fullmatch(r"(bestell|auftrags|rechnungs|sendungs|artikel|order)(nummer|nr|id)", noun):
+        return True
+    return is_field and label[-1] in _NUMBERED and noun not in {"", *_MAY_NUMBER_A_CARD}
+
+
+def _label_in(before: str, size: int) -> list[str]:
+    """Return the last words before a value, skipping earlier items in a list of such values."""
+    tokens = _TOKEN.findall(before)
+    while tokens[-1:] == [","] or (tokens and tokens[-1].isdecimal() and len(tokens[-1]) == size):
+        if tokens.pop() == "," and not (tokens and tokens[-1].isdecimal()):
+            return []
+    label: list[str] = []
+    while tokens and tokens[-1].isalpha() and len(label) < 6:
+        label[:0] = words(tokens.pop())
+    return label
+
+
+def _unescaped(match: re.Match[str]) -> str:
+    if match[1]:
+        return chr(int(match[1], 16))
+    return "\n" if match[2] == "n" else " " * (match[0][-1] != "\\")

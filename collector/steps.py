@@ -1,8 +1,7 @@
 """What a span means, in terms that are the same for every dialect.
 
-Token counts under their many names, with cache and reasoning each counted once.
-
-What a model call cost: by the user's prices, else as reported, else by genai-prices' list.
+A dialect reads a span as a step: a model call, a tool run, an agent run or a retrieval. The tokens
+and the cost of a model call are worked out here too.
 """
 
 import re
@@ -26,150 +25,8 @@ from afterrun.model.transcript import ToolCall, ToolDefinition
 from afterrun.model.values import Json
 from afterrun.project.settings import Price
 
-
-@dataclass(slots=True)
-class ToolResult:
-    value: Json
-    call_id: str | None = None
-    name: str | None = None
-    failed: bool = False
-    hidden: Placeholder | None = None
-    """What stood in place of the value."""
-
-
-@dataclass(slots=True)
-class RawMessage:
-    """One message as a model received or produced it."""
-
-    role: str
-    text: str | None = None
-    reasoning: str | None = None
-    calls: list[ToolCall] = field(default_factory=list)
-    results: list[ToolResult] = field(default_factory=list)
-    hidden: Placeholder | None = None
-    """What stood in place of its text, or of a part of that."""
-    blank: bool = False
-    """The sender shows that it was empty, as opposed to leaving its content out."""
-    finish: FinishReason | None = None
-
-
-@dataclass(slots=True)
-class Usage:
-    """`input` includes both cache counts, and `output` includes reasoning."""
-
-    input: int | None = None
-    output: int | None = None
-    cache_read: int | None = None
-    cache_write: int | None = None
-    reasoning: int | None = None
-
-
-@dataclass(slots=True)
-class ModelCall:
-    model: str | None = None
-    provider: str | None = None
-    response_id: str | None = None
-    inputs: list[RawMessage] = field(default_factory=list)
-    reply: RawMessage | None = None
-    tools: list[ToolDefinition] = field(default_factory=list)
-    settings: dict[str, Json] = field(default_factory=dict)
-    usage: Usage | None = None
-    cost_usd: float | None = None
-    finish: FinishReason | None = None
-
-
-@dataclass(slots=True)
-class ToolRun:
-    name: str
-    call_id: str | None = None
-    arguments: Json = None
-    result: ToolResult | None = None
-    error: str | None = None
-    request_id: str | None = None
-    """An id that the spans at both ends of a remote call share."""
-    tools: list[ToolDefinition] = field(default_factory=list)
-
-
-@dataclass(slots=True)
-class AgentRun:
-    """A span around an agent or a workflow."""
-
-    name: str | None = None
-    input: str | None = None
-    output: str | None = None
-    tools: list[ToolDefinition] = field(default_factory=list)
-    opaque: ModelCall | None = None
-    """The run's own account of its model use, for when no span inside it gives one."""
-
-
-@dataclass(slots=True)
-class Retrieval:
-    query: str | None = None
-    documents: Json = None
-
-
-Step = ModelCall | ToolRun | AgentRun | Retrieval
-StepT = TypeVar("StepT", bound=Step)
-
-
-@dataclass(frozen=True, eq=False)
-class Dialect:
-    name: str
-    read: Callable[[Span], Step | None]
-    capture: str
-    """What to set so that its sender includes the text of messages."""
-    prefixes: tuple[str, ...]
-    """How its attributes start. All others are the application's own."""
-    metadata: tuple[str, ...] = ()
-    """The attributes under which it passes on the application's own."""
-    bare_attributes: bool = False
-    """Its attributes have no prefix, so none of its spans' are taken for the application's."""
-    prepare: Callable[[Batch], Batch] | None = None
-    """Rewrites a whole trace before its spans are read."""
-    signs: tuple[str, ...] = ("",)
-    """A trace of bare spans is passed over unless a name or a key in it holds one of these."""
-
-
-@dataclass(slots=True, eq=False)
-class PlacedStep:
-    """A step, and where in the trace it stands."""
-
-    span: Span
-    step: Step
-    dialect: Dialect
-    agent: str | None = None
-    within_tool: "PlacedStep | None" = None
-    within_model_call: "PlacedStep | None" = None
-    outermost: bool = False
-    depth: int = 0
-    """How many tool calls it ran inside of."""
-
-    @property
-    def failed(self) -> bool:
-        return has_failed(self.span) or self.span.attributes.get("success") is False
-
-
-def fill_in(step: StepT, other: StepT) -> None:
-    """Completes a step from another account of the same thing."""
-    for name in (item.name for item in fields(step)):
-        own, found = getattr(step, name), getattr(other, name)
-        if found is not None and (
-            own in (None, [], {}) or (_lacks_content(own) and not _lacks_content(found))
-        ):
-            setattr(step, name, found)
-
-
-def _lacks_content(value: object) -> bool:
-    if isinstance(value, RawMessage):
-        return not (value.text or value.calls or value.reasoning)
-    return isinstance(value, ToolResult) and value.hidden is not None and not value.failed
-
-
-def merge_calls(call: ModelCall, *others: ModelCall) -> ModelCall:
-    for other in others:
-        fill_in(call, other)
-    return call
-
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo
 
 _INPUT = ("input_tokens", "prompt_tokens", "prompt", "input", "prompt_token_count")
 _OUTPUT = ("output_tokens", "completion_tokens", "completion", "output", "candidates_token_count")
@@ -197,11 +54,181 @@ _REASONING = (
     *("details.thoughts_tokens", "thoughts_token_count"),
 )
 
+Prices = Mapping[str, Price]
+
+_RATES = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "requests_kcount")
+
+
+@dataclass(slots=True)
+class ToolResult:
+    """What a tool returned, as a span or a message reports it."""
+
+    value: Json
+    call_id: str | None = None
+    name: str | None = None
+    failed: bool = False
+    hidden: Placeholder | None = None
+    """The kind of placeholder that stood in place of the value, if any."""
+
+
+@dataclass(slots=True)
+class RawMessage:
+    """One message as a model received or produced it, before calls are paired with results."""
+
+    role: str
+    text: str | None = None
+    reasoning: str | None = None
+    calls: list[ToolCall] = field(default_factory=list)
+    results: list[ToolResult] = field(default_factory=list)
+    hidden: Placeholder | None = None
+    """The kind of placeholder that stood in place of its text or part of it, if any."""
+    blank: bool = False
+    """Whether the sender shows that it was empty, as opposed to leaving its content out."""
+    finish: FinishReason | None = None
+
+
+@dataclass(slots=True)
+class Usage:
+    """Token counts. `input` includes both cache counts, and `output` includes reasoning."""
+
+    input: int | None = None
+    output: int | None = None
+    cache_read: int | None = None
+    cache_write: int | None = None
+    reasoning: int | None = None
+
+
+@dataclass(slots=True)
+class ModelCall:
+    """One request to a model, with its reply."""
+
+    model: str | None = None
+    provider: str | None = None
+    response_id: str | None = None
+    inputs: list[RawMessage] = field(default_factory=list)
+    reply: RawMessage | None = None
+    tools: list[ToolDefinition] = field(default_factory=list)
+    settings: dict[str, Json] = field(default_factory=dict)
+    usage: Usage | None = None
+    cost_usd: float | None = None
+    finish: FinishReason | None = None
+
+
+@dataclass(slots=True)
+class ToolRun:
+    """One execution of a tool."""
+
+    name: str
+    call_id: str | None = None
+    arguments: Json = None
+    result: ToolResult | None = None
+    error: str | None = None
+    request_id: str | None = None
+    """An id that the spans at both ends of a remote call share."""
+    tools: list[ToolDefinition] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class AgentRun:
+    """A span around an agent or a workflow."""
+
+    name: str | None = None
+    input: str | None = None
+    output: str | None = None
+    tools: list[ToolDefinition] = field(default_factory=list)
+    own_report: ModelCall | None = None
+    """The run's own report of its model use, which counts if no span inside it gives one."""
+
+
+@dataclass(slots=True)
+class Retrieval:
+    """A search for documents that the application made itself."""
+
+    query: str | None = None
+    documents: Json = None
+
+
+Step = ModelCall | ToolRun | AgentRun | Retrieval
+StepT = TypeVar("StepT", bound=Step)
+
+
+@dataclass(frozen=True, eq=False)
+class Dialect:
+    """One convention for writing agent activity into spans.
+
+    `read` returns the step that a span stands for, or None if it does not know the span.
+    """
+
+    name: str
+    read: Callable[[Span], Step | None]
+    capture_advice: str
+    """Advice on what to set so that the sender includes the text of messages."""
+    prefixes: tuple[str, ...]
+    """How its attributes' keys start. Keys that no dialect claims are the application's own."""
+    metadata: tuple[str, ...] = ()
+    """The attributes under which it passes on the application's own attributes."""
+    bare_attributes: bool = False
+    """Whether its keys have no prefix, so that none on its spans counts as the application's."""
+    prepare: Callable[[Batch], Batch] | None = None
+    """Rewrites a whole trace before its spans are read."""
+    signs: tuple[str, ...] = ("",)
+    """Text that shows up in its span names or keys. A trace that has none of it, and no events or
+    log records, skips this dialect. A space matches the start or end of a name or key."""
+
+
+@dataclass(slots=True, eq=False)
+class PlacedStep:
+    """A step, with its span and its position in the trace."""
+
+    span: Span
+    step: Step
+    dialect: Dialect
+    agent: str | None = None
+    within_tool: "PlacedStep | None" = None
+    within_model_call: "PlacedStep | None" = None
+    outermost: bool = False
+    depth: int = 0
+    """How many tool calls it ran inside of."""
+
+    @property
+    def failed(self) -> bool:
+        return has_failed(self.span) or self.span.attributes.get("success") is False
+
+
+def fill_in(step: StepT, other: StepT) -> None:
+    """Complete a step in place with what another report of the same step adds."""
+    for name in (item.name for item in fields(step)):
+        own, found = getattr(step, name), getattr(other, name)
+        if found is not None and (
+            own in (None, [], {}) or (_lacks_content(own) and not _lacks_content(found))
+        ):
+            setattr(step, name, found)
+
+
+def _lacks_content(value: object) -> bool:
+    if isinstance(value, RawMessage):
+        return not (value.text or value.calls or value.reasoning)
+    return isinstance(value, ToolResult) and value.hidden is not None and not value.failed
+
+
+def merge_calls(call: ModelCall, *others: ModelCall) -> ModelCall:
+    """Complete `call` in place from the others, of which the earlier ones win, and return it."""
+    for other in others:
+        fill_in(call, other)
+    return call
+
+
+# Token counts
+
 
 def read_usage(
     counts: Json, cache_apart: bool = False, reasoning_apart: bool = False
 ) -> Usage | None:
-    """The flags say what this sender usually means. A reported total overrules them."""
+    """Read token counts under any of their names, counting cache and reasoning once each.
+
+    The flags say whether this sender usually leaves them out of its input and output counts. A
+    reported total overrules the flags.
+    """
     flat = _flattened(mapping(counts))
     input, output = count(flat, *_INPUT), count(flat, *_OUTPUT)
     if input is None or output is None or len(flat) == 2:
@@ -230,34 +257,37 @@ def _flattened(counts: dict[str, Json]) -> dict[str, Json]:
     return flat
 
 
-if TYPE_CHECKING:
-    from genai_prices.types import ModelInfo
-
-Prices = Mapping[str, Price]
-
-_RATES = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "requests_kcount")
+# Prices
 
 
 def cost_of(call: ModelCall, at: datetime | None, prices: Prices) -> float | None:
+    """Return what a model call cost in dollars, or None if that is not known.
+
+    The user's own prices come first, then the cost that the sender reported, then the list of
+    genai-prices.
+    """
     used = call.usage
     if not call.model or not used or used.input is None or used.output is None:
         return call.cost_usd
     names = _model_spellings(call.model[:200])
     own = {name.lower(): price for name, price in prices.items()}
     if own and (price := next((own[name] for name in names if name in own), None)):
-        return _cost(used, price.input, price.output, price.cache_read, price.cache_write)
+        return _token_cost(used, price.input, price.output, price.cache_read, price.cache_write)
     if call.cost_usd is not None or not (
         model := _listed_model(names, (call.provider or "")[:200])
     ):
         return call.cost_usd
-    # The list's own calculation takes as long as all the rest of reading a trace.
+    # genai-prices' own calculation would take as long as all the rest of reading a trace.
     rates = vars(model.get_prices(at or datetime.now(UTC)))
     *of_tokens, of_1000_calls = [_rate(rates.get(name), used.input) for name in _RATES]
-    return _cost(used, *of_tokens) + (of_1000_calls or 0) / 1000
+    return _token_cost(used, *of_tokens) + (of_1000_calls or 0) / 1000
 
 
-def _cost(used: Usage, *rates: float | None) -> float:
-    """Cached tokens cost as much as other input unless they have a rate."""
+def _token_cost(used: Usage, *rates: float | None) -> float:
+    """Price tokens at rates per million.
+
+    Cached ones cost as other input unless they have a rate.
+    """
     of_input, of_output, of_read, of_write = rates
     read = 0 if of_read is None else used.cache_read or 0
     write = 0 if of_write is None else used.cache_write or 0
@@ -270,7 +300,10 @@ def _cost(used: Usage, *rates: float | None) -> float:
 
 
 def _rate(listed: Any, input_tokens: int) -> float | None:
-    """Past the start of a tier, all of a call's tokens have that tier's rate."""
+    """Return a listed rate.
+
+    Past the start of a tier, all of a call's tokens have that tier's rate.
+    """
     if hasattr(listed, "tiers"):
         reached = [tier.price for tier in listed.tiers if input_tokens > tier.start]
         listed = reached[-1] if reached else listed.base
@@ -279,7 +312,7 @@ def _rate(listed: Any, input_tokens: int) -> float | None:
 
 @lru_cache(maxsize=1024)
 def _model_spellings(model: str) -> tuple[str, ...]:
-    """From the name as sent to the name without its route, region, vendor and date."""
+    """Return a model's name as sent, and then without its route, region, vendor and date."""
     routed = model.lower().rpartition("/")[2]
     plain = re.sub(r"^([a-z-]+\.){1,2}(?=[a-z])", "", routed)
     undated = re.sub(r"[-@]\d{4}-?\d{2}-?\d{2}.*|-v\d+:\d+$", "", plain)
@@ -288,7 +321,7 @@ def _model_spellings(model: str) -> tuple[str, ...]:
 
 @lru_cache(maxsize=1024)
 def _listed_model(names: tuple[str, ...], provider: str) -> "ModelInfo | None":
-    import genai_prices  # half a second, which commands that price nothing should not pay
+    import genai_prices  # It takes half a second, which commands that price nothing should not pay.
 
     for name in names:
         # The provider names the client's API, which may front any model.

@@ -1,10 +1,6 @@
-"""A framework and the client library under it often both report the same call.
+"""Reads a trace's spans as steps in order of time, with each call counted once.
 
-A trace's spans as steps in order of time, each told once.
-
-Whose conversation a trace is, and the application's own attributes on it.
-
-Finds a trace for log records that were sent without a trace id.
+It also finds whose conversation the trace is, and which trace a log record belongs to.
 """
 
 import hashlib
@@ -15,11 +11,18 @@ from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
 
-from afterrun.collector.attributes import ATTRIBUTE_MASKS, finish_reason_in, mapping, text, under
+from afterrun.collector.attributes import (
+    ATTRIBUTE_MASKS,
+    finish_reason_in,
+    mapping,
+    text,
+    under,
+    unless_placeholder,
+)
 from afterrun.collector.dialects import DIALECTS
 from afterrun.collector.dialects.claude_code import SPAN_PREFIX, join_keys
 from afterrun.collector.evaluations import is_evaluation
-from afterrun.collector.messages import clear_input_cache, join_text
+from afterrun.collector.messages import clear_input_cache
 from afterrun.collector.steps import (
     AgentRun,
     Dialect,
@@ -33,86 +36,43 @@ from afterrun.collector.steps import (
 from afterrun.model.spans import Attributes, Batch, Join, Span
 from afterrun.model.values import dump_json
 
-
-def _merge_duplicates(steps: list[PlacedStep]) -> list[PlacedStep]:
-    """From steps in the tree's order to steps in order of time, with what each repeat adds."""
-    kept: list[PlacedStep] = []
-    by_mark: dict[Hashable, PlacedStep] = {}
-    inner_calls: dict[PlacedStep, list[PlacedStep]] = defaultdict(list)
-    for placed in reversed(steps):  # children first
-        inner = inner_calls.pop(placed, [])
-        if len(inner) == 1:
-            fill_in(inner[0].step, placed.step)
-        if placed.within_model_call and isinstance(placed.step, ModelCall):
-            inner_calls[placed.within_model_call] += inner[:2] or [placed]
-        if inner:
-            continue
-        if placed.within_tool and _same_call(placed.step, placed.within_tool.step):
-            fill_in(placed.within_tool.step, placed.step)
-        else:
-            kept.append(placed)
-
-    kept.reverse()
-    # The sort is stable, so the tree's order settles the ties that coarse clocks make.
-    kept.sort(key=lambda placed: placed.span.start_ns)
-    calls = [placed.span for placed in kept if isinstance(placed.step, (ModelCall, ToolRun))]
-    if all(one.end_ns <= following.start_ns for one, following in pairwise(calls)):
-        return kept  # twins overlap in time
-    once = []
-    for placed in kept:
-        marks = _fingerprints(placed.step)
-        twins = [by_mark[mark] for mark in marks if _is_duplicate(by_mark.get(mark), placed, mark)]
-        if twins:
-            fill_in(twins[0].step, placed.step)
-        else:
-            once.append(placed)
-            by_mark |= dict.fromkeys(marks, placed)
-    return once
-
-
-def _fingerprints(step: Step) -> list[tuple[str, str]]:
-    """What two reports of one call would have in common."""
-    marks: dict[str, object] = {}
-    if isinstance(step, ModelCall):
-        reply = step.reply and [step.reply.text, *([c.name, c.arguments] for c in step.reply.calls)]
-        marks = {"response": step.response_id, "reply": reply and any(reply) and dump_json(reply)}
-    elif isinstance(step, ToolRun):
-        arguments = dump_json([step.name, step.call_id, step.arguments])
-        marks = {"request": step.request_id, "call": step.call_id and arguments}
-    return [(kind, mark) for kind, mark in marks.items() if isinstance(mark, str) and mark]
-
-
-def _is_duplicate(earlier: PlacedStep | None, later: PlacedStep, mark: tuple[str, str]) -> bool:
-    """Local and scripted models give every reply the same id, so the times must overlap too."""
-    if earlier is None or later.span.start_ns >= earlier.span.end_ns:
-        return False
-    # One instrumentation that reports two equal replies at once did make two calls.
-    return mark[0] != "reply" or earlier.span.scope != later.span.scope
-
-
-def _same_call(inner: Step, outer: Step) -> bool:
-    """A framework may put its MCP server's name before the tool's."""
-    if not isinstance(inner, ToolRun) or not isinstance(outer, ToolRun):
-        return False
-    if inner.name != outer.name and not (inner.request_id and outer.name.endswith(inner.name)):
-        return False
-    both_known = isinstance(inner.arguments, dict) and isinstance(outer.arguments, dict)
-    return not both_known or bool(inner.request_id or inner.arguments == outer.arguments)
-
-
 _SIGNS = [(sign, dialect) for dialect in DIALECTS for sign in dialect.signs]
+
+_SESSION_KEYS = (
+    *("gen_ai.conversation.id", "session.id", "langfuse.session.id", "conversation.id"),
+    *("gcp.vertex.agent.session_id", "mlflow.trace.session"),
+)
+_USER_KEYS = ("user.id", "enduser.id", "langfuse.user.id", "mlflow.trace.user", "gen_ai.user.id")
+
+# Applications commonly use these names where a convention has no field for them.
+_SESSION_NAMES = ("session_id", "sessionId", "thread_id", "threadId", "conversation_id")
+_USER_NAMES = ("user_id", "userId")
+_METADATA = tuple(key for dialect in DIALECTS for key in dialect.metadata)
+_METADATA_PREFIXES = tuple(f"{key}." for key in _METADATA)
+_NOT_CUSTOM = (
+    *(prefix for dialect in DIALECTS for prefix in dialect.prefixes),
+    *_SESSION_KEYS,
+    *_USER_KEYS,
+    *("telemetry.", "server.", "service.name", "service.instance.id", "otel.", "error.type"),
+    *("ls_", "lc_", "LANGSMITH_", "LANGCHAIN_"),
+)
+# On a model call's span these describe the request to the provider, not the application's.
+_TRANSPORT = ("http.", "url.", "network.", "user_agent.")
 
 
 @dataclass
 class Timeline:
+    """A trace's spans, and the steps that dialects read in them, in order of time."""
+
     spans: list[Span]
-    """Parents before their children, siblings by their start."""
+    """The spans, with parents before their children and siblings by their start."""
     steps: list[PlacedStep] = field(default_factory=list)
     hidden_by: Dialect | None = None
-    """The dialect whose sender put placeholders where text would be."""
+    """The dialect whose sender masked whole attributes, if any did."""
     _by_kind: dict[type, list[tuple[PlacedStep, Any]]] = field(default_factory=dict)
 
     def of_kind(self, kind: type[StepT]) -> list[tuple[PlacedStep, StepT]]:
+        """Return the steps of one kind, each both with its position and by itself."""
         if kind not in self._by_kind:
             self._by_kind[kind] = [(p, p.step) for p in self.steps if isinstance(p.step, kind)]
         return self._by_kind[kind]
@@ -123,6 +83,7 @@ class Timeline:
 
 
 def read_timeline(trace: Batch) -> Timeline:
+    """Read a trace. Its records may be repeated and in any order."""
     dialects = _likely_dialects(trace)
     timeline = Timeline(_in_tree_order(_with_their_logs(trace, dialects)))
     nearest: dict[str | None, PlacedStep | None] = {}
@@ -142,7 +103,7 @@ def read_timeline(trace: Batch) -> Timeline:
 
 
 def _likely_dialects(trace: Batch) -> list[Dialect]:
-    """A sign may start or end with a space, as each name and key here does."""
+    """Return the dialects that may read this trace, since trying all on each span is slow."""
     if trace.logs or any(span.events for span in trace.spans):
         return DIALECTS
     words: set[str] = set()
@@ -155,7 +116,7 @@ def _likely_dialects(trace: Batch) -> list[Dialect]:
 
 
 def _with_their_logs(trace: Batch, dialects: list[Dialect]) -> list[Span]:
-    """A log record about a span is one more of its events."""
+    """Return each span once, prepared by the dialects and with its log records as events."""
     once = {log.digest: log for log in trace.logs}.values()
     spans = list({span.span_id: span for span in trace.spans}.values())
     trace = Batch(spans, sorted(once, key=lambda log: log.event.time_ns))
@@ -171,7 +132,7 @@ def _with_their_logs(trace: Batch, dialects: list[Dialect]) -> list[Span]:
 
 
 def _in_tree_order(spans: list[Span]) -> list[Span]:
-    """Also takes what is not a tree: missing parents and cycles."""
+    """Sort spans with parents first. Missing parents and cycles are tolerated."""
     by_time = sorted(spans, key=lambda span: (span.start_ns, span.end_ns, span.span_id))
     waiting = {span.span_id: span for span in by_time}
     children = defaultdict(list)
@@ -194,6 +155,7 @@ def _without_placeholders(span: Span) -> Span:
 
 
 def _read_step(span: Span, dialects: list[Dialect]) -> PlacedStep | None:
+    """Read a span with the first dialect that knows it. Later ones fill in what it lacks."""
     placed = None
     for dialect in dialects:
         if (step := dialect.read(span)) is None:
@@ -209,6 +171,7 @@ def _read_step(span: Span, dialects: list[Dialect]) -> PlacedStep | None:
 
 
 def _set_position(placed: PlacedStep, above: PlacedStep | None) -> None:
+    """Record a step's agent and what it ran inside of, given the nearest step above it."""
     own_name = placed.step.name if isinstance(placed.step, AgentRun) else None
     placed.agent = own_name or text(placed.span.attributes, "gen_ai.agent.name", "agent_id")
     placed.outermost = above is None
@@ -223,56 +186,109 @@ def _set_position(placed: PlacedStep, above: PlacedStep | None) -> None:
         placed.within_model_call = above.within_model_call
 
 
-_SESSION_KEYS = (
-    *("gen_ai.conversation.id", "session.id", "langfuse.session.id", "conversation.id"),
-    *("gcp.vertex.agent.session_id", "mlflow.trace.session"),
-)
-_USER_KEYS = ("user.id", "enduser.id", "langfuse.user.id", "mlflow.trace.user", "gen_ai.user.id")
-
-# Where a convention has no field for them, applications use these names by habit.
-_SESSION_NAMES = ("session_id", "sessionId", "thread_id", "threadId", "conversation_id")
-_USER_NAMES = ("user_id", "userId")
-_METADATA = tuple(key for dialect in DIALECTS for key in dialect.metadata)
-_METADATA_PREFIXES = tuple(f"{key}." for key in _METADATA)
-_NOT_CUSTOM = (
-    *(prefix for dialect in DIALECTS for prefix in dialect.prefixes),
-    *_SESSION_KEYS,
-    *_USER_KEYS,
-    *("telemetry.", "server.", "service.name", "service.instance.id", "otel.", "error.type"),
-    *("ls_", "lc_", "LANGSMITH_", "LANGCHAIN_"),
-)
-# On a model call's span these describe the request to the provider, not the application's.
-_TRANSPORT = ("http.", "url.", "network.", "user_agent.")
+# Calls that were reported twice
 
 
-def session_in(places: list[Attributes]) -> str | None:
-    return first_value(places, _SESSION_KEYS) or _first_custom_value(places, _SESSION_NAMES)
+def _merge_duplicates(steps: list[PlacedStep]) -> list[PlacedStep]:
+    """Merge the steps that report the same call, and sort the rest by time.
+
+    A framework and the client library under it often both report a call. `steps` must be in tree
+    order.
+    """
+    kept: list[PlacedStep] = []
+    by_fingerprint: dict[Hashable, PlacedStep] = {}
+    inner_calls: dict[PlacedStep, list[PlacedStep]] = defaultdict(list)
+    for placed in reversed(steps):  # children first
+        inner = inner_calls.pop(placed, [])
+        if len(inner) == 1:
+            fill_in(inner[0].step, placed.step)
+        if placed.within_model_call and isinstance(placed.step, ModelCall):
+            inner_calls[placed.within_model_call] += inner[:2] or [placed]
+        if inner:
+            continue
+        if placed.within_tool and _same_call(placed.step, placed.within_tool.step):
+            fill_in(placed.within_tool.step, placed.step)
+        else:
+            kept.append(placed)
+
+    kept.reverse()
+    # The sort is stable, so the tree's order settles the ties that coarse clocks make.
+    kept.sort(key=lambda placed: placed.span.start_ns)
+    calls = [placed.span for placed in kept if isinstance(placed.step, (ModelCall, ToolRun))]
+    if all(one.end_ns <= following.start_ns for one, following in pairwise(calls)):
+        return kept  # Duplicates would overlap in time.
+    once = []
+    for placed in kept:
+        fingerprints = _fingerprints(placed.step)
+        duplicates = [
+            by_fingerprint[fingerprint]
+            for fingerprint in fingerprints
+            if _is_duplicate(by_fingerprint.get(fingerprint), placed, fingerprint)
+        ]
+        if duplicates:
+            fill_in(duplicates[0].step, placed.step)
+        else:
+            once.append(placed)
+            by_fingerprint |= dict.fromkeys(fingerprints, placed)
+    return once
 
 
-def user_in(places: list[Attributes]) -> str | None:
-    return first_value(places, _USER_KEYS) or _first_custom_value(places, _USER_NAMES)
+def _fingerprints(step: Step) -> list[tuple[str, str]]:
+    """Return the values that two reports of one call would have in common."""
+    fingerprints: dict[str, object] = {}
+    if isinstance(step, ModelCall):
+        reply = step.reply and [step.reply.text, *([c.name, c.arguments] for c in step.reply.calls)]
+        fingerprints = {
+            "response": step.response_id,
+            "reply": reply and any(reply) and dump_json(reply),
+        }
+    elif isinstance(step, ToolRun):
+        arguments = dump_json([step.name, step.call_id, step.arguments])
+        fingerprints = {"request": step.request_id, "call": step.call_id and arguments}
+    return [
+        (kind, fingerprint)
+        for kind, fingerprint in fingerprints.items()
+        if isinstance(fingerprint, str) and fingerprint
+    ]
 
 
-def first_value(places: list[Attributes], keys: tuple[str, ...]) -> str | None:
-    for place in places:
-        # Logfire scrubs whatever is named like a session, which would join everyone's into one.
-        if not place.keys().isdisjoint(keys) and (found := join_text(None, text(place, *keys))):
-            return found
-    return None
+def _is_duplicate(
+    earlier: PlacedStep | None, later: PlacedStep, fingerprint: tuple[str, str]
+) -> bool:
+    """Return whether two steps that share a fingerprint are one call.
+
+    Local and scripted models give every reply the same id, so the times must overlap too.
+    """
+    if earlier is None or later.span.start_ns >= earlier.span.end_ns:
+        return False
+    # One instrumentation that reports two equal replies at once did make two calls.
+    return fingerprint[0] != "reply" or earlier.span.scope != later.span.scope
 
 
-def _first_custom_value(places: list[Attributes], names: tuple[str, ...]) -> str | None:
-    has_metadata = any(map(_is_metadata, set().union(*places)))
-    return first_value(list(map(_with_metadata, places)) if has_metadata else places, names)
+def _same_call(inner: Step, outer: Step) -> bool:
+    """Return whether a tool run inside another is the same call.
+
+    A framework may put its MCP server's name before the tool's.
+    """
+    if not isinstance(inner, ToolRun) or not isinstance(outer, ToolRun):
+        return False
+    if inner.name != outer.name and not (inner.request_id and outer.name.endswith(inner.name)):
+        return False
+    both_known = isinstance(inner.arguments, dict) and isinstance(outer.arguments, dict)
+    return not both_known or bool(inner.request_id or inner.arguments == outer.arguments)
+
+
+# The session, the user and the application's own attributes
 
 
 def attribute_sets(timeline: Timeline) -> list[Attributes]:
-    """Everywhere that a label can stand, from the root down."""
+    """Return every set of attributes that may name the session or user, from the root down."""
     events = [event.attributes for span in timeline.spans for event in span.events]
     return [*(span.attributes for span in timeline.spans), *events, timeline.spans[0].resource]
 
 
 def custom_attributes(timeline: Timeline, resource: Attributes) -> Attributes:
+    """Return the attributes that the application set, with outer spans overriding inner ones."""
     keys = set(resource).union(*(span.attributes for span in timeline.spans))
     if not any(map(_is_custom, keys)) and not any(map(_is_metadata, keys)):
         return {}
@@ -297,6 +313,29 @@ def custom_attributes(timeline: Timeline, resource: Attributes) -> Attributes:
     return {key: value for key, value in merged.items() if _is_custom(key)}
 
 
+def session_in(places: list[Attributes]) -> str | None:
+    return first_value(places, _SESSION_KEYS) or _first_custom_value(places, _SESSION_NAMES)
+
+
+def user_in(places: list[Attributes]) -> str | None:
+    return first_value(places, _USER_KEYS) or _first_custom_value(places, _USER_NAMES)
+
+
+def first_value(places: list[Attributes], keys: tuple[str, ...]) -> str | None:
+    """Return the text under one of the keys in the first set of attributes that has any."""
+    for place in places:
+        # Logfire masks whatever is named like a session, which would merge all sessions.
+        if not place.keys().isdisjoint(keys) and (found := unless_placeholder(text(place, *keys))):
+            return found
+    return None
+
+
+def _first_custom_value(places: list[Attributes], names: tuple[str, ...]) -> str | None:
+    """Like `first_value`, but also look in the metadata that frameworks pass on."""
+    has_metadata = any(map(_is_metadata, set().union(*places)))
+    return first_value(list(map(_with_metadata, places)) if has_metadata else places, names)
+
+
 @lru_cache(maxsize=4096)
 def _is_custom(key: str) -> bool:
     return not key.startswith(_NOT_CUSTOM)
@@ -308,7 +347,7 @@ def _is_metadata(key: str) -> bool:
 
 
 def _with_metadata(attributes: Attributes) -> Attributes:
-    """With what a framework passed on as metadata under its plain names."""
+    """Return the attributes, plus the metadata that a framework passed on, without its prefix."""
     if not any(map(_is_metadata, attributes)):
         return attributes
     # LiteLLM writes every field that it knows of, most of them empty.
@@ -318,8 +357,15 @@ def _with_metadata(attributes: Attributes) -> Attributes:
     return passed_on | attributes if passed_on else attributes
 
 
+# Log records with no trace id
+
+
 def place_loose_logs(batch: Batch) -> list[Join]:
-    """Gives the loose records of one user turn an id of their own, and says what they join on."""
+    """Give log records that have no trace id a provisional one, and return the batch's joins.
+
+    The records of one user turn share an id. The joins let the store move them to their real trace,
+    whether that arrives earlier or later.
+    """
     spans = [span for span in batch.spans if span.name.startswith(SPAN_PREFIX)]
     joins = {Join(span.trace_id, key, False) for span in spans for key in join_keys(span)}
     for log in batch.logs:

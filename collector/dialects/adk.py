@@ -1,4 +1,7 @@
-"""Google's Agent Development Kit, in its first schema. The later one is the GenAI conventions."""
+"""Reads the first schema of Google's Agent Development Kit.
+
+Later ones use the GenAI conventions.
+"""
 
 from afterrun.collector.attributes import error_message, mapping, text
 from afterrun.collector.messages import read_request, read_response, read_result

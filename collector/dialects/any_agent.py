@@ -1,4 +1,6 @@
-"""Mozilla's any-agent, which bends the GenAI conventions: `call_llm`, and one `gen_ai.output`."""
+"""Reads Mozilla's any-agent, a variant of the GenAI conventions with `call_llm` and
+`gen_ai.output`.
+"""
 
 from afterrun.collector.attributes import error_message, mapping, number, sequence, text, under
 from afterrun.collector.messages import (

@@ -1,13 +1,19 @@
-"""Claude Code and the Claude Agent SDK: spans for the structure, log events for most content.
+"""Reads Claude Code and the Claude Agent SDK: spans for the structure, log events for most content.
 
-Its spans are optional, so `prepare` makes one for each log event that has none.
+Their spans are optional, so `prepare` makes one for each log event that has none.
 """
 
 from dataclasses import replace
 
-from afterrun.collector.attributes import error_message, first, mapping, number, text
+from afterrun.collector.attributes import (
+    error_message,
+    first,
+    mapping,
+    number,
+    text,
+    unless_placeholder,
+)
 from afterrun.collector.messages import (
-    join_text,
     read_arguments,
     read_request,
     read_response,
@@ -28,7 +34,7 @@ from afterrun.model.spans import Attributes, Batch, LogRecord, Span
 SPAN_PREFIX = "claude_code."
 
 _TURN, _REQUEST, _TOOL = (SPAN_PREFIX + n for n in ("interaction", "llm_request", "tool"))
-_HOME_OF_EVENT = {
+_SPAN_OF_EVENT = {
     "user_prompt": _TURN,
     **dict.fromkeys(("api_request", "api_error", "assistant_response"), _REQUEST),
     **dict.fromkeys(("api_request_body", "api_response_body"), _REQUEST),
@@ -37,16 +43,16 @@ _HOME_OF_EVENT = {
 _ID_OF = {_REQUEST: "request_id", _TOOL: "tool_use_id"}
 
 
-def event_kind(log: LogRecord) -> str | None:
+def _event_kind(log: LogRecord) -> str | None:
     event = log.event
     is_ours = "prompt.id" in event.attributes or "claude_code." in f"{event.name} {event.body}"[:80]
     return event.name.removeprefix("claude_code.") if is_ours else None
 
 
 def join_keys(record: Span | LogRecord) -> list[str]:
-    """What ties log events that have no trace id to their spans."""
+    """Return the keys that tie log events with no trace id to their spans."""
     is_ours = (
-        record.name.startswith(SPAN_PREFIX) if isinstance(record, Span) else event_kind(record)
+        record.name.startswith(SPAN_PREFIX) if isinstance(record, Span) else _event_kind(record)
     )
     attributes = record.attributes if isinstance(record, Span) else record.event.attributes
     names = ("prompt.id", *_ID_OF.values()) if is_ours else ()
@@ -54,16 +60,17 @@ def join_keys(record: Span | LogRecord) -> list[str]:
 
 
 def prepare(trace: Batch) -> Batch:
-    logs = [log for log in trace.logs if event_kind(log) in _HOME_OF_EVENT]
+    """Return the trace with its log events merged into spans."""
+    logs = [log for log in trace.logs if _event_kind(log) in _SPAN_OF_EVENT]
     if not logs and not any(span.name == _TOOL for span in trace.spans):
         return trace
-    homes = _Homes([replace(span, events=list(span.events)) for span in trace.spans])
+    merger = _EventMerger([replace(span, events=list(span.events)) for span in trace.spans])
     for log in logs:
-        homes.add(log)
-    return Batch(homes.finished(), [log for log in trace.logs if event_kind(log) is None])
+        merger.add(log)
+    return Batch(merger.finished(), [log for log in trace.logs if _event_kind(log) is None])
 
 
-class _Homes:
+class _EventMerger:
     """Moves each log event's attributes onto the span that it describes."""
 
     def __init__(self, spans: list[Span]) -> None:
@@ -78,46 +85,46 @@ class _Homes:
         self._request_bodies: list[Attributes] = []
 
     def add(self, log: LogRecord) -> None:
-        kind, facts = event_kind(log) or "", dict(log.event.attributes)
+        kind, details = _event_kind(log) or "", dict(log.event.attributes)
         if kind == "api_request_body":  # it names no request, so it goes with the next one
-            self._request_bodies.append({"request_body": facts.get("body")})
+            self._request_bodies.append({"request_body": details.get("body")})
             return
-        span = self._home(_HOME_OF_EVENT[kind], log)
+        span = self._span_for(_SPAN_OF_EVENT[kind], log)
         if span is None:
             return
         if kind == "api_error":
-            facts["success"] = False
+            details["success"] = False
         if span.name == _REQUEST and self._request_bodies and "request_body" not in span.attributes:
-            facts |= self._request_bodies.pop(0)
-        span.attributes = facts | span.attributes
+            details |= self._request_bodies.pop(0)
+        span.attributes = details | span.attributes
 
     def finished(self) -> list[Span]:
         by_id = {span.span_id: span for span in self._spans}
         for span in self._spans:  # only the span inside a tool's says how the call ended
             tool = by_id.get(span.parent_span_id or "")
             if tool and span.name.startswith(f"{_TOOL}."):
-                facts = {k: span.attributes.get(k) for k in ("success", "error", "decision")}
-                facts["error"] = facts["error"] or error_message(span)
+                details = {k: span.attributes.get(k) for k in ("success", "error", "decision")}
+                details["error"] = details["error"] or error_message(span)
                 tool.attributes = tool.attributes | {
-                    k: v for k, v in facts.items() if v is not None
+                    k: v for k, v in details.items() if v is not None
                 }
         return self._spans
 
-    def _home(self, name: str, log: LogRecord) -> Span | None:
+    def _span_for(self, name: str, log: LogRecord) -> Span | None:
         if name == _TURN:
-            self._turn = self._turn or self._made_up(name, log)
+            self._turn = self._turn or self._new_span(name, log)
             return self._turn
         key = (name, text(log.event.attributes, _ID_OF[name]))
         if key[1] is None:  # older releases send no ids, so time has to decide
             began = [s for s in self._spans if s.name == name and s.start_ns <= log.event.time_ns]
-            if self._traced or event_kind(log) in ("assistant_response", "api_response_body"):
+            if self._traced or _event_kind(log) in ("assistant_response", "api_response_body"):
                 return max(began, key=lambda span: span.start_ns, default=None)
-            return None if event_kind(log) == "tool_decision" else self._made_up(name, log)
+            return None if _event_kind(log) == "tool_decision" else self._new_span(name, log)
         if key not in self._by_id:
-            self._by_id[key] = self._made_up(name, log)
+            self._by_id[key] = self._new_span(name, log)
         return self._by_id[key]
 
-    def _made_up(self, name: str, log: LogRecord) -> Span:
+    def _new_span(self, name: str, log: LogRecord) -> Span:
         at, parent = log.event.time_ns, self._turn.span_id if self._turn else None
         span_id = f"{len(self._spans):016x}"
         # A request is logged when its stream ends, which can be after its first tool has begun.
@@ -131,7 +138,7 @@ class _Homes:
 def read(span: Span) -> Step | None:
     attributes = span.attributes
     if span.name == _TURN:
-        return AgentRun(input=join_text(None, text(attributes, "user_prompt", "prompt")))
+        return AgentRun(input=unless_placeholder(text(attributes, "user_prompt", "prompt")))
     if span.name == _REQUEST:
         return _model_call(attributes)
     if span.name != _TOOL:
@@ -150,7 +157,7 @@ def read(span: Span) -> Step | None:
 
 
 def _tool_name(attributes: Attributes) -> str | None:
-    """As the model knows it. Log events call every MCP server's tool `mcp_tool`."""
+    """Return a tool's name as the model knows it. Log events call every MCP tool `mcp_tool`."""
     name, details = text(attributes, "tool_name"), mapping(attributes.get("tool_parameters"))
     server, tool = text(details, "mcp_server_name"), text(details, "mcp_tool_name")
     return f"mcp__{server}__{tool}" if name == "mcp_tool" and server and tool else name
@@ -164,9 +171,9 @@ def _model_call(attributes: Attributes) -> ModelCall:
         cost_usd=number(attributes, "cost_usd"),
     )
     # Only a reply's text is logged, so one that just calls tools leaves nothing.
-    said = join_text(None, text(attributes, "response", "response.model_output"))
+    answer = unless_placeholder(text(attributes, "response", "response.model_output"))
     silent = attributes.get("stop_reason") == "tool_use" or attributes.get("success") is False
-    logged = ModelCall(reply=RawMessage("assistant", said) if said or silent else None)
+    logged = ModelCall(reply=RawMessage("assistant", answer) if answer or silent else None)
     body, request = attributes.get("body"), attributes.get("request_body")
     return merge_calls(stated, read_response(body), read_request(request), logged)
 

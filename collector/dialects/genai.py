@@ -110,13 +110,13 @@ def _agent_run(attributes: Attributes, failed: bool) -> AgentRun:
     if attributes.keys().isdisjoint(_AGENTS_CONTENT):
         # pydantic-ai leaves the messages off a model call that fails.
         return AgentRun(name, read_run_input(attributes.get(_ALL_MESSAGES)) if failed else None)
-    own_account = _model_call(attributes)
+    own_report = _model_call(attributes)
     return AgentRun(
         name=name,
         input=read_run_input(attributes.get("gen_ai.input.messages")),
         output=read_run_output(attributes.get("gen_ai.output.messages")),
-        tools=own_account.tools,
-        opaque=own_account if own_account.reply else None,
+        tools=own_report.tools,
+        own_report=own_report if own_report.reply else None,
     )
 
 

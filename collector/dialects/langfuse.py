@@ -1,4 +1,4 @@
-"""Langfuse's observations."""
+"""Reads Langfuse's observations."""
 
 from afterrun.collector.attributes import error_message, mapping, number, settings, text, under
 from afterrun.collector.messages import (

@@ -1,4 +1,4 @@
-"""LangGraph, under any instrumentation: a graph is an agent, though its span does not say so."""
+"""Reads a LangGraph graph as an agent, which its span does not say under any instrumentation."""
 
 from dataclasses import replace
 
@@ -11,7 +11,10 @@ _UNNAMED = "LangGraph"
 
 
 def prepare(trace: Batch) -> Batch:
-    """Marks the graphs. Each is the parent of its nodes, and only those can be told."""
+    """Mark the spans of graphs.
+
+    Only nodes can be recognised, so a graph is found as their parent.
+    """
     by_id = {span.span_id: span for span in trace.spans}
     graphs = {
         parent.span_id

@@ -1,4 +1,4 @@
-"""LangSmith's OpenTelemetry mode: each run's inputs and outputs as JSON."""
+"""Reads LangSmith's OpenTelemetry mode, which records each run's inputs and outputs as JSON."""
 
 from afterrun.collector.attributes import error_message, mapping, text
 from afterrun.collector.messages import (
@@ -47,7 +47,10 @@ def read(span: Span) -> Step | None:
 
 
 def _output(returned: Json) -> Json:
-    """What is not an object is wrapped in one, and hidden outputs leave an empty one."""
+    """Unwrap a run's output.
+
+    LangSmith wraps what is not an object in one, and leaves an empty one for hidden outputs.
+    """
     outputs = mapping(returned)
     if outputs.keys() in ({"output"}, {"documents"}):
         return next(iter(outputs.values()))

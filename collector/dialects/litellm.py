@@ -1,6 +1,7 @@
-"""LiteLLM's `otel` callback, which keeps a provider's request and response in a span of their own.
+"""Reads LiteLLM's `otel` callback, from the span that holds a provider's request and response.
 
-It writes its GenAI attributes onto the application's span, where each call overwrites the last.
+Its GenAI attributes are of little use: it writes them onto the application's span, where each call
+overwrites the last.
 """
 
 from afterrun.collector.attributes import under

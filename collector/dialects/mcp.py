@@ -1,4 +1,4 @@
-"""The Model Context Protocol's spans. A client's and a server's can describe the same call."""
+"""Reads the Model Context Protocol's spans. A client's and a server's can report the same call."""
 
 from afterrun.collector.attributes import error_message, text
 from afterrun.collector.dialects.genai import CAPTURE

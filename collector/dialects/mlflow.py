@@ -1,4 +1,4 @@
-"""MLflow's spans."""
+"""Reads MLflow's spans."""
 
 from dataclasses import replace
 
@@ -30,7 +30,7 @@ _MODEL_CALLS = ("LLM", "CHAT_MODEL")
 
 
 def prepare(trace: Batch) -> Batch:
-    """MLflow writes every attribute as JSON, the application's own too."""
+    """Parse the attributes, since MLflow writes all of them as JSON, the application's own too."""
     return Batch(list(map(_decoded, trace.spans)), trace.logs)
 
 

@@ -1,4 +1,4 @@
-"""OpenInference, as Arize Phoenix's instrumentors send it."""
+"""Reads OpenInference, as Arize Phoenix's instrumentors send it."""
 
 from afterrun.collector.attributes import (
     error_message,
@@ -87,20 +87,23 @@ def _model_call(attributes: Attributes) -> ModelCall:
 
 
 def _add_from_bodies(call: ModelCall, attributes: Attributes) -> None:
-    """The flat attributes leave out empty text, arguments of `{}`, and Anthropic's `is_error`."""
+    """Add what only the raw request and response show.
+
+    The flat attributes leave out empty text, arguments of `{}`, and Anthropic's `is_error`.
+    """
     if call.reply and not (call.reply.text or call.reply.calls or call.reply.blank):
         whole = read_response(attributes.get("output.value")).reply
         call.reply.blank = bool(whole and whole.blank)
-    bare = [made for made in call.reply.calls if made.arguments is None] if call.reply else []
+    bare = [asked for asked in call.reply.calls if asked.arguments is None] if call.reply else []
     if bare and (reply := read_response(attributes.get("output.value")).reply):
-        arguments = {(made.id, made.name): made.arguments for made in reply.calls}
-        for made in bare:
-            made.arguments = arguments.get((made.id, made.name))
+        arguments = {(asked.id, asked.name): asked.arguments for asked in reply.calls}
+        for asked in bare:
+            asked.arguments = arguments.get((asked.id, asked.name))
     request = text(attributes, "input.value") or ""
     if "is_error" in request:
         sent = read_request(request).inputs
-        failed = {result.call_id: result.failed for said in sent for result in said.results}
-        for result in (result for said in call.inputs for result in said.results):
+        failed = {result.call_id: result.failed for raw in sent for result in raw.results}
+        for result in (result for raw in call.inputs for result in raw.results):
             result.failed = result.failed or failed.get(result.call_id, False)
 
 
@@ -110,7 +113,7 @@ def _messages(attributes: Attributes, prefix: str, role: str) -> list[RawMessage
 
 
 def _message(message: dict[str, Json], role: str) -> dict[str, Json]:
-    """In OpenAI's chat form."""
+    """Convert a flattened message to OpenAI's chat form."""
     parts = [mapping(item).get("message_content") for item in sequence(message.get("contents"))]
     calls = [mapping(item).get("tool_call") for item in sequence(message.get("tool_calls"))]
     if name := message.get("function_call_name"):
@@ -129,22 +132,22 @@ def _message(message: dict[str, Json], role: str) -> dict[str, Json]:
 
 
 def _from_smolagents(messages: list[RawMessage]) -> list[RawMessage]:
-    """smolagents tells its model of earlier calls in prose."""
+    """Recover tool calls and results from the prose in which smolagents shows them to its model."""
     lone_call = False
-    for said in messages:
-        words = said.text or ""
-        if said.role == "tool-call":
+    for raw in messages:
+        words = raw.text or ""
+        if raw.role == "tool-call":
             calls = sequence(read_arguments(words.removeprefix("Calling tools:\n")))
-            said.role, said.text = "assistant", None
-            said.calls = [read_call(mapping(call)) for call in calls]
-        elif said.role == "tool-response":
+            raw.role, raw.text = "assistant", None
+            raw.calls = [read_call(mapping(call)) for call in calls]
+        elif raw.role == "tool-response":
             # The results of parallel calls are run together, and only their spans tell them apart.
             result = read_result(words.removeprefix("Observation:\n"))
-            said.role, said.text = "tool", None
-            said.results = [result] if result and lone_call and words.startswith("Obs") else []
-        elif said.role == "user" and said.text:
-            said.text = words.removeprefix("New task:\n")
-        lone_call = len(said.calls) == 1
+            raw.role, raw.text = "tool", None
+            raw.results = [result] if result and lone_call and words.startswith("Obs") else []
+        elif raw.role == "user" and raw.text:
+            raw.text = words.removeprefix("New task:\n")
+        lone_call = len(raw.calls) == 1
     return messages
 
 

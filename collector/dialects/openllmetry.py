@@ -1,4 +1,4 @@
-"""OpenLLMetry: Traceloop's decorators, and the indexed `gen_ai.prompt.N` form of messages."""
+"""Reads OpenLLMetry: Traceloop's decorators, and the indexed `gen_ai.prompt.N` form of messages."""
 
 from afterrun.collector.attributes import error_message, mapping, text, unflattened
 from afterrun.collector.dialects.genai import operation
@@ -40,8 +40,8 @@ def read(span: Span) -> Step | None:
         return None
     # Anthropic's thinking comes as a completion of its own; other later ones are alternatives.
     replies = read_messages(completions, "assistant")
-    thinking = [said.text or "" for said in replies if said.role == "thinking"]
-    reply = read_reply([said for said in replies if said.role != "thinking"][:1])
+    thinking = [raw.text or "" for raw in replies if raw.role == "thinking"]
+    reply = read_reply([raw for raw in replies if raw.role != "thinking"][:1])
     if reply and thinking:
         reply.reasoning = "\n".join(thinking)
     return ModelCall(
@@ -52,7 +52,10 @@ def read(span: Span) -> Step | None:
 
 
 def _indexed(attributes: Attributes, prefix: str, newer_form: str) -> list[Json]:
-    """Beside the newer form, these keys are partial or left over from an earlier call."""
+    """Return the messages in the indexed form, or none if the span has the newer form.
+
+    Beside the newer form, these keys are partial or left over from an earlier call.
+    """
     if newer_form in attributes:
         return []
     messages = map(mapping, unflattened(attributes, prefix))

@@ -1,4 +1,4 @@
-"""Vercel's AI SDK up to version 6. Later ones use the GenAI conventions."""
+"""Reads Vercel's AI SDK up to version 6. Later versions use the GenAI conventions."""
 
 from afterrun.collector.attributes import (
     error_message,

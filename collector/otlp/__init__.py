@@ -1,6 +1,5 @@
-"""Receives and decodes OTLP, over HTTP and gRPC.
-
-What both OTLP transports do with an export: admit it, decode it, and hand it to a sink.
+"""Receives OTLP. `Receiver` does what both transports, `http` and `grpc`, need: it admits an export
+within limits on memory and time, has it decoded, and hands it to a sink.
 """
 
 import logging
@@ -27,7 +26,8 @@ from afterrun.errors import describe
 from afterrun.model.spans import Batch
 
 Sink = Callable[[Batch], Mapping[str, int] | None]
-"""Returns only once the batch is safe. Gives how many records it left out, by reason."""
+"""Stores a batch, and returns only once it is safe, with how many records it left out, by
+reason."""
 
 Route = Literal["traces", "logs", "metrics"]
 
@@ -42,7 +42,10 @@ log = logging.getLogger(__name__)
 
 
 class Refused(Exception):
-    """`status` is HTTP's. Exporters send the batch again after a 503, and after nothing else."""
+    """A request was refused, with an HTTP status.
+
+    Exporters send the batch again after a 503, and after nothing else.
+    """
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -58,6 +61,12 @@ def overloaded() -> Refused:
 
 
 class Receiver:
+    """Admits exports and hands them to a sink.
+
+    `check_sender` raises Refused for headers that are not allowed, and `note_refusal` is told of
+    each refused request or record.
+    """
+
     def __init__(
         self,
         sink: Sink,
@@ -74,7 +83,10 @@ class Receiver:
 
     @contextmanager
     def holding(self) -> Iterator[Callable[[int], None]]:
-        """Gives a function that takes a request's bytes out of one budget for all requests."""
+        """Yield a function that reserves a request's bytes from one budget for all requests.
+
+        It raises Refused if the budget is used up. The bytes are released on exit.
+        """
         taken = 0
 
         def take(size: int) -> None:
@@ -93,19 +105,23 @@ class Receiver:
     def export(
         self, decode: Callable[[], DecodedBatch], route: Route | None, arrived: float
     ) -> Message:
-        """`arrived` is on the monotonic clock."""
-        if route == "metrics":  # dropped; every signal's full success is the empty message
+        """Decode and store one export, and return the OTLP response or raise Refused.
+
+        `arrived` is on the monotonic clock.
+        """
+        # Metrics are dropped. Success is the empty message for every signal.
+        if route == "metrics":
             return ExportTraceServiceResponse()
-        patience = arrived + WAIT_SECONDS - time.monotonic()
-        if patience <= 0 or not self._decoding.acquire(timeout=patience):
+        timeout = arrived + WAIT_SECONDS - time.monotonic()
+        if timeout <= 0 or not self._decoding.acquire(timeout=timeout):
             raise overloaded()
-        turn = ExitStack()
-        turn.callback(self._decoding.release)
+        slot = ExitStack()
+        slot.callback(self._decoding.release)
         try:
             decoded = decode()
-            with self._waiting_with_others(decoded.size) as has_room:
+            with self._waiting_for_sink(decoded.size) as has_room:
                 if has_room:
-                    turn.close()
+                    slot.close()
                 rejected = decoded.rejected + Counter(self._sink(decoded.batch))
         except Undecodable as error:
             raise Refused(400, str(error)) from None
@@ -117,14 +133,17 @@ class Receiver:
             log.warning("could not store a batch, so its sender will retry: %s", describe(error))
             raise Refused(503, "a batch could not be stored; see the server's output") from error
         finally:
-            turn.close()
+            slot.close()
         for reason, count in rejected.items():
             self.note_refusal(reason, count)
         return _response(route, rejected)
 
     @contextmanager
-    def _waiting_with_others(self, size: int) -> Iterator[bool]:
-        """Requests that wait for the sink together can share a commit. Decoded, they are large."""
+    def _waiting_for_sink(self, size: int) -> Iterator[bool]:
+        """Count a decoded request as waiting, and yield whether there is room for more.
+
+        Requests that wait for the sink together can share a commit, but decoded requests are large.
+        """
         with self._lock:
             self._waiting += size
             has_room = self._waiting <= MAX_WAITING_BYTES

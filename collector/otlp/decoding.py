@@ -1,10 +1,6 @@
-"""Reads a protobuf request without parsing its records: to count them, or to rescue the good ones.
+"""Decodes OTLP export requests, in protobuf or JSON, into spans and log records.
 
-One string of invalid UTF-8, or one bad record, spoils a whole request for the usual parser.
-
-OTLP export requests in protobuf to spans and log records.
-
-OTLP in JSON, also as Tempo and protobuf's own JSON printer write it.
+A bad record is left out and counted, so that it does not cost the others.
 """
 
 import base64
@@ -32,70 +28,6 @@ from afterrun.model.values import Json
 _RECORDS = ("spans", "log_records")
 _Field = descriptor_pb2.FieldDescriptorProto
 
-
-def _salvage(body: bytes, request_type: Any) -> tuple[Any, int]:
-    """The request, and how many of its records were beyond repair. Raises DecodeError."""
-    request = request_type()
-    return request, _copy_readable(_lenient_type(request.DESCRIPTOR).FromString(body), request)
-
-
-def _has_more_records(body: bytes, request_type: Any, limit: float) -> bool:
-    """An empty resource or scope counts as one. Bytes that are no request hold none."""
-    try:
-        groups = _lenient_type(request_type.DESCRIPTOR).FromString(body).resource_spans
-    except DecodeError:
-        return False
-    scopes = (scope for group in groups for scope in group.scope_spans or [None])
-    sizes = (len(scope.spans) or 1 if scope else 1 for scope in scopes)
-    return any(total > limit for total in accumulate(sizes))
-
-
-def _copy_readable(source: Any, target: Any) -> int:
-    lost = 0
-    for field, value in source.ListFields():
-        real = target.DESCRIPTOR.fields_by_name[field.name]
-        place = getattr(target, field.name)
-        repeated = hasattr(place, "append")
-        for item in value if repeated else [value]:
-            if field.name in _RECORDS:
-                try:
-                    item = _lenient_type(real.message_type).FromString(item)
-                except DecodeError:
-                    lost += 1
-                    continue
-            if real.message_type:
-                inner = place.add() if repeated else place
-                inner.SetInParent()
-                lost += _copy_readable(item, inner)
-                continue
-            item = item.decode(errors="replace") if real.type == _Field.TYPE_STRING else item
-            if repeated:
-                place.append(item)
-            else:
-                setattr(target, field.name, item)
-    return lost
-
-
-@cache
-def _lenient_type(message: Any) -> Any:
-    """The same message with bytes for its strings and its records, which no parser looks into."""
-    pool = descriptor_pool.DescriptorPool()
-    _add_file(pool, message.file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName(message.full_name))
-
-
-def _add_file(pool: Any, file: Any) -> None:
-    for dependency in file.dependencies:
-        _add_file(pool, dependency)
-    copy = descriptor_pb2.FileDescriptorProto.FromString(file.serialized_pb)
-    messages = [*copy.message_type, *(n for m in copy.message_type for n in m.nested_type)]
-    for field in (field for message in messages for field in message.field):
-        if field.type == _Field.TYPE_STRING or field.name in _RECORDS:
-            field.type = _Field.TYPE_BYTES
-            field.ClearField("type_name")
-    pool.Add(copy)
-
-
 Signal = Literal["traces", "logs"]
 
 MAX_REQUEST_BYTES = 64 * 1024 * 1024
@@ -110,28 +42,54 @@ _BAD_IDS = "a span needs a 16-byte trace id and an 8-byte span id"
 # JSON cannot spell these, so they are kept as OTLP's own JSON does.
 _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
+# For each signal: the keys of its groups, of their scopes, and of the records.
+_JSON_LAYOUTS: dict[Signal, tuple[tuple[str, ...], ...]] = {
+    "traces": (
+        ("resource_spans", "resourceSpans", "batches"),
+        ("scope_spans", "scopeSpans", "instrumentationLibrarySpans"),
+        ("spans",),
+    ),
+    "logs": (
+        ("resource_logs", "resourceLogs"),
+        ("scope_logs", "scopeLogs"),
+        ("log_records", "logRecords"),
+    ),
+}
+_ID_BYTES = {"traceId": 16, "spanId": 8, "parentSpanId": 8}
+_ID_BYTES |= {"trace_id": 16, "span_id": 8, "parent_span_id": 8}
+_JSON_FAILURES = (json_format.ParseError, TypeError, ValueError, AttributeError, RecursionError)
+
 
 class Undecodable(Exception):
-    """Sending the same bytes again cannot help."""
+    """The input cannot be read, so sending the same bytes again cannot help."""
 
 
 class TooManyRecords(Exception):
-    pass
+    """A request holds more spans or log records than the limit."""
 
 
 @dataclass
 class DecodedBatch:
+    """The records that could be read, and a count of those that could not."""
+
     batch: Batch = field(default_factory=Batch)
     rejected: Counter[str] = field(default_factory=Counter)
     """How many records were left out, by reason."""
     size: int = 0
-    """Of the request, uncompressed."""
+    """The size of the uncompressed request in bytes."""
+
+
+# Protobuf
 
 
 def from_protobuf(
     body: bytes, signal: Signal | None = None, limit: float = math.inf
 ) -> DecodedBatch:
-    """With no signal, whichever the bytes hold: nothing in them says so."""
+    """Decode a request in protobuf.
+
+    The bytes do not say whether they hold traces or logs, so both are tried if no `signal` is
+    given.
+    """
     # Traces and logs are laid out alike down to their records, and a record takes two bytes.
     if len(body) > 2 * limit and _has_more_records(body, ExportTraceServiceRequest, limit):
         raise TooManyRecords
@@ -252,26 +210,14 @@ def _value(value: AnyValue) -> Json:
     return None
 
 
-# For each signal: the keys of its groups, of their scopes, and of the records.
-_JSON_LAYOUTS: dict[Signal, tuple[tuple[str, ...], ...]] = {
-    "traces": (
-        ("resource_spans", "resourceSpans", "batches"),
-        ("scope_spans", "scopeSpans", "instrumentationLibrarySpans"),
-        ("spans",),
-    ),
-    "logs": (
-        ("resource_logs", "resourceLogs"),
-        ("scope_logs", "scopeLogs"),
-        ("log_records", "logRecords"),
-    ),
-}
-_ID_BYTES = {"traceId": 16, "spanId": 8, "parentSpanId": 8}
-_ID_BYTES |= {"trace_id": 16, "span_id": 8, "parent_span_id": 8}
-_JSON_FAILURES = (json_format.ParseError, TypeError, ValueError, AttributeError, RecursionError)
+# JSON
 
 
 def from_json(document: Json, decimal_ids: bool = False, limit: float = math.inf) -> DecodedBatch:
-    """`decimal_ids` is for files, some of which hold Python's integers in place of hex."""
+    """Decode a request in OTLP's JSON, or as Tempo and protobuf's own JSON printer write it.
+
+    `decimal_ids` is for files, some of which hold Python's integers in place of hex ids.
+    """
     if not isinstance(document, dict):
         raise Undecodable("not an OTLP export: expected a JSON object")
     if any(total > limit for total in accumulate(_sizes(document))):
@@ -293,7 +239,7 @@ def from_json(document: Json, decimal_ids: bool = False, limit: float = math.inf
 
 
 def _sizes(document: dict[str, Json]) -> Iterator[int]:
-    """How many records each scope has. An empty resource or scope counts as one."""
+    """Yield how many records each scope has. An empty resource or scope counts as one."""
     for groups, scopes, records in _JSON_LAYOUTS.values():
         for group in _objects(document, groups):
             for scope in _objects(group, scopes) or [{}]:
@@ -335,7 +281,7 @@ def _add_record(given: Json, records: Any, decimal_ids: bool) -> bool:
 
 
 def _with_base64_ids(record: dict[str, Json], decimal: bool) -> dict[str, Json]:
-    """OTLP writes ids in hex, which protobuf's parser would silently read as base64."""
+    """Convert a record's ids from OTLP's hex, which protobuf's parser would misread as base64."""
     trace_id = str(first(record, "traceId", "trace_id"))
     decimal = decimal and trace_id.isdecimal() and len(trace_id) > 32
     ids = {
@@ -347,10 +293,84 @@ def _with_base64_ids(record: dict[str, Json], decimal: bool) -> dict[str, Json]:
 
 
 def _json_id(given: Json, size: int, decimal: bool) -> bytes:
-    """Empty if it is not an id."""
+    """Return the bytes of an id, or no bytes if it is not one."""
     text = str(given)
     if decimal and re.fullmatch(r"[0-9]{1,39}", text) and int(text) < 256**size:
         return int(text).to_bytes(size)
     if re.fullmatch(rf"[0-9a-fA-F]{{{2 * size}}}", text):
         return bytes.fromhex(text)
     return base64.b64decode(text) if re.fullmatch(r"[\w+/]{11}=|[\w+/]{22}==", text) else b""
+
+
+# Reading protobuf without parsing its records
+
+
+def _salvage(body: bytes, request_type: Any) -> tuple[Any, int]:
+    """Parse a request record by record, and return it with the number of records lost.
+
+    For the usual parser, one bad record or one string of invalid UTF-8 spoils the whole request.
+    Raises DecodeError if the bytes are no request at all.
+    """
+    request = request_type()
+    return request, _copy_readable(_lenient_type(request.DESCRIPTOR).FromString(body), request)
+
+
+def _has_more_records(body: bytes, request_type: Any, limit: float) -> bool:
+    """Return whether a request has more than `limit` records, without parsing them.
+
+    An empty resource or scope counts as one. Bytes that are no request hold none.
+    """
+    try:
+        groups = _lenient_type(request_type.DESCRIPTOR).FromString(body).resource_spans
+    except DecodeError:
+        return False
+    scopes = (scope for group in groups for scope in group.scope_spans or [None])
+    sizes = (len(scope.spans) or 1 if scope else 1 for scope in scopes)
+    return any(total > limit for total in accumulate(sizes))
+
+
+def _copy_readable(source: Any, target: Any) -> int:
+    """Copy a leniently parsed message into a real one, and return how many records were lost."""
+    lost = 0
+    for member, value in source.ListFields():
+        real = target.DESCRIPTOR.fields_by_name[member.name]
+        place = getattr(target, member.name)
+        repeated = hasattr(place, "append")
+        for item in value if repeated else [value]:
+            if member.name in _RECORDS:
+                try:
+                    item = _lenient_type(real.message_type).FromString(item)
+                except DecodeError:
+                    lost += 1
+                    continue
+            if real.message_type:
+                inner = place.add() if repeated else place
+                inner.SetInParent()
+                lost += _copy_readable(item, inner)
+                continue
+            item = item.decode(errors="replace") if real.type == _Field.TYPE_STRING else item
+            if repeated:
+                place.append(item)
+            else:
+                setattr(target, member.name, item)
+    return lost
+
+
+@cache
+def _lenient_type(message: Any) -> Any:
+    """Return a message type whose strings and records are bytes, which no parser looks into."""
+    pool = descriptor_pool.DescriptorPool()
+    _add_file(pool, message.file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(message.full_name))
+
+
+def _add_file(pool: Any, file: Any) -> None:
+    for dependency in file.dependencies:
+        _add_file(pool, dependency)
+    copy = descriptor_pb2.FileDescriptorProto.FromString(file.serialized_pb)
+    messages = [*copy.message_type, *(n for m in copy.message_type for n in m.nested_type)]
+    for member in (member for message in messages for member in message.field):
+        if member.type == _Field.TYPE_STRING or member.name in _RECORDS:
+            member.type = _Field.TYPE_BYTES
+            member.ClearField("type_name")
+    pool.Add(copy)

@@ -1,4 +1,4 @@
-"""OTLP over gRPC."""
+"""Receives OTLP over gRPC."""
 
 import time
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ _CODES = {
 
 @contextmanager
 def serving(address: str, receiver: Receiver) -> Iterator[None]:
-    """Raises OSError if the address is taken."""
+    """Serve at an address while the context lasts. Raises OSError if the address is taken."""
     services = [
         grpc.method_handlers_generic_handler(
             name, {"Export": grpc.unary_unary_rpc_method_handler(partial(_export, receiver, route))}
@@ -75,7 +75,11 @@ def _export(receiver: Receiver, route: Route, body: bytes, context: grpc.Service
 
 
 def _retry_hint(message: str) -> tuple[tuple[str, bytes], ...]:
-    """The specification has it in the status's details; Python's exporter reads its own key."""
+    """Return the trailers that say when to retry.
+
+    The specification puts this in the status's details, but Python's exporter reads a key of its
+    own.
+    """
     hint = RetryInfo(retry_delay={"seconds": RETRY_SECONDS})
     status = Status(code=grpc.StatusCode.UNAVAILABLE.value[0], message=message)
     status.details.add().Pack(hint)

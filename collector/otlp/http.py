@@ -1,4 +1,4 @@
-"""OTLP over HTTP."""
+"""Receives OTLP over HTTP, at the standard paths and at those of several vendors."""
 
 import asyncio
 import gzip
@@ -52,6 +52,7 @@ PATHS: dict[str, Route | None] = {
 
 
 async def receive(request: Request, receiver: Receiver, path: str) -> Response:
+    """Answer one export. The body's size and time are limited while it is being read."""
     chunks = request.stream()
     try:
         receiver.check_sender(request.headers)
@@ -96,7 +97,10 @@ async def _read_body(
 
 
 async def _discard(chunks: AsyncIterator[bytes]) -> None:
-    """A sender that is cut off in mid-upload sees a reset connection, and not our answer."""
+    """Read what is left of a refused body.
+
+    A sender that is cut off in mid-upload sees a reset connection, and not the answer.
+    """
     with suppress(TimeoutError, ClientDisconnect):
         async with asyncio.timeout(1):
             async for _ in chunks:
