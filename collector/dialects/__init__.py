@@ -1,11 +1,14 @@
-"""One module for each way of writing agent activity into spans. To add one, list it below."""
+"""The conventions for writing agent activity into spans, one in each module.
+
+To add one, write a module that defines a `steps.Dialect`, and list that below. `mcp` is the
+smallest example.
+"""
 
 from afterrun.collector.dialects import (
     adk,
     any_agent,
     claude_code,
     genai,
-    genai_events,
     langfuse,
     langgraph,
     langsmith,
@@ -17,11 +20,20 @@ from afterrun.collector.dialects import (
     vercel,
 )
 
-# Where several read the same span, the earliest wins and the others fill in what it lacks.
+# If several dialects read the same span, the earliest wins and the others fill in what it lacks.
 DIALECTS = [
-    module.DIALECT
-    for module in (
-        *(claude_code, openinference, langsmith, langfuse, mlflow, vercel, adk, any_agent, mcp),
-        *(litellm, openllmetry, genai_events, genai, langgraph),
-    )
+    claude_code.DIALECT,
+    openinference.DIALECT,
+    langsmith.DIALECT,
+    langfuse.DIALECT,
+    mlflow.DIALECT,
+    vercel.DIALECT,
+    adk.DIALECT,
+    any_agent.DIALECT,
+    mcp.DIALECT,
+    litellm.DIALECT,
+    openllmetry.DIALECT,
+    genai.EVENTS_DIALECT,
+    genai.DIALECT,
+    langgraph.DIALECT,
 ]

@@ -1,9 +1,14 @@
-"""OpenTelemetry's GenAI conventions from 1.37 on: messages with parts."""
+"""Reads OpenTelemetry's GenAI conventions, in both of their forms.
+
+From version 1.37 on, messages are attributes with parts. Before that, they were span events or log
+records.
+"""
 
 from afterrun.collector.attributes import (
     error_message,
     first,
     has_failed,
+    mapping,
     number,
     sequence,
     settings,
@@ -14,8 +19,11 @@ from afterrun.collector.messages import (
     read_arguments,
     read_definitions,
     read_inputs,
+    read_message,
     read_messages,
     read_reply,
+    read_request,
+    read_response,
     read_result,
     read_run_input,
     read_run_output,
@@ -24,16 +32,18 @@ from afterrun.collector.steps import (
     AgentRun,
     Dialect,
     ModelCall,
+    RawMessage,
     Retrieval,
     Step,
     ToolRun,
+    merge_calls,
     read_usage,
 )
-from afterrun.model.spans import Attributes, Span
+from afterrun.model.spans import Attributes, Event, Span
 from afterrun.model.transcript import ToolDefinition
-from afterrun.model.values import decoded
+from afterrun.model.values import Json, decoded
 
-CAPTURE = (
+CAPTURE_ADVICE = (
     "set OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=SPAN_ONLY and "
     "OTEL_SEMCONV_STABILITY_OPT_IN=gen_ai_latest_experimental (older instrumentations take "
     "`true` for the first, and need their logs exported too)"
@@ -47,11 +57,18 @@ _AGENTS_CONTENT = (
     *("gen_ai.tool.definitions", "gen_ai.agent.tools"),
 )
 # Google's ADK adds a span that only sums up parallel calls.
-_PHANTOM_TOOL = "(merged tools)"
+_SUMMARY_TOOL = "(merged tools)"
+_ROLE_OF_EVENT = {
+    f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")
+}
+_CHOICE = "gen_ai.choice"
 
 
 def operation(span: Span) -> str | None:
-    """Senders older than the attribute show what a span is by its other ones."""
+    """Return what kind of work a span stands for, such as "chat" or "execute_tool".
+
+    For senders older than `gen_ai.operation.name`, it is inferred from their other attributes.
+    """
     attributes = span.attributes
     if named := text(attributes, "gen_ai.operation.name"):
         return "chat" if named in _MODEL_OPERATIONS else named
@@ -64,8 +81,11 @@ def operation(span: Span) -> str | None:
     )
     if is_call:
         return "chat"
-    # As early pydantic-ai marks an agent's run.
+    # Early pydantic-ai marks an agent's run with these two.
     return "invoke_agent" if {"agent_name", "model_name"} <= attributes.keys() else None
+
+
+# From version 1.37 on
 
 
 def read(span: Span) -> Step | None:
@@ -76,7 +96,7 @@ def read(span: Span) -> Step | None:
     match operation(span):
         case "chat":
             return _model_call(attributes)
-        case "execute_tool" if attributes.get("gen_ai.tool.name") != _PHANTOM_TOOL:
+        case "execute_tool" if attributes.get("gen_ai.tool.name") != _SUMMARY_TOOL:
             return _tool_run(span)
         case "invoke_agent" | "invoke_workflow":
             return _agent_run(attributes, has_failed(span))
@@ -139,10 +159,78 @@ def _tool_run(span: Span) -> ToolRun:
 DIALECT = Dialect(
     "genai",
     read,
-    CAPTURE,
+    CAPTURE_ADVICE,
     prefixes=(
         *("gen_ai.", "openai.", "event_loop.", "operation.cost", "pydantic_ai.", "logfire."),
         *("model_request_parameters", "final_result", "tool_arguments", "tool_response"),
         *("model_name", "agent_name", "anthropic."),
     ),
+)
+
+
+# Up to version 1.36
+
+
+def _read_events(span: Span) -> Step | None:
+    events = [(event.name, _payload(event)) for event in span.events]
+    # Early pydantic-ai put the same events into one attribute.
+    events += [
+        (text(e, "event.name") or "", e)
+        for e in map(mapping, sequence(span.attributes.get("events")))
+    ]
+    inputs = [(_ROLE_OF_EVENT[name], payload) for name, payload in events if name in _ROLE_OF_EVENT]
+    choices = [payload for name, payload in events if name == _CHOICE and not payload.get("index")]
+    if operation(span) == "execute_tool" and (inputs or choices):
+        return _tool_run_from_events(
+            span, inputs[0][1] if inputs else {}, choices[0] if choices else {}
+        )
+    if operation(span) != "chat":
+        return None
+    whole = {
+        key: value for _, payload in events for key, value in payload.items()
+    } | span.attributes
+    if not (inputs or choices or whole.keys() & {"gen_ai.prompt", "gen_ai.completion"}):
+        return None
+    call = ModelCall(
+        inputs=[read_message({"role": role} | payload, role) for role, payload in inputs],
+        reply=_reply_in(choices[0])
+        if choices
+        else read_response(whole.get("gen_ai.completion")).reply,
+    )
+    return merge_calls(call, read_request(whole.get("gen_ai.prompt")))
+
+
+def _payload(event: Event) -> dict[str, Json]:
+    carried = mapping(event.body) or mapping(event.attributes.get("gen_ai.event.content"))
+    return carried or ({"content": event.body} if event.body else event.attributes)
+
+
+def _reply_in(choice: dict[str, Json]) -> RawMessage:
+    message = decoded(first(choice, "message", "content"))
+    if message in (None, []):
+        message = {} if message is None else {"content": []}
+    elif not isinstance(message, dict):
+        message = {"content": first(choice, "message", "content")}
+    # The convention has the calls beside the message, and its examples inside it.
+    beside = {key: choice.get(key) for key in ("tool_calls", "finish_reason")}
+    return read_message({"role": "assistant"} | beside | message, "assistant")
+
+
+def _tool_run_from_events(span: Span, asked: dict[str, Json], choice: dict[str, Json]) -> ToolRun:
+    """Read a tool's span from Strands, which reuses the message events for arguments and result."""
+    result = read_result(choice.get("message"))
+    return ToolRun(
+        name=text(span.attributes, "gen_ai.tool.name") or span.name,
+        arguments=read_arguments(asked.get("content")),
+        result=result,
+        error=error_message(span, result and result.value),
+    )
+
+
+EVENTS_DIALECT = Dialect(
+    "genai-events",
+    _read_events,
+    CAPTURE_ADVICE,
+    prefixes=("events", "all_messages_events"),
+    signs=(" events ", "gen_ai.prompt", "gen_ai.completion"),
 )

@@ -1,7 +1,7 @@
 """Reads the Model Context Protocol's spans. A client's and a server's can report the same call."""
 
 from afterrun.collector.attributes import error_message, text
-from afterrun.collector.dialects.genai import CAPTURE
+from afterrun.collector.dialects.genai import CAPTURE_ADVICE
 from afterrun.collector.messages import read_arguments, read_result
 from afterrun.collector.steps import Dialect, Step, ToolRun
 from afterrun.model.spans import Span
@@ -27,7 +27,7 @@ def read(span: Span) -> Step | None:
 DIALECT = Dialect(
     "mcp",
     read,
-    CAPTURE,
+    CAPTURE_ADVICE,
     prefixes=("mcp.", "jsonrpc.", "rpc."),
     signs=("mcp.method.name",),
 )
