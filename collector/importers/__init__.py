@@ -1,38 +1,54 @@
-"""Reads export files. Each format has one module, which yields spans.
+"""Reads export files: OTLP in protobuf, or any known format in JSON or JSON Lines, gzipped or not.
 
-Trace files and chat logs: protobuf, JSON or JSON Lines, gzipped or not.
+This module opens the file and splits it into JSON objects. To add a format, write a module with a
+`Reader`, list that in `_readers`, and name it in the message for an unknown format.
 """
 
 import gzip
 import io
 import json
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from afterrun.collector.attributes import mapping
-from afterrun.collector.importers import jaeger
+from afterrun.collector.importers import jaeger, otlp
 from afterrun.collector.importers.chat_log import ChatLogReader
-from afterrun.collector.otlp.decoding import DecodedBatch, Undecodable, from_json, from_protobuf
+from afterrun.collector.otlp.decoding import DecodedBatch, Undecodable, from_protobuf
 from afterrun.model.spans import Batch
 from afterrun.model.values import MAX_DEPTH, Json, decoded, is_too_deep, parse_json
 
 MAX_DOCUMENT_BYTES = 512 * 1024 * 1024
 
 _LINES = (".jsonl", ".ndjson")
-_OTLP_KEYS = {"resourceSpans", "resourceLogs", "resourceMetrics", "batches"}
-_OTLP_KEYS |= {"resource_spans", "resource_logs"}
+
+Reader = Callable[[dict[str, Json]], Iterable[DecodedBatch]]
+"""Yields the records in one JSON object, or nothing if the object is not in its format.
+
+It raises Undecodable for an object that is in its format, but cannot be read.
+"""
+
+
+def _readers(name: str) -> list[Reader]:
+    """Return a reader for each format, for the file of this name. They are tried in order."""
+    return [
+        otlp.read,
+        _refuse_deep_nesting,  # OTLP comes before it, and loses only the records that are too deep
+        ChatLogReader(name).read,
+        jaeger.read,
+    ]
 
 
 @dataclass(frozen=True)
 class Problem:
+    """Part of a file could not be read. The message says where, why, and what to do."""
+
     message: str
 
 
 def read_file(path: Path) -> Iterator[tuple[Batch | Problem, int]]:
-    """Whatever can be read of the file, and what could not. Each with the bytes read so far."""
+    """Yield each batch or problem in a file, with the number of bytes read so far."""
     zipped = path.suffix.lower() == ".gz"
     plain = Path(path.stem if zipped else path.name)
     if plain.suffix.lower() not in (".pb", ".json", *_LINES):
@@ -42,7 +58,7 @@ def read_file(path: Path) -> Iterator[tuple[Batch | Problem, int]]:
         with path.open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if zipped else file
             empty = True
-            for piece in _read(stream, plain, str(path)):
+            for piece in _read_stream(stream, plain, str(path)):
                 empty = False
                 yield piece, file.tell()
         if empty:
@@ -51,15 +67,15 @@ def read_file(path: Path) -> Iterator[tuple[Batch | Problem, int]]:
         yield Problem(f"{path}: {getattr(error, 'strerror', None) or error}. Check the file."), 0
 
 
-def _read(
+def _read_stream(
     stream: gzip.GzipFile | io.BufferedReader, name: Path, path: str
 ) -> Iterator[Batch | Problem]:
     if name.suffix.lower() == ".pb":
         yield from _pieces(from_protobuf(_limited(stream.read)), path)
         return
-    chat = ChatLogReader(name.stem)
+    readers = _readers(name.stem)
     text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), "surrogateescape")
-    for number, document in _documents(text, by_line=name.suffix.lower() in _LINES):
+    for number, document in _json_texts(text, by_line=name.suffix.lower() in _LINES):
         try:
             document.encode()
             value = parse_json(document, any_depth=True)
@@ -74,12 +90,15 @@ def _read(
             items = value if isinstance(value, list) else [value]
             for index, item in enumerate(items, 1):
                 place = f"{path}:{number}" + (f", item {index}" if len(items) > 1 else "")
-                yield from _read_item(item, chat, place)
+                yield from _read_document(item, readers, place)
     text.detach()
 
 
-def _documents(text: IO[str], by_line: bool) -> Iterator[tuple[int, str]]:
-    """With their first lines' numbers. The Collector's file exporter calls JSON Lines `.json`."""
+def _json_texts(text: IO[str], by_line: bool) -> Iterator[tuple[int, str]]:
+    """Yield the text of each JSON value, after the number of its first line.
+
+    A `.json` file may hold JSON Lines too, as the Collector's file exporter writes them.
+    """
     for number, line in enumerate(iter(lambda: _limited(text.readline), ""), 1):
         if not line.strip():
             continue
@@ -89,6 +108,7 @@ def _documents(text: IO[str], by_line: bool) -> Iterator[tuple[int, str]]:
 
 
 def _limited(read: Callable[[int], Json]) -> Json:
+    """Call a `read` function, and refuse more than `MAX_DOCUMENT_BYTES`."""
     content = read(MAX_DOCUMENT_BYTES + 1)
     if len(content) > MAX_DOCUMENT_BYTES:
         limit = f"{MAX_DOCUMENT_BYTES // 2**20} MiB"
@@ -96,28 +116,30 @@ def _limited(read: Callable[[int], Json]) -> Json:
     return content
 
 
-def _read_item(item: Json, chat: ChatLogReader, place: str) -> Iterator[Batch | Problem]:
-    fields = item if isinstance(item, dict) else {}
-    for envelope in ("trace", "result"):  # of Tempo's and Jaeger's newer APIs
-        if mapping(fields.get(envelope)).keys() & _OTLP_KEYS:
-            fields = mapping(fields[envelope])
+def _read_document(document: Json, readers: list[Reader], place: str) -> Iterator[Batch | Problem]:
+    """Read one JSON value with the first reader that knows its format."""
+    fields = document if isinstance(document, dict) else {}
     try:
-        if fields.keys() & _OTLP_KEYS:
-            yield from _pieces(from_json(fields, decimal_ids=True), place)
-        elif is_too_deep(fields):
-            raise Undecodable(f"nested deeper than {MAX_DEPTH} levels")
-        elif "messages" in fields:
-            yield Batch(logs=[chat.record(fields)])
-        elif traces := jaeger.traces_in(fields):
-            for trace in traces:
-                yield from _pieces(jaeger.from_jaeger(trace), place)
-        else:
-            raise Undecodable("not an OTLP, Jaeger or Tempo export, nor a chat with `messages`")
+        for read in readers:
+            is_known = False
+            for found in read(fields):
+                is_known = True
+                yield from _pieces(found, place)
+            if is_known:
+                return
+        raise Undecodable("not an OTLP, Jaeger or Tempo export, nor a chat with `messages`")
     except Undecodable as error:
         yield Problem(f"{place}: {error}. Correct it, or export it again.")
 
 
+def _refuse_deep_nesting(document: dict[str, Json]) -> Iterable[DecodedBatch]:
+    if is_too_deep(document):
+        raise Undecodable(f"nested deeper than {MAX_DEPTH} levels")
+    return ()
+
+
 def _pieces(found: DecodedBatch, place: str) -> Iterator[Batch | Problem]:
+    """Yield the records that were read, and a problem for each reason why some were not."""
     if found.batch.records:
         yield found.batch
     for reason, count in found.rejected.items():

@@ -1,14 +1,16 @@
-"""Chat logs: one conversation a line, in OpenAI's chat form.
+"""Reads chat logs, which have one conversation on each line, in OpenAI's chat form.
 
-A line is stored as a log record, so it is redacted, graded again and forgotten like any trace.
+A line is stored whole as a log record, so it is redacted, graded again and forgotten like any
+trace. `assembly` makes its transcript.
 """
 
 import hashlib
 import json
 from collections import Counter
+from collections.abc import Iterator
 
 from afterrun.collector.attributes import text
-from afterrun.collector.otlp.decoding import Undecodable
+from afterrun.collector.otlp.decoding import DecodedBatch, Undecodable
 from afterrun.model.results import ImportedTrial
 from afterrun.model.spans import Batch, Event, LogRecord
 from afterrun.model.values import Json, as_text, decoded, quoted
@@ -17,14 +19,22 @@ _EVENT = "afterrun.chat_log"
 
 
 class ChatLogReader:
-    """For one file. Reading it again, or after lines were added, gives the same ids."""
+    """Reads the lines of one file.
+
+    Reading the file again gives the same ids, even after lines were added.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._run_id: str | None = None
         self._seen: Counter[str] = Counter()
 
+    def read(self, document: dict[str, Json]) -> Iterator[DecodedBatch]:
+        if "messages" in document:
+            yield DecodedBatch(Batch(logs=[self.record(document)]))
+
     def record(self, line: dict[str, Json]) -> LogRecord:
+        """Return the log record for one line, or raise Undecodable."""
         messages = line["messages"]
         if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
             raise Undecodable("`messages` is not a list of objects with `role` and `content`")
@@ -32,7 +42,7 @@ class ChatLogReader:
         if not messages and not _trial_in(line, self._name):
             raise Undecodable("`messages` is empty")
         name = text(line, "id") or "x"
-        if not name.isprintable() or name in (".", ".."):  # no address could lead to it
+        if not name.isprintable() or name in (".", ".."):  # no URL could lead to it
             raise Undecodable(f"`id` cannot be {quoted(name, 60)}: use a name on one line")
         content = json.dumps(line, sort_keys=True)
         self._run_id = self._run_id or f"{self._name}-{_digest(content)[:6]}"
@@ -43,12 +53,16 @@ class ChatLogReader:
 
 
 def line_in(trace: Batch) -> LogRecord | None:
-    """The latest, if an id was imported again with other content."""
+    """Return the chat line that a trace holds, if any.
+
+    If an id was imported again with other content, the latest line wins.
+    """
     lines = [log for log in trace.logs if log.event.name == _EVENT]
     return next((log for log in reversed(lines) if isinstance(log.event.body, dict)), None)
 
 
 def trial_of(trace: Batch) -> ImportedTrial | None:
+    """Return the trial that a trace's chat line reports, if it has a task, a trial and a reward."""
     line = line_in(trace)
     run_id = line and text(line.event.attributes, "run_id")
     return _trial_in(line.event.body, run_id) if line and run_id else None

@@ -1,6 +1,7 @@
-"""Jaeger's JSON, as its UI downloads a trace and its query API returns one."""
+"""Reads Jaeger's JSON, as its UI downloads a trace and its query API returns one."""
 
 import re
+from collections.abc import Iterator
 
 from afterrun.collector.attributes import mapping, sequence, text
 from afterrun.collector.otlp.decoding import UNREADABLE, DecodedBatch
@@ -10,12 +11,13 @@ from afterrun.model.values import Json
 _KINDS = ["", "internal", "server", "client", "producer", "consumer"]
 
 
-def traces_in(document: dict[str, Json]) -> list[dict[str, Json]]:
-    traces = map(mapping, sequence(document.get("data")) or [document])
-    return [trace for trace in traces if "traceID" in trace and "spans" in trace]
+def read(document: dict[str, Json]) -> Iterator[DecodedBatch]:
+    for trace in map(mapping, sequence(document.get("data")) or [document]):
+        if "traceID" in trace and "spans" in trace:
+            yield _read_trace(trace)
 
 
-def from_jaeger(trace: dict[str, Json]) -> DecodedBatch:
+def _read_trace(trace: dict[str, Json]) -> DecodedBatch:
     decoded = DecodedBatch()
     resources = {key: _resource(found) for key, found in mapping(trace.get("processes")).items()}
     for span in sequence(trace["spans"]):
@@ -67,7 +69,7 @@ def _tags(tags: Json) -> Attributes:
 
 
 def _id(given: str, digits: int) -> str:
-    """Jaeger leaves leading zeros out."""
+    """Return an id at its full length, since Jaeger leaves leading zeros out."""
     if not re.fullmatch(rf"[0-9a-fA-F]{{1,{digits}}}", given) or not int(given, 16):
         raise ValueError(given)
     return given.lower().zfill(digits)
