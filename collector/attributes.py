@@ -66,8 +66,7 @@ _RESPONSE_REPR = re.compile(
 )
 
 StopSignal = Literal["paused", "cancelled", "handed off", "unknown"]
-"""Why a span stopped, if that is no fault. Frameworks also raise exceptions to pause or hand
-off."""
+"""Why a span stopped, if that is no fault. Frameworks also raise to pause or to hand off."""
 
 _LONGEST_ERROR = 1000
 _TRACEBACK = "Traceback (most recent call last)"

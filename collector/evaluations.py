@@ -13,8 +13,7 @@ from afterrun.project.settings import Scale
 EVENT = EVALUATION_EVENT
 PREFIX = "gen_ai.evaluation."
 OUR_VERSION = "afterrun.grader.version"
-"""Marks the grades that Afterrun forwards, so that they are ignored if they are routed back
-here."""
+"""Marks the grades that Afterrun forwards, so that they are ignored if they come back here."""
 
 _RESPONSE = "gen_ai.response.id"
 _OPENINFERENCE = [

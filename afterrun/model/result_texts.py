@@ -169,8 +169,7 @@ CONFIRMING_WORDS = word_set(
     "atualizado atualizada actualizado actualizada criado criada creado creada alterado alterada "
     "salvo guardado registrado registrada realizado realizada concluido concluida agendado agendada"
 )
-"""Any tool may confirm with these words. "Shipped" or "closed" may instead be why it did
-nothing."""
+"""Any tool may confirm with these. "Shipped" or "closed" may instead be why it did nothing."""
 
 
 ToolRole = Literal["reads", "acts", "unknown"]

@@ -26,8 +26,7 @@ from afterrun.errors import describe
 from afterrun.model.spans import Batch
 
 Sink = Callable[[Batch], Mapping[str, int] | None]
-"""Stores a batch, and returns only once it is safe, with how many records it left out, by
-reason."""
+"""Returns only once it has stored a batch. Gives how many records it left out, by reason."""
 
 Route = Literal["traces", "logs", "metrics"]
 
