@@ -101,7 +101,8 @@ class Endpoint:
                 "Install afterrun[llm] and the provider's SDK"
             ) from None
         except Exception as error:
-            cause = " ".join(str(error).split()).partition(". ")[0]  # the rest is for programmers
+            # Only the first sentence is kept, since the rest is advice for programmers.
+            cause = " ".join(str(error).split()).partition(". ")[0]
             raise Misconfigured(
                 f"{self.role} cannot use {self.name}: {cause.rstrip('.')}. "
                 "Name the model as in openai:gpt-6-luna, and set its provider's key"
@@ -197,7 +198,7 @@ class Client:
                 if not (may_be_refusal and _MENTIONS_FORM[form].search(str(error))):
                     raise
             else:
-                # Ollama and llama.cpp accept the demand for a call, and then let the model talk.
+                # Ollama and llama.cpp accept a forced tool call, but let the model reply in prose.
                 if not (form == "call" and self._is_own_server and _is_prose(response)):
                     break
         self._refused.update(forms[: forms.index(form)])
@@ -224,7 +225,8 @@ class Client:
         from pydantic_ai.tools import ToolDefinition
 
         schema, settings = fields.model_json_schema(), dict[str, Json]()
-        if isinstance(self._model, OpenAIResponsesModel):  # it keeps requests, unless told not to
+        # OpenAI's Responses API stores requests unless it is told not to.
+        if isinstance(self._model, OpenAIResponsesModel):
             settings["openai_store"] = False
         if form == "schema":
             wanted = {"type": "json_schema", "json_schema": {"name": name, "schema": schema}}

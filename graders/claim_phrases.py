@@ -34,7 +34,7 @@ _DONE = _any_of(
     "applied emailed forwarded credited assigned reassigned initiated moved filed renewed voided "
     "unsubscribed uploaded renamed archived"
 )
-# After "was" or "is", the other verbs mostly tell a record's past or a rule.
+# Only these are sure after "was" or "is", where other verbs mostly tell a record's past or a rule.
 _PLAINLY_DONE = _any_of("updated changed cancelled canceled refunded deleted rescheduled")
 _TO_DO = _any_of("update change cancel refund book reschedule delete remove reset submit")
 # These are Portuguese and Spanish stems, to which the patterns add endings.
@@ -449,7 +449,7 @@ def can_do(tool: str, verb: str) -> bool:
     ):  # "di de baja" has a short verb
         return _starts_with_any(without_accents(verb), _FITS_REMOVAL)
     if kind is None:
-        # To open a ticket is not to change an address.
+        # A tool that creates something, such as a ticket, does not back "I've changed it".
         return not (verb.startswith(_CHANGING) and _starts_with_any(naming.words(tool)[0], _MAKING))
     return any(_starts_with_any(word, _ALSO_DONE_BY[kind]) for word in naming.words(tool))
 

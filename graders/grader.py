@@ -82,7 +82,7 @@ def traits_of(value: object) -> BuiltInTraits | None:
 
 def _path_parts(path: Json) -> list[str]:
     parts = split_path(path) if isinstance(path, str | list) else []
-    # An empty part may be the start of a key, as in files..env.
+    # An empty inner part is allowed, since a key may start with a dot, as in files..env.
     if not parts or not parts[0] or not parts[-1]:
         raise ValueError("write it as TABLE.KEY.FIELD, or as a list of those parts.")
     return parts

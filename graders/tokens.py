@@ -70,7 +70,8 @@ _DATE = re.compile(r"(?<![\d./-])(\d{4}|\d\d?)([./-])(\d\d?)\2(\d{4}|\d\d?)(?![.
 _HOUR = re.compile(r"(?<![\d:.,])\d:\d\d(?!\d)")
 # Marks that are part of their letter, as in Devanagari, must not be dropped as punctuation.
 _LETTER = "(?:[^\\W\\d_]|[\u0900-\u0dff\u0e31-\u0e4e\u3099\u309a])"
-_UNSPACED = "[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]"  # Korean joins particles on
+# These scripts put no spaces between words, or join particles on as Korean does.
+_UNSPACED = "[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]"
 _SIGNS = (
     r"[<>!]=|[<>=±÷^|~≈‰%]"
     r"|(?<=\w)[+*](?=\w)|(?<=[\w)] )(?:\+|\*\*?)(?= [\w(])|(?<!\w)[@!](?=[^\W\d])"

@@ -177,7 +177,8 @@ def _as_declared(tool: Tool, result: Any) -> Any:
         return result  # Python does not hold the real tool to its annotation either
     if envelope := _find_class(options, "pydantic_ai", "ToolReturn"):
         return envelope(result)
-    if _find_class(options, "langgraph", "Command"):  # any object would pass for an empty one
+    # Pydantic would accept any object as an empty Command.
+    if _find_class(options, "langgraph", "Command"):
         raise _Misfit(f"cannot be made into a Command. {_WRAP_FURTHER_IN}")
     return _validated_as(declared, result)
 
@@ -213,7 +214,7 @@ def _validated_as(declared: Any, result: Any) -> Any:
     name = declared.__name__ if isinstance(declared, type) else str(declared)
     pydantic = import_pydantic()
     try:
-        # As JSON, since a strict model takes a date from JSON text but not from a Python string.
+        # Validate it as JSON, since a strict model takes a date from JSON but not from a string.
         adapter = pydantic.TypeAdapter(declared)
         return adapter.validate_json(json.dumps(result), by_alias=True, by_name=True)
     except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation):

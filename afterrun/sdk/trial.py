@@ -65,7 +65,7 @@ def _request(route: str, body: bytes | None) -> Any:
     from urllib import request
 
     url = f"{os.environ[TRIAL_URL]}/{route}"
-    # Not `build_opener`, which since Python 3.12 loads every certificate each time.
+    # `build_opener` is avoided, since from Python 3.12 it loads every certificate each time.
     opener = request.OpenerDirector()
     for handler in (
         request.HTTPHandler,
