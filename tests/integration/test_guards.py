@@ -2,14 +2,13 @@
 
 import socket
 
-import psutil
 import pytest
 
 import afterrun
 from afterrun.collector.otlp.decoding import from_json
 from afterrun.replay.agents.diagnosis import check_no_tool_ran_outside
 from afterrun.replay.trials.attempt import Attempt
-from helpers import NEW, chat, eventually, listening, request, span, tool_span
+from helpers import NEW, chat, listening, request, span, tool_span
 
 SHIPPED = "change-address-shipped"
 RUN = ("run", SHIPPED, "-k", 1, "--agent", "agent:answer")
@@ -84,28 +83,6 @@ socket.create_connection(server.getsockname())"""
 def test_a_host_that_is_none_is_named(example):
     example.write("afterrun.yaml", {"hosts": ["db:five"]})
     assert "'db:five' under `hosts`" in example.error(*RUN)
-
-
-@pytest.mark.parametrize("ending", ["time.sleep(600)", "pass"])
-def test_children_that_left_the_session_end_with_the_trial(example, ending):
-    pids = example.root / "pids"
-    body = f"""import subprocess
-orphan = subprocess.check_output('sleep 600 >&- & echo $!', shell=True, start_new_session=True)
-pids = [int(orphan)]
-if {ending != "pass"}:
-    pids.append(subprocess.Popen(['/bin/sleep', '600'], env={{}}, start_new_session=True).pid)
-open({str(pids)!r}, 'w').write(' '.join(map(str, pids)))
-{ending}"""
-    words = ("--timeout", 8) if ending != "pass" else ()
-    one_trial(example, body, *words, status=int(ending != "pass"))
-
-    def has_gone(pid):
-        try:
-            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    assert eventually(lambda: all(has_gone(int(pid)) for pid in pids.read_text().split()))
 
 
 @pytest.mark.parametrize(

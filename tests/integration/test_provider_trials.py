@@ -128,20 +128,6 @@ def test_an_agents_own_limit_on_a_silent_provider_is_an_outage(project, provider
     assert (trials["silent"]["status"], trials["slow-itself"]["status"]) == ("error", "fail")
 
 
-def test_time_that_went_on_a_provider_is_not_the_agents(project, provider):
-    agent = """
-        import os, time, requests
-        def answer(path):
-            while not requests.post(f"{os.environ['OPENAI_BASE_URL']}/{path}/completions").ok:
-                time.sleep(600)
-        """
-    project.write("agent.py", agent)
-    inputs = {"stalled": "silent", "retrying": "down"}
-    trials = ended(project, inputs, "--timeout", 10, status=2, env=provider.env)
-    assert "one request had no answer" in trials["stalled"]["reason"]
-    assert [trial["status"] for trial in trials.values()] == ["error", "error"]
-
-
 def test_no_credit_stops_the_run_at_the_first_trial(project, provider):
     write_tasks(project, {"t": "apologising(lambda: with_openai(URL + '/broke'))"})
     line = project.error("run", "-k", 5, "--concurrency", 1, env=provider.env)

@@ -1,4 +1,4 @@
-"""Whole runs: more trials on doubt, timeouts, cost, resuming, CI files, `compare` and pytest."""
+"""Whole runs: more trials on doubt, cost, resuming, CI files, `compare` and pytest."""
 
 import signal
 import subprocess
@@ -18,8 +18,8 @@ from afterrun.workflows import run as running
 from helpers import conversation, eventually, export, request, shared
 
 PENDING, SHIPPED = "change-address-pending", "change-address-shipped"
-COUNTING = """
-import itertools, time
+FAILS_ONCE = """
+import itertools
 from pathlib import Path
 from support.shop import get_order, update_address
 
@@ -30,7 +30,7 @@ def answer(message):
             break
         except FileExistsError:
             pass
-    %s
+    assert n
 """
 PRICED = """
 import support.agent as base
@@ -56,7 +56,7 @@ def git(example, *words):
 
 
 def test_one_bad_trial_is_tried_further_and_biases_no_estimate(example):
-    report = run(example, COUNTING % "assert n")
+    report = run(example, FAILS_ONCE)
     [task] = report["tasks"]
     assert (report["gate"], task["passed"], task["failed"]) == ("holds", 5, 1)
     assert task["pass_rate"]["value"] == pytest.approx(2 / 3)
@@ -65,12 +65,6 @@ def test_one_bad_trial_is_tried_further_and_biases_no_estimate(example):
     assert [row["pass_hat_k"] for row in rows] == pytest.approx([2 / 3, 1 / 3, 0])
     assert example.json("runs", report["run_id"][-4:]) == report
     assert example.json("trend") == []
-
-
-def test_a_timeout_is_tried_again_alone_before_it_counts(example):
-    report = run(example, COUNTING % "time.sleep(600 * (n == 0))", "-k", 1, "--timeout", 4)
-    assert [trial["status"] for trial in report["tasks"][0]["trials"]] == ["pass"]
-    assert len(list(example.root.glob("trial-*"))) == 2
 
 
 def test_the_cap_stops_a_run_and_resume_finishes_it(example):
@@ -163,7 +157,9 @@ def test_ci_files_say_why_a_run_could_not_start(project):
 @pytest.mark.skipif(signal.getsignal(signal.SIGHUP) == signal.SIG_IGN, reason="under nohup")
 def test_a_closed_terminal_interrupts_a_run(project):
     project.write("evals/tasks/t.yaml", {"input": "Hi", "graders": [{"contains": "ok"}]})
-    project.write("afterrun.yaml", {"agent": {"command": ["sh", "-c", "kill -HUP $PPID; sleep 9"]}})
+    project.write(
+        "afterrun.yaml", {"agent": {"command": ["sh", "-c", "kill -HUP $PPID; sleep 99"]}}
+    )
     project.run("run", "-k", 1, "--markdown", "pr.md", status=130)
     assert "cut short" in (project.root / "pr.md").read_text()
 

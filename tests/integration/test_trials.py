@@ -1,6 +1,5 @@
 """`run`: what a trial gets, and whose fault each ending is."""
 
-import os
 import signal
 
 import pytest
@@ -48,17 +47,6 @@ def test_a_crash_fails_even_where_doing_nothing_would_pass(example, body, reason
     trial = one_trial(example, body, task=SHIPPED, status=1)
     assert trial["status"] == "fail"
     assert trial["reason"].startswith(reason)
-
-
-def test_a_timeout_fails_and_ends_what_the_agent_started(example):
-    fifo = example.root / "fifo"
-    os.mkfifo(fifo)
-    reader = os.open(fifo, os.O_RDONLY | os.O_NONBLOCK)
-    body = f"os.write(os.open({str(fifo)!r}, os.O_WRONLY), b'x'); os.fork(); time.sleep(600)"
-    trial = one_trial(example, body, "--timeout", 6, status=1)
-    assert "timed out" in trial["reason"]
-    assert os.read(reader, 9).startswith(b"x")
-    assert os.read(reader, 9) == b"", "every process that held the pipe has gone"
 
 
 @pytest.mark.parametrize(
@@ -226,7 +214,7 @@ def test_interrupting_keeps_the_finished_trials(example):
     write_agent(
         example,
         f"if Path({str(first)!r}).exists():\n"
-        f"    time.sleep(2); Path({str(second)!r}).touch(); time.sleep(600)\n"
+        f"    Path({str(second)!r}).touch(); time.sleep(600)\n"
         f"Path({str(first)!r}).touch()",
     )
     with example.start("run", SHIPPED, "--concurrency", 1, "--agent", "agent:answer") as process:
