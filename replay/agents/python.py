@@ -86,8 +86,9 @@ class PythonAgent:
         With no task in the job, the process only imports the agent and describes it.
         """
         with tempfile.TemporaryDirectory(prefix="afterrun-") as scratch:
-            report, note = Path(scratch, "report"), Path(scratch, "model")
-            stdin = json.dumps(job | self._job | {"report": str(report), "model_note": str(note)})
+            report, note, wait = (Path(scratch, name) for name in ("report", "model", "wait"))
+            files = {"report": str(report), "model_note": str(note), "model_wait": str(wait)}
+            stdin = json.dumps(job | self._job | files)
             result = self._launcher.launch(_COMMAND, stdin, url, report.exists, self._fork_client)
             model = parse_json(note.read_text()) if note.exists() else {}
             if report.exists():
@@ -97,12 +98,20 @@ class PythonAgent:
                 if is_late and (waited := model.get("abandoned_after")):
                     model["trouble"] = _silent_provider(waited)
                 return {**model, **reported}
+            waited = _seconds_waited(wait)
         if result.status == FORK_SERVER_LOST:
             return {"kind": "broken", "text": "the process that it was forked from ended"}
-        waited = time.time() - (model.get("asked_at") or time.time())
         if result.status is None and waited > self._launcher.timeout / 2:
             model["trouble"] = _silent_provider(waited)
         return {**model, **vars(failure_ending(result, self._launcher.timeout))}
+
+
+def _seconds_waited(wait_file: Path) -> float:
+    """Return how long the agent had been waiting for its provider when its process ended."""
+    with suppress(OSError, ValueError):  # An agent that never asked leaves it missing or empty.
+        if since := float(wait_file.read_text().partition("\n")[0]):
+            return time.time() - since
+    return 0
 
 
 def _silent_provider(seconds: float) -> list[str]:

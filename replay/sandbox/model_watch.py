@@ -86,10 +86,17 @@ def _error_in(event: bytes) -> Any:
 
 
 class ModelWatch:
-    """Wraps the common HTTP clients inside a trial's process, and keeps the note up to date."""
+    """Wraps the common HTTP clients inside a trial's process, and keeps two files up to date.
 
-    def __init__(self, path: str) -> None:
-        self._path = Path(path)
+    The note is JSON, and is replaced only when its content changes. The start of the oldest wait
+    for the provider changes twice for each streamed chunk, so it has a file of its own that is
+    overwritten in place. That file holds a Unix time, or 0 while nothing is awaited.
+    """
+
+    def __init__(self, note_path: str, wait_path: str) -> None:
+        self._note_path = Path(note_path)
+        self._written_note: dict[str, Any] = {}
+        self._wait_file = open(wait_path, "wb", buffering=0)  # noqa: SIM115 (open until exit)
         self._lock = threading.RLock()
         self._trouble: tuple[ProviderFailure, str] | None = None
         self._finishes: set[str] = set()
@@ -262,15 +269,18 @@ class ModelWatch:
 
     def _write(self) -> None:
         with self._lock, suppress(OSError):
+            self._wait_file.seek(0)
+            self._wait_file.write(b"%20.3f\n" % min(self._wait_starts, default=0))
             note = {
                 "trouble": self._trouble,
-                "finishes": list(self._finishes),
-                "asked_at": min(self._wait_starts, default=None),
+                "finishes": sorted(self._finishes),
                 "abandoned_after": self._abandoned,
             }
-            draft = self._path.with_suffix(f".{os.getpid()}")
-            draft.write_text(json.dumps(note))
-            draft.replace(self._path)
+            if note != self._written_note:
+                draft = self._note_path.with_suffix(f".{os.getpid()}")
+                draft.write_text(json.dumps(note))
+                draft.replace(self._note_path)
+                self._written_note = note
 
 
 def _patch(module: str, method: str, wrapper: Callable[..., Any]) -> None:

@@ -73,7 +73,7 @@ def run_job(
     current.known_arguments = job.get("known_arguments", {})
     guard.allow_own_trial()
     if "task" in job:
-        ModelWatch(job["model_note"]).install()
+        ModelWatch(job["model_note"], job["model_wait"]).install()
     try:
         agent = _import_agent(job["agent"])
     except (Exception, SystemExit) as error:

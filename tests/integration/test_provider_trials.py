@@ -47,6 +47,7 @@ REPLIES = {
     "aws-stream": in_aws_stream("throttlingException"),
     "routed": (200, {"error": {"code": 502, "message": "The upstream model is down."}}, {}),
     "routed-invalid": (200, {"error": {"code": 400, "message": "The prompt is too long."}}, {}),
+    "long-stream": (200, 'data: {"choices": []}\n\n' * 50, STREAM),
     "cut-stream": (200, 'data: {"choices": [{"finish_reason": "length"}]}\n\n', STREAM),
 }
 
@@ -126,6 +127,21 @@ def test_an_agents_own_limit_on_a_silent_provider_is_an_outage(project, provider
     }
     trials = ended(project, inputs, status=1, env=provider.env)
     assert (trials["silent"]["status"], trials["slow-itself"]["status"]) == ("error", "fail")
+
+
+def test_the_note_on_a_model_is_not_replaced_for_each_streamed_chunk(project, provider):
+    agent = """
+        import os, sys, requests
+        def answer(path):
+            url, events = f"{os.environ['OPENAI_BASE_URL']}/{path}/completions", []
+            reply = requests.post(url, stream=True)
+            sys.addaudithook(lambda event, _: events.append(event))
+            return [len(list(reply.iter_content(23))), events.count("os.rename")]
+        """
+    project.write("agent.py", agent)
+    [trial] = ended(project, {"t": "long-stream"}, status=0, env=provider.env).values()
+    chunks, replaced = json.loads(project.json("show", trial["transcript"])["final_message"])
+    assert (chunks, replaced) == (50, 0)
 
 
 def test_no_credit_stops_the_run_at_the_first_trial(project, provider):
