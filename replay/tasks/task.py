@@ -245,7 +245,8 @@ def load_task(path: str | os.PathLike[str]) -> Task:
     """Read a task file, with the tool rules of its project. This needs no database."""
     file = YamlFile.read(Path(path).resolve())
     rule_files = [Project(folder).rules_path for folder in file.path.parents]
-    nearest = next(filter(Path.exists, rule_files), Project.find().rules_path)
+    in_use = (path for path in rule_files if path.exists() or path.with_suffix(".py").exists())
+    nearest = next(in_use, Project.find().rules_path)
     return Task.of(file, load_rules(nearest))
 
 

@@ -113,6 +113,11 @@ def test_a_built_in_simulator_is_used_once_it_is_registered(example, monkeypatch
     assert live_outcome(trace((*NOTE, "Saved.")), task.rules).value("notes.plan.text") == "done"
 
 
+def test_a_task_finds_the_code_of_a_project_that_has_no_rules_file(example, environment):
+    (example.root / "evals/tools.yaml").unlink()
+    assert environment().call(*NOTE).result == "Saved."
+
+
 def test_a_task_with_claimed_tools_can_be_sent_to_another_process(task):
     rules = pickle.loads(pickle.dumps(task())).rules
     assert rules.claimed == {"read_note": "notes", "write_note": "notes"}
