@@ -18,11 +18,18 @@ from afterrun.model.outcome import Outcome, Tables, resolve_estimates
 from afterrun.model.tool_status import may_have_acted
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json
-from afterrun.replay.simulators.protocol import Answer, Call, CallContext, unknown_outcome
+from afterrun.replay.simulators.protocol import (
+    Answer,
+    Call,
+    CallContext,
+    as_json,
+    as_tables,
+    unknown_outcome,
+)
 from afterrun.replay.simulators.records.gaps import Gap, no_rule
 from afterrun.replay.simulators.records.recordings import Recording, call_key, recover_seed
 from afterrun.replay.simulators.records.rules import Rules
-from afterrun.replay.simulators.records.simulator import ToolCode, as_json, as_tables
+from afterrun.replay.simulators.records.simulator import ToolCode
 from afterrun.replay.simulators.records.state import Seed, State, edits_between
 from afterrun.sdk import ToolError
 

@@ -9,7 +9,9 @@ from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
+
+from pydantic_core import to_jsonable_python
 
 from afterrun.errors import AfterrunError
 from afterrun.model.outcome import Effect, Outcome, Record, RecordId, RecordWrite, Tables, Write
@@ -123,6 +125,22 @@ def unknown_outcome(reason: str) -> Outcome:
     return Outcome(_hidden_by=reason, _comparable=False)
 
 
+def as_json(value: Json) -> Json:
+    """Return a value from the user's code as plain JSON data."""
+    return to_jsonable_python(value, fallback=str, inf_nan_mode="strings")
+
+
+def as_tables(value: Any, demand: str) -> Tables:
+    """Return a value as tables, or raise a TypeError that starts with `demand`."""
+    tables = as_json(value)
+    if not isinstance(tables, dict) or not all(
+        isinstance(rows, dict) and all(isinstance(row, dict) for row in rows.values())
+        for rows in tables.values()
+    ):
+        raise TypeError(f"{demand} {{table: {{key: record}}}}")
+    return tables
+
+
 class TrackedTables:
     """Tables of records by key, which remember each write and so can give an outcome.
 
@@ -131,7 +149,7 @@ class TrackedTables:
     """
 
     def __init__(self, seed: Tables | None = None) -> None:
-        self._seed: Tables = deepcopy(seed or {})
+        self._seed = as_tables(seed or {}, "the seed of TrackedTables must be")
         self._tables = {table: dict(rows) for table, rows in self._seed.items()}
         self._effects: dict[RecordId, Effect] = {}
         self._writes: dict[int, Write] = {}
@@ -149,7 +167,7 @@ class TrackedTables:
         """Store a whole record as the effect of a call. A new key counts as a created record."""
         if not isinstance(key, str) or not isinstance(record, dict):
             raise TypeError("a key must be text, and a record a dictionary")
-        self._write(call, table, key, deepcopy(record))
+        self._write(call, table, key, as_json(record))
 
     def delete(self, call: Call, table: str, key: str) -> None:
         """Remove a record as the effect of a call. Raise KeyError if there is none."""

@@ -13,8 +13,6 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, Literal
 
-from pydantic_core import to_jsonable_python
-
 from afterrun.errors import Unknown, describe
 from afterrun.model.naming import is_handoff
 from afterrun.model.outcome import (
@@ -32,7 +30,14 @@ from afterrun.model.tool_status import found_nothing, is_accepted, is_refusal
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, leaves, same
 from afterrun.project.user_code import load_module
-from afterrun.replay.simulators.protocol import Answer, Call, CallContext, Source
+from afterrun.replay.simulators.protocol import (
+    Answer,
+    Call,
+    CallContext,
+    Source,
+    as_json,
+    as_tables,
+)
 from afterrun.replay.simulators.records import gaps
 from afterrun.replay.simulators.records.answering import Response, RuleResponder
 from afterrun.replay.simulators.records.expressions import Partial
@@ -440,22 +445,6 @@ def _guarded_copy(path: str, record: Record) -> Record:
         values = {name: resolve_estimates(v) if is_known(v) else v for name, v in record.items()}
         return KnownMapping(values, path, whole=not isinstance(record, Partial))
     return dict(resolve_estimates(record))
-
-
-def as_json(value: Json) -> Json:
-    """Return a value from the user's code as plain JSON data."""
-    return to_jsonable_python(value, fallback=str, inf_nan_mode="strings")
-
-
-def as_tables(value: Any, demand: str) -> Tables:
-    """Return a value as tables, or raise a TypeError that starts with `demand`."""
-    tables = as_json(value)
-    if not isinstance(tables, dict) or not all(
-        isinstance(rows, dict) and all(isinstance(row, dict) for row in rows.values())
-        for rows in tables.values()
-    ):
-        raise TypeError(f"{demand} {{table: {{key: record}}}}")
-    return tables
 
 
 def rehearse_rules(

@@ -133,6 +133,7 @@ def test_a_task_with_claimed_tools_can_be_sent_to_another_process(task):
         ('Notes.tools = "read_note"', "claims no tools"),
         ("del Notes.outcome", "has no method outcome"),
         ("Notes.start = lambda *_: 1 / 0", r"did not start: ZeroDivisionError.*tools\.py:\d+"),
+        ("Notes.start = lambda *_: afterrun.TrackedTables({'a': 'b'})", "must be {table: {key"),
         ('SIMULATORS = {"memos": Notes}', "pending.yaml.*there is no simulator notes"),
     ],
 )
