@@ -1,1 +1,1 @@
-"""Tool rules from recorded calls, with no model in the loop."""
+"""Learns tool rules from recorded calls, without using a model. `learn.learn` is the way in."""

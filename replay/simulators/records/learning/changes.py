@@ -1,10 +1,4 @@
-"""What a write does to the fields of its record.
-
-What a write does to records besides its own.
-
-One that was never read after the write is not thereby unchanged. The parts of it that such a
-write usually moves are unknown.
-"""
+"""Learns what a write does to the fields of its record, and to other records."""
 
 import operator
 import re
@@ -58,8 +52,11 @@ def learn_changes(
     by_name: bool,
     extra: dict[ToolUse, Json] | None = None,
 ) -> RuleParts:
-    """With `by_name`, an argument that is named like a field is taken to set it, unless the calls
-    show otherwise. `extra` adds to each sample's scope."""
+    """Learn which fields a write sets, appends to, removes from or edits.
+
+    With `by_name`, an argument that is named like a field is taken to set it, unless the calls show
+    otherwise. `extra` adds to each sample's scope.
+    """
     parts: RuleParts = {
         "sets": _fields_chosen_by_arguments(samples, fields, key),
         "appends": {},
@@ -97,14 +94,147 @@ def learn_changes(
     return parts
 
 
+@dataclass
+class SideEffects:
+    """Learns what a write does to records other than its main one.
+
+    A record that was never read after the write may still have changed. The fields that such a
+    write usually affects become unknown.
+    """
+
+    uses: list[ToolUse]
+    parts: RuleParts
+    """The rule for the write's main record."""
+    main: TableDraft
+    """The table of the main record."""
+    drafts: list[TableDraft]
+    history: WriteHistory
+
+    def learn(self, named: list[Target], made: dict[ToolUse, Record]) -> list[RuleParts]:
+        """Return the entries of `also`, for the records that the call or its main record names."""
+        scopes = {use: {"main": record} for use, record in made.items()}
+        linked = [
+            Target(
+                draft, {"key": key}, [], write_samples(self.uses, draft, key, self.history, scopes)
+            )
+            for draft in self.drafts
+            for name in self.main.fields
+            if draft is not self.main
+            and draft.is_named_by(name)
+            and not any(t.draft is draft for t in named)
+            for key in [[placeholder(path_expression("main", [name]))]]
+        ]
+        found = (
+            self._observed_effect(one, scopes) or self._possible_effect(one)
+            for one in named + linked
+        )
+        return [*filter(None, found), *self._dependents()]
+
+    def _observed_effect(self, target: Target, scopes: dict[ToolUse, Json]) -> RuleParts | None:
+        """Return the change or deletion that was seen in a record, if it was seen consistently."""
+        if not target.seen_changed or target.seen_changed < 0.8 * target.seen_after:
+            return None
+        gone = [sample.gone for sample in target.samples if sample.gone or sample.after]
+        if target.arguments and mostly(gone):
+            return {"deletes": target.draft.name} | target.address
+        changes = learn_changes(
+            target.samples, target.draft.fields, target.arguments, False, scopes
+        )
+        is_significant = (
+            target.arguments or target.seen_changed > 1 or "unknown" not in as_text(changes)
+        )
+        if any(changes.values()) and is_significant:
+            return {"updates": target.draft.name} | target.address | changes
+        return None
+
+    def _possible_effect(self, target: Target) -> RuleParts | None:
+        """Return a rule that makes unknown the fields which may have changed unseen."""
+        if target.seen_after and not target.seen_changed:
+            return None
+        fields = [name for name in target.draft.fields if self._may_change(name, target)]
+        is_seen = any({*fields} <= one.before.keys() & one.after.keys() for one in target.samples)
+        if fields and is_seen and not target.seen_changed:
+            return None
+        if target.draft is self.main:
+            # The second record of `merge(keep, drop)` may change. One that is only pointed to, such
+            # as a parent, does not.
+            is_pointed_to = referenced(list(self.parts.values()), "args") >= {*target.arguments}
+            fields = [] if is_pointed_to else [EVERY_FIELD]
+        sets = dict.fromkeys(fields, UNKNOWN)
+        return {"updates": target.draft.name, **target.address, "sets": sets} if sets else None
+
+    def _may_change(self, field: str, target: Target) -> bool:
+        """Return whether a write like this one may affect a field of another record.
+
+        A note may appear in its ticket's notes, an order in a count, or a member in a list.
+        """
+        draft = target.draft
+        if naming.is_id_name(field) or field in draft.key:
+            return False
+        values = [record[field] for record in draft.records.values() if field in record]
+        is_number = any(type(v) in (int, float) and not naming.is_epoch(field, v) for v in values)
+        is_named = naming.subject(field) == naming.subject(self.main.name)
+        if any(self._is_key(item) for v in values if isinstance(v, list) for item in v):
+            # An order stays in its user's `orders`, though it may leave `open_orders`.
+            return not is_named or not self._keeps_link(target)
+        return is_number or naming.is_balance(field) or (is_named and "updates" not in self.parts)
+
+    def _keeps_link(self, target: Target) -> bool:
+        """Return whether the write is an update that leaves its link to the target as it is."""
+        links = referenced(target.address.get("key"), "main")
+        written = {*self.parts.get("sets", {})}
+        return "updates" in self.parts and bool(links) and written.isdisjoint({*links, EVERY_FIELD})
+
+    def _is_key(self, value: Json) -> bool:
+        return as_text(value) in self.main.records
+
+    def _points_here(self, field: str, draft: TableDraft) -> bool:
+        """Return whether a field holds keys of the main table."""
+        if draft is not self.main:
+            return self.main.is_named_by(field)
+        values = [record[field] for record in draft.records.values() if record.get(field)]
+        return (
+            naming.is_id_name(field)
+            and field not in draft.key
+            and mostly(map(self._is_key, values), 0.5)
+        )
+
+    def _dependents(self) -> Iterator[RuleParts]:
+        """Yield unknown effects on the records that point to a deleted one.
+
+        They may be deleted with it, or lose the pointer.
+        """
+        key = self.parts.get("key", [])
+        if "deletes" not in self.parts or len(key) != 1 or key[0].startswith("$"):
+            return
+        for draft in self.drafts:
+            for field in (name for name in draft.fields if self._points_here(name, draft)):
+                if not any(self._survives_delete(use, key[0], draft, field) for use in self.uses):
+                    where = (
+                        f"{path_expression('record', [field])} == {path_expression('args', key)}"
+                    )
+                    yield {"updates": draft.name, "where": [where], "sets": {EVERY_FIELD: UNKNOWN}}
+
+    def _survives_delete(self, use: ToolUse, argument: str, draft: TableDraft, field: str) -> bool:
+        return any(
+            at > use.at
+            and seen.table == draft.name
+            and seen.fields.get(field) == use.args[argument]
+            for at, seen in self.history.observations[use.conversation]
+        )
+
+
 def _was_changed(cases: list[Case], changed: int) -> bool:
-    """One change among many calls is more likely the world's doing than the tool's."""
+    """Return whether the tool changed a field.
+
+    A single change among many calls more likely had another cause.
+    """
     differs = any(not same(case.earlier, case.value) for case in cases)
     return differs and changed > 0 and (changed > 1 or len(cases) <= 5)
 
 
 def _sort_alike(sets: RuleParts, samples: list[WriteSample]) -> None:
-    """A tool that sorts one list likely sorts another, if that only ever came sorted."""
+    """If the tool sorts one list, assume that it also sorts those that were always in order."""
     if any("sorted(" in as_text(template) for template in sets.values()):
         for name, template in sets.items():
             cases = [Case(s.use, s.scope, s.after[name]) for s in samples if name in s.after]
@@ -116,7 +246,10 @@ def _sort_alike(sets: RuleParts, samples: list[WriteSample]) -> None:
 
 
 def _named_like_fields(arguments: list[str], fields: list[str]) -> RuleParts:
-    """With no record ever read, each argument is taken for a field."""
+    """Map fields to the arguments that are named like them.
+
+    If no record was ever read, each argument is taken for a field.
+    """
     sets = {}
     for name in arguments:
         named = [f for f in fields or [name.removeprefix("new_")] if naming.same_field(name, f)]
@@ -131,7 +264,7 @@ def _named_like_fields(arguments: list[str], fields: list[str]) -> RuleParts:
 def _fields_chosen_by_arguments(
     samples: list[WriteSample], fields: list[str], key: list[str]
 ) -> RuleParts:
-    """As in `update(id, field, value)` and `update(id, {field: value})`."""
+    """Learn `sets` for tools like `update(id, field, value)` and `update(id, {field: value})`."""
     uses = [sample.use for sample in samples]
     arguments = [name for name in arguments_of(uses) if name not in key]
     for name in (name for name in arguments if name not in fields):
@@ -148,7 +281,10 @@ def _fields_chosen_by_arguments(
 
 
 def _lists_fields(value: Json, fields: list[str]) -> bool:
-    """As in `[{"path": "/title", "value": "x"}]`, which no rule can follow."""
+    """Return whether a value is a patch like `[{"path": "/title", "value": "x"}]`.
+
+    No rule can follow one.
+    """
     is_batch = isinstance(value, list) and all(isinstance(item, dict) for item in value)
     return is_batch and any(as_text(leaf).strip("/") in fields for leaf in leaves(value))
 
@@ -158,7 +294,7 @@ def _inner_names(sample: WriteSample) -> set[str]:
 
 
 def _merged_into(cases: list[Case]) -> RuleParts | None:
-    """As `update(id, attributes)` changes some parts of a field, whichever the call names."""
+    """Learn a write like `update(id, attributes)`, which changes the named parts of a field."""
     if not all(isinstance(one, dict) for case in cases for one in (case.earlier, case.value)):
         return None
     for name in arguments_of([case.use for case in cases]):
@@ -185,6 +321,7 @@ def _merged_into(cases: list[Case]) -> RuleParts | None:
 
 
 def _change_of(name: str, cases: list[Case]) -> tuple[str, Json]:
+    """Return the verb and the template or condition that explain how a field changed."""
     if merged := _merged_into(cases):
         return "sets", merged
     flips = f"${{not {path_expression('record', [name])}}}"
@@ -201,7 +338,8 @@ def _change_of(name: str, cases: list[Case]) -> tuple[str, Json]:
         for case in cases
         if isinstance(case.earlier, list | dict) and type(case.earlier) is type(case.value)
     ]
-    is_own_list = bool(re.match(r"\$\{(joined|without)\(", str(template)))  # has a verb of its own
+    # `appends` or `removes` says this better
+    is_own_list = bool(re.match(r"\$\{(joined|without)\(", str(template)))
     if not seen or (isinstance(template, str) and "args" in template and not is_own_list):
         return "sets", template
     if isinstance(seen[0].value, list):
@@ -216,7 +354,7 @@ def _change_of(name: str, cases: list[Case]) -> tuple[str, Json]:
 
 
 def _only_the_changes(template: Json, own: str) -> Json:
-    """With one `*` for all the parts that stay as they are."""
+    """Shorten a mapping's template, with one `*` for all the parts that stay as they are."""
     if not isinstance(template, dict):
         return template
     changed = {n: t for n, t in template.items() if whole_formula(t) != path_expression(own, [n])}
@@ -224,6 +362,7 @@ def _only_the_changes(template: Json, own: str) -> Json:
 
 
 def _removed(cases: list[Case]) -> str | None:
+    """Return the condition for the items that left a list, if nothing else happened to it."""
     if not all(item in case.earlier for case in cases for item in case.value):
         return None
     return _selecting_condition(
@@ -232,6 +371,7 @@ def _removed(cases: list[Case]) -> str | None:
 
 
 def _appended(name: str, cases: list[Case]) -> tuple[str, Json] | None:
+    """Return the verb and template for a list that only grew at its end."""
     if not all(same(case.value[: len(case.earlier)], case.earlier) for case in cases):
         return None
     tails = [Case(case.use, case.scope, case.value[len(case.earlier) :]) for case in cases]
@@ -248,7 +388,7 @@ def _items(collection: Json) -> list[Json]:
 
 
 def _edited(cases: list[Case]) -> RuleParts | None:
-    """Some items changed in place."""
+    """Learn which items of a collection changed in place, and how."""
     if not all(len(case.earlier) == len(case.value) for case in cases):
         return None
     pairs = [list(zip(_items(case.earlier), _items(case.value), strict=True)) for case in cases]
@@ -274,7 +414,7 @@ def _edited(cases: list[Case]) -> RuleParts | None:
 
 
 def _selecting_condition(cases: list[Case], chosen: list[list[bool]]) -> str | None:
-    """The condition that holds for just these items."""
+    """Return a condition that holds for the chosen items and no others."""
     examples = [
         (case, item)
         for case, marks in zip(cases, chosen, strict=True)
@@ -296,6 +436,7 @@ def _selecting_condition(cases: list[Case], chosen: list[list[bool]]) -> str | N
 
 
 def _item_conditions(case: Case, item: Json) -> Iterator[str]:
+    """Yield the conditions that match a part of an item with an argument."""
     for own in places({"item": Partial(item) if isinstance(item, dict) else item}):
         for argument in places(case.scope, "args") if type(own.value) in (str, int) else ():
             if same(argument.value, own.value) and all(
@@ -304,112 +445,3 @@ def _item_conditions(case: Case, item: Json) -> Iterator[str]:
                 yield f"{own.formula} == {argument.formula}"
             elif isinstance(argument.value, list) and own.value in argument.value:
                 yield f"{own.formula} in {argument.formula}"
-
-
-@dataclass
-class SideEffects:
-    uses: list[ToolUse]
-    parts: RuleParts
-    """Of the rule for the write's own record."""
-    main: TableDraft
-    drafts: list[TableDraft]
-    witness: WriteHistory
-
-    def learn(self, named: list[Target], made: dict[ToolUse, Record]) -> list[RuleParts]:
-        """Return the entries of `also`, for the records that the call names or its record does."""
-        scopes = {use: {"main": record} for use, record in made.items()}
-        linked = [
-            Target(
-                draft, {"key": key}, [], write_samples(self.uses, draft, key, self.witness, scopes)
-            )
-            for draft in self.drafts
-            for name in self.main.fields
-            if draft is not self.main
-            and draft.is_named_by(name)
-            and not any(t.draft is draft for t in named)
-            for key in [[placeholder(path_expression("main", [name]))]]
-        ]
-        found = (self._seen(one, scopes) or self._unseen(one) for one in named + linked)
-        return [*filter(None, found), *self._dependents()]
-
-    def _seen(self, target: Target, scopes: dict[ToolUse, Json]) -> RuleParts | None:
-        if not target.seen_changed or target.seen_changed < 0.8 * target.seen_after:
-            return None
-        gone = [sample.gone for sample in target.samples if sample.gone or sample.after]
-        if target.arguments and mostly(gone):
-            return {"deletes": target.draft.name} | target.address
-        changes = learn_changes(
-            target.samples, target.draft.fields, target.arguments, False, scopes
-        )
-        is_telling = (
-            target.arguments or target.seen_changed > 1 or "unknown" not in as_text(changes)
-        )
-        if any(changes.values()) and is_telling:
-            return {"updates": target.draft.name} | target.address | changes
-        return None
-
-    def _unseen(self, target: Target) -> RuleParts | None:
-        if target.seen_after and not target.seen_changed:
-            return None
-        fields = [name for name in target.draft.fields if self._may_move(name, target)]
-        is_seen = any({*fields} <= one.before.keys() & one.after.keys() for one in target.samples)
-        if fields and is_seen and not target.seen_changed:
-            return None
-        if target.draft is self.main:
-            # As in `merge(keep, drop)`. One that is only pointed to, as a parent is, stays.
-            is_pointed_to = referenced(list(self.parts.values()), "args") >= {*target.arguments}
-            fields = [] if is_pointed_to else [EVERY_FIELD]
-        sets = dict.fromkeys(fields, UNKNOWN)
-        return {"updates": target.draft.name, **target.address, "sets": sets} if sets else None
-
-    def _may_move(self, field: str, target: Target) -> bool:
-        """A note may show up in its ticket's notes, an order in a count, a member in a list."""
-        draft = target.draft
-        if naming.is_id_name(field) or field in draft.key:
-            return False
-        values = [record[field] for record in draft.records.values() if field in record]
-        is_number = any(type(v) in (int, float) and not naming.is_epoch(field, v) for v in values)
-        is_named = naming.subject(field) == naming.subject(self.main.name)
-        if any(self._is_key(item) for v in values if isinstance(v, list) for item in v):
-            # An order stays in its user's `orders`, though it may leave `open_orders`.
-            return not is_named or not self._keeps_link(target)
-        return is_number or naming.is_balance(field) or (is_named and "updates" not in self.parts)
-
-    def _keeps_link(self, target: Target) -> bool:
-        links = referenced(target.address.get("key"), "main")
-        written = {*self.parts.get("sets", {})}
-        return "updates" in self.parts and bool(links) and written.isdisjoint({*links, EVERY_FIELD})
-
-    def _is_key(self, value: Json) -> bool:
-        return as_text(value) in self.main.records
-
-    def _points_here(self, field: str, draft: TableDraft) -> bool:
-        if draft is not self.main:
-            return self.main.is_named_by(field)
-        values = [record[field] for record in draft.records.values() if record.get(field)]
-        return (
-            naming.is_id_name(field)
-            and field not in draft.key
-            and mostly(map(self._is_key, values), 0.5)
-        )
-
-    def _dependents(self) -> Iterator[RuleParts]:
-        """Records that point to a deleted one may go with it, or lose the pointer."""
-        key = self.parts.get("key", [])
-        if "deletes" not in self.parts or len(key) != 1 or key[0].startswith("$"):
-            return
-        for draft in self.drafts:
-            for field in (name for name in draft.fields if self._points_here(name, draft)):
-                if not any(self._outlives(use, key[0], draft, field) for use in self.uses):
-                    where = (
-                        f"{path_expression('record', [field])} == {path_expression('args', key)}"
-                    )
-                    yield {"updates": draft.name, "where": [where], "sets": {EVERY_FIELD: UNKNOWN}}
-
-    def _outlives(self, use: ToolUse, argument: str, draft: TableDraft, field: str) -> bool:
-        return any(
-            at > use.at
-            and seen.table == draft.name
-            and seen.fields.get(field) == use.args[argument]
-            for at, seen in self.witness.in_conversation[use.conversation]
-        )

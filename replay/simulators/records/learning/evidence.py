@@ -1,7 +1,4 @@
-"""Recorded calls, arranged for the learner.
-
-Examples of a value with what was known when it came about, for formulas to be held against.
-"""
+"""Arranges recorded calls for the learner, and tests formulas against examples drawn from them."""
 
 import re
 from collections import Counter, defaultdict
@@ -33,9 +30,19 @@ from afterrun.replay.simulators.records.results import given_arguments, scope_of
 RuleParts = dict[str, Json]
 """Some of the keys of a rule, as plain data."""
 
+_ROOTS = ("args", "item", "main", "record", "before", "context")
+LOOKUP = "lookup("
+"""The start of the scope keys that hold the other records which the arguments name."""
+ABSENT: Json = object()
+"""Stands for a value that is not there, as opposed to null."""
+MAX_FIELDS = 60
+"""How many fields of a mapping the learner considers."""
+
 
 @dataclass(eq=False)
 class Conversation:
+    """The tool calls of one conversation, with who asked and what they said."""
+
     calls: list[ToolCall]
     setting: CallContext = field(default_factory=CallContext)
     session: str | None = None
@@ -61,19 +68,25 @@ class Conversation:
         )
 
     @property
-    def asker(self) -> str:
-        """Conversations that name no user are taken for different users'."""
-        context = self.setting.caller
-        return dump_json(context) if "user_id" in context else self.session or str(id(self))
+    def user(self) -> str:
+        """Return a text that identifies the user.
+
+        Without a user id, each session counts as a different user.
+        """
+        caller = self.setting.caller
+        return dump_json(caller) if "user_id" in caller else self.session or str(id(self))
 
     @cached_property
     def uses(self) -> "list[ToolUse]":
+        """Return the calls that were answered and have a mapping of arguments."""
         usable = [c for c in self.calls if c.answered and isinstance(c.arguments, dict)]
         return [ToolUse(call, self, at) for at, call in enumerate(usable)]
 
     @cached_property
     def first_seen(self) -> dict[str, int]:
-        """For each value, the call that first showed it. Arguments come half a call earlier."""
+        """Map each value to where it first appeared: 2n in call n's arguments, or 2n + 1 in its
+        result.
+        """
         seen: dict[str, int] = {}
         for use in self.uses:
             for half, part in enumerate((use.call.arguments, use.result)):
@@ -83,7 +96,7 @@ class Conversation:
 
     @cached_property
     def first_shown(self) -> dict[str, int]:
-        """For each value, the accepted call whose result first had it."""
+        """Map each value or word to the first call, not refused, whose result held it."""
         shown: dict[str, int] = {}
         for use in (use for use in self.uses if not use.refused):
             for leaf in leaves(use.result):
@@ -93,7 +106,7 @@ class Conversation:
 
     @cached_property
     def proper_nouns(self) -> set[str]:
-        """Capitalised words in the records and arguments, which may be a customer's."""
+        """Return the capitalised words in records and arguments, which may be a customer's data."""
         results = [use.result for use in self.uses if not use.refused]
         parts = [use.call.arguments for use in self.uses] + [
             {k: v for k, v in result.items() if k != "message"}
@@ -108,11 +121,12 @@ class Conversation:
 
 @dataclass(eq=False)
 class ToolUse:
-    """One call, in its conversation."""
+    """One recorded tool call, with its place in its conversation."""
 
     call: ToolCall
     conversation: Conversation
     at: int
+    """The call's position in `conversation.uses`."""
 
     @property
     def result(self) -> Json:
@@ -124,6 +138,7 @@ class ToolUse:
 
     @cached_property
     def values(self) -> set[str]:
+        """Return every scalar in the arguments, as text."""
         return set(map(as_text, leaves(self.args)))
 
     @cached_property
@@ -132,26 +147,33 @@ class ToolUse:
 
     @cached_property
     def accepted(self) -> bool:
-        """A call whose reply is unclear is neither accepted nor refused."""
+        """Return whether the tool accepted the call.
+
+        An unclear reply is neither accepted nor refused.
+        """
         return is_accepted(self.call)
 
     @cached_property
     def scope(self) -> dict[str, Json]:
+        """Return the values and functions that a formula can use for this call."""
         return scope_of(self.args, self.conversation.setting) | {"made_up": self._made_up}
 
     def was_shown(self, value: Json) -> bool:
+        """Return whether the result of an earlier call held this value."""
         return self.conversation.first_shown.get(as_text(value), self.at) < self.at
 
     def _made_up(self, ids: Json) -> bool:
         said = Mentions(self.conversation.said, self.conversation.setting.caller)
         return not all(self.was_shown(one) or one in said for one in leaves(ids))
 
-    def brings(self, value: Json) -> bool:
-        """Whether its result is the first that the conversation has of a value."""
+    def introduces(self, value: Json) -> bool:
+        """Return whether the conversation did not have this value before this call's result."""
         return self.conversation.first_seen.get(as_text(value), 2 * self.at + 1) > 2 * self.at
 
 
 class Evidence:
+    """The conversations to learn from, and their calls grouped by tool."""
+
     def __init__(self, conversations: Iterable[Conversation]) -> None:
         self.conversations = list(_without_earlier_turns(conversations))
         self.uses: dict[str, list[ToolUse]] = defaultdict(list)
@@ -162,12 +184,13 @@ class Evidence:
     def accepted(self, tool: str) -> list[ToolUse]:
         return [use for use in self.uses[tool] if use.accepted]
 
-    def fruitful(self, tool: str) -> list[ToolUse]:
+    def with_results(self, tool: str) -> list[ToolUse]:
+        """Return a tool's accepted calls that found something."""
         return [u for u in self.accepted(tool) if not found_nothing(u.call) and u.result != []]
 
 
 def _without_earlier_turns(conversations: Iterable[Conversation]) -> Iterator[Conversation]:
-    """Each turn of a session repeats the calls of those before it."""
+    """Drop the turns whose calls a later turn of the same session repeats as its history."""
     longest: dict[str, list[Conversation]] = defaultdict(list)
     for one in sorted(conversations, key=lambda one: -len(one.calls)):
         others = longest[one.session] if one.session else []
@@ -186,7 +209,10 @@ def count_distinct(values: Iterable[Json]) -> int:
 
 
 def mostly(verdicts: Iterable[object], share: float = 0.9) -> bool:
-    """Production data moves between calls, so a few exceptions must not undo a rule."""
+    """Return whether at least this share of the verdicts are true, and False if there are none.
+
+    Production data changes between calls, so a few exceptions must not undo a rule.
+    """
     found = list(map(bool, verdicts))
     return bool(found) and sum(found) >= share * len(found)
 
@@ -196,44 +222,45 @@ def arguments_of(uses: list[ToolUse]) -> list[str]:
 
 
 def possible_key_arguments(uses: list[ToolUse]) -> list[str]:
-    """The arguments that could be a key."""
+    """Return the arguments that every call gave as a string or an integer."""
     return [
         n for n in arguments_of(uses) if all(type(use.args.get(n)) in (str, int) for use in uses)
     ]
 
 
 def usual_keys(values: list[dict[str, Json]], share: float = 0.5) -> list[str]:
+    """Return the keys that at least this share of the mappings have."""
     counts = Counter(name for value in values for name in value)
     return [name for name, count in counts.items() if count >= share * len(values)]
 
 
-_ROOTS = ("args", "item", "main", "record", "before", "context")
-LOOKUP = "lookup("
-"""A scope also holds the other records that the arguments name, each under its formula."""
-ABSENT: Json = object()
-MAX_FIELDS = 60
-
-
 @dataclass(frozen=True)
 class Case:
+    """An example for a formula to reproduce: a value, and what was known when it came about."""
+
     use: ToolUse
     scope: Scope
     value: Json
     earlier: Json = ABSENT
-    """What stood there before the call."""
+    """The value in the same place before the call."""
 
     def part(self, name: str) -> Self:
+        """Return the case for one field of this case's value."""
         earlier = self.earlier.get(name, ABSENT) if isinstance(self.earlier, dict) else ABSENT
         value = self.value.get(name, ABSENT) if isinstance(self.value, dict) else ABSENT
         return replace(self, value=value, earlier=earlier)
 
 
 def fits(template: Json, cases: list[Case]) -> bool:
+    """Return whether a template reproduces the cases, with few or no exceptions."""
     return count_misses(template, cases) is not None
 
 
 def count_misses(template: Json, cases: list[Case]) -> int | None:
-    """None for too many. One in ten is forgiven, since the world also moves by itself."""
+    """Return how many cases a template gets wrong, or None if it gets too many wrong or none right.
+
+    One in ten is allowed, because data also changes for reasons that the traces do not show.
+    """
     right = wrong = 0
     for case in cases:
         try:
@@ -251,11 +278,13 @@ def count_misses(template: Json, cases: list[Case]) -> int | None:
 
 @dataclass(frozen=True)
 class Place:
+    """A value in a scope, and the path by which a formula can name it."""
+
     root: str
     path: tuple[str | int, ...]
     value: Json
     is_column: bool = False
-    """One field of each item of a list."""
+    """Whether the value gathers one field from each item of a list."""
 
     @property
     def formula(self) -> str:
@@ -263,7 +292,9 @@ class Place:
 
     @property
     def is_status(self) -> bool:
-        """`status`, or `status.name`. The `state` of an address is none."""
+        """Return whether this is a field like `status` or `status.name`, but not an address's
+        `state`.
+        """
         steps = [step for step in self.path if isinstance(step, str)]
         named = steps[-2:] if self.name.lower() in ("name", "code", "value") else steps[-1:]
         is_region = isinstance(self.value, str) and len(self.value) == 2 and self.value.isupper()
@@ -272,7 +303,7 @@ class Place:
 
     @property
     def is_plain(self) -> bool:
-        """Near the top of its record, and in no list."""
+        """Return whether the value is near the top of its record, and not inside a list."""
         is_near = len(self.path) <= 2 + self.is_status
         return is_near and all(isinstance(step, str) for step in self.path)
 
@@ -282,7 +313,7 @@ class Place:
 
 
 def places(scope: Scope, *roots: str, deepest: int = 4) -> Iterator[Place]:
-    """The values that a formula could name, the shallowest first."""
+    """Yield the values under these roots that a formula could name, the shallowest first."""
     wanted = [*(roots or _ROOTS)]
     if "record" in wanted:
         wanted += [root for root in scope if root.startswith(LOOKUP)]
@@ -313,13 +344,13 @@ def _children(place: Place) -> Iterator[Place]:
 
 
 def _is_record_key(name: str, mapping: dict[str, Json]) -> bool:
-    """The keys of a mapping of records are customers' values, not names of fields."""
+    """Return whether a key is the id of the record under it, and so is not a field name."""
     inner = mapping[name]
     return isinstance(inner, dict) and name in inner.values()
 
 
 def evaluate_each(formula: str, scopes: Iterable[Scope]) -> list[Json]:
-    """Where it can be worked out."""
+    """Evaluate a formula in each scope, skipping those that lack a value which it needs."""
     found = []
     for scope in scopes:
         with suppress(MissingValue):
@@ -328,12 +359,13 @@ def evaluate_each(formula: str, scopes: Iterable[Scope]) -> list[Json]:
 
 
 def never_held(condition: str, scopes: Iterable[Scope], at_least: int = 1) -> bool:
-    """Return whether it could be worked out that often, and was false each time."""
+    """Return whether a condition could be evaluated this many times, and was always false."""
     verdicts = evaluate_each(condition, scopes)
     return len(verdicts) >= at_least and not any(verdicts)
 
 
 def one_of_condition(formula: str, values: list[Json], negated: bool = False) -> str:
+    """Return the condition that a formula equals one of these values, or with `negated`, none."""
     spelled = [repr(value) if isinstance(value, str) else as_text(value) for value in values]
     if len(values) == 1:
         return f"{formula} {'!=' if negated else '=='} {spelled[0]}"
@@ -341,4 +373,5 @@ def one_of_condition(formula: str, values: list[Json], negated: bool = False) ->
 
 
 def unique(values: list[Json]) -> list[Json]:
+    """Return the values without repeats, in order."""
     return list({repr(value): value for value in values}.values())

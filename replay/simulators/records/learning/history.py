@@ -1,7 +1,4 @@
-"""What was seen of a record just before a write and just after it.
-
-The records that a writing tool may be pointed at.
-"""
+"""Finds the records that a write may be aimed at, and how they looked before and after it."""
 
 import math
 from bisect import bisect_left
@@ -42,19 +39,22 @@ from afterrun.replay.simulators.records.rules import Rules, Writing
 
 @dataclass
 class WriteSample:
+    """What was seen of one record just before a write and just after it."""
+
     use: ToolUse
     key: str
     before: Record
-    """Partial unless it was seen whole. So is `after`."""
+    """Like `after`, this is a Partial unless the whole record was seen."""
     after: Record
     gone: bool = False
-    born: bool = False
-    """The record was seen to be missing before the call, and to be there after it."""
+    created: bool = False
+    """Whether the record was seen to be missing before the call, and present after it."""
     not_found: bool = False
-    """It was asked for by its key afterwards, and was not just missing from a list."""
+    """Whether a later read by key failed, which proves more than absence from a list."""
 
     @property
     def changed(self) -> list[str]:
+        """Return the fields that are known to have changed."""
         both_whole = not isinstance(self.before, Partial) and not isinstance(self.after, Partial)
         return [
             name
@@ -68,6 +68,8 @@ class WriteSample:
 
 
 class WriteHistory:
+    """Indexes every write and every observation of a record, by conversation."""
+
     def __init__(
         self, evidence: Evidence, readers: Rules, shapes: dict[str, ResultShape], writers: set[str]
     ) -> None:
@@ -76,19 +78,19 @@ class WriteHistory:
             defaultdict(dict)
         )
         self._writes: dict[tuple[Conversation, str | None], list[ToolUse]] = defaultdict(list)
-        """Under each value that may be the start of a key, and all of them under None."""
-        self._lacked: dict[tuple[Conversation, RecordId], list[tuple[int, int]]] = defaultdict(list)
-        """The places of two equal lists, of which only the second had the record."""
-        self._unaimed: dict[Conversation, list[ToolUse]] = defaultdict(list)
-        """The writes that can be about any record, since their arguments name none."""
-        self.in_conversation: dict[Conversation, list[tuple[int, ObservedRecord]]] = defaultdict(
+        """Writes, indexed by each value that may start a key. None indexes all of them."""
+        self._appeared: dict[tuple[Conversation, RecordId], list[tuple[int, int]]] = defaultdict(
             list
         )
+        """The positions of two equal list calls, of which only the second showed the record."""
+        self._untargeted: dict[Conversation, list[ToolUse]] = defaultdict(list)
+        """The writes that may concern any record, because their arguments name none."""
+        self.observations: dict[Conversation, list[tuple[int, ObservedRecord]]] = defaultdict(list)
         for conversation in evidence.conversations:
             for use in conversation.uses:
                 rule = readers[use.call.name]
                 if not use.refused and (use.call.name in writers or rule.is_empty):
-                    self._note_write(use)
+                    self._add_write(use)
                 for seen in observed_records(use.call, readers, use.scope):
                     own = readers.table(seen.table).fields
                     fields = {
@@ -97,9 +99,9 @@ class WriteHistory:
                     self._seen[conversation, (seen.table, seen.key)][use.at] = replace(
                         seen, fields=fields
                     )
-                    self.in_conversation[conversation].append((use.at, seen))
+                    self.observations[conversation].append((use.at, seen))
                 if rule.lists and not use.refused:
-                    self._note_those_gone(use, readers)
+                    self._compare_lists(use, readers)
                 if (
                     rule.reads
                     and found_nothing(use.call)
@@ -108,16 +110,20 @@ class WriteHistory:
                     key = joined_key([use.args[name] for name in rule.key])
                     self._seen[conversation, (rule.reads, key)][use.at] = None
 
-    def _note_write(self, use: ToolUse) -> None:
+    def _add_write(self, use: ToolUse) -> None:
         shown = [v for record in self._shapes[use.call.name].records(use) for v in record.values()]
         values = use.values | {as_text(v) for v in shown if type(v) in (str, int)}
         for start in {None, *(value.split("/")[0] for value in values)}:
             self._writes[use.conversation, start].append(use)
         if not use.args or holds_a_program(use.args):
-            self._unaimed[use.conversation].append(use)
+            self._untargeted[use.conversation].append(use)
 
-    def _note_those_gone(self, use: ToolUse, readers: Rules) -> None:
-        """A list that asks only by ids loses a record when it is deleted, not when it changes."""
+    def _compare_lists(self, use: ToolUse, readers: Rules) -> None:
+        """Note the records that left or joined a list since the same call was last made.
+
+        This applies only to a list that selects by ids alone, because such a list loses a record
+        when it is deleted, not when it changes.
+        """
         rule, conversation = readers[use.call.name], use.conversation
         by_ids = all(
             naming.is_id_name(name) or naming.looks_like_id(v) for name, v in use.args.items()
@@ -129,27 +135,32 @@ class WriteHistory:
             for other in conversation.uses[: use.at]
             if (other.call.name, other.args) == (use.call.name, use.args)
         }
-        for at, seen in self.in_conversation[conversation] if asked_before else ():
+        for at, seen in self.observations[conversation] if asked_before else ():
             if at in asked_before:
                 self._seen[conversation, (seen.table, seen.key)].setdefault(use.at, None)
             elif (
                 at == use.at
                 and max(asked_before) not in self._seen[conversation, (seen.table, seen.key)]
             ):
-                self._lacked[conversation, (seen.table, seen.key)].append((max(asked_before), at))
+                self._appeared[conversation, (seen.table, seen.key)].append((max(asked_before), at))
 
     def around(
         self, use: ToolUse, draft: TableDraft, key: str, linked: bool = False
     ) -> WriteSample:
-        """A reply tells nothing of a record that is only `linked` to the call's own."""
+        """Return what was seen of a record between this write and its neighbouring writes.
+
+        With `linked`, the record is only linked to the call's own, so the reply says nothing of it.
+        """
         seen = self._seen.get((use.conversation, (draft.name, key)), {})
         is_addressed = {*key.split("/")} <= use.values or key in use.values
         writes = self._writes[use.conversation, key.split("/")[0] if is_addressed else None]
-        if unaimed := self._unaimed[use.conversation]:
-            writes = sorted({*writes, *unaimed}, key=lambda other: other.at)
+        if untargeted := self._untargeted[use.conversation]:
+            writes = sorted({*writes, *untargeted}, key=lambda other: other.at)
 
         def is_about_it(other: ToolUse) -> bool:
-            is_named = {*key.split("/")} <= other.values or key in other.values or other in unaimed
+            is_named = (
+                {*key.split("/")} <= other.values or key in other.values or other in untargeted
+            )
             return not is_addressed or is_named or bool(self._reply(other, draft, key))
 
         at = bisect_left(writes, use.at, key=lambda other: other.at)
@@ -163,7 +174,7 @@ class WriteHistory:
             if s and (last.at if last else -1) < at < use.at
         ]
         before = _merged([view for view in views if view])
-        later = [sighting for at, sighting in seen.items() if use.at < at < end]
+        later = [observed for at, observed in seen.items() if use.at < at < end]
         reply = None if linked else self._reply(use, draft, key, before)
         after = _merged([reply or Partial(), *(_observed_fields(s) for s in reversed(later) if s)])
         if (
@@ -172,18 +183,18 @@ class WriteHistory:
             and not any(map(is_acknowledgement, reply.values()))
         ):
             after = reply
-        earlier = [sighting for at, sighting in seen.items() if at < use.at]
-        lacked = self._lacked.get((use.conversation, (draft.name, key)), [])
-        born = earlier[-1:] == [None] or any(one < use.at < other for one, other in lacked)
+        earlier = [observed for at, observed in seen.items() if at < use.at]
+        appeared = self._appeared.get((use.conversation, (draft.name, key)), [])
+        created = earlier[-1:] == [None] or any(one < use.at < other for one, other in appeared)
         gone = bool(later) and not any(later)
         asked = [use.conversation.uses[at] for at in seen if use.at < at < end]
         not_found = gone and any(key in read.values and found_nothing(read.call) for read in asked)
-        return WriteSample(use, key, before, after, gone, born and not before, not_found)
+        return WriteSample(use, key, before, after, gone, created and not before, not_found)
 
     def _reply(
         self, use: ToolUse, draft: TableDraft, key: str, before: Record | None = None
     ) -> Record | None:
-        """What a write's own reply shows of a record."""
+        """Return what a write's own reply shows of a record, or None if it shows nothing."""
         shape = self._shapes[use.call.name]
         for record in shape.records(use):
             shown_key = [record[name] for name in draft.key if name in record]
@@ -214,7 +225,10 @@ class WriteHistory:
 
 
 def _is_status_reply(record: Record, before: Record | None) -> bool:
-    """`{"status": "updated"}` does, even if the record has a status too."""
+    """Return whether a reply reports on the call, as `{"status": "updated"}` does.
+
+    That holds even if the record has a field `status` too.
+    """
     return (
         any(
             isinstance(value, str)
@@ -227,25 +241,28 @@ def _is_status_reply(record: Record, before: Record | None) -> bool:
 
 
 def _has_its_own_id(record: Record, use: ToolUse, draft: TableDraft) -> bool:
-    """Then it is a receipt, and its `status` or `amount` is not the record's."""
+    """Return whether a reply is a receipt, whose `status` or `amount` is not the record's."""
     return any(
         naming.is_id_name(name)
         and name not in draft.fields
         and "request" not in name.lower()
-        and use.brings(as_text(value))
+        and use.introduces(as_text(value))
         for name, value in record.items()
     ) and any(naming.is_status(name) for name in record)
 
 
 def _is_of_another_argument(record: Record, use: ToolUse, draft: TableDraft, key: str) -> bool:
-    """As the line is, in the reply to `suspend_line(customer_id, line_id)`."""
+    """Return whether a reply shows a record that another argument names.
+
+    For example, the reply to `suspend_line(customer_id, line_id)` shows the line, not the customer.
+    """
     name, value = next(iter(record.items()), ("", None))
     is_other = naming.is_id_name(name) and name not in draft.fields and as_text(value) != key
     return is_other and as_text(value) in use.values and len(record) > len(use.args) + 1
 
 
-def _observed_fields(sighting: ObservedRecord) -> Record:
-    return sighting.fields if sighting.whole else Partial(sighting.fields)
+def _observed_fields(observed: ObservedRecord) -> Record:
+    return observed.fields if observed.whole else Partial(observed.fields)
 
 
 def _merged(views: list[Record]) -> Record:
@@ -255,18 +272,23 @@ def _merged(views: list[Record]) -> Record:
 
 @dataclass
 class Target:
+    """A table that a tool may write to, and how its calls select the records."""
+
     draft: TableDraft
     address: dict[str, Json]
     """The rule's `key`, or its `where`."""
     arguments: list[str]
+    """The arguments that select the record."""
     samples: list[WriteSample]
 
     @property
     def seen_changed(self) -> int:
+        """Count the samples in which the record changed or was gone."""
         return sum(bool(sample.changed or sample.gone) for sample in self.samples)
 
     @property
     def seen_after(self) -> int:
+        """Count the samples in which the record was seen before the call, and most of it after."""
         most = 0.7 * len(self.draft.fields) or math.inf
         return sum(
             bool(s.before) and (not isinstance(s.after, Partial) or len(s.after) > max(most, 3))
@@ -274,11 +296,14 @@ class Target:
         )
 
     def owns(self, other: "Target") -> bool:
-        return self.disowning(other) is not None
+        return self.ownership_check(other) is not None
 
-    def disowning(self, other: "Target") -> str | None:
-        """If the other record always named this one or was listed in it, as a bill is with its
-        customer: the condition under which it does not."""
+    def ownership_check(self, other: "Target") -> str | None:
+        """Return the condition under which the other record does not belong to this one.
+
+        It belongs if it names this record or is listed in it, as a bill does with its customer. The
+        result is None unless it belonged in every call.
+        """
         if other.draft is self.draft or not len(self.arguments) == len(other.arguments) == 1:
             return None
         mine, theirs = (
@@ -308,16 +333,16 @@ def _constant_lookup(record: Record) -> Callable[[str, Json], Record]:
 
 
 def targets_of(
-    tool: str, uses: list[ToolUse], drafts: list[TableDraft], witness: WriteHistory
+    tool: str, uses: list[ToolUse], drafts: list[TableDraft], history: WriteHistory
 ) -> list[Target]:
-    """The likeliest first."""
+    """Return the records that a tool may write to, the likeliest first."""
     found = []
     for draft in drafts:
         for key in _candidate_keys(tool, uses, draft):
-            samples = write_samples(uses, draft, key, witness)
+            samples = write_samples(uses, draft, key, history)
             found.append(Target(draft, {"key": key}, [n for n in key if n != USER_KEY], samples))
         if not any(target.draft is draft and target.arguments for target in found):
-            found += _targets_by_other_field(uses, draft, witness)
+            found += _targets_by_other_field(uses, draft, history)
     order = arguments_of(uses)
 
     def rank(target: Target) -> tuple[int, ...]:
@@ -344,26 +369,28 @@ def write_samples(
     uses: list[ToolUse],
     draft: TableDraft,
     key: list[str],
-    witness: WriteHistory,
+    history: WriteHistory,
     scopes: dict[ToolUse, Json] | None = None,
 ) -> list[WriteSample]:
+    """Return a sample for each record that each call names with this key."""
     samples = []
     for use in uses:
         with suppress(MissingValue):
             keys = keys_of(
                 Writing.model_construct(key=key), use.scope | (scopes or {}).get(use, {})
             )
-            samples += [witness.around(use, draft, one, linked=scopes is not None) for one in keys]
+            samples += [history.around(use, draft, one, linked=scopes is not None) for one in keys]
     return samples
 
 
 def _candidate_keys(tool: str, uses: list[ToolUse], draft: TableDraft) -> Iterator[list[str]]:
-    if draft.by_asker or (
+    """Yield the lists of arguments that may give a key of this table."""
+    if draft.is_keyed_by_user or (
         len(draft.key) == 1
         and mostly(u.conversation.setting.caller.get("user_id") in draft.records for u in uses)
     ):
         yield [USER_KEY]
-    if draft.by_asker or not draft.key:
+    if draft.is_keyed_by_user or not draft.key:
         return
     always = [name for name in arguments_of(uses) if all(name in use.args for use in uses)]
     names = [name for name in always if all(_may_be_keys(use.args[name]) for use in uses)][:8]
@@ -379,7 +406,7 @@ def _candidate_keys(tool: str, uses: list[ToolUse], draft: TableDraft) -> Iterat
             continue
         about = naming.subject(key[0]) if naming.is_id_name(key[0]) else []
         is_its_own = naming.is_id_name(key[0]) and not about and naming.mentions(tool, draft.name)
-        # Ids of different tables can be equal, so small numbers prove little against a name.
+        # Different tables can share ids, so equal small numbers do not outweigh a name.
         is_coded = all(
             naming.looks_like_id(use.args[key[0]]) or isinstance(use.args[key[0]], list)
             for use in uses
@@ -399,9 +426,12 @@ def _may_be_keys(value: Json) -> bool:
 
 
 def _targets_by_other_field(
-    uses: list[ToolUse], draft: TableDraft, witness: WriteHistory
+    uses: list[ToolUse], draft: TableDraft, history: WriteHistory
 ) -> Iterator[Target]:
-    """As when a customer is read by id and updated by email."""
+    """Yield targets selected by a field that is not the key.
+
+    For example, a customer may be read by id and updated by email.
+    """
     for name in arguments_of(uses):
         if not all(naming.looks_like_id(use.args.get(name)) for use in uses):
             continue
@@ -410,12 +440,12 @@ def _targets_by_other_field(
             for use in uses:
                 keys = {
                     seen.key
-                    for at, seen in witness.in_conversation[use.conversation]
+                    for at, seen in history.observations[use.conversation]
                     if seen.table == draft.name
                     and at < use.at
                     and as_text(seen.fields.get(field)) == as_text(use.args[name])
                 }
-                samples += [witness.around(use, draft, key) for key in keys if len(keys) == 1]
+                samples += [history.around(use, draft, key) for key in keys if len(keys) == 1]
             values = [record.get(field) for record in draft.records.values()]
             is_unique = len(set(map(as_text, values))) == len(values)
             if is_unique and 2 * len(samples) >= len(uses):

@@ -1,11 +1,7 @@
-"""Finds the learned rules that do not reproduce the calls that they were learned from.
+"""Learns rules from conversations: first readers and their tables, then writers, then refusals.
 
-Which fields of one table hold keys of another, and which tables are each user's own.
-
-From conversations to rules: first the readers and their tables, then the writers, then refusals.
-
-A tool keeps a rule only if that reproduces its calls. No rule makes a verdict unknown, while a
-wrong rule would make it wrong.
+A tool keeps a rule only if the rule reproduces its calls. A missing rule makes a verdict unknown,
+whereas a wrong rule would make it wrong.
 """
 
 import re
@@ -47,129 +43,14 @@ from afterrun.replay.simulators.records.rules import (
 )
 from afterrun.replay.simulators.records.simulator import fidelity, rehearse_rules
 
-# The world also moves by itself, so a rule may miss one call in ten.
+# Data also changes for reasons that traces do not show, so a rule may miss one call in ten.
 _MAX_MISSED = 0.1
 _MAX_REFUSALS_MISSED = 0.5
 
-
-@dataclass
-class _Failures:
-    rejected: set[str]
-    """The tools whose rules answer too many of their own calls wrongly."""
-    may_refuse: set[str]
-    """Those whose rules are right about what they do, and accept calls that were refused."""
-
-
-def _verify(rules: Rules, tools: set[str], evidence: Evidence) -> _Failures:
-    rules = replace(rules, code=None)
-    missed: Counter[str] = Counter()
-    refusals_missed: Counter[str] = Counter()
-    for conversation in evidence.conversations:
-        calls, setting = conversation.calls, conversation.setting
-        seed = recover_seed([], calls, rules, setting)
-        writers: list[str] = []
-        blamed: set[int] = set()
-        for call, answer in rehearse_rules(calls, seed, rules, setting, conversation.said):
-            rule = rules[call.name]
-            is_wrong = fidelity(answer, call) == "wrong"
-            if is_wrong and is_refusal(call):
-                refusals_missed[call.name] += 1
-            elif is_wrong and (rule.written_table or not rule.table):
-                missed[call.name] += answer.source != "recorded"
-            elif is_wrong and writers:
-                # A read shows what it finds, so the fault lies with the write before it.
-                own = [at for at, w in enumerate(writers) if rules[w].table == rule.table]
-                at = own[-1] if own else len(writers) - 1
-                missed[writers[at]] += at not in blamed
-                blamed.add(at)
-            if rule.written_table and is_accepted(call):
-                writers.append(call.name)
-    refusing = {
-        t: refusals_missed[t] / len(evidence.uses[t]) for t in tools if rules[t].written_table
-    }
-    return _Failures(
-        {t for t in tools if missed[t] > _MAX_MISSED * len(evidence.accepted(t))}
-        | {tool for tool, share in refusing.items() if share > _MAX_REFUSALS_MISSED},
-        {tool for tool, share in refusing.items() if share > _MAX_MISSED},
-    )
-
-
 _LINK_EXAMPLES = 200
 
-
-def _learn_links(draft: TableDraft, drafts: list[TableDraft]) -> dict[str, str]:
-    values: dict[tuple[str, ...], list[Json]] = defaultdict(list)
-    for record in list(draft.records.values())[:_LINK_EXAMPLES]:
-        for path, value in _paths(record, ()):
-            values[path].append(value)
-    links = {}
-    for path, found in values.items():
-        for other in (d for d in drafts if d.key and not d.by_asker):
-            if not (other is draft and path == tuple(draft.key)) and _points_to(
-                path[-1], found, other
-            ):
-                links[".".join(path)] = other.name
-                break
-    return links
-
-
-def _paths(value: Json, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Json]]:
-    if isinstance(value, list):
-        for item in value:
-            yield from _paths(item, path)
-        return
-    if path and value is not None:
-        yield path, value
-    if isinstance(value, dict) and len(path) < 3:
-        for name, item in value.items():
-            is_id = isinstance(item, dict) and name in item.values()
-            if "." not in name:
-                yield from _paths(
-                    item,
-                    (
-                        *path,
-                        "*"
-                        if is_id or (not name.isidentifier() and naming.looks_like_id(name))
-                        else name,
-                    ),
-                )
-
-
-def _points_to(name: str, values: list[Json], other: TableDraft) -> bool:
-    if len(other.key) > 1:
-        return mostly(isinstance(value, dict) and value.keys() >= {*other.key} for value in values)
-    if not mostly(type(value) in (str, int) for value in values):
-        return False
-    is_named = other.is_named_by(name) or naming.subject(name) == naming.subject(other.name)
-    hits = {as_text(value) for value in values} & other.records.keys()
-    if is_named:
-        return bool(hits) or naming.words(name)[-1] in ("id", "ids", naming.words(other.key[0])[-1])
-    # Tables that count their ids up share many of them by chance.
-    is_coded = all(
-        naming.looks_like_id(v) and not re.fullmatch(r"0*\d{1,6}", str(v)) for v in values
-    )
-    return is_coded and len(hits) >= 0.1 * len(set(values))
-
-
-def _is_per_user(draft: TableDraft, witness: WriteHistory) -> bool:
-    """Whether named users mostly saw quite different records under the same key."""
-    by_key: dict[str, dict[str, Json]] = defaultdict(dict)
-    for conversation, sightings in witness.in_conversation.items():
-        for _, seen in sightings if conversation.setting.caller else ():
-            if seen.table == draft.name and seen.whole:
-                by_key[seen.key].setdefault(dump_json(conversation.setting.caller), seen.fields)
-    fields = [name for name in draft.fields if name not in draft.key]
-    pairs = [list(views.values())[:2] for views in by_key.values() if len(views) > 1]
-    return draft.by_asker or mostly(
-        (
-            2 * sum(not same(one.get(f), other.get(f)) for f in fields) > len(fields)
-            for one, other in pairs
-        ),
-        0.6,
-    )
-
-
 CONVERSATIONS_PER_TOOL = 200
+"""How many of the latest conversations that call a tool to learn from."""
 
 
 def learn(
@@ -188,7 +69,7 @@ def learn(
         if kept[tool].is_empty and not all(use.refused for use in uses)
     ]
     rejected: set[str] = set()
-    while True:  # the other rules may have leaned on one that is rejected
+    while True:  # other rules may have depended on a rejected one
         rules = _propose_rules(
             evidence, [t for t in open_tools if t not in rejected], kept, earlier
         )
@@ -213,6 +94,7 @@ def learn(
 def _propose_rules(
     evidence: Evidence, open_tools: list[str], kept: Rules, earlier: Rules | None
 ) -> Rules:
+    """Learn a rule for each of `open_tools` whose calls suggest one, without verifying it."""
     shapes, tables = shapes_of(evidence), Tables(evidence, earlier or kept)
     _add_kept_tables(kept, evidence, tables)
     roles = ToolRoles(evidence, shapes)
@@ -223,34 +105,34 @@ def _propose_rules(
 
     def so_far() -> Rules:
         specs = {
-            d.name: Table(key=[] if d.by_asker else d.key, fields=d.fields)
+            d.name: Table(key=[] if d.is_keyed_by_user else d.key, fields=d.fields)
             for d in tables.drafts.values()
         }
         made = {tool: _build_rule(found) for tool, found in parts.items()}
         return Rules(kept.tools | made, specs | kept.tables, kept.code)
 
     writers = {tool for tool in evidence.uses if writes.get(tool) or kept[tool].written_table}
-    witness = WriteHistory(evidence, so_far(), shapes, writers)
-    # What creates make may be what the others change.
+    history = WriteHistory(evidence, so_far(), shapes, writers)
+    # Learn creates first, because the other writers may change the records that they make.
     for tool in sorted(filter(writes.get, open_tools), key=lambda t: not naming.suggests_create(t)):
         accepted, refused = evidence.accepted(tool), [u for u in evidence.uses[tool] if u.refused]
-        if found := WriterLearner(tool, accepted, refused, shapes[tool], tables, witness).learn():
+        if found := WriterLearner(tool, accepted, refused, shapes[tool], tables, history).learn():
             parts[tool] = found
 
     rules = so_far()
-    tries = calls_with_state(evidence, rules)
+    calls = calls_with_state(evidence, rules)
     for tool, found in parts.items():
-        found |= learn_refusals(rules[tool], tries[tool])
+        found |= learn_refusals(rules[tool], calls[tool])
         if rules[tool].lists:
-            found["where"] += learn_hidden_records(tries[tool])
+            found["where"] += learn_hidden_records(calls[tool])
     rules, tools = so_far(), dict(kept.tools)
     for tool, found in parts.items():
         found["untested"] = list(
-            dict.fromkeys(rules[tool].untested + learn_untested(rules[tool], tries[tool], rules))
+            dict.fromkeys(rules[tool].untested + learn_untested(rules[tool], calls[tool], rules))
         )
         tools[tool] = _build_rule(found)
     specs = {
-        name: _build_table(d, tables, witness)
+        name: _build_table(d, tables, history)
         for name, d in tables.drafts.items()
         if d.fields or d.key
     }
@@ -260,8 +142,10 @@ def _propose_rules(
 def _learn_readers(
     tools: list[str], shapes: dict[str, ResultShape], tables: Tables, evidence: Evidence
 ) -> dict[str, Json]:
+    """Learn the rules of the tools that only read, and add their tables to `tables`."""
+
     def rank(reader: tuple[str, ResultShape]) -> tuple[bool, bool, int]:
-        """The first reader of a table defines its records, so the fullest by key goes first."""
+        """Put first the fullest read by key, because a table's first reader defines its records."""
         _, shape = reader
         return (
             shape.many or not any(use.args for use in shape.uses),
@@ -290,7 +174,7 @@ def _learn_readers(
 
 
 def _add_kept_tables(kept: Rules, evidence: Evidence, tables: Tables) -> None:
-    """The tables of the rules that stay, for the others to join."""
+    """Add the tables of the kept rules, so that newly learned tools can share them."""
     for tool, rule in kept.tools.items():
         for name in filter(None, (one.table for one in rule.by_table)):
             spec = kept.table(name)
@@ -307,7 +191,7 @@ def _add_kept_tables(kept: Rules, evidence: Evidence, tables: Tables) -> None:
 
 
 def _build_rule(parts: dict[str, Json]) -> Rule:
-    """Without what goes without saying."""
+    """Make a rule from its parts, leaving out those that equal the defaults."""
     usual = RECORDS if parts.get("lists") else RECORD if not parts.get("deletes") else None
     short = {
         name: [{k: v for k, v in one.items() if v} for one in value] if name == "also" else value
@@ -318,13 +202,124 @@ def _build_rule(parts: dict[str, Json]) -> Rule:
     return Rule.model_validate(short)
 
 
-def _build_table(draft: TableDraft, tables: Tables, witness: WriteHistory) -> Table:
+def _build_table(draft: TableDraft, tables: Tables, history: WriteHistory) -> Table:
     parts = {
-        "key": [] if draft.by_asker else draft.key,
+        "key": [] if draft.is_keyed_by_user else draft.key,
         "fields": draft.fields,
         "links": _learn_links(draft, list(tables.drafts.values())),
-        "per_user": _is_per_user(draft, witness),
+        "per_user": _is_per_user(draft, history),
     }
     table = Table.model_validate({name: value for name, value in parts.items() if value})
     table.learned = signature(table)
     return table
+
+
+def _learn_links(draft: TableDraft, drafts: list[TableDraft]) -> dict[str, str]:
+    """Map each path in a table's records that holds another record's key to that record's table."""
+    values: dict[tuple[str, ...], list[Json]] = defaultdict(list)
+    for record in list(draft.records.values())[:_LINK_EXAMPLES]:
+        for path, value in _paths(record, ()):
+            values[path].append(value)
+    links = {}
+    for path, found in values.items():
+        for other in (d for d in drafts if d.key and not d.is_keyed_by_user):
+            if not (other is draft and path == tuple(draft.key)) and _points_to(
+                path[-1], found, other
+            ):
+                links[".".join(path)] = other.name
+                break
+    return links
+
+
+def _paths(value: Json, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Json]]:
+    """Yield the values in a record with their paths. In a path, `*` stands for an id."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _paths(item, path)
+        return
+    if path and value is not None:
+        yield path, value
+    if isinstance(value, dict) and len(path) < 3:
+        for name, item in value.items():
+            is_key = isinstance(item, dict) and name in item.values()
+            is_key = is_key or (not name.isidentifier() and naming.looks_like_id(name))
+            if "." not in name:
+                yield from _paths(item, (*path, "*" if is_key else name))
+
+
+def _points_to(name: str, values: list[Json], other: TableDraft) -> bool:
+    """Return whether a field with this name and these values holds keys of the other table."""
+    if len(other.key) > 1:
+        return mostly(isinstance(value, dict) and value.keys() >= {*other.key} for value in values)
+    if not mostly(type(value) in (str, int) for value in values):
+        return False
+    is_named = other.is_named_by(name) or naming.subject(name) == naming.subject(other.name)
+    hits = {as_text(value) for value in values} & other.records.keys()
+    if is_named:
+        return bool(hits) or naming.words(name)[-1] in ("id", "ids", naming.words(other.key[0])[-1])
+    # Tables with sequential ids share many of them by chance.
+    is_coded = all(
+        naming.looks_like_id(v) and not re.fullmatch(r"0*\d{1,6}", str(v)) for v in values
+    )
+    return is_coded and len(hits) >= 0.1 * len(set(values))
+
+
+def _is_per_user(draft: TableDraft, history: WriteHistory) -> bool:
+    """Return whether different users mostly saw quite different records under the same key."""
+    by_key: dict[str, dict[str, Json]] = defaultdict(dict)
+    for conversation, observations in history.observations.items():
+        for _, seen in observations if conversation.setting.caller else ():
+            if seen.table == draft.name and seen.whole:
+                by_key[seen.key].setdefault(dump_json(conversation.setting.caller), seen.fields)
+    fields = [name for name in draft.fields if name not in draft.key]
+    pairs = [list(views.values())[:2] for views in by_key.values() if len(views) > 1]
+    return draft.is_keyed_by_user or mostly(
+        (
+            2 * sum(not same(one.get(f), other.get(f)) for f in fields) > len(fields)
+            for one, other in pairs
+        ),
+        0.6,
+    )
+
+
+@dataclass
+class _Failures:
+    rejected: set[str]
+    """The tools whose rules answer too many of their own calls wrongly."""
+    may_refuse: set[str]
+    """The tools whose rules get the effect right, but accept calls that were refused."""
+
+
+def _verify(rules: Rules, tools: set[str], evidence: Evidence) -> _Failures:
+    """Replay the recorded calls against the rules, and find the rules that get too many wrong."""
+    rules = replace(rules, code=None)
+    missed: Counter[str] = Counter()
+    refusals_missed: Counter[str] = Counter()
+    for conversation in evidence.conversations:
+        calls, context = conversation.calls, conversation.setting
+        seed = recover_seed([], calls, rules, context)
+        writers: list[str] = []
+        blamed: set[int] = set()
+        for call, answer in rehearse_rules(calls, seed, rules, context, conversation.said):
+            rule = rules[call.name]
+            is_wrong = fidelity(answer, call) == "wrong"
+            if is_wrong and is_refusal(call):
+                refusals_missed[call.name] += 1
+            elif is_wrong and (rule.written_table or not rule.table):
+                missed[call.name] += answer.source != "recorded"
+            elif is_wrong and writers:
+                # A read only shows the state, so the fault lies with the write before it.
+                own = [at for at, w in enumerate(writers) if rules[w].table == rule.table]
+                at = own[-1] if own else len(writers) - 1
+                missed[writers[at]] += at not in blamed
+                blamed.add(at)
+            if rule.written_table and is_accepted(call):
+                writers.append(call.name)
+    refusing = {
+        t: refusals_missed[t] / len(evidence.uses[t]) for t in tools if rules[t].written_table
+    }
+    return _Failures(
+        {t for t in tools if missed[t] > _MAX_MISSED * len(evidence.accepted(t))}
+        | {tool for tool, share in refusing.items() if share > _MAX_REFUSALS_MISSED},
+        {tool for tool, share in refusing.items() if share > _MAX_MISSED},
+    )

@@ -1,9 +1,4 @@
-"""How the arguments of a tool that lists or finds choose its records.
-
-The templates of what a tool puts around its records.
-
-Rules for the tools that change nothing.
-"""
+"""Learns the rules of tools that change nothing, including how their arguments filter lists."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -52,6 +47,7 @@ from afterrun.replay.simulators.records.learning.tables import (
 from afterrun.replay.simulators.records.learning.templates import (
     MIN_CONSTANT_SUPPORT,
     is_computed,
+    is_data_key,
     learn_template,
     literal_template,
     looks_personal,
@@ -59,203 +55,23 @@ from afterrun.replay.simulators.records.learning.templates import (
 from afterrun.replay.simulators.records.results import USER_KEY
 
 _Results = list[tuple[ToolUse, list[Record]]]
+"""Calls, each with the records that it returned."""
 _UPPER_BOUND_WORDS = {"max", "to", "end", "until", "before", "under", "below", "latest"}
 _LOWER_BOUND_WORDS = {"min", "from", "start", "since", "after", "over", "above", "earliest"}
-_SIZE_WORDS = {"limit", "max", "top", "k", "n", "size", "count", "results", "num"}
-
-
-def _learn_filters(found: _Results, all_uses: list[ToolUse], many: bool) -> dict[str, Json]:
-    """The parts of a rule that say so."""
-    parts: dict[str, Json] = {"where": [], "implied": {}}
-    for name in arguments_of(all_uses):
-        passed = [(use, records) for use, records in found if use.args.get(name, "") != ""]
-        if many and _is_limit(name, passed):
-            parts["limit_argument"] = name
-        elif condition := next(
-            (c for c in _candidate_conditions(name, passed) if _holds_for_results(c, passed)), None
-        ):
-            parts["where"].append(condition)
-        elif passed and "searches" not in parts and _is_query(name, passed):
-            parts["searches"] = name
-        elif passed:
-            parts["implied"][name] = placeholder(path_expression("args", [name]))
-        elif found and name in found[0][1][0]:  # it only ever found nothing
-            parts["where"].append(
-                f"{path_expression('record', [name])} == {path_expression('args', [name])}"
-            )
-    parts["where"] += _caller_conditions(found, parts["where"])
-    if many and "searches" not in parts:
-        parts |= {
-            "sorted_by": _sort_order(found),
-            "limit": _size_cap(found, parts.get("limit_argument")),
-        }
-    return parts
-
-
-def learn_hidden_records(tries: list[CallWithState]) -> list[str]:
-    """A list may leave out records that are still there, such as the archived ones."""
-    left_out = [{"record": record} for one in tries for record in one.left_out]
-    listed = [{"record": record} for one in tries for record in one.listed]
-    fields = [p for p in places(left_out[0]) if p.is_plain] if left_out and listed else []
-    for place in sorted(fields, key=lambda place: not place.is_status):
-        hidden, shown = (unique(evaluate_each(place.formula, side)) for side in (left_out, listed))
-        if shown and all(value not in shown for value in hidden):
-            if shown in ([None], [False], [True]):
-                return [one_of_condition(place.formula, shown)]
-            if place.is_status and all(map(naming.is_enum_value, hidden)):
-                return [one_of_condition(place.formula, hidden, negated=True)]
-    return []
-
-
-def _candidate_conditions(name: str, passed: _Results) -> Iterator[str]:
-    if not passed:
-        return
-    use, (record, *_) = passed[0]
-    value, argument = use.args[name], path_expression("args", [name])
-    fields = [p for p in places({"record": record}) if not any(type(s) is int for s in p.path)]
-    fields.sort(key=lambda place: -len({*naming.words(place.name)} & {*naming.words(name)}))
-    scalars = [place for place in fields if not isinstance(place.value, dict | list)]
-    bound = {*naming.words(name)}
-    signs = ["<="] * bool(bound & _UPPER_BOUND_WORDS) + [">="] * bool(bound & _LOWER_BOUND_WORDS)
-    is_number = type(value) in (int, float)
-    ranged = [
-        place.formula
-        if is_number or len(value) > 10 or len(place.value) == 10
-        else f"day({place.formula})"
-        for place in scalars
-        if (is_number and type(place.value) in (int, float) and not naming.is_id_name(place.name))
-        or (naming.is_date(value) and naming.is_date(place.value))
-    ]
-    yield from (f"{field} {sign} {argument}" for sign in signs for field in ranged)
-    is_telling = not isinstance(value, bool) and value not in (0, 1)
-    for place in scalars:
-        if is_telling or naming.mentions(name, place.name):
-            yield f"{place.formula} {'in' if isinstance(value, list) else '=='} {argument}"
-    if isinstance(value, str):
-        yield from (f"lower({place.formula}) == lower({argument})" for place in scalars)
-        yield from (f"{field} == {argument}" for field in ranged)
-        yield from (f"{argument} in {p.formula}" for p in fields if isinstance(p.value, list))
-        has_prose = any(naming.is_prose(place.value) for place in scalars)
-        if not (has_prose and _is_query(name, passed) and len(passed) < 5):
-            texts = [place for place in scalars if isinstance(place.value, str)]
-            yield from (f"contains({place.formula}, {argument})" for place in texts)
-            yield f"contains(record, {argument})"
-    if count_distinct(use.args[name] for use, _ in passed) > 2:
-        yield from (f"{field} {sign} {argument}" for sign in ("<=", ">=") for field in ranged)
-
-
-def _holds_for_results(condition: str, passed: _Results) -> bool:
-    with suppress(OmittedArgument):
-        return mostly(
-            all(holds(condition, use.scope | {"record": record}) for record in records)
-            for use, records in passed[:50]
-        )
-    return False
-
-
-def _is_limit(name: str, passed: _Results) -> bool:
-    if not passed or not all(
-        type(u.args[name]) is int and len(r) <= u.args[name] for u, r in passed
-    ):
-        return False
-    reached = count_distinct(
-        use.args[name] for use, records in passed if len(records) == use.args[name]
-    )
-    return reached > 1 or {*naming.words(name)} <= _SIZE_WORDS | {"per", "page", "items"} != {
-        *naming.words(name)
-    } != {"page"}
-
-
-def _is_query(name: str, passed: _Results) -> bool:
-    values = [use.args[name] for use, _ in passed]
-    if not all(isinstance(value, str) for value in values):
-        return False
-    is_named = bool(
-        {"query", "q", "question", "search", "keywords", "text", "topic"} & {*naming.words(name)}
-    )
-    has_prose = any(
-        naming.is_prose(v) for _, records in passed[:5] for r in records for v in r.values()
-    )
-    return is_named or (has_prose and mostly((" " in value for value in values), 0.5))
-
-
-def _caller_conditions(found: _Results, conditions: list[str]) -> list[str]:
-    """A tool that takes no id of a user's may still give only the asker's records."""
-    if not found:
-        return []
-    use, (record, *_) = found[0]
-    options = [
-        f"{place.formula} == {path_expression('context', [name])}"
-        for name, value in use.conversation.setting.caller.items()
-        for place in places({"record": record})
-        if place.value == value and not any(c.startswith(f"{place.formula} ") for c in conditions)
-    ]
-    return [
-        c
-        for c in options
-        if not any("==" in other for other in conditions) and _holds_for_results(c, found)
-    ][:1]
-
-
-def _sort_order(found: _Results) -> str | None:
-    pairs = [pair for _, records in found for pair in pairwise(records)]
-    names = (
-        [name for name, value in pairs[0][0].items() if type(value) in (str, int, float)]
-        if pairs
-        else []
-    )
-    for name in sorted(names, key=naming.is_id_name):
-        with suppress(TypeError, KeyError):
-            steps = {(one[name], other[name]) for one, other in pairs if one[name] != other[name]}
-            rising = {one < other for one, other in steps}
-            if len(steps) >= 6 and len(rising) == 1:
-                return name if True in rising else f"-{name}"
-    return None
-
-
-def _size_cap(found: _Results, argument: str | None) -> int | None:
-    """The size that results often reach and never pass."""
-    unlimited = [(use, len(records)) for use, records in found if argument not in use.args]
-    most = max((size for _, size in unlimited), default=0)
-    queries = count_distinct(use.args for use, _ in unlimited)
-    reached = count_distinct(use.args for use, size in unlimited if size == most)
-    return most if most >= 5 and reached >= max(3, queries / 10) else None
-
-
-def _envelope_template(
-    shape: ResultShape, scopes: list[dict[str, Json]], inside: Json = None, depth: int = 0
-) -> Json:
-    """The template of all that surrounds the records."""
-    if depth == len(shape.path):
-        return inside or (RECORDS if shape.many else RECORD)
-    outer = replace(shape, path=shape.path[:depth])
-    cases = [
-        Case(
-            use, scope | ({"records": shape.payload(use)} if shape.many else {}), outer.payload(use)
-        )
-        for use, scope in zip(shape.uses, scopes, strict=True)
-    ]
-    return {
-        literal(name): _envelope_template(shape, scopes, inside, depth + 1)
-        if name == shape.path[depth]
-        else learn_template([case.part(name) for case in cases], name)
-        for name in usual_keys([case.value for case in cases if isinstance(case.value, dict)])
-    }
-
-
-def _item_template(shape: ResultShape) -> Json:
-    cases = [
-        Case(use, use.scope | {"record": item[shape.node or ""]}, item)
-        for use in shape.uses
-        for item in shape.items(use)
-    ]
-    return {
-        literal(name): RECORD
-        if name == shape.node
-        else learn_template([case.part(name) for case in cases], name)
-        for name in usual_keys([case.value for case in cases])
-    }
-
+_SIZE_WORDS = {
+    "limit",
+    "max",
+    "top",
+    "k",
+    "n",
+    "size",
+    "count",
+    "results",
+    "num",
+    "per",
+    "page",
+    "items",
+}
 
 _MAX_CONSTANT_LENGTH = 8000
 
@@ -263,7 +79,7 @@ _MAX_CONSTANT_LENGTH = 8000
 def learn_record_reader(
     tool: str, shape: ResultShape, tables: Tables, evidence: Evidence
 ) -> RuleParts | None:
-    """For a tool that shows one record or several."""
+    """Learn the rule of a tool that shows records, or return None if it shows none."""
     if (
         not shape.shown
         or not mostly(shape.records(use) for use in shape.uses)
@@ -273,7 +89,7 @@ def learn_record_reader(
         return None
     draft = tables.of(tool, shape)
     if draft is None:
-        if _is_constant(tool, evidence) or any(map(_is_data_key, shape.fields)):
+        if _is_constant(tool, evidence) or any(map(is_data_key, shape.fields)):
             return None
         if (key := tables.key_for(tool, shape)) is None:
             return None
@@ -300,8 +116,9 @@ def _is_only_text(shape: ResultShape) -> bool:
 def _record_selection(
     tool: str, shape: ResultShape, draft: TableDraft, evidence: Evidence
 ) -> RuleParts:
+    """Learn how a tool selects its records: by key, or by filtering the table."""
     uses = evidence.accepted(tool)
-    key = [USER_KEY] if draft.by_asker else key_arguments(draft, shape)
+    key = [USER_KEY] if draft.is_keyed_by_user else key_arguments(draft, shape)
     if not shape.many and key and {*possible_key_arguments(shape.uses)} <= {*key}:
         draft.key_names.update(key)
         return {
@@ -323,7 +140,7 @@ def _record_selection(
 
 
 def _page_size(shape: ResultShape, argument: str | None) -> int | None:
-    """The size of the results that say that there is more, if none is longer."""
+    """Return the size of the results that say there are more, unless another result is longer."""
     sizes = {use: len(shape.items(use)) for use in shape.uses if argument not in use.args}
     cut = {size for use, size in sizes.items() if shape.has_more(use)}
     return max(cut) if cut and max(cut) == max(sizes.values()) else None
@@ -332,14 +149,17 @@ def _page_size(shape: ResultShape, argument: str | None) -> int | None:
 def learn_value_reader(
     tool: str, shape: ResultShape, tables: Tables, evidence: Evidence
 ) -> RuleParts:
-    """For any other: one that shows a record's id or a part of it, passages, or no state at all."""
+    """Learn the rule of a tool that shows no whole records.
+
+    It may show a record's id, a part of a record, passages of text, or no state at all.
+    """
     uses = evidence.accepted(tool)
-    if not uses:  # its replies cannot be read, so only a recording can stand for one
+    if not uses:  # its replies are unclear, so only a recording can answer
         return {"touches": "nothing", "per_user": True}
     if all(map(is_conversational, uses)):
         return _conversational_rule(uses)
     if _is_constant(tool, evidence):
-        is_sure = len({use.conversation.asker for use in uses}) >= MIN_CONSTANT_SUPPORT
+        is_sure = len({use.conversation.user for use in uses}) >= MIN_CONSTANT_SUPPORT
         constant = literal_template(uses[0].result)
         return {"touches": "nothing", "returns": constant if is_sure else {GUESS: constant}}
     for draft in tables.drafts.values() if shape.uses else ():
@@ -355,7 +175,7 @@ def learn_value_reader(
 
 
 def _conversational_rule(uses: list[ToolUse]) -> RuleParts:
-    """A sub-agent's answer is its own, but the reply to a thought or a handoff is fixed."""
+    """Learn the fixed reply to a thought or a handoff. A sub-agent's answer cannot be learned."""
     if any(use.call in use.conversation.delegating for use in uses):
         return {"touches": "nothing"}
     return {
@@ -365,7 +185,7 @@ def _conversational_rule(uses: list[ToolUse]) -> RuleParts:
 
 
 def _field_reader(shape: ResultShape, draft: TableDraft) -> RuleParts | None:
-    """It takes a key, and answers with something that the record has."""
+    """Learn a tool that takes a key and returns some fields of that record."""
     arguments = possible_key_arguments(shape.uses)
     if len(arguments) != 1 or len(draft.key) != 1:
         return None
@@ -382,8 +202,8 @@ def _field_reader(shape: ResultShape, draft: TableDraft) -> RuleParts | None:
 
 
 def _id_finder(shape: ResultShape, draft: TableDraft, uses: list[ToolUse]) -> RuleParts | None:
-    """It answers with the key of a record, or with the keys of several."""
-    if len(draft.key) != 1 or draft.by_asker:
+    """Learn a tool that returns the key of a record, or the keys of several."""
+    if len(draft.key) != 1 or draft.is_keyed_by_user:
         return None
     lone = shape.fields if len(shape.fields) == 1 and not shape.many else []
     shape = ResultShape(shape.uses, (*shape.path, *lone))
@@ -411,7 +231,7 @@ def _id_finder(shape: ResultShape, draft: TableDraft, uses: list[ToolUse]) -> Ru
 def _passage_search(
     tool: str, shape: ResultShape, tables: Tables, uses: list[ToolUse]
 ) -> RuleParts | None:
-    """It takes a query, and answers with text."""
+    """Learn a tool that takes a free-text query and returns passages of text."""
     if shape.uses and not shape.many and shape.fields:  # one passage, with a title perhaps
         found: _Results = [(use, shape.records(use)) for use in shape.uses]
         each = RECORD
@@ -444,7 +264,7 @@ def _passage_search(
 
 
 def _is_constant(tool: str, evidence: Evidence) -> bool:
-    """Whether it gave several people the same answer, which is then none of theirs."""
+    """Return whether a tool gave several users the same answer, which is then nobody's own data."""
     uses = evidence.accepted(tool)
     result = uses[0].result
     if any(use.args for use in uses) or count_distinct(use.result for use in uses) > 1:
@@ -455,7 +275,7 @@ def _is_constant(tool: str, evidence: Evidence) -> bool:
         for other in evidence.uses
     )
     return (
-        len({use.conversation.asker for use in uses}) > 1
+        len({use.conversation.user for use in uses}) > 1
         and not is_written
         and not naming.is_first_person(tool)
         and len(dump_json(result)) <= _MAX_CONSTANT_LENGTH
@@ -466,7 +286,10 @@ def _is_constant(tool: str, evidence: Evidence) -> bool:
 
 
 def _may_be_one_persons(uses: list[ToolUse]) -> bool:
-    """Conversations that name no user may all be the same one's."""
+    """Return whether an answer may be personal, given that all its callers may be one person.
+
+    Conversations that name no user could all be the same user's.
+    """
     if len({use.conversation.setting.caller.get("user_id") for use in uses} - {None}) > 1:
         return False
     names = {place.name for place in places({"record": {"": uses[0].result}}, deepest=8)}
@@ -476,25 +299,25 @@ def _may_be_one_persons(uses: list[ToolUse]) -> bool:
 
 
 def _may_depend_on_user(uses: list[ToolUse]) -> bool:
-    """Unless two people were seen to get the same answer."""
-    askers: dict[str, set[str]] = defaultdict(set)
+    """Return True unless different users were seen to get the same answer."""
+    users: dict[str, set[str]] = defaultdict(set)
     for use in uses:
-        askers[dump_json([use.args, use.result])].add(use.conversation.asker)
-    return _differs_by_user(uses) or all(len(found) == 1 for found in askers.values())
+        users[dump_json([use.args, use.result])].add(use.conversation.user)
+    return _differs_by_user(uses) or all(len(found) == 1 for found in users.values())
 
 
 def _differs_by_user(uses: list[ToolUse]) -> bool:
-    """Whether named users mostly got different answers to the same question."""
+    """Return whether named users mostly got different answers to the same question."""
     answers: dict[str, dict[str, str]] = defaultdict(dict)
     for use in uses:
-        if context := use.conversation.setting.caller:
-            answers[dump_json(use.args)].setdefault(dump_json(context), dump_json(use.result))
-    shared = [by_asker for by_asker in answers.values() if len(by_asker) > 1]
-    return mostly((len({*by_asker.values()}) > 1 for by_asker in shared), 0.6)
+        if caller := use.conversation.setting.caller:
+            answers[dump_json(use.args)].setdefault(dump_json(caller), dump_json(use.result))
+    shared = [by_user for by_user in answers.values() if len(by_user) > 1]
+    return mostly((len({*by_user.values()}) > 1 for by_user in shared), 0.6)
 
 
 def _is_free_text(value: Json) -> bool:
-    """Return whether it has several words, or is in a script that puts no spaces between them."""
+    """Return whether a value has several words, or is in a script that does not space them."""
     return (
         isinstance(value, str)
         and not (naming.is_date(value) or "/" in value)
@@ -502,6 +325,198 @@ def _is_free_text(value: Json) -> bool:
     )
 
 
-def _is_data_key(field: str) -> bool:
-    """A mapping by date or by id is no record."""
-    return naming.is_date(field) or (naming.looks_like_id(field) and not field.isidentifier())
+def _envelope_template(
+    shape: ResultShape, scopes: list[dict[str, Json]], inside: Json = None, depth: int = 0
+) -> Json:
+    """Learn the template of everything that surrounds the records in a result."""
+    if depth == len(shape.path):
+        return inside or (RECORDS if shape.many else RECORD)
+    outer = replace(shape, path=shape.path[:depth])
+    cases = [
+        Case(
+            use, scope | ({"records": shape.payload(use)} if shape.many else {}), outer.payload(use)
+        )
+        for use, scope in zip(shape.uses, scopes, strict=True)
+    ]
+    return {
+        literal(name): _envelope_template(shape, scopes, inside, depth + 1)
+        if name == shape.path[depth]
+        else learn_template([case.part(name) for case in cases], name)
+        for name in usual_keys([case.value for case in cases if isinstance(case.value, dict)])
+    }
+
+
+def _item_template(shape: ResultShape) -> Json:
+    """Learn the template of a list item that wraps its record, as `{cursor, node}` does."""
+    cases = [
+        Case(use, use.scope | {"record": item[shape.node or ""]}, item)
+        for use in shape.uses
+        for item in shape.items(use)
+    ]
+    return {
+        literal(name): RECORD
+        if name == shape.node
+        else learn_template([case.part(name) for case in cases], name)
+        for name in usual_keys([case.value for case in cases])
+    }
+
+
+def _learn_filters(found: _Results, all_uses: list[ToolUse], many: bool) -> dict[str, Json]:
+    """Learn how the arguments of a tool that lists or finds select, order and limit its records."""
+    parts: dict[str, Json] = {"where": [], "implied": {}}
+    for name in arguments_of(all_uses):
+        passed = [(use, records) for use, records in found if use.args.get(name, "") != ""]
+        if many and _is_limit(name, passed):
+            parts["limit_argument"] = name
+        elif condition := next(
+            (c for c in _candidate_conditions(name, passed) if _holds_for_results(c, passed)), None
+        ):
+            parts["where"].append(condition)
+        elif passed and "searches" not in parts and _is_query(name, passed):
+            parts["searches"] = name
+        elif passed:
+            parts["implied"][name] = placeholder(path_expression("args", [name]))
+        elif found and name in found[0][1][0]:  # it only ever found nothing
+            parts["where"].append(
+                f"{path_expression('record', [name])} == {path_expression('args', [name])}"
+            )
+    parts["where"] += _caller_conditions(found, parts["where"])
+    if many and "searches" not in parts:
+        parts |= {
+            "sorted_by": _sort_order(found),
+            "limit": _size_cap(found, parts.get("limit_argument")),
+        }
+    return parts
+
+
+def learn_hidden_records(calls: list[CallWithState]) -> list[str]:
+    """Learn a condition for a list that leaves out existing records, such as archived ones."""
+    left_out = [{"record": record} for one in calls for record in one.left_out]
+    listed = [{"record": record} for one in calls for record in one.listed]
+    fields = [p for p in places(left_out[0]) if p.is_plain] if left_out and listed else []
+    for place in sorted(fields, key=lambda place: not place.is_status):
+        hidden, shown = (unique(evaluate_each(place.formula, side)) for side in (left_out, listed))
+        if shown and all(value not in shown for value in hidden):
+            if shown in ([None], [False], [True]):
+                return [one_of_condition(place.formula, shown)]
+            if place.is_status and all(map(naming.is_enum_value, hidden)):
+                return [one_of_condition(place.formula, hidden, negated=True)]
+    return []
+
+
+def _candidate_conditions(name: str, passed: _Results) -> Iterator[str]:
+    """Yield the conditions by which an argument might filter records, the likeliest first."""
+    if not passed:
+        return
+    use, (record, *_) = passed[0]
+    value, argument = use.args[name], path_expression("args", [name])
+    fields = [p for p in places({"record": record}) if not any(type(s) is int for s in p.path)]
+    fields.sort(key=lambda place: -len({*naming.words(place.name)} & {*naming.words(name)}))
+    scalars = [place for place in fields if not isinstance(place.value, dict | list)]
+    bound = {*naming.words(name)}
+    signs = ["<="] * bool(bound & _UPPER_BOUND_WORDS) + [">="] * bool(bound & _LOWER_BOUND_WORDS)
+    is_number = type(value) in (int, float)
+    ranged = [
+        place.formula
+        if is_number or len(value) > 10 or len(place.value) == 10
+        else f"day({place.formula})"
+        for place in scalars
+        if (is_number and type(place.value) in (int, float) and not naming.is_id_name(place.name))
+        or (naming.is_date(value) and naming.is_date(place.value))
+    ]
+    yield from (f"{field} {sign} {argument}" for sign in signs for field in ranged)
+    is_significant = not isinstance(value, bool) and value not in (0, 1)
+    for place in scalars:
+        if is_significant or naming.mentions(name, place.name):
+            yield f"{place.formula} {'in' if isinstance(value, list) else '=='} {argument}"
+    if isinstance(value, str):
+        yield from (f"lower({place.formula}) == lower({argument})" for place in scalars)
+        yield from (f"{field} == {argument}" for field in ranged)
+        yield from (f"{argument} in {p.formula}" for p in fields if isinstance(p.value, list))
+        has_prose = any(naming.is_prose(place.value) for place in scalars)
+        if not (has_prose and _is_query(name, passed) and len(passed) < 5):
+            texts = [place for place in scalars if isinstance(place.value, str)]
+            yield from (f"contains({place.formula}, {argument})" for place in texts)
+            yield f"contains(record, {argument})"
+    if count_distinct(use.args[name] for use, _ in passed) > 2:
+        yield from (f"{field} {sign} {argument}" for sign in ("<=", ">=") for field in ranged)
+
+
+def _holds_for_results(condition: str, passed: _Results) -> bool:
+    with suppress(OmittedArgument):
+        return mostly(
+            all(holds(condition, use.scope | {"record": record}) for record in records)
+            for use, records in passed[:50]
+        )
+    return False
+
+
+def _is_limit(name: str, passed: _Results) -> bool:
+    """Return whether an argument sets how many records are returned."""
+    if not passed or not all(
+        type(u.args[name]) is int and len(r) <= u.args[name] for u, r in passed
+    ):
+        return False
+    reached = count_distinct(
+        use.args[name] for use, records in passed if len(records) == use.args[name]
+    )
+    words = {*naming.words(name)}
+    return reached > 1 or (words < _SIZE_WORDS and words != {"page"})
+
+
+def _is_query(name: str, passed: _Results) -> bool:
+    """Return whether an argument is a text to search for."""
+    values = [use.args[name] for use, _ in passed]
+    if not all(isinstance(value, str) for value in values):
+        return False
+    is_named = bool(
+        {"query", "q", "question", "search", "keywords", "text", "topic"} & {*naming.words(name)}
+    )
+    has_prose = any(
+        naming.is_prose(v) for _, records in passed[:5] for r in records for v in r.values()
+    )
+    return is_named or (has_prose and mostly((" " in value for value in values), 0.5))
+
+
+def _caller_conditions(found: _Results, conditions: list[str]) -> list[str]:
+    """Learn that a tool returns only the caller's records, though it takes no user id."""
+    if not found:
+        return []
+    use, (record, *_) = found[0]
+    options = [
+        f"{place.formula} == {path_expression('context', [name])}"
+        for name, value in use.conversation.setting.caller.items()
+        for place in places({"record": record})
+        if place.value == value and not any(c.startswith(f"{place.formula} ") for c in conditions)
+    ]
+    return [
+        c
+        for c in options
+        if not any("==" in other for other in conditions) and _holds_for_results(c, found)
+    ][:1]
+
+
+def _sort_order(found: _Results) -> str | None:
+    """Return the field by which results are sorted, with a leading `-` if they descend."""
+    pairs = [pair for _, records in found for pair in pairwise(records)]
+    names = (
+        [name for name, value in pairs[0][0].items() if type(value) in (str, int, float)]
+        if pairs
+        else []
+    )
+    for name in sorted(names, key=naming.is_id_name):
+        with suppress(TypeError, KeyError):
+            steps = {(one[name], other[name]) for one, other in pairs if one[name] != other[name]}
+            rising = {one < other for one, other in steps}
+            if len(steps) >= 6 and len(rising) == 1:
+                return name if True in rising else f"-{name}"
+    return None
+
+
+def _size_cap(found: _Results, argument: str | None) -> int | None:
+    """Return the size that results often reach and never exceed, if there is one."""
+    unlimited = [(use, len(records)) for use, records in found if argument not in use.args]
+    most = max((size for _, size in unlimited), default=0)
+    queries = count_distinct(use.args for use, _ in unlimited)
+    reached = count_distinct(use.args for use, size in unlimited if size == most)
+    return most if most >= 5 and reached >= max(3, queries / 10) else None

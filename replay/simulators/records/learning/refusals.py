@@ -1,10 +1,7 @@
-"""Recorded calls, each with the state that it met.
+"""Learns when each tool refuses a call, and in which words.
 
-Conditions that may be why a tool refused some calls and accepted the others.
-
-Conditions under which a write collides with another record, which most backends refuse.
-
-When each tool refuses, and in which words.
+A refusal is explained by a condition on the arguments and the record, or by a conflict with another
+record, such as a duplicate name or an overlapping booking.
 """
 
 import re
@@ -41,7 +38,6 @@ from afterrun.replay.simulators.records.learning.evidence import (
     places,
     unique,
 )
-from afterrun.replay.simulators.records.learning.evidence import evaluate_each as values_of
 from afterrun.replay.simulators.records.learning.templates import learn_template
 from afterrun.replay.simulators.records.recordings import observe, recover_seed
 from afterrun.replay.simulators.records.results import observed_records
@@ -50,26 +46,31 @@ from afterrun.replay.simulators.records.state import NoSuchRecord, State, matche
 
 _LATEST_WRITTEN = 20
 
+_MAX_ROWS = 30
+
 
 @dataclass
 class CallWithState:
+    """A recorded call, with the state that it met."""
+
     use: ToolUse
     scope: Scope
     record_seen: bool
+    """Whether more than the key of the call's record was known."""
     listed: list[Record] = field(default_factory=list)
-    """What a list showed, or the known records of the table that a write is to."""
+    """For a list, the records that it showed. For a write, the known records of its table."""
     left_out: list[Record] = field(default_factory=list)
-    """Records written earlier that fit a list's arguments, and that it did not show."""
+    """For a list, the records written earlier that fit its arguments but were not shown."""
 
 
 def calls_with_state(evidence: Evidence, rules: Rules) -> dict[str, list[CallWithState]]:
-    """Each call, with its record as it then was."""
-    tries = defaultdict(list)
+    """Replay the conversations, and return each tool's calls with their records as they were."""
+    by_tool = defaultdict(list)
     for conversation in evidence.conversations:
-        calls, setting = [use.call for use in conversation.uses], conversation.setting
+        calls, context = [use.call for use in conversation.uses], conversation.setting
         has_refusal = any(use.refused for use in conversation.uses)
-        seed = recover_seed([], calls if has_refusal else [], rules, setting)
-        state = State(seed, rules, setting, adopts=True)
+        seed = recover_seed([], calls if has_refusal else [], rules, context)
+        state = State(seed, rules, context, adopts=True)
         for use in conversation.uses:
             rule, record = rules[use.call.name], Record(Partial())
             with suppress(MissingValue, NoSuchRecord, StopIteration):
@@ -77,7 +78,7 @@ def calls_with_state(evidence: Evidence, rules: Rules) -> dict[str, list[CallWit
                     _, record = next(state.target(rule, use.scope))
             is_seen = len(record) > len(rule.key)
             scope = use.scope | {"record": record if is_seen else Partial()}
-            tries[use.call.name].append(one := CallWithState(use, scope, is_seen))
+            by_tool[use.call.name].append(one := CallWithState(use, scope, is_seen))
             if rule.written_table:
                 tables = {name: dict(rows) for name, rows in state.tables.items()}
                 scope |= other_record_functions(partial(other_records, tables, rule, use.scope))
@@ -85,10 +86,11 @@ def calls_with_state(evidence: Evidence, rules: Rules) -> dict[str, list[CallWit
             if rule.lists and not use.refused:
                 _compare_with_state(one, state)
             observe(state, use.call, use.at)
-    return tries
+    return by_tool
 
 
 def _compare_with_state(one: CallWithState, state: State) -> None:
+    """Fill in the records that a list showed, and those that it unexpectedly left out."""
     use, rule = one.use, state.rules[one.use.call.name]
     shown = {seen.key: seen.fields for seen in observed_records(use.call, state.rules, use.scope)}
     table = rule.lists or ""
@@ -106,40 +108,116 @@ def _compare_with_state(one: CallWithState, state: State) -> None:
     ]
 
 
+def learn_refusals(rule: Rule, calls: list[CallWithState]) -> dict[str, Json]:
+    """Learn a rule's `refuses` and `not_found`, and add to `untested` what they leave open."""
+    missing = [one for one in calls if _is_not_found(rule, one)]
+    accepted = [one.scope for one in calls if one.use.accepted]
+    kinds = _grouped_by_pattern([one for one in calls if one.use.refused and one not in missing])
+    refusals, guessed = [], []
+    for kind in kinds:
+        scopes = [one.scope for one in kind]
+        search = _ConditionSearch(scopes, accepted, _refusal_text(kind[0]), rule.fields_written)
+        if condition := search.condition():
+            refusals.append({"when": condition, **_refusal_reply(kind), "calls": len(kind)})
+            guessed += search.untested_range(condition)
+        elif conflict := _explaining_conflict(
+            rule, kind, [one for one in calls if one.use.accepted]
+        ):
+            refusals.append({"when": conflict[0], **_refusal_reply(kind), "calls": len(kind)})
+            guessed += conflict[1:]
+    # Where two conditions hold, the tool's own choice between them shows which it checks first.
+    everyone = [one.scope for kind in kinds for one in kind]
+    refusals.sort(key=lambda r: sum(map(bool, evaluate_each(r["when"], everyone))) - r["calls"])
+    usual = max(_grouped_by_pattern(missing), key=len, default=[])
+    return {
+        "refuses": refusals,
+        "not_found": _refusal_reply(usual) if usual else None,
+        "untested": rule.untested + guessed,
+    }
+
+
+def _grouped_by_pattern(calls: list[CallWithState]) -> list[list[CallWithState]]:
+    kinds: dict[str, list[CallWithState]] = defaultdict(list)
+    for one in calls:
+        kinds[_refusal_pattern(one)].append(one)
+    return list(kinds.values())
+
+
+def _is_not_found(rule: Rule, one: CallWithState) -> bool:
+    if rule.reads or rule.finds:
+        return found_nothing(one.use.call)
+    if rule.lists or not rule.key or not says_not_found(one.use.call):
+        return bool(rule.lists) and says_not_found(one.use.call)
+    return not one.record_seen
+
+
+def _refusal_text(one: CallWithState) -> str:
+    return one.use.call.error or as_text(one.use.result)
+
+
+def _refusal_pattern(one: CallWithState) -> str:
+    """Return a refusal's words without the values in them."""
+    words = _refusal_text(one)[:500]
+    record = [value for value in one.scope["record"].values() if isinstance(value, str)]
+    for value in sorted({*map(as_text, leaves(one.use.args)), *record}, key=len, reverse=True):
+        words = words.replace(value, "") if len(value) > 2 else words
+    return " ".join(re.findall(r"\b[^\W\d]+\b", words))
+
+
+def _refusal_reply(calls: list[CallWithState]) -> dict[str, Json]:
+    if calls[0].use.call.error is None:
+        return {
+            "result": learn_template([Case(one.use, one.scope, one.use.result) for one in calls])
+        }
+    error = learn_template(
+        [Case(one.use, one.scope, one.use.call.error) for one in calls if one.use.call.error]
+    )
+    return {"error": error}
+
+
 @dataclass
 class _ConditionSearch:
+    """Searches for a condition that holds for the refused calls and not for the accepted ones."""
+
     refused: list[Scope]
     accepted: list[Scope]
-    words: str
-    """One of the refusals."""
+    message: str
+    """The text of one of the refusals."""
     written: set[str]
+    """The fields that the tool writes."""
 
     def condition(self) -> str | None:
-        """The first that tells them apart. They come in order of how much speaks for them."""
+        """Return the first condition that tells the calls apart, trying the likeliest first."""
         kinds = (
-            self._by_word,
+            self._by_value,
             self._by_amount,
             self._by_shape,
             self._by_membership,
             self._by_threshold,
         )
         covering = [condition for kind in kinds for condition in kind() if self._covers(condition)]
-        # The world also moves by itself, so a rare exception is forgiven if nothing fits better.
+        # Data also changes unseen, so a rare exception is allowed if nothing fits better.
         for forgiven in (0, len(self.accepted) // 30):
             for condition in covering:
                 if sum(map(bool, evaluate_each(condition, self.accepted))) <= forgiven:
                     return condition
         return None
 
-    def unsettled(self, condition: str) -> list[str]:
-        """A threshold lies somewhere between the largest accepted and the smallest refused."""
+    def untested_range(self, condition: str) -> list[str]:
+        """For a threshold, return a condition for the values above the largest accepted one.
+
+        The true threshold lies somewhere between that value and the smallest refused one.
+        """
         if not (threshold := re.fullmatch(r"(\S+) >= [\d.]+", condition)):
             return []
         taken = [v for v in evaluate_each(threshold[1], self.accepted) if type(v) in (int, float)]
         return [f"{threshold[1]} > {max(taken)}"] if taken else []
 
     def _covers(self, condition: str) -> bool:
-        """An argument that no accepted call had tells nothing apart."""
+        """Return whether a condition holds for most of the refused calls.
+
+        It does not count if no accepted call had the arguments that it tests.
+        """
         needed = {*names_under(condition, "args")}
         is_tested = not self.accepted or any(needed <= s["args"].keys() for s in self.accepted)
         return is_tested and mostly(evaluate_each(condition, self.refused), 0.8)
@@ -150,16 +228,17 @@ class _ConditionSearch:
         return sorted(
             found,
             key=lambda place: (
-                not self._names(place),
+                not self._is_mentioned(place),
                 not place.is_status,
                 place.name not in self.written,
             ),
         )
 
-    def _names(self, place: Place) -> bool:
-        return naming.mentions(self.words, place.name)
+    def _is_mentioned(self, place: Place) -> bool:
+        return naming.mentions(self.message, place.name)
 
-    def _by_word(self) -> Iterator[str]:
+    def _by_value(self) -> Iterator[str]:
+        """Yield conditions on a status, a flag or another field with few possible values."""
         for place in self._places("record") + self._places("args"):
             if not place.is_plain:
                 continue
@@ -167,7 +246,9 @@ class _ConditionSearch:
                 unique(evaluate_each(place.formula, side)) for side in (self.refused, self.accepted)
             )
             said = [
-                v for v in bad + good if isinstance(v, str) and v and naming.mentions(self.words, v)
+                v
+                for v in bad + good
+                if isinstance(v, str) and v and naming.mentions(self.message, v)
             ]
             is_state = (
                 place.root != "args"
@@ -175,12 +256,12 @@ class _ConditionSearch:
                 and (len(place.path) == 1 or (bool(good) and not isinstance(place.value, bool)))
             )
             recurs = len(self.refused) >= 3 * len(bad) and len(self.accepted) >= 3
-            if not (is_state or recurs or ((said or self._names(place)) and good)):
+            if not (is_state or recurs or ((said or self._is_mentioned(place)) and good)):
                 continue
             if all(map(naming.is_enum_value, bad + good)) and (
                 is_state or all(not str(v).istitle() or not isinstance(v, str) for v in bad + good)
             ):
-                # Whether a third value is refused: the words tell, or else the numbers do.
+                # The message, or else the counts, decide whether a value never seen is refused.
                 only_good = bool(good) and (
                     any(v in good for v in said)
                     or (place.root == "args" and len(self.accepted) >= 4 * len(good) > 4)
@@ -195,14 +276,15 @@ class _ConditionSearch:
                     # A closed record may take only the call that opens it again.
                     new = f"default({path_expression('args', place.path)}, {place.formula})"
                     yield f"{one_of_condition(place.formula, bad)} and {one_of_condition(new, bad)}"
-            elif good == [None] and self._names(place):
+            elif good == [None] and self._is_mentioned(place):
                 yield f"{place.formula} != null"
 
     def _by_amount(self) -> Iterator[str]:
+        """Yield conditions that compare a number or a date with a stated limit or with another."""
         given, held = (
             [p for p in self._places(root) if _is_comparable(p)] for root in ("args", "record")
         )
-        numbers = re.findall(r"(?<![\w.-])\d+(?:\.\d+)?(?![\w-])", self.words.replace(",", ""))
+        numbers = re.findall(r"(?<![\w.-])\d+(?:\.\d+)?(?![\w-])", self.message.replace(",", ""))
         for place in (place for place in given if not isinstance(place.value, str)):
             limits = [number for number in numbers if float(number) != place.value]
             limits = [n for n in limits if all(float(n) != other.value for other in held)]
@@ -210,7 +292,11 @@ class _ConditionSearch:
             yield f"{place.formula} <= 0"
         for one, other in [*product(given, held), *combinations(given, 2)] if self.accepted else ():
             if isinstance(one.value, str) == isinstance(other.value, str):
-                is_likely = other.name in self.written or self._names(other) or self._names(one)
+                is_likely = (
+                    other.name in self.written
+                    or self._is_mentioned(other)
+                    or self._is_mentioned(one)
+                )
                 if is_likely or len(self.refused) > 1 or len(self.accepted) > 4:
                     yield f"{one.formula} > {other.formula}"
                 if len(self.refused) > 1 and is_likely:
@@ -220,6 +306,7 @@ class _ConditionSearch:
         )
 
     def _by_membership(self) -> Iterator[str]:
+        """Yield conditions on whether an argument equals a field of the record, or is in it."""
         given = [place for place in self._places("args") if len(place.path) == 1]
         for one, other in product(given, self._places("record")):
             if isinstance(one.value, dict) or any(isinstance(step, int) for step in other.path):
@@ -242,7 +329,7 @@ class _ConditionSearch:
                 yield inside
 
     def _with_exception(self, condition: str, argument: Place) -> Iterator[str]:
-        """Ids of one kind may be exempt, and their kind is how they start."""
+        """Yield the condition with an exemption for one kind of id, known by its prefix."""
         exempt = [scope for scope in self.accepted if any(evaluate_each(condition, [scope]))]
         kinds = {
             re.split(r"\d", as_text(value))[0] for value in evaluate_each(argument.formula, exempt)
@@ -251,6 +338,7 @@ class _ConditionSearch:
             yield f"{condition} and not starts_with({argument.formula}, {kind!r})"
 
     def _by_shape(self) -> Iterator[str]:
+        """Yield conditions on the arguments alone: empty or unequal lists, made-up or equal ids."""
         given = [place for place in self._places("args") if len(place.path) == 1]
         lists = [place.formula for place in given if isinstance(place.value, list)]
         yield from (f"len({formula}) == 0" for formula in lists)
@@ -263,6 +351,7 @@ class _ConditionSearch:
         yield from (f"{one} == {other}" for one, other in combinations(ids, 2))
 
     def _by_threshold(self) -> Iterator[str]:
+        """Yield conditions that an argument is at least the smallest refused value."""
         for place in self._places("args"):
             if (
                 _is_comparable(place)
@@ -270,8 +359,9 @@ class _ConditionSearch:
                 and len(self.accepted) > 2
             ):
                 with suppress(TypeError, ValueError):
-                    if len(self.refused) > 2 or self._names(place):
-                        yield f"{place.formula} >= {min(evaluate_each(place.formula, self.refused))}"
+                    if len(self.refused) > 2 or self._is_mentioned(place):
+                        smallest = min(evaluate_each(place.formula, self.refused))
+                        yield f"{place.formula} >= {smallest}"
 
 
 def _is_comparable(place: Place) -> bool:
@@ -281,16 +371,13 @@ def _is_comparable(place: Place) -> bool:
     )
 
 
-_MAX_ROWS = 30
-
-
 def _explaining_conflict(
     rule: Rule, refused: list[CallWithState], accepted: list[CallWithState]
 ) -> list[str]:
-    """Return the condition under which the refused calls clashed, and then the untested ones.
+    """Return the conflict that explains the refused calls, followed by the untested conflicts.
 
-    The condition names every field that the refused calls shared with some record. Fewer of them
-    may be enough for a clash, unless an accepted call shows otherwise.
+    Its condition names every field that the refused calls shared with some record. Fewer fields may
+    be enough for a conflict, unless an accepted call shows otherwise.
     """
 
     def holds_for_all(condition: str) -> bool:
@@ -312,7 +399,7 @@ def _explaining_conflict(
 
 
 def untested_conflicts(rule: Rule, accepted: list[CallWithState], rules: Rules) -> Iterator[str]:
-    """Yield the clashes that no accepted call had, and that the known records avoid too."""
+    """Yield the conflicts that no accepted call had, and that the known records also avoid."""
     overlapping = next(_overlap_conflicts(rule, accepted), None)
     yield from filter(None, [overlapping])
     unique = () if overlapping else _uniqueness_conflicts(rule, accepted, rules)
@@ -322,24 +409,24 @@ def untested_conflicts(rule: Rule, accepted: list[CallWithState], rules: Rules) 
 
 
 def _uniqueness_conflicts(rule: Rule, accepted: list[CallWithState], rules: Rules) -> Iterator[str]:
-    """An address, a name or a time is often one record's alone."""
+    """Yield conditions for duplicates of an address, a name or a time, which are often unique."""
     keys = {name for table in rules.tables.values() for name in table.key}
     for name, formula in _fields_from_arguments(rule).items():
-        values = values_of(formula, [one.scope for one in accepted])
+        values = evaluate_each(formula, [one.scope for one in accepted])
         if name in keys or "id" in naming.words(name) or not values:
             continue
-        is_telling = all(isinstance(value, str) for value in values) and (
+        is_significant = all(isinstance(value, str) for value in values) and (
             naming.is_id_name(name)
             or name == "name"
             or all(naming.looks_like_id(value) or _is_clock(value) for value in values)
         )
         held = ([row[name] for row in one.listed if name in row] for one in accepted)
-        if is_telling and all(count_distinct(map(str, found)) == len(found) for found in held):
+        if is_significant and all(count_distinct(map(str, found)) == len(found) for found in held):
             yield _taken_condition(rule, f"{name!r}, {formula}")
 
 
 def _reference_conflicts(rule: Rule) -> Iterator[str]:
-    """A record that others point to may not be deletable."""
+    """Yield conditions for deleting a record that others point to, which may be refused."""
     for other in rule.also if rule.deletes else ():
         for condition in other.where if other.is_blind else ():
             if found := re.fullmatch(r"record\.(\w+) == (\S+)", condition):
@@ -347,7 +434,10 @@ def _reference_conflicts(rule: Rule) -> Iterator[str]:
 
 
 def _overlap_conflicts(rule: Rule, accepted: list[CallWithState]) -> Iterator[str]:
-    """Yield the ways in which spans keep apart: all of them, and then those that share fields."""
+    """Yield conditions for ranges, such as bookings, that were never seen to overlap.
+
+    The first compares all records, and later ones only those that share some fields.
+    """
     given, rows = (
         _fields_from_arguments(rule),
         [row for one in accepted for row in one.listed[:_MAX_ROWS]],
@@ -406,69 +496,5 @@ def _taken_condition(rule: Rule, *pairs: str) -> str:
     return f"taken({rule.table!r}, {', '.join(pairs)})"
 
 
-def _count_holding(condition: str, tries: list[CallWithState]) -> int:
-    return sum(map(bool, values_of(condition, [one.scope for one in tries])))
-
-
-def learn_refusals(rule: Rule, tries: list[CallWithState]) -> dict[str, Json]:
-    missing = [one for one in tries if _is_not_found(rule, one)]
-    accepted = [one.scope for one in tries if one.use.accepted]
-    kinds = _grouped_by_pattern([one for one in tries if one.use.refused and one not in missing])
-    refusals, guessed = [], []
-    for kind in kinds:
-        scopes = [one.scope for one in kind]
-        contrast = _ConditionSearch(scopes, accepted, _refusal_text(kind[0]), rule.fields_written)
-        if condition := contrast.condition():
-            refusals.append({"when": condition, **_refusal_reply(kind), "calls": len(kind)})
-            guessed += contrast.unsettled(condition)
-        elif clash := _explaining_conflict(rule, kind, [one for one in tries if one.use.accepted]):
-            refusals.append({"when": clash[0], **_refusal_reply(kind), "calls": len(kind)})
-            guessed += clash[1:]
-    # Where two conditions hold, the tool's own choice between them shows which it checks first.
-    everyone = [one.scope for kind in kinds for one in kind]
-    refusals.sort(key=lambda r: sum(map(bool, values_of(r["when"], everyone))) - r["calls"])
-    usual = max(_grouped_by_pattern(missing), key=len, default=[])
-    return {
-        "refuses": refusals,
-        "not_found": _refusal_reply(usual) if usual else None,
-        "untested": rule.untested + guessed,
-    }
-
-
-def _grouped_by_pattern(tries: list[CallWithState]) -> list[list[CallWithState]]:
-    kinds: dict[str, list[CallWithState]] = defaultdict(list)
-    for one in tries:
-        kinds[_refusal_pattern(one)].append(one)
-    return list(kinds.values())
-
-
-def _is_not_found(rule: Rule, one: CallWithState) -> bool:
-    if rule.reads or rule.finds:
-        return found_nothing(one.use.call)
-    if rule.lists or not rule.key or not says_not_found(one.use.call):
-        return bool(rule.lists) and says_not_found(one.use.call)
-    return not one.record_seen
-
-
-def _refusal_text(one: CallWithState) -> str:
-    return one.use.call.error or as_text(one.use.result)
-
-
-def _refusal_pattern(one: CallWithState) -> str:
-    """A refusal's words without the values in them."""
-    words = _refusal_text(one)[:500]
-    record = [value for value in one.scope["record"].values() if isinstance(value, str)]
-    for value in sorted({*map(as_text, leaves(one.use.args)), *record}, key=len, reverse=True):
-        words = words.replace(value, "") if len(value) > 2 else words
-    return " ".join(re.findall(r"\b[^\W\d]+\b", words))
-
-
-def _refusal_reply(tries: list[CallWithState]) -> dict[str, Json]:
-    if tries[0].use.call.error is None:
-        return {
-            "result": learn_template([Case(one.use, one.scope, one.use.result) for one in tries])
-        }
-    error = learn_template(
-        [Case(one.use, one.scope, one.use.call.error) for one in tries if one.use.call.error]
-    )
-    return {"error": error}
+def _count_holding(condition: str, calls: list[CallWithState]) -> int:
+    return sum(map(bool, evaluate_each(condition, [one.scope for one in calls])))

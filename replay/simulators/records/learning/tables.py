@@ -1,9 +1,4 @@
-"""Where in a tool's result its records are: at the top, or inside an envelope.
-
-Which fields, or arguments, tell the records of a tool apart.
-
-Which tools show the same kind of record.
-"""
+"""Finds the records in tools' results, learns their keys, and groups them into tables."""
 
 import re
 from collections import defaultdict
@@ -40,13 +35,16 @@ _MAX_RECEIPT_LENGTH = 500
 _COUNT_WORDS = naming.word_set("total count size items results records")
 _ITEM_METADATA = naming.word_set("cursor score rank distance relevance similarity typename")
 
+_PLAIN_IDS = ("id", "uuid", "guid", "key", "pk")
+
 
 def is_acknowledgement(value: Json) -> bool:
+    """Return whether a value only reports success, as "ok" and 200 do."""
     return isinstance(value, str | int) and bool(_ACKNOWLEDGEMENT.fullmatch(str(value)[-100:]))
 
 
 def is_bare_acknowledgement(use: ToolUse) -> bool:
-    """Return whether a reply only says that the call went through, and repeats its arguments."""
+    """Return whether a reply does no more than report success and repeat the arguments."""
 
     def is_bare(name: str, value: Json) -> bool:
         if isinstance(value, dict):
@@ -65,7 +63,7 @@ def is_bare_acknowledgement(use: ToolUse) -> bool:
 
 
 def reports_action(use: ToolUse) -> bool:
-    """Return whether a reply is a mere receipt, or has the tool's own verb as a thing done."""
+    """Return whether a reply is a bare acknowledgement, or says that the tool's verb was done."""
     reply = as_text(use.result)
     if reply.count("\n") > 2:  # a page of text can hold any word
         return False
@@ -76,11 +74,15 @@ def reports_action(use: ToolUse) -> bool:
 
 @dataclass
 class ResultShape:
+    """Says where a tool's records are in its results: at the top, or inside an envelope."""
+
     uses: list[ToolUse]
-    """Those that found something."""
+    """The calls that found something."""
     path: tuple[str, ...]
+    """The fields that lead from the top of a result to its payload."""
 
     def payload(self, use: ToolUse) -> Json:
+        """Return the part of a call's result that is inside the envelope."""
         value = use.result
         for name in self.path:
             value = value.get(name) if isinstance(value, dict) else None
@@ -94,20 +96,21 @@ class ResultShape:
 
     @cached_property
     def node(self) -> str | None:
-        """The field of each item that holds its record, as in `{cursor, node}`."""
+        """Return the field of each list item that holds its record, as in `{cursor, node}`."""
         items = [item for use in self.uses for item in self.items(use)] if self.many else []
         names = {n for item in items for n in item if _ITEM_METADATA.isdisjoint(naming.words(n))}
         name = names.pop() if len(names) == 1 else None
         return name if all(isinstance(item.get(name or ""), dict) for item in items) else None
 
     def items(self, use: ToolUse) -> list[Record]:
+        """Return the mappings in a call's payload, each of which is a record or wraps one."""
         found = self.payload(use)
         return [
             one for one in (found if isinstance(found, list) else [found]) if isinstance(one, dict)
         ]
 
     def has_more(self, use: ToolUse) -> bool:
-        """Whether the envelope tells of records beyond those that it holds."""
+        """Return whether the envelope says that there are more records than it holds."""
         size = len(self.items(use))
         return any(
             bool(value)
@@ -118,19 +121,22 @@ class ResultShape:
 
     @cached_property
     def many(self) -> bool:
+        """Return whether the payload is usually a list."""
         return mostly(isinstance(self.payload(use), list) for use in self.uses)
 
     @cached_property
     def shown(self) -> list[tuple[ToolUse, Record]]:
+        """Return every record in the results, each with its call."""
         return [(use, record) for use in self.uses for record in self.records(use)]
 
     @cached_property
     def fields(self) -> list[str]:
+        """Return the fields that nearly every record has."""
         return usual_keys([record for _, record in self.shown], 0.95)
 
     @cached_property
     def echoes(self) -> dict[str, str]:
-        """For each argument that its one record repeats, the field that does."""
+        """Map each argument that a single returned record repeats to the field that repeats it."""
         found = {}
         for name in () if self.many else possible_key_arguments(self.uses):
             fields = [
@@ -146,10 +152,11 @@ class ResultShape:
 
 
 def shapes_of(evidence: Evidence) -> dict[str, ResultShape]:
-    fruitful = {tool: evidence.fruitful(tool) for tool in list(evidence.uses)}
-    tops = [_top_keys([use.result for use in uses]) for uses in fruitful.values()]
+    """Find the shape of each tool's results, by unwrapping one envelope at a time."""
+    with_results = {tool: evidence.with_results(tool) for tool in list(evidence.uses)}
+    tops = [_top_keys([use.result for use in uses]) for uses in with_results.values()]
     shapes = {}
-    for tool, uses in fruitful.items():
+    for tool, uses in with_results.items():
         shape = shapes[tool] = ResultShape(uses, ())
         while mostly(isinstance(shape.payload(use), dict) for use in uses) and len(shape.path) < 5:
             shared = not shape.path and tops.count(_top_keys([use.result for use in uses])) > 1
@@ -163,7 +170,10 @@ def shapes_of(evidence: Evidence) -> dict[str, ResultShape]:
 
 
 def split_by_record_kind(shape: ResultShape) -> list[ResultShape]:
-    """A tool that takes any id may answer with quite different records. The commonest first."""
+    """Return one shape for each kind of record that a tool returns, the commonest first.
+
+    A tool that takes any id may answer with quite different records.
+    """
     kinds: list[tuple[set[str], list[ToolUse]]] = []
     arguments = possible_key_arguments(shape.uses)
     if shape.many or len(arguments) != 1 or len(shape.shown) != len(shape.uses):
@@ -198,7 +208,7 @@ def _top_keys(results: list[Json]) -> set[str]:
 
 
 def _payload_field(shape: ResultShape, other_tools_alike: bool) -> str | None:
-    """The one field that holds what the tool has to say, if all others are about the reply."""
+    """Return the one field that holds the payload, if all the others only describe the reply."""
     outer = [(use, value) for use in shape.uses if isinstance(value := shape.payload(use), dict)]
     names = [
         n for n in usual_keys([value for _, value in outer]) if not _is_envelope_field(n, outer)
@@ -229,6 +239,7 @@ def _is_deeper_envelope(box: ResultShape) -> bool:
 
 
 def _is_envelope_field(name: str, outer: list[tuple[ToolUse, Record]]) -> bool:
+    """Return whether a field only describes the reply, as a count, a time or a page does."""
     if not _REPLY_METADATA.isdisjoint(naming.words(name)[:2]):
         return not any(_has_records(value.get(name)) for _, value in outer)
 
@@ -262,11 +273,8 @@ def _equals_ignoring_case(value: Json, argument: Json) -> bool:
     )
 
 
-_PLAIN_IDS = ("id", "uuid", "guid", "key", "pk")
-
-
 def _learn_key(tool: str, shape: ResultShape, evidence: Evidence) -> list[str] | None:
-    """None if its results are not records that have one."""
+    """Return the fields or arguments that identify a tool's records, or None if none do."""
     arguments = [] if shape.many else possible_key_arguments(shape.uses)
     asked = [shape.echoes.get(name, name) for name in arguments]
     own = [f for f in shape.fields if _may_identify(f, shape)]
@@ -291,6 +299,7 @@ def _learn_key(tool: str, shape: ResultShape, evidence: Evidence) -> list[str] |
 
 
 def _key_score(tool: str, shape: ResultShape, name: str) -> int:
+    """Score how much a field's name and position suggest that it is the record's own id."""
     about = naming.subject(name)
     is_its_own = name.lower().strip("_") in _PLAIN_IDS or (
         bool(about)
@@ -301,7 +310,10 @@ def _key_score(tool: str, shape: ResultShape, name: str) -> int:
 
 
 def _are_ids(tool: str, shape: ResultShape, arguments: list[str], evidence: Evidence) -> bool:
-    """As opposed to a query, for which a new value must not mean "not found"."""
+    """Return whether the arguments are ids, as opposed to a query.
+
+    The difference matters because a new value of a query must not mean "not found".
+    """
     elsewhere = {
         (name, as_text(value))
         for other, uses in evidence.uses.items()
@@ -322,7 +334,7 @@ def _are_ids(tool: str, shape: ResultShape, arguments: list[str], evidence: Evid
 
 
 def _list_key(shape: ResultShape, best: str | None, own: list[str]) -> list[str]:
-    """Empty for passages and the like, which have none."""
+    """Return the key of the records in a list. It is empty for passages of text and the like."""
     if best is None:
         coded = [
             f
@@ -336,7 +348,7 @@ def _list_key(shape: ResultShape, best: str | None, own: list[str]) -> list[str]
         )
     if _determines_record([best], shape):
         return [best]
-    # The same id stands for another record under another date, say.
+    # The same id may stand for different records, on different dates for example.
     scalars = [
         f
         for f in shape.fields
@@ -363,6 +375,7 @@ def _may_identify(name: str, shape: ResultShape) -> bool:
 
 
 def _is_unique(key: list[str], shape: ResultShape) -> bool:
+    """Return whether a key tells apart the records within each result."""
     results = map(shape.records, shape.uses)
     return mostly(
         count_distinct([r.get(name) for name in key] for r in found) == len(found)
@@ -371,7 +384,7 @@ def _is_unique(key: list[str], shape: ResultShape) -> bool:
 
 
 def _determines_record(key: list[str], shape: ResultShape) -> bool:
-    """Whether a key means one record, whatever the call that showed it."""
+    """Return whether a key means the same record, whichever call showed it."""
     seen: dict[str, list[tuple[Json, Record]]] = defaultdict(list)
     for use, record in shape.shown:
         seen[joined_key([record.get(n, use.args.get(n)) for n in key])].append((use.args, record))
@@ -390,21 +403,23 @@ def _determines_record(key: list[str], shape: ResultShape) -> bool:
 
 @dataclass
 class TableDraft:
-    """A table as far as it has been learned."""
+    """A table, as far as it has been learned."""
 
     name: str
     key: list[str]
     fields: list[str]
     records: dict[str, Record] = field(default_factory=dict)
-    """One example for each key."""
+    """One example record for each key."""
     key_names: set[str] = field(default_factory=set)
-    """What arguments call its key."""
+    """The names of the arguments by which tools take the table's key."""
 
     @property
-    def by_asker(self) -> bool:
+    def is_keyed_by_user(self) -> bool:
+        """Return whether the table has one record per user, found by who is asking."""
         return self.key == [USER_KEY]
 
     def is_named_by(self, argument: str) -> bool:
+        """Return whether an argument's name says that it holds a key of this table."""
         about = naming.subject(argument) if naming.is_id_name(argument) else []
         spellings = {naming.words(name) for name in [*self.key, *self.key_names]}
         is_plain = len(naming.words(argument)) == 1 and argument.lower().strip("_") in _PLAIN_IDS
@@ -414,14 +429,16 @@ class TableDraft:
 
 
 class Tables:
+    """The tables learned so far. It decides which tools show the same kind of record."""
+
     def __init__(self, evidence: Evidence, earlier: Rules) -> None:
-        """Tasks name tables and keys, so those of `earlier` stay where they still fit."""
+        """Keep the table names and keys of `earlier` where they still fit, since tasks use them."""
         self.drafts: dict[str, TableDraft] = {}
         self._evidence = evidence
         self._earlier = earlier
 
     def of(self, tool: str, shape: ResultShape) -> TableDraft | None:
-        """The table that a tool's records belong to."""
+        """Return the table that a tool's records belong to, or None if there is none yet."""
         return next((d for d in self.drafts.values() if self._belongs(tool, shape, d)), None)
 
     def add(
@@ -432,40 +449,18 @@ class Tables:
         path: tuple[str, ...] = (),
         preferred: str = "",
     ) -> TableDraft:
+        """Add a table for a tool's records, under its earlier name or a new one."""
         name = self._earlier_table(tool, fields)
-        asked = (
-            [one for one in possible_key_arguments(self._evidence.accepted(tool)) if key]
-            if fields
-            else []
-        )
         if name is None or name in self.drafts:
-            about = (
-                naming.subject(key[0])
-                if len(key) == 1 and naming.is_id_name(key[0]) and key != [USER_KEY]
-                else []
-            )
-            options = [
-                about,
-                naming.tool_subject(tool) if naming.suggests_read(tool) else [],
-                naming.subject(asked[0])
-                if len(asked) == 1 and key != [USER_KEY] and not path
-                else [],
-                naming.tool_subject(tool),
-                naming.subject(path[-1]) if path else [],
-                list(naming.words(tool)),
-            ]
-            names = [naming.table_name(option) for option in options if option] or ["records"]
-            names = [preferred] if preferred else names
-            taken = self.drafts.keys() | self._earlier.tables.keys()
+            names = [preferred] if preferred else self._possible_names(tool, key, fields, path)
             numbered = (f"{names[0]}_{n}" for n in count(2))
-            name = next((n for n in names if n not in taken), None) or next(
-                n for n in numbered if n not in taken
-            )
+            taken = self.drafts.keys() | self._earlier.tables.keys()
+            name = next(n for n in chain(names, numbered) if n not in taken)
         draft = self.drafts[name] = TableDraft(name, key, list(fields))
         return draft
 
     def key_for(self, tool: str, shape: ResultShape) -> list[str] | None:
-        """None if its results are not records that have one."""
+        """Return the key for a new table of a tool's records, or None if it has no records."""
         earlier = self._earlier.tables.get(self._earlier_table(tool, shape.fields) or "")
         if (
             earlier
@@ -475,8 +470,29 @@ class Tables:
             return earlier.key
         return _learn_key(tool, shape, self._evidence)
 
+    def _possible_names(
+        self, tool: str, key: list[str], fields: list[str], path: tuple[str, ...]
+    ) -> list[str]:
+        """Return names for a new table, the best first."""
+        has_own_key = bool(key) and key != [USER_KEY]
+        is_one_id = has_own_key and len(key) == 1 and naming.is_id_name(key[0])
+        asked = possible_key_arguments(self._evidence.accepted(tool))
+        is_asked_for = has_own_key and bool(fields) and len(asked) == 1 and not path
+        options = [
+            naming.subject(key[0]) if is_one_id else [],
+            naming.tool_subject(tool) if naming.suggests_read(tool) else [],
+            naming.subject(asked[0]) if is_asked_for else [],
+            naming.tool_subject(tool),
+            naming.subject(path[-1]) if path else [],
+            list(naming.words(tool)),
+        ]
+        return [naming.table_name(option) for option in options if option] or ["records"]
+
     def _earlier_table(self, tool: str, fields: list[str]) -> str | None:
-        """Unless it held records of another kind, as can be where a tool takes any id."""
+        """Return the table that the tool had in the earlier rules, if it held this kind of record.
+
+        A tool that takes any id can have tables of several kinds.
+        """
         for name in (rule.table for rule in self._earlier[tool].by_table):
             known = {*self._earlier.table(name).fields}
             if 2 * len(known & {*fields}) > min(len(known), len(fields)) or not (known and fields):
@@ -490,8 +506,10 @@ class Tables:
         smaller = min(len(shape.fields), len(draft.fields)) - len(draft.key)
         if not shared or len(shared) < 0.6 * smaller:
             return False
-        if draft.by_asker or not draft.key:
-            return len(shared) >= 0.8 * len(shape.fields) and not (shape.many and draft.by_asker)
+        if draft.is_keyed_by_user or not draft.key:
+            return len(shared) >= 0.8 * len(shape.fields) and not (
+                shape.many and draft.is_keyed_by_user
+            )
         keys = [key_in(draft, shape, use, record) for use, record in shape.shown]
         if None in keys:
             return False
@@ -515,7 +533,10 @@ class Tables:
 
 
 def _agreements(one: Record, other: Record, fields: list[str]) -> list[bool]:
-    """Part by part, since some records keep all that they have in one field."""
+    """Return whether two records agree in each field.
+
+    Some records keep everything in a single field, which is then compared part by part.
+    """
     found = []
     for name in fields:
         mine, theirs = one.get(name), other.get(name)
@@ -527,7 +548,7 @@ def _agreements(one: Record, other: Record, fields: list[str]) -> list[bool]:
 
 
 def key_arguments(draft: TableDraft, shape: ResultShape) -> list[str] | None:
-    """The arguments that give the table's key, if the tool takes it."""
+    """Return the arguments that give the table's key, or None if the tool does not take it."""
     arguments = possible_key_arguments(shape.uses)
     by_field = {field: name for name, field in shape.echoes.items()}
     found = []
@@ -545,6 +566,7 @@ def key_arguments(draft: TableDraft, shape: ResultShape) -> list[str] | None:
 
 
 def key_in(draft: TableDraft, shape: ResultShape, use: ToolUse, record: Record) -> str | None:
+    """Return the key of a record that a call showed, from the record or from the arguments."""
     parts = [record.get(name, use.args.get(name)) for name in draft.key]
     if None in parts and (arguments := key_arguments(draft, shape)):
         parts = [use.args[name] for name in arguments]

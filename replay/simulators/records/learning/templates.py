@@ -1,10 +1,7 @@
-"""Formulas that might give a number. The more of them there are, the more examples each needs.
+"""Finds the template that produces each of several values from what was known at the time.
 
-Recognises times and fresh ids, which differ on every call, and keeps only their format.
-
-Constants and texts for a rule. It goes into git, so it must hold nothing of a customer's.
-
-Finds the template that gives each of several values from what was known at the time.
+A template may be a formula, a constant or a text with placeholders. Rules are committed to git, so
+a template must hold none of a customer's data.
 """
 
 import re
@@ -46,9 +43,206 @@ from afterrun.replay.simulators.records.learning.tables import is_acknowledgemen
 
 _MAX_TERMS = 10
 
+# How many people's different calls must agree before a value counts as fixed.
+MIN_CONSTANT_SUPPORT = 8
+_MIN_NUMBER_SUPPORT = 50
+_MAX_TEXT_LENGTH = 500
+_TOKEN = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:[\d.:+Z-]*\w|\w(?:[\w.@+:/-]*\w)?")
+
+_CANDIDATE_EXAMPLES = 3
+_MAX_COMPUTED_LENGTH = 200
+
+
+def learn_template(cases: list[Case], name: str = "") -> Json:
+    """Return the template that best reproduces the cases, or `$unknown` if none does.
+
+    `name` is the field that held the values.
+    """
+    cases = [case for case in cases if case.value is not ABSENT]
+    if not cases:
+        return UNKNOWN
+    nearly = []
+    for template in _candidates(cases, name):
+        if (wrong := count_misses(template, cases)) == 0:
+            return _guess_if_unsure(template, cases, name)
+        nearly += [(wrong, template)] if wrong else []
+    if nearly:
+        wrong, template = min(nearly, key=lambda found: found[0])
+        # A fixed value that some calls did not give is a guess, however many others did.
+        return template if any(formulas_in(template)) else {GUESS: template}
+    values = [case.value for case in cases]
+    if all(isinstance(value, dict) for value in values):
+        return _mapping_template(cases)
+    if all(isinstance(value, list) for value in values):
+        return _list_template(cases, name)
+    if varying := _volatile_template(cases, name):
+        return varying
+    if all(isinstance(value, str) for value in values):
+        return _text_template(cases)
+    return {GUESS: commonest(values)} if all(isinstance(v, bool) for v in values) else UNKNOWN
+
+
+def is_computed(cases: list[Case]) -> bool:
+    """Return whether the values come from a calculator or a clock."""
+    if any(len(as_text(case.value)) > _MAX_COMPUTED_LENGTH for case in cases):
+        return False
+    template = learn_template(cases)
+    formulas = " ".join(formulas_in(template))
+    if "unknown" in formulas or "new_id" in formulas or GUESS in as_text(template):
+        return False
+    is_clock = formulas.startswith("now(") and not cases[0].use.args
+    return "arithmetic(" in formulas or (is_clock and len([*leaves(template)]) == 1)
+
+
+def is_data_key(name: str) -> bool:
+    """Return whether a key is a date or an id. A mapping with such keys is not a record."""
+    return naming.is_date(name) or (naming.looks_like_id(name) and not name.isidentifier())
+
+
+def _mapping_template(cases: list[Case]) -> Json:
+    values = [case.value for case in cases]
+    names = usual_keys(values)
+    is_data = any(map(is_data_key, names))
+    is_data = is_data or any(isinstance(v, dict) and n in v.values() for n, v in values[0].items())
+    if is_data or len(names) > MAX_FIELDS or len(names) < len(usual_keys(values, 0)) / 2:
+        return UNKNOWN
+    return {
+        literal(name): learn_template([case.part(name) for case in cases], name) for name in names
+    }
+
+
+def _list_template(cases: list[Case], name: str) -> Json:
+    """Learn a list as one item for each item of another list, or as a fixed set of items."""
+    sizes = {len(case.value) for case in cases}
+    options = [
+        {EACH: place.formula, "as": learn_template(items, name)}
+        for place in places(cases[0].scope, "args", "record")
+        if isinstance(place.value, list) and not place.is_column
+        if (items := _item_by_item(cases, place))
+    ]
+    if len(sizes) == 1 and max(sizes) <= 4:
+        fixed: Json = [
+            learn_template([replace(c, value=c.value[at], earlier=ABSENT) for c in cases], name)
+            for at in range(max(sizes))
+        ]
+        if any(re.fullmatch(r"(?!args).*\[-?\d\]", whole_formula(item) or "") for item in fixed):
+            fixed = UNKNOWN  # it copies another list, which can have any length
+        options = [o for o in options if "$item" in as_text(o) or "item." in as_text(o)]
+        # One item from a list of one is the same thing, until the list is longer.
+        return min([*options, fixed], key=lambda option: as_text(option).count("unknown"))
+    return min(options, key=lambda option: as_text(option).count("unknown"), default=UNKNOWN)
+
+
+def _item_by_item(cases: list[Case], source: Place) -> list[Case]:
+    """Pair each item of the cases' lists with the same item of `source`, if their lengths match."""
+    items = []
+    for case in cases:
+        found = [p.value for p in places(case.scope, source.root) if p.formula == source.formula]
+        if found and (not isinstance(found[0], list) or len(found[0]) != len(case.value)):
+            return []
+        for item, value in zip(found[0] if found else [], case.value, strict=False):
+            items.append(Case(case.use, {**case.scope, "item": item}, value))
+    return items
+
+
+def _candidates(cases: list[Case], name: str) -> Iterator[Json]:
+    """Yield the templates to try, the likeliest first."""
+    values = [case.value for case in cases]
+    is_varied = count_distinct(values) > 1
+    changed = [case for case in cases if not same(case.earlier, case.value)] or cases
+    examples = sorted(changed, key=lambda case: -len(case.scope))[:_CANDIDATE_EXAMPLES]
+    equal = {p.formula: p for c in examples for p in places(c.scope) if same(p.value, c.value)}
+    named = [p for p in equal.values() if naming.same_field(p.name, name)]
+    # True, 0 and the like equal something by chance too often to count without the same name.
+    is_significant = is_varied or not (
+        isinstance(values[0], bool) or values[0] in (None, "", 0, 1, [], {})
+    )
+    others = [p for p in equal.values() if is_significant and p not in named]
+    given = [
+        p
+        for p in others
+        if is_varied or naming.looks_like_id(p.value) or p.root in ("args", "item")
+    ]
+    is_kept = all(same(case.earlier, case.value) for case in cases)
+    for place in sorted(
+        named + given,
+        key=lambda p: (
+            p.root not in ("args", "item"),
+            p not in named,
+            is_kept and p.root == "main",
+        ),
+    ):
+        yield from _with_default(place, cases)
+    if is_significant:
+        yield from map(placeholder, _transformations(examples[0]))
+    yield from map(placeholder, _simple_arithmetic(cases, name))
+    if (constant := _constant_template(cases, name)) is not ABSENT:
+        yield constant
+    is_round = type(values[0]) in (int, float) and values[0] in range(101)
+    for place in others:  # one round number equals some other by chance
+        if not is_round or not {*naming.words(name)}.isdisjoint(naming.words(place.name)):
+            yield placeholder(place.formula)
+    yield from map(placeholder, _complex_arithmetic(cases))
+    yield from map(placeholder, _choice_formulas(cases, name))
+
+
+def _with_default(place: Place, cases: list[Case]) -> Iterator[str]:
+    """Yield templates that copy a value, first with a default if calls omitted that argument."""
+    if place.root == "args" and len(place.path) == 1:
+        skipped = [c for c in cases if place.name not in c.scope["args"] and c.earlier is ABSENT]
+        is_plain = all(type(c.value) is int and c.value in (0, 1) for c in skipped)
+        if skipped and (is_plain or _constant_template(skipped, place.name) is not ABSENT):
+            yield placeholder(f"default({place.formula}, {skipped[0].value!r})")
+    yield placeholder(place.formula)
+
+
+def _transformations(case: Case) -> Iterator[str]:
+    """Yield formulas that change an argument's case, or sort, combine or pair up lists."""
+    given = [place for place in places(case.scope, "args") if len(place.path) == 1]
+    lists = [place for place in given if isinstance(place.value, list)]
+    for place in given:
+        if isinstance(place.value, str) and isinstance(case.value, str):
+            yield from (f"{change}({place.formula})" for change in ("lower", "upper"))
+    if isinstance(case.value, list):
+        yield from (f"sorted({place.formula})" for place in lists)
+    if isinstance(case.value, list) and isinstance(case.earlier, list):
+        own = [p.formula for p in places(case.scope, "record") if p.value is case.earlier]
+        for mine, place in product(own[:1], given):
+            items = place.formula if isinstance(place.value, list) else f"[{place.formula}]"
+            yield from (f"{way}({mine}, {items})" for way in ("joined", "union", "without"))
+    for item in places(case.scope, "item"):
+        for keys in (place for place in lists if item.value in place.value):
+            paired = (other for other in lists if other is not keys)
+            yield from (
+                f"paired({keys.formula}, {other.formula}, {item.formula})" for other in paired
+            )
+
+
+def _choice_formulas(cases: list[Case], field: str) -> Iterator[str]:
+    """Yield formulas in which an argument with a few possible words selects one of a few values."""
+    for name in cases[0].scope["args"]:
+        pairs = [(case.scope["args"].get(name), case.value) for case in cases]
+        if not all(isinstance(w, str) and naming.is_enum_value(w) for pair in pairs for w in pair):
+            continue
+        chosen = {}
+        for word in dict.fromkeys(word for word, _ in pairs):
+            own = [case for case in cases if case.scope["args"][name] == word]
+            if not all(same(case.earlier, case.value) for case in own):
+                chosen[word] = repr(own[-1].value)
+            elif (
+                count_distinct(case.value for case in own) > 1
+            ):  # one value may be kept or set again
+                chosen[word] = path_expression("record", [field])
+        if 1 < len(chosen) <= min(8, len(cases) / 2):
+            yield f"paired({list(chosen)!r}, [{', '.join(chosen.values())}], args[{name!r}])"
+
 
 def _simple_arithmetic(cases: list[Case], name: str) -> Iterator[str]:
-    """The field's own earlier value with an argument, or the size of a list."""
+    """Yield the likeliest formulas for a number.
+
+    These add an argument to the field's earlier value or subtract it, negate a value, or take the
+    size of a list.
+    """
     if not all(_is_number(case.value) for case in cases):
         return
     terms = _terms(cases)
@@ -66,6 +260,10 @@ def _simple_arithmetic(cases: list[Case], name: str) -> Iterator[str]:
 
 
 def _complex_arithmetic(cases: list[Case]) -> Iterator[str]:
+    """Yield less likely formulas for a number.
+
+    The larger a family of formulas is, the more examples it needs, since one could fit by chance.
+    """
     if not all(_is_number(case.value) for case in cases):
         return
     terms, value = _terms(cases), cases[0].value
@@ -98,7 +296,7 @@ def _terms(cases: list[Case]) -> list[Place]:
 
 
 def _rounded(formulas: Iterable[str], cases: list[Case]) -> Iterator[str]:
-    """Amounts of money are rounded far more often than not."""
+    """Yield each formula, first rounded to cents if the values have fractions, like money."""
     has_cents = any(isinstance(case.value, float) for case in cases)
     for formula in formulas:
         if has_cents and not formula.startswith("-"):
@@ -116,10 +314,14 @@ def _volatile_template(cases: list[Case], name: str) -> str | None:
 
 
 def _volatile_formula(cases: list[Case], name: str) -> str | None:
+    """Return a formula for the current time or a new id, if that is what the values are.
+
+    They differ on every call, so only their format is kept.
+    """
     values = [case.value for case in cases]
     if mostly(_is_now(case, name) for case in cases):
         return f"now({_time_format(values[0])!r})"
-    is_new = mostly(case.use.brings(case.value) for case in cases)
+    is_new = mostly(case.use.introduces(case.value) for case in cases)
     is_coded = all(isinstance(v, str) and naming.looks_like_id(v) for v in values)
     is_unique = count_distinct(values) == len(values) and not str(values[0]).isdecimal()
     if is_new and (
@@ -135,11 +337,12 @@ def is_contact_field(name: str) -> bool:
 
 
 def new_id_formula(values: list[Json]) -> str | None:
+    """Return a formula that makes new ids in the format of these, or None if they are not ids."""
     if all(type(value) is int for value in values):
         return f"new_id({9 * 10 ** max(3, len(str(max(values))))})"
     if not all(isinstance(value, str) and 0 < len(value) < 100 for value in values):
         return None
-    # Only the letters before a number or a mark are surely the same for every id.
+    # Only the letters before a digit or a separator are sure to be the same in every id.
     start = re.match(r"(\W*([^\W\d_]+[\W_]+)*([A-Z]{1,3}(?=\d+$))?)", values[0])
     prefix = start[0] if start and all(value.startswith(start[0]) for value in values) else ""
     rest = "".join(value[len(prefix) :] for value in values)
@@ -171,31 +374,20 @@ def _is_now(case: Case, name: str) -> bool:
 def _time_format(value: Json) -> str:
     if not isinstance(value, str):
         return "ms" if value > 1e11 else "seconds"
-    zone = (
-        "Z"
-        if value.endswith("Z")
-        else "+00:00"
-        if re.search(r"[+-]\d\d:?\d\d$", value[11:])
-        else ""
-    )
+    offset = "+00:00" if re.search(r"[+-]\d\d:?\d\d$", value[11:]) else ""
+    zone = "Z" if value.endswith("Z") else offset
     return f"%Y-%m-%d{value[10]}%H:%M:%S{zone}" if len(value) > 10 else "%Y-%m-%d"
 
 
-# How many people's different calls must agree before a value counts as fixed.
-MIN_CONSTANT_SUPPORT = 8
-_MIN_NUMBER_SUPPORT = 50
-_MAX_TEXT_LENGTH = 500
-_TOKEN = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:[\d.:+Z-]*\w|\w(?:[\w.@+:/-]*\w)?")
-
-
 def looks_personal(value: Json) -> bool:
+    """Return whether a value holds an email address, a phone or card number, or a stand-in."""
     text = as_text(value)
     finders = (sensitive.EMAILS, sensitive.PHONES, sensitive.CARDS)
     return MARK_PREFIX in text or any(any(f.find(text)) for f in finders)
 
 
 def literal_template(value: Json) -> Json:
-    """The template that gives just this value."""
+    """Return the template that produces exactly this value."""
     if isinstance(value, dict):
         return {literal(key): literal_template(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -204,7 +396,9 @@ def literal_template(value: Json) -> Json:
 
 
 def _constant_template(cases: list[Case], name: str) -> Json:
-    """ABSENT unless the value is the tool's own, and not just the same by chance."""
+    """Return the commonest value as a template, or ABSENT if it may be data that is equal by
+    chance.
+    """
     value = commonest([case.value for case in cases])
     agreeing = [case for case in cases if same(case.value, value)]
     support = _support(agreeing)
@@ -231,7 +425,7 @@ def _constant_template(cases: list[Case], name: str) -> Json:
 
 
 def _guess_if_unsure(template: Json, cases: list[Case], name: str) -> Json:
-    """Return a fixed value as a guess, if a few calls may have shared it by chance."""
+    """Mark a constant as a guess if so few calls share it that they may do so by chance."""
     case = cases[0]
     if any(formulas_in(template)) or case.use.refused or _is_wording(template, case, name):
         return template
@@ -259,7 +453,7 @@ def _is_wording(value: Json, case: Case, name: str) -> bool:
 
 
 def _text_template(cases: list[Case]) -> Json:
-    """Of texts."""
+    """Learn a text, with placeholders for the parts that come from the call or are private."""
     drafts = [_with_placeholders(case) for case in cases]
     usual = commonest(drafts)
     alike = [case for case, draft in zip(cases, drafts, strict=True) if draft == usual]
@@ -267,19 +461,14 @@ def _text_template(cases: list[Case]) -> Json:
         return UNKNOWN
     has_amount = bool(re.search(r"\d\.\d", usual))  # two can be equal by chance
     if _support(alike) > 1 + has_amount and not looks_personal(usual) and fits(usual, cases):
-        own = "".join(
-            piece for piece in split_template(usual) if not isinstance(piece, Placeholder)
-        )
-        is_data = bool(_private_tokens(own, alike[0])) and not alike[0].use.refused
+        is_data = bool(_private_tokens(_fixed_text(usual), alike[0])) and not alike[0].use.refused
         return {GUESS: usual} if is_data and _support(alike) < _MIN_NUMBER_SUPPORT else usual
     masked = [
         _without_private_tokens(draft, case) for draft, case in zip(drafts, cases, strict=True)
     ]
     usual = commonest(masked)
     is_steady = mostly(draft == usual for draft in masked) or fits(usual, cases)
-    has_words = re.search(
-        r"[^\W\d_]", "".join(p for p in split_template(usual) if not isinstance(p, Placeholder))
-    )
+    has_words = re.search(r"[^\W\d_]", _fixed_text(usual))
     if not has_words and ("unknown" in usual or not is_steady):
         return UNKNOWN
     if is_steady:
@@ -288,11 +477,15 @@ def _text_template(cases: list[Case]) -> Json:
     return {GUESS: usual} if masked.count(usual) > 1 else UNKNOWN
 
 
+def _fixed_text(template: str) -> str:
+    return "".join(part for part in split_template(template) if not isinstance(part, Placeholder))
+
+
 def _support(cases: list[Case]) -> int:
-    """How many different people's different calls agree."""
-    askers = len({case.use.conversation.asker for case in cases})
+    """Count the independent cases: those from different users, with different arguments."""
+    users = len({case.use.conversation.user for case in cases})
     arguments = count_distinct(case.use.args for case in cases)
-    return min(askers, arguments) if cases[0].use.args else askers
+    return min(users, arguments) if cases[0].use.args else users
 
 
 def _repeats_an_argument(text: str, case: Case) -> bool:
@@ -303,14 +496,15 @@ def _repeats_an_argument(text: str, case: Case) -> bool:
 
 
 def _with_placeholders(case: Case) -> str:
+    """Return a case's text with a placeholder for each value from its scope."""
     text, formulas = case.value[: 2 * _MAX_TEXT_LENGTH], dict[str, str]()
     for place in sorted(places(case.scope), key=lambda place: place.root != "args"):
         is_scalar = type(place.value) in (str, int, float)
         spelled = as_text(place.value) if is_scalar else ""
-        is_telling = len(spelled) > 1 or (
+        is_significant = len(spelled) > 1 or (
             spelled.isdecimal() and (place.root == "args" or naming.mentions(text, place.name))
         )
-        if is_telling and spelled in text:
+        if is_significant and spelled in text:
             formulas.setdefault(spelled, place.formula)
     if not formulas:
         return literal(text)
@@ -322,6 +516,8 @@ def _with_placeholders(case: Case) -> str:
 
 
 def _without_private_tokens(draft: str, case: Case) -> str:
+    """Replace the private tokens in a template with formulas, or else with `unknown`."""
+
     def masked(text: str) -> Iterator[str]:
         done = 0
         for token in _TOKEN.finditer(text):
@@ -338,10 +534,13 @@ def _without_private_tokens(draft: str, case: Case) -> str:
 
 
 def _private_tokens(text: str, case: Case, opens: bool = True) -> list[str]:
-    """Numbers, and names that the conversation's records or arguments hold."""
+    """Return a text's numbers, and the names that the conversation's records or arguments hold.
+
+    `opens` says that the text starts a sentence.
+    """
     nouns = case.use.conversation.proper_nouns
     tokens = _TOKEN.findall(text)
-    # A sentence's first word has its capital anyway.
+    # The first word of a sentence is capitalised anyway.
     first = tokens[:1] if opens and len(tokens) > 1 and not tokens[1].istitle() else []
     return [
         token
@@ -349,182 +548,3 @@ def _private_tokens(text: str, case: Case, opens: bool = True) -> list[str]:
         if (re.search(r"[\d@]", token) and not re.fullmatch(r"[45]\d\d", token))
         or (token in nouns and token not in first and not is_acknowledgement(token))
     ]
-
-
-_CANDIDATE_EXAMPLES = 3
-_MAX_COMPUTED_LENGTH = 200
-
-
-def learn_template(cases: list[Case], name: str = "") -> Json:
-    """`name` is the field where the values stood. Gives `$unknown` for what nothing explains."""
-    cases = [case for case in cases if case.value is not ABSENT]
-    if not cases:
-        return UNKNOWN
-    nearly = []
-    for template in _candidates(cases, name):
-        if (wrong := count_misses(template, cases)) == 0:
-            return _guess_if_unsure(template, cases, name)
-        nearly += [(wrong, template)] if wrong else []
-    if nearly:
-        wrong, template = min(nearly, key=lambda found: found[0])
-        # A fixed value that some calls did not give is a guess, however many others did.
-        return template if any(formulas_in(template)) else {GUESS: template}
-    values = [case.value for case in cases]
-    if all(isinstance(value, dict) for value in values):
-        return _mapping_template(cases)
-    if all(isinstance(value, list) for value in values):
-        return _list_template(cases, name)
-    if varying := _volatile_template(cases, name):
-        return varying
-    if all(isinstance(value, str) for value in values):
-        return _text_template(cases)
-    return {GUESS: commonest(values)} if all(isinstance(v, bool) for v in values) else UNKNOWN
-
-
-def is_computed(cases: list[Case]) -> bool:
-    """Return whether the values are a calculator's or a clock's."""
-    if any(len(as_text(case.value)) > _MAX_COMPUTED_LENGTH for case in cases):
-        return False
-    template = learn_template(cases)
-    formulas = " ".join(formulas_in(template))
-    if "unknown" in formulas or "new_id" in formulas or GUESS in as_text(template):
-        return False
-    is_clock = formulas.startswith("now(") and not cases[0].use.args
-    return "arithmetic(" in formulas or (is_clock and len([*leaves(template)]) == 1)
-
-
-def _mapping_template(cases: list[Case]) -> Json:
-    values = [case.value for case in cases]
-    names = usual_keys(values)
-    is_data = any(
-        naming.is_date(n) or (naming.looks_like_id(n) and not n.isidentifier()) for n in names
-    )
-    is_data = is_data or any(isinstance(v, dict) and n in v.values() for n, v in values[0].items())
-    if is_data or len(names) > MAX_FIELDS or len(names) < len(usual_keys(values, 0)) / 2:
-        return UNKNOWN
-    return {
-        literal(name): learn_template([case.part(name) for case in cases], name) for name in names
-    }
-
-
-def _list_template(cases: list[Case], name: str) -> Json:
-    """As one item for each of another list's, or as so many items of its own."""
-    sizes = {len(case.value) for case in cases}
-    options = [
-        {EACH: place.formula, "as": learn_template(items, name)}
-        for place in places(cases[0].scope, "args", "record")
-        if isinstance(place.value, list) and not place.is_column
-        if (items := _item_by_item(cases, place))
-    ]
-    if len(sizes) == 1 and max(sizes) <= 4:
-        fixed: Json = [
-            learn_template([replace(c, value=c.value[at], earlier=ABSENT) for c in cases], name)
-            for at in range(max(sizes))
-        ]
-        if any(re.fullmatch(r"(?!args).*\[-?\d\]", whole_formula(item) or "") for item in fixed):
-            fixed = UNKNOWN  # it copies another list, which can have any length
-        options = [o for o in options if "$item" in as_text(o) or "item." in as_text(o)]
-        # One item from a list of one is the same thing, until the list is longer.
-        return min([*options, fixed], key=lambda option: as_text(option).count("unknown"))
-    return min(options, key=lambda option: as_text(option).count("unknown"), default=UNKNOWN)
-
-
-def _item_by_item(cases: list[Case], source: Place) -> list[Case]:
-    items = []
-    for case in cases:
-        found = [p.value for p in places(case.scope, source.root) if p.formula == source.formula]
-        if found and (not isinstance(found[0], list) or len(found[0]) != len(case.value)):
-            return []
-        for item, value in zip(found[0] if found else [], case.value, strict=False):
-            items.append(Case(case.use, {**case.scope, "item": item}, value))
-    return items
-
-
-def _candidates(cases: list[Case], name: str) -> Iterator[Json]:
-    """The likeliest first."""
-    values = [case.value for case in cases]
-    is_varied = count_distinct(values) > 1
-    changed = [case for case in cases if not same(case.earlier, case.value)] or cases
-    examples = sorted(changed, key=lambda case: -len(case.scope))[:_CANDIDATE_EXAMPLES]
-    equal = {p.formula: p for c in examples for p in places(c.scope) if same(p.value, c.value)}
-    named = [p for p in equal.values() if naming.same_field(p.name, name)]
-    # True, 0 and the like equal something by chance too often to count without the same name.
-    is_telling = is_varied or not (
-        isinstance(values[0], bool) or values[0] in (None, "", 0, 1, [], {})
-    )
-    others = [p for p in equal.values() if is_telling and p not in named]
-    given = [
-        p
-        for p in others
-        if is_varied or naming.looks_like_id(p.value) or p.root in ("args", "item")
-    ]
-    is_kept = all(same(case.earlier, case.value) for case in cases)
-    for place in sorted(
-        named + given,
-        key=lambda p: (
-            p.root not in ("args", "item"),
-            p not in named,
-            is_kept and p.root == "main",
-        ),
-    ):
-        yield from _with_default(place, cases)
-    if is_telling:
-        yield from map(placeholder, _transformations(examples[0]))
-    yield from map(placeholder, _simple_arithmetic(cases, name))
-    if (constant := _constant_template(cases, name)) is not ABSENT:
-        yield constant
-    is_round = type(values[0]) in (int, float) and values[0] in range(101)
-    for place in others:  # one round number equals some other by chance
-        if not is_round or not {*naming.words(name)}.isdisjoint(naming.words(place.name)):
-            yield placeholder(place.formula)
-    yield from map(placeholder, _complex_arithmetic(cases))
-    yield from map(placeholder, _choice_formulas(cases, name))
-
-
-def _with_default(place: Place, cases: list[Case]) -> Iterator[str]:
-    if place.root == "args" and len(place.path) == 1:
-        skipped = [c for c in cases if place.name not in c.scope["args"] and c.earlier is ABSENT]
-        is_plain = all(type(c.value) is int and c.value in (0, 1) for c in skipped)
-        if skipped and (is_plain or _constant_template(skipped, place.name) is not ABSENT):
-            yield placeholder(f"default({place.formula}, {skipped[0].value!r})")
-    yield placeholder(place.formula)
-
-
-def _transformations(case: Case) -> Iterator[str]:
-    given = [place for place in places(case.scope, "args") if len(place.path) == 1]
-    lists = [place for place in given if isinstance(place.value, list)]
-    for place in given:
-        if isinstance(place.value, str) and isinstance(case.value, str):
-            yield from (f"{change}({place.formula})" for change in ("lower", "upper"))
-    if isinstance(case.value, list):
-        yield from (f"sorted({place.formula})" for place in lists)
-    if isinstance(case.value, list) and isinstance(case.earlier, list):
-        own = [p.formula for p in places(case.scope, "record") if p.value is case.earlier]
-        for mine, place in product(own[:1], given):
-            items = place.formula if isinstance(place.value, list) else f"[{place.formula}]"
-            yield from (f"{way}({mine}, {items})" for way in ("joined", "union", "without"))
-    for item in places(case.scope, "item"):
-        for keys in (place for place in lists if item.value in place.value):
-            paired = (other for other in lists if other is not keys)
-            yield from (
-                f"paired({keys.formula}, {other.formula}, {item.formula})" for other in paired
-            )
-
-
-def _choice_formulas(cases: list[Case], field: str) -> Iterator[str]:
-    """An argument that is one of a few words may choose one of a few others."""
-    for name in cases[0].scope["args"]:
-        pairs = [(case.scope["args"].get(name), case.value) for case in cases]
-        if not all(isinstance(w, str) and naming.is_enum_value(w) for pair in pairs for w in pair):
-            continue
-        chosen = {}
-        for word in dict.fromkeys(word for word, _ in pairs):
-            own = [case for case in cases if case.scope["args"][name] == word]
-            if not all(same(case.earlier, case.value) for case in own):
-                chosen[word] = repr(own[-1].value)
-            elif (
-                count_distinct(case.value for case in own) > 1
-            ):  # one value may be kept or set again
-                chosen[word] = path_expression("record", [field])
-        if 1 < len(chosen) <= min(8, len(cases) / 2):
-            yield f"paired({list(chosen)!r}, [{', '.join(chosen.values())}], args[{name!r}])"

@@ -1,7 +1,4 @@
-"""Rules for the tools that make a record.
-
-Rules for the tools that change something.
-"""
+"""Learns the rules of tools that create, update or delete records, or that send messages."""
 
 import re
 from dataclasses import dataclass, replace
@@ -59,310 +56,56 @@ from afterrun.replay.simulators.records.state import merge_value
 
 _TRACING = naming.word_set("request trace correlation status")
 
+_VERBS = ("sets", "appends", "removes", "edits")
+
 
 @dataclass
 class _Creation:
     parts: dict[str, Json]
     draft: TableDraft
     records: dict[ToolUse, Record]
-    """What each call made."""
-
-
-def _learn_create(
-    tool: str,
-    uses: list[ToolUse],
-    shape: ResultShape,
-    targets: list[Target],
-    tables: Tables,
-    witness: WriteHistory,
-) -> _Creation | None:
-    fresh = {use: _fresh_ids(use) for use in uses}
-    has_fresh = mostly(fresh.values())
-    for target in targets:  # the caller chooses the key
-        is_new = not any(sample.before for sample in target.samples)
-        is_named = (
-            naming.suggests_create(tool)
-            and naming.tool_subject(tool)[-1:] == naming.subject(target.draft.name)[-1:]
-        )
-        if is_new and is_named and target.arguments and "key" in target.address and not has_fresh:
-            made = {sample.use: sample.after for sample in target.samples}
-            creation = _creation_in(uses, target.draft, made, None)
-            creation.parts["key"] = target.address["key"]
-            return creation
-    for draft in (d for d in tables.drafts.values() if d.key and not d.by_asker):
-        keys = {use: _created_key(use, shape, draft, fresh[use], witness) for use in uses}
-        is_named = (
-            naming.suggests_create(tool)
-            and naming.tool_subject(tool)[-1:] == naming.subject(draft.name)[-1:]
-        )
-        if mostly(keys.values(), 0.3) or (is_named and not any(t.draft is draft for t in targets)):
-            made = {u: witness.around(u, draft, key).after for u in uses if (key := keys[u])}
-            ids = [
-                made.get(u, {}).get(draft.key[0], next(iter(fresh[u].values()), None)) for u in uses
-            ]
-            if has_fresh and len(draft.key) == 1:
-                made = {
-                    u: type(r := made.get(u, Partial()))(r | {draft.key[0]: one})
-                    for u, one in zip(uses, ids, strict=True)
-                }
-            known = [record.get(draft.key[0]) for record in draft.records.values()]
-            return _creation_in(
-                uses, draft, made, [one for one in ids if one is not None] or known[:20]
-            )
-    # An id that shows up in the changed record is of a part of that record, not of one of its own.
-    changed = [
-        sample for target in targets for sample in target.samples if sample.changed or sample.gone
-    ]
-    is_a_part = any(v in fresh[s.use].values() for s in changed for v in leaves(s.after))
-    is_shown = mostly(not fresh[use].keys().isdisjoint(record) for use, record in shape.shown)
-    if naming.suggests_delete(tool) or not (changed or _makes_what_it_shows(uses, fresh)):
-        return None
-    if has_fresh and (not changed or (naming.suggests_create(tool) and is_shown and not is_a_part)):
-        return _creation_in_new_table(tool, uses, shape, fresh, tables)
-    return None
-
-
-def _message_rule(tool: str, tables: Tables) -> dict[str, Json]:
-    """Return the rule of a tool that sends a text. The message is its record."""
-    about = naming.tool_subject(tool) if naming.mentions(tool, "send") else []
-    draft = tables.add(tool, [], [], preferred=naming.table_name(["sent", *(about or ["message"])]))
-    return {"creates": draft.name, "sets": {EVERY_FIELD: "$args"}}
-
-
-def _makes_what_it_shows(uses: list[ToolUse], fresh: dict[ToolUse, dict[str, Json]]) -> bool:
-    """A lookup gives an id too, but the same one again, or with much that it was not told."""
-    ids = [dump_json([use.args, fresh[use]]) for use in uses if fresh[use]]
-
-    def is_receipt(use: ToolUse) -> bool:
-        told = [
-            v for v in leaves(use.result) if v not in (None, True, "") and not naming.is_date(v)
-        ]
-        echoed = sum(as_text(value) in use.values for value in told)
-        is_text = isinstance(use.result, str) and " " in use.result
-        return reports_action(use) or (not is_text and len(told) - echoed <= max(echoed, 2) + 1)
-
-    return len({*ids}) > len(ids) / 2 and mostly(map(is_receipt, uses))
-
-
-def _fresh_ids(use: ToolUse) -> dict[str, Json]:
-    """By the name of the field that holds each."""
-    result, tool = _without_tracing(use.result), use.call.name
-    if isinstance(result, dict):
-        ids: dict[str, Json] = {}
-        for place in places({"record": result}):
-            name, value = place.name, place.value
-            is_near = len(place.path) < 4 and all(isinstance(step, str) for step in place.path)
-            is_id = naming.is_id_name(name) and type(value) in (str, int)
-            if is_near and is_id and not (is_contact_field(name) or is_acknowledgement(value)):
-                ids.setdefault(name, value)
-        fresh = {
-            n: v
-            for n, v in ids.items()
-            if use.brings(v)
-            or (type(v) is int and as_text(v) not in use.values and not naming.subject(n))
-        }
-        if fresh:
-            return fresh
-        if ids and not (naming.suggests_create(tool) or naming.suggests_definite_action(tool)):
-            return {}  # it tells of a known record, such as a booking's seat
-    texts = [
-        leaf
-        for leaf in leaves(result)
-        if type(leaf) in (str, int) and not isinstance(result, list) and not naming.is_date(leaf)
-    ]
-    tokens = [
-        t
-        for text in texts
-        for t in (re.findall(r"#?\w(?:[\w-]*\w)?", text) if isinstance(text, str) else [])
-    ]
-    said = " ".join(use.values)
-    codes = [
-        t
-        for t in tokens
-        if naming.looks_like_id(t) and use.brings(t) and not use.was_shown(t)
-        if t not in said and not re.match(r"\d{4}-\d\d-", t)
-    ]
-    if type(use.result) is int:
-        codes = [use.result]
-    return (
-        {"id": codes[0]}
-        if codes
-        and (len(tokens) == 1 or not as_text(codes[0]).isdecimal() or naming.suggests_create(tool))
-        else {}
-    )
-
-
-def _without_tracing(value: Json) -> Json:
-    """An id of the request is new each time too."""
-    if not isinstance(value, dict):
-        return value
-    return {
-        name: _without_tracing(part)
-        for name, part in value.items()
-        if not (naming.is_id_name(name) and not _TRACING.isdisjoint(naming.words(name)))
-    }
-
-
-def _created_key(
-    use: ToolUse,
-    shape: ResultShape,
-    draft: TableDraft,
-    fresh: dict[str, Json],
-    witness: WriteHistory,
-) -> str | None:
-    seen = [
-        (at, s.key) for at, s in witness.in_conversation[use.conversation] if s.table == draft.name
-    ]
-    earlier, later = (
-        {key for at, key in seen if (at > use.at) == after} for after in (False, True)
-    )
-    for record in shape.records(use):
-        parts = [record.get(name) for name in draft.key]
-        is_alike = len(record.keys() & {*draft.fields}) >= max(0.7 * len(draft.fields), 2)
-        if (
-            is_alike
-            and None not in parts
-            and joined_key(parts) not in earlier
-            and not {*map(as_text, parts)} <= use.values
-        ):
-            return joined_key(parts)
-    for name, value in fresh.items():
-        if as_text(value) not in earlier and (
-            (as_text(value) in later and naming.looks_like_id(value)) or draft.is_named_by(name)
-        ):
-            return as_text(value)
-    return None
-
-
-def _creation_in(
-    uses: list[ToolUse], draft: TableDraft, made: dict[ToolUse, Record], ids: list[Json] | None
-) -> _Creation:
-    arguments = arguments_of(uses)
-    sets: dict[str, Json] = {}
-    seen = [record for record in made.values() if record]
-    for name in dict.fromkeys([*draft.key, *draft.fields, *(usual_keys(seen) if seen else [])]):
-        cases = [Case(use, use.scope, made[use][name]) for use in uses if name in made.get(use, {})]
-        named = [
-            placeholder(path_expression("args", [one]))
-            for one in arguments
-            if naming.same_field(one, name)
-        ]
-        template = learn_template(cases, name) if cases else next(iter(named), UNKNOWN)
-        if ids and name == draft.key[0] and "args" not in as_text(template):
-            template = placeholder(new_id_formula(ids) or "unknown")
-        sets[literal(name)] = template
-    return _Creation({"creates": draft.name, "sets": sets}, draft, made)
-
-
-def _creation_in_new_table(
-    tool: str,
-    uses: list[ToolUse],
-    shape: ResultShape,
-    fresh: dict[ToolUse, dict[str, Json]],
-    tables: Tables,
-) -> _Creation:
-    """No tool reads what it makes, so the record is its arguments and whatever its reply adds."""
-    key = next(name for found in fresh.values() for name in found)
-    made = {}
-    for use in uses:
-        shown = next((r for r in shape.records(use) if key in r), {})
-        own = {
-            name: value
-            for name, value in shown.items()
-            if value is not True and not is_acknowledgement(value) and name != "message"
-        }
-        made[use] = {key: fresh[use].get(key)} | use.args | own
-    draft = tables.add(tool, [key], usual_keys(list(made.values()), 1))
-    draft.records |= {as_text(record[key]): record for record in made.values()}
-    creation = _creation_in(
-        uses, draft, made, [r[key] for r in made.values() if r[key] is not None]
-    )
-    creation.parts["sets"] = {EVERY_FIELD: "$args"} | {
-        name: template
-        for name, template in creation.parts["sets"].items()
-        if template != f"$args.{name}"
-    }
-    return creation
-
-
-def _reply_template(cases: list[Case], draft: TableDraft, name: str) -> Json:
-    """With `$record` wherever the reply holds the record itself."""
-    if not mostly(isinstance(case.value, dict) for case in cases):
-        return learn_template(cases, name)
-    cases = [case for case in cases if isinstance(case.value, dict)]
-    if mostly(_is_the_record(case, draft) for case in cases):
-        return RECORD
-    if not draft.fields or not any(isinstance(value, dict) for value in cases[0].value.values()):
-        return learn_template(cases, name)
-    return {
-        literal(part): _reply_template(
-            [replace(c, value=c.value[part]) for c in cases if part in c.value], draft, part
-        )
-        for part in usual_keys([case.value for case in cases])
-    }
-
-
-def _is_the_record(case: Case, draft: TableDraft) -> bool:
-    record = case.scope["record"]
-    return (
-        bool(draft.fields)
-        and {*draft.fields} <= case.value.keys() <= {*draft.fields, *record}
-        and not any(
-            isinstance(v, str) and is_acknowledgement(v) and not same(v, record.get(n))
-            for n, v in case.value.items()
-        )
-        and not any(
-            value is True and name not in draft.fields for name, value in case.value.items()
-        )
-    )
-
-
-_VERBS = ("sets", "appends", "removes", "edits")
+    """The record that each call made."""
 
 
 @dataclass
 class WriterLearner:
+    """Learns one tool's rule from its accepted calls, which are in `uses`."""
+
     tool: str
     uses: list[ToolUse]
     refused: list[ToolUse]
     shape: ResultShape
     tables: Tables
-    witness: WriteHistory
+    history: WriteHistory
 
     def learn(self) -> RuleParts | None:
-        """Return None if the calls do not show what the tool does."""
+        """Return the parts of the rule, or None if the calls do not show what the tool does."""
         drafts = list(self.tables.drafts.values())
-        targets = targets_of(self.tool, self.uses, drafts, self.witness)
-        self._offer_named_records(targets)
+        targets = targets_of(self.tool, self.uses, drafts, self.history)
+        self._add_named_records_to_scopes(targets)
         creation = _learn_create(
-            self.tool, self.uses, self.shape, targets, self.tables, self.witness
+            self.tool, self.uses, self.shape, targets, self.tables, self.history
         )
         if creation:
             is_blank = all(template == UNKNOWN for template in creation.parts["sets"].values())
-            return None if is_blank else self._creating(creation, targets)
-        self._offer_named_records(targets[1:])
-        target = targets[0] if targets else self._never_read()
-        if target and (parts := self._changing(target)):
-            made = self._after_each(target, parts)
+            return None if is_blank else self._create_rule(creation, targets)
+        self._add_named_records_to_scopes(targets[1:])
+        target = targets[0] if targets else self._target_in_new_table()
+        if target and (parts := self._change_rule(target)):
+            made = self._records_after(target, parts)
             before = {sample.use: sample.before for sample in target.samples}
-            parts["also"] = self._also(parts, targets[1:], target.draft, made)
-            parts = self._finished(parts, target.draft, made, before)
+            parts["also"] = self._side_effects(parts, targets[1:], target.draft, made)
+            parts = self._complete(parts, target.draft, made, before)
             if any(_may_be_destination(other, target, parts) for other in targets[1:]):
                 return None
-            if any(sample.born for sample in target.samples):  # it makes a record that is missing
+            if any(
+                sample.created for sample in target.samples
+            ):  # it makes a record that is missing
                 parts["untested"] += [
                     f"made_up({path_expression('args', [n])})" for n in target.arguments
                 ]
-            for owner in targets[1:]:  # naming the record's owner changes nothing
-                if (other := owner.disowning(target)) and owner.arguments[0] in parts[
-                    "unexplained"
-                ]:
-                    parts["unexplained"].remove(owner.arguments[0])
-                    parts["ignores"] += owner.arguments
-                    parts["untested"] += [
-                        other,
-                        f"made_up({path_expression('args', owner.arguments)})",
-                    ]
+            for owner in targets[1:]:
+                _explain_owner_argument(owner, target, parts)
             return parts
         if not all(is_message(use.call) for use in self.uses) or any(
             t.seen_changed for t in targets
@@ -371,8 +114,8 @@ class WriterLearner:
         returns = learn_template([Case(use, use.scope, use.result) for use in self.uses])
         return _message_rule(self.tool, self.tables) | {"returns": returns}
 
-    def _offer_named_records(self, targets: list[Target]) -> None:
-        """To the formulas and conditions, as they were just before each call."""
+    def _add_named_records_to_scopes(self, targets: list[Target]) -> None:
+        """Let formulas look up the records that each call names, as they were just before it."""
         named = [
             t for t in targets if "key" in t.address and len(t.arguments) == len(t.draft.key) == 1
         ]
@@ -382,23 +125,24 @@ class WriterLearner:
             records: dict[tuple[str, str], Record] = {}
             for target in named:
                 table, key = target.draft.name, as_text(use.args.get(target.arguments[0]))
-                record = records[table, key] = self.witness.around(use, target.draft, key).before
+                record = records[table, key] = self.history.around(use, target.draft, key).before
                 use.scope[f"{LOOKUP}{table!r}, {path_expression('args', target.arguments)})"] = (
                     record
                 )
             use.scope["lookup"] = partial(_looked_up, records)
 
-    def _creating(self, creation: _Creation, targets: list[Target]) -> RuleParts:
+    def _create_rule(self, creation: _Creation, targets: list[Target]) -> RuleParts:
         others = [
             target
             for target in targets
             if target.draft is not creation.draft or target.seen_changed
         ]
-        also = self._also(creation.parts, others, creation.draft, creation.records)
+        also = self._side_effects(creation.parts, others, creation.draft, creation.records)
         parts = creation.parts | {"also": also}
-        return self._finished(parts, creation.draft, creation.records, {})
+        return self._complete(parts, creation.draft, creation.records, {})
 
-    def _changing(self, target: Target) -> RuleParts | None:
+    def _change_rule(self, target: Target) -> RuleParts | None:
+        """Learn how the tool updates or deletes its target, or return None if that is unclear."""
         tool, draft = self.tool, target.draft
         address = {"updates": draft.name} | target.address
         is_about_it = not naming.tool_subject(tool) or naming.mentions(
@@ -409,7 +153,7 @@ class WriterLearner:
         )
         gone = [sample.gone for sample in target.samples if sample.gone or sample.after]
         is_only_marked = still_there and any(sample.changed for sample in target.samples)
-        # With nothing seen to change, the name and the reply must both speak of an act.
+        # If nothing was seen to change, both the name and the reply must indicate an action.
         is_announced = naming.suggests_definite_action(tool, "_".join(target.arguments)) and mostly(
             reports_action(use) for use in self.uses
         )
@@ -445,13 +189,13 @@ class WriterLearner:
         return has_state and not (is_proven or naming.suggests_delete(self.tool))
 
     def _takes_new_values(self) -> bool:
-        """Return whether it has nothing to tell, and so is called for what it does with them."""
+        """Return whether the tool seems to be called only to store its arguments."""
         if naming.suggests_read(self.tool) or naming.suggests_action(self.tool):
             return naming.suggests_update(self.tool)
         return all(map(is_bare_acknowledgement, self.uses))
 
-    def _never_read(self) -> Target | None:
-        """A table that only this tool's arguments, or its replies, tell of."""
+    def _target_in_new_table(self) -> Target | None:
+        """Add a table that no tool reads, and that only this tool's arguments or replies reveal."""
         keys = [
             name
             for name in arguments_of(self.uses)
@@ -470,16 +214,17 @@ class WriterLearner:
         )
         draft.key_names.add(key)
         return Target(
-            draft, {"key": [key]}, [key], write_samples(self.uses, draft, [key], self.witness)
+            draft, {"key": [key]}, [key], write_samples(self.uses, draft, [key], self.history)
         )
 
-    def _also(
+    def _side_effects(
         self, parts: RuleParts, targets: list[Target], main: TableDraft, made: dict[ToolUse, Record]
     ) -> list[RuleParts]:
         drafts = list(self.tables.drafts.values())
-        return SideEffects(self.uses, parts, main, drafts, self.witness).learn(targets, made)
+        return SideEffects(self.uses, parts, main, drafts, self.history).learn(targets, made)
 
-    def _after_each(self, target: Target, parts: RuleParts) -> dict[ToolUse, Record]:
+    def _records_after(self, target: Target, parts: RuleParts) -> dict[ToolUse, Record]:
+        """Return each call's record as it was afterwards, from what was seen and from the rule."""
         made: dict[ToolUse, Record] = {}
         written = {name for verb in _VERBS for name in parts.get(verb, {})}
         for sample in target.samples:
@@ -495,13 +240,14 @@ class WriterLearner:
             made[sample.use] = Partial(record) if isinstance(sample.after, Partial) else record
         return made
 
-    def _finished(
+    def _complete(
         self,
         parts: RuleParts,
         draft: TableDraft,
         made: dict[ToolUse, Record],
         before: dict[ToolUse, Record],
     ) -> RuleParts:
+        """Add the reply, and the arguments that the rule ignores, cannot explain or doubts."""
         cases = [
             Case(
                 use,
@@ -520,7 +266,7 @@ class WriterLearner:
             for one in (parts, *parts["also"])
         ]
         shown = set().union(*(writing.arguments_shown() for writing in writings))
-        parts["ignores"] = self._comments(shown)
+        parts["ignores"] = self._comment_arguments(shown)
         rest = [n for n in arguments_of(self.uses) if n not in shown and n not in parts["ignores"]]
         parts["unexplained"] = [] if "*" in shown else rest
         parts["untested"] = [
@@ -532,7 +278,10 @@ class WriterLearner:
         return parts
 
     def _other_operations(self, parts: RuleParts) -> list[str]:
-        """Another word for what to do may do anything."""
+        """Return conditions for new values of an argument that selects the operation.
+
+        An operation that was never seen may do anything.
+        """
         conditions = []
         for name in arguments_of(self.uses):
             words = unique([use.args[name] for use in self.uses if name in use.args])
@@ -545,7 +294,7 @@ class WriterLearner:
         return conditions
 
     def _may_choose(self, argument: str, parts: RuleParts) -> bool:
-        """With one value seen, a constant may be what this very argument chose."""
+        """Return whether an argument that only ever had one value may have selected a constant."""
         values = [use.args.get(argument) for use in self.uses]
         has_constant = any(
             isinstance(t, str | bool) and "$" not in str(t) for t in parts.get("sets", {}).values()
@@ -555,8 +304,11 @@ class WriterLearner:
         )
         return has_constant and is_word and count_distinct(values) == 1
 
-    def _comments(self, shown: set[str]) -> list[str]:
-        """A model words its reasons anew each time, and that must not make outcomes differ."""
+    def _comment_arguments(self, shown: set[str]) -> list[str]:
+        """Return the free-text arguments, such as a reason, that the rule should ignore.
+
+        A model words these differently each time, and that must not make outcomes differ.
+        """
         return [
             name
             for name in arguments_of(self.uses)
@@ -567,6 +319,14 @@ class WriterLearner:
         ]
 
 
+def _explain_owner_argument(owner: Target, own: Target, parts: RuleParts) -> None:
+    """Ignore an argument that only names the record's owner, but mark other owners as untested."""
+    if (check := owner.ownership_check(own)) and owner.arguments[0] in parts["unexplained"]:
+        parts["unexplained"].remove(owner.arguments[0])
+        parts["ignores"] += owner.arguments
+        parts["untested"] += [check, f"made_up({path_expression('args', owner.arguments)})"]
+
+
 def _may_be_destination(other: Target, own: Target, parts: RuleParts) -> bool:
     """Return whether the call names a record that need not exist yet, as a move does."""
     blind = {"updates": own.draft.name, **other.address, "sets": {EVERY_FIELD: UNKNOWN}}
@@ -575,3 +335,260 @@ def _may_be_destination(other: Target, own: Target, parts: RuleParts) -> bool:
 
 def _looked_up(records: dict[tuple[str, str], Record], table: str, key: Json) -> Record:
     return records.get((table, as_text(key)), Partial())
+
+
+def _learn_create(
+    tool: str,
+    uses: list[ToolUse],
+    shape: ResultShape,
+    targets: list[Target],
+    tables: Tables,
+    history: WriteHistory,
+) -> _Creation | None:
+    """Learn a tool that creates records, or return None if it does not."""
+    fresh = {use: _fresh_ids(use) for use in uses}
+    has_fresh = mostly(fresh.values())
+    for target in targets:  # the caller chooses the key
+        is_new = not any(sample.before for sample in target.samples)
+        is_named = _is_named_for_creating(tool, target.draft)
+        if is_new and is_named and target.arguments and "key" in target.address and not has_fresh:
+            made = {sample.use: sample.after for sample in target.samples}
+            creation = _creation_in(uses, target.draft, made, None)
+            creation.parts["key"] = target.address["key"]
+            return creation
+    for draft in (d for d in tables.drafts.values() if d.key and not d.is_keyed_by_user):
+        keys = {use: _created_key(use, shape, draft, fresh[use], history) for use in uses}
+        is_named = _is_named_for_creating(tool, draft)
+        if mostly(keys.values(), 0.3) or (is_named and not any(t.draft is draft for t in targets)):
+            made = {u: history.around(u, draft, key).after for u in uses if (key := keys[u])}
+            ids = [
+                made.get(u, {}).get(draft.key[0], next(iter(fresh[u].values()), None)) for u in uses
+            ]
+            if has_fresh and len(draft.key) == 1:
+                made = {
+                    u: type(r := made.get(u, Partial()))(r | {draft.key[0]: one})
+                    for u, one in zip(uses, ids, strict=True)
+                }
+            known = [record.get(draft.key[0]) for record in draft.records.values()]
+            return _creation_in(
+                uses, draft, made, [one for one in ids if one is not None] or known[:20]
+            )
+    # A new id inside the changed record belongs to a part of that record, not to a new one.
+    changed = [
+        sample for target in targets for sample in target.samples if sample.changed or sample.gone
+    ]
+    is_a_part = any(v in fresh[s.use].values() for s in changed for v in leaves(s.after))
+    is_shown = mostly(not fresh[use].keys().isdisjoint(record) for use, record in shape.shown)
+    if naming.suggests_delete(tool) or not (changed or _makes_what_it_shows(uses, fresh)):
+        return None
+    if has_fresh and (not changed or (naming.suggests_create(tool) and is_shown and not is_a_part)):
+        return _creation_in_new_table(tool, uses, shape, fresh, tables)
+    return None
+
+
+def _is_named_for_creating(tool: str, draft: TableDraft) -> bool:
+    is_about_it = naming.tool_subject(tool)[-1:] == naming.subject(draft.name)[-1:]
+    return naming.suggests_create(tool) and is_about_it
+
+
+def _message_rule(tool: str, tables: Tables) -> dict[str, Json]:
+    """Return the rule of a tool that sends a text. Each message becomes a record."""
+    about = naming.tool_subject(tool) if naming.mentions(tool, "send") else []
+    draft = tables.add(tool, [], [], preferred=naming.table_name(["sent", *(about or ["message"])]))
+    return {"creates": draft.name, "sets": {EVERY_FIELD: "$args"}}
+
+
+def _makes_what_it_shows(uses: list[ToolUse], fresh: dict[ToolUse, dict[str, Json]]) -> bool:
+    """Return whether the ids in the replies are of new records.
+
+    A lookup also returns an id, but it returns the same one again, or much that it was not told.
+    """
+    ids = [dump_json([use.args, fresh[use]]) for use in uses if fresh[use]]
+
+    def is_receipt(use: ToolUse) -> bool:
+        told = [
+            v for v in leaves(use.result) if v not in (None, True, "") and not naming.is_date(v)
+        ]
+        echoed = sum(as_text(value) in use.values for value in told)
+        is_text = isinstance(use.result, str) and " " in use.result
+        return reports_action(use) or (not is_text and len(told) - echoed <= max(echoed, 2) + 1)
+
+    return len({*ids}) > len(ids) / 2 and mostly(map(is_receipt, uses))
+
+
+def _fresh_ids(use: ToolUse) -> dict[str, Json]:
+    """Return the new ids in a call's result, by the name of the field that holds each."""
+    result, tool = _without_tracing(use.result), use.call.name
+    if isinstance(result, dict):
+        ids: dict[str, Json] = {}
+        for place in places({"record": result}):
+            name, value = place.name, place.value
+            is_near = len(place.path) < 4 and all(isinstance(step, str) for step in place.path)
+            is_id = naming.is_id_name(name) and type(value) in (str, int)
+            if is_near and is_id and not (is_contact_field(name) or is_acknowledgement(value)):
+                ids.setdefault(name, value)
+        fresh = {
+            n: v
+            for n, v in ids.items()
+            if use.introduces(v)
+            or (type(v) is int and as_text(v) not in use.values and not naming.subject(n))
+        }
+        if fresh:
+            return fresh
+        if ids and not (naming.suggests_create(tool) or naming.suggests_definite_action(tool)):
+            return {}  # it tells of a known record, such as a booking's seat
+    texts = [
+        leaf
+        for leaf in leaves(result)
+        if type(leaf) in (str, int) and not isinstance(result, list) and not naming.is_date(leaf)
+    ]
+    tokens = [
+        t
+        for text in texts
+        for t in (re.findall(r"#?\w(?:[\w-]*\w)?", text) if isinstance(text, str) else [])
+    ]
+    said = " ".join(use.values)
+    codes = [
+        t
+        for t in tokens
+        if naming.looks_like_id(t) and use.introduces(t) and not use.was_shown(t)
+        if t not in said and not re.match(r"\d{4}-\d\d-", t)
+    ]
+    if type(use.result) is int:
+        codes = [use.result]
+    return (
+        {"id": codes[0]}
+        if codes
+        and (len(tokens) == 1 or not as_text(codes[0]).isdecimal() or naming.suggests_create(tool))
+        else {}
+    )
+
+
+def _without_tracing(value: Json) -> Json:
+    """Remove the ids of the request itself, which are also new on every call."""
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: _without_tracing(part)
+        for name, part in value.items()
+        if not (naming.is_id_name(name) and not _TRACING.isdisjoint(naming.words(name)))
+    }
+
+
+def _created_key(
+    use: ToolUse,
+    shape: ResultShape,
+    draft: TableDraft,
+    fresh: dict[str, Json],
+    history: WriteHistory,
+) -> str | None:
+    """Return the key of the record that a call added to this table, if it added one."""
+    seen = [
+        (at, s.key) for at, s in history.observations[use.conversation] if s.table == draft.name
+    ]
+    earlier, later = (
+        {key for at, key in seen if (at > use.at) == after} for after in (False, True)
+    )
+    for record in shape.records(use):
+        parts = [record.get(name) for name in draft.key]
+        is_alike = len(record.keys() & {*draft.fields}) >= max(0.7 * len(draft.fields), 2)
+        if (
+            is_alike
+            and None not in parts
+            and joined_key(parts) not in earlier
+            and not {*map(as_text, parts)} <= use.values
+        ):
+            return joined_key(parts)
+    for name, value in fresh.items():
+        if as_text(value) not in earlier and (
+            (as_text(value) in later and naming.looks_like_id(value)) or draft.is_named_by(name)
+        ):
+            return as_text(value)
+    return None
+
+
+def _creation_in(
+    uses: list[ToolUse], draft: TableDraft, made: dict[ToolUse, Record], ids: list[Json] | None
+) -> _Creation:
+    """Learn the template of each field of the records that the calls added to a table."""
+    arguments = arguments_of(uses)
+    sets: dict[str, Json] = {}
+    seen = [record for record in made.values() if record]
+    for name in dict.fromkeys([*draft.key, *draft.fields, *(usual_keys(seen) if seen else [])]):
+        cases = [Case(use, use.scope, made[use][name]) for use in uses if name in made.get(use, {})]
+        named = [
+            placeholder(path_expression("args", [one]))
+            for one in arguments
+            if naming.same_field(one, name)
+        ]
+        template = learn_template(cases, name) if cases else next(iter(named), UNKNOWN)
+        if ids and name == draft.key[0] and "args" not in as_text(template):
+            template = placeholder(new_id_formula(ids) or "unknown")
+        sets[literal(name)] = template
+    return _Creation({"creates": draft.name, "sets": sets}, draft, made)
+
+
+def _creation_in_new_table(
+    tool: str,
+    uses: list[ToolUse],
+    shape: ResultShape,
+    fresh: dict[ToolUse, dict[str, Json]],
+    tables: Tables,
+) -> _Creation:
+    """Learn a create whose records no tool reads.
+
+    Each is its arguments plus what the reply adds.
+    """
+    key = next(name for found in fresh.values() for name in found)
+    made = {}
+    for use in uses:
+        shown = next((r for r in shape.records(use) if key in r), {})
+        own = {
+            name: value
+            for name, value in shown.items()
+            if value is not True and not is_acknowledgement(value) and name != "message"
+        }
+        made[use] = {key: fresh[use].get(key)} | use.args | own
+    draft = tables.add(tool, [key], usual_keys(list(made.values()), 1))
+    draft.records |= {as_text(record[key]): record for record in made.values()}
+    creation = _creation_in(
+        uses, draft, made, [r[key] for r in made.values() if r[key] is not None]
+    )
+    creation.parts["sets"] = {EVERY_FIELD: "$args"} | {
+        name: template
+        for name, template in creation.parts["sets"].items()
+        if template != f"$args.{name}"
+    }
+    return creation
+
+
+def _reply_template(cases: list[Case], draft: TableDraft, name: str) -> Json:
+    """Learn the template of a write's reply, with `$record` wherever it holds the record itself."""
+    if not mostly(isinstance(case.value, dict) for case in cases):
+        return learn_template(cases, name)
+    cases = [case for case in cases if isinstance(case.value, dict)]
+    if mostly(_is_the_record(case, draft) for case in cases):
+        return RECORD
+    if not draft.fields or not any(isinstance(value, dict) for value in cases[0].value.values()):
+        return learn_template(cases, name)
+    return {
+        literal(part): _reply_template(
+            [replace(c, value=c.value[part]) for c in cases if part in c.value], draft, part
+        )
+        for part in usual_keys([case.value for case in cases])
+    }
+
+
+def _is_the_record(case: Case, draft: TableDraft) -> bool:
+    record = case.scope["record"]
+    return (
+        bool(draft.fields)
+        and {*draft.fields} <= case.value.keys() <= {*draft.fields, *record}
+        and not any(
+            isinstance(v, str) and is_acknowledgement(v) and not same(v, record.get(n))
+            for n, v in case.value.items()
+        )
+        and not any(
+            value is True and name not in draft.fields for name, value in case.value.items()
+        )
+    )
