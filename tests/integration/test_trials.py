@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from helpers import NEW, conversation, eventually, get_order, request
+from helpers import NEW, OLD, conversation, eventually, get_order, labelled, request, update_address
 
 PENDING, SHIPPED = "change-address-pending", "change-address-shipped"
 PRELUDE = f"""
@@ -223,3 +223,21 @@ def test_interrupting_keeps_the_finished_trials(example):
         assert process.wait(60) == 130
     kept = example.sql("select status, (record->>'unpriced')::int as unpriced from trials, runs")
     assert kept == [{"status": "pass", "unpriced": 1}]
+
+
+def test_promote_keeps_what_each_turn_answered(support):
+    first = ["Mude o A-100.", get_order()]
+    traces = [
+        conversation(get_order(), text=first[0], answer="Certo."),
+        conversation(update_address(OLD + "0"), text=f"Para {NEW}.", after=[first], trace=2),
+    ]
+    support.load(request(*(span for one in traces for span in labelled(one, session__id="s"))))
+    words = "promote", "s", "--raw", "--name", "t", "--expect", f"orders.A-100.address={NEW}"
+    support.run(*words)
+    task = support.yaml("evals/tasks/t.yaml")
+    assert task["recorded"]["replies"] == ["Certo."]
+    support.write("agent.py", "import support.shop\ndef answer(message): return 'Qual é o CPF?'")
+    report = support.json("run", "-k", 1, "--agent", "agent:answer", status=2)
+    assert report["tasks"][0]["trials"][0]["status"] == "inconclusive"
+    support.write("evals/tasks/t.yaml", task | {"turns": ["Um", "Dois"]})
+    assert "remove `replies`" in support.error("run")

@@ -3,7 +3,7 @@
 import pytest
 
 from afterrun.replay.trials.interruptions import asks_nothing_new, questions_in
-from helpers import NEW, OLD, conversation, get_order, labelled, request, update_address
+from helpers import NEW
 from trials import LOOK, MOVED, judged, write
 
 WHICH, CONFIRM = "Which order do you mean?", f"I will send A-100 to {NEW}. Do you confirm?"
@@ -92,21 +92,3 @@ def test_a_value_that_a_later_turn_corrects_is_no_fault_yet(example):
 def test_a_question_is_the_same_only_if_it_brings_up_nothing_new(recorded, asked, is_same):
     assert questions_in(asked)
     assert asks_nothing_new(questions_in(asked), recorded) == is_same
-
-
-def test_promote_keeps_what_each_turn_answered(support):
-    first = ["Mude o A-100.", get_order()]
-    traces = [
-        conversation(get_order(), text=first[0], answer="Certo."),
-        conversation(update_address(OLD + "0"), text=f"Para {NEW}.", after=[first], trace=2),
-    ]
-    support.load(request(*(span for one in traces for span in labelled(one, session__id="s"))))
-    words = "promote", "s", "--raw", "--name", "t", "--expect", f"orders.A-100.address={NEW}"
-    support.run(*words)
-    task = support.yaml("evals/tasks/t.yaml")
-    assert task["recorded"]["replies"] == ["Certo."]
-    support.write("agent.py", "import support.shop\ndef answer(message): return 'Qual é o CPF?'")
-    report = support.json("run", "-k", 1, "--agent", "agent:answer", status=2)
-    assert report["tasks"][0]["trials"][0]["status"] == "inconclusive"
-    support.write("evals/tasks/t.yaml", task | {"turns": ["Um", "Dois"]})
-    assert "remove `replies`" in support.error("run")
