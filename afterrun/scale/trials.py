@@ -112,10 +112,9 @@ class RayExecutor:
             )
             return lambda: result
         except ClusterFault as fault:  # The agent is not to blame.
-            ending = Ending("broken", str(fault))
-            return lambda: self._local.grade(
-                planned, Attempt(self._local.tasks[planned.task]), ending
-            )
+            attempt, ending = Attempt(self._local.tasks[planned.task]), Ending("broken", str(fault))
+            attempt.environment.close()
+            return lambda: self._local.grade(planned, attempt, ending)
         finally:
             self._free_actors.put(index)
 

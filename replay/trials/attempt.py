@@ -18,7 +18,7 @@ from afterrun.model.grading import Episode
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition, Transcript, calls_in
 from afterrun.model.values import Json, resolve_path, split_path
-from afterrun.replay.environment.environment import Answer
+from afterrun.replay.simulators.protocol import Answer
 from afterrun.replay.simulators.records.expressions import look_up
 from afterrun.replay.simulators.records.results import copy_statuses, mark_statuses
 from afterrun.replay.tasks.task import Task, as_chat
