@@ -84,6 +84,21 @@ class Server:
 
 
 @contextmanager
+def served(api):
+    """Serve an open store's API in this process. Yields the server and the token of commands."""
+    from afterrun import webserver
+    from afterrun.collector.otlp import Receiver
+    from afterrun.server.app import make_app
+    from afterrun.server.auth import Guard
+
+    guard = Guard(on_loopback=True)
+    receiver = Receiver(api.intake.from_exporter, guard.check_sender, api.refusals.note)
+    app = make_app(api, receiver, guard, [])
+    with webserver.listen("127.0.0.1", 0) as listener, webserver.serving(app, listener):
+        yield Server(None, f"http://{webserver.address_of(listener)}", None), guard.local_token
+
+
+@contextmanager
 def listening(answer):
     """A loopback server. `answer` gets each POST, with its `body`, and gives the reply's status,
     body and headers. The server's `posts` lists them."""

@@ -4,17 +4,25 @@ import json
 import re
 import shutil
 import subprocess
+from contextlib import closing
 from http.client import HTTPConnection
 
+import jsonschema
 import pyarrow
 import pytest
 
 import afterrun
-from afterrun import webserver
-from afterrun.collector.otlp import Receiver
-from afterrun.server.app import make_app
-from afterrun.server.auth import Guard
-from helpers import EXAMPLE, ROOT, Server, Workspace, conversation, export, listening, request, take
+from helpers import (
+    EXAMPLE,
+    ROOT,
+    Workspace,
+    conversation,
+    export,
+    listening,
+    request,
+    served,
+    take,
+)
 
 ARROW = "application/vnd.apache.arrow.stream"
 QUERY = json.dumps({"query": "select sum(1) as a, ? as a", "params": ["=it's"]})
@@ -88,13 +96,71 @@ def test_errors_are_json_with_a_fitting_status(server):
     assert server.send(request(), "/api/public/otel/v1/traces").body == b"{}"
 
 
+def test_the_openapi_document_describes_the_public_routes(server):
+    document = json.loads(server.request("/api/openapi.json").body)
+    feedback = {"transcript_id": "ticket", "verdict": "up"}
+    requests = {
+        "/healthz": ("/healthz", None),
+        "/api/sql": ("/api/sql", json.loads(QUERY)),
+        "/api/failures": ("/api/failures", None),
+        "/api/transcripts/{id}": ("/api/transcripts/a8e5", None),
+        "/api/feedback": ("/api/feedback", feedback),
+    }
+    assert document["paths"].keys() == requests.keys()
+
+    def check(value, part):
+        schema = part["content"]["application/json"]["schema"]
+        jsonschema.validate(value, schema | {"components": document["components"]})
+
+    for name, (path, body) in requests.items():
+        [(method, operation)] = document["paths"][name].items()
+        assert method == ("post" if body else "get")
+        if body:
+            check(body, operation["requestBody"])
+        answer = json.loads(server.request(path, body and json.dumps(body)).body)
+        check(answer, operation["responses"]["200"])
+        check(json.loads(server.request("/api/none").body), operation["responses"]["default"])
+    details = document["components"]["schemas"]["TranscriptDetails"]["properties"]
+    assert list(details) == list(json.loads(server.request("/api/transcripts/a8e5").body))
+    for page in ("/docs", "/redoc", "/openapi.json", "/api/docs"):
+        assert server.request(page, Accept="text/html").status == 404
+
+
+def test_the_token_is_checked_before_a_body_is_read_and_guards_the_document(store, monkeypatch):
+    monkeypatch.setenv("AFTERRUN_TOKEN", read := "r" * 16)
+    monkeypatch.setenv("AFTERRUN_INGEST_TOKEN", ingest := "i" * 16)
+    with served(store) as (server, _):
+        for path in ("/api/sql", "/api/feedback", "/api/internal/ingest"):
+            with closing(HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as sender:
+                sender.request("POST", path, None, {"Content-Length": "10"})  # which never comes
+                reply = sender.getresponse()
+                assert (reply.status, reply.headers["WWW-Authenticate"]) == (401, "Bearer")
+        for token, status in (("", 401), (ingest, 403), (read, 200)):
+            assert server.request("/api/openapi.json", X_Api_Key=token).status == status
+
+
+def test_the_server_reports_no_requests_to_a_tracer_that_graders_set_up(project):
+    graders = """
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProcessor
+
+        provider = TracerProvider()
+        exporter = ConsoleSpanExporter(out=open("spans", "a"), formatter=lambda span: span.name)
+        provider.add_span_processor(SimpleSpanProcessor(exporter))
+        trace.set_tracer_provider(provider)
+        trace.get_tracer("agent").start_span("loaded ").end()
+    """
+    project.write("evals/graders.py", graders)
+    with project.serving() as server:
+        server.sql("select 1")
+        server.send(request(*conversation()))
+    assert set((project.root / "spans").read_text().split()) == {"loaded"}
+
+
 def test_the_servers_own_faults_are_not_a_404(project, store):
     take(store, request(*conversation()))
-    guard = Guard(on_loopback=True)
-    receiver = Receiver(store.intake.from_exporter, guard.check_sender, store.refusals.note)
-    app = make_app(store, receiver, guard, [])
-    with webserver.listen("127.0.0.1", 0) as listener, webserver.serving(app, listener):
-        server = Server(None, f"http://{webserver.address_of(listener)}", None)
+    with served(store) as (server, _):
         project.write("evals/tools.yaml", "not: [valid")
         reply = server.request("/api/transcripts/0")
         assert reply.status == 500 and b"tools.yaml" in reply.body
