@@ -338,10 +338,13 @@ def grade_leftovers(api: Api) -> None:
 
 @contextmanager
 def hold_file(project: Project) -> Iterator[HttpApi | None]:
-    """Keeps other processes from the database file, or else gives the server that holds it."""
+    """Lock the database file and yield None, or yield the server that has locked it.
+
+    While another command holds the lock, this waits for up to ten minutes.
+    """
     make_data_dir(project)
     lock = FileLock(project.data_dir / "lock")
-    # Held by whoever is next, or a notebook that queries in a loop would keep `serve` out.
+    # The next in line holds this, or a notebook that queries in a loop would keep `serve` out.
     turn = FileLock(project.data_dir / "next")
     try:
         server = _lock_or_find_server(project, lock, turn)
@@ -359,7 +362,7 @@ def hold_file(project: Project) -> Iterator[HttpApi | None]:
 
 @contextmanager
 def announce_server(project: Project, url: str, token: str) -> Iterator[None]:
-    """Tells commands where the server is. Only this user can read the token."""
+    """Publish the server's address and token to commands, in a file private to this user."""
     path = _server_file(project)
     try:
         with open(path, "w", opener=owner_only) as file:
@@ -375,16 +378,20 @@ def announce_server(project: Project, url: str, token: str) -> Iterator[None]:
 
 
 def has_store(project: Project) -> bool:
+    """Return whether there is a store to read, without creating one."""
     return bool(os.environ.get(SERVER_URL) or project.lake()) or project.database_path.exists()
 
 
 def is_project(project: Project) -> bool:
-    """False for a folder where Afterrun was never set up or run."""
+    """Return whether Afterrun was ever set up or run in the project's folder."""
     return project.config_path.exists() or project.database_path.exists()
 
 
 def server_at(url: str, given_as: str, token: str | None = None) -> HttpApi:
-    """Errors say `given_as` and not the URL, which may hold a password."""
+    """Return a client for this URL, with `token` or else AFTERRUN_TOKEN. It sends nothing yet.
+
+    Errors name `given_as` and not the URL, which may hold a password.
+    """
     url = url.strip().rstrip("/")
     if not re.fullmatch(r"https?://(\[[\da-fA-F:.]+\]|[\w.-]+)(:\d{1,5})?(/[!-~]*)?", url):
         raise AfterrunError(f"{given_as} is not a URL. Write it like https://afterrun.example.com.")
@@ -396,6 +403,7 @@ def server_at(url: str, given_as: str, token: str | None = None) -> HttpApi:
 
 
 def require_lake(project: Project, what: str) -> str:
+    """Return the lake's URL, or raise an error which says that `what` needs a lake."""
     if not (url := project.lake()):
         raise AfterrunError(
             f"{what} needs a lake. Add `lake: s3://BUCKET/PREFIX`, or a shared folder, to "
@@ -407,7 +415,11 @@ def require_lake(project: Project, what: str) -> str:
 
 @contextmanager
 def without_lake(project: Project, loss: str) -> Iterator[None]:
-    """For work that can do with no store. A lake is named in git, and so also in CI."""
+    """Turn an error into a warning about `loss` if the project has a lake.
+
+    This is for work that can go on without a store. The lake is named in git, so CI sees the
+    setting even where it cannot reach the lake.
+    """
     try:
         yield
     except AfterrunError as problem:
@@ -417,6 +429,7 @@ def without_lake(project: Project, loss: str) -> Iterator[None]:
 
 
 def require_scale(what: str, module: str) -> None:
+    """Raise if `module`, which comes with the extra `scale`, is not installed."""
     if not find_spec(module):
         raise AfterrunError(f"{what} needs the extra `scale`. Run `pip install 'afterrun[scale]'`.")
 

@@ -120,21 +120,24 @@ class Reader:
 
 
 class Connection:
-    """Read-only. It holds nothing between calls, so it suits threads and needs no closing."""
+    """A read-only connection.
+
+    It holds nothing between calls, so threads can share it and it needs no closing.
+    """
 
     def __init__(self, reader: Reader, place: str) -> None:
         self._reader = reader
         self._place = place
 
     def sql(self, query: str, params: Values = None) -> pyarrow.Table:
-        """Runs one query. `params` has the value of each `?`, or by name of each `$name`.
+        """Run one query. `params` has the value of each `?`, or by name of each `$name`.
 
         db.sql("select id, input from transcripts where user_id = ?", [user])
         """
         return _for_analysis(self._reader.sql(query, params))
 
     def df(self, query: str, params: Values = None) -> Any:
-        """As `sql`, but gives a pandas DataFrame."""
+        """Run one query as `sql` does, and return a pandas DataFrame."""
         try:
             pandas = import_module("pandas")
         except ImportError:
@@ -144,11 +147,11 @@ class Connection:
         return _as_frame(self.sql(query, params), pandas)
 
     def failures(self, *, limit: int = DEFAULT_IDS) -> list[dict[str, Json]]:
-        """Live failures by cause, the largest group first. Each lists its latest `limit` ids."""
+        """Return live failures by cause, largest group first, each with its latest `limit` ids."""
         return self._reader.failures(limit)
 
     def show(self, id: str) -> dict[str, Json]:
-        """One transcript with its outcome and grades. Any unique start of its id works."""
+        """Return one transcript with its outcome and grades. Any unique start of its id works."""
         return self._reader.show(id)
 
     def __enter__(self) -> Self:
@@ -164,7 +167,7 @@ class Connection:
 def connect(
     source: str | os.PathLike[str] | None = None, *, token: str | None = None
 ) -> Connection:
-    """Reads a project's traces and grades, whether or not `afterrun serve` is running.
+    """Read a project's traces and grades, whether or not `afterrun serve` is running.
 
     `source` is a folder of the project, or a server's URL. By default it is AFTERRUN_URL if that
     is set, and otherwise the working directory. `token` is by default AFTERRUN_TOKEN.
@@ -204,7 +207,11 @@ def _checked_text(name: str, value: object) -> str:
 
 
 def _checked_params(params: object) -> Params:
-    """Made JSON even with no server to send them to, so that both ways give the same result."""
+    """Return the parameters as JSON values, or raise.
+
+    They are converted even when there is no server to send them to, so that both ways give the same
+    result.
+    """
     if isinstance(params, str | bytes) or not isinstance(params, Sequence | Mapping | None):
         raise AfterrunError("`params` is one value. Give a list for ?, or a dict for $name.")
     try:
@@ -231,13 +238,17 @@ def _plain(value: object) -> object:
 
 
 def _for_analysis(table: pyarrow.Table) -> pyarrow.Table:
+    """Return the table with unique column names, and with the types that an analysis expects."""
     return pyarrow.Table.from_arrays(
         list(map(_with_usual_type, table.columns)), column_names(table)
     )
 
 
 def _as_frame(table: pyarrow.Table, pandas: Any) -> Any:
-    """Left to itself, Arrow would give objects for decimals, dates and booleans with NULLs."""
+    """Return a DataFrame with numeric, date and nullable types.
+
+    By default, Arrow would give Python objects for decimals, dates and booleans with NULLs.
+    """
     columns = [c.cast(pyarrow.float64()) if types.is_decimal(c.type) else c for c in table.columns]
     nullable = {pyarrow.bool_(): pandas.BooleanDtype()} | dict.fromkeys(
         [pyarrow.int8(), pyarrow.int16(), pyarrow.int32(), pyarrow.int64()], pandas.Int64Dtype()
@@ -248,6 +259,7 @@ def _as_frame(table: pyarrow.Table, pandas: Any) -> Any:
 
 
 def _with_usual_type(column: pyarrow.ChunkedArray) -> pyarrow.ChunkedArray:
+    """Return sums of integers as int64, and intervals as durations, where they fit."""
     with suppress(pyarrow.ArrowInvalid, OverflowError):  # what does not fit stays exact
         if column.type == pyarrow.decimal128(38, 0):  # HUGEINT, which any sum of integers is
             return column.cast(pyarrow.int64())

@@ -1,11 +1,15 @@
-"""The key of stand-ins after a restore. It travels in a backup, and lives outside the store."""
+"""Copies the store for a backup, and looks after the key of stand-ins after a restore.
+
+The key normally lives in a file beside the store. A backup carries it in a table, so that redacted
+values keep their stand-ins after a restore.
+"""
 
 import hashlib
 import os
 from pathlib import Path
 
-from afterrun.collector.sensitive import STAND_IN_START
 from afterrun.errors import AfterrunError
+from afterrun.model.transcript import MARK_PREFIX
 from afterrun.project.settings import Project, owner_only
 from afterrun.store.database import Database
 from afterrun.store.file import add_backup_key, drop_backup_key, read_backup_key
@@ -15,7 +19,7 @@ REPLACED_PREFIX = "replaced-"
 """The start of the name of a folder with a store that `restore` set aside."""
 
 _PIECE_BYTES = 16 * 2**20
-_MISSING = "restored without key"
+_RESTORED_WITHOUT_KEY = "restored without key"
 
 
 class BackupCopies:
@@ -45,17 +49,22 @@ class BackupCopies:
 
 
 def adopt_key(project: Project, database: Database) -> None:
-    """Moves the key out of a file that came from a backup, by `restore` or by hand."""
+    """Move the key from a restored backup's table to the key file, if there is such a table.
+
+    This also serves a backup that was put in place by hand. A different earlier key is kept under
+    another name.
+    """
     if not (key := read_backup_key(database)):
         return
     path = project.data_dir / "key"
     if path.is_file() and (earlier := path.read_bytes().strip()) not in (key, b""):
-        write_key(path.with_name(f"key-{_digest(earlier)[:8]}"), earlier)  # tasks may be under it
+        write_key(path.with_name(f"key-{_digest(earlier)[:8]}"), earlier)  # task files may use it
     write_key(path, key)
     drop_backup_key(database)
 
 
 def write_key(path: Path, key: bytes) -> None:
+    """Replace the key file in one step, with a file that only this user can read."""
     draft = path.with_name(f"{path.name}.new")
     with open(draft, "wb", opener=owner_only) as file:
         file.write(key)
@@ -65,18 +74,18 @@ def write_key(path: Path, key: bytes) -> None:
 
 
 def record_key_missing(database: Database, key_in_use: bytes) -> None:
-    """Notes it only if people or sessions are stored under stand-ins."""
+    """Record that the store was restored without its key, if any user or session id is a stand-in."""
     query = (
         "SELECT id FROM internal.transcripts"
         " WHERE contains(user_id, $1) OR contains(session_id, $1) LIMIT 1"
     )
-    if database.rows(query, STAND_IN_START):
-        write_metadata(database, _MISSING, _digest(key_in_use))
+    if database.rows(query, MARK_PREFIX):
+        write_metadata(database, _RESTORED_WITHOUT_KEY, _digest(key_in_use))
 
 
 def may_lack_key(database: Database, key_in_use: bytes) -> bool:
-    """It is false again once the user has put another key in place."""
-    return bool(read_metadata(database, _MISSING) == _digest(key_in_use))
+    """Return whether the store was restored without its key, and none was supplied since."""
+    return bool(read_metadata(database, _RESTORED_WITHOUT_KEY) == _digest(key_in_use))
 
 
 def _digest(key: bytes) -> str:

@@ -1,4 +1,4 @@
-"""Finds all that the store holds of a user or a session."""
+"""Finds everything that the store holds about a user or a session, so that it can be deleted."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,21 +17,26 @@ Subject = Literal["user", "session"]
 
 @dataclass
 class ForgetScope:
+    """The options that narrow or widen what `forget` deletes."""
+
     user: str | None = None
-    """Of a session, only this user's part."""
+    """Delete only this user's part of the session."""
     everyone: bool = False
-    """All of a session, even if several users share it."""
+    """Delete the whole session, even if several users share it."""
     origins: list[str] = field(default_factory=list)
-    """More of their transcripts, which only task files still name."""
+    """The ids of further transcripts of theirs, which only task files still name."""
 
 
 @dataclass
 class PersonalData:
+    """The stored things that belong to one user or session."""
+
     ids: set[str] = field(default_factory=set)
-    """Of traces and trials."""
+    """The ids of the traces and trials."""
     absent: set[str] = field(default_factory=set)
-    """Those of the ids that are no longer stored, but lead to others."""
+    """The `ids` that are no longer stored themselves, but that stored rows still refer to."""
     log_digests: set[str] = field(default_factory=set)
+    """The digests of the log records that belong to no trace."""
     sessions: set[str] = field(default_factory=set)
     others: set[str] = field(default_factory=set)
     """Other people's transcripts under the same session ids."""
@@ -45,14 +50,18 @@ def find_personal_data(
     users: list[str] | None,
     origins: list[str],
 ) -> PersonalData:
-    """With `users`, the spellings of one user's id, it takes only that user's part of a session."""
+    """Find the traces, trials and log records of the user or session with this id.
+
+    `spellings` are the forms in which the id may be stored. With `users`, the spellings of one
+    user's id, only that user's part of a session is found. `origins` is as in ForgetScope.
+    """
     found = PersonalData()
-    _add(found, database, subject, spellings, users)
+    _add_matches(found, database, subject, spellings, users)
     if subject == "user":
-        found.sessions.update(_sessions_not_graded(database, spans, found.ids))
-    # A user's id may stand on only one of a session's traces, and the others repeat its words.
+        found.sessions.update(_sessions_of_ungraded(database, spans, found.ids))
+    # The user's id may be on only one trace of a session, while the others repeat its words.
     if subject == "user" and found.sessions:
-        _add(found, database, "session", sorted(found.sessions), spellings)
+        _add_matches(found, database, "session", sorted(found.sessions), spellings)
     if named := [one for one in origins if not spans.locate([one])]:
         found.ids.update(named)
         found.absent.update(named)
@@ -63,6 +72,7 @@ def find_personal_data(
 
 
 def refuse_shared_session(database: Database, spellings: list[str]) -> None:
+    """Raise if several users share this session id."""
     owners = retention.transcripts_of(database, "session_id", spellings)
     if (count := len({one.user_id for one in owners if one.user_id and one.recorded})) > 1:
         raise AfterrunError(
@@ -71,27 +81,33 @@ def refuse_shared_session(database: Database, spellings: list[str]) -> None:
         )
 
 
-def _sessions_not_graded(database: Database, spans: SpanStore, ids: set[str]) -> set[str]:
-    """In a lake, a trace has no transcript to name its session until `grade` has run."""
+def _sessions_of_ungraded(database: Database, spans: SpanStore, ids: set[str]) -> set[str]:
+    """Return the session ids of those traces that have no transcript yet.
+
+    In a lake, a trace gets its transcript only when `grade` has run.
+    """
     graded = {one.id for one in retention.transcripts_of(database, "id", list(ids))}
     sessions = set()
     for trace_id, trace in spans.load(spans.locate(list(ids - graded))).items():
-        with suppress(Exception):  # one that cannot be read must still be forgotten
+        with suppress(Exception):  # an unreadable trace must still be deleted
             if (transcript := assemble(trace_id, trace, {})) and transcript.session_id:
                 sessions.add(transcript.session_id)
     return sessions
 
 
-def _add(
+def _add_matches(
     found: PersonalData,
     database: Database,
     subject: Subject,
     spellings: list[str],
     users: list[str] | None,
 ) -> None:
-    """With `users`, what is another user's is left alone."""
+    """Add what is labelled with this id to `found`.
+
+    With `users`, skip what belongs to other users.
+    """
     owners = retention.transcripts_of(database, f"{subject}_id", spellings)
-    others = _of_others(owners, users) if users else set()
+    others = _other_users_turns(owners, users) if users else set()
     for one in owners:
         if one.id not in others:
             found.ids.add(one.id)
@@ -109,8 +125,11 @@ def _add(
             (found.ids if trace_id else found.log_digests).add(trace_id or digest or "")
 
 
-def _of_others(owners: list[retention.TranscriptOwner], users: list[str]) -> set[str]:
-    """A turn that names nobody is another user's if only others are named in its conversation."""
+def _other_users_turns(owners: list[retention.TranscriptOwner], users: list[str]) -> set[str]:
+    """Return the ids of the turns that belong to someone other than `users`.
+
+    A turn that names no user counts as another's if its conversation names only others.
+    """
     theirs = {(one.service, one.session_id) for one in owners if one.user_id in users}
     foreign = {(one.service, one.session_id) for one in owners if one.user_id} - theirs
     return {

@@ -1,7 +1,4 @@
-"""Labels from a CSV file, as spreadsheets save it.
-
-A grader held against labels, and which transcripts would tell most if labelled next.
-"""
+"""People's labels: reads them from a CSV file, records them, and calibrates a grader on them."""
 
 import csv
 import hashlib
@@ -32,7 +29,7 @@ from afterrun.store.grades import GradeStore
 from afterrun.store.labels import LabelledGrade
 
 _MAX_FILE_BYTES = 100 * 2**20
-_HEADERS = {
+_COLUMN_SPELLINGS = {
     "id": ("id", "transcriptid", "transcript", "traceid"),
     "verdict": ("label", "verdict"),
     "grader": ("grader",),
@@ -43,23 +40,30 @@ _NUMERALS: dict[str, Verdict] = {"1": "pass", "0": "fail"}
 
 @dataclass(frozen=True)
 class Label:
+    """A person's verdict on one transcript, either on the whole run or for one grader."""
+
     transcript: str
-    """Its id, or the start of it."""
+    """The transcript's id, or the start of it."""
     verdict: Verdict
     grader: str | None = None
     note: str = ""
     place: str = ""
-    """Where it was written, for messages."""
+    """The file and line where the label was written, as the start of a message."""
 
 
 def verdict_from(word: str) -> Verdict:
+    """Return the verdict that a word or a spreadsheet's 1 or 0 stands for, or raise."""
     if verdict := parse_verdict(word) or _NUMERALS.get(re.sub(r"[.,]0+$", "", word.strip())):
         return verdict
     raise AfterrunError(f"{word[:60]!r} is not a verdict. Write pass, fail or unknown.")
 
 
 def read_labels(path: Path, grader: str | None) -> tuple[list[Label], list[str]]:
-    """With the problems of the other rows. A row with no verdict has not been labelled yet."""
+    """Return the labels in a CSV file, and a message for each row that is wrong.
+
+    A row with no verdict has not been labelled yet, and is skipped. `grader` is for the rows that
+    name none.
+    """
     labels, problems = [], []
     for line, row in _rows(path):
         place = f"{path}:{line}: "
@@ -75,13 +79,14 @@ def read_labels(path: Path, grader: str | None) -> tuple[list[Label], list[str]]
 
 
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yield each row with its line number, in whichever encoding a spreadsheet saved it."""
     if path.stat().st_size > _MAX_FILE_BYTES:
         raise AfterrunError(f"{path} is over {_MAX_FILE_BYTES // 2**20} MB. Split it.")
     text = charset_normalizer.from_bytes(
         path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1
     ).best()
     lines = re.findall(r"[^\r\n]*(?:\r\n?|\n|\Z)", str(text or ""))
-    start, separator, columns = _header(path, lines)
+    start, separator, columns = _find_header(path, lines)
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
     csv.field_size_limit(_MAX_FILE_BYTES)
     try:
@@ -94,7 +99,8 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
         raise AfterrunError(f"{place}: {error}. Check the quotes up to that line.") from None
 
 
-def _header(path: Path, lines: list[str]) -> tuple[int, str, dict[str, int]]:
+def _find_header(path: Path, lines: list[str]) -> tuple[int, str, dict[str, int]]:
+    """Return the index of the header line, the separator, and the position of each column."""
     for at, line in enumerate(lines[:50]):
         for separator in ",;\t|":
             cells = next(csv.reader([line[:100_000].replace("\0", "")], delimiter=separator), [])
@@ -106,11 +112,15 @@ def _header(path: Path, lines: list[str]) -> tuple[int, str, dict[str, int]]:
 
 
 def _columns(cells: list[str]) -> dict[str, int]:
-    """`label` wins over `verdict`, which in an export of grades is the grader's."""
+    """Return the position of each known column among a header's cells.
+
+    A column named `label` wins over one named `verdict`, which in an export of grades holds the
+    grader's verdict.
+    """
     names = [re.sub(r"[\W_]", "", cell[:50]).lower() for cell in cells]
     found = {
         column: next((names.index(name) for name in spellings if name in names), None)
-        for column, spellings in _HEADERS.items()
+        for column, spellings in _COLUMN_SPELLINGS.items()
     }
     return {column: at for column, at in found.items() if at is not None}
 
@@ -173,16 +183,19 @@ def _id_problem(prefix: str, found: list[str]) -> str | None:
 
 @dataclass(frozen=True)
 class Calibration(Agreement):
+    """How well one version of a grader agrees with labels, or with another grader."""
+
     grader: str
     version: str
     against: str
     labelled: int
     undecided: int
-    """Labelled transcripts on which the grader said `unknown` or broke. They are in no figure."""
+    """How many labelled transcripts got `unknown` or `error`. The figures leave them out."""
     counts: Confusion
     weighted: bool
+    """Whether the figures are corrected for labels that were sampled by the grader's verdict."""
     lopsided: bool
-    """The grader passes another share of the labelled transcripts than of live ones."""
+    """Whether the grader's pass rates on labelled and on live transcripts differ."""
     live_pass_rate: Estimate | None
     disagreements: list[LabelledGrade]
 
@@ -190,7 +203,11 @@ class Calibration(Agreement):
 def calibrate(
     database: Database, grader: str, against: str | None, by_verdict: bool | None
 ) -> Calibration:
-    """Unless `by_verdict` says, labels were picked that way if `label` offered any of them."""
+    """Compare the grader's current version with labels, or with the grades named `against`.
+
+    `by_verdict` says whether the labelled transcripts were sampled by the grader's verdict. By
+    default they were if `next_to_label` offered any of them.
+    """
     version = _current_version(database, grader)
     if against:
         _current_version(database, against)
@@ -230,6 +247,7 @@ def calibrate(
 
 
 def next_to_label(database: Database, grader: str | None, count: int) -> list[str]:
+    """Return the ids of the transcripts whose labels would tell most, and record the offer."""
     name, seen, version = label_name(grader), Confusion(), None
     if grader:
         version = _current_version(database, grader)
@@ -239,7 +257,7 @@ def next_to_label(database: Database, grader: str | None, count: int) -> list[st
         if among := left[verdict] or left["pass"] or left["fail"]:
             chosen.append(among.pop(0))
     labels.record_offers(database, name, chosen)
-    # In any other order, their places would give the grader's verdicts away.
+    # Shuffle them, or their order would give the grader's verdicts away.
     return sorted(chosen, key=lambda one: hashlib.sha256(one.encode()).digest())
 
 

@@ -1,9 +1,4 @@
-"""The answer to "why do I see nothing?".
-
-Pass rates by period or by group, their significant changes, and what else changed then.
-
-The state of production at a glance.
-"""
+"""Reports on production: the status, trends of pass rates, and the overview of traffic."""
 
 import threading
 import time
@@ -53,8 +48,10 @@ _RESULTS = ("labels", "trials")
 
 @dataclass
 class Status:
+    """What `afterrun status` prints. It answers the question "why do I see nothing?"."""
+
     server: str | None
-    """Its URL, if one is running."""
+    """The server's URL, if one is running."""
     graders: list[str]
     problems: list[str]
     waiting_traces: int
@@ -97,7 +94,10 @@ def describe_retention(days: float | None, keeps: Container[str]) -> str | None:
 
 
 class RefusalLog:
-    """Counts in memory and writes now and then, so that a flood of bad requests stays cheap."""
+    """Counts the server's refusals by reason.
+
+    It counts in memory and writes only when asked, so that a flood of bad requests stays cheap.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -110,6 +110,7 @@ class RefusalLog:
                 self._counts[reason] += count
 
     def write(self, redact: Callable[[str], str]) -> None:
+        """Add the counts to the store, with their reasons redacted, and start again from zero."""
         with self._lock:
             counts, self._counts = self._counts, Counter()
         if counts:
@@ -119,8 +120,10 @@ class RefusalLog:
 
 @dataclass
 class Point:
+    """The grades of one grader version in one period or group, with a 95% Wilson interval."""
+
     key: str | None
-    """The period's start, or the group's value."""
+    """The start of the period, or the value that the group shares."""
     version: str
     graded: int
     passed: int
@@ -133,10 +136,13 @@ class Point:
 
 @dataclass
 class Change:
+    """A significant difference in pass rate, and what else changed along with it."""
+
     at: str | None
-    """The key of the first point after it, or of the group that differs."""
+    """The key of the first point after the change, or of the group that differs."""
     version: str
     against: str | None
+    """The key of the last point before the change, or of the group that it is compared with."""
     before: float
     after: float
     also_changed: list[Shift]
@@ -144,6 +150,8 @@ class Change:
 
 @dataclass
 class Trend:
+    """One grader's pass rate in one service, by period or by group."""
+
     service: str | None
     grader: str
     layer: str | None
@@ -154,6 +162,7 @@ class Trend:
 
 
 def compute_trends(database: Database, chosen: TrendQuery) -> list[Trend]:
+    """Return a trend for each service and grader. Raises if the query names something unknown."""
     if chosen.days * {"hour": 24, "day": 1, "week": 1 / 7}.get(chosen.by, 0) > _MAX_PERIODS:
         raise AfterrunError(f"that is over {_MAX_PERIODS:,} periods. Lower --days, or widen --by.")
     tallies = summaries.tallies(database, chosen)
@@ -176,11 +185,12 @@ def _trend(database: Database, chosen: TrendQuery, tallies: list[Tally]) -> Tren
         by_age = sorted(tallies, key=lambda tally: tally.first_graded_ns)
         versions = list(dict.fromkeys(tally.version for tally in by_age))
         tallies = sorted(tallies, key=lambda tally: -tally.graded)[:_MAX_GROUPS]
-        # The runs outside an experiment are often the most, and are not its control.
+        # Runs with no value go last. They are often the largest group, but are no experiment's
+        # control.
         tallies.sort(key=lambda tally: (versions.index(tally.version), tally.key is None))
     decided = [tally for tally in tallies if tally.graded]
     changes = []
-    for before, after in (_levels if chosen.by in PERIODS else _outliers)(decided):
+    for before, after in (_adjacent_levels if chosen.by in PERIODS else _outliers)(decided):
         near = before[-_NEIGHBOURS:], after[:_NEIGHBOURS]
         shifts = shifts_between(
             *(summaries.harness_counts(database, chosen, side) for side in near)
@@ -193,13 +203,14 @@ def _trend(database: Database, chosen: TrendQuery, tallies: list[Tally]) -> Tren
     return Trend(first.service, first.grader, first.layer, chosen.by, points, changes, left_out)
 
 
-def _levels(tallies: list[Tally]) -> list[tuple[list[Tally], list[Tally]]]:
+def _adjacent_levels(tallies: list[Tally]) -> list[tuple[list[Tally], list[Tally]]]:
+    """Split the periods at their change points, and pair each stretch with the next."""
     edges = [0, *change_points([_total([tally]) for tally in tallies]), len(tallies)]
     return list(pairwise(tallies[start:end] for start, end in pairwise(edges)))
 
 
 def _outliers(tallies: list[Tally]) -> list[tuple[list[Tally], list[Tally]]]:
-    """Each group against the first that was graded by the same version."""
+    """Pair each group that differs significantly with the first group of its grader version."""
     versions = [list(same) for _, same in groupby(tallies, lambda tally: tally.version)]
     return [
         ([largest], [other])
@@ -221,22 +232,27 @@ def _point(t: Tally) -> Point:
 
 @dataclass
 class Traffic:
+    """The figures of the overview page."""
+
     extent: TrafficExtent
     days: int
-    """Back from the latest transcript."""
+    """How many days are shown, counted back from the latest transcript."""
     period: str
     since: datetime | None
     volumes: list[Volume]
     untimed: int
-    """Transcripts with no time, such as those of chat logs. They count in any stretch."""
+    """How many transcripts have no time, as in chat logs. They count whatever `days` is."""
     trends: list[Trend]
     totals: list[Trend]
-    """To be summed. Unlike `trends`, they have the grades with no time too."""
+    """Trends whose points add up to the totals. They include the grades that have no time."""
     releases: list[tuple[Release, list[Shift]]]
 
 
 def compute_traffic(database: Database, service: str | None, days: int | None) -> Traffic:
-    """With no `days`, a new project is shown by the hour."""
+    """Return the traffic of one service, or of all.
+
+    By default it covers 30 days, or one day by the hour if the project is younger than that.
+    """
     extent = summaries.extent(database, service)
     age = extent.latest - extent.first if extent.first and extent.latest else timedelta()
     days = days or (1 if age < timedelta(1) else 30)
@@ -246,22 +262,22 @@ def compute_traffic(database: Database, service: str | None, days: int | None) -
     releases = summaries.releases(database, service, since)
     volumes = summaries.volumes(database, service, since, period)
     untimed = sum(volume.transcripts for volume in volumes if not volume.start)
-    trends = _trends(database, TrendQuery(period, days, service)) if since else []
+    trends = _trends_if_graded(database, TrendQuery(period, days, service)) if since else []
     return Traffic(
         *(extent, days, period, since, volumes, untimed, trends),
-        # Any split but one by time or by service would do.
-        _trends(database, TrendQuery("model", days, service)) if untimed else trends,
-        [(release, _shifts(release)) for release in releases],
+        # Grouping by model keeps the untimed grades, as any grouping but time or service would.
+        _trends_if_graded(database, TrendQuery("model", days, service)) if untimed else trends,
+        [(release, _release_shifts(release)) for release in releases],
     )
 
 
-def _trends(database: Database, chosen: TrendQuery) -> list[Trend]:
+def _trends_if_graded(database: Database, chosen: TrendQuery) -> list[Trend]:
     try:
         return compute_trends(database, chosen)
     except AfterrunError:  # nothing of this service is graded yet
         return []
 
 
-def _shifts(release: Release) -> list[Shift]:
+def _release_shifts(release: Release) -> list[Shift]:
     old, new = release.before, release.after
     return [Shift(p, old.get(p), new.get(p)) for p in old | new if old.get(p) != new.get(p)]

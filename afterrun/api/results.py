@@ -1,4 +1,4 @@
-"""A query's result as JSON values, and as cells of text."""
+"""Turns a query's result into JSON, CSV, Arrow's stream format, or cells for a table."""
 
 import base64
 import csv
@@ -20,7 +20,10 @@ TABLE_CELL = 200
 
 
 def column_names(table: pyarrow.Table) -> list[str]:
-    """A join can give two columns one name, and an object would keep only the last."""
+    """Return the column names made unique, so that a second `id` becomes `id_1`.
+
+    A join can give two columns one name, and a JSON object would keep only the last.
+    """
     names: list[str] = []
     for name in table.column_names:
         unique, repeat = name, 0
@@ -32,10 +35,14 @@ def column_names(table: pyarrow.Table) -> list[str]:
 
 
 def json_rows(table: pyarrow.Table) -> Iterator[dict[str, Json]]:
+    """Yield each row as a JSON object. The text of a JSON column is parsed."""
     names = column_names(table)
     for batch in table.to_batches(2048):
         columns = [
-            [_parsed(cell) if field.metadata == JSON_COLUMN else _cell(cell) for cell in column]
+            [
+                _json_column_cell(cell) if field.metadata == JSON_COLUMN else _cell(cell)
+                for cell in column
+            ]
             for field, column in zip(table.schema, batch.columns, strict=True)
         ]
         for row in zip(*columns, strict=True):
@@ -48,7 +55,7 @@ def as_json(table: pyarrow.Table) -> str:
 
 
 def csv_rows(table: pyarrow.Table) -> Iterator[list[str]]:
-    """The header first."""
+    """Yield the header and then each row, as text that is safe to open in a spreadsheet."""
     yield list(map(_csv_cell, column_names(table)))
     for row in json_rows(table):
         yield list(map(_csv_cell, row.values()))
@@ -74,6 +81,7 @@ def from_arrow(stream: bytes) -> pyarrow.Table:
 
 
 def table_cell(value: Json) -> str:
+    """Return a value as one short line, for a table that people read."""
     if isinstance(value, float):
         return f"{value:.3g}" if abs(value) < 1 else str(round(value, 3))
     return "NULL" if value is None else one_line(as_text(value), TABLE_CELL)
@@ -86,7 +94,7 @@ def _csv_cell(value: Json) -> str:
     return f"'{text}" if isinstance(value, str) and is_formula else text
 
 
-def _parsed(cell: pyarrow.Scalar) -> Json:
+def _json_column_cell(cell: pyarrow.Scalar) -> Json:
     text = cell.as_py()
     try:
         return None if text is None else parse_json(text)

@@ -148,8 +148,8 @@ def _public_routes(api: Api, guard: Guard, threads: Threads) -> APIRouter:
     bearer = Depends(HTTPBearer(auto_error=False))
     readers, senders = [bearer, Depends(check_reader)], [bearer, Depends(check_sender)]
 
-    @router.get("/healthz")
     @router.head("/healthz", include_in_schema=False)
+    @router.get("/healthz")
     async def health() -> Health:
         """Answer 200 while traces can be stored, and otherwise 503."""
         if problem := await health_threads.run(api.health.problem):
@@ -169,18 +169,18 @@ def _public_routes(api: Api, guard: Guard, threads: Threads) -> APIRouter:
         table = await threads.run(api.query, body.query, body.params)
         return Response(await threads.run(_SQL_FORMATS[form], table), media_type=form)
 
-    @router.get("/api/failures", dependencies=readers)
     @router.head("/api/failures", dependencies=readers, include_in_schema=False)
+    @router.get("/api/failures", dependencies=readers)
     async def failures(
         limit: Annotated[int, Query(ge=1, le=MAX_IDS), BeforeValidator(_limit)] = DEFAULT_IDS,
     ) -> list[FailureGroup]:
         """List live failures by cause, the largest group first, with up to `limit` ids in each."""
         return await threads.run(lambda: api.failures(limit, tasks_by_cause(api.project)))
 
+    @router.head("/api/transcripts/{id:path}", dependencies=readers, include_in_schema=False)
     @router.get(
         "/api/transcripts/{id:path}", dependencies=readers, response_model=_transcript_model()
     )
-    @router.head("/api/transcripts/{id:path}", dependencies=readers, include_in_schema=False)
     async def transcript(id: str) -> Response:
         """Give one transcript with its outcome and grades. Any unique start of its id works."""
         return Response(await threads.run(_transcript_json, api, id), media_type=_JSON)
@@ -195,8 +195,8 @@ def _public_routes(api: Api, guard: Guard, threads: Threads) -> APIRouter:
             raise Refused(400, next(iter(rejected)))
         return FeedbackStored(status="stored")
 
-    @router.get("/api/openapi.json", dependencies=readers, include_in_schema=False)
     @router.head("/api/openapi.json", dependencies=readers, include_in_schema=False)
+    @router.get("/api/openapi.json", dependencies=readers, include_in_schema=False)
     async def openapi(request: Request) -> Response:
         return JSONResponse(await threads.run(request.app.openapi))
 

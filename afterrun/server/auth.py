@@ -1,10 +1,4 @@
-"""Who may send traces, and who may read.
-
-The cookies that open the web page.
-
-A ticket is signed, so signing in writes nothing and works on a full disk. Signing out is written
-to the store, where a restarted server and the other collectors of a lake find it.
-"""
+"""Access control: tokens for exporters and readers, and cookies for the web pages."""
 
 import base64
 import hmac
@@ -23,16 +17,24 @@ from afterrun.store import metadata
 from afterrun.store.database import Database, StorageFault
 
 INGEST_TOKEN = "AFTERRUN_INGEST_TOKEN"
-SHORTEST_TOKEN = 16
+TICKET_SECONDS = 14 * 86400
+
+_MIN_TOKEN_LENGTH = 16
 
 # Docker Desktop passes a container's requests for this name on to the host's loopback.
 _LOCAL_NAMES = ("localhost", "host.docker.internal")
 
 
 class Guard:
+    """Checks a request's headers against the server's tokens.
+
+    Each check raises Refused. Without tokens the server listens only on loopback, and refuses
+    requests from other web sites instead.
+    """
+
     def __init__(self, on_loopback: bool) -> None:
         self.local_token = secrets.token_hex(24)
-        """For commands on this machine, which find it in a file that only this user can read."""
+        """The token of commands on this machine, which read it from a file private to the user."""
         self._read = os.environ.get(READ_TOKEN, "").strip()
         self._ingest = os.environ.get(INGEST_TOKEN, "").strip()
         advice = "Make each with `openssl rand -hex 24`."
@@ -41,8 +43,8 @@ class Guard:
                 f"listening beyond loopback needs two tokens: {INGEST_TOKEN} for exporters, and "
                 f"{READ_TOKEN} for reading. {advice}"
             )
-        if any(0 < len(token) < SHORTEST_TOKEN for token in (self._read, self._ingest)):
-            raise AfterrunError(f"a token is under {SHORTEST_TOKEN} characters. {advice}")
+        if any(0 < len(token) < _MIN_TOKEN_LENGTH for token in (self._read, self._ingest)):
+            raise AfterrunError(f"a token is under {_MIN_TOKEN_LENGTH} characters. {advice}")
         if self._ingest and self._read in ("", self._ingest):
             raise AfterrunError(
                 f"{INGEST_TOKEN} needs a different {READ_TOKEN} beside it, or exporters could "
@@ -58,9 +60,10 @@ class Guard:
         return bool(self._read)
 
     def check_sender(self, headers: Mapping[str, str]) -> None:
+        """Allow a request that sends traces or feedback. Either token does."""
         if not self._ingest:
             _refuse_other_sites(headers)
-        elif not _presents(headers, self._ingest, self._read):
+        elif not _carries_token(headers, self._ingest, self._read):
             raise Refused(
                 401,
                 "the ingest token is missing or wrong: set "
@@ -68,25 +71,34 @@ class Guard:
             )
 
     def check_reader(self, headers: Mapping[str, str]) -> None:
+        """Allow a request that reads. It needs the read token if the server has one."""
         if self._read:
             self.check_command(headers)
         else:
             _refuse_other_sites(headers)
 
     def secret_with(self, key: bytes) -> bytes:
-        """For signing tickets. They end with the token, and open no store but the key's."""
+        """Return the secret that signs tickets.
+
+        It depends on the read token and the store's key, so a ticket stops working when the token
+        changes, and opens no other store.
+        """
         return hmac.digest(key, self._read.encode(), "sha256")
 
     def check_command(self, headers: Mapping[str, str]) -> None:
-        if _presents(headers, self._read, self.local_token):
+        """Allow a command's request. It always needs a token: the read token or the local one."""
+        if _carries_token(headers, self._read, self.local_token):
             return
-        if _presents(headers, self._ingest):
+        if _carries_token(headers, self._ingest):
             raise Refused(403, f"the ingest token cannot read. Use the server's {READ_TOKEN}.")
         raise Refused(401, f"the token is missing or wrong. Set {READ_TOKEN} as on the server.")
 
 
-def _presents(headers: Mapping[str, str], *tokens: str) -> bool:
-    """In the places where OpenTelemetry's, Langfuse's, LangSmith's and Opik's clients put one."""
+def _carries_token(headers: Mapping[str, str], *tokens: str) -> bool:
+    """Return whether the headers hold one of the tokens.
+
+    It looks where the clients of OpenTelemetry, Langfuse, LangSmith and Opik put one.
+    """
     scheme, _, credentials = headers.get("authorization", "").strip().rpartition(" ")
     offered = [credentials.encode(), headers.get("x-api-key", "").encode()]
     if scheme.lower() == "basic":
@@ -96,7 +108,10 @@ def _presents(headers: Mapping[str, str], *tokens: str) -> bool:
 
 
 def _refuse_other_sites(headers: Mapping[str, str]) -> None:
-    """A web page can send requests to loopback, and can point its own host name there."""
+    """Refuse a request with another site's Origin, or with a Host that is not local.
+
+    Any web page can send requests to loopback, and can point its own host name there.
+    """
     host = headers.get("host", "localhost")
     same_origin = headers.get("origin") in (None, f"http://{host}")
     if not (same_origin and _is_local(host)):
@@ -115,15 +130,18 @@ def _is_local(host: str) -> bool:
         return False
 
 
-TICKET_SECONDS = 14 * 86400
-
-
 class Tickets:
+    """Issues and checks tickets, the cookies that open the web pages.
+
+    A ticket is signed, so signing in writes nothing and works on a full disk. Signing out is
+    written to the store, where a restarted server and the other collectors of a lake find it.
+    """
+
     def __init__(self, database: Database, secret: Callable[[], bytes]) -> None:
         self._database = database
         self._secret = secret
         self._unsaved: dict[str, float] = {}
-        """The sign-outs that the store has not taken yet."""
+        """The expiry of each signed-out ticket that could not be written to the store yet."""
 
     def issue(self) -> str:
         return self._signed(f"{int(1000 * (time.time() + TICKET_SECONDS))}.{secrets.token_hex(16)}")
@@ -139,6 +157,10 @@ class Tickets:
         )
 
     def end(self, ticket: str) -> None:
+        """Sign the ticket out.
+
+        If the store fails, this raises, but this server still refuses it.
+        """
         if found := self.is_valid(ticket) and self._read(ticket):
             self._unsaved.update([found])
             try:
@@ -154,7 +176,7 @@ class Tickets:
             self._unsaved.pop(name, None)
 
     def _read(self, ticket: str) -> tuple[str, float] | None:
-        """The id and the expiry of a ticket that is ours and has not expired."""
+        """Return the ticket's id and expiry, or None if it is forged or has expired."""
         claim = ticket.rpartition(".")[0]
         if not hmac.compare_digest(ticket.encode(), self._signed(claim).encode()):
             return None
