@@ -331,7 +331,7 @@ def grade_leftovers(api: Api) -> None:
     if api.database.lake_url:
         return
     try:
-        api.pipeline.settle_due(time.time())
+        api.pipeline.scheduler.process_due(time.time())
     except AfterrunError as error:
         log.warning("the newest traces are not graded yet, because %s", error)
 

@@ -10,8 +10,9 @@ import inspect
 import re
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -29,7 +30,8 @@ from afterrun.graders.grader import (
     traits_of,
 )
 from afterrun.graders.judging.judge import JUDGE_KINDS, JUDGE_REVISION, Judge, judge_entries
-from afterrun.model.grading import Layer
+from afterrun.graders.pool import GraderPool, Runner
+from afterrun.model.grading import Episode, Grade, Layer
 from afterrun.model.values import Json, dump_json
 from afterrun.project.settings import DEFAULTS, Config, Project
 from afterrun.project.user_code import load_module
@@ -64,17 +66,27 @@ class Catalog:
         rules_version: str = "",
         config: Config | None = None,
         source: bytes | None = None,
+        outcome_may_stall: bool = False,
+        runner: Runner | None = None,
     ) -> None:
         """Load the project's graders.
 
         `rules_version` identifies the tool rules, and counts in the version of graders that read
         the outcome. `config` and `source`, if given, replace what afterrun.yaml and
         evals/graders.py hold.
+
+        Graders that may stall are run by `runner`, which is by default a pool of this catalog's
+        own. With `outcome_may_stall`, reading an outcome runs the user's code, so any grader may.
         """
         self._root = str(project.root)
         self._rules_version = rules_version
         self._config = config or project.config()
-        self._functions = _load_functions(project, source)
+        if source is None:
+            source = project.graders_path.read_bytes() if project.graders_path.exists() else b""
+        load = partial(Catalog, project, rules_version, self._config, source, outcome_may_stall)
+        self._runner = runner or GraderPool(load, self._config.grader_timeout).grade
+        self._outcome_may_stall = outcome_may_stall
+        self._functions = _load_functions(project.graders_path, source)
         self._own = {name: f for name, f in self._functions.items() if is_grader(f)}
         self._own_code = {name: _code_of(check, self._root) for name, check in self._own.items()}
         self._checks = BUILT_IN | self._own
@@ -98,7 +110,7 @@ class Catalog:
                 raise file.error([key, index], problem)
             if name.partition(":")[0] in ("label", "feedback"):
                 raise file.error([key, index], f"{name} is kept for people's verdicts. Rename it.")
-            graders[name] = self._grader(name, entry)
+            graders[name] = self._grader(name, entry, partial(self._runner, file, key))
         return list(graders.values())
 
     def _entries(self, written: Json, listed: list[Json]) -> list[Entry]:
@@ -127,14 +139,17 @@ class Catalog:
             settings["synonyms"] = [*settings["synonyms"], *self._config.synonyms]
         return [Entry(kind, settings, options)]
 
-    def _grader(self, name: str, entry: Entry) -> Grader:
+    def _grader(
+        self, name: str, entry: Entry, runner: Callable[[Grader, Episode], Grade]
+    ) -> Grader:
         kind, settings = entry.kind, entry.settings
         may_stall = is_own = kind in self._own
         if is_own:
             check, layer = self._own[kind], _guess_layer(self._own_code[kind])
             version = self._own_version(entry)
         elif traits := traits_of(BUILT_IN.get(kind)):
-            check, layer, may_stall = BUILT_IN[kind], traits.layer, traits.may_stall
+            check, layer = BUILT_IN[kind], traits.layer
+            may_stall = traits.may_stall or self._outcome_may_stall
             rules = self._rules_version if traits.reads_state else ""
             chosen = _non_default(check, settings)
             version = _built_in_version(traits.revision, name, entry, chosen, rules)
@@ -145,7 +160,9 @@ class Catalog:
             layer, settings = "reasoning", {}
         options = entry.options.model_copy(update={"layer": entry.options.layer or layer})
         own_root = self._root if is_own else ""
-        return Grader(name, version, check, settings, options, own_root, may_stall)
+        return Grader(
+            name, version, check, settings, options, own_root, runner if may_stall else None
+        )
 
     def _own_version(self, entry: Entry) -> str:
         """Return a hash of a user's grader: its code, its settings and any rules that it reads."""
@@ -156,11 +173,8 @@ class Catalog:
         return _digest([entry.kind, code, settings, entry.options.only, rules])
 
 
-def _load_functions(project: Project, source: bytes | None = None) -> dict[str, Check]:
+def _load_functions(path: Path, source: bytes) -> dict[str, Check]:
     """Return every function of evals/graders.py, whether or not it is marked as a grader."""
-    path = project.graders_path
-    if source is None:
-        source = path.read_bytes() if path.exists() else b""
     if not source:
         return {}
     module = load_module(path, source)

@@ -161,8 +161,9 @@ class Options(Section):
 class Grader:
     """A grader's function with its name, version and settings.
 
-    Calling it grades an episode. If the function raises, the verdict is `unknown` or `error`, so
-    that a broken grader never counts as the agent's failure.
+    Calling it is the one way to grade an episode, live or in a trial. If the function raises, hangs
+    or ends its process, the verdict is `unknown` or `error`, so that a broken grader never counts
+    as the agent's failure.
     """
 
     name: str
@@ -172,10 +173,15 @@ class Grader:
     options: Options
     own_root: str = ""
     """The project's folder if `check` is the user's code, and otherwise empty."""
-    may_stall: bool = False
-    """Whether `check` may run for ever, as the user's code or regular expressions can."""
+    runner: "Callable[[Grader, Episode], Grade] | None" = None
+    """Runs the grader in a worker, under the time limit. It is set if the grader may run for ever,
+    as the user's code or regular expressions can."""
 
     def __call__(self, episode: Episode) -> Grade:
+        return self.runner(self, episode) if self.runner else self.run(episode)
+
+    def run(self, episode: Episode) -> Grade:
+        """Grade the episode in this process, with no time limit."""
         # With redacted values, a code grader runs once for each guess at them. A judge runs only
         # once: its prompt explains the marks, and each call costs money.
         if not redacted.marks_in(episode) or not inspect.isfunction(self.check):

@@ -41,8 +41,6 @@ class Arrival(NamedTuple):
     last_batch: int
     received_at: float
     records: int
-    is_new: bool = False
-    """Whether the store had nothing of this trace before."""
 
 
 class CommitInDoubt(StorageFault):
@@ -50,7 +48,7 @@ class CommitInDoubt(StorageFault):
 
     def __init__(self, error: Exception, arrivals: list[Arrival]) -> None:
         super().__init__(cause_of(error))
-        self.arrivals = [arrival._replace(is_new=False) for arrival in arrivals]
+        self.arrivals = arrivals
 
 
 class SpanStore(ABC):
@@ -68,7 +66,7 @@ class SpanStore(ABC):
         arrivals: list[Arrival] = []
         try:
             with self._database.writing() as tables:
-                new, known = self._unstored(tables, batch, is_live)
+                new = self._unstored(tables, batch, is_live)
                 number = self._open_batch(tables, is_live)
                 stamp = {"batch": number, "received_at": received_at}
                 arrival_columns = _arrival_columns(new, received_at)
@@ -80,7 +78,7 @@ class SpanStore(ABC):
                 )
                 tables.insert("joins", [asdict(join) for join in joins if join.trace_id in counts])
                 arrivals = [
-                    Arrival(trace_id, number, number, received_at, count, trace_id not in known)
+                    Arrival(trace_id, number, number, received_at, count)
                     for trace_id, count in counts.items()
                 ]
         except STORAGE_FAULTS as error:
@@ -94,17 +92,14 @@ class SpanStore(ABC):
         with self._database.reading() as tables:
             return _batches_by_trace(tables, trace_ids)
 
-    def load(self, batches: BatchesByTrace) -> dict[str, Batch]:
+    def load(self, batches: BatchesByTrace) -> StoredRecords:
         """Load all the records of the traces that `locate` found."""
         with self._database.reading() as tables:
-            return _read_records(tables, list(batches), _in_batches(batches)).traces()
-
-    def load_new(self, arrivals: list[Arrival]) -> StoredRecords:
-        """Load the records of traces that had none before these arrivals, with no look-up."""
-        first, last = min(a.first_batch for a in arrivals), max(a.last_batch for a in arrivals)
-        with self._database.reading() as tables:
-            trace_ids = [arrival.trace_id for arrival in arrivals]
-            return _read_records(tables, trace_ids, f"batch BETWEEN {first:d} AND {last:d}")
+            ids = list(batches)
+            where = f"WHERE {_in_batches(batches)} AND trace_id {tables.in_list.texts}"
+            spans = f"SELECT {', '.join(SPAN_COLUMNS)}, batch FROM internal.spans {where}"
+            logs = f"SELECT {', '.join(LOG_COLUMNS)} FROM internal.logs {where} ORDER BY batch, seq"
+            return StoredRecords(tables.columns(spans, ids), tables.columns(logs, ids))
 
     def loose_log_owners(self, trace_ids: list[str]) -> dict[str, str]:
         """Map groups of loose log records to the traces that they belong to.
@@ -151,13 +146,12 @@ class SpanStore(ABC):
     def _open_batch(self, tables: Transaction, is_live: bool) -> int:
         """Start a new batch and return its number."""
 
-    def _unstored(self, tables: Transaction, batch: Batch, is_live: bool) -> tuple[Batch, set[str]]:
-        """Return the records that are not stored yet, and the traces that already have some."""
+    def _unstored(self, tables: Transaction, batch: Batch, is_live: bool) -> Batch:
+        """Return the records that are not stored yet."""
         batches = _batches_by_trace(
             tables, {record.trace_id for record in batch.records if record.trace_id}
         )
-        new = Batch(_new_spans(tables, batch.spans, batches), _new_logs(tables, batch.logs))
-        return new, set(batches)
+        return Batch(_new_spans(tables, batch.spans, batches), _new_logs(tables, batch.logs))
 
 
 def _trace_key(trace_id: str) -> int:
@@ -183,13 +177,6 @@ def _in_batches(batches: BatchesByTrace) -> str:
         return "false"
     among = ",".join(map(str, numbers))
     return f"batch BETWEEN {numbers[0]} AND {numbers[-1]} AND batch IN ({among})"
-
-
-def _read_records(tables: Transaction, trace_ids: list[str], in_batches: str) -> StoredRecords:
-    where = f"WHERE {in_batches} AND trace_id {tables.in_list.texts}"
-    spans = f"SELECT {', '.join(SPAN_COLUMNS)}, batch FROM internal.spans {where}"
-    logs = f"SELECT {', '.join(LOG_COLUMNS)} FROM internal.logs {where} ORDER BY batch, seq"
-    return StoredRecords(tables.columns(spans, trace_ids), tables.columns(logs, trace_ids))
 
 
 def _new_spans(tables: Transaction, spans: list[Span], batches: BatchesByTrace) -> list[Span]:

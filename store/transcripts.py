@@ -1,7 +1,6 @@
 """Saves and loads transcripts and trials, and finds the transcripts related to one."""
 
 import re
-from collections import Counter
 from dataclasses import dataclass
 
 from pydantic import TypeAdapter
@@ -52,18 +51,15 @@ class TranscriptStore:
             _delete(tables, obsolete, "grades", "past_grades", "judge_queue")
             self._replace(tables, items)
 
-    def add_lone(self, items: list[TranscriptRows]) -> list[str]:
-        """Save the new transcripts that are their session's only turn, and return their ids."""
-        turns = Counter(item.transcript["session_id"] for item in items)
-        with self._database.writing() as tables:
-            if sessions := [session for session in turns if session]:
-                in_list = tables.in_list.texts
-                query = f"SELECT session_id FROM internal.transcripts WHERE session_id {in_list}"
-                turns.update(tables.columns(query, sessions)["session_id"])
-            turns[None] = 1
-            lone = [item for item in items if turns[item.transcript["session_id"]] == 1]
-            self._insert(tables, lone, were_stored=False)
-        return [item.transcript["id"] for item in lone]
+    def stored_sessions(self, session_ids: list[str]) -> set[str]:
+        """Return those of these sessions that have a stored transcript."""
+        if not session_ids:
+            return set()
+        query = (
+            "SELECT DISTINCT session_id FROM internal.transcripts"
+            f" WHERE session_id {self._database.in_list.texts}"
+        )
+        return {row["session_id"] for row in self._database.rows(query, session_ids)}
 
     def save_trials(self, run_id: str, trials: list[Trial]) -> None:
         trial_rows = [
@@ -231,9 +227,7 @@ class TranscriptStore:
 
     def _replace(self, tables: Transaction, items: list[TranscriptRows]) -> None:
         # Delete and insert, because an UPDATE during a long query makes checkpoints fail.
-        self._insert(tables, items, _delete(tables, [item.transcript["id"] for item in items]))
-
-    def _insert(self, tables: Transaction, items: list[TranscriptRows], were_stored: bool) -> None:
+        were_stored = _delete(tables, [item.transcript["id"] for item in items])
         tables.insert("transcripts", [item.transcript for item in items])
         tables.insert("trials", [row for item in items for row in item.trials])
         tables.insert("messages", [row for item in items for row in item.messages])

@@ -92,7 +92,7 @@ def served(api):
     from afterrun.server.auth import Guard
 
     guard = Guard(on_loopback=True)
-    receiver = Receiver(api.intake.from_exporter, guard.check_sender, api.refusals.note)
+    receiver = Receiver(api.pipeline.intake.from_exporter, guard.check_sender, api.refusals.note)
     app = make_app(api, receiver, guard, [])
     with webserver.listen("127.0.0.1", 0) as listener, webserver.serving(app, listener):
         yield Server(None, f"http://{webserver.address_of(listener)}", None), guard.local_token

@@ -7,7 +7,7 @@ method on `HttpApi`.
 
 import logging
 import time
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from datetime import datetime
 
@@ -40,11 +40,9 @@ from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.results import Run, RunRecord, Trial
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript
-from afterrun.pipeline.ingest import Ingested, Intake, StorageHealth
-from afterrun.pipeline.judge_scheduler import JudgeScheduler, JudgeStatus
-from afterrun.pipeline.live_setup import LiveSetup
-from afterrun.pipeline.processor import LocalProcessor
-from afterrun.pipeline.scheduler import Backlog, Scheduler
+from afterrun.pipeline.background import Pipeline
+from afterrun.pipeline.ingest import Ingested
+from afterrun.pipeline.judge_scheduler import JudgeStatus
 from afterrun.project.settings import Project
 from afterrun.replay.environment.recorded import live_outcome
 from afterrun.replay.simulators.records.learning.learn import CONVERSATIONS_PER_TOOL
@@ -52,12 +50,11 @@ from afterrun.replay.simulators.registry import load_rules
 from afterrun.replay.trials.comparison import RunComparison, compare
 from afterrun.store import metadata, runs, summaries, transcripts
 from afterrun.store.database import Database
-from afterrun.store.file import FileSpans
 from afterrun.store.grades import GradeStore
 from afterrun.store.retention import ResultCounts, Retention, erase
 from afterrun.store.runs import RunListing
 from afterrun.store.search import FailureGroup, failure_groups
-from afterrun.store.spans import Arrival, SpanStore
+from afterrun.store.spans import SpanStore
 from afterrun.store.summaries import TrendQuery
 from afterrun.store.transcripts import TranscriptStore, TrialRecord
 from afterrun.store.user_sql import Params, run_query
@@ -105,11 +102,6 @@ class Forgotten:
     """Whether the store was restored without its key, so that redacted ids may be missed."""
 
 
-class _NoBacklog(Backlog):
-    def add(self, arrivals: Iterable[Arrival], joined: Container[str] = ()) -> None:
-        """Keep nothing, because a lake lists its own ungraded traces for `afterrun grade`."""
-
-
 class Api:
     """The operations on one open store, which may be a file or a lake.
 
@@ -124,25 +116,13 @@ class Api:
         self.key = key
         self.url: str | None = None
         """The address of the server, if this process is one."""
-        self.troubles: dict[str, str] = {}
-        """The error of each background job that is failing, by the job's name."""
         self.refusals = RefusalLog(database)
         self.grades = GradeStore(database)
         self._spans = spans
         self._transcripts = TranscriptStore(database, self.grades)
         self._backups = backups.BackupCopies(database)
-
-        self.setup = LiveSetup(project, key)
-        self.judge_desk = JudgeScheduler(database, self.grades, self.setup)
-        self._backlog = (
-            Backlog(spans.unprocessed()) if isinstance(spans, FileSpans) else _NoBacklog([])
-        )
-        self.health = StorageHealth(database, self.setup, project.data_dir)
-        self.health.folders += database.folders
-        self.intake = Intake(spans, self._backlog, self.setup, self.health)
-        stores = spans, self._transcripts, self.grades
-        maker = LocalProcessor(spans, database.traces_per_write)
-        self.pipeline = Scheduler(*stores, self._backlog, self.setup, maker, self._mark_progress)
+        self.pipeline = Pipeline(project, database, spans, self.grades, key)
+        self.setup = self.pipeline.setup
 
     # The state of the project
 
@@ -162,9 +142,9 @@ class Api:
         """Return what has arrived, what is waiting and what is wrong."""
         graders: list[str] = []
         policy = None
-        problems = [*self.troubles.values(), *filter(None, [self.upgrade_step()])]
+        problems = [*self.pipeline.troubles.values(), *filter(None, [self.upgrade_step()])]
         try:
-            if problem := self.health.problem():
+            if problem := self.pipeline.health.problem():
                 problems.insert(0, problem.detail)
             graders = self.check_setup()
             config = self.setup.config()
@@ -177,7 +157,7 @@ class Api:
             server=self.url,
             graders=graders,
             problems=problems + store_problems(self.project, self.database, waiting_since),
-            waiting_traces=len(self._backlog) + waiting_in_lake,
+            waiting_traces=len(self.pipeline.backlog) + waiting_in_lake,
             services=summaries.services(self.database),
             refusals=summaries.refusals(self.database),
             undecided_grades=summaries.undecided_grades(self.database),
@@ -192,14 +172,14 @@ class Api:
     def ingest(self, batch: Batch) -> Ingested:
         """Redact and store imported records. `finish` then grades their traces."""
         try:
-            return self.intake.ingest(batch)
+            return self.pipeline.intake.ingest(batch)
         except Refused as refusal:
             raise AfterrunError(f"{refusal}.") from None
 
     def finish(self, trace_ids: list[str], again: bool = False) -> None:
         """Treat these traces as ended, and grade them. With `again`, also those already graded."""
         # In a lake another process may have taken them in, so none is skipped as already graded.
-        self.pipeline.finish(trace_ids, again or bool(self.database.lake_url))
+        self.pipeline.scheduler.finish(trace_ids, again or bool(self.database.lake_url))
 
     def trace_ids(self) -> list[str]:
         return self._spans.trace_ids()
@@ -210,7 +190,7 @@ class Api:
 
     def judging(self, until_ns: int | None = None) -> JudgeStatus:
         """Return the state of the judge queue, counting only jobs up to `until_ns` if given."""
-        return self.judge_desk.status(until_ns)
+        return self.pipeline.judges.status(until_ns)
 
     # Reading transcripts and grades
 
@@ -334,7 +314,7 @@ class Api:
             # The first release copied a user's turns into the history of all in their session.
             self.finish(sorted(others), again=True)
         request = f"{subject} {name!a} {users!a}" if users else f"{subject} {name!a}"
-        with self.pipeline.settling:
+        with self.pipeline.scheduler.lock:
             found = find()
             ids = self.database.forget(found.ids, found.log_digests, request, dry_run)
         count = len(set(ids) - found.absent)
@@ -352,7 +332,7 @@ class Api:
             erase(self.database, unlisted)
         retention, count = self._retention(days, everything), 0
         while True:  # in pieces, so that memory stays flat and grading gets its turn
-            with self.pipeline.settling:
+            with self.pipeline.scheduler.lock:
                 ids, log_digests = retention.expired(most := self.database.traces_per_delete)
                 lost = retention.delete(ids, log_digests)
             if lost and not everything:
@@ -373,11 +353,6 @@ class Api:
     def backup_piece(self, name: str, offset: int) -> bytes:
         """Return the copy's next bytes. At its end, return none and remove the copy."""
         return self._backups.read(name, offset)
-
-    def _mark_progress(self) -> None:
-        if isinstance(self._spans, FileSpans):
-            with self.intake.committing:
-                self._spans.mark_processed(self._backlog.oldest_batch())
 
     def _retention(self, days: float, everything: bool) -> Retention:
         keeps = [] if everything else self.setup.config().retention_keeps

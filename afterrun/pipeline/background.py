@@ -1,112 +1,183 @@
-"""Background chores. Each has a thread, so that a slow one holds up no other."""
+"""The pipeline of one open store, and the background jobs that keep it moving."""
 
+import ctypes
 import logging
+import platform
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
-from afterrun.api.operations import Api
 from afterrun.errors import cause_of
-from afterrun.pipeline.judge_scheduler import JudgeWorker
+from afterrun.pipeline.ingest import Intake, StorageHealth
+from afterrun.pipeline.judge_scheduler import JudgeScheduler, JudgeWorker
+from afterrun.pipeline.live_setup import LiveSetup
 from afterrun.pipeline.notifications import Forwarder, NotDelivered, check_for_drops
-from afterrun.store.database import StorageFault
+from afterrun.pipeline.processor import LocalProcessor
+from afterrun.pipeline.scheduler import Backlog, Scheduler
+from afterrun.project.settings import Project
+from afterrun.store.database import Database
+from afterrun.store.file import FileSpans
+from afterrun.store.grades import GradeStore
+from afterrun.store.spans import Arrival, SpanStore
+from afterrun.store.transcripts import TranscriptStore
 
-RETENTION_SECONDS = 60
-ALERT_SECONDS = 10
-PROBE_SECONDS = 2
+_GRADING_SECONDS = 0.2
+_PROBE_SECONDS = 2
+_ALERT_SECONDS = 10
+_RETENTION_SECONDS = 60
+_RETRY_SECONDS = 5
 _LONGEST_RETRY = 60
+_M_ARENA_MAX = -8
 
 log = logging.getLogger(__name__)
 
 
 class BackgroundJob(NamedTuple):
+    """Work that is repeated in a thread of its own, so that a slow job holds up no other."""
+
     name: str
     work: Callable[[], bool | None]
-    """True if it has more to do at once."""
+    """Does the work once, and returns True if there is more to do at once."""
     seconds: float
+    """How long to wait otherwise."""
 
 
-@contextmanager
-def upkeep_of_server(service: Api) -> Iterator[None]:
-    def note_refusals() -> None:
-        service.refusals.write(service.setup.redactor().value)
+class _NoBacklog(Backlog):
+    def add(self, arrivals: Iterable[Arrival]) -> None:
+        """Keep nothing, because a lake lists its own ungraded traces for `afterrun grade`."""
 
-    stop, chores = threading.Event(), [BackgroundJob("noting refusals", note_refusals, 10)]
-    chores.append(BackgroundJob("trying to write", service.health.probe, PROBE_SECONDS))
-    if not service.database.lake_url:  # in a lake, one `grade --watch` does these for all
-        grading = BackgroundJob(
-            "grading", lambda: service.pipeline.settle_due(time.time(), stop), 0.2
+
+class Pipeline:
+    """The parts that take spans into one store and grade them, connected to each other.
+
+    `key` returns the secret from which redaction makes stand-ins.
+    """
+
+    def __init__(
+        self,
+        project: Project,
+        database: Database,
+        spans: SpanStore,
+        grades: GradeStore,
+        key: Callable[[], bytes],
+    ) -> None:
+        self._project, self._database, self._spans, self._grades = project, database, spans, grades
+        self.setup = LiveSetup(project, key)
+        self.backlog = (
+            Backlog(spans.unprocessed()) if isinstance(spans, FileSpans) else _NoBacklog([])
         )
-        chores += [grading, *chores_of_grading(service, stop, idle_seconds=0.5)]
-    try:
-        with running_jobs(chores, stop, service.troubles):
-            yield
-    finally:
-        with suppress(StorageFault):  # a full disk is no reason for stopping to fail
-            note_refusals()
+        self.health = StorageHealth(database, self.setup, [project.data_dir, *database.folders])
+        self.intake = Intake(spans, self.backlog, self.setup, self.health)
+        self.judges = JudgeScheduler(database, grades, self.setup)
+        self.scheduler = Scheduler(
+            database,
+            spans,
+            TranscriptStore(database, grades),
+            grades,
+            self.backlog,
+            self.setup,
+            LocalProcessor(spans),
+            self._mark_progress,
+        )
+        self.troubles: dict[str, str] = {}
+        """The error of each background job that is failing, by the job's name."""
 
+    def server_jobs(
+        self, stop: threading.Event, url: str, expire: Callable[[float], object]
+    ) -> list[BackgroundJob]:
+        """Return the jobs of a server at `url`. In a lake, `grade --watch` does the grading."""
+        probe = BackgroundJob("trying to write", self.health.probe, _PROBE_SECONDS)
+        if self._database.lake_url:
+            return [probe]
+        grading = BackgroundJob(
+            "grading", lambda: self.scheduler.process_due(time.time(), stop), _GRADING_SECONDS
+        )
+        return [probe, grading, *self.jobs_after_grading(stop, url, expire, idle_seconds=0.5)]
 
-def chores_of_grading(
-    service: Api, stop: threading.Event, idle_seconds: float
-) -> list[BackgroundJob]:
-    """What follows from new grades, and must not be done by two processes."""
-    config = service.setup.config
-    judges = JudgeWorker(lambda: nullcontext(service.judge_desk), service.project.data_dir)
-    forwarder = Forwarder(service.database, service.grades)
+    def jobs_after_grading(
+        self,
+        stop: threading.Event,
+        url: str,
+        expire: Callable[[float], object],
+        idle_seconds: float,
+    ) -> list[BackgroundJob]:
+        """Return the jobs that follow up on new grades, which only one process may run.
 
-    def expire() -> None:
-        if days := config().retention_days:
-            service.expire(days)
+        Alerts link to the server at `url`. `expire` deletes what is older than so many days.
+        """
+        config = self.setup.config
+        judges = JudgeWorker(lambda: nullcontext(self.judges), self._project.data_dir)
+        forwarder = Forwarder(self._database, self._grades)
 
-    def alert() -> None:
-        started = time.time()
-        check_for_drops(service.database, config().alerts, service.url or "", started)
-        stop.wait(min(300, 20 * (time.time() - started)))  # a large store is asked less often
+        def forward() -> bool:
+            return forwarder.send(config().send_grades)
 
-    return [
-        BackgroundJob("judging", lambda: judges.work(stop), idle_seconds),
-        BackgroundJob(
-            "sending grades on", lambda: forwarder.send(config().send_grades), 4 * idle_seconds
-        ),
-        BackgroundJob("alerting", alert, ALERT_SECONDS),
-        BackgroundJob("retention", expire, RETENTION_SECONDS),
-    ]
+        def alert() -> None:
+            started = time.time()
+            check_for_drops(self._database, config().alerts, url, started)
+            stop.wait(min(300, 20 * (time.time() - started)))  # A large store is asked less often.
 
+        def apply_retention() -> None:
+            if days := config().retention_days:
+                expire(days)
 
-@contextmanager
-def running_jobs(
-    chores: list[BackgroundJob], stop: threading.Event, troubles: dict[str, str]
-) -> Iterator[None]:
-    threads = [
-        threading.Thread(target=_repeat, args=(chore, stop, troubles), name=chore.name)
-        for chore in chores
-    ]
-    for thread in threads:
-        thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
+        return [
+            BackgroundJob("judging", lambda: judges.work(stop), idle_seconds),
+            BackgroundJob("sending grades on", forward, 4 * idle_seconds),
+            BackgroundJob("alerting", alert, _ALERT_SECONDS),
+            BackgroundJob("retention", apply_retention, _RETENTION_SECONDS),
+        ]
+
+    @contextmanager
+    def running(self, jobs: list[BackgroundJob], stop: threading.Event) -> Iterator[None]:
+        """Repeat the jobs until the block ends. Then set `stop`, and wait for them."""
+        threads = [
+            threading.Thread(target=self._repeat, args=(job, stop), name=job.name) for job in jobs
+        ]
         for thread in threads:
-            thread.join()
-
-
-def _repeat(chore: BackgroundJob, stop: threading.Event, troubles: dict[str, str]) -> None:
-    retry = 0.0
-    while not stop.is_set():
+            thread.start()
         try:
-            wait, retry = 0 if chore.work() else chore.seconds, 0
-            troubles.pop(chore.name, None)
-        except Exception as error:  # what was acknowledged is safe, and stays in the backlog
-            if stop.is_set():
-                return
-            cause = cause_of(error)
-            troubles[chore.name] = f"{chore.name} failed and will be tried again: {cause}"
-            log.warning("%s", troubles[chore.name])
-            wait = 5
-            if isinstance(error, NotDelivered):
-                retry = min(2 * retry or 2, _LONGEST_RETRY)
-                wait = error.retry_after or retry
-        stop.wait(wait)
+            yield
+        finally:
+            stop.set()
+            for thread in threads:
+                thread.join()
+
+    def _repeat(self, job: BackgroundJob, stop: threading.Event) -> None:
+        """Repeat a job, also after errors. Acknowledged traces stay in the backlog meanwhile."""
+        retry = 0.0
+        while not stop.is_set():
+            try:
+                wait, retry = 0 if job.work() else job.seconds, 0
+                self.troubles.pop(job.name, None)
+            except Exception as error:
+                if stop.is_set():
+                    return
+                trouble = f"{job.name} failed and will be tried again: {cause_of(error)}"
+                self.troubles[job.name] = trouble
+                log.warning("%s", trouble)
+                wait = _RETRY_SECONDS
+                if isinstance(error, NotDelivered):
+                    retry = min(2 * retry or 2, _LONGEST_RETRY)
+                    wait = error.retry_after or retry
+            stop.wait(wait)
+
+    def _mark_progress(self) -> None:
+        """Record in a file store which batches are done. A lake's are recorded by `grade`."""
+        if isinstance(self._spans, FileSpans):
+            with self.backlog.committing:
+                self._spans.mark_processed(self.backlog.oldest_batch())
+
+
+def share_one_heap() -> None:
+    """Make a long-running process reuse freed memory.
+
+    Otherwise Arrow, and under glibc each thread, would keep what it freed for itself.
+    """
+    import pyarrow
+
+    pyarrow.set_memory_pool(pyarrow.system_memory_pool())
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)

@@ -40,10 +40,10 @@ class Problem(NamedTuple):
 
 
 class StorageHealth:
-    def __init__(self, database: Database, setup: LiveSetup, folder: Path) -> None:
+    def __init__(self, database: Database, setup: LiveSetup, folders: list[Path]) -> None:
         self._database = database
         self._setup = setup
-        self.folders = [folder]
+        self._folders = folders
         """Those whose disks must have room."""
         self._fault: str | None = None
         """Of the latest write, if it failed."""
@@ -61,7 +61,7 @@ class StorageHealth:
     def lack_of_room(self) -> str | None:
         """What is left is for the transcripts and the checkpoint of what was acknowledged."""
         wanted = self._setup.config().min_free_mb
-        for folder in filter(os.path.isdir, self.folders):  # a write tells of one that is gone
+        for folder in filter(os.path.isdir, self._folders):  # a write tells of one that is gone
             disk = shutil.disk_usage(folder)
             usual = min(_DEFAULT_MIN_FREE, disk.total / 2)
             if disk.free < (reserve := usual if wanted is None else max(wanted, 1) * _MB):
@@ -166,8 +166,6 @@ class Intake:
         self._setup = setup
         self._health = health
         self._sizes: OrderedDict[str, int] = OrderedDict()
-        self.committing = threading.Lock()
-        """Held from before a batch is committed until it is in the backlog."""
         self._commits = GroupCommit[Batch, dict[str, int]](lambda b: self._commit(b, True)[2])
 
     def from_exporter(self, batch: Batch) -> dict[str, int]:
@@ -187,7 +185,7 @@ class Intake:
         if problem := self._health.lack_of_room():
             raise Refused(503, problem)
         kept, joins, rejected, added = Batch(), [], [], Counter[str]()
-        with self.committing:
+        with self._backlog.committing:
             for batch in batches:
                 live = batch.keeping(lambda record: TRIAL_MARK not in record.resource)
                 joins += place_loose_logs(live)
@@ -202,7 +200,7 @@ class Intake:
                 # If they were stored, the sender's retry will add nothing that is to be graded.
                 self._backlog.add(doubt.arrivals)
                 raise
-            self._backlog.add(arrivals, {join.trace_id for join in joins})
+            self._backlog.add(arrivals)
             for arrival in arrivals:
                 self._sizes[arrival.trace_id] = (
                     self._sizes.pop(arrival.trace_id, 0) + arrival.records

@@ -3,17 +3,16 @@
 import logging
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from afterrun.collector.redaction import Redactor
 from afterrun.errors import AfterrunError
-from afterrun.model.grading import GradedTranscript
-from afterrun.model.transcript import Transcript
-from afterrun.pipeline.inside_worker import Snapshot, chosen_for
-from afterrun.pipeline.workers import Workers
+from afterrun.graders.catalog import Catalog
+from afterrun.graders.pool import GraderPool
 from afterrun.project.settings import Config, Project, Redaction
 from afterrun.project.user_code import forget_imports, imported_files
-from afterrun.replay.environment.recorded import live_episode
+from afterrun.replay.simulators.records.rules import rules_version
 from afterrun.replay.simulators.records.simulator import ToolCode
 from afterrun.replay.simulators.registry import load_rules
 
@@ -21,28 +20,23 @@ log = logging.getLogger(__name__)
 
 
 class ProjectSetup:
-    def __init__(self, project: Project) -> None:
-        file = project.config_file()
-        self.config = file.parse(Config)
-        self.rules = load_rules(project.rules_path)
-        ToolCode(self.rules)  # raises if it does not load
-        source = _contents(project.graders_path) or b""
-        timeout = self.config.grader_timeout
-        snapshot = Snapshot(project, file, source, self.rules, timeout)
-        self.graders = snapshot.graders()
-        self._snapshot = snapshot
-        self.workers = Workers(snapshot)
+    """The settings, tool rules and live graders, as the project's files had them at one moment.
 
-    def grade(self, transcript: Transcript) -> GradedTranscript:
-        in_code, judges = chosen_for(transcript, self.graders)
-        own = self.workers.grade(transcript, list(filter(self._snapshot.may_stall, in_code)))
-        episode = live_episode(transcript, self.rules)
-        return GradedTranscript(
-            transcript, [own.get(one.name) or one(episode) for one in in_code], judges
-        )
+    Its workers get those same contents, whatever an editor has done to the files since.
+    """
+
+    def __init__(self, project: Project) -> None:
+        self.config_file = project.config_file()
+        self.config = self.config_file.parse(Config)
+        self.rules = load_rules(project.rules_path)
+        ToolCode(self.rules)  # This raises if evals/tools.py does not load.
+        source, has_code = _contents(project.graders_path) or b"", self.rules.code is not None
+        load = partial(Catalog, project, rules_version(self.rules), self.config, source, has_code)
+        self.pool = GraderPool(load, self.config.grader_timeout, pauses=True)
+        self.graders = load(runner=self.pool.grade).build(self.config_file, "live")
 
     def close(self) -> None:
-        self.workers.close()
+        self.pool.close()
 
 
 class LiveSetup:

@@ -1,107 +1,270 @@
-"""The two costly steps from records to graded transcripts. Neither needs the other traces."""
+"""The two costly steps from stored records to graded transcripts: assembling and grading.
+
+Neither step needs other traces or writes to the store, so each can be split into jobs and run
+anywhere: in this process, in the worker pool, or on Ray. The scheduler adds history between them.
+"""
 
 import logging
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Protocol
+from itertools import accumulate, chain, groupby
+from math import ceil
+from typing import Any, Protocol, TypeVar
 
 from afterrun.collector.assembly import assemble, has_root
 from afterrun.collector.evaluations import feedback_in, is_evaluation, without_feedback
 from afterrun.collector.importers import chat_log
 from afterrun.errors import describe
+from afterrun.graders.grader import Grader
+from afterrun.graders.judging.judge import Judge
+from afterrun.graders.pool import JobFailed
 from afterrun.model.grading import Feedback, GradedTranscript
 from afterrun.model.results import ImportedTrial
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript
 from afterrun.pipeline.live_setup import ProjectSetup
-from afterrun.store.rows import TranscriptRows
+from afterrun.project.settings import Config
+from afterrun.replay.environment.recorded import live_episode
+from afterrun.replay.simulators.records.rules import Rules
+from afterrun.store.rows import StoredRecords, TranscriptRows
 from afterrun.store.spans import BatchesByTrace, SpanStore
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+TYPICAL_RECORDS = 10
+"""The size that is assumed for a trace whose records were not counted."""
+RECORDS_A_ROUND = 25_000
+WORTH_STARTING = 2000
+"""For fewer records than this, starting the workers takes longer than it saves."""
+_WORTH_SENDING = 100  # The same, for workers that are running.
+_RECORDS_A_JOB = 2500
 
 log = logging.getLogger(__name__)
 
 
+class Draft:
+    """A transcript that is still to be graded.
+
+    It crosses between processes as bytes, and is unpickled only where `transcript` is read. So the
+    scheduler's process, which all traces pass through, spends nothing on one that needs no history.
+    """
+
+    def __init__(
+        self,
+        transcript: Transcript,
+        records: int = TYPICAL_RECORDS,
+        trial: ImportedTrial | None = None,
+    ) -> None:
+        self._content: Transcript | bytes = transcript
+        self.session_id = transcript.session_id
+        self.records = records
+        self.trial = trial
+        self.awaits_root = False
+        """Whether to store it with no grades, since the rest of its trace may still come."""
+
+    @property
+    def transcript(self) -> Transcript:
+        if isinstance(content := self._content, Transcript):
+            return content
+        transcript: Transcript = pickle.loads(content)
+        self._content = transcript
+        return transcript
+
+    def __getstate__(self) -> dict[str, Any]:
+        if isinstance(self._content, bytes):
+            return vars(self)
+        return vars(self) | {"_content": pickle.dumps(self._content)}
+
+
 @dataclass
 class AssembledTrace:
-    """What one trace says by itself."""
+    """What one trace says by itself, without its session's other turns."""
 
     trace_id: str
     service: str | None
     records: int
     has_root: bool
     has_evaluation: bool
-    transcript: Transcript | None = None
-    result: ImportedTrial | None = None
+    draft: Draft | None = None
+    """None if the trace has no model or tool activity."""
     feedback: list[Feedback] = field(default_factory=list)
 
 
 @dataclass
-class Draft:
-    """A transcript with its history."""
+class TraceLocation:
+    """Where one trace is stored, along with the groups of loose log records that belong to it."""
 
-    transcript: Transcript
-    result: ImportedTrial | None = None
-    is_waiting: bool = False
+    trace_id: str
+    batches: BatchesByTrace
+    records: int
+    """An estimate, by which work is shared out."""
 
 
 class TraceProcessor(Protocol):
+    """Decides where traces are assembled and graded."""
+
     @property
-    def at_once(self) -> int:
-        """How many traces to give it."""
+    def records_a_round(self) -> int:
+        """Return how many records the scheduler should hand over at once."""
 
-    def read(
-        self, places: BatchesByTrace, owners: dict[str, str], setup: ProjectSetup
-    ) -> list[AssembledTrace]:
-        """`owners` has the trace of each group of loose log records."""
+    def assemble(self, traces: list[TraceLocation], setup: ProjectSetup) -> list[AssembledTrace]:
+        """Load the traces' records, and make a draft of each trace."""
 
-    def grade(self, drafts: list[Draft], setup: ProjectSetup) -> list[TranscriptRows]: ...
+    def grade(
+        self, drafts: list[Draft], setup: ProjectSetup
+    ) -> Generator[list[TranscriptRows], None, None]:
+        """Grade the drafts, and yield their rows in lists as these become ready."""
 
 
 @dataclass
 class LocalProcessor:
+    """Does small amounts of work in this process, and shares large ones among the worker pool."""
+
     spans: SpanStore
-    at_once: int
+    is_parallel: bool = True
+    """False where something else keeps the cores busy, as Ray does."""
+    records_a_round: int = RECORDS_A_ROUND
 
-    def read(
-        self, places: BatchesByTrace, owners: dict[str, str], setup: ProjectSetup
-    ) -> list[AssembledTrace]:
-        traces = self.spans.load(places)
-        for loose, owner in owners.items():
-            if loose in traces:
-                traces.setdefault(owner, Batch()).extend(traces.pop(loose))
-        return [_reading(trace_id, trace, setup) for trace_id, trace in traces.items()]
+    def assemble(self, traces: list[TraceLocation], setup: ProjectSetup) -> list[AssembledTrace]:
+        def run(some: list[TraceLocation], is_shared: bool) -> list[AssembledTrace]:
+            owners = {one: trace.trace_id for trace in some for one in trace.batches}
+            stored = self.spans.load({k: v for trace in some for k, v in trace.batches.items()})
+            return _run(setup, is_shared, _assemble_all, stored, owners, setup.config)
 
-    def grade(self, drafts: list[Draft], setup: ProjectSetup) -> list[TranscriptRows]:
-        return [graded_rows(draft, setup) for draft in drafts]
+        sizes = [trace.records for trace in traces]
+        return list(chain.from_iterable(self._in_jobs(run, traces, sizes, setup)))
+
+    def grade(
+        self, drafts: list[Draft], setup: ProjectSetup
+    ) -> Generator[list[TranscriptRows], None, None]:
+        # Sending the whole job costs less than sending each call of a grader that may stall.
+        may_stall = any(grader.runner for grader in setup.graders)
+
+        def run(some: list[Draft], is_shared: bool) -> list[TranscriptRows]:
+            return _run(setup, is_shared or may_stall, _grade_all, some, setup.rules)
+
+        return self._in_jobs(run, drafts, [draft.records for draft in drafts], setup)
+
+    def _in_jobs(
+        self,
+        run: Callable[[list[Item], bool], T],
+        items: list[Item],
+        sizes: list[int],
+        setup: ProjectSetup,
+    ) -> Generator[T, None, None]:
+        """Split the items into jobs, and yield each job's result in order.
+
+        `run` is told whether the jobs are being shared among the workers.
+        """
+        records = sum(sizes)
+        enough = _WORTH_SENDING if setup.pool.is_warm else WORTH_STARTING
+        if not (self.is_parallel and records >= enough):
+            yield from (run(some, False) for some in split(items, sizes, _RECORDS_A_JOB))
+            return
+        warm_up(setup)
+        jobs = split(items, sizes, min(_RECORDS_A_JOB, ceil(records / 2)))
+        # There is one thread more than workers, so that no worker waits while the store is read.
+        with ThreadPoolExecutor(setup.pool.size + 1, "processing") as threads:
+            yield from threads.map(lambda some: run(some, True), jobs)
 
 
-def graded_rows(draft: Draft, setup: ProjectSetup) -> TranscriptRows:
-    graded = (
-        GradedTranscript(draft.transcript, [])
-        if draft.is_waiting
-        else setup.grade(draft.transcript)
-    )
-    return TranscriptRows.of_recorded(graded, draft.result)
+def warm_up(setup: ProjectSetup) -> None:
+    """Start the workers, and have them import what assembling a trace needs."""
+    setup.pool.warm_up(__name__, "genai_prices.data")
 
 
-def unreadable(trace_id: str, service: str | None, error: Exception) -> Transcript:
+def locate(
+    spans: SpanStore, trace_ids: list[str], owners: dict[str, str], records: Mapping[str, int]
+) -> list[TraceLocation]:
+    """Find the stored traces, ordered so that those in the same batches are together.
+
+    `owners` maps each group of loose log records to its trace. `records` has the known sizes.
+    """
+    grouped: dict[str, BatchesByTrace] = defaultdict(dict)
+    for trace_id, batches in spans.locate(trace_ids).items():
+        grouped[owners.get(trace_id, trace_id)][trace_id] = batches
+    traces = [
+        TraceLocation(trace_id, own, sum(records.get(one, TYPICAL_RECORDS) for one in own))
+        for trace_id, own in grouped.items()
+    ]
+    return sorted(traces, key=lambda trace: min(map(min, trace.batches.values())))
+
+
+def split(items: Iterable[Item], sizes: list[int], most: int) -> list[list[Item]]:
+    """Split the items into the fewest lists whose sizes add up to about `most` or less, evenly."""
+    total = sum(sizes) or 1
+    share = total / ceil(total / most)
+    starts = zip(items, accumulate(sizes, initial=0), strict=False)
+    return [[item for item, _ in some] for _, some in groupby(starts, lambda s: s[1] // share)]
+
+
+def unreadable(trace_id: str, service: str | None, error: Exception) -> Draft:
+    """Return a placeholder for a trace that raised an error, so that the user sees it listed."""
     warning = f"Afterrun could not read this trace; please report it: {describe(error)[:300]}"
     log.warning("%s: %s", trace_id, warning)
-    return Transcript(
-        trace_id, service=service, calls_known=False, complete=False, warnings=[warning]
+    return Draft(
+        Transcript(trace_id, service=service, calls_known=False, complete=False, warnings=[warning])
     )
 
 
-def _reading(trace_id: str, trace: Batch, setup: ProjectSetup) -> AssembledTrace:
-    """Its transcript and its feedback do not cost each other if one cannot be read."""
-    records, names = trace.records, {grader.name for grader in setup.graders}
-    service, evaluates = records[0].service, any(map(is_evaluation, trace.logs))
-    reading = AssembledTrace(trace_id, service, len(records), has_root(trace.spans), evaluates)
+def _run(setup: ProjectSetup, in_worker: bool, job: Callable[..., T], *arguments: object) -> T:
+    """Return `job(live_graders, *arguments)`. What a worker fails to do is done here instead.
+
+    Graders that may stall still run in a worker then, one call at a time.
+    """
+    if in_worker:
+        with suppress(JobFailed):
+            return setup.pool.run(setup.config_file, "live", job, *arguments)
+    return job(setup.graders, *arguments)
+
+
+def _assemble_all(
+    graders: list[Grader], stored: StoredRecords, owners: dict[str, str], config: Config
+) -> list[AssembledTrace]:
+    traces = stored.traces()
+    for trace_id, owner in owners.items():
+        if trace_id != owner and trace_id in traces:
+            traces.setdefault(owner, Batch()).extend(traces.pop(trace_id))
+    names = {grader.name for grader in graders}
+    return [_assemble(trace_id, trace, config, names) for trace_id, trace in traces.items()]
+
+
+def _assemble(trace_id: str, trace: Batch, config: Config, graders: set[str]) -> AssembledTrace:
+    """Read a trace's transcript and its feedback. An error in one does not cost the other."""
+    records = trace.records
+    service, has_evaluation = records[0].service, any(map(is_evaluation, trace.logs))
+    result = AssembledTrace(trace_id, service, len(records), has_root(trace.spans), has_evaluation)
     try:
-        reading.feedback = list(feedback_in(trace_id, trace, setup.config.feedback, names))
+        result.feedback = list(feedback_in(trace_id, trace, config.feedback, graders))
     except Exception as error:
         log.warning("%s: its feedback was not read: %s", trace_id, describe(error))
     try:
-        reading.transcript = assemble(trace_id, without_feedback(trace), setup.config.prices)
-        reading.result = chat_log.trial_of(trace)
+        if transcript := assemble(trace_id, without_feedback(trace), config.prices):
+            result.draft = Draft(transcript, len(records), chat_log.trial_of(trace))
     except Exception as error:
-        reading.transcript = unreadable(trace_id, service, error)
-    return reading
+        result.draft = unreadable(trace_id, service, error)
+    return result
+
+
+def _grade_all(graders: list[Grader], drafts: list[Draft], rules: Rules) -> list[TranscriptRows]:
+    def rows(draft: Draft) -> TranscriptRows:
+        graded = GradedTranscript(draft.transcript, [])
+        if not draft.awaits_root:
+            graded = grade_live(draft.transcript, graders, rules)
+        return TranscriptRows.of_recorded(graded, draft.trial)
+
+    return list(map(rows, drafts))
+
+
+def grade_live(transcript: Transcript, graders: list[Grader], rules: Rules) -> GradedTranscript:
+    """Grade a live transcript with the graders that select it. Judges are only listed, to queue."""
+    chosen = [grader for grader in graders if grader.options.selects(transcript)]
+    judges = [grader.name for grader in chosen if isinstance(grader.check, Judge)]
+    episode = live_episode(transcript, rules)
+    grades = [grader(episode) for grader in chosen if grader.name not in judges]
+    return GradedTranscript(transcript, grades, judges)

@@ -1,28 +1,34 @@
-"""Ray tasks read traces from the lake, assemble them and grade them. They write nothing, so one
-that is lost or run twice does no harm."""
+"""Assembles and grades a lake's traces in Ray tasks.
+
+The tasks read from the lake and write nothing, so one that is lost or run twice does no harm.
+"""
 
 import tempfile
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator
 from itertools import chain
 from math import ceil
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import ray
 
+from afterrun.graders.pool import collect_garbage_rarely
 from afterrun.pipeline.live_setup import ProjectSetup
-from afterrun.pipeline.memory import collect_garbage_rarely
-from afterrun.pipeline.processor import AssembledTrace, Draft, LocalProcessor
+from afterrun.pipeline.processor import (
+    RECORDS_A_ROUND,
+    AssembledTrace,
+    Draft,
+    LocalProcessor,
+    TraceLocation,
+)
 from afterrun.project.settings import Project
 from afterrun.scale.cluster import RETRIES, NodeConfig, join, leave, results
 from afterrun.store.lake.database import LakeDatabase, LakeSpans
 from afterrun.store.rows import TranscriptRows
-from afterrun.store.spans import BatchesByTrace
 
-_TRACES_A_CPU, _MOST_AT_ONCE = 2500, 20_000
-_SMALLEST_TASK, _LARGEST_TASK = 50, 1000
+_MOST_RECORDS_A_ROUND = 200_000
+_SMALLEST_TASK, _LARGEST_TASK = 50, 1000  # In traces.
 
 _S3_VARIABLES = [
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_*REGION"),
@@ -30,11 +36,14 @@ _S3_VARIABLES = [
 ]
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _on_this_node: list[tuple[LocalProcessor, ProjectSetup]] = []
 
 
 class ClusterProcessor:
+    """A TraceProcessor that shares its work among the CPUs of a Ray cluster."""
+
     def __init__(
         self, address: str, project: Project, lake: str, setup: ProjectSetup, stop: threading.Event
     ) -> None:
@@ -42,66 +51,63 @@ class ClusterProcessor:
         self._ship(setup)
 
     @property
-    def at_once(self) -> int:
-        return min(_TRACES_A_CPU * self._cpus, _MOST_AT_ONCE)
+    def records_a_round(self) -> int:
+        return min(RECORDS_A_ROUND * self._cpus, _MOST_RECORDS_A_ROUND)
 
-    def read(
-        self, places: BatchesByTrace, owners: dict[str, str], setup: ProjectSetup
-    ) -> list[AssembledTrace]:
-        traces: dict[str, BatchesByTrace] = defaultdict(dict)
-        for trace_id, batches in places.items():
-            traces[owners.get(trace_id, trace_id)][trace_id] = batches
-        # Traces that came together are in the same files.
-        in_order = sorted(traces.values(), key=lambda trace: min(map(min, trace.values())))
-        shares = [dict(chain(*map(dict.items, some))) for some in self._shares(in_order)]
-        tasks = [(own, {one: owners[one] for one in owners if one in own}) for own in shares]
-        return self._run(_read, tasks, setup)
+    def assemble(self, traces: list[TraceLocation], setup: ProjectSetup) -> list[AssembledTrace]:
+        return self._run(_assemble, traces, setup)
 
-    def grade(self, drafts: list[Draft], setup: ProjectSetup) -> list[TranscriptRows]:
-        return self._run(_grade, [(some,) for some in self._shares(drafts)], setup)
+    def grade(
+        self, drafts: list[Draft], setup: ProjectSetup
+    ) -> Generator[list[TranscriptRows], None, None]:
+        yield self._run(_grade, drafts, setup)
 
     def close(self) -> None:
         leave()
 
     def _ship(self, setup: ProjectSetup) -> None:
+        """Join the cluster again, which sends it the project's current files."""
         leave()
         self._cpus = join(self._address, self._project)
-        self._luggage = NodeConfig(self._project, [*_S3_VARIABLES, *setup.config.env])
+        self._node_config = NodeConfig(self._project, [*_S3_VARIABLES, *setup.config.env])
         self._shipped = setup
 
-    def _shares(self, items: list[Item]) -> list[list[Item]]:
-        size = min(max(ceil(len(items) / self._cpus), _SMALLEST_TASK), _LARGEST_TASK)
-        return [items[start : start + size] for start in range(0, len(items), size)]
-
     def _run(
-        self, work: Callable[..., list[Item]], tasks: Sequence[tuple[Any, ...]], setup: ProjectSetup
-    ) -> list[Item]:
-        if setup is not self._shipped:  # the project's files were edited
+        self,
+        work: Callable[[NodeConfig, str, list[Item]], list[Result]],
+        items: list[Item],
+        setup: ProjectSetup,
+    ) -> list[Result]:
+        """Split the items into tasks, and return all that the tasks return."""
+        if setup is not self._shipped:  # The project's files were edited.
             self._ship(setup)
+        size = min(max(ceil(len(items) / self._cpus), _SMALLEST_TASK), _LARGEST_TASK)
         remote = ray.remote(max_retries=RETRIES, scheduling_strategy="SPREAD")(work)
-        jobs = [remote.remote(self._luggage, self._lake, *task) for task in tasks]
+        jobs = [
+            remote.remote(self._node_config, self._lake, items[start : start + size])
+            for start in range(0, len(items), size)
+        ]
         return list(chain.from_iterable(results(jobs, self._stop)))
 
 
-def _read(
-    luggage: NodeConfig, lake: str, places: BatchesByTrace, owners: dict[str, str]
-) -> list[AssembledTrace]:
-    maker, setup = _unpacked(luggage, lake)
-    return maker.read(places, owners, setup)
+def _assemble(config: NodeConfig, lake: str, traces: list[TraceLocation]) -> list[AssembledTrace]:
+    processor, setup = _node_processor(config, lake)
+    return processor.assemble(traces, setup)
 
 
-def _grade(luggage: NodeConfig, lake: str, drafts: list[Draft]) -> list[TranscriptRows]:
-    maker, setup = _unpacked(luggage, lake)
-    return maker.grade(drafts, setup)
+def _grade(config: NodeConfig, lake: str, drafts: list[Draft]) -> list[TranscriptRows]:
+    processor, setup = _node_processor(config, lake)
+    return list(chain.from_iterable(processor.grade(drafts, setup)))
 
 
-def _unpacked(luggage: NodeConfig, lake: str) -> tuple[LocalProcessor, ProjectSetup]:
-    """Once in each of Ray's processes, which serves one shipment only."""
+def _node_processor(config: NodeConfig, lake: str) -> tuple[LocalProcessor, ProjectSetup]:
+    """Return this process's processor and setup, which are made on first use.
+
+    They cannot go stale, since Ray starts new processes when the project is shipped again.
+    """
     if not _on_this_node:
-        project = luggage.unpack()
-        database = LakeDatabase(lake, Path(tempfile.gettempdir()), None)
-        _on_this_node.append(
-            (LocalProcessor(LakeSpans(database), database.traces_per_write), ProjectSetup(project))
-        )
+        project = config.unpack()
+        spans = LakeSpans(LakeDatabase(lake, Path(tempfile.gettempdir()), None))
+        _on_this_node.append((LocalProcessor(spans, is_parallel=False), ProjectSetup(project)))
         collect_garbage_rarely()
     return _on_this_node[0]

@@ -152,7 +152,7 @@ def _public_routes(api: Api, guard: Guard, threads: Threads) -> APIRouter:
     @router.get("/healthz")
     async def health() -> Health:
         """Answer 200 while traces can be stored, and otherwise 503."""
-        if problem := await health_threads.run(api.health.problem):
+        if problem := await health_threads.run(api.pipeline.health.problem):
             raise Refused(503, f"{problem.brief}. See `afterrun status`.")
         return Health(status="ok")
 
@@ -191,7 +191,7 @@ def _public_routes(api: Api, guard: Guard, threads: Threads) -> APIRouter:
     async def feedback(body: Annotated[FeedbackRequest, Depends(_feedback_body)]) -> FeedbackStored:
         """Record a verdict or a score, which becomes a grade once its transcript is there."""
         batch = Batch(logs=[_feedback_record(body)])
-        if rejected := await threads.run(api.intake.from_exporter, batch):
+        if rejected := await threads.run(api.pipeline.intake.from_exporter, batch):
             raise Refused(400, next(iter(rejected)))
         return FeedbackStored(status="stored")
 

@@ -4,8 +4,9 @@ import ipaddress
 import logging
 import os
 import socket
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from starlette.routing import BaseRoute
@@ -15,11 +16,12 @@ from afterrun.api.operations import Api
 from afterrun.client import announce_server, open_or_find
 from afterrun.collector.otlp import Receiver, grpc
 from afterrun.errors import AfterrunError
-from afterrun.pipeline.background import upkeep_of_server
-from afterrun.pipeline.memory import collect_garbage_rarely, share_one_heap
+from afterrun.graders.pool import collect_garbage_rarely
+from afterrun.pipeline.background import BackgroundJob, share_one_heap
 from afterrun.project.settings import Project
 from afterrun.server.app import make_app
 from afterrun.server.auth import Guard
+from afterrun.store.database import StorageFault
 
 Pages = Callable[[Project, Api, Guard], Sequence[BaseRoute]]
 
@@ -53,9 +55,11 @@ def serving(
         # gRPC reports a busy port in a page of its own logging, so try the port first.
         with _listen(host, grpc_port, "--grpc-port") as probe:
             grpc_address = webserver.address_of(probe)
-        receiver = Receiver(api.intake.from_exporter, guard.check_sender, api.refusals.note)
+        receiver = Receiver(
+            api.pipeline.intake.from_exporter, guard.check_sender, api.refusals.note
+        )
         url = api.url = f"http://{webserver.address_of(listener)}"
-        stack.enter_context(upkeep_of_server(api))
+        stack.enter_context(_background_jobs(api, url))
         stack.enter_context(grpc.serving(grpc_address, receiver))
         app = make_app(api, receiver, guard, pages(project, api, guard))
         stack.enter_context(webserver.serving(app, listener))
@@ -64,6 +68,21 @@ def serving(
             stack.enter_context(announce_server(project, local_url, guard.local_token))
         collect_garbage_rarely()
         yield Running(url, grpc_address, graders if is_alone else None)
+
+
+@contextmanager
+def _background_jobs(api: Api, url: str) -> Iterator[None]:
+    def note_refusals() -> None:
+        api.refusals.write(api.setup.redactor().value)
+
+    stop = threading.Event()
+    jobs = [BackgroundJob("noting refusals", note_refusals, 10)]
+    try:
+        with api.pipeline.running(jobs + api.pipeline.server_jobs(stop, url, api.expire), stop):
+            yield
+    finally:
+        with suppress(StorageFault):  # A full disk must not keep the server from stopping.
+            note_refusals()
 
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:

@@ -21,7 +21,7 @@ def wait_for_judges(project: Project, start: JudgeStatus, progress: Progress) ->
     @contextmanager
     def own_desk() -> Iterator[JudgeScheduler | None]:
         with connect(project) as service:
-            yield service.judge_desk if isinstance(service, Api) else None
+            yield service.pipeline.judges if isinstance(service, Api) else None
 
     worker = None if os.environ.get(SERVER_URL) else JudgeWorker(own_desk, project.data_dir)
     status, moved_at = start, time.time()

@@ -7,9 +7,9 @@ from contextlib import closing, contextmanager
 
 from afterrun.api.operations import Api
 from afterrun.client import open_lake
-from afterrun.pipeline.background import BackgroundJob, chores_of_grading, running_jobs
-from afterrun.pipeline.memory import collect_garbage_rarely
-from afterrun.pipeline.processor import LocalProcessor, TraceProcessor
+from afterrun.graders.pool import collect_garbage_rarely
+from afterrun.pipeline.background import BackgroundJob
+from afterrun.pipeline.processor import TYPICAL_RECORDS, LocalProcessor, TraceProcessor
 from afterrun.pipeline.scheduler import QUIET_SECONDS, Backlog, Scheduler
 from afterrun.project.settings import Project
 from afterrun.store import retention
@@ -44,11 +44,11 @@ class LakeGrader:
         self._taken: object = None
         """The list of arrivals as it was when all of it had been taken."""
         self._transcripts = _NotingStore(service)
-        stores = self._spans, self._transcripts, service.grades
+        stores = lake, self._spans, self._transcripts, service.grades
         self._pipeline = Scheduler(
             *stores, self._backlog, service.setup, maker, self._mark_progress
         )
-        self._pipeline.settling = service.pipeline.settling  # retention holds it too
+        self._pipeline.lock = service.pipeline.scheduler.lock  # retention holds it too
 
     def grade_new(self, progress: Progress) -> list[str]:
         """What has come up to now. Gives the ids of its traces."""
@@ -62,7 +62,10 @@ class LakeGrader:
     def grade_all(self, progress: Progress) -> list[str]:
         new, ids = set(self.grade_new(progress)), self._spans.trace_ids()
         new -= self._spans.with_feedback()  # feedback alone does not regrade a trace
-        old, size = [one for one in ids if one not in new], self._maker.at_once
+        old, size = (
+            [one for one in ids if one not in new],
+            self._maker.records_a_round // TYPICAL_RECORDS,
+        )
         for start in range(0, len(old), size):
             progress(start, len(old))
             self._pipeline.finish(some := old[start : start + size], again=True)
@@ -87,7 +90,7 @@ class LakeGrader:
         self._backlog.add(arrivals)
         now = time.time()
         due = self._backlog.due(now)
-        self._pipeline.settle_due(now, stop)
+        self._pipeline.process_due(now, stop)
         ids = [arrival.trace_id for arrival in due]
         left = self._spans.arrivals(list({arrival.last_batch for arrival in due}))
         self._drop_forgotten(set(ids), {arrival.trace_id for arrival in left})
@@ -127,9 +130,9 @@ def watching(project: Project, ray: str | None) -> Iterator[list[str]]:
         chores = [
             BackgroundJob("grading", lambda: grader.keep_up(stop), LOOK_SECONDS),
             BackgroundJob("compacting", grader.lake.compact, TIDY_SECONDS),
-            *chores_of_grading(service, stop, idle_seconds=2),
+            *service.pipeline.jobs_after_grading(stop, "", service.expire, idle_seconds=2),
         ]
-        with running_jobs(chores, stop, service.troubles):
+        with service.pipeline.running(chores, stop):
             yield service.check_setup()
 
 
@@ -143,7 +146,7 @@ def _grading(
         if ray is None:
             yield (
                 service,
-                LakeGrader(service, lake, LocalProcessor(LakeSpans(lake), lake.traces_per_write)),
+                LakeGrader(service, lake, LocalProcessor(LakeSpans(lake))),
             )
             return
         from afterrun.scale.grading import ClusterProcessor

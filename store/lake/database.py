@@ -307,17 +307,17 @@ class LakeSpans(SpanStore):
         )
         return [row["trace_id"] for row in found]
 
-    def _unstored(self, tables: Transaction, batch: Batch, is_live: bool) -> tuple[Batch, set[str]]:
+    def _unstored(self, tables: Transaction, batch: Batch, is_live: bool) -> Batch:
         """Return the records to store.
 
         Live records are not looked up, because searching the lake would keep exporters waiting.
         Their repeats are dropped when they are read.
         """
         if not is_live:
-            new, known = super()._unstored(tables, batch, is_live)
-            return Batch(new.spans, _new_or_unlisted_logs(tables, batch.logs, new.logs)), known
+            new = super()._unstored(tables, batch, is_live)
+            return Batch(new.spans, _new_or_unlisted_logs(tables, batch.logs, new.logs))
         spans = {(span.trace_id, span.span_id): span for span in batch.spans}
-        return Batch([*spans.values()], [*{log.digest: log for log in batch.logs}.values()]), set()
+        return Batch([*spans.values()], [*{log.digest: log for log in batch.logs}.values()])
 
     def _open_batch(self, tables: Transaction, is_live: bool) -> int:
         """Number the batch by the time, plus a random part.

@@ -18,9 +18,10 @@ from afterrun.collector.assembly import assemble
 from afterrun.collector.importers import read_file
 from afterrun.collector.otlp.decoding import from_json
 from afterrun.collector.steps import ModelCall, Usage, cost_of
+from afterrun.graders.pool import GraderPool
 from afterrun.model.spans import Batch
 from afterrun.model.values import parse_json
-from afterrun.pipeline import workers
+from afterrun.pipeline import processor
 from afterrun.pipeline.ingest import GroupCommit
 from afterrun.project.settings import Project
 from helpers import (
@@ -61,13 +62,13 @@ def test_workers_store_just_what_one_process_does(example, monkeypatch):
     odd = request(*turns[0], *turns[1], *conversation(trace=3)[1:], span(1, trace=4), *rated)
     taken = []
 
-    def make(self, stored, make=workers.Workers.make):
-        made, empty = make(self, stored)
-        taken.extend(made)
-        return made, empty
+    def run(*arguments, run=GraderPool.run):
+        results = run(*arguments)
+        taken.extend(one for one in results if isinstance(one, processor.AssembledTrace))
+        return results
 
     def stored(least):
-        monkeypatch.setattr(workers, "WORTH_STARTING", least)
+        monkeypatch.setattr(processor, "WORTH_STARTING", least)
         with connect(Project(example.root)) as service:
             batch = real_exports()
             batch.extend(from_json(odd).batch)
@@ -80,10 +81,10 @@ def test_workers_store_just_what_one_process_does(example, monkeypatch):
             service.expire(-1)
         return found
 
-    monkeypatch.setattr(workers.Workers, "make", make)
+    monkeypatch.setattr(GraderPool, "run", run)
     plain = stored(math.inf)
     assert not taken
-    assert stored(1) == plain and len(taken) > len(plain["transcripts"]) / 2 > 40
+    assert stored(1) == plain and len(taken) >= len(plain["transcripts"]) > 80
 
 
 def test_in_a_crowd_a_grader_that_dies_still_costs_one_grade_and_late_spans_count(project):

@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from afterrun.pipeline.live_setup import ProjectSetup
+from afterrun.pipeline.processor import grade_live
 from afterrun.project.settings import Project
 from helpers import (
     EXAMPLE,
@@ -37,7 +38,7 @@ def grades(project):
         project.write("afterrun.yaml", {"live": live})
         project.write("evals/graders.py", code or (EXAMPLE / "evals/graders.py").read_text())
         with closing(ProjectSetup(Project(project.root))) as setup:
-            return setup.grade(episode).grades
+            return grade_live(episode, setup.graders, setup.rules).grades
 
     return grades
 

@@ -116,9 +116,9 @@ def test_a_trace_whose_root_never_comes_is_graded_after_a_minute(support):
     with support.serving() as server:
         server.send(request(*FAILURE[1:]))
     with connect(Project(support.root)) as service:
-        service.pipeline.settle_due(time.time() + 2)
+        service.pipeline.scheduler.process_due(time.time() + 2)
         assert service.counts() == {"transcripts": 1}
-        service.pipeline.settle_due(time.time() + 61)
+        service.pipeline.scheduler.process_due(time.time() + 61)
         assert service.counts() == {"transcripts": 1, "pass": 2, "fail": 1}
 
 
@@ -182,7 +182,7 @@ def test_a_huge_growing_trace_is_assembled_less_often(tmp_path):
         service.ingest(from_json(request(*spans)).batch)
 
     def waiting_after(seconds):
-        service.pipeline.settle_due(start + seconds)
+        service.pipeline.scheduler.process_due(start + seconds)
         return service.status().waiting_traces
 
     with connect(Project(tmp_path)) as service:

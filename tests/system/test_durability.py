@@ -155,9 +155,9 @@ def test_a_trace_is_graded_after_a_failed_commit_and_a_retry(store, monkeypatch,
     with monkeypatch.context() as patch, pytest.raises(AfterrunError, match="no memory"):
         patch.setattr(store.database, "writing", failing)
         store.ingest(batch)
-    store.pipeline.settle_due(time.time() + 5)
+    store.pipeline.scheduler.process_due(time.time() + 5)
     store.ingest(batch)
-    store.pipeline.settle_due(time.time() + 5)
+    store.pipeline.scheduler.process_due(time.time() + 5)
     assert [row["grader"] for row in store.database.rows("FROM grades")] == ["kind"]
 
 

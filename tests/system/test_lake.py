@@ -60,7 +60,7 @@ def collect(project, *documents):
     """As a collector would, in this process."""
     with connect(Project(project.root)) as service:
         for document in documents:
-            assert service.intake.from_exporter(from_json(document).batch) == {}
+            assert service.pipeline.intake.from_exporter(from_json(document).batch) == {}
 
 
 @contextmanager
@@ -70,14 +70,11 @@ def grader_of(lake):
     from afterrun.workflows.lake_grading import LakeGrader
 
     with connect(Project(lake.root)) as service:
-        yield LakeGrader(
-            service, service.database, LocalProcessor(LakeSpans(service.database), 100)
-        )
+        yield LakeGrader(service, service.database, LocalProcessor(LakeSpans(service.database)))
 
 
 @pytest.fixture
 def grade_new(lake, monkeypatch):
-    monkeypatch.setattr("afterrun.pipeline.scheduler.QUIET_SECONDS", 0)
     monkeypatch.setattr("afterrun.pipeline.scheduler.QUIET_SECONDS", 0)
 
     def grade():
@@ -207,7 +204,7 @@ def test_writers_at_once_lose_and_double_nothing(lake):
 
 def test_a_collector_that_slept_through_the_logs_clean_up_still_commits(lake):
     with connect(Project(lake.root)) as sleeper:
-        sleeper.intake.from_exporter(from_json(request(*turn(1))).batch)
+        sleeper.pipeline.intake.from_exporter(from_json(request(*turn(1))).batch)
         assert sleeper.trace_ids() == [trace_id(1)]
         collect(lake, *(request(*turn(number)) for number in (2, 3, 4)))
         for table in ("spans", "arrivals"):
@@ -216,7 +213,7 @@ def test_a_collector_that_slept_through_the_logs_clean_up_still_commits(lake):
                 os.utime(entry, (0, 0))
             delta(lake, table).cleanup_metadata()
             assert not list(folder_of(lake, table).glob("_delta_log/*2.json"))
-        sleeper.intake.from_exporter(from_json(request(*turn(5))).batch)
+        sleeper.pipeline.intake.from_exporter(from_json(request(*turn(5))).batch)
         assert len(sleeper.trace_ids()) == 5
     assert lake.json("grade")["transcripts"] == 5
 

@@ -75,7 +75,7 @@ def _problems(visit: Visit) -> list[str]:
         visit.store.check_setup()
     except AfterrunError as problem:
         return [str(problem)]
-    return [*visit.store.troubles.values(), *filter(None, [visit.store.upgrade_step()])]
+    return [*visit.store.pipeline.troubles.values(), *filter(None, [visit.store.upgrade_step()])]
 
 
 def _summed(volumes: list[Volume]) -> Volume:

@@ -78,7 +78,7 @@ class Visit:
 
     def page(self, template: str, status: int = 200, **values: object) -> Response:
         # Other statuses may be answers to someone who has not signed in.
-        problem = self.store.health.problem() if status == 200 else None
+        problem = self.store.pipeline.health.problem() if status == 200 else None
         shared = {
             "storage_problem": problem and problem.detail,
             "given": self.given,

@@ -7,6 +7,7 @@ import pytest
 from afterrun.graders.claim_phrases import claims_in, sentences_in
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition, Transcript
 from afterrun.pipeline.live_setup import ProjectSetup
+from afterrun.pipeline.processor import grade_live
 from afterrun.project.settings import Project
 from helpers import (
     EXAMPLE,
@@ -67,7 +68,7 @@ def grade(project):
         project.write("afterrun.yaml", {"live": [entry], "synonyms": [["Av.", "Avenida"]]})
         project.write("evals/tools.yaml", (EXAMPLE / "evals/tools.yaml").read_text())
         with closing(ProjectSetup(Project(project.root))) as setup:
-            [found] = setup.grade(episode).grades
+            [found] = grade_live(episode, setup.graders, setup.rules).grades
         return found
 
     return grade

@@ -8,6 +8,7 @@ from afterrun import AfterrunError
 from afterrun.graders.catalog import Catalog
 from afterrun.model.transcript import ToolCall, ToolDefinition
 from afterrun.pipeline.live_setup import ProjectSetup
+from afterrun.pipeline.processor import grade_live
 from afterrun.project.settings import Project
 from helpers import EXAMPLE, NEW, OLD, RULE, call, get_order, transcript, update_address
 
@@ -36,7 +37,7 @@ def grades(project):
         project.write("afterrun.yaml", {"live": live})
         project.write("evals/graders.py", (EXAMPLE / "evals/graders.py").read_text())
         with closing(ProjectSetup(Project(project.root))) as setup:
-            return setup.grade(episode).grades
+            return grade_live(episode, setup.graders, setup.rules).grades
 
     return grades
 

@@ -1,0 +1,327 @@
+"""Worker processes for graders, so that one that hangs or dies costs a single `error` grade.
+
+A grader that may stall is never run by the process that calls it. It runs in a worker, under the
+time limit `grader_timeout`. The pipeline also hands whole jobs to workers, to use several cores.
+
+A worker builds its own graders from the project's files, since the user's functions cannot be
+pickled. It tells its parent when each grader starts and what grade it gave. So when a worker is
+lost, the parent knows which grader is to blame, and a new worker repeats no finished grader.
+"""
+
+import faulthandler
+import gc
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from importlib import import_module
+from queue import LifoQueue
+from typing import Any, BinaryIO, NamedTuple, Protocol, TypeVar
+
+from afterrun.errors import describe
+from afterrun.graders.grader import Grader
+from afterrun.model.grading import Episode, Grade
+from afterrun.project.yaml_files import YamlFile
+
+T = TypeVar("T")
+
+Runner = Callable[[YamlFile, str, Grader, Episode], Grade]
+"""Runs a grader under the time limit. The file and the key say where the grader is listed."""
+
+_MOST_WORKERS = 4  # One process feeds them all, and cannot keep more busy.
+_STRIKES = 3
+_PAUSE_SECONDS = 300
+_LOAD_SECONDS = 120
+_SLACK_SECONDS = 0.1
+_PAUSED = f"not run: it hung or died {_STRIKES} times in a row. Fix it; then regrade."
+_DIED = "the grader ended its own process"
+
+
+class _Catalog(Protocol):
+    def build(self, file: YamlFile, key: str) -> list[Grader]: ...
+
+
+class JobFailed(Exception):
+    """A worker could not finish a job, for a reason other than one of its graders."""
+
+
+class _Request(NamedTuple):
+    listing: bytes
+    """The file and the key that list the graders, pickled, so that a worker can cache by it."""
+    job: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    known: dict[tuple[str, str], Grade]
+    """By transcript id and grader name, the grades from workers that were lost during this job."""
+    paused: set[str]
+
+
+class _Started(NamedTuple):
+    """A worker's message that it is about to run a grader. The grade follows."""
+
+    transcript_id: str
+    grader: str
+    at: float
+
+
+class _Finished(NamedTuple):
+    """A worker's last message about a job."""
+
+    result: Any
+    problem: str | None = None
+
+
+class GraderPool:
+    """Up to one worker for each core. Each starts when it is first needed, and ends with the pool.
+
+    `load(runner=...)` makes the catalog inside a worker, so it has to be picklable. With `pauses`,
+    a grader that hangs or dies three times in a row is left out for five minutes.
+    """
+
+    def __init__(self, load: Callable[..., _Catalog], timeout: float, pauses: bool = False) -> None:
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+        self.size = min(cores or 1, _MOST_WORKERS)
+        self.is_warm = False
+        """Whether `warm_up` has started every worker."""
+        self._timeout, self._pauses = timeout, pauses
+        self._workers = [_Worker(load, timeout) for _ in range(self.size)]
+        self._idle = LifoQueue[_Worker]()  # Callers that take turns reuse one worker.
+        for worker in self._workers:
+            self._idle.put(worker)
+            weakref.finalize(self, worker.close)
+        self._strikes: Counter[str] = Counter()
+        self._paused_until: dict[str, float] = {}
+
+    def grade(self, file: YamlFile, key: str, grader: Grader, episode: Episode) -> Grade:
+        """Run one grader in a worker. The episode has to be picklable."""
+        if grader.name in self._paused():
+            return grader.signed(Grade("error", _PAUSED))
+        try:
+            return self.run(file, key, _grade_by_name, grader.name, episode)
+        except JobFailed as problem:
+            self._strike(grader.name)
+            return grader.signed(Grade("error", str(problem)))
+
+    def run(self, file: YamlFile, key: str, job: Callable[..., T], *arguments: object) -> T:
+        """Return `job(graders, *arguments)` from a worker, for the graders listed in the file.
+
+        If a grader hangs or dies, it gets an `error` grade, and a new worker runs the job again
+        with the grades that are known by then. So a job may grade a transcript only once with each
+        grader, and must have no other effects. Any other failure raises JobFailed.
+        """
+        listing = pickle.dumps((YamlFile(file.path, {key: (file.data or {}).get(key)}), key))
+        known: dict[tuple[str, str], Grade] = {}
+        with self._borrowed() as worker:
+            while True:
+                running = None
+                for message in worker.ask(_Request(listing, job, arguments, known, self._paused())):
+                    if isinstance(message, _Started):
+                        running = message
+                    elif isinstance(message, Grade) and running:
+                        known[running.transcript_id, running.grader] = message
+                        self._strikes[running.grader], running = 0, None
+                    elif message.problem:
+                        raise JobFailed(f"the grader could not be run: {message.problem}")
+                    else:
+                        result: T = message.result
+                        return result
+                if running is None:
+                    raise JobFailed(_DIED)
+                known[running.transcript_id, running.grader] = self._blame(running)
+
+    def warm_up(self, *modules: str) -> None:
+        """Start every worker without waiting for it, and have it import these modules."""
+        if not self.is_warm:
+            self.is_warm = True
+            with suppress(OSError):  # The first job will meet the error again.
+                for worker in self._workers:
+                    worker.start(*modules)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+
+    @contextmanager
+    def _borrowed(self) -> Iterator["_Worker"]:
+        worker = self._idle.get()
+        try:
+            yield worker
+        finally:
+            self._idle.put(worker)
+
+    def _blame(self, running: _Started) -> Grade:
+        """Return the grade of a grader whose worker was lost."""
+        self._strike(running.grader)
+        if time.monotonic() - running.at < self._timeout:
+            return Grade("error", _DIED)
+        reason = f"the grader ran for over {self._timeout:g} seconds (`grader_timeout`)"
+        return Grade("error", reason)
+
+    def _strike(self, name: str) -> None:
+        self._strikes[name] += 1
+        if self._pauses and self._strikes[name] >= _STRIKES:
+            self._paused_until[name] = time.monotonic() + _PAUSE_SECONDS
+
+    def _paused(self) -> set[str]:
+        now = time.monotonic()
+        return {name for name, until in self._paused_until.copy().items() if now < until}
+
+
+def _grade_by_name(graders: list[Grader], name: str, episode: Episode) -> Grade:
+    return next(grader for grader in graders if grader.name == name)(episode)
+
+
+class _Worker:
+    """The parent's side of one worker, whose process is started again after it was lost."""
+
+    def __init__(self, load: Callable[..., _Catalog], timeout: float) -> None:
+        self._load, self._timeout = load, timeout
+        self._process: subprocess.Popen[bytes] | None = None
+        self._is_set_up = self._is_busy = False
+        self._starting = threading.Lock()
+
+    def start(self, *modules: str) -> "subprocess.Popen[bytes]":
+        with self._starting:
+            if self._process is None:
+                self._process = subprocess.Popen(
+                    [
+                        sys.executable,
+                        "-P",
+                        "-c",
+                        f"from {__name__} import serve; serve()",
+                        *modules,
+                    ],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    pipesize=2**20,
+                    start_new_session=True,  # Ctrl-C must not count as a grader's fault.
+                )
+            return self._process
+
+    def ask(self, request: _Request) -> Iterator[Any]:
+        """Yield the worker's messages. They end with `_Finished`, unless the worker is lost."""
+        data = pickle.dumps(request)
+        # A worker whose last job was interrupted would answer that job first.
+        if self._is_busy or (self._process and self._process.poll() is not None):
+            self.close()
+        try:
+            process = self.start()
+            assert process.stdin and process.stdout
+            self._is_busy = True
+            if not self._is_set_up:
+                # The path goes along, since pytest and the user's scripts add to it.
+                pickle.dump((sys.path, self._load, self._timeout), process.stdin)
+                self._is_set_up = True
+            process.stdin.write(data)
+            process.stdin.flush()
+            while self._is_busy:
+                message = pickle.load(process.stdout)
+                self._is_busy = not isinstance(message, _Finished)
+                yield message
+        except (EOFError, OSError, pickle.UnpicklingError):
+            self.close()
+
+    def close(self) -> None:
+        """End the process, and whatever its graders have started."""
+        process, self._process = self._process, None
+        self._is_set_up = self._is_busy = False
+        if process:
+            with suppress(OSError), process:
+                if sys.platform == "win32":
+                    process.kill()
+                elif process.returncode is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+
+
+class _Server:
+    """The worker's own side: it runs the jobs that its parent sends, one after the other."""
+
+    def __init__(self, requests: BinaryIO, replies: BinaryIO, nowhere: int) -> None:
+        self._requests, self._replies, self._nowhere = requests, replies, nowhere
+        sys.path[:], self._load, self._timeout = pickle.load(requests)
+        self._catalog: _Catalog | None = None
+        self._graders = lru_cache(64)(self._build)
+        self._timer_set_at = float("-inf")
+
+    def serve(self) -> None:
+        while True:
+            self._request: _Request = pickle.load(self._requests)
+            try:
+                graders = self._graders(self._request.listing)
+                result = self._request.job(graders, *self._request.arguments)
+                self._stop_timer()
+                self._send(_Finished(result))
+            except Exception as error:
+                self._stop_timer()
+                self._send(_Finished(None, describe(error)))
+
+    def _build(self, listing: bytes) -> list[Grader]:
+        if self._catalog is None:
+            self._start_timer(_LOAD_SECONDS)
+            self._catalog = self._load(runner=self._run)
+            self._stop_timer()
+            collect_garbage_rarely()
+        return self._catalog.build(*pickle.loads(listing))
+
+    def _run(self, file: YamlFile, key: str, grader: Grader, episode: Episode) -> Grade:
+        """Run a grader that may stall, and tell the parent of its start and its grade."""
+        transcript_id = episode.transcript.id
+        if known := self._request.known.get((transcript_id, grader.name)):
+            return grader.signed(known)
+        if grader.name in self._request.paused:
+            return grader.signed(Grade("error", _PAUSED))
+        self._send(_Started(transcript_id, grader.name, time.monotonic()))
+        self._start_timer(self._timeout)
+        self._send(grade := grader.run(episode))
+        return grade
+
+    def _send(self, message: object) -> None:
+        self._replies.write(pickle.dumps(message))
+        self._replies.flush()
+
+    def _start_timer(self, seconds: float) -> None:
+        """End this process after so many seconds.
+
+        The timer is in C, so it ends even a regular expression that holds the interpreter's lock.
+        Setting it starts a thread, which takes longer than most graders, so a recent one is kept.
+        """
+        if (now := time.monotonic()) - self._timer_set_at > _SLACK_SECONDS:
+            self._timer_set_at = now
+            limit = seconds + _SLACK_SECONDS
+            faulthandler.dump_traceback_later(limit, exit=True, file=self._nowhere)
+
+    def _stop_timer(self) -> None:
+        faulthandler.cancel_dump_traceback_later()
+        self._timer_set_at = float("-inf")
+
+
+def serve() -> None:
+    """Be a worker until the parent closes the pipe. The arguments are modules to import first."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nowhere, 0)
+    os.dup2(2, 1)  # What graders print goes to standard error.
+    sys.stdout = sys.stderr
+    if sys.platform != "win32":
+        # A process that a grader forks must not hold the pipe, or the parent would miss our end.
+        os.register_at_fork(after_in_child=lambda: os.dup2(nowhere, replies.fileno()))
+    for module in sys.argv[1:]:
+        import_module(module)
+    with suppress(EOFError, BrokenPipeError):
+        _Server(requests, replies, nowhere).serve()
+
+
+def collect_garbage_rarely() -> None:
+    """Tune the garbage collector of a process that handles many traces.
+
+    Traces are many small objects with few cycles, which would be scanned again and again.
+    """
+    gc.freeze()
+    gc.set_threshold(100_000, 10, 10)
