@@ -30,7 +30,7 @@ def project(tmp_path):
 
 @pytest.fixture
 def store(project):
-    """The project's service in this process, with the grader `kind`, which passes a "please"."""
+    """The project's Api in this process, with the grader `kind`, which passes a "please"."""
     project.write("afterrun.yaml", {"live": [{"contains": "please", "name": "kind"}]})
     with connect(Project(project.root)) as service:
         yield service

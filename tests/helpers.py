@@ -29,7 +29,7 @@ RULE = "shipped_orders_keep_their_address"
 
 
 def shared(name):
-    """Data that is kept beside the repository."""
+    """Return the path of data that is kept beside the repository, or skip the test."""
     path = ROOT.parent / "shared" / name
     if not path.exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs ../shared/{name}")
@@ -37,7 +37,7 @@ def shared(name):
 
 
 def export(run, stack="pydantic-ai"):
-    """The files of a real export, and its trace ids."""
+    """Return the files of a real export, and its trace ids."""
     folder = TRACES / stack / run
     return sorted(folder.glob("*.pb")), json.loads((folder / "expected.json").read_text())[
         "trace_ids"
@@ -85,7 +85,7 @@ class Server:
 
 @contextmanager
 def served(api):
-    """Serve an open store's API in this process. Yields the server and the token of commands."""
+    """Serve an open store's API in this process, and yield the server and the commands' token."""
     from afterrun import webserver
     from afterrun.collector.otlp import Receiver
     from afterrun.server.app import make_app
@@ -100,8 +100,10 @@ def served(api):
 
 @contextmanager
 def listening(answer):
-    """A loopback server. `answer` gets each POST, with its `body`, and gives the reply's status,
-    body and headers. The server's `posts` lists them."""
+    """Run a loopback server, whose `posts` lists the requests that it got.
+
+    `answer` is given each POST, with its `body`, and returns the reply's status, body and headers.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -175,7 +177,7 @@ class Workspace:
         return self.json("sql", query)
 
     def error(self, *words, env=None):
-        """The one line with which the command refuses."""
+        """Run a command that must refuse, and return its one line of error."""
         [line] = self.run(*words, status=2, env=env).stderr.splitlines()
         assert line.startswith("error: ") and "unexpected " not in line[:20], line
         return line
@@ -199,7 +201,7 @@ class Workspace:
 
 
 def take(store, *documents):
-    """Imports each in turn, in this process."""
+    """Import and grade each OTLP document in turn, in this process."""
     for document in documents:
         store.finish(store.ingest(from_json(document).batch).trace_ids)
 
@@ -241,7 +243,7 @@ def key_values(attributes):
 
 
 def span(number, attributes=None, parent=1, trace=1, at=None, until=None, **fields):
-    """In OTLP's JSON. Span 1 is the root, and spans start in the order of their numbers."""
+    """Return a span in OTLP's JSON. Span 1 is the root, and spans start in order of number."""
     start = number if at is None else at
     end = until or (1000 if number == 1 else start + 0.5)
     return {
@@ -343,7 +345,7 @@ def _exchange(made):
 
 
 def moved_to(spans, seconds):
-    """The same spans, starting at this time."""
+    """Shift the spans so that they start at this time, and return them."""
     shift = int(seconds * 10**9) - int(spans[0]["startTimeUnixNano"])
     for one in spans:
         one |= {key: str(int(one[key]) + shift) for key in ("startTimeUnixNano", "endTimeUnixNano")}
@@ -351,7 +353,7 @@ def moved_to(spans, seconds):
 
 
 def chat_log(*answers):
-    """One line for each answer, with the ids c0, c1 and so on."""
+    """Return a chat log with one line for each answer, with the ids c0, c1 and so on."""
     lines = [
         {
             "id": f"c{n}",
@@ -371,13 +373,13 @@ def assembled(*spans, logs=(), prices=None):
 
 
 def labelled(spans, **labels):
-    """Puts attributes on the root; `__` stands for a dot."""
+    """Add attributes to the root span. In a name, `__` stands for a dot."""
     spans[0]["attributes"] += key_values({k.replace("__", "."): v for k, v in labels.items()})
     return spans
 
 
 def on_disk(project):
-    """Every byte in the data folder, and every value in every table."""
+    """Return every byte in the data folder and every value in every table, as text."""
     values = project.sql(
         " union all ".join(
             f"select t::varchar as row from internal.{table} t"

@@ -37,7 +37,7 @@ def unpack(folder, kind, release=FIRST_RELEASE):
 
 @contextmanager
 def with_judge(project):
-    """A scripted judge, in place of the one that the project was made with."""
+    """Put a scripted judge in place of the one that the project was made with."""
     ruling = calls("verdict", {"reasoning": "It is.", "quote": "", "verdict": "pass"})
     with listening(lambda post: ruling) as judge:
         config = project.yaml("afterrun.yaml")
@@ -47,7 +47,7 @@ def with_judge(project):
 
 
 def assert_has_every_row(project, printed):
-    """Of every view, in the columns that the release had."""
+    """Check that each view still has the rows and columns that the release printed."""
 
     def in_order(rows):
         return sorted(json.dumps(row, sort_keys=True) for row in rows)
@@ -61,5 +61,5 @@ def assert_has_every_row(project, printed):
 
 
 def as_migrated(trial):
-    """The first release let a trial keep its score when the agent crashed."""
+    """Return a trial's row after migration. The first release left a crashed trial its score."""
     return trial | {"score": 0.0} if "the agent crashed" in (trial["reason"] or "") else trial

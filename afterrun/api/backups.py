@@ -74,7 +74,7 @@ def write_key(path: Path, key: bytes) -> None:
 
 
 def record_key_missing(database: Database, key_in_use: bytes) -> None:
-    """Record that the store was restored without its key, if any user or session id is a stand-in."""
+    """Record a restore without the key, if any stored user or session id is a stand-in."""
     query = (
         "SELECT id FROM internal.transcripts"
         " WHERE contains(user_id, $1) OR contains(session_id, $1) LIMIT 1"

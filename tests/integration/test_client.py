@@ -42,6 +42,7 @@ FAILED, PASSED = trace_id(1), trace_id(2)
 TRACES = request(
     *labelled(conversation(get_order("shipped"), update_address()), session__id="s", user__id="u"),
     *conversation(get_order(), update_address(), trace=2),
+    *conversation(trace=3),
 )
 GRADES = [Grade("fail", reason="não", grader="kind")]
 TRIAL = Trial("t", 0, "fail", 0.0, "no", transcript(get_order()), GRADES, OutcomeSummary([], None))
