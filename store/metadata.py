@@ -103,3 +103,6 @@ def record_sign_out(database: Database, ticket: str | None, expires_at: float) -
         past = "SELECT DISTINCT expires_at FROM internal.sign_outs WHERE expires_at < ?"
         tables.delete("sign_outs", "expires_at", tables.columns(past, time.time())["expires_at"])
         tables.insert("sign_outs", [{"ticket": ticket, "expires_at": expires_at}])
+
+
+TICKET_SECONDS = 14 * 86400

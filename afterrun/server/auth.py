@@ -15,9 +15,9 @@ from afterrun.collector.otlp import Refused
 from afterrun.errors import AfterrunError
 from afterrun.store import metadata
 from afterrun.store.database import Database, StorageFault
+from afterrun.store.metadata import TICKET_SECONDS
 
 INGEST_TOKEN = "AFTERRUN_INGEST_TOKEN"
-TICKET_SECONDS = 14 * 86400
 
 _MIN_TOKEN_LENGTH = 16
 

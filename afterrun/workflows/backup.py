@@ -15,7 +15,6 @@ from afterrun.client import SERVER_URL, connect, hold_file
 from afterrun.errors import AfterrunError
 from afterrun.project.settings import Project, owner_only, secret_key
 from afterrun.project.yaml_files import short_path
-from afterrun.server.auth import TICKET_SECONDS
 from afterrun.store.file import (
     FileDatabase,
     add_backup_key,
@@ -23,7 +22,7 @@ from afterrun.store.file import (
     holds_data,
     read_backup_key,
 )
-from afterrun.store.metadata import needs_grading, record_sign_out
+from afterrun.store.metadata import TICKET_SECONDS, needs_grading, record_sign_out
 from afterrun.store.summaries import row_counts
 from afterrun.workflows.common import Progress
 

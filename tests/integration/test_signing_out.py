@@ -4,9 +4,10 @@ import time
 
 import pytest
 
-from afterrun.server.auth import TICKET_SECONDS, Tickets
+from afterrun.server.auth import Tickets
 from afterrun.store import metadata
 from afterrun.store.database import StorageFault
+from afterrun.store.metadata import TICKET_SECONDS
 from helpers import Workspace
 from lakes import need_scale
 

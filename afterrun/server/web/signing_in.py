@@ -5,8 +5,8 @@ import re
 from starlette.responses import Response
 
 from afterrun.collector.otlp import Refused
-from afterrun.server.auth import TICKET_SECONDS
 from afterrun.server.web.visit import Visit, redirect
+from afterrun.store.metadata import TICKET_SECONDS
 
 
 def form(visit: Visit, problem: str | None = None) -> Response:
