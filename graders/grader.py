@@ -65,7 +65,8 @@ def built_in(
     - `revision` starts at "1". Raise it when the same episode and settings can get another verdict,
       and only then, since that restarts users' trends.
     - `reads_state` says that it reads `episode.outcome`, so the tool rules count in its version.
-    - `may_stall` says that it runs the user's regular expressions on untrusted text.
+    - `may_stall` says that it runs the user's regular expressions on untrusted text, so it is run
+      in a worker process, under the time limit.
     """
 
     def declare(function: _CheckT) -> _CheckT:

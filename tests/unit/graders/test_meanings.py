@@ -106,7 +106,7 @@ def verdicts_of(grader):
             made, lambda: live_outcome(made, RULES), lambda: live_outcome(RUNS[0], RULES)
         )
 
-    return "".join(grader(episode(made)).verdict[0] for made in RUNS)
+    return "".join(grader.run(episode(made)).verdict[0] for made in RUNS)
 
 
 def asked_by(judge):
