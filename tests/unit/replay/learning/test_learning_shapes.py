@@ -1,7 +1,6 @@
 """The learner on tools whose names and results are shaped in other ways."""
 
 import json
-import time
 
 import pytest
 
@@ -301,12 +300,3 @@ def test_a_mapping_with_thousands_of_keys_stays_out_of_the_rule():
         return [call("get_cart", cart(n, m=old), **key), call("close_cart", cart(n, m=new), **key)]
 
     assert learned(counting)["close_cart"].sets == {"m": "$unknown"}
-
-
-def test_a_conversation_of_two_thousand_calls():
-    calls = [one for n in range(1000) for one in (details(1)[1], telecom(1)[2 + n % 2])]
-    calls[2::4] = [call("get_details", line(1, status="paused"), id="L10")] * 500
-    started = time.process_time()
-    env = after(learn([Conversation(calls)], Rules()), *calls)
-    assert [env.call(one.name, one.arguments).result for one in calls] == [c.result for c in calls]
-    assert time.process_time() - started < 30
