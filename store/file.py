@@ -127,15 +127,11 @@ class FileDatabase(Database):
         self, ids: set[str], log_digests: set[str], request: str, dry_run: bool
     ) -> list[str]:
         erased = sorted(ids)
-        if not dry_run and (ids or log_digests or self.needs_purging):
+        if not dry_run and (ids or log_digests or self._purge_marker.exists()):
             with self.purging():
                 erase(self, erased, sorted(log_digests))
                 erase_owners(self, erased)
         return erased
-
-    @property
-    def needs_purging(self) -> bool:
-        return self._purge_marker.exists()
 
     def checkpoint(self) -> None:
         """Move everything that is committed from the log into the file itself.

@@ -125,11 +125,11 @@ class RecordSource:
 
     @cached_property
     def seed_at_start(self) -> Seed:
-        return recover_seed([], self.conversation.calls, self.rules, self.conversation.setting)
+        return recover_seed([], self.conversation.calls, self.rules, self.conversation.context)
 
     @cached_property
     def _records_at_end(self) -> tuple[Seed, set[RecordId]]:
-        return final_records(self.conversation.calls, self.rules, self.conversation.setting)
+        return final_records(self.conversation.calls, self.rules, self.conversation.context)
 
     def records_nearest_to(self, promoted: Transcript) -> tuple[Seed, set[RecordId]]:
         """Return the records as they were nearest in time to `promoted`, and the deleted ones.
@@ -198,7 +198,7 @@ class _Borrowing:
 
     def __init__(self, builder: SeedBuilder, promoted: Transcript) -> None:
         self._builder, self._promoted, self._rules = builder, promoted, builder.rules
-        self._said = Conversation.of(promoted).said
+        self._said = Conversation.of(promoted).user_text
         self._effects = builder.effects()
         self._sources: list[RecordSource] = []
         self._bytes = self._records = 0
@@ -346,7 +346,7 @@ def _nearest_first(sources: Iterable[RecordSource], promoted: Transcript) -> lis
 
     tenant = _tenant(CallContext.of(promoted))
     return sorted(
-        (one for one in sources if _tenant(one.conversation.setting) == tenant), key=distance
+        (one for one in sources if _tenant(one.conversation.context) == tenant), key=distance
     )
 
 

@@ -44,9 +44,9 @@ class Conversation:
     """The tool calls of one conversation, with who asked and what they said."""
 
     calls: list[ToolCall]
-    setting: CallContext = field(default_factory=CallContext)
+    context: CallContext = field(default_factory=CallContext)
     session: str | None = None
-    said: str = ""
+    user_text: str = ""
     """The user's messages."""
     delegating: list[ToolCall] = field(default_factory=list)
     """The calls inside which a sub-agent ran."""
@@ -73,7 +73,7 @@ class Conversation:
 
         Without a user id, each session counts as a different user.
         """
-        caller = self.setting.caller
+        caller = self.context.caller
         return dump_json(caller) if "user_id" in caller else self.session or str(id(self))
 
     @cached_property
@@ -156,14 +156,14 @@ class ToolUse:
     @cached_property
     def scope(self) -> dict[str, Json]:
         """Return the values and functions that a formula can use for this call."""
-        return scope_of(self.args, self.conversation.setting) | {"made_up": self._made_up}
+        return scope_of(self.args, self.conversation.context) | {"made_up": self._made_up}
 
     def was_shown(self, value: Json) -> bool:
         """Return whether the result of an earlier call held this value."""
         return self.conversation.first_shown.get(as_text(value), self.at) < self.at
 
     def _made_up(self, ids: Json) -> bool:
-        said = Mentions(self.conversation.said, self.conversation.setting.caller)
+        said = Mentions(self.conversation.user_text, self.conversation.context.caller)
         return not all(self.was_shown(one) or one in said for one in leaves(ids))
 
     def introduces(self, value: Json) -> bool:

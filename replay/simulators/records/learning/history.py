@@ -387,7 +387,7 @@ def _candidate_keys(tool: str, uses: list[ToolUse], draft: TableDraft) -> Iterat
     """Yield the lists of arguments that may give a key of this table."""
     if draft.is_keyed_by_user or (
         len(draft.key) == 1
-        and mostly(u.conversation.setting.caller.get("user_id") in draft.records for u in uses)
+        and mostly(u.conversation.context.caller.get("user_id") in draft.records for u in uses)
     ):
         yield [USER_KEY]
     if draft.is_keyed_by_user or not draft.key:

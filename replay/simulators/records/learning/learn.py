@@ -268,9 +268,9 @@ def _is_per_user(draft: TableDraft, history: WriteHistory) -> bool:
     """Return whether different users mostly saw quite different records under the same key."""
     by_key: dict[str, dict[str, Json]] = defaultdict(dict)
     for conversation, observations in history.observations.items():
-        for _, seen in observations if conversation.setting.caller else ():
+        for _, seen in observations if conversation.context.caller else ():
             if seen.table == draft.name and seen.whole:
-                by_key[seen.key].setdefault(dump_json(conversation.setting.caller), seen.fields)
+                by_key[seen.key].setdefault(dump_json(conversation.context.caller), seen.fields)
     fields = [name for name in draft.fields if name not in draft.key]
     pairs = [list(views.values())[:2] for views in by_key.values() if len(views) > 1]
     return draft.is_keyed_by_user or mostly(
@@ -296,11 +296,11 @@ def _verify(rules: Rules, tools: set[str], evidence: Evidence) -> _Failures:
     missed: Counter[str] = Counter()
     refusals_missed: Counter[str] = Counter()
     for conversation in evidence.conversations:
-        calls, context = conversation.calls, conversation.setting
+        calls, context = conversation.calls, conversation.context
         seed = recover_seed([], calls, rules, context)
         writers: list[str] = []
         blamed: set[int] = set()
-        for call, answer in rehearse_rules(calls, seed, rules, context, conversation.said):
+        for call, answer in rehearse_rules(calls, seed, rules, context, conversation.user_text):
             rule = rules[call.name]
             is_wrong = fidelity(answer, call) == "wrong"
             if is_wrong and is_refusal(call):

@@ -290,7 +290,7 @@ def _may_be_one_persons(uses: list[ToolUse]) -> bool:
 
     Conversations that name no user could all be the same user's.
     """
-    if len({use.conversation.setting.caller.get("user_id") for use in uses} - {None}) > 1:
+    if len({use.conversation.context.caller.get("user_id") for use in uses} - {None}) > 1:
         return False
     names = {place.name for place in places({"record": {"": uses[0].result}}, deepest=8)}
     is_keyed = any(naming.words(name)[-1:] == ("id",) for name in names)
@@ -310,7 +310,7 @@ def _differs_by_user(uses: list[ToolUse]) -> bool:
     """Return whether named users mostly got different answers to the same question."""
     answers: dict[str, dict[str, str]] = defaultdict(dict)
     for use in uses:
-        if caller := use.conversation.setting.caller:
+        if caller := use.conversation.context.caller:
             answers[dump_json(use.args)].setdefault(dump_json(caller), dump_json(use.result))
     shared = [by_user for by_user in answers.values() if len(by_user) > 1]
     return mostly((len({*by_user.values()}) > 1 for by_user in shared), 0.6)
@@ -485,7 +485,7 @@ def _caller_conditions(found: _Results, conditions: list[str]) -> list[str]:
     use, (record, *_) = found[0]
     options = [
         f"{place.formula} == {path_expression('context', [name])}"
-        for name, value in use.conversation.setting.caller.items()
+        for name, value in use.conversation.context.caller.items()
         for place in places({"record": record})
         if place.value == value and not any(c.startswith(f"{place.formula} ") for c in conditions)
     ]

@@ -67,7 +67,7 @@ def calls_with_state(evidence: Evidence, rules: Rules) -> dict[str, list[CallWit
     """Replay the conversations, and return each tool's calls with their records as they were."""
     by_tool = defaultdict(list)
     for conversation in evidence.conversations:
-        calls, context = [use.call for use in conversation.uses], conversation.setting
+        calls, context = [use.call for use in conversation.uses], conversation.context
         has_refusal = any(use.refused for use in conversation.uses)
         seed = recover_seed([], calls if has_refusal else [], rules, context)
         state = State(seed, rules, context, adopts=True)

@@ -356,7 +356,7 @@ def new_id_formula(values: list[Json]) -> str | None:
 
 
 def _is_now(case: Case, name: str) -> bool:
-    value, now = case.value, case.use.conversation.setting.now
+    value, now = case.value, case.use.conversation.context.now
     if type(value) in (int, float):
         return naming.is_epoch(name, value)
     if not naming.is_date(value):
