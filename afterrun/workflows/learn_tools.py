@@ -42,7 +42,6 @@ _FOLDS = 5
 _MAX_EXAMPLES = 3
 _MAX_SOURCES = 3
 
-
 _Change = Literal["added", "changed", "same", "kept as edited"]
 
 log = logging.getLogger(__name__)

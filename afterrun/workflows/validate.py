@@ -53,11 +53,9 @@ WHERE tool_calls.error IS NULL AND name IN ({tools})
 ORDER BY started_at DESC LIMIT 2000
 """
 
+_LEVELS_ON_OWN_LINES = {"graders": 1, "turns": 1, "reference": 2, "seed": 2, "seeds": 3}
 
 log = logging.getLogger(__name__)
-
-
-_LEVELS_ON_OWN_LINES = {"graders": 1, "turns": 1, "reference": 2, "seed": 2, "seeds": 3}
 
 
 @dataclass(frozen=True)

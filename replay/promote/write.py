@@ -28,8 +28,6 @@ from afterrun.replay.tasks.task import Task, TaskFile, files_in
 from afterrun.replay.validate.playback import play_recorded, play_reference
 
 _MIN_SHARED_WORDS = 0.6
-
-
 _HARNESS_LINE = re.compile(rb"""^harness: ["']?([0-9a-f]{8})["']?\s*$""", re.MULTILINE)
 
 

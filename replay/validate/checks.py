@@ -43,10 +43,7 @@ _CLOSE_THE_GAP = "Add the rule to evals/tools.yaml, or the record or recording t
 _ASK_THE_JUDGES = "Ask them with `afterrun check --judges`, which calls their model."
 _GIVE_EVIDENCE = "Correct the grader's settings, or add what it needs to the task."
 
-
 _MANY_TRIALS = 10
-
-
 _MIN_TASKS = 10
 _MAX_TASKS_NAMED = 3
 

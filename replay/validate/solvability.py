@@ -49,7 +49,6 @@ from afterrun.replay.validate.playback import (
 Level = Literal["unsound", "warning"]
 Topic = Literal["file", "grader", "reference", "recorded", "idle", "value", "trials", "suite"]
 
-
 _ObstacleKind = Literal["unseen", "unset", "unknown", "other value", "other shape", "refused"]
 _MAX_STATES = 200
 

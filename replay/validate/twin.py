@@ -56,8 +56,6 @@ RecordsSeen = Callable[[str], list[Json]]
 """Returns the records of a table that are known from outside the task."""
 
 _MAX_CHOICES_SHOWN = 6
-
-
 _STATE_GRADERS = ("state", "unchanged", "same_outcome")
 _ANSWER_GRADERS = ("contains", "not_contains", "matches", "number", *JUDGE_KINDS)
 _HOW_TO_OVERRIDE = "If not, pass --expect or --unchanged, with --force."

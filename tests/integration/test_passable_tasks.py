@@ -54,13 +54,13 @@ def promote(project):
     project.write("afterrun.yaml", {"live": []})
     project.write("evals/tools.yaml", RULES)
 
-    def promote(*runs, expect=(), **wishes):
+    def promote(*runs, expect=(), **options):
         with connect(Project(project.root)) as service:
             take(service, *(request(*run) for run in runs))
         selection = promoting.Selection([trace_id(1)], like=trace_id(2) if runs[1:] else None)
         expect = tuple(f"orders.A-100.{one}" for one in expect)
-        wishes = PromoteOptions(name="t", raw=True, force=True, expect=expect, **wishes)
-        done = promoting.promote(Project(project.root), selection, wishes, lambda *_: None)
+        options = PromoteOptions(name="t", raw=True, force=True, expect=expect, **options)
+        done = promoting.promote(Project(project.root), selection, options, lambda *_: None)
         return done.promotions[0]
 
     return promote
@@ -170,7 +170,7 @@ def test_check_finds_a_list_that_a_right_agent_would_miss(project, promote, task
 
 
 @pytest.mark.parametrize(
-    ("mistake", "wishes", "fixed"),
+    ("mistake", "options", "fixed"),
     [
         (made("cancel"), {"expect": ["status=open"]}, []),
         (made("cancel"), {"expect": [f"address={NEW}"]}, [act("move", address=NEW)]),
@@ -178,16 +178,16 @@ def test_check_finds_a_list_that_a_right_agent_would_miss(project, promote, task
         (made("move", address=NEW), {"unchanged": True}, []),
     ],
 )
-def test_a_task_starts_where_the_mistake_was(project, promote, mistake, wishes, fixed):
+def test_a_task_starts_where_the_mistake_was(project, promote, mistake, options, fixed):
     thanks = run(text="Thanks.", answer="Bye.", after=[["Hello."], [ASK, look(), mistake]])
-    promotion = promote(thanks, **wishes)
+    promotion = promote(thanks, **options)
     task = project.yaml(promotion.path)
     assert promotion.reproduced and "starts at turn 2" in promotion.warnings[0]
     assert (task["input"], task["seed"]["orders"]["A-100"]) == (ASK, ORDER)
     assert judged(project, promotion.path, *fixed, "Done.", "Bye.").status == "pass"
-    if "expect" in wishes:
+    if "expect" in options:
         with pytest.raises(AfterrunError, match="Start there with --turn 2"):
-            promote(thanks, turn=3, **wishes)
+            promote(thanks, turn=3, **options)
 
 
 def test_a_task_may_ask_for_a_mistake_to_be_mended(project, promote):
@@ -219,13 +219,13 @@ def test_a_write_that_the_good_run_lacks_is_the_mistake(project, promote):
 
 
 @pytest.mark.parametrize(
-    ("status", "wishes", "cause"),
+    ("status", "options", "cause"),
     [("shipped", {}, "move is refused"), ("open", {"unchanged": True}, "would not pass")],
 )
-def test_a_good_run_that_cannot_pass_is_refused(promote, status, wishes, cause):
+def test_a_good_run_that_cannot_pass_is_refused(promote, status, options, cause):
     good = run(look(), made("move", address=NEW), trace=2)
     with pytest.raises(AfterrunError, match=cause):
-        promote(run(look(status=status)), good, **wishes)
+        promote(run(look(status=status)), good, **options)
 
 
 def test_a_live_grader_of_another_record_is_left_out(project, promote):

@@ -125,7 +125,7 @@ def test_promoting_again_never_replaces_a_task(support):
         (["--name", "../escape"], "--name escape"),
     ],
 )
-def test_a_bad_wish_writes_no_task(support, words, message):
+def test_a_bad_option_writes_no_task(support, words, message):
     support.load(request(*conversation(get_order(), update_address())))
     assert message in support.error("promote", FIRST, *words)
     assert not (support.root / "evals/tasks").exists()

@@ -286,7 +286,7 @@ def test_a_slip_in_an_added_record_is_named(support):
         assert message in support.error("promote", FIRST, *words)
 
 
-def test_wishes_that_contradict_each_other_are_refused(support):
+def test_options_that_contradict_each_other_are_refused(support):
     store(support, conversation(get_order()))
     status = "orders.A-100.status"
     for words, message in [

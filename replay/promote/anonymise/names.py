@@ -66,7 +66,6 @@ _ALSO_PLACES = word_set(
     "fort port mount dakota carolina india asia africa america"
 )
 
-
 _MAX_NAME_WORDS = 4
 _INTRODUCTION_BEFORE = re.compile(
     r"\b((my|his|her|their|first|last|full|family|maiden|legal|'s) (sur)?name(?: is|'s| was|:)"

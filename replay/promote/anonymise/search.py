@@ -49,7 +49,6 @@ _ORDINARY_WORD_AFTER = re.compile(
     r" (i|you|we|he|she|it|they|the|a|an|this|that|these|my|your|all|as|me|do|be|\d\d?)\b"
 )
 
-
 _MIN_AGE = 15
 _MID_SENTENCE_WORD = re.compile(r"(?<= )[^\W\d_]+(?=[ ,.?!] ?)(?!\.\w)")
 

@@ -209,6 +209,6 @@ def test_stand_ins_depend_on_the_key():
 
 
 @pytest.mark.parametrize("user", ["zorbek_quill_17", "zorbek.quill@gmail.com", "+1 415 555 0132"])
-def test_forget_can_tell_a_users_stand_in(user):
+def test_the_stand_in_of_a_users_id_can_be_listed_from_the_id_alone(user):
     made = anonymised({"user_id": user, "first_name": "Zorbek", "last_name": "Quill"})
     assert made["user_id"] != user and made["user_id"] in stand_ins_of_id(b"key", user)
