@@ -11,6 +11,9 @@ from afterrun.model.values import Json, dump_json, parse_json
 from afterrun.store.database import Database, Transaction, migrations
 from afterrun.store.rows import DOCUMENT, transcript_row
 
+TICKET_SECONDS = 14 * 86400
+"""How long a sign-in to the web pages lasts, and so how long a sign-out has to be kept."""
+
 _NEEDS_GRADING = "needs grading"
 _CRASH = "^the agent (crashed|timed out): "
 
@@ -103,6 +106,3 @@ def record_sign_out(database: Database, ticket: str | None, expires_at: float) -
         past = "SELECT DISTINCT expires_at FROM internal.sign_outs WHERE expires_at < ?"
         tables.delete("sign_outs", "expires_at", tables.columns(past, time.time())["expires_at"])
         tables.insert("sign_outs", [{"ticket": ticket, "expires_at": expires_at}])
-
-
-TICKET_SECONDS = 14 * 86400

@@ -1,4 +1,4 @@
-"""`afterrun serve`: holds the store, takes OTLP and grades in the background."""
+"""Starts and stops `afterrun serve`, which takes OTLP, serves the API and grades traces."""
 
 import ipaddress
 import logging
@@ -29,17 +29,21 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Running:
+class RunningServer:
     url: str
     grpc_address: str
     graders: list[str] | None
-    """None if grading is left to `grade`."""
+    """The names of the live graders, or None with a lake, which leaves grading to `grade`."""
 
 
 @contextmanager
 def serving(
     project: Project, host: str, port: int, grpc_port: int, pages: Pages
-) -> Iterator[Running]:
+) -> Iterator[RunningServer]:
+    """Open the store, and run the HTTP and gRPC servers and the background jobs until exit.
+
+    `pages` makes the routes of the web pages.
+    """
     share_one_heap()
     with ExitStack() as stack:
         api = stack.enter_context(open_or_find(project))
@@ -63,15 +67,17 @@ def serving(
         stack.enter_context(grpc.serving(grpc_address, receiver))
         app = make_app(api, receiver, guard, pages(project, api, guard))
         stack.enter_context(webserver.serving(app, listener))
-        if is_alone := not api.database.lake_url:  # commands open a lake themselves
+        if holds_file := not api.database.lake_url:  # commands open a lake themselves
             local_url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
             stack.enter_context(announce_server(project, local_url, guard.local_token))
         collect_garbage_rarely()
-        yield Running(url, grpc_address, graders if is_alone else None)
+        yield RunningServer(url, grpc_address, graders if holds_file else None)
 
 
 @contextmanager
 def _background_jobs(api: Api, url: str) -> Iterator[None]:
+    """Run the pipeline's jobs, and one that stores the counts of refused requests."""
+
     def note_refusals() -> None:
         api.refusals.write(api.setup.redactor().value)
 
