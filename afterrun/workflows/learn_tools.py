@@ -49,6 +49,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class LearnedTool:
+    """A tool's rule after learning, and how it differs from the rule before."""
+
     tool: str
     change: _Change
     rule: Rule
@@ -298,6 +300,8 @@ def _call_keys(transcript: Transcript) -> list[str]:
 
 
 class _ToolTally:
+    """Counts how one tool's simulated answers compare with its real ones."""
+
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._gaps: Counter[str] = Counter()

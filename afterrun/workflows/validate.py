@@ -60,6 +60,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class CheckReport:
+    """The findings about each task, and about the suite as a whole."""
+
     tasks: list[TaskCheck]
     suite: list[Finding]
 
@@ -76,6 +78,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class TwinOptions:
+    """The options of `afterrun twin`. `values` are those of `--set`."""
+
     values: tuple[str, ...]
     expect: tuple[str, ...]
     unchanged: bool
@@ -85,6 +89,8 @@ class TwinOptions:
 
 @dataclass(frozen=True)
 class TwinReport:
+    """The result of making a twin, which `twin --format json` prints."""
+
     task: str
     path: str
     sound: bool

@@ -81,6 +81,8 @@ class Flip:
 
 @dataclass(frozen=True)
 class Twin:
+    """A counter-case that is built, but not yet checked or written."""
+
     task: Task
     notes: list[str]
     """What was assumed or left out, for a person to confirm."""
@@ -98,6 +100,8 @@ class _Plan:
 
 @dataclass(frozen=True)
 class TwinBuilder:
+    """Builds the twin of `original`, as a task that would be saved at `path`."""
+
     original: Task
     catalog: Catalog
     live: list[Json]
