@@ -111,13 +111,13 @@ class _ToolLoop:
         self._harness = harness
         self._time_left = timeout
         self._spans = _SpanRecorder(attempt, client.bare_name, harness)
-        self._transcript = attempt.task.history
-        names = [tool.name for tool in harness.tools] + [c.name for c in calls_in(self._transcript)]
+        self._messages = attempt.task.history
+        names = [tool.name for tool in harness.tools] + [c.name for c in calls_in(self._messages)]
         self._sent_as = _valid_names(names)
         self._own_name = {sent: name for name, sent in self._sent_as.items()}
         # The model's replies go back as they came, since providers sign their reasoning.
         self._provider_messages: list[ModelMessage] = list(
-            _initial_messages(harness.system_prompt, self._transcript, self._sent_as)
+            _initial_messages(harness.system_prompt, self._messages, self._sent_as)
         )
 
     def run(self, max_steps: int) -> Ending:
@@ -135,7 +135,7 @@ class _ToolLoop:
     def _answer(self, asked: str, max_steps: int) -> Ending:
         from pydantic_ai import messages as ai
 
-        self._transcript.append(Message("user", asked))
+        self._messages.append(Message("user", asked))
         self._provider_messages.append(ai.ModelRequest([ai.UserPromptPart(asked)]))
         for _ in range(max_steps):
             reply = self._ask_model()
@@ -171,7 +171,7 @@ class _ToolLoop:
                 seconds,
             )
         except NoReply as trouble:
-            self._spans.add_failed_call(started, self._transcript, trouble.ending.text or "")
+            self._spans.add_failed_call(started, self._messages, trouble.ending.text or "")
             raise
         self._time_left -= (time.time_ns() - started) / 1e9
         calls = []
@@ -182,13 +182,13 @@ class _ToolLoop:
             part.tool_name = self._sent_as[name]
             calls.append(ToolCall(name, decoded(part.args or {}), id=part.tool_call_id))
         reply = Message("assistant", response.text, calls, response.thinking)
-        self._spans.add_model_call(started, self._transcript, reply, response)
+        self._spans.add_model_call(started, self._messages, reply, response)
         # Only a limit that the traced agent set is its own doing, and is graded as in production.
         is_own_limit = response.finish_reason == "length" and settings.get("max_tokens")
         if (limit := truncated_by(response)) and not is_own_limit:
             raise NoReply(Ending("broken", f"the rebuilt agent's reply was cut by {limit}"), True)
         self._provider_messages.append(response)
-        self._transcript.append(reply)
+        self._messages.append(reply)
         return reply
 
     def _call_tool(self, call: ToolCall) -> ToolCall:

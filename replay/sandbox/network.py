@@ -22,14 +22,11 @@ from afterrun.errors import AfterrunError
 from afterrun.sdk import trial
 from afterrun.sdk.functions import is_library
 
-_USUAL_PORTS = {"http": 80, "https": 443}
-_LOOPBACK = "localhost"
-_WEB_PORTS = (80, 443)
-_PROXY_REQUEST = re.compile(rb"(?:CONNECT |[A-Z]+ (?=https?://))(\S+) HTTP/1")
 PROVIDER_VARIABLES = [
     *("OPENAI_*", "AZURE_OPENAI_*", "ANTHROPIC_*", "GEMINI_*", "GOOGLE_API_KEY", "MISTRAL_*"),
     *("GROQ_*", "COHERE_*", "CO_API_KEY", "DEEPSEEK_*", "OPENROUTER_*", "XAI_*", "OLLAMA_*"),
 ]
+_ADDRESS_VARIABLES = ("_BASE_URL", "_API_BASE", "_ENDPOINT", "_HOST")
 _PROVIDER_HOSTS = [
     *("api.openai.com", "*.openai.azure.com", "api.anthropic.com", "api.mistral.ai"),
     *("generativelanguage.googleapis.com", "*aiplatform.googleapis.com", "api.groq.com"),
@@ -37,12 +34,14 @@ _PROVIDER_HOSTS = [
     *("api.x.ai", "localhost:11434"),
     "openaipublic.blob.core.windows.net",  # tiktoken gets its vocabularies here.
 ]
-_ADDRESS_VARIABLES = ("_BASE_URL", "_API_BASE", "_ENDPOINT", "_HOST")
 # Nothing that the agent does depends on these, so refusing them need not end the trial.
 _TELEMETRY = (
     *("opentelemetry.exporter.", "langsmith._internal._background_thread"),
     *("sentry_sdk.transport", "posthog.consumer", "ddtrace.internal."),
 )
+_LOOPBACK = "localhost"
+_USUAL_PORTS = {"http": 80, "https": 443}
+_PROXY_REQUEST = re.compile(rb"(?:CONNECT |[A-Z]+ (?=https?://))(\S+) HTTP/1")
 
 
 class _Host(NamedTuple):
@@ -173,7 +172,8 @@ class SocketGuard:
             for frame, line in frames
             if (file := frame.f_code.co_filename).startswith(self._root) and not is_library(file)
         ]
-        entry = host.name if host.port in _WEB_PORTS and host.name != _LOOPBACK else host
+        is_web = host.port in _USUAL_PORTS.values() and host.name != _LOOPBACK
+        entry = host.name if is_web else host
         reason = (
             f"a connection to {host} was refused{''.join(places[:1])}. If a tool made it, wrap "
             f'that with @afterrun.tool. If it is safe in a trial, add `hosts: ["{entry}"]` to '

@@ -28,17 +28,6 @@ from afterrun.model.values import Json
 from afterrun.replay.sandbox.network import PROVIDER_VARIABLES
 from afterrun.sdk.trial import TRIAL_URL
 
-_MARK = "AFTERRUN_PROCESS_TREE"
-"""A variable with a random value for each trial. It finds processes that left their session."""
-_MAX_SWEEPS = 100
-_MAX_OUTPUT_BYTES = 2**20
-_MAX_LOG_BYTES = 2**15
-_FLUSH_SECONDS = 5
-_POLL_SECONDS = 0.1
-_FORK_SWITCH = "AFTERRUN_FORK"
-FORK_SERVER_LOST = -1000
-"""Stands in for a trial's exit status if the fork server ended before the trial."""
-_FORK_SERVER_COMMAND = [sys.executable, "-P", "-m", "afterrun.replay.sandbox.fork_server"]
 PORTABLE_VARIABLES = [
     *("TZ", "OTEL_SERVICE_NAME", "OTEL_SEMCONV_*", "OTEL_INSTRUMENTATION_*", "OTEL_*_LIMIT"),
     *PROVIDER_VARIABLES,
@@ -55,6 +44,19 @@ _NO_UPLOADS = {
     # LangSmith reads this one before its other switches, and a .env file does not replace it.
     "LANGSMITH_TRACING_V2": "false",
 }
+_MARK = "AFTERRUN_PROCESS_TREE"
+"""A variable with a random value for each trial. It finds processes that left their session."""
+
+FORK_SERVER_LOST = -1000
+"""Stands in for a trial's exit status if the fork server ended before the trial."""
+_FORK_SWITCH = "AFTERRUN_FORK"
+_FORK_SERVER_COMMAND = [sys.executable, "-P", "-m", "afterrun.replay.sandbox.fork_server"]
+
+_MAX_OUTPUT_BYTES = 2**20
+_MAX_LOG_BYTES = 2**15
+_MAX_SWEEPS = 100
+_FLUSH_SECONDS = 5
+_POLL_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
