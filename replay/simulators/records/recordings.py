@@ -73,9 +73,10 @@ def observe(state: State, call: ToolCall, step: int) -> list[Edit]:
 
 def has_unknown_effect(call: ToolCall, rules: Rules) -> bool:
     """Return whether a call that really happened may have written, and no rule says what."""
-    if not rules.may_write(call) or (call.answered and not may_have_acted(call)):
-        # A program that fails may have run in part.
-        return rules.may_write(call) and holds_a_program(call.arguments)
+    if not rules.may_write(call):
+        return False
+    if call.answered and not may_have_acted(call):
+        return holds_a_program(call.arguments)  # a program that fails may have run in part
     return not (rules.understands(call) and is_accepted(call))
 
 

@@ -13,7 +13,7 @@ from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from functools import partial
+from functools import lru_cache, partial
 from itertools import count
 
 from afterrun.model import naming
@@ -225,13 +225,11 @@ def _aligned(template: Json, result: Json) -> Iterator[tuple[str, Json]]:
         yield template, result
 
 
-def _field_named(formula: str) -> list[str]:
-    """Return the field in a list, if the formula is just `record.FIELD`, or else nothing."""
-    return [
-        name
-        for name in names_under(formula, "record")
-        if formula == path_expression("record", [name])
-    ]
+@lru_cache(maxsize=8192)
+def _field_named(formula: str) -> tuple[str, ...]:
+    """Return the one field, if the formula is just `record.FIELD`, or else nothing."""
+    names = names_under(formula, "record")
+    return tuple(name for name in names if formula == path_expression("record", [name]))
 
 
 def _fields_in_text(template: str, text: str) -> Record:
