@@ -16,8 +16,6 @@ from pydantic_core import SchemaValidator, core_schema
 from afterrun.model.naming import word_set, words
 from afterrun.model.transcript import MARK_PREFIX, with_check_digit
 
-STAND_IN_START = MARK_PREFIX
-
 Odds = Literal["sure", "likely", "unlikely"]
 """How likely a value is to be a secret, going by its shape alone."""
 Label = Literal["secret", "id", "near secret"]
