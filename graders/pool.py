@@ -41,6 +41,8 @@ _STRIKES = 3
 _PAUSE_SECONDS = 300
 _LOAD_SECONDS = 120
 _SLACK_SECONDS = 0.1
+_LONG_JOB = 10  # In grades.
+_NAP_SECONDS = 0.02
 _PAUSED = f"not run: it hung or died {_STRIKES} times in a row. Fix it; then regrade."
 _DIED = "the grader ended its own process"
 
@@ -124,6 +126,9 @@ class GraderPool:
                 for message in worker.ask(_Request(listing, job, arguments, known, self._paused())):
                     if isinstance(message, _Started):
                         running = message
+                        # Waking for each message of a long job would cost a tenth of its time.
+                        if len(known) > _LONG_JOB and time.monotonic() - message.at < _NAP_SECONDS:
+                            time.sleep(_NAP_SECONDS)
                     elif isinstance(message, Grade) and running:
                         known[running.transcript_id, running.grader] = message
                         self._strikes[running.grader], running = 0, None

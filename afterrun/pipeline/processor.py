@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate, chain, groupby
 from math import ceil
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from afterrun.collector.assembly import assemble, has_root
 from afterrun.collector.evaluations import feedback_in, is_evaluation, without_feedback
@@ -31,7 +31,9 @@ from afterrun.project.settings import Config
 from afterrun.replay.environment.recorded import live_episode
 from afterrun.replay.simulators.records.rules import Rules
 from afterrun.store.rows import StoredRecords, TranscriptRows
-from afterrun.store.spans import BatchesByTrace, SpanStore
+
+if TYPE_CHECKING:  # Workers import this module, and have no use for DuckDB.
+    from afterrun.store.spans import BatchesByTrace, SpanStore
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -100,7 +102,7 @@ class TraceLocation:
     """Where one trace is stored, along with the groups of loose log records that belong to it."""
 
     trace_id: str
-    batches: BatchesByTrace
+    batches: "BatchesByTrace"
     records: int
     """An estimate, by which work is shared out."""
 
@@ -125,7 +127,7 @@ class TraceProcessor(Protocol):
 class LocalProcessor:
     """Does small amounts of work in this process, and shares large ones among the worker pool."""
 
-    spans: SpanStore
+    spans: "SpanStore"
     is_parallel: bool = True
     """False where something else keeps the cores busy, as Ray does."""
     records_a_round: int = RECORDS_A_ROUND
@@ -179,7 +181,7 @@ def warm_up(setup: ProjectSetup) -> None:
 
 
 def locate(
-    spans: SpanStore, trace_ids: list[str], owners: dict[str, str], records: Mapping[str, int]
+    spans: "SpanStore", trace_ids: list[str], owners: dict[str, str], records: Mapping[str, int]
 ) -> list[TraceLocation]:
     """Find the stored traces, ordered so that those in the same batches are together.
 
