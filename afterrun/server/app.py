@@ -119,6 +119,8 @@ def make_app(api: Api, receiver: Receiver, guard: Guard, pages: Sequence[BaseRou
     for path in ("/api", "/api/{path:path}"):
         others.add_api_route(path, unknown, methods=list(HTTPMethod))
     app.router.routes += [
+        # The last route would take these too, but only after trying every other.
+        Route("/v1/{signal}", otlp, methods=["POST"]),
         *public.routes,
         *wrong_method_routes(public),
         *internal_routes(api, guard, threads),
