@@ -28,7 +28,7 @@ from typing import Any, BinaryIO, NamedTuple, Protocol, TypeVar
 
 from afterrun.errors import describe
 from afterrun.graders.grader import Grader
-from afterrun.model.grading import Episode, Grade
+from afterrun.model.grading import Episode, Grade, Verdict
 from afterrun.project.yaml_files import YamlFile
 
 T = TypeVar("T")
@@ -55,29 +55,25 @@ class JobFailed(Exception):
     """A worker could not finish a job, for a reason other than one of its graders."""
 
 
+_Call = tuple[str, str]
+"""A transcript's id and a grader's name."""
+_Finding = tuple[Verdict, str, int | None]
+"""A grade's verdict, reason and step."""
+
+# A worker's messages are plain tuples, since classes take ten times as long to pickle:
+# (_STARTED, call, time) and then (_GRADED, finding) for each grader that may stall, and at the end
+# of the job (_DONE, result) or (_FAILED, description of the error).
+_STARTED, _GRADED, _DONE, _FAILED = range(4)
+
+
 class _Request(NamedTuple):
     listing: bytes
     """The file and the key that list the graders, pickled, so that a worker can cache by it."""
     job: Callable[..., Any]
     arguments: tuple[Any, ...]
-    known: dict[tuple[str, str], Grade]
-    """By transcript id and grader name, the grades from workers that were lost during this job."""
+    known: dict[_Call, _Finding]
+    """The grades from workers that were lost during this job."""
     paused: set[str]
-
-
-class _Started(NamedTuple):
-    """A worker's message that it is about to run a grader. The grade follows."""
-
-    transcript_id: str
-    grader: str
-    at: float
-
-
-class _Finished(NamedTuple):
-    """A worker's last message about a job."""
-
-    result: Any
-    problem: str | None = None
 
 
 class GraderPool:
@@ -119,27 +115,28 @@ class GraderPool:
         grader, and must have no other effects. Any other failure raises JobFailed.
         """
         listing = pickle.dumps((YamlFile(file.path, {key: (file.data or {}).get(key)}), key))
-        known: dict[tuple[str, str], Grade] = {}
+        known: dict[_Call, _Finding] = {}
         with self._borrowed() as worker:
             while True:
-                running = None
-                for message in worker.ask(_Request(listing, job, arguments, known, self._paused())):
-                    if isinstance(message, _Started):
-                        running = message
+                running: _Call | None = None
+                request = _Request(listing, job, arguments, known, self._paused())
+                for kind, *content in worker.ask(request):
+                    if kind == _STARTED:
+                        running, started_at = content
                         # Waking for each message of a long job would cost a tenth of its time.
-                        if len(known) > _LONG_JOB and time.monotonic() - message.at < _NAP_SECONDS:
+                        if len(known) > _LONG_JOB and time.monotonic() - started_at < _NAP_SECONDS:
                             time.sleep(_NAP_SECONDS)
-                    elif isinstance(message, Grade) and running:
-                        known[running.transcript_id, running.grader] = message
-                        self._strikes[running.grader], running = 0, None
-                    elif message.problem:
-                        raise JobFailed(f"the grader could not be run: {message.problem}")
-                    else:
-                        result: T = message.result
+                    elif kind == _GRADED and running:
+                        known[running], self._strikes[running[1]], running = content[0], 0, None
+                    elif kind == _DONE:
+                        result: T = content[0]
                         return result
+                    else:
+                        raise JobFailed(f"the grader could not be run: {content[0]}")
                 if running is None:
                     raise JobFailed(_DIED)
-                known[running.transcript_id, running.grader] = self._blame(running)
+                self._strike(running[1])
+                known[running] = "error", self._why_lost(started_at), None
 
     def warm_up(self, *modules: str) -> None:
         """Start every worker without waiting for it, and have it import these modules."""
@@ -161,13 +158,10 @@ class GraderPool:
         finally:
             self._idle.put(worker)
 
-    def _blame(self, running: _Started) -> Grade:
-        """Return the grade of a grader whose worker was lost."""
-        self._strike(running.grader)
-        if time.monotonic() - running.at < self._timeout:
-            return Grade("error", _DIED)
-        reason = f"the grader ran for over {self._timeout:g} seconds (`grader_timeout`)"
-        return Grade("error", reason)
+    def _why_lost(self, started_at: float) -> str:
+        if time.monotonic() - started_at < self._timeout:
+            return _DIED
+        return f"the grader ran for over {self._timeout:g} seconds (`grader_timeout`)"
 
     def _strike(self, name: str) -> None:
         self._strikes[name] += 1
@@ -210,8 +204,8 @@ class _Worker:
                 )
             return self._process
 
-    def ask(self, request: _Request) -> Iterator[Any]:
-        """Yield the worker's messages. They end with `_Finished`, unless the worker is lost."""
+    def ask(self, request: _Request) -> Iterator[tuple[Any, ...]]:
+        """Yield the worker's messages. They stop short of the job's end if the worker is lost."""
         data = pickle.dumps(request)
         # A worker whose last job was interrupted would answer that job first.
         if self._is_busy or (self._process and self._process.poll() is not None):
@@ -228,7 +222,7 @@ class _Worker:
             process.stdin.flush()
             while self._is_busy:
                 message = pickle.load(process.stdout)
-                self._is_busy = not isinstance(message, _Finished)
+                self._is_busy = message[0] in (_STARTED, _GRADED)
                 yield message
         except (EOFError, OSError, pickle.UnpicklingError):
             self.close()
@@ -262,10 +256,10 @@ class _Server:
                 graders = self._graders(self._request.listing)
                 result = self._request.job(graders, *self._request.arguments)
                 self._stop_timer()
-                self._send(_Finished(result))
+                self._send(_DONE, result)
             except Exception as error:
                 self._stop_timer()
-                self._send(_Finished(None, describe(error)))
+                self._send(_FAILED, describe(error))
 
     def _build(self, listing: bytes) -> list[Grader]:
         if self._catalog is None:
@@ -277,17 +271,19 @@ class _Server:
 
     def _run(self, file: YamlFile, key: str, grader: Grader, episode: Episode) -> Grade:
         """Run a grader that may stall, and tell the parent of its start and its grade."""
-        transcript_id = episode.transcript.id
-        if known := self._request.known.get((transcript_id, grader.name)):
-            return grader.signed(known)
+        call = episode.transcript.id, grader.name
+        if call in self._request.known:
+            verdict, reason, step = self._request.known[call]
+            return grader.signed(Grade(verdict, reason, step=step))
         if grader.name in self._request.paused:
             return grader.signed(Grade("error", _PAUSED))
-        self._send(_Started(transcript_id, grader.name, time.monotonic()))
+        self._send(_STARTED, call, time.monotonic())
         self._start_timer(self._timeout)
-        self._send(grade := grader.run(episode))
+        grade = grader.run(episode)
+        self._send(_GRADED, (grade.verdict, grade.reason, grade.step))
         return grade
 
-    def _send(self, message: object) -> None:
+    def _send(self, *message: object) -> None:
         self._replies.write(pickle.dumps(message))
         self._replies.flush()
 

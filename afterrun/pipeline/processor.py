@@ -2,6 +2,7 @@
 
 Neither step needs other traces or writes to the store, so each can be split into jobs and run
 anywhere: in this process, in the worker pool, or on Ray. The scheduler adds history between them.
+A whole trace with no session has none to wait for, so the job that assembles it also grades it.
 """
 
 import logging
@@ -11,7 +12,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import accumulate, chain, groupby
+from itertools import accumulate, groupby
 from math import ceil
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -37,6 +38,8 @@ if TYPE_CHECKING:  # Workers import this module, and have no use for DuckDB.
 
 T = TypeVar("T")
 Item = TypeVar("Item")
+Results = Generator[list[T], None, None]
+"""The results of one job after another, each as soon as it is ready."""
 
 TYPICAL_RECORDS = 10
 """The size that is assumed for a trace whose records were not counted."""
@@ -53,7 +56,7 @@ class Draft:
     """A transcript that is still to be graded.
 
     It crosses between processes as bytes, and is unpickled only where `transcript` is read. So the
-    scheduler's process, which all traces pass through, spends nothing on one that needs no history.
+    scheduler's process, which all traces pass through, spends little on a session's only turn.
     """
 
     def __init__(
@@ -90,10 +93,13 @@ class AssembledTrace:
     trace_id: str
     service: str | None
     records: int
-    has_root: bool
+    is_whole: bool
+    """Whether it has its root span, or is a line of a chat log."""
     has_evaluation: bool
     draft: Draft | None = None
-    """None if the trace has no model or tool activity."""
+    """None if it is graded already, or has no model or tool activity."""
+    rows: TranscriptRows | None = None
+    """The graded transcript, if it needed nothing from the scheduler."""
     feedback: list[Feedback] = field(default_factory=list)
 
 
@@ -107,6 +113,9 @@ class TraceLocation:
     """An estimate, by which work is shared out."""
 
 
+_Sized = TypeVar("_Sized", Draft, TraceLocation)
+
+
 class TraceProcessor(Protocol):
     """Decides where traces are assembled and graded."""
 
@@ -114,13 +123,11 @@ class TraceProcessor(Protocol):
     def records_a_round(self) -> int:
         """Return how many records the scheduler should hand over at once."""
 
-    def assemble(self, traces: list[TraceLocation], setup: ProjectSetup) -> list[AssembledTrace]:
-        """Load the traces' records, and make a draft of each trace."""
+    def assemble(self, traces: list[TraceLocation], setup: ProjectSetup) -> Results[AssembledTrace]:
+        """Load the traces' records, and assemble them."""
 
-    def grade(
-        self, drafts: list[Draft], setup: ProjectSetup
-    ) -> Generator[list[TranscriptRows], None, None]:
-        """Grade the drafts, and yield their rows in lists as these become ready."""
+    def grade(self, drafts: list[Draft], setup: ProjectSetup) -> Results[TranscriptRows]:
+        """Grade the drafts, and make the rows to store."""
 
 
 @dataclass
@@ -132,47 +139,47 @@ class LocalProcessor:
     """False where something else keeps the cores busy, as Ray does."""
     records_a_round: int = RECORDS_A_ROUND
 
-    def assemble(self, traces: list[TraceLocation], setup: ProjectSetup) -> list[AssembledTrace]:
-        def run(some: list[TraceLocation], is_shared: bool) -> list[AssembledTrace]:
+    def assemble(self, traces: list[TraceLocation], setup: ProjectSetup) -> Results[AssembledTrace]:
+        def arguments(some: list[TraceLocation]) -> tuple[object, ...]:
             owners = {one: trace.trace_id for trace in some for one in trace.batches}
             stored = self.spans.load({k: v for trace in some for k, v in trace.batches.items()})
-            return _run(setup, is_shared, _assemble_all, stored, owners, setup.config)
+            return stored, owners, setup.config, setup.rules
 
-        sizes = [trace.records for trace in traces]
-        return list(chain.from_iterable(self._in_jobs(run, traces, sizes, setup)))
+        return self._in_jobs(_assemble_all, traces, arguments, setup)
 
-    def grade(
-        self, drafts: list[Draft], setup: ProjectSetup
-    ) -> Generator[list[TranscriptRows], None, None]:
-        # Sending the whole job costs less than sending each call of a grader that may stall.
-        may_stall = any(grader.runner for grader in setup.graders)
-
-        def run(some: list[Draft], is_shared: bool) -> list[TranscriptRows]:
-            return _run(setup, is_shared or may_stall, _grade_all, some, setup.rules)
-
-        return self._in_jobs(run, drafts, [draft.records for draft in drafts], setup)
+    def grade(self, drafts: list[Draft], setup: ProjectSetup) -> Results[TranscriptRows]:
+        return self._in_jobs(_grade_all, drafts, lambda some: (some, setup.rules), setup)
 
     def _in_jobs(
         self,
-        run: Callable[[list[Item], bool], T],
-        items: list[Item],
-        sizes: list[int],
+        job: Callable[..., list[T]],
+        items: list[_Sized],
+        arguments: Callable[[list[_Sized]], tuple[object, ...]],
         setup: ProjectSetup,
-    ) -> Generator[T, None, None]:
-        """Split the items into jobs, and yield each job's result in order.
-
-        `run` is told whether the jobs are being shared among the workers.
-        """
-        records = sum(sizes)
+    ) -> Results[T]:
+        """Split the items, and yield `job(live_graders, *arguments(some))` for each share."""
+        sizes = [item.records for item in items]
         enough = _WORTH_SENDING if setup.pool.is_warm else WORTH_STARTING
-        if not (self.is_parallel and records >= enough):
-            yield from (run(some, False) for some in split(items, sizes, _RECORDS_A_JOB))
+        is_shared = self.is_parallel and sum(sizes) >= enough
+        # Sending a whole job to a worker costs less than sending each call of a grader.
+        in_worker = is_shared or any(grader.runner for grader in setup.graders)
+
+        def run(some: list[_Sized]) -> list[T]:
+            given = arguments(some)
+            if in_worker:
+                with suppress(JobFailed):
+                    return setup.pool.run(setup.config_file, "live", job, *given)
+            # Even here, a grader that may stall runs in a worker.
+            return job(setup.graders, *given)
+
+        if not is_shared:
+            yield from map(run, split(items, sizes, _RECORDS_A_JOB))
             return
         warm_up(setup)
-        jobs = split(items, sizes, min(_RECORDS_A_JOB, ceil(records / 2)))
+        shares = split(items, sizes, min(_RECORDS_A_JOB, ceil(sum(sizes) / 2)))
         # There is one thread more than workers, so that no worker waits while the store is read.
         with ThreadPoolExecutor(setup.pool.size + 1, "processing") as threads:
-            yield from threads.map(lambda some: run(some, True), jobs)
+            yield from threads.map(run, shares)
 
 
 def warm_up(setup: ProjectSetup) -> None:
@@ -214,33 +221,34 @@ def unreadable(trace_id: str, service: str | None, error: Exception) -> Draft:
     )
 
 
-def _run(setup: ProjectSetup, in_worker: bool, job: Callable[..., T], *arguments: object) -> T:
-    """Return `job(live_graders, *arguments)`. What a worker fails to do is done here instead.
-
-    Graders that may stall still run in a worker then, one call at a time.
-    """
-    if in_worker:
-        with suppress(JobFailed):
-            return setup.pool.run(setup.config_file, "live", job, *arguments)
-    return job(setup.graders, *arguments)
-
-
 def _assemble_all(
-    graders: list[Grader], stored: StoredRecords, owners: dict[str, str], config: Config
+    graders: list[Grader],
+    stored: StoredRecords,
+    owners: dict[str, str],
+    config: Config,
+    rules: Rules,
 ) -> list[AssembledTrace]:
     traces = stored.traces()
     for trace_id, owner in owners.items():
         if trace_id != owner and trace_id in traces:
             traces.setdefault(owner, Batch()).extend(traces.pop(trace_id))
     names = {grader.name for grader in graders}
-    return [_assemble(trace_id, trace, config, names) for trace_id, trace in traces.items()]
+    results = [_assemble(trace_id, trace, config, names) for trace_id, trace in traces.items()]
+    for result in results:
+        draft = result.draft
+        if draft and result.is_whole and not (draft.session_id or result.has_evaluation):
+            # After an error it stays a draft, so that the scheduler can report that one trace.
+            with suppress(Exception):
+                [result.rows], result.draft = _grade_all(graders, [draft], rules), None
+    return results
 
 
 def _assemble(trace_id: str, trace: Batch, config: Config, graders: set[str]) -> AssembledTrace:
     """Read a trace's transcript and its feedback. An error in one does not cost the other."""
     records = trace.records
     service, has_evaluation = records[0].service, any(map(is_evaluation, trace.logs))
-    result = AssembledTrace(trace_id, service, len(records), has_root(trace.spans), has_evaluation)
+    is_whole = has_root(trace.spans) or chat_log.line_in(trace) is not None
+    result = AssembledTrace(trace_id, service, len(records), is_whole, has_evaluation)
     try:
         result.feedback = list(feedback_in(trace_id, trace, config.feedback, graders))
     except Exception as error:

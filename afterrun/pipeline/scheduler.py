@@ -8,8 +8,10 @@ resumes there after a crash.
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
+from typing import TypeVar
 
 from afterrun.errors import describe
 from afterrun.pipeline.live_setup import LiveSetup, ProjectSetup
@@ -17,6 +19,7 @@ from afterrun.pipeline.processor import (
     TYPICAL_RECORDS,
     AssembledTrace,
     Draft,
+    TraceLocation,
     TraceProcessor,
     locate,
     split,
@@ -26,9 +29,10 @@ from afterrun.pipeline.processor import (
 from afterrun.pipeline.sessions import share_history
 from afterrun.store.database import STORAGE_FAULTS, Database
 from afterrun.store.grades import GradeStore
-from afterrun.store.rows import TranscriptRows
 from afterrun.store.spans import Arrival, SpanStore
 from afterrun.store.transcripts import TranscriptStore
+
+T = TypeVar("T")
 
 QUIET_SECONDS = 1.0
 """A trace is assembled once nothing of it has arrived for this long."""
@@ -182,8 +186,7 @@ class Scheduler:
                 located = locate(
                     self._spans, ids, owners, {a.trace_id: a.records for a in arrivals}
                 )
-            traces = {trace.trace_id: trace for trace in self._processor.assemble(located, setup)}
-            self._save_feedback([trace for trace in traces.values() if trace.feedback])
+            traces = self._assemble(located, setup)
             if not again:
                 # Feedback alone regrades nothing, or it would pick which old runs new graders see.
                 rated = {one for one, trace in traces.items() if trace.has_evaluation}
@@ -197,7 +200,7 @@ class Scheduler:
                 if now is not None
                 and arrival.trace_id in traces
                 and abs(now - arrival.received_at) < _ROOT_WAIT_SECONDS
-                and not traces[arrival.trace_id].has_root
+                and not traces[arrival.trace_id].is_whole
             }
             for trace_id, trace in traces.items():
                 if trace.draft:
@@ -209,6 +212,18 @@ class Scheduler:
                 for trace_id, trace in traces.items():
                     self._backlog.delay(trace_id, trace.records, now)
             self._mark_progress()
+
+    def _assemble(
+        self, located: list[TraceLocation], setup: ProjectSetup
+    ) -> dict[str, AssembledTrace]:
+        """Assemble the traces, and save their feedback and those that come back graded."""
+        traces: dict[str, AssembledTrace] = {}
+        with closing(self._processor.assemble(located, setup)) as results:
+            for some in _regrouped(results, self._traces_per_write):
+                self._save_feedback([trace for trace in some if trace.feedback])
+                self._save_each([trace for trace in some if trace.rows], [], setup)
+                traces |= {trace.trace_id: replace(trace, rows=None) for trace in some}
+        return traces
 
     def _with_only_feedback(self, arrivals: Iterable[Arrival]) -> set[str]:
         """Return the traces whose unprocessed records are all evaluation events."""
@@ -229,12 +244,14 @@ class Scheduler:
     def _save_each(
         self, traces: list[AssembledTrace], obsolete: list[str], setup: ProjectSetup
     ) -> None:
-        """Add history to the traces, and grade and save them.
+        """Save the traces, after adding history to their drafts and grading those.
 
         After an error, each half is tried alone, until the trace to blame is found and saved as a
         placeholder. `obsolete` has the ids of loose records that have found their trace.
         """
         try:
+            if graded := [trace.rows for trace in traces if trace.rows]:
+                self._transcripts.save(graded, [])
             drafts = [trace.draft for trace in traces if trace.draft]
             self._grade_and_save(drafts + self._add_history(drafts, obsolete), obsolete, setup)
         except STORAGE_FAULTS:
@@ -267,15 +284,25 @@ class Scheduler:
         self, drafts: list[Draft], obsolete: list[str], setup: ProjectSetup
     ) -> None:
         """Save the rows as they come, so that the store works while the workers do."""
-        unsaved: list[TranscriptRows] = []
-        with closing(self._processor.grade(drafts, setup)) as results:
-            for rows in results:
-                unsaved += rows
-                if len(unsaved) >= self._traces_per_write:
-                    self._transcripts.save(unsaved, obsolete)
-                    unsaved, obsolete = [], []
-        if unsaved or obsolete:
-            self._transcripts.save(unsaved, obsolete)
+        if drafts:
+            with closing(self._processor.grade(drafts, setup)) as results:
+                for rows in _regrouped(results, self._traces_per_write):
+                    self._transcripts.save(rows, obsolete)
+                    obsolete = []
+        if obsolete:
+            self._transcripts.save([], obsolete)
+
+
+def _regrouped(lists: Iterable[list[T]], size: int) -> Iterator[list[T]]:
+    """Join lists until each has `size` items or more. The last may have fewer."""
+    joined: list[T] = []
+    for items in lists:
+        joined += items
+        if len(joined) >= size:
+            yield joined
+            joined = []
+    if joined:
+        yield joined
 
 
 def _halves(traces: list[AssembledTrace]) -> list[list[AssembledTrace]]:

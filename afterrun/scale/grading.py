@@ -5,7 +5,7 @@ The tasks read from the lake and write nothing, so one that is lost or run twice
 
 import tempfile
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from itertools import chain
 from math import ceil
 from pathlib import Path
@@ -20,6 +20,7 @@ from afterrun.pipeline.processor import (
     AssembledTrace,
     Draft,
     LocalProcessor,
+    Results,
     TraceLocation,
 )
 from afterrun.project.settings import Project
@@ -54,12 +55,10 @@ class ClusterProcessor:
     def records_a_round(self) -> int:
         return min(RECORDS_A_ROUND * self._cpus, _MOST_RECORDS_A_ROUND)
 
-    def assemble(self, traces: list[TraceLocation], setup: ProjectSetup) -> list[AssembledTrace]:
-        return self._run(_assemble, traces, setup)
+    def assemble(self, traces: list[TraceLocation], setup: ProjectSetup) -> Results[AssembledTrace]:
+        yield self._run(_assemble, traces, setup)
 
-    def grade(
-        self, drafts: list[Draft], setup: ProjectSetup
-    ) -> Generator[list[TranscriptRows], None, None]:
+    def grade(self, drafts: list[Draft], setup: ProjectSetup) -> Results[TranscriptRows]:
         yield self._run(_grade, drafts, setup)
 
     def close(self) -> None:
@@ -92,7 +91,7 @@ class ClusterProcessor:
 
 def _assemble(config: NodeConfig, lake: str, traces: list[TraceLocation]) -> list[AssembledTrace]:
     processor, setup = _node_processor(config, lake)
-    return processor.assemble(traces, setup)
+    return list(chain.from_iterable(processor.assemble(traces, setup)))
 
 
 def _grade(config: NodeConfig, lake: str, drafts: list[Draft]) -> list[TranscriptRows]:

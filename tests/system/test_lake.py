@@ -16,6 +16,7 @@ from afterrun.collector.otlp.decoding import from_json
 from afterrun.project.settings import Project
 from afterrun.store.database import StorageFault, migrations
 from afterrun.store.retention import erase
+from afterrun.store.transcripts import TranscriptStore
 from afterrun.workflows.importing import import_files
 from helpers import (
     RULE,
@@ -290,14 +291,12 @@ def test_forget_and_retention_delete_and_forget_leaves_no_bytes(lake):
 
 
 def test_a_trace_that_is_forgotten_while_it_is_graded_stays_forgotten(lake, grade_new, monkeypatch):
-    from afterrun.pipeline.processor import LocalProcessor
-
-    def forget_then_grade(*arguments, grade=LocalProcessor.grade):
+    def forget_then_save(*arguments, save=TranscriptStore.save):
         assert lake.json("forget", "--user", "Zebulon")["traces"] == 1
-        return grade(*arguments)
+        return save(*arguments)
 
     collect(lake, request(*turn(1, get_order(), user__id="Zebulon")))
-    monkeypatch.setattr(LocalProcessor, "grade", forget_then_grade)
+    monkeypatch.setattr(TranscriptStore, "save", forget_then_save)
     grade_new()
     assert lake.sql("from transcripts") == [] and "Zebulon" not in every_value(lake)
 
