@@ -5,7 +5,6 @@ anywhere: in this process, in the worker pool, or on Ray. The scheduler adds his
 A whole trace with no session has none to wait for, so the job that assembles it also grades it.
 """
 
-import logging
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Mapping
@@ -48,8 +47,6 @@ WORTH_STARTING = 2000
 """For fewer records than this, starting the workers takes longer than it saves."""
 _WORTH_SENDING = 100  # The same, for workers that are running.
 _RECORDS_A_JOB = 2500
-
-log = logging.getLogger(__name__)
 
 
 class Draft:
@@ -101,6 +98,8 @@ class AssembledTrace:
     rows: TranscriptRows | None = None
     """The graded transcript, if it needed nothing from the scheduler."""
     feedback: list[Feedback] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    """What could not be read, for the scheduler's process to log."""
 
 
 @dataclass
@@ -215,7 +214,6 @@ def split(items: Iterable[Item], sizes: list[int], most: int) -> list[list[Item]
 def unreadable(trace_id: str, service: str | None, error: Exception) -> Draft:
     """Return a placeholder for a trace that raised an error, so that the user sees it listed."""
     warning = f"Afterrun could not read this trace; please report it: {describe(error)[:300]}"
-    log.warning("%s: %s", trace_id, warning)
     return Draft(
         Transcript(trace_id, service=service, calls_known=False, complete=False, warnings=[warning])
     )
@@ -252,12 +250,13 @@ def _assemble(trace_id: str, trace: Batch, config: Config, graders: set[str]) ->
     try:
         result.feedback = list(feedback_in(trace_id, trace, config.feedback, graders))
     except Exception as error:
-        log.warning("%s: its feedback was not read: %s", trace_id, describe(error))
+        result.problems.append(f"its feedback was not read: {describe(error)}")
     try:
         if transcript := assemble(trace_id, without_feedback(trace), config.prices):
             result.draft = Draft(transcript, len(records), chat_log.trial_of(trace))
     except Exception as error:
         result.draft = unreadable(trace_id, service, error)
+        result.problems += result.draft.transcript.warnings
     return result
 
 

@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import replace
 from typing import TypeVar
 
 from afterrun.errors import describe
@@ -222,7 +221,9 @@ class Scheduler:
             for some in _regrouped(results, self._traces_per_write):
                 self._save_feedback([trace for trace in some if trace.feedback])
                 self._save_each([trace for trace in some if trace.rows], [], setup)
-                traces |= {trace.trace_id: replace(trace, rows=None) for trace in some}
+                for trace in some:
+                    traces[trace.trace_id], trace.rows = trace, None
+                    _warn(trace.trace_id, trace.problems)
         return traces
 
     def _with_only_feedback(self, arrivals: Iterable[Arrival]) -> set[str]:
@@ -259,6 +260,7 @@ class Scheduler:
         except Exception as error:
             if len(traces) == 1:
                 placeholder = unreadable(traces[0].trace_id, traces[0].service, error)
+                _warn(traces[0].trace_id, placeholder.transcript.warnings)
                 self._grade_and_save([placeholder], obsolete, setup)
             for half in _halves(traces):
                 self._save_each(half, obsolete, setup)
@@ -291,6 +293,11 @@ class Scheduler:
                     obsolete = []
         if obsolete:
             self._transcripts.save([], obsolete)
+
+
+def _warn(trace_id: str, problems: list[str]) -> None:
+    for problem in problems:
+        log.warning("%s: %s", trace_id, problem)
 
 
 def _regrouped(lists: Iterable[list[T]], size: int) -> Iterator[list[T]]:

@@ -18,7 +18,7 @@ from afterrun.collector.assembly import assemble
 from afterrun.collector.importers import read_file
 from afterrun.collector.otlp.decoding import from_json
 from afterrun.collector.steps import ModelCall, Usage, cost_of
-from afterrun.graders.pool import GraderPool
+from afterrun.graders.pool import GraderPool, JobFailed
 from afterrun.model.spans import Batch
 from afterrun.model.values import parse_json
 from afterrun.pipeline import processor
@@ -62,8 +62,12 @@ def test_workers_store_just_what_one_process_does(example, monkeypatch):
     odd = request(*turns[0], *turns[1], *conversation(trace=3)[1:], span(1, trace=4), *rated)
     taken = []
 
-    def run(*arguments, run=GraderPool.run):
-        results = run(*arguments)
+    def run(pool, file, key, job, *arguments, run=GraderPool.run):
+        if job.__module__ != processor.__name__:  # one call of the example's own grader
+            return run(pool, file, key, job, *arguments)
+        if not pool.is_warm:
+            raise JobFailed
+        results = run(pool, file, key, job, *arguments)
         taken.extend(one for one in results if isinstance(one, processor.AssembledTrace))
         return results
 
