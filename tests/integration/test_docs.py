@@ -7,12 +7,17 @@ import sys
 
 import pytest
 
-from afterrun.cli.main import cli
 from helpers import ROOT, RULE, call, conversation, export, labelled, request
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SCALE = ROOT / "docs/scale.md"  # tests/cluster runs its examples
-NOT_RUN = ("afterrun serve", "afterrun init")  # tests/test_serve.py and test_package.py run these
+DOCS = ROOT / "docs"
+MANUAL = sorted(DOCS.glob("*/*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", DOCS / "README.md", *MANUAL]
+RUN_ELSEWHERE = ("scale.md", "tutorial.md")  # by tests/cluster and test_tutorial.py
+NOT_RUN = ("afterrun serve", "afterrun init")  # test_serve.py and test_package.py run these
+
+
+def name(page):
+    return str(page.relative_to(ROOT))
 
 
 def blocks(page):
@@ -30,14 +35,17 @@ def add_a_past(example):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p) and p != SCALE], ids=lambda page: page.name
+    "page", [p for p in PAGES if blocks(p) and p.name not in RUN_ELSEWHERE], ids=name
 )
 def test_the_examples_work(example, page):
     example.run("import", *export("shipped")[0], *export("good")[0])
     if page.name == "recipes.md":
         add_a_past(example)
     for language, code in blocks(page):
-        if page.name == "judges.md":  # with no model here, its settings only have to load
+        if page.name in (
+            "judges.md",
+            "judging.md",
+        ):  # with no model, they only have to load
             example.write("afterrun.yaml", code)
             assert example.json("status")["problems"] == []
         elif named := re.match(r"# (\S+\.(py|yaml))\n", code):
@@ -54,20 +62,31 @@ def test_the_examples_work(example, page):
                     example.run(*words, status=int("# exits with 1" in line))
 
 
-def test_every_command_and_flag_is_in_the_manual():
-    manual = "".join(page.read_text() for page in PAGES)
-    commands = [*cli.commands.values(), *cli.commands["tools"].commands.values()]
-    flags = {flag for c in commands for p in c.params for flag in p.opts if flag.startswith("-")}
-    assert [
-        word for word in [*(f"`{name}" for name in cli.commands), *flags] if word not in manual
-    ] == []
+def test_the_command_reference_is_what_help_prints():
+    generated = subprocess.check_output([sys.executable, DOCS / "generate_commands.py"], text=True)
+    assert generated == (DOCS / "reference/commands.md").read_text(), "Run generate_commands.py"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", MANUAL, ids=name)
+def test_a_page_is_listed_and_opens_with_prose_and_an_example(page):
+    assert f"({page.relative_to(DOCS)})" in (DOCS / "README.md").read_text()
+    _, introduction, rest = page.read_text().split("\n\n", 2)
+    assert not introduction.startswith(("#", "```", "|", "- "))
+    assert "```" in "\n".join(rest.splitlines()[:15])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("page", ["concepts/architecture.md", "how-to/development.md"])
+def test_the_paths_that_contributors_are_given_exist(page):
+    folders = "afterrun|collector|graders|replay|store|tests|benchmarks"
+    paths = re.findall(rf"`((?:{folders})/[\w/.]*)`", (DOCS / page).read_text())
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
