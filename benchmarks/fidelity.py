@@ -2,8 +2,8 @@
 
     python benchmarks/fidelity.py FOLDER...
 
-The folders hold the chat logs that docs/fidelity.md names. Any other `*.jsonl.gz` in them whose
-lines have `gold_actions` is measured as a set of its own.
+The folders hold the chat logs that docs/reference/fidelity.md names. Any other `*.jsonl.gz` in them
+whose lines have `gold_actions` is measured as a set of its own.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python benchmarks/privacy.py [FOLDER]
 
-FOLDER holds `runs/` and `backends/`, the chat logs that docs/fidelity.md names.
+FOLDER holds `runs/` and `backends/`, the chat logs that docs/reference/fidelity.md names.
 """
 
 import argparse

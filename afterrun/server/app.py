@@ -1,4 +1,4 @@
-"""The server's FastAPI application: the public API of docs/api.md, OTLP and the web pages.
+"""The server's FastAPI application: the public API, OTLP and the web pages.
 
 FastAPI would read a declared body before it checks the token, and only under a JSON Content-Type.
 So the public routes take their bodies from dependencies, which run after the token's check.

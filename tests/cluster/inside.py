@@ -211,7 +211,7 @@ def test_a_trial_is_guarded_and_outlives_its_worker(example, cluster, held):
 def test_the_manuals_examples_work(url, cluster, example):
     example.run("import", *export("shipped")[0])
     with_lake(example, url)
-    page = (ROOT / "docs/scale.md").read_text().replace("10.0.0.5:6379", cluster.address)
+    page = (ROOT / "docs/how-to/scale.md").read_text().replace("10.0.0.5:6379", cluster.address)
     commands = [line for line in re.findall(r"^afterrun .*", page, re.M) if " serve " not in line]
     for line in commands:
         example.run(*shlex.split(line.replace("--watch", ""), comments=True)[1:])

@@ -51,9 +51,10 @@ def test_the_examples_in_the_manual_work(server, tmp_path):
             shell=True,
             cwd=tmp_path,
         )
-        for line in re.findall(r"^curl .*", (ROOT / "docs/api.md").read_text(), re.M)
+        for line in re.findall(r"^curl .*", (ROOT / "docs/reference/api.md").read_text(), re.M)
     ]
-    count, sheet, _, failures, transcript, feedback = answers
+    total, count, sheet, _, failures, transcript, feedback = answers
+    assert json.loads(total) == [{"n": 1}]
     [trace] = export("shipped")[1]
     assert json.loads(count)[0]["n"] > 0 and sheet.startswith(f"id,input\r\n{trace},".encode())
     assert pyarrow.ipc.open_stream(tmp_path / "spans.arrows").read_all().num_rows

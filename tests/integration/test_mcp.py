@@ -35,7 +35,7 @@ def test_a_coding_agent_reads_with_and_without_a_server(project, tmp_path_factor
         spans = conversation(get_order(), answer="word " * 20_000)
         service.ingest(from_json(request(*spans)).batch)
     due = time.time() + QUIET_SECONDS
-    manual = re.search(r"```json\n(.*?)```", (ROOT / "docs/mcp.md").read_text(), re.S)[1]
+    manual = re.search(r"```json\n(.*?)```", (ROOT / "docs/how-to/mcp.md").read_text(), re.S)[1]
     configured = json.loads(manual.replace("/path/to/shop", str(project.root)))
     words = ["-m", "afterrun", *configured["mcpServers"]["afterrun"]["args"]]
     elsewhere = tmp_path_factory.mktemp("elsewhere")

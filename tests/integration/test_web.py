@@ -144,7 +144,7 @@ def test_an_axis_holds_its_values_with_few_ticks(low, size, seconds):
 
 
 def test_the_recipes_are_those_of_the_manual():
-    manual = re.findall(r"```sql\n(.*?)\n```", (ROOT / "docs/recipes.md").read_text(), re.S)
+    manual = re.findall(r"```sql\n(.*?)\n```", (ROOT / "docs/how-to/recipes.md").read_text(), re.S)
     assert [recipe.query for recipe in recipes()] == manual
 
 
