@@ -14,7 +14,7 @@ from afterrun.model.values import pluralize
 
 if TYPE_CHECKING:
     from afterrun.project.settings import Project
-    from afterrun.workflows.importing import Grading
+    from afterrun.workflows.grading import Grading
 
 
 @click.command("import", cls=Command)
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def import_(files: tuple[Path, ...], service: str | None, form: str) -> int:
     """Store and grade OTLP, Jaeger or Tempo exports and chat logs, gzipped or not."""
     from afterrun.project.settings import Project
-    from afterrun.workflows.importing import import_files
+    from afterrun.workflows.grading import import_files
 
     with progress_bars() as bar:
         read, grading = import_files(Project.find(), files, service, bar("Reading"), bar("Grading"))
@@ -48,7 +48,7 @@ def grade(ray: str | None, watch: bool, again: bool, form: str) -> None:
     """Read the stored traces again, and grade them with today's graders."""
     from afterrun.client import SERVER_URL, require_lake, require_scale
     from afterrun.project.settings import Project
-    from afterrun.workflows.importing import grade_again, grade_lake
+    from afterrun.workflows.grading import grade_again, grade_lake
 
     if watch and again:
         raise click.UsageError("--watch grades only what is new. Run --all before it.")
@@ -75,9 +75,9 @@ def grade(ray: str | None, watch: bool, again: bool, form: str) -> None:
 
 
 def _watch(project: "Project", ray: str | None) -> None:
-    from afterrun.workflows.lake_grading import watching
+    from afterrun.workflows.grading import watch_lake
 
-    with suppress(KeyboardInterrupt), watching(project, ray) as graders:
+    with suppress(KeyboardInterrupt), watch_lake(project, ray) as graders:
         say(f"Live graders  {', '.join(graders) or 'none; list some under `live`'}")
         say(f"Watching      {project.lake()}")
         wait_for_interrupt()

@@ -24,7 +24,7 @@ RETRIES = 3
 """Of work whose process or node died."""
 PATIENCE_SECONDS = 30
 """Before a wait is warned of."""
-_LEFT_BEHIND = [".afterrun", ".git", ".venv", "venv", "__pycache__"]
+_NOT_SHIPPED = [".afterrun", ".git", ".venv", "venv", "__pycache__"]
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def join(address: str, project: Project) -> int:
             )
     except Exception as error:
         raise ClusterFault(
-            f"cannot join the Ray cluster at {address}: {_last_words(error)}. Run this on one of "
+            f"cannot join the Ray cluster at {address}: {_brief_cause(error)}. Run this on one of "
             "its nodes, with the same Python and Ray."
         ) from None
     finally:
@@ -79,7 +79,7 @@ def results(jobs: list[Any], stop: threading.Event) -> list[Any]:
             done, left = ray.wait(left, num_returns=len(left), timeout=0.5)
             if done:
                 moved_at = time.monotonic()
-            elif time.monotonic() - moved_at > PATIENCE_SECONDS and not _has_room():
+            elif time.monotonic() - moved_at > PATIENCE_SECONDS and not _has_free_cpu():
                 log.warning("still waiting for the Ray cluster, which has no free CPU")
                 moved_at = float("inf")
         return list(ray.get(jobs))
@@ -87,12 +87,12 @@ def results(jobs: list[Any], stop: threading.Event) -> list[Any]:
         if isinstance(error.cause, AfterrunError):
             raise error.cause from None
         if isinstance(error.cause, ImportError | RuntimeError | RayError):
-            raise ClusterFault(_trouble(error.cause)) from None
+            raise ClusterFault(_failure_message(error.cause)) from None
         raise error.cause from None
     except ActorUnavailableError as error:
-        raise Unreachable(_trouble(error)) from None
+        raise Unreachable(_failure_message(error)) from None
     except RayError as error:
-        raise WorkLost(_trouble(error)) from None
+        raise WorkLost(_failure_message(error)) from None
 
 
 class NodeConfig:
@@ -122,7 +122,7 @@ class NodeConfig:
 def _excludes(project: Project) -> list[str]:
     lake = Path(project.lake() or "")
     inside = [f"/{lake.relative_to(project.root)}"] if lake.is_relative_to(project.root) else []
-    return _LEFT_BEHIND + inside
+    return _NOT_SHIPPED + inside
 
 
 def _check_address(address: str) -> None:
@@ -146,18 +146,18 @@ def _check_address(address: str) -> None:
         ) from None
 
 
-def _has_room() -> bool:
+def _has_free_cpu() -> bool:
     return bool(ray.available_resources().get("CPU"))
 
 
-def _trouble(error: BaseException) -> str:
+def _failure_message(error: BaseException) -> str:
     return (
-        f"the Ray cluster could not do the work: {_last_words(error)}. Check that its nodes are "
+        f"the Ray cluster could not do the work: {_brief_cause(error)}. Check that its nodes are "
         "up, have memory to spare, and have afterrun[scale] and the project's libraries."
     )
 
 
-def _last_words(error: BaseException) -> str:
+def _brief_cause(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     named = [line for line in lines if "Error:" in line]
     return (named[-1] if named else lines[0] if lines else type(error).__name__)[:300].rstrip(".")
