@@ -1,6 +1,6 @@
-"""Runs the command in a fork of a process that has already imported it.
+"""Runs `afterrun` in a fork of a process that has already imported it.
 
-Imports take most of a short command's time, and the tests run many hundreds.
+Imports take most of a short command's time, and the tests run many hundreds of commands.
 """
 
 import atexit
@@ -18,21 +18,22 @@ from pathlib import Path
 
 
 def run_command(words, folder, variables):
-    """Its exit status, standard output and standard error."""
+    """Run the command, and return its exit status, standard output and standard error."""
     with tempfile.TemporaryDirectory() as scratch:
         outputs = [Path(scratch, name) for name in ("out", "err")]
-        order = [words, str(folder), variables, list(map(str, outputs))]
-        print(json.dumps(order), file=_parent().stdin, flush=True)
-        return int(_parent().stdout.readline()), *(path.read_text("utf-8") for path in outputs)
+        request = [words, str(folder), variables, list(map(str, outputs))]
+        print(json.dumps(request), file=_fork_server().stdin, flush=True)
+        return int(_fork_server().stdout.readline()), *(path.read_text("utf-8") for path in outputs)
 
 
 @cache
-def _parent():
+def _fork_server():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     return subprocess.Popen([sys.executable, "-P", __file__], text=True, **pipes)
 
 
 def _serve():
+    """Import everything slow, then fork once for each request on standard input."""
     import gc
 
     import genai_prices  # noqa: F401
@@ -40,21 +41,22 @@ def _serve():
     import pydantic_ai.direct
     import pydantic_ai.models.openai  # noqa: F401
 
+    from afterrun import workflows
     from afterrun.cli.main import main
 
     # Commands import these only when they run.
-    for package in ("afterrun.cli", "afterrun.workflows"):
-        for module in pkgutil.iter_modules(import_module(package).__path__, f"{package}."):
-            import_module(module.name)
+    for module in pkgutil.iter_modules(workflows.__path__, "afterrun.workflows."):
+        import_module(module.name)
     gc.freeze()
-    with open(os.dup(0)) as orders:
-        for line in orders:
+    with open(os.dup(0)) as requests:
+        for line in requests:
             if not (child := os.fork()):
-                _become(main, *json.loads(line))
+                _run_child(main, *json.loads(line))
             os.write(1, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 
-def _become(main, words, folder, variables, outputs):
+def _run_child(main, words, folder, variables, outputs):
+    """Run the command in this fork, and end it as the interpreter would, without returning."""
     import faulthandler
 
     for number, path in enumerate([os.devnull, *outputs]):

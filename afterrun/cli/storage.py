@@ -1,4 +1,7 @@
-"""`import`, `grade`, `forget`, `backup`, `restore` and `migrate`."""
+"""The commands that add to, regrade, delete from and copy the store.
+
+They are `import`, `grade`, `forget`, `backup`, `restore` and `migrate`.
+"""
 
 import os
 from contextlib import suppress
@@ -8,8 +11,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from afterrun.cli.command import Command, wait_for_interrupt
-from afterrun.cli.output import format_option, note, print_json, progress_bars, say
+from afterrun.cli.common import (
+    Command,
+    format_option,
+    note,
+    print_json,
+    progress_bars,
+    say,
+    wait_for_interrupt,
+)
 from afterrun.model.values import pluralize
 
 if TYPE_CHECKING:
@@ -21,14 +31,14 @@ if TYPE_CHECKING:
 @click.argument("files", metavar="FILE...", nargs=-1, required=True, type=Path)
 @click.option("--service", metavar="NAME", help="Store everything under this service's name.")
 @format_option()
-def import_(files: tuple[Path, ...], service: str | None, form: str) -> int:
+def import_(files: tuple[Path, ...], service: str | None, output_format: str) -> int:
     """Store and grade OTLP, Jaeger or Tempo exports and chat logs, gzipped or not."""
     from afterrun.project.settings import Project
     from afterrun.workflows.grading import import_files
 
     with progress_bars() as bar:
         read, grading = import_files(Project.find(), files, service, bar("Reading"), bar("Grading"))
-    if form == "json":
+    if output_format == "json":
         print_json(asdict(read) | asdict(grading))
     elif read.records:
         say(f"Read {pluralize(read.records, 'record')}, {read.new_records:,} of them new.")
@@ -44,7 +54,7 @@ def import_(files: tuple[Path, ...], service: str | None, form: str) -> int:
 @click.option("--watch", is_flag=True, help="Keep grading a lake's new traces.")
 @click.option("--all", "again", is_flag=True, help="With --ray, grade the old traces too.")
 @format_option()
-def grade(ray: str | None, watch: bool, again: bool, form: str) -> None:
+def grade(ray: str | None, watch: bool, again: bool, output_format: str) -> None:
     """Read the stored traces again, and grade them with today's graders."""
     from afterrun.client import SERVER_URL, require_lake, require_scale
     from afterrun.project.settings import Project
@@ -52,35 +62,58 @@ def grade(ray: str | None, watch: bool, again: bool, form: str) -> None:
 
     if watch and again:
         raise click.UsageError("--watch grades only what is new. Run --all before it.")
-    project, is_new_only = Project.find(), ray is not None and not again
+    project = Project.find()
+    is_new_only = ray is not None and not again
     is_for_lake = watch or ray is not None or (project.lake() and not os.environ.get(SERVER_URL))
     if is_for_lake:
         require_lake(project, "--watch" if ray is None else "--ray")
     if ray is not None:
         require_scale("--ray", "ray")
     if watch:
-        return _watch(project, ray)
+        _watch_lake(project, ray)
+        return
     with progress_bars() as bar:
         if is_for_lake:
             grading = grade_lake(project, ray, not is_new_only, bar("Grading"))
         else:
             grading = grade_again(project, bar("Grading"))
-    if form == "json":
+    if output_format == "json":
         print_json(grading)
     elif is_new_only and not grading.transcripts:
         say("No new transcripts. To grade the old ones again, add --all.")
     else:
         _print_grading(grading)
-    return _warn_of_judges(grading)
+    _warn_of_judges(grading)
 
 
-def _watch(project: "Project", ray: str | None) -> None:
+def _watch_lake(project: "Project", ray: str | None) -> None:
     from afterrun.workflows.grading import watch_lake
 
     with suppress(KeyboardInterrupt), watch_lake(project, ray) as graders:
         say(f"Live graders  {', '.join(graders) or 'none; list some under `live`'}")
         say(f"Watching      {project.lake()}")
         wait_for_interrupt()
+
+
+def _print_grading(grading: "Grading") -> None:
+    transcripts = pluralize(grading.transcripts, "transcript")
+    if not grading.transcripts:
+        say("No transcripts: no trace shows a model or a tool call. See `afterrun status`.")
+    elif not grading.graders:
+        say(f"{transcripts}. To grade them, list graders under `live` in afterrun.yaml.")
+    else:
+        counts = ", ".join(f"{n:,} {verdict}" for verdict, n in grading.verdicts.items() if n)
+        advice = " See `afterrun failures`." if grading.verdicts["fail"] else ""
+        say(f"{transcripts}, graded: {counts or 'none yet'}.{advice}")
+
+
+def _warn_of_judges(grading: "Grading") -> None:
+    if grading.waiting_for_judges:
+        note(
+            f"warning: {pluralize(grading.waiting_for_judges, 'grade')} still to come from judges: "
+            f"{grading.judge_problem or 'they are slow'}. `afterrun serve` or `afterrun grade` "
+            "takes them up."
+        )
 
 
 @click.command(cls=Command)
@@ -101,12 +134,12 @@ def forget(
     older_than: int | None,
     everything: bool,
     dry_run: bool,
-    form: str,
+    output_format: str,
 ) -> None:
     """Delete traces for good, and list the task files that came from them."""
     from afterrun.api.forgetting import ForgetScope
     from afterrun.project.settings import Project
-    from afterrun.workflows import forget as custody
+    from afterrun.workflows import forget as forgetting
 
     if bool(user or session) == (older_than is not None):
         raise click.UsageError("Give one of --user, --session and --older-than.")
@@ -116,18 +149,18 @@ def forget(
     with progress_bars() as bar:
         bar("Deleting")
         if session:
-            erased = custody.forget(
+            erased = forgetting.forget(
                 project, "session", session, dry_run, ForgetScope(user, everything)
             )
         elif user:
-            erased = custody.forget(project, "user", user, dry_run, ForgetScope())
+            erased = forgetting.forget(project, "user", user, dry_run, ForgetScope())
         else:
-            erased = custody.expire(project, older_than or 0, dry_run, everything)
-    if form == "json":
+            erased = forgetting.expire(project, older_than or 0, dry_run, everything)
+    if output_format == "json":
         print_json(erased)
         return
     say(f"{deleted} {erased.traces:,} traces and trials.")
-    if isinstance(erased, custody.Expired):
+    if isinstance(erased, forgetting.Expired):
         if erased.deleted:
             say(f"Among them: {erased.deleted}.")
         if erased.kept:
@@ -143,14 +176,14 @@ def forget(
 @click.command(cls=Command)
 @click.argument("file", type=Path)
 @format_option()
-def backup(file: Path, form: str) -> None:
+def backup(file: Path, output_format: str) -> None:
     """Copy the database and its key to a new file. The server can keep running."""
     from afterrun.project.settings import Project
     from afterrun.workflows.backup import back_up
 
     with progress_bars() as bar:
         size = back_up(Project.find(), file, bar("Copying"))
-    if form == "json":
+    if output_format == "json":
         print_json({"path": str(file), "bytes": size})
     else:
         say(f"Wrote {file} ({size / 2**20:,.1f} MB), with the key. Keep it private.")
@@ -161,7 +194,7 @@ def backup(file: Path, form: str) -> None:
 @click.option("--replace", is_flag=True, help="Set aside the store that is here.")
 @click.option("--key", metavar="FILE", type=Path, help="The key, for a backup that holds none.")
 @format_option()
-def restore(file: Path, replace: bool, key: Path | None, form: str) -> None:
+def restore(file: Path, replace: bool, key: Path | None, output_format: str) -> None:
     """Make a backup this project's store. Stop the server first."""
     from afterrun.project.settings import Project
     from afterrun.workflows import backup as backups
@@ -169,10 +202,10 @@ def restore(file: Path, replace: bool, key: Path | None, form: str) -> None:
     with progress_bars() as bar:
         bar("Checking and copying")
         done = backups.restore(Project.find(), file, key, replace)
-    if form == "json":
+    if output_format == "json":
         print_json(done)
     else:
-        say(f"Restored {_counts(done.rows)}{', and the key' * done.has_key}.")
+        say(f"Restored {_describe_rows(done.rows)}{', and the key' if done.has_key else ''}.")
         if done.replaced:
             say(f"The earlier store is in {done.replaced}. Delete that once you have checked.")
         if done.needs_grading:
@@ -187,7 +220,7 @@ def restore(file: Path, replace: bool, key: Path | None, form: str) -> None:
 
 @click.command(cls=Command)
 @format_option()
-def migrate(form: str) -> None:
+def migrate(output_format: str) -> None:
     """Copy the database file, whole, to the lake that afterrun.yaml names."""
     from afterrun.client import require_lake
     from afterrun.project.settings import Project
@@ -197,33 +230,13 @@ def migrate(form: str) -> None:
 
     with progress_bars() as bar:
         done = migrating.migrate(project, bar("Copying"))
-    if form == "json":
+    if output_format == "json":
         print_json(done)
         return
-    say(f"{done.lake} now has all that {done.file} has: {_counts(done.rows)}.")
+    say(f"{done.lake} now has all that {done.file} has: {_describe_rows(done.rows)}.")
     say("Delete the file once you have checked: `forget` and retention no longer reach it.")
 
 
-def _counts(rows: dict[str, int]) -> str:
+def _describe_rows(rows: dict[str, int]) -> str:
+    """Return the views' row counts as text, such as "3 spans, 1 transcript"."""
     return ", ".join(pluralize(count, view.removesuffix("s")) for view, count in rows.items())
-
-
-def _warn_of_judges(grading: "Grading") -> None:
-    if grading.waiting_for_judges:
-        note(
-            f"warning: {pluralize(grading.waiting_for_judges, 'grade')} still to come from judges: "
-            f"{grading.judge_problem or 'they are slow'}. `afterrun serve` or `afterrun grade` "
-            "takes them up."
-        )
-
-
-def _print_grading(grading: "Grading") -> None:
-    transcripts = pluralize(grading.transcripts, "transcript")
-    if not grading.transcripts:
-        say("No transcripts: no trace shows a model or a tool call. See `afterrun status`.")
-    elif not grading.graders:
-        say(f"{transcripts}. To grade them, list graders under `live` in afterrun.yaml.")
-    else:
-        counts = ", ".join(f"{n:,} {verdict}" for verdict, n in grading.verdicts.items() if n)
-        advice = " See `afterrun failures`." if grading.verdicts["fail"] else ""
-        say(f"{transcripts}, graded: {counts or 'none yet'}.{advice}")

@@ -1,4 +1,4 @@
-"""`label` and `calibrate`."""
+"""The commands for people's verdicts: `label` records them, and `calibrate` uses them."""
 
 import shlex
 import sys
@@ -7,8 +7,17 @@ from typing import TYPE_CHECKING
 
 import click
 
-from afterrun.cli.command import Command
-from afterrun.cli.output import format_option, note, print_json, print_table, say, styled
+from afterrun.cli.common import (
+    Command,
+    format_option,
+    note,
+    open_api,
+    print_json,
+    print_table,
+    say,
+    styled,
+)
+from afterrun.cli.reading import print_explanation, print_query_result
 from afterrun.model.grading import LABEL, is_label
 from afterrun.model.values import one_line, pluralize, short_id
 
@@ -16,7 +25,8 @@ if TYPE_CHECKING:
     from afterrun.api.labels import Calibration, Label
     from afterrun.stats.rates import Estimate
 
-_PROBLEMS_SHOWN = _DISAGREEMENTS_SHOWN = 20
+_PROBLEMS_SHOWN = 20
+_DISAGREEMENTS_SHOWN = 20
 
 
 @click.command(cls=Command)
@@ -40,7 +50,7 @@ def label(
     text: str,
     file: Path | None,
     count: int | None,
-    form: str,
+    output_format: str,
 ) -> int:
     """Record a person's verdict: pass, fail or unknown.
 
@@ -55,24 +65,23 @@ def label(
     if prefix and not word:
         raise click.UsageError("Add the verdict after the id, or name a file with --csv.")
     if file:
-        return _record(*read_labels(file, grader), form)
+        return _record_labels(*read_labels(file, grader), output_format)
     if prefix and word:
-        return _record([Label(prefix, verdict_from(word), grader, text)], [], form)
-    if count or form != "table" or not (sys.stdin and sys.stdin.isatty()):
-        _list_next(grader, count or 10, form)
+        return _record_labels([Label(prefix, verdict_from(word), grader, text)], [], output_format)
+    if count or output_format != "table" or not (sys.stdin and sys.stdin.isatty()):
+        _list_next(grader, count or 10, output_format)
     else:
-        _ask_each(grader)
+        recorded = _label_interactively(grader)
+        say(f"Recorded {pluralize(recorded, 'label')}.")
     return 0
 
 
-def _record(labels: "list[Label]", problems: list[str], form: str) -> int:
-    from afterrun.client import connect
-    from afterrun.project.settings import Project
-
-    with connect(Project.find()) as service:
-        done = service.label(labels)
+def _record_labels(labels: "list[Label]", problems: list[str], output_format: str) -> int:
+    """Store the labels, and return the exit status. `problems` are those of reading them."""
+    with open_api() as api:
+        done = api.label(labels)
     done.problems[:0] = problems
-    if form == "json":
+    if output_format == "json":
         print_json(done)
     elif done.recorded or not done.problems:
         say(f"Recorded {pluralize(done.recorded, 'label')}.")
@@ -83,59 +92,56 @@ def _record(labels: "list[Label]", problems: list[str], form: str) -> int:
     return 2 if done.problems else 0
 
 
-def _list_next(grader: str | None, count: int, form: str) -> None:
+def _list_next(grader: str | None, count: int, output_format: str) -> None:
+    """Print the next transcripts to label. As CSV, they have blank columns to fill in."""
     import pyarrow
 
-    from afterrun.cli.query_view import print_result
-    from afterrun.client import connect
-    from afterrun.project.settings import Project
-
-    with connect(Project.find()) as service:
-        ids = service.next_to_label(grader, count)
-        found = {transcript.id: transcript for transcript in service.transcripts(ids)}
-    blanks = {"verdict": None, "grader": grader, "note": None} if form == "csv" else {}
+    with open_api() as api:
+        ids = api.next_to_label(grader, count)
+        found = {transcript.id: transcript for transcript in api.transcripts(ids)}
+    blanks = {"verdict": None, "grader": grader, "note": None} if output_format == "csv" else {}
     rows = [
         {"id": one, **blanks, "input": found[one].input, "answer": found[one].final_message}
         for one in ids
     ]
-    if rows or form == "json":
-        print_result(pyarrow.Table.from_pylist(rows), form)
+    if rows or output_format == "json":
+        print_query_result(pyarrow.Table.from_pylist(rows), output_format)
     else:
         note("Nothing is left to label.")
 
 
-def _ask_each(grader: str | None) -> None:
-    """Without the grades, which would sway the label."""
+def _label_interactively(grader: str | None) -> int:
+    """Ask for a verdict on one transcript after another, and return how many were recorded.
+
+    The grades are hidden, because they would sway the person.
+    """
     from afterrun.api.labels import Label, verdict_from
-    from afterrun.cli.transcript_view import print_explanation
     from afterrun.client import connect
     from afterrun.project.settings import Project
 
-    project, passed_over, recorded = Project.find(), set[str](), 0
+    project, skipped, recorded = Project.find(), set[str](), 0
     question = f"Does it pass {grader}?" if grader else "Did the agent do its job?"
     choices = click.Choice(list("pfusq"), case_sensitive=False)
     while True:
-        with connect(project) as service:
-            # Several at once, or passes and failures would come in turn.
-            ids = service.next_to_label(grader, len(passed_over) + 10)
-            batch = [service.explain(one) for one in ids if one not in passed_over]
+        with connect(project) as api:
+            # Fetch several, which come shuffled. Singly, passes and failures would alternate.
+            ids = api.next_to_label(grader, len(skipped) + 10)
+            batch = [api.explain(one) for one in ids if one not in skipped]
         for found in batch:
             say()
             print_explanation(found, with_history=True, with_grades=False)
             prompt = f"\n{question} [p]ass, [f]ail, [u]nknown, [s]kip, [q]uit"
             key = click.prompt(prompt, type=choices, show_choices=False, err=True)
             if key == "q":
-                batch = []
-                break
+                return recorded
             if key == "s":
-                passed_over.add(found.transcript.id)
+                skipped.add(found.transcript.id)
                 continue
-            with connect(project) as service:
+            with connect(project) as api:
                 labels = [Label(found.transcript.id, verdict_from(key), grader)]
-                recorded += service.label(labels).recorded
+                recorded += api.label(labels).recorded
         if not batch:
-            say(f"Recorded {pluralize(recorded, 'label')}.")
-            return
+            return recorded
 
 
 @click.command(cls=Command)
@@ -148,21 +154,18 @@ def _ask_each(grader: str | None) -> None:
     "`failures`, or how they really went.  [default: verdict if `label` offered any, else truth]",
 )
 @format_option()
-def calibrate(grader: str, against: str | None, picked_by: str | None, form: str) -> None:
+def calibrate(grader: str, against: str | None, picked_by: str | None, output_format: str) -> None:
     """Hold a judge, or any other grader, against people's labels."""
-    from afterrun.client import connect
-    from afterrun.project.settings import Project
-
-    with connect(Project.find()) as service:
-        found = service.calibrate(grader, against, picked_by == "verdict" if picked_by else None)
-    if form == "json":
+    with open_api() as api:
+        found = api.calibrate(grader, against, picked_by == "verdict" if picked_by else None)
+    if output_format == "json":
         print_json(found)
     else:
         _print_calibration(found)
 
 
 def _print_calibration(found: "Calibration") -> None:
-    undecided = f", of which it decided all but {found.undecided:,}" * bool(found.undecided)
+    undecided = f", of which it decided all but {found.undecided:,}" if found.undecided else ""
     say(
         styled(found.grader, "bold"),
         f" (version {found.version}) against {found.against}, on "
@@ -178,12 +181,12 @@ def _print_calibration(found: "Calibration") -> None:
     )
     say()
     rows = [
-        _row("agreement", found.agreement),
-        _row("Cohen's kappa", found.kappa, ".2f"),
-        _row("true positive rate (good runs passed)", found.true_positive_rate),
-        _row("true negative rate (bad runs failed)", found.true_negative_rate),
-        _row("live pass rate, as graded", found.live_pass_rate),
-        _row("live pass rate, corrected", found.corrected_pass_rate),
+        _estimate_row("agreement", found.agreement),
+        _estimate_row("Cohen's kappa", found.kappa, ".2f"),
+        _estimate_row("true positive rate (good runs passed)", found.true_positive_rate),
+        _estimate_row("true negative rate (bad runs failed)", found.true_negative_rate),
+        _estimate_row("live pass rate, as graded", found.live_pass_rate),
+        _estimate_row("live pass rate, corrected", found.corrected_pass_rate),
     ]
     print_table(["", "estimate", "95% interval"], rows)
     if found.weighted:
@@ -207,11 +210,11 @@ def _print_calibration(found: "Calibration") -> None:
     if len(found.disagreements) > _DISAGREEMENTS_SHOWN:
         say("  --format json has the rest.")
     if found.disagreements and is_label(found.against):
-        which = f" --grader {shlex.quote(found.grader)}" * (found.against != LABEL)
+        which = f" --grader {shlex.quote(found.grader)}" if found.against != LABEL else ""
         say(f"\nCorrect a label with `afterrun label ID VERDICT{which}`.")
 
 
-def _row(name: str, figure: "Estimate | None", style: str = ".1%") -> tuple[str, str, str]:
+def _estimate_row(name: str, figure: "Estimate | None", style: str = ".1%") -> tuple[str, str, str]:
     if figure is None:
         return name, "-", ""
     return name, f"{figure.value:{style}}", f"{figure.low:{style}} to {figure.high:{style}}"
