@@ -177,7 +177,7 @@ def _html_page(report: "RunReport | str") -> bytes:
     """Return the HTML report of a run, or of the reason why there was no run."""
     # Only --html pays for importing the web pages.
     from afterrun.project.settings import Project
-    from afterrun.server.web.report import as_html, no_run_as_html
+    from afterrun.server.web.runs import as_html, no_run_as_html
 
     return no_run_as_html(report) if isinstance(report, str) else as_html(Project.find(), report)
 

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from afterrun.api.monitoring import compute_traffic
 from afterrun.model.transcript import Message, Transcript
 from afterrun.server.web.charts import number_axis, time_axis
-from afterrun.server.web.conversation import Nest, arranged, parting
-from afterrun.server.web.sql import recipes
+from afterrun.server.web.dashboard import recipes
+from afterrun.server.web.page import NestedBlock, arrange
+from afterrun.server.web.runs import find_divergence
 from afterrun.store.search import Search, find
 from helpers import (
     ROOT,
@@ -105,9 +106,9 @@ def test_steps_keep_their_time_and_tokens_and_sub_agents_nest():
     )
 
     def shape(items):
-        return [{i.agent: shape(i.inside)} if isinstance(i, Nest) else 1 for i in items]
+        return [{i.agent: shape(i.inside)} if isinstance(i, NestedBlock) else 1 for i in items]
 
-    assert shape(arranged(made.messages)) == [1, 1, 1, {"helper": [1, {"expert": [1, 1]}, 1, 1]}]
+    assert shape(arrange(made.messages)) == [1, 1, 1, {"helper": [1, {"expert": [1, 1]}, 1, 1]}]
     thought, asked = made.messages[1].effort, made.tool_calls[0].effort
     assert (thought.input_tokens, thought.output_tokens, thought.duration_ms) == (7, None, 0.5)
     assert (asked.start_ms, asked.duration_ms) == (2, 40)
@@ -126,7 +127,7 @@ MESSAGES = st.lists(
 @given(MESSAGES, MESSAGES, MESSAGES)
 def test_no_call_that_differs_is_folded_away_as_shared(start, left, right):
     sides = [Transcript("t", messages=start + own) for own in (left, right)]
-    split = parting(*sides)
+    split = find_divergence(*sides)
     names = [[made.name for made in side.tool_calls] for side in sides]
     assert split.calls_differ == (names[0] != names[1])
     assert names[0][: split.common_calls] == names[1][: split.common_calls]

@@ -1,1 +1,1 @@
-"""The web page and the HTML report: rendered here, over the same service as the commands."""
+"""The web pages and the HTML report, rendered with Jinja from the API that commands use too."""

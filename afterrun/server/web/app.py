@@ -1,6 +1,11 @@
-"""The page's routes, and what stands between any request and its page."""
+"""The routes of the web pages, and the checks that each request passes before its page runs.
+
+A page is a function from a `PageRequest` to a response. To add one, write it and its template, and
+list it in `_PAGES`.
+"""
 
 import logging
+import re
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
@@ -16,36 +21,34 @@ from afterrun.collector.otlp import Refused
 from afterrun.errors import AfterrunError, describe
 from afterrun.project.settings import Project
 from afterrun.server.auth import Guard, Tickets
-from afterrun.server.web import overview, promoting, review, runs, signing_in, sql, transcripts
-from afterrun.server.web.rendering import STATIC
-from afterrun.server.web.visit import Visit
+from afterrun.server.web import dashboard, runs, transcripts
+from afterrun.server.web.page import STATIC, PageRequest, redirect
 from afterrun.store.database import StorageFault
+from afterrun.store.metadata import TICKET_SECONDS
 
-Page = Callable[[Visit], Response]
+_Page = Callable[[PageRequest], Response]
 
-MAX_FORM_BYTES = 2**20
+_MAX_FORM_BYTES = 2**20
 
-_PAGES: dict[str, Page] = {
-    "GET /": overview.overview,
-    "GET /transcripts": transcripts.listing,
-    "GET /transcripts/{id:path}": transcripts.one,
-    "GET /promote/{id:path}": promoting.form,
-    "POST /promote/{id:path}": promoting.promote,
-    "GET /runs": runs.listing,
-    "GET /runs/{id:path}": runs.one,
-    "GET /compare": runs.compare,
-    "GET /side-by-side": runs.side_by_side,
-    "GET /review": review.questions,
-    "GET /review/{id:path}": review.ask,
-    "POST /review": review.go_on,
-    "POST /label/{id:path}": review.label,
-    "GET /sql": sql.console,
-    "GET /sql.csv": sql.download,
-    "POST /sign-in": signing_in.sign_in,
-    "POST /sign-out": signing_in.sign_out,
+_PAGES: dict[str, _Page] = {
+    "GET /": dashboard.overview_page,
+    "GET /transcripts": transcripts.list_page,
+    "GET /transcripts/{id:path}": transcripts.transcript_page,
+    "GET /promote/{id:path}": transcripts.promote_page,
+    "POST /promote/{id:path}": transcripts.submit_promote,
+    "GET /runs": runs.list_page,
+    "GET /runs/{id:path}": runs.run_page,
+    "GET /compare": runs.compare_page,
+    "GET /side-by-side": runs.side_by_side_page,
+    "GET /review": transcripts.review_page,
+    "GET /review/{id:path}": transcripts.label_page,
+    "POST /review": transcripts.submit_review,
+    "POST /label/{id:path}": transcripts.submit_label,
+    "GET /sql": dashboard.sql_page,
+    "GET /sql.csv": dashboard.sql_download,
 }
 _HEADERS = {
-    # If trace text ever did become markup, it could still run nothing and fetch nothing.
+    # Even if text from a trace escaped into the markup, it could run nothing and fetch nothing.
     "Content-Security-Policy": (
         "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "
         "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
@@ -58,63 +61,68 @@ _HEADERS = {
 log = logging.getLogger(__name__)
 
 
-def pages(project: Project, service: Api, guard: Guard) -> list[BaseRoute]:
-    # Threads of their own, so that slow pages cannot use up those of the exporters.
+def pages(project: Project, api: Api, guard: Guard) -> list[BaseRoute]:
+    """Return the routes of the web pages and their static files."""
+    # Pages have their own threads, so that slow ones cannot use up those that take in traces.
     threads = CapacityLimiter(16)
-    tickets = Tickets(service.database, lambda: guard.secret_with(service.key()))
+    tickets = Tickets(api.database, lambda: guard.secret_with(api.key()))
 
-    def route(line: str, page: Page) -> Route:
-        async def endpoint(request: Request) -> Response:
-            visit = Visit(project, service, guard, tickets, request, request.query_params)
+    def route(method_and_path: str, page: _Page, is_public: bool = False) -> Route:
+        async def endpoint(http: Request) -> Response:
+            request = PageRequest(project, api, guard, tickets, http, http.query_params)
             try:
-                _refuse_other_sites(request.method, request.headers)
-                if page not in (signing_in.sign_in, signing_in.sign_out):
-                    await to_thread.run_sync(visit.check_access, limiter=threads)
-                if request.method == "POST":
-                    visit.given = await _form_in(request)
-                response = await to_thread.run_sync(page, visit, limiter=threads)
+                _refuse_other_sites(http.method, http.headers)
+                if not is_public:
+                    await to_thread.run_sync(request.check_access, limiter=threads)
+                if http.method == "POST":
+                    request.params = await _read_form(http)
+                response = await to_thread.run_sync(page, request, limiter=threads)
             except Exception as error:
-                response = _explained(visit, error)
+                response = _error_page(request, error)
             response.headers.update(_HEADERS)
             return response
 
-        method, path = line.split()
+        method, path = method_and_path.split()
         return Route(path, endpoint, methods=[method])
 
     return [
         *(route(*item) for item in _PAGES.items()),
+        route("POST /sign-in", _sign_in, is_public=True),
+        route("POST /sign-out", _sign_out, is_public=True),
         Mount("/static", StaticFiles(directory=STATIC)),
-        route("GET /{path:path}", _missing),
+        route("GET /{path:path}", _not_found),
     ]
 
 
 def _refuse_other_sites(method: str, headers: Headers) -> None:
-    """Another site may link to a page. It may not submit a form, or load a page unseen."""
+    """Refuse a form or a hidden load that comes from another site. A plain link is allowed."""
     if site := headers.get("sec-fetch-site"):
         is_link = method != "POST" and headers.get("sec-fetch-dest") == "document"
         is_allowed = is_link or site in ("same-origin", "none")
-    else:  # browsers send that header only to HTTPS and to loopback
+    else:  # Browsers send Sec-Fetch-Site only over HTTPS and to loopback.
         origin = headers.get("origin")
         is_allowed = origin is None or urlsplit(origin).netloc == headers.get("host")
     if not is_allowed:
         raise Refused(403, "this request came from another web site. Open the page here instead.")
 
 
-async def _form_in(request: Request) -> QueryParams:
+async def _read_form(http: Request) -> QueryParams:
     body = b""
-    async for chunk in request.stream():
-        if len(body := body + chunk) > MAX_FORM_BYTES:
+    async for chunk in http.stream():
+        if len(body := body + chunk) > _MAX_FORM_BYTES:
             raise Refused(413, "the form is over 1 MiB. Shorten what you typed.")
     return QueryParams(body)
 
 
-def _missing(visit: Visit) -> Response:
-    if "text/html" not in visit.request.headers.get("accept", ""):
-        return Response("Method Not Allowed", 405, {"Allow": "POST"})  # as OTLP's paths answer
+def _not_found(request: PageRequest) -> Response:
+    if "text/html" not in request.http.headers.get("accept", ""):
+        # OTLP's paths answer a GET like this.
+        return Response("Method Not Allowed", 405, {"Allow": "POST"})
     raise Refused(404, "there is no such page. Choose one above.")
 
 
-def _explained(visit: Visit, error: Exception) -> Response:
+def _error_page(request: PageRequest, error: Exception) -> Response:
+    """Return the page that explains the error, or the sign-in page if a token is needed."""
     status, problem = 400, str(error)
     if isinstance(error, Refused):
         status = error.status
@@ -122,7 +130,40 @@ def _explained(visit: Visit, error: Exception) -> Response:
         status = 503
     elif not isinstance(error, AfterrunError):
         status, problem = 500, f"unexpected {describe(error)}. Please report it."
-        log.warning("%s: %s", visit.request.url.path, problem)
+        log.warning("%s: %s", request.http.url.path, problem)
     if status == 401:
-        return signing_in.form(visit)
-    return visit.page("problem", status, problem=problem)
+        return _sign_in_page(request)
+    return request.render("problem", status, problem=problem)
+
+
+def _sign_in_page(request: PageRequest, problem: str | None = None) -> Response:
+    """Return the form that asks for the token. It remembers which page was wanted."""
+    scope = request.http.scope
+    asked = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
+    then = request.text("then") if scope["method"] == "POST" else asked.decode("latin-1")
+    return request.render("sign_in", 401, problem=problem, then=then or "/")
+
+
+def _sign_in(request: PageRequest) -> Response:
+    """Exchange the server's token for a ticket, a cookie that opens only the web pages."""
+    try:
+        request.guard.check_command({"x-api-key": request.text("token") or ""})
+    except Refused as refusal:
+        problem = "That is not the token." if refusal.status == 401 else str(refusal)
+        return _sign_in_page(request, problem)
+    then = request.text("then") or ""
+    # Never redirect to another host.
+    response = redirect(then if re.match(r"/\w|/\?", then) else "/")
+    is_secure = request.http.headers.get("origin", "").startswith("https:")
+    ticket = request.tickets.issue()
+    response.set_cookie(
+        request.cookie_name, ticket, TICKET_SECONDS, secure=is_secure, httponly=True
+    )
+    return response
+
+
+def _sign_out(request: PageRequest) -> Response:
+    request.tickets.end(request.ticket)
+    response = redirect("/")
+    response.delete_cookie(request.cookie_name)
+    return response

@@ -1,124 +1,248 @@
-"""Runs: the list, one as a grid, two compared, and two transcripts side by side."""
+"""The pages about runs: their list, one run, two compared, and two transcripts side by side.
 
+One run can also be written as an HTML report, which shares its grid of trials with the page.
+"""
+
+import logging
 from collections import Counter
 from dataclasses import dataclass, field
 
 from starlette.responses import Response
 
+from afterrun.client import connect
 from afterrun.errors import AfterrunError
 from afterrun.model.results import TrialReport, count_passes
-from afterrun.model.transcript import calls_in
+from afterrun.model.transcript import Message, ToolCall, Transcript, calls_in
+from afterrun.model.values import same
+from afterrun.project.settings import Project
 from afterrun.replay.simulators.records.gaps import is_gap_message
-from afterrun.replay.trials import report as ci_files
 from afterrun.replay.trials.comparison import sample_size_advice
-from afterrun.replay.trials.report import RunReport, report_run
-from afterrun.server.web.conversation import arranged, parting, room_for
-from afterrun.server.web.rendering import url
-from afterrun.server.web.visit import Visit
+from afterrun.replay.trials.report import (
+    HEADLINES,
+    RunReport,
+    cost_text,
+    report_run,
+    undecided_note,
+)
+from afterrun.server.web.page import PageRequest, arrange, max_value_chars, render, url
 
-RUNS_LISTED = 200
+_RUNS_LISTED = 200
+_MAX_REPORT_TRANSCRIPTS = 100
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
-class Obstacle:
-    """What left trials undecided."""
+class UndecidedGroup:
+    """The trials that neither passed nor failed for one reason."""
 
     reason: str
     is_gap: bool
     trials: list[TrialReport] = field(default_factory=list)
 
 
+def list_page(request: PageRequest) -> Response:
+    return request.render("runs", runs=request.api.runs(_RUNS_LISTED), most=_RUNS_LISTED)
+
+
+def run_page(request: PageRequest) -> Response:
+    report = report_run(request.api.run(request.id))
+    return request.render(
+        "run", 200, **_grid_values(report), link=_trial_url, contrast=_pass_beside_failure_url
+    )
+
+
+def _grid_values(report: RunReport) -> dict[str, object]:
+    """Return what templates/parts/grid.html needs to draw a run."""
+    order = {"failed": 0, "undecided": 1}
+    return {
+        "report": report,
+        "headline": report.gate and HEADLINES[report.gate],
+        "cost": cost_text(report.record),
+        "left_out": undecided_note(report),
+        "tasks": sorted(report.tasks, key=lambda task: order.get(task.gate or "", 2)),
+        "usual_reason": _usual_reason,
+        "undecided_groups": _undecided_groups(report),
+    }
+
+
+def _usual_reason(trials: list[TrialReport]) -> str:
+    """Return the first line of the trials' commonest reason, preferring those of failures."""
+    reasons = Counter((t.status == "fail", t.reason) for t in trials if t.reason)
+    return max(reasons, key=lambda key: (key[0], reasons[key]), default=(0, ""))[1].split("\n")[0]
+
+
+def _undecided_groups(report: RunReport) -> list[UndecidedGroup]:
+    found: dict[str, UndecidedGroup] = {}
+    for trial in (trial for task in report.tasks for trial in task.trials):
+        if trial.reason and trial.status not in ("pass", "fail"):
+            group = UndecidedGroup(trial.reason, is_gap_message(trial.reason))
+            found.setdefault(trial.reason, group).trials.append(trial)
+    return sorted(found.values(), key=lambda group: -len(group.trials))
+
+
+def _trial_url(trial: TrialReport) -> str:
+    return url("/transcripts", trial.transcript)
+
+
+def _pass_beside_failure_url(trials: list[TrialReport]) -> str | None:
+    """Return the URL that shows a passed trial beside a failed one, if there are both."""
+    good, bad = _first_with_status(trials, "pass"), _first_with_status(trials, "fail")
+    is_mixed = (good.status, bad.status) == ("pass", "fail")
+    return url("/side-by-side", left=good.transcript, right=bad.transcript) if is_mixed else None
+
+
+def _first_with_status(trials: list[TrialReport], status: str | None) -> TrialReport:
+    """Return the first trial with this status, or else the first of all."""
+    return next((trial for trial in trials if trial.status == status), trials[0])
+
+
+def as_html(project: Project, report: RunReport) -> bytes:
+    """Return a run as one HTML file that needs no server, script or network.
+
+    Its transcripts are read from the store, because they are redacted there.
+    """
+    trials = _trials_to_include(report)
+    try:
+        with connect(project) as api:
+            found = [api.explain(trial.transcript) for trial in trials]
+    except (AfterrunError, OSError) as problem:
+        log.warning("the HTML report has no transcripts: %s", problem)
+        found = []
+    anchors = {one.transcript.id: f"trial-{at}" for at, one in enumerate(found)}
+
+    def link(trial: TrialReport) -> str | None:
+        return f"#{anchors[trial.transcript]}" if trial.transcript in anchors else None
+
+    trials_shown = [
+        {
+            "anchor": anchors[one.transcript.id],
+            "found": one,
+            "history": arrange(one.transcript.history),
+            "conversation": arrange(one.transcript.messages, one.grades),
+        }
+        for one in found
+    ]
+    return render(
+        "report",
+        **_grid_values(report),
+        link=link,
+        contrast=lambda _: None,
+        trials=trials_shown,
+        trial_count=sum(len(task.trials) for task in report.tasks),
+        max_chars=max_value_chars([one.transcript for one in found]),
+    ).encode()
+
+
+def no_run_as_html(cause: str) -> bytes:
+    return render("report", report=None, cause=cause).encode()
+
+
+def _trials_to_include(report: RunReport) -> list[TrialReport]:
+    """Choose the trials whose transcripts the report includes.
+
+    Passes come last, and the tasks take turns, so that each failing task has one before any has
+    two.
+    """
+    ranked = [
+        ((trial.status == "pass", nth), trial)
+        for task in report.tasks
+        for nth, trial in enumerate(sorted(task.trials, key=lambda t: t.status == "pass"))
+    ]
+    ranked.sort(key=lambda pair: pair[0])
+    return [trial for _, trial in ranked[:_MAX_REPORT_TRANSCRIPTS]]
+
+
 @dataclass
 class TaskPair:
+    """One task's trials in two runs."""
+
     task: str
     before: list[TrialReport]
     after: list[TrialReport]
 
     @property
     def shift(self) -> float | None:
+        """The change in pass rate, or None if either run decided no trial."""
         (old, of_old), (new, of_new) = count_passes(self.before), count_passes(self.after)
         return new / of_new - old / of_old if of_old and of_new else None
 
     @property
-    def telling(self) -> tuple[TrialReport, TrialReport]:
-        """A trial from each side that shows how the task moved."""
+    def examples(self) -> tuple[TrialReport, TrialReport]:
+        """A trial from each run, chosen to show how the task's result changed."""
         shift = self.shift or 0
         wanted = ("fail", "pass") if shift > 0 else ("pass", "fail") if shift else (None, None)
-        return _first(self.before, wanted[0]), _first(self.after, wanted[1])
+        return _first_with_status(self.before, wanted[0]), _first_with_status(self.after, wanted[1])
 
 
-def listing(visit: Visit) -> Response:
-    return visit.page("runs", runs=visit.store.runs(RUNS_LISTED), most=RUNS_LISTED)
-
-
-def one(visit: Visit) -> Response:
-    report = report_run(visit.store.run(visit.id))
-    return visit.page("run", 200, **run_values(report), link=_link, contrast=_contrast)
-
-
-def run_values(report: RunReport) -> dict[str, object]:
-    """For the grid, which the HTML report has too."""
-    order = {"failed": 0, "undecided": 1}
-    return {
-        "report": report,
-        "headline": report.gate and ci_files.HEADLINES[report.gate],
-        "cost": ci_files.cost_text(report.record),
-        "left_out": ci_files.undecided_note(report),
-        "tasks": sorted(report.tasks, key=lambda task: order.get(task.gate or "", 2)),
-        "usual_reason": _usual_reason,
-        "obstacles": _obstacles(report),
-    }
-
-
-def compare(visit: Visit) -> Response:
-    names = [name for side in ("before", "after") if (name := visit.text(side))]
-    found = visit.store.compare(names)
-    old, new = (visit.store.run(name).by_task() for name in (found.before, found.after))
+def compare_page(request: PageRequest) -> Response:
+    names = [name for side in ("before", "after") if (name := request.text(side))]
+    found = request.api.compare(names)
+    old, new = (request.api.run(name).by_task() for name in (found.before, found.after))
     pairs = [TaskPair(task, old[task], new[task]) for task in old if old[task] and new.get(task)]
     pairs.sort(key=lambda pair: (not pair.shift, pair.shift or 0))
-    return visit.page(
-        "compare", found=found, pairs=pairs, advice=sample_size_advice(found), link=_link
+    return request.render(
+        "compare", found=found, pairs=pairs, advice=sample_size_advice(found), link=_trial_url
     )
 
 
-def side_by_side(visit: Visit) -> Response:
-    names = [name for side in ("left", "right") if (name := visit.text(side))]
+@dataclass
+class Divergence:
+    """The point from which two transcripts differ."""
+
+    common_calls: int
+    calls_differ: bool
+    at: tuple[int, int]
+    """For each transcript, the index of its first message that the other does not share."""
+
+
+def side_by_side_page(request: PageRequest) -> Response:
+    names = [name for side in ("left", "right") if (name := request.text(side))]
     if len(names) != 2:
         raise AfterrunError("this needs two transcripts. Name them as ?left=ID&right=ID.")
-    both = list(map(visit.explanation, names))
-    split = parting(both[0].transcript, both[1].transcript)
+    both = list(map(request.explanation, names))
+    divergence = find_divergence(both[0].transcript, both[1].transcript)
     sides = []
-    for found, at in zip(both, split.at, strict=True):
+    for found, at in zip(both, divergence.at, strict=True):
         shared, own = found.transcript.messages[:at], found.transcript.messages[at:]
-        rest = arranged(own, found.grades, len(calls_in(shared)))
-        sides.append({"found": found, "shared": arranged(shared, found.grades), "own": rest})
-    room = room_for([found.transcript for found in both])
-    return visit.page("side_by_side", sides=sides, split=split, room=room)
+        rest = arrange(own, found.grades, len(calls_in(shared)))
+        sides.append({"found": found, "shared": arrange(shared, found.grades), "own": rest})
+    max_chars = max_value_chars([found.transcript for found in both])
+    return request.render("side_by_side", sides=sides, divergence=divergence, max_chars=max_chars)
 
 
-def _link(trial: TrialReport) -> str:
-    return url("/transcripts", trial.transcript)
+def find_divergence(left: Transcript, right: Transcript) -> Divergence:
+    """Find where two transcripts start to differ.
+
+    Two runs seldom use the same words, so the messages are compared only after the shared tool
+    calls.
+    """
+    calls = left.tool_calls, right.tool_calls
+    common = _common_length(list(map(_same_call, *calls)))
+    starts = [_after_calls(side.messages, common) for side in (left, right)]
+    rests = left.messages[starts[0] :], right.messages[starts[1] :]
+    more = _common_length(list(map(_same_message, *rests)))
+    return Divergence(common, common < max(map(len, calls)), (starts[0] + more, starts[1] + more))
 
 
-def _contrast(trials: list[TrialReport]) -> str | None:
-    good, bad = _first(trials, "pass"), _first(trials, "fail")
-    is_mixed = (good.status, bad.status) == ("pass", "fail")
-    return url("/side-by-side", left=good.transcript, right=bad.transcript) if is_mixed else None
+def _common_length(alike: list[bool]) -> int:
+    return [*alike, False].index(False)
 
 
-def _first(trials: list[TrialReport], status: str | None) -> TrialReport:
-    return next((trial for trial in trials if trial.status == status), trials[0])
+def _after_calls(messages: list[Message], calls: int) -> int:
+    """Return the index after the last message whose calls are all among the first `calls`."""
+    place = 0
+    for at, message in enumerate(messages, 1):
+        calls -= len(message.tool_calls)
+        if message.tool_calls and calls >= 0:
+            place = at
+    return place
 
 
-def _usual_reason(trials: list[TrialReport]) -> str:
-    reasons = Counter((t.status == "fail", t.reason) for t in trials if t.reason)
-    return max(reasons, key=lambda key: (key[0], reasons[key]), default=(0, ""))[1].split("\n")[0]
+def _same_call(one: ToolCall, other: ToolCall) -> bool:
+    return one.name == other.name and same(one.arguments, other.arguments)
 
 
-def _obstacles(report: RunReport) -> list[Obstacle]:
-    found: dict[str, Obstacle] = {}
-    for trial in (trial for task in report.tasks for trial in task.trials):
-        if trial.reason and trial.status not in ("pass", "fail"):
-            obstacle = Obstacle(trial.reason, is_gap_message(trial.reason))
-            found.setdefault(trial.reason, obstacle).trials.append(trial)
-    return sorted(found.values(), key=lambda obstacle: -len(obstacle.trials))
+def _same_message(one: Message, other: Message) -> bool:
+    is_alike = (one.role, one.content) == (other.role, other.content)
+    return is_alike and not one.tool_calls and not other.tool_calls

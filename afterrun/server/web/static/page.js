@@ -1,4 +1,5 @@
-// Keys and small comforts. Every page can be read, and every form sent, without this.
+// Adds keyboard shortcuts, the theme switch and updates in place.
+// Every page can be read, and every form sent, without this script.
 "use strict";
 
 const root = document.documentElement;
@@ -14,6 +15,7 @@ function switchTheme() {
   else localStorage.theme = root.dataset.theme;
 }
 
+// Moves the focus to the next visible row, or with a negative step to the previous one.
 function moveBy(step) {
   const rows = all("[data-row]").filter((row) => row.checkVisibility());
   const here = document.activeElement;
@@ -28,6 +30,7 @@ function unfold(button) {
   button.textContent = opens ? "Fold all" : "Unfold all";
 }
 
+// Opens a tool call and the folds around it, and scrolls to it.
 function showCall(id) {
   const call = document.getElementById(id);
   for (let fold = call; fold; fold = fold.parentElement.closest("details")) fold.open = true;
@@ -38,11 +41,12 @@ function showCall(id) {
 async function copy(button) {
   const text = button.previousElementSibling;
   getSelection().selectAllChildren(text);
-  if (!navigator.clipboard) return; // over plain HTTP, the selection is as far as a page may go
+  if (!navigator.clipboard) return; // Over plain HTTP a page may select text, but not copy it.
   await navigator.clipboard.writeText(text.textContent);
   button.textContent = "Copied";
 }
 
+// Requests this page again, and returns the element with this id from the reply.
 async function fetchPart(id, options) {
   const reply = await fetch(location.href, options);
   const page = new DOMParser().parseFromString(await reply.text(), "text/html");
@@ -64,6 +68,7 @@ async function update(form, submitter) {
   result.replaceChildren(...(fresh?.childNodes ?? ["No answer from the server. Load the page again."]));
 }
 
+// Keeps refreshing an element, and reloads the page once the server no longer sends that element.
 async function keepLive(part) {
   const fresh = await fetchPart(part.id).catch(() => part);
   if (!fresh) return location.reload();
@@ -76,13 +81,13 @@ addEventListener("keydown", (event) => {
   if (key === "Enter" && (event.ctrlKey || event.metaKey)) return target.form?.requestSubmit();
   if (isField(target)) {
     if (key !== "Escape") return;
-    event.preventDefault(); // or a search field would be emptied
+    event.preventDefault(); // Escape would otherwise empty a search field.
     return target.blur();
   }
   if ((event.ctrlKey || event.metaKey || event.altKey) && !event.getModifierState("AltGraph")) return;
   if (key === "j" || key === "k") return moveBy(key === "j" ? 1 : -1);
   const control = all("[data-key]").find((one) => one.dataset.key === key);
-  if (!control || event.repeat) return; // a key held down must not label a row of transcripts
+  if (!control || event.repeat) return; // A held key must not label one transcript after another.
   event.preventDefault();
   if (isField(control)) control.focus();
   else control.click();
