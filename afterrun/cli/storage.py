@@ -224,12 +224,11 @@ def migrate(output_format: str) -> None:
     """Copy the database file, whole, to the lake that afterrun.yaml names."""
     from afterrun.client import require_lake
     from afterrun.project.settings import Project
+    from afterrun.workflows import backup as backups
 
     require_lake(project := Project.find(), "`migrate`")
-    from afterrun.workflows import migrating
-
     with progress_bars() as bar:
-        done = migrating.migrate(project, bar("Copying"))
+        done = backups.migrate(project, bar("Copying"))
     if output_format == "json":
         print_json(done)
         return

@@ -1,4 +1,7 @@
-"""`forget`: deletes from the store, and names the task files that are left to the user."""
+"""Deletes a person's data, or old data, from the store for `afterrun forget`.
+
+Task files are only listed. They are in git, so removing them is left to the user.
+"""
 
 import logging
 from dataclasses import dataclass, replace
@@ -17,14 +20,18 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Erased:
+    """What was deleted, or in a dry run would be."""
+
     traces: int
-    """Traces and trials."""
+    """The number of traces and trials."""
     task_files: list[str]
-    """Those that came from them. They are in git, so removing them is left to the user."""
+    """The task files that were made from them."""
 
 
 @dataclass
 class Expired(Erased):
+    """What was deleted for its age, with counts of the old labels and trials deleted and kept."""
+
     deleted: ResultCounts
     kept: ResultCounts
 
@@ -32,47 +39,54 @@ class Expired(Erased):
 def forget(
     project: Project, subject: Subject, name: str, dry_run: bool, scope: ForgetScope
 ) -> Erased:
-    # Read first: after the deletion, a task that does not load could no longer be traced.
+    """Delete the traces and trials of a user or a session, and list the tasks made from them."""
+    # Read the tasks first. If one does not load, nothing is deleted, so it can still be traced.
     tasks = [YamlFile.read(path) for path in files_in(project.tasks_dir)]
-    with connect(project) as service:
-        forgotten = service.forget(subject, name, dry_run, scope)
+    with connect(project) as api:
+        forgotten = api.forget(subject, name, dry_run, scope)
     if forgotten.may_lack_key:
         log.warning(
             "this store came from a backup without its key, so an id that was redacted is found "
             "only if .afterrun/key is the one of that time. Put that key in place, or give the "
             "stand-in that `afterrun sql` shows."
         )
-    # A task holds a stand-in for an id that is an email or a phone number.
+    # A task holds a stand-in for an id that is an email or a phone number, so look for those too.
     key = secret_key(project)
     names, ids = (
         {*own, *(Anonymiser(key, [], [], one).text(one) for one in own)}
         for own in (forgotten.spellings, forgotten.ids)
     )
-    # Their traces may have expired long ago, so the files' own labels count too.
-    named = [task for task in tasks if not scope.user and _label(task, subject) in names]
+    # The traces may have expired long ago, so also match the user or session that a task names.
+    named = [task for task in tasks if not scope.user and _subject_id(task, subject) in names]
     count = forgotten.count
-    if origins := [one for task in named if (one := _origin(task)) and one not in ids]:
-        with connect(project) as service:  # retention keeps the trials of such tasks
-            more = service.forget(subject, name, dry_run, replace(scope, origins=origins)).count
+    if origins := [one for task in named if (one := _source_transcript(task)) and one not in ids]:
+        # Retention keeps the trials of such tasks, so delete those too.
+        with connect(project) as api:
+            more = api.forget(subject, name, dry_run, replace(scope, origins=origins)).count
         count = more if dry_run else count + more
-    came = [task for task in tasks if task in named or not ids.isdisjoint(_sources(task))]
-    return Erased(count, [short_path(task.path) for task in came])
+    affected = [
+        task for task in tasks if task in named or not ids.isdisjoint(_transcripts_used(task))
+    ]
+    return Erased(count, [short_path(task.path) for task in affected])
 
 
 def expire(project: Project, days: int, dry_run: bool, everything: bool) -> Expired:
-    with connect(project) as service:
-        deleted, kept = service.old_results(days, everything)
-        return Expired(service.expire(days, dry_run, everything), [], deleted, kept)
+    """Delete what is older than `days`. Unless `everything` is set, `retention_keeps` applies."""
+    with connect(project) as api:
+        deleted, kept = api.old_results(days, everything)
+        return Expired(api.expire(days, dry_run, everything), [], deleted, kept)
 
 
-def _label(task: YamlFile, subject: Subject) -> str | None:
+def _subject_id(task: YamlFile, subject: Subject) -> str | None:
+    """Return the id of the user or session that the task file names."""
     section, key = ("context", "user_id") if subject == "user" else ("recorded", "session")
     return text(mapping(mapping(task.data).get(section)), key)
 
 
-def _origin(task: YamlFile) -> str | None:
+def _source_transcript(task: YamlFile) -> str | None:
     return text(mapping(mapping(task.data).get("recorded")), "transcript")
 
 
-def _sources(task: YamlFile) -> set[str | None]:
-    return {_origin(task), *mapping(mapping(task.data).get("borrowed"))}
+def _transcripts_used(task: YamlFile) -> set[str | None]:
+    """Return the ids of the task's own transcript and of those that it borrowed records from."""
+    return {_source_transcript(task), *mapping(mapping(task.data).get("borrowed"))}

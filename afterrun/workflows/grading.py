@@ -28,7 +28,7 @@ from afterrun.store import retention
 from afterrun.store.lake.database import LakeDatabase, LakeSpans
 from afterrun.store.rows import TranscriptRows
 from afterrun.store.transcripts import TranscriptStore
-from afterrun.workflows.common import Progress
+from afterrun.workflows import Progress
 
 _JUDGE_PATIENCE_SECONDS = 20
 

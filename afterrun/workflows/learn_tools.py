@@ -36,7 +36,7 @@ from afterrun.replay.simulators.records.rules import (
 )
 from afterrun.replay.simulators.records.simulator import ToolCode, differences, fidelity, is_equal
 from afterrun.replay.simulators.registry import load_rules
-from afterrun.workflows.common import Progress
+from afterrun.workflows import Progress
 
 _FOLDS = 5
 _MAX_EXAMPLES = 3

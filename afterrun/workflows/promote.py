@@ -18,7 +18,7 @@ from afterrun.replay.promote.write import Draft, Fingerprint, Promotion, write_a
 from afterrun.replay.simulators.records.rules import rules_version
 from afterrun.replay.simulators.registry import load_rules
 from afterrun.replay.tasks.task import TaskFile, files_in
-from afterrun.workflows.common import Progress
+from afterrun.workflows import Progress
 from afterrun.workflows.learn_tools import with_missing_rules
 
 

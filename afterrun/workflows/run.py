@@ -23,7 +23,7 @@ from afterrun.replay.tasks.task import Task, find_tasks
 from afterrun.replay.trials.gate import next_trials
 from afterrun.replay.trials.report import RunReport, report_run
 from afterrun.replay.trials.runner import Budget, LocalExecutor, Runner, TrialExecutor
-from afterrun.workflows.common import Progress
+from afterrun.workflows import Progress
 
 _SAVE_SECONDS = 10
 

@@ -34,7 +34,7 @@ from afterrun.replay.validate.checks import (
 )
 from afterrun.replay.validate.solvability import Finding
 from afterrun.replay.validate.twin import Flip, TwinBuilder, given_flips, inferred_flip
-from afterrun.workflows.common import Progress
+from afterrun.workflows import Progress
 
 _TRIAL_COUNTS = """
 SELECT
