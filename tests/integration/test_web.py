@@ -136,6 +136,15 @@ def test_no_call_that_differs_is_folded_away_as_shared(start, left, right):
         assert sum(len(one.tool_calls) for one in side.messages[:at]) <= split.common_calls
 
 
+def test_a_common_start_is_shared_when_parallel_calls_are_only_partly_the_same():
+    def side(*names):
+        calls = [call(name, {}) for name in names]
+        return Transcript("t", messages=[Message("user", "hi"), Message("assistant", None, calls)])
+
+    assert find_divergence(side("x"), side("x", "y")).at == (2, 1)
+    assert find_divergence(side("x", "y"), side("x", "z")).at == (1, 1)
+
+
 @given(st.floats(-1e12, 1e12), st.floats(0, 1e12), st.integers(0, 10**9))
 def test_an_axis_holds_its_values_with_few_ticks(low, size, seconds):
     low, size = round(low, 6), round(size, 6)

@@ -230,13 +230,15 @@ def _common_length(alike: list[bool]) -> int:
 
 
 def _after_calls(messages: list[Message], calls: int) -> int:
-    """Return the index after the last message whose calls are all among the first `calls`."""
-    place = 0
-    for at, message in enumerate(messages, 1):
-        calls -= len(message.tool_calls)
-        if message.tool_calls and calls >= 0:
-            place = at
-    return place
+    """Return the index of the first message that goes beyond the first `calls` tool calls.
+
+    That is the message after the last of those calls, or its own if it makes further calls too.
+    """
+    at = 0
+    while calls and len(messages[at].tool_calls) <= calls:
+        calls -= len(messages[at].tool_calls)
+        at += 1
+    return at
 
 
 def _same_call(one: ToolCall, other: ToolCall) -> bool:
