@@ -19,7 +19,7 @@ DATABASE, KEY = ".afterrun/afterrun.duckdb", ".afterrun/key"
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """A store with something of everything, and today's backup of it."""
+    """A store with every kind of data, and a backup of it made by this release."""
     source = unpack(tmp_path_factory.mktemp("source"), "file")
     source.run("backup", "today.duckdb")
     source.today = source.root / "today.duckdb"

@@ -40,7 +40,7 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    """It also checks that no script broke, and that nothing was asked of a second host."""
+    """A browser page. Afterwards it checks that no script broke and no other host was asked."""
     with browser.new_context(viewport={"width": 1280, "height": 720}) as context:
         page, problems, hosts = context.new_page(), [], set()
         page.set_default_timeout(60_000)
@@ -52,13 +52,13 @@ def page(browser):
 
 
 def press(page, key):
-    """A key that leads to another page."""
+    """Press a key that leads to another page, and wait for that page."""
     with page.expect_navigation():
         page.keyboard.press(key)
 
 
 def follow(link):
-    """A click alone returns before the next page has its script, or all of its text."""
+    """Click a link and wait, since a click returns before the next page has loaded."""
     with link.page.expect_navigation():
         link.click()
 

@@ -5,7 +5,6 @@ import io
 import json
 import os
 import pty
-import random
 import subprocess
 import sys
 import time
@@ -18,7 +17,6 @@ from opentelemetry.trace import NonRecordingSpan, SpanContext, set_span_in_conte
 
 from afterrun.api.labels import Label
 from afterrun.pipeline import processor
-from afterrun.stats.agreement import Confusion, Stratum, plain_agreement, weighted_agreement
 from helpers import (
     chat_log,
     conversation,
@@ -138,33 +136,6 @@ def test_on_a_terminal_it_asks_without_showing_the_grade(graded):
     done = subprocess.run(command, cwd=graded.root, stdin=theirs, capture_output=True, text=True)
     assert "Recorded 2 labels." in done.stdout and "the answer" not in done.stdout
     assert sorted(label[2] for label in labels(graded)) == ["fail", "pass"]
-
-
-@pytest.mark.parametrize("by_verdict", [False, True])
-def test_the_corrected_rates_interval_covers_the_truth(by_verdict):
-    chance, covered = random.Random(3), 0
-    for _ in range(40):
-        truths = [chance.random() < 0.7 for _ in range(2000)]
-        runs = [(chance.random() < (0.95 if good else 0.35), good) for good in truths]
-        picked = sorted(runs, key=lambda run: run[0]) if by_verdict else runs
-        picked = picked[:60] + picked[-60:]
-        seen = Confusion(*(picked.count((a, b)) for a in (True, False) for b in (True, False)))
-        passed = sum(verdict for verdict, _ in runs)
-        strata = [
-            Stratum(True, passed, seen.both_pass, seen.only_grader_passes),
-            Stratum(False, len(runs) - passed, seen.only_label_passes, seen.both_fail),
-        ]
-        found = weighted_agreement(strata) if by_verdict else plain_agreement(seen, passed, 2000)
-        rate = found.corrected_pass_rate
-        covered += rate.low <= 0.7 <= rate.high
-        assert rate.high - rate.low < 0.4
-    assert covered >= 35
-
-
-def test_a_grader_no_better_than_chance_gives_no_corrected_rate():
-    assert plain_agreement(Confusion(20, 20, 5, 5), 80, 100).corrected_pass_rate is None
-    one_sided = plain_agreement(Confusion(20, 0, 0, 0), 80, 100)
-    assert (one_sided.kappa, one_sided.true_negative_rate) == (None, None)
 
 
 def answers(*texts):

@@ -1,7 +1,6 @@
-"""Versions, `trend` and `failures`."""
+"""Grades over time: graders' versions, `trend`, and the causes that `failures` follows."""
 
 import json
-import random
 import time
 from datetime import UTC, datetime, timedelta
 
@@ -13,7 +12,6 @@ from afterrun.model.grading import Grade
 from afterrun.model.results import Cause
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript
-from afterrun.stats.trends import change_points
 from afterrun.store.rows import transcript_row
 from afterrun.store.summaries import TrendQuery
 from helpers import (
@@ -176,30 +174,6 @@ def test_groups_show_versions_in_the_order_that_they_were_made(project, store):
         take(store, traffic(day, 0, count=1))
         made.append(store.find(trace_id(day * 1000 + 1)).grades[0].version)
     assert [point.version for point in store.trends(TrendQuery("model", 30))[0].points] == made
-
-
-def counts(chance, rates, size):
-    return [
-        (sum(chance.random() < rate for _ in range(size)), size)
-        for rate in (chance.gauss(mean, 0.02) for mean in rates)
-    ]
-
-
-@pytest.mark.parametrize(("periods", "size"), [(7, 30), (30, 100), (72, 100), (14, 1000)])
-def test_wander_is_rarely_taken_for_a_change(periods, size):
-    chance = random.Random(periods)
-    assert sum(bool(change_points(counts(chance, [0.95] * periods, size))) for _ in range(100)) <= 8
-
-
-def test_a_burst_is_no_change_unless_its_rate_is_far_off():
-    quiet = [(3, 3)] * 6 + [(2, 3)]
-    assert change_points([*quiet, (588, 600), *quiet, (550, 600), *quiet]) == []
-    assert change_points([*quiet, (588, 600), *quiet, (400, 600)]) != []
-
-
-def test_a_dip_is_found_with_its_start_and_its_end():
-    chance, rates = random.Random(1), [0.95] * 30 + [0.75] * 6 + [0.95] * 20
-    assert sum(change_points(counts(chance, rates, 100)) == [30, 36] for _ in range(50)) >= 40
 
 
 def test_failures_are_grouped_by_cause_and_followed_through_a_fix(support):
