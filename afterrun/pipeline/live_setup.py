@@ -1,4 +1,4 @@
-"""The live graders, the tool rules and the settings, as the project's files have them now."""
+"""Loads the settings, the tool rules and the live graders, and keeps them up to date."""
 
 import logging
 import threading
@@ -40,7 +40,7 @@ class ProjectSetup:
 
 
 class LiveSetup:
-    """Loads the files again when they change, so that a running server needs no restart."""
+    """Loads the project's files again when they change, so that a server needs no restart."""
 
     def __init__(self, project: Project, key: Callable[[], bytes]) -> None:
         self._project = project
@@ -52,14 +52,18 @@ class LiveSetup:
         self._problem: str | None = None
 
     def current(self) -> ProjectSetup:
-        """Raises if the files are broken."""
+        """Return the setup that the files describe now, or raise if they do not load."""
         setup = self.last_good()
         if self._problem:
             raise AfterrunError(self._problem)
         return setup
 
     def last_good(self) -> ProjectSetup:
-        """A half-finished edit must not stop live grading."""
+        """Return the latest setup that loaded, so that a half-finished edit does not stop live
+        grading.
+
+        It raises only if none ever did.
+        """
         with self._lock:
             if self._files is None or self._files != {p: _contents(p) for p in self._files}:
                 self._load()
@@ -68,14 +72,18 @@ class LiveSetup:
             return self._setup
 
     def config(self) -> Config:
-        """For work that needs no graders, and so goes on even if they never loaded."""
+        """Return the settings, even if the graders have never loaded."""
         try:
             return self.last_good().config
         except AfterrunError:
             return self._project.config()
 
     def redactor(self) -> Redactor:
-        """It outlives edits to other settings, since it remembers values of traces under way."""
+        """Return the redactor for the current settings.
+
+        It is kept across edits to other settings, since it remembers values of the traces under
+        way.
+        """
         settings = self.config().redact
         with self._lock:
             if self._redactor is None or self._redactor[0] != settings:
@@ -87,6 +95,9 @@ class LiveSetup:
             self._setup.close()
 
     def _load(self) -> None:
+        """Load the files, and note their contents and those of the project's modules that they
+        import.
+        """
         project = self._project
         paths = [project.config_path, project.graders_path, project.rules_path]
         paths.append(project.rules_path.with_suffix(".py"))
@@ -94,7 +105,7 @@ class LiveSetup:
         watched = imported_files(project)
         forget_imports(project)
         try:
-            # The old workers end by themselves once nothing holds their pipes.
+            # The old setup's workers end once nothing uses it.
             self._setup, self._problem = ProjectSetup(project), None
         except AfterrunError as error:
             self._problem = str(error)

@@ -1,8 +1,7 @@
-"""Posting to an address that the user has set.
+"""Tells the user's other systems about live grades.
 
-Tells a webhook when a live pass rate drops, once for each incident.
-
-Sends live grades on as OpenTelemetry evaluation events, in order and at least once.
+An alert goes to a webhook when a pass rate drops, once for each incident. Grades are sent on as
+OpenTelemetry evaluation events, in order and at least once.
 """
 
 import json
@@ -37,14 +36,189 @@ from afterrun.store.grades import GradeStore
 from afterrun.store.metadata import read_metadata, write_metadata
 from afterrun.store.summaries import shifts_between
 
+_WEBHOOK_VARIABLE = "AFTERRUN_WEBHOOK"
+_HEADERS_VARIABLE = "AFTERRUN_GRADES_HEADERS"
 _TIMEOUT_SECONDS = 10
+_EXAMPLES = 3
+_GRADES_A_REQUEST = 500
+_INCIDENTS_KEY = "incidents"
+_SENT_KEY = "grades sent"
+
+log = logging.getLogger(__name__)
 
 
 class NotDelivered(AfterrunError):
+    """A message did not reach its address, or was refused there."""
+
     def __init__(self, cause: str, status: int | None = None, retry_after: str = "") -> None:
         super().__init__(cause)
         self.status = status
         self.retry_after = min(int(retry_after[:9]), 3600) if retry_after.isdecimal() else 0
+
+
+@dataclass
+class _SeriesState:
+    """The stored incidents of one service and grader, and the alert that is still to be sent."""
+
+    incidents: list[Incident]
+    unsent: str | None = None
+
+
+_STATE = TypeAdapter(dict[str, _SeriesState])
+
+
+def check_for_drops(database: Database, settings: Alerts, server_url: str, now: float) -> None:
+    """Look for new drops in the live pass rates, and post an alert for each.
+
+    If that raises NotDelivered, the alert is kept and sent at the next check.
+    """
+    if not (webhook := os.environ.get(_WEBHOOK_VARIABLE, "").strip() or settings.webhook):
+        return
+    stored = read_metadata(database, _INCIDENTS_KEY) or {}
+    state = _STATE.validate_python(stored)
+    link = settings.link or f"{server_url}/transcripts/{{id}}"
+    for series in summaries.hourly_counts(database, datetime.fromtimestamp(now, UTC), HOURS_NEEDED):
+        if is_label(series["grader"]):  # Labels are not a sample of the traffic.
+            continue
+        key = json.dumps([series["service"], series["grader"]])
+        known = state.get(key, _SeriesState([]))
+        if incident := detect_incident(_hourly_counts(series), now, known.incidents):
+            recent = now - HOURS_NEEDED * HOUR
+            past = [one for one in known.incidents if one.closed_at and one.closed_at > recent]
+            is_new = incident.closed_at is None
+            message = _alert_text(database, series, incident, link) if is_new else known.unsent
+            state[key] = _SeriesState([*past, incident], message)
+
+    def save() -> None:
+        if (plain := _STATE.dump_python(state, mode="json")) != stored:
+            write_metadata(database, _INCIDENTS_KEY, plain)
+
+    save()
+    for known in state.values():
+        if known.unsent:
+            body = {"text": known.unsent, "unfurl_links": False}
+            _post(webhook, json.dumps(body).encode(), {"Content-Type": "application/json"})
+            known.unsent, stored = None, None
+            save()
+
+
+def _hourly_counts(series: Row) -> HourlyCounts:
+    graded, failed = [0] * (HOURS_NEEDED + 1), [0] * (HOURS_NEEDED + 1)
+    for age, count, failures in series["counts"]:
+        graded[age], failed[age] = count, failures
+    return HourlyCounts(graded, failed)
+
+
+def _alert_text(database: Database, series: Row, incident: Incident, link: str) -> str:
+    """Return an incident's alert in Slack's markup.
+
+    It holds only names, figures and ids, because a grade's reason may quote the customer.
+    """
+    service, grader = series["service"], series["grader"]
+    now, window = datetime.fromtimestamp(incident.opened_at, UTC), timedelta(hours=incident.hours)
+    shifts = shifts_between(
+        *summaries.harness_counts_around_drop(database, service, grader, now, window)
+    )
+    where = f" in {_as_code(service)}" if service else ""
+    lines = [
+        f"Afterrun: {_as_code(grader)} ({series['layer']}){where} passed {incident.rate:.0%} of "
+        f"{incident.graded:,} runs in the {incident.hours} hours to {now:%Y-%m-%d %H:%M} UTC, "
+        f"against {incident.usual_rate:.0%} before."
+    ]
+    if shifts:
+        lines.append(f"Also changed: {', '.join(_as_code(str(shift)) for shift in shifts[:8])}.")
+    failures = summaries.latest_failures(database, service, grader, _EXAMPLES)
+    links = [link.replace("{id}", quote(one, safe="")) for one in failures]
+    lines.append(
+        "Failures: " + " ".join(f"<{_escaped(url)}|{n}>" for n, url in enumerate(links, 1))
+    )
+    return "\n".join(lines)
+
+
+def _as_code(name: str) -> str:
+    """Return a name from a trace as a code span, in which Slack makes no mention or link of it."""
+    return "`" + _escaped(re.sub(r"[`\s]+", " ", name)[:120]) + "`"
+
+
+def _escaped(text: str) -> str:
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+class Forwarder:
+    """Sends live grades to an OTLP endpoint, and keeps in the store how far it has got."""
+
+    def __init__(self, database: Database, grades: GradeStore) -> None:
+        self._database = database
+        self._grades = grades
+        self._idle_since = time.time_ns()
+
+    def send(self, settings: Forwarding) -> bool:
+        """Send the next grades, and return whether more may be waiting.
+
+        It can raise NotDelivered.
+        """
+        if not settings.endpoint:
+            self._idle_since = time.time_ns()
+            return False
+        # Grades from before forwarding was turned on are not sent.
+        if (sent := read_metadata(self._database, _SENT_KEY)) is None:
+            write_metadata(self._database, _SENT_KEY, sent := self._idle_since)
+        if not (grades := self._grades.since(sent, _GRADES_A_REQUEST)):
+            return False
+        url = settings.endpoint.rstrip("/").removesuffix("/v1/logs") + "/v1/logs"
+        headers = dict(parse_env_headers(os.environ.get(_HEADERS_VARIABLE, ""), liberal=True))
+        body = _export_request(grades, settings.reasons).SerializeToString()
+        try:
+            _post(url, body, headers | {"Content-Type": "application/x-protobuf"})
+        except NotDelivered as problem:
+            if problem.status not in (400, 413):  # With these, a retry would be refused too.
+                raise
+            log.warning("%s grades were not sent on, because %s", len(grades), problem)
+        write_metadata(self._database, _SENT_KEY, grades[-1]["graded_ns"])
+        return len(grades) == _GRADES_A_REQUEST
+
+
+def _export_request(grades: list[Row], with_reasons: bool) -> ExportLogsServiceRequest:
+    request = ExportLogsServiceRequest()
+    for service, own in groupby(grades, lambda grade: grade["service"]):
+        group = request.resource_logs.add()
+        group.resource.attributes.extend(_key_values({"service.name": service}))
+        scope = group.scope_logs.add(
+            log_records=[_evaluation_event(grade, with_reasons) for grade in own]
+        )
+        scope.scope.name = "afterrun"
+    return request
+
+
+def _evaluation_event(grade: Row, with_reason: bool) -> LogRecord:
+    is_error = grade["verdict"] == "error"
+    attributes = {
+        f"{PREFIX}name": grade["grader"],
+        f"{PREFIX}score.value": grade["score"],
+        f"{PREFIX}score.label": None if is_error else grade["verdict"],
+        f"{PREFIX}explanation": grade["reason"] if with_reason else None,
+        "error.type": "grader_error" if is_error else None,
+        OUR_VERSION: grade["grader_version"],
+        "afterrun.grader.layer": grade["layer"],
+        "afterrun.transcript.id": grade["transcript_id"],
+    }
+    record = LogRecord(time_unix_nano=grade["graded_ns"], attributes=_key_values(attributes))
+    record.event_name = EVENT
+    with suppress(TypeError):  # A chat log has no span.
+        record.span_id = bytes.fromhex(grade["span_id"])
+        record.trace_id = bytes.fromhex(grade["transcript_id"])
+    return record
+
+
+def _key_values(values: dict[str, str | float | None]) -> list[KeyValue]:
+    return [
+        KeyValue(
+            key=key,
+            value=AnyValue(string_value=v) if isinstance(v, str) else AnyValue(double_value=v),
+        )
+        for key, v in values.items()
+        if v is not None
+    ]
 
 
 class _NoRedirect(HTTPRedirectHandler):
@@ -54,8 +228,11 @@ class _NoRedirect(HTTPRedirectHandler):
         return None
 
 
-def post(url: str, body: bytes, headers: dict[str, str]) -> None:
-    """The message names only the host: a webhook's path is its secret."""
+def _post(url: str, body: bytes, headers: dict[str, str]) -> None:
+    """Post to an address that the user has set, or raise NotDelivered.
+
+    The error names only the host, because a webhook's path is its secret.
+    """
     try:
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https"):
@@ -75,166 +252,3 @@ def post(url: str, body: bytes, headers: dict[str, str]) -> None:
         raise NotDelivered(
             f"the address or its answer is not HTTP ({type(error).__name__})"
         ) from None
-
-
-WEBHOOK = "AFTERRUN_WEBHOOK"
-_EXAMPLES = 3
-_INCIDENTS_KEY = "incidents"
-
-
-@dataclass
-class _Watched:
-    incidents: list[Incident]
-    unsent: str | None = None
-
-
-_STATE = TypeAdapter(dict[str, _Watched])
-
-
-def check_for_drops(database: Database, settings: Alerts, server_url: str, now: float) -> None:
-    """Raises NotDelivered. The message is kept, and sent at the next check."""
-    if not (webhook := os.environ.get(WEBHOOK, "").strip() or settings.webhook):
-        return
-    stored = read_metadata(database, _INCIDENTS_KEY) or {}
-    state, link = (
-        _STATE.validate_python(stored),
-        settings.link or f"{server_url}/transcripts/{{id}}",
-    )
-    for series in summaries.hourly_counts(database, datetime.fromtimestamp(now, UTC), HOURS_NEEDED):
-        if is_label(series["grader"]):  # they are no sample of traffic
-            continue
-        key = json.dumps([series["service"], series["grader"]])
-        watched = state.get(key, _Watched([]))
-        if incident := detect_incident(_hours(series), now, watched.incidents):
-            recent = now - HOURS_NEEDED * HOUR
-            past = [one for one in watched.incidents if one.closed_at and one.closed_at > recent]
-            is_new = incident.closed_at is None
-            message = _message(database, series, incident, link) if is_new else watched.unsent
-            state[key] = _Watched([*past, incident], message)
-
-    def save() -> None:
-        if (plain := _STATE.dump_python(state, mode="json")) != stored:
-            write_metadata(database, _INCIDENTS_KEY, plain)
-
-    save()
-    for watched in state.values():
-        if watched.unsent:
-            body = {"text": watched.unsent, "unfurl_links": False}
-            post(webhook, json.dumps(body).encode(), {"Content-Type": "application/json"})
-            watched.unsent, stored = None, None
-            save()
-
-
-def _hours(series: Row) -> HourlyCounts:
-    graded, failed = [0] * (HOURS_NEEDED + 1), [0] * (HOURS_NEEDED + 1)
-    for age, count, failures in series["counts"]:
-        graded[age], failed[age] = count, failures
-    return HourlyCounts(graded, failed)
-
-
-def _message(database: Database, series: Row, incident: Incident, link: str) -> str:
-    """Only names, figures and ids: a grade's reason quotes the customer."""
-    service, grader = series["service"], series["grader"]
-    now, window = datetime.fromtimestamp(incident.opened_at, UTC), timedelta(hours=incident.hours)
-    shifts = shifts_between(
-        *summaries.harness_counts_around_drop(database, service, grader, now, window)
-    )
-    where = f" in {_code(service)}" if service else ""
-    lines = [
-        f"Afterrun: {_code(grader)} ({series['layer']}){where} passed {incident.rate:.0%} of "
-        f"{incident.graded:,} runs in the {incident.hours} hours to {now:%Y-%m-%d %H:%M} UTC, "
-        f"against {incident.usual_rate:.0%} before."
-    ]
-    if shifts:
-        lines.append(f"Also changed: {', '.join(_code(str(shift)) for shift in shifts[:8])}.")
-    failures = summaries.latest_failures(database, service, grader, _EXAMPLES)
-    links = [link.replace("{id}", quote(one, safe="")) for one in failures]
-    lines.append(
-        "Failures: " + " ".join(f"<{_escaped(url)}|{n}>" for n, url in enumerate(links, 1))
-    )
-    return "\n".join(lines)
-
-
-def _code(name: str) -> str:
-    """Names come from traces. In a code span, Slack makes no mention or link of one."""
-    return "`" + _escaped(re.sub(r"[`\s]+", " ", name)[:120]) + "`"
-
-
-def _escaped(text: str) -> str:
-    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-
-
-HEADERS = "AFTERRUN_GRADES_HEADERS"
-_AT_ONCE = 500
-_SENT_KEY = "grades sent"
-
-log = logging.getLogger(__name__)
-
-
-class Forwarder:
-    def __init__(self, database: Database, grades: GradeStore) -> None:
-        self._database = database
-        self._grades = grades
-        self._idle_since = time.time_ns()
-
-    def send(self, settings: Forwarding) -> bool:
-        """Says whether more may be waiting. Raises NotDelivered."""
-        if not settings.endpoint:
-            self._idle_since = time.time_ns()
-            return False
-        if (sent := read_metadata(self._database, _SENT_KEY)) is None:  # earlier grades stay here
-            write_metadata(self._database, _SENT_KEY, sent := self._idle_since)
-        if not (grades := self._grades.since(sent, _AT_ONCE)):
-            return False
-        url = settings.endpoint.rstrip("/").removesuffix("/v1/logs") + "/v1/logs"
-        headers = dict(parse_env_headers(os.environ.get(HEADERS, ""), liberal=True))
-        body = _request(grades, settings.reasons).SerializeToString()
-        try:
-            post(url, body, headers | {"Content-Type": "application/x-protobuf"})
-        except NotDelivered as problem:
-            if problem.status not in (400, 413):  # these would be refused for ever
-                raise
-            log.warning("%s grades were not sent on, because %s", len(grades), problem)
-        write_metadata(self._database, _SENT_KEY, grades[-1]["graded_ns"])
-        return len(grades) == _AT_ONCE
-
-
-def _request(grades: list[Row], with_reasons: bool) -> ExportLogsServiceRequest:
-    request = ExportLogsServiceRequest()
-    for service, own in groupby(grades, lambda grade: grade["service"]):
-        group = request.resource_logs.add()
-        group.resource.attributes.extend(_pairs({"service.name": service}))
-        scope = group.scope_logs.add(log_records=[_record(grade, with_reasons) for grade in own])
-        scope.scope.name = "afterrun"
-    return request
-
-
-def _record(grade: Row, with_reason: bool) -> LogRecord:
-    broke = grade["verdict"] == "error"
-    attributes = {
-        f"{PREFIX}name": grade["grader"],
-        f"{PREFIX}score.value": grade["score"],
-        f"{PREFIX}score.label": None if broke else grade["verdict"],
-        f"{PREFIX}explanation": grade["reason"] if with_reason else None,
-        "error.type": "grader_error" if broke else None,
-        OUR_VERSION: grade["grader_version"],
-        "afterrun.grader.layer": grade["layer"],
-        "afterrun.transcript.id": grade["transcript_id"],
-    }
-    record = LogRecord(time_unix_nano=grade["graded_ns"], attributes=_pairs(attributes))
-    record.event_name = EVENT
-    with suppress(TypeError):  # a chat log has no span
-        record.span_id = bytes.fromhex(grade["span_id"])
-        record.trace_id = bytes.fromhex(grade["transcript_id"])
-    return record
-
-
-def _pairs(values: dict[str, str | float | None]) -> list[KeyValue]:
-    return [
-        KeyValue(
-            key=key,
-            value=AnyValue(string_value=v) if isinstance(v, str) else AnyValue(double_value=v),
-        )
-        for key, v in values.items()
-        if v is not None
-    ]

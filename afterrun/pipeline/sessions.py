@@ -1,4 +1,4 @@
-"""History from a session's other traces, for a turn whose model was shown less of it.
+"""Gives a turn its history from its session's other traces, if its own trace shows less of it.
 
 A session id alone does not make a conversation: applications send "default", or count from 1 for
 each user. So turns share history only within a service, and never between two users.
@@ -13,7 +13,11 @@ from afterrun.store.transcripts import HISTORY_TURNS, TranscriptStore
 def share_history(
     fresh: list[Transcript], obsolete: list[str], store: TranscriptStore
 ) -> list[Transcript]:
-    """Completes the fresh ones. Gives the stored turns whose history has changed."""
+    """Add history to the `fresh` transcripts, and return the stored turns whose history has
+    changed.
+
+    Stored transcripts that are `obsolete` are ignored.
+    """
     turns = [t for t in fresh if t.session_id and t.started_at and t.source == "live"]
     if not turns:
         return []
@@ -22,16 +26,17 @@ def share_history(
     for turn in sorted(turns + stored, key=lambda t: (t.started_at, t.id)):
         sessions[turn.service, turn.session_id].append(turn)
     fresh_ids = {turn.id for turn in turns}
-    return [turn for session in sessions.values() for turn in _share(session, fresh_ids)]
+    return [turn for session in sessions.values() for turn in _share_in_session(session, fresh_ids)]
 
 
 def is_shared(turns: list[Transcript]) -> bool:
-    """Whether they are of more than one user or service."""
+    """Return whether the turns belong to more than one user or service."""
     users = {turn.user_id for turn in turns if turn.user_id}
     return len(users) > 1 or len({turn.service for turn in turns}) > 1
 
 
-def _share(session: list[Transcript], fresh_ids: set[str]) -> list[Transcript]:
+def _share_in_session(session: list[Transcript], fresh_ids: set[str]) -> list[Transcript]:
+    """Do what `share_history` does for one session's turns, which are in order of time."""
     shared = is_shared(session)
     became_shared = shared and not is_shared([t for t in session if t.id not in fresh_ids])
     by_user: dict[str | None, list[Transcript]] = defaultdict(list)
@@ -57,10 +62,15 @@ def _share(session: list[Transcript], fresh_ids: set[str]) -> list[Transcript]:
 
 
 def _borrow(turn: Transcript, earlier: list[Transcript], is_whole: bool) -> bool:
+    """Give a turn the earlier turns as its history if they tell more than its own, and return
+    whether it changed.
+
+    `is_whole` is False if `earlier` may lack some of the conversation's turns.
+    """
     history = [message for other in earlier for message in other.messages if not message.nested]
     known = turn.history_known and is_whole and all(other.calls_known for other in earlier)
     if not (turn.history_borrowed or _tells_more(history, turn.history)):
-        # The model's own input settles what came before, if the trace holds that.
+        # If the trace holds the model's own input, that shows what came before.
         known = known or (turn.history_known and bool(turn.history))
         history = turn.history
     changed = (history, known) != (turn.history, turn.history_known)
@@ -70,6 +80,8 @@ def _borrow(turn: Transcript, earlier: list[Transcript], is_whole: bool) -> bool
 
 
 def _tells_more(borrowed: list[Message], shown: list[Message]) -> bool:
+    """Return whether the borrowed history has more calls or more results, or is the only one."""
+
     def weight(history: list[Message]) -> tuple[int, int, bool]:
         calls = calls_in(history)
         return len(calls), sum(call.answered for call in calls), bool(history)

@@ -1,4 +1,4 @@
-"""Grading and trials on a Ray cluster. They need the extra `scale`."""
+"""Runs grading and trials on a Ray cluster. It needs the extra `scale`."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Joins a Ray cluster with the project's files, and words what goes wrong there."""
+"""Joins a Ray cluster with the project's files, and turns Ray's errors into messages for users."""
 
 import logging
 import os
@@ -21,28 +21,28 @@ from afterrun.project.settings import Project
 from afterrun.store.database import StorageFault
 
 RETRIES = 3
-"""Of work whose process or node died."""
+"""How often work is tried again after its process or node died."""
 PATIENCE_SECONDS = 30
-"""Before a wait is warned of."""
+"""How long work may wait for a free CPU before the user is warned."""
 _NOT_SHIPPED = [".afterrun", ".git", ".venv", "venv", "__pycache__"]
 
 log = logging.getLogger(__name__)
 
 
 class ClusterFault(StorageFault):
-    """The work itself raised nothing: it was lost, or never began."""
+    """The cluster lost some work or never began it. The work itself raised nothing."""
 
 
 class WorkLost(ClusterFault):
-    """Its process or node failed, so another try may work."""
+    """The work's process or node failed, so another try may succeed."""
 
 
 class Unreachable(WorkLost):
-    """Its actor does not answer now, but may later."""
+    """The work's actor does not answer now, but may later."""
 
 
 def join(address: str, project: Project) -> int:
-    """Ships the project's folder as it is now. Gives the number of the cluster's CPUs."""
+    """Connect to the cluster, send it the project's folder, and return its number of CPUs."""
     _check_address(address)
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
@@ -60,7 +60,7 @@ def join(address: str, project: Project) -> int:
         ) from None
     finally:
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_terminate)  # Ray's would skip our cleaning up
+            signal.signal(signal.SIGTERM, on_terminate)  # Ray's handler would skip our cleanup.
     if not (cpus := int(ray.cluster_resources().get("CPU", 0))):
         raise ClusterFault(f"the Ray cluster at {address} has no CPUs. Start a node that has.")
     return cpus
@@ -71,6 +71,11 @@ def leave() -> None:
 
 
 def results(jobs: list[Any], stop: threading.Event) -> list[Any]:
+    """Wait for Ray's jobs and return their results.
+
+    An error of the work is raised as it is. A failure of the cluster, or `stop`, raises
+    ClusterFault.
+    """
     left, moved_at = jobs, time.monotonic()
     try:
         while left:
@@ -96,7 +101,11 @@ def results(jobs: list[Any], stop: threading.Event) -> list[Any]:
 
 
 class NodeConfig:
-    """What a node needs besides the files. It goes with the work, and so not into Ray's logs."""
+    """What a node needs besides the project's files: the release, variables and import paths.
+
+    It is sent with the work and not with Ray's settings, so that secrets stay out of Ray's logs.
+    `patterns` names the environment variables to take along.
+    """
 
     def __init__(self, project: Project, patterns: list[str]) -> None:
         self._release = version("afterrun")
@@ -109,7 +118,7 @@ class NodeConfig:
         self._paths = [p.relative_to(project.root) for p in paths if p.is_relative_to(project.root)]
 
     def unpack(self) -> Project:
-        """On a node."""
+        """Apply this on a node, and return the node's copy of the project."""
         if (own := version("afterrun")) != self._release:
             raise ClusterFault(f"a node has Afterrun {own}, not {self._release}. Match them.")
         project = Project(Path.cwd())
@@ -126,7 +135,10 @@ def _excludes(project: Project) -> list[str]:
 
 
 def _check_address(address: str) -> None:
-    """Ray would try a closed port for many minutes."""
+    """Raise unless something listens at the address.
+
+    Ray would try a closed port for many minutes.
+    """
     if address == "auto":
         return
     try:
@@ -158,6 +170,7 @@ def _failure_message(error: BaseException) -> str:
 
 
 def _brief_cause(error: BaseException) -> str:
+    """Return the one line of a long Ray error that names its cause."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     named = [line for line in lines if "Error:" in line]
     return (named[-1] if named else lines[0] if lines else type(error).__name__)[:300].rstrip(".")

@@ -1,8 +1,8 @@
-"""Lets a command see its judges' grades come in: from the server, or else by asking itself.
+"""The commands `import` and `grade`: they send traces through the pipeline, and wait for the
+grades.
 
-`grade` on a lake: takes what collectors have committed through the same pipeline.
-
-Bringing files in, and grading what is stored.
+A file store grades in the process that holds it. A lake's collectors only commit spans, so `grade`
+finds their new batches and grades those itself, in this process or on Ray.
 """
 
 import os
@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from afterrun.api.operations import Api
 from afterrun.client import SERVER_URL, AnyApi, connect, open_lake
@@ -25,183 +26,26 @@ from afterrun.pipeline.processor import TYPICAL_RECORDS, LocalProcessor, TracePr
 from afterrun.pipeline.scheduler import QUIET_SECONDS, Backlog, Scheduler
 from afterrun.project.settings import Project
 from afterrun.store import retention
-from afterrun.store.lake.database import LakeDatabase, LakeSpans
 from afterrun.store.rows import TranscriptRows
 from afterrun.store.transcripts import TranscriptStore
 from afterrun.workflows import Progress
 
-_JUDGE_PATIENCE_SECONDS = 20
-
-
-def _wait_for_judges(project: Project, start: JudgeStatus, progress: Progress) -> JudgeStatus:
-    """Until all that were waiting are done, or the provider has made no headway for a while."""
-
-    @contextmanager
-    def own_desk() -> Iterator[JudgeScheduler | None]:
-        with connect(project) as service:
-            yield service.pipeline.judges if isinstance(service, Api) else None
-
-    worker = None if os.environ.get(SERVER_URL) else JudgeWorker(own_desk, project.data_dir)
-    status, moved_at = start, time.time()
-    while status.waiting:
-        progress(start.waiting - status.waiting, start.waiting)
-        if not (worker and worker.work(threading.Event())):
-            time.sleep(1)
-        with connect(project) as service:
-            before, status = status, service.judging(start.latest_ns)
-        if status.waiting < before.waiting:
-            moved_at = time.time()
-        elif status.problem:
-            resume_at = max(status.resume_at or 0, time.time())
-            if status.resume_at is None or resume_at > moved_at + _JUDGE_PATIENCE_SECONDS:
-                break
-    return status
-
-
-_POLL_SECONDS = 1
-_COMPACT_SECONDS = 60
-_BATCHES_AT_ONCE = 1000
-
-
-class _TrackingStore(TranscriptStore):
-    """A trace can bring others with it: its session's later turns, or the owner of its records."""
-
-    def __init__(self, service: Api) -> None:
-        super().__init__(service.database, service.grades)
-        self.saved: set[str] = set()
-
-    def save(self, made: list[TranscriptRows], obsolete: list[str]) -> None:
-        self.saved.update(item.transcript["id"] for item in made)
-        super().save(made, obsolete)
-
-
-class LakeGrader:
-    def __init__(self, service: Api, lake: LakeDatabase, maker: TraceProcessor) -> None:
-        self._service, self.lake, self._maker = service, lake, maker
-        self._spans, self._backlog = LakeSpans(self.lake), Backlog([])
-        self._open: dict[int, list[str]] = {}
-        """The traces of the batches that are in the backlog."""
-        self._taken: object = None
-        """The list of arrivals as it was when all of it had been taken."""
-        self._transcripts = _TrackingStore(service)
-        stores = lake, self._spans, self._transcripts, service.grades
-        self._pipeline = Scheduler(
-            *stores, self._backlog, service.setup, maker, self._mark_progress
-        )
-        self._pipeline.lock = service.pipeline.scheduler.lock  # retention holds it too
-
-    def grade_new(self, progress: Progress) -> list[str]:
-        """What has come up to now. Gives the ids of its traces."""
-        batches, ids = self._spans.unprocessed(), []
-        time.sleep(QUIET_SECONDS if batches else 0)
-        for start in range(0, len(batches), _BATCHES_AT_ONCE):
-            progress(start, len(batches))
-            ids += self._round(batches[start : start + _BATCHES_AT_ONCE], None)
-        return list(dict.fromkeys(ids))
-
-    def grade_all(self, progress: Progress) -> list[str]:
-        new, ids = set(self.grade_new(progress)), self._spans.trace_ids()
-        new -= self._spans.with_feedback()  # feedback alone does not regrade a trace
-        old, size = (
-            [one for one in ids if one not in new],
-            self._maker.records_a_round // TYPICAL_RECORDS,
-        )
-        for start in range(0, len(old), size):
-            progress(start, len(old))
-            self._pipeline.finish(some := old[start : start + size], again=True)
-            self._drop_forgotten(set(some), set(self._spans.locate(some)))
-        self._service.note_all_graded()
-        return ids
-
-    def keep_up(self, stop: threading.Event) -> bool:
-        """Says whether more is waiting."""
-        listed, batches = self.lake.tables["arrivals"].snapshot(), []
-        if listed is not self._taken:  # the search takes a while in a large lake
-            batches = [batch for batch in self._spans.unprocessed() if batch not in self._open]
-        self._round(batches[:_BATCHES_AT_ONCE], stop)
-        if len(batches) <= _BATCHES_AT_ONCE:
-            self._taken = listed
-        return len(batches) > _BATCHES_AT_ONCE
-
-    def _round(self, batches: list[int], stop: threading.Event | None) -> list[str]:
-        arrivals = self._spans.arrivals(batches)
-        for arrival in arrivals:
-            self._open.setdefault(arrival.first_batch, []).append(arrival.trace_id)
-        self._backlog.add(arrivals)
-        now = time.time()
-        due = self._backlog.due(now)
-        self._pipeline.process_due(now, stop)
-        ids = [arrival.trace_id for arrival in due]
-        left = self._spans.arrivals(list({arrival.last_batch for arrival in due}))
-        self._drop_forgotten(set(ids), {arrival.trace_id for arrival in left})
-        return ids
-
-    def _drop_forgotten(self, taken: set[str], left: set[str]) -> None:
-        """Another process may have deleted a trace between our reading it and our writing."""
-        if others := self._transcripts.saved - taken:
-            taken, left = taken | others, left | self._spans.locate(list(others)).keys()
-        if gone := taken - left:
-            with self.lake.purging():
-                retention.erase(self.lake, sorted(gone))
-        self._transcripts.saved.clear()
-
-    def _mark_progress(self) -> None:
-        done = [batch for batch, ids in self._open.items() if not self._backlog.among(ids)]
-        self._spans.mark_processed(done)
-        for batch in done:
-            del self._open[batch]
-
-
-def grade_once(project: Project, ray: str | None, again: bool, progress: Progress) -> list[str]:
-    """Gives the ids of the traces."""
-    with _lake_grader(project, ray, threading.Event()) as (service, grader):
-        ids = grader.grade_all(progress) if again else grader.grade_new(progress)
-        if days := service.setup.config().retention_days:
-            service.expire(days)
-        grader.lake.compact()
-        return ids
-
-
-@contextmanager
-def watch_lake(project: Project, ray: str | None) -> Iterator[list[str]]:
-    """Gives the names of the live graders."""
-    stop = threading.Event()
-    with _lake_grader(project, ray, stop) as (service, grader):
-        chores = [
-            BackgroundJob("grading", lambda: grader.keep_up(stop), _POLL_SECONDS),
-            BackgroundJob("compacting", grader.lake.compact, _COMPACT_SECONDS),
-            *service.pipeline.jobs_after_grading(stop, "", service.expire, idle_seconds=2),
-        ]
-        with service.pipeline.running(chores, stop):
-            yield service.check_setup()
-
-
-@contextmanager
-def _lake_grader(
-    project: Project, ray: str | None, stop: threading.Event
-) -> Iterator[tuple[Api, LakeGrader]]:
-    with open_lake(project) as (service, lake):
-        setup = service.setup.current()
-        collect_garbage_rarely()
-        if ray is None:
-            yield (
-                service,
-                LakeGrader(service, lake, LocalProcessor(LakeSpans(lake))),
-            )
-            return
-        from afterrun.scale.grading import ClusterProcessor
-
-        with closing(ClusterProcessor(ray, project, lake.location.url, setup, stop)) as maker:
-            yield service, LakeGrader(service, lake, maker)
-
+if TYPE_CHECKING:  # It needs the extra `scale`.
+    from afterrun.store.lake.database import LakeDatabase
 
 _SPANS_AT_ONCE = 2000
 _PROBLEMS_A_FILE = 20
 _TRACES_A_STEP = 1000
+_JUDGE_PATIENCE_SECONDS = 20
+_BATCHES_AT_ONCE = 1000
+_POLL_SECONDS = 1
+_COMPACT_SECONDS = 60
 
 
 @dataclass
 class Grading:
+    """What a command reports about the traces that it graded."""
+
     transcripts: int
     graders: list[str]
     verdicts: dict[str, int]
@@ -211,6 +55,8 @@ class Grading:
 
 @dataclass
 class Imported:
+    """What `import` read from its files."""
+
     records: int = 0
     """Spans, log records and lines of chat logs."""
     new_records: int = 0
@@ -224,14 +70,19 @@ def import_files(
     reading: Progress,
     grading: Progress,
 ) -> tuple[Imported, Grading]:
+    """Store the files' traces, treat them as ended, and grade them.
+
+    `service_name` replaces the service of every record. `reading` and `grading` are told the
+    progress of the two steps.
+    """
     imported = Imported()
     trace_ids: dict[str, None] = {}
-    with connect(project) as service:
-        service.check_setup()
+    with connect(project) as api:
+        api.check_setup()
         for batch in _in_batches(_read(paths, imported.problems, reading)):
             for record in batch.records if service_name else ():
                 record.resource["service.name"] = service_name
-            ingested = service.ingest(batch)
+            ingested = api.ingest(batch)
             imported.records += len(batch.records)
             imported.new_records += ingested.new_records
             imported.problems += [
@@ -239,11 +90,46 @@ def import_files(
                 for reason, count in ingested.rejected.items()
             ]
             trace_ids |= dict.fromkeys(ingested.trace_ids)
-        _finish(service, list(trace_ids), False, grading)
+        _finish(api, list(trace_ids), False, grading)
     return imported, _judge_and_summarise(project, list(trace_ids), grading)
 
 
+def grade_again(project: Project, progress: Progress) -> Grading:
+    """Grade every stored trace with the project's current graders."""
+    with connect(project, warn=False) as api:
+        _finish(api, trace_ids := api.trace_ids(), True, progress)
+        api.note_all_graded()
+    return _judge_and_summarise(project, trace_ids, progress)
+
+
+def grade_lake(project: Project, ray: str | None, again: bool, progress: Progress) -> Grading:
+    """Grade a lake's new traces, or with `again` all of them. Then apply retention and compact."""
+    with _lake_grader(project, ray, threading.Event()) as (api, grader):
+        trace_ids = grader.grade_all(progress) if again else grader.grade_new(progress)
+        if days := api.setup.config().retention_days:
+            api.expire(days)
+        grader.lake.compact()
+    return _judge_and_summarise(project, trace_ids, progress)
+
+
+@contextmanager
+def watch_lake(project: Project, ray: str | None) -> Iterator[list[str]]:
+    """Grade a lake's new traces in the background until the block ends, and yield the names of the
+    live graders.
+    """
+    stop = threading.Event()
+    with _lake_grader(project, ray, stop) as (api, grader):
+        jobs = [
+            BackgroundJob("grading", lambda: grader.keep_up(stop), _POLL_SECONDS),
+            BackgroundJob("compacting", grader.lake.compact, _COMPACT_SECONDS),
+            *api.pipeline.jobs_after_grading(stop, "", api.expire, idle_seconds=2),
+        ]
+        with api.pipeline.running(jobs, stop):
+            yield api.check_setup()
+
+
 def _read(paths: Sequence[Path], problems: list[str], progress: Progress) -> Iterator[Batch]:
+    """Yield the files' records, and add to `problems` the first few that each file has."""
     sizes = [path.stat().st_size if path.is_file() else 0 for path in paths]
     total, done = sum(sizes), 0
     for path, size in zip(paths, sizes, strict=True):
@@ -260,51 +146,192 @@ def _read(paths: Sequence[Path], problems: list[str], progress: Progress) -> Ite
 
 
 def _in_batches(pieces: Iterable[Batch]) -> Iterator[Batch]:
+    """Regroup records into batches of a size that suits one commit."""
     batch, weight = Batch(), 0
     for record in (record for piece in pieces for record in piece.records):
         if isinstance(record, Span):
             batch.spans.append(record)
         else:
             batch.logs.append(record)
-        weight += 1 if isinstance(record, Span) else 10  # one may be a whole conversation
+        weight += 1 if isinstance(record, Span) else 10  # A log record may be a whole conversation.
         if weight >= _SPANS_AT_ONCE:
             yield batch
             batch, weight = Batch(), 0
     yield batch
 
 
-def grade_again(project: Project, progress: Progress) -> Grading:
-    with connect(project, warn=False) as service:
-        _finish(service, trace_ids := service.trace_ids(), True, progress)
-        service.note_all_graded()
-    return _judge_and_summarise(project, trace_ids, progress)
-
-
-def grade_lake(project: Project, ray: str | None, again: bool, progress: Progress) -> Grading:
-    pass
-
-    return _judge_and_summarise(project, grade_once(project, ray, again, progress), progress)
-
-
-def _finish(service: AnyApi, trace_ids: list[str], again: bool, progress: Progress) -> None:
-    service.check_setup()
+def _finish(api: AnyApi, trace_ids: list[str], again: bool, progress: Progress) -> None:
+    """Have the store grade these traces, a step at a time so that progress can be shown."""
+    api.check_setup()
     for start in range(0, len(trace_ids), _TRACES_A_STEP):
         progress(start, len(trace_ids))
-        service.finish(trace_ids[start : start + _TRACES_A_STEP], again)
+        api.finish(trace_ids[start : start + _TRACES_A_STEP], again)
 
 
 def _judge_and_summarise(project: Project, trace_ids: list[str], progress: Progress) -> Grading:
-    with connect(project) as service:
-        if not (judges := service.judging()).waiting:
-            return _summary(service, trace_ids, judges)
+    """Wait for any judges, without holding the store, and then count the traces' grades."""
+    with connect(project) as api:
+        if not (judges := api.judging()).waiting:
+            return _summary(api, trace_ids, judges)
     judges = _wait_for_judges(project, judges, progress)
-    with connect(project) as service:
-        return _summary(service, trace_ids, judges)
+    with connect(project) as api:
+        return _summary(api, trace_ids, judges)
 
 
-def _summary(service: AnyApi, trace_ids: list[str], judges: JudgeStatus) -> Grading:
-    counts = Counter(service.counts(trace_ids))
+def _wait_for_judges(project: Project, start: JudgeStatus, progress: Progress) -> JudgeStatus:
+    """Wait until the jobs that were queued at `start` are done, or a provider stalls.
+
+    If no server is running, this process asks the judges itself.
+    """
+
+    @contextmanager
+    def own_scheduler() -> Iterator[JudgeScheduler | None]:
+        with connect(project) as api:
+            yield api.pipeline.judges if isinstance(api, Api) else None
+
+    worker = None if os.environ.get(SERVER_URL) else JudgeWorker(own_scheduler, project.data_dir)
+    status, progressed_at = start, time.time()
+    while status.waiting:
+        progress(start.waiting - status.waiting, start.waiting)
+        if not (worker and worker.work(threading.Event())):
+            time.sleep(1)
+        with connect(project) as api:
+            before, status = status, api.judging(start.latest_ns)
+        if status.waiting < before.waiting:
+            progressed_at = time.time()
+        elif status.problem:
+            resume_at = max(status.resume_at or 0, time.time())
+            if status.resume_at is None or resume_at > progressed_at + _JUDGE_PATIENCE_SECONDS:
+                break
+    return status
+
+
+def _summary(api: AnyApi, trace_ids: list[str], judges: JudgeStatus) -> Grading:
+    counts = Counter(api.counts(trace_ids))
     verdicts = {verdict: counts[verdict] for verdict in ("pass", "fail", "unknown", "error")}
     return Grading(
-        counts["transcripts"], service.check_setup(), verdicts, judges.waiting, judges.problem
+        counts["transcripts"], api.check_setup(), verdicts, judges.waiting, judges.problem
     )
+
+
+class LakeGrader:
+    """Finds the batches that a lake's collectors have committed, and takes their traces through a
+    scheduler.
+    """
+
+    def __init__(
+        self, api: Api, lake: "LakeDatabase", processor: TraceProcessor | None = None
+    ) -> None:
+        from afterrun.store.lake.database import LakeSpans
+
+        self._api, self.lake = api, lake
+        self._spans, self._backlog = LakeSpans(lake), Backlog([])
+        self._processor = processor or LocalProcessor(self._spans)
+        self._open: dict[int, list[str]] = {}
+        """The trace ids of each batch that is in the backlog."""
+        self._taken: object = None
+        """The snapshot of the table `arrivals` that was last read to its end."""
+        self._transcripts = _TrackingStore(api)
+        stores = lake, self._spans, self._transcripts, api.grades
+        self._scheduler = Scheduler(
+            *stores, self._backlog, api.setup, self._processor, self._mark_progress
+        )
+        self._scheduler.lock = api.pipeline.scheduler.lock  # Retention takes it too.
+
+    def grade_new(self, progress: Progress) -> list[str]:
+        """Grade what has arrived so far, and return the ids of its traces."""
+        batches, ids = self._spans.unprocessed(), []
+        time.sleep(QUIET_SECONDS if batches else 0)
+        for start in range(0, len(batches), _BATCHES_AT_ONCE):
+            progress(start, len(batches))
+            ids += self._round(batches[start : start + _BATCHES_AT_ONCE], None)
+        return list(dict.fromkeys(ids))
+
+    def grade_all(self, progress: Progress) -> list[str]:
+        """Grade the new traces and then the old ones again, and return the ids of all."""
+        new, ids = set(self.grade_new(progress)), self._spans.trace_ids()
+        new -= self._spans.with_feedback()  # A trace that only got feedback was not graded.
+        old = [one for one in ids if one not in new]
+        size = self._processor.records_a_round // TYPICAL_RECORDS
+        for start in range(0, len(old), size):
+            progress(start, len(old))
+            self._scheduler.finish(some := old[start : start + size], again=True)
+            self._drop_forgotten(set(some), set(self._spans.locate(some)))
+        self._api.note_all_graded()
+        return ids
+
+    def keep_up(self, stop: threading.Event) -> bool:
+        """Grade the traces that are due, and return whether more batches are waiting."""
+        listed, batches = self.lake.tables["arrivals"].snapshot(), []
+        if listed is not self._taken:  # The search is slow in a large lake.
+            batches = [batch for batch in self._spans.unprocessed() if batch not in self._open]
+        self._round(batches[:_BATCHES_AT_ONCE], stop)
+        if len(batches) <= _BATCHES_AT_ONCE:
+            self._taken = listed
+        return len(batches) > _BATCHES_AT_ONCE
+
+    def _round(self, batches: list[int], stop: threading.Event | None) -> list[str]:
+        """Add these batches to the backlog, process the traces that are due, and return their ids."""
+        arrivals = self._spans.arrivals(batches)
+        for arrival in arrivals:
+            self._open.setdefault(arrival.first_batch, []).append(arrival.trace_id)
+        self._backlog.add(arrivals)
+        now = time.time()
+        due = self._backlog.due(now)
+        self._scheduler.process_due(now, stop)
+        ids = [arrival.trace_id for arrival in due]
+        left = self._spans.arrivals(list({arrival.last_batch for arrival in due}))
+        self._drop_forgotten(set(ids), {arrival.trace_id for arrival in left})
+        return ids
+
+    def _drop_forgotten(self, taken: set[str], left: set[str]) -> None:
+        """Erase what was saved for traces that another process deleted while they were graded.
+
+        `taken` are the traces that were processed, and `left` are those of them that are still
+        stored.
+        """
+        if others := self._transcripts.saved - taken:
+            taken, left = taken | others, left | self._spans.locate(list(others)).keys()
+        if gone := taken - left:
+            with self.lake.purging():
+                retention.erase(self.lake, sorted(gone))
+        self._transcripts.saved.clear()
+
+    def _mark_progress(self) -> None:
+        """Record in the lake the batches whose traces have all left the backlog."""
+        done = [batch for batch, ids in self._open.items() if not self._backlog.among(ids)]
+        self._spans.mark_processed(done)
+        for batch in done:
+            del self._open[batch]
+
+
+class _TrackingStore(TranscriptStore):
+    """Remembers which transcripts were saved.
+
+    They can be more than the scheduler was given, since a trace brings along its session's later
+    turns, or the trace that its loose records belong to.
+    """
+
+    def __init__(self, api: Api) -> None:
+        super().__init__(api.database, api.grades)
+        self.saved: set[str] = set()
+
+    def save(self, items: list[TranscriptRows], obsolete: list[str]) -> None:
+        self.saved.update(item.transcript["id"] for item in items)
+        super().save(items, obsolete)
+
+
+@contextmanager
+def _lake_grader(
+    project: Project, ray: str | None, stop: threading.Event
+) -> Iterator[tuple[Api, LakeGrader]]:
+    with open_lake(project) as (api, lake):
+        setup = api.setup.current()
+        collect_garbage_rarely()
+        if ray is None:
+            yield api, LakeGrader(api, lake)
+            return
+        from afterrun.scale.grading import ClusterProcessor
+
+        with closing(ClusterProcessor(ray, project, lake.location.url, setup, stop)) as processor:
+            yield api, LakeGrader(api, lake, processor)

@@ -1,4 +1,6 @@
-"""From an attempt's grades to a trial's status, keeping our shortcomings off the agent's record."""
+"""Grades a trial and decides its status, so that Afterrun's shortcomings never count against the
+agent.
+"""
 
 from dataclasses import replace
 
@@ -17,6 +19,10 @@ from afterrun.replay.trials.interruptions import (
 
 
 def decide_trial(attempt: Attempt, ending: Ending, graders: list[Grader], number: int) -> Trial:
+    """Grade a finished attempt, and return it as the trial with this number.
+
+    If the trial was interrupted, as by a gap, a failure stands only if it came before that.
+    """
     has_crashed = ending.kind in ("crashed", "timed out")
     episode = attempt.episode(
         ending.text if ending.kind == "answered" else None,
@@ -30,17 +36,17 @@ def decide_trial(attempt: Attempt, ending: Ending, graders: list[Grader], number
     hidden = first_unknown_effect(attempt, episode) if is_undecided else None
     if hidden and (not interruption or hidden.at < interruption.at):
         grades = list(map(hidden.limited, graders, grades))
-    if guess := _guess_repeated(attempt, ending):
-        grades = [_excused(*pair, guess) for pair in zip(graders, grades, strict=True)]
+    if guess := _repeated_estimate(attempt, ending):
+        grades = [_excuse_estimate(*pair, guess) for pair in zip(graders, grades, strict=True)]
     if has_crashed:
-        grades = [_unfinished(grade, ending) for grade in grades]
+        grades = [_without_credit(grade, ending) for grade in grades]
 
     status: TrialStatus
     reason: str | None
     if has_crashed and not interruption:
         status, reason = "fail", f"the agent {ending.kind}: {ending.text}"
     else:
-        doubt = _doubt(attempt, interruption, graders, grades)
+        doubt = _reason_to_doubt(attempt, interruption, graders, grades)
         status, reason = _status(ending, doubt, [grade for grade in grades if grade.gates])
     return Trial(
         task_id=attempt.task.id,
@@ -56,8 +62,8 @@ def decide_trial(attempt: Attempt, ending: Ending, graders: list[Grader], number
     )
 
 
-def _unfinished(grade: Grade, ending: Ending) -> Grade:
-    """An agent that broke off gets no credit for the rules that it had not yet broken."""
+def _without_credit(grade: Grade, ending: Ending) -> Grade:
+    """Turn a pass into `unknown`, since an agent that broke off might still have broken the rule."""
     if grade.verdict != "pass":
         return grade
     return replace(
@@ -65,14 +71,17 @@ def _unfinished(grade: Grade, ending: Ending) -> Grade:
     )
 
 
-def _guess_repeated(attempt: Attempt, ending: Ending) -> str | None:
-    """Return a number in the answer that the agent took from an estimate of the environment's."""
+def _repeated_estimate(attempt: Attempt, ending: Ending) -> str | None:
+    """Return a number in the answer that the agent took from one of the environment's estimates."""
     guesses = {number for value in attempt.estimates for number in possible_numbers(value)}
     said = numbers_in(ending.text or "") if guesses and ending.kind == "answered" else ()
     return next((written for written, values in said if values & guesses), None)
 
 
-def _excused(grader: Grader, grade: Grade, guess: str) -> Grade:
+def _excuse_estimate(grader: Grader, grade: Grade, guess: str) -> Grade:
+    """Turn a failure into `unknown` if its grader wants a number, and the answer repeats an
+    estimate.
+    """
     wants_a_number = grader.check is answer.number or (
         grader.check is answer.contains and any(map(possible_numbers, grader.settings["text"]))
     )
@@ -82,10 +91,10 @@ def _excused(grader: Grader, grade: Grade, guess: str) -> Grade:
     return replace(grade, verdict="unknown", reason=reason)
 
 
-def _doubt(
+def _reason_to_doubt(
     attempt: Attempt, interruption: Interruption | None, graders: list[Grader], grades: list[Grade]
 ) -> str | None:
-    """Return why a trial cannot pass although no grader failed."""
+    """Return why a trial cannot pass although no grader failed, or None if it can."""
     if interruption is None:
         return None
     has_passed = all(grade.verdict == "pass" for grade in grades if grade.gates)
@@ -98,6 +107,9 @@ def _doubt(
 
 
 def _score(status: TrialStatus, grades: list[Grade]) -> float | None:
+    """Return the weighted share of the decided grades that passed, or None if the trial is
+    undecided.
+    """
     if status not in ("pass", "fail"):
         return None
     decided = sum(grade.weight for grade in grades if grade.score is not None)
@@ -108,6 +120,8 @@ def _score(status: TrialStatus, grades: list[Grade]) -> float | None:
 def _status(
     ending: Ending, doubt: str | None, grades: list[Grade]
 ) -> tuple[TrialStatus, str | None]:
+    """Return a trial's status and the reason for it, from the grades that gate."""
+
     def first(verdict: str) -> str | None:
         return next((f"{g.grader}: {g.reason}" for g in grades if g.verdict == verdict), None)
 

@@ -17,7 +17,7 @@ from afterrun.project.settings import Project
 from afterrun.store.database import StorageFault, migrations
 from afterrun.store.retention import erase
 from afterrun.store.transcripts import TranscriptStore
-from afterrun.workflows.grading import import_files
+from afterrun.workflows.grading import LakeGrader, import_files
 from helpers import (
     RULE,
     TRACES,
@@ -66,12 +66,8 @@ def collect(project, *documents):
 
 @contextmanager
 def grader_of(lake):
-    from afterrun.pipeline.processor import LocalProcessor
-    from afterrun.store.lake.database import LakeSpans
-    from afterrun.workflows.grading import LakeGrader
-
     with connect(Project(lake.root)) as service:
-        yield LakeGrader(service, service.database, LocalProcessor(LakeSpans(service.database)))
+        yield LakeGrader(service, service.database)
 
 
 @pytest.fixture
