@@ -8,7 +8,6 @@ import json
 import logging
 import os
 import re
-import ssl
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -17,7 +16,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import NoneType
 from typing import TYPE_CHECKING, Any, TypeVar
-from urllib.request import getproxies, proxy_bypass
 
 import pyarrow
 from filelock import FileLock, Timeout
@@ -45,6 +43,7 @@ from afterrun.store.runs import RunListing
 from afterrun.store.search import FailureGroup
 from afterrun.store.summaries import TrendQuery
 from afterrun.store.user_sql import Params
+from afterrun.webclient import transport_for
 
 if TYPE_CHECKING:
     import httpx2
@@ -58,7 +57,6 @@ INTERNAL_ROUTES = "/api/internal"
 _LOCK_WAIT_SECONDS = 600
 _PING_SECONDS = 10
 _MAX_REDIRECTS = 10
-_LOOPBACK = ("127.0.0.1", "::1", "localhost")
 _JSON = "application/json"
 
 T = TypeVar("T")
@@ -247,7 +245,7 @@ class HttpApi:
                 method, self.url + path, headers=headers | token, content=content
             )
             for _ in range(1 + _MAX_REDIRECTS):
-                with _http_client(request.url, timeout) as client:
+                with httpx2.Client(transport=transport_for(request.url), timeout=timeout) as client:
                     reply = client.send(request)
                 if not reply.next_request or reply.next_request.method != "GET":
                     break
@@ -474,21 +472,3 @@ def _parser(kind: Any) -> Callable[[bytes], Any]:
     if kind not in _adapters:  # they are slow to build
         _adapters[kind] = TypeAdapter(kind)
     return _adapters[kind].validate_json
-
-
-def _http_client(url: "httpx2.URL", timeout: float | None) -> "httpx2.Client":
-    """Return a client with the proxy and the certificates that Python's own library would use.
-
-    Left to itself, httpx2 would send loopback requests to a proxy too, obey ALL_PROXY, and
-    stop after five seconds.
-    """
-    import httpx2
-
-    is_direct = url.host in _LOOPBACK or proxy_bypass(url.netloc.decode())
-    proxy = None if is_direct else getproxies().get(url.scheme)
-    if proxy and "://" not in proxy:
-        proxy = f"http://{proxy}"
-    # Loading certificates is slow, so plain HTTP gets a context that trusts none.
-    is_plain = url.scheme == "http"
-    trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if is_plain else ssl.create_default_context()
-    return httpx2.Client(proxy=proxy, verify=trust, timeout=timeout, trust_env=False)

@@ -12,12 +12,8 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from http.client import HTTPException
 from itertools import groupby
-from typing import Any
-from urllib.error import HTTPError
-from urllib.parse import quote, urlsplit
-from urllib.request import HTTPRedirectHandler, ProxyHandler, Request, build_opener
+from urllib.parse import quote
 
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
@@ -35,6 +31,7 @@ from afterrun.store.database import Database, Row
 from afterrun.store.grades import GradeStore
 from afterrun.store.metadata import read_metadata, write_metadata
 from afterrun.store.summaries import shifts_between
+from afterrun.webclient import transport_for
 
 _WEBHOOK_VARIABLE = "AFTERRUN_WEBHOOK"
 _HEADERS_VARIABLE = "AFTERRUN_GRADES_HEADERS"
@@ -97,7 +94,7 @@ def check_for_drops(database: Database, settings: Alerts, server_url: str, now: 
     for known in state.values():
         if known.unsent:
             body = {"text": known.unsent, "unfurl_links": False}
-            _post(webhook, json.dumps(body).encode(), {"Content-Type": "application/json"})
+            _post(webhook, "application/json", json.dumps(body).encode(), {})
             known.unsent, stored = None, None
             save()
 
@@ -169,7 +166,7 @@ class Forwarder:
         headers = dict(parse_env_headers(os.environ.get(_HEADERS_VARIABLE, ""), liberal=True))
         body = _export_request(grades, settings.reasons).SerializeToString()
         try:
-            _post(url, body, headers | {"Content-Type": "application/x-protobuf"})
+            _post(url, "application/x-protobuf", body, headers)
         except NotDelivered as problem:
             if problem.status not in (400, 413):  # With these, a retry would be refused too.
                 raise
@@ -221,34 +218,37 @@ def _key_values(values: dict[str, str | float | None]) -> list[KeyValue]:
     ]
 
 
-class _NoRedirect(HTTPRedirectHandler):
-    """urllib would follow with a GET, and take its 200 for a delivery."""
-
-    def redirect_request(self, *details: Any) -> None:
-        return None
-
-
-def _post(url: str, body: bytes, headers: dict[str, str]) -> None:
+def _post(url: str, content_type: str, body: bytes, headers: dict[str, str]) -> None:
     """Post to an address that the user has set, or raise NotDelivered.
 
-    The error names only the host, because a webhook's path is its secret.
+    A redirect counts as a refusal, since following it would drop the body. A webhook's path is its
+    secret, so errors name only the host, and the request skips httpx2's client, which logs URLs.
     """
+    import httpx2
+
+    every = {"user-agent": "afterrun"} | headers | {"content-type": content_type}
     try:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https"):
+        address = httpx2.URL(url.strip())
+        if address.scheme not in ("http", "https"):
             raise NotDelivered("the address does not start with http:// or https://")
-        is_local = parts.hostname in ("127.0.0.1", "::1", "localhost")
-        opener = build_opener(ProxyHandler({} if is_local else None), _NoRedirect)
-        opener.open(Request(url, body, headers), timeout=_TIMEOUT_SECONDS).close()
-    except HTTPError as refusal:
-        wait = refusal.headers.get("Retry-After", "")
-        raise NotDelivered(
-            f"{parts.hostname} answered {refusal.code}", refusal.code, wait
-        ) from None
-    except OSError as error:
-        cause = getattr(error, "reason", error)
-        raise NotDelivered(f"no answer from {parts.hostname}: {cause}") from None
-    except (HTTPException, ValueError) as error:
-        raise NotDelivered(
-            f"the address or its answer is not HTTP ({type(error).__name__})"
-        ) from None
+        request = httpx2.Request(
+            "POST",
+            address,
+            headers=httpx2.Headers(every, encoding="latin-1"),
+            content=body,
+            extensions={"timeout": httpx2.Timeout(_TIMEOUT_SECONDS).as_dict()},
+        )
+        with transport_for(address) as transport:
+            reply = transport.handle_request(request)  # Its body is never read.
+    except (httpx2.NetworkError, httpx2.TimeoutException, httpx2.ProxyError, OSError) as error:
+        raise NotDelivered(f"no answer from {address.host}: {error}") from None
+    # The last three come from a port or a proxy setting that cannot be used.
+    except (httpx2.HTTPError, httpx2.InvalidURL, OverflowError, ValueError, ImportError) as error:
+        if str(error).startswith("Server disconnected"):
+            raise NotDelivered(f"no answer from {address.host}: {error}") from None
+        # The error's own text may quote the path or a header.
+        problem = f"the address or its answer is not HTTP ({type(error).__name__})"
+        raise NotDelivered(problem) from None
+    if not reply.is_success:
+        status, wait = reply.status_code, reply.headers.get("Retry-After", "")
+        raise NotDelivered(f"{address.host} answered {status}", status, wait)

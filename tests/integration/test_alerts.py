@@ -1,16 +1,19 @@
 """Alerts, and grades that are sent on."""
 
 import json
+import logging
 import random
 import re
 import runpy
+import socket
+import threading
 import time
 
 import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
-from afterrun.pipeline.notifications import check_for_drops
-from afterrun.project.settings import Alerts
+from afterrun.pipeline.notifications import Forwarder, NotDelivered, check_for_drops
+from afterrun.project.settings import Alerts, Forwarding
 from afterrun.stats.trends import HourlyCounts, detect_incident
 from helpers import ROOT, conversation, eventually, listening, moved_to, request, take, trace_id
 
@@ -114,3 +117,57 @@ def test_grades_are_sent_on_as_evaluation_events_and_do_not_come_back(project):
     )
     assert [failed.trace_id.hex(), passed.trace_id.hex()] == [trace_id(1), trace_id(2)]
     assert b"Zebulon" not in backend.posts[1].body
+
+
+@pytest.fixture
+def refusal(store, caplog):
+    """Sends one grade on to an address with a secret path, and returns why that failed."""
+    forwarder = Forwarder(store.database, store.grades)
+    take(store, request(*conversation()))
+    caplog.set_level(logging.INFO)
+
+    def refusal(url):
+        with pytest.raises(NotDelivered) as raised:
+            forwarder.send(Forwarding.model_construct(endpoint=f"{url}/secret"))
+        assert "secret" not in f"{raised.value} {caplog.text}"
+        return raised.value
+
+    return refusal
+
+
+@pytest.mark.parametrize("status", [302, 307, 429])
+def test_a_redirect_or_a_refusal_is_no_delivery(refusal, status):
+    with listening(lambda _: (status, "", {"Location": "/other", "Retry-After": "7"})) as backend:
+        problem = refusal(backend.url)
+    assert (str(problem), problem.retry_after) == (f"127.0.0.1 answered {status}", 7)
+    assert len(backend.posts) == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        (None, "no answer from 127.0.0.1: timed out"),
+        (b"", "no answer from 127.0.0.1"),
+        (b"220 mail server\r\n\r\n", "its answer is not HTTP"),
+    ],
+)
+def test_an_address_that_does_not_answer_in_http_is_reported(refusal, monkeypatch, reply, cause):
+    def answer():
+        with listener.accept()[0] as connection:
+            connection.sendall(reply)
+            connection.shutdown(socket.SHUT_WR)
+            while connection.recv(65536):
+                pass
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        if reply is None:
+            monkeypatch.setattr("afterrun.pipeline.notifications._TIMEOUT_SECONDS", 0.1)
+        else:
+            threading.Thread(target=answer, daemon=True).start()
+        assert cause in str(refusal(f"http://127.0.0.1:{listener.getsockname()[1]}"))
+
+
+def test_a_header_that_cannot_be_sent_is_not_quoted(refusal, monkeypatch):
+    monkeypatch.setenv("AFTERRUN_GRADES_HEADERS", "x-key=secret%0Aline")
+    with listening(lambda _: (200, "", {})) as backend:
+        assert "is not HTTP" in str(refusal(backend.url))
