@@ -271,7 +271,7 @@ class LakeGrader:
         return len(batches) > _BATCHES_AT_ONCE
 
     def _round(self, batches: list[int], stop: threading.Event | None) -> list[str]:
-        """Add these batches to the backlog, process the traces that are due, and return their ids."""
+        """Add these batches to the backlog, process the due traces, and return their ids."""
         arrivals = self._spans.arrivals(batches)
         for arrival in arrivals:
             self._open.setdefault(arrival.first_batch, []).append(arrival.trace_id)

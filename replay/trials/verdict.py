@@ -63,7 +63,7 @@ def decide_trial(attempt: Attempt, ending: Ending, graders: list[Grader], number
 
 
 def _without_credit(grade: Grade, ending: Ending) -> Grade:
-    """Turn a pass into `unknown`, since an agent that broke off might still have broken the rule."""
+    """Turn a pass into `unknown`, since an agent that broke off might yet have broken the rule."""
     if grade.verdict != "pass":
         return grade
     return replace(

@@ -91,42 +91,49 @@ def test_overload_is_answered_with_503_and_passes(project):
         eventually(lambda: server.request("/v1/traces", probe, **JSON).status == 200)
 
 
-@pytest.mark.parametrize(
-    ("misdeed", "reason"),
-    [
-        ("re.match('(a+)+$', 'a' * 99 + '!')", "ran for over 3 seconds"),
-        ("os._exit(0)", "ended its own"),
-    ],
-)
-def test_a_grader_that_hangs_or_dies_costs_one_grade(project, misdeed, reason):
-    project.write(
-        "afterrun.yaml", {"live": ["wild", "tame", {"max_calls": 5}], "grader_timeout": 3}
-    )
+def test_a_grader_that_is_stuck_and_then_dies_costs_one_grade(project):
+    settings = {"live": ["wild", "tame", {"max_calls": 5}], "grader_timeout": 600}
+    project.write("afterrun.yaml", settings)
     project.write(
         "evals/graders.py",
-        f"""
-        import afterrun, os, re
+        """
+        import afterrun, os, time
         @afterrun.grader
         def wild(episode):
             print("noise")
-            if episode.input == "poison": {misdeed}
+            if episode.input == "poison":
+                open("stuck", "w").close()
+                while os.path.exists("stuck"): time.sleep(0.05)
+                os._exit(0)
             episode.transcript.messages.clear()
             return True
         @afterrun.grader
         def tame(episode): return len(episode.tool_calls) == 2
         """,
     )
+    stuck = project.root / "stuck"
     with project.serving() as server:
         server.send(traces([2], text="poison"))
-        server.send(traces([1, 3]))
+        eventually(stuck.exists)
+        server.send(traces([1, 3]))  # Exporters are answered meanwhile.
+        stuck.unlink()
         eventually(lambda: len(server.sql("from grades")) == 9)
         [broken] = server.sql("from grades where verdict <> 'pass'")
-    assert (broken["grader"], broken["verdict"], int(broken["transcript_id"], 16)) == (
-        "wild",
-        "error",
-        2,
-    )
-    assert reason in broken["reason"]
+    assert (broken["grader"], int(broken["transcript_id"], 16)) == ("wild", 2)
+    assert (broken["verdict"], broken["reason"]) == ("error", "the grader ended its own process")
+
+
+def test_a_grader_that_hangs_costs_one_grade(project):
+    # Only the call that never returns has the short limit, so a busy machine changes nothing.
+    hanging = {"matches": "(a+)+$", "name": "wild", "only": {"model": "poison"}}
+    project.write("afterrun.yaml", {"live": [hanging, {"max_calls": 5}], "grader_timeout": 0.5})
+    with project.serving() as server:
+        server.send(traces([2], answer="a" * 99 + "!", request__model="poison"))
+        server.send(traces([1, 3]))
+        eventually(lambda: len(server.sql("from grades")) == 4)
+        [broken] = server.sql("from grades where verdict <> 'pass'")
+    assert (broken["grader"], int(broken["transcript_id"], 16)) == ("wild", 2)
+    assert broken["verdict"] == "error" and "ran for over 0.5 seconds" in broken["reason"]
 
 
 def test_a_grader_that_always_dies_is_paused(project):
