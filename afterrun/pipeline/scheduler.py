@@ -278,8 +278,9 @@ class Scheduler:
         for some in split(longer, list(map(len, longer)), self._traces_per_write):
             fresh = [draft.transcript for turns in some for draft in turns]
             changed += share_history(fresh, obsolete, self._transcripts)
-        # A turn in the backlog gets its history when it is processed itself.
-        to_come = {arrival.trace_id for arrival in self._backlog.among(t.id for t in changed)}
+        # A turn with new spans in the backlog gets its history when it is processed itself.
+        waiting = self._backlog.among(turn.id for turn in changed)
+        to_come = {arrival.trace_id for arrival in waiting} - self._with_only_feedback(waiting)
         return [Draft(turn) for turn in changed if turn.id not in to_come]
 
     def _grade_and_save(

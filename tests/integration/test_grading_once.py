@@ -97,3 +97,13 @@ def test_a_turn_is_graded_again_for_new_history_or_spans_and_for_nothing_else(pr
         assert calls() == {1: 1, 2: 2, 3: 2}
         take(store, request(turn(3, get_order(), "s")[2] | {"spanId": "ff" * 8}))
         assert calls() == {1: 1, 2: 2, 3: 3}
+
+
+def test_a_turn_that_gets_feedback_along_with_its_history_is_graded_again(project, calls):
+    rating = log_request(log("gen_ai.evaluation.result", THUMBS, trace=2))
+    with connect(Project(project.root)) as store:
+        take(store, request(*turn(2, update_address(), "s")))
+        take(store, request(*turn(1, get_order(), "s")) | rating)
+        grades = {grade.grader: grade.verdict for grade in store.find(trace_id(2)).grades}
+    assert grades == {"logged": "pass", "called_before": "pass", "thumbs": "pass"}
+    assert calls() == {1: 1, 2: 2}
