@@ -11,7 +11,7 @@ from afterrun.client import connect
 from afterrun.collector.attributes import mapping, text
 from afterrun.project.settings import Project, secret_key
 from afterrun.project.yaml_files import YamlFile, short_path
-from afterrun.replay.promote.anonymise.anonymiser import Anonymiser
+from afterrun.replay.promote.anonymise.anonymiser import Anonymiser, stand_ins_of_id
 from afterrun.replay.tasks.task import files_in
 from afterrun.store.retention import ResultCounts
 
@@ -50,12 +50,10 @@ def forget(
             "only if .afterrun/key is the one of that time. Put that key in place, or give the "
             "stand-in that `afterrun sql` shows."
         )
-    # A task holds a stand-in for an id that is an email or a phone number, so look for those too.
+    # A task holds a stand-in for an id with personal data in it, so look for those too.
     key = secret_key(project)
-    names, ids = (
-        {*own, *(Anonymiser(key, [], [], one).text(one) for one in own)}
-        for own in (forgotten.spellings, forgotten.ids)
-    )
+    names = {found for one in forgotten.spellings for found in (one, *stand_ins_of_id(key, one))}
+    ids = {*forgotten.ids, *(Anonymiser(key, [], [], one).text(one) for one in forgotten.ids)}
     # The traces may have expired long ago, so also match the user or session that a task names.
     named = [task for task in tasks if not scope.user and _subject_id(task, subject) in names]
     count = forgotten.count

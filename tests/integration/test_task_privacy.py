@@ -6,7 +6,7 @@ import pytest
 from stdnum import luhn
 
 import afterrun
-from helpers import call, conversation, request, trace_id
+from helpers import call, conversation, labelled, request, trace_id
 
 
 def test_nothing_personal_reaches_git_and_the_task_behaves_as_the_raw_one(project):
@@ -65,3 +65,16 @@ def test_an_inherited_grader_gets_the_same_stand_in(project):
     project.load(request(*conversation(call("send_mail", mail, "sent"), text="Write to her.")))
     [promotion] = project.json("promote", trace_id(1))
     assert promotion["reproduced"] and "souza" not in str(project.yaml(promotion["path"]))
+
+
+def test_forget_lists_a_task_whose_user_id_held_a_name_after_its_trace_expired(project):
+    key = {"customer_id": "zorbek_quill_17"}
+    read = call("get_customer", key, key | {"first_name": "Zorbek", "last_name": "Quill"})
+    for trace, user in enumerate(["zorbek_quill_17", "zorbek_quill_18"], 1):
+        project.load(request(*labelled(conversation(read, trace=trace), user__id=user)))
+        project.run("promote", trace_id(trace), "--name", f"t{trace}")
+    assert "zorbek" not in project.yaml("evals/tasks/t1.yaml")["context"]["user_id"]
+    assert project.json("forget", "--older-than", 1)["traces"] == 2
+    assert project.json("forget", "--user", "zorbek_quill_17")["task_files"] == [
+        "evals/tasks/t1.yaml"
+    ]

@@ -300,7 +300,8 @@ def holds_personal_data(data: Json) -> bool:
 def stand_ins_of_id(key: bytes, text: str) -> list[str]:
     """Return the stand-ins that tasks may hold for a user's id.
 
-    There are several, because which of its words count as names depends on the task.
+    There are several, because which of its words count as names depends on the task. One that
+    differs in no name is left out, since `u-78` for `u-17` may well be another user's real id.
     """
     stand_ins = _StandIns(key)
     name, at, domain = text.rpartition("@") if "@" in text else (text, "", "")
@@ -315,7 +316,12 @@ def stand_ins_of_id(key: bytes, text: str) -> list[str]:
         for piece in re.split(f"({TOKEN.pattern})", name)
     ]
     ending = at + stand_ins.domain(domain) if at else ""
-    spelled = ("".join(one) + ending for one in islice(product(*choices), 5000))
+    names = [n for n, (piece, *_) in enumerate(choices) if len(piece) >= 3 and piece.isalpha()]
+    spelled = (
+        "".join(pieces) + ending
+        for pieces in islice(product(*choices), 5000)
+        if any(pieces[n] != choices[n][0] for n in names)
+    )
     return [Anonymiser(key, [], [], text).text(text), *spelled]
 
 

@@ -212,3 +212,9 @@ def test_stand_ins_depend_on_the_key():
 def test_the_stand_in_of_a_users_id_can_be_listed_from_the_id_alone(user):
     made = anonymised({"user_id": user, "first_name": "Zorbek", "last_name": "Quill"})
     assert made["user_id"] != user and made["user_id"] in stand_ins_of_id(b"key", user)
+
+
+@pytest.mark.parametrize("user", ["u-17", "4711", "customer_17"])
+def test_an_id_with_only_other_digits_is_not_listed_as_a_stand_in(user):
+    shape = re.sub(r"\d+", r"\\d+", user)
+    assert {one for one in stand_ins_of_id(b"key", user) if re.fullmatch(shape, one)} == {user}
