@@ -64,7 +64,10 @@ class Unavailable(ModelError):
 
 
 class Misconfigured(Unavailable):
-    """No request will succeed until a person acts."""
+    """A fault in the model's setup, such as a bad key.
+
+    No request will succeed until a person acts.
+    """
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,7 @@ import duckdb
 import pyarrow
 
 from afterrun.errors import AfterrunError
-from afterrun.store.rows import Columns
-from afterrun.store.rows import Row as Row
+from afterrun.store.rows import Columns, Row
 
 MEMORY_LIMIT = "1GB"
 _SPILL_LIMIT = "2GB"

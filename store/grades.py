@@ -10,8 +10,8 @@ from datetime import date
 
 from afterrun.model.grading import Feedback, Grade
 from afterrun.model.transcript import Transcript
-from afterrun.store.database import Database, Row, Transaction
-from afterrun.store.rows import DOCUMENT, TranscriptRows, grade_row
+from afterrun.store.database import Database, Transaction
+from afterrun.store.rows import DOCUMENT, Row, TranscriptRows, grade_row
 
 # The `seq` of every grade that came from feedback. Graders' own grades sort before it.
 _FEEDBACK_SEQ = 100_000

@@ -12,7 +12,8 @@ from datetime import UTC, datetime, timedelta
 from afterrun.model.grading import LABEL
 from afterrun.model.values import parse_json
 from afterrun.stats.trends import rates_differ
-from afterrun.store.database import Database, Row
+from afterrun.store.database import Database
+from afterrun.store.rows import Row
 
 _MAX_REFUSALS = 20
 

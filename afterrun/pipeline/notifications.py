@@ -27,9 +27,10 @@ from afterrun.model.grading import is_label
 from afterrun.project.settings import Alerts, Forwarding
 from afterrun.stats.trends import HOUR, HOURS_NEEDED, HourlyCounts, Incident, detect_incident
 from afterrun.store import summaries
-from afterrun.store.database import Database, Row
+from afterrun.store.database import Database
 from afterrun.store.grades import GradeStore
 from afterrun.store.metadata import read_metadata, write_metadata
+from afterrun.store.rows import Row
 from afterrun.store.summaries import shifts_between
 from afterrun.webclient import transport_for
 

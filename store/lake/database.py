@@ -23,7 +23,6 @@ from afterrun.store.database import (
     Cursor,
     Database,
     ListFilter,
-    Row,
     StorageFault,
     Transaction,
     lock_down,
@@ -51,7 +50,7 @@ from afterrun.store.metadata import (
     write_metadata,
 )
 from afterrun.store.retention import erase, erase_owners
-from afterrun.store.rows import Columns
+from afterrun.store.rows import Columns, Row
 from afterrun.store.spans import Arrival, SpanStore
 
 # The schema with the tables that the migrations make. They hold only a transaction's new rows,

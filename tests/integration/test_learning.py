@@ -1,6 +1,7 @@
 """`tools learn` and `tools check`, and the answers of tasks that use learned rules."""
 
-import time
+import cProfile
+import pstats
 
 import afterrun
 from afterrun.replay.simulators.records.learning.evidence import Conversation
@@ -91,7 +92,7 @@ def test_one_users_answer_is_never_anothers(project):
     assert environment.call("my_plan").result == {"plan": "free", "seats": 4}
 
 
-def test_a_conversation_of_two_thousand_calls():
+def test_the_work_grows_less_than_the_square_of_a_conversations_length():
     active = {"line_id": "L10", "status": "active", "gb": 4, "roaming": False}
     paused, ids = active | {"status": "paused"}, {"customer_id": "C10", "line_id": "L10"}
     cycle = [
@@ -100,8 +101,13 @@ def test_a_conversation_of_two_thousand_calls():
         ("get_details", {"id": "L10"}, paused),
         ("resume_line", ids, active),
     ]
-    calls = [call(*one) for one in cycle * 500]
-    started = time.process_time()
-    env = after(learn([Conversation(calls)], Rules()), *calls)
-    assert [env.call(one.name, one.arguments).result for one in calls] == [c.result for c in calls]
-    assert time.process_time() - started < 30
+
+    def function_calls(cycles):
+        calls = [call(*one) for one in cycle * cycles]
+        with cProfile.Profile() as profile:
+            env = after(learn([Conversation(calls)], Rules()), *calls)
+            results = [env.call(one.name, one.arguments).result for one in calls]
+        assert results == [one.result for one in calls]
+        return pstats.Stats(profile).total_calls
+
+    assert function_calls(500) < 4**2 * function_calls(125)

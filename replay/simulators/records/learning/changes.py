@@ -234,7 +234,7 @@ def _was_changed(cases: list[Case], changed: int) -> bool:
 
 
 def _sort_alike(sets: RuleParts, samples: list[WriteSample]) -> None:
-    """If the tool sorts one list, assume that it also sorts those that were always in order."""
+    """Mark the lists that were always in order as sorted, if the tool is known to sort another."""
     if any("sorted(" in as_text(template) for template in sets.values()):
         for name, template in sets.items():
             cases = [Case(s.use, s.scope, s.after[name]) for s in samples if name in s.after]

@@ -204,7 +204,7 @@ class _ConditionSearch:
         return None
 
     def untested_range(self, condition: str) -> list[str]:
-        """For a threshold, return a condition for the values above the largest accepted one.
+        """Return a condition for the values above the largest accepted one, for a threshold.
 
         The true threshold lies somewhere between that value and the smallest refused one.
         """
