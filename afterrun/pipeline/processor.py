@@ -232,12 +232,18 @@ def _assemble_all(
             traces.setdefault(owner, Batch()).extend(traces.pop(trace_id))
     names = {grader.name for grader in graders}
     results = [_assemble(trace_id, trace, config, names) for trace_id, trace in traces.items()]
-    for result in results:
-        draft = result.draft
-        if draft and result.is_whole and not (draft.session_id or result.has_evaluation):
-            # After an error it stays a draft, so that the scheduler can report that one trace.
-            with suppress(Exception):
-                [result.rows], result.draft = _grade_all(graders, [draft], rules), None
+    ready = [
+        (result, result.draft)
+        for result in results
+        if result.draft
+        and result.is_whole
+        and not (result.draft.session_id or result.has_evaluation)
+    ]
+    # After an error they stay drafts, so that the scheduler can find the trace to blame.
+    with suppress(Exception):
+        graded = _grade_all(graders, [draft for _, draft in ready], rules)
+        for (result, _), rows in zip(ready, graded, strict=True):
+            result.draft, result.rows = None, rows
     return results
 
 
@@ -261,13 +267,13 @@ def _assemble(trace_id: str, trace: Batch, config: Config, graders: set[str]) ->
 
 
 def _grade_all(graders: list[Grader], drafts: list[Draft], rules: Rules) -> list[TranscriptRows]:
-    def rows(draft: Draft) -> TranscriptRows:
-        graded = GradedTranscript(draft.transcript, [])
-        if not draft.awaits_root:
-            graded = grade_live(draft.transcript, graders, rules)
-        return TranscriptRows.of_recorded(graded, draft.trial)
-
-    return list(map(rows, drafts))
+    graded = [
+        GradedTranscript(draft.transcript, [])
+        if draft.awaits_root
+        else grade_live(draft.transcript, graders, rules)
+        for draft in drafts
+    ]
+    return [TranscriptRows.of_recorded(g, d.trial) for g, d in zip(graded, drafts, strict=True)]
 
 
 def grade_live(transcript: Transcript, graders: list[Grader], rules: Rules) -> GradedTranscript:
