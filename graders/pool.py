@@ -42,7 +42,7 @@ _PAUSE_SECONDS = 300
 _LOAD_SECONDS = 120
 _SLACK_SECONDS = 0.1
 _LONG_JOB = 10  # In grades.
-_NAP_SECONDS = 0.02
+_NAP_SECONDS = 0.005
 _PAUSED = f"not run: it hung or died {_STRIKES} times in a row. Fix it; then regrade."
 _DIED = "the grader ended its own process"
 
