@@ -237,6 +237,10 @@ def _likely_typos(rules: Rules, tools: set[str]) -> Iterator[str]:
         if rule.table and rule.table not in rules.tables:
             for table in get_close_matches(rule.table, rules.tables, n=1, cutoff=0.8):
                 yield f"{tool} uses {rule.table}, which `tables` lacks. Did you mean {table}?"
+    for tool, simulator in rules.claimed.items():
+        for meant in get_close_matches(tool, tools - rules.claimed.keys(), n=1, cutoff=0.8):
+            if tool not in tools:
+                yield f"{simulator} claims {tool}, which no trace calls. Did you mean {meant}?"
     yield from ToolCode(rules).mistakes({*tools, *rules.tools})
 
 

@@ -4,13 +4,11 @@ A fault in that code is never the agent's failure. It becomes a gap and an unkno
 error for the user if the class cannot even start.
 """
 
-import asyncio
-import inspect
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from afterrun.errors import AfterrunError, Unknown, describe
@@ -18,6 +16,7 @@ from afterrun.model.outcome import Outcome, Tables, resolve_estimates
 from afterrun.model.tool_status import may_have_acted
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json
+from afterrun.project.user_code import UserThread
 from afterrun.replay.simulators.protocol import (
     Answer,
     Call,
@@ -46,11 +45,11 @@ class CustomSimulator:
     ToolError to refuse, or Unknown for a gap. It gets copies, so it may change what it is given.
     """
 
-    def __init__(self, name: str, kind: Any, root: str) -> None:
+    def __init__(self, name: str, kind: Any, root: str, assigned: frozenset[str]) -> None:
         self._label = f"the simulator {name}"
         self._kind, self._root = kind, root
-        self.tools = self._checked_tools()
-        self._thread = _Thread()
+        self.tools = self._checked_tools() | assigned
+        self._thread = _Thread(root)
         self._instance: Any = None
         self._final: Outcome | None = None
         """The outcome, once it is unknown or the simulator is closed."""
@@ -101,6 +100,8 @@ class CustomSimulator:
             self._run("observe", call)
         except _USER_ERRORS as error:
             cause = str(error) if isinstance(error, Unknown) else self._raised("observe", error)
+            if isinstance(error, Unknown) and not hasattr(self._kind, "recover_seed"):
+                cause += f", and {self._label} has no recover_seed() to give it a seed"
             self._lose_track(f"the effect of {call.name} is not known, as {cause}")
         return None
 
@@ -127,8 +128,9 @@ class CustomSimulator:
 
     def close(self) -> None:
         if self._instance is not None and not self._thread.is_stopped:
+            self._thread.interrupt()
             self._final = self.outcome()
-        self._thread.stop(self._instance, self._label, self._root)
+        self._thread.stop(self._instance, self._label)
 
     def _checked_tools(self) -> frozenset[str]:
         where = f"{self._label} in evals/tools.py"
@@ -145,8 +147,8 @@ class CustomSimulator:
 
     def _run(self, method: str, *arguments: Any) -> Any:
         if self._instance is None:
-            self._instance = self._thread.run(self._kind)
-        return self._thread.run(getattr(self._instance, method), *deepcopy(arguments))
+            self._instance = self._thread.call(self._kind)
+        return self._thread.call(getattr(self._instance, method), *deepcopy(arguments))
 
     def _raised(self, method: str, error: BaseException) -> str:
         return f"{method}() of {self._label} raised {describe(error, self._root)}"
@@ -166,7 +168,7 @@ class BackendSimulator:
     def __init__(self, rules: Rules, code: ToolCode, runs: Sequence[list[Recording]] = ()) -> None:
         self._rules, self._code = rules, code
         self._recorded = [recording.call for run in runs for recording in run]
-        self._thread = _Thread()
+        self._thread = _Thread(code.root)
         self._backend: Any = None
 
     def recover_seed(
@@ -178,7 +180,7 @@ class BackendSimulator:
         assert self._code.backend
         try:
             tables = resolve_estimates((seed or Seed()).tables)
-            self._backend = self._thread.run(self._code.backend, tables)
+            self._backend = self._thread.call(self._code.backend, tables)
             self._tables = self._read_tables()
         except _USER_ERRORS as error:
             cause = describe(error, self._code.root)
@@ -192,7 +194,7 @@ class BackendSimulator:
         try:
             try:
                 arguments = resolve_estimates(call.arguments)
-                result = self._thread.run(self._backend.call, call.name, arguments)
+                result = self._thread.call(self._backend.call, call.name, arguments)
                 answer = Answer(as_json(result), source="code")
             except ToolError as refusal:
                 answer = Answer(error=str(refusal), source="code", refused=True)
@@ -211,7 +213,7 @@ class BackendSimulator:
                 self._state.lose_track(_incomplete(call))
             return
         try:
-            self._thread.run(self._backend.observe, deepcopy(call))
+            self._thread.call(self._backend.observe, deepcopy(call))
             self._commit_changes(call)
         except _USER_ERRORS as error:
             cause = f"the Backend raised {describe(error, self._code.root)}"
@@ -227,10 +229,10 @@ class BackendSimulator:
         return replace(self._state.outcome, _calls=calls)
 
     def close(self) -> None:
-        self._thread.stop(self._backend, "the Backend", self._code.root)
+        self._thread.stop(self._backend, "the Backend")
 
     def _read_tables(self) -> Tables:
-        return as_tables(self._thread.run(self._backend.state), "state() must return")
+        return as_tables(self._thread.call(self._backend.state), "state() must return")
 
     def _commit_changes(self, call: Call) -> None:
         before, self._tables = self._tables, self._read_tables()
@@ -239,33 +241,26 @@ class BackendSimulator:
             self._possible_writes.append(call_key(call.name, call.arguments))
 
 
-class _Thread:
-    """Runs every method of one object on one thread, as SQLite needs, and awaits async ones."""
+class _Thread(UserThread):
+    """Runs every method of one object of the user's."""
 
-    def __init__(self) -> None:
-        self._executor = ThreadPoolExecutor(1, "backend")
-        self._loop = asyncio.Runner()
-        self.is_stopped = False
+    is_stopped = False
 
-    def run(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        result = self._executor.submit(method, *arguments).result()
-        if inspect.iscoroutine(result):
-            return self._executor.submit(self._loop.run, result).result()
-        return result
+    def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        return self.run(partial(method, *arguments))
 
-    def stop(self, instance: Any, label: str, root: str) -> None:
+    def stop(self, instance: Any, label: str) -> None:
         """Call the object's `close`, if it has one, and end the thread."""
         if self.is_stopped:
             return
         self.is_stopped = True
-        with self._executor:
-            try:
-                if hasattr(instance, "close"):
-                    self.run(instance.close)
-            except _USER_ERRORS as error:  # the trial is over, and its result stands
-                _log.warning("%s's close() raised %s", label, describe(error, root))
-            finally:
-                self._executor.submit(self._loop.close)
+        self.interrupt()
+        try:
+            if hasattr(instance, "close"):
+                self.run(instance.close)
+        except _USER_ERRORS as error:  # the trial is over, and its result stands
+            _log.warning("%s's close() raised %s", label, describe(error, self._root))
+        self.close()
 
 
 def _is_complete(call: ToolCall) -> bool:

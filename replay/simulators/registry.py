@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from afterrun.errors import AfterrunError
+from afterrun.errors import AfterrunError, suggest
 from afterrun.model.values import Json
 from afterrun.replay.simulators.custom import BackendSimulator, CustomSimulator
 from afterrun.replay.simulators.protocol import RECORDS_SIMULATOR, Simulator, tool_owners
@@ -12,11 +12,11 @@ from afterrun.replay.simulators.records.recordings import Recording
 from afterrun.replay.simulators.records.rules import ClaimedRule, Rules, read_rules
 from afterrun.replay.simulators.records.simulator import RecordsSimulator, ToolCode
 
-BUILT_IN: dict[str, Callable[[Rules], Simulator]] = {}
-"""The built-in simulators that claim tools, by the name of their seed under a task's `seeds`.
+BUILT_IN: dict[str, Callable[[frozenset[str]], Simulator]] = {}
+"""The built-in simulators, by the name that `simulator` in evals/tools.yaml and `seeds` use.
 
-Register a new one here. It is made from the project's rules, and is left out if it claims no
-tool. The records simulator is not listed, because it is always there for the other tools.
+Register a new one here. It is given the tools that a project assigns to it, and is made only if
+there are any. The records simulator is not listed, because it is always there for the other tools.
 """
 
 _PROJECT_REGISTRY = "SIMULATORS"
@@ -53,7 +53,11 @@ def make_simulators(
 
 def claiming_simulators(rules: Rules, code: ToolCode) -> dict[str, Simulator]:
     """Return fresh simulators for the tools that the records simulator does not answer."""
-    made = {name: make(rules) for name, make in BUILT_IN.items()}
+
+    def assigned(name: str) -> frozenset[str]:
+        return frozenset(tool for tool, rule in rules.tools.items() if rule.simulator == name)
+
+    made = {name: make(tools) for name, make in BUILT_IN.items() if (tools := assigned(name))}
     classes = code.names.get(_PROJECT_REGISTRY, {}) if _declares_simulators(rules) else {}
     if not isinstance(classes, dict) or not all(isinstance(name, str) for name in classes):
         raise AfterrunError(
@@ -65,8 +69,14 @@ def claiming_simulators(rules: Rules, code: ToolCode) -> dict[str, Simulator]:
             raise AfterrunError(
                 f"{name} is the name of a built-in simulator. Rename yours in evals/tools.py."
             )
-        made[name] = CustomSimulator(name, kind, code.root)
-    return {name: simulator for name, simulator in made.items() if simulator.tools}
+        made[name] = CustomSimulator(name, kind, code.root, assigned(name))
+    for tool, rule in rules.tools.items():
+        if rule.simulator and not rule.is_claimed and rule.simulator not in made:
+            raise AfterrunError(
+                f"evals/tools.yaml gives {tool} to {rule.simulator}, which is no simulator. "
+                f"{suggest(rule.simulator, [*BUILT_IN, *made]) or 'Add it to SIMULATORS.'}"
+            )
+    return made
 
 
 def _declares_simulators(rules: Rules) -> bool:

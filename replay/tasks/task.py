@@ -210,8 +210,8 @@ class Task:
         if stray := sorted(spec.seeds.keys() - self.rules.claimed.values()):
             raise self.file.error(
                 ["seeds", stray[0]],
-                f"there is no simulator {stray[0]}. Add it to SIMULATORS in evals/tools.py, or "
-                "remove its seed.",
+                f"there is no simulator {stray[0]} in this project. Add it to SIMULATORS in "
+                "evals/tools.py, give it a tool in evals/tools.yaml, or remove its seed.",
             )
         environment = Environment(make_simulators(self.rules, said, runs))
         seeds = spec.seeds | {RECORDS_SIMULATOR: Seed(spec.seed, partial)}

@@ -151,7 +151,8 @@ class Attempt:
 
         `error` says why the agent crashed, if it did.
         """
-        outcome, transcript = self.environment.outcome, self._transcript(answer, error)
+        with self._lock:  # a call that hung is recorded only after the trial has ended
+            outcome, transcript = self.environment.outcome, self._transcript(answer, error)
         # The episode may go to a worker process, and a lambda would not pickle.
         return Episode(transcript, partial(copy, outcome), self.task.reference_outcome)
 

@@ -13,9 +13,11 @@ from ruamel.yaml.reader import Reader
 
 from afterrun.graders import outcome, trajectory
 from afterrun.graders.grader import Grader
+from afterrun.model import naming
 from afterrun.model.grading import Grade
 from afterrun.model.tool_status import is_accepted
 from afterrun.project.yaml_files import YamlFile
+from afterrun.replay.simulators.records.rules import Rules
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.validate.playback import (
     Playback,
@@ -254,7 +256,7 @@ def _idle_findings(
             yield Finding("warning", "idle", cause, f"If that is needed, add `called: {tool}`.")
     else:
         calls = [*filter(is_accepted, reference.calls)] if reference else task.recorded_calls
-        looks = [call.name for call in calls if not is_action(task.rules, call.name)]
+        looks = [call.name for call in calls if _only_looks(task.rules, call.name)]
         yield Finding(
             "warning",
             "idle",
@@ -263,6 +265,12 @@ def _idle_findings(
             f"`called: {looks[-1] if looks else 'TOOL'}` to see that it looked, or a `judge` or "
             "`matches` to see that it said why. If it should act, add `state`.",
         )
+
+
+def _only_looks(rules: Rules, tool: str) -> bool:
+    """Return whether something shows that a tool reads, so that a task may safely demand it."""
+    is_described = not (rules[tool].is_claimed or rules[tool].is_empty)
+    return not is_action(rules, tool) and (is_described or naming.suggests_read(tool))
 
 
 def _never_solved_findings(task: str, total: TrialCounts) -> Iterator[Finding]:

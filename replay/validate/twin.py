@@ -226,6 +226,8 @@ def given_flips(task: Task, assignments: Sequence[str]) -> list[Flip]:
         for depth, part in enumerate(parts[:3], 1):
             if part not in found:
                 hint = suggest(part, found) or "Add it to the task's `seed`."
+                if depth == 1 and task.spec.seeds:
+                    hint += " To flip a value under `seeds`, copy the task's file and edit it."
                 raise AfterrunError(f"--set: the seed has no {'.'.join(parts[:depth])}. {hint}")
             found = found[part]
         table, key, field, *inner = parts

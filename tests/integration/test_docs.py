@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from helpers import ROOT, RULE, call, conversation, export, labelled, request
+from helpers import ROOT, RULE, call, conversation, export, labelled, request, trace_id
 
 DOCS = ROOT / "docs"
 MANUAL = sorted(DOCS.glob("*/*.md"))
@@ -90,3 +90,15 @@ def test_the_paths_that_contributors_are_given_exist(page):
     folders = "afterrun|collector|graders|replay|store|tests|benchmarks"
     paths = re.findall(rf"`((?:{folders})/[\w/.]*)`", (DOCS / page).read_text())
     assert paths and [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_simulator_of_the_manual_serves_live_traces_with_its_further_methods(project):
+    page = DOCS / "how-to/simulators.md"
+    [methods] = re.findall(r"^```py\n(.*?)^```", page.read_text(), re.M | re.S)
+    code = blocks(page)[0][1].replace("class Notebook:", methods)
+    project.write("evals/tools.py", code)
+    read = call("read_note", {"title": "a"}, "One.")
+    append = call("append_to_note", {"title": "a", "line": " Two."}, "Saved.")
+    project.load(request(*conversation(read, append)))
+    [change] = project.json("show", trace_id(1))["outcome"]["changes"]
+    assert (change["before"], change["after"]) == ("One.", "One. Two.")

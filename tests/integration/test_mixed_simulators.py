@@ -2,7 +2,17 @@
 
 import pytest
 
-from helpers import NEW, ROOT, call, conversation, get_order, request, trace_id, update_address
+from helpers import (
+    NEW,
+    ROOT,
+    call,
+    conversation,
+    eventually,
+    get_order,
+    request,
+    trace_id,
+    update_address,
+)
 
 EMAIL = "ana.souza@gmail.com"
 AGENT = f"""
@@ -93,3 +103,83 @@ def test_a_simulator_that_raises_never_fails_the_agent(shop):
     words = ("run", "mixed", "-k", 1, "--agent", "agent:fixed")
     [trial] = shop.json(*words, status=2)["tasks"][0]["trials"]
     assert trial["status"] == "inconclusive" and "ZeroDivisionError" in trial["reason"]
+
+
+HANGS = {
+    "simulator": "Notes.call = lambda *_: time.sleep(1000)",
+    "function": "def update_address(state, order_id, address): time.sleep(1000)",
+    "backend": """
+class Backend:
+    def __init__(self, seed): pass
+    def state(self): return {}
+    def call(self, name, arguments): time.sleep(1000)""",
+}
+
+
+def add_code(shop, code):
+    shop.write("evals/tools.py", f"{(shop.root / 'evals/tools.py').read_text()}\n{code}\n")
+
+
+@pytest.mark.parametrize("kind", HANGS)
+def test_code_that_hangs_is_a_gap_and_does_not_hang_the_run(shop, kind):
+    shop.run("promote", trace_id(1), "--name", "mixed", "--raw")
+    add_code(shop, f"import time\n{HANGS[kind]}")
+    shop.write("afterrun.yaml", shop.yaml("afterrun.yaml") | {"timeout": 1})
+    words = ("run", "mixed", "-k", 1, "--agent", "agent:fixed", "--timeout", 100)
+    [trial] = shop.json(*words, status=2)["tasks"][0]["trials"]
+    assert trial["status"] == "inconclusive" and "ran for over 1 s" in trial["reason"]
+
+
+def test_a_run_can_be_interrupted_while_a_simulator_hangs(shop):
+    shop.run("promote", trace_id(1), "--name", "mixed", "--raw")
+    stuck = shop.root / "stuck"
+    add_code(shop, f"import time\nNotes.call = lambda *_: (open('{stuck}', 'w'), time.sleep(1000))")
+    shop.write("afterrun.yaml", shop.yaml("afterrun.yaml") | {"timeout": 1000})
+    with shop.start("run", "mixed", "-k", 1, "--agent", "agent:fixed") as process:
+        try:
+            eventually(stuck.exists)
+            process.terminate()
+            assert process.wait(100) == 130
+        finally:
+            process.kill()
+
+
+def test_a_transcript_is_shown_although_its_simulator_hangs(shop):
+    add_code(shop, "import time\nNotes.observe = lambda *_: time.sleep(1000)")
+    shop.write("afterrun.yaml", shop.yaml("afterrun.yaml") | {"timeout": 1})
+    assert "ran for over 1 s" in shop.run("show", trace_id(1)).stdout
+
+
+def test_check_never_advises_to_demand_a_call_that_may_write(example):
+    example.write("evals/tools.py", (ROOT / "tests/notes.py").read_text())
+    add_code(example, 'Notes.tools = {"read_note", "jot"}')
+    calls = [{"tool": tool, "arguments": {"title": "a"}} for tool in ("read_note", "jot")]
+    task = {"input": "Hi", "graders": [{"not_called": "jot"}], "recorded": {"calls": calls}}
+    example.write("evals/tasks/jot.yaml", task)
+    assert "`called: read_note`" in " ".join(example.run("check", "jot").stdout.split())
+
+
+@pytest.mark.parametrize(
+    ("code", "warning"),
+    [
+        ('Notes.tools = {"read_note", "write_not"}', "Did you mean write_note?"),
+        ("del SIMULATORS", 'Add SIMULATORS = {"NAME": Notes}'),
+    ],
+)
+def test_the_check_of_tools_names_a_simulator_that_misses_its_calls(shop, code, warning):
+    add_code(shop, code)
+    assert warning in shop.run("tools", "check").stderr
+
+
+def test_the_rules_file_can_give_a_tool_to_a_simulator(shop):
+    add_code(shop, 'Notes.tools = {"read_note"}')
+    rules = shop.yaml("evals/tools.yaml")
+    rules["tools"]["write_note"] = {"simulator": "notes"}
+    shop.write("evals/tools.yaml", rules)
+    shop.run("tools", "learn")
+    assert shop.yaml("evals/tools.yaml")["tools"]["write_note"] == {"simulator": "notes"}
+    assert "notes.status.text" in shop.run("show", trace_id(1)).stdout
+
+    rules["tools"]["write_note"] = {"simulator": "note"}
+    shop.write("evals/tools.yaml", rules)
+    assert "Did you mean notes?" in shop.error("tools", "check")

@@ -38,7 +38,8 @@ _HEADER = """\
 """
 _KEY_ORDER = [
     *_VERBS,
-    *("real", "key", "where", "implied", "searches", "sorted_by", "limit", "limit_argument"),
+    *("simulator", "real", "key", "where", "implied", "searches", "sorted_by", "limit"),
+    "limit_argument",
     *("per_user", "when", "refuses", "may_refuse", "untested", "sets", "appends", "removes"),
     *("edits", "also", "unexplained", "ignores", "fields", "links", "each", "returns"),
     *("not_found", "learned"),
@@ -167,6 +168,8 @@ class Rule(Access):
     finds: str | None = None
     lists: str | None = None
     touches: Literal["nothing"] | None = None
+    simulator: str = ""
+    """The name of a simulator that answers the tool, in place of this rule."""
     real: bool = False
     implied: dict[str, Template] = {}
     """Fields that follow from the call's arguments, though the result does not show them."""
@@ -195,6 +198,8 @@ class Rule(Access):
         verbs = [verb for verb in _VERBS if getattr(self, verb)]
         if len(verbs) > 1:
             raise ValueError(f"keep only one of `{verbs[0]}` and `{verbs[1]}`.")
+        if self.simulator and (verbs or self.real):
+            raise ValueError("a tool with a `simulator` needs no rule. Keep only one of the two.")
         if self.reads and not self.key:
             raise ValueError("add `key`: the argument that holds the record's key.")
         if not self.reads and any(other.reads for other in self.also):
@@ -285,8 +290,6 @@ class ClaimedRule(Rule):
 
     It counts as written by a person, so learning leaves the tool alone. It is never saved.
     """
-
-    simulator: str = ""
 
     is_claimed: ClassVar[bool] = True
 

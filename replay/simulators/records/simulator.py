@@ -4,11 +4,9 @@ A function in evals/tools.py comes first, then a recording of the same call, the
 Rehearsing a recorded conversation shows how close those answers come to the real ones.
 """
 
-import asyncio
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, Literal
@@ -29,7 +27,7 @@ from afterrun.model.outcome import (
 from afterrun.model.tool_status import found_nothing, is_accepted, is_refusal
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, leaves, same
-from afterrun.project.user_code import load_module
+from afterrun.project.user_code import UserThread, load_module
 from afterrun.replay.simulators.protocol import (
     Answer,
     Call,
@@ -165,7 +163,7 @@ class RecordsSimulator:
         return replace(self._state.outcome, _calls=tuple(write.key for write in self._writes))
 
     def close(self) -> None:
-        """Do nothing, as the state is only in memory."""
+        self._code.thread.close()
 
     def rehearse(self, real: Call) -> Answer:
         """Answer a recorded call, and then go on from what the real tool answered."""
@@ -339,6 +337,7 @@ class ToolCode:
         self.names = vars(load_module(*rules.code)) if rules.code else {}
         self.root = str(rules.code[0].parent.parent) if rules.code else ""
         self.backend: Callable[..., Any] | None = self.names.get("Backend")
+        self.thread = UserThread(self.root)
 
     def function(self, tool: str) -> Callable[..., Any] | None:
         """Return the function that replaces a tool's rule. Its first parameter is `state`."""
@@ -351,6 +350,9 @@ class ToolCode:
         """Yield a warning for each function that looks meant for a tool and replaces none."""
         identifiers = {re.sub(r"\W", "_", tool) for tool in tools}
         for name, found in self.names.items():
+            is_simulator = isinstance(found, type) and {"tools", "call"} <= vars(found).keys()
+            if is_simulator and "SIMULATORS" not in self.names:
+                yield f'{name} in evals/tools.py is not used. Add SIMULATORS = {{"NAME": {name}}}.'
             if self.backend or not inspect.isfunction(found) or found.__globals__ is not self.names:
                 continue
             if name in identifiers and not self.function(name):
@@ -372,10 +374,8 @@ class ToolCode:
         taken = inspect.signature(function).parameters
         extras = {name: value for name, value in offered.items() if name in taken}
         try:
-            result = function(tables, **(extras | resolve_estimates(call.arguments)))
-            if inspect.iscoroutine(result):
-                with ThreadPoolExecutor(1) as thread:  # this one may have a loop running
-                    result = thread.submit(asyncio.run, result).result()
+            arguments = extras | resolve_estimates(call.arguments)
+            result = self.thread.run(lambda: function(tables, **arguments))
             result, after = as_json(result), as_tables(tables, "`state` must stay")
         except ToolError as refusal:
             return Response(error=str(refusal), refused=True)

@@ -103,11 +103,15 @@ def test_a_backend_gets_every_tool_that_no_simulator_claims(environment):
     assert [env.call(*call).result for call in (MOVE, NOTE)] == ["update_address", "Saved."]
 
 
-def test_a_built_in_simulator_is_used_once_it_is_registered(example, monkeypatch):
+def test_a_built_in_simulator_is_used_once_a_project_gives_it_tools(example, monkeypatch):
     class BuiltIn(run_path(NOTES)["Notes"], afterrun.Simulator):
         pass
 
-    monkeypatch.setitem(registry.BUILT_IN, "notes", lambda rules: BuiltIn())
+    monkeypatch.setitem(registry.BUILT_IN, "notes", lambda tools: BuiltIn())
+    assert afterrun.load_task(example.root / PENDING).rules.claimed == {}
+    rules = example.yaml("evals/tools.yaml")
+    rules["tools"] |= {tool: {"simulator": "notes"} for tool in BuiltIn.tools}
+    example.write("evals/tools.yaml", rules)
     task = afterrun.load_task(example.write(PENDING, example.yaml(PENDING) | {"seeds": SEEDS}))
     assert task.environment().call("read_note", {"title": "plan"}).result == "Next is B-7700."
     assert live_outcome(trace((*NOTE, "Saved.")), task.rules).value("notes.plan.text") == "done"

@@ -1,16 +1,59 @@
-"""What every simulator must do. To cover a new one, add it to KINDS.
+"""What every simulator must do. To cover a new one, add a Kind for it to KINDS."""
 
-Each kind simulates the same two tools, which read and write notes.
-"""
-
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from copy import deepcopy
+from dataclasses import dataclass, replace
 
 import pytest
 
 from afterrun import Call, CallContext, Unknown
-from afterrun.replay.simulators.registry import load_rules, make_simulators
+from afterrun.replay.simulators.registry import BUILT_IN, load_rules, make_simulators
+from flags import Flags
 from helpers import ROOT
+
+
+@dataclass
+class Kind:
+    """A simulator, and calls of its own that read and overwrite a value which has a key.
+
+    The tests pass plain words as keys and values, and each call is a tool with its arguments.
+    """
+
+    name: str
+    """Its name among a project's simulators."""
+    class_name: str
+    rules: str
+    """The project's evals/tools.yaml."""
+    read: Callable
+    write: Callable
+    unmodelled: tuple
+    """A call that may write to the key `plan`, and that the simulator does not understand."""
+    refused_value: str
+    refusal: str
+    written: object
+    """The result of an accepted write."""
+    table: str
+    field: str
+    """The field of the outcome's records that holds the value."""
+    shown: Callable = lambda value: value
+    """Makes a read's result from the value."""
+    code: str = ""
+    """The project's evals/tools.py."""
+
+    def reading(self, key="plan", value=None, step=0):
+        happened = {"result": self.shown(value), "answered": True, "status": "ok"} if value else {}
+        return Call(*self.read(key), step=step, **happened)
+
+    def writing(self, value, key="plan", step=0, **happened):
+        return Call(*self.write(key, value), answered=bool(happened), step=step, **happened)
+
+    def wrote(self, value):
+        return self.writing(value, result=self.written)
+
+    def path(self, key="plan"):
+        return [self.table, key, self.field]
+
 
 RULES = """
 tables:
@@ -46,43 +89,59 @@ class Backend:
     def state(self):
         return {"notes": self.notes}
 """
-# For each kind: its name among the simulators, its class, and the project's evals/tools.py.
+RECORDS = Kind(
+    "records",
+    "RecordsSimulator",
+    RULES,
+    read=lambda key: ("read_note", {"title": key}),
+    write=lambda key, value: ("write_note", {"title": key, "text": value}),
+    unmodelled=("write_note", {"title": "plan", "append": "and coffee"}),
+    refused_value="",
+    refusal="a note cannot be empty",
+    written="Saved.",
+    table="notes",
+    field="text",
+)
+NOTES = (ROOT / "tests/notes.py").read_text()
 KINDS = {
-    "records": ("records", "RecordsSimulator", None),
-    "backend": ("records", "BackendSimulator", BACKEND),
-    "custom": ("notes", "CustomSimulator", (ROOT / "tests/notes.py").read_text()),
+    "records": RECORDS,
+    "backend": replace(RECORDS, class_name="BackendSimulator", code=BACKEND),
+    "custom": replace(RECORDS, name="notes", class_name="CustomSimulator", code=NOTES),
+    "built-in": Kind(
+        "flags",
+        "Flags",
+        "tools: {get_flag: {simulator: flags}, set_flag: {simulator: flags}}",
+        read=lambda key: ("get_flag", {"name": key}),
+        write=lambda key, value: ("set_flag", {"name": key, "value": value}),
+        unmodelled=("set_flag", {"name": "plan", "percent": 50}),
+        refused_value="maybe",
+        refusal="a flag cannot be maybe",
+        written={"ok": True},
+        table="flags",
+        field="value",
+    ),
 }
 CONTEXT = CallContext()
 
 
-def read(title="plan", result=None, step=0):
-    happened = {} if result is None else {"result": result, "answered": True, "status": "ok"}
-    return Call("read_note", {"title": title}, step=step, **happened)
-
-
-def write(text, title="plan", step=0, **happened):
-    arguments = {"title": title, "text": text}
-    return Call("write_note", arguments, answered=bool(happened), step=step, **happened)
-
-
-def unmodelled(**happened):
-    arguments = {"title": "plan", "append": "and coffee"}
-    return Call("write_note", arguments, answered=bool(happened), **happened)
-
-
 @pytest.fixture(params=KINDS)
-def make(request, tmp_path):
-    """Return a function that makes a simulator of each kind, not yet started."""
-    name, class_name, code = KINDS[request.param]
+def kind(request):
+    return KINDS[request.param]
+
+
+@pytest.fixture
+def make(kind, tmp_path, monkeypatch):
+    """Return a function that makes a simulator of this kind, not yet started."""
+    monkeypatch.setitem(BUILT_IN, "flags", Flags)
     (evals := tmp_path / "evals").mkdir()
-    (evals / "tools.yaml").write_text(RULES)
-    if code:
-        (evals / "tools.py").write_text(code)
+    (evals / "tools.yaml").write_text(kind.rules)
+    if kind.code:
+        (evals / "tools.py").write_text(kind.code)
     rules = load_rules(evals / "tools.yaml")
 
     def make():
-        simulator = make_simulators(rules, live=True)[name]
-        assert type(simulator).__name__ == class_name
+        simulator = make_simulators(rules, live=True)[kind.name]
+        assert type(simulator).__name__ == kind.class_name
         return opened.enter_context(closing(simulator))
 
     with ExitStack() as opened:
@@ -90,8 +149,9 @@ def make(request, tmp_path):
 
 
 @pytest.fixture
-def seed(make):
-    return make().recover_seed([], [read("plan", "tea"), read("list", "milk")], CONTEXT)
+def seed(kind, make):
+    calls = [kind.reading("plan", "tea"), kind.reading("list", "milk")]
+    return make().recover_seed([], calls, CONTEXT)
 
 
 @pytest.fixture
@@ -111,64 +171,80 @@ def assert_unknown(outcome, idle):
     assert outcome.same_as(idle) is None
 
 
-def test_the_seed_is_the_state_before_the_calls_wrote(make, started):
-    calls = [read("plan", "tea"), write("coffee", result="Saved."), read("plan", "coffee")]
+def test_every_built_in_simulator_is_covered():
+    assert {kind.name for kind in KINDS.values()} >= BUILT_IN.keys()
+
+
+def test_the_seed_is_the_state_before_the_calls_wrote(kind, make, started):
+    calls = [kind.reading("plan", "tea"), kind.wrote("coffee"), kind.reading("plan", "coffee")]
     simulator = started(make().recover_seed([], calls, CONTEXT))
-    assert simulator.call(read()).result == "tea"
+    assert simulator.call(kind.reading()).result == kind.shown("tea")
 
 
-def test_the_seed_is_the_state_that_earlier_turns_left(make, started):
-    history = [read("plan", "tea"), write("coffee", result="Saved.")]
+def test_the_seed_is_the_state_that_earlier_turns_left(kind, make, started):
+    history = [kind.reading("plan", "tea"), kind.wrote("coffee")]
     simulator = started(make().recover_seed(history, [], CONTEXT))
-    assert simulator.call(read()).result == "coffee"
+    assert simulator.call(kind.reading()).result == kind.shown("coffee")
     assert simulator.outcome().changes == []
 
 
-def test_a_read_shows_an_earlier_write(started):
+def test_a_read_shows_an_earlier_write(kind, started):
     simulator = started()
-    answer = simulator.call(write("coffee"))
-    assert (answer.result, answer.error, answer.refused) == ("Saved.", None, False)
-    assert simulator.call(read(step=1)).result == "coffee"
+    answer = simulator.call(kind.writing("coffee"))
+    assert (answer.result, answer.error, answer.refused) == (kind.written, None, False)
+    assert simulator.call(kind.reading(step=1)).result == kind.shown("coffee")
 
 
-def test_the_same_seed_and_calls_give_the_same_answers_and_outcome(started):
-    calls = [read(), write("", step=1), write("coffee", step=2), read(step=3)]
+def test_the_same_seed_and_calls_give_the_same_answers_and_outcome(kind, started):
+    calls = [
+        kind.reading(),
+        kind.writing(kind.refused_value, step=1),
+        kind.writing("coffee", step=2),
+        kind.reading(step=3),
+    ]
     one, other = started(), started()
     assert list(map(one.call, calls)) == list(map(other.call, calls))
     assert one.outcome().same_as(other.outcome()) is True
 
 
-def test_start_gives_fresh_state_and_leaves_the_seed_as_it_was(started, seed):
+def test_start_gives_fresh_state_and_leaves_the_seed_as_it_was(kind, started, seed):
     before = deepcopy(seed)
-    started().call(write("coffee"))
+    started().call(kind.writing("coffee"))
     assert seed == before
-    assert started().call(read()).result == "tea"
+    assert started().call(kind.reading()).result == kind.shown("tea")
 
 
 def test_a_simulator_starts_without_a_seed(started):
     assert started(None).outcome().changes == []
 
 
-def test_the_outcome_has_state_changes_and_writes_with_their_steps(started):
+def test_the_outcome_has_state_changes_and_writes_with_their_steps(kind, started):
     simulator = started()
-    for call in (write("water", step=2), read(step=3), write("coffee", step=7)):
+    for call in (
+        kind.writing("water", step=2),
+        kind.reading(step=3),
+        kind.writing("coffee", step=7),
+    ):
         simulator.call(call)
     outcome = simulator.outcome()
     [change] = outcome.changes
-    assert (change.table, change.key, change.fields) == ("notes", "plan", ["text"])
-    assert (change.before["text"], change.after["text"]) == ("tea", "coffee")
-    assert [(w.arguments["text"], w.step) for w in outcome.writes] == [("water", 2), ("coffee", 7)]
-    assert outcome.last_write_to(["notes", "plan", "text"]) == 7
-    assert outcome.value("notes.list.text") == "milk"
+    assert (change.table, change.key, change.fields) == (kind.table, "plan", [kind.field])
+    assert (change.before[kind.field], change.after[kind.field]) == ("tea", "coffee")
+    assert [(w.tool, w.arguments, w.step) for w in outcome.writes] == [
+        (*kind.write("plan", "water"), 2),
+        (*kind.write("plan", "coffee"), 7),
+    ]
+    assert outcome.last_write_to(kind.path()) == 7
+    assert outcome.value(kind.path("list")) == "milk"
     with pytest.raises(Unknown):
-        outcome.value("notes.other.text")
+        outcome.value(kind.path("other"))
 
 
-def test_outcomes_compare_by_where_they_end(started):
+def test_outcomes_compare_by_where_they_end(kind, started):
     def after(*texts):
         simulator = started()
         for step, text in enumerate(texts):
-            simulator.call(write(text, step=step))
+            simulator.call(kind.writing(text, step=step))
         return simulator.outcome()
 
     assert after("water", "coffee").same_as(after("coffee")) is True
@@ -176,72 +252,76 @@ def test_outcomes_compare_by_where_they_end(started):
     assert after("water").same_as(after("coffee")) is False
 
 
-def test_an_outcome_is_not_changed_by_later_calls(started):
+def test_an_outcome_is_not_changed_by_later_calls(kind, started):
     simulator = started()
-    simulator.call(write("water"))
+    simulator.call(kind.writing("water"))
     outcome = simulator.outcome()
-    simulator.call(write("coffee", step=1))
-    assert (outcome.value("notes.plan.text"), len(outcome.writes)) == ("water", 1)
+    simulator.call(kind.writing("coffee", step=1))
+    assert (outcome.value(kind.path()), len(outcome.writes)) == ("water", 1)
 
 
-def test_a_refusal_writes_nothing(started):
+def test_a_refusal_writes_nothing(kind, started):
     simulator = started()
-    answer = simulator.call(write(""))
-    assert (answer.error, answer.refused) == ("a note cannot be empty", True)
+    answer = simulator.call(kind.writing(kind.refused_value))
+    assert (answer.error, answer.refused) == (kind.refusal, True)
     assert answer.source != "gap" and simulator.outcome().writes == []
 
 
-def test_what_was_mentioned_but_never_seen_is_a_gap_and_no_refusal(started):
+def test_what_was_mentioned_but_never_seen_is_a_gap_and_no_refusal(kind, started):
     simulator = started()
     simulator.notice("Please read my diary.")
-    answer = simulator.call(read("diary"))
+    answer = simulator.call(kind.reading("diary"))
     assert (answer.source, answer.refused) == ("gap", False)
-    assert answer.error.startswith('no answer for read_note({"title": "diary"}): ')
+    assert (
+        answer.error.startswith(f"no answer for {kind.read('diary')[0]}(")
+        and "diary" in answer.error
+    )
 
 
-def test_a_write_that_gets_a_gap_leaves_the_outcome_unknown(started):
+def test_a_write_that_gets_a_gap_leaves_the_outcome_unknown(kind, started):
     simulator = started()
-    assert simulator.call(unmodelled()).source == "gap"
-    simulator.call(write("eggs", "list", step=1))
-    with pytest.raises(Unknown, match="no answer for write_note"):
-        simulator.outcome().value("notes.plan.text")
+    assert simulator.call(Call(*kind.unmodelled)).source == "gap"
+    simulator.call(kind.writing("eggs", "list", step=1))
+    with pytest.raises(Unknown, match=f"no answer for {kind.unmodelled[0]}"):
+        simulator.outcome().value(kind.path())
     assert simulator.outcome().same_as(started().outcome()) is not True
 
 
-def test_observing_a_call_has_the_effect_of_making_it(started):
+def test_observing_a_call_has_the_effect_of_making_it(kind, started):
     asked, observing = started(), started()
-    asked.call(write("coffee"))
-    observing.observe(write("coffee", result="Saved."))
+    asked.call(kind.writing("coffee"))
+    observing.observe(kind.wrote("coffee"))
     assert observing.outcome().changes == asked.outcome().changes != []
     assert observing.outcome().writes == asked.outcome().writes
 
 
-def test_observe_believes_an_acceptance_that_the_simulator_would_refuse(started):
+def test_observe_believes_an_acceptance_that_the_simulator_would_refuse(kind, started):
     simulator = started()
-    simulator.observe(write("", result="Saved."))
-    assert simulator.outcome().value("notes.plan.text") == ""
+    simulator.observe(kind.wrote(kind.refused_value))
+    assert simulator.outcome().value(kind.path()) == kind.refused_value
 
 
-def test_observe_believes_a_refusal_that_the_simulator_would_accept(started):
+def test_observe_believes_a_refusal_that_the_simulator_would_accept(kind, started):
     simulator = started()
-    simulator.observe(write("coffee", error="the note is locked"))
+    simulator.observe(kind.writing("coffee", error="the note is locked"))
     assert simulator.outcome().changes == []
 
 
-@pytest.mark.parametrize(
-    "call",
-    [unmodelled(result="Saved."), write("coffee"), write("coffee", error="request timed out")],
-    ids=["not modelled", "no result", "timed out"],
-)
-def test_an_observed_effect_that_is_not_known_is_unknown_and_never_empty(started, call):
+@pytest.mark.parametrize("case", ["not modelled", "no result", "timed out"])
+def test_an_observed_effect_that_is_not_known_is_unknown_and_never_empty(kind, started, case):
+    calls = {
+        "not modelled": Call(*kind.unmodelled, result=kind.written, answered=True),
+        "no result": kind.writing("coffee"),
+        "timed out": kind.writing("coffee", error="request timed out"),
+    }
     simulator = started()
-    simulator.observe(call)
+    simulator.observe(calls[case])
     assert_unknown(simulator.outcome(), started().outcome())
 
 
-def test_the_outcome_can_be_read_after_closing_twice(started):
+def test_the_outcome_can_be_read_after_closing_twice(kind, started):
     simulator = started()
-    simulator.call(write("coffee"))
+    simulator.call(kind.writing("coffee"))
     simulator.close()
     simulator.close()
-    assert simulator.outcome().value("notes.plan.text") == "coffee"
+    assert simulator.outcome().value(kind.path()) == "coffee"
