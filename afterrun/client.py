@@ -250,7 +250,7 @@ class HttpApi:
                 if not reply.next_request or reply.next_request.method != "GET":
                     break
                 request = httpx2.Request("GET", reply.next_request.url, headers={"Accept": accept})
-        # The last three come from a port or a proxy setting that cannot be used.
+        # The last three exceptions come from a port or a proxy setting that cannot be used.
         except (
             httpx2.HTTPError,
             httpx2.InvalidURL,
@@ -342,7 +342,8 @@ def hold_file(project: Project) -> Iterator[HttpApi | None]:
     """
     make_data_dir(project)
     lock = FileLock(project.data_dir / "lock")
-    # The next in line holds this, or a notebook that queries in a loop would keep `serve` out.
+    # The process that is next in line holds this second lock. Without it, a notebook that queries
+    # in a loop would keep `serve` out.
     turn = FileLock(project.data_dir / "next")
     try:
         server = _lock_or_find_server(project, lock, turn)
@@ -469,6 +470,6 @@ def _make_lake_folder(url: str) -> None:
 
 
 def _parser(kind: Any) -> Callable[[bytes], Any]:
-    if kind not in _adapters:  # they are slow to build
+    if kind not in _adapters:  # adapters are slow to build
         _adapters[kind] = TypeAdapter(kind)
     return _adapters[kind].validate_json

@@ -139,7 +139,7 @@ class Client:
         self._refused = _refused[endpoint.name, endpoint.base_url]
         self._is_own_server = bool(endpoint.base_url) or model.system == "ollama"
         if not self._is_own_server:
-            # That form is OpenAI's, and each provider's own API asks for a schema in another way.
+            # The form "schema" is OpenAI's. Each provider's own API asks for one in another way.
             self._refused.add("schema")
 
     async def request(

@@ -17,7 +17,7 @@ MONTH = 720
 
 
 def alerts(chance, rates, quiet_hours=0):
-    """The hours at which alerts go out, for one grader that is looked at after every minute."""
+    """Return the hours at which alerts go out, for one grader that is checked every minute."""
     graded, failed = [0] * (60 * HOURS_NEEDED), [0] * (60 * HOURS_NEEDED)
     for mean in rates:
         rate, start = chance.gauss(mean, WANDER), len(graded)
@@ -36,11 +36,12 @@ def alerts(chance, rates, quiet_hours=0):
 
 
 def false_alerts(chance, hours):
-    """From an empty store, for all graders."""
+    """Count the alerts of all graders at a steady pass rate, starting from an empty store."""
     return sum(len(alerts(chance, [USUAL] * hours)) for _ in range(GRADERS))
 
 
 def hours_to_catch(chance, history, lasting=6):
+    """Return how many hours after a drop each alert goes out, given the hours of history."""
     rates = [USUAL] * history + [FALLEN] * lasting
     return [at - history for at in alerts(chance, rates, quiet_hours=history)]
 

@@ -19,7 +19,11 @@ QUERY = "SELECT transcript_id, grader, verdict, reason FROM grades"
 
 
 def chat_log(path):
-    """With the tools' schemas, where a `tools.json` beside it has them under the file's prefix."""
+    """Return the file's runs as a chat log to import.
+
+    The runs get the tools' schemas that a `tools.json` beside the file lists under the start of the
+    file's name, if there are any.
+    """
     listed = path.with_name("tools.json")
     schemas = json.loads(listed.read_text()) if listed.exists() else {}
     tools = next((tools for name, tools in schemas.items() if path.name.startswith(name)), [])

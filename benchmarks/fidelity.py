@@ -52,7 +52,10 @@ def command(project, *words):
 
 
 def store(project, runs):
-    """Only the messages, so the learner has nothing of the gold actions or the verdicts."""
+    """Import the runs, learn tool rules from them, and return their ids.
+
+    Only the messages are imported, so the learner sees neither the gold actions nor the verdicts.
+    """
     lines = [{"id": f"task-{run['task_id']}.", "messages": run["messages"]} for run in runs]
     (project / "runs.jsonl").write_text("\n".join(map(json.dumps, lines)))
     command(project, "import", "runs.jsonl")
@@ -86,6 +89,7 @@ class Scores:
 
 
 def score_environment(scores, task, run):
+    """Score a task's environment on a run: its answers, and its verdict against the gold actions."""
     environment, gold, kinds = task.environment(), task.environment(), []
     for call in calls_of(run):
         answer = environment.call(call.name, call.arguments)
@@ -113,8 +117,11 @@ def cause_of(answer, call):
 
 
 def score_recordings(scores, recorded, run, writers):
-    """The baseline: the first answer to the same call, the task's own if it has one, and a
-    verdict from the accepted writes."""
+    """Score the baseline, which only replays recordings.
+
+    A call gets the first recorded answer to the same call, preferring the task's own. The verdict
+    compares the run's accepted writes with those of the gold actions.
+    """
 
     def replayed(name, arguments):
         return next((c for c in recorded if c.name == name and same(c.arguments, arguments)), None)
@@ -135,7 +142,7 @@ def score_recordings(scores, recorded, run, writers):
 
 
 def sets_in(folders):
-    """By each set's name, the file whose first trials are stored, and all of its files."""
+    """Map each set's name to the file whose first trials are stored, and to all of its files."""
     paths = sorted(path for folder in folders for path in folder.glob("*.jsonl.gz"))
     found = {}
     for path in paths:

@@ -18,7 +18,7 @@ AGENTS = {
 
 
 def play(chance, rates):
-    """Whether the gate failed, and after how many trials."""
+    """Simulate one run, and return whether the gate failed and how many trials it took."""
     run = Run(RunRecord("simulated", {str(at): TaskRecord() for at in range(len(rates))}), [])
     while slots := next_trials(run):
         for slot in slots:

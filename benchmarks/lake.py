@@ -1,4 +1,4 @@
-"""A lake on SeaweedFS with a Ray cluster of two nodes, all on this machine.
+"""Measures a lake on SeaweedFS with a Ray cluster of two nodes, all on this machine.
 
 python -m benchmarks.lake
 """
@@ -42,7 +42,7 @@ def timed(work):
 
 
 def collect(collectors):
-    """Spans a second, and the collectors' CPU seconds."""
+    """Send the workload, and return the spans a second and the collectors' CPU seconds."""
     bodies = list(workload.requests(REQUESTS, seconds=60))
     processes = [psutil.Process(one.process.pid) for one in collectors]
     before, ports = cpu_seconds(processes), [one.port for one in collectors]
@@ -52,7 +52,7 @@ def collect(collectors):
 
 
 def grade(folder, address, server):
-    """Spans a second, and CPU seconds: those of `grade` itself, and the whole machine's."""
+    """Run `grade`, and return the spans a second, its own CPU seconds and the whole machine's."""
 
     def busy():
         return sum(psutil.cpu_times()[:3])
@@ -68,7 +68,7 @@ def grade(folder, address, server):
 
 
 def delay(folder, address, server):
-    """The median of five requests, from sending one until its traces have their grades."""
+    """Return the seconds from sending a request until it is graded, as the median of five."""
     command = served.command("grade", "--ray", address, "--watch")
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as watching:
         try:
@@ -85,6 +85,7 @@ def delay(folder, address, server):
 
 
 def waits(folder, address, server, shown):
+    """Return a table row with the times of grading, of reading one transcript and of trends."""
     show = timed(lambda: workload.call(server.port, f"/api/transcripts/{shown}"))
     trends = timed(lambda: server.sql("from grade_trends"))
     figures = [f"{seconds:.1f} s" for seconds in (delay(folder, address, server), show, trends)]
@@ -92,7 +93,7 @@ def waits(folder, address, server, shown):
 
 
 def multiply(lake):
-    """Adds copies of every trace under new ids, without its spans and its text."""
+    """Add copies of every trace under new ids, without its spans and its text."""
     for name, (ids, texts) in _COPIED.items():
         changed = [f"md5({one} || $1) AS {one}" for one in ids] + [f"'1' AS {t}" for t in texts]
         changed += ["(hash(key, $1) >> 8)::BIGINT AS key"] * (name == "arrivals")

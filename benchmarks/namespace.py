@@ -1,11 +1,14 @@
-"""Phoenix listens on every interface, and Ray looks for a cloud."""
+"""Cuts a benchmark off from the network.
+
+Phoenix would listen on every interface, and Ray would look for a cloud's metadata service.
+"""
 
 import os
 import sys
 
 
 def leave_the_network():
-    """Starts this program again, where loopback is the only network."""
+    """Restart this program in a network namespace that has only loopback."""
     if not os.environ.get("BENCHMARK_IN_NAMESPACE"):
         inside = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh", *sys.orig_argv]
         variables = os.environ | {"BENCHMARK_IN_NAMESPACE": "1"}

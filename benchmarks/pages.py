@@ -24,7 +24,10 @@ _AFTER_NEXT_FRAME = """() => new Promise(done =>
 
 
 def fill(server, transcripts):
-    """In order of time, with a new prompt two thirds of the way through."""
+    """Store transcripts in order of time, and one very long one.
+
+    The prompt changes two thirds of the way through.
+    """
     rng, gap = random.Random(1), DAYS * 86400 * 10**9 // transcripts
     first = time.time_ns() - gap * transcripts
     for done in track(range(0, transcripts, 100), "Storing transcripts"):

@@ -31,7 +31,7 @@ SETS = {
     **{name: f"backends/{name}" for name in ("sql", "mcp_memory", "mcp_filesystem", "files")},
     **{name: f"backends/{name}" for name in ("rest", "prose", "tracker_json")},
 }
-# What is personal in these sets, going by their own schemas.
+# These match the personal values in the sets, going by the sets' own schemas.
 PERSONAL = [
     r'"(?:first_name|last_name|address1|address2|street|zip|dob)": ?"([^"]+)"',
     r'"name": ?"([^"]+)",\s+"(?:email"|entityType": "person)',
@@ -87,10 +87,11 @@ def texts_in(value):
 
 def text_of(promotion):
     document = YamlFile.read(Path(promotion["path"])).data
-    return "\n".join(texts_in(document | {"harness": None}))  # its name is a digest
+    return "\n".join(texts_in(document | {"harness": None}))  # the harness's name is a digest
 
 
 def behaviour(promotion):
+    """Return how a promoted task answers and grades its recorded calls, without the values."""
     task = afterrun.load_task(promotion["path"])
     environment = task.environment()
     answers = [environment.call(call.name, call.arguments) for call in task.recorded_calls]

@@ -1,4 +1,4 @@
-"""`afterrun serve` in a project with three code graders, for the benchmarks to drive."""
+"""Runs `afterrun serve` in a project with three code graders, for the benchmarks to drive."""
 
 import json
 import subprocess
@@ -51,7 +51,7 @@ class Served:
         return json.loads(body)
 
     def graded(self):
-        """How many transcripts have every grade."""
+        """Return how many transcripts have every grade."""
         return self.sql("select count(*) as grades from grades")[0]["grades"] // GRADERS
 
     def wait_for(self, transcripts):

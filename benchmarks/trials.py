@@ -25,7 +25,7 @@ EXAMPLE = Path(__file__).parent.parent / "examples/support"
 TASK = "change-address-shipped"
 WAIT_SECONDS = 1
 
-# Each looks the order up, waits for its model and exports its spans.
+# Each agent looks the order up, waits for its model and exports its spans.
 AGENTS = {
     "OpenTelemetry by hand": f"""
 import time
@@ -47,7 +47,7 @@ async def answer(message):
 """,
 }
 
-# The real command, which also notes when its first trial starts and its last is graded.
+# This runs the real command, and notes when its first trial starts and its last is graded.
 TIMED_COMMAND = """
 import sys, time
 from afterrun.cli.main import main
@@ -76,7 +76,7 @@ print(time.perf_counter() - started, memory() - held, len(sys.modules) - modules
 
 
 class Model(BaseHTTPRequestHandler):
-    """It asks for the order and then answers, taking half of the wait over each."""
+    """A scripted model that asks for the order and then answers. Each takes half of the wait."""
 
     def do_POST(self):
         messages = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"]
@@ -116,7 +116,7 @@ def model_variables():
 
 
 def run(source, trials, variables):
-    """Seconds before the first trial, and from there until the last is graded."""
+    """Run trials at once, and return the seconds before the first and from there to the last grade."""
     with tempfile.TemporaryDirectory() as root:
         shutil.copytree(EXAMPLE, root, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
         Path(root, "timed.py").write_text(source)
@@ -185,7 +185,7 @@ def main():
     parser.add_argument("--at-once", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=3, help="The median is shown.")
     options = parser.parse_args()
-    # As installed, with its bytecode cached.
+    # Let Python cache bytecode, as it does for an installed package.
     variables = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
     with model_variables() as model:
         trials_table(options.at_once, options.repeats, variables | model)

@@ -1,4 +1,4 @@
-"""Seeded traces of a support agent in the GenAI conventions, and senders for them.
+"""Makes and sends seeded traces of a support agent, in the GenAI conventions.
 
 A trace has 6 spans: the agent, 3 model calls with their history, and 2 tools.
 """
@@ -23,14 +23,17 @@ PROMPT = " ".join(_seeded.choices(WORDS, k=220))
 
 
 def requests(count, traces_each=TRACES_PER_REQUEST, seed=1, seconds=3600):
-    """Each trace starts at some time within the past `seconds`."""
+    """Yield the bodies of export requests, whose traces start within the past `seconds`."""
     rng, now = random.Random(seed), time.time_ns()
     for _ in range(count):
         yield request(rng, [now - rng.randrange(seconds * 10**9) for _ in range(traces_each)])
 
 
 def request(rng, starts_ns, prompt=PROMPT, rounds=1, with_history=True):
-    """In each round the agent reads an order and changes its address."""
+    """Return the body of an export request, with a trace for each start time.
+
+    In each of a trace's `rounds`, the agent reads an order and changes its address.
+    """
     made = ExportTraceServiceRequest()
     group = made.resource_spans.add()
     _put(group.resource, {"service.name": "support-agent"})
@@ -113,7 +116,7 @@ def _put(owner, attributes):
 
 
 def call(port, path, body=None, headers=None):
-    """Gives the status and the body. With no body, it is a GET."""
+    """POST the body, or GET if there is none, and return the reply's status and body."""
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
     try:
         connection.request("GET" if body is None else "POST", path, body, headers or {})
@@ -124,7 +127,7 @@ def call(port, path, body=None, headers=None):
 
 
 def export(port, body, headers=None):
-    """Tries again where an OTLP client would."""
+    """Send one export request, and retry after the statuses that an OTLP client would retry."""
     headers = {"Content-Type": "application/x-protobuf"} | (headers or {})
     while (reply := call(port, "/v1/traces", body, headers))[0] in (429, 502, 503, 504):
         time.sleep(0.2)

@@ -189,7 +189,7 @@ def _add_usage(transcript: Transcript, calls: list[ModelCall], prices: Prices) -
     used = [call.usage or Usage() for call in calls]
     transcript.input_tokens = _total([usage.input for usage in used])
     transcript.output_tokens = _total([usage.output for usage in used])
-    # Senders leave these out of a call that had none.
+    # Senders leave these counts out where they are zero.
     transcript.cache_read_tokens = _reported([usage.cache_read for usage in used])
     transcript.cache_write_tokens = _reported([usage.cache_write for usage in used])
     transcript.reasoning_tokens = _reported([usage.reasoning for usage in used])

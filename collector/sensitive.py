@@ -236,7 +236,7 @@ CARDS = Finder(
 EMAILS = Finder(
     "email",
     re.compile(
-        # Neither a repository, as `git@github.com` is, nor an image such as `logo@2x.png`.
+        # This skips a repository such as `git@github.com`, and an image such as `logo@2x.png`.
         r"(?<![\w.+%-])(?!git@)[\w.+%-]{1,64}@(?!\dx\.)[\w-]{1,63}(?:\.[\w-]{1,63}){0,5}"
         r"\.[^\W\d_]{2,24}"
     ),

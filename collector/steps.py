@@ -321,7 +321,8 @@ def _model_spellings(model: str) -> tuple[str, ...]:
 
 @lru_cache(maxsize=1024)
 def _listed_model(names: tuple[str, ...], provider: str) -> "ModelInfo | None":
-    import genai_prices  # It takes half a second, which commands that price nothing should not pay.
+    # This import takes half a second, which commands that price nothing should not pay.
+    import genai_prices
 
     for name in names:
         # The provider names the client's API, which may front any model.

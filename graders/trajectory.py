@@ -32,7 +32,7 @@ _EARLIER_TURN = "may have been called in a turn that the trace does not show"
 _MOST_VALUES_SEARCHED = 2000
 
 
-# This is its first revision, under the name that stored grades already have.
+# This is the grader's first revision. It is not "1", because stored grades already have this name.
 @built_in("reasoning", revision="45b6c523")
 def no_loops(episode: Episode, repeats: Annotated[int, Field(ge=2, strict=True)] = 3) -> Grade:
     """Fail if an agent makes the same call `repeats` times and gets the same result each time.

@@ -39,7 +39,7 @@ class Backend:
 
 
 class Documents(Backend):
-    """Files behind tools that answer in JSON."""
+    """A backend of files, whose tools answer in JSON."""
 
     def stock(self):
         texts = (" ".join(self.chance.sample(WORDS, 4)) for _ in range(3))
@@ -83,7 +83,7 @@ class Documents(Backend):
 
 
 class Cache(Backend):
-    """Keys and bare values."""
+    """A backend of keys with bare values."""
 
     def stock(self):
         return {f"{word}:{self.number}": self.chance.randint(1, 9) for word in WORDS[:3]}
@@ -112,7 +112,7 @@ class Cache(Backend):
 
 
 class Cart(Backend):
-    """Tools that name no record, and a total that follows from the items."""
+    """A backend whose tools name no record, and whose total follows from the items."""
 
     def stock(self):
         return {"items": {"SKU-10": 1}, "orders": []}
@@ -145,7 +145,7 @@ class Cart(Backend):
 
 
 class Inbox(Backend):
-    """Reads that write, and a name that sounds like a write on a read."""
+    """A backend with reads that write, and with a read whose name sounds like a write."""
 
     def stock(self):
         keys = [f"M-{self.number}{n}0" for n in range(3)]
@@ -180,7 +180,7 @@ class Inbox(Backend):
 
 
 class Rooms(Backend):
-    """Records with random ids and a moving clock, and a refusal that no short condition states."""
+    """A backend with random ids, a moving clock, and a refusal that no short condition states."""
 
     def stock(self):
         self.room, self.data = f"R-{100 + self.number}", {"bookings": {}}
@@ -224,7 +224,7 @@ class Rooms(Backend):
 
 
 class Wallets(Backend):
-    """A write that also changes a record that it does not name, and an upsert."""
+    """A backend with an upsert, and a write that also changes a record that it does not name."""
 
     def stock(self):
         self.user, self.keys = f"U-{100 + self.number}", [f"O-{self.number}{n}5" for n in range(2)]
@@ -272,7 +272,11 @@ BACKENDS = [Documents, Cache, Cart, Inbox, Rooms, Wallets]
 
 
 def play(kind, number, trial, acts=None):
-    """Gives the calls of a run, each with its result, its acts alone, and the state after it."""
+    """Play one seeded run on a backend of this kind.
+
+    Return all its calls with their results, the calls that `act` chose or `acts` gave, and the
+    final state.
+    """
     backend, chance, calls, made = kind(number), random.Random(f"{number}/{trial}"), [], []
     backend.chance.seed(f"ids and times of {number}/{trial}")
 

@@ -30,7 +30,7 @@ def project(tmp_path):
 
 @pytest.fixture
 def store(project):
-    """The project's Api in this process, with the grader `kind`, which passes a "please"."""
+    """The project's Api in this process, with a grader `kind` that passes answers with "please"."""
     project.write("afterrun.yaml", {"live": [{"contains": "please", "name": "kind"}]})
     with connect(Project(project.root)) as service:
         yield service
@@ -45,7 +45,7 @@ def example(tmp_path):
 
 @pytest.fixture
 def support(example):
-    """The example before anything was learned or promoted."""
+    """A copy of examples/support without its rules and tasks."""
     shutil.rmtree(example.root / "evals/tasks")
     (example.root / "evals/tools.yaml").unlink()
     return example

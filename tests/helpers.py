@@ -45,6 +45,7 @@ def export(run, stack="pydantic-ai"):
 
 
 def eventually(look, seconds=60):
+    """Call `look` until it returns something true, and return that. Fail after `seconds`."""
     deadline = time.monotonic() + seconds
     while not (found := look()):
         assert time.monotonic() < deadline, "it never happened"
@@ -317,9 +318,10 @@ def tool_span(name, arguments, result, id="c"):
 def conversation(
     *calls, text="Troque o endereço do pedido A-100.", answer="Feito.", trace=1, after=(), **more
 ):
-    """The spans of a whole run that makes these calls. A higher `trace` is a minute later.
+    """Return the spans of a whole run that makes these calls.
 
-    `after` holds earlier turns, each as its text and then its calls.
+    Each higher `trace` starts a minute later. `after` holds earlier turns, each as its text and
+    then its calls.
     """
     inputs, steps = [], [({}, {})]
     for earlier_text, *earlier_calls in after:

@@ -1,4 +1,4 @@
-"""What the tests of a lake share."""
+"""Helpers that the tests of a lake share."""
 
 import os
 import shutil
@@ -18,6 +18,7 @@ VIEWS = {
 
 
 def need(is_here, what):
+    """Skip the test if something that it needs is missing. In CI, fail it instead."""
     if not is_here:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
@@ -38,7 +39,7 @@ def with_lake(project, lake):
 
 
 def contents(project, views=VIEWS):
-    """Every row of every view, with the columns' types."""
+    """Return the columns' types and all rows of each view."""
     with connect(Project(project.root)) as service:
         return {
             view: service.database.rows(f"select column_name, column_type from (describe {view})")
@@ -48,7 +49,7 @@ def contents(project, views=VIEWS):
 
 
 def real_requests():
-    """Of every stack: each one's route, its type and its body."""
+    """Yield the route, content type and body of each recorded request of the real frameworks."""
     for path in sorted(TRACES.glob("*/*/0*")):
         kind = "application/json" if path.suffix == ".json" else "application/x-protobuf"
         yield f"/v1/{path.stem.partition('-')[2]}", kind, path.read_bytes()

@@ -1,4 +1,4 @@
-"""What providers send when they are in trouble, and the real SDKs pointed at a loopback server."""
+"""Makes providers' error replies, and calls a loopback server through the real SDKs."""
 
 import json
 import struct
@@ -30,7 +30,7 @@ def in_stream(reply):
 
 
 def in_aws_stream(kind):
-    """One frame of an event stream."""
+    """Return a reply that is one frame of an AWS event stream, with an exception of this kind."""
     fields = {":message-type": "exception", ":exception-type": kind}
     headers = b"".join(
         bytes([len(name)]) + name.encode() + struct.pack(">BH", 7, len(value)) + value.encode()

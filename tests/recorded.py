@@ -14,7 +14,7 @@ def call(tool, result, /, **arguments):
 
 
 def after(rules, *calls):
-    """An environment with what these calls showed."""
+    """Return a started environment whose seed and recordings come from these calls."""
     seed = recover_seed([], list(calls), rules, CallContext())
     environment = Environment(make_simulators(rules, runs=[list(map(Recording, calls))]))
     environment.start({"records": seed}, CallContext())
@@ -22,7 +22,10 @@ def after(rules, *calls):
 
 
 def load(project, conversations):
-    """Each is a list of (tool, arguments, result), and gets the id `run-NUMBER.`."""
+    """Import conversations, which map a number to a list of (tool, arguments, result).
+
+    Each gets the id `run-NUMBER.`.
+    """
     lines = []
     for number, calls in conversations.items():
         messages = [{"role": "user", "content": "Please help."}]

@@ -1,4 +1,4 @@
-"""Replies of a scripted model, in the form of an OpenAI-compatible server."""
+"""Makes the replies of a scripted model, as an OpenAI-compatible server would send them."""
 
 import json
 
@@ -7,7 +7,7 @@ DOWN = (503, {"error": {"message": "overloaded"}}, {"retry-after-ms": "1"})
 
 
 def says(text, usage=True):
-    """It costs one cent at PRICES."""
+    """Return a reply with this text, which costs one cent at PRICES."""
     return _completion({"content": text}, usage)
 
 
@@ -18,6 +18,7 @@ def calls(name, arguments):
 
 
 def ending(reply, reason):
+    """Set a reply's finish reason, and return the reply."""
     reply[1]["choices"][0]["finish_reason"] = reason
     return reply
 

@@ -1,4 +1,4 @@
-"""Projects as earlier releases left them. tests/releases/make.py tells what is in each."""
+"""Unpacks projects as earlier releases left them. tests/releases/make.py tells what each holds."""
 
 import json
 import tarfile
@@ -20,7 +20,7 @@ KINDS = ("file", "lake")
 @dataclass
 class Released(Workspace):
     printed: dict
-    """By the release that wrote it: `views`, `shown` transcripts, and each table's `rows`."""
+    """What that release printed: `views`, `shown` transcripts, and each table's `rows`."""
 
     @property
     def backup(self):

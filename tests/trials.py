@@ -17,7 +17,11 @@ def write(address):
 
 
 def judged(project, task, *steps):
-    """`task` is a file's path or its content. A step is a call, a reply, or last an Ending."""
+    """Play the steps against a task, and return the graded trial.
+
+    `task` is a file's path or its content. A step is a call or a reply, and the last may be an
+    Ending.
+    """
     if isinstance(task, dict):
         task = project.write("evals/tasks/t.yaml", {"input": "Hi", "seed": SEED} | task)
     task = load_task(task)

@@ -18,7 +18,11 @@ class Refused(Exception):
 
 
 class World:
-    """`visit` yields calls, and is sent what came of each."""
+    """The base of the services below.
+
+    A subclass's `visit` is a generator. It yields the user's message and then calls, and is sent
+    each call's result.
+    """
 
     def __init__(self):
         self.chance = random.Random(7)
@@ -67,7 +71,7 @@ class World:
 
 
 class Library(World):
-    """camelCase, numbers for ids, an envelope, and refusals as results."""
+    """A service with camelCase, numbers for ids, an envelope, and refusals as results."""
 
     def stock(self):
         members = {
@@ -176,7 +180,10 @@ class Library(World):
 
 
 class Bank(World):
-    """Portuguese names, raised errors, arithmetic, two records a call, and answers by user."""
+    """A service with Portuguese names, raised errors, arithmetic and answers that differ by user.
+
+    One of its calls writes two records.
+    """
 
     def stock(self):
         return {
@@ -260,7 +267,7 @@ class Bank(World):
 
 
 class Depot(World):
-    """A composite key, ids under other names, filters, a delete, and replies in words."""
+    """A service with a composite key, ids under other names, filters, a delete and prose replies."""
 
     def stock(self):
         levels = {
@@ -351,7 +358,10 @@ ARTICLES = {
 
 
 class Helpdesk(World):
-    """Lists inside records, a field chosen by the call, document search and a blind write."""
+    """A service with lists inside records, document search and a field that the call chooses.
+
+    One of its writes has an effect that no tool shows.
+    """
 
     def stock(self):
         tickets = {

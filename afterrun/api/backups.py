@@ -58,7 +58,8 @@ def adopt_key(project: Project, database: Database) -> None:
         return
     path = project.data_dir / "key"
     if path.is_file() and (earlier := path.read_bytes().strip()) not in (key, b""):
-        write_key(path.with_name(f"key-{_digest(earlier)[:8]}"), earlier)  # task files may use it
+        # Task files may hold stand-ins that were made with the earlier key.
+        write_key(path.with_name(f"key-{_digest(earlier)[:8]}"), earlier)
     write_key(path, key)
     drop_backup_key(database)
 

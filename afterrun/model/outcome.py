@@ -137,6 +137,7 @@ class Effect:
     before: Record | None
     after: Record | None
     touches: tuple[RecordWrite, ...] = ()
+    """What each call did to the record, in order."""
     fresh_key: bool = False
     in_doubt: bool = False
     """Whether one of its calls got no answer, and so may or may not have been accepted."""

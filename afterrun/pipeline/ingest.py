@@ -105,7 +105,8 @@ class Intake:
                 with self._health.recording_faults(redacted) if kept.records else nullcontext():
                     count, arrivals = self._spans.append(redacted, joins, time.time(), is_live)
             except CommitInDoubt as doubt:
-                # If they were stored, the sender's retry adds nothing new, so queue them now.
+                # The records may have been stored. The sender's retry would then add nothing new,
+                # so their traces are queued now.
                 self._backlog.add(doubt.arrivals)
                 raise
             self._backlog.add(arrivals)
@@ -229,7 +230,8 @@ class StorageHealth:
         The reserve is for the transcripts and the checkpoint of what was already acknowledged.
         """
         wanted = self._setup.config().min_free_mb
-        for folder in filter(os.path.isdir, self._folders):  # A missing one fails the write.
+        # A missing folder is skipped here, since the write itself then fails.
+        for folder in filter(os.path.isdir, self._folders):
             disk = shutil.disk_usage(folder)
             usual = min(_DEFAULT_MIN_FREE, disk.total / 2)
             if disk.free < (reserve := usual if wanted is None else max(wanted, 1) * _MB):

@@ -169,7 +169,8 @@ class Forwarder:
         try:
             _post(url, "application/x-protobuf", body, headers)
         except NotDelivered as problem:
-            if problem.status not in (400, 413):  # With these, a retry would be refused too.
+            # After a 400 or a 413, a retry would be refused too.
+            if problem.status not in (400, 413):
                 raise
             log.warning("%s grades were not sent on, because %s", len(grades), problem)
         write_metadata(self._database, _SENT_KEY, grades[-1]["graded_ns"])
@@ -243,7 +244,7 @@ def _post(url: str, content_type: str, body: bytes, headers: dict[str, str]) -> 
             reply = transport.handle_request(request)  # Its body is never read.
     except (httpx2.NetworkError, httpx2.TimeoutException, httpx2.ProxyError, OSError) as error:
         raise NotDelivered(f"no answer from {address.host}: {error}") from None
-    # The last three come from a port or a proxy setting that cannot be used.
+    # The last three exceptions come from a port or a proxy setting that cannot be used.
     except (httpx2.HTTPError, httpx2.InvalidURL, OverflowError, ValueError, ImportError) as error:
         if str(error).startswith("Server disconnected"):
             raise NotDelivered(f"no answer from {address.host}: {error}") from None

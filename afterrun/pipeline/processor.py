@@ -45,7 +45,7 @@ TYPICAL_RECORDS = 10
 RECORDS_A_ROUND = 25_000
 WORTH_STARTING = 2000
 """For fewer records than this, starting the workers takes longer than it saves."""
-_WORTH_SENDING = 100  # The same, for workers that are running.
+_WORTH_SENDING = 100  # Below this many records, even running workers save no time.
 _RECORDS_A_JOB = 2500
 
 

@@ -57,7 +57,7 @@ def imported_files(project: Project) -> list[Path]:
 def forget_imports(project: Project) -> None:
     """Unload the project's own modules, so that the next load sees any edits to them."""
     for name, file in _imported_modules(project).items():
-        sys.modules.pop(name, None)  # another thread may have been first
+        sys.modules.pop(name, None)  # another thread may have removed it already
         # Cached bytecode can miss an edit made within the same second.
         with suppress(OSError):
             os.unlink(cache_from_source(file))

@@ -29,7 +29,7 @@ from afterrun.store.lake.database import LakeDatabase, LakeSpans
 from afterrun.store.rows import TranscriptRows
 
 _MOST_RECORDS_A_ROUND = 200_000
-_SMALLEST_TASK, _LARGEST_TASK = 50, 1000  # In traces.
+_SMALLEST_TASK, _LARGEST_TASK = 50, 1000  # The size of a Ray task is counted in traces.
 
 _S3_VARIABLES = [
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_*REGION"),

@@ -30,7 +30,7 @@ from afterrun.store.rows import TranscriptRows
 from afterrun.store.transcripts import TranscriptStore
 from afterrun.workflows import Progress
 
-if TYPE_CHECKING:  # It needs the extra `scale`.
+if TYPE_CHECKING:  # Importing the lake needs the extra `scale`.
     from afterrun.store.lake.database import LakeDatabase
 
 _SPANS_AT_ONCE = 2000
@@ -236,7 +236,7 @@ class LakeGrader:
         self._scheduler = Scheduler(
             *stores, self._backlog, api.setup, self._processor, self._mark_progress
         )
-        self._scheduler.lock = api.pipeline.scheduler.lock  # Retention takes it too.
+        self._scheduler.lock = api.pipeline.scheduler.lock  # Share the lock that retention takes.
 
     def grade_new(self, progress: Progress) -> list[str]:
         """Grade what has arrived so far, and return the ids of its traces."""

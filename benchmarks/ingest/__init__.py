@@ -1,1 +1,1 @@
-"""Ingest, measured beside MLflow and Phoenix and on its own."""
+"""Measures Afterrun's ingest, both beside MLflow and Phoenix and on its own."""

@@ -1,4 +1,4 @@
-"""How each server is installed and started, and how to tell that it holds everything."""
+"""Describes how to install and start each server, and how to count the spans that it holds."""
 
 import sqlite3
 import subprocess
@@ -10,18 +10,20 @@ from pathlib import Path
 
 from benchmarks import served, workload
 
-PORT, GRPC_PORT = 4318, 4317  # free, in a network namespace of our own
+PORT, GRPC_PORT = 4318, 4317  # They are free, since the benchmark has its own network.
 
 
 @dataclass
 class Contender:
+    """One of the servers that are compared."""
+
     name: str
     requests: int
-    """How much of the workload it gets: what takes it about half a minute or more."""
+    """How many of the workload's requests it gets: enough to take it about half a minute or more."""
     command: list[str]
     health: str
     stored: Callable[[Path], int]
-    """How many spans can be queried, given its folder."""
+    """Takes the server's folder, and returns how many spans can be queried."""
     variables: dict[str, str] = field(default_factory=dict)
     headers: dict[str, str] = field(default_factory=dict)
     packages: list[str] = field(default_factory=list)

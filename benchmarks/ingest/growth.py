@@ -1,4 +1,4 @@
-"""One store as it grows to three million spans: rate, memory, and the time of reads."""
+"""Measures ingest rate, memory and read times as one store grows to three million spans."""
 
 import statistics
 import subprocess
@@ -11,7 +11,7 @@ import duckdb
 from benchmarks import served, workload
 from benchmarks.ingest.watching import MB, size_of, watching_memory
 
-_STRETCH = 600  # requests: 306,000 spans
+_STRETCH = 600  # The requests in one stretch of traffic, which hold 306,000 spans.
 _UNSETTLED = (
     "select (select max(batch) from internal.arrivals) > coalesce(max(batch), 0) as is_busy"
     " from internal.settled"
@@ -44,7 +44,10 @@ def growth(stretches=10):
 
 
 def retention(oldest=1, kept=60, stretches=5):
-    """Traces are up to `oldest` seconds old when they are made, and are `kept` so many."""
+    """Measure ingest while retention deletes old traces.
+
+    Traces are up to `oldest` seconds old when they are made, and are kept for `kept` seconds.
+    """
     print("| Spans sent | Spans stored | Spans a second | Peak memory | Disk |")
     print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
@@ -67,6 +70,7 @@ def retention(oldest=1, kept=60, stretches=5):
 
 
 def _stretch(server, seed, wait, oldest=3600):
+    """Send one stretch of traffic, and return the spans a second and the peak memory."""
     bodies = list(workload.requests(_STRETCH, seed=seed, seconds=oldest))
     spans = len(bodies) * workload.TRACES_PER_REQUEST * workload.SPANS_PER_TRACE
     with watching_memory(server.process.pid) as sizes:
@@ -77,6 +81,7 @@ def _stretch(server, seed, wait, oldest=3600):
 
 
 def _commands(server, folder):
+    """Return the seconds that `show` and `promote` take on a failed transcript."""
     [failure] = server.sql("select max(transcript_id) as id from grades where verdict = 'fail'")
 
     def run(*words):
@@ -89,7 +94,10 @@ def _commands(server, folder):
 
 
 def _trends(folder, transcripts):
-    """The grades are doubled first, to those of a million transcripts."""
+    """Time `grade_trends` against the same query on a bare table.
+
+    The grades are doubled first, to reach those of a million transcripts.
+    """
     with duckdb.connect(folder / "bare.duckdb") as bare:
         bare.execute(
             f"ATTACH '{folder / '.afterrun/afterrun.duckdb'}' AS store (ROW_GROUP_SIZE 8192);"
@@ -107,6 +115,8 @@ def _trends(folder, transcripts):
 
 
 def _seconds(work, times=3):
+    """Return the median time of several runs of `work`."""
+
     def once():
         began = time.perf_counter()
         work()

@@ -1,4 +1,4 @@
-"""Each server in turn, on the same seeded workload."""
+"""Measures each server in turn on the same seeded workload."""
 
 import os
 import subprocess
@@ -50,7 +50,7 @@ def race(own, peers):
 
 def _measure(contender, bodies):
     spans = len(bodies) * workload.TRACES_PER_REQUEST * workload.SPANS_PER_TRACE
-    # A first start compiles the program's modules, which is no part of anyone's start time.
+    # Start it once untimed, since the first start compiles the program's modules.
     with _folder() as folder:
         with _started(contender, folder):
             pass

@@ -1,4 +1,4 @@
-"""Other shapes of traffic: small requests, a steady stream, and long traces."""
+"""Measures ingest of small requests, of a steady stream, and of long traces."""
 
 import random
 import statistics
@@ -22,7 +22,10 @@ _QUERIES = [
 
 @contextmanager
 def _warm_server():
-    """Gives it with a function that sends bodies, waits for their grades and gives the time."""
+    """Yield a server that has already had some traffic, and a function that times more.
+
+    The function sends request bodies, waits for their grades and returns the seconds taken.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         served.write_project(Path(scratch))
         with served.serving(Path(scratch)) as server:
@@ -53,7 +56,10 @@ def small_requests(count=15_000):
 
 
 def delay(seconds=40):
-    """Half of the top rate, with one query after another beside it, five a second at most."""
+    """Measure the time from sending a trace to its grades, at half of the top ingest rate.
+
+    Meanwhile one query after another runs, at most five a second.
+    """
     each = workload.TRACES_PER_REQUEST
     with _warm_server() as (server, timed):
         top = 300 / timed(list(workload.requests(300, seed=2)), 300 * each)

@@ -1,4 +1,4 @@
-"""A server's memory and disk."""
+"""Measures a server's use of memory and disk."""
 
 import threading
 from contextlib import contextmanager, suppress
@@ -15,7 +15,7 @@ def family(pid):
 
 @contextmanager
 def watching_memory(pid):
-    """Gives a list that grows by the resident size of all its processes together."""
+    """Yield a list that fills with samples of the process tree's total resident memory."""
     sizes, stop = [], threading.Event()
 
     def watch():

@@ -34,7 +34,8 @@ def _readers(name: str) -> list[Reader]:
     """Return a reader for each format, for the file of this name. They are tried in order."""
     return [
         otlp.read,
-        _refuse_deep_nesting,  # OTLP comes before it, and loses only the records that are too deep
+        # This comes after OTLP, whose reader leaves out only the records that are too deep.
+        _refuse_deep_nesting,
         ChatLogReader(name).read,
         jaeger.read,
     ]

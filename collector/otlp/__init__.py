@@ -128,7 +128,8 @@ class Receiver:
             raise too_large(f"{MAX_REQUEST_RECORDS:,} spans or log records") from None
         except Refused:
             raise
-        except Exception as error:  # exporters drop the batch on the 500 that this would give
+        # Any other error would give a 500, on which exporters drop the batch.
+        except Exception as error:
             log.warning("could not store a batch, so its sender will retry: %s", describe(error))
             raise Refused(503, "a batch could not be stored; see the server's output") from error
         finally:

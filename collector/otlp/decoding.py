@@ -39,7 +39,7 @@ _REQUESTS: dict[Signal, Any] = {
 }
 
 _BAD_IDS = "a span needs a 16-byte trace id and an 8-byte span id"
-# JSON cannot spell these, so they are kept as OTLP's own JSON does.
+# JSON has no such numbers, so they are kept as text, spelled as in OTLP's own JSON.
 _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 # For each signal: the keys of its groups, of their scopes, and of the records.

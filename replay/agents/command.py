@@ -25,7 +25,7 @@ from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.sdk.trial import TRIAL_URL
 
 _OUTAGE_STATUS = 75  # EX_TEMPFAIL
-# Shells and `env` exit with these for a program that they cannot run.
+# Shells and `env` exit with these statuses for a program that they cannot run.
 _NOT_STARTED_STATUSES = (126, 127)
 _SCRIPT = re.compile(r"\.\.?/\S+|[\w./-]+\.([cm]?[jt]s|py|rb|sh|php|pl|jar|go|dll)")
 

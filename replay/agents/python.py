@@ -108,7 +108,8 @@ class PythonAgent:
 
 def _seconds_waited(wait_file: Path) -> float:
     """Return how long the agent had been waiting for its provider when its process ended."""
-    with suppress(OSError, ValueError):  # An agent that never asked leaves it missing or empty.
+    # The file is missing or empty if the agent never called its model.
+    with suppress(OSError, ValueError):
         if since := float(wait_file.read_text().partition("\n")[0]):
             return time.time() - since
     return 0
@@ -300,7 +301,7 @@ def _functions_in(item: ast.expr) -> Iterator[str]:
         case ast.Name(name) | ast.Attribute(_, name):
             yield name
         case ast.Call(_, [function, *_]) | ast.Call(_, [], [ast.keyword("func", function), *_]):
-            yield from _functions_in(function)  # An example is Tool(get_order).
+            yield from _functions_in(function)  # as in Tool(get_order)
 
 
 def _given_names(expressions: Iterable[ast.expr]) -> Iterator[str]:

@@ -162,7 +162,7 @@ class TaskBuilder:
         history = calls_in(split.history)
         seed = recover_seed(history, split.calls, self.rules, context)
         others = recover_other_seeds(history, split.calls, self.rules, context)
-        # Reported changes describe exactly the whole trace.
+        # Reported changes describe the whole trace, so they fit only a task with all its calls.
         if split.calls == transcript.tool_calls:
             other_tables = tables_of_other_seeds(others, self.rules, context)
             with suppress(Unknown):
@@ -285,7 +285,7 @@ def _recorded_entries(
     Results that the seed and the rules give anyway are left out. The file is then smaller, and a
     stale recording cannot overrule an edit to the seed.
     """
-    rules = replace(rules, code=None)  # The task must still work if the user's code goes.
+    rules = replace(rules, code=None)  # The task must still work without evals/tools.py.
     entries = [_short_entry(call, rules, context) for call in calls]
     for _ in range(_MAX_ROUNDS):  # Putting one result back can change the answers after it.
         earlier = list(entries)

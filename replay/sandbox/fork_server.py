@@ -31,7 +31,7 @@ from afterrun.replay.sandbox.python_trial import ImportSurvey
 
 _REAP_SECONDS = 0.01
 _MAX_REQUEST_BYTES = 2**16
-_MAX_SKIPPED_REPORTED = 100  # They must fit in one message.
+_MAX_SKIPPED_REPORTED = 100  # The skipped modules must fit in one message.
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 

@@ -44,7 +44,7 @@ class Attempt:
 
     def __init__(self, task: Task, prices: Prices | None = None) -> None:
         self.task = task
-        # A trace id would not do: an agent that seeds `random` repeats its ids.
+        # The id is not the trace's, since an agent that seeds `random` repeats its trace ids.
         self.id = os.urandom(16).hex()
         self.started_at = datetime.now(UTC)
         self.duration_ms: float | None = None

@@ -48,10 +48,10 @@ def main() -> None:
         import mcp_types  # noqa: F401 (older releases of mcp come without it)
         from mcp.server.stdio import stdio_server
     except ImportError:
+        # The runner lacks the extra too, so this request makes it end the trial as broken, and
+        # not blame the agent.
         with suppress(HTTPError):
-            ask_runner(
-                "mcp"
-            )  # The runner lacks the extra too, and so learns not to blame the agent.
+            ask_runner("mcp")
         sys.exit("MCP is not installed. Install afterrun[mcp].")
     server = _server(
         [ToolDefinition(**tool) for tool in ask_runner("tools")],

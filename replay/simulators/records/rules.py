@@ -348,7 +348,7 @@ class Rules:
         return bool(self[call.name].written_table) or not self.understands(call)
 
     def twins_of(self, name: str) -> set[str]:
-        """Return the tables that may be other views of the same records, as cells are of sheets."""
+        """Return the tables that may show the same data as this one, as `cells` does for `sheets`."""
 
         def extends(one: Table, other: str) -> bool:
             return bool(one.key) and one.links.get(one.key[0]) == other

@@ -128,7 +128,8 @@ def _list_template(cases: list[Case], name: str) -> Json:
         if any(re.fullmatch(r"(?!args).*\[-?\d\]", whole_formula(item) or "") for item in fixed):
             fixed = UNKNOWN  # it copies another list, which can have any length
         options = [o for o in options if "$item" in as_text(o) or "item." in as_text(o)]
-        # One item from a list of one is the same thing, until the list is longer.
+        # For lists of one item both kinds of template fit. On a tie the item-by-item one wins,
+        # since it also fits longer lists.
         return min([*options, fixed], key=lambda option: as_text(option).count("unknown"))
     return min(options, key=lambda option: as_text(option).count("unknown"), default=UNKNOWN)
 
