@@ -15,7 +15,7 @@ import psutil
 
 from afterrun.store.lake.database import LakeDatabase
 from benchmarks import served, workload
-from benchmarks.namespace import leave_the_network
+from benchmarks.namespace import restart_without_network
 from tests.cluster import parts
 
 REQUESTS = 400  # 204,000 spans
@@ -111,7 +111,7 @@ def stored_bytes(lake):
 
 
 def main():
-    leave_the_network()
+    restart_without_network()
     with ExitStack() as stack:
         home, s3, folder = (Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in "123")
         parts.stay_at_home(home)

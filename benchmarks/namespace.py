@@ -7,7 +7,7 @@ import os
 import sys
 
 
-def leave_the_network():
+def restart_without_network():
     """Restart this program in a network namespace that has only loopback."""
     if not os.environ.get("BENCHMARK_IN_NAMESPACE"):
         inside = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh", *sys.orig_argv]

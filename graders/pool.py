@@ -37,13 +37,13 @@ Runner = Callable[[YamlFile, str, Grader, Episode], Grade]
 """Runs a grader under the time limit. The file and the key say where the grader is listed."""
 
 _MOST_WORKERS = 4  # One process feeds them all, and cannot keep more busy.
-_STRIKES = 3
+_MAX_FAILURES_IN_A_ROW = 3
 _PAUSE_SECONDS = 300
 _LOAD_SECONDS = 120
 _SLACK_SECONDS = 0.1
 _LONG_JOB = 10  # A job counts as long by its number of grades.
-_NAP_SECONDS = 0.005
-_PAUSED = f"not run: it hung or died {_STRIKES} times in a row. Fix it; then regrade."
+_POLL_SECONDS = 0.005
+_PAUSED = f"not run: it hung or died {_MAX_FAILURES_IN_A_ROW} times in a row. Fix it; then regrade."
 _DIED = "the grader ended its own process"
 
 
@@ -94,7 +94,7 @@ class GraderPool:
         for worker in self._workers:
             self._idle.put(worker)
             weakref.finalize(self, worker.close)
-        self._strikes: Counter[str] = Counter()
+        self._failures_in_a_row: Counter[str] = Counter()
         self._paused_until: dict[str, float] = {}
 
     def grade(self, file: YamlFile, key: str, grader: Grader, episode: Episode) -> Grade:
@@ -104,7 +104,7 @@ class GraderPool:
         try:
             return self.run(file, key, _grade_by_name, grader.name, episode)
         except JobFailed as problem:
-            self._strike(grader.name)
+            self._count_failure(grader.name)
             return grader.signed(Grade("error", str(problem)))
 
     def run(self, file: YamlFile, key: str, job: Callable[..., T], *arguments: object) -> T:
@@ -124,10 +124,14 @@ class GraderPool:
                     if kind == _STARTED:
                         running, started_at = content
                         # Waking for each message of a long job would cost a tenth of its time.
-                        if len(known) > _LONG_JOB and time.monotonic() - started_at < _NAP_SECONDS:
-                            time.sleep(_NAP_SECONDS)
+                        if len(known) > _LONG_JOB and time.monotonic() - started_at < _POLL_SECONDS:
+                            time.sleep(_POLL_SECONDS)
                     elif kind == _GRADED and running:
-                        known[running], self._strikes[running[1]], running = content[0], 0, None
+                        known[running], self._failures_in_a_row[running[1]], running = (
+                            content[0],
+                            0,
+                            None,
+                        )
                     elif kind == _DONE:
                         result: T = content[0]
                         return result
@@ -135,7 +139,7 @@ class GraderPool:
                         raise JobFailed(f"the grader could not be run: {content[0]}")
                 if running is None:
                     raise JobFailed(_DIED)
-                self._strike(running[1])
+                self._count_failure(running[1])
                 known[running] = "error", self._why_lost(started_at), None
 
     def warm_up(self, *modules: str) -> None:
@@ -163,9 +167,9 @@ class GraderPool:
             return _DIED
         return f"the grader ran for over {self._timeout:g} seconds (`grader_timeout`)"
 
-    def _strike(self, name: str) -> None:
-        self._strikes[name] += 1
-        if self._pauses and self._strikes[name] >= _STRIKES:
+    def _count_failure(self, name: str) -> None:
+        self._failures_in_a_row[name] += 1
+        if self._pauses and self._failures_in_a_row[name] >= _MAX_FAILURES_IN_A_ROW:
             self._paused_until[name] = time.monotonic() + _PAUSE_SECONDS
 
     def _paused(self) -> set[str]:

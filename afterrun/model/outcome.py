@@ -114,14 +114,14 @@ class RecordWrite:
 
     write: Write
     fields: frozenset[str] = frozenset()
-    telling: Json = None
+    significant_arguments: Json = None
     """The tool and those of its arguments that may make a difference, for comparing calls."""
     partly_known: bool = False
     unexplained: bool = False
     """Whether the call has arguments whose effect the record does not show."""
     made: bool = True
     """Whether the call is known to have been accepted."""
-    is_aside: bool = False
+    is_side_effect: bool = False
     """Whether the call was about another record, and changed this one as a side effect."""
     is_blind: bool = False
     """Whether the call may have done anything at all to the record."""
@@ -370,7 +370,10 @@ def _map_values(effects: Effects, change: Callable[[str, Json], Json]) -> Effect
             effect,
             before=walk(effect.before),
             after=walk(effect.after),
-            touches=tuple(replace(t, telling=walk(t.telling, lists=False)) for t in effect.touches),
+            touches=tuple(
+                replace(t, significant_arguments=walk(t.significant_arguments, lists=False))
+                for t in effect.touches
+            ),
         )
         for found, effect in effects.items()
     }
@@ -458,7 +461,7 @@ def same_effects(mine: Effects, theirs: Effects) -> bool | None:
     for side, across in ((left, right), (right, left)):
         for one, other in product(side.keys() - across.keys(), differing & across.keys()):
             if _may_be_same_record(one, other) and not all(
-                t.is_aside for t in across[other].touches
+                t.is_side_effect for t in across[other].touches
             ):
                 verdicts[one] = None
     return _all_of(verdicts.values())
@@ -483,14 +486,16 @@ def _same_effect(one: Effect | None, other: Effect | None) -> bool | None:
     idle = Effect(some.before, some.before)
     one, other = one or idle, other or idle
     if one.in_doubt or other.in_doubt:  # the same calls do the same, whatever that is
-        calls = [[touch.telling for touch in effect.touches] for effect in (one, other)]
+        calls = [
+            [touch.significant_arguments for touch in effect.touches] for effect in (one, other)
+        ]
         return True if may_be_same(*calls) else None
     if one.after is None or other.after is None:
         return _same_removal(one, other)
     # A field that only one side set may have had that value before, or have it by default.
-    lopsided = one.after.keys() ^ other.after.keys()
+    one_sided = one.after.keys() ^ other.after.keys()
     given = {name for effect in (one, other) for t in effect.touches[:1] for name in t.fields}
-    is_open = bool(lopsided) and (some.is_partial or (some.before is None and lopsided <= given))
+    is_open = bool(one_sided) and (some.is_partial or (some.before is None and one_sided <= given))
     is_reordered = False
     for name in {*one.changed_fields, *other.changed_fields}:
         if name not in one.after or name not in other.after:
@@ -511,7 +516,7 @@ def _same_effect(one: Effect | None, other: Effect | None) -> bool | None:
     # Two different calls may agree in the parts that are not known, or undo each other. A call
     # about another record may have left this one alone.
     touches = one.touches + other.touches
-    return None if len(touches) > 1 or touches[0].is_aside else False
+    return None if len(touches) > 1 or touches[0].is_side_effect else False
 
 
 def _same_removal(one: Effect, other: Effect) -> bool | None:
@@ -524,7 +529,9 @@ def _same_removal(one: Effect, other: Effect) -> bool | None:
         kept = other if one.after is None else one
         return None if any(touch.is_blind for touch in kept.touches) else False
     last = [touch for effect in (one, other) for touch in effect.touches[-1:]]
-    if one.before is None or may_be_same(last[0].telling, last[-1].telling):
+    if one.before is None or may_be_same(
+        last[0].significant_arguments, last[-1].significant_arguments
+    ):
         return True
     tools = {touch.write.tool for touch in last}
     is_alike = len(tools) == 1 or all(map(naming.suggests_delete, tools))
@@ -534,7 +541,7 @@ def _same_removal(one: Effect, other: Effect) -> bool | None:
 def _partly_known_calls(effect: Effect) -> list[Json]:
     """Return the calls with a partly known effect, in order among the others on their fields."""
     fields = {name for touch in effect.touches if touch.partly_known for name in touch.fields}
-    return [t.telling for t in effect.touches if t.partly_known or t.fields & fields]
+    return [t.significant_arguments for t in effect.touches if t.partly_known or t.fields & fields]
 
 
 def _is_reordered(one: Json, other: Json) -> bool:
@@ -566,7 +573,10 @@ class _FreshIdNames:
         }
 
     def renamed(self, effect: Effect) -> Effect:
-        touches = tuple(replace(t, telling=self._value(t.telling)) for t in effect.touches)
+        touches = tuple(
+            replace(t, significant_arguments=self._value(t.significant_arguments))
+            for t in effect.touches
+        )
         return replace(effect, after=self._value(effect.after), touches=touches)
 
     def _key(self, key: str, effect: Effect) -> str:

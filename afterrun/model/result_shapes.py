@@ -133,7 +133,7 @@ def _are_validation_errors(value: Json) -> bool:
 
 
 @lru_cache(maxsize=8192)
-def _squeezed(name: str) -> str:
+def _normalized_name(name: str) -> str:
     """Return a name in lower case, without separators or accents."""
     return "".join(naming.words(normalize_text(name)))
 
@@ -141,12 +141,12 @@ def _squeezed(name: str) -> str:
 @lru_cache(maxsize=8192)
 def _field_kind(name: str) -> str:
     """Return what a field's name says that it holds: a key of `_NAMES_BY_KIND`, or "data"."""
-    squeezed = _squeezed(name)
+    squeezed = _normalized_name(name)
     return _KIND_BY_NAME.get(squeezed) or ("error" if _ERROR_FIELD.fullmatch(squeezed) else "data")
 
 
 def _word(value: Json) -> str:
-    return _squeezed(value) if isinstance(value, str) and len(value) <= 40 else ""
+    return _normalized_name(value) if isinstance(value, str) and len(value) <= 40 else ""
 
 
 def _number(value: Json) -> int | None:
@@ -310,10 +310,14 @@ class _ResultObject:
             return REFUSED
         if not self._reads and not self._is_record:
             for name, value in self._data.items():
-                is_effect = _squeezed(name) in _EFFECTS or request.is_own_verb(_squeezed(name))
+                is_effect = _normalized_name(name) in _EFFECTS or request.is_own_verb(
+                    _normalized_name(name)
+                )
                 if value is False and is_effect:
-                    undoes = request.role != "acts" or not _squeezed(name).endswith(("ed", "nt"))
-                    return UNCLEAR if undoes and _squeezed(name) not in _EFFECTS else REFUSED
+                    undoes = request.role != "acts" or not _normalized_name(name).endswith(
+                        ("ed", "nt")
+                    )
+                    return UNCLEAR if undoes and _normalized_name(name) not in _EFFECTS else REFUSED
         return OK if flag or not SUCCESS_WORDS.isdisjoint(statuses) else None
 
     def _awaits_a_person(self) -> bool:
@@ -368,7 +372,7 @@ class _ResultObject:
     def _shows_trouble(self) -> bool:
         """Return whether a failure shows under an ordinary name, as in a form's errors by field."""
         for name, value in self._data.items():
-            word = _squeezed(name)
+            word = _normalized_name(name)
             if word in FAILED_WORDS and value and not self._request.is_own_verb(word):
                 return not self._reads or value is True
             said = value[0] if isinstance(value, list) else None if self._reads else value

@@ -20,7 +20,7 @@ from typing import Any
 from afterrun.errors import AfterrunError, describe
 from afterrun.project.settings import Project
 from afterrun.project.yaml_files import short_path
-from afterrun.sdk.trial import answer_to_both_names
+from afterrun.sdk.trial import register_as_afterrun_sdk
 
 _GRACE_SECONDS = 1
 
@@ -29,7 +29,7 @@ _Job = tuple[Future[Any], Callable[[], Any]]
 
 def load_module(path: Path, source: bytes) -> ModuleType:
     """Run the source of a file in the project's evals folder, and return it as a fresh module."""
-    answer_to_both_names()
+    register_as_afterrun_sdk()
     root = path.parent.parent
     # The file may import the project's code, and helpers beside it.
     sys.path += [str(folder) for folder in (root, path.parent) if str(folder) not in sys.path]

@@ -42,7 +42,7 @@ def in_trial() -> bool:
     return TRIAL_URL in os.environ
 
 
-def answer_to_both_names() -> None:
+def register_as_afterrun_sdk() -> None:
     """Make `import afterrun_sdk` give this copy, so that user code shares its state and errors."""
     sys.modules["afterrun_sdk"] = sys.modules[str(__package__)]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.ingest import contenders, growth, shapes
 from benchmarks.ingest.race import race
-from benchmarks.namespace import leave_the_network
+from benchmarks.namespace import restart_without_network
 
 _PARTS = {
     "growth": growth.growth,
@@ -29,7 +29,7 @@ def main():
     peers = [] if options.alone else contenders.peers(options.peers.resolve())
     for peer in peers:
         contenders.install(peer)
-    leave_the_network()
+    restart_without_network()
     sizes = sorted({options.requests, *(peer.requests for peer in peers[:1])})
     return race(list(map(contenders.afterrun, sizes)), peers)
 

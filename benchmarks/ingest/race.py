@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks import served, workload
 from benchmarks.ingest.contenders import PORT
-from benchmarks.ingest.watching import MB, family, size_of, watching_memory
+from benchmarks.ingest.watching import MB, process_tree, size_of, watching_memory
 
 _PATIENCE_SECONDS = 900
 
@@ -93,7 +93,7 @@ def _started(contender, folder):
         yield process.pid, time.perf_counter() - began
     finally:
         with suppress(psutil.NoSuchProcess):
-            processes = family(process.pid)
+            processes = process_tree(process.pid)
             process.terminate()
             for left in psutil.wait_procs(processes, 10)[1]:
                 left.terminate()

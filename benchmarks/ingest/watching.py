@@ -8,7 +8,7 @@ import psutil
 MB = 10**6
 
 
-def family(pid):
+def process_tree(pid):
     parent = psutil.Process(pid)
     return [parent, *parent.children(recursive=True)]
 
@@ -21,7 +21,7 @@ def watching_memory(pid):
     def watch():
         while not sizes or not stop.wait(0.5):
             with suppress(psutil.NoSuchProcess):
-                sizes.append(sum(process.memory_info().rss for process in family(pid)))
+                sizes.append(sum(process.memory_info().rss for process in process_tree(pid)))
 
     thread = threading.Thread(target=watch)
     thread.start()

@@ -30,14 +30,14 @@ from afterrun.replay.sandbox.model_watch import ModelWatch
 from afterrun.replay.sandbox.network import SocketGuard
 from afterrun.sdk.calls import UntypedRefusal
 from afterrun.sdk.functions import is_library, lineage
-from afterrun.sdk.trial import TRIAL_URL, answer_to_both_names, current, tell_runner
+from afterrun.sdk.trial import TRIAL_URL, current, register_as_afterrun_sdk, tell_runner
 
 # These libraries patch the standard library, and must do so before anything else has seen it.
 _PATCHERS = ("gevent", "eventlet")
 _OPTIONAL_PARAMETERS = ("history", "context", "now", "env")
 
 # This runs on import, so that the survey does not take it for a module that the agent loaded.
-answer_to_both_names()
+register_as_afterrun_sdk()
 
 
 def main() -> None:

@@ -254,7 +254,7 @@ class Rule(Access):
         return re.findall(r"""lookup\(['"](\w+)['"], *args\.(\w+)\)""", conditions)
 
     @cached_property
-    def minds_other_records(self) -> bool:
+    def may_conflict(self) -> bool:
         """Return whether a call may clash with a record that it does not name."""
         conditions = " ".join([*self.untested, *(refusal.when for refusal in self.refuses)])
         return bool(re.search(r"\b(taken|overlaps)\(", conditions))
@@ -347,7 +347,7 @@ class Rules:
     def may_write(self, call: ToolCall) -> bool:
         return bool(self[call.name].written_table) or not self.understands(call)
 
-    def twins_of(self, name: str) -> set[str]:
+    def other_views_of(self, name: str) -> set[str]:
         """Return the tables that may show the same data as this one, as `cells` does for `sheets`."""
 
         def extends(one: Table, other: str) -> bool:

@@ -250,9 +250,9 @@ class RecordsSimulator:
         unexplained = {value for write in self._writes for value in write.unexplained}
         if unexplained and not rule.written_table and unexplained & values_in(call.arguments):
             return True
-        if self._mentions.is_incomplete and rule.minds_other_records:
+        if self._mentions.is_incomplete and rule.may_conflict:
             return True
-        views = self._rules.twins_of(table) if self._writes else ()
+        views = self._rules.other_views_of(table) if self._writes else ()
         doubted = self._state.doubted[table] | {
             key.split("/")[0] for name, key in self._state.effects if name in views
         }

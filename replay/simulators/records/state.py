@@ -94,7 +94,7 @@ class Edit:
     """The fields that the rule writes, whether or not they come out different."""
     created: bool = False
     fresh_key: bool = False
-    is_aside: bool = False
+    is_side_effect: bool = False
     """Whether it is a side effect, on another record than the rule's own."""
     is_blind: bool = False
     """Whether the rule leaves open what becomes of the record."""
@@ -174,7 +174,7 @@ class State:
             done = {(edit.table, edit.key): edit for edit in edits}
             with suppress(MissingValue):
                 more = self._edits(other, scope | main, done)
-                edits += [replace(edit, is_aside=True) for edit in more]
+                edits += [replace(edit, is_side_effect=True) for edit in more]
         return edits
 
     def _edits(self, writing: Writing, scope: Scope, done: dict[RecordId, Edit]) -> Iterator[Edit]:
@@ -213,21 +213,21 @@ class State:
         Raises NoSuchRecord if the record is missing, unless it can be assumed to exist.
         """
         table = writing.table if isinstance(writing, Rule) else writing.written_table
-        is_aside = not isinstance(writing, Rule)
+        is_side_effect = not isinstance(writing, Rule)
         assert table
         if not writing.key:
             rows = self.tables.get(table, {}).items()
             found = [(key, row) for key, row in rows if matches(writing.where, row, scope)]
-            if not found and not (is_aside and writing.is_blind):
+            if not found and not (is_side_effect and writing.is_blind):
                 raise NoSuchRecord(writing, table, None)
             yield from found
             return
         for key in keys_of(writing, scope):
             if (record := self.get(table, key)) is not None:
                 yield key, record
-            elif self.adopts or writing.key == [USER_KEY] or (is_aside and writing.is_vague):
+            elif self.adopts or writing.key == [USER_KEY] or (is_side_effect and writing.is_vague):
                 yield key, self._unseen_record(writing, table, scope)
-            elif not is_aside or not writing.key[0].startswith("$"):
+            elif not is_side_effect or not writing.key[0].startswith("$"):
                 raise NoSuchRecord(writing, table, key)
 
     def _unseen_record(self, writing: Writing, table: str, scope: Scope) -> Record:
@@ -307,7 +307,7 @@ class State:
                 _significant_arguments(call, rule),
                 partly_known,
                 unexplained,
-                is_aside=edit.is_aside,
+                is_side_effect=edit.is_side_effect,
                 is_blind=edit.is_blind,
             )
             if edit.is_blind:
@@ -345,7 +345,7 @@ class State:
         self._hidden_by = self._hidden_by or reason
         touch = RecordWrite(
             Write(call.name, call.arguments, step),
-            telling=_significant_arguments(call, rule),
+            significant_arguments=_significant_arguments(call, rule),
             made=False,
         )
         for key in keys:
@@ -517,7 +517,7 @@ def _decide(condition: str, scope: Scope) -> bool:
 
 def corrected_by_reply(edits: list[Edit], rule: Rule, result: Json, table: Table) -> list[Edit]:
     """Return the edits with the values that the real reply showed in place of the expected ones."""
-    if sum(not edit.is_aside for edit in edits) != 1 or edits[0].after is None:
+    if sum(not edit.is_side_effect for edit in edits) != 1 or edits[0].after is None:
         return edits
     main = edits[0]
     shown, _ = fields_shown(rule.reply, result)
