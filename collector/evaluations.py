@@ -10,7 +10,6 @@ from afterrun.model.spans import Attributes, Batch, Event, LogRecord, Span
 from afterrun.model.values import decoded, dump_json
 from afterrun.project.settings import Scale
 
-EVENT = EVALUATION_EVENT
 PREFIX = "gen_ai.evaluation."
 OUR_VERSION = "afterrun.grader.version"
 """Marks the grades that Afterrun forwards, so that they are ignored if they come back here."""
@@ -25,7 +24,7 @@ _LONGEST_NAME = 200
 
 def is_evaluation(record: Span | LogRecord) -> bool:
     """Return whether a record is a log record that holds an evaluation result."""
-    return isinstance(record, LogRecord) and record.event.name == EVENT
+    return isinstance(record, LogRecord) and record.event.name == EVALUATION_EVENT
 
 
 def has_feedback(trace: Batch) -> bool:
@@ -52,7 +51,7 @@ def without_feedback(trace: Batch) -> Batch:
             attributes={
                 k: v for k, v in span.attributes.items() if not k.startswith(_OPENINFERENCE_KEYS)
             },
-            events=[event for event in span.events if event.name != EVENT],
+            events=[event for event in span.events if event.name != EVALUATION_EVENT],
         )
         for span in trace.spans
         if not is_only_feedback(span)
@@ -64,7 +63,7 @@ def as_record(transcript_id: str, attributes: Attributes, time_ns: int) -> LogRe
     """Return feedback from the API as the log record that an exporter would have sent."""
     digest = hashlib.sha256(dump_json([transcript_id, attributes, time_ns]).encode()).hexdigest()
     named = {PREFIX + name: value for name, value in attributes.items() if value is not None}
-    return LogRecord(digest[:32], transcript_id, None, Event(EVENT, time_ns, named))
+    return LogRecord(digest[:32], transcript_id, None, Event(EVALUATION_EVENT, time_ns, named))
 
 
 def feedback_in(
@@ -94,7 +93,7 @@ def feedback_in(
 
 
 def _carries_feedback(span: Span) -> bool:
-    if span.events and any(event.name == EVENT for event in span.events):
+    if span.events and any(event.name == EVALUATION_EVENT for event in span.events):
         return True
     return mentions(span.attributes, "ations.") and any(
         key.startswith(_OPENINFERENCE_KEYS) for key in span.attributes
@@ -108,7 +107,7 @@ def _evaluation_results(trace_id: str, trace: Batch) -> Iterator[tuple[str, int,
     events += [(log.event, 0, bool(log.span_id)) for log in trace.logs]
     latest = 0
     for event, span_end, names_a_span in events:
-        if event.name == EVENT and OUR_VERSION not in event.attributes:
+        if event.name == EVALUATION_EVENT and OUR_VERSION not in event.attributes:
             target = trace_id if names_a_span else text(event.attributes, _RESPONSE) or trace_id
             error = {"error": event.attributes.get("error.type")}
             time_ns = event.time_ns or span_end or latest

@@ -178,12 +178,12 @@ def numbers_in(text: str) -> Iterator[tuple[str, set[Decimal]]]:
         yield match[0], values if scale == 1 else {value * scale for value in values}
 
 
-def rounds_to(one: Decimal, other: Decimal, fewest_places: int = 2) -> bool:
+def rounds_to(one: Decimal, other: Decimal) -> bool:
     """Return whether the number with fewer decimals is the other one rounded.
 
     96 counts as 96.00, so cents are never rounded away.
     """
-    places = max(fewest_places, min(-int(number.as_tuple().exponent) for number in (one, other)))
+    places = max(2, min(-int(number.as_tuple().exponent) for number in (one, other)))
     apart = abs(one - other)
     return apart * 2 <= Decimal(10) ** -places and is_within(one, other, Decimal("0.01"))
 

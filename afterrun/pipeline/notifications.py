@@ -21,9 +21,9 @@ from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.util.re import parse_env_headers
 from pydantic import TypeAdapter
 
-from afterrun.collector.evaluations import EVENT, OUR_VERSION, PREFIX
+from afterrun.collector.evaluations import OUR_VERSION, PREFIX
 from afterrun.errors import AfterrunError
-from afterrun.model.grading import is_label
+from afterrun.model.grading import EVALUATION_EVENT, is_label
 from afterrun.project.settings import Alerts, Forwarding
 from afterrun.stats.trends import HOUR, HOURS_NEEDED, HourlyCounts, Incident, detect_incident
 from afterrun.store import summaries
@@ -202,7 +202,7 @@ def _evaluation_event(grade: Row, with_reason: bool) -> LogRecord:
         "afterrun.transcript.id": grade["transcript_id"],
     }
     record = LogRecord(time_unix_nano=grade["graded_ns"], attributes=_key_values(attributes))
-    record.event_name = EVENT
+    record.event_name = EVALUATION_EVENT
     with suppress(TypeError):  # A chat log has no span.
         record.span_id = bytes.fromhex(grade["span_id"])
         record.trace_id = bytes.fromhex(grade["transcript_id"])
