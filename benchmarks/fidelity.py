@@ -89,7 +89,7 @@ class Scores:
 
 
 def score_environment(scores, task, run):
-    """Score a task's environment on a run: its answers, and its verdict against the gold actions."""
+    """Score an environment's answers to a run's calls, and its verdict against the gold actions."""
     environment, gold, kinds = task.environment(), task.environment(), []
     for call in calls_of(run):
         answer = environment.call(call.name, call.arguments)

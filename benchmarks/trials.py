@@ -116,7 +116,7 @@ def model_variables():
 
 
 def run(source, trials, variables):
-    """Run trials at once, and return the seconds before the first and from there to the last grade."""
+    """Run trials at once. Return the seconds until they start, and from then to the last grade."""
     with tempfile.TemporaryDirectory() as root:
         shutil.copytree(EXAMPLE, root, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
         Path(root, "timed.py").write_text(source)

@@ -41,7 +41,7 @@ _MAX_FAILURES_IN_A_ROW = 3
 _PAUSE_SECONDS = 300
 _LOAD_SECONDS = 120
 _SLACK_SECONDS = 0.1
-_LONG_JOB = 10  # A job counts as long by its number of grades.
+_LONG_JOB = 10  # A job is long once it has given more grades than this.
 _POLL_SECONDS = 0.005
 _PAUSED = f"not run: it hung or died {_MAX_FAILURES_IN_A_ROW} times in a row. Fix it; then regrade."
 _DIED = "the grader ended its own process"
@@ -127,11 +127,9 @@ class GraderPool:
                         if len(known) > _LONG_JOB and time.monotonic() - started_at < _POLL_SECONDS:
                             time.sleep(_POLL_SECONDS)
                     elif kind == _GRADED and running:
-                        known[running], self._failures_in_a_row[running[1]], running = (
-                            content[0],
-                            0,
-                            None,
-                        )
+                        known[running] = content[0]
+                        self._failures_in_a_row[running[1]] = 0
+                        running = None
                     elif kind == _DONE:
                         result: T = content[0]
                         return result

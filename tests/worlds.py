@@ -267,7 +267,7 @@ class Bank(World):
 
 
 class Depot(World):
-    """A service with a composite key, ids under other names, filters, a delete and prose replies."""
+    """A service with a composite key, ids under other names, filters, a delete and text replies."""
 
     def stock(self):
         levels = {

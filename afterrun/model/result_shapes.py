@@ -141,8 +141,10 @@ def _normalized_name(name: str) -> str:
 @lru_cache(maxsize=8192)
 def _field_kind(name: str) -> str:
     """Return what a field's name says that it holds: a key of `_NAMES_BY_KIND`, or "data"."""
-    squeezed = _normalized_name(name)
-    return _KIND_BY_NAME.get(squeezed) or ("error" if _ERROR_FIELD.fullmatch(squeezed) else "data")
+    normalized = _normalized_name(name)
+    return _KIND_BY_NAME.get(normalized) or (
+        "error" if _ERROR_FIELD.fullmatch(normalized) else "data"
+    )
 
 
 def _word(value: Json) -> str:
@@ -310,14 +312,11 @@ class _ResultObject:
             return REFUSED
         if not self._reads and not self._is_record:
             for name, value in self._data.items():
-                is_effect = _normalized_name(name) in _EFFECTS or request.is_own_verb(
-                    _normalized_name(name)
-                )
+                field_name = _normalized_name(name)
+                is_effect = field_name in _EFFECTS or request.is_own_verb(field_name)
                 if value is False and is_effect:
-                    undoes = request.role != "acts" or not _normalized_name(name).endswith(
-                        ("ed", "nt")
-                    )
-                    return UNCLEAR if undoes and _normalized_name(name) not in _EFFECTS else REFUSED
+                    undoes = request.role != "acts" or not field_name.endswith(("ed", "nt"))
+                    return UNCLEAR if undoes and field_name not in _EFFECTS else REFUSED
         return OK if flag or not SUCCESS_WORDS.isdisjoint(statuses) else None
 
     def _awaits_a_person(self) -> bool:

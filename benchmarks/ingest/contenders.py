@@ -19,7 +19,7 @@ class Contender:
 
     name: str
     requests: int
-    """How many of the workload's requests it gets: enough to take it about half a minute or more."""
+    """How many requests it is sent: enough to keep it busy for about half a minute or more."""
     command: list[str]
     health: str
     stored: Callable[[Path], int]

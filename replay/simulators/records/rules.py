@@ -348,7 +348,7 @@ class Rules:
         return bool(self[call.name].written_table) or not self.understands(call)
 
     def other_views_of(self, name: str) -> set[str]:
-        """Return the tables that may show the same data as this one, as `cells` does for `sheets`."""
+        """Return the tables that may show this table's data too, as `cells` does for `sheets`."""
 
         def extends(one: Table, other: str) -> bool:
             return bool(one.key) and one.links.get(one.key[0]) == other
