@@ -39,6 +39,10 @@ def failure_ending(result: ProcessResult, timeout: float) -> Ending:
     return Ending("crashed", text.strip())
 
 
+def note_refusals(result: ProcessResult, attempt: Attempt) -> None:
+    """Tell the attempt what the sandbox refused, so that it is not held against the agent."""
+
+
 def with_provider_trouble(
     ending: Ending, attempt: Attempt, found: ProviderTrouble | None
 ) -> Ending:

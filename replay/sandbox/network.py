@@ -19,21 +19,10 @@ from urllib.parse import urlsplit
 from weakref import WeakSet
 
 from afterrun.errors import AfterrunError
+from afterrun.replay.sandbox.providers import model_hosts, supporting_hosts
 from afterrun.sdk import trial
 from afterrun.sdk.functions import is_library
 
-PROVIDER_VARIABLES = [
-    *("OPENAI_*", "AZURE_OPENAI_*", "ANTHROPIC_*", "GEMINI_*", "GOOGLE_API_KEY", "MISTRAL_*"),
-    *("GROQ_*", "COHERE_*", "CO_API_KEY", "DEEPSEEK_*", "OPENROUTER_*", "XAI_*", "OLLAMA_*"),
-]
-_ADDRESS_VARIABLES = ("_BASE_URL", "_API_BASE", "_ENDPOINT", "_HOST")
-_PROVIDER_HOSTS = [
-    *("api.openai.com", "*.openai.azure.com", "api.anthropic.com", "api.mistral.ai"),
-    *("generativelanguage.googleapis.com", "*aiplatform.googleapis.com", "api.groq.com"),
-    *("bedrock-runtime.*.amazonaws.com", "api.cohere.com", "api.deepseek.com", "openrouter.ai"),
-    *("api.x.ai", "localhost:11434"),
-    "openaipublic.blob.core.windows.net",  # tiktoken gets its vocabularies here.
-]
 # Nothing that the agent does depends on these, so refusing them need not end the trial.
 _TELEMETRY = (
     *("opentelemetry.exporter.", "langsmith._internal._background_thread"),
@@ -198,8 +187,10 @@ def _provider_hosts() -> Iterator[_Host]:
 
     The variables are read each time, since an agent may load its settings after it starts.
     """
-    yield from map(_Host.parse, _PROVIDER_HOSTS)
-    yield from _hosts_in_variables(PROVIDER_VARIABLES, _ADDRESS_VARIABLES)
+    for entry in (*model_hosts(os.environ), *supporting_hosts(os.environ)):
+        with suppress(ValueError):
+            if (host := _Host.parse(entry)) != _Host(_LOOPBACK):
+                yield host
 
 
 def _proxies() -> Iterator[_Host]:

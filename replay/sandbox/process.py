@@ -15,7 +15,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -25,7 +25,7 @@ import psutil
 
 from afterrun.model.spans import TRIAL_MARK
 from afterrun.model.values import Json
-from afterrun.replay.sandbox.network import PROVIDER_VARIABLES
+from afterrun.replay.sandbox.providers import PROVIDER_VARIABLES
 from afterrun.sdk.trial import TRIAL_URL
 
 PORTABLE_VARIABLES = [
@@ -85,6 +85,48 @@ class _Process(Protocol):
 
 
 @dataclass(frozen=True)
+class Overrides:
+    """What a trial's processes get in place of the real thing, so that they use the runner."""
+
+    variables: dict[str, str] = field(default_factory=dict)
+    files: dict[Path, str] = field(default_factory=dict)
+    """The text that the trial reads in place of each of these files of the project."""
+    redirects: dict[str, int] = field(default_factory=dict)
+    """For each HOST:PORT, the port on loopback that gets the trial's connections to it."""
+
+
+class TrialProcess:
+    """An agent's running process."""
+
+    def __init__(self, process: _Process, scratch: Path) -> None:
+        self._process, self._scratch = process, scratch
+
+    def wait(self, seconds: float) -> int | None:
+        """Return the exit status, or None if the process still runs after this long."""
+        with suppress(subprocess.TimeoutExpired):
+            return self._process.wait(seconds)
+        return None
+
+    def address(self, port: int) -> tuple[str, int] | None:
+        """Return where the runner reaches the agent's server, or None if that is not yet known.
+
+        `port` is the one that the agent asked for, which the sandbox may replace.
+        """
+        return "127.0.0.1", port
+
+    def terminate(self) -> None:
+        """Ask the agent to exit, as a deployment would, so that it can send its spans."""
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGTERM)
+
+    def result(self) -> ProcessResult:
+        """Return how the process has done so far."""
+        stdout = _tail(self._scratch / "out", _MAX_OUTPUT_BYTES)
+        stderr = _tail(self._scratch / "log", _MAX_LOG_BYTES)
+        return ProcessResult(self._process.returncode, stdout, stderr)
+
+
+@dataclass(frozen=True)
 class Launcher:
     """Starts the processes of one agent, and holds each to the time limit."""
 
@@ -92,7 +134,38 @@ class Launcher:
     variables: list[str]
     """Patterns for the environment variables that the project lists under `env`."""
     timeout: float
+    overrides: Sequence[Callable[[str], AbstractContextManager[Overrides]]] = ()
+    """Each is called with the trial's URL, and stays open for as long as the process runs."""
+    reaches_providers: bool = True
+    """It is false where the agent must reach its model through the runner."""
     cancelled: threading.Event = field(default_factory=threading.Event)
+
+    @contextmanager
+    def start(
+        self,
+        command: list[str],
+        trial_url: str,
+        *,
+        stdin: str = "",
+        in_project: bool = False,
+        variables: dict[str, str] | None = None,
+        fork_client: "ForkClient | None" = None,
+    ) -> Iterator[TrialProcess]:
+        """Start a command, and end it with all that it started when the block ends.
+
+        It runs in an empty folder, or with `in_project` in its own view of the project's folder.
+        With a `fork_client`, the process is a fork, and the command is started only if that fails.
+        """
+        with _scratch_folder() as scratch, ExitStack() as stack:
+            (scratch / "job").write_text(stdin, "utf-8")
+            own = _trial_variables(trial_url, scratch) | (variables or {})
+            for opened in self.overrides:
+                own |= stack.enter_context(opened(trial_url)).variables
+            forked = fork_client.fork(scratch, own) if fork_client else None
+            folder = self.root if in_project else None
+            process = forked or _spawn(command, scratch, self.shared_variables() | own, (), folder)
+            stack.callback(_ProcessTree(process, own[_MARK]).end)
+            yield TrialProcess(process, scratch)
 
     def launch(
         self,
@@ -102,32 +175,18 @@ class Launcher:
         is_done: Callable[[], bool] = bool,
         fork_client: "ForkClient | None" = None,
     ) -> ProcessResult:
-        """Run a command in a scratch folder until it ends, times out or is cancelled.
+        """Run a command until it ends, times out or is cancelled.
 
-        Once `is_done` returns true, the process has a few seconds left to send its spans. With a
-        `fork_client`, the process is a fork, and the command is started only if forking fails.
+        Once `is_done` returns true, the process has a few seconds left to send its spans.
         """
-        with _scratch_folder() as scratch:
-            (scratch / "job").write_text(stdin, "utf-8")
-            own = _trial_variables(trial_url, scratch)
-            forked = fork_client.fork(scratch, own) if fork_client else None
-            process = forked or _spawn(command, scratch, self.shared_variables() | own)
-            tree = _ProcessTree(process, own[_MARK])
-            try:
-                status = self._wait(process, is_done)
-            finally:
-                tree.end()
-            stdout = _tail(scratch / "out", _MAX_OUTPUT_BYTES)
-            return ProcessResult(status, stdout, _tail(scratch / "log", _MAX_LOG_BYTES))
-
-    def _wait(self, process: _Process, is_done: Callable[[], bool]) -> int | None:
-        deadline, reported = time.monotonic() + self.timeout, False
-        while (left := deadline - time.monotonic()) > 0 and not self.cancelled.is_set():
-            with suppress(subprocess.TimeoutExpired):
-                return process.wait(min(left, _POLL_SECONDS))
-            if not reported and is_done():
-                deadline, reported = time.monotonic() + _FLUSH_SECONDS, True
-        return None
+        with self.start(command, trial_url, stdin=stdin, fork_client=fork_client) as process:
+            deadline, reported = time.monotonic() + self.timeout, False
+            while (left := deadline - time.monotonic()) > 0 and not self.cancelled.is_set():
+                if process.wait(min(left, _POLL_SECONDS)) is not None:
+                    break
+                if not reported and is_done():
+                    deadline, reported = time.monotonic() + _FLUSH_SECONDS, True
+            return process.result()
 
     def shared_variables(self) -> dict[str, str]:
         """Return the environment variables that are the same for every trial."""
@@ -174,7 +233,11 @@ def _scratch_folder() -> Iterator[Path]:
 
 
 def _spawn(
-    command: list[str], scratch: Path, variables: dict[str, str], descriptors: Sequence[int] = ()
+    command: list[str],
+    scratch: Path,
+    variables: dict[str, str],
+    descriptors: Sequence[int] = (),
+    folder: Path | None = None,
 ) -> _Process:
     with (
         (scratch / "job").open("rb") as stdin,
@@ -186,7 +249,7 @@ def _spawn(
             stdin=stdin,
             stdout=stdout,
             stderr=stderr,
-            cwd=scratch / "work",
+            cwd=folder or scratch / "work",
             env=variables,
             start_new_session=True,
             pass_fds=descriptors,

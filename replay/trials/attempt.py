@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -34,6 +35,8 @@ class Ending:
     kind: Literal["answered", "crashed", "timed out", "outage", "broken"]
     text: str | None = None
     """The answer, or what went wrong."""
+    at: float | None = None
+    """The Unix time at which it went wrong, if the agent ran on after that."""
 
 
 class Attempt:
@@ -64,7 +67,10 @@ class Attempt:
         """How long a simulated user took over each reply."""
         self.fault: Ending | None = None
         """Set if Afterrun or a provider broke during the trial. It replaces the agent's ending."""
+        self.doubt: tuple[int, str] | None = None
+        """After how many messages the trial first differed from production, and how."""
         self.warnings: list[str] = []
+        self._call_times: list[tuple[float, int]] = []
         self._prices = prices
         self._lock = threading.Lock()
         self._later_turns = iter(task.spec.turns)
@@ -92,6 +98,20 @@ class Attempt:
         """Record a call that was too malformed to reach a tool."""
         with self._lock:
             self.messages.append(Message("assistant", tool_calls=[call]))
+
+    def cast_doubt(self, reason: str, at: float | None = None) -> None:
+        """Record that the trial has differed from production since now, or since a Unix time.
+
+        The trial can still pass, but a failure after that point makes it inconclusive.
+        """
+        with self._lock:
+            doubt = self.messages_before(at), reason
+            self.doubt = min(self.doubt or doubt, doubt, key=lambda one: one[0])
+
+    def messages_before(self, at: float | None) -> int:
+        """Return how many messages came before the first call after a Unix time."""
+        later = (index for made, index in self._call_times if at is not None and made > at)
+        return next(later, len(self.messages))
 
     def agent_input(self) -> dict[str, Json]:
         """Return the part of the task that the agent may see: no seed, graders or reference."""
@@ -124,6 +144,7 @@ class Attempt:
         return next(self._later_turns, None)
 
     def _add(self, call: ToolCall) -> None:
+        self._call_times.append((time.time(), len(self.messages)))
         self.calls.append(call)
         self.messages.append(Message("assistant", tool_calls=[call]))
 

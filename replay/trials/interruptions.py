@@ -1,8 +1,8 @@
 """Finds where a trial stopped being a fair test of the agent, and which failures stand anyway.
 
-A trial is interrupted by a gap, by an outage, by a call with an unknown effect, or by a recorded
-turn that may not answer what the agent asked. The last needs most of the code: it finds the
-questions in a reply, and compares them with those of the recorded agent.
+A trial is interrupted by a gap, an outage, a call with an unknown effect, a known difference from
+production, or a recorded turn that may not answer what the agent asked. The last needs most of the
+code: it finds the questions in a reply, and compares them with those of the recorded agent.
 """
 
 import re
@@ -27,10 +27,11 @@ from afterrun.model.values import Json, as_text, leaves, quoted, resolve_path, s
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
 
-_Kind = Literal["gap", "outage", "turn", "last question", "unknown effect"]
+_Kind = Literal["gap", "outage", "turn", "last question", "unknown effect", "doubt"]
 _CAME_FIRST: dict[_Kind, str] = {
     "gap": "a gap came first",
     "outage": "an outage came first",
+    "doubt": "the trial differed from production",
     "turn": "a recorded turn may not have answered its question",
     "last question": "no recorded turn answered its last question",
 }
@@ -176,7 +177,10 @@ def first_interruption(attempt: Attempt, ending: Ending, final: Episode) -> Inte
         at = next(n for n, m in enumerate(attempt.messages) if any(c is gap for c in m.tool_calls))
         found.append(Interruption(attempt, "gap", at, gap.error))
     if ending.kind in ("outage", "broken"):
-        found.append(Interruption(attempt, "outage", count, ending.text))
+        at = attempt.messages_before(ending.at)
+        found.append(Interruption(attempt, "outage", at, ending.text))
+    if attempt.doubt:
+        found.append(Interruption(attempt, "doubt", *attempt.doubt))
     if attempt.task.spec.turns and attempt.has_recorded_user:
         messages = final.transcript.messages
         if turn := _first_unanswered(attempt.task, messages):

@@ -46,7 +46,7 @@ def decide_trial(attempt: Attempt, ending: Ending, graders: list[Grader], number
     if has_crashed and not interruption:
         status, reason = "fail", f"the agent {ending.kind}: {ending.text}"
     else:
-        doubt = _reason_to_doubt(attempt, interruption, graders, grades)
+        doubt = _reason_to_doubt(attempt, ending, interruption, graders, grades)
         status, reason = _status(ending, doubt, [grade for grade in grades if grade.gates])
     return Trial(
         task_id=attempt.task.id,
@@ -92,7 +92,11 @@ def _excuse_estimate(grader: Grader, grade: Grade, guess: str) -> Grade:
 
 
 def _reason_to_doubt(
-    attempt: Attempt, interruption: Interruption | None, graders: list[Grader], grades: list[Grade]
+    attempt: Attempt,
+    ending: Ending,
+    interruption: Interruption | None,
+    graders: list[Grader],
+    grades: list[Grade],
 ) -> str | None:
     """Return why a trial cannot pass although no grader failed, or None if it can."""
     if interruption is None:
@@ -100,6 +104,7 @@ def _reason_to_doubt(
     has_passed = all(grade.verdict == "pass" for grade in grades if grade.gates)
     if has_passed and (
         interruption.kind == "last question"
+        or (interruption.kind == "doubt" and ending.kind == "answered")
         or (interruption.kind == "turn" and interruption.was_overcome(graders))
     ):
         return None if attempt.first_gap is None else attempt.calls[attempt.first_gap].error
