@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -34,6 +35,15 @@ def shared(name):
     if not path.exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs ../shared/{name}")
     return path
+
+
+def link_node_packages(folder):
+    """Make the packages of tests/node/package.json importable in a folder, or skip the test."""
+    packages = ROOT / "tests/node/node_modules"
+    if not (shutil.which("node") and packages.is_dir()):
+        missing = "needs Node and its packages: npm install --prefix tests/node"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(missing)
+    (folder / "node_modules").symlink_to(packages.resolve(), target_is_directory=True)
 
 
 def export(run, stack="pydantic-ai"):
