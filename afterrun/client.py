@@ -28,7 +28,7 @@ from afterrun.api.labels import Calibration, Label, Labelled
 from afterrun.api.monitoring import Status, Trend
 from afterrun.api.operations import Api, Explanation, Forgotten
 from afterrun.api.results import from_arrow
-from afterrun.errors import AfterrunError
+from afterrun.errors import AfterrunError, install_advice
 from afterrun.model.grading import GradedTranscript
 from afterrun.model.results import Run, RunRecord, Trial
 from afterrun.model.spans import Batch
@@ -430,7 +430,7 @@ def without_lake(project: Project, loss: str) -> Iterator[None]:
 def require_scale(what: str, module: str) -> None:
     """Raise if `module`, which comes with the extra `scale`, is not installed."""
     if not find_spec(module):
-        raise AfterrunError(f"{what} needs the extra `scale`. Run `pip install 'afterrun[scale]'`.")
+        raise AfterrunError(f"{what} needs the extra `scale`. {install_advice('scale')}")
 
 
 def _server_file(project: Project) -> Path:

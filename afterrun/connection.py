@@ -27,7 +27,7 @@ from afterrun.client import (
     open_or_find,
     server_at,
 )
-from afterrun.errors import AfterrunError, describe
+from afterrun.errors import AfterrunError, describe, install_command
 from afterrun.model.values import Json, encodable, parse_json
 from afterrun.project.settings import CONFIG_NAME, Project
 from afterrun.replay.tasks.task import tasks_by_cause
@@ -142,7 +142,8 @@ class Connection:
             pandas = import_module("pandas")
         except ImportError:
             raise AfterrunError(
-                "df() needs pandas. Run `pip install pandas`, or use sql() for an Arrow table."
+                f"df() needs pandas. Run `{install_command('pandas')}`, "
+                "or use sql() for an Arrow table."
             ) from None
         return _as_frame(self.sql(query, params), pandas)
 

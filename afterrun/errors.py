@@ -1,5 +1,6 @@
 """The exceptions that reach users, and helpers for wording error messages."""
 
+import sys
 from collections.abc import Iterable
 
 
@@ -42,3 +43,39 @@ def describe(error: BaseException, within: str = "") -> str:
 def cause_of(error: BaseException) -> str:
     """Return an error's text for users, with its type unless it is an AfterrunError."""
     return str(error) if isinstance(error, AfterrunError) else describe(error)
+
+
+def install_advice(extra: str) -> str:
+    """Return the sentence that says how to add an extra, such as "llm", to this installation.
+
+    The command names the extra's own requirements and this interpreter. So it works whether
+    Afterrun came from a clone, a wheel or a git URL, and whichever environment is active. It must
+    not name Afterrun, which is in no package index.
+    """
+    from importlib.metadata import PackageNotFoundError, requires
+
+    try:
+        listed = [line.partition(";") for line in requires("afterrun") or []]
+    except PackageNotFoundError:
+        listed = []
+    wanted = [name.strip() for name, _, marker in listed if f'extra == "{extra}"' in marker]
+    return f"Run `{install_command(*(wanted or [f'path/to/clone[{extra}]']))}`."
+
+
+def install_command(*requirements: str) -> str:
+    """Return the shell command that installs packages for this interpreter."""
+    from importlib.util import find_spec
+    from shlex import quote
+    from shutil import which
+
+    python = sys.executable
+    if find_spec("pip"):
+        words = [python, "-m", "pip", "install"]
+    elif which("uv"):  # uv's environments have no pip.
+        words = ["uv", "pip", "install", "--python", python]
+    else:
+        words = ["pip", "--python", python, "install"]
+    if sys.platform == "win32":  # cmd.exe knows only double quotes.
+        words = [f'"{word}"' if " " in word else word for word in words]
+        return " ".join([*words, *(f'"{one}"' for one in requirements)])
+    return " ".join(map(quote, [*words, *requirements]))

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel
 
-from afterrun.errors import describe
+from afterrun.errors import describe, install_advice
 from afterrun.model.provider_errors import classify_exception, failure_advice
 from afterrun.model.replies import objects_in
 from afterrun.model.values import Json, as_text, quoted
@@ -101,7 +101,7 @@ class Endpoint:
         except ImportError as error:
             raise Misconfigured(
                 f"{self.role} cannot be set up: {describe(error)}. "
-                "Install afterrun[llm] and the provider's SDK"
+                f"It needs the extra `llm` and the provider's SDK. {install_advice('llm')[:-1]}"
             ) from None
         except Exception as error:
             # Only the first sentence is kept, since the rest is advice for programmers.

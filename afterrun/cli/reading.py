@@ -23,7 +23,7 @@ from afterrun.cli.common import (
     styled,
     styled_verdict,
 )
-from afterrun.errors import AfterrunError
+from afterrun.errors import AfterrunError, install_advice
 from afterrun.model.grading import Grade
 from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.transcript import OUTAGE_TEXT, Message, ToolCall, Transcript, how_it_ended
@@ -415,9 +415,8 @@ def mcp(folder: str) -> None:
     try:
         from afterrun.server.mcp import serve
     except ImportError as error:
-        raise AfterrunError(
-            f"this needs the extra `mcp` ({error}). Install afterrun[mcp]."
-        ) from None
+        advice = install_advice("mcp")
+        raise AfterrunError(f"this needs the extra `mcp` ({error}). {advice}") from None
     os.chdir(folder)
     # Let a signal end the process at once, which the store survives. KeyboardInterrupt would wait
     # for the thread that reads standard input.

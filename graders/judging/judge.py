@@ -16,7 +16,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from afterrun.errors import Unknown
+from afterrun.errors import Unknown, install_advice
 from afterrun.graders.grader import Entry, Options, Text, validated
 from afterrun.llm import (
     Client,
@@ -121,7 +121,7 @@ def judge_entries(kind: str, given: Json, options: Options, config: Config) -> l
     if not (model := model or config.judges.model):
         raise ValueError("name its model, as in `judges: {model: openai:gpt-6-luna}`.")
     if not find_spec("pydantic_ai"):
-        raise ValueError("a judge needs the extra `llm`. Install afterrun[llm].")
+        raise ValueError(f"a judge needs the extra `llm`. {install_advice('llm')}")
     return [
         Entry(kind, {"assertion": text, "model": model}, options.model_copy(update={"name": name}))
         for name, text in assertions.items()

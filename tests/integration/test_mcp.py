@@ -99,4 +99,6 @@ def test_outside_a_project_it_says_so_and_creates_nothing(project):
 def test_without_the_extra_it_says_what_to_install(project):
     project.write("hidden/mcp_types.py", "raise ModuleNotFoundError('no mcp')")
     hidden = {"PYTHONPATH": str(project.root / "hidden")}
-    assert "Install afterrun[mcp]" in project.error("mcp", env=hidden)
+    assert re.search(
+        r"needs the extra `mcp`.* install .*'mcp[<>]", project.error("mcp", env=hidden)
+    )
