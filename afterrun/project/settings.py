@@ -18,13 +18,17 @@ from pydantic import (
 
 from afterrun.errors import AfterrunError
 from afterrun.model.values import Json
+from afterrun.project.app_settings import AppSettings
 from afterrun.project.yaml_files import Section, YamlFile
 
 CONFIG_NAME = "afterrun.yaml"
 DEFAULTS = "defaults"
 """The grader entry that stands for the default set."""
 _LAKE_LINE = re.compile(rb"^[^#\n]*lake\W?\s*:", re.IGNORECASE | re.MULTILINE)
-_AGENT_FORMS = "write one of MODULE:FUNCTION, {command: [PROGRAM, ...]} and {rebuilt: {model: M}}."
+_AGENT_FORMS = (
+    "write one of MODULE:FUNCTION, {start: [PROGRAM, ...], url: URL, body: BODY}, "
+    "{command: [PROGRAM, ...]} and {rebuilt: {model: M}}."
+)
 
 
 def _checked_pattern(text: str) -> str:
@@ -148,7 +152,16 @@ def _checked_agent(value: Json) -> Json:
     """Validate `agent` by its type. The union would report one mistake once for each member."""
     if not isinstance(value, str | dict):
         raise ValueError(_AGENT_FORMS)
-    return value if isinstance(value, str) else AgentSettings.model_validate(value)
+    if isinstance(value, str):
+        return value
+    if not value.keys() & AppSettings.model_fields.keys():
+        return AgentSettings.model_validate(value)
+    if "start" not in value and value.keys() <= {*AppSettings.model_fields, "command"}:
+        raise ValueError(
+            "each trial starts a copy of the app, so that it cannot reach the real one. "
+            "Give the command for that under `start`."
+        )
+    return AppSettings.model_validate(value)
 
 
 class UserSettings(Section):
@@ -165,7 +178,9 @@ class Config(Section):
     """The whole of afterrun.yaml."""
 
     format: Literal[1] = 1
-    agent: Annotated[str | AgentSettings | None, BeforeValidator(_checked_agent)] = None
+    agent: Annotated[str | AgentSettings | AppSettings | None, BeforeValidator(_checked_agent)] = (
+        None
+    )
     """MODULE:FUNCTION for a Python agent, or the settings of another kind."""
     simulated_user: UserSettings = UserSettings()
     live: list[Json] = [DEFAULTS]

@@ -1,8 +1,8 @@
 """The agent adapters, and the one place where a run's adapter is chosen.
 
-An adapter implements `trials.runner.AgentAdapter` for one kind of agent: a Python function, a
-command, or an agent rebuilt from a trace. To add a kind, write its module and give it a case in
-`choose_agent`.
+An adapter implements `trials.runner.AgentAdapter` for one kind of agent: a Python function, a web
+app, a command, or an agent rebuilt from a trace. To add a kind, write its module and give it a case
+in `choose_agent`.
 """
 
 import hashlib
@@ -12,8 +12,10 @@ from pydantic import ValidationError
 
 from afterrun.errors import AfterrunError
 from afterrun.model.values import Json
+from afterrun.project.app_settings import AppSettings
 from afterrun.project.settings import AgentSettings, Config, Project, RebuiltSettings
 from afterrun.replay.agents.command import CommandAgent
+from afterrun.replay.agents.http.adapter import HttpAgent
 from afterrun.replay.agents.python import PythonAgent
 from afterrun.replay.agents.rebuilt import RebuiltAgent
 from afterrun.replay.agents.simulated_user import WithSimulatedUser
@@ -46,6 +48,8 @@ def choose_agent(project: Project, config: Config, choice: AgentChoice) -> Agent
     match _agent_setting(config, choice):
         case str(name):
             agent = PythonAgent(name, launcher, config)
+        case AppSettings() as app:
+            agent = HttpAgent(app, launcher, config.unwrapped, project.config_file())
         case AgentSettings(command=list(command)) if command:
             agent = CommandAgent(command, launcher, config.unwrapped)
         case AgentSettings(rebuilt=RebuiltSettings() as settings):
@@ -92,7 +96,7 @@ def rebuilt_version(
     return hashlib.sha256(ascii(read).encode()).hexdigest()[:8]
 
 
-def _agent_setting(config: Config, choice: AgentChoice) -> str | AgentSettings | None:
+def _agent_setting(config: Config, choice: AgentChoice) -> str | AgentSettings | AppSettings | None:
     """Return the `agent` entry of afterrun.yaml, with the flags applied to it."""
     flags = {"model": choice.model, "system": choice.system, "base_url": choice.base_url}
     if not (given := {name: value for name, value in flags.items() if value is not None}):

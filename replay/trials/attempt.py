@@ -51,6 +51,8 @@ class Attempt:
         self.id = os.urandom(16).hex()
         self.started_at = datetime.now(UTC)
         self.duration_ms: float | None = None
+        self.overhead_ms = 0.0
+        """The part of the duration that went on starting and stopping an app."""
         self.environment = task.environment()
         self.calls: list[ToolCall] = []
         self.messages = [Message("user", task.spec.input)]
@@ -222,7 +224,8 @@ class Attempt:
         # Spans end before the user's last reply.
         if traced.duration_ms:
             return max(0, traced.duration_ms - sum(self.user_waits_ms[:-1]))
-        return self.duration_ms and max(0, self.duration_ms - sum(self.user_waits_ms))
+        not_its_own = self.overhead_ms + sum(self.user_waits_ms)
+        return self.duration_ms and max(0, self.duration_ms - not_its_own)
 
     def _known_tools(self) -> list[ToolDefinition]:
         named = {name: ToolDefinition(name) for name in self.task.rules.tools}
