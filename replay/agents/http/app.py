@@ -270,7 +270,7 @@ class App:
         except (httpx2.InvalidURL, httpx2.LocalProtocolError, httpx2.TooManyRedirects) as error:
             raise SettingFault("url", f"the request cannot be sent: {error}. Check it.") from None
         except httpx2.RequestError as error:
-            raise NoReply(str(error), response and _reply_of(response, body)) from None
+            raise NoReply(str(error), _reply_of(response, body) if response else None) from None
         for cookie in self._client.cookies.jar:
             cookie.secure = False  # A deployed app is behind HTTPS, and this one is not.
         return _reply_of(response, body)

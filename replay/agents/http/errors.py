@@ -70,7 +70,7 @@ def _after(text: str, earlier: str) -> str:
 def provider_trouble(reply: Reply | None, log: Log, attempt: Attempt) -> ProviderTrouble | None:
     """Return the provider trouble behind a failed request, if the log or the reply shows one."""
     error = log.last_error
-    for text in filter(None, [error, reply and _own_words(reply)]):
+    for text in filter(None, [error, _own_words(reply) if reply else None]):
         if any(call.error and call.error in text for call in attempt.calls):
             return None  # It is a tool's refusal, which may have the words of an outage.
         if trouble := classify_error_text(text):

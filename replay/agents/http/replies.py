@@ -148,7 +148,7 @@ def values_at(root: Json, path: str) -> list[Json]:
     """Return the values at a dotted path. `-1` is a list's last item, and `*` is every item."""
     level = [root]
     for key in [] if path == "." else resolve_path(path.split("."), root):
-        inner = []
+        inner: list[Json] = []
         for node in level:
             if isinstance(node, dict):
                 inner += node.values() if key == "*" else [node[key]] if key in node else []

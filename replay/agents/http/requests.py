@@ -100,7 +100,7 @@ class Values:
             return filled
         items = []
         for at, item in filled.items():
-            whole = isinstance(template[at], str) and PLACEHOLDER.fullmatch(template[at])
+            whole = PLACEHOLDER.fullmatch(as_text(template[at]))
             is_spread = whole and whole["name"] in (*MESSAGE_LISTS, "reply")
             items += item if is_spread and isinstance(item, list) else [item]
         return items
