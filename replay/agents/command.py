@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import shutil
-import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +21,7 @@ from afterrun.replay.agents.diagnosis import (
 from afterrun.replay.sandbox.process import Launcher, ProcessResult
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
-from afterrun.sdk.trial import TRIAL_URL
+from afterrun.replay.trials.mcp_tools import connections
 
 _OUTAGE_STATUS = 75  # EX_TEMPFAIL
 # Shells and `env` exit with these statuses for a program that they cannot run.
@@ -58,7 +57,7 @@ class CommandAgent:
 
     def _converse(self, attempt: Attempt, url: str) -> tuple[Ending, ProviderTrouble | None]:
         """Run every turn, and return the ending with any provider trouble that it showed."""
-        job, time_left = attempt.agent_input() | {"mcp": _mcp_servers(url)}, self._launcher.timeout
+        job, time_left = attempt.agent_input() | {"mcp": connections(url)}, self._launcher.timeout
         while True:
             started, calls_before = time.monotonic(), len(attempt.calls)
             result = self._launch(job, url, time_left)
@@ -116,13 +115,3 @@ def _with_absolute_path(word: str, root: Path) -> str:
     # A bare word such as `test` in `npm run test` may be a folder's name only by chance.
     is_folder = os.path.isdir(root / path) and ("/" in path or path in (".", ".."))
     return f"{flag}{equals}{root / path}" if is_folder or os.path.isfile(root / path) else word
-
-
-def _mcp_servers(url: str) -> dict[str, Json]:
-    """Return the two ways for the agent's MCP client to reach the trial's tools."""
-    stdio = {
-        "command": sys.executable,
-        "args": ["-P", "-m", "afterrun.replay.trials.mcp_tools"],
-        "env": {TRIAL_URL: url},  # MCP clients do not pass their own variables on.
-    }
-    return {"http": {"url": f"{url}/mcp"}, "stdio": stdio}

@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 
 from anyio import CapacityLimiter, to_thread
 from starlette.applications import Starlette
@@ -15,7 +16,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
 
 from afterrun import webserver
 from afterrun.collector.attributes import mapping, text
@@ -25,7 +25,7 @@ from afterrun.model.transcript import ToolCall, ToolDefinition
 from afterrun.model.values import decoded, parse_json
 from afterrun.replay.tasks.task import offered_tools
 from afterrun.replay.trials.attempt import Attempt, Ending
-from afterrun.replay.trials.mcp_tools import http_app
+from afterrun.replay.trials.mcp_tools import HttpTransport, all_tools
 
 
 class TrialServer:
@@ -37,6 +37,7 @@ class TrialServer:
         # The default limit is 40 threads for all trials, and a slow tool or user holds one
         # throughout.
         self._threads = CapacityLimiter(math.inf)
+        self._mcp_transport = HttpTransport()
 
     @classmethod
     @contextmanager
@@ -48,6 +49,7 @@ class TrialServer:
                 Route("/{secret}/call", server._call, methods=["POST"]),
                 Route("/{secret}/tools", server._tools, methods=["GET"]),
                 Route("/{secret}/mcp", server._mcp, methods=["GET", "POST", "DELETE"]),
+                Route("/{secret}/mcp/give-up", server._give_up, methods=["POST"]),
                 Route("/{secret}/turn", server._turn, methods=["POST"]),
                 Route("/{secret}/give-up", server._give_up, methods=["POST"]),
                 Route("/{secret}{path:path}", server._telemetry, methods=["POST"]),
@@ -97,14 +99,10 @@ class TrialServer:
     async def _tools(self, request: Request) -> Response:
         return JSONResponse(list(map(asdict, _tools_of(self._attempt(request)))))
 
-    async def _mcp(self, request: Request) -> ASGIApp:
+    async def _mcp(self, request: Request) -> Response:
         attempt = self._attempt(request)
-        try:
-            return http_app(_tools_of(attempt), lambda *call: asdict(attempt.call(*call)))
-        except ImportError:
-            raise _fail_as_broken(
-                attempt, "the agent asked for MCP. Install afterrun[mcp]."
-            ) from None
+        give_up = partial(_fail_as_broken, attempt)
+        return await self._mcp_transport.serve(request, all_tools(attempt), give_up)
 
     async def _turn(self, request: Request) -> Response:
         answer = text(mapping(decoded((await request.body()).decode())), "answer")
