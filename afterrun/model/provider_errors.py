@@ -155,6 +155,18 @@ def classify_error_text(
     return _classify(_Evidence(classes, status or None, text, is_from_model))
 
 
+def error_in(body: object) -> object:
+    """Return the error that a reply or a streamed event holds, or None."""
+    match body:
+        case {"error": error} | {"response": {"error": error}} if error:
+            return error
+        case {"choices": [{"error": error}]}:  # OpenRouter uses this form.
+            return error
+        case {"type": "error"}:
+            return body
+    return None
+
+
 def classify_error_body(error: object) -> ProviderFailure | None:
     """Return the provider failure, if any, in an error that came with status 200. Such an error is
     taken for the server's fault, unless it blames the request.

@@ -182,6 +182,8 @@ class Config(Section):
         None
     )
     """MODULE:FUNCTION for a Python agent, or the settings of another kind."""
+    intercept: Literal["model"] | None = None
+    """With `model`, tool calls are answered at the model's API, and the tools need no marks."""
     simulated_user: UserSettings = UserSettings()
     live: list[Json] = [DEFAULTS]
     """The graders of live traces."""

@@ -16,6 +16,7 @@ from afterrun.project.app_settings import AppSettings
 from afterrun.project.settings import AgentSettings, Config, Project, RebuiltSettings
 from afterrun.replay.agents.command import CommandAgent
 from afterrun.replay.agents.http.adapter import HttpAgent
+from afterrun.replay.agents.intercepted import Interception
 from afterrun.replay.agents.python import PythonAgent
 from afterrun.replay.agents.rebuilt import RebuiltAgent
 from afterrun.replay.agents.simulated_user import WithSimulatedUser
@@ -44,8 +45,12 @@ def choose_agent(project: Project, config: Config, choice: AgentChoice) -> Agent
     """Return the adapter for the agent that the flags name, or else afterrun.yaml."""
     timeout = choice.timeout or config.timeout
     launcher = Launcher(project.root, config.env, timeout)
+    chosen = _agent_setting(config, choice)
+    is_rebuilt = isinstance(chosen, AgentSettings) and chosen.rebuilt
+    interception = Interception(launcher, config) if config.intercept and not is_rebuilt else None
+    launcher = interception.launcher if interception else launcher
     agent: AgentAdapter
-    match _agent_setting(config, choice):
+    match chosen:
         case str(name):
             agent = PythonAgent(name, launcher, config)
         case AppSettings() as app:
@@ -60,7 +65,7 @@ def choose_agent(project: Project, config: Config, choice: AgentChoice) -> Agent
                 "or pass --model to rebuild it from the trace."
             )
     return WithSimulatedUser(
-        agent,
+        interception.around(agent) if interception else agent,
         config,
         timeout,
         always_simulated=choice.simulate_user,

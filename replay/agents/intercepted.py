@@ -100,6 +100,8 @@ class Interception:
         stand_ins = _StandIns()
         for address, number in self._providers.plain_addresses().items():
             listener = self._servers.enter_context(webserver.listen("127.0.0.1", 0))
-            self._servers.enter_context(webserver.serving(partial(stand_ins.serve, number), listener))
+            self._servers.enter_context(
+                webserver.serving(partial(stand_ins.serve, number), listener)
+            )
             stand_ins.ports[address] = listener.getsockname()[1]
         return stand_ins

@@ -195,7 +195,7 @@ class _ToolLoop:
         started = time.time_ns()
         if mistake := self._mistake_in(call):
             call = replace(call, error=mistake, answered=True)
-            self._attempt.record_rejected_call(call)
+            self._attempt.record_other_call(call)
         else:
             answer = self._attempt.call(call.name, call.arguments)
             call = replace(call, result=answer.result, error=answer.error, answered=True)

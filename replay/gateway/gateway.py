@@ -124,7 +124,9 @@ class Gateway:
                 return request
             self._check_for_a_loop(exchange)
             offer = _offer(api, request)
-            ways_out = (self._owners.is_output(tool, offer) for tool in (offer.tools or {}).values())
+            ways_out = (
+                self._owners.is_output(tool, offer) for tool in (offer.tools or {}).values()
+            )
             # Frameworks stop forcing a tool after its call, unless the answer is a call too.
             if offer.forced and (offer.forced is not True or not any(ways_out)):
                 self._forced_at = self._forced_at or exchange.first_call_at
@@ -138,9 +140,13 @@ class Gateway:
             if self._is_closed or exchange.last:
                 return
             api.check(one.reply, self.unwrapped)
-            self.recording.add_model_call(period, api, one, lambda n: self._owners.own_name(n, offer))
+            self.recording.add_model_call(
+                period, api, one, lambda n: self._owners.own_name(n, offer)
+            )
             owners = [self._owners.of(call, offer) for call in one.calls]
-            results = [self._answer(exchange, *pair) for pair in zip(one.calls, owners, strict=True)]
+            results = [
+                self._answer(exchange, *pair) for pair in zip(one.calls, owners, strict=True)
+            ]
             one = replace(one, results=[result for result in results if result])
             if one.calls and not one.shown_calls:
                 exchange.hidden.append(one)
@@ -149,9 +155,13 @@ class Gateway:
             for call, owner in zip(one.calls, owners, strict=True):
                 if call.id not in one.hidden_ids and owner.kind != "output":
                     self._hand_over(call, owner)
-            prompts = [i for i in read_items(api.items(exchange.asked)) if i.message.role != "system"]
+            prompts = [
+                i for i in read_items(api.items(exchange.asked)) if i.message.role != "system"
+            ]
             with self._lock:
-                self.memory.add(Delivery(api, prompts[-1] if prompts else None, exchange.hidden, one))
+                self.memory.add(
+                    Delivery(api, prompts[-1] if prompts else None, exchange.hidden, one)
+                )
 
     def note_failure(self, exchange: Exchange, refusal: str | None) -> None:
         """Note an error of the provider. A `refusal` blames the request, which the gateway made."""
@@ -179,7 +189,7 @@ class Gateway:
                 self._forced_at,
             )
         for one in self._all_exchanges() if ending.kind != "timed out" else ():
-            # An agent that cancels a request, as a guardrail does, would have run none of its calls.
+            # An agent that cancels a request, as at a guardrail, would have run none of its calls.
             if one.state != "delivered" and one.first_call_at:
                 self.attempt.cast_doubt(
                     "a request to the model broke off after calls that the agent never saw. "

@@ -133,7 +133,7 @@ class Memory:
         self._check_summaries(items, set(found))
         # The provider keeps the hidden calls of a mixed reply, and waits for their results.
         if (earlier := self._threads.get(api.thread(request) or "")) and earlier.last.results:
-            restored[:0] = api.result_items(earlier.last)
+            restored = api.resumed(restored, earlier.last)
         return request if restored == sent else request | {api.items_key: restored}
 
     def _has_its_calls(self, delivery: Delivery, items: list[Item], at: int) -> bool:
@@ -203,7 +203,9 @@ class _Search:
         # Some local servers give every call the same id.
         shown = [(call.id, call.name) for call in delivery.last.shown_calls]
         calls = [(call.id, call.name) for call in item.message.calls]
-        return bool(item.ids & delivery.ids) and (not (calls and shown) or any(c in shown for c in calls))
+        return bool(item.ids & delivery.ids) and (
+            not (calls and shown) or any(c in shown for c in calls)
+        )
 
     def _by_both(self, delivery: Delivery, at: int) -> bool:
         return self._items[at].words in delivery.words and self._follows_prompt(delivery, at)

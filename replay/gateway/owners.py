@@ -76,7 +76,7 @@ class Owners:
         if not self._is_modelled(name) and self._leads_to_an_agent(call, tool):
             return Owner("own", name)
         if offer.tools is not None and call.name not in offer.tools:
-            # The agent deals with a made-up tool as it would in production. It might run a known one.
+            # The agent deals with a made-up tool as in production. A known one it might run.
             kind: Literal["rejected", "own"] = "rejected" if name in self._known else "own"
             return Owner(kind, name, f"there is no tool called {call.name}")
         if not isinstance(call.arguments, dict):

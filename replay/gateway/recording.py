@@ -26,6 +26,7 @@ from afterrun.model.values import dump_json
 from afterrun.replay.gateway.apis.protocol import Api, Round
 
 _ROOT_SPAN_ID = f"{1:016x}"
+_FINISHES = {"calls": "tool_calls", "filtered": "content_filter"}
 _HARNESS_KEYS = ("afterrun.harness", "gen_ai.agent.version", "service.version")
 
 
@@ -61,13 +62,16 @@ class Recording:
         self._model_calls: list[Span] = []
         self._tool_runs: list[tuple[Period, ToolCall, bool]] = []
 
-    def add_model_call(self, period: Period, api: Api, one: Round, name: Callable[[str], str]) -> None:
+    def add_model_call(
+        self, period: Period, api: Api, one: Round, name: Callable[[str], str]
+    ) -> None:
         """Record a round. `name` gives each tool the name that it has in the environment."""
         asked = read_request(one.request)
         answered = read_response(api.without(one.reply, {call.id for call in one.calls}))
         reply, used = answered.reply or RawMessage("assistant"), answered.usage or Usage()
         reply.calls += [ToolCall(call.name, call.arguments, id=call.id) for call in one.calls]
         tools = (api.offered(one.request) or {t.name: t for t in asked.tools}).values()
+        finish = answered.finish
         fields = {
             "input.messages": dump_json([_as_parts(raw, name) for raw in asked.inputs]),
             "output.messages": dump_json([_as_parts(reply, name)]),
@@ -75,7 +79,7 @@ class Recording:
             "request.model": asked.model,
             "response.model": answered.model,
             "response.id": answered.response_id,
-            "response.finish_reasons": answered.finish and [_FINISHES[answered.finish]],
+            "response.finish_reasons": finish and [_FINISHES.get(finish, finish)],
             "usage.input_tokens": used.input,
             "usage.output_tokens": used.output,
             "usage.cache_read.input_tokens": used.cache_read,
@@ -143,9 +147,6 @@ class Recording:
         attributes = {f"gen_ai.{key}": value for key, value in fields.items() if value is not None}
         span_id = f"{next(self._numbers):016x}"
         return Span(self._trace_id, span_id, None, operation, period.start, period.last, attributes)
-
-
-_FINISHES = {"stop": "stop", "calls": "tool_calls", "length": "length", "filtered": "content_filter"}
 
 
 def _as_parts(raw: RawMessage, name: Callable[[str], str]) -> Attributes:

@@ -55,7 +55,9 @@ class Relay:
 
     async def serve(self, target: str, scope: Scope, receive: Receive, send: Send) -> None:
         """Answer a request for NUMBER/PATH, where the number is a provider's."""
-        if scope["type"] == "websocket" or b"websocket" in dict(scope["headers"]).get(b"upgrade", b""):
+        if scope["type"] == "websocket" or b"websocket" in dict(scope["headers"]).get(
+            b"upgrade", b""
+        ):
             refusal = self._give_up(f"the agent reaches its model by a WebSocket. {_COVERED}")
             is_http = scope["type"] == "http"
             await (_Reply(send).finish(refusal) if is_http else send({"type": "websocket.close"}))
@@ -169,7 +171,9 @@ class _Rounds:
                 reply, response = self._read(response, asking)
             if reply is not None:
                 one, pauses = Round(body, reply, exchange.api.calls(reply)), iter(_RETRY_SECONDS)
-                take = partial(self._gateway.take_reply, exchange, one, response.content, asking.period)
+                take = partial(
+                    self._gateway.take_reply, exchange, one, response.content, asking.period
+                )
                 await _in_thread(take)
             # Once the reply has begun, the agent's client can no longer retry for itself.
             elif self._reply.has_begun and asking.is_outage and (pause := next(pauses, 0)):
@@ -189,18 +193,24 @@ class _Rounds:
             headers.pop("idempotency-key", None)
         return httpx2.Request("POST", request.url, headers=headers, content=dump_json(body))
 
-    def _read(self, response: httpx2.Response, asking: Asking) -> tuple[Body | None, httpx2.Response]:
+    def _read(
+        self, response: httpx2.Response, asking: Asking
+    ) -> tuple[Body | None, httpx2.Response]:
         """Return the model's reply, or else None with an error response that holds no call."""
         api, content = self._exchange.api, response.content
         is_stream = streams.is_stream(content)
         try:
-            events = streams.read_events(content) if is_stream else [streams.read_object(response.text)]
+            events = (
+                streams.read_events(content) if is_stream else [streams.read_object(response.text)]
+            )
         except ValueError:
             events = []
         if error := next(filter(None, map(error_in, events)), None):
             asking.note_error(error)
             event = api.error_event(mapping(error) or {"message": error})
-            written = streams.write_events([event], api.names_events) if is_stream else dump_json(event)
+            written = (
+                streams.write_events([event], api.names_events) if is_stream else dump_json(event)
+            )
             return None, _with_content(response.headers, written)
         reply = api.joined(events) if is_stream else next(iter(events), None)
         if reply is None:
@@ -289,7 +299,10 @@ def _decoded(content: bytes, encoding: str | None) -> bytes:
         plain = httpx2.Response(200, headers={"content-encoding": str(encoding)}, content=content)
         if plain.content != content:
             return plain.content
-    raise Unsupported(f"the agent's request is compressed in a way that Afterrun cannot read ({encoding}). Turn that off")
+    raise Unsupported(
+        f"Afterrun cannot read the agent's request, which is compressed with {encoding}. "
+        "Turn its client's compression off"
+    )
 
 
 def _object_in(content: bytes) -> Body:

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
@@ -12,13 +12,15 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Literal
 
+from starlette.types import Receive, Scope, Send
+
 from afterrun.collector.assembly import assemble
 from afterrun.collector.attributes import text
 from afterrun.collector.steps import Prices
 from afterrun.model.grading import Episode
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition, Transcript, calls_in
-from afterrun.model.values import Json, resolve_path, split_path
+from afterrun.model.values import Json, as_text, resolve_path, split_path
 from afterrun.replay.simulators.protocol import Answer
 from afterrun.replay.simulators.records.expressions import look_up
 from afterrun.replay.simulators.records.results import copy_statuses, mark_statuses
@@ -72,6 +74,8 @@ class Attempt:
         self.doubt: tuple[int, str] | None = None
         """After how many messages the trial first differed from production, and how."""
         self.warnings: list[str] = []
+        self.gateway: Callable[[str, Scope, Receive, Send], Awaitable[None]] | None = None
+        """Under `intercept`, it serves the requests for a path at the agent's provider."""
         self._call_times: list[tuple[float, int]] = []
         self._prices = prices
         self._lock = threading.Lock()
@@ -96,9 +100,14 @@ class Attempt:
             self.environment.notice(call)
             self._add(call)
 
-    def record_rejected_call(self, call: ToolCall) -> None:
-        """Record a call that was too malformed to reach a tool."""
+    def record_other_call(self, call: ToolCall) -> None:
+        """Record a call that did not reach the environment, such as a handoff or a malformed one.
+
+        The ids in its result count as known.
+        """
         with self._lock:
+            if call.result is not None:
+                self.environment.notice(as_text(call.result))
             self.messages.append(Message("assistant", tool_calls=[call]))
 
     def cast_doubt(self, reason: str, at: float | None = None) -> None:
@@ -158,10 +167,12 @@ class Attempt:
         earlier, served = Attempt(self.task), set(map(id, self.calls))
         for message in self.messages[1:length]:
             call = message.tool_calls[0] if message.tool_calls else None
-            if call is None or id(call) not in served:
+            if call is None:
                 earlier.messages.append(message)
                 if message.role == "user":
                     earlier.environment.notice(message.content or "")
+            elif id(call) not in served:
+                earlier.record_other_call(call)
             elif self.task.rules[call.name].real:
                 earlier.record_real_call(call)
             else:

@@ -15,7 +15,8 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.routing import Mount, Route
+from starlette.types import Receive, Scope, Send
 
 from afterrun import webserver
 from afterrun.collector.attributes import mapping, text
@@ -52,6 +53,7 @@ class TrialServer:
                 Route("/{secret}/mcp/give-up", server._give_up, methods=["POST"]),
                 Route("/{secret}/turn", server._turn, methods=["POST"]),
                 Route("/{secret}/give-up", server._give_up, methods=["POST"]),
+                Mount("/{secret}/model", server._model),
                 Route("/{secret}{path:path}", server._telemetry, methods=["POST"]),
             ]
             with webserver.serving(Starlette(routes=routes), listener):
@@ -103,6 +105,13 @@ class TrialServer:
         attempt = self._attempt(request)
         give_up = partial(_fail_as_broken, attempt)
         return await self._mcp_transport.serve(request, all_tools(attempt), give_up)
+
+    async def _model(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Pass a request for the agent's provider to the trial's gateway."""
+        attempt = self._attempts.get(scope["path_params"]["secret"])
+        if not (attempt and attempt.gateway):
+            raise HTTPException(404, "no trial is running here")
+        await attempt.gateway(scope["raw_path"].decode().split("/", 3)[3], scope, receive, send)
 
     async def _turn(self, request: Request) -> Response:
         answer = text(mapping(decoded((await request.body()).decode())), "answer")

@@ -107,7 +107,9 @@ class ChatCompletions(Api):
 
     def result_items(self, one: Round) -> list[Json]:
         if not _message(one.reply).get("tool_calls"):
-            return [{"role": "function", "name": r.call.name, "content": r.text} for r in one.results]
+            return [
+                {"role": "function", "name": r.call.name, "content": r.text} for r in one.results
+            ]
         return [{"role": "tool", "tool_call_id": r.call.id, "content": r.text} for r in one.results]
 
     def completed(self, items: list[Json], last: Round) -> list[Json]:

@@ -115,6 +115,11 @@ class Api(ABC):
         """Return the ids by which a later request can go on from this reply."""
         return []
 
+    def resumed(self, items: list[Json], last: Round) -> list[Json]:
+        """Return the items that go on from a stored reply, with its hidden calls' results."""
+        order = [call.id for call in last.calls]
+        return in_order(items, self.result_items(last), order, lambda one: one.get("call_id"))
+
     # Replies
 
     @abstractmethod

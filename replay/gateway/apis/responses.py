@@ -34,7 +34,9 @@ class Responses(Api):
         return list(sequence(given))
 
     def prepared(self, request: Body, allowed: Collection[str]) -> Body:
-        servers = [tool.get("server_label") for tool in _tools(request) if tool.get("type") == "mcp"]
+        servers = [
+            tool.get("server_label") for tool in _tools(request) if tool.get("type") == "mcp"
+        ]
         refuse_hosted_servers(servers, allowed)
         # A reply in the background would reach the agent by another route, with its calls.
         return {key: value for key, value in request.items() if not key.startswith("background")}
@@ -72,7 +74,9 @@ class Responses(Api):
             AskedCall(
                 str(item.get("call_id")),
                 str(item.get("name")),
-                {"input": item["input"]} if "input" in item else arguments_in(item.get("arguments")),
+                {"input": item["input"]}
+                if "input" in item
+                else arguments_in(item.get("arguments")),
                 item,
             )
             for item in _output(reply)
@@ -145,7 +149,7 @@ class Responses(Api):
         kinds = [str(mapping(item).get("type")) for item in items]
         at = next((n for n, kind in enumerate(kinds) if kind.endswith("_output")), len(items))
         calls = in_order(items[:at], list(hidden), order, id_of)
-        return calls + in_order(items[at:], self.result_items(last), order, id_of)
+        return calls + self.resumed(items[at:], last)
 
 
 def _tools(request: Body) -> list[Body]:

@@ -38,8 +38,8 @@ _HEADER = """\
 """
 _KEY_ORDER = [
     *_VERBS,
-    *("simulator", "real", "key", "where", "implied", "searches", "sorted_by", "limit"),
-    "limit_argument",
+    *("simulator", "real", "sub_agent", "key", "where", "implied", "searches", "sorted_by"),
+    *("limit", "limit_argument"),
     *("per_user", "when", "refuses", "may_refuse", "untested", "sets", "appends", "removes"),
     *("edits", "also", "unexplained", "ignores", "fields", "links", "each", "returns"),
     *("not_found", "learned"),
@@ -171,6 +171,8 @@ class Rule(Access):
     simulator: str = ""
     """The name of a simulator that answers the tool, in place of this rule."""
     real: bool = False
+    sub_agent: bool = False
+    """Whether the tool only asks another agent, whose own calls the environment answers."""
     implied: dict[str, Template] = {}
     """Fields that follow from the call's arguments, though the result does not show them."""
     searches: str | None = None

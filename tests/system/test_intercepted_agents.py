@@ -1,0 +1,114 @@
+"""Agents that know nothing of Afterrun run under `intercept: model`. The model is scripted."""
+
+import shutil
+
+import pytest
+
+from helpers import EXAMPLE, NEW, ROOT, link_node_packages
+from scripted_model import PRICES
+from scripted_provider import THOUGHT, scripted_provider
+from trials import LOOK, MOVED, SEED, write
+
+MOVE = write(NEW)
+
+
+@pytest.fixture
+def shop(project):
+    shutil.copytree(ROOT / "tests/unchanged_agents", project.root, dirs_exist_ok=True)
+    project.write("evals/tools.yaml", (EXAMPLE / "evals/tools.yaml").read_text())
+    return project
+
+
+def run(project, agent, model, status=0, **task):
+    """Run one trial, and return its transcript's row and what the model saw."""
+    project.write("afterrun.yaml", {"agent": agent, "intercept": "model", "prices": PRICES})
+    task = {"input": "Move A-100.", "seed": SEED, "graders": [MOVED]} | task
+    project.write("evals/tasks/t.yaml", task)
+    with scripted_provider(model) as provider:
+        project.run("run", "-k", 1, env=provider.variables, status=status)
+    assert provider.refusals == []
+    [row] = project.sql("select * from transcripts")
+    assert (row["llm_calls"], row["input_tokens"]) == (len(provider.seen), 900 * len(provider.seen))
+    assert row["cost_usd"] == pytest.approx(0.01 * len(provider.seen))
+    return row, provider.seen
+
+
+def calls(project):
+    return [row["name"] for row in project.sql("select name from tool_calls order by seq")]
+
+
+def plain(seen):
+    if seen.said == "Thanks." or "update_address" in seen.results:
+        return ("final_result", {"text": "Done."}) if "final_result" in seen.tools else "Done."
+    return [THOUGHT, MOVE] if seen.results else [THOUGHT, "Let me look.", LOOK]
+
+
+@pytest.mark.parametrize(
+    "agent", ["on_pydantic_ai:typed", "on_pydantic_ai:streamed", "on_langgraph:answer"]
+)
+@pytest.mark.parametrize("turns", [[], ["Thanks."]], ids=["one turn", "two turns"])
+def test_an_agent_that_sends_spans_has_each_call_and_token_once(shop, agent, turns):
+    row, seen = run(shop, agent, plain, turns=turns)
+    assert calls(shop) == ["get_order", "update_address"]
+    assert (row["final_message"], row["system_prompt"]) == ("Done.", "You help with orders.")
+    assert seen[-1].outline.startswith(
+        "user assistant call:get_order result:get_order call:update_address result:update_address"
+    )
+    assert row["service"] and row["session_id"]
+
+
+def test_handoffs_and_sub_agents_run_and_their_tools_do_not(shop):
+    def model(seen):
+        if seen.said == "Thanks.":
+            return "You are welcome."
+        if seen.system == "Clerk.":
+            return "Moved." if seen.results else MOVE
+        if seen.system == "Orders.":
+            return "Done." if "ask_clerk" in seen.results else ("ask_clerk", {"input": "Move it."})
+        return [THOUGHT, LOOK, ("transfer_to_orders", {})]
+
+    run(shop, "on_openai_agents:answer", model)
+    assert calls(shop) == ["get_order", "transfer_to_orders", "ask_clerk", "update_address"]
+    shutil.rmtree(shop.root / ".afterrun")
+    _, seen = run(shop, "on_openai_agents:answer", model, turns=["Thanks."])
+    assert seen[-1].outline == (
+        "user call:get_order call:transfer_to_orders result:get_order result:transfer_to_orders "
+        "call:ask_clerk result:ask_clerk assistant user"
+    )
+
+
+def test_an_agent_with_marks_works_too(shop):
+    shop.write(
+        "marked.py",
+        """
+        import afterrun, shop
+        from pydantic_ai import Agent
+
+        look, move = map(afterrun.tool, (shop.get_order, shop.update_address))
+
+        def answer(message):
+            look("A-100")
+            return Agent("openai-chat:scripted", tools=[look, move]).run_sync(message).output
+        """,
+    )
+    run(shop, "marked:answer", plain)
+    assert calls(shop) == ["get_order", "get_order", "update_address"]
+
+
+@pytest.mark.parametrize("sdk", ["chat", "responses", "messages", "ai"])
+def test_typescript_agents(shop, sdk):
+    def model(seen):
+        if seen.said == "Thanks." or "update_address" in seen.results:
+            return "Done."
+        return [THOUGHT, "Moving.", MOVE, ("transfer_to_billing", {})] if seen.results else LOOK
+
+    link_node_packages(shop.root)
+    shop.write("package.json", {"type": "module"})
+    command = [str(shop.root / "node_modules/.bin/tsx"), "agent.ts", sdk]
+    row, seen = run(shop, {"command": command}, model, turns=["Thanks."])
+    assert row["final_message"] == "Done."
+    assert seen[2].outline == (
+        "user call:get_order result:get_order assistant call:update_address "
+        "call:transfer_to_billing result:update_address result:transfer_to_billing"
+    )
+    assert seen[3].outline.count("call:update_address") <= 1
