@@ -28,7 +28,7 @@ def cli() -> None:
 
 
 for command in (
-    *(start.init, start.serve, start.status, start.demo),
+    *(start.init, start.try_, start.serve, start.status, start.demo),
     *(storage.import_, storage.grade, storage.forget),
     *(storage.backup, storage.restore, storage.migrate),
     *(reading.failures, reading.show, reading.trend, reading.sql, reading.mcp),

@@ -174,7 +174,7 @@ def print_explanation(found: "Explanation", with_history: bool, with_grades: boo
             say(f"  {line}")
     if transcript.history and with_history:
         _print_heading("Earlier turns")
-        print_table(None, _message_rows(transcript.history, []))
+        print_messages(transcript.history)
     _print_heading("Conversation")
     system = (
         [("system", one_line(transcript.system_prompt, 300))] if transcript.system_prompt else []
@@ -196,6 +196,10 @@ def print_explanation(found: "Explanation", with_history: bool, with_grades: boo
         _print_heading("Warnings")
         for warning in transcript.warnings:
             say(one_line(warning))
+
+
+def print_messages(messages: list[Message]) -> None:
+    print_table(None, _message_rows(messages, []))
 
 
 def _print_heading(text: str) -> None:

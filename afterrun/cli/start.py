@@ -1,14 +1,16 @@
-"""The commands for getting started: `init`, `serve`, `status` and `demo`.
+"""The commands for getting started: `init`, `try`, `serve`, `status` and `demo`.
 
 The demo runs the real commands on a temporary copy of the bundled example.
 """
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
@@ -21,6 +23,7 @@ import click
 from afterrun.cli.common import (
     Command,
     format_option,
+    note,
     open_api,
     print_json,
     print_table,
@@ -34,10 +37,16 @@ from afterrun.model.values import one_line, pluralize, short_id
 if TYPE_CHECKING:
     from afterrun.api.monitoring import Status
 
-_STARTING_CONFIG = """\
-# The function that `afterrun run` tests. It takes the user's message and returns the answer.
-# agent: my_package.agent:answer
-
+_AGENT_COMMENT = '# The agent that `afterrun run` tests. Check it with `afterrun try "Hello"`.\n'
+_AGENT_EXAMPLES = """\
+# agent: my_package.agent:answer    # a function that takes the message and returns the answer
+# agent:                            # or a web app
+#   start: [python, app.py, --port, "{port}"]
+#   url: http://127.0.0.1:{port}/chat
+#   body: {message: "{input}", conversation: "{session}"}
+#   answer: reply.text
+"""
+_STARTING_GRADERS = """
 # The graders of every live trace. `afterrun promote` copies them into each new task.
 live:
   - defaults    # crashes, empty answers, false claims, loops, invalid arguments, tool errors
@@ -85,6 +94,12 @@ In an OpenTelemetry Collector, add this exporter and list it in the traces and l
 `afterrun status` then says what has arrived, and `afterrun failures` what failed a grader.
 The web page at http://127.0.0.1:4318 shows both, and has the lines for each framework."""
 
+_NO_ANSWER = {
+    "crashed": "the agent crashed: ",
+    "timed out": "the agent timed out: ",
+    "outage": "",
+    "broken": "",
+}
 _PORT = click.IntRange(0, 65535)
 
 _DEMO_CUSTOMERS = 12
@@ -98,14 +113,80 @@ _DEMO_TREND_QUERY = (
 
 @click.command(cls=Command)
 def init() -> None:
-    """Write a starting afterrun.yaml here, and show how to send traces."""
+    """Write a starting afterrun.yaml here, and show how to send traces.
+
+    It proposes the `agent` entry from the project's files, and runs none of them.
+    """
+    from afterrun.workflows.proposal.propose import propose
+
+    path = Path("afterrun.yaml")
+    if path.exists() and re.search(rb"^\W?agent\W?:", path.read_bytes(), re.MULTILINE):
+        say("afterrun.yaml is already here, and was left as it is.")
+        say(_NEXT_STEPS)
+        return
+    proposal = propose(Path.cwd())
     try:
-        with Path("afterrun.yaml").open("x", encoding="utf-8") as file:
-            file.write(_STARTING_CONFIG)
+        with path.open("x", encoding="utf-8") as file:
+            file.write(_AGENT_COMMENT + (proposal.text or _AGENT_EXAMPLES) + _STARTING_GRADERS)
         say("Wrote afterrun.yaml.")
+        verb = "It now has"
     except FileExistsError:
         say("afterrun.yaml is already here, and was left as it is.")
+        verb = "You could add"
     say(_NEXT_STEPS)
+    if proposal.settings:
+        say(f"\nThe agent seems to be {proposal.found}. {verb}:\n")
+        say(textwrap.indent(proposal.text.rstrip(), "  "))
+    else:
+        say("\nNo agent was found here. To run trials, fill in `agent` in afterrun.yaml.")
+    _print_section("Not sure of", proposal.doubts)
+    say('\nTry the agent with one message:\n\n  afterrun try "Hello"')
+
+
+@click.command("try", cls=Command)
+@click.argument("message")
+@click.option("--then", metavar="MESSAGE", multiple=True, help="A later message of the user's.")
+@click.option("--task", metavar="TASK", help="Answer tool calls from this task's environment.")
+@click.option("--agent", metavar="MODULE:FUNCTION", help="In place of afterrun.yaml's.")
+@click.option("--timeout", type=click.IntRange(1), help="Seconds for the trial.")
+@format_option()
+def try_(
+    message: str,
+    then: tuple[str, ...],
+    task: str | None,
+    agent: str | None,
+    timeout: int | None,
+    output_format: str,
+) -> int:
+    """Send the agent one message in a trial, and show what it did.
+
+    It needs no task and no trace, and stores nothing. Exits with 0 if the agent answered, and
+    with 2 if it did not.
+    """
+    from afterrun.cli.reading import print_messages
+    from afterrun.project.settings import Project
+    from afterrun.replay.agents import AgentChoice
+    from afterrun.workflows.try_agent import try_agent
+
+    if not all(text.strip() for text in (message, *then)):
+        raise click.UsageError("A message is empty.")
+    tried = try_agent(Project.find(), [message, *then], AgentChoice(agent, timeout), task)
+    ending, transcript = tried.ending, tried.transcript
+    problem = None if ending.kind == "answered" else f"{_NO_ANSWER[ending.kind]}{ending.text}"
+    if output_format == "json":
+        keys = ("name", "arguments", "result", "error")
+        calls = [{key: getattr(call, key) for key in keys} for call in transcript.tool_calls]
+        answer = transcript.final_message
+        print_json({"answer": answer, "calls": calls, "error": problem, "advice": tried.advice})
+    else:
+        print_messages(transcript.messages)
+        if not problem:
+            calls_made = pluralize(len(transcript.tool_calls), "tool call")
+            say("\n", styled(f"The agent answered, after {calls_made}.", "bold green"))
+        _print_section("Next", tried.advice)
+    if problem:
+        note(f"error: {problem}")
+    return 2 if problem else 0
 
 
 @click.command(cls=Command)

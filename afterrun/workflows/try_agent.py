@@ -1,0 +1,91 @@
+"""The workflow of `afterrun try`: one trial of a message, which is neither graded nor stored."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from afterrun.errors import AfterrunError
+from afterrun.model.transcript import Transcript
+from afterrun.model.values import Json
+from afterrun.project.settings import Project
+from afterrun.project.yaml_files import YamlFile
+from afterrun.replay.agents import AgentChoice, choose_agent
+from afterrun.replay.simulators.registry import load_rules
+from afterrun.replay.tasks.task import Task, find_tasks
+from afterrun.replay.trials.attempt import Attempt, Ending
+from afterrun.replay.trials.server import TrialServer
+
+# These keys of a task belong to its own conversation.
+_NOT_BORROWED = ("history", "user", "graders", "reference")
+
+
+@dataclass(frozen=True)
+class Tryout:
+    """What came of trying the agent."""
+
+    ending: Ending
+    transcript: Transcript
+    advice: list[str]
+    """What the user should know, or change."""
+
+
+def try_agent(
+    project: Project, messages: Sequence[str], choice: AgentChoice, like_task: str | None
+) -> Tryout:
+    """Send the messages to the agent in one trial.
+
+    The environment is that of `like_task`, or else an empty one, in which a tool call is a gap.
+    Either way, no tool runs that would not run in `afterrun run`.
+    """
+    config = project.config()
+    if not (choice.agent or config.agent):
+        raise AfterrunError(
+            "no agent to try. `afterrun init` proposes the `agent` entry for afterrun.yaml."
+        )
+    task = _task(project, messages, like_task)
+    agent = choose_agent(project, config, choice)
+    with TrialServer.start() as server, closing(agent):
+        agent.check(server.url, [task], task.tool_names - set(config.unwrapped))
+        attempt = Attempt(task, config.prices)
+        with closing(attempt.environment), server.hosting(attempt) as url:
+            ending = agent.run_trial(attempt, url)
+    has_answered = ending.kind == "answered"
+    transcript = attempt.episode(ending.text if has_answered else None).transcript
+    return Tryout(ending, transcript, _advice(attempt, ending, transcript, like_task))
+
+
+def _task(project: Project, messages: Sequence[str], like_task: str | None) -> Task:
+    own: dict[str, Json] = {"input": messages[0], "turns": list(messages[1:])}
+    if like_task is None:
+        file = YamlFile(project.tasks_dir / "try.yaml", own)
+        return Task.of(file, load_rules(project.rules_path))
+    task, *others = find_tasks(project, [like_task])
+    if others:
+        raise AfterrunError(f"--task {like_task} names several tasks. Name one.")
+    borrowed = {key: value for key, value in task.file.data.items() if key not in _NOT_BORROWED}
+    borrowed["recorded"] = (borrowed.get("recorded") or {}) | {"replies": []}
+    return Task.of(YamlFile(task.file.path, borrowed | own), task.rules)
+
+
+def _advice(attempt: Attempt, ending: Ending, seen: Transcript, like_task: str | None) -> list[str]:
+    advice = []
+    if ending.kind == "timed out":
+        advice.append("If the agent needs longer, raise `timeout` in afterrun.yaml.")
+    elif ending.kind == "outage":
+        advice.append("Try again later, or check the provider's address.")
+    elif ending.kind == "crashed":
+        advice.append(
+            "If it does not crash elsewhere, it may lack a variable. A trial gets the keys of its "
+            "model's provider, and the variables that afterrun.yaml lists under `env`."
+        )
+    elif ending.kind == "answered" and not ending.text:
+        advice.append("The answer is empty. For a web app, check `agent.answer` in afterrun.yaml.")
+    if attempt.first_gap is not None and not like_task:
+        tool = attempt.calls[attempt.first_gap].name
+        advice.append(
+            f"The real {tool} did not run, and Afterrun has no data to answer it with. A task "
+            "brings that data: make one with `afterrun promote`, and pass it with --task."
+        )
+    if attempt.doubt:
+        advice.append(f"The trial differed from production: {attempt.doubt[1]}.")
+    return advice + seen.warnings
