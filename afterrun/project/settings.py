@@ -164,6 +164,10 @@ def _checked_agent(value: Json) -> Json:
     return AppSettings.model_validate(value)
 
 
+def _as_list(value: Json) -> Json:
+    return [value] if isinstance(value, str) else [] if value is None else value
+
+
 class UserSettings(Section):
     """`simulated_user`: the model that plays the user in a conversation."""
 
@@ -182,8 +186,8 @@ class Config(Section):
         None
     )
     """MODULE:FUNCTION for a Python agent, or the settings of another kind."""
-    intercept: Literal["model"] | None = None
-    """With `model`, tool calls are answered at the model's API, and the tools need no marks."""
+    intercept: Annotated[list[Literal["model", "mcp"]], BeforeValidator(_as_list)] = []
+    """Where tool calls are answered with no marks: at the model's API, or as MCP servers."""
     simulated_user: UserSettings = UserSettings()
     live: list[Json] = [DEFAULTS]
     """The graders of live traces."""

@@ -46,8 +46,8 @@ def choose_agent(project: Project, config: Config, choice: AgentChoice) -> Agent
     timeout = choice.timeout or config.timeout
     launcher = Launcher(project.root, config.env, timeout)
     chosen = _agent_setting(config, choice)
-    is_rebuilt = isinstance(chosen, AgentSettings) and chosen.rebuilt
-    interception = Interception(launcher, config) if config.intercept and not is_rebuilt else None
+    intercepted = [] if isinstance(chosen, AgentSettings) and chosen.rebuilt else config.intercept
+    interception = Interception(launcher, config) if "model" in intercepted else None
     launcher = interception.launcher if interception else launcher
     agent: AgentAdapter
     match chosen:
