@@ -123,7 +123,8 @@ def _propose_app(
     folders = [] if is_python else PurePosixPath(route.file).parents
     folder = next((str(f) for f in folders if (root / f / "package.json").is_file()), ".")
     starts = list(commands.declared_starts(root, folder, is_python))
-    apps = sorted(python.apps(), key=lambda app: -len(os.path.commonprefix([app.file, route.file])))
+    around = {Path(route.file), *Path(route.file).parents}
+    apps = sorted(python.apps(), key=lambda a: -len(around & {Path(a.file), *Path(a.file).parents}))
     if is_python and apps:
         starts.append(commands.python_start(apps[0], root))
     elif is_python is False and (listening := commands.node_start(own)):

@@ -146,7 +146,7 @@ def _message_field(fields: list[Field]) -> Field | None:
 
 
 def _is_messages(one: Field) -> bool:
-    return words(one.name)[-1:] == ["messages"] or (one.is_list and one.name == "input")
+    return words(one.name)[-1:] == ("messages",) or (one.is_list and one.name == "input")
 
 
 def _is_session(name: str) -> bool:
