@@ -43,6 +43,7 @@ class Exchange:
     request: Body
     """The request with the hidden calls of earlier exchanges put back."""
     state: Literal["open", "broken off", "delivered"] = "open"
+    tries: int = 1
     hidden: list[Round] = field(default_factory=list)
     last: Round | None = None
     """The round whose reply goes to the agent."""
@@ -102,7 +103,7 @@ class Gateway:
             if earlier is None and is_retry and len(alike) == 1:
                 earlier = alike[0]
             if earlier:
-                earlier.asked, earlier.state = asked, "open"
+                earlier.asked, earlier.state, earlier.tries = asked, "open", earlier.tries + 1
                 earlier.request = request | _restored_part(api, earlier.request)
                 return earlier
             if any(one.has_written and one.state == "delivered" for one in alike):
@@ -113,6 +114,11 @@ class Gateway:
             exchange.request = self.memory.restored(api, request)
             alike.append(exchange)
             return exchange
+
+    def restored(self, api: Api, request: Body) -> Body:
+        """Return a request that asks for no reply, with its hidden calls put back."""
+        with self._lock:
+            return self.memory.restored(api, request)
 
     def next_request(self, exchange: Exchange) -> Body | None:
         """Return what to ask the model next, or None if the reply for the agent is there."""
@@ -214,7 +220,7 @@ class Gateway:
             self.attempt.record_other_call(made := replace(made, error=owner.remark))
             result = Result(call, f"Error: {owner.remark}", True)
         else:
-            answer = self.attempt.call(owner.tool, call.arguments)
+            answer = self.attempt.call(owner.tool, call.arguments, self._owners.advice(owner.tool))
             made.result, made.error = answer.result, answer.error
             exchange.has_written |= self.attempt.task.rules.may_write(made)
             if owner.remark:

@@ -7,11 +7,12 @@ allows it. Every other call goes to the environment, where an unknown tool is a 
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 from afterrun.collector.attributes import mapping
 from afterrun.collector.conversation import is_answer_tool
-from afterrun.model.naming import is_handoff, words
+from afterrun.model.naming import is_handoff, suggests_action, words
 from afterrun.model.transcript import ToolCall, ToolDefinition, calls_in
 from afterrun.model.values import Json, as_text
 from afterrun.replay.gateway.apis.protocol import AskedCall
@@ -26,7 +27,9 @@ _SUB_AGENT_SCHEMA = "AgentAsToolInput"
 _OUTPUT_NAME = re.compile(r"json|json_tool_call|extract(-\d+)?|StructuredOutput")
 _OUTPUT_DESCRIPTION = "The final response which ends this conversation"
 _OUTPUT_RECEIPT = re.compile(r"Returning structured response|Final result processed")
-_CLASS_NAME = re.compile(r"([A-Z][a-z\d]*)+")
+_CLASS_NAME = re.compile(r"[A-Z][A-Za-z\d]*")
+_ANSWER_WORDS = {"answer", "result", "response", "output", "summary", "verdict"}
+_LIST_IT = "list it under `unwrapped` in afterrun.yaml"
 _SURE_PREFIX_END = ("__", ".", "/", ":")
 
 
@@ -61,7 +64,8 @@ class Owners:
     def __init__(self, task: Task, unwrapped: Collection[str]) -> None:
         self._rules, self._unwrapped = task.rules, unwrapped
         recordings = [call.as_call() for call in task.spec.recordings]
-        self._recorded = [*task.recorded_calls, *recordings, *calls_in(task.history)]
+        self._run = task.recorded_calls
+        self._recorded = [*self._run, *recordings, *calls_in(task.history)]
         self._known = task.tool_names.union(unwrapped, (call.name for call in self._recorded))
 
     def of(self, call: AskedCall, offer: Offer) -> Owner:
@@ -81,7 +85,7 @@ class Owners:
             return Owner(kind, name, f"there is no tool called {call.name}")
         if not isinstance(call.arguments, dict):
             return Owner("rejected", name, "the arguments are not a JSON object")
-        return Owner("environment", name, self._doubt(name))
+        return Owner("environment", name, self._doubt(name, offer))
 
     def own_name(self, name: str, offer: Offer) -> str:
         """Return a tool's name without the prefix that a framework gives an MCP server's tools.
@@ -113,16 +117,20 @@ class Owners:
             return True
         if results := self._results_of(tool.name):
             return all(_OUTPUT_RECEIPT.match(as_text(result)) for result in results)
-        if self._rules[tool.name].returns is not None:
+        rule, is_class = self._rules[tool.name], bool(_CLASS_NAME.fullmatch(tool.name))
+        if not rule.is_empty:
             return False
         # Frameworks force the call, and name the tool after the class of the answer.
+        if _OUTPUT_NAME.fullmatch(tool.name) or (is_class and offer.forced in (True, tool.name)):
+            return True
         is_the_only_choice = offer.forced is True and len(offer.tools or ()) == 1
-        return (
-            offer.forced == tool.name
-            or is_the_only_choice
-            or bool(_OUTPUT_NAME.fullmatch(tool.name))
-            or (offer.forced is True and bool(_CLASS_NAME.fullmatch(tool.name)))
-        )
+        may_act = suggests_action(tool.name) and _ANSWER_WORDS.isdisjoint(words(tool.name))
+        was_run = rule.learned is not None
+        return (offer.forced == tool.name or is_the_only_choice) and not (may_act or was_run)
+
+    def advice(self, name: str) -> str | None:
+        """Return what to add to the message of a gap, if the tool may be the agent's own."""
+        return None if self._is_modelled(name) else f"If {name} is safe to run, {_LIST_IT}."
 
     def _is_modelled(self, name: str) -> bool:
         """Return whether the environment has state or code for a tool, whatever it is called."""
@@ -144,13 +152,23 @@ class Owners:
             bool(_HANDOFF_NAME.fullmatch(call.name)) and call.arguments == {}
         )
 
-    def _doubt(self, name: str) -> str | None:
-        is_to_a_person = _PEOPLE.intersection(words(name))
-        if self._is_modelled(name) or is_to_a_person or not _HANDOFF_NAME.fullmatch(name):
+    def _doubt(self, name: str, offer: Offer) -> str | None:
+        """Return why a tool that the environment answers may lead to another agent after all.
+
+        It may if its name says so, or if the recorded agent had other tools after calling it.
+        """
+        if self._is_modelled(name) or _PEOPLE.intersection(words(name)):
+            return None
+        offered = {self.own_name(tool, offer) for tool in offer.tools or ()}
+        opens_tools = offer.tools is not None and any(
+            one.name == name and following.name not in offered
+            for one, following in pairwise(self._run)
+        )
+        if not (opens_tools or _HANDOFF_NAME.fullmatch(name)):
             return None
         return (
-            f"the environment answered {name}, which may be a handoff that the agent never saw. "
-            "If it is one, list it under `unwrapped` in afterrun.yaml"
+            f"the environment answered {name}, which may be a handoff or a sub-agent that never "
+            f"ran. If it is one, {_LIST_IT}"
         )
 
     def _results_of(self, name: str) -> list[Json]:

@@ -20,6 +20,10 @@ _Trouble = tuple[ProviderFailure, str]
 
 _KEY_HEADERS = ("authorization", "x-api-key", "api-key")
 _LONGEST_CAUSE = 1000
+_TRANSPORT = re.compile(
+    rb"host|connection|keep-alive|te|upgrade|http2-settings|expect|date|server|proxy-.*"
+    rb"|(content|transfer|accept)-encoding|content-(length|md5)"
+)
 
 
 @dataclass
@@ -114,7 +118,7 @@ async def send(
                     asking.heard_at = asking.period.seconds
         finally:
             await response.aclose()
-        headers = [pair for pair in response.headers.raw if not is_about_transport(pair[0])]
+        headers = passed_on(response.headers.raw)
         whole = httpx2.Response(response.status_code, headers=headers, content=b"".join(chunks))
     except httpx2.HTTPError as error:
         whole = failure(502, f"Afterrun could not reach {request.url.host}: {describe(error)}")
@@ -134,15 +138,9 @@ def failure(status: int, message: str) -> httpx2.Response:
     return httpx2.Response(status, json={"type": "error", "error": error})
 
 
-def is_about_transport(header: bytes) -> bool:
-    """Return whether a header describes one connection or encoding, and is not to be passed on."""
-    return bool(
-        re.fullmatch(
-            rb"host|connection|keep-alive|te|upgrade|expect|date|server|proxy-.*"
-            rb"|(content|transfer|accept)-encoding|content-(length|md5)",
-            header.lower(),
-        )
-    )
+def passed_on(headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+    """Return the headers that do not describe one connection or one encoding of the body."""
+    return [(name, value) for name, value in headers if not _TRANSPORT.fullmatch(name.lower())]
 
 
 def patience_of(headers: httpx2.Headers) -> float | None:

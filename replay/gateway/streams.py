@@ -1,6 +1,7 @@
-"""Reads and writes the server-sent events in which providers stream their replies."""
+"""Reads and writes the bodies of providers' replies: JSON, or a stream of server-sent events."""
 
 import re
+from contextlib import suppress
 
 from afterrun.model.values import dump_json, parse_json
 from afterrun.replay.gateway.apis.protocol import DONE, Body
@@ -15,7 +16,7 @@ def is_stream(content: bytes) -> bool:
 
 
 def read_events(content: bytes) -> list[Body]:
-    """Return the events of a stream, or raise ValueError if one is not a JSON object."""
+    """Return the events of a stream. There are none if one is not JSON, as after a cut."""
     events: list[Body] = []
     data: list[str] = []
     for line in [*_LINE_END.split(content.decode("utf-8-sig", "replace")), ""]:
@@ -24,7 +25,9 @@ def read_events(content: bytes) -> list[Body]:
             data.append(value.removeprefix(" "))
         elif not line:
             if written := "\n".join(data).strip():
-                events.append({DONE: True} if written == DONE else read_object(written))
+                if (event := {DONE: True} if written == DONE else _parsed(written)) is None:
+                    return []
+                events.append(event)
             data = []
     return events
 
@@ -39,8 +42,13 @@ def write_events(events: list[Body], named: bool) -> bytes:
     return "".join(lines).encode()
 
 
-def read_object(text: str) -> Body:
-    """Return a JSON object, or raise ValueError."""
-    if not isinstance(value := parse_json(text, any_depth=True), dict):
-        raise ValueError("it is not a JSON object")
-    return value
+def object_in(content: bytes) -> Body:
+    """Return the JSON object that a body holds, or else an empty one."""
+    return _parsed(content.decode("utf-8-sig", "replace")) or {}
+
+
+def _parsed(text: str) -> Body | None:
+    with suppress(ValueError):
+        value = parse_json(text, any_depth=True)
+        return value if isinstance(value, dict) else None
+    return None

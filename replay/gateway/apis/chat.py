@@ -154,8 +154,8 @@ def _add_piece(whole: Body, piece: Body) -> None:
         if isinstance(value, dict):
             whole[key] = mapping(known)
             _add_piece(whole[key], value)
-        elif isinstance(value, str | list) and type(known) is type(value):
-            whole[key] = (known or value) if key in _WHOLE_FIELDS else known + value
+        elif isinstance(value, str | list) and known and type(known) is type(value):
+            whole[key] = known if key in _WHOLE_FIELDS else known + value
         elif value is not None:
             whole[key] = value
 
