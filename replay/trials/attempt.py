@@ -81,10 +81,12 @@ class Attempt:
         self._lock = threading.Lock()
         self._later_turns = iter(task.spec.turns)
 
-    def call(self, name: str, arguments: dict[str, Json]) -> Answer:
-        """Have the environment answer a tool call, and record both."""
+    def call(self, name: str, arguments: dict[str, Json], advice: str | None = None) -> Answer:
+        """Have the environment answer a tool call, and record both. `advice` is added to a gap."""
         with self._lock:
             answer = self.environment.call(name, arguments)
+            if answer.source == "gap" and advice:
+                answer = replace(answer, error=f"{answer.error}\n{advice}")
             if answer.source == "gap" and self.first_gap is None:
                 self.first_gap = len(self.calls)
             self.estimates += [_value_at(answer.result, path) for path in answer.estimated if path]
