@@ -217,7 +217,7 @@ def test_crashes_fail_and_outages_are_errors(project):
         name: status for name, (status, _) in expected.items()
     }
     assert all(words in ended[name]["reason"] for name, (_, words) in expected.items()), ended
-    assert ended["bug"]["reason"].endswith("KeyError: 'order'")
+    assert "KeyError: 'order' (at app.py:" in ended["bug"]["reason"]
 
 
 def test_an_app_that_never_answers_runs_out_of_time(project):

@@ -1,5 +1,6 @@
 """Puts together the settings that `afterrun init` proposes, and what it is unsure of."""
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -11,7 +12,6 @@ from pydantic import ValidationError
 
 from afterrun.model.values import Json
 from afterrun.project.app_settings import AppSettings
-from afterrun.project.yaml_files import compact, to_yaml
 from afterrun.replay.sandbox.providers import provider_variables
 from afterrun.workflows.proposal import commands, node_source
 from afterrun.workflows.proposal.python_source import PythonSource
@@ -60,10 +60,27 @@ class Proposal:
 
     @property
     def text(self) -> str:
-        settings = {key: compact(value) for key, value in self.settings.items()}
-        if isinstance(agent := self.settings.get("agent"), dict):
-            settings["agent"] = {key: compact(value) for key, value in agent.items()}
-        return to_yaml(settings) if settings else ""
+        """The settings as lines of YAML."""
+        lines = []
+        for key, value in self.settings.items():
+            if isinstance(value, dict):
+                lines += [f"{key}:", *(f"  {k}: {_written(v, True)}" for k, v in value.items())]
+            else:
+                lines.append(f"{key}: {_written(value, True)}")
+        return "".join(f"{line}\n" for line in lines)
+
+
+def _written(value: Json, is_alone: bool = False) -> str:
+    """Return a value as YAML on one line, with the few quotes that a person would use."""
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_written(k)}: {_written(v)}' for k, v in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_written, value))}]"
+    rest = r"[!-~]*\w" if is_alone else r"[\w./-]*"
+    is_plain = re.fullmatch(
+        rf"(?!(?:null|true|false|\.inf|\.nan)$)[-./]*[a-z](?:{rest})?", value, re.I
+    )
+    return str(value) if is_plain else json.dumps(value)
 
 
 def propose(root: Path) -> Proposal:

@@ -42,6 +42,10 @@ _VARIABLES = {
     "OTEL_BSP_SCHEDULE_DELAY": "50",
     "OTEL_BLRP_SCHEDULE_DELAY": "50",
     "PYTHONUNBUFFERED": "1",
+    # These tools would go online as they start, which a trial may not.
+    "npm_config_update_notifier": "false",
+    "NEXT_TELEMETRY_DISABLED": "1",
+    "UV_NO_SYNC": "1",
 }
 
 _ports_in_use: set[int] = set()
@@ -68,16 +72,20 @@ def command_for(start: str | list[str], root: Path, port: int) -> list[str]:
             return ["cmd", "/c", start] if sys.platform == "win32" else ["/bin/sh", "-c", start]
         start = shlex.split(start, posix=sys.platform != "win32")
     program, *arguments = (PORT.sub(str(port), word) for word in start)
-    on_path = None if os.path.dirname(program) else shutil.which(program)
-    folders = (".", ".venv/bin", ".venv/Scripts", "node_modules/.bin")
-    own = (shutil.which(root / folder / program) for folder in folders)
-    if found := on_path or next(filter(None, own), None):
+    on_path = None if os.path.dirname(program) else shutil.which(program, path=_search_path(root))
+    if found := on_path or shutil.which(root / program):
         # Links are not resolved, or a virtual environment would be lost.
         return [os.path.abspath(found), *arguments]
     if os.path.exists(root / program):
         raise SettingFault("start", f"{program} is not executable. Name the program that runs it.")
     advice = "Write it without the brackets" if " " in program else "Install it, or give its path"
     raise SettingFault("start", f"{program} is not in the project or on PATH. {advice}.")
+
+
+def _search_path(root: Path) -> str:
+    """Return a PATH that starts with the programs of the project's own packages."""
+    own = (root / folder for folder in (".venv/bin", ".venv/Scripts", "node_modules/.bin"))
+    return os.pathsep.join([*map(str, filter(Path.is_dir, own)), *os.get_exec_path()])
 
 
 @contextmanager
@@ -90,7 +98,7 @@ def started_app(settings: AppSettings, launcher: Launcher, trial_url: str) -> It
             claim.enter_context(_turn_at(port, launcher.cancelled))
         was_taken = _is_taken(port)
         command = command_for(settings.start, launcher.root, port)
-        variables = _VARIABLES | {"PORT": str(port)}
+        variables = _VARIABLES | {"PORT": str(port), "PATH": _search_path(launcher.root)}
         try:
             process = stack.enter_context(
                 launcher.start(command, trial_url, in_project=True, variables=variables)

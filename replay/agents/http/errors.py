@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from http import HTTPStatus
+from pathlib import PurePath
 
 from afterrun.model.provider_errors import MODEL_URL, classify_error_text
 from afterrun.model.values import Json, leaves, named_leaves, one_line
@@ -20,6 +21,9 @@ _ERROR = re.compile(
     re.MULTILINE,
 )
 _TRACEBACK_END = re.compile(r'^  File ".*\n(?:  .*\n)*(?P<error>\w.*)', re.MULTILINE)
+_PYTHON_FRAME = re.compile(r'^  File "(.+)", line (\d+)', re.MULTILINE)
+_NODE_FRAME = re.compile(r"^ +at (?:.*\()?(\S+):(\d+):\d+\)?", re.MULTILINE)
+_LIBRARY = re.compile(r"-packages|node_modules|[/\\][Ll]ib[/\\]python|^node:|^<")
 _NAMES_A_MODEL = re.compile(r"openai|anthropic|litellm|genai|bedrock|\bAI_\w+Error", re.IGNORECASE)
 _MISSING_KEY = re.compile(
     r"\b(?:request\.\w+(?:\(\))?\)?|body|payload)\[(['\"])(?P<key>[\w-]+)\1\].*\n(?:[ ~^]*\n)?"
@@ -55,9 +59,18 @@ class Log:
     def cause(self) -> str:
         """One line that best says why the app stopped."""
         if error := self.last_error:
-            return one_line(error.partition("\n")[0], 400)
+            return one_line(error.partition("\n")[0], 400) + self._place_of(error)
         lines = [line for line in self.text.splitlines() if line.strip()]
         return one_line(" | ".join(lines[-3:]))[-400:] or "it printed nothing"
+
+    def _place_of(self, error: str) -> str:
+        """Return the line of the app's own code from which an error came, if the log shows it."""
+        traceback = self.text.rpartition(error)[0].rpartition("Traceback (most recent")[2]
+        frames = _NODE_FRAME.findall(error) or _PYTHON_FRAME.findall(traceback)[::-1]
+        own = (
+            f"{PurePath(file).name}:{line}" for file, line in frames if not _LIBRARY.search(file)
+        )
+        return next((f" (at {one_line(place, 100)})" for place in own), "")
 
 
 def _after(text: str, earlier: str) -> str:
