@@ -35,6 +35,7 @@ from afterrun.collector.conversation import (
 from afterrun.collector.dialects import langgraph
 from afterrun.collector.importers import chat_log
 from afterrun.collector.messages import is_truncated_json, read_definitions, read_messages
+from afterrun.collector.prompt_sources import prompt_sources
 from afterrun.collector.steps import (
     AgentRun,
     Dialect,
@@ -132,6 +133,7 @@ def assemble(transcript_id: str, trace: Batch, prices: Prices | None = None) -> 
         llm_calls=len(timeline.of_kind(ModelCall)) or None,
         dialects=sorted({placed.dialect.name for placed in active}),
     )
+    transcript.prompt_sources = prompt_sources(timeline, transcript.tool_calls)
     _add_times(transcript, timeline)
     billed = [call for p, call in timeline.of_kind(ModelCall) if call.usage or not p.failed]
     _add_usage(transcript, billed or [main], prices or {})

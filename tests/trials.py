@@ -1,10 +1,14 @@
 """Plays a scripted agent against a task, in this process."""
 
+from contextlib import contextmanager
+
 from afterrun import load_task
 from afterrun.graders.catalog import Catalog
 from afterrun.project.settings import Project
 from afterrun.replay.trials.attempt import Attempt, Ending
+from afterrun.replay.trials.server import TrialServer
 from afterrun.replay.trials.verdict import decide_trial
+from afterrun.sdk.trial import current
 from helpers import NEW, OLD
 
 SEED = {"orders": {"A-100": {"order_id": "A-100", "status": "pending", "address": OLD}}}
@@ -37,3 +41,14 @@ def judged(project, task, *steps):
     return decide_trial(
         attempt, ending, Catalog(Project(project.root)).build(task.file, "graders"), 0
     )
+
+
+@contextmanager
+def as_a_trial(project, monkeypatch, rules, task):
+    """Make this process a trial of a task, and yield its attempt."""
+    project.write("evals/tools.yaml", rules)
+    attempt = Attempt(load_task(project.write("evals/tasks/t.yaml", {"input": "Hi"} | task)))
+    monkeypatch.setattr(current, "context_parts", set())
+    with TrialServer.start() as server, server.hosting(attempt) as url:
+        monkeypatch.setenv("AFTERRUN_TRIAL_URL", url)
+        yield attempt

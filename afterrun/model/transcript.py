@@ -132,6 +132,8 @@ class Transcript:
     """False when the conversation may have earlier turns that the trace does not show."""
     complete: bool = True
     warnings: list[str] = field(default_factory=list)
+    prompt_sources: list[str] = field(default_factory=list)
+    """The tools with a value that the system prompt took in after they were called."""
 
     @property
     def tool_calls(self) -> list[ToolCall]:

@@ -8,6 +8,19 @@ from typing import Any, NamedTuple, get_type_hints
 
 Raises = Callable[..., Exception]
 
+FRAMEWORKS = {
+    *("pydantic_ai", "agents", "langchain", "langchain_core", "langgraph"),
+    *("google", "strands", "mcp", "fastmcp"),
+}
+# The base classes of what `afterrun.tool` takes as a whole agent.
+AGENTS = {
+    ("pydantic_ai", "AbstractAgent"),
+    ("agents", "AgentBase"),
+    ("langgraph", "Pregel"),
+    ("langchain", "AgentExecutor"),
+    ("langchain_classic", "AgentExecutor"),
+}
+
 
 class Tool(NamedTuple):
     """A marked function, with the options of its mark."""
@@ -19,6 +32,8 @@ class Tool(NamedTuple):
     """Whether its last argument holds all of the model's arguments, as JSON text."""
     returns_artifact: bool = False
     """Whether it returns a pair, of which the model and the trace see only the first."""
+    is_unmarked: bool = False
+    """Whether it is wrapped only because its whole agent is."""
 
 
 def innermost(function: Any) -> Any:

@@ -28,6 +28,10 @@ class _Trial:
         # The marked functions, by tool name. This stays empty in production, where tools that are
         # made for each request would pile up.
         self.wrapped: dict[str, list[object]] = {}
+        # Whether a whole agent was marked, so that each of its tools is wrapped as it is used.
+        self.marks_every_tool = False
+        # The names of the parts of the run's context that tools have set.
+        self.context_parts: set[str] = set()
         # The arguments that each tool's rule or recordings name.
         self.known_arguments: dict[str, list[str]] = {}
         # Ends the trial for a shortcoming of Afterrun's, which must not count against the agent.

@@ -15,6 +15,7 @@ from afterrun.model.values import Json
 from afterrun.project.app_settings import AppSettings
 from afterrun.project.settings import AgentSettings, Config, Project, RebuiltSettings
 from afterrun.replay.agents.command import CommandAgent
+from afterrun.replay.agents.context_tools import WithContextCheck
 from afterrun.replay.agents.http.adapter import HttpAgent
 from afterrun.replay.agents.intercepted import Interception
 from afterrun.replay.agents.python import PythonAgent
@@ -64,8 +65,9 @@ def choose_agent(project: Project, config: Config, choice: AgentChoice) -> Agent
                 "no agent to run. Add `agent: MODULE:FUNCTION` to afterrun.yaml, or pass --agent, "
                 "or pass --model to rebuild it from the trace."
             )
+    run = interception.around(agent) if interception else agent
     return WithSimulatedUser(
-        interception.around(agent) if interception else agent,
+        run if isinstance(agent, RebuiltAgent) else WithContextCheck(run, project.root),
         config,
         timeout,
         always_simulated=choice.simulate_user,

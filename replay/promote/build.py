@@ -221,6 +221,7 @@ class TaskBuilder:
             "failed": [grade.grader for grade in source.grades if grade.verdict == "fail"],
             "causes": [Cause.of(transcript, g).id for g in source.grades if g.verdict == "fail"],
             "calls": _recorded_entries(document, split.calls, self.rules, context),
+            "prompt_sources": transcript.prompt_sources,
             "replies": split.replies,
             "answer": transcript.final_message,
             "error": None if transcript.end_reason == "outage" else transcript.error,

@@ -35,7 +35,7 @@ _NEVER_PERSONAL = {"format", "suite", "now", "tool", "model", "failed", "causes"
 _HANDLED_SEPARATELY = {
     *("history", "graders", "reference", "recorded", "recordings", "seed", "partial", "borrowed"),
     *("tools", "harness", "calls", "tool_calls", "tool_call_id", "state", "name", "first", "then"),
-    "seeds",
+    *("seeds", "prompt_sources"),
 }
 _TOOL_DATA_KEYS = ("seed", "seeds", "calls", "arguments", "result", "equals")
 

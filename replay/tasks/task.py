@@ -96,6 +96,8 @@ class Recorded(Section):
     causes: list[Key] = []
     """The groups in `afterrun failures` that this task stands for."""
     calls: list[RecordedCall] = []
+    prompt_sources: list[str] = []
+    """The tools with a value that its system prompt took in after they were called."""
     replies: list[str] = []
     """What it said before each of the task's `turns`."""
     answer: str | None = None

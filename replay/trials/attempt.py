@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
@@ -73,9 +73,14 @@ class Attempt:
         """Set if Afterrun or a provider broke during the trial. It replaces the agent's ending."""
         self.doubt: tuple[int, str] | None = None
         """After how many messages the trial first differed from production, and how."""
+        self.context_kept: set[str] = set()
+        """The tools whose changes to the run's context were made, although they were answered."""
+        self.unwrapped: Collection[str] = ()
+        """The tools that run as they are, even when their whole agent is marked."""
         self.warnings: list[str] = []
         self.gateway: Callable[[str, Scope, Receive, Send], Awaitable[None]] | None = None
         """Under `intercept`, it serves the requests for a path at the agent's provider."""
+        self._real_calls: set[int] = set()
         self._call_times: list[tuple[float, int]] = []
         self._prices = prices
         self._lock = threading.Lock()
@@ -97,8 +102,9 @@ class Attempt:
             return answer
 
     def record_real_call(self, call: ToolCall) -> None:
-        """Record a call that the real tool answered, because its rule allows that."""
+        """Record a call that the real tool answered, because it is allowed to run."""
         with self._lock:
+            self._real_calls.add(id(call))
             self.environment.notice(call)
             self._add(call)
 
@@ -120,6 +126,17 @@ class Attempt:
         with self._lock:
             doubt = self.messages_before(at), reason
             self.doubt = min(self.doubt or doubt, doubt, key=lambda one: one[0])
+
+    def cast_doubt_after(self, call: ToolCall | None, reason: str) -> None:
+        """Cast doubt from just after one of the calls, or with None, from the start."""
+        after = (n + 1 for n, m in enumerate(self.messages) if any(c is call for c in m.tool_calls))
+        doubt = next(after, 1), reason
+        self.doubt = min(self.doubt or doubt, doubt, key=lambda one: one[0])
+
+    @property
+    def answered_calls(self) -> list[ToolCall]:
+        """The calls that the environment answered in place of the real tools."""
+        return [call for call in self.calls if id(call) not in self._real_calls]
 
     def messages_before(self, at: float | None) -> int:
         """Return how many messages came before the first call after a Unix time."""
@@ -175,7 +192,7 @@ class Attempt:
                     earlier.environment.notice(message.content or "")
             elif id(call) not in served:
                 earlier.record_other_call(call)
-            elif self.task.rules[call.name].real:
+            elif id(call) in self._real_calls:
                 earlier.record_real_call(call)
             else:
                 earlier.call(call.name, call.arguments)

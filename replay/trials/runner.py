@@ -94,7 +94,7 @@ class LocalExecutor:
         self.tasks = {task.id: task for task in tasks}
         self.graders = {task.id: catalog.build(task.file, "graders") for task in tasks}
         self.agent = agent
-        self._prices = config.prices
+        self._prices, self._unwrapped = config.prices, config.unwrapped
 
     @contextmanager
     def opened(self, known_tools: set[str]) -> Iterator[None]:
@@ -104,6 +104,7 @@ class LocalExecutor:
 
     def run_trial(self, planned: PlannedTrial) -> Callable[[], TrialResult]:
         attempt, started = Attempt(self.tasks[planned.task], self._prices), time.monotonic()
+        attempt.unwrapped = self._unwrapped
         with closing(attempt.environment), self._server.hosting(attempt) as url:
             ending = self.agent.run_trial(attempt, url)
         attempt.duration_ms = (time.monotonic() - started) * 1000

@@ -23,7 +23,9 @@ from afterrun.collector.attributes import mapping, text
 from afterrun.collector.otlp import Receiver, http
 from afterrun.errors import AfterrunError
 from afterrun.model.transcript import ToolCall, ToolDefinition
-from afterrun.model.values import decoded, parse_json
+from afterrun.model.values import Json, decoded, parse_json
+from afterrun.replay.simulators.records.rules import Rules
+from afterrun.replay.simulators.records.simulator import ToolCode
 from afterrun.replay.tasks.task import offered_tools
 from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.replay.trials.mcp_tools import HttpTransport, all_tools
@@ -52,6 +54,7 @@ class TrialServer:
                 Route("/{secret}/mcp", server._mcp, methods=["GET", "POST", "DELETE"]),
                 Route("/{secret}/mcp/give-up", server._give_up, methods=["POST"]),
                 Route("/{secret}/turn", server._turn, methods=["POST"]),
+                Route("/{secret}/context", server._context, methods=["POST"]),
                 Route("/{secret}/give-up", server._give_up, methods=["POST"]),
                 Mount("/{secret}/model", server._model),
                 Route("/{secret}{path:path}", server._telemetry, methods=["POST"]),
@@ -77,8 +80,8 @@ class TrialServer:
     async def _call(self, request: Request) -> Response:
         """Answer a tool call.
 
-        If the tool's rule lets it run for real and the caller says `can_run`, the reply tells the
-        caller to run it. The caller then posts the call again, with its result under `ran`.
+        If the tool may run for real and the caller says `can_run`, the reply tells the caller to
+        run it. The caller then posts the call again, with its result under `ran`.
         """
         attempt = self._attempt(request)
         try:
@@ -86,7 +89,9 @@ class TrialServer:
             name, arguments = str(call["name"]), dict(call.get("arguments") or {})
         except (ValueError, KeyError, TypeError):
             raise HTTPException(400, 'send {"name": ..., "arguments": {...}}') from None
-        if not attempt.task.rules[name].real:
+        if call.get("unmarked") and name in attempt.unwrapped:
+            return JSONResponse({"run": True})
+        if not _may_run(attempt.task.rules, name, call.get("only")):
             answer = await to_thread.run_sync(attempt.call, name, arguments, limiter=self._threads)
             return JSONResponse(asdict(answer))
         if "ran" in call:
@@ -118,6 +123,14 @@ class TrialServer:
         next_turn = self._attempt(request).next_turn
         return JSONResponse(await to_thread.run_sync(next_turn, answer, limiter=self._threads))
 
+    async def _context(self, request: Request) -> Response:
+        """Note that a tool's mark has set the run's context, and any part that it could not set."""
+        attempt, report = self._attempt(request), mapping(decoded((await request.body()).decode()))
+        attempt.context_kept.add(text(report, "name") or "")
+        if doubt := text(report, "doubt"):
+            attempt.cast_doubt(doubt)
+        return JSONResponse({})
+
     async def _give_up(self, request: Request) -> Response:
         """Make the trial an error, since a tool's mark could not do its part."""
         reason = text(mapping(decoded((await request.body()).decode())), "reason")
@@ -127,6 +140,17 @@ class TrialServer:
     async def _telemetry(self, request: Request) -> Response:
         receiver = Receiver(self._attempt(request).add_telemetry)
         return await http.receive(request, receiver, request.path_params["path"])
+
+
+def _may_run(rules: Rules, name: str, only: Json) -> bool:
+    """Return whether a tool's body runs, given what its mark found that the body `only` does."""
+    rule = rules[name]
+    if rule.real or only == "delegate":
+        return True
+    if only != "use context" or rule.table or rule.simulator:
+        return False
+    code = ToolCode(rules)
+    return not (code.backend or code.function(name))
 
 
 def _tools_of(attempt: Attempt) -> list[ToolDefinition]:

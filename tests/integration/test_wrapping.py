@@ -4,17 +4,17 @@ import asyncio
 import functools
 import inspect
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
-from typing import Annotated, TypedDict
+from typing import Annotated, Any, TypedDict
 
 import pytest
 from pydantic import BaseModel, Field
 
 import afterrun
-from afterrun.replay.trials.attempt import Attempt
-from afterrun.replay.trials.server import TrialServer
+from trials import as_a_trial
 
 ORDER = {"order_id": "A-1", "placed": "2026-03-01", "total": "9.90"}
 RULES = {
@@ -31,19 +31,9 @@ RULES = {
 }
 
 
-@pytest.fixture(scope="module")
-def server():
-    with TrialServer.start() as server:
-        yield server
-
-
 @pytest.fixture
-def trial(project, server, monkeypatch):
-    project.write("evals/tools.yaml", RULES)
-    task = project.write("evals/tasks/t.yaml", {"input": "hi", "seed": {"orders": {"A-1": ORDER}}})
-    attempt = Attempt(afterrun.load_task(task))
-    with server.hosting(attempt) as url:
-        monkeypatch.setenv("AFTERRUN_TRIAL_URL", url)
+def trial(project, monkeypatch):
+    with as_a_trial(project, monkeypatch, RULES, {"seed": {"orders": {"A-1": ORDER}}}) as attempt:
         yield attempt
 
 
@@ -63,6 +53,10 @@ class Order(BaseModel, strict=True):
 @dataclass
 class Bill:
     total: Decimal
+
+
+class Cursor:
+    """No JSON can be made into this."""
 
 
 class Partly(TypedDict):
@@ -119,6 +113,15 @@ def test_methods_closures_partials_and_other_names_reach_the_environment(trial):
         ("get_order", "KnownOnlyToTypeCheckers", ORDER),
         ("total", Decimal, Decimal("9.90")),
         ("total", dict, "9.90"),
+        ("total", str | Sequence[dict[str, Any]] | Cursor, "9.90"),
+        ("get_order", str | Sequence[dict[str, Any]] | Cursor, ORDER),
+        ("get_order", str | Cursor, json.dumps(ORDER)),
+        ("get_order", Cursor | Bill, Bill(Decimal("9.90"))),
+        ("get_order", Bill | str, Bill(Decimal("9.90"))),
+        ("total", Bill | str, "9.90"),
+        ("get_order", "Bill | typing_only.Row | None", Bill(Decimal("9.90"))),
+        ("get_order", "dict[str, KnownOnlyToTypeCheckers]", ORDER),
+        ("get_order", Any, ORDER),
     ],
 )
 def test_the_result_has_the_annotated_type(trial, name, declared, expected):
