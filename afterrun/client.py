@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -54,6 +55,7 @@ SERVER_URL = "AFTERRUN_URL"
 READ_TOKEN = "AFTERRUN_TOKEN"
 INTERNAL_ROUTES = "/api/internal"
 
+_NEWEST_PYTHON_FOR_RAY = (3, 14)  # pyproject.toml has the same limit.
 _LOCK_WAIT_SECONDS = 600
 _PING_SECONDS = 10
 _MAX_REDIRECTS = 10
@@ -429,8 +431,15 @@ def without_lake(project: Project, loss: str) -> Iterator[None]:
 
 def require_scale(what: str, module: str) -> None:
     """Raise if `module`, which comes with the extra `scale`, is not installed."""
-    if not find_spec(module):
-        raise AfterrunError(f"{what} needs the extra `scale`. {install_advice('scale')}")
+    if find_spec(module):
+        return
+    if module == "ray" and sys.version_info[:2] > _NEWEST_PYTHON_FOR_RAY:
+        newest = "{}.{}".format(*_NEWEST_PYTHON_FOR_RAY)
+        raise AfterrunError(
+            f"{what} needs Ray, which the extra `scale` installs only on Python 3.11 to {newest}. "
+            f"Install Afterrun in an environment with Python {newest}."
+        )
+    raise AfterrunError(f"{what} needs the extra `scale`. {install_advice('scale')}")
 
 
 def _server_file(project: Project) -> Path:

@@ -58,7 +58,11 @@ def install_advice(extra: str) -> str:
         listed = [line.partition(";") for line in requires("afterrun") or []]
     except PackageNotFoundError:
         listed = []
-    wanted = [name.strip() for name, _, marker in listed if f'extra == "{extra}"' in marker]
+    wanted = [
+        name.strip()
+        for name, _, marker in listed
+        if f'extra == "{extra}"' in marker and not _is_for_older_python(marker)
+    ]
     return f"Run `{install_command(*(wanted or [f'path/to/clone[{extra}]']))}`."
 
 
@@ -79,3 +83,10 @@ def install_command(*requirements: str) -> str:
         words = [f'"{word}"' if " " in word else word for word in words]
         return " ".join([*words, *(f'"{one}"' for one in requirements)])
     return " ".join(map(quote, [*words, *requirements]))
+
+
+def _is_for_older_python(marker: str) -> bool:
+    import re
+
+    limit = re.search(r'python_version < "3\.(\d+)"', marker)
+    return limit is not None and sys.version_info[1] >= int(limit[1])

@@ -11,12 +11,14 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import requires, version
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel
 
 from afterrun.errors import describe, install_advice
-from afterrun.model.provider_errors import classify_exception, failure_advice
+from afterrun.model.provider_errors import classify_exception, exception_chain, failure_advice
 from afterrun.model.replies import objects_in
 from afterrun.model.values import Json, as_text, quoted
 
@@ -37,6 +39,9 @@ _MENTIONS_FORM = {
 }
 _WORD = re.compile(r"[^\W_]+")
 _TRUNCATED_BY = {"length": "its limit on tokens", "content_filter": "the provider's content filter"}
+_SDKS = {"anthropic": "anthropic", "google": "google-genai"}
+_TIMEOUTS = {"TimeoutError", "ModelTimeoutError", "APITimeoutError", "TimeoutException"}
+_NO_CONNECTION = {"ModelConnectionError", "APIConnectionError", "NetworkError"}
 
 # The request features that each model has refused, so that this process does not send them again.
 _refused: dict[tuple[str, str | None], set[str]] = defaultdict(set)
@@ -118,13 +123,54 @@ class Endpoint:
     def _build(self) -> "Model":
         from pydantic_ai.models import infer_model
 
-        if self.base_url is None:
-            return infer_model(self.name)
-        from pydantic_ai.models.openai import OpenAIChatModel
-        from pydantic_ai.providers.openai import OpenAIProvider
+        maker = self.name.partition(":")[0]
+        if self.base_url is not None:
+            key = os.environ.get(self.key_variable) or "none"
+            return _chat_model("openai", self.bare_name, self.base_url, key)
+        if maker in _SDKS and not _fits_pydantic_ai(_SDKS[maker]):
+            return _chat_model(maker, self.bare_name, *_compatible_api(maker))
+        return infer_model(self.name)
 
-        provider = OpenAIProvider(self.base_url, os.environ.get(self.key_variable) or "none")
-        return OpenAIChatModel(self.bare_name, provider=provider)
+
+def _chat_model(maker: str, name: str, base_url: str, key: str) -> "Model":
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    class Provider(OpenAIProvider):
+        @property
+        def name(self) -> str:
+            return maker  # Prices are looked up by this.
+
+    return OpenAIChatModel(name, provider=Provider(base_url, key))
+
+
+@cache
+def _fits_pydantic_ai(sdk: str) -> bool:
+    """Return whether pydantic-ai can use the installed release of an SDK.
+
+    An agent's framework may pin either of them to an old release, as CrewAI does.
+    """
+    listed = "\n".join(requires("pydantic-ai-slim") or [])
+    asked = re.search(rf"(?m)^{sdk}\S*>=([\d.]+)", listed)
+    installed, lowest = (
+        [int(number) for number in re.findall(r"\d+", text)[:3]]
+        for text in (version(sdk), asked[1] if asked else "1")
+    )
+    return installed >= lowest and not lowest[0] == 0 < installed[0]  # 1.0 breaks what 0.x had.
+
+
+def _compatible_api(maker: str) -> tuple[str, str]:
+    """Return the address and the key of Anthropic's or Google's copy of OpenAI's API."""
+    variable = os.environ.get
+    if maker == "anthropic":
+        origin, path = variable("ANTHROPIC_BASE_URL") or "https://api.anthropic.com", "v1"
+        key = variable("ANTHROPIC_API_KEY")
+    else:
+        origin = variable("GOOGLE_GEMINI_BASE_URL") or "https://generativelanguage.googleapis.com"
+        path, key = "v1beta/openai", variable("GOOGLE_API_KEY") or variable("GEMINI_API_KEY")
+    if not key:
+        raise ValueError(f"{maker.upper()}_API_KEY is not set")
+    return f"{origin.rstrip('/')}/{path}", key
 
 
 class Client:
@@ -268,16 +314,17 @@ class Client:
 
     def _classify(self, error: Exception) -> ModelError:
         """Convert an SDK's exception to the ModelError that says whether to retry."""
-        from pydantic_ai import exceptions
-
         whose = f"the provider of {self._endpoint.role}"
         trouble, _ = classify_exception(error) or (None, None)
         status, wait = getattr(error, "status_code", None), getattr(error, "retry_after", None)
+        # Older releases of pydantic-ai have no classes for these, so the SDK's own are read too.
+        kinds = {kind.__name__ for one in exception_chain(error) for kind in type(one).__mro__}
         if status:
             cause = f"{whose} answered {status}: {quoted(_message_in(error), 400)}"
-        elif isinstance(error, TimeoutError | exceptions.ModelTimeoutError):
+            trouble = trouble or ("model" if status == 404 else None)
+        elif kinds & _TIMEOUTS:
             return Unavailable(f"{whose} did not answer in time", billed=True)
-        elif isinstance(error, exceptions.ModelConnectionError):
+        elif kinds & _NO_CONNECTION:
             cause = f"{whose} cannot be reached: {error}"
         else:
             cause = f"{whose} gave no usable reply: {describe(error)[:300]}"

@@ -23,7 +23,7 @@ from afterrun.cli.common import (
     styled,
     styled_verdict,
 )
-from afterrun.errors import AfterrunError, install_advice
+from afterrun.errors import AfterrunError
 from afterrun.model.grading import Grade
 from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.transcript import OUTAGE_TEXT, Message, ToolCall, Transcript, how_it_ended
@@ -412,18 +412,14 @@ def print_query_result(table: "pyarrow.Table", output_format: str) -> None:
 def mcp(folder: str) -> None:
     """Offer sql, failures and show to a coding agent, as a read-only MCP server on stdio."""
     from afterrun.project.settings import Project
+    from afterrun.server.mcp import serve
 
     folder = os.path.expanduser(folder)  # An MCP client starts this with no shell to expand `~`.
     if not os.path.isdir(folder):
         raise AfterrunError(f"there is no folder {folder}. Give --project the project's folder.")
-    try:
-        from afterrun.server.mcp import serve
-    except ImportError as error:
-        advice = install_advice("mcp")
-        raise AfterrunError(f"this needs the extra `mcp` ({error}). {advice}") from None
     os.chdir(folder)
     # Let a signal end the process at once, which the store survives. KeyboardInterrupt would wait
-    # for the thread that reads standard input.
+    # for the threads that answer calls.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     serve(Project.find())

@@ -40,6 +40,11 @@ _CLASSES: dict[ProviderFailure, set[str]] = {
     "key": {
         *("ModelAuthenticationError", "ModelPermissionDeniedError", "DefaultCredentialsError"),
         *("NoCredentialsError", "PartialCredentialsError", "AI_LoadAPIKeyError"),
+        # Signing in to AWS, Google Cloud or Azure
+        *("ProfileNotFound", "NoRegionError", "CredentialRetrievalError", "TokenRetrievalError"),
+        *("UnauthorizedSSOTokenError", "SSOTokenLoadError", "CredentialsProviderError"),
+        *("RefreshError", "ClientAuthenticationError", "CredentialUnavailableError"),
+        "AggregateAuthenticationError",
     },
     "model": {"ModelNotFoundError"},
     "outage": {
@@ -58,6 +63,18 @@ _CLASSES: dict[ProviderFailure, set[str]] = {
     },
 }
 _SERVER_CLASSES = {"InternalServerError", "ServiceUnavailableError", "BadGatewayError"}
+# How each cloud's SDKs say that they found no credentials, and what shows a trial the user's own.
+_SIGN_INS = {
+    "Unable to locate credentials|must specify a region|Region is missing"
+    "|[Cc]ould not (load credentials from any providers|resolve credentials from session)"
+    "|requires AWS credentials": "A trial reads ~/.aws only if AWS_PROFILE is set",
+    "default credentials were not found|Could not load the default credentials": (
+        "A trial reads gcloud's login only if GOOGLE_CLOUD_LOCATION is set"
+    ),
+    "(DefaultAzure|ChainedToken)Credential (authentication )?failed": (
+        "A trial reads ~/.azure only if AZURE_OPENAI_ENDPOINT is set, and no key is"
+    ),
+}
 # Providers send some of these under a status that means something else, or inside a stream.
 _CODES: dict[ProviderFailure, re.Pattern[str]] = {
     "credit": re.compile(
@@ -74,7 +91,8 @@ _CODES: dict[ProviderFailure, re.Pattern[str]] = {
         r"|API key not valid|UnrecognizedClientException|ExpiredTokenException"
         r"|api_key client option must be set|Missing credentials\. Please pass"
         r"|Could not resolve authentication method|No API key was provided"
-        r"|Set the `\w{1,40}_API_KEY` environment variable|KeyError: '\w{1,40}_API_KEY'"
+        r"|Set the `\w{1,40}_API_KEY` environment variable|KeyError: '\w{1,40}_API_KEY'|"
+        + "|".join(_SIGN_INS)
     ),
     "model": re.compile(r"model_not_found|DeploymentNotFound|model identifier is invalid"),
     "outage": re.compile(
@@ -187,7 +205,8 @@ def failure_advice(failure: ProviderFailure, cause: str, key_variable: str | Non
         if len(value) >= 12 and _SECRET_VARIABLE.search(name):
             cause = cause.replace(value, f"${name}")
     where = f" in {key_variable}" if key_variable and failure == "key" else ""
-    return f"{' '.join(cause.split())[:600].rstrip('.')}. {_NEXT_STEP[failure]}{where}"
+    hint = "".join(f" {hint}." for words, hint in _SIGN_INS.items() if re.search(words, cause))
+    return f"{' '.join(cause.split())[:600].rstrip('.')}.{hint} {_NEXT_STEP[failure]}{where}"
 
 
 def exception_chain(error: BaseException) -> Iterator[BaseException]:

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import os
 import re
+import subprocess
 import sys
 import time
 
@@ -96,9 +98,19 @@ def test_outside_a_project_it_says_so_and_creates_nothing(project):
     assert "no folder" in project.error("mcp", "--project", "missing")
 
 
-def test_without_the_extra_it_says_what_to_install(project):
-    project.write("hidden/mcp_types.py", "raise ModuleNotFoundError('no mcp')")
-    hidden = {"PYTHONPATH": str(project.root / "hidden")}
-    assert re.search(
-        r"needs the extra `mcp`.* install .*'mcp[<>]", project.error("mcp", env=hidden)
+def test_it_needs_no_mcp_package_and_survives_a_bad_line(project):
+    project.write("afterrun.yaml", {})
+    project.write("hidden/mcp.py", "raise ModuleNotFoundError('no mcp')")
+    call = {"name": "sql", "arguments": {"query": "select 'é' as letter"}}
+    asked = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call}
+    ended = subprocess.run(
+        [sys.executable, "-m", "afterrun", "mcp"],
+        input=f"not JSON\n\n{json.dumps(asked)}\n".encode(),
+        cwd=project.root,
+        env=os.environ | {"PYTHONPATH": f"{project.root / 'hidden'}{os.pathsep}{ROOT}"},
+        capture_output=True,
+        check=True,
     )
+    replies = {reply["id"]: reply for reply in map(json.loads, ended.stdout.splitlines())}
+    assert replies[None]["error"]["code"] == -32700
+    assert json.loads(replies[1]["result"]["content"][0]["text"])["rows"] == [{"letter": "é"}]
