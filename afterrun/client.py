@@ -366,7 +366,7 @@ def announce_server(project: Project, url: str, token: str) -> Iterator[None]:
     """Publish the server's address and token to commands, in a file private to this user."""
     path = _server_file(project)
     try:
-        with open(path, "w", opener=owner_only) as file:
+        with open(path, "w", encoding="utf-8", opener=owner_only) as file:
             json.dump({"url": url, "token": token}, file)
     except OSError as error:
         raise AfterrunError(
@@ -455,7 +455,7 @@ def _lock_or_find_server(project: Project, lock: FileLock, turn: FileLock) -> Ht
             return None
         # The holder may be a command, or a server that is starting or stopping.
         with suppress(FileNotFoundError, ValueError, Unreachable):
-            server = HttpApi(**json.loads(_server_file(project).read_text()))
+            server = HttpApi(**json.loads(_server_file(project).read_bytes()))
             server.ping()
             return server
         if waited > 3 and not told:
@@ -475,7 +475,7 @@ def _make_lake_folder(url: str) -> None:
     if not folder.parent.is_dir():
         raise AfterrunError(f"there is no folder {folder.parent} for the lake. Mount or make it.")
     folder.mkdir(mode=0o700, exist_ok=True)
-    (folder / ".gitignore").write_text("*\n")
+    (folder / ".gitignore").write_bytes(b"*\n")
 
 
 def _parser(kind: Any) -> Callable[[bytes], Any]:

@@ -84,7 +84,9 @@ class GraderPool:
     """
 
     def __init__(self, load: Callable[..., _Catalog], timeout: float, pauses: bool = False) -> None:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+        cores = os.cpu_count()
+        if sys.platform == "linux":
+            cores = len(os.sched_getaffinity(0))
         self.size = min(cores or 1, _MOST_WORKERS)
         self.is_warm = False
         """Whether `warm_up` has started every worker."""
@@ -191,6 +193,9 @@ class _Worker:
     def start(self, *modules: str) -> "subprocess.Popen[bytes]":
         with self._starting:
             if self._process is None:
+                flags = 0
+                if sys.platform == "win32":  # It has no sessions.
+                    flags = subprocess.CREATE_NEW_PROCESS_GROUP
                 self._process = subprocess.Popen(
                     [
                         sys.executable,
@@ -203,6 +208,7 @@ class _Worker:
                     stdout=subprocess.PIPE,
                     pipesize=2**20,
                     start_new_session=True,  # Ctrl-C must not count as a grader's fault.
+                    creationflags=flags,
                 )
             return self._process
 

@@ -379,8 +379,8 @@ def print_query_result(table: "pyarrow.Table", output_format: str) -> None:
     )
 
     if output_format != "table" and isinstance(STDOUT, io.TextIOWrapper) and not STDOUT.isatty():
-        # A file may be read under another locale.
-        STDOUT.reconfigure(encoding="utf-8", errors=STDOUT.errors)
+        # A file may be read under another locale, and CSV has line endings of its own.
+        STDOUT.reconfigure(encoding="utf-8", errors=STDOUT.errors, newline="")
     if output_format == "json":
         print(escape_controls(as_json(table)), file=STDOUT)
     elif output_format == "csv":

@@ -304,7 +304,7 @@ def make_data_dir(project: Project) -> None:
     """Create .afterrun/, which only its owner can read and which git ignores."""
     project.data_dir.mkdir(mode=0o700, exist_ok=True)
     if not (ignore := project.data_dir / ".gitignore").exists():
-        ignore.write_text("*\n")
+        ignore.write_bytes(b"*\n")
 
 
 def owner_only(path: str, flags: int) -> int:

@@ -161,7 +161,7 @@ def write(path: Path, document: Json, header: str = "") -> None:
     """Write a document, replacing the file in one step so that a reader never sees half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.new")
-    draft.write_text(header + to_yaml(document), encoding="utf-8")
+    draft.write_text(header + to_yaml(document), encoding="utf-8", newline="\n")
     draft.replace(path)
 
 

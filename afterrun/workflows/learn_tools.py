@@ -152,7 +152,7 @@ def _learn(
 def _save(project: Project, rules: Rules, learned_from: set[str] | None) -> None:
     if learned_from is not None:
         make_data_dir(project)
-        _learned_from_path(project).write_text(json.dumps(sorted(learned_from)))
+        _learned_from_path(project).write_text(json.dumps(sorted(learned_from)), "utf-8")
     save_rules(project.rules_path, rules)
 
 
@@ -187,7 +187,7 @@ def _learned_from(project: Project) -> set[str] | None:
     Return None if they are not known, as when the rules were learned on another machine.
     """
     try:
-        return set(json.loads(_learned_from_path(project).read_text()))
+        return set(json.loads(_learned_from_path(project).read_bytes()))
     except (OSError, ValueError, TypeError):
         return None
 

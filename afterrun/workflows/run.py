@@ -90,7 +90,7 @@ def _prepare(project: Project, tasks: list[Task], options: RunOptions) -> tuple[
                 task.spec.expected_pass_rate,
                 task.version,
                 {grader.name: grader.version for grader in local.graders[task.id]},
-                os.path.relpath(task.file.path, project.root),
+                Path(os.path.relpath(task.file.path, project.root)).as_posix(),
             )
             for task in tasks
         },
