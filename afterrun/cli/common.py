@@ -4,6 +4,7 @@ Text from traces is untrusted, so the printing functions interpret no markup and
 codes. Data goes to standard output, and notes and progress bars to standard error.
 """
 
+import io
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -117,7 +118,17 @@ def note(text: str) -> None:
     print(escape_controls(" ".join(text.splitlines())), file=sys.stderr, flush=True)
 
 
+def prepare_for_data() -> None:
+    """Make output to a file or a pipe UTF-8, with its line endings as they are written.
+
+    Windows would use a code page, in which JSON and CSV lose characters.
+    """
+    if isinstance(STDOUT, io.TextIOWrapper) and not STDOUT.isatty():
+        STDOUT.reconfigure(encoding="utf-8", errors=STDOUT.errors, newline="")
+
+
 def print_json(value: object) -> None:
+    prepare_for_data()
     print(escape_controls(to_json(value, indent=2).decode()), file=STDOUT)
 
 

@@ -1,6 +1,5 @@
 """The commands that read the store: `failures`, `show`, `trend`, `sql` and `mcp`."""
 
-import io
 import os
 import signal
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from afterrun.cli.common import (
     format_option,
     note,
     open_api,
+    prepare_for_data,
     print_grades,
     print_json,
     print_table,
@@ -378,9 +378,8 @@ def print_query_result(table: "pyarrow.Table", output_format: str) -> None:
         table_cell,
     )
 
-    if output_format != "table" and isinstance(STDOUT, io.TextIOWrapper) and not STDOUT.isatty():
-        # A file may be read under another locale, and CSV has line endings of its own.
-        STDOUT.reconfigure(encoding="utf-8", errors=STDOUT.errors, newline="")
+    if output_format != "table":
+        prepare_for_data()
     if output_format == "json":
         print(escape_controls(as_json(table)), file=STDOUT)
     elif output_format == "csv":

@@ -366,7 +366,10 @@ def _in_copy_of_example() -> Iterator[Path]:
             del os.environ[name]
     example = Path(import_module("afterrun.examples").__path__[0], "support")
     made_by_demo = shutil.ignore_patterns("tasks", "tools.yaml", ".afterrun", "__pycache__")
-    with tempfile.TemporaryDirectory(prefix="afterrun-demo-") as scratch:
+    # Windows cannot remove a folder that a worker is still leaving.
+    with tempfile.TemporaryDirectory(
+        prefix="afterrun-demo-", ignore_cleanup_errors=True
+    ) as scratch:
         folder = Path(scratch, "support")
         shutil.copytree(example, folder, ignore=made_by_demo, copy_function=shutil.copyfile)
         say(f"Everything happens in {folder}, which is removed at the end.")
