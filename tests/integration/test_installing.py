@@ -15,8 +15,8 @@ from helpers import ROOT
 
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 BY_NAME = re.compile(
-    r"(?<![\w/])afterrun\[[a-z,]+\]|(pipx? install|uv add|uv tool install|npm i(nstall)?)( -\S+)* +['\"]?"
-    r"afterrun(-sdk)?(?![\w/.-])|(uvx|npx) afterrun"
+    r"(?<![\w/])afterrun\[[a-z,]+\]|(pipx? install|uv add|uv tool install|npm i(nstall)?)"
+    r"( -\S+)* +['\"]?afterrun(-sdk)?(?![\w/.-])|(uvx|npx) afterrun"
 )
 
 

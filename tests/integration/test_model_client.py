@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from afterrun import llm
 from afterrun.graders.judging.judge import Judge
 from afterrun.model.grading import Episode
 from afterrun.model.transcript import Message, Transcript
@@ -230,3 +231,20 @@ def test_tool_names_are_made_valid_and_mapped_back(project):
     made = [row["name"] for row in project.sql("select name from tool_calls order by seq")]
     assert made[: len(names)] == names and made[-1] == "orders.get"
     assert sent(server.posts[0])["tools"][1]["function"]["name"] == "orders_get"
+
+
+@pytest.mark.parametrize(
+    ("model", "path"),
+    [("anthropic:claude-haiku-4-5", "/v1"), ("google:gemini-flash-latest", "/v1beta/openai")],
+)
+def test_with_an_old_sdk_a_model_is_asked_through_its_compatible_api(model, path, monkeypatch):
+    monkeypatch.setattr("afterrun.llm.version", lambda _: "0.73.0")
+    monkeypatch.setattr("afterrun.llm._fits_pydantic_ai", llm._fits_pydantic_ai.__wrapped__)
+    with listening(lambda post: calls("verdict", RULING)) as server:
+        for maker in ("ANTHROPIC", "GOOGLE", "GOOGLE_GEMINI"):
+            monkeypatch.setenv(f"{maker}_BASE_URL", server.url)
+            monkeypatch.setenv(f"{maker}_API_KEY", "its own key")
+        grade = judge_at(server, model)("No.")
+    [post] = server.posts
+    assert post.path == f"{path}/chat/completions" and grade.verdict == RULING["verdict"]
+    assert post.headers["Authorization"] == "Bearer its own key"
