@@ -51,7 +51,18 @@ def try_agent(
             ending = agent.run_trial(attempt, url)
     has_answered = ending.kind == "answered"
     transcript = attempt.episode(ending.text if has_answered else None).transcript
-    return Tryout(ending, transcript, _advice(attempt, ending, transcript, like_task))
+    advice = _advice(attempt, ending, like_task)
+    is_rebuilt = not choice.agent and getattr(config.agent, "rebuilt", None)
+    if has_answered and not (attempt.calls or config.intercept or is_rebuilt):
+        advice.append(
+            "No tool call reached Afterrun. If the agent called a tool, its own code ran. To have "
+            "Afterrun answer instead, add `intercept: model` to afterrun.yaml, or mark the tool."
+        )
+    for call in transcript.tool_calls if not like_task else ():
+        # A gap's message is long advice on a task, and there is none here.
+        if (call.error or "").startswith(f"no answer for {call.name}("):
+            call.error = "Afterrun has no data to answer this call with"
+    return Tryout(ending, transcript, advice + transcript.warnings)
 
 
 def _task(project: Project, messages: Sequence[str], like_task: str | None) -> Task:
@@ -67,7 +78,7 @@ def _task(project: Project, messages: Sequence[str], like_task: str | None) -> T
     return Task.of(YamlFile(task.file.path, borrowed | own), task.rules)
 
 
-def _advice(attempt: Attempt, ending: Ending, seen: Transcript, like_task: str | None) -> list[str]:
+def _advice(attempt: Attempt, ending: Ending, like_task: str | None) -> list[str]:
     advice = []
     if ending.kind == "timed out":
         advice.append("If the agent needs longer, raise `timeout` in afterrun.yaml.")
@@ -83,9 +94,9 @@ def _advice(attempt: Attempt, ending: Ending, seen: Transcript, like_task: str |
     if attempt.first_gap is not None and not like_task:
         tool = attempt.calls[attempt.first_gap].name
         advice.append(
-            f"The real {tool} did not run, and Afterrun has no data to answer it with. A task "
-            "brings that data: make one with `afterrun promote`, and pass it with --task."
+            f"The real {tool} did not run. A task brings the data to answer it with: make one "
+            "with `afterrun promote`, and pass it with --task."
         )
     if attempt.doubt:
         advice.append(f"The trial differed from production: {attempt.doubt[1]}.")
-    return advice + seen.warnings
+    return advice

@@ -8,6 +8,7 @@ import textwrap
 import pytest
 
 from helpers import listening
+from scripted_provider import scripted_provider
 
 # `reply` is the test's own function. It returns the status, the body and the headers.
 APP = """
@@ -137,6 +138,17 @@ def test_the_app_runs_in_the_project_and_its_start_is_not_the_agents_time(exampl
     assert transcript["final_message"] == "pending True"
     [stored] = example.sql("select duration_ms from transcripts")
     assert stored["duration_ms"] < 2500
+
+
+def test_a_simulated_user_talks_to_the_app(project):
+    def user(seen):
+        return ("reply", {"message": "" if "I am Ana" in seen.said else "I am Ana"})
+
+    with scripted_provider(user) as provider:
+        settings = {"model": "user", "base_url": f"{provider.url}/v1"}
+        use(project, ECHO, {"simulated_user": settings})
+        task(project, user={"goal": "Say who you are."})
+        assert json.loads(shown(project)["final_message"]) == {"message": "I am Ana"}
 
 
 def test_trials_side_by_side_each_get_their_own_app_on_a_fixed_port(project):

@@ -26,7 +26,9 @@ _MAX_FILES = 2000
 _MAX_FOLDERS = 5000
 _MAX_FILE_BYTES = 200_000
 _LEAST_SCORE = 2
-_IMPORT = r"""^[ \t]*(?:from|import) (?:{python})\b|(?:from |require\()["'](?:{node})["'/]"""
+_IMPORT = (
+    r"""^[ \t]*(?:from|import) (?:\w+, )*(?:{python})\b|(?:from |require\()["'](?:{node})["'/]"""
+)
 _INTERCEPTED = re.compile(
     _IMPORT.format(
         python=r"openai|anthropic|langchain_openai|langchain_anthropic|agents(?= import)",

@@ -198,18 +198,13 @@ class _Conversation:
     def ask(self, app: App, values: Values) -> str:
         """Send the user's message, and return the answer."""
         reply = self.send(app, self._settings, values)
-        answer = ""
-        try:
-            answer = reply.answer(self._settings.answer)
-        except SettingFault:
-            if not reply.error:
-                raise
-        if (error := reply.error) and (not answer or reply.events is not None):
-            problem = f"the app's reply reports an error: {one_line(error, 400)}"
-            raise self._failure(app, reply, problem)
+        if (error := reply.error) and not reply.has_recovered(self._settings.answer):
+            raise self._failure(
+                app, reply, "the app's reply reports an error", one_line(error, 400)
+            )
         if logged := errors.survived_trouble(app.log().since(self._log_before)):
             self._attempt.cast_doubt(f"the app logged an error of its model's provider: {logged}")
-        return answer
+        return reply.answer(self._settings.answer)
 
     def send(self, app: App, request: AppRequest, values: Values) -> Reply:
         """Send a request, and return its reply if the app accepted it."""
@@ -232,7 +227,7 @@ class _Conversation:
             values.replies.append(reply)
             return reply
         status_line = errors.status_of(reply)
-        failed = self._failure(app, reply, f"the app answered {status_line}: {reply.summary}")
+        failed = self._failure(app, reply, f"the app answered {status_line}", reply.summary)
         key = _KEYS_BY_STATUS.get(reply.status, "body")
         if failed.trouble:
             raise failed
@@ -249,13 +244,13 @@ class _Conversation:
             f"{reply.summary.rstrip('.')}.{left_out} {_ADVICE[key]}",
         )
 
-    def _failure(self, app: App, reply: Reply | None, problem: str) -> _Failed:
-        """Return the failure of the latest request, with the cause that the app's log gives."""
+    def _failure(self, app: App, reply: Reply | None, problem: str, detail: str = "") -> _Failed:
+        """Return the failure of the latest request. A cause in the log replaces `detail`."""
         # A server logs an exception after it has sent the reply.
         is_refusal = reply is not None and 400 <= reply.status < 500
         deadline = time.monotonic() + (0 if is_refusal else _LOG_SECONDS)
         while not (log := app.log().since(self._log_before)).last_error:
             if time.monotonic() > deadline or app.process.wait(0.05) is not None:
                 break
-        text = f"{problem.rstrip('.')}. {log.cause}" if log.last_error else problem
+        text = ": ".join(filter(None, [problem, log.cause if log.last_error else detail]))
         return _Failed(Ending("crashed", text), errors.provider_trouble(reply, log, self._attempt))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from afterrun.model.values import Json, as_text, decoded, one_line, parse_json, quoted, resolve_path
 
@@ -31,6 +31,7 @@ _CHAT_COMPLETION = ("choices.0.delta.content", "choices.0.message.content")
 _ERROR_KIND = re.compile(r"(?:run[_.-]?)?(?:error|failed)|response\.failed", re.IGNORECASE)
 _LIKELY_KEY = re.compile(r"answer|reply|response|output|text|content|message|delta|token", re.I)
 _MOST_PATHS_SHOWN = 6
+_LONGEST_CHANCE_REPEAT = 3
 
 
 class SettingFault(Exception):
@@ -46,6 +47,11 @@ class Event:
     kind: str
     """The event's name, or else the `type` or `event` in its data. It may be empty."""
     data: Json
+
+    @property
+    def is_error(self) -> bool:
+        inner = self.data.get("error") if isinstance(self.data, dict) else None
+        return bool(_ERROR_KIND.fullmatch(self.kind) or (inner and "tool" not in self.kind.lower()))
 
 
 @dataclass(frozen=True)
@@ -86,15 +92,18 @@ class Reply:
 
     @property
     def error(self) -> str | None:
-        """The error that the reply reports in spite of its status, unless the app recovered."""
+        """The last error that the reply reports in spite of its status."""
         events = self.events or [_event("", document) for document in self.documents]
-        for event in reversed(events):
-            inner = event.data.get("error") if isinstance(event.data, dict) else None
-            if _ERROR_KIND.fullmatch(event.kind) or (inner and "tool" not in event.kind.lower()):
-                return as_text(event.data)
-            if event.kind in _PIECES:
-                break
-        return None
+        return next((as_text(event.data) for event in reversed(events) if event.is_error), None)
+
+    def has_recovered(self, path: str | None) -> bool:
+        """Return whether the reply has an answer beside its error, or in a stream after it."""
+        with suppress(SettingFault):
+            if self.events is None:
+                return bool(self.answer(path))
+            after = list(takewhile(lambda event: not event.is_error, reversed(self.events)))
+            return bool(_streamed_answer(after[::-1], path))
+        return False
 
     @property
     def summary(self) -> str:
@@ -134,7 +143,8 @@ class Reply:
             return f"It is not JSON, but {quoted(self.summary)}. Remove `answer` to take it all."
         texts: dict[str, str] = {}
         for event in self.events or [Event("", self.documents[0])]:
-            for path, text in _text_paths(event.data, [event.kind] if event.kind else []):
+            start, only = [event.kind] if event.kind else [], "0" if self.events else "-1"
+            for path, text in _text_paths(event.data, start, only):
                 texts[path] = texts.get(path, "") + text
         if not texts:
             return f"It holds no text: {self.summary}. Check `url` and `body`."
@@ -213,7 +223,12 @@ def _streamed_answer(events: list[Event], path: str | None) -> str | None:
             if values := _values_in(event, tried):
                 pieces.setdefault(event.kind, []).append("".join(map(_text_of, values)))
         if pieces:
-            return _one_answer({kind: _joined(texts) for kind, texts in pieces.items()}, tried)
+            # Such a path names the latest message of a conversation that each event repeats.
+            is_of_snapshots = "-1" in (tried or "").split(".")
+            whole = {
+                k: texts[-1] if is_of_snapshots else _joined(texts) for k, texts in pieces.items()
+            }
+            return _one_answer(whole, tried)
     return None
 
 
@@ -247,11 +262,17 @@ def _values_in(event: Event, path: str | None) -> list[Json]:
 def _joined(pieces: list[str]) -> str:
     """Join a text's pieces, unless each repeats those before it, or the last repeats them all."""
     pieces = list(filter(None, pieces))
-    if len(pieces) > 2:
-        grows = len(set(pieces)) > 1 and all(b.startswith(a) for a, b in pairwise(pieces))
-        if grows or "".join(pieces[:-1]).strip() == pieces[-1].strip():
-            return pieces[-1]
-    return "".join(pieces)
+    if len(pieces) < 2:
+        return "".join(pieces)
+    before, last = "".join(pieces[:-1]).strip(), pieces[-1].strip()
+    grows = all(later.startswith(earlier) for earlier, later in pairwise(pieces))
+    if " " in last:
+        is_whole = grows or before.endswith(last)
+    else:  # Short pieces repeat each other by chance, as in 1 and 100.
+        is_whole = (len(pieces) > 2 or len(last) > _LONGEST_CHANCE_REPEAT) and (
+            before == last or (grows and len(set(pieces)) == len(pieces))
+        )
+    return last if is_whole else "".join(pieces)
 
 
 def _one_answer(texts: dict[str, str], path: str | None) -> str:
@@ -282,16 +303,19 @@ def _text_of(value: Json) -> str:
     return "" if value is None else as_text(value)
 
 
-def _text_paths(value: Json, path: list[str]) -> Iterator[tuple[str, str]]:
-    """Yield the path of each text in a value. Of a list, only the last item is looked at."""
+def _text_paths(value: Json, path: list[str], only: str) -> Iterator[tuple[str, str]]:
+    """Yield the path of each text in a value.
+
+    Of a list, just the last item is looked at. `only` is its index if there is no other.
+    """
     if isinstance(value, str) and value:
         yield ".".join(path) or ".", value
     elif isinstance(value, dict):
         for key, item in value.items():
             if key != "type":
-                yield from _text_paths(item, [*path, key])
+                yield from _text_paths(item, [*path, key], only)
     elif isinstance(value, list) and value:
-        yield from _text_paths(value[-1], [*path, "-1"])
+        yield from _text_paths(value[-1], [*path, "-1" if value[1:] else only], only)
 
 
 def _likeness(path: str, text: str) -> tuple[bool, bool, int]:

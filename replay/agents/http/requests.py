@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import quote
 
-from afterrun.model.values import Json, as_text, encodable, one_line
+from afterrun.model.values import Json, as_text, encodable, escape_controls, one_line
 from afterrun.project.app_settings import MESSAGE_LISTS, PLACEHOLDER, AppRequest
 from afterrun.replay.agents.http.replies import Reply, SettingFault, values_at
 
@@ -35,7 +35,10 @@ class Values:
     def request(self, request: AppRequest, headers: dict[str, str]) -> dict[str, Any]:
         """Return the arguments with which httpx2 sends a request."""
         self.left_out = []
-        sent = {name.lower(): one_line(as_text(v)) for name, v in self._filled(headers).items()}
+        sent = {
+            name.lower(): escape_controls(one_line(as_text(value)))
+            for name, value in self._filled(headers).items()
+        }
         try:
             body = self._filled(request.body)
         except _NoValue:

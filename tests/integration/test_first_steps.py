@@ -1,0 +1,167 @@
+"""`init` proposes the agent's entry from a project's files, and `try` tries it."""
+
+import pytest
+
+from helpers import NEW
+
+URL = "http://127.0.0.1:{port}"
+FASTAPI = {
+    "src/shop/main.py": """
+        from fastapi import FastAPI
+        from shop.api import router as chat_router
+        PREFIX = "/api"
+        app = FastAPI()
+        app.include_router(chat_router, prefix=f"{PREFIX}/v1")
+        raise SystemExit("it was run")
+        """,
+    "src/shop/api.py": """
+        from anthropic import Anthropic
+        router = APIRouter(prefix="/chat")
+        class Turn(BaseModel):
+            role: str
+            content: str
+        class Question(BaseModel):
+            user_message: str = Field(..., max_length=9)
+            history: list[Turn] = []
+            session_id: str
+            user_id: str
+            temperature: float = 0
+        class Answer(BaseModel):
+            messages: list[Turn]
+        @router.post("/feedback")
+        def feedback(text: str): ...
+        @router.post("", response_model=Answer)
+        async def chat(question: Question, x_api_key: str = Header()): ...
+        """,
+    ".venv/pyvenv.cfg": "",
+    ".venv/bin/python": "",
+    ".venv/lib/other.py": "app = FastAPI()",
+}
+FLASK = {
+    "Dockerfile": 'FROM python\nWORKDIR /srv\nCMD ["python3", "/srv/web.py"]',
+    "web.py": """
+        import os, openai
+        app, db = Flask(__name__), os.environ["DATABASE_URL"]
+        @app.route("/ask", methods=["POST"])
+        def ask():
+            data = request.get_json() or {}
+            if not data.get("q"):
+                return {"answer": "no"}, 400
+            return jsonify(thread=data.get("thread"), data={"reply": ask(data["q"])})
+        app.run(port=5001)
+        """,
+}
+EXPRESS = {
+    "package.json": {"scripts": {"start": "node dist/a.js", "dev": "node --watch server.js"}},
+    "server.js": "import chat from './chat.js'; app.use('/api', chat); app.listen(env.PORT)",
+    "chat.js": """
+        import { openai } from "@ai-sdk/openai";
+        // router.post("/chat/old", (req, res) => req.body.message)
+        router.post("/chat", async (req, res) => {
+          const { messages } = req.body;
+          const result = streamText({ messages: convertToModelMessages(messages) });
+          result.pipeUIMessageStreamToResponse(res);
+        });
+        """,
+}
+HONO = {
+    "Procfile": "web: node index.mjs",
+    "index.mjs": """
+        const Body = z.object({ prompt: z.string(), locale: z.string().optional() })
+        app.post('/agent', zValidator('json', Body), async (c) => {
+          if (busy) return c.json({ answer: 'no' }, 503)
+          return c.json({ id, output: { text: await run(c.req.valid('json')) } })
+        })
+        serve({ fetch: app.fetch, port: 8787 })
+        """,
+}
+FUNCTION = {
+    "bot/agent.py": """
+        from openai import OpenAI
+        @function_tool
+        def search(query): ...
+        def answer(message, history=()): ...
+        """,
+    "broken.py": "def (",
+    "env/pyvenv.cfg": "",
+    "env/bin/python": "",
+}
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "doubt"),
+    [
+        (FASTAPI, {"intercept": "model", "agent": {
+            "start": [".venv/bin/python", "-m", "uvicorn", "shop.main:app", "--app-dir", "src",
+                      "--port", "{port}"],
+            "url": f"{URL}/api/v1/chat",
+            "headers": {"x-api-key": "test"},
+            "body": {"user_message": "{input}", "history": "{history}", "session_id": "{session}",
+                     "user_id": "{context.user_id|test}"},
+            "answer": "messages.-1.content",
+        }}, "What the app wants as x-api-key"),
+        (FLASK, {"intercept": "model", "agent": {
+            "start": ["python3", "web.py"],
+            "url": "http://127.0.0.1:5001/ask",
+            "body": {"q": "{input}", "thread": "{reply.thread}"},
+            "answer": "data.reply",
+        }}, "Whether a trial needs DATABASE_URL"),
+        (EXPRESS, {"intercept": "model", "agent": {
+            "start": ["node", "server.js"],
+            "url": f"{URL}/api/chat",
+            "body": {"messages": "{ui_messages}"},
+        }}, ""),
+        (HONO, {"agent": {
+            "start": ["node", "index.mjs"],
+            "url": "http://127.0.0.1:8787/agent",
+            "body": {"prompt": "{input}"},
+            "answer": "output.text",
+        }}, "Which provider the agent uses"),
+        ({"Procfile": "web: ./db && gunicorn -w 4 -b 0.0.0.0:${PORT:-80} site.wsgi"}, {"agent": {
+            "start": "./db && gunicorn -b 127.0.0.1:{port} site.wsgi",
+            "url": f"{URL}/chat",
+            "body": {"message": "{input}"},
+        }}, "/chat is a guess"),
+        (FUNCTION, {"agent": "bot.agent:answer", "python": "env/bin/python", "intercept": "model"},
+         ""),
+        ({"notes.py": "def add(a, b): ..."}, {}, "No agent was found"),
+    ],
+    ids="fastapi flask express hono procfile function nothing".split(),
+)  # fmt: skip
+def test_init_proposes_the_agent_and_says_what_it_is_unsure_of(project, files, settings, doubt):
+    for name, content in files.items():
+        project.write(name, content)
+    assert doubt in project.run("init").stdout
+    written = project.yaml("afterrun.yaml")
+    assert written.pop("live") and written == settings
+
+
+def test_init_only_prints_its_proposal_beside_a_file_that_is_there(support):
+    support.write("afterrun.yaml", "live: []\n")
+    assert "You could add:\n\n  agent: support.agent:answer\n" in support.run("init").stdout
+    assert support.yaml("afterrun.yaml") == {"live": []}
+
+
+def test_try_needs_no_task_and_runs_no_real_tool(support):
+    shown = support.run("try", f"Quero trocar o endereço do pedido A-100 para {NEW}.").stdout
+    assert 'get_order {"order_id": "A-100"}' in shown and "The real get_order did not run" in shown
+    assert not (support.root / ".afterrun").exists()
+
+
+def test_try_can_borrow_the_environment_of_a_task(example):
+    message = f"Quero trocar o endereço do pedido A-100 para {NEW}."
+    tried = example.json("try", message, "--task", "change-address-pending")
+    assert [call["name"] for call in tried["calls"]] == ["get_order", "update_address"]
+    assert tried["calls"][0]["result"]["status"] == "pending" and tried["error"] is None
+
+
+def test_try_explains_why_there_is_no_answer(project):
+    assert "`afterrun init` proposes" in project.error("try", "Hi")
+    project.write("afterrun.yaml", "agent: bot:answer")
+    project.write(
+        "bot.py", "import os\ndef answer(m): return m == 'Hi' and 'Oi' or os.environ['DB']"
+    )
+    assert "No tool call reached Afterrun" in project.run("try", "Hi").stdout
+    ended = project.run("try", "Hi", "--then", "More", status=2)
+    assert "the agent crashed: KeyError: 'DB' (at bot.py:2)" in ended.stderr
+    assert "Oi" in ended.stdout and "under `env`" in ended.stdout
