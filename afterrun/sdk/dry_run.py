@@ -6,6 +6,7 @@ library or `open`, is an `Unknown`, so the body can neither reach nor change any
 """
 
 import builtins
+import contextlib
 import dis
 import inspect
 import sys
@@ -20,7 +21,7 @@ from typing import Any
 
 from .assignments import HOLDERS
 from .functions import AGENTS, FRAMEWORKS, innermost, is_library, lineage
-from .stand_ins import MISSING, Made, Maker, Pure, Shadow, fields_of, is_instance
+from .stand_ins import MISSING, SUBSTITUTES, Made, Maker, Pure, Shadow, fields_of, is_instance
 from .unknowns import Findings, Key, Known, Reach, Stuck, Way
 
 _PURE_BUILTINS = {
@@ -34,6 +35,7 @@ _PURE_MODULES = {
 }
 _CHANCE_MODULES = {"random", "uuid", "secrets"}
 _HARMLESS_MODULES = {"logging", "structlog", "loguru", "logfire", "opentelemetry", "warnings"}
+_PLUMBING = {"agents", "pydantic_ai", "langchain_core", "langgraph", "langsmith"}
 _ASKS_A_MODEL = AGENTS | {
     ("agents", "Runner"),
     ("langchain_core", "BaseLanguageModel"),
@@ -188,19 +190,28 @@ class DryRun:
         name = getattr(value, "__name__", None)
         if package in _PURE_MODULES or (package == "builtins" and name in _PURE_BUILTINS):
             return Pure(self.way, value, key)
-        if (package, name) == ("dataclasses", "asdict"):
-            return lambda data: data.model_dump()
-        if (package, name) == ("typing", "cast"):
-            return lambda _, given: given
+        if (package, name) in SUBSTITUTES:
+            return SUBSTITUTES[package, name]
         inner = innermost(value.__func__ if inspect.ismethod(value) else value)
         if (
             type(inner) is FunctionType
             and self._is_own(inner.__module__, inner.__code__.co_filename)
             and not hasattr(value, "_afterrun_tool")
-            and not (inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner))
         ):
-            return lambda *args, **kwargs: self._cut_off(value)(*args, **kwargs)
-        return self.way.value(key, "outside")
+
+            def call(*args: Any, **kwargs: Any) -> Any:
+                return self._cut_off(value)(*args, **kwargs)
+
+            if getattr(value, "__code__", inner.__code__).co_filename != contextlib.__file__:
+                return call
+            is_async = inspect.isasyncgenfunction(inner)
+            return contextlib.asynccontextmanager(call) if is_async else contextlib.contextmanager(call)
+        # A framework's own functions trace, stream and convert. Its objects may be clients.
+        is_plumbing = package in _PLUMBING and (
+            inspect.isfunction(value) and "." not in value.__qualname__ or name == "ItemHelpers"
+        )
+        is_harmless = is_plumbing or (package, name) in (("os", "getenv"), ("asyncio", "sleep"))
+        return self.way.value(key, "harmless" if is_harmless else "outside")
 
     def _is_own(self, module: str, file: str) -> bool:
         """Return whether code is the project's, or comes in one package with the tool."""

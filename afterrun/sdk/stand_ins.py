@@ -122,6 +122,24 @@ class _Either(tuple[Any, ...]):
         return _Either((*self, other))
 
 
+async def _gather(*awaitables: Any, **_: Any) -> list[Any]:
+    return [await one for one in awaitables]
+
+
+async def _to_thread(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+SUBSTITUTES: dict[tuple[str, Any], Any] = {
+    ("dataclasses", "asdict"): lambda data: data.model_dump(),
+    ("typing", "cast"): lambda _, value: value,
+    ("asyncio", "gather"): _gather,
+    ("asyncio", "to_thread"): _to_thread,
+    ("asyncio", "wait_for"): lambda awaitable, timeout: awaitable,
+}
+"""Functions of Python's that only pass values on, by package and name."""
+
+
 def is_instance(value: Any, kinds: Any) -> Any:
     """Do what `isinstance` does, for stand-ins."""
     if type(value) is Unknown:

@@ -95,9 +95,10 @@ def spans_with_prompts(first, second, result):
     asked, arguments = said("user", "Book it."), {"code": "LL0EZ6"}
     called = said("assistant", asks("book", arguments))
     return [
-        span(1, chat([said("system", first), asked], asks("book", arguments)), parent=None),
-        span(2, tool_span("book", arguments, result)),
-        span(3, chat([said("system", second), asked, called, said("tool", returns(result))], "Ok")),
+        span(1),
+        span(2, chat([said("system", first), asked], asks("book", arguments))),
+        span(3, tool_span("book", arguments, result)),
+        span(4, chat([said("system", second), asked, called, said("tool", returns(result))], "Ok")),
     ]
 
 
