@@ -56,6 +56,7 @@ EXPRESS = {
     "server.js": "import chat from './chat.js'; app.use('/api', chat); app.listen(env.PORT)",
     "chat.js": """
         import { openai } from "@ai-sdk/openai";
+        import { createMCPClient } from "@ai-sdk/mcp";
         // router.post("/chat/old", (req, res) => req.body.message)
         router.post("/chat", async (req, res) => {
           const { messages } = req.body;
@@ -106,7 +107,7 @@ FUNCTION = {
             "body": {"q": "{input}", "thread": "{reply.thread}"},
             "answer": "data.reply",
         }}, "Whether a trial needs DATABASE_URL"),
-        (EXPRESS, {"intercept": "model", "agent": {
+        (EXPRESS, {"intercept": ["model", "mcp"], "agent": {
             "start": ["node", "server.js"],
             "url": f"{URL}/api/chat",
             "body": {"messages": "{ui_messages}"},

@@ -46,6 +46,11 @@ _OTHER_MODELS = re.compile(
     ),
     re.MULTILINE,
 )
+_MCP_CLIENT = re.compile(
+    r"\bmcp\.client\b|\bMCPServer(?:Stdio|Sse|SSE|Streamable\w+)\b|langchain_mcp_adapters"
+    r"|\b(?:MCPToolset|McpToolset|MCPClient)\b|@modelcontextprotocol/(?:sdk/)?client|@ai-sdk/mcp"
+    r"|createMCPClient|@langchain/mcp-adapters"
+)
 _MARKS = re.compile(r"^\s*(?:from|import) afterrun|[\"'][^\"'\n]*afterrun[^\"'\n]*[\"'];?$", re.M)
 _FIXED_ADDRESS = re.compile(r"""base_?url\s*[=:]\s*["']https://""", re.IGNORECASE)
 _NEEDED_VARIABLE = re.compile(r"""os\.environ\[["'](\w+)["']\](?!\s*=[^=])|process\.env\.(\w+)!""")
@@ -174,10 +179,11 @@ def _propose_app(
 
 def _propose_tools(proposal: Proposal, texts: dict[str, str]) -> None:
     """Propose how the environment is to answer the agent's tool calls."""
+    intercepted = []
     if any(map(_MARKS.search, texts.values())):
         pass  # Its tools are marked.
     elif clients := [file for file, text in texts.items() if _INTERCEPTED.search(text)]:
-        proposal.settings["intercept"] = "model"
+        intercepted.append("model")
         if fixed := next((file for file in clients if _FIXED_ADDRESS.search(texts[file])), None):
             proposal.doubts.append(
                 f"Whether {fixed} has its provider's address in the code. `intercept` needs it "
@@ -188,6 +194,10 @@ def _propose_tools(proposal: Proposal, texts: dict[str, str]) -> None:
             "Which provider the agent uses. If it speaks OpenAI's or Anthropic's API, add "
             "`intercept: model`. If not, mark its tools with `afterrun.tool`."
         )
+    if any(map(_MCP_CLIENT.search, texts.values())):
+        intercepted.append("mcp")
+    if intercepted:
+        proposal.settings["intercept"] = intercepted if intercepted[1:] else intercepted[0]
     read = {"".join(found) for text in texts.values() for found in _NEEDED_VARIABLE.findall(text)}
     own = read - provider_variables(dict.fromkeys(read, "")).keys() - {"PORT", "PATH", "HOME"}
     if needed := sorted(name for name in own if not name.startswith(("OTEL_", "AFTERRUN_"))):
