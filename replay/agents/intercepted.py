@@ -1,15 +1,16 @@
 """Runs an agent of any kind behind the gateway, for `intercept: model`."""
 
-import queue
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from functools import partial
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 
 from starlette.types import Receive, Scope, Send
 
 from afterrun import webserver
+from afterrun.collector.steps import ModelCall
+from afterrun.collector.timeline import read_timeline
 from afterrun.project.settings import Config
 from afterrun.replay.agents.diagnosis import with_provider_trouble
 from afterrun.replay.gateway.addresses import Providers
@@ -22,22 +23,19 @@ from afterrun.replay.trials.runner import AgentAdapter
 
 # The OpenAI Agents SDK would upload its traces to api.openai.com, whatever its base URL is.
 _NO_UPLOADS = {"OPENAI_AGENTS_DISABLE_TRACING": "1"}
-
-
-@dataclass
-class _StandIns:
-    """A port for each provider that uses plain HTTP, for an agent with that address in its code."""
-
-    ports: dict[str, int] = field(default_factory=dict)
-    relay: Relay | None = None
-
-    async def serve(self, number: int, scope: Scope, receive: Receive, send: Send) -> None:
-        if self.relay:
-            await self.relay.serve(f"{number}{scope['raw_path'].decode()}", scope, receive, send)
+_BYPASSED = (
+    "no request of the agent's reached Afterrun, so it may have asked its model directly and run "
+    "its real tools. With `intercept: model`, it must take its base URL from OPENAI_BASE_URL or "
+    "ANTHROPIC_BASE_URL. Remove the address from its code and from `hosts`, and set that variable "
+    "where you start `run`"
+)
 
 
 class Interception:
-    """Gives a launcher the gateway's addresses, and then wraps the adapter that uses it."""
+    """Wraps an adapter whose processes must reach their model through the gateway.
+
+    Make the adapter with `launcher`, and then pass it to `around`.
+    """
 
     def __init__(self, launcher: Launcher, config: Config) -> None:
         self.launcher = replace(
@@ -46,32 +44,39 @@ class Interception:
         self._config = config
         self._providers = Providers(launcher.shared_variables())
         self._relays: dict[str, Relay] = {}
-        # A server takes a moment to stop, so trials take turns on them.
-        self._idle: queue.SimpleQueue[_StandIns] = queue.SimpleQueue()
-        self._servers = ExitStack()
+        self._check_url: str | None = None
 
     def around(self, agent: AgentAdapter) -> AgentAdapter:
         self._agent, self.name = agent, agent.name
         return self
 
     def check(self, url: str, tasks: list[Task], known_tools: set[str]) -> None:
-        self._agent.check(url, tasks, set())  # No tool needs a mark.
+        # An agent may ask its provider something as it is imported, which the check does too.
+        self._check_url, attempt = url, Attempt(tasks[0])
+        self._relays[url] = self._new_relay(attempt)
+        with closing(attempt.environment):
+            self._agent.check(url, tasks, set())  # No tool needs a mark.
 
     def run_trial(self, attempt: Attempt, url: str) -> Ending:
-        gateway = Gateway(attempt, self._config.unwrapped, lambda tool: False)
-        relay = self._relays[url] = Relay(gateway, self._providers)
+        relay = self._relays[url] = self._new_relay(attempt)
         attempt.gateway, started = relay.serve, time.monotonic()
         try:
             ending = self._agent.run_trial(attempt, url)
         finally:
             del self._relays[url]
-        timeout = self.launcher.timeout
+        gateway, timeout = relay.gateway, self.launcher.timeout
         trouble = relay.watch.trouble(ending, timeout)
         # From inside the agent, many quick rounds look like one request that has no answer.
         is_late = time.monotonic() - started >= timeout
         if ending.kind == "outage" and is_late and gateway.is_mid_exchange and not trouble:
             ending = Ending("timed out", f"no answer in {timeout:g} seconds")
         ending = gateway.close(ending)
+        if (
+            not relay.watch.periods
+            and not attempt.fault
+            and self._may_have_bypassed(attempt, ending)
+        ):
+            attempt.fault = Ending("broken", _BYPASSED)
         attempt.telemetry = gateway.recording.merged_with(attempt.telemetry, relay.watch.periods)
         return with_provider_trouble(ending, attempt, trouble) if trouble else ending
 
@@ -79,29 +84,49 @@ class Interception:
         self._agent.cancel()
 
     def close(self) -> None:
-        with self._servers:
-            self._agent.close()
+        self._agent.close()
+
+    def _new_relay(self, attempt: Attempt) -> Relay:
+        return Relay(Gateway(attempt, self._config.unwrapped, lambda tool: False), self._providers)
+
+    def _may_have_bypassed(self, attempt: Attempt, ending: Ending) -> bool:
+        """Return whether an agent that did not use the gateway may have used a model all the same.
+
+        An agent can also answer by itself. Only the sandbox can tell, and only if it lets the agent
+        reach nothing else.
+        """
+        if ending.kind != "answered":
+            return False
+        return bool(self._config.hosts or read_timeline(attempt.telemetry).of_kind(ModelCall))
 
     @contextmanager
-    def _overrides(self, trial_url: str) -> Iterator[Overrides]:
-        try:
-            stand_ins = self._idle.get_nowait()
-        except queue.Empty:
-            stand_ins = self._new_stand_ins()
-        stand_ins.relay = self._relays.get(trial_url)
-        try:
-            variables = self._providers.variables(f"{trial_url}/model") | _NO_UPLOADS
-            yield Overrides(variables, redirects=stand_ins.ports)
-        finally:
-            stand_ins.relay = None
-            self._idle.put(stand_ins)
+    def _overrides(self, url: str) -> Iterator[Overrides]:
+        """Point a process at the gateway, also if its code has a provider's plain HTTP address."""
+        relay, gateway_url = self._relays[url], f"{url}/model"
+        with ExitStack() as stack:
+            redirects = {
+                address: stack.enter_context(_own_port(relay, f"{number}/"))
+                for address, number in self._providers.plain_addresses().items()
+            }
+            if url == self._check_url:  # The trial server serves only trials.
+                port = stack.enter_context(_own_port(relay, ""))
+                gateway_url, redirects[f"127.0.0.1:{port}"] = f"http://127.0.0.1:{port}", port
+            variables = self._providers.variables(gateway_url) | _NO_UPLOADS
+            yield Overrides(variables, redirects=redirects)
 
-    def _new_stand_ins(self) -> _StandIns:
-        stand_ins = _StandIns()
-        for address, number in self._providers.plain_addresses().items():
-            listener = self._servers.enter_context(webserver.listen("127.0.0.1", 0))
-            self._servers.enter_context(
-                webserver.serving(partial(stand_ins.serve, number), listener)
-            )
-            stand_ins.ports[address] = listener.getsockname()[1]
-        return stand_ins
+
+@contextmanager
+def _own_port(relay: Relay, prefix: str) -> Iterator[int]:
+    """Serve a relay on a free port, and put `prefix` before each request's path."""
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        await relay.serve(prefix + scope["raw_path"].decode()[1:], scope, receive, send)
+
+    server = ExitStack()
+    try:
+        listener = server.enter_context(webserver.listen("127.0.0.1", 0))
+        server.enter_context(webserver.serving(app, listener))
+        yield listener.getsockname()[1]
+    finally:
+        # A server takes a fifth of a second to stop, which the trial need not wait for.
+        threading.Thread(target=server.close, daemon=True).start()

@@ -86,6 +86,11 @@ class ProviderWatch:
         """The times at which the gateway was asking a model."""
         return [one.period for one in self.askings if one.is_recorded]
 
+    @property
+    def latest_trouble(self) -> _Trouble | None:
+        answered = [one for one in self.askings if one.is_answered]
+        return max(answered, key=lambda one: one.period.last).trouble if answered else None
+
     def trouble(self, ending: Ending, timeout: float) -> _Trouble | None:
         """Return the trouble that ended the trial, if any.
 

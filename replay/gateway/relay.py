@@ -77,6 +77,7 @@ class Relay:
             except Exception as error:
                 log.debug("the gateway broke", exc_info=True)
                 response = self._give_up(f"the gateway broke: {describe(error)}")
+            self.gateway.attempt.provider_trouble = self.watch.latest_trouble
             await reply.finish(response)
             tasks.cancel_scope.cancel()
 

@@ -18,6 +18,7 @@ from afterrun.collector.assembly import assemble
 from afterrun.collector.attributes import text
 from afterrun.collector.steps import Prices
 from afterrun.model.grading import Episode
+from afterrun.model.provider_errors import ProviderFailure
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition, Transcript, calls_in
 from afterrun.model.values import Json, as_text, resolve_path, split_path
@@ -81,6 +82,8 @@ class Attempt:
         self.gateway: Callable[[str, Scope, Receive, Send], Awaitable[None]] | None = None
         """Under `intercept`, it serves the requests for a path at the agent's provider."""
         self._real_calls: set[int] = set()
+        self.provider_trouble: tuple[ProviderFailure, str] | None = None
+        """What the gateway saw go wrong with the latest request to the provider."""
         self._call_times: list[tuple[float, int]] = []
         self._prices = prices
         self._lock = threading.Lock()

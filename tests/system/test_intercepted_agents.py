@@ -111,4 +111,4 @@ def test_typescript_agents(shop, sdk):
         "user call:get_order result:get_order assistant call:update_address "
         "call:transfer_to_billing result:update_address result:transfer_to_billing"
     )
-    assert seen[3].outline.count("call:update_address") <= 1
+    assert seen[3].outline.count("call:update_address") == (sdk == "chat")
