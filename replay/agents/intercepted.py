@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 from starlette.types import Receive, Scope, Send
 
@@ -12,7 +13,9 @@ from afterrun import webserver
 from afterrun.collector.steps import ModelCall
 from afterrun.collector.timeline import read_timeline
 from afterrun.project.settings import Config
+from afterrun.replay.agents.context_tools import only_sets_context
 from afterrun.replay.agents.diagnosis import with_provider_trouble
+from afterrun.replay.agents.tool_options import doubt_skipped_options
 from afterrun.replay.gateway.addresses import Providers
 from afterrun.replay.gateway.gateway import Gateway
 from afterrun.replay.gateway.relay import Relay
@@ -71,6 +74,7 @@ class Interception:
         if ending.kind == "outage" and is_late and gateway.is_mid_exchange and not trouble:
             ending = Ending("timed out", f"no answer in {timeout:g} seconds")
         ending = gateway.close(ending)
+        doubt_skipped_options(attempt, self.launcher.root, self._config.unwrapped)
         if (
             not relay.watch.periods
             and not attempt.fault
@@ -87,7 +91,8 @@ class Interception:
         self._agent.close()
 
     def _new_relay(self, attempt: Attempt) -> Relay:
-        return Relay(Gateway(attempt, self._config.unwrapped, lambda tool: False), self._providers)
+        sets_context = partial(only_sets_context, self.launcher.root)
+        return Relay(Gateway(attempt, self._config.unwrapped, sets_context), self._providers)
 
     def _may_have_bypassed(self, attempt: Attempt, ending: Ending) -> bool:
         """Return whether an agent that did not use the gateway may have used a model all the same.

@@ -58,6 +58,29 @@ def read_tool_source(root: Path, name: str) -> ToolSource:
     return ToolSource(frozenset(sets), len(definitions) == 1 and _is_self_contained(*definitions))
 
 
+@cache
+def declarations(root: Path, name: str) -> list[str]:
+    """Return the source that defines a tool, and that of the settings which name it."""
+    found = [ast.unparse(function) for function in _definitions(root, name)]
+    quoted = rf"""['"`]{re.escape(name)}['"`]"""
+    for path, text in _texts(root):
+        if name not in text:
+            continue
+        found += re.findall(rf"\w+\s*(?:[=:]\s*[\[{{][^\]}}]*?|\(){quoted}(?!: [Ff]alse)", text)
+        if path.suffix != ".py":
+            found += _javascript_tools(text, name)
+            continue
+        # It is a call such as Tool(get_order, requires_approval=True).
+        starts = re.finditer(rf"\(\s*(?:\w+=)?{re.escape(name)}\s*,", text)
+        found += (_up_to_closing_bracket(text, start.start() + 1) for start in starts)
+    return found
+
+
+def source_texts(root: Path) -> list[str]:
+    """Return the text of each of the project's source files."""
+    return [text for _, text in _texts(root)]
+
+
 def has_marks(root: Path) -> bool:
     """Return whether any of the project's Python files may use `afterrun.tool`."""
     return any(path.suffix == ".py" and _MARK.search(text) for path, text in _texts(root))
@@ -66,6 +89,7 @@ def has_marks(root: Path) -> bool:
 def forget_sources() -> None:
     """Have the files read again, since they may have changed between two runs."""
     read_tool_source.cache_clear()
+    declarations.cache_clear()
     _texts.cache_clear()
 
 
@@ -162,12 +186,17 @@ def _depth(node: ast.AST) -> int:
     return 1 + _depth(node.value) if isinstance(node, ast.Attribute | ast.Subscript) else 0
 
 
-def _javascript_parts(text: str, name: str) -> Iterator[str]:
+def _javascript_tools(text: str, name: str) -> Iterator[str]:
+    """Yield the arguments of each call that makes the tool with this name."""
     for start in _JS_TOOL.finditer(text):
         call = _up_to_closing_bracket(text, start.end())
         is_named = re.search(rf"""(?:^|\b(?:name|id)\s*:)\s*['"`]{re.escape(name)}['"`]""", call)
-        if not (is_named or start[1] == name):
-            continue
+        if is_named or start[1] == name:
+            yield call
+
+
+def _javascript_parts(text: str, name: str) -> Iterator[str]:
+    for call in _javascript_tools(text, name):
         aliases = re.findall(
             rf"\b(\w+)(?:\s*:\s*\w+)?\s*=\s*\(?(?:\w+[!?]?\.)*(?:{_JS_CONTEXT})\b(?![!?]?\.)", call
         )

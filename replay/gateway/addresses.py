@@ -78,10 +78,11 @@ def _addresses(variables: Mapping[str, str]) -> dict[str, str]:
     if given.keys() & _AZURE:
         unwanted = ["OPENAI_API_BASE"] if "OPENAI_API_KEY" in given else _OPENAI
         defaults = {name: value for name, value in defaults.items() if name not in unwanted}
-    for key in given.keys() & _BY_KEY.keys():
+    for key in filter(given.get, _BY_KEY):
         defaults |= _BY_KEY[key]
     known = [*defaults, *_OPENAI, *_WITHOUT_DEFAULT]
-    return dict(sorted((defaults | {name: given[name] for name in known if name in given}).items()))
+    own = {name: given[name] for name in known if name in given}
+    return own | {name: value for name, value in defaults.items() if name not in own}
 
 
 def _checked(name: str, value: str) -> SplitResult:

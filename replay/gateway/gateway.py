@@ -72,15 +72,19 @@ class _Handed:
 
 
 class Gateway:
-    """The hidden calls of one trial. Several threads may use it, each with its own exchange."""
+    """The hidden calls of one trial. Several threads may use it, each with its own exchange.
+
+    `sets_context` says whether a tool does nothing but set the run's context. The environment
+    answers such a tool, and the agent then runs it too.
+    """
 
     def __init__(
-        self, attempt: Attempt, unwrapped: Collection[str], keeps_context: Callable[[str], bool]
+        self, attempt: Attempt, unwrapped: Collection[str], sets_context: Callable[[str], bool]
     ) -> None:
         self.attempt, self.unwrapped = attempt, unwrapped
         self.recording = Recording(attempt.id)
         self.memory = Memory(attempt.cast_doubt)
-        self._keeps_context = keeps_context
+        self._sets_context = sets_context
         self._owners = Owners(attempt.task, unwrapped)
         self._exchanges: dict[str, list[Exchange]] = {}
         self._handed: dict[str, _Handed] = {}
@@ -227,7 +231,8 @@ class Gateway:
                 self.attempt.cast_doubt(owner.remark)
             result = Result(call, _worded(made, answer.source == "gap"), made.error is not None)
             is_accepted = made.error is None and not answer.refused
-            if is_accepted and self._keeps_context(owner.tool):
+            if is_accepted and self._sets_context(owner.tool):
+                self.attempt.context_kept.add(owner.tool)
                 result = None
         period.close()
         self.recording.add_tool_run(period, replace(made, id=call.id))

@@ -81,9 +81,9 @@ class Attempt:
         self.warnings: list[str] = []
         self.gateway: Callable[[str, Scope, Receive, Send], Awaitable[None]] | None = None
         """Under `intercept`, it serves the requests for a path at the agent's provider."""
-        self._real_calls: set[int] = set()
         self.provider_trouble: tuple[ProviderFailure, str] | None = None
         """What the gateway saw go wrong with the latest request to the provider."""
+        self._real_calls: set[int] = set()
         self._call_times: list[tuple[float, int]] = []
         self._prices = prices
         self._lock = threading.Lock()
@@ -126,15 +126,24 @@ class Attempt:
 
         The trial can still pass, but a failure after that point makes it inconclusive.
         """
-        with self._lock:
-            doubt = self.messages_before(at), reason
-            self.doubt = min(self.doubt or doubt, doubt, key=lambda one: one[0])
+        self._doubt_from(self.messages_before(at), reason)
+
+    def cast_doubt_before(self, call: ToolCall, reason: str) -> None:
+        """Cast doubt on one of the calls, and on all that followed it."""
+        self._doubt_from(self._place_of(call), reason)
 
     def cast_doubt_after(self, call: ToolCall | None, reason: str) -> None:
         """Cast doubt from just after one of the calls, or with None, from the start."""
-        after = (n + 1 for n, m in enumerate(self.messages) if any(c is call for c in m.tool_calls))
-        doubt = next(after, 1), reason
-        self.doubt = min(self.doubt or doubt, doubt, key=lambda one: one[0])
+        self._doubt_from(self._place_of(call) + 1, reason)
+
+    def _place_of(self, call: ToolCall | None) -> int:
+        places = (n for n, m in enumerate(self.messages) if any(c is call for c in m.tool_calls))
+        return next(places, 0)
+
+    def _doubt_from(self, at: int, reason: str) -> None:
+        with self._lock:
+            if self.doubt is None or at < self.doubt[0]:
+                self.doubt = at, reason
 
     @property
     def answered_calls(self) -> list[ToolCall]:

@@ -346,3 +346,26 @@ def test_conversations_that_run_at_once_stay_apart(shop):
     assert sorted((steps[0][1], steps[1][2]["address"], len(steps)) for steps in last) == [
         (word, word, 5) for word in "ABCD"
     ]
+
+
+def test_an_agent_that_may_have_gone_past_the_gateway_is_an_error(shop):
+    set_task(shop, graders=[{"contains": "No"}])
+    assert intercepted(shop, lambda variables: lambda message: "No.", None)[0].status == "pass"
+    shop.write("afterrun.yaml", {"hosts": ["llm.test"]})
+    trial, _, _ = intercepted(shop, lambda variables: lambda message: "No.", None)
+    assert trial.status == "error" and "OPENAI_BASE_URL" in trial.reason
+
+
+def test_a_conversation_is_compacted_with_its_hidden_calls(shop):
+    def make(variables):
+        def answer(message):
+            agent = Responses(variables)
+            said = agent(message)
+            agent.client.responses.compact(model="scripted", input=agent.items)
+            return said
+
+        return answer
+
+    _, _, provider = intercepted(shop, make, replies(MOVE, "Done."))
+    kinds = [item.get("type") for item in json.loads(provider.posts[-1].body)["input"]]
+    assert kinds == [None, "function_call", "function_call_output", "message"]

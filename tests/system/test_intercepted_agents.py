@@ -112,3 +112,52 @@ def test_typescript_agents(shop, sdk):
         "call:transfer_to_billing result:update_address result:transfer_to_billing"
     )
     assert seen[3].outline.count("call:update_address") == (sdk == "chat")
+
+
+AIRLINE = """
+    from agents import Agent, RunContextWrapper, Runner, function_tool
+    from types import SimpleNamespace
+    import shop
+
+    @function_tool
+    def get_order(context: RunContextWrapper, order_id: str) -> str:
+        context.context.order = order_id
+        return {result}
+
+    def prompt(context, agent):
+        return f"Order {{context.context.order}}."
+
+    move = function_tool(shop.update_address)
+    mover = Agent("Mover", instructions=prompt, tools=[move], model="scripted")
+    triage = Agent("Triage", tools=[get_order], handoffs=[mover], model="scripted")
+
+    def answer(message):
+        return Runner.run_sync(triage, message, context=SimpleNamespace(order=None)).final_output
+    """
+
+
+@pytest.mark.parametrize(("result", "status"), [("'Noted.'", 0), ("shop.look_up(order_id)", 2)])
+def test_an_agent_whose_tool_sets_the_context_passes_or_is_not_blamed(shop, result, status):
+    def model(seen):
+        if not seen.system:
+            return ("transfer_to_mover", {}) if seen.results else LOOK
+        return MOVE if "A-100" in seen.system and len(seen.results) < 3 else "Done."
+
+    shop.write("shop.py", (shop.root / "shop.py").read_text().replace("get_order", "look_up"))
+    shop.write("airline.py", AIRLINE.format(result=result))
+    run(shop, "airline:answer", model, status=status)
+    [trial] = shop.sql("select status from trials")
+    assert trial["status"] == ("inconclusive" if status else "pass")
+
+
+def test_an_agent_may_ask_its_provider_as_it_is_imported(shop):
+    shop.write(
+        "early.py",
+        """
+        import openai
+        from on_pydantic_ai import typed
+
+        openai.OpenAI().embeddings.with_raw_response.create(model="scripted", input="Hi")
+        """,
+    )
+    run(shop, "early:typed", plain)
