@@ -105,6 +105,8 @@ def _checked_headers(value: Json) -> Json:
 
 def _checked_path(value: Json) -> Json:
     """Return a path as dotted text, also if it was written like `$.choices[0].text`."""
+    if value is None:
+        return None
     if isinstance(value, list):
         value = ".".join(map(as_text, value))
     if not isinstance(value, str | int) or value == "":

@@ -205,7 +205,11 @@ class DryRun:
             if getattr(value, "__code__", inner.__code__).co_filename != contextlib.__file__:
                 return call
             is_async = inspect.isasyncgenfunction(inner)
-            return contextlib.asynccontextmanager(call) if is_async else contextlib.contextmanager(call)
+            return (
+                contextlib.asynccontextmanager(call)
+                if is_async
+                else contextlib.contextmanager(call)
+            )
         # A framework's own functions trace, stream and convert. Its objects may be clients.
         is_plumbing = package in _PLUMBING and (
             inspect.isfunction(value) and "." not in value.__qualname__ or name == "ItemHelpers"

@@ -49,6 +49,7 @@ class Start:
 def find_python(root: Path) -> str | None:
     """Return the Python of the project's own virtual environment, if it has one."""
     folders = sorted(root.glob("*/pyvenv.cfg"), key=lambda path: path.parent.name != ".venv")
+    folders += sorted(root.glob("[!.]*/*venv/pyvenv.cfg"))  # as in backend/.venv
     programs = (f.parent / name for f in folders for name in ("bin/python", "Scripts/python.exe"))
     return next((p.relative_to(root).as_posix() for p in programs if os.path.lexists(p)), None)
 

@@ -91,7 +91,8 @@ class PythonSource:
                     continue
                 is_near = file in files_with_models or "agent" in file
                 score = 2 * bool(_AGENT_VERBS.intersection(words(node.name))) + 1.5 * is_near
-                if score and re.fullmatch(r"[\w.]+", module := module_of(file)):
+                score += first[0].arg.endswith(("message", "question"))
+                if score >= 2 and re.fullmatch(r"[\w.]+", module := module_of(file)):
                     scored.append((-score, file.count("/"), f"{module}:{node.name}"))
         return [name for *_, name in sorted(scored)]
 

@@ -220,7 +220,8 @@ def _streamed_answer(events: list[Event], path: str | None) -> str | None:
     for tried in [path] if path else [*_CHAT_COMPLETION, None]:
         pieces: dict[str, list[str]] = {}
         for event in events:
-            if values := _values_in(event, tried):
+            is_an_echo = isinstance(event.data, dict) and event.data.get("role") in ("user", "tool")
+            if not is_an_echo and (values := _values_in(event, tried)):
                 pieces.setdefault(event.kind, []).append("".join(map(_text_of, values)))
         if pieces:
             # Such a path names the latest message of a conversation that each event repeats.

@@ -56,6 +56,7 @@ REPLIES = {
     "a final kind": (sse(*each(lambda p: ("d", {"t": p})), ("end", {"t": ANSWER})), "t"),
     "a chosen kind": (sse({"type": "a", "t": "Wait"}, {"type": "b", "t": ANSWER}), "b.t"),
     "growing": (sse({"t": "It"}, {"t": "It is"}, {"t": ANSWER}), "t"),
+    "after the question": (ndjson({"role": "user", "t": "Hi"}, {"t": ANSWER}), "t"),
     "snapshots": (sse({"m": ["Hi"]}, {"m": ["Hi", "{}"]}, {"m": ["Hi", "{}", ANSWER]}), "m.-1"),
     "ndjson": (ndjson(*each(lambda p: {"message": {"content": p}})), "message.content"),
     "chat completions": (sse(*each(lambda p: {"choices": [{"delta": {"content": p}}]})), None),
