@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -218,6 +219,14 @@ def test_the_manuals_examples_work(url, cluster, example):
     assert len(commands) > 3 and example.sql("select count(*) > 0 as ran from trials")[0]["ran"]
     [query] = re.findall(r"^```sql\n(.*?)^```", page, re.M | re.S)
     example.sql(query)
+
+
+def test_a_web_app_is_started_on_the_nodes(project, cluster):
+    project.write("site/Hi", "Hello from the app.")
+    start = [sys.executable, "-m", "http.server", "{port}", "-b", "127.0.0.1", "-d", "site"]
+    project.write("afterrun.yaml", {"agent": {"start": start, "url": "/{input}"}})
+    project.write("evals/tasks/t.yaml", {"input": "Hi", "graders": [{"contains": "the app"}]})
+    assert project.json("run", "--ray", cluster.address)["gate"] == "holds"
 
 
 def test_what_cannot_be_reached_is_named(lake, cluster):

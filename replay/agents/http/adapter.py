@@ -117,7 +117,8 @@ class HttpAgent:
         if not fault:
             return with_provider_trouble(ending, attempt, trouble)
         # An app may answer an outage with any status, or with a reply of another shape.
-        if (other := with_provider_trouble(Ending("crashed"), attempt, None)).kind == "outage":
+        other = with_provider_trouble(Ending("crashed"), attempt, attempt.provider_trouble)
+        if other.kind == "outage":
             return other
         if self._is_known_to_fit or (attempt.fault and talk.has_begun):
             return ending
