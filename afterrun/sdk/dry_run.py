@@ -103,7 +103,11 @@ class DryRun:
         is_trusted = is_context or is_given or self._trusts_data
         if issubclass(kind, dict | list | set | frozenset | tuple | deque):
             items = value.values() if isinstance(value, dict) else value
-            if is_trusted or any(_reach_of(item) == "agent" for item in items):
+            if (
+                is_trusted
+                or kind in (tuple, frozenset)
+                or any(_reach_of(item) == "agent" for item in items)
+            ):
                 return self._copy_of(value, key, is_context, is_given)
         elif is_trusted and self._has_fields(value, key, is_context):
             copy = self.copies[id(value)] = Copy(value, None, key, is_context)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
+from functools import partial
 
 from anyio import CapacityLimiter, to_thread
 from starlette.applications import Starlette
@@ -29,6 +30,8 @@ from afterrun.replay.simulators.records.simulator import ToolCode
 from afterrun.replay.tasks.task import offered_tools
 from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.replay.trials.mcp_tools import HttpTransport, all_tools
+
+_UNWRAP = "If {} only calls another agent, or is safe to run, list it under `unwrapped` instead."
 
 
 class TrialServer:
@@ -92,7 +95,9 @@ class TrialServer:
         if call.get("unmarked") and name in attempt.unwrapped:
             return JSONResponse({"run": True})
         if not _may_run(attempt.task.rules, name, call.get("only")):
-            answer = await to_thread.run_sync(attempt.call, name, arguments, limiter=self._threads)
+            advice = _UNWRAP.format(name) if call.get("unmarked") else None
+            ask = partial(attempt.call, name, arguments, advice)
+            answer = await to_thread.run_sync(ask, limiter=self._threads)
             return JSONResponse(asdict(answer))
         if "ran" in call:
             ran = mapping(call["ran"])
