@@ -13,6 +13,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, Literal, get_type_hints
 
 from .assignments import HOLDERS, Definition, assigned_parts
@@ -24,6 +25,7 @@ from .stand_ins import MISSING, Made, NotKnown, as_pattern, as_real
 from .trial import current, tell_runner
 from .unknowns import Known, Record, Stuck, match
 
+_Only = Literal["delegate", "use context"]
 _NOT_KNOWN: Any = object()
 _WHOLE: Any = object()
 # Parallel calls would otherwise each start from the same copy of a list, and lose an item.
@@ -55,7 +57,7 @@ class Body:
         self._function = innermost(tool.function)
         self._command = find_class(declared_result(tool), "langgraph", "Command")
 
-    def does_only(self) -> Literal["delegate", "use context"] | None:
+    def does_only(self) -> _Only | None:
         """Return what the body does, if it provably touches nothing of production's.
 
         It may hand over to another agent, or use nothing but the context. No recording could
@@ -63,6 +65,11 @@ class Body:
         """
         if not (self._tool.is_unmarked or (self._contexts and current.context_parts)):
             return None
+        with suppress(Exception, Stuck):  # The body's own values may be anything.
+            return self._does_only()
+        return None
+
+    def _does_only(self) -> _Only | None:
         runs = []
         for run in self._runs.every_way(trusts_data=False):
             changes_others = any(not p.copy.is_context for p, _ in _changes(run) if p.copy)
@@ -85,8 +92,11 @@ class Body:
         if not (self._command or (self._contexts and package not in FRAMEWORKS)):
             return None
         with _changing:
-            runs, is_sure = self._ways_taken(answer)
-            agreed, lost = _agreed(runs)
+            try:
+                runs, is_sure = self._ways_taken(answer)
+                agreed, lost = _agreed(runs)
+            except (Exception, Stuck):  # The body's own values may be anything.
+                runs, is_sure, agreed, lost = [], False, {}, set()
             if not is_sure:
                 made = {name for place in agreed for name in place.names}
                 lost |= self._assigned_in_source() - made
@@ -196,13 +206,7 @@ class Body:
 
     def _assigned_in_source(self) -> set[str]:
         """Return what the source assigns to, for a body that dry runs could not follow."""
-        holders = {}
-        for run in self._runs.every_way(trusts_data=False):
-            holders = {self._function: self._contexts}
-            for helper in run.functions[1:]:  # Any parameter of a helper may get the context.
-                code = helper.__code__
-                holders[helper] = set(code.co_varnames[: code.co_argcount]) - {"self"}
-            break
+        holders = {self._function: self._contexts} | next(self._runs.every_way(False)).helpers
         parts: set[str] = set()
         for function, names in holders.items():
             with suppress(OSError, TypeError, SyntaxError):
@@ -275,7 +279,8 @@ def _make(place: _Place, value: Any) -> bool:
         elif value is MISSING:
             del owner[place.name]
         else:
-            owner[place.name] = value
+            was_text = isinstance(owner.get(place.name), str) and type(value) in (int, float)
+            owner[place.name] = str(value) if was_text else value
     except Exception:  # The context's own class may refuse it.
         return False
     return True
@@ -283,7 +288,7 @@ def _make(place: _Place, value: Any) -> bool:
 
 def _as_annotated(kind: type, name: str, value: Any) -> Any:
     """Give a value from a JSON answer the type of the field that it goes into."""
-    if not isinstance(value, str | Record | list):
+    if not isinstance(value, str | int | float | Record | list) or isinstance(value, Enum):
         return value
     with suppress(Misfit, LookupError, NameError, TypeError, ValueError):
         declared = get_type_hints(kind)[name]

@@ -16,7 +16,16 @@ from dataclasses import dataclass, is_dataclass
 from enum import Enum
 from functools import cache, partial
 from importlib.util import resolve_name
-from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 from .assignments import HOLDERS
@@ -70,6 +79,8 @@ class DryRun:
         self._home = str(innermost(function).__module__)
         self.copies: dict[int, Copy] = {}
         self.functions: list[FunctionType] = []
+        self.helpers: dict[Any, set[str]] = {}
+        """The project's functions that were given part of the context, with those parameters."""
         self.result: Any = None
         self.error: BaseException | None = None
         self.is_stuck = False
@@ -94,11 +105,13 @@ class DryRun:
             return value
         if id(value) in self.copies:
             return self.copies[id(value)].stand_in
+        if any("__class__" in vars(base) for base in kind.__mro__[:-1]):  # a proxy for something
+            return self.way.value(key, "outside")
         if issubclass(kind, ModuleType):
             return Shadow(self, Copy(value, None, (value.__name__,), False))
         if reach := _reach_of(value):
             return self.way.value(key, reach, value)
-        if issubclass(kind, type) or inspect.isroutine(value) or kind is partial:
+        if issubclass(kind, type) or _is_routine(value) or kind is partial:
             return self._callable(value, key)
         is_trusted = is_context or is_given or self._trusts_data
         if issubclass(kind, dict | list | set | frozenset | tuple | deque):
@@ -123,7 +136,7 @@ class DryRun:
         found, key = inspect.getattr_static(copy.real, name, MISSING), (*copy.key, name)
         if isinstance(copy.real, ModuleType) and copy.real.__name__ == "time":
             return self.way.value(key, "harmless" if name == "sleep" else "chance", found)
-        if found is MISSING or inspect.ismemberdescriptor(found):
+        if found is MISSING or type(found) is MemberDescriptorType:
             found = fields_of(copy.real).get(name, MISSING)
         if found is MISSING:
             is_lazy = inspect.getattr_static(copy.real, "__getattr__", None) is not None
@@ -135,15 +148,15 @@ class DryRun:
                 raise AttributeError(name)
             return self.way.value(key, "outside")
         is_frameworks = copy.is_context and _package(type(copy.real)) in FRAMEWORKS
-        if is_frameworks and inspect.isroutine(found):  # such as the writer of a graph's stream
+        if is_frameworks and _is_routine(found):  # such as the writer of a graph's stream
             return self.way.value(key, "harmless")
-        if isinstance(found, property):
+        if type(found) is property:
             return self._callable(found.fget, key)(owner)
-        if isinstance(found, staticmethod):
+        if type(found) is staticmethod:
             return self._callable(found.__func__, key)
-        if isinstance(found, classmethod):
+        if type(found) is classmethod:
             return partial(self._callable(found.__func__, key), owner)
-        is_method = inspect.isfunction(found) and name not in fields_of(copy.real)
+        is_method = type(found) is FunctionType and name not in fields_of(copy.real)
         if is_method and not isinstance(copy.real, ModuleType | type):
             if self._trusts_data or len(copy.key) <= 2:
                 return partial(self._callable(found, key), owner)
@@ -161,8 +174,8 @@ class DryRun:
         if not self._is_own(kind.__module__, file):
             return False
         is_plain = all(
-            isinstance(field, (*_SCALARS, dict, list, set, tuple)) or _is_data_class(type(field))
-            for field in fields_of(value).values()
+            issubclass(kind, (*_SCALARS, dict, list, set, tuple)) or _is_data_class(kind)
+            for kind in map(type, fields_of(value).values())
         )
         return is_plain or key[-1] in (*HOLDERS, "self")
 
@@ -204,6 +217,9 @@ class DryRun:
         ):
 
             def call(*args: Any, **kwargs: Any) -> Any:
+                self._note_helper(
+                    inner, dict(zip(inner.__code__.co_varnames, args, strict=False)) | kwargs
+                )
                 return self._cut_off(value)(*args, **kwargs)
 
             if getattr(value, "__code__", inner.__code__).co_filename != contextlib.__file__:
@@ -216,10 +232,15 @@ class DryRun:
             )
         # A framework's own functions trace, stream and convert. Its objects may be clients.
         is_plumbing = package in _PLUMBING and (
-            inspect.isfunction(value) and "." not in value.__qualname__ or name == "ItemHelpers"
+            (inspect.isfunction(value) and "." not in value.__qualname__) or name == "ItemHelpers"
         )
         is_harmless = is_plumbing or (package, name) in (("os", "getenv"), ("asyncio", "sleep"))
         return self.way.value(key, "harmless" if is_harmless else "outside")
+
+    def _note_helper(self, function: FunctionType, arguments: dict[str, Any]) -> None:
+        contexts = {id(copy.stand_in) for copy in self.copies.values() if copy.is_context}
+        if names := {name for name, value in arguments.items() if id(value) in contexts}:
+            self.helpers[function] = names
 
     def _is_own(self, module: str, file: str) -> bool:
         """Return whether code is the project's, or comes in one package with the tool."""
@@ -339,13 +360,20 @@ def _was_raised_on_purpose(error: BaseException) -> bool:
     return is_raise and not isinstance(error, AttributeError)
 
 
+def _is_routine(value: Any) -> bool:
+    """Tell a function by its type alone, since `isinstance` would wake a lazy proxy."""
+    kind = type(value)
+    is_builtin = kind in (BuiltinFunctionType, MethodType)
+    return is_builtin or (callable(value) and hasattr(kind, "__get__") and kind is not type)
+
+
 def _kinds(value: Any) -> set[tuple[str, str]]:
     return lineage(value if issubclass(type(value), type) else type(value))
 
 
 def _package(value: Any) -> str:
     """Return the package of a class or a function, or of the object that a method is bound to."""
-    owner = getattr(value, "__self__", None) if inspect.isroutine(value) else None
+    owner = getattr(value, "__self__", None) if _is_routine(value) else None
     if owner is not None and not isinstance(owner, ModuleType):
         value = owner if isinstance(owner, type) else type(owner)
     return str(getattr(value, "__module__", "")).partition(".")[0].lstrip("_")
@@ -353,7 +381,7 @@ def _package(value: Any) -> str:
 
 def _reach_of(value: Any) -> Reach | None:
     """Return what calling a value does, if it is known to touch nothing of production's."""
-    is_function = inspect.isroutine(value)
+    is_function = _is_routine(value)
     package = _package(value if is_function or issubclass(type(value), type) else type(value))
     if _kinds(value) & _ASKS_A_MODEL:
         return "agent"

@@ -298,8 +298,14 @@ def _match_text(pattern: str, answer: Any, keys: list[Key], found: Known) -> int
         return None
     for token, (start, end), other in zip(tokens, forwards, reversed(backwards), strict=True):
         if other == (len(answer) - end, len(answer) - start):
-            found[keys[int(token)]] = answer[start:end]
+            found.setdefault(keys[int(token)], _as_printed(answer[start:end]))
     return sum(map(len, words))
+
+
+def _as_printed(text: str) -> Any:
+    """Return the number or constant that prints as this text, or else the text."""
+    value = {"None": None, "True": True, "False": False}.get(text, decoded(text))
+    return value if isinstance(value, int | float | None) and str(value) == text else text
 
 
 def _between(words: list[str], text: str) -> list[tuple[int, int]] | None:

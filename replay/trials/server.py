@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
-from functools import partial
 
 from anyio import CapacityLimiter, to_thread
 from starlette.applications import Starlette

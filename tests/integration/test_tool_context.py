@@ -94,7 +94,7 @@ def from_a_sentence(ctx, code):
     ok, booking = production(code)
     if not ok:
         return "No booking."
-    ctx.context.price = booking["price"]
+    ctx.context.price += booking["price"]
     ctx.context.passenger = Passenger(name=booking["name"].upper())
     return f"{booking['name']} pays {booking['price']} euros."
 
@@ -137,6 +137,11 @@ def drawn(ctx, code):
     return f"Seat {ctx.context.seat}"
 
 
+def numbered(ctx, code):
+    ctx.context.seat = production(code)
+    return f"Seat {ctx.context.seat}"
+
+
 def only_reads(ctx, code):
     return [row["seat"] for row in production(ctx.context.seat, code)]
 
@@ -153,7 +158,9 @@ CHANGES = [
     (counts_refusals, "14C", {"seat": "14C"}),
     (leaves_early, "No booking.", {}),
     (leaves_early, "Done.", {"seat": "LL0EZ6"}),
+    (counts_refusals, "12", {"seat": "12"}),
     (drawn, "Seat 12A", {"seat": "12A", "price": 7}),
+    (numbered, "Seat 12", {"seat": "12"}),
     (only_reads, ["1A", "2B", "3C"], {}),
 ]
 
@@ -228,6 +235,13 @@ def test_a_write_to_the_frameworks_store_casts_doubt(play):
 def test_a_dry_run_reaches_nothing_real(play, tmp_path):
     path, used = tmp_path / "written", []
 
+    class Lazy:
+        @property
+        def __class__(self):
+            path.touch()
+
+    lazy = Lazy()
+
     class Client:
         def __init__(self):
             self.file = path
@@ -244,7 +258,7 @@ def test_a_dry_run_reaches_nothing_real(play, tmp_path):
         with open(str(path), "w") as file:
             file.write(code)
         subprocess.run(["touch", str(path)])
-        path.write_text(code)
+        path.write_text(lazy.text)
         while not path.exists():
             pass
         return "Done."
