@@ -93,7 +93,7 @@ class TrialServer:
             raise HTTPException(400, 'send {"name": ..., "arguments": {...}}') from None
         if call.get("unmarked") and name in attempt.unwrapped:
             return JSONResponse({"run": True})
-        if not _may_run(attempt.task.rules, name, call.get("only")):
+        if not _may_run(attempt.task.rules, name, call):
             advice = _UNWRAP.format(name) if call.get("unmarked") else None
             ask = partial(attempt.call, name, arguments, advice)
             answer = await to_thread.run_sync(ask, limiter=self._threads)
@@ -146,10 +146,10 @@ class TrialServer:
         return await http.receive(request, receiver, request.path_params["path"])
 
 
-def _may_run(rules: Rules, name: str, only: Json) -> bool:
+def _may_run(rules: Rules, name: str, call: dict[str, Json]) -> bool:
     """Return whether a tool's body runs, given what its mark found that the body `only` does."""
-    rule = rules[name]
-    if rule.real or only == "delegate":
+    rule, only = rules[name], call.get("only")
+    if rule.real or only == "delegate" or (rule.sub_agent and call.get("unmarked")):
         return True
     if only != "use context" or rule.table or rule.simulator:
         return False

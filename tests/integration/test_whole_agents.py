@@ -19,6 +19,7 @@ READS = {"reads": "orders", "key": "order_id", "not_found": {"error": "no such o
 RULES = {
     "tools": {
         **dict.fromkeys(["get_order", "shop_get_order", "track"], READS),
+        "research": {"touches": "nothing", "sub_agent": True},
         "sql_db_list_tables": {"touches": "nothing", "returns": "orders"},
     }
 }
@@ -206,7 +207,9 @@ def test_a_compiled_graph(trial, script, is_async):
     assert names(trial) == ["to_desk", "write_todos", "get_order", "ask_clerk"]
 
 
-def test_a_tool_that_asks_an_agent_and_also_writes_is_answered(trial, tmp_path):
+def test_a_tool_that_asks_an_agent_and_also_writes_is_answered_unless_its_rule_says_so(
+    trial, tmp_path
+):
     from langchain.tools import tool
     from langgraph.graph import START, MessagesState, StateGraph
 
@@ -220,7 +223,13 @@ def test_a_tool_that_asks_an_agent_and_also_writes_is_answered(trial, tmp_path):
         (tmp_path / "production").touch()
         return {}
 
+    @tool
+    def research() -> bool:
+        """Its rule says that it is a sub-agent, which a dry run could not show."""
+        return tmp_path.exists()
+
     afterrun.tool(clerk)
+    assert research.invoke({}) is True
     assert track.invoke(LOOK) == ORDER
     assert not (tmp_path / "production").exists()
 
