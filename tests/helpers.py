@@ -158,6 +158,11 @@ class Workspace:
     def yaml(self, name):
         return YAML(typ="safe").load(self.root / name)
 
+    def let_trials_write(self):
+        """Let trials really write in the project, for a test that learns what they did that way."""
+        settings = self.yaml("afterrun.yaml") if (self.root / "afterrun.yaml").exists() else {}
+        self.write("afterrun.yaml", settings | {"sandbox": {"write": ["."]}})
+
     def start(self, *words, env=None):
         return subprocess.Popen(
             [sys.executable, "-m", "afterrun", *map(str, words)],

@@ -12,6 +12,7 @@ from afterrun import load_task
 from afterrun.graders.catalog import Catalog
 from afterrun.project.settings import Project
 from afterrun.replay.agents.intercepted import Interception
+from afterrun.replay.sandbox.policy import Policy
 from afterrun.replay.sandbox.process import Launcher
 from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.replay.trials.server import TrialServer
@@ -150,7 +151,7 @@ def intercepted(project, make, model):
     """
     task, config = load_task(project.root / "evals/tasks/t.yaml"), Project(project.root).config()
     with scripted_provider(model) as provider, patch.dict(os.environ, provider.variables):
-        interception = Interception(Launcher(project.root, [], config.timeout), config)
+        interception = Interception(Launcher(Policy(project, config), config.timeout), config)
         inner, attempt = _InThisProcess(make, interception.launcher), Attempt(task, config.prices)
         with (
             TrialServer.start() as server,

@@ -12,6 +12,7 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     model_validator,
 )
@@ -178,6 +179,33 @@ class UserSettings(Section):
     """The most messages from the user in one trial, the first included."""
 
 
+class SandboxSettings(Section):
+    """`sandbox`: exceptions to what a trial may read and write, and its limits."""
+
+    read: list[str] = []
+    """Hidden files and folders that trials may read after all."""
+    write: list[str] = []
+    """Files and folders that trials may really change."""
+    hide: list[str] = []
+    drop: list[str] = []
+    """Hosts that are refused without making the trial an error."""
+    memory_mb: PositiveFloat = 4096
+    processes: PositiveInt = 256
+    disk_mb: float = Field(default=4096, ge=1)
+    output_mb: PositiveFloat = 64
+
+
+def _checked_sandbox(value: Json) -> Json:
+    """Read a switch as people spell it, and validate a mapping by itself for one clear error."""
+    if isinstance(value, dict):
+        return SandboxSettings.model_validate(value)
+    if (word := str(value).strip().casefold()) in ("off", "false", "no"):
+        return "off"
+    if word in ("on", "true", "yes"):
+        return SandboxSettings()
+    raise ValueError("write `on`, `off`, or settings such as {memory_mb: 8192}.")
+
+
 class Config(Section):
     """The whole of afterrun.yaml."""
 
@@ -200,6 +228,11 @@ class Config(Section):
     """Environment variables, or patterns of them, that trials get besides the model's keys."""
     hosts: list[str] = []
     """The hosts that a trial may connect to, besides its model's provider."""
+    sandbox: Annotated[SandboxSettings | Literal["off"], BeforeValidator(_checked_sandbox)] = (
+        SandboxSettings()
+    )
+    python: str | None = None
+    """The Python, or the virtual environment, of an agent that is a function."""
     unwrapped: list[str] = []
     """Known tools that need no `@afterrun.tool`."""
     timeout: float = Field(default=120, gt=0)

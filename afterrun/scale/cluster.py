@@ -104,12 +104,14 @@ class NodeConfig:
     """What a node needs besides the project's files: the release, variables and import paths.
 
     It is sent with the work and not with Ray's settings, so that secrets stay out of Ray's logs.
-    `patterns` names the environment variables to take along.
+    `patterns` names the environment variables to take along, and `variables` are more to set.
     """
 
-    def __init__(self, project: Project, patterns: list[str]) -> None:
+    def __init__(
+        self, project: Project, patterns: list[str], variables: dict[str, str] | None = None
+    ) -> None:
         self._release = version("afterrun")
-        self._variables = {
+        self._variables = (variables or {}) | {
             name: value
             for name, value in os.environ.items()
             if any(fnmatchcase(name, pattern) for pattern in patterns)
@@ -165,7 +167,7 @@ def _has_free_cpu() -> bool:
 def _failure_message(error: BaseException) -> str:
     return (
         f"the Ray cluster could not do the work: {_brief_cause(error)}. Check that its nodes are "
-        "up, have memory to spare, and have afterrun[scale] and the project's libraries."
+        "up, have memory to spare, and have the extra `scale` and the project's libraries."
     )
 
 

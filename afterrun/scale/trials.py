@@ -23,7 +23,7 @@ from afterrun.errors import AfterrunError
 from afterrun.project.settings import Project
 from afterrun.project.yaml_files import short_path
 from afterrun.replay.agents import AgentChoice, choose_agent
-from afterrun.replay.sandbox.process import PORTABLE_VARIABLES
+from afterrun.replay.sandbox.policy import Policy
 from afterrun.replay.tasks.task import find_tasks
 from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.replay.trials.gate import PlannedTrial
@@ -78,9 +78,9 @@ class RayExecutor:
     @contextmanager
     def opened(self, known_tools: set[str]) -> Iterator[None]:
         project, system = self._project, self._choice.system
-        patterns = [*PORTABLE_VARIABLES, *_AFTERRUN_VARIABLES, *project.config().env]
+        variables = Policy(project, project.config()).portable_variables
         setup = _ActorSetup(
-            NodeConfig(project, patterns),
+            NodeConfig(project, _AFTERRUN_VARIABLES, variables),
             [self._relative_path(task.file.path) for task in self._local.tasks.values()],
             replace(self._choice, system=system and self._relative_path(project.root / system)),
             known_tools,
@@ -187,7 +187,7 @@ class _TrialActor:
                         f"Ray did not ship {missing[0]}. Take it out of .gitignore and .rayignore."
                     )
                 tasks = find_tasks(project, [str(project.root / p) for p in self._setup.tasks])
-                agent = choose_agent(project, project.config(), self._setup.choice)
+                agent = choose_agent(project, project.config(), self._setup.choice, tasks)
                 executor = LocalExecutor(project, tasks, agent)
                 self._cleanup.enter_context(executor.opened(self._setup.known_tools))
                 self._executor = executor

@@ -80,7 +80,7 @@ def resume(project: Project, options: RunOptions, progress: Progress) -> RunRepo
 def _prepare(project: Project, tasks: list[Task], options: RunOptions) -> tuple[Runner, RunRecord]:
     """Return the runner for a new run, and the record of how it is set up."""
     config, rules, now = project.config(), rules_version(tasks[0].rules), datetime.now(UTC)
-    local = LocalExecutor(project, tasks, choose_agent(project, config, options.choice))
+    local = LocalExecutor(project, tasks, choose_agent(project, config, options.choice, tasks))
     commit, changes = _git_state(project.root)
     record = RunRecord(
         id=f"{now:%Y%m%d-%H%M%S}-{os.urandom(2).hex()}",

@@ -6,6 +6,7 @@ in `choose_agent`.
 """
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pydantic import ValidationError
@@ -21,6 +22,7 @@ from afterrun.replay.agents.intercepted import Interception
 from afterrun.replay.agents.python import PythonAgent
 from afterrun.replay.agents.rebuilt import RebuiltAgent
 from afterrun.replay.agents.simulated_user import WithSimulatedUser
+from afterrun.replay.sandbox.policy import Policy
 from afterrun.replay.sandbox.process import Launcher
 from afterrun.replay.tasks.harness_file import read_prompt
 from afterrun.replay.tasks.task import Task
@@ -42,10 +44,15 @@ class AgentChoice:
     simulate_user: bool = False
 
 
-def choose_agent(project: Project, config: Config, choice: AgentChoice) -> AgentAdapter:
-    """Return the adapter for the agent that the flags name, or else afterrun.yaml."""
+def choose_agent(
+    project: Project, config: Config, choice: AgentChoice, tasks: Sequence[Task] = ()
+) -> AgentAdapter:
+    """Return the adapter for the agent that the flags name, or else afterrun.yaml.
+
+    The files of `tasks` are hidden from its trials.
+    """
     timeout = choice.timeout or config.timeout
-    launcher = Launcher(project.root, config.env, timeout)
+    launcher = Launcher(Policy(project, config, [task.file.path for task in tasks]), timeout)
     chosen = _agent_setting(config, choice)
     intercepted = [] if isinstance(chosen, AgentSettings) and chosen.rebuilt else config.intercept
     interception = Interception(launcher, config) if "model" in intercepted else None

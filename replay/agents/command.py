@@ -15,6 +15,7 @@ from afterrun.replay.agents.diagnosis import (
     ProviderTrouble,
     check_no_tool_ran_outside,
     failure_ending,
+    note_refusals,
     trouble_in_stderr,
     with_provider_trouble,
 )
@@ -62,6 +63,9 @@ class CommandAgent:
             started, calls_before = time.monotonic(), len(attempt.calls)
             result = self._launch(job, url, time_left)
             time_left -= time.monotonic() - started
+            note_refusals(result, attempt)
+            if attempt.fault:
+                return attempt.fault, None
             if result.status in _NOT_STARTED_STATUSES and len(attempt.calls) == calls_before:
                 raise self._cannot_start(result.last_error_line or f"status {result.status}")
             if result.status != 0:
@@ -86,12 +90,9 @@ class CommandAgent:
     def _launch(self, job: dict[str, Json], url: str, seconds: float) -> ProcessResult:
         program, root = self._find_program(), self._launcher.root
         command = [program, *(_with_absolute_path(word, root) for word in self._arguments)]
-        try:
-            return replace(self._launcher, timeout=seconds).launch(command, json.dumps(job), url)
-        except OSError as error:
-            if error.filename != program:
-                raise
-            raise self._cannot_start(f"{error.strerror}, for it or for its #! line") from None
+        launcher = replace(self._launcher, timeout=seconds)
+        with launcher.start(command, url, stdin=json.dumps(job)) as process:
+            return launcher.finish(process)
 
     def _find_program(self) -> str:
         own = self._launcher.root / self._program

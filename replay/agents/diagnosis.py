@@ -41,6 +41,11 @@ def failure_ending(result: ProcessResult, timeout: float) -> Ending:
 
 def note_refusals(result: ProcessResult, attempt: Attempt) -> None:
     """Tell the attempt what the sandbox refused, so that it is not held against the agent."""
+    for refusal in result.refusals:
+        if not refusal.is_error:
+            attempt.cast_doubt(refusal.reason, refusal.at)
+    if (refusal := result.refusal) and not attempt.fault:
+        attempt.fault = Ending("broken", refusal.reason, refusal.at)
 
 
 def with_provider_trouble(

@@ -7,12 +7,14 @@ reads the project's source.
 
 import ast
 import json
+import os
 import re
+import shutil
 import sys
-import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from afterrun.errors import AfterrunError
@@ -22,20 +24,18 @@ from afterrun.project.yaml_files import short_path
 from afterrun.replay.agents.diagnosis import (
     check_no_tool_ran_outside,
     failure_ending,
+    note_refusals,
     warn_of_cut_replies,
     with_provider_trouble,
 )
-from afterrun.replay.sandbox.network import check_hosts
-from afterrun.replay.sandbox.process import (
-    FORK_SERVER_LOST,
-    ForkClient,
-    Launcher,
-    start_fork_server,
-)
+from afterrun.replay.sandbox import other_python
+from afterrun.replay.sandbox.plan import MODEL_NOTE, MODEL_WAIT, REPORT
+from afterrun.replay.sandbox.process import ForkClient, Launcher, ProcessResult
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
 
 _PACKAGES = ("afterrun", "afterrun_sdk")
+_BORROWED = ("afterrun", "wrapt")
 _NAME_KEYWORDS = ("name", "name_override")
 _COMMAND = [sys.executable, "-P", "-m", "afterrun.replay.sandbox.python_trial"]
 
@@ -53,22 +53,28 @@ class PythonAgent:
         self._job: dict[str, Json] = {
             "root": str(launcher.root),
             "agent": name,
-            "hosts": config.hosts,
         }
+        self._command = _command_in(config.python, launcher.root) if config.python else _COMMAND
         self._fork_client: ForkClient | None = None
         self._cleanup = ExitStack()
 
     def check(self, url: str, tasks: list[Task], known_tools: set[str]) -> None:
         _check_name(self.name)
-        check_hosts(self._config.hosts)
-        report = self._launch(url, {})
+        report, result = self._launch(url, {})
+        if result.refusal or (report["kind"] != "inspected" and result.refusals):
+            refusal = result.refusal or result.refusals[0]
+            raise AfterrunError(f"cannot load the agent {self.name}: {refusal.reason}")
         _check_report(report, self.name, self._launcher.root, known_tools)
-        job = self._job | {"libraries": report["libraries"]}
-        self._fork_client = self._cleanup.enter_context(start_fork_server(job, self._launcher, url))
+        if self._command == _COMMAND:
+            job = self._job | {"libraries": report["libraries"]}
+            self._fork_client = self._cleanup.enter_context(self._launcher.preloaded(job, url))
 
     def run_trial(self, attempt: Attempt, url: str) -> Ending:
         job = {"task": attempt.agent_input(), "known_arguments": _known_arguments(attempt.task)}
-        report = self._launch(url, job)
+        report, result = self._launch(url, job)
+        note_refusals(result, attempt)
+        if result.refusal:
+            return Ending("broken", result.refusal.reason, result.refusal.at)
         check_no_tool_ran_outside(attempt, self._config.unwrapped, report.get("wrapped", ()))
         warn_of_cut_replies(attempt, report.get("finishes", []))
         ending = Ending(report["kind"], report["text"])
@@ -80,16 +86,17 @@ class PythonAgent:
     def close(self) -> None:
         self._cleanup.close()
 
-    def _launch(self, url: str, job: dict[str, Json]) -> dict[str, Json]:
-        """Run a job in a new process, and return its report merged with its note on the model.
+    def _launch(self, url: str, job: dict[str, Json]) -> tuple[dict[str, Json], ProcessResult]:
+        """Run a job in a new process. Return its report with its model note, and its result.
 
         With no task in the job, the process only imports the agent and describes it.
         """
-        with tempfile.TemporaryDirectory(prefix="afterrun-") as scratch:
-            report, note, wait = (Path(scratch, name) for name in ("report", "model", "wait"))
-            files = {"report": str(report), "model_note": str(note), "model_wait": str(wait)}
-            stdin = json.dumps(job | self._job | files)
-            result = self._launcher.launch(_COMMAND, stdin, url, report.exists, self._fork_client)
+        launcher, stdin = self._launcher, json.dumps(job | self._job)
+        with launcher.start(
+            self._command, url, stdin=stdin, fork_client=self._fork_client
+        ) as process:
+            report, note = process.notes / REPORT, process.notes / MODEL_NOTE
+            result = launcher.finish(process, report.exists)
             model = parse_json(note.read_text()) if note.exists() else {}
             if report.exists():
                 reported = parse_json(report.read_text())
@@ -97,13 +104,24 @@ class PythonAgent:
                 is_late = kind == "crashed" and text.startswith("TimeoutError")
                 if is_late and (waited := model.get("abandoned_after")):
                     model["trouble"] = _silent_provider(waited)
-                return {**model, **reported}
-            waited = _seconds_waited(wait)
-        if result.status == FORK_SERVER_LOST:
-            return {"kind": "broken", "text": "the process that it was forked from ended"}
-        if result.status is None and waited > self._launcher.timeout / 2:
+                return {**model, **reported}, process.result(text if kind != "answered" else None)
+            waited = _seconds_waited(process.notes / MODEL_WAIT)
+        if result.status is None and waited > launcher.timeout / 2:
             model["trouble"] = _silent_provider(waited)
-        return {**model, **vars(failure_ending(result, self._launcher.timeout))}
+        return {**model, **vars(failure_ending(result, launcher.timeout))}, result
+
+
+def _command_in(python: str, root: Path) -> list[str]:
+    """Return the command that runs a trial in another Python, which is named by `python`."""
+    named = root / os.path.expanduser(python)
+    candidates = [named / "bin" / "python", named / "Scripts" / "python", named, python]
+    if not (found := next(filter(None, map(shutil.which, candidates)), None)):
+        raise AfterrunError(
+            f"`python` in afterrun.yaml names {python}, where there is no Python. Name the agent's "
+            "virtual environment, such as .venv."
+        )
+    folders = (os.path.dirname(str(spec and spec.origin)) for spec in map(find_spec, _BORROWED))
+    return [os.path.abspath(found), other_python.__file__, *folders]
 
 
 def _seconds_waited(wait_file: Path) -> float:
@@ -142,10 +160,13 @@ def _check_report(report: dict[str, Json], agent: str, root: Path, known_tools: 
     if report.get("gave_up"):
         raise AfterrunError(f"cannot load the agent {agent}: {report['text']}")
     if report["kind"] != "inspected":
+        elsewhere = " If it has a virtual environment of its own, name that under `python`." * (
+            report["text"].startswith("ModuleNotFoundError")
+        )
         raise AfterrunError(
             f"cannot load the agent {agent}: {report['text'].rstrip('.')}. It is imported "
             f"from {root}, in an empty folder, with only the variables under `env` in "
-            "afterrun.yaml and the model's keys."
+            f"afterrun.yaml and the model's keys.{elsewhere}"
         )
     missing = known_tools - {*report["wrapped"], *report["delegations"]}
     if not missing:

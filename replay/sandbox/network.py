@@ -1,221 +1,179 @@
-"""Decides which addresses a Python agent may connect to, and refuses the others.
+"""Decides where each of a trial's connections goes, and reports those that are refused.
 
-The guard patches the `socket` module inside the trial's process. It does not see connections that
-native code or child programs make.
+It runs in the supervisor. `sockets` asks it about system calls, and `proxy` about HTTP requests
+and DNS questions. A name that is not allowed is never looked up. It gets a made-up address, so that
+the connection that follows shows both the name and the port.
 """
 
-import os
-import re
+import errno
 import socket
-import traceback
+import threading
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
 from contextlib import suppress
-from fnmatch import fnmatchcase
-from functools import wraps
-from ipaddress import ip_address
-from typing import Any, NamedTuple
-from urllib.parse import urlsplit
-from weakref import WeakSet
+from ipaddress import IPv4Address
+from pathlib import Path
+from typing import NamedTuple, NoReturn
 
-from afterrun.errors import AfterrunError
-from afterrun.replay.sandbox.providers import model_hosts, supporting_hosts
-from afterrun.sdk import trial
-from afterrun.sdk.functions import is_library
+from afterrun.replay.sandbox.hosts import LOOPBACK, Host, bypass_of, canonical, refusal_of
+from afterrun.replay.sandbox.plan import Events, Restrictions
 
-# Nothing that the agent does depends on these, so refusing them need not end the trial.
-_TELEMETRY = (
-    *("opentelemetry.exporter.", "langsmith._internal._background_thread"),
-    *("sentry_sdk.transport", "posthog.consumer", "ddtrace.internal."),
-)
-_LOOPBACK = "localhost"
-_USUAL_PORTS = {"http": 80, "https": 443}
-_PROXY_REQUEST = re.compile(rb"(?:CONNECT |[A-Z]+ (?=https?://))(\S+) HTTP/1")
+Address = tuple[str, int]
+
+_FIRST_MADE_UP = IPv4Address("198.18.0.1")  # This range is reserved, and is not routed.
+_MAX_NAMES = 10_000
+_PATIENCE_SECONDS = 20
 
 
-class _Host(NamedTuple):
-    """An address, or a pattern for addresses. With no port it stands for every port."""
+class Caller(NamedTuple):
+    """What a Python agent has said about the code that makes a connection."""
 
-    name: str
-    """It may hold `*`. For a Unix socket it is the path, or @ and the abstract name."""
-    port: int | None = None
-
-    @classmethod
-    def parse(cls, text: str) -> "_Host":
-        """Read NAME, NAME:PORT, a URL or a socket's path, or raise ValueError."""
-        if text.startswith(("/", "@")) or _is_ip(text):
-            return cls(_canonical(text))
-        url = urlsplit(text if "://" in text else f"//{text}")
-        if not url.hostname or any(mark in url.hostname for mark in " ,"):
-            raise ValueError(text)
-        return cls(_canonical(url.hostname), url.port or _USUAL_PORTS.get(url.scheme))
-
-    def covers(self, other: "_Host") -> bool:
-        same_port = None in (self.port, other.port) or self.port == other.port
-        return same_port and fnmatchcase(other.name, self.name)
-
-    def __str__(self) -> str:
-        name = f"[{self.name}]" if ":" in self.name and self.port else self.name
-        return f"{name}:{self.port}" if self.port else name
+    place: str = ""
+    is_telemetry: bool = False
 
 
-def check_hosts(entries: list[str]) -> None:
-    """Raise AfterrunError if an entry under `hosts` in afterrun.yaml is not a host."""
-    for entry in entries:
-        try:
-            _Host.parse(entry)
-        except ValueError:
-            raise AfterrunError(
-                f"{entry!r} under `hosts` in afterrun.yaml is not a host. "
-                "Write it like api.example.com, *.example.com or localhost:8080."
-            ) from None
+class TrialEnded(Exception):
+    """The trial is being killed, so the call that caused it must get no answer."""
 
 
-class SocketGuard:
-    """Ends the trial when Python's `socket` module is asked for an address that is not allowed.
+class Router:
+    """Lets a trial reach the allowed hosts and its own servers, and nothing else."""
 
-    A trial may reach the listed hosts, model providers, proxies, its runner and its own servers.
-    """
+    def __init__(self, restrictions: Restrictions, events: Events) -> None:
+        self._allowed = list(map(Host.parse, restrictions["hosts"]))
+        self._dropped = list(map(Host.parse, restrictions["dropped"]))
+        self._bypassing = list(map(Host.parse, restrictions["bypassing"]))
+        self._redirects = {Host.parse(h): port for h, port in restrictions["redirects"].items()}
+        self._events = events
+        self._lock = threading.RLock()
+        self._servers: dict[int, list[Address]] = defaultdict(list)
+        self._names_of: dict[str, list[str]] = defaultdict(list, _hosts_file())
+        self._made_up: dict[str, str] = {}
+        self._local = {LOOPBACK, canonical(socket.gethostname())}
+        self._awaited: dict[int, float] = {}
 
-    def __init__(self, hosts: list[str], root: str) -> None:
-        self._root = root
-        self._listed = list(map(_Host.parse, hosts))
-        self._names_of: dict[str, set[str]] = defaultdict(set)
-        self._to_proxy: WeakSet[socket.socket] = WeakSet()
+    def add_server(self, port: int, address: Address) -> None:
+        """Record that the trial listens at `address`, after it asked for `port`."""
+        with self._lock:
+            for known_as in {port, address[1]}:
+                self._servers[known_as] = sorted({*self._servers[known_as], address}, key=_is_ipv6)
+                if self._awaited.pop(known_as, None):
+                    self._events.send("withdrawn", str(known_as))
+            self._events.send("listening", port, *self._servers[port][0])
 
-    def allow_own_trial(self) -> None:
-        """Allow the trial's server, and Unix sockets in the trial's temporary folder."""
-        own_folder = f"{os.environ.get('TMPDIR') or os.getcwd()}/*"
-        self._listed += map(_Host.parse, [os.environ[trial.TRIAL_URL], own_folder])
+    def server_at(self, port: int) -> Address | None:
+        """Return the address of the trial's own server for a port, if it has one."""
+        return next(iter(self._servers.get(port, ())), None)
 
-    def install(self) -> None:
-        """Patch the `socket` module for the rest of this process's life."""
-        for lookup in ("getaddrinfo", "gethostbyname"):
-            setattr(socket, lookup, self._wrap_lookup(getattr(socket, lookup)))
-        checks: dict[str, Callable[..., None]] = {
-            **dict.fromkeys(("connect", "connect_ex", "sendto"), self._check_last_argument),
-            **dict.fromkeys(("send", "sendall"), self._check_proxy_request),
-            "sendmsg": self._check_message,
-            "listen": self._allow_own_server,
-        }
-        for method, check in checks.items():
-            if hasattr(socket.socket, method):
-                setattr(socket.socket, method, _with_check(check, getattr(socket.socket, method)))
+    def look_up(self, name: str) -> list[str]:
+        """Return the addresses that the trial gets for a name, or raise socket.gaierror."""
+        names = [name := canonical(name), *_without_search_domain(name)]
+        if self._local.intersection(names):
+            return ["127.0.0.1"]
+        is_redirected = any(Host(one).is_among(self._redirects) for one in names)
+        allowed = [one for one in names if Host(one).is_among(self._allowed)]
+        if is_redirected or not allowed:
+            return [self._made_up_address(names)]
+        found = socket.getaddrinfo(allowed[0], None, type=socket.SOCK_STREAM)
+        addresses = list(dict.fromkeys(str(one[4][0]) for one in found))
+        with self._lock:
+            for known in (self._names_of[canonical(address)] for address in addresses):
+                known[:] = dict.fromkeys([allowed[0], *known])
+        return addresses
 
-    def _wrap_lookup(self, lookup: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap a DNS lookup to check the name, and to note the addresses that it has.
+    def find(self, name: str, port: int) -> Address | None:
+        """Return where a connection goes if it is allowed, and otherwise None."""
+        hosts = self._spellings(name, port)
+        if self._is_local(hosts) and (server := self.server_at(port)):
+            return server
+        for pattern, to_port in self._redirects.items():
+            if any(map(pattern.covers, hosts)):
+                return "127.0.0.1", to_port
+        is_allowed = any(host.is_among(self._allowed) for host in hosts)
+        return (name, port) if is_allowed and name not in self._made_up.values() else None
 
-        Clients connect by number, so this is the only place where a host's name is seen.
-        """
+    def route(self, name: str, port: int, caller: Caller) -> Address:
+        """Return where a connection goes, or refuse it with OSError or TrialEnded."""
+        hosts = self._spellings(name, port)
+        if name in self._made_up.values():
+            self._events.send("withdrawn", hosts[0].name)
+        with self._lock:
+            if address := self.find(name, port):
+                return address
+            if self._is_local(hosts) and not self._is_dropped(hosts, caller):
+                # The trial may be waiting for a server of its own that has not started yet.
+                if port not in self._awaited:
+                    self._awaited[port] = time.monotonic()
+                    self._events.refuse(str(port), self._reason(hosts[0], caller))
+                raise OSError(errno.ECONNREFUSED, "refused")
+        return self._refuse(hosts, caller)
 
-        @wraps(lookup)
-        def look_up(host: Any, *args: Any, **kwargs: Any) -> Any:
-            name = _canonical(os.fsdecode(host or ""))
-            port = str(args[0] if args else kwargs.get("port"))
-            if not _is_ip(name) and name not in (_LOOPBACK, _canonical(socket.gethostname())):
-                self._check(_Host(name, (int(port) or None) if port.isdigit() else None))
-            found = lookup(host, *args, **kwargs)
-            for address in [found] if isinstance(found, str) else [each[4][0] for each in found]:
-                self._names_of[_canonical(address)].add(name)
-            return found
+    def check_socket_file(self, name: str, caller: Caller) -> None:
+        """Refuse a Unix socket that is not the trial's own, unless it is listed."""
+        if not Host(name).is_among(self._allowed):
+            self._refuse([Host(name)], caller)
 
-        return look_up
+    def has_waited_too_long(self) -> bool:
+        """Return whether a port on loopback was refused long ago, and is still not the trial's."""
+        with self._lock:
+            first = min(self._awaited.values(), default=None)
+        return first is not None and time.monotonic() - first > _PATIENCE_SECONDS
 
-    def _check_last_argument(self, sock: socket.socket, *args: Any) -> None:
-        address = args[-1]
-        if sock.family in (socket.AF_INET, socket.AF_INET6):
-            host = _Host(_canonical(os.fsdecode(address[0])), address[1])
-        elif isinstance(address, tuple):  # Another family, such as netlink, only asks the kernel.
-            return
-        else:
-            path = os.fsdecode(address)
-            host = _Host(f"@{path[1:]}" if path.startswith("\0") else os.path.abspath(path))
-        self._check(host)
-        if self._is_among(host, list(_proxies())):
-            self._to_proxy.add(sock)
+    def _refuse(self, hosts: list[Host], caller: Caller) -> NoReturn:
+        if self._is_dropped(hosts, caller):
+            raise OSError(errno.ECONNREFUSED, "refused")
+        self._events.end_trial(self._reason(hosts[0], caller))
+        raise TrialEnded
 
-    def _check_message(self, sock: socket.socket, *args: Any) -> None:
-        if len(args) == 4 and args[3] is not None:
-            self._check_last_argument(sock, *args)
+    def _reason(self, host: Host, caller: Caller) -> str:
+        return (bypass_of if host.is_among(self._bypassing) else refusal_of)(host, caller.place)
 
-    def _check_proxy_request(self, sock: socket.socket, data: Any, *_: Any) -> None:
-        if sock in self._to_proxy and (request := _PROXY_REQUEST.match(data)):
-            self._check(_Host.parse(request[1].decode()))
+    def _is_dropped(self, hosts: list[Host], caller: Caller) -> bool:
+        return caller.is_telemetry or any(host.is_among(self._dropped) for host in hosts)
 
-    def _allow_own_server(self, sock: socket.socket, *_: Any) -> None:
-        if isinstance(address := sock.getsockname(), tuple) and address[1]:
-            self._listed.append(_Host(_LOOPBACK, address[1]))
+    def _is_local(self, hosts: list[Host]) -> bool:
+        return any(host.name in self._local or host.name.startswith("127.") for host in hosts)
 
-    def _is_among(self, host: _Host, allowed: list[_Host]) -> bool:
-        names = {host.name, *self._names_of.get(host.name, ())}
-        return any(one.covers(_Host(name, host.port)) for one in allowed for name in names)
+    def _spellings(self, name: str, port: int) -> list[Host]:
+        """Return the names that an address is known by, with the best one to show first."""
+        names = self._names_of.get(name := canonical(name), [])
+        return [Host(one, port) for one in ([name, *names] if name == LOOPBACK else [*names, name])]
 
-    def _check(self, host: _Host) -> None:
-        if self._is_among(host, self._listed):
-            return
-        if self._is_among(host, [*_provider_hosts(), *_proxies()]):
-            return
-        frames = list(traceback.walk_stack(None))
-        places = [
-            f" (at {os.path.relpath(file, self._root)}:{line})"
-            for frame, line in frames
-            if (file := frame.f_code.co_filename).startswith(self._root) and not is_library(file)
-        ]
-        is_web = host.port in _USUAL_PORTS.values() and host.name != _LOOPBACK
-        entry = host.name if is_web else host
-        reason = (
-            f"a connection to {host} was refused{''.join(places[:1])}. If a tool made it, wrap "
-            f'that with @afterrun.tool. If it is safe in a trial, add `hosts: ["{entry}"]` to '
-            "afterrun.yaml."
-        )
-        if any(str(frame.f_globals.get("__name__")).startswith(_TELEMETRY) for frame, _ in frames):
-            raise PermissionError(reason)
-        trial.current.give_up(reason)
-
-
-def _with_check(check: Callable[..., None], method: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(method)
-    def checked(*args: Any) -> Any:
-        check(*args)
-        return method(*args)
-
-    return checked
-
-
-def _provider_hosts() -> Iterator[_Host]:
-    """Yield the hosts of the usual model providers, and those that their variables name.
-
-    The variables are read each time, since an agent may load its settings after it starts.
-    """
-    for entry in (*model_hosts(os.environ), *supporting_hosts(os.environ)):
-        with suppress(ValueError):
-            if (host := _Host.parse(entry)) != _Host(_LOOPBACK):
-                yield host
+    def _made_up_address(self, names: list[str]) -> str:
+        # The resolver may have added the search domain, so the shorter name is the likelier one.
+        shown = next((name for name in names[1:] if "." in name), names[0])
+        with self._lock:
+            if shown not in self._made_up:
+                if len(self._made_up) >= _MAX_NAMES:
+                    raise socket.gaierror(socket.EAI_FAIL, "too many names")
+                address = self._made_up[shown] = str(_FIRST_MADE_UP + len(self._made_up))
+                self._names_of[address] = [shown, *names]
+                # A program may give up on the address without connecting to it.
+                self._events.refuse(shown, self._reason(Host(shown), Caller()), is_error=False)
+            return self._made_up[shown]
 
 
-def _proxies() -> Iterator[_Host]:
-    return _hosts_in_variables(["HTTP*", "ALL_*"], ("_PROXY",))
+def _is_ipv6(address: Address) -> bool:
+    return ":" in address[0]
 
 
-def _hosts_in_variables(patterns: list[str], endings: tuple[str, ...]) -> Iterator[_Host]:
-    for variable, value in list(os.environ.items()):
-        name = variable.upper()
-        if name.endswith(endings) and any(fnmatchcase(name, pattern) for pattern in patterns):
-            with suppress(ValueError):
-                # OLLAMA_HOST=0.0.0.0 must not open every port of this machine.
-                if (host := _Host.parse(value)) != _Host(_LOOPBACK):
-                    yield host
+def _hosts_file() -> dict[str, list[str]]:
+    """Return the names of each address in /etc/hosts, which programs find without DNS."""
+    names: dict[str, list[str]] = {}
+    for address, *aliases in _lines_of("/etc/hosts"):
+        names.setdefault(canonical(address), []).extend(map(canonical, aliases))
+    return names
 
 
-def _is_ip(name: str) -> bool:
-    with suppress(ValueError):
-        return bool(ip_address(name))
-    return False
+def _without_search_domain(name: str) -> list[str]:
+    lines = _lines_of("/etc/resolv.conf")
+    domains = [word for line in lines if line[0] in ("search", "domain") for word in line[1:]]
+    endings = [f".{canonical(domain)}" for domain in domains]
+    return [name.removesuffix(ending) for ending in endings if name.endswith(ending)]
 
 
-def _canonical(name: str) -> str:
-    if name.startswith(("/", "@")):
-        return name
-    if name in ("", "0.0.0.0", "127.0.0.1", "::", "::1"):
-        return _LOOPBACK
-    return name.lower().removesuffix(".")
+def _lines_of(path: str) -> list[list[str]]:
+    with suppress(OSError):
+        lines = Path(path).read_text(errors="replace").splitlines()
+        return [words for line in lines if (words := line.partition("#")[0].split())]
+    return []

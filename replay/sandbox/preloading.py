@@ -7,6 +7,7 @@ that succeeds goes on as the fork server, while the process that it came from on
 import json
 import os
 import random
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,6 +25,17 @@ from afterrun.sdk.trial import current
 _NOT_FORK_SAFE = {"grpc", "jax", "tensorflow", "torch", "polars", "lancedb", "gevent", "eventlet"}
 # These modules read the working folder only to make the paths of source files absolute.
 _MAY_READ_FOLDER = {"rich", "multiprocessing.process", "inspect"}
+
+# The fork server is outside the sandbox, so a library that does any of this as it loads is left to
+# the trials. These are Python's audit events.
+_OUTSIDE_EFFECTS = {
+    *("socket.connect", "socket.sendto", "socket.sendmsg", "socket.getaddrinfo"),
+    *("socket.gethostbyname", "socket.gethostbyaddr", "sqlite3.connect", "subprocess.Popen"),
+    *("os.system", "os.exec", "os.posix_spawn", "os.mkdir", "os.remove", "os.rename", "os.rmdir"),
+    *("os.link", "os.symlink", "os.chmod", "os.chown", "os.truncate", "os.utime", "open"),
+}
+# Python itself caches modules, and asks these programs about the machine.
+_HARMLESS = re.compile(r".*/__pycache__(/.*)?|/dev/null|:memory:|(.*/)?(ldconfig|uname)")
 
 _LOADING = "it ended the process"  # This reason stands if the fork reports no other.
 _FOR_EVERY_TRIAL = [
@@ -47,7 +59,9 @@ _ON_FIRST_USE = {
 class ImportWatch:
     """Notices a library that, as it loads, does something that forks cannot share."""
 
-    def __init__(self, libraries: Libraries, survey: ImportSurvey, per_trial: list[str]) -> None:
+    def __init__(
+        self, libraries: Libraries, survey: ImportSurvey, per_trial: list[str], hidden: list[str]
+    ) -> None:
         self.generators: list[random.Random] = []
         """The random generators that libraries seeded from the system. Each trial reseeds them."""
         self._files, self._own = libraries["files"], set(libraries["own"])
@@ -55,6 +69,8 @@ class ImportWatch:
         self._agent_sets_variables = bool(libraries["variables"])
         self._variables = {*libraries["variables"], *per_trial}
         self._refuse: Callable[[str], None] = _ignore
+        self._hidden = tuple(path + os.sep for path in hidden)
+        sys.addaudithook(self._on_audit)
 
     @contextmanager
     def watching(self, refuse: Callable[[str], NoReturn]) -> Iterator[None]:
@@ -106,6 +122,18 @@ class ImportWatch:
         """Refuse the import of an unsafe module. Python calls this through `sys.meta_path`."""
         if name in self._own or name in _NOT_FORK_SAFE:
             self._refuse(f"it imports {name}")
+
+    def _on_audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in _OUTSIDE_EFFECTS or self._refuse is _ignore:
+            return
+        is_path = isinstance(arguments[0], str | bytes | os.PathLike)
+        path = os.fsdecode(arguments[0]) if is_path else ""
+        if event == "open" and not (is_path and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
+            is_module = path.endswith((".py", ".pyc"))
+            if is_path and not is_module and f"{os.path.realpath(path)}/".startswith(self._hidden):
+                self._refuse(f"it reads {path}")
+        elif not _HARMLESS.fullmatch(path) and not (event == "os.mkdir" and os.path.isdir(path)):
+            self._refuse(f"it calls {event}")
 
     def _on_getenv(self, _: object, name: str | bytes) -> None:
         if os.fsdecode(name) in self._variables:

@@ -1,7 +1,8 @@
-"""Starts a trial's process with its own folder and few variables, and ends all that it started.
+"""Starts an agent's process in the sandbox, and follows it from the runner.
 
-A process is either spawned afresh, or forked by a fork server that has already loaded the agent's
-libraries. This module runs in the runner. `fork_server` is the server's side.
+Each process has a supervisor for its parent. On Linux a fork server makes the supervisors, which
+is quicker than starting Python for each. For a Python agent, that server has also loaded the
+agent's libraries.
 """
 
 import json
@@ -16,45 +17,39 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
-from typing import Protocol
+from typing import IO
 
-import psutil
-
-from afterrun.model.spans import TRIAL_MARK
+from afterrun.errors import AfterrunError
 from afterrun.model.values import Json
-from afterrun.replay.sandbox.providers import PROVIDER_VARIABLES
+from afterrun.replay.sandbox.mechanisms import find_mechanisms
+from afterrun.replay.sandbox.plan import (
+    JOB,
+    KILL,
+    LOG,
+    NOTES,
+    NOTES_VARIABLE,
+    OUTPUT,
+    PLAN,
+    PROJECT_VARIABLE,
+    TERMINATE,
+    WORK,
+    Plan,
+    Refusal,
+    remove_folder,
+)
+from afterrun.replay.sandbox.policy import Policy
 from afterrun.sdk.trial import TRIAL_URL
 
-PORTABLE_VARIABLES = [
-    *("TZ", "OTEL_SERVICE_NAME", "OTEL_SEMCONV_*", "OTEL_INSTRUMENTATION_*", "OTEL_*_LIMIT"),
-    *PROVIDER_VARIABLES,
-]
-"""The variables that every trial gets and that mean the same on another machine."""
-_ALWAYS_PASSED = [
-    *("PATH", "HOME", "LANG", "LC_*", "SYSTEMROOT", "VIRTUAL_ENV", "PYTHON*"),
-    *("LD_LIBRARY_PATH", "SSL_CERT_*", "*_CA_BUNDLE", "HTTP*_PROXY", "http*_proxy"),
-    *PORTABLE_VARIABLES,
-]
-_NO_UPLOADS = {
-    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
-    "DO_NOT_TRACK": "1",
-    # LangSmith reads this one before its other switches, and a .env file does not replace it.
-    "LANGSMITH_TRACING_V2": "false",
-}
-_MARK = "AFTERRUN_PROCESS_TREE"
-"""A variable with a random value for each trial. It finds processes that left their session."""
-
-FORK_SERVER_LOST = -1000
-"""Stands in for a trial's exit status if the fork server ended before the trial."""
 _FORK_SWITCH = "AFTERRUN_FORK"
-_FORK_SERVER_COMMAND = [sys.executable, "-P", "-m", "afterrun.replay.sandbox.fork_server"]
+_PYTHON = [sys.executable, "-P", "-m"]
+_LOST = -1000
+"""Stands in for the exit status of a process whose supervisor ended before it."""
 
 _MAX_OUTPUT_BYTES = 2**20
 _MAX_LOG_BYTES = 2**15
-_MAX_SWEEPS = 100
 _FLUSH_SECONDS = 5
 _POLL_SECONDS = 0.1
 
@@ -63,25 +58,22 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ProcessResult:
-    """How an agent's process ended, and the end of what it printed."""
+    """How an agent's process ended, the end of what it printed, and what the sandbox refused."""
 
     status: int | None
-    """Its exit status, or None if it ran out of time or was cancelled."""
+    """Its exit status, or None if it did not end by itself."""
     stdout: str
     stderr: str
+    refusals: Sequence[Refusal] = ()
 
     @property
     def last_error_line(self) -> str:
         return self.stderr.strip().rpartition("\n")[2][-300:]
 
-
-class _Process(Protocol):
-    """The part of `subprocess.Popen` that a forked process offers too."""
-
-    pid: int
-    returncode: int | None
-
-    def wait(self, timeout: float | None = None) -> int: ...
+    @property
+    def refusal(self) -> Refusal | None:
+        """The first refusal that makes the trial an error."""
+        return next((one for one in self.refusals if one.is_error), None)
 
 
 @dataclass(frozen=True)
@@ -92,53 +84,124 @@ class Overrides:
     files: dict[Path, str] = field(default_factory=dict)
     """The text that the trial reads in place of each of these files of the project."""
     redirects: dict[str, int] = field(default_factory=dict)
-    """For each HOST:PORT, the port on loopback that gets the trial's connections to it."""
+    """For each HOST:PORT, the port on loopback that gets the trial's connections to it.
+
+    They take effect only where `Launcher.can_redirect` is true.
+    """
 
 
 class TrialProcess:
-    """An agent's running process."""
+    """An agent's process, as its supervisor reports it over the pipes `commands` and `events`."""
 
-    def __init__(self, process: _Process, scratch: Path) -> None:
-        self._process, self._scratch = process, scratch
+    def __init__(
+        self, folder: Path, commands: IO[bytes], events: IO[bytes], policy: Policy
+    ) -> None:
+        self.notes = folder / NOTES
+        """A folder that the process can write in, and that lasts until its block ends."""
+        self._folder, self._commands, self._policy = folder, commands, policy
+        self._status: int | None = None
+        self._ended = threading.Event()
+        self._refusals: dict[str, Refusal] = {}
+        self._servers: dict[int, tuple[str, int]] = {}
+        self._reader = threading.Thread(target=self._read, args=[events], daemon=True)
+        self._reader.start()
 
     def wait(self, seconds: float) -> int | None:
         """Return the exit status, or None if the process still runs after this long."""
-        with suppress(subprocess.TimeoutExpired):
-            return self._process.wait(seconds)
-        return None
+        if not self._ended.wait(seconds):
+            return None
+        return -9 if self._status is None else self._status  # The supervisor killed it.
 
     def address(self, port: int) -> tuple[str, int] | None:
         """Return where the runner reaches the agent's server, or None if that is not yet known.
 
         `port` is the one that the agent asked for, which the sandbox may replace.
         """
-        return "127.0.0.1", port
+        return self._servers.get(port) if _is_supervised(self._policy) else ("127.0.0.1", port)
 
     def terminate(self) -> None:
         """Ask the agent to exit, as a deployment would, so that it can send its spans."""
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGTERM)
+        self._send(TERMINATE)
 
-    def result(self) -> ProcessResult:
-        """Return how the process has done so far."""
-        stdout = _tail(self._scratch / "out", _MAX_OUTPUT_BYTES)
-        stderr = _tail(self._scratch / "log", _MAX_LOG_BYTES)
-        return ProcessResult(self._process.returncode, stdout, stderr)
+    def kill(self) -> None:
+        """Kill the process and all that it started, and wait until they are gone."""
+        self._send(KILL)
+        self._ended.wait()
+
+    def result(self, error: str | None = None) -> ProcessResult:
+        """Return how the process has done so far. `error` is one that it reported another way."""
+        stderr = _tail(self._folder / LOG, _MAX_LOG_BYTES)
+        refusals = list(self._refusals.values())
+        error = error or (stderr[-2000:] if self._status != 0 else None)
+        if error and (cause := self._policy.explain(error)):
+            refusals.append(Refusal(cause, time.time(), is_error=False))
+        stdout = _tail(self._folder / OUTPUT, _MAX_OUTPUT_BYTES)
+        return ProcessResult(self._status, stdout, stderr, refusals)
+
+    def close(self) -> None:
+        """Have the supervisor end the process and remove its folder, and wait for that."""
+        with suppress(OSError):
+            self._commands.close()
+        self._reader.join()
+
+    def _send(self, command: bytes) -> None:
+        with suppress(OSError):  # The supervisor may have gone.
+            self._commands.write(command)
+
+    def _read(self, events: IO[bytes]) -> None:
+        group = None
+        with events:
+            for line in events:
+                match json.loads(line):
+                    case ["started", pid]:
+                        group = pid
+                    case ["listening", asked, host, port]:
+                        self._servers[asked] = host, port
+                    case ["refused", key, *refusal]:
+                        self._refusals.setdefault(key, Refusal(*refusal))
+                    case ["withdrawn", key]:
+                        self._refusals.pop(key, None)
+                    case ["ended", status]:
+                        self._status = status
+                        self._ended.set()
+        if not self._ended.is_set():
+            if group and sys.platform != "win32":
+                with suppress(OSError):
+                    os.killpg(group, signal.SIGKILL)
+            reason = "the process that supervised the trial ended"
+            self._status, self._refusals[reason] = _LOST, Refusal(reason, time.time(), True)
+            self._ended.set()
 
 
 @dataclass(frozen=True)
 class Launcher:
     """Starts the processes of one agent, and holds each to the time limit."""
 
-    root: Path
-    variables: list[str]
-    """Patterns for the environment variables that the project lists under `env`."""
+    policy: Policy
     timeout: float
     overrides: Sequence[Callable[[str], AbstractContextManager[Overrides]]] = ()
     """Each is called with the trial's URL, and stays open for as long as the process runs."""
     reaches_providers: bool = True
     """It is false where the agent must reach its model through the runner."""
     cancelled: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def root(self) -> Path:
+        return self.policy.project.root
+
+    @property
+    def can_redirect(self) -> bool:
+        """Whether `Overrides.redirects` take effect, which needs the sandbox on Linux."""
+        return _is_supervised(self.policy)
+
+    def sealed(self) -> "Launcher | None":
+        """Return a launcher whose processes reach only the runner, or None with no sandbox."""
+        policy = replace(self.policy, is_sealed=True)
+        return replace(self, policy=policy, overrides=()) if policy.settings else None
+
+    def shared_variables(self) -> dict[str, str]:
+        """Return the environment variables that are the same for every trial."""
+        return dict(self.policy.variables)
 
     @contextmanager
     def start(
@@ -156,104 +219,109 @@ class Launcher:
         It runs in an empty folder, or with `in_project` in its own view of the project's folder.
         With a `fork_client`, the process is a fork, and the command is started only if that fails.
         """
-        with _scratch_folder() as scratch, ExitStack() as stack:
-            (scratch / "job").write_text(stdin, "utf-8")
-            own = _trial_variables(trial_url, scratch) | (variables or {})
-            for opened in self.overrides:
-                own |= stack.enter_context(opened(trial_url)).variables
-            forked = fork_client.fork(scratch, own) if fork_client else None
-            folder = self.root if in_project else None
-            process = forked or _spawn(command, scratch, self.shared_variables() | own, (), folder)
-            stack.callback(_ProcessTree(process, own[_MARK]).end)
-            yield TrialProcess(process, scratch)
+        with _trial_folder() as folder, ExitStack() as stack:
+            given = [stack.enter_context(opened(trial_url)) for opened in self.overrides]
+            own = _trial_variables(trial_url, folder) | (variables or {})
+            own |= {name: value for one in given for name, value in one.variables.items()}
+            redirects = {host: port for one in given for host, port in one.redirects.items()}
+            files = {str(path): text for one in given for path, text in one.files.items()}
+            plan = Plan(
+                command=command,
+                variables=self.policy.variables | own,
+                project=str(self.root),
+                in_project=in_project,
+                stand_ins=self.policy.stand_ins(own) | files,
+                restrictions=self.policy.restrictions(trial_url, redirects, self.reaches_providers),
+            )
+            (folder / JOB).write_text(stdin, "utf-8")
+            (folder / PLAN).write_text(json.dumps(plan))
+            pipes = stack.enter_context(_supervisor(folder, fork_client))
+            process = TrialProcess(folder, *pipes, self.policy)
+            stack.callback(process.close)
+            yield process
 
-    def launch(
-        self,
-        command: list[str],
-        stdin: str,
-        trial_url: str,
-        is_done: Callable[[], bool] = bool,
-        fork_client: "ForkClient | None" = None,
-    ) -> ProcessResult:
-        """Run a command until it ends, times out or is cancelled.
+    def finish(self, process: TrialProcess, is_done: Callable[[], bool] = bool) -> ProcessResult:
+        """Wait until a process ends, times out or is cancelled, and return its result.
 
         Once `is_done` returns true, the process has a few seconds left to send its spans.
         """
-        with self.start(command, trial_url, stdin=stdin, fork_client=fork_client) as process:
-            deadline, reported = time.monotonic() + self.timeout, False
-            while (left := deadline - time.monotonic()) > 0 and not self.cancelled.is_set():
-                if process.wait(min(left, _POLL_SECONDS)) is not None:
-                    break
-                if not reported and is_done():
-                    deadline, reported = time.monotonic() + _FLUSH_SECONDS, True
-            return process.result()
+        deadline, reported = time.monotonic() + self.timeout, False
+        while (left := deadline - time.monotonic()) > 0 and not self.cancelled.is_set():
+            if process.wait(min(left, _POLL_SECONDS)) is not None:
+                break
+            if not reported and is_done():
+                deadline, reported = time.monotonic() + _FLUSH_SECONDS, True
+        process.kill()
+        return process.result()
 
-    def shared_variables(self) -> dict[str, str]:
-        """Return the environment variables that are the same for every trial."""
-        patterns = _ALWAYS_PASSED + self.variables
-        passed = {
-            name: value
-            for name, value in os.environ.items()
-            if any(fnmatchcase(name, pattern) for pattern in patterns)
-        }
-        if paths := passed.get("PYTHONPATH"):  # The trial runs in another folder.
-            passed["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
-        unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
-        return passed | {
-            **_NO_UPLOADS,
-            "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
-            "OTEL_RESOURCE_ATTRIBUTES": f"{TRIAL_MARK}=true",
-            **dict.fromkeys(("no_proxy", "NO_PROXY"), f"127.0.0.1,{unproxied}"),
-        }
+    @contextmanager
+    def preloaded(self, job: dict[str, Json], url: str) -> "Iterator[ForkClient | None]":
+        """Start the fork server of a Python agent, and yield a client for it.
+
+        It yields None where each trial must start afresh: when forking is switched off, when the
+        server does not start, and outside Linux. On macOS, system libraries do not survive a fork.
+        """
+        if sys.platform != "linux" or os.environ.get(_FORK_SWITCH) == "0":
+            yield None
+            return
+        with _trial_folder() as folder, ExitStack() as stack:
+            own = _trial_variables(url, folder)
+            for opened in self.overrides:
+                own |= stack.enter_context(opened(url)).variables
+            has_copies = self.policy.settings and "namespaces" not in find_mechanisms().names
+            per_trial = [*own, PROJECT_VARIABLE, *(["HOME"] if has_copies else [])]
+            job = job | {
+                "per_trial": per_trial,
+                "hidden": self.policy.hidden,
+                "folder": str(folder),
+            }
+            (folder / JOB).write_text(json.dumps(job))
+            with (folder / JOB).open("rb") as stdin, (folder / LOG).open("wb") as output:
+                client = ForkClient(self.policy.variables | own, folder / WORK, stdin, output)
+            stack.callback(client.close)
+            if client.is_ready(self.timeout):
+                yield client
+                return
+            cause = _tail(folder / LOG, _MAX_LOG_BYTES).strip().rpartition("\n")[2]
+        log.warning("each trial loads its own libraries: %s", cause or "their parent did not start")
+        yield None
 
 
-def _trial_variables(trial_url: str, scratch: Path) -> dict[str, str]:
+def _is_supervised(policy: Policy) -> bool:
+    return policy.settings is not None and "seccomp" in find_mechanisms().names
+
+
+def _trial_variables(trial_url: str, folder: Path) -> dict[str, str]:
     """Return the environment variables that differ from one trial to the next."""
     return {
         TRIAL_URL: trial_url,
-        _MARK: os.urandom(16).hex(),
+        NOTES_VARIABLE: str(folder / NOTES),
         "OTEL_EXPORTER_OTLP_ENDPOINT": trial_url,
         "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{trial_url}/v1/traces",
-        **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(scratch / "work")),
+        **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(folder / WORK)),
     }
 
 
 @contextmanager
-def _scratch_folder() -> Iterator[Path]:
-    """Make a temporary folder for one process.
+def _trial_folder() -> Iterator[Path]:
+    """Make the folder of one process.
 
-    It holds the working folder `work`, and the standard streams as the files `job`, `out` and
-    `log`.
+    All of a user's are in one folder, so that hiding it hides those of other runs too.
     """
-    with tempfile.TemporaryDirectory(prefix="afterrun-", ignore_cleanup_errors=True) as name:
-        Path(name, "work").mkdir()
-        Path(name, "out").write_bytes(b"")
-        Path(name, "log").write_bytes(b"")
-        yield Path(name)
-
-
-def _spawn(
-    command: list[str],
-    scratch: Path,
-    variables: dict[str, str],
-    descriptors: Sequence[int] = (),
-    folder: Path | None = None,
-) -> _Process:
-    with (
-        (scratch / "job").open("rb") as stdin,
-        (scratch / "out").open("wb") as stdout,
-        (scratch / "log").open("wb") as stderr,
-    ):
-        return subprocess.Popen(
-            command,
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            cwd=folder or scratch / "work",
-            env=variables,
-            start_new_session=True,
-            pass_fds=descriptors,
-        )
+    user = "" if sys.platform == "win32" else os.geteuid()
+    parent = Path(os.path.realpath(tempfile.gettempdir()), f"afterrun-trials-{user}")
+    parent.mkdir(mode=0o700, exist_ok=True)
+    if sys.platform != "win32" and (parent.is_symlink() or parent.stat().st_uid != user):
+        raise AfterrunError(f"{parent} belongs to another user. Set TMPDIR to a folder of yours.")
+    folder = Path(tempfile.mkdtemp(prefix="", dir=parent))
+    try:
+        for name in (WORK, NOTES):
+            (folder / name).mkdir()
+        for name in (OUTPUT, LOG):
+            (folder / name).touch()
+        yield folder
+    finally:
+        remove_folder(folder)
 
 
 def _tail(path: Path, max_bytes: int) -> str:
@@ -263,149 +331,84 @@ def _tail(path: Path, max_bytes: int) -> str:
 
 
 @contextmanager
-def start_fork_server(
-    job: dict[str, Json], launcher: Launcher, url: str
-) -> "Iterator[ForkClient | None]":
-    """Start the fork server of a Python agent, and yield a client for it.
-
-    It yields None where each trial must start afresh: when forking is switched off, when the server
-    does not start, and outside Linux. On macOS, system libraries do not survive a fork.
-    """
-    if sys.platform != "linux" or os.environ.get(_FORK_SWITCH) == "0":
-        yield None
-        return
-    ours, theirs = _socket_pair()
-    with ours, theirs, _scratch_folder() as scratch:
-        own = _trial_variables(url, scratch)
-        job = job | {"requests": theirs.fileno(), "per_trial": list(own), "mark": _MARK}
-        (scratch / "job").write_text(json.dumps(job))
-        process = _spawn(
-            _FORK_SERVER_COMMAND, scratch, launcher.shared_variables() | own, [theirs.fileno()]
-        )
-        tree = _ProcessTree(process, own[_MARK])
-        try:
-            theirs.close()
-            if _is_ready(ours, launcher.timeout):
-                yield ForkClient(ours)
-                return
-            cause = (scratch / "log").read_text(errors="replace").strip().rpartition("\n")[2]
-        finally:
-            tree.end()
-    log.warning("each trial loads its own libraries: %s", cause or "their parent did not start")
-    yield None
+def _supervisor(
+    folder: Path, preloaded: "ForkClient | None"
+) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    """Start the supervisor of a trial's folder, and yield its pipes for commands and events."""
+    if sys.platform == "linux":
+        pipes = (preloaded and preloaded.fork(folder)) or _plain_fork_server().fork(folder)
+        if pipes:
+            yield pipes
+            return
+    command = [*_PYTHON, "afterrun.replay.sandbox.supervisor", str(folder)]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, start_new_session=True) as process:
+        assert process.stdin and process.stdout
+        yield process.stdin, process.stdout
 
 
 class ForkClient:
-    """Asks a running fork server for trials' processes."""
+    """Starts a fork server, and asks it for supervisors. The server ends when this process does."""
 
-    def __init__(self, requests: socket.socket) -> None:
-        self._requests = requests
+    def __init__(
+        self,
+        variables: dict[str, str] | None = None,
+        folder: Path | None = None,
+        job: IO[bytes] | int = subprocess.DEVNULL,
+        output: IO[bytes] | int = subprocess.DEVNULL,
+    ) -> None:
+        # This kind of socket keeps messages whole, so that threads can share it.
+        self._requests, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs:
+            self._server = subprocess.Popen(
+                [*_PYTHON, "afterrun.replay.sandbox.fork_server", str(theirs.fileno())],
+                stdin=job,
+                stdout=output,
+                stderr=output,
+                cwd=folder,
+                env=variables,
+                start_new_session=True,
+                pass_fds=[theirs.fileno()],
+            )
 
-    def fork(self, scratch: Path, variables: dict[str, str]) -> _Process | None:
-        """Return a new trial's process, or None if the server has gone or cannot fork."""
-        ours, theirs = _socket_pair()
-        request = json.dumps({"scratch": str(scratch), "variables": variables}).encode()
-        with suppress(OSError, ValueError):
-            with theirs:
-                socket.send_fds(self._requests, [request], [theirs.fileno()])
-            return _ForkedProcess(int(ours.recv(32)), ours)
-        ours.close()
+    def is_ready(self, seconds: float) -> bool:
+        """Wait until the server has loaded the agent's libraries, and return whether it did."""
+        self._requests.settimeout(seconds)
+        try:
+            skipped = self._requests.recv(2**16)
+        except OSError:
+            return False
+        self._requests.settimeout(None)
+        if os.environ.get("AFTERRUN_DEBUG") and skipped:
+            for module, reason in json.loads(skipped).items():
+                log.warning("each trial imports %s itself: %s", module, reason)
+        return bool(skipped)
+
+    def fork(self, folder: Path) -> tuple[IO[bytes], IO[bytes]] | None:
+        """Return a new supervisor's pipes, or None if the server has gone or cannot fork."""
+        (their_commands, commands), (events, their_events) = os.pipe(), os.pipe()
+        with suppress(OSError):
+            socket.send_fds(self._requests, [bytes(folder)], [their_commands, their_events])
+        os.close(their_commands)
+        os.close(their_events)
+        if os.read(events, 1):  # A supervisor sends one byte as it starts.
+            return open(commands, "wb", buffering=0), open(events, "rb")
+        os.close(commands)
+        os.close(events)
         return None
 
-
-class _ForkedProcess:
-    """A trial's process that is the fork server's child, so the server reports how it ends."""
-
-    def __init__(self, pid: int, channel: socket.socket) -> None:
-        self.pid, self._channel = pid, channel
-        self.returncode: int | None = None
-
-    def wait(self, timeout: float | None = None) -> int:
-        if self.returncode is None:
-            self._channel.settimeout(timeout)
-            try:
-                self.returncode = int(self._channel.recv(32) or FORK_SERVER_LOST)
-            except TimeoutError:
-                raise subprocess.TimeoutExpired("a trial", timeout or 0) from None
-            self._channel.close()
-        return self.returncode
+    def close(self) -> None:
+        self._requests.close()
+        with suppress(OSError):
+            os.killpg(self._server.pid, signal.SIGKILL)
+        self._server.wait()
 
 
-def _is_ready(requests: socket.socket, seconds: float) -> bool:
-    """Wait until the fork server has loaded the libraries, and return whether it did."""
-    requests.settimeout(seconds)
-    try:
-        skipped = requests.recv(2**16)
-    except OSError:
-        return False
-    requests.settimeout(None)
-    if os.environ.get("AFTERRUN_DEBUG") and skipped:
-        for module, reason in json.loads(skipped).items():
-            log.warning("each trial imports %s itself: %s", module, reason)
-    return bool(skipped)
+_starting = threading.Lock()
+_server_of_process = cache(lambda pid: ForkClient())
 
 
-def _socket_pair() -> tuple[socket.socket, socket.socket]:
-    """Return a pair of sockets that keep messages whole, so that threads can share one."""
-    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-
-
-class _ProcessTree:
-    """A process and all that it started, including those that left their parent or session."""
-
-    def __init__(self, process: _Process, mark: str) -> None:
-        self._process, self._mark = process, mark
-        self._root: psutil.Process | None = None
-        self._started = 0.0
-        with suppress(psutil.Error):  # The process may have ended already.
-            self._root = psutil.Process(process.pid)
-            self._started = self._root.create_time()
-
-    def end(self) -> None:
-        """Kill every process of the tree, and wait for its root."""
-        members = self._stopped_members()
-        if sys.platform != "win32":
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        for member in members:
-            with suppress(psutil.Error):
-                member.kill()
-        self._process.wait()
-
-    def _stopped_members(self) -> set[psutil.Process]:
-        """Suspend every process of the tree, and return them.
-
-        All are suspended before any is killed, so that none starts another or loses its parent.
-        """
-        stopped: set[psutil.Process] = set()
-        for _ in range(_MAX_SWEEPS):
-            if not (running := self._members() - stopped):
-                break
-            for member in running:
-                with suppress(psutil.Error):
-                    member.suspend()
-            stopped |= running
-        return stopped
-
-    def _members(self) -> set[psutil.Process]:
-        members = set()
-        for pid in filter(self._is_marked, psutil.pids()):
-            with suppress(psutil.Error):
-                members.add(psutil.Process(pid))
-        if self._root and self._process.returncode is None:
-            members.add(self._root)
-        for member in list(members):
-            with suppress(psutil.Error):
-                members.update(member.children(recursive=True))
-        return members
-
-    def _is_marked(self, pid: int) -> bool:
-        with suppress(psutil.Error, OSError):
-            # Every trial asks this of every process, so it skips psutil for speed.
-            if sys.platform == "linux":
-                with open(f"/proc/{pid}/environ", "rb", buffering=0) as variables:
-                    return f"{_MARK}={self._mark}".encode() in variables.read()
-            process = psutil.Process(pid)
-            is_new = process.create_time() >= self._started - 1  # The clock is coarse.
-            return is_new and process.environ().get(_MARK) == self._mark
-        return False
+def _plain_fork_server() -> ForkClient:
+    """Return the fork server that has loaded no agent. One serves all of this process's runs."""
+    with _starting:
+        return _server_of_process(os.getpid())

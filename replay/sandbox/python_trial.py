@@ -1,6 +1,6 @@
 """The program inside a Python agent's trial: it imports the agent, runs it once and reports.
 
-It reads its job as JSON on standard input, and writes its report to the file that the job names. A
+It reads its job as JSON on standard input, and writes its report among the trial's notes. A
 job with no task is the check before the first trial: the agent is only imported, and the report
 describes its tools and the libraries that it loaded.
 """
@@ -10,10 +10,8 @@ import importlib
 import inspect
 import json
 import os
-import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from functools import cache, reduce
@@ -26,8 +24,16 @@ from wrapt import register_post_import_hook
 
 from afterrun.errors import describe
 from afterrun.model.provider_errors import classify_exception, exception_chain
+from afterrun.replay.sandbox.callers import note_callers
 from afterrun.replay.sandbox.model_watch import ModelWatch
-from afterrun.replay.sandbox.network import SocketGuard
+from afterrun.replay.sandbox.plan import (
+    CALLERS,
+    MODEL_NOTE,
+    MODEL_WAIT,
+    NOTES_VARIABLE,
+    PROJECT_VARIABLE,
+    REPORT,
+)
 from afterrun.sdk.calls import UntypedRefusal
 from afterrun.sdk.functions import is_library, lineage
 from afterrun.sdk.trial import TRIAL_URL, current, register_as_afterrun_sdk, tell_runner
@@ -42,38 +48,34 @@ register_as_afterrun_sdk()
 
 def main() -> None:
     job = json.loads(sys.stdin.buffer.read())
-    survey = ImportSurvey(job["agent"])
-    run_job(job, prepare(job), os.getppid(), survey)
+    survey = ImportSurvey(job["agent"], job["root"])
+    prepare(job)
+    run_job(job, survey)
     gc.freeze()
 
 
-def prepare(job: dict[str, Any]) -> SocketGuard:
+def prepare(job: dict[str, Any]) -> None:
     """Do the set-up that is the same for every trial, and must come before any library loads."""
     sys.path.insert(0, job["root"])
-    guard = SocketGuard(job["hosts"], job["root"])
-    guard.install()
     _disable_trace_uploads()
     # Collecting garbage while a framework is imported, and at exit, doubles a trial's CPU time.
     gc.disable()
-    return guard
 
 
-def run_job(
-    job: dict[str, Any], guard: SocketGuard, parent: int, survey: "ImportSurvey | None" = None
-) -> None:
+def run_job(job: dict[str, Any], survey: "ImportSurvey | None" = None) -> None:
     """Import the agent, run or inspect it as the job asks, and write the report.
 
-    The process kills itself if `parent` ends. A fork passes no `survey`, since its libraries are
-    already loaded.
+    A fork passes no `survey`, since its libraries are already loaded.
     """
-    if sys.platform != "win32":
-        threading.Thread(target=_exit_with_parent, args=[parent], daemon=True).start()
-    reporter = _Reporter(job["report"])
+    notes, root = Path(os.environ[NOTES_VARIABLE]), job["root"]
+    reporter = _Reporter(notes / REPORT, root)
+    sys.path[:] = [_seen(folder, root) for folder in sys.path]
+    job["root"] = _seen(root, root)
     current.give_up = reporter.give_up
     current.known_arguments = job.get("known_arguments", {})
-    guard.allow_own_trial()
+    note_callers(str(notes / CALLERS), job["root"])
     if "task" in job:
-        ModelWatch(job["model_note"], job["model_wait"]).install()
+        ModelWatch(str(notes / MODEL_NOTE), str(notes / MODEL_WAIT)).install()
     try:
         agent = _import_agent(job["agent"])
     except (Exception, SystemExit) as error:
@@ -92,9 +94,9 @@ def run_job(
 class _Reporter:
     """Writes the report that the runner reads once the process has ended."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: Path, root: str) -> None:
         self.send_spans: Callable[[], object] = lambda: None
-        self._path = Path(path)
+        self._path, self._root = path, root
         self._lock = threading.Lock()
 
     def report(self, report: dict[str, Any]) -> None:
@@ -105,7 +107,12 @@ class _Reporter:
             # The spans go first, since the agent's own exporters can use up the time left at exit.
             self.send_spans()
             draft = self._path.with_suffix(f".{os.getpid()}")
-            draft.write_text(json.dumps({"wrapped": sorted(current.wrapped)} | report))
+            text = json.dumps({"wrapped": sorted(current.wrapped)} | report)
+            # The runner knows the project only by its real path.
+            seen, real = (
+                json.dumps(path)[1:-1] for path in (_seen(self._root, self._root), self._root)
+            )
+            draft.write_text(text.replace(seen, real))
             draft.replace(self._path)
 
     def give_up(self, reason: str) -> NoReturn:
@@ -117,14 +124,10 @@ class _Reporter:
         os._exit(1)
 
 
-def _exit_with_parent(parent: int) -> None:
-    """Kill the trial's process group once its parent has ended.
-
-    A runner that was killed enforces no timeout, and an agent in a loop would go on spending.
-    """
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.killpg(os.getpid(), signal.SIGKILL)  # The trial leads a process group of its own.
+def _seen(path: str, root: str) -> str:
+    """Return where this trial sees a path. It may have a copy of the project at `root`."""
+    is_inside = f"{path}{os.sep}".startswith(root + os.sep)
+    return os.environ.get(PROJECT_VARIABLE, root) + path[len(root) :] if is_inside else path
 
 
 def _import_agent(name: str) -> Any:
@@ -163,8 +166,10 @@ def _call_agent(agent: Callable[..., Any], message: str, offered: dict[str, Any]
         answer = _event_loop().run(answer)
     if answer is None or isinstance(answer, str):
         return answer
-    from pydantic_core import to_json
-
+    try:
+        from pydantic_core import to_json
+    except ImportError:  # The agent's own virtual environment may lack it.
+        return json.dumps(answer, default=str, ensure_ascii=False, separators=(",", ":"))
     return to_json(answer, fallback=str).decode()
 
 
@@ -201,7 +206,7 @@ def _passed_a_handler(error: BaseException, root: str) -> bool:
 def _disable_trace_uploads() -> None:
     """Stop the OpenAI Agents SDK from uploading its traces.
 
-    It uploads to the host that also serves the model, so the socket guard cannot tell the two
+    It uploads to the host that also serves the model, so the sandbox cannot tell the two
     apart. The SDK's own switch would also turn off the spans that instrumentations make from its
     traces.
     """
@@ -220,11 +225,13 @@ def _export_spans() -> Callable[[], object]:
     """
     if "opentelemetry.trace" not in sys.modules:
         return lambda: None
-    from opentelemetry import trace
-    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
-
+    try:
+        from opentelemetry import trace
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+    except ImportError:  # The agent's own virtual environment may have only the API.
+        return lambda: None
     if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         trace.set_tracer_provider(TracerProvider())
     if not isinstance(provider := trace.get_tracer_provider(), TracerProvider):
@@ -298,12 +305,13 @@ class ImportSurvey:
     It must be made before the agent is imported, and before its project is on the path.
     """
 
-    def __init__(self, agent: str) -> None:
+    def __init__(self, agent: str, root: str) -> None:
         self._package = agent.partition(":")[0].partition(".")[0]
         self._folders = tuple(
-            folder + os.sep
+            spelling + os.sep
             for folder in sys.path
             if is_library(folder) or folder.endswith("dist-packages")
+            for spelling in (folder, _seen(folder, root))
         )
         self._variables = dict(os.environ)
         self._at_start = set(sys.modules)

@@ -40,6 +40,7 @@ def answer(message):
 @pytest.fixture
 def one_trial(project, monkeypatch):
     """Runs an agent with this body, on a clock that races while a `stuck-PID` process lives."""
+    project.let_trials_write()
     skipped = [0]
 
     def monotonic():

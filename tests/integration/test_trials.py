@@ -149,6 +149,7 @@ def test_a_trial_gets_only_model_keys_and_listed_variables(example):
 def test_trials_run_at_the_same_time(example):
     meeting = example.root / "meeting"
     meeting.mkdir()
+    example.let_trials_write()
     write_agent(
         example,
         f"Path({str(meeting)!r}, str(os.getpid())).touch()\n"
@@ -211,6 +212,7 @@ def test_a_tool_that_traces_only_declare_must_be_wrapped_too(example):
 
 def test_interrupting_keeps_the_finished_trials(example):
     first, second = example.root / "first", example.root / "second"
+    example.let_trials_write()
     write_agent(
         example,
         f"if Path({str(first)!r}).exists():\n"

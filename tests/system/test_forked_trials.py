@@ -21,6 +21,8 @@ LIBRARIES = {
     "imports_project": "import settings",
     "takes_patch": "from time import ctime",
     "needs_unsafe": "import reads_url",
+    "reads_dotenv": "text = open(os.path.dirname(__file__) + '/../.env').read()",
+    "writes_beside": "open(__file__ + '.cache', 'w').close()",
     "plain_too": "",
 }
 
@@ -50,6 +52,9 @@ def test_only_libraries_that_are_safe_to_share_are_loaded_once(
     for name, code in LIBRARIES.items():
         project.write(f"site-packages/{name}.py", f"import os; pid = os.getpid()\n{code}")
     project.write("settings.py", "")
+    project.write(".env", "SECRET=x")
+    project.write("afterrun.yaml", {"sandbox": {"write": ["log"]}})
+    project.write("log", "")
     code = f"""
         import os, random, sys, time
         os.environ["SETTING"] = "mine"
@@ -60,6 +65,7 @@ def test_only_libraries_that_are_safe_to_share_are_loaded_once(
         def answer(message):
             seen.append(1), plain.seen.append(1), log.write("x")
             assert seen == plain.seen == [1] and "SECRET" not in os.environ
+            assert reads_dotenv.text == ""
             assert reads_url.url == os.environ["AFTERRUN_TRIAL_URL"]
             assert (reads_setting.value, takes_patch.ctime()) == ("mine", "noon")
             assert reads_folder.folder == reads_temporary.folder == os.getcwd()
@@ -75,6 +81,7 @@ def test_only_libraries_that_are_safe_to_share_are_loaded_once(
     first, second = answers(project)
     assert first["shared"] == second["shared"] == shared
     assert not set(first["own"]) & set(second["own"])
+    assert not list(project.root.glob("site-packages/*.cache"))
     if shared:
         assert (project.root / "log").read_text() == "xx", "a file that was left open is flushed"
 
@@ -109,6 +116,7 @@ def test_a_fork_that_left_its_trial_ends_with_it_and_not_with_the_run(project):
             os.wait()
         """
     project.write("agent.py", code)
+    project.let_trials_write()
     assert not project.run(*RUN, "-k", 2, "--concurrency", 1, "--timeout", 30).stderr
 
 
@@ -124,29 +132,26 @@ def test_a_crash_gives_its_own_status_and_last_words(project):
     assert "status -9. out of luck" in trial["reason"]
 
 
-def test_a_lost_parent_is_not_the_agents_fault_and_the_run_goes_on(project):
+@pytest.mark.parametrize(("generations", "first"), [(1, "error"), (2, "pass")])
+def test_a_lost_supervisor_or_parent_is_not_the_agents_fault(project, generations, first):
     code = """
-        import os, time, psutil
+        import os, time
+        from pathlib import Path
         def answer(message):
-            if "fork_server" in (parent := psutil.Process().parent()).cmdline()[-1]:
-                parent.kill()
-                time.sleep(120)
+            Path(__file__).with_name(f"{os.getpid()}.pid").touch()
+            while not Path(__file__).with_name("go").exists():
+                time.sleep(0.02)
         """
     project.write("agent.py", code)
-    trials = project.json(*RUN, "-k", 3, "--concurrency", 1)["tasks"][0]["trials"]
-    assert [trial["status"] for trial in trials] == ["error", "pass", "pass"]
-
-
-def test_a_killed_runner_takes_the_parent_and_its_trials_along(project):
-    started = project.root / "started"
-    code = f"import time\ndef answer(message): open({str(started)!r}, 'w'); time.sleep(120)"
-    project.write("agent.py", code)
-    with project.start(*RUN, "-k", 1, env={"TMPDIR": str(project.root)}) as runner:
-        eventually(started.exists)
-        family = psutil.Process(runner.pid).children(recursive=True)
-        runner.kill()
-    assert len(family) > 1
-    assert eventually(lambda: all(has_gone(member.pid) for member in family))
+    project.let_trials_write()
+    with project.start(*RUN, "-k", 3, "--concurrency", 1, "--format", "json") as runner:
+        [started] = eventually(lambda: list(project.root.glob("*.pid")))
+        lost = psutil.Process(int(started.stem)).parents()[generations - 1]
+        lost.kill()
+        eventually(lambda: has_gone(lost.pid))
+        project.write("go", "")
+        trials = json.load(runner.stdout)["tasks"][0]["trials"]
+    assert [trial["status"] for trial in trials] == [first, "pass", "pass"]
 
 
 def test_64_trials_can_all_be_inside_a_tool_at_once(project):

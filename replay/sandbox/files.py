@@ -1,0 +1,275 @@
+"""Builds what a trial sees of the files: a private project and home folder, and no secrets.
+
+With mounts, those folders are overlays and keep their paths. Without, they are copies in the
+trial's folder, in which large and installed files are links until they are written.
+"""
+
+import os
+import re
+import shutil
+import stat
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from glob import glob
+from itertools import count
+from pathlib import Path
+
+from afterrun.replay.sandbox import linux
+from afterrun.replay.sandbox.plan import LOG, NOTES, OUTPUT, WORK, Plan
+
+SHARED_MEMORY = "/dev/shm"
+_TEMPORARY = ("/tmp", "/var/tmp")
+_DEVICES = [
+    *("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"),
+    *("/dev/ptmx", "/dev/pts", "/dev/nvidia*", "/dev/dri", "/dev/kfd", "/dev/dxg"),
+]
+_MAX_COPIED_FILES, _MAX_COPIED_BYTES = 2000, 2**20
+_SOURCE = re.compile(r".*\.(py|[cm]?[jt]sx?|rb|php|sh)")
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def is_installed(folder: str) -> bool:
+    """Return whether a folder holds libraries or version control, and not the project's files."""
+    name = os.path.basename(folder)
+    return name in ("node_modules", ".git", "site-packages") or any(
+        os.path.exists(os.path.join(folder, mark)) for mark in ("pyvenv.cfg", "conda-meta")
+    )
+
+
+class FileView:
+    """Sets up one trial's files in its supervisor, and then tells where the trial may write."""
+
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        restrictions = plan["restrictions"]
+        self._folder, self._project = folder, plan["project"]
+        self._home = os.path.realpath(plan["variables"].get("HOME") or "/")
+        self._hidden = set(restrictions["hidden"] if restrictions else ())
+        self._stand_ins = plan["stand_ins"]
+        self._leading_to_hidden = {
+            str(parent)
+            for path in (*self._hidden, *self._stand_ins)
+            for parent in Path(path).parents
+        }
+        self.writable = [str(folder / name) for name in (WORK, NOTES, OUTPUT, LOG)]
+        self.writable += restrictions["writable"] if restrictions else []
+        self.devices = [path for pattern in _DEVICES for path in glob(pattern)]
+        self.layers: int | None = None
+        """A descriptor of the file system that holds what is written to the overlays."""
+        self._copies: dict[str, str] = {}
+        self._shared = set(restrictions["writable"] if restrictions else ())
+        if restrictions and "namespaces" in restrictions["mechanisms"]:
+            self._mount(restrictions["limits"]["disk_mb"])
+        elif restrictions:
+            self._copy_home()
+            self._copy_project()
+        elif self._stand_ins:
+            self._copy_project()
+
+    @property
+    def project(self) -> str:
+        """The folder in which the trial sees the project."""
+        return self._copies.get(self._project, self._project)
+
+    def moved(self, text: str) -> str:
+        """Return a command's word or a variable, with the project's paths leading to its copy."""
+        pattern = rf"(?<![^\s=:;'\"]){re.escape(self._project)}(?![^\s/\\:;'\"])"
+        return re.sub(pattern, lambda _: self.project, text)
+
+    def variables(self, given: dict[str, str]) -> dict[str, str]:
+        """Return the trial's variables, with their paths leading to the copies."""
+        variables = {name: self.moved(value) for name, value in given.items()}
+        if self._home in self._copies:
+            variables["HOME"] = self._copies[self._home]
+        if self.project != self._project and (editable := list(self._editable_paths())):
+            paths = [variables.get("PYTHONPATH"), *map(self.moved, editable)]
+            variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        return variables
+
+    def original(self, path: str) -> str:
+        """Return the real path for one in a copy."""
+        for source, copy in self._copies.items():
+            if is_within(path, copy):
+                return source + path.removeprefix(copy)
+        return path
+
+    def readable(self) -> Iterator[str]:
+        """Yield files and folders that together hold everything that is not hidden.
+
+        Landlock can only allow, so a folder with something hidden in it is allowed entry by entry.
+        """
+        if self.layers is not None:
+            yield "/"
+            return
+        hidden = {*self._hidden, str(self._folder.parent)}
+        for folder in (partial := {str(up) for path in hidden for up in Path(path).parents}):
+            if not any(is_within(folder, path) for path in hidden):
+                yield from set(_entries(folder)) - hidden - partial
+
+    def copy_up(self, path: str) -> None:
+        """Replace each link to a real file on this path with a copy, before the path is written."""
+        copy = next((one for one in self._copies.values() if is_within(path, one)), None)
+        for part in Path(path).relative_to(copy).parts if copy else ():
+            copy = os.path.join(str(copy), part)
+            source = self.original(copy)
+            if os.path.islink(copy) and os.readlink(copy) == source and source not in self._shared:
+                os.unlink(copy)
+                if os.path.isdir(source):
+                    self._copy_folder(source, copy, 0)
+                else:
+                    shutil.copy2(source, copy)
+
+    def _mount(self, disk_mb: float) -> None:
+        trials = str(self._folder.parent)
+        linux.unshare_mounts()
+        # The mounts below cover these paths, so they are opened first.
+        private = sorted({*map(os.path.realpath, _TEMPORARY), self._home, self._project})
+        lower = {path: _opened(path) for path in private if _can_overlay(path)}
+        kept = {path: _opened(path) for path in self._shared if os.path.exists(path)}
+        own = _opened(str(self._folder))
+        linux.mount("tmpfs", trials, f"size={int(disk_mb * 2**20)}")
+        self.layers = os.open(trials, os.O_RDONLY)
+        names = (f"/proc/self/fd/{self.layers}/{number}" for number in count())
+        overlaid = [path for path in lower if _overlay(lower[path], path, next(names))]
+        for path, source in kept.items():
+            linux.bind(source, path)
+        for device in self.devices:
+            linux.bind(device, device)
+        if os.path.isdir(SHARED_MEMORY) and not is_within(self._project, SHARED_MEMORY):
+            os.mkdir(memory := next(names))
+            linux.bind(memory, SHARED_MEMORY)
+            overlaid.append(SHARED_MEMORY)
+        os.mkdir(empty := next(names))
+        linux.bind(empty, trials)
+        self._folder.mkdir()
+        linux.bind(own, str(self._folder))
+        self.writable += overlaid
+        if self._home not in overlaid:
+            self._copy_home()
+        if self._project not in overlaid:
+            self._copy_project()
+        for path in sorted(self._hidden | self._stand_ins.keys()):
+            if os.path.isdir(path):
+                os.mkdir(cover := next(names))
+                linux.bind(cover, path)
+            elif os.path.exists(path):
+                Path(cover := next(names)).write_text(self._stand_ins.get(path, ""), "utf-8")
+                shutil.copymode(path, cover)
+                linux.bind(cover, path)
+            elif path in self._stand_ins and self.project == self._project not in self._shared:
+                _write(path, self._stand_ins[path])
+
+    def _copy_home(self) -> None:
+        if self._home != self._project and self._home not in self._shared:
+            source = self._home if self._home != os.sep else os.devnull
+            self._copies[self._home] = copy = str(self._folder / "home")
+            self._copy_folder(source, copy, 0)
+            self.writable.append(copy)
+
+    def _copy_project(self) -> None:
+        if any(is_within(self._project, folder) for folder in self._shared):
+            return
+        # The copy keeps the folder's name, which a program may use as that of its package.
+        copy = str(self._folder / "copy" / (os.path.basename(self._project) or "project"))
+        self._copies[self._project] = copy
+        self._copy_folder(self._project, copy, _MAX_COPIED_FILES)
+        self.writable.append(copy)
+        for path, text in self._stand_ins.items():
+            if is_within(path, self._project):
+                self.copy_up(os.path.dirname(inside := self.moved(path)))
+                _write(inside, text)
+                with suppress(FileNotFoundError):
+                    shutil.copymode(path, inside)
+
+    def _copy_folder(self, source: str, target: str, files: int) -> None:
+        """Copy a folder without what is hidden. Past this many files, the entries become links.
+
+        Programs follow links to find their own folder, so a link would lead their writes out of
+        the copy. That is why source files are copied at once.
+        """
+        waiting = deque([(source, target)])
+        while waiting:
+            source, target = waiting.popleft()
+            os.makedirs(target, exist_ok=True)
+            for path in _entries(source):
+                copy = os.path.join(target, os.path.basename(path))
+                if (
+                    path in self._hidden
+                    or path in self._stand_ins
+                    or path == str(self._folder.parent)
+                ):
+                    continue
+                with suppress(OSError):  # The trial could not have read it either.
+                    found = os.lstat(path)
+                    is_copied = files > 0 and path not in self._shared
+                    if stat.S_ISLNK(found.st_mode):
+                        os.symlink(self._link_target(path), copy)
+                    elif stat.S_ISDIR(found.st_mode) and is_copied and not is_installed(path):
+                        waiting.append((path, copy))
+                    elif path in self._leading_to_hidden and not is_within(self._project, path):
+                        self._copy_folder(path, copy, 0)
+                    elif (
+                        stat.S_ISREG(found.st_mode)
+                        and is_copied
+                        and _is_copied_at_once(path, found)
+                    ):
+                        shutil.copy2(path, copy)
+                        files -= 1
+                    else:
+                        os.symlink(path, copy)
+
+    def _link_target(self, link: str) -> str:
+        target = os.path.realpath(link)
+        return self.moved(target) if is_within(link, self._project) else target
+
+    def _editable_paths(self) -> Iterator[str]:
+        """Yield the project's folders that its own virtual environment imports from."""
+        for file in glob(".*/lib/*/site-packages/*.pth", root_dir=self._project) + glob(
+            "*/lib/*/site-packages/*.pth", root_dir=self._project
+        ):
+            lines = Path(self._project, file).read_text(errors="replace").splitlines()
+            yield from (line for line in lines if is_within(line, self._project))
+
+
+def _is_copied_at_once(path: str, found: os.stat_result) -> bool:
+    return found.st_size <= _MAX_COPIED_BYTES or bool(_SOURCE.fullmatch(path))
+
+
+def _entries(folder: str) -> list[str]:
+    with suppress(OSError):
+        return [os.path.join(folder, name) for name in os.listdir(folder)]
+    return []
+
+
+def _write(path: str, text: str) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    Path(path).write_text(text, "utf-8")
+
+
+def _opened(path: str) -> str:
+    """Return a name for a path that stays good when a mount covers the path."""
+    return f"/proc/self/fd/{os.open(path, os.O_PATH)}"
+
+
+def _can_overlay(folder: str) -> bool:
+    """Return whether a folder exists and has no mounts in it, which an overlay would not show."""
+    lines = Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()
+    points = (re.sub(r"\\(\d{3})", lambda m: chr(int(m[1], 8)), one.split()[4]) for one in lines)
+    return os.path.isdir(folder) and not any(p != folder and is_within(p, folder) for p in points)
+
+
+def _overlay(lower: str, target: str, layer: str) -> bool:
+    """Mount an overlay whose writes go to `layer`, and return whether the system allowed it."""
+    os.makedirs(f"{layer}/upper")
+    os.mkdir(f"{layer}/work")
+    os.chmod(f"{layer}/upper", stat.S_IMODE(os.stat(lower).st_mode))
+    options = f"lowerdir={lower},upperdir={layer}/upper,workdir={layer}/work"
+    # Only root can rename a folder of the lower layer, which takes the first option.
+    for option in ("redirect_dir=on", "userxattr"):
+        with suppress(OSError):
+            linux.mount("overlay", target, f"{options},{option}")
+            return True
+    return False

@@ -1,0 +1,321 @@
+"""Works out, from a project's settings, what its trials get: variables, hosts and files.
+
+It runs in the runner, once for a run. The runner reads the project's .env files on the trials'
+behalf, and passes on only the variables that they may have.
+"""
+
+import json
+import os
+import platform
+import re
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from urllib.request import getproxies_environment
+
+from dotenv import dotenv_values
+
+from afterrun.errors import AfterrunError
+from afterrun.model.spans import TRIAL_MARK
+from afterrun.project.settings import Config, Project, SandboxSettings, make_data_dir
+from afterrun.replay.sandbox.files import is_installed, is_within
+from afterrun.replay.sandbox.hosts import LOOPBACK, SYSTEM_SOCKETS, TELEMETRY, Host
+from afterrun.replay.sandbox.mechanisms import find_mechanisms
+from afterrun.replay.sandbox.plan import Limits, Restrictions
+from afterrun.replay.sandbox.providers import (
+    model_hosts,
+    provider_files,
+    provider_variables,
+    supporting_hosts,
+)
+
+_PORTABLE_VARIABLES = [
+    *("TZ", "OTEL_SERVICE_NAME", "OTEL_SEMCONV_*", "OTEL_INSTRUMENTATION_*", "OTEL_*_LIMIT"),
+]
+_MACHINE_VARIABLES = [
+    *("PATH", "HOME", "LANG", "LC_*", "SYSTEMROOT", "VIRTUAL_ENV", "PYTHON*", "LD_LIBRARY_PATH"),
+    *("SSL_CERT_*", "*_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "HTTP*_PROXY", "http*_proxy"),
+]
+# Each of these stops a library from contacting its makers, which the sandbox would refuse.
+_NO_UPLOADS = {
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+    "DO_NOT_TRACK": "1",
+    # LangSmith reads this one before its other switches, and a .env file does not replace it.
+    "LANGSMITH_TRACING_V2": "false",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "CREWAI_DISABLE_TELEMETRY": "true",
+    "ANONYMIZED_TELEMETRY": "False",
+    "NEXT_TELEMETRY_DISABLED": "1",
+    "NPM_CONFIG_UPDATE_NOTIFIER": "false",
+}
+
+_DOTENV = re.compile(r"(.*\.env|\.env\..*|\.dev\.vars)(?<!example)(?<!sample)(?<!template)")
+_OTHER_SECRETS = (".envrc", "secrets.toml", ".netrc")
+_LOADED_DOTENVS = (".env", ".env.local")
+_CREDENTIALS = [
+    *(".ssh", ".gnupg", ".aws", ".azure", ".config/gcloud", ".boto", ".oci", ".kube", ".docker"),
+    *(".netrc", ".pgpass", ".pg_service.conf", ".my.cnf", ".mylogin.cnf", ".snowflake", ".dbt"),
+    *(".git-credentials", ".config/git/credentials", ".config/gh", ".config/glab-cli"),
+    *(".npmrc", ".pypirc", ".cargo/credentials.toml", ".gem/credentials", ".m2/settings.xml"),
+    *(".vault-token", ".terraform.d", ".terraformrc", ".pulumi", ".databrickscfg", ".fly"),
+    *(".config/stripe", ".config/doctl", ".config/rclone", ".config/op", ".password-store"),
+    *(".cache/huggingface/token", ".claude/.credentials.json", ".codex/auth.json"),
+    *(".local/share/keyrings", "Library/Keychains", ".mozilla", ".config/google-chrome"),
+    *(".bash_history", ".zsh_history", ".python_history", ".psql_history"),
+    *("/run/secrets", "/var/run/secrets", "/etc/shadow", "/etc/ssl/private"),
+]
+# Git's objects hold the tasks, and its settings may hold a token.
+_IN_GIT = ("objects", "config")
+_NEARBY_DEPTH, _MAX_NEARBY_FOLDERS, _MAX_PROJECT_FOLDERS = 3, 2000, 100_000
+
+_IS_MISSING = re.compile(r"KeyError|required|missing|undefined|not set|must be set", re.IGNORECASE)
+_IS_DENIED = re.compile(r"denied|EACCES|No such file|ENOENT|not found", re.IGNORECASE)
+_NOT_PERMITTED = re.compile(r"Operation not permitted|\bEPERM\b")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What the trials of a project may use. `task_files` hold answers, wherever they are."""
+
+    project: Project
+    config: Config
+    task_files: Sequence[Path] = ()
+    is_sealed: bool = False
+    """Whether every connection but those to the runner just fails, without ending the process."""
+
+    def __post_init__(self) -> None:
+        dropped = self.settings.drop if self.settings else []
+        for key, entries in (("hosts", self.config.hosts), ("sandbox.drop", dropped)):
+            for entry in entries:
+                if not list(_parsed([entry])):
+                    raise AfterrunError(
+                        f"{entry!r} under `{key}` in afterrun.yaml is not a host. "
+                        "Write it like api.example.com, *.example.com or localhost:8080."
+                    )
+
+    @property
+    def settings(self) -> SandboxSettings | None:
+        """The sandbox's settings, or None if it is off."""
+        return None if self.config.sandbox == "off" else self.config.sandbox
+
+    @cached_property
+    def portable_variables(self) -> dict[str, str]:
+        """The trials' variables that mean the same on another machine."""
+        known: dict[str, str] = {}
+        # A library such as python-dotenv takes the nearest file, from the project's folder up.
+        for folder in [self.project.root, *self.project.root.parents]:
+            for name in _LOADED_DOTENVS:
+                known |= _read_dotenv(folder / name)
+            if known:
+                break
+        return self._passed_on(known | dict(os.environ))
+
+    @cached_property
+    def variables(self) -> dict[str, str]:
+        """The variables that are the same for every trial."""
+        passed = _matching(os.environ, _MACHINE_VARIABLES) | self.portable_variables
+        if paths := passed.get("PYTHONPATH"):  # The trial runs in another folder.
+            passed["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
+        unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
+        return passed | {
+            **_NO_UPLOADS,
+            "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
+            "OTEL_RESOURCE_ATTRIBUTES": f"{TRIAL_MARK}=true",
+            **dict.fromkeys(("no_proxy", "NO_PROXY"), f"127.0.0.1,{unproxied}"),
+        }
+
+    def stand_ins(self, own: Mapping[str, str]) -> dict[str, str]:
+        """Return each of the project's .env files as a trial with these own variables reads it."""
+        return {
+            path: "".join(
+                f"{name}={_dotenv_value(own.get(name, value))}\n"
+                for name, value in self._passed_on(values).items()
+                if name in values
+            )
+            for path, values in self._dotenvs.items()
+        }
+
+    def restrictions(
+        self, runner: str, redirects: dict[str, int], reaches_providers: bool
+    ) -> Restrictions | None:
+        """Return what the sandbox enforces for one trial, or None if it is off.
+
+        It raises AfterrunError if the sandbox cannot be enforced here.
+        """
+        if not (settings := self.settings):
+            return None
+        if problem := (mechanisms := find_mechanisms()).problem:
+            raise AfterrunError(
+                f"no trial was run: the sandbox cannot be enforced here, since {problem}. If this "
+                "machine or container cannot reach production, add `sandbox: off` to afterrun.yaml."
+            )
+        sources = [self.variables, *self._dotenvs.values()]
+        # OLLAMA_HOST=0.0.0.0 must not open every port of this machine.
+        models = {h for one in sources for h in _parsed(model_hosts(one)) if h != Host(LOOPBACK)}
+        allowed = {*_parsed([runner, *self.config.hosts, *supporting_hosts(self.variables)])}
+        exporters = [
+            value
+            for variables in (os.environ, *self._dotenvs.values())
+            for value in _matching(variables, ["OTEL_EXPORTER_*ENDPOINT"]).values()
+        ]
+        if self.is_sealed:
+            allowed, models, exporters = {*_parsed([runner])}, set(), ["*", "/*", "@*"]
+        return Restrictions(
+            mechanisms=mechanisms.names,
+            hidden=self.hidden,
+            writable=self._paths(settings.write),
+            hosts=list(map(str, allowed | models if reaches_providers else allowed)),
+            dropped=[*TELEMETRY, *SYSTEM_SOCKETS, *settings.drop, *map(str, _parsed(exporters))],
+            bypassing=[] if reaches_providers else list(map(str, models)),
+            redirects=redirects,
+            proxies=_proxies(),
+            limits=Limits(**settings.model_dump(include=set(Limits.__annotations__))),  # type: ignore[typeddict-item]
+        )
+
+    @cached_property
+    def hidden(self) -> list[str]:
+        """The real paths of the files and folders that trials cannot read."""
+        if not (settings := self.settings):
+            return []
+        project = self.project
+        with suppress(OSError):  # It could not be hidden if it were made during a trial.
+            make_data_dir(project)
+        answers = [project.tasks_dir, project.graders_path, *self.task_files]
+        lake = [path] if (path := project.lake()) and os.path.isabs(path) else []
+        credentials = [os.path.join("~", path) for path in _CREDENTIALS]
+        hidden = self._paths([*self._secrets, *answers, *lake, *credentials, *settings.hide])
+        shown = self._paths([*settings.read, *settings.write, *provider_files(self.variables)])
+        # A project that is itself kept in a hidden folder must still run.
+        found = set(_without(hidden, shown, [str(project.root), sys.prefix]))
+        return sorted(p for p in found if found.isdisjoint(map(str, Path(p).parents)))
+
+    def explain(self, error: str) -> str | None:
+        """Return how the sandbox may have caused an agent's error, if its text shows that."""
+        if _IS_MISSING.search(error):
+            words = set(re.findall(r"\w+", error))
+            for values in self._dotenvs.values():
+                for name in sorted(values.keys() - self._passed_on(values).keys()):
+                    # pydantic-settings names a variable in lower case, on a line of its own.
+                    if name in words or f"{name.lower()} Field required" in " ".join(error.split()):
+                        return (
+                            f"the agent lacked {name}, which is in a .env file that trials cannot "
+                            f"read. If trials may have it, add `env: [{name}]` to afterrun.yaml."
+                        )
+        for path in self.hidden if _IS_DENIED.search(error) else ():
+            if path in error:
+                return (
+                    f"the agent could not read {path}, which is hidden from trials. If they may "
+                    f'read it, add `sandbox: {{read: ["{path}"]}}` to afterrun.yaml.'
+                )
+        if sys.platform == "darwin" and self.settings and _NOT_PERMITTED.search(error):
+            return "the sandbox refused something that the agent tried. See its last error."
+        return None
+
+    def _passed_on(self, variables: Mapping[str, str]) -> dict[str, str]:
+        listed = _matching(variables, [*_PORTABLE_VARIABLES, *self.config.env])
+        return provider_variables(variables) | listed
+
+    @cached_property
+    def _dotenvs(self) -> dict[str, dict[str, str]]:
+        """The variables of each hidden .env file that the agent may try to load."""
+        root = str(self.project.root)
+        return {
+            path: _read_dotenv(Path(path))
+            for path in (self._secrets if self.settings else ())
+            if _DOTENV.fullmatch(os.path.basename(path))
+            and os.path.realpath(path) in self.hidden
+            and (is_within(path, root) or is_within(root, os.path.dirname(path)))
+        }
+
+    @cached_property
+    def _secrets(self) -> list[str]:
+        """The secrets in the project, in its repository, and in the folders around those."""
+        root = self.project.root
+        top = next((one for one in [root, *root.parents] if (one / ".git").exists()), root)
+        found = [*_secrets_in(root, sys.maxsize, _MAX_PROJECT_FOLDERS)]
+        if top != root:
+            found += _secrets_in(top, sys.maxsize, _MAX_PROJECT_FOLDERS // 5)
+        nearby = [(top.parent, _NEARBY_DEPTH), (Path(os.path.expanduser("~")), _NEARBY_DEPTH)]
+        for folder, depth in {*nearby, *((above, 1) for above in root.parents)}:
+            found += filter(os.path.isfile, _secrets_in(folder, depth, _MAX_NEARBY_FOLDERS))
+        return list(dict.fromkeys(found))
+
+    def _paths(self, paths: Iterable[str | Path]) -> list[str]:
+        return [os.path.realpath(self.project.root / os.path.expanduser(path)) for path in paths]
+
+
+def _secrets_in(top: Path, depth: int, max_folders: int) -> Iterator[str]:
+    """Yield the .env files and the like in a folder, and its .afterrun folders and Git objects."""
+    waiting = deque([(str(top), depth)])
+    while waiting and (max_folders := max_folders - 1):
+        folder, depth = waiting.popleft()
+        with suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.name == ".afterrun":
+                    yield entry.path
+                elif entry.name == ".git":
+                    yield from (os.path.join(entry.path, name) for name in _IN_GIT)
+                elif entry.is_dir(follow_symlinks=False):
+                    is_skipped = entry.path in ("/proc", "/sys") or is_installed(entry.path)
+                    if depth > 1 and not is_skipped:
+                        waiting.append((entry.path, depth - 1))
+                elif _DOTENV.fullmatch(entry.name) or entry.name in _OTHER_SECRETS:
+                    yield from [] if entry.is_dir() else [entry.path]
+
+
+def _without(hidden: Iterable[str], shown: list[str], needed: list[str]) -> Iterator[str]:
+    """Yield the hidden paths that exist, leaving out those that must be readable.
+
+    Only naming a path or something in it makes it readable: naming a folder above it does not.
+    """
+    for path in filter(os.path.exists, hidden):
+        if path in shown or path in needed:
+            continue
+        if any(is_within(one, path) for one in (*shown, *needed)):
+            with suppress(OSError):
+                inside = [os.path.join(path, name) for name in os.listdir(path)]
+                yield from _without([p for p in inside if not os.path.islink(p)], shown, needed)
+        else:
+            yield path
+
+
+def _proxies() -> dict[str, str] | None:
+    """Return the user's proxies if trials must go through the HTTP proxy, and otherwise None."""
+    proxies = getproxies_environment()
+    is_transparent = sys.platform == "linux" and platform.libc_ver()[0] == "glibc"
+    has_proxy = "http" in proxies or "https" in proxies
+    return proxies if has_proxy or not is_transparent else None
+
+
+def _read_dotenv(path: Path) -> dict[str, str]:
+    with suppress(OSError, UnicodeError):  # The agent could not have loaded it either.
+        if path.is_file():
+            values = dotenv_values(path, encoding="utf-8-sig")
+            return {name: value for name, value in values.items() if value is not None}
+    return {}
+
+
+def _dotenv_value(value: str) -> str:
+    """Quote a value in the way that the most readers of .env files understand."""
+    if re.fullmatch(r"[\w@%+=:,./-]*", value):
+        return value
+    return json.dumps(value, ensure_ascii=False) if re.search(r"['\n\\]", value) else f"'{value}'"
+
+
+def _matching(variables: Mapping[str, str], patterns: list[str]) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in variables.items()
+        if any(fnmatchcase(name, pattern) for pattern in patterns)
+    }
+
+
+def _parsed(entries: Iterable[str]) -> Iterator[Host]:
+    for entry in entries:
+        with suppress(ValueError):
+            yield Host.parse(entry)
