@@ -203,6 +203,7 @@ def test_crashes_fail_and_outages_are_errors(project):
             stream = 'data: {"type":"text-delta","delta":"So"}\\n\\ndata: {"type":"error",%s}\\n\\n'
             return {
                 "caught": (500, {"detail": "Error code: 503 - the model is busy"}),
+                "unreached": (500, {"error": "Connection error."}),
                 "silent": (500, "Internal Server Error"),
                 "streamed-bug": (200, stream % '"errorText":"x is not a function"'),
                 "streamed-outage": (200, stream % '"errorText":"overloaded_error"'),
@@ -216,6 +217,7 @@ def test_crashes_fail_and_outages_are_errors(project):
         "down": ("error", "openai.RateLimitError: Error code: 429"),
         "exit": ("fail", "the app ended with status 3"),
         "caught": ("error", "the model is busy"),
+        "unreached": ("error", "Connection error."),
         "silent": ("fail", "the app answered 500"),
         "streamed-bug": ("fail", "x is not a function"),
         "streamed-outage": ("error", "overloaded_error"),
@@ -279,3 +281,35 @@ def test_a_request_that_is_refused_later_is_an_error_of_its_trial(project):
     task(project, turns=["more"])
     trial = trials(project, status=2)["t"]
     assert trial["status"] == "error" and "400 Bad Request: Too long" in trial["reason"]
+
+
+def test_a_streaming_app_under_uvicorn_sends_its_spans_and_may_break_off(project):
+    app = """
+        from fastapi import FastAPI
+        from fastapi.responses import StreamingResponse
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+        app, tracing = FastAPI(), TracerProvider()
+        tracing.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        call = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "scripted"}
+
+        def pieces(message):
+            yield "Hello, "
+            tracing.get_tracer("app").start_span("chat", attributes=call).end()
+            yield {"t": "there."}[message]
+
+        @app.post("/chat")
+        def chat(body: dict):
+            return StreamingResponse(pieces(body["message"]))
+        """
+    use(project, "", start=f"{sys.executable} -m uvicorn app:app --port $PORT", answer=None)
+    project.write("app.py", app)
+    task(project)
+    task(project, "unknown")
+    ended = trials(project, status=1)
+    assert "broke off its reply" in ended["unknown"]["reason"]
+    assert "KeyError: 'unknown' (at app.py:14)" in ended["unknown"]["reason"]
+    transcript = project.json("show", ended["t"]["transcript"])
+    assert (transcript["final_message"], transcript["model"]) == ("Hello, there.", "scripted")

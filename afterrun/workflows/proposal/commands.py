@@ -27,6 +27,7 @@ _NOT_FOR_TRIALS = re.compile(
 _PORT_OPTIONS = {"gunicorn": "--bind 127.0.0.1:{port}", "hypercorn": "--bind 127.0.0.1:{port}"}
 _READS_PORT = re.compile(r"""env\.PORT\b|(?:environ|getenv|env)(?:\.get)?[(\[]["']PORT["']""")
 _OWN_PORT = re.compile(r"(?:\.listen\(\s*|\bport\s*[:=]\s*)(\d{2,5})\b", re.IGNORECASE)
+_RUNS_ON_IMPORT = re.compile(r"^\w+\.run\(|^\S.*\.parse_args\(", re.MULTILINE)
 _USUAL_PORTS = {"Flask(": "5000", "uvicorn.run(": "8000", "hono": "3000"}
 
 
@@ -92,6 +93,8 @@ def python_start(app: PythonApp, root: Path) -> Start:
     folder = _import_folder(app.file, root)
     module = module_of(PurePosixPath(app.file).relative_to(folder).as_posix())
     words = [find_python(root) or ("python" if shutil.which("python") else "python3"), "-m"]
+    if _RUNS_ON_IMPORT.search(_read(root / app.file)):
+        return Start(_for_a_trial(shlex.join([words[0], app.file]), root), app.file)
     if app.framework == "Flask":
         target = app.file.removesuffix("/__init__.py")
         words += ["flask", "--app", target if app.name == "app" else f"{target}:{app.name}", "run"]
@@ -142,7 +145,9 @@ def _for_a_trial(command: str, root: Path) -> str:
     command = _PORT_OPTION.sub(r"\1{port}", _NOT_FOR_TRIALS.sub("", command))
     command = re.sub(r"^nodemon\b", "node", command.replace("0.0.0.0", "127.0.0.1"))
     server = next((word for word in command.split() if word in _PYTHON_SERVERS), None)
-    if "{port}" not in command and (server or command.startswith("next ")):
+    scripts = (_read(root / word) for word in command.split() if _SCRIPT.fullmatch(word))
+    has_option = any(re.search(r"""add_argument\([^)]*["']--port["']""", text) for text in scripts)
+    if "{port}" not in command and (server or has_option or command.startswith("next ")):
         command += f" {_PORT_OPTIONS.get(server or '', '--port {port}')}"
     program, _, rest = command.partition(" ")
     if (python := find_python(root)) and program in (*_PYTHONS, *_PYTHON_SERVERS):

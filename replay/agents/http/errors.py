@@ -29,6 +29,8 @@ _MISSING_KEY = re.compile(
     r"\b(?:request\.\w+(?:\(\))?\)?|body|payload)\[(['\"])(?P<key>[\w-]+)\1\].*\n(?:[ ~^]*\n)?"
     r"[\w.]*KeyError: "
 )
+# An app that replies with an exception's text leaves out its class. These are the SDKs' own words.
+_SDK_MESSAGE = re.compile(r"(?:^|: )(?:Connection error|Request timed out)\.$", re.MULTILINE)
 _GATEWAY_STATUSES = (429, 502, 503, 504, 529)
 
 
@@ -86,7 +88,7 @@ def provider_trouble(reply: Reply | None, log: Log, attempt: Attempt) -> Provide
     for text in filter(None, [error, _own_words(reply) if reply else None]):
         if any(call.error and call.error in text for call in attempt.calls):
             return None  # It is a tool's refusal, which may have the words of an outage.
-        if trouble := classify_error_text(text):
+        if trouble := "outage" if _SDK_MESSAGE.search(text) else classify_error_text(text):
             return trouble, one_line(text.partition("\n")[0], 1000)
     if reply and reply.status in _GATEWAY_STATUSES and not error:
         return "outage", f"the app answered {status_of(reply)}: {reply.summary}"
