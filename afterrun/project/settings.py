@@ -20,6 +20,7 @@ from pydantic import (
 from afterrun.errors import AfterrunError
 from afterrun.model.values import Json
 from afterrun.project.app_settings import AppSettings
+from afterrun.project.mcp_settings import McpServerSettings
 from afterrun.project.yaml_files import Section, YamlFile
 
 CONFIG_NAME = "afterrun.yaml"
@@ -216,6 +217,8 @@ class Config(Section):
     """MODULE:FUNCTION for a Python agent, or the settings of another kind."""
     intercept: Annotated[list[Literal["model", "mcp"]], BeforeValidator(_as_list)] = []
     """Where tool calls are answered with no marks: at the model's API, or as MCP servers."""
+    mcp_servers: dict[str, McpServerSettings] = {}
+    """What `intercept: mcp` cannot find out by itself about the agent's servers."""
     simulated_user: UserSettings = UserSettings()
     live: list[Json] = [DEFAULTS]
     """The graders of live traces."""
@@ -250,6 +253,12 @@ class Config(Section):
     """Below this much free disk, exporters are told to try again."""
     lake: Annotated[str, AfterValidator(_checked_lake)] | None = None
     """The folder or bucket of the Delta tables that replace the DuckDB file."""
+
+    @model_validator(mode="after")
+    def _named_servers_are_replaced(self) -> Self:
+        if self.mcp_servers and "mcp" not in self.intercept:
+            raise ValueError("`mcp_servers` has no effect by itself. Add `intercept: mcp`.")
+        return self
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from afterrun.replay.agents.command import CommandAgent
 from afterrun.replay.agents.context_tools import WithContextCheck
 from afterrun.replay.agents.http.adapter import HttpAgent
 from afterrun.replay.agents.intercepted import Interception
+from afterrun.replay.agents.mcp.adapter import McpReplacement
 from afterrun.replay.agents.python import PythonAgent
 from afterrun.replay.agents.rebuilt import RebuiltAgent
 from afterrun.replay.agents.simulated_user import WithSimulatedUser
@@ -57,6 +58,8 @@ def choose_agent(
     intercepted = [] if isinstance(chosen, AgentSettings) and chosen.rebuilt else config.intercept
     interception = Interception(launcher, config) if "model" in intercepted else None
     launcher = interception.launcher if interception else launcher
+    replacement = McpReplacement(launcher, config) if "mcp" in intercepted else None
+    launcher = replacement.launcher if replacement else launcher
     agent: AgentAdapter
     match chosen:
         case str(name):
@@ -73,6 +76,7 @@ def choose_agent(
                 "or pass --model to rebuild it from the trace."
             )
     run = interception.around(agent) if interception else agent
+    run = replacement.around(run) if replacement else run
     return WithSimulatedUser(
         run if isinstance(agent, RebuiltAgent) else WithContextCheck(run, project.root),
         config,

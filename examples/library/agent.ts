@@ -1,0 +1,55 @@
+// A library's assistant, as a web app. Its tools come from the MCP server in server.ts.
+import { createServer } from "node:http";
+import { json } from "node:stream/consumers";
+import { createMCPClient } from "@ai-sdk/mcp";
+import { openai } from "@ai-sdk/openai";
+import { StdioClientTransport } from "@modelcontextprotocol/sdk/client/stdio.js";
+import { OTLPTraceExporter } from "@opentelemetry/exporter-trace-otlp-http";
+import { BatchSpanProcessor, NodeTracerProvider } from "@opentelemetry/sdk-trace-node";
+import { generateText, stepCountIs } from "ai";
+
+const INSTRUCTIONS = `You help the readers of a library with their loans.
+Look a loan up before you renew it.`;
+
+const tracing = new NodeTracerProvider({
+  spanProcessors: [new BatchSpanProcessor(new OTLPTraceExporter())],
+});
+tracing.register();
+
+const loans = await createMCPClient({
+  transport: new StdioClientTransport({
+    command: process.execPath,
+    args: ["--import", "tsx", "server.ts"],
+    env: { LOANS_URL: process.env.LOANS_URL ?? "http://127.0.0.1:4010" },
+  }),
+});
+const tools = await loans.tools();
+
+async function answer(message: string): Promise<string> {
+  const { text } = await generateText({
+    model: openai.chat(process.env.OPENAI_MODEL ?? "gpt-4.1-mini"),
+    system: INSTRUCTIONS,
+    prompt: message,
+    tools,
+    stopWhen: stepCountIs(8),
+    experimental_telemetry: { isEnabled: true },
+  });
+  return text;
+}
+
+createServer(async (request, response) => {
+  if (request.method !== "POST" || request.url !== "/chat") return response.writeHead(404).end();
+  try {
+    const { message } = (await json(request)) as { message: string };
+    const reply = await answer(message);
+    response.writeHead(200, { "Content-Type": "application/json" }).end(JSON.stringify({ reply }));
+  } catch (error) {
+    console.error(error);
+    response.writeHead(500).end(String(error));
+  }
+}).listen(Number(process.env.PORT ?? 4000), "127.0.0.1", () => console.log("listening"));
+
+process.on("SIGTERM", async () => {
+  await Promise.allSettled([tracing.shutdown(), loans.close()]);
+  process.exit();
+});

@@ -1,0 +1,164 @@
+"""Gives any kind of agent the replaced MCP servers, and doubts a trial in which they differed."""
+
+import os
+import re
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from afterrun import webserver
+from afterrun.collector.steps import ModelCall
+from afterrun.collector.timeline import read_timeline
+from afterrun.project.settings import Config
+from afterrun.replay.agents.mcp.catalog import Catalog
+from afterrun.replay.agents.mcp.project_files import read_project
+from afterrun.replay.agents.mcp.redirection import Redirection, server_variables, write_python_hook
+from afterrun.replay.agents.mcp.servers import RealServers
+from afterrun.replay.agents.mcp.session import Session
+from afterrun.replay.sandbox.process import Launcher, Overrides
+from afterrun.replay.tasks.task import Task
+from afterrun.replay.trials.attempt import Attempt, Ending
+from afterrun.replay.trials.runner import AgentAdapter
+
+_HARMLESS_WAIT_SECONDS = 2
+_NAME_CLASH = re.compile(r"(?=.*tool).*(duplicate|unique|conflict|already)", re.I | re.S)
+_LIST_THE_TOOLS = "List each server's `tools` under `mcp_servers` in afterrun.yaml"
+_NOT_REACHED = (
+    "no MCP client of the agent reached Afterrun, so its servers were not replaced. Give each "
+    "server's `command` or `url` under `mcp_servers` in afterrun.yaml"
+)
+
+
+class McpReplacement:
+    """Wraps an adapter whose processes must find the environment in place of their MCP servers.
+
+    Make the adapter with `launcher`, and then pass it to `around`.
+    """
+
+    def __init__(self, launcher: Launcher, config: Config) -> None:
+        self.launcher = replace(launcher, overrides=[*launcher.overrides, self._opened])
+        self._config = config
+        self._overrides: dict[str, Overrides] = {}
+        self._was_reached = False
+        self._cleanup = ExitStack()
+
+    def around(self, agent: AgentAdapter) -> AgentAdapter:
+        self._agent, self.name = agent, agent.name
+        return self
+
+    def check(self, url: str, tasks: list[Task], known_tools: set[str]) -> None:
+        self._evidence = read_project(self.launcher.root, self._config)
+        self._named = self._evidence.servers[: len(self._config.mcp_servers)]
+        self._real = RealServers(self.launcher.sealed(), url)
+        self._variables = (
+            server_variables(os.environ, self._named) | self.launcher.shared_variables()
+        )
+        self._python_hook = _temporary_folder(self._cleanup)
+        write_python_hook(self._python_hook)
+        # An agent may connect to its servers as it is imported, which the check does too.
+        attempt = Attempt(tasks[0])
+        with closing(attempt.environment), self._serving(attempt, url):
+            self._agent.check(url, tasks, known_tools & self._evidence.own_tools)
+
+    def run_trial(self, attempt: Attempt, url: str) -> Ending:
+        with self._serving(attempt, url) as session:
+            ending = self._agent.run_trial(attempt, url)
+        ending = attempt.fault or ending
+        self._was_reached |= session.was_reached
+        if problem := self._problem(session, ending):
+            attempt.fault = Ending("broken", problem)
+        elif doubt := _doubt(session, attempt, ending, self._was_reached):
+            attempt.cast_doubt(doubt, at=0)
+        return attempt.fault or ending
+
+    def cancel(self) -> None:
+        self._agent.cancel()
+
+    def close(self) -> None:
+        with self._cleanup:
+            self._agent.close()
+
+    def _opened(self, url: str) -> AbstractContextManager[Overrides]:
+        return nullcontext(self._overrides[url])
+
+    @contextmanager
+    def _serving(self, attempt: Attempt, url: str) -> Iterator[Session]:
+        """Stand in for the servers of the processes that are started for this URL.
+
+        Each trial has a port of its own, since a redirected request cannot carry a secret path.
+        """
+        session = Session(attempt, self._evidence, self._real, self._config.unwrapped)
+        with ExitStack() as stack:
+            server = ExitStack()
+            # Stopping a server takes a fifth of a second, which the trial need not wait for.
+            stack.callback(threading.Thread(target=server.close, daemon=True).start)
+            listener = server.enter_context(webserver.listen("127.0.0.1", 0))
+            own_url = f"http://{webserver.address_of(listener)}/{session.secret}"
+            programs = _temporary_folder(stack)
+            session.redirection = Redirection(own_url, self._evidence, self._named, programs)
+            self._overrides[url] = session.redirection.overrides(
+                self.launcher.root, self._python_hook, self._variables, listener.getsockname()[1]
+            )
+            stack.callback(self._overrides.pop, url)
+            server.enter_context(webserver.serving(session.app(), listener))
+            yield session
+
+    def _problem(self, session: Session, ending: Ending) -> str | None:
+        """Return why the agent did not get the replaced servers, if it did not."""
+        said = ending.text or ""
+        for server in self._named if ending.kind == "broken" else ():
+            if server.url.startswith("https:") and server.host in said:
+                return (
+                    f"the agent went to its MCP server {server.label} by an https URL that "
+                    "Afterrun cannot replace in this client. Have the agent read the URL from a "
+                    "variable with MCP in its name, or from an mcp.json file"
+                )
+        if self._was_reached:
+            return None
+        if ending.kind == "broken":
+            return f"{said.rstrip('.')}. Also, {_NOT_REACHED}"
+        return _NOT_REACHED if ending.kind == "answered" else None
+
+
+def _temporary_folder(stack: ExitStack) -> Path:
+    return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="afterrun-mcp-")))
+
+
+def _doubt(session: Session, attempt: Attempt, ending: Ending, was_reached: bool) -> str | None:
+    """Return how the replaced servers may have differed from the real ones, if they may have."""
+    has_crashed = ending.kind in ("crashed", "timed out")
+    if has_crashed and not was_reached:
+        return f"the agent {ending.kind} before it reached an MCP server: {ending.text}"
+    if session.longest_wait > _HARMLESS_WAIT_SECONDS and not attempt.calls:
+        return (
+            f"the agent waited {session.longest_wait:.0f} seconds while Afterrun asked its real "
+            "MCP server for its tools, and then called none"
+        )
+    if mistake := session.catalog.mistake_in_settings():
+        return mistake
+    if not any(listing.is_guessed for listing in session.catalog.listings.values()):
+        return None
+    if has_crashed and not attempt.calls and _NAME_CLASH.match(ending.text or ""):
+        return f"an MCP server may have listed one of the agent's own tools. {_LIST_THE_TOOLS}"
+    calls = read_timeline(attempt.telemetry).of_kind(ModelCall)
+    offers = [[tool.name for tool in call.tools] for _, call in calls if call.tools]
+    return _doubt_in_offers(session.catalog, offers)
+
+
+def _doubt_in_offers(catalog: Catalog, offers: list[list[str]]) -> str | None:
+    """Compare the tools that the model was offered in each call with those that were guessed."""
+    guessed = {n for one in catalog.listings.values() if one.is_guessed for n in one.names.items()}
+    offered = {name for offer in offers for name in offer}
+    strange = offered - {name for one in catalog.listings.values() for name in one.names.values()}
+    for short, name in sorted(guessed):
+        if any(offer.count(name) > 1 for offer in offers):
+            return f"the model was offered {name} twice. {_LIST_THE_TOOLS}"
+        if name not in offered and (now := [one for one in strange if one.endswith(short)]):
+            return f"the model was offered {min(now)} in place of {name}. {_LIST_THE_TOOLS}"
+    saw_all = bool(offers) and all(name in offer for offer in offers for _, name in guessed)
+    if catalog.is_split_by_guess and guessed and not saw_all:
+        return f"it is not known which MCP server has which tool. {_LIST_THE_TOOLS}"
+    return None

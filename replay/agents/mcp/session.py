@@ -1,0 +1,153 @@
+"""Stands in for all of an agent's MCP servers during one trial."""
+
+import secrets
+import threading
+import time
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from afterrun.collector.attributes import mapping, sequence, text
+from afterrun.model.values import Json
+from afterrun.replay.agents.mcp.catalog import Catalog, Listing
+from afterrun.replay.agents.mcp.project_files import Evidence
+from afterrun.replay.agents.mcp.redirection import Redirection
+from afterrun.replay.agents.mcp.servers import RealServers, Server, identified, started_in_trial
+from afterrun.replay.trials.attempt import Attempt, Ending
+from afterrun.replay.trials.mcp_tools import LISTS, HttpTransport, RequestRefused
+
+_METHODS = ["GET", "POST", "DELETE"]
+_READS = ("prompts/get", "resources/read")
+
+
+class Session:
+    """Answers each of the agent's clients as the server that it meant to reach."""
+
+    redirection: Redirection
+
+    def __init__(
+        self, attempt: Attempt, evidence: Evidence, real: RealServers, unwrapped: Collection[str]
+    ) -> None:
+        self.secret = secrets.token_hex(16)
+        self.catalog = Catalog(attempt.task, evidence, unwrapped)
+        self.was_reached = False
+        self.longest_wait = 0.0
+        """The most seconds that a client waited while a real server described itself."""
+        self._attempt, self._evidence, self._real = attempt, evidence, real
+        self._known = list(evidence.servers)
+        self._started: list[Server] = []
+        self._transport = HttpTransport()
+        self._lock = threading.Lock()
+
+    def app(self) -> Starlette:
+        own = f"/{self.secret}"
+        return Starlette(
+            routes=[
+                Route(f"{own}/start", self._start, methods=["POST"]),
+                Route(f"{own}/give-up", self._give_up, methods=["POST"]),
+                Route(own + "/started/{number:int}", self._over_stdio, methods=["POST"]),
+                Route(own + "/at/{address}/{rest:path}", self._at_address, methods=_METHODS),
+                Route("/{path:path}", self._redirected, methods=_METHODS),
+            ]
+        )
+
+    async def _start(self, request: Request) -> Response:
+        """Tell the bridge whether to stand in for a command, or to run it."""
+        started = await request.json()
+        command, variables = started["command"], started["variables"]
+        path = self.redirection.real_path(variables.get("PATH", ""))
+        if not (
+            started["is_server"] or (started["is_piped"] and self.redirection.is_server(command))
+        ):
+            arguments, servers = self.redirection.with_servers_replaced(command[1:])
+            self._known += servers
+            return JSONResponse({"arguments": arguments, "path": path or None})
+        variables |= {"PATH": path} if path else {}
+        server = started_in_trial(command, started["folder"], variables)
+        name = identified(Server(command=tuple(command)), self._known).name
+        self._started.append(identified(replace(server, name=name), self._known))
+        number = len(self._started) - 1
+        return JSONResponse({"url": f"{request.base_url}{self.secret}/started/{number}"})
+
+    async def _give_up(self, request: Request) -> Response:
+        self._break_off(text(await request.json(), "reason"))
+        return JSONResponse({})
+
+    async def _over_stdio(self, request: Request) -> Response:
+        return await self._serve(request, self._started[request.path_params["number"]])
+
+    async def _at_address(self, request: Request) -> Response:
+        url = bytes.fromhex(request.path_params["address"]).decode(errors="replace")
+        return await self._serve(request, identified(Server(url=url), self._known))
+
+    async def _redirected(self, request: Request) -> Response:
+        meant = Server(url=str(request.url))
+        if server := next((one for one in self._known if one.is_at(meant)), None):
+            return await self._serve(request, identified(Server(url=server.url), self._known))
+        raise self._not_mcp(request, meant)
+
+    async def _serve(self, request: Request, server: Server) -> Response:
+        wants_events = "text/event-stream" in request.headers.get("accept", "")
+        has_session = "mcp-session-id" in request.headers
+        if not (
+            server.command or wants_events or has_session or b"jsonrpc" in await request.body()
+        ):
+            raise self._not_mcp(request, server)
+        self.was_reached = True
+        return await self._transport.serve(request, partial(self._ask, server), self._break_off)
+
+    def _not_mcp(self, request: Request, server: Server) -> HTTPException:
+        if "/.well-known/" not in request.url.path:  # Clients look there for a way to sign in.
+            self._attempt.cast_doubt(
+                f"the agent asked {server.label} for something else than a known MCP server, and "
+                "got a 404 that production may not give"
+            )
+        return HTTPException(404)
+
+    def _break_off(self, reason: str | None) -> None:
+        self._attempt.fault = Ending("broken", reason)
+
+    def _ask(self, server: Server, method: str, params: dict[str, Json]) -> dict[str, Json] | None:
+        started = time.monotonic()
+        real = self._real.description(server)
+        found = self._real.read(server, method, params) if real and method in _READS else None
+        self.longest_wait = max(self.longest_wait, time.monotonic() - started)
+        if method == "initialize":
+            return _greeting(mapping(real.get(method)))
+        if method == "tools/list":
+            return {"tools": self._listing(server, real).tools}
+        if method == "tools/call":
+            return self._call(self._listing(server, real), params["name"], params["arguments"])
+        if method in _READS and found is None:
+            reason = f"the trial has no answer to {method} from the MCP server {server.label}"
+            self._attempt.cast_doubt(reason)
+            raise RequestRefused(reason)
+        return real.get(method) if method in LISTS else found
+
+    def _listing(self, server: Server, real: dict[str, Json]) -> Listing:
+        tools = sequence(mapping(real.get("tools/list")).get("tools")) if real else None
+        stated = {name for one in self._evidence.servers for name in one.tools or ()}
+        with self._lock:
+            return self.catalog.listing(server, tools, self._real.tool_names | stated)
+
+    def _call(self, listing: Listing, name: str, arguments: dict[str, Json]) -> dict[str, Json]:
+        answer = self._attempt.call(listing.names.get(name, name), arguments)
+        result = listing.result_of(name, answer)
+        if listing.breaks_schema(name, result):
+            self._attempt.cast_doubt(
+                f"the environment's result for {name} does not fit the tool's outputSchema"
+            )
+        return result
+
+
+def _greeting(real: dict[str, Json]) -> dict[str, Json]:
+    """Return what a real server says of itself, without its offers of notifications."""
+    kinds = [kind for kind in ("prompts", "resources") if kind in mapping(real.get("capabilities"))]
+    said = {key: real[key] for key in ("serverInfo", "instructions") if real.get(key)}
+    return said | {"capabilities": {kind: {} for kind in ("tools", *kinds)}}
