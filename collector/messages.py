@@ -478,6 +478,8 @@ def _result_part(fields: dict[str, Json]) -> list[ToolResult]:
 
 def _inside_blocks(value: Json) -> Json:
     """Return the content of a list of text blocks, or None for anything else, such as records."""
+    if isinstance(value, dict) and value.keys() == {"type", "text"}:
+        value = [value]  # The OpenAI Agents SDK gives an MCP tool's only block without a list.
     if not isinstance(value, list) or not value or not all(isinstance(b, dict) for b in value):
         return None
     if len(value) == 1 and value[0].keys() == {"json"}:

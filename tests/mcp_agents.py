@@ -83,14 +83,17 @@ import { Client } from "@modelcontextprotocol/sdk/client/index.js";
 import { SSEClientTransport } from "@modelcontextprotocol/sdk/client/sse.js";
 import { StdioClientTransport } from "@modelcontextprotocol/sdk/client/stdio.js";
 import { StreamableHTTPClientTransport } from "@modelcontextprotocol/sdk/client/streamableHttp.js";
+import * as next from "@modelcontextprotocol/client";
+import { StdioClientTransport as NextStdio } from "@modelcontextprotocol/client/stdio";
 import { Client as OldClient } from "mcp-sdk-2024/client/index.js";
 import { StdioClientTransport as OldStdio } from "mcp-sdk-2024/client/stdio.js";
 
 const job = JSON.parse(readFileSync(0, "utf8"));
 const lookUp = { name: "get_order", arguments: { order_id: "A-100" } };
 
-async function status(transport, Kind = Client) {
-  const client = new Kind({ name: "test", version: "1" }, { capabilities: {} });
+async function status(transport, Kind = Client, mode = { pin: "2026-07-28" }) {
+  const options = { capabilities: {}, versionNegotiation: { mode } };
+  const client = new Kind({ name: "test", version: "1" }, options);
   await client.connect(transport);
   await client.listTools();
   const { content } = await client.callTool(lookUp);

@@ -85,9 +85,12 @@ def test_the_typescript_clients_reach_the_tools_of_their_job(example):
           await status(new OldStdio(job.mcp.stdio), OldClient),
           await status(new StreamableHTTPClientTransport(url)),
           await status(new SSEClientTransport(url)),
+          await status(new NextStdio(job.mcp.stdio), next.Client),
+          await status(new NextStdio(job.mcp.stdio), next.Client, "auto"),
+          await status(new next.StreamableHTTPClientTransport(url), next.Client),
         ]));
         """
-    assert answer(example, source, ["node", "agent.mjs"]) == ["pending"] * 4
+    assert answer(example, source, ["node", "agent.mjs"]) == ["pending"] * 7
 
 
 def test_a_failure_of_the_bridge_is_not_the_agents(example):
@@ -117,6 +120,8 @@ def test_typescript_clients_are_replaced_wherever_they_point(example):
           await viaAiSdk("http"),
           await viaAiSdk("sse"),
           await status(new StdioClientTransport(docker)),
+          await status(new NextStdio(docker), next.Client),
+          await status(new next.StreamableHTTPClientTransport(new URL("{REMOTE}/x")), next.Client),
           await status(new OldStdio({{ command: "/no/such/server", env: {{}} }}), OldClient),
           await status(new StreamableHTTPClientTransport(new URL("{REMOTE}/v1?key=k"))),
           await status(new SSEClientTransport(new URL("http://{ADDRESS}/events"))),
@@ -128,7 +133,7 @@ def test_typescript_clients_are_replaced_wherever_they_point(example):
     servers = [{"url": url} for url in addresses] + [{"command": "docker run -i shop"}]
     servers = {f"s{n}": one | {"tools": ["get_order"]} for n, one in enumerate(servers)}
     found = answer(example, source, ["node", "agent.mjs"], intercept="mcp", mcp_servers=servers)
-    assert found == [*["pending"] * 6, "left alone\n"]
+    assert found == [*["pending"] * 8, "left alone\n"]
 
 
 PYTHON_AGENT = f"""

@@ -91,7 +91,7 @@ def remote_server(project, production):
             server.terminate()
 
 
-def test_the_model_is_offered_the_same_tools_as_in_production(project):
+def test_each_server_keeps_its_tools_and_their_prefix(project):
     project.write("servers.py", SERVERS)
     project.write("afterrun.yaml", {"agent": {"command": [sys.executable, "agent.py"]}})
     with (
@@ -105,7 +105,9 @@ def test_the_model_is_offered_the_same_tools_as_in_production(project):
             subprocess.run(
                 [sys.executable, project.root / "agent.py"],
                 input=b'{"input": "Cancel A-100."}',
-                env=os.environ | provider.variables | {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url},
+                env=os.environ
+                | provider.variables
+                | {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url},
                 check=True,
             )
             query = "select id from transcripts where final_message = 'That is all.'"
@@ -120,5 +122,10 @@ def test_the_model_is_offered_the_same_tools_as_in_production(project):
         project.run("run", "-k", 1, env=provider.variables)
 
     assert len(production.posts) == 2
-    assert len(provider.seen[0].tools) == 4 and "mcp_read__get_order" in provider.seen[0].tools
-    assert all(seen.body["tools"] == provider.seen[0].body["tools"] for seen in provider.seen)
+    first = provider.seen[0]
+    assert len(first.tools) == 4 and all(seen.tools == first.tools for seen in provider.seen)
+    # This trace has no definitions, so only those of the servers on stdio can be the real ones.
+    assert provider.seen[-1].body["tools"][1:] == first.body["tools"][1:]
+    assert provider.seen[-1].results == {
+        "mcp_read__get_order": provider.seen[1].results.popitem()[1]
+    }

@@ -68,6 +68,11 @@ class McpReplacement:
             ending = self._agent.run_trial(attempt, url)
         ending = attempt.fault or ending
         self._was_reached |= session.was_reached
+        if undefined := session.catalog.undefined_tools():
+            attempt.warnings.append(
+                f"the task has no definition of {', '.join(undefined)}, so the MCP server listed "
+                "only the arguments that the task shows. Add each under the task's `tools`."
+            )
         if problem := self._problem(session, ending):
             attempt.fault = Ending("broken", problem)
         elif doubt := _doubt(session, attempt, ending, self._was_reached):

@@ -37,6 +37,7 @@ class Listing:
     names: dict[str, str] = field(default_factory=dict)
     """The environment's name for each tool, by the name under which it is listed."""
     output_schemas: dict[str, dict[str, Json]] = field(default_factory=dict)
+    is_real: bool = False
     is_guessed: bool = False
 
     def result_of(self, name: str, answer: Answer) -> dict[str, Json]:
@@ -85,7 +86,7 @@ class Catalog:
         return self.listings[server]
 
     def _stated(self, server: Server, tools: list[Json], is_real: bool) -> Listing:
-        listing, prefix = Listing(), self._prefix_of(server, tools)
+        listing, prefix = Listing(is_real=is_real), self._prefix_of(server, tools)
         guessed = self._handed_out(only_guessed=True)
         for tool in tools:
             name = self._known_as(prefix + tool["name"]) or prefix + tool["name"]
@@ -111,6 +112,15 @@ class Catalog:
             f"no MCP server listed {left[0]}, and `mcp_servers` in afterrun.yaml names "
             f"{self._unknown[0]}, which the task does not know. {suggest(self._unknown[0], left)}"
         )
+
+    def undefined_tools(self) -> list[str]:
+        """Return the listed tools whose real definitions neither a server nor the task gave."""
+        harness = self._task.harness
+        defined = {
+            tool.name for tool in [*self._task.spec.tools, *(harness.tools if harness else ())]
+        }
+        listings = (listing for listing in self.listings.values() if not listing.is_real)
+        return sorted({name for one in listings for name in one.names.values()} - defined)
 
     def _known_as(self, name: str) -> str | None:
         alike = (known for known in self._known if folded(known) == folded(name))
