@@ -252,6 +252,20 @@ def test_a_prefix_that_the_framework_adds_is_taken_off(shop, start, setting):
     assert found == ["get_order", "pending"]
 
 
+def test_a_client_that_gives_up_on_a_slow_server_is_tried_again(shop):
+    shop.write("slow.py", "import time; time.sleep(5)" + SMALL_SERVER)
+    source = """
+        import signal
+        server = over_stdio(sys.executable, os.path.dirname(__file__) + "/slow.py", "get_order")
+        signal.alarm(4)
+        ask(server, "initialize")
+        signal.alarm(0)
+        answer(*tools(server))
+        """
+    config = {"intercept": "mcp", "mcp_servers": {"shop": {"command": "python slow.py"}}}
+    assert answer(shop, source, **config) == ["get_order"]
+
+
 def test_a_remote_server_lists_none_of_the_agents_own_tools(shop):
     own = ["today", "weather", "calculate", "transfer_to_billing", "final_result"]
     tools = [{"name": name} for name in ("get_order", *own)]

@@ -12,6 +12,7 @@ from pathlib import Path
 from afterrun import webserver
 from afterrun.collector.steps import ModelCall
 from afterrun.collector.timeline import read_timeline
+from afterrun.errors import AfterrunError
 from afterrun.project.settings import Config
 from afterrun.replay.agents.mcp.catalog import Catalog
 from afterrun.replay.agents.mcp.project_files import read_project
@@ -23,7 +24,6 @@ from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.replay.trials.runner import AgentAdapter
 
-_HARMLESS_WAIT_SECONDS = 2
 _NAME_CLASH = re.compile(r"(?=.*tool).*(duplicate|unique|conflict|already)", re.I | re.S)
 _LIST_THE_TOOLS = "List each server's `tools` under `mcp_servers` in afterrun.yaml"
 _NOT_REACHED = (
@@ -59,13 +59,25 @@ class McpReplacement:
         self._python_hook = _temporary_folder(self._cleanup)
         write_python_hook(self._python_hook)
         # An agent may connect to its servers as it is imported, which the check does too.
-        attempt = Attempt(tasks[0])
-        with closing(attempt.environment), self._serving(attempt, url):
-            self._agent.check(url, tasks, known_tools & self._evidence.own_tools)
+        attempt, own_tools = Attempt(tasks[0]), known_tools & self._evidence.own_tools
+        with closing(attempt.environment), self._serving(attempt, url) as session:
+            try:
+                self._agent.check(url, tasks, own_tools)
+            except AfterrunError:
+                if not self._client_gave_up(session):
+                    raise
+                self._agent.check(url, tasks, own_tools)
 
     def run_trial(self, attempt: Attempt, url: str) -> Ending:
         with self._serving(attempt, url) as session:
-            ending = self._agent.run_trial(attempt, url)
+            try:
+                ending = self._agent.run_trial(attempt, url)
+            except AfterrunError:
+                if not self._client_gave_up(session):
+                    raise
+                return _try_again(attempt)
+            if self._client_gave_up(session):
+                return _try_again(attempt)
         ending = attempt.fault or ending
         self._was_reached |= session.was_reached
         if undefined := session.catalog.undefined_tools():
@@ -85,6 +97,13 @@ class McpReplacement:
     def close(self) -> None:
         with self._cleanup:
             self._agent.close()
+
+    def _client_gave_up(self, session: Session) -> bool:
+        """Return whether a client left while a real server was asked, and wait for that server."""
+        waiting = list(session.kept_waiting)
+        for server in waiting:
+            self._real.description(server)
+        return bool(waiting)
 
     def _opened(self, url: str) -> AbstractContextManager[Overrides]:
         return nullcontext(self._overrides[url])
@@ -125,7 +144,17 @@ class McpReplacement:
             return None
         if ending.kind == "broken":
             return f"{said.rstrip('.')}. Also, {_NOT_REACHED}"
-        return _NOT_REACHED if ending.kind == "answered" else None
+        # Behind the gateway, the environment answers the calls whatever the servers are.
+        is_unanswered = ending.kind == "answered" and "model" not in self._config.intercept
+        return _NOT_REACHED if is_unanswered else None
+
+
+def _try_again(attempt: Attempt) -> Ending:
+    """End a trial as timed out, since the runner repeats those, and then nothing has to wait."""
+    reason = "its MCP client gave up while Afterrun asked the real server for its tools"
+    attempt.cast_doubt(reason, at=0)
+    attempt.fault = None
+    return Ending("timed out", reason)
 
 
 def _temporary_folder(stack: ExitStack) -> Path:
@@ -137,11 +166,6 @@ def _doubt(session: Session, attempt: Attempt, ending: Ending, was_reached: bool
     has_crashed = ending.kind in ("crashed", "timed out")
     if has_crashed and not was_reached:
         return f"the agent {ending.kind} before it reached an MCP server: {ending.text}"
-    if session.longest_wait > _HARMLESS_WAIT_SECONDS and not attempt.calls:
-        return (
-            f"the agent waited {session.longest_wait:.0f} seconds while Afterrun asked its real "
-            "MCP server for its tools, and then called none"
-        )
     if mistake := session.catalog.mistake_in_settings():
         return mistake
     if not any(listing.is_guessed for listing in session.catalog.listings.values()):

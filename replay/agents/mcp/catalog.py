@@ -181,7 +181,9 @@ class Catalog:
 
     def _split(self, name: str) -> tuple[str, str]:
         """Return the server's name that a framework put before a tool's, and the tool's own."""
-        if found := _SERVER_PREFIX.match(name):
+        found = _SERVER_PREFIX.match(name)
+        named = {server.name for server in self._evidence.servers} | self._evidence.prefixes
+        if found and (name.startswith("mcp_") or found[1] in named):
             return found[1], name[found.end() :]
         for prefix in sorted(self._evidence.prefixes, key=len, reverse=True):
             if found := re.match(rf"{re.escape(prefix)}[{re.escape(_SEPARATORS)}](?=.)", name):

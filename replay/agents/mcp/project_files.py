@@ -29,7 +29,9 @@ _SCRIPT_TOOL = re.compile(
     r"""|\b(?:tool|createTool|\w+Tool)\(\s*\{\s*(?:name|id):\s*["']([\w.-]+)"""
 )
 _STATED_PREFIX = re.compile(
-    r"""(?:\.prefixed\(|\b(?:tool_?(?:name_?)?)?prefix\s*[=:])\s*["']([\w-]*[^\W_])_?["']""", re.I
+    r"(?:\.prefixed\(|(?:\btool_?(?:name_?)?|MCPClient\([^;]{0,400}?\b)prefix\s*[=:])"
+    r"""\s*["']([\w-]*[^\W_])_?["']""",
+    re.IGNORECASE,
 )
 # With these, a framework puts the name of each server before its tools.
 _PREFIXES_WITH_NAME = re.compile(

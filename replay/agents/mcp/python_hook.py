@@ -47,11 +47,12 @@ def _http_client(real: Callable[..., Any], url: Any, *args: Any, **kwargs: Any) 
 def _start_process(process: Any, real: Any, args: Any, *more: Any, **kwargs: Any) -> None:
     """Pass a command to the bridge if it has a word that the runner wants to hear of."""
     settings = _settings()
-    if settings and isinstance(args, (list, tuple)) and not kwargs.get("shell"):
+    is_plain = not (kwargs.get("shell") or kwargs.get("executable"))
+    if settings and is_plain and isinstance(args, (list, tuple)):
         words = [os.fsdecode(word) for word in args]
         names = {os.path.basename(word.partition("=")[0]) for word in words}
         if names & set(settings["words"]) and settings["url"] not in words:
-            args, kwargs["executable"] = [*settings["bridge"], "unknown", *words], None
+            args = [*settings["bridge"], "unknown", *words]
     real(process, args, *more, **kwargs)
 
 

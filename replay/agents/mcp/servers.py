@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -19,10 +19,12 @@ from afterrun.replay.trials.mcp_tools import LISTS
 
 _ASKING_COMMAND = [sys.executable, "-I", "-S", str(Path(__file__).with_name("ask_server.py"))]
 _ASKING_SECONDS = 30
+_ALL_LISTS: dict[str, Json] = {method: {} for method in LISTS}
 _PROJECT = "AFTERRUN_TRIAL_PROJECT"
 _OWN_FOLDERS = (_PROJECT, "TMPDIR", "HOME")
 """The variables whose folders may differ from one sandbox to the next."""
-_TRIAL_VARIABLE = re.compile(r"(AFTERRUN|OTEL)_.*|HOME|TMPDIR|TE?MP|(OLD)?PWD|.*_(?i:proxy)")
+_TRIAL_VARIABLE = re.compile(r"(AFTERRUN|OTEL)_.*|HOME|TMPDIR|TE?MP|(OLD)?PWD|PORT|.*_(?i:proxy)")
+_TRIAL_URL = re.compile(r"http://127\.0\.0\.1:\d+/[\da-f]{32}")
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +38,8 @@ class Server:
     url: str = ""
     tools: tuple[str, ...] | None = None
     """The tools that afterrun.yaml says it has."""
-    folder: str | None = field(default=None, compare=False)
-    variables: dict[str, str] = field(default_factory=dict, compare=False)
+    folder: str | None = None
+    variables: tuple[tuple[str, str], ...] = ()
 
     @property
     def label(self) -> str:
@@ -113,9 +115,11 @@ def started_in_trial(command: Sequence[str], folder: str, variables: dict[str, s
     def anywhere(text: str) -> str:
         return re.sub(rf"(?:{pattern})(?![\w.-])", lambda found: f"<<{folders[found[0]]}>>", text)
 
-    kept = {
-        name: anywhere(v) for name, v in variables.items() if not _TRIAL_VARIABLE.fullmatch(name)
-    }
+    kept = tuple(
+        (name, anywhere(value))
+        for name, value in sorted(variables.items())
+        if not (_TRIAL_VARIABLE.fullmatch(name) or _TRIAL_URL.match(value))
+    )
     return Server(command=tuple(map(anywhere, command)), folder=anywhere(folder), variables=kept)
 
 
@@ -134,8 +138,12 @@ class RealServers:
 
     def description(self, server: Server) -> dict[str, Json]:
         """Return the server's greeting and lists by their methods, or {} if it did not tell."""
-        results = self._ask(server, {method: {} for method in LISTS})
+        results = self._ask(server, _ALL_LISTS)
         return results if _tools_in(results) is not None else {}
+
+    def has_described(self, server: Server) -> bool:
+        """Return whether `description` would return at once."""
+        return not (server.command and self._launcher) or _key(server, _ALL_LISTS) in self._results
 
     def read(self, server: Server, method: str, params: dict[str, Json]) -> dict[str, Json] | None:
         """Return the server's result for a prompt or a resource, or None if it gave none."""
@@ -151,7 +159,7 @@ class RealServers:
     def _ask(self, server: Server, requests: dict[str, Json]) -> dict[str, Json]:
         if not (server.command and self._launcher):
             return {}
-        key = json.dumps([server.command, server.folder, requests], sort_keys=True)
+        key = _key(server, requests)
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self._results:
                 self._results[key] = self._run(self._launcher, server, requests)
@@ -163,7 +171,7 @@ class RealServers:
         job = {
             "command": server.command,
             "folder": server.folder,
-            "variables": server.variables,
+            "variables": dict(server.variables),
             "folders": dict.fromkeys(_OWN_FOLDERS, str(launcher.root)),
             "requests": requests,
         }
@@ -178,6 +186,10 @@ class RealServers:
                 escape_controls(ended.last_error_line or "it gave no reason"),
             )
         return results
+
+
+def _key(server: Server, requests: dict[str, Json]) -> str:
+    return json.dumps([server.command, server.folder, server.variables, requests], sort_keys=True)
 
 
 def _tools_in(results: dict[str, Json]) -> list[dict[str, Json]] | None:

@@ -2,7 +2,6 @@
 
 import secrets
 import threading
-import time
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
@@ -37,8 +36,8 @@ class Session:
         self.secret = secrets.token_hex(16)
         self.catalog = Catalog(attempt.task, evidence, unwrapped)
         self.was_reached = False
-        self.longest_wait = 0.0
-        """The most seconds that a client waited while a real server described itself."""
+        self.kept_waiting: set[Server] = set()
+        """The servers whose clients had to wait for a real one, and have not been heard since."""
         self._attempt, self._evidence, self._real = attempt, evidence, real
         self._known = list(evidence.servers)
         self._started: list[Server] = []
@@ -114,10 +113,12 @@ class Session:
         self._attempt.fault = Ending("broken", reason)
 
     def _ask(self, server: Server, method: str, params: dict[str, Json]) -> dict[str, Json] | None:
-        started = time.monotonic()
+        if method != "initialize":
+            self.kept_waiting.discard(server)
+        elif not self._real.has_described(server):
+            self.kept_waiting.add(server)
         real = self._real.description(server)
         found = self._real.read(server, method, params) if real and method in _READS else None
-        self.longest_wait = max(self.longest_wait, time.monotonic() - started)
         if method == "initialize":
             return _greeting(mapping(real.get(method)))
         if method == "tools/list":
