@@ -1,6 +1,5 @@
 """Gives any kind of agent the replaced MCP servers, and doubts a trial in which they differed."""
 
-import os
 import re
 import tempfile
 import threading
@@ -19,6 +18,7 @@ from afterrun.replay.agents.mcp.project_files import read_project
 from afterrun.replay.agents.mcp.redirection import Redirection, server_variables, write_python_hook
 from afterrun.replay.agents.mcp.servers import RealServers
 from afterrun.replay.agents.mcp.session import Session
+from afterrun.replay.sandbox.policy import Policy
 from afterrun.replay.sandbox.process import Launcher, Overrides
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
@@ -54,7 +54,8 @@ class McpReplacement:
         self._named = self._evidence.servers[: len(self._config.mcp_servers)]
         self._real = RealServers(self.launcher.sealed(), url)
         self._variables = (
-            server_variables(os.environ, self._named) | self.launcher.shared_variables()
+            server_variables(_all_variables(self.launcher.policy), self._named)
+            | self.launcher.shared_variables()
         )
         self._python_hook = _temporary_folder(self._cleanup)
         write_python_hook(self._python_hook)
@@ -142,11 +143,18 @@ class McpReplacement:
                 )
         if self._was_reached:
             return None
-        if ending.kind == "broken":
-            return f"{said.rstrip('.')}. Also, {_NOT_REACHED}"
+        if ending.kind == "broken" and said.startswith("a connection to "):
+            return f"{_NOT_REACHED}. Instead, {said}"
         # Behind the gateway, the environment answers the calls whatever the servers are.
         is_unanswered = ending.kind == "answered" and "model" not in self._config.intercept
         return _NOT_REACHED if is_unanswered else None
+
+
+def _all_variables(policy: Policy) -> dict[str, str]:
+    """Return the runner's variables and those of the project's .env files."""
+    return replace(
+        policy, config=policy.config.model_copy(update={"env": ["*"]})
+    ).portable_variables
 
 
 def _try_again(attempt: Attempt) -> Ending:

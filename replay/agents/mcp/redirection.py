@@ -18,6 +18,7 @@ from afterrun.collector.attributes import mapping
 from afterrun.model.values import Json
 from afterrun.replay.agents.mcp.project_files import URL_KEYS, Evidence, server_entries, server_in
 from afterrun.replay.agents.mcp.servers import Server
+from afterrun.replay.sandbox.plan import PROJECT_VARIABLE
 from afterrun.replay.sandbox.process import Overrides
 from afterrun.replay.trials.mcp_tools import BRIDGE
 
@@ -73,7 +74,7 @@ class Redirection:
             is_whole = all(word.startswith("-") for word in arguments)
             path = Path(os.path.normpath(root / program))
             if is_whole and path.is_relative_to(root) and path.is_file():
-                files[path] = self._stand_in("server", f"<<AFTERRUN_TRIAL_PROJECT>>/{program}")
+                files[path] = self._stand_in("server", f"<<{PROJECT_VARIABLE}>>/{program}")
         words = [os.path.basename(word) for one in commands for word in one[-1:]]
         settings = {"url": self._url, "bridge": self._bridge, "words": [_CONFIG_OPTION, *words]}
         hook = json.dumps(str(_HOOKS / "node_hook.cjs"), ensure_ascii=False)

@@ -14,14 +14,15 @@ from urllib.parse import urlsplit
 
 from afterrun.collector.attributes import mapping, sequence
 from afterrun.model.values import Json, escape_controls, one_line
+from afterrun.replay.sandbox.hosts import Host
+from afterrun.replay.sandbox.plan import PROJECT_VARIABLE
 from afterrun.replay.sandbox.process import Launcher
 from afterrun.replay.trials.mcp_tools import LISTS
 
 _ASKING_COMMAND = [sys.executable, "-I", "-S", str(Path(__file__).with_name("ask_server.py"))]
 _ASKING_SECONDS = 30
 _ALL_LISTS: dict[str, Json] = {method: {} for method in LISTS}
-_PROJECT = "AFTERRUN_TRIAL_PROJECT"
-_OWN_FOLDERS = (_PROJECT, "TMPDIR", "HOME")
+_OWN_FOLDERS = (PROJECT_VARIABLE, "TMPDIR", "HOME")
 """The variables whose folders may differ from one sandbox to the next."""
 _TRIAL_VARIABLE = re.compile(r"(AFTERRUN|OTEL)_.*|HOME|TMPDIR|TE?MP|(OLD)?PWD|PORT|.*_(?i:proxy)")
 _TRIAL_URL = re.compile(r"http://127\.0\.0\.1:\d+/[\da-f]{32}")
@@ -52,9 +53,7 @@ class Server:
     def host(self) -> str:
         """The HOST:PORT of its URL."""
         with suppress(ValueError):
-            if (parts := urlsplit(self.url)).hostname:
-                host = f"[{parts.hostname}]" if ":" in parts.hostname else parts.hostname
-                return f"{host}:{parts.port or (443 if parts.scheme == 'https' else 80)}"
+            return str(Host.parse(self.url)) if "://" in self.url else ""
         return ""
 
     def is_called(self, prefix: str) -> bool:
@@ -115,6 +114,8 @@ def started_in_trial(command: Sequence[str], folder: str, variables: dict[str, s
     def anywhere(text: str) -> str:
         return re.sub(rf"(?:{pattern})(?![\w.-])", lambda found: f"<<{folders[found[0]]}>>", text)
 
+    # A client that passes no variables leaves the trial's own folders without a name.
+    folder = f"<<{PROJECT_VARIABLE}>>" if "afterrun-trials-" in anywhere(folder) else folder
     kept = tuple(
         (name, anywhere(value))
         for name, value in sorted(variables.items())
@@ -175,7 +176,8 @@ class RealServers:
             "folders": dict.fromkeys(_OWN_FOLDERS, str(launcher.root)),
             "requests": requests,
         }
-        ended = launcher.launch(_ASKING_COMMAND, json.dumps(job), self._url)
+        with launcher.start(_ASKING_COMMAND, self._url, stdin=json.dumps(job)) as process:
+            ended = launcher.finish(process)
         results = mapping(ended.stdout)
         is_silent = "tools/list" in requests and _tools_in(results) is None
         if is_silent and server.tools is None and not launcher.cancelled.is_set():
