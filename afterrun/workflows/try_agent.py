@@ -43,7 +43,7 @@ def try_agent(
             "no agent to try. `afterrun init` proposes the `agent` entry for afterrun.yaml."
         )
     task = _task(project, messages, like_task)
-    agent = choose_agent(project, config, choice)
+    agent = choose_agent(project, config, choice, [task] if like_task else [])
     with TrialServer.start() as server, closing(agent):
         agent.check(server.url, [task], task.tool_names - set(config.unwrapped))
         attempt = Attempt(task, config.prices)

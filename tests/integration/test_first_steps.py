@@ -146,7 +146,7 @@ def test_init_only_prints_its_proposal_beside_a_file_that_is_there(support):
 def test_try_needs_no_task_and_runs_no_real_tool(support):
     shown = support.run("try", f"Quero trocar o endereço do pedido A-100 para {NEW}.").stdout
     assert 'get_order {"order_id": "A-100"}' in shown and "The real get_order did not run" in shown
-    assert not (support.root / ".afterrun").exists()
+    assert not (support.root / ".afterrun/afterrun.duckdb").exists()
 
 
 def test_try_can_borrow_the_environment_of_a_task(example):

@@ -151,7 +151,8 @@ def test_a_simulated_user_talks_to_the_app(project):
         assert json.loads(shown(project)["final_message"]) == {"message": "I am Ana"}
 
 
-def test_trials_side_by_side_each_get_their_own_app_on_a_fixed_port(project):
+@pytest.mark.parametrize("config", [{}, {"sandbox": "off"}])
+def test_trials_side_by_side_each_get_their_own_app_on_a_fixed_port(project, config):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -162,7 +163,7 @@ def test_trials_side_by_side_each_get_their_own_app_on_a_fixed_port(project):
             return 200, f"{len(seen)} so far"
         """
     start = f"{sys.executable} app.py {port}"
-    use(project, code, start=start, url=f"http://localhost:{port}/", answer=None)
+    use(project, code, config, start=start, url=f"http://localhost:{port}/", answer=None)
     task(project, turns=["again"], graders=[{"contains": "2 so far"}])
     [report] = project.json("run", "-k", 4)["tasks"]
     assert [trial["status"] for trial in report["trials"]] == ["pass"] * 4
@@ -171,12 +172,12 @@ def test_trials_side_by_side_each_get_their_own_app_on_a_fixed_port(project):
 def test_a_server_that_is_already_on_the_port_gets_no_message(project):
     with listening(lambda _: (200, {"reply": {"text": "production"}}, {})) as real:
         port = str(real.server_port)
-        use(project, ECHO, start=[sys.executable, "app.py", port], url=f"{real.url}/chat")
+        agent = {"start": [sys.executable, "app.py", port], "url": f"{real.url}/chat"}
         task(project)
-        process = project.start("run", "-k", 1)
-        _, stderr = process.communicate()
-    # The sandbox gives the app a port of its own, and without one the run is refused.
-    assert process.returncode == 0 or f"another program listens on port {port}" in stderr
+        use(project, ECHO, **agent)
+        assert shown(project)["final_message"] == '{"message": "t"}'
+        use(project, ECHO, {"sandbox": "off"}, **agent)
+        assert f"another program listens on port {port}" in project.error("run")
     assert not real.posts
 
 

@@ -26,7 +26,7 @@ _NOT_FOR_TRIALS = re.compile(
 )
 _PORT_OPTIONS = {"gunicorn": "--bind 127.0.0.1:{port}", "hypercorn": "--bind 127.0.0.1:{port}"}
 _READS_PORT = re.compile(r"""env\.PORT\b|(?:environ|getenv|env)(?:\.get)?[(\[]["']PORT["']""")
-_OWN_PORT = re.compile(r"(?:\.listen\(\s*|\bport\s*[:=]\s*)(\d{2,5})\b", re.IGNORECASE)
+_OWN_PORT = re.compile(r"(?:\.listen\(|\bport\s*[:=])[^\n]{0,60}?\b(\d{4,5}|80)\b", re.IGNORECASE)
 _RUNS_ON_IMPORT = re.compile(r"^\w+\.run\(|^\S.*\.parse_args\(", re.MULTILINE)
 _USUAL_PORTS = {"Flask(": "5000", "uvicorn.run(": "8000", "hono": "3000"}
 

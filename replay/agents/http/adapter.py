@@ -124,6 +124,8 @@ class HttpAgent:
             return ending
         if attempt.fault:
             raise AfterrunError(f"the app did not start: {attempt.fault.text}")
+        if attempt.doubt and not talk.has_begun:  # The sandbox refused it something.
+            fault = SettingFault(fault.key, f"{fault} Before that, {attempt.doubt[1].rstrip('.')}.")
         raise self._error(fault)
 
     def _converse(self, app: App, talk: "_Conversation", attempt: Attempt) -> Ending:

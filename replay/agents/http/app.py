@@ -93,10 +93,9 @@ def started_app(settings: AppSettings, launcher: Launcher, trial_url: str) -> It
     """Start the app, and end it with the block. It may not be listening yet."""
     with ExitStack() as stack:
         port = settings.fixed_port or stack.enter_context(_free_port())
-        claim = stack.enter_context(ExitStack())
-        if settings.fixed_port:
-            claim.enter_context(_turn_at(port, launcher.cancelled))
-        was_taken = _is_taken(port)
+        # On Linux the sandbox gives each trial a port of its own, whichever one it asks for.
+        if settings.fixed_port and not launcher.can_redirect:
+            stack.enter_context(_turn_at(port, launcher.cancelled))
         command = command_for(settings.start, launcher.root, port)
         variables = _VARIABLES | {"PORT": str(port), "PATH": _search_path(launcher.root)}
         try:
@@ -105,14 +104,6 @@ def started_app(settings: AppSettings, launcher: Launcher, trial_url: str) -> It
             )
         except OSError as error:
             raise SettingFault("start", f"cannot run it: {error}. Check its #! line.") from None
-        if (process.address(port) or ("", 0))[1] != port:
-            claim.close()  # The sandbox gives each trial a port of its own.
-        elif was_taken:
-            raise SettingFault(
-                "url",
-                f"another program listens on port {port}, and a trial talks only to its own app. "
-                "Stop that program, or write {port} in `start` and `url`.",
-            )
         app = App(process, port, launcher.cancelled)
         stack.callback(app.close)
         yield app
@@ -136,7 +127,7 @@ def _free_port() -> Iterator[int]:
 
 @contextmanager
 def _turn_at(port: int, cancelled: threading.Event) -> Iterator[None]:
-    """Wait until no other trial on this machine uses a fixed port."""
+    """Wait until no other trial on this machine uses a fixed port, and check that it is free."""
     lock = FileLock(Path(tempfile.gettempdir(), f"afterrun-{Path.home().name}-{port}.lock"))
     while not lock.is_locked:
         if cancelled.is_set():
@@ -144,6 +135,12 @@ def _turn_at(port: int, cancelled: threading.Event) -> Iterator[None]:
         with suppress(Timeout):
             lock.acquire(timeout=0.2)
     try:
+        if _is_taken(port):
+            raise SettingFault(
+                "url",
+                f"another program listens on port {port}, and a trial talks only to its own app. "
+                "Stop that program, or write {port} in `start` and `url`.",
+            )
         yield
     finally:
         lock.release()
