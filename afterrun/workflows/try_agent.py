@@ -42,6 +42,11 @@ def try_agent(
         raise AfterrunError(
             "no agent to try. `afterrun init` proposes the `agent` entry for afterrun.yaml."
         )
+    rebuilt = None if choice.agent else getattr(config.agent, "rebuilt", None)
+    if rebuilt and not (rebuilt.system or like_task):
+        raise AfterrunError(
+            "a rebuilt agent takes its prompt and its tools from a task. Name one with --task."
+        )
     task = _task(project, messages, like_task)
     agent = choose_agent(project, config, choice, [task] if like_task else [])
     with TrialServer.start() as server, closing(agent):
@@ -52,8 +57,7 @@ def try_agent(
     has_answered = ending.kind == "answered"
     transcript = attempt.episode(ending.text if has_answered else None).transcript
     advice = _advice(attempt, ending, like_task)
-    is_rebuilt = not choice.agent and getattr(config.agent, "rebuilt", None)
-    if has_answered and not (attempt.calls or config.intercept or is_rebuilt):
+    if has_answered and not (attempt.calls or config.intercept or rebuilt):
         advice.append(
             "No tool call reached Afterrun. If the agent called a tool, its own code ran. To have "
             "Afterrun answer instead, add `intercept: model` to afterrun.yaml, or mark the tool."
