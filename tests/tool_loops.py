@@ -144,13 +144,16 @@ class _InThisProcess:
         pass
 
 
-def intercepted(project, make, model):
+def intercepted(project, make, model, **variables):
     """Run one trial of evals/tasks/t.yaml, and return it with the agent and the provider.
 
     `make` gets the trial's variables, and returns a function from a message to an answer.
     """
     task, config = load_task(project.root / "evals/tasks/t.yaml"), Project(project.root).config()
-    with scripted_provider(model) as provider, patch.dict(os.environ, provider.variables):
+    with (
+        scripted_provider(model) as provider,
+        patch.dict(os.environ, provider.variables | variables),
+    ):
         interception = Interception(Launcher(Policy(project, config), config.timeout), config)
         inner, attempt = _InThisProcess(make, interception.launcher), Attempt(task, config.prices)
         with (

@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 from afterrun.collector.attributes import error_text
@@ -19,6 +20,7 @@ from afterrun.replay.gateway.apis.protocol import Api, AskedCall, Body, Result, 
 from afterrun.replay.gateway.memory import Delivery, Item, Memory, read_items
 from afterrun.replay.gateway.owners import Offer, Owner, Owners
 from afterrun.replay.gateway.recording import Period, Recording
+from afterrun.replay.gateway.text_calls import TextCalls
 from afterrun.replay.trials.attempt import Attempt, Ending
 
 MAX_REPEATS = 25
@@ -86,6 +88,8 @@ class Gateway:
         self.memory = Memory(attempt.cast_doubt)
         self._sets_context = sets_context
         self._owners = Owners(attempt.task, unwrapped)
+        may_run = {*unwrapped, *(name for name, r in attempt.task.rules.tools.items() if r.real)}
+        self._text_calls = TextCalls(attempt.task.tool_names - may_run)
         self._exchanges: dict[str, list[Exchange]] = {}
         self._handed: dict[str, _Handed] = {}
         self._lock = threading.Lock()
@@ -150,9 +154,9 @@ class Gateway:
             if self._is_closed or exchange.last:
                 return
             api.check(one.reply, self.unwrapped)
-            self.recording.add_model_call(
-                period, api, one, lambda n: self._owners.own_name(n, offer)
-            )
+            own_name = partial(self._owners.own_name, offer=offer)
+            self.recording.add_model_call(period, api, one, own_name)
+            self._text_calls.add(one, list(map(own_name, offer.tools or ())))
             owners = [self._owners.of(call, offer) for call in one.calls]
             results = [
                 self._answer(exchange, *pair) for pair in zip(one.calls, owners, strict=True)
@@ -163,7 +167,7 @@ class Gateway:
                 return
             exchange.last, exchange.last_content = one, content
             for call, owner in zip(one.calls, owners, strict=True):
-                if call.id not in one.hidden_ids and owner.kind != "output":
+                if call.id not in one.hidden_ids:
                     self._hand_over(call, owner)
             prompts = [
                 i for i in read_items(api.items(exchange.asked)) if i.message.role != "system"
@@ -172,6 +176,12 @@ class Gateway:
                 self.memory.add(
                     Delivery(api, prompts[-1] if prompts else None, exchange.hidden, one)
                 )
+
+    def withdraws_option(self, exchange: Exchange, refusal: str) -> bool:
+        """Take out of a request what the gateway added and the provider refuses, if anything."""
+        added = [key for key in exchange.request if key not in exchange.asked and key in refusal]
+        exchange.request = {k: v for k, v in exchange.request.items() if k not in added}
+        return bool(added)
 
     def note_failure(self, exchange: Exchange, refusal: str | None) -> None:
         """Note an error of the provider. A `refusal` blames the request, which the gateway made."""
@@ -193,6 +203,8 @@ class Gateway:
         self._is_closed = True
         if self._stop:
             return self._stop
+        if problem := self._text_calls.problem({call.name for call in self.attempt.calls}):
+            self.attempt.fault = self.attempt.fault or Ending("broken", problem, at=0)
         if ending.kind == "crashed" and self._forced_at:
             self.attempt.cast_doubt(
                 f"the agent forced a tool call, never saw it, and crashed. {_MARK_INSTEAD}",
@@ -239,7 +251,8 @@ class Gateway:
         return result
 
     def _hand_over(self, asked: AskedCall, owner: Owner) -> None:
-        if owner.kind == "environment":  # It has been answered, and runs only to set the context.
+        self.attempt.left_to_agent.add(asked.name)
+        if owner.kind in ("output", "environment"):  # One has no result, and the other has its own.
             return
         call, period = ToolCall(owner.tool, asked.arguments), Period.from_now()
         with self._lock:

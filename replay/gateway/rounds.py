@@ -106,7 +106,7 @@ class Rounds:
             # Once the reply has begun, the agent's client can no longer retry for itself.
             elif self._reply.has_begun and asking.is_outage and (pause := next(pauses, 0)):
                 await anyio.sleep(pause)
-            else:
+            elif not gateway.withdraws_option(exchange, read.text):
                 refusal = None if asking.trouble else asking.without_keys(read.text)
                 gateway.note_failure(exchange, refusal)
                 return read

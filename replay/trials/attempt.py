@@ -81,6 +81,8 @@ class Attempt:
         self.warnings: list[str] = []
         self.gateway: Callable[[str, Scope, Receive, Send], Awaitable[None]] | None = None
         """Under `intercept`, it serves the requests for a path at the agent's provider."""
+        self.left_to_agent: set[str] = set()
+        """The tools whose calls the gateway let the agent run, such as handoffs."""
         self.provider_trouble: tuple[ProviderFailure, str] | None = None
         """What the gateway saw go wrong with the latest request to the provider."""
         self._real_calls: set[int] = set()

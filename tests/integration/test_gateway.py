@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import httpx2
 import pytest
 
 from afterrun.errors import AfterrunError
-from helpers import EXAMPLE, NEW, OLD
+from helpers import EXAMPLE, NEW, OLD, listening
 from providers import STREAM, anthropic_error, in_stream, openai_error
 from scripted_model import DOWN, PRICES
 from scripted_provider import THOUGHT, Raw, scripted_provider
@@ -318,6 +319,76 @@ def test_other_routes_are_forwarded_unchanged_and_traces_are_not(shop):
     assert json.loads(provider.posts[0].body) == WITH_TOOLS
     trial, _, provider = intercepted(shop, posting("/v1/traces/ingest", {"data": []}), None)
     assert (trial.status, provider.posts) == ("fail", [])
+
+
+def test_a_websocket_is_refused(shop):
+    def make(variables):
+        url, headers = f"{variables['OPENAI_BASE_URL']}/responses", {"Upgrade": "websocket"}
+        headers |= {"Connection": "Upgrade", "Sec-WebSocket-Version": "13"}
+        headers["Sec-WebSocket-Key"] = "A" * 22 + "=="
+        return lambda message: httpx2.get(url, headers=headers).text
+
+    trial, _, provider = intercepted(shop, make, None)
+    assert (trial.status, provider.posts) == ("error", []) and "WebSocket" in trial.reason
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        ("Action: update_address\nAction Input: {}", "error"),
+        ('{"tool": "update_address"}', "error"),
+        ("update_address(order_id='A-100')", "error"),
+        ("I will not use update_address now.", "fail"),
+    ],
+)
+def test_calls_that_are_written_as_text_are_an_error(shop, words, status):
+    body = HI | {"messages": [{"role": "user", "content": "You have the tool update_address."}]}
+    trial, _, _ = intercepted(shop, posting("/v1/chat/completions", body), replies(words))
+    assert trial.status == status
+
+
+def test_token_counts_are_not_asked_of_a_provider_that_refuses_that(shop):
+    def model(seen):
+        if "stream_options" in seen.body:
+            return Raw(*openai_error(422, "extra_forbidden", "stream_options is not permitted"))
+        return "Done." if seen.results else MOVE
+
+    trial, _, _ = intercepted(shop, partial(Chat, stream=True), model)
+    assert (trial.status, trial.transcript.input_tokens) == ("pass", None)
+
+
+def test_the_old_form_of_calls_is_answered_too(shop):
+    def completion(message):
+        return 200, {"choices": [{"message": {"role": "assistant"} | message}]}, {}
+
+    def answer(post):
+        if json.loads(post.body)["messages"][-1]["role"] == "function":
+            return completion({"content": "Done."})
+        return completion({"function_call": {"name": MOVE[0], "arguments": json.dumps(MOVE[1])}})
+
+    make = posting("/v1/chat/completions", HI | {"functions": [{"name": "update_address"}]})
+    with listening(answer) as server:
+        trial, _, _ = intercepted(shop, make, None, ANTHROPIC_BASE_URL=server.url)
+    assert trial.status == "pass" and "function_call" not in trial.transcript.final_message
+
+
+def test_a_provider_that_cannot_be_reached_is_an_outage(shop):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unused.getsockname()[1]}"
+        trial, _, _ = intercepted(shop, apologising(Chat), None, OPENAI_BASE_URL=url)
+    assert trial.status == "error" and "could not reach 127.0.0.1" in trial.reason
+
+
+def test_a_summary_that_lacks_the_hidden_calls_is_not_held_against_the_agent(shop):
+    class Summarising(Chat):
+        def step(self):
+            if self.ran:
+                self.items = [{"role": "user", "content": f"So far: {self.items}"}]
+            return super().step()
+
+    trial, _, _ = intercepted(shop, Summarising, replies(LOOK, HANDOFF, "Which order?"))
+    assert trial.status == "inconclusive" and "summary" in trial.reason
 
 
 def test_a_compressed_request_is_read(shop):

@@ -1,6 +1,7 @@
 """Agents that know nothing of Afterrun run under `intercept: model`. The model is scripted."""
 
 import shutil
+import time
 
 import pytest
 
@@ -161,3 +162,27 @@ def test_an_agent_may_ask_its_provider_as_it_is_imported(shop):
         """,
     )
     run(shop, "early:typed", plain)
+
+
+def test_a_model_that_uses_up_the_time_in_many_rounds_is_no_outage(shop):
+    def model(seen):
+        time.sleep(0.5)
+        return write(f"No. {len(seen.steps)}")
+
+    shop.write(
+        "quick.py",
+        """
+        import json, os, urllib.request
+
+        def answer(message):
+            tools = [{"type": "function", "function": {"name": "update_address"}}]
+            messages = [{"role": "user", "content": message}]
+            body = {"model": "m", "messages": messages, "tools": tools}
+            url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+            return urllib.request.urlopen(url, json.dumps(body).encode()).read().decode()
+        """,
+    )
+    shop.write("afterrun.yaml", {"agent": "quick:answer", "intercept": "model", "timeout": 6})
+    shop.write("evals/tasks/t.yaml", {"input": "Move A-100.", "seed": SEED, "graders": [MOVED]})
+    with scripted_provider(model) as provider:
+        assert "timed out" in shop.run("run", "-k", 1, env=provider.variables, status=1).stdout
