@@ -29,7 +29,7 @@ _NO_UPLOADS = {"OPENAI_AGENTS_DISABLE_TRACING": "1"}
 _BYPASSED = (
     "no request of the agent's reached Afterrun, so it may have asked its model directly and run "
     "its real tools. With `intercept: model`, it must take its base URL from OPENAI_BASE_URL or "
-    "ANTHROPIC_BASE_URL. Remove the address from its code and from `hosts`, and set that variable "
+    "ANTHROPIC_BASE_URL. Remove the address from its code, and set that variable "
     "where you start `run`"
 )
 
@@ -102,7 +102,8 @@ class Interception:
         """
         if ending.kind != "answered":
             return False
-        return bool(self._config.hosts or read_timeline(attempt.telemetry).of_kind(ModelCall))
+        is_enclosed = self._config.sandbox != "off" and not self._config.hosts
+        return not is_enclosed or bool(read_timeline(attempt.telemetry).of_kind(ModelCall))
 
     @contextmanager
     def _overrides(self, url: str) -> Iterator[Overrides]:
@@ -112,6 +113,7 @@ class Interception:
             redirects = {
                 address: stack.enter_context(_own_port(relay, f"{number}/"))
                 for address, number in self._providers.plain_addresses().items()
+                if self.launcher.can_redirect
             }
             if url == self._check_url:  # The trial server serves only trials.
                 port = stack.enter_context(_own_port(relay, ""))

@@ -74,17 +74,18 @@ class Rounds:
 
     async def run(self, client: httpx2.AsyncClient, request: httpx2.Request) -> httpx2.Response:
         """Return the response for the agent. The caller cancels this if the agent leaves."""
-        exchange, response = self._exchange, None
+        exchange, is_delivered = self._exchange, False
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._keep_the_agent_waiting, request)
                 response = await self._ask_until_the_end(client, request)
+                is_delivered = exchange.last is not None
                 tasks.cancel_scope.cancel()
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
         finally:
             if self._try == exchange.tries:
-                exchange.state = "delivered" if response and exchange.last else "broken off"
+                exchange.state = "delivered" if is_delivered else "broken off"
         return response
 
     async def _ask_until_the_end(

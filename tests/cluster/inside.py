@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ import pytest
 
 from cluster import parts
 from helpers import (
+    NEW,
     ROOT,
     TRACES,
     conversation,
@@ -24,6 +26,8 @@ from helpers import (
     trace_id,
 )
 from lakes import contents, example_in, real_requests, with_lake
+from scripted_provider import scripted_provider
+from trials import MOVED, SEED, write
 
 OUR_COMPLAINT = re.compile("^(warning|error|Traceback)", re.M)  # Ray writes there too
 # It says where it runs, and waits while the test holds it there.
@@ -227,6 +231,18 @@ def test_a_web_app_is_started_on_the_nodes(project, cluster):
     project.write("afterrun.yaml", {"agent": {"start": start, "url": "/{input}"}})
     project.write("evals/tasks/t.yaml", {"input": "Hi", "graders": [{"contains": "the app"}]})
     assert project.json("run", "--ray", cluster.address)["gate"] == "holds"
+
+
+def test_the_gateway_runs_on_the_nodes(example, cluster):
+    def model(seen):
+        return "Done." if seen.results else write(NEW)
+
+    shutil.copytree(ROOT / "tests/unchanged_agents", example.root, dirs_exist_ok=True)
+    example.write("afterrun.yaml", {"agent": "on_pydantic_ai:streamed", "intercept": "model"})
+    example.write("evals/tasks/t.yaml", {"input": "Hi", "seed": SEED, "graders": [MOVED]})
+    with scripted_provider(model) as provider:
+        words = ["run", "t", "-k", 2, "--ray", cluster.address]
+        assert example.json(*words, env=provider.variables)["gate"] == "holds"
 
 
 def test_what_cannot_be_reached_is_named(lake, cluster):

@@ -1,6 +1,7 @@
 """Agents that know nothing of Afterrun run under `intercept: model`. The model is scripted."""
 
 import shutil
+import sys
 import time
 
 import pytest
@@ -164,25 +165,48 @@ def test_an_agent_may_ask_its_provider_as_it_is_imported(shop):
     run(shop, "early:typed", plain)
 
 
+BY_HAND = """
+    import json, os, urllib.request
+
+    def answer(message):
+        tools = [{{"type": "function", "function": {{"name": "update_address"}}}}]
+        messages = [{{"role": "user", "content": message}}]
+        body = json.dumps({{"model": "m", "messages": messages, "tools": tools}}).encode()
+        reply = json.load(urllib.request.urlopen({address} + "/chat/completions", body))
+        return reply["choices"][0]["message"]["content"] or "It ran a tool for real."
+    """
+
+
+def write_agent(project, address, **settings):
+    project.write("by_hand.py", BY_HAND.format(address=address))
+    project.write("afterrun.yaml", {"agent": "by_hand:answer", "intercept": "model"} | settings)
+    project.write("evals/tasks/t.yaml", {"input": "Move A-100.", "seed": SEED, "graders": [MOVED]})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is an address redirected")
+def test_an_address_in_the_code_leads_to_the_gateway_or_is_an_error(shop):
+    with scripted_provider(plain) as provider:
+        url = provider.variables["OPENAI_BASE_URL"]
+        write_agent(shop, repr(url))
+        shop.write(".env", f"OPENAI_BASE_URL={url}")
+        shop.run("run", "-k", 1)
+
+        provider.posts.clear()
+        secure = url.replace("http:", "https:")
+        write_agent(shop, repr(secure))
+        shop.write(".env", f"OPENAI_BASE_URL={secure}")
+        assert "OPENAI_BASE_URL" in shop.run("run", "-k", 1, status=2).stdout
+        assert provider.posts == []
+
+        write_agent(shop, repr(url), sandbox="off")
+        assert "may have asked its model directly" in shop.run("run", "-k", 1, status=2).stdout
+
+
 def test_a_model_that_uses_up_the_time_in_many_rounds_is_no_outage(shop):
     def model(seen):
         time.sleep(0.5)
         return write(f"No. {len(seen.steps)}")
 
-    shop.write(
-        "quick.py",
-        """
-        import json, os, urllib.request
-
-        def answer(message):
-            tools = [{"type": "function", "function": {"name": "update_address"}}]
-            messages = [{"role": "user", "content": message}]
-            body = {"model": "m", "messages": messages, "tools": tools}
-            url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
-            return urllib.request.urlopen(url, json.dumps(body).encode()).read().decode()
-        """,
-    )
-    shop.write("afterrun.yaml", {"agent": "quick:answer", "intercept": "model", "timeout": 6})
-    shop.write("evals/tasks/t.yaml", {"input": "Move A-100.", "seed": SEED, "graders": [MOVED]})
+    write_agent(shop, "os.environ['OPENAI_BASE_URL']", timeout=6)
     with scripted_provider(model) as provider:
         assert "timed out" in shop.run("run", "-k", 1, env=provider.variables, status=1).stdout

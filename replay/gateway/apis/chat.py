@@ -154,7 +154,9 @@ def _add_piece(whole: Body, piece: Body) -> None:
         if isinstance(value, dict):
             whole[key] = mapping(known)
             _add_piece(whole[key], value)
-        elif isinstance(value, str | list) and known and type(known) is type(value):
+        elif isinstance(value, list):
+            whole[key] = sequence(known) + value
+        elif isinstance(value, str) and isinstance(known, str) and known:
             whole[key] = known if key in _WHOLE_FIELDS else known + value
         elif value is not None:
             whole[key] = value

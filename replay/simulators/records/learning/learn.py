@@ -82,6 +82,8 @@ def learn(
         rule, uses = rules[tool] if tool in ruled else Rule(), evidence.uses[tool]
         if tool in failures.may_refuse:
             rule.may_refuse = True
+        if all(use.call in use.conversation.delegating and is_conversational(use) for use in uses):
+            rule.sub_agent = True
         if is_edited(kept[tool]):  # a person gave it `real`, or the wording of its replies
             learned = {} if kept[tool].real and rule.written_table else as_data(rule)
             rules.tools[tool] = Rule.model_validate(learned | as_data(kept[tool]))

@@ -177,7 +177,7 @@ def learn_value_reader(
 def _conversational_rule(uses: list[ToolUse]) -> RuleParts:
     """Learn the fixed reply to a thought or a handoff. A sub-agent's answer cannot be learned."""
     if any(use.call in use.conversation.delegating for use in uses):
-        return {"touches": "nothing", "sub_agent": True}
+        return {"touches": "nothing"}
     return {
         "touches": "nothing",
         "returns": learn_template([Case(u, u.scope, u.result) for u in uses]),

@@ -83,6 +83,7 @@ def test_a_sub_agent_does_what_its_own_calls_do():
     made.messages.insert(at + 1, inner)
     assert live_episode(made, Rules()).outcome.changes == []
     assert changes(asking) is None
+    assert learn([Conversation.of(made)], Rules())["billing_expert"].sub_agent
 
 
 def test_a_message_is_its_own_record():
