@@ -15,7 +15,6 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from .context import Body
 from .functions import FRAMEWORKS, Tool, lineage, resolved
-from .refusals import UntypedRefusal as UntypedRefusal
 from .refusals import exception_for
 from .results import Misfit, as_declared
 from .trial import ToolError, as_json, current, tell_runner

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 from .functions import Tool, lineage
@@ -40,9 +41,10 @@ class _Execution:
 _execution: ContextVar[_Execution | None] = ContextVar("afterrun_execution", default=None)
 
 
-def hook_frameworks(agent: object) -> None:
+def hook_frameworks(agent: object = None) -> None:
     """Hook each framework that is loaded, since a sub-agent may be written in another one."""
-    if base := sys.modules.get("langchain_core.tools.base"):
+    if "langchain_core" in sys.modules:
+        base = import_module("langchain_core.tools.base")  # The package loads its parts late.
         _hook(base.BaseTool, "run", _langchain_run)
         _hook(base.BaseTool, "arun", _langchain_arun)
     if base := getattr(sys.modules.get("agents.agent"), "AgentBase", None):
@@ -63,10 +65,13 @@ def _hook(kind: type, name: str, around: _Method) -> None:
     if getattr(method, "_afterrun_hook", None) is around:
         return
 
+    # More frameworks may have loaded since the agent was marked.
     def hooked(*args: Any, **kwargs: Any) -> Any:
+        hook_frameworks()
         return around(method, *args, **kwargs)
 
     async def hooked_async(*args: Any, **kwargs: Any) -> Any:
+        hook_frameworks()
         return await around(method, *args, **kwargs)
 
     wrapper: Any = hooked if around is _langchain_run else hooked_async

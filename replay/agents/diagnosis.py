@@ -117,12 +117,12 @@ def warn_of_cut_replies(attempt: Attempt, finishes: list[str]) -> None:
 
 
 def check_no_tool_ran_outside(
-    attempt: Attempt, unwrapped: Collection[str], wrapped: Collection[str] = ()
+    attempt: Attempt, unwrapped: Collection[str], wrapped: Collection[str] | None = ()
 ) -> None:
     """Raise AfterrunError if the agent's spans show a tool that ran outside the environment.
 
     The error stops the run, since each further trial would run that tool again. `unwrapped` is the
-    list in afterrun.yaml. `wrapped` are tools that are known to be wrapped.
+    list in afterrun.yaml. `wrapped` are tools that are known to be wrapped, or None if all are.
     """
     timeline = read_timeline(attempt.telemetry)
     answered = {call.name for call in attempt.calls}
@@ -137,7 +137,7 @@ def check_no_tool_ran_outside(
             or _is_output_tool(placed, run)
             or placed in sub_agents
             or _is_handoff(run, timeline)
-            or _may_not_have_started(placed, run, run.name in wrapped)
+            or _may_not_have_started(placed, run, wrapped is None or run.name in wrapped)
         )
     }
     if outside:

@@ -34,8 +34,8 @@ from afterrun.replay.sandbox.plan import (
     PROJECT_VARIABLE,
     REPORT,
 )
-from afterrun.sdk.calls import UntypedRefusal
 from afterrun.sdk.functions import is_library, lineage
+from afterrun.sdk.refusals import UntypedRefusal
 from afterrun.sdk.trial import TRIAL_URL, current, register_as_afterrun_sdk, tell_runner
 
 # These libraries patch the standard library, and must do so before anything else has seen it.
@@ -107,7 +107,11 @@ class _Reporter:
             # The spans go first, since the agent's own exporters can use up the time left at exit.
             self.send_spans()
             draft = self._path.with_suffix(f".{os.getpid()}")
-            text = json.dumps({"wrapped": sorted(current.wrapped)} | report)
+            marks = {
+                "wrapped": sorted(current.wrapped),
+                "marks_every_tool": current.marks_every_tool,
+            }
+            text = json.dumps(marks | report)
             # The runner knows the project only by its real path.
             seen, real = (
                 json.dumps(path)[1:-1] for path in (_seen(self._root, self._root), self._root)
