@@ -91,9 +91,9 @@ class PythonAgent:
         ) as process:
             report, note = process.notes / REPORT, process.notes / MODEL_NOTE
             result = launcher.finish(process, report.exists)
-            model = parse_json(note.read_text()) if note.exists() else {}
+            model = parse_json(note.read_text("utf-8")) if note.exists() else {}
             if report.exists():
-                reported = parse_json(report.read_text())
+                reported = parse_json(report.read_text("utf-8"))
                 kind, text = reported["kind"], reported.get("text")
                 is_late = kind == "crashed" and text.startswith("TimeoutError")
                 if is_late and (waited := model.get("abandoned_after")):
@@ -122,7 +122,7 @@ def _seconds_waited(wait_file: Path) -> float:
     """Return how long the agent had been waiting for its provider when its process ended."""
     # The file is missing or empty if the agent never called its model.
     with suppress(OSError, ValueError):
-        if since := float(wait_file.read_text().partition("\n")[0]):
+        if since := float(wait_file.read_text("utf-8").partition("\n")[0]):
             return time.time() - since
     return 0
 

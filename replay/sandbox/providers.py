@@ -78,7 +78,7 @@ _GOOGLE = [
 _GOOGLE_TOKEN_HOSTS = [f"{name}.googleapis.com" for name in ("oauth2", "sts", "iamcredentials")]
 
 _AZURE_ADDRESSES = [
-    *("AZURE_OPENAI_ENDPOINT", "AZURE_OPENAI_BASE_URL", "AZURE_API_BASE", "AZURE_ENDPOINT"),
+    *("AZURE_OPENAI_ENDPOINT", "AZURE_OPENAI_BASE_URL", "AZURE_API_BASE"),
     *("AZURE_AI_API_BASE", "AZURE_AI_ENDPOINT", "AZURE_AI_PROJECT_ENDPOINT"),
     *("AZURE_INFERENCE_ENDPOINT", "ANTHROPIC_FOUNDRY_BASE_URL"),
 ]
@@ -97,7 +97,7 @@ _AZURE_KEYS = [
 _AZURE = [
     *("AZURE_TENANT_ID", "AZURE_CLIENT_*", "AZURE_FEDERATED_TOKEN_FILE", "AZURE_AUTHORITY_HOST"),
     *("AZURE_TOKEN_CREDENTIALS", "AZURE_ADDITIONALLY_ALLOWED_TENANTS", "AZURE_CONFIG_DIR"),
-    *("AZURE_AD_TOKEN", "AZURE_SCOPE", "AZURE_CREDENTIAL_SCOPES"),
+    *("AZURE_AD_TOKEN", "AZURE_SCOPE", "AZURE_CREDENTIAL_SCOPES", "AZURE_ENDPOINT"),
 ]
 _AZURE_MODEL_HOSTS = [
     *("*.services.ai.azure.com", "*.models.ai.azure.com", "*.cognitiveservices.azure.com"),
@@ -124,8 +124,6 @@ _QUIET_GCLOUD = {
 # www.googleapis.com gives tokens to older SDKs, but serves Cloud Storage and much else as well.
 _ONLY_IF_LISTED = ("metadata.google.internal", "metadata", "fd00:ec2::254", "www.googleapis.com")
 _LARGEST_KEY_FILE = 2**16
-
-PROVIDER_VARIABLES = _MAKERS
 
 
 def provider_variables(variables: Mapping[str, str]) -> dict[str, str]:
@@ -156,7 +154,7 @@ def model_hosts(variables: Mapping[str, str]) -> Iterator[str]:
     yield from (f"bedrock-mantle.{region}.api.aws" for region in _aws_regions(variables))
     if _any_set(variables, ["ANTHROPIC_AWS_*"]):
         yield from (f"aws-external-anthropic.{one}.api.aws" for one in _aws_regions(variables))
-    if _any_set(variables, _AZURE_MODELS + _AZURE_PRINCIPAL):
+    if _uses_azure_models(variables) or _any_set(variables, _AZURE_PRINCIPAL):
         yield from _AZURE_MODEL_HOSTS
     names = [name for name in _matching(variables, _MAKERS) if name.endswith(_ADDRESS_ENDINGS)]
     names += _BEDROCK_ADDRESSES + _VERTEX_ADDRESSES + _AZURE_ADDRESSES
@@ -179,7 +177,7 @@ def supporting_hosts(variables: Mapping[str, str]) -> Iterator[str]:
         yield from _GOOGLE_TOKEN_HOSTS
         fields = ("token_uri", "token_url", "service_account_impersonation_url", "url")
         yield from _safe_addresses(_in_google_credentials(variables, fields))
-    if _any_set(variables, _AZURE_MODELS + _AZURE_PRINCIPAL):
+    if _uses_azure_models(variables) or _any_set(variables, _AZURE_PRINCIPAL):
         yield "login.microsoftonline.com"
         yield from _safe_addresses(_matching(variables, ["AZURE_AUTHORITY_HOST"]).values())
 
@@ -192,9 +190,7 @@ def provider_files(variables: Mapping[str, str]) -> list[str]:
     if _uses_aws_profile(variables):
         files += [variables.get(name) or f"~/.aws/{usual}" for name, usual in _AWS_FILES.items()]
         folders += ["~/.aws/sso/cache", "~/.aws/login/cache"]
-    if _any_set(variables, _AZURE_MODELS) and not _any_set(
-        variables, _AZURE_KEYS + _AZURE_PRINCIPAL
-    ):
+    if _uses_azure_models(variables) and not _any_set(variables, _AZURE_KEYS + _AZURE_PRINCIPAL):
         folders.append(variables.get("AZURE_CONFIG_DIR") or "~/.azure")
     paths = [*map(_file_at, files), *filter(os.path.isdir, map(_absolute, folders))]
     return list(dict.fromkeys(filter(None, paths)))
@@ -233,6 +229,13 @@ def _aws_hosts(variables: Mapping[str, str], service: str) -> list[str]:
     if _any_set(variables, ["AWS_USE_*_ENDPOINT"]):  # FIPS or dual stack
         forms += ["{}-fips.{}.amazonaws.com", "{}-fips.{}.api.aws", "{}.{}.api.aws"]
     return [form.format(service, region) for region in _aws_regions(variables) for form in forms]
+
+
+def _uses_azure_models(variables: Mapping[str, str]) -> bool:
+    # CrewAI reads AZURE_ENDPOINT, but other programs keep a database's address under that name.
+    address = variables.get("AZURE_ENDPOINT", "")
+    is_model = re.search(r"\.(openai|ai|cognitiveservices)\.azure\.com\b", address)
+    return bool(is_model) or _any_set(variables, _AZURE_MODELS)
 
 
 def _gcloud_login(variables: Mapping[str, str]) -> str | None:

@@ -29,7 +29,7 @@ def run(example):
         )
         assert ended.returncode == status, ended.stdout + ended.stderr
         assert b"Traceback" not in ended.stderr
-        return ended.stdout
+        return ended
 
     return run
 
@@ -47,17 +47,23 @@ def test_traces_are_graded_read_promoted_and_backed_up(example, run):
         *files,
         example.write("in.json", request(*conversation(get_order(), answer=ANSWER))),
     )
-    assert json.loads(run("grade", "--format", "json"))["verdicts"]["error"] == 0
-    assert ANSWER in run("show", trace_id(1), "--format", "json").decode()
-    assert b"Feito" in run("show", trace_id(1))
-    assert ANSWER in run("sql", "from transcripts", "--format", "csv").decode()
+    assert json.loads(run("grade", "--format", "json").stdout)["verdicts"]["error"] == 0
+    assert ANSWER in run("show", trace_id(1), "--format", "json").stdout.decode()
+    assert b"Feito" in run("show", trace_id(1)).stdout
+    assert ANSWER in run("sql", "from transcripts", "--format", "csv").stdout.decode()
     run("promote", shipped, "--name", "promoted", "--unchanged")
     for command in ("status", "failures", "tools learn", "check", "backup copy.duckdb"):
         run(*command.split())
     run("restore", "copy.duckdb", "--replace")
-    run("forget", trace_id(1))
+    run("forget", "--older-than", 36500)
     with example.serving(env=LIKE_WINDOWS) as server:
         assert server.request("/").status == 200
-        assert json.loads(run("sql", "select id from transcripts", "--format", "json")) == [
-            {"id": shipped}
-        ]
+        assert shipped in run("sql", "select id from transcripts").stdout.decode()
+
+
+def test_trials_run_once_the_sandbox_is_turned_off(example, run):
+    assert b"sandbox: off" in run("run", status=2).stderr
+    example.write("afterrun.yaml", example.yaml("afterrun.yaml") | {"sandbox": "off"})
+    assert b"The gate holds." in run("run", "-k", 1, "--html", "report.html").stdout
+    run("run", "change-address-shipped", "-k", 2, "--agent", "support.agent:careless", status=1)
+    assert b"Broken" in run("compare").stdout

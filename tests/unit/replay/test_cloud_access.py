@@ -128,6 +128,7 @@ def test_storage_databases_management_and_metadata_stay_shut(home, host):
         "AWS_ENDPOINT_URL": "http://minio:9000",
         "AWS_ENDPOINT_URL_STS": "http://169.254.170.2",
         "AZURE_AI_SEARCH_ENDPOINT": "https://shop.search.windows.net",
+        "AZURE_ENDPOINT": "https://shop.blob.core.windows.net",
         "AZURE_AUTHORITY_HOST": "metadata.google.internal.",
         "OPENAI_BASE_URL": "https://*",
     }
@@ -147,6 +148,8 @@ def test_storage_databases_management_and_metadata_stay_shut(home, host):
         ({"GOOGLE_GENAI_USE_VERTEXAI": "FALSE"}, []),
         (VERTEX | {"GOOGLE_APPLICATION_CREDENTIALS": "~"}, []),
         (AZURE, [".azure"]),
+        ({"AZURE_ENDPOINT": "https://shop.openai.azure.com"}, [".azure"]),
+        ({"AZURE_ENDPOINT": "https://shop.documents.azure.com"}, []),
         (AZURE | {"AZURE_OPENAI_API_KEY": "key"}, []),
         (AZURE | PRINCIPAL, []),
     ],
