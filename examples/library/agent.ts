@@ -6,7 +6,7 @@ import { openai } from "@ai-sdk/openai";
 import { StdioClientTransport } from "@modelcontextprotocol/sdk/client/stdio.js";
 import { OTLPTraceExporter } from "@opentelemetry/exporter-trace-otlp-http";
 import { BatchSpanProcessor, NodeTracerProvider } from "@opentelemetry/sdk-trace-node";
-import { generateText, stepCountIs } from "ai";
+import { generateText, stepCountIs, type ToolSet } from "ai";
 
 const INSTRUCTIONS = `You help the readers of a library with their loans.
 Look a loan up before you renew it.`;
@@ -23,7 +23,7 @@ const loans = await createMCPClient({
     env: { LOANS_URL: process.env.LOANS_URL ?? "http://127.0.0.1:4010" },
   }),
 });
-const tools = await loans.tools();
+const tools = (await loans.tools()) as ToolSet;
 
 async function answer(message: string): Promise<string> {
   const { text } = await generateText({

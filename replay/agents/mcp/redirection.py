@@ -118,8 +118,8 @@ class Redirection:
         for name, entry in server_entries(document, is_about_mcp).items():
             server = server_in(name, entry)
             if server.command and self._url not in server.command:
-                program, *arguments = [*self._bridge, "server", *server.command]
-                entry |= {"command": program, "args": arguments}
+                arguments = [*self._bridge[1:], "server", *server.command]
+                entry |= {"command": self._bridge[0], "args": arguments}
             elif server.url:
                 entry |= {key: self._url_for(server.url) for key in URL_KEYS if key in entry}
                 entry.pop("headers", None)  # They may name a secret that the trial lacks.

@@ -181,11 +181,13 @@ class RealServers:
         results = mapping(ended.stdout)
         is_silent = "tools/list" in requests and _tools_in(results) is None
         if is_silent and server.tools is None and not launcher.cancelled.is_set():
+            # npm ends every error with the path of its log.
+            lines = [line for line in ended.stderr.splitlines() if line and "/_logs/" not in line]
             log.warning(
                 "the MCP server %s did not list its tools in a sandbox with no network (%s), so "
                 "trials offer those that the tasks recorded",
                 server.label,
-                escape_controls(ended.last_error_line or "it gave no reason"),
+                escape_controls(one_line(lines[-1], 200)) if lines else "it gave no reason",
             )
         return results
 
