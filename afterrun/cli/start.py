@@ -218,15 +218,16 @@ def status(output_format: str) -> None:
     """Say what has arrived, what was refused, and what is missing."""
     with open_api(warn=False) as api:
         report = api.status()
-    advice = list(_advice(report))
+    advice, sandbox = list(_advice(report)), _sandbox_status()
     if output_format == "json":
-        print_json(vars(report) | {"advice": advice})
+        print_json(vars(report) | {"advice": advice, "sandbox": sandbox})
         return
     if report.lake:  # A lake keeps no list of its servers.
         say(f"Lake          {report.lake}")
     else:
         say(f"Server        {report.server or 'not running'}")
     say(f"Live graders  {', '.join(report.graders) or 'none'}")
+    say(f"Sandbox       {sandbox}")
     if report.retention:
         say(f"Retention     {report.retention}")
     if (judges := report.judges).waiting or judges.calls_today:
@@ -274,6 +275,17 @@ def _print_section(heading: str, lines: list[str]) -> None:
         say("\n", styled(heading, "bold"))
     for line in lines:
         say(f"  {one_line(line, 600)}")
+
+
+def _sandbox_status() -> str:
+    """Return what the sandbox enforces on this machine, which need not be the server's."""
+    from afterrun.project.settings import Project
+    from afterrun.replay.sandbox.mechanisms import find_mechanisms
+
+    with suppress(AfterrunError):  # The rest of the status reports a broken afterrun.yaml.
+        if Project.find().config().sandbox == "off":
+            return "off in afterrun.yaml, so trials can reach all that you can"
+    return str(find_mechanisms())
 
 
 def _advice(report: "Status") -> Iterator[str]:

@@ -44,8 +44,8 @@ def note_refusals(result: ProcessResult, attempt: Attempt) -> None:
     for refusal in result.refusals:
         if not refusal.is_error:
             attempt.cast_doubt(refusal.reason, refusal.at)
-    if (refusal := result.refusal) and not attempt.fault:
-        attempt.fault = Ending("broken", refusal.reason, refusal.at)
+    if (first := result.refusal) and not attempt.fault:
+        attempt.fault = Ending("broken", first.reason, first.at)
 
 
 def with_provider_trouble(

@@ -108,7 +108,7 @@ class PythonAgent:
 def _command_in(python: str, root: Path) -> list[str]:
     """Return the command that runs a trial in another Python, which is named by `python`."""
     named = root / os.path.expanduser(python)
-    candidates = [named / "bin" / "python", named / "Scripts" / "python", named, python]
+    candidates = map(str, [named / "bin" / "python", named / "Scripts" / "python", named, python])
     if not (found := next(filter(None, map(shutil.which, candidates)), None)):
         raise AfterrunError(
             f"`python` in afterrun.yaml names {python}, where there is no Python. Name the agent's "

@@ -48,7 +48,11 @@ class Host(NamedTuple):
         return (
             self.is_socket_file == other.is_socket_file
             and (None in (self.port, other.port) or self.port == other.port)
-            and fnmatchcase(other.name, self.name)
+            and (
+                fnmatchcase(other.name, self.name)
+                if _is_pattern(self.name)
+                else other.name == self.name
+            )
         )
 
     def is_among(self, patterns: Iterable["Host"]) -> bool:
@@ -77,6 +81,11 @@ def bypass_of(host: Host, place: str = "") -> str:
         "URL from OPENAI_BASE_URL or ANTHROPIC_BASE_URL: remove the address from its code, and "
         "set that variable to it where you start `afterrun run`."
     )
+
+
+def _is_pattern(name: str) -> bool:
+    """Return whether a name has wildcards. Most have none, and need no compiling in each trial."""
+    return "*" in name or "?" in name or "[" in name
 
 
 def is_ip(name: str) -> bool:

@@ -32,7 +32,7 @@ class Mechanisms(NamedTuple):
         private = "overlays" if "namespaces" in self.names else "copies"
         untested = " (untested)" if "Seatbelt" in self.names else ""
         return (
-            f"files, network and processes, by {', '.join(self.names)}{untested}; "
+            f"enforced for files, network and processes, by {', '.join(self.names)}{untested}; "
             f"trials write to private {private}"
         )
 

@@ -25,6 +25,7 @@ from afterrun.model.provider_errors import (
     classify_error_body,
     classify_error_text,
     classify_exception,
+    error_in,
 )
 
 _FINISH = re.compile(
@@ -75,13 +76,7 @@ class _ReplyBody:
 def _error_in(event: bytes) -> Any:
     """Return the error that a JSON body or a streamed event holds, or None."""
     with suppress(ValueError, RecursionError):
-        match json.loads(event):
-            case {"error": error} | {"response": {"error": error}} if error:
-                return error
-            case {"choices": [{"error": error}]}:  # OpenRouter uses this form.
-                return error
-            case {"type": "error"} as error:
-                return error
+        return error_in(json.loads(event))
     return None
 
 
@@ -278,7 +273,7 @@ class ModelWatch:
             }
             if note != self._written_note:
                 draft = self._note_path.with_suffix(f".{os.getpid()}")
-                draft.write_text(json.dumps(note))
+                draft.write_text(json.dumps(note), "utf-8")
                 draft.replace(self._note_path)
                 self._written_note = note
 

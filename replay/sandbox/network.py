@@ -40,9 +40,9 @@ class Router:
     """Lets a trial reach the allowed hosts and its own servers, and nothing else."""
 
     def __init__(self, restrictions: Restrictions, events: Events) -> None:
-        self._allowed = list(map(Host.parse, restrictions["hosts"]))
-        self._dropped = list(map(Host.parse, restrictions["dropped"]))
-        self._bypassing = list(map(Host.parse, restrictions["bypassing"]))
+        self._allowed = list(map(Host._make, restrictions["hosts"]))
+        self._dropped = list(map(Host._make, restrictions["dropped"]))
+        self._bypassing = list(map(Host._make, restrictions["bypassing"]))
         self._redirects = {Host.parse(h): port for h, port in restrictions["redirects"].items()}
         self._events = events
         self._lock = threading.RLock()

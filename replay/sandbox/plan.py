@@ -9,6 +9,7 @@ import os
 import shutil
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
@@ -38,10 +39,10 @@ class Restrictions(TypedDict):
     mechanisms: list[str]
     hidden: list[str]
     writable: list[str]
-    hosts: list[str]
-    dropped: list[str]
+    hosts: Sequence[tuple[str, int | None]]
+    dropped: Sequence[tuple[str, int | None]]
     """The hosts that are refused without ending the trial."""
-    bypassing: list[str]
+    bypassing: Sequence[tuple[str, int | None]]
     """The providers' hosts, where the agent must reach its model through the runner."""
     redirects: dict[str, int]
     proxies: dict[str, str] | None

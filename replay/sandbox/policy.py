@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from urllib.request import getproxies_environment
 
@@ -104,8 +104,8 @@ class Policy:
         return None if self.config.sandbox == "off" else self.config.sandbox
 
     @cached_property
-    def portable_variables(self) -> dict[str, str]:
-        """The trials' variables that mean the same on another machine."""
+    def known_variables(self) -> dict[str, str]:
+        """The runner's own variables, and those of the .env file that the agent would load."""
         known: dict[str, str] = {}
         # A library such as python-dotenv takes the nearest file, from the project's folder up.
         for folder in [self.project.root, *self.project.root.parents]:
@@ -113,7 +113,12 @@ class Policy:
                 known |= _read_dotenv(folder / name)
             if known:
                 break
-        return self._passed_on(known | dict(os.environ))
+        return known | dict(os.environ)
+
+    @cached_property
+    def portable_variables(self) -> dict[str, str]:
+        """The trials' variables that mean the same on another machine."""
+        return self._passed_on(self.known_variables)
 
     @cached_property
     def variables(self) -> dict[str, str]:
@@ -134,8 +139,8 @@ class Policy:
         return {
             path: "".join(
                 f"{name}={_dotenv_value(own.get(name, value))}\n"
-                for name, value in self._passed_on(values).items()
-                if name in values
+                for name, value in values.items()
+                if name in own or name not in self._withheld
             )
             for path, values in self._dotenvs.items()
         }
@@ -154,28 +159,40 @@ class Policy:
                 f"no trial was run: the sandbox cannot be enforced here, since {problem}. If this "
                 "machine or container cannot reach production, add `sandbox: off` to afterrun.yaml."
             )
+        allowed, models, dropped = self._hosts
+        return Restrictions(
+            mechanisms=mechanisms.names,
+            hidden=self.hidden,
+            writable=self._paths(settings.write),
+            hosts=[*_parsed([runner]), *allowed, *(models if reaches_providers else ())],
+            dropped=dropped,
+            bypassing=[] if reaches_providers else models,
+            redirects=redirects,
+            proxies=_proxies(),
+            limits=Limits(
+                memory_mb=settings.memory_mb,
+                processes=settings.processes,
+                disk_mb=settings.disk_mb,
+                output_mb=settings.output_mb,
+            ),
+        )
+
+    @cached_property
+    def _hosts(self) -> tuple[list[Host], list[Host], list[Host]]:
+        """The hosts that are always allowed, those of models, and those that are dropped."""
+        if self.is_sealed or not self.settings:
+            return [], [], [Host("*"), Host("/*"), Host("@*")]
         sources = [self.variables, *self._dotenvs.values()]
         # OLLAMA_HOST=0.0.0.0 must not open every port of this machine.
         models = {h for one in sources for h in _parsed(model_hosts(one)) if h != Host(LOOPBACK)}
-        allowed = {*_parsed([runner, *self.config.hosts, *supporting_hosts(self.variables)])}
+        allowed = _parsed([*self.config.hosts, *supporting_hosts(self.variables)])
         exporters = [
             value
             for variables in (os.environ, *self._dotenvs.values())
             for value in _matching(variables, ["OTEL_EXPORTER_*ENDPOINT"]).values()
         ]
-        if self.is_sealed:
-            allowed, models, exporters = {*_parsed([runner])}, set(), ["*", "/*", "@*"]
-        return Restrictions(
-            mechanisms=mechanisms.names,
-            hidden=self.hidden,
-            writable=self._paths(settings.write),
-            hosts=list(map(str, allowed | models if reaches_providers else allowed)),
-            dropped=[*TELEMETRY, *SYSTEM_SOCKETS, *settings.drop, *map(str, _parsed(exporters))],
-            bypassing=[] if reaches_providers else list(map(str, models)),
-            redirects=redirects,
-            proxies=_proxies(),
-            limits=Limits(**settings.model_dump(include=set(Limits.__annotations__))),  # type: ignore[typeddict-item]
-        )
+        dropped = _parsed([*TELEMETRY, *SYSTEM_SOCKETS, *self.settings.drop, *exporters])
+        return list(allowed), list(models), list(dropped)
 
     @cached_property
     def hidden(self) -> list[str]:
@@ -198,14 +215,13 @@ class Policy:
         """Return how the sandbox may have caused an agent's error, if its text shows that."""
         if _IS_MISSING.search(error):
             words = set(re.findall(r"\w+", error))
-            for values in self._dotenvs.values():
-                for name in sorted(values.keys() - self._passed_on(values).keys()):
-                    # pydantic-settings names a variable in lower case, on a line of its own.
-                    if name in words or f"{name.lower()} Field required" in " ".join(error.split()):
-                        return (
-                            f"the agent lacked {name}, which is in a .env file that trials cannot "
-                            f"read. If trials may have it, add `env: [{name}]` to afterrun.yaml."
-                        )
+            for name in sorted(self._withheld):
+                # pydantic-settings names a variable in lower case, on a line of its own.
+                if name in words or f"{name.lower()} Field required" in " ".join(error.split()):
+                    return (
+                        f"the agent lacked {name}, which is in a .env file that trials cannot "
+                        f"read. If trials may have it, add `env: [{name}]` to afterrun.yaml."
+                    )
         for path in self.hidden if _IS_DENIED.search(error) else ():
             if path in error:
                 return (
@@ -219,6 +235,12 @@ class Policy:
     def _passed_on(self, variables: Mapping[str, str]) -> dict[str, str]:
         listed = _matching(variables, [*_PORTABLE_VARIABLES, *self.config.env])
         return provider_variables(variables) | listed
+
+    @cached_property
+    def _withheld(self) -> set[str]:
+        """The variables in .env files that trials do not get."""
+        names = {name: value for values in self._dotenvs.values() for name, value in values.items()}
+        return names.keys() - self._passed_on(names | self.known_variables).keys()
 
     @cached_property
     def _dotenvs(self) -> dict[str, dict[str, str]]:
@@ -287,9 +309,14 @@ def _without(hidden: Iterable[str], shown: list[str], needed: list[str]) -> Iter
 def _proxies() -> dict[str, str] | None:
     """Return the user's proxies if trials must go through the HTTP proxy, and otherwise None."""
     proxies = getproxies_environment()
-    is_transparent = sys.platform == "linux" and platform.libc_ver()[0] == "glibc"
+    is_transparent = sys.platform == "linux" and _c_library() == "glibc"
     has_proxy = "http" in proxies or "https" in proxies
     return proxies if has_proxy or not is_transparent else None
+
+
+@cache
+def _c_library() -> str:
+    return platform.libc_ver()[0]
 
 
 def _read_dotenv(path: Path) -> dict[str, str]:
@@ -318,4 +345,6 @@ def _matching(variables: Mapping[str, str], patterns: list[str]) -> dict[str, st
 def _parsed(entries: Iterable[str]) -> Iterator[Host]:
     for entry in entries:
         with suppress(ValueError):
-            yield Host.parse(entry)
+            host = Host.parse(entry)
+            # The supervisor knows a socket by its real path, and /var/run is usually a link.
+            yield Host(os.path.realpath(host.name)) if host.name.startswith("/") else host

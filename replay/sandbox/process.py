@@ -234,7 +234,7 @@ class Launcher:
                 restrictions=self.policy.restrictions(trial_url, redirects, self.reaches_providers),
             )
             (folder / JOB).write_text(stdin, "utf-8")
-            (folder / PLAN).write_text(json.dumps(plan))
+            (folder / PLAN).write_text(json.dumps(plan), "utf-8")
             pipes = stack.enter_context(_supervisor(folder, fork_client))
             process = TrialProcess(folder, *pipes, self.policy)
             stack.callback(process.close)
@@ -275,7 +275,7 @@ class Launcher:
                 "hidden": self.policy.hidden,
                 "folder": str(folder),
             }
-            (folder / JOB).write_text(json.dumps(job))
+            (folder / JOB).write_text(json.dumps(job), "utf-8")
             with (folder / JOB).open("rb") as stdin, (folder / LOG).open("wb") as output:
                 client = ForkClient(self.policy.variables | own, folder / WORK, stdin, output)
             stack.callback(client.close)

@@ -116,7 +116,7 @@ class _Reporter:
             seen, real = (
                 json.dumps(path)[1:-1] for path in (_seen(self._root, self._root), self._root)
             )
-            draft.write_text(text.replace(seen, real))
+            draft.write_text(text.replace(seen, real), "utf-8")
             draft.replace(self._path)
 
     def give_up(self, reason: str) -> NoReturn:

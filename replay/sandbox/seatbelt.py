@@ -38,7 +38,7 @@ def _profile(
         yield f"(deny file-read-data file-write* (subpath {_quoted(path)}))"
     yield '(allow network-bind network-inbound (local ip "localhost:*"))'
     yield f"(allow network* {own})"
-    for host in [Host(LOOPBACK, proxy), *map(Host.parse, restrictions["hosts"])]:
+    for host in [Host(LOOPBACK, proxy), *map(Host._make, restrictions["hosts"])]:
         if host.name == LOOPBACK:
             yield f'(allow network-outbound (remote ip "localhost:{host.port or "*"}"))'
         elif host.name.startswith("/"):

@@ -28,7 +28,10 @@ _PRUNE_ABOVE = 128
 _RECENT_CALLERS_BYTES = 2**13
 _TYPE_MASK, _MESSAGE_SIZE, _MAX_MESSAGES, _MAX_ADDRESS_SIZE = 0xF, 64, 1024, 128
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
-_PROTOCOLS = {socket.SOCK_STREAM: socket.IPPROTO_TCP, socket.SOCK_DGRAM: socket.IPPROTO_UDP}
+_PROTOCOLS: dict[int, int] = {
+    socket.SOCK_STREAM: socket.IPPROTO_TCP,
+    socket.SOCK_DGRAM: socket.IPPROTO_UDP,
+}
 
 
 @dataclass
