@@ -20,9 +20,10 @@ from afterrun.replay.sandbox.plan import LOG, NOTES, OUTPUT, WORK, Plan
 
 SHARED_MEMORY = "/dev/shm"
 _TEMPORARY = ("/tmp", "/var/tmp")
+_TERMINALS = ["/dev/ptmx", "/dev/pts"]
 _DEVICES = [
     *("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"),
-    *("/dev/ptmx", "/dev/pts", "/dev/nvidia*", "/dev/dri", "/dev/kfd", "/dev/dxg"),
+    *(*_TERMINALS, "/dev/nvidia*", "/dev/dri", "/dev/kfd", "/dev/dxg"),
 ]
 _MAX_COPIED_FILES, _MAX_COPIED_BYTES = 2000, 2**20
 _SOURCE = re.compile(r".*\.(py|[cm]?[jt]sx?|rb|php|sh)")
@@ -136,8 +137,11 @@ class FileView:
         overlaid = [path for path in lower if _overlay(lower[path], path, next(names))]
         for path, source in kept.items():
             linux.bind(source, path)
-        for device in self.devices:
+        for device in set(self.devices) - set(_TERMINALS):
             linux.bind(device, device)
+        with suppress(OSError):  # The trial can make terminals, but not write to the user's.
+            linux.mount("devpts", "/dev/pts", "newinstance,ptmxmode=0666")
+            linux.bind("/dev/pts/ptmx", "/dev/ptmx")
         if os.path.isdir(SHARED_MEMORY) and not is_within(self._project, SHARED_MEMORY):
             os.mkdir(memory := next(names))
             linux.bind(memory, SHARED_MEMORY)

@@ -164,9 +164,13 @@ class SystemCall(NamedTuple):
         with open(f"/proc/{self.thread}/mem", "rb", buffering=0) as memory:
             return os.pread(memory.fileno(), size, address)
 
-    def write(self, address: int, data: bytes) -> None:
-        with open(f"/proc/{self.thread}/mem", "r+b", buffering=0) as memory:
-            os.pwrite(memory.fileno(), data, address)
+    def write(self, address: int, data: bytes, root: int) -> None:
+        """Write to the caller's memory. `root` is a descriptor of / from before it was read-only."""
+        memory = os.open(f"proc/{self.thread}/mem", os.O_WRONLY, dir_fd=root)
+        try:
+            os.pwrite(memory, data, address)
+        finally:
+            os.close(memory)
 
     def text(self, index: int) -> str:
         """Return an argument that is a path."""

@@ -159,9 +159,10 @@ class SocketCalls:
             return call.let_run()
         _, buffer, size, _, address, address_size = call.arguments
         reply = held.socket.recv(min(size, 2**16), socket.MSG_DONTWAIT)
-        call.write(buffer, reply)
-        call.write(address, held.name_server[: struct.unpack("I", call.read(address_size, 4))[0]])
-        call.write(address_size, struct.pack("I", len(held.name_server)))
+        [room] = struct.unpack("I", call.read(address_size, 4))
+        call.write(buffer, reply, self._outside)
+        call.write(address, held.name_server[:room], self._outside)
+        call.write(address_size, struct.pack("I", len(held.name_server)), self._outside)
         return call.succeed(len(reply))
 
     def _internet_target(self, call: SystemCall, held: _Held, address: Address) -> Address:

@@ -108,7 +108,10 @@ class Supervisor:
                 )
         folder = view.project if self._plan["in_project"] else str(self._folder / WORK)
         if sys.platform == "win32":
-            self._tree.adopt(subprocess.Popen(command, cwd=folder, env=variables), self._on_exit)
+            started = subprocess.Popen(
+                command, stdin=0, stdout=1, stderr=2, cwd=folder, env=variables
+            )
+            self._tree.adopt(started, self._on_exit)
             return
         ours, theirs = socket.socketpair()
         if not (child := os.fork()):

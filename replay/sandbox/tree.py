@@ -76,7 +76,10 @@ class ProcessTree:
         for process in found:
             with suppress(OSError):
                 for thread in os.listdir(f"/proc/{process}/task"):
-                    with suppress(OSError), open(f"/proc/{process}/task/{thread}/children") as file:
+                    with (
+                        suppress(OSError),
+                        open(f"/proc/{process}/task/{thread}/children", "rb") as file,
+                    ):
                         found += map(int, file.read().split())
         return found[1:]
 
