@@ -132,6 +132,7 @@ def check_no_tool_ran_outside(
         for placed, run in timeline.of_kind(ToolRun)
         if not (
             run.name in unwrapped
+            or run.name in attempt.left_to_agent
             or attempt.task.rules[run.name].real
             or _is_answered(run.name, answered, attempt)
             or _is_output_tool(placed, run)

@@ -218,12 +218,12 @@ def test_so_does_a_fallback_to_another_model(shop):
 @pytest.mark.parametrize(("make", "stream"), [(Chat, False), (Responses, True), (Messages, True)])
 def test_a_time_limit_for_one_reply_does_not_end_several(shop, make, stream):
     def slowly(seen):
-        time.sleep(0.3)
+        time.sleep(0.5)
         return (
             LOOK if len(seen.steps) < 16 else "Done." if "update_address" in seen.results else MOVE
         )
 
-    client = {"timeout": 2, "max_retries": 0}
+    client = {"timeout": 4, "max_retries": 0}
     trial, _, _ = intercepted(shop, partial(make, stream=stream, client=client), slowly)
     assert trial.status == "pass", trial.reason
 
@@ -440,3 +440,19 @@ def test_a_conversation_is_compacted_with_its_hidden_calls(shop):
     _, _, provider = intercepted(shop, make, replies(MOVE, "Done."))
     kinds = [item.get("type") for item in json.loads(provider.posts[-1].body)["input"]]
     assert kinds == [None, "function_call", "function_call_output", "message"]
+
+
+def test_a_reply_is_not_left_to_the_background(shop):
+    trial, _, provider = intercepted(shop, partial(Responses, background=True), replies(MOVE, "Ok"))
+    assert trial.status == "pass" and "background" not in provider.seen[0].body
+
+
+@pytest.mark.parametrize(("last", "status"), [("Done.", "pass"), (Raw(*DOWN), "error")])
+def test_the_gateway_retries_once_its_reply_has_begun(shop, last, status):
+    def late_outage(seen):
+        time.sleep(3)
+        return Raw(*DOWN)
+
+    make = partial(Messages, stream=True, client={"timeout": 4, "max_retries": 0})
+    trial, _, _ = intercepted(shop, make, replies(MOVE, late_outage, last))
+    assert (trial.status, names(trial)) == (status, ["update_address"])

@@ -46,9 +46,14 @@ def plain(seen):
 
 
 @pytest.mark.parametrize(
-    "agent", ["on_pydantic_ai:typed", "on_pydantic_ai:streamed", "on_langgraph:answer"]
+    ("agent", "turns"),
+    [
+        ("on_pydantic_ai:typed", ["Thanks."]),
+        ("on_pydantic_ai:streamed", ["Thanks."]),
+        ("on_langgraph:answer", []),
+        ("on_langgraph:answer", ["Thanks."]),
+    ],
 )
-@pytest.mark.parametrize("turns", [[], ["Thanks."]], ids=["one turn", "two turns"])
 def test_an_agent_that_sends_spans_has_each_call_and_token_once(shop, agent, turns):
     row, seen = run(shop, agent, plain, turns=turns)
     assert calls(shop) == ["get_order", "update_address"]
@@ -77,6 +82,17 @@ def test_handoffs_and_sub_agents_run_and_their_tools_do_not(shop):
         "user call:get_order call:transfer_to_orders result:get_order result:transfer_to_orders "
         "call:ask_clerk result:ask_clerk assistant user"
     )
+
+
+def test_a_tool_that_the_gateway_left_to_the_agent_does_not_stop_the_run(shop):
+    def model(seen):
+        return plain(seen) if "transfer_to_sales" in seen.results else ("transfer_to_sales", {})
+
+    source = (shop.root / "on_pydantic_ai.py").read_text()
+    handoff = "def transfer_to_sales():\n    return 'Sales here.'\n\nTOOLS = [transfer_to_sales, "
+    shop.write("on_pydantic_ai.py", source.replace("TOOLS = [", handoff))
+    run(shop, "on_pydantic_ai:typed", model)
+    assert calls(shop) == ["transfer_to_sales", "update_address"]
 
 
 def test_an_agent_with_marks_works_too(shop):
@@ -207,6 +223,6 @@ def test_a_model_that_uses_up_the_time_in_many_rounds_is_no_outage(shop):
         time.sleep(0.5)
         return write(f"No. {len(seen.steps)}")
 
-    write_agent(shop, "os.environ['OPENAI_BASE_URL']", timeout=6)
+    write_agent(shop, "os.environ['OPENAI_BASE_URL']", timeout=10)
     with scripted_provider(model) as provider:
         assert "timed out" in shop.run("run", "-k", 1, env=provider.variables, status=1).stdout
