@@ -165,7 +165,7 @@ class SystemCall(NamedTuple):
             return os.pread(memory.fileno(), size, address)
 
     def write(self, address: int, data: bytes, root: int) -> None:
-        """Write to the caller's memory. `root` is a descriptor of / from before it was read-only."""
+        """Write to the caller's memory. `root` is a descriptor of / as it was, not read-only."""
         memory = os.open(f"proc/{self.thread}/mem", os.O_WRONLY, dir_fd=root)
         try:
             os.pwrite(memory, data, address)
