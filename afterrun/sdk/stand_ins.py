@@ -81,6 +81,10 @@ class Made:
             return self._fields[name]
         if name in ("model_dump", "dict"):
             return lambda **_: dict(self._fields)
+        for table in ("__dataclass_fields__", "__pydantic_fields__"):
+            default = getattr(getattr(self._kind, table, {}).get(name), "default", MISSING)
+            if isinstance(default, str | int | float | None):
+                return default
         return self._run.way.value(self._run.way.numbered(("made", name)), "outside")
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -52,23 +52,11 @@ def register_as_afterrun_sdk() -> None:
 
 
 def tell_runner(route: str, message: dict[str, Any]) -> dict[str, Any]:
-    """POST a message to a route of the trial's runner, and return its reply."""
-    import json
-
-    return cast(dict[str, Any], _request(route, json.dumps(as_json(message)).encode()))
-
-
-def ask_runner(route: str) -> Any:
-    """GET a route of the trial's runner, and return its JSON reply."""
-    return _request(route, None)
-
-
-def _request(route: str, body: bytes | None) -> Any:
-    """Send one request to the runner, past any proxy. Raise HTTPError if the runner refuses."""
+    """POST a message to a route of the trial's runner, past any proxy, and return its reply."""
     import json
     from urllib import request
 
-    url = f"{os.environ[TRIAL_URL]}/{route}"
+    url, body = f"{os.environ[TRIAL_URL]}/{route}", json.dumps(as_json(message)).encode()
     # `build_opener` is avoided, since from Python 3.12 it loads every certificate each time.
     opener = request.OpenerDirector()
     for handler in (
@@ -78,7 +66,7 @@ def _request(route: str, body: bytes | None) -> Any:
     ):
         opener.add_handler(handler())
     with opener.open(request.Request(url, body, {"Content-Type": "application/json"})) as reply:
-        return json.load(reply)
+        return cast(dict[str, Any], json.load(reply))
 
 
 def as_json(value: Any, exclude_unset: bool = False) -> Any:

@@ -21,6 +21,8 @@ Reach = Literal["outside", "agent", "state", "harmless", "chance"]
 
 TOKEN = re.compile(r"<\?(\d+)\?>")
 SAME_DATA = "(as data)"
+_SPREAD = "**"
+_EXACT_FORMAT = re.compile(r"\(format ,?(d|\.[2-9]f)?\)")
 _DUMPS = ("model_dump", "model_dump_json", "dict", "to_dict", "_asdict")
 _STATE_WRITERS = re.compile(r"a?(put|set|update|delete|pop|clear)(_\w+)?")
 _MOST_STEPS = 20_000
@@ -121,6 +123,8 @@ class Unknown(str):
         way, key, reach, real = _parts(self)
         if key[-1] in _DUMPS:
             return way.value((*key[:-1], SAME_DATA), reach)
+        if key[-1] == "keys" and _operation_of_caller()[0] in ("DICT_UPDATE", "DICT_MERGE"):
+            return [f"{_SPREAD}{way.value((*key[:-1], SAME_DATA), reach)}"]  # as in {**booking}
         is_a_result = any(str(step).startswith("(") for step in key)
         if key[-1] == "get" and is_a_result and args and type(args[0]) is str:
             called = (*key[:-1], args[0])
@@ -158,9 +162,8 @@ class Unknown(str):
 
     def __iter__(self) -> Iterator[Any]:
         _touch(self)
-        caller = sys._getframe(1)
-        operation, count = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
-        if dis.opname[operation] != "UNPACK_SEQUENCE":
+        operation, count = _operation_of_caller()
+        if operation != "UNPACK_SEQUENCE":
             _parts(self)[0].guessed_length = True
             count = bool(self)
         return iter([derived(self, at) for at in range(count)])
@@ -190,6 +193,13 @@ class Unknown(str):
 
     async def __aexit__(self, *_: object) -> None:
         pass
+
+
+def _operation_of_caller() -> tuple[str, int]:
+    """Return the body's instruction that called an Unknown's method, and its argument."""
+    caller = sys._getframe(2)
+    operation, argument = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
+    return dis.opname[operation], argument
 
 
 def _operator(name: str) -> Callable[..., Any]:
@@ -264,6 +274,8 @@ def match(pattern: Any, answer: Any, keys: list[Key], found: Known) -> int | Non
     answer = decoded(answer)
     if isinstance(pattern, dict) and isinstance(answer, dict):
         pairs = [(pattern[name], answer[name]) for name in pattern if name in answer]
+        if len(spread := [name for name in pattern if name.startswith(f"{_SPREAD}<?")]) == 1:
+            pairs.append((spread[0].removeprefix(_SPREAD), answer))
         if not pairs and (pattern or answer):
             return None
     elif isinstance(pattern, list) and isinstance(answer, list) and len(pattern) == len(answer):
@@ -298,7 +310,12 @@ def _match_text(pattern: str, answer: Any, keys: list[Key], found: Known) -> int
         return None
     for token, (start, end), other in zip(tokens, forwards, reversed(backwards), strict=True):
         if other == (len(answer) - end, len(answer) - start):
-            found.setdefault(keys[int(token)], _as_printed(answer[start:end]))
+            key, text = keys[int(token)], answer[start:end]
+            number = decoded(text.replace(",", ""))
+            if _EXACT_FORMAT.fullmatch(str(key[-1])) and type(number) in (int, float):
+                found.setdefault(key[:-1], number)
+            else:
+                found.setdefault(key, _as_printed(text))
     return sum(map(len, words))
 
 

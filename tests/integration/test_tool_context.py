@@ -142,6 +142,19 @@ def numbered(ctx, code):
     return f"Seat {ctx.context.seat}"
 
 
+def spread(ctx, code):
+    booking = production(code)
+    ctx.context.passenger = Passenger(**booking)
+    ctx.context.price += ctx.context.passenger.vip
+    return {"ok": True, **booking}
+
+
+def formatted(ctx, code):
+    price = production(code)
+    ctx.context.notes.append(price * 2)
+    return f"It costs ${price:,.2f}."
+
+
 def only_reads(ctx, code):
     return [row["seat"] for row in production(ctx.context.seat, code)]
 
@@ -161,6 +174,8 @@ CHANGES = [
     (counts_refusals, "12", {"seat": "12"}),
     (drawn, "Seat 12A", {"seat": "12A", "price": 7}),
     (numbered, "Seat 12", {"seat": "12"}),
+    (spread, {"ok": True, "name": "Ana"}, {"passenger": {"name": "Ana"}}),
+    (formatted, "It costs $1,200.50.", {"notes": [2401.0]}),
     (only_reads, ["1A", "2B", "3C"], {}),
 ]
 
