@@ -44,7 +44,7 @@ _CLASSES: dict[ProviderFailure, set[str]] = {
         *("ProfileNotFound", "NoRegionError", "CredentialRetrievalError", "TokenRetrievalError"),
         *("UnauthorizedSSOTokenError", "SSOTokenLoadError", "CredentialsProviderError"),
         *("RefreshError", "ClientAuthenticationError", "CredentialUnavailableError"),
-        "AggregateAuthenticationError",
+        *("AggregateAuthenticationError", "InvalidEndpointConfigurationError"),
     },
     "model": {"ModelNotFoundError"},
     "outage": {
