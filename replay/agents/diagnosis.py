@@ -145,8 +145,8 @@ def check_no_tool_ran_outside(
         raise AfterrunError(
             f"the run was stopped, since {', '.join(sorted(outside))} ran outside the environment "
             f"in a trial of {attempt.task.id}. Wrap each under the name that the model calls it "
-            "(in Python, with @afterrun.tool), add `intercept: model` to afterrun.yaml, or if it is "
-            "safe to run, list it under `unwrapped` there."
+            "(in Python, with @afterrun.tool), add `intercept: model` to afterrun.yaml, or if it "
+            "is safe to run, list it under `unwrapped` there."
         )
 
 

@@ -26,7 +26,8 @@ _DEVICES = [
     *(*_TERMINALS, "/dev/nvidia*", "/dev/dri", "/dev/kfd", "/dev/dxg"),
 ]
 _MAX_COPIED_FILES, _MAX_COPIED_BYTES = 2000, 2**20
-_SOURCE = re.compile(r".*\.(py|[cm]?[jt]sx?|rb|php|sh)")
+_FOLLOWED = re.compile(r".*(\.(py|[cm]?[jt]sx?|rb|php|sh|duckdb)|-wal|-journal)")
+_SQLITE_HEADER = b"SQLite format 3\0"
 
 
 def is_within(path: str, folder: str) -> bool:
@@ -191,8 +192,8 @@ class FileView:
     def _copy_folder(self, source: str, target: str, files: int) -> None:
         """Copy a folder without what is hidden. Past this many files, the entries become links.
 
-        Programs follow links to find their own folder, so a link would lead their writes out of
-        the copy. That is why source files are copied at once.
+        Source files and databases are copied whatever their size. Programs follow a link to those
+        before they write beside them, which would lead out of the copy.
         """
         waiting = deque([(source, target)])
         while waiting:
@@ -239,7 +240,10 @@ class FileView:
 
 
 def _is_copied_at_once(path: str, found: os.stat_result) -> bool:
-    return found.st_size <= _MAX_COPIED_BYTES or bool(_SOURCE.fullmatch(path))
+    if found.st_size <= _MAX_COPIED_BYTES or _FOLLOWED.fullmatch(path):
+        return True
+    with open(path, "rb") as file:
+        return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
 
 
 def _entries(folder: str) -> list[str]:

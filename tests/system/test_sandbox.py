@@ -180,7 +180,7 @@ def connections(production):
         ),
     }
     programs = {
-        "curl": ["curl", "-s", "-d", "x", production.url],
+        "curl": ["curl", "-so", "reply", "-d", "x", production.url],
         "node": ["node", "-e", f"fetch('{production.url}', {{method: 'POST', body: 'x'}})"],
     }
     for name, command in programs.items():

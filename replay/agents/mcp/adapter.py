@@ -18,7 +18,6 @@ from afterrun.replay.agents.mcp.project_files import read_project
 from afterrun.replay.agents.mcp.redirection import Redirection, server_variables, write_python_hook
 from afterrun.replay.agents.mcp.servers import RealServers
 from afterrun.replay.agents.mcp.session import Session
-from afterrun.replay.sandbox.policy import Policy
 from afterrun.replay.sandbox.process import Launcher, Overrides
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
@@ -54,7 +53,7 @@ class McpReplacement:
         self._named = self._evidence.servers[: len(self._config.mcp_servers)]
         self._real = RealServers(self.launcher.sealed(), url)
         self._variables = (
-            server_variables(_all_variables(self.launcher.policy), self._named)
+            server_variables(self.launcher.policy.known_variables, self._named)
             | self.launcher.shared_variables()
         )
         self._python_hook = _temporary_folder(self._cleanup)
@@ -148,13 +147,6 @@ class McpReplacement:
         # Behind the gateway, the environment answers the calls whatever the servers are.
         is_unanswered = ending.kind == "answered" and "model" not in self._config.intercept
         return _NOT_REACHED if is_unanswered else None
-
-
-def _all_variables(policy: Policy) -> dict[str, str]:
-    """Return the runner's variables and those of the project's .env files."""
-    return replace(
-        policy, config=policy.config.model_copy(update={"env": ["*"]})
-    ).portable_variables
 
 
 def _try_again(attempt: Attempt) -> Ending:
