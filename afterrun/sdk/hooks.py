@@ -47,8 +47,8 @@ def hook_frameworks(agent: object = None) -> None:
         base = import_module("langchain_core.tools.base")  # The package loads its parts late.
         _hook(base.BaseTool, "run", _langchain_run)
         _hook(base.BaseTool, "arun", _langchain_arun)
-    if base := getattr(sys.modules.get("agents.agent"), "AgentBase", None):
-        _hook(base, "get_all_tools", _openai_agents_tools)
+    if kind := getattr(sys.modules.get("agents.agent"), "AgentBase", None):
+        _hook(kind, "get_all_tools", _openai_agents_tools)
     if combined := sys.modules.get("pydantic_ai.capabilities.combined"):
         _hook(combined.CombinedCapability, "wrap_tool_execute", _pydantic_ai_execute)
     elif ("pydantic_ai", "AbstractAgent") in lineage(type(agent)):
