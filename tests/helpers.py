@@ -110,7 +110,7 @@ def served(api):
 
 
 @contextmanager
-def listening(answer):
+def listening(answer, host="127.0.0.1"):
     """Run a loopback server, whose `posts` lists the requests that it got.
 
     `answer` is given each POST, with its `body`, and returns the reply's status, body and headers.
@@ -132,8 +132,8 @@ def listening(answer):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.posts, server.url = [], f"http://127.0.0.1:{server.server_port}"
+    with ThreadingHTTPServer((host, 0), Handler) as server:
+        server.posts, server.url = [], f"http://{host}:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         try:
             yield server

@@ -113,6 +113,14 @@ class Router:
         if not Host(name).is_among(self._allowed):
             self._refuse([Host(name)], caller)
 
+    def note_unanswered_lookup(self) -> None:
+        """Report a DNS question that was sent in a way that the supervisor cannot answer."""
+        reason = (
+            "a program sent a DNS question that the sandbox cannot answer. Have it use the "
+            "system's resolver, or on Alpine the proxy in HTTPS_PROXY."
+        )
+        self._events.refuse("lookup", reason, is_error=False)
+
     def has_waited_too_long(self) -> bool:
         """Return whether a port on loopback was refused long ago, and is still not the trial's."""
         with self._lock:

@@ -140,7 +140,7 @@ class Policy:
             path: "".join(
                 f"{name}={_dotenv_value(own.get(name, value))}\n"
                 for name, value in values.items()
-                if name in own or name not in self._withheld
+                if name in own or name not in self.withheld
             )
             for path, values in self._dotenvs.items()
         }
@@ -213,15 +213,14 @@ class Policy:
 
     def explain(self, error: str) -> str | None:
         """Return how the sandbox may have caused an agent's error, if its text shows that."""
-        if _IS_MISSING.search(error):
-            words = set(re.findall(r"\w+", error))
-            for name in sorted(self._withheld):
-                # pydantic-settings names a variable in lower case, on a line of its own.
-                if name in words or f"{name.lower()} Field required" in " ".join(error.split()):
-                    return (
-                        f"the agent lacked {name}, which is in a .env file that trials cannot "
-                        f"read. If trials may have it, add `env: [{name}]` to afterrun.yaml."
-                    )
+        words = set(re.findall(r"\w+", "\n".join(filter(_IS_MISSING.search, error.splitlines()))))
+        for name in sorted(self.withheld):
+            # pydantic-settings names a variable in lower case, on a line of its own.
+            if name in words or f"{name.lower()} Field required" in " ".join(error.split()):
+                return (
+                    f"the agent lacked {name}, which is in a .env file that trials cannot read. "
+                    f"If trials may have it, add `env: [{name}]` to afterrun.yaml."
+                )
         for path in self.hidden if _IS_DENIED.search(error) else ():
             if path in error:
                 return (
@@ -237,7 +236,7 @@ class Policy:
         return provider_variables(variables) | listed
 
     @cached_property
-    def _withheld(self) -> set[str]:
+    def withheld(self) -> set[str]:
         """The variables in .env files that trials do not get."""
         names = {name: value for values in self._dotenvs.values() for name, value in values.items()}
         return names.keys() - self._passed_on(names | self.known_variables).keys()

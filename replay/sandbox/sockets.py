@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
+from afterrun.replay.sandbox import linux
 from afterrun.replay.sandbox.hosts import LOOPBACK, canonical
 from afterrun.replay.sandbox.network import Address, Caller, Router, TrialEnded
 from afterrun.replay.sandbox.proxy import start_dns
@@ -128,7 +129,8 @@ class SocketCalls:
         address, held = _address_in(call, *call.arguments[1:3]), self._held_in(call)
         if not held:
             raise OSError(errno.EISCONN, "it was connected before")
-        if address is None:
+        if address is None:  # It undoes a connection, as the C library does between two tries.
+            linux.call("connect", held.socket.fileno(), bytes(16), 16)
             return call.succeed()
         target: Address | str
         if isinstance(address, str):
@@ -195,7 +197,9 @@ class SocketCalls:
             if isinstance(address, str):
                 self._unix_target(call, address)
             elif address and not self._may_send(address):
-                if address[1] != _DNS_PORT:
+                if address[1] == _DNS_PORT:
+                    self._router.note_unanswered_lookup()
+                else:
                     self._refused(call.thread, address)
                 raise OSError(errno.ENETUNREACH, "a datagram cannot be redirected")
         call.let_run()

@@ -109,8 +109,10 @@ class WriteCalls:
         flags = call.integer(OPEN_FLAGS_AT[call.name]) if call.name in OPEN_FLAGS_AT else None
         is_there = os.path.lexists(path)
         is_in_kernel = any(is_within(path, folder) for folder in _KERNEL_FOLDERS)
-        if effect == "opens" and is_in_kernel and not is_within(path, SHARED_MEMORY):
-            return
+        if is_in_kernel and not is_within(path, SHARED_MEMORY):
+            if effect == "opens":
+                return
+            raise OSError(errno.EEXIST if effect == "creates" and is_there else errno.EPERM, "")
         may_create = effect in ("creates", "replaces") or (
             effect == "opens" and (flags is None or flags & os.O_CREAT)
         )
