@@ -9,7 +9,6 @@ import os
 import platform
 import re
 import sys
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,7 +22,14 @@ from dotenv import dotenv_values
 from afterrun.errors import AfterrunError
 from afterrun.model.spans import TRIAL_MARK
 from afterrun.project.settings import Config, Project, SandboxSettings, make_data_dir
-from afterrun.replay.sandbox.files import is_installed, is_within
+from afterrun.replay.sandbox.files import is_within
+from afterrun.replay.sandbox.hiding import (
+    CREDENTIALS,
+    DOTENV,
+    secrets_around,
+    source_mentions,
+    without,
+)
 from afterrun.replay.sandbox.hosts import LOOPBACK, SYSTEM_SOCKETS, TELEMETRY, Host
 from afterrun.replay.sandbox.mechanisms import find_mechanisms
 from afterrun.replay.sandbox.plan import Limits, Restrictions
@@ -54,25 +60,7 @@ _NO_UPLOADS = {
     "NPM_CONFIG_UPDATE_NOTIFIER": "false",
 }
 
-_DOTENV = re.compile(r"(.*\.env|\.env\..*|\.dev\.vars)(?<!example)(?<!sample)(?<!template)")
-_OTHER_SECRETS = (".envrc", "secrets.toml", ".netrc")
 _LOADED_DOTENVS = (".env", ".env.local")
-_CREDENTIALS = [
-    *(".ssh", ".gnupg", ".aws", ".azure", ".config/gcloud", ".boto", ".oci", ".kube", ".docker"),
-    *(".netrc", ".pgpass", ".pg_service.conf", ".my.cnf", ".mylogin.cnf", ".snowflake", ".dbt"),
-    *(".git-credentials", ".config/git/credentials", ".config/gh", ".config/glab-cli"),
-    *(".npmrc", ".pypirc", ".cargo/credentials.toml", ".gem/credentials", ".m2/settings.xml"),
-    *(".vault-token", ".terraform.d", ".terraformrc", ".pulumi", ".databrickscfg", ".fly"),
-    *(".config/stripe", ".config/doctl", ".config/rclone", ".config/op", ".password-store"),
-    *(".cache/huggingface/token", ".claude/.credentials.json", ".codex/auth.json"),
-    *(".local/share/keyrings", "Library/Keychains", ".mozilla", ".config/google-chrome"),
-    *(".bash_history", ".zsh_history", ".python_history", ".psql_history"),
-    *("/run/secrets", "/var/run/secrets", "/etc/shadow", "/etc/ssl/private"),
-]
-# Git's objects hold the tasks, and its settings may hold a token.
-_IN_GIT = ("objects", "config")
-_NEARBY_DEPTH, _MAX_NEARBY_FOLDERS, _MAX_PROJECT_FOLDERS = 3, 2000, 100_000
-
 _IS_MISSING = re.compile(r"KeyError|required|missing|undefined|not set|must be set", re.IGNORECASE)
 _IS_DENIED = re.compile(r"denied|EACCES|No such file|ENOENT|not found", re.IGNORECASE)
 _NOT_PERMITTED = re.compile(r"Operation not permitted|\bEPERM\b")
@@ -204,11 +192,11 @@ class Policy:
             make_data_dir(project)
         answers = [project.tasks_dir, project.graders_path, *self.task_files]
         lake = [path] if (path := project.lake()) and os.path.isabs(path) else []
-        credentials = [os.path.join("~", path) for path in _CREDENTIALS]
+        credentials = [os.path.join("~", path) for path in CREDENTIALS]
         hidden = self._paths([*self._secrets, *answers, *lake, *credentials, *settings.hide])
         shown = self._paths([*settings.read, *settings.write, *provider_files(self.variables)])
         # A project that is itself kept in a hidden folder must still run.
-        found = set(_without(hidden, shown, [str(project.root), sys.prefix]))
+        found = set(without(hidden, shown, [str(project.root), sys.prefix]))
         return sorted(p for p in found if found.isdisjoint(map(str, Path(p).parents)))
 
     def explain(self, error: str) -> str | None:
@@ -233,7 +221,7 @@ class Policy:
 
     def _passed_on(self, variables: Mapping[str, str]) -> dict[str, str]:
         listed = _matching(variables, [*_PORTABLE_VARIABLES, *self.config.env])
-        return provider_variables(variables) | listed
+        return provider_variables(variables, self._source_names_bedrock) | listed
 
     @cached_property
     def withheld(self) -> set[str]:
@@ -248,61 +236,24 @@ class Policy:
         return {
             path: _read_dotenv(Path(path))
             for path in (self._secrets if self.settings else ())
-            if _DOTENV.fullmatch(os.path.basename(path))
+            if DOTENV.fullmatch(os.path.basename(path))
             and os.path.realpath(path) in self.hidden
             and (is_within(path, root) or is_within(root, os.path.dirname(path)))
         }
 
     @cached_property
     def _secrets(self) -> list[str]:
-        """The secrets in the project, in its repository, and in the folders around those."""
-        root = self.project.root
-        top = next((one for one in [root, *root.parents] if (one / ".git").exists()), root)
-        found = [*_secrets_in(root, sys.maxsize, _MAX_PROJECT_FOLDERS)]
-        if top != root:
-            found += _secrets_in(top, sys.maxsize, _MAX_PROJECT_FOLDERS // 5)
-        nearby = [(top.parent, _NEARBY_DEPTH), (Path(os.path.expanduser("~")), _NEARBY_DEPTH)]
-        for folder, depth in {*nearby, *((above, 1) for above in root.parents)}:
-            found += filter(os.path.isfile, _secrets_in(folder, depth, _MAX_NEARBY_FOLDERS))
-        return list(dict.fromkeys(found))
+        return secrets_around(self.project.root)
+
+    @cached_property
+    def _source_names_bedrock(self) -> bool:
+        """Whether the source shows that an AWS profile in the runner's shell is for the model."""
+        if "AWS_PROFILE" not in self.known_variables or "AWS_PROFILE" in self.config.env:
+            return True
+        return source_mentions(self.project.root, rb"(?i)bedrock|\bstrands\b")
 
     def _paths(self, paths: Iterable[str | Path]) -> list[str]:
         return [os.path.realpath(self.project.root / os.path.expanduser(path)) for path in paths]
-
-
-def _secrets_in(top: Path, depth: int, max_folders: int) -> Iterator[str]:
-    """Yield the .env files and the like in a folder, and its .afterrun folders and Git objects."""
-    waiting = deque([(str(top), depth)])
-    while waiting and (max_folders := max_folders - 1):
-        folder, depth = waiting.popleft()
-        with suppress(OSError), os.scandir(folder) as entries:
-            for entry in entries:
-                if entry.name == ".afterrun":
-                    yield entry.path
-                elif entry.name == ".git":
-                    yield from (os.path.join(entry.path, name) for name in _IN_GIT)
-                elif entry.is_dir(follow_symlinks=False):
-                    is_skipped = entry.path in ("/proc", "/sys") or is_installed(entry.path)
-                    if depth > 1 and not is_skipped:
-                        waiting.append((entry.path, depth - 1))
-                elif _DOTENV.fullmatch(entry.name) or entry.name in _OTHER_SECRETS:
-                    yield from [] if entry.is_dir() else [entry.path]
-
-
-def _without(hidden: Iterable[str], shown: list[str], needed: list[str]) -> Iterator[str]:
-    """Yield the hidden paths that exist, leaving out those that must be readable.
-
-    Only naming a path or something in it makes it readable: naming a folder above it does not.
-    """
-    for path in filter(os.path.exists, hidden):
-        if path in shown or path in needed:
-            continue
-        if any(is_within(one, path) for one in (*shown, *needed)):
-            with suppress(OSError):
-                inside = [os.path.join(path, name) for name in os.listdir(path)]
-                yield from _without([p for p in inside if not os.path.islink(p)], shown, needed)
-        else:
-            yield path
 
 
 def _proxies() -> dict[str, str] | None:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import socket
 import struct
 
@@ -87,6 +88,28 @@ def test_naming_a_file_opens_only_that_file_of_a_hidden_folder(project, monkeypa
     hidden = policy_of(project, "sandbox: {read: [~/.aws/config, .]}").hidden
     assert str(key) in hidden and str(project.root / ".afterrun") in hidden
     assert not {str(config), str(config.parent), str(project.root / ".env")} & set(hidden)
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "is_opened"),
+    [
+        ("boto3.client('s3')", "{}", False),
+        ("boto3.client('bedrock-runtime')", "{}", True),
+        ("boto3.client(service)", "env: [AWS_PROFILE]", True),
+    ],
+)
+def test_an_aws_profile_is_opened_only_for_an_agent_that_needs_it(
+    project, monkeypatch, source, settings, is_opened
+):
+    for name in [name for name in os.environ if "AWS" in name or "BEDROCK" in name]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(project.root / "home"))
+    monkeypatch.setenv("AWS_PROFILE", "production")
+    key = project.write("home/.aws/credentials", "")
+    project.write("agent.py", source)
+    policy = policy_of(project, settings)
+    assert ("AWS_PROFILE" in policy.variables) == is_opened
+    assert {str(key), str(key.parent)}.isdisjoint(policy.hidden) == is_opened
 
 
 @pytest.mark.parametrize(
