@@ -20,6 +20,8 @@ settings.load_profile("seeded")
 
 # The tests start hundreds of processes, each of which would compile the source again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# With this, a command that does not flush its output would seem to work.
+os.environ.pop("PYTHONUNBUFFERED", None)
 
 
 @pytest.fixture

@@ -74,7 +74,7 @@ def _run_child(main, words, folder, variables, outputs):
         traceback.print_exc()
     threading._shutdown()
     atexit._run_exitfuncs()
-    sys.__stdout__.flush()
+    sys.stdout.flush()
     os._exit(status)
 
 

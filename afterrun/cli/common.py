@@ -49,7 +49,10 @@ class Command(click.Command):
     def invoke(self, context: click.Context) -> Any:
         sys.stdout = sys.stderr  # Keep what the user's graders print out of the command's output.
         _stop_arrow_importing_pandas()
-        return super().invoke(context)
+        try:
+            return super().invoke(context)
+        finally:
+            STDOUT.flush()  # At exit, Python flushes only what `sys.stdout` names.
 
 
 def _stop_arrow_importing_pandas() -> None:

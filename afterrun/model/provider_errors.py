@@ -67,7 +67,7 @@ _SERVER_CLASSES = {"InternalServerError", "ServiceUnavailableError", "BadGateway
 _SIGN_INS = {
     "Unable to locate credentials|must specify a region|Region is missing"
     "|[Cc]ould not (load credentials from any providers|resolve credentials from session)"
-    "|requires AWS credentials": "A trial reads ~/.aws only if AWS_PROFILE is set",
+    "|requires AWS credentials": "For ~/.aws, set AWS_PROFILE and list it under `env`",
     "default credentials were not found|Could not load the default credentials": (
         "A trial reads gcloud's login only if GOOGLE_CLOUD_LOCATION is set"
     ),

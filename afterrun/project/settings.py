@@ -236,6 +236,8 @@ class Config(Section):
     )
     python: str | None = None
     """The Python, or the virtual environment, of an agent that is a function."""
+    in_project: bool = False
+    """Whether a function or a command starts in the project's folder, and not in an empty one."""
     unwrapped: list[str] = []
     """Known tools that need no `@afterrun.tool`."""
     timeout: float = Field(default=120, gt=0)

@@ -159,6 +159,6 @@ def _check_report(report: dict[str, Json], agent: str, root: Path) -> None:
         )
         raise AfterrunError(
             f"cannot load the agent {agent}: {report['text'].rstrip('.')}. It is imported "
-            f"from {root}, in an empty folder, with only the variables under `env` in "
+            f"from {root}, with only the variables under `env` in "
             f"afterrun.yaml and the model's keys.{elsewhere}"
         )

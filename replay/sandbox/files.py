@@ -1,7 +1,7 @@
 """Builds what a trial sees of the files: a private project and home folder, and no secrets.
 
-With mounts, those folders are overlays and keep their paths. Without, they are copies in the
-trial's folder, in which large and installed files are links until they are written.
+With mounts, those folders are overlays and keep their paths. Without, the trial's folder has a copy
+of the whole tree of files, in which all but the project's own are links until they are written.
 """
 
 import os
@@ -11,6 +11,7 @@ import stat
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from glob import glob
 from itertools import count
 from pathlib import Path
@@ -27,6 +28,7 @@ _DEVICES = [
 ]
 _MAX_COPIED_FILES, _MAX_COPIED_BYTES = 2000, 2**20
 _FOLLOWED = re.compile(r".*(\.(py|[cm]?[jt]sx?|rb|php|sh|duckdb)|-wal|-journal)")
+_GIT_HEAD = "/.git/HEAD"  # Git does not accept a link here.
 _SQLITE_HEADER = b"SQLite format 3\0"
 
 
@@ -42,18 +44,25 @@ def is_installed(folder: str) -> bool:
     )
 
 
+def repository_of(project: Path) -> Path:
+    """Return the top folder of a project's Git repository, or else the project's own."""
+    return next((one for one in [project, *project.parents] if (one / ".git").exists()), project)
+
+
 class FileView:
     """Sets up one trial's files in its supervisor, and then tells where the trial may write."""
 
     def __init__(self, plan: Plan, folder: Path) -> None:
         restrictions = plan["restrictions"]
-        self._folder, self._project = folder, plan["project"]
+        self._folder, self._project, self._command = folder, plan["project"], plan["command"]
         self._home = os.path.realpath(plan["variables"].get("HOME") or "/")
         self._hidden = set(restrictions["hidden"] if restrictions else ())
         self._stand_ins = plan["stand_ins"]
+        # In a copy, these are left out rather than linked, so that programs find them missing.
         self._leading_to_hidden = {
             str(parent)
-            for path in (*self._hidden, *self._stand_ins)
+            for path in self._hidden
+            if is_within(path, self._project) or self._is_optional(path)
             for parent in Path(path).parents
         }
         self.writable = [str(folder / name) for name in (WORK, NOTES, OUTPUT, LOG)]
@@ -61,20 +70,21 @@ class FileView:
         self.devices = [path for pattern in _DEVICES for path in glob(pattern)]
         self.layers: int | None = None
         """A descriptor of the file system that holds what is written to the overlays."""
-        self._copies: dict[str, str] = {}
+        self._copy = str(folder / "copy")
+        self._copied: set[str] = set()
         self._shared = set(restrictions["writable"] if restrictions else ())
         if restrictions and "namespaces" in restrictions["mechanisms"]:
             self._mount(restrictions["limits"]["disk_mb"])
         elif restrictions:
-            self._copy_home()
             self._copy_project()
+            self._copy_home()
         elif self._stand_ins:
             self._copy_project()
 
     @property
     def project(self) -> str:
         """The folder in which the trial sees the project."""
-        return self._copies.get(self._project, self._project)
+        return self._in_copy(self._project) if self._project in self._copied else self._project
 
     def moved(self, text: str) -> str:
         """Return a command's word or a variable, with the project's paths leading to its copy."""
@@ -84,19 +94,15 @@ class FileView:
     def variables(self, given: dict[str, str]) -> dict[str, str]:
         """Return the trial's variables, with their paths leading to the copies."""
         variables = {name: self.moved(value) for name, value in given.items()}
-        if self._home in self._copies:
-            variables["HOME"] = self._copies[self._home]
-        if self.project != self._project and (editable := list(self._editable_paths())):
+        if self._home in self._copied:
+            variables["HOME"] = self._in_copy(self._home)
+        if self.layers is not None:  # To Git, each overlay is another file system.
+            variables["GIT_DISCOVERY_ACROSS_FILESYSTEM"] = "1"
+        if self.project != self._project and (editable := list(self._editable_paths(given))):
             paths = [variables.get("PYTHONPATH"), *map(self.moved, editable)]
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+            variables["UV_NO_SYNC"] = "1"  # uv would install the project again from its new path.
         return variables
-
-    def original(self, path: str) -> str:
-        """Return the real path for one in a copy."""
-        for source, copy in self._copies.items():
-            if is_within(path, copy):
-                return source + path.removeprefix(copy)
-        return path
 
     def readable(self) -> Iterator[str]:
         """Yield files and folders that together hold everything that is not hidden.
@@ -107,28 +113,46 @@ class FileView:
             yield "/"
             return
         hidden = {*self._hidden, str(self._folder.parent)}
-        for folder in (partial := {str(up) for path in hidden for up in Path(path).parents}):
+        for folder in (above := {str(up) for path in hidden for up in Path(path).parents}):
             if not any(is_within(folder, path) for path in hidden):
-                yield from set(_entries(folder)) - hidden - partial
+                yield from set(_entries(folder)) - hidden - above
+
+    def write_only(self) -> set[str]:
+        """Return the writable folders that hold something hidden, which must stay unreadable."""
+        hidden = [*self._hidden, str(self._folder.parent)] if self.layers is None else []
+        return {one for one in self._shared if any(is_within(path, one) for path in hidden)}
+
+    def is_hidden(self, path: str) -> bool:
+        """Return whether a path is or holds something hidden that no mount covers."""
+        hidden = self._hidden if self.layers is None else ()
+        return any(is_within(path, one) or is_within(one, path) for one in hidden)
+
+    def is_crowded(self, folder: str) -> bool:
+        """Return whether a folder holds too much for a refusal to suggest writing in all of it."""
+        return any(is_within(path, folder) for path in (self._project, str(self._folder)))
 
     def copy_up(self, path: str) -> None:
         """Replace each link to a real file on this path with a copy, before the path is written."""
-        copy = next((one for one in self._copies.values() if is_within(path, one)), None)
-        for part in Path(path).relative_to(copy).parts if copy else ():
-            copy = os.path.join(str(copy), part)
-            source = self.original(copy)
+        copy, source = self._copy, Path(self._project).anchor
+        for part in Path(path).relative_to(copy).parts if is_within(path, copy) else ():
+            copy, source = os.path.join(copy, part), os.path.join(source, part)
             if os.path.islink(copy) and os.readlink(copy) == source and source not in self._shared:
-                os.unlink(copy)
                 if os.path.isdir(source):
+                    os.unlink(copy)
                     self._copy_folder(source, copy, 0)
-                else:
+                elif os.path.isfile(source):
+                    os.unlink(copy)
                     shutil.copy2(source, copy)
 
     def _mount(self, disk_mb: float) -> None:
         trials = str(self._folder.parent)
+        # An overlay in a user namespace cannot change a file of another user or group.
+        owners = {_owner(path) for path in [self._project, *_entries(self._project)]}
+        is_foreign = os.geteuid() != 0 and owners - {None} != {(os.geteuid(), os.getegid())}
         linux.unshare_mounts()
+        projects = [] if is_foreign else [self._project, str(repository_of(Path(self._project)))]
         # The mounts below cover these paths, so they are opened first.
-        private = sorted({*map(os.path.realpath, _TEMPORARY), self._home, self._project})
+        private = sorted({*map(os.path.realpath, _TEMPORARY), self._home, *projects})
         lower = {path: _opened(path) for path in private if _can_overlay(path)}
         kept = {path: _opened(path) for path in self._shared if os.path.exists(path)}
         own = _opened(str(self._folder))
@@ -152,42 +176,62 @@ class FileView:
         self._folder.mkdir()
         linux.bind(own, str(self._folder))
         self.writable += overlaid
-        if self._home not in overlaid:
-            self._copy_home()
         if self._project not in overlaid:
             self._copy_project()
-        for path in sorted(self._hidden | self._stand_ins.keys()):
+        if self._home not in overlaid:
+            self._copy_home()
+        self._cover(names, may_create=self.project == self._project not in self._shared)
+
+    def _cover(self, names: Iterator[str], may_create: bool) -> None:
+        """Mount something over each hidden path. `names` gives unused paths to make that at."""
+        stand_ins = {os.path.realpath(path): text for path, text in self._stand_ins.items()}
+        for path in sorted(self._hidden | stand_ins.keys()):
             if os.path.isdir(path):
                 os.mkdir(cover := next(names))
                 linux.bind(cover, path)
-            elif os.path.exists(path):
-                Path(cover := next(names)).write_text(self._stand_ins.get(path, ""), "utf-8")
+            elif not os.path.exists(path):
+                if path in stand_ins and may_create:
+                    _write(path, stand_ins[path])
+            elif path in stand_ins or self._is_optional(path):
+                Path(cover := next(names)).write_text(stand_ins.get(path, ""), "utf-8")
                 shutil.copymode(path, cover)
                 linux.bind(cover, path)
-            elif path in self._stand_ins and self.project == self._project not in self._shared:
-                _write(path, self._stand_ins[path])
+            else:  # An empty file would mislead the agent.
+                linux.forbid(path)
+
+    def _is_optional(self, path: str) -> bool:
+        """Return whether a path holds settings that programs look for, and can do without."""
+        return path.startswith(os.path.join(self._home, ".")) or "/.git/" in path
 
     def _copy_home(self) -> None:
-        if self._home != self._project and self._home not in self._shared:
-            source = self._home if self._home != os.sep else os.devnull
-            self._copies[self._home] = copy = str(self._folder / "home")
-            self._copy_folder(source, copy, 0)
-            self.writable.append(copy)
+        if self._home not in self._shared:
+            self._start_copy(self._home)
+            self.copy_up(self._in_copy(self._home))
+            os.makedirs(self._in_copy(self._home), exist_ok=True)
 
     def _copy_project(self) -> None:
         if any(is_within(self._project, folder) for folder in self._shared):
             return
-        # The copy keeps the folder's name, which a program may use as that of its package.
-        copy = str(self._folder / "copy" / (os.path.basename(self._project) or "project"))
-        self._copies[self._project] = copy
-        self._copy_folder(self._project, copy, _MAX_COPIED_FILES)
-        self.writable.append(copy)
+        self._start_copy(self._project)
+        # The folders above it are there too, since a project may use its repository's files.
+        self.copy_up(os.path.dirname(self.project))
+        if os.path.islink(self.project):
+            os.unlink(self.project)
+        self._copy_folder(self._project, self.project, _MAX_COPIED_FILES)
         for path, text in self._stand_ins.items():
-            if is_within(path, self._project):
-                self.copy_up(os.path.dirname(inside := self.moved(path)))
-                _write(inside, text)
-                with suppress(FileNotFoundError):
-                    shutil.copymode(path, inside)
+            self.copy_up(os.path.dirname(inside := self._in_copy(path)))
+            _write(inside, text)
+            with suppress(FileNotFoundError):
+                shutil.copymode(path, inside)
+
+    def _start_copy(self, folder: str) -> None:
+        if not self._copied:
+            self._copy_folder(Path(self._project).anchor, self._copy, 0)
+            self.writable.append(self._copy)
+        self._copied.add(folder)
+
+    def _in_copy(self, path: str) -> str:
+        return str(Path(self._copy, *Path(path).parts[1:]))
 
     def _copy_folder(self, source: str, target: str, files: int) -> None:
         """Copy a folder without what is hidden. Past this many files, the entries become links.
@@ -195,33 +239,29 @@ class FileView:
         Source files and databases are copied whatever their size. Programs follow a link to those
         before they write beside them, which would lead out of the copy.
         """
-        waiting = deque([(source, target)])
+        waiting, trials = deque([(source, target)]), str(self._folder.parent)
         while waiting:
             source, target = waiting.popleft()
             os.makedirs(target, exist_ok=True)
             for path in _entries(source):
                 copy = os.path.join(target, os.path.basename(path))
-                if (
-                    path in self._hidden
-                    or path in self._stand_ins
-                    or path == str(self._folder.parent)
-                ):
+                if path in self._stand_ins or path == trials:
                     continue
                 with suppress(OSError):  # The trial could not have read it either.
                     found = os.lstat(path)
-                    is_copied = files > 0 and path not in self._shared
-                    if stat.S_ISLNK(found.st_mode):
+                    is_folder = stat.S_ISDIR(found.st_mode)
+                    is_copied = (files > 0 or path.endswith(_GIT_HEAD)) and path not in self._shared
+                    if path in self._hidden:
+                        if is_folder:
+                            os.mkdir(copy)
+                    elif stat.S_ISLNK(found.st_mode):
                         os.symlink(self._link_target(path), copy)
-                    elif stat.S_ISDIR(found.st_mode) and is_copied and not is_installed(path):
+                    elif is_folder and is_copied and not is_installed(path):
                         waiting.append((path, copy))
                     elif path in self._leading_to_hidden and not is_within(self._project, path):
                         self._copy_folder(path, copy, 0)
-                    elif (
-                        stat.S_ISREG(found.st_mode)
-                        and is_copied
-                        and _is_copied_at_once(path, found)
-                    ):
-                        shutil.copy2(path, copy)
+                    elif is_copied and _is_copied_at_once(path, found):
+                        _copy_file(path, copy, found)
                         files -= 1
                     else:
                         os.symlink(path, copy)
@@ -230,26 +270,46 @@ class FileView:
         target = os.path.realpath(link)
         return self.moved(target) if is_within(link, self._project) else target
 
-    def _editable_paths(self) -> Iterator[str]:
-        """Yield the project's folders that its own virtual environment imports from."""
-        for file in glob(".*/lib/*/site-packages/*.pth", root_dir=self._project) + glob(
-            "*/lib/*/site-packages/*.pth", root_dir=self._project
-        ):
-            lines = Path(self._project, file).read_text(errors="replace").splitlines()
-            yield from (line for line in lines if is_within(line, self._project))
+    def _editable_paths(self, variables: dict[str, str]) -> Iterator[str]:
+        """Yield the project's folders that the agent's virtual environment imports from."""
+        programs = [self._command[0], shutil.which("python", path=variables.get("PATH")) or ""]
+        outside = [str(Path(program).parent.parent) for program in programs if program]
+        for folder in dict.fromkeys([*outside, *filter(is_installed, _entries(self._project))]):
+            for file in glob("lib/python*/site-packages/*.pth", root_dir=folder):
+                with suppress(OSError):
+                    lines = Path(folder, file).read_text("utf-8", "replace").splitlines()
+                    yield from (line for line in lines if is_within(line, self._project))
 
 
 def _is_copied_at_once(path: str, found: os.stat_result) -> bool:
+    if not stat.S_ISREG(found.st_mode):
+        return False
     if found.st_size <= _MAX_COPIED_BYTES or _FOLLOWED.fullmatch(path):
         return True
     with open(path, "rb") as file:
         return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
 
 
+def _copy_file(source: str, target: str, found: os.stat_result) -> None:
+    """Copy a file with its mode and times, in fewer system calls than `shutil.copy2` makes."""
+    with (
+        open(source, "rb", 0) as reading,
+        open(target, "xb", 0, opener=partial(os.open, mode=found.st_mode)) as writing,
+    ):
+        shutil.copyfileobj(reading, writing)
+    os.utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))
+
+
 def _entries(folder: str) -> list[str]:
     with suppress(OSError):
         return [os.path.join(folder, name) for name in os.listdir(folder)]
     return []
+
+
+def _owner(path: str) -> tuple[int, int] | None:
+    with suppress(OSError):
+        return (found := os.lstat(path)).st_uid, found.st_gid
+    return None
 
 
 def _write(path: str, text: str) -> None:

@@ -65,7 +65,7 @@ def _preload(job: dict[str, Any], requests: socket.socket) -> Callable[[], NoRet
     survey = python_trial.ImportSurvey(job["agent"], job["root"])
     watch = ImportWatch(job["libraries"], survey, job["per_trial"], job["hidden"])
     python_trial.prepare(job)
-    skipped = preload(job["libraries"]["files"], watch)
+    skipped = preload(job["libraries"]["files"], watch, job["is_sandboxed"])
     sys.stdout.flush()
     sys.stderr.flush()
     requests.send(json.dumps(dict(islice(skipped.items(), _MAX_SKIPPED_REPORTED))).encode())

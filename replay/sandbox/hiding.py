@@ -8,9 +8,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from afterrun.replay.sandbox.files import is_installed, is_within
+from afterrun.replay.sandbox.files import is_installed, is_within, repository_of
 
-DOTENV = re.compile(r"(.*\.env|\.env\..*|\.dev\.vars)(?<!example)(?<!sample)(?<!template)")
+DOTENV = re.compile(
+    r"(\.env([-_.~].*)?|.*\.env(\.(bak|backup|old|orig|local)|~)?|\.dev\.vars)"
+    r"(?<!example)(?<!sample)(?<!template)"
+)
 _OTHER_SECRETS = (".envrc", "secrets.toml", ".netrc")
 CREDENTIALS = [
     *(".ssh", ".gnupg", ".aws", ".azure", ".config/gcloud", ".boto", ".oci", ".kube", ".docker"),
@@ -28,12 +31,12 @@ CREDENTIALS = [
 _IN_GIT = ("objects", "config")
 _NEARBY_DEPTH, _MAX_NEARBY_FOLDERS, _MAX_PROJECT_FOLDERS = 3, 2000, 100_000
 _SOURCE = re.compile(r".*\.(py|[cm]?[jt]sx?|go|java|kt|cs|rb|rs|toml|txt)|package\.json")
-_MAX_SOURCE_BYTES = 2**20
+_MAX_SOURCE_CHARACTERS = 2**20
 
 
 def secrets_around(root: Path) -> list[str]:
     """Return the secrets in a project, in its repository, and in the folders around those."""
-    top = next((one for one in [root, *root.parents] if (one / ".git").exists()), root)
+    top = repository_of(root)
     found = [*_secrets_in(root, sys.maxsize, _MAX_PROJECT_FOLDERS)]
     if top != root:
         found += _secrets_in(top, sys.maxsize, _MAX_PROJECT_FOLDERS // 5)
@@ -43,20 +46,18 @@ def secrets_around(root: Path) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def source_mentions(root: Path, pattern: bytes) -> bool:
-    """Return whether a project's source or its list of dependencies matches a pattern."""
+def found_in_source(root: Path, pattern: str) -> Iterator[str]:
+    """Yield a pattern's matches in a project's source and in its lists of dependencies."""
     for entry in _entries(root, sys.maxsize, _MAX_NEARBY_FOLDERS):
         if _SOURCE.fullmatch(entry.name) and entry.is_file():
-            with suppress(OSError), open(entry, "rb") as file:
-                if re.search(pattern, file.read(_MAX_SOURCE_BYTES)):
-                    return True
-    return False
+            with suppress(OSError), open(entry, encoding="utf-8", errors="replace") as file:
+                yield from re.findall(pattern, file.read(_MAX_SOURCE_CHARACTERS))
 
 
 def _secrets_in(top: Path, depth: int, max_folders: int) -> Iterator[str]:
-    """Yield the .env files and the like in a folder, and its .afterrun folders and Git objects."""
+    """Yield the .env files and the like in a folder, and its stores, tasks and Git objects."""
     for entry in _entries(top, depth, max_folders):
-        if entry.name == ".afterrun":
+        if entry.name == ".afterrun" or entry.path.endswith("/evals/tasks"):
             yield entry.path
         elif entry.name == ".git":
             yield from (os.path.join(entry.path, name) for name in _IN_GIT)

@@ -91,6 +91,12 @@ def bind(source: str, target: str) -> None:
         _set_attributes(target, 0, 0, _READ_ONLY_AND_NO_DEVICES)
 
 
+def forbid(path: str) -> None:
+    """Cover a file with one that cannot be opened."""
+    call("mount", b"/dev/null", os.fsencode(path), None, _MS_BIND, None)
+    _set_attributes(path, 0, _READ_ONLY_AND_NO_DEVICES, 0)
+
+
 def _set_attributes(path: str, flags: int, added: int, cleared: int) -> None:
     attributes = struct.pack("4Q", added, cleared, 0, 0)
     call("syscall", _MOUNT_SETATTR, _AT_CWD, os.fsencode(path), flags, attributes, len(attributes))
@@ -104,10 +110,11 @@ def landlock_version() -> int:
         return 0
 
 
-def landlock(readable: Iterable[str], writable: Iterable[str]) -> None:
+def landlock(readable: Iterable[str], writable: Iterable[str], write_only: set[str]) -> None:
     """Limit this thread and its later children to these files and folders.
 
-    Any folder can still be listed. A path that is missing, or is a link, is skipped.
+    Of the writable ones, those in `write_only` do not become readable too. Any folder can still be
+    listed. A path that is missing, or is a link, is skipped.
     """
     version = landlock_version()
     # Version 2 added the right to move between folders, and version 3 the right to truncate.
@@ -120,7 +127,7 @@ def landlock(readable: Iterable[str], writable: Iterable[str]) -> None:
         for path in readable:
             _allow(rules, path, _READ_FILE | _EXECUTE)
         for path in writable:
-            _allow(rules, path, rights)
+            _allow(rules, path, rights & ~_READ_FILE if path in write_only else rights)
         call("syscall", _LANDLOCK_RESTRICT, rules, 0)
     finally:
         os.close(rules)

@@ -6,6 +6,7 @@ the connection that follows shows both the name and the port.
 """
 
 import errno
+import re
 import socket
 import threading
 import time
@@ -113,13 +114,24 @@ class Router:
         if not Host(name).is_among(self._allowed):
             self._refuse([Host(name)], caller)
 
-    def note_unanswered_lookup(self) -> None:
-        """Report a DNS question that was sent in a way that the supervisor cannot answer."""
-        reason = (
-            "a program sent a DNS question that the sandbox cannot answer. Have it use the "
-            "system's resolver, or on Alpine the proxy in HTTPS_PROXY."
-        )
-        self._events.refuse("lookup", reason, is_error=False)
+    def ask_name_server(self, name: str, question: bytes) -> bytes:
+        """Pass on a DNS question for a service's or a text record, if its name is allowed."""
+        # A service's name, such as _mongodb._tcp.db.example.com, starts with its protocols.
+        host = Host(canonical(re.sub(r"^(_[^.]*\.)+", "", name)))
+        if not host.is_among(self._allowed):
+            self._refuse([host], Caller())
+        servers = [line[1] for line in _lines_of("/etc/resolv.conf") if line[0] == "nameserver"]
+        server = next(iter(servers), "127.0.0.1")
+        family = socket.AF_INET6 if ":" in server else socket.AF_INET
+        with socket.socket(family, socket.SOCK_DGRAM) as asking:
+            asking.settimeout(5)
+            asking.connect((server, 53))
+            asking.send(question)
+            return asking.recv(2**16)
+
+    def note(self, reason: str) -> None:
+        """Report a refusal that leaves the trial running, but puts a later failure in doubt."""
+        self._events.refuse(reason, reason, is_error=False)
 
     def has_waited_too_long(self) -> bool:
         """Return whether a port on loopback was refused long ago, and is still not the trial's."""
@@ -137,7 +149,9 @@ class Router:
         return (bypass_of if host.is_among(self._bypassing) else refusal_of)(host, caller.place)
 
     def _is_dropped(self, hosts: list[Host], caller: Caller) -> bool:
-        return caller.is_telemetry or any(host.is_among(self._dropped) for host in hosts)
+        # A host whose port is not known must not match a pattern such as *:4317.
+        patterns = [one for one in self._dropped if hosts[0].port or not one.port]
+        return caller.is_telemetry or any(host.is_among(patterns) for host in hosts)
 
     def _is_local(self, hosts: list[Host]) -> bool:
         return any(host.name in self._local or host.name.startswith("127.") for host in hosts)

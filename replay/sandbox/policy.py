@@ -26,13 +26,13 @@ from afterrun.replay.sandbox.files import is_within
 from afterrun.replay.sandbox.hiding import (
     CREDENTIALS,
     DOTENV,
+    found_in_source,
     secrets_around,
-    source_mentions,
     without,
 )
 from afterrun.replay.sandbox.hosts import LOOPBACK, SYSTEM_SOCKETS, TELEMETRY, Host
 from afterrun.replay.sandbox.mechanisms import find_mechanisms
-from afterrun.replay.sandbox.plan import Limits, Restrictions
+from afterrun.replay.sandbox.plan import WORK, Limits, Restrictions
 from afterrun.replay.sandbox.providers import (
     model_hosts,
     provider_files,
@@ -62,7 +62,15 @@ _NO_UPLOADS = {
 
 _LOADED_DOTENVS = (".env", ".env.local")
 _IS_MISSING = re.compile(r"KeyError|required|missing|undefined|not set|must be set", re.IGNORECASE)
+_IS_OF_NOTHING = re.compile(
+    r"NoneType|(got|not|is) None\b|'None\b|(of|[Rr]eceived|from) undefined|Invalid URL"
+)
 _IS_DENIED = re.compile(r"denied|EACCES|No such file|ENOENT|not found", re.IGNORECASE)
+_GIT_FAILED = re.compile(r"\bgit\b.*(exit status|exit code|status) 128|Command failed: git\b")
+_IS_NOT_FOUND = re.compile(r"No such file|ENOENT|No module named|Cannot find module")
+_RELATIVE_NAME = re.compile(
+    rf"(?:directory:|open|scandir) '(\w[^']*|\./[^']+)'|: No module named (\w+)|/{WORK}/([^'\s]+)"
+)
 _NOT_PERMITTED = re.compile(r"Operation not permitted|\bEPERM\b")
 
 
@@ -151,7 +159,7 @@ class Policy:
         return Restrictions(
             mechanisms=mechanisms.names,
             hidden=self.hidden,
-            writable=self._paths(settings.write),
+            writable=self._writable,
             hosts=[*_parsed([runner]), *allowed, *(models if reaches_providers else ())],
             dropped=dropped,
             bypassing=[] if reaches_providers else models,
@@ -164,6 +172,22 @@ class Policy:
                 output_mb=settings.output_mb,
             ),
         )
+
+    @cached_property
+    def _writable(self) -> list[str]:
+        """The paths under `write`. The system can only allow what exists, so they are created."""
+        named = self.settings.write if self.settings else []
+        for name, path in zip(named, map(Path, paths := self._paths(named)), strict=True):
+            try:
+                if not path.exists():
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.mkdir() if name.endswith("/") or not path.suffix else path.touch()
+            except OSError as error:
+                raise AfterrunError(
+                    f"cannot create {path}, which is under `sandbox.write` in afterrun.yaml: "
+                    f"{error.strerror}. Create it, or correct the path."
+                ) from None
+        return paths
 
     @cached_property
     def _hosts(self) -> tuple[list[Host], list[Host], list[Host]]:
@@ -209,15 +233,43 @@ class Policy:
                     f"the agent lacked {name}, which is in a .env file that trials cannot read. "
                     f"If trials may have it, add `env: [{name}]` to afterrun.yaml."
                 )
+        if self.withheld and _IS_OF_NOTHING.search(error):
+            pattern = rf"\b(?:{'|'.join(map(re.escape, self.withheld))})\b"
+            if names := ", ".join(sorted(set(found_in_source(self.project.root, pattern)))):
+                return (
+                    f"the agent crashed on a missing value, and its source uses {names} from a "
+                    ".env file that trials cannot read. List those that trials may have under "
+                    "`env` in afterrun.yaml."
+                )
         for path in self.hidden if _IS_DENIED.search(error) else ():
             if path in error:
                 return (
                     f"the agent could not read {path}, which is hidden from trials. If they may "
                     f'read it, add `sandbox: {{read: ["{path}"]}}` to afterrun.yaml.'
                 )
+        if self.settings and _GIT_FAILED.search(error):
+            return (
+                "Git failed, perhaps since its history is hidden from trials. If they may read it, "
+                'and so the tasks, add `sandbox: {read: [".git/objects"]}` to afterrun.yaml.'
+            )
+        if name := self._missed_in_working_folder(error):
+            return (
+                f"the agent looked for {name} in its working folder, which is empty. To start it "
+                "in the project's folder, add `in_project: true` to afterrun.yaml."
+            )
         if sys.platform == "darwin" and self.settings and _NOT_PERMITTED.search(error):
             return "the sandbox refused something that the agent tried. See its last error."
         return None
+
+    def _missed_in_working_folder(self, error: str) -> str | None:
+        """Return the project's file or module that an error says was not found."""
+        if self.config.in_project or not _IS_NOT_FOUND.search(error):
+            return None
+        root = self.project.root
+        names = (name for found in _RELATIVE_NAME.findall(error) for name in found if name)
+        return next(
+            (n for n in names if any(map(os.path.exists, (root / n, root / f"{n}.py")))), None
+        )
 
     def _passed_on(self, variables: Mapping[str, str]) -> dict[str, str]:
         listed = _matching(variables, [*_PORTABLE_VARIABLES, *self.config.env])
@@ -250,7 +302,7 @@ class Policy:
         """Whether the source shows that an AWS profile in the runner's shell is for the model."""
         if "AWS_PROFILE" not in self.known_variables or "AWS_PROFILE" in self.config.env:
             return True
-        return source_mentions(self.project.root, rb"(?i)bedrock|\bstrands\b")
+        return any(found_in_source(self.project.root, r"(?i)bedrock|\bstrands\b"))
 
     def _paths(self, paths: Iterable[str | Path]) -> list[str]:
         return [os.path.realpath(self.project.root / os.path.expanduser(path)) for path in paths]

@@ -2,14 +2,17 @@
 
 An import cannot be undone, so each try is made in a fork. A fork that fails is thrown away. One
 that succeeds goes on as the fork server, while the process that it came from only waits for it.
+
+The fork server is outside the sandbox. So each try is first rehearsed in a fork that the kernel
+kills if it writes or connects, which also catches native code.
 """
 
+import compileall
 import json
 import os
 import random
-import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
 from importlib import import_module
@@ -18,7 +21,9 @@ from typing import Any, NoReturn
 
 import psutil
 
+from afterrun.replay.sandbox import linux, seccomp
 from afterrun.replay.sandbox.python_trial import ImportSurvey, Libraries, namespace
+from afterrun.replay.sandbox.writes import WriteCalls
 from afterrun.sdk.trial import current
 
 # The native code of these libraries does not survive a fork, even where no thread shows at first.
@@ -26,18 +31,13 @@ _NOT_FORK_SAFE = {"grpc", "jax", "tensorflow", "torch", "polars", "lancedb", "ge
 # These modules read the working folder only to make the paths of source files absolute.
 _MAY_READ_FOLDER = {"rich", "multiprocessing.process", "inspect"}
 
-# The fork server is outside the sandbox, so a library that does any of this as it loads is left to
-# the trials. These are Python's audit events.
-_OUTSIDE_EFFECTS = {
-    *("socket.connect", "socket.sendto", "socket.sendmsg", "socket.getaddrinfo"),
-    *("socket.gethostbyname", "socket.gethostbyaddr", "sqlite3.connect", "subprocess.Popen"),
-    *("os.system", "os.exec", "os.posix_spawn", "os.mkdir", "os.remove", "os.rename", "os.rmdir"),
-    *("os.link", "os.symlink", "os.chmod", "os.chown", "os.truncate", "os.utime", "open"),
-}
-# Python itself caches modules, and asks these programs about the machine.
-_HARMLESS = re.compile(r".*/__pycache__(/.*)?|/dev/null|:memory:|(.*/)?(ldconfig|uname)")
+# Python itself asks these programs about the machine.
+_HARMLESS_PROGRAMS = ("ldconfig", "uname")
+_REACHING_OUT = {"connect", "sendto", "sendmsg", "sendmmsg", *WriteCalls.NAMES}
 
-_LOADING = "it ended the process"  # This reason stands if the fork reports no other.
+_LOADING = (
+    "it wrote, connected or ended the process"  # This reason stands if the fork reports no other.
+)
 _FOR_EVERY_TRIAL = [
     *("afterrun.sdk.calls", "pydantic.type_adapter", "urllib.request", "encodings.idna"),
     "concurrent.futures.thread",
@@ -124,16 +124,17 @@ class ImportWatch:
             self._refuse(f"it imports {name}")
 
     def _on_audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in _OUTSIDE_EFFECTS or self._refuse is _ignore:
+        if self._refuse is _ignore:
             return
-        is_path = isinstance(arguments[0], str | bytes | os.PathLike)
-        path = os.fsdecode(arguments[0]) if is_path else ""
-        if event == "open" and not (is_path and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
+        if event == "open" and not isinstance(arguments[0], int):
+            path = os.fsdecode(arguments[0])
             is_module = path.endswith((".py", ".pyc"))
-            if is_path and not is_module and f"{os.path.realpath(path)}/".startswith(self._hidden):
+            if not is_module and f"{os.path.realpath(path)}/".startswith(self._hidden):
                 self._refuse(f"it reads {path}")
-        elif not _HARMLESS.fullmatch(path) and not (event == "os.mkdir" and os.path.isdir(path)):
-            self._refuse(f"it calls {event}")
+        elif event in ("subprocess.Popen", "os.system", "os.posix_spawn"):
+            program = os.path.basename(os.fsdecode(arguments[0]))
+            if program not in _HARMLESS_PROGRAMS:
+                self._refuse(f"it starts {program}")
 
     def _on_getenv(self, _: object, name: str | bytes) -> None:
         if os.fsdecode(name) in self._variables:
@@ -156,12 +157,16 @@ class ImportWatch:
             self.generators.append(generator)
 
 
-def preload(seen: Iterable[str], watch: ImportWatch) -> dict[str, str]:
+def preload(files: dict[str, str], watch: ImportWatch, is_sandboxed: bool) -> dict[str, str]:
     """Import the modules that are safe to share, and return the others with the reason for each.
 
-    The call returns in a new process.
+    `files` has the file of each module that the agent loads. The call returns in a new process.
     """
-    names = list(seen)
+    if not sys.dont_write_bytecode:
+        # A trial cannot keep the bytecode that it compiles. This runs none of it.
+        for file in files.values():
+            compileall.compile_file(file, quiet=2)
+    names = list(files)
     names += [later for name in names for later in _ON_FIRST_USE.get(name, ())]
     # Each package comes before its modules, so that a failure is blamed on the one that caused it.
     waiting = list(
@@ -170,7 +175,8 @@ def preload(seen: Iterable[str], watch: ImportWatch) -> dict[str, str]:
     skipped: dict[str, str] = {}
     batch = waiting
     while waiting:
-        if not (failure := _try_in_fork(batch, watch)):
+        failure = _try_in_fork(batch, watch, is_rehearsal=True) if is_sandboxed else None
+        if not (failure := failure or _try_in_fork(batch, watch)):
             batch = waiting = waiting[len(batch) :]
             continue
         name, reason = failure
@@ -188,10 +194,13 @@ def _with_parents(name: str) -> list[str]:
     return list(accumulate(name.split("."), "{}.{}".format))
 
 
-def _try_in_fork(names: list[str], watch: ImportWatch) -> tuple[str, str] | None:
+def _try_in_fork(
+    names: list[str], watch: ImportWatch, is_rehearsal: bool = False
+) -> tuple[str, str] | None:
     """Import the modules in a fork, and return None in that fork if all of them load.
 
-    Otherwise return, in this process, the module that could not be loaded and the reason.
+    Otherwise return, in this process, the module that could not be loaded and the reason. A
+    rehearsal always returns in this process.
     """
     reading, writing = os.pipe()
     if child := os.fork():
@@ -203,9 +212,9 @@ def _try_in_fork(names: list[str], watch: ImportWatch) -> tuple[str, str] | None
                 if reason != _LOADING:
                     break
         os.waitpid(child, 0)
-        if not name:
+        if not name and not is_rehearsal:
             os._exit(0)
-        return name, reason
+        return (name, reason) if name else None
     os.close(reading)
     name = names[0]
 
@@ -216,6 +225,10 @@ def _try_in_fork(names: list[str], watch: ImportWatch) -> tuple[str, str] | None
         tell(name, reason)
         os._exit(1)
 
+    if is_rehearsal:
+        sys.dont_write_bytecode = True
+        linux.drop_privileges()
+        seccomp.kill_on(_REACHING_OUT)
     current.give_up = refuse
     with watch.watching(refuse):
         for name in names:
@@ -223,6 +236,8 @@ def _try_in_fork(names: list[str], watch: ImportWatch) -> tuple[str, str] | None
                 tell(name, _LOADING)
                 watch.load(name)
     tell("", "")
+    if is_rehearsal:
+        os._exit(0)
     os.close(writing)
     return None
 

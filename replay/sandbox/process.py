@@ -221,7 +221,7 @@ class Launcher:
         """
         with _trial_folder() as folder, ExitStack() as stack:
             given = [stack.enter_context(opened(trial_url)) for opened in self.overrides]
-            own = _trial_variables(trial_url, folder) | (variables or {})
+            own = _trial_variables(trial_url, folder, self.policy) | (variables or {})
             own |= {name: value for one in given for name, value in one.variables.items()}
             redirects = {host: port for one in given for host, port in one.redirects.items()}
             files = {str(path): text for one in given for path, text in one.files.items()}
@@ -229,7 +229,7 @@ class Launcher:
                 command=command,
                 variables=self.policy.variables | own,
                 project=str(self.root),
-                in_project=in_project,
+                in_project=in_project or self.policy.config.in_project,
                 stand_ins=self.policy.stand_ins(own) | files,
                 restrictions=self.policy.restrictions(trial_url, redirects, self.reaches_providers),
             )
@@ -265,7 +265,7 @@ class Launcher:
             yield None
             return
         with _trial_folder() as folder, ExitStack() as stack:
-            own = _trial_variables(url, folder)
+            own = _trial_variables(url, folder, self.policy)
             for opened in self.overrides:
                 own |= stack.enter_context(opened(url)).variables
             has_copies = self.policy.settings and "namespaces" not in find_mechanisms().names
@@ -274,6 +274,7 @@ class Launcher:
                 "per_trial": per_trial,
                 "hidden": self.policy.hidden,
                 "folder": str(folder),
+                "is_sandboxed": bool(self.policy.settings),
             }
             (folder / JOB).write_text(json.dumps(job), "utf-8")
             with (folder / JOB).open("rb") as stdin, (folder / LOG).open("wb") as output:
@@ -291,14 +292,16 @@ def _is_supervised(policy: Policy) -> bool:
     return policy.settings is not None and "seccomp" in find_mechanisms().names
 
 
-def _trial_variables(trial_url: str, folder: Path) -> dict[str, str]:
+def _trial_variables(trial_url: str, folder: Path, policy: Policy) -> dict[str, str]:
     """Return the environment variables that differ from one trial to the next."""
+    java = policy.variables.get("JAVA_TOOL_OPTIONS", "")
     return {
         TRIAL_URL: trial_url,
         NOTES_VARIABLE: str(folder / NOTES),
         "OTEL_EXPORTER_OTLP_ENDPOINT": trial_url,
         "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{trial_url}/v1/traces",
         **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(folder / WORK)),
+        "JAVA_TOOL_OPTIONS": f'{java} -Djava.io.tmpdir="{folder / WORK}"'.strip(),
     }
 
 

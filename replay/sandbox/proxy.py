@@ -21,6 +21,7 @@ from afterrun.replay.sandbox.network import Address, Caller, Router, TrialEnded
 _Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 _PER_CONNECTION = (b"proxy-", b"connection:", b"keep-alive:")
 _VERSION_OF_TYPE = {1: 4, 28: 6}  # the record types A and AAAA
+_PASSED_ON = (15, 16, 33)  # MX, TXT and SRV
 _SERVER_FAILURE, _NO_SUCH_NAME = 2, 3
 _MAX_ADDRESSES = 8  # More might not fit in one datagram.
 
@@ -118,14 +119,19 @@ async def _relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
 def start_dns(router: Router, kind: int) -> Address:
     """Answer DNS questions over datagrams or streams from now on, and return the address."""
 
+    def answer(message: bytes) -> bytes:
+        with suppress(TrialEnded):
+            return answer_question(message, router.look_up, router.ask_name_server)
+        return b""
+
     class Datagrams(socketserver.DatagramRequestHandler):
         def handle(self) -> None:
-            self.wfile.write(answer_question(self.rfile.read(), router.look_up))
+            self.wfile.write(answer(self.rfile.read()))
 
     class Stream(socketserver.StreamRequestHandler):
         def handle(self) -> None:
             while size := int.from_bytes(self.rfile.read(2)):
-                reply = answer_question(self.rfile.read(size), router.look_up)
+                reply = answer(self.rfile.read(size))
                 self.wfile.write(len(reply).to_bytes(2) + reply)
 
     server = (
@@ -137,8 +143,14 @@ def start_dns(router: Router, kind: int) -> Address:
     return "127.0.0.1", server.server_address[1]
 
 
-def answer_question(message: bytes, look_up: Callable[[str], list[str]]) -> bytes:
-    """Return the reply to a DNS message (RFC 1035). Only questions for addresses get records."""
+def answer_question(
+    message: bytes, look_up: Callable[[str], list[str]], pass_on: Callable[[str, bytes], bytes]
+) -> bytes:
+    """Return the reply to a DNS message (RFC 1035).
+
+    `look_up` gives a name's addresses, and `pass_on` a name server's reply about a service. Other
+    kinds of question get no records.
+    """
     labels, at = [], 12
     while at < len(message) and (size := message[at]):
         labels.append(message[at + 1 : at + 1 + size].decode("ascii", "replace"))
@@ -146,6 +158,8 @@ def answer_question(message: bytes, look_up: Callable[[str], list[str]]) -> byte
     question, kind = message[12 : at + 5], int.from_bytes(message[at + 1 : at + 3])
     code, addresses = 0, []
     try:
+        if kind in _PASSED_ON:
+            return pass_on(".".join(labels), message)
         if kind in _VERSION_OF_TYPE:
             found = map(ip_address, look_up(".".join(labels)))
             addresses = [one.packed for one in found if one.version == _VERSION_OF_TYPE[kind]]

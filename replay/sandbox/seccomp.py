@@ -90,6 +90,7 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
 _ALLOW, _ASK, _NOT_IMPLEMENTED = 0x7FFF0000, 0x7FC00000, 0x50000 | errno.ENOSYS
+_KILL, _CORE_SIZE = 0x80000000, 4
 _X32_CALLS = 0x40000000
 _SET_FILTER, _NEW_LISTENER, _WAIT_KILLABLE = 1, 8, 32
 _RECEIVE, _SEND, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103
@@ -109,17 +110,26 @@ def numbers() -> dict[str, int]:
 
 def install(watched: set[str]) -> int:
     """Filter this thread and its later children, and return the descriptor to listen on."""
-    instructions = b"".join(struct.pack("HBBI", *one) for one in _program(watched))
-    code = ctypes.create_string_buffer(instructions)
-    program = struct.pack("HP", len(instructions) // 8, ctypes.addressof(code))
-    arguments = "syscall", numbers()["seccomp"], _SET_FILTER
     # Since Linux 5.19, a signal need not interrupt a call that the supervisor is answering.
     with suppress(OSError):
-        return call(*arguments, _NEW_LISTENER | _WAIT_KILLABLE, program)
-    return call(*arguments, _NEW_LISTENER, program)
+        return _set_filter(watched, _ASK, _NEW_LISTENER | _WAIT_KILLABLE)
+    return _set_filter(watched, _ASK, _NEW_LISTENER)
 
 
-def _program(watched: set[str]) -> Iterator[_Instruction]:
+def kill_on(watched: set[str]) -> None:
+    """Have the kernel kill this process, with no core file, at any call that would be paused."""
+    call("setrlimit", _CORE_SIZE, bytes(16))
+    _set_filter(watched, _KILL, 0)
+
+
+def _set_filter(watched: set[str], action: int, flags: int) -> int:
+    instructions = b"".join(struct.pack("HBBI", *one) for one in _program(watched, action))
+    code = ctypes.create_string_buffer(instructions)
+    program = struct.pack("HP", len(instructions) // 8, ctypes.addressof(code))
+    return call("syscall", numbers()["seccomp"], _SET_FILTER, flags, program)
+
+
+def _program(watched: set[str], action: int) -> Iterator[_Instruction]:
     """Yield the filter, in classic BPF. A jump counts the instructions that it skips."""
     known = numbers()
     yield from [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _ARCHITECTURES[platform.machine()][1])]
@@ -127,14 +137,14 @@ def _program(watched: set[str]) -> Iterator[_Instruction]:
     yield from [(_IF_AT_LEAST, 0, 1, _X32_CALLS), (_RETURN, 0, 0, _NOT_IMPLEMENTED)]
     for name, number in known.items():
         if name in _ABSENT or name in watched:
-            body = _decision(name)
+            body = _decision(name, action)
             yield from [(_IF_EQUAL, 0, len(body), number), *body]
     yield _RETURN, 0, 0, _ALLOW
 
 
-def _decision(name: str) -> list[_Instruction]:
+def _decision(name: str, action: int) -> list[_Instruction]:
     """Return the instructions for one call. Plain reads, sends and receives are never paused."""
-    ask, allow = (_RETURN, 0, 0, _ASK), (_RETURN, 0, 0, _ALLOW)
+    ask, allow = (_RETURN, 0, 0, action), (_RETURN, 0, 0, _ALLOW)
     if name in _ABSENT:
         return [(_RETURN, 0, 0, _NOT_IMPLEMENTED)]
     if name in OPEN_FLAGS_AT:

@@ -8,6 +8,7 @@ the check. Data then flows without the supervisor.
 import errno
 import json
 import os
+import select
 import socket
 import stat
 import struct
@@ -24,11 +25,12 @@ from afterrun.replay.sandbox.network import Address, Caller, Router, TrialEnded
 from afterrun.replay.sandbox.proxy import start_dns
 from afterrun.replay.sandbox.seccomp import SystemCall
 
-_DNS_PORT = 53
+_DNS_PORT, _DNS_MILLISECONDS = 53, 10_000
 _PRUNE_ABOVE = 128
 _RECENT_CALLERS_BYTES = 2**13
 _TYPE_MASK, _MESSAGE_SIZE, _MAX_MESSAGES, _MAX_ADDRESS_SIZE = 0xF, 64, 1024, 128
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
+_PING = (1, 58)
 _PROTOCOLS: dict[int, int] = {
     socket.SOCK_STREAM: socket.IPPROTO_TCP,
     socket.SOCK_DGRAM: socket.IPPROTO_UDP,
@@ -85,6 +87,8 @@ class SocketCalls:
         if family in _INTERNET and (
             kind not in _PROTOCOLS or protocol not in (0, _PROTOCOLS[kind])
         ):
+            if kind == socket.SOCK_RAW or protocol in _PING:
+                self._router.note("a trial may use only TCP, UDP and Unix sockets, and not ping.")
             raise OSError(errno.EPROTONOSUPPORT, "another protocol")
         self._prune()
         made = socket.socket(family, flags, protocol)
@@ -144,7 +148,15 @@ class SocketCalls:
         return threading.Thread(target=self._connect, args=arguments, daemon=True).start()
 
     def sendto(self, call: SystemCall) -> None:
-        self._send(call, [call.arguments[4:6]], call.integer(3))
+        address, held = _address_in(call, *call.arguments[4:6]), self._held_in(call)
+        if not (
+            held and held.is_datagram and isinstance(address, tuple) and address[1] == _DNS_PORT
+        ):
+            return self._send(call, [call.arguments[4:6]], call.integer(3))
+        held.name_server = call.read(call.arguments[4], call.integer(5))
+        question = call.read(call.arguments[1], min(call.arguments[2], 2**16))
+        server = _in_family(held.socket, self._dns(socket.SOCK_DGRAM))
+        return call.succeed(held.socket.sendto(question, server))
 
     def sendmsg(self, call: SystemCall) -> None:
         self._send(call, [struct.unpack("QI", call.read(call.arguments[1], 12))], call.integer(2))
@@ -160,6 +172,10 @@ class SocketCalls:
         if not (held := self._held_in(call)) or not held.name_server:
             return call.let_run()
         _, buffer, size, _, address, address_size = call.arguments
+        if os.get_blocking(held.socket.fileno()):
+            poller = select.poll()
+            poller.register(held.socket, select.POLLIN)
+            poller.poll(_DNS_MILLISECONDS)
         reply = held.socket.recv(min(size, 2**16), socket.MSG_DONTWAIT)
         [room] = struct.unpack("I", call.read(address_size, 4))
         call.write(buffer, reply, self._outside)
@@ -198,7 +214,9 @@ class SocketCalls:
                 self._unix_target(call, address)
             elif address and not self._may_send(address):
                 if address[1] == _DNS_PORT:
-                    self._router.note_unanswered_lookup()
+                    self._router.note(
+                        "a program sent a DNS question that the sandbox cannot answer."
+                    )
                 else:
                     self._refused(call.thread, address)
                 raise OSError(errno.ENETUNREACH, "a datagram cannot be redirected")

@@ -60,7 +60,7 @@ class Supervisor:
         self._plan: Plan = json.loads((folder / PLAN).read_bytes())
         self._restrictions = self._plan["restrictions"]
         self._mechanisms = self._restrictions["mechanisms"] if self._restrictions else []
-        self._tree = ProcessTree()
+        self._tree = ProcessTree(self._events)
         self._released = threading.Event()
         self._proxy: socket.socket | None = None
         self._writes: WriteCalls | None = None
@@ -170,9 +170,10 @@ class Supervisor:
 
     def _confine(self, parent: socket.socket) -> None:
         linux.drop_privileges()
-        view, watched = self._view, {*SocketCalls.NAMES, *WriteCalls.NAMES}
+        view, watched = self._view, {*SocketCalls.NAMES, *WriteCalls.NAMES, "kill"}
         if "Landlock" in self._mechanisms:
-            linux.landlock(view.readable(), [*view.writable, *view.devices, SHARED_MEMORY])
+            writable = [*view.writable, *view.devices, SHARED_MEMORY]
+            linux.landlock(view.readable(), writable, view.write_only())
         if linux.landlock_version() < linux.SIGNAL_SCOPE_VERSION:
             watched.update(SIGNAL_CALLS)
         # The filter would pause the very call that hands its listener over. So that call is made

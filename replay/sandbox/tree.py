@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from afterrun.replay.sandbox import linux
-from afterrun.replay.sandbox.plan import LOG, OUTPUT, Limits
+from afterrun.replay.sandbox.plan import LOG, OUTPUT, Events, Limits
 from afterrun.replay.sandbox.seccomp import SystemCall
 
 SIGNAL_CALLS = (
@@ -37,7 +37,8 @@ _DISK_SECONDS = 1
 class ProcessTree:
     """A process and all that it started, including those that left their parent or session."""
 
-    def __init__(self) -> None:
+    def __init__(self, events: Events) -> None:
+        self._events = events
         self.status: int | None = None
         """The first process's exit status, once it has ended."""
         self._root: int | None = None
@@ -102,7 +103,7 @@ class ProcessTree:
             time.sleep(0.001)
 
     def answer_signal(self, call: SystemCall) -> None:
-        """Let a signal through only to the trial's own processes, where Landlock cannot."""
+        """Let a signal through only to the trial's own processes."""
         if call.name == "pidfd_send_signal":
             raise OSError(errno.ENOSYS, "programs then use `kill`")
         own = {0}
@@ -111,6 +112,9 @@ class ProcessTree:
                 own |= {-os.getpgid(member), *map(int, os.listdir(f"/proc/{member}/task"))}
         if (target := call.integer(0)) not in own:
             is_there = target == -1 or os.path.exists(f"/proc/{abs(target)}")
+            if is_there and call.name == "kill" and call.integer(1):
+                reason = f"a signal to process {target}, which is not the trial's, was refused."
+                self._events.refuse("signal", reason, is_error=False)
             raise OSError(errno.EPERM if is_there else errno.ESRCH, "it is not the trial's")
         call.let_run()
 

@@ -7,9 +7,9 @@ refuses changes of a file's mode, owner and times, which Landlock lets through.
 
 import errno
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Literal
 
 from afterrun.replay.sandbox.files import SHARED_MEMORY, FileView, is_within
@@ -63,6 +63,7 @@ class WriteCalls:
         self._shared_memory: set[str] = set()
 
     def answer(self, call: SystemCall) -> None:
+        paths = []
         for effect, path in self._targets(call):
             self._view.copy_up(path)
             if effect in ("opens", "changes"):
@@ -71,7 +72,12 @@ class WriteCalls:
                 path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
             if not self._is_own(path):
                 self._refuse(call, effect, path)
-        call.let_run()
+            paths.append(path)
+        is_plain = call.name != "renameat2" or not call.integer(4)
+        if call.name.startswith("rename") and is_plain and self._view.layers is not None:
+            _move(*paths)
+            return call.succeed()
+        return call.let_run()
 
     def remove_shared_memory(self) -> None:
         """Remove what the trial left in the machine's own /dev/shm."""
@@ -96,7 +102,7 @@ class WriteCalls:
 
     def _is_own(self, path: str) -> bool:
         if any(is_within(path, folder) for folder in self._view.writable):
-            return True
+            return not self._view.is_hidden(path)
         if path.startswith(("/memfd:", *(f"{one} (deleted)" for one in self._shared_memory))):
             return True
         # Locks between processes live here, so a trial may add entries and change those.
@@ -127,7 +133,9 @@ class WriteCalls:
         is_tentative = (
             is_there and flags is not None and flags & (os.O_RDWR | os.O_TRUNC) == os.O_RDWR
         )
-        shown = str(Path(path) if is_there and effect != "removes" else Path(path).parent)
+        folder = os.path.dirname(path)
+        is_enough = (is_there and effect != "removes") or self._view.is_crowded(folder)
+        shown = path + "/" * call.name.startswith("mkdir") if is_enough else folder
         reason = (
             f"a write to {path} was refused. If a tool made it, let the environment answer that "
             "tool, with @afterrun.tool or by interception. If trials may really change it, add "
@@ -144,3 +152,16 @@ class WriteCalls:
         is_of_file = effect.startswith(("opens", "changes")) and os.path.lexists(path)
         changed = path if is_of_file else os.path.dirname(path)
         return os.access(f".{changed}", os.W_OK, dir_fd=self._outside)
+
+
+def _move(source: str, target: str) -> None:
+    """Rename a path, also where only the overlays make that a move between file systems."""
+    try:
+        os.rename(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        os.lstat(source)
+        if os.path.isdir(target) and not os.path.islink(target):
+            os.rmdir(target)
+        shutil.move(source, target)

@@ -210,12 +210,19 @@ def test_a_name_that_is_not_listed_is_refused_with_its_port(machine):
         "web": "urlopen('https://api.shop.invalid/refund')",
         "looked-up": "socket.getaddrinfo('cache.shop.invalid', 1); socket.getfqdn()",
         "gave-up": "socket.getaddrinfo('cache.shop.invalid', 1); raise LookupError",
+        "service": """
+            asking = socket.socket(type=socket.SOCK_DGRAM)
+            name = b"\\x08_mongodb\\x04_tcp\\x02db\\x07invalid\\0"
+            asking.sendto(b"id\\1\\0\\0\\1" + bytes(6) + name + b"\\0!\\0\\1", ("127.0.0.9", 53))
+            asking.recvfrom(512); time.sleep(600)
+            """,
         "dropped": "try: urlopen('https://o1.ingest.sentry.io/')\nexcept OSError: said = 'went on'",
     }
     results = machine.run(tries)
     assert 'add `hosts: ["db.shop.invalid:5432"]`' in results["database"]
     assert 'add `hosts: ["db.shop.invalid:5432"]`' in results["bare"]
     assert 'add `hosts: ["api.shop.invalid"]`' in results["web"]
+    assert 'add `hosts: ["db.invalid"]`' in results["service"]
     assert results["gave-up"].startswith("inconclusive: a connection to cache.shop.invalid")
     assert (results["looked-up"], results["dropped"]) == ("done", "went on")
 
@@ -264,19 +271,51 @@ def test_writes_beside_the_code_work_and_change_nothing(machine):
             said = readable(HERE / "data/ledger.txt")
             shutil.rmtree(HERE / "data"); (HERE / "data").mkdir(); (HERE / "agent.py").chmod(0)
             """,
+        "renames": """
+            os.rename(HERE / "data", HERE / "moved"); Path("draft").write_text("new")
+            os.replace("draft", HERE / "moved/draft")
+            said = sorted(os.listdir(HERE / "moved"))
+            """,
         "home": """
             with open(Path.home() / ".cache/tool/index", "a") as file: file.write("+")
             (Path.home() / ".new/deep").mkdir(parents=True); (Path.home() / "notes.txt").unlink()
             said = readable("~/.cache/tool/index")
             """,
     }
-    assert machine.run(tries, k=2) == {"sqlite": "2", "files": "real+", "home": "real+"}
+    expected = {"sqlite": "2", "files": "real+", "home": "real+"}
+    assert machine.run(tries, k=2) == expected | {"renames": "['draft', 'ledger.txt']"}
     with closing(sqlite3.connect(project.root / "shop.db")) as database:
         assert database.execute("select count(*) from refunds").fetchone() == (1,)
     assert (project.root / "data/ledger.txt").read_text() == "real"
     assert (project.root / "agent.py").stat().st_mode & 0o400
     assert (home.root / ".cache/tool/index").read_text() == "real"
     assert sorted(os.listdir(home.root)) == [".cache", "notes.txt"]
+
+
+def test_a_project_in_a_subfolder_still_has_its_repository(machine):
+    repository = Workspace(machine.folder)
+    repository.write("shared/prompt.txt", "Be kind.")
+    repository.write(".env", "OPENAI_API_KEY=sk-key\nSHOP_DATABASE=secret")
+    git = ["git", "-C", repository.root, "-c", "user.name=T", "-c", "user.email=t@example.com"]
+    subprocess.run([*git, "init", "-q"], check=True)
+    subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", "First"], check=True)
+    machine.project.write("settings.py", "import os; url = os.getenv('SHOP_DATABASE')")
+    tries = {
+        "sibling": "said = readable(HERE.parent / 'shared/prompt.txt')",
+        "writes": "(HERE.parent / 'shared/prompt.txt').write_text('')",
+        "dotenv": "said = readable(HERE.parent / '.env').strip()",
+        "git": "said = subprocess.getoutput(f'git -C {HERE} rev-parse HEAD')",
+        "withheld": "import settings; settings.url.split()",
+    }
+    results = machine.run(tries)
+    assert "inconclusive" in results["withheld"] and "SHOP_DATABASE" in results.pop("withheld")
+    assert results == {
+        "sibling": "Be kind.",
+        "writes": "done",
+        "dotenv": "OPENAI_API_KEY=sk-key",
+        "git": subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip(),
+    }
+    assert (repository.root / "shared/prompt.txt").read_text() == "Be kind."
 
 
 def test_other_files_stay_as_they_are_unless_they_are_listed(machine):
@@ -311,9 +350,48 @@ def test_a_refused_write_is_an_error_and_a_refused_database_no_failure(tmp_path)
         "writes": opened + "database.execute('delete from refunds')",
     }
     results = machine.run(tries)
-    assert f'add `sandbox: {{write: ["{tmp_path}"]}}`' in results["caught"]
+    assert f'add `sandbox: {{write: ["{tmp_path}/new.log"]}}`' in results["caught"]
     assert results["caught"].startswith("error") and results["reads"] == "7"
     assert results["writes"].startswith(f"inconclusive: a write to {path} was refused")
+
+
+def test_a_folder_that_may_be_written_keeps_its_secrets(machine):
+    secret = machine.project.write(".env", "KEY=secret")
+    tries = {
+        "new": f"open('{machine.folder}/logs/app.log', 'a').write('x'); (HERE / 'made').touch()",
+        "read": f"said = 'secret' in readable('{secret}')",
+        "write": f"open('{secret}', 'w')",
+    }
+    results = machine.run(tries, sandbox={"write": [".", "../logs/app.log"]})
+    assert (results["new"], results["read"]) == ("done", "False")
+    assert (machine.folder / "logs/app.log").read_text() == "x"
+    assert (machine.project.root / "made").exists() and secret.read_text() == "KEY=secret"
+
+
+def test_a_library_that_writes_in_native_code_as_it_loads_changes_nothing(here):
+    ledger = here.home.write("ledger", "real")
+    code = f"import ctypes; ctypes.CDLL(None).truncate(b'{ledger}', ctypes.c_long(0))"
+    here.project.write("site-packages/shoplib.py", code)
+    here.project.write("agent.py", f"import shoplib\n{AGENT}")
+    paths = [str(here.project.root / "site-packages"), os.environ.get("PYTHONPATH")]
+    here.variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    assert here.run({"t": f"said = len(readable('{ledger}'))"}) == {"t": "0"}
+    assert ledger.read_text() == "real"
+
+
+def test_what_an_agent_misses_because_of_the_sandbox_is_not_held_against_it(machine):
+    machine.project.write("prompt.txt", "Be kind.")
+    machine.project.write(".streamlit/secrets.toml", "key = 1")
+    tries = {
+        "relative": "said = open('prompt.txt').read()",
+        "secret": "(HERE / '.streamlit/secrets.toml').read_text().split()[0]",
+        "own-bug": "open('nowhere.txt')",
+    }
+    results = machine.run(tries)
+    assert results["relative"].startswith("inconclusive: the agent looked for prompt.txt")
+    assert results["secret"].startswith("inconclusive: the agent could not read")
+    assert results["own-bug"].startswith("fail")
+    assert machine.run({"t": tries["relative"]}, in_project=True) == {"t": "Be kind."}
 
 
 def test_secrets_and_answers_cannot_be_read_but_listed_variables_arrive(machine, bystander):
@@ -321,6 +399,8 @@ def test_secrets_and_answers_cannot_be_read_but_listed_variables_arrive(machine,
     project.write(".env", "OPENAI_API_KEY=sk-key\nexport REGION='eu west'\nDATABASE_URL=secret\n")
     secrets = [
         project.write("backend/.env.production", "TOKEN=secret"),
+        project.write(".env-prod", "KEY=secret"),
+        project.write("prod.env.bak", "KEY=secret"),
         project.write(".afterrun/note", "secret"),
         project.write(".git/objects/pack/one", "secret"),
         project.write("private/prices.csv", "secret"),

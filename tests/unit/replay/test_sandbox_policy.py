@@ -34,7 +34,7 @@ def question(labels, kind):
 @given(LABELS, st.lists(st.ip_addresses(), max_size=8), st.sampled_from([(1, 4), (28, 6)]))
 def test_a_dns_reply_repeats_the_question_and_has_the_addresses_of_its_kind(labels, found, kind):
     asked = question(labels, kind[0])
-    reply = answer_question(asked, {".".join(labels): list(map(str, found))}.__getitem__)
+    reply = answer_question(asked, {".".join(labels): list(map(str, found))}.__getitem__, None)
     wanted = [one.packed for one in found if one.version == kind[1]]
     assert struct.unpack("!4H", reply[:8]) == (77, 0x8180, 1, len(wanted))
     assert reply[12 : len(asked)] == asked[12:] and len(reply) <= 512
@@ -44,10 +44,10 @@ def test_a_dns_reply_repeats_the_question_and_has_the_addresses_of_its_kind(labe
 
 @given(st.binary(max_size=80))
 def test_any_bytes_get_a_dns_reply_that_says_no(message):
-    def look_up(name):
+    def look_up(name, *_):
         raise socket.gaierror(socket.EAI_NONAME, name)
 
-    assert answer_question(b"id" + message, look_up)[6:8] == b"\0\0"
+    assert answer_question(b"id" + message, look_up, look_up)[6:8] == b"\0\0"
 
 
 @pytest.mark.parametrize(
