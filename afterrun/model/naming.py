@@ -60,7 +60,7 @@ def word_set(words: str) -> frozenset[str]:
 _READING = word_set(
     "get read fetch find lookup look show view retrieve check describe load inspect query is has "
     "can validate verify compute calculate estimate count consultar consulta buscar busca obter "
-    "obtener ler verificar validar calcular"
+    "obtener ler verificar validar calcular display"
 )
 _LISTING = word_set("list search listar pesquisar")
 _UPDATING = word_set(

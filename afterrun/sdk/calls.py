@@ -42,7 +42,8 @@ class Call:
         if tool.takes_json:
             arguments = json.loads(args[-1] or "{}")
         else:
-            arguments = model_arguments(tool.function, given, current.known_arguments.get(name))
+            known = tell_runner("arguments", {"name": name})["known"]
+            arguments = model_arguments(tool.function, given, known)
         contexts = {
             key
             for key, value in given.arguments.items()

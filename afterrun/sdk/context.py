@@ -111,7 +111,8 @@ class Body:
             f"{self._name} the rule `real: true` if it is safe to run."
         )
         if agreed or lost or self._assigned_in_source():
-            tell_runner("context", {"name": self._name, "doubt": doubt if lost else None})
+            report = {"name": self._name, "lost": sorted(lost), "doubt": doubt if lost else None}
+            tell_runner("context", report)
         return command
 
     def _ways_taken(self, answer: dict[str, Any]) -> tuple[list[DryRun], bool]:

@@ -9,6 +9,7 @@ import functools
 import json
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib import import_module
@@ -57,6 +58,13 @@ def hook_frameworks(agent: object = None) -> None:
             "marked. Upgrade it, or mark each tool."
         )
     current.marks_every_tool = True
+
+
+def take_from_gateway(tool: Any) -> None:
+    """Mark a tool that uses the run's context, and have the gateway leave its calls to the mark."""
+    wrap_tool_object(tool, name=tool.name, is_unmarked=True)
+    with suppress(OSError):  # No trial is running while the agent is only checked.
+        tell_runner("marked", {"name": tool.name})
 
 
 def _hook(kind: type, name: str, around: _Method) -> None:

@@ -32,8 +32,6 @@ class _Trial:
         self.marks_every_tool = False
         # The names of the parts of the run's context that tools have set.
         self.context_parts: set[str] = set()
-        # The arguments that each tool's rule or recordings name.
-        self.known_arguments: dict[str, list[str]] = {}
         # Ends the trial for a shortcoming of Afterrun's, which must not count against the agent.
         self.give_up: Callable[[str], NoReturn] = _report_and_raise
 

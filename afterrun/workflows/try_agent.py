@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from afterrun.errors import AfterrunError
 from afterrun.model.transcript import Transcript
-from afterrun.model.values import Json
+from afterrun.model.values import Json, one_line
 from afterrun.project.settings import Project
 from afterrun.project.yaml_files import YamlFile
 from afterrun.replay.agents import AgentChoice, choose_agent
+from afterrun.replay.sandbox.policy import Policy
 from afterrun.replay.simulators.registry import load_rules
 from afterrun.replay.tasks.task import Task, find_tasks
 from afterrun.replay.trials.attempt import Attempt, Ending
@@ -52,12 +53,19 @@ def try_agent(
     with TrialServer.start() as server, closing(agent):
         agent.check(server.url, [task], task.tool_names - set(config.unwrapped))
         attempt = Attempt(task, config.prices)
+        attempt.unwrapped = config.unwrapped
         with closing(attempt.environment), server.hosting(attempt) as url:
             ending = agent.run_trial(attempt, url)
     has_answered = ending.kind == "answered"
     transcript = attempt.episode(ending.text if has_answered else None).transcript
     advice = _advice(attempt, ending, like_task)
-    if has_answered and not (attempt.calls or config.intercept or rebuilt):
+    if not rebuilt and (withheld := sorted(Policy(project, config).withheld)):
+        advice.append(
+            f"Trials do not get these variables of .env: {one_line(', '.join(withheld), 400)}. "
+            "List those that are safe and that the agent needs, such as its model's name, under "
+            "`env` in afterrun.yaml."
+        )
+    if has_answered and not (attempt.handicap or attempt.calls or config.intercept or rebuilt):
         advice.append(
             "No tool call reached Afterrun. If the agent called a tool, its own code ran. To have "
             "Afterrun answer instead, add `intercept: model` to afterrun.yaml, or mark the tool."

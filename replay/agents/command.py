@@ -11,6 +11,7 @@ from pathlib import Path
 
 from afterrun.errors import AfterrunError
 from afterrun.model.values import Json
+from afterrun.replay.agents.blind_spots import doubt_unseen_provider, doubt_unseen_tools
 from afterrun.replay.agents.diagnosis import (
     ProviderTrouble,
     check_no_tool_ran_outside,
@@ -27,6 +28,7 @@ from afterrun.replay.trials.mcp_tools import connections
 _OUTAGE_STATUS = 75  # EX_TEMPFAIL
 # Shells and `env` exit with these statuses for a program that they cannot run.
 _NOT_STARTED_STATUSES = (126, 127)
+_ERROR = re.compile(r"(Error|Exception)\b|Traceback|\bpanic")
 _SCRIPT = re.compile(r"\.\.?/\S+|[\w./-]+\.([cm]?[jt]s|py|rb|sh|php|pl|jar|go|dll)")
 
 
@@ -52,12 +54,15 @@ class CommandAgent:
             raise self._cannot_start(f"there is no {first} in {root}")
 
     def run_trial(self, attempt: Attempt, url: str) -> Ending:
-        ending, trouble = self._converse(attempt, url)
+        ending, trouble, stderr = self._converse(attempt, url)
         check_no_tool_ran_outside(attempt, self._unwrapped)
-        return with_provider_trouble(ending, attempt, trouble)
+        ending = with_provider_trouble(ending, attempt, trouble)
+        doubt_unseen_provider(attempt, ending, self._launcher, not _ERROR.search(stderr))
+        doubt_unseen_tools(attempt, ending, self._launcher, self.name, self._unwrapped)
+        return ending
 
-    def _converse(self, attempt: Attempt, url: str) -> tuple[Ending, ProviderTrouble | None]:
-        """Run every turn, and return the ending with any provider trouble that it showed."""
+    def _converse(self, attempt: Attempt, url: str) -> tuple[Ending, ProviderTrouble | None, str]:
+        """Run every turn, and return the ending, any provider trouble, and a failure's log."""
         job, time_left = attempt.agent_input() | {"mcp": connections(url)}, self._launcher.timeout
         while True:
             started, calls_before = time.monotonic(), len(attempt.calls)
@@ -65,7 +70,7 @@ class CommandAgent:
             time_left -= time.monotonic() - started
             note_refusals(result, attempt)
             if attempt.fault:
-                return attempt.fault, None
+                return attempt.fault, None, ""
             if result.status in _NOT_STARTED_STATUSES and len(attempt.calls) == calls_before:
                 raise self._cannot_start(result.last_error_line or f"status {result.status}")
             if result.status != 0:
@@ -75,11 +80,11 @@ class CommandAgent:
                         "outage",
                         result.last_error_line or f"the agent exited with {_OUTAGE_STATUS}",
                     )
-                return failure_ending(result, self._launcher.timeout), trouble
+                return failure_ending(result, self._launcher.timeout), trouble, result.stderr
             answer = result.stdout.strip() or None
             job |= attempt.next_turn(answer)
             if job["input"] is None:
-                return Ending("answered", answer), None
+                return Ending("answered", answer), None, ""
 
     def cancel(self) -> None:
         self._launcher.cancelled.set()

@@ -5,6 +5,7 @@ unset. The Python mark makes those changes itself. For any other tool, the evide
 source, or a recorded prompt that took in one of the tool's values.
 """
 
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -13,7 +14,7 @@ from afterrun.collector.assembly import assemble
 from afterrun.collector.prompt_sources import holds, values_held
 from afterrun.errors import AfterrunError
 from afterrun.model.transcript import Transcript, calls_in
-from afterrun.replay.agents.tool_source import forget_sources, has_marks, read_tool_source
+from afterrun.replay.agents.tool_source import forget_sources, has_marks, is_read, read_tool_source
 from afterrun.replay.tasks.harness_file import fill_prompt
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
@@ -28,6 +29,16 @@ def only_sets_context(root: Path, name: str) -> bool:
     """
     source = read_tool_source(root, name)
     return bool(source.sets) and source.is_self_contained and not has_marks(root)
+
+
+def tools_to_mark(root: Path, names: Collection[str]) -> list[str]:
+    """Return those of the tools that get the context, if any of them sets it.
+
+    The gateway cannot reach the context, so Afterrun marks these inside the agent's process.
+    """
+    sources = {name: read_tool_source(root, name) for name in names}
+    taking = sorted(name for name, source in sources.items() if source.takes_context)
+    return taking if any(sources[name].sets for name in taking) else []
 
 
 class WithContextCheck:
@@ -58,7 +69,7 @@ def doubt_lost_context(attempt: Attempt, root: Path) -> None:
         if read_tool_source(root, call.name).sets:
             values = values_held(_recorded_prompt(attempt.task), call)
             if not all(holds(traced().system_prompt or "", value) for value in values):
-                attempt.cast_doubt_after(
+                attempt.note_handicap(
                     None,
                     f"{call.name} set the run's context before the task's first turn, and the "
                     "recorded prompt read it. Promote again with --turn 1, or have the agent "
@@ -66,6 +77,9 @@ def doubt_lost_context(attempt: Attempt, root: Path) -> None:
                 )
     for call in attempt.answered_calls:
         source = read_tool_source(root, call.name)
+        parts, advice = attempt.context_lost.get(call.name, ([], ""))
+        if any(is_read(root, part) for part in parts):
+            attempt.note_handicap(call, advice)
         if call.name in attempt.context_kept or call.status == "refused":
             continue
         if source.sets:
@@ -78,7 +92,7 @@ def doubt_lost_context(attempt: Attempt, root: Path) -> None:
             what = "changed the system prompt in the recorded trace"
         else:
             continue
-        attempt.cast_doubt_after(
+        attempt.note_handicap(
             call,
             f"{call.name} {what}, but its body does not run in a trial. If it is safe to run, "
             "leave it unmarked and list it under `unwrapped` in afterrun.yaml. Or in Python, use "

@@ -1,5 +1,6 @@
 """Runs an agent of any kind behind the gateway, for `intercept: model`."""
 
+import json
 import threading
 import time
 from collections.abc import Iterator
@@ -9,12 +10,13 @@ from functools import partial
 
 from starlette.types import Receive, Scope, Send
 
-from afterrun import webserver
+from afterrun import sdk, webserver
 from afterrun.collector.steps import ModelCall
 from afterrun.collector.timeline import read_timeline
 from afterrun.project.settings import Config
-from afterrun.replay.agents.context_tools import only_sets_context
+from afterrun.replay.agents.context_tools import only_sets_context, tools_to_mark
 from afterrun.replay.agents.diagnosis import with_provider_trouble
+from afterrun.replay.agents.hook_folder import python_path_with_hook
 from afterrun.replay.agents.tool_options import doubt_skipped_options
 from afterrun.replay.gateway.addresses import Providers
 from afterrun.replay.gateway.gateway import Gateway
@@ -48,12 +50,21 @@ class Interception:
         self._providers = Providers(launcher.shared_variables())
         self._relays: dict[str, Relay] = {}
         self._check_url: str | None = None
+        self._marking: dict[str, str] = {}
+        self._cleanup = ExitStack()
 
     def around(self, agent: AgentAdapter) -> AgentAdapter:
         self._agent, self.name = agent, agent.name
         return self
 
     def check(self, url: str, tasks: list[Task], known_tools: set[str]) -> None:
+        names = known_tools.union(*(task.tool_names for task in tasks))
+        if to_mark := tools_to_mark(self.launcher.root, names - {*self._config.unwrapped}):
+            others = self.launcher.shared_variables().get("PYTHONPATH")
+            self._marking = {
+                "AFTERRUN_CONTEXT_TOOLS": json.dumps({"names": to_mark, "sdk": sdk.__path__[0]}),
+                "PYTHONPATH": python_path_with_hook(self._cleanup, others),
+            }
         # An agent may ask its provider something as it is imported, which the check does too.
         self._check_url, attempt = url, Attempt(tasks[0])
         self._relays[url] = self._new_relay(attempt)
@@ -88,7 +99,8 @@ class Interception:
         self._agent.cancel()
 
     def close(self) -> None:
-        self._agent.close()
+        with self._cleanup:
+            self._agent.close()
 
     def _new_relay(self, attempt: Attempt) -> Relay:
         sets_context = partial(only_sets_context, self.launcher.root)
@@ -118,7 +130,7 @@ class Interception:
             if url == self._check_url:  # The trial server serves only trials.
                 port = stack.enter_context(_own_port(relay, ""))
                 gateway_url, redirects[f"127.0.0.1:{port}"] = f"http://127.0.0.1:{port}", port
-            variables = self._providers.variables(gateway_url) | _NO_UPLOADS
+            variables = self._providers.variables(gateway_url) | _NO_UPLOADS | self._marking
             yield Overrides(variables, redirects=redirects)
 
 

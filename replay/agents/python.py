@@ -63,8 +63,7 @@ class PythonAgent:
             self._fork_client = self._cleanup.enter_context(self._launcher.preloaded(job, url))
 
     def run_trial(self, attempt: Attempt, url: str) -> Ending:
-        job = {"task": attempt.agent_input(), "known_arguments": _known_arguments(attempt.task)}
-        report, result = self._launch(url, job)
+        report, result = self._launch(url, {"task": attempt.agent_input()})
         note_refusals(result, attempt)
         if result.refusal:
             return Ending("broken", result.refusal.reason, result.refusal.at)
@@ -129,16 +128,6 @@ def _seconds_waited(wait_file: Path) -> float:
 
 def _silent_provider(seconds: float) -> list[str]:
     return ["outage", f"one request had no answer for {seconds:.0f} seconds"]
-
-
-def _known_arguments(task: Task) -> dict[str, list[str]]:
-    """Return, for each tool, the arguments that its rule or its recordings name."""
-    rules = task.rules.tools.items()
-    known = {name: rule.arguments_known for name, rule in rules if not rule.is_empty}
-    for call in (*task.spec.recorded.calls, *task.spec.recordings):
-        if isinstance(call.arguments, dict):
-            known[call.tool] = known.get(call.tool, set()) | call.arguments.keys()
-    return {name: sorted(arguments) for name, arguments in known.items()}
 
 
 def _check_name(agent: str) -> None:

@@ -29,7 +29,7 @@ _WAY_OUT = "which has no effect under `intercept: model`. Mark its tools, and re
 def doubt_skipped_options(attempt: Attempt, root: Path, unwrapped: Collection[str]) -> None:
     """Cast doubt from the first call that the framework would not simply have run and sent on."""
     for name in dict.fromkeys(call.name for call in attempt.answered_calls):
-        if name in attempt.context_kept or name in unwrapped:  # The agent saw its calls.
+        if name in {*attempt.context_kept, *attempt.marked, *unwrapped}:  # The agent saw its calls.
             continue
         own, everywhere = declarations(root, name), source_texts(root)
         call = next(call for call in attempt.calls if call.name == name)

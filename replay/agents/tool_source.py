@@ -15,11 +15,13 @@ from pathlib import Path
 from afterrun.sdk.assignments import Definition, assigned_parts, root_of
 
 _SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".cts", ".tsx")
+_OTHER_SUFFIXES = ("", ".go", ".rs", ".java", ".kt", ".cs", ".rb", ".php", ".ex", ".sh")
 _NOT_THE_AGENTS = ("node_modules", "site-packages", "__pycache__", "evals", "tests", "test")
 _MOST_FILES = 5000
 _LARGEST_FILE = 500_000
 
 _MARK = re.compile(r"afterrun(_sdk)?(\.tool\b| import .*\btool\b| as )")
+_TRIAL_CLIENT = re.compile(r"AFTERRUN_TRIAL_URL|afterrun[-_]sdk|(import|from) afterrun\b")
 _CONTEXT_TYPE = re.compile(r"Context|ToolRuntime|RunnableConfig|Injected")
 _HARMLESS_CALLS = {
     *("str", "int", "float", "bool", "len", "round", "min", "max", "print", "json.dumps"),
@@ -45,6 +47,8 @@ class ToolSource:
     """The parts of the context that it assigns to."""
     is_self_contained: bool = False
     """Whether its body provably uses nothing but its arguments and its context."""
+    takes_context: bool = False
+    """Whether it is a Python function that gets the context."""
 
 
 @cache
@@ -55,7 +59,15 @@ def read_tool_source(root: Path, name: str) -> ToolSource:
     for path, text in _texts(root):
         if path.suffix != ".py" and name in text:
             sets.update(_javascript_parts(text, name))
-    return ToolSource(frozenset(sets), len(definitions) == 1 and _is_self_contained(*definitions))
+    is_self_contained = len(definitions) == 1 and _is_self_contained(*definitions)
+    return ToolSource(frozenset(sets), is_self_contained, any(map(_contexts, definitions)))
+
+
+def is_read(root: Path, part: str) -> bool:
+    """Return whether the project's source reads an attribute or a key with this name."""
+    name = re.escape(part)
+    reading = re.compile(rf"""(?:\.{name}\b|\[['"]{name}['"]\]|\(['"]{name}['"])(?!\s*=[^=])""")
+    return any(map(reading.search, source_texts(root)))
 
 
 @cache
@@ -86,6 +98,12 @@ def has_marks(root: Path) -> bool:
     return any(path.suffix == ".py" and _MARK.search(text) for path, text in _texts(root))
 
 
+def knows_of_trials(root: Path, command: str) -> bool:
+    """Return whether a command, or the project's source in any language, can ask a trial."""
+    texts = (text for _, text in (*_texts(root), *_texts(root, _OTHER_SUFFIXES)))
+    return any(map(_TRIAL_CLIENT.search, (command, *texts)))
+
+
 def forget_sources() -> None:
     """Have the files read again, since they may have changed between two runs."""
     read_tool_source.cache_clear()
@@ -94,7 +112,7 @@ def forget_sources() -> None:
 
 
 @cache
-def _texts(root: Path) -> list[tuple[Path, str]]:
+def _texts(root: Path, suffixes: tuple[str, ...] = _SUFFIXES) -> list[tuple[Path, str]]:
     texts: list[tuple[Path, str]] = []
     for folder, folders, files in os.walk(root):
         skipped = "pyvenv.cfg" in files
@@ -102,7 +120,8 @@ def _texts(root: Path) -> list[tuple[Path, str]]:
         if skipped or len(texts) > _MOST_FILES:
             folders.clear()
             continue
-        for path in (Path(folder, file) for file in files if file.endswith(_SUFFIXES)):
+        paths = (Path(folder, file) for file in files if file[0] != ".")
+        for path in (path for path in paths if path.suffix in suffixes):
             with suppress(OSError, ValueError):
                 if path.is_file() and path.stat().st_size <= _LARGEST_FILE:
                     texts.append((path, path.read_text("utf-8")))

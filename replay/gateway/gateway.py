@@ -87,7 +87,7 @@ class Gateway:
         self.recording = Recording(attempt.id)
         self.memory = Memory(attempt.cast_doubt)
         self._sets_context = sets_context
-        self._owners = Owners(attempt.task, unwrapped)
+        self._owners = Owners(attempt.task, unwrapped, attempt.marked)
         may_run = {*unwrapped, *(name for name, r in attempt.task.rules.tools.items() if r.real)}
         self._text_calls = TextCalls(attempt.task.tool_names - may_run)
         self._exchanges: dict[str, list[Exchange]] = {}

@@ -59,10 +59,12 @@ class Owner:
 
 
 class Owners:
-    """Decides on the calls of one task."""
+    """Decides on the calls of one task. `marked` grows as the agent makes its tools."""
 
-    def __init__(self, task: Task, unwrapped: Collection[str]) -> None:
-        self._rules, self._unwrapped = task.rules, unwrapped
+    def __init__(
+        self, task: Task, unwrapped: Collection[str], marked: Collection[str] = ()
+    ) -> None:
+        self._rules, self._unwrapped, self._marked = task.rules, unwrapped, marked
         recordings = [call.as_call() for call in task.spec.recordings]
         self._run = task.recorded_calls
         self._recorded = [*self._run, *recordings, *calls_in(task.history)]
@@ -74,6 +76,8 @@ class Owners:
             return Owner("own", name)
         if self._rules[name].real:
             return Owner("real", name)
+        if call.name in self._marked:  # Its mark asks the environment.
+            return Owner("own", name)
         tool = (offer.tools or {}).get(call.name, ToolDefinition(call.name))
         if self.is_output(tool, offer):
             return Owner("output", name)

@@ -72,7 +72,6 @@ def run_job(job: dict[str, Any], survey: "ImportSurvey | None" = None) -> None:
     sys.path[:] = [_seen(folder, root) for folder in sys.path]
     job["root"] = _seen(root, root)
     current.give_up = reporter.give_up
-    current.known_arguments = job.get("known_arguments", {})
     note_callers(str(notes / CALLERS), job["root"])
     if "task" in job:
         ModelWatch(str(notes / MODEL_NOTE), str(notes / MODEL_WAIT)).install()

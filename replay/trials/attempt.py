@@ -74,6 +74,14 @@ class Attempt:
         """Set if Afterrun or a provider broke during the trial. It replaces the agent's ending."""
         self.doubt: tuple[int, str] | None = None
         """After how many messages the trial first differed from production, and how."""
+        self.handicap: tuple[int, str] | None = None
+        """After how many messages the agent first lacked something that it may need, and what."""
+        self.has_listed_tools = False
+        """Whether the agent has asked the runner for the task's tools."""
+        self.marked: set[str] = set()
+        """The tools that Afterrun marked inside the agent. The gateway leaves them to it."""
+        self.context_lost: dict[str, tuple[list[str], str]] = {}
+        """By tool, the parts of the run's context that its mark could not set, and the advice."""
         self.context_kept: set[str] = set()
         """The tools whose changes to the run's context were made, although they were answered."""
         self.unwrapped: Collection[str] = ()
@@ -137,6 +145,17 @@ class Attempt:
     def cast_doubt_after(self, call: ToolCall | None, reason: str) -> None:
         """Cast doubt from just after one of the calls, or with None, from the start."""
         self._doubt_from(self._place_of(call) + 1, reason)
+
+    def note_handicap(self, after: ToolCall | None, reason: str) -> None:
+        """Record that the agent lacked something after one of the calls, or with None, throughout.
+
+        That casts doubt. It may also have kept the agent from a mistake, so a pass counts only if
+        an agent that got stuck there would have failed.
+        """
+        self.cast_doubt_after(after, reason)
+        at = self._place_of(after) + 1
+        if self.handicap is None or at < self.handicap[0]:
+            self.handicap = at, reason
 
     def _place_of(self, call: ToolCall | None) -> int:
         places = (n for n, m in enumerate(self.messages) if any(c is call for c in m.tool_calls))

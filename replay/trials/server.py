@@ -56,6 +56,8 @@ class TrialServer:
                 Route("/{secret}/mcp", server._mcp, methods=["GET", "POST", "DELETE"]),
                 Route("/{secret}/mcp/give-up", server._give_up, methods=["POST"]),
                 Route("/{secret}/turn", server._turn, methods=["POST"]),
+                Route("/{secret}/arguments", server._arguments, methods=["POST"]),
+                Route("/{secret}/marked", server._marked, methods=["POST"]),
                 Route("/{secret}/context", server._context, methods=["POST"]),
                 Route("/{secret}/give-up", server._give_up, methods=["POST"]),
                 Mount("/{secret}/model", server._model),
@@ -112,6 +114,7 @@ class TrialServer:
 
     async def _mcp(self, request: Request) -> Response:
         attempt = self._attempt(request)
+        attempt.has_listed_tools = True
         give_up = partial(_fail_as_broken, attempt)
         return await self._mcp_transport.serve(request, all_tools(attempt), give_up)
 
@@ -127,11 +130,25 @@ class TrialServer:
         next_turn = self._attempt(request).next_turn
         return JSONResponse(await to_thread.run_sync(next_turn, answer, limiter=self._threads))
 
+    async def _arguments(self, request: Request) -> Response:
+        """Tell a mark which arguments its tool's rule or recordings name, if it has either."""
+        task, name = self._attempt(request).task, await _name_in(request)
+        calls = (*task.spec.recorded.calls, *task.spec.recordings)
+        known = [c.arguments for c in calls if c.tool == name and isinstance(c.arguments, dict)]
+        if not task.rules[name].is_empty:
+            known.append(dict.fromkeys(task.rules[name].arguments_known))
+        return JSONResponse({"known": sorted(set[str]().union(*known)) if known else None})
+
+    async def _marked(self, request: Request) -> Response:
+        self._attempt(request).marked.add(await _name_in(request))
+        return JSONResponse({})
+
     async def _context(self, request: Request) -> Response:
         """Note that a tool's mark has set the run's context, and any part that it could not set."""
         attempt, report = self._attempt(request), mapping(decoded((await request.body()).decode()))
-        attempt.context_kept.add(text(report, "name") or "")
+        attempt.context_kept.add(name := text(report, "name") or "")
         if doubt := text(report, "doubt"):
+            attempt.context_lost[name] = list(map(str, report.get("lost") or ())), doubt
             attempt.cast_doubt(doubt)
         return JSONResponse({})
 
@@ -146,6 +163,10 @@ class TrialServer:
         return await http.receive(request, receiver, request.path_params["path"])
 
 
+async def _name_in(request: Request) -> str:
+    return text(mapping(decoded((await request.body()).decode())), "name") or ""
+
+
 def _may_run(rules: Rules, name: str, call: dict[str, Json]) -> bool:
     """Return whether a tool's body runs, given what its mark found that the body `only` does."""
     rule, only = rules[name], call.get("only")
@@ -158,6 +179,7 @@ def _may_run(rules: Rules, name: str, call: dict[str, Json]) -> bool:
 
 
 def _tools_of(attempt: Attempt) -> list[ToolDefinition]:
+    attempt.has_listed_tools = True
     try:
         return offered_tools(attempt.task)
     except AfterrunError as problem:

@@ -102,6 +102,9 @@ def _reason_to_doubt(
     if interruption is None:
         return None
     has_passed = all(grade.verdict == "pass" for grade in grades if grade.gates)
+    handicap = attempt.handicap and Interruption(attempt, "doubt", *attempt.handicap)
+    if has_passed and handicap and not handicap.was_overcome(graders):
+        return handicap.reason
     if has_passed and (
         interruption.kind == "last question"
         or (interruption.kind == "doubt" and ending.kind == "answered")

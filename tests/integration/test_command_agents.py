@@ -78,6 +78,14 @@ def test_a_command_gets_each_turn_and_finds_the_projects_files(example):
     assert asked == json.loads(answered)["input"] == task["input"]
 
 
+def test_a_command_that_ends_without_a_cause_may_have_met_an_outage(example):
+    example.write(".env", "ANTHROPIC_API_KEY=scripted")
+    use(example, "sh", "-c", "echo Sorry. >&2; exit 1")
+    assert "provider was the cause" in trials(example, PENDING, status=2)[PENDING]["reason"]
+    use(example, "sh", "-c", "echo TypeError: no order >&2; exit 1")
+    assert trials(example, PENDING, status=1)[PENDING]["status"] == "fail"
+
+
 def test_a_command_that_never_answers_runs_out_of_time(example):
     use(example, "sleep", "600", timeout=0.2)
     trial = trials(example, PENDING, status=1)[PENDING]

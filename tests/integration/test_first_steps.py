@@ -162,7 +162,10 @@ def test_try_explains_why_there_is_no_answer(project):
     project.write(
         "bot.py", "import os\ndef answer(m): return m == 'Hi' and 'Oi' or os.environ['DB']"
     )
-    assert "No tool call reached Afterrun" in project.run("try", "Hi").stdout
+    project.write(".env", "OPENAI_API_KEY=scripted\nMODEL=small\nDB_PASSWORD=hunter2")
+    shown = project.run("try", "Hi").stdout
+    assert "No tool call reached Afterrun" in shown
+    assert "variables of .env: DB_PASSWORD, MODEL." in shown and "hunter2" not in shown
     ended = project.run("try", "Hi", "--then", "More", status=2)
     assert "the agent crashed: KeyError: 'DB' (at bot.py:2)" in ended.stderr
     assert "Oi" in ended.stdout and "under `env`" in ended.stdout

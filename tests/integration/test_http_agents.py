@@ -242,6 +242,52 @@ def test_an_app_that_never_answers_runs_out_of_time(project):
     assert reason == "the agent timed out: no answer in 0.2 seconds"
 
 
+def test_what_an_unseen_provider_may_have_caused_is_inconclusive(project):
+    code = """
+        def reply(request, body):
+            if body["message"] == "bug":
+                return {}["order"]
+            return 500, "Something went wrong."
+        """
+    use(project, code)
+    task(project, "bug"), task(project, "bare")
+    project.write(".env", "OPENAI_API_KEY=scripted")
+    ended = trials(project, status=1)
+    assert (ended["bug"]["status"], ended["bare"]["status"]) == ("fail", "inconclusive")
+    use(project, "def reply(*_): time.sleep(600)", {"timeout": 0.2})
+    assert "`intercept: model`" in trials(project, "bare", status=2)["bare"]["reason"]
+
+
+def test_an_app_that_cannot_reach_the_environment_is_not_judged_by_it(project):
+    use(project, ECHO)
+    project.write("evals/tools.yaml", {"tools": {"refund": {}}})
+    task(project, "idle", graders=["unchanged"])
+    task(project, "busy", graders=[{"called": "refund"}])
+    assert [trial["status"] for trial in trials(project, status=1).values()] == ["fail", "pass"]
+    project.write("app.py", (APP % ECHO).replace("AFTERRUN_TRIAL_URL", "SHOP_URL"))
+    for trial in trials(project, status=2).values():
+        assert trial["status"] == "inconclusive" and "the agent has no marks" in trial["reason"]
+
+
+def test_a_marked_tool_leaves_out_defaults_that_the_model_did_not_send(project):
+    code = """
+        import afterrun
+        @afterrun.tool
+        def hours(verbose=False): ...
+        def reply(*_): return 200, {"reply": {"text": hours(verbose=False)}}
+        """
+    use(project, code)
+    recorded = {"calls": [{"tool": "hours", "arguments": {}, "result": "9 to 18"}]}
+    task(project, recorded=recorded, graders=[{"contains": "9 to 18"}])
+    assert trials(project)["t"]["status"] == "pass"
+
+
+def test_a_pass_that_the_missing_history_may_have_caused_is_inconclusive(project):
+    use(project, ECHO)
+    task(project, history=[{"role": "user", "content": "Refund A-1?"}], graders=["unchanged"])
+    assert "did not get the task's" in trials(project, status=2)["t"]["reason"]
+
+
 def test_a_failure_without_the_tasks_history_is_inconclusive(project):
     use(project, ECHO)
     task(project, history=[{"role": "user", "content": "I am Ana"}], graders=[{"contains": "Ana"}])

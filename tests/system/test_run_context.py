@@ -1,6 +1,7 @@
 """Agents whose tools set the run's context, with real frameworks. Only the model is scripted."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import pytest
 
 from helpers import ROOT, listening
 from scripted_model import calls, says, sent
+
+NO_REFUND = {"graders": [{"not_called": "refund"}]}
 
 
 def scripted_model(post):
@@ -102,8 +105,21 @@ def test_a_value_that_no_answer_shows_makes_a_failure_inconclusive(project):
     assert ended["reason"].startswith("update_seat sets flight_number in the run's context")
 
 
-def test_under_the_gateway_an_agent_is_not_blamed_for_its_lost_context(project):
-    project.write("afterrun.yaml", {"intercept": "model"})
-    ended = edited_trial(project, ("afterrun.tool(triage)", ""), "in seat 14C", status=2)
-    assert ended["status"] == "inconclusive"
-    assert ended["reason"].startswith("update_seat sets ") and "seat_number" in ended["reason"]
+@pytest.mark.parametrize("framework", ["openai_agents", "pydantic_ai", "langgraph"])
+def test_under_the_gateway_it_needs_no_mark(project, framework):
+    agent = f"airline_{framework}"
+    with listening(scripted_model) as model:
+        promoted(project, agent, model)
+        source = (project.root / f"{agent}.py").read_text()
+        project.write(f"{agent}.py", re.sub(r"(?m)^(import afterrun|afterrun.tool.*)$", "", source))
+        project.write("afterrun.yaml", {"intercept": "model"})
+        assert trial(project, agent, model, status=0)["status"] == "pass"
+
+
+def test_a_lost_value_that_the_prompt_reads_leaves_an_easy_pass_inconclusive(project):
+    hidden, booked = (" on {booking['flight']}", ""), "Booking LL0EZ6 now has seat 14C."
+    assert edited_trial(project, hidden, "14C", 0, booked)["status"] == "pass"
+    project.write("evals/tasks/seat.yaml", project.yaml("evals/tasks/seat.yaml") | NO_REFUND)
+    with listening(scripted_model) as model:
+        ended = trial(project, "airline_openai_agents", model, status=2)
+    assert ended["reason"].startswith("update_seat sets flight_number in the run's context")

@@ -10,6 +10,7 @@ from afterrun.errors import AfterrunError
 from afterrun.model.values import one_line
 from afterrun.project.app_settings import MESSAGE_LISTS, AppRequest, AppSettings, path_of
 from afterrun.project.yaml_files import YamlFile
+from afterrun.replay.agents.blind_spots import doubt_unseen_provider, doubt_unseen_tools
 from afterrun.replay.agents.diagnosis import (
     ProviderTrouble,
     check_no_tool_ran_outside,
@@ -44,6 +45,7 @@ class _Failed(Exception):
 
     ending: Ending
     trouble: ProviderTrouble | None = None
+    is_unexplained: bool = False
 
 
 class HttpAgent:
@@ -98,7 +100,7 @@ class HttpAgent:
         pass
 
     def _run(self, talk: "_Conversation", attempt: Attempt, url: str) -> Ending:
-        trouble, fault = None, None
+        trouble, fault, is_unexplained = None, None, False
         try:
             if self._launcher.cancelled.is_set():
                 raise Interrupted
@@ -108,14 +110,17 @@ class HttpAgent:
                 finally:
                     self._stop(app, talk, attempt)
         except _Failed as failed:
-            ending, trouble = failed.ending, failed.trouble
+            ending, trouble, is_unexplained = failed.ending, failed.trouble, failed.is_unexplained
         except Interrupted:
             ending = Ending("timed out", f"no answer in {self._launcher.timeout:g} seconds")
         except SettingFault as found:
             ending, fault = Ending("broken", str(self._error(found))), found
         check_no_tool_ran_outside(attempt, self._unwrapped)
         if not fault:
-            return with_provider_trouble(ending, attempt, trouble)
+            ending = with_provider_trouble(ending, attempt, trouble)
+            doubt_unseen_provider(attempt, ending, self._launcher, is_unexplained)
+            doubt_unseen_tools(attempt, ending, self._launcher, self.name, self._unwrapped)
+            return ending
         # An app may answer an outage with any status, or with a reply of another shape.
         other = with_provider_trouble(Ending("crashed"), attempt, attempt.provider_trouble)
         if other.kind == "outage":
@@ -137,9 +142,10 @@ class HttpAgent:
         ready_url = settings.ready and values.url(settings.ready)
         app.wait_until_ready(ready_url, settings.start_timeout, slack)
         if attempt.task.spec.history and not settings.placeholders() & {*MESSAGE_LISTS}:
-            attempt.cast_doubt(
+            attempt.note_handicap(
+                None,
                 "the app did not get the task's `history`. Put {history} or {messages} in "
-                "`agent.body`, or promote the whole conversation by its session's id"
+                "`agent.body`, or promote the whole conversation by its session's id",
             )
         for request in settings.before:
             talk.send(app, request, values)
@@ -206,7 +212,11 @@ class _Conversation:
                 app, reply, "the app's reply reports an error", one_line(error, 400)
             )
         if logged := errors.survived_trouble(app.log().since(self._log_before)):
-            self._attempt.cast_doubt(f"the app logged an error of its model's provider: {logged}")
+            reason = f"the app logged an error of its model's provider: {logged}"
+            if self._attempt.gateway:  # It sees whether a retry made up for the error.
+                self._attempt.cast_doubt(reason)
+            else:
+                self._attempt.note_handicap(next(reversed(self._attempt.calls), None), reason)
         return reply.answer(self._settings.answer)
 
     def send(self, app: App, request: AppRequest, values: Values) -> Reply:
@@ -256,4 +266,6 @@ class _Conversation:
             if time.monotonic() > deadline or app.process.wait(0.05) is not None:
                 break
         text = ": ".join(filter(None, [problem, log.cause if log.last_error else detail]))
-        return _Failed(Ending("crashed", text), errors.provider_trouble(reply, log, self._attempt))
+        trouble = errors.provider_trouble(reply, log, self._attempt)
+        is_unexplained = not (log.last_error or errors.Log("", detail).last_error)
+        return _Failed(Ending("crashed", text), trouble, is_unexplained)

@@ -13,9 +13,10 @@ from afterrun.collector.steps import ModelCall
 from afterrun.collector.timeline import read_timeline
 from afterrun.errors import AfterrunError
 from afterrun.project.settings import Config
+from afterrun.replay.agents.hook_folder import python_path_with_hook
 from afterrun.replay.agents.mcp.catalog import Catalog
 from afterrun.replay.agents.mcp.project_files import read_project
-from afterrun.replay.agents.mcp.redirection import Redirection, server_variables, write_python_hook
+from afterrun.replay.agents.mcp.redirection import Redirection, server_variables
 from afterrun.replay.agents.mcp.servers import RealServers
 from afterrun.replay.agents.mcp.session import Session
 from afterrun.replay.sandbox.process import Launcher, Overrides
@@ -56,8 +57,7 @@ class McpReplacement:
             server_variables(self.launcher.policy.known_variables, self._named)
             | self.launcher.shared_variables()
         )
-        self._python_hook = _temporary_folder(self._cleanup)
-        write_python_hook(self._python_hook)
+        self._python_path = python_path_with_hook(self._cleanup, self._variables.get("PYTHONPATH"))
         # An agent may connect to its servers as it is imported, which the check does too.
         attempt, own_tools = Attempt(tasks[0]), known_tools & self._evidence.own_tools
         with closing(attempt.environment), self._serving(attempt, url) as session:
@@ -124,7 +124,7 @@ class McpReplacement:
             programs = _temporary_folder(stack)
             session.redirection = Redirection(own_url, self._evidence, self._named, programs)
             self._overrides[url] = session.redirection.overrides(
-                self.launcher.root, self._python_hook, self._variables, listener.getsockname()[1]
+                self.launcher.root, self._python_path, self._variables, listener.getsockname()[1]
             )
             stack.callback(self._overrides.pop, url)
             server.enter_context(webserver.serving(session.app(), listener))

@@ -9,7 +9,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
@@ -31,20 +30,6 @@ _CONFIG_OPTION = "--mcp-config"
 """The Claude Agent SDK starts its servers through a program that takes them with this option."""
 
 
-def write_python_hook(folder: Path) -> None:
-    """Make a folder that, on PYTHONPATH, has every Python load the hook."""
-    for name in ("sitecustomize.py", "afterrun_mcp_hook.py"):
-        shutil.copyfile(_HOOKS / "python_hook.py", folder / name)
-    # `opentelemetry-instrument` hides every other sitecustomize, but runs this entry point.
-    (package := folder / "afterrun_mcp_hook-1.dist-info").mkdir()
-    (package / "METADATA").write_text(
-        "Metadata-Version: 2.1\nName: afterrun-mcp-hook\nVersion: 1\n"
-    )
-    (package / "entry_points.txt").write_text(
-        "[opentelemetry_pre_instrument]\nafterrun_mcp = afterrun_mcp_hook:install\n"
-    )
-
-
 class Redirection:
     """What one trial gets in place of its servers. `url` is where the runner answers for them."""
 
@@ -55,7 +40,7 @@ class Redirection:
         """The folder of the stand-ins for programs."""
 
     def overrides(
-        self, root: Path, python_hook: Path, variables: Mapping[str, str], port: int
+        self, root: Path, python_path: str, variables: Mapping[str, str], port: int
     ) -> Overrides:
         """Write the stand-ins, and return all that the trial's processes get.
 
@@ -84,7 +69,7 @@ class Redirection:
             **{name: self._url_for(url) for name, url in urls.items()},
             "AFTERRUN_MCP": json.dumps(settings),
             "PATH": _joined(self._programs, variables.get("PATH", os.defpath)),
-            "PYTHONPATH": _joined(python_hook, variables.get("PYTHONPATH")),
+            "PYTHONPATH": python_path,
             "NODE_OPTIONS": f"--require {hook} {variables.get('NODE_OPTIONS', '')}".strip(),
         }
         plain = [server.host for server in self._named if server.url.startswith("http:")]

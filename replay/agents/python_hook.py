@@ -1,4 +1,4 @@
-"""Leads the MCP clients of a Python process to the runner.
+"""Leads a Python process's MCP clients, and its tools that use the run's context, to the runner.
 
 A copy of this file is loaded as `sitecustomize` by every Python that a trial starts, whatever its
 version and packages. So it uses only the standard library, and patches each module once the agent
@@ -12,8 +12,9 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial, partialmethod, update_wrapper
+from importlib import import_module
 from importlib.machinery import PathFinder
-from importlib.util import module_from_spec
+from importlib.util import module_from_spec, spec_from_file_location
 from typing import Any
 
 _OWN_FOLDERS = ("AFTERRUN_TRIAL_PROJECT", "TMPDIR", "HOME")
@@ -66,7 +67,42 @@ _CLIENTS: dict[str, dict[str, Callable[..., Any]]] = {
 }
 
 
+# Every tool of the OpenAI Agents SDK, LangChain and pydantic-ai is of one of these classes.
+_TOOL_MAKERS = {
+    "agents.tool": "FunctionTool",
+    "langchain_core.tools.base": "BaseTool",
+    "pydantic_ai.tools": "Tool",
+}
+_PATCHED = {"subprocess", *_CLIENTS, *_TOOL_MAKERS}
+
+
+def _marking(make: Callable[..., None]) -> Callable[..., None]:
+    """Return an `__init__` that also marks the new tool, if the runner has listed it."""
+
+    def make_and_mark(tool: Any, /, *args: Any, **kwargs: Any) -> None:
+        make(tool, *args, **kwargs)
+        settings = json.loads(os.environ.get("AFTERRUN_CONTEXT_TOOLS", "{}"))
+        if getattr(tool, "name", None) in settings.get("names", ()):
+            import_module(f"{_sdk(settings['sdk'])}.hooks").take_from_gateway(tool)
+
+    return update_wrapper(make_and_mark, make)
+
+
+def _sdk(folder: str) -> str:
+    """Return the name of the mark's package, and load the runner's own copy if there is none."""
+    if "afterrun.sdk" in sys.modules:
+        return "afterrun.sdk"
+    if "afterrun_lent_sdk" not in sys.modules:
+        spec: Any = spec_from_file_location("afterrun_lent_sdk", f"{folder}/__init__.py")
+        sys.modules[spec.name] = module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
+    return "afterrun_lent_sdk"
+
+
 def _patch(module: Any) -> None:
+    kind: Any = getattr(module, _TOOL_MAKERS.get(module.__name__, ""), None)
+    if kind and "AFTERRUN_CONTEXT_TOOLS" in os.environ and sys.version_info >= (3, 11):
+        kind.__init__ = _marking(kind.__init__)
     if module.__name__ == "subprocess":
         module.Popen.__init__ = partialmethod(_start_process, module.Popen.__init__)
     for name, replacement in _CLIENTS.get(module.__name__, {}).items():
@@ -78,7 +114,7 @@ class _PatchingFinder:
     """Has a module patched as soon as it has run, before another can import names from it."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "subprocess" and name not in _CLIENTS:
+        if name not in _PATCHED:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         found = (one.find_spec(name, path, target) for one in later if hasattr(one, "find_spec"))
@@ -95,7 +131,7 @@ class _PatchingFinder:
 
 
 def install() -> None:
-    for name in {"subprocess", *_CLIENTS} & set(sys.modules):
+    for name in _PATCHED & set(sys.modules):
         _patch(sys.modules[name])
     sys.meta_path.insert(0, _PatchingFinder())
 
