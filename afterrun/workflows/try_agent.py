@@ -110,5 +110,5 @@ def _advice(attempt: Attempt, ending: Ending, like_task: str | None) -> list[str
             "with `afterrun promote`, and pass it with --task."
         )
     if attempt.doubt:
-        advice.append(f"The trial differed from production: {attempt.doubt[1]}.")
+        advice.append(f"The trial differed from production: {attempt.doubt[1].rstrip('.')}.")
     return advice

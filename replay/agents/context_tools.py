@@ -13,7 +13,7 @@ from pathlib import Path
 from afterrun.collector.assembly import assemble
 from afterrun.collector.prompt_sources import holds, values_held
 from afterrun.errors import AfterrunError
-from afterrun.model.transcript import Transcript, calls_in
+from afterrun.model.transcript import ToolCall, Transcript, calls_in
 from afterrun.replay.agents.tool_source import forget_sources, has_marks, is_read, read_tool_source
 from afterrun.replay.tasks.harness_file import fill_prompt
 from afterrun.replay.tasks.task import Task
@@ -65,22 +65,26 @@ def doubt_lost_context(attempt: Attempt, root: Path) -> None:
     def traced() -> Transcript:
         return assemble(attempt.id, attempt.telemetry) or Transcript(attempt.id)
 
+    def note(call: ToolCall | None, reason: str, is_sure: bool) -> None:
+        (attempt.note_handicap if is_sure else attempt.cast_doubt_after)(call, reason)
+
     for call in calls_in(attempt.task.history):
         if read_tool_source(root, call.name).sets:
             values = values_held(_recorded_prompt(attempt.task), call)
             if not all(holds(traced().system_prompt or "", value) for value in values):
-                attempt.note_handicap(
+                note(
                     None,
                     f"{call.name} set the run's context before the task's first turn, and the "
                     "recorded prompt read it. Promote again with --turn 1, or have the agent "
                     "restore its context from the history.",
+                    is_sure=bool(traced().system_prompt),
                 )
     for call in attempt.answered_calls:
         source = read_tool_source(root, call.name)
         parts, advice = attempt.context_lost.get(call.name, ([], ""))
         if any(is_read(root, part) for part in parts):
             attempt.note_handicap(call, advice)
-        if call.name in attempt.context_kept or call.status == "refused":
+        if call.name in attempt.context_kept or call.status == "refused" or call.error:
             continue
         if source.sets:
             what = f"sets {', '.join(sorted(source.sets))} in the run's context"
@@ -92,11 +96,12 @@ def doubt_lost_context(attempt: Attempt, root: Path) -> None:
             what = "changed the system prompt in the recorded trace"
         else:
             continue
-        attempt.note_handicap(
+        note(
             call,
             f"{call.name} {what}, but its body does not run in a trial. If it is safe to run, "
             "leave it unmarked and list it under `unwrapped` in afterrun.yaml. Or in Python, use "
             "afterrun.tool without `intercept`, since the mark sets the context too.",
+            is_sure=bool(source.sets or traced().system_prompt),
         )
 
 

@@ -140,7 +140,7 @@ def played(project, name, task):
 def test_doubt_starts_after_the_call(project, name, sources, doubt):
     attempt = played(project, name, {"recorded": {"prompt_sources": sources}})
     doubt_lost_context(attempt, project.root)
-    assert attempt.handicap == attempt.doubt
+    assert attempt.handicap == (None if sources else attempt.doubt)
     assert (attempt.doubt and (attempt.doubt[0], attempt.doubt[1].split(",")[0])) == (
         doubt and (2, doubt)
     )
