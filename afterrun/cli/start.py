@@ -140,7 +140,8 @@ def init() -> None:
     else:
         say("\nNo agent was found here. To run trials, fill in `agent` in afterrun.yaml.")
     _print_section("Not sure of", proposal.doubts)
-    say('\nTry the agent with one message:\n\n  afterrun try "Hello"')
+    opening = "Try" if proposal.settings else "Then try"
+    say(f'\n{opening} the agent with one message:\n\n  afterrun try "Hello"')
 
 
 @click.command("try", cls=Command)

@@ -41,7 +41,8 @@ def try_agent(
     config = project.config()
     if not (choice.agent or config.agent):
         raise AfterrunError(
-            "no agent to try. `afterrun init` proposes the `agent` entry for afterrun.yaml."
+            "no agent to try. Add the `agent` entry to afterrun.yaml. `afterrun init` proposes "
+            "one where it can."
         )
     rebuilt = None if choice.agent else getattr(config.agent, "rebuilt", None)
     if rebuilt and not (rebuilt.system or like_task):
@@ -70,11 +71,16 @@ def try_agent(
             "No tool call reached Afterrun. If the agent called a tool, its own code ran. To have "
             "Afterrun answer instead, add `intercept: model` to afterrun.yaml, or mark the tool."
         )
+    if has_answered and "model" in config.intercept and not (rebuilt or transcript.llm_calls):
+        advice.append(
+            "The agent answered without asking its model. If it should have, check that it got the "
+            "message, and that this was its final answer."
+        )
     for call in transcript.tool_calls if not like_task else ():
         # A gap's message is long advice on a task, and there is none here.
         if (call.error or "").startswith(f"no answer for {call.name}("):
             call.error = "Afterrun has no data to answer this call with"
-    return Tryout(ending, transcript, advice + transcript.warnings)
+    return Tryout(ending, transcript, advice + (transcript.warnings if has_answered else []))
 
 
 def _task(project: Project, messages: Sequence[str], like_task: str | None) -> Task:

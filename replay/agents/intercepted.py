@@ -92,6 +92,9 @@ class Interception:
             and self._may_have_bypassed(attempt, ending)
         ):
             attempt.fault = Ending("broken", _BYPASSED)
+        if not relay.watch.periods:
+            ending = _with_address_advice(ending)
+            attempt.fault = attempt.fault and _with_address_advice(attempt.fault)
         attempt.telemetry = gateway.recording.merged_with(attempt.telemetry, relay.watch.periods)
         return with_provider_trouble(ending, attempt, trouble) if trouble else ending
 
@@ -132,6 +135,15 @@ class Interception:
                 gateway_url, redirects[f"127.0.0.1:{port}"] = f"http://127.0.0.1:{port}", port
             variables = self._providers.variables(gateway_url) | _NO_UPLOADS | self._marking
             yield Overrides(variables, redirects=redirects)
+
+
+def _with_address_advice(ending: Ending) -> Ending:
+    """Say that a connection which was refused before any request came may be the model's."""
+    text = ending.text or ""
+    if ending.kind != "broken" or "add `hosts: " not in text:
+        return ending
+    advice = "But if it is the model's address, give it to OPENAI_BASE_URL or ANTHROPIC_BASE_URL."
+    return replace(ending, text=f"{text} {advice}")
 
 
 @contextmanager

@@ -5,6 +5,7 @@ replies whose calls are all hidden, and one more.
 """
 
 import hashlib
+import re
 import threading
 import time
 from collections import Counter
@@ -15,7 +16,7 @@ from typing import Literal
 
 from afterrun.collector.attributes import error_text
 from afterrun.model.transcript import ToolCall
-from afterrun.model.values import as_text
+from afterrun.model.values import as_text, leaves
 from afterrun.replay.gateway.apis.protocol import Api, AskedCall, Body, Result, Round
 from afterrun.replay.gateway.memory import Delivery, Item, Memory, read_items
 from afterrun.replay.gateway.owners import Offer, Owner, Owners
@@ -104,7 +105,11 @@ class Gateway:
         """
         request = api.prepared(asked, self.unwrapped)
         with self._lock:
-            self._take_results(read_items(api.items(asked)))
+            self._take_results(items := read_items(api.items(asked)))
+            if not self.attempt.model_got_input:
+                self.attempt.model_got_input = _has_words(
+                    self.attempt.task.spec.input, asked, items
+                )
             alike = self._exchanges.setdefault(self._key(api, asked), [])
             exchange = Exchange(api, asked, request)
             earlier = next((one for one in alike if one.state == "broken off"), None)
@@ -292,6 +297,14 @@ class Gateway:
             return
         self._stop = Ending("crashed", words)
         raise Stopped(words)
+
+
+def _has_words(said: str, request: Body, items: list[Item]) -> bool:
+    """Return whether a request holds a message, or a word of it as the user's."""
+    heard = " ".join(item.message.text or "" for item in items if item.is_the_users).casefold()
+    return any(word in heard for word in re.findall(r"\w{3,}", said.casefold())) or any(
+        said.strip() in leaf for leaf in leaves(request) if isinstance(leaf, str)
+    )
 
 
 def _last_reply(items: list[Item]) -> int:

@@ -91,6 +91,8 @@ class Attempt:
         """Under `intercept`, it serves the requests for a path at the agent's provider."""
         self.left_to_agent: set[str] = set()
         """The tools whose calls the gateway let the agent run, such as handoffs."""
+        self.model_got_input: bool | None = None
+        """Whether the gateway saw the user's first message in a request, or None if it saw none."""
         self.provider_trouble: tuple[ProviderFailure, str] | None = None
         """What the gateway saw go wrong with the latest request to the provider."""
         self._real_calls: set[int] = set()

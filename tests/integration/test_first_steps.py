@@ -2,7 +2,7 @@
 
 import pytest
 
-from helpers import NEW
+from helpers import NEW, listening
 
 URL = "http://127.0.0.1:{port}"
 FASTAPI = {
@@ -123,7 +123,8 @@ FUNCTION = {
             "url": f"{URL}/chat",
             "body": {"message": "{input}"},
         }}, "/chat is a guess"),
-        (FUNCTION, {"agent": "bot.agent:answer", "python": "env/bin/python", "intercept": "model"},
+        (FUNCTION, {"agent": "bot.agent:answer", "python": "env/bin/python", "in_project": True,
+                    "intercept": "model"},
          ""),
         ({"notes.py": "def add(a, b): ..."}, {}, "No agent was found"),
     ],
@@ -141,6 +142,28 @@ def test_init_only_prints_its_proposal_beside_a_file_that_is_there(support):
     support.write("afterrun.yaml", "live: []\n")
     assert "You could add:\n\n  agent: support.agent:answer\n" in support.run("init").stdout
     assert support.yaml("afterrun.yaml") == {"live": []}
+
+
+def test_init_guesses_the_route_beside_the_model_when_no_name_helps(project):
+    project.write(
+        "web.py",
+        'app = FastAPI()\nbot = Agent(f"anthropic:{MODEL}")\n'
+        '@app.post("/t")\ndef go(body: dict): return bot.run_sync(body["m"])',
+    )
+    assert "Under which key /t reads the message" in project.run("init").stdout
+    settings = project.yaml("afterrun.yaml")
+    assert settings["agent"]["url"].endswith("/t") and settings["intercept"] == "model"
+
+
+def test_try_says_when_the_model_was_not_asked_through_the_gateway(project):
+    project.write("afterrun.yaml", {"agent": "bot:answer", "intercept": "model"})
+    project.write("bot.py", "def answer(message): return 'Oi'")
+    assert "without asking its model" in project.run("try", "Hi").stdout
+    with listening(lambda _: (200, "", {})) as model:
+        code = f"from urllib.request import urlopen\ndef answer(message): urlopen({model.url!r})"
+        project.write("bot.py", code)
+        assert "give it to OPENAI_BASE_URL" in project.run("try", "Hi", status=2).stderr
+    assert not model.posts
 
 
 def test_try_needs_no_task_and_runs_no_real_tool(support):

@@ -269,6 +269,27 @@ def test_an_app_that_cannot_reach_the_environment_is_not_judged_by_it(project):
         assert trial["status"] == "inconclusive" and "the agent has no marks" in trial["reason"]
 
 
+def test_an_app_that_did_not_put_the_message_to_its_model_is_not_judged(project):
+    code = """
+        def reply(request, body):
+            if body["message"] == "later":
+                return 202, {"reply": {"text": "Queued."}}
+            said = {"lost": "Hello", "kept": "The user says: KEPT"}[body["message"]]
+            asked = {"model": "scripted", "messages": [{"role": "user", "content": said}]}
+            url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+            headers = {"Content-Type": "application/json", "Authorization": "Bearer scripted"}
+            urllib.request.urlopen(urllib.request.Request(url, json.dumps(asked).encode(), headers))
+            return 200, {"reply": {"text": "Hi."}}
+        """
+    use(project, code, {"intercept": "model"})
+    for name in ("later", "lost", "kept"):
+        task(project, name, graders=["unchanged"])
+    with scripted_provider(lambda _: "Hi.") as provider:
+        ended = trials(project, status=2, env=provider.variables)
+    assert ended["kept"]["status"] == "pass" and "202 Accepted" in ended["later"]["reason"]
+    assert "without the user's message" in ended["lost"]["reason"]
+
+
 def test_a_marked_tool_leaves_out_defaults_that_the_model_did_not_send(project):
     code = """
         import afterrun

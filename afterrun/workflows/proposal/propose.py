@@ -34,7 +34,8 @@ _INTERCEPTED = re.compile(
         python=r"openai|anthropic|langchain_openai|langchain_anthropic|agents(?= import)",
         node=r"openai|@anthropic-ai/sdk|@openai/agents|@(?:ai-sdk|langchain)/(?:openai|anthropic)",
     )
-    + r"""|["'](?:openai|anthropic)[\w-]*[:/](?:gpt|o\d|claude)|\b(?:OpenAI|Anthropic)\w*Model\b"""
+    + r"""|["'](?:openai|anthropic)[\w-]*(?::[\w{]|/(?:gpt|o\d|claude))"""
+    r"|\b(?:OpenAI|Anthropic)\w*Model\b"
     r"|api\.openai\.com|api\.anthropic\.com|\b(?:OPENAI|ANTHROPIC)_BASE_URL\b",
     re.MULTILINE,
 )
@@ -52,7 +53,7 @@ _MCP_CLIENT = re.compile(
     r"|createMCPClient|@langchain/mcp-adapters"
 )
 _MARKS = re.compile(r"^\s*(?:from|import) afterrun|[\"'][^\"'\n]*afterrun[^\"'\n]*[\"'];?$", re.M)
-_FIXED_ADDRESS = re.compile(r"""base_?url\s*[=:]\s*["']https://""", re.IGNORECASE)
+_FIXED_ADDRESS = re.compile(r"""base_?url\s*[=:]\s*["']https?://""", re.IGNORECASE)
 _NEEDED_VARIABLE = re.compile(r"""os\.environ\[["'](\w+)["']\](?!\s*=[^=])|process\.env\.(\w+)!""")
 
 
@@ -83,6 +84,8 @@ def _written(value: Json, is_alone: bool = False) -> str:
         return f"{{{', '.join(f'{_written(k)}: {_written(v)}' for k, v in value.items())}}}"
     if isinstance(value, list):
         return f"[{', '.join(map(_written, value))}]"
+    if isinstance(value, bool):
+        return json.dumps(value)
     rest = r"[!-~]*\w" if is_alone else r"[\w./-]*"
     is_plain = re.fullmatch(
         rf"(?!(?:null|true|false|\.inf|\.nan)$)[-./]*[a-z](?:{rest})?", value, re.I
@@ -96,9 +99,11 @@ def propose(root: Path) -> Proposal:
     python = PythonSource({file: text for file, text in texts.items() if file.endswith(".py")})
     node = {file: text for file, text in texts.items() if not file.endswith(".py")}
     with_models = {f for f, t in texts.items() if _INTERCEPTED.search(t) or _OTHER_MODELS.search(t)}
-    routes = [*python.routes(), *node_source.routes(node)]
-    routes = sorted((r for r in routes if r.score >= _LEAST_SCORE), key=lambda r: -r.score)
+    found = sorted([*python.routes(), *node_source.routes(node)], key=lambda r: -r.score)
+    routes = [route for route in found if route.score >= _LEAST_SCORE]
     functions = python.functions(with_models)
+    if not (routes or functions):  # No name helps, but a route beside the model is a fair guess.
+        routes = [route for route in found if route.file in with_models and route.score >= 0]
     proposal = Proposal()
     if routes:
         _propose_app(proposal, root, routes, python, texts)
@@ -107,6 +112,7 @@ def propose(root: Path) -> Proposal:
         proposal.settings = {"agent": functions[0]}
         if own_python := commands.find_python(root):
             proposal.settings["python"] = own_python
+        proposal.settings["in_project"] = True
         if others := ", ".join(functions[1:4]):
             proposal.doubts.append(f"Which function is the agent. It could also be {others}.")
     if not routes and not proposal.settings:

@@ -5,6 +5,7 @@ import threading
 import time
 import uuid
 from dataclasses import dataclass
+from http import HTTPStatus
 
 from afterrun.errors import AfterrunError
 from afterrun.model.values import one_line
@@ -32,6 +33,10 @@ _EXIT_SECONDS = 3
 _SPAN_SECONDS = {True: 5, None: 1, False: 0.2}
 _CROWDED_SLACK = 5
 _KEYS_BY_STATUS = {401: "headers", 403: "headers", 404: "url", 405: "url", 501: "url"}
+_NOT_HEARD = (
+    "the app asked its model, but without the user's message. Check that `agent.body` has {input} "
+    "under the key that the app reads"
+)
 _ADVICE = {
     "headers": 'Send what it needs, as in `headers: {Authorization: "Bearer {env.API_TOKEN}"}`.',
     "url": "Check the path and the method.",
@@ -151,6 +156,8 @@ class HttpAgent:
             talk.send(app, request, values)
         while True:
             answer = talk.ask(app, values)
+            if attempt.model_got_input is False:
+                attempt.note_handicap(None, _NOT_HEARD)
             self._is_known_to_fit = True
             self._has_been_tried.set()
             values.job |= attempt.next_turn(answer)
@@ -210,6 +217,12 @@ class _Conversation:
         if (error := reply.error) and not reply.has_recovered(self._settings.answer):
             raise self._failure(
                 app, reply, "the app's reply reports an error", one_line(error, 400)
+            )
+        if reply.status == HTTPStatus.ACCEPTED and not self._attempt.model_got_input:
+            self._attempt.note_handicap(
+                None,
+                "the app answered 202 Accepted, so it may not have done its work yet. Point "
+                "`agent.url` at a route that waits for the answer",
             )
         if logged := errors.survived_trouble(app.log().since(self._log_before)):
             reason = f"the app logged an error of its model's provider: {logged}"
