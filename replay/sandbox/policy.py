@@ -273,7 +273,7 @@ class Policy:
 
     def _passed_on(self, variables: Mapping[str, str]) -> dict[str, str]:
         listed = _matching(variables, [*_PORTABLE_VARIABLES, *self.config.env])
-        return provider_variables(variables, self._source_names_bedrock) | listed
+        return provider_variables(variables, self._aws_may_be_for_the_model) | listed
 
     @cached_property
     def withheld(self) -> set[str]:
@@ -298,9 +298,11 @@ class Policy:
         return secrets_around(self.project.root)
 
     @cached_property
-    def _source_names_bedrock(self) -> bool:
-        """Whether the source shows that an AWS profile in the runner's shell is for the model."""
-        if "AWS_PROFILE" not in self.known_variables or "AWS_PROFILE" in self.config.env:
+    def _aws_may_be_for_the_model(self) -> bool:
+        """Whether AWS credentials are passed on. A profile or a lake's keys need evidence."""
+        is_lake_in_s3 = (self.config.lake or "").startswith("s3://")
+        has_other_use = is_lake_in_s3 or "AWS_PROFILE" in self.known_variables
+        if not has_other_use or "AWS_PROFILE" in self.config.env:
             return True
         return any(found_in_source(self.project.root, r"(?i)bedrock|\bstrands\b"))
 

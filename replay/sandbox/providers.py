@@ -126,14 +126,16 @@ _ONLY_IF_LISTED = ("metadata.google.internal", "metadata", "fd00:ec2::254", "www
 _LARGEST_KEY_FILE = 2**16
 
 
-def provider_variables(variables: Mapping[str, str], profile_counts: bool = True) -> dict[str, str]:
+def provider_variables(
+    variables: Mapping[str, str], credentials_count: bool = True
+) -> dict[str, str]:
     """Return those of the runner's variables that a trial needs for its model.
 
     Switches are added that keep the clouds' SDKs from looking for a metadata service. Without
-    `profile_counts`, an AWS profile alone is no sign that the agent uses Bedrock.
+    `credentials_count`, AWS credentials alone are no sign that the agent uses Bedrock.
     """
     patterns = [*_MAKERS, *_BEDROCK, *_VERTEX, *_GOOGLE, *_AZURE_MODELS, *_AZURE, *_NO_PROBES]
-    if _may_use_bedrock(variables, profile_counts):
+    if _may_use_bedrock(variables, credentials_count):
         patterns += _AWS
     passed = _matching(variables, patterns)
     for name in (*_FILE_VARIABLES, *_AWS_FILES):
@@ -197,13 +199,13 @@ def provider_files(variables: Mapping[str, str]) -> list[str]:
     return list(dict.fromkeys(filter(None, paths)))
 
 
-def _may_use_bedrock(variables: Mapping[str, str], profile_counts: bool) -> bool:
+def _may_use_bedrock(variables: Mapping[str, str], credentials_count: bool) -> bool:
     if _any_set(variables, _BEDROCK):
         return True
     # With this address, the credentials are those of a store that speaks S3, such as the lake's.
     if variables.get("AWS_ENDPOINT_URL"):
         return False
-    return _has_aws_credentials(variables) or (profile_counts and _uses_aws_profile(variables))
+    return credentials_count and (_has_aws_credentials(variables) or _uses_aws_profile(variables))
 
 
 def _has_aws_credentials(variables: Mapping[str, str]) -> bool:

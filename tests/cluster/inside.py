@@ -48,6 +48,9 @@ from support.agent import answer as real
 
 def answer(message):
     assert os.environ["OPENAI_API_KEY"] == "from-the-command" and os.environ["LISTED"] == "yes"
+    here = pathlib.Path(__file__).parent
+    assert os.environ["IN_FILE"] == "yes" and not list(here.glob("evals/tasks/*"))
+    assert "UNLISTED" not in "".join(path.read_text() for path in here.glob(".env"))
     assert not [name for name in os.environ if name.startswith(("AWS_SECRET", "UNLISTED", "RAY_"))]
     pathlib.Path({folder!r}, f"at-{{os.getpid()}}").touch()
     while pathlib.Path({folder!r}, "hold").exists():
@@ -89,7 +92,9 @@ def held(example, tmp_path_factory):
     folder = tmp_path_factory.mktemp("held")
     (folder / "hold").touch()
     example.write("nosy.py", NOSY_AGENT.format(folder=str(folder)))
-    example.write("afterrun.yaml", example.yaml("afterrun.yaml") | {"env": ["LISTED"]})
+    settings = {"env": ["LISTED", "IN_FILE"], "sandbox": {"write": [str(folder)]}}
+    example.write("afterrun.yaml", example.yaml("afterrun.yaml") | settings)
+    example.write(".env", "IN_FILE=yes\nUNLISTED_IN_FILE=no\n")
     return folder
 
 

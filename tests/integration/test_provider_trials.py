@@ -212,8 +212,9 @@ def test_the_node_wrapper_passes_on_what_shows_a_bad_key(project):
         });
         """
     project.write("agent.mjs", agent)
-    project.write("afterrun.yaml", {"agent": {"command": ["node", "agent.mjs"]}})
     with listening(lambda post: BAD_KEY) as server:
+        agent = {"command": ["node", "agent.mjs"]}
+        project.write("afterrun.yaml", {"agent": agent, "hosts": [server.url]})
         write_tasks(project, {"t": f"{server.url}/v1/chat/completions"})
         assert "status: 401" in project.error("run")
     assert ended(project, {"t": server.url}, status=2)["t"]["status"] == "error"

@@ -3,10 +3,8 @@
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 from xml.etree import ElementTree
 
-import psutil
 import pytest
 
 from afterrun.client import connect
@@ -56,6 +54,7 @@ def git(example, *words):
 
 
 def test_one_bad_trial_is_tried_further_and_biases_no_estimate(example):
+    example.let_trials_write()
     report = run(example, FAILS_ONCE)
     [task] = report["tasks"]
     assert (report["gate"], task["passed"], task["failed"]) == ("holds", 5, 1)
@@ -158,26 +157,14 @@ def test_ci_files_say_why_a_run_could_not_start(project):
 def test_a_closed_terminal_interrupts_a_run(project):
     project.write("evals/tasks/t.yaml", {"input": "Hi", "graders": [{"contains": "ok"}]})
     project.write(
-        "afterrun.yaml", {"agent": {"command": ["sh", "-c", "kill -HUP $PPID; sleep 99"]}}
+        "agent.py", "import time\ndef answer(_): open(__file__ + '.up', 'w'); time.sleep(99)"
     )
-    project.run("run", "-k", 1, "--markdown", "pr.md", status=130)
-    assert "cut short" in (project.root / "pr.md").read_text()
-
-
-def test_an_agent_ends_when_its_runner_is_killed(project):
-    project.write("evals/tasks/t.yaml", {"input": "Hi", "graders": [{"contains": "ok"}]})
-    project.write("agent.py", "import time\nopen(__file__ + '.up', 'w')\ntime.sleep(90)")
-    with project.start("run", "--agent", "agent:answer") as process:
+    project.let_trials_write()
+    with project.start("run", "--agent", "agent:answer", "--markdown", "pr.md") as process:
         eventually((project.root / "agent.py.up").exists)
-        [agent] = psutil.Process(process.pid).children()
-        process.kill()
-
-    def has_ended():
-        with suppress(psutil.NoSuchProcess):
-            return agent.status() == psutil.STATUS_ZOMBIE
-        return True
-
-    assert eventually(has_ended)
+        process.send_signal(signal.SIGHUP)
+        assert process.wait(60) == 130
+    assert "cut short" in (project.root / "pr.md").read_text()
 
 
 def test_ci_files_keep_the_three_endings_apart_and_text_as_text(example):

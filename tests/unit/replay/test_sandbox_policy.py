@@ -112,6 +112,14 @@ def test_an_aws_profile_is_opened_only_for_an_agent_that_needs_it(
     assert {str(key), str(key.parent)}.isdisjoint(policy.hidden) == is_opened
 
 
+def test_a_lakes_keys_stay_with_the_runner(project, monkeypatch):
+    for name in [name for name in os.environ if "AWS" in name or "BEDROCK" in name]:
+        monkeypatch.delenv(name)
+    project.write(".env", "AWS_ACCESS_KEY_ID=a\nAWS_SECRET_ACCESS_KEY=b")
+    assert "AWS_SECRET_ACCESS_KEY" in policy_of(project).variables
+    assert "AWS_SECRET_ACCESS_KEY" not in policy_of(project, "lake: s3://shop/traces").variables
+
+
 @pytest.mark.parametrize(
     ("error", "is_explained"),
     [
