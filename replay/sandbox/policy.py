@@ -252,10 +252,10 @@ class Policy:
                 "Git failed, perhaps since its history is hidden from trials. If they may read it, "
                 'and so the tasks, add `sandbox: {read: [".git/objects"]}` to afterrun.yaml.'
             )
-        if name := self._missed_in_working_folder(error):
+        if missed := self._missed_in_working_folder(error):
             return (
-                f"the agent looked for {name} in its working folder, which is empty. To start it "
-                "in the project's folder, add `in_project: true` to afterrun.yaml."
+                f"the agent looked for {missed} in its working folder, which is empty. To start "
+                "it in the project's folder, add `in_project: true` to afterrun.yaml."
             )
         if sys.platform == "darwin" and self.settings and _NOT_PERMITTED.search(error):
             return "the sandbox refused something that the agent tried. See its last error."
