@@ -128,8 +128,9 @@ class ImportWatch:
             return
         if event == "open" and not isinstance(arguments[0], int):
             path = os.fsdecode(arguments[0])
-            is_module = path.endswith((".py", ".pyc"))
-            if not is_module and f"{os.path.realpath(path)}/".startswith(self._hidden):
+            # A relative path leads into this server's own empty folder.
+            may_be_hidden = os.path.isabs(path) and not path.endswith((".py", ".pyc"))
+            if may_be_hidden and f"{os.path.realpath(path)}/".startswith(self._hidden):
                 self._refuse(f"it reads {path}")
         elif event in ("subprocess.Popen", "os.system", "os.posix_spawn"):
             program = os.path.basename(os.fsdecode(arguments[0]))

@@ -23,7 +23,7 @@ LIBRARIES = {
     "needs_unsafe": "import reads_url",
     "reads_dotenv": "text = open(os.path.dirname(__file__) + '/../.env').read()",
     "writes_beside": "open(__file__ + '.cache', 'w').close()",
-    "plain_too": "",
+    "plain_too": "import contextlib\nwith contextlib.suppress(OSError): open('absent')",
 }
 
 
