@@ -154,15 +154,26 @@ AIRLINE = """
     """
 
 
-@pytest.mark.parametrize(("result", "status"), [("'Noted.'", 0), ("shop.look_up(order_id)", 2)])
-def test_an_agent_whose_tool_sets_the_context_passes_or_is_not_blamed(shop, result, status):
+# With this line first, the agent stands for one whose framework Afterrun cannot mark.
+UNHOOKED = "import os; os.environ.pop('AFTERRUN_CONTEXT_TOOLS', None)"
+
+
+@pytest.mark.parametrize(
+    ("first", "result", "status"),
+    [
+        ("", "shop.look_up(order_id)", 0),
+        (UNHOOKED, "'Noted.'", 0),
+        (UNHOOKED, "shop.look_up(order_id)", 2),
+    ],
+)
+def test_an_agent_whose_tool_sets_the_context_passes_or_is_not_blamed(shop, first, result, status):
     def model(seen):
         if not seen.system:
             return ("transfer_to_mover", {}) if seen.results else LOOK
         return MOVE if "A-100" in seen.system and len(seen.results) < 3 else "Done."
 
     shop.write("shop.py", (shop.root / "shop.py").read_text().replace("get_order", "look_up"))
-    shop.write("airline.py", AIRLINE.format(result=result))
+    shop.write("airline.py", f"    {first}" + AIRLINE.format(result=result))
     run(shop, "airline:answer", model, status=status)
     [trial] = shop.sql("select status from trials")
     assert trial["status"] == ("inconclusive" if status else "pass")
