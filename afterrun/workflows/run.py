@@ -16,8 +16,10 @@ from pathlib import Path
 from afterrun.client import connect, has_store, require_scale, without_lake
 from afterrun.errors import AfterrunError
 from afterrun.model.results import Run, RunRecord, TaskRecord, Trial, TrialReport
+from afterrun.model.values import one_line
 from afterrun.project.settings import Project
 from afterrun.replay.agents import AgentChoice, choose_agent, rebuilt_version, trial_limits
+from afterrun.replay.sandbox.policy import Policy
 from afterrun.replay.simulators.records.rules import rules_version
 from afterrun.replay.tasks.task import Task, find_tasks
 from afterrun.replay.trials.gate import next_trials
@@ -134,7 +136,19 @@ def _run_trials(
                 run.record.finished = True
     finally:
         recorder.close()  # This keeps the finished trials after Ctrl-C too.
+    if any(trial.status == "fail" for trial in run.trials):
+        _warn_of_withheld_variables(project)
     return report_run(run)
+
+
+def _warn_of_withheld_variables(project: Project) -> None:
+    """Name the .env variables that trials lack, since an agent may quietly use a default."""
+    if names := Policy(project, project.config()).withheld_but_used():
+        log.warning(
+            "trials do not get %s from .env. If the agent needs one to answer well, list it under "
+            "`env` in afterrun.yaml.",
+            one_line(", ".join(names), 400),
+        )
 
 
 def _known_tools(project: Project, tasks: list[Task]) -> set[str]:

@@ -27,7 +27,8 @@ def doubt_unseen_provider(
     That is a long silence before the time ran out, or an error that `is_unexplained`.
     """
     variables = provider_variables(launcher.shared_variables())
-    if attempt.gateway or not any(map(_NAMES_A_PROVIDER.search, variables)):
+    has_provider = any(map(_NAMES_A_PROVIDER.search, variables))
+    if attempt.gateway or not has_provider or not attempt.may_have_asked_model:
         return
     if ending.kind == "timed out":
         # A request that hangs has no span, so spans do not help here.

@@ -41,6 +41,7 @@ def failure_ending(result: ProcessResult, timeout: float) -> Ending:
 
 def note_refusals(result: ProcessResult, attempt: Attempt) -> None:
     """Tell the attempt what the sandbox refused, so that it is not held against the agent."""
+    attempt.may_have_asked_model |= result.may_have_asked_model
     for refusal in result.refusals:
         if not refusal.is_error:
             attempt.cast_doubt(refusal.reason, refusal.at)

@@ -43,7 +43,7 @@ class Router:
     def __init__(self, restrictions: Restrictions, events: Events) -> None:
         self._allowed = list(map(Host._make, restrictions["hosts"]))
         self._dropped = list(map(Host._make, restrictions["dropped"]))
-        self._bypassing = list(map(Host._make, restrictions["bypassing"]))
+        self._models = list(map(Host._make, restrictions["models"]))
         self._redirects = {Host.parse(h): port for h, port in restrictions["redirects"].items()}
         self._events = events
         self._lock = threading.RLock()
@@ -91,7 +91,11 @@ class Router:
             if any(map(pattern.covers, hosts)):
                 return "127.0.0.1", to_port
         is_allowed = any(host.is_among(self._allowed) for host in hosts)
-        return (name, port) if is_allowed and name not in self._made_up.values() else None
+        if not is_allowed or name in self._made_up.values():
+            return None
+        if any(host.is_among(self._models) for host in hosts):
+            self._events.send("reached a provider")
+        return name, port
 
     def route(self, name: str, port: int, caller: Caller) -> Address:
         """Return where a connection goes, or refuse it with OSError or TrialEnded."""
@@ -146,7 +150,7 @@ class Router:
         raise TrialEnded
 
     def _reason(self, host: Host, caller: Caller) -> str:
-        return (bypass_of if host.is_among(self._bypassing) else refusal_of)(host, caller.place)
+        return (bypass_of if host.is_among(self._models) else refusal_of)(host, caller.place)
 
     def _is_dropped(self, hosts: list[Host], caller: Caller) -> bool:
         # A host whose port is not known must not match a pattern such as *:4317.

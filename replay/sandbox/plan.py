@@ -42,8 +42,8 @@ class Restrictions(TypedDict):
     hosts: Sequence[tuple[str, int | None]]
     dropped: Sequence[tuple[str, int | None]]
     """The hosts that are refused without ending the trial."""
-    bypassing: Sequence[tuple[str, int | None]]
-    """The providers' hosts, where the agent must reach its model through the runner."""
+    models: Sequence[tuple[str, int | None]]
+    """The providers' hosts. They are among `hosts` too, unless the runner stands in for them."""
     redirects: dict[str, int]
     proxies: dict[str, str] | None
     """The user's own proxies by scheme, or None if the trial needs no HTTP proxy."""

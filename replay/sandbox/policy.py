@@ -162,7 +162,7 @@ class Policy:
             writable=self._writable,
             hosts=[*_parsed([runner]), *allowed, *(models if reaches_providers else ())],
             dropped=dropped,
-            bypassing=[] if reaches_providers else models,
+            models=models,
             redirects=redirects,
             proxies=_proxies(),
             limits=Limits(
@@ -233,14 +233,12 @@ class Policy:
                     f"the agent lacked {name}, which is in a .env file that trials cannot read. "
                     f"If trials may have it, add `env: [{name}]` to afterrun.yaml."
                 )
-        if self.withheld and _IS_OF_NOTHING.search(error):
-            pattern = rf"\b(?:{'|'.join(map(re.escape, self.withheld))})\b"
-            if names := ", ".join(sorted(set(found_in_source(self.project.root, pattern)))):
-                return (
-                    f"the agent crashed on a missing value, and its source uses {names} from a "
-                    ".env file that trials cannot read. List those that trials may have under "
-                    "`env` in afterrun.yaml."
-                )
+        if _IS_OF_NOTHING.search(error) and (names := ", ".join(self.withheld_but_used())):
+            return (
+                f"the agent crashed on a missing value, and its source uses {names} from a .env "
+                "file that trials cannot read. List those that trials may have under `env` in "
+                "afterrun.yaml."
+            )
         for path in self.hidden if _IS_DENIED.search(error) else ():
             if path in error:
                 return (
@@ -260,6 +258,11 @@ class Policy:
         if sys.platform == "darwin" and self.settings and _NOT_PERMITTED.search(error):
             return "the sandbox refused something that the agent tried. See its last error."
         return None
+
+    def withheld_but_used(self) -> list[str]:
+        """Return the variables in .env files that trials do not get, and the source names."""
+        pattern = rf"\b(?:{'|'.join(map(re.escape, self.withheld))})\b"
+        return sorted(set(found_in_source(self.project.root, pattern))) if self.withheld else []
 
     def _missed_in_working_folder(self, error: str) -> str | None:
         """Return the project's file or module that an error says was not found."""

@@ -65,6 +65,8 @@ class ProcessResult:
     stdout: str
     stderr: str
     refusals: Sequence[Refusal] = ()
+    may_have_asked_model: bool = True
+    """It is false if the sandbox saw no connection to a provider."""
 
     @property
     def last_error_line(self) -> str:
@@ -102,6 +104,7 @@ class TrialProcess:
         self._status: int | None = None
         self._ended = threading.Event()
         self._refusals: dict[str, Refusal] = {}
+        self._has_reached_provider = False
         self._servers: dict[int, tuple[str, int]] = {}
         self._reader = threading.Thread(target=self._read, args=[events], daemon=True)
         self._reader.start()
@@ -135,8 +138,9 @@ class TrialProcess:
         error = error or (stderr[-2000:] if self._status != 0 else None)
         if error and (cause := self._policy.explain(error)):
             refusals.append(Refusal(cause, time.time(), is_error=False))
+        may_have_asked = self._has_reached_provider or not _is_supervised(self._policy)
         stdout = _tail(self._folder / OUTPUT, _MAX_OUTPUT_BYTES)
-        return ProcessResult(self._status, stdout, stderr, refusals)
+        return ProcessResult(self._status, stdout, stderr, refusals, may_have_asked)
 
     def close(self) -> None:
         """Have the supervisor end the process and remove its folder, and wait for that."""
@@ -159,6 +163,8 @@ class TrialProcess:
                         self._servers[asked] = host, port
                     case ["refused", key, *refusal]:
                         self._refusals.setdefault(key, Refusal(*refusal))
+                    case ["reached a provider"]:
+                        self._has_reached_provider = True
                     case ["withdrawn", key]:
                         self._refusals.pop(key, None)
                     case ["ended", status]:

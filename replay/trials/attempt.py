@@ -86,6 +86,8 @@ class Attempt:
         """The tools whose changes to the run's context were made, although they were answered."""
         self.unwrapped: Collection[str] = ()
         """The tools that run as they are, even when their whole agent is marked."""
+        self.may_have_asked_model = False
+        """Whether one of its processes connected to a provider, or could have unseen."""
         self.warnings: list[str] = []
         self.gateway: Callable[[str, Scope, Receive, Send], Awaitable[None]] | None = None
         """Under `intercept`, it serves the requests for a path at the agent's provider."""

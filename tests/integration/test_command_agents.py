@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from helpers import NEW, OLD, ROOT, conversation, request, update_address
+from helpers import NEW, OLD, ROOT, conversation, listening, request, update_address
 
 PENDING = "change-address-pending"
 
@@ -79,11 +79,14 @@ def test_a_command_gets_each_turn_and_finds_the_projects_files(example):
 
 
 def test_a_command_that_ends_without_a_cause_may_have_met_an_outage(example):
-    example.write(".env", "ANTHROPIC_API_KEY=scripted")
-    use(example, "sh", "-c", "echo Sorry. >&2; exit 1")
-    assert "provider was the cause" in trials(example, PENDING, status=2)[PENDING]["reason"]
-    use(example, "sh", "-c", "echo TypeError: no order >&2; exit 1")
-    assert trials(example, PENDING, status=1)[PENDING]["status"] == "fail"
+    ask = "import os, urllib.request as r; r.urlopen(os.environ['ANTHROPIC_BASE_URL'], b''); "
+    with listening(lambda post: (200, {}, {})) as provider:
+        example.write(".env", f"ANTHROPIC_BASE_URL={provider.url}")
+        use(example, sys.executable, "-c", ask + "exit('Sorry.')")
+        assert "provider was the cause" in trials(example, PENDING, status=2)[PENDING]["reason"]
+        for code in (ask + "exit('TypeError: no order')", "exit('Sorry, before any request.')"):
+            use(example, sys.executable, "-c", code)
+            assert trials(example, PENDING, status=1)[PENDING]["status"] == "fail"
 
 
 def test_a_command_that_never_answers_runs_out_of_time(example):

@@ -149,3 +149,11 @@ def test_a_tool_that_ran_outside_the_environment_stops_the_run(example):
     pass"""
     write_agent(example, body, before="from opentelemetry import trace")
     assert f"mail ran outside the environment in a trial of {SHIPPED}" in example.error(*RUN)
+
+
+def test_a_failed_run_names_the_variables_that_its_agent_did_not_get(example):
+    example.write(".env", "SHOP_MODEL=large\nNEVER_USED=1\n")
+    write_agent(example, "assert os.getenv('SHOP_MODEL', 'small') == 'large'")
+    assert "trials do not get SHOP_MODEL from .env" in example.run(*RUN, status=1).stderr
+    example.write("afterrun.yaml", {"env": ["SHOP_MODEL"]})
+    assert not example.run(*RUN).stderr

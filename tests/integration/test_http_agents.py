@@ -243,19 +243,25 @@ def test_an_app_that_never_answers_runs_out_of_time(project):
 
 
 def test_what_an_unseen_provider_may_have_caused_is_inconclusive(project):
+    connect = "import socket; socket.create_connection(('127.0.0.1', {}))"
     code = """
+        {}
         def reply(request, body):
             if body["message"] == "bug":
-                return {}["order"]
-            return 500, "Something went wrong."
+                return dict()["order"]
+            return time.sleep(600) if body["message"] == "silent" else (500, "It went wrong.")
         """
-    use(project, code)
     task(project, "bug"), task(project, "bare")
-    project.write(".env", "OPENAI_API_KEY=scripted")
-    ended = trials(project, status=1)
-    assert (ended["bug"]["status"], ended["bare"]["status"]) == ("fail", "inconclusive")
-    use(project, "def reply(*_): time.sleep(600)", {"timeout": 0.2})
-    assert "`intercept: model`" in trials(project, "bare", status=2)["bare"]["reason"]
+    with socket.create_server(("127.0.0.1", 0)) as provider:
+        port = provider.getsockname()[1]
+        project.write(".env", f"OPENAI_BASE_URL=http://127.0.0.1:{port}")
+        for first_line, bare in ((connect.format(port), "inconclusive"), ("", "fail")):
+            use(project, code.format(first_line))
+            ended = trials(project, status=1)
+            assert (ended["bug"]["status"], ended["bare"]["status"]) == ("fail", bare)
+        task(project, "silent")
+        use(project, code.format(connect.format(port)), {"timeout": 0.2})
+        assert "`intercept: model`" in trials(project, "silent", status=2)["silent"]["reason"]
 
 
 def test_an_app_that_cannot_reach_the_environment_is_not_judged_by_it(project):
