@@ -4,7 +4,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -45,3 +45,18 @@ def serving(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
     finally:
         server.should_exit = True
         thread.join()
+
+
+@contextmanager
+def serving_on_free_port(app: ASGIApp) -> Iterator[int]:
+    """Serve the app on loopback until the context ends, and yield its port.
+
+    A server takes a fifth of a second to stop, and the caller does not wait for that.
+    """
+    server = ExitStack()
+    try:
+        listener = server.enter_context(listen("127.0.0.1", 0))
+        server.enter_context(serving(app, listener))
+        yield listener.getsockname()[1]
+    finally:
+        threading.Thread(target=server.close, daemon=True).start()

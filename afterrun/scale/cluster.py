@@ -7,7 +7,6 @@ import socket
 import threading
 import time
 import warnings
-from fnmatch import fnmatchcase
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from afterrun.errors import AfterrunError
 from afterrun.project.settings import Project
+from afterrun.replay.sandbox.providers import matching_variables
 from afterrun.store.database import StorageFault
 
 RETRIES = 3
@@ -111,11 +111,7 @@ class NodeConfig:
         self, project: Project, patterns: list[str], variables: dict[str, str] | None = None
     ) -> None:
         self._release = version("afterrun")
-        self._variables = (variables or {}) | {
-            name: value
-            for name, value in os.environ.items()
-            if any(fnmatchcase(name, pattern) for pattern in patterns)
-        }
+        self._variables = (variables or {}) | matching_variables(os.environ, patterns)
         paths = [Path(p).resolve() for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p]
         self._paths = [p.relative_to(project.root) for p in paths if p.is_relative_to(project.root)]
 

@@ -1,10 +1,9 @@
 """Runs an agent of any kind behind the gateway, for `intercept: model`."""
 
 import json
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -146,18 +145,10 @@ def _with_address_advice(ending: Ending) -> Ending:
     return replace(ending, text=f"{text} {advice}")
 
 
-@contextmanager
-def _own_port(relay: Relay, prefix: str) -> Iterator[int]:
+def _own_port(relay: Relay, prefix: str) -> AbstractContextManager[int]:
     """Serve a relay on a free port, and put `prefix` before each request's path."""
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         await relay.serve(prefix + scope["raw_path"].decode()[1:], scope, receive, send)
 
-    server = ExitStack()
-    try:
-        listener = server.enter_context(webserver.listen("127.0.0.1", 0))
-        server.enter_context(webserver.serving(app, listener))
-        yield listener.getsockname()[1]
-    finally:
-        # A server takes a fifth of a second to stop, which the trial need not wait for.
-        threading.Thread(target=server.close, daemon=True).start()
+    return webserver.serving_on_free_port(app)

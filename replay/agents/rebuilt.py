@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from afterrun.collector.steps import Usage
 from afterrun.errors import AfterrunError
 from afterrun.llm import truncated_by
-from afterrun.model.spans import STATUS_ERROR, Attributes, Batch, Span
+from afterrun.model.spans import Attributes, Batch, Span
 from afterrun.model.transcript import Message, ToolCall, calls_in
 from afterrun.model.values import Json, as_text, decoded, dump_json
 from afterrun.project.settings import RebuiltSettings
@@ -24,6 +24,7 @@ from afterrun.replay.agents.model_client import ModelClient, NoReply, usage_of
 from afterrun.replay.tasks.harness_file import Harness, fill_prompt, read_prompt
 from afterrun.replay.tasks.task import Task, as_chat, offered_tools
 from afterrun.replay.trials.attempt import Attempt, Ending
+from afterrun.replay.trials.own_spans import ROOT_SPAN_ID, operation_span, tool_fields
 
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage, ModelResponse, ToolReturnPart
@@ -39,7 +40,6 @@ _SETTING_NAMES = {
 # OpenAI, Anthropic, Google and Bedrock all accept tool names of this form.
 _LONGEST_NAME = 64
 _VALID_NAME = re.compile(rf"[A-Za-z_][A-Za-z0-9_-]{{0,{_LONGEST_NAME - 1}}}")
-_ROOT_SPAN_ID = f"{1:016x}"
 
 
 class RebuiltAgent:
@@ -302,16 +302,10 @@ class _SpanRecorder:
         self._add("chat", started, self._request(inputs), error)
 
     def add_tool_run(self, started: int, call: ToolCall) -> None:
-        attributes = {
-            "tool.name": call.name,
-            "tool.call.id": call.id,
-            "tool.call.arguments": call.arguments,
-            "tool.call.result": dump_json(call.result) if call.error is None else None,
-        }
-        self._add("execute_tool", started, attributes, call.error)
+        self._add("execute_tool", started, tool_fields(call), call.error)
 
     def finish(self) -> None:
-        root = Span(self._attempt.id, _ROOT_SPAN_ID, None, "rebuilt", self._started, time.time_ns())
+        root = Span(self._attempt.id, ROOT_SPAN_ID, None, "rebuilt", self._started, time.time_ns())
         self._attempt.add_telemetry(Batch([root]))
 
     def _request(self, inputs: list[Message]) -> Attributes:
@@ -327,10 +321,8 @@ class _SpanRecorder:
         self, operation: str, started: int, fields: Attributes, error: str | None = None
     ) -> None:
         self._count += 1
-        fields = fields | {"operation.name": operation}
-        attributes = {f"gen_ai.{key}": value for key, value in fields.items() if value is not None}
-        span_id, ended = f"{self._count:016x}", time.time_ns()
-        span = Span(self._attempt.id, span_id, _ROOT_SPAN_ID, operation, started, ended, attributes)
-        if error is not None:
-            span.status_code, span.status_message = STATUS_ERROR, error
+        times = started, time.time_ns()
+        span = operation_span(
+            self._attempt.id, self._count, ROOT_SPAN_ID, operation, times, fields, error
+        )
         self._attempt.add_telemetry(Batch([span]))

@@ -20,12 +20,12 @@ from afterrun.collector.timeline import (
     session_in,
     user_in,
 )
-from afterrun.model.spans import STATUS_ERROR, Attributes, Batch, Span
+from afterrun.model.spans import Attributes, Batch, Span
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import dump_json
 from afterrun.replay.gateway.apis.protocol import Api, Round
+from afterrun.replay.trials.own_spans import ROOT_SPAN_ID, operation_span, tool_fields
 
-_ROOT_SPAN_ID = f"{1:016x}"
 _FINISHES = {"calls": "tool_calls", "filtered": "content_filter"}
 _HARNESS_KEYS = ("afterrun.harness", "gen_ai.agent.version", "service.version")
 
@@ -105,9 +105,9 @@ class Recording:
         outer = sorted((span for span, by_agent in runs if by_agent), key=lambda s: -s.start_ns)
         for span in spans:
             around = (o for o in outer if o.start_ns < span.start_ns and span.end_ns < o.end_ns)
-            span.parent_span_id = next((one.span_id for one in around), _ROOT_SPAN_ID)
+            span.parent_span_id = next((one.span_id for one in around), ROOT_SPAN_ID)
         ended = max(span.end_ns for span in spans)
-        root = Span(self._trace_id, _ROOT_SPAN_ID, None, "gateway", requests[0].start, ended)
+        root = Span(self._trace_id, ROOT_SPAN_ID, None, "gateway", requests[0].start, ended)
         if (timeline := read_timeline(own)).spans:
             root.attributes = _about_the_run(timeline)
             first = timeline.steps[0].span if timeline.steps else timeline.spans[0]
@@ -128,25 +128,16 @@ class Recording:
                 or (isinstance(step, ModelCall) and overlaps)
                 or (isinstance(step, ToolRun) and (overlaps or step.name.endswith(seen)))
             ):
-                yield replace(span, trace_id=self._trace_id, parent_span_id=_ROOT_SPAN_ID)
+                yield replace(span, trace_id=self._trace_id, parent_span_id=ROOT_SPAN_ID)
 
     def _tool_span(self, period: Period, call: ToolCall) -> Span:
-        fields = {
-            "tool.name": call.name,
-            "tool.call.id": call.id,
-            "tool.call.arguments": call.arguments,
-            "tool.call.result": dump_json(call.result) if call.error is None else None,
-        }
-        span = self._span("execute_tool", period, fields)
-        if call.error is not None:
-            span.status_code, span.status_message = STATUS_ERROR, call.error
-        return span
+        return self._span("execute_tool", period, tool_fields(call), call.error)
 
-    def _span(self, operation: str, period: Period, fields: Attributes) -> Span:
-        fields = fields | {"operation.name": operation}
-        attributes = {f"gen_ai.{key}": value for key, value in fields.items() if value is not None}
-        span_id = f"{next(self._numbers):016x}"
-        return Span(self._trace_id, span_id, None, operation, period.start, period.last, attributes)
+    def _span(
+        self, operation: str, period: Period, fields: Attributes, error: str | None = None
+    ) -> Span:
+        number, times = next(self._numbers), (period.start, period.last)
+        return operation_span(self._trace_id, number, None, operation, times, fields, error)
 
 
 def _as_parts(raw: RawMessage, name: Callable[[str], str]) -> Attributes:

@@ -50,7 +50,7 @@ class Host(NamedTuple):
             and (None in (self.port, other.port) or self.port == other.port)
             and (
                 fnmatchcase(other.name, self.name)
-                if _is_pattern(self.name)
+                if is_pattern(self.name)
                 else other.name == self.name
             )
         )
@@ -83,7 +83,7 @@ def bypass_of(host: Host, place: str = "") -> str:
     )
 
 
-def _is_pattern(name: str) -> bool:
+def is_pattern(name: str) -> bool:
     """Return whether a name has wildcards. Most have none, and need no compiling in each trial."""
     return "*" in name or "?" in name or "[" in name
 

@@ -18,7 +18,7 @@ _LANDLOCK_CREATE, _LANDLOCK_ADD, _LANDLOCK_RESTRICT = 444, 445, 446
 
 _NEW_MOUNTS, _NEW_IPC, _NEW_USER = 0x20000, 0x8000000, 0x10000000
 _MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
-_AT_CWD, _AT_RECURSIVE = -100, 0x8000
+AT_CWD, _AT_RECURSIVE = -100, 0x8000
 _READ_ONLY_AND_NO_DEVICES = 0x1 | 0x4
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_FOLDER = 1, 2, 4, 8
@@ -99,7 +99,7 @@ def forbid(path: str) -> None:
 
 def _set_attributes(path: str, flags: int, added: int, cleared: int) -> None:
     attributes = struct.pack("4Q", added, cleared, 0, 0)
-    call("syscall", _MOUNT_SETATTR, _AT_CWD, os.fsencode(path), flags, attributes, len(attributes))
+    call("syscall", _MOUNT_SETATTR, AT_CWD, os.fsencode(path), flags, attributes, len(attributes))
 
 
 def landlock_version() -> int:

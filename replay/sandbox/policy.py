@@ -12,7 +12,6 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from pathlib import Path
 from urllib.request import getproxies_environment
@@ -34,6 +33,7 @@ from afterrun.replay.sandbox.hosts import LOOPBACK, SYSTEM_SOCKETS, TELEMETRY, H
 from afterrun.replay.sandbox.mechanisms import find_mechanisms
 from afterrun.replay.sandbox.plan import WORK, Limits, Restrictions
 from afterrun.replay.sandbox.providers import (
+    matching_variables,
     model_hosts,
     provider_files,
     provider_variables,
@@ -119,7 +119,7 @@ class Policy:
     @cached_property
     def variables(self) -> dict[str, str]:
         """The variables that are the same for every trial."""
-        passed = _matching(os.environ, _MACHINE_VARIABLES) | self.portable_variables
+        passed = matching_variables(os.environ, _MACHINE_VARIABLES) | self.portable_variables
         if paths := passed.get("PYTHONPATH"):  # The trial runs in another folder.
             passed["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
         unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
@@ -201,7 +201,7 @@ class Policy:
         exporters = [
             value
             for variables in (os.environ, *self._dotenvs.values())
-            for value in _matching(variables, ["OTEL_EXPORTER_*ENDPOINT"]).values()
+            for value in matching_variables(variables, ["OTEL_EXPORTER_*ENDPOINT"]).values()
         ]
         dropped = _parsed([*TELEMETRY, *SYSTEM_SOCKETS, *self.settings.drop, *exporters])
         return list(allowed), list(models), list(dropped)
@@ -275,7 +275,7 @@ class Policy:
         )
 
     def _passed_on(self, variables: Mapping[str, str]) -> dict[str, str]:
-        listed = _matching(variables, [*_PORTABLE_VARIABLES, *self.config.env])
+        listed = matching_variables(variables, [*_PORTABLE_VARIABLES, *self.config.env])
         return provider_variables(variables, self._aws_may_be_for_the_model) | listed
 
     @cached_property
@@ -339,14 +339,6 @@ def _dotenv_value(value: str) -> str:
     if re.fullmatch(r"[\w@%+=:,./-]*", value):
         return value
     return json.dumps(value, ensure_ascii=False) if re.search(r"['\n\\]", value) else f"'{value}'"
-
-
-def _matching(variables: Mapping[str, str], patterns: list[str]) -> dict[str, str]:
-    return {
-        name: value
-        for name, value in variables.items()
-        if any(fnmatchcase(name, pattern) for pattern in patterns)
-    }
 
 
 def _parsed(entries: Iterable[str]) -> Iterator[Host]:

@@ -14,6 +14,8 @@ from ipaddress import ip_address
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from afterrun.replay.sandbox.hosts import is_pattern
+
 _MAKERS = [
     *("OPENAI_*", "AZURE_OPENAI_*", "ANTHROPIC_*", "GEMINI_*", "GOOGLE_API_KEY", "MISTRAL_*"),
     *("GROQ_*", "COHERE_*", "CO_API_KEY", "DEEPSEEK_*", "OPENROUTER_*", "XAI_*", "OLLAMA_*"),
@@ -137,7 +139,7 @@ def provider_variables(
     patterns = [*_MAKERS, *_BEDROCK, *_VERTEX, *_GOOGLE, *_AZURE_MODELS, *_AZURE, *_NO_PROBES]
     if _may_use_bedrock(variables, credentials_count):
         patterns += _AWS
-    passed = _matching(variables, patterns)
+    passed = matching_variables(variables, patterns)
     for name in (*_FILE_VARIABLES, *_AWS_FILES):
         if file := _file_at(passed.get(name)):  # The trial may run in another folder.
             passed[name] = file
@@ -159,9 +161,11 @@ def model_hosts(variables: Mapping[str, str]) -> Iterator[str]:
         yield from (f"aws-external-anthropic.{one}.api.aws" for one in _aws_regions(variables))
     if _uses_azure_models(variables) or _any_set(variables, _AZURE_PRINCIPAL):
         yield from _AZURE_MODEL_HOSTS
-    names = [name for name in _matching(variables, _MAKERS) if name.endswith(_ADDRESS_ENDINGS)]
+    names = [
+        name for name in matching_variables(variables, _MAKERS) if name.endswith(_ADDRESS_ENDINGS)
+    ]
     names += _BEDROCK_ADDRESSES + _VERTEX_ADDRESSES + _AZURE_ADDRESSES
-    yield from _safe_addresses(_matching(variables, names).values())
+    yield from _safe_addresses(matching_variables(variables, names).values())
 
 
 def supporting_hosts(variables: Mapping[str, str]) -> Iterator[str]:
@@ -171,7 +175,7 @@ def supporting_hosts(variables: Mapping[str, str]) -> Iterator[str]:
     if has_profile or _has_aws_credentials(variables):
         yield "sts.amazonaws.com"
         yield from _aws_hosts(variables, "sts")
-        yield from _safe_addresses(_matching(variables, _AWS_TOKEN_ADDRESSES).values())
+        yield from _safe_addresses(matching_variables(variables, _AWS_TOKEN_ADDRESSES).values())
     if has_profile:  # It may stand for `aws sso login` or `aws login`.
         yield from _aws_hosts(variables, "portal.sso")
         yield from _aws_hosts(variables, "oidc")
@@ -182,7 +186,7 @@ def supporting_hosts(variables: Mapping[str, str]) -> Iterator[str]:
         yield from _safe_addresses(_in_google_credentials(variables, fields))
     if _uses_azure_models(variables) or _any_set(variables, _AZURE_PRINCIPAL):
         yield "login.microsoftonline.com"
-        yield from _safe_addresses(_matching(variables, ["AZURE_AUTHORITY_HOST"]).values())
+        yield from _safe_addresses(matching_variables(variables, ["AZURE_AUTHORITY_HOST"]).values())
 
 
 def provider_files(variables: Mapping[str, str]) -> list[str]:
@@ -217,12 +221,12 @@ def _uses_aws_profile(variables: Mapping[str, str]) -> bool:
     """Return whether a profile is named, or Bedrock is and only the default profile can serve."""
     if _any_set(variables, [*_AWS_PROFILE, *_AWS_FILES]):
         return True
-    has_key = _any_set(_matching(variables, _BEDROCK), ["*_API_KEY", "*_TOKEN_*"])
+    has_key = _any_set(matching_variables(variables, _BEDROCK), ["*_API_KEY", "*_TOKEN_*"])
     return _any_set(variables, _BEDROCK) and not has_key and not _has_aws_credentials(variables)
 
 
 def _aws_regions(variables: Mapping[str, str]) -> list[str]:
-    named = _matching(variables, _AWS_REGION).values()
+    named = matching_variables(variables, _AWS_REGION).values()
     newer = [name for name in named if re.fullmatch(r"[a-z]{2}(-[a-z]+){1,2}-\d+", name)]
     return list(dict.fromkeys(_AWS_REGIONS + newer))
 
@@ -279,9 +283,10 @@ def _safe_addresses(addresses: Iterable[str]) -> Iterator[str]:
             yield address
 
 
-def _matching(variables: Mapping[str, str], patterns: list[str]) -> dict[str, str]:
-    exact = set(patterns)
-    wild = [pattern for pattern in patterns if "*" in pattern]
+def matching_variables(variables: Mapping[str, str], patterns: list[str]) -> dict[str, str]:
+    """Return the variables whose name is one of these, or matches one that has wildcards."""
+    wild = list(filter(is_pattern, patterns))
+    exact = set(patterns).difference(wild)
     return {
         name: value
         for name, value in variables.items()
@@ -291,7 +296,7 @@ def _matching(variables: Mapping[str, str], patterns: list[str]) -> dict[str, st
 
 def _any_set(variables: Mapping[str, str], patterns: list[str]) -> bool:
     """Return whether one of these variables has a value, other than one that turns it off."""
-    values = _matching(variables, patterns).values()
+    values = matching_variables(variables, patterns).values()
     return any(value.strip().lower() not in ("", "0", "false") for value in values)
 
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from afterrun.replay.sandbox.linux import call
+from afterrun.replay.sandbox.linux import AT_CWD, call
 
 # The number of each call on x86-64 and on 64-bit Arm, which lacks the oldest ones.
 _NUMBERS = {
@@ -189,7 +189,7 @@ class SystemCall(NamedTuple):
 
     def target_of(self, descriptor: int) -> str:
         """Return what one of the caller's descriptors is open on. AT_FDCWD is its folder."""
-        name = "cwd" if descriptor == -100 else f"fd/{descriptor}"
+        name = "cwd" if descriptor == AT_CWD else f"fd/{descriptor}"
         try:
             return os.readlink(f"/proc/{self.thread}/{name}")
         except FileNotFoundError:

@@ -315,7 +315,7 @@ def _address_in(call: SystemCall, pointer: int, size: int) -> Address | str | No
 def _socket_name(call: SystemCall, address: str) -> str:
     if address.startswith("\0"):
         return "@" + address[1:].rstrip("\0")
-    return os.path.realpath(os.path.join(call.target_of(-100), address))
+    return os.path.realpath(os.path.join(call.target_of(linux.AT_CWD), address))
 
 
 def _reachable_address(server: socket.socket) -> Address:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Literal
 
 from afterrun.replay.sandbox.files import SHARED_MEMORY, FileView, is_within
+from afterrun.replay.sandbox.linux import AT_CWD
 from afterrun.replay.sandbox.network import TrialEnded
 from afterrun.replay.sandbox.plan import Events
 from afterrun.replay.sandbox.seccomp import OPEN_FLAGS_AT, SystemCall
@@ -89,7 +90,7 @@ class WriteCalls:
         for effect, folder_at, path_at in _TARGETS[call.name]:
             path = "" if path_at is None else call.text(path_at)
             if not path.startswith("/"):
-                folder = call.target_of(-100 if folder_at is None else call.integer(folder_at))
+                folder = call.target_of(AT_CWD if folder_at is None else call.integer(folder_at))
                 if not folder.startswith("/"):  # It is a pipe or a socket.
                     continue
                 path = os.path.join(folder, path)

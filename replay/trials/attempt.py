@@ -144,11 +144,11 @@ class Attempt:
 
     def cast_doubt_before(self, call: ToolCall, reason: str) -> None:
         """Cast doubt on one of the calls, and on all that followed it."""
-        self._doubt_from(self._place_of(call), reason)
+        self._doubt_from(self.place_of(call), reason)
 
     def cast_doubt_after(self, call: ToolCall | None, reason: str) -> None:
         """Cast doubt from just after one of the calls, or with None, from the start."""
-        self._doubt_from(self._place_of(call) + 1, reason)
+        self._doubt_from(self.place_of(call) + 1, reason)
 
     def note_handicap(self, after: ToolCall | None, reason: str) -> None:
         """Record that the agent lacked something after one of the calls, or with None, throughout.
@@ -157,11 +157,12 @@ class Attempt:
         an agent that got stuck there would have failed.
         """
         self.cast_doubt_after(after, reason)
-        at = self._place_of(after) + 1
+        at = self.place_of(after) + 1
         if self.handicap is None or at < self.handicap[0]:
             self.handicap = at, reason
 
-    def _place_of(self, call: ToolCall | None) -> int:
+    def place_of(self, call: ToolCall | None) -> int:
+        """Return how many messages came before one of the calls, or 0 for None."""
         places = (n for n, m in enumerate(self.messages) if any(c is call for c in m.tool_calls))
         return next(places, 0)
 

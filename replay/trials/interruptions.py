@@ -174,8 +174,7 @@ def first_interruption(attempt: Attempt, ending: Ending, final: Episode) -> Inte
     found, count = [], len(attempt.messages)
     if attempt.first_gap is not None:
         gap = attempt.calls[attempt.first_gap]
-        at = next(n for n, m in enumerate(attempt.messages) if any(c is gap for c in m.tool_calls))
-        found.append(Interruption(attempt, "gap", at, gap.error))
+        found.append(Interruption(attempt, "gap", attempt.place_of(gap), gap.error))
     if ending.kind in ("outage", "broken"):
         at = attempt.messages_before(ending.at)
         found.append(Interruption(attempt, "outage", at, ending.text))

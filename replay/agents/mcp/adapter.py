@@ -2,7 +2,6 @@
 
 import re
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
@@ -116,18 +115,14 @@ class McpReplacement:
         """
         session = Session(attempt, self._evidence, self._real, self._config.unwrapped)
         with ExitStack() as stack:
-            server = ExitStack()
-            # Stopping a server takes a fifth of a second, which the trial need not wait for.
-            stack.callback(threading.Thread(target=server.close, daemon=True).start)
-            listener = server.enter_context(webserver.listen("127.0.0.1", 0))
-            own_url = f"http://{webserver.address_of(listener)}/{session.secret}"
+            port = stack.enter_context(webserver.serving_on_free_port(session.app()))
+            own_url = f"http://127.0.0.1:{port}/{session.secret}"
             programs = _temporary_folder(stack)
             session.redirection = Redirection(own_url, self._evidence, self._named, programs)
             self._overrides[url] = session.redirection.overrides(
-                self.launcher.root, self._python_path, self._variables, listener.getsockname()[1]
+                self.launcher.root, self._python_path, self._variables, port
             )
             stack.callback(self._overrides.pop, url)
-            server.enter_context(webserver.serving(session.app(), listener))
             yield session
 
     def _problem(self, session: Session, ending: Ending) -> str | None:
