@@ -143,7 +143,7 @@ def _run_trials(
 
 def _warn_of_withheld_variables(project: Project) -> None:
     """Name the .env variables that trials lack, since an agent may quietly use a default."""
-    if names := Policy(project, project.config()).withheld_but_used():
+    if names := Policy(project, project.config()).withheld_but_used:
         log.warning(
             "trials do not get %s from .env. If the agent needs one to answer well, list it under "
             "`env` in afterrun.yaml.",

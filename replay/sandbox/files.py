@@ -11,7 +11,7 @@ import stat
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from glob import glob
 from itertools import count
 from pathlib import Path
@@ -58,13 +58,6 @@ class FileView:
         self._home = os.path.realpath(plan["variables"].get("HOME") or "/")
         self._hidden = set(restrictions["hidden"] if restrictions else ())
         self._stand_ins = plan["stand_ins"]
-        # In a copy, these are left out rather than linked, so that programs find them missing.
-        self._leading_to_hidden = {
-            str(parent)
-            for path in self._hidden
-            if is_within(path, self._project) or self._is_optional(path)
-            for parent in Path(path).parents
-        }
         self.writable = [str(folder / name) for name in (WORK, NOTES, OUTPUT, LOG)]
         self.writable += restrictions["writable"] if restrictions else []
         self.devices = [path for pattern in _DEVICES for path in glob(pattern)]
@@ -153,7 +146,8 @@ class FileView:
         projects = [] if is_foreign else [self._project, str(repository_of(Path(self._project)))]
         # The mounts below cover these paths, so they are opened first.
         private = sorted({*map(os.path.realpath, _TEMPORARY), self._home, *projects})
-        lower = {path: _opened(path) for path in private if _can_overlay(path)}
+        points = _mount_points()
+        lower = {path: _opened(path) for path in private if _can_overlay(path, points)}
         kept = {path: _opened(path) for path in self._shared if os.path.exists(path)}
         own = _opened(str(self._folder))
         linux.mount("tmpfs", trials, f"size={int(disk_mb * 2**20)}")
@@ -198,6 +192,16 @@ class FileView:
                 linux.bind(cover, path)
             else:  # An empty file would mislead the agent.
                 linux.forbid(path)
+
+    @cached_property
+    def _leading_to_hidden(self) -> set[str]:
+        """The folders that a copy cannot link to, since something in them must be missing."""
+        return {
+            str(parent)
+            for path in self._hidden
+            if is_within(path, self._project) or self._is_optional(path)
+            for parent in Path(path).parents
+        }
 
     def _is_optional(self, path: str) -> bool:
         """Return whether a path holds settings that programs look for, and can do without."""
@@ -322,10 +326,13 @@ def _opened(path: str) -> str:
     return f"/proc/self/fd/{os.open(path, os.O_PATH)}"
 
 
-def _can_overlay(folder: str) -> bool:
-    """Return whether a folder exists and has no mounts in it, which an overlay would not show."""
+def _mount_points() -> list[str]:
     lines = Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()
-    points = (re.sub(r"\\(\d{3})", lambda m: chr(int(m[1], 8)), one.split()[4]) for one in lines)
+    return [re.sub(r"\\(\d{3})", lambda m: chr(int(m[1], 8)), one.split()[4]) for one in lines]
+
+
+def _can_overlay(folder: str, points: list[str]) -> bool:
+    """Return whether a folder exists and has no mounts in it, which an overlay would not show."""
     return os.path.isdir(folder) and not any(p != folder and is_within(p, folder) for p in points)
 
 

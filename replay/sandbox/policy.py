@@ -233,7 +233,7 @@ class Policy:
                     f"the agent lacked {name}, which is in a .env file that trials cannot read. "
                     f"If trials may have it, add `env: [{name}]` to afterrun.yaml."
                 )
-        if _IS_OF_NOTHING.search(error) and (names := ", ".join(self.withheld_but_used())):
+        if _IS_OF_NOTHING.search(error) and (names := ", ".join(self.withheld_but_used)):
             return (
                 f"the agent crashed on a missing value, and its source uses {names} from a .env "
                 "file that trials cannot read. List those that trials may have under `env` in "
@@ -259,8 +259,9 @@ class Policy:
             return "the sandbox refused something that the agent tried. See its last error."
         return None
 
+    @cached_property
     def withheld_but_used(self) -> list[str]:
-        """Return the variables in .env files that trials do not get, and the source names."""
+        """The variables in .env files that trials do not get, and the source names."""
         pattern = rf"\b(?:{'|'.join(map(re.escape, self.withheld))})\b"
         return sorted(set(found_in_source(self.project.root, pattern))) if self.withheld else []
 

@@ -98,12 +98,9 @@ def started_app(settings: AppSettings, launcher: Launcher, trial_url: str) -> It
             stack.enter_context(_turn_at(port, launcher.cancelled))
         command = command_for(settings.start, launcher.root, port)
         variables = _VARIABLES | {"PORT": str(port), "PATH": _search_path(launcher.root)}
-        try:
-            process = stack.enter_context(
-                launcher.start(command, trial_url, in_project=True, variables=variables)
-            )
-        except OSError as error:
-            raise SettingFault("start", f"cannot run it: {error}. Check its #! line.") from None
+        process = stack.enter_context(
+            launcher.start(command, trial_url, in_project=True, variables=variables)
+        )
         app = App(process, port, launcher.cancelled)
         stack.callback(app.close)
         yield app
