@@ -2,6 +2,8 @@
 
 import json
 
+from afterrun.project.yaml_files import Section
+from afterrun.replay.simulators.built_in import BuiltIn
 from afterrun.replay.simulators.protocol import Answer, TrackedTables, unknown_outcome
 
 
@@ -9,7 +11,7 @@ class Flags:
     """Simulates `get_flag(name)` and `set_flag(name, value)`."""
 
     def __init__(self, tools):
-        self.tools = tools
+        self.tools = frozenset(tools)
 
     def recover_seed(self, history, calls, context):
         flags, written = {}, set()
@@ -58,3 +60,6 @@ class Flags:
 
     def _write(self, call):
         self._tables.put(call, "flags", call.arguments["name"], {"value": call.arguments["value"]})
+
+
+FLAGS = BuiltIn(Section, Flags, propose=lambda conversations, tools, kept: {})

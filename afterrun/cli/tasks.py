@@ -164,6 +164,8 @@ def tools_learn(service: str | None, output_format: str) -> None:
 
 
 def _describe_rule(rule: "Rule") -> str:
+    if rule.simulator:
+        return f"goes to the {rule.simulator} simulator"
     if rule.real:
         return "runs for real"
     if not rule.table:

@@ -267,6 +267,12 @@ class Outcome:
             if (fields := e.changed_fields) or (e.before is None) != (e.after is None)
         ]
 
+    @property
+    def _is_exact(self) -> bool:
+        """Whether every change is known in full, with no estimate and no call in doubt."""
+        effects = self._effects.values()
+        return not self._hidden_by and all(is_known(e.after) and not e.in_doubt for e in effects)
+
     def value(self, path: str | Sequence[str | int]) -> Json:
         """Return the final value at a path, or None if a tool could have set it and did not."""
         found: Json = self._final()

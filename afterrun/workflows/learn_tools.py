@@ -21,12 +21,13 @@ from afterrun.project.settings import Project, make_data_dir
 from afterrun.replay.environment.recorded import rehearsed
 from afterrun.replay.promote.privacy import anonymise_rule
 from afterrun.replay.promote.seed import RecordSource, SeedBuilder, borrow_recordings
+from afterrun.replay.simulators.assignment import learn_rules
 from afterrun.replay.simulators.protocol import Answer, CallContext
 from afterrun.replay.simulators.records.learning.evidence import Conversation
-from afterrun.replay.simulators.records.learning.learn import learn
 from afterrun.replay.simulators.records.recordings import recover_seed
 from afterrun.replay.simulators.records.results import mark_statuses
 from afterrun.replay.simulators.records.rules import (
+    ClaimedRule,
     Rule,
     Rules,
     as_data,
@@ -103,7 +104,7 @@ def learn_tools(project: Project, only: str | None) -> list[LearnedTool]:
     return [
         LearnedTool(tool, change(tool, rule), rule)
         for tool, rule in rules.tools.items()
-        if not rule.is_claimed
+        if not isinstance(rule, ClaimedRule)
     ]
 
 
@@ -133,7 +134,7 @@ def _learn(
     evidence = list({found.id: found for found in [*evidence, *besides]}.values())
     called = {call.name for transcript in evidence for call in transcript.tool_calls}
     has_new_tools = any(kept[tool].is_empty for tool in called)
-    learned = learn(map(Conversation.of, evidence), kept, known) if has_new_tools else kept
+    learned = learn_rules(map(Conversation.of, evidence), kept, known) if has_new_tools else kept
     new = {t: anonymise_rule(r) for t, r in learned.tools.items() if r is not kept[t]}
     learned = replace(learned, tools=learned.tools | new)
     tools = {tool: Rule() for tool in declared} | known.tools | learned.tools
@@ -226,7 +227,12 @@ def _check_rules(
     checks = [tallies[tool].summary(tool) for tool in sorted(tallies)]
     for check in checks:
         rule = rules[check.tool]
-        if check.gap == 1 and rule.verb and rule.learned and rule.learned.conversations == 1:
+        if (
+            check.gap == 1
+            and not rule.is_empty
+            and rule.learned
+            and rule.learned.conversations == 1
+        ):
             check.usual_gap = "its rule comes from one conversation, and no other can test it"
     return checks
 
@@ -259,7 +265,7 @@ def _with_held_out_rules(
     fold_of = {session: at % _FOLDS for at, session in enumerate(sessions)}
     for fold in range(min(_FOLDS, len(sessions))):
         others = [t for t in seen if fold_of[t.session_id or t.id] != fold]
-        again = learn(map(Conversation.of, others), edited_part(rules), rules)
+        again = learn_rules(map(Conversation.of, others), edited_part(rules), rules)
         tools = {
             name: Rule(learned=rule.learned) if rule.is_empty else again[name]
             for name, rule in rules.tools.items()

@@ -18,6 +18,7 @@ from afterrun.model.tool_status import is_accepted
 from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.values import Json, as_text, decoded, leaves
 from afterrun.replay.environment.environment import Environment
+from afterrun.replay.simulators.assignment import learn_rules
 from afterrun.replay.simulators.protocol import (
     RECORDS_SIMULATOR,
     Answer,
@@ -27,7 +28,6 @@ from afterrun.replay.simulators.protocol import (
 )
 from afterrun.replay.simulators.records.expressions import UNKNOWN
 from afterrun.replay.simulators.records.learning.evidence import Conversation
-from afterrun.replay.simulators.records.learning.learn import learn
 from afterrun.replay.simulators.records.recordings import Recording, recover_seed
 from afterrun.replay.simulators.records.results import mark_statuses
 from afterrun.replay.simulators.records.rules import Rule, Rules
@@ -76,7 +76,8 @@ def live_outcome(transcript: Transcript, rules: Rules) -> Outcome:
             return unknown_outcome(str(problem))
         for call in calls:
             environment.observe(call)
-        return environment.outcome
+        # Two live traces did not start from one state, so the same calls prove nothing.
+        return replace(environment.outcome, _calls=None)
 
 
 def _is_new(rule: Rule) -> bool:
@@ -92,7 +93,7 @@ def _with_evident_rules(conversation: Conversation, rules: Rules) -> Rules:
 
     Nobody has checked these rules, so a write whose effect is not shown gets none.
     """
-    learned = learn([conversation], rules)
+    learned = learn_rules([conversation], rules)
     evident = {
         tool: rule
         for tool, rule in learned.tools.items()

@@ -25,6 +25,7 @@ from afterrun.replay.simulators.records.recordings import may_have_written, reco
 from afterrun.replay.simulators.records.results import mark_statuses
 from afterrun.replay.simulators.records.rules import Rules
 from afterrun.replay.simulators.records.state import Seed
+from afterrun.replay.simulators.registry import merge_seeds
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.interruptions import subjects_of
 from afterrun.replay.validate.expectations import has_several_items, path_entry
@@ -125,9 +126,8 @@ def reference_from(good: Transcript, own: Split, builder: SeedBuilder) -> dict[s
             "Name a good run of the same request, or use --expect."
         )
     builder.add_all(seed, good.id)
-    # Seeds of any form cannot be merged, so the good run supplies only those that are missing.
     others = recover_other_seeds(history, split.calls, rules, context)
-    builder.other_seeds = others | builder.other_seeds
+    builder.other_seeds = merge_seeds(builder.other_seeds, others)
     for call in split.calls:
         rule = rules[call.name]
         if call.answered and not (rule.is_claimed or rule.table or rule.has_reply):

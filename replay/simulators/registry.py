@@ -1,37 +1,78 @@
 """Decides which simulators a project uses: the built-in ones, and those in evals/tools.py."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
 
 from afterrun.errors import AfterrunError, suggest
 from afterrun.model.values import Json
+from afterrun.project.yaml_files import YamlFile, explain
+from afterrun.replay.simulators.built_in import BuiltIn, WithRecordings
 from afterrun.replay.simulators.custom import BackendSimulator, CustomSimulator
 from afterrun.replay.simulators.protocol import RECORDS_SIMULATOR, Simulator, tool_owners
 from afterrun.replay.simulators.records.recordings import Recording
-from afterrun.replay.simulators.records.rules import ClaimedRule, Rules, read_rules
+from afterrun.replay.simulators.records.rules import ClaimedRule, Rule, Rules, is_edited, read_rules
 from afterrun.replay.simulators.records.simulator import RecordsSimulator, ToolCode
 
-BUILT_IN: dict[str, Callable[[frozenset[str]], Simulator]] = {}
+BUILT_IN: dict[str, BuiltIn] = {}
 """The built-in simulators, by the name that `simulator` in evals/tools.yaml and `seeds` use.
 
-Register a new one here. It is given the tools that a project assigns to it, and is made only if
-there are any. The records simulator is not listed, because it is always there for the other tools.
+Register a new one here. Learning offers them each new tool in this order. One is made only if it
+has tools. The records simulator is not listed, because it is always there for the other tools.
 """
 
 _PROJECT_REGISTRY = "SIMULATORS"
 
 
 def load_rules(path: Path) -> Rules:
-    """Read evals/tools.yaml, and mark the tools that a simulator claims.
+    """Read evals/tools.yaml, and mark the tools that a class in evals/tools.py claims.
 
-    A claimed tool's rule in the file is ignored. evals/tools.py is run only if it has simulators.
+    A claimed tool's rule in the file is ignored. So is the simulator that was learned for a tool
+    which evals/tools.py answers. That file is run only if either may apply.
     """
     rules = read_rules(path)
+    for tool, rule in rules.tools.items():
+        if kind := BUILT_IN.get(rule.simulator):
+            try:
+                kind.settings.model_validate(rule.settings)
+            except ValidationError as error:
+                location, problem = explain(error, kind.settings)
+                place = ["tools", tool, "settings", *location]
+                raise YamlFile.read(path).error(place, problem) from None
+    learned = [tool for tool in rules.claimed if not is_edited(rules[tool])]
+    taken = {tool: Rule(learned=rules[tool].learned) for tool in tools_in_code(rules, learned)}
+    rules = replace(rules, tools=rules.tools | taken)
     code = ToolCode(rules if _declares_simulators(rules) else Rules())
     owners = tool_owners(claiming_simulators(rules, code))
-    claimed = {tool: ClaimedRule.by(name) for tool, name in owners.items()}
+    claimed = {tool: ClaimedRule.by(name) for tool, name in owners.items() if name not in BUILT_IN}
     return replace(rules, tools=rules.tools | claimed)
+
+
+def tools_in_code(rules: Rules, tools: Iterable[str]) -> set[str]:
+    """Return those of the tools that a function, a class or a Backend in evals/tools.py answers."""
+    tools = set(tools)
+    if not tools or rules.code is None:
+        return set()
+    code = ToolCode(rules)
+    claimed = tool_owners(_project_simulators(Rules(code=rules.code), code))
+    return {tool for tool in tools if code.backend or code.function(tool) or tool in claimed}
+
+
+def settings_of(simulator: str, rules: Rules) -> dict[str, Any]:
+    """Return the settings of each tool that a built-in simulator has."""
+    form = BUILT_IN[simulator].settings
+    own = (tool for tool, name in rules.claimed.items() if name == simulator)
+    return {tool: form.model_validate(rules[tool].settings) for tool in own}
+
+
+def merge_seeds(own: dict[str, Json], others: dict[str, Json]) -> dict[str, Json]:
+    """Add to a task's `seeds` what others show. A project's own seeds have no form to merge by."""
+    shared = own.keys() & others.keys() & BUILT_IN.keys()
+    return others | own | {name: BUILT_IN[name].merge(own[name], others[name]) for name in shared}
 
 
 def make_simulators(
@@ -48,16 +89,30 @@ def make_simulators(
         records = BackendSimulator(rules, code, runs)
     else:
         records = RecordsSimulator(rules, code, said, runs)
-    return {RECORDS_SIMULATOR: records} | claiming_simulators(rules, code)
+    return {RECORDS_SIMULATOR: records} | claiming_simulators(rules, code, runs)
 
 
-def claiming_simulators(rules: Rules, code: ToolCode) -> dict[str, Simulator]:
+def claiming_simulators(
+    rules: Rules, code: ToolCode, runs: Sequence[list[Recording]] = ()
+) -> dict[str, Simulator]:
     """Return fresh simulators for the tools that the records simulator does not answer."""
+    made: dict[str, Simulator] = {
+        name: WithRecordings(partial(kind.make, settings), rules, runs)
+        for name, kind in BUILT_IN.items()
+        if (settings := settings_of(name, rules))
+    }
+    made |= _project_simulators(rules, code)
+    for tool, name in rules.claimed.items():
+        if name not in made and not isinstance(rules[tool], ClaimedRule):
+            raise AfterrunError(
+                f"evals/tools.yaml gives {tool} to {name}, which is no simulator. "
+                f"{suggest(name, [*BUILT_IN, *made]) or 'Add it to SIMULATORS.'}"
+            )
+    return made
 
-    def assigned(name: str) -> frozenset[str]:
-        return frozenset(tool for tool, rule in rules.tools.items() if rule.simulator == name)
 
-    made = {name: make(tools) for name, make in BUILT_IN.items() if (tools := assigned(name))}
+def _project_simulators(rules: Rules, code: ToolCode) -> dict[str, Simulator]:
+    made: dict[str, Simulator] = {}
     classes = code.names.get(_PROJECT_REGISTRY, {}) if _declares_simulators(rules) else {}
     if not isinstance(classes, dict) or not all(isinstance(name, str) for name in classes):
         raise AfterrunError(
@@ -69,13 +124,8 @@ def claiming_simulators(rules: Rules, code: ToolCode) -> dict[str, Simulator]:
             raise AfterrunError(
                 f"{name} is the name of a built-in simulator. Rename yours in evals/tools.py."
             )
-        made[name] = CustomSimulator(name, kind, code.root, assigned(name))
-    for tool, rule in rules.tools.items():
-        if rule.simulator and not rule.is_claimed and rule.simulator not in made:
-            raise AfterrunError(
-                f"evals/tools.yaml gives {tool} to {rule.simulator}, which is no simulator. "
-                f"{suggest(rule.simulator, [*BUILT_IN, *made]) or 'Add it to SIMULATORS.'}"
-            )
+        assigned = frozenset(tool for tool, owner in rules.claimed.items() if owner == name)
+        made[name] = CustomSimulator(name, kind, code.root, assigned)
     return made
 
 

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, PositiveInt, model_validator
 
@@ -38,8 +38,8 @@ _HEADER = """\
 """
 _KEY_ORDER = [
     *_VERBS,
-    *("simulator", "real", "sub_agent", "key", "where", "implied", "searches", "sorted_by"),
-    *("limit", "limit_argument"),
+    *("simulator", "settings", "real", "sub_agent", "key", "where", "implied", "searches"),
+    *("sorted_by", "limit", "limit_argument"),
     *("per_user", "when", "refuses", "may_refuse", "untested", "sets", "appends", "removes"),
     *("edits", "also", "unexplained", "ignores", "fields", "links", "each", "returns"),
     *("not_found", "learned"),
@@ -170,6 +170,8 @@ class Rule(Access):
     touches: Literal["nothing"] | None = None
     simulator: str = ""
     """The name of a simulator that answers the tool, in place of this rule."""
+    settings: dict[str, Json] = {}
+    """What a built-in simulator must know of the tool, in that simulator's own terms."""
     real: bool = False
     sub_agent: bool = False
     """Whether the tool only asks another agent, whose own calls the environment answers."""
@@ -193,8 +195,6 @@ class Rule(Access):
     returns: Template = None
     learned: Learned | None = None
 
-    is_claimed: ClassVar[bool] = False
-
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         verbs = [verb for verb in _VERBS if getattr(self, verb)]
@@ -202,6 +202,8 @@ class Rule(Access):
             raise ValueError(f"keep only one of `{verbs[0]}` and `{verbs[1]}`.")
         if self.simulator and (verbs or self.real):
             raise ValueError("a tool with a `simulator` needs no rule. Keep only one of the two.")
+        if self.settings and not self.simulator:
+            raise ValueError("`settings` belong to a `simulator`. Add that, or remove them.")
         if self.reads and not self.key:
             raise ValueError("add `key`: the argument that holds the record's key.")
         if not self.reads and any(other.reads for other in self.also):
@@ -231,7 +233,12 @@ class Rule(Access):
 
     @property
     def is_empty(self) -> bool:
-        return self.verb is None
+        return self.verb is None and not self.simulator
+
+    @property
+    def is_claimed(self) -> bool:
+        """Return whether another simulator answers the tool, which then touches no records."""
+        return bool(self.simulator)
 
     @property
     def only_logs(self) -> bool:
@@ -288,12 +295,10 @@ NO_RULE = Rule()
 
 
 class ClaimedRule(Rule):
-    """Stands for a tool that another simulator claims, which therefore touches no records.
+    """Stands for a tool that a class in evals/tools.py claims.
 
     It counts as written by a person, so learning leaves the tool alone. It is never saved.
     """
-
-    is_claimed: ClassVar[bool] = True
 
     @classmethod
     def by(cls, simulator: str) -> "ClaimedRule":
@@ -330,8 +335,7 @@ class Rules:
     @property
     def claimed(self) -> dict[str, str]:
         """The tools that other simulators claim, each with its simulator's name."""
-        rules = self.tools.items()
-        return {tool: rule.simulator for tool, rule in rules if isinstance(rule, ClaimedRule)}
+        return {tool: rule.simulator for tool, rule in self.tools.items() if rule.is_claimed}
 
     def understands(self, call: ToolCall) -> bool:
         """Return whether the effect of a call follows from its tool's rule.
@@ -342,8 +346,10 @@ class Rules:
         rule = self[call.name]
         if rule.is_empty:
             return is_handoff(call)
+        if rule.is_claimed:
+            return True
         if rule.learned is None:
-            return bool(rule.written_table) or rule.is_claimed or not holds_a_write(call.arguments)
+            return bool(rule.written_table) or not holds_a_write(call.arguments)
         return is_message(call) if rule.only_logs else not holds_a_program(call.arguments)
 
     def may_write(self, call: ToolCall) -> bool:

@@ -10,8 +10,9 @@ import pytest
 import afterrun
 from afterrun import AfterrunError, ToolCall, Unknown
 from afterrun.model.transcript import Message, Transcript
+from afterrun.project.yaml_files import Section
 from afterrun.replay.environment.recorded import live_outcome
-from afterrun.replay.simulators import registry
+from afterrun.replay.simulators import built_in, registry
 from helpers import NEW, ROOT
 
 NOTES = ROOT / "tests/notes.py"
@@ -107,7 +108,8 @@ def test_a_built_in_simulator_is_used_once_a_project_gives_it_tools(example, mon
     class BuiltIn(run_path(NOTES)["Notes"], afterrun.Simulator):
         pass
 
-    monkeypatch.setitem(registry.BUILT_IN, "notes", lambda tools: BuiltIn())
+    kind = built_in.BuiltIn(Section, lambda tools: BuiltIn(), lambda *evidence: {})
+    monkeypatch.setitem(registry.BUILT_IN, "notes", kind)
     assert afterrun.load_task(example.root / PENDING).rules.claimed == {}
     rules = example.yaml("evals/tools.yaml")
     rules["tools"] |= {tool: {"simulator": "notes"} for tool in BuiltIn.tools}

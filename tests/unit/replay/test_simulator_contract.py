@@ -9,7 +9,7 @@ import pytest
 
 from afterrun import Call, CallContext, Unknown
 from afterrun.replay.simulators.registry import BUILT_IN, load_rules, make_simulators
-from flags import Flags
+from flags import FLAGS
 from helpers import ROOT
 
 
@@ -109,7 +109,7 @@ KINDS = {
     "custom": replace(RECORDS, name="notes", class_name="CustomSimulator", code=NOTES),
     "built-in": Kind(
         "flags",
-        "Flags",
+        "WithRecordings",
         "tools: {get_flag: {simulator: flags}, set_flag: {simulator: flags}}",
         read=lambda key: ("get_flag", {"name": key}),
         write=lambda key, value: ("set_flag", {"name": key, "value": value}),
@@ -132,7 +132,7 @@ def kind(request):
 @pytest.fixture
 def make(kind, tmp_path, monkeypatch):
     """Return a function that makes a simulator of this kind, not yet started."""
-    monkeypatch.setitem(BUILT_IN, "flags", Flags)
+    monkeypatch.setitem(BUILT_IN, "flags", FLAGS)
     (evals := tmp_path / "evals").mkdir()
     (evals / "tools.yaml").write_text(kind.rules)
     if kind.code:

@@ -12,7 +12,7 @@ from typing import Self
 from afterrun.model.naming import is_status, looks_like_id, words
 from afterrun.model.outcome import estimates_in
 from afterrun.model.tool_status import found_nothing, is_accepted, is_refusal
-from afterrun.model.transcript import ToolCall, Transcript
+from afterrun.model.transcript import ToolCall, ToolDefinition, Transcript
 from afterrun.model.values import Json, as_text, dump_json, leaves, same
 from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.expressions import (
@@ -50,6 +50,8 @@ class Conversation:
     """The user's messages."""
     delegating: list[ToolCall] = field(default_factory=list)
     """The calls inside which a sub-agent ran."""
+    tools: list[ToolDefinition] = field(default_factory=list)
+    """The tools that the agent declared. Their schemas and descriptions are only hints."""
 
     @classmethod
     def of(cls, transcript: Transcript) -> "Conversation":
@@ -63,9 +65,8 @@ class Conversation:
             for call in message.tool_calls
         ]
         whose = dump_json([transcript.service, transcript.user_id, transcript.session_id])
-        return cls(
-            calls, CallContext.of(transcript), transcript.session_id and whose, said, delegating
-        )
+        session = transcript.session_id and whose
+        return cls(calls, CallContext.of(transcript), session, said, delegating, transcript.tools)
 
     @property
     def user(self) -> str:
