@@ -3,12 +3,14 @@
     python benchmarks/fidelity.py FOLDER...
 
 The folders hold the chat logs that docs/reference/fidelity.md names. Any other `*.jsonl.gz` in them
-whose lines have `gold_actions` is measured as a set of its own.
+whose lines have `gold_actions` is measured as a set of its own. A set's declared tools are in
+`SET.tools.json` beside it, or in `tools.json` under the start of its file's name.
 """
 
 import argparse
 import gzip
 import json
+import random
 import subprocess
 import sys
 import tempfile
@@ -51,12 +53,27 @@ def command(project, *words):
     return json.loads(done.stdout)
 
 
-def store(project, runs):
-    """Import the runs, learn tool rules from them, and return their ids.
+def declared_tools(path):
+    """Return the tools that were declared to the agent of a file's runs, if the data has them."""
+    own = path.with_name(path.name.replace(".jsonl.gz", ".tools.json"))
+    if own.exists():
+        return json.loads(own.read_text(encoding="utf-8"))
+    shared = path.with_name("tools.json")
+    by_domain = json.loads(shared.read_text(encoding="utf-8")) if shared.exists() else {}
+    return next((tools for name, tools in by_domain.items() if path.name.startswith(name)), [])
 
-    Only the messages are imported, so the learner sees neither the gold actions nor the verdicts.
+
+def store(project, runs, tools):
+    """Import the runs into a new project, learn tool rules from them, and return their ids.
+
+    The learner sees the messages and the declared tools, but no gold actions and no verdicts.
     """
-    lines = [{"id": f"task-{run['task_id']}.", "messages": run["messages"]} for run in runs]
+    project.mkdir(parents=True)
+    (project / "afterrun.yaml").touch()
+    lines = [
+        {"id": f"task-{run['task_id']}.", "messages": run["messages"], "tools": tools}
+        for run in runs
+    ]
     (project / "runs.jsonl").write_text("\n".join(map(json.dumps, lines)))
     command(project, "import", "runs.jsonl")
     command(project, "tools", "learn")
@@ -153,43 +170,77 @@ def sets_in(folders):
     return found
 
 
-def measure(name, stored_file, paths, project, with_causes):
-    stored, others = {}, []
+class Measurement:
+    """The scores of the baseline, of Afterrun, and of Afterrun on the stored runs themselves."""
+
+    def __init__(self):
+        self.baseline, self.ours, self.own, self.sizes = Scores(), Scores(), Scores(), []
+
+    def add(self, project, stored, others, tools):
+        """Store and promote some runs in a new project, and score their tasks' other runs."""
+        ids = store(project, stored.values(), tools)
+        promoted = command(project, "promote", *ids, "--raw", "--keep-duplicates")
+        tasks = {
+            key: afterrun.load_task(one["path"]) for key, one in zip(stored, promoted, strict=True)
+        }
+        rules = next(iter(tasks.values())).rules.tools
+        writers = {name for name, rule in rules.items() if rule.written_table or rule.is_empty}
+        recorded = {key: calls_of(run) for key, run in stored.items()}
+        pool = [call for calls in recorded.values() for call in calls]
+        for run in others:
+            if run["task_id"] in stored:
+                score_recordings(self.baseline, recorded[run["task_id"]] + pool, run, writers)
+                score_environment(self.ours, tasks[run["task_id"]], run)
+        for key, run in stored.items():
+            score_environment(self.own, tasks[key], run)
+        self.sizes += [Path(one["path"]).stat().st_size // 1024 for one in promoted]
+
+    def show(self, title, with_causes):
+        ours, sizes = self.ours, sorted(self.sizes)
+        print(f"\n{title}: {ours.verdicts.total()} runs, {ours.answers.total()} answers")
+        print(f"task files: median {sizes[len(sizes) // 2]} KiB, largest {sizes[-1]} KiB")
+        print(f"{'':38} recordings  afterrun  own runs")
+        for row in ours.column():
+            columns = (self.baseline, ours, self.own)
+            print(f"{row:38}", *(f"{one.column()[row]:9.1%}" for one in columns), flush=True)
+        for kind, causes in ours.causes.items() if with_causes else ():
+            lines = (f"{n:5} {cause}" for cause, n in causes.most_common(12))
+            print(f"commonest causes of {kind}:", *lines, sep="\n")
+
+
+def samples_of(stored, size, count):
+    """Return seeded samples of the stored runs. No run comes twice until all have been used."""
+    keys, chance = [], random.Random(size)
+    for _ in range(count):
+        if len(keys) < size:
+            keys = chance.sample(list(stored), len(stored))
+        yield {key: stored[key] for key in keys[:size]}
+        del keys[:size]
+
+
+def measure(name, stored_file, paths, folder, options):
+    stored, others, tools = {}, [], declared_tools(stored_file)
     for path in paths:
         for run in read_runs(path):
             if path == stored_file and run["trial"] == 0:
                 stored[run["task_id"]] = run
             else:
                 others.append(run)
-    ids = store(project, stored.values())
     if not others:
+        store(folder / name, stored.values(), tools)
         print(f"\n{name}, through `tools check`", flush=True)
         check = [sys.executable, "-m", "afterrun", "tools", "check"]
-        subprocess.run(check, cwd=project, check=True)
-        return
-    promoted = command(project, "promote", *ids, "--raw", "--keep-duplicates")
-    tasks = {
-        key: afterrun.load_task(one["path"]) for key, one in zip(stored, promoted, strict=True)
-    }
-    rules = next(iter(tasks.values())).rules
-    writers = {name for name, rule in rules.tools.items() if rule.written_table or rule.is_empty}
-    recorded = {key: calls_of(run) for key, run in stored.items()}
-    pool = [call for calls in recorded.values() for call in calls]
-    baseline, ours, own = Scores(), Scores(), Scores()
-    for run in others:
-        score_recordings(baseline, recorded[run["task_id"]] + pool, run, writers)
-        score_environment(ours, tasks[run["task_id"]], run)
-    for key, run in stored.items():
-        score_environment(own, tasks[key], run)
-    sizes = sorted(Path(one["path"]).stat().st_size // 1024 for one in promoted)
-    print(f"\n{name}: {len(others)} runs, {ours.answers.total()} answers")
-    print(f"task files: median {sizes[len(sizes) // 2]} KiB, largest {sizes[-1]} KiB")
-    print(f"{'':38} recordings  afterrun  own runs")
-    for row in ours.column():
-        print(f"{row:38}", *(f"{one.column()[row]:9.1%}" for one in (baseline, ours, own)))
-    for kind, causes in ours.causes.items() if with_causes else ():
-        lines = (f"{n:5} {cause}" for cause, n in causes.most_common(12))
-        print(f"commonest causes of {kind}:", *lines, sep="\n")
+        subprocess.run(check, cwd=folder / name, check=True)
+    elif not options.stored:
+        measurement = Measurement()
+        measurement.add(folder / name, stored, others, tools)
+        measurement.show(name, options.causes)
+    else:
+        for size in options.stored:
+            measurement, count = Measurement(), options.samples or -(-len(stored) // size)
+            for number, sample in enumerate(samples_of(stored, size, count)):
+                measurement.add(folder / f"{name}-{size}-{number}", sample, others, tools)
+            measurement.show(f"{name}, {count} samples of {size} stored", options.causes)
 
 
 def main():
@@ -198,14 +249,20 @@ def main():
     parser.add_argument("--only", nargs="+", metavar="SET")
     parser.add_argument("--causes", action="store_true", help="list why answers were not right")
     parser.add_argument("--keep", type=Path, help="a folder to leave the projects in")
+    parser.add_argument(
+        "--stored", type=int, nargs="+", metavar="N", help="store only N conversations at a time"
+    )
+    parser.add_argument(
+        "--samples",
+        type=int,
+        metavar="N",
+        help="how many samples --stored takes (default: as many as hold every task once)",
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         sets = sets_in(options.folders)
         for name in options.only or sets:
-            project = (options.keep or Path(scratch)) / name
-            project.mkdir(parents=True)
-            (project / "afterrun.yaml").touch()
-            measure(name, *sets[name], project, options.causes)
+            measure(name, *sets[name], options.keep or Path(scratch), options)
 
 
 if __name__ == "__main__":
