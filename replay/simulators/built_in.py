@@ -44,6 +44,8 @@ class BuiltIn:
     """
     merge: Callable[[Json, Json], Json] = merge_mappings
     """Adds to a seed what another seed shows of the same state. The first one wins."""
+    only_reads: Callable[[Any, ToolCall], bool] = lambda settings, call: False
+    """Returns whether a call to a tool with these settings is safe to send to a real backend."""
 
 
 class WithRecordings:
