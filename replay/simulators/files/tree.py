@@ -61,6 +61,8 @@ class Node:
     """The key in the seed whose text or entries this has. Facts about it are facts of the seed."""
     edits: tuple[Edit, ...] = ()
     """What was done to the text of `origin`, while that is not known."""
+    lines: Mapping[int, str] = field(default_factory=dict)
+    """Those lines of an unread file that were shown, by number from 1, without their ends."""
 
     @property
     def exists(self) -> bool:
@@ -307,7 +309,16 @@ class Tree:
     # Learning from real results. A fact goes into the seed unless a write stands in between.
 
     def learn_text(self, key: str, text: str) -> None:
-        self._learn(key, Node("file", text))
+        if (node := self.node(key)).edits and node.text is None:
+            # The edits still say how it compares with a run that did not read it.
+            self.written[key] = replace(node, text=text)
+        else:
+            self._learn(key, Node("file", text))
+
+    def learn_lines(self, key: str, lines: Mapping[int, str]) -> None:
+        self.learn_kind(key, "file")
+        if (node := self.node(key)).text is None and node.origin is not None and not node.edits:
+            self.seed[node.origin] = Node("file", lines={**node.lines, **lines})
 
     def learn_kind(self, key: str, kind: Kind) -> None:
         """Note that a path is a "file", a "folder", "present" as either, or "absent"."""
