@@ -7,7 +7,6 @@ import shlex
 import shutil
 import time
 from dataclasses import replace
-from pathlib import Path
 
 from afterrun.errors import AfterrunError
 from afterrun.model.values import Json
@@ -20,7 +19,7 @@ from afterrun.replay.agents.diagnosis import (
     trouble_in_stderr,
     with_provider_trouble,
 )
-from afterrun.replay.sandbox.process import Launcher, ProcessResult
+from afterrun.replay.sandbox.process import Launcher, ProcessResult, with_absolute_path
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.replay.trials.mcp_tools import connections
@@ -94,7 +93,7 @@ class CommandAgent:
 
     def _launch(self, job: dict[str, Json], url: str, seconds: float) -> ProcessResult:
         program, root = self._find_program(), self._launcher.root
-        command = [program, *(_with_absolute_path(word, root) for word in self._arguments)]
+        command = [program, *(with_absolute_path(word, root) for word in self._arguments)]
         launcher = replace(self._launcher, timeout=seconds)
         with launcher.start(command, url, stdin=json.dumps(job)) as process:
             return launcher.finish(process)
@@ -113,11 +112,3 @@ class CommandAgent:
             f"cannot start the agent `{self.name}`: {cause.rstrip('.')}. "
             "Check `agent.command` in afterrun.yaml."
         )
-
-
-def _with_absolute_path(word: str, root: Path) -> str:
-    """Make an argument absolute if it is a path in the project, since a trial runs elsewhere."""
-    flag, equals, path = word.partition("=") if word.startswith("-") else ("", "", word)
-    # A bare word such as `test` in `npm run test` may be a folder's name only by chance.
-    is_folder = os.path.isdir(root / path) and ("/" in path or path in (".", ".."))
-    return f"{flag}{equals}{root / path}" if is_folder or os.path.isfile(root / path) else word

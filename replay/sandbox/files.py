@@ -59,6 +59,8 @@ class FileView:
         self._hidden = set(restrictions["hidden"] if restrictions else ())
         self._stand_ins = plan["stand_ins"]
         self.writable = [str(folder / name) for name in (WORK, NOTES, OUTPUT, LOG)]
+        self.lent = [plan["lent"]] if plan["lent"] else []
+        self.writable += self.lent
         self.writable += restrictions["writable"] if restrictions else []
         self.devices = [path for pattern in _DEVICES for path in glob(pattern)]
         self.layers: int | None = None
@@ -71,8 +73,10 @@ class FileView:
         elif restrictions:
             self._copy_project()
             self._copy_home()
-        elif self._stand_ins:
+        elif self._stand_ins or plan["links"]:
             self._copy_project()
+        for path, target in plan["links"].items():
+            self._link(path, target)
 
     @property
     def project(self) -> str:
@@ -137,6 +141,18 @@ class FileView:
                     os.unlink(copy)
                     shutil.copy2(source, copy)
 
+    def _link(self, path: str, target: str) -> None:
+        """Put a link at a path of the project, in the trial's view of it and nowhere else."""
+        self.copy_up(os.path.dirname(seen := self.project + path[len(self._project) :]))
+        folder = os.path.realpath(os.path.dirname(seen))
+        is_shared = any(is_within(path, one) for one in self._shared)
+        if is_shared or not is_within(folder, self.project):
+            raise OSError(f"{path} is not private to a trial, so it cannot lead to a copy")
+        os.makedirs(folder, exist_ok=True)
+        with suppress(FileNotFoundError):
+            os.unlink(seen)
+        os.symlink(target, seen)
+
     def _mount(self, disk_mb: float) -> None:
         trials = str(self._folder.parent)
         # An overlay in a user namespace cannot change a file of another user or group.
@@ -149,7 +165,7 @@ class FileView:
         points = _mount_points()
         lower = {path: _opened(path) for path in private if _can_overlay(path, points)}
         kept = {path: _opened(path) for path in self._shared if os.path.exists(path)}
-        own = _opened(str(self._folder))
+        own = {path: _opened(path) for path in [str(self._folder), *self.lent]}
         linux.mount("tmpfs", trials, f"size={int(disk_mb * 2**20)}")
         self.layers = os.open(trials, os.O_RDONLY)
         names = (f"/proc/self/fd/{self.layers}/{number}" for number in count())
@@ -167,8 +183,9 @@ class FileView:
             overlaid.append(SHARED_MEMORY)
         os.mkdir(empty := next(names))
         linux.bind(empty, trials)
-        self._folder.mkdir()
-        linux.bind(own, str(self._folder))
+        for path, source in own.items():
+            os.makedirs(path)
+            linux.bind(source, path)
         self.writable += overlaid
         if self._project not in overlaid:
             self._copy_project()

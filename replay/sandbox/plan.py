@@ -57,6 +57,12 @@ class Plan(TypedDict):
     variables: dict[str, str]
     project: str
     in_project: bool
+    lent: str | None
+    """A further folder that the process may write in, and that outlasts it."""
+    start_in: str | None
+    """The working folder, if it is in the lent one."""
+    links: dict[str, str]
+    """The file in the lent folder that the trial finds at each of these paths of the project."""
     stand_ins: dict[str, str]
     """The text that the trial reads in place of each of these files."""
     restrictions: Restrictions | None

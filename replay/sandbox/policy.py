@@ -83,6 +83,8 @@ class Policy:
     task_files: Sequence[Path] = ()
     is_sealed: bool = False
     """Whether every connection but those to the runner just fails, without ending the process."""
+    passes_variables: bool = True
+    """Whether processes get the providers' variables, and those under `env`."""
 
     def __post_init__(self) -> None:
         dropped = self.settings.drop if self.settings else []
@@ -142,10 +144,11 @@ class Policy:
         }
 
     def restrictions(
-        self, runner: str, redirects: dict[str, int], reaches_providers: bool
+        self, own_hosts: list[str], redirects: dict[str, int], reaches_providers: bool
     ) -> Restrictions | None:
         """Return what the sandbox enforces for one trial, or None if it is off.
 
+        `own_hosts` are those that only this trial may reach, such as its runner.
         It raises AfterrunError if the sandbox cannot be enforced here.
         """
         if not (settings := self.settings):
@@ -160,7 +163,7 @@ class Policy:
             mechanisms=mechanisms.names,
             hidden=self.hidden,
             writable=self._writable,
-            hosts=[*_parsed([runner]), *allowed, *(models if reaches_providers else ())],
+            hosts=[*_parsed(own_hosts), *allowed, *(models if reaches_providers else ())],
             dropped=dropped,
             models=models,
             redirects=redirects,
@@ -276,6 +279,8 @@ class Policy:
         )
 
     def _passed_on(self, variables: Mapping[str, str]) -> dict[str, str]:
+        if not self.passes_variables:
+            return {}
         listed = matching_variables(variables, [*_PORTABLE_VARIABLES, *self.config.env])
         return provider_variables(variables, self._aws_may_be_for_the_model) | listed
 

@@ -8,6 +8,8 @@ agent's libraries.
 import json
 import logging
 import os
+import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -90,6 +92,14 @@ class Overrides:
 
     They take effect only where `Launcher.can_redirect` is true.
     """
+    hosts: Sequence[str] = ()
+    """Further addresses that the trial may connect to."""
+    folder: Path | None = None
+    """A `lent_folder`, in which what the trial writes is kept."""
+    start_in: Path | None = None
+    """The working folder, which must be in `folder`."""
+    links: dict[Path, Path] = field(default_factory=dict)
+    """The file in `folder` that the trial finds at each of these paths of the project."""
 
 
 class TrialProcess:
@@ -225,19 +235,27 @@ class Launcher:
         It runs in an empty folder, or with `in_project` in its own view of the project's folder.
         With a `fork_client`, the process is a fork, and the command is started only if that fails.
         """
-        with _trial_folder() as folder, ExitStack() as stack:
+        with trial_folder() as folder, ExitStack() as stack:
             given = [stack.enter_context(opened(trial_url)) for opened in self.overrides]
             own = _trial_variables(trial_url, folder, self.policy) | (variables or {})
             own |= {name: value for one in given for name, value in one.variables.items()}
             redirects = {host: port for one in given for host, port in one.redirects.items()}
             files = {str(path): text for one in given for path, text in one.files.items()}
+            hosts = [trial_url, *(host for one in given for host in one.hosts)]
+            lent = next((one for one in given if one.folder), Overrides())
+            in_project = in_project or self.policy.config.in_project or bool(lent.links)
+            if lent.start_in and in_project and trial_url:
+                command, own = self._away_from_project(command, own)
             plan = Plan(
                 command=command,
                 variables=self.policy.variables | own,
                 project=str(self.root),
-                in_project=in_project or self.policy.config.in_project,
+                in_project=in_project,
+                lent=str(lent.folder) if lent.folder else None,
+                start_in=str(lent.start_in) if lent.start_in else None,
+                links={str(path): str(target) for path, target in lent.links.items()},
                 stand_ins=self.policy.stand_ins(own) | files,
-                restrictions=self.policy.restrictions(trial_url, redirects, self.reaches_providers),
+                restrictions=self.policy.restrictions(hosts, redirects, self.reaches_providers),
             )
             (folder / JOB).write_text(stdin, "utf-8")
             (folder / PLAN).write_text(json.dumps(plan), "utf-8")
@@ -245,6 +263,22 @@ class Launcher:
             process = TrialProcess(folder, *pipes, self.policy)
             stack.callback(process.close)
             yield process
+
+    def _away_from_project(
+        self, command: list[str], own: dict[str, str]
+    ) -> tuple[list[str], dict[str, str]]:
+        """Let an agent that expects to start in the project's folder find its code from another."""
+
+        def in_shell(word: re.Match[str]) -> str:
+            whole = with_absolute_path(word[0], self.root)
+            return word[0] if whole == word[0] else shlex.quote(whole)
+
+        if command[:2] == ["/bin/sh", "-c"]:
+            words = ["-c", re.sub(r"(?<!\S)[\w./-]+(?!\S)", in_shell, command[2]), *command[3:]]
+        else:
+            words = [with_absolute_path(word, self.root) for word in command[1:]]
+        paths = [(self.policy.variables | own).get("PYTHONPATH"), str(self.root)]
+        return [command[0], *words], own | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
     def finish(self, process: TrialProcess, is_done: Callable[[], bool] = bool) -> ProcessResult:
         """Wait until a process ends, times out or is cancelled, and return its result.
@@ -270,7 +304,7 @@ class Launcher:
         if sys.platform != "linux" or os.environ.get(_FORK_SWITCH) == "0":
             yield None
             return
-        with _trial_folder() as folder, ExitStack() as stack:
+        with trial_folder() as folder, ExitStack() as stack:
             own = _trial_variables(url, folder, self.policy)
             for opened in self.overrides:
                 own |= stack.enter_context(opened(url)).variables
@@ -294,6 +328,14 @@ class Launcher:
         yield None
 
 
+def with_absolute_path(word: str, root: Path) -> str:
+    """Make an argument absolute if it is a path in the project, since a trial runs elsewhere."""
+    flag, equals, path = word.partition("=") if word.startswith("-") else ("", "", word)
+    # A bare word such as `test` in `npm run test` may be a folder's name only by chance.
+    is_folder = os.path.isdir(root / path) and ("/" in path or path in (".", ".."))
+    return f"{flag}{equals}{root / path}" if is_folder or os.path.isfile(root / path) else word
+
+
 def _is_supervised(policy: Policy) -> bool:
     return policy.settings is not None and "seccomp" in find_mechanisms().names
 
@@ -301,18 +343,21 @@ def _is_supervised(policy: Policy) -> bool:
 def _trial_variables(trial_url: str, folder: Path, policy: Policy) -> dict[str, str]:
     """Return the environment variables that differ from one trial to the next."""
     java = policy.variables.get("JAVA_TOOL_OPTIONS", "")
-    return {
+    of_runner = {
         TRIAL_URL: trial_url,
-        NOTES_VARIABLE: str(folder / NOTES),
         "OTEL_EXPORTER_OTLP_ENDPOINT": trial_url,
         "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{trial_url}/v1/traces",
+    }
+    return {
+        **(of_runner if trial_url else {}),
+        NOTES_VARIABLE: str(folder / NOTES),
         **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(folder / WORK)),
         "JAVA_TOOL_OPTIONS": f'{java} -Djava.io.tmpdir="{folder / WORK}"'.strip(),
     }
 
 
 @contextmanager
-def _trial_folder() -> Iterator[Path]:
+def trial_folder(prefix: str = "") -> Iterator[Path]:
     """Make the folder of one process.
 
     All of a user's are in one folder, so that hiding it hides those of other runs too.
@@ -322,7 +367,7 @@ def _trial_folder() -> Iterator[Path]:
     parent.mkdir(mode=0o700, exist_ok=True)
     if sys.platform != "win32" and (parent.is_symlink() or parent.stat().st_uid != user):
         raise AfterrunError(f"{parent} belongs to another user. Set TMPDIR to a folder of yours.")
-    folder = Path(tempfile.mkdtemp(prefix="", dir=parent))
+    folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     try:
         for name in (WORK, NOTES):
             (folder / name).mkdir()

@@ -107,6 +107,7 @@ class Supervisor:
                     command, self._restrictions, trials, view.writable, port
                 )
         folder = view.project if self._plan["in_project"] else str(self._folder / WORK)
+        folder = self._plan["start_in"] or folder
         if sys.platform == "win32":
             started = subprocess.Popen(
                 command, stdin=0, stdout=1, stderr=2, cwd=folder, env=variables
@@ -232,8 +233,8 @@ class Supervisor:
 
     def _check_limits(self) -> None:
         if self._restrictions and hasattr(self, "_view"):
-            limits = self._restrictions["limits"]
-            if reason := self._tree.limit_passed(limits, self._folder, self._view.layers):
+            limits, view = self._restrictions["limits"], self._view
+            if reason := self._tree.limit_passed(limits, self._folder, view.lent, view.layers):
                 self._events.refuse("limit", reason)
                 self._events.must_end.set()
 

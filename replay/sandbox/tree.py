@@ -118,7 +118,9 @@ class ProcessTree:
             raise OSError(errno.EPERM if is_there else errno.ESRCH, "it is not the trial's")
         call.let_run()
 
-    def limit_passed(self, limits: Limits, folder: Path, layers: int | None) -> str | None:
+    def limit_passed(
+        self, limits: Limits, folder: Path, lent: list[str], layers: int | None
+    ) -> str | None:
         """Return which limit the trial has passed and how to raise it, or None.
 
         `layers` is a descriptor of the file system that holds what it wrote to overlays.
@@ -132,7 +134,10 @@ class ProcessTree:
                 _memory_mb(members, limits["memory_mb"]),
                 "used more than {} MB of memory",
             ),
-            "disk_mb": (self._disk_mb(folder, layers), "wrote more than {} MB to files"),
+            "disk_mb": (
+                self._disk_mb([str(folder), *lent], layers),
+                "wrote more than {} MB to files",
+            ),
         }
         for name, (amount, words) in used.items():
             if amount > (limit := limits[name]):  # type: ignore[literal-required]
@@ -142,13 +147,13 @@ class ProcessTree:
                 )
         return None
 
-    def _disk_mb(self, folder: Path, layers: int | None) -> float:
+    def _disk_mb(self, folders: list[str], layers: int | None) -> float:
         if sys.platform != "win32" and layers is not None and not os.statvfs(layers).f_bavail:
             return float("inf")
         if time.monotonic() < self._disk_due:
             return 0
         started, size = time.monotonic(), 0
-        for parent, _, names in os.walk(folder):
+        for parent, _, names in (found for folder in folders for found in os.walk(folder)):
             for name in names:
                 with suppress(OSError):
                     size += os.lstat(os.path.join(parent, name)).st_size
