@@ -137,11 +137,26 @@ def _learn(
     learned = learn_rules(map(Conversation.of, evidence), kept, known) if has_new_tools else kept
     new = {t: anonymise_rule(r) for t, r in learned.tools.items() if r is not kept[t]}
     learned = replace(learned, tools=learned.tools | new)
-    tools = {tool: Rule() for tool in declared} | known.tools | learned.tools
+    # What was learned for a tool's plain calls goes with the translation that gave them.
+    dropped = {
+        t for t in known.translations if known.real_tool(t) in called - kept.translations.keys()
+    }
+    earlier_tools = {
+        tool: rule
+        for tool, rule in known.tools.items()
+        if tool in learned.tools
+        or known.real_tool(tool) not in dropped | learned.translations.keys()
+    }
+    translations = {t: one for t, one in known.translations.items() if t not in dropped}
+    translations |= learned.translations
+    tools = {t: Rule() for t in declared if t not in translations} | earlier_tools | learned.tools
     rules = replace(
-        known, tools=known.tools | learned.tools | tools, tables=known.tables | learned.tables
+        known,
+        tools=earlier_tools | learned.tools | tools,
+        tables=known.tables | learned.tables,
+        translations=translations,
     )
-    if any(not rules[tool].is_empty and rules[tool] is not known[tool] for tool in called):
+    if any(not rule.is_empty and rule is not known[tool] for tool, rule in learned.tools.items()):
         earlier = _learned_from(project)
         if earlier is not None or not any(
             not rule.is_empty and not is_edited(rule) for rule in kept.tools.values()
@@ -285,7 +300,9 @@ def _replayed(
     builder = SeedBuilder(seed, rules, context, transcript.tool_calls)
     borrow_recordings(builder, transcript, sources)
     told = [said, [call.result for call in history]]
-    return rehearsed(transcript.tool_calls, seed, rules, context, told, builder.recordings, history)
+    return rehearsed(
+        transcript.tool_calls, seed, rules, context, told, builder.real_recordings, history
+    )
 
 
 def _sources_by_transcript(transcripts: list[Transcript]) -> dict[str, list[Transcript]]:

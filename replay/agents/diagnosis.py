@@ -156,7 +156,7 @@ def _is_answered(name: str, answered: set[str], attempt: Attempt) -> bool:
 
     A framework may put its MCP server's name before the tool's.
     """
-    may_have_prefix = name not in attempt.task.rules.tools
+    may_have_prefix = name not in attempt.task.rules.real_tools
     endings = tuple(mark + tool for tool in answered for mark in "_-./:")
     return name in answered or (may_have_prefix and name.endswith(endings))
 

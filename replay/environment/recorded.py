@@ -60,11 +60,13 @@ def live_outcome(transcript: Transcript, rules: Rules) -> Outcome:
     """Return what a live trace did to the state. It is unknown if a simulator cannot start."""
     history, calls = transcript.history_calls, transcript.tool_calls
     context = CallContext.of(transcript)
-    if any(_is_new(rules[call.name]) and is_accepted(call) for call in history + calls):
+    if any(
+        _is_new(rules[call.name]) and is_accepted(call) for call in rules.plain(history + calls)
+    ):
         rules = _with_evident_rules(Conversation.of(transcript), rules)
     try:
         if (changes := reported_changes(transcript)) is not None:
-            return _as_reported(changes, recover_seed(history, calls, rules, context), calls)
+            return _as_reported(changes, recover_seed(history, calls, rules, context), calls, rules)
     except Unknown as problem:
         return unknown_outcome(str(problem))
     with closing(Environment(make_simulators(rules, live=True))) as environment:
@@ -100,7 +102,8 @@ def _with_evident_rules(conversation: Conversation, rules: Rules) -> Rules:
         if _is_new(rules[tool])
         and not (rule.sets and all(t == UNKNOWN for t in rule.sets.values()))
     }
-    return replace(learned, tools=rules.tools | evident)
+    new = {t: one for t, one in learned.translations.items() if _is_new(rules[t])}
+    return replace(learned, tools=rules.tools | evident, translations=rules.translations | new)
 
 
 def reported_changes(transcript: Transcript) -> list[ReportedChange] | None:
@@ -137,19 +140,20 @@ def with_reported(seed: Seed, changes: list[ReportedChange]) -> Seed:
     return Seed(tables, in_part)
 
 
-def _as_reported(changes: list[ReportedChange], seed: Seed, calls: list[ToolCall]) -> Outcome:
+def _as_reported(
+    changes: list[ReportedChange], seed: Seed, calls: list[ToolCall], rules: Rules
+) -> Outcome:
     """Return the reported outcome. Each change is put down to the last call that names its key."""
     state = State(with_reported(seed, changes), Rules(), CallContext())
-    passed = {as_text(value) for call in calls for value in leaves(call.arguments)}
+    values = [
+        {as_text(v) for c in rules.plain([one]) for v in leaves(c.arguments)} for one in calls
+    ]
+    passed = set().union(*values)
     for change in changes:
         key, held = str(change.key), state.get(change.table, str(change.key))
         after = change.after and (change.before or {}) | change.after
         edit = edit_of(change.table, key, change.before, after, held, passed)
-        naming_it = [
-            (step, call)
-            for step, call in enumerate(calls)
-            if key in map(as_text, leaves(call.arguments))
-        ]
+        naming_it = [(step, call) for step, call in enumerate(calls) if key in values[step]]
         step, call = naming_it[-1] if naming_it else (None, ToolCall("the application", {}))
         state.commit(call, step, [edit])
     return state.outcome

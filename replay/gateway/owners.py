@@ -139,7 +139,7 @@ class Owners:
     def _is_modelled(self, name: str) -> bool:
         """Return whether the environment has state or code for a tool, whatever it is called."""
         rule = self._rules[name]
-        return bool(rule.table or rule.is_claimed)
+        return bool(rule.table or rule.is_claimed or name in self._rules.translations)
 
     def _leads_to_an_agent(self, call: AskedCall, tool: ToolDefinition) -> bool:
         """Return whether a call is a handoff, or asks a sub-agent."""

@@ -207,7 +207,7 @@ class TaskBuilder:
             "partial": partial,
             "seeds": builder.other_seeds,
             "borrowed": {name: paths for name, paths in builder.borrowed.items() if paths},
-            "recordings": list(map(_full_entry, builder.recordings)),
+            "recordings": list(map(_full_entry, builder.real_recordings)),
         }
         if any(split_entry(entry)[0] == "valid_arguments" for entry in document["graders"]):
             document["tools"] = [
@@ -310,11 +310,16 @@ def _full_entry(call: ToolCall) -> dict[str, Json]:
 
 def _short_entry(call: ToolCall, rules: Rules, context: CallContext) -> dict[str, Json]:
     """Return a call's entry without its result, if a rule may be able to give that."""
-    entry, rule = {"tool": call.name, "arguments": call.arguments}, rules[call.name]
+    entry, rule = {"tool": call.name, "arguments": call.arguments}, rules.rule_of(call)
     if not call.answered or has_unknown_effect(call, rules) or not isinstance(call.arguments, dict):
         return _full_entry(call)
-    if is_refusal(call):
+    parts = rules.plain([call])
+    if parts and all(map(is_refusal, parts)):
         return entry | {"refused": True}
+    if len(parts) != 1:  # a short entry cannot say which of them were refused, or what each found
+        is_plain = all(not is_refusal(one) and rules[one.name].written_table for one in parts)
+        return entry if is_plain else _full_entry(call)
+    [call] = parts
     if rule.lists or rule.finds:
         seen = observed_records(call, rules, scope_of(given_arguments(call.arguments), context))
         return entry | {"found": [sighting.key for sighting in seen]}

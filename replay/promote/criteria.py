@@ -129,7 +129,7 @@ def reference_from(good: Transcript, own: Split, builder: SeedBuilder) -> dict[s
     others = recover_other_seeds(history, split.calls, rules, context)
     builder.other_seeds = merge_seeds(builder.other_seeds, others)
     for call in split.calls:
-        rule = rules[call.name]
+        rule = rules.rule_of(call)
         if call.answered and not (rule.is_claimed or rule.table or rule.has_reply):
             builder.recordings.append(call)
         if may_have_written(call, rules):
@@ -144,7 +144,8 @@ def same_outcome_entry(reference: dict[str, Json], rules: Rules) -> Json:
 
     It accepts lists in any order, unless a list looks like a sequence.
     """
-    calls = [(rules[name], given) for one in reference["calls"] for name, given in one.items()]
+    made = rules.plain(ToolCall(*call) for one in reference["calls"] for call in one.items())
+    calls = [(rules[call.name], call.arguments) for call in made]
     writes = [(rule, given) for rule, given in calls if rule.written_table]
     has_lists = any(has_several_items(given) for _, given in writes) or (
         sum(bool(rule.appends) for rule, _ in writes) > 1
@@ -174,7 +175,9 @@ def _aligned(good: Transcript, own: Split, rules: Rules) -> tuple[Split, list[To
         return split_at(good, None), []  # The good run covers only the later request.
 
     def writes(calls: list[tuple[int, ToolCall]]) -> list[tuple[int, ToolCall]]:
-        return [(n, c) for n, c in calls if n and rules[c.name].written_table and not is_refusal(c)]
+        return [
+            (n, c) for n, c in calls if n and rules.rule_of(c).written_table and not is_refusal(c)
+        ]
 
     pending, done = writes([*turns_of_calls(good.history + good.messages)]), []
     for turn, call in writes([*turns_of_calls(own.history)]):
@@ -233,7 +236,7 @@ def refuse_unpassable(task: Task, catalog: Catalog) -> list[str]:
                 "Complete the rules in evals/tools.yaml, or the seed with --seed-from."
             )
         for call in filter(is_refusal, reference.calls):
-            if task.rules[call.name].written_table:
+            if task.rules.rule_of(call).written_table:
                 words = quoted(call.error or call.result)
                 raise AfterrunError(f"here the good run's {call.name} is refused: {words}. {step}")
         checks = (outcome.state, outcome.unchanged, outcome.same_outcome)

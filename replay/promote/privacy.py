@@ -213,7 +213,7 @@ def _words_in_rules(rules: Rules) -> set[str]:
 
     A field with such a name keeps it, or the rules would no longer find the field.
     """
-    entries = [*rules.tools.values(), *rules.tables.values()]
+    entries = [*rules.tools.values(), *rules.tables.values(), *rules.translations.values()]
     return set(re.findall(r"\w+", dump_json(list(map(as_data, entries)))))
 
 

@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -42,6 +42,7 @@ from afterrun.replay.simulators.records.results import (
 )
 from afterrun.replay.simulators.records.rules import Rules, Table
 from afterrun.replay.simulators.records.state import Seed
+from afterrun.replay.simulators.records.translation import real_of
 from afterrun.replay.validate.expectations import parse_assignment, settable_fields, typed_like
 from afterrun.replay.validate.playback import effects_of
 
@@ -69,7 +70,7 @@ class SeedBuilder:
     rules: Rules
     context: CallContext
     calls: list[ToolCall]
-    """The calls that the promoted conversation made after the task's start."""
+    """The calls that the promoted conversation made after the task's start, as plain calls."""
     other_seeds: dict[str, Json] = field(default_factory=dict)
     """The seeds of the simulators other than records, which are neither borrowed nor edited."""
     borrowed: dict[str, list[str]] = field(default_factory=dict)
@@ -79,6 +80,13 @@ class SeedBuilder:
     """The records that a person added to."""
     left_out: set[RecordId] = field(default_factory=set)
     """The records that were wanted, but exceeded the limits on borrowing."""
+
+    def __post_init__(self) -> None:
+        self.calls = self.rules.plain(self.calls)
+
+    @property
+    def real_recordings(self) -> list[ToolCall]:
+        return list({id(real): real for real in map(real_of, self.recordings)}.values())
 
     def add(self, found: RecordId, record: Record, whole: bool, source: str) -> bool:
         """Add a record, or complete a partial one, and return whether the seed grew.
@@ -121,7 +129,7 @@ class RecordSource:
     def conversation(self) -> Conversation:
         conversation = Conversation.of(self.transcript)
         mark_statuses([conversation.calls], self.rules)
-        return conversation
+        return replace(conversation, calls=self.rules.plain(conversation.calls))
 
     @cached_property
     def seed_at_start(self) -> Seed:
@@ -162,7 +170,7 @@ class Borrower:
         """Add the records that the conversation refers to, and those that they link to."""
         borrowing = _Borrowing(builder, promoted)
         needing_no_id = [
-            name
+            self._rules.real_tool(name)
             for name, rule in self._rules.tools.items()
             if rule.searches
             or rule.per_user
@@ -305,7 +313,7 @@ class _Borrowing:
         """Return whether nothing simulates the call, and it is about the task's ids or user."""
         rule, values = self._rules[call.name], list(leaves(given_arguments(call.arguments)))
         is_simulated = rule.is_claimed or rule.reads or (rule.touches and rule.has_reply)
-        if is_simulated or not is_accepted(call):
+        if is_simulated or self._rules.may_write(real_of(call)) or not is_accepted(call):
             return False
         is_for_anyone = bool(values) and not rule.per_user
         return (

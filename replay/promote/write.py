@@ -21,7 +21,7 @@ from afterrun.model.values import Json, as_text, decoded, leaves
 from afterrun.project import yaml_files
 from afterrun.project.settings import Project
 from afterrun.project.yaml_files import YamlFile, compact
-from afterrun.replay.simulators.records.gaps import no_rule
+from afterrun.replay.simulators.records.gaps import not_understood
 from afterrun.replay.simulators.records.simulator import ToolCode
 from afterrun.replay.tasks.harness_file import Harness, fill_prompt, read_harness, write_harness
 from afterrun.replay.tasks.task import Task, TaskFile, files_in
@@ -123,7 +123,7 @@ def write_and_prove(draft: Draft, catalog: Catalog, dry_run: bool) -> Promotion:
             warnings.append(f"the good run does not pass this task: {_headline(solved)}")
     code = ToolCode(task.rules)
     warnings += dict.fromkeys(
-        no_rule(call.name, task.rules[call.name], call.arguments)
+        not_understood(call, task.rules)
         for call in task.recorded_calls
         if not (task.rules.understands(call) or code.backend or code.function(call.name))
     )

@@ -1,6 +1,7 @@
 """Learns what each tool does: first which tools a built-in simulator explains, then record rules.
 
-A simulator keeps a tool only if it reproduces the tool's recorded calls.
+A simulator keeps a tool only if it reproduces the tool's recorded calls. Record rules are
+learned from plain calls, after any translations.
 """
 
 from collections import Counter
@@ -17,7 +18,8 @@ from afterrun.replay.simulators.records.learning.learn import learn
 from afterrun.replay.simulators.records.results import mark_statuses
 from afterrun.replay.simulators.records.rules import Rule, Rules, is_edited, signature
 from afterrun.replay.simulators.records.simulator import fidelity
-from afterrun.replay.simulators.registry import BUILT_IN, settings_of, tools_in_code
+from afterrun.replay.simulators.registry import BUILT_IN, TRANSLATIONS, settings_of, tools_in_code
+from afterrun.replay.simulators.translations.learning import learn_translations
 
 # State also changes for reasons that traces do not show, so a simulator may miss one call in ten.
 _MAX_MISSED = 0.1
@@ -34,7 +36,7 @@ def learn_rules(
     mark_statuses([conversation.calls for conversation in conversations], kept)
     called = {use.call.name for conversation in conversations for use in conversation.uses}
     open_tools = {tool for tool in called if kept[tool].is_empty and not is_edited(kept[tool])}
-    open_tools -= tools_in_code(kept, open_tools)
+    open_tools -= tools_in_code(kept, open_tools) | kept.translations.keys()
     assigned: dict[str, dict[str, Rule]] = {}
     tables: dict[str, set[str]] = {}
     for name, kind in BUILT_IN.items():
@@ -45,7 +47,10 @@ def learn_rules(
         open_tools -= found.keys()
     while True:
         claims = {tool: rule for rules in assigned.values() for tool, rule in rules.items()}
-        rules = learn(conversations, replace(kept, tools=kept.tools | claims), earlier)
+        so_far = replace(kept, tools=kept.tools | claims)
+        translations, plain = learn_translations(TRANSLATIONS, conversations, so_far)
+        rules = learn(plain, replace(so_far, translations={}), earlier)
+        rules = replace(rules, translations=translations)
         # A table that both hold is the same data, and neither would see the other's writes.
         clashing = [
             name for name in assigned if assigned[name] and tables[name] & rules.table_names

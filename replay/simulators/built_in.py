@@ -20,6 +20,7 @@ from afterrun.replay.simulators.protocol import Answer, Call, CallContext, Simul
 from afterrun.replay.simulators.records.learning.evidence import Conversation
 from afterrun.replay.simulators.records.recordings import Recording, call_key
 from afterrun.replay.simulators.records.rules import Rules
+from afterrun.replay.simulators.records.translation import Translation
 
 
 def merge_mappings(own: Json, other: Json) -> Json:
@@ -46,6 +47,19 @@ class BuiltIn:
     """Adds to a seed what another seed shows of the same state. The first one wins."""
     only_reads: Callable[[Any, ToolCall], bool] = lambda settings, call: False
     """Returns whether a call to a tool with these settings is safe to send to a real backend."""
+
+
+@dataclass(frozen=True)
+class TranslationKind:
+    """One kind of translation in front of the records simulator."""
+
+    settings: type[Translation]
+    propose: Callable[[list[Conversation], list[str], dict[str, Any]], Mapping[str, Translation]]
+    """Returns a translation for those of the named tools whose calls have its form.
+
+    The conversations have been through the kinds before it. It also gets the translations that it
+    has already, and may return one of those extended, if its plain calls stay as they were.
+    """
 
 
 class WithRecordings:

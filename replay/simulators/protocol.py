@@ -46,9 +46,15 @@ class Call(ToolCall):
     """A tool call, with its position among the calls to all simulators."""
 
     step: int = 0
+    origin: ToolCall | None = field(default=None, compare=False, repr=False)
+    """The call that the agent made, if this one is a translation of it."""
+    problem: str | None = None
+    """Why that call could not be translated, so that this one is just a renamed copy."""
 
     @classmethod
     def of(cls, call: ToolCall, step: int) -> "Call":
+        if isinstance(call, Call):
+            return replace(call, step=step)
         name, arguments, status = call.name, call.arguments, call.status
         return cls(
             name, arguments, call.result, call.error, call.answered, status=status, step=step

@@ -11,18 +11,32 @@ from pydantic import ValidationError
 from afterrun.errors import AfterrunError, suggest
 from afterrun.model.values import Json
 from afterrun.project.yaml_files import YamlFile, explain
-from afterrun.replay.simulators.built_in import BuiltIn, WithRecordings
+from afterrun.replay.simulators.built_in import BuiltIn, TranslationKind, WithRecordings
 from afterrun.replay.simulators.custom import BackendSimulator, CustomSimulator
 from afterrun.replay.simulators.protocol import RECORDS_SIMULATOR, Simulator, tool_owners
 from afterrun.replay.simulators.records.recordings import Recording
-from afterrun.replay.simulators.records.rules import ClaimedRule, Rule, Rules, is_edited, read_rules
+from afterrun.replay.simulators.records.rules import (
+    ClaimedRule,
+    Rule,
+    Rules,
+    Translations,
+    is_edited,
+    read_rules,
+)
 from afterrun.replay.simulators.records.simulator import RecordsSimulator, ToolCode
+from afterrun.replay.simulators.records.translating import TranslatingSimulator
 
 BUILT_IN: dict[str, BuiltIn] = {}
 """The built-in simulators, by the name that `simulator` in evals/tools.yaml and `seeds` use.
 
 Register a new one here. Learning offers them each new tool in this order. One is made only if it
 has tools. The records simulator is not listed, because it is always there for the other tools.
+"""
+
+TRANSLATIONS: dict[str, TranslationKind] = {}
+"""The kinds of translation, by their name under `translations` in evals/tools.yaml.
+
+A call goes through them in this order, so the kind for the outermost wrapping comes first.
 """
 
 _PROJECT_REGISTRY = "SIMULATORS"
@@ -43,6 +57,8 @@ def load_rules(path: Path) -> Rules:
                 location, problem = explain(error, kind.settings)
                 place = ["tools", tool, "settings", *location]
                 raise YamlFile.read(path).error(place, problem) from None
+    for tool, entry in rules.translations.items():
+        _read_steps(path, tool, entry)
     learned = [tool for tool in rules.claimed if not is_edited(rules[tool])]
     taken = {tool: Rule(learned=rules[tool].learned) for tool in tools_in_code(rules, learned)}
     rules = replace(rules, tools=rules.tools | taken)
@@ -50,6 +66,20 @@ def load_rules(path: Path) -> Rules:
     owners = tool_owners(claiming_simulators(rules, code))
     claimed = {tool: ClaimedRule.by(name) for tool, name in owners.items() if name not in BUILT_IN}
     return replace(rules, tools=rules.tools | claimed)
+
+
+def _read_steps(path: Path, tool: str, entry: Translations) -> None:
+    for name, settings in (entry.model_extra or {}).items():
+        place = ["translations", tool, name]
+        if name not in TRANSLATIONS:
+            hint = suggest(name, TRANSLATIONS) or f"Use one of {', '.join(TRANSLATIONS)}."
+            raise YamlFile.read(path).error(place, f"there is no translation {name}. {hint}")
+        form = TRANSLATIONS[name].settings
+        try:
+            entry._steps[[*TRANSLATIONS].index(name)] = form.model_validate(settings or {})
+        except ValidationError as error:
+            location, problem = explain(error, form)
+            raise YamlFile.read(path).error([*place, *location], problem) from None
 
 
 def tools_in_code(rules: Rules, tools: Iterable[str]) -> set[str]:
@@ -87,6 +117,8 @@ def make_simulators(
     records: Simulator
     if code.backend and (not live or hasattr(code.backend, "observe")):
         records = BackendSimulator(rules, code, runs)
+    elif rules.translations:
+        records = TranslatingSimulator(rules, code, said, runs)
     else:
         records = RecordsSimulator(rules, code, said, runs)
     return {RECORDS_SIMULATOR: records} | claiming_simulators(rules, code, runs)

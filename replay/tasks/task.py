@@ -240,7 +240,7 @@ class Task:
     @property
     def tool_names(self) -> set[str]:
         reference = self.spec.reference.calls if self.spec.reference else []
-        return {call.name for call in self.recorded_calls}.union(self.rules.tools, *reference)
+        return {call.name for call in self.recorded_calls}.union(self.rules.real_tools, *reference)
 
 
 def load_task(path: str | os.PathLike[str]) -> Task:

@@ -296,7 +296,7 @@ class Attempt:
         return self.duration_ms and max(0, self.duration_ms - not_its_own)
 
     def _known_tools(self) -> list[ToolDefinition]:
-        named = {name: ToolDefinition(name) for name in self.task.rules.tools}
+        named = {name: ToolDefinition(name) for name in self.task.rules.real_tools}
         return list((named | {tool.name: tool for tool in self.task.spec.tools}).values())
 
     def _spans_cover_calls(self, traced: Transcript) -> bool:

@@ -332,9 +332,10 @@ def tool_demands(task: Task, graders: list[Grader]) -> ToolDemands:
                     demands.wants_action = True
                     if not task.spec.reference:
                         able = (t for t, w in writers.items() if may_set(w, path[-1], value))
-                        demands.should.update(able)
+                        demands.should.update(map(rules.real_tool, able))
     # What the failing agent did is the best sign of which tool the task is about.
-    tempting = {call.name for call in task.recorded_calls if is_action(rules, call.name)}
+    tempting = {call.name for call in task.recorded_calls if is_action(rules, call)}
+    guarded = set(map(rules.real_tool, guarded))
     if not task.spec.reference and (demands.wants_action or not _guards_the_state(graders)):
         tempting &= guarded
     demands.should_not |= (tempting or guarded) - demands.should

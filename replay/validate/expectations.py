@@ -34,6 +34,7 @@ def expected_entries(
 
     `calls` and `tools` may show that a field which is empty in the seed holds a list.
     """
+    calls = rules.plain(calls)
     wanted = [_state_entry(text, unchanged, seed, rules, calls, tools) for text in expectations]
     for one, other in combinations(wanted, 2):
         if one["path"] == other["path"] and not same(one, other):

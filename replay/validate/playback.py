@@ -21,6 +21,7 @@ from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.recordings import observe
 from afterrun.replay.simulators.records.rules import Rules, Writing
 from afterrun.replay.simulators.records.state import Seed, State
+from afterrun.replay.simulators.records.translation import is_part_of
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.replay.trials.verdict import decide_trial
@@ -74,7 +75,7 @@ def play(
         attempt, Ending("crashed", error) if error else Ending("answered", answer), graders, 0
     )
     gap = None if attempt.first_gap is None else attempt.calls[attempt.first_gap].error
-    actions = [c for c in attempt.calls if is_action(task.rules, c.name) and is_accepted(c)]
+    actions = [c for c in attempt.calls if is_action(task.rules, c) and is_accepted(c)]
     return Playback(trial, attempt.calls, gap and gap.partition("\n")[0], actions)
 
 
@@ -99,17 +100,25 @@ def effects_of(
     """Return what calls that really happened did to each record."""
     state = State(seed, rules, context, adopts=True)
     for step, call in enumerate(calls):
-        observe(state, call, step)
+        for part in rules.plain([call]):
+            observe(state, part, step)
     return state.effects
 
 
-def is_action(rules: Rules, tool: str) -> bool:
-    """Return whether a tool does more than read.
+def is_action(rules: Rules, call: ToolCall | str) -> bool:
+    """Return whether a call does more than read. For a tool's name, all of its rules must.
 
     If its rule names no table, as for a tool written in Python, its name decides.
     """
-    rule = rules[tool]
-    return bool(rule.written_table) if rule.table else naming.suggests_action(tool)
+
+    def acts(name: str) -> bool:
+        return (
+            bool(rules[name].written_table) if rules[name].table else naming.suggests_action(name)
+        )
+
+    if isinstance(call, str):
+        return all(map(acts, [name for name in rules.tools if is_part_of(name, call)] or [call]))
+    return any(acts(part.name) for part in rules.plain([call]))
 
 
 def is_unmeasured(grade: Grade) -> bool:

@@ -32,6 +32,7 @@ from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.gaps import Mentions
 from afterrun.replay.simulators.records.rules import Rules
 from afterrun.replay.simulators.records.state import Seed
+from afterrun.replay.simulators.records.translation import Untranslatable
 from afterrun.replay.tasks.task import RecordedCall, Task
 from afterrun.replay.validate.checks import tool_demands
 from afterrun.replay.validate.expectations import (
@@ -153,7 +154,7 @@ class TwinBuilder:
     def _plan_to_act(self, ungraded: Task, flips: list[Flip], given: list[Json]) -> _Plan:
         reads = _read_calls(self.original, ungraded, flips)
         recorded = _answerable(ungraded, self.original.recorded_calls)
-        candidates = [recorded, reads + [c for c in recorded if is_action(ungraded.rules, c.name)]]
+        candidates = [recorded, reads + [c for c in recorded if is_action(ungraded.rules, c)]]
         if given:
             candidates += [reads + _write_calls(ungraded, given), reference_calls(self.original)]
         expected = given or self._entries_for_effect(play(ungraded, [], recorded))
@@ -275,9 +276,8 @@ def inferred_flip(task: Task, graders: list[Grader], seen: RecordsSeen) -> Flip:
 def _records_at_stake(task: Task, graders: list[Grader]) -> list[tuple[str, str]]:
     """Return the records that are written or graded, or else those that the user names."""
     records = [(table, key) for table, rows in task.spec.seed.items() for key in rows]
-    writes = [
-        c for c in reference_calls(task) + task.recorded_calls if is_action(task.rules, c.name)
-    ]
+    calls = task.rules.plain(reference_calls(task) + task.recorded_calls)
+    writes = [call for call in calls if is_action(task.rules, call)]
     paths = [grader_path(task, grader) for grader in graders]
     at_stake = [
         (table, key)
@@ -355,7 +355,12 @@ def _split_recordings(
 
 def _is_affected(call: RecordedCall, flip: Flip, rules: Rules) -> bool:
     """Return whether the real tool might have answered differently after the flip."""
-    rule, mentions = rules[call.tool], Mentions(call.arguments, call.result, call.error, call.found)
+    parts = rules.plain([call.as_call()])
+    return any(_is_part_affected(part, call.found, flip, rules) for part in parts)
+
+
+def _is_part_affected(call: ToolCall, found: list[str] | None, flip: Flip, rules: Rules) -> bool:
+    rule, mentions = rules[call.name], Mentions(call.arguments, call.result, call.error, found)
     if flip.table in (rule.table, *(one.reads or one.written_table for one in rule.also)):
         return flip.key in mentions or not rule.key
     if rule.searches:
@@ -388,13 +393,14 @@ def _read_calls(original: Task, twin: Task, flips: list[Flip]) -> list[ToolCall]
     """Return the reads by which an agent learns of the flips."""
     rules = twin.rules
     calls = reference_calls(original) or original.recorded_calls
-    reads = _answerable(twin, [*takewhile(lambda call: not is_action(rules, call.name), calls)])
+    reads = _answerable(twin, [*takewhile(lambda call: not is_action(rules, call), calls)])
     for flip in flips:
         options = [
             ToolCall(tool, {key: _typed_key(twin, flip)}) for tool, key in _readers(rules, flip)
         ]
-        if not any((c.name, c.arguments) == (o.name, o.arguments) for c in reads for o in options):
-            reads += _answerable(twin, options[:1])
+        made = [(call.name, call.arguments) for call in rules.plain(reads)]
+        if not any((option.name, option.arguments) in made for option in options):
+            reads += _answerable(twin, _real_calls(twin, options)[:1])
     return reads
 
 
@@ -404,25 +410,30 @@ def _other_writes(original: Task, flips: list[Flip]) -> list[ToolCall]:
     Where a request covers several records, flipping one leaves the others to be done.
     """
     keys = {flip.key for flip in flips}
-    writes = [c for c in reference_calls(original) if original.rules[c.name].written_table]
-    others = [call for call in writes if keys.isdisjoint(map(as_text, leaves(call.arguments)))]
+    rules = original.rules
+    writes = [call for call in reference_calls(original) if rules.rule_of(call).written_table]
+    others = [
+        call
+        for call in writes
+        if keys.isdisjoint(map(as_text, leaves([c.arguments for c in rules.plain([call])])))
+    ]
     return others if others != writes else []
 
 
 def _answerable(twin: Task, calls: list[ToolCall]) -> list[ToolCall]:
     """Return the calls without the reads that fail in the twin, which no solution needs."""
     played = play(twin, [], calls).calls
-    return [call for call in played if call.error is None or is_action(twin.rules, call.name)]
+    return [call for call in played if call.error is None or is_action(twin.rules, call)]
 
 
 def _only_reader(rules: Rules, flip: Flip) -> str | None:
     """Return the tool that shows the flipped record, if there is exactly one."""
-    tools = [
-        tool
+    tools = {
+        rules.real_tool(tool)
         for tool, rule in rules.tools.items()
         if flip.table in (rule.lists, rule.finds, *(one.reads for one in rule.by_table))
-    ]
-    return tools[0] if len(tools) == 1 and not rules.code else None
+    }
+    return tools.pop() if len(tools) == 1 and not rules.code else None
 
 
 def _write_calls(twin: Task, expected: list[Json]) -> list[ToolCall]:
@@ -436,7 +447,16 @@ def _write_calls(twin: Task, expected: list[Json]) -> list[ToolCall]:
                 if argument := copied_argument(rule.sets.get(field)):
                     call.arguments[argument] = wanted["equals"]
                 break
-    return list(calls.values())
+    return _real_calls(twin, list(calls.values()))
+
+
+def _real_calls(twin: Task, plain: list[ToolCall]) -> list[ToolCall]:
+    """Return the calls that an agent would make for plain ones, where their form is known."""
+    calls = []
+    for call in plain:
+        with suppress(Untranslatable):
+            calls.append(twin.rules.translator.real_call(call))
+    return calls
 
 
 def _readers(rules: Rules, flip: Flip) -> Iterator[tuple[str, str]]:

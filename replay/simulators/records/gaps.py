@@ -11,8 +11,10 @@ from afterrun.model.naming import holds_a_program
 from afterrun.model.outcome import resolve_estimates
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, leaves, quoted
+from afterrun.replay.simulators.protocol import Call
 from afterrun.replay.simulators.records.results import given_arguments
-from afterrun.replay.simulators.records.rules import NO_RULE, Rule, Table
+from afterrun.replay.simulators.records.rules import NO_RULE, Rule, Rules, Table
+from afterrun.replay.simulators.records.translation import real_of
 
 _RULES = "evals/tools.yaml"
 _TASK = "the task"
@@ -32,10 +34,12 @@ class Gap(Exception):
 
     def headline(self, call: ToolCall) -> str:
         """Return one line with the call and the cause."""
+        call = real_of(call)
         return f"{_MESSAGE_START}{call.name}({quoted(call.arguments)}): {self.cause}"
 
     def message(self, call: ToolCall, recordings: list[ToolCall]) -> str:
         """Return the headline, the nearest recordings of the tool and the lines to add."""
+        call, recordings = real_of(call), list(map(real_of, recordings))
 
         def likeness(other: ToolCall) -> float:
             return SequenceMatcher(None, quoted(call.arguments), quoted(other.arguments)).ratio()
@@ -72,6 +76,14 @@ def no_rule(tool: str, rule: Rule = NO_RULE, arguments: Json = None) -> str:
     return f"{tool} has no rule: run `afterrun tools learn`, or write one in {_RULES}"
 
 
+def not_understood(call: ToolCall, rules: Rules) -> str:
+    """Return why the rules do not cover a real or a plain call."""
+    part = next((one for one in rules.plain([call]) if not rules.understands(one)), call)
+    if isinstance(part, Call) and part.problem:
+        return f"this call of {real_of(part).name} is not understood, as {part.problem}"
+    return no_rule(part.name, rules[part.name], part.arguments)
+
+
 def after_unknown(call: ToolCall, reason: str) -> Gap:
     """Return the gap for a call that needs the state after a call with an unknown effect."""
     return unrecorded(call, f"an earlier call may have changed the answer, since {reason}")
@@ -95,6 +107,7 @@ def without_rule(call: ToolCall, rule: Rule) -> Gap:
 
 def unrecorded(call: ToolCall, cause: str) -> Gap:
     """Return a gap that a recording of this call would close."""
+    call = real_of(call)
     arguments = quoted(call.arguments, 10_000)
     entry = f"{{tool: {_yaml_key(call.name)}, arguments: {arguments}, result: RESULT}}"
     return Gap(cause, _TASK, "recordings:", f"  - {entry}")

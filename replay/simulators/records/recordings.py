@@ -26,7 +26,7 @@ from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, dump_json, leaves, quoted, same
 from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.expressions import RECORD, MissingValue, Partial
-from afterrun.replay.simulators.records.gaps import argument_mismatch, bare_key, no_rule
+from afterrun.replay.simulators.records.gaps import argument_mismatch, bare_key, not_understood
 from afterrun.replay.simulators.records.results import (
     ObservedRecord,
     fields_shown,
@@ -43,6 +43,7 @@ from afterrun.replay.simulators.records.state import (
     State,
     corrected_by_reply,
 )
+from afterrun.replay.simulators.records.translation import real_of
 
 
 def observe(state: State, call: ToolCall, step: int) -> list[Edit]:
@@ -73,6 +74,8 @@ def observe(state: State, call: ToolCall, step: int) -> list[Edit]:
 
 def has_unknown_effect(call: ToolCall, rules: Rules) -> bool:
     """Return whether a call that really happened may have written, and no rule says what."""
+    if rules.translations and rules.translator.applies_to(call):
+        return any(has_unknown_effect(part, rules) for part in rules.plain([call]))
     if not rules.may_write(call):
         return False
     if call.answered and not may_have_acted(call):
@@ -82,15 +85,19 @@ def has_unknown_effect(call: ToolCall, rules: Rules) -> bool:
 
 def may_have_written(call: ToolCall, rules: Rules) -> bool:
     """Return whether a call that really happened may have changed any state."""
-    return has_unknown_effect(call, rules) or (rules.may_write(call) and is_accepted(call))
+    return any(
+        has_unknown_effect(part, rules) or (rules.may_write(part) and is_accepted(part))
+        for part in rules.plain([call])
+    )
 
 
 def why_unknown(call: ToolCall, rules: Rules) -> str:
     """Return why the effect of a call is unknown, for a call where `has_unknown_effect` holds."""
     if not call.answered:
-        return f"the trace does not show what came of {call.name}"
+        return f"the trace does not show what came of {real_of(call).name}"
     if not rules.understands(call):
-        return no_rule(call.name, rules[call.name], call.arguments)
+        return not_understood(call, rules)
+    call = real_of(call)
     reply = quoted(call.error or call.result, 120)
     return f"{call.name} gave {reply}, which does not tell whether it wrote"
 
@@ -137,7 +144,7 @@ def recover_seed(
     history: list[ToolCall], calls: list[ToolCall], rules: Rules, context: CallContext
 ) -> Seed:
     """Return the records as they were after `history` and before `calls`, as those show them."""
-    state = _state_after(history, rules, context)
+    state, calls = _state_after(history, rules, context), rules.plain(calls)
     start = State(_as_seed(state), rules, context)
     # The first sight of a field in these calls wins over earlier turns, as data changes between
     # turns. A field is settled once it has been seen or written.
@@ -186,7 +193,7 @@ def final_records(
 
 def _state_after(calls: list[ToolCall], rules: Rules, context: CallContext) -> State:
     state = State(Seed(), rules, context, adopts=True)
-    for step, call in enumerate(calls):
+    for step, call in enumerate(rules.plain(calls)):
         if has_unknown_effect(call, rules):  # all that was seen before it may be out of date
             state = State(Seed(), rules, context, adopts=True)
         else:
@@ -313,9 +320,16 @@ class Recordings:
 
         Repeats of a call get its recordings in order, and then the last one again.
         """
+        if not (valid := self.valid(call, writes)):
+            return None
+        self._served[id(valid[0])] += 1
+        return valid[min(self._served[id(valid[0])], len(valid)) - 1]
+
+    def valid(self, call: ToolCall, writes: list[PossibleWrite]) -> list[Recording]:
+        """Return all recordings of the same call after the same possible writes."""
         asked = call_key(call.name, call.arguments)
         if asked not in self._by_call:
-            return None
+            return []
         may_change = self._may_change(call)
         before = [write.key for write in writes if may_change(write)]
         valid = []
@@ -324,10 +338,7 @@ class Recordings:
             matter = [at for at, write in enumerate(recorded) if may_change(write)]
             if [recorded[at].key for at in matter[: len(before)]] == before:
                 valid += [r for r in recordings if bisect_left(matter, r.writes) == len(before)]
-        if not valid:
-            return None
-        self._served[id(valid[0])] += 1
-        return valid[min(self._served[id(valid[0])], len(valid)) - 1]
+        return valid
 
     def may_refuse(self, call: ToolCall, key: str) -> bool:
         """Return whether the tool refused this record for a reason that may hold for this call."""

@@ -263,7 +263,15 @@ def mark_statuses(conversations: Iterable[list[ToolCall]], rules: Rules) -> None
 
     The rule carries what other traces showed.
     """
-    assign_statuses(conversations, lambda call: _status_by_rule(call, rules[call.name]))
+    pairs = [[(call, rules.plain([call])) for call in calls] for calls in conversations]
+    plain = [[part for _, parts in calls for part in parts] for calls in pairs]
+    assign_statuses(plain, lambda call: _status_by_rule(call, rules[call.name]))
+    for call, parts in (pair for calls in pairs for pair in calls):
+        # A call with several parts was refused only if all of them were.
+        statuses = {part.status for part in parts} or {"ok"}
+        call.status = (
+            "unclear" if "unclear" in statuses else "ok" if "ok" in statuses else "refused"
+        )
 
 
 def copy_statuses(known: list[ToolCall], copies: list[ToolCall]) -> None:

@@ -6,12 +6,13 @@ Learned rules are written into that file without undoing a person's edits.
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, PositiveInt, model_validator
 
 from afterrun.model import naming
 from afterrun.model.naming import holds_a_program, holds_a_write, is_handoff
@@ -27,6 +28,12 @@ from afterrun.replay.simulators.records.expressions import (
     formulas_in,
     names_under,
     referenced,
+)
+from afterrun.replay.simulators.records.translation import (
+    UNTRANSLATED_READ,
+    Translation,
+    Translator,
+    is_part_of,
 )
 
 EVERY_FIELD = "*"
@@ -292,6 +299,7 @@ class Rule(Access):
 
 
 NO_RULE = Rule()
+_ONLY_READS = Rule(touches="nothing")
 
 
 class ClaimedRule(Rule):
@@ -320,6 +328,16 @@ class Table(Section):
     learned: Learned | None = None
 
 
+class Translations(Section):
+    """One tool's entry under `translations`. Each other key is a kind, with its settings."""
+
+    model_config = ConfigDict(extra="allow")
+
+    learned: Learned | None = None
+    _steps: dict[int, Translation] = {}
+    """The settings as the registry has read them, by their kind's place in its order."""
+
+
 @dataclass(frozen=True)
 class Rules:
     """A project's rules and tables. Indexing it by a tool with no rule gives an empty rule."""
@@ -328,9 +346,37 @@ class Rules:
     tables: dict[str, Table] = field(default_factory=dict)
     code: tuple[Path, bytes] | None = None
     """The path and the source of evals/tools.py, if there is one."""
+    translations: dict[str, Translations] = field(default_factory=dict)
 
     def __getitem__(self, tool: str) -> Rule:
-        return self.tools.get(tool, NO_RULE)
+        return self.tools.get(tool) or (
+            _ONLY_READS if tool.endswith(UNTRANSLATED_READ) else NO_RULE
+        )
+
+    @cached_property
+    def translator(self) -> Translator:
+        steps = {t: one._steps for t, one in self.translations.items() if not self[t].is_claimed}
+        places = sorted({at for own in steps.values() for at in own})
+        return Translator([{t: own[at] for t, own in steps.items() if at in own} for at in places])
+
+    def plain(self, calls: Iterable[ToolCall]) -> list[ToolCall]:
+        """Return the calls as the rules know them. A plain call stays as it is."""
+        if not self.translations:
+            return list(calls)
+        return [part for call in calls for part in self.translator.plain_calls(call)]
+
+    def rule_of(self, call: ToolCall) -> Rule:
+        """Return the rule of any call. Of several plain calls, one that writes is preferred."""
+        rules = [self[part.name] for part in self.plain([call])] or [_ONLY_READS]
+        return next((rule for rule in rules if rule.written_table), rules[0])
+
+    def real_tool(self, name: str) -> str:
+        """Return the name of the tool that the agent calls, for the name of a rule."""
+        return min((t for t in self.translations if is_part_of(name, t)), key=len, default=name)
+
+    @property
+    def real_tools(self) -> list[str]:
+        return list(dict.fromkeys(map(self.real_tool, [*self.tools, *self.translations])))
 
     @property
     def claimed(self) -> dict[str, str]:
@@ -343,6 +389,8 @@ class Rules:
         A person's rule is believed unless the call plainly does otherwise. A learned one holds
         only for calls of the kind that it can be learned from.
         """
+        if self.translations and self.translator.applies_to(call):
+            return all(map(self.understands, self.plain([call])))
         rule = self[call.name]
         if rule.is_empty:
             return is_handoff(call)
@@ -353,7 +401,7 @@ class Rules:
         return is_message(call) if rule.only_logs else not holds_a_program(call.arguments)
 
     def may_write(self, call: ToolCall) -> bool:
-        return bool(self[call.name].written_table) or not self.understands(call)
+        return bool(self.rule_of(call).written_table) or not self.understands(call)
 
     def other_views_of(self, name: str) -> set[str]:
         """Return the tables that may show this table's data too, as `cells` does for `sheets`."""
@@ -397,6 +445,7 @@ class _RulesFile(Section):
     format: Literal[1] = 1
     tables: dict[str, Table | None] = {}
     tools: dict[str, Rule | None] = {}
+    translations: dict[str, Translations | None] = {}
 
 
 def read_rules(path: Path) -> Rules:
@@ -407,6 +456,7 @@ def read_rules(path: Path) -> Rules:
         {name: rule or Rule() for name, rule in found.tools.items()},
         {name: table or Table() for name, table in found.tables.items()},
         (code, code.read_bytes()) if code.is_file() else None,
+        {name: entry or Translations() for name, entry in found.translations.items()},
     )
 
 
@@ -416,7 +466,14 @@ def save_rules(path: Path, rules: Rules) -> None:
     existing = yaml_files.editor().load(path.read_bytes()) if path.exists() else None
     document = existing or {"format": yaml_files.FORMAT}
     changed = False
-    for section in ("tables", "tools"):
+    for name in known.translations.keys() - rules.translations.keys():
+        del document["translations"][name]
+        changed = True
+    for name in known.tools.keys() - rules.tools.keys():
+        if any(is_part_of(name, tool) for tool in known.translations | rules.translations):
+            del document["tools"][name]
+            changed = True
+    for section in ("translations", "tables", "tools"):
         for name, entry in getattr(rules, section).items():
             old = getattr(known, section).get(name)
             is_new = old is None or as_data(old) != as_data(entry)
@@ -445,7 +502,7 @@ def _updated(written: Any, data: dict[str, Json]) -> Any:
 def as_data(entry: Section) -> dict[str, Json]:
     """Return an entry as plain data, with only the keys that were set, in the file's order."""
     data = {}
-    for name in sorted(entry.model_fields_set, key=lambda n: (n not in _KEY_ORDER, _position(n))):
+    for name in sorted(entry.model_fields_set, key=_place):
         value = getattr(entry, name)
         if isinstance(value, Section):
             value = as_data(value)
@@ -459,12 +516,12 @@ def as_data(entry: Section) -> dict[str, Json]:
     return data
 
 
-def _position(name: str) -> int:
+def _place(name: str) -> tuple[bool, int, str]:
     order = [*_KEY_ORDER, "error", "result", "calls", "conversations", "digest"]
-    return order.index(name)
+    return (name not in _KEY_ORDER, order.index(name), "") if name in order else (False, -1, name)
 
 
-def is_edited(entry: Rule | Table) -> bool:
+def is_edited(entry: Rule | Table | Translations) -> bool:
     """Return whether a person wrote or changed an entry, so that learning must keep it."""
     if isinstance(entry, Rule) and entry.model_fields_set <= {"learned"}:
         return False
@@ -475,10 +532,17 @@ def edited_part(rules: Rules) -> Rules:
     """Return only the rules and tables that a person wrote or changed."""
     tools = {name: rule for name, rule in rules.tools.items() if is_edited(rule)}
     tables = {name: table for name, table in rules.tables.items() if is_edited(table)}
-    return Rules(tools, tables, rules.code)
+    translations = {  # an edited rule is written for the plain calls that its translation gives
+        name: entry
+        for name, entry in rules.translations.items()
+        if is_edited(entry) or any(is_part_of(tool, name) for tool in tools)
+    }
+    return Rules(tools, tables, rules.code, translations)
 
 
-def signature(entry: Rule | Table, calls: int = 0, conversations: int = 0) -> Learned:
+def signature(
+    entry: Rule | Table | Translations, calls: int = 0, conversations: int = 0
+) -> Learned:
     """Return the `learned` part of an entry that was just learned."""
     counts = {"calls": calls, "conversations": conversations} if calls else {}
     return Learned(**counts, digest=_digest(entry))
@@ -488,10 +552,12 @@ def rules_version(rules: Rules) -> str:
     """Return a hash of all that can change an outcome. The amount of evidence is left out."""
     tools = {name: _digest(rule) for name, rule in rules.tools.items() if rule.model_fields_set}
     parts = [tools, {name: _digest(table) for name, table in rules.tables.items()}]
+    if rules.translations:
+        parts.append({name: _digest(entry) for name, entry in rules.translations.items()})
     code = rules.code[1].replace(b"\r", b"") if rules.code else b""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode() + code).hexdigest()[:8]
 
 
-def _digest(entry: Rule | Table) -> str:
+def _digest(entry: Section) -> str:
     data = {name: value for name, value in as_data(entry).items() if name != "learned"}
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:6]

@@ -152,7 +152,7 @@ class RecordsSimulator:
             self._mentions.is_incomplete = True
         else:
             if not self._rules.understands(event):  # it ran for real, and may have written
-                self._state.lose_track(gaps.no_rule(event.name, self._rules[event.name]))
+                self._state.lose_track(gaps.not_understood(event, self._rules))
                 self._writes.append(PossibleWrite.of(event, self._rules))
                 self._is_simulated, self._is_stale = False, True
             self._note_ids(event.result, is_refusal(event))
@@ -294,8 +294,12 @@ class RecordsSimulator:
         if has_function or self._rules.may_write(call):
             self._writes.append(PossibleWrite.of(call, self._rules))
         self._mentions.is_incomplete |= not self._rules[call.name].written_table
-        recorded = [recording.call for recording in self._recordings.of(call.name)]
-        return Answer(error=gap.message(call, recorded), source="gap")
+        return Answer(error=gap.message(call, self._recorded_like(call)), source="gap")
+
+    def _recorded_like(self, call: Call) -> list[ToolCall]:
+        """Return the recordings of a call's rule, or else all, among which may be its tool's."""
+        own = self._recordings.of(call.name) or (one for run in self._runs for one in run)
+        return [recording.call for recording in own]
 
     def _apply_recording(self, real: ToolCall, step: int) -> None:
         observe(self._state, real, step)

@@ -62,6 +62,7 @@ from afterrun.replay.simulators.records.rules import (
     Table,
     Writing,
 )
+from afterrun.replay.simulators.records.translation import real_of
 
 _TIME_OR_UUID = re.compile(
     r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.:+Z-]*|[\da-f]{8}(-?[\da-f]{4}){3}-?[\da-f]{12}", re.I
@@ -128,6 +129,7 @@ class State:
         self.doubted: dict[str, set[str]] = defaultdict(set)
         """For each table, the keys of the records that a call may have changed in any way."""
         self._seed = seed
+        self._real_writes: dict[int, tuple[ToolCall, Write]] = {}
         self.adopts = adopts
         self._hidden_by: str | None = None
         self._comparable = True
@@ -291,6 +293,7 @@ class State:
         """Apply a call's edits to the tables, and record them as its effect."""
         write = Write(call.name, resolve_estimates(call.arguments), step)
         self.writes.append(write)
+        write = self._as_made(call, write)
         for edit in edits:
             found, rows = (edit.table, edit.key), self.tables.setdefault(edit.table, {})
             current = rows.pop(edit.key, None) if edit.after is None else rows.get(edit.key)
@@ -320,6 +323,13 @@ class State:
                 after = {k: v for k, v in kept if k in edit.after or k not in edit.fields} | values
             self.effects[found] = replace(effect, after=after, touches=(*effect.touches, touch))
 
+    def _as_made(self, call: ToolCall, write: Write) -> Write:
+        """Return a write as the agent made it. The plain calls of one real call share theirs."""
+        if (real := real_of(call)) is call:
+            return write
+        made = Write(real.name, real.arguments, write.step)
+        return self._real_writes.setdefault(id(real), (real, made))[1]
+
     def _initial_effect(self, edit: Edit, current: Record | None) -> Effect:
         if edit.created and current is None:
             return Effect(None, None, fresh_key=edit.fresh_key)
@@ -344,7 +354,7 @@ class State:
             return self.lose_track(reason)
         self._hidden_by = self._hidden_by or reason
         touch = RecordWrite(
-            Write(call.name, call.arguments, step),
+            self._as_made(call, Write(call.name, call.arguments, step)),
             significant_arguments=_significant_arguments(call, rule),
             made=False,
         )
