@@ -330,7 +330,7 @@ def _replayed_answers(
     document: dict[str, Json], entries: list[Json], calls: list[ToolCall], rules: Rules
 ) -> list[tuple[int, Answer]]:
     task = Task.of(YamlFile(Path(), document | {"recorded": {"calls": entries}}), rules)
-    with closing(task.environment()) as environment:
+    with closing(task.environment(may_run=False)) as environment:
         return [
             (at, environment.call(call.name, call.arguments))
             for at, call in enumerate(calls)
@@ -354,7 +354,8 @@ def _changed_answer_warnings(raw: Task, anonymised: Task) -> list[str]:
 
 def _answer_kinds(task: Task) -> list[tuple[str, bool]]:
     """Return the source of each recorded call's answer, and whether it is a refusal."""
-    with closing(replace(task, rules=replace(task.rules, code=None)).environment()) as environment:
+    task = replace(task, rules=replace(task.rules, code=None))
+    with closing(task.environment(may_run=False)) as environment:
         answers = [
             (c, environment.call(c.name, given_arguments(c.arguments))) for c in task.recorded_calls
         ]

@@ -33,6 +33,8 @@ class CallContext:
     caller: dict[str, Json] = field(default_factory=dict)
     """The user's id and tenant, as under `context` in a task."""
     now: datetime | None = None
+    may_run: bool = field(default=False, compare=False)
+    """Whether a simulator may run programs in the sandbox, as only a task's environment does."""
 
     @classmethod
     def of(cls, transcript: Transcript) -> "CallContext":

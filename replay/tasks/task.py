@@ -195,8 +195,11 @@ class Task:
             ["harness"], f"there is no evals/harnesses/{name}.yaml. Restore it, or promote again."
         )
 
-    def environment(self) -> Environment:
-        """Return a fresh environment, started from the task's seeds."""
+    def environment(self, *, may_run: bool = True) -> Environment:
+        """Return a fresh environment, started from the task's seeds.
+
+        With `may_run` false, it starts no program.
+        """
         spec = self.spec
         partial = {(table, key) for table, keys in spec.partial.items() for key in keys}
         known_to_user = spec.user and [spec.user.goal, spec.user.facts]
@@ -217,7 +220,7 @@ class Task:
             )
         environment = Environment(make_simulators(self.rules, said, runs))
         seeds = spec.seeds | {RECORDS_SIMULATOR: Seed(spec.seed, partial)}
-        environment.start(seeds, CallContext(spec.context, spec.now))
+        environment.start(seeds, CallContext(spec.context, spec.now, may_run))
         return environment
 
     def reference_outcome(self) -> Outcome:
