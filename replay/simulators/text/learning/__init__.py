@@ -1,0 +1,1 @@
+"""Learns how a tool words its results, without keeping any value that they held."""

@@ -1,0 +1,181 @@
+"""Names the slots of a template, and finds the kind of value that each holds."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from afterrun.model import naming
+from afterrun.model.values import Json
+from afterrun.replay.simulators.records.learning.evidence import mostly
+from afterrun.replay.simulators.text.formats import ARGUMENT, COUNT, POSITION
+from afterrun.replay.simulators.text.learning.known import (
+    FIELD_WORDS,
+    LINKING_WORDS,
+    Known,
+    Sample,
+    scalars,
+)
+from afterrun.replay.simulators.text.templates import Maybe, Piece, Slot, Template
+
+LABEL = "label "
+"""The start of the name of a slot that the text itself labels."""
+
+_NULLS = ("None", "null", "NULL", "N/A", "n/a", "none", "(none)", "-", "—", "undefined")
+_FLAGS = ("True/False", "true/false", "Yes/No", "yes/no")
+_NUMBERS = ("d", ".2f", ",d", ",.2f", "f", ".1f", ".3f", ".4f", "g")
+
+_Column = list[tuple[Sample, str]]
+"""The texts in one slot, each with the sample that it is from."""
+
+
+def labelled(label: str, kind: str = "") -> Slot:
+    return Slot(LABEL + "_".join(naming.words(label)), kind)
+
+
+def finished(
+    pieces: Sequence[Piece], samples: Sequence[Sample], known: Known, around: bool = False
+) -> Template:
+    """Return a template whose slots have names and kinds. `around` is for a list's header."""
+    draft = Template(pieces)
+    splits = [(one, draft.split(one.text, any_way=True)) for one in samples]
+    rows = [(one, texts) for one, texts in splits if texts is not None]
+    columns = [
+        [(one, text) for one, texts in rows if (text := texts[at]) is not None]
+        for at in range(len(draft.slots))
+    ]
+    names = [
+        _implied_name(column, around)
+        or slot.name.removeprefix(LABEL) * slot.name.startswith(LABEL)
+        for slot, column in zip(draft.slots, columns, strict=True)
+    ]
+    for at, name in _names_by_value(rows, columns, known):
+        if not names[at] and (name not in names or columns[names.index(name)] == columns[at]):
+            names[at] = name
+    for at, (before, after) in enumerate(_surroundings(draft)):
+        if not names[at]:
+            options = _names_by_wording(before, after, columns[at], not at and not around)
+            names[at] = next((one for one in options if one not in names), f"value_{at + 1}")
+    slots = [
+        _typed(replace(slot, name=name), column, known, slot.name.startswith(LABEL))
+        for slot, name, column in zip(draft.slots, names, columns, strict=True)
+    ]
+    return draft.with_slots(slots)
+
+
+def _implied_name(column: _Column, around: bool) -> str:
+    """Return the name of a slot that only numbers the items, counts them or repeats an argument."""
+    if not column:
+        return ""
+    if not around:
+        return POSITION * all(text == str(one.position) != "0" for one, text in column)
+    echoes = [
+        name
+        for name in scalars(column[0][0].use.args)
+        if all(text == str(one.use.args.get(name)) for one, text in column)
+    ]
+    if all(text == str(one.count) for one, text in column) or _plural_forms(column):
+        return COUNT
+    return ARGUMENT + echoes[0] if echoes else ""
+
+
+def _plural_forms(column: _Column) -> str:
+    """Return `issue/issues` if a slot has one word for a list of one, and another for the rest."""
+    forms = [{text for one, text in column if (one.count == 1) == alone} for alone in (True, False)]
+    if any(len(found) != 1 for found in forms):
+        return ""
+    one, many = (found.pop() for found in forms)
+    is_plural = many.startswith(one[:-1]) or (one, many) in (("is", "are"), ("was", "were"))
+    return f"{one}/{many}" if one != many and f"{one}{many}".isalpha() and is_plural else ""
+
+
+def _names_by_value(
+    rows: list[tuple[Sample, tuple[str | None, ...]]], columns: list[_Column], known: Known
+) -> list[tuple[int, str]]:
+    """Return slots with the names under which their values are known, the best grounds first."""
+    votes: Counter[tuple[int, int, str]] = Counter()
+    for sample, texts in rows:
+        record = known.best_record([text for text in texts if text], sample.use)
+        for at, text in enumerate(texts):
+            if record:
+                rank = 0 if record.is_result else 2
+                votes.update((rank, at, name) for name, v in record.texts.items() if v == text)
+            given = scalars(sample.use.args).items()
+            votes.update((1, at, name) for name, value in given if str(value) == text)
+            # A small number equals some other by chance.
+            for one in known.by_value.get(text, []) if text and len(text) > 2 else []:
+                rank = 3 if one.is_result else 4
+                votes.update((rank, at, name) for name, v in one.texts.items() if v == text)
+
+    def is_sound(rank: int, at: int, name: str) -> bool:
+        given = [(one, text) for one, text in columns[at] if name in one.use.args]
+        is_echo = mostly(str(one.use.args[name]) == text for one, text in given)
+        return (rank != 1 or is_echo) and name not in ("query", "q", "search", "keyword", POSITION)
+
+    ranked = sorted(votes, key=lambda vote: (vote[0], -votes[vote]))
+    return [(at, name) for rank, at, name in ranked if is_sound(rank, at, name)]
+
+
+def _surroundings(draft: Template) -> list[tuple[str, str]]:
+    """Return the wording before and after each slot."""
+    flat = [one for p in draft.pieces for one in (p.pieces if isinstance(p, Maybe) else [p])]
+    parts = "".join(one.replace("\0", "") if isinstance(one, str) else "\0" for one in flat)
+    texts = parts.split("\0")
+    return list(zip(texts, texts[1:], strict=False))
+
+
+def _names_by_wording(before: str, after: str, column: _Column, is_first: bool) -> list[str]:
+    """Return names for a slot whose values no other call names."""
+    texts = [text for _, text in column]
+    last = re.findall(r"[^\W\d_]+", before.rpartition("\n")[2].lower())[-1:]
+    following = re.findall(r"^ ([^\W\d_]+)", after.lower())
+    is_id = before.endswith("#") or (is_first and mostly(map(naming.looks_like_id, texts)))
+    return [
+        *["id"] * is_id,
+        *(word for word in last if word in FIELD_WORDS),
+        *(word for word in following + last if word not in LINKING_WORDS and word != POSITION),
+        *["date"] * mostly(map(naming.is_date, texts)),
+        *["price"] * before.endswith(("$", "€", "£")),
+        *["title"] * any(" " in text for text in texts),
+    ]
+
+
+def _typed(slot: Slot, column: _Column, known: Known, is_labelled: bool) -> Slot:
+    """Give a slot the narrowest kind that its texts allow and that other calls agree with."""
+    texts = list(dict.fromkeys(text for _, text in column))
+    if slot.name == COUNT and (forms := _plural_forms(column)):
+        return replace(slot, kind=forms)
+    if slot.name.startswith(ARGUMENT) or slot.kind == "lines":
+        return replace(slot, kind=slot.kind * (slot.kind == "lines"))
+    slot = replace(slot, null=next((text for text in _NULLS if text in texts), None))
+    texts = [text for text in texts if text != slot.null]
+    elsewhere = _values_elsewhere(slot.name, texts, column, known)
+    kinds = [*_NUMBERS, *_FLAGS]
+    if slot.name in (COUNT, POSITION):
+        kinds = ["d"]
+    elif elsewhere and all(isinstance(value, str) for value in elsewhere):
+        kinds = []
+    elif any(isinstance(value, list) for value in elsewhere):
+        kinds = ["list"]
+    for kind in kinds if texts else ():
+        for null in dict.fromkeys([slot.null, slot.null or ""]):
+            typed = replace(slot, kind=kind, null=null)
+            if any(texts) and all(Template([typed]).split(text) is not None for text in texts):
+                return typed
+    is_word = bool(texts) and all(text.split() == [text] for text in texts)
+    return replace(slot, kind="word" * (is_word and not is_labelled))
+
+
+def _values_elsewhere(name: str, texts: list[str], column: _Column, known: Known) -> list[Json]:
+    """Return what arguments and other results hold for a field, so that 7 is not read as "7"."""
+    found = [
+        value
+        for text in texts
+        for record in known.by_value.get(text, [])
+        for other, value in record.values.items()
+        if str(value) == text
+        if naming.same_field(other, name) or (naming.is_id_name(other) and naming.is_id_name(name))
+    ]
+    conversations = dict.fromkeys(sample.use.conversation for sample, _ in column)
+    uses = (use for conversation in conversations for use in conversation.uses)
+    return found + [use.args[name] for use in uses if name in use.args]
