@@ -114,9 +114,9 @@ def _read_yaml(text: str) -> Any:
                 raise ValueError("it has an anchor, an alias or a tag")
             if depth > MAX_NESTING:
                 raise ValueError(f"it is nested deeper than {MAX_NESTING} levels")
-            if isinstance(event, yaml.ScalarEvent) and _LONG_NUMBER.match(event.value):
-                if not event.style:
-                    raise ValueError("it has a number of over 200 digits")
+            is_bare = isinstance(event, yaml.ScalarEvent) and not event.style
+            if is_bare and _LONG_NUMBER.match(event.value):
+                raise ValueError("it has a number of over 200 digits")
         return yaml.load(text, loader)
     except (yaml.YAMLError, OverflowError) as error:
         raise ValueError(f"it is not YAML: {error}") from None

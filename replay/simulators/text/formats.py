@@ -92,7 +92,9 @@ class TextFormat(Translation):
         text, is_sure = self.write(answer.result, call.arguments)
         # Traces are read this way too, so that `[]` is an empty list and not a text.
         result = wrapped(text, self.inside) if self.inside else decode_nested(text)
-        return replace(answer, result=result, estimated=[""] * (not is_sure or bool(answer.estimated)))
+        return replace(
+            answer, result=result, estimated=[""] * (not is_sure or bool(answer.estimated))
+        )
 
     def read(self, result: Json, arguments: Json) -> Json:
         """Return the record or the records in a result, or raise ValueError."""
@@ -146,7 +148,9 @@ class TextFormat(Translation):
         items = value if isinstance(value, list) else [value]
         records = [item if isinstance(item, dict) else {} for item in items]
         if self.table:
-            rows = [[template(cell).write(one) for cell in self.columns.values()] for one in records]
+            rows = [
+                [template(cell).write(one) for cell in self.columns.values()] for one in records
+            ]
             text = write_table([*self.columns], [[t for t, _ in row] for row in rows], self.table)
             return text, all(is_sure for row in rows for _, is_sure in row)
         wording = template(self.each or self.record)

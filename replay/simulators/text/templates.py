@@ -4,6 +4,7 @@ A text that can be split in two equally good ways is not read. The work is bound
 the text's length, whatever the template.
 """
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ from typing import NamedTuple
 
 from afterrun.model.values import Json, as_text
 
-_SYNTAX = re.compile(r"\{\{|\}\}|\[\[(?!\[)|\]\](?!\])|\{([\w.]++)(?::([^{}|]*+))?(?:\|([^{}]*+))?\}|[{}]")
+_SYNTAX = re.compile(
+    r"\{\{|\}\}|\[\[(?!\[)|\]\](?!\])|\{([\w.]++)(?::([^{}|]*+))?(?:\|([^{}]*+))?\}|[{}]"
+)
 _NUMBER_KIND = re.compile(r",?(?:d|\.\df)|f|g")
 _TEXT_KINDS = ("", "lines", "word", "code", "list")
 _NUMERAL = re.compile(r"-?\d[\d,]{0,24}(?:\.\d{1,20})?")
@@ -40,9 +43,8 @@ class Slot:
             value = self.kind.split("/")[0] == text
         elif self.kind == "list":
             value = text.split(", ") if text else []
-        elif self.kind in ("word", "code") and text.split() != [text]:
-            raise ValueError(text)
-        elif self.kind == "code" and not re.search(r"[\d@]", text):
+        is_split = self.kind in ("word", "code") and text.split() != [text]
+        if is_split or (self.kind == "code" and not re.search(r"[\d@]", text)):
             raise ValueError(text)
         if self.write(value) != text:
             raise ValueError(text)
@@ -223,7 +225,9 @@ def _spells(slot: Slot, text: str) -> bool:
 
 def is_balanced(text: str) -> bool:
     """Return whether a text closes the brackets that it opens, and no others."""
-    return all(text.count(a) == text.count(b) and text.find(a) <= text.find(b) for a, b in ("()", "[]"))
+    return all(
+        text.count(a) == text.count(b) and text.find(a) <= text.find(b) for a, b in ("()", "[]")
+    )
 
 
 def _cost(text: str) -> int:
@@ -263,7 +267,7 @@ def template(text: str) -> Template:
             inner = None
     if inner is not None:
         raise ValueError("an optional part is not closed. Add ]] after it.")
-    if any(isinstance(a, Slot) and isinstance(b, Slot) for a, b in zip(pieces, pieces[1:], strict=False)):
+    if any(isinstance(a, Slot) and isinstance(b, Slot) for a, b in itertools.pairwise(pieces)):
         raise ValueError("two slots touch, so nothing shows where one ends. Make them one.")
     return Template([*pieces, text[done:]])
 

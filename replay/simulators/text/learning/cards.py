@@ -15,7 +15,10 @@ MAX_LINES = 200
 
 _LABEL = r"([^\W\d_](?:[^\W\d]|[ /'#()-](?!\d)){0,30})"
 _OPENING = re.compile(rf"[^\w\n]{{0,12}}{_LABEL}[*_]{{0,2}}(?::[*_]{{0,2}}(?:[ \t]++|$)| ?= ?)")
-_INNER = re.compile(r"(?:, |; | \| | - | \(|\t| (?=\w++=))[*_]{0,2}([^\W\d_]++(?:[ _][^\W\d_]++)?)[*_]{0,2}(?::[*_]{0,2} |=)")
+_INNER = re.compile(
+    r"(?:, |; | \| | - | \(|\t| (?=\w++=))"
+    r"[*_]{0,2}([^\W\d_]++(?:[ _][^\W\d_]++)?)[*_]{0,2}(?::[*_]{0,2} |=)"
+)
 _AMOUNT = re.compile(r"([$€£¥#]?)-?\d[\d,.]*+(%| [A-Za-z]{1,7})?")
 _MAX_HEADINGS = 4
 
@@ -127,7 +130,9 @@ def _value(label: str, parts: list[Sample], known: Known) -> list[Piece] | None:
     inner = [list(_INNER.finditer(text)) for text in texts]
     marks = max(([one[0] for one in found] for found in inner), key=len)
     usual = [mark for mark in marks if all(mark in text for text in texts)]
-    marks = [mark for mark in marks if mark in usual or all(map(known.is_wording, naming.words(mark)))]
+    marks = [
+        mark for mark in marks if mark in usual or all(map(known.is_wording, naming.words(mark)))
+    ]
     if len(set(texts)) < 3 and not any(map(known.is_wording, naming.words("".join(usual)))):
         marks = []  # it may be a part of one free text
     if not marks or not usual or len(set(marks)) < len(marks):
@@ -136,7 +141,11 @@ def _value(label: str, parts: list[Sample], known: Known) -> list[Piece] | None:
     rests = texts
     closes = " (" in "".join(marks) and all(text.endswith(")") for text in texts)
     for mark, following in zip(["", *marks], [*marks, None], strict=True):
-        own = [_up_to(rest.partition(mark)[2] if mark else rest, marks) for rest in rests if mark in rest]
+        own = [
+            _up_to(rest.partition(mark)[2] if mark else rest, marks)
+            for rest in rests
+            if mark in rest
+        ]
         own = [text.removesuffix(")") if closes and following is None else text for text in own]
         part = [mark, *_amount(mark or label, own)]
         pieces += part if len(own) == len(texts) else [Maybe(tuple(part))]

@@ -1,5 +1,6 @@
 """Names the slots of a template, and finds the kind of value that each holds."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -45,8 +46,7 @@ def finished(
         for at in range(len(draft.slots))
     ]
     names = [
-        _implied_name(column, around)
-        or slot.name.removeprefix(LABEL) * slot.name.startswith(LABEL)
+        _implied_name(column, around) or slot.name.removeprefix(LABEL) * slot.name.startswith(LABEL)
         for slot, column in zip(draft.slots, columns, strict=True)
     ]
     for at, name in _names_by_value(rows, columns, known):
@@ -121,7 +121,7 @@ def _surroundings(draft: Template) -> list[tuple[str, str]]:
     flat = [one for p in draft.pieces for one in (p.pieces if isinstance(p, Maybe) else [p])]
     parts = "".join(one.replace("\0", "") if isinstance(one, str) else "\0" for one in flat)
     texts = parts.split("\0")
-    return list(zip(texts, texts[1:], strict=False))
+    return list(itertools.pairwise(texts))
 
 
 def _names_by_wording(before: str, after: str, column: _Column, is_first: bool) -> list[str]:

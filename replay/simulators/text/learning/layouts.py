@@ -71,7 +71,7 @@ def list_layouts(samples: Sequence[Sample]) -> Iterator[Layout]:
 
 
 def _start(line: str) -> str | None:
-    """Return what a line starts with, such as a bullet. A blank line or a caption starts nothing."""
+    """Return what a line starts with, such as a bullet. Blank lines and captions give None."""
     marker = re.sub(r"\d+", "1", found[0]) if (found := _MARKER.match(line)) else ""
     is_caption = not marker and line.rstrip("* ").endswith(":")
     return None if is_caption or not re.search(r"\w", line) else marker
@@ -92,12 +92,17 @@ def _list_layout(
         if _is_empty_sentence(sample.text) and not (start and starts):
             layout.empties.append(sample)
         elif starts and start is not None and starts[0] <= _MAX_HEADER_LINES:
-            spans = [(a, _end(lines, a, b)) for a, b in zip(starts, [*starts[1:], len(lines)], strict=True)]
+            spans = [
+                (a, _end(lines, a, b))
+                for a, b in zip(starts, [*starts[1:], len(lines)], strict=True)
+            ]
             found.append((sample, lines, spans))
             for (first, last), following in zip(spans, starts[1:], strict=False):
                 separators["\n".join(["", *lines[last:following], ""])] += 1
                 blanks[lines[first:last].count("") if last - first > 1 else -1] += 1
-    is_counted = all(re.search(r"\b1\b", " ".join(lines[: spans[0][0]])) for _, lines, spans in found)
+    is_counted = all(
+        re.search(r"\b1\b", " ".join(lines[: spans[0][0]])) for _, lines, spans in found
+    )
     is_bulleted = start in ("-", "*", "•", "1. ") and all(b - a == 1 for *_, [(a, b), *_] in found)
     if not found or not (separators or is_counted or is_bulleted):
         return None

@@ -21,7 +21,7 @@ _MAX_OPTIONAL_TOKENS = 10
 _MIN_CONVERSATIONS = 3
 _TOKEN = re.compile(
     r"(?P<quoted>(?<=(?<!\w)')[^'\n]++(?='(?!\w))|(?<=(?<![\w.!?])\")[^\"\n]++(?=\"(?!\w)))"
-    r"|(?P<word>\w++(?:(?:[-.@+/'’]|:(?://)?|(?<=\d),(?=\d{3}))\w++)*+)|\s++|.",
+    r"|(?P<word>\w++(?:(?:[-.@+/'\u2019]|:(?://)?|(?<=\d),(?=\d{3}))\w++)*+)|\s++|.",
     re.DOTALL,
 )
 _TEXT, _WORD, _CODE = Slot(), Slot(kind="word"), Slot(kind="code")
@@ -73,7 +73,10 @@ def _draft(sample: Sample, known: Known, is_proven: bool) -> list[Piece]:
     text = sample.text
     seen = known.values_in(sample.whole or text)
     record = known.best_record(seen, sample.use)
-    named = [*map(str, scalars(sample.use.args).values()), *(record.texts.values() if record else ())]
+    named = [
+        *map(str, scalars(sample.use.args).values()),
+        *(record.texts.values() if record else ()),
+    ]
     if not is_proven:
         named += [value for value in seen if not known.is_wording(value)]
     spans: list[tuple[int, int]] = []
@@ -85,7 +88,9 @@ def _draft(sample: Sample, known: Known, is_proven: bool) -> list[Piece]:
     done = 0
     for start, end in [*sorted(spans), (len(text), len(text))]:
         for token in _TOKEN.finditer(text, done, start):
-            draft.append(_piece(token, known, is_proven, opens=not re.search(r"\w", text[: token.start()])))
+            draft.append(
+                _piece(token, known, is_proven, opens=not re.search(r"\w", text[: token.start()]))
+            )
         value, done = text[start:end], end
         if value:
             draft.append(_CODE if " " not in value and re.search(r"\d", value) else _KNOWN)
@@ -164,7 +169,7 @@ def _optional_spans(pieces: list[Piece]) -> Iterator[tuple[int, int]]:
             closes = isinstance(part[-1], Slot) or part[-1] in (")", "]", "'", '"')
             # Without a mark, two free texts that happen to share a word would look the same.
             is_marked = bool(re.match(r" ?[^\w\s]", words)) or _TEXT not in (before, slots[0])
-            is_apart = words.strip() or slots[0] == _KNOWN and before != _TEXT
+            is_apart = words.strip() or (slots[0] == _KNOWN and before != _TEXT)
             if opens and closes and is_marked and is_apart:
                 yield start, start + size
 

@@ -36,7 +36,7 @@ _FILE_OR_URL = re.compile(r"\w++://.*|[\w./\\~ -]*\.[a-z]{2,4}")
 _Settings = dict[str, Json]
 
 
-def propose(
+def propose_formats(
     conversations: list[Conversation], tools: list[str], kept: Mapping[str, TextFormat]
 ) -> dict[str, TextFormat]:
     """Return a format for each of these tools whose results it gives again, byte for byte."""
@@ -144,7 +144,10 @@ def _document(layout: Layout) -> _Settings | None:
     """Return the style of YAML, JSON or `repr` that gives most of the texts again."""
     texts = sorted({one.text for one in layout.bodies}, key=len)
     options = list(document_styles(texts[-1]))
-    if not options or (options[0][0] == "yaml" and re.search(r"\w", layout.headers[0].text + layout.footers[0].text)):
+    if not options or (
+        options[0][0] == "yaml"
+        and re.search(r"\w", layout.headers[0].text + layout.footers[0].text)
+    ):
         return None
     values, noted = {}, defaultdict[str, Counter[str]](Counter)
     for text in texts:
@@ -160,8 +163,12 @@ def _document(layout: Layout) -> _Settings | None:
         for step in path.split(".")
     ):
         return None
-    layout.headers[:] = map(partial(_counted, layout, values), range(len(layout.headers)), layout.headers)
-    layout.footers[:] = map(partial(_counted, layout, values), range(len(layout.footers)), layout.footers)
+    layout.headers[:] = map(
+        partial(_counted, layout, values), range(len(layout.headers)), layout.headers
+    )
+    layout.footers[:] = map(
+        partial(_counted, layout, values), range(len(layout.footers)), layout.footers
+    )
     odd = [text for text in values if not text.isascii() or "\\" in text]
     examples = list(dict.fromkeys([*odd[:2], *list(values)[:: len(values) // _STYLE_EXAMPLES + 1]]))
 
@@ -198,11 +205,17 @@ def _table(layout: Layout, known: Known) -> _Settings | None:
     if len(header) < 2 or len(set(names)) < len(names) or not (is_named and is_marked):
         return None
     rows = {text: found[1] for text, found in tables.items() if found[0] == header}
-    layout.headers[:] = map(partial(_counted, layout, rows), range(len(layout.headers)), layout.headers)
-    layout.footers[:] = map(partial(_counted, layout, rows), range(len(layout.footers)), layout.footers)
+    layout.headers[:] = map(
+        partial(_counted, layout, rows), range(len(layout.headers)), layout.headers
+    )
+    layout.footers[:] = map(
+        partial(_counted, layout, rows), range(len(layout.footers)), layout.footers
+    )
     columns = {}
     for at, (title, name) in enumerate(zip(header, names, strict=True)):
-        cells = [replace(one, text=row[at]) for one in layout.bodies for row in rows.get(one.text, [])]
+        cells = [
+            replace(one, text=row[at]) for one in layout.bodies for row in rows.get(one.text, [])
+        ]
         signs = {re.match(r"[$€£¥#]?", cell.text)[0] for cell in cells}  # type: ignore[index]
         sign = signs.pop() if len(signs) == 1 else ""
         columns[title] = str(finished([sign, Slot(name)], cells[:_MAX_ITEMS], known))
@@ -244,12 +257,16 @@ def _tells_of_a_record(record: Template, samples: list[Sample], known: Known) ->
     tool = samples[0].use.call.name
     if naming.suggests_action(tool) and not naming.suggests_read_only(tool):
         return any(
-            naming.is_id_name(name) and any(str(values.get(name)) in known.by_value for _, values in rows)
-            or naming.is_id_name(name) and naming.suggests_create(tool)
+            (
+                naming.is_id_name(name)
+                and any(str(values.get(name)) in known.by_value for _, values in rows)
+            )
+            or (naming.is_id_name(name) and naming.suggests_create(tool))
             for name in news
         )
     is_asked_for = any(
-        naming.is_id_name(name) or mostly(naming.looks_like_id(values.get(name)) for _, values in rows)
+        naming.is_id_name(name)
+        or mostly(naming.looks_like_id(values.get(name)) for _, values in rows)
         for name in echoes
     )
     return bool(news) and (is_asked_for or len(re.findall(r"\w[:=] ?\{", str(record))) > 1)
