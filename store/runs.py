@@ -6,11 +6,11 @@ from datetime import datetime
 from pydantic import TypeAdapter
 
 from afterrun.errors import AfterrunError
-from afterrun.model.results import Run, RunRecord, TaskRecord, TrialReport
+from afterrun.model.results import Run, RunRecord, TaskRecord, TrialReport, short_diff
 from afterrun.model.transcript import Transcript
 from afterrun.model.values import parse_json
 from afterrun.store.database import Database
-from afterrun.store.transcripts import load_transcripts
+from afterrun.store.transcripts import OUTCOME, load_transcripts
 
 _RECORD = TypeAdapter(RunRecord)
 _TRIALS = TypeAdapter(list[TrialReport])
@@ -71,7 +71,8 @@ def load(database: Database, name: str) -> Run:
     found = database.rows(
         """
         SELECT task_id AS task, trial, transcript_id AS transcript, status, score, reason,
-            coalesce(grades, []) AS grades, cost_usd, model, harness, extra
+            coalesce(grades, []) AS grades, cost_usd, model, harness, extra,
+            CASE WHEN status = 'fail' THEN outcome END AS outcome
         FROM internal.trials JOIN internal.transcripts ON id = transcript_id LEFT JOIN (
             SELECT transcript_id, list({verdict: verdict, reason: reason, step: step,
                 grader: grader, version: grader_version, layer: layer, weight: weight,
@@ -83,6 +84,8 @@ def load(database: Database, name: str) -> Run:
         """,
         run_id,
     )
+    for row in found:
+        row["diff"] = row["outcome"] and short_diff(OUTCOME.validate_json(row["outcome"]))
     trials = _TRIALS.validate_python(found)
     for row in database.rows("SELECT record FROM internal.runs WHERE id = ?", run_id):
         return Run(_RECORD.validate_json(row["record"]), trials)

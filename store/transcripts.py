@@ -23,7 +23,7 @@ _MAX_NEARBY_VALUES = 1000
 HISTORY_TURNS = 50
 """How many of a conversation's earlier traces make up a turn's history."""
 
-_OUTCOME = TypeAdapter(OutcomeSummary)
+OUTCOME = TypeAdapter(OutcomeSummary)
 
 
 @dataclass
@@ -71,7 +71,7 @@ class TranscriptStore:
                 "status": trial.status,
                 "score": trial.score,
                 "reason": trial.reason,
-                "outcome": _OUTCOME.dump_json(trial.outcome).decode(),
+                "outcome": OUTCOME.dump_json(trial.outcome).decode(),
                 "origin": trial.origin,
                 "task_version": trial.task_version,
                 "extra": trial.extra,
@@ -183,7 +183,7 @@ class TranscriptStore:
         )
         for row in self._database.rows(query, transcript_id):
             outcome = row.pop("outcome")
-            return TrialRecord(**row), _OUTCOME.validate_json(outcome) if outcome else None
+            return TrialRecord(**row), OUTCOME.validate_json(outcome) if outcome else None
         return None
 
     def latest_using_each_tool(self, service: str | None, limit: int) -> list[Transcript]:

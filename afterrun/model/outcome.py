@@ -8,7 +8,8 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import product, takewhile
+from operator import eq
 from typing import Literal, NoReturn
 
 from afterrun.errors import Unknown
@@ -408,7 +409,19 @@ class Difference:
             return f"{self.path} was written, with a result that is not known"
         if not self.before_seen:
             return f"{self.path} was set to {quoted(self.after)}"
-        return f"{self.path} changed from {quoted(self.before)} to {quoted(self.after)}"
+        before, after, place = self.before, self.after, ""
+        if isinstance(before, str) and isinstance(after, str) and "\n" in before + after:
+            old, new = before.split("\n"), after.split("\n")
+            start, end = shared_ends(old, new)
+            before, after = ("\n".join(lines[start : len(lines) - end]) for lines in (old, new))
+            place = f" at line {start + 1}"
+        return f"{self.path} changed{place} from {quoted(before)} to {quoted(after)}"
+
+
+def shared_ends(old: list[str], new: list[str]) -> tuple[int, int]:
+    """Return how many lines two texts share at their start, and how many more at their end."""
+    start = sum(takewhile(bool, map(eq, old, new)))
+    return start, sum(takewhile(bool, map(eq, old[start:][::-1], new[start:][::-1])))
 
 
 @dataclass(frozen=True)

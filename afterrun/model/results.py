@@ -7,6 +7,7 @@ from datetime import datetime
 from itertools import groupby
 from typing import Literal
 
+from afterrun.model.diffs import diff_text
 from afterrun.model.grading import Grade
 from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.tool_status import is_refusal
@@ -111,6 +112,8 @@ class TrialReport:
     harness: str | None
     extra: bool
     """Whether it was added for a doubtful task. It then counts for the gate, but in no estimate."""
+    diff: str | None = None
+    """The start of a diff of the files and records that it changed, if it failed."""
 
     @classmethod
     def of(cls, trial: Trial) -> "TrialReport":
@@ -126,7 +129,12 @@ class TrialReport:
             model=trial.transcript.model,
             harness=trial.transcript.harness,
             extra=trial.extra,
+            diff=short_diff(trial.outcome) if trial.status == "fail" else None,
         )
+
+
+def short_diff(outcome: OutcomeSummary) -> str | None:
+    return diff_text(outcome, max_lines=30) or None
 
 
 @dataclass

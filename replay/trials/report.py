@@ -20,6 +20,7 @@ HEADLINES = {
     "undecided": "Could not tell.",
 }
 _MAX_ROWS = 100  # A comment on a pull request may have at most 65,536 characters.
+_MAX_DIFF_CHARACTERS = 15_000
 _NOT_XML = re.compile("[^\t\n\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
@@ -170,6 +171,13 @@ def task_reasons(task: TaskReport) -> list[str]:
     return [f"{status} ({count}): {reason}" for (status, reason), count in ordered]
 
 
+def task_diff(task: TaskReport) -> str | None:
+    """Return what a trial with the task's commonest failure changed, if it changed anything."""
+    failed = [trial for trial in task.trials if trial.status == "fail"]
+    counts = Counter(trial.reason for trial in failed)
+    return max(failed, key=lambda trial: counts[trial.reason]).diff if failed else None
+
+
 def undecided_note(report: RunReport) -> str:
     """Return a sentence that counts the undecided trials, or "" if there are none.
 
@@ -220,7 +228,8 @@ def as_junit(report: RunReport) -> bytes:
         marks = {"failed": "failure", "undecided": "error", "holds": None}
         unsolved = None if task.is_solved else "skipped"
         mark = marks[task.gate] if task.gate else unsolved
-        case(task.suite, task.task, mark, task_summary(task), task_reasons(task))
+        changed = ["", "A failed trial changed:", diff] if (diff := task_diff(task)) else []
+        case(task.suite, task.task, mark, task_summary(task), task_reasons(task) + changed)
     if report.gate in ("failed", "undecided") and all(t.gate != report.gate for t in report.tasks):
         mark = "failure" if report.gate == "failed" else "error"
         case(report.suites[0].suite, "all tasks together", mark, report.reason, [])
@@ -268,8 +277,22 @@ def as_markdown(report: RunReport) -> bytes:
         why = next(map(_code, task_reasons(task)), "too few trials ran")
         lines.append(_row(_code(task.task), task.gate or "reports", task_summary(task), why))
     lines += [f"\n{len(notable) - _MAX_ROWS} more tasks are left out."] * (len(notable) > _MAX_ROWS)
+    lines += _diff_blocks(notable)
     lines.append(f"\n{len(report.tasks) - len(notable)} of the tasks passed every trial.\n")
     return "\n".join(lines).encode()
+
+
+def _diff_blocks(tasks: list[TaskReport]) -> list[str]:
+    """Return a code block with each task's diff, for as many tasks as there is room for."""
+    lines: list[str] = []
+    for task in tasks:
+        diff = task_diff(task)
+        if diff and sum(map(len, lines)) + len(diff) <= _MAX_DIFF_CHARACTERS:
+            # The fence is longer than any run of backticks in the text, which cannot then end it.
+            fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", diff)))
+            lines += ["", f"A failed trial of {_code(task.task)} changed:", ""]
+            lines += [f"{fence}diff", diff, fence]
+    return lines
 
 
 def no_run_as_markdown(cause: str) -> bytes:

@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from difflib import unified_diff
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -26,8 +25,9 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from afterrun.api.operations import Api, Explanation
 from afterrun.collector.otlp import Refused
 from afterrun.errors import AfterrunError
+from afterrun.model.diffs import diff_lines
 from afterrun.model.grading import Grade
-from afterrun.model.outcome import Difference, OutcomeSummary
+from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.tool_status import is_refusal
 from afterrun.model.transcript import Message, ToolCall, Transcript, how_it_ended
 from afterrun.model.values import (
@@ -195,21 +195,6 @@ def pretty(value: Json) -> str:
     inner = decoded(value)
     value = inner if isinstance(inner, dict | list) else value
     return value if isinstance(value, str) else to_json(value, indent=2).decode()
-
-
-def diff_lines(change: Difference) -> list[str]:
-    """Return a change as a unified diff, with two lines of context."""
-
-    def lines(value: Json) -> list[str]:
-        return to_json(value, indent=1).decode().split("\n")
-
-    old = lines(change.before) if change.before_seen else ["(never seen)"]
-    new = lines(change.after) if change.after_known else ["(written; the result is not known)"]
-    if change.kind == "created":
-        old = []
-    elif change.kind == "deleted":
-        new = []
-    return list(unified_diff(old, new, n=2, lineterm=""))[2:]
 
 
 def dollars(amount: float | None) -> str:
