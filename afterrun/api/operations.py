@@ -271,7 +271,7 @@ class Api:
         """Store the run's record, and add these trials to it, redacted."""
         redactor = self.setup.redactor()
         runs.save_record(self.database, run)
-        self._transcripts.save_trials(run.id, [_redacted_trial(t, redactor) for t in trials])
+        self._transcripts.save_trials(run.id, [redacted_trial(t, redactor) for t in trials])
 
     def runs(self, limit: int) -> list[RunListing]:
         """Return the latest runs, the newest first."""
@@ -362,7 +362,7 @@ class Api:
         return self.setup.redactor().spellings(name)
 
 
-def _redacted_trial(trial: Trial, redactor: Redactor) -> Trial:
+def redacted_trial(trial: Trial, redactor: Redactor) -> Trial:
     """Return the trial redacted as a trace is, because an agent may repeat its own secrets."""
     plain = _TRIAL.dump_python(trial, mode="json")
     transcript, outcome = plain["transcript"], plain["outcome"]

@@ -409,7 +409,7 @@ def print_query_result(table: "pyarrow.Table", output_format: str) -> None:
     help="Run as if started in this folder.",
 )
 def mcp(folder: str) -> None:
-    """Offer sql, failures and show to a coding agent, as a read-only MCP server on stdio."""
+    """Let a coding agent read traces and write simulators, as an MCP server on stdio."""
     from afterrun.project.settings import Project
     from afterrun.server.mcp import serve
 

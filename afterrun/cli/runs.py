@@ -78,6 +78,12 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
     help="Start no trial that could take the run past this.",
 )
 @click.option("--ray", metavar="ADDRESS", help="Spread the trials over this Ray cluster.")
+@click.option(
+    "--record",
+    is_flag=True,
+    help="Let reads that are gaps ask the backend under `record`, and add its answers to the task.",
+)
+@click.option("--raw", is_flag=True, help="With --record, keep personal data as it is.")
 @click.option("--resume", is_flag=True, help="Go on with the latest run, which was cut short.")
 @click.option("--junit", type=_FILE, help="Also write JUnit XML.")
 @click.option("--markdown", type=_FILE, help="Also write a summary for a pull request.")
@@ -89,6 +95,8 @@ def run(
     concurrency: int,
     max_cost: float | None,
     ray: str | None,
+    record: bool,
+    raw: bool,
     resume: bool,
     junit: Path | None,
     markdown: Path | None,
@@ -112,6 +120,10 @@ def run(
 
     if resume and (tasks or k or any(agent_flags.values())):
         raise click.UsageError("--resume takes the tasks, -k and the agent from the run itself.")
+    if record and (resume or ray):
+        raise click.UsageError("--record starts a new run on this machine. Drop --resume or --ray.")
+    if raw and not record:
+        raise click.UsageError("--raw has no effect by itself. Add --record.")
 
     def write_no_run(cause: str) -> None:
         _write_report(junit, lambda: no_run_as_junit(cause))
@@ -124,7 +136,8 @@ def run(
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
         # Treat a closed terminal as Ctrl-C.
         signal.signal(signal.SIGHUP, signal.default_int_handler)
-    options = running.RunOptions(AgentChoice(**agent_flags), k, concurrency, max_cost, ray)
+    choice = AgentChoice(**agent_flags)
+    options = running.RunOptions(choice, k, concurrency, max_cost, ray, record, raw)
     try:
         with progress_bars() as bar:
             if resume:
@@ -224,6 +237,8 @@ def _print_run(report: "RunReport") -> None:
 
 def _print_task(task: "TaskReport") -> None:
     """Print a task's verdicts by grader, and the commonest reasons why its trials did not pass."""
+    from afterrun.replay.trials.report import task_diff
+
     suite = " (capability: does not gate)" if task.suite == "capability" else ""
     statuses = _tally(Counter(trial.status for trial in task.trials)) or "no trials"
     say(styled(task.task, "bold"), suite, "  ", statuses)
@@ -247,6 +262,8 @@ def _print_task(task: "TaskReport") -> None:
         say(f"  {status} in {pluralize(count, 'trial')} ({see}){cause}")
         for line in fix[:12] if status == "inconclusive" else ():
             say(f"    {line[:600]}")
+    for line in (task_diff(task) or "").splitlines():
+        say(styled(f"    {line}", {"+": "green", "-": "red"}.get(line[:1], "dim")))
     say()
 
 

@@ -199,6 +199,52 @@ def tools_check(service: str | None, output_format: str) -> None:
         _print_tool_checks(checks)
 
 
+@tools.command("write", cls=Command)
+@click.argument("names", metavar="[TOOL...]", nargs=-1)
+@click.option("--model", help="The model that writes it.  [default: the judges' model]")
+@click.option(
+    "--rounds",
+    default=4,
+    type=click.IntRange(1, 20),
+    show_default=True,
+    help="How often the model may try.",
+)
+@_service_option
+@format_option()
+def tools_write(
+    names: tuple[str, ...], model: str | None, rounds: int, service: str | None, output_format: str
+) -> int:
+    """Have a model write a simulator for these tools, or for all that are not understood.
+
+    It goes into evals/tools.py only if it is not wrong on recordings that the model did not see.
+    Exits with 1 if it was not kept.
+    """
+    from afterrun.project.settings import Project
+    from afterrun.workflows.write_tools import SimulatorWriter, write_simulator
+
+    project = Project.find()
+    with progress_bars() as bar:
+        progress = bar("Writing")
+        writer = SimulatorWriter(project, names, service)
+        written = write_simulator(project, writer, model, rounds, progress)
+    if output_format == "json":
+        print_json(written)
+    elif written.kept:
+        say(f"Added the simulator {written.simulator} for {one_line(', '.join(written.tools))}.")
+        say(
+            f"Of {pluralize(written.calls, 'call')} that the model never saw, it answered "
+            f"{written.answered} and got none wrong."
+        )
+        if written.seeded_tasks:
+            say(f"Gave it a seed in {pluralize(len(written.seeded_tasks), 'task')}.")
+        say("Read evals/tools.py before you commit it, since it runs outside the sandbox.")
+    else:
+        tries = pluralize(written.rounds, "round")
+        say(f"Nothing was kept after {tries}, since {one_line(written.reason or '', 1500)}")
+        say("Try more --rounds, another --model or fewer tools.")
+    return 0 if written.kept else 1
+
+
 def _print_tool_checks(checks: "list[ToolCheck]") -> None:
     """Print how well each tool's rule answered, with examples of wrong answers and gaps."""
     kinds = ("exact", "estimated", "gap", "wrong", "guessed_right")

@@ -166,6 +166,18 @@ def _checked_agent(value: Json) -> Json:
     return AppSettings.model_validate(value)
 
 
+def _checked_backend(value: Json) -> Json:
+    if isinstance(value, str) and re.match(r"\s*https?://", value, re.IGNORECASE):
+        value = {"url": value}
+    if isinstance(value, dict) and value.keys() & {"command", "url"}:
+        return McpServerSettings.model_validate(value)
+    if isinstance(value, str) and re.fullmatch(r"[\w.]+(:\w+)?", value.strip()):
+        return value.strip().removesuffix(".py")
+    raise ValueError(
+        "write one of MODULE, MODULE:FUNCTION, {command: [PROGRAM, ...]} and {url: U}."
+    )
+
+
 def _as_list(value: Json) -> Json:
     return [value] if isinstance(value, str) else [] if value is None else value
 
@@ -219,6 +231,8 @@ class Config(Section):
     """Where tool calls are answered with no marks: at the model's API, or as MCP servers."""
     mcp_servers: dict[str, McpServerSettings] = {}
     """What `intercept: mcp` cannot find out by itself about the agent's servers."""
+    record: Annotated[str | McpServerSettings | None, BeforeValidator(_checked_backend)] = None
+    """The real backend of `run --record`: MODULE, MODULE:FUNCTION or an MCP server."""
     simulated_user: UserSettings = UserSettings()
     live: list[Json] = [DEFAULTS]
     """The graders of live traces."""

@@ -1,8 +1,9 @@
-"""Serves the store to coding agents over MCP, read-only."""
+"""Serves coding agents over MCP: the store to read, and the loop of `tools write`."""
 
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 from itertools import islice
@@ -73,7 +74,7 @@ def _tool(name: str, description: str, required: list[str], **properties: Json) 
             "additionalProperties": False,
         },
         "annotations": {
-            "readOnlyHint": True,
+            "readOnlyHint": name != "keep_simulator",
             "destructiveHint": False,
             "idempotentHint": True,
             "openWorldHint": False,
@@ -81,6 +82,11 @@ def _tool(name: str, description: str, required: list[str], **properties: Json) 
     }
 
 
+_TOOL_NAMES = {
+    "type": "array",
+    "items": {"type": "string"},
+    "description": "The tools to simulate together. By default, all that are not understood.",
+}
 _TOOLS = [
     _tool(
         "sql",
@@ -109,6 +115,29 @@ _TOOLS = [
         "Shows one transcript: its messages and tool calls, what it changed, and its grades.",
         ["id"],
         id={"type": "string", "description": "A transcript's id, or any unique start of it."},
+    ),
+    _tool(
+        "simulator_brief",
+        "Tells you how to write a simulator for tools that Afterrun's tests cannot answer yet, "
+        "with recorded calls to write it from. Go on with `try_simulator`.",
+        [],
+        tools=_TOOL_NAMES,
+    ),
+    _tool(
+        "try_simulator",
+        "Runs a simulator's code in a sandbox against recorded calls, some of which you have not "
+        "seen, and lists its misses. When `ready` is true, go on with `keep_simulator`.",
+        ["code"],
+        code={"type": "string"},
+        tools=_TOOL_NAMES,
+    ),
+    _tool(
+        "keep_simulator",
+        "Tests a simulator's code on recorded calls that were held out. If it is not wrong on "
+        "them, it is added to evals/tools.py, and the tasks that use its tools get a seed.",
+        ["code"],
+        code={"type": "string"},
+        tools=_TOOL_NAMES,
     ),
 ]
 
@@ -156,6 +185,8 @@ def _call(project: Project, name: str, given: dict[str, Json]) -> str:
     if stray := next((key for key in given if key not in tools[name]), None):
         raise AfterrunError(f"{name} takes no `{stray}`. {suggest(stray, tools[name])}")
     reader = _reader(project)
+    if "simulator" in name:
+        return _write_simulator(project, name, given)
     if name == "sql":
         table = reader.sql(given.get("query"), given.get("params"))
         # Take one extra row, so that `_answer` notices the cut and says so.
@@ -169,6 +200,25 @@ def _call(project: Project, name: str, given: dict[str, Json]) -> str:
     found = reader.show(given.get("id"))
     del found["tool_calls"]  # they are in the messages too
     return _answer({"transcript": found}, "Query the views messages and tool_calls for the rest.")
+
+
+def _write_simulator(project: Project, step: str, given: dict[str, Json]) -> str:
+    """Take one step of the loop of `tools write`, with the client in the model's place."""
+    from afterrun.replay.gaps.brief import INSTRUCTIONS, feedback
+    from afterrun.workflows.write_tools import SimulatorWriter, shortfall
+
+    tools, code = given.get("tools") or [], given.get("code")
+    if not (isinstance(tools, list) and all(isinstance(tool, str) for tool in tools)):
+        raise AfterrunError("`tools` must be a list of tools' names.")
+    writer = SimulatorWriter(project, tools, None)
+    if step == "simulator_brief":
+        return _answer({"instructions": INSTRUCTIONS, **writer.job()}, "Name fewer tools.")
+    if not isinstance(code, str):
+        raise AfterrunError("give the simulator's source as text in `code`.")
+    if step == "keep_simulator":
+        return _answer(asdict(writer.keep(code)), "")
+    reason = shortfall(score := writer.test(code))
+    return _answer({"ready": not reason, "reason": reason, **feedback(score)}, "")
 
 
 def _reader(project: Project) -> Reader:

@@ -8,14 +8,17 @@ import logging
 import os
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from afterrun.api.operations import redacted_trial
 from afterrun.client import connect, has_store, require_scale, without_lake
+from afterrun.collector.redaction import Redactor
 from afterrun.errors import AfterrunError
-from afterrun.model.results import Run, RunRecord, TaskRecord, Trial, TrialReport
+from afterrun.model.results import Run, RunRecord, TaskRecord, Trial, TrialReport, short_diff
 from afterrun.model.values import one_line
 from afterrun.project.settings import Project
 from afterrun.replay.agents import AgentChoice, choose_agent, rebuilt_version, trial_limits
@@ -42,6 +45,8 @@ class RunOptions:
     max_cost: float | None = None
     ray: str | None = None
     """The address of a Ray cluster to run the trials on."""
+    record: bool = False
+    raw: bool = False
 
 
 def run(
@@ -50,7 +55,35 @@ def run(
     """Run the wanted tasks, or all of them if none is named, and return the report."""
     tasks = find_tasks(project, wanted)
     runner, record = _prepare(project, tasks, options)
-    return _run_trials(project, tasks, runner, Run(record, []), progress)
+    with _recording(project, runner, record, options) if options.record else nullcontext():
+        return _run_trials(project, tasks, runner, Run(record, []), progress)
+
+
+@contextmanager
+def _recording(
+    project: Project, runner: Runner, record: RunRecord, options: RunOptions
+) -> Iterator[None]:
+    """Let the trials in the block close their gaps from the project's real backend."""
+    from afterrun.replay.gaps.backends import opened_backend
+    from afterrun.replay.gaps.recorder import Recorder
+
+    if (named := project.config().record) is None:
+        raise AfterrunError(
+            "--record needs a backend. Add `record: MODULE` to afterrun.yaml, naming the module "
+            "with the real tools, or `record: {command: [PROGRAM, ...]}` for an MCP server."
+        )
+    executor = runner.executor
+    assert isinstance(executor, LocalExecutor)
+
+    def adopt(task: Task) -> None:
+        executor.tasks[task.id], record.tasks[task.id].version = task, task.version
+
+    with opened_backend(project, named) as backend:
+        executor.recorder = recorder = Recorder(project, backend, adopt, options.raw)
+        try:
+            yield
+        finally:
+            recorder.report()
 
 
 def resume(project: Project, options: RunOptions, progress: Progress) -> RunReport:
@@ -179,7 +212,11 @@ class RunRecorder:
 
     def add(self, trial: Trial) -> None:
         self._unsaved.append(trial)
-        self._run.trials.append(TrialReport.of(trial))
+        report = TrialReport.of(trial)
+        if report.diff:  # It goes into pull requests, and an agent may write a key into a file.
+            redactor = Redactor(self._project.config().redact, os.urandom(32))
+            report.diff = short_diff(redacted_trial(trial, redactor).outcome)
+        self._run.trials.append(report)
 
     def save_if_due(self) -> None:
         if self._unsaved and time.monotonic() - self._saved_at > _SAVE_SECONDS:

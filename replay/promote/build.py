@@ -207,7 +207,7 @@ class TaskBuilder:
             "partial": partial,
             "seeds": builder.other_seeds,
             "borrowed": {name: paths for name, paths in builder.borrowed.items() if paths},
-            "recordings": list(map(_full_entry, builder.real_recordings)),
+            "recordings": list(map(full_entry, builder.real_recordings)),
         }
         if any(split_entry(entry)[0] == "valid_arguments" for entry in document["graders"]):
             document["tools"] = [
@@ -287,38 +287,38 @@ def _recorded_entries(
     stale recording cannot overrule an edit to the seed.
     """
     rules = replace(rules, code=None)  # The task must still work without evals/tools.py.
-    entries = [_short_entry(call, rules, context) for call in calls]
+    entries = [short_entry(call, rules, context) for call in calls]
     for _ in range(_MAX_ROUNDS):  # Putting one result back can change the answers after it.
         earlier = list(entries)
         for at, answer in _replayed_answers(document, entries, calls, rules):
             call, is_kept = calls[at], entries[at].keys() & {"result", "error"}
             if is_kept and answer.source != "recorded" and not is_equal(answer, call):
-                entries[at] = _full_entry(call) | {"overrides_rule": True}
+                entries[at] = full_entry(call) | {"overrides_rule": True}
             elif not is_kept and (answer.estimated or not is_equal(answer, call)):
-                entries[at] = _full_entry(call)
+                entries[at] = full_entry(call)
         if entries == earlier:
             return entries
-    return [_full_entry(call) | {"overrides_rule": True} for call in calls]
+    return [full_entry(call) | {"overrides_rule": True} for call in calls]
 
 
-def _full_entry(call: ToolCall) -> dict[str, Json]:
+def full_entry(call: ToolCall) -> dict[str, Json]:
     entry = {"tool": call.name, "arguments": call.arguments}
     if call.error is not None:
         return entry | {"error": call.error}
     return entry | {"result": call.result} if call.answered else entry
 
 
-def _short_entry(call: ToolCall, rules: Rules, context: CallContext) -> dict[str, Json]:
+def short_entry(call: ToolCall, rules: Rules, context: CallContext) -> dict[str, Json]:
     """Return a call's entry without its result, if a rule may be able to give that."""
     entry, rule = {"tool": call.name, "arguments": call.arguments}, rules.rule_of(call)
     if not call.answered or has_unknown_effect(call, rules) or not isinstance(call.arguments, dict):
-        return _full_entry(call)
+        return full_entry(call)
     parts = rules.plain([call])
     if parts and all(map(is_refusal, parts)):
         return entry | {"refused": True}
     if len(parts) != 1:  # a short entry cannot say which of them were refused, or what each found
         is_plain = all(not is_refusal(one) and rules[one.name].written_table for one in parts)
-        return entry if is_plain else _full_entry(call)
+        return entry if is_plain else full_entry(call)
     [call] = parts
     if rule.lists or rule.finds:
         seen = observed_records(call, rules, scope_of(given_arguments(call.arguments), context))

@@ -27,6 +27,9 @@ from afterrun.replay.simulators.records.expressions import look_up
 from afterrun.replay.simulators.records.results import copy_statuses, mark_statuses
 from afterrun.replay.tasks.task import Task, as_chat
 
+Recorder = Callable[[Task, ToolCall], Task | str]
+"""For `run --record`: returns the task with the answer to a call added, or why it cannot."""
+
 
 @dataclass(frozen=True)
 class Ending:
@@ -97,6 +100,7 @@ class Attempt:
         """Whether the gateway saw the user's first message in a request, or None if it saw none."""
         self.provider_trouble: tuple[ProviderFailure, str] | None = None
         """What the gateway saw go wrong with the latest request to the provider."""
+        self.recorder: Recorder | None = None
         self._real_calls: set[int] = set()
         self._call_times: list[tuple[float, int]] = []
         self._prices = prices
@@ -107,6 +111,8 @@ class Attempt:
         """Have the environment answer a tool call, and record both. `advice` is added to a gap."""
         with self._lock:
             answer = self.environment.call(name, arguments)
+            if answer.source == "gap" and self.recorder:
+                answer = self._after_recording(ToolCall(name, arguments), answer, self.recorder)
             if answer.source == "gap" and advice:
                 answer = replace(answer, error=f"{answer.error}\n{advice}")
             if answer.source == "gap" and self.first_gap is None:
@@ -117,6 +123,15 @@ class Attempt:
                 call.status = "refused" if answer.refused else "ok"
             self._add(call)
             return answer
+
+    def _after_recording(self, call: ToolCall, gap: Answer, recorder: "Recorder") -> Answer:
+        """Have the recorder add to the task, and answer again from the task as it then is."""
+        if isinstance(task := recorder(self.task, call), str):
+            return replace(gap, error=f"{gap.error}\n{task}")
+        self.task = task
+        self.environment.close()
+        self.environment = self._replayed(len(self.messages)).environment
+        return self.environment.call(call.name, call.arguments)
 
     def record_real_call(self, call: ToolCall) -> None:
         """Record a call that the real tool answered, because it is allowed to run."""
@@ -221,6 +236,11 @@ class Attempt:
 
     def rewound_to(self, length: int) -> "Attempt":
         """Return a new attempt that replays only the first `length` messages of this one."""
+        earlier = self._replayed(length)
+        earlier.environment.close()
+        return earlier
+
+    def _replayed(self, length: int) -> "Attempt":
         earlier, served = Attempt(self.task), set(map(id, self.calls))
         for message in self.messages[1:length]:
             call = message.tool_calls[0] if message.tool_calls else None
@@ -234,7 +254,6 @@ class Attempt:
                 earlier.record_real_call(call)
             else:
                 earlier.call(call.name, call.arguments)
-        earlier.environment.close()
         return earlier
 
     def episode(self, answer: str | None, error: str | None = None) -> Episode:

@@ -19,7 +19,7 @@ from afterrun.model.results import Run, Trial
 from afterrun.project.settings import Project
 from afterrun.replay.simulators.records.rules import rules_version
 from afterrun.replay.tasks.task import Task
-from afterrun.replay.trials.attempt import Attempt, Ending
+from afterrun.replay.trials.attempt import Attempt, Ending, Recorder
 from afterrun.replay.trials.gate import PlannedTrial
 from afterrun.replay.trials.server import TrialServer
 from afterrun.replay.trials.verdict import decide_trial
@@ -94,6 +94,7 @@ class LocalExecutor:
         self.tasks = {task.id: task for task in tasks}
         self.graders = {task.id: catalog.build(task.file, "graders") for task in tasks}
         self.agent = agent
+        self.recorder: Recorder | None = None
         self._prices, self._unwrapped = config.prices, config.unwrapped
 
     @contextmanager
@@ -105,8 +106,12 @@ class LocalExecutor:
     def run_trial(self, planned: PlannedTrial) -> Callable[[], TrialResult]:
         attempt, started = Attempt(self.tasks[planned.task], self._prices), time.monotonic()
         attempt.unwrapped = self._unwrapped
-        with closing(attempt.environment), self._server.hosting(attempt) as url:
-            ending = self.agent.run_trial(attempt, url)
+        attempt.recorder = self.recorder
+        try:
+            with self._server.hosting(attempt) as url:
+                ending = self.agent.run_trial(attempt, url)
+        finally:
+            attempt.environment.close()
         attempt.duration_ms = (time.monotonic() - started) * 1000
         return lambda: self.grade(planned, attempt, ending)
 

@@ -68,7 +68,7 @@ def test_a_coding_agent_reads_with_and_without_a_server(project, tmp_path_factor
         async with Client(started, message_handler=note) as client:
             tools = {tool.name: tool for tool in (await client.list_tools()).tools}
             assert [name for name, tool in tools.items() if tool.annotations.read_only_hint] == [
-                *("sql", "failures", "show")
+                *("sql", "failures", "show", "simulator_brief", "try_simulator")
             ]
             await asyncio.sleep(due - time.time())
             await look(client)

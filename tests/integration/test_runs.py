@@ -262,3 +262,24 @@ def test_an_imported_run_gives_the_published_figures(project):
         "0.14 if trials were the unit"
     )
     assert "4   50      72% (" in project.run("runs", "airline").stdout
+
+
+def test_reports_show_what_a_failed_trial_changed_without_its_secrets(example):
+    key, files = "sk-ant-api03-" + "Zx9Qw7" * 8, ("--junit", "junit.xml", "--markdown", "pr.md")
+    example.write(
+        "agent.py",
+        f"""
+        from support import shop
+
+        def answer(message):
+            shop.update_address("A-100", "Rua Nova\\n```\\n{key}\\n")
+        """,
+    )
+    said = example.run("run", PENDING, "-k", 1, "--agent", "agent:answer", *files, status=1).stdout
+    summary, junit = ((example.root / name).read_text() for name in ("pr.md", "junit.xml"))
+    [run] = example.json("runs")
+    stored = example.run("runs", run["run_id"]).stdout
+    for text in (said, summary, junit, stored):
+        diff = text.partition("@@ orders.A-100.address")[2]
+        assert '-"Rua das Flores, 10"' in diff and "+Rua Nova" in diff and key not in diff
+    assert "\n````diff\n@@" in summary

@@ -9,6 +9,7 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -23,38 +24,49 @@ _STATELESS = {
 _OFFLINE = {"npm_config_offline": "true", "UV_OFFLINE": "1"}
 
 
-class _Connection:
-    def __init__(self, job: dict[str, Any]) -> None:
-        pipe, variables = subprocess.PIPE, {**os.environ, **job["variables"], **_OFFLINE}
-        server = subprocess.Popen(
-            job["command"], stdin=pipe, stdout=pipe, cwd=job["folder"], env=variables
-        )
-        assert server.stdin and server.stdout
-        self._requests, self._replies = server.stdin, server.stdout
+class Connection:
+    """The client's side of a session with a server, over any transport."""
+
+    def __init__(
+        self, send: Callable[[dict[str, Any]], None], replies: Iterable[str] | Iterable[bytes]
+    ) -> None:
+        self._send_message, self._replies = send, replies
         self._ids = count(1)
         self._envelope: dict[str, Any] = {}
+
+    @classmethod
+    def to(cls, server: "subprocess.Popen[bytes]") -> "Connection":
+        """Return a connection over a process's standard input and output."""
+        requests = server.stdin
+        assert requests and server.stdout
+
+        def send(message: dict[str, Any]) -> None:
+            requests.write(json.dumps(message).encode() + b"\n")
+            requests.flush()
+
+        return cls(send, server.stdout)
 
     def open(self) -> Any:
         """Greet the server in whichever way it knows, and return what it says of itself."""
         greeting = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": _CLIENT}
-        if (result := self._ask("initialize", greeting)) is not None:
+        if (result := self.ask("initialize", greeting)) is not None:
             self._send(method="notifications/initialized")
             return result
         self._envelope = {"_meta": _STATELESS}
-        return self._ask("server/discover", {})
+        return self.ask("server/discover", {})
 
     def ask_for_all_pages(self, method: str, params: dict[str, Any]) -> Any:
-        whole = self._ask(method, params)
+        whole = self.ask(method, params)
         for _ in range(_MAX_PAGES):
             if not (whole and (cursor := whole.pop("nextCursor", None))):
                 break
-            if (page := self._ask(method, {**params, "cursor": cursor})) is None:
+            if (page := self.ask(method, {**params, "cursor": cursor})) is None:
                 return None
             for key, value in page.items():
                 whole[key] = whole.get(key, []) + value if isinstance(value, list) else value
         return whole
 
-    def _ask(self, method: str, params: dict[str, Any]) -> Any:
+    def ask(self, method: str, params: dict[str, Any]) -> Any:
         number = next(self._ids)
         self._send(id=number, method=method, params={**params, **self._envelope})
         for line in self._replies:
@@ -67,8 +79,7 @@ class _Connection:
         raise EOFError
 
     def _send(self, **message: Any) -> None:
-        self._requests.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
-        self._requests.flush()
+        self._send_message({"jsonrpc": "2.0", **message})
 
 
 def main() -> None:
@@ -79,7 +90,11 @@ def main() -> None:
     job = json.loads(text)
     results = {}
     try:
-        connection = _Connection(job)
+        pipe, variables = subprocess.PIPE, {**os.environ, **job["variables"], **_OFFLINE}
+        server = subprocess.Popen(
+            job["command"], stdin=pipe, stdout=pipe, cwd=job["folder"], env=variables
+        )
+        connection = Connection.to(server)
         results["initialize"] = connection.open()
         for method, params in job["requests"].items():
             results[method] = connection.ask_for_all_pages(method, params)

@@ -64,7 +64,7 @@ def no_rule(tool: str, rule: Rule = NO_RULE, arguments: Json = None) -> str:
     if rule.verb or (holds_a_program(arguments) and not rule.real):
         return (
             f"no rule can say what this call of {tool} does: write the tool as a function or a "
-            "Backend in evals/tools.py"
+            "Backend in evals/tools.py, or run `afterrun tools write`"
         )
     if rule.real:
         return (
