@@ -6,12 +6,16 @@ Methods take keys, which `Tree.key` makes from the paths that an agent writes.
 """
 
 import errno
+import json
 import os
 import posixpath
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Flag
 from typing import Literal
+
+from afterrun.collector.messages import decode_nested
+from afterrun.model.values import Json, same
 
 MAX_TEXT = 20_000_000
 MAX_PATH = 1024
@@ -63,6 +67,8 @@ class Node:
     """What was done to the text of `origin`, while that is not known."""
     lines: Mapping[int, str] = field(default_factory=dict)
     """Those lines of an unread file that were shown, by number from 1, without their ends."""
+    guess: str | None = None
+    """The likely text of a JSON file, of which a trace keeps the value but not the layout."""
 
     @property
     def exists(self) -> bool:
@@ -112,6 +118,8 @@ class Tree:
     """The key of a shell's working folder."""
     lost: str | None = None
     """Why the outcome is not known, once something with an unknown effect has run."""
+    facts: list[tuple[str, Node, Node]] | None = None
+    """If a list, it gets the key, the node before and the fact for all that is learned."""
 
     # Paths
 
@@ -211,6 +219,15 @@ class Tree:
             if self.kind(child) == "folder":
                 yield from self.walk(child, need)
 
+    def known_keys(self) -> list[str]:
+        """Return the sorted keys that anything is noted about, at the start or now."""
+        keys = {*self.seed, *self.written}
+        for key, node in self.written.items():
+            if node.origin not in (None, key) and node.kind != "file":
+                origin = node.origin or ""
+                keys |= {join(key, relative(k, origin)) for k in self.seed if is_within(k, origin)}
+        return sorted(keys)
+
     # Writing
 
     def write(self, key: str, text: str, *, parents: bool = False) -> None:
@@ -234,13 +251,13 @@ class Tree:
             edits, text = edits[:-1], edits[-1][1] + text
         self._put(key, Node("file", origin=node.origin, edits=(*edits, ("append", text))))
 
-    def edit_unread(self, key: str, edit: Edit) -> None:
+    def edit_unread(self, key: str, edit: Edit, guess: str | None = None) -> None:
         """Note a change to a file whose text is not known. The same edits give the same text."""
         node = self._existing(key)
         if node.kind == "folder":
             raise failure(errno.EISDIR, key)
         origin = node.origin if node.text is None else None
-        self._put(key, Node("file", origin=origin, edits=(*node.edits, edit)))
+        self._put(key, Node("file", origin=origin, edits=(*node.edits, edit), guess=guess))
 
     def mkdir(self, key: str, *, parents: bool = False, exist_ok: bool = False) -> None:
         node = self.node(key)
@@ -310,21 +327,40 @@ class Tree:
 
     def learn_text(self, key: str, text: str) -> None:
         if (node := self.node(key)).edits and node.text is None:
-            # The edits still say how it compares with a run that did not read it.
-            self.written[key] = replace(node, text=text)
+            first = _before_edits(text, node.edits)
+            if node.origin is not None and first is not None:
+                self.seed[node.origin] = Node("file", first)
+                self.written[key] = Node("file", text)
+            else:  # The edits still say how it compares with a run that did not read it.
+                self.written[key] = replace(node, text=text)
         else:
             self._learn(key, Node("file", text))
+
+    def learn_json(self, key: str, value: Json) -> None:
+        """Note a file's text from a result that was parsed as JSON, which lost its layout."""
+        if (known := self.node(key).text) is not None and same(decode_nested(known), value):
+            self.learn_text(key, known)
+        elif known is not None:
+            self._learn(key, Node("file", guess=_laid_out(value)))
+        else:
+            self.learn_kind(key, "file")
+            if (node := self.node(key)).origin is None or node.edits:
+                self.written[key] = replace(node, guess=_laid_out(value))
+            else:
+                self.seed[node.origin] = replace(node, origin=None, guess=_laid_out(value))
 
     def learn_lines(self, key: str, lines: Mapping[int, str]) -> None:
         self.learn_kind(key, "file")
         if (node := self.node(key)).text is None and node.origin is not None and not node.edits:
-            self.seed[node.origin] = Node("file", lines={**node.lines, **lines})
+            self.seed[node.origin] = replace(node, origin=None, lines={**node.lines, **lines})
 
     def learn_kind(self, key: str, kind: Kind) -> None:
         """Note that a path is a "file", a "folder", "present" as either, or "absent"."""
         node = self.node(key)
         if node.kind != kind and not (kind == "present" and node.exists):
             self._learn(key, Node(kind))
+        elif self.facts is not None:
+            self.facts.append((key, node, Node(kind)))
 
     def learn_names(self, key: str, names: Mapping[str, Kind], listed: Listed = Listed.ALL) -> None:
         """Note what a folder holds. `listed` says which kinds of entries were all shown."""
@@ -349,11 +385,14 @@ class Tree:
 
     def _learn(self, key: str, fact: Node) -> None:
         node = self.node(key)
+        if self.facts is not None:
+            self.facts.append((key, node, fact))
         if fact.kind == node.kind and fact.text == node.text:
             return
         if fact.exists and key not in ("", "/"):
             parent = posixpath.dirname(key)
-            self.learn_kind(parent, "folder")
+            if self.node(parent).kind != "folder":
+                self.learn_kind(parent, "folder")
             if node.origin == key and self.at_start(parent).kind in ("unseen", "present"):
                 self.seed[parent] = Node("folder")
         is_open = node.kind in ("unseen", fact.kind) or (node.kind == "present" and fact.exists)
@@ -386,6 +425,19 @@ class Tree:
         if len(self.written) >= MAX_WRITTEN or len(key) > MAX_PATH:
             raise failure(errno.ENOSPC, key)
         self.written[key] = node
+
+
+def _laid_out(value: Json) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+
+
+def _before_edits(text: str, edits: tuple[Edit, ...]) -> str | None:
+    """Return the only text that these accepted edits turn into `text`, or None."""
+    for kind, *parts in reversed(edits):
+        if kind not in ("replace", "replace_every") or not parts[1] or text.count(parts[1]) != 1:
+            return None
+        text = text.replace(parts[1], parts[0])
+    return text
 
 
 def _needed_for(name: str) -> Listed:
