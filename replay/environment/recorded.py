@@ -95,7 +95,7 @@ def _with_evident_rules(conversation: Conversation, rules: Rules) -> Rules:
 
     Nobody has checked these rules, so a write whose effect is not shown gets none.
     """
-    learned = learn_rules([conversation], rules)
+    learned = learn_rules([conversation], replace(rules, openapi=()))
     evident = {
         tool: rule
         for tool, rule in learned.tools.items()

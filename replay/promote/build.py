@@ -51,6 +51,7 @@ from afterrun.replay.promote.seed import (
 )
 from afterrun.replay.promote.turns import Split, split_at
 from afterrun.replay.promote.write import Draft, TracedHarness, harness_in
+from afterrun.replay.simulators.credentials import without_credentials
 from afterrun.replay.simulators.protocol import Answer, CallContext
 from afterrun.replay.simulators.records.recordings import has_unknown_effect, recover_seed
 from afterrun.replay.simulators.records.results import given_arguments, observed_records, scope_of
@@ -128,7 +129,7 @@ class TaskBuilder:
         document = fill_redaction_marks(document, transcript, self.project)
         notes += refuse_unpassable(self._task(document), self.catalog)
         document["graders"] = entries_with_list_order(self._task(document), self.catalog)
-        made = AnonymisedTask(document | {"harness": harness_in(transcript)})
+        made = AnonymisedTask(without_credentials(document | {"harness": harness_in(transcript)}))
         if not options.raw:
             made = anonymise_task(made.document, self.project, self.rules, options.personal)
         hidden = None if options.raw else options.personal

@@ -22,6 +22,7 @@ from afterrun.model.values import Json, as_text, decoded, dump_json, leaves, spl
 from afterrun.project.settings import Project, secret_key
 from afterrun.replay.promote.anonymise.anonymiser import Anonymiser, holds_personal_data
 from afterrun.replay.promote.anonymise.fields import Sourced
+from afterrun.replay.simulators.credentials import masked
 from afterrun.replay.simulators.records.expressions import UNKNOWN, Placeholder, split_template
 from afterrun.replay.simulators.records.rules import Rule, Rules, as_data, signature
 from afterrun.replay.validate.expectations import path_entry
@@ -373,4 +374,5 @@ def _anonymised_template(template: Json, name: str) -> Json:
         own = " ".join(
             piece for piece in split_template(template) if not isinstance(piece, Placeholder)
         )
-    return UNKNOWN if own and holds_personal_data({name: own}) else template
+    is_private = own and (holds_personal_data({name: own}) or masked({name: own}) != {name: own})
+    return UNKNOWN if is_private else template

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from afterrun.errors import AfterrunError
@@ -19,6 +20,9 @@ from afterrun.replay.simulators.records.results import mark_statuses
 from afterrun.replay.simulators.records.rules import Rule, Rules, is_edited, signature
 from afterrun.replay.simulators.records.simulator import fidelity
 from afterrun.replay.simulators.registry import BUILT_IN, TRANSLATIONS, settings_of, tools_in_code
+from afterrun.replay.simulators.translations.http.described import with_described_rules
+from afterrun.replay.simulators.translations.http.learning import propose as propose_http
+from afterrun.replay.simulators.translations.http.openapi import read_operations
 from afterrun.replay.simulators.translations.learning import learn_translations
 
 # State also changes for reasons that traces do not show, so a simulator may miss one call in ten.
@@ -37,6 +41,9 @@ def learn_rules(
     called = {use.call.name for conversation in conversations for use in conversation.uses}
     open_tools = {tool for tool in called if kept[tool].is_empty and not is_edited(kept[tool])}
     open_tools -= tools_in_code(kept, open_tools) | kept.translations.keys()
+    kinds, described = dict(TRANSLATIONS), read_operations(kept.openapi)
+    if described:
+        kinds["http"] = replace(kinds["http"], propose=partial(propose_http, described=described))
     assigned: dict[str, dict[str, Rule]] = {}
     tables: dict[str, set[str]] = {}
     for name, kind in BUILT_IN.items():
@@ -48,9 +55,10 @@ def learn_rules(
     while True:
         claims = {tool: rule for rules in assigned.values() for tool, rule in rules.items()}
         so_far = replace(kept, tools=kept.tools | claims)
-        translations, plain = learn_translations(TRANSLATIONS, conversations, so_far)
+        translations, plain = learn_translations(kinds, conversations, so_far)
         rules = learn(plain, replace(so_far, translations={}), earlier)
-        rules = replace(rules, translations=translations)
+        rules = replace(rules, translations=translations, openapi=kept.openapi)
+        rules = with_described_rules(rules, described, plain) if described else rules
         # A table that both hold is the same data, and neither would see the other's writes.
         clashing = [
             name for name in assigned if assigned[name] and tables[name] & rules.table_names

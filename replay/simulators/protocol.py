@@ -52,6 +52,8 @@ class Call(ToolCall):
     """The call that the agent made, if this one is a translation of it."""
     problem: str | None = None
     """Why that call could not be translated, so that this one is just a renamed copy."""
+    accepted: bool = False
+    """Whether the real result said that the call worked, in a part that this one lacks."""
 
     @classmethod
     def of(cls, call: ToolCall, step: int) -> "Call":

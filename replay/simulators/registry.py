@@ -27,6 +27,8 @@ from afterrun.replay.simulators.records.simulator import RecordsSimulator, ToolC
 from afterrun.replay.simulators.records.translating import TranslatingSimulator
 from afterrun.replay.simulators.text.formats import TextFormat
 from afterrun.replay.simulators.text.learning.propose import propose_formats
+from afterrun.replay.simulators.translations.http.learning import propose as propose_http
+from afterrun.replay.simulators.translations.http.translation import Http
 
 BUILT_IN: dict[str, BuiltIn] = {}
 """The built-in simulators, by the name that `simulator` in evals/tools.yaml and `seeds` use.
@@ -35,7 +37,10 @@ Register a new one here. Learning offers them each new tool in this order. One i
 has tools. The records simulator is not listed, because it is always there for the other tools.
 """
 
-TRANSLATIONS: dict[str, TranslationKind] = {"text": TranslationKind(TextFormat, propose_formats)}
+TRANSLATIONS: dict[str, TranslationKind] = {
+    "http": TranslationKind(Http, propose_http),
+    "text": TranslationKind(TextFormat, propose_formats),
+}
 """The kinds of translation, by their name under `translations` in evals/tools.yaml.
 
 A call goes through them in this order, so the kind for the outermost wrapping comes first.

@@ -43,7 +43,7 @@ from afterrun.replay.simulators.records.state import (
     State,
     corrected_by_reply,
 )
-from afterrun.replay.simulators.records.translation import real_of
+from afterrun.replay.simulators.records.translation import UNTRANSLATED, real_of
 
 
 def observe(state: State, call: ToolCall, step: int) -> list[Edit]:
@@ -78,7 +78,7 @@ def has_unknown_effect(call: ToolCall, rules: Rules) -> bool:
         return any(has_unknown_effect(part, rules) for part in rules.plain([call]))
     if not rules.may_write(call):
         return False
-    if call.answered and not may_have_acted(call):
+    if call.answered and not may_have_acted(call) and not call.name.endswith(UNTRANSLATED):
         return holds_a_program(call.arguments)  # a program that fails may have run in part
     return not (rules.understands(call) and is_accepted(call))
 

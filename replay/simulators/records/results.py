@@ -28,7 +28,7 @@ from afterrun.model.tool_status import (
 )
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, decoded, dump_json, same
-from afterrun.replay.simulators.protocol import CallContext
+from afterrun.replay.simulators.protocol import Call, CallContext
 from afterrun.replay.simulators.records.expressions import (
     EACH,
     GUESS,
@@ -48,6 +48,7 @@ from afterrun.replay.simulators.records.expressions import (
     whole_formula,
 )
 from afterrun.replay.simulators.records.rules import NO_RULE, Rule, Rules, Table, Writing, is_edited
+from afterrun.replay.simulators.records.translation import WithNulls
 
 USER_KEY = "$context.user_id"
 
@@ -68,6 +69,8 @@ def given_arguments(arguments: Json, key: Container[str] = ()) -> Arguments:
     field.
     """
     named = arguments if isinstance(arguments, dict) else {}
+    if isinstance(named, WithNulls):
+        return Arguments(named)
     if None not in named.values() or (key and sum(name not in key for name in named) == 1):
         return Arguments(named)
     return Arguments({name: value for name, value in named.items() if value is not None})
@@ -286,6 +289,8 @@ def copy_statuses(known: list[ToolCall], copies: list[ToolCall]) -> None:
 
 def _status_by_rule(call: ToolCall, rule: Rule) -> Finding:
     own = assess_call(call)
+    if own.status == "unclear" and isinstance(call, Call) and call.accepted:
+        own = OK
     if rule is NO_RULE or call.error is not None or not call.answered:
         return own
     worded, letters = _status_by_wording(call.result, rule)

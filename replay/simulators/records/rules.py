@@ -299,7 +299,7 @@ class Rule(Access):
 
 
 NO_RULE = Rule()
-_ONLY_READS = Rule(touches="nothing")
+_ONLY_READS = Rule(touches="nothing", per_user=True)
 
 
 class ClaimedRule(Rule):
@@ -347,15 +347,23 @@ class Rules:
     code: tuple[Path, bytes] | None = None
     """The path and the source of evals/tools.py, if there is one."""
     translations: dict[str, Translations] = field(default_factory=dict)
+    openapi: tuple[Path, ...] = ()
+    """The files that describe the APIs which HTTP tools call. Only learning reads them."""
 
     def __getitem__(self, tool: str) -> Rule:
-        return self.tools.get(tool) or (
-            _ONLY_READS if tool.endswith(UNTRANSLATED_READ) else NO_RULE
-        )
+        rule = self.tools.get(tool, NO_RULE)
+        if self.translations and (tool in self._readers or tool.endswith(UNTRANSLATED_READ)):
+            return _ONLY_READS if rule.is_empty and not rule.real else rule
+        return rule
+
+    @cached_property
+    def _readers(self) -> set[str]:
+        steps = (pair for stage in self.translator.stages for pair in stage.items())
+        return {name for tool, step in steps for name in step.readers(tool)}
 
     @cached_property
     def translator(self) -> Translator:
-        steps = {t: one._steps for t, one in self.translations.items() if not self[t].is_claimed}
+        steps = {t: one._steps for t, one in self.translations.items() if t not in self.claimed}
         places = sorted({at for own in steps.values() for at in own})
         return Translator([{t: own[at] for t, own in steps.items() if at in own} for at in places])
 
@@ -443,6 +451,7 @@ def is_message(call: ToolCall) -> bool:
 
 class _RulesFile(Section):
     format: Literal[1] = 1
+    openapi: Names = []
     tables: dict[str, Table | None] = {}
     tools: dict[str, Rule | None] = {}
     translations: dict[str, Translations | None] = {}
@@ -457,6 +466,7 @@ def read_rules(path: Path) -> Rules:
         {name: table or Table() for name, table in found.tables.items()},
         (code, code.read_bytes()) if code.is_file() else None,
         {name: entry or Translations() for name, entry in found.translations.items()},
+        tuple(path.parent.parent / name for name in found.openapi),
     )
 
 
@@ -537,7 +547,7 @@ def edited_part(rules: Rules) -> Rules:
         for name, entry in rules.translations.items()
         if is_edited(entry) or any(is_part_of(tool, name) for tool in tools)
     }
-    return Rules(tools, tables, rules.code, translations)
+    return Rules(tools, tables, rules.code, translations, rules.openapi)
 
 
 def signature(

@@ -8,6 +8,7 @@ from dataclasses import replace
 from afterrun.model.tool_status import is_refusal
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json
+from afterrun.replay.simulators.credentials import masked
 from afterrun.replay.simulators.protocol import Answer, Call, Source
 from afterrun.replay.simulators.records import gaps
 from afterrun.replay.simulators.records.answering import Response
@@ -74,14 +75,14 @@ class TranslatingSimulator(RecordsSimulator):
         """Return a recorded call's plain calls, and keep them to find its own result again."""
         parts = self._rules.plain([real])
         if real.answered and parts and self._rules.translator.applies_to(real):
-            self._real[call_key(real.name, real.arguments)].append(parts)
+            self._real[_key(real)].append(parts)
         return parts
 
     def _plain_calls(self, call: Call) -> list[ToolCall]:
         """Return the plain calls, or the whole call if only a recording of it has its answer."""
-        for first, *_ in self._real.get(call_key(call.name, call.arguments), ()):
+        for first, *_ in self._real.get(_key(call), ()):
             if isinstance(first, Call) and first.problem:
-                whole = replace(call, name=first.name, origin=call, problem=first.problem)
+                whole = Call(first.name, first.arguments, origin=call, problem=first.problem)
                 if self._recordings.valid(whole, self._writes):
                     return [whole]
         return self._rules.plain([call])
@@ -113,7 +114,7 @@ class TranslatingSimulator(RecordsSimulator):
 
     def _recording_with(self, call: Call, answers: list[Answer]) -> ToolCall | None:
         """Return a recording of the call whose plain results are these, to keep its very words."""
-        for parts in self._real.get(call_key(call.name, call.arguments), ()):
+        for parts in self._real.get(_key(call), ()):
             if len(parts) == len(answers) and all(map(is_equal, answers, parts)):
                 return real_of(parts[0])
         return None
@@ -124,3 +125,7 @@ class TranslatingSimulator(RecordsSimulator):
         with suppress(Untranslatable):
             paths = self._rules.translator.join(call, iter(answers)).estimated
         return paths if "" not in paths or any(answer.estimated for answer in answers) else []
+
+
+def _key(call: ToolCall) -> str:
+    return call_key(call.name, masked(call.arguments))  # a task holds no real credential

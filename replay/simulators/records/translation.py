@@ -9,7 +9,9 @@ from dataclasses import dataclass, field, replace
 
 from afterrun.model.tool_status import status_of
 from afterrun.model.transcript import ToolCall
+from afterrun.model.values import Json
 from afterrun.project.yaml_files import Section
+from afterrun.replay.simulators.credentials import masked
 from afterrun.replay.simulators.protocol import Answer, Call
 
 UNTRANSLATED = " (untranslated)"
@@ -26,6 +28,10 @@ class Untranslatable(Exception):
     def __init__(self, reason: str, only_reads: bool = False) -> None:
         super().__init__(reason)
         self.only_reads = only_reads
+
+
+class WithNulls(dict[str, Json]):
+    """Plain arguments in which a null is a value to write, and not an argument left out."""
 
 
 class Translation(Section):
@@ -52,6 +58,10 @@ class Translation(Section):
     def real_call(self, tool: str, plain: ToolCall) -> ToolCall:
         """Return a call of the tool that stands for one plain call, which has no result."""
         return plain
+
+    def readers(self, tool: str) -> list[str]:
+        """Return the names of the plain calls that change nothing, even if they have no rule."""
+        return []
 
 
 @dataclass(frozen=True)
@@ -114,7 +124,9 @@ def untranslated(call: ToolCall, problem: Untranslatable) -> Call:
     """Return a call under a name that has no rule, so that only a recording can answer it."""
     name = call.name + (UNTRANSLATED_READ if problem.only_reads else UNTRANSLATED)
     whole = Call.of(call, getattr(call, "step", 0))
-    return replace(whole, name=name, origin=call, problem=str(problem))
+    return replace(
+        whole, name=name, arguments=masked(call.arguments), origin=call, problem=str(problem)
+    )
 
 
 def real_of(call: ToolCall) -> ToolCall:

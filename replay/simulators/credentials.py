@@ -1,0 +1,157 @@
+"""Finds the credentials that calls carry in HTTP headers and URLs, so that no file keeps them."""
+
+import re
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+
+from afterrun.model.naming import words
+from afterrun.model.values import Json, as_text, decoded
+
+_SECRET_NAME = re.compile(
+    r"(?:^| )(?:authorization|authentication|cookie|api ?key|secret|password|passwd|signature|sig"
+    r"|credentials?|jwt|appid|(?:access|auth|refresh|api|private|session|security|id|csrf) ?token"
+    r"|(?:access|auth|secret|subscription|app|application|consumer) ?key|session ?id)$"
+)
+_MAYBE_SECRET = ("key", "token", "auth")
+_MIN_TOKEN_LENGTH = 16
+# A shorter value, replaced everywhere, would hit unrelated text.
+_MIN_UNIQUE_LENGTH = 8
+_URL = re.compile(r"""(?:https?://|(?<![^\s"'])/)[^\s"'<>]{1,8000}""")
+_REQUEST = re.compile(
+    r"""["']?(?:[A-Z]+ )?(?:https?://|[\w/.-]*/[\w/.-]*\?).*|(?i:get|post|put|patch|delete)"""
+)
+_USER = re.compile(r"(?<=://)[^/?#@]+(?=@)")
+_PARAMETER = re.compile(r"(?<=[?&])([^=&#?]{1,60})=([^&#]+)")
+_HEADER_LINE = re.compile(r"^([\w-]{1,60}): *(.+?)(?=\r?$)", re.MULTILINE)
+_SCHEME = re.compile(r"(?:(?:basic|bearer|token|apikey) )?", re.IGNORECASE)
+_QUERY_NAMES = {"params", "parameters", "query", "qs", "querystring"}
+
+_Replace = Callable[[str], str]
+
+
+def is_secret_header(name: str) -> bool:
+    named = words(name)
+    is_key = named[-1:] in [(one,) for one in _MAYBE_SECRET] and "idempotency" not in named
+    return is_key or bool(_SECRET_NAME.search(" ".join(named)))
+
+
+def is_secret_parameter(name: str, value: Json) -> bool:
+    """Return whether a query parameter is a credential. A short `key` names a record instead."""
+    if name.lower() in _MAYBE_SECRET:
+        return len(as_text(value)) >= _MIN_TOKEN_LENGTH or as_text(value).startswith("credential")
+    return bool(_SECRET_NAME.search(" ".join(words(name))))
+
+
+def masked(value: Json) -> Json:
+    """Return a value in which all credentials are the same word."""
+    return _replaced(value, lambda _: "credential")
+
+
+def without_credentials(document: dict[str, Json]) -> dict[str, Json]:
+    """Return a task's document with a numbered stand-in for each credential of its HTTP requests.
+
+    The value is replaced wherever it stands, since a prompt or an earlier result may hold it too.
+    """
+    found: dict[str, str] = {}
+
+    def stand_in(secret: str) -> str:
+        return found.setdefault(secret, f"credential-{len(found) + 1}")
+
+    made = deepcopy(document)
+    for holder, key in _parts_of_requests(made):
+        holder[key] = _replaced(holder[key], stand_in)
+    unique = sorted((s for s in found if len(s) >= _MIN_UNIQUE_LENGTH), key=len, reverse=True)
+    if unique:
+        pattern = re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, unique))})(?!\w)")
+        made = _in_texts(made, lambda text: pattern.sub(lambda hit: found[hit[0]], text))
+    return made
+
+
+def _parts_of_requests(document: dict[str, Json]) -> Iterator[tuple[dict[str, Json], str]]:
+    """Yield where the arguments and the results of a task's HTTP requests stand."""
+    for call in [*document["recorded"].get("calls", []), *document.get("recordings", [])]:
+        if _is_a_request(call["arguments"]):
+            yield from ((call, key) for key in ("arguments", "result", "error") if key in call)
+    for call in (document.get("reference") or {}).get("calls", []):
+        yield from ((call, tool) for tool in call if _is_a_request(call[tool]))
+    requests = set()
+    for message in document.get("history", []):
+        for call in message.get("tool_calls", []):
+            if _is_a_request(call["function"]["arguments"]):
+                requests.add(call["id"])
+                yield call["function"], "arguments"
+        if message.get("tool_call_id") in requests:
+            yield message, "content"
+
+
+def _is_a_request(arguments: Json) -> bool:
+    named = decoded(arguments)
+    return isinstance(named, dict) and any(
+        "headers" in words(name)
+        or (isinstance(value, str) and bool(_REQUEST.fullmatch(value)))
+        or (isinstance(inner := decoded(value), dict) and bool(_URL.match(str(inner.get("url")))))
+        for name, value in named.items()
+    )
+
+
+def _in_texts(value: Json, change: _Replace) -> Json:
+    if isinstance(value, dict):
+        return {change(key): _in_texts(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_in_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _replaced(value: Json, replace: _Replace, under: str = "") -> Json:
+    """Replace the credentials in a value, which stands under the key `under`."""
+    if isinstance(value, list):
+        return [_replaced(item, replace, under) for item in value]
+    named = set(words(under))
+    is_headers = not named.isdisjoint(("header", "headers"))
+    if isinstance(value, dict):
+        has_url = not under and any(
+            isinstance(one, str) and _URL.match(one) for one in value.values()
+        )
+        made = {}
+        for name, item in value.items():
+            is_secret = isinstance(item, str) and (
+                is_secret_header(name)
+                if is_headers
+                else (named & _QUERY_NAMES and is_secret_parameter(name, item))
+                or (has_url and is_secret_argument(name, item))
+            )
+            is_own = is_headers and name == "value" and is_secret_header(str(value.get("name")))
+            if item and isinstance(item, str) and (is_secret or is_own):
+                made[name] = _after_scheme(item, replace)
+            else:
+                made[name] = _replaced(item, replace, name)
+        return made
+    if not isinstance(value, str):
+        return value
+    if isinstance(inner := decoded(value), dict):
+        return value if (new := _replaced(inner, replace, under)) == inner else as_text(new)
+    if is_headers or value.startswith("HTTP"):
+        value = _HEADER_LINE.sub(
+            lambda h: f"{h[1]}: {_after_scheme(h[2], replace)}" if is_secret_header(h[1]) else h[0],
+            value,
+        )
+    if named & _QUERY_NAMES and "=" in value and " " not in value:
+        return _in_url(f"?{value}", replace)[1:]
+    return _URL.sub(lambda url: _in_url(url[0], replace), value) if "/" in value else value
+
+
+def is_secret_argument(name: str, value: Json) -> bool:
+    """Return whether an argument beside a URL is a credential."""
+    return name.lower() != "key" and is_secret_parameter(name, value)
+
+
+def _after_scheme(value: str, replace: _Replace) -> str:
+    end = scheme.end() if (scheme := _SCHEME.match(value)) else 0
+    return value[:end] + replace(value[end:])
+
+
+def _in_url(url: str, replace: _Replace) -> str:
+    url = _USER.sub(lambda user: ":".join(map(replace, user[0].split(":"))), url, count=1)
+    return _PARAMETER.sub(
+        lambda p: f"{p[1]}={replace(p[2])}" if is_secret_parameter(p[1], p[2]) else p[0], url
+    )
