@@ -61,6 +61,8 @@ class Response:
     """Whether it refuses an id only because nobody mentioned it."""
     in_doubt: bool = False
     """Whether all of it is a guess, even that the tool accepts the call."""
+    marked: list[str] = field(default_factory=list)
+    """The keys of the records that get the rule's `marks`."""
 
 
 class RuleResponder:
@@ -136,7 +138,10 @@ class RuleResponder:
         if refusal := self._refusal(self._scope, really_accepted):
             return refusal
         hits = _Query(self._call, self._state, self._recordings).run()
-        records = [self._state.tables[rule.table or ""][key] for key in hits.keys]
+        rows = self._state.tables.get(rule.table or "", {})
+        if rule.marks:
+            return self._unmarked(hits.keys, hits.complete and not hits.cut)
+        records = [rows[key] for key in hits.keys]
         if not records and not hits.complete:
             return self._missing(rule.table or "", None, rule)
         if not records and (rule.finds or rule.not_found):
@@ -154,6 +159,19 @@ class RuleResponder:
         if not hits.complete:  # a count beside the list is a guess too, but it gets a value
             result = _with_guesses(result, render(rule.reply, self._scope | {"records": shown}))
         return Response(result)
+
+    def _unmarked(self, keys: list[str], is_complete: bool) -> Response:
+        """Answer a list that shows each record only once."""
+        rule = self._rule
+        rows = self._state.tables.get(rule.table or "", {})
+        flags = {key: [rows[key].get(name) for name in rule.marks] for key in keys}
+        if not is_complete or not all(type(one) is bool for one in leaves(flags)):
+            raise gaps.unrecorded(self._call, "the task does not show which records are unmarked")
+        keys = [key for key in keys if flags[key] != [*rule.marks.values()]]
+        if not keys and rule.not_found:
+            return self.not_found(rule)
+        shown = [self._rendered(rule.each, type(rows[k])(rows[k] | rule.marks)) for k in keys]
+        return Response(render(rule.reply, self._scope | {"records": shown}), marked=keys)
 
     def _write(self, really_accepted: bool) -> Response:
         rule, scope = self._rule, self._scope

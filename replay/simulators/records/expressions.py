@@ -9,6 +9,7 @@ import ast
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from functools import lru_cache, partial
 from keyword import iskeyword
 from typing import Any
@@ -282,6 +283,8 @@ FUNCTIONS: dict[str, Callable[..., Json]] = {
     "lower": lambda text: as_text(text).lower(),
     "upper": lambda text: as_text(text).upper(),
     "day": lambda time: as_text(time)[:10],
+    "time": lambda time, form: datetime.fromisoformat(time).strftime(form),
+    "concat": lambda *texts: "".join(texts),
     "starts_with": lambda text, start: as_text(text).startswith(start),
     "contains": _contains,
     "subset": lambda some, among: all(_is_in(value, among) for value in some),

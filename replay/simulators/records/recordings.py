@@ -123,6 +123,7 @@ def _observe_read(state: State, call: ToolCall, step: int) -> None:
                 f"{suspect}, whose rule does not say so"
             )
         state.see(observed)
+        state.mark(state.rules[call.name], [observed.key])
     state.note_named(call, step)
 
 

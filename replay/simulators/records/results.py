@@ -173,6 +173,7 @@ def observed_records(call: ToolCall, rules: Rules, scope: Scope) -> Iterator[Obs
     template = rule.each if rule.lists else rule.reply
     for item in _records_in(rule.reply, call.result) if rule.lists else [call.result]:
         fields, whole = fields_shown(template, item)
+        fields |= {name: not flag for name, flag in rule.marks.items()}  # as it was found
         if rule.also:
             rule = max(rule.by_table, key=partial(_field_overlap, fields, rules))
         with suppress(MissingValue):

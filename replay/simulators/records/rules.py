@@ -47,7 +47,17 @@ _KEY_ORDER = [
     *_VERBS,
     *("simulator", "settings", "real", "sub_agent", "key", "where", "implied", "searches"),
     *("sorted_by", "limit", "limit_argument"),
-    *("per_user", "when", "refuses", "may_refuse", "untested", "sets", "appends", "removes"),
+    *(
+        "per_user",
+        "marks",
+        "when",
+        "refuses",
+        "may_refuse",
+        "untested",
+        "sets",
+        "appends",
+        "removes",
+    ),
     *("edits", "also", "unexplained", "ignores", "fields", "links", "each", "returns"),
     *("not_found", "learned"),
 ]
@@ -190,6 +200,8 @@ class Rule(Access):
     limit_argument: str | None = None
     each: Template = RECORD
     per_user: bool = False
+    marks: dict[str, bool] = {}
+    """The flags that a list sets on the records it shows, which it then shows no more."""
     also: Annotated[list[Access], BeforeValidator(_as_list)] = []
     """Other records that it writes, or other tables in which it looks for its key."""
     ignores: Names = []
@@ -215,6 +227,8 @@ class Rule(Access):
             raise ValueError("add `key`: the argument that holds the record's key.")
         if not self.reads and any(other.reads for other in self.also):
             raise ValueError("only a rule with `reads` can have `reads` under `also`. Remove it.")
+        if self.marks and not self.lists:
+            raise ValueError("only a rule with `lists` can have `marks`. Remove it.")
         if self.real and self.written_table:
             raise ValueError("a tool that writes must not run for real. Remove `real`.")
         if self.updates and not (self.fields_written or self.unexplained or self.also):

@@ -123,6 +123,7 @@ class RecordsSimulator:
             self._apply_recording(real, call.step)
             return answer
         rule = self._rules[call.name]
+        self._state.mark(rule, response.marked)
         if response.edits:
             self._state.commit(
                 call, call.step, response.edits, NO_RULE if source == "code" else rule
@@ -286,6 +287,7 @@ class RecordsSimulator:
     def _answer_with_gap(self, call: Call, gap: Gap) -> Answer:
         """Answer with a gap, and allow for whatever the real tool might have done."""
         has_function = self._code.function(call.name) is not None
+        self._state.mark(self._rules[call.name], None)
         if has_function or not self._rules.understands(call):
             self._state.lose_track(gap.headline(call))
             self._is_stale |= not has_function

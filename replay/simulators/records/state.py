@@ -264,6 +264,19 @@ class State:
             confirmed = {k: record[k] for k, value in effect.after.items() if not is_known(value)}
             self.effects[found] = replace(effect, after=effect.after | confirmed)
 
+    def mark(self, rule: Rule, keys: list[str] | None) -> None:
+        """Set a list's `marks` on the records that it showed. With None, it may have shown any.
+
+        Like a time of access, that a record has been seen is no part of the outcome.
+        """
+        rows = self.tables.get(rule.table or "", {}) if rule.marks else {}
+        for key in rows.keys() & (rows if keys is None else keys):
+            flags = {
+                name: flag if keys is not None or rows[key].get(name) is flag else Estimated(flag)
+                for name, flag in rule.marks.items()
+            }
+            rows[key] = type(rows[key])(rows[key] | flags)
+
     def note_named(self, call: ToolCall, step: int) -> None:
         """Record that this call's arguments named their values at this step."""
         for value in leaves(call.arguments):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import permutations
 
 from afterrun.model import naming
 from afterrun.model.outcome import Record
@@ -320,9 +321,25 @@ def _merged_into(cases: list[Case]) -> RuleParts | None:
     return None
 
 
+def _entry_put(cases: list[Case]) -> RuleParts | None:
+    """Learn a write like `share(id, email, role)`, which sets one entry of a mapping."""
+    if not all(isinstance(case.value, dict) for case in cases):
+        return None
+    for key, value in permutations(arguments_of([case.use for case in cases])[:8], 2):
+        if all(
+            isinstance(name := case.use.args.get(key), str)
+            and isinstance(earlier := case.value if case.earlier is ABSENT else case.earlier, dict)
+            and same(case.value, earlier | {name: case.use.args.get(value)})
+            for case in cases
+        ):
+            name, given = (placeholder(path_expression("args", [one])) for one in (key, value))
+            return {EVERY_FIELD: {}, name: given}
+    return None
+
+
 def _change_of(name: str, cases: list[Case]) -> tuple[str, Json]:
     """Return the verb and the template or condition that explain how a field changed."""
-    if merged := _merged_into(cases):
+    if merged := _merged_into(cases) or _entry_put(cases):
         return "sets", merged
     flips = f"${{not {path_expression('record', [name])}}}"
     may_flip = (

@@ -21,7 +21,11 @@ from afterrun.replay.simulators.records.learning.readers import (
     learn_value_reader,
 )
 from afterrun.replay.simulators.records.learning.refusals import calls_with_state, learn_refusals
-from afterrun.replay.simulators.records.learning.roles import ToolRoles, is_conversational
+from afterrun.replay.simulators.records.learning.roles import (
+    ToolRoles,
+    is_conversational,
+    learn_marks,
+)
 from afterrun.replay.simulators.records.learning.tables import (
     ResultShape,
     TableDraft,
@@ -167,10 +171,11 @@ def _learn_readers(
         # Only now are all the fields known: a later reader may have shown more of them.
         draft = tables.drafts[found.get("reads") or found.get("finds") or found["lists"]]
         found["fields"] = [] if {*kind.fields} >= {*draft.fields} else kind.fields
+        found["marks"] = learn_marks(tool, kind)
         first = parts.setdefault(tool, found)
         if first.get("reads", draft.name) != draft.name:
             first.setdefault("also", []).append({"reads": draft.name, "fields": found["fields"]})
-    for tool in (tool for tool in tools if tool not in parts):
+    for tool in (t for t in tools if t not in parts and not learn_marks(t, shapes[t])):
         parts[tool] = learn_value_reader(tool, shapes[tool], tables, evidence)
     return parts
 

@@ -277,7 +277,7 @@ def _is_constant(tool: str, evidence: Evidence) -> bool:
     return (
         len({use.conversation.user for use in uses}) > 1
         and not is_written
-        and not naming.is_first_person(tool)
+        and not (naming.is_first_person(tool) or naming.is_balance(tool))
         and len(dump_json(result)) <= _MAX_CONSTANT_LENGTH
         and result not in ([], {}, None)
         and not looks_personal(result)

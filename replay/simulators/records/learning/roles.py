@@ -32,6 +32,7 @@ _Step = tuple[ToolUse, Record | None]
 """A call, and the record that it showed."""
 _GONE: Record = {}  # stands for a record that was not found, and is compared by identity
 _SHORT_REPLY = 200
+_SEEN, _UNSEEN = naming.word_set("read seen"), naming.word_set("unread unseen new")
 
 
 class ToolRoles:
@@ -61,7 +62,7 @@ class ToolRoles:
         uses = accepted or [use for use in self._evidence.uses[tool] if not use.refused]
         if any(holds_a_program(use.args) for use in self._evidence.uses[tool]):
             return None
-        if all(map(is_conversational, uses)):
+        if all(map(is_conversational, uses)) or learn_marks(tool, self._shapes[tool]):
             return False
         if accepted:
             verdict = self._by_name_and_calls(tool, uses)
@@ -230,6 +231,18 @@ class ToolRoles:
         )
         by_one_value = all(len(use.args) == 1 and not isinstance(use.result, dict) for use in uses)
         return is_steady or (by_one_value and not naming.is_prose(uses[0].result))
+
+
+def learn_marks(tool: str, shape: ResultShape) -> dict[str, bool]:
+    """Return the flag that a list of what is unread sets, if its records are read already."""
+    if not (shape.many and naming.suggests_read(tool) and _UNSEEN & {*naming.words(tool)}):
+        return {}
+    flags = {
+        name: word in _SEEN
+        for name in shape.fields
+        if (word := "".join(naming.words(name)).removeprefix("is")) in _SEEN | _UNSEEN
+    }
+    return {n: flag for n, flag in flags.items() if all(r.get(n) is flag for _, r in shape.shown)}
 
 
 def is_conversational(use: ToolUse) -> bool:

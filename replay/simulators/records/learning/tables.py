@@ -427,6 +427,11 @@ class TableDraft:
             not is_plain and naming.words(argument) in spellings
         )
 
+    def is_shown_whole(self, shape: ResultShape, argument: str) -> bool:
+        """Return whether a tool's replies are this table's records, with an argument as the key."""
+        has_fields = len(self.fields) > 2 and {*shape.fields} == {*self.fields}
+        return has_fields and [shape.echoes.get(argument)] == self.key
+
 
 class Tables:
     """The tables learned so far. It decides which tools show the same kind of record."""

@@ -42,6 +42,7 @@ from afterrun.replay.simulators.records.learning.evidence import (
 from afterrun.replay.simulators.records.learning.tables import is_acknowledgement
 
 _MAX_TERMS = 10
+_SIZES = naming.word_set("size length chars characters")
 
 # How many people's different calls must agree before a value counts as fixed.
 MIN_CONSTANT_SUPPORT = 8
@@ -49,6 +50,7 @@ _MIN_NUMBER_SUPPORT = 50
 _MAX_TEXT_LENGTH = 500
 _TOKEN = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:[\d.:+Z-]*\w|\w(?:[\w.@+:/-]*\w)?")
 
+_SEPARATORS = ("", "'\\n', ", "'\\n\\n', ", "' ', ")
 _CANDIDATE_EXAMPLES = 3
 _MAX_COMPUTED_LENGTH = 200
 
@@ -198,12 +200,18 @@ def _with_default(place: Place, cases: list[Case]) -> Iterator[str]:
 
 
 def _transformations(case: Case) -> Iterator[str]:
-    """Yield formulas that change an argument's case, or sort, combine or pair up lists."""
+    """Yield formulas that respell or append an argument, or sort, combine or pair up lists."""
     given = [place for place in places(case.scope, "args") if len(place.path) == 1]
     lists = [place for place in given if isinstance(place.value, list)]
     for place in given:
         if isinstance(place.value, str) and isinstance(case.value, str):
             yield from (f"{change}({place.formula})" for change in ("lower", "upper"))
+            if naming.is_date(place.value) and naming.is_date(case.value):
+                yield f"time({place.formula}, {_time_format(case.value)!r})"
+            elif isinstance(case.earlier, str) and case.value.startswith(case.earlier):
+                own = [p.formula for p in places(case.scope, "record") if p.value is case.earlier]
+                for mine, between in product(own[:1], _SEPARATORS):
+                    yield f"concat({mine}, {between}{place.formula})"
     if isinstance(case.value, list):
         yield from (f"sorted({place.formula})" for place in lists)
     if isinstance(case.value, list) and isinstance(case.earlier, list):
@@ -255,6 +263,10 @@ def _simple_arithmetic(cases: list[Case], name: str) -> Iterator[str]:
         for formula in own + given
         if count_distinct(c.value for c in cases) > 1 or cases[0].value
     ]
+    if not _SIZES.isdisjoint(naming.words(name)):
+        texts = [p for p in places(cases[0].scope, "args") if isinstance(p.value, str) and p.value]
+        sizes = [f"len({place.formula})" for place in texts]
+        formulas += sizes + [f"{mine} + {size}" for mine in own for size in sizes]
     if "records" in cases[0].scope:
         formulas.insert(0, "len(records)")
     yield from _rounded(formulas, cases)
@@ -419,7 +431,9 @@ def _constant_template(cases: list[Case], name: str) -> Json:
                 and not naming.is_time(value)
             )
         )
-        is_own = is_own and not looks_personal(value)
+        ids = (v for n, v in cases[0].use.args.items() if type(v) is int and naming.is_id_name(n))
+        names_its_record = not {*map(str, ids)}.isdisjoint(_TOKEN.findall(value))
+        is_own = is_own and not looks_personal(value) and not names_its_record
     else:
         is_own = True
     return literal_template(value) if is_own else ABSENT

@@ -293,4 +293,5 @@ def _unseen_choices(rule: Rule, accepted: list[CallWithState]) -> Iterator[str]:
 
 def _is_choice(value: Json) -> bool:
     is_token = isinstance(value, str) and re.fullmatch(r"[^\W\d][\w-]{0,30}", value)
-    return bool(is_token) and not looks_personal(value)
+    # An account number or another long code is somebody's own, however few of them there are.
+    return bool(is_token) and not looks_personal(value) and not re.search(r"\d{5}", value)

@@ -50,7 +50,7 @@ from afterrun.replay.simulators.records.learning.templates import (
     learn_template,
     new_id_formula,
 )
-from afterrun.replay.simulators.records.results import joined_key
+from afterrun.replay.simulators.records.results import USER_KEY, joined_key
 from afterrun.replay.simulators.records.rules import EVERY_FIELD, Writing, is_message
 from afterrun.replay.simulators.records.state import merge_value
 
@@ -81,6 +81,9 @@ class WriterLearner:
     def learn(self) -> RuleParts | None:
         """Return the parts of the rule, or None if the calls do not show what the tool does."""
         drafts = list(self.tables.drafts.values())
+        for draft in drafts:
+            named = (n for n in self.shape.echoes if naming.is_id_name(n) and naming.subject(n))
+            draft.key_names.update(n for n in named if draft.is_shown_whole(self.shape, n))
         targets = targets_of(self.tool, self.uses, drafts, self.history)
         self._add_named_records_to_scopes(targets)
         creation = _learn_create(
@@ -107,12 +110,60 @@ class WriterLearner:
             for owner in targets[1:]:
                 _explain_owner_argument(owner, target, parts)
             return parts
-        if not all(is_message(use.call) for use in self.uses) or any(
-            t.seen_changed for t in targets
-        ):
+        if any(target.seen_changed for target in targets):
             return None
+        if not all(is_message(use.call) for use in self.uses):
+            return None if targets else self._unseen_create() or self._own_setting()
         returns = learn_template([Case(use, use.scope, use.result) for use in self.uses])
         return _message_rule(self.tool, self.tables) | {"returns": returns}
+
+    def _unseen_create(self) -> RuleParts | None:
+        """Learn an action whose arguments are most of a table's fields, but not its key.
+
+        `send_money(recipient, amount, subject)` adds a transaction, though no list showed it.
+        """
+        arguments = arguments_of(self.uses)
+        adds = naming.suggests_create(self.tool) or naming.suggests_send(self.tool)
+        fitting = [
+            draft
+            for draft in self.tables.drafts.values()
+            if len(draft.key) == 1 and not draft.is_keyed_by_user and draft.records
+            if {*arguments} <= {*draft.fields} - {*draft.key}
+            if len(arguments) >= max(3, len(draft.fields) / 2)
+        ]
+        if len(fitting) != 1 or not (adds and mostly(map(reports_action, self.uses))):
+            return None
+        [draft] = fitting
+        ids = [record.get(draft.key[0]) for record in draft.records.values()][:20]
+        creation = _creation_in(self.uses, draft, {}, ids)
+        also = [
+            {"updates": own.name, "key": [USER_KEY], "sets": dict.fromkeys(amounts, UNKNOWN)}
+            for own in self.tables.drafts.values()
+            if own.is_keyed_by_user and (amounts := [*filter(naming.is_balance, own.fields)])
+        ]
+        return self._complete(creation.parts | {"also": also}, draft, {}, {})
+
+    def _own_setting(self) -> RuleParts | None:
+        """Learn a tool like `update_password(password)`, which sets what no record shows."""
+        arguments = arguments_of(self.uses)
+        fields = [name.removeprefix("new_") for name in arguments]
+        shown = " ".join(name for draft in self.tables.drafts.values() for name in draft.fields)
+        is_own = bool(arguments) and all(
+            naming.subject(name) == naming.tool_subject(self.tool)
+            and not (naming.is_id_name(name) or naming.mentions(shown, name))
+            for name in fields
+        )
+        if not (is_own and naming.suggests_update(self.tool)):
+            return None
+        if not mostly(map(reports_action, self.uses)):
+            return None
+        draft = self.tables.add(self.tool, [USER_KEY], fields)
+        sets = {
+            name: placeholder(path_expression("args", [argument]))
+            for name, argument in zip(fields, arguments, strict=True)
+        }
+        parts = {"updates": draft.name, "key": [USER_KEY], "sets": sets, "also": []}
+        return self._complete(parts, draft, {}, {})
 
     def _add_named_records_to_scopes(self, targets: list[Target]) -> None:
         """Let formulas look up the records that each call names, as they were just before it."""
@@ -157,8 +208,11 @@ class WriterLearner:
         is_announced = naming.suggests_definite_action(tool, "_".join(target.arguments)) and mostly(
             reports_action(use) for use in self.uses
         )
+        # Many a delete answers with the record as it was.
+        is_handed_back = self._hands_back_unchanged(target)
         if not is_only_marked and (
-            mostly(gone, 0.5) or (naming.suggests_delete(tool) and is_about_it and is_announced)
+            mostly(gone, 0.5)
+            or (naming.suggests_delete(tool) and is_about_it and (is_announced or is_handed_back))
         ):
             if self._may_only_be_hidden(target):
                 return address | {"sets": {EVERY_FIELD: UNKNOWN}}
@@ -177,6 +231,19 @@ class WriterLearner:
             return None
         named = [f for f in draft.fields if f not in draft.key and naming.mentions(tool, f)]
         return address | {"sets": dict.fromkeys(named or [EVERY_FIELD], UNKNOWN)}
+
+    def _hands_back_unchanged(self, target: Target) -> bool:
+        """Return whether each call gave only a key, got its record as before, and left no trace."""
+        return arguments_of(self.uses) == target.arguments and all(
+            sample.before
+            and target.draft.is_shown_whole(self.shape, target.arguments[0])
+            and not sample.changed
+            and not any(
+                at > sample.use.at and (seen.table, seen.key) == (target.draft.name, sample.key)
+                for at, seen in self.history.observations[sample.use.conversation]
+            )
+            for sample in target.samples
+        )
 
     def _may_only_be_hidden(self, target: Target) -> bool:
         """Return whether a record that left a list may just have got another status or flag."""
