@@ -155,6 +155,11 @@ def _candidates(cases: list[Case], name: str) -> Iterator[Json]:
     changed = [case for case in cases if not same(case.earlier, case.value)] or cases
     examples = sorted(changed, key=lambda case: -len(case.scope))[:_CANDIDATE_EXAMPLES]
     equal = {p.formula: p for c in examples for p in places(c.scope) if same(p.value, c.value)}
+    # An optional argument may be missing from all of those examples.
+    passed = (
+        p for c in cases for p in places(c.scope, "args", deepest=2) if same(p.value, c.value)
+    )
+    equal |= {p.formula: p for p in passed if p.formula not in equal and p.name == name}
     named = [p for p in equal.values() if naming.same_field(p.name, name)]
     # True, 0 and the like equal something by chance too often to count without the same name.
     is_significant = is_varied or not (
