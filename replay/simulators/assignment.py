@@ -21,6 +21,7 @@ from afterrun.replay.simulators.records.rules import Rule, Rules, is_edited, sig
 from afterrun.replay.simulators.records.simulator import fidelity
 from afterrun.replay.simulators.registry import BUILT_IN, TRANSLATIONS, settings_of, tools_in_code
 from afterrun.replay.simulators.translations.http.described import with_described_rules
+from afterrun.replay.simulators.translations.http.keys import with_path_keys
 from afterrun.replay.simulators.translations.http.learning import propose as propose_http
 from afterrun.replay.simulators.translations.http.openapi import read_operations
 from afterrun.replay.simulators.translations.learning import learn_translations
@@ -56,7 +57,8 @@ def learn_rules(
         claims = {tool: rule for rules in assigned.values() for tool, rule in rules.items()}
         so_far = replace(kept, tools=kept.tools | claims)
         translations, plain = learn_translations(kinds, conversations, so_far)
-        rules = learn(plain, replace(so_far, translations={}), earlier)
+        keys = with_path_keys(earlier or so_far, Rules(translations=translations), plain)
+        rules = learn(plain, replace(so_far, translations={}), keys)
         rules = replace(rules, translations=translations, openapi=kept.openapi)
         rules = with_described_rules(rules, described, plain) if described else rules
         # A table that both hold is the same data, and neither would see the other's writes.

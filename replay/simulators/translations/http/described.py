@@ -23,21 +23,15 @@ from afterrun.replay.simulators.records.results import observed_records
 from afterrun.replay.simulators.records.rules import Rule, Rules, Table, signature
 from afterrun.replay.simulators.translations.http.openapi import Operation
 from afterrun.replay.simulators.translations.http.paths import collection_of, ends_in_an_id
-from afterrun.replay.simulators.translations.http.routes import Pattern, parse_route
-from afterrun.replay.simulators.translations.http.translation import DONE, Http
+from afterrun.replay.simulators.translations.http.routes import Pattern
+from afterrun.replay.simulators.translations.http.translation import DONE, routes_in
 
 
 def with_described_rules(
     rules: Rules, described: Sequence[Operation], conversations: list[Conversation]
 ) -> Rules:
     """Return the rules, with one for each uncalled route whose effect the file makes plain."""
-    routes = {
-        f"{tool}.{name}": parse_route(route.route, http.base)
-        for stage in rules.translator.stages
-        for tool, http in stage.items()
-        if isinstance(http, Http)
-        for name, route in http.routes.items()
-    }
+    routes = routes_in(rules)
     made = {}
     for tool, pattern in routes.items():
         fitting = (

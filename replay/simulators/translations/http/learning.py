@@ -12,6 +12,7 @@ from afterrun.model.transcript import ToolCall, ToolDefinition
 from afterrun.model.values import Json, as_text, leaves, named_leaves
 from afterrun.replay.simulators.records.learning.evidence import Conversation
 from afterrun.replay.simulators.records.translation import Untranslatable
+from afterrun.replay.simulators.translations.http.keys import with_field_names
 from afterrun.replay.simulators.translations.http.openapi import Operation, operations_for
 from afterrun.replay.simulators.translations.http.paths import (
     MAX_PARTS,
@@ -101,6 +102,8 @@ def _by_pattern(
     for one in worked:
         stated = [p for p in operations if p.values_in(one.request) is not None]
         groups[min(stated, key=lambda p: len(p.ids), default=patterns[one])].append(one)
+    names = with_field_names({p: group for p, group in groups.items() if p not in operations})
+    groups = {names.get(pattern, pattern): group for pattern, group in groups.items()}
     # A host that only ever gave pages of text is a web site.
     apis = {
         pattern.origin

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, StringConstraints
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text
 from afterrun.replay.simulators.protocol import Answer, Call
+from afterrun.replay.simulators.records.rules import Rules
 from afterrun.replay.simulators.records.translation import Translation, Untranslatable
 from afterrun.replay.simulators.translations.http.replies import (
     BARE,
@@ -18,7 +19,7 @@ from afterrun.replay.simulators.translations.http.replies import (
     write_reply,
 )
 from afterrun.replay.simulators.translations.http.requests import Request, RequestForm
-from afterrun.replay.simulators.translations.http.routes import Route, parse_route
+from afterrun.replay.simulators.translations.http.routes import Pattern, Route, parse_route
 
 DONE = {"ok": True}
 """The plain result of a write that worked and whose reply has no body."""
@@ -126,3 +127,14 @@ class Http(Translation):
             if form is not None and (reply := read_reply(form, call.result)):
                 return reply
         return None
+
+
+def routes_in(rules: Rules) -> dict[str, Pattern]:
+    """Return the pattern of each route of a project, by the name of its plain calls."""
+    return {
+        f"{tool}.{name}": parse_route(route.route, http.base)
+        for stage in rules.translator.stages
+        for tool, http in stage.items()
+        if isinstance(http, Http)
+        for name, route in http.routes.items()
+    }
