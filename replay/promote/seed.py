@@ -22,10 +22,10 @@ from afterrun.model.values import Json, as_text, dump_json, leaves, same
 from afterrun.project.yaml_files import Location, YamlFile
 from afterrun.replay.promote.anonymise.fields import is_about_people
 from afterrun.replay.simulators.protocol import CallContext
-from afterrun.replay.simulators.records.answering import rank_passages
 from afterrun.replay.simulators.records.expressions import MissingValue
 from afterrun.replay.simulators.records.gaps import bare_key
 from afterrun.replay.simulators.records.learning.evidence import Conversation
+from afterrun.replay.simulators.records.queries import rank_passages
 from afterrun.replay.simulators.records.recordings import (
     PossibleWrite,
     final_records,

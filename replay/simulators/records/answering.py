@@ -1,13 +1,5 @@
-"""Answers one call by its tool's rule, without changing the state.
+"""Answers one call by its tool's rule, without changing the state."""
 
-Lists and searches take the most care, because the state holds only part of each table.
-"""
-
-import math
-import re
-import unicodedata
-from collections import Counter
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,7 +7,7 @@ from functools import cached_property
 from afterrun.model import naming
 from afterrun.model.outcome import Estimated, Record, may_be_same, resolve_estimates
 from afterrun.model.transcript import ToolCall
-from afterrun.model.values import Json, as_text, leaves, same
+from afterrun.model.values import Json, as_text, leaves
 from afterrun.replay.simulators.records import gaps
 from afterrun.replay.simulators.records.expressions import (
     RECORD,
@@ -25,28 +17,22 @@ from afterrun.replay.simulators.records.expressions import (
     Partial,
     Scope,
     holds,
-    names_under,
     path_expression,
     referenced,
     render,
-    whole_formula,
 )
 from afterrun.replay.simulators.records.gaps import Gap, Mentions, are_neighbours, bare_key
-from afterrun.replay.simulators.records.recordings import Recording, Recordings
+from afterrun.replay.simulators.records.queries import Query
+from afterrun.replay.simulators.records.recordings import Recordings
 from afterrun.replay.simulators.records.results import given_arguments, key_parts
 from afterrun.replay.simulators.records.rules import NO_RULE, Reply, Rule, Writing
+from afterrun.replay.simulators.records.series import series_from
 from afterrun.replay.simulators.records.state import (
     Edit,
     NoSuchRecord,
     State,
     corrected_by_reply,
-    matches,
 )
-
-_DEFAULT_PASSAGES = 3
-_STEM_LENGTH = 5
-# Shorter words are mostly those that every sentence has.
-_MIN_SIGNIFICANT_LENGTH = 4
 
 
 @dataclass(frozen=True)
@@ -104,6 +90,9 @@ class RuleResponder:
 
     def _stateless(self) -> Response:
         """Return the reply of a tool that touches no table, if its rule gives one."""
+        if self._rule.series:
+            recorded = self._recordings.of(self._call.name)
+            return Response(series_from(recorded, self._call, self._rule.series))
         if self._rule.has_reply:
             with suppress(OmittedArgument):
                 if (result := render(self._rule.returns, self._scope)) != Estimated():
@@ -137,7 +126,7 @@ class RuleResponder:
         rule = self._rule
         if refusal := self._refusal(self._scope, really_accepted):
             return refusal
-        hits = _Query(self._call, self._state, self._recordings).run()
+        hits = Query(self._call, self._state, self._recordings).run()
         rows = self._state.tables.get(rule.table or "", {})
         if rule.marks:
             return self._unmarked(hits.keys, hits.complete and not hits.cut)
@@ -366,176 +355,3 @@ def _with_guesses(value: Json, guesses: Json) -> Json:
     if isinstance(value, dict) and isinstance(guesses, dict) and may_be_same(value, guesses):
         return {key: _with_guesses(item, guesses[key]) for key, item in value.items()}
     return Estimated(guesses) if isinstance(value, Estimated) and not value.varies else value
-
-
-@dataclass(frozen=True)
-class _QueryResult:
-    keys: list[str]
-    complete: bool
-    """Whether it is certain that no unseen record belongs among them."""
-    cut: bool = False
-    """Whether more records fit than the tool gives at once."""
-
-
-class _Query:
-    """Finds the records that a call which lists, searches or finds would get."""
-
-    def __init__(self, call: ToolCall, state: State, recordings: Recordings) -> None:
-        self._state = state
-        self._rule = rule = state.rules[call.name]
-        self._rows = state.tables.get(rule.table or "", {})
-        self._arguments = _filters(call.arguments, rule)
-        self._scope = state.scope(call) | {"args": self._arguments}
-        self._recorded = [r for r in recordings.of(call.name) if r.found is not None]
-        self._conditions = rule.where + [
-            f"{path_expression('record', [name])} == {whole_formula(template) or repr(template)}"
-            for name, template in rule.implied.items()
-        ]
-
-    def run(self) -> _QueryResult:
-        for recording in sorted(self._recorded, key=lambda r: not self._is_same(r)):
-            if self._covers(recording) and (keys := self._narrowed(recording)) is not None:
-                shown = self._sorted_and_limited(keys)
-                # No rule ties a passage to the records that it may be made from.
-                is_sure = (
-                    bool(self._state.rules.table(self._rule.table).key) or not self._state.writes
-                )
-                return _QueryResult(shown, complete=is_sure, cut=len(shown) < len(keys))
-        if self._rule.per_user and not self._conditions:
-            # Nothing tells this user's records from those of others.
-            return _QueryResult([], complete=False)
-        keys = [key for key, row in self._rows.items() if self._matches(row)]
-        if self._rule.searches:
-            return _QueryResult(self._ranked(keys), complete=False)
-        fresh = {key for (_, key), effect in self._state.effects.items() if effect.fresh_key}
-        about_a_new_record = not fresh.isdisjoint(map(as_text, leaves(self._arguments)))
-        return _QueryResult(self._sorted_and_limited(keys), about_a_new_record)
-
-    def _matches(self, record: Record) -> bool | None:
-        return matches(self._conditions, record, self._scope)
-
-    def _is_same(self, recording: Recording) -> bool:
-        return same(_filters(recording.call.arguments, self._rule), self._arguments)
-
-    def _covers(self, recording: Recording) -> bool:
-        """Return whether a recording shows every record that this call could get."""
-        if self._is_same(recording):
-            return True
-        asked = _filters(recording.call.arguments, self._rule)
-        limit = self._limit(asked)
-        filters = {
-            name for condition in self._rule.where for name in names_under(condition, "args")
-        }
-        free = {self._rule.limit_argument}
-        return (
-            (limit is None or len(recording.found or []) < limit)
-            and not self._rule.searches
-            and all(
-                same(value, self._arguments.get(k)) for k, value in asked.items() if k not in free
-            )
-            and self._arguments.keys() - asked.keys() <= filters | free
-        )
-
-    def _narrowed(self, recording: Recording) -> list[str] | None:
-        """Return the keys that this call gets, from a recording and the writes since the seed.
-
-        Return None if it cannot be told whether some record belongs.
-        """
-        table, found = self._rule.table, recording.found or []
-        written = [key for name, key in self._state.effects if name == table]
-        if table in recording.tables_written:
-            written += self._rows  # the recording is of another state than the seed's
-        if written and self._rule.searches:
-            written = [key for key in written if key in found]
-        keys, is_same, changed = [], self._is_same(recording), {*written}
-        for key in dict.fromkeys([*found, *written]):
-            if key not in self._rows:
-                continue
-            as_recorded = key not in changed and is_same
-            belongs = as_recorded or self._matches(self._rows[key])
-            if belongs is None and not (is_same and key in found):
-                return None
-            if belongs and key in changed and self._may_be_hidden(key):
-                return None
-            keys += [key] * (belongs is not False)
-        was_cut = len(found) >= (self._limit(self._arguments) or len(found) + 1)
-        return None if was_cut and len(keys) < len(found) else keys
-
-    def _may_be_hidden(self, key: str) -> bool:
-        """Return whether a write marked a record as removed, in a field that the rule ignores."""
-        effect = self._state.effects.get((self._rule.table or "", key))
-        written = {name for touch in effect.touches for name in touch.fields} if effect else set()
-        marks = {
-            n
-            for n in written
-            if naming.marks_as_removed(n, resolve_estimates(self._rows[key].get(n)))
-        }
-        checked = {name for one in self._conditions for name in names_under(one, "record")}
-        return bool(marks) and marks.isdisjoint(checked)
-
-    def _limit(self, arguments: Arguments) -> int | None:
-        asked = arguments.get(self._rule.limit_argument or "")
-        return asked if type(asked) is int and asked > 0 else self._rule.limit
-
-    def _sorted_and_limited(self, keys: list[str]) -> list[str]:
-        if order := self._rule.sorted_by:
-            name = order.removeprefix("-")
-            with suppress(TypeError, KeyError):
-                values = {key: _sort_key(self._rows[key][name]) for key in keys}
-                keys = sorted(keys, key=values.__getitem__, reverse=name != order)
-        return keys[: self._limit(self._arguments)]
-
-    def _ranked(self, keys: list[str]) -> list[str]:
-        """Return the best passages for a search.
-
-        A passage also matches the words of the recorded queries that found it.
-        """
-        argument = self._rule.searches or ""
-        if argument not in self._arguments:
-            return self._sorted_and_limited(keys)
-        texts = {
-            key: " ".join(map(as_text, leaves(resolve_estimates(self._rows[key])))) for key in keys
-        }
-        for recording in self._recorded:
-            for key in (key for key in recording.found or [] if key in texts):
-                texts[key] += f" {as_text(recording.call.arguments.get(argument))}"
-        usual = max((len(r.found or []) for r in self._recorded), default=0) or _DEFAULT_PASSAGES
-        ranked = rank_passages(as_text(self._arguments[argument]), texts)
-        return ranked[: self._limit(self._arguments) or usual]
-
-
-def _sort_key(value: Json) -> tuple[bool, Json]:
-    """Sort a fresh id or time after all others, whatever value stands in for it."""
-    is_fresh = isinstance(value, Estimated) and value.varies
-    return is_fresh, 0 if is_fresh else resolve_estimates(value)
-
-
-def _filters(arguments: Json, rule: Rule) -> Arguments:
-    """Return the arguments that narrow a query. Many models skip a filter with an empty text."""
-    skipped = (None, "") if rule.lists else (None,)
-    named = arguments.items() if isinstance(arguments, dict) else ()
-    kept = {k: v for k, v in named if v not in skipped and k not in rule.ignores}
-    return Arguments({k: v for k, v in kept.items() if not naming.is_first_page(k, v)})
-
-
-def rank_passages(query: str, passages: Mapping[str, str]) -> list[str]:
-    """Return the keys of the passages that share a significant word with a query, best first.
-
-    Rare words count for more.
-    """
-    wanted, stems = _stems(query), {key: _stems(text) for key, text in passages.items()}
-    spread = Counter(stem for found in stems.values() for stem in found & wanted)
-    significant = {stem for stem in wanted if len(stem) >= _MIN_SIGNIFICANT_LENGTH} or wanted
-    scores = {
-        key: sum(math.log(1 + len(stems) / spread[stem]) * len(stem) for stem in found & wanted)
-        for key, found in stems.items()
-        if found & significant
-    }
-    return sorted(scores, key=lambda key: -round(scores[key], 9))
-
-
-def _stems(text: str) -> set[str]:
-    bare = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text.casefold()))
-    # Scripts without spaces are split into pairs of characters, doubled to count as significant.
-    pairs = {pair * 2 for pair in re.findall(r"(?=([\u3040-\u9fff]{2}))", bare)}
-    return pairs | {word[:_STEM_LENGTH].removesuffix("s") for word in re.findall(r"[^\W_]+", bare)}

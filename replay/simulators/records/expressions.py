@@ -249,6 +249,11 @@ def _contains(within: Json, wanted: Json) -> bool:
     return all(word in text for word in as_text(wanted).casefold().split())
 
 
+def _has_phrase(within: Json, wanted: Json) -> bool:
+    phrase = as_text(wanted).casefold()
+    return any(phrase in as_text(_known_value(leaf)).casefold() for leaf in leaves(within))
+
+
 def _arithmetic(text: Json) -> float:
     if not re.fullmatch(r"[\d\s.+*/()-]+", as_text(text)):
         raise ValueError("it is not arithmetic")
@@ -287,6 +292,7 @@ FUNCTIONS: dict[str, Callable[..., Json]] = {
     "concat": lambda *texts: "".join(texts),
     "starts_with": lambda text, start: as_text(text).startswith(start),
     "contains": _contains,
+    "has_phrase": _has_phrase,
     "subset": lambda some, among: all(_is_in(value, among) for value in some),
     "overlap": lambda some, among: any(_is_in(value, among) for value in some),
     "union": lambda some, more: some + [value for value in more if not _is_in(value, some)],

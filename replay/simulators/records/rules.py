@@ -46,18 +46,9 @@ _HEADER = """\
 _KEY_ORDER = [
     *_VERBS,
     *("simulator", "settings", "real", "sub_agent", "key", "where", "implied", "searches"),
-    *("sorted_by", "limit", "limit_argument"),
-    *(
-        "per_user",
-        "marks",
-        "when",
-        "refuses",
-        "may_refuse",
-        "untested",
-        "sets",
-        "appends",
-        "removes",
-    ),
+    *("series", "start", "through", "until", "defaults", "sorted_by", "limit", "limit_argument"),
+    *("unsure", "shared", "marks"),
+    *("per_user", "when", "refuses", "may_refuse", "untested", "sets", "appends", "removes"),
     *("edits", "also", "unexplained", "ignores", "fields", "links", "each", "returns"),
     *("not_found", "learned"),
 ]
@@ -159,6 +150,30 @@ class Writing(Section):
         return self
 
 
+class Unsure(Section):
+    """What the recorded calls of a list leave open. A result that depends on it is estimated."""
+
+    where: Conditions = []
+    """Other readings of the arguments in the rule's own conditions."""
+    limit: PositiveInt | None = None
+    """A size at which the tool may stop."""
+
+
+class Series(Section):
+    """The arguments that give the days of a result which maps each day to a value."""
+
+    start: str
+    through: str = ""
+    until: str = ""
+    """In place of `through`, the argument for the day after the last."""
+
+    @model_validator(mode="after")
+    def _has_one_end(self) -> Self:
+        if bool(self.through) == bool(self.until):
+            raise ValueError("give either `through` or `until`: the argument that ends the range.")
+        return self
+
+
 class Learned(Section):
     """The evidence that an entry was learned from."""
 
@@ -198,6 +213,12 @@ class Rule(Access):
     sorted_by: str | None = None
     limit: PositiveInt | None = None
     limit_argument: str | None = None
+    defaults: dict[str, Json] = {}
+    """The values that a list takes for the arguments that a call leaves out."""
+    unsure: Unsure = Unsure()
+    series: Series | None = None
+    shared: bool = False
+    """Whether all conversations see the same data, so that one may use another's results."""
     each: Template = RECORD
     per_user: bool = False
     marks: dict[str, bool] = {}
@@ -229,6 +250,8 @@ class Rule(Access):
             raise ValueError("only a rule with `reads` can have `reads` under `also`. Remove it.")
         if self.marks and not self.lists:
             raise ValueError("only a rule with `lists` can have `marks`. Remove it.")
+        if self.series and not self.touches:
+            raise ValueError("a `series` comes from recordings alone. Add `touches: nothing`.")
         if self.real and self.written_table:
             raise ValueError("a tool that writes must not run for real. Remove `real`.")
         if self.updates and not (self.fields_written or self.unexplained or self.also):

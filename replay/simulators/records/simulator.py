@@ -234,7 +234,7 @@ class RecordsSimulator:
         rule = self._rules[call.name]
         is_fixed = rule.touches and rule.learned and not given_arguments(call.arguments)
         return self._rules.understands(call) and bool(
-            rule.table or (is_fixed and not is_handoff(call))
+            rule.table or rule.series or (is_fixed and not is_handoff(call))
         )
 
     def _doubted_if_stale(self, call: Call, response: Response) -> Response:
@@ -246,6 +246,8 @@ class RecordsSimulator:
             return True
         rule = self._state.rule_for(call)
         table = rule.table or ""
+        if rule.series:  # no rule says which writes it counts
+            return bool(self._writes)
         if self._state.doubted[table] and (rule.lists or rule.per_user):
             return True  # a record in doubt may have joined the list
         unexplained = {value for write in self._writes for value in write.unexplained}

@@ -14,9 +14,10 @@ from afterrun.model.tool_status import is_accepted, is_refusal
 from afterrun.model.values import Json, as_text, dump_json, same
 from afterrun.replay.simulators.records.expressions import RECORD, RECORDS
 from afterrun.replay.simulators.records.learning.evidence import Conversation, Evidence, mostly
+from afterrun.replay.simulators.records.learning.filters import learn_hidden_records
 from afterrun.replay.simulators.records.learning.history import WriteHistory
+from afterrun.replay.simulators.records.learning.omissions import refine_list
 from afterrun.replay.simulators.records.learning.readers import (
-    learn_hidden_records,
     learn_record_reader,
     learn_value_reader,
 )
@@ -132,6 +133,9 @@ def _propose_rules(
         if rules[tool].lists:
             found["where"] += learn_hidden_records(calls[tool])
     rules, tools = so_far(), dict(kept.tools)
+    for tool, found in parts.items():
+        if rules[tool].lists and not rules[tool].searches:
+            found |= refine_list(tool, rules, evidence, history)
     for tool, found in parts.items():
         found["untested"] = list(
             dict.fromkeys(rules[tool].untested + learn_untested(rules[tool], calls[tool], rules))

@@ -1,20 +1,14 @@
-"""Learns the rules of tools that change nothing, including how their arguments filter lists."""
+"""Learns the rules of tools that change nothing."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
-from itertools import pairwise
 
 from afterrun.model import naming
-from afterrun.model.outcome import Record
 from afterrun.model.values import Json, as_text, dump_json
 from afterrun.replay.simulators.records.expressions import (
     GUESS,
     RECORD,
     RECORDS,
-    OmittedArgument,
-    holds,
     literal,
     path_expression,
     placeholder,
@@ -27,16 +21,14 @@ from afterrun.replay.simulators.records.learning.evidence import (
     ToolUse,
     arguments_of,
     count_distinct,
-    evaluate_each,
     mostly,
-    one_of_condition,
     places,
     possible_key_arguments,
-    unique,
     usual_keys,
 )
-from afterrun.replay.simulators.records.learning.refusals import CallWithState
+from afterrun.replay.simulators.records.learning.filters import Results, learn_filters
 from afterrun.replay.simulators.records.learning.roles import is_conversational
+from afterrun.replay.simulators.records.learning.series import learn_series
 from afterrun.replay.simulators.records.learning.tables import (
     ResultShape,
     TableDraft,
@@ -53,25 +45,6 @@ from afterrun.replay.simulators.records.learning.templates import (
     looks_personal,
 )
 from afterrun.replay.simulators.records.results import USER_KEY
-
-_Results = list[tuple[ToolUse, list[Record]]]
-"""Calls, each with the records that it returned."""
-_UPPER_BOUND_WORDS = {"max", "to", "end", "until", "before", "under", "below", "latest"}
-_LOWER_BOUND_WORDS = {"min", "from", "start", "since", "after", "over", "above", "earliest"}
-_SIZE_WORDS = {
-    "limit",
-    "max",
-    "top",
-    "k",
-    "n",
-    "size",
-    "count",
-    "results",
-    "num",
-    "per",
-    "page",
-    "items",
-}
 
 _MAX_CONSTANT_LENGTH = 8000
 
@@ -127,7 +100,7 @@ def _record_selection(
             "ignores": [n for n in arguments_of(uses) if n not in key],
         }
     found = [(use, shape.records(use)) for use in shape.uses if shape.records(use)]
-    parts = {"lists" if shape.many else "finds": draft.name} | _learn_filters(
+    parts = {"lists" if shape.many else "finds": draft.name} | learn_filters(
         found, uses, shape.many
     )
     if shape.many and not parts.get("limit") and "searches" not in parts:
@@ -158,6 +131,8 @@ def learn_value_reader(
         return {"touches": "nothing", "per_user": True}
     if all(map(is_conversational, uses)):
         return _conversational_rule(uses)
+    if parts := learn_series(uses):
+        return parts
     if _is_constant(tool, evidence):
         is_sure = len({use.conversation.user for use in uses}) >= MIN_CONSTANT_SUPPORT
         constant = literal_template(uses[0].result)
@@ -208,7 +183,7 @@ def _id_finder(shape: ResultShape, draft: TableDraft, uses: list[ToolUse]) -> Ru
     lone = shape.fields if len(shape.fields) == 1 and not shape.many else []
     shape = ResultShape(shape.uses, (*shape.path, *lone))
     keys = [shape.payload(use) if shape.many else [shape.payload(use)] for use in shape.uses]
-    found: _Results = [
+    found: Results = [
         (use, records)
         for use, listed in zip(shape.uses, keys, strict=True)
         if isinstance(listed, list)
@@ -216,7 +191,7 @@ def _id_finder(shape: ResultShape, draft: TableDraft, uses: list[ToolUse]) -> Ru
     ]
     if 2 * len(found) < len(keys):
         return None
-    parts = _learn_filters(found, uses, shape.many)
+    parts = learn_filters(found, uses, shape.many)
     if not parts["where"] and not naming.looks_like_id(found[0][1][0].get(draft.key[0])):
         return None
     each = placeholder(path_expression("record", draft.key))
@@ -233,7 +208,7 @@ def _passage_search(
 ) -> RuleParts | None:
     """Learn a tool that takes a free-text query and returns passages of text."""
     if shape.uses and not shape.many and shape.fields:  # one passage, with a title perhaps
-        found: _Results = [(use, shape.records(use)) for use in shape.uses]
+        found: Results = [(use, shape.records(use)) for use in shape.uses]
         each = RECORD
     else:
         texts = [shape.payload(use) if shape.many else [shape.payload(use)] for use in shape.uses]
@@ -246,8 +221,8 @@ def _passage_search(
     ):
         return None
     found = [(use, records) for use, records in found if records]
-    parts = _learn_filters(found, uses, shape.many)
-    contained = [c for c in parts["where"] if c.startswith("contains(")]
+    parts = learn_filters(found, uses, shape.many)
+    contained = [c for c in parts["where"] if c.startswith(("contains(", "has_phrase("))]
     if contained and "searches" not in parts:
         [parts["searches"]] = referenced(f"${{{contained[0]}}}", "args")
         parts["where"].remove(contained[0])
@@ -359,164 +334,3 @@ def _item_template(shape: ResultShape) -> Json:
         else learn_template([case.part(name) for case in cases], name)
         for name in usual_keys([case.value for case in cases])
     }
-
-
-def _learn_filters(found: _Results, all_uses: list[ToolUse], many: bool) -> dict[str, Json]:
-    """Learn how the arguments of a tool that lists or finds select, order and limit its records."""
-    parts: dict[str, Json] = {"where": [], "implied": {}}
-    for name in arguments_of(all_uses):
-        passed = [(use, records) for use, records in found if use.args.get(name, "") != ""]
-        if many and _is_limit(name, passed):
-            parts["limit_argument"] = name
-        elif condition := next(
-            (c for c in _candidate_conditions(name, passed) if _holds_for_results(c, passed)), None
-        ):
-            parts["where"].append(condition)
-        elif passed and "searches" not in parts and _is_query(name, passed):
-            parts["searches"] = name
-        elif passed:
-            parts["implied"][name] = placeholder(path_expression("args", [name]))
-        elif found and name in found[0][1][0]:  # it only ever found nothing
-            parts["where"].append(
-                f"{path_expression('record', [name])} == {path_expression('args', [name])}"
-            )
-    parts["where"] += _caller_conditions(found, parts["where"])
-    if many and "searches" not in parts:
-        parts |= {
-            "sorted_by": _sort_order(found),
-            "limit": _size_cap(found, parts.get("limit_argument")),
-        }
-    return parts
-
-
-def learn_hidden_records(calls: list[CallWithState]) -> list[str]:
-    """Learn a condition for a list that leaves out existing records, such as archived ones."""
-    left_out = [{"record": record} for one in calls for record in one.left_out]
-    listed = [{"record": record} for one in calls for record in one.listed]
-    fields = [p for p in places(left_out[0]) if p.is_plain] if left_out and listed else []
-    for place in sorted(fields, key=lambda place: not place.is_status):
-        hidden, shown = (unique(evaluate_each(place.formula, side)) for side in (left_out, listed))
-        if shown and all(value not in shown for value in hidden):
-            if shown in ([None], [False], [True]):
-                return [one_of_condition(place.formula, shown)]
-            if place.is_status and all(map(naming.is_enum_value, hidden)):
-                return [one_of_condition(place.formula, hidden, negated=True)]
-    return []
-
-
-def _candidate_conditions(name: str, passed: _Results) -> Iterator[str]:
-    """Yield the conditions by which an argument might filter records, the likeliest first."""
-    if not passed:
-        return
-    use, (record, *_) = passed[0]
-    value, argument = use.args[name], path_expression("args", [name])
-    fields = [p for p in places({"record": record}) if not any(type(s) is int for s in p.path)]
-    fields.sort(key=lambda place: -len({*naming.words(place.name)} & {*naming.words(name)}))
-    scalars = [place for place in fields if not isinstance(place.value, dict | list)]
-    bound = {*naming.words(name)}
-    signs = ["<="] * bool(bound & _UPPER_BOUND_WORDS) + [">="] * bool(bound & _LOWER_BOUND_WORDS)
-    is_number = type(value) in (int, float)
-    ranged = [
-        place.formula
-        if is_number or len(value) > 10 or len(place.value) == 10
-        else f"day({place.formula})"
-        for place in scalars
-        if (is_number and type(place.value) in (int, float) and not naming.is_id_name(place.name))
-        or (naming.is_date(value) and naming.is_date(place.value))
-    ]
-    yield from (f"{field} {sign} {argument}" for sign in signs for field in ranged)
-    is_significant = not isinstance(value, bool) and value not in (0, 1)
-    for place in scalars:
-        if is_significant or naming.mentions(name, place.name):
-            yield f"{place.formula} {'in' if isinstance(value, list) else '=='} {argument}"
-    if isinstance(value, str):
-        yield from (f"lower({place.formula}) == lower({argument})" for place in scalars)
-        yield from (f"{field} == {argument}" for field in ranged)
-        yield from (f"{argument} in {p.formula}" for p in fields if isinstance(p.value, list))
-        has_prose = any(naming.is_prose(place.value) for place in scalars)
-        if not (has_prose and _is_query(name, passed) and len(passed) < 5):
-            texts = [place for place in scalars if isinstance(place.value, str)]
-            yield from (f"contains({place.formula}, {argument})" for place in texts)
-            yield f"contains(record, {argument})"
-    if count_distinct(use.args[name] for use, _ in passed) > 2:
-        yield from (f"{field} {sign} {argument}" for sign in ("<=", ">=") for field in ranged)
-
-
-def _holds_for_results(condition: str, passed: _Results) -> bool:
-    with suppress(OmittedArgument):
-        return mostly(
-            all(holds(condition, use.scope | {"record": record}) for record in records)
-            for use, records in passed[:50]
-        )
-    return False
-
-
-def _is_limit(name: str, passed: _Results) -> bool:
-    """Return whether an argument sets how many records are returned."""
-    if not passed or not all(
-        type(u.args[name]) is int and len(r) <= u.args[name] for u, r in passed
-    ):
-        return False
-    reached = count_distinct(
-        use.args[name] for use, records in passed if len(records) == use.args[name]
-    )
-    words = {*naming.words(name)}
-    return reached > 1 or (words < _SIZE_WORDS and words != {"page"})
-
-
-def _is_query(name: str, passed: _Results) -> bool:
-    """Return whether an argument is a text to search for."""
-    values = [use.args[name] for use, _ in passed]
-    if not all(isinstance(value, str) for value in values):
-        return False
-    is_named = bool(
-        {"query", "q", "question", "search", "keywords", "text", "topic"} & {*naming.words(name)}
-    )
-    has_prose = any(
-        naming.is_prose(v) for _, records in passed[:5] for r in records for v in r.values()
-    )
-    return is_named or (has_prose and mostly((" " in value for value in values), 0.5))
-
-
-def _caller_conditions(found: _Results, conditions: list[str]) -> list[str]:
-    """Learn that a tool returns only the caller's records, though it takes no user id."""
-    if not found:
-        return []
-    use, (record, *_) = found[0]
-    options = [
-        f"{place.formula} == {path_expression('context', [name])}"
-        for name, value in use.conversation.context.caller.items()
-        for place in places({"record": record})
-        if place.value == value and not any(c.startswith(f"{place.formula} ") for c in conditions)
-    ]
-    return [
-        c
-        for c in options
-        if not any("==" in other for other in conditions) and _holds_for_results(c, found)
-    ][:1]
-
-
-def _sort_order(found: _Results) -> str | None:
-    """Return the field by which results are sorted, with a leading `-` if they descend."""
-    pairs = [pair for _, records in found for pair in pairwise(records)]
-    names = (
-        [name for name, value in pairs[0][0].items() if type(value) in (str, int, float)]
-        if pairs
-        else []
-    )
-    for name in sorted(names, key=naming.is_id_name):
-        with suppress(TypeError, KeyError):
-            steps = {(one[name], other[name]) for one, other in pairs if one[name] != other[name]}
-            rising = {one < other for one, other in steps}
-            if len(steps) >= 6 and len(rising) == 1:
-                return name if True in rising else f"-{name}"
-    return None
-
-
-def _size_cap(found: _Results, argument: str | None) -> int | None:
-    """Return the size that results often reach and never exceed, if there is one."""
-    unlimited = [(use, len(records)) for use, records in found if argument not in use.args]
-    most = max((size for _, size in unlimited), default=0)
-    queries = count_distinct(use.args for use, _ in unlimited)
-    reached = count_distinct(use.args for use, size in unlimited if size == most)
-    return most if most >= 5 and reached >= max(3, queries / 10) else None
