@@ -17,7 +17,7 @@ from afterrun.store.rows import DOCUMENT, TranscriptRows
 _NEARBY_SEARCHED = 20_000
 """How many transcripts `nearby_ids` searches: the same user's first, then the nearest in time."""
 _NEARBY_PER_VALUE = 3
-_NEARBY_PER_TOOL = 30
+NEARBY_PER_TOOL = 30
 _MAX_NEARBY_VALUES = 1000
 
 HISTORY_TURNS = 50
@@ -282,7 +282,7 @@ def nearby_ids(database: Database, source: str, values: list[str], tools: list[s
         SELECT DISTINCT id FROM uses JOIN near USING (id) QUALIFY wanted >= row_number() OVER (
             PARTITION BY name, place, value, is_own ORDER BY distance, id)
         """,
-        *(pattern, _NEARBY_PER_VALUE, _NEARBY_PER_TOOL, tools),
+        *(pattern, _NEARBY_PER_VALUE, NEARBY_PER_TOOL, tools),
         *(source, own["service"], own["user_id"], own["time"], _NEARBY_SEARCHED),
     )
     return sorted(row["id"] for row in found)

@@ -6,10 +6,12 @@ with the real ones, in conversations that the rules were not learned from.
 
 import json
 import logging
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from heapq import nsmallest
 from pathlib import Path
 from typing import Literal
 
@@ -231,12 +233,24 @@ def _check_rules(
     """Return a check of each tool. With no `learned_from`, every transcript is held out."""
     tallies: dict[str, _ToolTally] = {}
     sources = _sources_by_transcript(transcripts)
+    callers = _callers_by_tool(transcripts)
+    read: dict[str, RecordSource] = {}
+
+    def source(transcript: Transcript, rules: Rules) -> RecordSource:
+        if transcript.id not in read or read[transcript.id].rules is not rules:
+            read[transcript.id] = RecordSource(transcript, rules)
+        return read[transcript.id]
+
     for done, (transcript, held_out) in enumerate(
         _with_held_out_rules(rules, transcripts, learned_from)
     ):
         progress(done, len(transcripts))
-        near = [RecordSource(one, held_out) for one in sources[transcript.id]]
-        for real, answer in _replayed(transcript, held_out, near):
+        near = [source(one, held_out) for one in sources[transcript.id]]
+        shared = {held_out.real_tool(name) for name, rule in held_out.tools.items() if rule.shared}
+        searching = [
+            source(one, held_out) for tool in shared for one in _nearest(callers[tool], transcript)
+        ]
+        for real, answer in _replayed(transcript, held_out, near, searching):
             if not rules[real.name].real:
                 tallies.setdefault(real.name, _ToolTally()).add(transcript, real, answer)
     checks = [tallies[tool].summary(tool) for tool in sorted(tallies)]
@@ -290,7 +304,7 @@ def _with_held_out_rules(
 
 
 def _replayed(
-    transcript: Transcript, rules: Rules, sources: list[RecordSource]
+    transcript: Transcript, rules: Rules, sources: list[RecordSource], searching: list[RecordSource]
 ) -> Iterator[tuple[ToolCall, Answer]]:
     """Yield each real call with the answer that a trial would get for it."""
     context, history = CallContext.of(transcript), transcript.history_calls
@@ -298,7 +312,7 @@ def _replayed(
     seed = recover_seed(history, transcript.tool_calls, rules, context)
     said = [m.content for m in transcript.history + transcript.messages if m.role == "user"]
     builder = SeedBuilder(seed, rules, context, transcript.tool_calls)
-    borrow_recordings(builder, transcript, sources)
+    borrow_recordings(builder, transcript, sources, searching)
     told = [said, [call.result for call in history]]
     return rehearsed(
         transcript.tool_calls, seed, rules, context, told, builder.real_recordings, history
@@ -320,6 +334,27 @@ def _sources_by_transcript(transcripts: list[Transcript]) -> dict[str, list[Tran
         )
         found[transcript.id] = list({one.id: one for one in others}.values())[:_MAX_SOURCES]
     return found
+
+
+def _callers_by_tool(transcripts: list[Transcript]) -> dict[str, list[Transcript]]:
+    callers: dict[str, list[Transcript]] = defaultdict(list)
+    for transcript in transcripts:
+        for tool in {call.name for call in transcript.tool_calls}:
+            callers[tool].append(transcript)
+    return callers
+
+
+def _nearest(callers: list[Transcript], own: Transcript) -> list[Transcript]:
+    """Return the callers of a tool that `promote` would look at, apart from the same session's."""
+    from afterrun.store.transcripts import NEARBY_PER_TOOL  # the store is slow to import
+
+    def distance(other: Transcript) -> tuple[float, str]:
+        one, two = own.started_at, other.started_at
+        return abs((one - two).total_seconds()) if one and two else math.inf, other.id
+
+    session = own.session_id or own.id
+    others = (one for one in callers if (one.session_id or one.id) != session)
+    return nsmallest(NEARBY_PER_TOOL, others, key=distance)
 
 
 def _call_keys(transcript: Transcript) -> list[str]:

@@ -21,6 +21,7 @@ from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.values import Json, as_text, dump_json, leaves, same
 from afterrun.project.yaml_files import Location, YamlFile
 from afterrun.replay.promote.anonymise.fields import is_about_people
+from afterrun.replay.promote.searches import SearchChooser
 from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.expressions import MissingValue
 from afterrun.replay.simulators.records.gaps import bare_key
@@ -41,6 +42,7 @@ from afterrun.replay.simulators.records.results import (
     scope_of,
 )
 from afterrun.replay.simulators.records.rules import Rules, Table
+from afterrun.replay.simulators.records.series import Stretch
 from afterrun.replay.simulators.records.state import Seed
 from afterrun.replay.simulators.records.translation import real_of
 from afterrun.replay.validate.expectations import parse_assignment, settable_fields, typed_like
@@ -50,6 +52,7 @@ _LINK_DEPTH = 3
 MAX_BORROWED_RECORDS = 100
 MAX_BORROWED_BYTES = 64 * 1024
 _MAX_PASSAGES = 8
+_MAX_SEARCHES = 30
 _MAX_TOKENS = 200
 # A shorter number, such as a house number, too often equals the key of an unrelated record.
 _MIN_ID_DIGITS = 6
@@ -136,6 +139,23 @@ class RecordSource:
         return recover_seed([], self.conversation.calls, self.rules, self.conversation.context)
 
     @cached_property
+    def writes(self) -> list[ToolCall]:
+        return [call for call in self.conversation.calls if may_have_written(call, self.rules)]
+
+    @cached_property
+    def searches(self) -> list[tuple[ToolCall, dict[str, Record]]]:
+        """The calls of `shared` tools before any write, each with the records that it found."""
+        found = []
+        for call in self.conversation.calls:
+            if self.rules.may_write(real_of(call)):
+                break
+            if self.rules[call.name].shared:
+                scope = scope_of(given_arguments(call.arguments), self.conversation.context)
+                shown = observed_records(call, self.rules, scope)
+                found.append((call, {seen.key: seen.fields for seen in shown}))
+        return found
+
+    @cached_property
     def _records_at_end(self) -> tuple[Seed, set[RecordId]]:
         return final_records(self.conversation.calls, self.rules, self.conversation.context)
 
@@ -173,6 +193,7 @@ class Borrower:
             self._rules.real_tool(name)
             for name, rule in self._rules.tools.items()
             if rule.searches
+            or rule.shared
             or rule.per_user
             or (rule.reads and self._rules.table(rule.reads).per_user)
         ]
@@ -186,6 +207,7 @@ class Borrower:
             borrowing.add_sources(self._find(promoted, values, []))
             borrowing.borrow_records(lambda found, record, wanted=wanted: found in wanted)
         borrowing.borrow_passages()
+        borrowing.borrow_searches(borrowing.sources, besides=builder.calls)
 
     def _find(self, promoted: Transcript, values: set[str], tools: list[str]) -> list[RecordSource]:
         found = self._nearby(promoted, sorted(values), tools) if values or tools else []
@@ -193,12 +215,19 @@ class Borrower:
 
 
 def borrow_recordings(
-    builder: SeedBuilder, promoted: Transcript, sources: list[RecordSource]
+    builder: SeedBuilder,
+    promoted: Transcript,
+    sources: list[RecordSource],
+    searching: list[RecordSource],
 ) -> None:
-    """Add the recordings that a task would borrow, had its conversation not made those calls."""
+    """Add the recordings that a task would borrow, had its conversation not made those calls.
+
+    `searching` are the nearest transcripts that call a `shared` tool.
+    """
     borrowing = _Borrowing(builder, promoted)
     borrowing.add_sources(sources)
     borrowing.borrow_recordings(besides=[])
+    borrowing.borrow_searches(_nearest_first(searching, promoted), besides=[])
 
 
 class _Borrowing:
@@ -208,19 +237,19 @@ class _Borrowing:
         self._builder, self._promoted, self._rules = builder, promoted, builder.rules
         self._said = Conversation.of(promoted).user_text
         self._effects = builder.effects()
-        self._sources: list[RecordSource] = []
-        self._bytes = self._records = 0
+        self.sources: list[RecordSource] = []
+        self._bytes = self._records = self._searches = 0
         self.references = _References(builder, self._said)
 
     def add_sources(self, sources: list[RecordSource]) -> None:
-        once = {one.transcript.id: one for one in self._sources + sources}
+        once = {one.transcript.id: one for one in self.sources + sources}
         # A later trace may show the effect of one of our calls that no rule explains.
         has_unknown_write = any(
             has_unknown_effect(call, self._rules) for call in self._builder.calls
         )
         later = {name for name, one in once.items() if (one.seconds_after(self._promoted) or 0) > 0}
         usable = [one for name, one in once.items() if not (has_unknown_write and name in later)]
-        self._sources = _nearest_first(usable, self._promoted)
+        self.sources = _nearest_first(usable, self._promoted)
 
     def borrow_records(self, is_wanted: Callable[..., bool]) -> None:
         """Borrow each wanted record from the nearest source that shows it.
@@ -228,7 +257,7 @@ class _Borrowing:
         Records that the conversation created, or that a nearer source deleted, are skipped.
         """
         gone = {found for found, effect in self._effects.items() if effect.before is None}
-        for source in self._sources:
+        for source in self.sources:
             seed, deleted = source.records_nearest_to(self._promoted)
             gone |= deleted
             for table, key in seed:
@@ -240,12 +269,53 @@ class _Borrowing:
         self.borrow_recordings(besides=self._builder.calls)
 
     def borrow_recordings(self, besides: list[ToolCall]) -> None:
-        for source in self._sources:
+        for source in self.sources:
             for call in source.conversation.calls:
                 if self._rules.may_write(call):
                     break  # Later calls saw a changed state.
                 if self._is_usable_recording(call, source, besides + self._builder.recordings):
                     self._borrow_recording(call, source)
+
+    def borrow_searches(self, sources: list[RecordSource], besides: list[ToolCall]) -> None:
+        """Borrow the likeliest searches of shared data, with their records, while there is room."""
+        builder = self._builder
+        chooser = SearchChooser(self._rules, self._said, builder.calls)
+        ranked = [
+            (rank, call, found, source)
+            for source in sources
+            for call, found in source.searches
+            if (rank := chooser.rank(call, found)) and not self._is_outdated(call, source)
+        ]
+        for _, call, found, source in sorted(ranked, key=lambda one: one[0]):
+            table = self._rules[call.name].table or ""
+            new = [record for key, record in found.items() if (table, key) not in builder.seed]
+            size = len(dump_json([call.arguments, call.result]))
+            if (
+                self._records + len(new) <= MAX_BORROWED_RECORDS
+                and self._bytes + size + len(dump_json(new)) <= MAX_BORROWED_BYTES
+                and self._searches < _MAX_SEARCHES
+                and chooser.adds_to(call, besides + builder.recordings)
+                and chooser.fits_seed(call, found, builder.seed, self._effects)
+                and self._borrow_shown([(table, key) for key in found], source)
+            ):
+                builder.recordings.append(call)
+                self._bytes, self._searches = self._bytes + size, self._searches + 1
+
+    def _is_outdated(self, call: ToolCall, source: RecordSource) -> bool:
+        """Return whether a search's answer has plainly changed between its trace and this one."""
+        rule = self._rules[call.name]
+        if rule.series:  # the values of a day are not final until it is over
+            days = {str(one.started_at)[:10] for one in (source.transcript, self._promoted)}
+            asked = Stretch.read(call, rule.series)
+            return asked is None or (len(days) > 1 and asked.stop > min(days))
+        writes = (PossibleWrite.of(c, self._rules) for c in source.writes)
+        return source.is_before(self._promoted) and any(
+            {None, rule.table} & {one.table, *one.other_tables} for one in writes
+        )
+
+    def _borrow_shown(self, found: list[RecordId], source: RecordSource) -> bool:
+        seed, _ = source.records_nearest_to(self._promoted)
+        return all(one in seed and self._borrow(one, seed, source) for one in found)
 
     def borrow_passages(self) -> None:
         """Borrow the passages of searchable, read-only tables that best match the conversation.
@@ -265,7 +335,7 @@ class _Borrowing:
                 continue
             source_by_key = {
                 key: one
-                for one in reversed(self._sources)
+                for one in reversed(self.sources)
                 for key in one.seed_at_start.tables.get(table, {})
             }
             texts = {
@@ -336,12 +406,10 @@ class _Borrowing:
         ]
         if any(table is None or {None, table} & {w.table, *w.other_tables} for w in writes):
             return
-        seed, _ = source.records_nearest_to(self._promoted)
         shown = observed_records(
             call, self._rules, scope_of(given_arguments(call.arguments), self._builder.context)
         )
-        found = [(seen.table, seen.key) for seen in shown]
-        if all(one in seed and self._borrow(one, seed, source) for one in found):
+        if self._borrow_shown([(seen.table, seen.key) for seen in shown], source):
             self._builder.recordings.append(call)
 
 

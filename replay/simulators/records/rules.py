@@ -46,7 +46,7 @@ _HEADER = """\
 _KEY_ORDER = [
     *_VERBS,
     *("simulator", "settings", "real", "sub_agent", "key", "where", "implied", "searches"),
-    *("series", "start", "through", "until", "defaults", "sorted_by", "limit", "limit_argument"),
+    *("series", "start", "end", "includes_end", "defaults", "sorted_by", "limit", "limit_argument"),
     *("unsure", "shared", "marks"),
     *("per_user", "when", "refuses", "may_refuse", "untested", "sets", "appends", "removes"),
     *("edits", "also", "unexplained", "ignores", "fields", "links", "each", "returns"),
@@ -163,15 +163,9 @@ class Series(Section):
     """The arguments that give the days of a result which maps each day to a value."""
 
     start: str
-    through: str = ""
-    until: str = ""
-    """In place of `through`, the argument for the day after the last."""
-
-    @model_validator(mode="after")
-    def _has_one_end(self) -> Self:
-        if bool(self.through) == bool(self.until):
-            raise ValueError("give either `through` or `until`: the argument that ends the range.")
-        return self
+    end: str
+    includes_end: bool | None = None
+    """Whether the result has a value for the day `end` itself, if that is known."""
 
 
 class Learned(Section):

@@ -29,11 +29,11 @@ class Stretch:
     def read(cls, call: ToolCall, series: Series) -> "Stretch | None":
         """Return None unless the call gives two days in order, and any result is a mapping."""
         others = dict(given_arguments(call.arguments))
-        ends = [others.pop(name, None) for name in (series.start, series.through or series.until)]
+        ends = [others.pop(name, None) for name in (series.start, series.end)]
         is_usable = not call.answered or (isinstance(call.result, dict) and is_accepted(call))
         if not is_usable or not all(map(is_day, ends)) or ends[0] > ends[1]:
             return None
-        stop = str(date.fromisoformat(ends[1]) + timedelta(bool(series.through)))
+        stop = str(date.fromisoformat(ends[1]) + timedelta(bool(series.includes_end)))
         return cls(dump_json(sorted(others.items())), ends[0], stop, call.result or {})
 
     def holds(self, other: "Stretch") -> bool:
@@ -69,6 +69,9 @@ def series_from(recordings: list[Recording], call: ToolCall, series: Series) -> 
     ]
     values: dict[str, Json] = {}
     day, is_sure = asked.start, True
+    if series.includes_end is None:  # it makes no difference if that day has no value
+        ends = [one for one, _ in known if one.start <= asked.stop <= one.stop]
+        is_sure = bool(ends) and not any(asked.stop in one.values for one in ends)
     while day < asked.stop:
         found = next(((one, writes) for one, writes in known if one.start <= day < one.stop), None)
         if found is None:

@@ -152,6 +152,9 @@ def _readings(condition: str, rule: Rule, calls: list[_Listed]) -> list[str]:
         for one in candidate_conditions(name, passed)
         if not is_named or {*names_under(one, "record")} == fields
         if not (is_exact and " == " in condition and one.startswith(("contains(", "has_phrase(")))
+        if not (
+            is_exact and one.startswith("lower(") and "@" not in as_text(passed[0][0].args[name])
+        )
         if not bound_in(one) or bound_in(condition)
         if holds_for_results(one, passed)
     )
@@ -170,7 +173,12 @@ def _readings(condition: str, rule: Rule, calls: list[_Listed]) -> list[str]:
         one: faults(one) for one in dict.fromkeys([condition, *islice(options, _MAX_CANDIDATES)])
     }
     best, *others = [one for one, score in scores.items() if score == min(scores.values())]
-    # Readings lie between the narrowest and the widest, which come first and last.
+    # A reading that lies between the best one and a wider one adds no doubt.
+    wide = [one.removeprefix("contains") for one in others if one.startswith("contains(")]
+    between = {f"has_phrase{inside}" for inside in wide} | {
+        "lower({}) == lower({})".format(*inside[1:-1].rsplit(", ", 1)) for inside in wide
+    }
+    others = [one for one in others if one not in between]
     return [best, *(others if len(others) <= _MAX_READINGS else [*others[:2], *others[-2:]])]
 
 

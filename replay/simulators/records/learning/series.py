@@ -28,10 +28,9 @@ def learn_series(uses: list[ToolUse]) -> RuleParts | None:
         return None
     days = [n for n in arguments_of(uses) if mostly((is_day(u.args.get(n)) for u in uses), 0.5)]
     for start, end in permutations(days[:_MAX_DATE_ARGUMENTS], 2):
-        has_last_day = any(use.args.get(end) in [*use.result] for use in uses)
-        series = Series.model_validate(
-            {"start": start, "through" if has_last_day else "until": end}
-        )
+        series = Series(start=start, end=end)
+        if (includes_end := _includes_end(uses, series)) is not None:
+            series.includes_end = includes_end
         found = [(use, one) for use in uses if (one := Stretch.read(use.call, series))]
         if any(one.between(one.start, one.stop) != one.values for _, one in found):
             continue
@@ -48,3 +47,12 @@ def learn_series(uses: list[ToolUse]) -> RuleParts | None:
             parts = {"touches": "nothing", "series": as_data(series), "shared": is_shared}
             return parts | {"per_user": not is_shared}
     return None
+
+
+def _includes_end(uses: list[ToolUse], series: Series) -> bool | None:
+    """Return whether calls got the day that ends their range, or None if none could have."""
+    found = list(filter(None, (Stretch.read(use.call, series) for use in uses)))
+    if any(one.stop in one.values for one in found):
+        return True
+    with_values = {(one.of, day) for one in found for day in one.values}
+    return False if any((one.of, one.stop) in with_values for one in found) else None
