@@ -260,7 +260,8 @@ class RecordsSimulator:
             key.split("/")[0] for name, key in self._state.effects if name in views
         }
         told = leaves([call.arguments, resolve_estimates(response.result)]) if doubted else ()
-        return any(as_text(value) in doubted for value in told)
+        texts = set(map(as_text, told))
+        return any(key in texts or {*key.split("/")} <= texts for key in doubted)
 
     def _is_uncertain(self, refusal: Response) -> bool:
         """Return whether too little is known to be sure that the real tool would refuse too."""

@@ -190,6 +190,7 @@ class State:
                 for name, v in record.items()
             }
             record |= {name: Estimated() for name in table.fields if name not in record}
+            record = self._implied_by(name, scope) | record
             unkeyed = f"new-{len(self.writes) + 1}"  # for a record with no key of its own
             key = (
                 joined_key(key_parts(writing, scope))
@@ -208,6 +209,12 @@ class State:
                 values = _written_values(writing, record, {**scope, "record": record}, table)
                 after = type(record)(record | values)
                 yield Edit(name, key, after, frozenset(values), is_blind=writing.is_blind)
+
+    def _implied_by(self, table: str, scope: Scope) -> Record:
+        """Return the fields that lists select a new record by, and that no result shows."""
+        rules = (rule for rule in self.rules.tools.values() if rule.table == table)
+        names = {name for rule in rules for name in rule.implied}
+        return {name: value for name, value in scope["args"].items() if name in names}
 
     def target(self, writing: Writing, scope: Scope) -> Iterator[tuple[str, Record]]:
         """Yield the key and the record of each record that a rule applies to.

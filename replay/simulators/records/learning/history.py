@@ -198,7 +198,8 @@ class WriteHistory:
         shape = self._shapes[use.call.name]
         for record in shape.records(use):
             shown_key = [record[name] for name in draft.key if name in record]
-            if shown_key and len(shown_key) == len(draft.key) and joined_key(shown_key) != key:
+            whole_key = [record.get(name, use.args.get(name)) for name in draft.key]
+            if shown_key and None not in whole_key and joined_key(whole_key) != key:
                 continue
             if (
                 draft.fields
@@ -208,6 +209,8 @@ class WriteHistory:
                 return record
             if before is None or _has_its_own_id(record, use, draft):
                 continue
+            if "id" in record.keys() & before.keys() and not same(record["id"], before["id"]):
+                continue  # a record of another kind, such as a new comment on this one
             if not shown_key and _is_of_another_argument(record, use, draft, key):
                 continue
             named = {
