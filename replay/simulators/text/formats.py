@@ -4,7 +4,6 @@ A result is read only if writing its records again gives the very same text.
 """
 
 import re
-from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from typing import Annotated, Self
@@ -23,7 +22,7 @@ from afterrun.replay.simulators.text.reprs import MAX_LENGTH, as_plain, as_typed
 from afterrun.replay.simulators.text.tables import TableStyle, read_table, write_table
 from afterrun.replay.simulators.text.templates import Slot, template
 
-COUNT, POSITION, ARGUMENT, ITEMS = "count", "n", "args.", "items"
+COUNT, POSITION, ARGUMENT = "count", "n", "args."
 
 _FORMS = ("record", "each", "table", "yaml", "python", "json")
 _REMEMBERED = 500
@@ -99,7 +98,7 @@ class TextFormat(Translation):
     def read(self, result: Json, arguments: Json) -> Json:
         """Return the record or the records in a result, or raise ValueError."""
         text = unwrapped(result, self.inside)
-        if text == [] or (self._document and isinstance(text, dict | list)):
+        if text == [] or (self.document and isinstance(text, dict | list)):
             is_item = isinstance(text, dict) and self.json_style and self.json_style.one_by_one
             return [text] if is_item else text
         if not isinstance(text, str) or len(text) > MAX_LENGTH:
@@ -108,17 +107,21 @@ class TextFormat(Translation):
         if key not in self._read:  # every trial reads its task's recordings again
             if len(self._read) >= _REMEMBERED:
                 self._read.clear()
-            value = self._value_in(text, arguments)
-            self._read[key] = value if self.write(value, arguments)[0] == text else None
+            value, around = self._value_in(text, arguments)
+            self._read[key] = value if self.write(value, arguments, around)[0] == text else None
         if (value := self._read.get(key)) is None:
             raise ValueError("its records would be written otherwise")
         return deepcopy(value)
 
-    def write(self, value: Json, arguments: Json) -> tuple[str, bool]:
-        """Return the text of a record or of records, and whether that is sure to be its wording."""
-        around = _named_arguments(arguments)
-        if self._has_fields_around and isinstance(value, dict):
-            around, value = around | value, value.get(ITEMS)
+    def write(
+        self, value: Json, arguments: Json, around: dict[str, Json] | None = None
+    ) -> tuple[str, bool]:
+        """Return the text of a record or of records, and whether that is sure to be its wording.
+
+        `around` gives the other values of the header and the footer, which no record holds.
+        """
+        given = arguments.items() if isinstance(arguments, dict) else ()
+        around = (around or {}) | {f"{ARGUMENT}{name}": one for name, one in given}
         if value == [] and self.empty is not None:
             return template(self.empty).write(around | {COUNT: 0})
         around[COUNT] = len(value) if isinstance(value, list) else 1
@@ -130,20 +133,16 @@ class TextFormat(Translation):
         return "".join(text for text, _ in parts), all(s for _, s in parts) and not is_untested
 
     @property
-    def _document(self) -> Document | None:
+    def document(self) -> Document | None:
         return self.yaml or self.python or self.json_style
 
     @property
     def _is_bare_document(self) -> bool:
         is_apart = self.json_style and self.json_style.one_by_one
-        return bool(self._document) and not (self.header or is_apart)
-
-    @property
-    def _has_fields_around(self) -> bool:
-        return any(map(is_field, template(self.header).slots + template(self.footer).slots))
+        return bool(self.document) and not (self.header or is_apart)
 
     def _body(self, value: Json) -> tuple[str, bool]:
-        if document := self._document:
+        if document := self.document:
             return document.write(as_typed(value, self.types)), True
         items = value if isinstance(value, list) else [value]
         records = [item if isinstance(item, dict) else {} for item in items]
@@ -157,20 +156,19 @@ class TextFormat(Translation):
         parts = [wording.write({POSITION: n} | one) for n, one in enumerate(records, 1)]
         return self.between.join(text for text, _ in parts), all(is_sure for _, is_sure in parts)
 
-    def _value_in(self, text: str, arguments: Json) -> Json:
-        with suppress(ValueError):
-            if self.empty is not None and self.write([], arguments)[0] == text:
-                return []
+    def _value_in(self, text: str, arguments: Json) -> tuple[Json, dict[str, Json]]:
+        """Return the records in a text, and the values in its header and footer."""
+        if self.empty is not None and self.write([], arguments)[0] == text:
+            return [], {}
         lines = text.split("\n")
         first, last = self.header.count("\n"), len(lines) - self.footer.count("\n")
         around = _fitted(self.header, "".join(f"{line}\n" for line in lines[:first]))
         around |= _fitted(self.footer, "".join(f"\n{line}" for line in lines[last:]))
-        value = self._records_in("\n".join(lines[first:last]))
         fields = {name: one for name, one in around.items() if is_field(Slot(name))}
-        return fields | {ITEMS: value} if self._has_fields_around else value
+        return self._records_in("\n".join(lines[first:last])), fields
 
     def _records_in(self, body: str) -> Json:
-        if document := self._document:
+        if document := self.document:
             value = as_plain(document.read(body))
             # Many a sentence is also a mapping in YAML, as "Note: nothing to do" is.
             if isinstance(value, dict) and len(value) == 1 and isinstance(*value.values(), str):
@@ -205,11 +203,6 @@ class TextFormat(Translation):
 def is_field(slot: Slot) -> bool:
     """Return whether a slot of a header or a footer holds data, and not what the call implies."""
     return slot.name != COUNT and not slot.name.startswith(ARGUMENT)
-
-
-def _named_arguments(arguments: Json) -> dict[str, Json]:
-    given = arguments.items() if isinstance(arguments, dict) else ()
-    return {f"{ARGUMENT}{name}": value for name, value in given}
 
 
 def _fitted(wording: str, text: str) -> dict[str, Json]:

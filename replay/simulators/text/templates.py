@@ -16,7 +16,7 @@ from afterrun.model.values import Json, as_text
 _SYNTAX = re.compile(
     r"\{\{|\}\}|\[\[(?!\[)|\]\](?!\])|\{([\w.]++)(?::([^{}|]*+))?(?:\|([^{}]*+))?\}|[{}]"
 )
-_NUMBER_KIND = re.compile(r",?(?:d|\.\df)|f|g")
+_NUMBER_KIND = re.compile(r"[,?]?(?:d|\.\df)|f|g")
 _TEXT_KINDS = ("", "lines", "word", "code", "list")
 _NUMERAL = re.compile(r"-?\d[\d,]{0,24}(?:\.\d{1,20})?")
 _WORK_PER_CHARACTER = 200
@@ -66,7 +66,13 @@ class Slot:
             return None
         if self.kind == "g" or abs(value) > 1e300:
             return str(value)
-        return str(float(value)) if self.kind == "f" else format(value, self.kind)
+        return str(float(value)) if self.kind == "f" else format(value, self.kind.lstrip("?"))
+
+    def is_sure_of(self, value: Json) -> bool:
+        """Return whether the slot says how a value is spelled. `?` leaves thousands open."""
+        return self.write(value) is not None and not (
+            self.kind[:1] == "?" and abs(value or 0) >= 1000
+        )
 
     def __str__(self) -> str:
         kind = f":{self.kind}" if self.kind else ""
@@ -142,10 +148,13 @@ class Template:
             if isinstance(piece, Maybe) and all(value is None for value in given):
                 continue
             for part in parts:
-                spelled = part if isinstance(part, str) else part.write(values.get(part.name))
-                if spelled is None and isinstance(part, Slot):
-                    spelled, is_sure = str(values.get(part.name)), False
-                text += spelled or ""
+                if isinstance(part, str):
+                    text += part
+                    continue
+                value = values.get(part.name)
+                spelled, guess = part.write(value), str(values.get(part.name, "?"))
+                text += guess if spelled is None else spelled
+                is_sure = is_sure and part.is_sure_of(value)
         return text, is_sure
 
     def split(self, text: str, any_way: bool = False) -> tuple[str | None, ...] | None:

@@ -81,7 +81,9 @@ def learn_changes(
             if name in s.after and not (open_ended and name in s.use.values | _inner_names(s))
         ]
         changed = sum(name in sample.changed for sample in samples if sample.after)
-        if name in named and (not cases or fits(named[name], cases)):
+        asked = referenced(named.get(name), "args")
+        is_untried = not changed and not any(asked & case.use.args.keys() for case in cases)
+        if name in named and (not cases or is_untried or fits(named[name], cases)):
             parts["sets"][name] = named[name]
         elif _was_changed(cases, changed):
             verb, what = _change_of(name, cases)

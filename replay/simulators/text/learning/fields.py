@@ -113,7 +113,9 @@ def _names_by_value(
         return (rank != 1 or is_echo) and name not in ("query", "q", "search", "keyword", POSITION)
 
     ranked = sorted(votes, key=lambda vote: (vote[0], -votes[vote]))
-    return [(at, name) for rank, at, name in ranked if is_sound(rank, at, name)]
+    return [
+        (at, name.removeprefix("new_")) for rank, at, name in ranked if is_sound(rank, at, name)
+    ]
 
 
 def _surroundings(draft: Template) -> list[tuple[str, str]]:
@@ -133,6 +135,8 @@ def _names_by_wording(before: str, after: str, column: _Column, is_first: bool) 
     return [
         *["id"] * is_id,
         *(word for word in last if word in FIELD_WORDS),
+        *["status"] * (last in (["is"], ["was"]) and all(map(naming.is_enum_value, texts))),
+        *["name"] * all(text.istitle() and " " in text for text in texts),
         *(word for word in following + last if word not in LINKING_WORDS and word != POSITION),
         *["date"] * mostly(map(naming.is_date, texts)),
         *["price"] * before.endswith(("$", "€", "£")),
@@ -148,6 +152,8 @@ def _typed(slot: Slot, column: _Column, known: Known, is_labelled: bool) -> Slot
     if slot.name.startswith(ARGUMENT) or slot.kind == "lines":
         return replace(slot, kind=slot.kind * (slot.kind == "lines"))
     slot = replace(slot, null=next((text for text in _NULLS if text in texts), None))
+    if slot.null is None and "" in texts and slot.name not in known.blank:
+        slot = replace(slot, null="")
     texts = [text for text in texts if text != slot.null]
     elsewhere = _values_elsewhere(slot.name, texts, column, known)
     kinds = [*_NUMBERS, *_FLAGS]
@@ -161,7 +167,8 @@ def _typed(slot: Slot, column: _Column, known: Known, is_labelled: bool) -> Slot
         for null in dict.fromkeys([slot.null, slot.null or ""]):
             typed = replace(slot, kind=kind, null=null)
             if any(texts) and all(Template([typed]).split(text) is not None for text in texts):
-                return typed
+                is_small = all(len(text.partition(".")[0].lstrip("-")) < 4 for text in texts)
+                return replace(typed, kind=f"?{kind}") if kind[0] == "." and is_small else typed
     is_word = bool(texts) and all(text.split() == [text] for text in texts)
     return replace(slot, kind="word" * (is_word and not is_labelled))
 

@@ -3,12 +3,14 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from afterrun.model import naming
 from afterrun.model.values import Json
 from afterrun.replay.simulators.records.learning.evidence import Conversation, ToolUse
+from afterrun.replay.simulators.text.formats import TextFormat
 
 FIELD_WORDS = naming.word_set(
     "id name title status state type kind date time created updated due email phone address city "
@@ -25,7 +27,7 @@ _RESULT_WORDS = naming.word_set(
     "found showing result results match matches matching details information info list page more "
     "following assigned added booked placed opened saved sent scheduled registered filed recorded "
     "successfully success confirmation departs arrives costs left available nothing empty record "
-    "records items entry entries row rows query search yet any ok"
+    "records items entry entries row rows query search yet any ok use json yaml csv"
 )
 
 _MAX_VALUE_LENGTH = 200
@@ -67,6 +69,10 @@ class Known:
 
     words: set[str] = field(default_factory=set)
     """The words in the names of tools, arguments and fields."""
+    blank: set[str] = field(default_factory=set)
+    """The names of the fields that were seen to hold an empty text, as opposed to null."""
+    formats: list[TextFormat] = field(default_factory=list)
+    """The formats of other tools."""
     by_value: dict[str, list[Named]] = field(default_factory=lambda: defaultdict(list))
     _by_word: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
@@ -76,9 +82,16 @@ class Known:
         if use.accepted:
             self.add(use.result, use)
 
+    def add_format(self, form: TextFormat, uses: list[ToolUse]) -> None:
+        self.formats.append(form)
+        for use in uses:
+            with suppress(ValueError):
+                self.add(form.read(use.result, use.call.arguments), use)
+
     def add(self, value: Json, use: ToolUse, is_result: bool = True) -> None:
         for record, _ in zip(_mappings(value), range(_MAX_RECORDS_PER_RESULT), strict=False):
             self.words.update(word for name in record for word in naming.words(name))
+            self.blank.update(name for name, one in record.items() if one == "")
             named = Named(scalars(record), is_result, use.conversation)
             for text in set(named.texts.values()):
                 holders = self.by_value[text]
@@ -90,13 +103,10 @@ class Known:
     def is_wording(self, word: str) -> bool:
         """Return whether a word is so usual in a tool's reply that it cannot be someone's data."""
         bare = word.lower()
-        forms = {bare, bare.removesuffix("s"), f"{bare}s", bare[:-1], bare.removesuffix("ed")}
-        if bare.endswith("ed") and forms & self.words:
-            return True
         forms = {bare, bare.removesuffix("s"), f"{bare}s"}
-        return bare in LINKING_WORDS | _RESULT_WORDS or bool(
-            forms & FIELD_WORDS or forms & self.words
-        )
+        verbs = {bare[:-1], bare[:-2]} if bare.endswith("ed") else set()
+        is_named = bool(forms & FIELD_WORDS or (forms | verbs) & self.words)
+        return is_named or bare in LINKING_WORDS or bare in _RESULT_WORDS
 
     def values_in(self, text: str) -> list[str]:
         """Return the known values that stand in a text as whole words."""

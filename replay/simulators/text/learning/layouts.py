@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from afterrun.replay.simulators.text.learning.cards import label_of
@@ -32,6 +32,12 @@ class Layout:
         self.headers.append(replace(sample, text="".join(f"{line}\n" for line in lines[:first])))
         self.footers.append(replace(sample, text="".join(f"\n{line}" for line in lines[last:])))
 
+    def count(self, sizes: Mapping[str, int]) -> None:
+        """Tell each header and footer how many records its table or document has."""
+        for parts in (self.headers, self.footers):
+            pairs = zip(parts, self.bodies, strict=True)
+            parts[:] = [replace(part, count=sizes.get(body.text, 0)) for part, body in pairs]
+
 
 def says_nothing_found(text: str) -> bool:
     return text.strip().count("\n") < 2 and bool(_NOTHING.search(text[:200]))
@@ -41,6 +47,7 @@ def block_layouts(samples: Sequence[Sample]) -> Iterator[Layout]:
     """Yield the ways to find one table or document in each text."""
     longest = max(samples, key=lambda one: one.text.count("\n")).text.split("\n")
     blank = len(longest) - len("\n".join(longest).rstrip("\n").split("\n"))
+    blank *= not samples[0].text.endswith("\r\n")  # a table's style holds such an ending
     for first in range(min(_MAX_HEADER_LINES, len(longest) - blank - 1) + 1):
         for after in range(blank, min(blank + 3, len(longest) - first)):
             layout = Layout()
@@ -57,7 +64,7 @@ def block_layouts(samples: Sequence[Sample]) -> Iterator[Layout]:
 
 
 def _is_empty_sentence(text: str) -> bool:
-    return says_nothing_found(text) and bool(re.fullmatch(r"[^\n=|({\[]*+\s*+", text))
+    return says_nothing_found(text) and bool(re.fullmatch(r"[^\n=|{\[]*+", text.strip()))
 
 
 def list_layouts(samples: Sequence[Sample]) -> Iterator[Layout]:

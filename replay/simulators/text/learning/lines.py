@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
+from typing import Literal
 
 from afterrun.replay.simulators.text.learning.known import Known, Sample, scalars, spans_of
 from afterrun.replay.simulators.text.templates import Maybe, Piece, Slot, Template, is_balanced
@@ -17,8 +18,10 @@ _MAX_TOKENS = 150
 _MAX_SAMPLES = 40
 _STARTS_TRIED = 4
 _MAX_OPTIONAL_TOKENS = 10
-# How many conversations must share a word before it counts as the tool's own.
-_MIN_CONVERSATIONS = 3
+_MIN_SUPPORT = 3
+_BEFORE_A_NAME = re.compile(r"(?:\b(?:to|by|for|from|of|with|is|was) |[@:] ?)$")
+_Support = Literal["none", "shared", "proven"]
+"""Whether several records have the wording, and whether they are from several conversations."""
 _TOKEN = re.compile(
     r"(?P<quoted>(?<=(?<!\w)')[^'\n]++(?='(?!\w))|(?<=(?<![\w.!?])\")[^\"\n]++(?=\"(?!\w)))"
     r"|(?P<word>\w++(?:(?:[-.@+/'\u2019]|:(?://)?|(?<=\d),(?=\d{3}))\w++)*+)|\s++|.",
@@ -37,13 +40,14 @@ def line_template(samples: Sequence[Sample], known: Known, around: bool = False)
     distinct = list({sample.text: sample for sample in samples}.values())
     if any(len(one.text) > MAX_LINE_LENGTH for one in distinct):
         return [_TEXT]
-    conversations = {sample.use.conversation for sample in samples}
-    records = {sample.whole or sample.text for sample in samples}
-    is_proven = min(len(conversations), len(samples if around else records)) >= _MIN_CONVERSATIONS
+    records = {_identity(sample.whole or sample.text) for sample in samples}
+    is_shared = around or len(records) >= _MIN_SUPPORT
+    is_proven = is_shared and len({sample.use.conversation for sample in samples}) >= _MIN_SUPPORT
+    support: _Support = "proven" if is_proven else "shared" if is_shared else "none"
     # The odd line is the one that shows most, so long and short ones both get a place.
     distinct.sort(key=lambda one: len(one.text))
     step = len(distinct) // _MAX_SAMPLES + 1
-    drafts = {one.text: _draft(one, known, is_proven) for one in distinct[::step] + distinct[-1:]}
+    drafts = {one.text: _draft(one, known, support) for one in distinct[::step] + distinct[-1:]}
     if any(len(draft) > _MAX_TOKENS for draft in drafts.values()):
         return [_TEXT]
     usual = Counter(map(tuple, drafts.values()))
@@ -54,7 +58,7 @@ def line_template(samples: Sequence[Sample], known: Known, around: bool = False)
         pieces = _tidy(start)
         for one in distinct:
             if Template(pieces).split(one.text, any_way=True) is None:
-                draft = drafts.get(one.text) or _draft(one, known, is_proven)
+                draft = drafts.get(one.text) or _draft(one, known, support)
                 pieces = _widened(pieces, draft, one.text)
         if all(Template(pieces).split(one.text, any_way=True) is not None for one in distinct):
             options.append(pieces)
@@ -68,7 +72,7 @@ def _detail(pieces: list[Piece]) -> tuple[int, int]:
     return len("".join(wording.split())), flat.count(_KNOWN)
 
 
-def _draft(sample: Sample, known: Known, is_proven: bool) -> list[Piece]:
+def _draft(sample: Sample, known: Known, support: _Support) -> list[Piece]:
     """Return a line's tokens, with a slot for each that is known or may be private."""
     text = sample.text
     seen = known.values_in(sample.whole or text)
@@ -77,7 +81,7 @@ def _draft(sample: Sample, known: Known, is_proven: bool) -> list[Piece]:
         *map(str, scalars(sample.use.args).values()),
         *(record.texts.values() if record else ()),
     ]
-    if not is_proven:
+    if support != "proven":
         named += [value for value in seen if not known.is_wording(value)]
     spans: list[tuple[int, int]] = []
     for value in sorted(set(named), key=lambda value: (-len(value), value)):
@@ -87,17 +91,14 @@ def _draft(sample: Sample, known: Known, is_proven: bool) -> list[Piece]:
     draft: list[Piece] = []
     done = 0
     for start, end in [*sorted(spans), (len(text), len(text))]:
-        for token in _TOKEN.finditer(text, done, start):
-            draft.append(
-                _piece(token, known, is_proven, opens=not re.search(r"\w", text[: token.start()]))
-            )
+        draft += [_piece(token, known, support) for token in _TOKEN.finditer(text, done, start)]
         value, done = text[start:end], end
         if value:
             draft.append(_CODE if " " not in value and re.search(r"\d", value) else _KNOWN)
     return draft
 
 
-def _piece(token: re.Match[str], known: Known, is_proven: bool, opens: bool) -> Piece:
+def _piece(token: re.Match[str], known: Known, support: _Support) -> Piece:
     word = token["word"]
     if token["quoted"]:
         return _TEXT
@@ -105,12 +106,20 @@ def _piece(token: re.Match[str], known: Known, is_proven: bool, opens: bool) -> 
         return token[0]
     if re.search(r"[\d@]|://", word):
         return _CODE if re.search(r"[\d@]", word) else _WORD
-    if known.is_wording(word):
+    before, after = token.string[: token.start()], token.string[token.end() : token.end() + 2]
+    if all(map(known.is_wording, word.split("_"))) or (len(word) == 1 and word.islower()):
         return word
-    after = token.string[token.end() : token.end() + 2]
-    opens = opens or token.string[: token.start()].endswith((". ", "! "))
-    is_name = word[0].isupper() and after[:1] != ":" and (not opens or after.strip().isupper())
-    return word if is_proven and not is_name and word not in known.by_value else _TEXT
+    opens = before.endswith((". ", "! ")) or not re.search(r"\w", before)
+    may_be_name = word[0].isupper() and after[:1] != ":" and (not opens or after.strip().isupper())
+    if support != "proven":
+        may_be_name = may_be_name or word[0].isupper() or bool(_BEFORE_A_NAME.search(before))
+    return _TEXT if support == "none" or may_be_name or word in known.by_value else word
+
+
+def _identity(text: str) -> str:
+    """Return what tells a record from others, even after it has changed: its id, if it has one."""
+    codes = (token for token in text.split(maxsplit=20) if len(re.findall(r"\d", token[:50])) > 1)
+    return next(codes, text)
 
 
 def _widened(pieces: list[Piece], draft: list[Piece], text: str) -> list[Piece]:

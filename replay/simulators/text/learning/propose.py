@@ -8,29 +8,27 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from afterrun.model import naming
-from afterrun.model.values import Json, leaves
+from afterrun.model.values import Json
 from afterrun.replay.simulators.records.learning.evidence import Conversation, ToolUse, mostly
 from afterrun.replay.simulators.records.learning.roles import is_conversational
-from afterrun.replay.simulators.records.learning.templates import is_data_key, looks_personal
+from afterrun.replay.simulators.records.learning.templates import looks_personal
 from afterrun.replay.simulators.text.blocks import unwrapped, wrapper_key
-from afterrun.replay.simulators.text.documents import Document, document_styles
 from afterrun.replay.simulators.text.formats import COUNT, POSITION, TextFormat, is_field
 from afterrun.replay.simulators.text.learning.cards import label_of, record_template
-from afterrun.replay.simulators.text.learning.fields import LABEL, finished, labelled
+from afterrun.replay.simulators.text.learning.fields import LABEL, finished
 from afterrun.replay.simulators.text.learning.known import Known, Sample
 from afterrun.replay.simulators.text.learning.layouts import Layout, block_layouts, list_layouts
 from afterrun.replay.simulators.text.learning.lines import line_template
-from afterrun.replay.simulators.text.reprs import MAX_LENGTH, as_plain, as_typed
-from afterrun.replay.simulators.text.tables import learn_style, read_table
+from afterrun.replay.simulators.text.learning.styles import document_settings, table_settings
+from afterrun.replay.simulators.text.reprs import MAX_LENGTH
 from afterrun.replay.simulators.text.templates import Piece, Slot, Template
 
 _MAX_TEXTS = 100
 _MAX_ITEMS = 400
 _MAX_SAMPLED_LENGTH = 200_000
-_STYLE_EXAMPLES = 12
+_MAX_VALUES_AROUND = 3
 _FILE_OR_URL = re.compile(r"\w++://.*|[\w./\\~ -]*\.[a-z]{2,4}")
 
 _Settings = dict[str, Json]
@@ -54,7 +52,7 @@ def propose_formats(
     for use in (use for own in uses.values() for use in own):
         known.add_call(use)
     for tool, form in kept.items():
-        _add_records(form, answered.get(tool, []), known)
+        known.add_format(form, answered.get(tool, []))
     proposed = {}
     for tool in sorted(samples, key=lambda tool: _turn(tool, samples[tool])):
         inside = wrapper_key(use.result for use in answered[tool])
@@ -68,7 +66,7 @@ def propose_formats(
                 break
         if best and most >= 0.9:
             proposed[tool] = best
-            _add_records(best, answered[tool], known)
+            known.add_format(best, answered[tool])
     return proposed
 
 
@@ -118,16 +116,10 @@ def _share_read(form: TextFormat, uses: list[ToolUse]) -> float:
     return 1 - missed / len(uses)
 
 
-def _add_records(form: TextFormat, uses: list[ToolUse], known: Known) -> None:
-    for use in uses:
-        with suppress(ValueError):
-            known.add(form.read(use.result, use.call.arguments), use)
-
-
 def _candidates(samples: list[Sample], known: Known) -> Iterator[_Settings]:
     """Yield the settings that may fit a tool's texts, the most definite kinds first."""
     for layout in block_layouts(samples):
-        for settings in (_document(layout), _table(layout, known)):
+        for settings in (document_settings(layout, known), table_settings(layout, known)):
             if settings and (around := _around(layout, known)) is not None:
                 yield settings | around
     for layout in list_layouts(samples):
@@ -138,91 +130,6 @@ def _candidates(samples: list[Sample], known: Known) -> Iterator[_Settings]:
     record = _record(samples, known)
     if record and _tells_of_a_record(record, samples, known):
         yield {"record": str(record)}
-
-
-def _document(layout: Layout) -> _Settings | None:
-    """Return the style of YAML, JSON or `repr` that gives most of the texts again."""
-    texts = sorted({one.text for one in layout.bodies}, key=len)
-    options = list(document_styles(texts[-1]))
-    if not options or (
-        options[0][0] == "yaml"
-        and re.search(r"\w", layout.headers[0].text + layout.footers[0].text)
-    ):
-        return None
-    values, noted = {}, defaultdict[str, Counter[str]](Counter)
-    for text in texts:
-        for style in (options[0][1], options[-1][1]):
-            with suppress(ValueError):
-                note = lambda path, kind: noted[path].update([kind])  # noqa: E731
-                values[text] = as_plain(style.read(text), note)
-                break
-    types = {path: kinds.most_common(1)[0][0] for path, kinds in noted.items()}
-    if not mostly(_holds_records(values.get(text)) for text in texts) or any(
-        is_data_key(step) or not (step.isidentifier() or step in "*")
-        for path in types
-        for step in path.split(".")
-    ):
-        return None
-    layout.headers[:] = map(
-        partial(_counted, layout, values), range(len(layout.headers)), layout.headers
-    )
-    layout.footers[:] = map(
-        partial(_counted, layout, values), range(len(layout.footers)), layout.footers
-    )
-    odd = [text for text in values if not text.isascii() or "\\" in text]
-    examples = list(dict.fromkeys([*odd[:2], *list(values)[:: len(values) // _STYLE_EXAMPLES + 1]]))
-
-    def fits(style: Document) -> Iterator[bool]:
-        return (style.write(as_typed(values[text], types)) == text for text in examples)
-
-    name, style = next((one for one in options if all(fits(one[1]))), None) or max(
-        options, key=lambda one: sum(fits(one[1]))
-    )
-    return {name: style.model_dump(exclude_defaults=True), "types": types}
-
-
-def _counted(layout: Layout, values: dict[str, Json], at: int, sample: Sample) -> Sample:
-    value = values.get(layout.bodies[at].text)
-    return replace(sample, count=len(value) if isinstance(value, list) else 1)
-
-
-def _holds_records(value: Json) -> bool:
-    """Return whether a value has named fields. Rows without names are for the SQL simulator."""
-    items = value if isinstance(value, list) else [value]
-    return all(isinstance(item, dict) and len([*leaves(item)]) > 1 for item in items)
-
-
-def _table(layout: Layout, known: Known) -> _Settings | None:
-    longest = max(layout.bodies, key=lambda one: len(one.text)).text
-    if "\n" not in longest or not (style := learn_style([one.text for one in layout.bodies])):
-        return None
-    tables = {one.text: found for one in layout.bodies if (found := read_table(one.text, style))}
-    header = max(tables.values(), key=lambda table: len(table[1]))[0]
-    names = [labelled(name.replace("#", " number ")).name for name in header]
-    is_named = all(re.fullmatch(r"(?!\s)[^\d@:]{1,40}", name) for name in header)
-    words = [word for name in header for word in naming.words(name)]
-    is_marked = style.rule or 2 * sum(map(known.is_wording, words)) >= len(words)
-    if len(header) < 2 or len(set(names)) < len(names) or not (is_named and is_marked):
-        return None
-    rows = {text: found[1] for text, found in tables.items() if found[0] == header}
-    layout.headers[:] = map(
-        partial(_counted, layout, rows), range(len(layout.headers)), layout.headers
-    )
-    layout.footers[:] = map(
-        partial(_counted, layout, rows), range(len(layout.footers)), layout.footers
-    )
-    columns = {}
-    for at, (title, name) in enumerate(zip(header, names, strict=True)):
-        cells = [
-            replace(one, text=row[at]) for one in layout.bodies for row in rows.get(one.text, [])
-        ]
-        signs = {re.match(r"[$€£¥#]?", cell.text)[0] for cell in cells}  # type: ignore[index]
-        sign = signs.pop() if len(signs) == 1 else ""
-        columns[title] = str(finished([sign, Slot(name)], cells[:_MAX_ITEMS], known))
-    settings: _Settings = {"table": style.model_dump(exclude_defaults=True), "columns": columns}
-    if not layout.empties and [] in rows.values():
-        settings["empty"] = None
-    return settings
 
 
 def _record(samples: Sequence[Sample], known: Known) -> Template | None:
@@ -276,14 +183,21 @@ def _around(layout: Layout, known: Known) -> _Settings | None:
     """Return the settings for all that is not a record, or None if that has no fixed form."""
     settings: _Settings = {}
     slots: list[Slot] = []
+    values: list[str] = []
     for name, samples in (("header", layout.headers), ("footer", layout.footers)):
         size = Counter(one.text.count("\n") for one in samples).most_common(1)[0][0]
         usual = [one for one in samples if one.text.count("\n") == size]
         wording = _lines(usual, known)
         settings[name] = str(wording)
         slots += wording.slots
-    if any(slot.name.startswith("value_") and not slot.kind for slot in slots):
-        return None  # it is a line of other data, or a record of another kind
+        for texts in filter(None, (wording.split(one.text) for one in usual)):
+            values += [t for s, t in zip(wording.slots, texts, strict=True) if t and is_field(s)]
+    # No record holds these values, so they must not be state that a write could change unseen.
+    is_state = any(map(naming.is_status, (slot.name for slot in slots))) or not all(
+        re.search(r"\d", text) or (text.istitle() and " " in text) for text in values
+    )
+    if is_state or sum(map(is_field, slots)) > _MAX_VALUES_AROUND:
+        return None
     if layout.empties:
         size = layout.empties[0].text.count("\n")
         empty = _lines([one for one in layout.empties if one.text.count("\n") == size], known)

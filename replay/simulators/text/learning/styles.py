@@ -1,0 +1,101 @@
+"""Learns the settings for texts that name their own fields: documents and tables."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from afterrun.model import naming
+from afterrun.model.values import Json, leaves
+from afterrun.replay.simulators.records.learning.evidence import mostly
+from afterrun.replay.simulators.records.learning.templates import is_data_key
+from afterrun.replay.simulators.text.documents import Document, document_styles
+from afterrun.replay.simulators.text.learning.fields import finished, labelled
+from afterrun.replay.simulators.text.learning.known import Known
+from afterrun.replay.simulators.text.learning.layouts import Layout
+from afterrun.replay.simulators.text.reprs import as_plain, as_typed
+from afterrun.replay.simulators.text.tables import learn_style, read_table
+
+_STYLE_EXAMPLES = 12
+_MAX_CELLS = 400
+
+
+def document_settings(layout: Layout, known: Known) -> dict[str, Json] | None:
+    """Return the style of YAML, JSON or `repr` that gives most of the texts again."""
+    texts = sorted({one.text for one in layout.bodies}, key=len)
+    if not (options := list(document_styles(texts[-1]))):
+        return None
+    name, styles = options[0][0], [style for _, style in options]
+    around = layout.headers[0].text + layout.footers[0].text
+    if name == "yaml" and re.search(r"\w", around.replace("```yaml", "")):
+        return None  # any part of a card with "key: value" lines is YAML too
+    values, noted = {}, defaultdict[str, Counter[str]](Counter)
+    for text in texts:
+        for style in (styles[0], styles[-1]):
+            with suppress(ValueError):
+                values[text] = as_plain(style.read(text), lambda at, kind: noted[at].update([kind]))
+                break
+    steps = {step for path in noted for step in path.split(".")} - {"", "*"}
+    if not (_holds_records(values.get(texts[-1])) and mostly(text in values for text in texts)):
+        return None
+    if any(is_data_key(step) or not step.isidentifier() for step in steps):
+        return None  # the paths of its types would hold somebody's ids
+    layout.count({t: len(v) if isinstance(v, list) else 1 for t, v in values.items()})
+    types = _types_elsewhere(values[texts[-1]], known)
+    types |= {path: kinds.most_common(1)[0][0] for path, kinds in noted.items()}
+    odd = [text for text in values if not text.isascii() or "\\" in text]
+    examples = [*odd[:2], *list(values)[:: len(values) // _STYLE_EXAMPLES + 1], texts[-1]]
+
+    def fits(style: Document) -> Iterator[bool]:
+        return (style.write(as_typed(values[text], types)) == text for text in examples)
+
+    # What these texts leave open, such as how accents are written, is likely as for other tools.
+    styles.sort(key=lambda style: all(style != form.document for form in known.formats))
+    best = next((one for one in styles if all(fits(one))), None)
+    best = best or max(styles, key=lambda one: sum(fits(one)))
+    return {name: best.model_dump(exclude_defaults=True), "types": types}
+
+
+def _holds_records(value: Json) -> bool:
+    """Return whether a value has named fields. Rows without names are for the SQL simulator."""
+    items = value if isinstance(value, list) else [value]
+    return all(isinstance(item, dict) and len([*leaves(item)]) > 1 for item in items)
+
+
+def _types_elsewhere(value: Json, known: Known) -> dict[str, str]:
+    """Return the types that other tools give to the fields that are null in this record."""
+    start, record = ("*.", value[0]) if isinstance(value, list) and value else ("", value)
+    return {
+        f"{start}{name}": kind
+        for form in known.formats
+        for path, kind in form.types.items()
+        if (name := path.removeprefix("*.")) in record and record[name] is None
+    }
+
+
+def table_settings(layout: Layout, known: Known) -> dict[str, Json] | None:
+    """Return the style of a table and the template of each column."""
+    texts = [one.text for one in layout.bodies]
+    if not any("\n" in text.strip() for text in texts) or not (style := learn_style(texts)):
+        return None
+    tables = {text: found for text in texts if (found := read_table(text, style))}
+    header, longest = max(tables.values(), key=lambda table: len(table[1]))
+    slots = [labelled(title.replace("#", " number ")) for title in header]
+    words = [word for title in header for word in naming.words(title)]
+    # Without a rule under it, the first line may be a row of somebody's data.
+    is_header = style.rule or 2 * sum(map(known.is_wording, words)) >= len(words)
+    if not (is_header and longest and len(set(slots)) == len(slots) > 1):
+        return None
+    if not all(re.fullmatch(r"(?!\s)[^\d@:]{1,40}", title) for title in header):
+        return None
+    rows = {text: found[1] for text, found in tables.items() if found[0] == header}
+    layout.count({text: len(found) for text, found in rows.items()})
+    bodies = [(one, row) for one in layout.bodies for row in rows.get(one.text, [])][:_MAX_CELLS]
+    columns = {}
+    for at, (title, slot) in enumerate(zip(header, slots, strict=True)):
+        cells = [replace(one, text=row[at]) for one, row in bodies]
+        starts = {cell.text[:1] for cell in cells}
+        sign = "".join(starts) if len(starts) == 1 and starts <= {*"$€£¥#"} else ""
+        columns[title] = str(finished([sign, slot], cells, known))
+    return {"table": style.model_dump(exclude_defaults=True), "columns": columns}
