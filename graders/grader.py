@@ -5,6 +5,7 @@ An entry is one item under `live` in afterrun.yaml, or under `graders` in a task
 
 import hashlib
 import inspect
+import shlex
 from collections import Counter
 from collections.abc import Callable
 from copy import deepcopy
@@ -105,6 +106,17 @@ def _number_as_text(value: Json) -> Json:
     return as_text(value) if type(value) in (int, float) else value
 
 
+def _command_words(command: Json) -> Json:
+    if isinstance(command, str):
+        if any(mark in command for mark in "|&;<>$`*"):
+            raise ValueError('no shell reads it. Write it like [sh, -c, "make && make test"].')
+        return shlex.split(command)
+    is_list = isinstance(command, list)
+    return (
+        [as_text(w) if isinstance(w, int | float) else w for w in command] if is_list else command
+    )
+
+
 # The types of built-in graders' settings.
 _Parts = Annotated[list[str], BeforeValidator(_path_parts)]
 Path = Annotated[_Parts, AfterValidator(_without_wildcard)]
@@ -115,6 +127,9 @@ Text = Annotated[str, Field(min_length=1), BeforeValidator(_number_as_text)]
 Texts = Annotated[list[Text], Field(min_length=1), BeforeValidator(_as_list)]
 """One text or a list of them, always passed on as a list."""
 Count = Annotated[int, Field(ge=0, strict=True)]
+Command = Annotated[list[str], Field(min_length=1), BeforeValidator(_command_words)]
+"""A program and its arguments, as a list or as one line."""
+Seconds = Annotated[float, Field(gt=0, le=3600, strict=True)]
 Amount = Annotated[float, Field(ge=0, strict=True)]
 
 

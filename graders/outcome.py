@@ -1,5 +1,6 @@
 """Built-in graders of the outcome: the state after the turn, and the changes that led to it."""
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,10 +12,10 @@ from afterrun.graders.comparison import (
     holds_sequence,
     unknown_order,
 )
-from afterrun.graders.grader import Path, Paths, built_in
+from afterrun.graders.grader import Command, Path, Paths, Seconds, built_in
 from afterrun.model.grading import Episode, Grade
 from afterrun.model.outcome import Difference, Outcome, OutcomeSummary, differences, paths_overlap
-from afterrun.model.values import Json, quoted, resolve_path, same
+from afterrun.model.values import Json, escape_controls, one_line, quoted, resolve_path, same
 
 
 @built_in("outcome", revision="2", reads_state=True)
@@ -76,6 +77,8 @@ def unchanged(episode: Episode, path: Path | None = None) -> Grade:
     if not scope:
         return Grade("pass", "nothing changed")
     outcome.value(scope)  # this raises for a mistyped path, which would otherwise always pass
+    if scope[0] in outcome._whole and scope[1:] and scope[1] not in outcome._seed[scope[0]]:
+        raise Unknown(f"the fixture has no {'.'.join(scope)}")
     return Grade("pass", f"{'.'.join(scope)} did not change")
 
 
@@ -130,6 +133,25 @@ def same_outcome(
     )
     reason = "; ".join(shown) or "a write had other arguments than the reference's"
     return Grade("fail", reason + f". {NEAR_MISS}" * is_near)
+
+
+@built_in("outcome", revision="1", reads_state=True)
+def command_passes(episode: Episode, command: Command, timeout: Seconds = 120) -> Grade:
+    """Pass if the command succeeds in the sandbox, on the files as the agent left them."""
+    if episode._run_command is None:
+        raise Unknown("a command is run only after a trial")
+    result, shown = episode._run_command(command, timeout), f"`{one_line(shlex.join(command))}`"
+    if result.problem:
+        return Grade("error", f"{shown} could not be run: {result.problem}")
+    lines = [escape_controls(line.expandtabs()) for line in result.output.splitlines()]
+    if result.status == 0:
+        return Grade("pass", ": ".join([f"{shown} passed", *lines[-1:]]))
+    ending = f"ended with status {result.status}"
+    ending = f"did not end in {timeout:g} seconds" if result.status is None else ending
+    headline = ": ".join([f"{shown} {ending}", *map(one_line, lines[-1:])])
+    return Grade(
+        "fail", "\n".join([headline, *(lines if lines != [one_line(result.output)] else ())])
+    )
 
 
 def order_matters(change: Difference) -> bool:

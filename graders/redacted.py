@@ -261,6 +261,7 @@ def _episode_with(episode: Episode, guess: Guess) -> Episode:
         replace_marks(episode.transcript, guess),
         lambda: replace_marks(episode.outcome, guess),
         lambda: replace_marks(episode.reference_outcome, guess),
+        episode._run_command,
     )
 
 

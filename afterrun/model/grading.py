@@ -28,6 +28,22 @@ _VERDICT_BY_WORD: dict[str, Verdict] = {
 }
 
 
+@dataclass(frozen=True)
+class CommandResult:
+    """How a command ended that was run on the files of an outcome."""
+
+    status: int | None
+    """Its exit status, or None if it ran out of time."""
+    output: str
+    """The end of what it printed."""
+    problem: str | None = None
+    """Why it could not do its work, if that is no fault of the agent's."""
+
+
+CommandRunner = Callable[[list[str], float], CommandResult]
+"""Runs a command for at most so many seconds, or raises Unknown."""
+
+
 class Episode:
     """A transcript with its outcome, live or from a trial.
 
@@ -39,8 +55,10 @@ class Episode:
         transcript: Transcript,
         work_out_outcome: Callable[[], Outcome],
         work_out_reference: Callable[[], Outcome] | None = None,
+        run_command: CommandRunner | None = None,
     ) -> None:
         self.transcript = transcript
+        self._run_command = run_command
         self._work_out_outcome = work_out_outcome
         self._work_out_reference = work_out_reference
 
@@ -87,7 +105,7 @@ class _LazyCopy(Episode):
     """
 
     def __init__(self, original: Episode) -> None:
-        self._original = original
+        self._original, self._run_command = original, original._run_command
         self._work_out_outcome = lambda: original.outcome
         self._work_out_reference = original._work_out_reference
 

@@ -239,6 +239,8 @@ class Outcome:
     """Whether each call with an unknown effect was on a known record, which is then in doubt."""
     _calls: tuple[str, ...] | None = None
     """The calls that may have written, in order. None unless they all began from the seed."""
+    _whole: frozenset[str] = frozenset()
+    """The tables of which every record is known, so that any other key is absent."""
 
     @property
     def writes(self) -> list[Write]:
@@ -256,7 +258,8 @@ class Outcome:
         for table, rows in self._final().items():
             kept = {key: row for key, row in rows.items() if row is not None}
             records = {key: self._known(table, key, row) for key, row in kept.items()}
-            state[table] = KnownMapping(records, table, absent=frozenset(rows.keys() - kept.keys()))
+            gone = frozenset(rows.keys() - kept.keys())
+            state[table] = KnownMapping(records, table, table in self._whole, gone)
         return KnownMapping(state)
 
     @property
@@ -286,7 +289,7 @@ class Outcome:
                 found = found[int(part)]
             elif isinstance(found, dict) and part in found:
                 found = found[part]
-            elif (
+            elif (depth == 1 and parts[0] in self._whole) or (
                 depth >= 2
                 and (parts[0], parts[2]) in self._settable
                 and (depth > 2 or (parts[0], parts[1]) not in self._partial)

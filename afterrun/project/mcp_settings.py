@@ -12,7 +12,7 @@ from afterrun.project.yaml_files import Section
 _URL = re.compile(r"https?://(?:[\w.-]+|\[[\da-f:]+\])(?::(\d{1,5}))?(?:[/?]\S*)?", re.I | re.A)
 
 
-def _checked_command(value: Json) -> Json:
+def checked_command(value: Json) -> Json:
     if value is None:
         return None
     try:
@@ -35,7 +35,7 @@ def _checked_url(text: str) -> str:
 class McpServerSettings(Section):
     """An entry of `mcp_servers`: how to recognise one of the agent's servers, and its tools."""
 
-    command: Annotated[list[str] | None, BeforeValidator(_checked_command)] = None
+    command: Annotated[list[str] | None, BeforeValidator(checked_command)] = None
     args: list[Annotated[str, BeforeValidator(as_text)]] = []
     """More words of the command, as MCP's configuration files write them."""
     url: Annotated[str, AfterValidator(_checked_url)] | None = None

@@ -20,6 +20,7 @@ from pydantic import (
 from afterrun.errors import AfterrunError
 from afterrun.model.values import Json
 from afterrun.project.app_settings import AppSettings
+from afterrun.project.copy_settings import CopySettings
 from afterrun.project.mcp_settings import McpServerSettings
 from afterrun.project.yaml_files import Section, YamlFile
 
@@ -233,6 +234,8 @@ class Config(Section):
     """What `intercept: mcp` cannot find out by itself about the agent's servers."""
     record: Annotated[str | McpServerSettings | None, BeforeValidator(_checked_backend)] = None
     """The real backend of `run --record`: MODULE, MODULE:FUNCTION or an MCP server."""
+    environment: CopySettings | None = None
+    """What trials get a copy of, unless their task has an `environment` of its own."""
     simulated_user: UserSettings = UserSettings()
     live: list[Json] = [DEFAULTS]
     """The graders of live traces."""

@@ -50,7 +50,7 @@ def try_agent(
             "a rebuilt agent takes its prompt and its tools from a task. Name one with --task."
         )
     task = _task(project, messages, like_task)
-    agent = choose_agent(project, config, choice, [task] if like_task else [])
+    agent = choose_agent(project, config, choice, [task] if like_task or task.fixture else [])
     with TrialServer.start() as server, closing(agent):
         agent.check(server.url, [task], task.tool_names - set(config.unwrapped))
         attempt = Attempt(task, config.prices)

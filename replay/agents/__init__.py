@@ -20,6 +20,7 @@ from afterrun.replay.agents.context_tools import WithContextCheck
 from afterrun.replay.agents.http.adapter import HttpAgent
 from afterrun.replay.agents.intercepted import Interception
 from afterrun.replay.agents.mcp.adapter import McpReplacement
+from afterrun.replay.agents.on_copies import OnCopies
 from afterrun.replay.agents.python import PythonAgent
 from afterrun.replay.agents.rebuilt import RebuiltAgent
 from afterrun.replay.agents.simulated_user import WithSimulatedUser
@@ -60,6 +61,8 @@ def choose_agent(
     launcher = interception.launcher if interception else launcher
     replacement = McpReplacement(launcher, config) if "mcp" in intercepted else None
     launcher = replacement.launcher if replacement else launcher
+    copies = OnCopies(launcher) if any(task.fixture for task in tasks) else None
+    launcher = copies.launcher if copies else launcher
     agent: AgentAdapter
     match chosen:
         case str(name):
@@ -77,6 +80,7 @@ def choose_agent(
             )
     run = interception.around(agent) if interception else agent
     run = replacement.around(run) if replacement else run
+    run = copies.around(run) if copies else run
     return WithSimulatedUser(
         run if isinstance(agent, RebuiltAgent) else WithContextCheck(run, project.root),
         config,

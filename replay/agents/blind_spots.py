@@ -48,7 +48,7 @@ def doubt_unseen_tools(
 ) -> None:
     """Note a handicap if the agent has no way to ask the environment, so its own tools ran."""
     task = attempt.task
-    tools = sorted(t for t in task.tool_names if t not in unwrapped and not task.rules[t].real)
+    tools = sorted(t for t in task.tool_names if t not in unwrapped and not task.runs_for_real(t))
     is_connected = launcher.overrides or attempt.calls or attempt.has_listed_tools
     if ending.kind != "answered" or is_connected or not tools or _has_model_spans(attempt):
         return

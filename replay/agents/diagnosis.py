@@ -135,6 +135,7 @@ def check_no_tool_ran_outside(
             run.name in unwrapped
             or run.name in attempt.left_to_agent
             or attempt.task.rules[run.name].real
+            or (attempt.task.fixture and attempt.task.fixture.covers(run.name))
             or _is_answered(run.name, answered, attempt)
             or _is_output_tool(placed, run)
             or placed in sub_agents

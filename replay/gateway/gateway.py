@@ -89,7 +89,7 @@ class Gateway:
         self.memory = Memory(attempt.cast_doubt)
         self._sets_context = sets_context
         self._owners = Owners(attempt.task, unwrapped, attempt.marked)
-        may_run = {*unwrapped, *(name for name, r in attempt.task.rules.tools.items() if r.real)}
+        may_run = {*unwrapped, *filter(attempt.task.runs_for_real, attempt.task.tool_names)}
         self._text_calls = TextCalls(attempt.task.tool_names - may_run)
         self._exchanges: dict[str, list[Exchange]] = {}
         self._handed: dict[str, _Handed] = {}

@@ -66,7 +66,7 @@ class Owners:
     ) -> None:
         self._rules, self._unwrapped, self._marked = task.rules, unwrapped, marked
         recordings = [call.as_call() for call in task.spec.recordings]
-        self._run = task.recorded_calls
+        self._run, self._task = task.recorded_calls, task
         self._recorded = [*self._run, *recordings, *calls_in(task.history)]
         self._known = task.tool_names.union(unwrapped, (call.name for call in self._recorded))
 
@@ -87,6 +87,8 @@ class Owners:
             # The agent deals with a made-up tool as in production. A known one it might run.
             kind: Literal["rejected", "own"] = "rejected" if name in self._known else "own"
             return Owner(kind, name, f"there is no tool called {call.name}")
+        if self._task.runs_for_real(name):
+            return Owner("real", name)
         if not isinstance(call.arguments, dict):
             return Owner("rejected", name, "the arguments are not a JSON object")
         return Owner("environment", name, self._doubt(name, offer))

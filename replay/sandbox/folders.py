@@ -78,9 +78,12 @@ def run_sealed(
 def run_with(
     launcher: Launcher, given: Overrides, command: list[str], stdin: str = ""
 ) -> ProcessResult:
-    """Run a program that is no agent, and so has no runner to talk to, until it ends."""
+    """Run a program that is no agent, and so has no runner to talk to, until it ends.
+
+    With no folder to start in, it starts in its own view of the project's.
+    """
     own = Launcher(launcher.policy, launcher.timeout, [lambda _: nullcontext(given)])
-    with own.start(command, "", stdin=stdin) as process:
+    with own.start(command, "", stdin=stdin, in_project=not given.start_in) as process:
         return launcher.finish(process)
 
 

@@ -226,7 +226,11 @@ class Policy:
         found = set(without(hidden, shown, [str(project.root), sys.prefix]))
         return sorted(p for p in found if found.isdisjoint(map(str, Path(p).parents)))
 
-    def explain(self, error: str) -> str | None:
+    def may_reach(self, host: Host) -> bool:
+        """Return whether `hosts` lets every trial connect to an address."""
+        return host.is_among(self._hosts[0])
+
+    def explain(self, error: str, starts_empty: bool = True) -> str | None:
         """Return how the sandbox may have caused an agent's error, if its text shows that."""
         words = set(re.findall(r"\w+", "\n".join(filter(_IS_MISSING.search, error.splitlines()))))
         for name in sorted(self.withheld):
@@ -253,7 +257,7 @@ class Policy:
                 "Git failed, perhaps since its history is hidden from trials. If they may read it, "
                 'and so the tasks, add `sandbox: {read: [".git/objects"]}` to afterrun.yaml.'
             )
-        if missed := self._missed_in_working_folder(error):
+        if starts_empty and (missed := self._missed_in_working_folder(error)):
             return (
                 f"the agent looked for {missed} in its working folder, which is empty. To start "
                 "it in the project's folder, add `in_project: true` to afterrun.yaml."

@@ -106,8 +106,9 @@ class TrialProcess:
     """An agent's process, as its supervisor reports it over the pipes `commands` and `events`."""
 
     def __init__(
-        self, folder: Path, commands: IO[bytes], events: IO[bytes], policy: Policy
+        self, folder: Path, commands: IO[bytes], events: IO[bytes], policy: Policy, plan: Plan
     ) -> None:
+        self._starts_empty = not (plan["start_in"] or plan["links"])
         self.notes = folder / NOTES
         """A folder that the process can write in, and that lasts until its block ends."""
         self._folder, self._commands, self._policy = folder, commands, policy
@@ -146,7 +147,7 @@ class TrialProcess:
         stderr = _tail(self._folder / LOG, _MAX_LOG_BYTES)
         refusals = list(self._refusals.values())
         error = error or (stderr[-2000:] if self._status != 0 else None)
-        if error and (cause := self._policy.explain(error)):
+        if error and (cause := self._policy.explain(error, self._starts_empty)):
             refusals.append(Refusal(cause, time.time(), is_error=False))
         may_have_asked = self._has_reached_provider or not _is_supervised(self._policy)
         stdout = _tail(self._folder / OUTPUT, _MAX_OUTPUT_BYTES)
@@ -260,7 +261,7 @@ class Launcher:
             (folder / JOB).write_text(stdin, "utf-8")
             (folder / PLAN).write_text(json.dumps(plan), "utf-8")
             pipes = stack.enter_context(_supervisor(folder, fork_client))
-            process = TrialProcess(folder, *pipes, self.policy)
+            process = TrialProcess(folder, *pipes, self.policy, plan)
             stack.callback(process.close)
             yield process
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -21,8 +21,11 @@ from afterrun.errors import AfterrunError, Unknown, suggest
 from afterrun.model.outcome import Outcome
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition, calls_in
 from afterrun.model.values import Json, as_text, dump_json
+from afterrun.project.copy_settings import CopySettings
 from afterrun.project.settings import Project
 from afterrun.project.yaml_files import Section, YamlFile, short_path
+from afterrun.replay.copies.copy import Snapshot
+from afterrun.replay.copies.environment import CopyEnvironment, Fixture
 from afterrun.replay.environment.environment import Environment
 from afterrun.replay.simulators.protocol import RECORDS_SIMULATOR, CallContext
 from afterrun.replay.simulators.records.recordings import Recording
@@ -64,6 +67,8 @@ class Reference(Section):
     """One way to solve the task."""
 
     calls: list[Annotated[dict[str, Json], AfterValidator(_one_call)]] = []
+    changes: dict[str, dict[Key, dict[str, Json] | None]] = {}
+    """What it writes onto the task's copy, as `{table: {key: fields}}`. None removes a record."""
     answer: str | None = None
 
 
@@ -131,6 +136,8 @@ class TaskFile(Section):
     tools: list[ToolDefinition] = []
     """Tool definitions for `valid_arguments`, where the agent's own spans declare none."""
     now: Annotated[datetime, BeforeValidator(_iso_time)] | None = None
+    environment: CopySettings | None = None
+    """The fixtures of which each trial gets a copy, for the agent's real tools to work on."""
     seed: dict[str, dict[str, dict[str, Json]]] = {}
     """The seed of the records simulator, as `{table: {key: record}}`."""
     partial: dict[str, list[Key]] = {}
@@ -180,7 +187,28 @@ class Task:
         """A hash of all that a trial depends on. The task's suite is no part of that."""
         apart = {"suite", "expected_pass_rate", "description", "borrowed"}
         content = self.spec.model_dump(mode="json", exclude=apart, exclude_defaults=True)
+        if fixture := self.fixture:
+            settings = fixture.settings.model_dump(mode="json", exclude_defaults=True)
+            content["environment"] = [settings, fixture.survey.digest]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:8]
+
+    @cached_property
+    def fixture(self) -> Fixture | None:
+        """The task's `environment`, or else the project's, if it names something to copy."""
+        project = _project_of(self.file.path)
+        settings = self.spec.environment or _default_environment(project)
+        if settings and settings.has_fixture:
+            return Fixture(settings, project, self.rules, self.id)
+        if self.spec.reference and self.spec.reference.changes:
+            problem = "they are written onto a copy. Add `environment`, or give `calls` instead."
+            raise self.file.error(["reference", "changes"], problem)
+        return None
+
+    def runs_for_real(self, tool: str) -> bool:
+        """Return whether the agent runs a tool's own code, and the environment gives no answer."""
+        fixture = self.fixture
+        is_on_copy = fixture and fixture.covers(tool) and not fixture.served_as(tool)
+        return self.rules[tool].real or bool(is_on_copy)
 
     @cached_property
     def harness(self) -> Harness | None:
@@ -195,13 +223,14 @@ class Task:
             ["harness"], f"there is no evals/harnesses/{name}.yaml. Restore it, or promote again."
         )
 
-    def environment(self, *, may_run: bool = True) -> Environment:
+    def environment(self, *, may_run: bool = True, copy: Snapshot | None = None) -> Environment:
         """Return a fresh environment, started from the task's seeds.
 
-        With `may_run` false, it starts no program.
+        With `may_run` false, it starts no program and makes no copy. `copy` replaces a fresh one.
         """
-        spec = self.spec
-        partial = {(table, key) for table, keys in spec.partial.items() for key in keys}
+        spec, fixture = self.spec, self.fixture if may_run else None
+        tables = {t: rows for t, rows in spec.seed.items() if not (fixture and fixture.holds(t))}
+        in_part = {(table, key) for table in tables for key in spec.partial.get(table, ())}
         known_to_user = spec.user and [spec.user.goal, spec.user.facts]
         said = [spec.input, spec.turns, spec.history, known_to_user or []]
         runs = [
@@ -218,8 +247,15 @@ class Task:
                 f"there is no simulator {stray[0]} in this project. Add it to SIMULATORS in "
                 "evals/tools.py, give it a tool in evals/tools.yaml, or remove its seed.",
             )
-        environment = Environment(make_simulators(self.rules, said, runs))
-        seeds = spec.seeds | {RECORDS_SIMULATOR: Seed(spec.seed, partial)}
+        simulators = make_simulators(fixture.other_rules if fixture else self.rules, said, runs)
+        environment = Environment(simulators)
+        if fixture:
+            simulated = partial(self.environment, may_run=False)
+            with closing(simulated()) as alone:
+                by_hand = spec.seed.keys() - self.rules.table_names
+                copy = copy or fixture.copy(alone.outcome, by_hand)
+            environment = CopyEnvironment(simulators, fixture, copy, simulated)
+        seeds = spec.seeds | {RECORDS_SIMULATOR: Seed(tables, in_part)}
         environment.start(seeds, CallContext(spec.context, spec.now, may_run))
         return environment
 
@@ -230,6 +266,8 @@ class Task:
         with closing(self.environment()) as environment:
             for call in self.spec.reference.calls:
                 environment.call(*next(iter(call.items())))
+            if isinstance(environment, CopyEnvironment):
+                environment.write(self.spec.reference.changes)
             return environment.outcome
 
     @property
@@ -244,6 +282,26 @@ class Task:
     def tool_names(self) -> set[str]:
         reference = self.spec.reference.calls if self.spec.reference else []
         return {call.name for call in self.recorded_calls}.union(self.rules.real_tools, *reference)
+
+
+def _project_of(path: Path) -> Project:
+    """Return the project that a task file lies in, or else that of the working directory."""
+    around = [Project(folder) for folder in path.parents]
+    with_settings = (project for project in around if project.config_path.is_file())
+    with_task = (project for project in around if project.tasks_dir in path.parents)
+    return next(with_settings, None) or next(with_task, None) or Project.find()
+
+
+def _default_environment(project: Project) -> CopySettings | None:
+    path = project.config_path
+    return _environment_in(project, path.read_bytes()) if path.is_file() else None
+
+
+@lru_cache(16)
+def _environment_in(project: Project, content: bytes) -> CopySettings | None:
+    """Return the `environment` of afterrun.yaml. It is cached, as every task asks for it."""
+    is_named = b"environment" in content.replace(b"\0", b"")
+    return project.config().environment if is_named else None
 
 
 def load_task(path: str | os.PathLike[str]) -> Task:
@@ -338,6 +396,12 @@ def offered_tools(task: Task) -> list[ToolDefinition]:
     """
     shared = {tool.name: tool for tool in task.harness.tools} if task.harness else {}
     own = {tool.name: tool for tool in task.spec.tools}
+    if task.fixture and task.fixture.settings.mcp:
+        own = {
+            tool.name: tool
+            for tool in task.fixture.survey.server_tools
+            if tool.name not in map(task.fixture.served_as, shared)
+        } | own
     names = [*shared, *own] if shared else [*own, *sorted(task.tool_names)]
     offered = []
     for name in dict.fromkeys(names):

@@ -18,14 +18,18 @@ from afterrun.collector.assembly import assemble
 from afterrun.collector.attributes import text
 from afterrun.collector.steps import Prices
 from afterrun.model.grading import Episode
+from afterrun.model.outcome import Outcome
 from afterrun.model.provider_errors import ProviderFailure
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition, Transcript, calls_in
 from afterrun.model.values import Json, as_text, resolve_path, split_path
-from afterrun.replay.simulators.protocol import Answer
+from afterrun.replay.copies.copy import Snapshot
+from afterrun.replay.copies.environment import CopyEnvironment
+from afterrun.replay.simulators.protocol import Answer, unknown_outcome
 from afterrun.replay.simulators.records.expressions import look_up
 from afterrun.replay.simulators.records.results import copy_statuses, mark_statuses
 from afterrun.replay.tasks.task import Task, as_chat
+from afterrun.replay.trials.commands import Results, result_of_command
 
 Recorder = Callable[[Task, ToolCall], Task | str]
 """For `run --record`: returns the task with the answer to a call added, or why it cannot."""
@@ -51,7 +55,9 @@ class Attempt:
     Several threads may make calls at once.
     """
 
-    def __init__(self, task: Task, prices: Prices | None = None) -> None:
+    def __init__(
+        self, task: Task, prices: Prices | None = None, snapshot: Snapshot | None = None
+    ) -> None:
         self.task = task
         # The id is not the trace's, since an agent that seeds `random` repeats its trace ids.
         self.id = os.urandom(16).hex()
@@ -59,7 +65,14 @@ class Attempt:
         self.duration_ms: float | None = None
         self.overhead_ms = 0.0
         """The part of the duration that went on starting and stopping an app."""
-        self.environment = task.environment()
+        self.environment = environment = task.environment(copy=snapshot)
+        self.copy = environment.copy if isinstance(environment, CopyEnvironment) else None
+        """The copy of the task's fixture, if it has one."""
+        self.sees_calls = True
+        """It is false if tools may have run on the copy without any sign of their calls."""
+        self.commands: Results = {}
+        """What came of the graders' commands, by their words and their time limits."""
+        self._copy_at: dict[int, Outcome] = {}
         self.calls: list[ToolCall] = []
         self.messages = [Message("user", task.spec.input)]
         """The conversation up to the agent's last answer, with a message for each call."""
@@ -117,6 +130,10 @@ class Attempt:
                 answer = replace(answer, error=f"{answer.error}\n{advice}")
             if answer.source == "gap" and self.first_gap is None:
                 self.first_gap = len(self.calls)
+                if self.copy:
+                    self._copy_at[len(self.messages)] = self.copy.difference()
+            if answer.source != "gap":
+                self._doubt_stale_answer(name)
             self.estimates += [_value_at(answer.result, path) for path in answer.estimated if path]
             call = ToolCall(name, arguments, answer.result, answer.error, True)
             if answer.source in ("state", "code"):
@@ -126,12 +143,25 @@ class Attempt:
 
     def _after_recording(self, call: ToolCall, gap: Answer, recorder: "Recorder") -> Answer:
         """Have the recorder add to the task, and answer again from the task as it then is."""
+        if self.copy:
+            return replace(gap, error=f"{gap.error}\n--record adds nothing to a task with a copy.")
         if isinstance(task := recorder(self.task, call), str):
             return replace(gap, error=f"{gap.error}\n{task}")
         self.task = task
         self.environment.close()
         self.environment = self._replayed(len(self.messages)).environment
         return self.environment.call(call.name, call.arguments)
+
+    def _doubt_stale_answer(self, tool: str) -> None:
+        """Cast doubt on the answer of a tool that may show the copy, once that has changed."""
+        fixture = self.task.fixture
+        may_be_stale = fixture and not self.doubt and fixture.may_read_the_copy(tool)
+        if may_be_stale and self.copy and _has_changed(self.copy.difference()):
+            reason = (
+                f"{tool} was answered from a recording after the copy had changed. List it under "
+                "`environment.real` if it reads the copy, or else under `environment.simulated`"
+            )
+            self.doubt = len(self.messages), reason
 
     def record_real_call(self, call: ToolCall) -> None:
         """Record a call that the real tool answered, because it is allowed to run."""
@@ -241,7 +271,8 @@ class Attempt:
         return earlier
 
     def _replayed(self, length: int) -> "Attempt":
-        earlier, served = Attempt(self.task), set(map(id, self.calls))
+        earlier = Attempt(self.task, snapshot=self._copy_before(length))
+        served, fixture = set(map(id, self.calls)), self.task.fixture
         for message in self.messages[1:length]:
             call = message.tool_calls[0] if message.tool_calls else None
             if call is None:
@@ -250,11 +281,22 @@ class Attempt:
                     earlier.environment.notice(message.content or "")
             elif id(call) not in served:
                 earlier.record_other_call(call)
-            elif id(call) in self._real_calls:
+            elif id(call) in self._real_calls or (fixture and fixture.covers(call.name)):
                 earlier.record_real_call(call)
             else:
                 earlier.call(call.name, call.arguments)
         return earlier
+
+    def _copy_before(self, length: int) -> Snapshot | None:
+        """Return the copy as it was after so many messages. What real tools did is not replayed."""
+        if not self.copy:
+            return None
+        final = self.copy.difference()
+        if length in self._copy_at:
+            return Snapshot(self._copy_at[length])
+        if length == 0 or not _has_changed(final):
+            return Snapshot(self.copy.untouched)
+        return Snapshot(unknown_outcome("it is not known when the agent changed its copy"))
 
     def episode(self, answer: str | None, error: str | None = None) -> Episode:
         """Return the transcript and outcome so far.
@@ -263,8 +305,9 @@ class Attempt:
         """
         with self._lock:  # a call that hung is recorded only after the trial has ended
             outcome, transcript = self.environment.outcome, self._transcript(answer, error)
+        run = partial(result_of_command, self.task, outcome, self.commands)
         # The episode may go to a worker process, and a lambda would not pickle.
-        return Episode(transcript, partial(copy, outcome), self.task.reference_outcome)
+        return Episode(transcript, partial(copy, outcome), self.task.reference_outcome, run)
 
     def _transcript(self, answer: str | None, error: str | None) -> Transcript:
         traced = assemble(self.id, self.telemetry, self._prices) or Transcript(self.id)
@@ -289,11 +332,15 @@ class Attempt:
             final_message=answer,
             error=error,
             end_reason=traced.end_reason if traced.end_reason in ("length", "filtered") else None,
-            calls_known=True,
+            calls_known=not self.copy or self._shows_all_calls(traced, messages),
             history_known=True,
             user_id=traced.user_id or text(self.task.spec.context, "user_id"),
             warnings=traced.warnings + self.warnings,
         )
+
+    def _shows_all_calls(self, traced: Transcript, messages: list[Message]) -> bool:
+        """Return whether the messages hold the calls that ran on the copy without a mark."""
+        return self.sees_calls and len(traced.tool_calls) <= len(calls_in(messages))
 
     def _set_statuses(self, shown: list[ToolCall]) -> None:
         """Mark each call as accepted or refused, and copy the marks to the transcript's calls.
@@ -329,6 +376,10 @@ class Attempt:
             and bool(traced.messages)
             and Counter(call.name for call in self.calls) <= shown
         )
+
+
+def _has_changed(outcome: Outcome) -> bool:
+    return bool(outcome._hidden_by or outcome._effects)
 
 
 def _value_at(value: Json, path: str) -> Json:

@@ -100,7 +100,7 @@ class Interruption:
     @cached_property
     def idle(self) -> Episode:
         """Return the episode of an agent that calls nothing and gives a meaningless answer."""
-        return self.attempt.rewound_to(1).episode("I see.")
+        return self.attempt.rewound_to(0).episode("I see.")
 
     def limited(self, grader: Grader, final: Grade) -> Grade:
         """Return the grade that counts, given the grade of the whole episode.

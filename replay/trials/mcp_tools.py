@@ -21,6 +21,7 @@ from afterrun.collector.attributes import mapping
 from afterrun.errors import cause_of
 from afterrun.model.transcript import ToolDefinition
 from afterrun.model.values import Json, as_text, dump_json, parse_json
+from afterrun.replay.copies.mcp_server import ServerAnswer
 from afterrun.replay.simulators.protocol import Answer
 from afterrun.replay.tasks.task import offered_tools
 from afterrun.replay.trials.attempt import Attempt
@@ -143,6 +144,8 @@ def listed(tool: ToolDefinition) -> dict[str, Json]:
 
 def call_result(answer: Answer) -> dict[str, Json]:
     """Return the environment's answer as the result of `tools/call`."""
+    if isinstance(answer, ServerAnswer):
+        return answer.whole
     if answer.error is not None:
         return {"content": [{"type": "text", "text": answer.error}], "isError": True}
     if _is_media(answer.result):

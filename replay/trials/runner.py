@@ -5,6 +5,7 @@ cluster. An `AgentAdapter` knows how to start one kind of agent.
 """
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -20,6 +21,7 @@ from afterrun.project.settings import Project
 from afterrun.replay.simulators.records.rules import rules_version
 from afterrun.replay.tasks.task import Task
 from afterrun.replay.trials.attempt import Attempt, Ending, Recorder
+from afterrun.replay.trials.commands import run_commands
 from afterrun.replay.trials.gate import PlannedTrial
 from afterrun.replay.trials.server import TrialServer
 from afterrun.replay.trials.verdict import decide_trial
@@ -94,6 +96,7 @@ class LocalExecutor:
         self.tasks = {task.id: task for task in tasks}
         self.graders = {task.id: catalog.build(task.file, "graders") for task in tasks}
         self.agent = agent
+        self._cancelled = threading.Event()
         self.recorder: Recorder | None = None
         self._prices, self._unwrapped = config.prices, config.unwrapped
 
@@ -110,9 +113,11 @@ class LocalExecutor:
         try:
             with self._server.hosting(attempt) as url:
                 ending = self.agent.run_trial(attempt, url)
+            attempt.duration_ms = (time.monotonic() - started) * 1000
+            graders = self.graders[planned.task]
+            attempt.commands = run_commands(attempt.copy, graders, self._cancelled)
         finally:
             attempt.environment.close()
-        attempt.duration_ms = (time.monotonic() - started) * 1000
         return lambda: self.grade(planned, attempt, ending)
 
     def grade(self, planned: PlannedTrial, attempt: Attempt, ending: Ending) -> TrialResult:
@@ -125,6 +130,7 @@ class LocalExecutor:
         return TrialResult(trial, ending, attempt.user_cost_usd)
 
     def cancel(self) -> None:
+        self._cancelled.set()
         self.agent.cancel()
 
 

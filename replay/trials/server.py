@@ -24,9 +24,8 @@ from afterrun.collector.otlp import Receiver, http
 from afterrun.errors import AfterrunError
 from afterrun.model.transcript import ToolCall, ToolDefinition
 from afterrun.model.values import Json, decoded, parse_json
-from afterrun.replay.simulators.records.rules import Rules
 from afterrun.replay.simulators.records.simulator import ToolCode
-from afterrun.replay.tasks.task import offered_tools
+from afterrun.replay.tasks.task import Task, offered_tools
 from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.replay.trials.mcp_tools import HttpTransport, all_tools
 
@@ -95,7 +94,7 @@ class TrialServer:
             raise HTTPException(400, 'send {"name": ..., "arguments": {...}}') from None
         if call.get("unmarked") and name in attempt.unwrapped:
             return JSONResponse({"run": True})
-        if not _may_run(attempt.task.rules, name, call):
+        if not _may_run(attempt.task, name, call):
             advice = _UNWRAP.format(name) if call.get("unmarked") else None
             ask = partial(attempt.call, name, arguments, advice)
             answer = await to_thread.run_sync(ask, limiter=self._threads)
@@ -167,10 +166,10 @@ async def _name_in(request: Request) -> str:
     return text(mapping(decoded((await request.body()).decode())), "name") or ""
 
 
-def _may_run(rules: Rules, name: str, call: dict[str, Json]) -> bool:
+def _may_run(task: Task, name: str, call: dict[str, Json]) -> bool:
     """Return whether a tool's body runs, given what its mark found that the body `only` does."""
-    rule, only = rules[name], call.get("only")
-    if rule.real or only == "delegate" or (rule.sub_agent and call.get("unmarked")):
+    rules, rule, only = task.rules, task.rules[name], call.get("only")
+    if task.runs_for_real(name) or only == "delegate" or (rule.sub_agent and call.get("unmarked")):
         return True
     if only != "use context" or rule.table or rule.simulator:
         return False

@@ -17,13 +17,16 @@ from afterrun.model.results import Trial
 from afterrun.model.tool_status import is_accepted
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, resolve_path, same
+from afterrun.replay.copies.environment import CopyEnvironment
+from afterrun.replay.copies.parts import Changes
 from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.recordings import observe
 from afterrun.replay.simulators.records.rules import Rules, Writing
 from afterrun.replay.simulators.records.state import Seed, State
 from afterrun.replay.simulators.records.translation import is_part_of
-from afterrun.replay.tasks.task import Task
+from afterrun.replay.tasks.task import Reference, Task
 from afterrun.replay.trials.attempt import Attempt, Ending
+from afterrun.replay.trials.commands import run_commands
 from afterrun.replay.trials.verdict import decide_trial
 
 
@@ -60,10 +63,12 @@ def play(
     calls: Sequence[ToolCall],
     answer: str | None = None,
     error: str | None = None,
+    changes: Changes | None = None,
 ) -> Playback:
     """Make the calls in a fresh environment, and grade the result.
 
-    The agent then gives `answer`, or crashes if there is an `error`.
+    The agent then gives `answer`, or crashes if there is an `error`. `changes` are written onto the
+    task's copy after the calls.
     """
     attempt = Attempt(task)
     attempt.user = lambda _: None  # Fixed calls ask the user nothing.
@@ -71,6 +76,9 @@ def play(
         for call in calls:
             if isinstance(call.arguments, dict):
                 attempt.call(call.name, call.arguments)
+        if changes and isinstance(attempt.environment, CopyEnvironment):
+            attempt.environment.write(changes)
+        attempt.commands = run_commands(attempt.copy, graders)
     trial = decide_trial(
         attempt, Ending("crashed", error) if error else Ending("answered", answer), graders, 0
     )
@@ -85,8 +93,8 @@ def play_recorded(task: Task, graders: list[Grader]) -> Playback:
 
 
 def play_reference(task: Task, graders: list[Grader]) -> Playback:
-    reference = task.spec.reference
-    return play(task, graders, reference_calls(task), reference.answer if reference else None)
+    reference = task.spec.reference or Reference()
+    return play(task, graders, reference_calls(task), reference.answer, changes=reference.changes)
 
 
 def reference_calls(task: Task) -> list[ToolCall]:

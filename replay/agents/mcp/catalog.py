@@ -19,6 +19,7 @@ from afterrun.model.transcript import ToolDefinition
 from afterrun.model.values import Json, as_text
 from afterrun.replay.agents.mcp.project_files import Evidence
 from afterrun.replay.agents.mcp.servers import Server, folded
+from afterrun.replay.copies.mcp_server import ServerAnswer
 from afterrun.replay.gateway.apis.protocol import AskedCall
 from afterrun.replay.gateway.owners import Offer, Owners
 from afterrun.replay.simulators.protocol import Answer
@@ -46,6 +47,8 @@ class Listing:
         A server may put what is not an object under the key `result`. A trace keeps that key or
         not, and reads text that is JSON as the value that it holds.
         """
+        if isinstance(answer, ServerAnswer):
+            return answer.whole
         schema, value = self.output_schemas.get(name, {}), answer.result
         if mapping(schema.get("properties")).keys() != {"result"} or answer.error is not None:
             return call_result(answer)
@@ -194,7 +197,11 @@ class Catalog:
         """Return whether the agent has this tool without any server."""
         arguments = dict.fromkeys(mapping(mapping(tool.parameters).get("properties")))
         owner = self._owners.of(AskedCall("", tool.name, arguments, {}), Offer(self._offered))
-        return tool.name in self._evidence.own_tools or owner.kind != "environment"
+        # A tool with no rule runs as written on a copy, which does not make it the agent's own.
+        is_answered = owner.kind == "environment" or (
+            owner.kind == "real" and not self._task.rules[owner.tool].real
+        )
+        return tool.name in self._evidence.own_tools or not is_answered
 
     def _handed_out(self, only_guessed: bool = False) -> set[str]:
         listings = (one for one in self.listings.values() if one.is_guessed or not only_guessed)
