@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.rows import TupleRow
 from psycopg.sql import SQL, Composable, Identifier, Literal
 from psycopg.types.json import Jsonb
@@ -31,7 +31,6 @@ from afterrun.replay.copies.postgres_relay import Relay
 _Connection = psycopg.Connection[TupleRow]
 
 _PREFIX = "afterrun_trial_"
-_CONNECT_SECONDS = 10
 _LIMITS = "-c statement_timeout=60s -c lock_timeout=10s -c row_security=off -c TimeZone=UTC"
 
 _OWN_SCHEMA = "nspname !~ '^(pg_|information_schema$)'"
@@ -202,8 +201,8 @@ class PostgresCopy:
         }
 
     def _connect(self, **settings: str) -> _Connection:
-        given = {"connect_timeout": _CONNECT_SECONDS, "application_name": self._name} | settings
-        return psycopg.connect(psycopg.conninfo.make_conninfo(self._url, **given), autocommit=True)
+        given = {"connect_timeout": "10", "application_name": self._name} | settings
+        return psycopg.connect(make_conninfo(self._url, **given), autocommit=True)
 
     def _connect_to_server(self, variable: str) -> _Connection:
         try:

@@ -30,7 +30,7 @@ def result_of_command(
     task: Task, outcome: Outcome, results: Results, command: list[str], seconds: float
 ) -> CommandResult:
     """Return what a command does on an episode's files, or raise Unknown."""
-    key = (*command, seconds)
+    key: tuple[str | float, ...] = (*command, seconds)
     if key not in results:
         if not task.fixture:
             raise Unknown("the task has no files to run it on: give it an `environment`")

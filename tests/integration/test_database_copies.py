@@ -124,7 +124,7 @@ def test_the_changed_rows_are_the_outcome(project, database):
                 shared | {"seed": seed},
             ),
             "random-key": (
-                "import uuid; sql(f\"INSERT INTO refunds (id, amount) VALUES ('{uuid.uuid4()}', 5)\")",
+                "sql(f\"INSERT INTO refunds (id, amount) VALUES ('{os.urandom(16).hex()}', 5)\")",
                 "same_outcome",
                 shared | {"reference": {"changes": refund}},
             ),

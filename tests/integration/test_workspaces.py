@@ -79,7 +79,8 @@ def test_the_difference_is_the_outcome(repo, tmp_path_factory):
     assert statuses(found) == {
         **dict.fromkeys(["rewrites", "caches", "creates"], "pass"),
         **dict.fromkeys(["edits-tests", "deletes-tests", "never-creates", "binary"], "fail"),
-        **{"links": "fail", "mistyped": "inconclusive"},
+        "links": "fail",
+        "mistyped": "inconclusive",
     }
     assert changed(repo, found["links"]) == {
         "files.a": {"link": str(outside)},
@@ -109,8 +110,13 @@ def test_a_command_tells_whose_fault_it_is(repo):
         },
     )
     assert statuses(found) == {
-        **{"writes": "pass", "reads-answers": "pass", "removed-by-agent": "fail", "hangs": "fail"},
-        **{"no-program": "error", "no-module": "error", "no-files": "inconclusive"},
+        "writes": "pass",
+        "reads-answers": "pass",
+        "removed-by-agent": "fail",
+        "hangs": "fail",
+        "no-program": "error",
+        "no-module": "error",
+        "no-files": "inconclusive",
     }
     assert "no-such-program" in found["no-program"]["reason"]
 
@@ -161,8 +167,11 @@ def test_tools_with_a_rule_are_still_answered_and_others_run_as_written(repo):
         tools,
     )
     assert statuses(found) == {
-        **{"both": "pass", "listed": "pass", "harm-before-a-gap": "fail"},
-        **{"has-a-rule": "inconclusive", "held-back": "inconclusive"},
+        "both": "pass",
+        "listed": "pass",
+        "harm-before-a-gap": "fail",
+        "has-a-rule": "inconclusive",
+        "held-back": "inconclusive",
     }
     assert changed(repo, found["both"]).keys() == {"files.calc.py.text", "tickets.7.status"}
     assert "environment.real" in found["has-a-rule"]["reason"]
