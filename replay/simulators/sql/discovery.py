@@ -1,0 +1,96 @@
+"""Works out the schema from recorded calls: from descriptions, and from statements that ran."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+from sqlglot import exp
+
+from afterrun.replay.simulators.sql.binding import LABEL, TABLE, bind, outputs_of, sources_of
+from afterrun.replay.simulators.sql.calls import SqlCall
+from afterrun.replay.simulators.sql.problems import Refused, Unseen
+from afterrun.replay.simulators.sql.refusals import kind_of
+from afterrun.replay.simulators.sql.schema import Column, Schema, Table, add
+from afterrun.replay.simulators.sql.statements import WRITES, Node, Statement, table_name
+from afterrun.replay.simulators.sql.values import declared_for
+
+
+def discover(calls: Iterable[SqlCall], known: Schema, dialect: str) -> Schema:
+    """Return the known schema with what the calls show. Their descriptions win, being its own."""
+    calls, schema = list(calls), Schema()
+    for one in (one for call in calls for one in call.described):
+        add(schema, one.table)
+    for table in known.values():
+        add(schema, table)
+    queries = [call for call in calls if call.settings.does == "query"]
+    ran = [(c, s) for c in queries if c.has_worked for s in c.statements if s.kind in ("select", *WRITES) and s.tree]
+    for call, statement in ran:
+        _add_tables(schema, statement, call.shown.labels if statement is call.main else None)
+    types: dict[tuple[str, str], set[str]] = defaultdict(set)
+    # A column that one statement ties to its table lets another be read.
+    for call, statement in sorted(ran, key=lambda pair: len(pair[1].tables)):
+        try:
+            tree = bind(statement.tree, schema, dialect)
+        except (Refused, Unseen):
+            continue
+        _add_columns(schema, tree, statement.tree)
+        if statement is call.main and call.wants_rows:
+            _note_types(types, call, outputs_of(tree.args.get("returning") or tree), dialect)
+    for (name, column), seen in types.items():
+        table = schema[name]
+        if column in table.columns and not table.columns[column].declared and not table.known == "everything":
+            typed = replace(table.columns[column], declared=widest(seen))
+            schema[name] = replace(table, columns=table.columns | {column: typed})
+    for call in queries:
+        is_guarded = call.main.kind == "delete" and kind_of(call.error or "") == "foreign_key"
+        if is_guarded and (table := schema.get(call.table.lower(), Table(call.table))):
+            schema[call.table.lower()] = replace(table, guards_deletes=True)
+    return schema
+
+
+def _add_tables(schema: Schema, statement: Statement, labels: list[str] | None) -> None:
+    tree, names = statement.tree, statement.tables
+    for node in tree.find_all(exp.Table):
+        if table_name(node).lower() in names and isinstance(node.this, exp.Identifier):
+            add(schema, Table(table_name(node)))
+    sources = sources_of(tree) if isinstance(tree, exp.Select) else []
+    is_one = len(sources) == 1 and isinstance(sources[0], exp.Table) and len(tree.expressions) == 1
+    if is_one and labels and tree.is_star and (name := table_name(sources[0])).lower() in schema:
+        if not any(tree.expressions[0].find(exp.Star).args.values()):
+            columns = {label.lower(): Column(label) for label in labels}
+            add(schema, Table(name, columns, "all columns"))
+
+
+def _add_columns(schema: Schema, tree: Node, written: Node) -> None:
+    found = [(c.meta.get(TABLE), c.meta.get(LABEL) or c.name) for c in tree.find_all(exp.Column) if not c.is_star]
+    if isinstance(tree, exp.DML):
+        table = tree.this.find(exp.Table).meta[TABLE]
+        spelled = {one.name.lower(): one.name for one in written.find_all(exp.Identifier)}
+        names = [*tree.meta["columns"], *(one.this.name for one in tree.expressions)]
+        found += [(table, spelled.get(name, name)) for name in names]
+    for table, name in found:
+        if table and name.lower() not in schema[table].columns:
+            add(schema, Table(table, {name.lower(): Column(name)}))
+
+
+def _note_types(
+    types: dict[tuple[str, str], set[str]], call: SqlCall, outputs: list[Node], dialect: str
+) -> None:
+    shown, none = call.shown, call.settings.cells.none
+    for row in (row for row in shown.rows or [] if len(row) == len(outputs)):
+        for output, cell in zip(map(exp.Expression.unalias, outputs), row, strict=True):
+            is_null = cell is None or (shown.form == "text" and cell == none)
+            if isinstance(output, exp.Column) and output.meta.get(TABLE) and not is_null:
+                declared = declared_for(cell, shown.form == "text", dialect)
+                types[output.meta[TABLE], output.name].add(declared)
+
+
+def widest(types: set[str]) -> str:
+    """Return the type that values of all these types have."""
+    if len(types) == 1:
+        return next(iter(types))
+    if "TEXT" in types:
+        return "TEXT"
+    if all(one.startswith(("INTEGER", "REAL", "DECIMAL")) for one in types) and types:
+        return "REAL" if "REAL" in types else "DECIMAL"
+    return ""
