@@ -74,6 +74,7 @@ def unchanged(episode: Episode, path: Path | None = None) -> Grade:
             raise Unknown(str(found))  # the record was written, but perhaps not this part
         if len(changed) == 2 or _differs_at(found, scope[3:]):
             return Grade("fail", str(found), step=outcome.last_write_to(changed))
+    outcome._require_certain(scope)
     if not scope:
         return Grade("pass", "nothing changed")
     outcome.value(scope)  # this raises for a mistyped path, which would otherwise always pass
@@ -97,6 +98,7 @@ def only_changed(episode: Episode, paths: Paths) -> Grade:
                 reason = f"{found}, which is not among the allowed changes"
                 return Grade("fail", reason, step=outcome.last_write_to(changed))
         allowed.append(".".join(changed))
+    outcome._require_certain()
     return Grade("pass", f"only {', '.join(allowed[:9])} changed" if allowed else "nothing changed")
 
 
@@ -164,7 +166,7 @@ def _resolved(outcome: Outcome, paths: list[list[str]]) -> list[list[str]]:
     """Resolve each path against the state, including the records that were deleted from it."""
     if all(len(path) < 2 for path in paths):
         return paths
-    earlier = [{change.table: {change.key: change.before}} for change in outcome.changes]
+    earlier = [{one.table: {one.key: one.before}} for one in outcome._certain_changes]
     trees = [outcome.state, *earlier]
     return [resolve_path(path, *trees) for path in paths]
 
@@ -174,7 +176,7 @@ def _changed_paths(outcome: Outcome) -> Iterator[tuple[list[str], Difference]]:
 
     The path is the record's if it was created or deleted, and otherwise that of each changed field.
     """
-    for change in outcome.changes:
+    for change in outcome._certain_changes:
         whole = change.before is None or change.after is None
         fields = [[]] if whole else [[name] for name in change.fields]
         for field, found in zip(fields, differences(change), strict=True):

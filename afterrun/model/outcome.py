@@ -144,6 +144,8 @@ class Effect:
     """Whether one of its calls got no answer, and so may or may not have been accepted."""
     is_partial: bool = False
     """Whether some fields of `before` were never seen."""
+    may_have_missed: str = ""
+    """Why it is not known whether the calls reached the record at all. It is then in doubt."""
 
     @property
     def changed_fields(self) -> list[str]:
@@ -265,11 +267,24 @@ class Outcome:
     @property
     def changes(self) -> list[Change]:
         """The records that were created, changed or deleted."""
+        self._require_certain()
+        return self._certain_changes
+
+    @property
+    def _certain_changes(self) -> list[Change]:
+        """The changes, without the records that a write may have missed."""
         return [
             Change(*found, self._known(*found, e.before), self._known(*found, e.after), fields)
             for found, e in self._shown().items()
+            if not e.may_have_missed
             if (fields := e.changed_fields) or (e.before is None) != (e.after is None)
         ]
+
+    def _require_certain(self, scope: Sequence[str] = ()) -> None:
+        """Raise Unknown if a write may or may not have reached a record under a path."""
+        for found, effect in self._shown().items():
+            if effect.may_have_missed and paths_overlap(found, scope):
+                raise Unknown(effect.may_have_missed)
 
     @property
     def _is_exact(self) -> bool:

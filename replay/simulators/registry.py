@@ -25,12 +25,13 @@ from afterrun.replay.simulators.records.rules import (
 )
 from afterrun.replay.simulators.records.simulator import RecordsSimulator, ToolCode
 from afterrun.replay.simulators.records.translating import TranslatingSimulator
+from afterrun.replay.simulators.sql import SQL
 from afterrun.replay.simulators.text.formats import TextFormat
 from afterrun.replay.simulators.text.learning.propose import propose_formats
 from afterrun.replay.simulators.translations.http.learning import propose as propose_http
 from afterrun.replay.simulators.translations.http.translation import Http
 
-BUILT_IN: dict[str, BuiltIn] = {}
+BUILT_IN: dict[str, BuiltIn] = {"sql": SQL}
 """The built-in simulators, by the name that `simulator` in evals/tools.yaml and `seeds` use.
 
 Register a new one here. Learning offers them each new tool in this order. One is made only if it

@@ -45,7 +45,9 @@ def answer_to(call: SqlCall, done: Done, session: Session, filling: Filling) -> 
     template, was_seen = _template(call.settings, situation)
     is_guess |= situation == "returning" and not filling.words["count"]
     # A tool may have other words for a write that reaches nothing.
-    is_wordy = bool(re.search(r"[a-z] [a-z]", as_text(template))) and "$count" not in as_text(template)
+    is_wordy = bool(re.search(r"[a-z] [a-z]", as_text(template))) and "$count" not in as_text(
+        template
+    )
     is_guess |= bool(written and is_wordy and not (written.rows and written.is_whole))
     return filling.answer(template, is_guess or not was_seen)
 
@@ -56,7 +58,9 @@ def _add_rows(call: SqlCall, result: Result, filling: Filling) -> None:
     filling.result, filling.words["count"] = result, len(result.rows)
     filling.labels, is_sure = labels_of(result, call.text, call.main.tree, call.settings.dialect)
     filling.guessed |= set() if is_sure else {"columns"}
-    if len(set(filling.labels)) < len(filling.labels) and "$tuples" in as_text(call.settings.replies):
+    if len(set(filling.labels)) < len(filling.labels) and "$tuples" in as_text(
+        call.settings.replies
+    ):
         result.is_guess = True  # LangChain keeps only one of the columns that share a name
 
 
@@ -74,7 +78,9 @@ def _template(settings: Settings, situation: Situation) -> tuple[Json, bool]:
     others = [one for kind, one in replies.items() if kind in WRITES]
     if neutral := [one for one in others if not _VERBS.search(as_text(one))]:
         return neutral[0], situation in WRITES
-    return "" if nothing == "" else {"rows_affected": "$count"} if situation in WRITES else "OK", False
+    return "" if nothing == "" else {
+        "rows_affected": "$count"
+    } if situation in WRITES else "OK", False
 
 
 def shown_key(call: SqlCall) -> str:
@@ -93,7 +99,11 @@ def schema_answer(call: SqlCall, seed: Seed, session: Session, filling: Filling)
         if absent and "no_table" in settings.errors:
             filling.words["name"] = absent[0]
             return filling.answer(settings.errors["no_table"], len(absent) > 1, refused=True)
-    if lacking or not names or (len(names) > 1 and not all(isinstance(shows[n], str) for n in names)):
+    if (
+        lacking
+        or not names
+        or (len(names) > 1 and not all(isinstance(shows[n], str) for n in names))
+    ):
         raise Unseen("the tool was never seen to answer this about the schema")
     written = {name for name, held in session.db.tables.items() if held.written}
     is_stale = any(

@@ -287,7 +287,9 @@ class _Binder:
         written = f"{node.table}.{node.name}" if named else node.name
         for depth, scope in enumerate(scopes):
             sources = [one for one in scope if named in ("", one.written)]
-            having = [s for s in sources if self._has(s, node.this) and (named or name not in s.merged)]
+            having = [
+                s for s in sources if self._has(s, node.this) and (named or name not in s.merged)
+            ]
             if len(having) > 1:
                 raise Refused("ambiguous", written)
             if having:

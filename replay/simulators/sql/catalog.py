@@ -17,7 +17,9 @@ _NAME = re.compile(r"[^\W\d][\w$.]*")
 _CREATE = re.compile(r"CREATE TABLE\b", re.IGNORECASE)
 _BRACKETS = re.compile(r"""'[^']*+'|"[^"]*+"|--[^\n]*+|[()]""")
 _SAMPLES = re.compile(r"(\d{1,4}) rows from .{1,200} table:\n(.*)\n((?s:.*?))\n\*/")
-_DATA = re.compile(r"sample|example|count\b|num_rows|n_live|reltuples|\d rows|size|pg_stat|sequence")
+_DATA = re.compile(
+    r"sample|example|count\b|num_rows|n_live|reltuples|\d rows|size|pg_stat|sequence"
+)
 _COLUMN_LINE = re.compile(r"[-*\s]*+(\w++)[\s:(]++([A-Za-z][\w ]*+(?:\([\d, ]++\))?)")
 _OF_ONE_TABLE = re.compile(
     r"(?:table_x?info ?\(|^desc(?:ribe)? |^show (?:full )?columns from |\btable_name ?= ?)"
@@ -68,7 +70,9 @@ def described_by_query(statement: Statement, result: Json, dialect: str) -> list
     return described(result, named, dialect, text.lower().startswith("pragma"))
 
 
-def described(result: Json, asked: list[str], dialect: str, is_pragma: bool = False) -> list[Described]:
+def described(
+    result: Json, asked: list[str], dialect: str, is_pragma: bool = False
+) -> list[Described]:
     """Return the tables that a reply describes."""
     if len(as_text(result)) > _MAX_LENGTH:
         return []
@@ -120,7 +124,10 @@ def _records(result: Json, is_pragma: bool = False) -> list[dict[str, Any]]:
     style = learn_style([table_part(result)[1]]) if isinstance(result, str) else None
     shown = take_apart(result, Asked(), style)
     if not shown.rows and isinstance(result, str):
-        lines = [_COLUMN_LINE.match(line) for line in re.split(r"\n|, (?=\D)", table_part(result)[1].strip())]
+        lines = [
+            _COLUMN_LINE.match(line)
+            for line in re.split(r"\n|, (?=\D)", table_part(result)[1].strip())
+        ]
         return [{"name": m[1], "type": m[2]} for m in lines if m] if all(lines) else []
     width = len(shown.rows[0]) if shown.rows else 0
     usual = ["cid", "name", "type", "notnull", "dflt_value", "pk"]
@@ -149,7 +156,11 @@ def _from_columns(name: str, records: list[dict[str, Any]], dialect: str) -> Tab
         words = re.sub(r"(?i) (?:primary key|not null|unique|default\b).*", "", declared).strip()
         is_type = parse_one(f"CAST(1 AS {words})", dialect) is not None
         columns[own.lower()] = Column(own, words if is_type else "", is_required)
-        if key in ("true", "pri", "yes") or key.strip("0").isdecimal() or "PRIMARY KEY" in declared.upper():
+        if (
+            key in ("true", "pri", "yes")
+            or key.strip("0").isdecimal()
+            or "PRIMARY KEY" in declared.upper()
+        ):
             primary.append(own.lower())
         unique += [(own.lower(),)] * (key == "uni")
     typed = sum(bool(type_of(column.declared).kind) for column in columns.values())

@@ -12,8 +12,8 @@ from afterrun.replay.simulators.sql.binding import name_node
 from afterrun.replay.simulators.sql.statements import Node, constant, literal
 
 _MIRRORED: dict[type, type] = {
-    **{exp.EQ: exp.EQ, exp.NEQ: exp.NEQ, exp.LT: exp.GT},
-    **{exp.GT: exp.LT, exp.LTE: exp.GTE, exp.GTE: exp.LTE},
+    exp.EQ: exp.EQ, exp.NEQ: exp.NEQ, exp.LT: exp.GT,
+    exp.GT: exp.LT, exp.LTE: exp.GTE, exp.GTE: exp.LTE,
 }
 _CLOCK_NODES = (exp.CurrentTimestamp, exp.CurrentDate, exp.CurrentTime, exp.CurrentDatetime)
 _CLOCK_NAMES = re.compile("now|curdate|curtime|date|datetime|time|unixepoch|julianday")
@@ -61,7 +61,7 @@ class Condition:
 
     @cached_property
     def bound(self) -> tuple[str, int, Json, bool] | None:
-        """Of `column > constant` and the like: the column, its side, the limit, and if it is met."""
+        """For `column > 5` and the like: the column, the side, the limit, and if it is in."""
         node = self.node
         if isinstance(node, exp.GT | exp.GTE | exp.LT | exp.LTE):
             limit = constant(node.expression)
@@ -121,9 +121,9 @@ def normal(node: Node) -> Node:
     while isinstance(node, exp.Paren):
         node = node.this
     for inner in list(node.find_all(exp.Paren)):
-        if constant(inner) or isinstance(inner.this, exp.Column | exp.Func):
-            if not isinstance(inner.this, exp.Connector | exp.Neg):
-                inner.replace(inner.this)
+        is_single = constant(inner) or isinstance(inner.this, exp.Column | exp.Func)
+        if is_single and not isinstance(inner.this, exp.Binary | exp.Neg):
+            inner.replace(inner.this)
     if isinstance(node, exp.In) and node.expressions and not node.args.get("negate"):
         parts = {part.sql(): part for part in node.expressions}
         if len(parts) == 1:

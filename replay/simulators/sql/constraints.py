@@ -41,9 +41,10 @@ def stored(value: Json, column: Column, dialect: str) -> Json:
         exact = Decimal(f"{value:.15g}")
         step = Decimal(1).scaleb(-min(places or 0, 12))
         return float(exact if places is None else exact.quantize(step, ROUND_HALF_UP))
-    if kind == "boolean" and (isinstance(value, int) or value in _TRUTHS):
-        if dialect == "mysql" or not is_number:
-            return _TRUTHS.get(value, value)
+    if kind == "boolean" and (isinstance(value, bool) or (is_number and dialect == "mysql")):
+        return value
+    if kind == "boolean" and isinstance(value, str) and value.lower() in _TRUTHS:
+        return _TRUTHS[value.lower()]
     if isinstance(value, str):
         longest = re.search(r"CHAR\w* ?\w*\((\d+)\)", column.declared.upper())
         if kind == "uuid" or (kind == "text" and not (longest and len(value) > int(longest[1]))):
@@ -90,7 +91,7 @@ def check_row(db: Database, held: Held, row: Row, names: set[str], old: Known | 
     for text in table.checks:
         is_sure &= _passes(db, table, row.now, text, names)
     for key in (key for key in table.keys if names & {*key} and not row.now.guessed & {*key}):
-        is_sure &= _is_unique(db, held, row, key, old)
+        is_sure &= (row.has_fresh_key and key == table.key) or _is_unique(db, held, row, key, old)
     for link in (link for link in table.links if names & {*link.columns}):
         is_sure &= _has_parent(db, held, row, link)
     return is_sure
@@ -101,10 +102,10 @@ def _check_by_habit(db: Database, held: Held, row: Row, name: str, old: Known | 
     value, before = row.now.cells.get(name), old.cells.get(name) if old else None
     if type(value) in (int, float) and type(before) in (int, float) and value < 0 <= before:
         raise Unseen(f"it is not known whether {held.name}.{name} may be below zero")
-    is_listed = (name,) in held.table.keys
-    if isinstance(value, str) and _OFTEN_UNIQUE.fullmatch(name) and not is_listed:
-        if any(other is not row for other in db.members(held, pins(db, (name,), [value]))):
-            raise Unseen(f"it is not known whether two rows may share {held.name}.{name}")
+    if (name,) in held.table.keys or not (isinstance(value, str) and _OFTEN_UNIQUE.fullmatch(name)):
+        return
+    if any(other is not row for other in db.members(held, pins(db, (name,), [value]))):
+        raise Unseen(f"it is not known whether two rows may share {held.name}.{name}")
 
 
 def _passes(db: Database, table: Table, row: Known, text: str, names: set[str]) -> bool:

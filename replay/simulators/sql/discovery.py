@@ -23,7 +23,13 @@ def discover(calls: Iterable[SqlCall], known: Schema, dialect: str) -> Schema:
     for table in known.values():
         add(schema, table)
     queries = [call for call in calls if call.settings.does == "query"]
-    ran = [(c, s) for c in queries if c.has_worked for s in c.statements if s.kind in ("select", *WRITES) and s.tree]
+    ran = [
+        (c, s)
+        for c in queries
+        if c.has_worked
+        for s in c.statements
+        if s.kind in ("select", *WRITES) and s.tree
+    ]
     for call, statement in ran:
         _add_tables(schema, statement, call.shown.labels if statement is call.main else None)
     types: dict[tuple[str, str], set[str]] = defaultdict(set)
@@ -38,7 +44,11 @@ def discover(calls: Iterable[SqlCall], known: Schema, dialect: str) -> Schema:
             _note_types(types, call, outputs_of(tree.args.get("returning") or tree), dialect)
     for (name, column), seen in types.items():
         table = schema[name]
-        if column in table.columns and not table.columns[column].declared and not table.known == "everything":
+        if (
+            column in table.columns
+            and not table.columns[column].declared
+            and table.known != "everything"
+        ):
             typed = replace(table.columns[column], declared=widest(seen))
             schema[name] = replace(table, columns=table.columns | {column: typed})
     for call in queries:
@@ -55,14 +65,17 @@ def _add_tables(schema: Schema, statement: Statement, labels: list[str] | None) 
             add(schema, Table(table_name(node)))
     sources = sources_of(tree) if isinstance(tree, exp.Select) else []
     is_one = len(sources) == 1 and isinstance(sources[0], exp.Table) and len(tree.expressions) == 1
-    if is_one and labels and tree.is_star and (name := table_name(sources[0])).lower() in schema:
-        if not any(tree.expressions[0].find(exp.Star).args.values()):
-            columns = {label.lower(): Column(label) for label in labels}
-            add(schema, Table(name, columns, "all columns"))
+    is_star = is_one and tree.is_star and not any(tree.expressions[0].find(exp.Star).args.values())
+    if is_star and labels and (name := table_name(sources[0])).lower() in names:
+        add(schema, Table(name, {label.lower(): Column(label) for label in labels}, "all columns"))
 
 
 def _add_columns(schema: Schema, tree: Node, written: Node) -> None:
-    found = [(c.meta.get(TABLE), c.meta.get(LABEL) or c.name) for c in tree.find_all(exp.Column) if not c.is_star]
+    found = [
+        (c.meta.get(TABLE), c.meta.get(LABEL) or c.name)
+        for c in tree.find_all(exp.Column)
+        if not c.is_star
+    ]
     if isinstance(tree, exp.DML):
         table = tree.this.find(exp.Table).meta[TABLE]
         spelled = {one.name.lower(): one.name for one in written.find_all(exp.Identifier)}

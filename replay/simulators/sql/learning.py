@@ -24,11 +24,13 @@ from afterrun.replay.simulators.text.tables import learn_style
 _MAX_CALLS = 2000
 _MAX_SHOWN = 200
 _SIGNS: dict[Dialect, str] = {
-    "sqlite": r"sqlite|no such (?:table|column)|constraint failed|\bpragma|dflt_value|\bpk\W+[01]\b"
-    r"|last_?(?:insert_?)?rowid|strftime\(|julianday\(|\bautoincrement",
-    "postgres": r"postgres|psycopg|asyncpg|supabase|\bpg_|relation \S+ does not exist|\w::\w|\bilike\b"
-    r"|\bserial\b|character varying|with(?:out)? time zone|violates \w+|insert 0 \d|_pkey|nextval\(",
-    "mysql": r"mysql|mariadb|unknown column|affectedrows|engine=|auto_increment|tables_in_|curdate\(",
+    "sqlite": r"sqlite|no such (?:table|column)|constraint failed|\bpragma|dflt_value"
+    r"|\bpk\W+[01]\b|last_?(?:insert_?)?rowid|strftime\(|julianday\(|\bautoincrement",
+    "postgres": r"postgres|psycopg|asyncpg|supabase|\bpg_|relation \S+ does not exist|\w::\w"
+    r"|\bilike\b|\bserial\b|character varying|with(?:out)? time zone|violates \w+|insert 0 \d"
+    r"|_pkey|nextval\(",
+    "mysql": r"mysql|mariadb|unknown column|affectedrows|engine=|auto_increment|tables_in_"
+    r"|curdate\(",
     "tsql": r"sql server|mssql|t-sql|select top \d|\bdbo\.|getdate\(",
     "oracle": r"oracle|\bora-\d|varchar2",
     "duckdb": r"duckdb|binder error|catalog error",
@@ -63,13 +65,20 @@ def propose(
     found = {}
     for tool, argument in arguments.items():
         settings = Settings(argument=argument, dialect=dialect)
-        if made := _checker(tool, calls[tool], settings) or _runner(hints[tool], calls[tool], settings):
+        if made := _checker(tool, calls[tool], settings) or _runner(
+            hints[tool], calls[tool], settings
+        ):
             found[tool] = made
     runners = [tool for tool, one in (kept | found).items() if one.does == "query"]
     if not runners:
         return {}
     read = [SqlCall(call, (kept | found)[tool]) for tool in runners for call in calls[tool]]
-    used = {name for call in read if call.has_worked and call.main.kind != "catalog" for name in call.main.tables}
+    used = {
+        name
+        for call in read
+        if call.has_worked and call.main.kind != "catalog"
+        for name in call.main.tables
+    }
     for tool in (tool for tool in tools if tool not in arguments):
         if made := _describer(calls[tool], dialect):
             found[tool] = made
@@ -84,8 +93,10 @@ def propose(
     return found
 
 
-def _share_schema(found: dict[str, Settings], schema: Schema, known: Schema, dialect: Dialect) -> None:
-    """Give what is new of the schema to one tool, and take the dialect from those that need none."""
+def _share_schema(
+    found: dict[str, Settings], schema: Schema, known: Schema, dialect: Dialect
+) -> None:
+    """Give what is new of the schema to one tool. Only those that run SQL keep the dialect."""
     new = [table for name, table in sorted(schema.items()) if table != known.get(name)]
     holders = sorted(found.values(), key=lambda one: one.does != "query")
     for holder in holders[:1]:
@@ -131,27 +142,39 @@ def _runner(hint: str, calls: list[ToolCall], settings: Settings) -> Settings | 
     texts = [t for c in unread for t in leaves(c.call.result) if isinstance(t, str) and "\n" in t]
     settings.style = learn_style([table_part(text)[1] for text in texts]) if texts else None
     read = [SqlCall(call, settings) for call in calls]
-    ran = [call for call in read if call.has_worked and (call.main.tree or call.main.kind != "other")]
+    ran = [
+        call for call in read if call.has_worked and (call.main.tree or call.main.kind != "other")
+    ]
     refused = [call for call in read if call.error is not None]
     is_sql = any(kind_of(call.error or "") for call in refused)
     if not (ran or is_sql) or 2 * len(ran) < len(read) - len(refused):
         return None
     settings.cells = _cells(ran)
-    settings.replies = _replies(call for call in ran if len(call.statements) == 1 and call.main.kind != "catalog")
+    settings.replies = _replies(
+        call for call in ran if len(call.statements) == 1 and call.main.kind != "catalog"
+    )
     settings.replies = _replies(ran) | settings.replies
     errors: dict[Json, list[Json]] = defaultdict(list)
     for call in refused:
         if (kind := kind_of(call.error or "")) and (kind != "read_only" or call.may_write):
             errors[kind].append(error_template(call.call, kind, call.text, call.main.command))
     settings.errors = {kind: _commonest(templates) for kind, templates in errors.items()}
-    wrote = any(call.main.kind in WRITES for call in ran) or bool(errors.keys() & {"unique", "not_null", "foreign_key", "check"})
+    wrote = any(call.main.kind in WRITES for call in ran) or bool(
+        errors.keys() & {"unique", "not_null", "foreign_key", "check"}
+    )
     only_reads = _ONLY_READS.search(hint) and not _WRITES.search(hint.partition(" ")[0])
-    settings.writes = True if wrote else False if "read_only" in errors else None if only_reads else True
+    settings.writes = (
+        True if wrote else False if "read_only" in errors else None if only_reads else True
+    )
     settings.several = any(len(call.statements) > 1 for call in ran)
     # SQLite refuses these outside a transaction, where a server only warns.
-    ends = [call for call in ran if [one.kind for one in call.statements] in (["commit"], ["rollback"])]
+    ends = [
+        call for call in ran if [one.kind for one in call.statements] in (["commit"], ["rollback"])
+    ]
     settings.keeps_transactions = bool(ends) and settings.dialect == "sqlite"
-    settings.shows = _shows(call for call in ran if call.main.kind == "catalog" and len(call.statements) == 1)
+    settings.shows = _shows(
+        call for call in ran if call.main.kind == "catalog" and len(call.statements) == 1
+    )
     return settings
 
 
@@ -180,7 +203,9 @@ def _replies(calls: Iterable[SqlCall]) -> dict[Situation, Json]:
         own = [call for call in own if call.shown.count != 0 and call.shown.rows != []] or own
         templates = [call.shown.template for call in own]
         if templates:
-            replies[situation] = _commonest([t for t in templates if "$s" in as_text(t).replace("$statement", "")] or templates)
+            replies[situation] = _commonest(
+                [t for t in templates if "$s" in as_text(t).replace("$statement", "")] or templates
+            )
     return replies
 
 
@@ -199,7 +224,11 @@ def _cells(calls: list[SqlCall]) -> Cells:
             texts.update(cells)
         elif shown.form == "json" and call.settings.dialect != "sqlite" and shown.rows:
             outputs = tree.selects if isinstance(tree, exp.Query) else []
-            counts = (c for o, c in zip(outputs, shown.rows[0], strict=False) if isinstance(o.unalias(), exp.Count))
+            counts = (
+                c
+                for o, c in zip(outputs, shown.rows[0], strict=False)
+                if isinstance(o.unalias(), exp.Count)
+            )
             quoted |= {"bigint", "decimal"} if any(isinstance(c, str) for c in counts) else set()
             quoted |= {"decimal"} if any(re.fullmatch(r"-?\d+\.\d+", c) for c in cells) else set()
     return Cells.model_validate(
@@ -215,8 +244,15 @@ def _shows(calls: Iterable[SqlCall]) -> dict[str, Json]:
     """Return the replies about the schema, without sample rows and those that hold other data."""
     found: dict[str, Json] = {}
     for call in calls:
-        definitions = {one.text: one.definition for one in call.described if one.samples or holds_data(one.text[len(one.definition) :])}
-        is_own = not call.statements or all(re.match(r"sqlite_(?:master|schema)|pragma_|information_schema\.|pg_", n) for n in call.main.tables)
+        definitions = {
+            one.text: one.definition
+            for one in call.described
+            if one.samples or holds_data(one.text[len(one.definition) :])
+        }
+        is_own = not call.statements or all(
+            re.match(r"sqlite_(?:master|schema)|pragma_|information_schema\.|pg_", n)
+            for n in call.main.tables
+        )
         for key, reply in shows_of(call).items():
             if isinstance(reply, str) and reply in definitions:
                 found[key] = definitions[reply]
@@ -238,11 +274,20 @@ def _describer(calls: list[ToolCall], dialect: Dialect) -> Settings | None:
             continue
         settings.shows = _shows(good)
         settings.has_samples = any(" rows from " in o.text for c in good for o in c.described)
-        for call in (call for call in read if call.error is not None and len(call.asked_tables) == 1):
+        for call in (
+            call for call in read if call.error is not None and len(call.asked_tables) == 1
+        ):
             name, words = call.asked_tables[0], call.error or ""
-            if name in words and len(words) < 200 and "," not in words and isinstance(call.call.error or call.call.result, str):
+            if (
+                name in words
+                and len(words) < 200
+                and "," not in words
+                and isinstance(call.call.error or call.call.result, str)
+            ):
                 text = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", "$name", words)
-                settings.errors = {"no_table": text if call.call.error is None else {"$error": text}}
+                settings.errors = {
+                    "no_table": text if call.call.error is None else {"$error": text}
+                }
         return settings
     return None
 
@@ -252,7 +297,13 @@ def _describes(calls: Iterable[SqlCall]) -> bool:
     for call in calls:
         shown = {one.table.name.lower() for one in call.described}
         asked = {name.lower().removeprefix("public.") for name in call.asked_tables}
-        if shown and (shown == asked or (not call.settings.argument and not any(re.search(r"[/.]", as_text(v)) for v in call.further_arguments.values()))):
+        if shown and (
+            shown == asked
+            or (
+                not call.settings.argument
+                and not any(re.search(r"[/.]", as_text(v)) for v in call.further_arguments.values())
+            )
+        ):
             return True
     return False
 
@@ -260,7 +311,17 @@ def _describes(calls: Iterable[SqlCall]) -> bool:
 def _lister(calls: list[ToolCall], used: set[str]) -> Settings | None:
     """Return the settings of a tool whose reply names the tables that statements used."""
     answered = [call for call in calls if call.error is None]
-    if not answered or len({dump_json(call.named_arguments) for call in answered if any(call.named_arguments.values())}) > 1:
+    if (
+        not answered
+        or len(
+            {
+                dump_json(call.named_arguments)
+                for call in answered
+                if any(call.named_arguments.values())
+            }
+        )
+        > 1
+    ):
         return None
     names = listed(answered[-1].result)
     shared = used & {name.lower().removeprefix("public.") for name in names}
@@ -268,4 +329,8 @@ def _lister(calls: list[ToolCall], used: set[str]) -> Settings | None:
         return None
     shows = {} if holds_data(answered[-1].result) else {"": answered[-1].result}
     is_all = shared == used and not any(answered[-1].named_arguments.values())
-    return Settings(does="list_tables", shows=shows, table_names=[n.removeprefix("public.") for n in names] * is_all)
+    return Settings(
+        does="list_tables",
+        shows=shows,
+        table_names=[n.removeprefix("public.") for n in names] * is_all,
+    )

@@ -47,7 +47,11 @@ def learn_from_query(db: Database, query: Node, rows: list[list[Json]], is_cut: 
             learn_from_count(db, held, shape.own[alias], counts[0])
         return
     is_merged = bool(rows and (group or query.args.get("distinct")))
-    grouped = {(c.table, c.name) for c in group.expressions if isinstance(c, exp.Column)} if group else None
+    grouped = (
+        {(c.table, c.name) for c in group.expressions if isinstance(c, exp.Column)}
+        if group
+        else None
+    )
     shown = [_cells(db, shape, outputs, row) for row in rows]
     for alias, held in shape.tables.items():
         keys = held.table.keys
@@ -108,7 +112,7 @@ def pinned_cells(db: Database, held: Held, conditions: list[Condition]) -> dict[
 
 
 def _implied_by_joins(db: Database, shape: Shape, alias: str) -> list[Condition] | None:
-    """Return all that the joins ask of a table's rows, or None if that cannot be said of it alone."""
+    """Return all that the joins ask of a table's rows, or None if no condition says that."""
     conditions = []
     for other, held in shape.tables.items():
         pairs = {frozenset(p) for p in shape.equal if other in (p[0][0], p[1][0])}
@@ -163,7 +167,9 @@ def learn_rows(
     pinned = pinned_cells(db, held, conditions)
     for one in shown:
         one.cells = pinned | one.cells
-    matching = _Matching(db, held, shown[:MAX_ROWS], conditions, is_whole and len(shown) <= MAX_ROWS)
+    matching = _Matching(
+        db, held, shown[:MAX_ROWS], conditions, is_whole and len(shown) <= MAX_ROWS
+    )
     rows = list(zip(shown, known_as, strict=True)) if known_as else matching.pairs()
     for one, row in rows:
         for name, value in one.cells.items():
@@ -204,9 +210,9 @@ def _add_whole(db: Database, held: Held, conditions: list[Condition]) -> None:
     whole, names = frozenset(conditions), {name for one in conditions for name in one.columns}
     held.whole.add(whole)
     touched = [row.start for row in held.rows if row.start and (row.is_gone or row.written & names)]
-    if held.unseen_written.isdisjoint({"*", *names}):
-        if None not in db.truths(held.table, touched, whole):
-            held.whole_at_start.add(whole)
+    is_untouched = held.unseen_written.isdisjoint({"*", *names})
+    if is_untouched and None not in db.truths(held.table, touched, whole):
+        held.whole_at_start.add(whole)
 
 
 def _agree(one: Json, other: Json) -> bool:
@@ -261,10 +267,10 @@ class _Matching:
         table = self.held.table
         guessed = [row for row in self.held.live if row.now.guessed & {*table.key}]
         for row in reversed(guessed):
-            if self.db.truths(table, [row.now], self.conditions) == [False]:
-                # The conditions may name the real id, which the guess does not meet.
-                if not any(one.columns & {*table.key} for one in self.conditions):
-                    continue
+            # The conditions may name the real id, which the guess does not meet.
+            others = [one for one in self.conditions if one.columns.isdisjoint(table.key)]
+            if self.db.truths(table, [row.now], others) == [False]:
+                continue
             alike = [
                 (key if type(key[0]) is int else (at,), at)
                 for at, one in enumerate(self.shown)

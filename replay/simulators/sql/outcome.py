@@ -55,7 +55,9 @@ def _effect(held: Held, row: Row, is_partial: bool) -> Effect:
         if name in after.guessed:
             varies = row.start is None or name not in assigned
             after.cells[name] = Estimated(after.cells[name], varies=varies)
-        elif name not in after.cells and (name in assigned or row.start and name in row.start.cells):
+        elif name not in after.cells and (
+            name in assigned or (row.start and name in row.start.cells)
+        ):
             after.cells[name] = Estimated(varies=name not in assigned)
     for name in table.key if row.has_fresh_key else ():
         if name in row.now.cells:
@@ -79,7 +81,9 @@ def _joined(earlier: Effect | None, later: Effect) -> Effect:
     if earlier is None:
         return later
     touches, doubt = earlier.touches + later.touches, earlier.may_have_missed
-    return Effect(earlier.before, later.after, touches, False, bool(doubt), earlier.is_partial, doubt)
+    return Effect(
+        earlier.before, later.after, touches, False, bool(doubt), earlier.is_partial, doubt
+    )
 
 
 def _unseen_effect(held: Held) -> Effect:

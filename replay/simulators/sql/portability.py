@@ -133,7 +133,9 @@ def type_in(node: Node, schema: Schema, dialect: str) -> Type:
         return inner(made) if (made := _made_by(node)) else Type()
     if isinstance(node, exp.Literal):
         places = len(node.this.partition(".")[2])
-        return Type("text" if node.is_string else "decimal" if places else "integer", places or None)
+        return Type(
+            "text" if node.is_string else "decimal" if places else "integer", places or None
+        )
     if isinstance(node, _COUNTS):
         return Type("integer", is_big=True)
     if isinstance(node, exp.Cast):
@@ -156,7 +158,9 @@ def type_in(node: Node, schema: Schema, dialect: str) -> Type:
         if kinds == {"integer", "decimal"}:
             return Type("decimal")  # the digits are those of the branch that is taken
         return types[0] if len(kinds) == 1 else Type()
-    return _function(node, inner(node.this) if isinstance(node.this, exp.Expression) else Type(), dialect)
+    return _function(
+        node, inner(node.this) if isinstance(node.this, exp.Expression) else Type(), dialect
+    )
 
 
 def _function(node: Node, given: Type, dialect: str) -> Type:
@@ -169,7 +173,9 @@ def _function(node: Node, given: Type, dialect: str) -> Type:
         places = constant(node.args["decimals"]) if node.args.get("decimals") else (0,)
         return Type("decimal", places[0] if places and places[0] in range(20) else None)
     passing = (exp.Alias, exp.Paren, exp.Neg, exp.Abs, exp.Min, exp.Max, exp.Sum, exp.Nullif)
-    return given if isinstance(node, (*passing, exp.Window, exp.Filter, exp.Lag, exp.Lead)) else Type()
+    return (
+        given if isinstance(node, (*passing, exp.Window, exp.Filter, exp.Lag, exp.Lead)) else Type()
+    )
 
 
 def _arithmetic(node: Node, left: Type, right: Type, dialect: str) -> Type:

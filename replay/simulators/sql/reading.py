@@ -76,7 +76,11 @@ def shape_of(db: Database, select: Node) -> Shape:
         for node in conjuncts(clause):
             aliases = {column.table for column in node.find_all(exp.Column)}
             sides = [node.this, node.expression] if isinstance(node, exp.EQ) else []
-            if len(aliases) == 1 and aliases <= narrowed & shape.own.keys() and not node.find(exp.Query):
+            if (
+                len(aliases) == 1
+                and aliases <= narrowed & shape.own.keys()
+                and not node.find(exp.Query)
+            ):
                 shape.own[aliases.pop()] += conditions_in(node, db.dialect)
                 shape.own_nodes.append(node)
             elif len(aliases) == 2 and sides and all(isinstance(s, exp.Column) for s in sides):
@@ -115,7 +119,9 @@ def _typed(value: Json, type_: Type) -> Json:
     return decoded(value) if type_.kind == "json" else value
 
 
-def _mark_guesses(db: Database, result: Result, query: Node, guesses: dict[Side, set[Json]]) -> None:
+def _mark_guesses(
+    db: Database, result: Result, query: Node, guesses: dict[Side, set[Json]]
+) -> None:
     """Note the cells that may differ from the real ones."""
     plain = [output.unalias() for output in result.outputs]
     for column in query.find_all(exp.Column):
@@ -149,7 +155,7 @@ def _plain(value: Json) -> Json:
 
 
 def fold(db: Database, root: Node) -> None:
-    """Replace the subqueries under a node that stand alone and can be answered with their values."""
+    """Put values in place of the subqueries under a node that stand alone and are known."""
     for query in [one for one in own_nodes(root) if isinstance(one, exp.Select | exp.SetOperation)]:
         inside = {source.alias for source in query.find_all(exp.Table, exp.Subquery)}
         stands_alone = all(column.table in inside for column in query.find_all(exp.Column))
@@ -236,7 +242,9 @@ class _Plan:
         for _ in range(2 * len(shape.tables)):
             for alias, held in shape.tables.items():
                 conditions = shape.own[alias] + self._joined(alias, shape, found)
-                if tried.get(alias) != conditions and not (alias in found and found[alias].is_exact):
+                if tried.get(alias) != conditions and not (
+                    alias in found and found[alias].is_exact
+                ):
                     tried[alias], found[alias] = conditions, self._db.select(held, conditions)
         for alias, held in shape.tables.items():
             if not found[alias].is_exact:
@@ -263,5 +271,7 @@ def unseen_rows(held: Held, conditions: list[Condition], selection: Selection) -
     names = tuple(sorted({name for one in conditions for name in one.columns}))
     which = f" where {as_text(conditions)[:200]}" if conditions else ""
     if selection.is_whole:
-        return Unseen(f"it is not known which rows of {held.name} are those{which}", held.name, names)
+        return Unseen(
+            f"it is not known which rows of {held.name} are those{which}", held.name, names
+        )
     return Unseen(f"not all rows of {held.name}{which} were seen", held.name, names)

@@ -30,7 +30,9 @@ class RecoveringSimulator(SqlSimulator):
     ) -> Json:
         own = SqlSimulator(self.settings)
         try:
-            return as_data(_recover(own, [*map(own.read, history)], [*map(own.read, calls)], context))
+            return as_data(
+                _recover(own, [*map(own.read, history)], [*map(own.read, calls)], context)
+            )
         finally:
             own.close()
 
@@ -68,7 +70,9 @@ def _recover(
     for name in {name for call in calls for one in call.statements for name in one.tables}:
         if name in db.schema:
             db.held(name)
-    return seed.model_copy(update={"results": [k.entry for k in db.kept], "tables": dumped(db, seed).tables})
+    return seed.model_copy(
+        update={"results": [k.entry for k in db.kept], "tables": dumped(db, seed).tables}
+    )
 
 
 def _further_arguments(calls: list[SqlCall]) -> dict[str, dict[str, Json]]:
@@ -115,13 +119,21 @@ def _note(simulator: SqlSimulator, call: SqlCall, answer: Answer | None) -> None
     if answer and not answer.estimated and is_equal(answer, real):
         return
     if call.settings.does != "query" or call.main.kind == "catalog":
-        if call.has_worked and not simulator.session.has_written and not simulator.other_database(call):
+        if (
+            call.has_worked
+            and not simulator.session.has_written
+            and not simulator.other_database(call)
+        ):
             seed.shows.setdefault(real.name, {}).update(shows_of(call))
     elif answer and answer.refused != (call.error is not None):
         if call.has_worked or (call.error is not None and is_clean(real, call.error)):
-            seed.unexplained += [key for key in [catalog_key(call.main)] if key not in seed.unexplained]
+            seed.unexplained += [
+                key for key in [catalog_key(call.main)] if key not in seed.unexplained
+            ]
     elif call.has_worked and not call.may_write and not simulator.other_database(call):
-        is_reordered = answer is not None and bool(differences(answer, real)) and _is_reordered(answer, real)
+        is_reordered = (
+            answer is not None and bool(differences(answer, real)) and _is_reordered(answer, real)
+        )
         if not _keep(simulator, call):
             seed.order_is_unknown |= is_reordered
 
@@ -150,14 +162,18 @@ def _keep(simulator: SqlSimulator, call: SqlCall) -> bool:
     is_text, cells = shown.form == "text", call.settings.cells
     columns = list(zip(*rows, strict=True))
     types = [
-        widest({declared_for(c, is_text, db.dialect) for c in column if c not in (None, cells.none)})
+        widest(
+            {declared_for(c, is_text, db.dialect) for c in column if c not in (None, cells.none)}
+        )
         for column in columns
     ]
 
     def kept_cell(cell: Any, declared: str) -> Json:
         type_ = type_of("" if db.dialect == "sqlite" else declared)
         for value in (held(cell, type_of(declared), cells, is_text), str(cell)):
-            if value is not UNKNOWN and repr(shown_as(value, type_, cells, shown.form)) == repr(cell):
+            if value is not UNKNOWN and repr(shown_as(value, type_, cells, shown.form)) == repr(
+                cell
+            ):
                 return value
         return UNKNOWN
 
@@ -171,7 +187,9 @@ def _keep(simulator: SqlSimulator, call: SqlCall) -> bool:
         # The table's name tells `promote` whether a `name` is a person's.
         plain = [one.unalias() for one in outputs]
         labels = [
-            f"{one.meta[TABLE]}.{one.name}" if isinstance(one, exp.Column) and one.meta.get(TABLE) and not one.is_star else label
+            f"{one.meta[TABLE]}.{one.name}"
+            if isinstance(one, exp.Column) and one.meta.get(TABLE) and not one.is_star
+            else label
             for one, label in zip(plain, labels, strict=True)
         ]
     elif rows and outputs and not any(one.is_star for one in outputs):

@@ -117,7 +117,9 @@ def refusal(filling: Filling, refused: Refused) -> Answer:
     """Return the answer to a statement that the database refuses."""
     settings, kind = filling.settings, refused.kind
     table, colon, name = refused.name.rpartition(":") if kind == "no_column" else ("", "", "")
-    message = _MESSAGES.get(settings.dialect, _MESSAGES["sqlite"])[kind].format(name or refused.name)
+    message = _MESSAGES.get(settings.dialect, _MESSAGES["sqlite"])[kind].format(
+        name or refused.name
+    )
     if colon and settings.dialect == "sqlite":
         message = f"table {table} has no column named {name}"
     filling.words["message"] = message
@@ -126,6 +128,7 @@ def refusal(filling: Filling, refused: Refused) -> Answer:
     others = [one for one in settings.errors if one != "read_only"]
     alike = [one for one in others if (one in names) == (kind in names)]
     chosen = kind if kind in settings.errors else next(iter(alike + others), None)
-    is_exact = settings.dialect == "sqlite" and chosen in alike
     template = settings.errors[chosen] if chosen else "Error: $message"
+    has_class = re.search(r"[a-z]Error|SQLITE_|[Ii]ntegrity|onstraint|\d", as_text(template))
+    is_exact = settings.dialect == "sqlite" and chosen and (chosen in alike or not has_class)
     return filling.answer(template, not is_exact, refused=True)

@@ -116,7 +116,9 @@ class Filling:
                 may_be_cut = form != "json" and isinstance(value, str) and len(value) > _LONG_TEXT
                 unsure |= {(r, c)} if may_be_cut or (form == "text" and is_unshown) else set()
         rows = self.result.rows
-        return [[shown_as(*one, cells, form) for one in zip(row, types, strict=True)] for row in rows], unsure
+        return [
+            [shown_as(*one, cells, form) for one in zip(row, types, strict=True)] for row in rows
+        ], unsure
 
 
 def labels_of(result: Result, text: str, tree: Node, dialect: str) -> tuple[list[str], bool]:
@@ -146,7 +148,9 @@ def _written_outputs(tree: Node) -> list[Node]:
 def _label(node: Node, text: str, dialect: str) -> str | None:
     """Return what the database calls an output that has no name."""
     if dialect == "postgres":
-        if isinstance(node, exp.Count | exp.Sum | exp.Avg | exp.Min | exp.Max | exp.Round | exp.Case):
+        if isinstance(
+            node, exp.Count | exp.Sum | exp.Avg | exp.Min | exp.Max | exp.Round | exp.Case
+        ):
             return str(node.key)
         if isinstance(node, exp.Coalesce | exp.Lower | exp.Upper | exp.Length | exp.Abs):
             return str(node.key)

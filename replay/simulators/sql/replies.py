@@ -44,7 +44,9 @@ _NO_ROWS = re.compile(
     r"\b(?:no|0|zero) (?:\w+ )?(?:rows?|results?|records?|data|matches)\b|\bempty\b|^\W*$",
     re.IGNORECASE,
 )
-_FRAME = re.compile(r"(?i)\s*|```\w*|[^|\t]*:|[^|\t,]*(?:\d (?:row|record|result)|rows?: \d|truncat)[^|\t]*")
+_FRAME = re.compile(
+    r"(?i)\s*|```\w*|[^|\t]*:|[^|\t,]*(?:\d (?:row|record|result)|rows?: \d|truncat)[^|\t]*"
+)
 
 
 @dataclass
@@ -124,11 +126,18 @@ class _Reader:
         if type(value) is int and (not key or _COUNT_KEY.match(key)):
             self.shown.count = max(value, self.shown.count or 0) if value >= 0 else None
             return "$count" if value >= 0 else value
-        if type(value) is int and _ID_KEY.fullmatch(key) and value and self._asked.command == "INSERT":
+        if (
+            type(value) is int
+            and _ID_KEY.fullmatch(key)
+            and value
+            and self._asked.command == "INSERT"
+        ):
             self.shown.last_id = value
             return "$id"
         is_plain = value is None or isinstance(value, bool) or (type(value) is int and not value)
-        return value if is_plain and not (key.startswith("last") or "changed" in key) else "$unknown"
+        return (
+            value if is_plain and not (key.startswith("last") or "changed" in key) else "$unknown"
+        )
 
     def _list(self, items: list[Any], key: str, depth: int) -> Json:
         shown = self.shown
@@ -151,7 +160,11 @@ class _Reader:
                 self.tables += any(list(item) != labels for item in items)
                 shown.rows = [list(item.values()) for item in items]
                 return "$objects"
-        return [self.template(item, key, depth + 1) for item in items] if len(items) < 3 else "$unknown"
+        return (
+            [self.template(item, key, depth + 1) for item in items]
+            if len(items) < 3
+            else "$unknown"
+        )
 
     def _text(self, text: str, key: str, depth: int) -> Json:
         if text.strip() == self._asked.text.strip() != "":
@@ -230,4 +243,4 @@ class _Reader:
 
 def _is_sentence(text: str, style: TableStyle) -> bool:
     """Return whether a text that would pass for a header with no rows is rather a sentence."""
-    return "\n" not in text.strip() and (not text.strip() or " " in text.strip() and style.is_csv)
+    return "\n" not in text.strip() and (not text.strip() or (" " in text.strip() and style.is_csv))

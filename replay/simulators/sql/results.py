@@ -14,7 +14,6 @@ from afterrun.replay.simulators.sql.conditions import conjuncts, normal
 from afterrun.replay.simulators.sql.portability import has_aggregate
 from afterrun.replay.simulators.sql.settings import KeptResult
 from afterrun.replay.simulators.sql.state import Database, columns_read
-from afterrun.replay.simulators.sql.settings import KeptResult
 from afterrun.replay.simulators.sql.statements import Node, constant
 from afterrun.replay.simulators.sql.values import Type
 
@@ -65,7 +64,11 @@ def form_of(query: Node) -> Form:
     if any(join.side for join in joins):
         parts += [one.sql() for one in sources_of(query)[:1]]
         for join in joins:
-            parts += [join.side, join.this.sql(), *sorted(map(_spelled, conjuncts(join.args.get("on"))))]
+            parts += [
+                join.side,
+                join.this.sql(),
+                *sorted(map(_spelled, conjuncts(join.args.get("on")))),
+            ]
     else:
         parts += sorted(source.sql() for source in sources_of(query))
         filters += [join.args.get("on") for join in joins]

@@ -65,10 +65,14 @@ def load(seed: Seed, known: Schema, dialect: str, has_all_tables: bool = False) 
     for table in known.values():
         add(schema, table)
     for name in [*seed.rows, *seed.complete, *seed.next_ids]:
-        columns = {c.lower(): Column(c) for row in seed.rows.get(name, []) for c in row if c != MEETS}
+        columns = {
+            c.lower(): Column(c) for row in seed.rows.get(name, []) for c in row if c != MEETS
+        }
         add(schema, Table(name, columns))
         if lacking := [one for one in columns if one not in schema[name.lower()].columns]:
-            raise _problem(f"rows.{name}", f"the table has no column {lacking[0]}. Add it under tables.")
+            raise _problem(
+                f"rows.{name}", f"the table has no column {lacking[0]}. Add it under tables."
+            )
     db = Database(dialect, schema, has_all_tables)
     for name, rows in seed.rows.items():
         _load_rows(db, db.held(name.lower()), rows)
@@ -85,7 +89,9 @@ def load(seed: Seed, known: Schema, dialect: str, has_all_tables: bool = False) 
 def _load_rows(db: Database, held: Held, rows: list[dict[str, Json]]) -> None:
     place, keys = f"rows.{held.table.name}", set[Json]()
     if len(rows) > MAX_ROWS:
-        raise _problem(place, f"a table may have {MAX_ROWS:,} rows. Keep those that the task needs.")
+        raise _problem(
+            place, f"a table may have {MAX_ROWS:,} rows. Keep those that the task needs."
+        )
     for row in rows:
         known = Known({name.lower(): value for name, value in row.items() if name != MEETS})
         known.meets = set(_conditions(row.get(MEETS, "TRUE"), db.dialect, place))
@@ -98,7 +104,9 @@ def _load_rows(db: Database, held: Held, rows: list[dict[str, Json]]) -> None:
 def _conditions(text: Json, dialect: str, place: str) -> list[Condition]:
     node = parse_one(text, dialect) if isinstance(text, str) else None
     if not isinstance(node, exp.Condition) or node.find(exp.Query):
-        raise _problem(place, f"{quoted(text)} is not a condition. Write it like \"status = 'open'\".")
+        raise _problem(
+            place, f"{quoted(text)} is not a condition. Write it like \"status = 'open'\"."
+        )
     return conditions_in(node, dialect)
 
 
@@ -132,7 +140,9 @@ def dumped(db: Database, seed: Seed) -> Seed:
             if row.start
             for meets in [_unevident(db, held, row.start)]
         ]
-        complete[name] = sorted(as_text(w) for w in held.whole_at_start if not _is_evident(db, held, w))
+        complete[name] = sorted(
+            as_text(w) for w in held.whole_at_start if not _is_evident(db, held, w)
+        )
         next_ids |= {} if held.next_id is None else {name: held.next_id}
     used = {*db.tables, *(name for kept in db.kept for name in kept.reads)} & db.schema.keys()
     made = {
@@ -180,11 +190,15 @@ def merge(own: Json, other: Json) -> Json:
     db = load(first, theirs.schema, dialect)
     with closing(db.engine), closing(theirs.engine):
         for name, held in theirs.tables.items():
-            groups = [(theirs.members(held, w), list(w), True) for w in sorted(held.whole, key=as_text)]
+            groups = [
+                (theirs.members(held, w), list(w), True) for w in sorted(held.whole, key=as_text)
+            ]
             groups += [([row], list(row.now.meets), False) for row in held.rows]
             for rows, conditions, is_whole in groups:
                 columns = db.schema[name].columns.keys()
-                shown = [Known({n: r.now.cells[n] for n in r.now.cells if n in columns}) for r in rows]
+                shown = [
+                    Known({n: r.now.cells[n] for n in r.now.cells if n in columns}) for r in rows
+                ]
                 with suppress(Contradiction):
                     learn_rows(db, db.held(name), shown, conditions, is_whole)
             db.held(name).next_id = db.held(name).next_id or held.next_id

@@ -78,7 +78,9 @@ class Session:
             # Servers differ in what an error leaves of a script or a transaction.
             is_open = transaction[0] is not None and self.db.dialect != "sqlite"
             if isinstance(problem, Refused) and (is_open or statement is not call.statements[0]):
-                raise Unseen("it is not known what its error leaves of the statements before") from None
+                raise Unseen(
+                    "it is not known what its error leaves of the statements before"
+                ) from None
             raise
         return done
 
@@ -104,7 +106,9 @@ class Session:
             fold_write(self.db, tree)
         return tree
 
-    def _write(self, tree: Node, write: Write, is_real: bool = False, count: int | None = None) -> Written:
+    def _write(
+        self, tree: Node, write: Write, is_real: bool = False, count: int | None = None
+    ) -> Written:
         history = hashlib.sha256("\n".join(self.log[:-1]).encode()).hexdigest()[:12]
         name = f"{history} {hashlib.sha256(tree.sql().encode()).hexdigest()[:12]}"
         written = Writer(self.db, write, name, is_real, count).apply(tree)
@@ -134,14 +138,19 @@ class Session:
         outputs = outputs_of(done.tree.args["returning"])
         if not done.written.is_whole or any(output.is_star for output in outputs):
             raise Unseen("not all of the rows and columns that it returns were seen", table.name)
-        result = Result([[] for _ in rows], outputs, [type_in(o, db.schema, db.dialect) for o in outputs])
+        result = Result(
+            [[] for _ in rows], outputs, [type_in(o, db.schema, db.dialect) for o in outputs]
+        )
         for at, node in enumerate(output.unalias() for output in outputs):
             is_column = isinstance(node, exp.Column)
             values = [row.now.cells.get(node.name, UNKNOWN) for row in rows]
             values = values if is_column else db.evaluate(table, [row.now for row in rows], node)
             for number, (row, value) in enumerate(zip(rows, values, strict=True)):
                 if value is UNKNOWN and row.start is not None:
-                    raise Unseen(f"{node.name or 'a value'} is not known for a row that it returns", table.name)
+                    raise Unseen(
+                        f"{node.name or 'a value'} is not known for a row that it returns",
+                        table.name,
+                    )
                 result.rows[number].append(None if value is UNKNOWN else value)
                 is_reworded = result.types[at].kind == "time" and node.name in row.written
                 if value is UNKNOWN or not is_column or node.name in row.now.guessed or is_reworded:
@@ -209,7 +218,9 @@ class Session:
         conditions, is_all = filters_of(db, tree)
         if db.dialect == "mysql" and isinstance(tree, exp.Update):
             # It counts only the rows that it changed, unless it is asked to count all.
-            keys = {one.choices[0] for one in conditions if one.choices and len(one.choices[1]) == 1}
+            keys = {
+                one.choices[0] for one in conditions if one.choices and len(one.choices[1]) == 1
+            }
             is_counted = count == 1 and any(keys >= {*key} for key in table.table.keys)
         if count is not None and is_counted and is_all:
             changed = {one.this.name for one in tree.expressions}
@@ -221,18 +232,24 @@ class Session:
         if isinstance(tree, exp.Insert) or count != 0:
             self._confirm(self._write(tree, write, True, count), returned, call)
 
-    def _confirm(self, written: Written, returned: list[dict[str, Json]], call: SqlCall | None) -> None:
+    def _confirm(
+        self, written: Written, returned: list[dict[str, Json]], call: SqlCall | None
+    ) -> None:
         """Believe the new values and ids that a write's reply shows."""
         table, rows = written.held.table, written.rows
         created = [row for row in rows if row.start is None and row.has_fresh_key]
-        if call and call.shown.last_id and len(created) == len(rows) == len(table.key) == 1:
-            if type(rows[0].now.cells.get(table.key[0])) is int and not returned:
-                returned = [{table.key[0]: call.shown.last_id}]
+        is_one = len(created) == len(rows) == len(table.key) == 1 and not returned
+        if call and call.shown.last_id and is_one and type(rows[0].now.cells.get(table.key[0])) is int:
+            returned = [{table.key[0]: call.shown.last_id}]
         by_key = {key_of(table, Known(cells)): cells for cells in returned}
         is_in_order = len(returned) == len(rows) and (len(rows) == 1 or created == rows)
         for at, row in enumerate(rows):
             key = key_of(table, row.now)
-            learn_cells(written.held, row, returned[at] if is_in_order else by_key.get(key, {}) if key else {})
+            learn_cells(
+                written.held,
+                row,
+                returned[at] if is_in_order else by_key.get(key, {}) if key else {},
+            )
             if row in created and len(table.key) == 1 and table.key[0] in row.now.cells:
                 self.db.last_id = row.now.cells[table.key[0]], table.key[0] in row.now.guessed
 
@@ -244,7 +261,9 @@ class Session:
         kinds |= set() if self.db.dialect == "sqlite" else {"boolean", "time", "uuid"}
         rows = []
         for sample in one.samples:
-            shown = ((n, text, c.type) for n, text in sample.items() if (c := table.table.columns.get(n)))
+            shown = (
+                (n, text, c.type) for n, text in sample.items() if (c := table.table.columns.get(n))
+            )
             values = {
                 name: held(text, type_, cells, True)
                 for name, text, type_ in shown

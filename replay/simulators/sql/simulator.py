@@ -90,7 +90,11 @@ class SqlSimulator:
             raise problem from None
         answer = answer_to(call, done, self.session, filling)
         is_ordered = not done.result or len(done.result.rows) < 2 or call.main.tree.find(exp.Order)
-        return replace(answer, estimated=[""]) if self.seed.order_is_unknown and not is_ordered else answer
+        return (
+            replace(answer, estimated=[""])
+            if self.seed.order_is_unknown and not is_ordered
+            else answer
+        )
 
     def _check_usable(self, call: SqlCall) -> None:
         settings = call.settings
@@ -129,7 +133,9 @@ class SqlSimulator:
             return
         try:
             if call.error is not None and call.may_write:
-                is_alone = len(call.statements) == 1 and not (session.is_uncommitted and self.dialect != "sqlite")
+                is_alone = len(call.statements) == 1 and not (
+                    session.is_uncommitted and self.dialect != "sqlite"
+                )
                 if not (is_alone and is_clean(call.call, call.error)):
                     raise Unseen("its error does not show how much of it ran")
             elif problem := self.other_database(call):
@@ -144,7 +150,9 @@ class SqlSimulator:
                 raise Unseen("its reply does not show whether it ran")
         except (Unseen, RecursionError) as problem:
             if call.may_write:
-                self.unknown = f"the effect of {name}({quoted(call.call.arguments)}) is not known: {problem}"
+                self.unknown = (
+                    f"the effect of {name}({quoted(call.call.arguments)}) is not known: {problem}"
+                )
         except Contradiction as problem:
             if call.may_write or session.has_written:
                 self.unknown = f"{name} showed what no recorded write explains: {problem}"
@@ -156,7 +164,9 @@ class SqlSimulator:
         outcome = outcome_of(self.session.db, tuple(self.session.log))
         open_ = "a transaction that wrote is still open" if self.session.is_uncommitted else None
         if reason := self.unknown or open_:
-            return Outcome(outcome._seed, _hidden_by=reason, _comparable=False, _calls=outcome._calls)
+            return Outcome(
+                outcome._seed, _hidden_by=reason, _comparable=False, _calls=outcome._calls
+            )
         return outcome
 
     def close(self) -> None:

@@ -161,7 +161,7 @@ class Database:
         return [row for row, truth in zip(rows, truths, strict=True) if truth]
 
     def evaluate(self, table: Table, rows: Sequence[Known], node: Node) -> list[Json]:
-        """Return an expression's value for each row, which is UNKNOWN if a cell that it needs is."""
+        """Return an expression's value for each row, or UNKNOWN where it lacks a cell."""
         names = {column.name for column in node.find_all(exp.Column)}
         usable = [
             at
@@ -229,7 +229,11 @@ class Database:
         return not (column.ignores_case or ignores_case(self.dialect) or is_dated)
 
     def _cover(
-        self, held: Held, conditions: list[Condition], budget: list[int], seen: dict[Whole, set[Row]]
+        self,
+        held: Held,
+        conditions: list[Condition],
+        budget: list[int],
+        seen: dict[Whole, set[Row]],
     ) -> set[Row] | None:
         """Return held rows among which are all real rows that meet the conditions, or None."""
         if any(one.choices and not one.choices[1] for one in conditions):
@@ -280,7 +284,9 @@ def key_of(table: Table, row: Known, key: tuple[str, ...] | None = None) -> tupl
 
 def columns_read(tree: Node) -> dict[str, set[str]]:
     """Return the columns that a bound query reads, by table. `*` stands for all of them."""
-    found: dict[str, set[str]] = {t.meta[TABLE]: set() for t in tree.find_all(exp.Table) if t.meta.get(TABLE)}
+    found: dict[str, set[str]] = {
+        t.meta[TABLE]: set() for t in tree.find_all(exp.Table) if t.meta.get(TABLE)
+    }
     is_starred = any(not isinstance(star.parent, exp.Count) for star in tree.find_all(exp.Star))
     for column in tree.find_all(exp.Column):
         found.get(column.meta.get(TABLE, ""), set()).add(column.name)

@@ -129,7 +129,9 @@ def _statement(text: str, dialect: str) -> Statement:
     tree = parse_one(re.sub(r"(?i)^replace\b", "INSERT OR REPLACE", text), dialect)
     if tree is None:
         is_plain = words.startswith("select ") and "(" not in words
-        return Statement(text, "select" if is_plain and not _WRITING_WORDS.search(words) else "other")
+        return Statement(
+            text, "select" if is_plain and not _WRITING_WORDS.search(words) else "other"
+        )
     return Statement(text, _kind(tree, dialect), tree)
 
 

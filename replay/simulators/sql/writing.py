@@ -262,9 +262,9 @@ class Writer:
     def _keep_wholes_true(self, held: Held, rows: list[Row], names: set[str] | None = None) -> None:
         """Forget each whole set of rows of which it is no longer known whether these belong."""
         for whole in list(held.whole):
-            if names is None or any(names & one.columns for one in whole):
-                if None in self.db.truths(held.table, [row.now for row in rows], whole):
-                    held.whole.discard(whole)
+            is_affected = names is None or any(names & one.columns for one in whole)
+            if is_affected and None in self.db.truths(held.table, [r.now for r in rows], whole):
+                held.whole.discard(whole)
 
     def _note_unseen(
         self, held: Held, found: Selection, reach: str, sets: dict[str, Json], count: int | None
@@ -360,8 +360,13 @@ class Writer:
         nodes = {name: node for name, node in nodes.items() if node != default}
         row = Row(None, Known())
         made_up = {name for name, node in nodes.items() if _is_made_up(node)}
-        values = {n: self._stored(held, n, self._values(held, [row], v)[0]) for n, v in nodes.items()}
-        is_counted = len(table.key) == 1 and table.columns[table.key[0]].type.kind in ("integer", "")
+        values = {
+            n: self._stored(held, n, self._values(held, [row], v)[0]) for n, v in nodes.items()
+        }
+        is_counted = len(table.key) == 1 and table.columns[table.key[0]].type.kind in (
+            "integer",
+            "",
+        )
         wants_id = is_counted and values.get(table.key[0]) in (None, UNKNOWN)
         if wants_id and table.key[0] in given and values[table.key[0]] is UNKNOWN:
             raise Unseen(f"the id that it gives the new row of {held.name} is not known")
@@ -378,7 +383,9 @@ class Writer:
         _set(row, values, made_up)
         is_keyless = any(values.get(name) in (None, UNKNOWN) for name in table.key) or not table.key
         row.has_fresh_key |= wants_id or is_keyless or bool(made_up & {*table.key})
-        open_ = {name: self._spelled(given[name]) for name in sorted(given) if values[name] is UNKNOWN}
+        open_ = {
+            name: self._spelled(given[name]) for name in sorted(given) if values[name] is UNKNOWN
+        }
         fields = frozenset(_shown(held, name) for name in given)
         row.touches = (RecordWrite(self.write, fields, open_, partly_known=bool(open_)),)
         held.rows.append(row)
@@ -405,7 +412,9 @@ class Writer:
     ) -> bool:
         """Apply what an upsert does if its key is taken, and return whether it is."""
         conflict, table = tree.args.get("conflict"), held.table
-        how = str(tree.args.get("alternative") or "").upper() or "IGNORE" * bool(tree.args.get("ignore"))
+        how = str(tree.args.get("alternative") or "").upper() or "IGNORE" * bool(
+            tree.args.get("ignore")
+        )
         if not conflict and how not in ("IGNORE", "REPLACE"):
             return False
         listed = conflict.args.get("conflict_keys") or [] if conflict else []
@@ -415,17 +424,27 @@ class Writer:
             own = [values.get(name) for name in key]
             found = None if UNKNOWN in own else self.db.select(held, pins(self.db, key, own))
             if not found or not (found.is_exact or found.sure):
-                raise Unseen(f"it is not known whether {held.name} has a row with that key", held.name, key)
+                raise Unseen(
+                    f"it is not known whether {held.name} has a row with that key", held.name, key
+                )
             taken += [row for row in found.sure if row not in taken]
         if len(taken) > 1 or not (taken or named or table.known == "everything"):
             raise Unseen(f"it is not known which rows of {held.name} are in its way")
-        changes = {one.this.name: one.expression.copy() for one in conflict.expressions} if conflict else {}
+        changes = (
+            {one.this.name: one.expression.copy() for one in conflict.expressions}
+            if conflict
+            else {}
+        )
         if taken and how == "REPLACE":
             if table.known != "everything" or links_to(table, self.db.schema):
                 raise Unseen(f"it is not known what replacing a row of {held.name} does")
             changes = {name: node for name, node in nodes.items() if name not in table.key}
         if taken and changes:
-            if conflict and conflict.args.get("where") or any(n.find(exp.Anonymous) for n in changes.values()):
+            if (
+                (conflict
+                and conflict.args.get("where"))
+                or any(n.find(exp.Anonymous) for n in changes.values())
+            ):
                 raise Unseen("the simulator does not model this form of upsert")
             changes = {name: node.transform(_as_given, nodes) for name, node in changes.items()}
             self._update(held, Selection(taken, [], True), None, changes)
