@@ -12,8 +12,12 @@ from afterrun.replay.simulators.sql.binding import name_node
 from afterrun.replay.simulators.sql.statements import Node, constant, literal
 
 _MIRRORED: dict[type, type] = {
-    exp.EQ: exp.EQ, exp.NEQ: exp.NEQ, exp.LT: exp.GT,
-    exp.GT: exp.LT, exp.LTE: exp.GTE, exp.GTE: exp.LTE,
+    exp.EQ: exp.EQ,
+    exp.NEQ: exp.NEQ,
+    exp.LT: exp.GT,
+    exp.GT: exp.LT,
+    exp.LTE: exp.GTE,
+    exp.GTE: exp.LTE,
 }
 _CLOCK_NODES = (exp.CurrentTimestamp, exp.CurrentDate, exp.CurrentTime, exp.CurrentDatetime)
 _CLOCK_NAMES = re.compile("now|curdate|curtime|date|datetime|time|unixepoch|julianday")

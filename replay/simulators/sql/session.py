@@ -239,7 +239,12 @@ class Session:
         table, rows = written.held.table, written.rows
         created = [row for row in rows if row.start is None and row.has_fresh_key]
         is_one = len(created) == len(rows) == len(table.key) == 1 and not returned
-        if call and call.shown.last_id and is_one and type(rows[0].now.cells.get(table.key[0])) is int:
+        if (
+            call
+            and call.shown.last_id
+            and is_one
+            and type(rows[0].now.cells.get(table.key[0])) is int
+        ):
             returned = [{table.key[0]: call.shown.last_id}]
         by_key = {key_of(table, Known(cells)): cells for cells in returned}
         is_in_order = len(returned) == len(rows) and (len(rows) == 1 or created == rows)

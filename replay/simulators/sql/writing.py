@@ -440,10 +440,8 @@ class Writer:
                 raise Unseen(f"it is not known what replacing a row of {held.name} does")
             changes = {name: node for name, node in nodes.items() if name not in table.key}
         if taken and changes:
-            if (
-                (conflict
-                and conflict.args.get("where"))
-                or any(n.find(exp.Anonymous) for n in changes.values())
+            if (conflict and conflict.args.get("where")) or any(
+                n.find(exp.Anonymous) for n in changes.values()
             ):
                 raise Unseen("the simulator does not model this form of upsert")
             changes = {name: node.transform(_as_given, nodes) for name, node in changes.items()}

@@ -102,6 +102,18 @@ RECORDS = Kind(
     table="notes",
     field="text",
 )
+SQL_RULES = """
+tools:
+  ask:
+    simulator: sql
+    settings:
+      argument: sql
+      dialect: sqlite
+      writes: true
+      replies: {rows: $objects, update: {changes: $count}}
+      errors: {check: {$error: $message}}
+      tables: [create: "CREATE TABLE notes (title TEXT PRIMARY KEY, text TEXT CHECK (text <> ''))"]
+"""
 NOTES = (ROOT / "tests/notes.py").read_text()
 KINDS = {
     "records": RECORDS,
@@ -119,6 +131,20 @@ KINDS = {
         written={"ok": True},
         table="flags",
         field="value",
+    ),
+    "sql": Kind(
+        "sql",
+        "WithRecordings",
+        SQL_RULES,
+        read=lambda key: ("ask", {"sql": f"SELECT text FROM notes WHERE title = '{key}'"}),
+        write=lambda k, v: ("ask", {"sql": f"UPDATE notes SET text = '{v}' WHERE title = '{k}'"}),
+        unmodelled=("ask", {"sql": "DROP TABLE notes"}),
+        refused_value="",
+        refusal="CHECK constraint failed: text <> ''",
+        written={"changes": 1},
+        table="notes",
+        field="text",
+        shown=lambda value: [{"text": value}],
     ),
 }
 CONTEXT = CallContext()
