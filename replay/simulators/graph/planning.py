@@ -360,9 +360,15 @@ class Writer:
         for step in [plan.refusal] if plan.refusal else plan.steps[:1]:
             kind, key = step.target
             record = records[kind].get(key) or now.rows(kind).get(key) or step.item.values
-            parts |= {kind.removesuffix("s"): record, "about": step.likeliest.about}
+            single = {"about": step.likeliest.about} if step.likeliest.about is not None else {}
+            single[kind.removesuffix("s")] = record
             if does.endswith("_facts"):
-                parts["fact"] = fact_of(shape, step.item.values)[1]
+                single["fact"] = fact_of(shape, step.item.values)[1]
+            # A reply that names one item may name all of a longer list.
+            is_one = plan.refusal or len({one.target for one in plan.steps}) == 1
+            parts |= {name: value if is_one else Estimated(value) for name, value in single.items()}
+            if "fact" in single and not plan.refusal and len(plan.steps) > 1:
+                parts["fact"] = Estimated(single["fact"])
         return parts
 
 

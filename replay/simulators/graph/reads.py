@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from afterrun.model.outcome import Estimated, Record, resolve_estimates
 from afterrun.model.transcript import ToolCall
@@ -44,8 +45,13 @@ class Read:
             return [tool.does == "read_all" or key in self.asked]
         if key in self.asked:
             return [tool.with_start]
-        ends = list(map(self.shape.ends, self.graph.edges_at(key).values()))
-        return [any(_fits(way, e, self.asked) for e in ends) for way in tool.may("follows")]
+        return [key in reached for reached in self._neighbours]
+
+    @cached_property
+    def _neighbours(self) -> list[set[str]]:
+        ends = list(map(self.shape.ends, self.graph.edges.values()))
+        ways = self.tool.may("follows")
+        return [{end for e in ends if _fits(way, e, self.asked) for end in e} for way in ways]
 
     def selects_edge(self, edge: Record, nodes: Collection[str]) -> list[bool]:
         if self.tool.does == "read_all":

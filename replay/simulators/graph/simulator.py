@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 from afterrun.errors import AfterrunError
+from afterrun.model.naming import word_set, words
 from afterrun.model.outcome import Estimated, Outcome, Record, estimates_in, resolve_estimates
 from afterrun.model.tool_status import found_nothing, is_empty_search, is_refusal, may_have_acted
 from afterrun.model.transcript import ToolCall
@@ -62,6 +63,7 @@ class GraphSimulator:
         seed = None
         for part in (history, calls):
             self.start(seed, context)
+            self._believes_reads = True  # the graph may have changed between two turns
             for step, call in enumerate(part):
                 self.observe(Call.of(call, step))
             seed = (self.state.now if part is history else self.state.before).as_seed()
@@ -75,7 +77,7 @@ class GraphSimulator:
             )
         for name, tool in self._settings.items():
             _check_fields(name, tool, shape)
-        self._context = context
+        self._context, self._believes_reads = context, False
         self.state = State(Graph.of_seed(seed, shape, self._settings))
 
     def call(self, call: Call) -> Answer:
@@ -157,13 +159,13 @@ class GraphSimulator:
             reply = "empty" if call.error or not isinstance(content, list) else None
         elif is_refusal(call):
             return None
-        elif not isinstance(content, dict | list):
-            read = None  # a text that was cut short, say, shows no absence
+        elif not isinstance(content, dict | list) or _has_more(content):
+            read = None  # a page, or a text that was cut short, shows no absence
         if read and tool.may("if_missing") == ["refuse"]:
             state.misses += any(map(state.now.lacks_node, read.asked)) or (
                 tool.gives_nodes and is_bare and tool.does == "read_nodes"
             )
-        if surprise := state.learn_read(read, shown):
+        if (surprise := state.learn_read(read, shown)) and not self._believes_reads:
             reason = f"{call.name} shows a change to {surprise} that no call explains"
             state.hidden_by, state.is_comparable = state.hidden_by or reason, False
             state.is_blind = True
@@ -229,7 +231,7 @@ class GraphSimulator:
 
     def _answer(self, call: Call, parts: Record, reply: str | None, is_guess: bool) -> Answer:
         tool, shape = self._settings[call.name], self.state.shape
-        scope = scope_of(given_arguments(call.arguments), self._context) | {"graph": Partial(parts)}
+        scope = scope_of(given_arguments(call.arguments), self._context)
         worded = tool.replies.get(reply) if reply else None  # type: ignore[call-overload]
         if reply and worded is None:
             about = as_text(parts["about"]) + ": " if parts.get("about") is not None else ""
@@ -239,10 +241,11 @@ class GraphSimulator:
             whole = {shape.nodes: "$graph.nodes", shape.edges: "$graph.edges"}
             template, is_guess = whole if tool.does in READS else "Done.", True
         try:
-            value = render(template, scope)
+            marked = render(template, scope | {"graph": Partial(parts)})
+            value = render(template, scope | {"graph": Partial(resolve_estimates(parts))})
         except MissingValue:
-            value = Estimated()
-        estimated = [""] if is_guess else [path for path, _ in estimates_in(value)]
+            marked = value = Estimated()
+        estimated = [""] if is_guess else [path for path, _ in estimates_in(marked)]
         value, refused = resolve_estimates(value), reply not in (None, "empty")
         if worded and worded.error:
             return Answer(error=as_text(value), estimated=[""] * bool(estimated), refused=refused)
@@ -254,6 +257,7 @@ class GraphSimulator:
         return Answer(value, estimated=estimated, refused=refused)
 
 
+_PAGING = word_set("more next truncated cursor")
 _NODE_PARTS = (NODES, "keys", "neighbours")
 _EDGE_PARTS = (EDGES, "outgoing", "incoming")
 
@@ -271,6 +275,11 @@ def _read_parts(read: Read, nodes: list[Record], edges: list[Record]) -> Record:
         "missing": [key for key in read.asked if key not in by_key],
     }
     return parts | {"node": by_key[key] for key in read.asked[:1] if key in by_key}
+
+
+def _has_more(result: Json) -> bool:
+    parts = result.items() if isinstance(result, dict) else ()
+    return any(value and not _PAGING.isdisjoint(words(name)) for name, value in parts)
 
 
 def _as_sure_as(found: Selection, records: list[Json]) -> Json:

@@ -250,7 +250,7 @@ class State:
         ways = read.tool.may("order" if kind == NODES else "edge_order")
         for keys in (keys for keys in lists if len(keys) > 1):
             records = {key: self.now.rows(kind)[key] for key in keys}
-            self.misses += not any(
+            self.misses += "any" not in ways and not any(
                 self._fits_stored_order(kind, keys)
                 if way == "stored"
                 else read.arranged(way, kind, records) == keys
