@@ -40,7 +40,8 @@ def learn_rules(
     conversations = list(conversations)
     mark_statuses([conversation.calls for conversation in conversations], kept)
     called = {use.call.name for conversation in conversations for use in conversation.uses}
-    open_tools = {tool for tool in called if kept[tool].is_empty and not is_edited(kept[tool])}
+    known = called | {tool.name for one in conversations for tool in one.tools}
+    open_tools = {tool for tool in known if kept[tool].is_empty and not is_edited(kept[tool])}
     open_tools -= tools_in_code(kept, open_tools) | kept.translations.keys()
     kinds, described = dict(TRANSLATIONS), read_operations(kept.openapi)
     if described:
@@ -48,7 +49,8 @@ def learn_rules(
     assigned: dict[str, dict[str, Rule]] = {}
     tables: dict[str, set[str]] = {}
     for name, kind in BUILT_IN.items():
-        found, tables[name] = _assign(kind, conversations, open_tools, settings_of(name, kept))
+        offered = open_tools if kind.takes_uncalled else open_tools & called
+        found, tables[name] = _assign(kind, conversations, offered, settings_of(name, kept))
         assigned[name] = {
             t: _rule(name, t, settings, conversations) for t, settings in found.items()
         }

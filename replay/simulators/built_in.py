@@ -47,6 +47,8 @@ class BuiltIn:
     """Adds to a seed what another seed shows of the same state. The first one wins."""
     only_reads: Callable[[Any, ToolCall], bool] = lambda settings, call: False
     """Returns whether a call to a tool with these settings is safe to send to a real backend."""
+    takes_uncalled: bool = False
+    """Whether `propose` is also offered the tools that were declared and never called."""
 
 
 @dataclass(frozen=True)

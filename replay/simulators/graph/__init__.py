@@ -1,4 +1,4 @@
-"""The built-in simulator of graphs: nodes with fields and lists of facts, and edges between them."""
+"""The built-in simulator of graphs: nodes with fields and facts, and the edges between them."""
 
 from afterrun.model.naming import suggests_definite_action
 from afterrun.replay.simulators.built_in import BuiltIn
@@ -15,4 +15,5 @@ GRAPH = BuiltIn(
     only_reads=lambda tool, call: (
         tool.does in READS and tool.does != "read_other" and not suggests_definite_action(call.name)
     ),
+    takes_uncalled=True,
 )

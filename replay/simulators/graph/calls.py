@@ -1,5 +1,6 @@
 """Reads a call through its tool's settings: the items that it names, and the records it shows."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product
@@ -95,6 +96,13 @@ def content_of(call: ToolCall, wrapped_in: str) -> Json:
     return inner
 
 
+def spelled(value: Json, spacing: str | None) -> str:
+    """Return a value as JSON text, spaced as a tool's `spacing` says."""
+    indent = {"two": 2, "four": 4}.get(spacing or "")
+    separators = (",", ":") if spacing == "tight" else None
+    return json.dumps(value, ensure_ascii=False, indent=indent, separators=separators)
+
+
 @dataclass
 class Shown:
     """The records in a result, in the lists in which they came."""
@@ -116,7 +124,9 @@ class Shown:
     def edges(self) -> list[Record]:
         # A loop is both in a list of outgoing edges and in one of incoming edges.
         lists = self.edge_lists
-        return [e for at, own in enumerate(lists) for e in own if all(e not in o for o in lists[:at])]
+        return [
+            e for at, own in enumerate(lists) for e in own if all(e not in o for o in lists[:at])
+        ]
 
     def _collect(self, values: list[Json], shape: Shape, in_list: bool) -> None:
         nodes, edges, inner = [], [], []

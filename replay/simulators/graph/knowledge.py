@@ -5,6 +5,7 @@ Besides nodes and edges, it keeps what is known *not* to be there. Anything else
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from pydantic import ValidationError
 
@@ -28,6 +29,7 @@ class _Known(Section):
     edges_from: list[Key] = []
     edges_to: list[Key] = []
     edges_among: list[list[Key]] = []
+    unordered: list[Literal["nodes", "edges"]] = []
 
 
 class _Seed(Section):
@@ -53,6 +55,8 @@ class Graph:
     edges_from: set[str] = field(default_factory=set)
     edges_to: set[str] = field(default_factory=set)
     edges_among: list[frozenset[str]] = field(default_factory=list)
+    unordered: set[str] = field(default_factory=set)
+    """The tables whose records may be stored in another order, even where one read showed them."""
     has_guessed_keys: bool = False
     """Whether a new node got a made-up key, so that its real key could be any unknown one."""
 
@@ -162,6 +166,7 @@ class Graph:
                 for (kind, _), edge in self.absent.items()
                 if kind == EDGES and not self.knows_edges(*self.shape.ends(edge))
             ]
+        known.unordered = [kind for kind in ("nodes", "edges") if kind in self.unordered]
         seed = {
             NODES: {key: _settled(node) for key, node in self.nodes.items()},
             EDGES: list(map(_settled, self.edges.values())),
@@ -197,6 +202,7 @@ class Graph:
         graph.edges_from = set(map(str, known.edges_of + known.edges_from))
         graph.edges_to = set(map(str, known.edges_of + known.edges_to))
         graph.edges_among = [frozenset(map(str, group)) for group in known.edges_among]
+        graph.unordered = {*known.unordered}
         return graph
 
 
@@ -262,7 +268,9 @@ def merge_seeds(own: Json, other: Json) -> Json:
     if second.known.all_nodes and not known.all_nodes:
         nodes = {key: nodes[key] for key in [*second.nodes, *nodes] if key in nodes}
     if second.known.all_edges and not known.all_edges:
-        edges = [e for e in second.edges if e in edges] + [e for e in edges if e not in second.edges]
+        edges = [e for e in second.edges if e in edges] + [
+            e for e in edges if e not in second.edges
+        ]
     mine, theirs = (seed.known.model_dump(exclude_defaults=True) for seed in (first, second))
     if len(added) < len(second.nodes):  # what it calls complete may include those left out
         theirs = {name: part for name, part in theirs.items() if "edges" in name}

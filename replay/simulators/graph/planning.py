@@ -5,7 +5,7 @@ which also tells what was in the graph before.
 """
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from afterrun.model import naming
 from afterrun.model.outcome import (
@@ -20,7 +20,6 @@ from afterrun.model.outcome import (
     resolve_estimates,
 )
 from afterrun.model.tool_status import is_refusal, normalized_reply, says_not_found
-from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, leaves, named_leaves, quoted, same
 from afterrun.replay.simulators.graph.calls import Item, Shown, content_of, entries_of, items_of
 from afterrun.replay.simulators.graph.knowledge import Graph
@@ -90,7 +89,7 @@ class Writer:
             if self._is_refused:
                 self._keep_refusals(step, plan)
             elif self._is_real:
-                self._keep_reported(step)
+                self._keep_reported(step, own)
             if not (self._is_refused and step.likeliest.refusal):
                 self._presume(step, plan)
             plan.steps.append(step)
@@ -104,8 +103,7 @@ class Writer:
         steps = plan.steps
         stop = next((at for at, s in enumerate(steps) if s.likeliest.refusal), None)
         if self._is_refused and stop is None:
-            reply = normalized_reply(self._call)
-            self.fits = not (says_not_found(self._call) or _SAYS_EXISTS.search(reply))
+            self.fits = False
             plan.steps = []
             return
         plan.refusal = None if stop is None else steps[stop]
@@ -134,7 +132,9 @@ class Writer:
         """Take a record to be added for new, and the ends of an edge for nodes, unless known."""
         if self._tool.does not in ("add_nodes", "add_edges"):
             return
-        checks_ends = "accept" not in self._tool.may("if_missing") or self._state.now.has_guessed_keys
+        checks_ends = (
+            "accept" not in self._tool.may("if_missing") or self._state.now.has_guessed_keys
+        )
         usual = [
             one
             for one in step.options
@@ -181,11 +181,12 @@ class Writer:
                 one.assumes = {}
         step.options = refusing or others
 
-    def _keep_reported(self, step: Step) -> None:
+    def _keep_reported(self, step: Step, own: Record) -> None:
         accepted = [one for one in step.options if not one.refusal]
-        self.fits &= bool(accepted)
-        if not accepted:  # the real tool did it all the same, so its effect is not known
-            step.options = [Possibility(), Possibility({step.target: None})]
+        if not accepted:  # the real tool did it all the same, so the graph was out of date
+            self.fits, blank = False, Graph(self._shape, self._state.now.tools)
+            anew = possibilities(self._tool, blank, step.item.values, own)
+            step.options = [replace(next(one for one in anew if not one.refusal), assumes={})]
             return
         step.options = accepted
         if (is_done := self._is_reported(step.item)) is not None:
@@ -254,13 +255,14 @@ class Writer:
         if found := next((f for f in unknown if f not in _agreed(step.options)), None):
             return unseen(self._state, found, step.item.values)
         for option in dict.fromkeys(name for one in step.options for name in one.options):
-            cause = f"the real tool was never seen in this situation, so its `{option}` is not known"
+            cause = (
+                f"the real tool was never seen in this situation, so its `{option}` is not known"
+            )
             lines = (f"{option}: {way}" for way in self._tool.may(option))
             return Gap(cause, self._settings("one of"), *lines)
-        if self._tool.does == "remove_nodes":
-            lines = seed_lines("known:", f"  edges_of: [{quoted(step.target[1])}]")
-            return Gap(f"the edges of {step.target[1]} were never seen", "the task", *lines)
-        return Gap("the real tool accepted a call that its settings refuse")
+        lines = seed_lines("known:", f"  edges_of: [{quoted(step.target[1])}]")
+        cause = f"it is not known what becomes of the edges of {step.target[1]}"
+        return Gap(cause, "the task its edges, and then", *lines)
 
     # Carrying it out
 
@@ -275,12 +277,14 @@ class Writer:
                     self._learn(found, exists, step)
         for step in plan.applied:
             chosen, values = step.likeliest, step.item.values
-            if step.target[0] == NODES and step.target[1] not in state.now.nodes and chosen.edits:
-                if self._tool.does != "add_nodes" or state.now.has_node(step.target[1]):
-                    self._learn(step.target, True, step)  # it is known only as the end of an edge
+            kind, key = step.target
+            if kind == NODES and key not in state.now.nodes and state.now.has_node(key):
+                self._learn(step.target, True, step)  # it was known only as the end of an edge
             for found, after in chosen.edits.items():
                 held = state.now.get(found)
                 state.touches.setdefault(found, []).append(self._touch(write, step, held, after))
+                if held and found[0] != kind and self._tool.edges is None:
+                    state.loose_edges.append(held)
                 if held is None and after is not None:
                     new = [key for key in state.new[found[0]] if key != found[1]]
                     state.new[found[0]] = [*new, found[1]]
@@ -327,7 +331,7 @@ class Writer:
         return RecordWrite(write, fields, self._meaning(step), partly_known=not is_known(after))
 
     def _meaning(self, step: Step) -> Json:
-        """Return what an item asks for, in a form that is the same for calls which mean the same."""
+        """Return what an item asks for, whichever call it came in."""
         return [self._tool.does, in_any_order(step.item.values)]
 
     # The parts of the reply
@@ -337,7 +341,7 @@ class Writer:
         shape, now, does = self._shape, self._state.now, self._tool.does
         records: dict[str, dict[str, Json]] = {NODES: {}, EDGES: {}}
         entries = [
-            {"given": given, "facts": [], "changed": False}
+            {"node": None, "facts": [], "changed": False, "given": given}
             for given in entries_of(self._tool, self._call.arguments)
         ]
         for step in plan.steps:

@@ -86,7 +86,8 @@ class Read:
             found.keys, found.is_exact = found.keys[: self.limit], False
         return found
 
-    def edges(self, nodes: Collection[str], new: Collection[str]) -> Selection:
+    def edges(self, nodes: Collection[str], new: Collection[str], loose: list[Record]) -> Selection:
+        """Return the selected edges. The `loose` ones may have outlived one of their nodes."""
         if not self.tool.gives_edges:
             return Selection()
         chosen = set(nodes)
@@ -96,6 +97,7 @@ class Read:
         else:
             ways = self.tool.may("edges")
             found.is_exact &= all(self._knows_edges(w, self.anchors(w, chosen)) for w in ways)
+        found.is_exact &= not any(any(self.selects_edge(edge, chosen)) for edge in loose)
         self._arrange(found, EDGES, new)
         return found
 
@@ -167,6 +169,8 @@ def _is_order_known(graph: Graph, kind: str, keys: set[str]) -> bool:
     """Return whether one read that the graph holds in full showed all of these records."""
     if len(keys) < 2:
         return True
+    if kind in graph.unordered:
+        return False
     if graph.all_nodes if kind == NODES else graph.all_edges:
         return all(keeps_order(t, kind) for t in graph.tools.values() if t.does == "read_all")
     groups: list[Iterable[str]] = [

@@ -26,6 +26,7 @@ Verb = Literal[
     "remove_facts",
     "unknown",
 ]
+Spacing = Literal["line", "tight", "two", "four"]
 READS = ("read_all", "read_nodes", "read_neighbours", "search", "read_other")
 NODES, EDGES = "nodes", "edges"
 
@@ -130,6 +131,7 @@ class GraphTool(Section):
     on_refusal: Choice = None
     sets: dict[str, Json] = {}
     wrapped_in: str = ""
+    spacing: Spacing | None = None
     returns: Json = None
     replies: dict[Literal["exists", "missing", "absent", "linked", "empty"], Reply] = {}
 

@@ -1,6 +1,5 @@
 """The graph simulator, which answers tools that read and write nodes and the edges between them."""
 
-import json
 from dataclasses import dataclass
 
 from afterrun.errors import AfterrunError
@@ -9,7 +8,7 @@ from afterrun.model.outcome import Estimated, Outcome, Record, estimates_in, res
 from afterrun.model.tool_status import found_nothing, is_empty_search, is_refusal, may_have_acted
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, quoted
-from afterrun.replay.simulators.graph.calls import Shown, content_of
+from afterrun.replay.simulators.graph.calls import Shown, content_of, spelled
 from afterrun.replay.simulators.graph.knowledge import Graph
 from afterrun.replay.simulators.graph.planning import Writer, seed_lines, unseen
 from afterrun.replay.simulators.graph.reads import Read, Selection
@@ -119,7 +118,7 @@ class GraphSimulator:
         if missing and tool.may("if_missing")[0] == "refuse":
             return self._answer(call, {"about": missing[0]}, "missing", is_guess)
         nodes = read.nodes(state.new[NODES])
-        edges = read.edges(nodes.keys, state.new[EDGES])
+        edges = read.edges(nodes.keys, state.new[EDGES], state.loose_edges)
         unknown = [key for key in read.asked if state.now.has_node(key) is None]
         is_guess |= not nodes.is_exact or (bool(unknown) and "refuse" in tool.may("if_missing"))
         if not (nodes.keys and tool.gives_nodes) and not edges.keys:
@@ -250,9 +249,10 @@ class GraphSimulator:
         if worded and worded.error:
             return Answer(error=as_text(value), estimated=[""] * bool(estimated), refused=refused)
         if tool.wrapped_in:
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            # The spacing of JSON inside a text is not learned.
-            estimated = [tool.wrapped_in] * bool(estimated or text is not value)
+            text = value if isinstance(value, str) else spelled(value, tool.spacing)
+            # It is not learned how JSON inside a text spells other characters than ASCII.
+            is_unsure = text is not value and not (tool.spacing and text.isascii())
+            estimated = [tool.wrapped_in] * bool(estimated or is_unsure)
             value = wrapped(text, tool.wrapped_in)
         return Answer(value, estimated=estimated, refused=refused)
 
@@ -274,7 +274,8 @@ def _read_parts(read: Read, nodes: list[Record], edges: list[Record]) -> Record:
         "incoming": [edge for edge in edges if shape.ends(edge)[1] in read.asked],
         "missing": [key for key in read.asked if key not in by_key],
     }
-    return parts | {"node": by_key[key] for key in read.asked[:1] if key in by_key}
+    first = by_key.get(read.asked[0]) if len(read.asked) == 1 else None
+    return parts | ({"node": first} if first else {})
 
 
 def _has_more(result: Json) -> bool:
@@ -294,7 +295,9 @@ def _check_fields(name: str, tool: GraphTool, shape: Shape) -> None:
     if tool.does == "add_edges":
         needed = shape.identity
     else:
-        needed = [shape.key] if tool.takes and tool.does not in ("add_nodes", "remove_edges") else []
+        needed = (
+            [shape.key] if tool.takes and tool.does not in ("add_nodes", "remove_edges") else []
+        )
     problem = None
     if lacking := [field for field in needed if field not in tool.takes]:
         problem = f"lacks {lacking[0]} under `takes`. Add the argument that holds it."

@@ -40,6 +40,8 @@ class State:
         self.unseen_edits: dict[tuple[str, str], list[tuple[bool, Json]]] = {}
         """The facts that were added or removed, by node and list, where the list was never seen."""
         self.new: dict[str, list[str]] = {NODES: [], EDGES: []}
+        self.loose_edges: list[Record] = []
+        """The edges that are only presumed to have been removed with their node."""
         self.is_blind = False
         """Whether a write may have changed unknown records, so that reads say less of the start."""
         self.hidden_by: str | None = None
@@ -84,7 +86,7 @@ class State:
         )
 
     def _in_steady_order(self, found: RecordId, before: Record, after: Record | None) -> Json:
-        """Put a node's old facts first and sort the new ones, so that their order does not count."""
+        """Put a node's old facts first and sort the new ones, since their order is chance."""
         if after is None or found[0] == EDGES:
             return after
         steady = dict(after)
@@ -209,9 +211,13 @@ class State:
         extra = [found for found in records if not any(verdicts.get(found, [True]))]
         if tool.does == "read_neighbours" and not tool.gives_edges:
             # The edges that led to these nodes may be unknown.
-            is_known_all = all(now.knows_edges(k, None) and now.knows_edges(None, k) for k in read.asked)
+            is_known_all = all(
+                now.knows_edges(k, None) and now.knows_edges(None, k) for k in read.asked
+            )
             extra = extra if is_known_all else []
-        lacking = [f for f, says in verdicts.items() if all(says) and f not in records and not is_cut]
+        lacking = [
+            f for f, says in verdicts.items() if all(says) and f not in records and not is_cut
+        ]
         self.misses += len(extra) + len(lacking)
         is_direct = tool.does in ("read_all", "read_nodes")
         gone = [found for found in lacking if is_direct or found[0] == EDGES] if not extra else []
@@ -259,6 +265,14 @@ class State:
             if keeps_order(read.tool, kind):
                 self._sequences[kind].append(keys)
                 self._sort(kind)
+        # A record that was removed before this read has no known place among those that it shows.
+        old = {key for keys in lists for key in keys} - {*self.new[kind]}
+        for key in (
+            key for of, key in self.touches if of == kind and key in self.before.rows(kind)
+        ):
+            is_moved = key not in self.now.rows(kind) or key in self.new[kind]
+            if is_moved and old and not any({key, *old} <= {*run} for run in self._sequences[kind]):
+                self.before.unordered.add(kind)
 
     def _fits_stored_order(self, kind: str, keys: list[str]) -> bool:
         shown, new = set(keys), [key for key in self.new[kind] if (kind, key) not in self.doubted]

@@ -158,14 +158,17 @@ class _Attempt:
 
     def _remove_nodes(self) -> None:
         key, graph = self._target[1], self._graph
+        edges: dict[RecordId, Record | None] = {(EDGES, name): None for name in graph.edges_at(key)}
         if self._own_node("if_absent", "absent") is None:
+            # Edges that were left without their node may go all the same.
+            if edges and "remove" in self._tool.may("edges") and self._pick([True, False]):
+                self._result.edits = edges
             return
-        edges = graph.edges_at(key)
         is_blind = not (graph.knows_edges(key, None) and graph.knows_edges(None, key))
         self._result.edits[self._target] = None
-        if edges or (is_blind and self._pick([True, False])):
-            if self._option("edges", "linked") == "remove":
-                self._result.edits |= {(EDGES, name): None for name in edges}
+        has_edges = bool(edges) or (is_blind and self._pick([True, False]))
+        if has_edges and self._option("edges", "linked") == "remove":
+            self._result.edits |= edges
         self._result.is_blind = is_blind
 
     def _add_edges(self) -> None:
@@ -176,9 +179,9 @@ class _Attempt:
                     return
         key = self._target[1]
         repeats = self._tool.may("if_exists") == ["repeat"]
-        if not repeats and self._exists(self._target, graph.has_edge(self._values), likely=False):
-            if self._option("if_exists", "exists") == "skip":
-                return
+        exists = not repeats and self._exists(self._target, graph.has_edge(self._values), False)
+        if exists and self._option("if_exists", "exists") == "skip":
+            return
         self._result.edits[EDGES, free_key(key, graph.edges)] = self._new(shape.edge_fields)
 
     def _remove_edges(self) -> None:
@@ -193,7 +196,9 @@ class _Attempt:
         elif shape.source in values and shape.target in values:
             is_known_all = graph.knows_edges(*shape.ends(values))
         else:
-            has_guessed_ids = any(_is_guessed(e.get(n)) for e in graph.edges.values() for n in values)
+            has_guessed_ids = any(
+                _is_guessed(e.get(n)) for e in graph.edges.values() for n in values
+            )
             is_known_all = bool(found) or (graph.all_edges and not has_guessed_ids)
         if not is_known_all and self._exists(self._target, None):
             found.append(self._target[1])

@@ -20,7 +20,7 @@ from afterrun.model.values import Json, as_text, leaves, same
 Scope = Mapping[str, Json]
 Formula = Callable[[Scope], Json]
 
-NAMES = ("args", "record", "records", "before", "main", "item", "context", "unknown")
+NAMES = ("args", "record", "records", "before", "main", "item", "graph", "context", "unknown")
 RECORD, RECORDS, UNKNOWN = "$record", "$records", "$unknown"
 EACH, GUESS = "$each", "$guess"
 

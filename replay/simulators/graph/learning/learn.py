@@ -4,15 +4,16 @@ The role and the behaviours with the fewest misses win. Behaviours that tie all 
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from typing import get_args
 
 from afterrun.errors import AfterrunError
 from afterrun.model.outcome import may_be_same
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, leaves
-from afterrun.replay.simulators.graph.calls import content_of
+from afterrun.replay.simulators.graph.calls import content_of, spelled
 from afterrun.replay.simulators.graph.learning.replies import Case, ReplyLearner, doubts_in
 from afterrun.replay.simulators.graph.learning.roles import Roles, Values, intent_of, sample_of
 from afterrun.replay.simulators.graph.learning.shapes import Sample, find_shape
@@ -21,6 +22,7 @@ from afterrun.replay.simulators.graph.settings import (
     GraphTool,
     Reply,
     Shape,
+    Spacing,
     behaviours,
     presumed,
     shape_of,
@@ -30,6 +32,7 @@ from afterrun.replay.simulators.protocol import Call
 from afterrun.replay.simulators.records.expressions import MissingValue, Partial, render
 from afterrun.replay.simulators.records.learning.evidence import Conversation, Evidence, ToolUse
 from afterrun.replay.simulators.records.results import given_arguments
+from afterrun.replay.simulators.records.simulator import fidelity
 from afterrun.replay.simulators.text.blocks import wrapper_key
 
 _MAX_SAMPLES = 200
@@ -37,6 +40,7 @@ _MAX_CONVERSATIONS = 40
 _MAX_CHARACTERS = 300_000
 """How many conversations, and how much of their results, one candidate is tried on."""
 _MAX_MISSED = 0.1
+_ROUNDS = 3
 _UNKNOWN = GraphTool(does="unknown")
 
 
@@ -110,22 +114,27 @@ class _Learner:
             elif roles[name].is_about_the_graph:
                 self._tools[name] = self._unexplained(name, roles[name], wrappers[name])
         trying = [name for name in called if candidates[name]]
+        tried = {}
         trying.sort(key=lambda name: self._tools[name].does not in READS)
         for name in trying:
             self._tools[name] = self._with_replies(name, self._tools[name])
-        for _ in range(2):
-            missed = [name for name in trying if self._misses(name, self._tools[name])]
-            for name in missed or trying:
-                self._tools[name] = self._best(name, candidates[name]) if missed else self._tools[name]
+        for round_ in range(_ROUNDS):
             for name in trying:
-                self._tools[name] = self._with_behaviours(name, self._tools[name])
+                is_wrong = round_ and self._misses(name, self._tools[name])
+                self._tools[name] = self._best(name, candidates[name] if is_wrong else [])
             if not any(self._misses(name, self._tools[name]) for name in trying):
                 break
+            trying_again = {name: self._tools[name] for name in trying}
+            if round_ and trying_again == tried:
+                break
+            tried = trying_again
         for name in trying[::-1]:
             if not self._is_shown(name, candidates[name], roles[name]):
                 self._tools[name] = self._unexplained(name, roles[name], wrappers[name])
                 if not roles[name].is_about_the_graph:
                     del self._tools[name]
+        while (name_ := self._worst(trying)) is not None:
+            self._tools[name_] = self._unexplained(name_, roles[name_], wrappers[name_])
         for name in (name for name in roles if name not in called):
             verbs = {one.does for one in candidates[name]}
             if len(verbs) == 1:
@@ -148,8 +157,16 @@ class _Learner:
     # Choosing
 
     def _best(self, name: str, candidates: list[GraphTool]) -> GraphTool:
-        tried = (self._with_replies(name, one) for one in candidates)
-        return min(tried, key=lambda one: self._misses(name, one))
+        """Return the first candidate with the fewest misses, or else refine the present one."""
+        best: tuple[int, GraphTool] | None = None
+        for one in candidates or [self._tools[name]]:
+            tool = self._with_behaviours(name, self._with_replies(name, one))
+            misses = self._misses(name, tool)
+            best = best if best and best[0] <= misses else (misses, tool)
+            if not misses:
+                break
+        assert best
+        return best[1]
 
     def _is_shown(self, name: str, candidates: list[GraphTool], roles: Roles) -> bool:
         """Return whether the calls bear a tool's settings out, or fit them and the name agrees."""
@@ -188,14 +205,15 @@ class _Learner:
                 continue
             variants = {v: tool.model_copy(update={option: v}) for v in values if v != "any"}
             left, usual = fitting(variants), presumed(tool.does, option)
+            is_cascade_open = {"remove", "keep"} <= {*left}
             if "any" in values:
                 free = self._misses(name, tool.model_copy(update={option: "any"}))
                 left = ["any"] if free < self._misses(name, variants[left[0]]) else left
             if len(left) < len(variants) or left == ["any"]:
-                # A cascade is presumed only while no call speaks against it, or tests it.
                 left = [value for value in left if value in usual + tool.may(option)] or left
-                is_tested = option == "edges" and not is_read and "keep" in left
-                chosen = None if left == usual and not is_tested else left[0] if len(left) == 1 else left
+                chosen = left[0] if len(left) == 1 else None if left == usual else left
+                if option == "edges" and not is_read and is_cascade_open:
+                    chosen = left if isinstance(tool.edges, list) else tool.edges
                 tool = tool.model_copy(update={option: chosen})
         if tool.does == "search":
             tool = self._with_fields(tool, fitting)
@@ -206,7 +224,9 @@ class _Learner:
     ) -> GraphTool:
         """Find out which fields a search looks at."""
         for field in tool.searches + tool.may_search:
-            sure, unsure = ([n for n in own if n != field] for own in (tool.searches, tool.may_search))
+            sure, unsure = (
+                [n for n in own if n != field] for own in (tool.searches, tool.may_search)
+            )
             variants = {
                 "yes": tool.model_copy(update={"searches": [*sure, field], "may_search": unsure}),
                 "no": tool.model_copy(update={"searches": sure, "may_search": unsure}),
@@ -229,11 +249,29 @@ class _Learner:
                 size += sum(len(as_text(use.result)) for use in one.uses)
         return self._trials[name]
 
+    def _worst(self, names: list[str]) -> str | None:
+        """Return the tool that is most often wrong in a trial, if that is too often to keep it."""
+        simulator = self._simulator(self._tools)
+        wrong, calls = Counter[str](), Counter[str]()
+        for one in self._evidence.conversations:
+            own = [use.call for use in one.uses if use.call.name in self._tools]
+            calls.update(call.name for call in own)
+            if own:
+                simulator.start(simulator.recover_seed([], own, one.context), one.context)
+            for call in own:
+                if fidelity(simulator.call(Call(call.name, call.arguments)), call) == "wrong":
+                    wrong[call.name] += 1
+                    break
+        failing = [name for name in names if wrong[name] > _MAX_MISSED * calls[name]]
+        return max(failing, key=lambda name: wrong[name] / calls[name], default=None)
+
+    def _simulator(self, tools: dict[str, GraphTool]) -> GraphSimulator:
+        return GraphSimulator({"": GraphTool(does="unknown", graph=self._shape)} | tools)
+
     def _replay(self, name: str, tool: GraphTool | None) -> tuple[int, list[Example]]:
         """Return the misses and the tool's replies. With no `tool`, its calls do nothing."""
         tools = {n: one for n, one in (self._tools | {name: tool}).items() if one}
-        holder = {"": GraphTool(does="unknown", graph=self._shape)}
-        simulator, misses = GraphSimulator(holder | tools), 0
+        simulator, misses = self._simulator(tools), 0
         simulator.examples = examples = []
         for conversation in self._tried_on(name):
             try:
@@ -263,7 +301,20 @@ class _Learner:
             alike = [one for one in examples if (one.call.error is not None) == is_raised]
             template = self._template(tool, alike)
             replies[reply] = Reply(error=template) if is_raised else Reply(result=template)
-        return tool.model_copy(update={"returns": returns, "replies": replies})
+        update = {"returns": returns, "replies": replies, "spacing": self._spacing(name, tool)}
+        return tool.model_copy(update=update)
+
+    def _spacing(self, name: str, tool: GraphTool) -> str | None:
+        """Return how a tool spaces the JSON that it gives as text."""
+        uses = self._evidence.uses[name] if tool.wrapped_in else []
+        texts = [
+            (use.result[tool.wrapped_in], content)
+            for use in uses[:_MAX_CONVERSATIONS]
+            if (content := content_of(use.call, tool.wrapped_in)) is not use.result
+            and isinstance(content, dict | list)
+        ]
+        ways = [w for w in get_args(Spacing) if all(spelled(v, w) == text for text, v in texts)]
+        return ways[0] if len(ways) == 1 else None
 
     def _template(self, tool: GraphTool, examples: list[Example]) -> Json:
         """Learn from all examples, or from those in which it is clear what the call changed."""

@@ -56,15 +56,19 @@ class Case:
             if root in self.scope:
                 add(root, [], self.scope[root])
         lists = {formula: v for formula, v in found.items() if isinstance(v, list)}
-        return found | {f"len({formula})": len(items) for formula, items in lists.items()}
+        sizes: Record = {f"len({formula})": len(items) for formula, items in lists.items()}
+        if isinstance(found.get("graph.edges"), Estimated):
+            sizes["len(graph.edges)"] = Estimated()
+        return found | sizes
 
     def gives(self, formula: str, name: str = "") -> bool:
         if formula not in self.places:
             return False
         held = self.places[formula]
         if isinstance(held, Estimated):  # such as the id of a new edge
-            return held.varies and naming.same_field(name, formula.rpartition(".")[2])
-        return may_be_same(held, self.value)
+            is_id = held.varies and naming.same_field(name, formula.rpartition(".")[2])
+            return is_id or (formula.startswith("len(") and as_text(self.value).isdecimal())
+        return may_be_same(held, self.value) or (type(held) is int and str(held) == self.value)
 
 
 class ReplyLearner:
@@ -75,7 +79,9 @@ class ReplyLearner:
 
     def learn(self, cases: list[Case], name: str = "") -> Json:
         values = [case.value for case in cases]
-        is_trivial = all(value in ([], {}, "") or isinstance(value, bool | None) for value in values)
+        is_trivial = all(
+            value in ([], {}, "") or isinstance(value, bool | None) for value in values
+        )
         if is_trivial and all(same(value, values[0]) for value in values):
             tables = {self._shape.nodes: "$graph.nodes", self._shape.edges: "$graph.edges"}
             is_table = values[0] == [] and name in tables and "item" not in cases[0].scope
@@ -93,6 +99,9 @@ class ReplyLearner:
     def _formulas(self, cases: list[Case], name: str) -> list[str]:
         telling = max(cases, key=lambda case: bool(case.value))
         given = [formula for formula in telling.places if telling.gives(formula, name)]
+        given = [
+            f for f in given if type(telling.places[f]) is not int or type(telling.value) is int
+        ]
         exact = [formula for formula in given if all(case.gives(formula, name) for case in cases)]
         return exact or [f for f in given if mostly(case.gives(f, name) for case in cases)]
 
@@ -101,7 +110,9 @@ class ReplyLearner:
         counts = [formula for formula in formulas if formula.startswith("len(graph.")]
         if not counts:
             if "graph.edges" in formulas:  # they may all point one way by chance
-                named = [f"graph.{w}" for w in ("outgoing", "incoming") if w[:2] == name[:2].lower()]
+                named = [
+                    f"graph.{w}" for w in ("outgoing", "incoming") if w[:2] == name[:2].lower()
+                ]
                 return next((one for one in named if one in formulas), "graph.edges")
             return formulas[0]
         edges = [formula for formula in counts if formula == "len(graph.edges)"]
@@ -149,22 +160,22 @@ class ReplyLearner:
     def _text(self, cases: list[Case]) -> Json:
         split = [self._split(case) for case in cases]
         wording = commonest([pieces[::2] for pieces in split])
-        alike = [(c, pieces) for c, pieces in zip(cases, split, strict=True) if pieces[::2] == wording]
+        alike = [
+            (c, pieces) for c, pieces in zip(cases, split, strict=True) if pieces[::2] == wording
+        ]
         if len("".join(wording)) > _MAX_TEXT_LENGTH or looks_personal("".join(wording)):
             return UNKNOWN
         text, is_sure = self._masked(wording[0]), len(alike) == len(cases)
         for at, after in enumerate(wording[1:]):
             spelled = [Case(pieces[2 * at + 1], case.scope) for case, pieces in alike]
-            formulas = [
-                formula
-                for formula in spelled[0].places
-                if all(as_text(_plain(one.places.get(formula))) == one.value for one in spelled)
-            ]
+            formulas = [f for f in spelled[0].places if all(one.gives(f) for one in spelled)]
             noun = "".join(naming.words(after)[:1])
             chosen = self._chosen(formulas, noun) if formulas else None
             is_code = not formulas and all(re.fullmatch(r"[45]\d\d", one.value) for one in spelled)
             if chosen and chosen.startswith("len(") and all(one.value == "1" for one in spelled):
-                is_sure &= not re.match(r" [a-z]*[a-rt-z]\b(?!\()", after)  # its plural is not known
+                is_sure &= not re.match(
+                    r" [a-z]*[a-rt-z]\b(?!\()", after
+                )  # its plural is not known
             slot = spelled[0].value if is_code else placeholder(chosen or "unknown", True)
             text += slot + self._masked(after)
         return text if is_sure else {GUESS: text}
@@ -180,10 +191,6 @@ class ReplyLearner:
         pieces = re.split(r"(\w+)", wording)
         unknown = placeholder("unknown", True)
         return "".join(unknown if piece in self._private else literal(piece) for piece in pieces)
-
-
-def _plain(value: Json) -> Json:
-    return None if isinstance(value, list | dict | Estimated) else value
 
 
 def doubts_in(template: Json) -> int:

@@ -14,7 +14,7 @@ from afterrun.model.transcript import ToolDefinition
 from afterrun.model.values import Json, as_text, leaves
 from afterrun.replay.simulators.graph.calls import Shown
 from afterrun.replay.simulators.graph.learning.shapes import Sample, end_named, speaks_of_graphs
-from afterrun.replay.simulators.graph.settings import READS, GraphTool, Shape, Verb
+from afterrun.replay.simulators.graph.settings import READS, Choice, GraphTool, Shape, Verb
 from afterrun.replay.simulators.records.expressions import placeholder
 from afterrun.replay.simulators.records.learning.evidence import commonest, unique
 from afterrun.replay.simulators.records.learning.templates import new_id_formula, time_format
@@ -24,7 +24,9 @@ _ADDING = naming.word_set("link connect relate remember attach tag append upsert
 _SEARCHING = naming.word_set("search find query q keyword keywords term text pattern phrase recall")
 _AROUND = naming.word_set("neighbor neighbour neighborhood neighbourhood adjacent related around")
 _LIMITS = naming.word_set("limit max top k count size")
-_KEEPS_EDGES = re.compile(r"\b(?:not|never|keeps?|kept|leaves?|left|remains?|fails?|unless)\b", re.I)
+_KEEPS_EDGES = re.compile(
+    r"\b(?:not|never|keeps?|kept|leaves?|left|remains?|fails?|unless)\b", re.I
+)
 _MAX_SCHEMA_DEPTH = 4
 
 
@@ -133,9 +135,9 @@ class Roles:
         if self.shows_records or self._is_named_for_the_graph:
             return True
         keyed = [name for name in self._columns if self._share(name, self._values.keys) > 0.5]
-        return any(_is_named(name, self._shape.key) or speaks_of_graphs(name) for name in keyed) and (
-            not naming.suggests_send(self._name)
-        )
+        return any(
+            _is_named(name, self._shape.key) or speaks_of_graphs(name) for name in keyed
+        ) and (not naming.suggests_send(self._name))
 
     @property
     def _is_named_for_the_graph(self) -> bool:
@@ -143,7 +145,9 @@ class Roles:
         lists = [name for name in shape.fields if self._is_list_field(name)]
         names = [self._name, self._each or ""]
         return speaks_of_graphs(*names) or any(
-            naming.mentions(name, noun) for name in names for noun in (shape.nodes, shape.edges, *lists)
+            naming.mentions(name, noun)
+            for name in names
+            for noun in (shape.nodes, shape.edges, *lists)
         )
 
     def candidates(self) -> list[GraphTool]:
@@ -171,7 +175,9 @@ class Roles:
         limits = [n for n in self._columns if _LIMITS & {*naming.words(n)} and self._is(n, int)]
         extras["limit"] = next((n for n in limits if "depth" not in naming.words(n)), None)
         is_whole = bool(self._samples) or bool(about & {"graph", "all", "everything"})
-        if is_whole and about <= {"graph", "all", "everything", "knowledge", "whole", "entire"} or self._samples:
+        if (
+            is_whole and about <= {"graph", "all", "everything", "knowledge", "whole", "entire"}
+        ) or self._samples:
             yield self._tool("read_all", {}, **extras)
         texts = sorted(
             (name for name in self._columns if self._is(name, str)),
@@ -185,12 +191,13 @@ class Roles:
         is_search = not _SEARCHING.isdisjoint(naming.words(f"{self._name} {''.join(texts[:1])}"))
         is_key = key is not None and (_is_named(key, self._shape.key) or speaks_of_graphs(key))
         is_single = any(map(self._gives_one_node, self._samples))
-        if is_search and not about & _AROUND or (self._samples and not is_key and not is_single):
+        if (is_search and not about & _AROUND) or (self._samples and not is_key and not is_single):
             yield search
         if key and (self._samples or not is_search):
             takes = {self._shape.key: key}
             has_start = all(
-                {*map(as_text, leaves(sample.arguments.get(key)))} & {*map(self._shape.key_of, shown.nodes)}
+                {*map(as_text, leaves(sample.arguments.get(key)))}
+                & {*map(self._shape.key_of, shown.nodes)}
                 for sample, shown in zip(self._samples, self._shown, strict=True)
                 if shown.nodes
             )
@@ -229,13 +236,18 @@ class Roles:
         for name in filter(naming.is_id_name, ids):
             for argument in self._columns:
                 is_named = naming.mentions(f"{self._name} {argument}", shape.edges)
-                if is_named or self._share(argument, {*map(as_text, self._values.edges[name])}) > 0.5:
+                if (
+                    is_named
+                    or self._share(argument, {*map(as_text, self._values.edges[name])}) > 0.5
+                ):
                     yield self._tool("remove_edges", {name: argument})
         key = self._key_argument()
         takes = self._mapped(shape.fields, self._values.nodes, {shape.key: key} if key else {})
         lists = [name for name in shape.fields if self._is_list_field(name)]
         if key and len(takes) == 1 and len(lists) == 1:
-            takes |= dict(zip(lists, self._free(takes, list) or self._free(takes, str), strict=False))
+            takes |= dict(
+                zip(lists, self._free(takes, list) or self._free(takes, str), strict=False)
+            )
         others = [name for name in takes if name != shape.key]
         about = f"{self._name} {self._each or ''}"
         is_about_nodes = naming.mentions(about, shape.nodes) or "node" in naming.subject(about)
@@ -250,9 +262,13 @@ class Roles:
             yield self._tool("update_nodes", takes) if key else None
         if is_about_facts:
             yield from (self._tool(verb, takes) for verb in ("add_facts", "remove_facts"))
-        if key and not others and (self._samples or is_about_nodes):
-            may_keep = _KEEPS_EDGES.search(self._description)
-            edges = ["remove", "keep", "refuse"] if may_keep else None
+        may_remove = self.intent == "remove" or not self.shows_records
+        if key and not others and may_remove and (self._samples or is_about_nodes):
+            edges: Choice = None
+            if _KEEPS_EDGES.search(self._description):
+                edges = ["remove", "keep", "refuse"]
+            elif any(naming.mentions(self._description, noun) for noun in (shape.edges, "edge")):
+                edges = "remove"
             yield self._tool("remove_nodes", takes, edges=edges)
 
     def _own_values(self, fields: list[str], pool: Record, takes: dict[str, str]) -> Record:
@@ -260,8 +276,11 @@ class Roles:
         sets: Record = {}
         for name in fields:
             values, is_given = pool[name], name in takes
-            if not values or (is_given and all(takes[name] in row for row in self._rows or [{}])
-                              and not isinstance(values[0], list)):
+            if not values or (
+                is_given
+                and all(takes[name] in row for row in self._rows or [{}])
+                and not isinstance(values[0], list)
+            ):
                 continue
             if all(isinstance(value, list) for value in values):
                 sets[name] = []
@@ -334,7 +353,9 @@ class Roles:
         named = [[name for name in usable if end_named(name) == at] for at in (0, 1)]
         keyed = [name for name in usable if self._share(name, self._values.keys) >= 0.5]
         pair = [names[0] for names in named] if all(len(n) == 1 for n in named) else keyed
-        if len(pair) != 2 or (self._rows and {*pair}.isdisjoint(keyed) and not self._is_named_for_the_graph):
+        if len(pair) != 2 or (
+            self._rows and {*pair}.isdisjoint(keyed) and not self._is_named_for_the_graph
+        ):
             return {}
         seen = [tuple(as_text(row.get(name)) for name in pair) for row in self._rows]
         forward = sum(one in self._values.pairs for one in seen)
@@ -349,7 +370,9 @@ class Roles:
         for test in (
             lambda argument, name: naming.same_field(argument, name),
             _is_named,
-            lambda argument, name: self._share(argument, {*map(as_text, leaves(pool[name]))}) >= 0.3,
+            lambda argument, name: (
+                self._share(argument, {*map(as_text, leaves(pool[name]))}) >= 0.3
+            ),
         ):
             for name in fields:
                 for argument in self._columns:
@@ -368,13 +391,21 @@ class Roles:
         return self._is_list_field(name) or not all(map(naming.is_time, texts))
 
     def _tool(self, does: Verb, takes: dict[str, str], **more: Json) -> GraphTool | None:
-        """Return the settings, or None if an argument is left that may change what the tool does."""
+        """Return the settings, or None if an argument is left over that may matter."""
         used = {*takes.values(), more.get("query"), more.get("limit")}
-        held = {as_text(v) for pool in (self._values.nodes, self._values.edges) for v in leaves(dict(pool))}
+        held = {
+            as_text(v)
+            for pool in (self._values.nodes, self._values.edges)
+            for v in leaves(dict(pool))
+        }
         ignores, only_with = [], {}
         for name in (name for name in self._columns if name not in used):
             values = [row.get(name) for row in self._rows]
-            if naming.is_comment(name) and does not in READS and name.lower() not in ("note", "notes"):
+            if (
+                naming.is_comment(name)
+                and does not in READS
+                and name.lower() not in ("note", "notes")
+            ):
                 ignores.append(name)
             elif not values and name in self._required:
                 return None

@@ -16,8 +16,7 @@ from afterrun.model.values import Json, as_text
 from afterrun.replay.simulators.graph.settings import EDGES, NODES, Shape
 
 GRAPH_WORDS = naming.word_set(
-    "graph subgraph node edge entity relation relationship vertex vertice neighbor neighbour "
-    "triple"
+    "graph subgraph node edge entity relation relationship vertex vertice neighbor neighbour triple"
 )
 STARTS = naming.word_set("from source src start subject head parent origin origem")
 ENDS = naming.word_set("to target dst dest destination end object tail child destino")
@@ -136,13 +135,15 @@ def _keys(groups: list[_Group], nodes: _Group, key: str, edges: _Group) -> set[s
 
 def _ends(edges: _Group, key: str, keys: set[str], is_called: bool) -> tuple[list[str], float]:
     """Return the two fields that hold keys of nodes, and how strong the evidence for them is."""
-    shares = {n: len(values & keys) / len(values) for n, values in edges.scalars.items() if n != key}
+    shares = {
+        n: len(values & keys) / len(values) for n, values in edges.scalars.items() if n != key
+    }
     best: tuple[list[str], float] = ([], 0.0)
     for pair in combinations(shares, 2):
         low, high = sorted(shares[name] for name in pair)
         is_named = {*map(end_named, pair)} == {0, 1}
         differ = any(record[pair[0]] != record[pair[1]] for record in edges.records)
-        if is_named and (high or not is_called) or (low >= _MIN_SHARE_OF_KEYS and differ):
+        if (is_named and (high or not is_called)) or (low >= _MIN_SHARE_OF_KEYS and differ):
             ends = sorted(pair, key=lambda name: end_named(name) or 0)
             best = max(best, (ends, low + high + is_named), key=lambda one: one[1])
     return best
@@ -205,11 +206,12 @@ def _empty_list_beside(samples: list[Sample], nodes: _Group) -> str | None:
     """Return the name of the one list that comes with the nodes, and was always empty."""
     lists: dict[str, list[Json]] = defaultdict(list)
     for sample in samples:
-        if isinstance(sample.result, dict) and not naming.suggests_definite_action(sample.tool):
-            if any(speaks_of_graphs(name) or (name,) == nodes.path for name in sample.result):
-                for name, value in sample.result.items():
-                    if isinstance(value, list):
-                        lists[name] += value
+        result = sample.result if isinstance(sample.result, dict) else {}
+        is_subgraph = any(speaks_of_graphs(name) or (name,) == nodes.path for name in result)
+        if is_subgraph and not naming.suggests_definite_action(sample.tool):
+            for name, value in result.items():
+                if isinstance(value, list):
+                    lists[name] += value
     empty = [name for name, held in lists.items() if not held]
     named = [name for name in empty if {"edge", "relation", "link"} & {*naming.subject(name)}]
     return named[0] if named else empty[0] if len(empty) == 1 else None

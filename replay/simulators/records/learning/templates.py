@@ -338,7 +338,7 @@ def _volatile_formula(cases: list[Case], name: str) -> str | None:
     """
     values = [case.value for case in cases]
     if mostly(_is_now(case, name) for case in cases):
-        return f"now({_time_format(values[0])!r})"
+        return f"now({time_format(values[0])!r})"
     is_new = mostly(case.use.introduces(case.value) for case in cases)
     is_coded = all(isinstance(v, str) and naming.looks_like_id(v) for v in values)
     is_unique = count_distinct(values) == len(values) and not str(values[0]).isdecimal()
@@ -389,7 +389,7 @@ def _is_now(case: Case, name: str) -> bool:
         return False
 
 
-def _time_format(value: Json) -> str:
+def time_format(value: Json) -> str:
     if not isinstance(value, str):
         return "ms" if value > 1e11 else "seconds"
     offset = "+00:00" if re.search(r"[+-]\d\d:?\d\d$", value[11:]) else ""
