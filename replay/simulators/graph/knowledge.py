@@ -4,6 +4,7 @@ Besides nodes and edges, it keeps what is known *not* to be there. Anything else
 """
 
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -61,8 +62,8 @@ class Graph:
     """Whether a new node got a made-up key, so that its real key could be any unknown one."""
 
     def copy(self) -> "Graph":
-        held = {name: v.copy() for name, v in vars(self).items() if type(v) in (dict, list, set)}
-        return replace(self, **held | {"tools": self.tools})
+        held: Record = {name: copy(v) for name, v in vars(self).items() if name != "shape"}
+        return replace(self, **held)
 
     def rows(self, kind: str) -> dict[str, Record]:
         return self.nodes if kind == NODES else self.edges
@@ -189,7 +190,7 @@ class Graph:
                 if lacking := [name for name in shape.identity if name not in edge]:
                     raise _bad_seed(f"{place}.{at}", f"add {lacking[0]} to this edge.")
         graph.edges = keyed_edges(seed.edges, shape)
-        absent = [((NODES, str(key)), {}) for key in known.absent]
+        absent: list[tuple[RecordId, Record]] = [((NODES, str(key)), {}) for key in known.absent]
         absent += [((EDGES, shape.edge_key(edge)), edge) for edge in known.absent_edges]
         graph.absent = {found: like for found, like in absent if graph.get(found) is None}
         graph.all_nodes, graph.all_edges = known.all_nodes, known.all_edges

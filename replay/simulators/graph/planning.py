@@ -258,7 +258,7 @@ class Writer:
             cause = (
                 f"the real tool was never seen in this situation, so its `{option}` is not known"
             )
-            lines = (f"{option}: {way}" for way in self._tool.may(option))
+            lines = [f"{option}: {way}" for way in self._tool.may(option)]
             return Gap(cause, self._settings("one of"), *lines)
         lines = seed_lines("known:", f"  edges_of: [{quoted(step.target[1])}]")
         cause = f"it is not known what becomes of the edges of {step.target[1]}"
@@ -356,11 +356,11 @@ class Writer:
                 entry["facts"].append(fact_of(shape, values)[1])
         nodes, edges = [*records[NODES].values()], [*records[EDGES].values()]
         skipped = [s.item.values.get(shape.key) for s in plan.applied if not s.likeliest.edits]
-        parts = {NODES: nodes, EDGES: edges, "keys": [node[shape.key] for node in nodes]}
+        parts: Record = {NODES: nodes, EDGES: edges, "keys": [node[shape.key] for node in nodes]}
         parts |= {"facts": [fact for entry in entries for fact in entry["facts"]]}
         parts |= {"missing": skipped, "items": entries}
         if does == "remove_nodes" and any(step.likeliest.is_blind for step in plan.applied):
-            parts[EDGES] = Estimated(edges)  # type: ignore[assignment]
+            parts[EDGES] = Estimated(edges)
         for step in [plan.refusal] if plan.refusal else plan.steps[:1]:
             kind, key = step.target
             record = records[kind].get(key) or now.rows(kind).get(key) or step.item.values

@@ -54,6 +54,7 @@ class GraphSimulator:
     def __init__(self, settings: Tools) -> None:
         self.tools = frozenset(settings)
         self._settings = settings
+        self._believes_reads = False
         self.examples: list[Example] | None = None
 
     def recover_seed(

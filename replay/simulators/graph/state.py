@@ -203,7 +203,7 @@ class State:
         tool, now = read.tool, self.now
         nodes = {key for kind, key in records if kind == NODES}
         is_cut = read.limit is not None and len(nodes) >= read.limit
-        verdicts = {}
+        verdicts: dict[RecordId, list[bool]] = {}
         if tool.gives_nodes:
             verdicts |= {(NODES, k): read.selects_node(k, node) for k, node in now.nodes.items()}
         if tool.gives_edges:

@@ -115,6 +115,27 @@ tools:
       tables: [create: "CREATE TABLE notes (title TEXT PRIMARY KEY, text TEXT CHECK (text <> ''))"]
 """
 NOTES = (ROOT / "tests/notes.py").read_text()
+GRAPH = """
+tools:
+  get_node:
+    simulator: graph
+    settings:
+      does: read_nodes
+      graph: {key: id, fields: [id, text], source: a, target: b, edge_fields: [a, b]}
+      takes: {id: id}
+      returns: $graph.node
+  set_node:
+    simulator: graph
+    settings: {does: update_nodes, takes: {id: id, text: text}, returns: Saved.}
+  add_node:
+    simulator: graph
+    settings:
+      does: add_nodes
+      takes: {id: id, text: text}
+      if_exists: refuse
+      returns: Saved.
+      replies: {exists: {error: there is such a node}}
+"""
 KINDS = {
     "records": RECORDS,
     "backend": replace(RECORDS, class_name="BackendSimulator", code=BACKEND),
@@ -145,6 +166,23 @@ KINDS = {
         table="notes",
         field="text",
         shown=lambda value: [{"text": value}],
+    ),
+    "graph": Kind(
+        "graph",
+        "WithRecordings",
+        GRAPH,
+        read=lambda key: ("get_node", {"id": key}),
+        write=lambda key, value: (
+            "add_node" if value == "again" else "set_node",
+            {"id": key, "text": value},
+        ),
+        unmodelled=("set_node", {"id": "plan", "append": "and coffee"}),
+        refused_value="again",
+        refusal="there is such a node",
+        written="Saved.",
+        table="nodes",
+        field="text",
+        shown=lambda value: {"id": "list" if value == "milk" else "plan", "text": value},
     ),
 }
 CONTEXT = CallContext()

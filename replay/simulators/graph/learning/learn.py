@@ -114,7 +114,7 @@ class _Learner:
             elif roles[name].is_about_the_graph:
                 self._tools[name] = self._unexplained(name, roles[name], wrappers[name])
         trying = [name for name in called if candidates[name]]
-        tried = {}
+        tried: dict[str, GraphTool] = {}
         trying.sort(key=lambda name: self._tools[name].does not in READS)
         for name in trying:
             self._tools[name] = self._with_replies(name, self._tools[name])
@@ -272,7 +272,8 @@ class _Learner:
         """Return the misses and the tool's replies. With no `tool`, its calls do nothing."""
         tools = {n: one for n, one in (self._tools | {name: tool}).items() if one}
         simulator, misses = self._simulator(tools), 0
-        simulator.examples = examples = []
+        examples: list[Example] = []
+        simulator.examples = examples
         for conversation in self._tried_on(name):
             try:
                 simulator.start(None, conversation.context)

@@ -212,7 +212,7 @@ def _transformations(case: Case) -> Iterator[str]:
         if isinstance(place.value, str) and isinstance(case.value, str):
             yield from (f"{change}({place.formula})" for change in ("lower", "upper"))
             if naming.is_date(place.value) and naming.is_date(case.value):
-                yield f"time({place.formula}, {_time_format(case.value)!r})"
+                yield f"time({place.formula}, {time_format(case.value)!r})"
             elif isinstance(case.earlier, str) and case.value.startswith(case.earlier):
                 own = [p.formula for p in places(case.scope, "record") if p.value is case.earlier]
                 for mine, between in product(own[:1], _SEPARATORS):
