@@ -17,6 +17,7 @@ MAX_LINE_LENGTH = 600
 _MAX_TOKENS = 150
 _MAX_SAMPLES = 40
 _STARTS_TRIED = 4
+_MAX_CHANGES = 12
 _MAX_OPTIONAL_TOKENS = 10
 _MIN_SUPPORT = 3
 _BEFORE_A_NAME = re.compile(r"(?:\b(?:to|by|for|from|of|with|is|was) |[@:] ?)$")
@@ -55,14 +56,27 @@ def line_template(samples: Sequence[Sample], known: Known, around: bool = False)
     starts.append(max(usual, key=lambda draft: sum(isinstance(p, Slot) for p in draft)))
     options = []
     for start in dict.fromkeys(starts):
-        pieces = _tidy(start)
-        for one in distinct:
-            if Template(pieces).split(one.text, any_way=True) is None:
-                draft = drafts.get(one.text) or _draft(one, known, support)
-                pieces = _widened(pieces, draft, one.text)
-        if all(Template(pieces).split(one.text, any_way=True) is not None for one in distinct):
-            options.append(pieces)
+        pieces, changes = _tidy(start), 0
+        while changes < _MAX_CHANGES and (odd := _first_misfit(pieces, distinct)):
+            draft = drafts.get(odd.text) or _draft(odd, known, support)
+            pieces, changes = _widened(pieces, draft[:_MAX_TOKENS], odd.text), changes + 1
+        if changes < _MAX_CHANGES:
+            options.append(_without_needless_options(pieces, distinct))
     return max(options, key=_detail, default=[_TEXT])
+
+
+def _first_misfit(pieces: list[Piece], samples: list[Sample]) -> Sample | None:
+    wording = Template(pieces)
+    return next((one for one in samples if wording.split(one.text, any_way=True) is None), None)
+
+
+def _without_needless_options(pieces: list[Piece], samples: list[Sample]) -> list[Piece]:
+    """Make each optional part a fixed one if, after later changes, every line has it."""
+    for at, piece in reversed(list(enumerate(pieces))):
+        if isinstance(piece, Maybe):
+            fixed = [*pieces[:at], *piece.pieces, *pieces[at + 1 :]]
+            pieces = pieces if _first_misfit(fixed, samples) else fixed
+    return pieces
 
 
 def _detail(pieces: list[Piece]) -> tuple[int, int]:
@@ -178,7 +192,8 @@ def _optional_spans(pieces: list[Piece]) -> Iterator[tuple[int, int]]:
             closes = isinstance(part[-1], Slot) or part[-1] in (")", "]", "'", '"')
             # Without a mark, two free texts that happen to share a word would look the same.
             is_marked = bool(re.match(r" ?[^\w\s]", words)) or _TEXT not in (before, slots[0])
-            is_apart = words.strip() or (slots[0] == _KNOWN and before != _TEXT)
+            is_told = re.search(r"\w", words) or (slots[0] != _TEXT and words.strip())
+            is_apart = is_told or (slots[0] == _KNOWN and before != _TEXT)
             if opens and closes and is_marked and is_apart:
                 yield start, start + size
 

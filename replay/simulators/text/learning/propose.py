@@ -30,6 +30,7 @@ _MAX_ITEMS = 400
 _MAX_SAMPLED_LENGTH = 200_000
 _MAX_VALUES_AROUND = 3
 _FILE_OR_URL = re.compile(r"\w++://.*|[\w./\\~ -]*\.[a-z]{2,4}")
+_PLACES = naming.word_set("path paths dir directory url")
 
 _Settings = dict[str, Json]
 
@@ -89,7 +90,9 @@ def _samples(uses: list[ToolUse]) -> list[Sample]:
 
 
 def _names_a_file(use: ToolUse) -> bool:
-    """Return whether a call names a file or a page, and its result does not tell of that."""
+    """Return whether a call asks for the content of a file, a folder or a page."""
+    if any(_PLACES.intersection(naming.words(name)[-1:]) for name in use.args):
+        return True
     named = (v for v in use.args.values() if isinstance(v, str) and len(v) < 500)
     is_search = not {"search", "find"}.isdisjoint(naming.words(use.call.name))
     return not is_search and any(
@@ -142,6 +145,7 @@ def _record(samples: Sequence[Sample], known: Known) -> Template | None:
     # Passages of prose have commas and numbers too, but no field that anything else names.
     is_keyed = any(naming.is_id_name(slot.name) or slot.name in known.words for slot in fields)
     is_lone_id = len(fields) == 1 and naming.is_id_name(fields[0].name)
+    is_lone_id = is_lone_id and any(isinstance(piece, str) for piece in pieces)
     is_record = has_labels or (is_keyed and (len(fields) > 1 or is_lone_id))
     return record if is_record and not looks_personal(str(record)) else None
 
