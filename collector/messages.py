@@ -51,6 +51,7 @@ _MCP_KEYS = {
     *("content", "structuredContent", "isError", "resultType", "_meta", "meta"),
     *("structured_content", "is_error", "result_type"),
 }
+_BLOCK_EXTRAS = {"annotations", "meta", "_meta"}
 
 # The role of the marker that ends a list of messages which a length limit cut off.
 TRUNCATED_ROLE = "<cut>"
@@ -478,7 +479,7 @@ def _result_part(fields: dict[str, Json]) -> list[ToolResult]:
 
 def _inside_blocks(value: Json) -> Json:
     """Return the content of a list of text blocks, or None for anything else, such as records."""
-    if isinstance(value, dict) and value.keys() == {"type", "text"}:
+    if isinstance(value, dict) and value.keys() - _BLOCK_EXTRAS == {"type", "text"}:
         value = [value]  # The OpenAI Agents SDK gives an MCP tool's only block without a list.
     if not isinstance(value, list) or not value or not all(isinstance(b, dict) for b in value):
         return None

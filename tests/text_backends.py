@@ -248,6 +248,18 @@ class Structured(Lines):
         return {"result": super().call(name, arguments)}
 
 
+class Printed(Lines):
+    """Like an agent that gives its model `str(result)` of an MCP call."""
+
+    def call(self, name, arguments):
+        text = super().call(name, arguments)
+        block = f"TextContent(type='text', text={text!r}, annotations=None, meta=None)"
+        failed = text.startswith("Error")
+        return (
+            f"meta=None content=[{block}] structuredContent={ {'result': text} } isError={failed}"
+        )
+
+
 SHOPS = [
     Lines,
     Bullets,
@@ -260,6 +272,7 @@ SHOPS = [
     Models,
     Fenced,
     Structured,
+    Printed,
 ]
 
 

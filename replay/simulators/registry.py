@@ -27,6 +27,7 @@ from afterrun.replay.simulators.records.rules import (
 from afterrun.replay.simulators.records.simulator import RecordsSimulator, ToolCode
 from afterrun.replay.simulators.records.translating import TranslatingSimulator
 from afterrun.replay.simulators.sql import SQL
+from afterrun.replay.simulators.text.content import ContentBlocks, propose_blocks
 from afterrun.replay.simulators.text.formats import TextFormat
 from afterrun.replay.simulators.text.learning.propose import propose_formats
 from afterrun.replay.simulators.translations.http.learning import propose as propose_http
@@ -40,6 +41,7 @@ has tools. The records simulator is not listed, because it is always there for t
 """
 
 TRANSLATIONS: dict[str, TranslationKind] = {
+    "blocks": TranslationKind(ContentBlocks, propose_blocks),
     "http": TranslationKind(Http, propose_http),
     "text": TranslationKind(TextFormat, propose_formats),
 }

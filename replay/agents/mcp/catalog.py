@@ -23,6 +23,7 @@ from afterrun.replay.copies.mcp_server import ServerAnswer
 from afterrun.replay.gateway.apis.protocol import AskedCall
 from afterrun.replay.gateway.owners import Offer, Owners
 from afterrun.replay.simulators.protocol import Answer
+from afterrun.replay.simulators.text.blocks import WRAPPER_KEYS
 from afterrun.replay.tasks.task import Task, offered_tools
 from afterrun.replay.trials.mcp_tools import call_result, listed
 
@@ -44,17 +45,18 @@ class Listing:
     def result_of(self, name: str, answer: Answer) -> dict[str, Json]:
         """Return the environment's answer in the form that the real server would give it.
 
-        A server may put what is not an object under the key `result`. A trace keeps that key or
-        not, and reads text that is JSON as the value that it holds.
+        A server may put what is not an object under the key `result` or `content`. A trace keeps
+        that key or not, and reads text that is JSON as the value that it holds.
         """
         if isinstance(answer, ServerAnswer):
             return answer.whole
         schema, value = self.output_schemas.get(name, {}), answer.result
-        if mapping(schema.get("properties")).keys() != {"result"} or answer.error is not None:
+        key, *others = [*mapping(schema.get("properties"))] or [""]
+        if key not in WRAPPER_KEYS or others or answer.error is not None:
             return call_result(answer)
-        value = value["result"] if isinstance(value, dict) and list(value) == ["result"] else value
+        value = value[key] if isinstance(value, dict) and list(value) == [key] else value
         plain = call_result(replace(answer, result=value))
-        forms = [plain | {"structuredContent": {"result": one}} for one in (value, as_text(value))]
+        forms = [plain | {"structuredContent": {key: one}} for one in (value, as_text(value))]
         return next((form for form in forms if _fits(form, schema)), forms[0])
 
     def breaks_schema(self, name: str, result: dict[str, Json]) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from afterrun.model import naming
 from afterrun.replay.simulators.text.learning.fields import labelled
-from afterrun.replay.simulators.text.learning.known import FIELD_WORDS, Known, Sample
+from afterrun.replay.simulators.text.learning.known import FIELD_WORDS, Known, Sample, scalars
 from afterrun.replay.simulators.text.learning.lines import line_template
 from afterrun.replay.simulators.text.templates import Maybe, Piece, Slot
 
@@ -19,6 +19,8 @@ _INNER = re.compile(
     r"(?:, |; | \| | - | \(|\t| (?=\w++=))"
     r"[*_]{0,2}([^\W\d_]++(?:[ _][^\W\d_]++)?)[*_]{0,2}(?::[*_]{0,2} |=)"
 )
+_ROW = re.compile(rf"\| [*_]{{0,2}}{_LABEL}(?<! )[*_]{{0,2}} \| (?=[^|]*+\|$)")
+_FIELD_TABLE = re.compile(r"\| (?:field|property|key|attribute) \| value \|$", re.I | re.M)
 _AMOUNT = re.compile(r"([$€£¥#]?)-?\d[\d,.]*+(%| [A-Za-z]{1,7})?")
 _MAX_HEADINGS = 4
 
@@ -28,8 +30,13 @@ _Entries = dict[str, Sample]
 
 def label_of(line: str) -> str:
     """Return the start of a line up to its value, or "" if it has no label."""
-    found = _OPENING.match(line)
+    found = _OPENING.match(line) or (not is_field_table(line) and _ROW.match(line))
     return found[0] if found and len(found[1].split()) <= 4 else ""
+
+
+def is_field_table(text: str) -> bool:
+    """Return whether a text is a table with a row for each field of one record."""
+    return bool(_FIELD_TABLE.search(text[:500]))
 
 
 def record_template(samples: Sequence[Sample], known: Known) -> list[Piece] | None:
@@ -75,7 +82,11 @@ def _labels(samples: Sequence[Sample], known: Known) -> set[str]:
 
     shared = {label for label, count in counts.items() if count == len(texts)}
     fields = sum(not FIELD_WORDS.isdisjoint(naming.words(one)) or is_usual(one) for one in shared)
-    is_card = 3 * fields >= len(shared)
+    asked = {str(value) for value in scalars(samples[0].use.args).values()}
+    lines = samples[0].text.split("\n")
+    is_card = 3 * fields >= len(shared) or any(
+        label_of(line) and line.removeprefix(label_of(line)) in asked for line in lines
+    )
     return {
         label
         for label, count in counts.items()
@@ -120,11 +131,15 @@ def _value(label: str, parts: list[Sample], known: Known) -> list[Piece] | None:
     """Return the pieces for what follows a label."""
     texts = [part.text for part in parts]
     if any("\n" in text for text in texts):
+        if all(re.match(r"[^\n]++\n\n.", text) for text in texts):  # as a mail's body follows
+            return [labelled(label), "\n\n", labelled("body", "lines")]
         ends = {re.sub(r"\A[^\n]*+", "", text) for text in texts}
         if len(ends) > 1 or re.search(r"\w", end := ends.pop()):
             return [labelled(label, "lines")]
         firsts = [replace(part, text=part.text.partition("\n")[0]) for part in parts]
         return [*(_value(label, firsts, known) or []), end]
+    if label.endswith("| ") and all(text.endswith(" |") for text in texts):
+        return [*_amount(label, [text.removesuffix(" |") for text in texts]), " |"]
     if not any(texts):
         return [labelled(label)] if label.endswith(" ") else []
     inner = [list(_INNER.finditer(text)) for text in texts]

@@ -23,7 +23,7 @@ LABEL = "label "
 """The start of the name of a slot that the text itself labels."""
 
 _NULLS = ("None", "null", "NULL", "N/A", "n/a", "none", "(none)", "-", "—", "undefined")
-_FLAGS = ("True/False", "true/false", "Yes/No", "yes/no")
+_FLAGS = ("True/False", "true/false", "Yes/No", "yes/no", "x/ ", "X/ ", "✓/ ")
 _NUMBERS = ("d", ".2f", ",d", ",.2f", "f", ".1f", ".3f", ".4f", "g")
 
 _Column = list[tuple[Sample, str]]
@@ -52,10 +52,14 @@ def finished(
     for at, name in _names_by_value(rows, columns, known):
         if not names[at] and (name not in names or columns[names.index(name)] == columns[at]):
             names[at] = name
-    for at, (before, after) in enumerate(_surroundings(draft)):
-        if not names[at]:
-            options = _names_by_wording(before, after, columns[at], not at and not around)
-            names[at] = next((one for one in options if one not in names), f"value_{at + 1}")
+    options = [
+        _names_by_wording(before, after, columns[at], not at and not around)
+        for at, (before, after) in enumerate(_surroundings(draft))
+    ]
+    for rank in range(len(options[0]) if options else 0):
+        for at, own in enumerate(options):
+            names[at] = names[at] or own[rank] * (own[rank] not in names)
+    names = [name or f"value_{at + 1}" for at, name in enumerate(names)]
     slots = [
         _typed(replace(slot, name=name), column, known, slot.name.startswith(LABEL))
         for slot, name, column in zip(draft.slots, names, columns, strict=True)
@@ -127,20 +131,25 @@ def _surroundings(draft: Template) -> list[tuple[str, str]]:
 
 
 def _names_by_wording(before: str, after: str, column: _Column, is_first: bool) -> list[str]:
-    """Return names for a slot whose values no other call names."""
+    """Return names for a slot that no other call names, the best first. "" is no name."""
     texts = [text for _, text in column]
-    last = re.findall(r"[^\W\d_]+", before.rpartition("\n")[2].lower())[-1:]
-    following = re.findall(r"^ ([^\W\d_]+)", after.lower())
-    is_id = before.endswith("#") or (is_first and mostly(map(naming.looks_like_id, texts)))
+    words = re.findall(r"[^\W\d_]+", before.rpartition("\n")[2].lower())
+    last = next((word for word in words[:-3:-1] if word not in LINKING_WORDS), "")
+    following = "".join(re.findall(r"^ ([^\W\d_]+)", after.lower()))
+    is_code = mostly(naming.looks_like_id(text) and ":" not in text for text in texts)
     return [
-        *["id"] * is_id,
-        *(word for word in last if word in FIELD_WORDS),
-        *["status"] * (last in (["is"], ["was"]) and all(map(naming.is_enum_value, texts))),
-        *["name"] * all(text.istitle() and " " in text for text in texts),
-        *(word for word in following + last if word not in LINKING_WORDS and word != POSITION),
-        *["date"] * mostly(map(naming.is_date, texts)),
-        *["price"] * before.endswith(("$", "€", "£")),
-        *["title"] * any(" " in text for text in texts),
+        last * before.endswith((": ", "=")),
+        "id" * (before.endswith("#") or (is_first and is_code)),
+        "done" * (before.endswith("[") and " " in texts),
+        following * (following in FIELD_WORDS),
+        last * (last in FIELD_WORDS),
+        "status" * (words[-1:] in (["is"], ["was"]) and all(map(naming.is_enum_value, texts))),
+        "date" * mostly(map(naming.is_date, texts)),
+        "price" * before.endswith(("$", "€", "£")),
+        "name" * all(text.istitle() and " " in text for text in texts),
+        "title" * any(" " in text for text in texts),
+        last * (len(last) > 1),
+        following * (len(following) > 1 and following not in LINKING_WORDS),
     ]
 
 

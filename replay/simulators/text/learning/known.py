@@ -27,7 +27,8 @@ _RESULT_WORDS = naming.word_set(
     "found showing result results match matches matching details information info list page more "
     "following assigned added booked placed opened saved sent scheduled registered filed recorded "
     "successfully success confirmation departs arrives costs left available nothing empty record "
-    "records items entry entries row rows query search yet any ok use json yaml csv"
+    "records items entry entries row rows query search yet any ok field value "
+    "property attribute use json yaml csv"
 )
 
 _MAX_VALUE_LENGTH = 200

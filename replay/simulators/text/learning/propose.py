@@ -22,12 +22,11 @@ from afterrun.replay.simulators.text.learning.known import Known, Sample
 from afterrun.replay.simulators.text.learning.layouts import Layout, block_layouts, list_layouts
 from afterrun.replay.simulators.text.learning.lines import line_template
 from afterrun.replay.simulators.text.learning.styles import document_settings, table_settings
-from afterrun.replay.simulators.text.reprs import MAX_LENGTH
 from afterrun.replay.simulators.text.templates import Piece, Slot, Template
 
 _MAX_TEXTS = 100
 _MAX_ITEMS = 400
-_MAX_SAMPLED_LENGTH = 200_000
+_MAX_SAMPLE_LENGTH = 100_000
 _MAX_VALUES_AROUND = 3
 _FILE_OR_URL = re.compile(r"\w++://.*|[\w./\\~ -]*\.[a-z]{2,4}")
 _PLACES = naming.word_set("path paths dir directory url")
@@ -83,7 +82,7 @@ def _samples(uses: list[ToolUse]) -> list[Sample]:
         return []
     samples, size = [], 0
     for sample in found.values():
-        if len(sample.text) <= MAX_LENGTH and size < _MAX_SAMPLED_LENGTH:
+        if len(sample.text) <= _MAX_SAMPLE_LENGTH and size < 2 * _MAX_SAMPLE_LENGTH:
             samples.append(sample)
             size += len(sample.text)
     return samples[:_MAX_TEXTS]
@@ -146,6 +145,8 @@ def _record(samples: Sequence[Sample], known: Known) -> Template | None:
     is_keyed = any(naming.is_id_name(slot.name) or slot.name in known.words for slot in fields)
     is_lone_id = len(fields) == 1 and naming.is_id_name(fields[0].name)
     is_lone_id = is_lone_id and any(isinstance(piece, str) for piece in pieces)
+    if 2 * sum(slot.name.startswith("value_") for slot in fields) > len(fields):
+        return None
     is_record = has_labels or (is_keyed and (len(fields) > 1 or is_lone_id))
     return record if is_record and not looks_personal(str(record)) else None
 

@@ -11,6 +11,7 @@ from afterrun.model.values import Json, leaves
 from afterrun.replay.simulators.records.learning.evidence import mostly
 from afterrun.replay.simulators.records.learning.templates import is_data_key
 from afterrun.replay.simulators.text.documents import Document, document_styles
+from afterrun.replay.simulators.text.learning.cards import is_field_table
 from afterrun.replay.simulators.text.learning.fields import finished, labelled
 from afterrun.replay.simulators.text.learning.known import Known
 from afterrun.replay.simulators.text.learning.layouts import Layout
@@ -39,6 +40,8 @@ def document_settings(layout: Layout, known: Known) -> dict[str, Json] | None:
     steps = {step for path in noted for step in path.split(".")} - {"", "*"}
     if not (_holds_records(values.get(texts[-1])) and mostly(text in values for text in texts)):
         return None
+    if "TextContent(" in texts[-1]:
+        return None  # these are content blocks, and the record is inside them
     if any(is_data_key(step) or not step.isidentifier() for step in steps):
         return None  # the paths of its types would hold somebody's ids
     layout.count({t: len(v) if isinstance(v, list) else 1 for t, v in values.items()})
@@ -79,12 +82,12 @@ def table_settings(layout: Layout, known: Known) -> dict[str, Json] | None:
     texts = [one.text for one in layout.bodies]
     if not any("\n" in text.strip() for text in texts) or not (style := learn_style(texts)):
         return None
+    if is_field_table(layout.headers[0].text + texts[0]):
+        return None
     tables = {text: found for text in texts if (found := read_table(text, style))}
     header, longest = max(tables.values(), key=lambda table: len(table[1]))
     slots = [labelled(title.replace("#", " number ")) for title in header]
-    words = [word for title in header for word in naming.words(title)]
-    # Without a rule under it, the first line may be a row of somebody's data.
-    is_header = style.rule or 2 * sum(map(known.is_wording, words)) >= len(words)
+    is_header = style.rule or _is_header(header, known)
     if not (is_header and longest and len(set(slots)) == len(slots) > 1):
         return None
     if not all(re.fullmatch(r"(?!\s)[^\d@:]{1,40}", title) for title in header):
@@ -99,3 +102,11 @@ def table_settings(layout: Layout, known: Known) -> dict[str, Json] | None:
         sign = "".join(starts) if len(starts) == 1 and starts <= {*"$€£¥#"} else ""
         columns[title] = str(finished([sign, slot], cells, known))
     return {"table": style.model_dump(exclude_defaults=True), "columns": columns}
+
+
+def _is_header(titles: list[str], known: Known) -> bool:
+    """Return whether a line with no rule under it names columns, and is not somebody's data."""
+    odd = [title for title in titles if not all(map(known.is_wording, naming.words(title)))]
+    is_even = "".join(titles).isupper() or all(re.fullmatch("[a-z_]+", title) for title in titles)
+    is_data = any(title in known.by_value or " " in title for title in odd)
+    return not is_data and len(odd) <= len(titles) * (2 / 3 if is_even else 1 / 3)
