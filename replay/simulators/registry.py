@@ -13,6 +13,7 @@ from afterrun.model.values import Json
 from afterrun.project.yaml_files import YamlFile, explain
 from afterrun.replay.simulators.built_in import BuiltIn, TranslationKind, WithRecordings
 from afterrun.replay.simulators.custom import BackendSimulator, CustomSimulator
+from afterrun.replay.simulators.files.declaration import FILES
 from afterrun.replay.simulators.graph import GRAPH
 from afterrun.replay.simulators.protocol import RECORDS_SIMULATOR, Simulator, tool_owners
 from afterrun.replay.simulators.records.recordings import Recording
@@ -33,7 +34,7 @@ from afterrun.replay.simulators.text.learning.propose import propose_formats
 from afterrun.replay.simulators.translations.http.learning import propose as propose_http
 from afterrun.replay.simulators.translations.http.translation import Http
 
-BUILT_IN: dict[str, BuiltIn] = {"sql": SQL, "graph": GRAPH}
+BUILT_IN: dict[str, BuiltIn] = {"sql": SQL, "files": FILES, "graph": GRAPH}
 """The built-in simulators, by the name that `simulator` in evals/tools.yaml and `seeds` use.
 
 Register a new one here. Learning offers them each new tool in this order. One is made only if it

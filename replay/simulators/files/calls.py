@@ -26,7 +26,8 @@ _ERROR = re.compile(
 )
 _CASE_WORDS: dict[Case, str] = {
     "unread": r"not been read|read (?:it|the file) first|must read",
-    "several": r"multiple|not unique|more than on|ambiguous|\b(?:[2-9]|\d\d+) (?:times|matches|occ)",
+    "several": r"multiple|not unique|more than on|ambiguous"
+    r"|\b(?:[2-9]|\d\d+) (?:times|matches|occ)",
     "no_match": r"\b0 (?:times|matches|occ)|did not appear|no (?:exact )?match|find (?:an )?exact"
     r"|(?:string|text|old_?\w*|snippet|pattern|content)\b[^/]*not (?:be )?found",
     "exists": r"already exists|file exists|eexist",
@@ -44,13 +45,17 @@ def perform(
     """Return each tree that a request may lead to, the likeliest first, with its result."""
     if operation.does in READING:
         try:
-            found = [(tree, _READERS.get(operation.does or "", finding.find)(tree, operation, request))]
+            found = [
+                (tree, _READERS.get(operation.does or "", finding.find)(tree, operation, request))
+            ]
         except OSError as error:
             if error.errno not in writing.CASES:
                 raise Gap(f"the tool was never seen to meet this error: {error.strerror}") from None
             found = [(tree, Result(writing.CASES[error.errno]))]
     else:
-        found = [(after, result) for after, result, _ in writing.write(tree, operation, request, read)]
+        found = [
+            (after, result) for after, result, _ in writing.write(tree, operation, request, read)
+        ]
     for _, result in found:
         result.values = values_of(tree, request) | result.values
     return found
@@ -160,7 +165,9 @@ def _case_by_wording(operation: Operation, request: Request, call: ToolCall) -> 
         and not (has(template, "text") and operation.does in READING)
         and not has(template, "entries")
         and fits(template, reply_of(call))
-        and (has(template, "?") or fill(template, own)[1] or fill(template, own)[0] == reply_of(call))
+        and (
+            has(template, "?") or fill(template, own)[1] or fill(template, own)[0] == reply_of(call)
+        )
     ]
     return max(fitting)[1] if fitting else None
 

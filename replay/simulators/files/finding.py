@@ -141,7 +141,9 @@ def matches_path(pattern: str, path: str, partly: bool = False) -> bool:
         for name in path.split("/"):
             open_ = [at for at in places if at < len(parts)]
             stay = {at for at in open_ if parts[at] == "**"}
-            places = _past_stars(parts, stay | {at + 1 for at in open_ if fnmatchcase(name, parts[at])})
+            places = _past_stars(
+                parts, stay | {at + 1 for at in open_ if fnmatchcase(name, parts[at])}
+            )
         if places - {len(parts)} if partly else len(parts) in places:
             return True
     return False
@@ -159,7 +161,9 @@ def _alternatives(pattern: str) -> list[str]:
     pieces = re.split(r"\{([^{}]*,[^{}]*)\}", pattern)
     found = [""]
     for at, piece in enumerate(pieces):
-        found = [start + one for start in found for one in (piece.split(",") if at % 2 else [piece])]
+        found = [
+            start + one for start in found for one in (piece.split(",") if at % 2 else [piece])
+        ]
         if len(found) > _MAX_ALTERNATIVES:
             raise Gap(f"its pattern has more than {_MAX_ALTERNATIVES} alternatives")
     return found
@@ -308,7 +312,10 @@ def keys_of(tree: Tree, listing: Listing, folder: str, style: PathStyle) -> list
 def styles_of(tree: Tree, listing: Listing, request: Request) -> list[PathStyle]:
     """Return the ways of writing a path that give a listing's names."""
     given = request.get("path") or "."
-    folder, names = tree.key(given, ""), [entry.name.rstrip("/") or "/" for entry in listing.entries]
+    folder, names = (
+        tree.key(given, ""),
+        [entry.name.rstrip("/") or "/" for entry in listing.entries],
+    )
     styles: list[PathStyle] = []
     for style in get_args(PathStyle):
         with suppress(NotKnown):

@@ -42,7 +42,9 @@ _VERBS: dict[Does, frozenset[str]] = {
     "mkdir": word_set("mkdir mkdirs makedirs"),
 }
 _ROLE_WORDS: dict[Role, frozenset[str]] = {
-    "path": word_set("path file filename filepath dir directory dirpath folder source src from old"),
+    "path": word_set(
+        "path file filename filepath dir directory dirpath folder source src from old"
+    ),
     "paths": word_set("paths files filenames filepaths"),
     "target": word_set("destination dest dst target to new"),
     "text": word_set("content contents text data body code str string"),
@@ -142,7 +144,9 @@ def commands_of(usage: Usage) -> list[Usage]:
         has_verbs = are_words and any(
             verbs & {*words(choice)} for choice in {*choices} for verbs in _VERBS.values()
         )
-        if not (choices and are_words and (_SELECTORS & {*words(name)} or (has_verbs and declared))):
+        if not (
+            choices and are_words and (_SELECTORS & {*words(name)} or (has_verbs and declared))
+        ):
             continue
         omitted = [""] * any(call.named_arguments.get(name) is None for call in usage.calls)
         return [
@@ -200,7 +204,11 @@ def _is_named(does: Does, name: tuple[str, ...]) -> bool:
     own = set(name) - ({"a", "w"} if len(name) > 1 else set())
     if own & {"create", "creates", "created", "make", "new"} and own & _FOLDER_WORDS:
         return does == "mkdir"
-    if does == "list" and own & {"dir"} and any(own & _VERBS[d] for d in ("delete", "move", "copy")):
+    if (
+        does == "list"
+        and own & {"dir"}
+        and any(own & _VERBS[d] for d in ("delete", "move", "copy"))
+    ):
         return False
     if own & _FOLDER_WORDS and own & (_VERBS["read"] | _FETCHING) and not own & {"file", "files"}:
         return does == "list"
@@ -217,7 +225,9 @@ def _role_choices(usage: Usage, does: Does) -> Iterator[tuple[int, dict[Role, st
     if does == "edit":
         for name, keys in _lists_of_objects(usage):
             texts = [key for key in keys if not _agreement("all", key) > 0]
-            flags: dict[Role, str] = {"all": key for key in keys if key not in texts}
+            flags: dict[Role, str] = {}
+            for key in (key for key in keys if key not in texts):
+                flags["all"] = key
             for path in (one for one in usage.values if _fits(usage, one, "path")):
                 for old, new in permutations(texts, 2) if len(texts) == 2 else ():
                     roles: dict[Role, str] = {"path": path, "edits": name, "old": old, "new": new}
@@ -273,7 +283,9 @@ def _operation(usage: Usage, does: Does, roles: dict[Role, str]) -> Operation | 
     for name in usage.values:
         default = usage.schema.get(name, {}).get("default")
         if name not in roles.values():
-            free = [role for role in MAY_HAVE.get(does, ()) if role not in {*roles, "path", "edits"}]
+            free = [
+                role for role in MAY_HAVE.get(does, ()) if role not in {*roles, "path", "edits"}
+            ]
             named = [r for r in free if _agreement(r, name) > 0 and usage.type_of(name) is TYPES[r]]
             if named and _NOT_LINES.isdisjoint(words(name)):
                 roles[named[0]] = name
@@ -329,10 +341,14 @@ def described_behaviour(usage: Usage, operation: Operation) -> dict[str, Json]:
         found |= {"first_line": 0} if is_after else {}
     elif usage.says(r"\b(?:0|zero)[- ](?:based|indexed)"):
         found["first_line"] = 0
-    elif "range" in operation.arguments or usage.says(r"\b(?:1|one)[- ](?:based|indexed)"):
+    elif (
+        "range" in operation.arguments
+        or usage.says(r"\b(?:1|one)[- ](?:based|indexed)")
+        or does == "replace_lines"
+    ):
         found["first_line"] = 1
-    elif does == "replace_lines":
-        found["first_line"] = 1
-    return found if "start" in operation.arguments or "range" in operation.arguments else {
-        key: value for key, value in found.items() if key != "first_line"
-    }
+    return (
+        found
+        if "start" in operation.arguments or "range" in operation.arguments
+        else {key: value for key, value in found.items() if key != "first_line"}
+    )

@@ -157,7 +157,9 @@ def _sample(
         end -= is_part and text[start:end].endswith("\n")
         values |= {"count": count} if is_part else sizes_of(text[start:end])
     reply = _put(one.reply, place, f"{text[:start]}{{text}}{text[end:]}")
-    return "part" if is_part else "ok", Sample(reply, values | {"text": "{text}"}, [text[start:end]])
+    return "part" if is_part else "ok", Sample(
+        reply, values | {"text": "{text}"}, [text[start:end]]
+    )
 
 
 def _frame_of(text: str, path: str) -> tuple[int, int]:
@@ -175,7 +177,9 @@ def _read_many_layouts(operation: Operation, shown: list[Shown]) -> Iterator[Ope
         yield operation
         return
     paths, reply = shown[0].request["paths"], shown[0].reply
-    place = tuple(reply) if isinstance(reply, dict) and len(reply) == 1 and [*reply] != paths else ()
+    place = (
+        tuple(reply) if isinstance(reply, dict) and len(reply) == 1 and [*reply] != paths else ()
+    )
     body, frame = _at(reply, place), _put(reply, place, "{entries}")
     forms: list[tuple[Json, str]] = []
     if isinstance(body, dict):
@@ -212,7 +216,9 @@ class _Listed:
     keys: list[str]
 
 
-def _listing_layout(usage: Usage, operation: Operation, shown: list[Shown]) -> dict[str, Json] | None:
+def _listing_layout(
+    usage: Usage, operation: Operation, shown: list[Shown]
+) -> dict[str, Json] | None:
     is_grep = operation.does == "grep"
     parsed = [(one, found) for one in shown if (found := listing_in(one.reply, is_grep))]
     if len(parsed) < 0.8 * len(shown):
@@ -233,7 +239,9 @@ def _listing_layout(usage: Usage, operation: Operation, shown: list[Shown]) -> d
     listed = []
     for one, listing in parsed:
         folder = one.tree.key(one.request.get("path") or ".", "")
-        listed.append(_Listed(one, listing, folder, finding.keys_of(one.tree, listing, folder, styles[0])))
+        listed.append(
+            _Listed(one, listing, folder, finding.keys_of(one.tree, listing, folder, styles[0]))
+        )
     names = [relative(key, one.folder) for one in listed for key in one.keys]
     layout = _entry_layout(operation, listed) | {"paths": styles, "replies": _frames(listed)}
     if any(part[:1] == "." for name in names for part in name.split("/")):
@@ -316,7 +324,11 @@ def _orders(listed: list[_Listed]) -> list[Order]:
     for one in {tuple(one.keys): one for one in listed}.values():
         pairs = dict(zip(one.keys, one.listing.entries, strict=True))
         rows = [
-            (key, _kind(one, key, entry) == "folder", str(entry.shape).replace("{name}", entry.name))
+            (
+                key,
+                _kind(one, key, entry) == "folder",
+                str(entry.shape).replace("{name}", entry.name),
+            )
             for key, entry in pairs.items()
         ]
         # Separate lists of files and of folders say nothing of how the two would be mixed.
@@ -326,7 +338,7 @@ def _orders(listed: list[_Listed]) -> list[Order]:
             orders = [
                 order
                 for order in orders
-                if part == sorted(part, key=lambda row: finding.sort_key(order, *row))  # noqa: B023
+                if part == sorted(part, key=lambda row: finding.sort_key(order, *row))
             ]
     return orders if orderings >= _MIN_ORDERINGS else []
 
@@ -352,7 +364,9 @@ def _reach(
 
 def _matchings(usage: Usage, operation: Operation, listed: list[_Listed]) -> list[Matching]:
     """Return the ways of matching that explain what was found, the likeliest first."""
-    is_about_texts = usage.says(r"grep|regex|regular exp|file contents|(?:in|inside) (?:the )?files")
+    is_about_texts = usage.says(
+        r"grep|regex|regular exp|file contents|(?:in|inside) (?:the )?files"
+    )
     is_about_texts |= bool(re.search("grep|content|text|code", usage.tool.lower()))
     hits = [(one, entry) for one in listed for entry in one.listing.entries]
     if operation.does == "grep":
@@ -367,7 +381,8 @@ def _matchings(usage: Usage, operation: Operation, listed: list[_Listed]) -> lis
         return [
             way
             for way in ways
-            if sum(finding.line_matcher(way, r)(line or "") for r, line in lines) >= 0.8 * len(lines)
+            if sum(finding.line_matcher(way, r)(line or "") for r, line in lines)
+            >= 0.8 * len(lines)
         ]
     if is_about_texts and not hits and "glob" not in usage.tool.lower():
         return []

@@ -321,7 +321,9 @@ def _likeliest(unit: _Unit, readers: list[Candidate]) -> Operation | None:
     """Return the reader to start from for a tool whose words suggest nothing."""
     passed = [value for call in unit.usage.calls for value in leaves(call.arguments)]
     order = ("read", "read_many") if any(map(hints.has_suffix, passed)) else ()
-    is_terse = all("\n" not in as_text(call.result).replace("\\n", "\n") for call in unit.usage.calls)
+    is_terse = all(
+        "\n" not in as_text(call.result).replace("\\n", "\n") for call in unit.usage.calls
+    )
     for does in ("grep", "glob", "list", *(() if is_terse else order)):
         for one in readers:
             if one.operation.does == does and not (order and does == "list"):
@@ -335,7 +337,9 @@ def _count(score: _Score, before: Node, fact: Node) -> None:
     if fact.text is not None and before.text is not None:
         score.texts += fact.text == before.text
         score.misses += fact.text != before.text
-    elif fact.kind == before.kind or ("present" in (fact.kind, before.kind) and fact.exists and before.exists):
+    elif fact.kind == before.kind or (
+        "present" in (fact.kind, before.kind) and fact.exists and before.exists
+    ):
         score.paths += 1
     else:
         score.misses += 1
@@ -365,7 +369,10 @@ def _wording(operation: Operation, steps: list[_Step]) -> tuple[dict[Case, Json]
             node = step.tree.node(step.tree.key(values["path"], ""))
             private.append(node.text or "")
             if operation.does == "stat" and case == "ok":
-                case, values = "folder" if node.kind == "folder" else "ok", values | sizes_of(node.text)
+                case, values = (
+                    "folder" if node.kind == "folder" else "ok",
+                    values | sizes_of(node.text),
+                )
         if operation.does == "write" and case in ("ok", "created"):
             case = "created" if re.search("(?i)creat", as_text(call.result)[:200]) else "ok"
         own = samples.setdefault((call.error is not None, case), [])

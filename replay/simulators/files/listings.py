@@ -20,7 +20,9 @@ _GROUPED_HIT = re.compile(r"(?P<a> +(?:Line )?)(?P<number>\d+)(?P<b>:)(?P<line>.
 _FOLDER = re.compile(r"\b(?:dir|directory|folder|d|tree)\b|📁|📂|^/", re.IGNORECASE)
 _FILE = re.compile(r"\b(?:file|f|blob|bytes)\b|📄|\d ?[KM]?B\b", re.IGNORECASE)
 _EMPTY = re.compile(r"\W*(?:empty|none)\W*$|.*\b(?:is empty|empty (?:dir|folder))|\W*no files")
-_CUT_SHORT = re.compile(r"truncated|\bmore (?:files|entries|results|items|matches)|showing|^\.\.\.$")
+_CUT_SHORT = re.compile(
+    r"truncated|\bmore (?:files|entries|results|items|matches)|showing|^\.\.\.$"
+)
 _NAME_KEYS = ("path", "file_path", "filepath", "relative_path", "file", "filename", "name")
 _MAX_NESTING = 40
 

@@ -106,7 +106,9 @@ def read_many(tree: Tree, operation: Operation, request: Request) -> Result:
             is_estimate = True
         entries.append(entry)
     if template == "{text}":
-        return Result("ok", {"entries": dict(zip(request["paths"], entries, strict=True))}, is_estimate)
+        return Result(
+            "ok", {"entries": dict(zip(request["paths"], entries, strict=True))}, is_estimate
+        )
     joined = operation.separator.join(map(str, entries)) if isinstance(template, str) else entries
     return Result("ok", {"entries": joined}, is_estimate)
 

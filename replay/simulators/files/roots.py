@@ -28,7 +28,9 @@ def root_of(tools: Mapping[str, FileTool], calls: list[ToolCall]) -> str | None:
 
 def _above_inner_folders(folder: str) -> str:
     parts = folder.split("/")
-    inner = [at for at, part in enumerate(parts) if part in _INNER_FOLDERS and parts[at - 1] != "usr"]
+    inner = [
+        at for at, part in enumerate(parts) if part in _INNER_FOLDERS and parts[at - 1] != "usr"
+    ]
     return "/".join(parts[: inner[-1]]) or "/" if inner else folder
 
 
@@ -40,7 +42,10 @@ def _absolute_folders(tools: Mapping[str, FileTool], calls: Iterable[ToolCall]) 
             is_folder = operation.does in ("list", "glob")
             if operation.does in ("list", "glob", "grep") and not paths[0].startswith("/"):
                 listing = listing_in(call.result, operation.does == "grep")
-                paths, is_folder = [entry.name for entry in listing.entries] if listing else [], False
+                paths, is_folder = (
+                    [entry.name for entry in listing.entries] if listing else [],
+                    False,
+                )
             for path in (path for path in paths if path.startswith("/") and "\0" not in path):
                 has_suffix = "." in posixpath.basename(path)
                 may_be_folder = operation.on_folder or operation.does == "grep"

@@ -139,7 +139,9 @@ class Operation(Section):
         if self.does == "edit":
             names = {role: name for role, name in self.arguments.items() if role in inner}
             items = request.get("edits", []) if inner else []
-            if not all(isinstance(item, dict) and item.keys() <= {*names.values()} for item in items):
+            if not all(
+                isinstance(item, dict) and item.keys() <= {*names.values()} for item in items
+            ):
                 raise Gap("its settings do not cover these edits")
             edits = [_by_role(names, item) for item in items] if inner else [dict(request)]
             request = request | (edits[0] if edits else {}) | {"edits": edits}

@@ -195,7 +195,9 @@ class _Writer:
         is_meant_as_folder = has_suffix and "." not in posixpath.basename(target)
         if there.kind == "folder" or (there.kind == "present" and is_meant_as_folder):
             target = join(target, posixpath.basename(self._key))
-        elif self._request["target"].endswith("/") or (is_meant_as_folder and there.kind == "unseen"):
+        elif self._request["target"].endswith("/") or (
+            is_meant_as_folder and there.kind == "unseen"
+        ):
             raise Gap("it is not known whether the destination is a folder")
         self.presumes |= there.kind == "unseen" and not self._operation.overwrites
         self._need_folder(target)

@@ -26,7 +26,7 @@ from afterrun.model.outcome import (
 )
 from afterrun.model.tool_status import found_nothing, is_accepted, is_refusal
 from afterrun.model.transcript import ToolCall
-from afterrun.model.values import Json, as_text, leaves, same
+from afterrun.model.values import Json, as_text, decoded, leaves, same
 from afterrun.project.user_code import UserThread, load_module
 from afterrun.replay.simulators.protocol import (
     Answer,
@@ -523,7 +523,8 @@ def _is_wholly_estimated(answer: Answer) -> bool:
 
 
 def _reply(result: Json, error: str | None) -> Json:
-    return result if error is None else error
+    # A trace keeps a text that is JSON, such as a file's, as the value that it spells.
+    return decoded(result) if error is None else error
 
 
 def _is_within(path: str, estimated: list[str]) -> bool:
