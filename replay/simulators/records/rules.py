@@ -30,6 +30,7 @@ from afterrun.replay.simulators.records.expressions import (
     referenced,
 )
 from afterrun.replay.simulators.records.translation import (
+    UNTRANSLATED,
     UNTRANSLATED_READ,
     Translation,
     Translator,
@@ -385,6 +386,10 @@ class Rules:
         rule = self.tools.get(tool, NO_RULE)
         if self.translations and (tool in self._readers or tool.endswith(UNTRANSLATED_READ)):
             return _ONLY_READS if rule.is_empty and not rule.real else rule
+        if self.translations and tool.endswith(UNTRANSLATED):
+            # A tool that only reads does so whatever its result looks like.
+            own = self.tools.get(tool.removesuffix(UNTRANSLATED), NO_RULE)
+            return _ONLY_READS if own.verb and not (own.written_table or own.marks) else rule
         return rule
 
     @cached_property
