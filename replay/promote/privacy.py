@@ -10,6 +10,7 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from datetime import date, timedelta
+from itertools import repeat
 from random import Random
 
 from afterrun.collector import sensitive
@@ -17,14 +18,23 @@ from afterrun.collector.redaction import Redactor
 from afterrun.graders.grader import Options
 from afterrun.graders.redacted import replace_marks
 from afterrun.model.outcome import RecordId
-from afterrun.model.transcript import MARK, WAS_NUMBER, Transcript, mark_kind, with_check_digit
+from afterrun.model.transcript import (
+    MARK,
+    WAS_NUMBER,
+    ToolCall,
+    Transcript,
+    mark_kind,
+    with_check_digit,
+)
 from afterrun.model.values import Json, as_text, decoded, dump_json, leaves, split_path
 from afterrun.project.settings import Project, secret_key
 from afterrun.replay.promote.anonymise.anonymiser import Anonymiser, holds_personal_data
 from afterrun.replay.promote.anonymise.fields import Sourced
 from afterrun.replay.simulators.credentials import masked
+from afterrun.replay.simulators.protocol import Answer
 from afterrun.replay.simulators.records.expressions import UNKNOWN, Placeholder, split_template
 from afterrun.replay.simulators.records.rules import Rule, Rules, as_data, signature
+from afterrun.replay.simulators.records.translation import Untranslatable
 from afterrun.replay.validate.expectations import path_entry
 from afterrun.replay.validate.playback import keys_in
 
@@ -66,6 +76,7 @@ def anonymise_task(
     the harness's data under `harness`.
     """
     document, config = deepcopy(document), project.config()
+    worded = _parse_text_results(document, rules)
     places = [(m, key, of) for m, keys, of in _locations(document) for key in keys if key in m]
     expectations, tables = _expectations(document), _tables(document)
     others = document.get("seeds", {})
@@ -92,6 +103,9 @@ def anonymise_task(
     )
     for mapping, key, _ in places:
         mapping[key] = anonymiser.value(mapping[key])
+    for entry in worded:
+        text = _as_worded(entry, entry["result"], rules)
+        entry["result"] = as_text(entry["result"]) if text is None else text
     # All customers share these texts. Replacing the example in `such as John` would reveal the
     # stand-in of a customer called John.
     for mapping, keys in _text_in_schema([document.get("tools"), document["harness"]["tools"]]):
@@ -105,6 +119,29 @@ def anonymise_task(
     real_keys = {(table, anonymiser.text(key)): key for table, rows in tables for key in rows}
     _replace_keys(document, anonymiser)
     return AnonymisedTask(document, anonymiser.suspects(), anonymiser.unused(fields), real_keys)
+
+
+def _parse_text_results(document: dict[str, Json], rules: Rules) -> list[dict[str, Json]]:
+    """Put records in place of the recorded texts that spell them, and return those calls' entries.
+
+    Field names show what is personal, and a stand-in of another length needs a new layout.
+    """
+    parsed = []
+    for entry in [*document["recorded"].get("calls", []), *document.get("recordings", [])]:
+        if isinstance(text := entry.get("result"), str):
+            parts = rules.plain([ToolCall(entry["tool"], entry.get("arguments"), text, None, True)])
+            records = parts[0].result if len(parts) == 1 else None
+            if isinstance(records, dict | list) and _as_worded(entry, records, rules) == text:
+                entry["result"] = records
+                parsed.append(entry)
+    return parsed
+
+
+def _as_worded(entry: dict[str, Json], records: Json, rules: Rules) -> Json:
+    call = ToolCall(entry["tool"], entry.get("arguments"))
+    with suppress(Untranslatable):
+        return rules.translator.join(call, repeat(Answer(records))).result
+    return None
 
 
 def _locations(document: dict[str, Json]) -> Iterator[_Location]:
