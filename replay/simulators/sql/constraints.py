@@ -87,7 +87,7 @@ def check_row(db: Database, held: Held, row: Row, names: set[str], old: Known | 
             raise Refused("not_null", f"{table.name}.{column.name}")
         if table.known != "everything":
             _check_by_habit(db, held, row, name, old)
-        is_sure &= value is not None or table.known == "everything"
+        is_sure &= value not in (None, UNKNOWN) or table.known == "everything"
     for text in table.checks:
         is_sure &= _passes(db, table, row.now, text, names)
     for key in (key for key in table.keys if names & {*key} and not row.now.guessed & {*key}):
@@ -100,12 +100,17 @@ def check_row(db: Database, held: Held, row: Row, names: set[str], old: Known | 
 def _check_by_habit(db: Database, held: Held, row: Row, name: str, old: Known | None) -> None:
     """Raise Unseen for a value that tables often forbid, since this one's rules were not shown."""
     value, before = row.now.cells.get(name), old.cells.get(name) if old else None
-    if type(value) in (int, float) and type(before) in (int, float) and value < 0 <= before:
+    is_open = f"{held.name}.{name}" not in db.may_be_negative and not held.table.checks
+    if is_open and is_negative(value) and before is not None and not is_negative(before):
         raise Unseen(f"it is not known whether {held.name}.{name} may be below zero")
     if (name,) in held.table.keys or not (isinstance(value, str) and _OFTEN_UNIQUE.fullmatch(name)):
         return
     if any(other is not row for other in db.members(held, pins(db, (name,), [value]))):
         raise Unseen(f"it is not known whether two rows may share {held.name}.{name}")
+
+
+def is_negative(value: Json) -> bool:
+    return type(value) in (int, float) and value < 0
 
 
 def _passes(db: Database, table: Table, row: Known, text: str, names: set[str]) -> bool:

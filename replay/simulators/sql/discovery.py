@@ -1,8 +1,8 @@
 """Works out the schema from recorded calls: from descriptions, and from statements that ran."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 
 from sqlglot import exp
 
@@ -11,8 +11,8 @@ from afterrun.replay.simulators.sql.calls import SqlCall
 from afterrun.replay.simulators.sql.problems import Refused, Unseen
 from afterrun.replay.simulators.sql.refusals import kind_of
 from afterrun.replay.simulators.sql.schema import Column, Schema, Table, add
-from afterrun.replay.simulators.sql.statements import WRITES, Node, Statement, table_name
-from afterrun.replay.simulators.sql.values import declared_for
+from afterrun.replay.simulators.sql.statements import WRITES, Node, Statement, parse_one, table_name
+from afterrun.replay.simulators.sql.values import Type, declared_for
 
 
 def discover(calls: Iterable[SqlCall], known: Schema, dialect: str) -> Schema:
@@ -43,19 +43,30 @@ def discover(calls: Iterable[SqlCall], known: Schema, dialect: str) -> Schema:
         if statement is call.main and call.wants_rows:
             _note_types(types, call, outputs_of(tree.args.get("returning") or tree), dialect)
     for (name, column), seen in types.items():
-        table = schema[name]
-        if (
-            column in table.columns
-            and not table.columns[column].declared
-            and table.known != "everything"
-        ):
-            typed = replace(table.columns[column], declared=widest(seen))
-            schema[name] = replace(table, columns=table.columns | {column: typed})
-    for call in queries:
-        is_guarded = call.main.kind == "delete" and kind_of(call.error or "") == "foreign_key"
-        if is_guarded and (table := schema.get(call.table.lower(), Table(call.table))):
-            schema[call.table.lower()] = replace(table, guards_deletes=True)
+        if own := schema[name].columns.get(column):
+            # A description that leaves out a number's digits is completed by its values.
+            is_open = not own.declared or own.type == Type("decimal")
+            typed = {column: Column(own.name, widest(seen))}
+            add(schema, Table(name, typed if is_open else {}))
+    for call in (call for call in queries if call.error and call.table):
+        _add_rule(schema, call, dialect)
     return schema
+
+
+def _add_rule(schema: Schema, call: SqlCall, dialect: str) -> None:
+    """Add the rule that a write's error names."""
+    name, words = call.table, call.error or ""
+    kind = kind_of(words)
+    if kind == "foreign_key" and call.main.kind == "delete":
+        add(schema, Table(name, guards_deletes=True))
+    # Only SQLite spells the rule out.
+    elif found := re.search(r"constraint failed: ([^\n]{1,300})", words):
+        names = re.findall(rf"{re.escape(name)}\.(\w+)", found[1])
+        columns = {one.lower(): Column(one, required=kind == "not_null") for one in names}
+        check = parse_one(found[1], dialect) if kind == "check" else None
+        is_rule = isinstance(check, exp.Predicate | exp.Connector)
+        unique = (tuple(columns),) if kind == "unique" and columns else ()
+        add(schema, Table(name, columns, unique=unique, checks=(found[1],) if is_rule else ()))
 
 
 def _add_tables(schema: Schema, statement: Statement, labels: list[str] | None) -> None:

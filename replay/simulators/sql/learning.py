@@ -13,7 +13,7 @@ from afterrun.replay.simulators.sql.calls import SqlCall
 from afterrun.replay.simulators.sql.catalog import holds_data, listed
 from afterrun.replay.simulators.sql.discovery import discover
 from afterrun.replay.simulators.sql.recovery import shows_of
-from afterrun.replay.simulators.sql.refusals import error_template, kind_of
+from afterrun.replay.simulators.sql.refusals import error_template, error_text, kind_of
 from afterrun.replay.simulators.sql.replies import table_part
 from afterrun.replay.simulators.sql.schema import Schema
 from afterrun.replay.simulators.sql.seeds import schema_of
@@ -27,7 +27,7 @@ _SIGNS: dict[Dialect, str] = {
     "sqlite": r"sqlite|no such (?:table|column)|constraint failed|\bpragma|dflt_value"
     r"|\bpk\W+[01]\b|last_?(?:insert_?)?rowid|strftime\(|julianday\(|\bautoincrement",
     "postgres": r"postgres|psycopg|asyncpg|supabase|\bpg_|relation \S+ does not exist|\w::\w"
-    r"|\bilike\b|\bserial\b|character varying|with(?:out)? time zone|violates \w+|insert 0 \d"
+    r"|\bilike\b|serial (?:not|primary)|character varying|with(?:out)? time zone|violates \w+|insert 0 \d"
     r"|_pkey|nextval\(",
     "mysql": r"mysql|mariadb|unknown column|affectedrows|engine=|auto_increment|tables_in_"
     r"|curdate\(",
@@ -60,7 +60,7 @@ def propose(
     hints |= {t.name: f"{t.name} {t.description or ''}" for c in conversations for t in c.tools}
     about = [tool for tool in tools if tool in arguments or re.search("(?i)table|schema", tool)]
     dialect = next((one.dialect for one in kept.values() if one.dialect), None) or _dialect(
-        [hints[tool] for tool in about], [call for tool in about for call in calls[tool]]
+        [hints[tool] for tool in about], [call for tool in about for call in calls[tool][:200]]
     )
     found = {}
     for tool, argument in arguments.items():
@@ -106,13 +106,20 @@ def _share_schema(
 
 
 def _dialect(hints: list[str], calls: list[ToolCall]) -> Dialect:
-    """Return the dialect that most calls show signs of, or none."""
-    said = [f"{as_text(c.arguments)[:2000]} {as_text(c.error or c.result)[:2000]}" for c in calls]
-    # Values may name any database, so text in single quotes is left out.
-    said = [re.sub(r"'[^']*'(?!\s*:)", "", text).lower() for text in [*hints, *said[:300]]]
-    votes = Counter({d: sum(bool(re.search(p, text)) for text in said) for d, p in _SIGNS.items()})
+    """Return the dialect that the tools name or most calls show signs of, or none."""
+    votes: Counter[Dialect] = Counter({d: d in " ".join(hints).lower() for d in _SIGNS})
+    is_reflected = False
+    for call in calls:
+        asked, reply = as_text(call.arguments).lower(), as_text(call.error or call.result).lower()
+        # Values may name any database, so rows and quoted text are left out.
+        has_rows = "select" in asked and not re.search("sqlite_|_schema|pg_", asked)
+        reply = "" if has_rows and error_text(call) is None else reply[:5000]
+        text = re.sub(r"'[^'\n]*'(?!\s*:)|(?s:/\*.*?(?:\*/|$))", "", f"{asked[:2000]} {reply}")
+        votes.update(dialect for dialect, signs in _SIGNS.items() if re.search(signs, text))
+        is_reflected |= "\n\tprimary key (" in text
     [(best, most), (_, next_most)] = votes.most_common(2)
-    return best if most > next_most else ""
+    # SQLAlchemy's definitions of a server's tables always show signs of that server.
+    return best if most > next_most else "sqlite" if is_reflected and not most else ""
 
 
 def _checker(tool: str, calls: list[ToolCall], settings: Settings) -> Settings | None:
@@ -216,28 +223,24 @@ def _commonest(values: list[Json]) -> Json:
 
 def _cells(calls: list[SqlCall]) -> Cells:
     texts: set[str] = set()
-    quoted: set[str] = set()
+    quoted: dict[str, bool] = {}
     for call in calls:
         shown, tree = call.shown, call.main.tree
-        cells = [cell for row in shown.rows or [] for cell in row if isinstance(cell, str)]
+        cells = [cell for row in shown.rows or [] for cell in row]
         if shown.form == "text":
             texts.update(cells)
         elif shown.form == "json" and call.settings.dialect != "sqlite" and shown.rows:
             outputs = tree.selects if isinstance(tree, exp.Query) else []
-            counts = (
-                c
-                for o, c in zip(outputs, shown.rows[0], strict=False)
-                if isinstance(o.unalias(), exp.Count)
-            )
-            quoted |= {"bigint", "decimal"} if any(isinstance(c, str) for c in counts) else set()
-            quoted |= {"decimal"} if any(re.fullmatch(r"-?\d+\.\d+", c) for c in cells) else set()
-    return Cells.model_validate(
-        {
-            "none": next((word for word in _NULLS if word in texts), None),
-            "booleans": next((pair for pair in _BOOLEANS if texts & {*pair}), None),
-            "quoted": sorted(quoted),
-        }
-    )
+            for output, cell in zip(outputs, shown.rows[0], strict=False):
+                if isinstance(output.unalias(), exp.Count):
+                    quoted["bigint"] = isinstance(cell, str)
+            if any(isinstance(c, str) and re.fullmatch(r"-?\d+\.\d+", c) for c in cells):
+                quoted["decimal"] = True
+            elif any(isinstance(cell, float) for cell in cells):
+                quoted.setdefault("decimal", False)
+    none = next((word for word in _NULLS if word in texts), None)
+    booleans = next((pair for pair in _BOOLEANS if texts & {*pair}), None)
+    return Cells.model_validate({"none": none, "booleans": booleans, "quoted": quoted})
 
 
 def _shows(calls: Iterable[SqlCall]) -> dict[str, Json]:

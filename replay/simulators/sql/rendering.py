@@ -105,20 +105,28 @@ class Filling:
         """Return the rows as the reply shows them, and the cells that are guesses."""
         if self.result is None:
             return [], set()
-        cells, types, unsure = self.settings.cells, self.result.types, set(self.result.guessed)
+        cells, types, rows = self.settings.cells, self.result.types, []
         if self.settings.dialect == "sqlite":  # its drivers go by the value, whatever the column
             types = [Type()] * len(types)
-        for r, row in enumerate(self.result.rows):
-            for c, value in enumerate(row):
-                is_unshown = (value is None and cells.none is None) or (
-                    isinstance(value, bool) and not cells.booleans
-                )
-                may_be_cut = form != "json" and isinstance(value, str) and len(value) > _LONG_TEXT
-                unsure |= {(r, c)} if may_be_cut or (form == "text" and is_unshown) else set()
-        rows = self.result.rows
-        return [
-            [shown_as(*one, cells, form) for one in zip(row, types, strict=True)] for row in rows
-        ], unsure
+        unsure = set(self.result.guessed)
+        for number, row in enumerate(self.result.rows):
+            typed = list(zip(row, types, strict=True))
+            rows.append([shown_as(value, type_, cells, form) for value, type_ in typed])
+            unsure |= {(number, at) for at, one in enumerate(typed) if self._is_open(*one, form)}
+        return rows, unsure
+
+    def _is_open(self, value: Json, type_: Type, form: str) -> bool:
+        """Return whether it was never shown how the tool spells such a value."""
+        cells = self.settings.cells
+        if value is None or isinstance(value, bool):
+            return form == "text" and (cells.none if value is None else cells.booleans) is None
+        if isinstance(value, str):
+            return form != "json" and len(value) > _LONG_TEXT  # it may cut long texts
+        if type_.kind == "decimal":
+            is_quoted = form != "json" or cells.quoted.get("decimal")
+            return is_quoted is None or (is_quoted and type_.places is None)
+        may_quote = form == "json" and self.settings.dialect == "postgres"
+        return may_quote and type_.is_big and "bigint" not in cells.quoted
 
 
 def labels_of(result: Result, text: str, tree: Node, dialect: str) -> tuple[list[str], bool]:

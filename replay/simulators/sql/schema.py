@@ -93,6 +93,7 @@ class Table:
                 dict.fromkeys(u for u in first.unique + second.unique if {*u} <= columns.keys())
             ),
             links=first.links or tuple(k for k in second.links if {*k.columns} <= columns.keys()),
+            checks=tuple(dict.fromkeys(first.checks + second.checks)),
             guards_deletes=guards,
         )
 
@@ -141,7 +142,8 @@ def _merged(one: Column, other: Column | None) -> Column:
     if other is None:
         return one
     is_wider = one.type.kind == "integer" and other.type.kind in ("real", "decimal")
-    declared = other.declared if is_wider or not one.declared else one.declared
+    is_finer = one.type == Type("decimal") and other.type.kind == "decimal"
+    declared = other.declared if is_wider or is_finer or not one.declared else one.declared
     return replace(one, declared=declared, required=one.required or other.required)
 
 

@@ -73,7 +73,7 @@ def load(seed: Seed, known: Schema, dialect: str, has_all_tables: bool = False) 
             raise _problem(
                 f"rows.{name}", f"the table has no column {lacking[0]}. Add it under tables."
             )
-    db = Database(dialect, schema, has_all_tables)
+    db = Database(dialect, schema, has_all_tables, may_be_negative=set(seed.may_be_negative))
     for name, rows in seed.rows.items():
         _load_rows(db, db.held(name.lower()), rows)
     for name, texts in seed.complete.items():
@@ -150,6 +150,7 @@ def dumped(db: Database, seed: Seed) -> Seed:
         "rows": {name: own for name, own in rows.items() if own},
         "complete": {name: own for name, own in complete.items() if own},
         "next_ids": next_ids,
+        "may_be_negative": sorted(db.may_be_negative),
         "results": [kept.entry for kept in db.kept],
     }
     return seed.model_copy(update=made | {"dialect": db.dialect if any(made.values()) else ""})
@@ -202,6 +203,7 @@ def merge(own: Json, other: Json) -> Json:
                 with suppress(Contradiction):
                     learn_rows(db, db.held(name), shown, conditions, is_whole)
             db.held(name).next_id = db.held(name).next_id or held.next_id
+        db.may_be_negative |= theirs.may_be_negative
         db.kept += [one for one in theirs.kept if all(one.form != kept.form for kept in db.kept)]
         rest = {
             "shows": merge_mappings(first.shows, second.shows),

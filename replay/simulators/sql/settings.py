@@ -30,8 +30,8 @@ class Cells(Section):
     none: str | None = None
     """What a table in text shows for NULL."""
     booleans: tuple[str, str] | None = None
-    quoted: list[Literal["decimal", "bigint"]] = []
-    """The kinds of number that JSON holds as text."""
+    quoted: dict[Literal["decimal", "bigint"], bool] = {}
+    """Whether JSON holds these kinds of number as text."""
 
 
 class Settings(Section):
@@ -84,5 +84,7 @@ class Seed(Section):
     """Each tool's further arguments, such as the name of the database."""
     unexplained: list[str] = []
     """Statements that the real database refused or accepted against all that is known."""
+    may_be_negative: list[str] = []
+    """The columns, as `table.column`, that the real database let fall below zero."""
     order_is_unknown: bool = False
     """Whether rows came in an order that the simulator would not have given them."""

@@ -124,13 +124,13 @@ def shown_as(value: Json, type_: Type, cells: Cells, form: str) -> Any:
         digits = repr(value) if type_.places is None else f"{value:.{type_.places}f}"
         if form == "python":
             return Decimal(digits)
-        return digits if form == "text" or "decimal" in cells.quoted else float(digits)
+        return digits if form == "text" or cells.quoted.get("decimal") else float(digits)
     if form == "text":
         if isinstance(value, bool):
             return (cells.booleans or ("True", "False"))[not value]
         return dump_json(value) if isinstance(value, dict | list) else str(value)
     if form == "json":
-        return str(value) if type_.is_big and "bigint" in cells.quoted else value
+        return str(value) if type_.is_big and cells.quoted.get("bigint") else value
     if isinstance(value, str) and type_.kind == "decimal" and _DIGITS.fullmatch(value):
         return Decimal(value)
     if isinstance(value, str) and type_.kind in ("date", "time"):

@@ -22,7 +22,14 @@ from afterrun.replay.simulators.sql.conditions import (
     one_of,
     reads_the_clock,
 )
-from afterrun.replay.simulators.sql.constraints import check_row, is_enforced, pins, stored
+from afterrun.replay.simulators.sql.constraints import (
+    check_row,
+    is_enforced,
+    is_negative,
+    pins,
+    stored,
+)
+from afterrun.replay.simulators.sql.observing import learn_rows
 from afterrun.replay.simulators.sql.problems import Refused, Unseen
 from afterrun.replay.simulators.sql.reading import POSITION, fold, read
 from afterrun.replay.simulators.sql.schema import Column, Link, links_to
@@ -254,6 +261,8 @@ class Writer:
 
     def _check(self, held: Held, row: Row, names: set[str], old: Known | None) -> None:
         if self.is_accepted:
+            below = (name for name in names if is_negative(row.now.cells.get(name)))
+            self.db.may_be_negative |= {f"{held.name}.{name}" for name in below}
             return
         if lacking := sorted(names - held.table.columns.keys()):
             raise Unseen(f"it is not known whether {held.name} has a column {lacking[0]}")
@@ -330,6 +339,8 @@ class Writer:
                 raise Refused("foreign_key", parent.table.name)
             cause = f"rows of {child.name} may point at those that it deletes from {parent.name}"
             raise Unseen(cause, child.name, link.columns)
+        elif enforced and where and not (link.on_delete or link.is_guess or found.sure):
+            learn_rows(self.db, child, [], where, True)  # any such row would have stopped it
         elif link.on_delete or (link.is_guess and not enforced):
             self._delete(child, Selection([], found.sure + found.maybe, found.is_whole), None)
 
