@@ -27,8 +27,8 @@ _SIGNS: dict[Dialect, str] = {
     "sqlite": r"sqlite|no such (?:table|column)|constraint failed|\bpragma|dflt_value"
     r"|\bpk\W+[01]\b|last_?(?:insert_?)?rowid|strftime\(|julianday\(|\bautoincrement",
     "postgres": r"postgres|psycopg|asyncpg|supabase|\bpg_|relation \S+ does not exist|\w::\w"
-    r"|\bilike\b|serial (?:not|primary)|character varying|with(?:out)? time zone|violates \w+|insert 0 \d"
-    r"|_pkey|nextval\(",
+    r"|\bilike\b|serial (?:not|primary)|character varying|with(?:out)? time zone"
+    r"|violates \w+|insert 0 \d|_pkey|nextval\(",
     "mysql": r"mysql|mariadb|unknown column|affectedrows|engine=|auto_increment|tables_in_"
     r"|curdate\(",
     "tsql": r"sql server|mssql|t-sql|select top \d|\bdbo\.|getdate\(",
