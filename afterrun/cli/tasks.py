@@ -168,6 +168,8 @@ def _describe_rule(rule: "Rule") -> str:
         return f"goes to the {rule.simulator} simulator"
     if rule.real:
         return "runs for real"
+    if rule.presumed and rule.is_empty:
+        return f"presumed from its declaration: {_describe_rule(rule.presumed)}"
     if not rule.table:
         stateless = "has a fixed answer" if rule.has_reply else "answers as recorded"
         return stateless if rule.touches else "not understood: its effect is unknown"

@@ -126,6 +126,8 @@ class RecordWrite:
     """Whether the call was about another record, and changed this one as a side effect."""
     is_blind: bool = False
     """Whether the call may have done anything at all to the record."""
+    may_sort: frozenset[str] = frozenset()
+    """The fields that it set to a list which the real tool may have sorted."""
 
 
 @dataclass(frozen=True)
@@ -539,8 +541,9 @@ def _same_effect(one: Effect | None, other: Effect | None) -> bool | None:
             if is_known(one.after.get(name, other.after.get(name))) and not is_open:
                 return False
         elif not may_be_same(one.after[name], other.after[name]):
-            # Several calls added to a list, which the real tool may keep sorted.
-            if not (one.touches[1:] and _is_reordered(one.after[name], other.after[name])):
+            # The real tool may sort a list, or keep sorted one that several calls added to.
+            may_sort = one.touches[1:] or any(name in touch.may_sort for touch in one.touches)
+            if not (may_sort and _is_reordered(one.after[name], other.after[name])):
                 return False
             is_reordered = True
     if is_open or is_reordered:

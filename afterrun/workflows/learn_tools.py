@@ -25,6 +25,7 @@ from afterrun.replay.promote.privacy import anonymise_rule
 from afterrun.replay.promote.seed import RecordSource, SeedBuilder, borrow_recordings
 from afterrun.replay.simulators.assignment import learn_rules
 from afterrun.replay.simulators.protocol import Answer, CallContext
+from afterrun.replay.simulators.records.learning.declared import with_presumptions
 from afterrun.replay.simulators.records.learning.evidence import Conversation
 from afterrun.replay.simulators.records.recordings import recover_seed
 from afterrun.replay.simulators.records.results import mark_statuses
@@ -158,6 +159,7 @@ def _learn(
         tables=known.tables | learned.tables,
         translations=translations,
     )
+    rules = with_presumptions(rules, map(Conversation.of, evidence))
     if any(not rule.is_empty and rule is not known[tool] for tool, rule in learned.tools.items()):
         earlier = _learned_from(project)
         if earlier is not None or not any(

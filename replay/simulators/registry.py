@@ -127,12 +127,13 @@ def make_simulators(
     """
     code = ToolCode(rules)
     records: Simulator
+    own = rules if live else rules.for_trials
     if code.backend and (not live or hasattr(code.backend, "observe")):
         records = BackendSimulator(rules, code, runs)
     elif rules.translations:
-        records = TranslatingSimulator(rules, code, said, runs)
+        records = TranslatingSimulator(own, code, said, runs)
     else:
-        records = RecordsSimulator(rules, code, said, runs)
+        records = RecordsSimulator(own, code, said, runs)
     return {RECORDS_SIMULATOR: records} | claiming_simulators(rules, code, runs)
 
 

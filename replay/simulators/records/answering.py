@@ -106,6 +106,9 @@ class RuleResponder:
     def _read(self, really_accepted: bool) -> Response:
         if any(isinstance(part, (list, dict)) for part in key_parts(self._rule, self._scope)):
             raise gaps.unrecorded(self._call, "its rule reads one record, by a plain key")
+        asked, known = self._rule.fields, self._table.fields
+        if self._rule.field_argument and not (asked and {*asked} <= {*(known or asked)}):
+            raise gaps.unrecorded(self._call, "it does not ask for a known field")
         [(key, record)] = self._state.target(self._rule, self._scope)
         refusal = self._refusal(self._scope | {"record": record}, really_accepted)
         return refusal or self._one_record(key, record)

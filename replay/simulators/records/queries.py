@@ -63,7 +63,10 @@ class Query:
 
     def __init__(self, call: ToolCall, state: State, recordings: Recordings) -> None:
         self._state = state
-        self._rule = rule = state.rules[call.name]
+        tool = state.rules[call.name].counts or call.name
+        self._is_count = tool != call.name
+        self._rule = rule = state.rules[tool]
+        self._keeps_first = rule.limit_keeps == "first"
         self._rows = state.tables.get(rule.table or "", {})
         self._written = [key for name, key in state.effects if name == rule.table]
         scope = state.scope(call)
@@ -72,7 +75,7 @@ class Query:
             _Listing(
                 Filters(rule, r.call.arguments, scope), r.found, rule.table in r.tables_written
             )
-            for r in recordings.of(call.name)
+            for r in recordings.of(tool)
             if r.found is not None
         ]
 
@@ -81,7 +84,8 @@ class Query:
         if known := self._from_same_call() or self._from_wider_calls():
             # No rule ties a passage to the records that it may be made from.
             is_sure = bool(self._state.rules.table(self._rule.table).key) or not self._state.writes
-            return QueryResult(known.keys, is_sure and known.complete, known.cut)
+            is_sure &= not (self._is_count and filters.may_be_cut(len(known.keys)))
+            return QueryResult(known.keys, is_sure, known.cut)
         if self._rule.per_user and not filters.conditions:
             # Nothing tells this user's records from those of others.
             return QueryResult([], complete=False)
@@ -103,9 +107,11 @@ class Query:
         """Return the result if other calls have shown all of it, alone or between them."""
         if self._rule.searches or not self._is_comparable() or self._rule_fails_recordings():
             return None
+        if not self._filters.given.keys().isdisjoint(self._rule.unsure.arguments):
+            return None
         found = next(filter(None, map(self._from_wider_call, self._listings)), None)
         order = (self._rule.sorted_by or "").removeprefix("-")
-        fields = [path_expression("record", [order])] if order else []
+        fields = [path_expression("record", [order])] if order and self._keeps_first else []
         for field in dict.fromkeys([*fields, *(b.field for b in self._filters.bounds().values())]):
             with suppress(TypeError):  # values of several kinds have no order
                 found = found or self._along(field, is_sorted=field in fields)
@@ -201,7 +207,7 @@ class Query:
 
     def _others_that_fit(self, keys: list[str]) -> list[str]:
         """Return the other known records that fit. Recordings that lack one are not the whole."""
-        others = self._rows.keys() - keys
+        others = () if self._rule.unsure.selection else self._rows.keys() - keys
         return [key for key in others if self._filters.matches(self._rows[key])]
 
     def _narrowed(self, listings: list[_Listing]) -> list[str] | None:
@@ -224,6 +230,10 @@ class Query:
                 return None
             if belongs and key in changed and self._may_be_hidden(key):
                 return None
+            if belongs and self._rule.unsure.selection and key not in shown_by:
+                if key in self._written:
+                    return None
+                continue
             if filters.is_unsure_of(self._rows[key], shown_by.get(key, listings[0].filters)):
                 return None
             keys += [key] * (belongs is not False)
@@ -248,7 +258,8 @@ class Query:
             with suppress(TypeError, KeyError):
                 values = {key: _sort_key(self._rows[key][name]) for key in keys}
                 keys = sorted(keys, key=values.__getitem__, reverse=name != order)
-        shown = keys[: self._filters.limit]
+        size = self._filters.limit or len(keys)
+        shown = keys[:size] if self._keeps_first else keys[-size:]
         return QueryResult(shown, True, cut or len(shown) < len(keys))
 
     def _ranked(self, keys: list[str]) -> list[str]:

@@ -163,7 +163,7 @@ class ObservedRecord:
 
 def observed_records(call: ToolCall, rules: Rules, scope: Scope) -> Iterator[ObservedRecord]:
     """Yield the records that an accepted call showed, if its rule reads, finds or lists."""
-    rule = rules[call.name]
+    rule = rules[call.name].for_call(call.arguments)
     if not rule.table or rule.written_table or call.result in (None, {}) or not is_accepted(call):
         return
     rendered = render(rule.implied, scope) if rule.implied else {}

@@ -7,7 +7,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -27,6 +27,8 @@ from afterrun.replay.simulators.records.expressions import (
     compile_formula,
     formulas_in,
     names_under,
+    path_expression,
+    placeholder,
     referenced,
 )
 from afterrun.replay.simulators.records.translation import (
@@ -48,10 +50,10 @@ _KEY_ORDER = [
     *_VERBS,
     *("simulator", "settings", "real", "sub_agent", "key", "where", "implied", "searches"),
     *("series", "start", "end", "includes_end", "defaults", "sorted_by", "limit", "limit_argument"),
-    *("unsure", "shared", "marks"),
+    *("limit_keeps", "counts", "field_argument", "unsure", "shared", "marks"),
     *("per_user", "when", "refuses", "may_refuse", "untested", "sets", "appends", "removes"),
     *("edits", "also", "unexplained", "ignores", "fields", "links", "each", "returns"),
-    *("not_found", "learned"),
+    *("not_found", "presumed", "learned"),
 ]
 
 
@@ -152,12 +154,18 @@ class Writing(Section):
 
 
 class Unsure(Section):
-    """What the recorded calls of a list leave open. A result that depends on it is estimated."""
+    """What the recorded calls of a tool leave open. A result that depends on it is estimated."""
 
     where: Conditions = []
     """Other readings of the arguments in the rule's own conditions."""
     limit: PositiveInt | None = None
     """A size at which the tool may stop."""
+    arguments: Names = []
+    """The arguments whose conditions come from the tool's schema alone."""
+    selection: bool = False
+    """Whether the tool leaves out records for a reason that no condition states."""
+    order: Names = []
+    """The fields that a write sets to a list, which the tool may sort."""
 
 
 class Series(Section):
@@ -208,6 +216,11 @@ class Rule(Access):
     sorted_by: str | None = None
     limit: PositiveInt | None = None
     limit_argument: str | None = None
+    limit_keeps: Literal["first", "last"] = "first"
+    counts: str | None = None
+    """The tool that lists the records which this one counts."""
+    field_argument: str | None = None
+    """The argument that names the field, or the fields, to show."""
     defaults: dict[str, Json] = {}
     """The values that a list takes for the arguments that a call leaves out."""
     unsure: Unsure = Unsure()
@@ -228,6 +241,8 @@ class Rule(Access):
     untested: Conditions = []
     not_found: Reply | None = None
     returns: Template = None
+    presumed: "Rule | None" = None
+    """What the tool's declaration suggests. Trials use it until the tool has a rule."""
     learned: Learned | None = None
 
     @model_validator(mode="after")
@@ -269,6 +284,16 @@ class Rule(Access):
             for other in self.also
             if other.reads
         ]
+
+    def for_call(self, arguments: Json) -> "Rule":
+        """Return the rule with the fields that a call asks for, if an argument chooses them."""
+        if not self.field_argument or not isinstance(arguments, dict):
+            return self
+        names = [name for name in leaves(arguments.get(self.field_argument)) if type(name) is str]
+        update: dict[str, Json] = {"fields": names}
+        if len(names) == 1 and self.returns == chosen_field(self.field_argument):
+            update["returns"] = placeholder(path_expression("record", names))
+        return self.model_copy(update=update)
 
     @property
     def is_empty(self) -> bool:
@@ -325,9 +350,14 @@ class Rule(Access):
             self.ignores,
             self.unexplained,
             referenced([self.implied, self.returns], "args") if not self.written_table else (),
-            filter(None, [self.searches, self.limit_argument]),
+            filter(None, [self.searches, self.limit_argument, self.field_argument]),
             *(names_under(condition, "args") for condition in conditions),
         )
+
+
+def chosen_field(argument: str) -> str:
+    """Return the template for the value of the field that an argument names."""
+    return placeholder(f"record[{path_expression('args', [argument])}]")
 
 
 NO_RULE = Rule()
@@ -421,6 +451,16 @@ class Rules:
     @property
     def real_tools(self) -> list[str]:
         return list(dict.fromkeys(map(self.real_tool, [*self.tools, *self.translations])))
+
+    @cached_property
+    def for_trials(self) -> "Rules":
+        """The rules with each presumption in force. It holds only as far as a learned rule does."""
+        presumed = {
+            tool: rule.presumed.model_copy(update={"learned": Learned()})
+            for tool, rule in self.tools.items()
+            if rule.presumed and rule.is_empty and not (rule.real or rule.sub_agent)
+        }
+        return replace(self, tools=self.tools | presumed) if presumed else self
 
     @property
     def claimed(self) -> dict[str, str]:
@@ -569,7 +609,7 @@ def _place(name: str) -> tuple[bool, int, str]:
 
 def is_edited(entry: Rule | Table | Translations) -> bool:
     """Return whether a person wrote or changed an entry, so that learning must keep it."""
-    if isinstance(entry, Rule) and entry.model_fields_set <= {"learned"}:
+    if isinstance(entry, Rule) and entry.model_fields_set <= {"learned", "presumed"}:
         return False
     return entry.learned is None or entry.learned.digest != _digest(entry)
 

@@ -147,7 +147,7 @@ class State:
 
     def rule_for(self, call: ToolCall) -> Rule:
         """Return a call's rule. If it reads several tables, choose the one with the record."""
-        rule = self.rules[call.name]
+        rule = self.rules[call.name].for_call(call.arguments)
         with suppress(MissingValue):
             for one in rule.by_table if rule.reads and rule.also else ():
                 table, key = one.table or "", joined_key(key_parts(rule, self.scope(call)))
@@ -332,6 +332,7 @@ class State:
                 unexplained,
                 is_side_effect=edit.is_side_effect,
                 is_blind=edit.is_blind,
+                may_sort=frozenset(rule.unsure.order),
             )
             if edit.is_blind:
                 self.doubted[edit.table].add(edit.key)

@@ -182,6 +182,10 @@ class Evidence:
             for use in conversation.uses:
                 self.uses[use.call.name].append(use)
 
+    @cached_property
+    def declared(self) -> dict[str, ToolDefinition]:
+        return {tool.name: tool for one in reversed(self.conversations) for tool in one.tools}
+
     def accepted(self, tool: str) -> list[ToolUse]:
         return [use for use in self.uses[tool] if use.accepted]
 

@@ -13,15 +13,21 @@ from afterrun.model import naming
 from afterrun.model.tool_status import is_accepted, is_refusal
 from afterrun.model.values import Json, as_text, dump_json, same
 from afterrun.replay.simulators.records.expressions import RECORD, RECORDS
+from afterrun.replay.simulators.records.learning.declared import with_unused_arguments
 from afterrun.replay.simulators.records.learning.evidence import Conversation, Evidence, mostly
 from afterrun.replay.simulators.records.learning.filters import learn_hidden_records
 from afterrun.replay.simulators.records.learning.history import WriteHistory
 from afterrun.replay.simulators.records.learning.omissions import refine_list
+from afterrun.replay.simulators.records.learning.parts import learn_count
 from afterrun.replay.simulators.records.learning.readers import (
     learn_record_reader,
     learn_value_reader,
 )
-from afterrun.replay.simulators.records.learning.refusals import calls_with_state, learn_refusals
+from afterrun.replay.simulators.records.learning.refusals import (
+    calls_with_state,
+    learn_refusals,
+    without_disproved,
+)
 from afterrun.replay.simulators.records.learning.roles import (
     ToolRoles,
     is_conversational,
@@ -136,11 +142,15 @@ def _propose_rules(
     for tool, found in parts.items():
         if rules[tool].lists and not rules[tool].searches:
             found |= refine_list(tool, rules, evidence, history)
+    rules = so_far()
     for tool, found in parts.items():
-        found["untested"] = list(
-            dict.fromkeys(rules[tool].untested + learn_untested(rules[tool], calls[tool], rules))
-        )
-        tools[tool] = _build_rule(found)
+        untested = rules[tool].untested + learn_untested(rules[tool], calls[tool], rules)
+        lists = [t for t in parts if rules[t].lists and rules[t].lists == rules[tool].table]
+        found["untested"] = without_disproved(untested, [c.listed for t in lists for c in calls[t]])
+        fields = rules.table(rules[tool].table).fields
+        found |= with_unused_arguments(_build_rule(found), evidence.declared.get(tool), fields)
+        is_unexplained = rules[tool].touches and not (rules[tool].has_reply or rules[tool].series)
+        tools[tool] = _build_rule((is_unexplained and learn_count(tool, rules, evidence)) or found)
     specs = {
         name: _build_table(d, tables, history)
         for name, d in tables.drafts.items()

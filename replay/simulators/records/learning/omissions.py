@@ -14,6 +14,7 @@ from afterrun.model.tool_status import says_not_found
 from afterrun.model.values import Json, as_text, same
 from afterrun.replay.simulators.records.expressions import Partial, names_under
 from afterrun.replay.simulators.records.filters import Filters, arguments_in, bound_in
+from afterrun.replay.simulators.records.learning.declared import declared_arguments
 from afterrun.replay.simulators.records.learning.evidence import (
     Evidence,
     RuleParts,
@@ -49,11 +50,15 @@ class _Listed:
 
 
 def refine_list(tool: str, rules: Rules, evidence: Evidence, history: WriteHistory) -> RuleParts:
-    """Return a list's `where`, `defaults`, `unsure` and `shared`."""
+    """Return a list's `where`, `defaults`, `limit_keeps`, `unsure` and `shared`."""
     rule = rules[tool]
     known, seen_by = _known_records(rules, rule.lists or "", evidence, history)
     calls = list(islice(_listed(tool, rules, evidence, known), _MAX_CALLS))
-    rule = rule.model_copy(update={"defaults": _defaults(tool, rule, calls)})
+    keeps_last = _keeps_last(tool, rule, calls)
+    for one in calls if keeps_last else ():
+        one.left_out *= not Filters(rule, one.use.args).may_be_cut(len(one.shown))
+    schemas = declared_arguments(evidence.declared.get(tool))
+    rule = rule.model_copy(update={"defaults": _defaults(rule, calls, schemas)})
     others: list[str] = []
     for at, condition in enumerate(rule.where):
         best, *rest = _readings(condition, rule, calls)
@@ -61,10 +66,12 @@ def refine_list(tool: str, rules: Rules, evidence: Evidence, history: WriteHisto
         others += rest
     longest = max((len(one.shown) for one in calls), default=0)
     may_stop = not rule.limit and longest and longest % _ROUND_SIZE == 0
-    unsure = {"where": others, "limit": longest if may_stop else None}
+    unsure: dict[str, Json] = {"where": others, "limit": longest if may_stop else None}
+    unsure["selection"] = _selects_unseen(rule, calls, known, seen_by)
     return {
         "where": rule.where,
         "defaults": rule.defaults,
+        "limit_keeps": "last" if keeps_last else None,
         "unsure": {name: value for name, value in unsure.items() if value},
         "shared": not rule.per_user and _is_shared(rule, calls, known, seen_by),
     }
@@ -182,20 +189,52 @@ def _readings(condition: str, rule: Rule, calls: list[_Listed]) -> list[str]:
     return [best, *(others if len(others) <= _MAX_READINGS else [*others[:2], *others[-2:]])]
 
 
-def _defaults(tool: str, rule: Rule, calls: list[_Listed]) -> dict[str, Json]:
+def _keeps_last(tool: str, rule: Rule, calls: list[_Listed]) -> bool:
+    """Return whether a limit keeps the end of a list, as with "the latest five", oldest first."""
+    asked = [(Filters(rule, one.use.args), [*one.shown]) for one in calls if one.shown]
+    ends = [
+        (keys == more[: len(keys)], keys == more[-len(keys) :])
+        for filters, keys in asked
+        for other, more in asked
+        if len(keys) == filters.limit and len(keys) < len(more)
+        if filters.is_within(other) and other.is_within(filters)
+    ]
+    if told := [is_last for is_first, is_last in ends if is_first or is_last]:
+        return mostly(told, 0.6)
+    longest = max(([*one.shown.values()] for one in calls), key=len, default=[])
+    dates = [[r.get(n) for r in longest] for n in (longest[0] if len(longest) > 2 else ())]
+    is_rising = any(all(map(naming.is_date, one)) and one == sorted({*one}) for one in dates)
+    return is_rising and not {"recent", "latest", "last"}.isdisjoint(naming.words(tool))
+
+
+def _selects_unseen(
+    rule: Rule, calls: list[_Listed], known: dict[str, Record], seen_by: dict[str, set[str]]
+) -> bool:
+    """Return whether a list leaves out fitting records that only other tools show."""
+    never_shown = known.keys() - {key for one in calls for key in one.shown}
+    is_for_all = not (rule.per_user or rule.where or rule.implied)
+    verdicts = []
+    for one in calls:
+        user = one.use.conversation.user
+        others = {id(known[key]) for key in never_shown if is_for_all or user in seen_by[key]}
+        if others and one.left_out:
+            verdicts.append(any(id(record) in others for record in _missed(rule.where, rule, one)))
+    return mostly(verdicts, 0.5)
+
+
+def _defaults(rule: Rule, calls: list[_Listed], schemas: dict[str, Json]) -> dict[str, Json]:
     """Return the values that the tool takes for filters that are left out.
 
     A default is declared in the tool's schema, or shows in results that hold only one of a
     field's values although records with others were known.
     """
-    declared = next((t for c in calls for t in c.use.conversation.tools if t.name == tool), None)
     found = {}
     for condition in (one for one in rule.where if len(arguments_in(one)) == 1):
         [name] = arguments_in(condition)
         without = [one for one in calls if name not in one.use.args]
         shown = [(one, record) for one in without for record in one.shown.values()]
         values = unique([record.get(name) for _, record in shown])
-        value = _declared_default(declared.parameters if declared else None, name)
+        value = schemas.get(name, {}).get("default")
         if value is None and len(values) == 1 and len(shown) > 2:
             missed = (r for one in without for r in _missed(rule.where, rule, one))
             if any(not same(record.get(name, values[0]), values[0]) for record in missed):
@@ -205,17 +244,11 @@ def _defaults(tool: str, rule: Rule, calls: list[_Listed]) -> dict[str, Json]:
             scope = {"args": {name: value}}
             if all(matches([condition], record, scope) for _, record in shown):
                 found[name] = value
-    size = _declared_default(declared.parameters if declared else None, rule.limit_argument or "")
+    size = schemas.get(rule.limit_argument or "", {}).get("default")
     sizes = [len(one.shown) for one in calls if rule.limit_argument not in one.use.args]
     if rule.limit_argument and type(size) is int and size >= max([1, *sizes]):
         found[rule.limit_argument] = size
     return found
-
-
-def _declared_default(schema: Json, name: str) -> Json:
-    for step in ("properties", name, "default"):
-        schema = schema.get(step) if isinstance(schema, dict) else None
-    return schema
 
 
 def _is_shared(

@@ -27,6 +27,7 @@ from afterrun.replay.simulators.records.learning.evidence import (
     usual_keys,
 )
 from afterrun.replay.simulators.records.learning.filters import Results, learn_filters
+from afterrun.replay.simulators.records.learning.parts import field_argument, learn_field_choice
 from afterrun.replay.simulators.records.learning.roles import is_conversational
 from afterrun.replay.simulators.records.learning.series import learn_series
 from afterrun.replay.simulators.records.learning.tables import (
@@ -58,6 +59,7 @@ def learn_record_reader(
         or not mostly(shape.records(use) for use in shape.uses)
         or len(shape.fields) < 1
         or _is_only_text(shape)
+        or field_argument(shape.uses)
     ):
         return None
     draft = tables.of(tool, shape)
@@ -138,7 +140,11 @@ def learn_value_reader(
         constant = literal_template(uses[0].result)
         return {"touches": "nothing", "returns": constant if is_sure else {GUESS: constant}}
     for draft in tables.drafts.values() if shape.uses else ():
-        if parts := _field_reader(shape, draft) or _id_finder(shape, draft, uses):
+        if (
+            parts := learn_field_choice(shape.uses, draft)
+            or _field_reader(shape, draft)
+            or _id_finder(shape, draft, uses)
+        ):
             return parts
     if parts := _passage_search(tool, shape, tables, uses):
         return parts

@@ -408,6 +408,17 @@ def untested_conflicts(rule: Rule, accepted: list[CallWithState], rules: Rules) 
             yield condition
 
 
+def without_disproved(conditions: list[str], results: list[list[Record]]) -> list[str]:
+    """Drop the repeats, and each doubt that a field is unique if a list showed a value twice."""
+
+    def is_disproved(condition: str) -> bool:
+        found = re.fullmatch(r"taken\('\w+', '(\w+)', args\.\w+\)", condition)
+        held = ([r[found[1]] for r in one if r.get(found[1])] for one in results if found)
+        return any(count_distinct(values) < len(values) for values in held)
+
+    return [condition for condition in dict.fromkeys(conditions) if not is_disproved(condition)]
+
+
 def _uniqueness_conflicts(rule: Rule, accepted: list[CallWithState], rules: Rules) -> Iterator[str]:
     """Yield conditions for duplicates of an address, a name or a time, which are often unique."""
     keys = {name for table in rules.tables.values() for name in table.key}

@@ -172,6 +172,9 @@ def _candidates(cases: list[Case], name: str) -> Iterator[Json]:
         if is_varied or naming.looks_like_id(p.value) or p.root in ("args", "item")
     ]
     is_kept = all(same(case.earlier, case.value) for case in cases)
+    if any(p.root == "args" and type(p.path[-1]) is int for p in given):
+        # With lists of one item, the first of a list fits as well as the one paired with this item.
+        yield from (placeholder(f) for f in _transformations(examples[0]) if "paired(" in f)
     for place in sorted(
         named + given,
         key=lambda p: (
