@@ -51,6 +51,13 @@ _service_option = click.option("--service", metavar="NAME", help="Use this servi
 @click.option("--like", metavar="ID", help="Expect the outcome of this good run.")
 @click.option("--seed-from", metavar="ID|FILE", multiple=True, help="Add its records to the seed.")
 @click.option("--set", "values", metavar="PATH=VALUE", multiple=True, help="A value of the seed.")
+@click.option(
+    "--fixture",
+    "fixtures",
+    metavar="PATH",
+    multiple=True,
+    help="Lay the seed over a copy of this folder, SQLite file or postgres:TEMPLATE.",
+)
 @click.option("--personal", metavar="FIELD", multiple=True, help="Replace this field's values too.")
 @click.option("--raw", is_flag=True, help="Leave personal data as it is.")
 @click.option("--dry-run", is_flag=True, help="Show the task and its proof, and write nothing.")

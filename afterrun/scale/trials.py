@@ -23,8 +23,9 @@ from afterrun.errors import AfterrunError
 from afterrun.project.settings import Project
 from afterrun.project.yaml_files import short_path
 from afterrun.replay.agents import AgentChoice, choose_agent
+from afterrun.replay.copies.environment import Fixture
 from afterrun.replay.sandbox.policy import Policy
-from afterrun.replay.tasks.task import find_tasks
+from afterrun.replay.tasks.task import Task, find_tasks
 from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.replay.trials.gate import PlannedTrial
 from afterrun.replay.trials.runner import LocalExecutor, TrialResult
@@ -57,6 +58,8 @@ class _ActorSetup:
     """The paths of the task files, relative to the project."""
     choice: AgentChoice
     known_tools: set[str]
+    fixtures: dict[str, str]
+    """The hash of each task's fixture, which a node's copy of the project must match."""
 
 
 class RayExecutor:
@@ -78,12 +81,17 @@ class RayExecutor:
     @contextmanager
     def opened(self, known_tools: set[str]) -> Iterator[None]:
         project, system = self._project, self._choice.system
-        variables = Policy(project, project.config()).portable_variables
+        policy = Policy(project, project.config())
+        fixtures = [task.fixture for task in self._local.tasks.values() if task.fixture]
+        _refuse_unshipped(fixtures)
+        servers = {one.settings.postgres.server for one in fixtures if one.settings.postgres}
+        variables = policy.portable_variables | {n: policy.known_variables[n] for n in servers}
         setup = _ActorSetup(
             NodeConfig(project, _AFTERRUN_VARIABLES, variables),
             [self._relative_path(task.file.path) for task in self._local.tasks.values()],
             replace(self._choice, system=system and self._relative_path(project.root / system)),
             known_tools,
+            {one.task: one.survey.digest for one in fixtures},
         )
         with ExitStack() as stack:
             stack.callback(leave)
@@ -129,6 +137,27 @@ class RayExecutor:
                 "Move it in."
             )
         return str(whole.relative_to(self._project.root))
+
+
+def _refuse_unshipped(fixtures: list[Fixture]) -> None:
+    """Raise AfterrunError for a workspace that needs a folder which is never shipped."""
+    for fixture in fixtures:
+        named = fixture.settings.workspace
+        for folder in (".git", ".venv", "venv") if named else ():
+            if (fixture.project.root / f"{named}/{folder}").is_dir():
+                raise AfterrunError(f"--ray does not ship {named}/{folder}. Run without --ray.")
+
+
+def _check_shipped(tasks: list[Task], digests: dict[str, str]) -> None:
+    advice = "Take the fixture's files out of .gitignore and .rayignore."
+    for fixture in (task.fixture for task in tasks if task.fixture):
+        try:
+            digest = fixture.survey.digest
+        except AfterrunError as problem:
+            is_missing = "does not exist" in str(problem)
+            raise AfterrunError(f"on a Ray node, {problem}" + f" {advice}" * is_missing) from None
+        if digest != digests.get(fixture.task):
+            raise AfterrunError(f"the fixture of {fixture.task} differs on a Ray node. {advice}")
 
 
 def _close(actors: list[ray.actor.ActorHandle]) -> None:
@@ -187,6 +216,7 @@ class _TrialActor:
                         f"Ray did not ship {missing[0]}. Take it out of .gitignore and .rayignore."
                     )
                 tasks = find_tasks(project, [str(project.root / p) for p in self._setup.tasks])
+                _check_shipped(tasks, self._setup.fixtures)
                 agent = choose_agent(project, project.config(), self._setup.choice, tasks)
                 executor = LocalExecutor(project, tasks, agent)
                 self._cleanup.enter_context(executor.opened(self._setup.known_tools))

@@ -167,6 +167,11 @@ def twin(project: Project, name: str, options: TwinOptions) -> TwinReport:
     original, *others = find_tasks(project, [name])
     if others:
         raise AfterrunError(f"{name} holds several tasks. Name one of them.")
+    if original.fixture and not any(original.spec.seed.values()):
+        raise AfterrunError(
+            f"{original.id} takes its state from a fixture, which `twin` does not change. Copy "
+            "the task, and put the records that differ under its `seed`."
+        )
     if not any(original.spec.seed.values()):
         raise AfterrunError(f"{original.id} has no seed to flip. Write its counter-case by hand.")
     catalog = Catalog(project, rules_version(original.rules))
@@ -201,7 +206,8 @@ def _refuse_duplicate_name(path: Path, earlier: list[Path]) -> None:
 
 def _refuse_invisible(task: Task, flips: list[Flip]) -> None:
     for flip in flips:
-        if not task.rules.code and flip.table not in task.rules.table_names:
+        is_copied = task.fixture and task.fixture.holds(flip.table)
+        if not (task.rules.code or is_copied) and flip.table not in task.rules.table_names:
             raise AfterrunError(
                 f"no tool rule uses the table {flip.table}, so no agent could see the flip. "
                 "Run `afterrun tools learn`, or write the rules in evals/tools.yaml."

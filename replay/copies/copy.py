@@ -177,14 +177,16 @@ class Copy(Snapshot):
             if self._start is not None:
                 self._final = self.difference()
 
-    def run(self, command: list[str], seconds: float, cancelled: threading.Event) -> CommandResult:
+    def run(
+        self, command: list[str], seconds: float, cancelled: threading.Event | None = None
+    ) -> CommandResult:
         """Run a grader's command on the finished copy."""
         if self.lost:
             raise Unknown(self.lost)
         self.finish()
         if self._workspace:
             self._workspace.forget_bytecode()
-        launcher = Launcher(self._policy, seconds, cancelled=cancelled)
+        launcher = Launcher(self._policy, seconds, cancelled=cancelled or threading.Event())
         at_start = (self._start or {}).get(FILES, {}) if self._workspace else {}
         return run_command(list(map(self._filled, command)), launcher, self.overrides, at_start)
 

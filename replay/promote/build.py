@@ -3,9 +3,11 @@
 Everything that can be wrong with the task is found here, before any file is written.
 """
 
+import os
 import re
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 
@@ -18,8 +20,10 @@ from afterrun.model.tool_status import is_refusal
 from afterrun.model.transcript import ToolCall, Transcript, calls_in
 from afterrun.model.values import Json, same
 from afterrun.project import yaml_files
+from afterrun.project.copy_settings import SERVER_VARIABLE
 from afterrun.project.settings import Project
 from afterrun.project.yaml_files import YamlFile, short_path
+from afterrun.replay.copies.parts import fixture_path
 from afterrun.replay.environment.recorded import (
     recover_other_seeds,
     reported_changes,
@@ -57,6 +61,7 @@ from afterrun.replay.simulators.records.recordings import has_unknown_effect, re
 from afterrun.replay.simulators.records.results import given_arguments, observed_records, scope_of
 from afterrun.replay.simulators.records.rules import Rules
 from afterrun.replay.simulators.records.simulator import is_equal
+from afterrun.replay.simulators.records.state import Seed
 from afterrun.replay.tasks.task import Task, as_chat, files_in
 from afterrun.replay.validate.expectations import expected_entries, graded_seed
 
@@ -75,6 +80,7 @@ class PromoteOptions:
     like: Transcript | None = None
     seed_from: tuple[Transcript | Path, ...] = ()
     values: tuple[str, ...] = ()
+    fixtures: tuple[str, ...] = ()
     ask: Ask | None = None
     raw: bool = False
     personal: tuple[str, ...] = ()
@@ -135,7 +141,7 @@ class TaskBuilder:
         hidden = None if options.raw else options.personal
         harness = TracedHarness.of(made.document.pop("harness"), self.project, hidden)
         path = self._path(made.document["recorded"])
-        task = Task.of(YamlFile(path, made.document), self.rules)
+        task = Task.of(YamlFile(path, self._environment | made.document), self.rules)
         draft = Draft(self.project, task, transcript.id, needs, made.suspects)
         draft.real_keys, draft.harness = made.real_keys, harness
         draft.warnings += notes + [
@@ -156,7 +162,19 @@ class TaskBuilder:
 
     def _task(self, document: dict[str, Json]) -> Task:
         """Return an unnamed task with the real values, for trying calls against."""
-        return Task.of(YamlFile(self.project.tasks_dir / "new.yaml", document), self.rules)
+        file = YamlFile(self.project.tasks_dir / "new.yaml", self._environment | document)
+        return Task.of(file, self.rules)
+
+    @cached_property
+    def _environment(self) -> dict[str, Json]:
+        """The task's key `environment`: that of afterrun.yaml, with what `--fixture` names."""
+        usual = self.project.config().environment
+        settings = usual.model_dump(mode="json", exclude_defaults=True) if usual else {}
+        for named in self.options.fixtures:
+            key, value = _fixture_entry(named, self.project)
+            inner = {"sqlite": "fixture", "postgres": "template"}.get(key)
+            settings[key] = settings[key] | {inner: value} if inner and key in settings else value
+        return {"environment": settings} if self.options.fixtures else {}
 
     def _build_seed(self, transcript: Transcript, split: Split) -> SeedBuilder:
         context = CallContext.of(transcript)
@@ -236,6 +254,9 @@ class TaskBuilder:
     ) -> list[Json]:
         transcript, options, rules = source.transcript, self.options, self.rules
         seed = graded_seed(builder.seed.tables, builder.other_seeds, rules, builder.context)
+        if self._task({"input": ""}).fixture:  # Graders may name all that the copy holds.
+            bare = {"input": "", "seed": builder.seed.tables, "seeds": builder.other_seeds}
+            seed = Seed(seed.tables | self._task(bare).copied_tables())
         inherited = inherited_entries(self.project.config().live, source)
         graders, left_out = within_seed(inherited, seed, rules)
         notes += [
@@ -277,6 +298,19 @@ class TaskBuilder:
                 f"{short_path(path)} exists. Choose another --name, or add --force."
             )
         return path
+
+
+def _fixture_entry(named: str, project: Project) -> tuple[str, str]:
+    """Return the key and the value under `environment` for one `--fixture`."""
+    if named.startswith(("postgres://", "postgresql://")):
+        raise AfterrunError(f"--fixture takes postgres:TEMPLATE. Put the URL in {SERVER_VARIABLE}.")
+    if named.startswith("postgres:"):
+        return "postgres", named.removeprefix("postgres:")
+    path = fixture_path(
+        project, "fixture", os.path.abspath(named) if Path(named).exists() else named
+    )
+    relative = path.relative_to(os.path.realpath(project.root)).as_posix()
+    return "workspace" if path.is_dir() else "sqlite", relative
 
 
 def _recorded_entries(

@@ -18,7 +18,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from afterrun.collector.conversation import as_messages
 from afterrun.collector.messages import read_messages
 from afterrun.errors import AfterrunError, Unknown, suggest
-from afterrun.model.outcome import Outcome
+from afterrun.model.outcome import Outcome, Tables
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition, calls_in
 from afterrun.model.values import Json, as_text, dump_json
 from afterrun.project.copy_settings import CopySettings
@@ -193,12 +193,19 @@ class Task:
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:8]
 
     @cached_property
+    def project(self) -> Project:
+        """The project that the task's file lies in, or else that of the working directory."""
+        around = [Project(folder) for folder in self.file.path.parents]
+        with_settings = (one for one in around if one.config_path.is_file())
+        with_task = (one for one in around if one.tasks_dir in self.file.path.parents)
+        return next(with_settings, None) or next(with_task, None) or Project.find()
+
+    @cached_property
     def fixture(self) -> Fixture | None:
         """The task's `environment`, or else the project's, if it names something to copy."""
-        project = _project_of(self.file.path)
-        settings = self.spec.environment or _default_environment(project)
+        settings = self.spec.environment or _default_environment(self.project)
         if settings and settings.has_fixture:
-            return Fixture(settings, project, self.rules, self.id)
+            return Fixture(settings, self.project, self.rules, self.id)
         if self.spec.reference and self.spec.reference.changes:
             problem = "they are written onto a copy. Add `environment`, or give `calls` instead."
             raise self.file.error(["reference", "changes"], problem)
@@ -270,6 +277,13 @@ class Task:
                 environment.write(self.spec.reference.changes)
             return environment.outcome
 
+    def copied_tables(self) -> Tables:
+        """Return the tables of the task's copy, as the agent finds them."""
+        if not (fixture := self.fixture):
+            return {}
+        with closing(self.environment()) as environment:
+            return {t: rows for t, rows in environment.outcome._seed.items() if fixture.holds(t)}
+
     @property
     def recorded_calls(self) -> list[ToolCall]:
         return [call.as_call() for call in self.spec.recorded.calls]
@@ -282,14 +296,6 @@ class Task:
     def tool_names(self) -> set[str]:
         reference = self.spec.reference.calls if self.spec.reference else []
         return {call.name for call in self.recorded_calls}.union(self.rules.real_tools, *reference)
-
-
-def _project_of(path: Path) -> Project:
-    """Return the project that a task file lies in, or else that of the working directory."""
-    around = [Project(folder) for folder in path.parents]
-    with_settings = (project for project in around if project.config_path.is_file())
-    with_task = (project for project in around if project.tasks_dir in path.parents)
-    return next(with_settings, None) or next(with_task, None) or Project.find()
 
 
 def _default_environment(project: Project) -> CopySettings | None:

@@ -115,7 +115,7 @@ class LocalExecutor:
                 ending = self.agent.run_trial(attempt, url)
             attempt.duration_ms = (time.monotonic() - started) * 1000
             graders = self.graders[planned.task]
-            attempt.commands = run_commands(attempt.copy, graders, self._cancelled)
+            attempt.commands = run_commands(attempt.task, attempt.copy, graders, self._cancelled)
         finally:
             attempt.environment.close()
         return lambda: self.grade(planned, attempt, ending)

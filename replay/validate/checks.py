@@ -42,6 +42,7 @@ from afterrun.replay.validate.solvability import (
 )
 
 _CLOSE_THE_GAP = "Add the rule to evals/tools.yaml, or the record or recording to the task."
+_GIVE_CHANGES = "Give `reference` the `changes` that one right solution makes to the copy."
 _ASK_THE_JUDGES = "Ask them with `afterrun check --judges`, which calls their model."
 _GIVE_EVIDENCE = "Correct the grader's settings, or add what it needs to the task."
 
@@ -135,6 +136,7 @@ def _needing_an_answer(task: Task, graders: list[Grader]) -> list[str]:
     """Return the names of the graders that cannot grade a reference without an answer."""
     if not task.spec.reference or task.spec.reference.answer is not None:
         return []
+    graders = [grader for grader in graders if grader.check is not outcome.command_passes]
     by_code = without_judges(graders)
     unknown_without, unknown_with = (
         {g.grader for g in play(task, by_code, reference_calls(task), answer).graded("unknown")}
@@ -167,6 +169,10 @@ def _reference_findings(reference: Playback) -> Iterator[Finding]:
             f"the reference fails a grader ({_summary(grade)})",
             "Correct the grader or `reference`, whichever is wrong.",
         )
+    if reference.needs_the_agent:
+        cause = f"could not tell whether the reference passes ({reference.gap})"
+        yield Finding("warning", "reference", cause, _GIVE_CHANGES)
+        return
     if reference.gap:
         cause = f"an agent that follows the reference would be inconclusive ({reference.gap})"
         yield Finding("unsound", "reference", cause, _CLOSE_THE_GAP)
@@ -196,7 +202,9 @@ def _no_reference_findings(
             "warning",
             "reference",
             "it has no reference, so nothing shows that it can be solved",
-            "Add `reference`, with the `calls` and the `answer` of one right solution.",
+            _GIVE_CHANGES
+            if task.fixture
+            else "Add `reference`, with the `calls` and the `answer` of one right solution.",
         )
 
 
@@ -217,7 +225,9 @@ def _recorded_findings(task: Task, recorded: Playback, unasked: list[str]) -> It
     if any(is_unmeasured(g) and g.gates and g.grader in failed for g in recorded.trial.grades):
         return
     doubt = "could not tell whether the recorded failure fails this task"
-    if recorded.gap:
+    if recorded.needs_the_agent:
+        yield Finding("warning", "recorded", f"{doubt} ({recorded.gap})", "Run the old agent.")
+    elif recorded.gap:
         yield Finding("warning", "recorded", f"{doubt} ({recorded.gap})", _CLOSE_THE_GAP)
     elif unknown := recorded.gating("unknown"):
         yield Finding("warning", "recorded", f"{doubt} ({_summary(unknown[0])})", _GIVE_EVIDENCE)
@@ -246,6 +256,9 @@ def _idle_findings(
     elif unasked:
         cause = "could not tell whether doing nothing passes, as only its judges can"
         yield Finding("warning", "idle", cause, _ASK_THE_JUDGES)
+    elif reference and reference.trial.outcome.changes and task.fixture:
+        cause = "an agent that does nothing passes, although the reference changes the copy"
+        yield Finding("unsound", "idle", cause, "Add a grader that the fixture fails as it is.")
     elif reference and reference.actions:
         tool = reference.actions[0].name
         cause = f"an agent that does nothing passes, although the reference calls {tool}"

@@ -17,7 +17,7 @@ from afterrun.model.results import Trial
 from afterrun.model.tool_status import is_accepted
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, resolve_path, same
-from afterrun.replay.copies.environment import CopyEnvironment
+from afterrun.replay.copies.environment import ONLY_IN_THE_AGENT, CopyEnvironment
 from afterrun.replay.copies.parts import Changes
 from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.recordings import observe
@@ -51,6 +51,11 @@ class Playback:
         return [grade for grade in self.graded(verdict) if grade.gates]
 
     @property
+    def needs_the_agent(self) -> bool:
+        """Whether its gap is at a tool that runs as written, and so would be none in a trial."""
+        return ONLY_IN_THE_AGENT in (self.gap or "")
+
+    @property
     def passes(self) -> bool:
         return not (
             self.gap or self.gating("fail") or self.gating("unknown") or self.gating("error")
@@ -78,7 +83,7 @@ def play(
                 attempt.call(call.name, call.arguments)
         if changes and isinstance(attempt.environment, CopyEnvironment):
             attempt.environment.write(changes)
-        attempt.commands = run_commands(attempt.copy, graders)
+        attempt.commands = run_commands(task, attempt.copy, graders)
     trial = decide_trial(
         attempt, Ending("crashed", error) if error else Ending("answered", answer), graders, 0
     )

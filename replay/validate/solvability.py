@@ -130,6 +130,8 @@ def _obstacle_to(expected: Expectation, task: Task) -> Obstacle | None:
     if task.rules.code or len(expected.path) < 3:
         return None
     table, key, field, *_ = expected.path
+    if task.fixture and task.fixture.holds(table):
+        return None
     writings = [
         (tool, one) for tool, rule in task.rules.tools.items() for one in (rule, *rule.also)
     ]
@@ -493,6 +495,8 @@ def _visible_texts(task: Task, plays: list[Playback]) -> Iterator[str]:
     yield from _texts([said, declared, seeded, [list(rows) for rows in seeded], recorded])
     # Nothing says which parts of another simulator's seed its tools show, so all of it counts.
     yield from _texts([spec.seeds, [*keys_in([*spec.seeds.values()])]])
+    copied = task.copied_tables()
+    yield from _texts([copied, [*keys_in(copied)]])
     for play in plays:
         # An answer that repeats what the agent passed has told it nothing.
         passed: set[str] = set()
