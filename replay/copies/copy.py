@@ -17,7 +17,7 @@ from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, dump_json, leaves, same
 from afterrun.project.copy_settings import PLACEHOLDER, CopySettings, PostgresSettings
 from afterrun.replay.copies.commands import run_command
-from afterrun.replay.copies.mcp_server import RealServer
+from afterrun.replay.copies.mcp_server import RealServer, ServerCommand
 from afterrun.replay.copies.parts import Changes, Part, fixture_path
 from afterrun.replay.copies.workspace import FILES, Workspace
 from afterrun.replay.sandbox.folders import lent_folder
@@ -82,13 +82,13 @@ class Copy(Snapshot):
         self._settings, self._policy, self._project = settings, policy, policy.project
         self._stack, self._server_stack = ExitStack(), ExitStack()
         self._parts: dict[str, Part] = {}
+        self._servers: dict[ServerCommand, RealServer] = {}
         self._links: dict[Path, Path] = {}
         self._workspace: Workspace | None = None
         self._postgres: PostgresCopy | None = None
         self._start: Tables | None = None
         self._final: Outcome | None = None
         self._lock = threading.RLock()
-        self.is_open = True
         with self.closed_on_failure():
             self._folder = self._stack.enter_context(lent_folder())
             self._make_parts()
@@ -107,6 +107,10 @@ class Copy(Snapshot):
     @property
     def table_names(self) -> list[str]:
         return list(self._owners)
+
+    @property
+    def addresses(self) -> list[str]:
+        return [part.address for part in self._parts.values()]
 
     @property
     def overrides(self) -> Overrides:
@@ -147,10 +151,18 @@ class Copy(Snapshot):
         """Start the MCP server, and take the state as the one that the agent starts from."""
         if words := self._settings.mcp:
             command = [with_absolute_path(self._filled(word), self._project.root) for word in words]
-            launcher = Launcher(self._policy, self._policy.config.timeout)
-            self.server = RealServer(command, launcher, self.overrides, self._server_stack)
+            self.server = self.started(ServerCommand(tuple(command)))
         self._began = datetime.now(UTC)
         self._start = self._read()
+
+    def started(self, command: ServerCommand) -> RealServer:
+        """Return an MCP server that runs on the copy, and start it if it does not yet."""
+        with self._lock:
+            if command not in self._servers:
+                launcher = Launcher(self._policy, self._policy.config.timeout)
+                server = RealServer(command, launcher, self.overrides, self._server_stack)
+                self._servers[command] = server
+            return self._servers[command]
 
     def outcome(self) -> Outcome:
         return unknown_outcome(self.lost) if self.lost else self.difference()
@@ -171,7 +183,7 @@ class Copy(Snapshot):
                 return unknown_outcome(str(problem))
 
     def finish(self) -> None:
-        """End the MCP server and fix the outcome, so that what graders do is no part of it."""
+        """End the MCP servers and fix the outcome, so that what graders do is no part of it."""
         with self._lock:
             self._server_stack.close()
             if self._start is not None:
@@ -192,7 +204,6 @@ class Copy(Snapshot):
 
     def close(self) -> None:
         with self._stack:
-            self.is_open = False
             self.finish()
 
     def _make_parts(self) -> None:

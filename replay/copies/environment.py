@@ -176,6 +176,8 @@ class CopyEnvironment(Environment):
         self._fixture, self._make_simulated = fixture, simulated
         self._simulated: Environment | None = None
         self._written: dict[tuple[str, str], Record | None] = {}
+        self.servers: dict[str, Callable[[dict[str, Json]], Answer]] = {}
+        """By tool, how to ask one of the agent's own MCP servers, which `intercept` stands for."""
         self.copy = copy if isinstance(copy, Copy) else None
 
     def call(self, name: str, arguments: Mapping[str, Json] | None = None) -> Answer:
@@ -188,7 +190,9 @@ class CopyEnvironment(Environment):
         call = ToolCall(name, dict(arguments or {}))
         try:
             if self.copy.server and (served := self._fixture.served_as(name)):
-                answer = self._ask_server(self.copy, served, call)
+                answer = self.copy.server.call(served, call.arguments)
+            elif name in self.servers:
+                answer = self.servers[name](call.arguments)
             else:
                 answer = self._play(self.copy, call)
         except Unknown as problem:
@@ -221,13 +225,6 @@ class CopyEnvironment(Environment):
             self._simulators[_SIMULATOR].close()
             if self._simulated:
                 self._simulated.close()
-
-    def _ask_server(self, copy: Copy, name: str, call: ToolCall) -> Answer:
-        assert copy.server
-        try:
-            return copy.server.call(name, call.arguments)
-        except Unknown as problem:
-            raise Unknown(f"the MCP server cannot answer, since {problem}") from None
 
     def _play(self, copy: Copy, call: ToolCall) -> Answer:
         if self._fixture.rules.rule_of(call).is_empty:

@@ -4,6 +4,7 @@ import json
 import secrets
 import socket
 import sys
+import threading
 import time
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field, replace
@@ -40,20 +41,37 @@ class ServerAnswer(Answer):
     whole: dict[str, Json] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class ServerCommand:
+    """How a server is started. With no `folder`, it starts where the agent does."""
+
+    words: tuple[str, ...]
+    folder: str | None = None
+    variables: tuple[tuple[str, str], ...] = ()
+
+
 class RealServer:
     """A server on standard input and output. `stack` ends it when it closes."""
 
     def __init__(
-        self, command: list[str], launcher: Launcher, given: Overrides, stack: ExitStack
+        self, command: ServerCommand, launcher: Launcher, given: Overrides, stack: ExitStack
     ) -> None:
         self._seconds, self._ids = launcher.timeout, count(1)
         self._envelope: dict[str, Json] = {}
         self._problem: str | None = None
+        self._lock = threading.Lock()
+        self.description: dict[str, Json] = {}
+        """Its results for `initialize` and `tools/list`, by method."""
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         port, secret = listener.getsockname()[1], secrets.token_hex(16)
         given = replace(given, hosts=[*given.hosts, f"127.0.0.1:{port}"])
         launcher = replace(launcher, overrides=[lambda _: nullcontext(given)])
-        job = json.dumps({"command": command, "port": port, "secret": secret})
+        start = {
+            "command": command.words,
+            "folder": command.folder,
+            "variables": dict(command.variables),
+        }
+        job = json.dumps(start | {"port": port, "secret": secret})
         self._process = stack.enter_context(
             launcher.start(_PIPE, "", stdin=job, in_project=True, variables=_OFFLINE)
         )
@@ -67,13 +85,19 @@ class RealServer:
             self.tools = self._list_tools()
         except (Unknown, OSError) as problem:
             raise AfterrunError(
-                f"the MCP server {Path(command[0]).name} did not start: "
-                f"{str(problem).rstrip('.')}. Correct `environment.mcp`."
+                f"the MCP server {Path(command.words[0]).name} did not start: "
+                f"{str(problem).rstrip('.')}. Correct its command."
             ) from None
 
     def call(self, name: str, arguments: dict[str, Json]) -> Answer:
         """Return the server's answer, or raise Unknown if it gave none."""
-        reply = self._ask("tools/call", {"name": name, "arguments": arguments}, self._seconds)
+        try:
+            with self._lock:
+                reply = self._ask(
+                    "tools/call", {"name": name, "arguments": arguments}, self._seconds
+                )
+        except Unknown as problem:
+            raise Unknown(f"the MCP server cannot answer, since {problem}") from None
         if "result" not in reply:
             error = text(mapping(reply.get("error")), "message") or "the call was refused"
             return Answer(None, error, "code", refused=True)
@@ -98,7 +122,7 @@ class RealServer:
         raise Unknown(self._why_it_ended())
 
     def _list_tools(self) -> list[ToolDefinition]:
-        if "result" in self._ask("initialize", _GREETING, _START_SECONDS):
+        if "result" in (greeting := self._ask("initialize", _GREETING, _START_SECONDS)):
             self._send(method="notifications/initialized")
         else:
             self._envelope = {"_meta": _STATELESS}
@@ -114,6 +138,7 @@ class RealServer:
             for tool in map(mapping, listed)
             if (name := text(tool, "name"))
         ]
+        self.description = {"initialize": greeting.get("result"), "tools/list": {"tools": listed}}
         if not tools:
             raise Unknown("it lists no tools")
         return tools

@@ -126,6 +126,7 @@ def write_and_prove(draft: Draft, catalog: Catalog, dry_run: bool) -> Promotion:
         not_understood(call, task.rules)
         for call in task.recorded_calls
         if not (task.rules.understands(call) or code.backend or code.function(call.name))
+        and not (task.fixture and task.fixture.covers(call.name))
     )
     warnings += dict.fromkeys(
         f"the rule of {call.tool} does not reproduce this trace: run `afterrun tools learn`, or "

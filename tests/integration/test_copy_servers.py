@@ -107,13 +107,15 @@ def test_a_server_that_ends_is_a_gap_and_one_that_cannot_start_is_named(repo):
             load_task(set_task(repo, environment=WITH_SERVER | {"mcp": command})).environment()
 
 
-@pytest.mark.parametrize("how", ["the trial's address", "intercept"])
+@pytest.mark.parametrize("how", ["the trial's address", "intercept", "intercept alone"])
 def test_an_mcp_client_reaches_the_server_of_its_own_copy(repo, how):
     settings = {"agent": {"command": [sys.executable, "client.py"]}}
     connect = "over_http(json.load(sys.stdin)['mcp']['http']['url'])"
-    if how == "intercept":
+    if how == "intercept alone":
+        set_task(repo, environment={"workspace": "fixtures/repo"})
+    if how != "the trial's address":
         settings |= {"intercept": "mcp", "mcp_servers": {"e": {"command": "python server.py"}}}
-        connect = "over_stdio('python', os.path.join(os.path.dirname(__file__), 'server.py'))"
+        connect = "over_stdio('python', os.path.join(os.path.dirname(__file__), 'server.py'), os.getcwd())"
     repo.write("afterrun.yaml", settings)
     steps = f"""
 send = {connect}

@@ -2,6 +2,7 @@
 
 import pytest
 
+from afterrun import load_task
 from afterrun.errors import Unknown
 from afterrun.project.settings import Project
 from afterrun.replay.copies.environment import policy_of
@@ -10,7 +11,7 @@ from afterrun.replay.sandbox.process import Launcher
 from afterrun.replay.simulators.files.changes import Journal, outcome_of
 from afterrun.replay.simulators.files.seed import tree_of
 from afterrun.replay.simulators.protocol import Call
-from helpers import NEW, OLD, conversation, get_order, request, trace_id, update_address
+from helpers import NEW, OLD, call, conversation, get_order, request, trace_id, update_address
 from on_copies import BROKEN, FIXED, ON_REPO, TESTS, agent_that, changed, trials, write_repo
 
 PASSES = {"command_passes": "python -m unittest"}
@@ -36,7 +37,7 @@ def test_check_plays_the_reference_and_an_idle_agent_on_copies(project):
     for name, keys in tasks.items():
         task = {"input": "Fix it.", "graders": [PASSES]} | ON_REPO | keys
         project.write(f"evals/tasks/{name}.yaml", task)
-    checked = project.json("check", *tasks, status=1)["tasks"]
+    checked = project.json("check", *tasks, status=2)["tasks"]
     assert {t["task"]: [(f["level"], f["check"]) for f in t["findings"]] for t in checked} == {
         "solved": [],
         "wrong": [("unsound", "reference")],
@@ -119,3 +120,52 @@ def test_a_command_on_known_files_is_unknown_where_the_others_could_matter(
         assert isinstance(expected, str) and expected in str(reason)
     else:
         assert (found.status, found.problem) == (expected, None)
+
+
+def test_a_promoted_coding_task_runs_its_tests_with_or_without_a_fixture(project):
+    write_repo(project)
+    project.write("fixtures/repo/calc.py", "# an older version\n")
+    project.write("afterrun.yaml", {"agent": "agent:answer", "live": [PASSES]})
+    wrong = BROKEN.replace("-", "*")
+    calls = [
+        call("list_files", {"path": "."}, "calc.py\ntest_calc.py"),
+        call("read_file", {"path": "test_calc.py"}, TESTS),
+        call("read_file", {"path": "calc.py"}, BROKEN),
+        call("write_file", {"path": "calc.py", "content": wrong}, "Wrote calc.py"),
+        call("read_file", {"path": "calc.py"}, wrong),
+    ]
+    project.load(request(*conversation(*calls, text="Make the tests pass.")))
+    for name, flags in {"simulated": [], "copied": ["--fixture", "fixtures/repo"]}.items():
+        [promoted] = project.json("promote", trace_id(1), "--name", name, *flags)
+        assert promoted["reproduced"] and "6 != 5" in promoted["grades"][0]["reason"]
+
+    tools = """
+        list_files = afterrun.tool(lambda path: os.listdir(path), name="list_files")
+        @afterrun.tool
+        def read_file(path): return Path(path).read_text()
+        @afterrun.tool
+        def write_file(path, content): Path(path).write_text(content)
+        """
+    agent_that(project, "write_file('calc.py', read_file('calc.py').replace('-', '+'))", tools)
+    for trial in trials(project, 0, "simulated", "copied").values():
+        assert changed(project, trial) == {"files.calc.py.text": FIXED}
+
+
+def test_promote_lays_the_rows_that_queries_showed_over_a_database(project):
+    project.write("fixtures/shop.sql", SHOP)
+    rows = [{"order_id": key, "status": "shipped", "address": "Lisboa"} for key in ("A-100", "B-1")]
+    select = "SELECT order_id, status, address FROM orders WHERE address = 'Lisboa'"
+    calls = [
+        call("query", {"sql": select}, rows),
+        call("query", {"sql": "DELETE FROM orders WHERE order_id = 'B-1'"}, []),
+        call("query", {"sql": select}, rows[:1]),
+    ]
+    project.load(request(*conversation(*calls)))
+    flags = ["--fixture", "fixtures/shop.sql", "--unchanged", "--raw"]
+    [promoted] = project.json("promote", trace_id(1), *flags)
+    assert promoted["reproduced"], promoted
+    assert load_task(promoted["path"]).copied_tables()["orders"] == {
+        "A-100": rows[0] | {"note": "kept"},
+        "A-200": {"order_id": "A-200", "status": "new", "address": OLD, "note": ""},
+        "B-1": rows[1] | {"note": None},
+    }

@@ -18,6 +18,9 @@ from afterrun.replay.agents.mcp.catalog import Catalog, Listing
 from afterrun.replay.agents.mcp.project_files import Evidence
 from afterrun.replay.agents.mcp.redirection import Redirection
 from afterrun.replay.agents.mcp.servers import RealServers, Server, identified, started_in_trial
+from afterrun.replay.copies.environment import CopyEnvironment
+from afterrun.replay.copies.mcp_server import RealServer, ServerCommand
+from afterrun.replay.sandbox.files import is_within
 from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.replay.trials.mcp_tools import LISTS, HttpTransport, RequestRefused
 
@@ -41,6 +44,8 @@ class Session:
         self._attempt, self._evidence, self._real = attempt, evidence, real
         self._known = list(evidence.servers)
         self._started: list[Server] = []
+        self._commands: dict[Server, ServerCommand] = {}
+        """How to start each of those on the trial's copy, if it has one."""
         self._transport = HttpTransport()
         self._lock = threading.Lock()
 
@@ -72,6 +77,12 @@ class Session:
         name = identified(Server(command=tuple(command)), self._known).name
         self._started.append(identified(replace(server, name=name), self._known))
         number = len(self._started) - 1
+        if copy := self._attempt.copy:
+            is_in_copy = is_within(started["folder"], str(copy.overrides.folder))
+            folder = started["folder"] if is_in_copy else server.folder
+            self._commands[self._started[number]] = ServerCommand(
+                server.command, folder, server.variables
+            )
         return JSONResponse({"url": f"{request.base_url}{self.secret}/started/{number}"})
 
     async def _give_up(self, request: Request) -> Response:
@@ -115,21 +126,38 @@ class Session:
     def _ask(self, server: Server, method: str, params: dict[str, Json]) -> dict[str, Json] | None:
         if method != "initialize":
             self.kept_waiting.discard(server)
-        elif not self._real.has_described(server):
+        elif not (self._names_the_copy(server) or self._real.has_described(server)):
             self.kept_waiting.add(server)
-        real = self._real.description(server)
+        is_on_copy = self._names_the_copy(server)
+        real = self._on_copy(server).description if is_on_copy else self._real.description(server)
         found = self._real.read(server, method, params) if real and method in _READS else None
         if method == "initialize":
             return _greeting(mapping(real.get(method)))
         if method == "tools/list":
             return {"tools": self._listing(server, real).tools}
         if method == "tools/call":
-            return self._call(self._listing(server, real), params["name"], params["arguments"])
+            listing, name = self._listing(server, real), params["name"]
+            if server in self._commands and isinstance(self._attempt.environment, CopyEnvironment):
+                self._attempt.environment.servers[listing.names.get(name, name)] = (
+                    lambda arguments: self._on_copy(server).call(name, arguments)
+                )
+            return self._call(listing, name, params["arguments"])
         if method in _READS and found is None:
             reason = f"the trial has no answer to {method} from the MCP server {server.label}"
             self._attempt.cast_doubt(reason)
             raise RequestRefused(reason)
         return real.get(method) if method in LISTS else found
+
+    def _names_the_copy(self, server: Server) -> bool:
+        """Return whether a server is given the trial's copy, and so cannot start without it."""
+        copy, said = self._attempt.copy, [*server.command, *dict(server.variables).values()]
+        if not copy or server not in self._commands:
+            return False
+        return any(address in word for address in copy.addresses for word in said)
+
+    def _on_copy(self, server: Server) -> RealServer:
+        assert self._attempt.copy
+        return self._attempt.copy.started(self._commands[server])
 
     def _listing(self, server: Server, real: dict[str, Json]) -> Listing:
         tools = sequence(mapping(real.get("tools/list")).get("tools")) if real else None
