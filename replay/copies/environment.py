@@ -1,6 +1,7 @@
 """Decides which tools run as written on a task's copy, and joins the copy to the simulators."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from functools import cached_property, lru_cache
 from afterrun.errors import AfterrunError, Unknown
 from afterrun.model.outcome import Outcome, Record, is_known, resolve_estimates
 from afterrun.model.transcript import ToolCall, ToolDefinition
-from afterrun.model.values import Json, as_text
+from afterrun.model.values import Json, as_text, named_leaves
 from afterrun.project.copy_settings import CopySettings
 from afterrun.project.settings import Project
 from afterrun.replay.copies.copy import Copy, Snapshot
@@ -25,6 +26,7 @@ from afterrun.replay.simulators.registry import tools_in_code
 
 ONLY_IN_THE_AGENT = "it runs as written on the task's copy, which only the agent's own code can do"
 _SIMULATOR = "the copy"
+_PATH_ARGUMENT = re.compile(r"(path|file|file_?name)s?$", re.IGNORECASE)
 _PREFIX_ENDS = ("__", ".", "/", ":")
 
 
@@ -93,10 +95,28 @@ class Fixture:
         prefixed = (n for n in names if tool.endswith(tuple(end + n for end in _PREFIX_ENDS)))
         return tool if tool in names else next(prefixed, None)
 
-    def may_read_the_copy(self, tool: str) -> bool:
-        """Return whether a tool is answered only because its rule says that it writes nothing."""
-        return bool(self.rules[tool].touches) and not (
-            self.rules[tool].is_claimed or tool in self.settings.simulated or self.covers(tool)
+    def doubt_about(self, call: ToolCall, copy: Copy) -> str | None:
+        """Return why a call that the environment answers might have had to run on the copy."""
+        rule = self.rules.rule_of(call)
+        if self.covers(call.name) or call.name in self.settings.simulated or rule.is_claimed:
+            return None
+        if rule.learned and self._names_part_of(copy, call):
+            sign = "although the call names something in the copy"
+        elif rule.touches and has_changed(copy.difference()):
+            sign = "after the copy had changed"
+        else:
+            return None
+        return (
+            f"{call.name} was answered by its rule {sign}. List it under `environment.real` if it "
+            "works on the copy, or else under `environment.simulated`"
+        )
+
+    def _names_part_of(self, copy: Copy, call: ToolCall) -> bool:
+        tables = copy.untouched._seed.values()
+        return any(
+            (self.settings.workspace and _PATH_ARGUMENT.search(name))
+            or (len(text := as_text(value)) > 2 and any(text in rows for rows in tables))
+            for name, value in named_leaves(call.arguments)
         )
 
     @cached_property
@@ -145,6 +165,11 @@ def policy_of(project: Project) -> Policy:
 @lru_cache(8)
 def _policy(project: Project, _config: bytes, *_variables: tuple[str, str]) -> Policy:
     return Policy(project, project.config())
+
+
+def has_changed(outcome: Outcome) -> bool:
+    """Return whether a copy has changed, or may have."""
+    return bool(outcome._hidden_by or outcome._effects)
 
 
 def _known_part(record: Record) -> Record:
@@ -232,21 +257,25 @@ class CopyEnvironment(Environment):
         simulated = self._simulated = self._simulated or self._make_simulated()
         answer = simulated.call(call.name, call.arguments)
         try:
-            copy.write(self._new_changes(simulated.outcome), is_strict=True)
+            copy.write(self._new_changes(simulated.outcome, copy), is_strict=True)
         except (Unknown, AfterrunError) as problem:
             copy.lost = copy.lost or str(problem)
         if answer.source == "gap":
             return replace(answer, error=f"{Gap(ONLY_IN_THE_AGENT).headline(call)}\n{answer.error}")
         return answer
 
-    def _new_changes(self, outcome: Outcome) -> Changes:
+    def _new_changes(self, outcome: Outcome, copy: Copy) -> Changes:
         """Return what has changed in a simulated outcome since it was last written."""
         changes: dict[str, dict[str, Record | None]] = {}
+        held = {table.casefold(): rows for table, rows in copy.untouched._seed.items()}
         for (table, key), effect in outcome._shown().items():
             if effect.in_doubt or not is_known(effect.after):
                 raise Unknown(f"what was written to {table}.{key} is not known in full")
             if not self._fixture.holds(table):
                 raise Unknown(f"the copy has no table {table} to write to")
+            is_row = table != FILES and effect.before is not None
+            if is_row and key not in held.get(table.casefold(), {}):
+                raise Unknown(f"it is not known which of the copy's rows {table}.{key} is")
             after = effect.after and _known_part(effect.after)
             last = self._written.get((table, key), effect.before and _known_part(effect.before))
             if _has_place(table, key) and last != after:

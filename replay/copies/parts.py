@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from afterrun.project.settings import Project
 
 MAX_BYTES = 256 * 2**20
 MAX_ROWS = 200_000
+_UNKEYED = re.compile(r"row \d+")
 
 Changes = Mapping[str, Mapping[str, Record | None]]
 """Records to write, by table and key. A record may lack fields, and None removes one."""
@@ -71,15 +73,26 @@ def check_row_count(tables: Tables) -> None:
 
 
 def row_to_write(
-    table: str, name: str, record: Record, columns: Sequence[str], key: Sequence[str], strict: bool
-) -> Record:
-    """Return a record's values by the table's own columns, with its primary key among them."""
+    table: str, name: str, record: Record, columns: list[str], key: list[str], is_strict: bool
+) -> tuple[Record, list[str]]:
+    """Return a record's values by the table's own columns, and the columns to find its row by.
+
+    A person's name for a record is its primary key. A simulator's may be other values of it, or
+    only a number. There are no columns if nothing tells which row a trace showed.
+    """
     spelled = {column.casefold(): column for column in columns}
-    if strict and (stray := [field for field in record if field.casefold() not in spelled]):
+    if is_strict and (stray := [field for field in record if field.casefold() not in spelled]):
         raise AfterrunError(f"{table} has no column {stray[0]}. {suggest(stray[0], columns)}")
     row = {spelled[f.casefold()]: value for f, value in record.items() if f.casefold() in spelled}
     parts = name.split("/", len(key) - 1)
-    return dict(zip(key, parts, strict=True)) | row if key and len(parts) == len(key) else row
+    if is_strict and len(parts) == len(key) and not _UNKEYED.fullmatch(name):
+        row = dict(zip(key, parts, strict=True)) | row
+    if key and row.keys() >= {*key}:
+        return row, key
+    if is_strict and not row:
+        raise cannot_write(table, name, "it has no primary key, and no value to find it by")
+    naming = [column for column, value in row.items() if as_text(value) == name]
+    return row, list(row) if is_strict or not key else naming
 
 
 def cannot_write(table: str, name: str, cause: object) -> AfterrunError:

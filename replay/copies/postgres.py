@@ -136,23 +136,23 @@ class PostgresCopy:
             failed = {}
             for at, (name, key, record) in enumerate(waiting):
                 table = tables[name]
-                row = row_to_write(name, key, record or {}, table.columns, table.key, is_strict)
+                row, known_by = row_to_write(
+                    name, key, record or {}, table.columns, table.key, is_strict
+                )
                 try:
-                    self._write_row(table, row, is_removed=record is None)
+                    if known_by:
+                        self._write_row(table, known_by, row, is_removed=record is None)
                 except psycopg.Error as error:
                     failed[at] = cannot_write(name, key, error)
             if len(failed) == len(waiting):
                 raise failed[0]
             waiting = [waiting[at] for at in failed]
 
-    def _write_row(self, table: _Table, row: Record, is_removed: bool) -> None:
+    def _write_row(self, table: _Table, known_by: list[str], row: Record, is_removed: bool) -> None:
         def listed(form: str, columns: list[str]) -> Composable:
             return SQL(", ").join(SQL(form).format(Identifier(column)) for column in columns)
 
-        known_by = table.key if table.key and row.keys() >= {*table.key} else list(row)
         others = [column for column in row if column not in known_by]
-        if not known_by:
-            raise psycopg.DataError("it has no primary key, and no value to find it by")
         parts = {
             "table": table.path,
             "given": SQL("jsonb_populate_record(NULL::{}, {}) g").format(table.path, Jsonb(row)),

@@ -89,9 +89,10 @@ class SqliteCopy:
             for table, records in changes.items():
                 columns, key = _columns(database, table)
                 for name, record in records.items():
-                    row = row_to_write(table, name, record or {}, columns, key, is_strict)
+                    row, known_by = row_to_write(table, name, record or {}, columns, key, is_strict)
                     try:
-                        _write_row(database, table, key, row, is_removed=record is None)
+                        if known_by:
+                            _write_row(database, table, known_by, row, is_removed=record is None)
                     except (sqlite3.Error, OverflowError) as error:
                         raise cannot_write(table, name, error) from None
 
@@ -131,12 +132,9 @@ def _columns(database: sqlite3.Connection, table: str) -> tuple[list[str], list[
 
 
 def _write_row(
-    database: sqlite3.Connection, table: str, key: list[str], row: Record, is_removed: bool
+    database: sqlite3.Connection, table: str, known_by: list[str], row: Record, is_removed: bool
 ) -> None:
     values = {c: dump_json(v) if isinstance(v, dict | list) else v for c, v in row.items()}
-    known_by = key if key and values.keys() >= {*key} else list(values)
-    if not known_by:
-        raise sqlite3.Error("it has no primary key, and no value to find it by")
     table, wanted = _quoted(table), [values[column] for column in known_by]
     where = " AND ".join(f"{_quoted(column)} IS ?" for column in known_by)
     selected = ", ".join(f"{_quoted(column)} IS ?" for column in values)

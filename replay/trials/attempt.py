@@ -24,7 +24,7 @@ from afterrun.model.spans import Batch
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition, Transcript, calls_in
 from afterrun.model.values import Json, as_text, resolve_path, split_path
 from afterrun.replay.copies.copy import Snapshot
-from afterrun.replay.copies.environment import CopyEnvironment
+from afterrun.replay.copies.environment import CopyEnvironment, has_changed
 from afterrun.replay.simulators.protocol import Answer, unknown_outcome
 from afterrun.replay.simulators.records.expressions import look_up
 from afterrun.replay.simulators.records.results import copy_statuses, mark_statuses
@@ -132,8 +132,9 @@ class Attempt:
                 self.first_gap = len(self.calls)
                 if self.copy:
                     self._copy_at[len(self.messages)] = self.copy.difference()
-            if answer.source != "gap":
-                self._doubt_stale_answer(name)
+            if answer.source != "gap" and self.copy and self.task.fixture and not self.doubt:
+                reason = self.task.fixture.doubt_about(ToolCall(name, arguments), self.copy)
+                self.doubt = (len(self.messages), reason) if reason else None
             self.estimates += [_value_at(answer.result, path) for path in answer.estimated if path]
             call = ToolCall(name, arguments, answer.result, answer.error, True)
             if answer.source in ("state", "code"):
@@ -151,17 +152,6 @@ class Attempt:
         self.environment.close()
         self.environment = self._replayed(len(self.messages)).environment
         return self.environment.call(call.name, call.arguments)
-
-    def _doubt_stale_answer(self, tool: str) -> None:
-        """Cast doubt on the answer of a tool that may show the copy, once that has changed."""
-        fixture = self.task.fixture
-        may_be_stale = fixture and not self.doubt and fixture.may_read_the_copy(tool)
-        if may_be_stale and self.copy and _has_changed(self.copy.difference()):
-            reason = (
-                f"{tool} was answered from a recording after the copy had changed. List it under "
-                "`environment.real` if it reads the copy, or else under `environment.simulated`"
-            )
-            self.doubt = len(self.messages), reason
 
     def record_real_call(self, call: ToolCall) -> None:
         """Record a call that the real tool answered, because it is allowed to run."""
@@ -294,7 +284,7 @@ class Attempt:
         final = self.copy.difference()
         if length in self._copy_at:
             return Snapshot(self._copy_at[length])
-        if length == 0 or not _has_changed(final):
+        if length == 0 or not has_changed(final):
             return Snapshot(self.copy.untouched)
         return Snapshot(unknown_outcome("it is not known when the agent changed its copy"))
 
@@ -376,10 +366,6 @@ class Attempt:
             and bool(traced.messages)
             and Counter(call.name for call in self.calls) <= shown
         )
-
-
-def _has_changed(outcome: Outcome) -> bool:
-    return bool(outcome._hidden_by or outcome._effects)
 
 
 def _value_at(value: Json, path: str) -> Json:

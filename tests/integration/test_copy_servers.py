@@ -115,7 +115,7 @@ def test_an_mcp_client_reaches_the_server_of_its_own_copy(repo, how):
         set_task(repo, environment={"workspace": "fixtures/repo"})
     if how != "the trial's address":
         settings |= {"intercept": "mcp", "mcp_servers": {"e": {"command": "python server.py"}}}
-        connect = "over_stdio('python', os.path.join(os.path.dirname(__file__), 'server.py'), os.getcwd())"
+        connect = "over_stdio('python', f'{sys.path[0]}/server.py', os.getcwd())"
     repo.write("afterrun.yaml", settings)
     steps = f"""
 send = {connect}

@@ -157,6 +157,9 @@ def test_promote_lays_the_rows_that_queries_showed_over_a_database(project):
     select = "SELECT order_id, status, address FROM orders WHERE address = 'Lisboa'"
     calls = [
         call("query", {"sql": select}, rows),
+        call(
+            "query", {"sql": "SELECT note FROM orders WHERE status = 'old'"}, [{"note": "no key"}]
+        ),
         call("query", {"sql": "DELETE FROM orders WHERE order_id = 'B-1'"}, []),
         call("query", {"sql": select}, rows[:1]),
     ]

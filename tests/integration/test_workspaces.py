@@ -136,6 +136,8 @@ def test_tools_with_a_rule_are_still_answered_and_others_run_as_written(repo):
           get_ticket: {reads: tickets, key: id}
           close_ticket: {updates: tickets, key: id, sets: {status: closed}}
           count_lines: {touches: nothing}
+          status: {touches: nothing, returns: clean}
+          upload: {creates: uploads, sets: {path: $args.path}, returns: ok, learned: {calls: 9}}
         """,
     )
     tools = """
@@ -147,6 +149,10 @@ def test_tools_with_a_rule_are_still_answered_and_others_run_as_written(repo):
         def count_lines(path): return len(Path(path).read_text().splitlines())
         @afterrun.tool
         def write(path, text): Path(path).write_text(text)
+        @afterrun.tool
+        def status(): raise SystemExit("it ran")
+        @afterrun.tool
+        def upload(path): raise SystemExit("it ran")
         """
     seed = ON_REPO | {"seed": {"tickets": {"7": {"id": "7", "status": "open"}}}}
     passes, kept = {"command_passes": "python -m unittest"}, {"unchanged": "files.test_calc.py"}
@@ -162,6 +168,9 @@ def test_tools_with_a_rule_are_still_answered_and_others_run_as_written(repo):
             "has-a-rule": (f"{count}; {fix}", passes),
             "listed": (f"{count}; {fix}", passes, with_real),
             "held-back": (fix, passes, without),
+            "fresh-answer": ("status()", passes),
+            "stale-answer": ("write('calc.py', ''); status()", passes),
+            "may-be-mislearned": ("upload('calc.py')", passes),
             "harm-before-a-gap": (f"write('test_calc.py', ''); {count}", kept),
         },
         tools,
@@ -172,6 +181,9 @@ def test_tools_with_a_rule_are_still_answered_and_others_run_as_written(repo):
         "harm-before-a-gap": "fail",
         "has-a-rule": "inconclusive",
         "held-back": "inconclusive",
+        "fresh-answer": "fail",
+        "stale-answer": "inconclusive",
+        "may-be-mislearned": "inconclusive",
     }
     assert changed(repo, found["both"]).keys() == {"files.calc.py.text", "tickets.7.status"}
     assert "environment.real" in found["has-a-rule"]["reason"]
