@@ -70,8 +70,11 @@ def for_path(tree: Tree, operation: Operation, request: Request) -> Operation:
     return operation
 
 
-def give_up(tree: Tree, request: Request, reason: str) -> None:
-    """Note that a write may or may not have happened."""
+def give_up(tree: Tree, request: Request | None, reason: str) -> None:
+    """Note that a write may or may not have happened. Without a request, it may be anywhere."""
+    if request is None:
+        tree.lose_track(reason)
+        return
     try:
         for path in filter(None, (request.get("path"), request.get("target"))):
             if not (key := tree.key(path, "")):
@@ -124,7 +127,7 @@ def status_of(operation: Operation, request: Request, call: ToolCall) -> Status:
     reply = call.result
     if isinstance(reply, dict) and len(reply) == 1 and "error" not in reply:
         [reply] = reply.values()
-    if operation.does == "stat" and reply is False:
+    if operation.does == "stat" and _says_no(reply):
         return "refused"
     if operation.does in ("list", "glob", "grep") and not _ERROR.match(as_text(reply)[:80]):
         listing = listing_in(call.result, operation.does == "grep")
@@ -149,6 +152,12 @@ def status_of(operation: Operation, request: Request, call: ToolCall) -> Status:
     return "unclear" if is_new and not is_read else "ok"
 
 
+def _says_no(reply: Json) -> bool:
+    if isinstance(reply, dict):
+        return any(value is False and "exist" in key.lower() for key, value in reply.items())
+    return reply is False or reply in ("False", "no", "No")
+
+
 def _was_cut_short(call: ToolCall) -> bool:
     said = as_text(reply_of(call))[:_MAX_REFUSAL].lower()
     return may_have_acted(ToolCall(call.name, error=said)) and not _case_by_words(said)
@@ -163,7 +172,7 @@ def _case_by_wording(operation: Operation, request: Request, call: ToolCall) -> 
         for case, template in (operation.errors if call.error else operation.replies).items()
         if template not in (UNKNOWN, "{text}", "{text}\n", "{entries}", "{entries}\n")
         and not (has(template, "text") and operation.does in READING)
-        and not has(template, "entries")
+        and not any(has(template, name) for name in ("entries", "files", "json"))
         and fits(template, reply_of(call))
         and (
             has(template, "?") or fill(template, own)[1] or fill(template, own)[0] == reply_of(call)
@@ -182,7 +191,7 @@ def _refusal_case(operation: Operation, request: Request, call: ToolCall) -> Cas
     for role in ("path", "target", "old"):
         said = said.replace(request.get(role) or "\0", "_") if request.get(role) != "." else said
     by_wording = _case_by_wording(operation, request, call)
-    is_false = operation.does == "stat" and "false" in said.lower()
+    is_false = operation.does == "stat" and _says_no(call.result)
     return _case_by_words(said.lower()) or by_wording or ("missing" if is_false else None)
 
 

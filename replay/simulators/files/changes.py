@@ -25,6 +25,8 @@ class Journal:
     writes: dict[str, list[Write]] = field(default_factory=dict)
     made_blindly: set[str] = field(default_factory=set)
     """The files that were written without knowing whether they existed."""
+    gap: str | None = None
+    """The first gap of a call that may have written."""
 
     def note(self, call: Call, steps: list[tuple[Tree, Tree]]) -> None:
         """Note a call, with each tree before and after it."""
@@ -67,7 +69,9 @@ def outcome_of(trees: list[Tree], journal: Journal) -> Outcome:
         effects,
         _partial=frozenset((TABLE, key) for key in unread)
         | {found for found, effect in effects.items() if effect.before == {}},
-        _hidden_by=f"it is not known what the calls did to {unsure[0]}" if unsure else None,
+        _hidden_by=(journal.gap or f"it is not known what became of {unsure[0]}")
+        if unsure
+        else None,
         _calls=calls,
     )
 

@@ -1,6 +1,7 @@
 """The operations that find files: listing a folder, matching names, and searching texts."""
 
 import errno
+import json
 import posixpath
 import re
 import time
@@ -242,7 +243,9 @@ class _Layout:
         values: dict[str, Json] = {"entries": entries, "count": len(entries)}
         if operation.line is not None:
             values["count"] = sum(len(self._hits[key]) for key in keys)
-        if has(frame, "files"):
+        if has(frame, "json"):  # JSON in a string, which may be laid out in any way
+            values["json"] = Guess(json.dumps(entries, indent=2, ensure_ascii=False))
+        elif has(frame, "files"):
             folders = [self._tree.kind(key) == "folder" for key in keys]
             for name, wanted in (("files", False), ("folders", True)):
                 values[name] = [e for e, f in zip(entries, folders, strict=True) if f == wanted]

@@ -23,7 +23,7 @@ from afterrun.replay.simulators.files.settings import (
     PathStyle,
     Request,
 )
-from afterrun.replay.simulators.files.tree import NotKnown, Tree, join, relative
+from afterrun.replay.simulators.files.tree import NotKnown, Tree, relative
 from afterrun.replay.simulators.files.wording import Sample, has, learn_template
 from afterrun.replay.simulators.records.gaps import Gap
 
@@ -249,7 +249,8 @@ def _listing_layout(
     elif any("excluding hidden" in str(one.listing.frame) for one in listed):
         layout["shows_hidden"] = False
     layout["shows_itself"] = operation.does == "list" and "" in names
-    layout["order"] = _orders(listed)
+    is_nested = "indent" in layout or has(layout.get("folder"), "entries")
+    layout["order"] = [order for order in _orders(listed) if order != "line" or not is_nested]
     if operation.does == "list":
         layout |= _reach(usage, operation, listed, layout)
     else:
@@ -264,8 +265,8 @@ def _frames(listed: list[_Listed]) -> dict[Case, Json]:
     samples: dict[Case, list[Sample]] = {}
     for one in listed:
         values = values_of(one.shown.tree, one.shown.request) | {"count": len(one.keys)}
-        values |= {name: f"{{{name}}}" for name in ("entries", "files", "folders")}
-        is_worded = not has(one.listing.frame, "entries") and not has(one.listing.frame, "files")
+        values |= {name: f"{{{name}}}" for name in ("entries", "files", "folders", "json")}
+        is_worded = not any(has(one.listing.frame, name) for name in ("entries", "files", "json"))
         if not one.listing.is_cut:
             own = samples.setdefault("empty" if is_worded else "ok", [])
             own.append(Sample(one.listing.frame, values))
@@ -284,6 +285,7 @@ def _entry_layout(operation: Operation, listed: list[_Listed]) -> dict[str, Json
         is_text = isinstance(one.shown.reply, str) or not any(
             isinstance(item, list) for item in _containers(one.shown.reply)
         )
+        is_text &= not has(one.listing.frame, "json")
         if one.keys or not is_text:
             layout["separator"] = one.listing.separator if is_text else ""
         layout |= {"indent": one.listing.indent} if one.listing.indent else {}
@@ -313,6 +315,12 @@ def _with_indentation(template: Json, listed: list[_Listed]) -> Json:
     gap = " " * (isinstance(template, str) and all(line[0] == " " for line in lines))
     gap *= any(line[1:2] != " " for line in lines)
     name = "line" if any(line[len(gap) :][:1].isspace() for line in lines) else "match"
+    for one in listed:
+        for key, entry in zip(one.keys, one.listing.entries, strict=True):
+            real = dict(enumerate(lines_of(one.shown.tree.node(key).text or ""), 1))
+            line = real.get(entry.number or 0, "")
+            if name == "match" and line != line.strip() == (entry.line or "").strip():
+                name = "stripped"
     if isinstance(template, dict):
         return {key: f"{{{name}}}" if item == "{line}" else item for key, item in template.items()}
     return template.replace("{line}", f"{gap}{{{name}}}")
@@ -356,10 +364,9 @@ def _reach(
         return {}
     said = " ".join([*(str(one.listing.frame) for one in plain), usage.description])
     levels = re.search(r"(\d) levels", said)
-    has_folders = "folder" in layout or any(
-        join(posixpath.dirname(key), "") in one.keys for one in listed for key in one.keys
-    )
-    return {"depth": int(levels[1]) if levels else 0, "shows_folders": has_folders or not listed}
+    is_nested = any("/" in relative(key, one.folder) for one in listed for key in one.keys)
+    shows_folders = "folder" in layout or not is_nested
+    return {"depth": int(levels[1]) if levels else 0, "shows_folders": shows_folders}
 
 
 def _matchings(usage: Usage, operation: Operation, listed: list[_Listed]) -> list[Matching]:

@@ -263,7 +263,7 @@ class _Learner:
                 if len(best) == 1:
                     settled[name] = best[0]
                 elif settled.get(name) not in best:
-                    settled.pop(name, None)
+                    settled[name] = "first_or_all" if best == ["first", "all"] else None
             unit.operation = unit.operation.model_copy(update=settled)
 
     def _best_values(self, unit: _Unit, name: str, runs: list[list[ToolCall]]) -> list[Json]:

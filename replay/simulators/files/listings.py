@@ -1,11 +1,11 @@
 """Takes real listings and search results apart, whatever their layout."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from afterrun.model.naming import words
 from afterrun.model.result_texts import FOUND_NONE
-from afterrun.model.values import Json
+from afterrun.model.values import Json, decoded
 from afterrun.replay.simulators.files.tree import MAX_PATH, Kind
 
 _ENTRY = re.compile(
@@ -63,6 +63,9 @@ def is_like_a_path(text: Json) -> bool:
 
 def listing_in(reply: Json, is_grep: bool = False) -> Listing | None:
     """Return the entries of a result, or None if it is not a list of paths."""
+    if isinstance(reply, str) and isinstance(value := decoded(reply), list):
+        found = listing_in(value, is_grep)
+        return found and replace(found, frame="{json}")
     if isinstance(reply, str):
         return _in_text(reply, is_grep)
     if isinstance(reply, list):

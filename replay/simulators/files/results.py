@@ -3,7 +3,8 @@
 import difflib
 import posixpath
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from afterrun.model.values import Json
@@ -46,10 +47,18 @@ class Result:
     """Whether it presumes something that no trace showed."""
 
 
-def answer_for(operation: Operation, result: Result) -> Answer:
-    """Return a result in the tool's words. Words that were never recorded are an estimate."""
+def answer_for(operation: Operation, result: Result, others: Iterable[Operation] = ()) -> Answer:
+    """Return a result in the tool's words.
+
+    Words that were never recorded are an estimate. A refusal is then worded as one of the `others`
+    words it, if any does.
+    """
     case, replies, is_sure = result.case, operation.replies, not result.is_estimate
     refused = case not in ACCEPTED and operation.does != "stat"
+    if refused and case not in {*replies, *operation.errors}:
+        alike = [o for o in others if case in {*o.replies, *o.errors} and o.does != "stat"]
+        if alike:
+            return answer_for(alike[0], replace(result, is_estimate=True))
     if case in operation.errors:
         text, unsure = fill(operation.errors[case], result.values)
         estimated = [""] if unsure or not is_sure else []
@@ -113,7 +122,15 @@ def diffs_of(before: str, after: str, is_known: bool = True) -> dict[str, Json]:
     return {
         "diff": partial(_hunks, before, after, 3, is_known),
         "patch": partial(_hunks, before, after, 4, is_known),
+        "snippet": partial(_snippet, before, after),
     }
+
+
+def _snippet(before: str, after: str) -> Guess:
+    """Return the numbered lines around the start of a change."""
+    at = posixpath.commonprefix([before, after]).count("\n")
+    lines = list(enumerate(lines_of(after), 1))[max(at - 4, 0) : at + 8]
+    return Guess("".join(f"{number:6}\t{line}\n" for number, line in lines))
 
 
 def _hunks(before: str, after: str, context: int, is_known: bool) -> Json:

@@ -18,7 +18,7 @@ Role = Literal[
     "all", "append", "dry_run", "recursive", "overwrite", "ignore_case",
 ]  # fmt: skip
 Case = Literal[
-    "ok", "created", "all", "dry_run", "part", "empty", "folder",
+    "ok", "created", "appended", "all", "dry_run", "part", "empty", "folder",
     "missing", "no_folder", "is_folder", "not_folder", "exists", "not_empty",
     "no_match", "several", "unread", "out_of_range",
 ]  # fmt: skip
@@ -28,7 +28,7 @@ Matching = Literal["path", "name", "part", "regex", "text"]
 
 READING: frozenset[Does] = frozenset({"read", "read_many", "list", "glob", "grep", "stat"})
 ACCEPTED: frozenset[Case] = frozenset(
-    {"ok", "created", "all", "dry_run", "part", "empty", "folder"}
+    {"ok", "created", "appended", "all", "dry_run", "part", "empty", "folder"}
 )
 NEEDS: dict[Does, tuple[Role, ...]] = {
     "read": ("path",),
@@ -83,7 +83,7 @@ class Operation(Section):
     """The replies that the tool raises as errors."""
 
     # What tools do differently. None is not known, and then each possibility is followed.
-    several: Literal["refuse", "first", "all"] | None = None
+    several: Literal["refuse", "first", "all", "first_or_all"] | None = None
     makes_folders: bool | None = None
     overwrites: bool | None = None
     deletes_folders: bool | None = None

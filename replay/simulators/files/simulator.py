@@ -29,6 +29,7 @@ class FileSimulator:
     def __init__(self, settings: dict[str, FileTool]) -> None:
         self.tools = frozenset(settings)
         self._settings = settings
+        self._operations = [one for t in settings.values() for one in (t, *t.commands.values())]
 
     def recover_seed(
         self, history: list[ToolCall], calls: list[ToolCall], context: CallContext
@@ -78,15 +79,16 @@ class FileSimulator:
             operation, request = tool.operation(call.named_arguments)
             operation = calls.for_path(tree, operation, request)
             found = calls.perform(tree, operation, request, self._read)
-            return [(after, answer_for(operation, result)) for after, result in found]
+            return [
+                (after, answer_for(operation, result, self._operations)) for after, result in found
+            ]
         except (Gap, NotKnown) as problem:
             gap = problem if isinstance(problem, Gap) else gap_for(problem)
             if tree.lost and isinstance(problem, NotKnown):
                 gap = Gap(f"an earlier call may have changed the answer, since {tree.lost}")
-        if may_write(tool, call) and request is not None:
+        if may_write(tool, call):
+            self._journal.gap = self._journal.gap or gap.headline(call)
             calls.give_up(tree, request, gap.headline(call))
-        elif may_write(tool, call):
-            tree.lose_track(gap.headline(call))
         message = gap.message(call, []).replace("\nThe task has no recording of this tool.", "")
         return [(tree, Answer(error=message, source="gap"))]
 

@@ -5,7 +5,7 @@ cannot be worked out, and makes the answer an estimate.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from afterrun.model.values import Json, as_text, dump_json, leaves, same
@@ -17,13 +17,14 @@ UNKNOWN = "{?}"
 _NAMES = (
     "path|target|absolute|absolute_target|relative|base|pattern|old|new|text|entries|files|folders"
     "|name|line|stripped|match|number|count|size|bytes|characters|lines|first|last|diff|patch"
+    "|snippet|json"
 )
 _PLACEHOLDER = re.compile(rf"\{{(\?|{_NAMES})(?::(\d{{1,2}}|widest))?\}}")
 _HUNKS = re.compile(r"^@@ -\d.*\n(?:[ +\\@-].*(?:\n|\Z))*", re.MULTILINE)
 _NUMBERED_RUN = re.compile(r"(?:^ *\d+(?:\t|→|: | ?\|).*(?:\n|\Z))+", re.MULTILINE)
 # What is left of a reply must be the tool's own words, since settings go into git.
-_DATA = re.compile(r"""(?<!\w)'[^'\n]+'(?!\w)|"[^"\n]+"(?!:)|[\w.~+:-]*[\d@/][\w.@/~+:-]*""")
-_CONSTANT = re.compile(r"Errno \d+|utf-8|and/or|N/A|[ab]?/|@@", re.IGNORECASE)
+_DATA = re.compile(r"""(?<!\w)'[^'\s][^'\n]*'(?!\w)|"[^"\n]+"(?!:)|[\w.~+:-]*[\d@/][\w.@/~+:-]*""")
+_CONSTANT = re.compile(r"Errno \d+|utf-8|and/or|N/A|[ab]?/|\d levels", re.IGNORECASE)
 _MAX_WORDS = 60
 _MAX_CANDIDATES = 12
 
@@ -136,7 +137,7 @@ def _skip(pieces: list[str], text: str, to_end: bool) -> int | None:
 
 def learn_template(samples: Sequence[Sample]) -> Json:
     """Return the template that gives the most replies, with `{?}` where they still differ."""
-    found = {dump_json(t): t for sample in samples[:40] for t in _templates_of(sample)}
+    found = {dump_json(t): t for t in map(_template_of, samples[:40])}
     candidates = list(found.values())[:_MAX_CANDIDATES]
 
     def score(template: Json) -> tuple[int, int]:
@@ -146,7 +147,7 @@ def learn_template(samples: Sequence[Sample]) -> Json:
     best = max(candidates, key=score)
     missed = [sample for sample in samples if _gives(best, sample) is False]
     for sample in missed if len(missed) * 20 > len(samples) else ():
-        best = _in_common(best, next(_templates_of(sample)))
+        best = _in_common(best, _template_of(sample))
     return best
 
 
@@ -158,12 +159,10 @@ def _gives(template: Json, sample: Sample) -> bool | None:
     return None if fits(template, sample.reply) else False
 
 
-def _templates_of(sample: Sample) -> Iterator[Json]:
+def _template_of(sample: Sample) -> Json:
     values = {name: _resolved(value) for name, value in sample.values.items()}
     known = {name: v for name, v in values.items() if not isinstance(v, Guess) and v != ""}
-    yield _mapped(sample.reply, lambda leaf: _abstracted(leaf, known, values, sample.private))
-    if any(isinstance(values.get(name), Guess) for name in ("diff", "patch")):
-        yield _mapped(sample.reply, lambda leaf: _abstracted(leaf, known, {}, sample.private))
+    return _mapped(sample.reply, lambda leaf: _abstracted(leaf, known, values, sample.private))
 
 
 def _mapped(value: Json, change: Callable[[Json], Json]) -> Json:
@@ -183,15 +182,19 @@ def _abstracted(leaf: Json, known: Values, values: Values, private: list[str]) -
         return f"{{{name}}}"
     if not isinstance(leaf, str):
         return UNKNOWN
+    leaf = _NUMBERED_RUN.sub("{snippet}", leaf)
+    for name, role in (("absolute", "path"), ("absolute_target", "target")):
+        if isinstance(values.get(name), Guess) and role in known:
+            leaf = re.sub(
+                rf"(?<![\w.])/[\w./-]{{1,200}}/{re.escape(known[role])}", f"{{{name}}}", leaf
+            )
     longest_first = sorted(known.items(), key=lambda pair: -len(as_text(pair[1])))
     for name, value in longest_first:
         if isinstance(value, str | int) and str(value) in leaf and value != f"{{{name}}}":
             leaf = _in_literals(leaf, _occurrence(name, value), f"{{{name}}}")
-        if name in ("diff", "patch") and has(leaf, name):
-            values = {}
     is_unread = isinstance(values.get("patch"), Guess)
     leaf = _HUNKS.sub("{patch}" if is_unread else UNKNOWN, leaf)
-    return _without_data(_NUMBERED_RUN.sub(UNKNOWN, leaf), private)
+    return _without_data(leaf, private)
 
 
 def _occurrence(name: str, value: str | int) -> re.Pattern[str]:
@@ -217,8 +220,8 @@ def _in_literals(template: str, pattern: re.Pattern[str], put: Json) -> str:
 
 def _without_data(template: str, private: list[str]) -> str:
     def hidden(match: re.Match[str]) -> str:
-        around = template[max(template.find(match[0]) - 6, 0) :][: len(match[0]) + 6]
-        if _CONSTANT.fullmatch(match[0]) or _CONSTANT.fullmatch(around):
+        nearby = _CONSTANT.finditer(match.string, max(match.start() - 6, 0), match.end() + 7)
+        if any(one.start() <= match.start() and one.end() >= match.end() for one in nearby):
             return match[0]
         if match[0][0] in "'\"":
             return f"{match[0][0]}{UNKNOWN}{match[0][0]}"

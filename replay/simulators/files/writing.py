@@ -35,7 +35,7 @@ class _Refused(Exception):
 def possibilities(operation: Operation, setting: str) -> list[Json]:
     """Return the values that a setting may have, the most common first."""
     if setting == "several":
-        return ["refuse", "first", "all"]
+        return ["first", "all"] if operation.several else ["refuse", "first", "all"]
     if setting == "first_line":
         return [0, 1] if operation.does == "insert" else [1, 0]
     is_usual = setting == "makes_folders" and operation.does not in ("move", "copy")
@@ -103,7 +103,8 @@ class _Writer:
         self._need_folder(self._key)
         self.presumes |= self._operation.does == "append" and not self.tree.node(self._key).exists
         self.tree.append(self._key, self._request["text"], parents=True)
-        return Result("ok", sizes_of(self._request["text"]), bool(self._request.get("append")))
+        case: Case = "appended" if self._request.get("append") else "ok"
+        return Result(case, sizes_of(self._request["text"]))
 
     def edit(self) -> Result:
         edits, before = self._request["edits"], self._text()
@@ -247,7 +248,7 @@ class _Writer:
         return bool(self._setting("overwrites") if asked is None else asked)
 
     def _setting(self, name: str) -> Json:
-        if (value := getattr(self._operation, name)) is None:
+        if (value := getattr(self._operation, name)) in (None, "first_or_all"):
             raise _Undecided(name)
         return value
 

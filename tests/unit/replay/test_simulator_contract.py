@@ -136,6 +136,24 @@ tools:
       returns: Saved.
       replies: {exists: {error: there is such a node}}
 """
+FILES = """
+tools:
+  show:
+    simulator: files
+    settings: {does: read, arguments: {path: path}, replies: {ok: "{text}"}}
+  save:
+    simulator: files
+    settings:
+      {does: write, arguments: {path: path, text: text}, overwrites: true, replies: {ok: Saved.}}
+  create:
+    simulator: files
+    settings:
+      does: write
+      arguments: {path: path, text: text}
+      overwrites: false
+      replies: {ok: Saved.}
+      errors: {exists: the file exists}
+"""
 KINDS = {
     "records": RECORDS,
     "backend": replace(RECORDS, class_name="BackendSimulator", code=BACKEND),
@@ -166,6 +184,22 @@ KINDS = {
         table="notes",
         field="text",
         shown=lambda value: [{"text": value}],
+    ),
+    "files": Kind(
+        "files",
+        "WithRecordings",
+        FILES,
+        read=lambda key: ("show", {"path": key}),
+        write=lambda key, value: (
+            "create" if value == "again" else "save",
+            {"path": key, "text": value},
+        ),
+        unmodelled=("save", {"path": "plan", "owner": "root"}),
+        refused_value="again",
+        refusal="the file exists",
+        written="Saved.",
+        table="files",
+        field="text",
     ),
     "graph": Kind(
         "graph",
