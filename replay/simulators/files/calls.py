@@ -219,6 +219,8 @@ def _observe_read(
         finding.absorb_listing(tree, operation.on_folder, request, call.result)
     elif operation.does == "read":
         reading.absorb_read(tree, operation, request, call.result)
+        is_open = operation.first_line is None and request.keys() & {"start", "end", "range"}
+        return Seen("ok", undecided=["first_line"] if is_open else [])
     elif operation.does == "read_many":
         reading.absorb_read_many(tree, operation, request, call.result)
     elif operation.does == "stat":

@@ -251,7 +251,7 @@ class _Layout:
                 values[name] = [e for e, f in zip(entries, folders, strict=True) if f == wanted]
         elif operation.separator and all(isinstance(entry, str) for entry in entries):
             values["entries"] = operation.separator.join(entries)
-        is_empty = not keys and bool(operation.separator)
+        is_empty = not keys and (bool(operation.separator) or "empty" in operation.replies)
         return Result("empty" if is_empty else "ok", values, self._is_estimate)
 
     def _name(self, key: str) -> str:

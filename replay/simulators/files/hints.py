@@ -333,8 +333,6 @@ def described_behaviour(usage: Usage, operation: Operation) -> dict[str, Json]:
             does == "write" and "create" not in name and not usage.says(r"\bnew file")
         ):
             found["overwrites"] = True
-    if does not in READING and usage.says(r"must (?:use|read)[^.]{0,60}(?:before|first)"):
-        found["must_read"] = does in ("write", "edit")
     start = {*words(operation.arguments.get("start", ""))}
     if does == "insert":
         is_after = "after" in start or usage.says(r"\bafter\b") or start == {"insert", "line"}

@@ -24,7 +24,7 @@ from afterrun.replay.simulators.files.settings import (
     Request,
 )
 from afterrun.replay.simulators.files.tree import NotKnown, Tree, relative
-from afterrun.replay.simulators.files.wording import Sample, has, learn_template
+from afterrun.replay.simulators.files.wording import LINE_RANGE, Sample, has, learn_template
 from afterrun.replay.simulators.records.gaps import Gap
 
 _FENCED = re.compile(r"(?:.*\n){0,3}?```[\w+-]*\n((?s:.*))```\s*")
@@ -86,9 +86,13 @@ def _read_layouts(operation: Operation, shown: list[Shown]) -> Iterator[Operatio
         if not place and not usable and shown:
             replies["ok"] = "{text}"
         if replies or not shown:
-            yield operation.model_copy(update=layout | {"replies": replies})
-            if not is_numbered and not any(text.endswith("\n") for _, text in usable):
-                yield operation.model_copy(update={"replies": replies, "last_newline": "dropped"})
+            endings = [layout.get("last_newline", "kept")]
+            if not is_numbered and not any("\n" in text[-4:] for _, text in usable):
+                is_by_lines = has(replies.get("ok"), "last")
+                endings = ["dropped"] if is_by_lines else ["kept", "dropped"]
+            for ending in endings:
+                update = layout | {"replies": replies, "last_newline": ending}
+                yield operation.model_copy(update=update)
         if is_numbered or all(leaf == "{text}" for t in replies.values() for leaf in leaves(t)):
             return
 
@@ -155,7 +159,10 @@ def _sample(
         if "tail" in request:
             return None
         end -= is_part and text[start:end].endswith("\n")
-        values |= {"count": count} if is_part else sizes_of(text[start:end])
+        if said := LINE_RANGE.search(text[:start] + text[end:]):
+            is_part = said["first"] != "1" or said["last"] != (said["lines"] or said["last"])
+            values |= {name: int(one) for name, one in said.groupdict().items() if one}
+        values = ({"count": count} if is_part else sizes_of(text[start:end])) | values
     reply = _put(one.reply, place, f"{text[:start]}{{text}}{text[end:]}")
     return "part" if is_part else "ok", Sample(
         reply, values | {"text": "{text}"}, [text[start:end]]
@@ -168,8 +175,13 @@ def _frame_of(text: str, path: str) -> tuple[int, int]:
     if not is_markdown and (match := _FENCED.fullmatch(text) or _TAGGED.fullmatch(text)):
         start, end = match.span(match.lastindex or 0)
         return start, end - text[start:end].endswith("\n\n")
+    first, _, rest = text.partition("\n")
+    if len(first) < 200 + len(path) and LINE_RANGE.search(first):
+        return len(text) - len(rest), len(text)
+    before, _, last = text.rpartition("\n")
+    end = len(before) if len(last) < 200 and LINE_RANGE.search(last) else len(text)
     match = _HEADED.match(text)
-    return match.end() if match and path in match[1] else 0, len(text)
+    return match.end() if match and path in match[1] else 0, end
 
 
 def _read_many_layouts(operation: Operation, shown: list[Shown]) -> Iterator[Operation]:

@@ -19,6 +19,7 @@ from afterrun.replay.simulators.files.layouts import Shown, layouts_for
 from afterrun.replay.simulators.files.results import sizes_of
 from afterrun.replay.simulators.files.roots import root_of
 from afterrun.replay.simulators.files.settings import ACCEPTED, READING, Case, FileTool, Operation
+from afterrun.replay.simulators.files.shell import propose_shell
 from afterrun.replay.simulators.files.simulator import observe
 from afterrun.replay.simulators.files.tree import Node, NotKnown, Tree
 from afterrun.replay.simulators.files.wording import Sample, learn_template
@@ -40,6 +41,12 @@ def propose(
     runs = [[use.call for use in conversation.uses] for conversation in conversations]
     declared = {tool.name: tool for one in conversations for tool in one.tools}
     usages = [_usage(tool, runs, declared.get(tool)) for tool in tools]
+    shells = {}
+    for usage in (one for one in usages if one.calls):
+        own = [[call for call in run if call.name == usage.tool] for run in runs]
+        if shell := propose_shell([run for run in own if run], usage.description):
+            shells[usage.tool] = FileTool(shell=shell)
+    kept, usages = kept | shells, [one for one in usages if one.tool not in shells]
     if not kept and not any(_mentions_a_file(call) for one in usages for call in one.calls[:50]):
         return {}
     units = [_Unit(part) for usage in usages for part in hints.commands_of(usage)]
@@ -49,7 +56,7 @@ def propose(
         return {}
     learner.settle_behaviour()
     learner.learn_wording()
-    return learner.finished()
+    return shells | learner.finished()
 
 
 def _usage(tool: str, runs: list[list[ToolCall]], declared: ToolDefinition | None) -> Usage:

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from afterrun.model.values import Json
+from afterrun.model.values import Json, as_text
 from afterrun.replay.simulators.files.results import Result, lines_of, sizes_of
 from afterrun.replay.simulators.files.settings import Operation, Request
 from afterrun.replay.simulators.files.tree import NotKnown, Tree
-from afterrun.replay.simulators.files.wording import Guess, capture, fill, fits, has
+from afterrun.replay.simulators.files.wording import LINE_RANGE, Guess, capture, fill, fits, has
 from afterrun.replay.simulators.records.gaps import Gap
 
 _NUMBER = re.compile(r"( *)(\d{1,7})(\t|→|: | ?[|│] ?|  |:|\. | |$)")
@@ -159,6 +159,10 @@ def absorb_read(tree: Tree, operation: Operation, request: Request, reply: Json)
         is_whole &= block.first == 1 and not body[block.end :].strip() and not block.start
         is_whole &= len(lines) not in _COMMON_LIMITS or span.end is not None
         text = "\n".join(lines) + "\n" * (operation.last_newline == "kept" and body[-1] == "\n")
+    around = as_text(reply).replace(body if isinstance(reply, str) else as_text([body])[1:-1], "")
+    if said := LINE_RANGE.search(around):
+        is_whole &= said["first"] == "1" and said["lines"] in (None, said["last"])
+    is_whole &= not re.search(r'"(?:\w*truncated|has_?[mM]ore)": true|truncated\W*$', around)
     if _CUT_SHORT.search(body[-300:].rstrip().rpartition("\n")[2]) or _is_capped(body):
         is_whole, lines = False, lines[:-2]
     if is_whole and (span.end is None or len(lines) < span.end):

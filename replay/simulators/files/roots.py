@@ -7,6 +7,7 @@ from contextlib import suppress
 from afterrun.model.transcript import ToolCall
 from afterrun.replay.simulators.files.listings import listing_in
 from afterrun.replay.simulators.files.settings import FileTool
+from afterrun.replay.simulators.files.shell import root_shown
 from afterrun.replay.simulators.files.tree import is_within
 from afterrun.replay.simulators.records.gaps import Gap
 
@@ -20,6 +21,10 @@ def root_of(tools: Mapping[str, FileTool], calls: list[ToolCall]) -> str | None:
     named = [tool.root for tool in tools.values() if tool.root]
     if named and (not folders or any(is_within(folder, named[0]) for folder in folders)):
         return named[0]
+    for name, tool in tools.items():
+        shown = tool.shell and root_shown(tool.shell, [call for call in calls if call.name == name])
+        if shown:
+            return shown
     for outside in (_ELSEWHERE, _ELSEWHERE[1:], ()):
         if own := [f for f in folders if not any(is_within(f, other) for other in outside)]:
             return _above_inner_folders(posixpath.commonpath(own))

@@ -11,6 +11,7 @@ from afterrun.model.values import Json, quoted
 from afterrun.project.yaml_files import Section, explain
 from afterrun.replay.simulators.files.tree import (
     ABSENT,
+    UNKNOWN_FOLDER,
     UNSEEN,
     Listed,
     Node,
@@ -36,6 +37,7 @@ class FileSeed(Section):
 
     root: str | None = None
     working_folder: str | None = None
+    """Where earlier turns left the shell, or "?" if that is not known."""
     folders: dict[str, Shown] = {}
     """Each folder, with which of its entries the seed holds."""
     files: dict[str, str | None] = {}
@@ -82,7 +84,8 @@ def tree_of(seed: Json) -> Tree:
                 raise AfterrunError(f"seeds.files has {key} inside the file {parent}. Remove one.")
             if kind != "folder":
                 tree.seed[parent] = Node("folder")
-    tree.cwd = _key(tree, form.working_folder or ".")
+    is_lost = form.working_folder == "?"
+    tree.cwd = UNKNOWN_FOLDER if is_lost else _key(tree, form.working_folder or ".")
     return tree
 
 
@@ -98,7 +101,7 @@ def _key(tree: Tree, path: str) -> str:
 
 def seed_of(tree: Tree) -> dict[str, Json]:
     """Return what a tree knows of its start, without what the rest implies."""
-    form = FileSeed(root=tree.root, working_folder=tree.cwd or None)
+    form = FileSeed(root=tree.root, working_folder=tree.cwd.replace(UNKNOWN_FOLDER, "?") or None)
     rest = Tree(tree.root, {key: node for key, node in tree.seed.items() if node.exists})
     holders = {parent for key in rest.seed for parent in parents_of(key)}
     for key, node in sorted(tree.seed.items()):

@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from afterrun.model.values import Json, decoded, quoted, same
 from afterrun.project.yaml_files import Section
+from afterrun.replay.simulators.files.shell.settings import ShellSettings
 from afterrun.replay.simulators.records.gaps import Gap
 
 Does = Literal[
@@ -176,11 +177,12 @@ class FileTool(Operation):
     """The argument whose value picks one of `commands`."""
     commands: dict[str, Operation] = {}
     """The operations by that value. The key "" is for a call that omits it."""
+    shell: ShellSettings | None = None
     root: str | None = Field(default=None, pattern="^/")
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
-        if [self.does, self.chosen_by].count(None) != 1:
+        if [self.does, self.chosen_by, self.shell].count(None) != 2:
             raise ValueError("give exactly one of `does`, `chosen_by` and `shell`")
         if any(operation.does is None for operation in self.commands.values()):
             raise ValueError("each of `commands` needs `does`")
@@ -188,6 +190,8 @@ class FileTool(Operation):
 
     def operation(self, arguments: dict[str, Json]) -> tuple[Operation, Request]:
         """Return the operation that a call asks for, with its request. Raise Gap if none."""
+        if self.shell is not None:
+            raise Gap("it is a shell")
         if self.chosen_by is None:
             return self, self.request(arguments)
         rest = dict(arguments)

@@ -12,6 +12,7 @@ from afterrun.replay.simulators.files.results import answer_for
 from afterrun.replay.simulators.files.roots import root_of
 from afterrun.replay.simulators.files.seed import gap_for, restarted, seed_of, tree_of
 from afterrun.replay.simulators.files.settings import READING, FileTool, Operation, Request
+from afterrun.replay.simulators.files.shell import Shell
 from afterrun.replay.simulators.files.tree import NotKnown, Tree
 from afterrun.replay.simulators.protocol import Answer, Call, CallContext
 from afterrun.replay.simulators.records.gaps import Gap
@@ -46,7 +47,7 @@ class FileSimulator:
     def start(self, seed: Json, context: CallContext) -> None:
         self._trees = [tree_of(seed)]
         self._trees[0].root = self._trees[0].root or root_of(self._settings, [])
-        self._journal = Journal()
+        self._journal, self._may_run = Journal(), context.may_run
         self._read: set[str] = set()
 
     def call(self, call: Call) -> Answer:
@@ -60,7 +61,7 @@ class FileSimulator:
     def observe(self, call: Call) -> None:
         steps = [(tree, tree.snapshot()) for tree in self._trees]
         for _, after in steps:
-            observe(after, self._settings[call.name], call)
+            observe(after, self._settings[call.name], call, self._may_run)
         self._advance(call, steps)
 
     def notice(self, event: Call | str) -> None:
@@ -75,7 +76,10 @@ class FileSimulator:
     def _answers(self, tree: Tree, call: Call) -> list[tuple[Tree, Answer]]:
         tool, tree = self._settings[call.name], tree.snapshot()
         request: Request | None = None
+        was_lost = tree.lost
         try:
+            if tool.shell is not None:
+                return [(tree, Shell(tool.shell, self._may_run).call(tree, call))]
             operation, request = tool.operation(call.named_arguments)
             operation = calls.for_path(tree, operation, request)
             found = calls.perform(tree, operation, request, self._read)
@@ -84,9 +88,9 @@ class FileSimulator:
             ]
         except (Gap, NotKnown) as problem:
             gap = problem if isinstance(problem, Gap) else gap_for(problem)
-            if tree.lost and isinstance(problem, NotKnown):
-                gap = Gap(f"an earlier call may have changed the answer, since {tree.lost}")
-        if may_write(tool, call):
+            if was_lost and isinstance(problem, NotKnown):
+                gap = Gap(f"an earlier call may have changed the answer, since {was_lost}")
+        if tool.shell is None and may_write(tool, call):  # a shell sees to that itself
             self._journal.gap = self._journal.gap or gap.headline(call)
             calls.give_up(tree, request, gap.headline(call))
         message = gap.message(call, []).replace("\nThe task has no recording of this tool.", "")
@@ -111,8 +115,11 @@ class FileSimulator:
                 self._read |= {self._trees[0].key(path, "") for path in paths}
 
 
-def observe(tree: Tree, tool: FileTool, call: ToolCall) -> calls.Seen:
+def observe(tree: Tree, tool: FileTool, call: ToolCall, may_run: bool = False) -> calls.Seen:
     """Learn from a real call of any tool, and apply its effect to the tree."""
+    if tool.shell is not None:
+        Shell(tool.shell, may_run).observe(tree, call)
+        return calls.Seen(None)
     try:
         operation, request = tool.operation(call.named_arguments)
     except Gap as gap:
@@ -123,6 +130,8 @@ def observe(tree: Tree, tool: FileTool, call: ToolCall) -> calls.Seen:
 
 
 def may_write(tool: FileTool, call: ToolCall) -> bool:
+    if tool.shell is not None:
+        return Shell(tool.shell).may_write(call)
     if tool.chosen_by is None:
         return tool.does not in READING
     command = call.named_arguments.get(tool.chosen_by) or ""

@@ -20,6 +20,8 @@ from afterrun.model.values import Json, same
 MAX_TEXT = 20_000_000
 MAX_PATH = 1024
 MAX_WRITTEN = 20_000
+UNKNOWN_FOLDER = "\0"
+"""The working folder after a `cd` that could not be followed."""
 
 Kind = Literal["file", "folder", "present", "absent", "unseen"]
 """What is at a path. Something `present` was listed without saying if it is a file or a folder."""
@@ -351,6 +353,10 @@ class Tree:
 
     def learn_lines(self, key: str, lines: Mapping[int, str]) -> None:
         self.learn_kind(key, "file")
+        if self.facts is not None and (text := self.node(key).text) is not None:
+            known = dict(enumerate(text.split("\n"), 1))
+            fact = Node("file", text if lines.items() <= known.items() else repr(lines))
+            self.facts.append((key, self.node(key), fact))
         if (node := self.node(key)).text is None and node.origin is not None and not node.edits:
             self.seed[node.origin] = replace(node, origin=None, lines={**node.lines, **lines})
 

@@ -14,6 +14,9 @@ Values = Mapping[str, Json]
 """What placeholders stand for, the most telling first. A function is called when it is needed."""
 
 UNKNOWN = "{?}"
+LINE_RANGE = re.compile(
+    r"\b[Ll]ines (?P<first>\d{1,7})(?:-| to )(?P<last>\d{1,7})(?: of (?P<lines>\d{1,7}))?"
+)
 _NAMES = (
     "path|target|absolute|absolute_target|relative|base|pattern|old|new|text|entries|files|folders"
     "|name|line|stripped|match|number|count|size|bytes|characters|lines|first|last|diff|patch"
@@ -24,7 +27,7 @@ _HUNKS = re.compile(r"^@@ -\d.*\n(?:[ +\\@-].*(?:\n|\Z))*", re.MULTILINE)
 _NUMBERED_RUN = re.compile(r"(?:^ *\d+(?:\t|→|: | ?\|).*(?:\n|\Z))+", re.MULTILINE)
 # What is left of a reply must be the tool's own words, since settings go into git.
 _DATA = re.compile(r"""(?<!\w)'[^'\s][^'\n]*'(?!\w)|"[^"\n]+"(?!:)|[\w.~+:-]*[\d@/][\w.@/~+:-]*""")
-_CONSTANT = re.compile(r"Errno \d+|utf-8|and/or|N/A|[ab]?/|\d levels", re.IGNORECASE)
+_CONSTANT = re.compile(r"Errno \d+|utf-8|and/or|N/A|@@|[ab]?/|\d levels", re.IGNORECASE)
 _MAX_WORDS = 60
 _MAX_CANDIDATES = 12
 
@@ -188,6 +191,11 @@ def _abstracted(leaf: Json, known: Values, values: Values, private: list[str]) -
             leaf = re.sub(
                 rf"(?<![\w.])/[\w./-]{{1,200}}/{re.escape(known[role])}", f"{{{name}}}", leaf
             )
+    if "first" in known and (said := LINE_RANGE.search(leaf)):
+        for name in (name for name in ("lines", "last", "first") if said[name]):
+            leaf = f"{leaf[: said.start(name)]}{{{name}}}{leaf[said.end(name) :]}"
+    if "Index: " in leaf:  # jsdiff's heading, which tells the two apart in a short file
+        known = {name: value for name, value in known.items() if name != "diff"}
     longest_first = sorted(known.items(), key=lambda pair: -len(as_text(pair[1])))
     for name, value in longest_first:
         if isinstance(value, str | int) and str(value) in leaf and value != f"{{{name}}}":

@@ -11,6 +11,7 @@ from afterrun.model.values import Json
 from afterrun.replay.simulators.files.results import Result, diffs_of, lines_of, sizes_of
 from afterrun.replay.simulators.files.settings import Case, Operation, Request
 from afterrun.replay.simulators.files.tree import MAX_TEXT, Kind, Tree, failure, join
+from afterrun.replay.simulators.files.wording import Guess
 from afterrun.replay.simulators.records.gaps import Gap
 
 CASES: dict[int | None, Case] = {
@@ -151,7 +152,8 @@ class _Writer:
                 kind = "replace_every" if is_every else "replace"
                 self.tree.edit_unread(self._key, (kind, old, new), guess)
         old, new = ("".join(f"{edit[role]}\n" for edit in edits) for role in ("old", "new"))
-        return Result("ok", {"count": len(edits)} | diffs_of(old, new, is_known=False))
+        count = Guess(1) if any(edit.get("all") for edit in edits) else len(edits)
+        return Result("ok", {"count": count} | diffs_of(old, new, is_known=False))
 
     def insert(self) -> Result:
         at = self._request["start"] - self._setting("first_line")

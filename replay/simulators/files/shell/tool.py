@@ -16,12 +16,9 @@ from afterrun.replay.simulators.files.shell.replies import read_reply, write_rep
 from afterrun.replay.simulators.files.shell.script import Script, Unsupported, commands_in
 from afterrun.replay.simulators.files.shell.settings import ShellSettings
 from afterrun.replay.simulators.files.shell.testing import TestRuns
-from afterrun.replay.simulators.files.tree import NotKnown, Tree
+from afterrun.replay.simulators.files.tree import UNKNOWN_FOLDER, NotKnown, Tree
 from afterrun.replay.simulators.protocol import Answer
 from afterrun.replay.simulators.records.gaps import Gap, unrecorded
-
-_UNKNOWN_FOLDER = "\0"
-"""The tree's working folder after a `cd` that could not be followed."""
 
 
 def source_of(settings: ShellSettings, call: ToolCall) -> tuple[str, bool]:
@@ -115,7 +112,7 @@ class Shell:
                 shell.gap = doubt = (
                     problem if isinstance(problem, NotKnown) else Unsupported(problem)
                 )
-        elif settings.keeps_cwd and tree.cwd != _UNKNOWN_FOLDER:
+        elif settings.keeps_cwd and tree.cwd != UNKNOWN_FOLDER:
             shell.session.cwd = tree.cwd
         elif (
             tree.cwd and settings.keeps_cwd is not False and not " ".join(first).startswith("cd /")
@@ -128,7 +125,7 @@ class Shell:
         shell.run(script, doubt)
         if settings.keeps_cwd is not False and not given and not doubt:
             is_unsure = shell.guessed_course and _changes_folder(script)
-            tree.cwd = _UNKNOWN_FOLDER if is_unsure else shell.session.cwd
+            tree.cwd = UNKNOWN_FOLDER if is_unsure else shell.session.cwd
         return shell
 
     @contextmanager
@@ -142,7 +139,7 @@ class Shell:
             tree.lose_track(f"a call of {call.name} has an unknown effect, since {causes[0]}")
             command = as_text(call.named_arguments.get(self._settings.command))
             if self._settings.keeps_cwd is not False and "cd " in command:
-                tree.cwd = _UNKNOWN_FOLDER
+                tree.cwd = UNKNOWN_FOLDER
 
 
 def _changes_folder(script: Script) -> bool:
