@@ -132,7 +132,7 @@ def _whether_cd_lasts(settings: ShellSettings, run: _Run) -> Iterator[bool]:
     own = [one for one in run if not one[1].named_arguments.get(settings.cwd or "")]
     for (source, _, reply), (next_source, _, following) in pairwise(own):
         moved = re.match(r"cd ([\w./-]+) *(?:&&|$)", source)
-        if not moved or "cd: " in reply.stderr or source.count("cd ") > 1:
+        if not moved or "cd: " in reply.stderr or re.search(r"\s(cd|rm|mv) ", source):
             continue
         path, words = posixpath.normpath(moved[1]), [*_commands(next_source), []][0]
         if path.startswith(".") or not words:
@@ -145,9 +145,10 @@ def _whether_cd_lasts(settings: ShellSettings, run: _Run) -> Iterator[bool]:
             f"{word}/".startswith(f"{path}/") for word in words[1:]
         ):
             # The path from the first folder still works only if the shell is back there.
-            is_missing = re.search("No such file|can't cd", following.stderr)
-            if not is_missing or words[0] == "cd":
-                yield bool(is_missing)
+            if not following.stderr and not following.has_failed and following.stdout:
+                yield False
+            elif words[1:] == [moved[1]] and "cd: " in following.stderr and not reply.has_failed:
+                yield True
 
 
 def root_shown(settings: ShellSettings, calls: list[ToolCall]) -> str | None:

@@ -59,6 +59,8 @@ class _Recorded(Witness):
                 shell.tree.learn_json(process.key(args[0]), self._reply.parsed)
 
     def before_program(self, process: Process, command: Command | None) -> None:
+        if process.host.guessed_course:
+            return
         for found in _MISSING.finditer(self._reply.stderr):
             name, path = found[1] or found[3], found[2] or found[4]
             is_own = name == process.name and path in process.args and name != "tee"
@@ -74,7 +76,7 @@ class _Recorded(Witness):
         )
         # After a failure it is not known which commands ran at all.
         is_clean = is_heard and self._shows_errors and not self._reply.has_failed and not is_blamed
-        process.succeeded = (is_last or is_clean) and not process.host.guessed_course
+        process.succeeded = is_last or is_clean
 
     def is_known_to_succeed(self, pipeline: Pipeline) -> bool:
         # A status that the tool does not show is no evidence for what a silent test found.

@@ -227,6 +227,10 @@ def learn_wording(calls: list[tuple[str, ToolCall]]) -> dict[str, Json]:
         if reply.is_cut:
             cuts.append(len(reply.stdout))
         is_the_tools_own = reply.has_failed and reply.code is None and not reply.stderr
+        # With no status shown, an error message proves failure only for a single command.
+        is_unsure = reply.has_failed and reply.code is None and call.error is None
+        if is_unsure and not re.fullmatch(r"(?:cd \S+ && )?(?!! )[^;|&\n`(]*", command):
+            continue
         if reply.is_cut or is_the_tools_own or len(dump_json(form)) > _MAX_FORM:
             continue
         if not reply.has_failed and not reply.stderr and isinstance(form, str):
