@@ -109,6 +109,10 @@ class Known:
         is_named = bool(forms & FIELD_WORDS or (forms | verbs) & self.words)
         return is_named or bare in LINKING_WORDS or bare in _RESULT_WORDS
 
+    def starts_a_value(self, word: str) -> bool:
+        """Return whether a word is the first of a known value or is a possessive, as names are."""
+        return word in self._by_word or word.endswith(("'s", "\u2019s"))
+
     def values_in(self, text: str) -> list[str]:
         """Return the known values that stand in a text as whole words."""
         words = dict.fromkeys(_FIRST_WORD.findall(text))

@@ -124,14 +124,26 @@ def _candidates(samples: list[Sample], known: Known) -> Iterator[_Settings]:
         for settings in (document_settings(layout, known), table_settings(layout, known)):
             if settings and (around := _around(layout, known)) is not None:
                 yield settings | around
-    for layout in list_layouts(samples):
-        items = layout.bodies[:_MAX_ITEMS]
-        each = _record(items, known)
-        if each and (around := _around(layout, known)) is not None:
-            yield {"each": str(each), "between": layout.between} | around
+    # Lines that each have another label are a card if they can be, and only otherwise a list.
+    lists = sorted(list_layouts(samples), key=_may_be_card)
+    sure = sum(not _may_be_card(layout) for layout in lists)
+    yield from _lists(lists[:sure], known)
     record = _record(samples, known)
     if record and _tells_of_a_record(record, samples, known):
         yield {"record": str(record)}
+    yield from _lists(lists[sure:], known)
+
+
+def _may_be_card(layout: Layout) -> bool:
+    labels = [label_of(one.text) for one in layout.bodies if one.use is layout.bodies[0].use]
+    return len({*labels} - {""}) > 1
+
+
+def _lists(layouts: list[Layout], known: Known) -> Iterator[_Settings]:
+    for layout in layouts:
+        each = _record(layout.bodies[:_MAX_ITEMS], known)
+        if each and (around := _around(layout, known)) is not None:
+            yield {"each": str(each), "between": layout.between} | around
 
 
 def _record(samples: Sequence[Sample], known: Known) -> Template | None:

@@ -1,0 +1,227 @@
+"""Formats are learned from text results, and then serve the records simulator."""
+
+import random
+from collections import Counter
+from functools import cache
+from itertools import combinations
+
+import pytest
+from text_backends import GOODS, SHOPS, Airline, Bullets, Shop, play
+
+import afterrun
+from afterrun.collector.messages import decode_nested, read_result
+from afterrun.model.transcript import ToolCall
+from afterrun.replay.agents.mcp.catalog import Listing
+from afterrun.replay.environment.recorded import live_episode
+from afterrun.replay.simulators.assignment import learn_rules
+from afterrun.replay.simulators.protocol import Answer
+from afterrun.replay.simulators.records.learning.evidence import Conversation
+from afterrun.replay.simulators.records.rules import Rules
+from afterrun.replay.simulators.records.simulator import fidelity
+from afterrun.replay.simulators.text.formats import TextFormat
+from afterrun.replay.simulators.text.templates import template
+from helpers import transcript
+from recorded import after, call
+from worlds import PEOPLE
+
+
+def learned(*conversations):
+    return learn_rules([Conversation(list(calls)) for calls in conversations], Rules())
+
+
+def settings(rules):
+    return {tool: entry.model_extra for tool, entry in rules.translations.items()}
+
+
+def run(kind, number, trial):
+    calls, state = play(kind, number, trial)
+    return [ToolCall(*one[:2], decode_nested(one[2]), answered=True) for one in calls], state
+
+
+@cache
+def scores(kind, stored):
+    """Return the counts of verdicts and of answers for changed runs, and the learned formats."""
+    rules = learned(*(run(kind, number, 0)[0] for number in range(stored)))
+    verdicts, answers = Counter(), Counter()
+    for number in range(min(stored, 5)):
+        ends = []
+        for trial in (1, 2, 3):
+            env, (calls, state) = after(rules, *run(kind, number, 0)[0]), run(kind, number, trial)
+            answers.update(fidelity(env.call(one.name, one.arguments), one) for one in calls)
+            rows = state if isinstance(state, list) else [state]
+            ends.append((env.outcome, sorted(str(row | {"order_id": 0}) for row in rows)))
+        for (one, state), (other, other_state) in combinations(ends, 2):
+            verdict = one.same_as(other)
+            verdicts[None if verdict is None else verdict == (state == other_state)] += 1
+    return verdicts, answers, settings(rules)
+
+
+@pytest.mark.parametrize("stored", [1, 10])
+@pytest.mark.parametrize("kind", SHOPS, ids=lambda kind: kind.__name__)
+def test_every_wording_gives_the_verdicts_of_json_and_holds_no_value(kind, stored):
+    verdicts, answers, formats = scores(kind, stored)
+    assert verdicts == scores(Shop, stored)[0]
+    assert not verdicts[False] and not answers["wrong"]
+    assert answers["exact"] >= 0.75 * scores(Shop, stored)[1]["exact"]
+    assert "list_orders" in formats
+    private = [word for text in PEOPLE + GOODS for word in text.split() if len(word) > 3]
+    assert [w for w in [*private, "700", "C-31", "pending", "2026"] if w in str(formats)] == []
+
+
+def test_the_json_shop_that_they_are_held_against_is_mostly_decided():
+    verdicts = scores(Shop, 10)[0]
+    assert verdicts[True] >= 0.7 * verdicts.total()
+
+
+def test_an_airlines_sentences_keep_their_state():
+    verdicts, answers, formats = scores(Airline, 1)
+    assert (set(verdicts), answers["wrong"]) == ({True}, 0)
+    assert set(formats) == {"get_booking", "flight_status_tool"}
+    calls, real = run(Airline, 0, 0)[0], Airline(0)
+    env, key = after(learned(calls), *calls), {"confirmation_number": real.code}
+    for step in [("update_seat", key | {"new_seat": "9B"}), ("get_booking", key)]:
+        assert env.call(*step) == Answer(real.call(*step))
+
+
+ISSUES = "Found 2 issues:\n- #4000 Billing crashes (open)\n- #4001 Login is slow (closed)"
+
+
+@pytest.mark.parametrize("key", [4000, "4000"])
+def test_a_slot_gets_its_name_and_type_from_other_calls(key):
+    calls = [
+        call("list_issues", ISSUES),
+        call("get_issue", "Ref: 4000\nSummary: Billing crashes\nPhase: open", ref=key),
+    ]
+    [listed] = learned(calls).plain(calls[:1])
+    assert listed.result[0] == {"ref": key, "summary": "Billing crashes", "phase": "open"}
+
+
+def test_what_no_recording_spelled_is_estimated():
+    key = {"issue_id": 4000}
+    calls = [
+        call("list_issues", ISSUES),
+        call("delete_issue", "Deleted issue #4001.", issue_id=4001),
+        call("get_issue", "Issue ID: 4000\nTitle: Billing crashes\nStatus: open", **key),
+    ]
+    env = after(learned(calls), *calls)
+    assert env.call("list_issues", {}).estimated == []
+    for gone, count in ((4001, 1), (4000, 0)):
+        env.call("delete_issue", {"issue_id": gone})
+        answer = env.call("list_issues", {})
+        assert answer.result.startswith(f"Found {count} issue") and answer.estimated == [""]
+
+
+def test_a_result_that_does_not_fit_is_not_guessed_at():
+    rules = learned(*(run(Bullets, number, 0)[0] for number in range(10)))
+    odd = call("list_orders", "Archive of C-1:\n* 7001 Kettle\n* 7002 Rug", customer_id="C-1")
+    env = after(rules, odd)
+    assert env.call(odd.name, odd.arguments).result == odd.result
+    assert env.call(odd.name, odd.arguments | {"status": "pending"}).source == "gap"
+    assert live_episode(transcript(odd), rules).outcome.changes == []
+    given = {"customer_id": "C-1", "product": "Rug", "quantity": 1, "recipient": "Bo"}
+    made = call("create_order", "Created the orders 7 and 8", **given)
+    with pytest.raises(afterrun.Unknown):
+        _ = live_episode(transcript(made), rules).outcome.changes
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        call("list_contacts", "- Ana Lima: 555-1234\n- Bo Chen: 555-9999"),
+        call("list_people", "Ana Lima,admin\nBo Chen,user"),
+        call("search_docs", "- Returns take 30 days (see 4.2).\n- Ask us, we help.", query="a b"),
+        call("read_file", "name: app\nport: 80", path="app.yaml"),
+        call("run", "id,name\n1,Ana", command="cat people.csv"),
+        call("update_seat", "Updated seat to 12A for booking LL0EZ6", code="LL0EZ6", seat="12A"),
+    ],
+    ids=lambda made: made.name,
+)
+def test_other_text_gets_no_format(made):
+    assert settings(learned([made])) == {}
+
+
+@pytest.mark.parametrize(
+    ("text", "record"),
+    [
+        (
+            "| Field | Value |\n|---|---|\n| ID | U-100 |\n| Name | Ana Lima |\n| Age | 31 |",
+            {"id": "U-100", "name": "Ana Lima", "age": 31},
+        ),
+        (
+            "From: ana@a.test\nSubject: Hello\n\nDear Bo,\nsee you.",
+            {"from": "ana@a.test", "subject": "Hello", "body": "Dear Bo,\nsee you."},
+        ),
+        (
+            "Pedido: U-100\nSituação: enviado\nZip: 02134",
+            {"pedido": "U-100", "situação": "enviado", "zip": "02134"},
+        ),
+        (
+            "#11 [ ] buy milk\n#12 [x] call mum",
+            [
+                {"id": 11, "done": False, "title": "buy milk"},
+                {"id": 12, "done": True, "title": "call mum"},
+            ],
+        ),
+    ],
+)
+def test_one_result_is_enough(text, record):
+    made = call("get_it", text, id="U-100")
+    assert learned([made]).plain([made])[0].result == record
+
+
+def test_a_line_is_read_only_if_one_split_is_best():
+    line = template("- {title} ({status}, {owner})[[ #{rank:d}]]")
+    assert line.read("- Crash (again) (open, bo)") == {
+        "title": "Crash (again)",
+        "status": "open",
+        "owner": "bo",
+        "rank": None,
+    }
+    assert line.read("- Crash (open, bo, cy)") is None
+    assert line.read("- Crash (open, bo) #007") is None
+    assert template("{a},{b},{c},{d}.").read("," * 200_000) is None
+
+
+def test_what_a_template_reads_is_what_it_wrote():
+    line = template("{{{id:d}}} {title}, {paid:Yes/No}, {sum:,.2f|-}[[ ({tags:list})]]")
+    chance, read = random.Random(1), 0
+    assert str(line) == "{{{id:d}}} {title}, {paid:Yes/No}, {sum:,.2f|-}[[ ({tags:list})]]"
+    for _ in range(300):
+        record = {
+            "id": chance.randint(-5, 10**6),
+            "title": "".join(chance.choices(["a", " ", ", ", "(", ")", "Yes", "}"], k=5)),
+            "paid": chance.random() < 0.5,
+            "sum": chance.choice([None, chance.randint(0, 10**7) / 100]),
+            "tags": chance.choice([None, ["x"], ["x", "y z"]]),
+        }
+        found = line.read(line.write(record)[0])
+        assert found in (record, None)
+        read += found is not None
+    assert read > 280
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a: &x [1, 2]\nb: *x",
+        "a: !!python/name:os.getcwd ''\nb: 1",
+        "a: 1\nb: " + "[" * 5000 + "]" * 5000,
+        "a: 1\nb: " + "1:" * 5000 + "1",
+        "Note: nothing to do",
+        "a:    1\nb: 2",
+    ],
+    ids=["alias", "tag", "deep", "long number", "sentence", "other layout"],
+)
+def test_odd_yaml_is_not_read(text):
+    with pytest.raises(ValueError, match=r"^its? "):
+        TextFormat(yaml={}).read(text, {})
+
+
+def test_an_mcp_client_gets_text_and_structured_content_as_the_server_gives_them():
+    for key in ("result", "content"):
+        schema = {"type": "object", "properties": {key: {"type": "string"}}, "required": [key]}
+        real = {"content": [{"type": "text", "text": "a: 1"}], "isError": False}
+        real["structuredContent"] = {key: "a: 1"}
+        for traced in (real, real["content"], real["content"][0] | {"annotations": None}):
+            answer = Answer(read_result(traced).value)
+            assert Listing(output_schemas={"t": schema}).result_of("t", answer) == real
