@@ -54,7 +54,7 @@ def only_reads(call: ToolCall, rules: Rules) -> bool:
         return all(part.name in rules.tools and only_reads(part, rules) for part in parts)
     if rule.is_claimed or rule.is_empty or rules.may_write(call) or naming.is_handoff(call):
         return False
-    if rule.per_user or rules.table(rule.table).per_user:
+    if rule.marks or rule.per_user or rules.table(rule.table).per_user:
         return False
     # A learned rule shows that no record changed, but `claim_next_job` may act where traces end.
     name = call.name.rpartition(".")[2]

@@ -17,6 +17,15 @@ def list_orders(customer_id): ...
 @afterrun.tool
 def cancel_order(order_id): ...
 
+@afterrun.tool
+def create_order(customer_id, product, quantity, recipient): ...
+
+@afterrun.tool
+def update_order(order_id, quantity=None, recipient=None): ...
+
+@afterrun.tool
+def get_order(order_id): ...
+
 def cancelling(at):
     lines = list_orders("C-310").splitlines()
     cancel_order(int(lines[at].partition("(#")[2][:4]))
@@ -79,5 +88,4 @@ def test_stand_ins_are_laid_out_as_the_tool_would(project):
 
 def test_a_mistake_in_a_template_is_explained(project):
     project.write("evals/tools.yaml", {"translations": {"get": {"text": {"record": "{id:int}"}}}})
-    load(project, {})
     assert "int is no kind of value. Use lines" in project.error("tools", "learn")

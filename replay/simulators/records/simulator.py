@@ -216,6 +216,9 @@ class RecordsSimulator:
             return None
         is_for_parts = response.edits or any(estimates_in(response.result))
         is_outdated = is_for_parts and not may_be_same(response.result, real.result)
+        table = self._rules[real.name].table
+        if any(rule.marks and rule.table == table for rule in self._rules.tools.values()):
+            is_outdated = response.result != real.result  # marks count as no write
         return response if response.refused or is_outdated else None
 
     def _repeats_unexplained_write(self, call: Call) -> bool:

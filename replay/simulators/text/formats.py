@@ -104,13 +104,13 @@ class TextFormat(Translation):
         if not isinstance(text, str) or len(text) > MAX_LENGTH:
             raise ValueError("it is not a text of this kind")
         key = dump_json([text, arguments])
-        if key not in self._read:  # every trial reads its task's recordings again
+        if (value := self._read.get(key)) is None:  # every trial reads its task's recordings again
+            value, around = self._value_in(text, arguments)
+            if self.write(value, arguments, around)[0] != text:
+                raise ValueError("its records would be written otherwise")
             if len(self._read) >= _REMEMBERED:
                 self._read.clear()
-            value, around = self._value_in(text, arguments)
-            self._read[key] = value if self.write(value, arguments, around)[0] == text else None
-        if (value := self._read.get(key)) is None:
-            raise ValueError("its records would be written otherwise")
+            self._read[key] = value
         return deepcopy(value)
 
     def write(
@@ -171,7 +171,7 @@ class TextFormat(Translation):
         if document := self.document:
             value = as_plain(document.read(body))
             # Many a sentence is also a mapping in YAML, as "Note: nothing to do" is.
-            if isinstance(value, dict) and len(value) == 1 and isinstance(*value.values(), str):
+            if isinstance(value, dict) and [*map(type, value.values())] == [str]:
                 raise ValueError("it is a sentence")
             if not isinstance(value, dict | list):
                 raise ValueError("it holds no record")

@@ -151,7 +151,7 @@ def _value(label: str, parts: list[Sample], known: Known) -> list[Piece] | None:
     if len(set(texts)) < 3 and not any(map(known.is_wording, naming.words("".join(usual)))):
         marks = []  # it may be a part of one free text
     if not marks or not usual or len(set(marks)) < len(marks):
-        return _amount(label, texts)
+        return [*_amount(label, texts)]
     pieces: list[Piece] = []
     rests = texts
     closes = " (" in "".join(marks) and all(text.endswith(")") for text in texts)

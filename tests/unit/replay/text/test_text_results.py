@@ -165,7 +165,7 @@ def test_other_text_gets_no_format(made):
     ],
 )
 def test_one_result_is_enough(text, record):
-    made = call("get_it", text, id="U-100")
+    made = call("get_it", text, code="U-100")
     assert learned([made]).plain([made])[0].result == record
 
 
