@@ -31,6 +31,8 @@ from afterrun.replay.simulators.sql import SQL
 from afterrun.replay.simulators.text.content import ContentBlocks, propose_blocks
 from afterrun.replay.simulators.text.formats import TextFormat
 from afterrun.replay.simulators.text.learning.propose import propose_formats
+from afterrun.replay.simulators.translations.batch.learning import propose_batches
+from afterrun.replay.simulators.translations.batch.translation import Batch
 from afterrun.replay.simulators.translations.http.learning import propose as propose_http
 from afterrun.replay.simulators.translations.http.translation import Http
 
@@ -45,6 +47,7 @@ TRANSLATIONS: dict[str, TranslationKind] = {
     "blocks": TranslationKind(ContentBlocks, propose_blocks),
     "http": TranslationKind(Http, propose_http),
     "text": TranslationKind(TextFormat, propose_formats),
+    "batch": TranslationKind(Batch, propose_batches),
 }
 """The kinds of translation, by their name under `translations` in evals/tools.yaml.
 

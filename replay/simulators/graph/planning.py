@@ -373,7 +373,9 @@ class Writer:
             parts |= {name: value if is_one else Estimated(value) for name, value in single.items()}
             if "fact" in single and not plan.refusal and len(plan.steps) > 1:
                 parts["fact"] = Estimated(single["fact"])
-        return parts
+        unused = {"edges": [NODES, "keys", "facts"], "facts": [EDGES], "nodes": ["facts", EDGES]}
+        others = unused[does.partition("_")[2]][: 1 if does == "remove_nodes" else None]
+        return {name: part for name, part in parts.items() if name not in others}
 
 
 def seed_lines(*lines: str) -> list[str]:

@@ -203,7 +203,7 @@ class GraphSimulator:
         plan = writer.plan()
         parts = writer.parts(plan)
         writer.commit(plan)
-        if plan.gap or any(step.likeliest.edits for step in plan.applied):
+        if plan.gap or plan.applied:
             self.state.calls.append(call_key(call.name, call.arguments))
         if plan.gap:
             raise plan.gap
@@ -222,7 +222,7 @@ class GraphSimulator:
             self.examples.append(Example(call, writer.parts(plan), reply, is_certain))
         writer.commit(plan)
         self.state.misses += not writer.fits
-        if plan.gap or any(step.likeliest.edits for step in plan.applied):
+        if plan.gap or plan.applied:
             self.state.calls.append(call_key(call.name, call.arguments))
         if not plan.gap and not plan.refusal and tool.does in ("add_nodes", "add_edges"):
             self.state.learn_new(Shown.of(content_of(call, tool.wrapped_in), self.state.shape))

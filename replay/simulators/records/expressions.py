@@ -20,7 +20,8 @@ from afterrun.model.values import Json, as_text, leaves, same
 Scope = Mapping[str, Json]
 Formula = Callable[[Scope], Json]
 
-NAMES = ("args", "record", "records", "before", "main", "item", "graph", "context", "unknown")
+_RULE_NAMES = ("args", "record", "records", "before", "main", "item", "context", "unknown")
+NAMES = (*_RULE_NAMES, "graph", "batch")
 RECORD, RECORDS, UNKNOWN = "$record", "$records", "$unknown"
 EACH, GUESS = "$each", "$guess"
 
@@ -169,8 +170,8 @@ def _compile(node: ast.expr) -> Formula:
         ):
             return lambda scope: _compile_call(look_up(Partial(scope), [name]), *given)(scope)
     raise ValueError(
-        f"{ast.unparse(node)[:80]} cannot be used here. Use {', '.join(NAMES)}, text in quotes, "
-        f"operators and {', '.join(FUNCTIONS)}; or write the tool in evals/tools.py."
+        f"{ast.unparse(node)[:80]} cannot be used here. Use {', '.join(_RULE_NAMES)}, text in "
+        f"quotes, operators and {', '.join(FUNCTIONS)}; or write the tool in evals/tools.py."
     )
 
 

@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -135,6 +136,16 @@ class State:
         self._comparable = True
         self._last_shown: dict[tuple[str, str, str], tuple[int, Record]] = {}
         self._last_named: dict[str, dict[str, int]] = defaultdict(dict)
+
+    def copy(self) -> "State":
+        """Return a state that later calls to this one do not change."""
+        twin = copy(self)
+        for name, held in vars(self).items():
+            if isinstance(held, dict | list):
+                setattr(twin, name, copy(held))
+        for nested in (twin.tables, twin.doubted, twin._last_named):
+            nested.update({name: copy(inner) for name, inner in nested.items()})  # type: ignore[misc]
+        return twin
 
     def scope(self, call: ToolCall) -> dict[str, Json]:
         """Return the names that the formulas of this call's rule can use."""

@@ -43,7 +43,12 @@ class TranslatingSimulator(RecordsSimulator):
     def call(self, call: Call) -> Answer:
         if not self._translates(call):
             return super().call(call)
-        return self._answer(call, self._plain_calls(call), super().call)
+        parts = self._plain_calls(call)
+        saved = (self._state.copy(), [*self._writes]) if len(parts) > 1 else None
+        answer = self._answer(call, parts, super().call)
+        if saved and answer.refused and not answer.estimated:
+            self._state, self._writes = saved  # a call that is refused as a whole changes nothing
+        return answer
 
     def observe(self, call: Call) -> None:
         for part in self._rules.plain([call]) if self._translates(call) else [call]:

@@ -86,7 +86,9 @@ class Translator:
         for part in parts:
             plain = replace(Call.of(part, getattr(call, "step", 0)), origin=call, status=None)
             # The real call's status rests on more evidence, but is about all of its parts.
-            if len(parts) == 1 or (call.status == "ok" and status_of(plain) == "unclear"):
+            if part.status not in (None, call.status):
+                plain.status = part.status
+            elif len(parts) == 1 or (call.status == "ok" and status_of(plain) == "unclear"):
                 plain.status = call.status
             made.append(plain)
         return made

@@ -3,7 +3,6 @@
 The role and the behaviours with the fewest misses win. Behaviours that tie all stay open.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,7 +13,7 @@ from afterrun.model.outcome import may_be_same
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, leaves
 from afterrun.replay.simulators.graph.calls import content_of, spelled
-from afterrun.replay.simulators.graph.learning.replies import Case, ReplyLearner, doubts_in
+from afterrun.replay.simulators.graph.learning.replies import GraphReplies
 from afterrun.replay.simulators.graph.learning.roles import Roles, Values, intent_of, sample_of
 from afterrun.replay.simulators.graph.learning.shapes import Sample, find_shape
 from afterrun.replay.simulators.graph.settings import (
@@ -33,6 +32,7 @@ from afterrun.replay.simulators.records.expressions import MissingValue, Partial
 from afterrun.replay.simulators.records.learning.evidence import Conversation, Evidence, ToolUse
 from afterrun.replay.simulators.records.results import given_arguments
 from afterrun.replay.simulators.records.simulator import fidelity
+from afterrun.replay.simulators.reply_templates import Case, doubts_in, private_words
 from afterrun.replay.simulators.text.blocks import wrapper_key
 
 _MAX_SAMPLES = 200
@@ -62,7 +62,8 @@ def propose(
         return {}
     values = Values.of(real, shape)
     roles = {n: Roles(n, samples[n], declared.get(n), shape, values) for n in open_tools}
-    learner = _Learner(evidence, shape, kept, _private_words(real, values))
+    data = [values.nodes, values.edges, [sample.arguments for sample in real]]
+    learner = _Learner(evidence, shape, kept, private_words(data, values.keys))
     learned = learner.learn(roles, wrappers)
     called = [tool for name, tool in (kept | learned).items() if samples[name]]
     explained = [tool for tool in called if tool.does not in ("unknown", "read_other")]
@@ -81,25 +82,12 @@ def _wrapper(uses: list[ToolUse]) -> str:
     return key if all(isinstance(text, str) for text in texts) else ""
 
 
-def _private_words(samples: list[Sample], values: Values) -> set[str]:
-    data = [dict(values.nodes), dict(values.edges), [dict(sample.arguments) for sample in samples]]
-    texts = {leaf for leaf in leaves(data) if isinstance(leaf, str)}
-    # The first word of a sentence is capitalised anyway.
-    words = (
-        word
-        for text in texts
-        for word in re.findall(r"\w+", text[:1000])[text not in values.keys :]
-        if not word.islower()
-    )
-    return {*words, *values.keys}
-
-
 class _Learner:
     def __init__(
         self, evidence: Evidence, shape: Shape, kept: dict[str, GraphTool], private: set[str]
     ) -> None:
         self._evidence, self._shape, self._tools = evidence, shape, dict(kept)
-        self._replies = ReplyLearner(shape, private)
+        self._replies = GraphReplies(shape, private)
         self._trials: dict[str, list[Conversation]] = {}
 
     def learn(self, roles: dict[str, Roles], wrappers: dict[str, str]) -> dict[str, GraphTool]:
@@ -191,11 +179,10 @@ class _Learner:
 
         def fitting(variants: dict[str, GraphTool]) -> list[str]:
             misses = {value: self._misses(name, one) for value, one in variants.items()}
-            if not is_read and any(misses.values()):  # the reply may fit another template
-                misses = {
-                    value: self._misses(name, self._with_replies(name, one))
-                    for value, one in variants.items()
-                }
+            if not is_read and (any(misses.values()) or doubts_in(tool.returns)):
+                # Under another behaviour, the replies may fit another template.
+                anew = {value: self._with_replies(name, one) for value, one in variants.items()}
+                misses = {v: self._misses(name, t) + doubts_in(t.returns) for v, t in anew.items()}
             return [value for value in misses if misses[value] == min(misses.values())]
 
         for option, values in behaviours(tool.does).items():
