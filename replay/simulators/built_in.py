@@ -92,7 +92,8 @@ class WithRecordings:
             seed = self._inner.recover_seed([], self._runs[0], context) or None
         self._seed, self._context = seed, context
         self._served: Counter[int] = Counter()
-        self._may_be_stale = False
+        self._unknown_calls: list[str] = []
+        """For each call that was not understood, how many writes of this simulator came first."""
         self._inner.start(seed, context)
 
     def call(self, call: Call) -> Answer:
@@ -100,7 +101,7 @@ class WithRecordings:
             self._inner.observe(Call.of(real, call.step))
             return Answer(real.result, real.error, "recorded", refused=is_refusal(real))
         answer = self._inner.call(call)
-        if self._may_be_stale and answer.source != "gap":
+        if self._unknown_calls and answer.source != "gap":
             return replace(answer, estimated=[""])
         return answer
 
@@ -109,11 +110,15 @@ class WithRecordings:
 
     def notice(self, event: Call | str) -> None:
         if not isinstance(event, str) and not self._rules.understands(event):
-            self._may_be_stale = True  # a tool that is not understood may have changed anything
+            # A tool that is not understood may have changed anything, so its place counts.
+            self._unknown_calls.append(f"after {len(self._inner.outcome()._calls or ())}")
         self._inner.notice(event)
 
     def outcome(self) -> Outcome:
-        return self._inner.outcome()
+        outcome = self._inner.outcome()
+        if outcome._calls is None or not self._unknown_calls:
+            return outcome
+        return replace(outcome, _calls=(*outcome._calls, *self._unknown_calls))
 
     def close(self) -> None:
         self._inner.close()

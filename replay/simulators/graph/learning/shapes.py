@@ -24,6 +24,7 @@ _TYPES = naming.word_set("type kind label relation relationship rel predicate ro
 _SCORES = naming.word_set("score distance similarity relevance rank")
 _MAX_DEPTH = 4
 _MAX_RECORDS = 500
+_MAX_GROUPS = 100
 _MAX_EDGE_FIELDS = 8
 _MIN_SHARE_OF_KEYS = 0.3
 
@@ -74,10 +75,10 @@ def end_named(name: str) -> int | None:
 
 def find_shape(samples: list[Sample]) -> Shape | None:
     groups = _groups(samples)
-    edges = [g for g in groups if len(g.scalars) > 1 and len(g.fields) <= _MAX_EDGE_FIELDS]
+    edges = [group for group in groups if _may_be_edges(group)][:_MAX_GROUPS]
     called = {sample.tool for sample in samples if sample.is_real}
     found = []
-    for nodes in (group for group in groups if group.in_result):
+    for nodes in [group for group in groups if group.in_result][: _MAX_GROUPS * bool(edges)]:
         for group in edges:
             if {*group.fields} <= {*nodes.fields} or not _are_a_graph(nodes, group):
                 continue
@@ -112,20 +113,31 @@ def _objects(value: Json, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ..
             yield path, item is not value, item
             if item is value and len(path) < _MAX_DEPTH:
                 for name, inner in item.items():
-                    yield from _objects(inner, (*path, name))
+                    if isinstance(inner, dict | list) and not naming.looks_like_id(name):
+                        yield from _objects(inner, (*path, name))
+
+
+def _may_be_edges(group: _Group) -> bool:
+    """Return whether names speak of a graph, or a result lists records that only join two things."""
+    if len(group.scalars) < 2 or len(group.fields) > _MAX_EDGE_FIELDS:
+        return False
+    first = group.records[0]
+    rest = [name for name in group.fields if not (naming.is_id_name(name) or name == "weight")]
+    is_bare = len(rest) <= 3 and all(
+        end_named(name) is not None
+        or (isinstance(value := first[name], str) and naming.is_enum_value(value))
+        or (name in group.scalars and naming.looks_like_id(first[name]))
+        for name in rest
+    )
+    return speaks_of_graphs(group.tool, *group.path) or (
+        group.in_result and group.in_list and is_bare
+    )
 
 
 def _are_a_graph(nodes: _Group, edges: _Group) -> bool:
-    """Return whether names speak of a graph, or one result holds the nodes and bare edges."""
-    if speaks_of_graphs(edges.tool, *edges.path) and speaks_of_graphs(nodes.tool, *nodes.path):
-        return True
-    if not (edges.in_result and edges.in_list and edges.tool == nodes.tool):
-        return False
-    first = edges.records[0]
-    rest = [name for name in edges.fields if not (naming.is_id_name(name) or name == "weight")]
-    texts = [name for name in rest if isinstance(first[name], str) or end_named(name) is not None]
-    is_bare = len(rest) <= 3 and texts == rest and not any(naming.is_date(first[n]) for n in rest)
-    return speaks_of_graphs(edges.tool, *edges.path) or is_bare
+    """Return whether one result holds both, or the names of both speak of a graph."""
+    is_named = all(speaks_of_graphs(group.tool, *group.path) for group in (nodes, edges))
+    return is_named or (edges.in_result and edges.in_list and edges.tool == nodes.tool)
 
 
 def _keys(groups: list[_Group], nodes: _Group, key: str, edges: _Group) -> set[str]:
