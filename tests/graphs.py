@@ -349,7 +349,97 @@ class Wrapped(Memory):
         return real
 
 
-BACKENDS = (Memory, OldMemory, Opaque, Strict, Upserting, Wrapped)
+class Numbered(Backend):
+    """Gives numbers and times to nodes and edges, and lists only names in a search."""
+
+    def __init__(self, nodes, edges):
+        self.nodes = {PEOPLE.index(key) + 1: (key, [*node[1]]) for key, node in nodes.items()}
+        self.edges = [
+            (PEOPLE.index(a) + 1, PEOPLE.index(b) + 1, kind, f"e{at}")
+            for at, (a, b, kind) in enumerate(edges)
+        ]
+        self.changed, self.last = {}, 100
+
+    def state(self):
+        nodes = [
+            (key * (key < 100), name, sorted(notes)) for key, (name, notes) in self.nodes.items()
+        ]
+        return sorted(nodes), sorted(edge[:3] for edge in self.edges)
+
+    def spell(self, intent, key=None, other=None):
+        number = PEOPLE.index(key) + 1 if key in PEOPLE else None
+        if intent in ("link", "unlink"):
+            edge = {"src": number, "dst": PEOPLE.index(other[0]) + 1, "rel": other[1]}
+            return {"link": "createEdge", "unlink": "deleteEdge"}[intent], edge
+        return {
+            "all": ("getGraph", {}),
+            "open": ("getNode", {"id": number}),
+            "search": ("searchNodes", {"query": key}),
+            "create": ("createNode", {"name": key, "notes": [other]}),
+            "delete": ("deleteNode", {"id": number}),
+            "note": ("updateNode", {"id": number, "name": other}),
+            "forget": ("removeNote", {"id": number, "note": other}),
+        }[intent]
+
+    def node(self, key):
+        if key not in self.nodes:
+            raise Refused(f"404: node {key} not found")
+        name, notes = self.nodes[key]
+        time = self.changed.get(key, "2026-01-01T10:00:00Z")
+        return {"id": key, "name": name, "notes": notes, "updatedAt": time}
+
+    def edge(self, edge):
+        return dict(zip(("src", "dst", "rel", "id"), edge, strict=True))
+
+    def touched(self, key):
+        self.changed[key] = f"2026-02-01T10:{len(self.changed) + self.last % 30:02}:00Z"
+        return self.node(key)
+
+    def getGraph(self):
+        return {"nodes": [*map(self.node, self.nodes)], "links": [*map(self.edge, self.edges)]}
+
+    def getNode(self, id):
+        return self.node(id) | {"links": [self.edge(e) for e in self.edges if id in e[:2]]}
+
+    def searchNodes(self, query):
+        names = ((key, name) for key, (name, _) in self.nodes.items())
+        return [{"id": key, "name": name} for key, name in names if query.lower() in name.lower()]
+
+    def createNode(self, name, notes):
+        self.last += 1
+        self.nodes[self.last] = (name, notes)
+        return {"id": self.last, "message": "Node created"}
+
+    def updateNode(self, id, name):
+        self.nodes[id] = (name, self.node(id)["notes"])
+        return self.touched(id)
+
+    def removeNote(self, id, note):
+        notes = self.node(id)["notes"]
+        if note not in notes:
+            raise Refused("404: note not found")
+        notes.remove(note)
+        return self.touched(id)
+
+    def deleteNode(self, id):
+        self.node(id)
+        del self.nodes[id]
+        self.edges = [edge for edge in self.edges if id not in edge[:2]]
+        return {"deleted": True}
+
+    def createEdge(self, src, dst, rel):
+        self.node(src), self.node(dst)
+        self.last += 1
+        self.edges.append((src, dst, rel, f"e{self.last}"))
+        return self.edge(self.edges[-1])
+
+    def deleteEdge(self, src, dst, rel):
+        count = len(self.edges)
+        self.edges = [edge for edge in self.edges if edge[:3] != (src, dst, rel)]
+        return {"deleted": count - len(self.edges)}
+
+
+BACKENDS = (Memory, OldMemory, Opaque, Strict, Upserting, Wrapped, Numbered)
 
 
 def random_graph(chance):

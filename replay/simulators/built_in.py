@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from afterrun.errors import Unknown
@@ -80,6 +81,7 @@ class WithRecordings:
         own = ([one.call for one in run if one.call.name in self.tools] for run in runs)
         self._runs = [[c for c in run if isinstance(c.arguments, dict)] for run in own]
         self._answered = {_key(call) for run in self._runs for call in run if call.answered}
+        self._whole_runs = runs
 
     def recover_seed(
         self, history: list[ToolCall], calls: list[ToolCall], context: CallContext
@@ -92,14 +94,15 @@ class WithRecordings:
             seed = self._inner.recover_seed([], self._runs[0], context) or None
         self._seed, self._context = seed, context
         self._served: Counter[int] = Counter()
-        self._unknown_calls: list[str] = []
-        """For each call that was not understood, how many writes of this simulator came first."""
+        self._unknown_calls: list[tuple[str, int]] = []
+        """The calls that were not understood, each with the count of writes here before it."""
         self._inner.start(seed, context)
 
     def call(self, call: Call) -> Answer:
         if real := self._recording_of(call):
             self._inner.observe(Call.of(real, call.step))
-            return Answer(real.result, real.error, "recorded", refused=is_refusal(real))
+            is_stale = self._unknown_before(real) != [key for key, _ in self._unknown_calls]
+            return Answer(real.result, real.error, "recorded", [""] * is_stale, is_refusal(real))
         answer = self._inner.call(call)
         if self._unknown_calls and answer.source != "gap":
             return replace(answer, estimated=[""])
@@ -111,17 +114,23 @@ class WithRecordings:
     def notice(self, event: Call | str) -> None:
         if not isinstance(event, str) and not self._rules.understands(event):
             # A tool that is not understood may have changed anything, so its place counts.
-            self._unknown_calls.append(f"after {len(self._inner.outcome()._calls or ())}")
+            self._unknown_calls.append((_key(event), len(self._inner.outcome()._calls or ())))
         self._inner.notice(event)
 
     def outcome(self) -> Outcome:
         outcome = self._inner.outcome()
         if outcome._calls is None or not self._unknown_calls:
             return outcome
-        return replace(outcome, _calls=(*outcome._calls, *self._unknown_calls))
+        return replace(outcome, _calls=(*outcome._calls, *map(str, self._unknown_calls)))
 
     def close(self) -> None:
         self._inner.close()
+
+    def _unknown_before(self, real: ToolCall) -> list[str]:
+        """Return the calls before a recorded one that were not understood."""
+        run = next(run for run in self._whole_runs if any(one.call is real for one in run))
+        earlier = takewhile(lambda call: call is not real, (one.call for one in run))
+        return [_key(call) for call in earlier if not self._rules.understands(call)]
 
     def _recording_of(self, call: Call) -> ToolCall | None:
         """Return a recording of the call in this state. Repeats get their recordings in order."""

@@ -65,8 +65,8 @@ class Case:
             return False
         held = self.places[formula]
         if isinstance(held, Estimated):  # such as the id of a new edge
-            is_id = held.varies and naming.same_field(name, formula.rpartition(".")[2])
-            return is_id or (formula.startswith("len(") and as_text(self.value).isdecimal())
+            is_named = naming.same_field(name, formula.rpartition(".")[2])
+            return is_named or (formula.startswith("len(") and as_text(self.value).isdecimal())
         return may_be_same(held, self.value) or (type(held) is int and str(held) == self.value)
 
 

@@ -11,7 +11,7 @@ from typing import Literal
 from pydantic import ValidationError
 
 from afterrun.errors import AfterrunError
-from afterrun.model.outcome import Record, RecordId, is_known, resolve_estimates
+from afterrun.model.outcome import Estimated, Record, RecordId, is_known, resolve_estimates
 from afterrun.model.values import Json, as_text, leaves
 from afterrun.project.yaml_files import Section, explain
 from afterrun.replay.simulators.graph.matching import covers, matches
@@ -205,6 +205,11 @@ class Graph:
         graph.edges_among = [frozenset(map(str, group)) for group in known.edges_among]
         graph.unordered = {*known.unordered}
         return graph
+
+
+def completed(record: Record, fields: list[str]) -> Record:
+    """Return a record with an estimate for each of these fields that is not known."""
+    return {name: record.get(name, Estimated()) for name in fields} | record
 
 
 def keyed_edges(edges: Iterable[Record], shape: Shape) -> dict[str, Record]:

@@ -22,7 +22,7 @@ from afterrun.model.outcome import (
 from afterrun.model.tool_status import is_refusal, normalized_reply, says_not_found
 from afterrun.model.values import Json, as_text, leaves, named_leaves, quoted, same
 from afterrun.replay.simulators.graph.calls import Item, Shown, content_of, entries_of, items_of
-from afterrun.replay.simulators.graph.knowledge import Graph
+from afterrun.replay.simulators.graph.knowledge import Graph, completed
 from afterrun.replay.simulators.graph.settings import EDGES, NODES
 from afterrun.replay.simulators.graph.state import State
 from afterrun.replay.simulators.graph.writes import Possibility, fact_of, possibilities, target_of
@@ -123,7 +123,7 @@ class Writer:
             cause = "it is not known whether the real tool keeps what it did before it refused"
             plan.gap = Gap(cause, self._settings("one of"), *(f"on_refusal: {w}" for w in ways))
         plan.is_guess |= any(
-            len({(one.refusal, bool(one.edits)) for one in step.options}) > 1
+            len({(one.refusal, one.is_done) for one in step.options}) > 1
             or (step.likeliest.is_blind and self._tool.does != "remove_nodes")
             for step in considered
         )
@@ -190,7 +190,7 @@ class Writer:
             return
         step.options = accepted
         if (is_done := self._is_reported(step.item)) is not None:
-            fitting = [one for one in accepted if bool(one.edits) == is_done]
+            fitting = [one for one in accepted if one.is_done == is_done]
             if not fitting and not is_done and accepted[0].is_blind:
                 fitting = [Possibility(assumes=_agreed(accepted))]
             step.options = fitting or accepted
@@ -269,6 +269,10 @@ class Writer:
     def commit(self, plan: Plan) -> None:
         state, call = self._state, self._call
         write = Write(call.name, call.arguments, call.step)
+        for step in plan.steps if self._tool.does == "remove_nodes" else ():
+            touch = RecordWrite(write, significant_arguments=self._meaning(step), made=False)
+            for found, ends in state.unsure_edges.items():
+                state.touches[found] += [touch] if step.target[1] in ends else []
         if plan.gap:
             return self._doubt(plan, write)
         for step in plan.steps if self._is_real else ():
@@ -319,6 +323,9 @@ class Writer:
                 touch = RecordWrite(write, significant_arguments=self._meaning(step), made=False)
                 state.touches.setdefault(found, []).append(touch)
                 doubted.add(found)
+                edge = state.now.get(found) or step.item.values
+                if found[0] == EDGES and {self._shape.source, self._shape.target} <= edge.keys():
+                    state.unsure_edges[found] = self._shape.ends(edge)
         state.doubted |= doubted
         kinds = {kind for kind, _ in doubted} | ({EDGES} if does == "remove_nodes" else set())
         state.now.forget(doubted, kinds)
@@ -351,11 +358,14 @@ class Writer:
                 continue
             for (kind, key), after in step.likeliest.edits.items():
                 records[kind][key] = after or now.rows(kind).get(key, values)
-            entry["changed"] |= bool(step.likeliest.edits)
+            if step.likeliest.is_counted:
+                records[NODES].setdefault(step.target[1], now.nodes.get(step.target[1], values))
+            entry["changed"] |= step.likeliest.is_done
             if step.likeliest.edits and does.endswith("_facts"):
                 entry["facts"].append(fact_of(shape, values)[1])
-        nodes, edges = [*records[NODES].values()], [*records[EDGES].values()]
-        skipped = [s.item.values.get(shape.key) for s in plan.applied if not s.likeliest.edits]
+        fields = {NODES: shape.fields, EDGES: shape.edge_fields}
+        nodes, edges = ([completed(r, fields[k]) for r in records[k].values()] for k in fields)
+        skipped = [s.item.values.get(shape.key) for s in plan.applied if not s.likeliest.is_done]
         parts: Record = {NODES: nodes, EDGES: edges, "keys": [node[shape.key] for node in nodes]}
         parts |= {"facts": [fact for entry in entries for fact in entry["facts"]]}
         parts |= {"missing": skipped, "items": entries}
@@ -363,9 +373,11 @@ class Writer:
             parts[EDGES] = Estimated(edges)
         for step in [plan.refusal] if plan.refusal else plan.steps[:1]:
             kind, key = step.target
-            record = records[kind].get(key) or now.rows(kind).get(key) or step.item.values
+            given = step.item.values
+            given = {shape.key: given[shape.key]} if does.endswith("_facts") else given
+            record = records[kind].get(key) or now.rows(kind).get(key) or given
             single = {"about": step.likeliest.about} if step.likeliest.about is not None else {}
-            single[kind.removesuffix("s")] = record
+            single[kind.removesuffix("s")] = completed(record, fields[kind])
             if does.endswith("_facts"):
                 single["fact"] = fact_of(shape, step.item.values)[1]
             # A reply that names one item may name all of a longer list.

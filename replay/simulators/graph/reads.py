@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from afterrun.model.outcome import Estimated, Record, resolve_estimates
+from afterrun.model.outcome import Record, resolve_estimates
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text
 from afterrun.replay.simulators.graph.calls import asked_keys, items_of
-from afterrun.replay.simulators.graph.knowledge import Graph
+from afterrun.replay.simulators.graph.knowledge import Graph, completed
 from afterrun.replay.simulators.graph.matching import matches
 from afterrun.replay.simulators.graph.settings import EDGES, NODES, GraphTool
 
@@ -114,9 +114,8 @@ class Read:
 
     def shown(self, node: Record) -> Record:
         """Return a node as the tool shows it, with an estimate for each field that is not known."""
-        wanted = self.tool.shows or self.shape.fields
-        rest = {} if self.tool.shows else node
-        return {name: node.get(name, Estimated()) for name in wanted} | rest
+        whole = completed(node, self.tool.shows or self.shape.fields)
+        return {name: whole[name] for name in self.tool.shows or whole}
 
     def _arrange(self, found: Selection, kind: str, new: Collection[str]) -> None:
         ways = self.tool.may("order" if kind == NODES else "edge_order")

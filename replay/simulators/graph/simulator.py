@@ -9,7 +9,7 @@ from afterrun.model.tool_status import found_nothing, is_empty_search, is_refusa
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, quoted
 from afterrun.replay.simulators.graph.calls import Shown, content_of, spelled
-from afterrun.replay.simulators.graph.knowledge import Graph
+from afterrun.replay.simulators.graph.knowledge import Graph, completed
 from afterrun.replay.simulators.graph.planning import Writer, seed_lines, unseen
 from afterrun.replay.simulators.graph.reads import Read, Selection
 from afterrun.replay.simulators.graph.settings import (
@@ -130,7 +130,11 @@ class GraphSimulator:
             if "empty" in tool.replies:
                 return self._answer(call, {}, "empty", is_guess)
         shown = [read.shown(state.now.nodes[key]) for key in nodes.keys]
-        parts = _read_parts(read, shown, [state.now.edges[key] for key in edges.keys])
+        parts = _read_parts(
+            read,
+            shown,
+            [completed(state.now.edges[key], state.shape.edge_fields) for key in edges.keys],
+        )
         for names, found in ((_NODE_PARTS, nodes), (_EDGE_PARTS, edges)):
             parts |= {name: _as_sure_as(found, parts[name]) for name in names}
         return self._answer(call, parts, None, is_guess)
@@ -224,8 +228,16 @@ class GraphSimulator:
         self.state.misses += not writer.fits
         if plan.gap or plan.applied:
             self.state.calls.append(call_key(call.name, call.arguments))
-        if not plan.gap and not plan.refusal and tool.does in ("add_nodes", "add_edges"):
-            self.state.learn_new(Shown.of(content_of(call, tool.wrapped_in), self.state.shape))
+        if plan.gap or is_refusal(call):
+            return
+        shown = Shown.of(content_of(call, tool.wrapped_in), self.state.shape)
+        if tool.does in ("add_nodes", "add_edges"):
+            self.state.learn_new(shown)
+        elif not tool.does.startswith("remove_") or tool.does == "remove_facts":
+            # The reply may show the whole node, as it is after the write.
+            self.state.learn_read(
+                None, Shown([[n for n in shown.nodes if self.state.now.is_whole(n)]])
+            )
 
     # Replies
 

@@ -37,6 +37,8 @@ class State:
         self._seed = {self.shape.table(kind): {**graph.rows(kind)} for kind in (NODES, EDGES)}
         self.touches: dict[RecordId, list[RecordWrite]] = {}
         self.doubted: set[RecordId] = set()
+        self.unsure_edges: dict[RecordId, tuple[str, str]] = {}
+        """The ends of the edges that a write may or may not have left."""
         self.unseen_edits: dict[tuple[str, str], list[tuple[bool, Json]]] = {}
         """The facts that were added or removed, by node and list, where the list was never seen."""
         self.new: dict[str, list[str]] = {NODES: [], EDGES: []}

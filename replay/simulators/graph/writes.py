@@ -31,8 +31,14 @@ class Possibility:
     """Whether each record exists, for those of which the graph does not say."""
     options: dict[str, str] = field(default_factory=dict)
     """The behaviour that it takes for each option which is still open."""
+    is_counted: bool = False
+    """Whether the tool writes the node, and so reports it, even if that changes nothing."""
     is_blind: bool = False
     """Whether it changes a list or removes edges that were never seen."""
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self.edits) or self.is_counted
 
 
 def target_of(tool: GraphTool, shape: Shape, values: Record) -> RecordId:
@@ -123,8 +129,9 @@ class _Attempt:
 
     def _change(self, node: Record, values: Record) -> None:
         if not all(name in node and _is_same(node[name], values[name]) for name in values):
-            stamps = [name for name in node if not _STAMPS.isdisjoint(naming.words(name))]
-            varying = {n: Estimated(resolve_estimates(node[n]), varies=True) for n in stamps}
+            fields = self._shape.fields
+            stamps = [name for name in fields if not _STAMPS.isdisjoint(naming.words(name))]
+            varying = {n: Estimated(resolve_estimates(node.get(n)), varies=True) for n in stamps}
             self._result.edits[self._target] = node | varying | values
 
     def _new(self, fields: list[str]) -> Record:
@@ -138,6 +145,7 @@ class _Attempt:
             self._result.edits[self._target] = self._new(self._shape.fields)
             return
         way = self._option("if_exists", "exists")
+        self._result.is_counted = way != "skip"
         if way == "replace":
             empty = {name: value for name, value in self._own.items() if value in ([], {})}
             self._change(node, empty | self._values)
@@ -147,7 +155,7 @@ class _Attempt:
     def _update_nodes(self) -> None:
         if (node := self._own_node("if_missing", "missing")) is None:
             return
-        values = {}
+        values, self._result.is_counted = {}, True
         for name, value in self._values.items():
             # A tool may replace an object or add to it, which differs only if keys are left out.
             held = node.get(name)
@@ -212,7 +220,7 @@ class _Attempt:
             return
         facts = node.get(name)
         if not isinstance(facts, list):
-            self._change_unseen(node, name, [*(resolve_estimates(facts) or []), fact])
+            self._change_unseen(node, name, [*(resolve_estimates(facts) or []), fact], "if_exists")
         elif fact not in facts or self._option("if_exists", "exists") == "repeat":
             self._change(node, {name: [*facts, fact]})
 
@@ -223,14 +231,16 @@ class _Attempt:
         facts = node.get(name)
         kept = [one for one in resolve_estimates(facts) or [] if one != fact]
         if not isinstance(facts, list):
-            self._change_unseen(node, name, kept)
+            self._change_unseen(node, name, kept, "if_absent")
         elif fact in facts:
             self._change(node, {name: kept})
         else:
             self._option("if_absent", "absent")
 
-    def _change_unseen(self, node: Record, name: str, guess: list[Json]) -> None:
-        self._result.edits[self._target] = node | {name: Estimated(guess)}
+    def _change_unseen(self, node: Record, name: str, guess: list[Json], option: str) -> None:
+        if self._tool.may(option) == ["refuse"] and self._pick([False, True]):
+            self._option(option, option.removeprefix("if_"))
+        self._change(node, {name: Estimated(guess)})
         self._result.is_blind = True
 
 

@@ -24,7 +24,8 @@ class GraphReplies(ReplyLearner):
     def _always_empty(self, name: str) -> Json:
         parts = {self._shape.nodes: "nodes", self._shape.edges: "edges"}
         parts |= {name: "missing"} if _is_about_missing(name) else {}
-        parts |= {name: way for way in ("outgoing", "incoming") if way in naming.words(name)}
+        if ways := {"outgoing", "incoming"} & {*naming.words(name)}:
+            parts[name] = min(ways)
         return f"$graph.{parts[name]}" if name in parts else {GUESS: []}
 
     def _chosen(self, formulas: list[str], name: str) -> str | None:

@@ -191,7 +191,7 @@ class Roles:
         is_search = not _SEARCHING.isdisjoint(naming.words(f"{self._name} {''.join(texts[:1])}"))
         is_key = key is not None and (_is_named(key, self._shape.key) or speaks_of_graphs(key))
         is_single = any(map(self._gives_one_node, self._samples))
-        if (is_search and not about & _AROUND) or (self._samples and not is_key and not is_single):
+        if not about & _AROUND and (is_search or (self._samples and not is_key and not is_single)):
             yield search
         if key and (self._samples or not is_search):
             takes = {self._shape.key: key}
@@ -229,7 +229,10 @@ class Roles:
                 takes |= dict(zip([shape.type], self._free(takes, str), strict=False))
             if takes.keys() >= {*shape.identity}:
                 sets = self._own_values(shape.edge_fields, self._values.edges, takes)
-                yield self._tool("add_edges", takes, sets=sets)
+                # Edges with ids of their own can often join the same two nodes twice.
+                has_ids = any(map(naming.is_id_name, sets))
+                ways = ["repeat", "skip", "refuse"] if has_ids else None
+                yield self._tool("add_edges", takes, sets=sets, if_exists=ways)
             yield self._tool("remove_edges", takes)
             return
         ids = [name for name in shape.edge_fields if name not in shape.identity]

@@ -118,7 +118,7 @@ def _objects(value: Json, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ..
 
 
 def _may_be_edges(group: _Group) -> bool:
-    """Return whether names speak of a graph, or a result lists records that only join two things."""
+    """Return whether names speak of a graph, or a result lists records that only join things."""
     if len(group.scalars) < 2 or len(group.fields) > _MAX_EDGE_FIELDS:
         return False
     first = group.records[0]
