@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import permutations
 
-from afterrun.model.naming import is_comment, word_set, words
+from afterrun.model.naming import has_verb, is_comment, suggests_read, word_set, words
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text
 from afterrun.replay.simulators.files.listings import is_like_a_path
@@ -75,7 +75,8 @@ _CONTENT_WORDS = word_set("file files content contents text source code lines")
 _COMMANDS = word_set("cat ls rm mv cp mkdir grep glob read write edit multi tree")
 # These tools show something other than a file's text, or act on files that are elsewhere.
 _OTHER_WORDS = word_set(
-    "pdf csv excel image media audio summary outline symbols url upload download share run allowed"
+    "pdf csv excel image media audio summary outline symbols url upload download share run allowed "
+    "git changed modified staged recent diff tests python markdown lint format"
 )
 _NOT_LINES = word_set("bytes byte chars characters size results")
 _SELECTORS = word_set("command cmd action operation op mode")
@@ -133,6 +134,12 @@ class Candidate:
 
 def has_suffix(path: Json) -> bool:
     return is_like_a_path(path) and bool(_SUFFIX.search(path))
+
+
+def names_something_else(usage: Usage) -> bool:
+    """Return whether a tool's name says that it does more than to show files."""
+    acts = has_verb(usage.tool) and not suggests_read(usage.tool)
+    return acts or not _OTHER_WORDS.isdisjoint(words(usage.tool))
 
 
 def commands_of(usage: Usage) -> list[Usage]:
@@ -315,6 +322,8 @@ def described_behaviour(usage: Usage, operation: Operation) -> dict[str, Json]:
     does, name = operation.does, {*words(usage.tool), *words(usage.command)}
     found: dict[str, Json] = {}
     if does == "edit":
+        if "regex" in name or usage.says(r"(?<!not )(?<!not a )(?:regex|regular expression)"):
+            found["matches"] = ["regex"]
         if "all" in operation.arguments or usage.says(r"unique|exactly (?:once|one)|only once"):
             found["several"] = "refuse"
         elif usage.says(r"first (?:occurrence|match|instance)"):

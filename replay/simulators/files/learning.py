@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from afterrun.model.naming import has_verb, suggests_read
 from afterrun.model.transcript import ToolCall, ToolDefinition
 from afterrun.model.values import Json, as_text, leaves
 from afterrun.replay.simulators.files import calls, hints
 from afterrun.replay.simulators.files.hints import Candidate, Usage
 from afterrun.replay.simulators.files.layouts import Shown, layouts_for
+from afterrun.replay.simulators.files.listings import listing_in
 from afterrun.replay.simulators.files.results import sizes_of
 from afterrun.replay.simulators.files.roots import root_of
 from afterrun.replay.simulators.files.settings import ACCEPTED, READING, Case, FileTool, Operation
@@ -221,13 +221,9 @@ class _Learner:
         for one in unit.candidates:
             score = self._score(unit, one.operation)
             gain = score.total - idle.total
-            if one.support:
-                is_kept = score.misses - idle.misses <= allowed or gain > 0
-            else:
-                is_kept = gain > 0 and score.misses - idle.misses <= allowed
-                if one.operation.does in ("read", "read_many"):
-                    is_kept &= score.texts > idle.texts or _returns_texts(unit.usage)
-                is_kept &= one.operation.does != "stat" or _answers_yes_or_no(unit.usage)
+            is_consistent = score.misses - idle.misses <= allowed
+            is_kept = is_consistent or gain > 0 if one.support else is_consistent and gain > 0
+            is_kept &= _is_plausible(unit.usage, one, score.texts > idle.texts)
             # What a name says outweighs one more path that happens to agree.
             passed += [((gain + one.support, one.support, one.agreement), one)] if is_kept else []
         if not passed:
@@ -352,16 +348,24 @@ def _count(score: _Score, before: Node, fact: Node) -> None:
         score.misses += 1
 
 
-def _returns_texts(usage: Usage) -> bool:
-    """Return whether a tool that names no other deed gives a different text for each file."""
-    texts = {call.result for call in usage.calls if isinstance(call.result, str)}
-    whole = [text for text in texts if text.endswith("\n")]
-    is_neutral = suggests_read(usage.tool) or not has_verb(usage.tool)
-    return is_neutral and len({text.partition("\n")[0][:12] for text in whole}) > 2
-
-
-def _answers_yes_or_no(usage: Usage) -> bool:
-    return {call.result for call in usage.calls if type(call.result) is bool} == {True, False}
+def _is_plausible(usage: Usage, candidate: Candidate, explains_texts: bool) -> bool:
+    """Return whether there is enough to go on. Taking a writer for a reader would hide effects."""
+    does, results = candidate.operation.does, [call.result for call in usage.calls[:50]]
+    if does == "edit":
+        return explains_texts or candidate.agreement > 1
+    if candidate.support or does not in READING:
+        return True
+    if does in ("read", "read_many") and explains_texts:
+        return True
+    if hints.names_something_else(usage):
+        return False
+    if does == "stat":
+        return {result for result in results if type(result) is bool} == {True, False}
+    if does in ("read", "read_many"):
+        whole = [text for text in results if isinstance(text, str) and text.endswith("\n")]
+        return len({text.partition("\n")[0][:12] for text in whole}) > 2
+    listings = filter(None, (listing_in(result, does == "grep") for result in results))
+    return any(sum(hints.has_suffix(e.name) for e in one.entries) > 1 for one in listings)
 
 
 def _wording(operation: Operation, steps: list[_Step]) -> tuple[dict[Case, Json], dict[Case, Json]]:

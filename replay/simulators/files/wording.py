@@ -239,6 +239,10 @@ def _without_data(template: str, private: list[str]) -> str:
     lines = {line.strip() for text in private for line in text.splitlines()}
     for line in sorted((one for one in lines if len(one) > 7 and one in own), key=len)[::-1]:
         template = _in_literals(template, re.compile(re.escape(line)), UNKNOWN)
+    # A capitalised word inside a sentence may be a name from the file or the call.
+    for word in set(re.findall(r"(?<=\w )[A-Z][a-z]+", own[: 20 * _MAX_WORDS])):
+        if any(word in text for text in private):
+            template = _in_literals(template, re.compile(rf"\b{word}\b"), UNKNOWN)
     if len(own.split()) > _MAX_WORDS or len(own) > 20 * _MAX_WORDS:
         kept = [f"{{{name}}}" for name in ("text", "entries") if has(template, name)]
         first, *rest = template.splitlines()

@@ -5,6 +5,7 @@ Where tools differ and the settings do not say what this one does, every possibi
 
 import errno
 import posixpath
+import re
 from collections.abc import Container, Iterator
 
 from afterrun.model.values import Json
@@ -111,6 +112,11 @@ class _Writer:
         edits, before = self._request["edits"], self._text()
         if any(not edit["old"] for edit in edits):
             raise Gap("tools differ in what they do when the text to replace is empty")
+        is_plain = not any(
+            re.search(r"[][\\.^$*+?{}()|]", e["old"]) or "\\" in e["new"] for e in edits
+        )
+        if "regex" in self._operation.matches and not is_plain:
+            raise Gap("edits by a regular expression are not simulated")
         if before is None:
             result = self._edit_unread(edits)
         else:
