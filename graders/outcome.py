@@ -80,6 +80,8 @@ def unchanged(episode: Episode, path: Path | None = None) -> Grade:
     outcome.value(scope)  # this raises for a mistyped path, which would otherwise always pass
     if scope[0] in outcome._whole and scope[1:] and scope[1] not in outcome._seed[scope[0]]:
         raise Unknown(f"the fixture has no {'.'.join(scope)}")
+    if any(lacks(scope) for lacks in outcome._lacks):
+        raise Unknown(f"the seed has no {'.'.join(scope)}")
     return Grade("pass", f"{'.'.join(scope)} did not change")
 
 

@@ -245,6 +245,8 @@ class Outcome:
     """The calls that may have written, in order. None unless they all began from the seed."""
     _whole: frozenset[str] = frozenset()
     """The tables of which every record is known, so that any other key is absent."""
+    _lacks: tuple[Callable[[Sequence[str]], bool], ...] = field(default=(), compare=False)
+    """Each says whether a path leads to a record that is known not to exist."""
 
     @property
     def writes(self) -> list[Write]:
@@ -313,6 +315,8 @@ class Outcome:
             ):
                 return None
             else:
+                if depth == 1 and any(lacks(parts) for lacks in self._lacks):
+                    return None
                 raise Unknown(f"{'.'.join(parts[: depth + 1])} was never seen")
         if not is_known(found):
             raise Unknown(f"{'.'.join(parts)} {_NOT_WORKED_OUT}")

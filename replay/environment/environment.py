@@ -136,6 +136,7 @@ def _merged(outcomes: list[Outcome]) -> Outcome:
         _effects=dict(sorted(effects, key=lambda pair: first_step(pair[1]))),
         _partial=frozenset(found for one in outcomes for found in one._partial),
         _settable=frozenset(field for one in outcomes for field in one._settable),
+        _lacks=tuple(lacks for one in outcomes for lacks in one._lacks),
         _whole=frozenset(table for one in outcomes for table in one._whole),
         _hidden_by=next(filter(None, (one._hidden_by for one in outcomes)), None),
         _comparable=all(one._comparable for one in outcomes),

@@ -77,6 +77,10 @@ def anonymise_task(
     """
     document, config = deepcopy(document), project.config()
     worded = _parse_text_results(document, rules)
+    # A file's path is no field's name: `address/city.py` holds code, and no address.
+    files = document.get("seeds", {}).get("files", {})
+    by_path = [name for name, part in files.items() if isinstance(part, dict)]
+    files.update({name: [*map(list, files[name].items())] for name in by_path})
     places = [(m, key, of) for m, keys, of in _locations(document) for key in keys if key in m]
     expectations, tables = _expectations(document), _tables(document)
     others = document.get("seeds", {})
@@ -103,6 +107,8 @@ def anonymise_task(
     )
     for mapping, key, _ in places:
         mapping[key] = anonymiser.value(mapping[key])
+    for name in by_path:
+        others["files"][name] = dict(others["files"][name])
     for entry in worded:
         text = _as_worded(entry, entry["result"], rules)
         entry["result"] = as_text(entry["result"]) if text is None else text

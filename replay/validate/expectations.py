@@ -100,6 +100,10 @@ def _state_entry(
     tools: Sequence[ToolDefinition],
 ) -> dict[str, Json]:
     parts, value = parse_assignment("--expect", expectation, seed)
+    if parts[0] == "files" in rules.claimed.values() and parts[-1] == "text":
+        # The file may be one that the agent should have made, or one that was never read.
+        parts = ["files", ".".join(parts[1:-1]), "text"]
+        seed = Seed({"files": {parts[1]: {"text": ""} | seed.tables["files"].get(parts[1], {})}})
     table, key, field, *inner = parts
     if table not in seed.tables:
         hint = suggest(table, seed.tables) or "See `afterrun show` and evals/tools.yaml."

@@ -3,7 +3,9 @@
 A file whose text is not known is compared by where its text came from and by the edits to it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from afterrun.model.outcome import Effect, Estimated, Outcome, Record, RecordWrite, Write
 from afterrun.model.values import Json
@@ -73,7 +75,13 @@ def outcome_of(trees: list[Tree], journal: Journal) -> Outcome:
         if unsure
         else None,
         _calls=calls,
+        _lacks=(partial(_lacks, trees),),
     )
+
+
+def _lacks(trees: list[Tree], path: Sequence[str]) -> bool:
+    key = ".".join(path[1:]).removesuffix(".text")
+    return path[0] == TABLE and all(tree.node(key).kind == "absent" for tree in trees)
 
 
 def _effects(tree: Tree, journal: Journal) -> dict[str, Effect]:
