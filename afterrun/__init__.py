@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from afterrun.errors import AfterrunError, Unknown
-from afterrun.sdk import ToolError, in_trial, tool
+from afterrun.sdk import ToolError, in_trial, retriever, tool
 
 if TYPE_CHECKING:
     from afterrun.connection import connect
@@ -41,6 +41,7 @@ __all__ = [
     "grader",
     "in_trial",
     "load_task",
+    "retriever",
     "tool",
 ]
 

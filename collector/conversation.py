@@ -83,18 +83,38 @@ def read_conversation(timeline: Timeline) -> Conversation:
     if conversation.main_call:
         _read_opening(conversation, conversation.main_call.inputs)
     builder = _ConversationBuilder(conversation, timeline.start_ns or 0)
+    retrievals = _retrieval_messages(list(timeline.of_kind(Retrieval)))
     for placed in timeline.steps:
         if isinstance(placed.step, ModelCall):
             builder.add_model_call(placed, placed.step)
         elif isinstance(placed.step, ToolRun) and not is_answer_tool(placed.step.name):
             builder.add_tool_run(placed, placed.step)
-        elif isinstance(placed.step, Retrieval):
-            found = as_text({"query": placed.step.query, "documents": placed.step.documents})
-            conversation.messages.append(
-                Message("retrieval", found, agent=placed.agent, nested=True, depth=placed.depth)
-            )
+        elif isinstance(placed.step, Retrieval) and id(placed) in retrievals:
+            conversation.messages.append(retrievals[id(placed)])
     _read_outermost_run(conversation, timeline)
     return conversation
+
+
+def _retrieval_messages(found: list[tuple[PlacedStep, Retrieval]]) -> dict[int, Message]:
+    """Return the message for each retrieval, by the id of its step.
+
+    A search that both its framework and its mark report counts once, as the mark has it.
+    """
+    spans = {placed.span.span_id for placed, _ in found}
+    marks = defaultdict(list)
+    for placed, step in found:
+        marks[step.query] += [placed.span] if step.mark else []
+    messages = {}
+    for placed, step in found:
+        start, end = placed.span.start_ns, placed.span.end_ns
+        if step.mark or not any(m.start_ns <= end and start <= m.end_ns for m in marks[step.query]):
+            more = {"mark": step.mark, "inner": placed.span.parent_span_id in spans}
+            shown = {"query": step.query, "documents": step.documents}
+            text = as_text(shown | {name: value for name, value in more.items() if value})
+            messages[id(placed)] = Message(
+                "retrieval", text, agent=placed.agent, nested=True, depth=placed.depth
+            )
+    return messages
 
 
 def _main_call(timeline: Timeline) -> ModelCall | None:

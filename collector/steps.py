@@ -146,6 +146,8 @@ class Retrieval:
 
     query: str | None = None
     documents: Json = None
+    mark: dict[str, Json] | None = None
+    """What `afterrun.retriever` says of the search, if its span is this one."""
 
 
 Step = ModelCall | ToolRun | AgentRun | Retrieval

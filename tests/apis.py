@@ -4,8 +4,11 @@ import copy
 import json
 import random
 import re
+import threading
 import uuid
+from contextlib import contextmanager
 from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from afterrun.model.transcript import ToolCall
@@ -19,7 +22,7 @@ class Refusal(Exception):
 
 
 class Api:
-    """Each handler's docstring is its route. `plan` returns a method, a path, a query and a body."""
+    """Each handler's docstring is its route. A request is a method, a path, a query and a body."""
 
     def __init__(self, number):
         self.number, self.chance = number, random.Random(number)
@@ -233,15 +236,30 @@ def requests_of(api, seed, writes=2):
     return [api.look(), *(request for _ in range(writes) for request in api.plan(chance))]
 
 
-def answer_over_http(api):
-    """Return a function for `helpers.listening` that serves the API."""
+@contextmanager
+def serving():
+    """Run a loopback server for whichever API is set as its `api`."""
 
-    def answer(request):
-        url = urlsplit(request.path)
-        query = {name: value for name, value in parse_qsl(url.query) if name != "api_key"}
-        status, body = api.handle(
-            request.command, url.path, query, json.loads(request.body or "{}")
-        )
-        return status, _text(body), {}
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            url, sent = (
+                urlsplit(self.path),
+                self.rfile.read(int(self.headers["Content-Length"] or 0)),
+            )
+            query = {name: value for name, value in parse_qsl(url.query) if name != "api_key"}
+            status, body = server.api.handle(
+                self.command, url.path, query, json.loads(sent or "{}")
+            )
+            self.send_response_only(status)
+            self.end_headers()
+            self.wfile.write(_text(body).encode())
 
-    return answer
+        do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = answer
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

@@ -102,9 +102,9 @@ _CHOICES = {
     ],
     "EXTENDED": ["'WORD|WORD'", "'(al|alp)h?'", "'^ +[a-z]+'", r"'\w+_\w+'", "'[0-9]{2}'", "'a?'"],
     "GREP": ["", "-n", "-n", "-i", "-v", "-c", "-l", "-L", "-w", "-x", "-o", "-q", "-h", "-Hn"]
-    + ["-nA1", "-B NUM", "-n -C1", "-m1", "-F", "-on", "-s", "-vc", "-ow"],  # noqa: RUF005
+    + ["-nA1", "-B NUM", "-n -C1", "-m1", "-F", "-on", "-s", "-vc", "-ow"],
     "ADDRESS": ["", "", "NUM", "$", "NUM,NUM", "NUM,$", "/WORD/", "/WORD/,/WORD/", "/WORD/,+1"]
-    + ["NUM!", "NUM,/WORD/", "/WORD/,NUM"],  # noqa: RUF005
+    + ["NUM!", "NUM,/WORD/", "/WORD/,NUM"],
     "EDIT": [
         *("s/WORD/WORD/", "s/WORD/WORD/g", "s/a/[&]/2", r"s/\(.\)\(a\)/\2\1/g", "s|^ *||", "d"),
         *("s/x*/-/g", "p", "s/beta/b/Ip", "=", "{p;d}", r"s/ /\n/", "s/$/;/", "s/[/:]/_/g"),

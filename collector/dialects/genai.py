@@ -102,7 +102,8 @@ def read(span: Span) -> Step | None:
             return _agent_run(attributes, has_failed(span))
         case "retrieval":
             documents = decoded(attributes.get("gen_ai.retrieval.documents"))
-            return Retrieval(text(attributes, "gen_ai.retrieval.query.text"), documents)
+            mark = mapping(decoded(attributes.get("afterrun.retriever"))) or None
+            return Retrieval(text(attributes, "gen_ai.retrieval.query.text"), documents, mark)
     return None
 
 

@@ -62,6 +62,7 @@ from afterrun.replay.simulators.records.results import given_arguments, observed
 from afterrun.replay.simulators.records.rules import Rules
 from afterrun.replay.simulators.records.simulator import is_equal
 from afterrun.replay.simulators.records.state import Seed
+from afterrun.replay.simulators.retrieval import with_retrievals
 from afterrun.replay.tasks.task import Task, as_chat, files_in
 from afterrun.replay.validate.expectations import expected_entries, graded_seed
 
@@ -151,6 +152,11 @@ class TaskBuilder:
         if made.document != document:
             raw = Task.of(YamlFile(path, document), self.rules)
             draft.warnings += _changed_answer_warnings(raw, task)
+        if any(one.retriever is None for one in task.spec.retrievals):
+            draft.warnings.append(
+                "the task holds the passages that the agent retrieved: mark its retriever with "
+                "afterrun.retriever, or trials will search the live index"
+            )
         draft.warnings += incomplete_record_warnings(builder, needs)
         if left_out := len(builder.left_out - {*builder.seed}):
             draft.warnings.append(
@@ -228,6 +234,9 @@ class TaskBuilder:
             "borrowed": {name: paths for name, paths in builder.borrowed.items() if paths},
             "recordings": list(map(full_entry, builder.real_recordings)),
         }
+        others = [self.options.like, *self.options.seed_from]
+        searched = [m for one in others if isinstance(one, Transcript) for m in one.messages]
+        document = with_retrievals(document, split.messages + searched)
         if any(split_entry(entry)[0] == "valid_arguments" for entry in document["graders"]):
             document["tools"] = [
                 {"name": tool.name, "parameters": tool.parameters} for tool in transcript.tools

@@ -46,7 +46,7 @@ _NEVER_PERSONAL = {"format", "suite", "now", "tool", "model", "failed", "causes"
 _HANDLED_SEPARATELY = {
     *("history", "graders", "reference", "recorded", "recordings", "seed", "partial", "borrowed"),
     *("tools", "harness", "calls", "tool_calls", "tool_call_id", "state", "name", "first", "then"),
-    *("seeds", "prompt_sources"),
+    *("seeds", "prompt_sources", "passages", "retrievals"),
 }
 _TOOL_DATA_KEYS = ("seed", "seeds", "calls", "arguments", "result", "equals")
 
@@ -167,6 +167,8 @@ def _locations(document: dict[str, Json]) -> Iterator[_Location]:
         yield rows, list(rows), table
     others = document.get("seeds", {})
     yield from ((others, [name], name) for name in others if not _holds_tables(others[name]))
+    yield document.get("passages", {}), list(document.get("passages", {})), "passages"
+    yield from ((one, ("query", "options"), "") for one in document.get("retrievals", []))
     yield document.get("partial", {}), list(document.get("partial", {})), ""
     for call in [*recorded.get("calls", []), *document.get("recordings", [])]:
         yield rest_of(call, call["tool"])

@@ -20,7 +20,7 @@ _URL = re.compile(r"""(?:https?://|(?<![^\s"'])/)[^\s"'<>]{1,8000}""")
 _REQUEST = re.compile(
     r"""["']?(?:[A-Z]+ )?(?:https?://|[\w/.-]*/[\w/.-]*\?).*|(?i:get|post|put|patch|delete)"""
 )
-_USER = re.compile(r"(?<=://)[^/?#@]+(?=@)")
+_USER = re.compile(r"(?<=://)([^/?#@]+)@")
 _PARAMETER = re.compile(r"(?<=[?&])([^=&#?]{1,60})=([^&#]+)")
 _HEADER_LINE = re.compile(r"^([\w-]{1,60}): *(.+?)(?=\r?$)", re.MULTILINE)
 _SCHEME = re.compile(r"(?:(?:basic|bearer|token|apikey) )?", re.IGNORECASE)
@@ -151,7 +151,9 @@ def _after_scheme(value: str, replace: _Replace) -> str:
 
 
 def _in_url(url: str, replace: _Replace) -> str:
-    url = _USER.sub(lambda user: ":".join(map(replace, user[0].split(":"))), url, count=1)
+    if user := _USER.search(url):  # it is cut out, since a stand-in would look like an email
+        replace(user[1].rpartition(":")[2])
+        url = url[: user.start()] + url[user.end() :]
     return _PARAMETER.sub(
         lambda p: f"{p[1]}={replace(p[2])}" if is_secret_parameter(p[1], p[2]) else p[0], url
     )

@@ -29,9 +29,10 @@ from afterrun.replay.copies.environment import CopyEnvironment, Fixture
 from afterrun.replay.environment.environment import Environment
 from afterrun.replay.simulators.protocol import RECORDS_SIMULATOR, CallContext
 from afterrun.replay.simulators.records.recordings import Recording
-from afterrun.replay.simulators.records.rules import Rules, as_data
+from afterrun.replay.simulators.records.rules import Rule, Rules, as_data
 from afterrun.replay.simulators.records.state import Seed
 from afterrun.replay.simulators.registry import load_rules, make_simulators
+from afterrun.replay.simulators.retrieval import Retrieval
 from afterrun.replay.tasks.harness_file import Harness, read_harness
 
 _SUFFIXES = (".yaml", ".yml")
@@ -148,6 +149,9 @@ class TaskFile(Section):
     """The seeds of the simulators other than records, by each simulator's name."""
     recordings: list[RecordedCall] = []
     """Further answers of the real tools, each given while the state was the seed."""
+    passages: dict[Key, Json] = {}
+    """What marked retrievers can find, by key."""
+    retrievals: list[Retrieval] = []
     graders: list[Json] = []
     reference: Reference | None = None
     recorded: Recorded = Recorded()
@@ -157,6 +161,14 @@ class TaskFile(Section):
         for table, keys in self.partial.items():
             if stray := [key for key in keys if key not in self.seed.get(table, {})]:
                 raise ValueError(f"`partial` lists {table}.{stray[0]}. Add it to `seed`.")
+        return self
+
+    @model_validator(mode="after")
+    def _found_passages_exist(self) -> Self:
+        for key in (
+            key for one in self.retrievals for key in one.found if key not in self.passages
+        ):
+            raise ValueError(f"`retrievals` lists {key}. Add it to `passages`, or take it out.")
         return self
 
     @model_validator(mode="after")
@@ -424,7 +436,7 @@ def _inferred_schema(name: str, task: Task) -> dict[str, Json]:
 
     It holds names and types, never values.
     """
-    rule = task.rules[name]
+    rule = Rule() if name in task.rules.translations else task.rules[name]
     read = rule.arguments_shown() | {rule.searches, rule.limit_argument}
     read |= set(re.findall(r"\bargs\.(\w+)", dump_json(as_data(rule))))
     properties: dict[str, Json] = {argument: {} for argument in sorted(filter(None, read))}

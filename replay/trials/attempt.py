@@ -22,17 +22,27 @@ from afterrun.model.outcome import Outcome
 from afterrun.model.provider_errors import ProviderFailure
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition, Transcript, calls_in
-from afterrun.model.values import Json, as_text, resolve_path, split_path
+from afterrun.model.values import Json, as_text, quoted, resolve_path, split_path
 from afterrun.replay.copies.copy import Snapshot
 from afterrun.replay.copies.environment import CopyEnvironment, has_changed
 from afterrun.replay.simulators.protocol import Answer, unknown_outcome
 from afterrun.replay.simulators.records.expressions import look_up
 from afterrun.replay.simulators.records.results import copy_statuses, mark_statuses
+from afterrun.replay.simulators.retrieval import Retrieved, Retriever
 from afterrun.replay.tasks.task import Task, as_chat
 from afterrun.replay.trials.commands import Results, result_of_command
 
 Recorder = Callable[[Task, ToolCall], Task | str]
 """For `run --record`: returns the task with the answer to a call added, or why it cannot."""
+
+_GUESSED_PASSAGES = (
+    "the retriever {} got the task's best passages for {}, and the real index may have better "
+    "ones: add the search to the task's `retrievals`"
+)
+_LIVE_INDEX = (
+    "the agent searched its live index, which no longer gives the task's passages: mark the "
+    "retriever with afterrun.retriever, or remove `retrievals` to test that index"
+)
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,8 @@ class Attempt:
         self.commands: Results = {}
         """What came of the graders' commands, by their words and their time limits."""
         self._copy_at: dict[int, Outcome] = {}
+        self._retriever = Retriever(task.spec.passages, task.spec.retrievals)
+        self._has_retrieved = False
         self.calls: list[ToolCall] = []
         self.messages = [Message("user", task.spec.input)]
         """The conversation up to the agent's last answer, with a message for each call."""
@@ -152,6 +164,21 @@ class Attempt:
         self.environment.close()
         self.environment = self._replayed(len(self.messages)).environment
         return self.environment.call(call.name, call.arguments)
+
+    def retrieve(self, name: str, query: str, options: dict[str, Json]) -> Retrieved:
+        """Answer a marked retriever. A failure after a guess or a gap is not the agent's."""
+        with self._lock:
+            found, self._has_retrieved = self._retriever.search(name, query, options), True
+            at = len(self.messages)
+            if not found.error:
+                self.environment.notice(as_text(found.passages))
+                shown = as_text({"query": query, "documents": found.passages})
+                self.messages.append(Message("retrieval", shown, nested=True))
+        if found.error or found.estimated:
+            self._doubt_from(at, found.error or _GUESSED_PASSAGES.format(name, quoted(query)))
+        if found.error:
+            self.handicap = self.handicap or (at, found.error)
+        return found
 
     def record_real_call(self, call: ToolCall) -> None:
         """Record a call that the real tool answered, because it is allowed to run."""
@@ -267,7 +294,7 @@ class Attempt:
             call = message.tool_calls[0] if message.tool_calls else None
             if call is None:
                 earlier.messages.append(message)
-                if message.role == "user":
+                if message.role in ("user", "retrieval"):
                     earlier.environment.notice(message.content or "")
             elif id(call) not in served:
                 earlier.record_other_call(call)
@@ -302,6 +329,8 @@ class Attempt:
     def _transcript(self, answer: str | None, error: str | None) -> Transcript:
         traced = assemble(self.id, self.telemetry, self._prices) or Transcript(self.id)
         messages = traced.messages
+        if not self._has_retrieved and self._retriever.has_changed(messages):
+            self.doubt = 1, _LIVE_INDEX
         if self.task.spec.turns or self.user_waits_ms or not self._spans_cover_calls(traced):
             messages = self.messages
         self._set_statuses(calls_in(messages))

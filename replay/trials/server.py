@@ -51,6 +51,7 @@ class TrialServer:
             server = cls(f"http://{webserver.address_of(listener)}")
             routes = [
                 Route("/{secret}/call", server._call, methods=["POST"]),
+                Route("/{secret}/retrieve", server._retrieve, methods=["POST"]),
                 Route("/{secret}/tools", server._tools, methods=["GET"]),
                 Route("/{secret}/mcp", server._mcp, methods=["GET", "POST", "DELETE"]),
                 Route("/{secret}/mcp/give-up", server._give_up, methods=["POST"]),
@@ -108,6 +109,15 @@ class TrialServer:
             return JSONResponse(asdict(attempt.call(name, arguments)))
         return JSONResponse({"run": True})
 
+    async def _retrieve(self, request: Request) -> Response:
+        attempt = self._attempt(request)
+        asked = mapping(decoded((await request.body()).decode(errors="replace")))
+        if not isinstance(query := asked.get("query"), str):
+            raise HTTPException(400, 'send {"name": ..., "query": ..., "options": {...}}')
+        name, options = text(asked, "name") or "retriever", mapping(asked.get("options"))
+        search = partial(attempt.retrieve, name, query, options)
+        return JSONResponse(asdict(await to_thread.run_sync(search, limiter=self._threads)))
+
     async def _tools(self, request: Request) -> Response:
         return JSONResponse(list(map(asdict, _tools_of(self._attempt(request)))))
 
@@ -134,7 +144,7 @@ class TrialServer:
         task, name = self._attempt(request).task, await _name_in(request)
         calls = (*task.spec.recorded.calls, *task.spec.recordings)
         known = [c.arguments for c in calls if c.tool == name and isinstance(c.arguments, dict)]
-        if not task.rules[name].is_empty:
+        if not task.rules[name].is_empty and name not in task.rules.translations:
             known.append(dict.fromkeys(task.rules[name].arguments_known))
         return JSONResponse({"known": sorted(set[str]().union(*known)) if known else None})
 

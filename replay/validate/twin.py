@@ -442,11 +442,13 @@ def _write_calls(twin: Task, expected: list[Json]) -> list[ToolCall]:
     for wanted in (entry["state"] for entry in expected if isinstance(entry, dict)):
         table, key, field, *inner = split_path(wanted["path"])
         for tool, rule in writers_of(twin.rules, [table, key, field]).items():
-            if not inner and len(rule.key) == 1 and may_set(rule, field, wanted["equals"]):
-                call = calls.setdefault((tool, key), ToolCall(tool, {rule.key[0]: key}))
-                if argument := copied_argument(rule.sets.get(field)):
-                    call.arguments[argument] = wanted["equals"]
-                break
+            is_direct = not (inner or rule.deletes) and len(rule.key) == 1
+            if is_direct and may_set(rule, field, wanted["equals"]):
+                argument = copied_argument(rule.sets.get(field))
+                given = {rule.key[0]: key} | ({argument: wanted["equals"]} if argument else {})
+                if _real_calls(twin, [ToolCall(tool, given)]):
+                    calls.setdefault((tool, key), ToolCall(tool, {})).arguments |= given
+                    break
     return _real_calls(twin, list(calls.values()))
 
 

@@ -11,7 +11,8 @@ import afterrun
 
 
 def test_the_public_names():
-    names = "AfterrunError Episode Grade ToolError Unknown connect grader in_trial load_task tool"
+    names = "AfterrunError Episode Grade ToolError Unknown connect grader in_trial load_task"
+    names += " retriever tool"
     names += " Answer Call CallContext Outcome Simulator ToolCall TrackedTables"
     assert {name: callable(getattr(afterrun, name)) for name in afterrun.__all__} == dict.fromkeys(
         names.split(), True

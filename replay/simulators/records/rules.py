@@ -478,7 +478,7 @@ class Rules:
         rule = self[call.name]
         if rule.is_empty:
             return is_handoff(call)
-        if rule.is_claimed:
+        if rule.is_claimed or rule is _ONLY_READS:
             return True
         if rule.learned is None:
             return bool(rule.written_table) or not holds_a_write(call.arguments)

@@ -137,6 +137,11 @@ def _is_empty(value: Json) -> bool:
     return value in (None, "", {})
 
 
+def status_line(status: int) -> str:
+    """Return a status in words. The learner takes a number that it saw twice for an amount."""
+    return f"{status} {_PHRASES.get(status, 'Error')}"
+
+
 def has_no_body(reply: Reply) -> bool:
     return reply.status == 204 or _is_empty(reply.body)
 

@@ -104,7 +104,7 @@ class RequestForm(Section):
             parts = urlsplit(url)
         except ValueError:
             raise Untranslatable("its URL is not valid") from None
-        user, _, place = parts.netloc.rpartition("@")
+        place = parts.netloc.rpartition("@")[2]
         # One argument may serve as the query of a read and as the body of a write.
         bodies = [n for n in self.body if n in given and (n != self.query or method != "GET")]
         if len(bodies) > 1:
@@ -129,7 +129,7 @@ class RequestForm(Section):
             {name: value for name, value in query.items() if name not in secrets},
             body,
             others,
-            frozenset(secrets | ({"user"} if user else set())),
+            frozenset(secrets),
         )
 
     def write(self, request: Request) -> dict[str, Json]:
@@ -195,13 +195,18 @@ def learn_form(
         if inside and not isinstance(decoded(calls[0].arguments[inside]), dict):
             continue
         given = [_named(call.arguments, inside) for call in calls]
-        if any(given) and (form := _form_of(tool, given, other_tools, inside)):
+        passed = [name for call in calls for name in call.arguments if not inside]
+        if any(given) and (form := _form_of(tool, given, passed, other_tools, inside)):
             return form
     return None
 
 
 def _form_of(
-    tool: ToolDefinition, given: list[dict[str, Json]], other_tools: set[str], inside: str | None
+    tool: ToolDefinition,
+    given: list[dict[str, Json]],
+    passed: list[str],
+    other_tools: set[str],
+    inside: str | None,
 ) -> RequestForm | None:
     names = Counter(name for one in given for name in one)
     texts = {n: [v for one in given if isinstance(v := one.get(n), str)] for n in names}
@@ -226,7 +231,7 @@ def _form_of(
         return as_text(one.get(method or "", default or one.get(urls[0]))).upper().startswith("GET")
 
     roles: dict[str, list[str]] = {role: [] for role in _HINTS}
-    for name in [*names, *(name for name in declared if name not in names)]:
+    for name in dict.fromkeys([*names, *passed, *declared]):
         if name not in (method, urls[0], *hosts[:1]):
             values = [(reads(one), one[name]) for one in given if name in one]
             roles.get(_role(name, values), []).append(name)

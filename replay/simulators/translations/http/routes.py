@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from afterrun.model import naming
 from afterrun.model.values import Json, as_text, decoded
 from afterrun.project.yaml_files import Section
+from afterrun.replay.simulators.credentials import is_secret_header
 from afterrun.replay.simulators.records.rules import Names
 from afterrun.replay.simulators.records.translation import Untranslatable, WithNulls
 from afterrun.replay.simulators.translations.http.requests import METHODS, Request
@@ -140,6 +141,8 @@ class Route(Section):
         is_read = pattern.method == "GET"
         body = None if is_read or not rest else {self.body_in: rest} if self.body_in else rest
         lacking = frozenset(self.needs) - rest.keys()
+        if not all(map(is_secret_header, lacking)):
+            raise Untranslatable("a field that its route needs is not known")
         query = rest if is_read else {}
         return Request(pattern.method, pattern.origin, path, query, body, credentials=lacking)
 

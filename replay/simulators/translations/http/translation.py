@@ -1,5 +1,6 @@
 """The `http` translation, under which each route of a tool is a record tool of its own."""
 
+import re
 from dataclasses import replace
 from typing import Annotated
 
@@ -16,6 +17,7 @@ from afterrun.replay.simulators.translations.http.replies import (
     Style,
     has_no_body,
     read_reply,
+    status_line,
     write_reply,
 )
 from afterrun.replay.simulators.translations.http.requests import Request, RequestForm
@@ -72,7 +74,7 @@ class Http(Translation):
             raise Untranslatable(reason, request.only_reads)
         result = reply.body
         if status >= 400:
-            result = {"status": status, "body": reply.body}
+            result = {"status": status_line(status), "body": reply.body}
         elif has_no_body(reply) and route.empty:
             result = dict(DONE)
         return [replace(plain, result=result, answered=True, accepted=status in (200, 201, 204))]
@@ -86,12 +88,13 @@ class Http(Translation):
         form, reply, is_unsure = self.reply, Reply(route.status[0], plain), len(route.status) > 1
         has_status = isinstance(plain, dict) and plain.keys() == {"status", "body"}
         if answer.refused and has_status and self.reply != BARE:
-            is_known = type(plain["status"]) is int
-            form, is_unsure = self.refusal or form, "status" in guessed or not is_known
-            reply = Reply(plain["status"] if is_known else 400, plain["body"])
+            code = re.match(r"[1-5]\d\d", as_text(plain["status"]))
+            form, is_unsure = self.refusal or form, "status" in guessed or not code
+            reply = Reply(int(code[0]) if code else 400, plain["body"])
             guessed = [path[5:] for path in guessed if path.partition(".")[0] == "body"]
         elif plain == DONE and route.empty:
-            form, reply, guessed = self.empty, replace(reply, body=None), []
+            form = self.reply if self.empty is None else self.empty
+            reply, guessed = replace(reply, body=None), []
         result, paths = write_reply(form, reply, guessed, self.style, is_unsure)
         return replace(answer, result=result, estimated=[""] * ("" in answer.estimated) + paths)
 
