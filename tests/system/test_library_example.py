@@ -1,43 +1,14 @@
 """examples/library, from its own traces to a fixed agent."""
 
 import json
-import os
 import shutil
-import socket
-import subprocess
-from contextlib import contextmanager
-from urllib.request import urlopen
 
-from helpers import ROOT, eventually, link_node_packages
+from node_agents import node, run_in_production
+
+from helpers import ROOT, link_node_packages
 
 EXAMPLE = ROOT / "examples/library"
 RULE = "Never renew a book that another reader has reserved."
-
-
-@contextmanager
-def node(project, *words, env=None):
-    command, variables = ["node", "--import", "tsx", *words], os.environ | (env or {})
-    with subprocess.Popen(
-        command, cwd=project.root, env=variables, stdout=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
-
-
-def run_in_production(project, variables, *messages):
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
-    with project.serving() as collector:
-        deployed = variables | {"PORT": str(port), "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url}
-        with node(project, "agent.ts", env=deployed) as agent:
-            assert agent.stdout.readline() == "listening\n"
-            for message in messages:
-                body = json.dumps({"message": message}).encode()
-                with urlopen(f"http://127.0.0.1:{port}/chat", body) as reply:
-                    assert "I have renewed" in json.load(reply)["reply"]
-        eventually(lambda: len(project.sql("from transcripts")) == len(messages))
 
 
 def test_a_failure_in_production_becomes_a_task_that_the_fixed_agent_passes(project):
@@ -50,7 +21,8 @@ def test_a_failure_in_production_becomes_a_task_that_the_fixed_agent_passes(proj
     with node(project, "stand-ins.ts", "0", "0") as stand_ins:
         variables = dict(stand_ins.stdout.readline().strip().split("=") for _ in range(2))
         variables["OPENAI_API_KEY"] = "scripted"
-        run_in_production(project, variables, "Please renew L-204.", "Please renew L-317.")
+        asked = "Please renew L-204.", "Please renew L-317."
+        assert all("I have renewed" in one for one in run_in_production(project, variables, *asked))
         assert all("loan system" in stand_ins.stdout.readline() for _ in range(4))
 
         [wrong] = project.sql("select id from transcripts where input like '%L-317%'")

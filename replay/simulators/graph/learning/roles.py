@@ -23,6 +23,7 @@ _REMOVING = naming.word_set("forget unlink disconnect detach retract untag unrel
 _ADDING = naming.word_set("link connect relate remember attach tag append upsert save put annotate")
 _SEARCHING = naming.word_set("search find query q keyword keywords term text pattern phrase recall")
 _AROUND = naming.word_set("neighbor neighbour neighborhood neighbourhood adjacent related around")
+_WHOLE = naming.word_set("graph everything whole entire full")
 _LIMITS = naming.word_set("limit max top k count size")
 _KEEPS_EDGES = re.compile(
     r"\b(?:not|never|keeps?|kept|leaves?|left|remains?|fails?|unless)\b", re.I
@@ -170,14 +171,11 @@ class Roles:
             return
         if self.intent not in (None, "read"):
             return
-        about = {*naming.subject(self._name)}
+        about, nouns = {*naming.subject(self._name)}, {*naming.tool_subject(self._name)}
         extras: Record = {"shows": self._shown_fields()}
         limits = [n for n in self._columns if _LIMITS & {*naming.words(n)} and self._is(n, int)]
         extras["limit"] = next((n for n in limits if "depth" not in naming.words(n)), None)
-        is_whole = bool(self._samples) or bool(about & {"graph", "all", "everything"})
-        if (
-            is_whole and about <= {"graph", "all", "everything", "knowledge", "whole", "entire"}
-        ) or self._samples:
+        if self._samples or (nouns & _WHOLE and nouns <= _WHOLE | {"knowledge"}):
             yield self._tool("read_all", {}, **extras)
         texts = sorted(
             (name for name in self._columns if self._is(name, str)),
@@ -204,7 +202,7 @@ class Roles:
             around = self._tool("read_neighbours", takes, with_start=has_start, **extras)
             if self._samples and (about & _AROUND or not has_start):
                 yield around
-            if self._samples or about <= {"node", "entity", *naming.subject(self._shape.nodes)}:
+            if self._samples or nouns <= {"node", "entity", *naming.subject(self._shape.nodes)}:
                 yield self._tool("read_nodes", takes, **extras)
             yield around if self._samples else None
         yield search if self._samples else None
