@@ -20,6 +20,7 @@ from afterrun.model.grading import Episode
 from afterrun.model.outcome import Outcome, Record, RecordId, RecordWrite, may_be_same
 from afterrun.model.transcript import Message, ToolCall, Transcript
 from afterrun.model.values import Json, as_text, decoded, leaves, quoted
+from afterrun.replay.environment.recorded import tables_of_other_seeds
 from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.expressions import (
     EACH,
@@ -132,6 +133,9 @@ def _obstacle_to(expected: Expectation, task: Task) -> Obstacle | None:
     table, key, field, *_ = expected.path
     if task.fixture and task.fixture.holds(table):
         return None
+    context = CallContext(task.spec.context, task.spec.now)
+    if table in tables_of_other_seeds(task.spec.seeds, task.rules, context):
+        return None  # no rule says what another simulator's tools can write
     writings = [
         (tool, one) for tool, rule in task.rules.tools.items() for one in (rule, *rule.also)
     ]
