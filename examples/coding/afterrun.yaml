@@ -1,0 +1,2 @@
+agent: agent:answer
+intercept: model
