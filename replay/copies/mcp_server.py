@@ -188,4 +188,7 @@ class RealServer:
         """Close the server's input, and give it a moment to save what it holds."""
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_WR)
-        self._process.wait(_EXIT_SECONDS)
+            self._process.wait(_EXIT_SECONDS)
+            self._connection.shutdown(socket.SHUT_RDWR)  # A call may still be waiting.
+        with self._lock:
+            self._problem = self._problem or "it has been stopped"

@@ -26,6 +26,7 @@ from helpers import (
     trace_id,
 )
 from lakes import contents, example_in, real_requests, with_lake
+from on_copies import FIX, agent_that, write_repo
 from scripted_provider import scripted_provider
 from trials import MOVED, SEED, write
 
@@ -278,3 +279,12 @@ def test_trials_are_spread_isolated_and_outlive_a_node(example, cluster, held):
         {"status": "pass", "n": 4}
     ]
     assert report(said) == report(example.run(*words, env=VARIABLES).stdout)
+
+
+def test_trials_on_ray_get_copies_of_a_fixture_that_is_shipped_whole(project, cluster):
+    write_repo(project)
+    agent_that(project, FIX)
+    run = ["run", "-k", 2, "--ray", cluster.address]
+    assert project.json(*run)["tasks"][0]["passed"] == 2
+    project.write(".gitignore", "test_calc.py\n")
+    assert "differs on a Ray node" in project.run(*run, status=2).stderr

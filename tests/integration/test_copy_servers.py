@@ -24,19 +24,21 @@ def save(path: str, text: str) -> int:
 
 server.run()
 """
-# It starts in a few milliseconds, and its tools are the functions of this name.
+# This one starts in a few milliseconds.
 QUICK_SERVER = """
 import json, os, sys
 from pathlib import Path
 
 def save(path, text): return str(Path(path).write_text(text))
 def load(path): return Path(path).read_text()
+def hang(): sys.stdin.read(); os.system("sleep 600")
 def crash(): sys.exit("ValueError: it broke")
 
 print("starting", flush=True)
 for asked in map(json.loads, sys.stdin):
     schema = {"type": "object"}
-    result = {"tools": [{"name": n, "inputSchema": schema} for n in ("save", "load", "crash")]}
+    names = ["save", "load", "hang", "crash"]
+    result = {"tools": [{"name": name, "inputSchema": schema} for name in names]}
     if asked["method"] == "tools/call":
         try:
             said, failed = globals()[asked["params"]["name"]](**asked["params"]["arguments"]), False
@@ -46,7 +48,7 @@ for asked in map(json.loads, sys.stdin):
     if "id" in asked:
         print(json.dumps({"jsonrpc": "2.0", "id": asked["id"], "result": result}), flush=True)
 """
-# An agent that knows nothing of Afterrun. Its own `save` would end the process if it is held back.
+# An agent that knows nothing of Afterrun.
 LOOP = """
 import json, os, sys, urllib.request
 from pathlib import Path
@@ -105,6 +107,13 @@ def test_a_server_that_ends_is_a_gap_and_one_that_cannot_start_is_named(repo):
     for command, cause in (["no-such-server"], "No such file"), (["true"], "it ended"):
         with pytest.raises(AfterrunError, match=f"did not start: .*{cause}"):
             load_task(set_task(repo, environment=WITH_SERVER | {"mcp": command})).environment()
+
+
+def test_a_server_that_hangs_is_not_the_agents_failure(repo):
+    repo.write("agent.py", "def answer(message, env):\n    env.call('hang')\n")
+    set_task(repo, graders=[{"state": {"path": "files.calc.py.text", "equals": FIXED}}])
+    [trial] = trials(repo, 2, "--timeout", 2).values()
+    assert trial["status"] == "inconclusive" and "MCP server cannot answer" in trial["reason"]
 
 
 @pytest.mark.parametrize("how", ["the trial's address", "intercept", "intercept alone"])
