@@ -52,7 +52,7 @@ class CopySettings(Section):
     workspace: _Path | None = None
     sqlite: Annotated[SqliteSettings, _short_for("fixture")] | None = None
     postgres: Annotated[PostgresSettings, _short_for("template")] | None = None
-    mcp: Annotated[list[str] | None, BeforeValidator(checked_command)] = None
+    mcp: Annotated[list[str], BeforeValidator(checked_command)] | None = None
     """The command of an MCP server, which is started on each copy."""
     variables: dict[_VariableName, Annotated[str, BeforeValidator(as_text)]] = {}
     """Variables for the trial, in which {workspace}, {sqlite} and {postgres} name the copies."""

@@ -99,7 +99,7 @@ def _unseen_file_in(command: list[str], texts: dict[str, str], start: Tree) -> s
     for name in map(posixpath.normpath, _WORD.findall(" ".join(command))):
         is_other = name.startswith(("/", "..")) or f"{name}.".startswith(modules)
         if not is_other and name not in texts and start.at_start(name).kind == "unseen":
-            return name
+            return str(name)
     return None
 
 

@@ -109,11 +109,11 @@ def test_a_server_that_ends_is_a_gap_and_one_that_cannot_start_is_named(repo):
             load_task(set_task(repo, environment=WITH_SERVER | {"mcp": command})).environment()
 
 
-def test_a_server_that_hangs_is_not_the_agents_failure(repo):
-    repo.write("agent.py", "def answer(message, env):\n    env.call('hang')\n")
-    set_task(repo, graders=[{"state": {"path": "files.calc.py.text", "equals": FIXED}}])
-    [trial] = trials(repo, 2, "--timeout", 2).values()
-    assert trial["status"] == "inconclusive" and "MCP server cannot answer" in trial["reason"]
+def test_a_server_that_hangs_is_a_gap(repo):
+    repo.write("afterrun.yaml", {"timeout": 0.2})
+    with closing(load_task(set_task(repo)).environment()) as env:
+        answer = env.call("hang")
+    assert answer.source == "gap" and "no answer in 0.2 seconds" in answer.error
 
 
 @pytest.mark.parametrize("how", ["the trial's address", "intercept", "intercept alone"])

@@ -136,7 +136,7 @@ class Session:
         if method == "tools/list":
             return {"tools": self._listing(server, real).tools}
         if method == "tools/call":
-            listing, name = self._listing(server, real), params["name"]
+            listing, name = self._listing(server, real), str(params["name"])
             if server in self._commands and isinstance(self._attempt.environment, CopyEnvironment):
                 self._attempt.environment.servers[listing.names.get(name, name)] = (
                     lambda arguments: self._on_copy(server).call(name, arguments)
