@@ -101,7 +101,7 @@ def _retrieval_messages(found: list[tuple[PlacedStep, Retrieval]]) -> dict[int, 
     A search that both its framework and its mark report counts once, as the mark has it.
     """
     spans = {placed.span.span_id for placed, _ in found}
-    marks = defaultdict(list)
+    marks: dict[str | None, list[Span]] = defaultdict(list)
     for placed, step in found:
         marks[step.query] += [placed.span] if step.mark else []
     messages = {}

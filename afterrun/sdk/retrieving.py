@@ -45,7 +45,7 @@ def retriever(target: Any = _NOTHING, /, *, name: str | None = None) -> Any:
         return functools.partial(retriever, name=name)
     if _RETRIEVER in lineage(type(target)):
         # The class is replaced, because LangChain rebuilds a retriever from its class and fields.
-        object.__setattr__(target, "__class__", _marked_class(type(target), name))
+        object.__setattr__(target, "__class__", _marked_class(target.__class__, name))
         return target
     if isinstance(target, type) and _RETRIEVER in lineage(target):
         return _marked_class(target, name)

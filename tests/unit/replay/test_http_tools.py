@@ -241,8 +241,7 @@ def test_translations_stack(learned):
     def run(key, stock):
         def made(stock, **arguments):
             body = f"id: {key}\nname: cup {key}\ncolour: red\nstock: {stock}"
-            blocks = [{"type": "text", "text": f"HTTP 200\n{body}"}]
-            return call("http", blocks, url=f"/items/{key}", **arguments)
+            return call("http", f"HTTP 200\n{body}", url=f"/items/{key}", **arguments)
 
         return [made(2, method="GET"), made(stock, method="PATCH", body={"stock": stock})]
 

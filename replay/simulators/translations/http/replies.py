@@ -118,7 +118,7 @@ def write_reply(
 
 @lru_cache(maxsize=256)
 def _pattern(form: str) -> re.Pattern[str]:
-    pieces, used = [], set()
+    pieces, used = [], set[str]()
     for piece in _MARK.split(form):
         pieces.append(_PATTERNS[piece] if piece in _PATTERNS.keys() - used else re.escape(piece))
         used.add(piece)
@@ -188,7 +188,9 @@ def _count_in_style(style: Style, bodies: list[tuple[Json, Json]]) -> int:
 def _status_field(results: list[Json]) -> str | None:
     """Return the field that holds an HTTP status in most results, with a success among them."""
     objects = [r for r in results if isinstance(r, dict) and len(r) <= _MAX_ENVELOPE_FIELDS]
-    counts = Counter(name for r in objects for name, value in r.items() if _is_status(value))
+    counts: Counter[str] = Counter(
+        name for r in objects for name, value in r.items() if _is_status(value)
+    )
     for name, count in counts.most_common():
         is_named = not _STATUS_WORDS.isdisjoint(naming.words(name))
         has_success = any(one.get(name) in (200, 201, 204) for one in objects)
@@ -199,8 +201,9 @@ def _status_field(results: list[Json]) -> str | None:
 
 
 def _object_form(result: Json, status_field: str | None) -> tuple[Json, Reply] | None:
-    if not isinstance(result, dict) or not _is_status(status := result.get(status_field or "")):
+    if not isinstance(result, dict) or not _is_status(result.get(status_field or "")):
         return None
+    status: int = result[status_field]
     form: dict[str, Json] = {}
     for name, value in result.items():
         if name == status_field:

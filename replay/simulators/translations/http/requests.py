@@ -224,7 +224,9 @@ def _form_of(
     declared = declared if isinstance(declared, dict) and not inside else {}
     method = method or next((n for n in declared if n.lower() in ("method", "http_method")), None)
     default = _default_method(tool, other_tools, method, declared, given)
-    if not (method or default or all(_is_method(text.split()[0]) for text in texts[urls[0]])):
+    if not (
+        method or default or all(_is_method(text.partition(" ")[0]) for text in texts[urls[0]])
+    ):
         return None
 
     def reads(one: dict[str, Json]) -> bool:

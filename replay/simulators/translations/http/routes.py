@@ -55,7 +55,7 @@ class Pattern(NamedTuple):
         parts = split_path(request.path)
         if (request.method, request.origin, len(parts)) != (*self[:2], len(self.parts)):
             return None
-        values = {}
+        values: dict[str, str] = {}
         for own, part in zip(self.parts, parts, strict=True):
             found, value = placeholder(own), unquote(part[1:])
             if not (part[0] == "/" and _is_id(value, found[1]) if found else own == part):
