@@ -263,6 +263,8 @@ def _scalar(value: Json, kind: str) -> Any:
         return Member(f"{name[1:-1]}.{label if detail else label.upper()}", value)
     if name == "Decimal":
         return Decimal(f"{float(value):.{int(detail[:2])}f}" if detail else str(value))
+    if name == "float" and type(value) is int:
+        return float(value)
     if name in _CLOCKS:
         moment = _CLOCKS[name].fromisoformat(value)
         return moment.replace(tzinfo=_Utc(detail)) if detail else moment

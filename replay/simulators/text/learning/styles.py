@@ -46,6 +46,8 @@ def document_settings(layout: Layout, known: Known) -> dict[str, Json] | None:
         return None  # the paths of its types would hold somebody's ids
     layout.count({t: len(v) if isinstance(v, list) else 1 for t, v in values.items()})
     types = _types_elsewhere(values[texts[-1]], known)
+    numbers = {pair for value in values.values() for pair in _number_types(value, "")}
+    types |= {path: "float" for path, _ in sorted(numbers) if (path, "int") not in numbers}
     types |= {path: kinds.most_common(1)[0][0] for path, kinds in noted.items()}
     odd = [text for text in values if not text.isascii() or "\\" in text]
     examples = [*odd[:2], *list(values)[:: len(values) // _STYLE_EXAMPLES + 1], texts[-1]]
@@ -64,6 +66,18 @@ def _holds_records(value: Json) -> bool:
     """Return whether a value has named fields. Rows without names are for the SQL simulator."""
     items = value if isinstance(value, list) else [value]
     return all(isinstance(item, dict) and len([*leaves(item)]) > 1 for item in items)
+
+
+def _number_types(value: Json, path: str) -> Iterator[tuple[str, str]]:
+    """Yield each number's path and type. A field of floats shows an agent's 12 as 12.0."""
+    if type(value) in (int, float):
+        yield path.lstrip("."), type(value).__name__
+    elif isinstance(value, list):
+        for item in value:
+            yield from _number_types(item, f"{path}.*")
+    elif isinstance(value, dict) and all(re.fullmatch(r"[a-z][A-Za-z_]*", key) for key in value):
+        for key, item in value.items():
+            yield from _number_types(item, f"{path}.{key}")
 
 
 def _types_elsewhere(value: Json, known: Known) -> dict[str, str]:

@@ -96,6 +96,16 @@ def test_a_slot_gets_its_name_and_type_from_other_calls(key):
     assert listed.result[0] == {"ref": key, "summary": "Billing crashes", "phase": "open"}
 
 
+def test_a_whole_number_is_written_like_the_other_values_of_its_field():
+    calls = [
+        call("get_bill", "id: 7001\namount: 5.0\npaid: false", bill_id=7001),
+        call("update_bill", "Updated.", bill_id=7001, amount=6.5),
+    ]
+    env = after(learned(calls), *calls)
+    env.call("update_bill", {"bill_id": 7001, "amount": 12})
+    assert env.call("get_bill", {"bill_id": 7001}).result == "id: 7001\namount: 12.0\npaid: false"
+
+
 def test_what_no_recording_spelled_is_estimated():
     key = {"issue_id": 4000}
     calls = [
