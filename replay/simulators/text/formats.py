@@ -6,7 +6,7 @@ A result is read only if writing its records again gives the very same text.
 import re
 from copy import deepcopy
 from dataclasses import replace
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 
@@ -55,8 +55,8 @@ class TextFormat(Translation):
     footer: Wording = ""
     empty: Wording | None = None
     """The whole text for an empty list."""
-    only_plural_seen: bool = False
-    """Whether the words around the count may be others for a list of one."""
+    only_seen: Literal["one", "several"] | None = None
+    """How many items every recorded list had, if the wording for other lists is a guess."""
 
     _read: dict[str, Json] = PrivateAttr(default_factory=dict)
 
@@ -127,8 +127,9 @@ class TextFormat(Translation):
         around[COUNT] = len(value) if isinstance(value, list) else 1
         parts = [template(self.header).write(around), self._body(value)]
         parts.append(template(self.footer).write(around))
-        is_untested = (value == [] and not self._is_bare_document) or (
-            around[COUNT] == 1 and self.only_plural_seen
+        size = "one" if around[COUNT] == 1 else "several"
+        is_untested = (
+            not self._is_bare_document if value == [] else self.only_seen not in (None, size)
         )
         return "".join(text for text, _ in parts), all(s for _, s in parts) and not is_untested
 

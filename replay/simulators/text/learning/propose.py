@@ -30,6 +30,7 @@ _MAX_SAMPLE_LENGTH = 100_000
 _MAX_VALUES_AROUND = 3
 _FILE_OR_URL = re.compile(r"\w++://.*|[\w./\\~ -]*\.[a-z]{2,4}")
 _PLACES = naming.word_set("path paths dir directory url")
+_LISTING = naming.word_set("list search all")
 
 _Settings = dict[str, Json]
 
@@ -130,7 +131,10 @@ def _candidates(samples: list[Sample], known: Known) -> Iterator[_Settings]:
     yield from _lists(lists[:sure], known)
     record = _record(samples, known)
     if record and _tells_of_a_record(record, samples, known):
-        yield {"record": str(record)}
+        # A search that only ever found one record may find several.
+        tool = samples[0].use.call.name
+        is_list = naming.suggests_read(tool) and not _LISTING.isdisjoint(naming.words(tool))
+        yield {"each": str(record), "only_seen": "one"} if is_list else {"record": str(record)}
     yield from _lists(lists[sure:], known)
 
 
@@ -221,7 +225,11 @@ def _around(layout: Layout, known: Known) -> _Settings | None:
         if not any(map(is_field, empty.slots)):
             settings["empty"] = str(empty)
     is_counted = any(slot.name == COUNT for slot in slots)
-    settings["only_plural_seen"] = is_counted and all(one.count != 1 for one in layout.headers)
+    sizes = {one.count for one in layout.headers} - {0}
+    if sizes == {1} and (is_counted or layout.bodies[0].position):
+        settings["only_seen"] = "one"
+    elif is_counted and 1 not in sizes:
+        settings["only_seen"] = "several"
     return settings
 
 

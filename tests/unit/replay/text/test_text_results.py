@@ -121,6 +121,18 @@ def test_what_no_recording_spelled_is_estimated():
         assert answer.result.startswith(f"Found {count} issue") and answer.estimated == [""]
 
 
+@pytest.mark.parametrize("header", ["", "Found 1 issue:\n"])
+def test_a_list_that_only_had_one_item_is_a_guess_with_two(header):
+    calls = [
+        call("list_issues", f"{header}ID: 4000\nTitle: Billing crashes"),
+        call("create_issue", "Created issue #4001: Slow", title="Slow"),
+    ]
+    env = after(learned(calls), *calls)
+    env.call("create_issue", {"title": "Slow"})
+    answer = env.call("list_issues", {})
+    assert answer.result.count("Title:") == 2 and answer.estimated == [""]
+
+
 def test_a_result_that_does_not_fit_is_not_guessed_at():
     rules = learned(*(run(Bullets, number, 0)[0] for number in range(10)))
     odd = call("list_orders", "Archive of C-1:\n* 7001 Kettle\n* 7002 Rug", customer_id="C-1")
