@@ -74,6 +74,21 @@ class Engine:
             connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 4 * MAX_CHARACTERS)
             connection.rollback()
 
+    def syntax_error(self, text: str) -> str | None:
+        """Return what SQLite says if it cannot parse a statement. Nothing of it is run."""
+        connection = self._connection = self._connection or self._connect()
+        connection.set_authorizer(lambda *_: sqlite3.SQLITE_DENY)
+        try:
+            connection.execute(f"EXPLAIN {text}").close()
+        except (sqlite3.Error, ValueError) as error:
+            is_syntax = re.match(
+                r"near .*: syntax error$|incomplete input|unrecognized", str(error)
+            )
+            return str(error) if is_syntax else None
+        finally:
+            connection.set_authorizer(None)
+        return None
+
     def close(self) -> None:
         if self._connection:
             self._connection.close()
@@ -163,6 +178,12 @@ class _Budget:
             if used - self._memory > MAX_MEMORY:
                 return True
         return self._steps > MAX_STEPS or time.thread_time() - self._began > MAX_SECONDS
+
+
+def is_function(name: str) -> bool:
+    """Return whether every SQLite has a function of this name."""
+    others = ("last_insert_rowid", "changes", "random", "randomblob", "zeroblob")
+    return name in others or bool(_FUNCTIONS.fullmatch(name))
 
 
 def ignores_case(dialect: str) -> bool:

@@ -38,6 +38,9 @@ _SIGNS: dict[Dialect, str] = {
     "bigquery": r"bigquery",
 }
 _CHECKS = re.compile(r"check|valid|lint|review|verif", re.IGNORECASE)
+_RUNS = re.compile(r"sql|query|exec|run|db|database|table|statement", re.IGNORECASE)
+_STATEMENT = re.compile(r"sql|query|statement|stmt|input", re.IGNORECASE)
+_KEEPS = re.compile(r"save|draft|store|log\b|submit|propose|request|schedule|file", re.IGNORECASE)
 _ONLY_READS = re.compile(r"read.?only|read_|^read|select|only read", re.IGNORECASE)
 _WRITES = re.compile(r"write|insert|update|delete|modif|\bdml\b", re.IGNORECASE)
 _LIMIT = re.compile(r"limit|max_?(?:rows|results)|row_?limit|top_?[kn]", re.IGNORECASE)
@@ -154,7 +157,13 @@ def _runner(hint: str, calls: list[ToolCall], settings: Settings) -> Settings | 
     ]
     refused = [call for call in read if call.error is not None]
     is_sql = any(kind_of(call.error or "") for call in refused)
-    if not (ran or is_sql) or 2 * len(ran) < len(read) - len(refused):
+    is_sql |= any(call.shown.rows is not None and call.wants_rows for call in ran)
+    # A tool that only keeps or passes on a statement also says that all went well.
+    is_counted = any(call.shown.count is not None and not call.further_arguments for call in ran)
+    name = hint.partition(" ")[0]
+    is_named = _RUNS.search(name) and _STATEMENT.search(settings.argument)
+    is_sql |= bool(ran and (is_counted or is_named) and not _KEEPS.search(name))
+    if not is_sql or 2 * len(ran) < len(read) - len(refused):
         return None
     settings.cells = _cells(ran)
     settings.replies = _replies(
@@ -169,7 +178,7 @@ def _runner(hint: str, calls: list[ToolCall], settings: Settings) -> Settings | 
     wrote = any(call.main.kind in WRITES for call in ran) or bool(
         errors.keys() & {"unique", "not_null", "foreign_key", "check"}
     )
-    only_reads = _ONLY_READS.search(hint) and not _WRITES.search(hint.partition(" ")[0])
+    only_reads = _ONLY_READS.search(hint) and not _WRITES.search(name)
     settings.writes = (
         True if wrote else False if "read_only" in errors else None if only_reads else True
     )

@@ -3,7 +3,7 @@
 from typing import Literal
 
 ErrorKind = Literal[
-    "no_table", "no_column", "ambiguous", "unique", "not_null", "foreign_key", "check"
+    "no_table", "no_column", "ambiguous", "unique", "not_null", "foreign_key", "check", "syntax"
 ]
 
 

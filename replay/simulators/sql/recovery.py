@@ -125,7 +125,7 @@ def _note(simulator: SqlSimulator, call: SqlCall, answer: Answer | None) -> None
             and not simulator.other_database(call)
         ):
             seed.shows.setdefault(real.name, {}).update(shows_of(call))
-    elif answer and answer.refused != (call.error is not None):
+    elif answer and (answer.refused != (call.error is not None) or _is_misworded(answer, real)):
         if call.has_worked or (call.error is not None and is_clean(real, call.error)):
             seed.unexplained += [
                 key for key in [catalog_key(call.main)] if key not in seed.unexplained
@@ -136,6 +136,10 @@ def _note(simulator: SqlSimulator, call: SqlCall, answer: Answer | None) -> None
         )
         if not _keep(simulator, call):
             seed.order_is_unknown |= is_reordered
+
+
+def _is_misworded(answer: Answer, real: ToolCall) -> bool:
+    return answer.refused and bool(differences(answer, real))
 
 
 def shows_of(call: SqlCall) -> dict[str, Json]:

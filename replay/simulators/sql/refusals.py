@@ -23,6 +23,7 @@ _RECOGNISED: dict[Kind, str] = {
     "not_null": r"NOT NULL constraint failed|null value in column|Column \S+ cannot be null",
     "foreign_key": r"FOREIGN KEY constraint failed|(?:update or delete|insert or update) on table"
     r"|Cannot (?:delete|add) or update a (?:parent|child) row",
+    "syntax": r"near \S+: syntax error|syntax error at|You have an error in your SQL syntax",
     "check": r"CHECK constraint failed|new row for relation|Check constraint \S+ is violated",
 }
 _READ_ONLY = re.compile(
@@ -34,6 +35,7 @@ _ERROR = re.compile(r"error\b|exception\b|\bfailed\b|denied|not allowed|not foun
 _REST = r"[^\n]*(?:\n(?:LINE \d|DETAIL|HINT|CONTEXT| +\^)[^\n]*)*"
 _MESSAGES: dict[str, dict[ErrorKind, str]] = {
     "sqlite": {
+        "syntax": "{}",
         "no_table": "no such table: {}",
         "no_column": "no such column: {}",
         "ambiguous": "ambiguous column name: {}",
@@ -124,7 +126,7 @@ def refusal(filling: Filling, refused: Refused) -> Answer:
         message = f"table {table} has no column named {name}"
     filling.words["message"] = message
     # A driver has one class of error for names, and another for constraints.
-    names = ("no_table", "no_column", "ambiguous")
+    names = ("no_table", "no_column", "ambiguous", "syntax")
     others = [one for one in settings.errors if one != "read_only"]
     alike = [one for one in others if (one in names) == (kind in names)]
     chosen = kind if kind in settings.errors else next(iter(alike + others), None)

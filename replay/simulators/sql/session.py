@@ -1,6 +1,7 @@
 """Runs the statements of calls on a database that is known in part, or observes them."""
 
 import hashlib
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from afterrun.model.values import Json
 from afterrun.replay.simulators.sql.binding import TABLE, bind, outputs_of
 from afterrun.replay.simulators.sql.calls import SqlCall
 from afterrun.replay.simulators.sql.catalog import Described
+from afterrun.replay.simulators.sql.engine import is_function
 from afterrun.replay.simulators.sql.observing import (
     Contradiction,
     learn_cells,
@@ -35,6 +37,8 @@ from afterrun.replay.simulators.sql.writing import (
 )
 
 _SAMPLE_LENGTH = 100
+_PLAIN_COMMANDS = ("SELECT", "INSERT", "UPDATE", "DELETE")
+_FORMS = ("cast", "case", "exists", "in", "not", "and", "or")
 
 
 @dataclass
@@ -88,9 +92,10 @@ class Session:
         if statement.kind in ("begin", "commit", "rollback"):
             self._control(statement, call, write)
             return Done()
+        if self.db.dialect == "sqlite" and statement.command in _PLAIN_COMMANDS:
+            self._check_for_sqlite(statement)
         if statement.kind == "other" or statement.tree is None:
-            unknown = f"the simulator does not model this {statement.command[:20]} statement"
-            raise Unseen(unknown if statement.tree else statement.problem)
+            raise _unmodelled(statement)
         if statement.kind in WRITES:
             tree = self._bound(statement)
             return Done(written=self._write(tree, write), tree=tree)
@@ -99,6 +104,21 @@ class Session:
         if result := recalled_as(self.db, unbound_form(statement.tree), [], self.db.kept):
             return Done(result)
         return Done(read(self.db, self._bound(statement)))
+
+    def _check_for_sqlite(self, statement: Statement) -> None:
+        """Raise if the statement is another database's SQL, which sqlglot would let through."""
+        error = self.db.engine.syntax_error(statement.text)
+        # Whether a write may have a LIMIT depends on how SQLite was built.
+        if error and statement.kind in WRITES and statement.tree.args.get("limit"):
+            raise Unseen("only some builds of SQLite let a write have a LIMIT")
+        if error:
+            raise Refused("syntax", error)
+        functions = statement.tree.find_all(exp.Func) if statement.tree else ()
+        for start, end in ((one.meta.get("start"), one.meta.get("end")) for one in functions):
+            name = statement.text[start : end + 1].lower() if start and end else ""
+            is_called = re.search(rf"\b{re.escape(name)}\s*\(", statement.text, re.IGNORECASE)
+            if name.isidentifier() and is_called and not (is_function(name) or name in _FORMS):
+                raise Unseen(f"it is not known whether the database has a function {name}")
 
     def _bound(self, statement: Statement) -> Node:
         tree = bind(statement.tree, self.db.schema, self.db.dialect, self.db.has_all_tables)
@@ -169,8 +189,10 @@ class Session:
                     self._observe_write(self._bound(statement), write, call if is_shown else None)
                 except Refused:
                     raise Unseen("it does not fit the schema that is known") from None
+            elif statement.kind == "other":
+                raise _unmodelled(statement)
             elif not statement.only_reads:
-                self._run(statement, call, write)
+                self._control(statement, call, write)
             elif is_shown and statement.kind == "select" and statement.tree:
                 self._observe_query(statement, call)
 
@@ -276,6 +298,11 @@ class Session:
             }
             rows.append(Known({name: v for name, v in values.items() if v is not UNKNOWN}))
         learn_rows(self.db, table, rows, [], one.has_all_rows)
+
+
+def _unmodelled(statement: Statement) -> Unseen:
+    cause = f"the simulator does not model this {statement.command[:20]} statement"
+    return Unseen(cause if statement.tree else statement.problem)
 
 
 def _bag(rows: list[list[Json]]) -> Counter[tuple[Json, ...]]:

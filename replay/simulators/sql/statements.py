@@ -158,6 +158,8 @@ def _kind(tree: Node, dialect: str) -> Kind:
     if isinstance(tree, exp.Query):
         names = (table_name(table).lower() for table in tree.find_all(exp.Table))
         return "catalog" if any(map(_CATALOGS.match, names)) else "select"
+    if isinstance(tree, exp.Update) and not tree.expressions:
+        return "other"
     kinds: dict[type, Kind] = {exp.Insert: "insert", exp.Update: "update", exp.Delete: "delete"}
     return kinds.get(type(tree), "other")
 
