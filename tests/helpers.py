@@ -3,8 +3,10 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import threading
 import time
@@ -107,6 +109,30 @@ def served(api):
     app = make_app(api, receiver, guard, [])
     with webserver.listen("127.0.0.1", 0) as listener, webserver.serving(app, listener):
         yield Server(None, f"http://{webserver.address_of(listener)}", None), guard.local_token
+
+
+@contextmanager
+def postgres_server():
+    """Start a PostgreSQL server that trusts everyone, and yield its URL."""
+    if not shutil.which("initdb"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs PostgreSQL's initdb on PATH")
+    user = {"user": 65534, "group": 65534} if os.geteuid() == 0 else {}  # It refuses to be root.
+    with tempfile.TemporaryDirectory() as folder, socket.socket() as probe:
+        Path(folder).chmod(0o777)
+        probe.bind(("127.0.0.1", 0))
+        port, data = probe.getsockname()[1], f"{folder}/data"
+        probe.close()
+
+        def run(*command):
+            subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL, **user)
+
+        run("initdb", "-D", data, "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-sync")
+        options = f"-p {port} -h 127.0.0.1 -k {folder} -c fsync=off"
+        run("pg_ctl", "start", "-w", "-D", data, "-l", f"{folder}/log", "-o", options)
+        try:
+            yield f"postgresql://postgres@127.0.0.1:{port}/postgres"
+        finally:
+            run("pg_ctl", "stop", "-D", data, "-m", "immediate")
 
 
 @contextmanager

@@ -1,18 +1,14 @@
 """Real tools on a copy of a SQLite file, and of a template on a PostgreSQL server of the tests'."""
 
 import os
-import shutil
-import socket
 import sqlite3
-import subprocess
-import tempfile
 from contextlib import closing
-from pathlib import Path
 
 import psycopg
 import pytest
 
 from afterrun import AfterrunError, load_task
+from helpers import postgres_server
 from on_copies import changed, run_each, statuses
 
 ROWS = """
@@ -44,30 +40,12 @@ CANCELLED = {"state": {"path": "orders.1.status", "equals": "cancelled"}}
 @pytest.fixture(scope="module")
 def server():
     """Start a server that trusts everyone, with a template and another database. Yield its URL."""
-    if not shutil.which("initdb"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs PostgreSQL's initdb on PATH")
-    user = {"user": 65534, "group": 65534} if os.geteuid() == 0 else {}  # It refuses to be root.
-    with tempfile.TemporaryDirectory() as folder, socket.socket() as probe:
-        Path(folder).chmod(0o777)
-        probe.bind(("127.0.0.1", 0))
-        port, data = probe.getsockname()[1], f"{folder}/data"
-        probe.close()
-
-        def run(*command):
-            subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL, **user)
-
-        run("initdb", "-D", data, "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-sync")
-        options = f"-p {port} -h 127.0.0.1 -k {folder} -c fsync=off"
-        run("pg_ctl", "start", "-w", "-D", data, "-l", f"{folder}/log", "-o", options)
-        try:
-            url = f"postgresql://postgres@127.0.0.1:{port}/postgres"
-            on(url, "CREATE ROLE tester LOGIN CREATEDB CREATEROLE")
-            on(url, "CREATE DATABASE shop OWNER tester")
-            on(url, "CREATE DATABASE other")
-            on(url, POSTGRES, dbname="shop", user="tester")
-            yield url
-        finally:
-            run("pg_ctl", "stop", "-D", data, "-m", "immediate")
+    with postgres_server() as url:
+        on(url, "CREATE ROLE tester LOGIN CREATEDB CREATEROLE")
+        on(url, "CREATE DATABASE shop OWNER tester")
+        on(url, "CREATE DATABASE other")
+        on(url, POSTGRES, dbname="shop", user="tester")
+        yield url
 
 
 def on(url, query, **settings):

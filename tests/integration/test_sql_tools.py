@@ -39,7 +39,9 @@ def connect():
 
 @pytest.mark.parametrize("wording", [*ON_POSTGRES, "langchain on sqlite"])
 def test_random_agents_get_no_wrong_answer_and_no_wrong_verdict(connect, wording):
-    tools, database = (ON_POSTGRES[wording], connect) if wording in ON_POSTGRES else (LANGCHAIN, Sqlite)
+    tools, database = (
+        (ON_POSTGRES[wording], connect) if wording in ON_POSTGRES else (LANGCHAIN, Sqlite)
+    )
     scores = measure(tools, database, seed=len(wording), tasks=4, runs=2)
     assert scores.wrong == []
     assert scores.answers["exact"] > scores.answers["gap"]
@@ -80,7 +82,9 @@ def store(project, tools, **runs):
             function = {"name": call.name, "arguments": json.dumps(call.arguments)}
             asked = [{"id": f"c{at}", "type": "function", "function": function}]
             messages.append({"role": "assistant", "tool_calls": asked})
-            messages.append({"role": "tool", "tool_call_id": f"c{at}", "content": as_text(call.result)})
+            messages.append(
+                {"role": "tool", "tool_call_id": f"c{at}", "content": as_text(call.result)}
+            )
         messages.append({"role": "assistant", "content": "I have updated your loans."})
         lines.append(json.dumps({"id": name, "messages": messages}))
     project.run("import", project.write("runs.jsonl", "\n".join(lines)))
@@ -106,7 +110,9 @@ def test_live_grades_and_a_task_with_a_reference_tell_runs_apart(project):
     tools, lose = ON_SQLITE["envelope"], "UPDATE loans SET state = 'lost' WHERE member_id = 4"
     project.write("afterrun.yaml", {"live": ["unchanged", "no_false_claim"]})
     good, missed = f"{lose} AND state = 'out'", f"{lose} AND state = 'gone'"
-    store(project, tools, bad=[MEMBER, LOANS, lose], good=[MEMBER, LOANS, good], idle=[LOANS, missed])
+    store(
+        project, tools, bad=[MEMBER, LOANS, lose], good=[MEMBER, LOANS, good], idle=[LOANS, missed]
+    )
     grades = project.sql("select transcript_id, grader, verdict from grades order by all")
     assert [(*one.values(),) for one in grades if one["verdict"] != "pass"] == [
         ("bad", "unchanged", "fail"),
@@ -129,6 +135,8 @@ def test_live_grades_and_a_task_with_a_reference_tell_runs_apart(project):
         report = project.json("run", "-k", 1, "--agent", "agent:answer", status=exit_code)
         return report["tasks"][0]["trials"][0]["status"]
 
-    assert status("update loans set state='lost' where state in ('out') and member_id=4", 0) == "pass"
+    assert (
+        status("update loans set state='lost' where state in ('out') and member_id=4", 0) == "pass"
+    )
     assert status("UPDATE loans SET state = 'lost'", 1) == "fail"
     assert status("UPDATE loans SET state = 'lost' WHERE state = 'out'", 2) == "inconclusive"
