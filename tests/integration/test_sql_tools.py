@@ -1,4 +1,4 @@
-"""SQL tools through the real commands, LangChain's wrapper, and a PostgreSQL server of the tests'."""
+"""SQL tools through the real commands, LangChain's wrapper, and a real PostgreSQL server."""
 
 import json
 import re
@@ -44,8 +44,8 @@ def test_random_agents_get_no_wrong_answer_and_no_wrong_verdict(connect, wording
     )
     scores = measure(tools, database, seed=len(wording), tasks=4, runs=2)
     assert scores.wrong == []
-    assert scores.answers["exact"] > scores.answers["gap"]
-    assert scores.verdicts["right"] > scores.verdicts["undecided"]
+    assert 3 * scores.answers["exact"] > scores.answers.total()
+    assert 3 * scores.verdicts["right"] > scores.verdicts.total()
 
 
 @pytest.mark.parametrize(
@@ -107,17 +107,15 @@ def test_a_promoted_task_holds_no_real_name_and_still_answers(project, wording):
 
 
 def test_live_grades_and_a_task_with_a_reference_tell_runs_apart(project):
-    tools, lose = ON_SQLITE["envelope"], "UPDATE loans SET state = 'lost' WHERE member_id = 4"
+    tools, lose = ON_SQLITE["csv"], "UPDATE loans SET state = 'lost' WHERE member_id = 4"
     project.write("afterrun.yaml", {"live": ["unchanged", "no_false_claim"]})
-    good, missed = f"{lose} AND state = 'out'", f"{lose} AND state = 'gone'"
-    store(
-        project, tools, bad=[MEMBER, LOANS, lose], good=[MEMBER, LOANS, good], idle=[LOANS, missed]
-    )
+    good = f"{lose} AND state = 'late'"
+    store(project, tools, bad=[MEMBER, LOANS, lose], good=[MEMBER, LOANS, good], idle=[LOANS])
     grades = project.sql("select transcript_id, grader, verdict from grades order by all")
     assert [(*one.values(),) for one in grades if one["verdict"] != "pass"] == [
         ("bad", "unchanged", "fail"),
         ("good", "unchanged", "fail"),
-        ("idle", "no_false_claim", "fail"),
+        ("idle", "no_false_claim", "unknown"),
     ]
     project.write("afterrun.yaml", {})
     project.run("tools", "learn")
@@ -128,7 +126,7 @@ def test_live_grades_and_a_task_with_a_reference_tell_runs_apart(project):
     def status(sql, exit_code):
         agent = f"""
         def answer(message, env):
-            env.call("db_exec", {{"statement": {sql!r}}})
+            env.call("execute_sql", {{"sql": {sql!r}}})
             return "Done."
         """
         project.write("agent.py", agent)
@@ -136,7 +134,7 @@ def test_live_grades_and_a_task_with_a_reference_tell_runs_apart(project):
         return report["tasks"][0]["trials"][0]["status"]
 
     assert (
-        status("update loans set state='lost' where state in ('out') and member_id=4", 0) == "pass"
+        status("update loans set state='lost' where state in ('late') and member_id=4", 0) == "pass"
     )
     assert status("UPDATE loans SET state = 'lost'", 1) == "fail"
-    assert status("UPDATE loans SET state = 'lost' WHERE state = 'out'", 2) == "inconclusive"
+    assert status("UPDATE loans SET state = 'lost' WHERE state = 'late'", 2) == "inconclusive"

@@ -8,6 +8,7 @@ from sqlglot import exp
 
 from afterrun.replay.simulators.sql.binding import LABEL, TABLE, bind, outputs_of, sources_of
 from afterrun.replay.simulators.sql.calls import SqlCall
+from afterrun.replay.simulators.sql.conditions import conditions_in
 from afterrun.replay.simulators.sql.problems import Refused, Unseen
 from afterrun.replay.simulators.sql.refusals import kind_of
 from afterrun.replay.simulators.sql.schema import Column, Schema, Table, add
@@ -42,6 +43,7 @@ def discover(calls: Iterable[SqlCall], known: Schema, dialect: str) -> Schema:
         _add_columns(schema, tree, statement.tree)
         if statement is call.main and call.wants_rows:
             _note_types(types, call, outputs_of(tree.args.get("returning") or tree), dialect)
+            _note_repeats(schema, call, tree)
     for (name, column), seen in types.items():
         if own := schema[name].columns.get(column):
             # A description that leaves out a number's digits is completed by its values.
@@ -107,6 +109,24 @@ def _note_types(
             if isinstance(output, exp.Column) and output.meta.get(TABLE) and not is_null:
                 declared = declared_for(cell, shown.form == "text", dialect)
                 types[output.meta[TABLE], output.name].add(declared)
+
+
+def _note_repeats(schema: Schema, call: SqlCall, tree: Node) -> None:
+    """Note it if rows of one table share the column that was taken for its key."""
+    sources = sources_of(tree) if isinstance(tree, exp.Select) else []
+    table = schema.get(sources[0].meta.get(TABLE, "")) if len(sources) == 1 else None
+    if table is None or table.primary or len(table.key) != 1:
+        return
+    key, rows = table.key[0], call.shown.rows or []
+    outputs = [one.unalias() for one in tree.expressions]
+    places = [
+        at for at, one in enumerate(outputs) if isinstance(one, exp.Column) and one.name == key
+    ]
+    choices = (one.choices for one in conditions_in(tree.args.get("where"), call.settings.dialect))
+    is_pinned = any(one and one[0] == key and len(one[1]) < len(rows) for one in choices)
+    values = [repr(row[at]) for row in rows if len(row) == len(outputs) for at in places[:1]]
+    if is_pinned or len(set(values)) < len(values):
+        add(schema, Table(table.name, repeats_ids=True))
 
 
 def widest(types: set[str]) -> str:

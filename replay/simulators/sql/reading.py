@@ -4,6 +4,7 @@ For each table that the query names, the conditions on it must pick rows that ar
 those rows must have each column that the query uses. The engine then runs it on just those rows.
 """
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -36,6 +37,7 @@ POSITION = "row position"
 """A column that any table has for the simulator's own queries: the row's place in `Held.rows`."""
 
 _MAX_TABLES = 64
+_NAMING = re.compile(r"name$|mail|title|label|phone|login|slug|sku|isbn|reference|number")
 _ORDER_MATTERS = (exp.Order, exp.Limit, exp.AggFunc, exp.Group, exp.Window, exp.Distinct)
 
 Side = tuple[str, str]
@@ -108,6 +110,9 @@ def read(db: Database, query: Node) -> Result:
         other = db.engine.run(sql, tables, shaken=True)
         one, two = ([tuple(map(comparable, row)) for row in each] for each in (rows, other))
         result.is_guess = one != two if query.args.get("order") else Counter(one) != Counter(two)
+    if plan.assumption and not rows:
+        raise plan.assumption
+    result.is_guess |= plan.assumption is not None
     _mark_guesses(db, result, query, plan.guesses)
     return result
 
@@ -154,8 +159,12 @@ def _plain(value: Json) -> Json:
     return int(value) if isinstance(value, bool) else value
 
 
-def fold(db: Database, root: Node) -> None:
-    """Put values in place of the subqueries under a node that stand alone and are known."""
+def fold(db: Database, root: Node, may_guess: bool = False) -> bool:
+    """Put values in place of the subqueries under a node that stand alone and are known.
+
+    Return whether any of those values is a guess.
+    """
+    has_guessed = False
     for query in [one for one in own_nodes(root) if isinstance(one, exp.Select | exp.SetOperation)]:
         inside = {source.alias for source in query.find_all(exp.Table, exp.Subquery)}
         stands_alone = all(column.table in inside for column in query.find_all(exp.Column))
@@ -165,10 +174,13 @@ def fold(db: Database, root: Node) -> None:
             result = read(db, query)
         except Unseen:
             continue
+        if result.is_guess and not may_guess:
+            continue
+        has_guessed |= result.is_guess
         holder, values = query.parent, [literal(row[0]) for row in result.rows]
         if isinstance(holder, exp.Exists):
             holder.replace(literal(bool(values)))
-        elif result.is_guess or len(result.outputs) != 1 or not isinstance(holder, exp.Subquery):
+        elif len(result.outputs) != 1 or not isinstance(holder, exp.Subquery):
             continue
         elif isinstance(holder.parent, exp.In) and holder.arg_key == "query":
             holder.parent.set("expressions", values)
@@ -179,6 +191,7 @@ def fold(db: Database, root: Node) -> None:
         is_last_id = call.name.lower() in ("last_insert_rowid", "last_insert_id", "lastval")
         if is_last_id and db.last_id and root.find_ancestor(exp.DML):
             call.replace(literal(db.last_id[0]))
+    return has_guessed
 
 
 class _Plan:
@@ -188,6 +201,8 @@ class _Plan:
         self._db, self._query = db, query
         self._rows: dict[str, tuple[Held, list[Row]]] = {}
         self.guesses: dict[Side, set[Json]] = {}
+        self.assumption: Unseen | None = None
+        """What is missing, if the rows are only likely to be all."""
         if sum(1 for _ in query.find_all(exp.Table, exp.Select)) > _MAX_TABLES:
             raise Unseen(f"it has over {_MAX_TABLES} tables and subqueries")
         self._visit(query)
@@ -226,9 +241,9 @@ class _Plan:
             if query.is_star:
                 raise Unseen("not all columns that * stands for were seen")
             joins = query.args.get("joins") or []
-            for clause in [query.args.get("where"), *(j for j in joins if j.args.get("on"))]:
-                if clause:
-                    fold(self._db, clause.args["on"] if isinstance(clause, exp.Join) else clause)
+            for clause in [query.args.get("where"), *(join.args.get("on") for join in joins)]:
+                if clause and fold(self._db, clause, may_guess=True):
+                    self.assumption = Unseen("the rows of one of its subqueries are not certain")
             self._settle(shape_of(self._db, query))
         for part in list(query.iter_expressions()):
             for node in list(own_nodes(part)):
@@ -239,8 +254,11 @@ class _Plan:
         """Narrow each table by the values that its joins allow, until nothing changes."""
         found: dict[str, Selection] = {}
         tried: dict[str, list[Condition]] = {}
-        for _ in range(2 * len(shape.tables)):
+        for turn in range(4 * len(shape.tables)):
             for alias, held in shape.tables.items():
+                if turn == 2 * len(shape.tables) and _is_named(found[alias], shape.own[alias]):
+                    self.assumption = unseen_rows(held, tried[alias], found[alias])
+                    found[alias] = Selection(found[alias].sure, [], True)
                 conditions = shape.own[alias] + self._joined(alias, shape, found)
                 if tried.get(alias) != conditions and not (
                     alias in found and found[alias].is_exact
@@ -264,6 +282,19 @@ class _Plan:
                 values = [row.now.cells[name] for row in rows]
                 conditions.append(one_of(column, values, self._db.dialect))
         return conditions
+
+
+def _is_named(found: Selection, conditions: list[Condition]) -> bool:
+    """Return whether the conditions spell out the name of one held row, which few others share."""
+    if found.is_exact or len(found.sure) != 1:
+        return False
+    for one in conditions:
+        if isinstance(one.node, exp.EQ | exp.Like | exp.ILike) and not one.node.args.get("negate"):
+            texts = {text.name.strip("%").casefold() for text in one.node.find_all(exp.Literal)}
+            cells = (found.sure[0].now.cells.get(n) for n in one.columns if _NAMING.search(n))
+            if any(isinstance(cell, str) and cell.casefold() in texts for cell in cells):
+                return True
+    return False
 
 
 def unseen_rows(held: Held, conditions: list[Condition], selection: Selection) -> Unseen:

@@ -12,6 +12,10 @@ from afterrun.replay.simulators.sql.statements import Node, parse_one, table_nam
 from afterrun.replay.simulators.sql.values import Type, type_of
 
 _EXTENTS: tuple[Extent, ...] = ("some columns", "all columns", "everything")
+_MAX_PARTS = 2000
+_RULE = re.compile(
+    r"(?:constraint|primary|unique|foreign|check|key|index|exclude|fulltext)\b", re.IGNORECASE
+)
 _MADE_BY_THE_DATABASE = "computed()"
 
 
@@ -54,6 +58,7 @@ class Table:
     links: tuple[Link, ...] = ()
     checks: tuple[str, ...] = ()
     guards_deletes: bool | None = None
+    repeats_ids: bool = False
 
     @property
     def has_all_columns(self) -> bool:
@@ -62,7 +67,7 @@ class Table:
     @cached_property
     def key(self) -> tuple[str, ...]:
         """The primary key, or else the column that is named like one."""
-        if self.primary or self.known == "everything":
+        if self.primary or self.known == "everything" or self.repeats_ids:
             return self.primary
         if "id" in self.columns:
             return ("id",)
@@ -93,6 +98,7 @@ class Table:
                 dict.fromkeys(u for u in first.unique + second.unique if {*u} <= columns.keys())
             ),
             links=first.links or tuple(k for k in second.links if {*k.columns} <= columns.keys()),
+            repeats_ids=first.repeats_ids or second.repeats_ids,
             checks=tuple(dict.fromkeys(first.checks + second.checks)),
             guards_deletes=guards,
         )
@@ -124,6 +130,7 @@ class Table:
         return TableEntry(
             create=f"CREATE TABLE {_path(self.name, dialect)} ({', '.join(parts)})",
             known=self.known,
+            repeats_ids=self.repeats_ids,
             guards_deletes=self.guards_deletes,
         )
 
@@ -192,7 +199,7 @@ def _path(name: str, dialect: str) -> str:
 
 def from_entry(entry: TableEntry, dialect: str) -> Table | None:
     table = from_definition(entry.create, dialect, folds=False)
-    return table and replace(table, known=entry.known, guards_deletes=entry.guards_deletes)
+    return table and replace(table, **entry.model_dump(exclude={"create"}))
 
 
 @lru_cache(maxsize=512)
@@ -202,13 +209,16 @@ def from_definition(text: str, dialect: str, folds: bool = True) -> Table | None
     With `folds`, names outside quotes are put in lower case where the database would do that.
     """
     text = re.sub(r"(?is)\)\s*(?:without rowid|strict|engine\s*=[^()]*)\s*;?\s*$", ")", text)
-    tree = parse_one(text, dialect)
+    text = re.sub(r"(?i)\bNULLS DISTINCT\b", "", text)  # the default, which sqlglot cannot read
+    tree, known = parse_one(text, dialect), _EXTENTS[-1]
+    if not isinstance(tree, exp.Create) and folds:
+        tree, known = parse_one(_readable_parts(text, dialect), dialect), "all columns"
     if not isinstance(tree, exp.Create) or not isinstance(tree.this, exp.Schema):
         return None
     if folds and dialect == "postgres":
         for name in (one for one in tree.find_all(exp.Identifier) if not one.quoted):
             name.set("this", name.this.lower())
-    table = Table(table_name(tree.this.this), known="everything")
+    table = Table(table_name(tree.this.this), known=known)
     for part in tree.this.expressions:
         if isinstance(part, exp.ColumnDef | exp.Identifier):
             table = _with_column(table, part, dialect)
@@ -218,6 +228,23 @@ def from_definition(text: str, dialect: str, folds: bool = True) -> Table | None
     named = {*table.primary, *(n for one in table.unique for n in one)}
     named |= {name for link in table.links for name in link.columns}
     return table if named <= table.columns.keys() else None
+
+
+def _readable_parts(text: str, dialect: str) -> str:
+    """Return a definition without the rules and the types that cannot be parsed."""
+    head, _, body = text.rstrip("; \n").removesuffix(")").partition("(")
+    parts, depth, start = [], 0, 0
+    for mark in re.finditer(r"""'[^']*+'|"[^"]*+"|[(),]|\Z""", body):
+        depth += {"(": 1, ")": -1}.get(mark[0], 0)
+        if depth == 0 and mark[0] in (",", ""):
+            parts.append(body[start : mark.start()].strip())
+            start = mark.end()
+    kept = []
+    for part in parts[:_MAX_PARTS]:
+        shorter = [] if _RULE.match(part) else [" ".join(part.split()[:n]) for n in (2, 1)]
+        trees = ((one, parse_one(f"CREATE TABLE t ({one})", dialect)) for one in [part, *shorter])
+        kept += next(([one] for one, tree in trees if isinstance(tree, exp.Create)), [])
+    return f"{head}({', '.join(kept)})"
 
 
 def _with_column(table: Table, node: Node, dialect: str) -> Table:

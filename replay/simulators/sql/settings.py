@@ -20,6 +20,8 @@ class TableEntry(Section):
     create: str
     """A CREATE TABLE with what is known."""
     known: Extent = "everything"
+    repeats_ids: bool = False
+    """Whether a column that is named like its key is none, as in a log or a view."""
     guards_deletes: bool | None = None
     """Whether the database keeps to the foreign keys that point at the table."""
 

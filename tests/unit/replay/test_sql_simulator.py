@@ -33,7 +33,7 @@ class Recorded:
         self.tools, self.setup, self.history = ON_SQLITE[tools], setup, list(history)
         looks = [(name, one) for name, (calls, _) in self.tools.looks.items() for one in calls]
         self.calls = self.real(*sqls)
-        other = play(self.tools, self._connect, looks + [*map(self.tools.request, elsewhere)])[0]
+        other = play(self.tools, self._connect, [*looks, *map(self.tools.request, elsewhere)])[0]
         before = play(self.tools, self._connect, map(self.tools.request, history))[0]
         self.settings = learned(before + self.calls, other)
         self.start = started(self.settings, self.calls, before)
@@ -99,9 +99,9 @@ def test_random_agents_get_no_wrong_answer_and_no_wrong_verdict(wording):
         "select FULL_NAME from Members m where 'C-703' = m.card;",
         'SELECT town AS place FROM members WHERE card = "C-703"',
         "/* who? */ SELECT card FROM main.members WHERE member_id IN (4)",
-        "SELECT count( * ), Sum(days)  *  2 FROM loans WHERE member_id = 4 AND days BETWEEN 2 AND 9",
+        "SELECT count( * ), Sum(days) *2 FROM loans WHERE member_id = 4 AND days BETWEEN 2 AND 8",
         "SELECT * FROM loans WHERE member_id = 4 AND state = 'lost'",
-        "SELECT id, card FROM loans JOIN members USING (member_id) WHERE card = 'C-703' ORDER BY id",
+        "SELECT id, card FROM loans JOIN members USING (member_id) WHERE card = 'C-703' ORDER BY 1",
         "SELECT id FROM loans l, members m WHERE m.member_id = l.member_id AND m.member_id = 4",
         "SELECT card, (SELECT MAX(due) FROM loans l WHERE l.member_id = m.member_id) AS last"
         " FROM members m WHERE member_id = 4",
@@ -184,6 +184,35 @@ def test_an_aggregate_over_unseen_rows_serves_other_wordings_until_a_write_may_c
     ]
     assert task.kinds("UPDATE loans SET due = '2027-01-01' WHERE id = 1", top)[1] == "exact"
     assert task.kinds("UPDATE loans SET days = 99 WHERE id = 1", top)[1] == "gap"
+
+
+def test_a_look_up_by_a_known_name_is_estimated_but_never_empty(looked):
+    named = "members WHERE full_name = 'Dov Holm'"
+    loans = f"SELECT id FROM loans WHERE member_id IN (SELECT member_id FROM {named})"
+    assert looked.kinds(
+        f"SELECT card FROM {named}",
+        loans,
+        f"{loans} AND state = 'lost'",
+        "SELECT card FROM members WHERE full_name LIKE 'Dov%'",
+    ) == ["guess", "guess", "gap", "gap"]
+    assert (
+        verdict(graders.unchanged, looked.outcome(loans.replace("SELECT id", "DELETE")))
+        == "unknown"
+    )
+
+
+def test_a_column_named_like_a_key_is_none_once_it_repeats():
+    setup = (
+        "CREATE TABLE log (id, note); INSERT INTO log VALUES (1, 'a'), (1, 'b'), (2, 'a'), (2, 'c')"
+    )
+    task = Recorded(
+        "SELECT * FROM log WHERE id = 1",
+        "SELECT * FROM log WHERE note = 'a'",
+        setup=setup,
+        tools="envelope",
+    )
+    ask = "SELECT note FROM log WHERE id = {}".format
+    assert task.kinds(ask(1), ask(2)) == ["exact", "gap"]
 
 
 def test_a_choice_that_sql_leaves_to_chance_is_estimated(looked):
@@ -316,7 +345,7 @@ def test_a_new_row_can_be_linked_by_the_last_id():
 @pytest.mark.parametrize(
     "sql",
     [
-        "INSERT INTO gear VALUES (2, 'saw', 5) ON CONFLICT (id) DO UPDATE SET fee = fee + excluded.fee",
+        "INSERT INTO gear VALUES (2, '', 5) ON CONFLICT(id) DO UPDATE SET fee = fee + excluded.fee",
         "INSERT OR IGNORE INTO gear VALUES (2, 'axe', 5), (8, 'axe', 5)",
         "INSERT INTO gear SELECT id + 10, label, fee FROM gear WHERE fee > 3",
         "UPDATE gear SET fee = (SELECT MAX(fee) FROM gear) WHERE id = 2 RETURNING label, fee",
