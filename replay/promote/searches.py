@@ -54,13 +54,14 @@ class SearchChooser:
         return (-named, len(found)) if is_used or (named and not has_people) else None
 
     def _terms(self, call: ToolCall) -> list[Json]:
-        """Return the values that a call searches for, as opposed to its range and its limit."""
+        """Return the values that a call searches for, as opposed to its dates and its limit."""
         rule = self._rules[call.name]
         free = {*Filters(rule, {}).bounds(), rule.limit_argument, *rule.ignores}
         if rule.series:
             free |= {rule.series.start, rule.series.end}
         given = given_arguments(call.arguments)
-        return [value for name, value in given.items() if name not in free and value != ""]
+        asked = (value for name, value in given.items() if name not in free)
+        return [value for value in asked if value != "" and not naming.is_date(value)]
 
     def adds_to(self, call: ToolCall, held: Iterable[ToolCall]) -> bool:
         """Return whether a search shows something new, and for a series, nothing that conflicts."""

@@ -93,7 +93,9 @@ class Filters:
     def may_be_cut(self, size: int) -> bool:
         """Return whether a result of this size may have left out records that fit."""
         limit = self.limit or self.rule.unsure.limit
-        return limit is not None and size >= limit
+        if limit is None:  # a limit that learning never met is likely to be a round number
+            return bool(self.rule.learned and size) and size % 10 == 0
+        return size >= limit
 
     def matches(self, record: Record) -> bool | None:
         return matches(self.conditions, record, self._scope)
@@ -121,8 +123,11 @@ class Filters:
         The arguments in `besides` are not compared.
         """
         free = {self.rule.limit_argument, *besides}
-        return all(self._narrows(name, wider) for name in wider.given if name not in free) and all(
-            self._readings(name) for name in self.given.keys() - wider.given.keys() - free
+        added = self.given.keys() - wider.given.keys() - free
+        return (
+            all(self._narrows(name, wider) for name in wider.given if name not in free)
+            and all(map(self._readings, added))
+            and added.isdisjoint(self.rule.unsure.arguments)
         )
 
     def bounds(self) -> Mapping[str, Bound]:

@@ -90,6 +90,8 @@ class Query:
             # Nothing tells this user's records from those of others.
             return QueryResult([], complete=False)
         keys = [key for key, row in self._rows.items() if filters.matches(row)]
+        unfiltered = Filters(self._rule, {})
+        keys = keys or [k for k, row in self._rows.items() if filters.is_unsure_of(row, unfiltered)]
         if self._rule.searches:
             return QueryResult(self._ranked(keys), complete=False)
         fresh = {key for (_, key), effect in self._state.effects.items() if effect.fresh_key}
@@ -106,8 +108,6 @@ class Query:
     def _from_wider_calls(self) -> QueryResult | None:
         """Return the result if other calls have shown all of it, alone or between them."""
         if self._rule.searches or not self._is_comparable() or self._rule_fails_recordings():
-            return None
-        if not self._filters.given.keys().isdisjoint(self._rule.unsure.arguments):
             return None
         found = next(filter(None, map(self._from_wider_call, self._listings)), None)
         order = (self._rule.sorted_by or "").removeprefix("-")

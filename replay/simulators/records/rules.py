@@ -161,7 +161,7 @@ class Unsure(Section):
     limit: PositiveInt | None = None
     """A size at which the tool may stop."""
     arguments: Names = []
-    """The arguments whose conditions come from the tool's schema alone."""
+    """The arguments that may ask for records which a call without them does not get."""
     selection: bool = False
     """Whether the tool leaves out records for a reason that no condition states."""
     order: Names = []

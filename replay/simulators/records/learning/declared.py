@@ -96,7 +96,8 @@ def with_unused_arguments(rule: Rule, tool: ToolDefinition | None, fields: list[
         return {}
     if rule.lists:
         where = [f"{path_expression('record', [n])} == {_argument(n)}" for n in unused]
-        return {"where": rule.where + where, "unsure": as_data(rule.unsure) | {"arguments": unused}}
+        unsure = as_data(rule.unsure) | {"arguments": rule.unsure.arguments + unused}
+        return {"where": rule.where + where, "unsure": unsure}
     copies = any(template == placeholder(_argument(name)) for name, template in rule.sets.items())
     if rule.updates and copies:
         return {

@@ -67,6 +67,7 @@ def refine_list(tool: str, rules: Rules, evidence: Evidence, history: WriteHisto
     longest = max((len(one.shown) for one in calls), default=0)
     may_stop = not rule.limit and longest and longest % _ROUND_SIZE == 0
     unsure: dict[str, Json] = {"where": others, "limit": longest if may_stop else None}
+    unsure["arguments"] = list(_with_possible_defaults(rule, calls))
     unsure["selection"] = _selects_unseen(rule, calls, known, seen_by)
     return {
         "where": rule.where,
@@ -249,6 +250,18 @@ def _defaults(rule: Rule, calls: list[_Listed], schemas: dict[str, Json]) -> dic
     if rule.limit_argument and type(size) is int and size >= max([1, *sizes]):
         found[rule.limit_argument] = size
     return found
+
+
+def _with_possible_defaults(rule: Rule, calls: list[_Listed]) -> Iterator[str]:
+    """Yield the filters on a status or a flag without which the tool never showed two values."""
+    for condition in rule.where:
+        names, fields = arguments_in(condition), [*names_under(condition, "record")]
+        if len(names) != 1 or len(fields) != 1 or names <= rule.defaults.keys():
+            continue
+        without = (one for one in calls if names.isdisjoint(one.use.args))
+        values = unique([r.get(fields[0]) for one in without for r in one.shown.values()])
+        if len(values) == 1 and (naming.is_status(fields[0]) or type(values[0]) is bool):
+            yield from names
 
 
 def _is_shared(
