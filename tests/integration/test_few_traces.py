@@ -125,7 +125,7 @@ def test_a_task_borrows_the_searches_of_shared_data_but_no_strangers(project):
         answer = env.call(tool, arguments)
         assert (answer.result, answer.estimated) == (result, [])
     assert env.call(*gold[:2]).source == "gap"
-    assert "guests" not in env.outcome.state.keys()
+    assert {*env.outcome.state} == {"shows"}
     checks = {one["tool"]: one for one in project.json("tools", "check")}
     assert checks["get_seats_sold"]["exact"] >= 0.6
     assert checks["search_shows"]["exact"] >= 0.5

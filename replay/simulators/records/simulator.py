@@ -253,6 +253,8 @@ class RecordsSimulator:
             return bool(self._writes)
         if self._state.doubted[table] and (rule.lists or rule.per_user):
             return True  # a record in doubt may have joined the list
+        if rule.lists and self._writes and self._may_list_a_new_record(table):
+            return True
         unexplained = {value for write in self._writes for value in write.unexplained}
         if unexplained and not rule.written_table and unexplained & values_in(call.arguments):
             return True
@@ -265,6 +267,17 @@ class RecordsSimulator:
         told = leaves([call.arguments, resolve_estimates(response.result)]) if doubted else ()
         texts = set(map(as_text, told))
         return any(key in texts or {*key.split("/")} <= texts for key in doubted)
+
+    def _may_list_a_new_record(self, table: str) -> bool:
+        """Return whether a record was made that fits both this table and another."""
+        own = self._rules.table(table)
+        alike = {
+            name
+            for name, other in self._rules.tables.items()
+            if own.fields and other.learned and (other.key, other.fields) == (own.key, own.fields)
+        }
+        effects = self._state.effects.items()
+        return len(alike) > 1 and any(n in alike and e.before is None for (n, _), e in effects)
 
     def _is_uncertain(self, refusal: Response) -> bool:
         """Return whether too little is known to be sure that the real tool would refuse too."""

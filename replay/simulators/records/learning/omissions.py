@@ -203,7 +203,9 @@ def _keeps_last(tool: str, rule: Rule, calls: list[_Listed]) -> bool:
     if told := [is_last for is_first, is_last in ends if is_first or is_last]:
         return mostly(told, 0.6)
     longest = max(([*one.shown.values()] for one in calls), key=len, default=[])
-    dates = [[r.get(n) for r in longest] for n in (longest[0] if len(longest) > 2 else ())]
+    dates: list[Json] = [
+        [r.get(n) for r in longest] for n in (longest[0] if len(longest) > 2 else ())
+    ]
     is_rising = any(all(map(naming.is_date, one)) and one == sorted({*one}) for one in dates)
     return is_rising and not {"recent", "latest", "last"}.isdisjoint(naming.words(tool))
 

@@ -31,9 +31,11 @@ from afterrun.replay.simulators.records.learning.evidence import (
     MAX_FIELDS,
     Case,
     Place,
+    ToolUse,
     commonest,
     count_distinct,
     count_misses,
+    evaluate_each,
     fits,
     mostly,
     places,
@@ -94,6 +96,18 @@ def is_computed(cases: list[Case]) -> bool:
         return False
     is_clock = formulas.startswith("now(") and not cases[0].use.args
     return "arithmetic(" in formulas or (is_clock and len([*leaves(template)]) == 1)
+
+
+def may_be_sorted(template: Json, uses: list[ToolUse]) -> bool:
+    """Return whether a template copies a list of ids that no call gave out of order."""
+    formula = whole_formula(template) or ""
+    given = evaluate_each(formula, [u.scope for u in uses]) if formula[:5] == "args." else []
+    return bool(given) and all(
+        isinstance(ids, list)
+        and all(map(naming.looks_like_id, ids))
+        and ids == sorted(ids, key=str)
+        for ids in given
+    )
 
 
 def is_data_key(name: str) -> bool:

@@ -17,7 +17,6 @@ from afterrun.replay.simulators.records.expressions import (
     placeholder,
     referenced,
     render,
-    whole_formula,
 )
 from afterrun.replay.simulators.records.learning.changes import SideEffects, learn_changes
 from afterrun.replay.simulators.records.learning.evidence import (
@@ -28,7 +27,6 @@ from afterrun.replay.simulators.records.learning.evidence import (
     arguments_of,
     count_distinct,
     count_misses,
-    evaluate_each,
     mostly,
     one_of_condition,
     places,
@@ -52,6 +50,7 @@ from afterrun.replay.simulators.records.learning.tables import (
 from afterrun.replay.simulators.records.learning.templates import (
     is_contact_field,
     learn_template,
+    may_be_sorted,
     new_id_formula,
 )
 from afterrun.replay.simulators.records.results import USER_KEY, joined_key
@@ -367,22 +366,9 @@ class WriterLearner:
             if self._may_choose(n, parts)
         ]
         parts["untested"] += self._other_operations(parts)
-        if fields := [f for f, value in parts.get("sets", {}).items() if self._may_sort(value)]:
+        if fields := [f for f, t in parts.get("sets", {}).items() if may_be_sorted(t, self.uses)]:
             parts["unsure"] = {"order": fields}
         return parts
-
-    def _may_sort(self, template: Json) -> bool:
-        """Return whether a template copies a list of ids that no call gave out of order."""
-        formula = whole_formula(template) or ""
-        given = (
-            evaluate_each(formula, [u.scope for u in self.uses]) if formula[:5] == "args." else []
-        )
-        return bool(given) and all(
-            isinstance(ids, list)
-            and all(map(naming.looks_like_id, ids))
-            and ids == sorted(ids, key=str)
-            for ids in given
-        )
 
     def _other_operations(self, parts: RuleParts) -> list[str]:
         """Return conditions for new values of an argument that selects the operation.

@@ -110,13 +110,16 @@ def test_a_limit_may_keep_the_end_of_a_list():
     assert is_exact(env, call("list_talks", TALKS[-2:], n=2))
 
 
-def test_a_new_record_is_not_put_in_a_list_that_selects_in_an_unknown_way():
-    past, planned = call("list_past_talks", TALKS[:4]), call("list_planned_talks", TALKS[4:])
+@pytest.mark.parametrize("in_both", [0, 1], ids=["two tables", "one table"])
+def test_a_new_record_is_not_put_in_a_list_that_selects_in_an_unknown_way(in_both):
+    past = call("list_past_talks", TALKS[: 4 + in_both])
+    planned = call("list_planned_talks", TALKS[4:])
     new = {"topic": "Oats", "on": day(9), "status": "open"}
     made = call("create_talk", {"id": "T-900"} | new, **new)
     env = after(learned([past, planned, made], [past, planned]), past, planned)
     assert env.call("create_talk", new).source != "gap"
     assert not is_exact(env, past)
+    assert not is_exact(env, call(planned.name, [*planned.result, made.result]))
 
 
 @pytest.mark.parametrize("shown", [lambda name, value: {name: value}, lambda name, value: value])
