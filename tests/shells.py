@@ -10,9 +10,22 @@ import pytest
 
 from afterrun.collector.messages import decode_nested
 from afterrun.model.transcript import ToolCall
+from afterrun.replay.simulators.files.tree import Listed, Tree
 
 WORDS = "alpha beta gamma delta two TODO x1 a.b 10 9 foo_bar Beta".split()
 FILES = ["a.txt", "b.txt", "notes.md", "src/one.py", "src/two.py", "src/deep/c.py", "docs/d.md"]
+STREAMS = {"stdout": "{stdout}", "stderr": "{stderr}", "returncode": "{code}"}
+
+
+def tree_with(files, root=None, unlisted=()):
+    """Return a tree whose folders were all listed. A file whose text is None was not read."""
+    tree = Tree(root)
+    for path, text in files.items():
+        tree.learn_kind(path, "file") if text is None else tree.learn_text(path, text)
+    for key in {"", *(key for key, node in tree.seed.items() if node.kind == "folder")}:
+        listed = Listed.NOTHING if key in unlisted else Listed.ALL
+        tree.learn_names(key, dict.fromkeys(tree.entries(key), "present"), listed)
+    return tree
 
 
 def need_gnu_tools():
@@ -75,10 +88,14 @@ WORDINGS = {
     "flagged": lambda out, err, code: {"success": not code, "output": out + err, "rc": code},
     "nested": lambda out, err, code: {"output": out + err, "metadata": {"exit_code": code}},
     "wrapped": lambda out, err, code: {"result": f"{out}{err}\n[exit status {code}]"},
-    "tags": lambda out, err, code: f"<returncode>{code}</returncode>\n<output>\n{out}{err}</output>",
+    "tags": lambda out, err, code: (
+        f"<returncode>{code}</returncode>\n<output>\n{out}{err}</output>"
+    ),
     "headed": lambda out, err, code: f"Exit code: {code}\nOutput:\n{out}{err}",
     "labelled": _labelled,
-    "all labels": lambda out, err, code: f"exit {code}\n--- stdout ---\n{out}\n--- stderr ---\n{err}",
+    "all labels": lambda out, err, code: (
+        f"exit {code}\n--- stdout ---\n{out}\n--- stderr ---\n{err}"
+    ),
     "trimmed": lambda out, err, code: (out + err).strip() or "(no output)",
     "either": lambda out, err, code: f"Error: {err}" if code else out,
     "raising": lambda out, err, code: OSError(f"Exit code {code}\n{err}{out}") if code else out,
@@ -101,10 +118,14 @@ _CHOICES = {
         *(r"'\<two\>'", r"'\(l\|m\)\+'", "'[[:upper:]]'", r"'m\{2\}'", r"'a\.b'", "'a+'", "'*a'"),
     ],
     "EXTENDED": ["'WORD|WORD'", "'(al|alp)h?'", "'^ +[a-z]+'", r"'\w+_\w+'", "'[0-9]{2}'", "'a?'"],
-    "GREP": ["", "-n", "-n", "-i", "-v", "-c", "-l", "-L", "-w", "-x", "-o", "-q", "-h", "-Hn"]
-    + ["-nA1", "-B NUM", "-n -C1", "-m1", "-F", "-on", "-s", "-vc", "-ow"],
-    "ADDRESS": ["", "", "NUM", "$", "NUM,NUM", "NUM,$", "/WORD/", "/WORD/,/WORD/", "/WORD/,+1"]
-    + ["NUM!", "NUM,/WORD/", "/WORD/,NUM"],
+    "GREP": [
+        *("", "-n", "-n", "-i", "-v", "-c", "-l", "-L", "-w", "-x", "-o", "-q", "-h", "-Hn"),
+        *("-nA1", "-B NUM", "-n -C1", "-m1", "-F", "-on", "-s", "-vc", "-ow"),
+    ],
+    "ADDRESS": [
+        *("", "", "NUM", "$", "NUM,NUM", "NUM,$", "/WORD/", "/WORD/,/WORD/", "/WORD/,+1"),
+        *("NUM!", "NUM,/WORD/", "/WORD/,NUM"),
+    ],
     "EDIT": [
         *("s/WORD/WORD/", "s/WORD/WORD/g", "s/a/[&]/2", r"s/\(.\)\(a\)/\2\1/g", "s|^ *||", "d"),
         *("s/x*/-/g", "p", "s/beta/b/Ip", "=", "{p;d}", r"s/ /\n/", "s/$/;/", "s/[/:]/_/g"),
@@ -115,12 +136,20 @@ _CHOICES = {
     ],
     "FILTER": [
         *("sort", "sort -r", "sort -n", "sort -u", "sort -k2", "sort -t: -k2,2 -k1,1r", "sort -fu"),
-        *("sort -rn", "sort | uniq -c", "uniq", "uniq -d", "head -NUM", "head -n -NUM", "tail -n NUM"),
+        *(
+            "sort -rn",
+            "sort | uniq -c",
+            "uniq",
+            "uniq -d",
+            "head -NUM",
+            "head -n -NUM",
+            "tail -n NUM",
+        ),
         *("tail -n +NUM", "head -c NUM", "wc", "wc -l", "wc -w", "cut -d: -f1", "cut -d' ' -f2-"),
         *("cut -c2-4,7", "tr a-z A-Z", "tr -d ' '", "tr -s ' ' '\\n'", "nl", "nl -ba", "cat -n"),
         *("tac", "grep GREP BASIC", "sed 'SED'", "sed -n 'SED'", "awk '{print $2, NR}'", "xargs"),
         *("awk -F: '/a/ {print $NF}'", "awk 'NR>=2 && NR<=4'", "xargs -n2 echo", "tee NEW"),
-        *("while read -r a b; do echo \"$b-$a\"; done", "xargs -I{} echo [{}]"),
+        *('while read -r a b; do echo "$b-$a"; done', "xargs -I{} echo [{}]"),
     ],
     "FIND": [
         *("", "-type f", "-type d", "-name '*.py'", "-maxdepth 1", "-type f -not -path '*/.*'"),
@@ -133,11 +162,17 @@ _CHOICES = {
         *("sed -n 'NUM,NUMp' FILE", "sed 'SED' MANY", "sed -E 's/(a|al)(p?)/<\\2>/g' FILE", "pwd"),
         *("grep GREP BASIC MANY", "grep -E GREP EXTENDED MANY", "grep -r GREP BASIC DIR | sort"),
         *("grep -rn WORD DIR", "grep -rn --include='*.py' WORD . | sort", "sort MANY", "ls"),
-        *("grep -rl WORD --exclude-dir=deep . | sort", "ls DIR", "ls -a DIR", "ls -p DIR", "ls MANY"),
+        *(
+            "grep -rl WORD --exclude-dir=deep . | sort",
+            "ls DIR",
+            "ls -a DIR",
+            "ls -p DIR",
+            "ls MANY",
+        ),
         *("ls -R DIR", "ls DIR DIR FILE", "ls -d */", "ls -la DIR", "find DIR FIND | sort"),
         *("find DIR FIND", "diff -q FILE FILE", "diff FILE FILE", "echo MANY", "cmp -s FILE FILE"),
         *("test -f NEW", "[ -d DIR -a ! -e NEW ]", "[[ -s FILE && WORD == WORD ]]", "seq NUM"),
-        *("echo \"$(wc -l < FILE) lines\"", "printf '%s=%3d\\n' WORD NUM WORD", "echo -e 'a\\tb'"),
+        *('echo "$(wc -l < FILE) lines"', "printf '%s=%3d\\n' WORD NUM WORD", "echo -e 'a\\tb'"),
         *('for f in MANY; do echo "${f%.*} ${f##*/} $(basename $f .py) ${f/o/0}"; done', "false"),
         *("x='a  b'; echo $x \"$x\" ${#x} $((NUM * (2 - 9) / 2))", "dirname FILE", "cat -n FILE"),
         *("echo `echo a`\\ b \\\n c # d", "cat <<< WORD", "nl -ba FILE | sed -n 'NUM,9p'"),
@@ -149,10 +184,16 @@ _CHOICES = {
         *("rm -f NEW", "rm -rf DIR", "mv FILE NEW", "mv MANY DIR", "mv DIR moved", "cp FILE NEW"),
         *("cp MANY DIR", "cp -r DIR copied", "cp -r src docs", "mkdir DIR", "mkdir -p x/y/z"),
         *("rmdir DIR", "cat > NEW <<'END'\n  $WORD \\n `x`\n\nEND\n:", "printf 'a\\nb' > NEW"),
-        *("n=NUM; cat <<END >> NEW\n\n $n \\$n $(echo \"(x)\") \"q\"\nEND\n:", "> NEW"),
+        *('n=NUM; cat <<END >> NEW\n\n $n \\$n $(echo "(x)") "q"\nEND\n:', "> NEW"),
         *("find DIR -name '*.py' -delete", "grep -rl WORD DIR | xargs sed -i 's/WORD/WORD/'"),
-        *("for f in src/*.py; do mv \"$f\" \"${f%.py}.txt\"; done", "{ READ; READ; } > NEW 2>&1"),
+        *('for f in src/*.py; do mv "$f" "${f%.py}.txt"; done', "{ READ; READ; } > NEW 2>&1"),
         *("find . -name '*.md' -exec sed -i '1d' {} +", "sed 'SED' FILE > tmp.x && mv tmp.x a.txt"),
+    ],
+    "FLAG": ["", "-n", "-i", "-S", "-c", "-l", "-w", "-o", "-v", "-F", "-q", "-H", "-m1", "-x"],
+    "ONLY": ["", "-g '*.py'", "-g '!*.py'", "-tpy", "--hidden", "-g '!deep'", "-g '*'"],
+    "RIPGREP": [
+        *("rg FLAG EXTENDED MANY | sort", "rg FLAG ONLY WORD DIR | sort", "rg -nC1 WORD FILE"),
+        *("rg FLAG WORD | sort", "rg --files ONLY DIR | sort", "cat FILE | rg FLAG WORD"),
     ],
     "ANY": ["READ", "READ", "WRITE"],
     "SCRIPT": [

@@ -33,8 +33,8 @@ from afterrun.replay.simulators.files.shell.script import (
 from afterrun.replay.simulators.files.tree import Listed, NotKnown
 
 _MAX_WORDS = 10_000
-_WILDCARD = re.compile(r"(?<!\\)(?:\\\\)*(?:[*?]|\[.+\])")
-_BRACES = re.compile(r"\{([^{}]*(?:,|\.\.)[^{}]*)\}")
+_WILDCARD = re.compile(r"(?<!\\)(?:\\\\)*(?:[*?]|\[.{1,200}\])")
+_BRACES = re.compile(r"\{(?=[^{}]*?(?:,|\.\.))([^{}]*+)\}")
 _OPERATIONS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -197,6 +197,7 @@ class Expander:
         )
         words: list[Word] = []
         for choice in choices:
+            self._shell.budget.produce(len(bare))
             text = part.text.replace(found[0], choice, 1)
             words += self._braces((*word[:at], *[Text(text)] * bool(text), *word[at + 1 :]))
             self._count(words)

@@ -136,7 +136,7 @@ class Interpreter:
                 self.depend_on(doubt)
             self._ahead = []
             self._until_exit(script)
-        except (NotKnown, Unsupported, LimitReached, TimeoutError, RecursionError) as error:
+        except (NotKnown, Unsupported, LimitReached, OSError, RecursionError) as error:
             cause = _as_doubt(error)
             if script_may_write(script, self.settings.read_only):
                 raise EffectUnknown(cause) from None
@@ -340,7 +340,7 @@ class Interpreter:
             if program is None:
                 raise not_interpreted(name)
             program(process)
-            if process.doubt and name in ("sed", "find", "xargs"):
+            if process.doubt and name in ("find", "xargs"):
                 self._give_up_if_writing(words, process.doubt)
         except (NotKnown, Unsupported, OSError) as error:
             process.doubt = _as_doubt(error)
@@ -486,5 +486,6 @@ def not_interpreted(name: str) -> Unsupported:
 def _as_doubt(error: BaseException) -> Doubt:
     if isinstance(error, NotKnown | Unsupported):
         return error
-    causes = {TimeoutError: "its pattern takes too long", RecursionError: "it is nested too deeply"}
-    return Unsupported(causes.get(type(error)) or str(error))
+    if isinstance(error, TimeoutError):
+        return Unsupported("its pattern takes too long to match")
+    return Unsupported("it is nested too deeply" if isinstance(error, RecursionError) else error)

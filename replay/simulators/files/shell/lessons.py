@@ -54,7 +54,7 @@ def _teach_text(process: Process, filters: list[list[str]], text: str) -> None:
     words = [process.name, *process.args]
     is_numbered = words[:2] in (["cat", "-n"], ["nl", "-ba"])
     spans = [_span(one) for one in (["cat", *words[2:]] if is_numbered else words, *filters)]
-    first, last, paths = 1, _END, []
+    first, last, paths = 1, _END, list[str]()
     for span in spans:
         if span is None or len(span[2]) != (not paths):
             return

@@ -25,9 +25,11 @@ if TYPE_CHECKING:
     from tree_sitter import Language, Node
 
 MAX_SCRIPT = 200_000
-_MAX_PARSED = 10 * MAX_SCRIPT
-"""Substitutions are parsed again, so this limits their number and nesting together."""
-_MAX_HERE_DOCUMENTS = 100
+_MAX_PIPES, _MAX_HERE = 2000, 100
+"""tree-sitter's memory grows quickly with a pipeline's length, and with open here-documents."""
+_MAX_READ = 50 * MAX_SCRIPT
+"""Limits the time: tree-sitter reads some text many times, and substitutions are parsed again."""
+_CHUNK = 512
 
 _SIMPLE = {"command", "test_command", "declaration_command", "unset_command"}
 _SIMPLE |= {"variable_assignment", "variable_assignments"}
@@ -44,7 +46,7 @@ _Item = Command | str
 @lru_cache(maxsize=256)
 def parse(source: str) -> Script:
     """Return a script's pipelines, or raise Unsupported. The result must not be changed."""
-    if len(source) > MAX_SCRIPT or source.count("<<") > _MAX_HERE_DOCUMENTS:
+    if len(source) > MAX_SCRIPT or source.count("|") > _MAX_PIPES or source.count("<<") > _MAX_HERE:
         raise Unsupported("it is too long")
     try:
         script = _Parsing().script(source)
@@ -76,16 +78,23 @@ class _Parsing:
     """Parses one script and those in its substitutions."""
 
     def __init__(self) -> None:
-        self._left = _MAX_PARSED
+        self._left = _MAX_READ
 
     def script(self, source: str) -> Script | None:
         from tree_sitter import Parser
 
-        self._left -= len(source) + 500
-        if self._left < 0:
-            raise Unsupported("it has too many substitutions")
+        def read(at: int, _: object) -> bytes:
+            self._left -= _CHUNK
+            end = at + _CHUNK
+            while end < len(data) and data[end] & 0xC0 == 0x80:  # inside a character
+                end += 1
+            return data[at:end] if self._left > 0 else b""
+
         data = source.encode() + b"\n"
-        root = Parser(_language()).parse(data).root_node
+        self._left -= 10 * len(data)
+        root = Parser(_language()).parse(read).root_node
+        if self._left <= 0:
+            raise Unsupported("it takes too long to parse")
         if root.has_error or b"\0" in data or re.search(rb"<<(?!<).*\r\n", data):
             return None
         return _Converter(data, self).script(root.children)
@@ -140,7 +149,7 @@ class _Converter:
             return self._simple(node)
         if kind == "redirected_statement":
             has_body = children[0].type not in _REDIRECTS
-            items = self._items(children[0]) if has_body else [Simple([], [])]
+            items: list[_Item] = self._items(children[0]) if has_body else [Simple([], [])]
             return self._redirected(items, children[has_body:])
         if kind in ("subshell", "compound_statement") and children[0].type in ("(", "{"):
             return [Group(self.script(children[1:-1]), kind == "subshell")]

@@ -28,6 +28,7 @@ _INTERVAL = re.compile(r"(\d+,?\d*|,\d+)\\?\}")
 
 def translate(pattern: str, syntax: Syntax, in_sed: bool = False) -> str:
     """Return a pattern in the engine's syntax. What POSIX leaves open raises Unsupported."""
+    _check_size(pattern)
     if syntax == "fixed":
         return re.escape(pattern)
     if syntax == "perl":
@@ -86,7 +87,7 @@ def compiled(source: str, ignore_case: bool = False, longest: bool = True) -> "P
     import regex
 
     counts = (max(int(count[:9]), 1) for count in re.findall(r"(?<!\\)\{(\d+)", source))
-    if len(source) > _MAX_PATTERN or math.prod(counts) > _MAX_REPEATS:
+    if len(source) > 3 * _MAX_PATTERN or math.prod(counts) > _MAX_REPEATS:
         raise Unsupported("its regular expression is too large")
     flags = regex.DOTALL | regex.IGNORECASE * ignore_case
     try:
@@ -95,8 +96,9 @@ def compiled(source: str, ignore_case: bool = False, longest: bool = True) -> "P
         raise _unsupported(source) from None
 
 
-def glob_source(pattern: str, star: str = ".*") -> str:
+def glob_source(pattern: str) -> str:
     """Return the regular expression for a shell pattern, in which a backslash quotes."""
+    _check_size(pattern)
     parts: list[str] = []
     at = 0
     while at < len(pattern):
@@ -108,7 +110,7 @@ def glob_source(pattern: str, star: str = ".*") -> str:
             at += 1
             parts.append(re.escape(pattern[at]))
         else:
-            parts.append({"*": star, "?": "."}.get(character) or re.escape(character))
+            parts.append({"*": ".*", "?": "."}.get(character) or re.escape(character))
         at += 1
     return "".join(parts)
 
@@ -116,6 +118,11 @@ def glob_source(pattern: str, star: str = ".*") -> str:
 def glob_matches(pattern: str, text: str, ignore_case: bool = False) -> bool:
     found = compiled(glob_source(pattern), ignore_case, False)
     return bool(found.fullmatch(text, timeout=MAX_MATCH_SECONDS))
+
+
+def _check_size(pattern: str) -> None:
+    if len(pattern) > _MAX_PATTERN:
+        raise Unsupported("its pattern is too long")
 
 
 def _escape(character: str, in_sed: bool) -> str:

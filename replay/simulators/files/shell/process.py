@@ -16,7 +16,7 @@ from afterrun.replay.simulators.files.shell.settings import ShellSettings
 from afterrun.replay.simulators.files.tree import Kind, Listed, NotKnown, Tree, failure, join
 
 MAX_STEPS = 200_000
-MAX_SECONDS = 10
+MAX_SECONDS = 5
 MAX_OUTPUT = 4_000_000
 MAX_PRODUCED = 40_000_000
 COMMAND_STEPS = 20

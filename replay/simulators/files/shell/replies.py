@@ -165,8 +165,8 @@ class _Finder:
             return line.removesuffix(command) + "{command}"
         line = line.replace(f"'{command}'", "'{command}'")
         # A file may well end with `exit 1` or `return 0`, or begin with `status: 3`.
-        is_content = re.fullmatch(r"(return|status:?|rc =) \d+", line.strip())
-        is_content = is_content or (not is_first and re.fullmatch(r" *exit \d+", line))
+        is_content = re.fullmatch(r"(return|status:?|rc =|exit) \d+", line.strip())
+        is_content = None if is_first and line.startswith("exit") else is_content
         if "code" not in self.values and not is_content and (found := _CODE_LINE.fullmatch(line)):
             self.values["code"] = found[1]
             return f"{line[: found.start(1)]}{{code}}{line[found.end(1) :]}"

@@ -16,16 +16,12 @@ from afterrun.errors import AfterrunError, Unknown
 from afterrun.model.outcome import Record
 from afterrun.replay.simulators.files.shell.interpreter import EffectUnknown, not_interpreted
 from afterrun.replay.simulators.files.shell.process import Process, has_suffix
+from afterrun.replay.simulators.files.shell.programs.runners import runner_of
 from afterrun.replay.simulators.files.shell.script import Unsupported
 from afterrun.replay.simulators.files.tree import Listed, Node, NotKnown, Tree, join
 
 MAX_TEST_SECONDS = 60
 _MAX_RUNS = 3
-_RUNNER = re.compile(r"(python3?(?:\.\d+)? -m (?:pytest|unittest)|pytest|node --test)(?: |$)")
-_PLAIN_OPTION = re.compile(
-    r"-[qvxsbfkmptl]+|-r\w+|--(?:tb|maxfail|durations|test-name-pattern|color)(?:=.*)?"
-    r"|--(?:test|quiet|verbose|no-header|disable-warnings|exitfirst|failfast|buffer)"
-)
 _LACKS_SOMETHING = re.compile(
     r"No module named|ModuleNotFoundError|FileNotFoundError|No such file or directory|ENOENT"
     r"|Cannot find (?:module|package)|MODULE_NOT_FOUND|Could not find '|fixture '.*' not found"
@@ -39,13 +35,6 @@ _LACKS_SOMETHING = re.compile(
 _SETTINGS_FILES = {"pyproject.toml", "setup.cfg", "tox.ini", "pytest.ini", "package.json"}
 _TEST_NAME = re.compile(r"(?:^|[._-])(?:tests?|specs?)(?:$|[._-])")
 _DURATION = re.compile(r"(?<= in )\d+\.\d+(?=s)|(?<=duration_ms)(:? )[\d.]+|(?<=\()[\d.]+(?=ms\))")
-
-
-def runner_of(words: list[str]) -> str | None:
-    """Return the first words of a command that runs tests and is asked for nothing more."""
-    found = _RUNNER.match(" ".join(words))
-    is_plain = all(_PLAIN_OPTION.fullmatch(word) for word in words if word.startswith("-"))
-    return found[1] if found and is_plain else None
 
 
 class TestRuns:

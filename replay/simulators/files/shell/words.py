@@ -6,6 +6,7 @@ in backticks, without reporting an error.
 
 import re
 from collections.abc import Callable
+from itertools import groupby
 
 from afterrun.replay.simulators.files.shell.script import (
     Arithmetic,
@@ -16,6 +17,7 @@ from afterrun.replay.simulators.files.shell.script import (
     Text,
     Unsupported,
     Word,
+    literal,
 )
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*|[0-9?#@*$!-]")
@@ -82,7 +84,7 @@ class WordReader:
             elif character == "`":
                 parts.append(self._in_backticks(is_quoted))
             elif character == "'" and not is_quoted:
-                text = self._text[self._at :].partition("'")[0]
+                text = self._text[self._at : max(self._text.find("'", self._at), self._at)]
                 self._at += len(text)
                 self._expect("'")
                 parts.append(Text(text, True))
@@ -174,10 +176,7 @@ class WordReader:
 def _joined(parts: list[Part]) -> Word:
     """Join neighbouring texts that are quoted alike."""
     joined: list[Part] = []
-    for part in parts:
-        last = joined[-1] if joined else None
-        if isinstance(part, Text) and isinstance(last, Text) and last.is_quoted == part.is_quoted:
-            joined[-1] = Text(last.text + part.text, part.is_quoted)
-        else:
-            joined.append(part)
+    for (_, is_quoted), group in groupby(parts, lambda part: (type(part), part.is_quoted)):
+        text = literal(alike := tuple(group))
+        joined += alike if text is None else [Text(text, is_quoted)]
     return tuple(joined)

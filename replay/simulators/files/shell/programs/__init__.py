@@ -11,6 +11,7 @@ from afterrun.replay.simulators.files.shell.programs import (
     diff,
     grep,
     listing,
+    runners,
     sed,
     text,
 )
@@ -63,6 +64,7 @@ PROGRAMS: dict[str, Program] = _READING | {
     **dict.fromkeys(("cp", "mv"), changing.copy_or_move),
     **dict.fromkeys(("env", "timeout"), builtins.wrapper),
     **dict.fromkeys(("bash", "sh"), builtins.shell),
+    **dict.fromkeys(("source", "."), builtins.source),
     "awk": awk.awk,
     "find": listing.find,
     "mkdir": changing.mkdir,
@@ -96,10 +98,13 @@ def program_name(word: str) -> str:
 def may_write(words: list[str], read_only: list[str]) -> bool:
     """Return whether a command may change files. `read_only` has commands that do not."""
     name, args = program_name(words[0]), words[1:]
-    if name in _READING or name in BUILTINS:
+    if name in _READING or name in BUILTINS or builtins.is_activation(words):
         return False
-    if any(words[: len(start.split())] == start.split() for start in read_only if start.strip()):
-        return False
+    for start in (one.split() for one in read_only):
+        # An option may ask a test runner to write, as `--snapshot-update` does.
+        is_bare = runners.runner_of(start) == " ".join(start)
+        if start and words[: len(start)] == start and (not is_bare or runners.runner_of(words)):
+            return False
     try:
         if (source := builtins.script_of(words)) is not None:
             return script_may_write(parse(source), read_only)

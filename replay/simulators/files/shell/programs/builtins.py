@@ -64,6 +64,21 @@ def cd(process: Process) -> None:
         process.estimate()
 
 
+def is_activation(words: list[str]) -> bool:
+    return len(words) == 2 and words[0] in ("source", ".") and words[1].endswith("/bin/activate")
+
+
+def source(process: Process) -> None:
+    """Activate a Python environment, which changes no file and nothing that is interpreted."""
+    if not is_activation([process.name, *process.args]):
+        raise Unsupported(f"the program {process.name} is not interpreted")
+    if process.name == "source":
+        process.needs_bash("source")
+    if process.kind(process.args[0]) == "absent":
+        raise NotKnown(process.key(process.args[0]), "path")
+    process.estimate()
+
+
 def pwd(process: Process) -> None:
     options_of(process, "L")
     process.write_lines([process.tree.absolute(process.host.session.cwd)])
@@ -216,6 +231,7 @@ def xargs(process: Process) -> None:
     if size < 1 or (mark and "n" in options) or len(items) > 5000:
         raise Unsupported("this use of xargs is not implemented")
     if mark:
+        process.host.budget.produce(len(text) * "".join(words).count(mark))
         runs = [[word.replace(mark, item) for word in words] for item in items]
     else:
         runs = [words + items[at : at + size] for at in range(0, len(items), size)]

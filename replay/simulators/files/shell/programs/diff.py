@@ -30,7 +30,8 @@ def diff(process: Process) -> None:
     process.host.budget.step(len(old) * len(new) // 1000)
     # Where there are several shortest differences, GNU's may be another. It also prints times.
     process.guess(Unsupported("the real diff may show the same difference in another way"))
-    lines = unified_diff(old, new, *options.operands) if "u" in options else _normal(old, new)
+    one, other = options.operands
+    lines = unified_diff(old, new, one, other) if "u" in options else _normal(old, new)
     for line in lines:
         process.write(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n")
 

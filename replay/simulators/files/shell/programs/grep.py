@@ -158,7 +158,7 @@ def _files_below(process: Process, path: str, search: Search) -> Iterator[str]:
         raise Unsupported("grep on a folder that it excludes is not implemented")
     need = Listed.FILES | Listed.HIDDEN
     if search.is_rg:
-        need = need if "hidden" in options else Listed.FILES
+        need = need if options.last_of("hidden", "g", "t") else Listed.FILES
         key = process.key(path or ".")
         for folder in () if "no-ignore" in options else (key, *parents_of(key)):
             if any(process.tree.node(join(folder, n)).exists for n in (".gitignore", ".ignore")):
@@ -180,6 +180,8 @@ def _rg_wants(name: str, is_folder: bool, options: Options) -> bool:
         return not matching[-1].startswith("!")
     typed = [glob for kind in options.all("t") for glob in _TYPES[kind].split()]
     is_typed = not typed or any(glob_matches(glob, name) for glob in typed)
+    if name[0] == "." and "hidden" not in options and (is_folder or not typed):
+        return False
     return is_folder or (is_typed and all(glob.startswith("!") for glob in globs))
 
 
@@ -259,6 +261,7 @@ class _Printer:
                 yield "--"
             last, mark = at, ":" if at in matched else "-"
             label = f"{name}{mark}" * (name is not None) + f"{at}{mark}" * is_numbered
+            self._process.host.budget.produce(len(label))
             if "o" not in self._options:
                 yield label + line
                 continue

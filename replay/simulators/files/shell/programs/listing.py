@@ -6,7 +6,7 @@ from collections.abc import Callable
 from afterrun.replay.simulators.files.shell.patterns import glob_matches
 from afterrun.replay.simulators.files.shell.process import Process, number, options_of
 from afterrun.replay.simulators.files.shell.script import Unsupported
-from afterrun.replay.simulators.files.tree import Listed, NotKnown
+from afterrun.replay.simulators.files.tree import MAX_PATH, Listed, NotKnown
 
 LS_OPTIONS = "1 a|all A|almost-all l h p F d|directory R|recursive r|reverse"
 _NOMINAL_SIZE = 1024
@@ -49,7 +49,7 @@ def ls(process: Process) -> None:
             if process.known_kind(child := posixpath.join(path, name)) == "folder":
                 show_folder(child, is_first=False)
 
-    files, folders = [], []
+    files, folders = list[str](), list[str]()
     for path in paths:
         kind = process.kind(path) if "d" in options else process.known_kind(path)
         if kind == "unseen":
@@ -177,6 +177,7 @@ class Find:
         while (word := self._next()) != ";" and (word != "+" or words[-1] != "{}"):
             words.append(word)
         if word == ";":
+            self._process.host.budget.produce(MAX_PATH * "".join(words).count("{}"))
             return lambda path: not self._spawn([one.replace("{}", path) for one in words])
         paths: list[str] = []
         self._batches.append((words[:-1], paths))

@@ -28,6 +28,7 @@ from afterrun.replay.simulators.files.tree import Edit, NotKnown
 if TYPE_CHECKING:
     from regex import Match, Pattern
 
+_MAX_SCRIPT = 30_000
 _OPTIONS = "n|quiet|silent e|expression= E|r|regexp-extended i|in-place?"
 _TEXT = re.compile(r"[ \t]*(\\\n|\\(?=[ \t\w#]))?((?:[^\\\n]|\\.)*)", re.DOTALL)
 
@@ -98,6 +99,8 @@ def sed(process: Process) -> None:
         ended = [text if text[-1:] in "\n" else f"{text}\n" for text in texts[:-1]]
         process.write(_run(process, steps, "".join(ended + texts[-1:]), "n" in options))
         return
+    if process.doubt:
+        raise process.doubt
     if paths[1:] and re.search(r"q\s*($|[;}\n])", script):
         raise Unsupported("q over several files is not implemented for sed -i")
     for path in paths:
@@ -107,6 +110,10 @@ def sed(process: Process) -> None:
             continue
         if kind == "folder":
             raise Unsupported("sed on a folder is not implemented")
+        if kind == "unseen" and not options.get("i"):
+            process.guess(NotKnown(key, "path"))
+            process.tree.forget(key)
+            continue
         if options.get("i"):
             process.tree.copy(key, key + options.get("i"))
         try:
@@ -131,6 +138,8 @@ def _as_edit(steps: list[_Step], flags: str) -> Edit | None:
 
 class _Reader:
     def __init__(self, script: str, syntax: Syntax) -> None:
+        if len(script) > _MAX_SCRIPT:
+            raise Unsupported("its sed script is too long")
         self._rest, self._syntax = script, syntax
 
     def steps(self, in_block: bool = False) -> list[_Step]:

@@ -259,9 +259,9 @@ def basename(process: Process) -> None:
 
 
 def dirname(process: Process) -> None:
-    for path in options_of(process, "").operands or [None]:
-        if path is None:
-            raise Unsupported("dirname lacks its operand")
+    if not (paths := options_of(process, "").operands):
+        raise Unsupported("dirname lacks its operand")
+    for path in paths:
         process.write_lines([posixpath.dirname(path.rstrip("/") or path) or "."])
 
 
