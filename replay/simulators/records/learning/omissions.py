@@ -228,8 +228,8 @@ def _selects_unseen(
 def _defaults(rule: Rule, calls: list[_Listed], schemas: dict[str, Json]) -> dict[str, Json]:
     """Return the values that the tool takes for filters that are left out.
 
-    A default is declared in the tool's schema, or shows in results that hold only one of a
-    field's values although records with others were known.
+    A default is declared in the tool's schema, or shows in results that hold only one value of a
+    status or a flag although records with others were known.
     """
     found = {}
     for condition in (one for one in rule.where if len(arguments_in(one)) == 1):
@@ -238,7 +238,8 @@ def _defaults(rule: Rule, calls: list[_Listed], schemas: dict[str, Json]) -> dic
         shown = [(one, record) for one in without for record in one.shown.values()]
         values = unique([record.get(name) for _, record in shown])
         value = schemas.get(name, {}).get("default")
-        if value is None and len(values) == 1 and len(shown) > 2:
+        is_state = naming.is_status(name) or type(values and values[0]) is bool
+        if value is None and is_state and len(values) == 1 and len(shown) > 2:
             missed = (r for one in without for r in _missed(rule.where, rule, one))
             if any(not same(record.get(name, values[0]), values[0]) for record in missed):
                 [value] = values
