@@ -114,8 +114,8 @@ def _read_yaml(text: str) -> Any:
                 raise ValueError("it has an anchor, an alias or a tag")
             if depth > MAX_NESTING:
                 raise ValueError(f"it is nested deeper than {MAX_NESTING} levels")
-            is_bare = isinstance(event, yaml.ScalarEvent) and not event.style
-            if is_bare and _LONG_NUMBER.match(event.value):
+            bare = event.value if isinstance(event, yaml.ScalarEvent) and not event.style else ""
+            if _LONG_NUMBER.match(bare):
                 raise ValueError("it has a number of over 200 digits")
         return yaml.load(text, loader)
     except (yaml.YAMLError, OverflowError) as error:

@@ -170,7 +170,7 @@ def _styles(text: str) -> Iterator[TableStyle]:
     body = text.rstrip("\r\n")
     newline = "\r\n" if "\r\n" in text else "\n"
     lines = body.split(newline)
-    shared = {"newline": newline, "end": text[len(body) :]}
+    shared: dict[str, object] = {"newline": newline, "end": text[len(body) :]}
     boxed = len(lines) > 3 and lines[0].startswith("+-")
     header, second = [*lines[boxed:], ""][:2]
     has_rule = "-" in second and bool(_RULE.fullmatch(second))

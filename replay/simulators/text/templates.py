@@ -199,7 +199,7 @@ class Template:
 
     def _ends(self, number: int, text: str, first: int, last: int) -> list[int]:
         """Return the places from `first` to `last` at which this step could start."""
-        ends, waiting, seen = set(), [number], set()
+        ends, waiting, seen = set[int](), [number], set[int]()
         while waiting:
             if (number := waiting.pop()) in seen:
                 continue
