@@ -21,7 +21,7 @@ def _short_for(key: str) -> BeforeValidator:
     def expand(value: Json) -> Json:
         return {key: value} if isinstance(value, str) else value
 
-    return BeforeValidator(expand, json_schema_input_type=str | dict[str, str])
+    return BeforeValidator(expand)
 
 
 class SqliteSettings(Section):

@@ -26,6 +26,8 @@ class _AsWritten(GenerateJsonSchema):
         if converted.get("type") == "array":  # One item may stand for a list.
             item = _or_number(converted["items"])
             return {"anyOf": [converted | {"items": item}, item]}
+        if "$ref" in converted:  # A mapping's main value may stand for it.
+            return {"anyOf": [converted, {"type": "string"}]}
         if "anyOf" in converted:  # An amount may be written as text.
             return {"type": ["number", "string"]}
         return _or_number({key: value for key, value in converted.items() if key != "format"})

@@ -1,6 +1,7 @@
 """`check`, `twin` and `promote` on tasks with a copy, and `command_passes` on simulated files."""
 
 import pytest
+from jsonschema import Draft7Validator
 
 from afterrun import load_task
 from afterrun.errors import Unknown
@@ -11,6 +12,7 @@ from afterrun.replay.sandbox.process import Launcher
 from afterrun.replay.simulators.files.changes import Journal, outcome_of
 from afterrun.replay.simulators.files.seed import tree_of
 from afterrun.replay.simulators.protocol import Call
+from afterrun.replay.validate.schema import task_schema
 from helpers import NEW, OLD, call, conversation, get_order, request, trace_id, update_address
 from on_copies import BROKEN, FIXED, ON_REPO, TESTS, agent_that, changed, trials, write_repo
 
@@ -78,6 +80,15 @@ def test_promote_lays_a_traces_records_over_a_database(example):
     [anonymous] = example.json("promote", trace_id(1), *flags, "--force")
     assert anonymous["reproduced"] and OLD not in anonymous["text"]
     assert "does not exist" in example.error("promote", trace_id(1), "--fixture", "none")
+
+
+def test_the_schema_knows_the_short_and_the_long_forms():
+    short = {"sqlite": "a.db", "postgres": "shop", "mcp": "node a.js", "real": "run"}
+    long = {"sqlite": {"fixture": "a.sql", "at": "a.db"}, "mcp": ["node", "a.js"]}
+    is_valid = Draft7Validator(task_schema()).is_valid
+    for environment in (short, long):
+        assert is_valid({"input": "Hi", "environment": environment, "graders": [PASSES]})
+    assert not is_valid({"input": "Hi", "environment": {"sqlite": {"file": "a.db"}}})
 
 
 KNOWN = {"calc.py": BROKEN, "test_calc.py": TESTS}
