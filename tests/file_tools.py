@@ -14,7 +14,7 @@ from random import Random
 
 from afterrun import Call, CallContext
 from afterrun.collector.messages import read_result
-from afterrun.model.transcript import ToolCall
+from afterrun.model.transcript import ToolCall, ToolDefinition
 from afterrun.replay.simulators.assignment import learn_rules
 from afterrun.replay.simulators.records.learning.evidence import Conversation
 from afterrun.replay.simulators.records.recordings import Recording
@@ -508,8 +508,6 @@ def act(kit, draw, steps):
 
 
 def conversation(kit, calls):
-    from afterrun.model.transcript import ToolDefinition
-
     return Conversation(calls, tools=[ToolDefinition(*tool) for tool in kit.declared])
 
 

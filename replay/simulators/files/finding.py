@@ -5,7 +5,7 @@ import json
 import posixpath
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import groupby, product
@@ -312,7 +312,9 @@ def keys_of(tree: Tree, listing: Listing, folder: str, style: PathStyle) -> list
     return [tree.key(entry.name, start) for entry in listing.entries]
 
 
-def styles_of(tree: Tree, listing: Listing, request: Request) -> list[PathStyle]:
+def styles_of(
+    tree: Tree, listing: Listing, request: Request, among: Sequence[PathStyle] = get_args(PathStyle)
+) -> list[PathStyle]:
     """Return the ways of writing a path that give a listing's names."""
     given = request.get("path") or "."
     folder, names = (
@@ -320,7 +322,7 @@ def styles_of(tree: Tree, listing: Listing, request: Request) -> list[PathStyle]
         [entry.name.rstrip("/") or "/" for entry in listing.entries],
     )
     styles: list[PathStyle] = []
-    for style in get_args(PathStyle):
+    for style in among:
         with suppress(NotKnown):
             keys = keys_of(tree, listing, folder, style)
             ours = [spelled(tree, key, folder, given, style).rstrip("/") or "/" for key in keys]
@@ -343,10 +345,9 @@ def absorb_listing(tree: Tree, operation: Operation, request: Request, reply: Js
     folder = tree.key(request.get("path") or ".", "")
     if (listing := listing_in(reply, operation.does == "grep")) is None:
         return
-    fitting = styles_of(tree, listing, request)
-    if (style := next((one for one in operation.paths if one in fitting), None)) is None:
+    if not (styles := styles_of(tree, listing, request, operation.paths)):
         return
-    keys = keys_of(tree, listing, folder, style)
+    keys = keys_of(tree, listing, folder, styles[0])
     kinds = {key: kind_shown(operation, e) for key, e in zip(keys, listing.entries, strict=True)}
     for key in keys:
         kinds |= {one: "folder" for one in parents_of(key) if is_within(one, folder)}

@@ -27,7 +27,7 @@ from afterrun.replay.simulators.files.writing import possibilities
 from afterrun.replay.simulators.records.gaps import Gap
 from afterrun.replay.simulators.records.learning.evidence import Conversation
 
-_MAX_TRIED = 25
+_MAX_TRIED = 12
 """How many conversations a candidate is tried on."""
 _MAX_SAMPLES = 200
 _HAS_AN_ID = re.compile(r"""\b(?:file_?|doc\w*_?)?id_?["']?:""", re.IGNORECASE)
@@ -206,7 +206,8 @@ class _Learner:
             readers = [one for one in unit.candidates if one.operation.does in READING]
             unit.operation = first.operation if first.support else _likeliest(unit, readers)
         called = [unit for unit in self._units if unit.usage.calls]
-        called.sort(key=lambda unit: unit.operation is not None)
+        # Readers come last, since they would get the blame for a writer that is taken wrongly.
+        called.sort(key=lambda u: (bool(u.operation), u.operation and u.operation.does in READING))
         for _ in range(2):
             before = [unit.operation for unit in called]
             for unit in called:

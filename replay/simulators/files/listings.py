@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from afterrun.model.naming import words
 from afterrun.model.result_texts import FOUND_NONE
@@ -87,9 +88,9 @@ def listing_in(reply: Json, is_grep: bool = False) -> Listing | None:
     texts = [key for key, item in reply.items() if isinstance(item, str) and "\n" in item]
     keys = lists or texts or ([*reply] if len(reply) == 1 else [])
     inner = listing_in(reply[keys[0]], is_grep) if len(keys) == 1 else None
-    if inner is not None:
-        inner.frame, inner.is_cut = reply | {keys[0]: inner.frame}, inner.is_cut or is_cut
-    return inner
+    if inner is None:
+        return None
+    return replace(inner, frame=reply | {keys[0]: inner.frame}, is_cut=inner.is_cut or is_cut)
 
 
 def _in_items(items: list[Json], is_grep: bool, depth: int) -> list[Entry] | None:
@@ -132,6 +133,7 @@ def _in_object(item: dict[str, Json], is_grep: bool, depth: int) -> list[Entry] 
     return [entry, *children]
 
 
+@lru_cache(maxsize=64)  # learning takes the same results apart many times
 def _in_text(text: str, is_grep: bool) -> Listing | None:
     rows = text.split("\n")
     if not text.strip() or (len(rows) < 3 and _says_empty(rows[0])):

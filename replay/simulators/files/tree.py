@@ -12,6 +12,7 @@ import posixpath
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Flag
+from functools import lru_cache
 from typing import Literal
 
 from afterrun.collector.messages import decode_nested
@@ -76,6 +77,9 @@ class Node:
     def exists(self) -> bool:
         return self.kind not in ("absent", "unseen")
 
+    def coming_from(self, origin: str) -> "Node":
+        return Node(self.kind, self.text, self.listed, origin, (), self.lines, self.guess)
+
 
 ABSENT, UNSEEN = Node("absent"), Node("unseen")
 _NEW_FOLDER = Node("folder", listed=Listed.ALL)
@@ -90,11 +94,13 @@ def join(folder: str, name: str) -> str:
     return posixpath.join(folder, name) if name else folder
 
 
-def parents_of(key: str) -> Iterator[str]:
-    """Yield the folders above a key, nearest first. The last is "", or "/" outside the root."""
-    while key not in ("", "/"):
-        key = posixpath.dirname(key)
-        yield key
+@lru_cache(maxsize=4096)
+def parents_of(key: str) -> tuple[str, ...]:
+    """Return the folders above a key, nearest first. The last is "", or "/" outside the root."""
+    found = []
+    while key.strip("/"):
+        found.append(key := posixpath.dirname(key))
+    return tuple(found)
 
 
 def is_within(key: str, folder: str) -> bool:
@@ -154,18 +160,18 @@ class Tree:
         """Return what is known of a path now. This never raises."""
         above = next((one for one in (key, *parents_of(key)) if one in self.written), None)
         if above is None:
-            return replace(self.at_start(key), origin=key)
+            return self.at_start(key).coming_from(key)
         top = self.written[above]
         if top.origin is None:
             return top if above == key else _below(top, relative(key, above))
         origin = join(top.origin, relative(key, above))
         first = self.at_start(origin)
         if above != key:
-            return replace(first, origin=origin)
+            return first.coming_from(origin)
         if top.kind == "folder":
             listed = Listed.ALL if first.kind == "absent" else first.listed | top.listed
             return replace(top, listed=listed)
-        return top if top.edits else replace(first, origin=origin)
+        return top if top.edits else first.coming_from(origin)
 
     def at_start(self, key: str) -> Node:
         """Return what the seed says of a path."""
@@ -393,9 +399,9 @@ class Tree:
         node = self.node(key)
         if self.facts is not None:
             self.facts.append((key, node, fact))
-        if fact.kind == node.kind and fact.text == node.text:
+        if (fact.kind == node.kind and fact.text == node.text) or key in ("", "/"):
             return
-        if fact.exists and key not in ("", "/"):
+        if fact.exists:
             parent = posixpath.dirname(key)
             if self.node(parent).kind != "folder":
                 self.learn_kind(parent, "folder")
@@ -414,7 +420,8 @@ class Tree:
         return self.node(key)
 
     def _need_parent(self, key: str, create: bool) -> None:
-        parent = posixpath.dirname(key)
+        if (parent := posixpath.dirname(key)) == key:
+            return
         if self.node(parent).kind == "file":
             raise failure(errno.ENOTDIR, key)
         if create:
