@@ -31,10 +31,6 @@ def wrong(message):
 def rewriting(message):
     write_file("./config.yaml", read_file("config.yaml").replace("30", "60"))
     return "I raised the timeout."
-
-def curious(message):
-    read_file("README.md")
-    return rewriting(message)
 """
 LOOK = [
     ("list_dir", {"path": "."}, "README.md\nconfig.yaml\nsrc/"),

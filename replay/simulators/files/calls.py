@@ -34,6 +34,11 @@ _CASE_WORDS: dict[Case, str] = {
     "is_folder": r"is a (?:directory|folder)|eisdir|not a file",
     "not_folder": r"not a (?:directory|folder)|enotdir",
 }
+_DONE = re.compile(
+    r"\W*(?:ok\b|done|success|(?:replac|edit|updat|creat|appli|sav|mov|delet|remov)ed|wrote|made)",
+    re.IGNORECASE,
+)
+_NONE_REPLACED = re.compile(r"\b0 (?:occurrence|replacement|match|instance)")
 _MAX_REFUSAL = 600
 
 Status = Literal["ok", "refused", "unclear"]
@@ -122,6 +127,8 @@ def status_of(operation: Operation, request: Request, call: ToolCall) -> Status:
     is_read = operation.does in READING
     if call.error is not None:
         return "unclear" if not is_read and _was_cut_short(call) else "refused"
+    if operation.does == "edit" and _NONE_REPLACED.search(as_text(call.result)[:80]):
+        return "refused"
     if case := _case_by_wording(operation, request, call):
         return "ok" if case in ACCEPTED else "refused"
     reply = call.result
@@ -139,6 +146,8 @@ def status_of(operation: Operation, request: Request, call: ToolCall) -> Status:
         if is_read and ("\n" in reply or len(reply) > _MAX_REFUSAL):
             return "refused" if _ERROR.match(first) and request.get("path", "\0") in first else "ok"
         own = first.replace(request.get("path") or "\0", "").lower()
+        if not is_read and _DONE.match(first):
+            return "ok"
         if _ERROR.match(first) or _case_by_words(own):
             return "unclear" if not is_read and _was_cut_short(call) else "refused"
         if is_read and len(own) == len(first):
@@ -255,7 +264,7 @@ def _observe_write(
         named = None if case == "missing" and operation.does != "delete" else case
         return Seen(named, agrees=None if is_open else False, undecided=undecided)
     if not fitting:
-        _force(tree, operation, request)
+        _force(tree, operation, request, call.name)
         return Seen("ok", agrees=False, undecided=undecided)
     after, result = fitting[0]
     is_checked = operation.does == "edit" and tree.node(tree.key(request["path"], "")).text
@@ -266,10 +275,11 @@ def _observe_write(
     return Seen(result.case, result.values, True if is_checked else None, undecided)
 
 
-def _force(tree: Tree, operation: Operation, request: Request) -> None:
+def _force(tree: Tree, operation: Operation, request: Request, tool: str) -> None:
     """Apply a write that was accepted, although the tree or the settings say that it is not."""
     lenient = operation.model_copy(update=dict.fromkeys(("makes_folders", "overwrites"), True))
     after, result, _ = next(writing.write(tree, lenient, request))
-    if result.case not in ACCEPTED:
-        raise Gap("it was accepted against what is known")
-    tree.restore(after)
+    if result.case in ACCEPTED:
+        tree.restore(after)
+    else:
+        give_up(tree, request, f"it is not known what {tool} did")

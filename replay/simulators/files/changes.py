@@ -87,7 +87,8 @@ def _lacks(trees: list[Tree], path: Sequence[str]) -> bool:
 def _effects(tree: Tree, journal: Journal) -> dict[str, Effect]:
     effects: dict[str, Effect] = {}
     for key in tree.known_keys() if journal.writes else ():
-        if not (writes := journal.writes_to(key, tree)):
+        is_scratch = is_within(key, "/tmp") and not is_within(tree.root or "/", "/tmp")
+        if is_scratch or not (writes := journal.writes_to(key, tree)):
             continue
         start, now = tree.at_start(key), tree.node(key)
         touches = tuple(RecordWrite(write, _TEXT) for write in writes)
@@ -139,7 +140,8 @@ def _folder_effect(tree: Tree, key: str, touches: tuple[RecordWrite, ...]) -> Ef
         return Effect({}, {}, touches)
     # Another run may have taken the known files one by one, and there may be no others.
     has_known = any(is_within(k, source) and n.kind == "file" for k, n in tree.seed.items())
-    before, after = ({}, None) if is_gone else (None, {"text": Estimated()})
+    before: Record | None = {} if is_gone else None
+    after = None if is_gone else {"text": Estimated()}
     return Effect(before, after, _signed(touches, source), in_doubt=has_known)
 
 

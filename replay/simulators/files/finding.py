@@ -47,10 +47,11 @@ def find(tree: Tree, operation: Operation, request: Request) -> Result:
     if len(request.get("pattern", "")) > _MAX_PATTERN:
         raise Gap(f"its pattern is longer than {_MAX_PATTERN} characters")
     usual: Matching = "regex" if operation.does == "grep" else "path"
+    orders: list[Order] = operation.order or ["name"]
     results = []
     for matching in operation.matches or [usual]:
         keys, hits = _found(tree, operation, request, folder, matching)
-        for order, style in product(operation.order or ["name"], operation.paths):
+        for order, style in product(orders, operation.paths):
             layout = _Layout(tree, operation, request, folder, style, hits)
             results.append(layout.result(layout.sorted(keys, order)))
         results[0].is_estimate |= len(keys) > 1 and not operation.order

@@ -176,7 +176,7 @@ def candidates_for(usage: Usage) -> list[Candidate]:
     found = []
     for does in NEEDS if len(usage.values) <= _MAX_ARGUMENTS else ():
         support = _support(usage, does)
-        if not support and not usage.calls:
+        if support < 3 and not usage.calls:
             continue
         fitting = [
             Candidate(operation, support, agreement)

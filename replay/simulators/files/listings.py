@@ -113,12 +113,13 @@ def _in_object(item: dict[str, Json], is_grep: bool, depth: int) -> list[Entry] 
     key = next((by_words[one] for one in _NAME_KEYS if one in by_words), None)
     if key is None or not is_like_a_path(item[key]) or "id" in by_words:
         return None
-    entry, children = Entry(item[key], "present", item | {key: "{name}"}), []
+    entry, children = Entry(item[key], "present", item | {key: "{name}"}), list[Entry]()
     for name, value in item.items():
         said = " ".join(words(name))
         if isinstance(value, list):
-            if (children := _in_items(value, is_grep, depth + 1)) is None:
+            if (inside := _in_items(value, is_grep, depth + 1)) is None:
                 return None
+            children = inside
             entry.kind, entry.shape[name] = "folder", "{entries}"
         elif isinstance(value, bool) and (_FOLDER.search(said) or _FILE.search(said)):
             entry.kind = "folder" if value == bool(_FOLDER.search(said)) else "file"

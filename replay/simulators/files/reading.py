@@ -143,6 +143,8 @@ def absorb_read(tree: Tree, operation: Operation, request: Request, reply: Json)
         tree.learn_text(key, "")
         return
     _, body = text_in(operation, reply) or (None, Guess())
+    if not operation.replies and not (isinstance(reply, str) and numbered_block(reply) is None):
+        body = Guess()  # the tool was never called before, and lays out its replies in some way
     is_whole = not span.start and "tail" not in request
     if not isinstance(body, str):
         if is_whole and span.end is None and not isinstance(body, Guess) and not operation.line:
@@ -156,7 +158,8 @@ def absorb_read(tree: Tree, operation: Operation, request: Request, reply: Json)
             tree.learn_kind(key, "file")
             return
         lines, span = block.lines, _Span(block.first - 1, span.end)
-        is_whole &= block.first == 1 and not body[block.end :].strip() and not block.start
+        # A note after the lines may say that there are more.
+        is_whole &= block.first == 1 and not re.search(r"\d|trunc|\.\.\.", body[block.end :])
         is_whole &= len(lines) not in _COMMON_LIMITS or span.end is not None
         text = "\n".join(lines) + "\n" * (operation.last_newline == "kept" and body[-1] == "\n")
     around = as_text(reply).replace(body if isinstance(reply, str) else as_text([body])[1:-1], "")

@@ -89,10 +89,11 @@ def _is_worded_alike(operation: Operation, case: Case, template: Json) -> bool:
 
 def values_of(tree: Tree, request: Request) -> dict[str, Json]:
     """Return what any reply may repeat of a request."""
-    values = {role: request[role] for role in ("path", "target", "pattern") if role in request}
+    passed: dict[str, Json] = {str(role): value for role, value in request.items()}
+    values = {role: passed[role] for role in ("path", "target", "pattern") if role in passed}
     for role, name in (("path", "absolute"), ("target", "absolute_target")):
-        if role == "path" or role in request:
-            given = request.get(role, ".")
+        if role == "path" or role in passed:
+            given = passed.get(role, ".")
             try:
                 key = tree.key(given, "")
                 values |= {"relative": key or "."} if role == "path" else {}
@@ -101,7 +102,7 @@ def values_of(tree: Tree, request: Request) -> dict[str, Json]:
                 values[name] = Guess(given)
     values.setdefault("path", ".")
     values["base"] = posixpath.basename(values["path"].rstrip("/"))
-    return values | {role: request[role] for role in ("old", "new") if role in request}
+    return values | {role: passed[role] for role in ("old", "new") if role in passed}
 
 
 def sizes_of(text: str | None) -> dict[str, Json]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from afterrun.model.transcript import ToolCall
-from afterrun.replay.simulators.files.listings import listing_in
+from afterrun.replay.simulators.files.listings import is_like_a_path, listing_in
 from afterrun.replay.simulators.files.settings import FileTool
 from afterrun.replay.simulators.files.shell import root_shown
 from afterrun.replay.simulators.files.tree import is_within
@@ -25,7 +25,11 @@ def root_of(tools: Mapping[str, FileTool], calls: list[ToolCall]) -> str | None:
         shown = tool.shell and root_shown(tool.shell, [call for call in calls if call.name == name])
         if shown:
             return shown
-    for outside in (_ELSEWHERE, _ELSEWHERE[1:], ()):
+    passed = (value for call in calls for value in call.named_arguments.values())
+    # Beside relative paths, a path in one of the system's folders is not in the agent's.
+    if any(is_like_a_path(one) and "." in one and one[0] != "/" for one in passed):
+        folders = {f for f in folders if f != "/tmp" and not f.startswith(_ELSEWHERE[1:])}
+    for outside in (_ELSEWHERE, ()):
         if own := [f for f in folders if not any(is_within(f, other) for other in outside)]:
             return _above_inner_folders(posixpath.commonpath(own))
     return None

@@ -164,7 +164,8 @@ def _by_role(names: dict[Role, str], given: dict[str, Json]) -> Request:
         value = value if TYPES[role] is str else decoded(value)
         value = int(value) if isinstance(value, float) and value.is_integer() else value
         items = {"paths": str, "range": int}.get(role)
-        if type(value) is not TYPES[role] or (items and any(type(v) is not items for v in value)):
+        inner = value if items and isinstance(value, list) else []
+        if type(value) is not TYPES[role] or any(type(one) is not items for one in inner):
             raise Gap(f"the argument {name} is of a kind that the tool was never seen to take")
         request[role] = value
     return request

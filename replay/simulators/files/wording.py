@@ -27,7 +27,9 @@ _HUNKS = re.compile(r"^@@ -\d.*\n(?:[ +\\@-].*(?:\n|\Z))*", re.MULTILINE)
 _NUMBERED_RUN = re.compile(r"(?:^ *\d+(?:\t|→|: | ?\|).*(?:\n|\Z))+", re.MULTILINE)
 # What is left of a reply must be the tool's own words, since settings go into git.
 _DATA = re.compile(r"""(?<!\w)'[^'\s][^'\n]*'(?!\w)|"[^"\n]+"(?!:)|[\w.~+:-]*[\d@/][\w.@/~+:-]*""")
-_CONSTANT = re.compile(r"Errno \d+|utf-8|and/or|N/A|@@|[ab]?/|\d levels", re.IGNORECASE)
+_CONSTANT = re.compile(
+    r"Errno \d+|utf-8|and/or|N/A|@@|</[a-z_-]{1,20}>|[ab]?/|\d levels", re.IGNORECASE
+)
 _MAX_WORDS = 60
 _MAX_CANDIDATES = 12
 
@@ -97,7 +99,7 @@ def capture(template: Json, reply: Json, name: str) -> list[Json] | None:
         if type(reply) is not type(template) or len(reply) != len(template):
             return None
         keys = template if isinstance(template, dict) else range(len(template))
-        if isinstance(template, dict) and template.keys() != reply.keys():
+        if isinstance(template, dict) and {*template} != {*reply}:
             return None
         parts = [capture(template[key], reply[key], name) for key in keys]
         return None if None in parts else [one for part in parts for one in part or ()]
@@ -211,7 +213,7 @@ def _occurrence(name: str, value: str | int) -> re.Pattern[str]:
         return re.compile(rf"(?<![\w.:-])(?<!Errno ){text}(?![\d:-]|\.\d)")
     if "\n" in value:
         return re.compile(text)
-    if name in ("old", "new", "text", "pattern") and len(value) < 12 and value.isalpha():
+    if name in ("old", "new", "text", "pattern") and len(value) < 12 and value.isalnum():
         return re.compile(rf"""(?<=['"`]){text}(?=['"`])|(?<=[:\n]\s){text}$""")
     start = r"(?:(?<![\w./-])|(?<=\s[ab]/))" if value != "." else r"""(?:^|(?<=[\s'"`]))"""
     return re.compile(rf"{start}{text}(?![\w-]|[./]\w)")

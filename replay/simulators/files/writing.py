@@ -11,7 +11,7 @@ from collections.abc import Container, Iterator
 from afterrun.model.values import Json
 from afterrun.replay.simulators.files.results import Result, diffs_of, lines_of, sizes_of
 from afterrun.replay.simulators.files.settings import Case, Operation, Request
-from afterrun.replay.simulators.files.tree import MAX_TEXT, Kind, Tree, failure, join
+from afterrun.replay.simulators.files.tree import MAX_TEXT, Kind, NotKnown, Tree, failure, join
 from afterrun.replay.simulators.files.wording import Guess
 from afterrun.replay.simulators.records.gaps import Gap
 
@@ -214,7 +214,10 @@ class _Writer:
 
     def delete(self) -> Result:
         self._presume("present")
-        if self.tree.node(self._key).kind == "folder":
+        kind, has_suffix = self.tree.node(self._key).kind, "." in posixpath.basename(self._key)[1:]
+        if kind == "present" and not (has_suffix or self._operation.deletes_folders):
+            raise NotKnown(self._key, "path")
+        if kind == "folder":
             if "recursive" in self._operation.arguments and not self._request.get("recursive"):
                 raise _Refused("is_folder")
             if not self._request.get("recursive") and not self._setting("deletes_folders"):
@@ -247,6 +250,9 @@ class _Writer:
 
     def _need_folder(self, key: str) -> None:
         parent = self.tree.node(posixpath.dirname(key))
+        is_far = key.startswith("/") and key.split("/")[1] != f"{self.tree.root}/".split("/")[1]
+        if is_far and parent.kind == "unseen":  # many tools keep to the agent's folder
+            raise NotKnown(posixpath.dirname(key), "path")
         if parent.kind == "absent" and not self._setting("makes_folders"):
             raise _Refused("no_folder")
         self.presumes |= parent.kind == "unseen" and not self._operation.makes_folders

@@ -117,6 +117,8 @@ EDIT, UNREAD = ("edit", "a.py", "x = 1", "x = 2"), ("edit", "unread.py", "p", "q
         ),
         ([("write", "docs/t.md", "x"), ("delete", "docs/t.md")], [], True),
         ([("mkdir", "out")], [], True),
+        ([("write", "/tmp/scratch.txt", "x")], [], True),
+        ([("write", "/etc/hosts", "x")], [], None),
         ([("delete", "docs")], [], False),
         ([("move", "docs", "manual")], [("move", "docs", "manual")], True),
         ([("move", "docs", "manual")], [("delete", "docs")], False),
