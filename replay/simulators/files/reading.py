@@ -200,7 +200,7 @@ def texts_in(operation: Operation, paths: list[str], body: Json) -> list[Json] |
     template = operation.file
     if isinstance(body, dict):
         return [body.get(path) for path in paths] if template == "{text}" else None
-    if isinstance(body, str) and isinstance(template, str):
+    if isinstance(body, str) and isinstance(template, str) and paths:
         heads = [template.partition("{text}")[0].replace("{path}", path) for path in paths]
         starts = [0]
         for head in heads[1:]:

@@ -20,6 +20,7 @@ from afterrun.model.values import Json, same
 
 MAX_TEXT = 20_000_000
 MAX_PATH = 1024
+MAX_DEPTH = 100
 MAX_WRITTEN = 20_000
 UNKNOWN_FOLDER = "\0"
 """The working folder after a `cd` that could not be followed."""
@@ -136,7 +137,7 @@ class Tree:
 
         A relative path starts at the key `start`, or else at the working folder.
         """
-        if "\0" in path or len(path) > MAX_PATH:
+        if "\0" in path or len(path) > MAX_PATH or path.count("/") > MAX_DEPTH:
             raise failure(errno.ENAMETOOLONG, path[:80])
         full = posixpath.join(self.root or "", self.cwd if start is None else start, path)
         full = posixpath.normpath("/" + full.lstrip("/") if full.startswith("/") else full)
@@ -435,7 +436,7 @@ class Tree:
         self._set(key, node)
 
     def _set(self, key: str, node: Node) -> None:
-        if len(self.written) >= MAX_WRITTEN or len(key) > MAX_PATH:
+        if len(self.written) >= MAX_WRITTEN or len(key) > MAX_PATH or key.count("/") > MAX_DEPTH:
             raise failure(errno.ENOSPC, key)
         self.written[key] = node
 
