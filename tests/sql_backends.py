@@ -167,6 +167,18 @@ def in_an_envelope(database, sql):
     return json.dumps(reply, default=str)
 
 
+@catching("query failed: {}")
+def with_sorted_keys(names, rows, cursor):
+    """As a server in Go answers, which sorts the keys of a map."""
+    records = [dict(zip(names, row, strict=True)) for row in rows]
+    return json.dumps(records if names else {"rowsAffected": cursor.rowcount}, sort_keys=True)
+
+
+@catching("Error: {}")
+def under_a_line_of_names(names, rows, cursor):
+    return f"Columns: {names}\nRows: {rows}" if names else "Statement executed successfully."
+
+
 @catching("SQL error: {}")
 def in_markdown(names, rows, cursor):
     if not names:
@@ -266,6 +278,8 @@ ON_SQLITE = {
     "langchain": LANGCHAIN,
     "envelope": Tools("db_exec", "statement", in_an_envelope),
     "markdown": Tools("ask_warehouse", "q", in_markdown, looks=WHOLE_SCHEMA),
+    "sorted keys": Tools("dql", "code", with_sorted_keys),
+    "names": Tools("run_query", "sql", under_a_line_of_names),
     "csv": Tools("execute_sql", "sql", in_csv, looks=WHOLE_SCHEMA),
     "tuples": Tools("lookup", "text", in_tuples, looks=WHOLE_SCHEMA),
 }

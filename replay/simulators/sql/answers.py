@@ -17,6 +17,7 @@ from afterrun.replay.simulators.sql.settings import Seed, Settings, Situation
 from afterrun.replay.simulators.sql.statements import WRITES
 
 _VERBS = re.compile(r"insert|updat|delet|creat|remov|added|\$id", re.IGNORECASE)
+_TAG = re.compile(r"(?:UPDATE|DELETE|INSERT 0) \$count(\s*)$")
 _LIST_OF_TUPLES = {"$python": "$tuples"}
 
 
@@ -75,12 +76,15 @@ def _template(settings: Settings, situation: Situation) -> tuple[Json, bool]:
         return rows, False
     if situation == "no_rows":
         return rows if nothing is None else nothing, False
+    tags = (_TAG.match(one) for one in replies.values() if isinstance(one, str))
+    if situation in WRITES and (tag := next(filter(None, tags), None)):
+        return f"$command{' 0' * (situation == 'insert')} $count{tag[1]}", True
     others = [one for kind, one in replies.items() if kind in WRITES]
     if neutral := [one for one in others if not _VERBS.search(as_text(one))]:
         return neutral[0], situation in WRITES
-    return "" if nothing == "" else {
-        "rows_affected": "$count"
-    } if situation in WRITES else "OK", False
+    if nothing == "" or situation not in WRITES:
+        return "" if nothing == "" else "OK", False
+    return "$count row$s affected" if settings.style else {"rows_affected": "$count"}, False
 
 
 def shown_key(call: SqlCall) -> str:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from sqlglot import exp
 
@@ -19,7 +20,7 @@ from afterrun.replay.simulators.sql.problems import Unseen
 from afterrun.replay.simulators.sql.refusals import error_text
 from afterrun.replay.simulators.sql.replies import Asked, Shown, take_apart
 from afterrun.replay.simulators.sql.settings import Settings, Situation
-from afterrun.replay.simulators.sql.statements import WRITES, Statement, parse, table_name
+from afterrun.replay.simulators.sql.statements import WRITES, Node, Statement, parse, table_name
 
 _USUAL_CAPS = (20, 25, 50, 100, 200, 250, 500, 1000, 2000, 5000, 10_000)
 _ONLY_TRIES = re.compile("dry|preview|explain|valid|simul|rollback|check", re.IGNORECASE)
@@ -96,6 +97,30 @@ class SqlCall:
         shown.is_cut |= len(shown.rows or ()) in (*_USUAL_CAPS, self.limit)
         return shown
 
+    def rows_for(self, outputs: list[Node]) -> list[list[Any]] | None:
+        """Return the reply's rows with a cell for each output, or None if they do not fit those.
+
+        Some tools sort the keys of an object, so cells go by their labels where there are any.
+        """
+        rows, labels = self.shown.rows or [], [one.lower() for one in self.shown.labels or []]
+        if any(len(row) != len(outputs) for row in rows):
+            return None
+        if not rows or not labels or any(one.is_star for one in outputs):
+            return rows
+        places = [_place_of(output, labels) for output in outputs]
+        # An expression has no certain label, so it takes the next place that is free.
+        free = [at for at in range(len(labels)) if at not in places]
+        unnamed = [o for o, place in zip(outputs, places, strict=True) if place is None]
+        may_be_sorted = labels == sorted(labels) and "$objects" in as_text(self.shown.template)
+        is_named = any(isinstance(one, exp.Alias | exp.Column) for one in unnamed)
+        if is_named or len(free) != len(unnamed) or (may_be_sorted and len(free) > 1):
+            is_plain = all(
+                o.alias_or_name.lower() == n for o, n in zip(outputs, labels, strict=True)
+            )
+            return rows if is_plain else None
+        order = [free.pop(0) if place is None else place for place in places]
+        return [[row[at] for at in order] for row in rows]
+
     @cached_property
     def error(self) -> str | None:
         has_rows = self.settings.does == "query" and bool(self.shown.rows)
@@ -139,3 +164,12 @@ class SqlCall:
         if self.settings.does == "query" and self.main.kind == "catalog":
             return described_by_query(self.main, result, dialect)
         return []
+
+
+def _place_of(output: Node, labels: list[str]) -> int | None:
+    """Return the place of the one label that is an output's name, or starts with its function's."""
+    if isinstance(output, exp.Alias | exp.Column):
+        found = [at for at, label in enumerate(labels) if label == output.alias_or_name.lower()]
+    else:
+        found = [at for at, label in enumerate(labels) if label.partition("(")[0] == output.key]
+    return found[0] if len(found) == 1 else None

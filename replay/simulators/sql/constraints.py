@@ -9,7 +9,7 @@ from afterrun.model.values import Json, decoded
 from afterrun.replay.simulators.sql.binding import name_node
 from afterrun.replay.simulators.sql.conditions import Condition, one_of
 from afterrun.replay.simulators.sql.problems import Refused, Unseen
-from afterrun.replay.simulators.sql.schema import Column, Link, Table
+from afterrun.replay.simulators.sql.schema import Column, Link, Table, guessed_links
 from afterrun.replay.simulators.sql.state import Database, Held, Known, Row
 from afterrun.replay.simulators.sql.statements import parse_one
 from afterrun.replay.simulators.sql.values import UNKNOWN, moment
@@ -94,6 +94,8 @@ def check_row(db: Database, held: Held, row: Row, names: set[str], old: Known | 
         is_sure &= (row.has_fresh_key and key == table.key) or _is_unique(db, held, row, key, old)
     for link in (link for link in table.links if names & {*link.columns}):
         is_sure &= _has_parent(db, held, row, link)
+    for link in (link for link in guessed_links(table, db.schema) if names & {*link.columns}):
+        _has_parent(db, held, row, link)  # a guess counts only if the parent is known to be absent
     return is_sure
 
 
@@ -161,7 +163,7 @@ def _has_parent(db: Database, held: Held, row: Row, link: Link) -> bool:
             other.is_gone and not other.doubt and values == [other.now.cells.get(n) for n in to]
             for other in parent.rows
         )
-        if (found.is_exact or was_deleted) and is_enforced(db, link):
+        if (found.is_exact or was_deleted) and is_enforced(db, link) and not link.is_guess:
             raise Refused("foreign_key", held.table.name)
         if found.is_exact or was_deleted:
             raise Unseen("it is not known whether the database keeps to its foreign keys")

@@ -48,7 +48,7 @@ def discover(calls: Iterable[SqlCall], known: Schema, dialect: str) -> Schema:
         if own := schema[name].columns.get(column):
             # A description that leaves out a number's digits is completed by its values.
             is_open = not own.declared or own.type == Type("decimal")
-            typed = {column: Column(own.name, widest(seen))}
+            typed = {column: Column(own.name, widest(seen, dialect))}
             add(schema, Table(name, typed if is_open else {}))
     for call in (call for call in queries if call.error and call.table):
         _add_rule(schema, call, dialect)
@@ -103,7 +103,7 @@ def _note_types(
     types: dict[tuple[str, str], set[str]], call: SqlCall, outputs: list[Node], dialect: str
 ) -> None:
     shown, none = call.shown, call.settings.cells.none
-    for row in (row for row in shown.rows or [] if len(row) == len(outputs)):
+    for row in call.rows_for(outputs) or []:
         for output, cell in zip(map(exp.Expression.unalias, outputs), row, strict=True):
             is_null = cell is None or (shown.form == "text" and cell == none)
             if isinstance(output, exp.Column) and output.meta.get(TABLE) and not is_null:
@@ -117,24 +117,25 @@ def _note_repeats(schema: Schema, call: SqlCall, tree: Node) -> None:
     table = schema.get(sources[0].meta.get(TABLE, "")) if len(sources) == 1 else None
     if table is None or table.primary or len(table.key) != 1:
         return
-    key, rows = table.key[0], call.shown.rows or []
+    key, rows = table.key[0], call.rows_for(tree.expressions) or []
     outputs = [one.unalias() for one in tree.expressions]
     places = [
         at for at, one in enumerate(outputs) if isinstance(one, exp.Column) and one.name == key
     ]
     choices = (one.choices for one in conditions_in(tree.args.get("where"), call.settings.dialect))
     is_pinned = any(one and one[0] == key and len(one[1]) < len(rows) for one in choices)
-    values = [repr(row[at]) for row in rows if len(row) == len(outputs) for at in places[:1]]
+    values = [repr(row[at]) for row in rows for at in places[:1]]
     if is_pinned or len(set(values)) < len(values):
         add(schema, Table(table.name, repeats_ids=True))
 
 
-def widest(types: set[str]) -> str:
+def widest(types: set[str], dialect: str) -> str:
     """Return the type that values of all these types have."""
     if len(types) == 1:
         return next(iter(types))
     if "TEXT" in types:
         return "TEXT"
     if all(one.startswith(("INTEGER", "REAL", "DECIMAL")) for one in types) and types:
-        return "REAL" if "REAL" in types else "DECIMAL"
+        # A column of SQLite that shows whole numbers as integers is NUMERIC.
+        return "REAL" if "REAL" in types and dialect != "sqlite" else "DECIMAL"
     return ""

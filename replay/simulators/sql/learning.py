@@ -28,7 +28,7 @@ _SIGNS: dict[Dialect, str] = {
     r"|\bpk\W+[01]\b|last_?(?:insert_?)?rowid|strftime\(|julianday\(|\bautoincrement",
     "postgres": r"postgres|psycopg|asyncpg|supabase|\bpg_|relation \S+ does not exist|\w::\w"
     r"|\bilike\b|serial (?:not|primary)|character varying|with(?:out)? time zone"
-    r"|violates \w+|insert 0 \d|_pkey|nextval\(",
+    r"|violates \w+|insert 0 \d|(?:update|delete) \d+\s*$|read-only transaction|_pkey|nextval\(",
     "mysql": r"mysql|mariadb|unknown column|affectedrows|engine=|auto_increment|tables_in_"
     r"|curdate\(",
     "tsql": r"sql server|mssql|t-sql|select top \d|\bdbo\.|getdate\(",
@@ -119,9 +119,9 @@ def _dialect(hints: list[str], calls: list[ToolCall]) -> Dialect:
         reply = "" if has_rows and error_text(call) is None else reply[:5000]
         text = re.sub(r"'[^'\n]*'(?!\s*:)|(?s:/\*.*?(?:\*/|$))", "", f"{asked[:2000]} {reply}")
         votes.update(dialect for dialect, signs in _SIGNS.items() if re.search(signs, text))
-        is_reflected |= "\n\tprimary key (" in text
+        is_reflected |= "\n\tprimary key (" in text or "integer primary key" in text
     [(best, most), (_, next_most)] = votes.most_common(2)
-    # SQLAlchemy's definitions of a server's tables always show signs of that server.
+    # Definitions that are read from a server always show signs of that server.
     return best if most > next_most else "sqlite" if is_reflected and not most else ""
 
 
@@ -218,10 +218,9 @@ def _replies(calls: Iterable[SqlCall]) -> dict[Situation, Json]:
         # A write that reached nothing may have words of its own, and one row may have a singular.
         own = [call for call in own if call.shown.count != 0 and call.shown.rows != []] or own
         templates = [call.shown.template for call in own]
+        telling = [one for one in templates if re.search(r'\$s\b|"unicode"', as_text(one))]
         if templates:
-            replies[situation] = _commonest(
-                [t for t in templates if "$s" in as_text(t).replace("$statement", "")] or templates
-            )
+            replies[situation] = _commonest(telling or templates)
     return replies
 
 
@@ -240,7 +239,7 @@ def _cells(calls: list[SqlCall]) -> Cells:
             texts.update(cells)
         elif shown.form == "json" and call.settings.dialect != "sqlite" and shown.rows:
             outputs = tree.selects if isinstance(tree, exp.Query) else []
-            for output, cell in zip(outputs, shown.rows[0], strict=False):
+            for output, cell in zip(outputs, (call.rows_for(outputs) or [[]])[0], strict=False):
                 if isinstance(output.unalias(), exp.Count):
                     quoted["bigint"] = isinstance(cell, str)
             if any(isinstance(c, str) and re.fullmatch(r"-?\d+\.\d+", c) for c in cells):

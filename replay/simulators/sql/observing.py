@@ -233,10 +233,9 @@ class _Matching:
     def pairs(self) -> list[tuple[Known, Row]]:
         table, found = self.held.table, self._found
         by_key: dict[Any, Row] = {}
-        for row in self.held.rows:
-            if not row.is_gone or row.doubt:
-                firm = (key for key in table.keys if row.now.guessed.isdisjoint(key))
-                by_key |= {(key, key_of(table, row.now, key)): row for key in firm}
+        for old in (row for row in self.held.rows if not row.is_gone or row.doubt):
+            firm = (key for key in table.keys if old.now.guessed.isdisjoint(key))
+            by_key |= {(key, key_of(table, old.now, key)): old for key in firm}
         for at, one in enumerate(self.shown):
             names = [(key, values) for key in table.keys if (values := key_of(table, one, key))]
             if known := next((by_key[name] for name in names if name in by_key), None):
@@ -245,7 +244,8 @@ class _Matching:
                 found[at] = known
         self._match_created()
         others = self.db.select(self.held, self.conditions)
-        left = [row for row in others.sure + others.maybe if row not in set(found.values())]
+        taken = set(found.values())
+        left = [row for row in others.sure + others.maybe if row not in taken]
         keyless = [row for row in left if not key_of(table, row.now)]
         added: dict[Any, Row] = {}
         for at, one in enumerate(self.shown):

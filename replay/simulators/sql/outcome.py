@@ -66,7 +66,7 @@ def _effect(held: Held, row: Row, is_partial: bool) -> Effect:
     if row.is_gone:
         record = dict.fromkeys(record or ["row"], Estimated()) if row.doubt else None
     return Effect(
-        row.start and named(table, row.start),
+        named(table, row.start) if row.start else None,
         record,
         row.touches,
         fresh_key=row.has_fresh_key,

@@ -17,10 +17,12 @@ from afterrun.replay.simulators.sql.catalog import catalog_key
 from afterrun.replay.simulators.sql.discovery import discover, widest
 from afterrun.replay.simulators.sql.problems import Refused, Unseen
 from afterrun.replay.simulators.sql.refusals import is_clean
-from afterrun.replay.simulators.sql.results import is_current
+from afterrun.replay.simulators.sql.results import is_current, limit_of
 from afterrun.replay.simulators.sql.seeds import as_data, dumped, load_result, start_here
 from afterrun.replay.simulators.sql.settings import KeptResult, Seed
 from afterrun.replay.simulators.sql.simulator import SqlSimulator
+from afterrun.replay.simulators.sql.state import Database
+from afterrun.replay.simulators.sql.statements import Node
 from afterrun.replay.simulators.sql.values import UNKNOWN, declared_for, held, shown_as, type_of
 
 
@@ -158,52 +160,63 @@ def _is_reordered(answer: Answer, real: ToolCall) -> bool:
 
 def _keep(simulator: SqlSimulator, call: SqlCall) -> bool:
     """Keep a query's result in the seed if it held at the start, and return whether it did."""
-    db, shown, statement = simulator.session.db, call.shown, call.main
-    rows = shown.rows or []
-    is_limited = statement.tree is not None and statement.tree.args.get("limit")
-    if statement.tree is None or len(call.statements) > 1 or (shown.is_cut and not is_limited):
+    db, tree = simulator.session.db, call.main.tree
+    if tree is None or len(call.statements) > 1 or tree.find(exp.Rand, exp.Uuid):
         return False
-    is_text, cells = shown.form == "text", call.settings.cells
-    columns = list(zip(*rows, strict=True))
-    types = [
-        widest(
-            {declared_for(c, is_text, db.dialect) for c in column if c not in (None, cells.none)}
-        )
-        for column in columns
-    ]
-
-    def kept_cell(cell: Any, declared: str) -> Json:
-        type_ = type_of("" if db.dialect == "sqlite" else declared)
-        for value in (held(cell, type_of(declared), cells, is_text), str(cell)):
-            if value is not UNKNOWN and repr(shown_as(value, type_, cells, shown.form)) == repr(
-                cell
-            ):
-                return value
-        return UNKNOWN
-
-    values = [[*map(kept_cell, row, types)] for row in rows]
-    labels = shown.labels or [f"column {at}" for at in range(1, len(columns) + 1)]
-    try:
-        outputs = outputs_of(bind(statement.tree, db.schema, db.dialect))
-    except (Refused, Unseen):
-        outputs = []
-    if len(outputs) == len(labels):
-        # The table's name tells `promote` whether a `name` is a person's.
-        plain = [one.unalias() for one in outputs]
-        labels = [
-            f"{one.meta[TABLE]}.{one.name}"
-            if isinstance(one, exp.Column) and one.meta.get(TABLE) and not one.is_star
-            else label
-            for one, label in zip(plain, labels, strict=True)
-        ]
-    elif rows and outputs and not any(one.is_star for one in outputs):
+    if (call.shown.is_cut and not _is_at_own_limit(call)) or not (entry := _as_kept(db, call)):
         return False
-    if any(UNKNOWN in row for row in values) or statement.tree.find(exp.Rand, exp.Uuid):
-        return False
-    is_typed = any(type_of(one).kind in ("decimal", "date", "time", "uuid") for one in types)
-    entry = KeptResult(query=statement.text, columns=labels, types=types * is_typed, rows=values)
     kept = load_result(db, entry)
     if not is_current(db, kept.reads) or any(one.form == kept.form for one in db.kept):
         return False
     db.kept.append(kept)
     return True
+
+
+def _is_at_own_limit(call: SqlCall) -> bool:
+    return limit_of(call.main.tree) == len(call.shown.rows or [])
+
+
+def _as_kept(db: Database, call: SqlCall) -> KeptResult | None:
+    """Return a query's result as a seed holds it, or None if it could not be given again."""
+    shown, cells, is_text = call.shown, call.settings.cells, call.shown.form == "text"
+    try:
+        outputs = outputs_of(bind(call.main.tree, db.schema, db.dialect))
+    except (Refused, Unseen):
+        outputs = []
+    is_bound = bool(outputs) and not any(one.is_star for one in outputs)
+    if (rows := call.rows_for(outputs) if is_bound else shown.rows) is None:
+        return None
+    columns = list(zip(*rows, strict=True))
+    known = ([cell for cell in column if cell not in (None, cells.none)] for column in columns)
+    types = [
+        widest({declared_for(cell, is_text, db.dialect) for cell in own}, db.dialect)
+        for own in known
+    ]
+
+    def kept_cell(cell: Any, declared: str) -> Json:
+        type_ = type_of("" if db.dialect == "sqlite" else declared)
+        for value in (held(cell, type_of(declared), cells, is_text), str(cell)):
+            again = value is not UNKNOWN and repr(shown_as(value, type_, cells, shown.form))
+            if again == repr(cell):
+                return value
+        return UNKNOWN
+
+    values = [[*map(kept_cell, row, types)] for row in rows]
+    if any(UNKNOWN in row for row in values):
+        return None
+    labels = shown.labels or [f"column {at}" for at in range(1, len(columns) + 1)]
+    is_typed = any(type_of(one).kind in ("decimal", "date", "time", "uuid") for one in types)
+    return KeptResult(
+        query=call.main.text,
+        columns=[*map(_origin, outputs)] if is_bound else labels,
+        types=types * is_typed,
+        rows=values,
+    )
+
+
+def _origin(output: Node) -> str:
+    """Return a name for an output. A table's name tells `promote` if a `name` is a person's."""
+    columns = [one for one in output.find_all(exp.Column) if one.meta.get(TABLE)]
+    if columns and not output.find(exp.Count, exp.Sum, exp.Avg):
+        return f"{columns[0].meta[TABLE]}.{columns[0].name}"
+    return str(output.alias or output.key)

@@ -18,8 +18,9 @@ from afterrun.replay.simulators.sql.values import Type, shown_as
 from afterrun.replay.simulators.text.tables import TableStyle, write_table
 
 _PLACEHOLDER = re.compile(
-    r"\$(columns|count|id|command|name|statement|message|unknown|table|value|s)(?![a-z])"
+    r"\$(columns|names|numbered|count|id|command|name|statement|message|unknown|table|value|s)(?![a-z])"
 )
+_TABLES = ("table", "numbered")
 _LONG_TEXT = 300
 _MARKDOWN = TableStyle(row="| a | b |", rule="| a | b |", dashes=3)
 
@@ -67,7 +68,7 @@ class Filling:
         inner: list[str] = []
         if isinstance(template, dict):
             text = self._text(template.get("within", "$value"), inner, self._data(template, inner))
-        elif (whole := _PLACEHOLDER.fullmatch(template)) and whole[1] != "table":
+        elif (whole := _PLACEHOLDER.fullmatch(template)) and whole[1] not in _TABLES:
             text = self._word(whole[1], inner)
         else:
             text = self._text(template, inner)
@@ -86,19 +87,22 @@ class Filling:
 
     def _text(self, template: Json, estimated: list[str], value: str = "") -> str:
         def word(match: re.Match[str]) -> str:
-            return value if match[1] == "value" else as_text(self._word(match[1], estimated))
+            return value if match[1] == "value" else str(self._word(match[1], estimated))
 
         return _PLACEHOLDER.sub(word, as_text(template))
 
     def _word(self, name: str, estimated: list[str]) -> Json:
         if name == "s":
             return "s" * (self.words.get("count") != 1)
-        if name == "table":
-            rows, unsure = self._cells("text")
+        if name in _TABLES:
+            labels, (rows, unsure) = self.labels, self._cells("text")
+            if name == "numbered":
+                labels, rows = ["", *labels], [[str(at), *row] for at, row in enumerate(rows)]
             estimated += [""] * bool(unsure or "columns" in self.guessed)
-            return write_table(self.labels, rows, self.settings.style or _MARKDOWN)
-        words = self.words | {"columns": self.labels}
-        estimated += [""] * (name in self.guessed or name not in words)
+            return write_table(labels, rows, self.settings.style or _MARKDOWN)
+        words = self.words | {"columns": self.labels, "names": ", ".join(self.labels)}
+        is_guess = ("columns" if name == "names" else name) in self.guessed
+        estimated += [""] * (is_guess or name not in words)
         return words.get(name, 0)
 
     def _cells(self, form: str) -> tuple[list[list[Any]], set[tuple[int, int]]]:

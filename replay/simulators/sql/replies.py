@@ -1,9 +1,6 @@
 """Takes a real reply apart into its rows or its count, and a template with those taken out.
 
-In a template, `$objects`, `$lists` and `$tuples` stand for the rows, `$table` for a table in text,
-and `$columns`, `$count`, `$id`, `$command`, `$name` and `$statement` for what they say. `$s` is the
-ending of a plural, and `$unknown` a value that cannot be worked out. A mapping with `$json` or
-`$python` is data written as text.
+docs/reference/sql-simulator.md lists the placeholders of a template.
 """
 
 import json
@@ -12,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from afterrun.model.values import Json, decoded
+from afterrun.model.values import Json, decoded, dump_json
 from afterrun.replay.simulators.text.reprs import read_repr
 from afterrun.replay.simulators.text.tables import TableStyle, read_table
 
@@ -32,6 +29,8 @@ _COUNT_KEY = re.compile(
 )
 _ID_KEY = re.compile(r"(?:last|insert|new).*id|id")
 _COLUMNS_KEY = re.compile(r"(?:col(?:umn)?s?|header|headers|fields|keys)(?:_?names)?")
+_WORDING_KEY = re.compile(r"status|message|msg|info|type|operation|action|note|summary")
+_COLUMNS_LINE = re.compile(r"(\W{0,5}columns: )([^\n]{1,5000})(?=\n)", re.IGNORECASE)
 _CUT_KEY = re.compile(r"truncat|has_?more|more_|limited|capped|next_?(?:page|cursor|token)")
 _CUT = re.compile(r"truncat|more rows?|first \d|showing \d|limited to|omitted", re.IGNORECASE)
 _COUNT_IN_TEXT = re.compile(
@@ -85,7 +84,21 @@ def take_apart(result: Json, asked: Asked, style: TableStyle | None) -> Shown:
         shown.is_cut |= shown.count is not None and shown.count > len(shown.rows)
         if len(widths) > 1 or reader.tables > 1:
             shown.rows = None
+    words = dump_json(shown.template)
+    cells = {cell for row in shown.rows or [] for cell in row if isinstance(cell, str)}
+    if repeated := {cell for cell in cells if len(cell) > 2 and cell in words}:
+        shown.template = _without(shown.template, repeated)
     return shown
+
+
+def _without(template: Json, values: set[str]) -> Json:
+    """Return a template whose sentences hold none of these values."""
+    if isinstance(template, dict):
+        return {name: _without(item, values) for name, item in template.items()}
+    if isinstance(template, str) and " " in template:
+        for value in sorted(values, key=len, reverse=True):
+            template = re.sub(rf"(?<![\w$]){re.escape(value)}(?!\w)", "$unknown", template)
+    return template
 
 
 def table_part(text: str) -> tuple[str, str, str]:
@@ -169,17 +182,38 @@ class _Reader:
     def _text(self, text: str, key: str, depth: int) -> Json:
         if text.strip() == self._asked.text.strip() != "":
             return "$statement"
+        if self._asked.wants_rows and (named := self._named_data_in(text, depth)):
+            return named
         if found := self._data_in(text, depth):
             return found
         before, body, after = table_part(text)
         is_table = self._style and self._asked.wants_rows and not _is_sentence(body, self._style)
         if self._style and is_table and (table := read_table(body, self._style)):
-            self.shown.labels, self.shown.rows = table
+            labels, rows = table
+            # pandas numbers its rows in a first column with no name.
+            is_numbered = not labels[0] and [r[0] for r in rows] == [*map(str, range(len(rows)))]
+            self.shown.labels = labels[is_numbered:]
+            self.shown.rows = [row[is_numbered:] for row in rows]
+            is_spaced = not self._style.is_csv and "|" not in self._style.row
+            is_clear = all(one and not (is_spaced and " " in one) for one in self.shown.labels)
+            self.tables += not is_clear
+            name = "$numbered" if is_numbered else "$table"
             self.tables, self.shown.form = self.tables + 1, "text"
-            return f"{self._words(before)}$table{self._words(after)}"
+            return f"{self._words(before)}{name}{self._words(after)}"
         is_main = depth == 0 or key in ("", "result", "content", "message", "text", "output")
         self.says_no_rows |= is_main and len(text) < 100 and bool(_NO_ROWS.search(text))
-        return self._words(text)
+        # Text under any other key may be about the user or the data.
+        is_wording = is_main or _WORDING_KEY.search(key) or text == self._asked.command
+        return self._words(text) if is_wording or not text else "$unknown"
+
+    def _named_data_in(self, text: str, depth: int) -> Json:
+        """Return the template of a line of column names that data follows, or None."""
+        line = _COLUMNS_LINE.match(text)
+        if not line or not (found := self._data_in(text[line.end() :], depth)):
+            return None
+        self.shown.labels = [name.strip("[]'") for name in line[2].split(", ")]
+        names = "$columns" if line[2].startswith("[") else "$names"
+        return found | {"within": f"{line[1]}{names}{found.get('within', '$value')}"}
 
     def _data_in(self, text: str, depth: int) -> Json:
         """Return the template of a text that holds JSON or a Python value, or None."""
@@ -225,8 +259,7 @@ class _Reader:
             return "$unknown"
         text = text.replace(asked.text, "$statement") if asked.text else text
         shown.is_cut |= bool(_CUT.search(text))
-        for value in sorted(asked.values, key=len, reverse=True):
-            text = re.sub(rf"(?<![\w$]){re.escape(value)}(?!\w)", "$unknown", text)
+        text = _without(text, {value for value in asked.values if value in text})
         if found := _COUNT_IN_TEXT.search(text) or re.fullmatch(r"(\d{1,15})", text):
             start, end = found.span(found.lastindex or 0)
             shown.count = int(text[start:end])
@@ -237,7 +270,7 @@ class _Reader:
             text = f"{text[: found.start(1)]}$id{text[found.end(1) :]}"
         if asked.table:
             text = re.sub(rf"(?<![\w$]){re.escape(asked.table)}\b", "$name", text)
-        text = re.sub(r"(?<!INSERT )\d[\d.]*(?<!\.)", "$unknown", text)
+        text = re.sub(r"(?<!INSERT )(?<![\w$])[\w.+]*[\d@][\w.@]*(?<!\.)", "$unknown", text)
         return "$command" if text == asked.command != "" else text
 
 

@@ -178,6 +178,14 @@ def links_to(parent: Table, schema: Schema) -> list[tuple[Table, Link]]:
     return found
 
 
+def guessed_links(child: Table, schema: Schema) -> list[Link]:
+    """Return the foreign keys that only the names of a table's columns suggest."""
+    if child.known == "everything":
+        return []
+    found = (pair for parent in schema.values() for pair in links_to(parent, {"": child}))
+    return [link for _, link in found if link.is_guess]
+
+
 def spelled(name: str, dialect: str) -> str:
     """Return a name as SQL, in quotes only if it needs them."""
     return str(exp.to_identifier(name, quoted=needs_quotes(name)).sql(dialect))

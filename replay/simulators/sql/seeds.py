@@ -27,7 +27,7 @@ from afterrun.replay.simulators.sql.state import (
     columns_read,
     key_of,
 )
-from afterrun.replay.simulators.sql.statements import parse, parse_one
+from afterrun.replay.simulators.sql.statements import Statement, parse, parse_one
 from afterrun.replay.simulators.sql.values import type_of
 
 
@@ -111,7 +111,7 @@ def _conditions(text: Json, dialect: str, place: str) -> list[Condition]:
 
 
 def load_result(db: Database, one: KeptResult) -> Kept:
-    statements = ()
+    statements: tuple[Statement, ...] = ()
     with suppress(Unseen):
         statements = parse(one.query, db.dialect)
     if len(statements) != 1 or statements[0].kind != "select" or statements[0].tree is None:
@@ -131,7 +131,7 @@ def load_result(db: Database, one: KeptResult) -> Kept:
 
 def dumped(db: Database, seed: Seed) -> Seed:
     """Return the seed with the database's starting state, and the tables that it mentions."""
-    rows, complete, next_ids = {}, {}, {}
+    rows, complete, next_ids = {}, {}, dict[str, int]()
     for held in db.tables.values():
         name = held.table.name
         rows[name] = [

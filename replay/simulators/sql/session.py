@@ -201,7 +201,8 @@ class Session:
             query = self._bound(statement)
         except (Refused, Unseen):
             return
-        rows = self._cells(call, outputs_of(query))
+        if (rows := self._cells(call, outputs_of(query))) is None:
+            return
         if self.has_written and not call.shown.is_cut and not any(UNKNOWN in row for row in rows):
             try:
                 ours = read(self.db, query)
@@ -211,18 +212,16 @@ class Session:
                 raise Contradiction("a query gave other rows than the writes before it explain")
         learn_from_query(self.db, query, rows, call.shown.is_cut)
 
-    def _cells(self, call: SqlCall, outputs: list[Node]) -> list[list[Json]]:
-        """Return the rows of a reply as values to hold, or none if they do not fit the outputs."""
-        shown, db = call.shown, self.db
-        types = [type_in(output, db.schema, db.dialect) for output in outputs]
-        if db.dialect == "sqlite":
+    def _cells(self, call: SqlCall, outputs: list[Node]) -> list[list[Json]] | None:
+        """Return the rows of a reply as values to hold, or None if they do not fit the outputs."""
+        if (rows := call.rows_for(outputs)) is None:
+            return None
+        types = [type_in(output, self.db.schema, self.db.dialect) for output in outputs]
+        if self.db.dialect == "sqlite":
             types = [Type() if one.kind in ("boolean", "json") else one for one in types]
-        is_text, cells = shown.form == "text", call.settings.cells
-        if any(len(row) != len(outputs) for row in shown.rows or []):
-            return [[UNKNOWN] * len(outputs) for _ in shown.rows or []]
+        is_text, cells = call.shown.form == "text", call.settings.cells
         return [
-            [held(cell, type_, cells, is_text) for cell, type_ in zip(row, types, strict=True)]
-            for row in shown.rows or []
+            [held(*one, cells, is_text) for one in zip(row, types, strict=True)] for row in rows
         ]
 
     def _observe_write(self, tree: Node, write: Write, call: SqlCall | None) -> None:
@@ -232,10 +231,10 @@ class Session:
         if call and tree.args.get("returning") and call.shown.rows is not None:
             outputs = [one.unalias() for one in outputs_of(tree.args["returning"])]
             is_plain = [isinstance(one, exp.Column) and not one.is_star for one in outputs]
-            for row in self._cells(call, outputs):
+            for row in self._cells(call, outputs_of(tree.args["returning"])) or []:
                 named = zip(outputs, row, is_plain, strict=True)
                 returned.append({o.name: v for o, v, plain in named if plain and v is not UNKNOWN})
-            count = None if call.shown.is_cut else len(returned)
+            count = None if call.shown.is_cut else len(call.shown.rows)
         is_counted = count is not None and not isinstance(tree, exp.Insert)
         conditions, is_all = filters_of(db, tree)
         if db.dialect == "mysql" and isinstance(tree, exp.Update):

@@ -12,7 +12,6 @@ from typing import Any, Literal
 import sqlglot
 from sqlglot import exp
 from sqlglot.errors import SqlglotError
-from sqlglot.tokens import TokenType
 
 from afterrun.model.values import Json, dump_json
 from afterrun.replay.simulators.sql.problems import Unseen
@@ -110,7 +109,7 @@ def _split(text: str, dialect: str) -> Iterator[str]:
         raise Unseen("the statement could not be parsed") from None
     start = None
     for token in tokens:
-        if token.token_type != TokenType.SEMICOLON:
+        if token.token_type.name != "SEMICOLON":
             start = token.start if start is None else start
         elif start is not None:
             yield text[start : token.start].strip()

@@ -33,13 +33,14 @@ from afterrun.replay.simulators.sql.observing import learn_rows
 from afterrun.replay.simulators.sql.problems import Refused, Unseen
 from afterrun.replay.simulators.sql.reading import POSITION, fold, read
 from afterrun.replay.simulators.sql.schema import Column, Link, links_to
-from afterrun.replay.simulators.sql.state import Database, Held, Known, Row, Selection
+from afterrun.replay.simulators.sql.state import Database, Held, Known, Row, Selection, key_of
 from afterrun.replay.simulators.sql.statements import Node, constant, literal, parse_one
 from afterrun.replay.simulators.sql.values import UNKNOWN
 
 MAX_INSERTED = 2000
 
 _MAX_CASCADES = 100
+_MAX_FREED_KEYS = 50
 _ID_MARGIN = 1000
 _STAMP = re.compile(r"(?:last_?)?(?:updated?|modified)(?:_?(?:at|on|date|time))?")
 _STANDING_TIME = datetime(2000, 1, 1)
@@ -303,6 +304,10 @@ class Writer:
             row.is_gone, row.doubt = True, f"it is not known whether {reach[:200]} reached a row"
             row.touches += (RecordWrite(self.write, frozenset(), reach),)
         held.written.add("*")
+        for row in found.sure[:_MAX_FREED_KEYS]:  # no other row can have had its keys
+            for key in (key for key in held.table.keys if row.now.guessed.isdisjoint(key)):
+                if key_of(held.table, row.now, key):
+                    held.whole.add(frozenset(pins(self.db, key, [row.now.cells[n] for n in key])))
         if not found.is_exact:
             held.unseen_written.add("*")
             held.whole |= set() if where is None else {frozenset(where)}

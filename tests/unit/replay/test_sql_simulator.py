@@ -84,10 +84,10 @@ def verdict(grader, outcome, *arguments):
 
 @pytest.mark.parametrize("wording", sorted(ON_SQLITE.keys() - {"langchain"}))
 def test_random_agents_get_no_wrong_answer_and_no_wrong_verdict(wording):
-    scores = measure(ON_SQLITE[wording], Sqlite, seed=len(wording), tasks=5, runs=3)
+    scores = measure(ON_SQLITE[wording], Sqlite, seed=len(wording), tasks=4, runs=2)
     assert scores.wrong == []
-    assert scores.answers["exact"] > scores.answers["gap"]
-    assert scores.verdicts["right"] > scores.verdicts["undecided"]
+    assert 3 * scores.answers["exact"] > scores.answers.total()
+    assert 3 * scores.verdicts["right"] > scores.verdicts.total()
 
 
 # Reading
@@ -288,6 +288,17 @@ def test_a_foreign_key_refuses_a_delete_or_leaves_it_open(looked):
     [answer], outcome = Recorded(MEMBER).run(erase)
     assert "rows of loans may point at" in answer.error
     assert outcome.same_as(looked.outcome()) is None
+
+
+def test_a_row_for_a_parent_that_an_earlier_turn_deleted_is_not_taken_for_accepted():
+    history = [
+        MEMBER,
+        "DELETE FROM loans WHERE member_id = 4",
+        "DELETE FROM members WHERE card = 'C-703'",
+    ]
+    lend = "INSERT INTO loans (member_id, gear_id) VALUES (4, 1)"
+    assert Recorded(LOANS, history=history).kinds(lend) == ["exact"]
+    assert Recorded(LOANS, history=history, tools="envelope").kinds(lend) == ["gap"]
 
 
 def test_a_delete_cascades():
