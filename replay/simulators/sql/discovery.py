@@ -107,7 +107,7 @@ def _note_types(
         for output, cell in zip(map(exp.Expression.unalias, outputs), row, strict=True):
             is_null = cell is None or (shown.form == "text" and cell == none)
             if isinstance(output, exp.Column) and output.meta.get(TABLE) and not is_null:
-                declared = declared_for(cell, shown.form == "text", dialect)
+                declared = declared_for(cell, shown.form, dialect)
                 types[output.meta[TABLE], output.name].add(declared)
 
 

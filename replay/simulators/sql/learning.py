@@ -157,7 +157,7 @@ def _runner(hint: str, calls: list[ToolCall], settings: Settings) -> Settings | 
     ]
     refused = [call for call in read if call.error is not None]
     is_sql = any(kind_of(call.error or "") for call in refused)
-    is_sql |= any(call.shown.rows is not None and call.wants_rows for call in ran)
+    is_sql |= any(_shows_its_outputs(call) for call in ran if call.wants_rows)
     # A tool that only keeps or passes on a statement also says that all went well.
     is_counted = any(call.shown.count is not None and not call.further_arguments for call in ran)
     name = hint.partition(" ")[0]
@@ -192,6 +192,13 @@ def _runner(hint: str, calls: list[ToolCall], settings: Settings) -> Settings | 
         call for call in ran if call.main.kind == "catalog" and len(call.statements) == 1
     )
     return settings
+
+
+def _shows_its_outputs(call: SqlCall) -> bool:
+    """Return whether a reply has the columns that were asked for, as one to a sentence has not."""
+    tree = call.main.tree
+    is_listed = isinstance(tree, exp.Query) and not tree.is_star
+    return call.shown.rows is not None and not (is_listed and call.rows_for(tree.selects) is None)
 
 
 def _assign_arguments(settings: Settings, calls: list[ToolCall]) -> None:

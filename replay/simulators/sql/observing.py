@@ -247,6 +247,7 @@ class _Matching:
         taken = set(found.values())
         left = [row for row in others.sure + others.maybe if row not in taken]
         keyless = [row for row in left if not key_of(table, row.now)]
+        created = [row for row in self._with_guessed_ids() if row not in taken]
         added: dict[Any, Row] = {}
         for at, one in enumerate(self.shown):
             if at in found:
@@ -254,6 +255,8 @@ class _Matching:
             name = next(((k, v) for k in table.keys if (v := key_of(table, one, k))), None)
             if name in added:
                 found[at] = added[name]
+            elif name and any(self._may_be(one, new) for new in created):
+                self.is_whole = False
             elif row := self._place(one, keyless if key_of(table, one) else left, others.sure):
                 found[at] = row
                 added |= {name: row} if name else {}
@@ -263,22 +266,34 @@ class _Matching:
         return [(self.shown[at], row) for at, row in found.items()]
 
     def _match_created(self) -> None:
-        """Pair rows whose id is a guess with the newest shown rows that look like them."""
+        """Pair rows whose id is a guess with the newest shown rows that must be them."""
         table = self.held.table
-        guessed = [row for row in self.held.live if row.now.guessed & {*table.key}]
-        for row in reversed(guessed):
-            # The conditions may name the real id, which the guess does not meet.
-            others = [one for one in self.conditions if one.columns.isdisjoint(table.key)]
-            if self.db.truths(table, [row.now], others) == [False]:
-                continue
+        is_by_id = any(one.columns & {*table.key} for one in self.conditions)
+        for row in reversed(self._with_guessed_ids()):
+            [truth] = self.db.truths(table, [row.now], self.conditions)
+            is_among_them = self.is_whole and truth and not is_by_id
+            given = {name.lower() for name in row.touches[0].fields} - row.now.guessed
             alike = [
-                (key if type(key[0]) is int else (at,), at)
+                (key[0] if type(key[0]) is int else at, at)
                 for at, one in enumerate(self.shown)
-                if at not in self._found and (key := key_of(table, one)) and self._fits(one, row)
-                if one.cells.keys() & (row.now.cells.keys() - row.now.guessed)
+                if at not in self._found and (key := key_of(table, one)) and self._may_be(one, row)
+                if is_among_them or (given and given <= one.cells.keys())
             ]
             if alike and row not in self._found.values():
                 self._found[max(alike)[1]] = row
+
+    def _with_guessed_ids(self) -> list[Row]:
+        return [row for row in self.held.live if row.now.guessed & {*self.held.table.key}]
+
+    def _may_be(self, one: Known, created: Row) -> bool:
+        """Return whether a shown row may be one that was inserted, and so has the highest id."""
+        name = self.held.table.key[0]
+        own, others = (
+            one.cells.get(name),
+            (r.start.cells.get(name) for r in self.held.rows if r.start),
+        )
+        is_old = type(own) is int and any(type(other) is int and other > own for other in others)
+        return not is_old and self._fits(one, created)
 
     def _place(self, one: Known, left: list[Row], sure: list[Row]) -> Row | None:
         """Return the row that a shown one is, a new row, or None if that cannot be told."""

@@ -189,7 +189,7 @@ def _as_kept(db: Database, call: SqlCall) -> KeptResult | None:
     columns = list(zip(*rows, strict=True))
     known = ([cell for cell in column if cell not in (None, cells.none)] for column in columns)
     types = [
-        widest({declared_for(cell, is_text, db.dialect) for cell in own}, db.dialect)
+        widest({declared_for(cell, shown.form, db.dialect) for cell in own}, db.dialect)
         for own in known
     ]
 

@@ -61,14 +61,15 @@ def type_of(declared: str) -> Type:
     return Type(kind, int(places[1] or 0) if places else None, "BIG" in name)
 
 
-def declared_for(shown: Any, is_text: bool, dialect: str) -> str:
-    """Return the type that a cell of a reply suggests. With `is_text`, every cell is text."""
-    if isinstance(shown, str):
+def declared_for(shown: Any, form: str, dialect: str) -> str:
+    """Return the type that a cell of a reply suggests. Only Python's values tell their types."""
+    is_text = form == "text"
+    if isinstance(shown, str) and form != "python":
         if is_text and _INTEGER.fullmatch(shown):
             return "INTEGER"
         if _FRACTION.fullmatch(shown) and (is_text or dialect != "sqlite"):
             is_real = dialect == "sqlite" and repr(float(shown)) == shown
-            return "REAL" if is_real else declared_for(Decimal(shown), False, dialect)
+            return "REAL" if is_real else declared_for(Decimal(shown), form, dialect)
         if dialect != "sqlite" and (found := _MOMENT.fullmatch(shown)):
             return "TIMESTAMP" if found[1] else "DATE"
         return "TEXT"
@@ -77,7 +78,7 @@ def declared_for(shown: Any, is_text: bool, dialect: str) -> str:
     if isinstance(shown, Wrapped):
         return "UUID" * (shown.name == "UUID")
     names = {bool: "BOOLEAN", int: "INTEGER", float: "REAL", dict: "JSON", list: "JSON"}
-    return (names | {dt.date: "DATE", dt.datetime: "TIMESTAMP"}).get(type(shown), "")
+    return (names | {str: "TEXT", dt.date: "DATE", dt.datetime: "TIMESTAMP"}).get(type(shown), "")
 
 
 def held(shown: Any, type_: Type, cells: Cells, is_text: bool) -> Json:

@@ -343,6 +343,12 @@ def test_a_fresh_id_is_a_guess_unless_the_trace_showed_it():
     assert [change.key for change in seen.live().changes] == ["71"]
 
 
+def test_an_old_row_that_looks_like_a_new_one_is_not_taken_for_it():
+    lend = "INSERT INTO loans (member_id, gear_id, state) VALUES (4, 1, 'back')"
+    ask = "SELECT id, state FROM loans WHERE id = 1"
+    assert Recorded(lend, ask).kinds(ask) == ["gap"]
+
+
 def test_a_new_row_can_be_linked_by_the_last_id():
     task = Recorded(MEMBER, "SELECT * FROM gear", LOANS)
     sqls = [
