@@ -28,6 +28,11 @@ def tree_with(files, root=None, unlisted=()):
     return tree
 
 
+def need_program(name):
+    if not shutil.which(name):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name} on PATH")
+
+
 def need_gnu_tools():
     found = shutil.which("bash") and subprocess.run(["sed", "--version"], capture_output=True)
     if not found or b"GNU" not in found.stdout:
@@ -124,7 +129,7 @@ _CHOICES = {
     ],
     "ADDRESS": [
         *("", "", "NUM", "$", "NUM,NUM", "NUM,$", "/WORD/", "/WORD/,/WORD/", "/WORD/,+1"),
-        *("NUM!", "NUM,/WORD/", "/WORD/,NUM"),
+        *("NUM!", "0,/WORD/", "NUM,/WORD/", "/WORD/,NUM"),
     ],
     "EDIT": [
         *("s/WORD/WORD/", "s/WORD/WORD/g", "s/a/[&]/2", r"s/\(.\)\(a\)/\2\1/g", "s|^ *||", "d"),
@@ -147,7 +152,16 @@ _CHOICES = {
         ),
         *("tail -n +NUM", "head -c NUM", "wc", "wc -l", "wc -w", "cut -d: -f1", "cut -d' ' -f2-"),
         *("cut -c2-4,7", "tr a-z A-Z", "tr -d ' '", "tr -s ' ' '\\n'", "nl", "nl -ba", "cat -n"),
-        *("tac", "grep GREP BASIC", "sed 'SED'", "sed -n 'SED'", "awk '{print $2, NR}'", "xargs"),
+        *(
+            "tac",
+            "cat -A",
+            "sed '0,/a/s//A/'",
+            "grep GREP BASIC",
+            "sed 'SED'",
+            "sed -n 'SED'",
+            "awk '{print $2, NR}'",
+            "xargs",
+        ),
         *("awk -F: '/a/ {print $NF}'", "awk 'NR>=2 && NR<=4'", "xargs -n2 echo", "tee NEW"),
         *('while read -r a b; do echo "$b-$a"; done', "xargs -I{} echo [{}]"),
     ],

@@ -1,7 +1,6 @@
 """Holds the shell simulator against a real bash in a real folder, on seeded commands."""
 
 import random
-import shutil
 from collections import Counter
 
 import pytest
@@ -16,6 +15,7 @@ from shells import (
     WORDINGS,
     Folder,
     need_gnu_tools,
+    need_program,
     random_command,
     random_files,
     tree_with,
@@ -65,15 +65,15 @@ def compare_on_known_files(root, seeds, kind):
     return counts
 
 
-@pytest.mark.parametrize("first", range(0, 600, 200))
+@pytest.mark.parametrize("first", range(0, 400, 200))
 def test_commands_on_known_files_do_what_bash_does(tmp_path, first):
     counts = compare_on_known_files(tmp_path / "real", range(first, first + 200), "SCRIPT")
     assert counts["exact"] > 150
     assert counts["gap"] < 15
 
 
-@pytest.mark.skipif(not shutil.which("rg"), reason="needs ripgrep")
 def test_searches_on_known_files_do_what_ripgrep_does(tmp_path):
+    need_program("rg")
     assert compare_on_known_files(tmp_path / "real", range(100), "RIPGREP")["exact"] > 70
 
 

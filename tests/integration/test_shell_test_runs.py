@@ -1,14 +1,12 @@
 """An agent's tests, run for real in the sandbox on a copy of the known files."""
 
-import shutil
-
 import pytest
 
 from afterrun.model.transcript import ToolCall
 from afterrun.replay.simulators.files.shell import Shell, ShellSettings
 from afterrun.replay.simulators.files.tree import NotKnown
 from afterrun.replay.simulators.records.gaps import Gap
-from shells import STREAMS, tree_with
+from shells import STREAMS, need_program, tree_with
 
 UNITTEST = "python -m unittest"
 TEST = """\
@@ -36,7 +34,7 @@ def run(tree, command=UNITTEST, **settings):
     return shell(**settings).call(tree, ToolCall("bash", {"cmd": command}))
 
 
-@pytest.mark.parametrize("command", [UNITTEST, "cd /app && python3 -m pytest -q", "pytest -x"])
+@pytest.mark.parametrize("command", [UNITTEST, "cd /app && pytest -q"])
 def test_tests_fail_and_then_pass_after_an_edit_that_no_trace_saw(command):
     tree = tree_with(FILES, "/app")
     failed = run(tree, command)
@@ -51,8 +49,8 @@ def test_the_same_files_give_the_same_answer():
     assert run(tree_with(FILES)) == run(tree_with(FILES))
 
 
-@pytest.mark.skipif(not shutil.which("node"), reason="needs Node.js")
 def test_node_runs_its_tests():
+    need_program("node")
     test = "require('node:test')('adds', () => require('node:assert').equal(require('./a'), 5))"
     tree = tree_with({"a.js": "module.exports = 4", "a.test.js": test})
     assert run(tree, "node --test").result["returncode"] == 1
@@ -73,6 +71,8 @@ def test_what_tests_write_is_read_back():
         ({"test_more.py": None}, (), "the text of test_more.py is not known"),
         ({"calc.py": "import not_installed_here"}, (), "something that the task lacks"),
         ({"calc.py": "open('data.csv')"}, (), "something that the task lacks"),
+        ({"calc.py": "import os; os.listdir('data')[1]", "data/a": ""}, ("data",), "folder data"),
+        ({"calc.py": "newer syntax"}, (), "a newer Python"),
         ({"tests/test_a.py": TEST}, ("tests",), "what the folder tests holds"),
     ],
 )

@@ -75,10 +75,7 @@ class Printed:
     cwd: str
     text: str
     is_exact: bool
-
-    @property
-    def hides_errors(self) -> bool:
-        return any(command.redirects for command in self.pipeline.commands)
+    hides_errors: bool
 
 
 class Witness:
@@ -245,7 +242,10 @@ class Interpreter:
         if is_shown and (text or self._doubts > doubts):
             is_plain &= len(commands) == len(pipeline.commands)
             is_exact = self._doubts == doubts
-            self.printed[number] = Printed(pipeline, commands * is_plain, cwd, text, is_exact)
+            hides = bool(redirects) or streams.stderr is not self.stderr
+            self.printed[number] = Printed(
+                pipeline, commands * is_plain, cwd, text, is_exact, hides
+            )
 
     def _connect(self, commands: list[Command]) -> None:
         stdin, status, doubt = self._streams.stdin, 0, None
@@ -309,13 +309,15 @@ class Interpreter:
         return words
 
     def _simple(self, command: Simple, words: list[str]) -> None:
-        variables = {} if words else self.session.variables
+        variables, own = {}, self.session.variables
+        self.session.variables = dict(own) if words and command.assignments else own
         substitutions = self._substitutions
         for name, value in command.assignments:
             check_variable(name)
-            variables[name] = self._expander.text(value)
+            variables[name] = self.session.variables[name] = self._expander.text(value)
             if self.is_unordered and not words:
                 self.depend_on(Unsupported(f"the order of the names in {name} is not known"))
+        self.session.variables = own
         if not words:
             if self._substitutions == substitutions:
                 self.status, self.status_doubt = 0, None

@@ -79,7 +79,7 @@ def _teach_text(process: Process, filters: list[list[str]], text: str) -> None:
 
 
 def _teach_ls(process: Process, lines: list[str], is_whole: bool) -> None:
-    options = options_of(process, f"{LS_OPTIONS} t S")
+    options = options_of(process, LS_OPTIONS)
     paths = options.operands or ["."]
     if paths[1:] or "d" in options or not (process.succeeded or lines):
         return

@@ -69,7 +69,8 @@ class _Recorded(Witness):
         if command is None:
             return
         is_last = any(command is pipeline.commands[-1] for pipeline in self._last_chain)
-        is_heard = all(one.descriptor != 2 and one.operator[0] != "&" for one in command.redirects)
+        is_silenced = any(re.match(r"-\w*[sq]|--(no-mes|sil|qui)", one) for one in process.args)
+        is_heard = process.stderr is process.host.stderr and not is_silenced
         is_blamed = any(
             f"{process.name}: " in line or "sh: " in line or not ERROR_LINE.match(line)
             for line in self._reply.stderr.splitlines()
@@ -88,7 +89,7 @@ def _last_chain(script: Script) -> list[Pipeline]:
     """Return the pipelines that succeeded if the script did."""
     chain = []
     for pipeline in reversed(script):
-        if pipeline.after == "||":
+        if pipeline.after == "||" or pipeline.is_negated:
             break
         chain.append(pipeline)
         if pipeline.after == ";":
@@ -104,7 +105,8 @@ def observe(
     is_refused = reply.has_failed and not reply.stderr and not reply.code
     with suppress(EffectUnknown):
         first = run(tree.snapshot(), witness, False)
-        if not first.guessed_course and not reply.is_cut and not is_refused:
+        is_clear = not (first.guessed_course or reply.is_cut or is_refused)
+        if is_clear and _explains_errors(first, reply):
             witness.lessons = _lessons(first.printed, reply.stdout, settings.trims)
     shell = run(tree, witness, True)
     if script_may_write(script, settings.read_only) and not _agrees(shell, reply):
@@ -112,9 +114,15 @@ def observe(
     return shell
 
 
+def _explains_errors(shell: Interpreter, reply: Reply) -> bool:
+    """A line that looks like an error and was not expected may also be a line of a file."""
+    expected = shell.stderr.text.count("\n") + len(ERROR_LINE.findall(shell.stdout.text))
+    return len(ERROR_LINE.findall(reply.stderr)) <= expected
+
+
 def _agrees(shell: Interpreter, reply: Reply) -> bool:
     """Return whether a recording shows the same failures and output as the interpreted run."""
-    if len(ERROR_LINE.findall(reply.stderr)) > shell.stderr.text.count("\n"):
+    if not _explains_errors(shell, reply):
         return False
     is_status_shown = reply.code is not None or reply.has_failed
     if is_status_shown and not shell.status_doubt and reply.has_failed != bool(shell.status):

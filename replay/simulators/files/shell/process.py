@@ -105,6 +105,7 @@ class Host(Protocol):
     settings: ShellSettings
     session: Session
     budget: Budget
+    stderr: Stream
     guessed_course: Doubt | None
 
     def spawn(self, parent: "Process", words: list[str]) -> int: ...

@@ -69,6 +69,7 @@ class Reply:
     code: int | None = None
     has_failed: bool = False
     is_cut: bool = False
+    """Whether a part of the output may be missing."""
     parsed: Json = None
     """The output as a value, if it was JSON and only that value was stored."""
 
@@ -272,8 +273,10 @@ def read_reply(settings: ShellSettings, command: str, call: ToolCall) -> Reply:
     if not isinstance(shown, str) and not (is_wrapped and isinstance(shown, dict)):
         return Reply(as_text(shown) + "\n", parsed=shown) if shown is not None else Reply()
     finder = _Finder(command)
-    finder.form(shown)
+    own = finder.form(shown)
     values = finder.values
+    # What only looks like the tool's words may have been part of the output.
+    is_odd = isinstance(own, str) and _has_own_text(own) and "code" not in values
     # The forms may have been corrected by a person, so they come first.
     forms = [(form, True) for form in settings.failed] + [(form, False) for form in settings.ok]
     for form, has_failed in sorted(forms, key=lambda one: -len(_FIELD.sub("", as_text(one[0])))):
@@ -283,9 +286,10 @@ def read_reply(settings: ShellSettings, command: str, call: ToolCall) -> Reply:
         if "code" not in found or (found["code"] != "0") == has_failed:
             if values.get("stderr") and "stderr" not in found and values.get("stdout"):
                 continue
-            values = found
+            values, is_odd = found, False
             break
     reply = _reply_of(values, call)
+    reply.is_cut |= is_odd and bool(reply.stdout)
     if settings.trims:
         reply.stdout += "\n" * bool(reply.stdout and not reply.stdout.endswith("\n"))
     return reply

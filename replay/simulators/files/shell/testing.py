@@ -30,8 +30,9 @@ _LACKS_SOMETHING = re.compile(
     r"|Read-only file system|Connection\w*Error|ECONN|ENOTFOUND|EAI_AGAIN|gaierror|URLError"
     r"|Network is unreachable|os\.environ|<frozen os>|getenv|process\.env|unknown location"
     r"|async def functions are not|PackageNotFoundError|attempted relative import"
-    r"|cannot import name .*(?:site-packages|lib/python)|does not provide an export"
+    r"|cannot import name .*(?:site-packages|lib/python|__init__)|does not provide an export"
 )
+_CODE_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts")
 _SETTINGS_FILES = {"pyproject.toml", "setup.cfg", "tox.ini", "pytest.ini", "package.json"}
 _TEST_NAME = re.compile(r"(?:^|[._-])(?:tests?|specs?)(?:$|[._-])")
 _DURATION = re.compile(r"(?<= in )\d+\.\d+(?=s)|(?<=duration_ms)(:? )[\d.]+|(?<=\()[\d.]+(?=ms\))")
@@ -98,6 +99,8 @@ def _run(process: Process, words: list[str]) -> None:
     if done.refusals or done.status not in (0, 1, 2) or (lack and (done.status or "0" in lack[0])):
         cause = f" ({lack[0]})" if lack else ""
         raise Unsupported(f"its tests may need something that the task lacks{cause}")
+    if done.status:
+        _check_failure(tree, nodes, done.stdout + done.stderr)
     _apply(tree, before, after, unread)
     for stream, text in ((process.stdout, done.stdout), (process.stderr, done.stderr)):
         text = text.replace(str(folder), tree.root or ".")
@@ -135,6 +138,18 @@ def _check_discovery(process: Process, nodes: dict[str, Node], words: list[str])
         for key in sorted({start} | {key for key in searched if key.startswith(start)}):
             if Listed.FILES not in process.tree.node(key).listed and key in folders | {""}:
                 raise NotKnown(key, "listing")
+
+
+def _check_failure(tree: Tree, nodes: dict[str, Node], output: str) -> None:
+    """Raise if a failure may come from a folder that looks emptier, or from an older runtime."""
+    code = "".join(node.text or "" for key, node in nodes.items() if key.endswith(_CODE_SUFFIXES))
+    for key, node in nodes.items():
+        is_open = node.kind != "file" and not has_suffix(key) and Listed.FILES not in node.listed
+        name = re.escape(posixpath.basename(key))
+        if is_open and re.search(rf"""['"/]{name}['"/]""", code):
+            raise NotKnown(key, "listing")
+    if "SyntaxError" in output and not any(key in output for key in tree.written):
+        raise Unsupported("its tests may need a newer Python or Node.js than the one here")
 
 
 def _program(name: str) -> list[str]:

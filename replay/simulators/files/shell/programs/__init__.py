@@ -120,7 +120,8 @@ def may_write(words: list[str], read_only: list[str]) -> bool:
         if name == "sed":
             return sed.sed_may_write(args)
         if name == "awk":
-            return not awk.read_rule(args)
+            program = "".join(read_options(name, args, "F= v=", in_order=True).operands[:1])
+            return bool(re.search(r"\0|system|@|(?<!\|)\|(?!\|)|(?s:print.*>)", program))
         if name == "uniq":
             return len(read_options(name, args, "c d u i").operands) > 1
     except (Unsupported, RecursionError):

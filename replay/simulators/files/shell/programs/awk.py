@@ -13,7 +13,7 @@ _RULE = re.compile(rf"([^{{]*+)(?:\{{ *print\b((?: *(?:{_ITEM}))*+) *;? *\}} *)?
 _COMPARISONS = dict(zip("== != <= >= < >".split(), "eq ne le ge lt gt".split(), strict=True))  # noqa: SIM905
 
 
-def read_rule(args: list[str]) -> tuple[list[re.Match[str]], list[str], str, list[str]]:
+def _read_rule(args: list[str]) -> tuple[list[re.Match[str]], list[str], str, list[str]]:
     """Return the tests, what is printed, the separator and the files, or raise Unsupported."""
     options = read_options("awk", args, "F=", in_order=True)
     program, *paths = options.operands or [""]
@@ -27,7 +27,7 @@ def read_rule(args: list[str]) -> tuple[list[re.Match[str]], list[str], str, lis
 
 
 def awk(process: Process) -> None:
-    tests, items, separator, paths = read_rule(process.args)
+    tests, items, separator, paths = _read_rule(process.args)
     lines = [line for _, text in process.inputs(paths) for line in lines_of(text)]
     if process.status:
         raise Unsupported("awks differ on a file that is missing")

@@ -118,6 +118,8 @@ def grep(process: Process) -> None:
             process.is_estimate |= search.is_rg
             if "s" not in options:
                 process.fail(f"{path}: {process.missing(path)}")
+        elif path.endswith("//"):
+            raise Unsupported(f"the path {path} is not implemented")
         elif kind == "folder":
             before = printer.files_printed
             for found in _files_below(process, path, search):

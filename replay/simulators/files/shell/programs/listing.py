@@ -8,7 +8,7 @@ from afterrun.replay.simulators.files.shell.process import Process, number, opti
 from afterrun.replay.simulators.files.shell.script import Unsupported
 from afterrun.replay.simulators.files.tree import MAX_PATH, Listed, NotKnown
 
-LS_OPTIONS = "1 a|all A|almost-all l h p F d|directory R|recursive r|reverse"
+LS_OPTIONS = "1 a|all A|almost-all l h p F d|directory R|recursive r|reverse t"
 _NOMINAL_SIZE = 1024
 
 
@@ -16,7 +16,7 @@ def ls(process: Process) -> None:
     options = options_of(process, LS_OPTIONS)
     paths = options.operands or ["."]
     hidden = options.last_of("a", "A")
-    if "l" in options:
+    if options.last_of("l", "t"):
         process.guess(Unsupported("the owners, modes and times of files are not known"))
 
     def ordered(names: list[str]) -> list[str]:

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 _MAX_SCRIPT = 30_000
 _OPTIONS = "n|quiet|silent e|expression= E|r|regexp-extended i|in-place?"
+_MAY_WRITE = re.compile(r"(?<![A-Za-z])(?:[gpiImM]*[wWe]|s[A-Za-z])|\\[A-Za-z].*[wWe]")
+"""Finds whatever may be one of the commands or flags that write a file or start a program."""
 _TEXT = re.compile(r"[ \t]*(\\\n|\\(?=[ \t\w#]))?((?:[^\\\n]|\\.)*)", re.DOTALL)
 
 
@@ -70,9 +72,13 @@ def printed_range(args: list[str]) -> tuple[int, int, list[str]] | None:
 
 
 def sed_may_write(args: list[str]) -> bool:
+    """Return whether sed may write, or raise Unsupported if it is not understood well enough."""
     options, script, _ = sed_options(args)
-    _Reader(script, "extended" if "E" in options else "basic").steps()
-    return "i" in options or "\0" in script
+    if "i" in options or "\0" in script:
+        return True
+    if _MAY_WRITE.search(script):
+        _Reader(script, "extended" if "E" in options else "basic").steps()
+    return False
 
 
 def sed(process: Process) -> None:
@@ -153,7 +159,7 @@ class _Reader:
         return steps
 
     def _step(self) -> _Step:
-        addresses = [] if (first := self._address(r"[1-9]\d{0,8}|\$")) is None else [first]
+        addresses = [] if (first := self._address(r"[1-9]\d{0,8}|\$|0(?=,/)")) is None else [first]
         if addresses and self._take(r" *, *"):
             if (last := self._address(r"\+?\d{1,9}|\$")) is None:
                 raise self._unsupported()
@@ -161,6 +167,8 @@ class _Reader:
         step = _Step(
             addresses, "!" in (self._take(r" *!? *") or ""), self._take("[sdpaicq={]") or ""
         )
+        if addresses[:1] == [0]:  # such a range is open before the first line
+            step.since, step.has_opened = 0, True
         if step.name == "{":
             step.block = self.steps(in_block=True)
         elif step.name == "s":
@@ -185,7 +193,12 @@ class _Reader:
             raise self._unsupported()
         pattern, new = self._until(delimiter, is_pattern=True), self._until(delimiter)
         step.flags = self._take(r"[gpiI]*(?:[1-9]\d{0,3})?[gpiI]*") or ""
-        step.pattern = self._compiled(pattern, "i" in step.flags.lower())
+        own = [one for one in step.addresses if not isinstance(one, int | str)]
+        if not pattern and len(own) == 1 and step.addresses[0] in (0, own[0]):
+            # An empty pattern means the last one used, which here is always the address.
+            step.pattern = own[0]
+        if pattern or not step.pattern or "i" in step.flags.lower():
+            step.pattern = self._compiled(pattern, "i" in step.flags.lower())
         step.literal = None if "\n" in pattern else as_literal(pattern, self._syntax)
         for token in re.findall(r"\\.|&|[^\\&]+", new, re.DOTALL):
             if token == "&" or re.fullmatch(r"\\[0-9]", token):

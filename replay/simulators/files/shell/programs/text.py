@@ -29,11 +29,15 @@ _TR_CLASSES = {
 
 
 def cat(process: Process) -> None:
-    options = options_of(process, "n|number")
+    options = options_of(process, "n|number A|show-all")
     target = process.stdout.file
     if target is not None and any(process.key(p) == target for p in options.operands if p != "-"):
         raise Unsupported("cat reads the file that it writes")
     text = "".join(text for _, text in process.inputs(options.operands))
+    if "A" in options:
+        process.needs_gnu()
+        text = re.sub(r"[^\n -~]", lambda c: f"^{chr(ord(c[0]) ^ 64)}", _ascii(text))
+        text = text.replace("\n", "$\n")
     if "n" in options:
         process.needs_order()
         text = "".join(f"{at:6}\t{line}" for at, line in enumerate(lines_with_ends(text), 1))
@@ -274,5 +278,5 @@ def realpath(process: Process) -> None:
 
 def _ascii(text: str) -> str:
     if not text.isascii():
-        raise Unsupported("counting bytes in text that is not ASCII is not implemented")
+        raise Unsupported("working on the bytes of text that is not ASCII is not implemented")
     return text
