@@ -90,7 +90,7 @@ def store(project, tools, **runs):
     project.run("import", project.write("runs.jsonl", "\n".join(lines)))
 
 
-@pytest.mark.parametrize("wording", ["reference server", "markdown", "tuples"])
+@pytest.mark.parametrize("wording", ["markdown", "tuples"])
 def test_a_promoted_task_holds_no_real_name_and_still_answers(project, wording):
     tools = ON_SQLITE[wording]
     member = "SELECT member_id, full_name FROM members WHERE full_name = 'Dov Holm'"

@@ -150,7 +150,10 @@ def _runner(hint: str, calls: list[ToolCall], settings: Settings) -> Settings | 
     plain = [SqlCall(call, settings) for call in calls]
     unread = [c for c in plain if c.wants_rows and c.shown.rows is None and c.error is None]
     texts = [t for c in unread for t in leaves(c.call.result) if isinstance(t, str) and "\n" in t]
-    settings.style = learn_style([table_part(text)[1] for text in texts]) if texts else None
+    tables = [table_part(text)[1] for text in texts]
+    # A table of one column does not show what separates cells.
+    wide = [table for table in tables if re.search(r"[,;|\t]", table.partition("\n")[0])]
+    settings.style = learn_style(wide) or learn_style(tables)
     read = [SqlCall(call, settings) for call in calls]
     ran = [
         call for call in read if call.has_worked and (call.main.tree or call.main.kind != "other")

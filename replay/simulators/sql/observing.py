@@ -198,7 +198,9 @@ def learn_cells(held: Held, row: Row, cells: dict[str, Json]) -> None:
     """Believe what the real database showed of a row."""
     key = held.table.key
     if row.has_fresh_key and len(key) == 1 and type(real := cells.get(key[0])) is int:
-        if held.next_id is None and key[0] in row.now.guessed:
+        # SQLite gives the id of a deleted row again.
+        has_deleted = "*" in held.unseen_written or any(one.is_gone for one in held.rows)
+        if held.next_id is None and key[0] in row.now.guessed and not has_deleted:
             held.next_id = real - [one for one in held.rows if one.has_fresh_key].index(row)
         row.now.guessed.discard(key[0])
     row.now.cells |= cells
@@ -301,6 +303,10 @@ class _Matching:
         is_keyed = key_of(table, one) is not None
         if len(held.rows) >= MAX_ROWS or (not is_keyed and len(self.shown) > _MAX_KEYLESS_ROWS):
             return None
+        if db.wants_keys and not any(key_of(table, one, key) for key in table.keys):
+            return None
+        if any(row.is_gone and row.doubt and self._fits(one, row) for row in held.rows):
+            return None  # it may be a row that a delete may have missed
         alike = [row for row in left if not row.is_gone and self._fits(one, row)]
         example = Known(one.cells, set(self.conditions))
         for whole in held.whole:

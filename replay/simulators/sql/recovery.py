@@ -60,8 +60,10 @@ def _recover(
     start_here(simulator.session.db)
     seed = dumped(simulator.session.db, simulator.seed)
     # What a late call shows of a row may tell which rows an early call was about.
-    for _ in range(2):
+    # Rows with a key come first, since those without one are matched against them.
+    for wants_keys in (True, False):
         restart(seed)
+        simulator.session.db.wants_keys = wants_keys
         for step, call in enumerate(calls):
             simulator.take_in(call, step)
         seed = dumped(simulator.session.db, seed)

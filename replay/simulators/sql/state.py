@@ -120,6 +120,8 @@ class Database:
     tables: dict[str, Held] = field(default_factory=dict)
     kept: list[Any] = field(default_factory=list)
     """The results that the seed keeps, as `results.Kept`."""
+    wants_keys: bool = False
+    """Whether shown rows that have no key are passed over."""
     may_be_negative: set[str] = field(default_factory=set)
     last_id: tuple[Json, bool] | None = None
     """The id of the row that was inserted last, and whether it is a guess."""

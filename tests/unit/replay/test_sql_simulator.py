@@ -228,6 +228,13 @@ def test_rows_seen_twice_without_their_key_are_not_counted_twice():
     assert task.kinds(*sqls) == ["exact"] * 3
 
 
+def test_a_row_that_a_delete_may_have_missed_is_not_held_twice():
+    own, count = "loans WHERE member_id = 19", "SELECT COUNT(*) FROM loans WHERE member_id = 19"
+    sqls = [f"SELECT state FROM {own}", "DELETE FROM loans WHERE id = 3", f"SELECT days FROM {own}"]
+    kinds = Recorded(*sqls).kinds(count, *sqls)
+    assert "wrong" not in kinds and kinds[1] == "exact"
+
+
 # Writing
 
 RETURN_ALL = "UPDATE loans SET state = 'lost' WHERE member_id = 4"
@@ -542,6 +549,26 @@ def test_parameters_are_filled_in():
             assert simulator.call(Call(real.name, real.arguments)).result == real.result
         odd = {"sql": "SELECT * FROM members WHERE card = ?", "values": ["C-703' OR '1"]}
         assert simulator.call(Call("fetch", odd)).source == "gap"
+
+
+def test_several_statements_in_one_call_and_a_limit_on_rows():
+    script = "UPDATE gear SET fee = {} WHERE id = 1; DELETE FROM gear WHERE id = 2"
+    rows = [{"id": 1, "fee": 6}, {"id": 2, "fee": 2}]
+    read = {"sql": "SELECT * FROM gear", "max_rows": 9}
+    calls = [
+        answered("run", read, rows),
+        answered("run", {"sql": script.format(3)}, {"changes": 1}),
+    ]
+    start = started(learned(calls), calls)
+    with closing(start()) as simulator:
+        assert simulator.call(Call("run", read | {"max_rows": 1})).result == rows[:1]
+        simulator.call(Call("run", {"sql": f"BEGIN; {script.format(4)}; ROLLBACK"}, step=1))
+        assert simulator.outcome().changes == []
+        simulator.call(Call("run", {"sql": script.format(5)}, step=2))
+        assert simulator.call(Call("run", read, step=3)).result == [{"id": 1, "fee": 5}]
+    with closing(start()) as simulator:
+        broken = {"sql": f"{script.format(5)}; UPDATE gear SET colour = 1"}
+        assert simulator.call(Call("run", broken)).source == "gap"
 
 
 def test_a_call_to_another_database_is_a_gap():
