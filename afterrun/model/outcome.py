@@ -148,6 +148,8 @@ class Effect:
     """Whether some fields of `before` were never seen."""
     may_have_missed: str = ""
     """Why it is not known whether the calls reached the record at all. It is then in doubt."""
+    is_gone: bool = False
+    """Whether a removed record is known to be gone, and not just moved out of sight."""
 
     @property
     def changed_fields(self) -> list[str]:
@@ -573,6 +575,8 @@ def _same_removal(one: Effect, other: Effect) -> bool | None:
         kept = other if one.after is None else one
         return None if any(touch.is_blind for touch in kept.touches) else False
     last = [touch for effect in (one, other) for touch in effect.touches[-1:]]
+    if one.is_gone and other.is_gone:
+        return True
     if one.before is None or may_be_same(
         last[0].significant_arguments, last[-1].significant_arguments
     ):

@@ -1,13 +1,13 @@
 """The settings of the graph simulator: the form of the graph, and what each tool does to it."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal, Self
 
 from pydantic import model_validator
 
 from afterrun.model.outcome import Record, resolve_estimates
-from afterrun.model.values import Json, as_text
+from afterrun.model.values import Json, as_text, dump_json, parse_json
 from afterrun.project.yaml_files import Section
 from afterrun.replay.simulators.records.expressions import compile_formula, formulas_in, referenced
 
@@ -162,7 +162,7 @@ class GraphTool(Section):
 
     def gives(self, *parts: str) -> bool:
         """Return whether the reply holds any of these parts of `$graph`."""
-        return self.returns is None or not referenced(self.returns, "graph").isdisjoint(parts)
+        return self.returns is None or not _parts_in(dump_json(self.returns)).isdisjoint(parts)
 
     @property
     def gives_nodes(self) -> bool:
@@ -174,6 +174,11 @@ class GraphTool(Section):
 
 
 Tools = Mapping[str, GraphTool]
+
+
+@lru_cache(maxsize=1024)
+def _parts_in(template: str) -> frozenset[str]:
+    return frozenset(referenced(parse_json(template), "graph"))
 
 
 def behaviours(verb: str) -> dict[str, list[str]]:

@@ -74,6 +74,7 @@ class State:
                 tuple(touches),
                 fresh_key=before is None and self._has_fresh_key(found[0], after),
                 in_doubt=found in self.doubted,
+                is_gone=after is None,
                 is_partial=(self.shape.table(found[0]), found[1]) in partial,
             )
         nodes = self._seed[self.shape.nodes].items()
@@ -135,7 +136,7 @@ class State:
         """
         shape = self.shape
         records = {(NODES, shape.key_of(node)): node for node in shown.nodes}
-        records |= {(EDGES, key): edge for key, edge in keyed_edges(shown.edges, shape).items()}
+        records |= {(EDGES, key): edge for key, edge in self._keyed(shown.edges).items()}
         surprises = [found for found, record in records.items() if self._is_news(found, record)]
         for found, record in records.items():
             self._learn_record(found, record)
@@ -144,6 +145,17 @@ class State:
             self._learn_order(read, NODES, [[*map(shape.key_of, n)] for n in shown.node_lists])
             self._learn_order(read, EDGES, [[*keyed_edges(e, shape)] for e in shown.edge_lists])
         return f"{shape.table(surprises[0][0])}.{surprises[0][1]}" if surprises else None
+
+    def _keyed(self, edges: list[Record]) -> dict[str, Record]:
+        """Return edges by key. Of several alike, those that this run added came last."""
+        alike: dict[str, list[str]] = {}
+        keyed = keyed_edges(edges, self.shape)
+        for key, edge in keyed.items():
+            alike.setdefault(self.shape.edge_key(edge), []).append(key)
+        for keys in (keys for keys in alike.values() if len(keys) > 1):
+            by_age = sorted(keys, key=lambda key: key in self.new[EDGES])
+            keyed |= dict(zip(by_age, [keyed[key] for key in keys], strict=True))
+        return keyed
 
     def _is_changed(self, found: RecordId) -> bool:
         return found in self.touches or not self.is_comparable
