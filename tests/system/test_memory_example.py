@@ -3,8 +3,9 @@
 import json
 import shutil
 
-from helpers import ROOT, link_node_packages
 from node_agents import node, run_in_production
+
+from helpers import ROOT, link_node_packages
 
 EXAMPLE = ROOT / "examples/memory"
 RULE = "Delete a note when it is outdated."

@@ -216,6 +216,7 @@ class State:
         """Note what a read shows not to be there, and return the known records among that."""
         tool, now = read.tool, self.now
         nodes = {key for kind, key in records if kind == NODES}
+        edges = {found for found in records if found[0] == EDGES}
         is_cut = read.limit is not None and len(nodes) >= read.limit
         verdicts: dict[RecordId, list[bool]] = {}
         if tool.gives_nodes:
@@ -241,11 +242,14 @@ class State:
             now.remove(found)
         if not (extra or is_cut or len(gone) < len(lacking)):
             for graph in (now,) if self.is_blind else (now, self.before):
-                self._cover(graph, read, nodes)
+                self._cover(graph, read, nodes, [v for f, v in verdicts.items() if f in edges])
         return gone
 
-    def _cover(self, graph: Graph, read: Read, nodes: set[str]) -> None:
-        """Note which parts of the graph a read has shown in full."""
+    def _cover(self, graph: Graph, read: Read, nodes: set[str], edges: list[list[bool]]) -> None:
+        """Note which parts of the graph a read has shown in full.
+
+        `edges` says of each edge that it showed which of the tool's behaviours would give it.
+        """
         tool = read.tool
         if tool.does == "read_all":
             graph.all_nodes |= tool.gives_nodes
@@ -258,7 +262,8 @@ class State:
                 graph.remove((NODES, key))
         if not tool.gives_edges or (tool.does == "search" and not tool.gives_nodes):
             return
-        ways, anchors = {*tool.may("edges")}, read.anchors("touching", nodes)
+        ways = {way for at, way in enumerate(tool.may("edges")) if all(e[at] for e in edges)}
+        ways, anchors = ways or {*tool.may("edges")}, read.anchors("touching", nodes)
         if ways <= {"touching", "outgoing"}:
             graph.edges_from.update(anchors)
         if ways <= {"touching", "incoming"}:

@@ -143,8 +143,9 @@ class State:
         for name, held in vars(self).items():
             if isinstance(held, dict | list):
                 setattr(twin, name, copy(held))
-        for nested in (twin.tables, twin.doubted, twin._last_named):
-            nested.update({name: copy(inner) for name, inner in nested.items()})  # type: ignore[misc]
+        nested: list[dict[str, Json]] = [twin.tables, twin.doubted, twin._last_named]
+        for outer in nested:
+            outer.update({name: copy(inner) for name, inner in outer.items()})
         return twin
 
     def scope(self, call: ToolCall) -> dict[str, Json]:

@@ -1,6 +1,7 @@
 """The graph simulator, against real graph backends."""
 
 import pytest
+from graphs import BACKENDS, PEOPLE, Memory, OldMemory, Strict, environment, learned, played, score
 
 from afterrun import AfterrunError, CallContext, Unknown
 from afterrun.model.transcript import ToolCall, ToolDefinition
@@ -10,7 +11,6 @@ from afterrun.replay.environment.recorded import live_outcome
 from afterrun.replay.simulators.graph import GRAPH
 from afterrun.replay.simulators.records.rules import Rules, as_data
 from afterrun.replay.simulators.registry import load_rules, make_simulators
-from graphs import BACKENDS, PEOPLE, Memory, OldMemory, Strict, environment, learned, played, score
 from helpers import call, transcript
 
 ANA, BO, CEM, DARA = PEOPLE[:4]
@@ -271,3 +271,16 @@ def test_only_reads_may_go_to_a_real_backend(rules):
     settings = {tool: GRAPH.settings(**rule.settings) for tool, rule in rules.tools.items()}
     safe = {tool for tool in settings if GRAPH.only_reads(settings[tool], ToolCall(tool, {}))}
     assert safe == {"read_graph", "open_nodes", "search_nodes"}
+
+
+def test_a_large_graph_is_learned_from_a_part_of_it_and_served_whole():
+    nodes = NODES | {f"Person {n}": ("person", [f"Is number {n}"]) for n in range(80)}
+    edges = EDGES + [(f"Person {n}", f"Person {n * 7 % 80}", "knows") for n in range(1, 80)]
+    backend = Memory(nodes, edges)
+    calls = played(backend, [backend.spell(*intent) for intent in EVERYTHING])
+    rules = learned([calls])
+    assert rules["delete_entities"].settings["edges"] == "remove"
+    simulated, backend = environment(rules, calls), Memory(nodes, edges)
+    for step in (backend.spell("delete", "Person 70"), backend.spell("all")):
+        answer = simulated.call(*step)
+        assert (answer.result, answer.estimated) == (backend.call(*step).result, [])

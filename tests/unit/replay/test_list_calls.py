@@ -1,10 +1,10 @@
 """Tools that take a list of keys or of records."""
 
 import pytest
-
-from afterrun import Unknown
 from batches import BATCHES, AllOrNothing, score
 from graphs import environment, learned
+
+from afterrun import Unknown
 from helpers import call
 
 FIRST, SECOND, THIRD = "T-7100", "T-7200", "T-7300"

@@ -16,6 +16,7 @@ from afterrun.replay.simulators.graph.calls import content_of, spelled
 from afterrun.replay.simulators.graph.learning.replies import GraphReplies
 from afterrun.replay.simulators.graph.learning.roles import Roles, Values, intent_of, sample_of
 from afterrun.replay.simulators.graph.learning.shapes import Sample, find_shape
+from afterrun.replay.simulators.graph.learning.trimming import trimmed
 from afterrun.replay.simulators.graph.settings import (
     READS,
     GraphTool,
@@ -89,8 +90,11 @@ class _Learner:
         self._evidence, self._shape, self._tools = evidence, shape, dict(kept)
         self._replies = GraphReplies(shape, private)
         self._trials: dict[str, list[Conversation]] = {}
+        self._trimmed: dict[Conversation, list[ToolCall]] = {}
+        self._wrappers: dict[str, str] = {}
 
     def learn(self, roles: dict[str, Roles], wrappers: dict[str, str]) -> dict[str, GraphTool]:
+        self._wrappers = wrappers
         candidates = {
             name: [one.model_copy(update={"wrapped_in": wrappers[name]}) for one in r.candidates()]
             for name, r in roles.items()
@@ -255,8 +259,19 @@ class _Learner:
     def _simulator(self, tools: dict[str, GraphTool]) -> GraphSimulator:
         return GraphSimulator({"": GraphTool(does="unknown", graph=self._shape)} | tools)
 
-    def _replay(self, name: str, tool: GraphTool | None) -> tuple[int, list[Example]]:
-        """Return the misses and the tool's replies. With no `tool`, its calls do nothing."""
+    def _calls_of(self, conversation: Conversation) -> list[ToolCall]:
+        if conversation not in self._trimmed:
+            calls = [use.call for use in conversation.uses]
+            self._trimmed[conversation] = trimmed(calls, self._shape, self._wrappers)
+        return self._trimmed[conversation]
+
+    def _replay(
+        self, name: str, tool: GraphTool | None, alone: bool = False
+    ) -> tuple[int, list[Example]]:
+        """Return the misses and the tool's replies. With no `tool`, its calls do nothing.
+
+        With `alone`, it replays only this tool's calls, and on the whole graph.
+        """
         tools = {n: one for n, one in (self._tools | {name: tool}).items() if one}
         simulator, misses = self._simulator(tools), 0
         examples: list[Example] = []
@@ -266,9 +281,10 @@ class _Learner:
                 simulator.start(None, conversation.context)
             except AfterrunError:
                 return _MAX_CHARACTERS, []
-            for use in conversation.uses:
-                if use.call.name in tools:
-                    simulator.observe(Call.of(use.call, use.at))
+            calls = [use.call for use in conversation.uses if use.call.name == name]
+            for step, call in enumerate(calls if alone else self._calls_of(conversation)):
+                if call.name in tools:
+                    simulator.observe(Call.of(call, step))
             misses += simulator.state.misses
         return misses, [example for example in examples if example.call.name == name]
 
@@ -280,7 +296,7 @@ class _Learner:
 
     def _with_replies(self, name: str, tool: GraphTool) -> GraphTool:
         by_reply: dict[str | None, list[Example]] = defaultdict(list)
-        for example in self._replay(name, tool)[1]:
+        for example in self._replay(name, tool, alone=tool.does in READS)[1]:
             by_reply[example.reply].append(example)
         returns = self._template(tool, by_reply.pop(None)) if None in by_reply else None
         replies = {}

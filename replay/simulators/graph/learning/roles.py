@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from afterrun.model import naming
 from afterrun.model.outcome import Record
@@ -52,6 +53,10 @@ class Values:
             values.keys.update(map(shape.key_of, shown.nodes))
         values.keys.update(key for pair in values.pairs for key in pair)
         return values
+
+    @cached_property
+    def texts(self) -> set[str]:
+        return {leaf for leaf in leaves([self.nodes, self.edges]) if isinstance(leaf, str)}
 
 
 def intent_of(tool: str, description: str | None) -> str | None:
@@ -394,11 +399,6 @@ class Roles:
     def _tool(self, does: Verb, takes: dict[str, str], **more: Json) -> GraphTool | None:
         """Return the settings, or None if an argument is left over that may matter."""
         used = {*takes.values(), more.get("query"), more.get("limit")}
-        held = {
-            as_text(v)
-            for pool in (self._values.nodes, self._values.edges)
-            for v in leaves(dict(pool))
-        }
         ignores, only_with = [], {}
         for name in (name for name in self._columns if name not in used):
             values = [row.get(name) for row in self._rows]
@@ -412,7 +412,9 @@ class Roles:
                 return None
             elif values and (usual := commonest(values)) is not None:
                 is_word = isinstance(usual, str) and usual.isidentifier() and usual.islower()
-                is_setting = type(usual) in (bool, int) or (is_word and usual not in held)
+                is_setting = type(usual) in (bool, int) or (
+                    is_word and usual not in self._values.texts
+                )
                 if not is_setting or len(unique(values)) > 3 or naming.is_id_name(name):
                     return None
                 only_with[name] = [usual]
