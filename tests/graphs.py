@@ -100,7 +100,7 @@ class Memory(Backend):
         return self.part(self.nodes, self.edges)
 
     def open_nodes(self, names):
-        return self.part(names)
+        return self.part(self.nodes.keys() & names)
 
     def search_nodes(self, query):
         return self.part(self.found(query))

@@ -74,7 +74,7 @@ def test_one_conversation_shows_what_each_tool_does(rules):
 
 def test_what_the_trace_did_not_show_is_a_gap_or_estimated(rules):
     simulated = environment(rules, real(("search", ANA), ("search", DARA)))
-    for intent in (("open", ANA), ("open", DARA)):
+    for intent in (("open", ANA), ("search", DARA)):
         answer = ask(simulated, *intent)
         assert (answer.result, answer.estimated) == (real(intent)[0].result, [])
     assert ask(simulated, "all").estimated == [""]
