@@ -90,7 +90,7 @@ def _is_worded_alike(operation: Operation, case: Case, template: Json) -> bool:
 def values_of(tree: Tree, request: Request) -> dict[str, Json]:
     """Return what any reply may repeat of a request."""
     passed: dict[str, Json] = {str(role): value for role, value in request.items()}
-    values = {role: passed[role] for role in ("path", "target", "pattern") if role in passed}
+    values = {str(role): passed[role] for role in ("path", "target", "pattern") if role in passed}
     for role, name in (("path", "absolute"), ("target", "absolute_target")):
         if role == "path" or role in passed:
             given = passed.get(role, ".")
