@@ -35,7 +35,7 @@ def learned(*conversations):
         call("lookup", [{"n": 1}], q="WITH gone AS (DELETE FROM t RETURNING 1) SELECT 1 AS n"),
         call("read_api", {"status": 200, "body": {"id": 7}}, method="PATCH", url="/orders/7"),
         call("fetch", {"data": {"close": {"id": 7}}}, query="mutation { close(id: 7) { id } }"),
-        call("search", "one.py\ntwo.py", command="ls && rm one.py"),
+        call("search", "one.py\ntwo.py", command="ls && ./tidy one.py"),
         call("shell", "exit 1\nrm: b: No such file or directory", cmd="rm a b"),
         call("get_output", "3", code="import os; print(len(os.listdir()))"),
         call("get_order_tool", ORDER, action="show", **KEY),
