@@ -82,7 +82,7 @@ def learn_template(cases: list[Case], name: str = "") -> Json:
     if varying := _volatile_template(cases, name):
         return varying
     if all(isinstance(value, str) for value in values):
-        return _text_template(cases)
+        return text_template(cases)
     return {GUESS: commonest(values)} if all(isinstance(v, bool) for v in values) else UNKNOWN
 
 
@@ -489,7 +489,7 @@ def _is_wording(value: Json, case: Case, name: str) -> bool:
     return value in (None, [], {}) or is_flag or is_named or is_message or is_status or is_done
 
 
-def _text_template(cases: list[Case]) -> Json:
+def text_template(cases: list[Case]) -> Json:
     """Learn a text, with placeholders for the parts that come from the call or are private."""
     drafts = [_with_placeholders(case) for case in cases]
     usual = commonest(drafts)

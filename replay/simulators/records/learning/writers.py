@@ -15,7 +15,6 @@ from afterrun.replay.simulators.records.expressions import (
     literal,
     path_expression,
     placeholder,
-    referenced,
     render,
 )
 from afterrun.replay.simulators.records.learning.changes import SideEffects, learn_changes
@@ -26,7 +25,6 @@ from afterrun.replay.simulators.records.learning.evidence import (
     ToolUse,
     arguments_of,
     count_distinct,
-    count_misses,
     mostly,
     one_of_condition,
     places,
@@ -39,6 +37,7 @@ from afterrun.replay.simulators.records.learning.history import (
     targets_of,
     write_samples,
 )
+from afterrun.replay.simulators.records.learning.products import learn_product
 from afterrun.replay.simulators.records.learning.tables import (
     ResultShape,
     TableDraft,
@@ -88,6 +87,8 @@ class WriterLearner:
             named = (n for n in self.shape.echoes if naming.is_id_name(n) and naming.subject(n))
             draft.key_names.update(n for n in named if draft.is_shown_whole(self.shape, n))
         targets = targets_of(self.tool, self.uses, drafts, self.history)
+        if not targets and (product := learn_product(self.tool, self.uses, self.tables)):
+            return product
         self._add_named_records_to_scopes(targets)
         creation = _learn_create(
             self.tool, self.uses, self.shape, targets, self.tables, self.history
@@ -116,11 +117,7 @@ class WriterLearner:
         if any(target.seen_changed for target in targets):
             return None
         if not all(is_message(use.call) for use in self.uses):
-            return (
-                None
-                if targets
-                else self._unseen_create() or self._own_setting() or self._product_rule()
-            )
+            return None if targets else self._unseen_create() or self._own_setting()
         returns = learn_template([Case(use, use.scope, use.result) for use in self.uses])
         return _message_rule(self.tool, self.tables) | {"returns": returns}
 
@@ -171,23 +168,6 @@ class WriterLearner:
         }
         parts = {"updates": draft.name, "key": [USER_KEY], "sets": sets, "also": []}
         return self._complete(parts, draft, {}, {})
-
-    def _product_rule(self) -> RuleParts | None:
-        """Learn a tool that makes a thing, such as a chart, and names it after its arguments."""
-        names = arguments_of(self.uses)
-        is_varied = count_distinct(use.args for use in self.uses) > 2
-        if not (naming.suggests_create(self.tool) and is_varied) or any(
-            map(naming.is_id_name, names)
-        ):
-            return None
-        cases = [Case(use, use.scope, use.result) for use in self.uses]
-        returns = learn_template(cases)
-        is_a_name = isinstance(returns, str) and " " not in returns and "unknown" not in returns
-        if not is_a_name or referenced(returns, "args") != {*names} or count_misses(returns, cases):
-            return None
-        draft = self.tables.add(self.tool, [], [])
-        sets = {literal(name): placeholder(path_expression("args", [name])) for name in names}
-        return {"creates": draft.name, "sets": sets, "returns": returns}
 
     def _add_named_records_to_scopes(self, targets: list[Target]) -> None:
         """Let formulas look up the records that each call names, as they were just before it."""

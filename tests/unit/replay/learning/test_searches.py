@@ -184,9 +184,10 @@ def test_what_differs_by_user_is_not_shared():
     assert not apart["search_talks"].shared
 
 
-def test_a_thing_that_is_named_after_its_arguments_is_a_record():
+@pytest.mark.parametrize("reply", [str, lambda name: {"id": name}])
+def test_a_thing_that_is_named_after_its_arguments_is_a_record(reply):
     def chart(of, kind):
-        return call("create_chart", f"out/{of}_{kind}.png", of=of, kind=kind)
+        return call("create_chart", reply(f"out/{of}_{kind}.png"), of=of, kind=kind)
 
     rules = learned([chart("sales", "bar")], [chart("costs", "line")], [chart("rent", "pie")])
     one, other = after(rules), after(rules)
