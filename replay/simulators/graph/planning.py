@@ -372,7 +372,9 @@ class Writer:
         if does == "remove_nodes" and any(step.likeliest.is_blind for step in plan.applied):
             parts[EDGES] = Estimated(edges)
         for step in [plan.refusal] if plan.refusal else plan.steps[:1]:
-            kind, key = step.target
+            # A repeated edge has another key than the one that the item names.
+            kind, key = next(iter(step.likeliest.edits), step.target)
+            kind, key = (kind, key) if kind == step.target[0] else step.target
             given = step.item.values
             given = {shape.key: given[shape.key]} if does.endswith("_facts") else given
             record = records[kind].get(key) or now.rows(kind).get(key) or given

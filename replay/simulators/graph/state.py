@@ -164,8 +164,10 @@ class State:
         """Return whether a real record contradicts the graph, and count each way that it does."""
         held, misses = self.now.get(found), 0
         if held is None:
-            is_absent = self.now.lacks_node(found[1]) if found[0] == NODES else None
-            misses += is_absent or (found[0] == EDGES and self.now.has_edge(real) is False)
+            if found[0] == NODES:
+                misses += self.now.lacks_node(found[1])
+            else:
+                misses += found in self.now.absent or self.now.knows_edges(*self.shape.ends(real))
         for name in real.keys() & (held or {}).keys():
             ours, theirs = (held or {})[name], real[name]
             if isinstance(ours, list) and isinstance(theirs, list):

@@ -1,7 +1,18 @@
 """The graph simulator, against real graph backends."""
 
 import pytest
-from graphs import BACKENDS, PEOPLE, Memory, OldMemory, Strict, environment, learned, played, score
+from graphs import (
+    BACKENDS,
+    PEOPLE,
+    Memory,
+    Numbered,
+    OldMemory,
+    Strict,
+    environment,
+    learned,
+    played,
+    score,
+)
 
 from afterrun import AfterrunError, CallContext, Unknown
 from afterrun.model.transcript import ToolCall, ToolDefinition
@@ -102,6 +113,14 @@ def test_whether_edges_go_with_their_node_is_learned(kind, removed):
     ask(simulated, "delete", ANA, kind=kind)
     assert len(simulated.outcome.changes) == removed
     assert ask(simulated, "all").result == real(("delete", ANA), ("all",), kind=kind)[1].result
+
+
+def test_an_edge_that_was_added_twice_shows_that_edges_repeat():
+    again = "link", ANA, (BO, "knows")
+    rules = learned([real(("all",), again, ("all",), kind=Numbered)])
+    simulated = environment(rules, real(("all",), kind=Numbered))
+    ask(simulated, *again, kind=Numbered)
+    assert [change.key for change in simulated.outcome.changes] == ["1/knows/2/2"]
 
 
 def test_a_refusal_is_learned_with_its_words():
