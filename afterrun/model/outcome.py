@@ -343,7 +343,20 @@ class Outcome:
             # The same calls do the same to the same seed, whatever that is.
             is_repeat = self._calls is not None and self._calls == other._calls
             return True if is_repeat and self._seed == other._seed else None
-        return same_effects(self._effects, other._effects)
+        verdict = same_effects(self._effects, other._effects)
+        is_uneven = self._may_have_reached(other) or other._may_have_reached(self)
+        return None if verdict is False and is_uneven else verdict
+
+    def _may_have_reached(self, other: "Outcome") -> bool:
+        """Return whether a write in doubt may have changed a record that only `other` has seen.
+
+        A recording can show one run a record that the seed lacks.
+        """
+        return any(effect.in_doubt for effect in self._effects.values()) and any(
+            effect.before and not effect.in_doubt and key not in self._seed.get(table, {})
+            for (table, key), effect in other._effects.items()
+            if (table, key) not in self._effects or self._effects[table, key].in_doubt
+        )
 
     def _spelled_as(self, other: "Outcome", equal: Callable[[Json, Json, str], bool]) -> "Outcome":
         """Return a copy that spells each value as `other` does, where `equal` accepts the two."""

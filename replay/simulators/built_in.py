@@ -89,8 +89,8 @@ class WithRecordings:
         return self._inner.recover_seed(history, calls, context)
 
     def start(self, seed: Json, context: CallContext) -> None:
-        if seed is None and self._runs and all(call.answered for call in self._runs[0]):
-            # The task was promoted before its tools had a simulator, so it holds every result.
+        if seed is None and self._runs and any(call.answered for call in self._runs[0]):
+            # The task was promoted before its tools had a simulator, and holds their results.
             seed = self._inner.recover_seed([], self._runs[0], context) or None
         self._seed, self._context = seed, context
         self._served: Counter[int] = Counter()
