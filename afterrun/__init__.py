@@ -3,6 +3,9 @@
 Production agents import this package for `tool`, so the other names load on first use.
 """
 
+import os
+import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -23,6 +26,11 @@ if TYPE_CHECKING:
         TrackedTables,
     )
     from afterrun.replay.tasks.task import load_task
+
+# Conda's SQLite may need a newer C++ library than pyarrow loads, so every process loads it first.
+if os.path.isdir(os.path.join(sys.base_prefix, "conda-meta")):
+    with suppress(ImportError):
+        import_module("sqlite3")
 
 __all__ = [
     "AfterrunError",

@@ -1,8 +1,10 @@
 """Built-in graders of the outcome: the state after the turn, and the changes that led to it."""
 
+import posixpath
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
 from afterrun.errors import Unknown
 from afterrun.graders.comparison import (
@@ -68,6 +70,8 @@ def unchanged(episode: Episode, path: Path | None = None) -> Grade:
     outcome = episode.outcome
     scope = _resolved(outcome, [path])[0] if path else []
     for changed, found in _changed_paths(outcome):
+        if _takes_in_file(scope, changed):
+            return Grade("fail", str(found), step=outcome.last_write_to(changed))
         if not paths_overlap(changed, scope):
             continue
         if len(scope) > 2 and not found.after_known:
@@ -77,6 +81,9 @@ def unchanged(episode: Episode, path: Path | None = None) -> Grade:
     outcome._require_certain(scope)
     if not scope:
         return Grade("pass", "nothing changed")
+    if any(_takes_in_file(scope, [scope[0], key]) for key in outcome._seed.get(scope[0], ())):
+        outcome._require_certain(scope[:1])
+        return Grade("pass", f"{'.'.join(scope)} did not change")
     outcome.value(scope)  # this raises for a mistyped path, which would otherwise always pass
     if scope[0] in outcome._whole and scope[1:] and scope[1] not in outcome._seed[scope[0]]:
         raise Unknown(f"the fixture has no {'.'.join(scope)}")
@@ -92,6 +99,7 @@ def only_changed(episode: Episode, paths: Paths) -> Grade:
     paths = _resolved(outcome, paths)
     for changed, found in _changed_paths(outcome):
         fitting = [p for p in paths if all(a in ("*", b) for a, b in zip(p, changed, strict=False))]
+        fitting += [changed for path in paths if _takes_in_file(path, changed)]
         if not any(len(path) <= len(changed) for path in fitting):
             if fitting and not (found.before_seen and found.after_known):
                 raise Unknown(str(found))
@@ -171,6 +179,14 @@ def _resolved(outcome: Outcome, paths: list[list[str]]) -> list[list[str]]:
     earlier = [{one.table: {one.key: one.before}} for one in outcome._certain_changes]
     trees = [outcome.state, *earlier]
     return [resolve_path(path, *trees) for path in paths]
+
+
+def _takes_in_file(path: list[str], record: list[str]) -> bool:
+    """Return whether a path names a file by its folder, or by a pattern such as `*.lock`."""
+    if len(path) < 2 or not path[0] == record[0] == "files":
+        return False
+    pattern = posixpath.normpath(".".join(path[1:])).replace("[", "[[]")
+    return fnmatchcase(f"{record[1]}/", f"{pattern}/*")
 
 
 def _changed_paths(outcome: Outcome) -> Iterator[tuple[list[str], Difference]]:

@@ -1,6 +1,5 @@
 import os
 import shutil
-import sqlite3  # noqa: F401  Some of conda's builds cannot be loaded after pyarrow.
 
 import pytest
 from hypothesis import HealthCheck, settings

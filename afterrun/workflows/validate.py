@@ -172,6 +172,13 @@ def twin(project: Project, name: str, options: TwinOptions) -> TwinReport:
             f"{original.id} takes its state from a fixture, which `twin` does not change. Copy "
             "the task, and put the records that differ under its `seed`."
         )
+    if not any(original.spec.seed.values()) and original.spec.seeds:
+        places = " or ".join(f"`seeds.{name}`" for name in original.spec.seeds)
+        raise AfterrunError(
+            f"`twin` flips only a record under `seed`, and {original.id} has none. Copy the task, "
+            f"change the fact that matters under {places}, and give the copy the graders and the "
+            "reference that fit. Then run `afterrun check` on it."
+        )
     if not any(original.spec.seed.values()):
         raise AfterrunError(f"{original.id} has no seed to flip. Write its counter-case by hand.")
     catalog = Catalog(project, rules_version(original.rules))

@@ -4,9 +4,10 @@ import hashlib
 import os
 import re
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 _UNSEEN_WRITE = Write("the real tools", {})
 _UUID = re.compile(r"[\da-f]{8}(-?[\da-f]{4}){3}-?[\da-f]{12}", re.IGNORECASE)
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d\S*")
-_CLOCK_SLACK = timedelta(seconds=2)
+_CLOCK_SLACK_SECONDS = 2
 
 
 class Snapshot:
@@ -152,7 +153,7 @@ class Copy(Snapshot):
         if words := self._settings.mcp:
             command = [with_absolute_path(self._filled(word), self._project.root) for word in words]
             self.server = self.started(ServerCommand(tuple(command)))
-        self._began = datetime.now(UTC)
+        self._began = time.time()
         self._start = self._read()
 
     def started(self, command: ServerCommand) -> RealServer:
@@ -316,20 +317,21 @@ class Copy(Snapshot):
     def _with_chance_marked(self, before: Record, after: Record, fresh_key: str | None) -> Record:
         """Mark a new random key and the time of writing, in which two right runs differ."""
         changed = {name for name, value in after.items() if not same(before.get(name), value)}
-        varying = {
-            name
-            for name in changed
-            if isinstance(value := after[name], str) and (value == fresh_key or self._is_now(value))
-        }
+        varying = {name for name in changed if self._is_now(after[name])}
+        varying |= {name for name in changed if fresh_key and after[name] == fresh_key}
         if varying == changed:  # The change would vanish.
             return after
         return after | {name: Estimated(after[name], varies=True, seen=True) for name in varying}
 
-    def _is_now(self, text: str) -> bool:
+    def _is_now(self, value: Json) -> bool:
+        """Return whether a value is a time in the trial: ISO text, or Unix time in s or ms."""
+        readings: list[float] = []
         with suppress(ValueError, OverflowError, OSError):
-            if _TIME.fullmatch(text):
-                moment = datetime.fromisoformat(text)
-                readings = (moment.astimezone(), moment.replace(tzinfo=moment.tzinfo or UTC))
-                first, last = self._began - _CLOCK_SLACK, datetime.now(UTC) + _CLOCK_SLACK
-                return any(first <= one <= last for one in readings)
-        return False
+            if isinstance(value, int | float):
+                readings = [value, value / 1000]
+            elif isinstance(value, str) and _TIME.fullmatch(value):
+                moment = datetime.fromisoformat(value)
+                in_utc = moment.replace(tzinfo=moment.tzinfo or UTC)
+                readings = [moment.timestamp(), in_utc.timestamp()]
+        first, last = self._began - _CLOCK_SLACK_SECONDS, time.time() + _CLOCK_SLACK_SECONDS
+        return any(first <= one <= last for one in readings)

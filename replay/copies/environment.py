@@ -62,8 +62,10 @@ class Fixture:
                 for table, rows in start._seed.items()
                 if self.holds(table)
             }
-            copy.write({t: rows for t, rows in tables.items() if t not in by_hand})
-            copy.write({t: rows for t, rows in tables.items() if t in by_hand}, is_strict=True)
+            # Writing one row may set off a trigger that changes another, which round two undoes.
+            for _ in range(2):
+                copy.write({t: rows for t, rows in tables.items() if t not in by_hand})
+                copy.write({t: rows for t, rows in tables.items() if t in by_hand}, is_strict=True)
 
         return self._opened(prepare)
 

@@ -14,10 +14,7 @@ from afterrun.collector.redaction import Redactor
 from afterrun.errors import AfterrunError
 from afterrun.model import naming
 from afterrun.model.outcome import Outcome, may_be_same
-from afterrun.model.tool_status import (
-    is_refusal,
-    says_not_found,
-)
+from afterrun.model.tool_status import is_refusal, says_not_found
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, one_line, pluralize, quoted, same
 from afterrun.project.settings import Project, secret_key
@@ -85,11 +82,13 @@ class Recorder:
         if not only_reads(call, task.rules):
             return f"--record did not ask the backend, as this call of {call.name} may write."
         with self._lock:
+            if _is_answered(task := self._tasks.get(task.id, task), call):
+                return task
             asked, key = self._asked.setdefault(task.id, {}), call_key(call.name, call.arguments)
             if len(asked) >= _MAX_CALLS and key not in asked:
                 return f"--record asks the backend at most {_MAX_CALLS} times for one task."
             if key not in asked:
-                asked[key] = self._record(self._tasks.get(task.id, task), call)
+                asked[key] = self._record(task, call)
             return asked[key] or self._tasks[task.id]
 
     def report(self) -> None:
@@ -126,9 +125,7 @@ class Recorder:
         for more in [[], *([[short]] * ("found" in short)), *([[full]] * is_consistent)]:
             recordings = [*(task.file.data.get("recordings") or []), *more]
             candidate = with_keys(grown, {"recordings": recordings})
-            with closing(candidate.environment(may_run=False)) as environment:
-                answer = environment.call(real.name, real.arguments)
-            if answer.source != "gap" and (not answer.estimated or answer.source == "recorded"):
+            if _is_answered(candidate, real):
                 return candidate
         raise _NotAdded("the backend's answer does not agree with the task's seed")
 
@@ -147,6 +144,13 @@ class Recorder:
         harness: Json = {"system_prompt": None, "tools": []}
         document = {k: v for k, v in parts.items() if v} | {"graders": [], "harness": harness}
         return anonymise_task({"recorded": {}} | document, self.project, task.rules, ()).document
+
+
+def _is_answered(task: Task, call: ToolCall) -> bool:
+    """Return whether a task answers a call at its start, with no guess."""
+    with closing(task.environment(may_run=False)) as environment:
+        answer = environment.call(call.name, call.arguments)
+    return answer.source == "recorded" or (answer.source != "gap" and not answer.estimated)
 
 
 def _check_answer(real: ToolCall) -> None:

@@ -10,6 +10,7 @@ import re
 import symtable
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from afterrun.errors import AfterrunError
 from afterrun.model.naming import word_set
@@ -27,18 +28,21 @@ IMPORTS = {
     "math": "ceil floor inf isclose log pi pow sqrt",
     "re": "DOTALL I IGNORECASE M MULTILINE S compile escape findall finditer fullmatch match "
     "search split sub",
+    "typing": "Any",
 }
 """The modules that the code may import, each with the names that it may use."""
 
 _BUILTINS = word_set(
-    "abs all any bool chr dict divmod enumerate filter float format frozenset int isinstance iter "
-    "len list map max min next ord pow range repr reversed round set sorted staticmethod str sum "
-    "tuple zip ArithmeticError AttributeError Exception IndexError KeyError LookupError "
-    "StopIteration TypeError ValueError ZeroDivisionError"
+    "abs all any bin bool chr classmethod dict divmod enumerate filter float format frozenset hex "
+    "int isinstance iter len list map max min next ord pow property range repr reversed round set "
+    "sorted staticmethod str sum tuple zip ArithmeticError AttributeError Exception IndexError "
+    "KeyError LookupError OverflowError RuntimeError StopIteration TypeError ValueError "
+    "ZeroDivisionError"
 )
 # Frames and code objects lead to every module, and the clock differs from one trial to the next.
 _FORBIDDEN_ATTRIBUTE = re.compile(r"(gi|cr|ag|tb|f|co)_\w+|__.*|mro|obj|now|utcnow|today")
 _REGISTRY = "SIMULATORS"
+_MAX_FAULTS = 10
 
 
 @dataclass(frozen=True)
@@ -54,12 +58,14 @@ class WrittenSimulator:
         """Check code that is to follow the code `beside`, or raise AfterrunError with its fault."""
         if len(source) > MAX_CHARACTERS:
             raise AfterrunError(f"the code has over {MAX_CHARACTERS:,} characters. Shorten it.")
+        # This line is valid only at the top of a file, and the code may follow other code.
+        source = re.sub(r"(?m)^from __future__ import annotations$", "", source)
         try:
             tree, table = ast.parse(source), symtable.symtable(source, "tools.py", "exec")
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise AfterrunError(f"the code is not valid Python: {error}. Correct it.") from None
-        if fault := next(_faults(tree, table, beside), None):
-            raise AfterrunError(fault)
+        if faults := dict.fromkeys(islice(_faults(tree, table, beside), _MAX_FAULTS)):
+            raise AfterrunError("\n".join(faults))
         claims = [
             (node.name, tools)
             for node in tree.body
@@ -86,8 +92,8 @@ class WrittenSimulator:
 
 def _claimed_tools(node: ast.ClassDef) -> frozenset[str]:
     for line in node.body:
-        if isinstance(line, ast.Assign) and ast.unparse(line.targets[0]) == "tools":
-            texts = (part.value for part in ast.walk(line.value) if isinstance(part, ast.Constant))
+        if isinstance(line, ast.Assign | ast.AnnAssign) and re.match(r"tools\b", ast.unparse(line)):
+            texts = (part.value for part in ast.walk(line) if isinstance(part, ast.Constant))
             return frozenset(text for text in texts if isinstance(text, str))
     return frozenset()
 

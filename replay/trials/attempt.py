@@ -22,7 +22,7 @@ from afterrun.model.outcome import Outcome
 from afterrun.model.provider_errors import ProviderFailure
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Message, ToolCall, ToolDefinition, Transcript, calls_in
-from afterrun.model.values import Json, as_text, quoted, resolve_path, split_path
+from afterrun.model.values import Json, as_text, leaves, quoted, resolve_path, split_path
 from afterrun.replay.copies.copy import Snapshot
 from afterrun.replay.copies.environment import CopyEnvironment, has_changed
 from afterrun.replay.simulators.protocol import Answer, unknown_outcome
@@ -136,7 +136,7 @@ class Attempt:
         """Have the environment answer a tool call, and record both. `advice` is added to a gap."""
         with self._lock:
             answer = self.environment.call(name, arguments)
-            if answer.source == "gap" and self.recorder:
+            if self.recorder and (answer.source == "gap" or answer.estimated):
                 answer = self._after_recording(ToolCall(name, arguments), answer, self.recorder)
             if answer.source == "gap" and advice:
                 answer = replace(answer, error=f"{answer.error}\n{advice}")
@@ -154,16 +154,22 @@ class Attempt:
             self._add(call)
             return answer
 
-    def _after_recording(self, call: ToolCall, gap: Answer, recorder: "Recorder") -> Answer:
+    def _after_recording(self, call: ToolCall, answer: Answer, recorder: "Recorder") -> Answer:
         """Have the recorder add to the task, and answer again from the task as it then is."""
         if self.copy:
-            return replace(gap, error=f"{gap.error}\n--record adds nothing to a task with a copy.")
-        if isinstance(task := recorder(self.task, call), str):
-            return replace(gap, error=f"{gap.error}\n{task}")
-        self.task = task
-        self.environment.close()
-        self.environment = self._replayed(len(self.messages)).environment
-        return self.environment.call(call.name, call.arguments)
+            why = "--record adds nothing to a task with a copy."
+        elif any(value in self.estimates for value in leaves(call.arguments)):
+            why = "--record did not ask the backend, as the call holds a value that was guessed."
+        elif isinstance(task := recorder(self.task, call), str):
+            why = task
+        else:
+            why = "--record has the backend's answer, which holds only before this trial's writes."
+            if task is not self.task:
+                self.task = task
+                self.environment.close()
+                self.environment = self._replayed(len(self.messages)).environment
+                answer = self.environment.call(call.name, call.arguments)
+        return replace(answer, error=f"{answer.error}\n{why}") if answer.source == "gap" else answer
 
     def retrieve(self, name: str, query: str, options: dict[str, Json]) -> Retrieved:
         """Answer a marked retriever. A failure after a guess or a gap is not the agent's."""

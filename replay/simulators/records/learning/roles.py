@@ -309,6 +309,8 @@ class _RepeatedCalls:
         """For each tool, how often a call repeated around it got the same answer."""
         self._changed_answers: Counter[str] = Counter()
         """How often the answer changed, and no other tool in between can have caused that."""
+        self._changes_itself: set[str] = set()
+        """The tools whose answer changed with nothing but other calls of their own in between."""
         for conversation in evidence.conversations:
             latest: dict[str, ToolUse] = {}
             for use in (use for use in conversation.uses if use.accepted):
@@ -324,6 +326,8 @@ class _RepeatedCalls:
             self._same_answers.update(tools or [first.call.name])
         elif not tools and _was_consumed(first, again):
             self._changed_answers[first.call.name] += 1
+        elif not tools and any(use.args != first.args for use in between):
+            self._changes_itself.add(first.call.name)
         elif len(tools) == 1:
             self._changed_answers.update(tools)
         elif len(unnamed := [t for t in tools if not naming.suggests_read_only(t)]) == 1:
@@ -347,7 +351,7 @@ class _RepeatedCalls:
         is_repeated = mostly((len({*r}) < len(r) for r in answers.values() if len(r) > 1), 0.5)
         wordings = set(map(_result_only_words, uses))
         is_significant = len(wordings) > 1 if len(answers) > 1 else not uses[0].args
-        if mostly(map(_echoes_arguments, uses), 0.5):
+        if tool in self._changes_itself or mostly(map(_echoes_arguments, uses), 0.5):
             return False
         return (is_significant and is_repeated) or 2 * sum(map(_is_acted_on, uses)) > len(uses)
 
