@@ -164,13 +164,15 @@ def _key(call: ToolCall) -> str:
 def _state_of(simulator: Simulator) -> object:
     """Return a value that is equal for equal states, or None if there is no telling.
 
-    Where the changes are not known exactly, the calls that may have written stand for them.
+    Where the changes are not known exactly, the calls that may have written stand for them. A
+    simulator whose answers depend on more than its outcome has a method `state_beside_outcome`.
     """
     outcome = simulator.outcome()
+    beside = getattr(simulator, "state_beside_outcome", tuple)()
     try:
         changes = outcome.changes
         if outcome._comparable and outcome._is_exact:
-            return {(change.table, change.key): change.after for change in changes}
+            return {(change.table, change.key): change.after for change in changes}, beside
     except Unknown:
         pass
     return outcome._calls

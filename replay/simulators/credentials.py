@@ -6,6 +6,7 @@ from copy import deepcopy
 
 from afterrun.model.naming import words
 from afterrun.model.values import Json, as_text, decoded
+from afterrun.replay.simulators.files.secrets import secrets_in
 
 _SECRET_NAME = re.compile(
     r"(?:^| )(?:authorization|authentication|cookie|api ?key|secret|password|passwd|signature|sig"
@@ -48,7 +49,7 @@ def masked(value: Json) -> Json:
 
 
 def without_credentials(document: dict[str, Json]) -> dict[str, Json]:
-    """Return a task's document with a numbered stand-in for each credential of its HTTP requests.
+    """Return a task's document with a numbered stand-in for each credential in its requests and files.
 
     The value is replaced wherever it stands, since a prompt or an earlier result may hold it too.
     """
@@ -60,8 +61,12 @@ def without_credentials(document: dict[str, Json]) -> dict[str, Json]:
     made = deepcopy(document)
     for holder, key in _parts_of_requests(made):
         holder[key] = _replaced(holder[key], stand_in)
-    unique = sorted((s for s in found if len(s) >= _MIN_UNIQUE_LENGTH), key=len, reverse=True)
+    unique = [secret for secret in found if len(secret) >= _MIN_UNIQUE_LENGTH]
+    for before, secret in dict.fromkeys(secrets_in(made)):
+        found[before + secret] = before + stand_in(secret)
+        unique.append(before + secret)
     if unique:
+        unique.sort(key=len, reverse=True)
         pattern = re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, unique))})(?!\w)")
         made = _in_texts(made, lambda text: pattern.sub(lambda hit: found[hit[0]], text))
     return made

@@ -27,17 +27,19 @@ _ERROR = re.compile(
 _CASE_WORDS: dict[Case, str] = {
     "unread": r"not been read|read (?:it|the file) first|must read",
     "several": r"multiple|not unique|more than on|ambiguous"
-    r"|\b(?:[2-9]|\d\d+) (?:times|matches|occ)",
-    "no_match": r"\b0 (?:times|matches|occ)|did not appear|no (?:exact )?match|find (?:an )?exact"
+    r"|\b(?:[2-9]|\d\d+) (?:times|matches|occ)|\b(?:one|once)\b.{0,30}\bfound (?:[2-9]|\d\d)",
+    "no_match": r"\bfound (?:0|none)\b|\b0 (?:times|matches|occ)|did not appear"
+    r"|no (?:exact )?match|find (?:an )?exact"
     r"|(?:string|text|old_?\w*|snippet|pattern|content)\b[^/]*not (?:be )?found",
     "exists": r"already exists|file exists|eexist",
     "is_folder": r"is a (?:directory|folder)|eisdir|not a file",
     "not_folder": r"not a (?:directory|folder)|enotdir",
 }
-_DONE = re.compile(
-    r"\W*(?:ok\b|done|success|(?:replac|edit|updat|creat|appli|sav|mov|delet|remov)ed|wrote|made)",
-    re.IGNORECASE,
+_DONE_WORDS = (
+    r"ok\b|done|success|(?:replac|edit|updat|creat|appli|sav|mov|delet|remov)ed|wrote|made"
 )
+_DONE = re.compile(rf"\W*(?:{_DONE_WORDS})", re.IGNORECASE)
+_MAY_BE_DONE = re.compile(rf"{_DONE_WORDS}|chang|patch|modif|writ|true|@@|^\W*(?:null)?$", re.I)
 _NONE_REPLACED = re.compile(r"\b0 (?:occurrence|replacement|match|instance)")
 _MAX_REFUSAL = 600
 
@@ -263,6 +265,9 @@ def _observe_write(
         # Only the state can tell which of its paths or texts a write did not find.
         named = None if case == "missing" and operation.does != "delete" else case
         return Seen(named, agrees=None if is_open else False, undecided=undecided)
+    if not fitting and operation.does == "edit" and not _MAY_BE_DONE.search(as_text(call.result)):
+        # The edit cannot have worked, and nothing in the reply says that it did.
+        return Seen(possible[0][1].case, possible[0][1].values, None, undecided)
     if not fitting:
         _force(tree, operation, request, call.name)
         return Seen("ok", agrees=False, undecided=undecided)

@@ -9,6 +9,7 @@ from functools import partial
 
 from afterrun.model.outcome import Effect, Estimated, Outcome, Record, RecordWrite, Write
 from afterrun.model.values import Json
+from afterrun.replay.simulators.files.json_files import standard
 from afterrun.replay.simulators.files.tree import Listed, Node, Tree, is_within, parents_of
 from afterrun.replay.simulators.protocol import Call
 from afterrun.replay.simulators.records.recordings import call_key
@@ -106,6 +107,10 @@ def _effects(tree: Tree, journal: Journal) -> dict[str, Effect]:
                 effects[key] = Effect({}, None, _signed(touches, "removed"), in_doubt=True)
         elif now.origin == key and not now.edits:
             effects[key] = Effect(before, before, touches)
+        elif start.guess is not None and (text := now.text or now.guess) is not None:
+            # A text whose value is as it was may have been meant as a new layout.
+            text = text if standard(text) == standard(start.guess) else standard(text)
+            effects[key] = Effect(before, {"text": text}, touches)
         elif now.text is not None and not now.edits:
             effects[key] = Effect(before, _record(now), touches)
         else:
@@ -170,4 +175,5 @@ def _is_replaced(tree: Tree, key: str) -> bool:
 
 
 def _record(node: Node) -> Record:
-    return {} if node.text is None else {"text": node.text}
+    text = node.guess if node.text is None else node.text
+    return {} if text is None else {"text": text}

@@ -56,7 +56,7 @@ def propose(
         return {}
     learner.settle_behaviour()
     learner.learn_wording()
-    return shells | learner.finished()
+    return learner.finished(shells)
 
 
 def _usage(tool: str, runs: list[list[ToolCall]], declared: ToolDefinition | None) -> Usage:
@@ -295,8 +295,8 @@ class _Learner:
             update = {"replies": operation.replies | replies, "errors": errors}
             unit.operation = operation.model_copy(update=update)
 
-    def finished(self) -> dict[str, FileTool]:
-        tools = self._tools()
+    def finished(self, shells: dict[str, FileTool]) -> dict[str, FileTool]:
+        tools = self._tools() | shells
         everyone = self._kept | tools
         roots = Counter(
             root_of(everyone, [call for call in run if call.name in everyone])

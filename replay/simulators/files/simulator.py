@@ -37,11 +37,11 @@ class FileSimulator:
     ) -> Json:
         tree = Tree(root_of(self._settings, history + calls))
         for call in history:
-            observe(tree, self._settings[call.name], call)
+            self._learn_from(tree, call)
         tree = restarted(tree)
         cwd = tree.cwd
         for call in calls:
-            observe(tree, self._settings[call.name], call)
+            self._learn_from(tree, call)
         return seed_of(replace(tree, cwd=cwd))
 
     def start(self, seed: Json, context: CallContext) -> None:
@@ -70,8 +70,24 @@ class FileSimulator:
     def outcome(self) -> Outcome:
         return outcome_of(self._trees, self._journal)
 
+    def state_beside_outcome(self) -> object:
+        """Return the working folder, empty folders and scratch files, which answers depend on."""
+        tree = self._trees[0]
+        return tree.cwd, {
+            key: (now.kind, now.text)
+            for key in tree.written
+            for start, now in [(tree.at_start(key), tree.node(key))]
+            if key.startswith("/tmp/") or (start.kind == "folder") != (now.kind == "folder")
+        }
+
     def close(self) -> None:
         pass
+
+    def _learn_from(self, tree: Tree, call: ToolCall) -> None:
+        if (tool := self._settings[call.name]).shell is not None:
+            Shell(tool.shell).presuming_no_writes(tree, call).observe(tree, call)
+        else:
+            observe(tree, tool, call)
 
     def _answers(self, tree: Tree, call: Call) -> list[tuple[Tree, Answer]]:
         tool, tree = self._settings[call.name], tree.snapshot()

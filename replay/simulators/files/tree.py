@@ -6,7 +6,6 @@ Methods take keys, which `Tree.key` makes from the paths that an agent writes.
 """
 
 import errno
-import json
 import os
 import posixpath
 from collections.abc import Iterator, Mapping
@@ -17,6 +16,7 @@ from typing import Literal
 
 from afterrun.collector.messages import decode_nested
 from afterrun.model.values import Json, same
+from afterrun.replay.simulators.files.json_files import laid_out
 
 MAX_TEXT = 20_000_000
 MAX_PATH = 1024
@@ -350,13 +350,13 @@ class Tree:
         if (known := self.node(key).text) is not None and same(decode_nested(known), value):
             self.learn_text(key, known)
         elif known is not None:
-            self._learn(key, Node("file", guess=_laid_out(value)))
+            self._learn(key, Node("file", guess=laid_out(value)))
         else:
             self.learn_kind(key, "file")
             if (node := self.node(key)).origin is None or node.edits:
-                self.written[key] = replace(node, guess=_laid_out(value))
+                self.written[key] = replace(node, guess=laid_out(value))
             else:
-                self.seed[node.origin] = replace(node, origin=None, guess=_laid_out(value))
+                self.seed[node.origin] = replace(node, origin=None, guess=laid_out(value))
 
     def learn_lines(self, key: str, lines: Mapping[int, str]) -> None:
         self.learn_kind(key, "file")
@@ -439,10 +439,6 @@ class Tree:
         if len(self.written) >= MAX_WRITTEN or len(key) > MAX_PATH or key.count("/") > MAX_DEPTH:
             raise failure(errno.ENOSPC, key)
         self.written[key] = node
-
-
-def _laid_out(value: Json) -> str:
-    return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
 
 
 def _before_edits(text: str, edits: tuple[Edit, ...]) -> str | None:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Container, Iterator
 
 from afterrun.model.values import Json
+from afterrun.replay.simulators.files import json_files
 from afterrun.replay.simulators.files.results import Result, diffs_of, lines_of, sizes_of
 from afterrun.replay.simulators.files.settings import Case, Operation, Request
 from afterrun.replay.simulators.files.tree import MAX_TEXT, Kind, NotKnown, Tree, failure, join
@@ -153,13 +154,21 @@ class _Writer:
         for edit in [] if self._request.get("dry_run") else edits:
             old, new, guess = edit["old"], edit["new"], self.tree.node(self._key).guess
             is_every = edit.get("all") or self._operation.several in ("refuse", "all")
-            guess = guess.replace(old, new) if guess and guess.count(old) == 1 else None
+            if guess is not None:
+                if json_files.lacks(guess, old):
+                    raise _Refused("no_match", old=old, new=new, count=0)
+                count = guess.count(old)
+                if count > 1 and self._operation.several == "refuse" and not edit.get("all"):
+                    raise _Refused("several", old=old, new=new, count=count)
+                if count * len(new) > MAX_TEXT:
+                    raise failure(errno.EFBIG, self._key)
+                guess = json_files.replaced(guess, old, new, bool(edit.get("all")))
             if old != new:
                 kind = "replace_every" if is_every else "replace"
                 self.tree.edit_unread(self._key, (kind, old, new), guess)
         old, new = ("".join(f"{edit[role]}\n" for edit in edits) for role in ("old", "new"))
-        count = Guess(1) if any(edit.get("all") for edit in edits) else len(edits)
-        return Result("ok", {"count": count} | diffs_of(old, new, is_known=False))
+        made = Guess(1) if any(edit.get("all") for edit in edits) else len(edits)
+        return Result("ok", {"count": made} | diffs_of(old, new, is_known=False))
 
     def insert(self) -> Result:
         at = self._request["start"] - self._setting("first_line")

@@ -153,18 +153,27 @@ def _whether_cd_lasts(settings: ShellSettings, run: _Run) -> Iterator[bool]:
 
 def root_shown(settings: ShellSettings, calls: list[ToolCall]) -> str | None:
     """Return the absolute path of the folder that a conversation's commands start in."""
-    has_used_start = False
-    for source, call, reply in _read(settings, calls):
+    earlier: list[str] = []
+    for at, (source, call, reply) in enumerate(run := _read(settings, calls)):
         given = as_text(call.named_arguments.get(settings.cwd or "") or "")
         moved = re.match(r"cd (/[\w./-]+) *(?:&&|;|\n|$)", source)
         if given.startswith("/") or (moved and "cd: " not in reply.stderr):
-            # Relative paths of earlier commands may have started somewhere else.
+            # Earlier commands may have started somewhere else, unless they met the same names.
             path = posixpath.normpath(moved[1] if moved else given)
-            return None if has_used_start or path == "/tmp" else path
+            later = " ".join(s for s, _, _ in run[at:] if s.startswith(f"cd {path} "))
+            is_same = _first_names(later) & _first_names(" ".join(earlier))
+            return path if path != "/tmp" and (is_same or not earlier) else None
         first = reply.stdout.partition("\n")[0]
         if _commands(source)[:1] == [["pwd"]] and given in ("", ".") and first.startswith("/"):
             return first
         if "cd " in source and settings.keeps_cwd is not False:
             return None
-        has_used_start = True
+        is_listing = re.fullmatch(r"ls(?: -\w+)*(?: \.)?|find \. .*", source)
+        names = re.findall(r"(?m)\S+$", reply.stdout) if is_listing else []
+        earlier += [source, *(f"{name}/ {name}" for name in names)]
     return None
+
+
+def _first_names(text: str) -> set[str]:
+    """Return the first part of each relative path in a text."""
+    return set(re.findall(r"(?<!\S)(?:\./)?([\w-]*\.[A-Za-z]\w*(?!\S)|[\w-]+(?=/))", text))

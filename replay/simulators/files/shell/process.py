@@ -211,7 +211,12 @@ class Process:
         if path in ("-", "/dev/null"):
             return self.read_stdin() if path == "-" else ""
         self.kind(path)
-        text = self.tree.read(self.key(path))
+        node = self.tree.node(key := self.key(path))
+        if node.text is None and node.guess is not None:
+            self.guess(NotKnown(key, "text"))
+            self.host.budget.produce(len(node.guess))
+            return node.guess
+        text = self.tree.read(key)
         self.host.budget.produce(len(text))
         if "\0" in text:
             raise Unsupported(f"{path} is not text")

@@ -1,5 +1,6 @@
 """One shell tool: turns its calls into scripts, and their runs into answers."""
 
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,13 +13,19 @@ from afterrun.replay.simulators.files.shell.parsing import parse
 from afterrun.replay.simulators.files.shell.process import Doubt, Session
 from afterrun.replay.simulators.files.shell.programs import script_may_write, words_of
 from afterrun.replay.simulators.files.shell.programs.builtins import script_of
+from afterrun.replay.simulators.files.shell.programs.runners import is_script
 from afterrun.replay.simulators.files.shell.replies import read_reply, write_reply
+from afterrun.replay.simulators.files.shell.sandbox_runs import SandboxRuns
 from afterrun.replay.simulators.files.shell.script import Script, Unsupported, commands_in
 from afterrun.replay.simulators.files.shell.settings import ShellSettings
-from afterrun.replay.simulators.files.shell.testing import TestRuns
 from afterrun.replay.simulators.files.tree import UNKNOWN_FOLDER, NotKnown, Tree
 from afterrun.replay.simulators.protocol import Answer
 from afterrun.replay.simulators.records.gaps import Gap, unrecorded
+
+_MAY_WRITE = re.compile(
+    r"""(?i)write|dump\(|save|to_csv|['"][wax][bt+]?['"]|\b(?:os|fs)\b|shutil|pathlib|fileinput"""
+    r"|sqlite|subprocess|child_process|argv|argparse"
+)
 
 
 def source_of(settings: ShellSettings, call: ToolCall) -> tuple[str, bool]:
@@ -37,7 +44,7 @@ def source_of(settings: ShellSettings, call: ToolCall) -> tuple[str, bool]:
 class Shell:
     """Answers and observes the calls of one shell tool. All its state is in the tree.
 
-    With `may_run`, tests are run for real in the sandbox.
+    With `may_run`, tests and scripts are run for real in the sandbox.
     """
 
     def __init__(self, settings: ShellSettings, may_run: bool = False) -> None:
@@ -79,7 +86,7 @@ class Shell:
                 if script_may_write(script, self._settings.read_only):
                     raise Unsupported("its result was not recorded")
                 return
-            # Tests are run again only to see what they change.
+            # A program is run again only to see what it changes.
             may_run = script_may_write(script, self._settings.read_only)
 
             def run(tree: Tree, witness: Witness, is_final: bool) -> Interpreter:
@@ -87,6 +94,23 @@ class Shell:
 
             reply = read_reply(self._settings, source_of(self._settings, call)[0], call)
             observe(script, self._settings, reply, tree, run)
+
+    def presuming_no_writes(self, tree: Tree, call: ToolCall) -> "Shell":
+        """Return a shell that takes a call's scripts to only read, if their own code suggests so.
+
+        It serves to recover a seed, which would otherwise lose all that later calls showed.
+        """
+        try:
+            commands = map(words_of, commands_in(self._script(call)))
+            scripts = [words for words in commands if is_script(words)]
+            files = [word for words in scripts for word in words if word.endswith((".py", "js"))]
+            code = [source_of(self._settings, call)[0], *(tree.read(tree.key(f)) for f in files)]
+        except (Unsupported, NotKnown, OSError):
+            return self
+        if _MAY_WRITE.search("\n".join(code)):
+            return self
+        read_only = [*self._settings.read_only, *(" ".join(words[:2]) for words in scripts)]
+        return Shell(self._settings.model_copy(update={"read_only": read_only}))
 
     def _script(self, call: ToolCall) -> Script:
         known = {self._settings.command, self._settings.cwd, *self._settings.ignores}
@@ -98,8 +122,8 @@ class Shell:
     def _run(self, tree: Tree, call: ToolCall, witness: Witness, is_final: bool) -> Interpreter:
         settings, script = self._settings, self._script(call)
         is_bash = settings.bash or source_of(settings, call)[1]
-        tests = TestRuns() if self._may_run and is_final else None
-        shell = Interpreter(tree, settings, Session(is_bash=is_bash), witness, tests)
+        others = SandboxRuns() if self._may_run and is_final else None
+        shell = Interpreter(tree, settings, Session(is_bash=is_bash), witness, others)
         given = call.named_arguments.get(settings.cwd or "")
         first = words_of(script[0].commands[0]) if script else []
         doubt: Doubt | None = None
@@ -149,6 +173,6 @@ def _changes_folder(script: Script) -> bool:
 def _gap(call: ToolCall, doubt: Doubt | None, may_have_written: bool) -> NotKnown | Gap:
     if isinstance(doubt, NotKnown):
         return doubt
-    is_program = may_have_written and str(doubt).startswith(("the program", "its tests"))
+    is_program = may_have_written and str(doubt).startswith(("the program", "its program"))
     hint = ". If it changes no files, add it to `read_only` in the tool's settings"
     return unrecorded(call, f"{doubt}{hint if is_program else ''}")

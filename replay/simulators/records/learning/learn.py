@@ -108,7 +108,8 @@ def _propose_rules(
     evidence: Evidence, open_tools: list[str], kept: Rules, earlier: Rules | None
 ) -> Rules:
     """Learn a rule for each of `open_tools` whose calls suggest one, without verifying it."""
-    shapes, tables = shapes_of(evidence), Tables(evidence, earlier or kept)
+    # The files simulator's table has the simulator's name.
+    shapes, tables = shapes_of(evidence), Tables(evidence, earlier or kept, kept.claimed.values())
     _add_kept_tables(kept, evidence, tables)
     roles = ToolRoles(evidence, shapes)
     writes = {tool: roles.writes(tool) for tool in open_tools}

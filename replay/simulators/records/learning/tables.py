@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, combinations, count
@@ -436,8 +436,12 @@ class TableDraft:
 class Tables:
     """The tables learned so far. It decides which tools show the same kind of record."""
 
-    def __init__(self, evidence: Evidence, earlier: Rules) -> None:
-        """Keep the table names and keys of `earlier` where they still fit, since tasks use them."""
+    def __init__(self, evidence: Evidence, earlier: Rules, reserved: Iterable[str] = ()) -> None:
+        """Keep the table names and keys of `earlier` where they still fit, since tasks use them.
+
+        No new table gets one of the `reserved` names.
+        """
+        self._reserved = set(reserved)
         self.drafts: dict[str, TableDraft] = {}
         self._evidence = evidence
         self._earlier = earlier
@@ -459,7 +463,7 @@ class Tables:
         if name is None or name in self.drafts:
             names = [preferred] if preferred else self._possible_names(tool, key, fields, path)
             numbered = (f"{names[0]}_{n}" for n in count(2))
-            taken = self.drafts.keys() | self._earlier.tables.keys()
+            taken = self.drafts.keys() | self._earlier.tables.keys() | self._reserved
             name = next(n for n in chain(names, numbered) if n not in taken)
         draft = self.drafts[name] = TableDraft(name, key, list(fields))
         return draft

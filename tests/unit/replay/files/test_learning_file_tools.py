@@ -102,8 +102,8 @@ def test_a_tool_that_only_looks_like_a_file_tool_is_left_alone(other):
         ("list_dir", {"path": "."}, "a.py\nb.py\nsrc/"), other, ("read_file", {"path": "a.py"}, A)
     )
     assert other[0] not in roles(rules)
-    # Records in a table `files` keep all tools from the files simulator.
-    assert "files" in rules.table_names or roles(rules) == {"list_dir": "list", "read_file": "read"}
+    assert "files" not in rules.table_names
+    assert roles(rules) == {"list_dir": "list", "read_file": "read"}
 
 
 def test_a_reply_that_counts_replacements_is_no_refusal_unless_it_counts_none():

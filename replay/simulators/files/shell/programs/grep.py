@@ -241,9 +241,6 @@ class _Printer:
             return dict(enumerate(lines_of(process.read(path)), 1))
         except NotKnown as doubt:
             node = process.tree.node(process.key(path))
-            if node.guess is not None:
-                process.guess(doubt)
-                return dict(enumerate(lines_of(node.guess), 1))
             if is_named and not node.lines:
                 raise
             process.guess(doubt)

@@ -122,12 +122,16 @@ def sed(process: Process) -> None:
             continue
         if options.get("i"):
             process.tree.copy(key, key + options.get("i"))
-        try:
-            text = process.read(path)
-        except NotKnown:
+        if (node := process.tree.node(key)).text is None:
             flags = "".join(flag for flag in "nE" if flag in options)
-            process.tree.edit_unread(key, _as_edit(steps, flags) or ("sed", flags, script))
+            # Only a plain replacement that finds its text is sure to fit a JSON file's real layout.
+            guess = None
+            if node.guess and all(step.literal and not step.addresses for step in steps):
+                guess = _run(process, _Reader(script, syntax).steps(), node.guess, "n" in options)
+            edit = _as_edit(steps, flags) or ("sed", flags, script)
+            process.tree.edit_unread(key, edit, None if guess == node.guess else guess)
             continue
+        text = process.read(path)
         if (new := _run(process, _Reader(script, syntax).steps(), text, "n" in options)) != text:
             process.tree.write(key, new)
 
