@@ -49,7 +49,7 @@ def masked(value: Json) -> Json:
 
 
 def without_credentials(document: dict[str, Json]) -> dict[str, Json]:
-    """Return a task's document with a numbered stand-in for each credential in its requests and files.
+    """Return a task's document with a numbered stand-in for each credential.
 
     The value is replaced wherever it stands, since a prompt or an earlier result may hold it too.
     """

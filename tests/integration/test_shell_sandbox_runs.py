@@ -1,4 +1,4 @@
-"""An agent's tests, run for real in the sandbox on a copy of the known files."""
+"""An agent's tests and scripts, run for real in the sandbox on a copy of the known files."""
 
 import pytest
 
