@@ -99,3 +99,49 @@ def test_a_recorded_run_has_a_known_effect_only_where_it_can_be_run_again():
     shell(may_run=False).observe(live, call)
     assert in_a_trial.lost is None
     assert "python is not interpreted" in live.lost
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "python -c 'from calc import add; print(add(2, 3))'",
+        "printf 'import calc\\nprint(calc.add(2, 3))' > try.py && python3 try.py && rm try.py",
+        "python - <<'EOF'\nexec(open('/app/calc.py').read())\nprint(add(2, 3))\nEOF",
+    ],
+)
+def test_a_script_runs_on_the_known_files(command):
+    tree = tree_with(FILES, "/app")
+    assert (run(tree, command).result["stdout"], tree.lost) == ("-1\n", None)
+
+
+def test_a_script_may_edit_a_file():
+    tree, code = tree_with(FILES), "t = open('calc.py').read(); open('calc.py', 'w').write(t[:3])"
+    run(tree, f'python -c "{code}"')
+    assert tree.read("calc.py") == "def"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "print(open('other.py').read())",
+        "import glob; print(glob.glob('data/*'))",
+        "open('data/log', 'a').write('x')",
+        "import os; print(os.environ.get('MODE'))",
+        "import subprocess; subprocess.run('true')",
+    ],
+)
+def test_a_script_that_may_have_met_something_unknown_leaves_the_outcome_unknown(code):
+    tree = tree_with(FILES | {"data/a": ""}, unlisted=["data"])
+    with pytest.raises((Gap, NotKnown)):
+        run(tree, f'python -c "{code}"')
+    assert tree.lost
+
+
+def test_npm_test_runs_what_the_package_names():
+    need_program("node")
+    files = {"package.json": '{"scripts": {"test": "node check.js"}}', "check.js": "throw 'no'"}
+    tree = tree_with(files)
+    assert run(tree, "npm test").result["returncode"] == 1
+    with pytest.raises(Gap, match="npm's packages"):
+        run(tree, "sed -i 's/node check.js/jest/' package.json; npm test", read_only=["npm test"])
+    assert not tree.lost

@@ -234,3 +234,9 @@ def test_learned_wording_holds_nothing_of_the_output():
     assert "ana" not in settings.model_dump_json().lower()
     Shell(settings).observe(tree, calls[1])
     assert tree.read("b.txt") == "Ana Souza\n"
+
+
+@pytest.mark.parametrize(("listing", "root"), [("a.txt\nsrc\n", "/app"), ("app\netc\n", None)])
+def test_a_later_cd_names_the_root_if_it_meets_the_same_files(listing, root):
+    calls = [recorded("ls", listing), recorded("cd /app && cat src/b.py", "two = 2\n")]
+    assert root_shown(SETTINGS, calls) == root

@@ -12,7 +12,7 @@ from afterrun.replay.simulators.files.shell.programs.sed import printed_range
 from afterrun.replay.simulators.files.shell.programs.text import end_options
 from afterrun.replay.simulators.files.tree import Kind, Listed
 
-_LONG_ENTRY = re.compile(r"([-dl])[-rwxsStT]{9}\S* +\d+ +(?:\S+ +){3}(?:\S+ +){2}[\d:]+ (.+)")
+_LONG_ENTRY = re.compile(r"([-dl])[-rwxsStT]{9}\S* +\d+ +\S+ +\S+ +(\S+) +\S+ +\S+ +[\d:]+ (.+)")
 _NUMBERED = re.compile(r" *(\d+)\t(.*)", re.DOTALL)
 _NAME = re.compile(r"[^\s'\"/:\x00-\x1f](?:[^\t/:]*[^\s/:])?")
 _END = 10**9
@@ -92,6 +92,7 @@ def _teach_ls(process: Process, lines: list[str], is_whole: bool) -> None:
         return
     for path, entries in sections:
         names: dict[str, Kind] = {}
+        empty: list[str] = []
         for line in entries:
             kind: Kind = "file" if options.last_of("p", "F") else "present"
             if "l" in options and re.fullmatch(r"total [\d.,]+\w?", line):
@@ -100,7 +101,8 @@ def _teach_ls(process: Process, lines: list[str], is_whole: bool) -> None:
                 if not (found := _LONG_ENTRY.fullmatch(line)):
                     return
                 kinds: dict[str, Kind] = {"d": "folder", "-": "file", "l": "present"}
-                kind, line = kinds[found[1]], found[2].partition(" -> ")[0]
+                kind, line = kinds[found[1]], found[3].partition(" -> ")[0]
+                empty += [line] if (kind, found[2]) == ("file", "0") else []
             if "F" in options and line.endswith(("*", "@")):
                 kind, line = "present" if line.endswith("@") else kind, line[:-1]
             if line == path and len(entries) == 1 and path != ".":  # a file lists as itself
@@ -112,6 +114,8 @@ def _teach_ls(process: Process, lines: list[str], is_whole: bool) -> None:
                 names[line.removesuffix("/")] = "folder" if line.endswith("/") else kind
         listed = Listed.ALL if options.last_of("a", "A") else Listed.VISIBLE
         process.tree.learn_names(process.key(path), names, listed if is_whole else Listed.NOTHING)
+        for name in names.keys() & empty:
+            process.tree.learn_text(process.key(posixpath.join(path, name)), "")
 
 
 def _teach_find(process: Process, lines: list[str], is_whole: bool) -> None:

@@ -175,7 +175,7 @@ def test_a_read_after_a_move_or_an_edit_shows_what_was_there_before():
     assert seed["files"] == {"a.py": "one\n", "c.py": "n = two\n"}
 
 
-def test_a_json_file_is_read_again_but_its_layout_is_never_relied_on():
+def test_a_json_file_is_compared_by_its_value():
     value = {"name": "shop", "version": "1.0.0"}
     seed = make().recover_seed([], [real("read", value, path="p.json")], CallContext())
     bump = ("edit", "p.json", "1.0.0", "2.0.0")
@@ -183,7 +183,27 @@ def test_a_json_file_is_read_again_but_its_layout_is_never_relied_on():
     assert (json.loads(first.result), first.estimated) == (value, [])
     assert (json.loads(second.result)["version"], second.estimated) == ("2.0.0", [""])
     assert compared([bump], [], seed=seed) is False
-    assert compared([bump], [("write", "p.json", second.result)], seed=seed) is None
+    assert compared(
+        [bump], [("write", "p.json", json.dumps(value | {"version": "2.0.0"}))], seed=seed
+    )
+    assert compared([bump], [("edit", "p.json", "1.0.0", "3.0.0")], seed=seed) is False
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_refused", "is_same"),
+    [
+        ('    "hosts": ["a", "b"],', '    "hosts": ["a"],', False, True),
+        ('"a",\n    "b"', '"a"', False, True),
+        ('"hosts": ["c"]', '"hosts": ["a"]', True, False),
+        ('"rate": 1.50', '"rate": 2', False, None),
+    ],
+)
+def test_an_edit_may_quote_a_json_file_in_any_layout(old, new, is_refused, is_same):
+    read = real("read", {"hosts": ["a", "b"], "rate": 1.5}, path="c.json")
+    seed, edit = make().recover_seed([], [read], CallContext()), ("edit", "c.json", old, new)
+    assert play(edit, seed=seed)[0][0].refused == is_refused
+    rewrite = ("write", "c.json", '{"hosts": ["a"], "rate": 1.5}')
+    assert compared([edit], [rewrite], seed=seed) is is_same
 
 
 @pytest.mark.parametrize("text", ["a\nb\n... [output truncated]", "x" * 4000])

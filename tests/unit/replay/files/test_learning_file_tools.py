@@ -219,3 +219,14 @@ def test_a_listing_is_written_back_in_its_own_layout(shown):
     simulator.call(Call("write_file", {"path": "b2.py", "text": B}))
     answer = simulator.call(Call("list_files", {"path": "."}))
     assert answer.result == shown(sorted([*names, "b2.py"]))
+
+
+@pytest.mark.parametrize("refusal", ["Expected exactly one match, found 0.", "Nope."])
+def test_an_edit_that_cannot_have_worked_was_refused_in_whatever_words(refusal):
+    rules, _ = learned(
+        ("read_file", {"path": "a.py"}, A),
+        ("edit_file", {"path": "a.py", "old": "LIMIT = 7", "new": "LIMIT = 6"}, refusal),
+        ("edit_file", {"path": "a.py", "old": "LIMIT = 5", "new": "LIMIT = 6"}, "Done."),
+    )
+    replies = rules["edit_file"].settings["replies"]
+    assert (replies["ok"], "no_match" in replies) == ("Done.", True)
