@@ -219,7 +219,7 @@ def is_bare_noun(tool: str, key: str) -> bool:
 
     Examples are `order(order_id)` and `ticket_info(id)`.
     """
-    named = words(tool)
+    named = words(tool.removesuffix("_tool"))
     return not named or named[-1] in _DESCRIBING or set(named) <= {*words(key), *_FILLER}
 
 
@@ -253,6 +253,11 @@ def is_first_page(argument: str, value: Json) -> bool:
     """Return whether an argument asks for the first page, which a call without it also gets."""
     start = _FIRST_PAGE.get("".join(words(argument)))
     return start is not None and value == start
+
+
+def is_any_status(argument: str, value: Json) -> bool:
+    """Return whether an argument switches a filter off, as `state=all` does."""
+    return is_status(argument) and value in ("all", "any", "ALL", "ANY")
 
 
 def marks_as_removed(field: str, value: Json) -> bool:

@@ -195,4 +195,8 @@ def _narrowing(arguments: Json, rule: Rule) -> Arguments:
     skipped = (None, "") if rule.lists else (None,)
     named = arguments.items() if isinstance(arguments, dict) else ()
     kept = rule.defaults | {k: v for k, v in named if v not in skipped and k not in rule.ignores}
-    return Arguments({k: v for k, v in kept.items() if not naming.is_first_page(k, v)})
+    return Arguments(
+        pair
+        for pair in kept.items()
+        if not (naming.is_first_page(*pair) or (rule.lists and naming.is_any_status(*pair)))
+    )

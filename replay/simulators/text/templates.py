@@ -116,19 +116,17 @@ class Template:
 
         return "".join(map(spelled, self.pieces))
 
-    def with_slots(self, slots: Sequence[Slot]) -> "Template":
-        """Return the same wording with other slots, given in order."""
-        rest = iter(slots)
+    def with_slots(self, others: Sequence[Sequence[str | Slot]]) -> "Template":
+        """Return the same wording with other pieces in place of each slot, given in order."""
+        rest = iter(others)
 
-        def swapped(piece: str | Slot) -> str | Slot:
-            return next(rest) if isinstance(piece, Slot) else piece
+        def swapped(*parts: str | Slot) -> tuple[str | Slot, ...]:
+            return tuple(new for p in parts for new in (next(rest) if isinstance(p, Slot) else [p]))
 
-        return Template(
-            [
-                Maybe(tuple(map(swapped, one.pieces))) if isinstance(one, Maybe) else swapped(one)
-                for one in self.pieces
-            ]
-        )
+        pieces: list[Piece] = []
+        for one in self.pieces:
+            pieces += [Maybe(swapped(*one.pieces))] if isinstance(one, Maybe) else swapped(one)
+        return Template(pieces)
 
     def read(self, text: str) -> dict[str, Json] | None:
         """Return the values by name, or None if the text does not fit in just one way."""

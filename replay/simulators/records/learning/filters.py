@@ -37,7 +37,7 @@ def learn_filters(found: Results, all_uses: list[ToolUse], many: bool) -> dict[s
     """Learn how the arguments of a tool that lists or finds select, order and limit its records."""
     parts: dict[str, Json] = {"where": [], "implied": {}}
     for name in arguments_of(all_uses):
-        passed = [(use, records) for use, records in found if use.args.get(name, "") != ""]
+        passed = [(use, records) for use, records in found if filters_by(name, use)]
         if many and _is_limit(name, passed):
             parts["limit_argument"] = name
         elif condition := next(
@@ -59,6 +59,11 @@ def learn_filters(found: Results, all_uses: list[ToolUse], many: bool) -> dict[s
             "limit": _size_cap(found, parts.get("limit_argument")),
         }
     return parts
+
+
+def filters_by(name: str, use: ToolUse) -> bool:
+    """Return whether a call gives an argument a value that can leave records out."""
+    return use.args.get(name, "") != "" and not naming.is_any_status(name, use.args[name])
 
 
 def learn_hidden_records(calls: list[CallWithState]) -> list[str]:
@@ -194,7 +199,8 @@ def _sort_order(found: Results) -> str | None:
         if pairs
         else []
     )
-    for name in sorted(names, key=naming.is_id_name):
+    # A URL that ends in an id sorts like it only while the ids have as many digits.
+    for name in sorted(names, key=lambda n: ("://" in str(pairs[0][0][n]), naming.is_id_name(n))):
         with suppress(TypeError, KeyError):
             steps = {(one[name], other[name]) for one, other in pairs if one[name] != other[name]}
             rising = {one < other for one, other in steps}

@@ -24,6 +24,7 @@ from afterrun.replay.simulators.records.learning.evidence import (
 )
 from afterrun.replay.simulators.records.learning.filters import (
     candidate_conditions,
+    filters_by,
     holds_for_results,
 )
 from afterrun.replay.simulators.records.learning.history import WriteHistory
@@ -144,13 +145,13 @@ def _readings(condition: str, rule: Rule, calls: list[_Listed]) -> list[str]:
     if len(names := arguments_in(condition)) != 1:
         return [condition]
     [name] = names
-    given = [one for one in calls if one.use.args.get(name, "") != ""]
+    given = [one for one in calls if filters_by(name, one.use)]
     passed = [(one.use, [*one.shown.values()]) for one in given if one.shown]
     if not passed:  # it only ever found nothing, so all that is known is the field's name
         field, _, argument = condition.partition(" == ")
         is_text = argument and all(isinstance(one.use.args[name], str) for one in given)
-        is_id = naming.is_id_name(name)
-        return [condition, *([f"contains({field}, {argument})"] if is_text and not is_id else [])]
+        is_whole = naming.is_id_name(name) or not given
+        return [condition, *[f"contains({field}, {argument})"] * bool(is_text and not is_whole)]
     fields = {*names_under(condition, "record")}
     is_named = all(naming.mentions(name, f) or naming.same_field(name, f) for f in fields)
     is_id = all(naming.looks_like_id(use.args[name]) for use, _ in passed)
@@ -240,7 +241,8 @@ def _defaults(rule: Rule, calls: list[_Listed], schemas: dict[str, Json]) -> dic
         value = schemas.get(name, {}).get("default")
         is_state = naming.is_status(name) or type(values and values[0]) is bool
         if value is None and is_state and len(values) == 1 and len(shown) > 2:
-            missed = (r for one in without for r in _missed(rule.where, rule, one))
+            missed = [r for one in without for r in _missed(rule.where, rule, one)]
+            missed += _shown_only_with(name, calls)
             if any(not same(record.get(name, values[0]), values[0]) for record in missed):
                 [value] = values
         is_plain = naming.is_enum_value(value) and not looks_personal(value)
@@ -253,6 +255,15 @@ def _defaults(rule: Rule, calls: list[_Listed], schemas: dict[str, Json]) -> dic
     if rule.limit_argument and type(size) is int and size >= max([1, *sizes]):
         found[rule.limit_argument] = size
     return found
+
+
+def _shown_only_with(name: str, calls: list[_Listed]) -> Iterator[Record]:
+    """Yield the records that a call gave with an argument, and not without it."""
+    for one in (one for one in calls if name in one.use.args):
+        rest = {n: value for n, value in one.use.args.items() if n != name}
+        for other in calls:
+            if other.use.conversation is one.use.conversation and other.use.args == rest:
+                yield from (record for key, record in one.shown.items() if key not in other.shown)
 
 
 def _with_possible_defaults(rule: Rule, calls: list[_Listed]) -> Iterator[str]:

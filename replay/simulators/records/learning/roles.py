@@ -148,6 +148,8 @@ class ToolRoles:
                 )
                 if own is not None and (shape.many or as_text(own) not in ids):
                     by_record[as_text(own)].append((use, record))
+                if own is not None and len(ids) > 1 and ids <= {*map(as_text, record.values())}:
+                    ids &= {as_text(own)}  # the others name what it belongs to, with many others
             for value in () if shape.many else ids or [""]:
                 by_record[value].append((use, records[0] if records else None))
         return by_record

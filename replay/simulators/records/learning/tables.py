@@ -250,9 +250,11 @@ def _is_envelope_field(name: str, outer: list[tuple[ToolUse, Record]]) -> bool:
             found == size or (found > size and "total" in naming.words(name)) for size in sizes
         )
         is_echo = not isinstance(found, dict | list) and as_text(found) in use.values
+        is_own_address = name in ("url", "href", "self") and not any(map(naming.is_id_name, value))
         return (
             is_count
             or is_echo
+            or (is_own_address and bool(sizes))
             or found is None
             or is_acknowledgement(found)
             or naming.is_time(found)

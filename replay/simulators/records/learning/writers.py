@@ -58,6 +58,9 @@ from afterrun.replay.simulators.records.state import merge_value
 
 _TRACING = naming.word_set("request trace correlation status")
 
+_MAX_RECEIPT_FIELDS = 5
+"""A reply with more fields is a record, and a `status: succeeded` in it is the record's own."""
+
 _VERBS = ("sets", "appends", "removes", "edits")
 
 
@@ -429,6 +432,8 @@ def _learn_create(
             creation = _creation_in(uses, target.draft, made, None)
             creation.parts["key"] = target.address["key"]
             return creation
+    if any(_is_handed_back(target, shape) for target in targets):
+        return None
     for draft in (d for d in tables.drafts.values() if d.key and not d.is_keyed_by_user):
         keys = {use: _created_key(use, shape, draft, fresh[use], history) for use in uses}
         is_named = _is_named_for_creating(tool, draft)
@@ -457,6 +462,17 @@ def _learn_create(
     if has_fresh and (not changed or (naming.suggests_create(tool) and is_shown and not is_a_part)):
         return _creation_in_new_table(tool, uses, shape, fresh, tables)
     return None
+
+
+def _is_handed_back(target: Target, shape: ResultShape) -> bool:
+    """Return whether the replies are the very records that the calls named, as after an update."""
+    draft = target.draft
+    return (
+        len(draft.fields) > 2
+        and {*shape.fields} == {*draft.fields}
+        and [*map(shape.echoes.get, target.arguments)] == draft.key
+        and any(sample.before for sample in target.samples)
+    )
 
 
 def _is_named_for_creating(tool: str, draft: TableDraft) -> bool:
@@ -619,7 +635,8 @@ def _creation_in_new_table(
         own = {
             name: value
             for name, value in shown.items()
-            if value is not True and not is_acknowledgement(value) and name != "message"
+            if name == "status" and len(shown) > _MAX_RECEIPT_FIELDS
+            or (value is not True and not is_acknowledgement(value) and name != "message")
         }
         made[use] = {key: fresh[use].get(key)} | use.args | own
     draft = tables.add(tool, [key], usual_keys(list(made.values()), 1))
@@ -630,7 +647,7 @@ def _creation_in_new_table(
     creation.parts["sets"] = {EVERY_FIELD: "$args"} | {
         name: template
         for name, template in creation.parts["sets"].items()
-        if template != f"$args.{name}"
+        if template != f"$args.{name}" or not all(name in use.args for use in uses)
     }
     return creation
 

@@ -23,6 +23,9 @@ _ROW = re.compile(rf"\| [*_]{{0,2}}{_LABEL}(?<! )[*_]{{0,2}} \| (?=[^|]*+\|$)")
 _FIELD_TABLE = re.compile(r"\| (?:field|property|key|attribute) \| value \|$", re.I | re.M)
 _AMOUNT = re.compile(r"([$€£¥#]?)-?\d[\d,.]*+(%| [A-Za-z]{1,7})?")
 _MAX_HEADINGS = 4
+_BODY = "\n\n"
+"""The label of a text that follows a card's last field after a blank line, as a mail's does."""
+_FREE_TEXTS = naming.word_set("description body content text note notes summary details comment")
 
 _Entries = dict[str, Sample]
 """A record's parts, by the line breaks and the label before each. The first holds the headings."""
@@ -112,6 +115,10 @@ def _entries(sample: Sample, labels: set[str]) -> _Entries:
             entries[last] = line[len(label) :]
         else:
             entries[last] = f"{entries[last]}\n{line}" if at else line
+    line, gap, body = entries[last].partition(_BODY)
+    is_free_text = not _FREE_TEXTS.isdisjoint(naming.words(last))
+    if last and line and body.strip() and "\n" not in line and not is_free_text:
+        entries |= {last: line, gap: body}
     return {label: replace(sample, text=text) for label, text in entries.items()}
 
 
@@ -130,9 +137,9 @@ def _headings(parts: list[Sample], known: Known) -> list[Piece] | None:
 def _value(label: str, parts: list[Sample], known: Known) -> list[Piece] | None:
     """Return the pieces for what follows a label."""
     texts = [part.text for part in parts]
+    if label == _BODY:
+        return [labelled("body", "lines")]
     if any("\n" in text for text in texts):
-        if all(re.match(r"[^\n]++\n\n.", text) for text in texts):  # as a mail's body follows
-            return [labelled(label), "\n\n", labelled("body", "lines")]
         ends = {re.sub(r"\A[^\n]*+", "", text) for text in texts}
         if len(ends) > 1 or re.search(r"\w", end := ends.pop()):
             return [labelled(label, "lines")]

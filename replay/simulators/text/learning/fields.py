@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ from afterrun.replay.simulators.text.learning.known import (
     Sample,
     scalars,
 )
-from afterrun.replay.simulators.text.templates import Maybe, Piece, Slot, Template
+from afterrun.replay.simulators.text.templates import Maybe, Piece, Slot, Template, template
 
 LABEL = "label "
 """The start of the name of a slot that the text itself labels."""
@@ -26,6 +26,11 @@ _NULLS = ("None", "null", "NULL", "N/A", "n/a", "none", "(none)", "-", "—", "u
 _FLAGS = ("True/False", "true/false", "Yes/No", "yes/no", "x/ ", "X/ ", "✓/ ")
 _NUMBERS = ("d", ".2f", ",d", ",.2f", "f", ".1f", ".3f", ".4f", "g")
 
+_MARKS = (("`", "`"), ("**", "**"), ('"', '"'))
+_RANK = re.compile(r"([A-Za-z])\d")
+
+_Rows = list[tuple[Sample, tuple[str | None, ...]]]
+"""Samples, each with the text of every slot."""
 _Column = list[tuple[Sample, str]]
 """The texts in one slot, each with the sample that it is from."""
 
@@ -39,16 +44,17 @@ def finished(
 ) -> Template:
     """Return a template whose slots have names and kinds. `around` is for a list's header."""
     draft = Template(pieces)
-    splits = [(one, draft.split(one.text, any_way=True)) for one in samples]
-    rows = [(one, texts) for one, texts in splits if texts is not None]
-    columns = [
-        [(one, text) for one, texts in rows if (text := texts[at]) is not None]
-        for at in range(len(draft.slots))
-    ]
+    _, columns = _split(draft, samples)
+    draft = draft.with_slots(list(map(_with_marks, draft.slots, columns, itertools.repeat(known))))
+    rows, columns = _split(draft, samples)
     names = [
         _implied_name(column, around) or slot.name.removeprefix(LABEL) * slot.name.startswith(LABEL)
         for slot, column in zip(draft.slots, columns, strict=True)
     ]
+    # Two tools show the same field only if they call it the same, whatever their labels say.
+    for at, name in [*_names_in_same_record(rows, known), *_names_in_same_place(draft, known)]:
+        if name not in names and names[at] not in (POSITION, COUNT) and not around:
+            names[at] = name
     for at, name in _names_by_value(rows, columns, known):
         if not names[at] and (name not in names or columns[names.index(name)] == columns[at]):
             names[at] = name
@@ -64,7 +70,75 @@ def finished(
         _typed(replace(slot, name=name), column, known, slot.name.startswith(LABEL))
         for slot, name, column in zip(draft.slots, names, columns, strict=True)
     ]
-    return draft.with_slots(slots)
+    for at, column in enumerate(columns):  # a noun after a number, as in "1 bag" and "2 bags"
+        if at and slots[at - 1].kind == "d" and len(column) == len(columns[at - 1]):
+            pairs = zip(columns[at - 1], column, strict=True)
+            counted = [(replace(one, count=int(n == "1")), text) for (one, n), (_, text) in pairs]
+            if forms := _plural_forms(counted):
+                slots[at] = Slot(slots[at - 1].name, forms)
+    return draft.with_slots([[slot] for slot in slots])
+
+
+def _split(draft: Template, samples: Sequence[Sample]) -> tuple[_Rows, list[_Column]]:
+    """Return the texts of the slots, by sample and by slot."""
+    splits = [(one, draft.split(one.text, any_way=True)) for one in samples]
+    rows = [(one, texts) for one, texts in splits if texts is not None]
+    return rows, [
+        [(one, text) for one, texts in rows if (text := texts[at]) is not None]
+        for at in range(len(draft.slots))
+    ]
+
+
+def _with_marks(slot: Slot, column: _Column, known: Known) -> list[str | Slot]:
+    """Return a slot with the wording that all its texts have around the value, such as backticks."""
+    texts = [text for _, text in column]
+    for start, end in _MARKS if texts else ():
+        inner = [text.removeprefix(start).removesuffix(end) for text in texts]
+        is_marked = all(f"{start}{one}{end}" == t for one, t in zip(inner, texts, strict=True))
+        if is_marked and not any(start in one for one in inner):
+            is_part = any(text in known.by_value for text in texts)  # calls give it that way
+            return [slot] if is_part else [start, slot, end]
+    # A tool that takes the priority 1 may show it as P1.
+    if slot.name.removeprefix(LABEL) in known.numbers and texts:
+        letters = {found and found[1] for found in map(_RANK.fullmatch, texts)}
+        if len(letters) == 1 and (letter := letters.pop()):
+            return [letter, slot]
+    return [slot]
+
+
+def _names_in_same_record(rows: _Rows, known: Known) -> list[tuple[int, str]]:
+    """Return the slots whose texts another tool's result shows for the same record, with names."""
+    found: dict[int, list[set[str]]] = defaultdict(list)
+    for sample, texts in rows:
+        record = known.best_record([text for text in texts if text], sample.use)
+        for at, text in enumerate(texts):
+            if record and record.is_result and text and len(text) > 2:
+                found[at].append({name for name, value in record.texts.items() if value == text})
+    return [
+        (at, min(shared))
+        for at, options in found.items()
+        if len(shared := set.intersection(*options)) == 1
+    ]
+
+
+def _names_in_same_place(draft: Template, known: Known) -> list[tuple[int, str]]:
+    """Return the names of the slots that another tool's card has between the same words."""
+
+    def places(wording: Template) -> list[tuple[str, str]]:
+        return [(before.rpartition("\n")[2], after) for before, after in _surroundings(wording)]
+
+    cards = [template(form.record or form.each) for form in known.formats]
+    named = {
+        place: slot.name
+        for card in reversed(cards)
+        for place, slot in zip(places(card), card.slots, strict=True)
+        if "\n" in place[1] and ":" in place[1]
+    }
+    return [
+        (at, named[place])
+        for at, place in enumerate(places(draft))
+        if place in named and not draft.slots[at].name.startswith(LABEL)
+    ]
 
 
 def _implied_name(column: _Column, around: bool) -> str:
@@ -93,9 +167,7 @@ def _plural_forms(column: _Column) -> str:
     return f"{one}/{many}" if one != many and f"{one}{many}".isalpha() and is_plural else ""
 
 
-def _names_by_value(
-    rows: list[tuple[Sample, tuple[str | None, ...]]], columns: list[_Column], known: Known
-) -> list[tuple[int, str]]:
+def _names_by_value(rows: _Rows, columns: list[_Column], known: Known) -> list[tuple[int, str]]:
     """Return slots with the names under which their values are known, the best grounds first."""
     votes: Counter[tuple[int, int, str]] = Counter()
     for sample, texts in rows:
@@ -160,7 +232,8 @@ def _typed(slot: Slot, column: _Column, known: Known, is_labelled: bool) -> Slot
         return replace(slot, kind=forms)
     if slot.name.startswith(ARGUMENT) or slot.kind == "lines":
         return replace(slot, kind=slot.kind * (slot.kind == "lines"))
-    slot = replace(slot, null=next((text for text in _NULLS if text in texts), None))
+    nulls = [text for text in _NULLS if text in texts] + [t for t in texts if _is_unset(t, slot)]
+    slot = replace(slot, null=next(iter(nulls), None))
     if slot.null is None and "" in texts and slot.name not in known.blank:
         slot = replace(slot, null="")
     texts = [text for text in texts if text != slot.null]
@@ -180,6 +253,13 @@ def _typed(slot: Slot, column: _Column, known: Known, is_labelled: bool) -> Slot
                 return replace(typed, kind=f"?{kind}") if kind[0] == "." and is_small else typed
     is_word = bool(texts) and all(text.split() == [text] for text in texts)
     return replace(slot, kind="word" * (is_word and not is_labelled))
+
+
+def _is_unset(text: str, slot: Slot) -> bool:
+    """Return whether a text says that its field has no value, as "No due date" does."""
+    said, own = naming.words(text[:40]), naming.words(slot.name)
+    is_denial = said[:1] == ("no",) and said[1:] in (own, (*own, "date"))
+    return is_denial or said in (("not", "set"), ("unassigned",)) and not naming.is_status(slot.name)
 
 
 def _values_elsewhere(name: str, texts: list[str], column: _Column, known: Known) -> list[Json]:

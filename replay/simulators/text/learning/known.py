@@ -72,6 +72,8 @@ class Known:
     """The words in the names of tools, arguments and fields."""
     blank: set[str] = field(default_factory=set)
     """The names of the fields that were seen to hold an empty text, as opposed to null."""
+    numbers: set[str] = field(default_factory=set)
+    """The names of the arguments and fields that were seen to hold a whole number."""
     formats: list[TextFormat] = field(default_factory=list)
     """The formats of other tools."""
     by_value: dict[str, list[Named]] = field(default_factory=lambda: defaultdict(list))
@@ -93,6 +95,7 @@ class Known:
         for record, _ in zip(_mappings(value), range(_MAX_RECORDS_PER_RESULT), strict=False):
             self.words.update(word for name in record for word in naming.words(name))
             self.blank.update(name for name, one in record.items() if one == "")
+            self.numbers.update(name for name, one in record.items() if type(one) is int)
             named = Named(scalars(record), is_result, use.conversation)
             for text in set(named.texts.values()):
                 holders = self.by_value[text]

@@ -17,9 +17,11 @@ from afterrun.replay.simulators.text.learning.known import Known
 from afterrun.replay.simulators.text.learning.layouts import Layout
 from afterrun.replay.simulators.text.reprs import as_plain, as_typed
 from afterrun.replay.simulators.text.tables import learn_style, read_table
+from afterrun.replay.simulators.text.templates import Piece
 
 _STYLE_EXAMPLES = 12
-_MAX_CELLS = 400
+_MAX_ROWS = 400
+_BETWEEN_CELLS = "\n"
 
 
 def document_settings(layout: Layout, known: Known) -> dict[str, Json] | None:
@@ -108,13 +110,16 @@ def table_settings(layout: Layout, known: Known) -> dict[str, Json] | None:
         return None
     rows = {text: found[1] for text, found in tables.items() if found[0] == header}
     layout.count({text: len(found) for text, found in rows.items()})
-    bodies = [(one, row) for one in layout.bodies for row in rows.get(one.text, [])][:_MAX_CELLS]
-    columns = {}
-    for at, (title, slot) in enumerate(zip(header, slots, strict=True)):
-        cells = [replace(one, text=row[at]) for one, row in bodies]
-        starts = {cell.text[:1] for cell in cells}
+    bodies = [(one, row) for one in layout.bodies for row in rows.get(one.text, [])][:_MAX_ROWS]
+    # The cells of a row are named together, since only together do they show whose record it is.
+    pieces: list[Piece] = []
+    for at, slot in enumerate(slots):
+        starts = {row[at][:1] for _, row in bodies}
         sign = "".join(starts) if len(starts) == 1 and starts <= {*"$€£¥#"} else ""
-        columns[title] = str(finished([sign, slot], cells, known))
+        pieces += [_BETWEEN_CELLS * bool(at), sign, slot]
+    cells = [replace(one, text=_BETWEEN_CELLS.join(row)) for one, row in bodies]
+    wording = str(finished(pieces, cells, known))
+    columns = dict(zip(header, wording.split(_BETWEEN_CELLS), strict=True))
     return {"table": style.model_dump(exclude_defaults=True), "columns": columns}
 
 

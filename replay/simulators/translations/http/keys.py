@@ -5,7 +5,6 @@ come by that path too, so those fields must be the table's key.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 
 from afterrun.model import naming
@@ -17,6 +16,7 @@ from afterrun.replay.simulators.translations.http.paths import (
     collection_of,
     ends_in_an_id,
 )
+from afterrun.replay.simulators.translations.http.replies import records_in
 from afterrun.replay.simulators.translations.http.routes import Pattern, placeholder
 from afterrun.replay.simulators.translations.http.translation import routes_in
 
@@ -28,9 +28,7 @@ def with_field_names(groups: dict[Pattern, list[Exchange]]) -> dict[Pattern, Pat
     """Return each pattern with its ids named after the fields that hold them, where any do."""
     names: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for pattern, group in groups.items():
-        shown = [
-            (dict(pattern.values_in(e.request) or {}), e.reply and e.reply.body) for e in group
-        ]
+        shown = _shown_by(pattern, group)
         for at, part in enumerate(pattern.parts, 2):
             if not (found := placeholder(part)):
                 continue
@@ -53,6 +51,24 @@ def with_field_names(groups: dict[Pattern, list[Exchange]]) -> dict[Pattern, Pat
         return pattern._replace(parts=tuple(parts))
 
     return {pattern: renamed(pattern) for pattern in groups}
+
+
+def unrepeated_ids(pattern: Pattern, group: list[Exchange]) -> list[str]:
+    """Return the outer ids of a path that its records do not show, as an issue's repository."""
+    shown = _shown_by(pattern, group)
+    records = [record for _, body in shown for record in records_in(body)]
+    if not all(any(map(naming.is_id_name, record)) for record in records):
+        return []
+    return [
+        name
+        for name in (pattern.ids[:-1] if ends_in_an_id(pattern) else pattern.ids)
+        if not (_fields_holding(name, shown) or any(name in record for record in records))
+        if records
+    ]
+
+
+def _shown_by(pattern: Pattern, group: list[Exchange]) -> _Shown:
+    return [(dict(pattern.values_in(e.request) or {}), e.reply and e.reply.body) for e in group]
 
 
 def with_path_keys(earlier: Rules, rules: Rules, conversations: list[Conversation]) -> Rules:
@@ -84,7 +100,7 @@ def with_path_keys(earlier: Rules, rules: Rules, conversations: list[Conversatio
 
 def _fields_holding(name: str, shown: _Shown) -> list[str]:
     """Return the fields in which nearly all records repeat an id, the best named first."""
-    pairs = [(as_text(ids.get(name)), record) for ids, body in shown for record in _records(body)]
+    pairs = [(as_text(ids.get(name)), one) for ids, body in shown for one in records_in(body)]
     fields = [
         field
         for field in (pairs[0][1] if pairs else ())
@@ -92,13 +108,3 @@ def _fields_holding(name: str, shown: _Shown) -> list[str]:
     ]
     about = naming.subject(name)
     return sorted(fields, key=lambda f: (f != name, naming.subject(f) not in (about, [])))
-
-
-def _records(body: Json) -> Iterator[dict[str, Json]]:
-    """Yield the records in a body, which may be listed and may stand in a wrapper."""
-    if isinstance(body, dict) and not any(map(naming.is_id_name, body)):
-        inner = [value for value in body.values() if value and isinstance(value, dict | list)]
-        body = inner[0] if inner else body
-    yield from (
-        one for one in (body if isinstance(body, list) else [body]) if isinstance(one, dict)
-    )

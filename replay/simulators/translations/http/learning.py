@@ -12,7 +12,7 @@ from afterrun.model.transcript import ToolCall, ToolDefinition
 from afterrun.model.values import Json, as_text, leaves, named_leaves
 from afterrun.replay.simulators.records.learning.evidence import Conversation
 from afterrun.replay.simulators.records.translation import Untranslatable
-from afterrun.replay.simulators.translations.http.keys import with_field_names
+from afterrun.replay.simulators.translations.http.keys import unrepeated_ids, with_field_names
 from afterrun.replay.simulators.translations.http.openapi import Operation, operations_for
 from afterrun.replay.simulators.translations.http.paths import (
     MAX_PARTS,
@@ -250,4 +250,4 @@ def _from_calls(pattern: Pattern, group: list[Exchange], texts: set[str]) -> dic
         for name, value in (one.request.query | (pattern.values_in(one.request) or {})).items():
             sent[name].append(as_text(value))
     parts["texts"] = [name for name, values in sent.items() if not texts.isdisjoint(values)]
-    return parts
+    return parts | {"adds": unrepeated_ids(pattern, group)}

@@ -137,6 +137,14 @@ def _is_empty(value: Json) -> bool:
     return value in (None, "", {})
 
 
+def records_in(body: Json) -> list[dict[str, Json]]:
+    """Return the records in a body, which may be listed and may stand in a wrapper."""
+    if isinstance(body, dict) and not any(map(naming.is_id_name, body)):
+        inner = [value for value in body.values() if isinstance(value, dict | list)]
+        body = next(filter(None, inner), inner[0] if inner else body)
+    return [one for one in (body if isinstance(body, list) else [body]) if isinstance(one, dict)]
+
+
 def status_line(status: int) -> str:
     """Return a status in words. The learner takes a number that it saw twice for an amount."""
     return f"{status} {_PHRASES.get(status, 'Error')}"

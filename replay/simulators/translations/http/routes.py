@@ -103,6 +103,8 @@ class Route(Section):
     """The credentials and the fields without which the answer is not known."""
     texts: Names = []
     """The ids and parameters that stay text, although they look like numbers or flags."""
+    adds: Names = []
+    """The ids in the path that the reply's records do not repeat, and that plain records gain."""
 
     def arguments(self, request: Request, ids: dict[str, str]) -> dict[str, Json]:
         """Return the plain arguments of a request, or raise Untranslatable."""

@@ -1,11 +1,13 @@
 """The `http` translation, under which each route of a tool is a record tool of its own."""
 
 import re
+from copy import deepcopy
 from dataclasses import replace
 from typing import Annotated
 
 from pydantic import AfterValidator, StringConstraints
 
+from afterrun.model import naming
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text
 from afterrun.replay.simulators.protocol import Answer, Call
@@ -17,6 +19,7 @@ from afterrun.replay.simulators.translations.http.replies import (
     Style,
     has_no_body,
     read_reply,
+    records_in,
     status_line,
     write_reply,
 )
@@ -77,6 +80,12 @@ class Http(Translation):
             result = {"status": status_line(status), "body": reply.body}
         elif has_no_body(reply) and route.empty:
             result = dict(DONE)
+        elif route.adds:
+            for record in _keyed_records(result := deepcopy(result)):
+                if not record.keys().isdisjoint(route.adds):
+                    reason = "its records have a field that is named like one in the route's `adds`"
+                    raise Untranslatable(reason, request.only_reads)
+                record.update({name: plain.arguments.get(name) for name in route.adds})
         return [replace(plain, result=result, answered=True, accepted=status in (200, 201, 204))]
 
     def real_answer(self, call: ToolCall, answers: list[Answer]) -> Answer:
@@ -85,6 +94,11 @@ class Http(Translation):
             return answer
         _, route, _ = self.route_of(self.request.read(call.arguments))
         plain, guessed = answer.result, answer.estimated
+        if route.adds and not answer.refused:
+            for record in _keyed_records(plain := deepcopy(plain)):
+                for name in route.adds:
+                    record.pop(name, None)
+            guessed = [path for path in guessed if path.rpartition(".")[2] not in route.adds]
         form, reply, is_unsure = self.reply, Reply(route.status[0], plain), len(route.status) > 1
         has_status = isinstance(plain, dict) and plain.keys() == {"status", "body"}
         if answer.refused and has_status and self.reply != BARE:
@@ -96,7 +110,8 @@ class Http(Translation):
             form = self.reply if self.empty is None else self.empty
             reply, guessed = replace(reply, body=None), []
         result, paths = write_reply(form, reply, guessed, self.style, is_unsure)
-        return replace(answer, result=result, estimated=[""] * ("" in answer.estimated) + paths)
+        whole = [""] * ("" in answer.estimated)
+        return replace(answer, result=result, estimated=[*dict.fromkeys(whole + paths)])
 
     def real_call(self, tool: str, plain: ToolCall) -> ToolCall:
         if (route := self.routes.get(plain.name.removeprefix(f"{tool}."))) is None:
@@ -130,6 +145,11 @@ class Http(Translation):
             if form is not None and (reply := read_reply(form, call.result)):
                 return reply
         return None
+
+
+def _keyed_records(body: Json) -> list[dict[str, Json]]:
+    """Return the records in a body that have an id, which an error's message has not."""
+    return [record for record in records_in(body) if any(map(naming.is_id_name, record))]
 
 
 def routes_in(rules: Rules) -> dict[str, Pattern]:
