@@ -249,6 +249,8 @@ class Outcome:
     """The tables of which every record is known, so that any other key is absent."""
     _lacks: tuple[Callable[[Sequence[str]], bool], ...] = field(default=(), compare=False)
     """Each says whether a path leads to a record that is known not to exist."""
+    _marked: Mapping[RecordId, Record] = field(default_factory=dict)
+    """The flags that only reading has set. They are in the state, and not among the changes."""
 
     @property
     def writes(self) -> list[Write]:
@@ -291,6 +293,9 @@ class Outcome:
         for found, effect in self._shown().items():
             if effect.may_have_missed and paths_overlap(found, scope):
                 raise Unknown(effect.may_have_missed)
+        for found, flags in self._marked.items() if scope else ():
+            for name in (name for name in flags if paths_overlap((*found, name), scope)):
+                raise Unknown(f"{'.'.join(found)}.{name} may have changed when it was listed")
 
     @property
     def _is_exact(self) -> bool:
@@ -391,6 +396,9 @@ class Outcome:
         final: dict[str, dict[str, Record | None]] = {t: {**rows} for t, rows in self._seed.items()}
         for (table, key), effect in self._shown().items():
             final.setdefault(table, {})[key] = effect.after
+        for (table, key), flags in self._marked.items():
+            if record := final.get(table, {}).get(key):
+                final[table][key] = record | flags
         return final
 
     def _known(self, table: str, key: str, record: Record | None) -> KnownMapping | None:
@@ -575,7 +583,7 @@ def _same_effect(one: Effect | None, other: Effect | None) -> bool | None:
     # Two different calls may agree in the parts that are not known, or undo each other. A call
     # about another record may have left this one alone.
     touches = one.touches + other.touches
-    return None if len(touches) > 1 or touches[0].is_side_effect else False
+    return None if len(touches) != 1 or touches[0].is_side_effect else False
 
 
 def _same_removal(one: Effect, other: Effect) -> bool | None:

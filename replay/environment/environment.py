@@ -137,6 +137,7 @@ def _merged(outcomes: list[Outcome]) -> Outcome:
         _partial=frozenset(found for one in outcomes for found in one._partial),
         _settable=frozenset(field for one in outcomes for field in one._settable),
         _lacks=tuple(lacks for one in outcomes for lacks in one._lacks),
+        _marked={found: flags for one in outcomes for found, flags in one._marked.items()},
         _whole=frozenset(table for one in outcomes for table in one._whole),
         _hidden_by=next(filter(None, (one._hidden_by for one in outcomes)), None),
         _comparable=all(one._comparable for one in outcomes),

@@ -1,4 +1,4 @@
-"""Finds the credentials that calls carry in HTTP headers and URLs, so that no file keeps them."""
+"""Finds the credentials that calls carry in HTTP requests, so that no file keeps them."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -13,6 +13,10 @@ _SECRET_NAME = re.compile(
     r"|credentials?|jwt|appid|(?:access|auth|refresh|api|private|session|security|id|csrf) ?token"
     r"|(?:access|auth|secret|subscription|app|application|consumer) ?key|session ?id)$"
 )
+# A body's `signature` or `session_id` is more often data.
+_SECRET_FIELD = re.compile(
+    r"(?:^| )(?:api ?key|secret|password|passwd|jwt|(?:access|auth|refresh|api|id) ?token)$"
+)
 _MAYBE_SECRET = ("key", "token", "auth")
 _MIN_TOKEN_LENGTH = 16
 # A shorter value, replaced everywhere, would hit unrelated text.
@@ -23,9 +27,16 @@ _REQUEST = re.compile(
 )
 _USER = re.compile(r"(?<=://)([^/?#@]+)@")
 _PARAMETER = re.compile(r"(?<=[?&])([^=&#?]{1,60})=([^&#]+)")
+_PATH_SECRET = re.compile(
+    r"((?://hooks\.[^/]+|/webhooks/\d+)(?:/[\w-]+)*?/|/bot\d+:)"
+    r"([\w-]{20,}|credential(?:-\d+)?)(?=$|[/?#])"
+)
+"""The token in a webhook's URL, as Slack and Discord have it, or in a Telegram bot's."""
+_FIELD_IN_TEXT = re.compile(r'''(["']([\w-]{1,40})["']: ?["'])([^"'\s]+)(?=["'])''')
 _HEADER_LINE = re.compile(r"^([\w-]{1,60}): *(.+?)(?=\r?$)", re.MULTILINE)
 _SCHEME = re.compile(r"(?:(?:basic|bearer|token|apikey) )?", re.IGNORECASE)
 _QUERY_NAMES = {"params", "parameters", "query", "qs", "querystring"}
+_FORM_NAMES = {*_QUERY_NAMES, "body", "data", "form", "payload"}
 
 _Replace = Callable[[str], str]
 
@@ -43,9 +54,19 @@ def is_secret_parameter(name: str, value: Json) -> bool:
     return bool(_SECRET_NAME.search(" ".join(words(name))))
 
 
-def masked(value: Json) -> Json:
-    """Return a value in which all credentials are the same word."""
-    return _replaced(value, lambda _: "credential")
+def _is_secret_field(name: str, value: str) -> bool:
+    """Return whether a field in the body of a request or of a reply is a credential."""
+    if name.lower() == "token":
+        return is_secret_parameter(name, value)
+    return bool(_SECRET_FIELD.search(" ".join(words(name))))
+
+
+def masked(value: Json, is_http: bool = False) -> Json:
+    """Return a value in which all credentials are the same word.
+
+    `is_http` says that it is a part of a request, which a call's arguments show by themselves.
+    """
+    return _replaced(value, lambda _: "credential", is_http or _is_a_request(value))
 
 
 def without_credentials(document: dict[str, Json]) -> dict[str, Json]:
@@ -60,7 +81,7 @@ def without_credentials(document: dict[str, Json]) -> dict[str, Json]:
 
     made = deepcopy(document)
     for holder, key in _parts_of_requests(made):
-        holder[key] = _replaced(holder[key], stand_in)
+        holder[key] = _replaced(holder[key], stand_in, is_http=True)
     unique = [secret for secret in found if len(secret) >= _MIN_UNIQUE_LENGTH]
     for before, secret in dict.fromkeys(secrets_in(made)):
         found[before + secret] = before + stand_in(secret)
@@ -107,10 +128,10 @@ def _in_texts(value: Json, change: _Replace) -> Json:
     return change(value) if isinstance(value, str) else value
 
 
-def _replaced(value: Json, replace: _Replace, under: str = "") -> Json:
+def _replaced(value: Json, replace: _Replace, is_http: bool, under: str = "") -> Json:
     """Replace the credentials in a value, which stands under the key `under`."""
     if isinstance(value, list):
-        return [_replaced(item, replace, under) for item in value]
+        return [_replaced(item, replace, is_http, under) for item in value]
     named = set(words(under))
     is_headers = not named.isdisjoint(("header", "headers"))
     if isinstance(value, dict):
@@ -124,23 +145,29 @@ def _replaced(value: Json, replace: _Replace, under: str = "") -> Json:
                 if is_headers
                 else (named & _QUERY_NAMES and is_secret_parameter(name, item))
                 or (has_url and is_secret_argument(name, item))
+                or (is_http and _is_secret_field(name, item))
             )
             is_own = is_headers and name == "value" and is_secret_header(str(value.get("name")))
             if item and isinstance(item, str) and (is_secret or is_own):
                 made[name] = _after_scheme(item, replace)
             else:
-                made[name] = _replaced(item, replace, name)
+                made[name] = _replaced(item, replace, is_http, name)
         return made
     if not isinstance(value, str):
         return value
     if isinstance(inner := decoded(value), dict):
-        return value if (new := _replaced(inner, replace, under)) == inner else as_text(new)
+        new = _replaced(inner, replace, is_http, under)
+        return value if new == inner else as_text(new)
+    if is_http:
+        value = _FIELD_IN_TEXT.sub(
+            lambda f: f[1] + replace(f[3]) if _is_secret_field(f[2], f[3]) else f[0], value
+        )
     if is_headers or value.startswith("HTTP"):
         value = _HEADER_LINE.sub(
             lambda h: f"{h[1]}: {_after_scheme(h[2], replace)}" if is_secret_header(h[1]) else h[0],
             value,
         )
-    if named & _QUERY_NAMES and "=" in value and " " not in value:
+    if named & (_FORM_NAMES if is_http else _QUERY_NAMES) and "=" in value and " " not in value:
         return _in_url(f"?{value}", replace)[1:]
     return _URL.sub(lambda url: _in_url(url[0], replace), value) if "/" in value else value
 
@@ -159,6 +186,7 @@ def _in_url(url: str, replace: _Replace) -> str:
     if user := _USER.search(url):  # it is cut out, since a stand-in would look like an email
         replace(user[1].rpartition(":")[2])
         url = url[: user.start()] + url[user.end() :]
+    url = _PATH_SECRET.sub(lambda found: found[1] + replace(found[2]), url)
     return _PARAMETER.sub(
         lambda p: f"{p[1]}={replace(p[2])}" if is_secret_parameter(p[1], p[2]) else p[0], url
     )

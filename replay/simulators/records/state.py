@@ -132,6 +132,7 @@ class State:
         self._seed = seed
         self._real_writes: dict[int, tuple[ToolCall, Write]] = {}
         self.adopts = adopts
+        self._marked: dict[RecordId, list[str]] = {}
         self._hidden_by: str | None = None
         self._comparable = True
         self._last_shown: dict[tuple[str, str, str], tuple[int, Record]] = {}
@@ -286,7 +287,7 @@ class State:
     def mark(self, rule: Rule, keys: list[str] | None) -> None:
         """Set a list's `marks` on the records that it showed. With None, it may have shown any.
 
-        Like a time of access, that a record has been seen is no part of the outcome.
+        Like a time of access, that a record has been seen is no change in the outcome.
         """
         rows = self.tables.get(rule.table or "", {}) if rule.marks else {}
         for key in rows.keys() & (rows if keys is None else keys):
@@ -294,6 +295,8 @@ class State:
                 name: flag if keys is not None or rows[key].get(name) is flag else Estimated(flag)
                 for name, flag in rule.marks.items()
             }
+            if changed := [name for name in flags if flags[name] is not rows[key].get(name)]:
+                self._marked[rule.table or "", key] = changed
             rows[key] = type(rows[key])(rows[key] | flags)
 
     def note_named(self, call: ToolCall, step: int) -> None:
@@ -415,10 +418,34 @@ class State:
             f for f, e in self.effects.items() if e.before is not None and f not in self._seed
         ]
         in_part = frozenset([*self._seed.partial, *unseeded])
-        effects = dict(self.effects)
+        effects, marked = dict(self.effects), {}
+        for found, name, start, flag in self._marked_flags():
+            effect = effects.get(found)
+            if (found[0], name) not in settable:
+                marked[found] = marked.get(found, {}) | {name: flag}
+            elif effect and effect.before and effect.after:  # a tool sets it too, so it counts
+                before, after = effect.before | {name: start}, effect.after | {name: flag}
+                effects[found] = replace(effect, before=before, after=after)
+            elif not effect:
+                record = self._seed.tables[found[0]][found[1]]
+                effects[found] = Effect(record, record | {name: flag})
         return Outcome(
-            self._seed.tables, effects, in_part, settable, self._hidden_by, self._comparable
+            self._seed.tables,
+            effects,
+            in_part,
+            settable,
+            self._hidden_by,
+            self._comparable,
+            _marked=marked,
         )
+
+    def _marked_flags(self) -> Iterator[tuple[RecordId, str, Json, Json]]:
+        """Yield each flag that a list has set on a seeded record, with its first and last value."""
+        for (table, key), names in self._marked.items():
+            first, last = self._seed.tables.get(table, {}).get(key), self.get(table, key)
+            for name in names if first and last else ():
+                assert first and last
+                yield (table, key), name, first.get(name), last.get(name)
 
 
 def other_records(tables: Tables, rule: Rule, scope: Scope, table: str) -> list[Record]:

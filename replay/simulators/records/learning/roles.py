@@ -146,10 +146,14 @@ class ToolRoles:
                     ),
                     None,
                 )
-                if own is not None and (shape.many or as_text(own) not in ids):
+                if own is None:
+                    continue
+                if shape.many:
                     by_record[as_text(own)].append((use, record))
-                if own is not None and len(ids) > 1 and ids <= {*map(as_text, record.values())}:
-                    ids &= {as_text(own)}  # the others name what it belongs to, with many others
+                elif len(ids) > 1 and ids <= {*map(as_text, record.values())}:
+                    ids = {as_text(own)}  # the others name what it belongs to, with many others
+                elif as_text(own) not in ids and not _only_mentions(use, own):
+                    by_record[as_text(own)].append((use, record))
             for value in () if shape.many else ids or [""]:
                 by_record[value].append((use, records[0] if records else None))
         return by_record
@@ -233,6 +237,12 @@ class ToolRoles:
         )
         by_one_value = all(len(use.args) == 1 and not isinstance(use.result, dict) for use in uses)
         return is_steady or (by_one_value and not naming.is_prose(uses[0].result))
+
+
+def _only_mentions(use: ToolUse, own: Json) -> bool:
+    """Return whether an action on one record names another, as a booking's names its flight."""
+    is_on_a_record = any(map(naming.is_id_name, use.args))
+    return is_on_a_record and naming.suggests_action(use.call.name) and not use.introduces(own)
 
 
 def learn_marks(tool: str, shape: ResultShape) -> dict[str, bool]:

@@ -334,7 +334,12 @@ class WriterLearner:
             )
             for use in self.uses
         ]
-        parts["returns"] = _reply_template(cases, draft, "")
+        parts["returns"] = returns = _reply_template(cases, draft, "")
+        if "updates" in parts and isinstance(returns, dict):
+            # A reply shows a field's old value when a call leaves its argument out.
+            for name, template in parts.get("sets", {}).items():
+                if name in draft.fields and returns.get(name) == template == f"$args.{name}":
+                    returns[name] = f"$record.{name}"
         writings = [
             Writing.model_validate({k: v for k, v in one.items() if k in Writing.model_fields})
             for one in (parts, *parts["also"])

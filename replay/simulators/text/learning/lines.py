@@ -126,6 +126,7 @@ def _piece(token: re.Match[str], known: Known, support: _Support) -> Piece:
     opens = before.endswith((". ", "! ")) or not re.search(r"\w", before)
     may_be_name = word[0].isupper() and after[:1] != ":" and (not opens or after.strip().isupper())
     may_be_name = may_be_name or (word[0].isupper() and known.starts_a_value(word))
+    may_be_name = may_be_name or before.endswith((" by ", " from ", "@"))
     if support != "proven":
         may_be_name = may_be_name or word[0].isupper() or bool(_BEFORE_A_NAME.search(before))
     return _TEXT if support == "none" or may_be_name or word in known.by_value else word

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from itertools import chain, count
+from statistics import fmean
 from urllib.parse import unquote
 
 from afterrun.model import naming
@@ -21,6 +22,7 @@ from afterrun.replay.simulators.translations.http.routes import (
 _VERSION = re.compile(r"v\d[\w.]{0,10}|\d{1,2}(?:\.\d+)?|\d{4}-\d\d(?:-\d\d)?|oauth2")
 _PREFIXES = naming.word_set("api apis rest admin public internal services")
 _MIN_SIBLINGS = 3
+_MIN_RANDOM_LENGTH = 14
 MAX_PARTS = 30
 
 
@@ -80,7 +82,7 @@ def _ids_among(start: tuple[str, ...], groups: dict[str, _Paths]) -> list[str]:
         if part[0] == "/" and part[1:] and part[1:] not in RESERVED
         if not ((is_prefix or part[1] == "v") and _VERSION.fullmatch(part[1:]))
     }
-    coded = [part for part, v in open_parts.items() if re.search(r"[^A-Za-z._-]", v)]
+    coded = [part for part, v in open_parts.items() if _is_code(v)]
     words = {part: value for part, value in open_parts.items() if part not in coded}
     if is_prefix:
         return coded
@@ -107,6 +109,12 @@ def _ids_among(start: tuple[str, ...], groups: dict[str, _Paths]) -> list[str]:
     named = [part for part in words if is_named(part)]
     is_by_name = bool(named) or (is_plural(start[-1][1:]) and not coded)
     return coded + [p for p in words if p in named or (is_by_name and not may_be_action(p))]
+
+
+def _is_code(part: str) -> bool:
+    """Return whether a part of a path is no word. A random id may happen to have only letters."""
+    is_random = len(part) >= _MIN_RANDOM_LENGTH and 0.3 < fmean(map(str.isupper, part)) < 0.8
+    return is_random or bool(re.search(r"[^A-Za-z._-]", part))
 
 
 def is_plural(word: str) -> bool:

@@ -17,6 +17,7 @@ from afterrun.replay.simulators.credentials import (
     is_secret_argument,
     is_secret_header,
     is_secret_parameter,
+    masked,
 )
 from afterrun.replay.simulators.records.rules import Names
 from afterrun.replay.simulators.records.translation import Untranslatable
@@ -101,7 +102,7 @@ class RequestForm(Section):
         if (host := given.pop(self.host or "", None)) and url.startswith("/"):
             url = as_text(host).rstrip("/") + url
         try:
-            parts = urlsplit(url)
+            parts = urlsplit(url)._replace(path=urlsplit(masked(url)).path)
         except ValueError:
             raise Untranslatable("its URL is not valid") from None
         place = parts.netloc.rpartition("@")[2]
@@ -109,7 +110,7 @@ class RequestForm(Section):
         bodies = [n for n in self.body if n in given and (n != self.query or method != "GET")]
         if len(bodies) > 1:
             raise Untranslatable(f"it gives both {bodies[0]} and {bodies[1]}")
-        body = _body(given.pop(bodies[0])) if bodies else None
+        body = masked(_body(given.pop(bodies[0])), is_http=True) if bodies else None
         query = _pairs(parts.query) | _mapping(given.pop(self.query or "", {}))
         headers = {n.lower(): v for n, v in _mapping(given.pop(self.headers or "", {})).items()}
         secrets = {

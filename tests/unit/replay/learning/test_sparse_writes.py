@@ -1,8 +1,11 @@
 """Writes that are learned though the calls show little of what they did."""
 
+import pytest
+
+from afterrun.errors import Unknown
 from afterrun.replay.simulators.records.learning.evidence import Conversation
 from afterrun.replay.simulators.records.learning.learn import learn
-from afterrun.replay.simulators.records.rules import Rules, as_data
+from afterrun.replay.simulators.records.rules import Rule, Rules, Table, as_data
 from recorded import after, call
 
 NOTE = {"id": "3", "text": "Milk", "size": 4, "remind_at": "2026-05-01T09:00:00", "roles": {}}
@@ -88,3 +91,38 @@ def test_unread_mail_is_listed_once_and_that_changes_no_outcome():
     ]
     assert results == [found.result, [mail], [], [mail]]
     assert env.outcome.changes == []
+
+
+def test_a_task_can_expect_mail_to_be_read_or_left_unread():
+    mail = {"id": "9", "subject": "Hello", "sender": "Ana", "read": True}
+    found = call("search_mail", [mail | {"read": False}], subject="Hello")
+    env = started(found, call("get_unread_mail", [mail]))
+    [table] = env.outcome.state
+    assert env.outcome.value(f"{table}.9.read") is False
+    env.call("get_unread_mail", {})
+    assert env.outcome.value(f"{table}.9.read") is True
+    with pytest.raises(Unknown, match="when it was listed"):
+        env.outcome._require_certain([table, "9"])
+
+
+def test_listing_unread_mail_counts_if_a_tool_sets_the_same_flag():
+    tools = {
+        "unread": {"lists": "mail", "marks": {"read": True}},
+        "flag": {"updates": "mail", "key": "id", "sets": {"read": "$args.read"}},
+    }
+    rules = Rules(
+        {name: Rule.model_validate(rule) for name, rule in tools.items()},
+        {"mail": Table(key=["id"], fields=["id", "read"])},
+    )
+    listed = call("unread", [{"id": "9", "read": True}])
+
+    def ended(*calls):
+        env = after(rules, listed)
+        assert all(env.call(*one).source != "gap" for one in calls)
+        return env.outcome
+
+    look, read, unread = ("unread", {}), *(("flag", {"id": "9", "read": r}) for r in (True, False))
+    assert ended(look, read).same_as(ended(read)) is True
+    assert ended(look, unread).same_as(ended()) is True
+    assert ended(look).same_as(ended(read)) is True
+    assert ended(look).same_as(ended()) is False
