@@ -112,6 +112,97 @@ class Shop(Api):
         return [write, ("GET", path, {}, None)]
 
 
+class Billing(Api):
+    """Lists in an envelope with its own URL, updates by POST, and a DELETE that only cancels."""
+
+    origin = "https://billing.example"
+
+    def stock(self):
+        self.customer = f"cus_{self.number + 310}x{self.number % 7}"
+        self.ids = [f"sub_{self.chance.getrandbits(48):x}" for _ in range(3)]
+        plan = {"object": "plan", "customer": self.customer, "seats": 1, "status": "active"}
+        return {"plans": {key: {"id": key} | plan for key in self.ids}}
+
+    def refusal(self, message):
+        return {"error": {"message": message}}
+
+    def search(self, customer):
+        "GET /v1/plans"
+        found = [*self.data["plans"].values()]
+        return 200, {"object": "list", "data": found, "has_more": False, "url": "/v1/plans"}
+
+    def show(self, key):
+        "GET /v1/plans/([^/]+)"
+        return 200, self.find("plans", key)
+
+    def change(self, key, **fields):
+        "POST /v1/plans/([^/]+)"
+        self.find("plans", key).update(fields)
+        return self.show(key)
+
+    def cancel(self, key):
+        "DELETE /v1/plans/([^/]+)"
+        return self.change(key, status="canceled")
+
+    def look(self):
+        return "GET", "/v1/plans", {"customer": self.customer}, None
+
+    def plan(self, chance):
+        path, seats = f"/v1/plans/{chance.choice(self.ids)}", {"seats": chance.randint(2, 3)}
+        write = chance.choice([("POST", path, {}, seats), ("DELETE", path, {}, None)])
+        return [write, ("GET", path, {}, None), self.look()]
+
+
+class Hub(Api):
+    """Two repositories with the same issue numbers, whose issues do not name their repository.
+
+    A list shows the open issues, unless it is asked for `state=all`.
+    """
+
+    origin = "https://hub.example"
+
+    def stock(self):
+        self.repos = [f"{WORDS[self.number % 10]}/{name}{self.number}" for name in ("web", "api")]
+        return {
+            repo: {
+                str(n): {
+                    "id": self.chance.getrandbits(30),
+                    "number": n,
+                    "title": " ".join(self.chance.sample(WORDS, 2)),
+                    "state": "open",
+                }
+                for n in (11, 12, 13)
+            }
+            for repo in self.repos
+        }
+
+    def refusal(self, message):
+        return {"message": message}
+
+    def index(self, repo, state="open"):
+        r"GET /repos/(\w+/\w+)/issues"
+        return 200, [one for one in self.data[repo].values() if state in ("all", one["state"])]
+
+    def show(self, repo, key):
+        r"GET /repos/(\w+/\w+)/issues/(\d+)"
+        return 200, self.find(repo, key)
+
+    def change(self, repo, key, **fields):
+        r"PATCH /repos/(\w+/\w+)/issues/(\d+)"
+        self.find(repo, key).update(fields)
+        return self.show(repo, key)
+
+    def look(self, at=0, **query):
+        return "GET", f"/repos/{self.repos[at]}/issues", query, None
+
+    def plan(self, chance):
+        at = chance.randrange(2)
+        path = f"/repos/{self.repos[at]}/issues/{chance.randint(11, 12)}"
+        write = "PATCH", path, {}, {"state": "closed"}
+        after = [("GET", path, {}, None), self.look(at), self.look(at, state="all")]
+        return [self.look(1), write, *after]
+
+
 class Forge(Api):
     """Slugs, numbers that start again in each project, nested comments and `.json` endings."""
 

@@ -20,6 +20,8 @@ from afterrun.replay.simulators.records.results import mark_statuses
 from afterrun.replay.simulators.records.rules import Rule, Rules, is_edited, signature
 from afterrun.replay.simulators.records.simulator import fidelity
 from afterrun.replay.simulators.registry import BUILT_IN, TRANSLATIONS, settings_of, tools_in_code
+from afterrun.replay.simulators.text.formats import TextFormat
+from afterrun.replay.simulators.text.learning.propose import propose_formats
 from afterrun.replay.simulators.translations.http.described import with_described_rules
 from afterrun.replay.simulators.translations.http.keys import with_path_keys
 from afterrun.replay.simulators.translations.http.learning import propose as propose_http
@@ -46,6 +48,10 @@ def learn_rules(
     kinds, described = dict(TRANSLATIONS), read_operations(kept.openapi)
     if described:
         kinds["http"] = replace(kinds["http"], propose=partial(propose_http, described=described))
+    if earlier:
+        steps = (pair for stage in earlier.translator.stages for pair in stage.items())
+        formats = {tool: step for tool, step in steps if isinstance(step, TextFormat)}
+        kinds["text"] = replace(kinds["text"], propose=partial(propose_formats, earlier=formats))
     assigned: dict[str, dict[str, Rule]] = {}
     tables: dict[str, set[str]] = {}
     for name, kind in BUILT_IN.items():

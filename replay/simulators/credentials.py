@@ -32,7 +32,7 @@ _PATH_SECRET = re.compile(
     r"([\w-]{20,}|credential(?:-\d+)?)(?=$|[/?#])"
 )
 """The token in a webhook's URL, as Slack and Discord have it, or in a Telegram bot's."""
-_FIELD_IN_TEXT = re.compile(r'''(["']([\w-]{1,40})["']: ?["'])([^"'\s]+)(?=["'])''')
+_FIELD_IN_TEXT = re.compile(r"""(["']([\w-]{1,40})["']: ?["'])([^"'\s]+)(?=["'])""")
 _HEADER_LINE = re.compile(r"^([\w-]{1,60}): *(.+?)(?=\r?$)", re.MULTILINE)
 _SCHEME = re.compile(r"(?:(?:basic|bearer|token|apikey) )?", re.IGNORECASE)
 _QUERY_NAMES = {"params", "parameters", "query", "qs", "querystring"}

@@ -113,3 +113,23 @@ def test_stand_ins_reach_into_urls_and_credentials_leave_every_part(project):
     assert [user["id"] for user in found] == [4001]
     assert urlencode({"email": found[0]["email"]}) in task.recorded_calls[0].arguments["url"]
     assert environment.call(*run(1)[1][:2]).source == "recorded"
+
+
+def test_credentials_leave_bodies_and_the_paths_of_webhooks(project):
+    secrets = ["s3cr3tvalue", "hunter2", "tkZr81Qw7Lp0", "XyZabcDEFghiJKLmnoPQRstu"]
+    login = {"client_secret": secrets[0], "user": {"password": secrets[1]}, "signature": "Ana"}
+    requests = [
+        ("https://a.example/oauth/token", login, {"access_token": secrets[2]}),
+        ("https://a.example/oauth/token", f"client_secret={secrets[0]}x", {}),
+        (f"https://hooks.a.example/services/T01/B02/{secrets[3]}", {"text": "Done"}, "ok"),
+    ]
+    run = [
+        ("http", {"method": "POST", "url": url, "body": body}, {"status": 200, "body": reply})
+        for url, body, reply in requests
+    ]
+    load(project, {1: run})
+    [made] = project.json("promote", "run-1.", "--raw")
+    written = "".join(path.read_text() for path in project.root.glob("evals/**/*.yaml"))
+    assert [secret for secret in secrets if secret in written] == [] and "Ana" in written
+    environment = afterrun.load_task(made["path"]).environment()
+    assert [environment.call(*one[:2]).source for one in run] == ["recorded"] * 3

@@ -2,9 +2,21 @@
 
 import json
 from collections import Counter
+from itertools import product
 
 import pytest
-from apis import CLIENTS, TOKEN, Forge, Shop, envelope_client, perform, requests_of, text_client
+from apis import (
+    CLIENTS,
+    TOKEN,
+    Billing,
+    Forge,
+    Hub,
+    Shop,
+    envelope_client,
+    perform,
+    requests_of,
+    text_client,
+)
 
 from afterrun.errors import AfterrunError, Unknown
 from afterrun.model.transcript import ToolDefinition
@@ -50,8 +62,10 @@ def ask(environment, real):
     return environment.call(real.name, real.arguments)
 
 
-@pytest.mark.parametrize("client", CLIENTS)
-@pytest.mark.parametrize("kind", [Shop, Forge])
+@pytest.mark.parametrize(
+    ("kind", "client"),
+    [*product([Shop, Forge], CLIENTS), (Billing, envelope_client), (Hub, text_client)],
+)
 def test_changed_runs_get_the_real_answers_and_verdicts(learned, project, kind, client):
     runs = runs_of(kind, client)
     rules, answers, verdicts = learned(*runs), Counter(), Counter()
@@ -66,6 +80,20 @@ def test_changed_runs_get_the_real_answers_and_verdicts(learned, project, kind, 
     assert not answers["wrong"] and answers["gap"] <= answers.total() / 4
     assert verdicts[True, True] + verdicts[False, False] == len(runs)
     assert TOKEN not in (project.root / "evals/tools.yaml").read_text()
+
+
+def test_a_refund_without_the_amount_that_all_others_had_is_a_gap(learned):
+    charge, refunds = {"id": "ch_81Kq", "amount": 900, "amount_refunded": 0}, "/v1/refunds"
+    made = {"id": "re_44Zt", "charge": "ch_81Kq", "amount": 300}
+    run = [
+        http("GET", "/v1/charges/ch_81Kq", charge),
+        http("POST", refunds, made, body={"charge": "ch_81Kq", "amount": 300}),
+        http("GET", "/v1/charges/ch_81Kq", charge | {"amount_refunded": 300}),
+    ]
+    rules = learned(run)
+    for body, source in (({"amount": 200}, "state"), ({}, "gap")):
+        asked = http("POST", refunds, body={"charge": "ch_81Kq"} | body)
+        assert ask(after(rules, *run), asked).source == source
 
 
 def test_the_outcome_and_a_gap_show_the_real_call(learned):

@@ -15,6 +15,7 @@ from afterrun.replay.simulators.records.expressions import (
     literal,
     path_expression,
     placeholder,
+    referenced,
     render,
 )
 from afterrun.replay.simulators.records.learning.changes import SideEffects, learn_changes
@@ -197,7 +198,15 @@ class WriterLearner:
         ]
         also = self._side_effects(creation.parts, others, creation.draft, creation.records)
         parts = creation.parts | {"also": also}
-        return self._complete(parts, creation.draft, creation.records, {})
+        parts = self._complete(parts, creation.draft, creation.records, {})
+        # A refund with no amount still changes its charge, by a default that no call showed.
+        parts["untested"] += [
+            f"default({path_expression('args', [name])}, null) == null"
+            for name in sorted(referenced([one.get("sets") for one in also], "args"))
+            if all(type(use.args.get(name)) in (int, float) for use in self.uses)
+            if not naming.is_id_name(name)
+        ]
+        return parts
 
     def _change_rule(self, target: Target) -> RuleParts | None:
         """Learn how the tool updates or deletes its target, or return None if that is unclear."""
@@ -237,6 +246,8 @@ class WriterLearner:
         if target.seen_after or naming.suggests_send(tool) or not is_announced:
             return None
         named = [f for f in draft.fields if f not in draft.key and naming.mentions(tool, f)]
+        if not (naming.suggests_update(tool) or naming.suggests_create(tool)):
+            named = []  # `cancel_flight` may change any field of a booking, not just its flight
         return address | {"sets": dict.fromkeys(named or [EVERY_FIELD], UNKNOWN)}
 
     def _hands_back_unchanged(self, target: Target) -> bool:
@@ -640,7 +651,7 @@ def _creation_in_new_table(
         own = {
             name: value
             for name, value in shown.items()
-            if name == "status" and len(shown) > _MAX_RECEIPT_FIELDS
+            if (name == "status" and len(shown) > _MAX_RECEIPT_FIELDS)
             or (value is not True and not is_acknowledgement(value) and name != "message")
         }
         made[use] = {key: fresh[use].get(key)} | use.args | own

@@ -75,6 +75,8 @@ def finished(
             pairs = zip(columns[at - 1], column, strict=True)
             counted = [(replace(one, count=int(n == "1")), text) for (one, n), (_, text) in pairs]
             if forms := _plural_forms(counted):
+                if slots[at - 1].name.startswith("value_") and forms.split("/")[1] not in names:
+                    slots[at - 1] = replace(slots[at - 1], name=forms.split("/")[1])
                 slots[at] = Slot(slots[at - 1].name, forms)
     return draft.with_slots([[slot] for slot in slots])
 
@@ -90,7 +92,7 @@ def _split(draft: Template, samples: Sequence[Sample]) -> tuple[_Rows, list[_Col
 
 
 def _with_marks(slot: Slot, column: _Column, known: Known) -> list[str | Slot]:
-    """Return a slot with the wording that all its texts have around the value, such as backticks."""
+    """Return a slot with the marks that all its texts have around the value, as backticks are."""
     texts = [text for _, text in column]
     for start, end in _MARKS if texts else ():
         inner = [text.removeprefix(start).removesuffix(end) for text in texts]
@@ -259,7 +261,8 @@ def _is_unset(text: str, slot: Slot) -> bool:
     """Return whether a text says that its field has no value, as "No due date" does."""
     said, own = naming.words(text[:40]), naming.words(slot.name)
     is_denial = said[:1] == ("no",) and said[1:] in (own, (*own, "date"))
-    return is_denial or said in (("not", "set"), ("unassigned",)) and not naming.is_status(slot.name)
+    is_blank = said in (("not", "set"), ("unassigned",)) and not naming.is_status(slot.name)
+    return is_denial or is_blank
 
 
 def _values_elsewhere(name: str, texts: list[str], column: _Column, known: Known) -> list[Json]:

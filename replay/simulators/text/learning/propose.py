@@ -36,9 +36,15 @@ _Settings = dict[str, Json]
 
 
 def propose_formats(
-    conversations: list[Conversation], tools: list[str], kept: Mapping[str, TextFormat]
+    conversations: list[Conversation],
+    tools: list[str],
+    kept: Mapping[str, TextFormat],
+    earlier: Mapping[str, TextFormat] | None = None,
 ) -> dict[str, TextFormat]:
-    """Return a format for each of these tools whose results it gives again, byte for byte."""
+    """Return a format for each of these tools whose results it gives again, byte for byte.
+
+    A value keeps the name that it had in the `earlier` formats, since tasks use it.
+    """
     uses: dict[str, list[ToolUse]] = defaultdict(list)
     for use in (use for conversation in conversations for use in conversation.uses):
         uses[use.call.name].append(use)
@@ -50,6 +56,8 @@ def propose_formats(
     if not samples:
         return {}
     known = Known()
+    for tool, form in (earlier or {}).items():
+        known.add_format(form, answered.get(tool, []))
     for use in (use for own in uses.values() for use in own):
         known.add_call(use)
     for tool, form in kept.items():

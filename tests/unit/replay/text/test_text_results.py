@@ -247,3 +247,61 @@ def test_an_mcp_client_gets_text_and_structured_content_as_the_server_gives_them
         for traced in (real, real["content"], real["content"][0] | {"annotations": None}):
             answer = Answer(read_result(traced).value)
             assert Listing(output_schemas={"t": schema}).result_of("t", answer) == real
+
+
+def chores(number):
+    """Return the calls of a Markdown server, whose table and cards spell the same task apart."""
+    first, second = f"7{number}01", f"7{number}02"
+
+    def card(key, title, priority, due="No due date"):
+        return f"### {title}\n- **ID**: `{key}`\n- **Priority**: P{priority}\n- **Due**: {due}"
+
+    rows = f"| {first} | Mend gate {number} | P2 | - |\n| {second} | Pay rent | P3 | 2026-05-01 |"
+    changed = f"Task updated!\n\n{card(first, f'Mend gate {number}', 1)}"
+    rent = card(second, "Pay rent", 3, "2026-05-01") + "\n\nAsk first.\nThen pay."
+    return [
+        call("list_tasks", f"| ID | Task | Priority | Due |\n|---|---|---|---|\n{rows}"),
+        call("get_task", card(first, f"Mend gate {number}", 2), task_id=first),
+        call("get_task", rent, task_id=second),
+        call("update_task", changed, task_id=first, priority=1),
+    ]
+
+
+def test_a_table_and_cards_in_markdown_show_the_same_records():
+    env = after(learned(*map(chores, range(4))), *chores(0))
+    env.call("update_task", {"task_id": "7002", "priority": 4})
+    assert env.call("list_tasks", {}).result == chores(0)[0].result.replace("P3", "P4")
+    card = env.call("get_task", {"task_id": "7002"})
+    assert (card.result, card.estimated) == (chores(0)[2].result.replace("P3", "P4"), [])
+    [change] = env.outcome.changes
+    assert (change.fields, change.after["due"]) == (["priority"], "2026-05-01")
+
+
+def booking(number, bags=1):
+    text = f"Booking QX{number}71 is confirmed: seat {number + 3}A, {bags} bag{'s' * (bags != 1)}."
+    return call("get_booking", text, booking_id=f"QX{number}71")
+
+
+def test_a_noun_follows_its_number():
+    rules = learned(*([booking(number, number % 3)] for number in range(4)))
+    form = TextFormat.model_validate(settings(rules)["get_booking"]["text"])
+    record = form.read(booking(9).result, {})
+    assert form.write(record | {"bags": 2}, {}) == (booking(9, 2).result, True)
+
+
+def test_learning_again_keeps_the_names_that_tasks_use():
+    def sentence(number):
+        text = f"Parcel PX{number}71 for Ana Lima has reached {GOODS[number]}."
+        return call("get_parcel", text, parcel_id=f"PX{number}71")
+
+    def fields(rules):
+        form = TextFormat.model_validate(settings(rules)["get_parcel"]["text"])
+        return form.read(sentence(0).result, {})
+
+    first = learned(*([sentence(number)] for number in range(3)))
+    moves = [
+        Conversation([sentence(n), call("send_label", "Sent.", addressee="Ana Lima")])
+        for n in range(3)
+    ]
+    assert "addressee" in fields(learn_rules(moves, Rules()))
+    assert fields(learn_rules(moves, Rules(), first)) == fields(first)
