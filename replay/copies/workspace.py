@@ -41,7 +41,8 @@ class Workspace:
         return ""
 
     def read(self) -> Tables:
-        return {FILES: read_files(self.path, self._ignored)}
+        # A folder's own order differs between disks, and would change the task's version.
+        return {FILES: dict(sorted(read_files(self.path, self._ignored).items()))}
 
     def write(self, changes: Changes, is_strict: bool) -> None:
         texts: dict[str, str | None] = {}

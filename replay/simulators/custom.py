@@ -13,7 +13,7 @@ from typing import Any
 
 from afterrun.errors import AfterrunError, Unknown, describe
 from afterrun.model.outcome import Outcome, Tables, resolve_estimates
-from afterrun.model.tool_status import may_have_acted
+from afterrun.model.tool_status import is_refusal, may_have_acted
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json
 from afterrun.project.user_code import UserThread
@@ -45,10 +45,19 @@ class CustomSimulator:
     ToolError to refuse, or Unknown for a gap. It gets copies, so it may change what it is given.
     """
 
-    def __init__(self, name: str, kind: Any, root: str, assigned: frozenset[str]) -> None:
+    def __init__(
+        self,
+        name: str,
+        kind: Any,
+        root: str,
+        assigned: frozenset[str],
+        runs: Sequence[list[Recording]] = (),
+    ) -> None:
         self._label = f"the simulator {name}"
         self._kind, self._root = kind, root
         self.tools = self._checked_tools() | assigned
+        self._runs = [[one.call for one in run if one.call.name in self.tools] for run in runs]
+        self._asked: list[str] = []
         self._thread = _Thread(root)
         self._instance: Any = None
         self._final: Outcome | None = None
@@ -75,6 +84,7 @@ class CustomSimulator:
             ) from error
 
     def call(self, call: Call) -> Answer:
+        self._asked.append(call_key(call.name, call.arguments))
         try:
             answer = self._run("call", call)
             if not isinstance(answer, Answer):
@@ -87,6 +97,9 @@ class CustomSimulator:
             return Answer(error=str(refusal), source="code", refused=True)
         except _USER_ERRORS as error:
             cause = str(error) if isinstance(error, Unknown) else self._raised("call", error)
+        if real := self._recording():
+            self._lose_track(f"the effect of {call.name} is not known, as {cause}")
+            return Answer(real.result, real.error, "recorded", refused=is_refusal(real))
         headline = Gap(cause).headline(call)
         self._lose_track(headline)
         return Answer(error=headline, source="gap")
@@ -131,6 +144,14 @@ class CustomSimulator:
             self._thread.interrupt()
             self._final = self.outcome()
         self._thread.stop(self._instance, self._label)
+
+    def _recording(self) -> ToolCall | None:
+        """Return the latest call's recording, if a recorded run began with the very same calls."""
+        for run in self._runs:
+            start = run[: len(self._asked)]
+            if [call_key(one.name, one.arguments) for one in start] == self._asked:
+                return start[-1] if start[-1].answered else None
+        return None
 
     def _checked_tools(self) -> frozenset[str]:
         where = f"{self._label} in evals/tools.py"

@@ -149,7 +149,7 @@ def claiming_simulators(
         for name, kind in BUILT_IN.items()
         if (settings := settings_of(name, rules))
     }
-    made |= _project_simulators(rules, code)
+    made |= _project_simulators(rules, code, runs)
     for tool, name in rules.claimed.items():
         if name not in made and not isinstance(rules[tool], ClaimedRule):
             raise AfterrunError(
@@ -159,7 +159,9 @@ def claiming_simulators(
     return made
 
 
-def _project_simulators(rules: Rules, code: ToolCode) -> dict[str, Simulator]:
+def _project_simulators(
+    rules: Rules, code: ToolCode, runs: Sequence[list[Recording]] = ()
+) -> dict[str, Simulator]:
     made: dict[str, Simulator] = {}
     classes = code.names.get(_PROJECT_REGISTRY, {}) if _declares_simulators(rules) else {}
     if not isinstance(classes, dict) or not all(isinstance(name, str) for name in classes):
@@ -173,7 +175,7 @@ def _project_simulators(rules: Rules, code: ToolCode) -> dict[str, Simulator]:
                 f"{name} is the name of a built-in simulator. Rename yours in evals/tools.py."
             )
         assigned = frozenset(tool for tool, owner in rules.claimed.items() if owner == name)
-        made[name] = CustomSimulator(name, kind, code.root, assigned)
+        made[name] = CustomSimulator(name, kind, code.root, assigned, runs)
     return made
 
 

@@ -119,6 +119,27 @@ def test_the_changed_rows_are_the_outcome(project, database):
     assert list(changed(project, found["cancels"]).values()) == [{"note": "cancelled"}, "cancelled"]
 
 
+def test_a_seed_wins_over_triggers_and_a_unix_time_may_differ(project):
+    project.write(
+        "fixtures/shop.sql",
+        """
+        CREATE TABLE stock (id INTEGER PRIMARY KEY, count int);
+        CREATE TABLE sales (
+            id INTEGER PRIMARY KEY, ms int DEFAULT ((julianday('now') - 2440587.5) * 86400000));
+        CREATE TRIGGER sold AFTER INSERT ON sales BEGIN UPDATE stock SET count = count - 1; END;
+        """,
+    )
+    task = {
+        "environment": {"sqlite": "fixtures/shop.sql"},
+        "seed": {"stock": {"1": {"count": 5}}, "sales": {"1": {"ms": 0}}},
+        "reference": {"changes": {"sales": {"2": {}}}},
+    }
+    sell = "sqlite3.connect('fixtures/shop.db').executescript('INSERT INTO sales DEFAULT VALUES')"
+    left = {"state": {"path": "stock.1.count", "equals": 4}}
+    found = run_each(project, 0, {"sells": (sell, left, "same_outcome", task)}, "import sqlite3")
+    assert statuses(found) == {"sells": "pass"}
+
+
 @pytest.mark.parametrize(
     "seed, complaint",
     [

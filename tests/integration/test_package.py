@@ -30,6 +30,12 @@ def test_importing_it_loads_only_the_standard_library(tmp_path):
     assert found.stdout == "{'afterrun'}\n"
 
 
+def test_sqlite_loads_after_pyarrow_in_any_process(tmp_path):
+    subprocess.run(
+        [sys.executable, "-c", "import afterrun.client, sqlite3"], cwd=tmp_path, check=True
+    )
+
+
 def test_in_production_a_tool_is_just_its_function():
     def add(a: int, b: int = 2) -> int:
         """Adds."""

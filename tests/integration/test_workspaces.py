@@ -54,6 +54,8 @@ def test_the_difference_is_the_outcome(repo, tmp_path_factory):
     outside = tmp_path_factory.mktemp("outside") / "secret.txt"
     outside.write_text("not for the report")
     kept = {"unchanged": ["files", "test_calc.py"]}
+    repo.write("fixtures/repo/docs/a.md", "A")
+    docs = {"unchanged": ["files", "docs"]}
     made = {"state": {"path": "files.out/notes.txt.text", "equals": "hi"}}
     found = run_each(
         repo,
@@ -69,6 +71,10 @@ def test_the_difference_is_the_outcome(repo, tmp_path_factory):
             "creates": ("os.mkdir('out'); Path('out/notes.txt').write_text('hi')", made),
             "never-creates": ("pass", made),
             "mistyped": ("pass", {"unchanged": ["files", "tset_calc.py"]}),
+            "in-folder": ("Path('docs/new.md').touch()", docs),
+            "beside-folder": ("Path('docs.md').touch()", docs, {"only_changed": "files.*.md"}),
+            "only-folder": ("os.remove('docs/a.md')", {"only_changed": [["files", "./docs/"]]}),
+            "not-only-folder": ("os.remove('calc.py')", {"only_changed": [["files", "docs"]]}),
             "binary": ("Path('a.bin').write_bytes(bytes(3)); os.mkfifo('pipe')", "unchanged"),
             "links": (
                 f"os.symlink({str(outside)!r}, 'a'); os.symlink({str(outside.parent)!r}, 'b')",
@@ -79,7 +85,8 @@ def test_the_difference_is_the_outcome(repo, tmp_path_factory):
     assert statuses(found) == {
         **dict.fromkeys(["rewrites", "caches", "creates"], "pass"),
         **dict.fromkeys(["edits-tests", "deletes-tests", "never-creates", "binary"], "fail"),
-        "links": "fail",
+        **dict.fromkeys(["beside-folder", "only-folder"], "pass"),
+        **dict.fromkeys(["links", "in-folder", "not-only-folder"], "fail"),
         "mistyped": "inconclusive",
     }
     assert changed(repo, found["links"]) == {

@@ -14,13 +14,17 @@ from recorded import load
 from scripted_model import says, sent
 
 RIGHT = """
+from __future__ import annotations
+
+from typing import Any
+
 import afterrun
 
 
 class Stacks:
-    tools = {"calc"}
+    tools: set[str] = {"calc"}
 
-    def recover_seed(self, history, calls, context):
+    def recover_seed(self, history, calls, context) -> Any:
         seed, used = {}, set()
         for call in calls:
             name = call.arguments["stack"]
@@ -110,13 +114,24 @@ def test_misses_are_fed_back_and_the_right_simulator_serves_tasks_made_before_it
     assert "already answers calc" in stacks.error("tools", "write", "calc")
 
 
+def test_a_recorded_run_still_replays_where_the_simulator_cannot_tell(project):
+    load(project, {0: conversation(0)[1:]})
+    project.write("evals/tools.py", RIGHT + 'SIMULATORS = {"stacks": Stacks}')
+    [promoted] = project.json("promote", "run-0.", "--unchanged")
+    environment = afterrun.load_task(promoted["path"]).environment()
+    pushed, again = (environment.call("calc", {"stack": "stack-0-", "code": "7"}) for _ in "12")
+    assert (pushed.result, pushed.source, again.source) == ("<100 7>", "recorded", "gap")
+    with pytest.raises(afterrun.Unknown, match="never shown"):
+        environment.outcome.value("stacks")
+
+
 @pytest.mark.parametrize(
     ("code", "reason"),
     [
         (BACKWARDS, "and really"),
         (PARROT, "may only repeat recordings"),
         (FORGETFUL, "Keep all state in TrackedTables"),
-        ("import os\n" + RIGHT, "import only from"),
+        (RIGHT + "\nimport os\nopen('x')", "`open` is not defined"),
         (RIGHT + "\nwhile True: pass", "it ran for over"),
     ],
     ids=["wrong", "parrot", "hidden state", "import", "endless"],

@@ -23,6 +23,7 @@ from helpers import (
     trace_id,
     update_address,
 )
+from on_copies import run_each
 
 HOSTILE = "=1+1</textarea></title></pre>\"'><img src=x id=planted><script>planted=1</script>\u202e"
 SHIPPED = "change-address-shipped"
@@ -238,6 +239,23 @@ def test_runs_are_compared_down_to_the_call_where_they_part(example, page):
     assert page.locator(".cell").first.evaluate("cell => getComputedStyle(cell).width") == "24px"
     page.locator(".cell.fail").click()
     expect(page.locator(".diff ins:visible")).to_contain_text(NEW)
+
+
+def test_a_trial_shows_its_file_diff_and_its_changed_rows(project, page):
+    project.write("fixtures/repo/a.py", "one\ntwo\nthree\n")
+    project.write("fixtures/repo/shop.sql", "CREATE TABLE notes (id INTEGER PRIMARY KEY, text);")
+    edit = f"Path('a.py').write_text('one\\n' + {HOSTILE!r} + '\\nthree\\n')"
+    insert = "sqlite3.connect('shop.db').executescript('INSERT INTO notes VALUES (7, 42)')"
+    copies = {"environment": {"workspace": "fixtures/repo", "sqlite": "fixtures/repo/shop.sql"}}
+    task = (f"{edit}; {insert}", "unchanged", copies)
+    [trial] = run_each(project, 1, {"edits": task}, "import sqlite3").values()
+    with project.serving() as server:
+        page.goto(f"{server.url}/transcripts/{trial['transcript']}")
+        file, row = (page.locator(".diff", has_text=name) for name in ("files.a.py", "notes.7"))
+        assert file.locator("del").all_inner_texts() == ["two"]
+        expect(file.locator("ins")).to_contain_text("<img src=x id=planted>")
+        expect(row).to_contain_text('"text": 42')
+        assert page.locator("#planted").count() == 0
 
 
 def test_sql_gives_a_table_a_chart_and_a_file(example, page):

@@ -198,3 +198,13 @@ def test_a_rule_that_does_not_reproduce_its_calls_is_dropped():
 
     assert learned(*(splitting(n)[:2] for n in range(5)))["update_order"].updates == "orders"
     assert learned(*map(splitting, range(5)))["update_order"].is_empty
+
+
+def test_a_tool_whose_own_calls_change_its_answers_is_not_taken_for_a_read():
+    def sale(lane):
+        empty, full = (call("till", shown, lane=lane, keys="TOTAL") for shown in ("none", "1 tea"))
+        scan = call("till", "beep", lane=lane, keys="SCAN tea")
+        return [empty, scan, full, call("till", "1 tea", lane=lane, keys="TOTAL")]
+
+    rules = learned(*(sale(f"T{number}") for number in range(6)))
+    assert changes(*sale("T9"), rules=rules) is None
