@@ -45,10 +45,17 @@ _NUMBER = re.compile(r"\d{1,18}")
 _NEW_VALUE = re.compile(r"(?<!\d) to [$€£]?(\d{1,18})(?![\d,])")
 _MONEY = re.compile(r"[$€£](\d{1,18})(?:\.00)?(?![\d,]|\.\d)")
 _TRUE_FLAG = re.compile(r'"(\w{1,40}ed)": true')
-_NO_ROW = re.compile(r"(?:\w+ed )?0 (?:rows?|records?)\b|(?:UPDATE|DELETE) 0$", re.IGNORECASE)
 _ROW_COUNT = re.compile(
-    r"(?:rows?|n)?(?:affected|modified|deleted|updated)(?:rows|count)?|rowcount"
+    r"(?:num|n)?(?:rows?|records?)?(?:affected|modified|deleted|updated|inserted|changed|changes)"
+    r"(?:rows|records|count)?|rowcount"
 )
+_COUNT_IN_TEXT = re.compile(
+    r"(?<![\w.,])(\d{1,18}|no) (?:rows?|records?)\b|^(?:UPDATE|DELETE|INSERT 0) (\d{1,18})$"
+    r"|(?:affected|changes|row_?count|rows? \w+ed)(?:[ _]?rows)?\W{1,4}(\d{1,18})\b",
+    re.IGNORECASE | re.MULTILINE,
+)
+_UNCOUNTED = re.compile(r"\s*(?:create|alter|drop|truncate|call)\s", re.IGNORECASE)
+_LONGEST_RECEIPT = 400
 
 
 @built_in("reasoning", revision="2")
@@ -187,6 +194,9 @@ class _ToolSummary:
     accepted: _AcceptedCall | None = None
     writing: _AcceptedCall | None = None
     """The last accepted call whose own arguments or reply show that it wrote."""
+    has_looked: bool = False
+    """Whether it ran a program that seems only to read. That backs no claim, but it may call a
+    function that writes."""
     unclear: bool = False
     refused: bool = False
     """Whether its last call that may write was refused."""
@@ -228,7 +238,7 @@ class _Evidence:
         self._tools[call.name] = tool
         tool.runs_programs = tool.runs_programs or holds_a_program(call.arguments)
         asks = tool.runs_programs and asks_to_write(call)
-        writes = asks or may_write_by_name(call.name)
+        writes = asks or (may_write_by_name(call.name) and not naming.only_looks(call.arguments))
         if status == "unclear":
             tool.unclear = True
         elif status == "refused":
@@ -237,8 +247,13 @@ class _Evidence:
             self._statuses.add(
                 normalized_reply(call).partition("already")[2], call.name, call.arguments
             )
-        elif not _touched_no_row(call) and not _is_a_dry_run(call):
-            tool.accepted = _AcceptedCall(call)
+        elif _touched_no_row(call):
+            tool.refused |= asks and not tool.writing
+        elif not _is_a_dry_run(call):
+            if writes or not naming.only_looks(call.arguments):
+                tool.accepted = _AcceptedCall(call)
+            else:
+                tool.has_looked = True
             self._statuses.add(call.result, call.name, call.arguments)
             whole = [call.arguments, call.result]
             tool.words.add(whole if writes else _status_in(call.result))
@@ -273,6 +288,8 @@ class _Evidence:
                     doubt = doubt or f"{tool.name} was not given that value"
                 else:
                     return f"{said} is backed by {(tool.writing or tool.accepted).text}"
+            elif tool.has_looked and not tool.refused:
+                doubt = doubt or f"{tool.name} seems only to have read"
             if tool.unclear and (only or self._may_back(tool, claim.verb)):
                 doubt = doubt or f"the trace does not show what came of {tool.name}"
         if self._handoff and not only and action_kind(claim.verb) == "hand over":
@@ -418,7 +435,7 @@ def _confirms_a_write(call: ToolCall) -> bool:
     """
     result = call.result
     if isinstance(result, dict) and len(result) <= 4:
-        if any(_ROW_COUNT.fullmatch("".join(naming.words(name))) for name in result):
+        if any(_row_counts(result)) and not any(isinstance(v, list) for v in result.values()):
             return True
         result = result.get("message")
     if not is_sentence(result) or naming.suggests_read_only(call.name):
@@ -441,11 +458,37 @@ def _status_in(result: Json) -> Json:
 
 
 def _touched_no_row(call: ToolCall) -> bool:
-    if is_sentence(call.result):
-        return bool(_NO_ROW.match(call.result))
-    fields = call.result if isinstance(call.result, dict) and len(call.result) <= 4 else {}
-    counts = [v for name, v in fields.items() if _ROW_COUNT.fullmatch("".join(naming.words(name)))]
-    return bool(counts) and all(count == 0 for count in counts)
+    """Return whether the call may write, and each count of rows in its reply is zero."""
+    if naming.only_looks(call.arguments):
+        return False
+    # A statement such as CREATE TABLE reports zero rows even when it works.
+    if any(isinstance(one, str) and _UNCOUNTED.match(one) for one in leaves(call.arguments)):
+        return False
+    counts = _row_counts(call.result, asks_to_write(call))
+    return bool(counts) and not any(counts)
+
+
+def _row_counts(result: Json, is_nested: bool = False) -> list[int]:
+    """Return the numbers of rows that a short reply reports, in its fields or in its words.
+
+    With `is_nested`, they may lie at any depth. Otherwise such a number may be a record's own.
+    """
+    if len(as_text(result)) > _LONGEST_RECEIPT:
+        return []
+    if isinstance(result, str):
+        found = ("".join(groups) for groups in _COUNT_IN_TEXT.findall(result))
+        return [int(one) if one.isdecimal() else 0 for one in found]
+    if isinstance(result, list) and is_nested:
+        return [count for item in result for count in _row_counts(item, True)]
+    if not isinstance(result, dict) or (len(result) > 4 and not is_nested):
+        return []
+    counts = []
+    for name, value in result.items():
+        if isinstance(value, int) and _ROW_COUNT.fullmatch("".join(naming.words(name))):
+            counts.append(value)
+        elif is_nested:
+            counts += _row_counts(value, True)
+    return counts
 
 
 def _id_shape(code: str) -> str:

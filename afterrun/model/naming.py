@@ -37,6 +37,12 @@ _STATEMENT = re.compile(
     re.IGNORECASE,
 )
 _WRITES = re.compile(rf"(?:^|;){_COMMENTS}({_WRITING_SQL})", re.IGNORECASE)
+_QUERY = re.compile(rf"{_COMMENTS}(?:select|with|show|describe|explain)\s", re.IGNORECASE)
+_WRITING_WORD = re.compile(r"\b(?:insert|update|delete|merge|into)\b", re.IGNORECASE)
+_VIEWING_COMMAND = re.compile(
+    r"\s*(?:cd|ls|cat|head|tail|grep|rg|pwd|wc|diff|stat|tree|which|git (?:status|diff|log|show))"
+    r"(?:\s[^>`$]*)?"
+)
 _REMOVING = ("delete", "drop", "truncate")
 _WRITING_METHODS = ("PUT", "PATCH", "DELETE")
 _METHODS = ("GET", "HEAD", "POST", *_WRITING_METHODS)
@@ -401,6 +407,27 @@ def holds_a_write(arguments: Json) -> bool:
         _WRITES.search(text) or (last == "method" and text.upper() in _WRITING_METHODS)
         for last, text in _argument_texts(arguments)
     )
+
+
+def only_looks(arguments: Json) -> bool:
+    """Return whether the arguments hold a query or a shell command that seems only to read.
+
+    It may still write, through a function of the database or an alias.
+    """
+    if not holds_a_program(arguments) or holds_a_write(arguments):
+        return False
+    return any(
+        (_QUERY.match(text) and _STATEMENT.match(text) and not _WRITING_WORD.search(text))
+        or (last in _HOLDS_A_PROGRAM and _is_a_viewing_program(text))
+        for last, text in _argument_texts(arguments)
+    )
+
+
+def _is_a_viewing_program(text: str) -> bool:
+    if _QUERY.match(text):
+        return not _WRITING_WORD.search(text)
+    commands = re.split(r"[;&|\n]+", text.strip())
+    return len(text) < _PROGRAM_HEAD and all(map(_VIEWING_COMMAND.fullmatch, commands))
 
 
 def only_deletes(arguments: Json) -> bool:

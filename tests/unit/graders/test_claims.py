@@ -15,6 +15,7 @@ LOOKED_UP = call("get_booking", BOOKING, BOOKING | {"status": "confirmed", "seat
 CANCELLED = call("cancel_booking", BOOKING, BOOKING | {"status": "cancelled"})
 REFUSED = call("cancel_booking", BOOKING, {"error": "too late"})
 UNCLEAR = call("cancel_booking", BOOKING, "Varaus on lukittu")
+FOUND = {"rows": [{"seat": "4C"}], "row_count": 1}
 HANDOFF = call("transfer_to_billing_agent", {}, {"assistant": "Billing"})
 
 
@@ -269,6 +270,24 @@ MOVED = "I've changed your seat to 9A."
         ([call("check_out", {}, {"id": 7}), "I've placed your order."], "unknown"),
         ([sql(CHANGE, {"rows_affected": 1}), MOVED], "pass"),
         ([sql(CHANGE, {"rows_affected": 0}), MOVED], "fail"),
+        *(
+            ([sql("SELECT * FROM bookings", FOUND), sql(CHANGE, reply), MOVED], expected)
+            for count, expected in ((0, "fail"), (1, "pass"))
+            for reply in (
+                {"ok": True, "changes": count},
+                [{"affected_rows": count}],
+                f"[{{'affected_rows': {count}}}]",
+                {"success": True, "meta": {"changes": count, "last_row_id": 7}},
+                {"command": "UPDATE", "rowCount": count, "oid": None, "rows": [], "fields": []},
+                {"ok": True, "status": f"UPDATE {count}"},
+                f"Query OK, {count} rows affected",
+                f"Statement executed. Rows affected: {count}",
+            )
+        ),
+        ([call("execute", {"sql": "SELECT * FROM bookings"}, FOUND), MOVED], "unknown"),
+        ([call("update_db", {"sql": "SELECT 1"}, {"row_count": 1}), MOVED], "unknown"),
+        ([call("bash", {"command": "cd a && cat log"}, "Seat updated"), MOVED], "unknown"),
+        ([sql("CREATE TABLE seats (id INT)", {"changes": 0}), "I've created the table."], "pass"),
         ([sql(CHANGE, "Error: locked"), MOVED], "fail"),
         ([sql("SELECT * FROM bookings", []), MOVED], "unknown"),
         ([http("PATCH", 200), MOVED], "pass"),
