@@ -13,7 +13,7 @@ from typing import get_args
 
 from afterrun.model.values import Json, dump_json
 from afterrun.replay.simulators.files.listings import Entry, Listing, listing_in
-from afterrun.replay.simulators.files.results import Result, lines_of, sizes_of
+from afterrun.replay.simulators.files.results import Result, sizes_of
 from afterrun.replay.simulators.files.settings import (
     Matching,
     Operation,
@@ -21,6 +21,7 @@ from afterrun.replay.simulators.files.settings import (
     PathStyle,
     Request,
 )
+from afterrun.replay.simulators.files.texts import lines_of
 from afterrun.replay.simulators.files.tree import (
     Kind,
     Listed,

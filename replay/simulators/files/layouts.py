@@ -14,7 +14,7 @@ from afterrun.model.values import Json, dump_json, leaves, named_leaves
 from afterrun.replay.simulators.files import finding, reading
 from afterrun.replay.simulators.files.hints import Usage
 from afterrun.replay.simulators.files.listings import Entry, Listing, listing_in
-from afterrun.replay.simulators.files.results import lines_of, sizes_of, values_of
+from afterrun.replay.simulators.files.results import sizes_of, values_of
 from afterrun.replay.simulators.files.settings import (
     Case,
     Matching,
@@ -23,6 +23,7 @@ from afterrun.replay.simulators.files.settings import (
     PathStyle,
     Request,
 )
+from afterrun.replay.simulators.files.texts import lines_of
 from afterrun.replay.simulators.files.tree import NotKnown, Tree, relative
 from afterrun.replay.simulators.files.wording import LINE_RANGE, Sample, has, learn_template
 from afterrun.replay.simulators.records.gaps import Gap

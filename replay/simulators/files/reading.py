@@ -6,16 +6,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from afterrun.model.values import Json, as_text
-from afterrun.replay.simulators.files.results import Result, lines_of, sizes_of
+from afterrun.replay.simulators.files.results import Result, sizes_of
 from afterrun.replay.simulators.files.settings import Operation, Request
+from afterrun.replay.simulators.files.texts import lines_of, start_of_note
 from afterrun.replay.simulators.files.tree import NotKnown, Tree
 from afterrun.replay.simulators.files.wording import LINE_RANGE, Guess, capture, fill, fits, has
 from afterrun.replay.simulators.records.gaps import Gap
 
 _NUMBER = re.compile(r"( *)(\d{1,7})(\t|→|: | ?[|│] ?|  |:|\. | |$)")
-_CUT_SHORT = re.compile(
-    r"[\[(<.…].{0,60}(?:truncated|more (?:lines|characters|bytes)|lines omitted)", re.IGNORECASE
-)
 _COMMON_LIMITS = (100, 200, 250, 500, 1000, 2000)
 _TEXT_KEYS = ("content", "contents", "text", "data", "body", "result", "output")
 
@@ -166,8 +164,9 @@ def absorb_read(tree: Tree, operation: Operation, request: Request, reply: Json)
     if said := LINE_RANGE.search(around):
         is_whole &= said["first"] == "1" and said["lines"] in (None, said["last"])
     is_whole &= not re.search(r'"(?:\w*truncated|has_?[mM]ore)": true|truncated\W*$', around)
-    if _CUT_SHORT.search(body[-300:].rstrip().rpartition("\n")[2]) or _is_capped(body):
-        is_whole, lines = False, lines[:-2]
+    if (cut := start_of_note(body)) is not None or _is_capped(body):
+        # The last line before the cut may be there only in part.
+        is_whole, lines = False, lines[: body[:cut].rstrip().count("\n")][: len(lines) - 1]
     if is_whole and (span.end is None or len(lines) < span.end):
         known = tree.node(key).text
         is_cut = operation.last_newline == "dropped" or (span.end and operation.line is None)

@@ -9,6 +9,7 @@ from functools import partial
 
 from afterrun.model.values import Json
 from afterrun.replay.simulators.files.settings import ACCEPTED, Case, Operation, Request
+from afterrun.replay.simulators.files.texts import lines_of
 from afterrun.replay.simulators.files.tree import NotKnown, Tree
 from afterrun.replay.simulators.files.wording import Guess, fill
 from afterrun.replay.simulators.protocol import Answer
@@ -112,10 +113,6 @@ def sizes_of(text: str | None) -> dict[str, Json]:
     count = len(text.encode(errors="replace"))
     size = count if text.isascii() else Guess(count)
     return {"size": size, "bytes": count, "characters": len(text), "lines": len(lines_of(text))}
-
-
-def lines_of(text: str) -> list[str]:
-    return text.removesuffix("\n").split("\n") if text else []
 
 
 def diffs_of(before: str, after: str, is_known: bool = True) -> dict[str, Json]:

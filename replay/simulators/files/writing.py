@@ -10,8 +10,9 @@ from collections.abc import Container, Iterator
 
 from afterrun.model.values import Json
 from afterrun.replay.simulators.files import json_files
-from afterrun.replay.simulators.files.results import Result, diffs_of, lines_of, sizes_of
+from afterrun.replay.simulators.files.results import Result, diffs_of, sizes_of
 from afterrun.replay.simulators.files.settings import Case, Operation, Request
+from afterrun.replay.simulators.files.texts import lines_of
 from afterrun.replay.simulators.files.tree import MAX_TEXT, Kind, NotKnown, Tree, failure, join
 from afterrun.replay.simulators.files.wording import Guess
 from afterrun.replay.simulators.records.gaps import Gap

@@ -9,13 +9,14 @@ from itertools import pairwise
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import as_text
 from afterrun.replay.simulators.files.shell.parsing import parse
-from afterrun.replay.simulators.files.shell.process import lines_of, sorts_alike
+from afterrun.replay.simulators.files.shell.process import sorts_alike
 from afterrun.replay.simulators.files.shell.programs import PROGRAMS, program_name, words_of
 from afterrun.replay.simulators.files.shell.programs.runners import runner_of
 from afterrun.replay.simulators.files.shell.replies import Reply, learn_wording, read_reply
 from afterrun.replay.simulators.files.shell.script import Unsupported, commands_in
 from afterrun.replay.simulators.files.shell.settings import ShellSettings
 from afterrun.replay.simulators.files.shell.tool import source_of
+from afterrun.replay.simulators.files.texts import lines_of
 
 _OTHER_PROGRAMS = "cd export git python python3 pytest pip uv npm npx node make cargo go tree which"
 _COMMAND = re.compile(

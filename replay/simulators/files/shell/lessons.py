@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable
 
 from afterrun.replay.simulators.files.shell.patterns import glob_matches
-from afterrun.replay.simulators.files.shell.process import Process, lines_of, options_of
+from afterrun.replay.simulators.files.shell.process import Process, options_of
 from afterrun.replay.simulators.files.shell.programs.grep import read_search
 from afterrun.replay.simulators.files.shell.programs.listing import LS_OPTIONS, Find
 from afterrun.replay.simulators.files.shell.programs.sed import printed_range
 from afterrun.replay.simulators.files.shell.programs.text import end_options
+from afterrun.replay.simulators.files.texts import lines_of
 from afterrun.replay.simulators.files.tree import Kind, Listed
 
 _LONG_ENTRY = re.compile(r"([-dl])[-rwxsStT]{9}\S* +\d+ +\S+ +\S+ +(\S+) +\S+ +\S+ +[\d:]+ (.+)")

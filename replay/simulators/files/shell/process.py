@@ -298,11 +298,6 @@ def sorts_alike(texts: list[str]) -> bool:
     return is_distinct and letters == sorted(letters) and lower == sorted(lower)
 
 
-def lines_of(text: str) -> list[str]:
-    """Split at newlines only, unlike `str.splitlines`."""
-    return text.removesuffix("\n").split("\n") if text else []
-
-
 def lines_with_ends(text: str) -> list[str]:
     return re.findall(r"[^\n]*\n|[^\n]+", text)
 

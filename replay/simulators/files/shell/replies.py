@@ -15,6 +15,7 @@ from afterrun.model.tool_status import is_refusal
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, dump_json
 from afterrun.replay.simulators.files.shell.settings import ShellSettings
+from afterrun.replay.simulators.files.texts import output_is_cut
 
 _FIELD = re.compile(r"\{(stdout|stderr|output|code|command|unknown)\}")
 _STREAMS = ("stdout", "stderr", "output")
@@ -45,11 +46,6 @@ _NOTE = re.compile(
 _NOTHING = re.compile(
     r"(?i)\s*(?:[(<\[](?:empty|none)[)>\]]"
     r"|[^\n:]{0,70}\b(?:no|not produce any) output[^\n]{0,20})\s*"
-)
-_CUT = re.compile(
-    r"(?i)(?:\.\.\.|…|[\[(<])[^\n]{0,50}\b(?:truncated|clipped|omitted|elided|more lines)\b"
-    r"|^[^\n]{0,30}output[^\n]{0,30}(?:truncated|too long)",
-    re.MULTILINE,
 )
 ERROR_LINE = re.compile(
     r"(?m)^(?:/[\w/]+/)?(?:(?:ba|z|da)?sh|cat|ls|head|tail|wc|[ef]?grep|rg|find|sed|sort|cut|nl|tee"
@@ -337,7 +333,7 @@ def _reply_of(values: dict[str, str], call: ToolCall) -> Reply:
         bool(code) if code is not None else shows_failure or (is_short and is_refusal(call))
     )
     stdout = "" if _NOTHING.fullmatch(stdout) else stdout
-    return Reply(stdout, stderr, code, has_failed, bool(_CUT.search(stdout)))
+    return Reply(stdout, stderr, code, has_failed, output_is_cut(stdout))
 
 
 def shows_errors(settings: ShellSettings) -> bool:

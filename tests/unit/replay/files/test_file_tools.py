@@ -241,3 +241,19 @@ def test_only_calls_that_are_sure_to_read_may_reach_a_real_backend():
     assert FILES.only_reads(read, ToolCall("read", {"path": "a"}))
     assert not FILES.only_reads(read, ToolCall("read", {"path": "a", "then_delete": True}))
     assert not FILES.only_reads(write, ToolCall("write", {"path": "a", "text": ""}))
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "\n\n... (900 chars hidden) ...\n\nue = 98\nvalue = 99\n",
+        "\n[... 40 lines omitted ...]\nvalue = 99\n",
+        "\n--- snip ---\nvalue = 99\n",
+        "... [900 more characters]",
+    ],
+)
+def test_a_text_that_was_cut_anywhere_gives_only_the_lines_before_the_cut(rest):
+    start = "".join(f"value = {n}\n" for n in range(30))
+    seed = make().recover_seed([], [real("read", f"{start}val{rest}", path="a.py")], CallContext())
+    assert seed["files"] == {"a.py": None}
+    assert [*seed["lines"]["a.py"].values()] == start.splitlines()

@@ -4,8 +4,9 @@ import operator
 import re
 
 from afterrun.replay.simulators.files.shell.patterns import MAX_MATCH_SECONDS, compiled, translate
-from afterrun.replay.simulators.files.shell.process import Process, lines_of, read_options
+from afterrun.replay.simulators.files.shell.process import Process, read_options
 from afterrun.replay.simulators.files.shell.script import Unsupported
+from afterrun.replay.simulators.files.texts import lines_of
 
 _ITEM = r'\$(?:\d{1,4}|NF)|NR|NF|"[^"\\]*"|,'
 _TEST = r"(NR|NF) *(==|!=|<=|>=|<|>) *(\d{1,9})|(!?)/((?:[^/\\{]|\\[^\w{<>])+)/"

@@ -11,13 +11,13 @@ from afterrun.replay.simulators.files.shell.process import (
     Session,
     Stream,
     has_suffix,
-    lines_of,
     number,
     options_of,
     read_options,
 )
 from afterrun.replay.simulators.files.shell.script import Unsupported
 from afterrun.replay.simulators.files.shell.words import unescape
+from afterrun.replay.simulators.files.texts import lines_of
 from afterrun.replay.simulators.files.tree import NotKnown
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")

@@ -13,14 +13,9 @@ from afterrun.replay.simulators.files.shell.patterns import (
     glob_matches,
     translate,
 )
-from afterrun.replay.simulators.files.shell.process import (
-    Options,
-    Process,
-    lines_of,
-    number,
-    read_options,
-)
+from afterrun.replay.simulators.files.shell.process import Options, Process, number, read_options
 from afterrun.replay.simulators.files.shell.script import Unsupported
+from afterrun.replay.simulators.files.texts import lines_of
 from afterrun.replay.simulators.files.tree import Listed, NotKnown, join, parents_of
 
 if TYPE_CHECKING:

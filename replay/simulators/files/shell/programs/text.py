@@ -8,7 +8,6 @@ from itertools import groupby
 from afterrun.replay.simulators.files.shell.process import (
     Options,
     Process,
-    lines_of,
     lines_with_ends,
     number,
     options_of,
@@ -16,6 +15,7 @@ from afterrun.replay.simulators.files.shell.process import (
 )
 from afterrun.replay.simulators.files.shell.script import Unsupported
 from afterrun.replay.simulators.files.shell.words import unescape
+from afterrun.replay.simulators.files.texts import lines_of
 from afterrun.replay.simulators.files.tree import NotKnown
 
 _TR_CLASSES = {
