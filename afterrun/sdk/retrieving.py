@@ -8,6 +8,7 @@ import functools
 import inspect
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -141,6 +142,12 @@ class _Search:
         if _RETRIEVER in lineage(type(owner)):
             settings = {name: getattr(owner, name, None) for name in ("k", "top_k", "search_type")}
             given = settings | getattr(owner, "search_kwargs", {}) | given
+        for name in given.keys() & {
+            "filter",
+            "filters",
+            "where",
+        }:  # many stores have a class for it
+            given[name] = json.loads(json.dumps(given[name], default=_as_filter))
         return query, {name: v for name, v in given.items() if v is not None and _is_plain(v)}
 
     def _report(self) -> None:
@@ -182,7 +189,15 @@ def _as_data(value: Any) -> Any:
 
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.asdict(value)
+    if hasattr(value, "tolist"):  # NumPy's numbers, which many scores are
+        return value.tolist()
     return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)
+
+
+def _as_filter(value: Any) -> Any:
+    """Return a filter as data, without the address in memory that a function's text has."""
+    data = _as_data(value)
+    return re.sub(r" at 0x\w+", "", data) if isinstance(data, str) else data
 
 
 def _as_passages(found: Any) -> tuple[list[Any], str]:
@@ -201,7 +216,8 @@ def _as_passages(found: Any) -> tuple[list[Any], str]:
         return list(map(passage, found)), "documents"
     if found and all(isinstance(p, tuple) and len(p) == 2 and is_document(p[0]) for p in found):
         return [passage(one) | {"score": float(score)} for one, score in found], "scored documents"
-    return list(found), "list"
+    has_objects = any(not isinstance(one, dict | list | tuple | str) for one in found)
+    return list(found), "objects" if has_objects else "list"
 
 
 def _as_returned(function: Callable[..., Any], passages: list[Any], form: str | None) -> Any:
@@ -230,9 +246,14 @@ def _as_returned(function: Callable[..., Any], passages: list[Any], form: str | 
         ]
         scores = [one.get("score", 0.0) for one in parts]
         return made if form == "documents" else list(zip(made, scores, strict=True))
+    name = innermost(function).__name__
     try:
-        return converted(declared, passages[0] if form == "one" and passages else passages)
+        found = converted(declared, passages[0] if form == "one" and passages else passages)
     except Misfit as misfit:
+        current.give_up(f"what the task has for the retriever {name} {misfit}")
+    if form == "objects" and found and _is_plain(found):
         current.give_up(
-            f"what the task has for the retriever {innermost(function).__name__} {misfit}"
+            f"the retriever {name} returns objects of a class that it does not name. Give it a "
+            "return annotation such as `list[Hit]`, with a dataclass or a pydantic model."
         )
+    return found

@@ -7,7 +7,7 @@ words is ranked as the records simulator ranks a tool's search.
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import BeforeValidator
 
@@ -17,8 +17,8 @@ from afterrun.model.values import Json, as_text, decoded, dump_json, leaves, quo
 from afterrun.project.yaml_files import Section
 from afterrun.replay.simulators.records.queries import rank_passages
 
-_Form = Literal["documents", "scored documents", "list", "one"]
-_FORMS = ("documents", "scored documents", "list", "one")
+_Form = Literal["documents", "scored documents", "list", "objects", "one"]
+_FORMS = get_args(_Form)
 _DEFAULT_PASSAGES = 4
 _LIMITS = {("k",), ("n",), ("top", "k"), ("top", "n"), ("limit",), ("n", "results")}
 _LIMITS |= {("max", "results"), ("num", "results"), ("similarity", "top", "k")}
@@ -148,7 +148,7 @@ def with_retrievals(document: dict[str, Json], messages: list[Message]) -> dict[
         if is_inner or found is None or not isinstance(shown["query"], str):
             continue
         entry: dict[str, Json] = {"query": shown["query"], "found": []}
-        if mark.get("form") != "list" and found and all(map(_has_score, found)):
+        if mark.get("form") not in ("list", "objects") and found and all(map(_has_score, found)):
             entry["scores"] = [passage.pop("score") for passage in found]
         for passage in found:
             key = keys.setdefault(dump_json(passage), f"p{len(keys) + 1}")

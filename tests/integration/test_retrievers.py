@@ -154,6 +154,17 @@ def test_new_words_get_a_guess_and_other_options_get_a_gap(project, monkeypatch)
         assert attempt.handicap
 
 
+def test_a_filter_that_is_an_object_counts_as_an_option(project, monkeypatch):
+    @afterrun.retriever
+    def search(query, filter): ...
+
+    recorded = TASK["retrievals"][0] | {"options": {"filter": {"content": "refunds"}}}
+    with as_a_trial(project, monkeypatch, {}, TASK | {"retrievals": [recorded]}):
+        assert search("money back", Hit("refunds")) == [*PASSAGES.values()]
+        with pytest.raises(afterrun.ToolError, match="no recorded search has the options"):
+            search("money back", Hit("parcels"))
+
+
 def test_promote_keeps_the_outermost_search_and_replaces_personal_values(project):
     def search(content):
         attributes = {"openinference.span.kind": "RETRIEVER", "input.value": "ana@mail.test"}
