@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from afterrun.model.values import Json, as_text
 from afterrun.project.mcp_settings import checked_command
@@ -13,7 +13,7 @@ SERVER_VARIABLE = "AFTERRUN_POSTGRES_URL"
 PLACEHOLDER = re.compile(r"\{(workspace|sqlite|postgres)\}")
 
 _VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
-_Path = Annotated[str, Field(min_length=1)]
+_Path = Annotated[str, Field(min_length=1), AfterValidator(lambda path: path.replace("\\", "/"))]
 _Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
@@ -22,6 +22,13 @@ def _short_for(key: str) -> BeforeValidator:
         return {key: value} if isinstance(value, str) else value
 
     return BeforeValidator(expand)
+
+
+def _variable_text(value: Json) -> str:
+    """Return a variable's value as text. YAML reads `{workspace}` without quotes as a mapping."""
+    if isinstance(value, dict) and list(value.values()) == [None]:
+        return f"{{{next(iter(value))}}}"
+    return as_text(value)
 
 
 class SqliteSettings(Section):
@@ -54,7 +61,7 @@ class CopySettings(Section):
     postgres: Annotated[PostgresSettings, _short_for("template")] | None = None
     mcp: Annotated[list[str], BeforeValidator(checked_command)] | None = None
     """The command of an MCP server, which is started on each copy."""
-    variables: dict[_VariableName, Annotated[str, BeforeValidator(as_text)]] = {}
+    variables: dict[_VariableName, Annotated[str, BeforeValidator(_variable_text)]] = {}
     """Variables for the trial, in which {workspace}, {sqlite} and {postgres} name the copies."""
     ignore: _Names = []
     """Patterns of files in the workspace whose changes do not count."""

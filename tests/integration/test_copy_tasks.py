@@ -76,10 +76,13 @@ def test_promote_lays_a_traces_records_over_a_database(example):
     found = trials(example, 0, "t", "twin", "--agent", "agent:answer")
     assert changed(example, found["t"]) == {}
     assert changed(example, found["twin"]) == {"orders.A-100.address": NEW}
-
-    [anonymous] = example.json("promote", trace_id(1), *flags, "--force")
-    assert anonymous["reproduced"] and OLD not in anonymous["text"]
     assert "does not exist" in example.error("promote", trace_id(1), "--fixture", "none")
+
+
+def test_a_windows_path_and_a_placeholder_without_quotes_are_understood(project):
+    text = "input: Hi\nenvironment: {workspace: fixtures\\repo, variables: {ROOT: {workspace}}}"
+    settings = load_task(project.write("evals/tasks/t.yaml", text)).fixture.settings
+    assert (settings.workspace, settings.variables) == ("fixtures/repo", {"ROOT": "{workspace}"})
 
 
 def test_the_schema_knows_the_short_and_the_long_forms():

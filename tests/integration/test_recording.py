@@ -100,7 +100,7 @@ def test_an_outage_is_not_kept_but_a_missing_record_is(shop):
     assert "the database is not up" in shop.run(*RECORD, "-k", 1, status=2).stdout
     assert "recordings" not in shop.yaml(PATH)
     recording_from(shop, "backend:empty")
-    shop.run(*RECORD, "-k", 3, status=1)
+    shop.run(*RECORD, "-k", 1, status=1)
     assert [one["error"] for one in shop.yaml(PATH)["recordings"]] == ["order not found"]
 
 

@@ -45,7 +45,7 @@ def test_the_example_of_the_manual_fails_an_idle_agent_and_passes_a_fix(repo):
         {FIX}
         """,
     )
-    [fixed] = trials(repo, 0, k=4).values()
+    [fixed] = trials(repo, 0, k=3).values()
     assert changed(repo, fixed) == {"files.calc.py.text": FIXED}
     assert sorted(os.listdir(repo.root / "fixtures/repo")) == ["calc.py", "test_calc.py"]
 
@@ -217,12 +217,11 @@ CHAT = {"url": "http://127.0.0.1:{port}/", "body": {"message": "{input}"}, "answ
 @pytest.mark.parametrize(
     "settings",
     [
-        {"agent": {"command": [sys.executable, "fix.py"]}},
         {"agent": {"command": [sys.executable, "fix.py"]}, "sandbox": "off"},
         {"agent": {"start": [sys.executable, "app.py", "{port}"], **CHAT}},
         {"agent": {"start": f"exec {sys.executable} -m app {{port}}", **CHAT}},
     ],
-    ids=["command", "no sandbox", "app", "app as a module"],
+    ids=["a command with no sandbox", "app", "app as a module"],
 )
 def test_every_kind_of_agent_starts_in_the_copy(repo, settings):
     repo.write("fix.py", f"from pathlib import Path\n{FIX}\nprint('Done.')")

@@ -111,6 +111,7 @@ def test_misses_are_fed_back_and_the_right_simulator_serves_tasks_made_before_it
     environment = afterrun.load_task(promoted["path"]).environment()
     assert environment.call("calc", {"stack": "stack-0-", "code": "5"}).result == "<100 5>"
     assert environment.outcome.value("stacks.stack-0-.items") == [100, 5]
+    assert "under `seeds.stacks`" in stacks.error("twin", promoted["task"])
     assert "already answers calc" in stacks.error("tools", "write", "calc")
 
 
