@@ -142,8 +142,9 @@ class Recorder:
         if self.raw:
             return parts
         harness: Json = {"system_prompt": None, "tools": []}
-        document = {k: v for k, v in parts.items() if v} | {"graders": [], "harness": harness}
-        return anonymise_task({"recorded": {}} | document, self.project, task.rules, ()).document
+        document: dict[str, Json] = {"recorded": {}} | {k: v for k, v in parts.items() if v}
+        document |= {"graders": [], "harness": harness}
+        return anonymise_task(document, self.project, task.rules, ()).document
 
 
 def _is_answered(task: Task, call: ToolCall) -> bool:
