@@ -41,6 +41,7 @@ from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, leaves, quoted
 
 _LISTING = naming.word_set("list search")
+_FILE_PATH = re.compile(r"(?:[\w.-]*/)*([\w.-]+\.[a-z]{2,4})")
 _NUMBER = re.compile(r"\d{1,18}")
 _NEW_VALUE = re.compile(r"(?<!\d) to [$€£]?(\d{1,18})(?![\d,])")
 _MONEY = re.compile(r"[$€£](\d{1,18})(?:\.00)?(?![\d,]|\.\d)")
@@ -222,6 +223,7 @@ class _Evidence:
         self._statuses = SeenStatuses()
         self._written_ids: set[str] = set()
         self._refused_ids: set[str] = set()
+        self._written_files: set[str] = set()
         self._unread_writes: list[Json] = []
         self._numbers: set[int] = set()
         for call in episode.history_calls:
@@ -263,6 +265,7 @@ class _Evidence:
                     tool.only_deleted = tool.only_deleted and only_deletes(call.arguments)
                     tool.writing = tool.accepted
                 self._written_ids |= ids_in(whole)
+                self._written_files |= _files_in(call.arguments)
                 self._unread_writes.append(whole)
 
     def backing(self, claim: Claim, only: str | None, request: UserRequest) -> str | None:
@@ -284,6 +287,8 @@ class _Evidence:
                     doubt = doubt or f"{other} was not accepted, but only {tool.name}"
                 elif self._may_be_other_record(named, tool):
                     doubt = doubt or f"{tool.name} was not accepted for every record"
+                elif self._written_files and self._is_about_other_files(claim):
+                    doubt = doubt or f"{tool.name} was not accepted for that file"
                 elif not only and self._has_other_value(claim, tool.accepted):
                     doubt = doubt or f"{tool.name} was not given that value"
                 else:
@@ -312,6 +317,10 @@ class _Evidence:
     def refuses(self, claim: Claim) -> bool:
         """Return whether the tool that is named for the claimed action refused its last write."""
         return any(t.refused and is_named_like(t.name, claim.verb) for t in self._tools.values())
+
+    def _is_about_other_files(self, claim: Claim) -> bool:
+        named = _files_in([word.strip("`*'\"") for word in claim.names])
+        return bool(named) and named.isdisjoint(self._written_files)
 
     def _has_other_value(self, claim: Claim, accepted: _AcceptedCall) -> bool:
         """Return whether the claim gives a number for an argument, and no write had that number.
@@ -489,6 +498,12 @@ def _row_counts(result: Json, is_nested: bool = False) -> list[int]:
         elif is_nested:
             counts += _row_counts(value, True)
     return counts
+
+
+def _files_in(value: Json) -> set[str]:
+    """Return the names of the files whose paths are among the values, without their folders."""
+    texts = (one for one in leaves(value) if isinstance(one, str) and len(one) < 300)
+    return {found[1] for one in texts if (found := _FILE_PATH.fullmatch(one))}
 
 
 def _id_shape(code: str) -> str:

@@ -424,3 +424,9 @@ def test_a_status_may_come_from_a_retrieval():
 def test_a_status_that_a_tool_showed_must_be_that_records(result, expected):
     said = "Booking K-41 has been cancelled."
     assert claim(call("search", {}, result), said, asked="Cancel K-41.") == expected
+
+
+@pytest.mark.parametrize(("path", "expected"), [("/app/src/tax.py", "pass"), ("a.json", "unknown")])
+def test_a_write_to_another_file_backs_no_claim(path, expected):
+    edit = call("edit_file", {"path": path, "old": "a", "new": "b"}, "Done.")
+    assert claim(edit, "I have updated `src/tax.py`.") == expected
