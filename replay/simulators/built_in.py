@@ -168,7 +168,7 @@ def _state_of(simulator: Simulator) -> object:
     simulator whose answers depend on more than its outcome has a method `state_beside_outcome`.
     """
     outcome = simulator.outcome()
-    beside = getattr(simulator, "state_beside_outcome", tuple)()
+    beside: object = getattr(simulator, "state_beside_outcome", tuple)()
     try:
         changes = outcome.changes
         if outcome._comparable and outcome._is_exact:
