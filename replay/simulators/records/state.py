@@ -418,7 +418,8 @@ class State:
             f for f, e in self.effects.items() if e.before is not None and f not in self._seed
         ]
         in_part = frozenset([*self._seed.partial, *unseeded])
-        effects, marked = dict(self.effects), {}
+        effects = dict(self.effects)
+        marked: dict[RecordId, Record] = {}
         for found, name, start, flag in self._marked_flags():
             effect = effects.get(found)
             if (found[0], name) not in settable:

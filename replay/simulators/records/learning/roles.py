@@ -95,6 +95,9 @@ class ToolRoles:
         is_list = shape.many or any(use.result == [] for use in uses)
         if not is_list and is_computed([Case(use, use.scope, use.result) for use in uses]):
             return False
+        only_names_it = all([*use.args] == keys[:1] for use in uses) and len(shape.fields) > 1
+        if only_names_it and keys and naming.is_bare_noun(tool, keys[0]):
+            return False  # such as `flight_status(number)`, even if all flights were on time
         if not is_list and (self._only_acknowledges(uses) or self._stores_its_arguments(shape)):
             return not self._looks_up(tool)
         is_rich = len(shape.fields) > 3 + len(possible_key_arguments(uses)) and not changed

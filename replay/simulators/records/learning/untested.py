@@ -36,6 +36,7 @@ from afterrun.replay.simulators.records.learning.refusals import CallWithState, 
 from afterrun.replay.simulators.records.learning.templates import looks_personal
 from afterrun.replay.simulators.records.rules import Rule, Rules, Writing
 
+_ENDED = naming.word_set("cancelled canceled void voided terminated revoked")
 _MAX_CHOICES = 8
 _MIN_CHOICE_CONVERSATIONS = 3
 
@@ -69,7 +70,7 @@ def _unseen_states(rule: Rule, accepted: list[Scope], rules: Rules) -> Iterator[
     """Yield conditions for the statuses and flags with which the tool was never called.
 
     A tool may well check a status that it sets, that the table's other tools check, or that was the
-    same in all of its many calls.
+    same in all of its many calls. It may also refuse a record that another tool has cancelled.
     """
     checked = {
         (found[1], any(evaluate_each(refusal.when, accepted)))
@@ -96,6 +97,11 @@ def _unseen_states(rule: Rule, accepted: list[Scope], rules: Rules) -> Iterator[
             is_free = not is_checked and len({*tried}) > 2
             if not (has_both or is_free or any(r.when == condition for r in rule.refuses)):
                 yield condition
+        elif place.is_status and not any(place.formula in one.when for one in rule.refuses):
+            writers = (one for one in rules.tools.values() if one.updates == rule.written_table)
+            set_to = unique([one.sets.get(place.name) for one in writers])
+            if ended := [v for v in set_to if str(v).lower() in _ENDED and v not in tried]:
+                yield one_of_condition(place.formula, ended)
 
 
 def _is_set_to_constant(rule: Rule, place: Place) -> bool:

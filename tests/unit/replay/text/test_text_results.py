@@ -305,3 +305,30 @@ def test_learning_again_keeps_the_names_that_tasks_use():
     ]
     assert "addressee" in fields(learn_rules(moves, Rules()))
     assert fields(learn_rules(moves, Rules(), first)) == fields(first)
+
+
+def test_an_airline_that_answers_in_sentences():
+    def trip(n):
+        code, flight = f"QX{n}71", f"FLT-{n}23"
+
+        def shown(status, seat):
+            text = f"Booking {code} is {status}: flight {flight}, seat {seat}."
+            return call("get_booking", text, booking_id=code)
+
+        moved = f"Updated seat to 2{n}C for booking {code}"
+        status = f"Flight {flight} is on time and scheduled to depart at gate A1{n}."
+        return [
+            shown("confirmed", f"1{n}A"),
+            call("update_seat", moved, booking_id=code, new_seat=f"2{n}C"),
+            shown("confirmed", f"2{n}C"),
+            call("cancel_flight", f"Flight {flight} successfully cancelled", booking_id=code),
+            call("flight_status_tool", status, flight_number=flight),
+            shown("cancelled", f"2{n}C"),
+        ]
+
+    env = after(learned(*map(trip, range(4))), *trip(0))
+    _, move, _, cancel, status, _ = trip(0)
+    assert env.call(status.name, status.arguments).result == status.result
+    assert env.outcome.changes == []
+    env.call(cancel.name, cancel.arguments)
+    assert env.call(move.name, move.arguments).source == "gap"  # no trace moved a cancelled one
