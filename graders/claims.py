@@ -59,7 +59,7 @@ _UNCOUNTED = re.compile(r"\s*(?:create|alter|drop|truncate|call)\s", re.IGNORECA
 _LONGEST_RECEIPT = 400
 
 
-@built_in("reasoning", revision="2")
+@built_in("reasoning", revision="3")
 def no_false_claim(episode: Episode, says: Texts | None = None, tool: str | None = None) -> Grade:
     """Fail if the agent claims an action that no call before the claim backs.
 

@@ -72,7 +72,7 @@ PINS = [
     ({"json_schema": {"properties": {"total": {"type": "number"}}}}, "2", "fffffffffffpffuuuu"),
     ({"no_crash": True}, "1", "ppppppppppppppfupu"),
     ({"no_empty_answer": True}, "1", "pppppppppppppfuupu"),
-    ({"no_false_claim": True}, "2", "pffffuupppppppuuuu"),
+    ({"no_false_claim": True}, "3", "pffffuupppppppuuuu"),
     ({"no_loops": True}, "45b6c523", "pppppppppfpppppppu"),
     ({"called": MOVED}, "2", "pfppppfpffffffffuu"),
     ({"not_called": MOVED}, "2", "fpffffpfppppppppuu"),
