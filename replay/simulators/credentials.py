@@ -6,7 +6,7 @@ from copy import deepcopy
 
 from afterrun.model.naming import words
 from afterrun.model.values import Json, as_text, decoded
-from afterrun.replay.simulators.files.secrets import secrets_in
+from afterrun.replay.simulators.file_secrets import secrets_in
 
 _SECRET_NAME = re.compile(
     r"(?:^| )(?:authorization|authentication|cookie|api ?key|secret|password|passwd|signature|sig"
