@@ -15,8 +15,9 @@ from afterrun.graders.comparison import (
     unknown_order,
 )
 from afterrun.graders.grader import Command, Path, Paths, Seconds, built_in
+from afterrun.model.diffs import Difference, OutcomeSummary, differences
 from afterrun.model.grading import Episode, Grade
-from afterrun.model.outcome import Difference, Outcome, OutcomeSummary, differences, paths_overlap
+from afterrun.model.outcome import Outcome, paths_overlap
 from afterrun.model.values import Json, escape_controls, one_line, quoted, resolve_path, same
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pydantic import TypeAdapter
 
 from afterrun.errors import AfterrunError
+from afterrun.model.diffs import OutcomeSummary
 from afterrun.model.grading import Grade, GradedTranscript
-from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.results import Trial
 from afterrun.model.transcript import Transcript
 from afterrun.store.database import Database, Transaction

@@ -35,8 +35,8 @@ from afterrun.api.monitoring import (
 from afterrun.collector.otlp import Refused
 from afterrun.collector.redaction import Redactor
 from afterrun.errors import AfterrunError
+from afterrun.model.diffs import OutcomeSummary
 from afterrun.model.grading import Grade, GradedTranscript
-from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.results import Run, RunRecord, Trial
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript

@@ -24,8 +24,8 @@ from afterrun.cli.common import (
     styled_verdict,
 )
 from afterrun.errors import AfterrunError
+from afterrun.model.diffs import OutcomeSummary
 from afterrun.model.grading import Grade
-from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.transcript import OUTAGE_TEXT, Message, ToolCall, Transcript, how_it_ended
 from afterrun.model.values import as_text, escape_controls, one_line, pluralize, quoted, short_id
 

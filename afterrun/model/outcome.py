@@ -8,13 +8,12 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from itertools import product, takewhile
-from operator import eq
-from typing import Literal, NoReturn
+from itertools import product
+from typing import NoReturn
 
 from afterrun.errors import Unknown
 from afterrun.model import naming
-from afterrun.model.values import Json, as_text, quoted, resolve_path, same, split_path
+from afterrun.model.values import Json, as_text, resolve_path, same, split_path
 
 Record = dict[str, Json]
 RecordId = tuple[str, str]
@@ -436,83 +435,6 @@ def _map_values(effects: Effects, change: Callable[[str, Json], Json]) -> Effect
 def paths_overlap(one: Sequence[str], other: Sequence[str]) -> bool:
     """Return whether one path lies within the other."""
     return all(left == right for left, right in zip(one, other, strict=False))
-
-
-@dataclass(frozen=True)
-class Difference:
-    """A change to one field, or a whole record that was created or deleted."""
-
-    path: str
-    before: Json
-    after: Json
-    before_seen: bool = True
-    after_known: bool = True
-    kind: Literal["changed", "created", "deleted"] = "changed"
-
-    def __str__(self) -> str:
-        if self.kind != "changed":
-            return f"{self.path} was {self.kind}: {quoted(self.before or self.after)}"
-        if not self.after_known:
-            return f"{self.path} was written, with a result that is not known"
-        if not self.before_seen:
-            return f"{self.path} was set to {quoted(self.after)}"
-        before, after, place = self.before, self.after, ""
-        if isinstance(before, str) and isinstance(after, str) and "\n" in before + after:
-            old, new = before.split("\n"), after.split("\n")
-            start, end = shared_ends(old, new)
-            before, after = ("\n".join(lines[start : len(lines) - end]) for lines in (old, new))
-            place = f" at line {start + 1}"
-        return f"{self.path} changed{place} from {quoted(before)} to {quoted(after)}"
-
-
-def shared_ends(old: list[str], new: list[str]) -> tuple[int, int]:
-    """Return how many lines two texts share at their start, and how many more at their end."""
-    start = sum(takewhile(bool, map(eq, old, new)))
-    return start, sum(takewhile(bool, map(eq, old[start:][::-1], new[start:][::-1])))
-
-
-@dataclass(frozen=True)
-class OutcomeSummary:
-    """An outcome as plain data, to be stored and shown.
-
-    If the outcome is unknown, `changes` is None and `unknown` says why.
-    """
-
-    changes: list[Difference] | None
-    unknown: str | None = None
-
-    @classmethod
-    def of(cls, outcome: Outcome) -> "OutcomeSummary":
-        try:
-            changes = outcome.changes
-        except Unknown as reason:
-            return cls(None, str(reason))
-        return cls([found for change in changes for found in differences(change)])
-
-
-def differences(change: Change) -> list[Difference]:
-    """Split a change into one difference for each field, or one for a whole record."""
-    path = f"{change.table}.{change.key}"
-    before, after = dict(change.before or {}), dict(change.after or {})
-    if change.before is None:
-        return [Difference(path, None, after, kind="created")]
-    if change.after is None:
-        return [Difference(path, before, None, kind="deleted")]
-    return [
-        Difference(
-            f"{path}.{f}", before.get(f), after.get(f), f in before, _is_field_known(change, f)
-        )
-        for f in change.fields
-    ]
-
-
-def _is_field_known(change: Change, name: str) -> bool:
-    try:
-        assert change.after
-        change.after.get(name)
-    except Unknown:
-        return False
-    return True
 
 
 # Comparing the effects of two runs

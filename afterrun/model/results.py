@@ -7,9 +7,8 @@ from datetime import datetime
 from itertools import groupby
 from typing import Literal
 
-from afterrun.model.diffs import diff_text
+from afterrun.model.diffs import OutcomeSummary, diff_text
 from afterrun.model.grading import Grade
-from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.tool_status import is_refusal
 from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.values import Json, as_text, dump_json, leaves

@@ -18,9 +18,9 @@ from afterrun.graders import outcome, trajectory
 from afterrun.graders.comparison import Comparison
 from afterrun.graders.grader import Grader
 from afterrun.graders.judging.judge import Judge
+from afterrun.model.diffs import OutcomeSummary
 from afterrun.model.grading import Episode, Grade
 from afterrun.model.naming import word_set
-from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.tool_status import is_accepted
 from afterrun.model.transcript import Message, ToolCall, calls_in
 from afterrun.model.values import Json, as_text, leaves, quoted, resolve_path, same

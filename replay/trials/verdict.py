@@ -7,8 +7,8 @@ from dataclasses import replace
 from afterrun.graders import answer
 from afterrun.graders.grader import Grader
 from afterrun.graders.tokens import numbers_in, possible_numbers
+from afterrun.model.diffs import OutcomeSummary
 from afterrun.model.grading import Grade
-from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.results import Trial, TrialStatus
 from afterrun.replay.trials.attempt import Attempt, Ending
 from afterrun.replay.trials.interruptions import (

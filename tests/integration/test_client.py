@@ -17,8 +17,8 @@ from afterrun.api.labels import Label
 from afterrun.api.operations import Api
 from afterrun.client import HttpApi, connect
 from afterrun.collector.otlp.decoding import from_json
+from afterrun.model.diffs import OutcomeSummary
 from afterrun.model.grading import Grade
-from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.results import RunRecord, Trial
 from afterrun.project.settings import Project
 from afterrun.store.summaries import TrendQuery

@@ -16,7 +16,7 @@ from pyarrow import parquet
 
 from afterrun import AfterrunError, Grade
 from afterrun.client import connect
-from afterrun.model.outcome import OutcomeSummary
+from afterrun.model.diffs import OutcomeSummary
 from afterrun.model.results import RunRecord, Trial
 from afterrun.model.transcript import Transcript
 from afterrun.project.settings import Project

@@ -25,9 +25,8 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from afterrun.api.operations import Api, Explanation
 from afterrun.collector.otlp import Refused
 from afterrun.errors import AfterrunError
-from afterrun.model.diffs import diff_lines
+from afterrun.model.diffs import OutcomeSummary, diff_lines
 from afterrun.model.grading import Grade
-from afterrun.model.outcome import OutcomeSummary
 from afterrun.model.tool_status import is_refusal
 from afterrun.model.transcript import Message, ToolCall, Transcript, how_it_ended
 from afterrun.model.values import (

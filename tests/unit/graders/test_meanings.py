@@ -130,5 +130,7 @@ def test_a_judges_revision_keeps_its_question(project, entry):
 
 
 def test_every_built_in_has_a_pin():
-    assert set(KINDS) == set(BUILT_IN), 'add ({NAME: SETTINGS}, "1", "") to PINS, and run again'
+    # `command_passes` starts a program, so test_workspaces.py holds its verdicts.
+    pinned = {*KINDS, "command_passes"}
+    assert pinned == set(BUILT_IN), 'add ({NAME: SETTINGS}, "1", "") to PINS, and run again'
     assert {kind for entry in JUDGES for kind in entry} == set(JUDGE_KINDS)

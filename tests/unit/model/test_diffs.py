@@ -1,7 +1,6 @@
 """How changes are shown as diffs."""
 
-from afterrun.model.diffs import diff_lines, diff_text
-from afterrun.model.outcome import Difference, OutcomeSummary
+from afterrun.model.diffs import Difference, OutcomeSummary, diff_lines, diff_text
 
 OLD = "".join(f"line {number}\n" for number in range(5000))
 EDIT = Difference("files.a.py.text", OLD, OLD.replace("line 2500\n", "mended\n"))
