@@ -82,6 +82,8 @@ def unchanged(episode: Episode, path: Path | None = None) -> Grade:
     outcome._require_certain(scope)
     if not scope:
         return Grade("pass", "nothing changed")
+    if reason := outcome._side_effects.get(scope[0]):
+        raise Unknown(reason)
     if any(_takes_in_file(scope, [scope[0], key]) for key in outcome._seed.get(scope[0], ())):
         outcome._require_certain(scope[:1])
         return Grade("pass", f"{'.'.join(scope)} did not change")

@@ -248,6 +248,8 @@ class Outcome:
     """The tables of which every record is known, so that any other key is absent."""
     _lacks: tuple[Callable[[Sequence[str]], bool], ...] = field(default=(), compare=False)
     """Each says whether a path leads to a record that is known not to exist."""
+    _side_effects: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """For each table that a database's own rules may have changed, the reason."""
     _marked: Mapping[RecordId, Record] = field(default_factory=dict)
     """The flags that only reading has set. They are in the state, and not among the changes."""
 

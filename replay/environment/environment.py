@@ -7,6 +7,7 @@ from afterrun.errors import AfterrunError
 from afterrun.model.outcome import Effect, Outcome, Tables
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json
+from afterrun.replay.environment.shared_tables import SharedTables
 from afterrun.replay.simulators.protocol import (
     RECORDS_SIMULATOR,
     Answer,
@@ -16,6 +17,7 @@ from afterrun.replay.simulators.protocol import (
     tool_owners,
     unknown_outcome,
 )
+from afterrun.replay.simulators.records.rules import Rules
 
 
 class Environment:
@@ -24,7 +26,10 @@ class Environment:
     Simulators and their seeds go by name. The one named `records` gets each unclaimed tool.
     """
 
-    def __init__(self, simulators: Mapping[str, Simulator]) -> None:
+    def __init__(
+        self, simulators: Mapping[str, Simulator], shared: SharedTables | None = None
+    ) -> None:
+        self._shared = shared or SharedTables(Rules())
         self._simulators = simulators
         self._owners = tool_owners(simulators)
         self._step = 0
@@ -33,6 +38,7 @@ class Environment:
         self, history: list[ToolCall], calls: list[ToolCall], context: CallContext
     ) -> dict[str, Json]:
         """Return each simulator's state before `calls`, as its own recorded calls show it."""
+        history, calls = self._shared.for_seeds(history, calls)
         return {
             name: simulator.recover_seed(self._own(name, history), self._own(name, calls), context)
             for name, simulator in self._simulators.items()
@@ -53,7 +59,8 @@ class Environment:
         """Return the answer to one of the agent's tool calls."""
         owner = self._owner(name)
         call = self._numbered(ToolCall(name, deepcopy(dict(arguments or {}))))
-        answer = self._simulators[owner].call(call)
+        answer = self._shared.answer(call) or self._simulators[owner].call(call)
+        self._shared.note(_with_answer(call, answer))
         for other, simulator in self._simulators.items():
             if other != owner:
                 simulator.notice(_with_answer(call, answer))
@@ -61,7 +68,10 @@ class Environment:
 
     def observe(self, call: ToolCall) -> None:
         """Apply a call that really happened, believing its recorded result."""
-        self._simulators[self._owner(call.name)].observe(self._numbered(call))
+        numbered = self._numbered(call)
+        if not self._shared.answer(call):
+            self._simulators[self._owner(call.name)].observe(numbered)
+        self._shared.note(call)
 
     def notice(self, event: ToolCall | str) -> None:
         """Tell the simulators of a user's later message, or of a tool that ran for real."""
@@ -94,7 +104,8 @@ class Environment:
         return Call.of(call, self._step - 1)
 
     def _outcomes(self) -> dict[str, Outcome]:
-        return {name: simulator.outcome() for name, simulator in self._simulators.items()}
+        outcomes = {name: simulator.outcome() for name, simulator in self._simulators.items()}
+        return self._shared.reconciled(outcomes)
 
 
 def _with_answer(call: Call, answer: Answer) -> Call:
@@ -139,6 +150,7 @@ def _merged(outcomes: list[Outcome]) -> Outcome:
         _lacks=tuple(lacks for one in outcomes for lacks in one._lacks),
         _marked={found: flags for one in outcomes for found, flags in one._marked.items()},
         _whole=frozenset(table for one in outcomes for table in one._whole),
+        _side_effects={t: why for one in outcomes for t, why in one._side_effects.items()},
         _hidden_by=next(filter(None, (one._hidden_by for one in outcomes)), None),
         _comparable=all(one._comparable for one in outcomes),
         _calls=None if None in calls else tuple(call for own in calls for call in own or ()),

@@ -18,6 +18,7 @@ from afterrun.model.tool_status import is_accepted
 from afterrun.model.transcript import ToolCall, Transcript
 from afterrun.model.values import Json, as_text, decoded, leaves
 from afterrun.replay.environment.environment import Environment
+from afterrun.replay.environment.shared_tables import SharedTables
 from afterrun.replay.simulators.assignment import learn_rules
 from afterrun.replay.simulators.protocol import (
     RECORDS_SIMULATOR,
@@ -69,7 +70,9 @@ def live_outcome(transcript: Transcript, rules: Rules) -> Outcome:
             return _as_reported(changes, recover_seed(history, calls, rules, context), calls, rules)
     except Unknown as problem:
         return unknown_outcome(str(problem))
-    with closing(Environment(make_simulators(rules, live=True))) as environment:
+    with closing(
+        Environment(make_simulators(rules, live=True), SharedTables(rules))
+    ) as environment:
         if not transcript.calls_known:
             return unknown_outcome("the trace does not show which tools were called")
         try:
@@ -166,7 +169,7 @@ def recover_other_seeds(
     if not rules.claimed:
         return {}
     with closing(Environment(claiming_simulators(rules, ToolCode(rules)))) as environment:
-        seeds = environment.recover_seeds(history, calls, context)
+        seeds = environment.recover_seeds(*SharedTables(rules).for_seeds(history, calls), context)
     return {name: seed for name, seed in seeds.items() if seed not in (None, {}, [])}
 
 
@@ -194,13 +197,15 @@ def rehearsed(
     """
     seeds = recover_other_seeds(list(history), calls, rules, context)
     simulators = make_simulators(rules, said, [[], *([Recording(call)] for call in borrowed)])
-    records = simulators[RECORDS_SIMULATOR]
+    records, shared = simulators[RECORDS_SIMULATOR], SharedTables(rules)
 
     def rehearse(call: Call) -> Answer:
-        if isinstance(records, RecordsSimulator) and not rules[call.name].is_claimed:
+        is_plain = not rules[call.name].is_claimed and not shared.answer(call)
+        if isinstance(records, RecordsSimulator) and is_plain:
+            shared.note(call)
             return records.rehearse(call)
         return environment.call(call.name, call.arguments)
 
-    with closing(Environment(simulators)) as environment:
+    with closing(Environment(simulators, shared)) as environment:
         environment.start(seeds | {RECORDS_SIMULATOR: seed}, context)
         yield from rehearse_each(calls, rules, rehearse)

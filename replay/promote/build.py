@@ -30,6 +30,7 @@ from afterrun.replay.environment.recorded import (
     tables_of_other_seeds,
     with_reported,
 )
+from afterrun.replay.environment.shared_tables import SharedTables
 from afterrun.replay.promote.criteria import (
     LateStart,
     entries_with_list_order,
@@ -185,7 +186,9 @@ class TaskBuilder:
     def _build_seed(self, transcript: Transcript, split: Split) -> SeedBuilder:
         context = CallContext.of(transcript)
         history = calls_in(split.history)
-        seed = recover_seed(history, split.calls, self.rules, context)
+        seed = recover_seed(
+            *SharedTables(self.rules).for_seeds(history, split.calls), self.rules, context
+        )
         others = recover_other_seeds(history, split.calls, self.rules, context)
         # Reported changes describe the whole trace, so they fit only a task with all its calls.
         if split.calls == transcript.tool_calls:

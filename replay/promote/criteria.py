@@ -18,6 +18,7 @@ from afterrun.model.values import Json, as_text, leaves, quoted, resolve_path, s
 from afterrun.project.settings import DEFAULTS
 from afterrun.project.yaml_files import YamlFile
 from afterrun.replay.environment.recorded import recover_other_seeds
+from afterrun.replay.environment.shared_tables import SharedTables
 from afterrun.replay.promote.seed import SeedBuilder
 from afterrun.replay.promote.turns import Split, split_at, turns_of
 from afterrun.replay.simulators.protocol import CallContext
@@ -119,7 +120,7 @@ def reference_from(good: Transcript, own: Split, builder: SeedBuilder) -> dict[s
     if not good.calls_known or not all(isinstance(call.arguments, dict) for call in split.calls):
         raise AfterrunError(f"--like {good.id[:12]} does not show all of its calls. Name another.")
     history, context = calls_in(split.history), CallContext.of(good)
-    seed = recover_seed(history, split.calls, rules, context)
+    seed = recover_seed(*SharedTables(rules).for_seeds(history, split.calls), rules, context)
     if [*seed] and [*builder.seed] and not any(found in builder.seed for found in seed):
         raise AfterrunError(
             f"--like {good.id[:12]} is about other records, so its outcome cannot be this task's. "

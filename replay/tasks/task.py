@@ -27,6 +27,7 @@ from afterrun.project.yaml_files import Section, YamlFile, short_path
 from afterrun.replay.copies.copy import Snapshot
 from afterrun.replay.copies.environment import CopyEnvironment, Fixture
 from afterrun.replay.environment.environment import Environment
+from afterrun.replay.environment.shared_tables import SharedTables
 from afterrun.replay.simulators.protocol import RECORDS_SIMULATOR, CallContext
 from afterrun.replay.simulators.records.recordings import Recording
 from afterrun.replay.simulators.records.rules import Rule, Rules, as_data
@@ -266,8 +267,10 @@ class Task:
                 f"there is no simulator {stray[0]} in this project. Add it to SIMULATORS in "
                 "evals/tools.py, give it a tool in evals/tools.yaml, or remove its seed.",
             )
-        simulators = make_simulators(fixture.other_rules if fixture else self.rules, said, runs)
-        environment = Environment(simulators)
+        rules = fixture.other_rules if fixture else self.rules
+        shared = SharedTables(rules)
+        simulators = make_simulators(rules, said, [*map(shared.take_recordings, runs)])
+        environment = Environment(simulators, shared)
         if fixture:
             simulated = partial(self.environment, may_run=False)
             with closing(simulated()) as alone:

@@ -65,4 +65,15 @@ def _only_reads(settings: Settings, call: ToolCall) -> bool:
     return settings.does != "check" and plain
 
 
+def tables_of(settings: Settings, call: ToolCall) -> tuple[set[str], set[str]]:
+    """Return the tables that a call's statements name, and those that they write."""
+    from afterrun.replay.simulators.sql.calls import SqlCall
+
+    own = SqlCall(call, settings)
+    used = {table for statement in own.statements for table in statement.tables}
+    if not own.may_write:
+        return used, set()
+    return used, {own.table} if own.table and len(own.statements) == 1 else used
+
+
 SQL = BuiltIn(Settings, _make, _propose, _merge, _only_reads)

@@ -5,6 +5,7 @@ from decimal import ROUND_HALF_UP, Decimal
 
 from sqlglot import exp
 
+from afterrun.model import naming
 from afterrun.model.values import Json, decoded
 from afterrun.replay.simulators.sql.binding import name_node
 from afterrun.replay.simulators.sql.conditions import Condition, one_of
@@ -15,6 +16,7 @@ from afterrun.replay.simulators.sql.statements import parse_one
 from afterrun.replay.simulators.sql.values import UNKNOWN, moment
 
 _OFTEN_UNIQUE = re.compile(r"e_?mail(?:_?address)?|user_?name|login|slug|sku|isbn")
+_USUAL_GROWTH = 4
 _NUMBER = re.compile(r"-?\d{1,15}(\.\d{1,15})?")
 _TRUTHS = {"true": True, "t": True, "false": False, "f": False}
 
@@ -109,6 +111,28 @@ def _check_by_habit(db: Database, held: Held, row: Row, name: str, old: Known | 
         return
     if any(other is not row for other in db.members(held, pins(db, (name,), [value]))):
         raise Unseen(f"it is not known whether two rows may share {held.name}.{name}")
+
+
+def is_usual_value(held: Held, row: Row, name: str) -> bool:
+    """Return whether a row's new value is of a kind that rules which were never shown let pass.
+
+    Such rules often keep an email address unique, a status to a few words and a number in a range.
+    """
+    table, value = held.table, row.now.cells.get(name)
+    if value is None or (row.start and row.start.cells.get(name) == value):
+        return True
+    # SQLAlchemy leaves a column's own UNIQUE out of the definitions that it shows for SQLite.
+    if _OFTEN_UNIQUE.fullmatch(name) and (name,) not in table.keys:
+        return False
+    if table.known == "everything" or any(name in check.lower() for check in table.checks):
+        return True
+    seen = [other.start.cells.get(name) for other in held.rows if other.start]
+    if naming.is_status(name):
+        return value in seen or f"{name}.{value}" in table.statuses
+    numbers = [abs(one) for one in seen if type(one) in (int, float)]
+    if type(value) in (int, float) and any(numbers) and not name.endswith("id"):
+        return bool(abs(value) <= _USUAL_GROWTH * max(numbers))
+    return True
 
 
 def is_negative(value: Json) -> bool:

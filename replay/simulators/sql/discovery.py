@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from sqlglot import exp
 
+from afterrun.model.naming import is_status
 from afterrun.replay.simulators.sql.binding import LABEL, TABLE, bind, outputs_of, sources_of
 from afterrun.replay.simulators.sql.calls import SqlCall
 from afterrun.replay.simulators.sql.conditions import conditions_in
@@ -14,6 +15,8 @@ from afterrun.replay.simulators.sql.refusals import kind_of
 from afterrun.replay.simulators.sql.schema import Column, Schema, Table, add
 from afterrun.replay.simulators.sql.statements import WRITES, Node, Statement, parse_one, table_name
 from afterrun.replay.simulators.sql.values import Type, declared_for
+
+_STATUS_WORD = re.compile(r"[a-z_]{1,20}|[A-Z_]{3,20}")
 
 
 def discover(calls: Iterable[SqlCall], known: Schema, dialect: str) -> Schema:
@@ -41,6 +44,8 @@ def discover(calls: Iterable[SqlCall], known: Schema, dialect: str) -> Schema:
         except (Refused, Unseen):
             continue
         _add_columns(schema, tree, statement.tree)
+        if isinstance(tree, exp.Update | exp.Insert) and call.shown.count != 0:
+            _note_statuses(schema, tree)
         if statement is call.main and call.wants_rows:
             _note_types(types, call, outputs_of(tree.args.get("returning") or tree), dialect)
             _note_repeats(schema, call, tree)
@@ -97,6 +102,20 @@ def _add_columns(schema: Schema, tree: Node, written: Node) -> None:
     for table, name in found:
         if table and name.lower() not in schema[table].columns:
             add(schema, Table(table, {name.lower(): Column(name)}))
+
+
+def _note_statuses(schema: Schema, write: Node) -> None:
+    """Note the words that an accepted write gave to columns such as `status`."""
+    given = [(one.this.name, one.expression) for one in write.expressions]
+    if isinstance(write.expression, exp.Values):
+        for row in write.expression.expressions:
+            given += zip(write.meta["columns"], row.expressions, strict=False)
+    words = frozenset(
+        f"{name}.{node.name}"
+        for name, node in given
+        if is_status(name) and node.is_string and _STATUS_WORD.fullmatch(node.name)
+    )
+    add(schema, Table(write.this.find(exp.Table).meta[TABLE], statuses=words))
 
 
 def _note_types(

@@ -29,7 +29,14 @@ from afterrun.replay.simulators.sql.engine import Rows
 from afterrun.replay.simulators.sql.portability import for_sqlite, type_in
 from afterrun.replay.simulators.sql.problems import Unseen
 from afterrun.replay.simulators.sql.results import Result, recalled
-from afterrun.replay.simulators.sql.state import Database, Held, Row, Selection, columns_of
+from afterrun.replay.simulators.sql.state import (
+    Database,
+    Held,
+    Row,
+    Selection,
+    columns_of,
+    columns_read,
+)
 from afterrun.replay.simulators.sql.statements import Node, literal
 from afterrun.replay.simulators.sql.values import Type, comparable
 
@@ -112,9 +119,15 @@ def read(db: Database, query: Node) -> Result:
         result.is_guess = one != two if query.args.get("order") else Counter(one) != Counter(two)
     if plan.assumption and not rows:
         raise plan.assumption
-    result.is_guess |= plan.assumption is not None
+    result.is_guess |= plan.assumption is not None or _reads_an_unsure_write(db, query)
     _mark_guesses(db, result, query, plan.guesses)
     return result
+
+
+def _reads_an_unsure_write(db: Database, query: Node) -> bool:
+    unsure = {name: held.unsure for name, held in db.tables.items() if held.unsure}
+    used = columns_read(query) if unsure else {}
+    return any(used[name] & {"*", *unsure[name]} for name in unsure.keys() & used.keys())
 
 
 def _typed(value: Json, type_: Type) -> Json:

@@ -133,4 +133,6 @@ def refusal(filling: Filling, refused: Refused) -> Answer:
     template = settings.errors[chosen] if chosen else "Error: $message"
     has_class = re.search(r"[a-z]Error|SQLITE_|[Ii]ntegrity|onstraint|\d", as_text(template))
     is_exact = settings.dialect == "sqlite" and chosen and (chosen in alike or not has_class)
+    # SQLite quotes a CHECK as it was typed, and people space longer ones in many ways.
+    is_exact = is_exact and (kind != "check" or len(refused.name.split()) <= 3)
     return filling.answer(template, not is_exact, refused=True)

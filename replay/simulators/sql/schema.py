@@ -59,6 +59,7 @@ class Table:
     checks: tuple[str, ...] = ()
     guards_deletes: bool | None = None
     repeats_ids: bool = False
+    statuses: frozenset[str] = frozenset()
 
     @property
     def has_all_columns(self) -> bool:
@@ -99,6 +100,7 @@ class Table:
             ),
             links=first.links or tuple(k for k in second.links if {*k.columns} <= columns.keys()),
             repeats_ids=first.repeats_ids or second.repeats_ids,
+            statuses=first.statuses | second.statuses,
             checks=tuple(dict.fromkeys(first.checks + second.checks)),
             guards_deletes=guards,
         )
@@ -132,6 +134,7 @@ class Table:
             known=self.known,
             repeats_ids=self.repeats_ids,
             guards_deletes=self.guards_deletes,
+            statuses=sorted(self.statuses),
         )
 
 
@@ -207,7 +210,8 @@ def _path(name: str, dialect: str) -> str:
 
 def from_entry(entry: TableEntry, dialect: str) -> Table | None:
     table = from_definition(entry.create, dialect, folds=False)
-    return table and replace(table, **entry.model_dump(exclude={"create"}))
+    rest = entry.model_dump(exclude={"create"}) | {"statuses": frozenset(entry.statuses)}
+    return table and replace(table, **rest)
 
 
 @lru_cache(maxsize=512)

@@ -24,6 +24,8 @@ class TableEntry(Section):
     """Whether a column that is named like its key is none, as in a log or a view."""
     guards_deletes: bool | None = None
     """Whether the database keeps to the foreign keys that point at the table."""
+    statuses: list[str] = []
+    """The words that a column such as `status` was seen to accept, as `column.word`."""
 
 
 class Cells(Section):
@@ -51,6 +53,8 @@ class Settings(Section):
     """Whether it accepts several statements in one call."""
     keeps_transactions: bool = False
     """Whether a transaction lasts from one call to the next."""
+    side_effects: bool = True
+    """Whether triggers, or cascades that `tables` does not show, may change other tables."""
     replies: dict[Situation, Any] = {}
     errors: dict[ErrorKind | Literal["read_only"], Any] = {}
     style: TableStyle | None = None

@@ -167,7 +167,16 @@ class SqlSimulator:
             return Outcome(
                 outcome._seed, _hidden_by=reason, _comparable=False, _calls=outcome._calls
             )
-        return outcome
+        written = {table for table, _ in outcome._effects}
+        if not written or not all(one.side_effects for one in self.settings.values()):
+            return outcome
+        doubts = {
+            table: f"the write to {min(written)} may have changed {table} through a trigger or a "
+            "cascade. If the database has none, set `side_effects: false` in the SQL tool's "
+            "settings in evals/tools.yaml"
+            for table in outcome._seed.keys() - written
+        }
+        return replace(outcome, _side_effects=doubts)
 
     def close(self) -> None:
         self.session.db.engine.close()

@@ -74,6 +74,8 @@ class Held:
     """The columns that were written in any row. `*` stands for an insert or a delete."""
     unseen_written: set[str] = field(default_factory=set)
     """The same, for rows that are not held."""
+    unsure: set[str] = field(default_factory=set)
+    """The columns set by a write that an unknown rule may have refused."""
     unseen_writes: tuple[RecordWrite, ...] = ()
     unseen_values: dict[str, Json] | None = None
     """What was set in rows that are not held, if there were such rows for certain."""
@@ -94,6 +96,7 @@ class Held:
             whole_at_start=set(self.whole_at_start),
             written=set(self.written),
             unseen_written=set(self.unseen_written),
+            unsure=set(self.unsure),
         )
 
 

@@ -26,6 +26,7 @@ from afterrun.replay.simulators.sql.constraints import (
     check_row,
     is_enforced,
     is_negative,
+    is_usual_value,
     pins,
     stored,
 )
@@ -207,6 +208,7 @@ class Writer:
 
     def _check_unseen(self, held: Held, values: dict[str, Json], names: set[str]) -> None:
         """Check the new values of rows that are not held, as far as the statement gives them."""
+        self._done.is_sure &= held.table.known == "everything" and values.keys() == names
         cells = {name: self._stored(held, name, value) for name, value in values.items()}
         try:
             self._check(held, Row(None, Known(cells)), names, None)
@@ -267,7 +269,9 @@ class Writer:
             return
         if lacking := sorted(names - held.table.columns.keys()):
             raise Unseen(f"it is not known whether {held.name} has a column {lacking[0]}")
-        self._done.is_sure &= check_row(self.db, held, row, names, old)
+        is_usual = all(is_usual_value(held, row, name) for name in names)
+        self._done.is_sure &= check_row(self.db, held, row, names, old) and is_usual
+        held.unsure |= set() if is_usual else names
 
     def _keep_wholes_true(self, held: Held, rows: list[Row], names: set[str] | None = None) -> None:
         """Forget each whole set of rows of which it is no longer known whether these belong."""

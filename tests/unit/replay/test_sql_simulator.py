@@ -11,6 +11,7 @@ from afterrun.model.grading import Episode
 from afterrun.model.transcript import ToolCall
 from afterrun.replay.simulators.records.simulator import fidelity
 from afterrun.replay.simulators.sql import SQL
+from helpers import transcript
 from sql_backends import ON_SQLITE, Sqlite, learned, measure, play, started
 
 MEMBER = "SELECT * FROM members WHERE card = 'C-703'"
@@ -441,6 +442,44 @@ def test_a_trigger_that_a_later_read_shows_makes_the_live_outcome_unknown():
     task = Recorded(MEMBER, LOANS, RETURN_ALL, MEMBER, setup=setup, elsewhere=elsewhere)
     with pytest.raises(Unknown, match="no recorded write explains"):
         _ = task.live().changes
+
+
+def test_a_table_is_not_called_unchanged_while_a_trigger_may_have_changed_it():
+    task = Recorded(MEMBER, LOANS, RETURN_ALL)
+
+    def members_after(*sqls):
+        return graders.unchanged(Episode(transcript(), lambda: task.outcome(*sqls)), ["members"])
+
+    assert members_after(LOANS).verdict == "pass"
+    with pytest.raises(Unknown, match="side_effects: false"):
+        members_after(RETURN_ALL)
+    for settings in task.settings.values():
+        settings.side_effects = False
+    assert members_after(RETURN_ALL).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("change", "kind"),
+    [
+        ("state = 'lost'", "guess"),
+        ("days = 900", "guess"),
+        ("state = 'kept'", "exact"),
+        ("days = 15", "exact"),
+    ],
+)
+def test_a_value_that_an_unseen_rule_may_refuse_is_estimated_and_so_are_reads_of_it(change, kind):
+    setup = """CREATE TRIGGER rule BEFORE UPDATE ON loans WHEN NEW.state = 'lost' OR NEW.days > 99
+        BEGIN SELECT RAISE(ABORT, 'not allowed'); END"""
+    elsewhere = [*ELSEWHERE, "UPDATE loans SET state = 'kept' WHERE id = 1"]
+    task = Recorded(LOANS, tools="reference server", setup=setup, elsewhere=elsewhere)
+    answers, _ = task.run(f"UPDATE loans SET {change} WHERE member_id = 4", LOANS)
+    assert [one.estimated for one in answers] == [[""] * (kind == "guess")] * 2
+
+
+def test_a_write_to_a_row_that_was_never_seen_is_estimated_while_the_rules_are_unknown():
+    task = Recorded(LOANS, tools="reference server")
+    [answer], _ = task.run("UPDATE members SET credit = credit - 500 WHERE member_id = 9")
+    assert answer.estimated == [""]
 
 
 def test_merged_seeds_answer_what_either_could(looked):
