@@ -9,9 +9,11 @@ from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from afterrun.errors import AfterrunError
+from afterrun.model.naming import suggests_action
 from afterrun.replay.simulators.built_in import BuiltIn
 from afterrun.replay.simulators.protocol import Call
 from afterrun.replay.simulators.records.learning.evidence import Conversation
@@ -87,7 +89,7 @@ def _assign(
         shares = {tool: wrong[tool] / max(calls[tool], 1) for tool in proposed}
         worst = max(shares, key=shares.__getitem__)
         if shares[worst] <= _MAX_MISSED:
-            return proposed, tables
+            return proposed, set() if kind.shares_tables else tables
         open_tools = open_tools - {worst}  # the others may have missed because of this one
     return {}, set()
 
@@ -100,7 +102,10 @@ def _replay(
     counts: Counter[str] = Counter()
     tables: set[str] = set()
     for conversation in conversations:
-        calls = [use.call for use in conversation.uses if use.call.name in settings]
+        made = [use.call for use in conversation.uses]
+        if kind.shares_tables:  # what follows another tool's write may be that write's doing
+            made = [*takewhile(lambda c: c.name in settings or not suggests_action(c.name), made)]
+        calls = [call for call in made if call.name in settings]
         if not calls:
             continue
         counts.update(call.name for call in calls)

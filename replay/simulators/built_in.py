@@ -50,6 +50,8 @@ class BuiltIn:
     """Returns whether a call to a tool with these settings is safe to send to a real backend."""
     takes_uncalled: bool = False
     """Whether `propose` is also offered the tools that were declared and never called."""
+    shares_tables: bool = False
+    """Whether record tools may have its tables too, since `SharedTables` follows their writes."""
 
 
 @dataclass(frozen=True)

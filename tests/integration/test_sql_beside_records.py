@@ -93,4 +93,4 @@ def test_neither_kind_of_tool_answers_from_a_copy_that_is_out_of_date(project):
     assert (gaps, lost.value("loans.11.state")) == (1, "lost")
     assert play("both", [lose_by_sql(11)])[1].same_as(lost) is None
     assert play("late-look", [look(12)])[0] == 1
-    assert play("late-get", [get(13)])[0] == 1
+    assert play("late-get", [look(13), get(13)])[0] == 1

@@ -76,4 +76,4 @@ def tables_of(settings: Settings, call: ToolCall) -> tuple[set[str], set[str]]:
     return used, {own.table} if own.table and len(own.statements) == 1 else used
 
 
-SQL = BuiltIn(Settings, _make, _propose, _merge, _only_reads)
+SQL = BuiltIn(Settings, _make, _propose, _merge, _only_reads, shares_tables=True)

@@ -18,7 +18,7 @@ from afterrun.replay.simulators.sql.problems import Unseen
 from afterrun.replay.simulators.sql.schema import Column
 from afterrun.replay.simulators.sql.values import moment
 
-MAX_STEPS = 5_000_000
+MAX_STEPS = 10_000_000
 MAX_SECONDS = 5
 MAX_MEMORY = 256 * 2**20
 MAX_ROWS = 10_000
@@ -48,6 +48,11 @@ class Engine:
     def __init__(self, dialect: str) -> None:
         self._dialect = dialect
         self._connection: sqlite3.Connection | None = None
+        self._budget = _Budget()
+
+    def renew_budget(self) -> None:
+        """Start counting anew. All queries that one call needs share a budget."""
+        self._budget = _Budget()
 
     def run(
         self, query: str, tables: Mapping[str, Rows], *, shaken: bool = False
@@ -146,7 +151,7 @@ class Engine:
 
         connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, min(longest, MAX_CHARACTERS))
         connection.set_authorizer(allowed)
-        connection.set_progress_handler(_Budget().is_spent, _STEPS_BETWEEN_CHECKS)
+        connection.set_progress_handler(self._budget.is_spent, _STEPS_BETWEEN_CHECKS)
         cursor, size = connection.execute(query), 0
         rows: list[list[Json]] = []
         try:
@@ -166,11 +171,13 @@ class Engine:
 
 class _Budget:
     def __init__(self) -> None:
-        self._steps, self._began = 0, time.thread_time()
+        self._steps = 0
+        self._began: float | None = None
         self._memory: int | None = None
 
     def is_spent(self) -> bool:
         self._steps += _STEPS_BETWEEN_CHECKS
+        self._began = self._began or time.thread_time()
         # SQLite's own limit on memory holds for the whole process, and can never be raised again.
         if self._steps % (5 * _STEPS_BETWEEN_CHECKS) == 0:
             used = psutil.Process().memory_info().rss

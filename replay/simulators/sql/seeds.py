@@ -133,6 +133,7 @@ def dumped(db: Database, seed: Seed) -> Seed:
     """Return the seed with the database's starting state, and the tables that it mentions."""
     rows, complete, next_ids = {}, {}, dict[str, int]()
     for held in db.tables.values():
+        db.engine.renew_budget()
         name = held.table.name
         rows[name] = [
             named(held.table, row.start) | ({MEETS: as_text(meets)} if meets else {})
@@ -196,6 +197,7 @@ def merge(own: Json, other: Json) -> Json:
             ]
             groups += [([row], list(row.now.meets), False) for row in held.rows]
             for rows, conditions, is_whole in groups:
+                db.engine.renew_budget()
                 columns = db.schema[name].columns.keys()
                 shown = [
                     Known({n: r.now.cells[n] for n in r.now.cells if n in columns}) for r in rows

@@ -68,6 +68,7 @@ class SqlSimulator:
 
     def answer(self, call: SqlCall, step: int) -> Answer:
         """Return the answer to a call and apply its effect, or raise Unseen."""
+        self.session.db.engine.renew_budget()
         settings, filling = call.settings, Filling(call.settings, {"statement": call.text})
         if settings.does == "check":
             return filling.answer(settings.replies.get("other", "$statement"), is_guess=True)
@@ -127,6 +128,7 @@ class SqlSimulator:
 
     def take_in(self, call: SqlCall, step: int) -> None:
         session, name = self.session, call.call.name
+        session.db.engine.renew_budget()
         if call.may_write:
             session.log.append(call_key(name, call.call.arguments))
         if self.unknown or call.settings.does in ("check", "list_tables"):

@@ -482,6 +482,17 @@ def test_a_write_to_a_row_that_was_never_seen_is_estimated_while_the_rules_are_u
     assert answer.estimated == [""]
 
 
+def test_the_statements_of_one_call_share_a_budget(monkeypatch):
+    monkeypatch.setattr("afterrun.replay.simulators.sql.engine.MAX_STEPS", 100_000)
+    numbers = "SELECT 1 UNION ALL SELECT x + 1 FROM c WHERE x < 2000"
+    count, task = f"WITH RECURSIVE c(x) AS ({numbers}) SELECT COUNT(*) FROM c;", Recorded(LOANS)
+    for settings in task.settings.values():
+        settings.several = True
+    answers, _ = task.run(count * 20, count)
+    assert [one.source for one in answers] == ["gap", "state"]
+    assert "too many steps" in answers[0].error
+
+
 def test_merged_seeds_answer_what_either_could(looked):
     seeds = [Recorded(sql).start.seed for sql in (MEMBER, "SELECT id FROM loans WHERE days > 12")]
     seeds += [Recorded(LOANS, "SELECT COUNT(*) FROM loans").start.seed]
