@@ -129,7 +129,7 @@ def is_usual_value(held: Held, row: Row, name: str) -> bool:
     seen = [other.start.cells.get(name) for other in held.rows if other.start]
     if naming.is_status(name):
         return value in seen or f"{name}.{value}" in table.statuses
-    numbers = [abs(one) for one in seen if type(one) in (int, float)]
+    numbers = [abs(one) for one in seen if isinstance(one, int | float)]
     if type(value) in (int, float) and any(numbers) and not name.endswith("id"):
         return bool(abs(value) <= _USUAL_GROWTH * max(numbers))
     return True

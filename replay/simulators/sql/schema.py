@@ -210,8 +210,8 @@ def _path(name: str, dialect: str) -> str:
 
 def from_entry(entry: TableEntry, dialect: str) -> Table | None:
     table = from_definition(entry.create, dialect, folds=False)
-    rest = entry.model_dump(exclude={"create"}) | {"statuses": frozenset(entry.statuses)}
-    return table and replace(table, **rest)
+    rest = entry.model_dump(exclude={"create", "statuses"})
+    return table and replace(table, statuses=frozenset(entry.statuses), **rest)
 
 
 @lru_cache(maxsize=512)
