@@ -10,6 +10,7 @@ import sqlite3
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 
 import psutil
 
@@ -26,9 +27,10 @@ MAX_CHARACTERS = 5_000_000
 
 _STEPS_BETWEEN_CHECKS = 200
 _SPARE_LENGTH = 20_000
+_MAX_LIKE_WORK = 10_000_000
 _FUNCTIONS = re.compile(
     "abs|avg|ceil|ceiling|char|coalesce|concat|concat_ws|count|cume_dist|date|datetime|dense_rank"
-    "|exp|first_value|floor|format|glob|group_concat|hex|ifnull|iif|instr|julianday|lag|last_value"
+    "|exp|first_value|floor|format|group_concat|hex|ifnull|iif|instr|julianday|lag|last_value"
     "|lead|length|like|ln|log|log10|log2|lower|ltrim|max|min|mod|nth_value|ntile|nullif|pi|pow"
     "|percent_rank|power|printf|quote|rank|replace|round|row_number|rtrim|sign|sqrt|strftime|sum"
     r"|string_agg|substr|substring|time|total|trim|trunc|typeof|unicode|unixepoch|upper|json\w*|->>?"
@@ -64,8 +66,10 @@ class Engine:
         """
         connection = self._connection = self._connection or self._connect()
         try:
-            if not self._dialect:
-                connection.execute(f"PRAGMA case_sensitive_like = {shaken}")
+            is_loose = self._dialect == "sqlite" or ignores_case(self._dialect)
+            heeds_case = not is_loose if self._dialect else shaken
+            for arguments in (2, 3):
+                connection.create_function("like", arguments, partial(_like, heeds_case))
             connection.execute("BEGIN")
             widths = [self._load(connection, *table, shaken) for table in tables.items()]
             longest = 2 * (sum(widths) + len(query.encode())) + _SPARE_LENGTH
@@ -105,12 +109,10 @@ class Engine:
             ":memory:", isolation_level=None, check_same_thread=False, cached_statements=0
         )
         connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
-        connection.setlimit(sqlite3.SQLITE_LIMIT_LIKE_PATTERN_LENGTH, 1000)
         connection.execute("PRAGMA temp_store = MEMORY")
         connection.create_collation("moments", _compare_moments)
         connection.create_collation("words", _compare_words)
         if self._dialect != "sqlite":
-            connection.execute(f"PRAGMA case_sensitive_like = {not ignores_case(self._dialect)}")
             connection.create_function("lower", 1, lambda v: v.lower() if type(v) is str else v)
             connection.create_function("upper", 1, lambda v: v.upper() if type(v) is str else v)
         return connection
@@ -204,6 +206,33 @@ def _quoted(name: str) -> str:
 
 def _stored(value: Json) -> Json:
     return dump_json(value) if isinstance(value, dict | list) else value
+
+
+def _like(heeds_case: bool, pattern: Json, text: Json, escape: Json = "") -> bool | None:
+    """Stand in for SQLite's LIKE, which can take exponential time and cannot be interrupted."""
+    if None in (pattern, text, escape):
+        return None
+    pattern, text, escape = str(pattern), str(text), str(escape)
+    if len(pattern) * max(len(text), len(pattern)) > _MAX_LIKE_WORK or len(escape) > 1:
+        raise ValueError("the pattern cannot be matched")
+    return bool(_like_expression(pattern, escape, heeds_case).fullmatch(text))
+
+
+@lru_cache(maxsize=64)
+def _like_expression(pattern: str, escape: str, heeds_case: bool) -> re.Pattern[str]:
+    parts, signs = [""], iter(pattern)
+    for sign in signs:
+        if sign == escape:
+            parts[-1] += re.escape(next(signs, "")) or "(?!)"
+        elif sign == "%":
+            parts.append("")
+        else:
+            parts[-1] += "." if sign == "_" else re.escape(sign)
+    # The first place where a middle part fits is as good as any, so no other is tried.
+    middle = "".join(f"(?>.*?{part})" for part in parts[1:-1])
+    last = f".*{parts[-1]}" if len(parts) > 1 else ""
+    flags = re.DOTALL | re.ASCII | (re.NOFLAG if heeds_case else re.IGNORECASE)
+    return re.compile(parts[0] + middle + last, flags)
 
 
 def _compare_moments(one: str, other: str) -> int:

@@ -1,6 +1,7 @@
 """The SQL simulator, seeded from calls to a real SQLite database and held against it."""
 
 import json
+import random
 from contextlib import closing
 
 import pytest
@@ -491,6 +492,21 @@ def test_the_statements_of_one_call_share_a_budget(monkeypatch):
     answers, _ = task.run(count * 20, count)
     assert [one.source for one in answers] == ["gap", "state"]
     assert "too many steps" in answers[0].error
+
+
+def test_like_agrees_with_sqlite_and_does_not_backtrack(looked):
+    draw = random.Random(3)
+
+    def text(signs):
+        return "".join(draw.choices(signs, k=draw.randrange(5)))
+
+    escapes = ["", " ESCAPE '!'"] * 60
+    tests = (
+        f"'{text('aAbé%.')}' LIKE '{text('aBé%%%_!.').rstrip('!')}'{escape}" for escape in escapes
+    )
+    assert looked.kinds(*(f"SELECT {test} AS fits" for test in tests)) == ["exact"] * 120
+    [answer], _ = looked.run(f"SELECT 'no' AS fits WHERE '{'a' * 60}' NOT LIKE '{'%a' * 25}b'")
+    assert (answer.source, "no" in answer.result) == ("state", True)
 
 
 def test_merged_seeds_answer_what_either_could(looked):
