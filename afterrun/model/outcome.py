@@ -244,6 +244,8 @@ class Outcome:
     """Whether each call with an unknown effect was on a known record, which is then in doubt."""
     _calls: tuple[str, ...] | None = None
     """The calls that may have written, in order. None unless they all began from the seed."""
+    _presumed: frozenset[str] = frozenset()
+    """The writes whose rule is only presumed. Each may have changed other records too."""
     _whole: frozenset[str] = frozenset()
     """The tables of which every record is known, so that any other key is absent."""
     _lacks: tuple[Callable[[Sequence[str]], bool], ...] = field(default=(), compare=False)
@@ -351,6 +353,7 @@ class Outcome:
             return True if is_repeat and self._seed == other._seed else None
         verdict = same_effects(self._effects, other._effects)
         is_uneven = self._may_have_reached(other) or other._may_have_reached(self)
+        is_uneven |= self._presumed != other._presumed
         return None if verdict is False and is_uneven else verdict
 
     def _may_have_reached(self, other: "Outcome") -> bool:

@@ -152,6 +152,7 @@ def _merged(outcomes: list[Outcome]) -> Outcome:
         _whole=frozenset(table for one in outcomes for table in one._whole),
         _side_effects={t: why for one in outcomes for t, why in one._side_effects.items()},
         _hidden_by=next(filter(None, (one._hidden_by for one in outcomes)), None),
+        _presumed=frozenset(call for one in outcomes for call in one._presumed),
         _comparable=all(one._comparable for one in outcomes),
         _calls=None if None in calls else tuple(call for own in calls for call in own or ()),
     )

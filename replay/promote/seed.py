@@ -7,6 +7,7 @@ conversation refers to from the traces nearest in time, and takes what a person 
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -280,6 +281,17 @@ class _Borrowing:
         """Borrow the likeliest searches of shared data, with their records, while there is room."""
         builder = self._builder
         chooser = SearchChooser(self._rules, self._said, builder.calls)
+        seen_by: dict[RecordId, set[str | None]] = defaultdict(set)
+        for source in sources:
+            for record in source.seed_at_start:
+                seen_by[record].add(source.transcript.user_id)
+        # A record that only one other named user saw may be private, even in a shared table.
+        private = {
+            record
+            for record, users in seen_by.items()
+            if len(users) == 1 and users.isdisjoint([None, self._promoted.user_id])
+            if record not in builder.seed
+        }
         ranked = [
             (rank, call, found, source)
             for source in sources
@@ -294,6 +306,7 @@ class _Borrowing:
                 self._records + len(new) <= MAX_BORROWED_RECORDS
                 and self._bytes + size + len(dump_json(new)) <= MAX_BORROWED_BYTES
                 and self._searches < _MAX_SEARCHES
+                and private.isdisjoint((table, key) for key in found)
                 and chooser.adds_to(call, besides + builder.recordings)
                 and chooser.fits_seed(call, found, builder.seed, self._effects)
                 and self._borrow_shown([(table, key) for key in found], source)

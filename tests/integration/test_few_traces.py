@@ -66,7 +66,10 @@ def test_declared_tools_that_no_trace_called(project):
         answer = one.call("cancelActiveLoan", {"loanId": "LN-7001", "reason": reason})
         assert answer.result["state"] == "void" and "" in answer.estimated
     assert env.outcome.same_as(again.outcome) is True
-    assert env.outcome.same_as(task.environment().outcome) is False
+    # The real tool may refuse, or do something else.
+    assert env.outcome.same_as(task.environment().outcome) is None
+    with pytest.raises(Unknown, match="only presumed"):
+        assert env.outcome.changes
     for path in ("loans.LN-7001.state", "members.M-4410.fines"):
         with pytest.raises(Unknown):
             env.outcome.value(path)

@@ -32,6 +32,7 @@ from afterrun.replay.simulators.records.gaps import Gap
 from afterrun.replay.simulators.records.results import given_arguments, scope_of
 
 _SAYS_EXISTS = re.compile(r"\b(?:already|duplicate|exists|unique|conflict)\b")
+_IF_EDGE = ("if_exists", "if_absent")
 _SAYS_LINKED = re.compile(r"\b(?:still|in use|referenced|has \w+|connected|attached)\b")
 
 
@@ -113,10 +114,15 @@ class Writer:
         considered = steps[: (stop or 0) + 1] if is_sure else steps
         writing = [at for at, s in enumerate(considered) if any(o.edits for o in s.options)]
         ways = self._tool.may("on_refusal")
-        if is_sure and ways == ["undo"]:
+        loose = [key for step in steps for key in self._loose_edges(step)]
+        plan.is_guess |= bool(loose)
+        if is_sure and ways == ["undo"] and not loose:
             plan.applied = []
         elif unsettled := next((step for step in considered if not step.is_settled), None):
             plan.gap = self._gap(unsettled)
+        elif loose and len(steps) > 1 and any("refuse" in self._tool.may(o) for o in _IF_EDGE):
+            cause = f"it is not known whether {loose[0]} was removed with its node"
+            plan.gap = Gap(cause, "the settings of the tool that removed it", "edges: remove")
         elif writing and may_refuse and not (is_sure and may_refuse[0] == stop):
             plan.gap = self._gap(steps[may_refuse[0]])
         elif writing and is_sure and len(ways) > 1:
@@ -127,6 +133,12 @@ class Writer:
             or (step.likeliest.is_blind and self._tool.does != "remove_nodes")
             for step in considered
         )
+
+    def _loose_edges(self, step: Step) -> list[str]:
+        """Return the edges that an item names, and that may or may not have outlived a node."""
+        held = self._state.loose_edges.items() if step.target[0] == EDGES else ()
+        named = step.item.values.items()
+        return [key for key, edge in held if all(may_be_same(edge.get(n), v) for n, v in named)]
 
     def _presume(self, step: Step, plan: Plan) -> None:
         """Take a record to be added for new, and the ends of an edge for nodes, unless known."""
@@ -269,10 +281,13 @@ class Writer:
     def commit(self, plan: Plan) -> None:
         state, call = self._state, self._call
         write = Write(call.name, call.arguments, call.step)
-        for step in plan.steps if self._tool.does == "remove_nodes" else ():
-            touch = RecordWrite(write, significant_arguments=self._meaning(step), made=False)
-            for found, ends in state.unsure_edges.items():
-                state.touches[found] += [touch] if step.target[1] in ends else []
+        for step in plan.steps:
+            unsure = [(EDGES, key) for key in self._loose_edges(step)]
+            if self._tool.does == "remove_nodes":
+                unsure += [f for f, ends in state.unsure_edges.items() if step.target[1] in ends]
+            for found in unsure:
+                touch = RecordWrite(write, significant_arguments=self._meaning(step), made=False)
+                state.touches[found].append(touch)
         if plan.gap:
             return self._doubt(plan, write)
         for step in plan.steps if self._is_real else ():
@@ -288,7 +303,7 @@ class Writer:
                 held = state.now.get(found)
                 state.touches.setdefault(found, []).append(self._touch(write, step, held, after))
                 if held and found[0] != kind and self._tool.edges is None:
-                    state.loose_edges.append(held)
+                    state.loose_edges[found[1]] = held
                 if held is None and after is not None:
                     new = [key for key in state.new[found[0]] if key != found[1]]
                     state.new[found[0]] = [*new, found[1]]

@@ -119,7 +119,7 @@ class GraphSimulator:
         if missing and tool.may("if_missing")[0] == "refuse":
             return self._answer(call, {"about": missing[0]}, "missing", is_guess)
         nodes = read.nodes(state.new[NODES])
-        edges = read.edges(nodes.keys, state.new[EDGES], state.loose_edges)
+        edges = read.edges(nodes.keys, state.new[EDGES], [*state.loose_edges.values()])
         unknown = [key for key in read.asked if state.now.has_node(key) is None]
         is_guess |= not nodes.is_exact or (bool(unknown) and "refuse" in tool.may("if_missing"))
         if not (nodes.keys and tool.gives_nodes) and not edges.keys:

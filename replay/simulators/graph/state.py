@@ -42,7 +42,7 @@ class State:
         self.unseen_edits: dict[tuple[str, str], list[tuple[bool, Json]]] = {}
         """The facts that were added or removed, by node and list, where the list was never seen."""
         self.new: dict[str, list[str]] = {NODES: [], EDGES: []}
-        self.loose_edges: list[Record] = []
+        self.loose_edges: dict[str, Record] = {}
         """The edges that are only presumed to have been removed with their node."""
         self.is_blind = False
         """Whether a write may have changed unknown records, so that reads say less of the start."""
@@ -68,7 +68,7 @@ class State:
                 partial.add((self.shape.nodes, found[1]))
             elif after is not None and is_known(after):
                 touches = [replace(touch, partly_known=False) for touch in touches]
-            effects[self.shape.table(found[0]), found[1]] = Effect(
+            effect = Effect(
                 before,
                 self._in_steady_order(found, before or {}, after),
                 tuple(touches),
@@ -77,6 +77,16 @@ class State:
                 is_gone=after is None,
                 is_partial=(self.shape.table(found[0]), found[1]) in partial,
             )
+            if after is None and found[0] == EDGES and found[1] in self.loose_edges:
+                effect = replace(
+                    effect,
+                    after={n: Estimated(v) for n, v in self.loose_edges[found[1]].items()},
+                    in_doubt=True,
+                    is_gone=False,
+                    may_have_missed=f"no call or description shows whether {found[1]} is removed "
+                    "with its node: set `edges` for the tool that removes it in evals/tools.yaml",
+                )
+            effects[self.shape.table(found[0]), found[1]] = effect
         nodes = self._seed[self.shape.nodes].items()
         partial |= {(self.shape.nodes, key) for key, node in nodes if not self.now.is_whole(node)}
         return Outcome(

@@ -411,6 +411,8 @@ class Rules:
     translations: dict[str, Translations] = field(default_factory=dict)
     openapi: tuple[Path, ...] = ()
     """The files that describe the APIs which HTTP tools call. Only learning reads them."""
+    presumed: frozenset[str] = frozenset()
+    """The tools whose rule is a presumption that `for_trials` has put in force."""
 
     def __getitem__(self, tool: str) -> Rule:
         rule = self.tools.get(tool, NO_RULE)
@@ -460,7 +462,9 @@ class Rules:
             for tool, rule in self.tools.items()
             if rule.presumed and rule.is_empty and not (rule.real or rule.sub_agent)
         }
-        return replace(self, tools=self.tools | presumed) if presumed else self
+        if not presumed:
+            return self
+        return replace(self, tools=self.tools | presumed, presumed=frozenset(presumed))
 
     @property
     def claimed(self) -> dict[str, str]:

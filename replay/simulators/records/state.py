@@ -31,7 +31,7 @@ from afterrun.model.outcome import (
     resolve_estimates,
 )
 from afterrun.model.transcript import ToolCall
-from afterrun.model.values import Json, as_text, leaves, same
+from afterrun.model.values import Json, as_text, dump_json, leaves, same
 from afterrun.replay.simulators.protocol import CallContext
 from afterrun.replay.simulators.records.expressions import (
     MissingValue,
@@ -135,6 +135,7 @@ class State:
         self._marked: dict[RecordId, list[str]] = {}
         self._hidden_by: str | None = None
         self._comparable = True
+        self._presumed: list[str] = []
         self._last_shown: dict[tuple[str, str, str], tuple[int, Record]] = {}
         self._last_named: dict[str, dict[str, int]] = defaultdict(dict)
 
@@ -358,6 +359,20 @@ class State:
                 kept = (effect.after or {}).items()
                 after = {k: v for k, v in kept if k in edit.after or k not in edit.fields} | values
             self.effects[found] = replace(effect, after=after, touches=(*effect.touches, touch))
+            if self._note_presumed(call):
+                self.effects[found] = replace(self.effects[found], in_doubt=True)
+                self.doubted[edit.table].add(edit.key)
+
+    def _note_presumed(self, call: ToolCall) -> bool:
+        """Return whether a write's rule is only presumed, and if so hide the outcome."""
+        if call.name not in self.rules.presumed:
+            return False
+        self._presumed.append(dump_json(_significant_arguments(call, self.rules[call.name])))
+        self._hidden_by = self._hidden_by or (
+            f"what {call.name} does is only presumed from its declaration: import a trace that "
+            "calls it, or move its keys out of `presumed` in evals/tools.yaml"
+        )
+        return True
 
     def _as_made(self, call: ToolCall, write: Write) -> Write:
         """Return a write as the agent made it. The plain calls of one real call share theirs."""
@@ -389,6 +404,7 @@ class State:
         if not keys or not rule.written_table:
             return self.lose_track(reason)
         self._hidden_by = self._hidden_by or reason
+        self._note_presumed(call)
         touch = RecordWrite(
             self._as_made(call, Write(call.name, call.arguments, step)),
             significant_arguments=_significant_arguments(call, rule),
@@ -438,6 +454,7 @@ class State:
             self._hidden_by,
             self._comparable,
             _marked=marked,
+            _presumed=frozenset(self._presumed),
         )
 
     def _marked_flags(self) -> Iterator[tuple[RecordId, str, Json, Json]]:

@@ -180,6 +180,27 @@ def test_a_change_that_no_call_explains_makes_a_live_outcome_unknown(rules):
     assert live_outcome(transcript(second, history=[first]), rules).changes == []
 
 
+def test_edges_that_nothing_shows_to_go_with_their_node_are_unknown():
+    calls = real(("all",), ("delete", CEM))
+    rules = learned([calls])
+    bare, tidy, again = (environment(rules, calls) for _ in range(3))
+    ask(tidy, "unlink", CEM, (ANA, "manages"))
+    for one in (bare, tidy, again):
+        ask(one, "delete", CEM)
+    assert bare.outcome.value(["entities", CEM, "name"]) is None
+    with pytest.raises(Unknown):
+        bare.outcome.value(["relations", f"{CEM}/manages/{ANA}", "to"])
+    assert bare.outcome.same_as(tidy.outcome) is None
+    assert bare.outcome.same_as(again.outcome) is True
+    ask(again, "unlink", CEM, (ANA, "manages"))
+    assert bare.outcome.same_as(again.outcome) is None
+
+    said = ToolDefinition("delete_entities", "Deletes entities and their relations.", {})
+    described = environment(learned([calls], [said]), calls)
+    ask(described, "delete", CEM)
+    assert described.outcome.same_as(tidy.outcome) is True
+
+
 def declared(name, description, **fields):
     items = {"type": "object", "properties": {field: {"type": "string"} for field in fields}}
     schema = {"type": "object", "properties": {"relations": {"type": "array", "items": items}}}

@@ -14,7 +14,13 @@ from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, leaves
 from afterrun.replay.simulators.graph.calls import content_of, spelled
 from afterrun.replay.simulators.graph.learning.replies import GraphReplies
-from afterrun.replay.simulators.graph.learning.roles import Roles, Values, intent_of, sample_of
+from afterrun.replay.simulators.graph.learning.roles import (
+    Roles,
+    Values,
+    intent_of,
+    sample_of,
+    says_edges_go,
+)
 from afterrun.replay.simulators.graph.learning.shapes import Sample, find_shape
 from afterrun.replay.simulators.graph.learning.trimming import trimmed
 from afterrun.replay.simulators.graph.settings import (
@@ -131,7 +137,20 @@ class _Learner:
             verbs = {one.does for one in candidates[name]}
             if len(verbs) == 1:
                 self._tools[name] = self._like_others(name, candidates[name][0])
+        for name, tool in self._tools.items():
+            if name in roles and tool.does == "remove_nodes":
+                self._tools[name] = self._with_cascade(name, tool, roles[name].description)
         return {name: tool for name, tool in self._tools.items() if name in roles}
+
+    def _with_cascade(self, name: str, tool: GraphTool, description: str) -> GraphTool:
+        """Say what becomes of a removed node's edges, where no read has shown it."""
+        if "remove" in tool.may("edges") and says_edges_go(description):
+            return tool.model_copy(update={"edges": "remove"})
+        refusing = tool.model_copy(update={"edges": "refuse"})
+        if tool.edges is None and self._misses(name, refusing) <= self._misses(name, tool):
+            # It never removed a node that had edges, which may be because it refuses to.
+            return tool.model_copy(update={"edges": behaviours(tool.does)["edges"]})
+        return tool
 
     def _unexplained(self, name: str, roles: Roles, wrapper: str) -> GraphTool:
         """Return settings that keep a tool with the graph, so that no other table copies it."""

@@ -29,6 +29,15 @@ _LIMITS = naming.word_set("limit max top k count size")
 _KEEPS_EDGES = re.compile(
     r"\b(?:not|never|keeps?|kept|leaves?|left|remains?|fails?|unless)\b", re.I
 )
+_EDGES_GO = re.compile(
+    r"\bcascad|\b(?:and|with|including|also)\b[^.]{0,40}"
+    r"\b(?:edges|relations|relationships|links|connections)\b",
+    re.IGNORECASE,
+)
+_EDGES_MAY_STAY = re.compile(
+    r"\b(?:no|not|never|cannot|if|unless|first|before|(?:fail|keep|kept|leav|remain|stay)\w*)\b|n't",
+    re.IGNORECASE,
+)
 _MAX_SCHEMA_DEPTH = 4
 
 
@@ -99,6 +108,11 @@ def sample_of(tool: ToolDefinition) -> Sample | None:
     return Sample(tool.name, arguments, is_real=False) if isinstance(arguments, dict) else None
 
 
+def says_edges_go(description: str) -> bool:
+    """Return whether the description of a tool that removes nodes says that their edges go too."""
+    return bool(_EDGES_GO.search(description)) and not _EDGES_MAY_STAY.search(description)
+
+
 class Roles:
     """The candidates for one tool. `samples` are its accepted calls."""
 
@@ -111,8 +125,8 @@ class Roles:
         values: Values,
     ) -> None:
         self._name, self._shape, self._values = name, shape, values
-        self._description = (declared and declared.description) or ""
-        self.intent = intent_of(name, self._description)
+        self.description = (declared and declared.description) or ""
+        self.intent = intent_of(name, self.description)
         self._shown = [Shown.of(sample.result, shape) for sample in samples]
         self._samples = samples
         schema = declared.parameters if declared and isinstance(declared.parameters, dict) else {}
@@ -160,7 +174,7 @@ class Roles:
         """Return what the tool may do, the likeliest first."""
         found = [one for one in [*self._reads(), *self._writes()] if one]
         if not self._samples:
-            is_about = self._is_named_for_the_graph or speaks_of_graphs(self._description)
+            is_about = self._is_named_for_the_graph or speaks_of_graphs(self.description)
             return [one for one in found if is_about and self.is_hinted(one)]
         if self.intent == "read":
             return [one for one in found if one.does in READS]
@@ -271,9 +285,9 @@ class Roles:
         may_remove = self.intent == "remove" or not self.shows_records
         if key and not others and may_remove and (self._samples or is_about_nodes):
             edges: Choice = None
-            if _KEEPS_EDGES.search(self._description):
+            if _KEEPS_EDGES.search(self.description):
                 edges = ["remove", "keep", "refuse"]
-            elif any(naming.mentions(self._description, noun) for noun in (shape.edges, "edge")):
+            elif any(naming.mentions(self.description, noun) for noun in (shape.edges, "edge")):
                 edges = "remove"
             yield self._tool("remove_nodes", takes, edges=edges)
 

@@ -38,6 +38,7 @@ _MAX_RECORDS = 300
 _MAX_CANDIDATES = 12
 _MAX_READINGS = 4
 _MIN_CALLS_TO_SHARE = 3
+_MIN_LINKED_SHARE = 0.6
 _ROUND_SIZE = 5
 
 
@@ -289,4 +290,19 @@ def _is_shared(
             verdicts.append(False)
         elif common:
             verdicts.append(all(one.shown[key].items() <= known[key].items() for key in common))
-    return len(verdicts) >= _MIN_CALLS_TO_SHARE and mostly(verdicts)
+    return len(verdicts) >= _MIN_CALLS_TO_SHARE and mostly(verdicts) and _is_one_group(seen_by)
+
+
+def _is_one_group(seen_by: dict[str, set[str]]) -> bool:
+    """Return whether the records that users have in common link most of them to each other.
+
+    A customer who comes back unnamed looks like several users, who form a group of their own. A
+    record that most users saw links nobody, since it may be a public one among private ones.
+    """
+    everyone = {user for users in seen_by.values() for user in users}
+    groups: list[set[str]] = []
+    for users in (users for users in seen_by.values() if 2 * len(users) <= len(everyone)):
+        joined = users.union(*(group for group in groups if group & users))
+        groups = [*(group for group in groups if not group & users), joined]
+    sizes = [len(group) for group in groups]
+    return not sizes or max(sizes) >= max(2, _MIN_LINKED_SHARE * sum(sizes))

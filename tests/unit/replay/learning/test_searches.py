@@ -184,6 +184,17 @@ def test_what_differs_by_user_is_not_shared():
     assert not apart["search_talks"].shared
 
 
+@pytest.mark.parametrize("visits", [[3, 3, 3], [20, 1, 1]])
+@pytest.mark.parametrize("has_public", [False, True])
+def test_unnamed_customers_who_come_back_share_nothing(visits, has_public):
+    def of(at):
+        return [call("search_talks", [TALKS[at]], topic=TALKS[at]["topic"], on=TALKS[at]["on"])]
+
+    own = [of(at) + of(7) * has_public for at, count in enumerate(visits) for _ in range(count)]
+    rule = learned(*own)["search_talks"]
+    assert rule.lists and not rule.shared
+
+
 @pytest.mark.parametrize("reply", [str, lambda name: {"id": name}])
 def test_a_thing_that_is_named_after_its_arguments_is_a_record(reply):
     def chart(of, kind):
