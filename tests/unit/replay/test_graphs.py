@@ -164,7 +164,7 @@ def test_the_seed_undoes_a_write_that_came_before_the_first_read(rules):
 
 
 def test_a_live_trace_gets_its_outcome_with_no_rules():
-    calls = real(("search", ANA), ("delete", ANA), ("search", ANA))
+    calls = real(("search", ANA), ("delete", ANA), ("all",))
     changes = live_outcome(transcript(*calls), Rules()).changes
     assert [(change.table, change.key, change.after) for change in changes] == [
         ("entities", ANA, None),
@@ -181,7 +181,7 @@ def test_a_change_that_no_call_explains_makes_a_live_outcome_unknown(rules):
 
 
 def test_edges_that_nothing_shows_to_go_with_their_node_are_unknown():
-    calls = real(("all",), ("delete", CEM))
+    calls = real(("all",), ("unlink", ANA, (BO, "knows")), ("delete", CEM))
     rules = learned([calls])
     bare, tidy, again = (environment(rules, calls) for _ in range(3))
     ask(tidy, "unlink", CEM, (ANA, "manages"))

@@ -299,9 +299,9 @@ def _is_one_group(seen_by: dict[str, set[str]]) -> bool:
     A customer who comes back unnamed looks like several users, who form a group of their own. A
     record that most users saw links nobody, since it may be a public one among private ones.
     """
-    everyone = {user for users in seen_by.values() for user in users}
+    most = _MIN_LINKED_SHARE * len({user for users in seen_by.values() for user in users})
     groups: list[set[str]] = []
-    for users in (users for users in seen_by.values() if 2 * len(users) <= len(everyone)):
+    for users in (users for users in seen_by.values() if len(users) < most):
         joined = users.union(*(group for group in groups if group & users))
         groups = [*(group for group in groups if not group & users), joined]
     sizes = [len(group) for group in groups]
