@@ -118,9 +118,11 @@ def is_usual_value(held: Held, row: Row, name: str) -> bool:
 
     Such rules often keep an email address unique, a status to a few words and a number in a range.
     """
-    table, value = held.table, row.now.cells.get(name)
-    if value is None or (row.start and row.start.cells.get(name) == value):
+    table, value = held.table, row.now.cells.get(name, UNKNOWN)
+    if value is UNKNOWN or (row.start and row.start.cells.get(name, UNKNOWN) == value):
         return True
+    if value is None:
+        return table.known == "everything"
     # SQLAlchemy leaves a column's own UNIQUE out of the definitions that it shows for SQLite.
     if _OFTEN_UNIQUE.fullmatch(name) and (name,) not in table.keys:
         return False

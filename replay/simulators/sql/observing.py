@@ -58,6 +58,8 @@ def learn_from_query(db: Database, query: Node, rows: list[list[Json]], is_cut: 
         own = [Known(cells[alias]) for cells in shown]
         if alias in shape.optional:
             own = [one for one in own if any(value is not None for value in one.cells.values())]
+        if query.args.get("order"):
+            own = _in_stored_order(held, own)
         keyed = [one for one in own if any(key_of(held.table, one, key) for key in keys)]
         if grouped is not None and not any(all((alias, n) in grouped for n in k) for k in keys):
             keyed = []
@@ -66,6 +68,14 @@ def learn_from_query(db: Database, query: Node, rows: list[list[Json]], is_cut: 
         has_all = joined is not None and (is_alone or len(keyed) == len(own))
         conditions = shape.own[alias] + (joined or [])
         learn_rows(db, held, own if is_alone else keyed, conditions, has_all)
+
+
+def _in_stored_order(held: Held, rows: list[Known]) -> list[Known]:
+    """Return rows that a query sorted in the order of their ids, in which they were likely made."""
+    key = held.table.key
+    if len(key) != 1 or any(type(one.cells.get(key[0])) is not int for one in rows):
+        return rows
+    return sorted(rows, key=lambda one: one.cells[key[0]])
 
 
 def _counts_rows(node: Node) -> bool:

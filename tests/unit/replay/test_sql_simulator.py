@@ -464,6 +464,7 @@ def test_a_table_is_not_called_unchanged_while_a_trigger_may_have_changed_it():
     [
         ("state = 'lost'", "guess"),
         ("days = 900", "guess"),
+        ("days = NULL", "guess"),
         ("state = 'kept'", "exact"),
         ("days = 15", "exact"),
     ],
