@@ -354,7 +354,12 @@ class Writer:
 
     def _meaning(self, step: Step) -> Json:
         """Return what an item asks for, whichever call it came in."""
-        return [self._tool.does, in_any_order(step.item.values)]
+        meaning = [self._tool.does, in_any_order(step.item.values)]
+        if self._tool.does == "add_edges" and self._tool.may("if_missing") != ["accept"]:
+            # The same call may be refused before one of its ends is added, and accepted after.
+            ends = self._shape.ends(step.item.values)
+            meaning.append([(NODES, end) in self._state.touches for end in ends])
+        return meaning
 
     # The parts of the reply
 

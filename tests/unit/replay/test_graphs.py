@@ -201,6 +201,15 @@ def test_edges_that_nothing_shows_to_go_with_their_node_are_unknown():
     assert described.outcome.same_as(tidy.outcome) is True
 
 
+def test_an_edge_that_comes_before_its_node_may_be_refused(rules):
+    steps = [("create", DARA, "Likes jazz"), ("link", DARA, (BO, "knows"))]
+    early, late = (environment(rules, real(("all",))) for _ in range(2))
+    for simulated, order in ((early, steps[::-1]), (late, steps)):
+        for step in order:
+            ask(simulated, *step)
+    assert early.outcome.same_as(late.outcome) is None
+
+
 def declared(name, description, **fields):
     items = {"type": "object", "properties": {field: {"type": "string"} for field in fields}}
     schema = {"type": "object", "properties": {"relations": {"type": "array", "items": items}}}

@@ -126,7 +126,10 @@ def _with_reply(batch: Batch, uses: list[ToolUse]) -> Batch | None:
             return None
         batch = batch.model_copy(update={"ordered": False})
     if batch.reads and batch.found_by and not (batch.ordered and any(map(_is_unsorted, cases))):
-        return None  # it may give records in its own order, which a rule that lists can learn
+        # It may give records in its own order, which a rule that lists learns from varied calls.
+        if len({as_text(use.args[batch.each]) for use in uses}) > 1:
+            return None
+        batch = batch.model_copy(update={"ordered": False})
     if doubts_in(returns) > 2 or _holds_a_record(returns, batch):
         return None
     way = _on_refusal(batch, uses, cases, len(reported))
