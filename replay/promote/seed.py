@@ -281,15 +281,16 @@ class _Borrowing:
         """Borrow the likeliest searches of shared data, with their records, while there is room."""
         builder = self._builder
         chooser = SearchChooser(self._rules, self._said, builder.calls)
-        seen_by: dict[RecordId, set[str | None]] = defaultdict(set)
+        seen_by: dict[RecordId, set[str]] = defaultdict(set)
         for source in sources:
             for record in source.seed_at_start:
-                seen_by[record].add(source.transcript.user_id)
-        # A record that only one other named user saw may be private, even in a shared table.
+                seen_by[record].add(source.conversation.user)
+        # A record that only one other user saw may be private, even in a shared table.
+        own = Conversation.of(self._promoted).user
         private = {
             record
             for record, users in seen_by.items()
-            if len(users) == 1 and users.isdisjoint([None, self._promoted.user_id])
+            if len(users) == 1 and own not in users
             if record not in builder.seed
         }
         ranked = [

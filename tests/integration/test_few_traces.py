@@ -119,6 +119,9 @@ def test_a_task_borrows_the_searches_of_shared_data_but_no_strangers(project):
         f"other-{n}": ("Hello.", [shows(n, n + 3), seats(n, n + 3), gold]) for n in range(1, 6)
     }
     others["titled"] = ("Hello.", [shows(1, 8, title="Opera")])
+    others["first"] = ("Hello.", [shows(1, 2)])
+    private = {"id": "S-990", "title": "Circus", "on": day(9), "hall": "Private party"}
+    others["once"] = ("Hello.", [("search_shows", {"since": day(9), "until": day(9)}, [private])])
     dropping = [shows(2, 2), ("delete_show", {"id": "S-200"}, "Show deleted.")]
     said = "Drop the Circus show if few seats were sold to gold guests."
     store(project, others | {"own": (said, dropping)})
@@ -128,7 +131,7 @@ def test_a_task_borrows_the_searches_of_shared_data_but_no_strangers(project):
         answer = env.call(tool, arguments)
         assert (answer.result, answer.estimated) == (result, [])
     assert env.call(*gold[:2]).source == "gap"
-    assert {*env.outcome.state} == {"shows"}
+    assert {*env.outcome.state} == {"shows"} and "S-990" not in task.spec.seed["shows"]
     checks = {one["tool"]: one for one in project.json("tools", "check")}
     assert checks["get_seats_sold"]["exact"] >= 0.6
     assert checks["search_shows"]["exact"] >= 0.5
