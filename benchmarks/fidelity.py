@@ -183,8 +183,12 @@ class Measurement:
         tasks = {
             key: afterrun.load_task(one["path"]) for key, one in zip(stored, promoted, strict=True)
         }
-        rules = next(iter(tasks.values())).rules.tools
-        writers = {name for name, rule in rules.items() if rule.written_table or rule.is_empty}
+        rules = next(iter(tasks.values())).rules
+        writers = {
+            rules.real_tool(name)
+            for name, rule in rules.tools.items()
+            if rule.written_table or not rule.verb
+        }
         recorded = {key: calls_of(run) for key, run in stored.items()}
         pool = [call for calls in recorded.values() for call in calls]
         for run in others:
