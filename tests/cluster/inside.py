@@ -258,6 +258,15 @@ def test_what_cannot_be_reached_is_named(lake, cluster):
         assert "cannot use the lake at s3://" in lake.error("sql", "from spans", env=variables)
 
 
+def test_trials_on_ray_get_copies_of_a_fixture_that_is_shipped_whole(project, cluster):
+    write_repo(project)
+    agent_that(project, FIX)
+    run = ["run", "-k", 2, "--ray", cluster.address]
+    assert project.json(*run)["tasks"][0]["passed"] == 2
+    project.write(".gitignore", "test_calc.py\n")
+    assert "differs on a Ray node" in project.run(*run, status=2).stderr
+
+
 def test_trials_are_spread_isolated_and_outlive_a_node(example, cluster, held):
     """Keep it last: the cluster is left with a dead node."""
 
@@ -279,12 +288,3 @@ def test_trials_are_spread_isolated_and_outlive_a_node(example, cluster, held):
         {"status": "pass", "n": 4}
     ]
     assert report(said) == report(example.run(*words, env=VARIABLES).stdout)
-
-
-def test_trials_on_ray_get_copies_of_a_fixture_that_is_shipped_whole(project, cluster):
-    write_repo(project)
-    agent_that(project, FIX)
-    run = ["run", "-k", 2, "--ray", cluster.address]
-    assert project.json(*run)["tasks"][0]["passed"] == 2
-    project.write(".gitignore", "test_calc.py\n")
-    assert "differs on a Ray node" in project.run(*run, status=2).stderr

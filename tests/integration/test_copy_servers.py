@@ -1,5 +1,6 @@
 """A real MCP server on a copy, and copies under `intercept`. Only the model is scripted."""
 
+import shlex
 import sys
 from contextlib import closing
 
@@ -90,7 +91,8 @@ def set_task(project, **keys):
 
 def test_an_environment_asks_the_real_server(repo):
     repo.write("server.py", SDK_SERVER)
-    path = set_task(repo, environment=WITH_SERVER | {"mcp": "python server.py {workspace}"})
+    command = f"{shlex.quote(sys.executable)} server.py {{workspace}}"
+    path = set_task(repo, environment=WITH_SERVER | {"mcp": command})
     with closing(load_task(path).environment()) as env:
         assert env.call("save", {"path": "calc.py"}).refused
         assert env.call("mcp__editor__save", SAVE).result == str(len(FIXED))
