@@ -62,6 +62,11 @@ def is_known(value: Json) -> bool:
     return not isinstance(value, Estimated) or value.varies
 
 
+def known_part(record: Record) -> Record:
+    """Return a plain copy of a record, without the fields that are not known."""
+    return {name: resolve_estimates(value) for name, value in record.items() if is_known(value)}
+
+
 def may_be_same(left: Json, right: Json) -> bool:
     """Return whether two values could be equal. An estimate matches anything."""
     if isinstance(left, Estimated) or isinstance(right, Estimated):

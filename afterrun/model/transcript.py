@@ -153,6 +153,11 @@ def calls_in(messages: list[Message]) -> list[ToolCall]:
     return [call for message in messages for call in message.tool_calls]
 
 
+def reply_of(call: ToolCall) -> Json:
+    """Return what the agent got for a call: its error, or else its result."""
+    return call.result if call.error is None else call.error
+
+
 def how_it_ended(transcript: Transcript) -> str | None:
     """Describe why a turn stopped short, or return None if it ran in full."""
     reason = transcript.end_reason

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 from afterrun.errors import AfterrunError, Unknown
-from afterrun.model.outcome import Outcome, Record, is_known, resolve_estimates
+from afterrun.model.outcome import Outcome, Record, is_known, known_part
 from afterrun.model.transcript import ToolCall, ToolDefinition
 from afterrun.model.values import Json, as_text, named_leaves
 from afterrun.project.copy_settings import CopySettings
@@ -58,7 +58,7 @@ class Fixture:
 
         def prepare(copy: Copy) -> None:
             tables = {
-                table: {k: _known_part(row) for k, row in rows.items() if _has_place(table, k)}
+                table: {k: known_part(row) for k, row in rows.items() if _has_place(table, k)}
                 for table, rows in start._seed.items()
                 if self.holds(table)
             }
@@ -174,10 +174,6 @@ def has_changed(outcome: Outcome) -> bool:
     return bool(outcome._hidden_by or outcome._effects)
 
 
-def _known_part(record: Record) -> Record:
-    return {name: resolve_estimates(value) for name, value in record.items() if is_known(value)}
-
-
 def _has_place(table: str, key: str) -> bool:
     """Return whether a record is no folder, and no file outside the working folder."""
     return not (table == FILES and (key.startswith("/") or key.endswith("/")))
@@ -278,8 +274,8 @@ class CopyEnvironment(Environment):
             is_row = table != FILES and effect.before is not None
             if is_row and key not in held.get(table.casefold(), {}):
                 raise Unknown(f"it is not known which of the copy's rows {table}.{key} is")
-            after = effect.after and _known_part(effect.after)
-            last = self._written.get((table, key), effect.before and _known_part(effect.before))
+            after = effect.after and known_part(effect.after)
+            last = self._written.get((table, key), effect.before and known_part(effect.before))
             if _has_place(table, key) and last != after:
                 self._written[table, key] = after
                 new = after and {

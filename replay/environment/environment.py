@@ -60,9 +60,9 @@ class Environment:
         owner = self._owner(name)
         call = self._numbered(ToolCall(name, deepcopy(dict(arguments or {}))))
         answer = self._shared.answer(call) or self._simulators[owner].call(call)
-        self._shared.note(_with_answer(call, answer))
-        for other, simulator in self._simulators.items():
-            if other != owner:
+        if others := [one for name, one in self._simulators.items() if name != owner]:
+            self._shared.note(_with_answer(call, answer))
+            for simulator in others:
                 simulator.notice(_with_answer(call, answer))
         return answer
 

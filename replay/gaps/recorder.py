@@ -171,10 +171,7 @@ def _shown_by(call: ToolCall, task: Task) -> dict[str, Json]:
 
 
 def _as_keys(seed: Seed) -> dict[str, Json]:
-    partial: dict[str, list[str]] = {}
-    for table, key in sorted(seed.partial):
-        partial.setdefault(table, []).append(key)
-    return {"seed": seed.tables, "partial": partial}
+    return {"seed": seed.tables, "partial": seed.partial_keys}
 
 
 def _as_seed(tables: Json, partial: Json) -> Seed:

@@ -217,9 +217,6 @@ class TaskBuilder:
     ) -> dict[str, Json]:
         """Return the content of the task file, with the real values."""
         transcript, seed, context = source.transcript, builder.seed, builder.context
-        partial: dict[str, list[str]] = {}
-        for table, key in sorted(seed.partial):
-            partial.setdefault(table, []).append(key)
         document: dict[str, Json] = {
             "format": yaml_files.FORMAT,
             "suite": "regression",
@@ -232,7 +229,7 @@ class TaskBuilder:
             "reference": reference,
             "recorded": {},
             "seed": {table: rows for table, rows in seed.tables.items() if rows},
-            "partial": partial,
+            "partial": seed.partial_keys,
             "seeds": builder.other_seeds,
             "borrowed": {name: paths for name, paths in builder.borrowed.items() if paths},
             "recordings": list(map(full_entry, builder.real_recordings)),

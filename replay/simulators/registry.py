@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from afterrun.errors import AfterrunError, suggest
 from afterrun.model.values import Json
-from afterrun.project.yaml_files import YamlFile, explain
+from afterrun.project.yaml_files import SectionT, YamlFile, explain
 from afterrun.replay.simulators.built_in import BuiltIn, TranslationKind, WithRecordings
 from afterrun.replay.simulators.custom import BackendSimulator, CustomSimulator
 from afterrun.replay.simulators.files.declaration import FILES
@@ -66,12 +66,7 @@ def load_rules(path: Path) -> Rules:
     rules = read_rules(path)
     for tool, rule in rules.tools.items():
         if kind := BUILT_IN.get(rule.simulator):
-            try:
-                kind.settings.model_validate(rule.settings)
-            except ValidationError as error:
-                location, problem = explain(error, kind.settings)
-                place = ["tools", tool, "settings", *location]
-                raise YamlFile.read(path).error(place, problem) from None
+            _parse(kind.settings, rule.settings, path, ["tools", tool, "settings"])
     for tool, entry in rules.translations.items():
         _read_steps(path, tool, entry)
     learned = [tool for tool in rules.claimed if not is_edited(rules[tool])]
@@ -90,11 +85,16 @@ def _read_steps(path: Path, tool: str, entry: Translations) -> None:
             hint = suggest(name, TRANSLATIONS) or f"Use one of {', '.join(TRANSLATIONS)}."
             raise YamlFile.read(path).error(place, f"there is no translation {name}. {hint}")
         form = TRANSLATIONS[name].settings
-        try:
-            entry._steps[[*TRANSLATIONS].index(name)] = form.model_validate(settings or {})
-        except ValidationError as error:
-            location, problem = explain(error, form)
-            raise YamlFile.read(path).error([*place, *location], problem) from None
+        entry._steps[[*TRANSLATIONS].index(name)] = _parse(form, settings or {}, path, place)
+
+
+def _parse(form: type[SectionT], settings: Json, path: Path, place: list[str]) -> SectionT:
+    """Validate a part of evals/tools.yaml. An error names the part's line."""
+    try:
+        return form.model_validate(settings)
+    except ValidationError as error:
+        location, problem = explain(error, form)
+        raise YamlFile.read(path).error([*place, *location], problem) from None
 
 
 def tools_in_code(rules: Rules, tools: Iterable[str]) -> set[str]:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from afterrun.model.result_texts import NOT_FOUND
 from afterrun.model.tool_status import assess_call, may_have_acted
-from afterrun.model.transcript import ToolCall
+from afterrun.model.transcript import ToolCall, reply_of
 from afterrun.model.values import Json, as_text
 from afterrun.replay.simulators.files import finding, reading, writing
 from afterrun.replay.simulators.files.listings import listing_in
@@ -116,10 +116,6 @@ def observe(tree: Tree, operation: Operation, request: Request, call: ToolCall) 
             give_up(tree, request, f"it is not known what {call.name} did")
     seen.values = values_of(tree, request) | seen.values
     return seen
-
-
-def reply_of(call: ToolCall) -> Json:
-    return call.result if call.error is None else call.error
 
 
 def status_of(operation: Operation, request: Request, call: ToolCall) -> Status:

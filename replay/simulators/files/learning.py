@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from afterrun.model.transcript import ToolCall, ToolDefinition
+from afterrun.model.transcript import ToolCall, ToolDefinition, reply_of
 from afterrun.model.values import Json, as_text, leaves
 from afterrun.replay.simulators.files import calls, hints
 from afterrun.replay.simulators.files.hints import Candidate, Usage
@@ -388,7 +388,7 @@ def _wording(operation: Operation, steps: list[_Step]) -> tuple[dict[Case, Json]
         if operation.does == "write" and case in ("ok", "created"):
             case = "created" if re.search("(?i)creat", as_text(call.result)[:200]) else "ok"
         own = samples.setdefault((call.error is not None, case), [])
-        own.append(Sample(calls.reply_of(call), values, private))
+        own.append(Sample(reply_of(call), values, private))
     learned = {key: learn_template(own[:_MAX_SAMPLES]) for key, own in samples.items()}
     replies = {case: template for (is_error, case), template in learned.items() if not is_error}
     return replies, {case: template for (is_error, case), template in learned.items() if is_error}

@@ -11,7 +11,13 @@ from typing import Literal
 from pydantic import ValidationError
 
 from afterrun.errors import AfterrunError
-from afterrun.model.outcome import Estimated, Record, RecordId, is_known, resolve_estimates
+from afterrun.model.outcome import (
+    Estimated,
+    Record,
+    RecordId,
+    is_known,
+    known_part,
+)
 from afterrun.model.values import Json, as_text, leaves
 from afterrun.project.yaml_files import Section, explain
 from afterrun.replay.simulators.graph.matching import covers, matches
@@ -169,8 +175,8 @@ class Graph:
             ]
         known.unordered = [kind for kind in ("nodes", "edges") if kind in self.unordered]
         seed = {
-            NODES: {key: _settled(node) for key, node in self.nodes.items()},
-            EDGES: list(map(_settled, self.edges.values())),
+            NODES: {key: known_part(node) for key, node in self.nodes.items()},
+            EDGES: list(map(known_part, self.edges.values())),
             "known": known.model_dump(exclude_defaults=True),
         }
         return {name: part for name, part in seed.items() if part}
@@ -226,10 +232,6 @@ def free_key(key: str, edges: dict[str, Record]) -> str:
         count += 1
         numbered = f"{key}/{count}"
     return numbered
-
-
-def _settled(record: Record) -> Record:
-    return {name: resolve_estimates(value) for name, value in record.items() if is_known(value)}
 
 
 def _parsed(data: Json) -> _Seed:

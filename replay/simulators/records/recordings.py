@@ -14,7 +14,14 @@ from typing import NamedTuple
 
 from afterrun.model import naming
 from afterrun.model.naming import holds_a_program, is_handoff
-from afterrun.model.outcome import Record, RecordId, Write, is_known, may_be_same, resolve_estimates
+from afterrun.model.outcome import (
+    Record,
+    RecordId,
+    Write,
+    known_part,
+    may_be_same,
+    resolve_estimates,
+)
 from afterrun.model.tool_status import (
     found_nothing,
     is_accepted,
@@ -206,9 +213,7 @@ def _as_seed(state: State) -> Seed:
     seed = Seed()
     for table, rows in state.tables.items():
         for key, record in rows.items():
-            known = {
-                name: resolve_estimates(value) for name, value in record.items() if is_known(value)
-            }
+            known = known_part(record)
             seed.tables.setdefault(table, {})[key] = known
             if isinstance(record, Partial) or len(known) < len(record):
                 seed.partial.add((table, key))

@@ -78,6 +78,14 @@ class Seed:
     partial: set[RecordId] = field(default_factory=set)
     """The records of which some fields were never seen."""
 
+    @property
+    def partial_keys(self) -> dict[str, list[str]]:
+        """The keys of the partial records by table, as a task file lists them."""
+        keys: dict[str, list[str]] = {}
+        for table, key in sorted(self.partial):
+            keys.setdefault(table, []).append(key)
+        return keys
+
     def __contains__(self, found: RecordId) -> bool:
         return found[1] in self.tables.get(found[0], {})
 

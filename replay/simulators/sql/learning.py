@@ -8,7 +8,7 @@ from sqlglot import exp
 
 from afterrun.model.transcript import ToolCall
 from afterrun.model.values import Json, as_text, dump_json, leaves
-from afterrun.replay.simulators.records.learning.evidence import Conversation
+from afterrun.replay.simulators.records.learning.evidence import Conversation, commonest
 from afterrun.replay.simulators.sql.calls import SqlCall
 from afterrun.replay.simulators.sql.catalog import holds_data, listed
 from afterrun.replay.simulators.sql.discovery import discover
@@ -177,7 +177,7 @@ def _runner(hint: str, calls: list[ToolCall], settings: Settings) -> Settings | 
     for call in refused:
         if (kind := kind_of(call.error or "")) and (kind != "read_only" or call.may_write):
             errors[kind].append(error_template(call.call, kind, call.text, call.main.command))
-    settings.errors = {kind: _commonest(templates) for kind, templates in errors.items()}
+    settings.errors = {kind: commonest(templates) for kind, templates in errors.items()}
     wrote = any(call.main.kind in WRITES for call in ran) or bool(
         errors.keys() & {"unique", "not_null", "foreign_key", "check"}
     )
@@ -230,13 +230,8 @@ def _replies(calls: Iterable[SqlCall]) -> dict[Situation, Json]:
         templates = [call.shown.template for call in own]
         telling = [one for one in templates if re.search(r'\$s\b|"unicode"', as_text(one))]
         if templates:
-            replies[situation] = _commonest(telling or templates)
+            replies[situation] = commonest(telling or templates)
     return replies
-
-
-def _commonest(values: list[Json]) -> Json:
-    counts = Counter(map(dump_json, values))
-    return max(values, key=lambda value: counts[dump_json(value)])
 
 
 def _cells(calls: list[SqlCall]) -> Cells:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from afterrun.model.tool_status import is_refusal
-from afterrun.model.transcript import ToolCall
+from afterrun.model.transcript import ToolCall, reply_of
 from afterrun.model.values import Json, as_text, dump_json
 from afterrun.replay.simulators.files.shell.settings import ShellSettings
 from afterrun.replay.simulators.files.texts import output_is_cut
@@ -68,10 +68,6 @@ class Reply:
     """Whether a part of the output may be missing."""
     parsed: Json = None
     """The output as a value, if it was JSON and only that value was stored."""
-
-
-def _shown(call: ToolCall) -> Json:
-    return call.result if call.error is None else call.error
 
 
 def _is_envelope(value: Json) -> bool:
@@ -207,14 +203,14 @@ def _shared(lists: list[list[str]]) -> list[str]:
 def learn_wording(calls: list[tuple[str, ToolCall]]) -> dict[str, Json]:
     """Return the settings that say how results are worded, from each command and its call."""
     is_wrapped = 2 * sum(_is_envelope(call.result) for _, call in calls) > len(calls)
-    by_program = {c.split()[0]: _shown(call) for c, call in calls if call.error is None}
+    by_program = {c.split()[0]: reply_of(call) for c, call in calls if call.error is None}
     frame = _frame([text for text in by_program.values() if isinstance(text, str)])
     forms: dict[bool, dict[frozenset[str], Counter[str]]] = {False: {}, True: {}}
     values: dict[str, Json] = {}
     ends: Counter[bool] = Counter()
     raises, cuts = False, []
     for command, call in calls:
-        shown, finder = _shown(call), _Finder(command, frame)
+        shown, finder = reply_of(call), _Finder(command, frame)
         if not isinstance(shown, str) and not (is_wrapped and _is_envelope(shown)):
             continue
         form = finder.form(shown)
@@ -264,7 +260,7 @@ def _streams_in(form: Json) -> frozenset[str]:
 
 def read_reply(settings: ShellSettings, command: str, call: ToolCall) -> Reply:
     """Return what a recorded result shows of the command's output and status."""
-    shown = _shown(call)
+    shown = reply_of(call)
     is_wrapped = any(isinstance(form, dict) for form in settings.ok + settings.failed)
     if not isinstance(shown, str) and not (is_wrapped and isinstance(shown, dict)):
         return Reply(as_text(shown) + "\n", parsed=shown) if shown is not None else Reply()
