@@ -28,6 +28,8 @@ A lake then reads only the files that have them. `KEYS` in lake/layout.py lists 
 """
 ID_START = 8
 """The first so many characters of a transcript's id are a key too."""
+NUMBERED_TABLES = ("transcripts", "messages", "tool_calls", "grades", "past_grades")
+"""In a file, their column `saved_in` has the number of the transaction that saved the row."""
 
 
 class StorageFault(AfterrunError):

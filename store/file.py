@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from itertools import count, repeat
 from pathlib import Path
 
 import duckdb
@@ -22,6 +23,7 @@ from duckdb.func import FunctionNullHandling, PythonUDFType
 from afterrun.errors import AfterrunError
 from afterrun.model.spans import Span
 from afterrun.store.database import (
+    NUMBERED_TABLES,
     STORAGE_FAULTS,
     Cursor,
     Database,
@@ -56,15 +58,19 @@ _CURSOR_SETUP = (
     " CASE WHEN contains(packed, chr(1)) THEN unpack_texts(packed) ELSE packed END"
 )
 _HAS_TABLE = "FROM duckdb_tables() WHERE schema_name = 'internal' AND table_name = ?"
+_LAST_NUMBER = (
+    "SELECT greatest(0, (SELECT max(saved_in) FROM internal.transcripts),"
+    " (SELECT max(saved_in) FROM internal.grades)) AS number"
+)
 _BOOKKEEPING_TABLES = {"format", "marks", "refusals", "settled", "sign_outs", "unswept"}
 
 
 class _FileTransaction(Transaction):
     """Packs the long text of the rows that it inserts, and notes where deleting leaves some."""
 
-    def __init__(self, cursor: Cursor, packer: Packer) -> None:
+    def __init__(self, cursor: Cursor, packer: Packer, number: int) -> None:
         super().__init__(cursor, FileDatabase.in_list)
-        self._packer = packer
+        self._packer, self._number = packer, number
 
     def insert_spans(self, spans: list[Span], constants: Row) -> None:
         self.insert_columns("spans", span_columns(spans, self._packer.attributes), constants)
@@ -75,6 +81,8 @@ class _FileTransaction(Transaction):
         if table in PACKED_COLUMNS:
             self._packer.save(self, rows=len(values[PACKED_COLUMNS[table][0]]))
             constants = (constants or {}) | {"generation": self._packer.generation}
+        if table in NUMBERED_TABLES:
+            constants = (constants or {}) | {"saved_in": self._number}
         super().insert_columns(table, values, constants)
 
     def delete(self, table: str, column: str, values: list[str] | list[int] | list[float]) -> bool:
@@ -111,10 +119,12 @@ class FileDatabase(Database):
         shutil.rmtree(self.copies, ignore_errors=True)  # an interrupted copy may have left some
         self._connection = _connect(path, self.copies)
         self._packer = Packer(0)  # A file that needs migrating has no texts yet.
+        self._numbers: Iterator[int] = repeat(0)  # Its rows keep the number that they start with.
         try:
             self._migrate()
             [last] = self.rows("SELECT coalesce(max(id), 0) AS id FROM internal.texts")
             self._packer = Packer(last["id"])
+            self._numbers = count(self.rows(_LAST_NUMBER)[0]["number"] + 1)
         except BaseException:
             self._connection.close()
             raise
@@ -161,7 +171,7 @@ class FileDatabase(Database):
             is_committed = False
             try:
                 cursor.begin()
-                yield _FileTransaction(cursor, self._packer)
+                yield _FileTransaction(cursor, self._packer, next(self._numbers))
                 cursor.commit()
                 is_committed = True
                 self._memory.commits += 1

@@ -37,7 +37,8 @@ class GradeStore:
         new = [row for item in items for row in item.grades]
         new += _feedback_rows(tables, transcripts, {*map(_key, new), *awaited})
         ids, kept = [transcript["id"] for transcript in transcripts] * were_stored, set(awaited)
-        self._put(tables, ids, new, lambda row: _key(row) not in kept)
+        starts = {transcript["id"]: transcript["started_at"] for transcript in transcripts}
+        self._put(tables, ids, new, lambda row: _key(row) not in kept, starts)
         tables.delete("judge_queue", "transcript_id", ids)
         jobs = [
             {"transcript_id": transcript_id, "grader": name, "queued_ns": self._next_timestamp()}
@@ -117,11 +118,13 @@ class GradeStore:
         ids: list[str],
         new: list[Row],
         is_replaced: Callable[[Row], bool],
+        starts: Row | None = None,
     ) -> None:
         """Insert new grades, and move the old ones that `is_replaced` selects to the history.
 
         `ids` names the transcripts that may have grades already. A grade whose version and verdict
-        did not change keeps its time, and adds nothing to the history.
+        did not change keeps its time, and adds nothing to the history. Readers look for a grade at
+        its transcript's time, so those that stay move to the times in `starts`.
         """
         query = f"FROM internal.grades WHERE transcript_id {tables.in_list.texts}"
         old = tables.rows(query, ids, among=ids) if ids else []
@@ -136,7 +139,10 @@ class GradeStore:
         # In a lake, an earlier try may have been cut short between the two tables.
         tables.delete("past_grades", "graded_ns", [row["graded_ns"] for row in replaced.values()])
         tables.insert("past_grades", list(replaced.values()))
-        tables.insert("grades", new + [row for row in old if not is_replaced(row)])
+        kept = [row for row in old if not is_replaced(row)]
+        if starts:
+            kept = [row | {"started_at": starts[row["transcript_id"]]} for row in kept]
+        tables.insert("grades", new + kept)
 
     def _next_timestamp(self) -> int:
         """Return a unique time in nanoseconds.

@@ -20,6 +20,7 @@ from pyarrow import compute
 
 from afterrun.errors import AfterrunError
 from afterrun.store.database import (
+    NUMBERED_TABLES,
     Among,
     Cursor,
     Database,
@@ -70,6 +71,8 @@ _QUICK_SEGMENT = 2**18  # Larger segments are left to compaction, which no round
 _NO_TEXTS = "DROP TABLE internal.texts; DROP TABLE internal.unswept" + "".join(
     f"; ALTER TABLE internal.{table} DROP COLUMN generation" for table in PACKED_COLUMNS
 )
+# Its log tells what has changed, and its index where a transcript's rows are.
+_NO_NUMBERS = "".join(f"; ALTER TABLE internal.{t} DROP COLUMN saved_in" for t in NUMBERED_TABLES)
 
 
 class Change(NamedTuple):
@@ -172,7 +175,8 @@ class LakeDatabase(Database):
         """Has other processes `do` jobs, if there are any such processes."""
         self._connection = start_duckdb(scratch / f"spill-{os.urandom(8).hex()}")
         self._connection.execute("ATTACH ':memory:' AS pending; CREATE SCHEMA pending.internal")
-        self._connection.execute(f"USE pending; {' '.join(migrations())} {_NO_TEXTS}; USE memory")
+        script = f"{' '.join(migrations())} {_NO_TEXTS}{_NO_NUMBERS}"
+        self._connection.execute(f"USE pending; {script}; USE memory")
         lock_down(self._connection)
         found = layouts(self._connection, _PENDING)
         self.tables = {

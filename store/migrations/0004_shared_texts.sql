@@ -19,3 +19,11 @@ ALTER TABLE internal.transcripts ADD COLUMN shown BIGINT[];
 
 -- The session that a trace's records in this batch name, if any.
 ALTER TABLE internal.arrivals ADD COLUMN session_key BIGINT;
+
+-- The number of the transaction that saved a row. Readers tell by it what has changed, and where a
+-- transcript's messages and tool calls lie, since those always have its number.
+ALTER TABLE internal.transcripts ADD COLUMN saved_in BIGINT DEFAULT 0;
+ALTER TABLE internal.messages ADD COLUMN saved_in BIGINT DEFAULT 0;
+ALTER TABLE internal.tool_calls ADD COLUMN saved_in BIGINT DEFAULT 0;
+ALTER TABLE internal.grades ADD COLUMN saved_in BIGINT DEFAULT 0;
+ALTER TABLE internal.past_grades ADD COLUMN saved_in BIGINT DEFAULT 0;

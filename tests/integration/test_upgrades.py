@@ -45,7 +45,8 @@ def test_a_migration_only_adds_what_a_lake_can_add():
             lines = [line for line in statement.query.splitlines() if not line.startswith("--")]
             words = " ".join(lines).replace(";", "").split()
             is_table = words[:2] == ["CREATE", "TABLE"] and words[3].startswith("(")
-            assert is_table or (words[3:5] == ["ADD", "COLUMN"] and len(words) == 7), words
+            is_plain = len(words) == 7 or words[5:6] == ["saved_in"]  # which a lake lacks
+            assert is_table or (words[3:5] == ["ADD", "COLUMN"] and is_plain), words
 
 
 def test_old_spans_have_their_status_at_once_and_old_crashes_come_with_grade(old):

@@ -417,9 +417,10 @@ def test_a_file_moves_whole_and_commands_and_pages_answer_the_same(tmp_path):
     project.run("run", "-k", 1)
     tables = re.findall(r"CREATE TABLE (\S+)", "".join(migrations()))
     unlike = {"internal.settled", "internal.texts", "internal.unswept"}
-    every = VIEWS | {t: "columns(lambda c: c <> 'rowid')" for t in tables if t not in unlike}
+    shared = "columns(lambda c: c not in ('rowid', 'saved_in'))"
+    every = VIEWS | {t: shared for t in tables if t not in unlike}
     for table, packed in PACKED_COLUMNS.items():
-        plain = f"columns(lambda c: c not in {('rowid', 'generation', *packed)})"
+        plain = f"columns(lambda c: c not in {('rowid', 'saved_in', 'generation', *packed)})"
         every[f"internal.{table}"] = ", ".join([plain, *(f"unpacked({c}) as {c}" for c in packed)])
     commands = [
         *(["failures"], ["show", failure[:8]], ["trend", "--days", 999], ["runs"]),
