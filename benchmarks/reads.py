@@ -31,6 +31,7 @@ _ID = "md5($copy || {0}) AS {0}".format
 _LATER = "started_at + to_microseconds($later) AS started_at"
 _HARNESS = "harness || $release AS harness"
 _DOCUMENT = """'{"id":"' || md5($copy || id) || document[40:] AS document"""
+_SAVED_IN = "saved_in + $copy::BIGINT AS saved_in"
 _CHANGES = {
     "transcripts": [_ID("id"), _LATER, _HARNESS, _DOCUMENT],
     "grades": [_ID("transcript_id"), _LATER, _HARNESS, "graded_ns + $later * 1000 AS graded_ns"],
@@ -61,7 +62,8 @@ def fill(folder, transcripts, days):
             values = {"copy": str(done), "later": done * gap, "release": release}
             with api.database.writing() as tables:
                 for table, changes in _CHANGES.items():
-                    copies = f"SELECT * REPLACE ({', '.join(changes)}) FROM memory.{table}"
+                    replaced = ", ".join([*changes, _SAVED_IN])
+                    copies = f"SELECT * REPLACE ({replaced}) FROM memory.{table}"
                     used = {name: value for name, value in values.items() if f"${name}" in copies}
                     tables.cursor.execute(f"INSERT INTO internal.{table} {copies}", used)
         api.database.checkpoint()

@@ -1,7 +1,7 @@
 """Defines the interface to the store's tables, which a file and a lake both implement."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib.resources import files
@@ -26,6 +26,8 @@ Among = Collection[str] | None
 
 A lake then reads only the files that have them. `KEYS` in lake/layout.py lists each table's keys.
 """
+Versions = Mapping[int, Hashable]
+"""For each hour with transcripts or grades, a value that changes with them or with `outlived`."""
 ID_START = 8
 """The first so many characters of a transcript's id are a key too."""
 NUMBERED_TABLES = ("transcripts", "messages", "tool_calls", "grades", "past_grades")
@@ -77,13 +79,18 @@ class Transaction:
         found: Columns = self._table(query, parameters, among).to_pydict()
         return found
 
-    def fetch(self, columns: str, table: str, key: str, keys: list[str]) -> pyarrow.Table:
+    def arrow(self, query: str, *parameters: object) -> pyarrow.Table:
+        return self._table(query, parameters, None)
+
+    def fetch(
+        self, columns: str, table: str, key: str, keys: list[str], where: str = "true"
+    ) -> pyarrow.Table:
         """Return columns of long text, from the rows whose column `key` has one of these values.
 
         DuckDB tests a list of keys only after it has decompressed the columns of every row. So this
-        first finds where the rows are.
+        first finds where the rows are. A condition `where` that they all meet can shorten that.
         """
-        chosen = f"FROM internal.{table} WHERE {key} {self.in_list.texts}"
+        chosen = f"FROM internal.{table} WHERE {where} AND {key} {self.in_list.texts}"
         if self._has_row_ids:
             ranges = self.rows(
                 "SELECT printf('rowid BETWEEN %d AND %d', min(rowid), max(rowid)) AS test,"
@@ -142,6 +149,8 @@ class Database(ABC):
     """Where the lake is, or None if the store is a file."""
     folders: Sequence[Path] = ()
     """The store's folders outside the project, whose disks must have room."""
+    saved_with = "true"
+    """A quick test of messages and tool calls, true if their transcript meets the condition {}."""
 
     @abstractmethod
     def cursor(self) -> AbstractContextManager[Cursor]: ...
@@ -149,6 +158,10 @@ class Database(ABC):
     @abstractmethod
     def writing(self) -> AbstractContextManager[Transaction]:
         """Open a transaction that is committed when the block ends."""
+
+    @abstractmethod
+    def reading_hours(self) -> AbstractContextManager[tuple[Transaction, Versions]]:
+        """Open a transaction for reading, with the version of each hour as that sees it."""
 
     @abstractmethod
     def purging(self) -> AbstractContextManager[None]:

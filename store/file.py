@@ -30,17 +30,20 @@ from afterrun.store.database import (
     ListFilter,
     StorageFault,
     Transaction,
+    Versions,
     lock_down,
     memory_limit,
     migrations,
     start_duckdb,
     views_script,
 )
+from afterrun.store.hours import FileHours
 from afterrun.store.memory import TRIM_EVERY_SECONDS, MemoryLimiter
 from afterrun.store.metadata import refuse_newer_format, upgrade_rows
 from afterrun.store.retention import erase, erase_owners
 from afterrun.store.rows import Columns, Row, span_columns, unpacked
 from afterrun.store.texts import PACKED_COLUMNS, Packer, load_texts, sweep
+from afterrun.store.totals import drop_changed
 
 # Small row groups keep checkpoints short. The file does not remember the size.
 _ROW_GROUP = 8192
@@ -104,6 +107,7 @@ class FileDatabase(Database):
     """Holds the store's DuckDB file open, after creating or migrating it if need be."""
 
     in_list = ListFilter("IN (SELECT unnest(?::VARCHAR[]))", "IN (SELECT unnest(?::BIGINT[]))")
+    saved_with = "saved_in IN (SELECT saved_in FROM internal.transcripts WHERE {})"
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -116,6 +120,7 @@ class FileDatabase(Database):
         self._replacing = False
         self._closed = threading.Event()
         self._memory = MemoryLimiter()
+        self._hours = FileHours()
         shutil.rmtree(self.copies, ignore_errors=True)  # an interrupted copy may have left some
         self._connection = _connect(path, self.copies)
         self._packer = Packer(0)  # A file that needs migrating has no texts yet.
@@ -185,6 +190,11 @@ class FileDatabase(Database):
                 if self._packer.is_full or not is_committed:
                     self._packer.start_generation()
 
+    @contextmanager
+    def reading_hours(self) -> Iterator[tuple[Transaction, Versions]]:
+        with self.reading() as tables:
+            yield tables, self._hours.versions(tables)
+
     def sweep(self) -> None:
         for row in self.rows("FROM internal.unswept"):
             with self.writing() as tables:
@@ -199,6 +209,7 @@ class FileDatabase(Database):
         self._purge_marker.touch()
         yield
         self._rewrite()
+        drop_changed(self)  # A reader that began before the deletion has ended by now.
         self._purge_marker.unlink()
 
     def forget(

@@ -15,6 +15,7 @@ from afterrun.model.spans import Attributes
 from afterrun.model.values import dump_json, pluralize
 from afterrun.store.database import Database
 from afterrun.store.spans import SpanStore
+from afterrun.store.totals import drop_changed
 from afterrun.store.transcripts import HISTORY_TURNS
 
 _WORTH_A_CHECKPOINT = 1000
@@ -202,6 +203,8 @@ def erase(database: Database, ids: list[str], log_digests: list[str] | None = No
         with database.writing() as tables:
             tables.delete("logs", "digest", log_digests)
     database.sweep()  # Even with no ids, since an earlier call may have been interrupted.
+    if ids:
+        drop_changed(database)
 
 
 def erase_owners(database: Database, ids: list[str]) -> None:

@@ -5,19 +5,28 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from typing import NamedTuple
 
 from afterrun.errors import AfterrunError
 from afterrun.model.grading import Grade
-from afterrun.store.database import Database, Transaction
+from afterrun.store import totals
+from afterrun.store.database import Among, Database, Transaction
+from afterrun.store.hours import EPOCH, HOUR, literal
+from afterrun.store.reach import Stretch, around, counts_by_hour
+from afterrun.store.rows import Row
+from afterrun.store.summaries import STORED_GRADES, STORED_TRANSCRIPTS
 from afterrun.store.text_search import Spellings, text_condition
+from afterrun.store.totals import Hourly
+
+REACH = 20_000
+"""How many transcripts a search reads at first."""
+GROWTH = 8
+"""How many times as many it reads at each further try."""
+_MAX_KEYS = 200_000
+_END_OF_TIME = datetime(9999, 1, 1, tzinfo=UTC)
 
 _MAX_CHOICES = 200
-CHOICES = {
-    "service": ("transcripts", "service"),
-    "grader": ("grades", "grader"),
-    "tool": ("tool_calls", "name"),
-    "harness": ("transcripts", "harness"),
-}
+CHOICES = ("service", "grader", "tool", "harness")
 _SHOWN_CHARACTERS = 300
 
 _RECENT_FAILURE = timedelta(days=7)
@@ -72,10 +81,16 @@ class TranscriptSummary:
 class SearchResults:
     transcripts: list[TranscriptSummary]
     total: int
+    """How many match in the stretch that was read."""
     skipped: int
     """How many of the total come before this page."""
     cursors: dict[str, str]
     """Each transcript's place in the order, which holds however many more arrive."""
+    read: Stretch
+    reach: int
+    """How many transcripts on either side of the page's start the stretch could hold."""
+    stored: int
+    """How many transcripts there are, whether they match or not."""
 
 
 def find(
@@ -86,24 +101,74 @@ def find(
     after: str | None = None,
     before: str | None = None,
     spellings: Spellings = lambda text: [text],
+    reach: int | None = None,
+    stops_early: bool = False,
 ) -> SearchResults:
-    """Return one page of the matching transcripts, and how many match in all.
+    """Return one page of the matching transcripts, which starts `after` or ends `before` a cursor.
 
-    The page starts `after` a cursor, or ends `before` one.
+    It reads `reach` transcripts, and then more and more until it has a match beyond the page or has
+    read all. With `stops_early` it does not go on, so the page may be short of matches that exist.
     """
-    conditions = _conditions(search, spellings)
-    where = " AND ".join(["true", *conditions])
+    cursor, reach = _parse_cursor(before or after), reach or REACH
+    counts, times = counts_by_hour(database), _times(search)
+    start = cursor.time if cursor else _END_OF_TIME
+    start = min(start, search.until or start)
+    while True:
+        # Suspicion is not in order of time, and topics are worked out for the whole store at once.
+        is_whole = search.sort == "suspicion" or search.topic
+        read = Stretch() if is_whole else around(database, counts, start, reach, times)
+        within = " AND ".join([*times, *read.conditions]) or "true"
+        with database.reading() as tables:
+            conditions = _conditions(database, search, spellings, within)
+            is_narrow = database.lake_url and read != Stretch() and reach <= _MAX_KEYS
+            ids = f"SELECT id FROM internal.transcripts WHERE {within}"
+            among = tables.columns(ids)["id"] if is_narrow else None
+            found = _page(tables, search, conditions, cursor, bool(before), skip, limit, among)
+            is_at_end = not (read.before if before else read.after)
+            if found["rest"] > skip + limit or is_at_end or stops_early:
+                page, skipped = found["page"], found["total"] - found["rest"] + skip
+                if before:
+                    page, skipped = page[::-1], found["rest"] - skip - len(page)
+                cursors = {one["id"]: f"{one['rank']}_{one['age']}_{one['id']}" for one in page}
+                listed = _summaries(tables, list(cursors), search, within)
+                stored = sum(counts.values())
+                return SearchResults(listed, found["total"], skipped, cursors, read, reach, stored)
+        reach *= GROWTH
+
+
+class _Cursor(NamedTuple):
+    rank: float
+    age: int
+    id: str
+
+    @property
+    def time(self) -> datetime:
+        return EPOCH + min(timedelta(microseconds=max(-self.age, -1)), _END_OF_TIME - EPOCH)
+
+
+def _page(
+    tables: Transaction,
+    search: Search,
+    conditions: dict[str, list[object]],
+    cursor: _Cursor | None,
+    is_backwards: bool,
+    skip: int,
+    limit: int,
+    among: Among,
+) -> Row:
+    """Return the `total` of matches, how many of them `rest` beyond the cursor, and the `page`."""
+    where = " AND ".join(conditions)
     rank, joined = "0", ""
     if search.sort == "suspicion":
         rank = "coalesce(-suspicion, 1)"
         joined = "LEFT JOIN internal.suspicions ON id = transcript_id"
-    beyond, order, cursor = "true", "rank, age, id", _parse_cursor(before or after)
+    beyond, order = "true", "rank, age, id"
     if cursor:
-        beyond = f"(rank, age, id) {'<' if before else '>'} (?::DOUBLE, ?::BIGINT, ?)"
-        order = "rank DESC, age DESC, id DESC" if before else order
+        beyond = f"(rank, age, id) {'<' if is_backwards else '>'} (?::DOUBLE, ?::BIGINT, ?)"
+        order = "rank DESC, age DESC, id DESC" if is_backwards else order
     # The transcripts' own columns are quicker to scan again than to keep.
     keeping = "MATERIALIZED" if joined or "SELECT" in where else "NOT MATERIALIZED"
-    [found] = database.rows(
+    [found] = tables.rows(
         f"WITH hits AS {keeping} ("
         f"  SELECT {rank}::DOUBLE AS rank, coalesce(-epoch_us(started_at), 1) AS age, id"
         f"  FROM internal.transcripts {joined} WHERE {where}),"
@@ -111,55 +176,76 @@ def find(
         " SELECT (SELECT count(*) FROM hits) AS total, (SELECT count(*) FROM rest) AS rest,"
         f" ARRAY(SELECT rest FROM rest ORDER BY {order} LIMIT {limit:d} OFFSET {skip:d}) AS page",
         *(value for values in conditions.values() for value in values),
-        *cursor,
+        *(cursor or ()),
+        among=among,
     )
-    page, skipped = found["page"], found["total"] - found["rest"] + skip
-    if before:
-        page, skipped = page[::-1], found["rest"] - skip - len(page)
-    cursors = {one["id"]: f"{one['rank']}_{one['age']}_{one['id']}" for one in page}
-    listed = summaries(database, list(cursors), search)
-    return SearchResults(listed, found["total"], skipped, cursors)
+    return found
 
 
-def _parse_cursor(cursor: str | None) -> list[object]:
+def _parse_cursor(cursor: str | None) -> _Cursor | None:
     if cursor is None:
-        return []
-    if parts := re.fullmatch(r"(?s)(-?\d\.?\d*(?:e-\d+)?)_(-?\d{1,18})_(.+)", cursor):
-        return [float(parts[1]), int(parts[2]), parts[3]]
+        return None
+    if parts := re.fullmatch(r"(?s)(-?\d\.?\d*(?:e-\d+)?)_(-?\d{1,18})_(.*)", cursor):
+        return _Cursor(float(parts[1]), int(parts[2]), parts[3])
     raise AfterrunError("the address names no place in the list. Start the search again.")
 
 
 def commonest(database: Database, what: str) -> list[str]:
     """Return the commonest values of one of the CHOICES, in alphabetical order."""
-    table, column = CHOICES[what]
-    rows = database.rows(
-        f"SELECT {column} AS value FROM internal.{table} WHERE value IS NOT NULL"
-        f" GROUP BY ALL ORDER BY count(*) DESC LIMIT {_MAX_CHOICES}"
+    query = (
+        f"SELECT {what} AS value FROM hourly WHERE value IS NOT NULL"
+        f" GROUP BY ALL ORDER BY sum(count) DESC, value LIMIT {_MAX_CHOICES}"
     )
+    if what != "tool":
+        rows = totals.rows(
+            database, STORED_GRADES if what == "grader" else STORED_TRANSCRIPTS, query
+        )
+    elif database.lake_url:  # To find one hour's calls, a lake would read the ids of all.
+        calls = "SELECT name AS tool, 1 AS count FROM internal.tool_calls"
+        rows = database.rows(f"WITH hourly AS ({calls}) {query}")
+    else:
+        hourly = Hourly(
+            f"SELECT {HOUR} AS hour, name AS tool, count(*) AS count FROM internal.tool_calls"
+            " JOIN internal.transcripts USING (saved_in) WHERE {hours} AND id = transcript_id"
+            " GROUP BY ALL"
+        )
+        rows = totals.rows(database, hourly, query)
     return sorted(row["value"] for row in rows)
 
 
-def _conditions(search: Search, spellings: Spellings) -> dict[str, list[object]]:
-    """Return the search's SQL conditions, each mapped to its parameters."""
+def _times(search: Search) -> list[str]:
+    bounds = {">=": search.since, "<": search.until}
+    return [f"started_at {side} {literal(time)}" for side, time in bounds.items() if time]
+
+
+def _conditions(
+    database: Database, search: Search, spellings: Spellings, within: str
+) -> dict[str, list[object]]:
+    """Return the search's SQL conditions, each mapped to its parameters.
+
+    `within` is the condition on the time, which each table is given so that it can skip the rest.
+    """
+    saved = within if within == "true" else database.saved_with.format(within)
+    calls = f"SELECT transcript_id FROM internal.tool_calls WHERE {saved}"
     plain = {
         "source = ?": search.source,
         "service = ?": search.service,
         "harness = ?": search.harness,
-        "started_at >= ?": search.since,
-        "started_at < ?": search.until,
-        "id IN (SELECT transcript_id FROM internal.tool_calls WHERE name = ?)": search.tool,
+        f"id IN ({calls} AND name = ?)": search.tool,
         "id IN (SELECT transcript_id FROM topic_runs WHERE topic_id = ?)": search.topic,
     }
-    conditions: dict[str, list[object]] = {test: [value] for test, value in plain.items() if value}
+    conditions: dict[str, list[object]] = {within: []}
+    conditions |= {test: [value] for test, value in plain.items() if value}
     if given := _grade_conditions(search):
-        graded = f"id IN (SELECT transcript_id FROM internal.grades WHERE {' AND '.join(given)})"
+        where = " AND ".join([within, *given])
+        graded = f"id IN (SELECT transcript_id FROM internal.grades WHERE {where})"
         values: list[object] = list(given.values())
         # A trial can fail with no failed grade, by a crash or an imported reward.
         if search.verdict == "fail" and len(given) == 1:
             graded += " OR id IN (SELECT transcript_id FROM internal.trials WHERE status = 'fail')"
         conditions[f"({graded})"] = values
     if search.text and search.text.strip():
-        said = text_condition(search.text, spellings)
+        said = text_condition(search.text, spellings, saved)
         conditions[said.sql] = said.parameters
     return conditions
 
@@ -172,10 +258,12 @@ def _grade_conditions(search: Search) -> dict[str, str]:
 def summaries(database: Database, ids: list[str], search: Search) -> list[TranscriptSummary]:
     """Summarise these transcripts, in this order, as results of this search."""
     with database.reading() as tables:
-        return _summaries(tables, ids, search)
+        return _summaries(tables, ids, search, "true")
 
 
-def _summaries(tables: Transaction, ids: list[str], search: Search) -> list[TranscriptSummary]:
+def _summaries(
+    tables: Transaction, ids: list[str], search: Search, within: str
+) -> list[TranscriptSummary]:
     if not ids:
         return []
     among = f"IN ({', '.join('?' * len(ids))})"
@@ -185,7 +273,7 @@ def _summaries(tables: Transaction, ids: list[str], search: Search) -> list[Tran
         f" left(input, {_SHOWN_CHARACTERS}) AS input,"
         f" left(final_message, {_SHOWN_CHARACTERS}) AS final_message"
     )
-    rows = tables.fetch(columns, "transcripts", "id", ids).to_pylist()
+    rows = tables.fetch(columns, "transcripts", "id", ids, within).to_pylist()
     listed = {row["id"]: TranscriptSummary(**row, grades=[]) for row in rows}
     query = f"SELECT transcript_id, suspicion FROM internal.suspicions WHERE transcript_id {among}"
     for row in read(query, *ids):
@@ -196,7 +284,7 @@ def _summaries(tables: Transaction, ids: list[str], search: Search) -> list[Tran
     for row in read(
         f"SELECT transcript_id, grader, verdict, left(reason, {_SHOWN_CHARACTERS}) AS reason, step,"
         f" {' AND '.join(sought) or 'false'} AS is_sought"
-        f" FROM internal.grades WHERE transcript_id {among} ORDER BY seq, grader",
+        f" FROM internal.grades WHERE {within} AND transcript_id {among} ORDER BY seq, grader",
         *sought.values(),
         *ids,
     ):
@@ -249,12 +337,11 @@ def failure_groups(
     `limit` is how many transcripts to name in each group. `tasks` maps each cause to the tasks that
     were made for it.
     """
-    found = database.rows(
-        """
+    # The newest that each hour has include the newest of all.
+    failures = Hourly(
+        f"""
         WITH chosen AS (
-            FROM internal.grades WHERE source = 'live' AND verdict = 'fail'
-                AND ($2::VARCHAR IS NULL OR service = $2)
-                AND ($3::TIMESTAMPTZ IS NULL OR started_at IS NULL OR started_at > $3)),
+            FROM internal.grades WHERE source = 'live' AND verdict = 'fail' AND {{hours}}),
         -- A chat log has no time, and a sender's clock can be ahead.
         arrivals AS (
             SELECT trace_id AS transcript_id, to_timestamp(min(received_at)) AS arrived
@@ -263,16 +350,35 @@ def failure_groups(
                 WHERE coalesce(epoch(started_at) > graded_ns / 1e9, true))
             GROUP BY ALL),
         failed AS (
-            SELECT *, least(started_at, arrived) AS seen
+            SELECT *, least(started_at, arrived) AS seen,
+                struct_pack(seen := seen, id := transcript_id) AS place
             FROM chosen LEFT JOIN arrivals USING (transcript_id))
-        SELECT cause AS id, service, grader, any_value(layer) AS layer, tool, error,
-            mode(path ORDER BY seen DESC) AS path,
-            count(*) AS count, min(seen) AS first_seen, max(seen) AS last_seen,
-            max_by(reason, (seen, transcript_id)) AS reason,
-            max_by(transcript_id, (seen, transcript_id), $1) AS transcripts
-        FROM failed GROUP BY ALL ORDER BY count DESC, last_seen DESC, grader, id
+        SELECT {HOUR} AS hour, cause, service, grader, tool, error, path, any_value(layer) AS layer,
+            count(*) AS count, min(seen) AS first_seen, max(place, ?) AS newest,
+            max_by(reason, place) AS reason
+        FROM failed GROUP BY ALL
         """,
-        *(limit, service, since),
+        (limit,),
+    )
+    found = totals.rows(
+        database,
+        failures,
+        """
+        WITH by_path AS (
+            SELECT *, sum(count) OVER own AS uses, max(newest[1]) OVER own AS last_use
+            FROM hourly WHERE $2::VARCHAR IS NULL OR service = $2
+            WINDOW own AS (PARTITION BY cause, service, grader, tool, error, path))
+        SELECT cause AS id, service, grader, any_value(layer) AS layer, tool, error,
+            max_by(path, (uses, last_use)) AS path, sum(count)::BIGINT AS count,
+            min(first_seen) AS first_seen, max(newest[1].seen) AS last_seen,
+            max_by(reason, newest[1]) AS reason,
+            [one.id FOR one IN list_reverse_sort(flatten(list(newest)))[:$1]]
+                AS transcripts
+        FROM by_path GROUP BY cause, service, grader, tool, error
+        ORDER BY count DESC, last_seen DESC, grader, id
+        """,
+        *(limit, service),
+        since=since,
     )
     groups = [FailureGroup(**row, tasks=tasks.get(row["id"], [])) for row in found]
     passes = _passing_since(database, [task for group in groups for task in group.tasks])

@@ -12,34 +12,53 @@ from datetime import UTC, datetime, timedelta
 from afterrun.model.grading import LABEL
 from afterrun.model.values import parse_json
 from afterrun.stats.trends import rates_differ
+from afterrun.store import totals
 from afterrun.store.database import Database
+from afterrun.store.hours import HOUR, UNTIMED
 from afterrun.store.rows import Row
+from afterrun.store.totals import Hourly
 
 _MAX_REFUSALS = 20
 
 MAX_RELEASES = 100
-_STRETCH_SECONDS = 600
 
-# Live rows of the service $1 since the time $2. Either may be NULL, for no limit.
-_IN_SCOPE = (
-    "source = 'live' AND ($1::VARCHAR IS NULL OR service = $1)"
-    " AND ($2::TIMESTAMPTZ IS NULL OR started_at IS NULL OR started_at > $2)"
+_LIVE = "source = 'live' AND {hours}"
+_OF_SERVICE = "($1::VARCHAR IS NULL OR service = $1)"
+_HOUR_START = f"make_timestamp(nullif(hour, {UNTIMED}) * {3600 * 10**6})"
+# One trace from a clock that is years ahead must not hide the rest.
+_IS_DUE = "source = 'live' AND NOT is_outlived AND latest < now() + INTERVAL 1 DAY"
+
+STORED_TRANSCRIPTS = Hourly(
+    f"SELECT {HOUR} AS hour, source, service, harness, id IN (FROM internal.outlived) AS"
+    " is_outlived, count(*) AS count, min(started_at) AS first, max(started_at) AS latest"
+    " FROM internal.transcripts WHERE {hours} GROUP BY ALL"
+)
+STORED_GRADES = Hourly(
+    f"SELECT {HOUR} AS hour, source, service, grader, transcript_id IN (FROM internal.outlived) AS"
+    " is_outlived, count(*) AS count, max(started_at) AS latest"
+    " FROM internal.grades WHERE {hours} GROUP BY ALL"
 )
 # A join on the ids' hashes takes half the time of one on the ids.
-_TRAFFIC_WITH_VERDICTS = f"""internal.traffic LEFT JOIN (
-    SELECT hash(transcript_id) AS key, bool_or(verdict = 'fail') AS has_failed FROM internal.grades
-    WHERE {_IN_SCOPE} AND verdict IN ('pass', 'fail')
-    GROUP BY ALL) ON key = hash(id)"""
+_TRAFFIC = Hourly(
+    f"""SELECT {HOUR} AS hour, service, harness, model, any_value(harness_parts) AS parts,
+        count(*) AS transcripts, count(has_failed) AS decided,
+        count(*) FILTER (has_failed) AS failed, count(cost_usd) AS priced, sum(cost_usd) AS cost_usd
+    FROM internal.traffic LEFT JOIN (
+        SELECT hash(transcript_id) AS key, bool_or(verdict = 'fail') AS has_failed
+        FROM internal.grades WHERE {_LIVE} AND verdict IN ('pass', 'fail') GROUP BY ALL
+    ) ON key = hash(id)
+    WHERE {_LIVE} GROUP BY ALL"""
+)
 
 PERIODS = ("hour", "day", "week")
 COLUMNS = ("harness", "model", "service", "user_id", "session_id")
 
 _MIN_TRANSCRIPTS_BEFORE_DROP = 100
-_LIVE_GRADES = "FROM internal.traffic_grades WHERE source = 'live'"
+_DETAILS = (
+    "SELECT id, model, user_id, session_id, attributes, harness_parts FROM internal.transcripts"
+)
 _LIVE_GRADES_WITH_HARNESS = (
-    "FROM internal.traffic_grades g JOIN ("
-    " SELECT id, model, user_id, session_id, attributes, harness_parts FROM internal.transcripts"
-    ") t ON id = transcript_id WHERE source = 'live'"
+    f"FROM internal.traffic_grades JOIN ({_DETAILS}) ON id = transcript_id WHERE source = 'live'"
 )
 
 HarnessCounts = Counter[tuple[tuple[str, str], ...]]
@@ -191,13 +210,14 @@ class Release:
 
 
 def extent(database: Database, service: str | None) -> TrafficExtent:
-    # One trace from a clock that is years ahead must not hide the rest.
-    timed = "FILTER (source = 'live' AND started_at < now() + INTERVAL 1 DAY)"
-    [row] = database.rows(
-        "SELECT count(*) FILTER (source = 'live') AS live,"
-        " count(*) FILTER (source = 'trial') AS trials,"
-        f" min(started_at) {timed} AS first, max(started_at) {timed} AS latest"
-        " FROM internal.traffic WHERE $1::VARCHAR IS NULL OR service = $1",
+    [row] = totals.rows(
+        database,
+        STORED_TRANSCRIPTS,
+        "SELECT coalesce(sum(count) FILTER (source = 'live'), 0)::BIGINT AS live,"
+        " coalesce(sum(count) FILTER (source = 'trial'), 0)::BIGINT AS trials,"
+        " min(first) FILTER (is_due) AS first, max(latest) FILTER (is_due) AS latest"
+        f" FROM (SELECT *, {_IS_DUE} AS is_due FROM hourly)"
+        f" WHERE NOT is_outlived AND {_OF_SERVICE}",
         service,
     )
     return TrafficExtent(**row)
@@ -207,19 +227,59 @@ def volumes(
     database: Database, service: str | None, since: datetime | None, period: str
 ) -> list[Volume]:
     """Count the live transcripts and their cost in each hour, day or week."""
-    rows = database.rows(
-        f"""
-        SELECT date_trunc($3, make_timestamp(epoch_us(started_at))) AS start,
-            count(*) AS transcripts, count(has_failed) AS decided,
-            count(*) FILTER (has_failed) AS failed, count(cost_usd) AS priced,
-            sum(cost_usd) AS cost_usd
-        FROM {_TRAFFIC_WITH_VERDICTS} WHERE {_IN_SCOPE} GROUP BY ALL ORDER BY start
-        """,
-        *(service, since, period),
+    query = (
+        f"SELECT date_trunc($2, {_HOUR_START}) AS start, sum(cost_usd) AS cost_usd,"
+        f" {_sums('transcripts', 'decided', 'failed', 'priced')}"
+        f" FROM hourly WHERE {_OF_SERVICE} GROUP BY ALL ORDER BY start"
     )
+    rows = totals.rows(database, _TRAFFIC, query, service, period, since=since)
     for row in rows:
         row["start"] = row["start"] and row["start"].replace(tzinfo=UTC)
     return [Volume(**row) for row in rows]
+
+
+def _sums(*columns: str) -> str:
+    return ", ".join(f"sum({column})::BIGINT AS {column}" for column in columns)
+
+
+# Joins the parts of each setup that have at most 100 transcripts between them. A part is `size` of
+# a service's transcripts, from number `n` to number `last`, and `following` is the one after those.
+_STINTS = """
+    edges AS (
+        SELECT *, sum(size) OVER own AS nth, coalesce(n - lag(last) OVER own > 100, true) AS opens,
+            coalesce(lead(n) OVER own - last > 100, true) AS closes
+        FROM parts WINDOW own AS (PARTITION BY {0} ORDER BY n) QUALIFY opens OR closes
+    ), stints AS (
+        SELECT * EXCLUDE (nth, opens, closes) REPLACE (
+            (if(closes, nth, lead(nth) OVER own) - nth + size)::BIGINT AS size,
+            if(closes, last, lead(last) OVER own) AS last,
+            if(closes, last_id, lead(last_id) OVER own) AS last_id,
+            if(closes, following, lead(following) OVER own) AS following)
+        FROM edges WINDOW own AS (PARTITION BY {0} ORDER BY n) QUALIFY opens)"""
+_STINTS_IN_HOURS = Hourly(
+    f"""
+    WITH timed AS NOT MATERIALIZED (
+        SELECT {HOUR} AS hour, service, harness, hash(service, harness, model) AS setup, started_at,
+            id, hash(service, hour) AS stretch
+        FROM internal.traffic WHERE {_LIVE} AND started_at IS NOT NULL AND harness IS NOT NULL
+    ), stretches AS (
+        SELECT hour, service, harness, setup, stretch, count(*) AS size,
+            min(started_at) AS started_at, min_by(id, started_at) AS id,
+            max_by(id, started_at) AS last_id, count(*) OVER (PARTITION BY stretch) > 1 AS is_mixed
+        FROM timed GROUP BY hour, service, harness, setup, stretch
+    ), parts AS (
+        SELECT * EXCLUDE (stretch, is_mixed), (sum(size) OVER in_order)::BIGINT AS last,
+            last - size + 1 AS n, lag(setup) OVER in_order AS previous,
+            lag(last_id) OVER in_order AS previous_id,
+            lead(struct_pack(setup, id, started_at, harness)) OVER in_order AS following
+        -- Sorting is slow, so an hour with one setup stays one row.
+        FROM (FROM stretches WHERE NOT is_mixed UNION ALL BY NAME
+            SELECT *, 1 AS size, id AS last_id FROM timed
+            WHERE stretch IN (SELECT stretch FROM stretches WHERE is_mixed))
+        WINDOW in_order AS (PARTITION BY stretch ORDER BY started_at, id ROWS UNBOUNDED PRECEDING)
+    ), {_STINTS.format("hour, setup")}
+    FROM stints"""
+)
 
 
 def releases(database: Database, service: str | None, since: datetime | None) -> list[Release]:
@@ -230,41 +290,26 @@ def releases(database: Database, service: str | None, since: datetime | None) ->
     took the traffic over and then gave it back to a stint that had not ended was rolled back, which
     is a release too. If there are too many, each service keeps its newest.
     """
-    rows = database.rows(
+    rows = totals.rows(
+        database,
+        _STINTS_IN_HOURS,
         f"""
-        WITH timed AS NOT MATERIALIZED (
-            SELECT service, harness, hash(service, harness, model) AS setup, started_at, id,
-                hash(service, epoch_us(started_at) // {_STRETCH_SECONDS * 10**6}) AS stretch
-            FROM internal.traffic
-            WHERE {_IN_SCOPE} AND started_at IS NOT NULL AND harness IS NOT NULL
-        ), stretches AS (
-            SELECT service, harness, setup, stretch, count(*) AS runs,
-                min(started_at) AS started_at, min_by(id, started_at) AS id,
-                max_by(id, started_at) AS last_id,
-                count(*) OVER (PARTITION BY stretch) > 1 AS is_mixed
-            FROM timed GROUP BY service, harness, setup, stretch
+        WITH hours AS (
+            SELECT service, hour, sum(sum(size)) OVER in_order - sum(size) AS earlier,
+                sum(sum(size)) OVER (PARTITION BY service) AS latest,
+                lag(max_by(setup, last)) OVER in_order AS setup_before,
+                lag(max_by(last_id, last)) OVER in_order AS id_before,
+                lead(min_by(struct_pack(setup, id, started_at, harness), n)) OVER in_order AS after
+            FROM hourly WHERE {_OF_SERVICE} GROUP BY service, hour
+            WINDOW in_order AS (PARTITION BY service ORDER BY hour ROWS UNBOUNDED PRECEDING)
         ), parts AS (
-            -- Sorting is slow, so a stretch of time with one setup stays one row.
-            FROM stretches WHERE NOT is_mixed UNION ALL BY NAME
-            SELECT *, 1 AS runs, id AS last_id FROM timed
-            WHERE stretch IN (SELECT stretch FROM stretches WHERE is_mixed)
-        ), numbered AS (
-            SELECT *, sum(runs) OVER in_order AS through, through - runs + 1 AS n,
-                lag(setup) OVER in_order AS previous, lag(last_id) OVER in_order AS previous_id
-            FROM parts
-            WINDOW in_order AS (PARTITION BY service ORDER BY started_at ROWS UNBOUNDED PRECEDING)
-        ), edges AS (
-            SELECT *, sum(runs) OVER own AS nth, max(through) OVER (PARTITION BY service) AS latest,
-                coalesce(n - lag(through) OVER own > 100, true) AS opens,
-                coalesce(lead(n) OVER own - through > 100, true) AS closes
-            FROM numbered WINDOW own AS (PARTITION BY setup ORDER BY n)
-            QUALIFY opens OR closes
-        ), stints AS (
-            SELECT *, if(closes, through, lead(through) OVER own) AS last,
-                if(closes, nth, lead(nth) OVER own) - nth + runs AS size
-            FROM edges WINDOW own AS (PARTITION BY setup ORDER BY n)
-            QUALIFY opens
-        ), released AS (
+            SELECT latest, own.* REPLACE (n + earlier AS n, last + earlier AS last,
+                coalesce(previous, setup_before) AS previous,
+                coalesce(previous_id, id_before) AS previous_id,
+                coalesce(following, after) AS following)
+            FROM hourly own JOIN hours
+                ON own.hour = hours.hour AND own.service IS NOT DISTINCT FROM hours.service
+        ), {_STINTS.format("setup")}, released AS (
             SELECT *, size / (last - n + 1) AS share
             FROM (FROM stints WHERE size >= 5 OR last = latest) new LEFT JOIN LATERAL (
                 -- The transcript just before may be another agent's, or a stray one.
@@ -281,15 +326,17 @@ def releases(database: Database, service: str | None, since: datetime | None) ->
                 if(old_setup <> previous, old_id, previous_id) AS previous_id
             FROM released
             UNION ALL BY NAME
-            SELECT back.* FROM released undone JOIN numbered back
-                ON back.setup = undone.old_setup AND back.n = undone.last + 1
-            WHERE old_last > last AND (share = 1 OR share >= 0.75 AND latest - last >= 5))
+            SELECT service, last + 1 AS n, following.*, released.setup AS previous,
+                last_id AS previous_id
+            FROM released WHERE following.setup = old_setup AND old_last > last
+                AND (share = 1 OR share >= 0.75 AND latest - last >= 5))
         ORDER BY row_number() OVER (PARTITION BY service ORDER BY n DESC), started_at DESC
         LIMIT {MAX_RELEASES}
         """,
-        *(service, since),
+        service,
+        since=since,
     )
-    setups = _setups(database, service, since) if rows else {}
+    setups = _setups(database, since) if rows else {}
     return [
         Release(
             service=row["service"],
@@ -307,15 +354,14 @@ def releases(database: Database, service: str | None, since: datetime | None) ->
     ]
 
 
-def _setups(database: Database, service: str | None, since: datetime | None) -> dict[int, Row]:
+def _setups(database: Database, since: datetime | None) -> dict[int, Row]:
     """Describe each combination of service, harness and model, keyed by its hash."""
-    rows = database.rows(
+    query = (
         "SELECT hash(service, harness, model) AS setup, any_value(model) AS model,"
-        " any_value(harness_parts) AS parts, avg(has_failed::INTEGER) AS failed"
-        f" FROM {_TRAFFIC_WITH_VERDICTS} WHERE {_IN_SCOPE} GROUP BY ALL",
-        *(service, since),
+        " min_by(parts, hour) AS parts, sum(failed) / nullif(sum(decided), 0) AS failed"
+        " FROM hourly GROUP BY ALL"
     )
-    return {row["setup"]: row for row in rows}
+    return {row["setup"]: row for row in totals.rows(database, _TRAFFIC, query, since=since)}
 
 
 def _parts(setup: Row) -> dict[str, str]:
@@ -334,35 +380,20 @@ class TrendQuery:
     grader: str | None = None
     """None selects every grader except labels, which are not a fair sample of traffic."""
 
-    def sql(self, with_harness: bool = True) -> tuple[str, list[object]]:
-        """Return a query for the grades, each with its group as `key`, and its parameters."""
-        pointer = "/" + self.by.replace("~", "~0").replace("/", "~1")
-        key = self.by if self.by in COLUMNS else "json_extract_string(attributes, $4)"
-        if self.by in PERIODS:
-            key = f"date_trunc('{self.by}', make_timestamp(epoch_us(started_at)))"
-        live = _LIVE_GRADES_WITH_HARNESS if with_harness or self.by not in PERIODS else _LIVE_GRADES
-        chosen = (
-            "($2::VARCHAR IS NULL OR service = $2)"
-            f" AND coalesce(grader = $3::VARCHAR, grader <> '{LABEL}'"
-            f" AND NOT starts_with(grader, '{LABEL}:'))"
-        )
-        # One trace from a clock that is years ahead must not hide the rest.
-        latest = (
-            f"SELECT started_at {_LIVE_GRADES} AND {chosen}"
-            " AND started_at < now() + INTERVAL 1 DAY ORDER BY started_at DESC LIMIT 1"
-        )
-        recent = f"started_at > ({latest}) - to_seconds($1::DOUBLE * 86400)"
-        if self.by not in PERIODS:
-            recent = f"coalesce({recent}, true)"
-        # Services can be compared only within one series.
-        columns = "* REPLACE (NULL::VARCHAR AS service)" if self.by == "service" else "*"
-        query = f"SELECT {columns}, {key} AS key {live} AND {chosen} AND {recent}"
-        return query, [self.days, self.service, self.grader, *[pointer] * ("$4" in key)]
 
-    @property
-    def key_text(self) -> str:
-        """SQL for `key` as text, which for a period is too slow to work out for every grade."""
-        return "strftime(key, '%Y-%m-%dT%H:%M:%SZ')" if self.by in PERIODS else "key"
+# The grades of the service $1 and the grader $2, either of which may be NULL.
+_CHOSEN = (
+    f"{_OF_SERVICE} AND coalesce(grader = $2::VARCHAR,"
+    f" grader <> '{LABEL}' AND NOT starts_with(grader, '{LABEL}:'))"
+)
+_VERDICTS = (
+    "any_value(layer) AS layer, count(*) FILTER (verdict IN ('pass', 'fail')) AS graded,"
+    " count(*) FILTER (verdict = 'pass') AS passed,"
+    " count(*) FILTER (verdict = 'unknown') AS unknown,"
+    " count(*) FILTER (verdict = 'error') AS errors, min(graded_ns) AS first_graded_ns,"
+    " min(started_at) AS first"
+)
+_HARNESSES = "model, harness_parts, count(*) AS count"
 
 
 @dataclass
@@ -383,37 +414,73 @@ class Tally:
 
 def tallies(database: Database, chosen: TrendQuery) -> list[Tally]:
     """Count the verdicts in each group. Periods come in order of time."""
-    query, parameters = chosen.sql(with_harness=False)
-    found = database.rows(
-        "SELECT service, grader, any_value(layer) AS layer, grader_version AS version,"
-        f" {chosen.key_text} AS key, count(*) FILTER (verdict IN ('pass', 'fail')) AS graded,"
-        " count(*) FILTER (verdict = 'pass') AS passed,"
-        " count(*) FILTER (verdict = 'unknown') AS unknown,"
-        " count(*) FILTER (verdict = 'error') AS errors, min(graded_ns) AS first_graded_ns"
-        f" FROM ({query}) GROUP BY service, grader, version, key"
-        " ORDER BY service, grader, key, min(started_at), min(graded_ns)",
-        *parameters,
+    found = _trend_rows(
+        database,
+        chosen,
+        _VERDICTS,
+        "SELECT service, grader, any_value(layer) AS layer, grader_version AS version, key,"
+        f" {_sums('graded', 'passed', 'unknown', 'errors')},"
+        " min(first_graded_ns) AS first_graded_ns FROM chosen"
+        " GROUP BY service, grader, version, key"
+        " ORDER BY service, grader, key, min(first), first_graded_ns",
     )
     return [Tally(**row) for row in found]
 
 
 def harness_counts(database: Database, chosen: TrendQuery, among: list[Tally]) -> HarnessCounts:
     """Count the harnesses behind some tallies, which must be of one service and grader."""
-    query, parameters = chosen.sql()
-    at = len(parameters)
-    # The bound spares the older grades a read.
-    earliest = min(str(tally.key) for tally in among)
-    first = f"AND started_at >= '{earliest}'" if chosen.by in PERIODS else ""
-    return _count_harnesses(
+    found = _trend_rows(
         database,
-        f"FROM ({query}) WHERE service IS NOT DISTINCT FROM ${at + 1} AND grader = ${at + 2}"
-        f" {first} AND list_contains("
-        f"  ${at + 3}::VARCHAR[], grader_version || ' ' || coalesce({chosen.key_text}, ''))",
-        *parameters,
+        chosen,
+        _HARNESSES,
+        f"SELECT model, harness_parts, grader_version, {_sums('count')} FROM chosen"
+        " WHERE service IS NOT DISTINCT FROM $3 AND grader = $4"
+        " AND list_contains($5::VARCHAR[], grader_version || ' ' || coalesce(key, ''))"
+        " GROUP BY ALL",
         among[0].service,
         among[0].grader,
         [f"{tally.version} {tally.key or ''}" for tally in among],
     )
+    return _harnesses_in(found)
+
+
+def _trend_rows(
+    database: Database, chosen: TrendQuery, figures: str, query: str, *parameters: object
+) -> list[Row]:
+    """Run a query on `chosen`, which has these figures of a trend's grades by hour and `key`."""
+    by, names = chosen.by, (chosen.service, chosen.grader)
+    latest = f"SELECT max(latest) AS latest FROM hourly WHERE {_IS_DUE} AND {_CHOSEN}"
+    [found] = totals.rows(database, STORED_GRADES, latest, *names)
+    if by in PERIODS and not found["latest"]:
+        return []
+    since = found["latest"] and _days_before(found["latest"], chosen.days)
+    value, key, where = "NULL::VARCHAR", "value", _CHOSEN
+    pointer: tuple[str, ...] = ()
+    if by in PERIODS:
+        key = f"strftime(date_trunc('{by}', {_HOUR_START}), '%Y-%m-%dT%H:%M:%SZ')"
+        where += f" AND hour <> {UNTIMED}"
+    elif by in COLUMNS:
+        value = by
+    else:
+        value = "json_extract_string(attributes, ?)"
+        pointer = ("/" + by.replace("~", "~0").replace("/", "~1"),)
+    grades = "internal.traffic_grades"
+    if figures == _HARNESSES or by not in PERIODS:
+        grades += f" JOIN ({_DETAILS} WHERE {{hours}}) ON id = transcript_id"
+    hourly = Hourly(
+        f"SELECT {HOUR} AS hour, service, grader, grader_version, {value} AS value, {figures}"
+        f" FROM {grades} WHERE {_LIVE} GROUP BY ALL",
+        pointer,
+    )
+    # Services can be compared only within one series.
+    columns = "* REPLACE (NULL::VARCHAR AS service)" if by == "service" else "*"
+    own = f"WITH chosen AS (SELECT {columns}, {key} AS key FROM hourly WHERE {where}) {query}"
+    return totals.rows(database, hourly, own, *names, *parameters, since=since)
+
+
+def _days_before(time: datetime, days: float) -> datetime | None:
+    """Return the time so many days earlier, or None if that is before any transcript can be."""
+    return time - timedelta(days) if days * 86400 < time.timestamp() else None
 
 
 def harness_counts_around_drop(
@@ -443,8 +510,12 @@ def harness_counts_around_drop(
 
 def _count_harnesses(database: Database, rows: str, *parameters: object) -> HarnessCounts:
     query = f"SELECT model, harness_parts, grader_version, count(*) AS count {rows} GROUP BY ALL"
+    return _harnesses_in(database.rows(query, *parameters))
+
+
+def _harnesses_in(rows: list[Row]) -> HarnessCounts:
     counts: HarnessCounts = Counter()
-    for row in database.rows(query, *parameters):
+    for row in rows:
         parts = {"model": row["model"], **parse_json(row["harness_parts"])}
         counts[tuple((parts | {"grader": row["grader_version"]}).items())] += row["count"]
     return counts

@@ -26,8 +26,8 @@ _ANY_SPACE = r"(?:[\s\p{Z}]|\\+[nrt])+"
 _ANY_QUOTE = rf"\\*[{_QUOTES}]"
 
 _TEXTS = (
-    "(SELECT transcript_id, lower(content) AS text FROM internal.messages UNION ALL"
-    " SELECT transcript_id, lower(arguments::VARCHAR) FROM internal.tool_calls)"
+    "(SELECT transcript_id, lower(content) AS text FROM internal.messages WHERE {0} UNION ALL"
+    " SELECT transcript_id, lower(arguments::VARCHAR) FROM internal.tool_calls WHERE {0})"
 )
 
 
@@ -36,9 +36,12 @@ class Condition(NamedTuple):
     parameters: list[object]
 
 
-def text_condition(text: str, spellings: Spellings) -> Condition:
-    """Return the condition that a transcript has this text as an id, or holds all its words."""
-    text = text.strip()
+def text_condition(text: str, spellings: Spellings, read: str) -> Condition:
+    """Return the condition that a transcript has this text as an id, or holds all its words.
+
+    Only the messages and tool calls that meet the condition `read` are searched.
+    """
+    text, texts = text.strip(), _TEXTS.format(read)
     terms = _terms(text)
     if len(terms) > _MAX_WORDS:
         raise AfterrunError(
@@ -52,9 +55,10 @@ def text_condition(text: str, spellings: Spellings) -> Condition:
 
     tests = [_is_named(one) for one in dict.fromkeys([*forms(text), *forms(text.strip(_QUOTES))])]
     if terms:
-        tests.append(_holds_all([forms(term) for term in terms]))
+        tests.append(_holds_all(texts, [forms(term) for term in terms]))
     if len(terms) > 1:  # One redacted value, such as a card's number, may be several words.
-        tests += [_holds_all([[term] for term in _terms(one)]) for one in spellings(text)[1:]]
+        for one in spellings(text)[1:]:
+            tests.append(_holds_all(texts, [[term] for term in _terms(one)]))
     return _joined(" OR ", tests)
 
 
@@ -69,17 +73,17 @@ def _is_named(name: str) -> Condition:
     return Condition(f"{test} OR lower(?) IN (lower(session_id), lower(user_id))", [name, name])
 
 
-def _holds_all(terms: list[list[str]]) -> Condition:
+def _holds_all(texts: str, terms: list[list[str]]) -> Condition:
     """Return the condition that a transcript holds each term, in any of its forms."""
     tests = [_joined(" OR ", [_holds(form) for form in forms]) for forms in terms]
     any_term = _joined(" OR ", tests)
     read = any_term
     if len(terms) > 2 * _NARROWING_WORDS:
         # Each word is another pass over the text, so the longest ones choose what the rest read.
-        first = _holds_all(terms[:_NARROWING_WORDS])
+        first = _holds_all(texts, terms[:_NARROWING_WORDS])
         read = Condition(f"transcript_{first.sql}", first.parameters)
     return Condition(
-        f"id IN (SELECT transcript_id FROM {_TEXTS} WHERE {read.sql}"
+        f"id IN (SELECT transcript_id FROM {texts} WHERE {read.sql}"
         f" GROUP BY ALL HAVING {' AND '.join(f'bool_or({test.sql})' for test in tests)})",
         read.parameters + any_term.parameters,
     )

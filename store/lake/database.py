@@ -27,11 +27,13 @@ from afterrun.store.database import (
     ListFilter,
     StorageFault,
     Transaction,
+    Versions,
     lock_down,
     migrations,
     start_duckdb,
     views_script,
 )
+from afterrun.store.hours import hours_in
 from afterrun.store.lake.files import File, worth_merging
 from afterrun.store.lake.index import LARGEST_SEGMENT
 from afterrun.store.lake.layout import layouts
@@ -133,6 +135,16 @@ class LakeTransaction(Transaction):
             if name in self._added or scan.deleted
         }
 
+    def versions(self) -> Versions:
+        """Give each hour its day's files as a version, since a file never changes."""
+        paths = defaultdict(list)
+        for name in ("transcripts", "grades"):
+            for file in self._scans[name].snapshot.files.values():
+                paths[file.day].append(file.path)
+        outlived = self._scans["outlived"].snapshot.version
+        days = {day: hash((frozenset(own), outlived)) for day, own in paths.items()}
+        return {hour: version for day, version in days.items() for hour in hours_in(day)}
+
     def discard(self) -> None:
         for name in self._added:
             self.cursor.execute(f"TRUNCATE {_PENDING}.{name}")
@@ -204,6 +216,11 @@ class LakeDatabase(Database):
             tables = LakeTransaction(cursor, self.tables, self.location)
             cursor.begin()
             yield tables
+
+    @contextmanager
+    def reading_hours(self) -> Iterator[tuple[Transaction, Versions]]:
+        with self.reading() as tables:
+            yield tables, tables.versions()
 
     @contextmanager
     def writing(self) -> Iterator[Transaction]:

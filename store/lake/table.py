@@ -274,9 +274,9 @@ class TableScan(dataset.Dataset):  # type: ignore[misc]
     ) -> dataset.Scanner:
         table = self._table
         if self.among is None or table.index is None:
-            files = self._snapshot.whole
+            files = self.snapshot.whole
         else:
-            files = table.dataset_of(table.index.find(self._snapshot.files, self.among))
+            files = table.dataset_of(table.index.find(self.snapshot.files, self.among))
         if filter is not None:
             files = _only_files(files, _matches(files, filter))
         if self.deleted:
@@ -287,7 +287,7 @@ class TableScan(dataset.Dataset):  # type: ignore[misc]
         )
 
     @cached_property
-    def _snapshot(self) -> Snapshot:
+    def snapshot(self) -> Snapshot:
         return self._table.snapshot()
 
 

@@ -1,5 +1,6 @@
 """The pages on which a person finds and reads transcripts."""
 
+import sys
 from dataclasses import fields
 from datetime import UTC, datetime
 from functools import partial
@@ -24,7 +25,8 @@ def list_page(request: PageRequest) -> Response:
     """List the transcripts that match the filters.
 
     A page lies `after` or `before` a cursor, or holds the one `at` a cursor, so that it does not
-    shift while traces arrive. With `open=N`, go straight to the transcript at that index.
+    shift while traces arrive. With `open=N`, go straight to the transcript at that index. `reach`
+    is how many transcripts to search at least.
     """
     filters, database = _filters(request), request.api.database
     wanted, opened = _search(filters), request.number("open")
@@ -36,12 +38,26 @@ def list_page(request: PageRequest) -> Response:
             return redirect(url("/transcripts", one, **filters, at=cursor))
         return redirect(url("/transcripts", **filters, at=after or before, ended=1))
     skip = request.skipped(_PAGE_SIZE)
+    reach = sys.maxsize if request.text("reach") == "all" else request.number("reach")
     if cursor := request.params.get("at", ""):
         held = find(0, 0, before=cursor)
-        skip = max(min(held.skipped, held.total - 1), 0) // _PAGE_SIZE * _PAGE_SIZE
+        if held.read.before:  # Its number is not known, so the page starts just before its id.
+            after = cursor[:-1]
+        else:
+            skip = max(min(held.skipped, held.total - 1), 0) // _PAGE_SIZE * _PAGE_SIZE
+            reach = max(reach or 0, 2 * held.reach)
+    # Text is slow to read, so the page shows what it has and offers to go on.
+    stops_early = bool(wanted.text) and not before
+    found = find(skip, _PAGE_SIZE, after, before, reach=reach, stops_early=stops_early)
+    place = {name: request.params.get(name) for name in ("after", "before", "at", "page")}
+    further = found.reach * search.GROWTH
     return request.render(
         "transcripts",
-        found=find(skip, _PAGE_SIZE, after, before),
+        found=found,
+        all_url=url("/transcripts", **filters, **place, reach="all"),
+        further_url=url(
+            "/transcripts", **filters, **place, reach=further if further < found.stored else "all"
+        ),
         filters=filters,
         wanted=wanted,
         choices={what: search.commonest(database, what) for what in search.CHOICES},
