@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from statistics import fmean
 
 import psutil
 from rich.progress import track
@@ -17,18 +18,24 @@ from rich.progress import track
 from afterrun.client import connect
 from afterrun.collector.otlp.decoding import from_protobuf
 from afterrun.project.settings import Project
+from afterrun.store.summaries import TrendQuery
 from benchmarks import served, workload
 
 REAL = 2500
-REPEATS = 3
-# Each store's transcripts, and the days that they cover.
+COMMANDS, LOADS = 3, 10
+HOUR = 3600 * 10**6
+# Each store's transcripts, and the days that they cover. With none, they are shuffled in an hour.
 STORES = {
     "300,000 spans in 30 days": (50_000, 30),
     "3 million in 300 days": (500_000, 300),
     "3 million in 30 days": (500_000, 30),
+    "3 million in an hour, shuffled": (500_000, 0),
 }
 _ID = "md5($copy || {0}) AS {0}".format
 _LATER = "started_at + to_microseconds($later) AS started_at"
+_SHUFFLED = (
+    f"make_timestamptz($first + (hash($copy || {{}}) % {HOUR})::BIGINT) AS started_at".format
+)
 _HARNESS = "harness || $release AS harness"
 _DOCUMENT = """'{"id":"' || md5($copy || id) || document[40:] AS document"""
 _SAVED_IN = "saved_in + $copy::BIGINT AS saved_in"
@@ -43,10 +50,10 @@ _CHANGES = {
 def fill(folder, transcripts, days):
     """Grade a few thousand traces, and copy their rows under new ids and later times.
 
-    The harness changes five days before the end. Raw spans are not copied: nothing here reads them.
+    The harness changes five days before the end. Raw spans are not copied: only `status` reads them.
     """
     served.write_project(folder)
-    rng, gap = random.Random(1), days * 86400 * 10**6 // transcripts
+    rng, gap = random.Random(1), (24 * days or 1) * HOUR // transcripts
     first = time.time_ns() // 1000 - gap * transcripts
     with connect(Project(folder)) as api:
         for done in range(0, REAL, 100):
@@ -58,11 +65,14 @@ def fill(folder, transcripts, days):
             for table in _CHANGES:
                 tables.cursor.execute(f"CREATE TABLE memory.{table} AS FROM internal.{table}")
         for done in track(range(REAL, transcripts, REAL), "Copying transcripts"):
-            release = "b" * (done > transcripts * (days - 5) / days)
-            values = {"copy": str(done), "later": done * gap, "release": release}
+            release = "b" * (done * days > transcripts * (days - 5))
+            values = {"copy": str(done), "later": done * gap, "release": release, "first": first}
             with api.database.writing() as tables:
                 for table, changes in _CHANGES.items():
                     replaced = ", ".join([*changes, _SAVED_IN])
+                    if not days:
+                        key = "id" if table == "transcripts" else "transcript_id"
+                        replaced = replaced.replace(_LATER, _SHUFFLED(key))
                     copies = f"SELECT * REPLACE ({replaced}) FROM memory.{table}"
                     used = {name: value for name, value in values.items() if f"${name}" in copies}
                     tables.cursor.execute(f"INSERT INTO internal.{table} {copies}", used)
@@ -90,23 +100,41 @@ def measure(folder):
             status, body = workload.call(server.port, address)
             assert status == 200, body
 
+        def once(work, *arguments):
+            before = used()
+            work(*arguments)
+            return used() - before
+
         def seconds(work, *arguments):
             work(*arguments)
-            before = used()
-            for _ in range(REPEATS):
-                work(*arguments)
-            return (used() - before) / REPEATS
+            return fmean(once(work, *arguments) for _ in range(COMMANDS if work is run else LOADS))
 
-        order = failure["input"].split()[0]
-        return {
-            "`show`": seconds(run, "show"),
-            "`promote`": seconds(run, "promote", "--force"),
-            "The list": seconds(load, "/transcripts"),
-            "By verdict and tool": seconds(load, "/transcripts?verdict=fail&tool=update_address"),
-            "By a common word": seconds(load, f"/transcripts?text={workload.WORDS[0]}"),
-            "By a rare word": seconds(load, f"/transcripts?text={order}"),
-            "The overview": seconds(load, "/"),
-        }
+        def after_a_new_trace(address):
+            graded = server.graded()
+            workload.export(server.port, workload.request(random.Random(), [time.time_ns()]))
+            server.wait_for(graded + 1)
+            return once(load, address)
+
+        rare = f"/transcripts?text={failure['input'].split()[0]}"
+        with connect(Project(folder)) as api:
+            return {
+                "The overview, first load": once(load, "/"),
+                "The list, first load": once(load, "/transcripts"),
+                "The overview": seconds(load, "/"),
+                "The list": seconds(load, "/transcripts"),
+                "By verdict and tool": seconds(
+                    load, "/transcripts?verdict=fail&tool=update_address"
+                ),
+                "By a common word": seconds(load, f"/transcripts?text={workload.WORDS[0]}"),
+                "By a rare word": seconds(load, rare),
+                "By a rare word, in the whole store": once(load, f"{rare}&reach=all"),
+                "`show`": seconds(run, "show"),
+                "`promote`": seconds(run, "promote", "--force"),
+                "`failures`, in the server": seconds(api.failures, 3),
+                "`trend`, in the server": seconds(api.trends, TrendQuery("day", 30)),
+                "`status`, in the server": seconds(api.status),
+                "The overview, after a new trace": fmean(map(after_a_new_trace, ["/"] * COMMANDS)),
+            }
 
 
 def main():

@@ -1,7 +1,6 @@
 """Aggregates live traffic for `status`, trends, alerts and the overview page.
 
-It tells what has arrived or was refused, how much traffic there was, how grades moved, and when the
-model or harness changed.
+It tells what has arrived or was refused, how much traffic there was, and how grades moved.
 """
 
 from collections import Counter, defaultdict
@@ -20,10 +19,8 @@ from afterrun.store.totals import Hourly
 
 _MAX_REFUSALS = 20
 
-MAX_RELEASES = 100
-
-_LIVE = "source = 'live' AND {hours}"
-_OF_SERVICE = "($1::VARCHAR IS NULL OR service = $1)"
+LIVE = "source = 'live' AND {hours}"
+OF_SERVICE = "($1::VARCHAR IS NULL OR service = $1)"
 _HOUR_START = f"make_timestamp(nullif(hour, {UNTIMED}) * {3600 * 10**6})"
 # One trace from a clock that is years ahead must not hide the rest.
 _IS_DUE = "source = 'live' AND NOT is_outlived AND latest < now() + INTERVAL 1 DAY"
@@ -39,15 +36,15 @@ STORED_GRADES = Hourly(
     " FROM internal.grades WHERE {hours} GROUP BY ALL"
 )
 # A join on the ids' hashes takes half the time of one on the ids.
-_TRAFFIC = Hourly(
+TRAFFIC = Hourly(
     f"""SELECT {HOUR} AS hour, service, harness, model, any_value(harness_parts) AS parts,
         count(*) AS transcripts, count(has_failed) AS decided,
         count(*) FILTER (has_failed) AS failed, count(cost_usd) AS priced, sum(cost_usd) AS cost_usd
     FROM internal.traffic LEFT JOIN (
         SELECT hash(transcript_id) AS key, bool_or(verdict = 'fail') AS has_failed
-        FROM internal.grades WHERE {_LIVE} AND verdict IN ('pass', 'fail') GROUP BY ALL
+        FROM internal.grades WHERE {LIVE} AND verdict IN ('pass', 'fail') GROUP BY ALL
     ) ON key = hash(id)
-    WHERE {_LIVE} GROUP BY ALL"""
+    WHERE {LIVE} GROUP BY ALL"""
 )
 
 PERIODS = ("hour", "day", "week")
@@ -192,23 +189,6 @@ class Volume:
     cost_usd: float | None
 
 
-@dataclass
-class Release:
-    """The moment when a harness or a model came into use, or came back."""
-
-    service: str | None
-    at: datetime
-    harness: str | None
-    before: dict[str, str]
-    after: dict[str, str]
-    failed_before: float | None
-    """The share that failed a grader, among all transcripts of the previous harness and model."""
-    failed_after: float | None
-    before_id: str
-    """A transcript of the harness and model that the release replaced."""
-    after_id: str
-
-
 def extent(database: Database, service: str | None) -> TrafficExtent:
     [row] = totals.rows(
         database,
@@ -217,7 +197,7 @@ def extent(database: Database, service: str | None) -> TrafficExtent:
         " coalesce(sum(count) FILTER (source = 'trial'), 0)::BIGINT AS trials,"
         " min(first) FILTER (is_due) AS first, max(latest) FILTER (is_due) AS latest"
         f" FROM (SELECT *, {_IS_DUE} AS is_due FROM hourly)"
-        f" WHERE NOT is_outlived AND {_OF_SERVICE}",
+        f" WHERE NOT is_outlived AND {OF_SERVICE}",
         service,
     )
     return TrafficExtent(**row)
@@ -230,9 +210,9 @@ def volumes(
     query = (
         f"SELECT date_trunc($2, {_HOUR_START}) AS start, sum(cost_usd) AS cost_usd,"
         f" {_sums('transcripts', 'decided', 'failed', 'priced')}"
-        f" FROM hourly WHERE {_OF_SERVICE} GROUP BY ALL ORDER BY start"
+        f" FROM hourly WHERE {OF_SERVICE} GROUP BY ALL ORDER BY start"
     )
-    rows = totals.rows(database, _TRAFFIC, query, service, period, since=since)
+    rows = totals.rows(database, TRAFFIC, query, service, period, since=since)
     for row in rows:
         row["start"] = row["start"] and row["start"].replace(tzinfo=UTC)
     return [Volume(**row) for row in rows]
@@ -240,132 +220,6 @@ def volumes(
 
 def _sums(*columns: str) -> str:
     return ", ".join(f"sum({column})::BIGINT AS {column}" for column in columns)
-
-
-# Joins the parts of each setup that have at most 100 transcripts between them. A part is `size` of
-# a service's transcripts, from number `n` to number `last`, and `following` is the one after those.
-_STINTS = """
-    edges AS (
-        SELECT *, sum(size) OVER own AS nth, coalesce(n - lag(last) OVER own > 100, true) AS opens,
-            coalesce(lead(n) OVER own - last > 100, true) AS closes
-        FROM parts WINDOW own AS (PARTITION BY {0} ORDER BY n) QUALIFY opens OR closes
-    ), stints AS (
-        SELECT * EXCLUDE (nth, opens, closes) REPLACE (
-            (if(closes, nth, lead(nth) OVER own) - nth + size)::BIGINT AS size,
-            if(closes, last, lead(last) OVER own) AS last,
-            if(closes, last_id, lead(last_id) OVER own) AS last_id,
-            if(closes, following, lead(following) OVER own) AS following)
-        FROM edges WINDOW own AS (PARTITION BY {0} ORDER BY n) QUALIFY opens)"""
-_STINTS_IN_HOURS = Hourly(
-    f"""
-    WITH timed AS NOT MATERIALIZED (
-        SELECT {HOUR} AS hour, service, harness, hash(service, harness, model) AS setup, started_at,
-            id, hash(service, hour) AS stretch
-        FROM internal.traffic WHERE {_LIVE} AND started_at IS NOT NULL AND harness IS NOT NULL
-    ), stretches AS (
-        SELECT hour, service, harness, setup, stretch, count(*) AS size,
-            min(started_at) AS started_at, min_by(id, started_at) AS id,
-            max_by(id, started_at) AS last_id, count(*) OVER (PARTITION BY stretch) > 1 AS is_mixed
-        FROM timed GROUP BY hour, service, harness, setup, stretch
-    ), parts AS (
-        SELECT * EXCLUDE (stretch, is_mixed), (sum(size) OVER in_order)::BIGINT AS last,
-            last - size + 1 AS n, lag(setup) OVER in_order AS previous,
-            lag(last_id) OVER in_order AS previous_id,
-            lead(struct_pack(setup, id, started_at, harness)) OVER in_order AS following
-        -- Sorting is slow, so an hour with one setup stays one row.
-        FROM (FROM stretches WHERE NOT is_mixed UNION ALL BY NAME
-            SELECT *, 1 AS size, id AS last_id FROM timed
-            WHERE stretch IN (SELECT stretch FROM stretches WHERE is_mixed))
-        WINDOW in_order AS (PARTITION BY stretch ORDER BY started_at, id ROWS UNBOUNDED PRECEDING)
-    ), {_STINTS.format("hour, setup")}
-    FROM stints"""
-)
-
-
-def releases(database: Database, service: str | None, since: datetime | None) -> list[Release]:
-    """Find the times when a service changed its harness or model, the newest first.
-
-    A stint of a harness ends when 100 transcripts go by without it. A stint counts as a release if
-    it has a quarter of the traffic, and began too late to have been there all along. A release that
-    took the traffic over and then gave it back to a stint that had not ended was rolled back, which
-    is a release too. If there are too many, each service keeps its newest.
-    """
-    rows = totals.rows(
-        database,
-        _STINTS_IN_HOURS,
-        f"""
-        WITH hours AS (
-            SELECT service, hour, sum(sum(size)) OVER in_order - sum(size) AS earlier,
-                sum(sum(size)) OVER (PARTITION BY service) AS latest,
-                lag(max_by(setup, last)) OVER in_order AS setup_before,
-                lag(max_by(last_id, last)) OVER in_order AS id_before,
-                lead(min_by(struct_pack(setup, id, started_at, harness), n)) OVER in_order AS after
-            FROM hourly WHERE {_OF_SERVICE} GROUP BY service, hour
-            WINDOW in_order AS (PARTITION BY service ORDER BY hour ROWS UNBOUNDED PRECEDING)
-        ), parts AS (
-            SELECT latest, own.* REPLACE (n + earlier AS n, last + earlier AS last,
-                coalesce(previous, setup_before) AS previous,
-                coalesce(previous_id, id_before) AS previous_id,
-                coalesce(following, after) AS following)
-            FROM hourly own JOIN hours
-                ON own.hour = hours.hour AND own.service IS NOT DISTINCT FROM hours.service
-        ), {_STINTS.format("setup")}, released AS (
-            SELECT *, size / (last - n + 1) AS share
-            FROM (FROM stints WHERE size >= 5 OR last = latest) new LEFT JOIN LATERAL (
-                -- The transcript just before may be another agent's, or a stray one.
-                SELECT old.setup AS old_setup, old.id AS old_id, old.last AS old_last
-                FROM stints old
-                WHERE old.service IS NOT DISTINCT FROM new.service AND old.size >= 5
-                    AND old.n < new.n AND old.last > new.n - 20
-                ORDER BY abs(old.last - new.n), old.n LIMIT 1) ON true
-            WHERE share >= 0.25 AND n * share > 5
-        )
-        FROM (
-            SELECT service, n, started_at, harness, setup, id,
-                coalesce(old_setup, previous) AS previous,
-                if(old_setup <> previous, old_id, previous_id) AS previous_id
-            FROM released
-            UNION ALL BY NAME
-            SELECT service, last + 1 AS n, following.*, released.setup AS previous,
-                last_id AS previous_id
-            FROM released WHERE following.setup = old_setup AND old_last > last
-                AND (share = 1 OR share >= 0.75 AND latest - last >= 5))
-        ORDER BY row_number() OVER (PARTITION BY service ORDER BY n DESC), started_at DESC
-        LIMIT {MAX_RELEASES}
-        """,
-        service,
-        since=since,
-    )
-    setups = _setups(database, since) if rows else {}
-    return [
-        Release(
-            service=row["service"],
-            at=row["started_at"],
-            harness=row["harness"],
-            before=_parts(old),
-            after=_parts(new),
-            failed_before=old["failed"],
-            failed_after=new["failed"],
-            before_id=row["previous_id"],
-            after_id=row["id"],
-        )
-        for row in sorted(rows, key=lambda row: row["started_at"], reverse=True)
-        if (old := setups.get(row["previous"])) and (new := setups.get(row["setup"]))
-    ]
-
-
-def _setups(database: Database, since: datetime | None) -> dict[int, Row]:
-    """Describe each combination of service, harness and model, keyed by its hash."""
-    query = (
-        "SELECT hash(service, harness, model) AS setup, any_value(model) AS model,"
-        " min_by(parts, hour) AS parts, sum(failed) / nullif(sum(decided), 0) AS failed"
-        " FROM hourly GROUP BY ALL"
-    )
-    return {row["setup"]: row for row in totals.rows(database, _TRAFFIC, query, since=since)}
-
-
-def _parts(setup: Row) -> dict[str, str]:
-    return {**({"model": setup["model"]} if setup["model"] else {}), **parse_json(setup["parts"])}
 
 
 @dataclass(frozen=True)
@@ -383,7 +237,7 @@ class TrendQuery:
 
 # The grades of the service $1 and the grader $2, either of which may be NULL.
 _CHOSEN = (
-    f"{_OF_SERVICE} AND coalesce(grader = $2::VARCHAR,"
+    f"{OF_SERVICE} AND coalesce(grader = $2::VARCHAR,"
     f" grader <> '{LABEL}' AND NOT starts_with(grader, '{LABEL}:'))"
 )
 _VERDICTS = (
@@ -469,7 +323,7 @@ def _trend_rows(
         grades += f" JOIN ({_DETAILS} WHERE {{hours}}) ON id = transcript_id"
     hourly = Hourly(
         f"SELECT {HOUR} AS hour, service, grader, grader_version, {value} AS value, {figures}"
-        f" FROM {grades} WHERE {_LIVE} GROUP BY ALL",
+        f" FROM {grades} WHERE {LIVE} GROUP BY ALL",
         pointer,
     )
     # Services can be compared only within one series.

@@ -20,13 +20,13 @@ from afterrun.stats.rates import wilson
 from afterrun.stats.trends import change_points, rates_differ, total
 from afterrun.store import summaries
 from afterrun.store.database import Database
+from afterrun.store.releases import Release, find_releases
 from afterrun.store.runs import UnseenHarness
 from afterrun.store.summaries import (
     COLUMNS,
     PERIODS,
     Count,
     Refusal,
-    Release,
     ServiceOverview,
     Shift,
     Tally,
@@ -273,7 +273,7 @@ def compute_traffic(database: Database, service: str | None, days: int | None) -
     if days not in PERIOD_OF_DAYS:
         raise AfterrunError(f"days is one of {', '.join(map(str, PERIOD_OF_DAYS))}. Choose one.")
     period, since = PERIOD_OF_DAYS[days], extent.latest and extent.latest - timedelta(days)
-    releases = summaries.releases(database, service, since)
+    releases = find_releases(database, service, since)
     volumes = summaries.volumes(database, service, since, period)
     untimed = sum(volume.transcripts for volume in volumes if not volume.start)
     trends = _trends_if_graded(database, TrendQuery(period, days, service)) if since else []

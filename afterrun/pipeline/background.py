@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 from afterrun.errors import cause_of
@@ -28,6 +29,7 @@ from afterrun.store.database import Database
 from afterrun.store.file_spans import FileSpans
 from afterrun.store.grades import GradeStore
 from afterrun.store.spans import Arrival, SpanStore
+from afterrun.store.totals import drop_changed
 from afterrun.store.transcripts import TranscriptStore
 
 _GRADING_SECONDS = 0.2
@@ -102,7 +104,9 @@ class Pipeline:
         """Return the jobs of a server at `url`. In a lake, `grade --watch` does the grading."""
         probe = BackgroundJob("trying to write", self.health.probe, _PROBE_SECONDS)
         if not isinstance(backlog := self.backlog, FileBacklog):
-            return [probe]
+            # Another process may have forgotten what this one's pages have added up.
+            tidy = partial(drop_changed, self._database)
+            return [probe, BackgroundJob("dropping old totals", tidy, _RETENTION_SECONDS)]
         grading = BackgroundJob(
             "grading", lambda: self.scheduler.keep_up(backlog), _GRADING_SECONDS
         )

@@ -8,10 +8,11 @@ import pytest
 
 from afterrun.model.grading import GradedTranscript
 from afterrun.model.transcript import Message, ToolCall, Transcript
-from afterrun.store import summaries, transcripts
+from afterrun.store import transcripts
 from afterrun.store.database import Transaction
 from afterrun.store.file import FileDatabase
 from afterrun.store.grades import GradeStore
+from afterrun.store.releases import find_releases
 from afterrun.store.rows import TranscriptRows
 
 START = datetime(2025, 1, 1, tzinfo=UTC)
@@ -80,7 +81,7 @@ def test_releases_do_not_depend_on_how_dense_the_traffic_is(database, seed):
     found = {
         service: [
             (one.before_id.split("-")[1], one.after_id.split("-")[1], one.before, one.after)
-            for one in summaries.releases(database, service, None)
+            for one in find_releases(database, service, None)
         ]
         for service in gaps
     }

@@ -104,7 +104,7 @@ def test_a_quick_rollback_is_marked_and_a_straggler_is_not(store, harnesses, mar
 
 
 def test_of_too_many_releases_each_service_keeps_its_newest(store, monkeypatch):
-    monkeypatch.setattr("afterrun.store.summaries.MAX_RELEASES", 3)
+    monkeypatch.setattr("afterrun.store.releases.MAX_RELEASES", 3)
     take(store, releases([6] * 5, every=600), releases([6, 6], every=1, first=100, service="desk"))
     kept = [
         (one.before_id, one.after_id)

@@ -31,7 +31,8 @@ from afterrun.server.web.charts import (
 from afterrun.server.web.page import PageRequest, datetime_input, dollars, rate, redirect, url
 from afterrun.stats.rates import Estimate, wilson
 from afterrun.store import search
-from afterrun.store.summaries import MAX_RELEASES, Release, Volume
+from afterrun.store.releases import MAX_RELEASES, Release
+from afterrun.store.summaries import Volume
 from afterrun.workflows import Progress
 from afterrun.workflows.grading import grade_again
 
