@@ -22,7 +22,10 @@ from afterrun.store.lake.location import LakeLocation
 
 _NO_DAY = "__HIVE_DEFAULT_PARTITION__"
 # Reading one row reads its whole row group, and replacing it writes its whole file again.
-_GROUP_ROWS, _GROUP_BYTES = 8192, 4 * 2**20
+_GROUP_ROWS, _GROUP_BYTES = 8192, 16 * 2**20
+# Prompts and histories repeat from row to row. zstd finds a repeat only within one page, and at its
+# first level only if it is very near.
+_COMPRESSION = {"compression": "zstd", "compression_level": 3, "data_page_size": 2 * _GROUP_BYTES}
 _FILE_BYTES = 32 * 2**20
 _TINY_BYTES = 2**20
 
@@ -112,7 +115,7 @@ def write_file(
         location.make_folder(f"{layout.name}/{folder}")
     with location.files_of(layout.name).open_output_stream(path) as file:
         with parquet.ParquetWriter(
-            file, first.schema, compression="zstd", write_statistics=layout.statistics
+            file, first.schema, write_statistics=layout.statistics, **_COMPRESSION
         ) as writer:
             for group in chain([first], groups):
                 writer.write_table(group)
