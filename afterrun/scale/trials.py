@@ -44,6 +44,7 @@ from afterrun.scale.cluster import (
 # A trial mostly waits for its model, so grading on the same cluster keeps most of each CPU.
 _CPU_SHARE = 0.01
 _CLOSING_SECONDS = 10
+_ANSWER_SECONDS, _LONGEST_SILENCE_SECONDS = 15, 300
 _AFTERRUN_VARIABLES = ["AFTERRUN_*_KEY", "AFTERRUN_FORK"]
 
 log = logging.getLogger(__name__)
@@ -225,14 +226,17 @@ class _TrialActor:
 
 
 class ActorPool:
-    """Sends work to an actor, and to another one if that actor is lost.
+    """Sends work to an actor, and to another one if that actor is lost or does not answer.
 
-    Ray's own retries will not do: they are spent within seconds on a node that is gone, and Ray can
-    take a minute to notice and start the actor elsewhere.
+    Ray's own retries will not do: they are spent within seconds on a node that is gone. Until Ray
+    notices that, it also places new actors there, and their calls neither return nor fail.
     """
 
     def __init__(self, actors: list[ActorHandle], stop: threading.Event) -> None:
         self._actors, self._stop = actors, stop
+        self._pings = {actor: _ping(actor) for actor in actors}
+        """The pings that are not answered yet, each with the time after which nobody waits."""
+        self._silent_since: float | None = None
         self._has_warned = False
 
     def call(self, index: int, send: Callable[[ActorHandle], Any]) -> Any:
@@ -243,22 +247,49 @@ class ActorPool:
         return self._result(send(self._first_reachable(index)))
 
     def call_all(self, send: Callable[[ActorHandle], Any]) -> list[Any]:
-        """Have every actor do the work, which must be safe to repeat."""
+        """Have every actor that answers do the work, which must be safe to repeat."""
+        first = self._first_reachable(0)
+        if late := [ping for ping, _ in self._pings.values()]:  # They started with the first.
+            ray.wait(late, num_returns=len(late), timeout=_ANSWER_SECONDS)
+        ready = [actor for actor in self._actors if actor is first or self._answers(actor)]
+        if missing := len(self._actors) - len(ready):
+            log.warning("going on without %s of Ray's workers, until they answer", missing)
         with suppress(WorkLost):
-            return results(list(map(send, self._actors)), self._stop)
-        return [self.call(index, send) for index in range(len(self._actors))]
+            return results(list(map(send, ready)), self._stop)
+        return [self.call(self._actors.index(actor), send) for actor in ready]
 
     def _first_reachable(self, first: int) -> ActorHandle:
-        began = time.monotonic()
         while True:
             for actor in self._actors[first:] + self._actors[:first]:
-                with suppress(Unreachable):
-                    self._result(actor.__ray_ready__.remote())
+                if self._answers(actor):
+                    self._silent_since = None
                     return actor
-            if time.monotonic() - began > PATIENCE_SECONDS and not self._has_warned:
+            # All trials share this time, so that they do not each wait in turn.
+            since = self._silent_since = self._silent_since or time.monotonic()
+            if (waited := time.monotonic() - since) > _LONGEST_SILENCE_SECONDS:
+                raise ClusterFault(
+                    f"no worker on the Ray cluster has answered for {waited / 60:.0f} minutes. "
+                    "Check with `ray status` that its nodes are up and have a CPU free."
+                )
+            if waited > PATIENCE_SECONDS and not self._has_warned:
                 self._has_warned = True
-                log.warning("still waiting for the Ray cluster to replace a worker that died")
-            self._stop.wait(0.5)
+                log.warning("still waiting for the Ray cluster to start or replace a worker")
+            if self._stop.wait(0.5):
+                raise ClusterFault("it was stopped.")
+
+    def _answers(self, actor: ActorHandle) -> bool:
+        ping, deadline = self._pings.get(actor) or self._pings.setdefault(actor, _ping(actor))
+        if not ray.wait([ping], timeout=max(0, deadline - time.monotonic()))[0]:
+            return False
+        self._pings.pop(actor, None)
+        with suppress(Unreachable):
+            self._result(ping)
+            return True
+        return False
 
     def _result(self, job: Any) -> Any:
         return results([job], self._stop)[0]
+
+
+def _ping(actor: ActorHandle) -> tuple[Any, float]:
+    return actor.__ray_ready__.remote(), time.monotonic() + _ANSWER_SECONDS

@@ -277,7 +277,7 @@ def test_trials_on_ray_get_copies_of_a_fixture_that_is_shipped_whole(project, cl
 
 
 def test_trials_are_spread_isolated_and_outlive_a_node(example, cluster, held):
-    """Keep it last: the cluster is left with a dead node."""
+    """Keep it last: the cluster is left with a dead node, which Ray takes for a live one."""
 
     def report(text):
         return re.sub(r'"(id|run_id|transcript|started_at)": "[^"]*"', "", text)
@@ -297,3 +297,5 @@ def test_trials_are_spread_isolated_and_outlive_a_node(example, cluster, held):
         {"status": "pass", "n": 4}
     ]
     assert report(said) == report(example.run(*words, env=VARIABLES).stdout)
+    after = example.run(*words, "--ray", cluster.address, env=VARIABLES)
+    assert report(after.stdout) == report(said)
