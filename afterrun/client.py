@@ -157,8 +157,8 @@ class HttpApi:
     def tools_by_service(self, recent: bool = False) -> list[tuple[str | None, list[str]]]:
         return self._call("tools_by_service", list[tuple[str | None, list[str]]], recent=recent)
 
-    def evidence(self, service: str | None) -> list[Transcript]:
-        return self._call("evidence", list[Transcript], service=service)
+    def evidence(self, service: str | None, tools: list[str] | None = None) -> list[Transcript]:
+        return self._call("evidence", list[Transcript], service=service, tools=tools)
 
     def nearby(self, source: str, values: list[str], tools: list[str]) -> list[str]:
         return self._call("nearby", list[str], source=source, values=values, tools=tools)

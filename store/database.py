@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 from operator import itemgetter
@@ -32,6 +33,14 @@ ID_START = 8
 """The first so many characters of a transcript's id are a key too."""
 NUMBERED_TABLES = ("transcripts", "messages", "tool_calls", "grades", "past_grades")
 """In a file, their column `saved_in` has the number of the transaction that saved the row."""
+
+
+@dataclass
+class Above:
+    """A promise like `Among`, for a query of one table: each row that it needs exceeds a value."""
+
+    column: str
+    value: int
 
 
 class StorageFault(AfterrunError):
@@ -71,7 +80,7 @@ class Transaction:
         self.cursor = cursor
         self.in_list = in_list
 
-    def rows(self, query: str, *parameters: object, among: Among = None) -> list[Row]:
+    def rows(self, query: str, *parameters: object, among: Among | Above = None) -> list[Row]:
         rows: list[Row] = self._table(query, parameters, among).to_pylist()
         return rows
 
@@ -131,7 +140,9 @@ class Transaction:
         query = f"DELETE FROM {self._schema}.{table} WHERE {column} IN (SELECT unnest(?))"
         return bool(values) and self.cursor.execute(query, [values]).fetchone() != (0,)
 
-    def _table(self, query: str, parameters: Sequence[object], among: Among) -> pyarrow.Table:
+    def _table(
+        self, query: str, parameters: Sequence[object], among: Among | Above
+    ) -> pyarrow.Table:
         return self.cursor.sql(query, params=parameters).to_arrow_table()
 
 

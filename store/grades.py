@@ -10,7 +10,7 @@ from datetime import date
 
 from afterrun.model.grading import Feedback, Grade
 from afterrun.model.transcript import Transcript
-from afterrun.store.database import Database, Transaction
+from afterrun.store.database import Above, Database, Transaction
 from afterrun.store.rows import DOCUMENT, Row, TranscriptRows, grade_row
 
 # The `seq` of every grade that came from feedback. Graders' own grades sort before it.
@@ -99,18 +99,23 @@ class GradeStore:
 
     def since(self, graded_ns: int, limit: int) -> list[Row]:
         """Return live grades made after this time, in order, each with its trace's first span."""
-        return self._database.rows(
-            "WITH next AS (FROM internal.grades WHERE source = 'live' AND graded_ns > ?::UBIGINT"
-            "  AND seq < ? ORDER BY graded_ns LIMIT ?)"
-            " FROM next LEFT JOIN ("
-            "  SELECT trace_id AS transcript_id,"
-            "    min_by(span_id, (parent_span_id IS NOT NULL, start_ns)) AS span_id"
-            "  FROM internal.spans WHERE trace_id IN (SELECT transcript_id FROM next) GROUP BY ALL"
-            " ) USING (transcript_id) ORDER BY graded_ns",
-            graded_ns,
-            FEEDBACK_SEQ,
-            limit,
-        )
+        with self._database.reading() as tables:
+            grades = tables.rows(
+                "FROM internal.grades WHERE source = 'live' AND graded_ns > ?::UBIGINT AND seq < ?"
+                " ORDER BY graded_ns LIMIT ?",
+                *(graded_ns, FEEDBACK_SEQ, limit),
+                among=Above("graded_ns", graded_ns),
+            )
+            if not (ids := list({grade["transcript_id"] for grade in grades})):
+                return []
+            found = tables.columns(
+                "SELECT trace_id, min_by(span_id, (parent_span_id IS NOT NULL, start_ns))"
+                f" FROM internal.spans WHERE trace_id {tables.in_list.texts} GROUP BY ALL",
+                ids,
+                among=ids,
+            )
+        spans = dict(zip(*found.values(), strict=True))
+        return [grade | {"span_id": spans.get(grade["transcript_id"])} for grade in grades]
 
     def _put(
         self,

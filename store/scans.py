@@ -51,7 +51,7 @@ def services(database: Database) -> list[str | None]:
 
 def services_of(database: Database, ids: list[str]) -> set[str | None]:
     query = f"SELECT DISTINCT service FROM internal.transcripts WHERE id {database.in_list.texts}"
-    return {row["service"] for row in database.rows(query, ids)} if ids else set()
+    return {row["service"] for row in database.rows(query, ids, among=ids)} if ids else set()
 
 
 def count(database: Database, service: str | None) -> int:
@@ -98,13 +98,14 @@ def save_by_run(database: Database, table: str, rows: Columns) -> None:
         return
     query = f"SELECT id FROM internal.transcripts WHERE id {database.in_list.texts}"
     with database.writing() as tables:
-        if len(stored := set(tables.columns(query, ids)["id"])) < len(ids):
+        if len(stored := set(tables.columns(query, ids, among=ids)["id"])) < len(ids):
             places = [place for place, one in enumerate(ids) if one in stored]
             rows = {name: [column[place] for place in places] for name, column in rows.items()}
         tables.delete(table, "transcript_id", ids)
         tables.insert_columns(table, rows)
     # In a lake, another process may have deleted some between the look and the commit.
-    if database.lake_url and (gone := stored - {row["id"] for row in database.rows(query, ids)}):
+    left = database.rows(query, ids, among=ids) if database.lake_url else None
+    if left is not None and (gone := stored - {row["id"] for row in left}):
         with database.purging():
             erase(database, sorted(gone))
 

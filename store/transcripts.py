@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from itertools import chain
 
 from pydantic import TypeAdapter
 
@@ -19,10 +20,11 @@ from afterrun.store.rows import DOCUMENT, Row, TranscriptRows
 
 _NEARBY_SEARCHED = 20_000
 """How many transcripts `nearby_ids` searches: the same user's first, then the nearest in time."""
-_NEARBY_REACHES = [timedelta(hours=8**step) for step in range(5)]
+_NEARBY_REACHES = [timedelta(hours=8**step) for step in range(-1, 5)]
 _NEARBY_PER_VALUE = 3
 NEARBY_PER_TOOL = 30
 _MAX_NEARBY_VALUES = 1000
+_MOST_RARE_CALLERS = 100_000
 
 HISTORY_TURNS = 50
 """How many of a conversation's earlier traces make up a turn's history."""
@@ -198,36 +200,29 @@ class TranscriptStore:
             return TrialRecord(**row), OUTCOME.validate_json(outcome) if outcome else None
         return None
 
-    def latest_using_each_tool(self, service: str | None, limit: int) -> list[Transcript]:
+    def latest_using_each_tool(
+        self, service: str | None, limit: int, tools: list[str] | None = None
+    ) -> list[Transcript]:
         """Load the latest recorded transcripts that call each tool.
 
-        The limit applies to each tool, so that a rare tool is not crowded out.
+        The limit applies to each tool, so that a rare tool is not crowded out. With `tools`, a
+        large store may leave out the other tools, unless recent runs call them.
         """
-        found = self._database.rows(
-            "WITH chosen AS ("
-            "  SELECT DISTINCT unnest(ids) AS id FROM ("
-            "    SELECT max_by(id, (started_at, id), $2) AS ids"
-            "    FROM internal.transcripts JOIN ("
-            "      SELECT DISTINCT transcript_id AS id, name FROM internal.tool_calls) USING (id)"
-            "    WHERE recorded AND ($1::VARCHAR IS NULL OR service = $1) GROUP BY name))"
-            " SELECT id FROM internal.transcripts WHERE id IN (FROM chosen)"
-            " ORDER BY started_at, id",
-            service,
-            limit,
-        )
-        return load_transcripts(self._database, [row["id"] for row in found])
+        among = None if tools is None else self._enough_for_each_tool(service, limit, tools)
+        latest = {
+            one["id"]: one["time"]
+            for own in self._latest_by_tool(service, limit, among).values()
+            for one in own
+        }
+        ids = sorted(latest, key=lambda one: (latest[one] is None, latest[one], one))
+        return load_transcripts(self._database, ids)
 
     def tools_by_service(self, recent: bool = False) -> list[tuple[str | None, list[str]]]:
         """List each service's tools. With `recent`, a large store leaves out its older runs."""
-        chosen, now = "FROM internal.transcripts WHERE recorded", datetime.now(UTC)
-        for reach in _NEARBY_REACHES if recent else ():
-            in_reach = f"{chosen} AND started_at > TIMESTAMPTZ '{now - reach}'"
-            if self._database.rows(f"SELECT 1 {in_reach} LIMIT 1 OFFSET {_NEARBY_SEARCHED}"):
-                chosen = in_reach
-                break
         found = self._database.rows(
             "SELECT service, list(DISTINCT name ORDER BY name) AS names FROM ("
-            f"  SELECT service, unnest(tool_names) AS name {chosen})"
+            "  SELECT service, unnest(tool_names) AS name FROM internal.transcripts"
+            f"  WHERE {(recent and self._recent_runs()) or 'recorded'})"
             " GROUP BY service ORDER BY service"
         )
         return [(row["service"], row["names"]) for row in found]
@@ -244,6 +239,55 @@ class TranscriptStore:
             among=ids,
         )
         return {row["verdict"]: row["count"] for row in found}
+
+    def _recent_runs(self) -> str | None:
+        """Return a SQL condition for enough of the latest runs, or None if there are too few."""
+        now = datetime.now(UTC)
+        for reach in _NEARBY_REACHES:
+            test = f"recorded AND started_at > TIMESTAMPTZ '{now - reach}'"
+            query = f"SELECT 1 FROM internal.transcripts WHERE {test} LIMIT 1 OFFSET ?"
+            if self._database.rows(query, _NEARBY_SEARCHED):
+                return test
+        return None
+
+    def _enough_for_each_tool(self, service: str | None, limit: int, tools: list[str]) -> Among:
+        """Return the recent runs, and all that call a tool which is rare among those.
+
+        Return None if searching the whole store is no more work.
+        """
+        if not (is_recent := self._recent_runs()):
+            return None
+        found = self._database.rows(
+            f"SELECT id FROM internal.transcripts WHERE {is_recent}"
+            f" ORDER BY started_at DESC, id DESC LIMIT {_NEARBY_SEARCHED}"
+        )
+        by_tool = self._latest_by_tool(service, limit, [row["id"] for row in found])
+        rare = [tool for tool in {*tools, *by_tool} if len(by_tool.get(tool, ())) < limit]
+        found = self._database.rows(
+            "SELECT DISTINCT transcript_id AS id FROM internal.tool_calls"
+            f" WHERE name {self._database.in_list.texts} LIMIT {_MOST_RARE_CALLERS}",
+            rare,
+            among=rare,
+        )
+        chosen = {row["id"] for row in chain(found, *by_tool.values())}
+        return chosen if len(found) < _MOST_RARE_CALLERS else None
+
+    def _latest_by_tool(
+        self, service: str | None, limit: int, among: Among
+    ) -> dict[str, list[Row]]:
+        """Return for each tool the id and time of its latest callers, among these or all."""
+        chosen = "true" if among is None else f"{{}} {self._database.in_list.texts}"
+        found = self._database.rows(
+            "SELECT name, max_by({'id': id, 'time': epoch_us(started_at)}, (started_at, id), ?)"
+            " AS latest FROM internal.transcripts JOIN ("
+            "  SELECT DISTINCT transcript_id AS id, name FROM internal.tool_calls"
+            f"  WHERE {chosen.format('transcript_id')}) USING (id)"
+            f" WHERE {chosen.format('id')} AND recorded AND (?::VARCHAR IS NULL OR service = ?)"
+            " GROUP BY name",
+            *(limit, *([] if among is None else [list(among)] * 2), service, service),
+            among=among,
+        )
+        return {row["name"]: row["latest"] for row in found}
 
     def _replace(self, tables: Transaction, items: list[TranscriptRows]) -> None:
         # Delete and insert, because an UPDATE during a long query makes checkpoints fail.

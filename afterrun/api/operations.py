@@ -293,9 +293,12 @@ class Api:
     def tools_by_service(self, recent: bool = False) -> list[tuple[str | None, list[str]]]:
         return self._transcripts.tools_by_service(recent)
 
-    def evidence(self, service: str | None) -> list[Transcript]:
-        """Return the transcripts from which tool rules are learned, of one service or of all."""
-        return self._transcripts.latest_using_each_tool(service, CONVERSATIONS_PER_TOOL)
+    def evidence(self, service: str | None, tools: list[str] | None = None) -> list[Transcript]:
+        """Return the transcripts from which tool rules are learned, of one service or of all.
+
+        With `tools`, a large store is searched only for those and for the tools of recent runs.
+        """
+        return self._transcripts.latest_using_each_tool(service, CONVERSATIONS_PER_TOOL, tools)
 
     def nearby(self, source: str, values: list[str], tools: list[str]) -> list[str]:
         """Return the ids of transcripts near `source` in time that may hold records for a seed."""

@@ -139,8 +139,10 @@ def internal_routes(api: Api, guard: Guard, threads: Threads) -> list[BaseRoute]
         return await threads.run(api.tools_by_service, recent)
 
     @router.post("/evidence")
-    async def evidence(service: Arg[str | None] = None) -> list[Transcript]:
-        return await threads.run(api.evidence, service)
+    async def evidence(
+        service: Arg[str | None] = None, tools: Arg[list[str] | None] = None
+    ) -> list[Transcript]:
+        return await threads.run(api.evidence, service, tools)
 
     @router.post("/nearby")
     async def nearby(source: Arg[str], values: Arg[list[str]], tools: Arg[list[str]]) -> list[str]:

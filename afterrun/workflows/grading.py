@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from afterrun.api.operations import Api
@@ -85,7 +86,7 @@ def watch_lake(project: Project, ray: str | None) -> Iterator[list[str]]:
 
     stop = threading.Event()
     with _lake_grader(project, ray, stop) as (api, grader):
-        lease = Lease(grader.lake.location)
+        lease = Lease(grader.lake.location, "watch")
         jobs = [
             BackgroundJob("grading", lambda: grader.keep_up(stop), _POLL_SECONDS),
             BackgroundJob("compacting", grader.lake.compact, _COMPACT_SECONDS),
@@ -165,9 +166,10 @@ class LakeGrader:
 
     def __init__(self, api: Api, lake: "LakeDatabase", workers: "Workers | None" = None) -> None:
         from afterrun.scale.rounds import SharedScheduler
+        from afterrun.store.lake.lease import Lease
         from afterrun.store.lake.spans import LakeSpans
 
-        self._api, self.lake = api, lake
+        self._api, self.lake, self._lease = api, lake, Lease(lake.location, "round")
         self._spans, self._backlog = LakeSpans(lake), Backlog([])
         self._open: dict[int, list[str]] = {}
         """The trace ids of each batch that is in the backlog."""
@@ -200,16 +202,17 @@ class LakeGrader:
 
     def grade_all(self, progress: Progress) -> list[str]:
         """Grade the new traces and then the old ones again, and return the ids of all."""
-        new, ids = set(self.grade_new(progress)), self._spans.trace_ids()
-        new -= self._spans.with_feedback()  # A trace that only got feedback was not graded.
-        old = [one for one in ids if one not in new]
+        # A trace that came after `grade_new` would not be known to wait for its root.
+        ids, new = self._spans.trace_ids(), self.grade_new(progress)
+        graded = set(new) - self._spans.with_feedback()  # Feedback alone regrades nothing.
+        old = [one for one in ids if one not in graded]
         size = self._scheduler.traces_a_round
         for start in range(0, len(old), size):
             progress(start, len(old))
-            self._scheduler.finish(some := old[start : start + size], again=True)
+            self._grade_alone(some := old[start : start + size], None, None)
             self._drop_forgotten(set(some), set(self._spans.locate(some)))
         self._api.note_all_graded()
-        return ids
+        return list(dict.fromkeys(ids + new))
 
     def keep_up(self, stop: threading.Event) -> bool:
         """Grade the traces that are due, and return whether more batches are waiting."""
@@ -229,13 +232,27 @@ class LakeGrader:
         self._backlog.add(arrivals)
         now = time.time()
         due = self._backlog.due(now)
-        if due:
+        if ids := [arrival.trace_id for arrival in due]:
             self.lake.update_indexes()
-        self._scheduler.process_due(now, stop)
-        ids = [arrival.trace_id for arrival in due]
+            self._grade_alone(ids, now, stop)
         left = self._spans.arrivals(list({arrival.last_batch for arrival in due}))
         self._drop_forgotten(set(ids), {arrival.trace_id for arrival in left})
         return ids
+
+    def _grade_alone(
+        self, ids: list[str], due_at: float | None, stop: threading.Event | None
+    ) -> None:
+        """Grade the traces that are due, or else these again, while no other process grades.
+
+        Otherwise the one that read a trace or a session first might commit last, and for good. So
+        if this process stalls and another takes over, it grades the traces once more.
+        """
+        stop = stop or threading.Event()
+        work = again = partial(self._scheduler.finish, ids, again=True)
+        if due_at is not None:
+            work = partial(self._scheduler.process_due, due_at, stop)
+        while not self._lease.hold_during(work, stop):
+            work = again
 
     def _drop_forgotten(self, taken: set[str], left: set[str]) -> None:
         """Erase what was saved for traces that another process deleted while they were graded.

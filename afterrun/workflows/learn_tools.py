@@ -193,7 +193,7 @@ def _evidence(
         declared += [tool for transcript in besides for tool in transcript.tool_names]
         if kept and declared and not any(kept[tool].is_empty for tool in declared):
             return [], declared
-        evidence = service.evidence(only)
+        evidence = service.evidence(only, declared if besides else None)
         if only and not evidence:
             names = [found.service for found in service.status().services if found.service]
             if only not in names:

@@ -21,6 +21,7 @@ from pyarrow import compute
 from afterrun.errors import AfterrunError
 from afterrun.store.database import (
     NUMBERED_TABLES,
+    Above,
     Among,
     Cursor,
     Database,
@@ -154,7 +155,9 @@ class LakeTransaction(Transaction):
         query = f"SELECT {table.layout.stored} FROM {_PENDING}.{name}"
         return table.write(self._table(query, (), None))
 
-    def _table(self, query: str, parameters: Sequence[object], among: Among) -> pyarrow.Table:
+    def _table(
+        self, query: str, parameters: Sequence[object], among: Among | Above
+    ) -> pyarrow.Table:
         self._narrow(among)
         try:
             return super()._table(query, parameters, among)
@@ -163,7 +166,7 @@ class LakeTransaction(Transaction):
         finally:
             self._narrow(None)
 
-    def _narrow(self, among: Among) -> None:
+    def _narrow(self, among: Among | Above) -> None:
         for scan in self._scans.values():
             scan.among = among
 

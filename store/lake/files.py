@@ -17,8 +17,9 @@ from deltalake import DeltaTable
 from deltalake.transaction import AddAction
 from pyarrow import compute, dataset, parquet
 
+from afterrun.store.database import StorageFault
 from afterrun.store.lake.layout import DAY, Layout
-from afterrun.store.lake.location import LakeLocation
+from afterrun.store.lake.location import KEPT_HOURS, LakeLocation
 
 _NO_DAY = "__HIVE_DEFAULT_PARTITION__"
 # Reading one row reads its whole row group, and replacing it writes its whole file again.
@@ -110,7 +111,7 @@ def write_file(
         return []
     partition = {name: day.isoformat() if day else None for name in layout.partitions}
     folder = "".join(f"{name}={value or _NO_DAY}/" for name, value in partition.items())
-    path, narrow = f"{folder}{prefix}-{os.urandom(16).hex()}.parquet", []
+    path, narrow = _new_path(folder + prefix), []
     if folder:
         location.make_folder(f"{layout.name}/{folder}")
     with location.files_of(layout.name).open_output_stream(path) as file:
@@ -122,6 +123,25 @@ def write_file(
                 narrow.append(group.select(layout.statistics))
         size = file.tell()
     return [AddAction(path, size, partition, int(time.time() * 1000), True, _stats(narrow))]
+
+
+def renew_if_old(location: LakeLocation, layout: Layout, added: AddAction) -> None:
+    """Give a file a new path and time, if it has waited long for its commit.
+
+    Compaction removes an old file that is in no commit, and a table that names it is unreadable.
+    """
+    if time.time() - added.modification_time / 1000 < KEPT_HOURS * 3600 / 2:
+        return
+    files, path = location.files_of(layout.name), _new_path(added.path.rpartition("-")[0])
+    try:
+        files.copy_file(added.path, path)
+    except FileNotFoundError:
+        raise StorageFault(
+            f"new rows for the lake's table {layout.name} waited over an hour for their commit, "
+            "and compaction has removed them. Try again."
+        ) from None
+    files.delete_file(added.path)
+    added.path, added.modification_time = path, int(time.time() * 1000)
 
 
 def worth_merging(files: Iterable[File]) -> Iterator[list[File]]:
@@ -145,6 +165,10 @@ def worth_merging(files: Iterable[File]) -> Iterator[list[File]]:
             group.remove(file)
             yield [file]
         yield group
+
+
+def _new_path(start: str) -> str:
+    return f"{start}-{os.urandom(16).hex()}.parquet"
 
 
 def _row_groups(pieces: Iterable[pyarrow.Table]) -> Iterator[pyarrow.Table]:

@@ -9,7 +9,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property, reduce
 from operator import or_
 from pathlib import Path
@@ -20,13 +19,14 @@ from deltalake import DeltaTable, Schema
 from deltalake.transaction import AddAction, RemoveAction
 from pyarrow import compute, dataset
 
-from afterrun.store.database import Among
+from afterrun.store.database import Above, Among
 from afterrun.store.lake.files import (
     File,
     RowGroups,
     as_dataset,
     listed_files,
     read_pieces,
+    renew_if_old,
     write_file,
     write_files,
 )
@@ -88,6 +88,7 @@ class Table:
         self._reading, self._writing = threading.Lock(), threading.Lock()
         self._handles: dict[str, DeltaTable] = {}
         self._snapshot: Snapshot | None = None
+        self._greatest: dict[str, dict[File, Any]] = {}
 
     def create_or_extend(self) -> None:
         create_or_extend(self._location, self.layout)
@@ -109,6 +110,21 @@ class Table:
 
     def dataset_of(self, parts: RowGroups) -> dataset.FileSystemDataset:
         return as_dataset(self._location, self.layout, parts)
+
+    def files_above(self, files: dict[str, File], above: Above) -> RowGroups:
+        """Return those of these files that have a greater value in a column with no statistics.
+
+        A file never changes, so each is read for this only once.
+        """
+        column, value = above.column, above.value
+
+        def greatest_in(file: File) -> Any:
+            return compute.max(self.dataset_of({file: None}).to_table([column])[column]).as_py()
+
+        known = self._greatest.get(column, {})
+        found = {one: known[one] if one in known else greatest_in(one) for one in files.values()}
+        self._greatest[column] = found
+        return {file: None for file, most in found.items() if most is not None and most > value}
 
     def test_for(self, deleted: Deleted) -> compute.Expression:
         """Return a filter for these rows."""
@@ -181,7 +197,9 @@ class Table:
                 if all(file.path in files for file in sources):
                     now = int(time.time() * 1000)
                     actions += [RemoveAction(file.path, False, now) for file in sources]
-                    actions += [replace(file, data_change=False) for file in merged]
+                    for file in merged:
+                        file.data_change = False
+                    actions += merged
                 else:
                     lost.extend(file for file in merged if file.path not in files)
             if actions:
@@ -232,6 +250,9 @@ class Table:
         return {path: [] for path in hits} | dict(rewritten)
 
     def _commit(self, delta: DeltaTable, actions: Sequence[Any], properties: Any) -> None:
+        for action in actions:
+            if isinstance(action, AddAction):
+                renew_if_old(self._location, self.layout, action)
         delta.create_write_transaction(
             actions,
             "append",
@@ -262,8 +283,8 @@ class TableScan(dataset.Dataset):  # type: ignore[misc]
         self._table = table
         self.deleted: Deleted = {}
         """The rows that this transaction has deleted."""
-        self.among: Among = None
-        """The keys that the current query is about."""
+        self.among: Among | Above = None
+        """What the current query is about."""
 
     @property
     def schema(self) -> pyarrow.Schema:
@@ -273,7 +294,9 @@ class TableScan(dataset.Dataset):  # type: ignore[misc]
         self, columns: list[str] | None = None, filter: compute.Expression | None = None
     ) -> dataset.Scanner:
         table = self._table
-        if self.among is None or table.index is None:
+        if isinstance(self.among, Above):
+            files = table.dataset_of(table.files_above(self.snapshot.files, self.among))
+        elif self.among is None or table.index is None:
             files = self.snapshot.whole
         else:
             files = table.dataset_of(table.index.find(self.snapshot.files, self.among))

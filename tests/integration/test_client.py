@@ -80,7 +80,7 @@ CALLS = {
     "failures": (3, {"cause": ["task"]}, "shop", datetime(2020, 1, 1, tzinfo=UTC)),
     "trends": (TrendQuery("day", 7, "shop", RULE),),
     "tools_by_service": (True,),
-    "evidence": ("shop",),
+    "evidence": ("shop", ["get_order"]),
     "nearby": (FAILED, ["A-100"], ["get_order"]),
     "label": (LABELS,),
     "next_to_label": (None, 5),

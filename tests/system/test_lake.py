@@ -1,12 +1,13 @@
 """A lake in a folder, graded without Ray. tests/cluster has the tests with S3 and Ray."""
 
+import itertools
 import json
 import os
 import random
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 from pyarrow import parquet
@@ -235,6 +236,48 @@ def test_writers_at_once_lose_and_double_nothing(lake):
         assert found == [{"id": trace_id(n), "n": each} for n in range(4, 37)]
 
 
+@alone_and_shared
+def test_a_grader_that_stalls_and_is_overtaken_leaves_nothing_stale(
+    lake, grade_new, tmp_path, monkeypatch
+):
+    def stall_then_save(*arguments, save=TranscriptStore.save):
+        if late:
+            collect(lake, request(late.pop()))
+            assert grade_new() == [trace_id(1)]
+        save(*arguments)
+
+    spans = turn(1, get_order("shipped"), update_address())
+    late = spans[:1]  # the root, without which the first grader would store no grades
+    collect(lake, request(*spans[1:]))
+    monkeypatch.setattr("afterrun.store.lake.lease.monotonic", itertools.count(0, 5).__next__)
+    monkeypatch.setattr("afterrun.store.lake.lease.RENEW_SECONDS", 3600)
+    monkeypatch.setattr(TranscriptStore, "save", stall_then_save)
+    grade_new()
+    assert contents(lake) == embedded(tmp_path, request(*spans))
+
+
+@pytest.mark.parametrize("minutes", [50, 70])
+def test_a_file_that_waited_long_is_never_committed_after_its_removal(lake, minutes):
+    def age(files):
+        for file in files:
+            os.utime(file, (then := file.stat().st_mtime - minutes * 60, then))
+
+    with connect(Project(lake.root)) as service:
+        database = service.database
+        with database.reading() as tables:
+            tables.insert("messages", [{"transcript_id": "slow", "seq": 0, "role": "user"}])
+            changes = tables.write()
+        changes["messages"].added[0].modification_time -= minutes * 60_000
+        age(folder_of(lake, "messages").glob("*.parquet"))
+        database.compact()
+        is_gone = minutes > 60
+        with pytest.raises(StorageFault, match="over an hour") if is_gone else nullcontext():
+            database.commit([changes])
+        database.compact()
+        assert len(database.rows("FROM internal.messages")) == (not is_gone)
+        assert len(list(folder_of(lake, "messages").glob("*.parquet"))) == (not is_gone)
+
+
 def test_a_collector_that_slept_through_the_logs_clean_up_still_commits(lake):
     with connect(Project(lake.root)) as sleeper:
         sleeper.pipeline.intake.from_exporter(from_json(request(*turn(1))).batch)
@@ -269,6 +312,22 @@ def test_a_deletion_that_a_compaction_overtakes_still_deletes(lake, grade_new, m
         erase(service.database, [trace_id(1)])
     counts = "select (select count(*) from internal.spans) as spans, count(*) as n from grades"
     assert lake.sql(counts) == [{"spans": 6, "n": 9}]
+
+
+def test_two_compactions_at_once_double_nothing(lake, monkeypatch):
+    from afterrun.store.lake.table import Table
+
+    def compact_then_commit(own, *arguments, commit=Table._commit):
+        if left:
+            left.pop().database.compact()
+        commit(own, *arguments)
+
+    collect(lake, request(*turn(1)), request(*turn(2)))
+    monkeypatch.setattr(Table, "_commit", compact_then_commit)
+    with connect(Project(lake.root)) as one, connect(Project(lake.root)) as other:
+        left = [other]
+        one.database.compact()
+    assert not left and lake.sql("select count(*) as n from internal.spans") == [{"n": 4}]
 
 
 def test_a_time_filter_reads_no_other_days_files_and_small_ones_are_merged(lake):

@@ -146,9 +146,11 @@ def test_retention_reads_no_file_of_younger_traces(tmp_path):
     ]
 
 
-def test_promote_reads_no_file_of_distant_traces_if_every_tool_has_a_rule(tmp_path, monkeypatch):
+@pytest.mark.parametrize("has_rules", [True, False])
+def test_promote_reads_no_file_of_distant_traces(tmp_path, monkeypatch, has_rules):
     need_scale("deltalake")
     monkeypatch.setattr("afterrun.store.transcripts._NEARBY_SEARCHED", 1)
+    monkeypatch.setattr("afterrun.api.operations.CONVERSATIONS_PER_TOOL", 1)
     project = example_in(tmp_path / "project", folder := tmp_path / "lake")
     load(project, moved_to(conversation(get_order(), trace=1 << 100), OLD))
     with connect(Project(project.root)) as service:
@@ -157,6 +159,59 @@ def test_promote_reads_no_file_of_distant_traces_if_every_tool_has_a_rule(tmp_pa
         path.write_text("ruined")
     calls = get_order("shipped"), update_address()
     load(project, *(moved_to(conversation(*calls, trace=n), time.time()) for n in (2, 3)))
+    if not has_rules:
+        (project.root / "evals/tools.yaml").unlink()
     chosen = Selection([trace_id(2)])
     report = promote(Project(project.root), chosen, PromoteOptions(), lambda *_: None)
     assert len(report.promotions) == 1
+    assert "updates" in project.yaml("evals/tools.yaml")["tools"]["update_address"]
+
+
+@pytest.mark.parametrize("in_lake", [True, False])
+def test_a_tool_that_is_rare_of_late_has_all_its_evidence(tmp_path, monkeypatch, in_lake):
+    need_scale("deltalake")
+    monkeypatch.setattr("afterrun.store.transcripts._NEARBY_SEARCHED", 3)
+    monkeypatch.setattr("afterrun.api.operations.CONVERSATIONS_PER_TOOL", 2)
+    project = example_in(tmp_path / "project", in_lake and tmp_path / "lake")
+    calls = [update_address()] * 3 + [get_order()] * 5
+    spans = [
+        moved_to(conversation(call, trace=n), time.time() - (9 - n) * DAY)
+        for n, call in enumerate(calls, 1)
+    ]
+    load(project, [span for own in spans for span in own])
+    with connect(Project(project.root)) as service:
+        if in_lake:
+            service.database.compact()
+        found = service.evidence(None, ["update_address", "never_called"])
+        assert [one.id for one in found] == list(map(trace_id, (2, 3, 7, 8)))
+        assert found == service.evidence(None)
+        assert service.evidence(None, []) == found[2:]
+
+
+def test_sending_grades_on_reads_no_file_of_those_sent_before(tmp_path):
+    need_scale("deltalake")
+    project = example_in(tmp_path / "project", folder := tmp_path / "lake")
+    load(project, conversation(get_order(), trace=1))
+    with connect(Project(project.root)) as service:
+        service.database.compact()
+        *_, last = service.grades.since(0, 100)
+        for path in data_files(folder):
+            path.write_text("ruined")
+        assert service.grades.since(last["graded_ns"], 100) == []
+        load(project, spans := conversation(get_order(), trace=2))
+        found = service.grades.since(last["graded_ns"], 100)
+    sent = [(row["transcript_id"], row["span_id"]) for row in found]
+    assert sent == [(trace_id(2), spans[0]["spanId"])] * 3
+
+
+def test_prompts_that_repeat_between_other_text_take_little_room(lake):
+    rng = random.Random(0)
+    prompts = [rng.randbytes(50_000).hex() for _ in range(8)]
+    rows = [
+        {"transcript_id": "a", "seq": n, "role": "user", "content": prompts[n % 8] + str(n)}
+        for n in range(80)
+    ]
+    with lake.writing() as tables:
+        tables.insert("messages", rows)
+    [file] = lake.tables["messages"].snapshot().files.values()
+    assert file.size < 2 * 8 * 50_000

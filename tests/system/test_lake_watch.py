@@ -1,5 +1,6 @@
 """Of several `grade --watch`, one works and the others wait to take over."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -19,7 +20,7 @@ def leases(tmp_path):
     from afterrun.store.lake.lease import Lease
     from afterrun.store.lake.location import LakeLocation
 
-    return [Lease(LakeLocation(str(tmp_path))) for _ in range(4)]
+    return [Lease(LakeLocation(str(tmp_path)), "watch") for _ in range(4)]
 
 
 def test_one_of_several_gets_the_lease_until_it_lets_go_or_goes_quiet(leases, monkeypatch):
@@ -43,6 +44,20 @@ def test_one_of_several_gets_the_lease_until_it_lets_go_or_goes_quiet(leases, mo
     assert holders_after(0, [first]) == [second]
     second.release()
     assert holders_after(0, [first]) == [first]
+
+
+def test_a_lease_is_held_during_its_work_and_freed_after_an_error_too(leases):
+    one, other = leases[:2]
+
+    def fail():
+        other.renew()
+        assert not other.is_held
+        raise LookupError
+
+    with pytest.raises(LookupError):
+        one.hold_during(fail, threading.Event())
+    other.renew()
+    assert other.is_held
 
 
 def test_a_second_watch_doubles_no_alert_and_no_grade_and_takes_over(tmp_path, monkeypatch, caplog):
