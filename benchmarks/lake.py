@@ -34,7 +34,13 @@ REAL = 3000  # traces, of which the stored ones are copies
 COPIES_A_FILE = 9
 LISTED_FILES = 50_000
 # The requests of each round: the most that two CPUs take at once, or a stream that is cut in two.
-TRAFFIC = {"Short traces": (workload, [96]), "Production": (production, [20, 20])}
+# Each traffic has the graders that it has in benchmarks.ingest. None stands for served.py's.
+TRAFFIC = {
+    "Short traces": (workload, [96], None),
+    "Production": (production, [20, 20], production.GRADERS),
+}
+# served.py's graders read the outcome, and its rules lack some of this traffic's tools.
+SMALL_LAKE_TRAFFIC = {"Production, learning from each trace": (production, [20], None)}
 
 _TEXTS = {
     "arrivals": [],
@@ -122,6 +128,26 @@ class Bench:
         if self.grader._spans.unprocessed():
             raise RuntimeError("not everything was graded")
         return spans, collecting, cost
+
+    @contextmanager
+    def grading_with(self, graders):
+        """Use these graders, after a round that has the workers load them."""
+        settings = (path := self.folder / "afterrun.yaml").read_text()
+        if graders:
+            path.write_text(f"lake: {self.lake.lake_url}\nlive: [{', '.join(graders)}]\n")
+        self.traffic(production, [2])
+        self.lake.update_indexes()
+        yield
+        path.write_text(settings)
+
+    def send_grades(self):
+        """Fetch a small round's grades, as `send_grades` does once it has caught up."""
+        self.api.grades.since(sent := time.time_ns(), 500)
+        self.traffic(workload, [2])
+        with self.measuring(cost := Cost()):
+            if len(self.api.grades.since(sent, 500)) != 500:
+                raise RuntimeError("grades are missing")
+        return cost
 
     def late_span(self):
         """Send another span of a trace that was graded long ago."""
@@ -217,11 +243,14 @@ def measure(bench, size):
     report("`promote`, learning rules", bench.command(*words))
     report("The first small round", bench.traffic(workload, [2])[2])
     report("A small round", bench.traffic(workload, [2])[2])
+    report("`send_grades`", bench.send_grades())
     report("A late span", bench.late_span())
     report(f"Retention of {REAL:,} traces", bench.expire_oldest(1))
-    for name, (module, rounds) in TRAFFIC.items():
-        before = bench.stored_bytes()
-        spans, collecting, cost = bench.traffic(module, rounds)
+    traffic = TRAFFIC | SMALL_LAKE_TRAFFIC if size == SIZES[0] else TRAFFIC
+    for name, (module, rounds, graders) in traffic.items():
+        with bench.grading_with(graders):
+            before = bench.stored_bytes()
+            spans, collecting, cost = bench.traffic(module, rounds)
         report(name, cost)
         if size == SIZES[0]:  # In the larger lake, it would merge the copies too.
             with bench.measuring(compacting := Cost()):
