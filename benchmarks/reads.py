@@ -41,7 +41,12 @@ _DOCUMENT = """'{"id":"' || md5($copy || id) || document[40:] AS document"""
 _SAVED_IN = "saved_in + $copy::BIGINT AS saved_in"
 _CHANGES = {
     "transcripts": [_ID("id"), _LATER, _HARNESS, _DOCUMENT],
-    "grades": [_ID("transcript_id"), _LATER, _HARNESS, "graded_ns + $later * 1000 AS graded_ns"],
+    "grades": [
+        _ID("transcript_id"),
+        _LATER,
+        _HARNESS,
+        "graded_ns + $later::BIGINT * 1000 AS graded_ns",
+    ],
     "messages": [_ID("transcript_id")],
     "tool_calls": [_ID("transcript_id")],
 }
@@ -50,7 +55,7 @@ _CHANGES = {
 def fill(folder, transcripts, days):
     """Grade a few thousand traces, and copy their rows under new ids and later times.
 
-    The harness changes five days before the end. Raw spans are not copied: only `status` reads them.
+    The harness changes five days before the end. Raw spans are not copied.
     """
     served.write_project(folder)
     rng, gap = random.Random(1), (24 * days or 1) * HOUR // transcripts
