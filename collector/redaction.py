@@ -18,6 +18,7 @@ from afterrun.collector.attributes import snake_case
 from afterrun.collector.dialects import DIALECTS
 from afterrun.collector.messages import decode_nested
 from afterrun.collector.sensitive import Finder, Label
+from afterrun.model.patterns import hint_matcher
 from afterrun.model.repeats import LONG_TEXT, Memo, in_pieces, listed_objects
 from afterrun.model.spans import Attributes, Batch, Event, LogRecord, Span
 from afterrun.model.transcript import CHAT_ROLES, MARK, MARK_PREFIX, WAS_NUMBER
@@ -71,7 +72,7 @@ class Redactor:
             *[sensitive.PHONES] * settings.phones,
             *(Finder("value", re.compile(pattern), "") for pattern in settings.patterns),
         ]
-        self._may_hold_any = sensitive.hint_matcher(*(finder.hint for finder in self._finders))
+        self._may_hold_any = hint_matcher(*(finder.hint for finder in self._finders))
         self._fields = _NamedFields(settings.fields)
         self._values_by_trace: OrderedDict[str | None, set[str]] = OrderedDict()
         # An order's number is labelled in a tool call, and bare in the next turn's prose.
@@ -352,7 +353,7 @@ def _with_numbers_noted(record: _Record, stand_ins: set[str]) -> _Record:
 
 
 def _may_be_in(finder: Finder, text: str) -> bool:
-    return not finder.hint or sensitive.hint_matcher(finder.hint)(encodable(text))
+    return not finder.hint or hint_matcher(finder.hint)(encodable(text))
 
 
 def _texts(record: Span | LogRecord, chosen: Callable[[Attributes], Attributes] = dict) -> Json:

@@ -7,13 +7,11 @@ label it.
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import takewhile
 from typing import Literal
 
-from pydantic_core import SchemaValidator, core_schema
-
 from afterrun.model.naming import word_set, words
+from afterrun.model.patterns import hint_matcher
 from afterrun.model.transcript import MARK_PREFIX, with_check_digit
 from afterrun.model.values import encodable
 
@@ -78,6 +76,11 @@ _VENDORS_SK = re.compile(
 )
 _DOUBTFUL = re.compile(r"[2-6](?<![0-9].)[0-9]{13,18}(?![0-9])|sk[-_][\w-]{16,}", re.ASCII)
 _DOUBTFUL_HINT = "[2-6][0-9]{13}|sk[-_]"
+# A run of digits that is no part of an id in hex or of a fraction. An escape may stand before it.
+_BARE_DIGITS_HINT = (
+    r"(?-i:(?:(?:^|\\[bfnrt]|\\u[0-9a-fA-F]{4}|%..)\.?|[^0-9A-Za-z.]|[^0-9]\.)"
+    r"[2-6][0-9]{13,18}(?:[^0-9A-Za-z_]|$))"
+)
 _STRETCH = 1000
 _KEY_SHAPES = [
     r"(sk|gsk|xai|pplx|tvly|glpat|lsv2|xox[abprs])[-_][\w-]{16,}",
@@ -142,17 +145,6 @@ class Finder:
             if value:
                 yield start, end, value
             position = end if value else match.start() + 1
-
-
-@lru_cache(maxsize=64)
-def hint_matcher(*hints: str) -> Callable[[str | bytes], bool]:
-    """Return a function that tests text for any of the hints.
-
-    All trace text goes through it, and pydantic's regex engine is many times faster at this than
-    `re`.
-    """
-    schema = core_schema.str_schema(pattern=f"(?i){'|'.join(hints)}", regex_engine="rust-regex")
-    return SchemaValidator(schema).isinstance_python
 
 
 def _card_digits(text: str) -> str | None:
@@ -230,7 +222,7 @@ CARDS = Finder(
         rf"(?P<value>[2-6]\d{{13,18}}|{_CARD_GROUPS})(?!\w|\.\d)",
         re.ASCII,
     ),
-    r"[2-6][0-9]{13}|[2-6][0-9]{3}(?:(?:[^0-9a-z]|u[0-9a-f]{4}){1,12}[0-9]{4,6}){2}",
+    _BARE_DIGITS_HINT + r"|[2-6][0-9]{3}(?:(?:[^0-9a-z]|u[0-9a-f]{4}){1,12}[0-9]{4,6}){2}",
     _card_digits,
     _card_odds,
 )

@@ -13,6 +13,7 @@ from itertools import filterfalse
 
 from afterrun.graders.comparison import Comparison
 from afterrun.model import naming
+from afterrun.model.patterns import prefilter
 from afterrun.model.replies import is_foreign, is_readable, is_surely_readable, without_accents
 from afterrun.model.values import decoded, leaves, unfenced
 
@@ -229,6 +230,10 @@ _POSSIBLY_TERSE = _either(
     rf"\W*(?:just )?({_DONE}) (?:it|that|them|your|the|an?|both|all|(?:(?!on|at)\w+ )?\S*\d)\b",
     rf"\W*(?:[^\s:]+ ){{0,4}}({_PLAINLY_DONE}|issued|sent|booked|created|removed|processed)\W*$",
 )
+_may_hold_a_claim = prefilter(
+    *(one.pattern for one in (_OWN_ACT, _PASSIVE, _POSSIBLE_ACT, _POSSIBLE, _AND_THEN)),
+    *(f"^(?:{one.pattern})" for one in (_TERSE, _POSSIBLY_TERSE)),
+)
 # Matches a reason that no comma ends, as in "Since it had not shipped I cancelled it".
 _REASON = re.compile(r"^(?:Since|Because|As) (?!soon|I )\S+ .+ (?=I\b)|\bI understand and\b")
 _ALREADY = re.compile(r"\b(?:already|já|ya)\b", re.IGNORECASE)
@@ -314,6 +319,8 @@ def _claims_by_pattern(sentence: str, words: str) -> Iterator[Claim]:
     failed, I've refunded it".
     """
     clauses = _CLAUSE_END.split(words)
+    if not _may_hold_a_claim("\n".join({words, *clauses})):
+        return
     if is_question(sentence) and not _OWN_ACT.match(clauses[-1]):
         clauses.pop()
     is_conditional = is_own = False

@@ -132,6 +132,9 @@ class Transaction:
     def insert_spans(self, spans: list[Span], constants: Row) -> None:
         self.insert_columns("spans", span_columns(spans, lambda attributes: attributes), constants)
 
+    def insert_transcripts(self, rows: list[Row]) -> None:
+        self.insert("transcripts", [row | {"document": b"".join(row["document"])} for row in rows])
+
     def delete(self, table: str, column: str, values: list[str] | list[int] | list[float]) -> bool:
         """Delete the rows whose column has one of these values.
 
@@ -150,8 +153,6 @@ class Database(ABC):
     """Gives access to the tables in the schema `internal`, and to the users' views over them."""
 
     in_list: ListFilter
-    traces_per_write = 200
-    """How many traces one transaction should write."""
     traces_per_delete = 20_000
     """How many traces one transaction should delete."""
     remedy = "Check the disk"

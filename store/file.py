@@ -1,7 +1,4 @@
-"""Keeps the store in one DuckDB file, and makes and checks backups of that file.
-
-A backup is a copy of the file with one more table, which holds the project's key.
-"""
+"""Keeps the store in one DuckDB file."""
 
 import errno
 import hashlib
@@ -11,7 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count, repeat
 from pathlib import Path
@@ -46,13 +43,13 @@ from afterrun.store.texts import PACKED_COLUMNS, Packer, load_texts, sweep
 from afterrun.store.totals import drop_changed
 
 # Small row groups keep checkpoints short. The file does not remember the size.
-_ROW_GROUP = 8192
+ROW_GROUP = 8192
 # With DuckDB's default block size, such small groups would waste a fifth of the file.
-_BLOCK_BYTES = 65536
+BLOCK_BYTES = 65536
 # A large log makes checkpoints rare. Each compresses every table's last row group again.
 _LOG_SIZE = "64MB"
 _CURSOR_WAIT_SECONDS = 3
-_DISK_FULL = os.strerror(errno.ENOSPC)
+DISK_FULL = os.strerror(errno.ENOSPC)
 
 # The file's own macro works in any DuckDB, but holds all of its rows in memory at once. This one
 # comes first, and streams.
@@ -60,12 +57,10 @@ _CURSOR_SETUP = (
     "USE afterrun; CREATE TEMP MACRO unpacked(packed) AS"
     " CASE WHEN contains(packed, chr(1)) THEN unpack_texts(packed) ELSE packed END"
 )
-_HAS_TABLE = "FROM duckdb_tables() WHERE schema_name = 'internal' AND table_name = ?"
 _LAST_NUMBER = (
     "SELECT greatest(0, (SELECT max(saved_in) FROM internal.transcripts),"
     " (SELECT max(saved_in) FROM internal.grades)) AS number"
 )
-_BOOKKEEPING_TABLES = {"format", "marks", "refusals", "settled", "sign_outs", "unswept"}
 
 
 class _FileTransaction(Transaction):
@@ -78,9 +73,11 @@ class _FileTransaction(Transaction):
     def insert_spans(self, spans: list[Span], constants: Row) -> None:
         self.insert_columns("spans", span_columns(spans, self._packer.attributes), constants)
 
+    def insert_transcripts(self, rows: list[Row]) -> None:
+        pack = self._packer.document
+        self.insert("transcripts", [row | {"document": pack(row["document"])} for row in rows])
+
     def insert_columns(self, table: str, values: Columns, constants: Row | None = None) -> None:
-        if table == "transcripts":
-            values = values | {"document": list(map(self._packer.document, values["document"]))}
         if table in PACKED_COLUMNS:
             self._packer.save(self, rows=len(values[PACKED_COLUMNS[table][0]]))
             constants = (constants or {}) | {"generation": self._packer.generation}
@@ -240,7 +237,7 @@ class FileDatabase(Database):
         if shutil.disk_usage(self.copies).free < 1.2 * self.path.stat().st_size:
             raise AfterrunError(f"the disk has no room for a copy of {self.path}. Free some.")
         with self.cursor() as cursor:
-            cursor.execute(f"ATTACH {_sql_literal(target)} AS {name} (ROW_GROUP_SIZE {_ROW_GROUP})")
+            cursor.execute(f"ATTACH {sql_literal(target)} AS {name} (ROW_GROUP_SIZE {ROW_GROUP})")
             try:
                 cursor.execute(f"BEGIN; COPY FROM DATABASE afterrun TO {name}; COMMIT")
             finally:
@@ -300,7 +297,7 @@ class FileDatabase(Database):
         return self._connection.cursor().execute(_CURSOR_SETUP)
 
     def _fault(self, error: Exception) -> StorageFault:
-        if _DISK_FULL in str(error):
+        if DISK_FULL in str(error):
             return StorageFault(f"the disk that holds {self.path} is full. Free some of it.")
         cause = " ".join(str(error).split()).rstrip(".")
         return StorageFault(f"cannot write to the database: {cause}. Check the disk and memory.")
@@ -325,95 +322,18 @@ class FileDatabase(Database):
             )
 
 
-def add_backup_key(path: Path, key: bytes) -> None:
-    """Add the project's key to a copy of the file. Nothing else may have the copy open."""
-    with closing(start_duckdb(path.with_name("spill"))) as connection:
-        try:
-            connection.execute(f"ATTACH {_sql_literal(path)} AS copy")
-            connection.execute("CREATE TABLE copy.internal.backup AS SELECT ?::BLOB AS key", [key])
-            connection.execute("CHECKPOINT copy")
-        except duckdb.Error as error:
-            raise StorageFault(
-                f"cannot finish the copy: {_short_cause(error)}. Check the disk."
-            ) from None
-
-
-def read_backup_key(database: Database) -> bytes | None:
-    """Return the project's key if this file came from a backup and still holds it."""
-    if not database.rows(_HAS_TABLE, "backup"):
-        return None
-    return bytes(database.rows("SELECT key FROM internal.backup")[0]["key"])
-
-
-def drop_backup_key(database: Database) -> None:
-    """Remove the key from a restored file, so that users who may query cannot read it."""
-    with database.writing() as tables:
-        tables.cursor.execute("DROP TABLE internal.backup")
-
-
-def copy_backup(backup: Path, target: Path) -> None:
-    """Copy a backup to a new file, and fail if it is damaged.
-
-    It is copied row by row, so that DuckDB verifies the checksum of every block in use.
-    """
-    with closing(
-        start_duckdb(target.with_name("spill"), default_block_size=_BLOCK_BYTES)
-    ) as connection:
-        try:
-            _attach_read_only(connection, backup)
-            if not connection.execute(_HAS_TABLE, ["format"]).fetchall():
-                raise AfterrunError(
-                    f"{backup} is not a backup. Name a file that `afterrun backup` wrote."
-                )
-            [(version,)] = connection.execute("SELECT version FROM old.internal.format").fetchall()
-            refuse_newer_format(version, str(backup))
-            connection.execute(
-                f"ATTACH {_sql_literal(target)} AS new (ROW_GROUP_SIZE {_ROW_GROUP})"
-            )
-            lock_down(connection)
-            connection.execute("COPY FROM DATABASE old TO new; CHECKPOINT new")
-        except duckdb.Error as error:
-            if _DISK_FULL in str(error):
-                problem = f"the disk has no room for {backup}. Free some"
-            else:
-                problem = (
-                    f"{backup} is damaged, or is no backup: {_short_cause(error)}. Try another copy"
-                )
-            raise AfterrunError(f"{problem}; nothing was changed.") from None
-
-
-def holds_data(path: Path) -> bool:
-    """Return whether a file has more than bookkeeping in it.
-
-    An unreadable one may, so it counts.
-    """
-    with closing(start_duckdb(path.with_name("spill"))) as connection:
-        try:
-            _attach_read_only(connection, path)
-            query = "SELECT table_name FROM duckdb_tables() WHERE schema_name = 'internal'"
-            names = {name for (name,) in connection.execute(query).fetchall()}
-            return "format" not in names or any(
-                connection.table(f"old.internal.{name}").limit(1).fetchall()
-                for name in names - _BOOKKEEPING_TABLES
-            )
-        except duckdb.Error:
-            return True
-
-
 def _connect(path: Path, copies: Path) -> Cursor:
     spill = path.with_name("spill")
-    connection = start_duckdb(
-        spill, default_block_size=_BLOCK_BYTES, checkpoint_threshold=_LOG_SIZE
-    )
+    connection = start_duckdb(spill, default_block_size=BLOCK_BYTES, checkpoint_threshold=_LOG_SIZE)
     try:
-        connection.execute(f"ATTACH {_sql_literal(path)} AS afterrun (ROW_GROUP_SIZE {_ROW_GROUP})")
+        connection.execute(f"ATTACH {sql_literal(path)} AS afterrun (ROW_GROUP_SIZE {ROW_GROUP})")
     except duckdb.Error as error:
         connection.close()
         cause = " ".join(str(error).split())
         advice = "Run `afterrun restore --replace BACKUP`, or move it away to start afresh"
         if "lock" in cause.lower().split():
             advice = "Close the other program that has it open"
-        elif _DISK_FULL in cause:
+        elif DISK_FULL in cause:
             advice = "Free some of the disk"
         elif "newer version" in cause:
             advice = "Upgrade Afterrun and DuckDB; the file was not touched"
@@ -426,7 +346,7 @@ def _connect(path: Path, copies: Path) -> Cursor:
         type=PythonUDFType.ARROW,
         null_handling=FunctionNullHandling.SPECIAL,
     )
-    connection.execute(f"SET allowed_directories = [{_sql_literal(copies)}]")
+    connection.execute(f"SET allowed_directories = [{sql_literal(copies)}]")
     lock_down(connection)
     return connection
 
@@ -452,13 +372,5 @@ def _unpack_texts(connection: Cursor, packed: pyarrow.ChunkedArray) -> pyarrow.A
     return pyarrow.array(map(whole, values), pyarrow.string(), size=len(values))
 
 
-def _sql_literal(path: Path) -> str:
+def sql_literal(path: Path) -> str:
     return "'" + str(path).replace("'", "''") + "'"
-
-
-def _attach_read_only(connection: Cursor, path: Path) -> None:
-    connection.execute(f"ATTACH {_sql_literal(path.absolute())} AS old (TYPE duckdb, READ_ONLY)")
-
-
-def _short_cause(error: Exception) -> str:
-    return " ".join(str(error).split())[:300].rstrip(".")

@@ -4,14 +4,14 @@ Feedback is a verdict given elsewhere, such as a label or an evaluation event.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import asdict, dataclass
 from datetime import date
 
 from afterrun.model.grading import Feedback, Grade
 from afterrun.model.transcript import Transcript
 from afterrun.store.database import Above, Database, Transaction
-from afterrun.store.rows import DOCUMENT, Row, TranscriptRows, grade_row
+from afterrun.store.rows import Row, TranscriptRows, grade_row, transcript_in
 
 # The `seq` of every grade that came from feedback. Graders' own grades sort before it.
 FEEDBACK_SEQ = 100_000
@@ -52,10 +52,11 @@ class GradeStore:
         keys = set(map(_key, new))
         self._put(tables, list({key[0] for key in keys}), new, lambda row: _key(row) in keys)
 
-    def add_feedback(self, feedback: list[Feedback]) -> None:
+    def add_feedback(self, feedback: list[Feedback], to_be_saved: Set[str] = frozenset()) -> None:
         """Store feedback in place of what the same traces carried before, and update the grades.
 
-        Feedback on a transcript that is not stored yet takes effect when the transcript is saved.
+        Feedback on a transcript that is not stored yet takes effect when the transcript is saved,
+        and so does that on those which are `to_be_saved` next.
         """
         if not feedback:
             return
@@ -66,7 +67,8 @@ class GradeStore:
                 "feedback",
                 [asdict(one) | {"stored_ns": self._next_timestamp()} for one in feedback],
             )
-            targets = list({one.target for one in feedback})
+            if not (targets := list({one.target for one in feedback} - to_be_saved)):
+                return
             answering = tables.columns(
                 "SELECT id FROM (SELECT id, unnest(response_ids) AS response"
                 f" FROM internal.transcripts) WHERE response {tables.in_list.texts}",
@@ -176,7 +178,7 @@ def _feedback_rows(
         grade = Grade(
             given["verdict"], given["reason"], grader=name, version=version, layer="outcome"
         )
-        target = DOCUMENT.validate_json(targets[given["target"]]["document"])
+        target = transcript_in(targets[given["target"]])
         row = grade_row(target, grade, FEEDBACK_SEQ)
         score = row["score"] if given["score"] is None else given["score"]
         latest[_key(row)] = row | {"score": score, "origin": given["origin"]}

@@ -82,7 +82,7 @@ def _record_crashes_of_trials(tables: Transaction) -> None:
     tables.delete("trials", "transcript_id", ids)
     tables.insert("trials", [trial | {"score": 0.0} for trial in trials])
     tables.delete("transcripts", "id", ids)
-    tables.insert("transcripts", [transcript_row(one, recorded=False) for one in crashed])
+    tables.insert_transcripts([transcript_row(one, recorded=False) for one in crashed])
 
 
 def needs_grading(database: Database) -> bool:

@@ -7,6 +7,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
+from functools import cache
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -14,6 +15,7 @@ from msgspec import json
 from pydantic import TypeAdapter
 
 from afterrun.model.grading import Grade, GradedTranscript
+from afterrun.model.repeats import LONG_TEXT, Memo
 from afterrun.model.results import Cause, ImportedTrial
 from afterrun.model.spans import Attributes, Batch, Event, LogRecord, Span, service_of
 from afterrun.model.transcript import Transcript
@@ -37,6 +39,9 @@ Columns = dict[str, list[Any]]
 
 TEXT_MARK = "\x01"
 """Stands on both sides of a shared text's id in packed JSON, which texts.py makes."""
+
+_MESSAGE = b'{"role":'
+_pieces = Memo[bytes, bytes](megabytes=2)
 
 SPAN_COLUMNS = [field.name for field in fields(Span)]
 LOG_COLUMNS = ["digest", "trace_id", "span_id", "name", "time_ns", "attributes", "body", "resource"]
@@ -78,18 +83,36 @@ class StoredRecords:
         for trace_id, owner in owners.items():
             if trace_id != owner and trace_id in traces:
                 traces[owner].extend(traces.pop(trace_id))
+        decoded = cache(self._decoded)
         for trace_id in list(traces):
             trace = traces.pop(trace_id)
             for span in trace.spans:
-                self._decode(span)
+                self._decode(span, decoded)
             yield trace_id, trace
 
-    def _decode(self, span: Any) -> None:
+    def _decode(self, span: Any, decoded: Callable[[str], str]) -> None:
         """Decode the fields of a span that still hold their stored JSON."""
-        span.attributes = json.decode(unpacked(span.attributes, self.texts))
+        span.attributes = _attributes(span.attributes, decoded)
         events = () if span.events == "[]" else json.decode(unpacked(span.events, self.texts))
         span.events = [Event(*event) for event in events]
         span.links = json.decode(span.links)
+
+    def _decoded(self, part: str) -> str:
+        """Return the text of a packed string's part, which is an id or a separator."""
+        text: str = json.decode(f'"{self.texts[part] if part.isdecimal() else part}"')
+        return text
+
+
+def _attributes(packed: str, decoded: Callable[[str], str]) -> Attributes:
+    """Decode packed attributes, with no need to decode a shared text again for each span."""
+    attributes: Attributes = {}
+    *heads, tail = packed.split(f'{TEXT_MARK}"')
+    for head in heads:
+        plain, _, parts = head.partition(f'"{TEXT_MARK}')
+        attributes |= json.decode(f"{{{plain.lstrip('{,')}null}}")
+        attributes[next(reversed(attributes))] = "".join(map(decoded, parts.split(TEXT_MARK)))
+    attributes |= json.decode("{" + tail.lstrip("{,"))
+    return attributes
 
 
 def unpacked(value: str, texts: Mapping[str, str]) -> str:
@@ -182,18 +205,46 @@ class TranscriptRows:
 
 
 def transcript_row(transcript: Transcript, recorded: bool) -> Row:
+    """Return a row for `Transaction.insert_transcripts`, which joins its document's parts."""
     document = DOCUMENT.dump_json(transcript, exclude_defaults=True)
     turn = Turn.of(transcript) if transcript.session_id else None
     return dict(zip(_PLAIN_COLUMNS, _plain_values(transcript), strict=True)) | {
         "recorded": recorded,
         "attributes": _json(transcript.attributes),
         "harness_parts": _json(transcript.harness_parts),
-        "document": document,
+        "document": _in_parts(document),
         "checksum": zlib.crc32(document),
         "rules_version": None,
         "lent": turn and turn.lent,
         "shown": turn and turn.shown,
     }
+
+
+def transcript_in(row: Row) -> Transcript:
+    """Return the transcript of a row that was read from the store, or is about to be saved."""
+    document = row["document"]
+    return DOCUMENT.validate_json(b"".join(document) if isinstance(document, list) else document)
+
+
+def _in_parts(document: bytes) -> list[bytes]:
+    """Cut a document so that every second part is one that other transcripts may have too.
+
+    Those are its system prompt, its tools and each message of its history. Equal ones become one
+    object, which takes no more memory and is sent to another process only once.
+    """
+    sections = [document]
+    for key in (b',"messages":[', b',"history":[', b',"tools":[', b',"system_prompt":'):
+        sections[:1] = sections[0].partition(key)
+    # Each value follows its key. Any cut is safe, since the parts are only joined again.
+    parts = [b""]
+    for at, section in enumerate(sections):
+        if at not in (2, 4, 6) or len(section) < LONG_TEXT:
+            parts[-1] += section
+            continue
+        for piece in section.split(_MESSAGE):
+            parts += _pieces.get(piece) or _pieces.add(piece, piece, len(piece)), _MESSAGE
+        parts[-1] = b""
+    return parts
 
 
 def grade_row(transcript: Transcript, grade: Grade, seq: int) -> Row:

@@ -20,7 +20,6 @@ PACKED_COLUMNS = {"spans": ("attributes", "events"), "transcripts": ("document",
 
 _GENERATION_BYTES = 16 * 2**20
 _ROW_BYTES = 64  # A row counts for this much, since a sweep reads all of a generation's.
-_MESSAGE = b'{"role":'
 
 
 class Packer:
@@ -49,16 +48,11 @@ class Packer:
             for key, value in attributes.items()
         }
 
-    def document(self, document: bytes) -> bytes:
-        """Pack a transcript's system prompt, tools and history, which come before its messages."""
-        parts = [document]
-        for key in (b',"messages":[', b',"history":[', b',"tools":[', b',"system_prompt":'):
-            parts[:1] = parts[0].partition(key)
-        # Each value follows its key. Any cut is safe, since the parts are only joined again.
-        for at in (2, 4, 6):
-            if len(parts[at]) >= LONG_TEXT:
-                parts[at] = self._join(_MESSAGE, parts[at].split(_MESSAGE))
-        return b"".join(parts)
+    def document(self, parts: list[bytes]) -> bytes:
+        """Join a transcript's document, with a reference in place of every second part."""
+        packed = parts.copy()
+        packed[1::2] = self._references_to(parts[1::2])
+        return b"".join(packed)
 
     def save(self, tables: Transaction, rows: int) -> None:
         """Insert the texts that are new since the last time, for so many rows."""
@@ -70,11 +64,11 @@ class Packer:
     def _string(self, text: str) -> Raw:
         # A prompt is one piece, and looking it up is quicker than trying to cut it.
         separator, pieces = ("", [text]) if text in self._references else in_pieces(text)
-        return Raw(b'"%b"' % self._join(_escaped(separator), pieces))
+        return Raw(b'"%b"' % _escaped(separator).join(self._references_to(pieces)))
 
-    def _join(self, separator: bytes, pieces: list[str] | list[bytes]) -> bytes:
+    def _references_to(self, pieces: list[str] | list[bytes]) -> list[bytes]:
         known = self._references.get
-        return separator.join([known(piece) or self._add(piece) for piece in pieces])
+        return [known(piece) or self._add(piece) for piece in pieces]
 
     def _add(self, piece: str | bytes) -> bytes:
         """Give a new piece its id. A `str` is part of a JSON string, and `bytes` are JSON text."""

@@ -292,7 +292,7 @@ class TranscriptStore:
     def _replace(self, tables: Transaction, items: list[TranscriptRows]) -> None:
         # Delete and insert, because an UPDATE during a long query makes checkpoints fail.
         were_stored = _delete(tables, [item.transcript["id"] for item in items])
-        tables.insert("transcripts", [item.transcript for item in items])
+        tables.insert_transcripts([item.transcript for item in items])
         tables.insert("trials", [row for item in items for row in item.trials])
         tables.insert("messages", [row for item in items for row in item.messages])
         tables.insert("tool_calls", [row for item in items for row in item.tool_calls])

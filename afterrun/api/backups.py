@@ -13,7 +13,7 @@ from afterrun.errors import AfterrunError
 from afterrun.model.transcript import MARK_PREFIX
 from afterrun.project.settings import Project, owner_only
 from afterrun.store.database import Database
-from afterrun.store.file import add_backup_key, drop_backup_key, read_backup_key
+from afterrun.store.file_backups import add_backup_key, drop_backup_key, read_backup_key
 from afterrun.store.metadata import read_metadata, write_metadata
 
 REPLACED_PREFIX = "replaced-"

@@ -175,7 +175,8 @@ def is_readable(text: str) -> bool:
     by_language = zip(*map(_languages_of, words), strict=True)
     known = max(([*compress(words, is_in_it)] for is_in_it in by_language), key=len)
     foreign = sum(map(_NEIGHBOURS.__contains__, words))
-    foreign += sum(map(bool, map(_OTHER_LETTER.search, re.findall(r"\b[a-z]\w+", text))))
+    if not text.isascii():
+        foreign += sum(map(bool, map(_OTHER_LETTER.search, re.findall(r"\b[a-z]\w+", text))))
     # Many languages have "a", "no" or "se", so the shortest words weigh less.
     if max(map(len, known), default=0) <= 2 and len(known) < 0.7 * len(words):
         return False

@@ -80,7 +80,6 @@ class Pipeline:
         self.judges = JudgeScheduler(database, grades, self.setup)
         self.discovery = Discovery(database, self.setup)
         self.scheduler = Scheduler(
-            database,
             spans,
             TranscriptStore(database, grades),
             grades,
@@ -108,7 +107,7 @@ class Pipeline:
             tidy = partial(drop_changed, self._database)
             return [probe, BackgroundJob("dropping old totals", tidy, _RETENTION_SECONDS)]
         grading = BackgroundJob(
-            "grading", lambda: self.scheduler.keep_up(backlog), _GRADING_SECONDS
+            "grading", lambda: self.scheduler.keep_up(backlog, stop), _GRADING_SECONDS
         )
         return [probe, grading, *self.jobs_after_grading(stop, url, expire, idle_seconds=0.5)]
 

@@ -33,6 +33,8 @@ MAX_RECORDS_A_TRACE = 50_000
 _COUNTED_TRACES = 50_000  # The sizes of this many recent traces are remembered.
 _TOO_LONG = f"a trace has over {MAX_RECORDS_A_TRACE:,} spans and log records: start one a turn"
 
+_LONGEST_WAIT_SECONDS = 0.2
+
 _MB = 2**20
 _DEFAULT_MIN_FREE = 256 * _MB
 _LARGEST_PROBE = 16 * _MB
@@ -144,13 +146,16 @@ class _Waiter(Generic[Item, Answer]):
 class GroupCommit(Generic[Item, Answer]):
     """Lets the requests that arrive during one commit share the next one.
 
-    `commit` takes several items and returns an answer for each.
+    `commit` takes several items and returns an answer for each. Much of its cost is the same for
+    any number of them, so it first waits a moment for as many as came during the last commit.
     """
 
     def __init__(self, commit: Callable[[list[Item]], list[Answer]]) -> None:
         self._commit = commit
         self._queue: list[_Waiter[Item, Answer]] = []
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
+        self._expected = 1
+        self._wait_until = 0.0
 
     def submit(self, item: Item) -> Answer:
         """Return the item's answer, once this thread or another has committed it."""
@@ -158,6 +163,8 @@ class GroupCommit(Generic[Item, Answer]):
         with self._lock:
             self._queue.append(waiter)
             is_first = len(self._queue) == 1
+            if len(self._queue) == self._expected:
+                self._lock.notify()
         if not is_first:
             waiter.woken.wait()
         if not waiter.answer.done():
@@ -167,11 +174,15 @@ class GroupCommit(Generic[Item, Answer]):
     def _lead(self) -> None:
         """Commit for all who are waiting, and then wake them and the next leader."""
         with self._lock:
-            group = list(self._queue)
+            seconds = self._wait_until - time.monotonic()
+            self._lock.wait_for(lambda: len(self._queue) >= self._expected, seconds)
+            group, began = list(self._queue), time.monotonic()
         try:
             self._commit_group(group)
         finally:
             with self._lock:
+                self._expected, now = len(self._queue), time.monotonic()
+                self._wait_until = now + min(now - began, _LONGEST_WAIT_SECONDS)
                 del self._queue[: len(group)]
                 for waiter in group + self._queue[:1]:
                     waiter.woken.set()

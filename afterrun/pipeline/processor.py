@@ -8,11 +8,11 @@ assembles it also grades it, and it is graded again only if the scheduler finds 
 
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import accumulate, groupby
+from itertools import accumulate, chain, groupby
 from math import ceil
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -34,15 +34,13 @@ from afterrun.pipeline.live_setup import ProjectSetup
 from afterrun.project.settings import Config
 from afterrun.replay.environment.recorded import live_episode
 from afterrun.replay.simulators.records.rules import Rules, rules_version
-from afterrun.store.rows import DOCUMENT, StoredRecords, TranscriptRows
+from afterrun.store.rows import StoredRecords, TranscriptRows, transcript_in
 
 if TYPE_CHECKING:  # Workers import this module, and have no use for DuckDB.
     from afterrun.store.spans import BatchesByTrace, SpanStore
 
 T = TypeVar("T")
 Item = TypeVar("Item")
-Results = Generator[list[T], None, None]
-"""The results of one job after another, each as soon as it is ready."""
 
 TYPICAL_RECORDS = 10
 """The size that is assumed for a trace whose records were not counted."""
@@ -92,7 +90,7 @@ class Draft:
         transcript: Transcript = (
             pickle.loads(content)
             if isinstance(content, bytes)
-            else DOCUMENT.validate_json(content.transcript["document"])
+            else transcript_in(content.transcript)
         )
         self._content = transcript
         return transcript
@@ -114,7 +112,7 @@ class AssembledTrace:
     """Whether it has its root span, or is a line of a chat log."""
     has_evaluation: bool
     draft: Draft | None = None
-    """None if it is saved already, or has no model or tool activity."""
+    """None if it has no model or tool activity."""
     feedback: list[Feedback] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     """What could not be read, for the scheduler's process to log."""
@@ -140,10 +138,10 @@ class TraceProcessor(Protocol):
     def records_a_round(self) -> int:
         """Return how many records the scheduler should hand over at once."""
 
-    def assemble(self, traces: list[TraceLocation], setup: ProjectSetup) -> Results[AssembledTrace]:
+    def assemble(self, traces: list[TraceLocation], setup: ProjectSetup) -> list[AssembledTrace]:
         """Load the traces' records, and assemble them."""
 
-    def grade(self, drafts: list[Draft], setup: ProjectSetup) -> Results[TranscriptRows]:
+    def grade(self, drafts: list[Draft], setup: ProjectSetup) -> list[TranscriptRows]:
         """Grade the drafts, and make the rows to store."""
 
 
@@ -156,7 +154,7 @@ class LocalProcessor:
     """False where something else keeps the cores busy, as Ray does."""
     records_a_round: int = RECORDS_A_ROUND
 
-    def assemble(self, traces: list[TraceLocation], setup: ProjectSetup) -> Results[AssembledTrace]:
+    def assemble(self, traces: list[TraceLocation], setup: ProjectSetup) -> list[AssembledTrace]:
         def arguments(some: list[TraceLocation]) -> tuple[object, ...]:
             owners = {one: trace.trace_id for trace in some for one in trace.batches}
             stored = self.spans.load({k: v for trace in some for k, v in trace.batches.items()})
@@ -164,7 +162,7 @@ class LocalProcessor:
 
         return self._in_jobs(_assemble_all, traces, arguments, setup)
 
-    def grade(self, drafts: list[Draft], setup: ProjectSetup) -> Results[TranscriptRows]:
+    def grade(self, drafts: list[Draft], setup: ProjectSetup) -> list[TranscriptRows]:
         return self._in_jobs(_grade_all, drafts, lambda some: (some, setup.rules), setup)
 
     def _in_jobs(
@@ -173,8 +171,8 @@ class LocalProcessor:
         items: list[_Sized],
         arguments: Callable[[list[_Sized]], tuple[object, ...]],
         setup: ProjectSetup,
-    ) -> Results[T]:
-        """Split the items, and yield `job(live_graders, *arguments(some))` for each share."""
+    ) -> list[T]:
+        """Split the items, and join the results of `job(live_graders, *arguments(some))`."""
         sizes = [item.records for item in items]
         enough = _WORTH_SENDING if setup.pool.is_warm else WORTH_STARTING
         is_shared = self.is_parallel and sum(sizes) >= enough
@@ -190,13 +188,12 @@ class LocalProcessor:
             return job(setup.graders, *given)
 
         if not is_shared:
-            yield from map(run, split(items, sizes, _RECORDS_A_JOB))
-            return
+            return list(chain.from_iterable(map(run, split(items, sizes, _RECORDS_A_JOB))))
         warm_up(setup)
         shares = split(items, sizes, min(_RECORDS_A_JOB, ceil(sum(sizes) / 2)))
         # There is one thread more than workers, so that no worker waits while the store is read.
         with ThreadPoolExecutor(setup.pool.size + 1, "processing") as threads:
-            yield from threads.map(run, shares)
+            return list(chain.from_iterable(threads.map(run, shares)))
 
 
 def warm_up(setup: ProjectSetup) -> None:

@@ -24,12 +24,11 @@ from afterrun.pipeline.live_setup import LiveSetup, ProjectSetup
 from afterrun.pipeline.processor import (
     AssembledTrace,
     LocalProcessor,
-    Results,
     TraceLocation,
     locate,
     split,
 )
-from afterrun.pipeline.scheduler import Scheduler
+from afterrun.pipeline.scheduler import Round, Scheduler
 from afterrun.store.grades import GradeStore
 from afterrun.store.lake.database import Changes, LakeDatabase, StagingLake
 from afterrun.store.lake.spans import LakeSpans
@@ -74,7 +73,7 @@ class Workers(Protocol):
         """
 
 
-class Round(NamedTuple):
+class Briefing(NamedTuple):
     """What all the tasks of a round are told."""
 
     shares: int
@@ -121,20 +120,21 @@ class SharedScheduler(Scheduler):
         spans, transcripts = LakeSpans(lake), TranscriptStore(lake, grades)
         size = min(_RECORDS_A_SHARE * workers.count, _MOST_RECORDS_A_ROUND)
         processor = LocalProcessor(spans, records_a_round=size)
-        super().__init__(lake, spans, transcripts, grades, backlog, setup, processor, mark_progress)
+        super().__init__(spans, transcripts, grades, backlog, setup, processor, mark_progress)
         self._lake, self._workers, self._saved = lake, workers, saved
         lake.send = lambda jobs: workers.run([(_do, job) for job in jobs])
 
-    def _process(
-        self, ids: list[str], setup: ProjectSetup, now: float | None, again: bool = False
-    ) -> None:
+    def _process(self, rounds: Iterator[Round], setup: ProjectSetup) -> bool:
+        if not (asked := next(rounds, None)):
+            return False
+        ids, now, again = asked
         self._workers.use(setup)
         with self.lock:
             self._lake.update_indexes()  # for the files of the round before
             arrivals = self._backlog.among(ids)
             shares = min(self._workers.count, ceil(len(ids) / _SMALLEST_SHARE))
             waiting = self._backlog.among(self._backlog.trace_ids())
-            told = Round(shares, now, again, pickle.dumps(waiting))
+            told = Briefing(shares, now, again, pickle.dumps(waiting))
             records = {arrival.trace_id: arrival.records for arrival in arrivals}
             tasks = [
                 (_assemble, some, {one: records[one] for one in some if one in records}, shares)
@@ -152,8 +152,9 @@ class SharedScheduler(Scheduler):
                 for warning in one.warnings:
                     log.warning("%s", warning)
             self._mark_progress()
+        return True
 
-    def _write_and_commit(self, told: Round, shares: list[list[Any]]) -> list[Written]:
+    def _write_and_commit(self, told: Briefing, shares: list[list[Any]]) -> list[Written]:
         """Have the shares graded and written, and commit them.
 
         Two shares can change the same transcript, if it has moved to another session. The second
@@ -188,7 +189,7 @@ def _assemble(node: Node, ids: list[str], records: dict[str, int], shares: int) 
         owners = spans.loose_log_owners(ids)
         located = locate(spans, list({*ids, *owners, *owners.values()}), owners, records)
         results = LocalProcessor(spans, is_parallel=False).assemble(located, node.setup.last_good())
-        traces = {trace.trace_id: trace for some in results for trace in some}
+        traces = {trace.trace_id: trace for trace in results}
     for location in located:
         trace = traces.get(location.trace_id)
         key = (trace and trace.draft and trace.draft.session_id) or location.trace_id
@@ -196,7 +197,7 @@ def _assemble(node: Node, ids: list[str], records: dict[str, int], shares: int) 
     return dealt
 
 
-def _write(node: Node, told: Round, first_ns: int, *parts: Share) -> Written:
+def _write(node: Node, told: Briefing, first_ns: int, *parts: Share) -> Written:
     # Two tasks assemble the same trace if one had it, and the other its loose log records.
     share = list({item[0].trace_id: item for part in parts for item in part}.values())
     traces = {trace.trace_id: trace for _, trace in share if trace}
@@ -209,10 +210,11 @@ def _write(node: Node, told: Round, first_ns: int, *parts: Share) -> Written:
     # Grades are sent on in order of their times, so these come from the command's clock.
     grades = GradeStore(lake, itertools.count(first_ns, told.shares).__next__)
     backlog = Backlog(pickle.loads(told.backlog))
-    stores = lake, spans, TranscriptStore(lake, grades), grades
+    stores = spans, TranscriptStore(lake, grades), grades
     scheduler = Scheduler(*stores, backlog, node.setup, _Assembled(spans, traces), lambda: None)
     with _logged() as logged, lake.staging() as tables:
-        scheduler._process(list(spans.batches), node.setup.last_good(), told.now, told.again)
+        asked = Round(list(spans.batches), told.now, told.again)
+        scheduler._process(iter([asked]), node.setup.last_good())
         return Written(
             tables.write(),
             [arrival.trace_id for arrival in backlog.among(spans.batches)],
@@ -244,8 +246,8 @@ class _Assembled(LocalProcessor):
         super().__init__(spans, is_parallel=False)
         self._traces = traces
 
-    def assemble(self, traces: list[TraceLocation], setup: ProjectSetup) -> Results[AssembledTrace]:
-        yield [self._traces[one.trace_id] for one in traces if one.trace_id in self._traces]
+    def assemble(self, traces: list[TraceLocation], setup: ProjectSetup) -> list[AssembledTrace]:
+        return [self._traces[one.trace_id] for one in traces if one.trace_id in self._traces]
 
 
 @contextmanager

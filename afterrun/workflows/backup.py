@@ -19,13 +19,8 @@ from afterrun.client import SERVER_URL, connect, hold_file, open_file, open_lake
 from afterrun.errors import AfterrunError
 from afterrun.project.settings import Project, owner_only, secret_key
 from afterrun.project.yaml_files import short_path
-from afterrun.store.file import (
-    FileDatabase,
-    add_backup_key,
-    copy_backup,
-    holds_data,
-    read_backup_key,
-)
+from afterrun.store.file import FileDatabase
+from afterrun.store.file_backups import add_backup_key, copy_backup, holds_data, read_backup_key
 from afterrun.store.metadata import TICKET_SECONDS, needs_grading, record_sign_out
 from afterrun.store.summaries import row_counts
 from afterrun.workflows import Progress

@@ -181,7 +181,6 @@ class LakeGrader:
             SharedScheduler(lake, *shared, workers, self._mark_progress, self._transcripts.saved)
             if workers
             else Scheduler(
-                lake,
                 self._spans,
                 self._transcripts,
                 *shared,

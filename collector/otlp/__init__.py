@@ -35,7 +35,8 @@ RETRY_SECONDS = 1
 WAIT_SECONDS = 4
 MAX_HELD_BYTES = 2 * MAX_REQUEST_BYTES
 DECODED_AT_ONCE = 2
-MAX_WAITING_BYTES = 8 * 2**20
+MAX_WAITING_BYTES = 24 * 2**20
+_RECORD_BYTES = 1000  # What a decoded record takes besides its text.
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +119,8 @@ class Receiver:
         slot.callback(self._decoding.release)
         try:
             decoded = decode()
-            with self._waiting_for_sink(decoded.size) as has_room:
+            size = decoded.size + _RECORD_BYTES * len(decoded.batch.records)
+            with self._waiting_for_sink(size) as has_room:
                 if has_room:
                     slot.close()
                 rejected = decoded.rejected + Counter(self._sink(decoded.batch))

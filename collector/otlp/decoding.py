@@ -109,13 +109,14 @@ def from_protobuf(
 
 
 def _add_request(decoded: DecodedBatch, request: Any) -> None:
+    texts: dict[str, str] = {}
     for group in getattr(request, "resource_spans", ()):
         resource = _attributes(group.resource.attributes)
         for scoped in group.scope_spans:
             scope = scoped.scope.name
             for span in scoped.spans:
                 if _id(span.trace_id, 16) and _id(span.span_id, 8):
-                    decoded.batch.spans.append(_span(span, resource, scope))
+                    decoded.batch.spans.append(_span(span, resource, scope, texts))
                 else:
                     decoded.rejected[_BAD_IDS] += 1
     for group in getattr(request, "resource_logs", ()):
@@ -134,7 +135,8 @@ def _either_signal(body: bytes) -> DecodedBatch:
     return traces
 
 
-def _span(span: Any, resource: Attributes, scope: str) -> Span:
+def _span(span: Any, resource: Attributes, scope: str, texts: dict[str, str]) -> Span:
+    """Decode a span. `texts` has its request's texts, so that a repeated prompt is held once."""
     return Span(
         trace_id=span.trace_id.hex(),
         span_id=span.span_id.hex(),
@@ -142,7 +144,12 @@ def _span(span: Any, resource: Attributes, scope: str) -> Span:
         name=span.name,
         start_ns=span.start_time_unix_nano,
         end_ns=span.end_time_unix_nano,
-        attributes=_attributes(span.attributes),
+        attributes={
+            pair.key: texts.setdefault(text, text)
+            if (text := (value := pair.value).string_value)
+            else _value(value)
+            for pair in span.attributes
+        },
         resource=resource,
         scope=scope,
         kind=span.kind,

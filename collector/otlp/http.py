@@ -92,7 +92,7 @@ async def receive(request: Request, receiver: Receiver, path: str) -> Response:
 
 async def _read_body(
     request: Request, chunks: AsyncIterator[bytes], take: Callable[[int], None]
-) -> bytes:
+) -> io.BytesIO:
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > MAX_REQUEST_BYTES:
         raise too_large()
@@ -107,7 +107,7 @@ async def _read_body(
                 body.write(chunk)
     except (TimeoutError, ClientDisconnect):
         raise Refused(503, "a request's body did not arrive whole") from None
-    return body.getvalue()
+    return body
 
 
 async def _discard(chunks: AsyncIterator[bytes]) -> None:
@@ -121,8 +121,10 @@ async def _discard(chunks: AsyncIterator[bytes]) -> None:
                 pass
 
 
-def _decode(request: Request, body: bytes, route: Route | None) -> DecodedBatch:
-    body = _decompress(body, request.headers.get("content-encoding", "").strip().lower())
+def _decode(request: Request, sent: io.BytesIO, route: Route | None) -> DecodedBatch:
+    encoding = request.headers.get("content-encoding", "").strip().lower()
+    with sent:  # Its memory is then free while the request waits for its commit.
+        body = _decompress(sent.getvalue(), encoding)
     if _media_type(request) in _PROTOBUF:
         return from_protobuf(body, None if route == "metrics" else route, MAX_REQUEST_RECORDS)
     try:

@@ -18,6 +18,7 @@ from afterrun.collector.redaction import Redactor
 from afterrun.graders.grader import Options
 from afterrun.graders.redacted import replace_marks
 from afterrun.model.outcome import RecordId
+from afterrun.model.patterns import hint_matcher
 from afterrun.model.transcript import (
     MARK,
     WAS_NUMBER,
@@ -374,7 +375,7 @@ def _value_for_mark(mark: str, schemas: list[Json], was_number: bool) -> str | i
 
 def _allows_sixteen_digits(pattern: str) -> bool:
     with suppress(Exception):
-        return sensitive.hint_matcher(pattern)("4" + "1" * 15)
+        return hint_matcher(pattern)("4" + "1" * 15)
     return False
 
 

@@ -176,7 +176,7 @@ class LakeDatabase(Database):
 
     # DuckDB pushes a list down to Arrow as a filter, but not a subquery.
     in_list = ListFilter("IN ?::VARCHAR[]", "IN ?::BIGINT[]")
-    traces_per_write, traces_per_delete = 2000, 200_000  # each commit costs much, whatever its size
+    traces_per_delete = 200_000  # each commit costs much, whatever its size
     remedy = "Try again, and check the lake if it goes on"  # `forget` takes files away at once
 
     def __init__(self, url: str, scratch: Path, first_key: Callable[[], bytes] | None) -> None:

@@ -1,12 +1,13 @@
 """What happens when traces arrive faster than they are graded."""
 
+import threading
 import time
 
 import pytest
 
 from afterrun.client import connect
 from afterrun.collector.otlp.decoding import from_json
-from afterrun.pipeline import backlog
+from afterrun.pipeline import backlog, scheduler
 from afterrun.project.settings import Project
 from helpers import conversation, get_order, labelled, request, trace_id, update_address
 
@@ -21,6 +22,7 @@ def clock(monkeypatch, project):
     monkeypatch.setattr(time, "time", lambda: now[0])
     monkeypatch.setattr(backlog, "MOST_IN_MEMORY", 8)
     monkeypatch.setattr(backlog, "_NEWEST_SESSIONS", 1)
+    monkeypatch.setattr(scheduler, "_ROUNDS_AT_ONCE", 1)
     return now
 
 
@@ -30,7 +32,7 @@ def send(store, *spans):
 
 
 def one_round(store):
-    return store.pipeline.scheduler.keep_up(store.pipeline.backlog)
+    return store.pipeline.scheduler.keep_up(store.pipeline.backlog, threading.Event())
 
 
 def verdicts(store):
@@ -85,3 +87,30 @@ def test_a_trace_on_disk_still_waits_for_its_root(project, clock):
         clock[0] += 2
         one_round(store)
         assert verdicts(store) == [(n, "pass") for n in range(1, 20)]
+
+
+def test_a_span_that_comes_while_its_trace_is_assembled_ahead_is_not_lost(
+    project, clock, monkeypatch
+):
+    monkeypatch.setattr(scheduler, "_ROUNDS_AT_ONCE", 4)
+    root, *rest = conversation(get_order(), update_address(), trace=3)
+    with connect(Project(project.root)) as store:
+        for n in (1, 2):
+            send(store, *conversation(get_order(), trace=n))
+        send(store, root, *rest[2:])
+        clock[0] += 2
+        save, late = store.pipeline.scheduler._transcripts.save, [rest[:2]]
+
+        def save_as_more_arrives(*rows):
+            while late:
+                send(store, *late.pop())
+            save(*rows)
+
+        monkeypatch.setattr(store.pipeline.scheduler._transcripts, "save", save_as_more_arrives)
+        one_round(store)
+        assert len(store.database.rows("FROM transcripts")) == 3
+        assert store.pipeline.backlog.trace_ids() == [trace_id(3)]
+        clock[0] += 2
+        one_round(store)
+        assert store.database.rows("SELECT DISTINCT verdict FROM grades") == [{"verdict": "pass"}]
+        assert not store.pipeline.backlog.trace_ids()

@@ -5,6 +5,7 @@ import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import genai_prices
 import pytest
@@ -18,11 +19,12 @@ from afterrun.collector.assembly import assemble
 from afterrun.collector.importers import read_file
 from afterrun.collector.otlp.decoding import from_json
 from afterrun.collector.steps import ModelCall, Usage, cost_of
+from afterrun.graders import claim_phrases
 from afterrun.graders.pool import GraderPool, JobFailed
+from afterrun.model.patterns import hint_matcher
 from afterrun.model.spans import Batch
 from afterrun.model.values import parse_json
-from afterrun.pipeline import processor
-from afterrun.pipeline.ingest import GroupCommit
+from afterrun.pipeline import ingest, processor
 from afterrun.project.settings import Project
 from helpers import (
     TRACES,
@@ -134,7 +136,7 @@ def test_requests_share_a_commit_and_a_bad_one_fails_alone():
         may_go_on.wait()
         return [12 // number for number in numbers]
 
-    commits = GroupCommit(commit)
+    commits = ingest.GroupCommit(commit)
     with ThreadPoolExecutor(4) as pool:
         answers = []
         for number in (1, 2, 0, 3):
@@ -145,6 +147,29 @@ def test_requests_share_a_commit_and_a_bad_one_fails_alone():
             answers.pop(2).result()
         assert [answer.result() for answer in answers] == [12, 6, 4]
     assert groups[:2] == [[1], [2, 0, 3]]
+
+
+def test_a_commit_waits_for_as_many_requests_as_the_last_one_saw(monkeypatch):
+    groups, clock, may_go_on = [], [0], threading.Event()
+    monkeypatch.setattr(ingest, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(ingest, "_LONGEST_WAIT_SECONDS", 600)
+
+    def commit(numbers):
+        groups.append(numbers)
+        may_go_on.wait()
+        clock[0] += 600
+        return numbers
+
+    commits = ingest.GroupCommit(commit)
+    with ThreadPoolExecutor(3) as pool:
+        first = pool.submit(commits.submit, 1)
+        eventually(lambda: groups)
+        pool.submit(commits.submit, 2)
+        eventually(lambda: len(commits._queue) == 2)
+        may_go_on.set()
+        assert first.result() == 1 and commits.submit(3) == 3
+    clock[0] += 600  # After a pause, a request waits for no other.
+    assert commits.submit(4) == 4 and groups == [[1], [2, 3], [4]]
 
 
 def test_no_dialect_is_passed_over_that_would_have_read_something(monkeypatch):
@@ -184,7 +209,33 @@ def test_whatever_a_finder_matches_has_its_hint_however_often_it_is_escaped(data
     holds_a_value = any(finder.find(text))
     for _ in range(times):
         text = json.dumps(text, ensure_ascii=ascii)
-    assert not holds_a_value or sensitive.hint_matcher(finder.hint)(text)
+    assert not holds_a_value or hint_matcher(finder.hint)(text)
+
+
+@pytest.mark.parametrize("card", ["4111111111111111", "30569309025904"])
+def test_a_card_has_its_hint_whatever_stands_around_it(card):
+    marks = ["", *map(chr, range(128)), *"\xa0é\u017f\u212a卡💳", r"\n", "%20", "%3D", "a-", "a_"]
+    around = [(a + b, "") for a in marks for b in ("", *".-_n")] + [("", mark) for mark in marks]
+    texts = [f"{before}{card}{after}" for before, after in around]
+    found = [text for text in texts if any(sensitive.CARDS.candidates(text))]
+    has_hint = hint_matcher(sensitive.CARDS.hint)
+    for escape in (str, json.dumps, json.dumps):
+        found = list(map(escape, found))
+        assert len(found) > 400 and all(map(has_hint, found))
+    assert not any(map(has_hint, [f"call_ab{card}", f"{card}ff", f"0.{card}"]))
+
+
+@pytest.mark.parametrize(
+    "name", "OWN_ACT PASSIVE TERSE POSSIBLE_ACT POSSIBLE AND_THEN POSSIBLY_TERSE".split()
+)
+@given(st.data())
+def test_no_claim_is_passed_over_by_the_quick_test(name, data):
+    ascii = st.characters(max_codepoint=255)
+    clause = data.draw(
+        st.from_regex(getattr(claim_phrases, f"_{name}"), fullmatch=True, alphabet=ascii)
+    )
+    assert claim_phrases._may_hold_a_claim(f"Well\n{clause}\nok")
+    assert not claim_phrases._may_hold_a_claim("The parcel weighs two kilos.")
 
 
 @pytest.mark.parametrize(

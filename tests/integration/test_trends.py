@@ -241,7 +241,7 @@ def ran(store, task, status, days_ago):
     row = transcript_row(Transcript(name, source="trial", started_at=at), recorded=False)
     with store.database.writing() as tables:
         tables.insert("trials", [trial])
-        tables.insert("transcripts", [row])
+        tables.insert_transcripts([row])
 
 
 def standing(store, *tasks):
