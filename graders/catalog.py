@@ -197,30 +197,38 @@ class Catalog:
         may_stall = is_own = kind in self._own
         if is_own:
             check, layer = self._own[kind], _guess_layer(self._own_code[kind])
-            version = self._own_version(entry)
+            reads_outcome = bool(_READS_OUTCOME.search(self._own_code[kind]))
+            version = self._own_version(entry, self._rules_version * reads_outcome)
         elif traits := traits_of(BUILT_IN.get(kind)):
             check, layer = BUILT_IN[kind], traits.layer
             may_stall = traits.may_stall or self._outcome_may_stall
-            rules = self._rules_version if traits.reads_state else ""
+            reads_outcome = traits.reads_state
+            rules = self._rules_version * reads_outcome
             chosen = _non_default(check, settings)
             version = _built_in_version(traits.revision, name, entry, chosen, rules)
         else:
             check = Judge(settings["assertion"], settings["model"], self._config)
             asked = settings | {"max_chars": self._config.judges.max_chars}
             version = _built_in_version(JUDGE_REVISION, name, entry, asked)
-            layer, settings = "reasoning", {}
+            layer, settings, reads_outcome = "reasoning", {}, False
         options = entry.options.model_copy(update={"layer": entry.options.layer or layer})
         own_root = self._root if is_own else ""
         return Grader(
-            name, version, check, settings, options, own_root, runner if may_stall else None
+            name,
+            version,
+            check,
+            settings,
+            options,
+            own_root,
+            runner if may_stall else None,
+            reads_outcome,
         )
 
-    def _own_version(self, entry: Entry) -> str:
+    def _own_version(self, entry: Entry, rules: str) -> str:
         """Return a hash of a user's grader: its code, its settings and any rules that it reads."""
         code = self._own_code[entry.kind]
         # A default value may be any object. One with no stable text is covered by the code.
         settings = {name: _stable_text(value) for name, value in entry.settings.items()}
-        rules = self._rules_version if _READS_OUTCOME.search(code) else ""
         return _digest([entry.kind, code, settings, entry.options.only, rules])
 
 

@@ -204,6 +204,7 @@ class Grader:
     runner: "Callable[[Grader, Episode], Grade] | None" = None
     """Runs the grader in a worker, under the time limit. It is set if the grader may run for ever,
     as the user's code or regular expressions can."""
+    reads_outcome: bool = False
     judge: Check | None = field(default=None, compare=False)
     """The judge that decides what `check` leaves open."""
     is_open: Callable[[Grade], bool] = field(default=_is_unknown, compare=False)

@@ -227,6 +227,16 @@ class TranscriptStore:
         )
         return [(row["service"], row["names"]) for row in found]
 
+    def busy_services(self, runs: int, latest: int) -> dict[str | None, list[str]]:
+        """Return the tools of each service that has so many of a file's latest live runs."""
+        found = self._database.rows(
+            "SELECT service, list_distinct(flatten(list(DISTINCT tool_names))) AS tools FROM ("
+            "  SELECT service, tool_names FROM internal.transcripts WHERE source = 'live'"
+            "  ORDER BY saved_in DESC LIMIT ?) GROUP BY service HAVING count(*) >= ?",
+            *(latest, runs),
+        )
+        return {row["service"]: row["tools"] for row in found}
+
     def counts(self, ids: list[str] | None = None) -> dict[str, int]:
         """Count these transcripts, or else the live ones, and their grades by verdict."""
         chosen = "source = 'live'" if ids is None else f"{{}} {self._database.in_list.texts}"

@@ -255,9 +255,9 @@ class Api:
         found = self.find(prefix)
         trial, outcome = self._transcripts.trial(found.transcript.id) or (None, None)
         if outcome is None:
-            outcome = OutcomeSummary.of(
-                live_outcome(found.transcript, load_rules(self.project.rules_path))
-            )
+            rules = load_rules(self.project.rules_path)
+            learned = self.setup.learned_rules(found.transcript.service)
+            outcome = OutcomeSummary.of(live_outcome(found.transcript, rules, learned))
         suspected = self.findings_in(found.transcript.id)
         place = place_of(self.database, found.transcript)
         return Explanation(found.transcript, outcome, found.grades, trial, suspected, place)
@@ -427,6 +427,8 @@ class Api:
             found = find()
             with self.pipeline.discovery.forgetting([] if dry_run else sorted(found.ids)):
                 ids = self.database.forget(found.ids, found.log_digests, request, dry_run)
+            if not dry_run:
+                self.setup.drop_learned_rules()  # They may quote what a tool said.
         if ids and not dry_run:
             self.rank_runs()
         count = len(set(ids) - found.absent)

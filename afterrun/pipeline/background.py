@@ -23,6 +23,7 @@ from afterrun.pipeline.notifications import (
     check_for_drops,
 )
 from afterrun.pipeline.processor import LocalProcessor
+from afterrun.pipeline.rule_learning import RuleLearner
 from afterrun.pipeline.scheduler import Scheduler
 from afterrun.project.settings import Project
 from afterrun.store.database import Database
@@ -34,6 +35,7 @@ from afterrun.store.transcripts import TranscriptStore
 
 _GRADING_SECONDS = 0.2
 _PROBE_SECONDS = 2
+_LEARNING_SECONDS = 5
 _ALERT_SECONDS = 10
 _RETENTION_SECONDS = 60
 _RETRY_SECONDS = 5
@@ -79,9 +81,11 @@ class Pipeline:
         self.intake = Intake(spans, self.backlog, self.setup, self.health)
         self.judges = JudgeScheduler(database, grades, self.setup)
         self.discovery = Discovery(database, self.setup)
+        transcripts = TranscriptStore(database, grades)
+        self.rule_learner = RuleLearner(transcripts, self.setup)
         self.scheduler = Scheduler(
             spans,
-            TranscriptStore(database, grades),
+            transcripts,
             grades,
             self.backlog,
             self.setup,
@@ -109,7 +113,15 @@ class Pipeline:
         grading = BackgroundJob(
             "grading", lambda: self.scheduler.keep_up(backlog, stop), _GRADING_SECONDS
         )
-        return [probe, grading, *self.jobs_after_grading(stop, url, expire, idle_seconds=0.5)]
+        learning = BackgroundJob(
+            "learning tool rules", self.rule_learner.keep_up, _LEARNING_SECONDS
+        )
+        return [
+            probe,
+            grading,
+            learning,
+            *self.jobs_after_grading(stop, url, expire, idle_seconds=0.5),
+        ]
 
     def jobs_after_grading(
         self,

@@ -35,7 +35,6 @@ from afterrun.model.values import Json
 from afterrun.pipeline.discovery_workers import in_jobs, run_all, workers_for
 from afterrun.pipeline.live_setup import LiveSetup, ProjectSetup
 from afterrun.pipeline.rises import mark_rises
-from afterrun.replay.simulators.records.rules import rules_version
 from afterrun.store import findings, scans
 from afterrun.store.database import Database
 from afterrun.store.metadata import read_metadata, write_metadata
@@ -312,7 +311,7 @@ class Discovery:
 
 
 def _basis(setup: ProjectSetup) -> str:
-    return f"{version('afterrun')} {rules_version(setup.rules)}"
+    return f"{version('afterrun')} {setup.rules_version}"
 
 
 def _is_due(then: Traffic, now: Traffic, asked: bool) -> bool:

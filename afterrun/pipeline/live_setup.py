@@ -12,9 +12,13 @@ from afterrun.graders.catalog import Catalog
 from afterrun.graders.pool import GraderPool
 from afterrun.project.settings import Config, Project, Redaction
 from afterrun.project.user_code import forget_imports, imported_files
+from afterrun.replay.environment.recorded import ServiceRules
 from afterrun.replay.simulators.records.rules import rules_version
 from afterrun.replay.simulators.records.simulator import ToolCode
 from afterrun.replay.simulators.registry import load_rules
+
+LearnedRules = dict[str | None, ServiceRules | None]
+"""By service, the rules that a server has learned in the background."""
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +35,11 @@ class ProjectSetup:
         self.rules = load_rules(project.rules_path)
         ToolCode(self.rules)  # This raises if evals/tools.py does not load.
         source, has_code = _contents(project.graders_path) or b"", self.rules.code is not None
-        load = partial(Catalog, project, rules_version(self.rules), self.config, source, has_code)
+        self.rules_version = rules_version(self.rules)
+        load = partial(Catalog, project, self.rules_version, self.config, source, has_code)
         self.pool = GraderPool(load, self.config.grader_timeout, pauses=True)
         self.graders = load(runner=self.pool.grade).build(self.config_file, "live")
+        self.learned_rules: LearnedRules = {}
 
     def close(self) -> None:
         self.pool.close()
@@ -89,6 +95,13 @@ class LiveSetup:
             if self._redactor is None or self._redactor[0] != settings:
                 self._redactor = settings, Redactor(settings, self._key())
             return self._redactor[1]
+
+    def learned_rules(self, service: str | None) -> ServiceRules | None:
+        return self._setup.learned_rules.get(service) if self._setup else None
+
+    def drop_learned_rules(self) -> None:
+        if self._setup:
+            self._setup.learned_rules = {}
 
     def close(self) -> None:
         if self._setup:

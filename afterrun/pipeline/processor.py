@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate, chain, groupby
 from math import ceil
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from afterrun.collector.assembly import assemble
 from afterrun.collector.dialects import agent_log
@@ -30,10 +30,10 @@ from afterrun.model.results import ImportedTrial
 from afterrun.model.spans import Batch
 from afterrun.model.transcript import Transcript
 from afterrun.model.turns import Turn
-from afterrun.pipeline.live_setup import ProjectSetup
+from afterrun.pipeline.live_setup import LearnedRules, ProjectSetup
 from afterrun.project.settings import Config
-from afterrun.replay.environment.recorded import live_episode
-from afterrun.replay.simulators.records.rules import Rules, rules_version
+from afterrun.replay.environment.recorded import ServiceRules, live_episode
+from afterrun.replay.simulators.records.rules import Rules
 from afterrun.store.rows import StoredRecords, TranscriptRows, transcript_in
 
 if TYPE_CHECKING:  # Workers import this module, and have no use for DuckDB.
@@ -128,6 +128,18 @@ class TraceLocation:
     """An estimate, by which work is shared out."""
 
 
+class _LiveRules(NamedTuple):
+    """The tool rules that a job gets."""
+
+    saved: Rules
+    version: str
+    learned: LearnedRules
+
+    @classmethod
+    def of(cls, setup: ProjectSetup) -> "_LiveRules":
+        return cls(setup.rules, setup.rules_version, setup.learned_rules.copy())
+
+
 _Sized = TypeVar("_Sized", Draft, TraceLocation)
 
 
@@ -158,12 +170,12 @@ class LocalProcessor:
         def arguments(some: list[TraceLocation]) -> tuple[object, ...]:
             owners = {one: trace.trace_id for trace in some for one in trace.batches}
             stored = self.spans.load({k: v for trace in some for k, v in trace.batches.items()})
-            return stored, owners, setup.config, setup.rules
+            return stored, owners, setup.config, _LiveRules.of(setup)
 
         return self._in_jobs(_assemble_all, traces, arguments, setup)
 
     def grade(self, drafts: list[Draft], setup: ProjectSetup) -> list[TranscriptRows]:
-        return self._in_jobs(_grade_all, drafts, lambda some: (some, setup.rules), setup)
+        return self._in_jobs(_grade_all, drafts, lambda some: (some, _LiveRules.of(setup)), setup)
 
     def _in_jobs(
         self,
@@ -239,19 +251,18 @@ def _assemble_all(
     stored: StoredRecords,
     owners: dict[str, str],
     config: Config,
-    rules: Rules,
+    rules: _LiveRules,
 ) -> list[AssembledTrace]:
     names = {grader.name for grader in graders}
     results = [
         _assemble(trace_id, trace, config, names) for trace_id, trace in stored.traces(owners)
     ]
-    version = rules_version(rules)
     for result in results:
         draft = result.draft if result.is_whole and not result.has_evaluation else None
         if draft and (not draft.turn or draft.transcript.history):
             # After an error it stays ungraded, and the scheduler reports the trace.
             with suppress(Exception):
-                draft.rows = _grade(graders, draft, rules, version)
+                draft.rows = _grade(graders, draft, rules)
     return results
 
 
@@ -275,22 +286,26 @@ def _assemble(trace_id: str, trace: Batch, config: Config, graders: set[str]) ->
     return result
 
 
-def _grade_all(graders: list[Grader], drafts: list[Draft], rules: Rules) -> list[TranscriptRows]:
-    version = rules_version(rules)
-    return [_grade(graders, draft, rules, version) for draft in drafts]
+def _grade_all(
+    graders: list[Grader], drafts: list[Draft], rules: _LiveRules
+) -> list[TranscriptRows]:
+    return [_grade(graders, draft, rules) for draft in drafts]
 
 
-def _grade(graders: list[Grader], draft: Draft, rules: Rules, version: str) -> TranscriptRows:
+def _grade(graders: list[Grader], draft: Draft, rules: _LiveRules) -> TranscriptRows:
+    transcript = draft.transcript
     if draft.awaits_root:
-        return TranscriptRows.of_recorded(GradedTranscript(draft.transcript, []), draft.trial, None)
-    graded = grade_live(draft.transcript, graders, rules)
-    return TranscriptRows.of_recorded(graded, draft.trial, version)
+        return TranscriptRows.of_recorded(GradedTranscript(transcript, []), draft.trial, None)
+    graded = grade_live(transcript, graders, rules.saved, rules.learned.get(transcript.service))
+    return TranscriptRows.of_recorded(graded, draft.trial, rules.version)
 
 
-def grade_live(transcript: Transcript, graders: list[Grader], rules: Rules) -> GradedTranscript:
+def grade_live(
+    transcript: Transcript, graders: list[Grader], rules: Rules, learned: ServiceRules | None = None
+) -> GradedTranscript:
     """Grade a live transcript with the graders that select it. Judges are only listed, to queue."""
     chosen = [grader for grader in graders if grader.options.selects(transcript)]
     judges = [grader.name for grader in chosen if isinstance(grader.check, Judge)]
-    episode = live_episode(transcript, rules)
+    episode = live_episode(transcript, rules, learned)
     grades = [grader(episode) for grader in chosen if grader.name not in judges]
     return GradedTranscript(transcript, grades, judges)

@@ -5,9 +5,10 @@ simulators reach by observing its calls.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
@@ -51,20 +52,51 @@ class ReportedChange(BaseModel):
 _CHANGES = TypeAdapter(list[ReportedChange])
 
 
-def live_episode(transcript: Transcript, rules: Rules) -> Episode:
+class ServiceRules(NamedTuple):
+    """Rules that were learned from many of one service's conversations, and are not saved."""
+
+    rules: Rules
+    tools: frozenset[str]
+    """A conversation may use these rules if it calls no other tool."""
+
+
+def live_episode(
+    transcript: Transcript, rules: Rules, learned: ServiceRules | None = None
+) -> Episode:
     """Return the episode of a live trace. Its outcome is worked out when a grader asks for it."""
     mark_statuses([transcript.history_calls + transcript.tool_calls], rules)
-    return Episode(transcript, partial(live_outcome, transcript, rules))
+    return Episode(transcript, partial(live_outcome, transcript, rules, learned))
 
 
-def live_outcome(transcript: Transcript, rules: Rules) -> Outcome:
-    """Return what a live trace did to the state. It is unknown if a simulator cannot start."""
+def live_outcome(
+    transcript: Transcript, rules: Rules, learned: ServiceRules | None = None
+) -> Outcome:
+    """Return what a live trace did to the state. It is unknown if a simulator cannot start.
+
+    Missing rules are learned from its conversation, unless the `learned` ones explain all of it.
+    """
+    if needs_learning(transcript, rules):
+        if learned and tools_called(transcript) <= learned.tools:
+            outcome = _outcome_by(transcript, learned.rules)
+            with suppress(Unknown):
+                outcome._require_certain()
+                return outcome
+        rules = with_evident_rules([Conversation.of(transcript)], rules)
+    return _outcome_by(transcript, rules)
+
+
+def tools_called(transcript: Transcript) -> set[str]:
+    return {call.name for call in transcript.history_calls + transcript.tool_calls}
+
+
+def needs_learning(transcript: Transcript, rules: Rules) -> bool:
+    calls = rules.plain(transcript.history_calls + transcript.tool_calls)
+    return any(_is_new(rules[call.name]) and is_accepted(call) for call in calls)
+
+
+def _outcome_by(transcript: Transcript, rules: Rules) -> Outcome:
     history, calls = transcript.history_calls, transcript.tool_calls
     context = CallContext.of(transcript)
-    if any(
-        _is_new(rules[call.name]) and is_accepted(call) for call in rules.plain(history + calls)
-    ):
-        rules = _with_evident_rules(Conversation.of(transcript), rules)
     try:
         if (changes := reported_changes(transcript)) is not None:
             return _as_reported(changes, recover_seed(history, calls, rules, context), calls, rules)
@@ -93,12 +125,12 @@ def _is_new(rule: Rule) -> bool:
     return rule.is_empty and rule.learned is None
 
 
-def _with_evident_rules(conversation: Conversation, rules: Rules) -> Rules:
-    """Add the rules that one conversation shows, so that outcomes work from the very first trace.
+def with_evident_rules(conversations: list[Conversation], rules: Rules) -> Rules:
+    """Add the rules that conversations show, so that outcomes work from the very first trace.
 
     Nobody has checked these rules, so a write whose effect is not shown gets none.
     """
-    learned = learn_rules([conversation], replace(rules, openapi=()))
+    learned = learn_rules(conversations, replace(rules, openapi=()))
     evident = {
         tool: rule
         for tool, rule in learned.tools.items()
