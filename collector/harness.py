@@ -5,7 +5,7 @@ import json
 import re
 from functools import lru_cache
 
-from msgspec.json import encode
+from msgspec.json import decode, encode
 
 from afterrun.model.transcript import ToolDefinition
 from afterrun.model.values import Json
@@ -37,7 +37,7 @@ def harness_parts(
 ) -> dict[str, str]:
     """Return a short value for each part: system prompt, tools, settings and version."""
     parts = {"system prompt": _template_digest(system_prompt)} if system_prompt else {}
-    parts |= {f"tool {tool.name}": _digest([tool.description, tool.parameters]) for tool in tools}
+    parts |= _tool_parts(encode(tools))
     parts |= {f"setting {name}": json.dumps(v, sort_keys=True) for name, v in settings.items()}
     return dict(sorted((parts | ({"version": version} if version else {})).items()))
 
@@ -49,6 +49,13 @@ def harness_id(parts: dict[str, str]) -> str | None:
 
 def _digest(value: Json) -> str:
     return hashlib.sha256(encode(value, order="sorted")).hexdigest()[:8]
+
+
+@lru_cache(maxsize=64)
+def _tool_parts(tools: bytes) -> dict[str, str]:
+    return {
+        f"tool {t['name']}": _digest([t["description"], t["parameters"]]) for t in decode(tools)
+    }
 
 
 @lru_cache(maxsize=64)

@@ -7,7 +7,6 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
-from functools import cache
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -83,34 +82,34 @@ class StoredRecords:
         for trace_id, owner in owners.items():
             if trace_id != owner and trace_id in traces:
                 traces[owner].extend(traces.pop(trace_id))
-        decoded = cache(self._decoded)
+        listed = '","'.join(self.texts.values())
+        strings = dict(zip(self.texts, json.decode(f'["{listed}"]'), strict=False))
         for trace_id in list(traces):
             trace = traces.pop(trace_id)
             for span in trace.spans:
-                self._decode(span, decoded)
+                self._decode(span, strings)
             yield trace_id, trace
 
-    def _decode(self, span: Any, decoded: Callable[[str], str]) -> None:
+    def _decode(self, span: Any, strings: Mapping[str, str]) -> None:
         """Decode the fields of a span that still hold their stored JSON."""
-        span.attributes = _attributes(span.attributes, decoded)
+        span.attributes = _attributes(span.attributes, strings)
         events = () if span.events == "[]" else json.decode(unpacked(span.events, self.texts))
         span.events = [Event(*event) for event in events]
         span.links = json.decode(span.links)
 
-    def _decoded(self, part: str) -> str:
-        """Return the text of a packed string's part, which is an id or a separator."""
-        text: str = json.decode(f'"{self.texts[part] if part.isdecimal() else part}"')
-        return text
 
-
-def _attributes(packed: str, decoded: Callable[[str], str]) -> Attributes:
-    """Decode packed attributes, with no need to decode a shared text again for each span."""
+def _attributes(packed: str, strings: Mapping[str, str]) -> Attributes:
+    """Decode packed attributes. `strings` has the shared texts, which were decoded only once."""
     attributes: Attributes = {}
     *heads, tail = packed.split(f'{TEXT_MARK}"')
     for head in heads:
-        plain, _, parts = head.partition(f'"{TEXT_MARK}')
+        plain, _, value = head.partition(f'"{TEXT_MARK}')
+        parts = value.split(TEXT_MARK)  # ids, with the same separator between each two
+        separator = json.decode(f'"{parts[1]}"') if len(parts) > 1 else ""
         attributes |= json.decode(f"{{{plain.lstrip('{,')}null}}")
-        attributes[next(reversed(attributes))] = "".join(map(decoded, parts.split(TEXT_MARK)))
+        attributes[next(reversed(attributes))] = separator.join(
+            map(strings.__getitem__, parts[::2])
+        )
     attributes |= json.decode("{" + tail.lstrip("{,"))
     return attributes
 

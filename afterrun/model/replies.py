@@ -94,7 +94,7 @@ _NEIGHBOURS = word_set(
     unha xa"""
 ).difference(*_READABLE)
 _WORD = re.compile(r"(?<![\w@/#.-])[^\W\d_]{1,40}(?![\w@/]|[.-]\w*\d|\.\w)")
-_CONTRACTION = re.compile(r"(?<=\w)(?:n['\u2019]t|['\u2019](?:s|ve|ll|re|d|m))\b")
+_CONTRACTION = re.compile(r"(?:n(?<=\w.)['\u2019]t|['\u2019](?<=\w.)(?:s|ve|ll|re|d|m))\b")
 _LETTER = re.compile(r"[^\W\d_]")
 _OTHER_LETTER = re.compile(r"[^\W\d_a-záàâãçéêíñóôõúüªº]")
 _ENGLISH_ENDING = re.compile(r"[a-z]{3,}(?:ed|ly|ness|ful)")
