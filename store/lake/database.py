@@ -38,9 +38,7 @@ from afterrun.store.hours import hours_in
 from afterrun.store.lake.files import File, worth_merging
 from afterrun.store.lake.index import LARGEST_SEGMENT
 from afterrun.store.lake.layout import layouts
-from afterrun.store.lake.location import (
-    LakeLocation,
-)
+from afterrun.store.lake.location import LakeLocation
 from afterrun.store.lake.properties import (
     FORMAT,
     KEY,
