@@ -12,9 +12,8 @@ import time
 from pathlib import Path
 
 from playwright.sync_api import sync_playwright
-from rich.progress import track
 
-from benchmarks import served, workload
+from benchmarks import reads, served, workload
 
 DAYS = 30
 LONG_CALLS = 2000
@@ -23,20 +22,11 @@ _AFTER_NEXT_FRAME = """() => new Promise(done =>
     requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"""
 
 
-def fill(server, transcripts):
-    """Store transcripts in order of time, and one very long one.
-
-    The prompt changes two thirds of the way through.
-    """
-    rng, gap = random.Random(1), DAYS * 86400 * 10**9 // transcripts
-    first = time.time_ns() - gap * transcripts
-    for done in track(range(0, transcripts, 100), "Storing transcripts"):
-        starts = [first + n * gap for n in range(done, min(done + 100, transcripts))]
-        prompt = workload.PROMPT + " Be brief." * (done > transcripts * 2 / 3)
-        workload.export(server.port, workload.request(rng, starts, prompt))
-    long = workload.request(rng, [first], rounds=LONG_CALLS // 2, with_history=False)
+def add_long_transcript(server):
+    graded, start = server.graded(), time.time_ns() - DAYS * 86400 * 10**9
+    long = workload.request(random.Random(2), [start], rounds=LONG_CALLS // 2, with_history=False)
     workload.export(server.port, long)
-    server.wait_for(transcripts + 1)
+    server.wait_for(graded + 1)
 
 
 def addresses(server):
@@ -48,7 +38,7 @@ def addresses(server):
         "Transcripts, page 1,000": "/transcripts?page=1000",
         "By verdict and tool": "/transcripts?verdict=fail&tool=update_address",
         "By a common word": f"/transcripts?text={workload.WORDS[0]}",
-        "By a word that is in one transcript": f"/transcripts?text={order}",
+        "By a rare word": f"/transcripts?text={order}",
         "One transcript": f"/transcripts/{usual['id']}",
         f"One of {LONG_CALLS:,} tool calls and as many model calls": f"/transcripts/{long['id']}",
         "Review": "/review",
@@ -80,10 +70,11 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.keep or Path(scratch)
-        served.write_project(folder)
+        if is_new := not (folder / ".afterrun").exists():
+            reads.fill(folder, options.transcripts, DAYS)
         with served.serving(folder) as server:
-            if not server.graded():
-                fill(server, options.transcripts)
+            if is_new:
+                add_long_transcript(server)
             measure(server)
 
 
