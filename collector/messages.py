@@ -84,7 +84,7 @@ _NOT_CONTENT = _BARE_KEYS | {
 }
 _LANGCHAIN_TYPES = ("human", "ai", "AIMessageChunk", "system", "tool")
 
-_inputs = Memo[tuple[bytes, str], list[RawMessage]](megabytes=2)
+_inputs = Memo[tuple[bytes, str], list[RawMessage]](megabytes=1)
 _latest_inputs: dict[str, tuple[str, list[RawMessage]]] = {}
 _definitions = Memo[str, list[ToolDefinition]](megabytes=1)
 

@@ -77,6 +77,10 @@ class _Request(NamedTuple):
     paused: set[str]
 
 
+def worker_count() -> int:
+    return max(1, min(machine.cores(), machine.memory() // _MEMORY_PER_WORKER))
+
+
 class GraderPool:
     """One worker for each core, as memory allows. Each starts when needed, and ends with the pool.
 
@@ -85,7 +89,7 @@ class GraderPool:
     """
 
     def __init__(self, load: Callable[..., _Catalog], timeout: float, pauses: bool = False) -> None:
-        self.size = max(1, min(machine.cores(), machine.memory() // _MEMORY_PER_WORKER))
+        self.size = worker_count()
         self.is_warm = False
         """Whether `warm_up` has started every worker."""
         self._timeout, self._pauses = timeout, pauses

@@ -46,8 +46,9 @@ from afterrun.store.totals import drop_changed
 ROW_GROUP = 8192
 # With DuckDB's default block size, such small groups would waste a fifth of the file.
 BLOCK_BYTES = 65536
-# A large log makes checkpoints rare. Each compresses every table's last row group again.
-_LOG_SIZE = "64MB"
+# A large log makes checkpoints rare, and each compresses every table's last row group again. But
+# the rows in it take twice its size in memory.
+_LOG_SIZE = "32MB"
 _CURSOR_WAIT_SECONDS = 3
 DISK_FULL = os.strerror(errno.ENOSPC)
 
@@ -170,13 +171,12 @@ class FileDatabase(Database):
         Only one runs at a time, so that none can conflict.
         """
         with self._write_lock, self.cursor() as cursor:  # closing the cursor rolls back
-            is_committed = False
+            is_committed, began = False, time.monotonic()
             try:
                 cursor.begin()
                 yield _FileTransaction(cursor, self._packer, next(self._numbers))
                 cursor.commit()
                 is_committed = True
-                self._memory.commits += 1
             except STORAGE_FAULTS as error:
                 # "COMMIT succeeded" means that only the checkpoint after it failed. That must not
                 # raise: a caller that retried would find its records already stored, and would
@@ -184,6 +184,7 @@ class FileDatabase(Database):
                 if "COMMIT succeeded" not in str(error):
                     raise self._fault(error) from error
             finally:
+                self._memory.seconds_writing += time.monotonic() - began
                 if self._packer.is_full or not is_committed:
                     self._packer.start_generation()
 

@@ -14,8 +14,9 @@ from afterrun.store.database import Cursor, memory_limit
 
 TRIM_EVERY_SECONDS = 0.1
 _RELEASE_EVERY_SECONDS = 1
-_RESTING_BYTES = 48_000_000
-_BUSY_COMMITS_A_SECOND = 4
+_RESTING_BYTES = 32_000_000
+_LOAD_SECONDS, _BUSY_SHARE = 1, 0.1
+"""A store is busy while it spends over this share of its time on writing."""
 
 _USAGE = (
     "SELECT sum(memory_usage_bytes), sum(memory_usage_bytes) FILTER (tag = 'BASE_TABLE')"
@@ -27,33 +28,38 @@ class MemoryLimiter:
     """Frees the cached blocks of one DuckDB."""
 
     def __init__(self) -> None:
-        self.commits = 0
+        self.seconds_writing = 0.0
         self._since = self._released = time.monotonic()
+        self._is_busy = False
 
     def release(self, connection: Cursor) -> None:
-        """Free nearly everything, at most once a second. No statement may be running."""
+        """Free nearly everything, at most once a second. No statement may be running.
+
+        Under load that would only move the newest rows to disk and back. The limit is then set to
+        what it was, which still makes DuckDB return its freed memory to the system.
+        """
         if time.monotonic() - self._released >= _RELEASE_EVERY_SECONDS:
             self._released = time.monotonic()
-            self._pace_merges(connection)
-            _shrink(connection, _RESTING_BYTES)
+            self._note_load(connection)
+            _shrink(connection, memory_limit() if self._is_busy else _RESTING_BYTES)
 
     def trim(self, cursor: Cursor) -> None:
         """Free part of the cache while queries run. No write may be running.
 
         The queries keep what they hold, and can take the place of the cache that is left.
         """
-        self._pace_merges(cursor)
+        self._note_load(cursor)
         [(total, cached)] = cursor.execute(_USAGE).fetchall()
         if cached > _RESTING_BYTES:
             _shrink(cursor, min(total - cached + _RESTING_BYTES, memory_limit()))
 
-    def _pace_merges(self, connection: Cursor) -> None:
+    def _note_load(self, connection: Cursor) -> None:
         """Leave the merging of half-empty row groups for a lull, since it takes over 100 MB."""
-        if (seconds := time.monotonic() - self._since) >= _RELEASE_EVERY_SECONDS:
-            merges = 0 if self.commits / seconds > _BUSY_COMMITS_A_SECOND else 4
-            self.commits, self._since = 0, time.monotonic()
+        if (seconds := time.monotonic() - self._since) >= _LOAD_SECONDS:
+            self._is_busy = self.seconds_writing / seconds > _BUSY_SHARE
+            self.seconds_writing, self._since = 0, time.monotonic()
             with suppress(duckdb.Error):
-                connection.execute(f"SET max_vacuum_tasks = {merges}")
+                connection.execute(f"SET max_vacuum_tasks = {0 if self._is_busy else 4}")
 
 
 def _shrink(connection: Cursor, size: int) -> None:

@@ -48,7 +48,7 @@ _MIN_FREE_TEXT_WORDINGS = 10
 """A look-up is taken to return free text once it has given this many wordings."""
 _VALUE = re.compile(r"[a-z_#@.:/-]{0,40}\d[a-z\d_#@.:/-]*|_")
 
-_MEMO_MEGABYTES = 2
+_MEMO_MEGABYTES = 1
 
 T = TypeVar("T")
 _Findings = dict[int, Finding]

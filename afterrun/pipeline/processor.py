@@ -24,7 +24,7 @@ from afterrun.collector.timeline import has_root
 from afterrun.errors import describe
 from afterrun.graders.grader import Grader
 from afterrun.graders.judging.judge import Judge
-from afterrun.graders.pool import JobFailed
+from afterrun.graders.pool import JobFailed, worker_count
 from afterrun.model.grading import Feedback, GradedTranscript
 from afterrun.model.results import ImportedTrial
 from afterrun.model.spans import Batch
@@ -44,11 +44,10 @@ Item = TypeVar("Item")
 
 TYPICAL_RECORDS = 10
 """The size that is assumed for a trace whose records were not counted."""
-RECORDS_A_ROUND = 10_000
 WORTH_STARTING = 2000
 """For fewer records than this, starting the workers takes longer than it saves."""
 _WORTH_SENDING = 100  # Below this many records, even running workers save no time.
-_RECORDS_A_JOB = 2000
+_RECORDS_A_JOB, _JOBS_A_WORKER = 1500, 2
 
 
 class Draft:
@@ -164,7 +163,9 @@ class LocalProcessor:
     spans: "SpanStore"
     is_parallel: bool = True
     """False where something else keeps the cores busy, as Ray does."""
-    records_a_round: int = RECORDS_A_ROUND
+    records_a_round: int = field(
+        default_factory=lambda: _RECORDS_A_JOB * _JOBS_A_WORKER * max(2, worker_count())
+    )
 
     def assemble(self, traces: list[TraceLocation], setup: ProjectSetup) -> list[AssembledTrace]:
         def arguments(some: list[TraceLocation]) -> tuple[object, ...]:

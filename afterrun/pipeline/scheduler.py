@@ -10,7 +10,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from itertools import islice
 from typing import NamedTuple
 
@@ -151,7 +151,6 @@ class Scheduler:
             started = (self._start(one, setup, thread) for one in islice(rounds, _ROUNDS_AT_ONCE))
             current, count = next(started, None), 0
             while current:
-                wait([current.traces])
                 following = next(started, None)
                 self._save_round(current, setup)
                 current, count = following, count + 1

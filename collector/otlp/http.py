@@ -33,8 +33,8 @@ UPLOAD_SECONDS = 60
 
 _PROTOBUF = ("application/x-protobuf", "application/protobuf")
 _JSON = "application/json"
-# What a request costs besides its body, so that tiny ones cannot pile up without bound.
-_REQUEST_OVERHEAD = 64 * 1024
+# What a request and a chunk cost besides their bytes, so that tiny ones cannot pile up.
+_REQUEST_OVERHEAD, _CHUNK_OVERHEAD = 64 * 1024, 48
 # The standard base, then Langfuse's, LangSmith's and Braintrust's, and Opik's.
 _BASES = (
     "",
@@ -92,19 +92,19 @@ async def receive(request: Request, receiver: Receiver, path: str) -> Response:
 
 async def _read_body(
     request: Request, chunks: AsyncIterator[bytes], take: Callable[[int], None]
-) -> io.BytesIO:
+) -> list[bytes]:
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > MAX_REQUEST_BYTES:
         raise too_large()
     take(_REQUEST_OVERHEAD)
-    body = io.BytesIO()
+    body, size = [], 0
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
             async for chunk in chunks:
-                if body.tell() + len(chunk) > MAX_REQUEST_BYTES:
+                if (size := size + len(chunk)) > MAX_REQUEST_BYTES:
                     raise too_large()
-                take(len(chunk))
-                body.write(chunk)
+                take(len(chunk) + _CHUNK_OVERHEAD)
+                body.append(chunk)
     except (TimeoutError, ClientDisconnect):
         raise Refused(503, "a request's body did not arrive whole") from None
     return body
@@ -121,10 +121,10 @@ async def _discard(chunks: AsyncIterator[bytes]) -> None:
                 pass
 
 
-def _decode(request: Request, sent: io.BytesIO, route: Route | None) -> DecodedBatch:
+def _decode(request: Request, chunks: list[bytes], route: Route | None) -> DecodedBatch:
     encoding = request.headers.get("content-encoding", "").strip().lower()
-    with sent:  # Its memory is then free while the request waits for its commit.
-        body = _decompress(sent.getvalue(), encoding)
+    body = _decompress(b"".join(chunks), encoding)
+    chunks.clear()  # Their memory is then free while the request waits for its commit.
     if _media_type(request) in _PROTOBUF:
         return from_protobuf(body, None if route == "metrics" else route, MAX_REQUEST_RECORDS)
     try:
