@@ -31,7 +31,12 @@ def address_of(listener: socket.socket) -> str:
 def serving(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
     """Serve the app on the socket for as long as the context lasts."""
     config = uvicorn.Config(
-        app, log_level="warning", lifespan="off", proxy_headers=False, timeout_graceful_shutdown=5
+        app,
+        http="h11",  # uvicorn would prefer an installed httptools, which does not limit headers.
+        log_level="warning",
+        lifespan="off",
+        proxy_headers=False,
+        timeout_graceful_shutdown=5,
     )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)

@@ -33,7 +33,8 @@ MAX_RECORDS_A_TRACE = 50_000
 _COUNTED_TRACES = 50_000  # The sizes of this many recent traces are remembered.
 _TOO_LONG = f"a trace has over {MAX_RECORDS_A_TRACE:,} spans and log records: start one a turn"
 
-_LONGEST_WAIT_SECONDS = 0.2
+_WAIT_A_COMMIT, _LONGEST_WAIT_SECONDS = 4, 0.2
+"""The wait for more requests is at most so many times what the last commit took."""
 
 _MB = 2**20
 _DEFAULT_MIN_FREE = 256 * _MB
@@ -182,7 +183,7 @@ class GroupCommit(Generic[Item, Answer]):
         finally:
             with self._lock:
                 self._expected, now = len(self._queue), time.monotonic()
-                self._wait_until = now + min(now - began, _LONGEST_WAIT_SECONDS)
+                self._wait_until = now + min(_WAIT_A_COMMIT * (now - began), _LONGEST_WAIT_SECONDS)
                 del self._queue[: len(group)]
                 for waiter in group + self._queue[:1]:
                     waiter.woken.set()

@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from anyio import to_thread
 from google.protobuf import json_format
 from google.protobuf.message import Message
 from google.rpc.status_pb2 import Status
-from starlette.concurrency import run_in_threadpool
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -31,6 +31,8 @@ from afterrun.model.values import parse_json
 
 UPLOAD_SECONDS = 60
 
+# Each request waits for its commit in a thread, so this many can share one.
+_THREADS = 128
 _PROTOBUF = ("application/x-protobuf", "application/protobuf")
 _JSON = "application/json"
 # What a request and a chunk cost besides their bytes, so that tiny ones cannot pile up.
@@ -77,7 +79,8 @@ async def receive(request: Request, receiver: Receiver, path: str) -> Response:
         route = PATHS[path]
         with receiver.holding() as take:
             body = await _read_body(request, chunks, take)
-            response = await run_in_threadpool(
+            to_thread.current_default_thread_limiter().total_tokens = _THREADS
+            response = await to_thread.run_sync(
                 receiver.export, lambda: _decode(request, body, route), route, time.monotonic()
             )
         return _reply(request, 200, response)
