@@ -96,7 +96,9 @@ _NEIGHBOURS = word_set(
 _WORD = re.compile(r"(?<![\w@/#.-])[^\W\d_]{1,40}(?![\w@/]|[.-]\w*\d|\.\w)")
 _CONTRACTION = re.compile(r"(?:n(?<=\w.)['\u2019]t|['\u2019](?<=\w.)(?:s|ve|ll|re|d|m))\b")
 _LETTER = re.compile(r"[^\W\d_]")
-_OTHER_LETTER = re.compile(r"[^\W\d_a-záàâãçéêíñóôõúüªº]")
+_OWN_LETTERS = "a-záàâãçéêíñóôõúüªº"
+_OTHER_LETTER = re.compile(rf"[^\W\d_{_OWN_LETTERS}]")
+_WORD_WITH_OTHER_LETTER = re.compile(rf"\b[a-z][\d_{_OWN_LETTERS}]*+\w")
 _ENGLISH_ENDING = re.compile(r"[a-z]{3,}(?:ed|ly|ness|ful)")
 _LONGEST_TEXT = 2000
 
@@ -175,8 +177,7 @@ def is_readable(text: str) -> bool:
     by_language = zip(*map(_languages_of, words), strict=True)
     known = max(([*compress(words, is_in_it)] for is_in_it in by_language), key=len)
     foreign = sum(map(_NEIGHBOURS.__contains__, words))
-    if not text.isascii():
-        foreign += sum(map(bool, map(_OTHER_LETTER.search, re.findall(r"\b[a-z]\w+", text))))
+    foreign += len(_WORD_WITH_OTHER_LETTER.findall(text))
     # Many languages have "a", "no" or "se", so the shortest words weigh less.
     if max(map(len, known), default=0) <= 2 and len(known) < 0.7 * len(words):
         return False
