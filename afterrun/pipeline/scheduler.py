@@ -152,7 +152,11 @@ class Scheduler:
             current, count = next(started, None), 0
             while current:
                 following = next(started, None)
-                self._save_round(current, setup)
+                try:
+                    self._save_round(current, setup)
+                except BaseException:  # Ctrl-C must not wait for a round that has not begun.
+                    thread.shutdown(cancel_futures=True)
+                    raise
                 current, count = following, count + 1
         return count == _ROUNDS_AT_ONCE
 

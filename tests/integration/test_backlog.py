@@ -114,3 +114,26 @@ def test_a_span_that_comes_while_its_trace_is_assembled_ahead_is_not_lost(
         one_round(store)
         assert store.database.rows("SELECT DISTINCT verdict FROM grades") == [{"verdict": "pass"}]
         assert not store.pipeline.backlog.trace_ids()
+
+
+def test_ctrl_c_does_not_wait_for_a_round_that_has_not_begun(project, clock, monkeypatch):
+    monkeypatch.setattr(scheduler, "_ROUNDS_AT_ONCE", 4)
+    with connect(Project(project.root)) as store, monkeypatch.context() as patch:
+        for n in (1, 2, 3, 4):
+            send(store, *conversation(get_order(), trace=n))
+        own, rounds, is_over = store.pipeline.scheduler, [], threading.Event()
+        start = own._start
+
+        def interrupt(*_):
+            rounds[1].traces.add_done_callback(lambda _: is_over.set())
+            raise KeyboardInterrupt
+
+        patch.setattr(own, "_start", lambda *given: rounds.append(start(*given)) or rounds[-1])
+        patch.setattr(own._processor, "assemble", lambda *_: is_over.wait(20))
+        patch.setattr(own, "_save_round", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            own.finish_all()
+        assert rounds[1].traces.cancelled()
+    clock[0] += 2
+    with connect(Project(project.root)) as store:
+        assert verdicts(store) == [(n, "pass") for n in (1, 2, 3, 4)]
