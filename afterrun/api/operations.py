@@ -256,8 +256,7 @@ class Api:
         trial, outcome = self._transcripts.trial(found.transcript.id) or (None, None)
         if outcome is None:
             rules = load_rules(self.project.rules_path)
-            learned = self.setup.learned_rules(found.transcript.service)
-            outcome = OutcomeSummary.of(live_outcome(found.transcript, rules, learned))
+            outcome = OutcomeSummary.of(live_outcome(found.transcript, rules))
         suspected = self.findings_in(found.transcript.id)
         place = place_of(self.database, found.transcript)
         return Explanation(found.transcript, outcome, found.grades, trial, suspected, place)

@@ -96,9 +96,6 @@ class LiveSetup:
                 self._redactor = settings, Redactor(settings, self._key())
             return self._redactor[1]
 
-    def learned_rules(self, service: str | None) -> ServiceRules | None:
-        return self._setup.learned_rules.get(service) if self._setup else None
-
     def drop_learned_rules(self) -> None:
         if self._setup:
             self._setup.learned_rules = {}

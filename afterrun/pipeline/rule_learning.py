@@ -1,8 +1,8 @@
 """Learns the missing tool rules of a busy service in the background.
 
 Otherwise each conversation's rules are learned from it alone, which takes several times as long as
-the rest of its grading. The rules are kept in memory only, and only for the tools whose outcomes
-they leave as they were.
+the rest of its grading. The rules are kept in memory only, and are used only for conversations
+like those whose outcomes they left as they were.
 """
 
 import time
@@ -15,9 +15,11 @@ from afterrun.model.transcript import Transcript
 from afterrun.pipeline.live_setup import LiveSetup
 from afterrun.replay.environment.recorded import (
     ServiceRules,
+    Shape,
+    evident_outcome,
     live_episode,
     needs_learning,
-    tools_called,
+    shape_of,
     with_evident_rules,
 )
 from afterrun.replay.simulators.records.learning.evidence import Conversation
@@ -28,7 +30,7 @@ if TYPE_CHECKING:  # Workers import this module, and have no use for DuckDB.
 
 _BUSY_RUNS, _LATEST_RUNS = 200, 5000
 _HOUR = 3600
-_RUNS_A_TOOL, _FEWEST_RUNS_A_TOOL = 30, 5
+_RUNS_A_TOOL, _FEWEST_RUNS_A_SHAPE = 50, 3
 # Together these keep a worker for a few seconds.
 _MOST_RUNS, _MOST_CALLS_A_RUN = 150, 40
 
@@ -67,19 +69,19 @@ class RuleLearner:
 
 
 def _learn(graders: object, runs: list[Transcript], saved: Rules) -> ServiceRules:
-    """Learn from the runs together, and find the tools for which that changes no outcome.
+    """Learn from the runs together, and find the shapes for which that changes no outcome.
 
     A table may get another name than it has in a single conversation, and graders go by names.
     """
-    uses = Counter(tool for run in runs for tool in tools_called(run))
     rules = with_evident_rules(list(map(Conversation.of, deepcopy(runs))), saved)
-    tools = {tool for tool, count in uses.items() if count >= _FEWEST_RUNS_A_TOOL}
+    agreeing, differing = Counter[Shape](), set()
     for run in runs:
         alone = live_episode(run, saved).outcome
-        together = live_episode(run, saved, ServiceRules(rules, frozenset(uses))).outcome
-        summary = OutcomeSummary.of(alone)
-        if not summary.unknown and (
-            summary != OutcomeSummary.of(together) or alone._seed.keys() - together._seed.keys()
-        ):
-            tools -= tools_called(run)
-    return ServiceRules(rules, frozenset(tools))
+        if together := evident_outcome(run, rules):
+            is_same = OutcomeSummary.of(alone) == OutcomeSummary.of(together)
+            if is_same and alone._seed.keys() <= together._seed.keys():
+                agreeing[shape_of(run)] += 1
+            else:
+                differing.add(shape_of(run))
+    common = {shape for shape, count in agreeing.items() if count >= _FEWEST_RUNS_A_SHAPE}
+    return ServiceRules(rules, frozenset(common - differing))

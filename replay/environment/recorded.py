@@ -5,19 +5,20 @@ simulators reach by observing its calls.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from afterrun.errors import AfterrunError, Unknown
 from afterrun.model.grading import Episode
-from afterrun.model.outcome import Outcome, Record, Tables
+from afterrun.model.outcome import Outcome, Record, Tables, resolve_estimates
 from afterrun.model.tool_status import is_accepted
 from afterrun.model.transcript import ToolCall, Transcript
-from afterrun.model.values import Json, as_text, decoded, leaves
+from afterrun.model.values import Json, as_text, decoded, dump_json, leaves
 from afterrun.replay.environment.environment import Environment
 from afterrun.replay.environment.shared_tables import SharedTables
 from afterrun.replay.simulators.assignment import learn_rules
@@ -52,12 +53,16 @@ class ReportedChange(BaseModel):
 _CHANGES = TypeAdapter(list[ReportedChange])
 
 
+Shape = tuple[tuple[str, frozenset[str], bool], ...]
+"""A conversation's calls in order, each as its tool, its arguments' names and whether it worked."""
+
+
 class ServiceRules(NamedTuple):
     """Rules that were learned from many of one service's conversations, and are not saved."""
 
     rules: Rules
-    tools: frozenset[str]
-    """A conversation may use these rules if it calls no other tool."""
+    shapes: frozenset[Shape]
+    """The conversations for which these rules were seen to change no outcome."""
 
 
 def live_episode(
@@ -76,17 +81,37 @@ def live_outcome(
     Missing rules are learned from its conversation, unless the `learned` ones explain all of it.
     """
     if needs_learning(transcript, rules):
-        if learned and tools_called(transcript) <= learned.tools:
-            outcome = _outcome_by(transcript, learned.rules)
-            with suppress(Unknown):
-                outcome._require_certain()
-                return outcome
+        fitting = learned.rules if learned and shape_of(transcript) in learned.shapes else None
+        if fitting is not None and (outcome := evident_outcome(transcript, fitting)):
+            return outcome
         rules = with_evident_rules([Conversation.of(transcript)], rules)
     return _outcome_by(transcript, rules)
 
 
-def tools_called(transcript: Transcript) -> set[str]:
-    return {call.name for call in transcript.history_calls + transcript.tool_calls}
+def shape_of(transcript: Transcript) -> Shape:
+    """Return a conversation's shape. A row of calls that are alike counts as one."""
+    calls = transcript.history_calls + transcript.tool_calls
+    every = ((call.name, frozenset(call.named_arguments), is_accepted(call)) for call in calls)
+    return tuple(one for one, _ in groupby(every))
+
+
+def evident_outcome(transcript: Transcript, learned: Rules) -> Outcome | None:
+    """Return the outcome by other conversations' rules, if this one's own calls bear it out.
+
+    Such a rule may set a value that was only ever another user's.
+    """
+    outcome = _outcome_by(transcript, learned)
+    try:
+        outcome._require_certain()
+    except Unknown:
+        return None
+    records = [[effect.before, effect.after] for effect in outcome._effects.values()]
+    values = {v for v in leaves(resolve_estimates(records)) if not isinstance(v, bool | None)}
+    calls = [[c.arguments, c.result] for c in transcript.history_calls + transcript.tool_calls]
+    if not (values := values.difference(leaves(calls))):
+        return outcome
+    text = dump_json(calls)  # A tool may answer in prose.
+    return outcome if all(dump_json(value).strip('"') in text for value in values) else None
 
 
 def needs_learning(transcript: Transcript, rules: Rules) -> bool:

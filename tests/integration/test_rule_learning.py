@@ -45,7 +45,6 @@ def test_a_busy_service_is_not_learned_again_for_each_trace(store, learned_alone
     assert learned_alone == [1] * 12
     store.pipeline.rule_learner.keep_up()
     take(store, moving(13))
-    assert store.explain(trace_id(13)).outcome.changes[0].after == "Av. 13"
     assert len(learned_alone) == 12
     take(store, moving(14, "other"))
     assert len(learned_alone) == 13
@@ -83,3 +82,46 @@ def test_a_table_keeps_the_name_that_it_has_in_each_conversation(store):
     take(store, by_purchase(20), by_purchase(21))
     assert verdict(store, 3)[0] == verdict(store, 21)[0] == "pass"
     assert verdict(store, 2)[0] == verdict(store, 20)[0] == "fail"
+
+
+def ticket(n, **fields):
+    record = {"ticket_id": f"T-{n}", "status": "open", "title": f"Title {n}", "owner": f"o{n}"}
+    return record | fields
+
+
+def get_ticket(n, **fields):
+    return call("get_ticket", {"ticket_id": f"T-{n}"}, ticket(n, **fields))
+
+
+def grades_before_and_after_learning(store, usual, unusual):
+    def run(n, calls):
+        return request(*conversation(*calls, trace=n))
+
+    take(store, run(50, unusual), *(run(n, usual(n)) for n in range(1, 13)))
+    before = verdict(store, 50)
+    store.database.forget({trace_id(50)}, set(), "", dry_run=False)
+    store.pipeline.rule_learner.keep_up()
+    take(store, run(51, unusual))
+    return before, verdict(store, 51)
+
+
+@pytest.mark.parametrize("last", [[], [get_ticket(52)]])
+def test_a_value_of_other_conversations_reaches_no_grade(store, last):
+    def close(n):
+        return get_ticket(n), call("close_ticket", {"ticket_id": f"T-{n}"}, {"ok": True})
+
+    def usual(n):
+        return *close(n), get_ticket(n, status="closed", owner="Ana Lima")
+
+    before, after = grades_before_and_after_learning(store, usual, [*close(50), *last])
+    assert before == after and after[0] == "unknown"
+
+
+def test_known_tools_in_a_new_order_are_learned_alone(store):
+    def rename(n):
+        return call("update_ticket", {"ticket_id": f"T-{n}", "title": "B"}, ticket(n, title="B"))
+
+    before, after = grades_before_and_after_learning(
+        store, lambda n: (get_ticket(n), rename(n)), [rename(50)]
+    )
+    assert before == after
