@@ -78,7 +78,7 @@ _DOUBTFUL = re.compile(r"[2-6](?<![0-9].)[0-9]{13,18}(?![0-9])|sk[-_][\w-]{16,}"
 _DOUBTFUL_HINT = "[2-6][0-9]{13}|sk[-_]"
 # A run of digits that is no part of an id in hex or of a fraction. An escape may stand before it.
 _BARE_DIGITS_HINT = (
-    r"(?-i:(?:(?:^|\\[bfnrt]|\\u[0-9a-fA-F]{4}|%..)\.?|[^0-9A-Za-z.]|[^0-9]\.)"
+    r"(?-i:(?:(?:^|\\[bfnrt]|\\u[0-9a-fA-F]{4}|%..)\.?|[^0-9A-Za-z.]|[^0-9]\.|[g-zG-Z][a-fA-F]*)"
     r"[2-6][0-9]{13,18}(?:[^0-9A-Za-z_]|$))"
 )
 _STRETCH = 1000

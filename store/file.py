@@ -7,7 +7,7 @@ import shutil
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count, repeat
@@ -67,9 +67,11 @@ _LAST_NUMBER = (
 class _FileTransaction(Transaction):
     """Packs the long text of the rows that it inserts, and notes where deleting leaves some."""
 
-    def __init__(self, cursor: Cursor, packer: Packer, number: int) -> None:
+    def __init__(
+        self, cursor: Cursor, packer: Packer, number: int, trim: Callable[[], None]
+    ) -> None:
         super().__init__(cursor, FileDatabase.in_list)
-        self._packer, self._number = packer, number
+        self._packer, self._number, self._trim = packer, number, trim
 
     def insert_spans(self, spans: list[Span], constants: Row) -> None:
         self.insert_columns("spans", span_columns(spans, self._packer.attributes), constants)
@@ -87,6 +89,7 @@ class _FileTransaction(Transaction):
         super().insert_columns(table, values, constants)
 
     def delete(self, table: str, column: str, values: list[str] | list[int] | list[float]) -> bool:
+        self._trim()  # Each delete scans a table, and nobody else may trim during a transaction.
         if table not in PACKED_COLUMNS or not values:
             return super().delete(table, column, values)
         query = (
@@ -174,7 +177,7 @@ class FileDatabase(Database):
             is_committed, began = False, time.monotonic()
             try:
                 cursor.begin()
-                yield _FileTransaction(cursor, self._packer, next(self._numbers))
+                yield _FileTransaction(cursor, self._packer, next(self._numbers), self._trim)
                 cursor.commit()
                 is_committed = True
             except STORAGE_FAULTS as error:
@@ -251,8 +254,14 @@ class FileDatabase(Database):
         """Keep the cache small during a long query, and under a load that never pauses."""
         while not self._closed.wait(TRIM_EVERY_SECONDS):
             if self._cursors:
-                with suppress(duckdb.Error, StorageFault), self._write_lock, self.cursor() as own:
-                    self._memory.trim(own)
+                with self._write_lock:
+                    self._trim()
+
+    def _trim(self) -> None:
+        """Free part of the cache. The caller holds the write lock, and runs no statement."""
+        if self._memory.is_trim_due:
+            with suppress(duckdb.Error), self._connection.cursor() as own:
+                self._memory.trim(own)
 
     def _rewrite(self) -> None:
         """Replace the file with a copy of itself, because DELETE leaves the bytes in the file."""

@@ -29,7 +29,7 @@ class MemoryLimiter:
 
     def __init__(self) -> None:
         self.seconds_writing = 0.0
-        self._since = self._released = time.monotonic()
+        self._since = self._released = self._trimmed = time.monotonic()
         self._is_busy = False
 
     def release(self, connection: Cursor) -> None:
@@ -43,11 +43,16 @@ class MemoryLimiter:
             self._note_load(connection)
             _shrink(connection, memory_limit() if self._is_busy else _RESTING_BYTES)
 
+    @property
+    def is_trim_due(self) -> bool:
+        return time.monotonic() - self._trimmed >= TRIM_EVERY_SECONDS
+
     def trim(self, cursor: Cursor) -> None:
-        """Free part of the cache while queries run. No write may be running.
+        """Free part of the cache while queries run. No statement that writes may be running.
 
         The queries keep what they hold, and can take the place of the cache that is left.
         """
+        self._trimmed = time.monotonic()
         self._note_load(cursor)
         [(total, cached)] = cursor.execute(_USAGE).fetchall()
         if cached > _RESTING_BYTES:

@@ -222,6 +222,7 @@ def test_a_card_has_its_hint_whatever_stands_around_it(card):
     for escape in (str, json.dumps, json.dumps):
         found = list(map(escape, found))
         assert len(found) > 400 and all(map(has_hint, found))
+    assert has_hint(f"card{card}")  # The word labels the same number elsewhere.
     assert not any(map(has_hint, [f"call_ab{card}", f"{card}ff", f"0.{card}"]))
 
 

@@ -48,3 +48,21 @@ def test_the_cache_is_freed_though_the_store_is_never_idle(tmp_path, monkeypatch
             before = cursor.execute("SELECT bit_xor(n) FROM big").fetchall()
             eventually(lambda: cursor.execute(CACHED).fetchone()[0] <= 8_000_000)
             assert cursor.execute("SELECT bit_xor(n) FROM big").fetchall() == before
+
+
+def test_the_cache_is_freed_during_a_transaction_that_deletes(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_RESTING_BYTES", 8_000_000)
+    monkeypatch.setattr(memory, "TRIM_EVERY_SECONDS", 0)
+    with closing(FileDatabase(tmp_path / "afterrun.duckdb")) as database:
+        with database.writing() as tables:
+            tables.cursor.execute(
+                "CREATE TABLE internal.big AS SELECT hash(n) n, n k FROM range(3000000) r(n)"
+            )
+        database.checkpoint()
+        with database.writing() as tables:
+            assert tables.delete("big", "k", [7])
+            tables.cursor.execute("SELECT bit_xor(n) FROM internal.big").fetchall()
+            assert tables.cursor.execute(CACHED).fetchone()[0] > 20_000_000
+            assert tables.delete("big", "k", [8])
+            assert tables.cursor.execute(CACHED).fetchone()[0] < 10_000_000
+        assert database.rows("SELECT count(*) AS n FROM internal.big") == [{"n": 2_999_998}]
