@@ -16,6 +16,7 @@ _PARTS = {
     "scattered": lambda: growth.retention(oldest=3600, kept=1800),
     "small": shapes.small_requests,
     "delay": shapes.delay,
+    "overload": shapes.overload,
     "long": shapes.long_traces,
 }
 

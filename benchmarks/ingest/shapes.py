@@ -1,7 +1,9 @@
-"""Measures ingest of small requests, of a steady stream, and of long traces."""
+"""Measures ingest of small requests, of a steady stream, of an overload and of long traces."""
 
+import json
 import random
 import statistics
+import subprocess
 import tempfile
 import threading
 import time
@@ -12,9 +14,19 @@ from pathlib import Path
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from benchmarks import production, served, workload
+from benchmarks.ingest.watching import MB, watching_memory
 from benchmarks.ingest.workloads import PRODUCTION, UNIFORM
 
 _PAGES = ["/", "/transcripts", "/transcripts?verdict=fail"]
+_SLOW_GRADER = """
+
+@afterrun.grader
+def slow(episode):
+    import time
+
+    time.sleep(0.005)
+    return True
+"""
 
 
 @contextmanager
@@ -91,6 +103,40 @@ def delay(seconds=40):
         f"turns were graded within {statistics.median(delays):.1f} s of their root span, 95% "
         f"within {statistics.quantiles(delays, n=20)[-1]:.1f} s and all within {max(delays):.1f} s."
     )
+
+
+def overload(stretches=4, count=300):
+    """Send traffic much faster than a slow grader takes it, and time a trace that follows."""
+    print("| Spans sent | Traces waiting | Seconds behind | Peak memory | A new trace's grades |")
+    print("|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        served.write_project(folder := Path(scratch))
+        with (folder / "evals/graders.py").open("a") as file:
+            file.write(_SLOW_GRADER)
+        (folder / "afterrun.yaml").write_text("live: [slow]\n")
+        with served.serving(folder, graders=1) as server:
+            for number in range(1, stretches + 1):
+                load = UNIFORM.load(count, seed=number)
+                with watching_memory(server.process.pid) as sizes:
+                    workload.send(server.port, load.bodies)
+                    seconds = _until_graded(server, seed=-number - stretches)
+                command = served.command("status", "--format", "json")
+                status = json.loads(subprocess.check_output(command, cwd=folder))
+                print(
+                    f"| {number * load.spans:,} | {status['waiting_traces']:,} | "
+                    f"{status['seconds_behind']:.0f} | {max(sizes) / MB:,.0f} MB | "
+                    f"{seconds:.1f} s |",
+                    flush=True,
+                )
+
+
+def _until_graded(server, seed):
+    [body], began = workload.requests(1, traces_each=1, seed=seed), time.perf_counter()
+    [trace_id] = _roots(body)
+    workload.export(server.port, body)
+    while not server.sql(f"select 1 from grades where transcript_id = '{trace_id}'"):
+        time.sleep(0.2)
+    return time.perf_counter() - began
 
 
 def long_traces():

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 from typing import NamedTuple
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -89,10 +88,10 @@ def live_outcome(
 
 
 def shape_of(transcript: Transcript) -> Shape:
-    """Return a conversation's shape. A row of calls that are alike counts as one."""
+    """Return a conversation's shape. Of the calls that are alike, only the first counts."""
     calls = transcript.history_calls + transcript.tool_calls
     every = ((call.name, frozenset(call.named_arguments), is_accepted(call)) for call in calls)
-    return tuple(one for one, _ in groupby(every))
+    return tuple(dict.fromkeys(every))
 
 
 def evident_outcome(transcript: Transcript, learned: Rules) -> Outcome | None:
