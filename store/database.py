@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cache
 from importlib.resources import files
 from operator import itemgetter
@@ -27,12 +28,31 @@ Among = Collection[str] | None
 
 A lake then reads only the files that have them. `KEYS` in lake/layout.py lists each table's keys.
 """
-Versions = Mapping[int, Hashable]
-"""For each hour with transcripts or grades, a value that changes with them or with `outlived`."""
 ID_START = 8
 """The first so many characters of a transcript's id are a key too."""
 NUMBERED_TABLES = ("transcripts", "messages", "tool_calls", "grades", "past_grades")
 """In a file, their column `saved_in` has the number of the transaction that saved the row."""
+
+
+class Part(NamedTuple):
+    """The transcripts and grades that started in one hour, and were saved in one range."""
+
+    hour: int
+    range: int = 0
+    """The lowest `saved_in` of the range. A lake has one range."""
+
+
+class Version(NamedTuple):
+    """The state of a part, which changes with its rows or with `outlived`."""
+
+    contents: Hashable
+    last_saved: int | None = None
+    """The highest `saved_in` of its rows, or None if it has the whole hour."""
+    times: tuple[datetime, datetime] | None = None
+    """When its first and its last row started, if that is known."""
+
+
+Versions = Mapping[Part, Version]
 
 
 @dataclass
@@ -172,8 +192,8 @@ class Database(ABC):
         """Open a transaction that is committed when the block ends."""
 
     @abstractmethod
-    def reading_hours(self) -> AbstractContextManager[tuple[Transaction, Versions]]:
-        """Open a transaction for reading, with the version of each hour as that sees it."""
+    def reading_parts(self) -> AbstractContextManager[tuple[Transaction, Versions]]:
+        """Open a transaction for reading, with the version of each part as that sees it."""
 
     @abstractmethod
     def purging(self) -> AbstractContextManager[None]:

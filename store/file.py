@@ -34,7 +34,7 @@ from afterrun.store.database import (
     start_duckdb,
     views_script,
 )
-from afterrun.store.hours import FileHours
+from afterrun.store.hours import FileParts
 from afterrun.store.memory import TRIM_EVERY_SECONDS, MemoryLimiter
 from afterrun.store.metadata import refuse_newer_format, upgrade_rows
 from afterrun.store.retention import erase, erase_owners
@@ -121,7 +121,7 @@ class FileDatabase(Database):
         self._replacing = False
         self._closed = threading.Event()
         self._memory = MemoryLimiter()
-        self._hours = FileHours()
+        self._parts = FileParts()
         shutil.rmtree(self.copies, ignore_errors=True)  # an interrupted copy may have left some
         self._connection = _connect(path, self.copies)
         self._packer = Packer(0)  # A file that needs migrating has no texts yet.
@@ -192,9 +192,9 @@ class FileDatabase(Database):
                     self._packer.start_generation()
 
     @contextmanager
-    def reading_hours(self) -> Iterator[tuple[Transaction, Versions]]:
+    def reading_parts(self) -> Iterator[tuple[Transaction, Versions]]:
         with self.reading() as tables:
-            yield tables, self._hours.versions(tables)
+            yield tables, self._parts.versions(tables)
 
     def sweep(self) -> None:
         for row in self.rows("FROM internal.unswept"):

@@ -1,17 +1,20 @@
-"""Divides transcripts and grades by the hour of their start, and tells which hours changed."""
+"""Divides transcripts and grades by when they started and were saved, and tells what changed."""
 
 from collections.abc import Container, Iterable, Sequence
 from datetime import UTC, date, datetime, timedelta
 from itertools import pairwise
+from typing import NamedTuple
 
-from afterrun.store.database import Transaction, Versions
+from afterrun.store.database import Part, Transaction, Version, Versions
 
 UNTIMED = -1
 """The hour of the transcripts that have no time."""
 HOUR = f"coalesce(epoch_us(started_at) // {3600 * 10**6}, {UNTIMED})"
 """SQL for a row's hour, counted from the epoch."""
 EPOCH = datetime.fromtimestamp(0, UTC)
-_MAX_RANGES = 16
+RANGE_ROWS = 100_000
+"""How many transcripts and grades a range of `saved_in` takes before the next one begins."""
+_MAX_PERIODS = 16
 
 _TIMED_ROWS = (
     "(SELECT started_at, saved_in FROM internal.transcripts"
@@ -20,7 +23,7 @@ _TIMED_ROWS = (
 _CHANGES = f"""SELECT
     (SELECT count(*) FROM internal.transcripts) + (SELECT count(*) FROM internal.grades) AS rows,
     (SELECT bit_xor(hash(id)) FROM internal.outlived) AS outlived,
-    ARRAY(SELECT DISTINCT {HOUR} FROM {_TIMED_ROWS} WHERE saved_in > ?::BIGINT) AS hours"""
+    (SELECT count(*) FROM {_TIMED_ROWS} WHERE saved_in > ?::BIGINT) AS added"""
 
 
 def hour_of(time: datetime) -> int:
@@ -47,12 +50,12 @@ def covering(
 ) -> tuple[str, list[int]]:
     """Return a condition for the rows after `since` in the chosen hours, and the hours it covers.
 
-    It is a few ranges, by which a scan skips the rest, so it may cover some other `hours` too.
+    It is a few periods, by which a scan skips the rest, so it may cover some other `hours` too.
     """
     timed = sorted(hour for hour in hours if hour != UNTIMED)
     places = [at for at, hour in enumerate(timed) if hour in chosen]
     gaps = [(one, other) for one, other in pairwise(places) if other - one > 1]
-    widest = sorted(gaps, key=lambda gap: gap[0] - gap[1])[: _MAX_RANGES - 1]
+    widest = sorted(gaps, key=lambda gap: gap[0] - gap[1])[: _MAX_PERIODS - 1]
     ends = sorted([*places[:1], *(at for gap in widest for at in gap), *places[-1:]])
     tests, covered = [], []
     for first, last in zip(ends[::2], ends[1::2], strict=True):
@@ -66,34 +69,75 @@ def covering(
     return f"({' OR '.join(tests) or 'false'})", covered
 
 
-class FileHours:
-    """The number of a file's transcripts and grades in each hour, and the last to be saved.
+class _Figures(NamedTuple):
+    rows: int
+    last_saved: int
+    times: tuple[datetime, datetime] | None
 
-    Rows are only added, under a higher number than any before, and deleted. So an hour for which
+
+class FileParts:
+    """The number of a file's transcripts and grades in each part, and the last to be saved.
+
+    Rows are only added, under a higher number than any before, and deleted. So a part for which
     these two figures are the same has the same rows.
     """
 
     def __init__(self) -> None:
-        self._figures: dict[int, tuple[int, int]] = {}
+        self._figures: dict[Part, _Figures] = {}
 
     def versions(self, tables: Transaction) -> Versions:
-        """Return each hour's version. The transaction must not have read anything yet."""
+        """Return each part's version. The transaction must not have read anything yet."""
         figures = self._figures  # These are then from no later a moment than the one it sees.
-        seen = max((last for _, last in figures.values()), default=None)
+        seen = max((own.last_saved for own in figures.values()), default=None)
         [now] = tables.rows(_CHANGES, seen)
-        if added := set(now["hours"]):
-            figures = figures | _count(tables, covering(added, {*added, *figures})[0])
-        if (
-            sum(rows for rows, _ in figures.values()) != now["rows"]
-        ):  # Rows were lost, or never seen.
-            figures = _count(tables, "true")
-        self._figures = figures
-        return {hour: (own, now["outlived"]) for hour, own in figures.items()}
+        if now["added"] or _total(figures) != now["rows"]:
+            ranges = sorted({part.range for part in figures}) or [0]
+            ranges += _ranges_after(tables, ranges[-1])
+            # Rows are mostly lost from the latest ranges, so count back only until all adds up.
+            depth = sum(start > (seen or 0) for start in ranges) + 1
+            while True:
+                counted = ranges[-depth:]
+                figures = {part: own for part, own in figures.items() if part.range < counted[0]}
+                figures |= _count(tables, counted)
+                if _total(figures) == now["rows"] or counted == ranges:
+                    break
+                depth *= 4
+            self._figures = figures
+        return {
+            part: Version((own.rows, now["outlived"]), own.last_saved, own.times)
+            for part, own in figures.items()
+        }
 
 
-def _count(tables: Transaction, where: str) -> dict[int, tuple[int, int]]:
+def _total(figures: dict[Part, _Figures]) -> int:
+    return sum(own.rows for own in figures.values())
+
+
+def _ranges_after(tables: Transaction, last: int) -> list[int]:
+    """Return where the ranges begin that the rows of the last one overflow into."""
+    found: list[int] = tables.columns(
+        "SELECT min(saved_in) AS start FROM ("
+        "  SELECT saved_in, sum(count(*)) OVER (ORDER BY saved_in) - count(*) AS earlier"
+        f"  FROM {_TIMED_ROWS} WHERE saved_in >= {last:d} GROUP BY saved_in)"
+        f" WHERE earlier >= {RANGE_ROWS} GROUP BY earlier // {RANGE_ROWS} ORDER BY start"
+    )["start"]
+    return found
+
+
+def _count(tables: Transaction, ranges: list[int]) -> dict[Part, _Figures]:
+    """Count the rows in these ranges, which are the last ones."""
     found = tables.rows(
-        f"SELECT {HOUR} AS hour, count(*) AS rows, max(saved_in) AS last FROM {_TIMED_ROWS}"
-        f" WHERE {where} GROUP BY ALL"
+        "SELECT hour, start, sum(rows)::BIGINT AS rows, max(saved_in) AS last_saved,"
+        " min(first) AS first, max(latest) AS latest FROM ("
+        f"  SELECT {HOUR} AS hour, saved_in, count(*) AS rows, min(started_at) AS first,"
+        f"  max(started_at) AS latest FROM {_TIMED_ROWS} WHERE saved_in >= {ranges[0]:d}"
+        "  GROUP BY ALL) ASOF JOIN unnest(?::BIGINT[]) ranges(start) ON saved_in >= start"
+        " GROUP BY hour, start",
+        ranges,
     )
-    return {row["hour"]: (row["rows"], row["last"]) for row in found}
+    return {
+        Part(row["hour"], row["start"]): _Figures(
+            row["rows"], row["last_saved"], row["first"] and (row["first"], row["latest"])
+        )
+        for row in found
+    }

@@ -17,9 +17,17 @@ class Stretch:
     """None if no older transcript is left out."""
     before: datetime | None = None
     """None if no newer one is."""
+    saved_after: int | None = None
+    """If given, the stretch is not one of time: it has the transcripts with a higher `saved_in`."""
+
+    @property
+    def is_whole(self) -> bool:
+        return self == Stretch()
 
     @property
     def conditions(self) -> list[str]:
+        if self.saved_after is not None:
+            return [f"saved_in > {self.saved_after:d}"]
         tests = [f"started_at > {literal(self.after)}"] if self.after else []
         if self.before:
             tests.append(f"started_at < {literal(self.before)}")
@@ -60,3 +68,25 @@ def around(
     older = [hour for hour in reversed(counts) if UNTIMED < hour < own]
     newer = [hour for hour in counts if hour > own]
     return Stretch(first_beyond("<", "DESC", older), first_beyond(">", "ASC", newer))
+
+
+def cheaper(database: Database, stretch: Stretch, reach: int, within: list[str]) -> Stretch:
+    """Return the stretch, or the `reach` transcripts saved last if that is far less text to read.
+
+    A file's text lies in the order of saving. So a stretch is spread over much of it if traces
+    arrived in no order of time, or have no times.
+    """
+    if database.lake_url:
+        return stretch
+    saved = database.saved_with.format(" AND ".join([*within, *stretch.conditions]) or "true")
+    [spread] = database.rows(f"SELECT count(*) AS size FROM internal.transcripts WHERE {saved}")
+    if spread["size"] <= 2 * reach:
+        return stretch
+    found = database.rows(
+        "SELECT saved_in, sum(count(*)) OVER (ORDER BY saved_in DESC) - count(*) AS later"
+        f" FROM internal.transcripts WHERE {' AND '.join(within) or 'true'} GROUP BY saved_in"
+        f" QUALIFY later >= {reach:d} ORDER BY saved_in DESC LIMIT 1"
+    )
+    if found and 2 * found[0]["later"] < spread["size"]:
+        return Stretch(saved_after=found[0]["saved_in"])
+    return stretch

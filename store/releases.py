@@ -27,6 +27,14 @@ _STINTS = """
             if(closes, last_id, lead(last_id) OVER own) AS last_id,
             if(closes, following, lead(following) OVER own) AS following)
         FROM edges WINDOW own AS (PARTITION BY {0} ORDER BY n) QUALIFY opens)"""
+_SETUPS = Hourly(
+    f"""
+    SELECT {HOUR} AS hour, service, harness, hash(service, harness, model) AS setup,
+        count(*) AS size, min(started_at) AS first, max(started_at) AS latest,
+        min_by(id, started_at) AS first_id, max_by(id, started_at) AS latest_id
+    FROM internal.traffic WHERE {LIVE} AND started_at IS NOT NULL AND harness IS NOT NULL
+    GROUP BY ALL"""
+)
 _STINTS_IN_HOURS = Hourly(
     f"""
     WITH timed AS NOT MATERIALIZED (
@@ -34,22 +42,25 @@ _STINTS_IN_HOURS = Hourly(
             id, hash(service, hour) AS stretch
         FROM internal.traffic WHERE {LIVE} AND started_at IS NOT NULL AND harness IS NOT NULL
     ), stretches AS (
-        SELECT hour, service, harness, setup, stretch, count(*) AS size,
-            min(started_at) AS started_at, min_by(id, started_at) AS id,
-            max_by(id, started_at) AS last_id, count(*) OVER (PARTITION BY stretch) > 1 AS is_mixed
-        FROM timed GROUP BY hour, service, harness, setup, stretch
+        SELECT hour, service, harness, setup, hash(service, hour) AS stretch,
+            sum(size)::BIGINT AS size, min(first) AS started_at, min_by(first_id, first) AS id,
+            max_by(latest_id, latest) AS last_id,
+            count(*) OVER (PARTITION BY service, hour) > 1 AS is_mixed
+        FROM (SELECT *, first AS started_at FROM hourly) WHERE {{hours}}
+        GROUP BY hour, service, harness, setup
     ), parts AS (
         SELECT * EXCLUDE (stretch, is_mixed), (sum(size) OVER in_order)::BIGINT AS last,
             last - size + 1 AS n, lag(setup) OVER in_order AS previous,
             lag(last_id) OVER in_order AS previous_id,
             lead(struct_pack(setup, id, started_at, harness)) OVER in_order AS following
-        -- Sorting is slow, so an hour with one setup stays one row.
+        -- An hour with one setup stays one row, and its transcripts are not read.
         FROM (FROM stretches WHERE NOT is_mixed UNION ALL BY NAME
             SELECT *, 1 AS size, id AS last_id FROM timed
             WHERE stretch IN (SELECT stretch FROM stretches WHERE is_mixed))
         WINDOW in_order AS (PARTITION BY stretch ORDER BY started_at, id ROWS UNBOUNDED PRECEDING)
     ), {_STINTS.format("hour, setup")}
-    FROM stints"""
+    FROM stints""",
+    over=_SETUPS,
 )
 
 

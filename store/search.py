@@ -12,14 +12,14 @@ from afterrun.model.grading import Grade
 from afterrun.store import totals
 from afterrun.store.database import Among, Database, Transaction
 from afterrun.store.hours import EPOCH, HOUR, literal
-from afterrun.store.reach import Stretch, around, counts_by_hour
+from afterrun.store.reach import Stretch, around, cheaper, counts_by_hour
 from afterrun.store.rows import Row
 from afterrun.store.summaries import STORED_GRADES, STORED_TRANSCRIPTS
 from afterrun.store.text_search import Spellings, text_condition
 from afterrun.store.totals import Hourly
 
 REACH = 20_000
-"""How many transcripts a search reads at first."""
+"""How many transcripts a search for text reads at first. A store this small is read whole."""
 GROWTH = 8
 """How many times as many it reads at each further try."""
 _MAX_KEYS = 200_000
@@ -27,6 +27,10 @@ _END_OF_TIME = datetime(9999, 1, 1, tzinfo=UTC)
 
 _MAX_CHOICES = 200
 CHOICES = ("service", "grader", "tool", "harness")
+_USED_TOOLS = Hourly(
+    f"SELECT hour, tool, count(*) AS count FROM (SELECT {HOUR} AS hour, unnest(tool_names) AS tool"
+    " FROM internal.transcripts WHERE {hours}) GROUP BY ALL"
+)
 _SHOWN_CHARACTERS = 300
 
 _RECENT_FAILURE = timedelta(days=7)
@@ -109,18 +113,22 @@ def find(
     It reads `reach` transcripts, and then more and more until it has a match beyond the page or has
     read all. With `stops_early` it does not go on, so the page may be short of matches that exist.
     """
-    cursor, reach = _parse_cursor(before or after), reach or REACH
+    cursor = _parse_cursor(before or after)
     counts, times = counts_by_hour(database), _times(search)
+    stored = sum(counts.values())
+    reach = reach or (REACH if search.text or stored <= REACH else 1 + REACH // GROWTH)
     start = cursor.time if cursor else _END_OF_TIME
     start = min(start, search.until or start)
     while True:
         # Suspicion is not in order of time, and topics are worked out for the whole store at once.
         is_whole = search.sort == "suspicion" or search.topic
         read = Stretch() if is_whole else around(database, counts, start, reach, times)
+        if stops_early and not (is_whole or cursor or skip) and stored > 2 * reach:
+            read = cheaper(database, read, reach, times)
         within = " AND ".join([*times, *read.conditions]) or "true"
         with database.reading() as tables:
             conditions = _conditions(database, search, spellings, within)
-            is_narrow = database.lake_url and read != Stretch() and reach <= _MAX_KEYS
+            is_narrow = database.lake_url and not read.is_whole and reach <= _MAX_KEYS
             ids = f"SELECT id FROM internal.transcripts WHERE {within}"
             among = tables.columns(ids)["id"] if is_narrow else None
             found = _page(tables, search, conditions, cursor, bool(before), skip, limit, among)
@@ -130,10 +138,18 @@ def find(
                 if before:
                     page, skipped = page[::-1], found["rest"] - skip - len(page)
                 cursors = {one["id"]: f"{one['rank']}_{one['age']}_{one['id']}" for one in page}
-                listed = _summaries(tables, list(cursors), search, within)
-                stored = sum(counts.values())
+                listed = _summaries(tables, list(cursors), search, _narrowed(within, page))
                 return SearchResults(listed, found["total"], skipped, cursors, read, reach, stored)
         reach *= GROWTH
+
+
+def _narrowed(within: str, page: list[Row]) -> str:
+    """Add the page's own times to a condition, so that a scan decompresses little but its rows."""
+    ages = [one["age"] for one in page]
+    if not ages or max(ages) > 0:
+        return within
+    first, last = (literal(EPOCH - timedelta(microseconds=pick(ages))) for pick in (max, min))
+    return f"{within} AND started_at BETWEEN {first} AND {last}"
 
 
 class _Cursor(NamedTuple):
@@ -196,20 +212,8 @@ def commonest(database: Database, what: str) -> list[str]:
         f"SELECT {what} AS value FROM hourly WHERE value IS NOT NULL"
         f" GROUP BY ALL ORDER BY sum(count) DESC, value LIMIT {_MAX_CHOICES}"
     )
-    if what != "tool":
-        rows = totals.rows(
-            database, STORED_GRADES if what == "grader" else STORED_TRANSCRIPTS, query
-        )
-    elif database.lake_url:  # To find one hour's calls, a lake would read the ids of all.
-        calls = "SELECT name AS tool, 1 AS count FROM internal.tool_calls"
-        rows = database.rows(f"WITH hourly AS ({calls}) {query}")
-    else:
-        hourly = Hourly(
-            f"SELECT {HOUR} AS hour, name AS tool, count(*) AS count FROM internal.tool_calls"
-            " JOIN internal.transcripts USING (saved_in) WHERE {hours} AND id = transcript_id"
-            " GROUP BY ALL"
-        )
-        rows = totals.rows(database, hourly, query)
+    hourly = {"grader": STORED_GRADES, "tool": _USED_TOOLS}.get(what, STORED_TRANSCRIPTS)
+    rows = totals.rows(database, hourly, query)
     return sorted(row["value"] for row in rows)
 
 
@@ -225,13 +229,11 @@ def _conditions(
 
     `within` is the condition on the time, which each table is given so that it can skip the rest.
     """
-    saved = within if within == "true" else database.saved_with.format(within)
-    calls = f"SELECT transcript_id FROM internal.tool_calls WHERE {saved}"
     plain = {
         "source = ?": search.source,
         "service = ?": search.service,
         "harness = ?": search.harness,
-        f"id IN ({calls} AND name = ?)": search.tool,
+        "list_contains(tool_names, ?)": search.tool,
         "id IN (SELECT transcript_id FROM topic_runs WHERE topic_id = ?)": search.topic,
     }
     conditions: dict[str, list[object]] = {within: []}
@@ -245,6 +247,7 @@ def _conditions(
             graded += " OR id IN (SELECT transcript_id FROM internal.trials WHERE status = 'fail')"
         conditions[f"({graded})"] = values
     if search.text and search.text.strip():
+        saved = within if within == "true" else database.saved_with.format(within)
         said = text_condition(search.text, spellings, saved)
         conditions[said.sql] = said.parameters
     return conditions

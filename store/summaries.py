@@ -35,27 +35,33 @@ STORED_GRADES = Hourly(
     " is_outlived, count(*) AS count, max(started_at) AS latest"
     " FROM internal.grades WHERE {hours} GROUP BY ALL"
 )
+# A late verdict saves all of a transcript's grades again, so they may be in a later range than it.
+_OWNERS = """(
+    SELECT *, true AS is_own FROM internal.traffic WHERE {hours} UNION ALL
+    SELECT *, false FROM internal.traffic WHERE {earlier} AND id IN (
+        SELECT transcript_id FROM internal.grades WHERE {hours}
+        AND transcript_id NOT IN (SELECT id FROM internal.transcripts WHERE {hours})))"""
 # A join on the ids' hashes takes half the time of one on the ids.
 TRAFFIC = Hourly(
     f"""SELECT {HOUR} AS hour, service, harness, model, any_value(harness_parts) AS parts,
-        count(*) AS transcripts, count(has_failed) AS decided,
-        count(*) FILTER (has_failed) AS failed, count(cost_usd) AS priced, sum(cost_usd) AS cost_usd
-    FROM internal.traffic LEFT JOIN (
+        count(*) FILTER (is_own) AS transcripts, count(has_failed) AS decided,
+        count(*) FILTER (has_failed) AS failed, count(cost_usd) FILTER (is_own) AS priced,
+        sum(cost_usd) FILTER (is_own) AS cost_usd
+    FROM {_OWNERS} LEFT JOIN (
         SELECT hash(transcript_id) AS key, bool_or(verdict = 'fail') AS has_failed
         FROM internal.grades WHERE {LIVE} AND verdict IN ('pass', 'fail') GROUP BY ALL
     ) ON key = hash(id)
-    WHERE {LIVE} GROUP BY ALL"""
+    WHERE source = 'live' GROUP BY ALL"""
 )
 
 PERIODS = ("hour", "day", "week")
 COLUMNS = ("harness", "model", "service", "user_id", "session_id")
 
 _MIN_TRANSCRIPTS_BEFORE_DROP = 100
-_DETAILS = (
-    "SELECT id, model, user_id, session_id, attributes, harness_parts FROM internal.transcripts"
-)
+_DETAILS = "SELECT id, model, user_id, session_id, attributes, harness_parts"
 _LIVE_GRADES_WITH_HARNESS = (
-    f"FROM internal.traffic_grades JOIN ({_DETAILS}) ON id = transcript_id WHERE source = 'live'"
+    f"FROM internal.traffic_grades JOIN ({_DETAILS} FROM internal.transcripts)"
+    " ON id = transcript_id WHERE source = 'live'"
 )
 
 HarnessCounts = Counter[tuple[tuple[str, str], ...]]
@@ -320,7 +326,7 @@ def _trend_rows(
         pointer = ("/" + by.replace("~", "~0").replace("/", "~1"),)
     grades = "internal.traffic_grades"
     if figures == _HARNESSES or by not in PERIODS:
-        grades += f" JOIN ({_DETAILS} WHERE {{hours}}) ON id = transcript_id"
+        grades += f" JOIN ({_DETAILS} FROM {_OWNERS}) ON id = transcript_id"
     hourly = Hourly(
         f"SELECT {HOUR} AS hour, service, grader, grader_version, {value} AS value, {figures}"
         f" FROM {grades} WHERE {LIVE} GROUP BY ALL",

@@ -26,8 +26,10 @@ from afterrun.store.database import (
     Cursor,
     Database,
     ListFilter,
+    Part,
     StorageFault,
     Transaction,
+    Version,
     Versions,
     lock_down,
     migrations,
@@ -142,7 +144,7 @@ class LakeTransaction(Transaction):
                 paths[file.day].append(file.path)
         outlived = self._scans["outlived"].snapshot.version
         days = {day: hash((frozenset(own), outlived)) for day, own in paths.items()}
-        return {hour: version for day, version in days.items() for hour in hours_in(day)}
+        return {Part(hour): Version(own) for day, own in days.items() for hour in hours_in(day)}
 
     def discard(self) -> None:
         for name in self._added:
@@ -219,7 +221,7 @@ class LakeDatabase(Database):
             yield tables
 
     @contextmanager
-    def reading_hours(self) -> Iterator[tuple[Transaction, Versions]]:
+    def reading_parts(self) -> Iterator[tuple[Transaction, Versions]]:
         with self.reading() as tables:
             yield tables, tables.versions()
 

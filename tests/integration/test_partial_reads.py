@@ -17,7 +17,7 @@ from afterrun.model.grading import Feedback, Grade, GradedTranscript
 from afterrun.model.transcript import Message, ToolCall, Transcript
 from afterrun.server.auth import Guard
 from afterrun.server.web.app import pages
-from afterrun.store import retention, search, summaries, totals
+from afterrun.store import hours, releases, retention, search, summaries, totals
 from afterrun.store.file import FileDatabase
 from afterrun.store.grades import GradeStore
 from afterrun.store.reach import Stretch
@@ -32,7 +32,8 @@ HOURS = 60
 
 
 @pytest.fixture(params=["file", "lake"])
-def database(request, tmp_path):
+def database(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(hours, "RANGE_ROWS", 25)
     if request.param == "file":
         opened = FileDatabase(tmp_path / "afterrun.duckdb")
     else:
@@ -47,14 +48,15 @@ def database(request, tmp_path):
 class Traffic:
     """Makes random changes to a store, of each kind that the product makes."""
 
-    def __init__(self, database, seed):
+    def __init__(self, database, seed, hours=HOURS):
+        self.hours = hours
         self.database, self.rng, self.stored, self.made = database, random.Random(seed), {}, 0
         self.grades = GradeStore(database)
 
     def time(self):
         """Return no time, a full hour, which others may share, or any moment."""
-        hours = self.rng.uniform(0, HOURS)
-        return self.rng.choice([None, *(START + timedelta(hours=h) for h in [hours // 1, hours])])
+        at = self.rng.uniform(0, self.hours)
+        return self.rng.choice([None, *(START + timedelta(hours=h) for h in [at // 1, at])])
 
     def grade(self, name):
         verdict = self.rng.choice(["pass", "pass", "fail", "fail", "unknown", "error"])
@@ -190,10 +192,11 @@ def assert_totals_are_exact(database, service, since, days):
 
 def test_totals_stay_exact_through_every_kind_of_change(database):
     traffic = Traffic(database, seed=1)
-    traffic.arrive(60)
+    for traffic.hours in (HOURS, 2, HOURS, 2):
+        traffic.arrive(15)
     rng = traffic.rng
     for change in chain(*(traffic.changes() for _ in range(1 if database.lake_url else 3))):
-        since = rng.choice([None, None, START + timedelta(hours=rng.choice([20, 30.5]))])
+        since = rng.choice([None, None, START + timedelta(hours=rng.choice([0.5, 20, 30.5]))])
         assert_totals_are_exact(database, rng.choice([None, "shop"]), since, rng.choice([1.1, 30]))
         change()
     assert_totals_are_exact(database, None, None, 30)
@@ -216,6 +219,44 @@ def test_only_the_changed_time_is_added_up_again(database):
     assert len({hour // 24 for hour in changed} if database.lake_url else changed) == 1
 
 
+def test_a_busy_hour_is_not_added_up_again_whole(store, monkeypatch):
+    monkeypatch.setattr(hours, "RANGE_ROWS", 25)
+    traffic = Traffic(store.database, seed=7)
+    traffic.time = lambda: START + timedelta(hours=traffic.rng.random())
+    marked = totals.Hourly(f"SELECT *, random() AS mark FROM ({summaries.TRAFFIC.sql})")
+    marks = {}
+    for _ in range(10):
+        traffic.arrive(10)
+        known = marks
+        found = totals.rows(store.database, marked, "FROM hourly")
+        marks = {row["mark"]: row["transcripts"] for row in found}
+    assert sum(marks.values()) == 100
+    assert sum(count for mark, count in marks.items() if mark not in known) == 10
+
+
+def test_a_release_is_found_whatever_the_order_of_saving(database):
+    traffic = Traffic(database, seed=8)
+    times = {n: START + timedelta(minutes=n) for n in range(180)}
+    runs = [Transcript(f"t{n}", harness="ab"[n >= 100], started_at=at) for n, at in times.items()]
+    traffic.rng.shuffle(runs)
+    for at in range(0, 180, 45):
+        releases.find_releases(database, None, None)
+        traffic.save(runs[at : at + 45])
+    [found] = releases.find_releases(database, None, None)
+    assert (found.at, found.before_id, found.after_id) == (times[100], "t99", "t100")
+
+
+def test_times_at_the_epoch_and_far_ahead_are_counted_and_listed(database):
+    times = [datetime(2500, 1, 1, tzinfo=UTC), START, hours.EPOCH, None]
+    Traffic(database, seed=9).save([Transcript(f"t{n}", started_at=t) for n, t in enumerate(times)])
+    assert sum(one.transcripts for one in summaries.volumes(database, None, None, "day")) == 4
+    after = None
+    for time in times:
+        found = search.find(database, Search(), 0, 1, after, reach=1)
+        assert [one.started_at for one in found.transcripts] == [time]
+        [after] = found.cursors.values()
+
+
 def test_nothing_forgotten_stays_in_memory(database):
     traffic = Traffic(database, seed=3)
     traffic.arrive(10)
@@ -225,7 +266,8 @@ def test_nothing_forgotten_stays_in_memory(database):
     assert "hers" in search.commonest(database, "service")
 
     def remembered():
-        return str([one.rows.to_pylist() for one in totals._memories[database].totals.values()])
+        kept = totals._memories[database].totals.values()
+        return str([table.to_pylist() for one in kept for table in one.ranges.values()])
 
     assert "Ana Lima" in remembered()
     database.forget({"ana"}, set(), "ana", False)
@@ -260,8 +302,25 @@ def test_a_search_by_stretches_finds_what_one_of_the_whole_store_does(database):
             assert found.transcripts == whole.transcripts[max(at - size, 0) : at]
 
         early = search.find(database, wanted, 0, 100, reach=5, stops_early=True)
-        timed = [one for one in whole.transcripts if one.started_at]
-        assert early.transcripts == [one for one in timed if one.started_at > early.read.after]
+        read = f"SELECT id FROM internal.transcripts WHERE {' AND '.join(early.read.conditions)}"
+        ids = {row["id"] for row in database.rows(read)}
+        assert early.transcripts == [one for one in whole.transcripts if one.id in ids]
+
+
+def test_text_that_has_no_times_is_searched_from_the_last_saved(store, monkeypatch):
+    monkeypatch.setattr(search, "REACH", 4)
+    traffic = Traffic(store.database, seed=6)
+    for n in range(8):
+        said = [Message("user", "parcel" if n else "lost")]
+        traffic.save([Transcript(f"t{n}_{at}", messages=said) for at in range(2)])
+    app = Starlette(routes=pages(store.project, store, Guard(on_loopback=True)))
+    client = TestClient(app, "http://localhost")
+    text = client.get("/transcripts?text=parcel").text
+    assert "At least 4 found" in text and "about 4 of 16" in text and "Older" not in text
+    text = client.get("/transcripts?text=lost").text
+    assert "Nothing so far" in text and "No transcript fits" not in text
+    [further] = re.findall(r'href="([^"]*)"[^>]*>Search further', text)
+    assert "2 found" in client.get(html.unescape(further)).text
 
 
 def test_the_list_of_a_large_store_can_be_walked_and_returned_to(store, monkeypatch):
