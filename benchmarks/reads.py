@@ -55,7 +55,7 @@ _CHANGES = {
 def fill(folder, transcripts, days):
     """Grade a few thousand traces, and copy their rows under new ids and later times.
 
-    The harness changes five days before the end. Raw spans are not copied.
+    The harness changes five days before the end, if there are so many. Raw spans are not copied.
     """
     served.write_project(folder)
     rng, gap = random.Random(1), (24 * days or 1) * HOUR // transcripts
@@ -70,7 +70,7 @@ def fill(folder, transcripts, days):
             for table in _CHANGES:
                 tables.cursor.execute(f"CREATE TABLE memory.{table} AS FROM internal.{table}")
         for done in track(range(REAL, transcripts, REAL), "Copying transcripts"):
-            release = "b" * (done * days > transcripts * (days - 5))
+            release = "b" * (done * days > transcripts * (days - 5) > 0)
             values = {"copy": str(done), "later": done * gap, "release": release, "first": first}
             with api.database.writing() as tables:
                 for table, changes in _CHANGES.items():

@@ -27,10 +27,6 @@ _END_OF_TIME = datetime(9999, 1, 1, tzinfo=UTC)
 
 _MAX_CHOICES = 200
 CHOICES = ("service", "grader", "tool", "harness")
-_USED_TOOLS = Hourly(
-    f"SELECT hour, tool, count(*) AS count FROM (SELECT {HOUR} AS hour, unnest(tool_names) AS tool"
-    " FROM internal.transcripts WHERE {hours}) GROUP BY ALL"
-)
 _SHOWN_CHARACTERS = 300
 
 _RECENT_FAILURE = timedelta(days=7)
@@ -212,8 +208,20 @@ def commonest(database: Database, what: str) -> list[str]:
         f"SELECT {what} AS value FROM hourly WHERE value IS NOT NULL"
         f" GROUP BY ALL ORDER BY sum(count) DESC, value LIMIT {_MAX_CHOICES}"
     )
-    hourly = {"grader": STORED_GRADES, "tool": _USED_TOOLS}.get(what, STORED_TRANSCRIPTS)
-    rows = totals.rows(database, hourly, query)
+    if what != "tool":
+        rows = totals.rows(
+            database, STORED_GRADES if what == "grader" else STORED_TRANSCRIPTS, query
+        )
+    elif database.lake_url:  # To find one hour's calls, a lake would read the ids of all.
+        calls = "SELECT name AS tool, 1 AS count FROM internal.tool_calls"
+        rows = database.rows(f"WITH hourly AS ({calls}) {query}")
+    else:
+        hourly = Hourly(
+            f"SELECT {HOUR} AS hour, name AS tool, count(*) AS count FROM internal.tool_calls"
+            " JOIN internal.transcripts USING (saved_in) WHERE {hours} AND id = transcript_id"
+            " GROUP BY ALL"
+        )
+        rows = totals.rows(database, hourly, query)
     return sorted(row["value"] for row in rows)
 
 
@@ -229,11 +237,13 @@ def _conditions(
 
     `within` is the condition on the time, which each table is given so that it can skip the rest.
     """
+    saved = within if within == "true" else database.saved_with.format(within)
+    calls = f"SELECT transcript_id FROM internal.tool_calls WHERE {saved}"
     plain = {
         "source = ?": search.source,
         "service = ?": search.service,
         "harness = ?": search.harness,
-        "list_contains(tool_names, ?)": search.tool,
+        f"id IN ({calls} AND name = ?)": search.tool,
         "id IN (SELECT transcript_id FROM topic_runs WHERE topic_id = ?)": search.topic,
     }
     conditions: dict[str, list[object]] = {within: []}
@@ -247,7 +257,6 @@ def _conditions(
             graded += " OR id IN (SELECT transcript_id FROM internal.trials WHERE status = 'fail')"
         conditions[f"({graded})"] = values
     if search.text and search.text.strip():
-        saved = within if within == "true" else database.saved_with.format(within)
         said = text_condition(search.text, spellings, saved)
         conditions[said.sql] = said.parameters
     return conditions
