@@ -92,9 +92,9 @@ class FileParts:
         [now] = tables.rows(_CHANGES, seen)
         if now["added"] or _total(figures) != now["rows"]:
             ranges = sorted({part.range for part in figures}) or [0]
-            ranges += _ranges_after(tables, ranges[-1])
+            ranges += (new := _ranges_after(tables, ranges[-1]))
             # Rows are mostly lost from the latest ranges, so count back only until all adds up.
-            depth = sum(start > (seen or 0) for start in ranges) + 1
+            depth = len(new) + 1
             while True:
                 counted = ranges[-depth:]
                 figures = {part: own for part, own in figures.items() if part.range < counted[0]}
