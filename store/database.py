@@ -46,6 +46,8 @@ class Version(NamedTuple):
     """The state of a part, which changes with its rows or with `outlived`."""
 
     contents: Hashable
+    rows: int = 0
+    """How many rows it has, if that is known."""
     last_saved: int | None = None
     """The highest `saved_in` of its rows, or None if it has the whole hour."""
     times: tuple[datetime, datetime] | None = None

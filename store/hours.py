@@ -3,7 +3,6 @@
 from collections.abc import Container, Iterable, Sequence
 from datetime import UTC, date, datetime, timedelta
 from itertools import pairwise
-from typing import NamedTuple
 
 from afterrun.store.database import Part, Transaction, Version, Versions
 
@@ -69,12 +68,6 @@ def covering(
     return f"({' OR '.join(tests) or 'false'})", covered
 
 
-class _Figures(NamedTuple):
-    rows: int
-    last_saved: int
-    times: tuple[datetime, datetime] | None
-
-
 class FileParts:
     """The number of a file's transcripts and grades in each part, and the last to be saved.
 
@@ -83,34 +76,33 @@ class FileParts:
     """
 
     def __init__(self) -> None:
-        self._figures: dict[Part, _Figures] = {}
+        self._versions: dict[Part, Version] = {}
 
     def versions(self, tables: Transaction) -> Versions:
         """Return each part's version. The transaction must not have read anything yet."""
-        figures = self._figures  # These are then from no later a moment than the one it sees.
-        seen = max((own.last_saved for own in figures.values()), default=None)
+        known = self._versions  # These are then from no later a moment than the one it sees.
+        seen = max((own.last_saved or 0 for own in known.values()), default=None)
         [now] = tables.rows(_CHANGES, seen)
-        if now["added"] or _total(figures) != now["rows"]:
-            ranges = sorted({part.range for part in figures}) or [0]
-            ranges += (new := _ranges_after(tables, ranges[-1]))
-            # Rows are mostly lost from the latest ranges, so count back only until all adds up.
-            depth = len(new) + 1
-            while True:
-                counted = ranges[-depth:]
-                figures = {part: own for part, own in figures.items() if part.range < counted[0]}
-                figures |= _count(tables, counted)
-                if _total(figures) == now["rows"] or counted == ranges:
-                    break
-                depth *= 4
-            self._figures = figures
-        return {
-            part: Version((own.rows, now["outlived"]), own.last_saved, own.times)
-            for part, own in figures.items()
-        }
+        if any(own.contents != now["outlived"] for own in known.values()):
+            known = {}
+        if not now["added"] and _total(known) == now["rows"]:
+            return known
+        ranges = sorted({part.range for part in known}) or [0]
+        ranges += (new := _ranges_after(tables, ranges[-1]))
+        # Rows are mostly lost from the latest ranges, so count back only until all adds up.
+        depth = len(new) + 1
+        while True:
+            counted = ranges[-depth:]
+            known = {part: own for part, own in known.items() if part.range < counted[0]}
+            known |= _count(tables, counted, now["outlived"])
+            if _total(known) == now["rows"] or counted == ranges:
+                self._versions = known
+                return known
+            depth *= 4
 
 
-def _total(figures: dict[Part, _Figures]) -> int:
-    return sum(own.rows for own in figures.values())
+def _total(versions: Versions) -> int:
+    return sum(own.rows for own in versions.values())
 
 
 def _ranges_after(tables: Transaction, last: int) -> list[int]:
@@ -124,7 +116,7 @@ def _ranges_after(tables: Transaction, last: int) -> list[int]:
     return found
 
 
-def _count(tables: Transaction, ranges: list[int]) -> dict[Part, _Figures]:
+def _count(tables: Transaction, ranges: list[int], outlived: int | None) -> Versions:
     """Count the rows in these ranges, which are the last ones."""
     found = tables.rows(
         "SELECT hour, start, sum(rows)::BIGINT AS rows, max(saved_in) AS last_saved,"
@@ -136,8 +128,8 @@ def _count(tables: Transaction, ranges: list[int]) -> dict[Part, _Figures]:
         ranges,
     )
     return {
-        Part(row["hour"], row["start"]): _Figures(
-            row["rows"], row["last_saved"], row["first"] and (row["first"], row["latest"])
+        Part(row["hour"], row["start"]): Version(
+            outlived, row["rows"], row["last_saved"], row["first"] and (row["first"], row["latest"])
         )
         for row in found
     }

@@ -135,7 +135,7 @@ def _register(
 def _whole_hours(versions: Versions) -> Versions:
     hours = defaultdict(set)
     for part, version in versions.items():
-        hours[part.hour].add((part.range, version.contents, version.last_saved))
+        hours[part.hour].add((part.range, version.contents, version.rows, version.last_saved))
     return {Part(hour): Version(frozenset(own)) for hour, own in hours.items()}
 
 
