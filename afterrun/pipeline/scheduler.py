@@ -92,7 +92,7 @@ class Scheduler:
         self._backlog.refill(math.inf)
         due = self._split([arrival.trace_id for arrival in self._backlog.due(now)])
         rounds = (Round(ids, now) for ids in due if not (stop and stop.is_set()))
-        while self._process(rounds, self._setup.last_good()):
+        while due and self._process(rounds, self._setup.last_good()):
             pass
 
     def keep_up(self, backlog: FileBacklog, stop: threading.Event) -> bool:
@@ -262,10 +262,8 @@ class Scheduler:
     def _grade_and_save(
         self, drafts: list[Draft], obsolete: list[str], setup: ProjectSetup
     ) -> None:
-        ungraded = [draft for draft in drafts if not draft.rows]
-        rows = [draft.rows for draft in drafts if draft.rows] + self._processor.grade(
-            ungraded, setup
-        )
+        rows = [draft.rows for draft in drafts if draft.rows]
+        rows += self._processor.grade([draft for draft in drafts if not draft.rows], setup)
         if rows or obsolete:
             self._transcripts.save(rows, obsolete)
 
