@@ -254,11 +254,11 @@ class FileDatabase(Database):
         """Keep the cache small during a long query, and under a load that never pauses."""
         while not self._closed.wait(TRIM_EVERY_SECONDS):
             if self._cursors:
-                with self._write_lock:
+                with suppress(duckdb.Error, StorageFault), self._write_lock, self.cursor():
                     self._trim()
 
     def _trim(self) -> None:
-        """Free part of the cache. The caller holds the write lock, and runs no statement."""
+        """Free part of the cache. The caller holds the write lock and an idle cursor."""
         if self._memory.is_trim_due:
             with suppress(duckdb.Error), self._connection.cursor() as own:
                 self._memory.trim(own)

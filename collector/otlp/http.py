@@ -35,8 +35,8 @@ UPLOAD_SECONDS = 60
 _THREADS = 128
 _PROTOBUF = ("application/x-protobuf", "application/protobuf")
 _JSON = "application/json"
-# What a request and a chunk cost besides their bytes, so that tiny ones cannot pile up.
-_REQUEST_OVERHEAD, _CHUNK_OVERHEAD = 64 * 1024, 48
+# What a request costs besides its body, and a chunk at least, so that tiny ones cannot pile up.
+_REQUEST_OVERHEAD, _SMALLEST_CHUNK = 64 * 1024, 128
 # The standard base, then Langfuse's, LangSmith's and Braintrust's, and Opik's.
 _BASES = (
     "",
@@ -106,7 +106,7 @@ async def _read_body(
             async for chunk in chunks:
                 if (size := size + len(chunk)) > MAX_REQUEST_BYTES:
                     raise too_large()
-                take(len(chunk) + _CHUNK_OVERHEAD)
+                take(max(len(chunk), _SMALLEST_CHUNK))
                 body.append(chunk)
     except (TimeoutError, ClientDisconnect):
         raise Refused(503, "a request's body did not arrive whole") from None
