@@ -15,8 +15,8 @@ from afterrun.store.database import Cursor, memory_limit
 TRIM_EVERY_SECONDS = 0.1
 _RELEASE_EVERY_SECONDS = 1
 _RESTING_BYTES = 32_000_000
-_LOAD_SECONDS, _BUSY_SHARE = 1, 0.1
-"""A store is busy while it spends over this share of its time on writing."""
+_LOAD_SECONDS, _BUSY_SHARE, _LULL_SECONDS = 1, 0.1, 10
+"""A store is busy from a second of which it spends this share on writing, until a lull."""
 
 _USAGE = (
     "SELECT sum(memory_usage_bytes), sum(memory_usage_bytes) FILTER (tag = 'BASE_TABLE')"
@@ -30,7 +30,11 @@ class MemoryLimiter:
     def __init__(self) -> None:
         self.seconds_writing = 0.0
         self._since = self._released = self._trimmed = time.monotonic()
-        self._is_busy = False
+        self._busy_until = 0.0
+
+    @property
+    def _is_busy(self) -> bool:
+        return time.monotonic() < self._busy_until
 
     def release(self, connection: Cursor) -> None:
         """Free nearly everything, at most once a second. No statement may be running.
@@ -61,7 +65,8 @@ class MemoryLimiter:
     def _note_load(self, connection: Cursor) -> None:
         """Leave the merging of half-empty row groups for a lull, since it takes over 100 MB."""
         if (seconds := time.monotonic() - self._since) >= _LOAD_SECONDS:
-            self._is_busy = self.seconds_writing / seconds > _BUSY_SHARE
+            if self.seconds_writing / seconds > _BUSY_SHARE:
+                self._busy_until = time.monotonic() + _LULL_SECONDS
             self.seconds_writing, self._since = 0, time.monotonic()
             with suppress(duckdb.Error):
                 connection.execute(f"SET max_vacuum_tasks = {0 if self._is_busy else 4}")
