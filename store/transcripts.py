@@ -16,6 +16,7 @@ from afterrun.model.turns import Extent, Turn
 from afterrun.model.values import dump_json
 from afterrun.store.database import ID_START, Among, Database, Transaction
 from afterrun.store.grades import GradeStore
+from afterrun.store.hours import EPOCH
 from afterrun.store.rows import DOCUMENT, Row, TranscriptRows
 
 _NEARBY_SEARCHED = 20_000
@@ -33,7 +34,7 @@ HISTORY_TURNS = 50
 _NEAR = f"ROWS BETWEEN {HISTORY_TURNS} PRECEDING AND {HISTORY_TURNS + 1} FOLLOWING"
 _TURN_NAMES = ("id", "service", "session_id", "user_id")
 _TURNS = dump_json([dict.fromkeys(_TURN_NAMES, "VARCHAR") | {"time": "BIGINT"}])
-_EPOCH, _MICROSECOND = datetime.fromtimestamp(0, UTC), timedelta(microseconds=1)
+_MICROSECOND = timedelta(microseconds=1)
 
 OUTCOME = TypeAdapter(OutcomeSummary)
 
@@ -387,13 +388,13 @@ def _nearest(database: Database, source: str) -> tuple[list[str], list[str]]:
 
 
 def _turn_row(turn: Turn) -> Row:
-    time = ((turn.started_at or _EPOCH) - _EPOCH) // _MICROSECOND
+    time = ((turn.started_at or EPOCH) - EPOCH) // _MICROSECOND
     return dict(zip(_TURN_NAMES, turn, strict=False)) | {"time": time}
 
 
 def _turn_in(row: Row) -> Turn:
     lent, shown = (row[name] and Extent(*row[name]) for name in ("lent", "shown"))
-    started_at = _EPOCH + row["time"] * _MICROSECOND
+    started_at = EPOCH + row["time"] * _MICROSECOND
     return Turn(
         row["id"], row["service"], row["session_id"], row["user_id"], started_at, lent, shown
     )

@@ -136,7 +136,6 @@ def _either_signal(body: bytes) -> DecodedBatch:
 
 
 def _span(span: Any, resource: Attributes, scope: str, texts: dict[str, str]) -> Span:
-    """Decode a span. `texts` has its request's texts, so that a repeated prompt is held once."""
     return Span(
         trace_id=span.trace_id.hex(),
         span_id=span.span_id.hex(),
@@ -144,12 +143,7 @@ def _span(span: Any, resource: Attributes, scope: str, texts: dict[str, str]) ->
         name=span.name,
         start_ns=span.start_time_unix_nano,
         end_ns=span.end_time_unix_nano,
-        attributes={
-            pair.key: texts.setdefault(text, text)
-            if (text := (value := pair.value).string_value)
-            else _value(value)
-            for pair in span.attributes
-        },
+        attributes=_attributes(span.attributes, texts),
         resource=resource,
         scope=scope,
         kind=span.kind,
@@ -189,9 +183,16 @@ def _id(raw: bytes, length: int) -> str | None:
     return raw.hex() if len(raw) == length and any(raw) else None
 
 
-def _attributes(pairs: Iterable[KeyValue]) -> Attributes:
+def _attributes(pairs: Iterable[KeyValue], texts: dict[str, str] | None = None) -> Attributes:
+    """Decode attributes. A text that is in `texts` already, such as a prompt, is not held twice."""
+    shared = ({} if texts is None else texts).setdefault
     # Most values are text, and asking for that first saves asking what they are.
-    return {pair.key: (value := pair.value).string_value or _value(value) for pair in pairs}
+    return {
+        pair.key: shared(text, text)
+        if (text := (value := pair.value).string_value)
+        else _value(value)
+        for pair in pairs
+    }
 
 
 def _value(value: AnyValue) -> Json:
